@@ -1,0 +1,110 @@
+//! What every command is given, and how it prints.
+
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use crate::diagnostic::{Context as _, Error, Finding, Result, Severity, talk};
+use crate::host::Environment;
+use crate::host::files::Versioned;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Everywhere")]
+pub struct Globals {
+    /// Work as if started in DIR
+    #[arg(short = 'C', global = true, value_name = "DIR")]
+    directory: Option<PathBuf>,
+    /// Print one JSON document on stdout
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// The site, by name or as a profile file, in place of the detected one
+    #[arg(long, global = true, value_name = "NAME or FILE")]
+    site: Option<String>,
+    /// Count warnings as errors
+    #[arg(long, global = true)]
+    strict: bool,
+}
+
+/// How a command ended: exit status 0, 1 or 2.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Status {
+    Fine,
+    /// A job failed, or a check found an error.
+    Failed,
+    /// sortie could not do all that was asked, and has said why.
+    Unable,
+}
+
+pub struct Context {
+    pub environment: Environment,
+    /// The working folder, after `-C`.
+    pub folder: PathBuf,
+    pub json: bool,
+    pub strict: bool,
+    pub site_choice: Option<String>,
+}
+
+impl Context {
+    pub fn new(globals: Globals) -> Result<Self> {
+        let mut environment = Environment::of_this_process();
+        if let Some(directory) = &globals.directory {
+            std::env::set_current_dir(directory)
+                .context(|| format!("cannot work in {}", directory.display()))?;
+        }
+        let folder = std::env::current_dir().context(|| "cannot tell the working folder".into())?;
+        if globals.directory.is_some() {
+            environment.set("PWD", &folder);
+        }
+        let Globals { json, strict, site: site_choice, .. } = globals;
+        Ok(Self { environment, folder, json, strict, site_choice })
+    }
+
+    /// Prints a command's result: `data` under `--json`, else `text`, which may hold colour codes
+    /// and ends with a line break.
+    pub fn show(&self, data: impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+        if self.json { print(&(Versioned::json(data)? + "\n")) } else { print(&text()) }
+    }
+
+    /// `Failed` when a finding is an error, or a warning under `--strict`.
+    pub fn status_of<'a>(&self, findings: impl IntoIterator<Item = &'a Finding>) -> Status {
+        let fatal = if self.strict { Severity::Warning } else { Severity::Error };
+        match findings.into_iter().any(|finding| finding.severity >= fatal) {
+            true => Status::Failed,
+            false => Status::Fine,
+        }
+    }
+}
+
+/// Writes to stdout, dropping colour codes off a terminal.
+pub fn print(text: &str) -> Result<()> {
+    ignore_closed_pipe(anstream::stdout().write_all(text.as_bytes()))
+}
+
+/// Writes to stdout byte for byte, for scripts and files.
+pub fn print_verbatim(bytes: &[u8]) -> Result<()> {
+    let mut stdout = std::io::stdout();
+    ignore_closed_pipe(stdout.write_all(bytes).and_then(|()| stdout.flush()))
+}
+
+fn ignore_closed_pipe(written: std::io::Result<()>) -> Result<()> {
+    match written {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        other => other.context(|| "cannot write the output".into()),
+    }
+}
+
+pub fn show_error(error: &Error, json: bool) {
+    talk::rendered(&error.render(Severity::Error));
+    if json {
+        let place = error.location();
+        let document = serde_json::json!({ "error": {
+            "message": error.message(),
+            "file": place.map(|place| &place.file),
+            "line": place.map(|place| place.line),
+            "output": error.quoted(),
+            "hints": error.hints(),
+        }});
+        let _ = Versioned::json(document).and_then(|text| print(&(text + "\n")));
+    }
+}

@@ -1,0 +1,77 @@
+//! The command line: a file per command, which parses, calls and prints.
+
+mod context;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use context::{Context, Globals, Status};
+
+use crate::diagnostic::Result;
+
+/// Takes a scientific code from a checkout to a verified run on a Slurm GPU cluster
+#[derive(Parser)]
+#[command(name = "sortie", version, max_term_width = 100)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    globals: Globals,
+}
+
+/// Each command's module has `Args`, whose doc comment is the help, and `run`.
+macro_rules! commands {
+    ($($variant:ident => $module:ident,)+) => {
+        #[derive(clap::Subcommand)]
+        enum Command {
+            $($variant(Box<$module::Args>),)+
+        }
+
+        impl Command {
+            fn run(self, context: &Context) -> Result<Status> {
+                match self {
+                    $(Self::$variant(args) => $module::run(*args, context),)+
+                }
+            }
+        }
+    };
+}
+
+// Work
+
+// Understand
+
+// Cluster
+
+// Evidence
+
+// Upkeep
+mod completions;
+
+commands! {
+    // Work
+
+    // Understand
+
+    // Cluster
+
+    // Evidence
+
+    // Upkeep
+    Completions => completions,
+}
+
+pub fn main() -> ExitCode {
+    let CommandLine { command, globals } = CommandLine::parse();
+    let json = globals.json;
+    match Context::new(globals).and_then(|context| command.run(&context)) {
+        Ok(Status::Fine) => ExitCode::SUCCESS,
+        Ok(Status::Failed) => ExitCode::from(1),
+        Ok(Status::Unable) => ExitCode::from(2),
+        Err(error) => {
+            context::show_error(&error, json);
+            ExitCode::from(2)
+        }
+    }
+}

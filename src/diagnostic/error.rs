@@ -1,0 +1,126 @@
+//! The one error type: what failed, where, and what to do next.
+
+use std::fmt;
+
+use super::{Location, Severity, render, suggestion};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone)]
+pub struct Error(Box<Parts>);
+
+#[derive(Debug, Clone, Default)]
+struct Parts {
+    message: String,
+    location: Option<Location>,
+    quoted: Option<String>,
+    hints: Vec<String>,
+}
+
+impl Error {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self(Box::new(Parts { message: message.into(), ..Parts::default() }))
+    }
+
+    /// "unknown KIND `name`", with the nearest valid name or the list of them.
+    pub fn unknown<S: AsRef<str>>(
+        kind: &str,
+        name: &str,
+        valid: impl IntoIterator<Item = S>,
+    ) -> Self {
+        let mut error = Self::new(format!("unknown {kind} `{name}`"));
+        error.0.hints.extend(suggestion(name, valid));
+        error
+    }
+
+    /// Adds a next step.
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.0.hints.push(hint.into());
+        self
+    }
+
+    /// Sets the place, unless a more precise caller already has.
+    pub fn at(mut self, location: impl Into<Option<Location>>) -> Self {
+        self.0.location = self.0.location.take().or(location.into());
+        self
+    }
+
+    /// Attaches another program's own words.
+    pub fn quoting(mut self, output: impl AsRef<str>) -> Self {
+        let output = output.as_ref().trim();
+        self.0.quoted = (!output.is_empty()).then(|| output.to_owned());
+        self
+    }
+
+    /// Puts what was being attempted in front of the message.
+    pub fn within(mut self, attempt: impl fmt::Display) -> Self {
+        self.0.message = format!("{attempt}: {}", self.0.message);
+        self
+    }
+
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    pub fn location(&self) -> Option<&Location> {
+        self.0.location.as_ref()
+    }
+
+    pub fn quoted(&self) -> Option<&str> {
+        self.0.quoted.as_deref()
+    }
+
+    pub fn hints(&self) -> &[String] {
+        &self.0.hints
+    }
+
+    /// The message as a compiler would show it, with colour codes.
+    pub fn render(&self, severity: Severity) -> String {
+        render::Message {
+            severity,
+            id: None,
+            title: self.message(),
+            location: self.location(),
+            quoted: self.quoted(),
+            hints: self.hints(),
+            corrected: None,
+        }
+        .render()
+    }
+}
+
+/// One line, for places where the full rendering does not fit. Serde carries errors this way,
+/// and `host::Document` splits the hints off again.
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.message())?;
+        self.hints().iter().try_for_each(|hint| write!(f, "; hint: {hint}"))
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        use std::io::ErrorKind::*;
+        let converted = Self::new(error.to_string());
+        match error.kind() {
+            StorageFull | QuotaExceeded => converted
+                .hint("free some space (`sortie clean`), or move the store and the runs with `sortie config`"),
+            ReadOnlyFilesystem => converted
+                .hint("choose a folder that you can write to; SORTIE_HOME moves all of sortie's"),
+            _ => converted,
+        }
+    }
+}
+
+pub trait Context<T> {
+    /// Says what was being attempted when this failed.
+    fn context(self, attempt: impl FnOnce() -> String) -> Result<T>;
+}
+
+impl<T, E: Into<Error>> Context<T> for Result<T, E> {
+    fn context(self, attempt: impl FnOnce() -> String) -> Result<T> {
+        self.map_err(|error| error.into().within(attempt()))
+    }
+}

@@ -1,0 +1,16 @@
+//! What sortie tells people: errors, findings and talk, with their places.
+
+mod error;
+mod finding;
+mod keyword;
+mod location;
+mod render;
+mod spelling;
+pub mod talk;
+pub mod text;
+
+pub use error::{Context, Error, Result};
+pub use finding::{Finding, Severity};
+pub(crate) use keyword::{FromText, keywords, serde_as_text};
+pub use location::Location;
+pub use spelling::{nearest, suggestion};

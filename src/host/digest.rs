@@ -1,0 +1,43 @@
+//! SHA-256 over named parts.
+
+use std::io::Read;
+use std::path::Path;
+
+use sha2::{Digest as _, Sha256};
+
+use crate::diagnostic::Result;
+
+#[derive(Default, Clone)]
+pub struct Digest(Sha256);
+
+impl Digest {
+    /// Adds a part with its length, so that ("ab", "c") and ("a", "bc") differ.
+    pub fn add(&mut self, part: impl AsRef<[u8]>) -> &mut Self {
+        let part = part.as_ref();
+        self.0.update((part.len() as u64).to_le_bytes());
+        self.0.update(part);
+        self
+    }
+
+    pub fn hex(&self) -> String {
+        self.0.clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    /// Enough of `hex` for a folder's name.
+    pub fn short(&self) -> String {
+        self.hex()[..12].to_owned()
+    }
+
+    /// What `sha256sum` prints for the file.
+    pub fn of_file(path: &Path) -> Result<String> {
+        let mut file = fs_err::File::open(path)?;
+        let mut digest = Self::default();
+        let mut buffer = vec![0; 128 * 1024];
+        loop {
+            match file.read(&mut buffer)? {
+                0 => return Ok(digest.hex()),
+                length => digest.0.update(&buffer[..length]),
+            }
+        }
+    }
+}

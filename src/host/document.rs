@@ -1,0 +1,331 @@
+//! TOML that people write: tables can be laid over each other, across files, and each value
+//! still knows its line.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use serde::de::{DeserializeOwned, Deserializer, Visitor};
+use toml::Spanned;
+use toml::de::{DeArray, DeTable, DeValue};
+
+use super::files;
+use crate::diagnostic::{Error, Location, Result};
+
+const SIZE_LIMIT: u64 = 4 << 20;
+/// In a list that replaces another, this item stands for the one replaced.
+const SPLICE: &str = "...";
+
+/// Each file gets its own range of offsets, so that a span also tells which file it is from.
+static NEXT_OFFSET: AtomicUsize = AtomicUsize::new(1);
+
+#[derive(Debug, Clone, Default)]
+pub struct Document {
+    table: DeTable<'static>,
+    span: Range<usize>,
+    sources: Vec<Arc<Source>>,
+}
+
+#[derive(Debug)]
+struct Source {
+    name: String,
+    text: &'static str,
+    offset: usize,
+}
+
+type Value = Spanned<DeValue<'static>>;
+
+impl Document {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(&path.to_string_lossy(), &files::read_text(path, SIZE_LIMIT)?)
+    }
+
+    /// Also refuses a `format` that is newer than this release.
+    pub fn parse(name: &str, text: &str) -> Result<Self> {
+        // Values borrow from the text. The few files that one command reads live as long as it.
+        let text: &'static str = text.trim_start_matches('\u{feff}').to_owned().leak();
+        let parsed = DeTable::parse(text).map_err(|error| {
+            Error::new(format!("this is not valid TOML: {}", error.message()))
+                .at(Location::in_source(name, text, error.span().unwrap_or_default()))
+        })?;
+        let offset = NEXT_OFFSET.fetch_add(text.len() + 1, Ordering::Relaxed);
+        let document = Self {
+            table: shift_table(parsed.into_inner(), offset),
+            span: offset..offset,
+            sources: vec![Arc::new(Source { name: name.into(), text, offset })],
+        };
+        if let Some(format) = document.value("format")? {
+            files::check_format(format).map_err(|error| error.at(document.locate(&["format"])))?;
+        }
+        Ok(document)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.table.keys().map(|key| key.get_ref().as_ref())
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.table.contains_key(key)
+    }
+
+    /// The table under `key`, which is empty when the key is absent.
+    pub fn table(&self, key: &str) -> Result<Self> {
+        match self.table.get(key) {
+            None => Ok(self.with_table(DeTable::new(), self.span.clone())),
+            Some(value) => self.as_table(key, value),
+        }
+    }
+
+    /// Each table under `key`, with its name, in the order written.
+    pub fn tables(&self, key: &str) -> Result<Vec<(String, Self)>> {
+        let parent = self.table(key)?;
+        parent.keys().map(|name| Ok((name.to_owned(), parent.table(name)?))).collect()
+    }
+
+    /// The items of the list of tables under `key`.
+    pub fn list_of_tables(&self, key: &str) -> Result<Vec<Self>> {
+        let Some(value) = self.table.get(key) else { return Ok(Vec::new()) };
+        let items = value.get_ref().as_array().ok_or_else(|| {
+            Error::new(format!("`{key}` must be a list of tables")).at(self.place(value.span()))
+        })?;
+        let items = items.iter().filter(|item| !is_splice(item));
+        items.map(|item| self.as_table(key, item)).collect()
+    }
+
+    pub fn without(&self, keys: &[&str]) -> Self {
+        let kept = self.table.iter().filter(|(key, _)| !keys.contains(&key.get_ref().as_ref()));
+        let table = kept.map(|(key, value)| (key.clone(), value.clone())).collect();
+        self.with_table(table, self.span.clone())
+    }
+
+    /// `over` merged deeply over this. A list replaces the inherited one, and its item `"..."`
+    /// splices that in.
+    pub fn under(&self, over: &Self) -> Self {
+        let mut merged = self.clone();
+        merge_tables(&mut merged.table, &over.table);
+        if !over.table.is_empty() {
+            merged.span = over.span.clone();
+        }
+        let is_new = |source: &&Arc<Source>| self.sources.iter().all(|s| s.offset != source.offset);
+        merged.sources.extend(over.sources.iter().filter(is_new).cloned());
+        merged
+    }
+
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<T> {
+        self.decode_value(Spanned::new(self.span.clone(), DeValue::Table(self.table.clone())))
+    }
+
+    pub fn value<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.table.get(key).map(|value| self.decode_value(value.clone())).transpose()
+    }
+
+    /// Refuses the first key that is not among `valid`.
+    pub fn allow_only(&self, valid: &[&str]) -> Result<()> {
+        match self.table.keys().find(|key| !valid.contains(&key.get_ref().as_ref())) {
+            Some(key) => {
+                Err(Error::unknown("key", key.get_ref(), valid).at(self.place(key.span())))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Where the value at `path` was written, or as much of the path as exists. In a list, a step
+    /// names the item.
+    pub fn locate(&self, path: &[&str]) -> Option<Location> {
+        let mut found = path.first().and_then(|key| self.table.get(*key));
+        for step in path.iter().skip(1) {
+            let inner = found.and_then(|value| match value.get_ref() {
+                DeValue::Array(items) => {
+                    items.iter().find(|item| item.get_ref().as_str() == Some(step))
+                }
+                other => other.as_table()?.get(*step),
+            });
+            let Some(inner) = inner else { break };
+            found = Some(inner);
+        }
+        self.place(found.map_or(self.span.clone(), Spanned::span))
+    }
+
+    fn as_table(&self, key: &str, value: &Value) -> Result<Self> {
+        match value.get_ref() {
+            DeValue::Table(table) => Ok(self.with_table(table.clone(), value.span())),
+            other => Err(Error::new(format!("`{key}` must be a table, not {}", other.type_str()))
+                .at(self.place(value.span()))),
+        }
+    }
+
+    fn with_table(&self, table: DeTable<'static>, span: Range<usize>) -> Self {
+        Self { table, span, sources: self.sources.clone() }
+    }
+
+    fn decode_value<T: DeserializeOwned>(&self, mut value: Value) -> Result<T> {
+        drop_splices(value.get_mut());
+        let whole = value.span();
+        T::deserialize(toml::de::ValueDeserializer::from(value))
+            .map_err(|error| reword(error.message()).at(self.place(error.span().unwrap_or(whole))))
+    }
+
+    fn place(&self, span: Range<usize>) -> Option<Location> {
+        let holds = |s: &&Arc<Source>| (s.offset..=s.offset + s.text.len()).contains(&span.start);
+        let Source { name, text, offset } = self.sources.iter().find(holds)?.as_ref();
+        Some(Location::in_source(name, text, span.start - offset..span.end - offset))
+    }
+}
+
+/// Serde's complaint in the words of a person who wrote TOML.
+fn reword(message: &str) -> Error {
+    for (opening, kind) in [("unknown field `", "key"), ("unknown variant `", "value")] {
+        if let Some((name, valid)) =
+            message.strip_prefix(opening).and_then(|m| m.rsplit_once("`, expected"))
+        {
+            return Error::unknown(kind, name, valid.split('`').skip(1).step_by(2));
+        }
+    }
+    let mut message = message.replace("missing field", "missing key");
+    for (rust, plain) in [
+        ("expected u32", "expected a whole number, 0 or more"),
+        ("expected u64", "expected a whole number, 0 or more"),
+        ("expected a nonzero u32", "expected a whole number, 1 or more"),
+        ("expected f64", "expected a number"),
+        ("expected a sequence", "expected a list"),
+        ("expected a map", "expected a table"),
+        ("type: sequence", "type: a list"),
+        ("type: map", "type: a table"),
+    ] {
+        message = message.replace(rust, plain);
+    }
+    let mut parts = message.split("; hint: ");
+    let error = Error::new(parts.next().unwrap_or_default());
+    parts.fold(error, Error::hint)
+}
+
+fn shift_table(table: DeTable<'static>, offset: usize) -> DeTable<'static> {
+    let entry = |(key, value): (Spanned<Cow<'static, str>>, _)| {
+        let span = key.span().start + offset..key.span().end + offset;
+        (Spanned::new(span, key.into_inner()), shift(value, offset))
+    };
+    table.into_iter().map(entry).collect()
+}
+
+fn shift(value: Value, offset: usize) -> Value {
+    let span = value.span().start + offset..value.span().end + offset;
+    let shifted = match value.into_inner() {
+        DeValue::Table(table) => DeValue::Table(shift_table(table, offset)),
+        DeValue::Array(items) => {
+            DeValue::Array(items.into_iter().map(|item| shift(item, offset)).collect())
+        }
+        other => other,
+    };
+    Spanned::new(span, shifted)
+}
+
+fn is_splice(item: &Value) -> bool {
+    item.get_ref().as_str() == Some(SPLICE)
+}
+
+fn merge_tables(base: &mut DeTable<'static>, over: &DeTable<'static>) {
+    for (key, value) in over.iter() {
+        let Some(inherited) = base.get_mut(key.get_ref().as_ref()) else {
+            base.insert(key.clone(), value.clone());
+            continue;
+        };
+        match (inherited.get_mut(), value.get_ref()) {
+            (DeValue::Table(base), DeValue::Table(over)) => merge_tables(base, over),
+            (_, DeValue::Array(items)) => {
+                let old = match inherited.get_ref() {
+                    DeValue::Array(old) => old.to_vec(),
+                    _ => vec![inherited.clone()],
+                };
+                let expand =
+                    |item: &Value| if is_splice(item) { old.clone() } else { vec![item.clone()] };
+                let spliced: DeArray = items.iter().flat_map(expand).collect();
+                *inherited = Spanned::new(value.span(), DeValue::Array(spliced));
+            }
+            _ => *inherited = value.clone(),
+        }
+    }
+}
+
+/// A splice with nothing under it stays until decoding, since a lower layer may still come.
+fn drop_splices(value: &mut DeValue<'static>) {
+    match value {
+        DeValue::Table(table) => table.iter_mut().for_each(|(_, v)| drop_splices(v.get_mut())),
+        DeValue::Array(items) => {
+            *items = std::mem::take(items).into_iter().filter(|item| !is_splice(item)).collect();
+        }
+        _ => {}
+    }
+}
+
+/// The keys of a struct that derives `Deserialize`, for tables that fill several structs.
+pub fn keys_of<T: DeserializeOwned>() -> &'static [&'static str] {
+    struct Spy<'a>(&'a mut &'static [&'static str]);
+
+    impl<'de> Deserializer<'de> for Spy<'_> {
+        type Error = serde::de::value::Error;
+
+        fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Self::Error> {
+            Err(serde::de::Error::custom("only the keys are wanted"))
+        }
+
+        fn deserialize_struct<V: Visitor<'de>>(
+            self,
+            _: &'static str,
+            keys: &'static [&'static str],
+            visitor: V,
+        ) -> Result<V::Value, Self::Error> {
+            *self.0 = keys;
+            self.deserialize_any(visitor)
+        }
+
+        serde::forward_to_deserialize_any! {
+            bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit
+            unit_struct newtype_struct seq tuple tuple_struct map enum identifier ignored_any
+        }
+    }
+
+    let mut keys: &[&str] = &[];
+    let _ = T::deserialize(Spy(&mut keys));
+    keys
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, serde::Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Sample {
+        modules: Vec<String>,
+        nodes: u32,
+    }
+
+    fn parse(name: &str, text: &str) -> Document {
+        Document::parse(name, text).unwrap()
+    }
+
+    #[test]
+    fn lists_replace_or_splice() {
+        let base = parse("base", "modules = ['...', 'a', 'b']\nnodes = 1");
+        let modules = |over| base.under(&parse("over", over)).decode::<Sample>().unwrap().modules;
+        assert_eq!(modules("modules = ['c']"), ["c"]);
+        assert_eq!(modules("modules = ['c', '...', 'd']"), ["c", "a", "b", "d"]);
+    }
+
+    #[test]
+    fn a_mistake_is_shown_in_the_file_that_holds_it() {
+        let base = parse("base", "\u{feff}modules = []\r\nnodes = 1\r\n");
+        assert_eq!(base.decode::<Sample>().unwrap().nodes, 1);
+        let error = base.under(&parse("over", "\n\nnods = 2")).decode::<Sample>().unwrap_err();
+        let place = error.location().unwrap();
+        assert_eq!((place.file.as_str(), place.line), ("over", 3));
+        assert_eq!(error.hints(), ["did you mean `nodes`?"]);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused() {
+        assert!(Document::parse("f", "format = 2").unwrap_err().message().contains("newer"));
+    }
+}

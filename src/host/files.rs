@@ -1,0 +1,134 @@
+//! Reading and writing whole files, so that a crash leaves the old or the new and nothing between.
+
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::unique_token;
+use crate::diagnostic::{Context, Error, Result};
+
+/// The format of every file that this release writes.
+pub const FORMAT: u32 = 1;
+
+/// The bytes of a file of at most `limit` bytes.
+pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    fs_err::File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > limit {
+        let limit = limit.div_ceil(1 << 20);
+        return Err(Error::new(format!("{} is above the limit of {limit} MiB", path.display()))
+            .hint("check that this is the file that you meant"));
+    }
+    Ok(bytes)
+}
+
+/// The text of a UTF-8 file of at most `limit` bytes.
+pub fn read_text(path: &Path, limit: u64) -> Result<String> {
+    String::from_utf8(read_bytes(path, limit)?).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = memchr::memchr_iter(b'\n', valid).count() + 1;
+        Error::new(format!("{} is not UTF-8 text, from line {line}", path.display()))
+            .hint("save it as UTF-8")
+    })
+}
+
+pub fn write_atomic(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    replace(path, contents.as_ref(), 0o666)
+}
+
+pub fn write_script(path: &Path, contents: &str) -> Result<()> {
+    replace(path, contents.as_bytes(), 0o777)
+}
+
+fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
+    use std::os::unix::fs::OpenOptionsExt;
+    let temporary = temporary_beside(path);
+    let written = std::fs::File::options()
+        .write(true)
+        .create_new(true)
+        .mode(mode)
+        .open(&temporary)
+        .and_then(|mut file| file.write_all(contents))
+        .and_then(|()| std::fs::rename(&temporary, path));
+    if written.is_err() {
+        let _ = std::fs::remove_file(&temporary);
+    }
+    written.context(|| format!("cannot write {}", path.display()))
+}
+
+/// A hidden name in the same folder that no other process uses.
+pub fn temporary_beside(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".partial-{}", unique_token()))
+}
+
+/// Appends in one write, so that lines from several processes do not mix.
+pub fn append_line(path: &Path, line: &str) -> Result<()> {
+    let mut file = fs_err::OpenOptions::new().append(true).create(true).open(path)?;
+    Ok(file.write_all(format!("{line}\n").as_bytes())?)
+}
+
+/// Removes a file or a whole folder, read-only parts included. One that is absent is no error.
+pub fn remove(path: &Path) -> Result<()> {
+    let attempt = || match fs_err::symlink_metadata(path) {
+        Ok(metadata) if metadata.is_dir() => fs_err::remove_dir_all(path),
+        Ok(_) => fs_err::remove_file(path),
+        Err(error) => Err(error),
+    };
+    match attempt() {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            for entry in walkdir::WalkDir::new(path).into_iter().flatten() {
+                if entry.file_type().is_dir() {
+                    let _ =
+                        std::fs::set_permissions(entry.path(), PermissionsExt::from_mode(0o700));
+                }
+            }
+            Ok(attempt()?)
+        }
+        other => Ok(other?),
+    }
+}
+
+/// `body` under the `format` number that every stored file and every JSON document carries.
+#[derive(Serialize)]
+pub struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    body: T,
+}
+
+impl<T: Serialize> Versioned<T> {
+    pub fn json(body: T) -> Result<String> {
+        serde_json::to_string_pretty(&Self { format: FORMAT, body })
+            .map_err(|error| Error::new(format!("cannot write JSON: {error}")))
+    }
+}
+
+pub fn write_json(path: &Path, body: &impl Serialize) -> Result<()> {
+    write_atomic(path, Versioned::json(body)? + "\n")
+}
+
+/// Reads what `write_json` wrote, and refuses a newer format.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
+    }
+    let bytes = read_bytes(path, 256 << 20)?;
+    let damaged = |error| Error::new(format!("{} is damaged: {error}", path.display()));
+    let header: Header = serde_json::from_slice(&bytes).map_err(damaged)?;
+    check_format(header.format).context(|| path.display().to_string())?;
+    serde_json::from_slice(&bytes).map_err(damaged)
+}
+
+pub fn check_format(format: u32) -> Result<()> {
+    match format {
+        1..=FORMAT => Ok(()),
+        0 => Err(Error::new("there is no format 0").hint("write `format = 1`, or leave it out")),
+        _ => Err(Error::new(format!("format {format} is newer than this sortie reads ({FORMAT})"))
+            .hint("use a newer release of sortie")),
+    }
+}

@@ -1,0 +1,67 @@
+//! Names for this machine and its processes that stay true in a file on shared storage.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+pub fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Sixteen hexadecimal digits that no other call returns, on any machine.
+pub fn unique_token() -> String {
+    format!("{:016x}", RandomState::new().hash_one(std::time::SystemTime::now()))
+}
+
+/// One process, told apart from a later one with the same number.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub host: String,
+    pub pid: u32,
+    boot: String,
+    namespace: String,
+    started: Option<u64>,
+}
+
+static BOOT: LazyLock<String> = LazyLock::new(|| {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+});
+
+static NAMESPACE: LazyLock<String> = LazyLock::new(|| {
+    std::fs::read_link("/proc/self/ns/pid").unwrap_or_default().to_string_lossy().into_owned()
+});
+
+impl ProcessId {
+    pub fn of(pid: u32) -> Self {
+        Self {
+            host: hostname(),
+            pid,
+            boot: BOOT.clone(),
+            namespace: NAMESPACE.clone(),
+            started: start_time(pid),
+        }
+    }
+
+    pub fn current() -> Self {
+        Self::of(std::process::id())
+    }
+
+    /// `None` when the process is on a machine, or in a container, that cannot be seen from here.
+    pub fn is_alive(&self) -> Option<bool> {
+        if self.boot != *BOOT {
+            return (self.host == hostname()).then_some(false);
+        }
+        (self.namespace == *NAMESPACE)
+            .then(|| self.started.is_some() && start_time(self.pid) == self.started)
+    }
+}
+
+/// In clock ticks since boot; `None` for a process that has ended. See proc_pid_stat(5).
+fn start_time(pid: u32) -> Option<u64> {
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+    let is_dead = matches!(fields.next()?, "Z" | "X");
+    fields.nth(18)?.parse().ok().filter(|_| !is_dead)
+}

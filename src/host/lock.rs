@@ -1,0 +1,154 @@
+//! A lock that is a folder, because `flock` fails or excludes only one node on cluster file systems.
+//!
+//! The folder is made under another name with its holder's file inside, and then renamed, which
+//! succeeds only where no holder's file is. That file's name is unique, so removing a dead
+//! holder's file can never take a live holder's lock.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::{ProcessId, files, unique_token};
+use crate::diagnostic::{Context, Result, talk};
+
+const HEARTBEAT: Duration = Duration::from_secs(10);
+/// A holder on another machine is dead once its heartbeat is this old.
+const SILENCE: Duration = Duration::from_secs(180);
+
+pub struct Lock {
+    folder: PathBuf,
+    holder_file: PathBuf,
+    _heartbeat: Sender<()>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Holder {
+    processes: Vec<ProcessId>,
+}
+
+impl Lock {
+    /// Waits for the lock, and says once that `what` is in use.
+    pub fn acquire(folder: &Path, what: &str) -> Result<Self> {
+        for round in 0u32.. {
+            if let Some(lock) = Self::try_acquire(folder)? {
+                return Ok(lock);
+            }
+            if round == 8 {
+                let holder = holders(folder).find_map(|file| read_holder(&file)?.processes.pop());
+                let by = holder.map(|by| format!(" (process {} on {})", by.pid, by.host));
+                talk::step("Waiting", format!("for {what}{}", by.unwrap_or_default()));
+            }
+            std::thread::sleep(Duration::from_millis(5 << round.min(7)));
+        }
+        unreachable!("the rounds outlast any wait")
+    }
+
+    /// `None` while a live process holds the lock.
+    pub fn try_acquire(folder: &Path) -> Result<Option<Self>> {
+        for file in holders(folder) {
+            if !is_dead(&file) {
+                return Ok(None);
+            }
+            files::remove(&file)?;
+        }
+        let name = unique_token();
+        let offer = files::temporary_beside(folder);
+        fs_err::create_dir_all(&offer)?;
+        let holder = Holder { processes: vec![ProcessId::current()] };
+        let taken = files::write_json(&offer.join(&name), &holder).and_then(|()| {
+            match std::fs::rename(&offer, folder) {
+                Ok(()) => Ok(true),
+                Err(error) => match error.kind() {
+                    ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists => Ok(false),
+                    _ => Err(error).context(|| format!("cannot lock {}", folder.display())),
+                },
+            }
+        });
+        files::remove(&offer)?;
+        let holder_file = folder.join(name);
+        Ok(taken?.then(|| Self {
+            folder: folder.to_owned(),
+            _heartbeat: start_heartbeat(holder_file.clone()),
+            holder_file,
+        }))
+    }
+
+    /// Keeps the lock held while the child `pid` lives, even if this process is killed.
+    pub fn share_with(&self, pid: u32) -> Result<()> {
+        let processes = vec![ProcessId::current(), ProcessId::of(pid)];
+        files::write_json(&self.holder_file, &Holder { processes })
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.holder_file);
+        let _ = std::fs::remove_dir(&self.folder);
+    }
+}
+
+fn holders(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn read_holder(file: &Path) -> Option<Holder> {
+    files::read_json(file).ok()
+}
+
+fn is_dead(holder_file: &Path) -> bool {
+    let alive: Option<Vec<bool>> = read_holder(holder_file)
+        .and_then(|holder| holder.processes.iter().map(ProcessId::is_alive).collect());
+    match alive {
+        Some(alive) => !alive.contains(&true),
+        None => std::fs::metadata(holder_file)
+            .and_then(|metadata| metadata.modified())
+            .is_ok_and(|beat| beat.elapsed().is_ok_and(|age| age > SILENCE)),
+    }
+}
+
+/// The thread ends when the returned sender is dropped.
+fn start_heartbeat(holder_file: PathBuf) -> Sender<()> {
+    let (sender, stopped) = mpsc::channel();
+    std::thread::spawn(move || {
+        while stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
+            let file = std::fs::File::options().write(true).open(&holder_file);
+            let _ = file.and_then(|file| file.set_modified(SystemTime::now()));
+        }
+    });
+    sender
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::{Command, Environment};
+
+    #[test]
+    fn excludes_until_dropped() {
+        let scratch = tempfile::tempdir().unwrap();
+        let folder = scratch.path().join("lock");
+        let held = Lock::try_acquire(&folder).unwrap();
+        assert!(held.is_some() && Lock::try_acquire(&folder).unwrap().is_none());
+        drop(held);
+        assert!(Lock::try_acquire(&folder).unwrap().is_some());
+        assert_eq!(std::fs::read_dir(scratch.path()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn a_lock_is_recovered_once_its_holder_has_died() {
+        let scratch = tempfile::tempdir().unwrap();
+        let folder = scratch.path().join("lock");
+        let mut child =
+            Command::new("sleep", &Environment::of_this_process()).arg("600").spawn().unwrap();
+        std::fs::create_dir(&folder).unwrap();
+        let holder = Holder { processes: vec![ProcessId::of(child.id())] };
+        files::write_json(&folder.join("holder"), &holder).unwrap();
+        assert!(Lock::try_acquire(&folder).unwrap().is_none());
+        child.kill().unwrap();
+        child.wait().unwrap();
+        assert!(Lock::try_acquire(&folder).unwrap().is_some());
+    }
+}

@@ -1,0 +1,19 @@
+//! The machine underneath: processes, the environment, files, locks and the shell's quoting.
+
+mod digest;
+mod document;
+mod environment;
+pub mod files;
+mod identity;
+mod lock;
+mod process;
+pub mod shell;
+mod words;
+
+pub use digest::Digest;
+pub use document::{Document, keys_of};
+pub use environment::Environment;
+pub use identity::{ProcessId, hostname, unique_token};
+pub use lock::Lock;
+pub use process::{Command, Output};
+pub use words::Words;

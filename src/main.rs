@@ -1,0 +1,19 @@
+//! sortie takes a scientific code from a checkout to a verified run on a Slurm GPU cluster.
+//!
+//! `docs/architecture.md` describes the layers, and `tests/cli/layers.rs` holds their order.
+
+mod cli;
+
+mod diagnostic;
+
+mod host;
+
+mod report;
+
+mod shape;
+
+mod slurm;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

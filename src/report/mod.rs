@@ -1,0 +1,5 @@
+//! Tables, pages and plots.
+
+mod table;
+
+pub use table::Table;

@@ -1,0 +1,55 @@
+//! A shape with nothing left open: what is asked of the scheduler.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Memory, TimeLimit};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    /// The site's name for the partition, which need not be Slurm's.
+    pub partition: Option<String>,
+    pub account: Option<String>,
+    pub nodes: u32,
+    pub ranks: u32,
+    /// On the fullest node.
+    pub ranks_per_node: u32,
+    pub gpus_per_node: u32,
+    /// 1 also where ranks share a GPU.
+    pub gpus_per_rank: u32,
+    /// The models that the job may land on, by their names in the table of GPUs.
+    pub gpu_models: Vec<String>,
+    pub cores_per_rank: u32,
+    pub threads_per_core: u32,
+    pub whole_nodes: bool,
+    pub time: Option<TimeLimit>,
+    /// On each node.
+    pub memory: Option<Memory>,
+    /// For `sbatch` and `salloc`, each one unquoted word such as `--nodes=2`.
+    pub options: Vec<String>,
+    /// For `srun` inside the allocation, in the same form. Binding and `--mpi` are not among them.
+    pub step_options: Vec<String>,
+    /// The most that the job can cost. `None` where the site's billing is unknown.
+    pub cost: Option<Cost>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Cost {
+    pub amount: f64,
+    /// The site's own unit, such as "GPU-hours".
+    pub unit: String,
+}
+
+impl Request {
+    /// Hardware threads for each rank, which Slurm calls CPUs.
+    pub fn cpus_per_rank(&self) -> u32 {
+        self.cores_per_rank.saturating_mul(self.threads_per_core)
+    }
+}
+
+impl std::fmt::Display for Cost {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        // Rounded up, because it is shown as a bound.
+        write!(f, "{} {}", (self.amount * 100.0 - 1e-9).ceil().abs() / 100.0, self.unit)
+    }
+}

@@ -1,0 +1,140 @@
+//! The job shape as a person gives it: the same names as flags and as recipe keys.
+
+use std::num::NonZeroU32;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Memory, TimeLimit};
+use crate::host::Words;
+
+#[derive(Debug, Clone, Default, PartialEq, clap::Args, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[command(next_help_heading = "Job shape", about = None, long_about = None)]
+pub struct Shape {
+    /// Nodes; given alone, whole nodes with one rank per GPU
+    #[arg(long, value_name = "N")]
+    pub nodes: Option<NonZeroU32>,
+    /// Ranks in all
+    #[arg(long, value_name = "N")]
+    pub ranks: Option<NonZeroU32>,
+    /// Ranks on each node
+    #[arg(long, value_name = "N")]
+    pub ranks_per_node: Option<NonZeroU32>,
+    /// GPUs for each rank; 0 for a job without GPUs
+    #[arg(long, value_name = "N")]
+    pub gpus_per_rank: Option<u32>,
+    /// GPUs on each node; ranks share them when they outnumber them
+    #[arg(long, value_name = "N")]
+    pub gpus_per_node: Option<u32>,
+    /// Cores for each rank
+    #[arg(long, value_name = "N")]
+    pub cores_per_rank: Option<NonZeroU32>,
+    /// Hardware threads to use on each core
+    #[arg(long, value_name = "N")]
+    pub threads_per_core: Option<NonZeroU32>,
+    /// Time limit, such as 10m, 1h30m or 1-12:00:00
+    #[arg(long)]
+    pub time: Option<TimeLimit>,
+    /// Memory on each node, such as 24G
+    #[arg(long)]
+    pub memory: Option<Memory>,
+    /// Partition, as `sortie site show` lists them
+    #[arg(long, value_name = "NAME")]
+    pub partition: Option<String>,
+    /// Slurm's quality of service
+    #[arg(long, value_name = "NAME")]
+    pub qos: Option<String>,
+    /// Account to charge
+    #[arg(long, value_name = "NAME")]
+    pub account: Option<String>,
+    /// Reservation to run in
+    #[arg(long, value_name = "NAME")]
+    pub reservation: Option<String>,
+    /// Take whole nodes
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    pub exclusive: Option<bool>,
+    /// GPU models that the job may run on
+    #[arg(long, value_name = "MODEL,...", value_delimiter = ',')]
+    #[serde(deserialize_with = "comma_separated")]
+    #[schemars(with = "Words")]
+    pub gpu: Vec<String>,
+    /// Toolchain to build and run with
+    #[arg(long, value_name = "NAME")]
+    pub toolchain: Option<String>,
+    /// Any other option for sbatch, such as --sbatch=--mail-type=END
+    #[arg(long, value_name = "OPTION", allow_hyphen_values = true)]
+    #[serde(deserialize_with = "Words::into_list")]
+    #[schemars(with = "Words")]
+    pub sbatch: Vec<String>,
+}
+
+fn comma_separated<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let words = Words::into_list(from)?;
+    Ok(words.iter().flat_map(|word| word.split(',')).map(|word| word.trim().to_owned()).collect())
+}
+
+impl Shape {
+    /// `over` laid over this. A count inherited from here gives way where it contradicts `over`.
+    pub fn under(&self, over: &Self) -> Self {
+        let text = |over: &Option<String>, base: &Option<String>| over.clone().or(base.clone());
+        let mut shape = Self {
+            nodes: over.nodes.or(self.nodes),
+            ranks: over.ranks.or(self.ranks),
+            ranks_per_node: over.ranks_per_node.or(self.ranks_per_node),
+            gpus_per_rank: over.gpus_per_rank.or(self.gpus_per_rank),
+            gpus_per_node: over.gpus_per_node.or(self.gpus_per_node),
+            cores_per_rank: over.cores_per_rank.or(self.cores_per_rank),
+            threads_per_core: over.threads_per_core.or(self.threads_per_core),
+            time: over.time.or(self.time),
+            memory: over.memory.or(self.memory),
+            partition: text(&over.partition, &self.partition),
+            qos: text(&over.qos, &self.qos),
+            account: text(&over.account, &self.account),
+            reservation: text(&over.reservation, &self.reservation),
+            exclusive: over.exclusive.or(self.exclusive),
+            gpu: if over.gpu.is_empty() { &self.gpu } else { &over.gpu }.clone(),
+            toolchain: text(&over.toolchain, &self.toolchain),
+            sbatch: [self.sbatch.as_slice(), &over.sbatch].concat(),
+        };
+        if !self.counts_contradict() {
+            if shape.counts_contradict() && over.ranks.is_none() {
+                shape.ranks = None;
+            }
+            if shape.counts_contradict() && over.nodes.is_none() {
+                shape.nodes = None;
+            }
+            if shape.counts_contradict() && over.ranks_per_node.is_none() {
+                shape.ranks_per_node = None;
+            }
+        }
+        shape
+    }
+
+    fn counts_contradict(&self) -> bool {
+        match (self.nodes, self.ranks, self.ranks_per_node) {
+            (Some(nodes), Some(ranks), Some(each)) => ranks.div_ceil(each) != nodes,
+            (Some(nodes), Some(ranks), None) => ranks < nodes,
+            _ => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shape(text: &str) -> Shape {
+        toml::from_str(text).unwrap()
+    }
+
+    #[test]
+    fn an_inherited_count_gives_way() {
+        let recipe = shape("nodes = 2\nranks_per_node = 4\ntime = '5m'");
+        assert_eq!(
+            recipe.under(&shape("ranks = 16")),
+            shape("ranks = 16\nranks_per_node = 4\ntime = '5m'")
+        );
+        assert_eq!(shape("ranks = 4").under(&shape("nodes = 2")), shape("nodes = 2\nranks = 4"));
+    }
+}
