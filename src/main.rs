@@ -8,6 +8,8 @@ mod diagnostic;
 
 mod host;
 
+mod node;
+
 mod report;
 
 mod shape;

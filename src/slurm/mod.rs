@@ -2,4 +2,6 @@
 
 mod client;
 
+pub mod hostlist;
+
 pub use client::Client;
