@@ -2,3 +2,5 @@
 #![expect(clippy::disallowed_methods, reason = "tests start the program from outside")]
 
 mod layers;
+mod support;
+mod test_cluster;
