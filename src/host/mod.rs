@@ -5,6 +5,7 @@ mod document;
 mod environment;
 pub mod files;
 mod identity;
+pub mod lines;
 mod lock;
 mod process;
 pub mod shell;
