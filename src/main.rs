@@ -2,6 +2,8 @@
 //!
 //! `docs/architecture.md` describes the layers, and `tests/cli/layers.rs` holds their order.
 
+mod binary;
+
 mod cli;
 
 mod diagnostic;

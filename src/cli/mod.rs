@@ -41,6 +41,7 @@ macro_rules! commands {
 // Work
 
 // Understand
+mod inspect;
 
 // Cluster
 
@@ -53,6 +54,7 @@ commands! {
     // Work
 
     // Understand
+    Inspect => inspect,
 
     // Cluster
 

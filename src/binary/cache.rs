@@ -1,0 +1,44 @@
+//! `ld.so.cache`, the list of libraries that `ldconfig` keeps for the loader.
+
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::host::files;
+
+const MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
+const HEADER: usize = 48;
+const ENTRY: usize = 24;
+
+/// The file from its header on, since offsets count from there.
+#[derive(Default)]
+pub struct Cache(Vec<u8>);
+
+impl Cache {
+    /// The loader does without a cache that it cannot read.
+    pub fn read(path: &Path) -> Self {
+        let mut bytes = files::read_bytes(path, 16 << 20).unwrap_or_default();
+        // Up to glibc 2.31, a table in an older format comes first.
+        let start = memchr::memmem::find(&bytes, MAGIC).unwrap_or(bytes.len());
+        Self(bytes.split_off(start))
+    }
+
+    /// The files listed under `name`, for any machine, in the cache's order.
+    pub fn paths(&self, name: &str) -> Vec<PathBuf> {
+        let room = self.0.len() / ENTRY;
+        let entries = 0..self.number(MAGIC.len()).unwrap_or(0).min(room);
+        entries
+            .map(|index| HEADER + index * ENTRY)
+            .filter(|entry| self.text(entry + 4) == Some(name.as_bytes()))
+            .filter_map(|entry| Some(OsStr::from_bytes(self.text(entry + 8)?).into()))
+            .collect()
+    }
+
+    fn number(&self, at: usize) -> Option<usize> {
+        Some(u32::from_le_bytes(*self.0.get(at..)?.first_chunk()?) as usize)
+    }
+
+    fn text(&self, pointer: usize) -> Option<&[u8]> {
+        Some(CStr::from_bytes_until_nul(self.0.get(self.number(pointer)?..)?).ok()?.to_bytes())
+    }
+}

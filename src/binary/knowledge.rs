@@ -1,0 +1,41 @@
+//! `data/binaries.toml`: the names by which MPI libraries and GPU targets are known.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+
+pub static KNOWLEDGE: LazyLock<Knowledge> = LazyLock::new(|| {
+    toml::from_str(include_str!("../../data/binaries.toml")).expect("the tests read this file")
+});
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Knowledge {
+    pub mpi: Vec<MpiKind>,
+    pub gpu_transport: Vec<GpuTransport>,
+    /// The beginnings of the names of each backend's run-time libraries.
+    pub gpu_runtimes: BTreeMap<String, Vec<String>>,
+    pub generic_targets: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MpiKind {
+    pub name: String,
+    pub abi: String,
+    pub libraries: Vec<String>,
+    #[serde(default)]
+    pub folders: Vec<String>,
+    pub links: Option<String>,
+    pub gpu_switch: Option<String>,
+    pub gpu_query: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GpuTransport {
+    pub library: String,
+    pub backend: String,
+    pub switch: String,
+}

@@ -1,0 +1,106 @@
+//! Which MPI libraries a process holds, and whether they can take GPU buffers.
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use super::knowledge::{KNOWLEDGE, MpiKind};
+use super::loader::{Library, Process};
+use super::root::Root;
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Mpi {
+    /// The implementation, such as "Open MPI".
+    pub name: String,
+    /// Libraries of one ABI can stand in for each other: `mpich`, `openmpi`, `standard` and others.
+    pub abi: String,
+    pub library: String,
+    pub path: Option<PathBuf>,
+    pub needed_by: PathBuf,
+    /// Set when GPU support lies in a separate library, which this variable turns on.
+    pub gpu_switch: Option<String>,
+    /// The command that tells whether it was built with GPU support.
+    #[serde(skip)]
+    pub gpu_query: Option<String>,
+}
+
+/// The library that lets MPI take GPU buffers.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct GpuMpi {
+    pub library: String,
+    /// `cuda`, `hip` or `sycl`.
+    pub backend: String,
+    /// The variable that must be 1 at run time, if there is one.
+    pub switch: Option<String>,
+}
+
+/// The MPI libraries, found or not, and the GPU support among them.
+pub(super) fn identify(process: &Process, root: &Root) -> (Vec<Mpi>, Option<GpuMpi>) {
+    let mut all = Vec::new();
+    let mut gpu = process.libraries.iter().find_map(separate_support);
+    for library in &process.libraries {
+        let file = process.files.iter().find(|file| file.answers_to(&library.name));
+        let needed = file.map_or(&[][..], |file| &file.linkage.needed);
+        let soname = file.and_then(|file| file.linkage.soname.as_deref());
+        let names = [soname.map(plain_name), Some(plain_name(&library.name))];
+        let is_in = |folder: &String| {
+            let real = library.path.as_ref().and_then(|path| root.real(path));
+            real.is_some_and(|real| real.to_string_lossy().to_lowercase().contains(folder))
+        };
+        let fits = |kind: &&MpiKind| {
+            names.iter().flatten().any(|name| starts_with_any(name, &kind.libraries))
+                && kind.links.iter().all(|own| needed.iter().any(|name| name.starts_with(own)))
+                && (kind.folders.is_empty() || kind.folders.iter().any(is_in))
+        };
+        let Some(kind) = KNOWLEDGE.mpi.iter().find(fits) else { continue };
+        if kind.gpu_switch.is_none() && gpu.is_none() {
+            gpu = needed.iter().find_map(|name| gpu_runtime(name)).map(|backend| GpuMpi {
+                library: library.name.clone(),
+                backend: backend.into(),
+                switch: None,
+            });
+        }
+        all.push(Mpi {
+            name: kind.name.clone(),
+            abi: kind.abi.clone(),
+            library: library.name.clone(),
+            path: library.path.clone(),
+            needed_by: library.needed_by.clone(),
+            gpu_switch: kind.gpu_switch.clone(),
+            gpu_query: kind.gpu_query.clone(),
+        });
+    }
+    (all, gpu)
+}
+
+/// The backend whose run-time library this is.
+pub(super) fn gpu_runtime(library: &str) -> Option<&'static str> {
+    let name = plain_name(library);
+    let mut backends = KNOWLEDGE.gpu_runtimes.iter();
+    backends.find(|(_, starts)| starts_with_any(&name, starts)).map(|(backend, _)| &**backend)
+}
+
+fn separate_support(library: &Library) -> Option<GpuMpi> {
+    let name = plain_name(&library.name);
+    let known = KNOWLEDGE.gpu_transport.iter().find(|known| name.starts_with(&known.library))?;
+    Some(GpuMpi {
+        library: library.name.clone(),
+        backend: known.backend.clone(),
+        switch: Some(known.switch.clone()),
+    })
+}
+
+fn starts_with_any(name: &str, starts: &[String]) -> bool {
+    starts.iter().any(|start| name.starts_with(start))
+}
+
+/// Without its folder, and without the hash that a library gets when it is copied into a wheel.
+fn plain_name(library: &str) -> String {
+    let name = library.rsplit('/').next().unwrap_or(library);
+    let hashed = name.split_once(".so").and_then(|(stem, rest)| {
+        let (stem, hash) = stem.rsplit_once('-')?;
+        let is_hash = hash.len() == 8 && hash.bytes().all(|digit| digit.is_ascii_hexdigit());
+        is_hash.then(|| format!("{stem}.so{rest}"))
+    });
+    hashed.unwrap_or_else(|| name.into())
+}

@@ -1,0 +1,232 @@
+//! All that is known of one binary, and the questions that it answers.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::device::DeviceCode;
+use super::loader::{Library, Process};
+use super::mpi::{GpuMpi, Mpi};
+use super::target::{CodeKind, Target};
+use crate::diagnostic::keywords;
+
+keywords! {
+    pub enum FileKind as "kind of binary" {
+        Program = "program",
+        StaticProgram = "static program",
+        SharedLibrary = "shared library",
+        Object = "object file",
+        Archive = "static library",
+    }
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Report {
+    pub file: PathBuf,
+    pub kind: FileKind,
+    /// As `uname -m` spells it.
+    pub machine: String,
+    /// N of x86-64-vN, where the file or one of its libraries states it. Few do.
+    pub cpu_level: Option<u8>,
+    /// Each target of the file and of its libraries, once.
+    pub gpu_code: Vec<GpuCode>,
+    pub libraries: Vec<Library>,
+    pub unmet_versions: Vec<UnmetVersion>,
+    /// The newest symbol version that is needed of `GLIBC`, `GLIBCXX` and `CXXABI`.
+    pub needs: BTreeMap<String, Need>,
+    pub mpi: Vec<Mpi>,
+    pub gpu_mpi: Option<GpuMpi>,
+    /// The file itself comes first.
+    #[serde(skip)]
+    pub devices: Vec<(PathBuf, DeviceCode)>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct GpuCode {
+    #[serde(flatten)]
+    pub target: Target,
+    pub files: Vec<PathBuf>,
+}
+
+/// A symbol version that the library found lacks, so that the loader stops.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct UnmetVersion {
+    /// Such as `GLIBCXX_3.4.32`.
+    pub version: String,
+    pub library: PathBuf,
+    pub needed_by: PathBuf,
+    /// The newest of that series that the library has.
+    pub newest: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Need {
+    /// Such as `2.34`.
+    pub version: String,
+    pub needed_by: PathBuf,
+}
+
+/// Whether a binary can use a GPU, from the best case to the worst.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Fit<'a> {
+    /// No GPU code was found, which does not prove that it uses no GPU.
+    NoGpuCode,
+    Native,
+    /// The driver compiles this PTX at start-up, if it is no older than the toolkit.
+    Ptx(&'a Target),
+    /// Some source files of the binary itself have no code for it; their kernels will fail.
+    Partly,
+    /// This file has none for it among what could be read, and holds more.
+    Unknown(&'a Path),
+    /// This file has GPU code, and none for it.
+    No(&'a Path),
+}
+
+impl Report {
+    /// Whether it can run on a GPU such as `sm_80` or `gfx90a`. Each file answers for itself: a
+    /// vendor's library with code for every GPU does not make up for the program.
+    pub fn fit(&self, arch: &str) -> Fit<'_> {
+        let gpu = Target::new(arch, CodeKind::Native);
+        let is_for_vendor =
+            |code: &DeviceCode| code.targets.iter().any(|own| own.backend() == gpu.backend());
+        let files: Vec<_> = self.devices.iter().filter(|(file, _)| !self.is_mpi(file)).collect();
+        let any_for_vendor = files.iter().any(|(_, code)| is_for_vendor(code));
+        let mut worst = Fit::NoGpuCode;
+        for (file, code) in files {
+            let is_own = *file == self.file;
+            // A library for the other vendor is a backend that goes unused.
+            if is_own || is_for_vendor(code) || !any_for_vendor {
+                let fit = fit_of_file(file, code, &gpu, is_own);
+                worst = std::cmp::max_by_key(fit, worst, Fit::badness);
+            }
+        }
+        worst
+    }
+
+    /// The targets of one of its files, as in "sm_80, sm_80 PTX".
+    pub fn targets_of(&self, file: &Path) -> String {
+        let code = self.devices.iter().filter(|(path, _)| path == file);
+        let mut names: Vec<_> =
+            code.flat_map(|(_, code)| &code.targets).map(Target::to_string).collect();
+        names.dedup();
+        names.join(", ")
+    }
+
+    /// The libraries on which the loader would stop.
+    pub fn missing(&self) -> impl Iterator<Item = &Library> {
+        self.libraries.iter().filter(|library| library.path.is_none())
+    }
+
+    /// Two MPI libraries of different ABIs. One that wraps another does not count.
+    pub fn mixed_mpi(&self) -> Option<(&Mpi, &Mpi)> {
+        let is_wrapped =
+            |inner: &&Mpi| self.mpi.iter().any(|mpi| mpi.path.as_ref() == Some(&inner.needed_by));
+        let mut all = self.mpi.iter().filter(|mpi| !is_wrapped(mpi));
+        let first = all.next()?;
+        Some((first, all.find(|other| other.abi != first.abi)?))
+    }
+
+    /// MPI's own kernels run only when it is handed GPU buffers.
+    fn is_mpi(&self, file: &Path) -> bool {
+        let library = self.libraries.iter().find(|library| library.path.as_deref() == Some(file));
+        let names = self.mpi.iter().map(|mpi| &mpi.library);
+        let mut names = names.chain(self.gpu_mpi.iter().map(|gpu| &gpu.library));
+        library.is_some_and(|library| names.any(|name| *name == library.name))
+    }
+}
+
+impl Fit<'_> {
+    fn badness(&self) -> u8 {
+        match self {
+            Self::NoGpuCode => 0,
+            Self::Native => 1,
+            Self::Ptx(_) => 2,
+            Self::Partly => 3,
+            Self::Unknown(_) => 4,
+            Self::No(_) => 5,
+        }
+    }
+}
+
+fn fit_of_file<'a>(file: &'a Path, code: &'a DeviceCode, gpu: &Target, is_own: bool) -> Fit<'a> {
+    let runs = |target: &&Target| target.runs_on(gpu);
+    // Vendors' libraries keep kernels for each GPU in source files of their own.
+    let in_part = is_own && code.units.iter().any(|unit| !unit.iter().any(|target| runs(&target)));
+    let mut usable = code.targets.iter().filter(runs);
+    let native = usable.clone().find(|target| target.kind == CodeKind::Native);
+    match native.or(usable.next_back()) {
+        Some(_) if in_part => Fit::Partly,
+        Some(_) if native.is_some() => Fit::Native,
+        Some(ptx) => Fit::Ptx(ptx),
+        None if !code.unread.is_empty() => Fit::Unknown(file),
+        None if code.targets.is_empty() => Fit::NoGpuCode,
+        None => Fit::No(file),
+    }
+}
+
+/// `GLIBC` and [2, 34] for `GLIBC_2.34`.
+fn series_and_number(version: &str) -> Option<(&str, Vec<u32>)> {
+    let (series, number) = version.rsplit_once('_')?;
+    Some((series, number.split('.').map(|part| part.parse().ok()).collect::<Option<_>>()?))
+}
+
+pub(super) fn unmet_versions(process: &Process) -> Vec<UnmetVersion> {
+    let mut unmet = Vec::new();
+    for file in &process.files {
+        for (name, version) in &file.linkage.versions_needed {
+            let Some(library) = process.files.iter().find(|file| file.answers_to(name)) else {
+                continue;
+            };
+            // The loader only warns of a library that has no versions at all.
+            let defined = &library.linkage.versions_defined;
+            if defined.is_empty() || defined.contains(version) {
+                continue;
+            }
+            let series = |version| series_and_number(version).map(|(series, _)| series);
+            let same_series = defined.iter().filter(|other| series(other) == series(version));
+            unmet.push(UnmetVersion {
+                version: version.clone(),
+                library: library.path.clone(),
+                needed_by: file.path.clone(),
+                newest: same_series.max_by_key(|other| series_and_number(other)).cloned(),
+            });
+        }
+    }
+    unmet
+}
+
+/// What the file and the libraries that travel with it need. The system's own libraries are left
+/// out: on another system they are other files.
+pub(super) fn needs(process: &Process) -> BTreeMap<String, Need> {
+    let of_system = |path: &PathBuf| {
+        let library = process.libraries.iter().find(|known| known.path.as_ref() == Some(path));
+        library.is_some()
+            && ["/lib", "/lib64", "/usr/lib", "/usr/lib64"]
+                .iter()
+                .any(|system| path.starts_with(system))
+    };
+    let mut newest: BTreeMap<&str, (Vec<u32>, Need)> = BTreeMap::new();
+    for file in process.files.iter().filter(|file| !of_system(&file.path)) {
+        for (_, version) in &file.linkage.versions_needed {
+            if let Some((series @ ("GLIBC" | "GLIBCXX" | "CXXABI"), number)) =
+                series_and_number(version)
+                && newest.get(series).is_none_or(|(known, _)| *known < number)
+            {
+                let version = version[series.len() + 1..].to_owned();
+                newest.insert(series, (number, Need { version, needed_by: file.path.clone() }));
+            }
+        }
+    }
+    newest.into_iter().map(|(series, (_, need))| (series.into(), need)).collect()
+}
+
+pub(super) fn gpu_code(devices: &[(PathBuf, DeviceCode)]) -> Vec<GpuCode> {
+    let mut all: BTreeMap<&Target, Vec<PathBuf>> = BTreeMap::new();
+    for (file, code) in devices {
+        for target in &code.targets {
+            all.entry(target).or_default().push(file.clone());
+        }
+    }
+    all.into_iter().map(|(target, files)| GpuCode { target: target.clone(), files }).collect()
+}

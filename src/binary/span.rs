@@ -1,0 +1,144 @@
+//! A stretch of a file, read piecemeal so that a library of any size costs little memory.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use crate::diagnostic::{Error, Result};
+
+/// Headers and names lie close together, so small reads are served from one block.
+const BLOCK: u64 = 4096;
+/// The longest text, which in practice is a search path of a few hundred folders.
+const LONGEST_TEXT: usize = 1 << 20;
+
+/// An open file and the block of it that was read last.
+pub struct Source {
+    file: File,
+    length: u64,
+    block: RefCell<(u64, Vec<u8>)>,
+}
+
+impl Source {
+    pub fn new(file: File) -> io::Result<Self> {
+        Ok(Self { length: file.metadata()?.len(), file, block: RefCell::default() })
+    }
+
+    pub fn whole(&self) -> Span<'_> {
+        Span { source: self, start: 0, length: self.length }
+    }
+
+    fn fill(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        let wanted = into.len() as u64;
+        if wanted > BLOCK {
+            return self.file.read_exact_at(into, offset);
+        }
+        let (start, block) = &mut *self.block.borrow_mut();
+        if offset < *start || offset + wanted > *start + block.len() as u64 {
+            block.resize(BLOCK.min(self.length - offset) as usize, 0);
+            *start = offset;
+            self.file.read_exact_at(block, offset).inspect_err(|_| block.clear())?;
+        }
+        into.copy_from_slice(&block[(offset - *start) as usize..][..into.len()]);
+        Ok(())
+    }
+}
+
+/// Every read is checked against the span's end. Numbers are little-endian.
+#[derive(Clone, Copy)]
+pub struct Span<'a> {
+    source: &'a Source,
+    start: u64,
+    pub length: u64,
+}
+
+impl<'a> Span<'a> {
+    pub fn part(self, offset: u64, length: u64) -> Result<Self> {
+        match offset.checked_add(length) {
+            Some(end) if end <= self.length => {
+                Ok(Self { start: self.start + offset, length, ..self })
+            }
+            _ => Err(Error::new("a part of it lies beyond its end")),
+        }
+    }
+
+    pub fn after(self, offset: u64) -> Result<Self> {
+        self.part(offset, self.length.saturating_sub(offset))
+    }
+
+    /// The first `most` bytes, or all when there are fewer.
+    pub fn head(self, most: u64) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; most.min(self.length) as usize];
+        self.source.fill(self.start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn bytes<const N: usize>(self, offset: u64) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.source.fill(self.part(offset, N as u64)?.start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn u16(self, offset: u64) -> Result<u16> {
+        self.bytes(offset).map(u16::from_le_bytes)
+    }
+
+    /// Widened, since nearly all are sizes and offsets.
+    pub fn u32(self, offset: u64) -> Result<u64> {
+        self.bytes(offset).map(|bytes| u32::from_le_bytes(bytes).into())
+    }
+
+    pub fn u64(self, offset: u64) -> Result<u64> {
+        self.bytes(offset).map(u64::from_le_bytes)
+    }
+
+    /// The text that starts at `offset` and ends with a zero byte.
+    pub fn text(self, offset: u64) -> Result<String> {
+        let rest = self.after(offset)?;
+        let mut text = Vec::new();
+        while (text.len() as u64) < rest.length && text.len() < LONGEST_TEXT {
+            let piece = rest.after(text.len() as u64)?.head(128)?;
+            let end = memchr::memchr(0, &piece);
+            text.extend(&piece[..end.unwrap_or(piece.len())]);
+            if end.is_some() {
+                return Ok(String::from_utf8_lossy(&text).into_owned());
+            }
+        }
+        Err(Error::new("a name in it has no end"))
+    }
+
+    /// The rest of the span from the first of `marks`.
+    pub fn seek(mut self, marks: &[&[u8]]) -> Result<Option<Self>> {
+        let longest = marks.iter().map(|mark| mark.len() as u64).max().unwrap_or(0);
+        // The mark usually follows at once, or after some padding.
+        let mut step = 2 * longest;
+        loop {
+            let piece = self.head(step + longest)?;
+            let found = marks.iter().filter_map(|mark| memchr::memmem::find(&piece, mark)).min();
+            match found {
+                Some(offset) => return self.after(offset as u64).map(Some),
+                None if self.length <= step => return Ok(None),
+                None => self = self.after(step)?,
+            }
+            step = (step * 8).min(64 * BLOCK);
+        }
+    }
+}
+
+/// Reading consumes the span from its front.
+impl io::Read for Span<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let length = self.length.min(into.len() as u64);
+        self.source.fill(self.start, &mut into[..length as usize])?;
+        self.start += length;
+        self.length -= length;
+        Ok(length as usize)
+    }
+}
+
+#[cfg(test)]
+pub fn source_of(bytes: &[u8]) -> Source {
+    let file = tempfile::tempfile().unwrap();
+    file.write_all_at(bytes, 0).unwrap();
+    Source::new(file).unwrap()
+}

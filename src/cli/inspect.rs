@@ -1,0 +1,157 @@
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::{Context, Status};
+use crate::binary::{self, CodeKind, FileKind, Report};
+use crate::diagnostic::talk::{self, BAD, STRONG};
+use crate::diagnostic::text::one_line;
+use crate::diagnostic::{Error, Result};
+use crate::report::Table;
+
+/// Show the GPU code, libraries and MPI of a binary, without running it
+#[derive(clap::Args)]
+pub struct Args {
+    /// A program (by path, or by its name on PATH), a library or a Python extension module
+    file: PathBuf,
+}
+
+#[derive(Serialize)]
+struct Shown<'a> {
+    #[serde(flatten)]
+    report: &'a Report,
+    notes: Vec<String>,
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let on_path = || context.environment.which(args.file.to_str()?);
+    let file = if args.file.exists() { None } else { on_path() };
+    let report = binary::inspect(file.as_ref().unwrap_or(&args.file), &context.environment)?;
+    let shown = Shown { report: &report, notes: notes(&report) };
+    context.show(&shown, || text(&report))?;
+    shown.notes.iter().for_each(talk::note);
+    let problems = problems(&report);
+    problems.iter().for_each(talk::warn);
+    Ok(if context.strict && !problems.is_empty() { Status::Failed } else { Status::Fine })
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn notes(report: &Report) -> Vec<String> {
+    let unread = report.devices.iter().flat_map(|(file, code)| {
+        code.unread.iter().map(|what| format!("{}: {what}", name_of(file)))
+    });
+    unread.collect()
+}
+
+fn problems(report: &Report) -> Vec<Error> {
+    let missing = report.missing().map(|library| {
+        let (name, asker) = (&library.name, name_of(&library.needed_by));
+        match &library.damage {
+            Some(damage) => Error::new(format!("{asker} needs {name}, and {damage}"))
+                .hint("install that library again"),
+            None => Error::new(format!("{asker} needs {name}, which is not found"))
+                .hint("load the modules of the build, or add its folder to LD_LIBRARY_PATH"),
+        }
+    });
+    let unmet = report.unmet_versions.iter().map(|unmet| {
+        let has = unmet.newest.as_ref().map_or("lacks it".into(), |it| format!("ends at {it}"));
+        let (asker, library) = (name_of(&unmet.needed_by), unmet.library.display());
+        Error::new(format!("{asker} needs {}, and {library} {has}", unmet.version))
+            .hint("load the compiler module of the build, or build it again on this system")
+    });
+    let mixed = report.mixed_mpi().map(|(one, other)| {
+        let [one, other] =
+            [one, other].map(|mpi| format!("{} (through {})", mpi.name, name_of(&mpi.needed_by)));
+        Error::new(format!("it loads two incompatible MPIs: {one} and {other}"))
+            .hint("build the program and all its libraries with one MPI")
+    });
+    missing.chain(unmet).chain(mixed).collect()
+}
+
+fn text(report: &Report) -> String {
+    let mut text = String::new();
+    let mut section = |title: &str, body: String| {
+        for (index, line) in body.lines().enumerate() {
+            let title = if index == 0 { title } else { "" };
+            let _ = writeln!(text, "{STRONG}{title:<10}{STRONG:#} {line}");
+        }
+    };
+    let level = report.cpu_level.map(|level| format!(", needs an x86-64-v{level} CPU"));
+    let file = report.file.to_string_lossy();
+    let (machine, level) = (&report.machine, level.unwrap_or_default());
+    section("File", format!("{}: {machine} {}{level}", one_line(&file), report.kind));
+    section("GPU code", gpu_code(report));
+    if matches!(report.kind, FileKind::Program | FileKind::SharedLibrary) {
+        section("MPI", mpi(report));
+        section("Needs", needs(report));
+        section("Libraries", libraries(report));
+    }
+    text
+}
+
+fn gpu_code(report: &Report) -> String {
+    if report.gpu_code.is_empty() {
+        return "none found; kernels that are compiled or loaded at run time do not show".into();
+    }
+    let mut table = Table::new(["IN", "NATIVE", "PTX"]);
+    for (file, code) in report.devices.iter().filter(|(_, code)| !code.targets.is_empty()) {
+        let of_kind = |kind| {
+            let targets = code.targets.iter().filter(|target| target.kind == kind);
+            let names = targets.map(|target| match &target.ptx_version {
+                Some(version) => format!("{} (ISA {version})", target.arch),
+                None => target.to_string(),
+            });
+            Some(names.collect::<Vec<_>>().join(", ")).filter(|names| !names.is_empty())
+        };
+        let [native, ptx] = [CodeKind::Native, CodeKind::Ptx].map(of_kind);
+        table.row([name_of(file), native.unwrap_or("-".into()), ptx.unwrap_or("-".into())]);
+    }
+    table.to_string()
+}
+
+fn mpi(report: &Report) -> String {
+    let Some(first) = report.mpi.first() else { return "no MPI library is loaded".into() };
+    let all =
+        report.mpi.iter().map(|mpi| format!("{} ({}, {} ABI)", mpi.name, mpi.library, mpi.abi));
+    let support = match (&report.gpu_mpi, &first.gpu_switch, &first.gpu_query) {
+        (Some(gpu), ..) => {
+            let switch = gpu.switch.as_ref().map(|switch| format!("; run with {switch}=1"));
+            format!("yes, for {}, in {}{}", gpu.backend, gpu.library, switch.unwrap_or_default())
+        }
+        (None, Some(switch), _) => format!("no, its library is not linked, and {switch}=1 aborts"),
+        (None, None, Some(query)) => format!("its libraries do not tell; ask `{query}`"),
+        (None, None, None) => "its libraries do not tell".into(),
+    };
+    let lines = all.chain([format!("GPU-aware: {support}")]);
+    lines.map(|line| one_line(&line).into_owned() + "\n").collect()
+}
+
+fn needs(report: &Report) -> String {
+    let needs = report.needs.iter().map(|(series, need)| {
+        let asker = format!(" (for {})", name_of(&need.needed_by));
+        let asker = if need.needed_by == report.file { "" } else { &asker };
+        format!("{series}_{}{asker}", need.version)
+    });
+    one_line(&needs.collect::<Vec<_>>().join(", ")).into_owned()
+}
+
+fn libraries(report: &Report) -> String {
+    if report.libraries.is_empty() {
+        return "none".into();
+    }
+    let mut table = Table::new(["NAME", "FOUND BY", "PATH"]);
+    for library in &report.libraries {
+        let name = name_of(library.name.as_ref());
+        if let (Some(path), Some(via)) = (&library.path, library.via) {
+            table.row([name, via.to_string(), path.display().to_string()]);
+        } else {
+            let state = if library.damage.is_some() { "damaged" } else { "not found" };
+            table.row([&name, state]).highlight(1, BAD);
+        }
+    }
+    table.to_string()
+}
