@@ -148,6 +148,67 @@ impl Document {
         self.place(found.map_or(self.span.clone(), Spanned::span))
     }
 
+    /// Every string at any depth, with the key that holds it.
+    pub fn strings(&self) -> Vec<(&str, &str)> {
+        self.spanned_strings().into_iter().map(|(key, text, _)| (key, text)).collect()
+    }
+
+    /// Where the first string that contains `text` was written.
+    pub fn locate_text(&self, text: &str) -> Option<Location> {
+        let (.., span) = self.spanned_strings().into_iter().find(|found| found.1.contains(text))?;
+        let source = self.source_of(&span)?;
+        let written = &source.text[span.start - source.offset..span.end - source.offset];
+        let exact = written.find(text).map(|at| span.start + at..span.start + at + text.len());
+        self.place(exact.unwrap_or(span))
+    }
+
+    /// Each list at any depth, by its dotted key, as one document per item that sets the key to it.
+    pub fn alternatives(&self) -> Result<Vec<(String, Vec<Self>)>> {
+        let mut found = Vec::new();
+        for (key, value) in self.table.iter() {
+            let name = key.get_ref();
+            let only = |value: Value| {
+                self.with_table(DeTable::from_iter([(key.clone(), value)]), key.span())
+            };
+            match value.get_ref() {
+                DeValue::Array(items) => {
+                    let items = items.iter().filter(|item| !is_splice(item));
+                    found.push((name.to_string(), items.cloned().map(only).collect()));
+                }
+                DeValue::Table(_) => {
+                    for (inner, choices) in self.as_table(name, value)?.alternatives()? {
+                        let nest = |choice: Self| {
+                            only(Spanned::new(value.span(), DeValue::Table(choice.table)))
+                        };
+                        found.push((
+                            format!("{name}.{inner}"),
+                            choices.into_iter().map(nest).collect(),
+                        ));
+                    }
+                }
+                _ => {
+                    return Err(Error::new(format!("`{name}` must be a list of values"))
+                        .at(self.place(value.span())));
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn spanned_strings(&self) -> Vec<(&str, &str, Range<usize>)> {
+        let mut found = Vec::new();
+        let mut pending: Vec<(&str, &Value)> = entries(&self.table).rev().collect();
+        while let Some((key, value)) = pending.pop() {
+            match value.get_ref() {
+                DeValue::String(text) => found.push((key, text.as_ref(), value.span())),
+                DeValue::Array(items) => pending.extend(items.iter().rev().map(|item| (key, item))),
+                DeValue::Table(table) => pending.extend(entries(table).rev()),
+                _ => {}
+            }
+        }
+        found
+    }
+
     fn as_table(&self, key: &str, value: &Value) -> Result<Self> {
         match value.get_ref() {
             DeValue::Table(table) => Ok(self.with_table(table.clone(), value.span())),
@@ -167,11 +228,21 @@ impl Document {
             .map_err(|error| reword(error.message()).at(self.place(error.span().unwrap_or(whole))))
     }
 
+    fn source_of(&self, span: &Range<usize>) -> Option<&Source> {
+        let holds = |s: &&Source| (s.offset..=s.offset + s.text.len()).contains(&span.start);
+        self.sources.iter().map(Arc::as_ref).find(holds)
+    }
+
     fn place(&self, span: Range<usize>) -> Option<Location> {
-        let holds = |s: &&Arc<Source>| (s.offset..=s.offset + s.text.len()).contains(&span.start);
-        let Source { name, text, offset } = self.sources.iter().find(holds)?.as_ref();
+        let Source { name, text, offset } = self.source_of(&span)?;
         Some(Location::in_source(name, text, span.start - offset..span.end - offset))
     }
+}
+
+fn entries<'a>(
+    table: &'a DeTable<'static>,
+) -> impl DoubleEndedIterator<Item = (&'a str, &'a Value)> {
+    table.iter().map(|(key, value)| (key.get_ref().as_ref(), value))
 }
 
 /// Serde's complaint in the words of a person who wrote TOML.

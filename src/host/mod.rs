@@ -9,6 +9,7 @@ pub mod lines;
 mod lock;
 mod process;
 pub mod shell;
+mod word;
 mod words;
 
 pub use digest::Digest;
@@ -17,4 +18,5 @@ pub use environment::Environment;
 pub use identity::{ProcessId, hostname, unique_token};
 pub use lock::Lock;
 pub use process::{Command, Output};
+pub use word::Word;
 pub use words::Words;

@@ -36,6 +36,11 @@ pub fn join<S: AsRef<str>>(words: impl IntoIterator<Item = S>) -> String {
     words.into_iter().map(|word| quote(word.as_ref()).into_owned()).collect::<Vec<_>>().join(" ")
 }
 
+/// `text` for a place where only `$`, a backquote and a backslash are special.
+pub fn escape_expansions(text: &str) -> String {
+    text.replace('\\', r"\\").replace('$', r"\$").replace('`', r"\`")
+}
+
 /// A comment line that `text` cannot break out of.
 pub fn comment(text: &str) -> String {
     format!("# {}", one_line(text))

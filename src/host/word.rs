@@ -1,0 +1,197 @@
+//! One shell word in which variables are still to be expanded.
+
+use std::fmt;
+use std::path::Path;
+
+use super::{Environment, shell};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Word(Vec<Part>);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Part {
+    Text(String),
+    Variable { name: String, default: Option<String> },
+}
+
+impl Word {
+    /// Text in which nothing is special.
+    pub fn literal(text: impl AsRef<str>) -> Self {
+        let mut word = Self::default();
+        word.push_text(text.as_ref());
+        word
+    }
+
+    pub fn path(path: &Path) -> Self {
+        Self::literal(path.to_string_lossy())
+    }
+
+    /// Text in which `$NAME`, `${NAME}` and `${NAME:-default}` are variables and `$$` is a dollar sign.
+    pub fn parse(text: &str) -> Self {
+        let mut word = Self::default();
+        let mut rest = text;
+        while let Some(dollar) = rest.find('$') {
+            word.push_text(&rest[..dollar]);
+            rest = word.take_dollar(&rest[dollar..]);
+        }
+        word.push_text(rest);
+        word
+    }
+
+    /// Adds what the `$` at the start of `text` stands for, and returns the rest of `text`.
+    pub fn take_dollar<'a>(&mut self, text: &'a str) -> &'a str {
+        let after = &text[1..];
+        let (inner, rest) = match after.strip_prefix('{').and_then(|open| open.split_once('}')) {
+            Some(braced) => braced,
+            None => {
+                let ends_name = |c: char| !c.is_ascii_alphanumeric() && c != '_';
+                after.split_at(after.find(ends_name).unwrap_or(after.len()))
+            }
+        };
+        let (name, default) = inner.split_once(":-").map_or((inner, None), |(n, d)| (n, Some(d)));
+        if !shell::is_variable_name(name) {
+            self.push_text("$");
+            return after.strip_prefix('$').unwrap_or(after);
+        }
+        self.0.push(Part::Variable { name: name.to_owned(), default: default.map(str::to_owned) });
+        rest
+    }
+
+    pub fn push_text(&mut self, text: &str) {
+        match self.0.last_mut() {
+            _ if text.is_empty() => {}
+            Some(Part::Text(last)) => last.push_str(text),
+            _ => self.0.push(Part::Text(text.to_owned())),
+        }
+    }
+
+    pub fn push(&mut self, other: &Self) {
+        for part in &other.0 {
+            match part {
+                Part::Text(text) => self.push_text(text),
+                variable => self.0.push(variable.clone()),
+            }
+        }
+    }
+
+    pub fn prefixed(&self, text: &str) -> Self {
+        let mut word = Self::literal(text);
+        word.push(self);
+        word
+    }
+
+    /// The words as one, with `separator` between them.
+    pub fn join<'a>(words: impl IntoIterator<Item = &'a Self>, separator: &str) -> Self {
+        let mut joined = Self::default();
+        for (index, word) in words.into_iter().enumerate() {
+            joined.push_text(if index == 0 { "" } else { separator });
+            joined.push(word);
+        }
+        joined
+    }
+
+    /// The text, unless it holds a variable.
+    pub fn as_literal(&self) -> Option<&str> {
+        match self.0.as_slice() {
+            [] => Some(""),
+            [Part::Text(text)] => Some(text),
+            _ => None,
+        }
+    }
+
+    pub fn expand(&self, environment: &Environment) -> String {
+        let value = |part: &Part| match part {
+            Part::Text(text) => text.clone(),
+            Part::Variable { name, default } => {
+                environment.get(name).or(default.as_deref()).unwrap_or_default().to_owned()
+            }
+        };
+        self.0.iter().map(value).collect()
+    }
+
+    /// As bash must read it: one word, whatever the variables hold.
+    pub fn quoted(&self) -> String {
+        match self.as_literal() {
+            Some(text) => shell::quote(text).into_owned(),
+            None => format!("\"{}\"", self.inside_double_quotes()),
+        }
+    }
+
+    pub fn inside_double_quotes(&self) -> String {
+        let text =
+            |text: &str| match text.contains(|c: char| "\"$`\\!".contains(c) || c.is_control()) {
+                true => format!("\"{}\"", shell::quote(text)),
+                false => text.to_owned(),
+            };
+        let part = |part: &Part| match part {
+            Part::Text(plain) => text(plain),
+            Part::Variable { name, default: None } => format!("${{{name}}}"),
+            Part::Variable { name, default: Some(default) } => {
+                format!("${{{name}:-{}}}", shell::escape_expansions(default).replace('"', "\\\""))
+            }
+        };
+        self.0.iter().map(part).collect()
+    }
+
+    /// For the body of a here-document whose delimiter is not quoted.
+    pub fn inside_here_document(&self) -> String {
+        let part = |part: &Part| match part {
+            Part::Text(text) => shell::escape_expansions(text),
+            variable => Self(vec![variable.clone()]).to_string(),
+        };
+        self.0.iter().map(part).collect()
+    }
+
+    /// The words as one command line.
+    pub fn command_line<'a>(words: impl IntoIterator<Item = &'a Self>) -> String {
+        words.into_iter().map(Self::quoted).collect::<Vec<_>>().join(" ")
+    }
+}
+
+/// For people to read; the shell gets `quoted`.
+impl fmt::Display for Word {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|part| match part {
+            Part::Text(text) => f.write_str(text),
+            Part::Variable { name, default: None } => write!(f, "${{{name}}}"),
+            Part::Variable { name, default: Some(default) } => write!(f, "${{{name}:-{default}}}"),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::host::Command;
+
+    #[test]
+    fn only_names_are_variables() {
+        let environment = Environment::from_iter([("A", "1")]);
+        let word = Word::parse("$A/${A}x $$A $1 $(id) ${B:-none} ${} $");
+        assert_eq!(word.expand(&environment), "1/1x $A $1 $(id) none ${} $");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        #[test]
+        fn bash_expands_as_we_do(texts in prop::collection::vec("(\\$A|\\$\\{B:-x y\\}|[ -/\\n\\\\`é]){0,8}", 1..20)) {
+            let mut environment = Environment::of_this_process();
+            environment.set("A", "two  words *");
+            let words: Vec<Word> = texts.iter().map(|text| Word::parse(text)).collect();
+            let printed = Command::new("bash", &environment)
+                .args(["-c", &format!("printf '%s\\0' {}", Word::command_line(&words))])
+                .read(Duration::from_secs(60))
+                .unwrap();
+            let expected: Vec<String> = words.iter().map(|word| word.expand(&environment)).collect();
+            prop_assert_eq!(printed.split_terminator('\0').collect::<Vec<_>>(), expected);
+        }
+    }
+}
