@@ -29,10 +29,12 @@ impl Cluster {
     }
 
     /// A cluster for a test that would disturb others; keep it in a variable while it is used.
-    /// The lines of `extra_conf` add to `slurm.conf` or replace its settings.
+    /// The lines of `extra_conf` add to `slurm.conf` or replace its settings, except that
+    /// those with a `Name=` go to `gres.conf`.
     pub fn private(extra_conf: &str) -> Self {
         let lines = extra_conf.lines().map(str::trim).filter(|line| !line.is_empty());
-        Self::start(&lines.flat_map(|line| ["--set", line]).collect::<Vec<_>>())
+        let option = |line: &str| if line.contains(" Name=") { "--gres" } else { "--set" };
+        Self::start(&lines.flat_map(|line| [option(line), line]).collect::<Vec<_>>())
     }
 
     fn start(options: &[&str]) -> Self {
