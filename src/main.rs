@@ -12,6 +12,8 @@ mod host;
 
 mod node;
 
+mod place;
+
 mod report;
 
 mod shape;

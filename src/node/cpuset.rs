@@ -54,6 +54,14 @@ impl CpuSet {
         self.0[word] |= 1 << (cpu.0 % 64);
     }
 
+    fn insert_range(&mut self, low: CpuId, high: CpuId) {
+        self.insert(high);
+        for (word, base) in self.0.iter_mut().zip((0..=high.0).step_by(64)) {
+            let from_low = u64::MAX.unbounded_shl(low.0.saturating_sub(base));
+            *word |= from_low & u64::MAX >> (base + 63).saturating_sub(high.0);
+        }
+    }
+
     pub fn contains(&self, cpu: CpuId) -> bool {
         self.word(cpu.0 as usize / 64) >> (cpu.0 % 64) & 1 == 1
     }
@@ -143,11 +151,15 @@ impl<'a> FromIterator<&'a CpuSet> for CpuSet {
     }
 }
 
-/// Reads `1-7,9`, and `0-56:8` for every eighth CPU as `taskset` does. No text is no CPU.
+/// Reads `1-7,9`, `0-56:8` for every eighth CPU as `taskset` does, and a mask that starts with
+/// `0x`. No text is no CPU.
 impl FromStr for CpuSet {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        if text.starts_with("0x") && !text.contains(',') {
+            return Self::from_mask(text);
+        }
         let malformed = || {
             Error::new(format!("`{}` is not a list of CPUs", shortened(text.trim())))
                 .hint("write numbers and rising ranges, such as 1-7,9")
@@ -162,7 +174,10 @@ impl FromStr for CpuSet {
             if low > high || stride == 0 {
                 return Err(malformed());
             }
-            (low.0..=high.0).step_by(stride).for_each(|cpu| set.insert(CpuId(cpu)));
+            match stride {
+                1 => set.insert_range(low, high),
+                _ => (low.0..=high.0).step_by(stride).for_each(|cpu| set.insert(CpuId(cpu))),
+            }
         }
         Ok(set)
     }

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 pub struct CpuId(pub u32);
 
 /// A physical GPU: its place among all the GPUs of its node, whichever of them a job holds.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct GpuIndex(pub u32);
 
 /// One entry of a visibility variable: a UUID, or a position among the GPUs within reach.

@@ -1,8 +1,17 @@
 //! A compute node: its CPUs, memory domains, GPUs and network cards.
 
 mod cpuset;
+pub mod hwloc;
 
 mod ids;
 
+mod pci;
+mod sysfs;
+mod topology;
+mod visibility;
+
 pub use cpuset::{CpuSet, ranges};
 pub use ids::{CpuId, GpuIndex, GpuToken};
+
+pub use sysfs::Sysfs;
+pub use topology::{Gpu, Nic, NumaDomain, Topology};

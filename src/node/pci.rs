@@ -1,0 +1,63 @@
+//! Telling GPUs and fast NICs from the other devices on the PCI bus.
+
+use super::visibility::Vendor;
+use super::{Gpu, GpuIndex, Nic};
+
+/// What the bus says of a device, without any driver.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Identity {
+    /// Class and subclass, such as 0x0302.
+    pub class: u16,
+    pub vendor: u16,
+    pub device: u16,
+}
+
+const ETHERNET: u16 = 0x0200;
+const VGA: u16 = 0x0300;
+const ACCELERATOR: u16 = 0x1200;
+
+impl Identity {
+    /// Whether the class alone leaves room for a GPU or a NIC.
+    pub fn is_of_interest(self) -> bool {
+        matches!(self.class >> 8, 0x02 | 0x03) || matches!(self.class, ACCELERATOR | 0x0c06)
+    }
+
+    /// The maker, if this is a GPU that computes: a server's management VGA is none.
+    pub fn gpu_vendor(self, address: &str) -> Option<Vendor> {
+        let is_display = self.class >> 8 == 0x03;
+        match self.vendor {
+            0x10de if is_display => Some(Vendor::Nvidia),
+            // This range is older than GPU computing, and lives on in management controllers.
+            0x1002 if self.class == VGA && (0x4000..0x6000).contains(&self.device) => None,
+            0x1002 if is_display || self.class == ACCELERATOR => Some(Vendor::Amd),
+            // The graphics inside a processor always has this address.
+            0x8086 if is_display && !address.ends_with("00:02.0") => Some(Vendor::Intel),
+            _ => None,
+        }
+    }
+
+    pub fn is_nic(self) -> bool {
+        matches!(self.class, ETHERNET | 0x0207 | 0x0208 | 0x0c06)
+    }
+
+    /// How likely MPI is to use this NIC. Cray's fabric calls itself Ethernet.
+    pub fn nic_merit(self, has_rdma: bool) -> u8 {
+        if self.class != ETHERNET || self.vendor == 0x17db { 2 } else { u8::from(has_rdma) }
+    }
+}
+
+/// The NICs of the highest merit, which leaves out the management network beside a fabric.
+pub fn best_nics(found: Vec<(u8, Nic)>) -> Vec<Nic> {
+    let best = found.iter().map(|(merit, _)| *merit).max();
+    found.into_iter().filter(|(merit, _)| Some(*merit) == best).map(|(_, nic)| nic).collect()
+}
+
+/// The GPUs of the maker that has most, numbered in the order given. Each runtime counts only its
+/// own, and a stray GPU of another make is there to drive a screen.
+pub fn numbered_gpus(mut gpus: Vec<Gpu>) -> Vec<Gpu> {
+    let share = |vendor: &Vendor| gpus.iter().filter(|gpu| gpu.vendor == Some(*vendor)).count();
+    let main = [Vendor::Intel, Vendor::Amd, Vendor::Nvidia].into_iter().max_by_key(share);
+    gpus.retain(|gpu| gpu.vendor == main);
+    gpus.iter_mut().zip(0..).for_each(|(gpu, index)| gpu.index = GpuIndex(index));
+    gpus
+}

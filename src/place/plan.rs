@@ -1,0 +1,132 @@
+//! The planner: from a node, a grant and a shape to each local rank's cores, GPUs, NIC and memory.
+
+use super::cores::Pool;
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Error, Result};
+use crate::node::{CpuSet, GpuIndex, Topology};
+use crate::shape::Request;
+
+/// What a job holds on one node.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Grant {
+    pub cpus: CpuSet,
+    /// In the order in which ranks take them.
+    pub gpus: Vec<GpuIndex>,
+}
+
+/// What the ranks of one node want.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Demand {
+    pub ranks: u32,
+    /// With 1, ranks that outnumber the GPUs share them.
+    pub gpus_per_rank: u32,
+    /// `None` for an equal share, which on a whole node is no more than lies near each GPU.
+    pub cores_per_rank: Option<u32>,
+    pub threads_per_core: u32,
+}
+
+/// One local rank's part of the node.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Placed {
+    pub cpus: CpuSet,
+    pub gpus: Vec<GpuIndex>,
+    pub nic: Option<String>,
+    pub numa: Vec<u32>,
+}
+
+impl Grant {
+    pub fn whole(topology: &Topology) -> Self {
+        let gpus = topology.gpus.iter().map(|gpu| gpu.index).collect();
+        Self { cpus: topology.usable_cpus(), gpus }
+    }
+}
+
+impl Demand {
+    /// That of the request's fullest node.
+    pub fn of(request: &Request) -> Self {
+        Self {
+            ranks: request.ranks_per_node,
+            gpus_per_rank: request.gpus_per_rank,
+            cores_per_rank: Some(request.cores_per_rank),
+            threads_per_core: request.threads_per_core,
+        }
+    }
+}
+
+/// A placement for each local rank in order, or an error that says what would fit.
+pub fn plan(topology: &Topology, grant: &Grant, demand: Demand) -> Result<Vec<Placed>> {
+    let pool = Pool::new(topology, &grant.cpus);
+    refuse_misfit(topology, grant, &pool, demand)?;
+    let gpus = gpus_by_rank(&grant.gpus, demand);
+    let cores = match demand.cores_per_rank {
+        Some(cores) => cores as usize,
+        None if topology.cores_of(&topology.usable_cpus()).count() == pool.len() => {
+            pool.near_share(&gpus)
+        }
+        None => pool.len() / gpus.len(),
+    };
+    let cpus = pool.assign(&gpus, cores, demand.threads_per_core as usize);
+    let placed = |(cpus, gpus): (CpuSet, Vec<GpuIndex>)| Placed {
+        nic: topology.nic_for(gpus.first().and_then(|gpu| topology.gpu(*gpu)), &cpus),
+        numa: topology.numa_ids(&cpus),
+        cpus,
+        gpus,
+    };
+    Ok(cpus.into_iter().zip(gpus).map(placed).collect())
+}
+
+impl Demand {
+    /// The GPUs of one local rank among those granted, as positions in that list.
+    pub fn gpu_positions(self, rank: u32, granted: usize) -> std::ops::Range<usize> {
+        let (rank, ranks, each) = (rank as usize, self.ranks as usize, self.gpus_per_rank as usize);
+        let first = if ranks * each <= granted { rank * each } else { rank * granted / ranks };
+        first..(first + each).min(granted)
+    }
+}
+
+fn gpus_by_rank(granted: &[GpuIndex], demand: Demand) -> Vec<Vec<GpuIndex>> {
+    (0..demand.ranks)
+        .map(|rank| granted[demand.gpu_positions(rank, granted.len())].into())
+        .collect()
+}
+
+fn refuse_misfit(topology: &Topology, grant: &Grant, pool: &Pool, demand: Demand) -> Result<()> {
+    let (ranks, gpus_each) = (demand.ranks as usize, demand.gpus_per_rank as usize);
+    let (cores, gpus) = (pool.len(), grant.gpus.len());
+    let cores_each = demand.cores_per_rank.unwrap_or(1) as usize;
+    if ranks == 0 || cores_each == 0 || demand.threads_per_core == 0 {
+        return Err(Error::new("a placement needs at least one rank, core and thread"));
+    }
+    let threads = topology.threads_per_core();
+    if demand.threads_per_core as usize > threads {
+        return Err(Error::new(format!("a core of this node has {}", count(threads, "thread")))
+            .hint(format!("use --threads-per-core {threads}")));
+    }
+    let misfit = |noun: &str, each: usize, there: usize| {
+        let wanted = format!("{} with {} each", count(ranks, "rank"), count(each, noun));
+        let with_fewer = [(ranks, there / ranks), (there / each, each)]
+            .into_iter()
+            .filter(|(ranks, each)| ranks * each > 0)
+            .map(|(ranks, each)| {
+                format!("--ranks-per-node {ranks} --{}s-per-rank {each}", noun.to_lowercase())
+            })
+            .collect::<Vec<_>>();
+        let fitting = match with_fewer.is_empty() {
+            true => format!("--ranks-per-node 1 --{}s-per-rank {there}", noun.to_lowercase()),
+            false => with_fewer.join(", or "),
+        };
+        Error::new(format!("{wanted} cannot fit on a node that offers {}", count(there, noun)))
+            .hint(format!("what fits: {fitting}"))
+    };
+    if cores == 0 {
+        return Err(Error::new("none of the granted CPUs is one that a job can use")
+            .hint(format!("jobs can use CPUs {}", topology.usable_cpus())));
+    }
+    if ranks * cores_each > cores {
+        return Err(misfit("core", cores_each, cores));
+    }
+    if (gpus_each > 1 && ranks * gpus_each > gpus) || gpus_each > gpus {
+        return Err(misfit("GPU", gpus_each, gpus));
+    }
+    Ok(())
+}
