@@ -18,6 +18,8 @@ mod report;
 
 mod shape;
 
+mod site;
+
 mod slurm;
 
 fn main() -> std::process::ExitCode {

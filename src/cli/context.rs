@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::diagnostic::{Context as _, Error, Finding, Result, Severity, talk};
 use crate::host::Environment;
 use crate::host::files::Versioned;
+use crate::site::{Catalogue, Config, Site};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Everywhere")]
@@ -58,6 +59,34 @@ impl Context {
         }
         let Globals { json, strict, site: site_choice, .. } = globals;
         Ok(Self { environment, folder, json, strict, site_choice })
+    }
+
+    pub fn config(&self) -> Result<Config> {
+        Config::load(&self.environment)
+    }
+
+    /// The site that `--site` or the configuration names, else the one that this machine is in.
+    pub fn site(&self) -> Result<Site> {
+        let config = self.config()?;
+        let site = self.catalogue(&config).site(self.chosen_site(&config))?;
+        if site.is_here() {
+            config.check_folders(&site.name)?;
+        }
+        Ok(site)
+    }
+
+    /// As `site`, for each rank of a job: the controller is not asked which cluster this is.
+    pub fn site_without_asking(&self) -> Result<Site> {
+        let config = self.config()?;
+        self.catalogue(&config).site_without_asking(self.chosen_site(&config))
+    }
+
+    pub fn catalogue(&self, config: &Config) -> Catalogue {
+        Catalogue::open(config, &self.environment, &self.folder)
+    }
+
+    pub fn chosen_site<'a>(&'a self, config: &'a Config) -> Option<&'a str> {
+        self.site_choice.as_deref().or(config.default_site())
     }
 
     /// Prints a command's result: `data` under `--json`, else `text`, which may hold colour codes

@@ -44,11 +44,13 @@ macro_rules! commands {
 mod inspect;
 
 // Cluster
+mod site;
 
 // Evidence
 
 // Upkeep
 mod completions;
+mod config;
 
 commands! {
     // Work
@@ -57,10 +59,12 @@ commands! {
     Inspect => inspect,
 
     // Cluster
+    Site => site,
 
     // Evidence
 
     // Upkeep
+    Config => config,
     Completions => completions,
 }
 

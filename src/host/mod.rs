@@ -9,6 +9,7 @@ pub mod lines;
 mod lock;
 mod process;
 pub mod shell;
+pub mod shipped;
 mod word;
 mod words;
 

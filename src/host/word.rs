@@ -109,6 +109,16 @@ impl Word {
         self.0.iter().map(value).collect()
     }
 
+    /// The first variable that has neither a value nor a default.
+    pub fn unset_variable(&self, environment: &Environment) -> Option<&str> {
+        self.0.iter().find_map(|part| match part {
+            Part::Variable { name, default: None } if environment.get(name).is_none() => {
+                Some(name.as_str())
+            }
+            _ => None,
+        })
+    }
+
     /// As bash must read it: one word, whatever the variables hold.
     pub fn quoted(&self) -> String {
         match self.as_literal() {

@@ -5,6 +5,8 @@ pub mod hwloc;
 
 mod ids;
 
+mod models;
+
 mod pci;
 mod sysfs;
 mod topology;
@@ -13,5 +15,6 @@ mod visibility;
 pub use cpuset::{CpuSet, ranges};
 pub use ids::{CpuId, GpuIndex, GpuToken};
 
+pub use models::{Backend, GpuModel, Vendor};
 pub use sysfs::Sysfs;
 pub use topology::{Gpu, Nic, NumaDomain, Topology};

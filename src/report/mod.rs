@@ -1,5 +1,7 @@
 //! Tables, pages and plots.
 
+pub mod site;
+
 mod table;
 
 pub use table::Table;

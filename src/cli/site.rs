@@ -1,0 +1,80 @@
+use serde_json::json;
+
+use super::{Context, Status};
+use crate::diagnostic::{Result, talk};
+use crate::report::{Table, site as page};
+
+/// List and describe the sites that sortie knows
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List the profiles, and mark the one in use
+    List,
+    /// Describe a site's partitions, nodes, toolchains and rules
+    Show {
+        /// The site, if not the one in use
+        #[arg(value_name = "NAME or FILE")]
+        name: Option<String>,
+    },
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    match args.action.unwrap_or(Action::List) {
+        Action::List => list(context),
+        Action::Show { name } => show(name.as_deref(), context),
+    }
+}
+
+fn list(context: &Context) -> Result<Status> {
+    let config = context.config()?;
+    let catalogue = context.catalogue(&config);
+    let current = context.catalogue(&config).site(context.chosen_site(&config));
+    let mut faults = Vec::from_iter(current.as_ref().err().cloned());
+    let mut sites = Vec::from_iter(current.ok());
+    let current = sites.first().map(|site| site.name.clone());
+    for name in catalogue.names().filter(|name| Some(*name) != current.as_deref()) {
+        match catalogue.load(name) {
+            Ok(site) => sites.push(site),
+            Err(fault) => faults.push(fault),
+        }
+    }
+    sites.sort_by(|a, b| a.name.cmp(&b.name));
+    faults.dedup_by(|a, b| a.location().is_some() && a.location() == b.location());
+    faults.iter().for_each(talk::warn);
+
+    let mut table = Table::new(["", "SITE", "STATUS", "DATE", "DESCRIPTION"]);
+    let mut rows = Vec::new();
+    for site in &sites {
+        let is_current = Some(&site.name) == current.as_ref();
+        let (mark, date) = (if is_current { "*" } else { "" }, site.date.as_deref());
+        table.row([mark, &site.name, site.status.as_str(), date.unwrap_or(""), &site.description]);
+        rows.push(json!({
+            "name": site.name,
+            "current": is_current,
+            "status": site.status,
+            "date": date,
+            "source": site.source,
+            "description": site.description,
+            "files": site.files,
+        }));
+    }
+    context.show(json!({ "sites": rows }), || table.to_string())?;
+    Ok(if faults.is_empty() { Status::Fine } else { Status::Unable })
+}
+
+fn show(name: Option<&str>, context: &Context) -> Result<Status> {
+    let config = context.config()?;
+    let site = context.catalogue(&config).site(name.or(context.chosen_site(&config)))?;
+    let toolchains = site.toolchains()?;
+    let data = page::Data::of(&site, &toolchains);
+    if let Some(silence) = site.silence() {
+        talk::warn(silence);
+    }
+    context.show(&data, || data.text())?;
+    Ok(Status::Fine)
+}

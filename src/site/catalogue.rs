@@ -1,0 +1,196 @@
+//! The profiles that this user has, and which of them is meant.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+
+use super::detect::{Machine, Signs};
+use super::{Config, Presence, SchedulerKind, Site, inherit};
+use crate::diagnostic::{Error, Result};
+use crate::host::{Document, Environment, shipped};
+
+/// The files of one name are laid over each other: the shipped one, the centre's, the user's and
+/// the project's.
+pub struct Catalogue {
+    profiles: IndexMap<String, Vec<Layer>>,
+    environment: Environment,
+}
+
+#[derive(Clone)]
+enum Layer {
+    Shipped(&'static shipped::File),
+    File(PathBuf),
+}
+
+impl Catalogue {
+    /// Lists the folders and reads no profile. `folder` is where the search for a project starts.
+    pub fn open(config: &Config, environment: &Environment, folder: &Path) -> Self {
+        let shipped = shipped::files("sites");
+        let profiles = shipped.map(|file| (file.name().into(), vec![Layer::Shipped(file)]));
+        let mut catalogue = Self { profiles: profiles.collect(), environment: environment.clone() };
+        let program = std::env::current_exe().ok();
+        let prefix = program.as_deref().and_then(|program| program.ancestors().nth(2));
+        let mut folders = Vec::from_iter(prefix.map(|prefix| prefix.join("share/sortie/sites")));
+        // As in PATH, the first wins.
+        let listed = environment.get("SORTIE_SITES").unwrap_or_default().rsplit(':');
+        folders.extend(listed.filter(|folder| !folder.is_empty()).map(PathBuf::from));
+        folders.push(config.sites_dir());
+        let project = folder.ancestors().find(|folder| folder.join("sortie.toml").is_file());
+        folders.extend(project.map(|project| project.join("sites")));
+        for folder in folders {
+            let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+            let mut files: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
+            files.retain(|file| is_profile(file) && !stem(file).starts_with('.'));
+            files.sort();
+            files.into_iter().for_each(|file| catalogue.add(stem(&file), file));
+        }
+        catalogue
+    }
+
+    fn add(&mut self, name: String, file: PathBuf) {
+        let layers = self.profiles.entry(name).or_default();
+        let is_same = |layer: &Layer| matches!(layer, Layer::File(other) if other.canonicalize().ok() == file.canonicalize().ok());
+        if !layers.iter().any(is_same) {
+            layers.push(Layer::File(file));
+        }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.profiles.keys().map(String::as_str)
+    }
+
+    /// The site that `choice` names, by name or as a file, or else the one that this machine is in.
+    pub fn site(self, choice: Option<&str>) -> Result<Site> {
+        let mut machine = Machine::observe(&self.environment);
+        if choice.is_none_or(|_| !machine.has_slurm) && self.recognise(&machine)?.is_none() {
+            machine.ask_controller(&self.environment);
+        }
+        self.choose(choice, &machine)
+    }
+
+    /// As `site`, without ever starting a process: for use in each rank of a job.
+    pub fn site_without_asking(self, choice: Option<&str>) -> Result<Site> {
+        let machine = Machine::observe(&self.environment);
+        self.choose(choice, &machine)
+    }
+
+    /// One profile by its name, for a listing.
+    pub fn load(&self, name: &str) -> Result<Site> {
+        self.load_on(name, &Machine::observe(&self.environment))
+    }
+
+    fn choose(mut self, choice: Option<&str>, machine: &Machine) -> Result<Site> {
+        let name = match choice {
+            Some(choice) if is_file(choice) => {
+                let file = std::path::absolute(choice)?;
+                let name = Document::read(&file)?.value("name")?.unwrap_or_else(|| stem(&file));
+                self.add(name.clone(), file);
+                name
+            }
+            Some(name) => name.trim().to_lowercase(),
+            None => match self.recognise(machine)? {
+                Some(name) => name.to_owned(),
+                None if machine.has_slurm => SchedulerKind::Slurm.to_string(),
+                None => SchedulerKind::Local.to_string(),
+            },
+        };
+        self.load_on(&name, machine)
+    }
+
+    fn load_on(&self, name: &str, machine: &Machine) -> Result<Site> {
+        let (mut files, mut signs) = (Vec::new(), Vec::new());
+        let document = inherit::flatten("site", name, |name| {
+            let document = self.document(name)?;
+            signs.extend(document.value::<Signs>("detect")?);
+            files.splice(0..0, self.layers(name)?.iter().map(Layer::name));
+            Ok(document)
+        })?;
+        let mut site = Site::decode(name, &document, &self.environment)?;
+        site.files = files;
+        site.presence = if site.scheduler == SchedulerKind::Local
+            || signs.iter().any(|signs| signs.fit(machine))
+            || (signs.is_empty() && machine.has_slurm)
+        {
+            Presence::Recognised
+        } else if machine.has_slurm && !matches!(self.recognise(machine), Ok(Some(_))) {
+            Presence::Possible
+        } else {
+            Presence::Elsewhere
+        };
+        Ok(site)
+    }
+
+    /// The profile that claims `machine`. People's own come before the shipped ones.
+    fn recognise(&self, machine: &Machine) -> Result<Option<&str>> {
+        for name in self.profiles.keys().rev() {
+            let mut signs = self.signs(name)?;
+            if signs.cluster_names.is_empty() && name.parse::<SchedulerKind>().is_err() {
+                signs.cluster_names.push(name.clone());
+            }
+            if signs.fit(machine) {
+                return Ok(Some(name));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Each rank of a job comes here, so of a shipped profile only `[detect]` is parsed.
+    fn signs(&self, name: &str) -> Result<Signs> {
+        let document = match self.layers(name)? {
+            [Layer::Shipped(file)] => {
+                let table = file.text.split("\n\n").find(|part| part.starts_with("[detect]"));
+                Document::parse(file.path, table.unwrap_or_default())?
+            }
+            _ => self.document(name)?,
+        };
+        Ok(document.value("detect")?.unwrap_or_default())
+    }
+
+    fn layers(&self, name: &str) -> Result<&[Layer]> {
+        let found = self.profiles.get(name).or(self.profiles.get(&name.to_lowercase()));
+        found.map(Vec::as_slice).ok_or_else(|| Error::unknown("site", name, self.names()))
+    }
+
+    fn document(&self, name: &str) -> Result<Document> {
+        let mut merged = Document::default();
+        for (depth, layer) in self.layers(name)?.iter().enumerate() {
+            let mut document = layer.read()?;
+            // A file extends the one of its own name, whether or not it says so.
+            let parent = document.value::<String>("extends")?;
+            if depth > 0 && parent.is_some_and(|parent| parent.eq_ignore_ascii_case(name)) {
+                document = document.without(&["extends"]);
+            }
+            merged = if depth == 0 { document } else { merged.under(&document) };
+        }
+        Ok(merged)
+    }
+}
+
+impl Layer {
+    fn name(&self) -> String {
+        match self {
+            Self::Shipped(file) => format!("{} (shipped)", file.name()),
+            Self::File(path) => path.display().to_string(),
+        }
+    }
+
+    fn read(&self) -> Result<Document> {
+        match self {
+            Self::Shipped(file) => file.document(),
+            Self::File(path) => Document::read(path),
+        }
+    }
+}
+
+/// Whether a choice of site is a path and not a name.
+pub fn is_file(choice: &str) -> bool {
+    choice.contains('/') || is_profile(Path::new(choice))
+}
+
+fn is_profile(file: &Path) -> bool {
+    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+}
+
+fn stem(file: &Path) -> String {
+    file.file_stem().unwrap_or_default().to_string_lossy().to_lowercase()
+}

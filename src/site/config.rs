@@ -1,0 +1,199 @@
+//! The user's own values: accounts and folders.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+
+use crate::diagnostic::{Error, Result};
+use crate::host::{Document, Environment, Word, Words, keys_of};
+
+#[derive(Debug, Clone, Default)]
+pub struct Config {
+    folders: Folders,
+    environment: Environment,
+    document: Document,
+    default_site: Option<String>,
+    everywhere: Values,
+    by_site: IndexMap<String, Values>,
+}
+
+#[derive(Debug, Clone, Default)]
+struct Folders {
+    config: PathBuf,
+    data: PathBuf,
+    state: PathBuf,
+}
+
+/// Written at the top for all sites, and under `[sites.NAME]` for one.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Values {
+    account: Option<String>,
+    gpu_account: Option<String>,
+    cpu_account: Option<String>,
+    partition: IndexMap<String, PartitionValues>,
+    store: Option<String>,
+    runs: Option<String>,
+    shared_stores: Words,
+    package: IndexMap<String, PackageValues>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct PartitionValues {
+    account: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct PackageValues {
+    prefix: Option<String>,
+}
+
+impl Folders {
+    fn of(environment: &Environment) -> Result<Self> {
+        if let Some(home) = environment.get("SORTIE_HOME") {
+            let home = std::path::absolute(home)?;
+            return Ok(Self {
+                config: home.clone(),
+                data: home.clone(),
+                state: home.join("state"),
+            });
+        }
+        let folder = |variable, usual| {
+            let named =
+                environment.get(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+            let base = named.or_else(|| Some(Path::new(environment.get("HOME")?).join(usual)));
+            base.map(|base| base.join("sortie")).ok_or_else(|| {
+                Error::new("HOME is not set").hint("set it, or name a folder with SORTIE_HOME")
+            })
+        };
+        Ok(Self {
+            config: folder("XDG_CONFIG_HOME", ".config")?,
+            data: folder("XDG_DATA_HOME", ".local/share")?,
+            state: folder("XDG_STATE_HOME", ".local/state")?,
+        })
+    }
+}
+
+impl Config {
+    pub fn load(environment: &Environment) -> Result<Self> {
+        let unread = Self::unread(environment)?;
+        match unread.file() {
+            file if file.exists() => unread.with(Document::read(&file)?),
+            _ => Ok(unread),
+        }
+    }
+
+    /// The folders, and none of the file's values.
+    pub fn unread(environment: &Environment) -> Result<Self> {
+        let folders = Folders::of(environment)?;
+        Ok(Self { folders, environment: environment.clone(), ..Self::default() })
+    }
+
+    pub(super) fn with(self, document: Document) -> Result<Self> {
+        const TOP_ONLY: [&str; 3] = ["format", "site", "sites"];
+        document.allow_only(&[keys_of::<Values>(), &TOP_ONLY].concat())?;
+        Ok(Self {
+            default_site: document.value("site")?,
+            everywhere: document.without(&TOP_ONLY).decode()?,
+            by_site: document.value("sites")?.unwrap_or_default(),
+            document,
+            ..self
+        })
+    }
+
+    pub fn file(&self) -> PathBuf {
+        self.folders.config.join("config.toml")
+    }
+
+    /// The user's own profiles.
+    pub fn sites_dir(&self) -> PathBuf {
+        self.folders.config.join("sites")
+    }
+
+    /// For what sortie remembers between commands.
+    pub fn state_dir(&self) -> PathBuf {
+        self.folders.state.clone()
+    }
+
+    /// The site to use in place of the detected one.
+    pub fn default_site(&self) -> Option<&str> {
+        self.environment.get("SORTIE_SITE").or(self.default_site.as_deref())
+    }
+
+    pub fn store_dir(&self, site: &str) -> PathBuf {
+        self.folder(site, |values| values.store.as_ref()).unwrap_or(self.folders.data.join("store"))
+    }
+
+    pub fn runs_dir(&self, site: &str) -> PathBuf {
+        self.folder(site, |values| values.runs.as_ref()).unwrap_or(self.folders.data.join("runs"))
+    }
+
+    /// Colleagues' stores, to read from.
+    pub fn shared_stores(&self, site: &str) -> Vec<PathBuf> {
+        let written = self.scopes(site).flat_map(|values| values.shared_stores.iter());
+        written.map(|text| self.expand(text)).collect()
+    }
+
+    /// Where `package` is already installed.
+    pub fn package_prefix(&self, site: &str, package: &str) -> Option<PathBuf> {
+        self.folder(site, |values| values.package.get(package)?.prefix.as_ref())
+    }
+
+    /// The narrowest account that is set, else the one that Slurm's own variables name.
+    pub fn account(&self, site: &str, partition: &str, on_gpu_nodes: bool) -> Option<String> {
+        let narrowest = |values: &Values| {
+            let by_partition = values.partition.get(partition).map_or(&None, |own| &own.account);
+            let by_kind = if on_gpu_nodes { &values.gpu_account } else { &values.cpu_account };
+            [by_partition, by_kind, &values.account].into_iter().find_map(Option::clone)
+        };
+        self.scopes(site).find_map(narrowest).or_else(|| {
+            let variables = ["SBATCH_ACCOUNT", "SLURM_ACCOUNT"];
+            variables.iter().find_map(|name| self.environment.get(name)).map(str::to_owned)
+        })
+    }
+
+    /// Refuses a store or runs folder that names an unset variable, which would put it elsewhere.
+    pub fn check_folders(&self, site: &str) -> Result<()> {
+        let keys: [(_, fn(&Values) -> Option<&String>); 2] =
+            [("store", |values| values.store.as_ref()), ("runs", |values| values.runs.as_ref())];
+        for (key, value) in keys {
+            let Some(word) = self.scopes(site).find_map(value).map(|text| with_home(text)) else {
+                continue;
+            };
+            if let Some(name) = word.unset_variable(&self.environment) {
+                let is_own = self.by_site.get(site).and_then(value).is_some();
+                let path = ["sites", site, key];
+                return Err(Error::new(format!("`{key}` needs ${name}, which is not set"))
+                    .at(self.document.locate(&path[if is_own { 0 } else { 2 }..]))
+                    .hint(format!(
+                        "set it, or choose another folder with `sortie config {key} DIR`"
+                    )));
+            }
+        }
+        Ok(())
+    }
+
+    /// The narrower first.
+    fn scopes(&self, site: &str) -> impl Iterator<Item = &Values> {
+        self.by_site.get(site).into_iter().chain([&self.everywhere])
+    }
+
+    fn folder(&self, site: &str, value: impl Fn(&Values) -> Option<&String>) -> Option<PathBuf> {
+        self.scopes(site).find_map(value).map(|text| self.expand(text))
+    }
+
+    /// A relative path starts from the folder of the file.
+    fn expand(&self, text: &str) -> PathBuf {
+        self.folders.config.join(with_home(text).expand(&self.environment))
+    }
+}
+
+fn with_home(text: &str) -> Word {
+    match text.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+        Some(rest) => Word::parse(&format!("${{HOME}}{rest}")),
+        None => Word::parse(text),
+    }
+}

@@ -1,0 +1,158 @@
+//! The options that a person adds with `--sbatch`.
+
+use std::fmt;
+
+use super::Site;
+use crate::diagnostic::{Error, Result};
+use crate::shape::{Shape, TimeLimit};
+
+/// The short options of sbatch(1), as letter and long name.
+const SHORT: &str = "A:account a:array b:begin B:extra-node-info C:constraint c:cpus-per-task \
+    d:dependency D:chdir e:error F:nodefile G:gpus H:hold i:input J:job-name k:no-kill L:licenses \
+    M:clusters m:distribution N:nodes n:ntasks O:overcommit o:output p:partition Q:quiet q:qos \
+    S:core-spec s:oversubscribe t:time v:verbose W:wait w:nodelist x:exclude";
+
+/// With these a run could not be followed and judged.
+const TAKEN: [&str; 6] = ["array", "chdir", "output", "test-only", "wait", "wrap"];
+
+/// Each derived option, with those that Slurm refuses or ignores beside it.
+const RIVALS: [(&str, &[&str]); 5] = [
+    ("mem", &["mem-per-cpu", "mem-per-gpu"]),
+    ("cpus-per-task", &["cpus-per-gpu"]),
+    ("gpus-per-node", &["gpus", "gpus-per-task", "gpus-per-socket"]),
+    ("ntasks-per-node", &["ntasks-per-gpu"]),
+    ("threads-per-core", &["hint"]),
+];
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct LongOption {
+    pub name: String,
+    pub value: Option<String>,
+}
+
+impl LongOption {
+    pub fn of(name: &str, value: Option<impl ToString>) -> Option<Self> {
+        Some(Self { name: name.to_owned(), value: Some(value?.to_string()) })
+    }
+
+    /// `--name`, `--name=value`, `--name value`, `-n value` or `-nvalue`.
+    fn parse(text: &str) -> Result<Self> {
+        let unreadable = || {
+            Error::new(format!("`{text}` is not an option of sbatch"))
+                .hint("write it as `--NAME=VALUE`, such as `--sbatch=--mail-type=END`")
+        };
+        let (name, value) = match text.strip_prefix("--") {
+            Some(long) => match long.split_once('=').filter(|(name, _)| !name.contains(' ')) {
+                Some((name, value)) => (name, Some(value)),
+                None => long.split_once(' ').map_or((long, None), |(n, v)| (n, Some(v.trim()))),
+            },
+            None => {
+                let short = text.strip_prefix('-').and_then(|rest| rest.split_at_checked(1));
+                let (letter, value) = short.ok_or_else(unreadable)?;
+                let name =
+                    SHORT.split(' ').find_map(|pair| pair.strip_prefix(letter)?.strip_prefix(':'));
+                (name.ok_or_else(unreadable)?, Some(value.trim()).filter(|value| !value.is_empty()))
+            }
+        };
+        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
+            return Err(unreadable());
+        }
+        Ok(Self { name: name.to_owned(), value: value.map(str::to_owned) })
+    }
+
+    /// Whether it takes the place of the derived option `name`.
+    fn displaces(&self, name: &str) -> bool {
+        let names_gpus =
+            self.name == "gres" && self.value.as_ref().is_some_and(|v| v.contains("gpu"));
+        self.name == name
+            || (names_gpus && name == "gpus-per-node")
+            || RIVALS
+                .iter()
+                .any(|(own, rivals)| *own == name && rivals.contains(&self.name.as_str()))
+    }
+
+    /// Sets the key of `shape` that means the same, if there is one and it can take the value.
+    fn fold_into(&self, shape: &mut Shape, site: &Site) -> Option<()> {
+        let Some(value) = self.value.clone() else {
+            return (self.name == "exclusive").then(|| shape.exclusive = Some(true));
+        };
+        match self.name.as_str() {
+            "account" => shape.account = Some(value),
+            "partition" => shape.partition = Some(value),
+            "qos" => shape.qos = Some(value),
+            "reservation" => shape.reservation = Some(value),
+            "nodes" => shape.nodes = Some(value.parse().ok()?),
+            "ntasks" => shape.ranks = Some(value.parse().ok()?),
+            "ntasks-per-node" => shape.ranks_per_node = Some(value.parse().ok()?),
+            "gpus-per-node" => shape.gpus_per_node = Some(value.parse().ok()?),
+            "threads-per-core" => shape.threads_per_core = Some(value.parse().ok()?),
+            "cpus-per-task" if shape.threads_per_core.is_none_or(|threads| threads.get() == 1) => {
+                shape.cores_per_rank = Some(value.parse().ok()?);
+            }
+            "mem" => shape.memory = Some(value.parse().ok()?),
+            "time" => shape.time = Some(TimeLimit::from_slurm(&value).filter(|t| t.seconds() > 0)?),
+            "constraint" => {
+                let mut all = site.partitions().iter();
+                shape.partition = Some(all.find(|p| p.constraint == self.value)?.name.clone());
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+}
+
+impl fmt::Display for LongOption {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "--{}", self.name)?;
+        self.value.iter().try_for_each(|value| write!(f, "={value}"))
+    }
+}
+
+pub struct Extras(Vec<LongOption>);
+
+impl Extras {
+    /// Options that say what a key of the shape says become that key, so that the limits, the
+    /// launch and the cost follow them. The others are the extras.
+    pub fn separate(shape: &Shape, site: &Site) -> Result<(Shape, Self)> {
+        let mut options: Vec<LongOption> = Vec::new();
+        for word in shape.sbatch.iter().map(|word| word.trim_start()) {
+            match options.last_mut() {
+                Some(last) if last.value.is_none() && !word.starts_with('-') => {
+                    last.value = Some(word.to_owned());
+                }
+                _ => options.push(LongOption::parse(word)?),
+            }
+        }
+        let mut folded = Shape { threads_per_core: shape.threads_per_core, ..Shape::default() };
+        let mut extras: Vec<LongOption> = Vec::new();
+        for option in options {
+            if TAKEN.contains(&option.name.as_str()) {
+                return Err(Error::new(format!(
+                    "sortie cannot follow a job with `--{}`",
+                    option.name
+                ))
+                .hint("leave it out: each run is one job, with its output in its own folder"));
+            }
+            extras.retain(|earlier| earlier.name != option.name);
+            if option.fold_into(&mut folded, site).is_none() {
+                extras.push(option);
+            }
+        }
+        Ok((shape.under(&folded), Self(extras)))
+    }
+
+    /// Adds them to `job`. A derived option that they replace leaves the step too, which then
+    /// inherits the job's.
+    pub fn lay_over(&self, job: &mut Vec<LongOption>, step: &mut Vec<LongOption>) {
+        let stays = |derived: &LongOption| !self.0.iter().any(|own| own.displaces(&derived.name));
+        job.retain(stays);
+        step.retain(stays);
+        job.extend(self.0.iter().cloned());
+    }
+
+    /// Whether the job may hold more than its request says.
+    pub fn changes_resources(&self) -> bool {
+        let billed = ["nodes", "time", "exclusive", "mem", "cpus-per-task", "gpus-per-node"];
+        self.0.iter().any(|option| billed.iter().any(|name| option.displaces(name)))
+    }
+}

@@ -1,0 +1,224 @@
+//! A site: what a cluster has and demands, as data, and the request that it makes of a job's shape.
+
+mod catalogue;
+mod choose;
+mod cluster;
+mod config;
+mod detect;
+mod extras;
+mod fit;
+mod gres;
+mod hardware;
+mod inherit;
+mod live;
+mod local;
+mod options;
+mod partition;
+mod profile;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod toolchain;
+
+use std::sync::OnceLock;
+
+pub use catalogue::Catalogue;
+pub use config::Config;
+pub use hardware::NodeType;
+pub use partition::{Partition, Sharing};
+pub use profile::{Profile, SchedulerKind};
+pub use settings::Key;
+pub use toolchain::{ModuleReset, Mpi, MpiKind, Toolchain, ToolchainKeys};
+
+use crate::diagnostic::{Error, Result};
+use crate::host::{Document, Environment, keys_of, shell};
+use crate::shape::Request;
+pub use cluster::Version;
+
+/// Keys of a profile that are read apart from `Profile`.
+const OTHER_KEYS: [&str; 7] =
+    ["format", "name", "extends", "detect", "node", "partition", "toolchain"];
+
+/// Also gives the fields of its `Profile`, such as `scheduler` and `rules`.
+#[derive(Debug, Clone)]
+pub struct Site {
+    pub name: String,
+    /// The files that make it up, the lowest layer first.
+    pub files: Vec<String>,
+    profile: Profile,
+    partitions: Vec<Partition>,
+    toolchains: Document,
+    presence: Presence,
+    environment: Environment,
+    /// Asked for once, and only when the profile does not say enough.
+    live: OnceLock<Result<live::Cluster>>,
+}
+
+/// Whether this machine is a part of the site.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Presence {
+    Recognised,
+    /// Slurm is configured here, and no profile claims the machine.
+    Possible,
+    Elsewhere,
+}
+
+impl std::ops::Deref for Site {
+    type Target = Profile;
+
+    fn deref(&self) -> &Profile {
+        &self.profile
+    }
+}
+
+impl Site {
+    fn decode(name: &str, document: &Document, environment: &Environment) -> Result<Self> {
+        document.allow_only(&[keys_of::<Profile>(), &OTHER_KEYS].concat())?;
+        let profile: Profile = document.without(&OTHER_KEYS).decode()?;
+        let (nodes, tables) = (document.table("node")?, document.table("partition")?);
+        let toolchains = document.table("toolchain")?;
+        let check_toolchain = |name: Option<&String>, within: &Document, path: &[&str]| match name {
+            Some(name) if !toolchains.has(name) => {
+                Err(Error::unknown("toolchain", name, toolchains.keys()).at(within.locate(path)))
+            }
+            _ => Ok(()),
+        };
+        let mut node_types = Vec::new();
+        for name in nodes.keys() {
+            let table = inherit::entry("node type", name, &nodes)?;
+            let node = NodeType::decode(name, &table)?;
+            check_toolchain(node.toolchain.as_ref(), &table, &["toolchain"])?;
+            node_types.push(node);
+        }
+        let mut partitions = Vec::new();
+        for name in tables.keys() {
+            let table = inherit::entry("partition", name, &tables)?;
+            let mut partition = Partition::decode(name, &table, &node_types)?;
+            check_toolchain(partition.toolchain.as_ref(), &table, &["toolchain"])?;
+            partition.slurm_default &= tables.table(name)?.has("slurm_default");
+            partition.by_request &= !profile.prefer.contains(&partition.name);
+            partitions.push(partition);
+        }
+        for (backend, name) in &profile.default_toolchain {
+            check_toolchain(Some(name), document, &["default_toolchain", backend.as_str()])?;
+        }
+        if !profile.ask_cluster
+            && !partitions.is_empty()
+            && let Some(name) = profile.prefer.iter().find(|name| !tables.has(name))
+        {
+            let place = document.locate(&["prefer", name]);
+            return Err(Error::unknown("partition", name, tables.keys()).at(place));
+        }
+        profile.put_preferred_first(&mut partitions);
+        Ok(Self {
+            name: name.to_owned(),
+            files: Vec::new(),
+            profile,
+            partitions,
+            toolchains,
+            presence: Presence::Elsewhere,
+            environment: environment.clone(),
+            live: OnceLock::new(),
+        })
+    }
+
+    /// Whether jobs can be started from this machine: it is recognised as the site's, or it has a
+    /// working Slurm that no other profile claims. False for another cluster's profile on a laptop.
+    pub fn is_here(&self) -> bool {
+        self.presence != Presence::Elsewhere
+    }
+
+    /// Stricter than `is_here`: the machine bears the signs that the profile lists, if it lists any.
+    pub fn is_recognised(&self) -> bool {
+        self.presence == Presence::Recognised
+    }
+
+    /// In order of preference. Asks the cluster, once, where the profile leaves them to it.
+    pub fn partitions(&self) -> &[Partition] {
+        if self.scheduler == SchedulerKind::Slurm
+            && (self.ask_cluster || self.partitions.is_empty())
+            && let Some(cluster) = self.cluster()
+        {
+            return &cluster.partitions;
+        }
+        &self.partitions
+    }
+
+    /// By the site's name for it. One that the profile lacks is looked for on the cluster.
+    pub fn partition(&self, name: &str) -> Option<&Partition> {
+        let is_named = |partition: &&Partition| partition.name == name;
+        let on_cluster = || self.cluster()?.partitions.iter().find(is_named);
+        self.partitions().iter().find(is_named).or_else(on_cluster)
+    }
+
+    /// The described node types that `request` may land on, the likeliest first.
+    pub fn node_types(&self, request: &Request) -> Vec<&NodeType> {
+        let names = request.partition.iter().flat_map(|names| names.split(','));
+        let mut found: Vec<&NodeType> = Vec::new();
+        for partition in names.filter_map(|name| self.partition(name)) {
+            let described = partition.node_types.iter().filter(|node| node.is_described());
+            found.extend(described.filter(|node| fit::holds(partition, node, request)));
+        }
+        if request.gpus_per_node == 0 && found.iter().any(|node| node.gpus == 0) {
+            found.retain(|node| node.gpus == 0);
+        }
+        found
+    }
+
+    /// The running version where the cluster can be asked, else the profile's.
+    pub fn running_slurm_version(&self) -> Option<Version> {
+        self.cluster().and_then(|cluster| cluster.version).or(self.slurm_version)
+    }
+
+    /// Why the cluster told nothing, if it has been asked and did not.
+    pub fn silence(&self) -> Option<&Error> {
+        self.live.get()?.as_ref().err()
+    }
+
+    fn cluster(&self) -> Option<&live::Cluster> {
+        if self.scheduler != SchedulerKind::Slurm || !self.is_here() {
+            return None;
+        }
+        self.live.get_or_init(|| live::Cluster::ask(self)).as_ref().ok()
+    }
+
+    pub fn builds_need_job(&self) -> bool {
+        self.build.in_job
+    }
+
+    /// `wanted`, with `_` for each character that the site or an `#SBATCH` line cannot take.
+    pub fn job_name(&self, wanted: &str) -> String {
+        /// Slurm's accounting refuses no name of this length.
+        const LONGEST: usize = 100;
+        let is_allowed = |c: char| match &self.rules.job_name_characters {
+            Some(others) => c.is_ascii_alphanumeric() || others.contains(c),
+            None => !c.is_control(),
+        };
+        wanted.chars().take(LONGEST).map(|c| if is_allowed(c) { c } else { '_' }).collect()
+    }
+
+    /// Refuses a request that has no account, where the site demands one.
+    pub fn require_account(&self, request: &Request) -> Result<()> {
+        let rule = &self.account;
+        if request.account.is_some() || !rule.required {
+            return Ok(());
+        }
+        let example = rule.example.as_ref().map(|name| format!(" (such as {name})"));
+        let error = Error::new(format!("a job on {} needs an account", self.name)).hint(format!(
+            "set yours{} once with `sortie config --site {} account NAME`, or pass `--account`",
+            example.unwrap_or_default(),
+            shell::quote(&self.name),
+        ));
+        Err(match &rule.command {
+            Some(command) => error.hint(format!("`{command}` lists your accounts")),
+            None => error,
+        })
+    }
+}
+
+impl Profile {
+    fn put_preferred_first(&self, partitions: &mut [Partition]) {
+        let place = |name: &String| self.prefer.iter().position(|preferred| preferred == name);
+        partitions.sort_by_key(|partition| place(&partition.name).unwrap_or(usize::MAX));
+    }
+}

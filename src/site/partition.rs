@@ -1,0 +1,180 @@
+//! A partition: one way to ask for nodes, with its limits and its price.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::NodeType;
+use crate::diagnostic::{Error, Result, keywords};
+use crate::host::Document;
+use crate::shape::{Cost, Memory, Request, TimeLimit};
+
+keywords! {
+    #[derive(Default)]
+    pub enum Sharing as "sharing" {
+        #[default]
+        Shared = "shared",
+        WholeNodes = "whole-nodes",
+        /// Shared by jobs of one node; larger jobs get whole nodes.
+        SingleNode = "single-node",
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Partition {
+    /// The site's name for it, which need not be Slurm's.
+    #[serde(skip_deserializing)]
+    pub name: String,
+    /// Slurm's partition. When a profile gives none of the three selectors, it is the name.
+    pub partition: Option<String>,
+    pub constraint: Option<String>,
+    pub qos: Option<String>,
+    /// Where Slurm sends a job that selects nothing.
+    pub slurm_default: bool,
+    /// Never chosen for a job that does not name it.
+    pub by_request: bool,
+    /// The names of its node types, the main one first.
+    pub nodes: Vec<String>,
+    /// Those types. There is always one, which may be undescribed.
+    #[serde(skip)]
+    pub node_types: Vec<NodeType>,
+    pub sharing: Sharing,
+    pub preemptible: bool,
+    pub min_nodes: Option<u32>,
+    pub max_nodes: Option<u32>,
+    pub max_time: Option<TimeLimit>,
+    /// Shorter limits for smaller jobs.
+    pub max_time_by_nodes: Vec<TimeStep>,
+    /// In one job.
+    pub max_gpus: Option<u32>,
+    /// On each node, even for a job that uses none.
+    pub min_gpus: u32,
+    /// The smallest share of a node.
+    pub min_cores: Option<u32>,
+    pub max_cores_per_node: Option<u32>,
+    pub max_cores_per_gpu: Option<u32>,
+    pub max_memory_per_node: Option<Memory>,
+    pub max_memory_per_gpu: Option<Memory>,
+    /// Jobs of one user, queued or running.
+    pub max_jobs: Option<u32>,
+    pub max_running_jobs: Option<u32>,
+    /// What a job that names no memory asks for. With neither of these, Slurm's default stands.
+    pub memory_per_gpu: Option<Memory>,
+    pub memory_per_core: Option<Memory>,
+    /// The same for whole nodes, where it is not the sum of their shares.
+    pub whole_node_memory: Option<Memory>,
+    pub billing: Option<Billing>,
+    /// The default here, where it is not that of the node type or the site.
+    pub toolchain: Option<String>,
+    pub note: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TimeStep {
+    pub up_to_nodes: u32,
+    pub time: TimeLimit,
+}
+
+/// A job pays for shares of each node: as many as its GPUs, its cores or its memory take,
+/// whichever is most.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Billing {
+    pub unit: String,
+    /// For one share and one hour.
+    pub rate: f64,
+    /// In one share.
+    pub gpus: Option<u32>,
+    pub cores: Option<u32>,
+    pub memory: Option<Memory>,
+    /// The shares of a whole node, which is the most that it can cost.
+    pub shares_per_node: Option<u32>,
+    /// Whether a part of a share counts as a whole one.
+    #[serde(default)]
+    pub round_up: bool,
+}
+
+impl Partition {
+    pub(super) fn decode(name: &str, document: &Document, known: &[NodeType]) -> Result<Self> {
+        let mut partition = Self { name: name.to_owned(), ..document.decode()? };
+        if partition.constraint.is_none() && partition.qos.is_none() {
+            partition.partition.get_or_insert_with(|| name.to_owned());
+        }
+        let node_type = |name: &String| {
+            known.iter().find(|node| node.name == *name).cloned().ok_or_else(|| {
+                Error::unknown("node type", name, known.iter().map(|node| &node.name))
+                    .at(document.locate(&["nodes", name]))
+            })
+        };
+        let node_types = partition.nodes.iter().map(node_type).collect::<Result<_>>()?;
+        Ok(partition.with_node_types(node_types))
+    }
+
+    pub(super) fn with_node_types(mut self, node_types: Vec<NodeType>) -> Self {
+        self.nodes = node_types.iter().map(|node| node.name.clone()).collect();
+        self.node_types = node_types;
+        if self.node_types.is_empty() {
+            self.node_types.push(NodeType::default());
+        }
+        self
+    }
+
+    /// The longest that a job of so many nodes may run.
+    pub fn time_limit(&self, nodes: u32) -> Option<TimeLimit> {
+        let steps = self.max_time_by_nodes.iter().filter(|step| nodes <= step.up_to_nodes);
+        steps.min_by_key(|step| step.up_to_nodes).map(|step| step.time).or(self.max_time)
+    }
+
+    /// Whether a job of so many nodes has them to itself without asking.
+    pub fn gives_whole_nodes(&self, nodes: u32) -> bool {
+        self.sharing == Sharing::WholeNodes || (self.sharing == Sharing::SingleNode && nodes > 1)
+    }
+
+    /// The cores of `node` that one job can have here.
+    pub fn usable_cores(&self, node: &NodeType) -> Option<u32> {
+        [node.usable_cores(), self.max_cores_per_node].into_iter().flatten().min()
+    }
+
+    /// The memory of `node` that one job can have here.
+    pub fn usable_memory(&self, node: &NodeType) -> Option<Memory> {
+        [node.memory, self.max_memory_per_node].into_iter().flatten().min()
+    }
+
+    /// The options that select it.
+    pub fn selectors(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        [("partition", &self.partition), ("constraint", &self.constraint), ("qos", &self.qos)]
+            .into_iter()
+            .filter_map(|(option, value)| Some((option, value.as_deref()?)))
+    }
+
+    /// The most that `request` can cost on `node`.
+    pub(super) fn cost(&self, request: &Request, node: &NodeType) -> Option<Cost> {
+        let billing = self.billing.as_ref()?;
+        let (gpus, cores) = match request.whole_nodes {
+            true => (node.gpus.max(request.gpus_per_node), node.usable_cores()),
+            false => (request.gpus_per_node, None),
+        };
+        let cores = cores.unwrap_or(request.ranks_per_node.saturating_mul(request.cores_per_rank));
+        let memory = match request.memory {
+            Some(Memory::ALL) => node.memory,
+            asked => asked,
+        };
+        let taken = [
+            (Some(gpus.into()), billing.gpus.map(u64::from)),
+            (Some(cores.into()), billing.cores.map(u64::from)),
+            (memory.map(Memory::mebibytes), billing.memory.map(Memory::mebibytes)),
+        ]
+        .into_iter()
+        .filter_map(|(held, share)| Some(held? as f64 / share.filter(|size| *size > 0)? as f64))
+        .fold(0.0, f64::max);
+        let taken = if billing.round_up { taken.ceil() } else { taken };
+        let shares = match billing.shares_per_node.map(f64::from) {
+            Some(all) if request.whole_nodes => all,
+            all => taken.min(all.unwrap_or(taken)),
+        };
+        let hours = request.time?.minutes() as f64 / 60.0;
+        let amount = billing.rate * shares * f64::from(request.nodes) * hours;
+        Some(Cost { amount, unit: billing.unit.clone() })
+    }
+}

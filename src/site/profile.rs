@@ -1,0 +1,178 @@
+//! The parts of a profile that hold for the whole site.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::ModuleReset;
+use super::Version;
+use crate::diagnostic::keywords;
+use crate::node::Backend;
+
+keywords! {
+    #[derive(Default)]
+    pub enum SchedulerKind as "scheduler" {
+        #[default]
+        Slurm = "slurm",
+        Local = "local",
+    }
+}
+
+keywords! {
+    /// Whether the profile has met its cluster.
+    #[derive(Default)]
+    pub enum Status as "status" {
+        #[default]
+        Untested = "untested",
+        Tested = "tested",
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Profile {
+    pub description: String,
+    pub scheduler: SchedulerKind,
+    pub status: Status,
+    /// Where the facts come from.
+    pub source: Option<String>,
+    /// When that source was written.
+    #[serde(deserialize_with = "date_or_text")]
+    pub date: Option<String>,
+    pub slurm_version: Option<Version>,
+    /// On the cluster, take the nodes and limits from Slurm. A profile with no partitions does.
+    pub ask_cluster: bool,
+    /// Partitions to try before the others.
+    pub prefer: Vec<String>,
+    /// The toolchain for each backend.
+    pub default_toolchain: BTreeMap<Backend, String>,
+    /// For the toolchains that do not say.
+    pub module_reset: ModuleReset,
+    pub account: AccountRule,
+    pub rules: Rules,
+    pub build: BuildRules,
+    pub binding: Binding,
+    pub file_system: IndexMap<String, FileSystem>,
+    pub container: Option<Container>,
+    /// What else a newcomer should know.
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct AccountRule {
+    pub required: bool,
+    /// A regular expression that the usual accounts match in full.
+    pub pattern: Option<String>,
+    pub example: Option<String>,
+    /// The command that lists a user's accounts.
+    pub command: Option<String>,
+}
+
+impl AccountRule {
+    /// False only where there is a pattern and `account` does not match it.
+    pub fn is_usual(&self, account: &str) -> bool {
+        let whole =
+            self.pattern.as_ref().map(|pattern| regex::Regex::new(&format!("^(?:{pattern})$")));
+        whole.and_then(Result::ok).is_none_or(|pattern| pattern.is_match(account))
+    }
+}
+
+/// What the centre demands of every job.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rules {
+    /// Options of sbatch that a job must have, by their long names.
+    pub required_options: Vec<String>,
+    /// Options that a job must not have, each with the reason.
+    pub refused_options: IndexMap<String, String>,
+    /// Options that belong on srun and not on sbatch, each with the reason.
+    pub step_only_options: IndexMap<String, String>,
+    /// Besides ASCII letters and digits, the only characters that a job's name may have.
+    pub job_name_characters: Option<String>,
+    /// A job cannot name a list of partitions.
+    pub one_partition: bool,
+    /// Whole nodes are had by asking for all their GPUs, not with `--exclusive`.
+    pub whole_nodes_by_count: bool,
+    /// Launchers that the site lacks.
+    pub absent_launchers: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct BuildRules {
+    /// Login nodes cannot build.
+    pub in_job: bool,
+    /// Where build jobs go, if not where the shape would.
+    pub partition: Option<String>,
+    /// The most compilers at once on a login node.
+    pub max_login_jobs: Option<u32>,
+    /// Whether compute nodes can download.
+    pub compute_nodes_online: Option<bool>,
+}
+
+/// What goes with a placement on this site.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Binding {
+    /// The centre advises taking memory from the NUMA domain of the rank's cores.
+    pub local_memory: bool,
+    pub nic_policy: Option<NicPolicy>,
+}
+
+/// How to tell the MPI library to use the network card near a rank.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NicPolicy {
+    pub variable: String,
+    /// The value for the card near the rank's cores, which must lie in one NUMA domain.
+    pub near_cores: String,
+    /// The value for the card near its GPU, which needs `gpu_switch` set to 1.
+    pub near_gpu: Option<String>,
+    pub gpu_switch: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct FileSystem {
+    /// May hold variables, and `<user>` and `<project>`.
+    pub path: String,
+    pub quota: Option<String>,
+    /// Files are deleted after so many days.
+    pub purge_days: Option<u32>,
+    /// Each node sees its own.
+    #[serde(default)]
+    pub node_local: bool,
+    /// Compute nodes do not see it.
+    #[serde(default)]
+    pub login_only: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Container {
+    /// `apptainer` or `singularity`.
+    pub runtime: Option<String>,
+    pub modules: Vec<String>,
+    /// Folders to bind. May hold `<project>`.
+    pub binds: Vec<String>,
+    /// Where the centre keeps images.
+    pub images: Vec<String>,
+    /// Login nodes cannot run containers.
+    pub compute_nodes_only: bool,
+    /// `srun --mpi` for an image that uses its own MPI.
+    pub pmi: Option<String>,
+    /// The oldest and newest GPU toolkit that the driver accepts in an image.
+    pub oldest_toolkit: Option<String>,
+    pub newest_toolkit: Option<String>,
+}
+
+/// TOML has bare dates, and people write them.
+fn date_or_text<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    Ok(Some(match toml::Value::deserialize(from)? {
+        toml::Value::String(text) => text,
+        other => other.to_string(),
+    }))
+}
