@@ -26,7 +26,7 @@ pub use catalogue::Catalogue;
 pub use config::Config;
 pub use hardware::NodeType;
 pub use partition::{Partition, Sharing};
-pub use profile::{Profile, SchedulerKind};
+pub use profile::{Binding, NicPolicy, Profile, SchedulerKind};
 pub use settings::Key;
 pub use toolchain::{ModuleReset, Mpi, MpiKind, Toolchain, ToolchainKeys};
 

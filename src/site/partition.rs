@@ -13,9 +13,9 @@ keywords! {
     pub enum Sharing as "sharing" {
         #[default]
         Shared = "shared",
-        WholeNodes = "whole-nodes",
         /// Shared by jobs of one node; larger jobs get whole nodes.
         SingleNode = "single-node",
+        WholeNodes = "whole-nodes",
     }
 }
 

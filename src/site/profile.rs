@@ -96,6 +96,8 @@ pub struct Rules {
     pub one_partition: bool,
     /// Whole nodes are had by asking for all their GPUs, not with `--exclusive`.
     pub whole_nodes_by_count: bool,
+    /// The threads of each core that a job gets unless it says, where that is not all of them.
+    pub threads_per_core: Option<u32>,
     /// Launchers that the site lacks.
     pub absent_launchers: Vec<String>,
 }
