@@ -14,6 +14,8 @@ mod node;
 
 mod place;
 
+mod rank;
+
 mod report;
 
 mod shape;

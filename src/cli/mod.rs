@@ -41,7 +41,10 @@ macro_rules! commands {
 // Work
 
 // Understand
+mod bind;
 mod inspect;
+mod place;
+mod where_;
 
 // Cluster
 mod site;
@@ -57,6 +60,9 @@ commands! {
 
     // Understand
     Inspect => inspect,
+    Place => place,
+    Bind => bind,
+    Where => where_,
 
     // Cluster
     Site => site,

@@ -5,8 +5,7 @@ use std::path::Path;
 use roxmltree::{Document, Node, ParsingOptions};
 
 use super::pci::{self, Identity};
-use super::visibility::Vendor;
-use super::{CpuSet, Gpu, Nic, NumaDomain, Topology};
+use super::{CpuSet, Gpu, Nic, NumaDomain, Topology, Vendor};
 use crate::diagnostic::{Error, Location, Result};
 use crate::host::files;
 

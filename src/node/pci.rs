@@ -1,7 +1,6 @@
 //! Telling GPUs and fast NICs from the other devices on the PCI bus.
 
-use super::visibility::Vendor;
-use super::{Gpu, GpuIndex, Nic};
+use super::{Gpu, GpuIndex, Nic, Vendor};
 
 /// What the bus says of a device, without any driver.
 #[derive(Debug, Clone, Copy, Default)]

@@ -4,8 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use super::pci::{self, Identity};
-use super::visibility::Vendor;
-use super::{CpuId, CpuSet, Gpu, Nic, NumaDomain, Topology};
+use super::{CpuId, CpuSet, Gpu, Nic, NumaDomain, Topology, Vendor};
 use crate::diagnostic::{Error, Result};
 use crate::host::Environment;
 

@@ -2,8 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::visibility::Vendor;
-use super::{CpuSet, GpuIndex};
+use super::{CpuSet, GpuIndex, Vendor};
 
 /// Every set holds hardware threads. A source that knows no sockets, domains or caches leaves
 /// that list empty.

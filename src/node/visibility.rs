@@ -1,16 +1,7 @@
 //! The variables through which each maker's runtime is told which GPUs to use.
 
-use super::{Gpu, GpuToken};
-use crate::diagnostic::keywords;
+use super::{Gpu, GpuToken, Vendor};
 use crate::host::Environment;
-
-keywords! {
-    pub enum Vendor as "GPU maker" {
-        Nvidia = "nvidia",
-        Amd = "amd",
-        Intel = "intel",
-    }
-}
 
 impl Vendor {
     /// The runtime's filters, outermost first. Each counts the GPUs that the one before has left,

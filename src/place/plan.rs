@@ -1,10 +1,12 @@
 //! The planner: from a node, a grant and a shape to each local rank's cores, GPUs, NIC and memory.
 
+use std::num::NonZeroU32;
+
 use super::cores::Pool;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result};
 use crate::node::{CpuSet, GpuIndex, Topology};
-use crate::shape::Request;
+use crate::shape::{Request, Shape};
 
 /// What a job holds on one node.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -51,6 +53,34 @@ impl Demand {
             threads_per_core: request.threads_per_core,
         }
     }
+
+    /// That of a shape on a node that no site describes. What it leaves open fills the grant: a
+    /// rank for each GPU, or else for each core.
+    pub fn filling(shape: &Shape, topology: &Topology, grant: &Grant) -> Self {
+        let number = |count: Option<NonZeroU32>| count.map(NonZeroU32::get);
+        let spread =
+            number(shape.ranks).map(|ranks| ranks.div_ceil(number(shape.nodes).unwrap_or(1)));
+        let ranks = number(shape.ranks_per_node).or(spread);
+        let gpus = grant.gpus.len() as u32;
+        let divided = shape.gpus_per_node.and(ranks).map_or(1, |ranks| (gpus / ranks).max(1));
+        let gpus_per_rank = shape.gpus_per_rank.unwrap_or(divided.min(gpus));
+        let cores_per_rank = number(shape.cores_per_rank);
+        let cores = topology.cores_of(&grant.cpus).count() as u32;
+        let by_gpus = gpus.checked_div(gpus_per_rank).map(|ranks| ranks.min(cores));
+        Self {
+            ranks: ranks.or(by_gpus).unwrap_or(cores / cores_per_rank.unwrap_or(1)).max(1),
+            gpus_per_rank,
+            cores_per_rank,
+            threads_per_core: number(shape.threads_per_core).unwrap_or(1),
+        }
+    }
+
+    /// The GPUs of one local rank among those granted, as positions in that list.
+    pub fn gpu_positions(self, rank: u32, granted: usize) -> std::ops::Range<usize> {
+        let (rank, ranks, each) = (rank as usize, self.ranks as usize, self.gpus_per_rank as usize);
+        let first = if ranks * each <= granted { rank * each } else { rank * granted / ranks };
+        first..(first + each).min(granted)
+    }
 }
 
 /// A placement for each local rank in order, or an error that says what would fit.
@@ -73,15 +103,6 @@ pub fn plan(topology: &Topology, grant: &Grant, demand: Demand) -> Result<Vec<Pl
         gpus,
     };
     Ok(cpus.into_iter().zip(gpus).map(placed).collect())
-}
-
-impl Demand {
-    /// The GPUs of one local rank among those granted, as positions in that list.
-    pub fn gpu_positions(self, rank: u32, granted: usize) -> std::ops::Range<usize> {
-        let (rank, ranks, each) = (rank as usize, self.ranks as usize, self.gpus_per_rank as usize);
-        let first = if ranks * each <= granted { rank * each } else { rank * granted / ranks };
-        first..(first + each).min(granted)
-    }
 }
 
 fn gpus_by_rank(granted: &[GpuIndex], demand: Demand) -> Vec<Vec<GpuIndex>> {

@@ -19,6 +19,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod toolchain;
+mod topology;
 
 use std::sync::OnceLock;
 

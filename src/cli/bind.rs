@@ -1,0 +1,39 @@
+use std::ffi::OsString;
+
+use super::{Context, Status};
+use crate::diagnostic::{Result, talk};
+use crate::host::Command;
+use crate::rank::{self, Launch, Wishes};
+use crate::site::Binding;
+
+/// Inside srun, mpirun or mpiexec: give this rank its cores and GPUs, then become the program
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  srun --cpu-bind=none sortie bind -- ./solver input")]
+pub struct Args {
+    #[command(flatten)]
+    wishes: Wishes,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let environment = rank::bind(&args.wishes, &policies(context), &context.environment);
+    Err(Command::new(&args.command[0], &environment).args(&args.command[1..]).exec())
+}
+
+/// A site's policies hold in its jobs, so outside one no profile is read unless it is named.
+fn policies(context: &Context) -> Binding {
+    if context.site_choice.is_none() && context.environment.get("SLURM_JOB_ID").is_none() {
+        return Binding::default();
+    }
+    match context.site_without_asking() {
+        Ok(site) => site.binding.clone(),
+        Err(error) => {
+            if Launch::rank_in(&context.environment) == 0 {
+                talk::warn(&error.within("sortie bind sets no memory or NIC policy"));
+            }
+            Binding::default()
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! What one rank found when it looked at itself: a line of `sortie where --raw`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::diagnostic::Result;
+use crate::node::{CpuSet, GpuIndex, NumaDomain, Topology};
+
+/// It stands alone, so that any lines can be judged together. It is also short: srun breaks a line
+/// of more than 1024 bytes, and may put another rank's output between the parts.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Observation {
+    pub format: u32,
+    pub host: String,
+    pub rank: u32,
+    /// In the whole launch.
+    pub ranks: u32,
+    pub has: Holding,
+    pub node: NodeView,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Holding {
+    pub local_rank: u32,
+    pub cpus: CpuSet,
+    pub numa: Vec<u32>,
+    /// Those that its runtime will show it.
+    pub gpus: Vec<SeenGpu>,
+    /// The closest one, which MPI is not bound to use.
+    pub nic: Option<String>,
+    /// How many OpenMP threads it is set to start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub threads: Option<u32>,
+    /// Where the OpenMP runtime put each thread, if it was asked.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub thread_cpus: Vec<CpuSet>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SeenGpu {
+    pub index: GpuIndex,
+    pub pci: Option<String>,
+    /// Empty where unknown.
+    pub numa: Vec<u32>,
+    /// The token of a slice of that GPU, or of a GPU that is known by nothing else.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part: Option<String>,
+}
+
+/// As much of the node and the grant as the judge needs.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeView {
+    #[serde(serialize_with = "briefly")]
+    pub cpus: CpuSet,
+    #[serde(serialize_with = "each_briefly")]
+    pub numa: BTreeMap<u32, CpuSet>,
+    /// The further threads of the cores, by how far their numbers lie above the first thread's.
+    #[serde(serialize_with = "each_briefly")]
+    pub siblings: BTreeMap<u32, CpuSet>,
+    #[serde(serialize_with = "briefly")]
+    pub granted_cpus: CpuSet,
+    pub granted_gpus: Vec<GpuIndex>,
+    /// Why the placement cannot be judged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub doubt: Option<String>,
+}
+
+impl Observation {
+    /// With its line break.
+    pub fn line(&self) -> Result<String> {
+        Ok(serde_json::to_string(self).map_err(std::io::Error::from)? + "\n")
+    }
+}
+
+impl NodeView {
+    /// With no grant yet.
+    pub fn of(topology: &Topology) -> Self {
+        let mut view = Self { cpus: topology.cpus(), ..Self::default() };
+        let with_cpus = topology.numa.iter().filter(|domain| !domain.cpus.is_empty());
+        view.numa = with_cpus.map(|domain| (domain.id, domain.cpus.clone())).collect();
+        for core in &topology.cores {
+            for (thread, first) in core.iter().skip(1).zip(core.first().into_iter().cycle()) {
+                view.siblings.entry(thread.0 - first.0).or_default().insert(thread);
+            }
+        }
+        view
+    }
+
+    /// Its cores and NUMA domains.
+    pub fn topology(&self) -> Topology {
+        let mut cores: BTreeMap<u32, CpuSet> = BTreeMap::new();
+        for cpu in self.cpus.iter() {
+            let distance = self.siblings.iter().find(|(_, threads)| threads.contains(cpu));
+            let first = cpu.0.saturating_sub(distance.map_or(0, |(distance, _)| *distance));
+            cores.entry(first).or_default().insert(cpu);
+        }
+        let numa = self.numa.iter().map(|(&id, cpus)| NumaDomain { id, cpus: cpus.clone() });
+        Topology {
+            cores: cores.into_values().collect(),
+            numa: numa.collect(),
+            ..Topology::default()
+        }
+    }
+}
+
+/// A list, or a mask where the list is long, as it is when sockets take turns in the numbering.
+fn brief(cpus: &CpuSet) -> String {
+    let list = cpus.to_string();
+    if list.len() > 40 { std::cmp::min_by_key(list, cpus.to_mask(), String::len) } else { list }
+}
+
+fn briefly<S: Serializer>(cpus: &CpuSet, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_str(&brief(cpus))
+}
+
+fn each_briefly<S: Serializer>(sets: &BTreeMap<u32, CpuSet>, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(sets.iter().map(|(key, cpus)| (key, brief(cpus))))
+}

@@ -1,0 +1,263 @@
+//! Decides this rank's placement from the live node and grant, and applies it.
+
+use std::num::NonZeroU32;
+
+use super::cpus::CpuGrant;
+use super::gpus::{self, Reach};
+use super::observe::Situation;
+use super::{Launch, kernel};
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Error, Result, talk};
+use crate::host::Environment;
+use crate::node::{CpuSet, Gpu, GpuIndex, GpuToken, Topology};
+use crate::place::{Demand, Grant, plan};
+use crate::site::{Binding, NicPolicy};
+
+#[derive(Debug, Clone, Default, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Wishes {
+    /// GPUs for each rank; 0 leaves them alone [default: 1]
+    #[arg(long, value_name = "N")]
+    pub gpus_per_rank: Option<u32>,
+    /// Cores for each rank [default: Slurm's --cpus-per-task, else an equal share]
+    #[arg(long, value_name = "N")]
+    pub cores_per_rank: Option<NonZeroU32>,
+    /// Hardware threads to use on each core
+    #[arg(long, value_name = "N")]
+    pub threads_per_core: Option<NonZeroU32>,
+    /// The CPUs of each local rank in turn, such as "48-55 56-63", in place of computed ones
+    #[arg(long, value_name = "LISTS", value_delimiter = ' ', conflicts_with = "cores_per_rank")]
+    pub cores: Vec<CpuSet>,
+}
+
+/// What one rank is to change. No `cpus` keeps the inherited affinity.
+#[derive(Debug, Default)]
+struct Decision {
+    cpus: Option<CpuSet>,
+    variables: Vec<(String, String)>,
+    remarks: Vec<Error>,
+}
+
+/// Sets this process's affinity and memory policy, and returns the environment for its program.
+/// Whatever goes wrong, the program is to run: the first rank says what was left undone.
+pub fn bind(wishes: &Wishes, site: &Binding, inherited: &Environment) -> Environment {
+    let mut environment = inherited.clone();
+    let remarks = apply(wishes, site, &mut environment)
+        .unwrap_or_else(|reason| vec![reason.within("sortie bind changes nothing")]);
+    if Launch::rank_in(inherited) == 0 {
+        remarks.iter().for_each(talk::warn);
+    }
+    environment
+}
+
+fn apply(wishes: &Wishes, site: &Binding, environment: &mut Environment) -> Result<Vec<Error>> {
+    let Situation { launch, topology, cpus, reach, shortfall, .. } = Situation::of(environment)?;
+    if let Some(reason) = shortfall {
+        return Err(Error::new(reason));
+    }
+    let rank = Rank { topology: &topology, launch, reach, wishes, environment };
+    let Decision { cpus, mut variables, remarks } = rank.decide(cpus);
+    if let Some(cpus) = cpus {
+        match kernel::set_affinity(&cpus) {
+            Ok(()) => {
+                variables.extend(rank.openmp(&cpus));
+                variables
+                    .extend(site.nic_policy.iter().filter_map(|policy| rank.nic(policy, &cpus)));
+                if site.local_memory {
+                    kernel::allocate_locally();
+                }
+            }
+            Err(error) => {
+                talk::warn(&error.within(format!("rank {} cannot have CPUs {cpus}", launch.rank)))
+            }
+        }
+    }
+    variables.into_iter().for_each(|(name, value)| environment.set(name, value));
+    Ok(remarks)
+}
+
+struct Rank<'a> {
+    topology: &'a Topology,
+    launch: Launch,
+    reach: Reach,
+    wishes: &'a Wishes,
+    environment: &'a Environment,
+}
+
+impl Rank<'_> {
+    fn decide(&self, cpus: CpuGrant) -> Decision {
+        let mut decision = Decision::default();
+        let granted = self.reach.granted(&self.launch, self.environment);
+        let is_per_rank = gpus::is_per_rank(granted.len(), &self.launch, self.environment);
+        let gpus_per_rank =
+            if is_per_rank { 0 } else { self.gpus_per_rank(granted.len(), &mut decision) };
+        let demand = Demand {
+            ranks: self.launch.local_ranks,
+            gpus_per_rank,
+            cores_per_rank: None,
+            threads_per_core: 1,
+        };
+        let own = &granted[demand.gpu_positions(self.launch.local_rank, granted.len())];
+        if !own.is_empty() {
+            let tokens: Vec<&GpuToken> = own.iter().map(|(token, _)| token).collect();
+            let narrowing = self.reach.narrowing(&tokens, self.environment).into_iter();
+            decision.variables.extend(narrowing.map(|(name, value)| (name.to_owned(), value)));
+        }
+        let chosen = match cpus {
+            CpuGrant::Untold(reason) => Err(reason),
+            CpuGrant::Common(cpus, remark) => {
+                decision.remarks.extend(remark);
+                match self.wishes.cores.is_empty() {
+                    false => self.listed(&cpus),
+                    true if is_per_rank && self.is_bound_by_slurm() => {
+                        Err(Error::new(PER_RANK).hint(PER_NODE))
+                    }
+                    true => self.planned(cpus, granted, demand),
+                }
+            }
+        };
+        match chosen {
+            Ok(cpus) => {
+                decision.cpus = Some(cpus);
+                decision.remarks.extend(is_per_rank.then(|| {
+                    Error::new(format!("{PER_RANK}, so their cores may be far from them"))
+                        .hint(PER_NODE)
+                }));
+            }
+            Err(reason) => {
+                decision.remarks.push(reason.within("sortie bind keeps the inherited CPUs"))
+            }
+        }
+        decision
+    }
+
+    fn is_bound_by_slurm(&self) -> bool {
+        self.environment.get("SLURM_CPU_BIND_LIST").is_some_and(|list| list.contains(','))
+    }
+
+    fn gpus_per_rank(&self, granted: usize, decision: &mut Decision) -> u32 {
+        let per_task =
+            || self.environment.get("SLURM_GPUS_PER_TASK")?.rsplit(':').next()?.parse().ok();
+        let wanted: u32 = self.wishes.gpus_per_rank.or_else(per_task).unwrap_or(1);
+        let fitting = (granted as u32 / self.launch.local_ranks).max(1).min(granted as u32);
+        if wanted > fitting && self.wishes.gpus_per_rank.is_some() {
+            let (ranks, granted) = (count(self.launch.local_ranks, "rank"), count(granted, "GPU"));
+            let problem =
+                format!("{ranks} with {} each cannot fit on {granted}", count(wanted, "GPU"));
+            decision.remarks.push(Error::new(problem).hint(format!("each rank gets {fitting}")));
+        }
+        wanted.min(fitting)
+    }
+
+    fn listed(&self, granted: &CpuSet) -> Result<CpuSet> {
+        let (lists, ranks) = (&self.wishes.cores, self.launch.local_ranks as usize);
+        let lists: Vec<_> = lists.iter().filter(|list| !list.is_empty()).take(ranks).collect();
+        if lists.len() < ranks {
+            let problem = format!(
+                "there are {} for {}",
+                count(lists.len(), "core list"),
+                count(ranks, "rank")
+            );
+            return Err(Error::new(problem).hint("give one list for each rank of a node"));
+        }
+        let outside = lists.iter().copied().collect::<CpuSet>().difference(granted);
+        if !outside.is_empty() {
+            return Err(Error::new(format!(
+                "the core lists name CPUs that were not granted: {outside}"
+            ))
+            .hint(format!("the ranks hold CPUs {granted}; fixed lists need whole nodes")));
+        }
+        let own = lists[self.launch.local_rank as usize];
+        let threads = self.wishes.threads_per_core.map_or(1, |threads| threads.get() as usize);
+        let siblings = self.topology.cores_of(own).flat_map(|core| core.iter().take(threads));
+        Ok(if threads > 1 {
+            own.union(&siblings.collect()).intersection(granted)
+        } else {
+            own.clone()
+        })
+    }
+
+    fn planned(
+        &self,
+        cpus: CpuSet,
+        granted: Vec<(GpuToken, Gpu)>,
+        demand: Demand,
+    ) -> Result<CpuSet> {
+        let mut topology = self.topology.clone();
+        // A slice of a GPU is planned for as one more GPU in the same place.
+        let mut index_of = |gpu: Gpu| {
+            if self.topology.gpus.contains(&gpu) {
+                return gpu.index;
+            }
+            let index = GpuIndex(topology.gpus.len() as u32);
+            topology.gpus.push(Gpu { index, ..gpu });
+            index
+        };
+        let grant =
+            Grant { cpus, gpus: granted.into_iter().map(|(_, gpu)| index_of(gpu)).collect() };
+        let own = |topology: &Topology, cores_per_rank, threads_per_core| -> Result<CpuSet> {
+            let demand = Demand { cores_per_rank, threads_per_core, ..demand };
+            Ok(plan(topology, &grant, demand)?.swap_remove(self.launch.local_rank as usize).cpus)
+        };
+        let most_threads = topology.threads_per_core() as u32;
+        let threads = self.wishes.threads_per_core.map(|threads| threads.get().min(most_threads));
+        if let Some(cores) = self.wishes.cores_per_rank {
+            return own(&topology, Some(cores.get()), threads.unwrap_or(1));
+        }
+        // Slurm and OpenMP count threads: those go on as many cores as there are.
+        let with_cpus = |cpus: u32| {
+            let mut choices = threads.unwrap_or(1)..=threads.unwrap_or(most_threads);
+            choices.find_map(|threads| own(&topology, Some(cpus.div_ceil(threads)), threads).ok())
+        };
+        let per_task =
+            self.environment.get("SLURM_CPUS_PER_TASK").and_then(|cpus| cpus.parse().ok());
+        let share = || {
+            // Every rank's share has the same size, so all decide alike.
+            let share = own(&topology, None, threads.unwrap_or(1))?;
+            let wanted = super::openmp::threads(self.environment);
+            let cores = topology.cores_of(&share).count() as u32 * threads.unwrap_or(1);
+            Ok(wanted.filter(|wanted| *wanted > cores).and_then(with_cpus).unwrap_or(share))
+        };
+        per_task.and_then(with_cpus).map_or_else(share, Ok).or_else(|misfit: Error| {
+            // More ranks than cores: each takes hardware threads instead.
+            let cores =
+                topology.cores.iter().flat_map(CpuSet::iter).map(|cpu| CpuSet::from_iter([cpu]));
+            let by_thread = Topology { cores: cores.collect(), ..topology.clone() };
+            own(&by_thread, None, 1).map_err(|_| misfit)
+        })
+    }
+
+    /// Only for CPUs that are the rank's alone: otherwise every rank's first thread would be
+    /// pinned to the same one.
+    fn openmp(&self, cpus: &CpuSet) -> Vec<(String, String)> {
+        let is_unset = |name: &str| self.environment.get(name).is_none();
+        let mut settings = vec![("OMP_NUM_THREADS", cpus.len().to_string())];
+        if is_unset("GOMP_CPU_AFFINITY") && is_unset("KMP_AFFINITY") {
+            let threads =
+                super::openmp::threads(self.environment).map_or(cpus.len(), |n| n as usize);
+            let places =
+                if threads > self.topology.cores_of(cpus).count() { "threads" } else { "cores" };
+            settings.extend([("OMP_PLACES", places.into()), ("OMP_PROC_BIND", "close".into())]);
+        }
+        settings.retain(|(name, _)| is_unset(name));
+        settings.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    /// A policy that does not hold makes MPI abort, so without one that does there is none.
+    fn nic(&self, policy: &NicPolicy, cpus: &CpuSet) -> Option<(String, String)> {
+        if self.environment.get(&policy.variable).is_some() {
+            return None;
+        }
+        let is_switched_on = |switch: &String| self.environment.get(switch) == Some("1");
+        let by_gpu = policy.gpu_switch.as_ref().is_none_or(is_switched_on)
+            && self.wishes.gpus_per_rank != Some(0)
+            && !self.reach.granted(&self.launch, self.environment).is_empty();
+        let by_cores = || (self.topology.numa_of(cpus).count() == 1).then_some(&policy.near_cores);
+        let value = policy.near_gpu.as_ref().filter(|_| by_gpu).or_else(by_cores)?;
+        Some((policy.variable.clone(), value.clone()))
+    }
+}
+
+const PER_RANK: &str = "the ranks already have their own GPUs";
+const PER_NODE: &str =
+    "ask for GPUs with --gpus-per-node, and neither --gpus-per-task, --gpu-bind nor a wrapper";

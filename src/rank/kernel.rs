@@ -1,0 +1,82 @@
+//! What the kernel knows and enforces of a process's CPUs and memory.
+
+use std::path::Path;
+
+use rustix::process::Pid;
+use rustix::thread::{self, sched_getaffinity, sched_setaffinity};
+
+use crate::diagnostic::{Error, Result};
+use crate::node::{CpuId, CpuSet};
+
+/// Of the calling thread, or of a process.
+pub fn affinity(process: Option<Pid>) -> Result<CpuSet> {
+    let mask = sched_getaffinity(process).map_err(std::io::Error::from)?;
+    let set = (0..thread::CpuSet::MAX_CPU).filter(|cpu| mask.is_set(*cpu));
+    Ok(set.map(|cpu| CpuId(cpu as u32)).collect())
+}
+
+/// Sets the affinity and reads it back, since the kernel drops CPUs outside the cpuset in silence.
+pub fn set_affinity(cpus: &CpuSet) -> Result<()> {
+    let before = affinity(None)?;
+    request_affinity(cpus)?;
+    let got = affinity(None)?;
+    if got != *cpus {
+        request_affinity(&before)?;
+        return Err(Error::new(format!("the kernel allows only {got}")));
+    }
+    Ok(())
+}
+
+fn request_affinity(cpus: &CpuSet) -> Result<()> {
+    let mut mask = thread::CpuSet::new();
+    let known = cpus.iter().map(|cpu| cpu.0 as usize).filter(|cpu| *cpu < thread::CpuSet::MAX_CPU);
+    known.for_each(|cpu| mask.set(cpu));
+    Ok(sched_setaffinity(None, &mask).map_err(std::io::Error::from)?)
+}
+
+/// As `numactl --localalloc`, unless a policy is already set. A kernel without NUMA refuses both
+/// calls, and has no need of them.
+pub fn allocate_locally() {
+    let mut mode: libc::c_int = -1;
+    let none = std::ptr::null_mut::<libc::c_ulong>();
+    // SAFETY: `mode` outlives the first call, and a null node mask of length 0 is never touched.
+    unsafe {
+        libc::syscall(libc::SYS_get_mempolicy, &raw mut mode, none, 0usize, none, 0usize);
+        if mode == libc::MPOL_DEFAULT {
+            libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_LOCAL, none, 0usize);
+        }
+    }
+}
+
+/// The cpuset of this process, if it lies in the cgroup of that Slurm step.
+pub fn step_cpuset(step: &str) -> Option<CpuSet> {
+    let groups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
+    let step = format!("step_{step}");
+    groups.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        path.split('/').find(|folder| *folder == step)?;
+        let file = match controllers {
+            "" => format!("{path}/cpuset.cpus.effective"),
+            "cpuset" => format!("/cpuset{path}/cpuset.effective_cpus"),
+            _ => return None,
+        };
+        std::fs::read_to_string(format!("/sys/fs/cgroup{file}")).ok()?.parse().ok()
+    })
+}
+
+/// The nearest ancestor that has one of these names.
+pub fn ancestor(names: &[&str]) -> Option<Pid> {
+    /// Room for the wrappers, shells and profilers between a launcher and its rank.
+    const GENERATIONS: usize = 8;
+    let mut process = rustix::process::getppid()?;
+    for _ in 0..GENERATIONS {
+        let stat = Path::new("/proc").join(process.as_raw_nonzero().to_string()).join("stat");
+        let stat = std::fs::read_to_string(stat).ok()?;
+        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
+        if names.iter().any(|known| name.starts_with(known)) {
+            return Some(process);
+        }
+        process = Pid::from_raw(rest.split(' ').nth(1)?.parse().ok()?)?;
+    }
+    None
+}

@@ -1,0 +1,154 @@
+//! Which launcher started this process, and as which rank.
+
+use rustix::process::Pid;
+
+use super::kernel;
+use crate::diagnostic::{Error, Result};
+use crate::host::Environment;
+
+/// A process with one of these is not alone on its node, whatever started it.
+const OTHER_RANKS: [&str; 4] = ["PMI_RANK", "PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Launcher {
+    OpenMpi,
+    Hydra,
+    Srun,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Launch {
+    /// `None` for a process on its own.
+    pub launcher: Option<Launcher>,
+    pub rank: u32,
+    pub ranks: u32,
+    pub local_rank: u32,
+    pub local_ranks: u32,
+}
+
+impl Launcher {
+    /// Slurm comes last: under the others, its variables describe their daemons. A batch script
+    /// has a local id too, but no step layout.
+    fn of(environment: &Environment) -> Option<Self> {
+        let signs = [
+            (Self::OpenMpi, "OMPI_COMM_WORLD_LOCAL_RANK"),
+            (Self::Hydra, "MPI_LOCALRANKID"),
+            (Self::Srun, "SLURM_STEP_TASKS_PER_NODE"),
+        ];
+        let found = signs.into_iter().find(|(_, sign)| environment.get(sign).is_some());
+        let has_peers = environment.get("SLURM_GTIDS").is_some_and(|ranks| ranks != "0");
+        found.map(|(launcher, _)| launcher).or(has_peers.then_some(Self::Srun))
+    }
+
+    /// The option that stops it from binding the ranks itself.
+    pub fn unbinding(self) -> &'static str {
+        match self {
+            Self::OpenMpi => "--bind-to none",
+            Self::Hydra => "-bind-to none",
+            Self::Srun => "--cpu-bind=none",
+        }
+    }
+
+    /// The process that forked this node's ranks. Slurm's tells nothing of their CPUs.
+    pub fn daemon(self) -> Option<Pid> {
+        match self {
+            Self::OpenMpi => kernel::ancestor(&["mpirun", "mpiexec", "orte", "prte"]),
+            Self::Hydra => kernel::ancestor(&["hydra_pmi_proxy"]),
+            Self::Srun => None,
+        }
+    }
+}
+
+impl Launch {
+    pub fn of(environment: &Environment) -> Result<Self> {
+        let Some(launcher) = Launcher::of(environment) else {
+            if let Some(name) = OTHER_RANKS.iter().find(|name| environment.get(name).is_some()) {
+                return Err(Error::new(format!("{name} is set, by a launcher that is unknown"))
+                    .hint("sortie works under srun, Open MPI and Hydra"));
+            }
+            return Ok(Self { launcher: None, rank: 0, ranks: 1, local_rank: 0, local_ranks: 1 });
+        };
+        let number = |name: &str| environment.get(name)?.trim().parse::<u32>().ok();
+        let needed = |name: &str| {
+            number(name).ok_or_else(|| Error::new(format!("the launcher's {name} is not a number")))
+        };
+        let (local_rank, local_ranks, ranks) = match launcher {
+            Launcher::OpenMpi => (
+                needed("OMPI_COMM_WORLD_LOCAL_RANK")?,
+                needed("OMPI_COMM_WORLD_LOCAL_SIZE")?,
+                number("OMPI_COMM_WORLD_SIZE"),
+            ),
+            Launcher::Hydra => {
+                (needed("MPI_LOCALRANKID")?, needed("MPI_LOCALNRANKS")?, number("PMI_SIZE"))
+            }
+            Launcher::Srun => {
+                let layout = environment.get("SLURM_STEP_TASKS_PER_NODE");
+                let counts =
+                    layout.and_then(|layout| tasks(layout, number("SLURM_NODEID").unwrap_or(0)));
+                let listed =
+                    environment.get("SLURM_GTIDS").map(|ranks| ranks.split(',').count() as u32);
+                let here = counts.map(|(here, _)| here).or(listed).ok_or_else(|| {
+                    Error::new("SLURM_STEP_TASKS_PER_NODE does not give this node's tasks")
+                })?;
+                let all = counts.map(|(_, all)| all).or(number("SLURM_STEP_NUM_TASKS"));
+                (needed("SLURM_LOCALID")?, here, all)
+            }
+        };
+        if local_rank >= local_ranks {
+            let numbers = format!("local rank {local_rank} of {local_ranks}");
+            return Err(Error::new(format!("the launcher calls this {numbers}")));
+        }
+        let (rank, ranks) = (Self::rank_in(environment), ranks.unwrap_or(local_ranks));
+        Ok(Self { launcher: Some(launcher), rank, ranks, local_rank, local_ranks })
+    }
+
+    /// The rank alone, which decides who speaks even when the rest makes no sense.
+    pub fn rank_in(environment: &Environment) -> u32 {
+        let names: &[&str] = match Launcher::of(environment) {
+            Some(Launcher::OpenMpi) => &["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"],
+            Some(Launcher::Hydra) => &["PMI_RANK", "PMI_ID", "MPI_LOCALRANKID"],
+            Some(Launcher::Srun) => &["SLURM_PROCID", "SLURM_LOCALID"],
+            None => &OTHER_RANKS,
+        };
+        names.iter().find_map(|name| environment.get(name)?.trim().parse().ok()).unwrap_or(0)
+    }
+
+    pub fn is_srun(&self) -> bool {
+        self.launcher == Some(Launcher::Srun)
+    }
+}
+
+/// The tasks on that node and in all, from a layout such as `5,2(x3)`.
+fn tasks(layout: &str, node: u32) -> Option<(u32, u32)> {
+    let (mut here, mut nodes, mut all) = (None, 0u32, 0u32);
+    for run in layout.split(',') {
+        let (each, repeats) = run.trim_end_matches(')').split_once("(x").unwrap_or((run, "1"));
+        let (each, repeats) = (each.trim().parse::<u32>().ok()?, repeats.parse::<u32>().ok()?);
+        nodes = nodes.checked_add(repeats)?;
+        all = all.checked_add(each.checked_mul(repeats)?)?;
+        here = here.or((node < nodes).then_some(each));
+    }
+    Some((here?, all))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rank::variables;
+
+    #[test]
+    fn slurm_speaks_only_when_srun_started_the_rank() {
+        let numbers = |text: &str| {
+            let launch = Launch::of(&variables(text)).ok()?;
+            Some([launch.rank, launch.ranks, launch.local_rank, launch.local_ranks])
+        };
+        let step =
+            "SLURM_STEP_TASKS_PER_NODE=5,2(x2) SLURM_NODEID=2 SLURM_LOCALID=1 SLURM_PROCID=8";
+        assert_eq!(numbers(step), Some([8, 9, 1, 2]));
+        let hydra = "MPI_LOCALRANKID=3 MPI_LOCALNRANKS=4 PMI_RANK=7 PMI_SIZE=8";
+        assert_eq!(numbers(&format!("{step} {hydra}")), Some([7, 8, 3, 4]));
+        assert_eq!(numbers("SLURM_LOCALID=0 SLURM_PROCID=0 SLURM_NTASKS=8"), Some([0, 1, 0, 1]));
+        assert_eq!(numbers(&format!("{step} SLURM_NODEID=3")), None);
+        assert_eq!(numbers(&format!("{step} SLURM_LOCALID=2")), None);
+    }
+}

@@ -1,0 +1,24 @@
+//! What runs inside each rank of a launch: applying a placement, and observing it.
+//!
+//! Nothing here asks Slurm's controller, which a large job would flood.
+
+mod bind;
+mod cpus;
+mod gather;
+mod gpus;
+mod kernel;
+mod launch;
+mod observe;
+mod openmp;
+
+pub use bind::{Wishes, bind};
+pub use gather::gather;
+pub use launch::Launch;
+pub use observe::observe;
+pub use openmp::thread_cpus;
+
+/// An environment from `NAME=value` words.
+#[cfg(test)]
+fn variables(text: &str) -> crate::host::Environment {
+    text.split_whitespace().filter_map(|word| word.split_once('=')).collect()
+}

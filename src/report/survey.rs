@@ -1,0 +1,86 @@
+//! An observed placement: one table, with identical nodes folded together, and its verdict.
+
+use super::Table;
+use super::node::{gpu_cell, or_dash};
+use crate::diagnostic::Severity;
+use crate::diagnostic::talk::{BAD, DOUBTFUL, GOOD};
+use crate::diagnostic::text::{count, one_line};
+use crate::node::ranges;
+use crate::place::{NodeGroup, Survey, Verdict};
+
+/// A table up to this long is shown whole. A longer one is cut to `SHORT`, faulty nodes first.
+const LONG: usize = 64;
+const SHORT: usize = 16;
+const LONGEST_HOST_LIST: usize = 50;
+
+/// With `in_full`, every kind of node is listed however many there are.
+pub fn survey_text(survey: &Survey, in_full: bool) -> String {
+    let shown = if in_full { survey.nodes.iter().collect() } else { telling(&survey.nodes) };
+    let has_threads =
+        shown.iter().flat_map(|group| &group.ranks).any(|row| !row.has.thread_cpus.is_empty());
+    let headings = ["HOST", "RANK", "CPUS", "NUMA", "GPU", "NIC"];
+    let mut table =
+        Table::new(headings.into_iter().chain(has_threads.then_some("CPUS OF THREAD 0, 1, ...")));
+    for group in &shown {
+        for row in &group.ranks {
+            let gpus = row.has.gpus.iter().map(|gpu| {
+                let is_unplaced = gpu.pci.is_none() && gpu.part.is_some();
+                (gpu.index.0, if is_unplaced { &gpu.part } else { &gpu.pci }.as_deref())
+            });
+            table.row([
+                group.host.clone(),
+                row.rank.to_string(),
+                row.has.cpus.to_string(),
+                or_dash(ranges(row.has.numa.iter().copied())),
+                gpu_cell(gpus.collect()),
+                or_dash(row.has.nic.clone().unwrap_or_default()),
+                row.has.thread_cpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "),
+            ]);
+        }
+    }
+    let mut text = table.to_string();
+    for group in shown.iter().filter(|group| group.count > 1) {
+        let hosts = match in_full || group.hosts.len() <= LONGEST_HOST_LIST {
+            true => format!(": {}", group.hosts),
+            false => String::new(),
+        };
+        let line = format!("{} stands for {} identical nodes{hosts}", group.host, group.count);
+        text += &format!("{}\n", one_line(&line));
+    }
+    let nodes: usize = survey.nodes.iter().map(|group| group.count).sum();
+    let hidden = nodes - shown.iter().map(|group| group.count).sum::<usize>();
+    if hidden > 0 {
+        text += &format!("and {}, which `sortie where --all` lists\n", count(hidden, "more node"));
+    }
+    text.push('\n');
+    survey.findings.iter().for_each(|finding| text += &(finding.render() + "\n"));
+    survey
+        .unknown
+        .iter()
+        .for_each(|gap| text += &format!("{DOUBTFUL}unknown{DOUBTFUL:#}: {}\n", one_line(gap)));
+    let style = match survey.verdict {
+        Verdict::Fine => GOOD,
+        Verdict::Unknown => DOUBTFUL,
+        Verdict::Faulty => BAD,
+    };
+    let (ranks, nodes) = (count(survey.ranks_reported, "rank"), count(nodes, "node"));
+    text + &format!("Placement of {ranks} on {nodes}: {style}{}{style:#}\n", survey.verdict)
+}
+
+fn telling(groups: &[NodeGroup]) -> Vec<&NodeGroup> {
+    let mut chosen: Vec<&NodeGroup> = groups.iter().collect();
+    if groups.iter().map(|group| group.ranks.len()).sum::<usize>() > LONG {
+        let worst = |group: &NodeGroup| group.findings.iter().map(|finding| finding.severity).max();
+        chosen.sort_by_key(|group| {
+            std::cmp::Reverse(worst(group).filter(|worst| *worst > Severity::Note))
+        });
+        let mut rows = 0;
+        let fitting = chosen.iter().take_while(|group| {
+            rows += group.ranks.len();
+            rows <= SHORT
+        });
+        chosen.truncate(fitting.count().max(1));
+        chosen.sort_by_key(|group| group.ranks.first().map(|row| row.rank));
+    }
+    chosen
+}
