@@ -62,7 +62,11 @@ impl Catalogue {
     /// The site that `choice` names, by name or as a file, or else the one that this machine is in.
     pub fn site(self, choice: Option<&str>) -> Result<Site> {
         let mut machine = Machine::observe(&self.environment);
-        if choice.is_none_or(|_| !machine.has_slurm) && self.recognise(&machine)?.is_none() {
+        let is_in_doubt = match choice {
+            None => self.recognise(&machine)?.is_none(),
+            Some(name) => !machine.has_slurm && name != SchedulerKind::Local.as_str(),
+        };
+        if is_in_doubt {
             machine.ask_controller(&self.environment);
         }
         self.choose(choice, &machine)
@@ -83,7 +87,8 @@ impl Catalogue {
         let name = match choice {
             Some(choice) if is_file(choice) => {
                 let file = std::path::absolute(choice)?;
-                let name = Document::read(&file)?.value("name")?.unwrap_or_else(|| stem(&file));
+                let written = Document::read(&file)?.value::<String>("name")?;
+                let name = written.map_or_else(|| stem(&file), |name| name.to_lowercase());
                 self.add(name.clone(), file);
                 name
             }

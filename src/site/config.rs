@@ -79,26 +79,22 @@ impl Folders {
 
 impl Config {
     pub fn load(environment: &Environment) -> Result<Self> {
-        let unread = Self::unread(environment)?;
+        let folders = Folders::of(environment)?;
+        let unread = Self { folders, environment: environment.clone(), ..Self::default() };
         match unread.file() {
             file if file.exists() => unread.with(Document::read(&file)?),
             _ => Ok(unread),
         }
     }
 
-    /// The folders, and none of the file's values.
-    pub fn unread(environment: &Environment) -> Result<Self> {
-        let folders = Folders::of(environment)?;
-        Ok(Self { folders, environment: environment.clone(), ..Self::default() })
-    }
-
     pub(super) fn with(self, document: Document) -> Result<Self> {
         const TOP_ONLY: [&str; 3] = ["format", "site", "sites"];
         document.allow_only(&[keys_of::<Values>(), &TOP_ONLY].concat())?;
+        let by_site: IndexMap<String, Values> = document.value("sites")?.unwrap_or_default();
         Ok(Self {
             default_site: document.value("site")?,
             everywhere: document.without(&TOP_ONLY).decode()?,
-            by_site: document.value("sites")?.unwrap_or_default(),
+            by_site: by_site.into_iter().map(|(site, own)| (site.to_lowercase(), own)).collect(),
             document,
             ..self
         })

@@ -108,6 +108,21 @@ impl NodeType {
             .then(|| ("gpu", "needs `gpus`, the number on each node".into()))
     }
 
+    /// What Slurm does not report, from the description of a node with the same counts.
+    pub(super) fn take_layout_of(&mut self, known: &Self) {
+        let has_same_reserve = known.reserved_cores.len() == self.reserved_cores.len();
+        *self = Self {
+            sockets: known.sockets.or(self.sockets),
+            threads_per_core: self.threads_per_core,
+            reserved_cores: if has_same_reserve { known } else { &*self }.reserved_cores.clone(),
+            memory: self.memory,
+            gres: self.gres.take(),
+            feature: self.feature.take(),
+            name: std::mem::take(&mut self.name),
+            ..known.clone()
+        };
+    }
+
     /// False for the stand-in of a partition whose nodes are unknown, which may hold anything.
     pub fn is_described(&self) -> bool {
         !self.name.is_empty()

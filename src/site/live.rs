@@ -24,7 +24,7 @@ impl Cluster {
         let settings = client.settings()?;
         let mut found: Vec<Partition> =
             reported.iter().map(|fields| partition(fields, &groups, &settings)).collect();
-        found.sort_by_key(|partition| !partition.slurm_default);
+        found.sort_by_key(|partition| (!partition.slurm_default, partition.preemptible));
 
         let mut partitions = Vec::new();
         for written in &site.partitions {
@@ -60,6 +60,9 @@ fn correct(written: &Partition, live: &Partition) -> Partition {
         if let Some(known) = likeness(node).map(|index| &written.node_types[index]) {
             node.gpu_memory = known.gpu_memory;
             node.toolchain.clone_from(&known.toolchain);
+            if known.cores == node.cores && known.gpus == node.gpus {
+                node.take_layout_of(known);
+            }
         }
     }
     Partition {

@@ -12,9 +12,11 @@ mod hardware;
 mod inherit;
 mod live;
 mod local;
+mod named;
 mod options;
 mod partition;
 mod profile;
+mod resolve;
 mod settings;
 #[cfg(test)]
 mod tests;

@@ -101,6 +101,10 @@ impl Partition {
         if partition.constraint.is_none() && partition.qos.is_none() {
             partition.partition.get_or_insert_with(|| name.to_owned());
         }
+        if partition.billing.as_ref().is_some_and(|own| !(0.0..f64::INFINITY).contains(&own.rate)) {
+            let place = document.locate(&["billing", "rate"]);
+            return Err(Error::new("`rate` must be a number, 0 or more").at(place));
+        }
         let node_type = |name: &String| {
             known.iter().find(|node| node.name == *name).cloned().ok_or_else(|| {
                 Error::unknown("node type", name, known.iter().map(|node| &node.name))

@@ -1,0 +1,91 @@
+//! From a shape to a request.
+
+use indexmap::IndexSet;
+
+use super::choose::{Found, Search};
+use super::extras::Extras;
+use super::fit::Fit;
+use super::options::{self, GpuSelector};
+use super::{Config, SchedulerKind, Site, local};
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Error, Result};
+use crate::host::Document;
+use crate::node::GpuModel;
+use crate::shape::{Request, Shape};
+
+/// Far above the largest machine, and far from overflow.
+const MOST_RANKS: u64 = 1 << 26;
+
+impl Site {
+    /// What to ask of the scheduler for `shape`. A missing account is for `require_account`.
+    pub fn resolve(&self, shape: &Shape, config: &Config) -> Result<Request> {
+        self.resolve_with(shape, config, &Document::default())
+    }
+
+    /// As `resolve`, for a recipe: the backends in its `toolchain` table steer the partition too.
+    pub fn resolve_with(
+        &self,
+        shape: &Shape,
+        config: &Config,
+        recipe_toolchains: &Document,
+    ) -> Result<Request> {
+        let backend = self.backend_of(shape.toolchain.as_deref(), recipe_toolchains);
+        check_counts(shape)?;
+        if self.scheduler == SchedulerKind::Local {
+            return Ok(local::resolve(shape, backend, &self.environment));
+        }
+        let (shape, extras) = Extras::separate(shape, self)?;
+        check_counts(&shape)?;
+        let search = Search { site: self, shape: &shape, backend };
+        let named = search.named_partitions()?;
+        let Found { partition, nodes, fit: Fit { mut request, .. } } = search.run(&named)?;
+
+        let (selector, nodes) = GpuSelector::pick(partition, nodes, &shape, &request);
+        if request.gpus_per_node > 0 {
+            let mut models: IndexSet<_> =
+                nodes.iter().filter_map(|node| node.gpu.as_ref()).collect();
+            if models.is_empty() {
+                models.extend(shape.gpu.iter().filter_map(|gpu| Some(&GpuModel::find(gpu)?.name)));
+            }
+            request.gpu_models = models.into_iter().cloned().collect();
+        }
+        request.account = shape.account.clone().or_else(|| {
+            let on_gpu_nodes = nodes[0].gpus > 0 || request.gpus_per_node > 0;
+            config.account(&self.name, &partition.name, on_gpu_nodes)
+        });
+        let costs = nodes.iter().filter_map(|node| partition.cost(&request, node));
+        request.cost = costs.max_by(|a, b| a.amount.total_cmp(&b.amount));
+        let job = options::Job { rules: &self.rules, shape: &shape, partition, nodes: &nodes };
+        job.write(&mut request, &selector, &extras)?;
+        Ok(request)
+    }
+}
+
+fn check_counts(shape: &Shape) -> Result<()> {
+    let number = |count: Option<std::num::NonZeroU32>| count.map(|count| u64::from(count.get()));
+    let (nodes, each) = (number(shape.nodes), number(shape.ranks_per_node));
+    let room = nodes.zip(each).map(|(nodes, each)| nodes * each);
+    if [nodes, each, room, number(shape.ranks)].into_iter().flatten().any(|n| n > MOST_RANKS) {
+        return Err(Error::new(format!("a job can have at most {MOST_RANKS} ranks")));
+    }
+    if let (Some(nodes), Some(ranks)) = (nodes, number(shape.ranks)) {
+        let (all, on) = (count(ranks, "rank"), count(nodes, "node"));
+        let fault = match each {
+            _ if ranks < nodes => Some(format!("{all} cannot fill {on}")),
+            Some(each) if ranks.div_ceil(each) != nodes => {
+                Some(format!("{all} at {each} a node do not make {on}"))
+            }
+            _ => None,
+        };
+        if let Some(fault) = fault {
+            return Err(
+                Error::new(fault).hint("leave one of the counts out: it follows from the others")
+            );
+        }
+    }
+    if shape.gpus_per_node == Some(0) && shape.gpus_per_rank.is_some_and(|gpus| gpus > 0) {
+        return Err(Error::new("a rank cannot have GPUs where its node has none")
+            .hint("leave out `gpus_per_node = 0`, or make `gpus_per_rank` 0 too"));
+    }
+    Ok(())
+}
