@@ -177,9 +177,20 @@ impl Config {
             })?;
         }
         let outcome = change(table);
+        drop_empty_tables(document.as_table_mut());
         let text = document.to_string();
         self.clone().with(Document::parse(&file.to_string_lossy(), &text)?)?;
         files::write_atomic(&file, text)?;
         Ok(outcome)
     }
+}
+
+/// One with a comment above it stays, for the comment's sake.
+fn drop_empty_tables(table: &mut Table) {
+    table.retain(|_, item| {
+        let Some(inner) = item.as_table_mut() else { return true };
+        drop_empty_tables(inner);
+        let above = inner.decor().prefix().and_then(|text| text.as_str());
+        !inner.is_empty() || above.is_some_and(|text| text.contains('#'))
+    });
 }
