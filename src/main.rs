@@ -8,6 +8,8 @@ mod cli;
 
 mod diagnostic;
 
+mod explain;
+
 mod host;
 
 mod node;

@@ -22,6 +22,8 @@ const MOST_TARGETS: usize = 1024;
 #[derive(Debug, Clone, Default)]
 pub struct DeviceCode {
     pub targets: BTreeSet<Target>,
+    /// The targets that have kernels.
+    pub runnable: BTreeSet<Target>,
     /// The different sets of targets among its source files, those without a kernel aside.
     pub units: BTreeSet<BTreeSet<Target>>,
     /// What it holds, or may hold, that is not among the targets.
@@ -54,9 +56,10 @@ impl DeviceCode {
         }
     }
 
-    fn add(&mut self, unit: BTreeSet<Target>) -> Result<()> {
+    fn add(&mut self, unit: BTreeSet<Target>, has_kernels: bool) -> Result<()> {
         self.targets.extend(unit.iter().cloned());
-        if !unit.is_empty() {
+        if has_kernels && !unit.is_empty() {
+            self.runnable.extend(unit.iter().cloned());
             self.units.insert(unit);
         }
         match self.targets.len().max(self.units.len()) > MOST_TARGETS {
@@ -91,7 +94,7 @@ impl DeviceCode {
         let header = u64::from(container.u16(6)?);
         let all = container.part(header, container.u64(8)?)?;
         let mut unit = BTreeSet::new();
-        let mut entry = all;
+        let (mut entry, mut has_kernels) = (all, false);
         while entry.length > 0 && unit.len() <= MOST_TARGETS {
             let (size, flags) = (entry.u32(4)?, entry.u64(40)?);
             if size < SMALLEST_HEADER {
@@ -104,6 +107,8 @@ impl DeviceCode {
             };
             let arch = format!("sm_{}{suffix}", entry.u32(28)?);
             let next = entry.after(size)?.after(entry.u64(8)?)?;
+            has_kernels =
+                has_kernels || !is_empty_cubin(entry.after(size)?.part(0, entry.u64(8)?)?);
             match entry.u16(0)? {
                 MACHINE_CODE => drop(unit.insert(Target::new(&arch, CodeKind::Native))),
                 PTX => {
@@ -114,7 +119,7 @@ impl DeviceCode {
             }
             entry = next;
         }
-        self.add(unit)?;
+        self.add(unit, has_kernels)?;
         Ok(header + all.length)
     }
 
@@ -154,7 +159,7 @@ impl DeviceCode {
                 None => self.skip(format!("it holds code for `{name}`, which names no one GPU")),
             }
         }
-        self.add(unit)?;
+        self.add(unit, true)?;
         Ok(end)
     }
 
@@ -193,11 +198,21 @@ impl DeviceCode {
             self.skip(format!("it holds offloaded code for `{arch}` that is compiled later"));
         } else {
             // Each target has a container of its own, so these say nothing about source files.
-            self.targets.insert(target);
-            self.add(BTreeSet::new())?;
+            self.runnable.insert(target.clone());
+            self.add([target].into(), false)?;
         }
         Ok(binary.length)
     }
+}
+
+/// nvcc's link step adds a cubin without code, for its default GPU unless it is told another.
+fn is_empty_cubin(payload: Span) -> bool {
+    const LARGEST: u64 = 16 << 10;
+    let mut has_code = false;
+    let look = |name: &str, _| has_code |= name.starts_with(".text");
+    payload.length <= LARGEST
+        && Elf::new(payload).and_then(|cubin| cubin.sections(look)).is_ok()
+        && !has_code
 }
 
 fn bundle_entries(list: &[u8]) -> Option<(Vec<String>, u64)> {

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::cache::Cache;
 use super::elf::{self, Elf, Linkage};
+use super::knowledge::KNOWLEDGE;
 use super::root::Root;
 use super::span::Source;
 use crate::diagnostic::{Error, Result, keywords};
@@ -40,6 +41,15 @@ pub struct Library {
     /// Why the file that the loader would take is of no use.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub damage: Option<String>,
+}
+
+impl Library {
+    /// Not here, and of a kind that only nodes with a GPU have.
+    pub fn awaits_driver(&self) -> bool {
+        self.path.is_none()
+            && self.damage.is_none()
+            && KNOWLEDGE.driver_libraries.contains(&self.name)
+    }
 }
 
 /// A file in the process.

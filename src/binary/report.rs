@@ -89,7 +89,7 @@ impl Report {
     pub fn fit(&self, arch: &str) -> Fit<'_> {
         let gpu = Target::new(arch, CodeKind::Native);
         let is_for_vendor =
-            |code: &DeviceCode| code.targets.iter().any(|own| own.backend() == gpu.backend());
+            |code: &DeviceCode| code.runnable.iter().any(|own| own.backend() == gpu.backend());
         let files: Vec<_> = self.devices.iter().filter(|(file, _)| !self.is_mpi(file)).collect();
         let any_for_vendor = files.iter().any(|(_, code)| is_for_vendor(code));
         let mut worst = Fit::NoGpuCode;
@@ -108,14 +108,14 @@ impl Report {
     pub fn targets_of(&self, file: &Path) -> String {
         let code = self.devices.iter().filter(|(path, _)| path == file);
         let mut names: Vec<_> =
-            code.flat_map(|(_, code)| &code.targets).map(Target::to_string).collect();
+            code.flat_map(|(_, code)| &code.runnable).map(Target::to_string).collect();
         names.dedup();
         names.join(", ")
     }
 
-    /// The libraries on which the loader would stop.
+    /// The libraries on which the loader would stop, but for those that a GPU node brings.
     pub fn missing(&self) -> impl Iterator<Item = &Library> {
-        self.libraries.iter().filter(|library| library.path.is_none())
+        self.libraries.iter().filter(|library| library.path.is_none() && !library.awaits_driver())
     }
 
     /// Two MPI libraries of different ABIs. One that wraps another does not count.
@@ -153,14 +153,14 @@ fn fit_of_file<'a>(file: &'a Path, code: &'a DeviceCode, gpu: &Target, is_own: b
     let runs = |target: &&Target| target.runs_on(gpu);
     // Vendors' libraries keep kernels for each GPU in source files of their own.
     let in_part = is_own && code.units.iter().any(|unit| !unit.iter().any(|target| runs(&target)));
-    let mut usable = code.targets.iter().filter(runs);
+    let mut usable = code.runnable.iter().filter(runs);
     let native = usable.clone().find(|target| target.kind == CodeKind::Native);
     match native.or(usable.next_back()) {
         Some(_) if in_part => Fit::Partly,
         Some(_) if native.is_some() => Fit::Native,
         Some(ptx) => Fit::Ptx(ptx),
         None if !code.unread.is_empty() => Fit::Unknown(file),
-        None if code.targets.is_empty() => Fit::NoGpuCode,
+        None if code.runnable.is_empty() => Fit::NoGpuCode,
         None => Fit::No(file),
     }
 }

@@ -1,14 +1,17 @@
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
+use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
 use super::{Context, Status};
-use crate::binary::{self, CodeKind, FileKind, Report};
-use crate::diagnostic::talk::{self, BAD, STRONG};
+use crate::binary::{self, CodeKind, FileKind, Fit, Report};
+use crate::diagnostic::talk::{self, BAD, DOUBTFUL, GOOD, STRONG};
 use crate::diagnostic::text::one_line;
 use crate::diagnostic::{Error, Result};
+use crate::node::GpuModel;
 use crate::report::Table;
+use crate::site::{NodeType, Site};
 
 /// Show the GPU code, libraries and MPI of a binary, without running it
 #[derive(clap::Args)]
@@ -21,15 +24,28 @@ pub struct Args {
 struct Shown<'a> {
     #[serde(flatten)]
     report: &'a Report,
+    /// The site's GPU models, when the binary has GPU code.
+    gpus: Vec<Gpu<'a>>,
     notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Gpu<'a> {
+    model: &'a str,
+    arch: &'a str,
+    /// `native`, `ptx`, `partly`, `unknown` or `no`.
+    runs: &'static str,
+    reason: String,
+    partitions: Vec<&'a str>,
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let on_path = || context.environment.which(args.file.to_str()?);
     let file = if args.file.exists() { None } else { on_path() };
     let report = binary::inspect(file.as_ref().unwrap_or(&args.file), &context.environment)?;
-    let shown = Shown { report: &report, notes: notes(&report) };
-    context.show(&shown, || text(&report))?;
+    let site = context.site()?;
+    let shown = Shown { report: &report, gpus: gpus(&report, &site), notes: notes(&report) };
+    context.show(&shown, || text(&shown, &site.name))?;
     shown.notes.iter().for_each(talk::note);
     let problems = problems(&report);
     problems.iter().for_each(talk::warn);
@@ -40,11 +56,42 @@ fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+fn gpus<'a>(report: &Report, site: &'a Site) -> Vec<Gpu<'a>> {
+    if report.gpu_code.is_empty() {
+        return Vec::new();
+    }
+    let mut models: IndexMap<&str, (&GpuModel, IndexSet<&str>)> = IndexMap::new();
+    for partition in site.partitions() {
+        for model in partition.node_types.iter().filter_map(NodeType::gpu_model) {
+            let (_, partitions) = models.entry(&model.name).or_insert((model, IndexSet::new()));
+            partitions.insert(&partition.name);
+        }
+    }
+    let gpu = |(model, partitions): (&'a GpuModel, IndexSet<&'a str>)| {
+        let (runs, reason) = match report.fit(&model.arch) {
+            Fit::NoGpuCode => return None,
+            Fit::Native => ("native", "yes".into()),
+            Fit::Ptx(code) => ("ptx", format!("yes, from {code}")),
+            Fit::Partly => ("partly", "only some of its kernels".into()),
+            Fit::Unknown(file) => ("unknown", format!("unknown for {}", name_of(file))),
+            Fit::No(file) if file == report.file => ("no", "no".into()),
+            Fit::No(file) => ("no", format!("no, because of {}", name_of(file))),
+        };
+        let partitions = partitions.into_iter().collect();
+        Some(Gpu { model: &model.name, arch: &model.arch, runs, reason, partitions })
+    };
+    models.into_values().filter_map(gpu).collect()
+}
+
 fn notes(report: &Report) -> Vec<String> {
     let unread = report.devices.iter().flat_map(|(file, code)| {
         code.unread.iter().map(|what| format!("{}: {what}", name_of(file)))
     });
-    unread.collect()
+    let of_driver = report.libraries.iter().filter(|library| library.awaits_driver());
+    let of_driver = of_driver.map(|library| {
+        format!("{} comes with the GPU's driver, so only GPU nodes need have it", library.name)
+    });
+    unread.chain(of_driver).collect()
 }
 
 fn problems(report: &Report) -> Vec<Error> {
@@ -72,7 +119,7 @@ fn problems(report: &Report) -> Vec<Error> {
     missing.chain(unmet).chain(mixed).collect()
 }
 
-fn text(report: &Report) -> String {
+fn text(Shown { report, gpus, .. }: &Shown, site: &str) -> String {
     let mut text = String::new();
     let mut section = |title: &str, body: String| {
         for (index, line) in body.lines().enumerate() {
@@ -85,6 +132,9 @@ fn text(report: &Report) -> String {
     let (machine, level) = (&report.machine, level.unwrap_or_default());
     section("File", format!("{}: {machine} {}{level}", one_line(&file), report.kind));
     section("GPU code", gpu_code(report));
+    if !report.gpu_code.is_empty() {
+        section("Runs on", runs_on(gpus, site));
+    }
     if matches!(report.kind, FileKind::Program | FileKind::SharedLibrary) {
         section("MPI", mpi(report));
         section("Needs", needs(report));
@@ -111,6 +161,31 @@ fn gpu_code(report: &Report) -> String {
         table.row([name_of(file), native.unwrap_or("-".into()), ptx.unwrap_or("-".into())]);
     }
     table.to_string()
+}
+
+fn runs_on(gpus: &[Gpu], site: &str) -> String {
+    if gpus.is_empty() {
+        return format!(
+            "no GPU of site {} is known to compare with; name one with --site",
+            one_line(site)
+        );
+    }
+    let mut table = Table::new(["GPU", "ARCH", "RUNS", &format!("PARTITIONS OF {site}")]);
+    for gpu in gpus {
+        let style = match gpu.runs {
+            "native" => GOOD,
+            "no" => BAD,
+            _ => DOUBTFUL,
+        };
+        table
+            .row([gpu.model, gpu.arch, &gpu.reason, &gpu.partitions.join(", ")])
+            .highlight(2, style);
+    }
+    let mut text = table.to_string();
+    if gpus.iter().any(|gpu| gpu.runs == "ptx") {
+        text += "PTX is compiled at start-up, by a driver no older than the CUDA that wrote it.";
+    }
+    text
 }
 
 fn mpi(report: &Report) -> String {

@@ -42,6 +42,7 @@ macro_rules! commands {
 
 // Understand
 mod bind;
+mod explain;
 mod inspect;
 mod place;
 mod where_;
@@ -59,6 +60,7 @@ commands! {
     // Work
 
     // Understand
+    Explain => explain,
     Inspect => inspect,
     Place => place,
     Bind => bind,

@@ -1,7 +1,9 @@
 //! Tests of the built program, as one binary so that it is linked once.
 #![expect(clippy::disallowed_methods, reason = "tests start the program from outside")]
 
+mod explain;
 mod heat;
+mod inspect;
 mod layers;
 mod support;
 mod test_cluster;
