@@ -53,6 +53,7 @@ impl<'a> Search<'a> {
         let wish = self.asks_for_gpus().or(by_toolchain.filter(|gpus| !gpus || has_gpus));
         let uses_gpus = wish.unwrap_or(pool.first().is_some_and(|p| p.node_types[0].gpus > 0));
         if named.is_empty() && !has_some(&pool, uses_gpus) && !self.shape.gpu.is_empty() {
+            // The model is as good as a name for the partitions that alone have it.
             pool = all.iter().filter(|partition| partition.node_types[0].is_described()).collect();
         }
         if named.is_empty() && !uses_gpus && pool.iter().any(|partition| has_cpu_nodes(partition)) {

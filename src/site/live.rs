@@ -24,7 +24,7 @@ impl Cluster {
         let settings = client.settings()?;
         let mut found: Vec<Partition> =
             reported.iter().map(|fields| partition(fields, &groups, &settings)).collect();
-        found.sort_by_key(|partition| (!partition.slurm_default, partition.preemptible));
+        found.sort_by_key(|partition| !partition.slurm_default);
 
         let mut partitions = Vec::new();
         for written in &site.partitions {
@@ -87,6 +87,7 @@ fn partition(fields: &Fields, groups: &[NodeGroup], settings: &Fields) -> Partit
         && !is("RootOnly", "YES")
         && !is("ReqResv", "YES")
         && !own.is_empty();
+    let preemptible = fields.get("PreemptMode").is_some_and(|mode| mode != "OFF");
     let is_linear = settings.get("SelectType") == Some("select/linear");
     let is_whole = is("OverSubscribe", "EXCLUSIVE") || is("Exclusive", "NODE") || is_linear;
     let memory_per_core = fair_memory(fields, &own, settings);
@@ -96,9 +97,9 @@ fn partition(fields: &Fields, groups: &[NodeGroup], settings: &Fields) -> Partit
         name: name.to_owned(),
         partition: Some(name.to_owned()),
         slurm_default: is("Default", "YES"),
-        by_request: !is_open && !is("Default", "YES"),
+        by_request: (!is_open || preemptible) && !is("Default", "YES"),
         sharing: if is_whole { Sharing::WholeNodes } else { Sharing::Shared },
-        preemptible: fields.get("PreemptMode").is_some_and(|mode| mode != "OFF"),
+        preemptible,
         min_nodes: fields.read("MinNodes").filter(|nodes| *nodes > 1),
         max_nodes: [fields.read("MaxNodes"), nodes_in_all].into_iter().flatten().min(),
         max_time: fields.time("MaxTime"),
