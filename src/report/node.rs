@@ -12,6 +12,7 @@ const CORES_IN_A_ROW: usize = 16;
 /// The node as rows of cores, with each device beside the cores that are closest to it.
 pub struct NodePicture {
     summary: String,
+    knows_caches: bool,
     rows: Vec<Row>,
     /// The digits of the highest rank.
     width: usize,
@@ -82,6 +83,7 @@ impl NodePicture {
         }
         let mut picture = Self {
             summary: summary(topology),
+            knows_caches: !topology.caches.is_empty(),
             rows,
             width: ranks.len().saturating_sub(1).to_string().len(),
         };
@@ -253,7 +255,8 @@ impl NodePicture {
         let others = others.iter().filter(|(symbol, _)| has(symbol));
         let others: String =
             others.map(|(symbol, meaning)| format!("; {symbol} {meaning}")).collect();
-        format!("Each core shows its rank, in groups that share a cache{others}")
+        let groups = if self.knows_caches { ", in groups that share a cache" } else { "" };
+        format!("Each core shows its rank{groups}{others}")
     }
 }
 
@@ -305,7 +308,7 @@ fn gpu_label(gpu: &Gpu) -> String {
     format!("GPU {}", gpu_cell(vec![(gpu.index.0, gpu.pci.as_deref())]))
 }
 
-/// The NUMA domains that have CPUs, and the CPUs that are in none.
+/// The NUMA domains, then by socket the CPUs that are in none.
 fn domains(topology: &Topology) -> Vec<(String, CpuSet)> {
     let mut domains: Vec<_> = topology
         .numa
@@ -313,7 +316,10 @@ fn domains(topology: &Topology) -> Vec<(String, CpuSet)> {
         .map(|domain| (format!("NUMA {}", domain.id), domain.cpus.clone()))
         .collect();
     let rest = topology.cpus().difference(&domains.iter().map(|(_, cpus)| cpus).collect());
-    domains.push(("Cores".into(), rest));
+    let sockets = topology.sockets.iter().enumerate();
+    domains
+        .extend(sockets.map(|(at, socket)| (format!("Socket {at}"), socket.intersection(&rest))));
+    domains.push(("Cores".into(), rest.difference(&topology.sockets.iter().collect())));
     domains
 }
 

@@ -1,9 +1,11 @@
 //! Tests of the built program, as one binary so that it is linked once.
 #![expect(clippy::disallowed_methods, reason = "tests start the program from outside")]
 
+mod bind;
 mod explain;
 mod heat;
 mod inspect;
 mod layers;
+mod place;
 mod support;
 mod test_cluster;
