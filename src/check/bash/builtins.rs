@@ -1,0 +1,376 @@
+//! Simple commands: assignments, functions, and the builtins that change the shell.
+
+use std::rc::Rc;
+
+use super::run::{Call, Flow, Shell, Status};
+use super::state::{Key, Variable};
+use super::syntax::{Assigned, Assignment, Item};
+use super::{Place, Source, Text, UNKNOWN, is_known};
+use crate::host::shell::is_variable_name;
+
+const DECLARING: [&str; 5] = ["export", "local", "declare", "typeset", "readonly"];
+/// Builtins that do nothing that matters here.
+const IDLE: [&str; 10] =
+    [":", "true", "ulimit", "umask", "shopt", "alias", "unalias", "hash", "times", "disown"];
+
+/// The variables that a function's `local` hides.
+pub(super) type Frame = Vec<(String, Option<Rc<Variable>>)>;
+
+impl Shell<'_> {
+    pub(super) fn simple(&mut self, items: &[Item]) -> Status {
+        self.early = None;
+        let leading = items.iter().take_while(|item| matches!(item, Item::Assignment(_))).count();
+        let assignments = |items| {
+            <[Item]>::iter(items).filter_map(|item| match item {
+                Item::Assignment(assignment) => Some(assignment),
+                Item::Word(_) => None,
+            })
+        };
+        let words = self.fields(items.iter().filter_map(|item| match item {
+            Item::Word(word) => Some(word),
+            Item::Assignment(_) => None,
+        }));
+        self.spend(self.state.variables.len() / 32);
+        let Some(first) = words.first() else {
+            let calls = self.trace.calls.len();
+            assignments(items).for_each(|assignment| self.assign(assignment));
+            return (self.trace.calls.len() == calls).then_some(true);
+        };
+        if DECLARING.contains(&first.value.as_str()) {
+            return self.declare(&words, assignments(items).collect());
+        }
+        let mut hidden = Frame::new();
+        for assignment in assignments(&items[..leading]) {
+            hidden.push(self.binding(&assignment.name));
+            self.assign(assignment);
+            self.state.variable(&assignment.name).exported = true;
+        }
+        let span = |item: &Item| match item {
+            Item::Word(word) => word.span.clone(),
+            Item::Assignment(assignment) => assignment.span.clone(),
+        };
+        let place = self.source.place(span(&items[leading]).start..span(items.last()?).end);
+        let function = self.state.functions.get(&first.value).filter(|_| first.value != "module");
+        let status = match function.cloned() {
+            Some((source, body)) => {
+                let source = std::mem::replace(&mut self.source, source);
+                self.frames.push(Frame::new());
+                self.with_arguments(&words[1..], |shell| shell.command(&body));
+                let locals = self.frames.pop().unwrap_or_default();
+                self.restore(locals);
+                self.source = source;
+                None
+            }
+            None => self.builtin(&words, place),
+        };
+        self.restore(hidden);
+        status
+    }
+
+    fn binding(&self, name: &str) -> (String, Option<Rc<Variable>>) {
+        (name.to_owned(), self.state.variables.get(name).cloned())
+    }
+
+    fn restore(&mut self, frame: Frame) {
+        for (name, variable) in frame.into_iter().rev() {
+            let variables = Rc::make_mut(&mut self.state.variables);
+            match variable {
+                Some(variable) => variables.insert(name.into(), variable),
+                None => variables.remove(name.as_str()),
+            };
+        }
+    }
+
+    fn with_arguments(&mut self, arguments: &[Text], run: impl FnOnce(&mut Self) -> Status) {
+        let outer = self.state.arguments.replace(arguments.into());
+        run(self);
+        self.state.arguments = outer;
+        self.take_return();
+    }
+
+    fn take_return(&mut self) {
+        if self.flow == Flow::Return {
+            self.flow = Flow::Next;
+        }
+    }
+
+    /// Sets one item. With an unknown key, any of them may have changed.
+    pub(super) fn store(&mut self, name: &str, key: Option<Key>, text: Text) {
+        self.spend(self.state.variables.get(name).map_or(0, |array| array.items.len() / 64));
+        match key {
+            Some(Key::Index(0)) => self.state.set(name, text),
+            Some(key) => drop(self.state.variable(name).items.insert(key, text)),
+            None => self.state.forget(name),
+        }
+    }
+
+    fn assign(&mut self, assignment: &Assignment) {
+        let Assignment { name, index, appends, value, span } = assignment;
+        let place = Some(self.source.place(span.clone()));
+        let word = match value {
+            Assigned::Word(word) => word,
+            Assigned::List(words) => {
+                let items = self.fields(words);
+                return self.assign_list(name, items, *appends);
+            }
+        };
+        let mut text = Text { place, ..self.text(word) };
+        let index = index.as_ref().map(|parts| self.string(parts));
+        let key = index.map_or(Some(Key::Index(0)), |index| self.key(name, &index));
+        let integer = self.state.variables.get(name.as_str()).is_some_and(|it| it.integer);
+        if let Some(old) = key.as_ref().and_then(|key| self.item(name, key)).filter(|_| *appends) {
+            self.spend(old.value.len() / 64);
+            text.value = format!("{}{}{}", old.value, if integer { "+" } else { "" }, text.value);
+            text.early = text.early.or(old.early);
+        }
+        if integer {
+            text.value = self.calculate(&text.value).map_or(UNKNOWN.into(), |it| it.to_string());
+        }
+        self.store(name, key, text);
+    }
+
+    pub(super) fn assign_list(&mut self, name: &str, items: Vec<Text>, appends: bool) {
+        let variable = self.state.variable(name);
+        if !appends {
+            (variable.items, variable.vague) = Default::default();
+        }
+        let mut next = variable.items.len() as i64;
+        // Text that is wholly unknown may be any number of items, which moves the later ones.
+        let uncounted = items.iter().any(|item| item.value.chars().all(|c| c == UNKNOWN) && !item.value.is_empty());
+        for item in items {
+            match item.value.strip_prefix('[').and_then(|rest| rest.split_once("]=")) {
+                Some((index, value)) => {
+                    let key = self.key(name, index);
+                    self.store(name, key, item.with(value));
+                }
+                None => self.store(name, Some(Key::Index(next)), item),
+            }
+            next += 1;
+        }
+        if uncounted {
+            self.state.forget(name);
+        }
+    }
+
+    fn declare(&mut self, words: &[Text], assignments: Vec<&Assignment>) -> Status {
+        let command = words[0].value.as_str();
+        let (flags, named): (Vec<&Text>, Vec<&Text>) =
+            words[1..].iter().partition(|word| word.value.starts_with('-'));
+        let has = |flag: char| flags.iter().any(|word| word.value.contains(flag));
+        if has('f') || has('p') {
+            return None;
+        }
+        let local = !["export", "readonly"].contains(&command) && !has('g');
+        let hide = |shell: &mut Self, name: &str| {
+            let binding = shell.binding(name);
+            if let Some(frame) = shell.frames.last_mut().filter(|_| local) {
+                frame.push(binding);
+            }
+        };
+        let mark = |shell: &mut Self, name: &str| {
+            let exports = command == "export" || has('x');
+            if exports && !shell.state.variables.contains_key(name) {
+                shell.state.forget(name);
+            }
+            let variable = shell.state.variable(name);
+            variable.exported = (variable.exported || exports) && !has('n');
+            variable.associative |= has('A');
+            variable.integer |= has('i');
+        };
+        for assignment in assignments {
+            hide(self, &assignment.name);
+            // `export N=${N:-8}` must find N as it was.
+            if has('A') || has('i') {
+                mark(self, &assignment.name);
+            }
+            self.assign(assignment);
+            mark(self, &assignment.name);
+            if has('n') && command != "export" {
+                self.state.forget(&assignment.name);
+            }
+        }
+        for word in named {
+            let (name, value) = word.value.split_once('=').unzip();
+            let name = name.unwrap_or(&word.value);
+            self.state.open |= !is_known(name);
+            if is_variable_name(name) {
+                hide(self, name);
+                mark(self, name);
+                value.into_iter().for_each(|value| self.state.set(name, word.with(value)));
+            }
+        }
+        Some(true)
+    }
+
+    fn builtin(&mut self, words: &[Text], place: Place) -> Status {
+        let (first, rest) = words.split_first()?;
+        let values: Vec<&str> = rest.iter().map(|word| word.value.as_str()).collect();
+        match (first.value.as_str(), values.as_slice()) {
+            (name, _) if IDLE.contains(&name) => {}
+            ("false", _) => return Some(false),
+            ("[", [inside @ .., "]"]) | ("test", inside) => return self.test(inside, false),
+            ("exit", _) => self.flow = Flow::Exit,
+            ("return", _) => self.flow = Flow::Return,
+            ("break", _) => self.flow = Flow::Break,
+            ("continue", _) => self.flow = Flow::Continue,
+            ("exec", []) => {}
+            ("exec", _) => {
+                self.call(&rest[usize::from(values[0] == "--" && values.len() > 1)..], place);
+                self.flow = Flow::Exit;
+            }
+            ("command" | "builtin", [name, ..]) if !name.starts_with('-') && words.len() < 256 => {
+                return self.builtin(rest, place);
+            }
+            ("getopts", [_, name, ..]) => return self.read("getopts", &[name]),
+            ("command" | "type", _) => {
+                self.print(Text::new(UNKNOWN));
+                return None;
+            }
+            ("unset", names) => names.iter().for_each(|name| match name.split_once('[') {
+                Some((array, _)) => self.state.forget(array),
+                None => self.state.unset(name),
+            }),
+            ("let", expressions) => {
+                let values: Vec<_> = expressions.iter().map(|it| self.calculate(it)).collect();
+                return values.last()?.map(|value| value != 0);
+            }
+            ("shift", count) => {
+                let count = count.first().map_or(Some(1), |count| count.parse::<usize>().ok());
+                let old = self.state.arguments.take();
+                self.state.arguments = old.zip(count).map(|(all, n)| all.get(n..).unwrap_or(&all).into());
+            }
+            ("set", _) => self.set(rest),
+            ("cd" | "pushd" | "popd", _) => {
+                let target = values.iter().find(|word| !word.starts_with('-'));
+                self.state.folder = target.map_or(UNKNOWN.into(), |it| self.state.resolve(it));
+                if self.state.folder.len() > 4096 {
+                    self.state.folder = UNKNOWN.into();
+                }
+            }
+            ("trap", [_, signals @ ..]) => {
+                if signals.iter().any(|signal| ["EXIT", "exit", "0"].contains(signal)) {
+                    self.exit_trap = Some(rest[0].clone()).filter(|action| action.value != "-");
+                }
+            }
+            ("eval", _) => return self.eval(rest, place),
+            ("source" | ".", [_, ..]) => return self.source_file(&rest[0], &rest[1..]),
+            ("read" | "mapfile" | "readarray", _) => return self.read(&first.value, &values),
+            ("module" | "ml", _) => return self.module(words, place),
+            _ => {
+                if let Some(status) = self.utility(words) {
+                    return status;
+                }
+                // These are shell functions, which change the environment.
+                self.state.open |= ["conda", "mamba", "micromamba", "spack", "uenv"].contains(&first.value.as_str());
+                self.call(words, place);
+                return None;
+            }
+        }
+        Some(true)
+    }
+
+    fn call(&mut self, words: &[Text], place: Place) {
+        let setting = &self.setting;
+        self.trace.calls.push(Call {
+            words: words.to_vec(),
+            place,
+            state: self.state.clone(),
+            certainty: setting.certainty,
+            background: setting.background,
+            piped: setting.piped,
+            polls: setting.polls,
+        });
+        self.spend(4);
+        self.print(Text::new(UNKNOWN));
+    }
+
+    fn module(&mut self, words: &[Text], place: Place) -> Status {
+        self.call(words, place);
+        let call = self.trace.calls.last()?;
+        let after = self.reader.after_module(call)?;
+        let before = self.state.environment();
+        for name in before.names().filter(|name| after.raw(name).is_none()) {
+            self.state.unset(name);
+        }
+        for name in after.names().filter(|name| after.raw(name) != before.raw(name)) {
+            self.state.export(name, Text::new(after.raw(name).unwrap_or_default()));
+        }
+        None
+    }
+
+    fn set(&mut self, words: &[Text]) {
+        let mut rest = words;
+        while let [flag, after @ ..] = rest
+            && flag.value.starts_with(['-', '+'])
+        {
+            rest = after;
+            let on = flag.value.starts_with('-');
+            if flag.value == "--" {
+                self.state.arguments = Some([].into());
+                break;
+            }
+            let named = flag.value.ends_with('o').then(|| rest.split_off_first()).flatten();
+            let named = named.map(|name| name.value.as_str());
+            if named == Some("pipefail") {
+                self.state.pipefail = on;
+            }
+            if flag.value.contains('a') || named == Some("allexport") {
+                self.state.exports_all = on;
+            }
+        }
+        if !rest.is_empty() {
+            let counted = rest.iter().all(|word| !word.value.contains(UNKNOWN));
+            self.state.arguments = counted.then(|| rest.into());
+        }
+    }
+
+    fn eval(&mut self, words: &[Text], place: Place) -> Status {
+        let text = words.iter().map(|word| word.value.as_str()).collect::<Vec<_>>().join(" ");
+        self.state.open |= text.starts_with(UNKNOWN);
+        let known = self.trace.calls.len();
+        let status = self.include(Source::made_at(words.first()?.place.clone()?.through(&place), text));
+        // The text was expanded once already, perhaps too early.
+        let early = words.iter().find_map(|word| word.early.clone());
+        for word in self.trace.calls[known..].iter_mut().filter_map(|call| call.words.last_mut()) {
+            word.early = word.early.take().or(early.clone());
+        }
+        status
+    }
+
+    fn source_file(&mut self, path: &Text, arguments: &[Text]) -> Status {
+        let Some(source) = self.reader.file(&self.state, &path.value) else {
+            self.state.open = true;
+            self.trace.unread.push(path.clone());
+            return None;
+        };
+        if arguments.is_empty() {
+            self.include(source);
+            self.take_return();
+        } else {
+            self.with_arguments(arguments, |shell| shell.include(source));
+        }
+        None
+    }
+
+    fn read(&mut self, command: &str, words: &[&str]) -> Status {
+        let names: Vec<&str> = words.iter().copied().filter(|word| is_variable_name(word)).collect();
+        let input = self.setting.input.clone().filter(|text| is_known(&text.value));
+        let plain = words.iter().all(|it| names.contains(it) || it.chars().all(|c| "-ra".contains(c)));
+        let line = input.filter(|text| command == "read" && plain && text.value.lines().count() == 1);
+        let Some(line) = line else {
+            names.iter().for_each(|name| self.state.forget(name));
+            return None;
+        };
+        let separators = self.state.get("IFS").map_or(" \t\n".into(), |text| text.value.clone());
+        let fields = line.value.trim_end_matches('\n').split(|c| separators.contains(c));
+        let fields: Vec<Text> = fields.filter(|it| !it.is_empty()).map(|it| line.with(it)).collect();
+        if words.iter().any(|word| word.starts_with('-') && word.contains('a')) {
+            self.assign_list(names.first()?, fields, false);
+        } else if fields.len() == names.len() {
+            names.iter().zip(fields).for_each(|(name, field)| self.state.set(name, field));
+        } else {
+            names.iter().for_each(|name| self.state.forget(name));
+        }
+        None
+    }
+}

@@ -1,0 +1,333 @@
+//! Turns words into text, as the shell's expansions do.
+
+use super::run::Shell;
+use super::state::Key;
+use super::syntax::{Parameter, Part, Word};
+use super::{SOMETHING, Text, UNKNOWN, is_known, pattern};
+
+/// A longer value becomes unknown, so that one which doubles in a loop stays small.
+const LONGEST_VALUE: usize = 1 << 18;
+/// Trimming and replacing try a pattern at many offsets.
+const LONGEST_MATCHED: usize = 512;
+
+/// Expanded text before it is split into fields.
+enum Piece {
+    /// Written without quotes.
+    Bare(String),
+    Quoted(String),
+    /// The result of an expansion outside quotes.
+    Loose(String),
+    /// Between the items of `"$@"`.
+    Gap,
+}
+
+impl Shell<'_> {
+    /// The fields that the words become.
+    pub(super) fn fields<'w>(&mut self, words: impl IntoIterator<Item = &'w Word>) -> Vec<Text> {
+        let mut fields = Vec::new();
+        for word in words {
+            if let Some(arguments) = self.passed_on(word) {
+                fields.extend(arguments);
+                continue;
+            }
+            let outer = self.early.take();
+            let mut pieces = Vec::new();
+            self.expand(&word.parts, false, &mut pieces);
+            let early = self.early.take();
+            let place = self.source.place(word.span.clone());
+            for (value, early) in self.split(pieces, early.as_ref()) {
+                fields.push(Text { value, place: Some(place.clone()), early });
+            }
+            self.early = outer.or(early);
+        }
+        fields
+    }
+
+    /// The arguments with their own places, for `"$@"` and its careless cousins.
+    fn passed_on(&self, word: &Word) -> Option<Vec<Text>> {
+        let arguments = self.state.arguments.as_ref()?;
+        let intact = |text: &Text| !text.value.is_empty() && !text.value.contains([' ', '\t', '\n']);
+        match &self.source.text[word.span.clone()] {
+            "\"$@\"" | "\"${@}\"" => Some(arguments.to_vec()),
+            "$@" | "$*" | "${@}" | "${*}" if arguments.iter().all(intact) => Some(arguments.to_vec()),
+            _ => None,
+        }
+    }
+
+    /// The word as one text, as in an assignment.
+    pub(super) fn text(&mut self, word: &Word) -> Text {
+        let outer = self.early.take();
+        let value = self.string(&word.parts);
+        let early = self.early.take();
+        self.early = outer.or(early.clone());
+        Text { value, place: Some(self.source.place(word.span.clone())), early }
+    }
+
+    pub(super) fn string(&mut self, parts: &[Part]) -> String {
+        self.joined(parts, str::to_owned)
+    }
+
+    pub(super) fn pattern(&mut self, parts: &[Part]) -> String {
+        self.joined(parts, pattern::quote)
+    }
+
+    pub(super) fn joined(&mut self, parts: &[Part], quote: fn(&str) -> String) -> String {
+        let mut pieces = Vec::new();
+        self.expand(parts, false, &mut pieces);
+        let mut joined = String::new();
+        for piece in pieces {
+            match piece {
+                Piece::Bare(text) | Piece::Loose(text) => joined += &text,
+                Piece::Quoted(text) => joined += &quote(&text),
+                Piece::Gap => joined.push(' '),
+            }
+        }
+        if joined.len() > LONGEST_VALUE { UNKNOWN.into() } else { joined }
+    }
+
+    fn split(
+        &self,
+        pieces: Vec<Piece>,
+        early: Option<&super::Place>,
+    ) -> Vec<(String, Option<super::Place>)> {
+        let separators = self.state.get("IFS").map_or(" \t\n", |text| &text.value);
+        let has_braces = pieces.iter().any(|it| matches!(it, Piece::Bare(text) if text.contains('{')));
+        let mut fields = Vec::new();
+        let mut field: Option<String> = None;
+        for piece in pieces {
+            match piece {
+                Piece::Quoted(text) => *field.get_or_insert_default() += &text,
+                Piece::Bare(text) => {
+                    // What a pattern matches is up to the files of the cluster.
+                    *field.get_or_insert_default() += &text.replace('*', &format!("*{UNKNOWN}"));
+                }
+                Piece::Gap => fields.extend(field.take()),
+                Piece::Loose(text) => {
+                    for c in text.chars() {
+                        match separators.contains(c) {
+                            true => fields.extend(field.take()),
+                            false => field.get_or_insert_default().push(c),
+                        }
+                    }
+                }
+            }
+        }
+        fields.extend(field);
+        if has_braces {
+            let expand = |field: &String| pattern::expand_braces(field).unwrap_or(vec![UNKNOWN.into()]);
+            fields = fields.iter().flat_map(expand).collect();
+        }
+        self.spend(fields.len());
+        fields.into_iter().map(|field| (field, early.cloned())).collect()
+    }
+
+    fn expand(&mut self, parts: &[Part], quoted: bool, pieces: &mut Vec<Piece>) {
+        let result = if quoted { Piece::Quoted } else { Piece::Loose };
+        if !self.enter() {
+            return pieces.push(result(UNKNOWN.into()));
+        }
+        for part in parts {
+            match part {
+                Part::Bare(text) if quoted => pieces.push(Piece::Quoted(text.clone())),
+                Part::Bare(text) if pieces.is_empty() && (text == "~" || text.starts_with("~/")) => {
+                    let home = self.state.get("HOME").map_or(SOMETHING.into(), |it| it.value.clone());
+                    pieces.extend([Piece::Quoted(home), Piece::Bare(text[1..].to_owned())]);
+                }
+                Part::Bare(text) => pieces.push(Piece::Bare(text.clone())),
+                Part::Quoted(text) => pieces.push(Piece::Quoted(text.clone())),
+                Part::DoubleQuoted(inner) if inner.is_empty() => pieces.push(Piece::Quoted("".into())),
+                Part::DoubleQuoted(inner) => self.expand(inner, true, pieces),
+                Part::Unknown => pieces.push(result(UNKNOWN.into())),
+                Part::Command(commands) => {
+                    let printed = self.printed_by(|shell| shell.subshell(commands));
+                    self.early = self.early.take().or(printed.early);
+                    pieces.push(result(printed.value.trim_end_matches('\n').to_owned()));
+                }
+                Part::Arithmetic(inner) => {
+                    let value = self.number(inner);
+                    pieces.push(result(value.map_or(SOMETHING.into(), |value| value.to_string())));
+                }
+                Part::Parameter(parameter) => self.parameter(parameter, quoted, pieces),
+            }
+        }
+        self.leave();
+    }
+
+    pub(super) fn number(&mut self, parts: &[Part]) -> Option<i64> {
+        let expression = self.string(parts);
+        self.calculate(&expression)
+    }
+
+    pub(super) fn key(&mut self, name: &str, index: &str) -> Option<Key> {
+        match self.state.variables.get(name) {
+            Some(array) if array.associative => is_known(index).then(|| Key::Name(index.into())),
+            array => {
+                let length = array.map_or(0, |array| array.items.len() as i64);
+                let index = self.calculate(index)?;
+                Some(Key::Index(if index < 0 { index + length } else { index }))
+            }
+        }
+    }
+
+    /// An item of a variable. `None` where the script has not said what it is.
+    pub(super) fn item(&self, name: &str, key: &Key) -> Option<Text> {
+        let variable = self.state.variables.get(name)?;
+        let absent = || Text::new(if variable.vague { UNKNOWN.into() } else { String::new() });
+        Some(variable.items.get(key).cloned().unwrap_or_else(absent))
+    }
+
+    /// The values of a parameter, and whether it is a list. `None` where the script does not set it.
+    fn look_up(&mut self, name: &str, parameter: &Parameter) -> (Option<Vec<Text>>, bool) {
+        let one = |text: Text| (Some(vec![text]), false);
+        let arguments = self.state.arguments.clone();
+        let index = parameter.index.as_ref().map(|parts| self.string(parts));
+        match (name, name.parse::<usize>(), index.as_deref()) {
+            ("@" | "*", ..) => (arguments.map(|all| all.to_vec()), true),
+            ("#", ..) => one(Text::new(arguments.map_or(SOMETHING.into(), |it| it.len().to_string()))),
+            ("?" | "$" | "!" | "-" | "RANDOM" | "SECONDS", ..) | (_, Ok(0), _) => one(Text::new(SOMETHING)),
+            ("PWD", ..) => one(Text::new(self.working_folder())),
+            (_, Ok(position), _) => {
+                (arguments.map(|all| all.get(position - 1).cloned().into_iter().collect()), false)
+            }
+            (_, _, Some("@" | "*")) => {
+                let array = self.state.variables.get(name).filter(|array| !array.vague);
+                let listed = |(key, text): (&Key, &Text)| match (parameter.prefix, key) {
+                    (Some('!'), Key::Index(index)) => Text::new(index.to_string()),
+                    (Some('!'), Key::Name(name)) => Text::new(name),
+                    _ => text.clone(),
+                };
+                (array.map(|array| array.items.iter().map(listed).collect()), true)
+            }
+            (_, _, index) => {
+                let key = index.map_or(Some(Key::Index(0)), |index| self.key(name, index));
+                let Some(key) = key else { return one(Text::new(UNKNOWN)) };
+                let variable = self.state.variables.get(name);
+                let unset = variable.is_some_and(|it| !it.vague && !it.items.contains_key(&key));
+                (if unset { Some(vec![]) } else { self.item(name, &key).map(|it| vec![it]) }, false)
+            }
+        }
+    }
+
+    fn parameter(&mut self, parameter: &Parameter, quoted: bool, pieces: &mut Vec<Piece>) {
+        let result = if quoted { Piece::Quoted } else { Piece::Loose };
+        let Parameter { name, operator, operands, .. } = parameter;
+        let (mut found, is_list) = self.look_up(name, parameter);
+        if parameter.prefix == Some('!') && !is_list {
+            let target = found.as_ref().and_then(|texts| texts.first()?.known());
+            found = target.and_then(|target| self.state.get(target)).map(|text| vec![text.clone()]);
+        }
+        let texts = found.as_deref().unwrap_or_default();
+        if self.state.per_rank.contains(&name.as_str()) && texts.iter().all(|it| it.place.is_none()) {
+            self.early.get_or_insert(self.source.place(parameter.span.clone()));
+        }
+        self.early = self.early.take().or_else(|| texts.iter().find_map(|it| it.early.clone()));
+        let mut values: Vec<String> = texts.iter().map(|text| text.value.clone()).collect();
+        self.spend(values.iter().map(|value| 1 + value.len() / 64).sum());
+        let doubtful = !values.is_empty() && values.concat().chars().all(|c| c == UNKNOWN);
+        // A variable that nothing sets takes its default, as when the script is submitted as it is.
+        let lacking = values.is_empty() || (operator.starts_with(':') && values.concat().is_empty());
+        match operator.trim_start_matches(':') {
+            "-" if lacking => return self.operand(&operands[0], quoted, pieces),
+            "=" if lacking => {
+                values = vec![self.string(&operands[0])];
+                let place = Some(self.source.place(parameter.span.clone()));
+                self.state.set(name, Text { place, ..Text::new(&values[0]) });
+            }
+            "+" if lacking && found.is_some() => values.clear(),
+            "+" if !lacking && !doubtful => return self.operand(&operands[0], quoted, pieces),
+            "+" => values = vec![UNKNOWN.into()],
+            _ if found.is_none() => values = vec![UNKNOWN.into()],
+            "-" | "=" | "?" => {}
+            _ if parameter.prefix == Some('#') => {
+                let text = values.concat();
+                let length = if is_list { values.len() } else { text.chars().count() };
+                let known = is_known(&text) || (is_list && !text.contains(UNKNOWN));
+                values = vec![if known { length.to_string() } else { SOMETHING.into() }];
+            }
+            _ if operator.is_empty() => {}
+            _ => values = self.transform(parameter, values, is_list).unwrap_or(vec![UNKNOWN.into()]),
+        }
+        let star = name == "*" || matches!(parameter.index.as_deref(), Some([Part::Bare(it)]) if it == "*");
+        if (star && quoted) || !is_list {
+            let separators = self.state.get("IFS").map_or(" ", |text| &text.value);
+            values = vec![values.join(&separators[..separators.ceil_char_boundary(1)])];
+        }
+        for (position, value) in values.into_iter().enumerate() {
+            pieces.extend((position > 0).then_some(Piece::Gap));
+            pieces.push(result(value));
+        }
+    }
+
+    fn operand(&mut self, parts: &[Part], quoted: bool, pieces: &mut Vec<Piece>) {
+        let mut inner = Vec::new();
+        self.expand(parts, quoted, &mut inner);
+        pieces.extend(quoted.then(|| Piece::Quoted(String::new())));
+        pieces.extend(inner.into_iter().map(|piece| match piece {
+            Piece::Bare(text) => Piece::Loose(text),
+            other => other,
+        }));
+    }
+
+    fn transform(&mut self, parameter: &Parameter, values: Vec<String>, is_list: bool) -> Option<Vec<String>> {
+        let Parameter { operator, operands: [first, second], .. } = parameter;
+        if *operator == ":" {
+            let from_one = i64::from(["@", "*"].contains(&parameter.name.as_str()));
+            let offset = self.number(first)?;
+            let offset = if offset > 0 { offset - from_one } else { offset };
+            let length = if second.is_empty() { None } else { Some(self.number(second)?) };
+            if is_list {
+                return Some(slice(&values, offset, length).to_vec());
+            }
+            let characters: Vec<char> = values.concat().chars().collect();
+            return is_known(&values.concat())
+                .then(|| vec![slice(&characters, offset, length).iter().collect()]);
+        }
+        let (pattern, replacement) = (self.pattern(first), self.string(second));
+        let total: usize = values.iter().map(String::len).sum();
+        let tries = if operator.starts_with('/') { total * total / 512 } else { total / 16 };
+        let small = total.max(pattern.len()).max(replacement.len()) <= LONGEST_MATCHED;
+        if !small || !pattern::is_plain(&pattern) || !values.iter().all(|value| is_known(value)) {
+            return None;
+        }
+        self.spend(tries);
+        values.iter().map(|value| edit(value, operator, &pattern, &replacement)).collect()
+    }
+}
+
+fn slice<T>(items: &[T], offset: i64, length: Option<i64>) -> &[T] {
+    let count = items.len() as i64;
+    let start = if offset < 0 { count + offset } else { offset }.clamp(0, count);
+    let end = length.map_or(count, |n| if n < 0 { count + n } else { start.saturating_add(n) });
+    &items[start as usize..end.clamp(start, count) as usize]
+}
+
+fn edit(value: &str, operator: &str, pattern: &str, replacement: &str) -> Option<String> {
+    let cuts = |text: &str| (0..=text.len()).filter(|at| text.is_char_boundary(*at)).collect::<Vec<_>>();
+    let mut heads = cuts(value).into_iter().filter(|at| pattern::matches(pattern, &value[..*at]));
+    let mut tails = cuts(value).into_iter().filter(|at| pattern::matches(pattern, &value[*at..]));
+    let without_head = |at: usize| format!("{replacement}{}", &value[at..]);
+    let without_tail = |at: usize| format!("{}{replacement}", &value[..at]);
+    let edited = match operator {
+        "#" => heads.next().map(without_head),
+        "##" | "/#" => heads.next_back().map(without_head),
+        "%" => tails.next_back().map(without_tail),
+        "%%" | "/%" => tails.next().map(without_tail),
+        "^^" => Some(value.to_uppercase()),
+        ",," => Some(value.to_lowercase()),
+        "/" | "//" => {
+            let (mut done, mut rest) = (String::new(), value);
+            while let Some(c) = rest.chars().next() {
+                let fits = |at: &usize| *at > 0 && pattern::matches(pattern, &rest[..*at]);
+                let matched = cuts(rest).into_iter().rfind(fits);
+                done += if matched.is_some() { replacement } else { &rest[..c.len_utf8()] };
+                rest = &rest[matched.unwrap_or(c.len_utf8())..];
+                if matched.is_some() && operator == "/" {
+                    break;
+                }
+            }
+            Some(done + rest)
+        }
+        _ => return None,
+    };
+    Some(edited.unwrap_or_else(|| value.to_owned()))
+}

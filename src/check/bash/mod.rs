@@ -1,0 +1,25 @@
+//! Works out what a bash script would do, without running any of it.
+//!
+//! The parser is our own because words must be taken apart exactly as bash does it, also in text
+//! that is only partly known, such as a wrapper that a here-document writes.
+
+mod arithmetic;
+mod builtins;
+mod condition;
+mod expand;
+mod parser;
+mod pattern;
+mod run;
+mod source;
+mod state;
+mod syntax;
+mod utilities;
+mod words;
+
+pub use run::{Call, Certainty, Host, Reader, Trace};
+pub use source::{Place, Source};
+pub use state::{SOMETHING, State, Text, UNKNOWN, is_known, shown};
+pub use syntax::Script;
+
+#[cfg(test)]
+mod tests;

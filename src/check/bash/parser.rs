@@ -1,0 +1,445 @@
+//! Parses commands. It accepts a little more than bash, whose own verdict is asked separately.
+
+use std::cell::OnceCell;
+use std::rc::Rc;
+
+use super::Source;
+use super::syntax::*;
+use super::words::Quoting;
+
+/// Far deeper than any script that a person writes, and shallow enough for the stack.
+const DEEPEST: usize = 64;
+const CLOSERS: [&str; 8] = ["then", "elif", "else", "fi", "do", "done", "esac", "}"];
+
+/// Every method returns `None` on text that it cannot parse.
+pub(super) struct Parser<'a> {
+    /// Cut short while a here-document or backquotes are parsed.
+    pub text: &'a str,
+    pub at: usize,
+    pub marks: Marks,
+    depth: usize,
+    awaited: Vec<HereDocument>,
+}
+
+struct HereDocument {
+    delimiter: String,
+    quoted: bool,
+    strips_tabs: bool,
+    body: Rc<OnceCell<Word>>,
+}
+
+impl Script {
+    pub fn parse(source: Rc<Source>) -> Self {
+        let text = source.text.as_str();
+        let mut parser = Parser { text, at: 0, marks: Marks::default(), depth: 0, awaited: vec![] };
+        let mut commands = Vec::new();
+        let unparsed = loop {
+            parser.skip_lines();
+            let start = parser.at;
+            if parser.rest().is_empty() {
+                break None;
+            }
+            match parser.statement() {
+                Some(command) => commands.push(command),
+                None => break Some(start),
+            }
+        };
+        let marks = parser.marks;
+        Self { source, commands, marks, unparsed }
+    }
+}
+
+pub(super) fn ends_word(c: char) -> bool {
+    " \t\n;&|<>()".contains(c)
+}
+
+impl<'a> Parser<'a> {
+    pub fn rest(&self) -> &'a str {
+        &self.text[self.at..]
+    }
+
+    pub fn peek(&self) -> Option<char> {
+        self.rest().chars().next()
+    }
+
+    pub fn eat(&mut self, token: &str) -> bool {
+        let found = self.rest().starts_with(token);
+        self.at += if found { token.len() } else { 0 };
+        found
+    }
+
+    pub fn take_while(&mut self, accept: impl Fn(char) -> bool) -> &'a str {
+        let rest = self.rest();
+        let taken = &rest[..rest.find(|c| !accept(c)).unwrap_or(rest.len())];
+        self.at += taken.len();
+        taken
+    }
+
+    pub fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+        self.depth += 1;
+        let parsed = if self.depth > DEEPEST { None } else { parse(self) };
+        self.depth -= 1;
+        parsed
+    }
+
+    /// Parses with the text ending at `end`, and goes on from there whatever comes of it.
+    pub fn up_to<T>(&mut self, end: usize, parse: impl FnOnce(&mut Self) -> T) -> T {
+        let whole = self.text;
+        self.text = &whole[..end];
+        let parsed = parse(self);
+        (self.text, self.at) = (whole, end);
+        parsed
+    }
+
+    fn sees(&self, keyword: &str) -> bool {
+        self.rest().strip_prefix(keyword).is_some_and(|after| {
+            after.chars().next().is_none_or(ends_word) || after.starts_with("\\\n")
+        })
+    }
+
+    fn keyword(&mut self, keyword: &str) -> bool {
+        self.skip_blanks();
+        self.sees(keyword) && self.eat(keyword)
+    }
+
+    fn expect(&mut self, keyword: &str) -> Option<()> {
+        self.skip_lines();
+        self.keyword(keyword).then_some(())
+    }
+
+    fn skip_blanks(&mut self) {
+        while self.eat(" ") || self.eat("\t") || self.eat("\\\n") {}
+        if self.peek() == Some('#') {
+            let start = self.at;
+            self.take_while(|c| c != '\n');
+            self.marks.comments.push(start..self.at);
+        }
+    }
+
+    fn skip_lines(&mut self) {
+        self.skip_blanks();
+        while self.eat("\n") {
+            for document in std::mem::take(&mut self.awaited) {
+                self.here_document(document);
+            }
+            self.skip_blanks();
+        }
+    }
+
+    fn here_document(&mut self, document: HereDocument) {
+        let start = self.at;
+        let (mut end, mut after) = (start, self.text.len());
+        for line in self.rest().split_inclusive('\n') {
+            let indent: &[char] = if document.strips_tabs { &['\t'] } else { &[] };
+            if line.trim_end_matches('\n').trim_start_matches(indent) == document.delimiter {
+                after = end + line.len();
+                break;
+            }
+            end += line.len();
+        }
+        let parts = match document.quoted {
+            true => Some(vec![Part::Quoted(self.text[start..end].to_owned())]),
+            false => self.up_to(end, |parser| parser.parts(Quoting::HereDocument, |_| false)),
+        };
+        let parts = vec![Part::DoubleQuoted(parts.unwrap_or_else(|| vec![Part::Unknown]))];
+        document.body.get_or_init(|| Word { parts, span: start..end });
+        self.at = after;
+    }
+
+    /// Commands up to a closing keyword, a parenthesis or the end of a `case` arm.
+    pub fn list(&mut self) -> Option<Vec<Command>> {
+        let mut commands = Vec::new();
+        loop {
+            self.skip_lines();
+            if self.peek().is_none_or(|c| c == ')' || c == ';')
+                || CLOSERS.iter().any(|closer| self.sees(closer))
+            {
+                return Some(commands);
+            }
+            commands.push(self.statement()?);
+        }
+    }
+
+    fn list_until(&mut self, closer: &str) -> Option<Vec<Command>> {
+        let commands = self.list()?;
+        self.expect(closer).map(|()| commands)
+    }
+
+    fn statement(&mut self) -> Option<Command> {
+        let mut command = self.pipeline()?;
+        let mut rest = Vec::new();
+        while let Some(joint) = ["&&", "||"].into_iter().find(|joint| self.eat(joint)) {
+            self.skip_lines();
+            rest.push((joint == "&&", self.pipeline()?));
+        }
+        if !rest.is_empty() {
+            command = Kind::Chain(Box::new(command), rest).into();
+        }
+        if self.eat("&") {
+            return Some(Kind::Background(Box::new(command)).into());
+        }
+        if !self.rest().starts_with(";;") && !self.rest().starts_with(";&") {
+            self.eat(";");
+        }
+        Some(command)
+    }
+
+    fn pipeline(&mut self) -> Option<Command> {
+        if self.keyword("time") {
+            self.keyword("-p");
+            self.skip_blanks();
+            if self.peek().is_none_or(|c| c == '\n' || c == ';') {
+                return Some(Kind::Group(Vec::new()).into());
+            }
+        }
+        if self.keyword("!") {
+            return Some(Kind::Not(Box::new(self.nested(Self::pipeline)?)).into());
+        }
+        let mut stages = vec![self.nested(Self::command)?];
+        while !self.rest().starts_with("||") && (self.eat("|&") || self.eat("|")) {
+            self.skip_lines();
+            stages.push(self.nested(Self::command)?);
+        }
+        if stages.len() == 1 { stages.pop() } else { Some(Kind::Pipeline(stages).into()) }
+    }
+
+    fn command(&mut self) -> Option<Command> {
+        let kind = if self.keyword("if") {
+            self.conditional()?
+        } else if self.keyword("for") || self.keyword("select") {
+            self.for_loop()?
+        } else if let Some(word) = ["while", "until"].into_iter().find(|word| self.keyword(word)) {
+            let (condition, body) = (self.list_until("do")?, self.list_until("done")?);
+            Kind::Loop { condition, until: word == "until", body, step: Vec::new() }
+        } else if self.keyword("case") {
+            self.case()?
+        } else if self.keyword("{") {
+            Kind::Group(self.list_until("}")?)
+        } else if self.keyword("[[") {
+            self.test()?
+        } else if self.keyword("function") {
+            self.skip_blanks();
+            let name = self.take_while(|c| !ends_word(c));
+            self.function(name)?
+        } else if let Some(parts) = self.double_parentheses() {
+            Kind::Arithmetic(parts)
+        } else if self.eat("(") {
+            Kind::Subshell(self.list().filter(|_| self.eat(")"))?)
+        } else if CLOSERS.iter().any(|closer| self.sees(closer)) {
+            return None;
+        } else {
+            return self.simple();
+        };
+        let mut command = Command::from(kind);
+        loop {
+            self.skip_blanks();
+            match self.redirect()? {
+                Some(redirect) => command.redirects.push(redirect),
+                None => return Some(command),
+            }
+        }
+    }
+
+    fn conditional(&mut self) -> Option<Kind> {
+        let mut arms = vec![(self.list_until("then")?, self.list()?)];
+        while self.keyword("elif") {
+            arms.push((self.list_until("then")?, self.list()?));
+        }
+        let otherwise = if self.keyword("else") { self.list()? } else { Vec::new() };
+        self.expect("fi").map(|()| Kind::If(arms, otherwise))
+    }
+
+    fn for_loop(&mut self) -> Option<Kind> {
+        self.skip_blanks();
+        if self.eat("((") {
+            let mut clause = |end| {
+                self.parts(Quoting::Arithmetic, |c| c == ';' || c == ')').filter(|_| self.eat(end))
+            };
+            let (first, mut condition, step) = (clause(";")?, clause(";")?, clause("))")?);
+            if condition.is_empty() {
+                condition.push(Part::Bare("1".into()));
+            }
+            let condition = vec![Kind::Arithmetic(condition).into()];
+            let repeated = Kind::Loop { condition, until: false, body: self.loop_body()?, step };
+            return Some(Kind::Group(vec![Kind::Arithmetic(first).into(), repeated.into()]));
+        }
+        let name = self.take_while(|c| !ends_word(c)).to_owned();
+        self.skip_lines();
+        let words = if self.keyword("in") { Some(self.words(Self::skip_blanks)?) } else { None };
+        Some(Kind::For { name, words, body: self.loop_body()? })
+    }
+
+    fn loop_body(&mut self) -> Option<Vec<Command>> {
+        self.skip_blanks();
+        self.eat(";");
+        if self.expect("{").is_some() {
+            return self.list_until("}");
+        }
+        self.expect("do")?;
+        self.list_until("done")
+    }
+
+    fn words(&mut self, skip: fn(&mut Self)) -> Option<Vec<Word>> {
+        let mut words = Vec::new();
+        loop {
+            skip(self);
+            if self.peek().is_none_or(ends_word) {
+                return Some(words);
+            }
+            words.push(self.word()?);
+        }
+    }
+
+    fn case(&mut self) -> Option<Kind> {
+        self.skip_blanks();
+        let subject = self.word()?;
+        self.expect("in")?;
+        let mut arms = Vec::new();
+        while self.expect("esac").is_none() {
+            self.eat("(");
+            let mut patterns = self.words(Self::skip_blanks)?;
+            while self.eat("|") {
+                patterns.extend(self.words(Self::skip_blanks)?);
+            }
+            self.eat(")").then_some(())?;
+            arms.push((patterns, self.list()?));
+            let _ = self.eat(";;&") || self.eat(";;") || self.eat(";&");
+        }
+        Some(Kind::Case(subject, arms))
+    }
+
+    fn test(&mut self) -> Option<Kind> {
+        let mut words: Vec<Word> = Vec::new();
+        while self.expect("]]").is_none() {
+            let start = self.at;
+            let parts = if words.last().and_then(Word::bare) == Some("=~") {
+                self.parts(Quoting::Regex, |c| " \t\n)".contains(c))?
+            } else if let Some(sign) = ["&&", "||", "(", ")", "<", ">"].iter().find(|s| self.eat(s))
+            {
+                vec![Part::Bare((*sign).to_owned())]
+            } else {
+                self.word()?.parts
+            };
+            words.push(Word { parts, span: start..self.at });
+        }
+        Some(Kind::Test(words))
+    }
+
+    fn function(&mut self, name: &str) -> Option<Kind> {
+        self.skip_blanks();
+        let start = self.at;
+        if self.eat("(") {
+            self.skip_blanks();
+            if !self.eat(")") {
+                self.at = start;
+            }
+        }
+        self.skip_lines();
+        Some(Kind::Function(name.to_owned(), Rc::new(self.nested(Self::command)?)))
+    }
+
+    fn simple(&mut self) -> Option<Command> {
+        let start = self.at;
+        let (mut items, mut redirects) = (Vec::new(), Vec::new());
+        let mut may_assign = true;
+        let mut declares = false;
+        loop {
+            let end = self.at;
+            self.skip_blanks();
+            if let Some(redirect) = self.redirect()? {
+                redirects.push(redirect);
+            } else if self.peek().is_none_or(ends_word) && !self.sees_process_substitution() {
+                if let ([Item::Word(name)], Some('(')) = (items.as_slice(), self.peek()) {
+                    self.rest()[1..].trim_start().starts_with(')').then_some(())?;
+                    return Some(self.function(name.bare()?)?.into());
+                }
+                (end > start && self.peek() != Some('(')).then_some(())?;
+                self.marks.simple_commands.push(start..end);
+                return Some(Command { kind: Kind::Simple(items), redirects });
+            } else if (may_assign || declares) && self.sees_assignment() {
+                items.push(Item::Assignment(self.assignment()?));
+            } else {
+                let word = self.word()?;
+                let declaring = ["export", "local", "declare", "typeset", "readonly"];
+                declares |= may_assign && word.bare().is_some_and(|name| declaring.contains(&name));
+                may_assign = false;
+                items.push(Item::Word(word));
+            }
+        }
+    }
+
+    fn sees_assignment(&self) -> bool {
+        let rest = self.rest();
+        let mut after = rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
+        if after.len() == rest.len() || rest.starts_with(|c: char| c.is_ascii_digit()) {
+            return false;
+        }
+        if after.starts_with('[') {
+            let mut open = 0;
+            let close = after.find(|c| {
+                open += i32::from(c == '[') - i32::from(c == ']');
+                open == 0 || c == '\n'
+            });
+            after = close.map_or("", |close| &after[close + 1..]);
+        }
+        after.starts_with('=') || after.starts_with("+=")
+    }
+
+    fn assignment(&mut self) -> Option<Assignment> {
+        let start = self.at;
+        let name = self.name().to_owned();
+        let index = self.index()?;
+        let appends = self.eat("+");
+        self.eat("=").then_some(())?;
+        let value = if self.eat("(") {
+            Assigned::List(self.words(Self::skip_lines).filter(|_| self.eat(")"))?)
+        } else {
+            let start = self.at;
+            let parts = self.parts(Quoting::None, ends_word)?;
+            Assigned::Word(Word { parts, span: start..self.at })
+        };
+        Some(Assignment { name, index, appends, value, span: start..self.at })
+    }
+
+    pub fn sees_process_substitution(&self) -> bool {
+        self.rest().starts_with("<(") || self.rest().starts_with(">(")
+    }
+
+    /// `Some(None)` where no redirection stands.
+    fn redirect(&mut self) -> Option<Option<Redirect>> {
+        const SIGNS: [&str; 12] =
+            ["<<<", "<<-", "<<", "<&", "<>", "<", "&>>", "&>", ">>", ">&", ">|", ">"];
+        let start = self.at;
+        let descriptor = self.take_while(|c| c.is_ascii_digit());
+        let sign = match self.sees_process_substitution() {
+            true => None,
+            false => SIGNS.into_iter().find(|sign| self.eat(sign)),
+        };
+        let Some(sign) = sign else {
+            self.at = start;
+            return Some(None);
+        };
+        self.skip_blanks();
+        let target = self.word()?;
+        Some(Some(match (descriptor, sign) {
+            (_, "<<" | "<<-") => {
+                let written = &self.text[target.span];
+                let delimiter = written.replace(['\'', '"', '\\'], "");
+                let body = Rc::new(OnceCell::new());
+                self.awaited.push(HereDocument {
+                    quoted: delimiter != written,
+                    delimiter,
+                    strips_tabs: sign == "<<-",
+                    body: body.clone(),
+                });
+                Redirect::Text(body)
+            }
+            ("" | "0", "<<<") => Redirect::Text(Rc::new(target.into())),
+            ("" | "0", "<") => Redirect::Input(target),
+            ("" | "1", ">" | ">|" | ">>" | "&>" | "&>>" | ">&") => {
+                Redirect::Output { target, appends: sign.ends_with(">>") }
+            }
+            _ => Redirect::Other,
+        }))
+    }
+}

@@ -1,0 +1,245 @@
+//! What a job's options ask for, and where on the site it may land.
+
+use super::bash::{SOMETHING, State, Text};
+use super::options::Options;
+use crate::site::{NodeType, Partition, Site};
+
+const SELECTORS: [&str; 3] = ["partition", "constraint", "qos"];
+
+/// Every number is `None` where the options leave it open.
+pub struct Job<'a> {
+    pub options: Options,
+    /// The partitions that its options do not rule out.
+    pub partitions: Vec<&'a Partition>,
+    /// The options choose among the partitions; none is left to the command line.
+    pub is_placed: bool,
+    pub nodes: Option<u32>,
+    pub tasks: Option<u32>,
+    /// On the fullest node, which may have more.
+    pub tasks_per_node: Option<u32>,
+    /// What it asks for on the fullest node.
+    pub gpus_per_node: Option<u32>,
+    site: &'a Site,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(options: Options, site: &'a Site) -> Self {
+        let (tasks, per_node) = (options.count("ntasks"), options.count("ntasks-per-node"));
+        let nodes = match options.has("nodes") {
+            true => options.node_range().filter(|(fewest, most)| fewest == most).map(|it| it.0),
+            false => tasks.and_then(|tasks| Some(tasks.div_ceil(per_node.or((tasks == 1).then_some(1))?))),
+        };
+        let spread = |total: Option<u32>| Some(total?.div_ceil(nodes?));
+        let gpus_given = options.gpus("gpus-per-node").or(spread(options.gpus("gpus")));
+        let tasks_per_node = if options.has("ntasks") {
+            spread(tasks).or(per_node)
+        } else if options.has("ntasks-per-node") {
+            per_node
+        } else if options.has("ntasks-per-gpu") {
+            times(options.count("ntasks-per-gpu"), gpus_given)
+        } else if options.has("gpus-per-task") {
+            gpus_given.zip(options.gpus("gpus-per-task")).map(|(all, each)| all.div_ceil(each))
+        } else {
+            let open = options.open || options.has_any(&["ntasks-per-socket", "ntasks-per-core"]);
+            nodes.filter(|_| !open).map(|_| 1)
+        };
+        let (partitions, is_placed) = partitions(&options, site);
+        Self {
+            partitions,
+            is_placed,
+            nodes,
+            tasks: if options.has("ntasks") { tasks } else { times(nodes, tasks_per_node) },
+            tasks_per_node,
+            gpus_per_node: gpus_given.or(times(options.gpus("gpus-per-task"), tasks_per_node)),
+            options,
+            site,
+        }
+    }
+
+    /// The node types of `partition` that the job's GPU type and features do not rule out.
+    pub fn node_types_in(&self, partition: &'a Partition) -> Vec<&'a NodeType> {
+        let mut types: Vec<&NodeType> = partition.node_types.iter().collect();
+        let mut narrow = |suits: &dyn Fn(&NodeType) -> bool| {
+            if types.iter().any(|node| suits(node)) {
+                types.retain(|node| suits(node));
+            }
+        };
+        let features = features(self.options.known("constraint").unwrap_or_default());
+        narrow(&|node| node.feature.as_deref().is_some_and(|own| features.contains(&own)));
+        narrow(&|node| self.options.gpu_type().is_some_and(|wanted| node.has_gpu(wanted)));
+        narrow(&|node| self.options.may_want_gpus() && node.gpus > 0);
+        types
+    }
+
+    /// Where it may land. Of partitions that it does not name, only those that can hold its GPUs.
+    pub fn node_types(&self) -> Vec<&'a NodeType> {
+        let mut types: Vec<&NodeType> = Vec::new();
+        for node in self.partitions.iter().flat_map(|partition| self.node_types_in(partition)) {
+            if !types.contains(&node) {
+                types.push(node);
+            }
+        }
+        let holds = |node: &&NodeType| !node.is_described() || Some(node.gpus) >= self.gpus_per_node.or(Some(0));
+        if !self.is_placed && types.iter().any(holds) {
+            types.retain(holds);
+        }
+        types
+    }
+
+    /// The one answer that all its node types give.
+    pub fn of_every_node<T: PartialEq>(&self, ask: impl Fn(&'a NodeType) -> Option<T>) -> Option<T> {
+        let mut answers = self.node_types().into_iter().map(ask);
+        let first = answers.next()??;
+        answers.all(|answer| answer.as_ref() == Some(&first)).then_some(first)
+    }
+
+    /// Whether it has its nodes to itself.
+    pub fn is_exclusive(&self) -> Option<bool> {
+        if self.options.known("exclusive").is_some_and(|value| !["user", "mcs"].contains(&value)) {
+            return Some(true);
+        }
+        let whole = |partition: &&Partition| {
+            let [small, large] = [1, 2].map(|nodes| partition.gives_whole_nodes(self.nodes.unwrap_or(nodes)));
+            (small == large).then_some(small)
+        };
+        let first = whole(self.partitions.first()?)?;
+        let agreed = self.partitions.iter().all(|other| whole(other) == Some(first));
+        (agreed && (first || !self.options.open)).then_some(first)
+    }
+
+    /// How many threads of a core of `node` Slurm counts as CPUs, at most.
+    pub fn threads(&self, node: &NodeType) -> u32 {
+        let asked = self.options.threads_per_core().or(self.site.rules.threads_per_core);
+        node.threads_per_core.unwrap_or(2).min(asked.unwrap_or(u32::MAX))
+    }
+
+    /// The cores of `node` that the job can have.
+    pub fn usable_cores(&self, node: &NodeType) -> Option<u32> {
+        match self.frees_reserved_cores() {
+            true => node.cores,
+            false => node.usable_cores(),
+        }
+    }
+
+    pub fn frees_reserved_cores(&self) -> bool {
+        self.options.has_any(&["core-spec", "thread-spec"])
+    }
+
+    /// The CPUs that it asks for on the fullest node.
+    pub fn cpus_per_node(&self) -> Option<u32> {
+        match self.options.has("cpus-per-gpu") {
+            true => times(self.options.count("cpus-per-gpu"), self.gpus_per_node),
+            false => times(self.tasks_per_node, self.cpus_per_task()),
+        }
+    }
+
+    pub fn cpus_per_task(&self) -> Option<u32> {
+        match self.options.has("cpus-per-task") {
+            true => self.options.count("cpus-per-task"),
+            false => Some(1),
+        }
+    }
+
+    /// The GPUs that it holds on the fullest node.
+    pub fn held_gpus(&self) -> Option<u32> {
+        match self.is_exclusive() {
+            Some(true) => self.of_every_node(|node| node.is_described().then_some(node.gpus)),
+            _ => self.gpus_per_node,
+        }
+    }
+
+    /// The variables that Slurm gives the batch script.
+    pub fn export_to(&self, state: &mut State) {
+        let number = |count: Option<u32>| count.map_or(SOMETHING.into(), |count| count.to_string());
+        let mut export = |names: &str, value: &str| {
+            names.split(' ').for_each(|name| state.export(&format!("SLURM_{name}"), Text::new(value)));
+        };
+        export("JOB_ID JOBID JOB_NODELIST NODELIST JOB_NAME CPUS_ON_NODE", &SOMETHING.to_string());
+        export("PROCID LOCALID NODEID", "0");
+        export("SUBMIT_DIR", ".");
+        export("JOB_NUM_NODES NNODES", &number(self.nodes));
+        if self.options.has_any(&["ntasks", "ntasks-per-node", "ntasks-per-gpu"]) {
+            export("NTASKS NPROCS", &number(self.tasks));
+        }
+        if self.options.may_want_gpus() {
+            export("GPUS_ON_NODE", &number(self.held_gpus().filter(|_| !self.options.has("gpus") || self.nodes == Some(1))));
+        }
+        for (name, option) in [
+            ("NTASKS_PER_NODE", "ntasks-per-node"),
+            ("CPUS_PER_TASK", "cpus-per-task"),
+            ("GPUS", "gpus"),
+            ("GPUS_PER_NODE", "gpus-per-node"),
+            ("GPUS_PER_TASK", "gpus-per-task"),
+            ("JOB_PARTITION", "partition"),
+            ("JOB_ACCOUNT", "account"),
+            ("JOB_NAME", "job-name"),
+        ] {
+            if let Some(given) = self.options.get(option) {
+                export(name, &given.value);
+            }
+        }
+    }
+}
+
+pub fn times(a: Option<u32>, b: Option<u32>) -> Option<u32> {
+    Some(a?.saturating_mul(b?))
+}
+
+/// The names in a `--constraint` expression, or in a list of partitions.
+pub fn features(expression: &str) -> Vec<&str> {
+    let names = expression.split(['&', '|', ',', '[', ']', '(', ')']);
+    names.filter_map(|name| name.split('*').next()).filter(|name| !name.is_empty()).collect()
+}
+
+pub fn selector<'p>(partition: &'p Partition, option: &str) -> Option<&'p str> {
+    partition.selectors().find(|(name, _)| *name == option).map(|(_, value)| value)
+}
+
+/// Whether `written`, the value of a selecting option, picks what a partition calls `own`.
+pub fn selects(option: &str, written: &str, own: &str) -> bool {
+    let names = features(written);
+    let is_named = |part: &&str| {
+        names.iter().any(|name| name == part || (option != "partition" && name.eq_ignore_ascii_case(part)))
+    };
+    features(own).iter().all(is_named)
+}
+
+fn partitions<'a>(options: &Options, site: &'a Site) -> (Vec<&'a Partition>, bool) {
+    let mut left: Vec<&Partition> = site.partitions().iter().collect();
+    for name in features(options.known("partition").unwrap_or_default()) {
+        if !left.iter().any(|known| selector(known, "partition") == Some(name)) {
+            left.extend(site.partition(name).filter(|found| found.partition.as_deref() == Some(name)));
+        }
+    }
+    let mut is_placed = false;
+    for option in SELECTORS {
+        let has_own = |partition: &&Partition| selector(partition, option).is_some();
+        if !left.iter().any(has_own) {
+            continue;
+        }
+        match options.get(option).map(Text::known) {
+            Some(None) => return (left, false),
+            Some(Some(written)) => {
+                let is_picked = |it: &&Partition| selector(it, option).is_some_and(|own| selects(option, written, own));
+                if left.iter().any(is_picked) {
+                    left.retain(is_picked);
+                    is_placed = true;
+                } else if option != "partition" && !left.iter().all(has_own) {
+                    left.retain(|partition| !has_own(partition));
+                } else {
+                    return (Vec::new(), false);
+                }
+            }
+            // A partition is often left to the command line, and a QOS to its default.
+            None if option == "qos" && (is_placed || left.iter().all(has_own)) => {
+                let is_default = |it: &&Partition| !has_own(it) || it.slurm_default || !it.by_request;
+                if left.iter().any(is_default) {
+                    left.retain(is_default);
+                    is_placed = true;
+                }
+            }
+            None => {}
+        }
+    }
+    (left, is_placed)
+}

@@ -1,0 +1,132 @@
+//! Finds what will go wrong with a job, before the queue.
+//!
+//! A script becomes a `View`, `Facts` are gathered about what it names, and each rule is a pure
+//! function of the two and the site.
+
+mod allow;
+mod bash;
+mod commands;
+mod facts;
+mod job;
+mod launch;
+mod manual;
+mod options;
+mod outside;
+mod placeholder;
+mod rank;
+mod rules;
+mod seats;
+mod view;
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+pub use manual::manual;
+pub use rules::Rule;
+
+use crate::diagnostic::Finding;
+use crate::host::Environment;
+use crate::site::{SchedulerKind, Site};
+use facts::Facts;
+use outside::Outside;
+use view::View;
+
+/// Slurm's own default limit for a script.
+pub const LARGEST_SCRIPT: u64 = 4 << 20;
+
+/// Where and how a script would be submitted.
+#[derive(Clone)]
+pub struct Setting<'a> {
+    pub site: &'a Site,
+    pub environment: &'a Environment,
+    /// Where relative paths start, the likeliest first.
+    pub folders: Vec<PathBuf>,
+    /// Options on `sbatch`'s command line.
+    pub sbatch: &'a [String],
+    /// The job will see this machine's files and environment.
+    pub is_here: bool,
+    /// Whether to ask bash, Slurm and the module system what they make of the script.
+    pub asks: bool,
+}
+
+impl<'a> Setting<'a> {
+    /// The environment that the job inherits, where it is known.
+    fn submitted_from(&self) -> Option<&'a Environment> {
+        self.is_here.then_some(self.environment)
+    }
+
+    fn asks_cluster(&self) -> bool {
+        self.asks && self.is_here && self.site.scheduler == SchedulerKind::Slurm
+    }
+}
+
+pub struct Checked {
+    /// In the order of their lines.
+    pub findings: Vec<Finding>,
+    pub reading: Reading,
+}
+
+/// What was made of a script. `None` is unknown.
+#[derive(Debug, Serialize)]
+pub struct Reading {
+    pub requests: Vec<RequestRead>,
+    pub launches: Vec<LaunchRead>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RequestRead {
+    /// By their long names.
+    pub options: indexmap::IndexMap<&'static str, Option<String>>,
+    pub nodes: Option<u32>,
+    pub ranks: Option<u32>,
+    pub gpus_per_node: Option<u32>,
+    pub minutes: Option<u64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct LaunchRead {
+    pub line: usize,
+    pub launcher: Option<String>,
+    pub nodes: Option<u32>,
+    pub ranks: Option<u32>,
+    pub ranks_per_node: Option<u32>,
+    pub program: String,
+}
+
+/// Checks the script `text`, which findings call `name`.
+pub fn script(name: &str, text: &str, setting: &Setting) -> Checked {
+    let outside = Outside::new(setting);
+    let view = View::read(name, text, setting, &outside);
+    let facts = Facts::gather(&view, setting, outside);
+    let mut findings = rules::apply(&view, setting.site, &facts);
+    allow::by_comments(&view, &mut findings);
+    Checked { findings, reading: Reading::of(&view) }
+}
+
+impl Reading {
+    fn of(view: &View) -> Self {
+        let request = |job: &job::Job| RequestRead {
+            options: (job.options.given.iter())
+                .map(|given| (given.name, given.value.known().map(str::to_owned)))
+                .collect(),
+            nodes: job.nodes,
+            ranks: job.tasks,
+            gpus_per_node: job.gpus_per_node,
+            minutes: job.options.time().map(|time| time.minutes()),
+        };
+        let launch = |launch: &launch::Launch| LaunchRead {
+            line: launch.place().location().line,
+            launcher: (launch.launcher != launch::Launcher::None)
+                .then(|| launch.call.words[0].file_name().to_owned()),
+            nodes: launch.nodes,
+            ranks: launch.tasks,
+            ranks_per_node: launch.tasks_per_node,
+            program: bash::shown(launch.first().words.first().map_or("", |word| &word.value)),
+        };
+        Self {
+            requests: view.jobs.iter().map(request).collect(),
+            launches: view.launches.iter().map(launch).collect(),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The options of one job or one step, each with its place.
+
+use super::bash::{Place, Text, UNKNOWN, is_known};
+use crate::shape::{Memory, TimeLimit};
+use crate::slurm::options::{self, Meaning, Tool};
+
+#[derive(Debug, Clone)]
+pub struct Given {
+    pub name: &'static str,
+    /// Its place covers the whole option.
+    pub value: Text,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    pub given: Vec<Given>,
+    /// The words that are no valid option.
+    pub faults: Vec<(Text, Meaning)>,
+    /// Text that could not be worked out may hold more options.
+    pub open: bool,
+}
+
+impl Options {
+    /// Reads all of `words` for `sbatch`, and up to the command for `srun`. Also gives the rest.
+    pub fn read(tool: Tool, words: &[Text]) -> (Self, &[Text]) {
+        let mut options = Self::default();
+        let mut at = 0;
+        while let Some(word) = words.get(at) {
+            if word.value.starts_with('-') && !is_known(word.value.split('=').next().unwrap_or("")) && word.value.starts_with("--") {
+                (options.open, at) = (true, at + 1);
+                continue;
+            }
+            for argument in tool.read(words, at) {
+                at = argument.words.end;
+                match argument.meaning {
+                    Meaning::Option { name, value } => {
+                        let last = &words[at - 1];
+                        let place = word.place.as_ref().zip(last.place.as_ref());
+                        let place = place.map(|(first, last)| first.through(last));
+                        let value = Text { place, ..last.with(value) };
+                        options.given.push(Given { name, value });
+                    }
+                    Meaning::Plain if tool == Tool::Srun => {
+                        options.open |= word.value.starts_with(UNKNOWN) && !word.value.contains('/');
+                        return (options, &words[at - usize::from(word.value != "--")..]);
+                    }
+                    // A template's blank may stand for options, or for the rest of a value.
+                    Meaning::Plain if !is_known(&word.value) => options.open = true,
+                    Meaning::Plain if word.value == "--" => {}
+                    fault => {
+                        let takes_next = matches!(fault, Meaning::Unknown(_) | Meaning::Refused(_))
+                            && !word.value.contains('=')
+                            && words.get(at).is_some_and(|next| !next.value.starts_with('-'));
+                        options.open |= takes_next && tool == Tool::Srun;
+                        at += usize::from(takes_next && tool == Tool::Sbatch);
+                        options.faults.push((word.clone(), fault));
+                    }
+                }
+            }
+        }
+        (options, &[])
+    }
+
+    pub fn add(&mut self, name: &'static str, value: Text) {
+        self.given.push(Given { name, value });
+    }
+
+    /// The last one wins.
+    pub fn get(&self, name: &str) -> Option<&Text> {
+        self.given.iter().rfind(|given| given.name == name).map(|given| &given.value)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+
+    pub fn has_any(&self, names: &[&str]) -> bool {
+        names.iter().any(|name| self.has(name))
+    }
+
+    pub fn known(&self, name: &str) -> Option<&str> {
+        self.get(name)?.known()
+    }
+
+    /// The place of the first of `names` that has one.
+    pub fn place(&self, names: &[&str]) -> Option<&Place> {
+        names.iter().find_map(|name| self.get(name)?.place.as_ref())
+    }
+
+    pub fn count(&self, name: &str) -> Option<u32> {
+        self.known(name).and_then(options::count).filter(|count| *count > 0)
+    }
+
+    pub fn node_range(&self) -> Option<(u32, u32)> {
+        self.known("nodes").and_then(options::node_range).filter(|(fewest, _)| *fewest > 0)
+    }
+
+    pub fn memory(&self, name: &str) -> Option<Memory> {
+        self.known(name).and_then(options::memory)
+    }
+
+    pub fn time(&self) -> Option<TimeLimit> {
+        self.known("time").and_then(TimeLimit::from_slurm)
+    }
+
+    /// The type and number in a GPU option. `gpus-per-node` also stands for `--gres`.
+    fn gpu_request(&self, name: &str) -> Option<(Option<&str>, u32)> {
+        match self.get(name) {
+            None if name == "gpus-per-node" => options::gpus(options::gpus_in_gres(self.known("gres")?)?),
+            given => options::gpus(given?.known()?),
+        }
+    }
+
+    pub fn gpus(&self, name: &str) -> Option<u32> {
+        self.gpu_request(name).map(|(_, count)| count).filter(|count| *count > 0)
+    }
+
+    pub fn gpu_type(&self) -> Option<&str> {
+        GPU_OPTIONS.iter().find_map(|name| self.gpu_request(name)?.0)
+    }
+
+    /// Whether some option asks for GPUs, or might.
+    pub fn may_want_gpus(&self) -> bool {
+        let is_unknown = |name| self.get(name).is_some_and(|value| value.known().is_none());
+        self.open
+            || self.has_any(&["gpus-per-socket", "tres-per-task"])
+            || GPU_OPTIONS.iter().any(|name| is_unknown(name) || self.gpus(name).is_some())
+    }
+
+    /// How many threads of each core count as CPUs, where an option says so.
+    pub fn threads_per_core(&self) -> Option<u32> {
+        self.count("threads-per-core").or(match self.known("hint") {
+            Some("nomultithread" | "compute_bound" | "memory_bound") => Some(1),
+            None if !self.has_any(&["hint", "threads-per-core", "ntasks-per-core", "extra-node-info"]) => None,
+            _ => Some(u32::MAX),
+        })
+    }
+}
+
+pub const GPU_OPTIONS: [&str; 4] = ["gpus-per-node", "gres", "gpus", "gpus-per-task"];

@@ -1,0 +1,184 @@
+//! Follows a command through prefixes and wrapper scripts to the program that it ends in.
+
+use super::bash::{Call, Place, Reader, Source, State, Text, Trace, UNKNOWN};
+use super::commands::COMMANDS;
+use crate::host::shell::is_variable_name;
+
+/// Wrappers within wrappers, beyond which the rest is unknown.
+pub const DEEPEST: usize = 8;
+
+/// A process of the job, as it starts.
+#[derive(Debug, Clone)]
+pub struct Rank {
+    /// The program and its arguments. Empty where there is none.
+    pub words: Vec<Text>,
+    pub state: State,
+    pub pin: Option<Pin>,
+    pub in_container: bool,
+    /// The first use of a per-rank variable that the batch shell had already expanded.
+    pub early: Option<Place>,
+    /// It went through a script, so ranks may differ.
+    pub is_scripted: bool,
+    /// A wrapper could not be read to its end.
+    pub is_lost: bool,
+}
+
+/// A binding that a rank gives itself.
+#[derive(Debug, Clone)]
+pub enum Pin {
+    Cpus(Text),
+    Mask(Text),
+    Domains(Text),
+    /// By `sortie bind`, which fits the node that it finds.
+    Automatic,
+}
+
+impl Rank {
+    pub fn new(words: &[Text], state: State) -> Self {
+        let (pin, early) = (None, None);
+        Self { words: words.to_vec(), state, pin, in_container: false, early, is_scripted: false, is_lost: false }
+    }
+
+    pub fn name(&self) -> &str {
+        self.words.first().map_or("", Text::file_name)
+    }
+
+    pub fn is_utility(&self) -> bool {
+        COMMANDS.utilities.has(self.name())
+    }
+
+    /// Goes on to the program, through every wrapper that can be read.
+    pub fn follow(mut self, reader: &Reader) -> Self {
+        for _ in 0..DEEPEST {
+            self.strip_prefixes();
+            let Some((trace, is_whole)) = self.run_script(reader, Default::default()) else { return self };
+            self.is_scripted = true;
+            self.is_lost |= !is_whole;
+            let is_program = |call: &&Call| {
+                let mut rank = Self::new(&call.words, State::default());
+                rank.strip_prefixes();
+                !rank.is_utility()
+            };
+            let programs: Vec<&Call> = trace.calls.iter().filter(is_program).collect();
+            // A wrapper's own helpers matter less than the command that it was handed.
+            let is_handed = |call: &&&Call| {
+                self.words.last().filter(|_| self.words.len() > 1).map(|it| &it.value) == call.words.last().map(|it| &it.value)
+            };
+            let Some(call) = programs.iter().rfind(is_handed).or(programs.last()).copied().or(trace.calls.last()) else {
+                self.words = vec![Text::new("true")];
+                return self;
+            };
+            // Several ways to start it, chosen by something unknown.
+            self.is_lost |= call.certainty != Default::default() && programs.len() > 1;
+            (self.words, self.state) = (call.words.clone(), call.state.clone());
+        }
+        Self { is_lost: true, ..self }
+    }
+
+    /// Reads the script that the words run, if they run one. Also says whether all of it was read.
+    pub fn run_script(&mut self, reader: &Reader, certainty: super::bash::Certainty) -> Option<(Trace, bool)> {
+        let (first, mut rest) = self.words.split_first()?;
+        let (path, source) = if COMMANDS.shells.has(first.file_name()) {
+            let mut inline = false;
+            while let [flag, after @ ..] = rest
+                && flag.value.starts_with('-')
+            {
+                let is_short = !flag.value.starts_with("--");
+                inline |= is_short && flag.value.contains('c');
+                rest = after.get(usize::from(is_short && flag.value.ends_with('o'))..)?;
+            }
+            let operand = rest.split_off_first()?;
+            if inline {
+                rest.split_off_first();
+                (None, Source::made_at(operand.place.clone()?, operand.value.clone()))
+            } else {
+                (Some(operand), reader.file(&self.state, &operand.value)?)
+            }
+        } else {
+            let source = reader.file(&self.state, &first.value).filter(|_| !self.is_utility())?;
+            (Some(first), is_shell_script(&source.text).then_some(source)?)
+        };
+        let written = path.and_then(|path| self.state.written(&path.value));
+        self.early = self.early.take().or(written.and_then(|text| text.early.clone()));
+        let script = reader.parse(source);
+        let trace = reader.run(&script, self.state.child(rest), certainty);
+        let is_whole = (script.unparsed.is_none() || trace.exits) && !reader.is_exhausted();
+        Some((trace, is_whole))
+    }
+
+    /// Takes off `time`, `env`, `numactl` and their like, and keeps what they do.
+    pub fn strip_prefixes(&mut self) {
+        while let Some(length) = self.prefix_length().filter(|length| *length < self.words.len()) {
+            let prefix: Vec<Text> = self.words.drain(..length).collect();
+            self.apply(&prefix);
+        }
+    }
+
+    fn prefix_length(&self) -> Option<usize> {
+        let word = |at: usize| self.words.get(at).map(|word| word.value.as_str());
+        if self.name().starts_with("sortie") && word(1) == Some("bind") {
+            return self.words.iter().position(|word| word.value == "--").map(|at| at + 1);
+        }
+        let prefix = COMMANDS.prefixes.get(self.name())?;
+        let mut at = 1;
+        loop {
+            match word(at)? {
+                "--" => break at += 1,
+                option if prefix.values.has(option) => at += 2,
+                option if option.starts_with('-') || prefix.skip.has(option) => at += 1,
+                setting if self.name() == "env" && setting.contains('=') => at += 1,
+                _ => break,
+            }
+        }
+        // `taskset -p` reports on a process, and runs nothing.
+        let reports = self.name() == "taskset" && word(1)?.starts_with('-') && word(1)?.contains('p') && word(1)? != "--cpu-list";
+        (!reports && at < 256).then_some(at + prefix.operands)
+    }
+
+    fn apply(&mut self, prefix: &[Text]) {
+        let value_of = |names: [&str; 2]| {
+            prefix.iter().enumerate().find_map(|(at, word)| {
+                let attached = word.value.strip_prefix(names[1]).or(word.value.strip_prefix(names[0]))?;
+                match attached {
+                    "" => prefix.get(at + 1).cloned(),
+                    value => Some(word.with(value.trim_start_matches('='))),
+                }
+            })
+        };
+        match prefix[0].file_name() {
+            "env" => {
+                value_of(["-u", "--unset"]).inspect(|name| self.state.unset(&name.value));
+                for word in prefix {
+                    if let Some((name, value)) = word.value.split_once('=').filter(|it| is_variable_name(it.0)) {
+                        self.state.export(name, word.with(value));
+                    }
+                }
+            }
+            "numactl" => {
+                let cpus = value_of(["-C", "--physcpubind"]).map(Pin::Cpus);
+                let domains = value_of(["-N", "--cpunodebind"]).map(Pin::Domains);
+                self.pin = cpus.or(domains).or(self.pin.take());
+            }
+            "taskset" => {
+                let operand = prefix.last().cloned().unwrap_or(Text::new(UNKNOWN));
+                let is_list = prefix.iter().any(|word| word.value.starts_with('-') && word.value.contains('c'));
+                self.pin = Some(if is_list { Pin::Cpus(operand) } else { Pin::Mask(operand) });
+            }
+            name => match COMMANDS.prefixes.get(name) {
+                Some(known) => self.in_container |= known.container,
+                None => self.pin = Some(Pin::Automatic),
+            },
+        }
+    }
+}
+
+/// The interpreter that a `#!` line names.
+pub fn interpreter(script: &str) -> Option<&str> {
+    let words = script.strip_prefix("#!")?.lines().next()?.split_whitespace();
+    let mut names = words.filter_map(|word| word.rsplit('/').next());
+    names.find(|name| *name != "env" && !name.starts_with('-'))
+}
+
+pub fn is_shell_script(script: &str) -> bool {
+    interpreter(script).is_none_or(|name| COMMANDS.shells.has(name))
+}

@@ -1,0 +1,201 @@
+//! The one view of a job: its request, its commands and its launches, each with its place.
+
+use std::collections::HashSet;
+use std::rc::Rc;
+
+use super::bash::{Call, Certainty, Host, Place, Reader, Script, Source, State, Text, UNKNOWN};
+use super::commands::COMMANDS;
+use super::job::Job;
+use super::launch::{Launch, Launcher, PER_RANK};
+use super::options::Options;
+use super::rank::{DEEPEST, Rank, is_shell_script};
+use super::{Setting, placeholder};
+use crate::slurm::directives::Directives;
+use crate::slurm::options::{SBATCH_VARIABLES, Tool};
+
+/// The launches of a parameter sweep beyond this are like those before.
+const MOST_LAUNCHES: usize = 200;
+
+pub struct View<'a> {
+    /// As it is on disk.
+    pub original: &'a str,
+    /// Without a byte-order mark and carriage returns.
+    pub source: Rc<Source>,
+    pub directives: Directives,
+    /// One for each component of a heterogeneous job. Never empty.
+    pub jobs: Vec<Job<'a>>,
+    /// Directives that hold a template's blank or a shell variable, whose values are unknown.
+    pub blanks: Vec<Place>,
+    pub unexpanded: Vec<(&'static str, Text)>,
+    /// The script itself, unless it is in another language.
+    pub script: Option<Rc<Script>>,
+    /// That script and all that it reads or writes.
+    pub scripts: Vec<Rc<Script>>,
+    /// What the batch shell and its scripts run, in order, without their prefixes.
+    pub calls: Vec<Call>,
+    pub launches: Vec<Launch>,
+    pub unread: Vec<Text>,
+    /// The script leaves before the text that could not be parsed.
+    pub exits: bool,
+    pub is_cut_short: bool,
+}
+
+impl<'a> View<'a> {
+    pub fn read(name: &str, original: &'a str, setting: &Setting<'a>, host: &dyn Host) -> Self {
+        let text = original.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let blanks = placeholder::in_brackets(&text);
+        let source = Source::with_blanks(name, placeholder::hide(&text, &blanks), text);
+        let directives = Directives::read(&source.text);
+        let mut view = Self {
+            original,
+            source,
+            directives,
+            jobs: Vec::new(),
+            blanks: Vec::new(),
+            unexpanded: Vec::new(),
+            script: None,
+            scripts: Vec::new(),
+            calls: Vec::new(),
+            launches: Vec::new(),
+            unread: Vec::new(),
+            exits: false,
+            is_cut_short: false,
+        };
+        view.read_request(setting);
+        if is_shell_script(&view.source.text) {
+            view.read_commands(setting, &Reader::new(host));
+            let in_command = |blank: &std::ops::Range<usize>| {
+                let commands = view.script.iter().flat_map(|script| &script.marks.simple_commands);
+                commands.into_iter().any(|command| command.contains(&blank.start) && !is_message(&view.source.text[command.clone()]))
+            };
+            let found: Vec<_> = blanks.into_iter().take(64).filter(in_command).map(|it| view.source.place(it)).collect();
+            view.blanks.extend(found);
+        }
+        view
+    }
+
+    /// The job that launches run in, unless it is heterogeneous.
+    pub fn job(&self) -> Option<&Job<'a>> {
+        self.jobs.first().filter(|_| self.jobs.len() == 1)
+    }
+
+    pub fn has_directives(&self) -> bool {
+        self.directives.groups.iter().any(|group| !group.is_empty())
+    }
+
+    /// The launches that have a launcher.
+    pub fn steps(&self) -> impl Iterator<Item = &Launch> {
+        self.launches.iter().filter(|launch| launch.launcher != Launcher::None)
+    }
+
+    /// The names on the `module` commands before `launch`.
+    pub fn modules_before(&self, launch: &Launch) -> impl Iterator<Item = &str> {
+        let commands = self.calls[..launch.position].iter().filter(|call| is_module(call));
+        commands.flat_map(|call| &call.words[1..]).map(|word| word.value.as_str())
+    }
+
+    fn read_request(&mut self, setting: &Setting<'a>) {
+        for group in &self.directives.groups {
+            let place = |span: &std::ops::Range<usize>| Some(self.source.place(span.clone()));
+            let words: Vec<Text> = group.iter().map(|it| Text { place: place(&it.span), ..Text::new(&it.text) }).collect();
+            let (mut options, _) = Options::read(Tool::Sbatch, &words);
+            for given in &mut options.given {
+                if holds_variable(&given.value.value) && given.name != "wrap" {
+                    self.unexpanded.push((given.name, given.value.clone()));
+                } else if placeholder::is_blank(given.name, &given.value.value) {
+                    self.blanks.extend(given.value.place.clone());
+                } else {
+                    continue;
+                }
+                given.value.value = UNKNOWN.into();
+            }
+            for (variable, name) in SBATCH_VARIABLES {
+                if let Some(value) = setting.submitted_from().and_then(|it| it.raw(variable)) {
+                    options.add(name, Text::new(value));
+                }
+            }
+            let flags: Vec<Text> = setting.sbatch.iter().flat_map(|it| it.split_whitespace()).map(Text::new).collect();
+            let (flags, _) = Options::read(Tool::Sbatch, &flags);
+            options.given.extend(flags.given);
+            options.faults.extend(flags.faults);
+            self.jobs.push(Job::new(options, setting.site));
+        }
+    }
+
+    fn read_commands(&mut self, setting: &Setting<'a>, reader: &Reader) {
+        let mut state = State::default();
+        state.per_rank = &PER_RANK;
+        if let Some(environment) = setting.submitted_from() {
+            let is_passed = |name: &&str| !name.starts_with("SLURM_") && !name.ends_with("_VISIBLE_DEVICES") && !name.starts_with("BASH_FUNC_");
+            for name in environment.names().filter(is_passed) {
+                state.export(name, Text::new(environment.raw(name).unwrap_or_default()));
+            }
+        }
+        if let Some(job) = self.job().filter(|_| self.has_directives()) {
+            job.export_to(&mut state);
+            state.folder = job.options.get("chdir").map_or(String::new(), |it| state.resolve(&it.value));
+        }
+        let script = reader.parse(self.source.clone());
+        let trace = reader.run(&script, state, Certainty::Sure);
+        (self.script, self.exits, self.unread) = (Some(script), trace.exits, trace.unread);
+        self.read_calls(trace.calls, reader, setting, &mut HashSet::new(), 0);
+        self.scripts = reader.scripts();
+        self.is_cut_short |= reader.is_exhausted();
+    }
+
+    fn read_calls(&mut self, calls: Vec<Call>, reader: &Reader, setting: &Setting<'a>, seen: &mut HashSet<String>, depth: usize) {
+        for mut call in calls {
+            let mut start = Rank::new(&call.words, call.state.clone());
+            start.strip_prefixes();
+            if depth < DEEPEST
+                && !start.in_container
+                && !COMMANDS.is_launcher(start.name())
+                && let Some((mut inner, _)) = start.run_script(reader, call.certainty)
+            {
+                for inner in &mut inner.calls {
+                    inner.background |= call.background;
+                    inner.polls |= call.polls;
+                }
+                self.unread.append(&mut inner.unread);
+                self.read_calls(inner.calls, reader, setting, seen, depth + 1);
+                continue;
+            }
+            call.words.clone_from(&start.words);
+            let position = self.calls.len();
+            let values: Vec<&str> = call.words.iter().map(|word| word.value.as_str()).collect();
+            let settings: Vec<&str> = start.state.exports().filter(|(_, it)| it.place.is_some()).map(|(_, it)| it.value.as_str()).collect();
+            let is_launch = !start.is_utility() && !(start.in_container && COMMANDS.is_launcher(start.name()));
+            if is_launch && self.launches.len() < MOST_LAUNCHES && seen.insert(format!("{:?} {values:?} {settings:?}", call.place.span)) {
+                self.adopt_request(&start, setting);
+                let launch = Launch::read(start, &call, position, self.job(), reader);
+                self.launches.push(launch);
+            }
+            self.calls.push(call);
+        }
+    }
+
+    /// Without directives, an `srun` or `salloc` that names a partition makes the request itself.
+    fn adopt_request(&mut self, start: &Rank, setting: &Setting<'a>) {
+        if ["srun", "salloc"].contains(&start.name()) && !self.has_directives() && self.steps().next().is_none() {
+            let (mut options, _) = Options::read(Tool::Srun, &start.words[1..]);
+            if options.has_any(&["partition", "constraint", "qos"]) {
+                options.faults.clear();
+                self.jobs = vec![Job::new(options, setting.site)];
+            }
+        }
+    }
+}
+
+pub fn is_module(call: &Call) -> bool {
+    ["module", "ml"].contains(&call.words[0].value.as_str())
+}
+
+/// Whether a command only prints its words.
+pub fn is_message(command: &str) -> bool {
+    matches!(command.split_whitespace().next(), Some("echo" | "printf" | ":"))
+}
+
+fn holds_variable(value: &str) -> bool {
+    let starts_expansion = |rest: &str| rest.starts_with(|c: char| c.is_alphanumeric() || "_{(".contains(c));
+    value.split('$').skip(1).any(starts_expansion) || value.contains('`') || value.starts_with("~/")
+}

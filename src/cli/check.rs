@@ -1,0 +1,113 @@
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::context::show_error;
+use super::{Context, Status};
+use crate::check::{self, Checked, Reading, Rule, Setting};
+use crate::diagnostic::text::{count, one_line};
+use crate::diagnostic::{Error, Finding, Result, Severity};
+use crate::host::files;
+use crate::site::SchedulerKind;
+use crate::slurm::directives::MARKER;
+
+/// Find what will go wrong with a job, before the queue
+#[derive(clap::Args)]
+pub struct Args {
+    /// Job scripts (`-` for stdin), or jobs of the recipe; with none, all its jobs
+    #[arg(value_name = "SCRIPT or JOB")]
+    names: Vec<PathBuf>,
+    /// Leave out the findings of these rules
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    allow: Vec<Rule>,
+    /// An option that you give sbatch when you submit, such as --sbatch=--nodes=2
+    #[arg(long, value_name = "OPTION", allow_hyphen_values = true)]
+    sbatch: Vec<String>,
+    /// Print the manual of the rules
+    #[arg(long, conflicts_with = "names")]
+    rules: bool,
+}
+
+#[derive(Serialize)]
+struct Subject {
+    name: String,
+    #[serde(skip)]
+    findings: Vec<Finding>,
+    #[serde(flatten)]
+    reading: Reading,
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    if args.rules {
+        context.show(json!({ "rules": Rule::WORDS, "manual": check::manual() }), check::manual)?;
+        return Ok(Status::Fine);
+    }
+    let site = context.site()?;
+    let mut subjects = Vec::new();
+    let mut errors = Vec::new();
+    for name in &args.names {
+        match script(name, &args, context) {
+            Ok(Checked { mut findings, reading }) => {
+                findings.retain(|finding| args.allow.iter().all(|rule| rule.as_str() != finding.rule));
+                subjects.push(Subject { name: name.display().to_string(), findings, reading });
+            }
+            Err(error) if args.names.len() == 1 => return Err(error),
+            Err(error) => errors.push(error),
+        }
+    }
+    // One file that cannot be read must not hide what is wrong with the others.
+    errors.iter().for_each(|error| show_error(error, false));
+    let findings: Vec<&Finding> = subjects.iter().flat_map(|it| &it.findings).collect();
+    let unread: Vec<&str> = errors.iter().map(Error::message).collect();
+    let data = json!({ "site": site.name, "findings": findings, "checked": subjects, "unread": unread });
+    context.show(data, || subjects.iter().map(|subject| report(subject, &site.name)).collect::<Vec<_>>().join("\n"))?;
+    Ok(if errors.is_empty() { context.status_of(findings) } else { Status::Unable })
+}
+
+fn script(path: &Path, args: &Args, context: &Context) -> Result<Checked> {
+    let site = context.site()?;
+    let file = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+    let bytes = files::read_bytes(file, check::LARGEST_SCRIPT)?;
+    if bytes.contains(&0) {
+        return Err(Error::new(format!("{} is not a script in plain text", path.display()))
+            .hint("save a script as UTF-8, not UTF-16; for a program, use `sortie inspect`"));
+    }
+    let text = String::from_utf8_lossy(&bytes);
+    if text.trim().is_empty() {
+        return Err(Error::new(format!("{} is empty", path.display())));
+    }
+    let beside = context.folder.join(path.parent().unwrap_or(path));
+    let setting = Setting {
+        site,
+        environment: &context.environment,
+        folders: vec![context.folder.clone(), beside],
+        sbatch: &args.sbatch,
+        is_here: match site.scheduler {
+            SchedulerKind::Slurm => site.is_here() && site.is_recognised(),
+            SchedulerKind::Local => !text.contains(MARKER) && !text.contains("srun"),
+        },
+        asks: true,
+    };
+    let name = path.display().to_string();
+    let mut checked = check::script(&name, &text, &setting);
+    for finding in &mut checked.findings {
+        finding.file.get_or_insert_with(|| name.clone());
+    }
+    Ok(checked)
+}
+
+fn report(subject: &Subject, site: &str) -> String {
+    let mut text: String = subject.findings.iter().map(|finding| finding.render() + "\n\n").collect();
+    let number = |severity| subject.findings.iter().filter(|it| it.severity == severity).count();
+    let mut verdict: Vec<String> = [Severity::Error, Severity::Warning, Severity::Note]
+        .into_iter()
+        .filter(|severity| number(*severity) > 0)
+        .map(|severity| count(number(severity), severity.as_str()))
+        .collect();
+    if number(Severity::Error) + number(Severity::Warning) == 0 {
+        verdict.insert(0, "no problems found".into());
+    }
+    text += &format!("{} on {}: {}\n", one_line(&subject.name), one_line(site), verdict.join(", "));
+    text
+}

@@ -1,0 +1,284 @@
+//! The options of `sbatch` and `srun`, read as their `getopt_long` reads them.
+
+use std::ops::Range;
+
+use crate::shape::{Memory, TimeLimit};
+
+// From Slurm 20.11 to 26.05. `=` needs a value, `?` may have one, and `/X` gives the short form.
+const COMMON: &str = "account=/A acctg-freq= bb= bbf= begin=/b chdir=/D cluster-constraint= \
+    clusters=/M comment= constraint=/C container= container-id= context= contiguous core-spec=/S \
+    cores-per-socket= cpu-freq= cpus-per-gpu= cpus-per-task=/c deadline= delay-boot= \
+    dependency=/d distribution=/m error=/e exclude=/x exclusive? export= extra= \
+    extra-node-info=/B gid= gpu-bind= gpu-freq= gpus=/G gpus-per-node= gpus-per-socket= \
+    gpus-per-task= gres= gres-flags= help/h hint= hold/H input=/i job-name=/J licenses=/L \
+    mail-type= mail-user= mcs-label= mem= mem-bind= mem-per-cpu= mem-per-gpu= mincpus= network= \
+    nice? no-kill?/k nodefile=/F nodelist=/w nodes=/N ntasks=/n ntasks-per-core= ntasks-per-gpu= \
+    ntasks-per-node= ntasks-per-socket= ntasks-per-tres= oom-kill-step? open-mode= output=/o \
+    overcommit/O oversubscribe/s partition=/p power= prefer= priority= profile= propagate? qos=/q \
+    quiet/Q reboot reservation= resv-ports? segment= signal= sockets-per-node= spread-job stepmgr \
+    switches= test-only thread-spec= threads-per-core= time=/t time-min= tmp= tres-bind= \
+    tres-per-task= uid= usage use-min-nodes verbose/v version/V wckey= cluster= tasks-per-node=";
+const SBATCH: &str = "array=/a batch= export-file= get-user-env? ignore-pbs kill-on-invalid-dep= \
+    no-requeue parsable requeue? wait/W wait-all-nodes= wrap=";
+const SRUN: &str = "accel-bind= bcast? bcast-exclude= compress? cpu-bind= disable-status/X epilog= \
+    exact external-launcher het-group= immediate?/I interactive jobid= kill-on-bad-exit?/K label/l \
+    mpi= msg-timeout= multi-prog no-allocate/Z overlap? preserve-env/E prolog= pty? \
+    quit-on-interrupt relative=/r send-libs? slurmd-debug= task-epilog= task-prolog= threads=/T \
+    unbuffered/u wait=/W wait-for-children whole x11? cpu_bind= pack-group=";
+const OLD_NAMES: [(&str, &str); 4] = [
+    ("cluster", "clusters"),
+    ("tasks-per-node", "ntasks-per-node"),
+    ("cpu_bind", "cpu-bind"),
+    ("pack-group", "het-group"),
+];
+
+/// The variables that beat a script's directives, of those that shape a job.
+pub const SBATCH_VARIABLES: [(&str, &str); 14] = [
+    ("SBATCH_ACCOUNT", "account"),
+    ("SBATCH_CONSTRAINT", "constraint"),
+    ("SBATCH_CPUS_PER_GPU", "cpus-per-gpu"),
+    ("SBATCH_EXCLUSIVE", "exclusive"),
+    ("SBATCH_GPUS", "gpus"),
+    ("SBATCH_GPUS_PER_NODE", "gpus-per-node"),
+    ("SBATCH_GPUS_PER_TASK", "gpus-per-task"),
+    ("SBATCH_GRES", "gres"),
+    ("SBATCH_MEM_PER_CPU", "mem-per-cpu"),
+    ("SBATCH_MEM_PER_GPU", "mem-per-gpu"),
+    ("SBATCH_MEM_PER_NODE", "mem"),
+    ("SBATCH_PARTITION", "partition"),
+    ("SBATCH_QOS", "qos"),
+    ("SBATCH_TIMELIMIT", "time"),
+];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Tool {
+    Sbatch,
+    Srun,
+}
+
+#[derive(Clone, Copy)]
+struct Known {
+    name: &'static str,
+    short: Option<char>,
+    /// `=`, `?` or neither.
+    value: Option<char>,
+}
+
+/// What some words of a command line turned out to be.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Argument {
+    pub words: Range<usize>,
+    pub meaning: Meaning,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Meaning {
+    /// Under its present long name. The value is empty where none is given.
+    Option { name: &'static str, value: String },
+    /// A long option that only a site's plugin could know.
+    Unknown(String),
+    /// What Slurm refuses whatever its plugins, with the reason.
+    Refused(String),
+    /// No option: the start of the command, for `srun`.
+    Plain,
+}
+
+impl Tool {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sbatch => "sbatch",
+            Self::Srun => "srun",
+        }
+    }
+
+    fn known(self) -> impl Iterator<Item = Known> {
+        let own = if self == Self::Sbatch { SBATCH } else { SRUN };
+        COMMON.split(' ').chain(own.split(' ')).map(|entry| {
+            let (long, short) = entry.split_once('/').unwrap_or((entry, ""));
+            let name = long.trim_end_matches(['=', '?']);
+            Known { name, short: short.chars().next(), value: long[name.len()..].chars().next() }
+        })
+    }
+
+    pub fn long_names(self) -> impl Iterator<Item = &'static str> {
+        self.known().map(|known| known.name)
+    }
+
+    /// Reads the option at `words[start]`. A cluster of short options gives several.
+    pub fn read(self, words: &[impl AsRef<str>], start: usize) -> Vec<Argument> {
+        let word = words[start].as_ref();
+        let alone = |meaning| Argument { words: start..start + 1, meaning };
+        let with_value = |known: Known, attached: Option<&str>| {
+            let name = present_name(known.name);
+            match (known.value, attached, words.get(start + 1)) {
+                (None, Some(_), _) => alone(Meaning::Refused(format!("`--{name}` takes no value"))),
+                (Some('='), None, None) => alone(Meaning::Refused(format!("`--{name}` needs a value"))),
+                (Some('='), None, Some(next)) => Argument {
+                    words: start..start + 2,
+                    meaning: Meaning::Option { name, value: next.as_ref().to_owned() },
+                },
+                _ => alone(Meaning::Option { name, value: attached.unwrap_or("").to_owned() }),
+            }
+        };
+        if let Some(long) = word.strip_prefix("--").filter(|long| !long.is_empty()) {
+            let (written, attached) = long.split_once('=').map_or((long, None), |(a, b)| (a, Some(b)));
+            return vec![match self.find(written) {
+                Ok(known) => with_value(known, attached),
+                Err(meaning) => alone(meaning),
+            }];
+        }
+        let Some(letters) = word.strip_prefix('-').filter(|it| !["", "-"].contains(it)) else {
+            return vec![alone(Meaning::Plain)];
+        };
+        let mut arguments = Vec::new();
+        for (offset, letter) in letters.char_indices() {
+            let Some(known) = self.known().find(|known| known.short == Some(letter)) else {
+                return vec![alone(Meaning::Refused(format!("there is no option `-{letter}`")))];
+            };
+            let rest = Some(&letters[offset + 1..]).filter(|it| !it.is_empty() && known.value.is_some());
+            arguments.push(with_value(known, rest));
+            if known.value.is_some() {
+                break;
+            }
+        }
+        arguments
+    }
+
+    fn find(self, written: &str) -> Result<Known, Meaning> {
+        if let Some(exact) = self.known().find(|known| known.name == written) {
+            return Ok(exact);
+        }
+        let fitting: Vec<Known> = self.known().filter(|it| it.name.starts_with(written)).collect();
+        match fitting[..] {
+            [] => Err(Meaning::Unknown(written.to_owned())),
+            [only] => Ok(only),
+            _ => {
+                let names: Vec<String> = fitting.iter().map(|it| format!("`--{}`", it.name)).collect();
+                Err(Meaning::Refused(format!("`--{written}` could be {}", names.join(" or "))))
+            }
+        }
+    }
+}
+
+fn present_name(name: &'static str) -> &'static str {
+    OLD_NAMES.iter().find(|(old, _)| *old == name).map_or(name, |(_, present)| present)
+}
+
+/// A whole number, as in `--ntasks`.
+pub fn count(value: &str) -> Option<u32> {
+    value.parse().ok()
+}
+
+/// The fewest and the most nodes of `--nodes`.
+pub fn node_range(value: &str) -> Option<(u32, u32)> {
+    let number = |text: &str| match text.strip_suffix(['k', 'K']) {
+        Some(thousands) => count(thousands)?.checked_mul(1024),
+        None => count(text),
+    };
+    // From 23.02 it may also be a list of sizes, or a range with a step.
+    let sizes = value.split(':').next()?.split(['-', ',']).map(number);
+    let sizes: Vec<u32> = sizes.collect::<Option<_>>()?;
+    Some((*sizes.first()?, *sizes.last()?)).filter(|(fewest, most)| fewest <= most)
+}
+
+/// Slurm takes whole numbers only, and fewer units than sortie's own flags.
+pub fn memory(value: &str) -> Option<Memory> {
+    let unit = value.trim_start_matches(|c: char| c.is_ascii_digit()).to_ascii_lowercase();
+    let units = ["", "k", "m", "g", "t", "kb", "mb", "gb", "tb"];
+    units.contains(&unit.as_str()).then(|| value.parse().ok())?
+}
+
+/// The type and the number in `--gpus` and its kin, such as `4`, `a100:4` or `a40:1,l40:1`.
+pub fn gpus(value: &str) -> Option<(Option<&str>, u32)> {
+    let mut found = (None, 0u32);
+    for part in value.split(',') {
+        let (kind, number) = match part.rsplit_once(':') {
+            Some((kind, number)) => (Some(kind), count(number)?),
+            None if part.contains(char::is_alphabetic) => (Some(part), 1),
+            None => (None, count(part)?),
+        };
+        found = (found.0.or(kind), found.1.saturating_add(number));
+    }
+    Some(found)
+}
+
+/// The GPUs among the resources of `--gres`, as `gpus` takes them.
+pub fn gpus_in_gres(value: &str) -> Option<&str> {
+    value.split(',').find_map(|resource| {
+        match resource.trim_start_matches("gres/").trim_start_matches("gres:") {
+            "gpu" => Some("1"),
+            other => other.strip_prefix("gpu:"),
+        }
+    })
+}
+
+/// What Slurm wants instead, if it refuses this value.
+pub fn wanted_instead(name: &str, value: &str) -> Option<&'static str> {
+    let is_one_of = |words: &[&str]| words.iter().any(|word| value.eq_ignore_ascii_case(word));
+    let (valid, wanted) = match name {
+        "nodes" => (node_range(value).is_some(), "a number, or a range such as `2-4`"),
+        "ntasks" | "cpus-per-task" | "ntasks-per-node" | "cpus-per-gpu" | "ntasks-per-gpu"
+        | "threads-per-core" => (count(value).is_some_and(|n| n > 0), "a whole number above 0"),
+        "mem" | "mem-per-cpu" | "mem-per-gpu" => {
+            (memory(value).is_some(), "a whole number with K, M, G or T, such as `1500M`")
+        }
+        "time" | "time-min" => (
+            TimeLimit::from_slurm(value).is_some() || is_one_of(&["-1", "infinite", "unlimited"]),
+            "minutes, `HH:MM:SS` or `D-HH:MM:SS`",
+        ),
+        "gpus" | "gpus-per-node" | "gpus-per-task" => {
+            (gpus(value).is_some(), "a number, or `TYPE:NUMBER`")
+        }
+        "gres" => (
+            !value.split(',').any(|it| it.starts_with("gpu=") || it.starts_with("gpus:")),
+            "`gpu:NUMBER` or `gpu:TYPE:NUMBER`",
+        ),
+        "exclusive" => (
+            is_one_of(&["", "user", "mcs", "topo", "exclusive", "oversubscribe"]),
+            "no value, or `user`, `mcs` or `topo`",
+        ),
+        _ => return None,
+    };
+    (!valid).then_some(wanted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn first(tool: Tool, line: &str) -> Vec<Meaning> {
+        let words: Vec<&str> = line.split(' ').collect();
+        tool.read(&words, 0).into_iter().map(|argument| argument.meaning).collect()
+    }
+
+    fn option(name: &'static str, value: &str) -> Meaning {
+        Meaning::Option { name, value: value.into() }
+    }
+
+    #[test]
+    fn every_spelling_gives_the_long_name() {
+        for line in ["-N4", "-N 4", "--nodes 4", "--nodes=4"] {
+            assert_eq!(first(Tool::Sbatch, line), [option("nodes", "4")]);
+        }
+        assert_eq!(first(Tool::Sbatch, "--tasks=2"), [option("ntasks-per-node", "2")]);
+        assert_eq!(first(Tool::Sbatch, "--gpus-per-n 8"), [option("gpus-per-node", "8")]);
+        assert_eq!(first(Tool::Srun, "--exclusive app"), [option("exclusive", "")]);
+        let cluster = [option("label", ""), option("unbuffered", ""), option("ntasks", "2")];
+        assert_eq!(first(Tool::Srun, "-lun 2"), cluster);
+    }
+
+    #[test]
+    fn tells_refused_options_from_those_of_plugins() {
+        assert_eq!(first(Tool::Sbatch, "--uenv=x"), [Meaning::Unknown("uenv".into())]);
+        for line in ["--node=1", "--hold=1", "--time", "-Y"] {
+            assert!(matches!(first(Tool::Sbatch, line)[..], [Meaning::Refused(_)]), "{line}");
+        }
+    }
+
+    #[test]
+    fn reads_gpu_counts() {
+        assert_eq!(gpus_in_gres("nvme:10,gpu:2080ti:2").and_then(gpus), Some((Some("2080ti"), 2)));
+        assert_eq!(gpus_in_gres("gpu").and_then(gpus), Some((None, 1)));
+        assert_eq!(gpus_in_gres("gpumem:16g"), None);
+    }
+}
