@@ -4,6 +4,8 @@
 
 mod binary;
 
+mod check;
+
 mod cli;
 
 mod diagnostic;

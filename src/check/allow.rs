@@ -9,22 +9,31 @@ pub fn by_comments(view: &View, findings: &mut Vec<Finding>) {
     let source = &view.source;
     for (offset, _) in source.text.match_indices("sortie").take(1000) {
         let line = source.line_around(offset);
-        let Some(before) = source.text[line.start..offset].trim_end().strip_suffix('#') else { continue };
+        let Some(before) = source.text[line.start..offset].trim_end().strip_suffix('#') else {
+            continue;
+        };
         let after = source.text[offset + "sortie".len()..line.end].trim_start_matches([':', ' ']);
         let Some(names) = after.strip_prefix("allow") else { continue };
         let here = source.place(offset..line.end).location();
         let everywhere = before.trim_start_matches([' ', '\t', '#']).is_empty();
-        let names = names.split([' ', ',', '=', ':', '(', ')', '\t']).filter(|name| !name.is_empty());
+        let names =
+            names.split([' ', ',', '=', ':', '(', ')', '\t']).filter(|name| !name.is_empty());
         for (position, name) in names.enumerate() {
             match name.parse::<Rule>() {
                 Ok(rule) => findings.retain(|finding| {
-                    let is_here = finding.line == Some(here.line) && finding.file.as_ref() == Some(&here.file);
+                    let is_here = finding.line == Some(here.line)
+                        && finding.file.as_ref() == Some(&here.file);
                     finding.rule != rule.as_str() || !(everywhere || is_here)
                 }),
                 // What follows the rules is the reason.
                 Err(_) if position > 0 => break,
                 Err(error) => {
-                    let finding = Finding::new(Rule::NotChecked.as_str(), Severity::Note, error.message(), error.hints().concat());
+                    let finding = Finding::new(
+                        Rule::NotChecked.as_str(),
+                        Severity::Note,
+                        error.message(),
+                        error.hints().concat(),
+                    );
                     findings.push(finding.at(here.clone()));
                 }
             }

@@ -16,7 +16,8 @@ use super::view::View;
 use crate::binary::{self, Report};
 use crate::diagnostic::Result;
 use crate::host::{Command, Environment, Output};
-use crate::slurm::{Client, Version};
+use crate::site::Version;
+use crate::slurm::Client;
 
 pub struct Facts {
     /// The job will see this machine's files and environment.
@@ -56,10 +57,15 @@ pub enum Found {
 impl Facts {
     pub fn gather(view: &View, setting: &Setting, outside: Outside) -> Self {
         let mut reports = HashMap::new();
-        let programs = view.launches.iter().map(|it| program(view, it, setting, &outside, &mut reports)).collect();
+        let programs = view
+            .launches
+            .iter()
+            .map(|it| program(view, it, setting, &outside, &mut reports))
+            .collect();
         let client = Client::new(setting.environment);
         let names_pmi = setting.asks_cluster() && view.steps().any(|step| step.options.has("mpi"));
-        let listed = names_pmi.then(|| client.command("srun").arg("--mpi=list").output(client.patience()).ok());
+        let listed = names_pmi
+            .then(|| client.command("srun").arg("--mpi=list").output(client.patience()).ok());
         let is_complete = view.has_directives() && view.blanks.is_empty();
         Self {
             is_here: setting.is_here,
@@ -125,18 +131,29 @@ fn launcher(launch: &Launch, setting: &Setting) -> Found {
 
 type Reports = HashMap<(PathBuf, Vec<String>), Rc<Result<Report>>>;
 
-fn program(view: &View, launch: &Launch, setting: &Setting, outside: &Outside, reports: &mut Reports) -> Program {
+fn program(
+    view: &View,
+    launch: &Launch,
+    setting: &Setting,
+    outside: &Outside,
+    reports: &mut Reports,
+) -> Program {
     let rank = launch.first();
     let Some(word) = rank.words.first().filter(|_| !rank.in_container && !rank.is_utility()) else {
         return Program::Other;
     };
     let builds = |call: &Call| {
-        call.words.iter().take(if COMMANDS.is_launcher(call.words[0].file_name()) { usize::MAX } else { 1 }).any(|word| {
-            COMMANDS.builders.has(word.file_name()) || COMMANDS.compiles(word.file_name())
-        })
+        call.words
+            .iter()
+            .take(if COMMANDS.is_launcher(call.words[0].file_name()) { usize::MAX } else { 1 })
+            .any(|word| {
+                COMMANDS.builders.has(word.file_name()) || COMMANDS.compiles(word.file_name())
+            })
     };
     let is_path = word.value.contains('/');
-    if (is_path && view.calls[..launch.position].iter().any(builds)) || rank.state.written(&word.value).is_some() {
+    if (is_path && view.calls[..launch.position].iter().any(builds))
+        || rank.state.written(&word.value).is_some()
+    {
         return Program::Built;
     }
     let mut environment = rank.state.environment();
@@ -147,20 +164,34 @@ fn program(view: &View, launch: &Launch, setting: &Setting, outside: &Outside, r
         (false, _) => in_folder().or_else(|| environment.which(&word.value)),
     };
     let Some(path) = path else {
-        return if is_path || launch.launcher != Launcher::None { Program::NotFound } else { Program::Other };
+        return if is_path || launch.launcher != Launcher::None {
+            Program::NotFound
+        } else {
+            Program::Other
+        };
     };
-    let is_system_tool = !is_path && ["/usr/bin", "/bin"].iter().any(|folder| path.starts_with(folder));
+    let is_system_tool =
+        !is_path && ["/usr/bin", "/bin"].iter().any(|folder| path.starts_with(folder));
     if is_system_tool || !binary::is_elf(&path) {
         return Program::Other;
     }
     // The loader takes a relative folder from where the program runs.
     if let Some(folders) = environment.get("LD_LIBRARY_PATH") {
-        let base = setting.folders.iter().rfind(|folder| path.starts_with(folder)).or(setting.folders.first());
-        let absolute = |folder| base.into_iter().fold(PathBuf::from(rank.state.resolve(folder)), |it, base| base.join(it));
-        let folders: Vec<String> = folders.split(':').map(|it| absolute(it).to_string_lossy().into_owned()).collect();
+        let base = setting
+            .folders
+            .iter()
+            .rfind(|folder| path.starts_with(folder))
+            .or(setting.folders.first());
+        let absolute = |folder| {
+            base.into_iter()
+                .fold(PathBuf::from(rank.state.resolve(folder)), |it, base| base.join(it))
+        };
+        let folders: Vec<String> =
+            folders.split(':').map(|it| absolute(it).to_string_lossy().into_owned()).collect();
         environment.set("LD_LIBRARY_PATH", folders.join(":"));
     }
-    let steering = ["LD_LIBRARY_PATH", "LD_PRELOAD"].map(|name| environment.get(name).unwrap_or("").to_owned());
+    let steering = ["LD_LIBRARY_PATH", "LD_PRELOAD"]
+        .map(|name| environment.get(name).unwrap_or("").to_owned());
     let report = reports.entry((path.clone(), steering.into()));
     Program::Read(report.or_insert_with(|| Rc::new(binary::inspect(&path, &environment))).clone())
 }

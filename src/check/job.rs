@@ -27,7 +27,8 @@ impl<'a> Job<'a> {
         let (tasks, per_node) = (options.count("ntasks"), options.count("ntasks-per-node"));
         let nodes = match options.has("nodes") {
             true => options.node_range().filter(|(fewest, most)| fewest == most).map(|it| it.0),
-            false => tasks.and_then(|tasks| Some(tasks.div_ceil(per_node.or((tasks == 1).then_some(1))?))),
+            false => tasks
+                .and_then(|tasks| Some(tasks.div_ceil(per_node.or((tasks == 1).then_some(1))?))),
         };
         let spread = |total: Option<u32>| Some(total?.div_ceil(nodes?));
         let gpus_given = options.gpus("gpus-per-node").or(spread(options.gpus("gpus")));
@@ -79,7 +80,9 @@ impl<'a> Job<'a> {
                 types.push(node);
             }
         }
-        let holds = |node: &&NodeType| !node.is_described() || Some(node.gpus) >= self.gpus_per_node.or(Some(0));
+        let holds = |node: &&NodeType| {
+            !node.is_described() || Some(node.gpus) >= self.gpus_per_node.or(Some(0))
+        };
         if !self.is_placed && types.iter().any(holds) {
             types.retain(holds);
         }
@@ -87,7 +90,10 @@ impl<'a> Job<'a> {
     }
 
     /// The one answer that all its node types give.
-    pub fn of_every_node<T: PartialEq>(&self, ask: impl Fn(&'a NodeType) -> Option<T>) -> Option<T> {
+    pub fn of_every_node<T: PartialEq>(
+        &self,
+        ask: impl Fn(&'a NodeType) -> Option<T>,
+    ) -> Option<T> {
         let mut answers = self.node_types().into_iter().map(ask);
         let first = answers.next()??;
         answers.all(|answer| answer.as_ref() == Some(&first)).then_some(first)
@@ -99,7 +105,8 @@ impl<'a> Job<'a> {
             return Some(true);
         }
         let whole = |partition: &&Partition| {
-            let [small, large] = [1, 2].map(|nodes| partition.gives_whole_nodes(self.nodes.unwrap_or(nodes)));
+            let [small, large] =
+                [1, 2].map(|nodes| partition.gives_whole_nodes(self.nodes.unwrap_or(nodes)));
             (small == large).then_some(small)
         };
         let first = whole(self.partitions.first()?)?;
@@ -152,7 +159,9 @@ impl<'a> Job<'a> {
     pub fn export_to(&self, state: &mut State) {
         let number = |count: Option<u32>| count.map_or(SOMETHING.into(), |count| count.to_string());
         let mut export = |names: &str, value: &str| {
-            names.split(' ').for_each(|name| state.export(&format!("SLURM_{name}"), Text::new(value)));
+            names
+                .split(' ')
+                .for_each(|name| state.export(&format!("SLURM_{name}"), Text::new(value)));
         };
         export("JOB_ID JOBID JOB_NODELIST NODELIST JOB_NAME CPUS_ON_NODE", &SOMETHING.to_string());
         export("PROCID LOCALID NODEID", "0");
@@ -162,7 +171,12 @@ impl<'a> Job<'a> {
             export("NTASKS NPROCS", &number(self.tasks));
         }
         if self.options.may_want_gpus() {
-            export("GPUS_ON_NODE", &number(self.held_gpus().filter(|_| !self.options.has("gpus") || self.nodes == Some(1))));
+            export(
+                "GPUS_ON_NODE",
+                &number(
+                    self.held_gpus().filter(|_| !self.options.has("gpus") || self.nodes == Some(1)),
+                ),
+            );
         }
         for (name, option) in [
             ("NTASKS_PER_NODE", "ntasks-per-node"),
@@ -199,7 +213,9 @@ pub fn selector<'p>(partition: &'p Partition, option: &str) -> Option<&'p str> {
 pub fn selects(option: &str, written: &str, own: &str) -> bool {
     let names = features(written);
     let is_named = |part: &&str| {
-        names.iter().any(|name| name == part || (option != "partition" && name.eq_ignore_ascii_case(part)))
+        names
+            .iter()
+            .any(|name| name == part || (option != "partition" && name.eq_ignore_ascii_case(part)))
     };
     features(own).iter().all(is_named)
 }
@@ -208,7 +224,9 @@ fn partitions<'a>(options: &Options, site: &'a Site) -> (Vec<&'a Partition>, boo
     let mut left: Vec<&Partition> = site.partitions().iter().collect();
     for name in features(options.known("partition").unwrap_or_default()) {
         if !left.iter().any(|known| selector(known, "partition") == Some(name)) {
-            left.extend(site.partition(name).filter(|found| found.partition.as_deref() == Some(name)));
+            left.extend(
+                site.partition(name).filter(|found| found.partition.as_deref() == Some(name)),
+            );
         }
     }
     let mut is_placed = false;
@@ -220,7 +238,9 @@ fn partitions<'a>(options: &Options, site: &'a Site) -> (Vec<&'a Partition>, boo
         match options.get(option).map(Text::known) {
             Some(None) => return (left, false),
             Some(Some(written)) => {
-                let is_picked = |it: &&Partition| selector(it, option).is_some_and(|own| selects(option, written, own));
+                let is_picked = |it: &&Partition| {
+                    selector(it, option).is_some_and(|own| selects(option, written, own))
+                };
                 if left.iter().any(is_picked) {
                     left.retain(is_picked);
                     is_placed = true;
@@ -232,7 +252,8 @@ fn partitions<'a>(options: &Options, site: &'a Site) -> (Vec<&'a Partition>, boo
             }
             // A partition is often left to the command line, and a QOS to its default.
             None if option == "qos" && (is_placed || left.iter().all(has_own)) => {
-                let is_default = |it: &&Partition| !has_own(it) || it.slurm_default || !it.by_request;
+                let is_default =
+                    |it: &&Partition| !has_own(it) || it.slurm_default || !it.by_request;
                 if left.iter().any(is_default) {
                     left.retain(is_default);
                     is_placed = true;

@@ -64,7 +64,13 @@ pub struct Launch {
 
 impl Launch {
     /// `start` is the call once its prefixes are off. `job` is `None` in a heterogeneous job.
-    pub fn read(start: Rank, call: &Call, position: usize, job: Option<&Job>, reader: &Reader) -> Self {
+    pub fn read(
+        start: Rank,
+        call: &Call,
+        position: usize,
+        job: Option<&Job>,
+        reader: &Reader,
+    ) -> Self {
         let launcher = match start.name() {
             "srun" => Launcher::Srun,
             name if COMMANDS.is_launcher(name) => Launcher::Mpi,
@@ -84,7 +90,17 @@ impl Launch {
             Launcher::None => (Some(1), Some(1), Some(1)),
             _ => size(&options, job),
         };
-        let mut launch = Self { launcher, call, position, options, command, nodes, tasks, tasks_per_node, ranks: Vec::new() };
+        let mut launch = Self {
+            launcher,
+            call,
+            position,
+            options,
+            command,
+            nodes,
+            tasks,
+            tasks_per_node,
+            ranks: Vec::new(),
+        };
         if launcher == Launcher::None {
             launch.ranks.push(start);
             return launch;
@@ -104,7 +120,8 @@ impl Launch {
     fn rank_state(&self, batch: &State, index: u32) -> State {
         let mut state = batch.child(&[]);
         state.per_rank = &[];
-        let number = |count: Option<u32>| Text::new(count.map_or(SOMETHING.into(), |it| it.to_string()));
+        let number =
+            |count: Option<u32>| Text::new(count.map_or(SOMETHING.into(), |it| it.to_string()));
         let in_order = self.nodes == Some(1) || !self.options.has("distribution");
         for name in PER_RANK {
             let by_slurm = name.starts_with("SLURM_");
@@ -112,7 +129,9 @@ impl Launch {
                 "SLURM_NODEID" => state.export(name, number((self.nodes == Some(1)).then_some(0))),
                 "PMI_RANK" | "PMIX_RANK" => state.export(name, Text::new(UNKNOWN)),
                 // Under another launcher, Slurm's variables describe that launcher's daemons.
-                _ if by_slurm && self.launcher == Launcher::Mpi => state.export(name, Text::new("0")),
+                _ if by_slurm && self.launcher == Launcher::Mpi => {
+                    state.export(name, Text::new("0"))
+                }
                 _ if !by_slurm && self.launcher == Launcher::Srun => state.unset(name),
                 "SLURM_PROCID" => state.export(name, number(in_order.then_some(index))),
                 _ => state.export(name, number(Some(index))),
@@ -122,8 +141,13 @@ impl Launch {
             state.export("SLURM_STEP_ID", number(None));
             state.export("SLURM_NTASKS", number(self.tasks));
             state.export("SLURM_NNODES", number(self.nodes));
-            for (name, option) in [("SLURM_CPUS_PER_TASK", "cpus-per-task"), ("SLURM_NTASKS_PER_NODE", "ntasks-per-node")] {
-                self.options.get(option).inspect(|given| state.export(name, Text::new(&given.value)));
+            for (name, option) in [
+                ("SLURM_CPUS_PER_TASK", "cpus-per-task"),
+                ("SLURM_NTASKS_PER_NODE", "ntasks-per-node"),
+            ] {
+                self.options
+                    .get(option)
+                    .inspect(|given| state.export(name, Text::new(&given.value)));
             }
         }
         for name in VISIBILITY {
@@ -155,7 +179,8 @@ impl Launch {
 
     /// `--cpu-bind` without `verbose` or `quiet` in front.
     pub fn cpu_bind(&self) -> Option<&str> {
-        Some(without_verbosity(&self.options.get("cpu-bind")?.value)).filter(|bind| !bind.is_empty())
+        Some(without_verbosity(&self.options.get("cpu-bind")?.value))
+            .filter(|bind| !bind.is_empty())
     }
 
     /// The kind of a `--cpu-bind` list, such as `mask_cpu`, and an item for each rank.
@@ -183,7 +208,8 @@ pub fn list(value: &str) -> Option<(&str, Vec<&str>)> {
     for item in items.split(',').filter(|item| !item.is_empty()).take(MOST_RANKS as usize) {
         // The reader marks a star as a pattern, which here matches no file.
         let (item, times) = item.split_once('*').unwrap_or((item, "1"));
-        let times: u32 = times.trim_start_matches(UNKNOWN).parse().ok().filter(|_| is_known(item))?;
+        let times: u32 =
+            times.trim_start_matches(UNKNOWN).parse().ok().filter(|_| is_known(item))?;
         all.extend(std::iter::repeat_n(item, times.min(MOST_RANKS) as usize));
     }
     (!all.is_empty()).then_some((kind, all))
@@ -215,24 +241,41 @@ fn mpi_options<'w>(mut words: &'w [Text], state: &mut State) -> (Options, &'w [T
         && word.value.starts_with('-')
     {
         let written = word.value.trim_start_matches('-');
-        let (name, attached) = written.split_once('=').map_or((written, None), |(a, b)| (a, Some(word.with(b))));
-        let takes_one = [&known.ranks, &known.ranks_per_node, &known.one_value].iter().any(|it| it.has(name));
-        let taken = if known.two_values.has(name) { 2 } else { usize::from(takes_one && attached.is_none()) };
+        let (name, attached) =
+            written.split_once('=').map_or((written, None), |(a, b)| (a, Some(word.with(b))));
+        let takes_one =
+            [&known.ranks, &known.ranks_per_node, &known.one_value].iter().any(|it| it.has(name));
+        let taken = if known.two_values.has(name) {
+            2
+        } else {
+            usize::from(takes_one && attached.is_none())
+        };
         words = rest.get(taken..).unwrap_or_default();
         let Some(value) = attached.as_ref().or(rest.first()) else { break };
         let per_node = value.value.strip_prefix("ppr:").and_then(|rest| rest.split_once(":node"));
         match (name, rest) {
             _ if known.ranks.has(name) => options.add("ntasks", value.clone()),
             _ if known.ranks_per_node.has(name) => options.add("ntasks-per-node", value.clone()),
-            ("map-by", _) => options.add("ntasks-per-node", value.with(per_node.map_or(UNKNOWN.into(), |it| it.0.to_owned()))),
-            ("H" | "host" | "hosts" | "hostfile" | "machinefile" | "f" | "npersocket", _) => options.add("nodes", value.with(UNKNOWN)),
+            ("map-by", _) => options.add(
+                "ntasks-per-node",
+                value.with(per_node.map_or(UNKNOWN.into(), |it| it.0.to_owned())),
+            ),
+            ("H" | "host" | "hosts" | "hostfile" | "machinefile" | "f" | "npersocket", _) => {
+                options.add("nodes", value.with(UNKNOWN))
+            }
             ("oversubscribe" | "use-hwthread-cpus", _) => options.add("overcommit", word.clone()),
-            ("x", _) => value.value.split_once('=').into_iter().for_each(|(name, text)| state.export(name, value.with(text))),
+            ("x", _) => value
+                .value
+                .split_once('=')
+                .into_iter()
+                .for_each(|(name, text)| state.export(name, value.with(text))),
             ("env" | "genv", [name, value, ..]) => state.export(&name.value, value.clone()),
             _ => {}
         }
     }
-    options.open = words.first().is_some_and(|word| word.value.starts_with(UNKNOWN) && !word.value.contains('/'));
+    options.open = words
+        .first()
+        .is_some_and(|word| word.value.starts_with(UNKNOWN) && !word.value.contains('/'));
     (options, words)
 }
 
@@ -246,7 +289,8 @@ fn size(step: &Options, job: Option<&Job>) -> (Option<u32>, Option<u32>, Option<
     let job_per_node = job.and_then(|job| job.tasks_per_node);
     if step.has("ntasks") {
         let spread = tasks.zip(nodes).map(|(tasks, nodes)| tasks.div_ceil(nodes));
-        let limit = job.and_then(|job| job.options.count("ntasks-per-node")).filter(|_| !step.has("nodes"));
+        let limit =
+            job.and_then(|job| job.options.count("ntasks-per-node")).filter(|_| !step.has("nodes"));
         let fullest = per_node.or(spread).or(limit).zip(tasks).map(|(each, all)| each.min(all));
         let used = nodes.zip(tasks).map(|(nodes, tasks)| nodes.min(tasks));
         return (used, tasks, fullest.or(tasks.filter(|tasks| *tasks == 1)).or(per_node));
@@ -255,14 +299,22 @@ fn size(step: &Options, job: Option<&Job>) -> (Option<u32>, Option<u32>, Option<
     let per_node = if step.has("ntasks-per-node") {
         per_node
     } else if step.has("ntasks-per-gpu") {
-        times(step.count("ntasks-per-gpu"), step.gpus("gpus-per-node").or(job.and_then(Job::held_gpus)))
-    } else if step.open || step.has_any(&["ntasks-per-socket", "ntasks-per-core"]) || (step.has("gpus-per-task") && step.has("gpus")) {
+        times(
+            step.count("ntasks-per-gpu"),
+            step.gpus("gpus-per-node").or(job.and_then(Job::held_gpus)),
+        )
+    } else if step.open
+        || step.has_any(&["ntasks-per-socket", "ntasks-per-core"])
+        || (step.has("gpus-per-task") && step.has("gpus"))
+    {
         None
     } else {
         job_per_node
     };
     match fixed {
-        Some(tasks) if !step.has_any(&["nodes", "ntasks-per-node"]) && !step.open => (nodes, tasks, per_node),
+        Some(tasks) if !step.has_any(&["nodes", "ntasks-per-node"]) && !step.open => {
+            (nodes, tasks, per_node)
+        }
         // Which of the two counts gives way differs between versions of Slurm.
         Some(tasks) if tasks != times(nodes, per_node) => (nodes, None, None),
         _ => (nodes, times(nodes, per_node), per_node),

@@ -39,8 +39,12 @@ Each example is a script without its first line, `#!/bin/bash`. The tests check 
 
 /// In Markdown.
 pub fn manual() -> String {
-    let entries: HashMap<Rule, Entry> = toml::from_str(include_str!("../../data/rules.toml")).expect("the tests read this file");
-    let entries: Vec<(&str, &Entry)> = Rule::WORDS.iter().map(|name| (*name, &entries[&name.parse().expect("it is one of its words")])).collect();
+    let entries: HashMap<Rule, Entry> =
+        toml::from_str(include_str!("../../data/rules.toml")).expect("the tests read this file");
+    let entries: Vec<(&str, &Entry)> = Rule::WORDS
+        .iter()
+        .map(|name| (*name, &entries[&name.parse().expect("it is one of its words")]))
+        .collect();
     let mut page = INTRODUCTION.to_owned();
     for (name, entry) in &entries {
         let _ = writeln!(page, "| [`{name}`](#{name}) | {} | {} |", entry.severity, entry.when);
@@ -49,9 +53,15 @@ pub fn manual() -> String {
         let _ = writeln!(page, "\n## {name}\n\n{}", entry.why.trim());
         let site = entry.site.as_ref().map(|site| format!(" on `{site}`")).unwrap_or_default();
         let wrong = format!("Wrong{site}");
-        for (title, example) in [("Given", &entry.given), (&wrong, &entry.wrong), ("Right", &entry.right)] {
+        for (title, example) in
+            [("Given", &entry.given), (&wrong, &entry.wrong), ("Right", &entry.right)]
+        {
             if let Some(example) = example {
-                let _ = writeln!(page, "\n{title}:\n\n```bash\n{}\n```", example.trim_end().replace('\r', "^M"));
+                let _ = writeln!(
+                    page,
+                    "\n{title}:\n\n```bash\n{}\n```",
+                    example.trim_end().replace('\r', "^M")
+                );
             }
         }
     }

@@ -10,6 +10,7 @@ mod facts;
 mod job;
 mod launch;
 mod manual;
+mod module;
 mod options;
 mod outside;
 mod placeholder;

@@ -26,7 +26,10 @@ impl Options {
         let mut options = Self::default();
         let mut at = 0;
         while let Some(word) = words.get(at) {
-            if word.value.starts_with('-') && !is_known(word.value.split('=').next().unwrap_or("")) && word.value.starts_with("--") {
+            if word.value.starts_with('-')
+                && !is_known(word.value.split('=').next().unwrap_or(""))
+                && word.value.starts_with("--")
+            {
                 (options.open, at) = (true, at + 1);
                 continue;
             }
@@ -41,7 +44,8 @@ impl Options {
                         options.given.push(Given { name, value });
                     }
                     Meaning::Plain if tool == Tool::Srun => {
-                        options.open |= word.value.starts_with(UNKNOWN) && !word.value.contains('/');
+                        options.open |=
+                            word.value.starts_with(UNKNOWN) && !word.value.contains('/');
                         return (options, &words[at - usize::from(word.value != "--")..]);
                     }
                     // A template's blank may stand for options, or for the rest of a value.
@@ -106,7 +110,9 @@ impl Options {
     /// The type and number in a GPU option. `gpus-per-node` also stands for `--gres`.
     fn gpu_request(&self, name: &str) -> Option<(Option<&str>, u32)> {
         match self.get(name) {
-            None if name == "gpus-per-node" => options::gpus(options::gpus_in_gres(self.known("gres")?)?),
+            None if name == "gpus-per-node" => {
+                options::gpus(options::gpus_in_gres(self.known("gres")?)?)
+            }
             given => options::gpus(given?.known()?),
         }
     }
@@ -131,7 +137,15 @@ impl Options {
     pub fn threads_per_core(&self) -> Option<u32> {
         self.count("threads-per-core").or(match self.known("hint") {
             Some("nomultithread" | "compute_bound" | "memory_bound") => Some(1),
-            None if !self.has_any(&["hint", "threads-per-core", "ntasks-per-core", "extra-node-info"]) => None,
+            None if !self.has_any(&[
+                "hint",
+                "threads-per-core",
+                "ntasks-per-core",
+                "extra-node-info",
+            ]) =>
+            {
+                None
+            }
             _ => Some(u32::MAX),
         })
     }

@@ -9,7 +9,6 @@ use super::Setting;
 use super::bash::{Call, Host, Source, is_known};
 use crate::diagnostic::Error;
 use crate::host::{Environment, files};
-use crate::modules;
 
 /// A wrapper is a few lines; anything this large is a program.
 const LARGEST_WRAPPER: u64 = 256 << 10;
@@ -19,14 +18,33 @@ const MOST_MODULE_COMMANDS: usize = 64;
 const SYSTEM_FOLDERS: [&str; 6] = ["/etc/", "/usr/", "/opt/", "/bin/", "/lib/", "/proc/"];
 /// The subcommands of `module` that change the environment and nothing else.
 const CHANGING: [&str; 14] = [
-    "load", "add", "try-load", "unload", "rm", "del", "purge", "reset", "restore", "swap", "switch",
-    "sw", "use", "unuse",
+    "load", "add", "try-load", "unload", "rm", "del", "purge", "reset", "restore", "swap",
+    "switch", "sw", "use", "unuse",
 ];
 /// Those that only tell, or that change files.
 const OTHER: [&str; 22] = [
-    "list", "li", "avail", "av", "spider", "show", "display", "help", "whatis", "keyword", "save",
-    "s", "savelist", "describe", "disable", "is-loaded", "is-avail", "overview", "update", "refresh",
-    "config", "saverm",
+    "list",
+    "li",
+    "avail",
+    "av",
+    "spider",
+    "show",
+    "display",
+    "help",
+    "whatis",
+    "keyword",
+    "save",
+    "s",
+    "savelist",
+    "describe",
+    "disable",
+    "is-loaded",
+    "is-avail",
+    "overview",
+    "update",
+    "refresh",
+    "config",
+    "saverm",
 ];
 
 pub struct Outside<'a> {
@@ -49,14 +67,16 @@ impl<'a> Outside<'a> {
 
     /// The file at `path`, which is relative to where the job is submitted.
     pub fn find(&self, path: &str) -> Option<PathBuf> {
-        let is_foreign = !self.setting.is_here && SYSTEM_FOLDERS.iter().any(|it| path.starts_with(it));
+        let is_foreign =
+            !self.setting.is_here && SYSTEM_FOLDERS.iter().any(|it| path.starts_with(it));
         let mut candidates = self.setting.folders.iter().map(|folder| folder.join(path));
         candidates.find(|found| !is_foreign && is_known(path) && found.is_file())
     }
 
     fn read(&self, path: &str) -> Option<Rc<Source>> {
         let lower = path.to_lowercase();
-        let starts_modules = lower.contains("mod") && (lower.contains("/init/") || lower.contains("/profile.d/"));
+        let starts_modules =
+            lower.contains("mod") && (lower.contains("/init/") || lower.contains("/profile.d/"));
         if starts_modules || path == "/etc/profile" {
             return Some(Source::file(path, String::new()));
         }
@@ -67,7 +87,8 @@ impl<'a> Outside<'a> {
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
         let is_elsewhere = || !self.setting.folders.iter().any(|base| base.join(folder).is_dir());
         let found = self.find(path).or_else(|| self.find(name).filter(|_| is_elsewhere()))?;
-        let text = files::read_text(&found, LARGEST_WRAPPER).ok().filter(|text| !text.contains('\0'))?;
+        let text =
+            files::read_text(&found, LARGEST_WRAPPER).ok().filter(|text| !text.contains('\0'))?;
         let shown = self.setting.folders.first().and_then(|base| found.strip_prefix(base).ok());
         Some(Source::file(&shown.unwrap_or(Path::new(&found)).to_string_lossy(), text))
     }
@@ -75,13 +96,16 @@ impl<'a> Outside<'a> {
     fn try_module(&self, call: &Call) -> (Loading, Option<Environment>) {
         let environment = self.setting.environment;
         // Where builds need a job, modules work only inside one.
-        let works_here = !self.setting.site.builds_need_job() || environment.get("SLURM_JOB_ID").is_some();
+        let works_here =
+            !self.setting.site.builds_need_job() || environment.get("SLURM_JOB_ID").is_some();
         let words: Option<Vec<&str>> = call.words.iter().map(|word| word.known()).collect();
         let tried = self.modules.borrow().len();
-        let Some(words) = words.filter(|_| self.setting.asks_cluster() && works_here && tried < MOST_MODULE_COMMANDS) else {
+        let Some(words) = words
+            .filter(|_| self.setting.asks_cluster() && works_here && tried < MOST_MODULE_COMMANDS)
+        else {
             return (Loading::NotTried, None);
         };
-        match modules::try_command(&words, &call.state.environment()) {
+        match super::module::try_command(&words, &call.state.environment()) {
             Ok(Some(after)) => (Loading::Done, Some(after)),
             Ok(None) => (Loading::NotTried, None),
             Err(error) => (Loading::Failed(error), None),
@@ -97,7 +121,9 @@ impl Host for Outside<'_> {
     fn after_module(&self, call: &Call) -> Option<Environment> {
         let mut plain = call.words[1..].iter().map(|word| word.value.as_str());
         let is_ml = call.words[0].value == "ml";
-        let subcommand = plain.find(|word| !word.starts_with('-') || (is_ml && word.len() > 2 && !word.starts_with("--")))?;
+        let subcommand = plain.find(|word| {
+            !word.starts_with('-') || (is_ml && word.len() > 2 && !word.starts_with("--"))
+        })?;
         if !(CHANGING.contains(&subcommand) || (is_ml && !OTHER.contains(&subcommand))) {
             return None;
         }

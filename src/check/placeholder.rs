@@ -15,9 +15,11 @@ pub fn in_brackets(script: &str) -> Vec<Range<usize>> {
         let end = start + inside.len() + 2;
         let after = script.get(end - 1..)?.strip_prefix('>')?;
         // `app <in.txt>out.txt` and `app <in 2>&1` really are redirections.
-        let redirects = after.starts_with(['&', '>']) || (after.starts_with(char::is_alphanumeric) && script[..start].ends_with(' '));
+        let redirects = after.starts_with(['&', '>'])
+            || (after.starts_with(char::is_alphanumeric) && script[..start].ends_with(' '));
         let is_descriptor = inside.ends_with(" 1") || inside.ends_with(" 2");
-        (is_name && !redirects && !is_descriptor && !script[..start].ends_with('<')).then_some(start..end)
+        (is_name && !redirects && !is_descriptor && !script[..start].ends_with('<'))
+            .then_some(start..end)
     };
     script.match_indices('<').filter_map(blank).collect()
 }
@@ -26,7 +28,8 @@ pub fn in_brackets(script: &str) -> Vec<Range<usize>> {
 pub fn hide(script: &str, blanks: &[Range<usize>]) -> String {
     let mut hidden = script.to_owned();
     for blank in blanks {
-        let mut word = if blank.len() >= SOMETHING.len_utf8() { SOMETHING.into() } else { String::new() };
+        let mut word =
+            if blank.len() >= SOMETHING.len_utf8() { SOMETHING.into() } else { String::new() };
         word += &"X".repeat(blank.len() - word.len());
         hidden.replace_range(blank.clone(), &word);
     }
@@ -37,23 +40,45 @@ pub fn hide(script: &str, blanks: &[Range<usize>]) -> String {
 pub fn is_blank(option: &str, value: &str) -> bool {
     let lower = value.to_lowercase();
     let is_enclosed = |open: &str, close: &str| {
-        value.split_once(open).is_some_and(|(before, rest)| !before.ends_with('$') && rest.contains(close))
+        value
+            .split_once(open)
+            .is_some_and(|(before, rest)| !before.ends_with('$') && rest.contains(close))
     };
-    let is_name = ["job-name", "output", "error", "comment", "mail-user", "nodelist", "exclude", "constraint"].contains(&option);
+    let is_name = [
+        "job-name",
+        "output",
+        "error",
+        "comment",
+        "mail-user",
+        "nodelist",
+        "exclude",
+        "constraint",
+    ]
+    .contains(&option);
     !is_known(value)
         || is_enclosed("{", "}")
         || is_enclosed("<", ">")
         || !is_name
-            && (["xxx", "your", "???", "...", "%s", "%d", "%(", "todo", "changeme", "placeholder"].iter().any(|sign| lower.contains(sign))
-                || [("@", "@"), ("__", "__"), ("%", "%"), ("[", "]")].iter().any(|(a, b)| value.starts_with(a) && is_enclosed(a, b))
+            && (["xxx", "your", "???", "...", "%s", "%d", "%(", "todo", "changeme", "placeholder"]
+                .iter()
+                .any(|sign| lower.contains(sign))
+                || [("@", "@"), ("__", "__"), ("%", "%"), ("[", "]")]
+                    .iter()
+                    .any(|(a, b)| value.starts_with(a) && is_enclosed(a, b))
                 || is_shouted(option, value))
 }
 
 /// A word in capitals where a number or a partition belongs, as a `sed` script would replace.
 fn is_shouted(option: &str, value: &str) -> bool {
-    let shouted = value.chars().all(|c| c.is_ascii_uppercase() || "_:".contains(c)) && !value.is_empty();
+    let shouted =
+        value.chars().all(|c| c.is_ascii_uppercase() || "_:".contains(c)) && !value.is_empty();
     match option {
-        "partition" | "qos" | "account" => shouted && ["PARTITION", "QUEUE", "QOS", "ACCOUNT", "PROJECT"].iter().any(|it| value.contains(it)),
+        "partition" | "qos" | "account" => {
+            shouted
+                && ["PARTITION", "QUEUE", "QOS", "ACCOUNT", "PROJECT"]
+                    .iter()
+                    .any(|it| value.contains(it))
+        }
         _ => shouted && crate::slurm::options::wanted_instead(option, value).is_some(),
     }
 }

@@ -36,7 +36,15 @@ pub enum Pin {
 impl Rank {
     pub fn new(words: &[Text], state: State) -> Self {
         let (pin, early) = (None, None);
-        Self { words: words.to_vec(), state, pin, in_container: false, early, is_scripted: false, is_lost: false }
+        Self {
+            words: words.to_vec(),
+            state,
+            pin,
+            in_container: false,
+            early,
+            is_scripted: false,
+            is_lost: false,
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -51,7 +59,9 @@ impl Rank {
     pub fn follow(mut self, reader: &Reader) -> Self {
         for _ in 0..DEEPEST {
             self.strip_prefixes();
-            let Some((trace, is_whole)) = self.run_script(reader, Default::default()) else { return self };
+            let Some((trace, is_whole)) = self.run_script(reader, Default::default()) else {
+                return self;
+            };
             self.is_scripted = true;
             self.is_lost |= !is_whole;
             let is_program = |call: &&Call| {
@@ -62,9 +72,16 @@ impl Rank {
             let programs: Vec<&Call> = trace.calls.iter().filter(is_program).collect();
             // A wrapper's own helpers matter less than the command that it was handed.
             let is_handed = |call: &&&Call| {
-                self.words.last().filter(|_| self.words.len() > 1).map(|it| &it.value) == call.words.last().map(|it| &it.value)
+                self.words.last().filter(|_| self.words.len() > 1).map(|it| &it.value)
+                    == call.words.last().map(|it| &it.value)
             };
-            let Some(call) = programs.iter().rfind(is_handed).or(programs.last()).copied().or(trace.calls.last()) else {
+            let Some(call) = programs
+                .iter()
+                .rfind(is_handed)
+                .or(programs.last())
+                .copied()
+                .or(trace.calls.last())
+            else {
                 self.words = vec![Text::new("true")];
                 return self;
             };
@@ -76,7 +93,11 @@ impl Rank {
     }
 
     /// Reads the script that the words run, if they run one. Also says whether all of it was read.
-    pub fn run_script(&mut self, reader: &Reader, certainty: super::bash::Certainty) -> Option<(Trace, bool)> {
+    pub fn run_script(
+        &mut self,
+        reader: &Reader,
+        certainty: super::bash::Certainty,
+    ) -> Option<(Trace, bool)> {
         let (first, mut rest) = self.words.split_first()?;
         let (path, source) = if COMMANDS.shells.has(first.file_name()) {
             let mut inline = false;
@@ -131,14 +152,18 @@ impl Rank {
             }
         }
         // `taskset -p` reports on a process, and runs nothing.
-        let reports = self.name() == "taskset" && word(1)?.starts_with('-') && word(1)?.contains('p') && word(1)? != "--cpu-list";
+        let reports = self.name() == "taskset"
+            && word(1)?.starts_with('-')
+            && word(1)?.contains('p')
+            && word(1)? != "--cpu-list";
         (!reports && at < 256).then_some(at + prefix.operands)
     }
 
     fn apply(&mut self, prefix: &[Text]) {
         let value_of = |names: [&str; 2]| {
             prefix.iter().enumerate().find_map(|(at, word)| {
-                let attached = word.value.strip_prefix(names[1]).or(word.value.strip_prefix(names[0]))?;
+                let attached =
+                    word.value.strip_prefix(names[1]).or(word.value.strip_prefix(names[0]))?;
                 match attached {
                     "" => prefix.get(at + 1).cloned(),
                     value => Some(word.with(value.trim_start_matches('='))),
@@ -149,7 +174,9 @@ impl Rank {
             "env" => {
                 value_of(["-u", "--unset"]).inspect(|name| self.state.unset(&name.value));
                 for word in prefix {
-                    if let Some((name, value)) = word.value.split_once('=').filter(|it| is_variable_name(it.0)) {
+                    if let Some((name, value)) =
+                        word.value.split_once('=').filter(|it| is_variable_name(it.0))
+                    {
                         self.state.export(name, word.with(value));
                     }
                 }
@@ -161,7 +188,9 @@ impl Rank {
             }
             "taskset" => {
                 let operand = prefix.last().cloned().unwrap_or(Text::new(UNKNOWN));
-                let is_list = prefix.iter().any(|word| word.value.starts_with('-') && word.value.contains('c'));
+                let is_list = prefix
+                    .iter()
+                    .any(|word| word.value.starts_with('-') && word.value.contains('c'));
                 self.pin = Some(if is_list { Pin::Cpus(operand) } else { Pin::Mask(operand) });
             }
             name => match COMMANDS.prefixes.get(name) {

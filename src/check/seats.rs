@@ -23,7 +23,9 @@ impl Step<'_> {
     pub fn cpus_per_task(&self) -> Option<u32> {
         match self.launch.options.has("cpus-per-task") {
             true => self.launch.options.count("cpus-per-task"),
-            false if self.inherits_cpus && !self.launch.options.open => self.job.options.count("cpus-per-task"),
+            false if self.inherits_cpus && !self.launch.options.open => {
+                self.job.options.count("cpus-per-task")
+            }
             false => None,
         }
     }
@@ -38,7 +40,9 @@ impl Step<'_> {
 
     /// Whether the job has every usable core of its nodes.
     pub fn holds_all_cores(&self) -> Option<bool> {
-        let all = self.node.and_then(|node| times(self.job.usable_cores(node), Some(self.job.threads(node))));
+        let all = self
+            .node
+            .and_then(|node| times(self.job.usable_cores(node), Some(self.job.threads(node))));
         match (self.job.is_exclusive(), self.job.cpus_per_node().zip(all)) {
             (Some(true), _) => Some(true),
             (_, Some((asked, all))) if asked >= all => Some(true),
@@ -79,7 +83,9 @@ impl Step<'_> {
 
     pub fn shares_gpus_among_tasks(&self) -> bool {
         let flags = self.launch.inherited(self.job, "gres-flags");
-        flags.is_some_and(|flags| flags.value.contains("allow-task-sharing") || flags.known().is_none())
+        flags.is_some_and(|flags| {
+            flags.value.contains("allow-task-sharing") || flags.known().is_none()
+        })
     }
 
     /// The node as far as it is known, what the step holds of it, and each rank's part.
@@ -113,14 +119,18 @@ impl Step<'_> {
         match (&rank.pin, self.launch.cpu_list()) {
             (Some(Pin::Automatic), _) => None,
             // A leading `+` counts from the CPUs that the rank already has.
-            (Some(Pin::Cpus(cpus)), _) => cpus.known().filter(|it| it.starts_with(char::is_numeric))?.parse().ok(),
+            (Some(Pin::Cpus(cpus)), _) => {
+                cpus.known().filter(|it| it.starts_with(char::is_numeric))?.parse().ok()
+            }
             (Some(Pin::Mask(mask)), _) => CpuSet::from_mask(mask.known()?).ok(),
             (Some(Pin::Domains(domains)), _) => of_domains(domains.known()?.parse().ok()?),
             (None, Some((kind, items))) => {
                 let item = items[index % items.len()];
                 let set = match (kind.starts_with("mask"), item.strip_prefix("0x")) {
                     (true, _) => CpuSet::from_mask(item).ok()?,
-                    (false, Some(hex)) => u32::from_str_radix(hex, 16).ok()?.to_string().parse().ok()?,
+                    (false, Some(hex)) => {
+                        u32::from_str_radix(hex, 16).ok()?.to_string().parse().ok()?
+                    }
                     (false, None) => item.parse().ok()?,
                 };
                 if kind.ends_with("ldom") { of_domains(set) } else { Some(set) }
@@ -139,7 +149,8 @@ impl Step<'_> {
             && matches!(launch.cpu_bind(), None | Some("cores" | "threads"))
             && launch.inherited(self.job, "distribution").is_none()
             && [1, ranks].contains(&node.sockets?);
-        let cores: Vec<&CpuSet> = topology.cores.iter().filter(|core| !core.intersects(&topology.reserved)).collect();
+        let cores: Vec<&CpuSet> =
+            topology.cores.iter().filter(|core| !core.intersects(&topology.reserved)).collect();
         let each = (cpus / threads) as usize;
         let fills = in_order && cores.len() == each * ranks as usize;
         let own = cores.chunks(each).nth(index).filter(|_| fills)?;
@@ -148,7 +159,8 @@ impl Step<'_> {
 
     fn gpus_of(&self, rank: &Rank, index: usize, grant: &Grant) -> Option<Vec<GpuIndex>> {
         let vendor = self.node.and_then(NodeType::gpu_model).map(|model| model.vendor);
-        let chosen = |name| rank.state.exported(name).filter(|it| it.value != SOMETHING.to_string());
+        let chosen =
+            |name| rank.state.exported(name).filter(|it| it.value != SOMETHING.to_string());
         let [rocr, hip, cuda] = VISIBILITY.map(chosen);
         // On AMD, HIP chooses among what ROCr has left, and takes CUDA's variable for its own.
         let filters = match vendor {
@@ -161,11 +173,15 @@ impl Step<'_> {
         let select = |start: Vec<GpuIndex>, filters: &[Option<&Text>]| {
             filters.iter().flatten().try_fold(start, |among, filter| select(&among, filter))
         };
-        let Some(binding) = self.per_task_binding() else { return select(grant.gpus.clone(), &filters) };
+        let Some(binding) = self.per_task_binding() else {
+            return select(grant.gpus.clone(), &filters);
+        };
         let own = self.bound_gpus(binding, index, grant);
         if self.shares_gpus_among_tasks() || !self.confines_tasks {
             return match filters[0] {
-                Some(_) => select(grant.gpus.clone(), &filters).filter(|_| self.shares_gpus_among_tasks()),
+                Some(_) => {
+                    select(grant.gpus.clone(), &filters).filter(|_| self.shares_gpus_among_tasks())
+                }
                 None => select(own?, &filters),
             };
         }
@@ -173,14 +189,18 @@ impl Step<'_> {
             return select(own, &filters);
         }
         // Slurm chooses which GPUs, so all that can be told is that none is left.
-        let each = self.launch.inherited(self.job, "gpus-per-task").and_then(|it| it.value.rsplit(':').next()?.parse().ok());
+        let each = self
+            .launch
+            .inherited(self.job, "gpus-per-task")
+            .and_then(|it| it.value.rsplit(':').next()?.parse().ok());
         let each = each.or(binding.value.contains("single:").then_some(1))?;
         select((0..u32::min(each, 64)).map(GpuIndex).collect(), &filters).filter(Vec::is_empty)
     }
 
     /// What a `--gpu-bind` list gives a rank.
     fn bound_gpus(&self, binding: &Text, index: usize, grant: &Grant) -> Option<Vec<GpuIndex>> {
-        let (kind, items) = list(without_verbosity(&binding.value).trim_start_matches("gres/gpu:"))?;
+        let (kind, items) =
+            list(without_verbosity(&binding.value).trim_start_matches("gres/gpu:"))?;
         let item = items[index % items.len()];
         let positions: CpuSet = match kind.trim_end_matches("_gpu") {
             "map" => item.parse().ok()?,
@@ -188,7 +208,8 @@ impl Step<'_> {
             _ => return None,
         };
         // Slurm falls back on the first GPU where the list names one that the step lacks.
-        let named: Vec<GpuIndex> = positions.iter().filter_map(|at| grant.gpus.get(at.0 as usize).copied()).collect();
+        let named: Vec<GpuIndex> =
+            positions.iter().filter_map(|at| grant.gpus.get(at.0 as usize).copied()).collect();
         Some(if named.is_empty() { grant.gpus.iter().copied().take(1).collect() } else { named })
     }
 }
@@ -201,7 +222,12 @@ fn select(among: &[GpuIndex], filter: &Text) -> Option<Vec<GpuIndex>> {
         // A UUID, or GPUs hidden on purpose.
         return None;
     }
-    Some(value.split(',').map_while(|token| among.get(token.trim().parse::<usize>().ok()?).copied()).collect())
+    Some(
+        value
+            .split(',')
+            .map_while(|token| among.get(token.trim().parse::<usize>().ok()?).copied())
+            .collect(),
+    )
 }
 
 pub fn threads_of(rank: &Rank) -> Option<u32> {

@@ -42,7 +42,8 @@ pub struct View<'a> {
 
 impl<'a> View<'a> {
     pub fn read(name: &str, original: &'a str, setting: &Setting<'a>, host: &dyn Host) -> Self {
-        let text = original.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let text =
+            original.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
         let blanks = placeholder::in_brackets(&text);
         let source = Source::with_blanks(name, placeholder::hide(&text, &blanks), text);
         let directives = Directives::read(&source.text);
@@ -66,9 +67,17 @@ impl<'a> View<'a> {
             view.read_commands(setting, &Reader::new(host));
             let in_command = |blank: &std::ops::Range<usize>| {
                 let commands = view.script.iter().flat_map(|script| &script.marks.simple_commands);
-                commands.into_iter().any(|command| command.contains(&blank.start) && !is_message(&view.source.text[command.clone()]))
+                commands.into_iter().any(|command| {
+                    command.contains(&blank.start)
+                        && !is_message(&view.source.text[command.clone()])
+                })
             };
-            let found: Vec<_> = blanks.into_iter().take(64).filter(in_command).map(|it| view.source.place(it)).collect();
+            let found: Vec<_> = blanks
+                .into_iter()
+                .take(64)
+                .filter(in_command)
+                .map(|it| view.source.place(it))
+                .collect();
             view.blanks.extend(found);
         }
         view
@@ -97,7 +106,10 @@ impl<'a> View<'a> {
     fn read_request(&mut self, setting: &Setting<'a>) {
         for group in &self.directives.groups {
             let place = |span: &std::ops::Range<usize>| Some(self.source.place(span.clone()));
-            let words: Vec<Text> = group.iter().map(|it| Text { place: place(&it.span), ..Text::new(&it.text) }).collect();
+            let words: Vec<Text> = group
+                .iter()
+                .map(|it| Text { place: place(&it.span), ..Text::new(&it.text) })
+                .collect();
             let (mut options, _) = Options::read(Tool::Sbatch, &words);
             for given in &mut options.given {
                 if holds_variable(&given.value.value) && given.name != "wrap" {
@@ -114,7 +126,8 @@ impl<'a> View<'a> {
                     options.add(name, Text::new(value));
                 }
             }
-            let flags: Vec<Text> = setting.sbatch.iter().flat_map(|it| it.split_whitespace()).map(Text::new).collect();
+            let flags: Vec<Text> =
+                setting.sbatch.iter().flat_map(|it| it.split_whitespace()).map(Text::new).collect();
             let (flags, _) = Options::read(Tool::Sbatch, &flags);
             options.given.extend(flags.given);
             options.faults.extend(flags.faults);
@@ -126,14 +139,19 @@ impl<'a> View<'a> {
         let mut state = State::default();
         state.per_rank = &PER_RANK;
         if let Some(environment) = setting.submitted_from() {
-            let is_passed = |name: &&str| !name.starts_with("SLURM_") && !name.ends_with("_VISIBLE_DEVICES") && !name.starts_with("BASH_FUNC_");
+            let is_passed = |name: &&str| {
+                !name.starts_with("SLURM_")
+                    && !name.ends_with("_VISIBLE_DEVICES")
+                    && !name.starts_with("BASH_FUNC_")
+            };
             for name in environment.names().filter(is_passed) {
                 state.export(name, Text::new(environment.raw(name).unwrap_or_default()));
             }
         }
         if let Some(job) = self.job().filter(|_| self.has_directives()) {
             job.export_to(&mut state);
-            state.folder = job.options.get("chdir").map_or(String::new(), |it| state.resolve(&it.value));
+            state.folder =
+                job.options.get("chdir").map_or(String::new(), |it| state.resolve(&it.value));
         }
         let script = reader.parse(self.source.clone());
         let trace = reader.run(&script, state, Certainty::Sure);
@@ -143,7 +161,14 @@ impl<'a> View<'a> {
         self.is_cut_short |= reader.is_exhausted();
     }
 
-    fn read_calls(&mut self, calls: Vec<Call>, reader: &Reader, setting: &Setting<'a>, seen: &mut HashSet<String>, depth: usize) {
+    fn read_calls(
+        &mut self,
+        calls: Vec<Call>,
+        reader: &Reader,
+        setting: &Setting<'a>,
+        seen: &mut HashSet<String>,
+        depth: usize,
+    ) {
         for mut call in calls {
             let mut start = Rank::new(&call.words, call.state.clone());
             start.strip_prefixes();
@@ -163,9 +188,18 @@ impl<'a> View<'a> {
             call.words.clone_from(&start.words);
             let position = self.calls.len();
             let values: Vec<&str> = call.words.iter().map(|word| word.value.as_str()).collect();
-            let settings: Vec<&str> = start.state.exports().filter(|(_, it)| it.place.is_some()).map(|(_, it)| it.value.as_str()).collect();
-            let is_launch = !start.is_utility() && !(start.in_container && COMMANDS.is_launcher(start.name()));
-            if is_launch && self.launches.len() < MOST_LAUNCHES && seen.insert(format!("{:?} {values:?} {settings:?}", call.place.span)) {
+            let settings: Vec<&str> = start
+                .state
+                .exports()
+                .filter(|(_, it)| it.place.is_some())
+                .map(|(_, it)| it.value.as_str())
+                .collect();
+            let is_launch =
+                !start.is_utility() && !(start.in_container && COMMANDS.is_launcher(start.name()));
+            if is_launch
+                && self.launches.len() < MOST_LAUNCHES
+                && seen.insert(format!("{:?} {values:?} {settings:?}", call.place.span))
+            {
                 self.adopt_request(&start, setting);
                 let launch = Launch::read(start, &call, position, self.job(), reader);
                 self.launches.push(launch);
@@ -176,7 +210,10 @@ impl<'a> View<'a> {
 
     /// Without directives, an `srun` or `salloc` that names a partition makes the request itself.
     fn adopt_request(&mut self, start: &Rank, setting: &Setting<'a>) {
-        if ["srun", "salloc"].contains(&start.name()) && !self.has_directives() && self.steps().next().is_none() {
+        if ["srun", "salloc"].contains(&start.name())
+            && !self.has_directives()
+            && self.steps().next().is_none()
+        {
             let (mut options, _) = Options::read(Tool::Srun, &start.words[1..]);
             if options.has_any(&["partition", "constraint", "qos"]) {
                 options.faults.clear();
@@ -196,6 +233,7 @@ pub fn is_message(command: &str) -> bool {
 }
 
 fn holds_variable(value: &str) -> bool {
-    let starts_expansion = |rest: &str| rest.starts_with(|c: char| c.is_alphanumeric() || "_{(".contains(c));
+    let starts_expansion =
+        |rest: &str| rest.starts_with(|c: char| c.is_alphanumeric() || "_{(".contains(c));
     value.split('$').skip(1).any(starts_expansion) || value.contains('`') || value.starts_with("~/")
 }

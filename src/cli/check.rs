@@ -9,7 +9,7 @@ use crate::check::{self, Checked, Reading, Rule, Setting};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Error, Finding, Result, Severity};
 use crate::host::files;
-use crate::site::SchedulerKind;
+use crate::site::{SchedulerKind, Site};
 use crate::slurm::directives::MARKER;
 
 /// Find what will go wrong with a job, before the queue
@@ -47,9 +47,10 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let mut subjects = Vec::new();
     let mut errors = Vec::new();
     for name in &args.names {
-        match script(name, &args, context) {
+        match script(name, &args, &site, context) {
             Ok(Checked { mut findings, reading }) => {
-                findings.retain(|finding| args.allow.iter().all(|rule| rule.as_str() != finding.rule));
+                findings
+                    .retain(|finding| args.allow.iter().all(|rule| rule.as_str() != finding.rule));
                 subjects.push(Subject { name: name.display().to_string(), findings, reading });
             }
             Err(error) if args.names.len() == 1 => return Err(error),
@@ -60,13 +61,15 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     errors.iter().for_each(|error| show_error(error, false));
     let findings: Vec<&Finding> = subjects.iter().flat_map(|it| &it.findings).collect();
     let unread: Vec<&str> = errors.iter().map(Error::message).collect();
-    let data = json!({ "site": site.name, "findings": findings, "checked": subjects, "unread": unread });
-    context.show(data, || subjects.iter().map(|subject| report(subject, &site.name)).collect::<Vec<_>>().join("\n"))?;
+    let data =
+        json!({ "site": site.name, "findings": findings, "checked": subjects, "unread": unread });
+    context.show(data, || {
+        subjects.iter().map(|subject| report(subject, &site.name)).collect::<Vec<_>>().join("\n")
+    })?;
     Ok(if errors.is_empty() { context.status_of(findings) } else { Status::Unable })
 }
 
-fn script(path: &Path, args: &Args, context: &Context) -> Result<Checked> {
-    let site = context.site()?;
+fn script(path: &Path, args: &Args, site: &Site, context: &Context) -> Result<Checked> {
     let file = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
     let bytes = files::read_bytes(file, check::LARGEST_SCRIPT)?;
     if bytes.contains(&0) {
@@ -98,7 +101,8 @@ fn script(path: &Path, args: &Args, context: &Context) -> Result<Checked> {
 }
 
 fn report(subject: &Subject, site: &str) -> String {
-    let mut text: String = subject.findings.iter().map(|finding| finding.render() + "\n\n").collect();
+    let mut text: String =
+        subject.findings.iter().map(|finding| finding.render() + "\n\n").collect();
     let number = |severity| subject.findings.iter().filter(|it| it.severity == severity).count();
     let mut verdict: Vec<String> = [Severity::Error, Severity::Warning, Severity::Note]
         .into_iter()

@@ -42,6 +42,7 @@ macro_rules! commands {
 
 // Understand
 mod bind;
+mod check;
 mod explain;
 mod inspect;
 mod place;
@@ -60,6 +61,7 @@ commands! {
     // Work
 
     // Understand
+    Check => check,
     Explain => explain,
     Inspect => inspect,
     Place => place,

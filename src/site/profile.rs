@@ -121,6 +121,8 @@ pub struct BuildRules {
 pub struct Binding {
     /// The centre advises taking memory from the NUMA domain of the rank's cores.
     pub local_memory: bool,
+    /// The centre's own launch lines let Slurm bind GPUs to tasks, also with GPU-aware MPI.
+    pub gpus_per_task: bool,
     pub nic_policy: Option<NicPolicy>,
 }
 

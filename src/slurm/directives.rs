@@ -103,7 +103,8 @@ mod tests {
 
     #[test]
     fn reads_up_to_the_first_command() {
-        let script = "#!/bin/sh\n\n # a\n#SBATCH -J 'a b'#c\n##SBATCH -N9\n#SBATCH-N2\nls\n#SBATCH -n1";
+        let script =
+            "#!/bin/sh\n\n # a\n#SBATCH -J 'a b'#c\n##SBATCH -N9\n#SBATCH-N2\nls\n#SBATCH -n1";
         assert_eq!(words(script), [["-J", "a b", "-N2"]]);
         assert_eq!(words("#SBATCH -N1\n#SBATCH HetJob\n#SBATCH -N2"), [["-N1"], ["-N2"]]);
         assert_eq!(Directives::read("#SBATCH -J it's\n").refused[0].0, 11..15);

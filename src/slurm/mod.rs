@@ -2,6 +2,8 @@
 
 mod client;
 
+pub mod directives;
 pub mod hostlist;
+pub mod options;
 
 pub use client::Client;

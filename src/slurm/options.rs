@@ -112,7 +112,9 @@ impl Tool {
             let name = present_name(known.name);
             match (known.value, attached, words.get(start + 1)) {
                 (None, Some(_), _) => alone(Meaning::Refused(format!("`--{name}` takes no value"))),
-                (Some('='), None, None) => alone(Meaning::Refused(format!("`--{name}` needs a value"))),
+                (Some('='), None, None) => {
+                    alone(Meaning::Refused(format!("`--{name}` needs a value")))
+                }
                 (Some('='), None, Some(next)) => Argument {
                     words: start..start + 2,
                     meaning: Meaning::Option { name, value: next.as_ref().to_owned() },
@@ -121,7 +123,8 @@ impl Tool {
             }
         };
         if let Some(long) = word.strip_prefix("--").filter(|long| !long.is_empty()) {
-            let (written, attached) = long.split_once('=').map_or((long, None), |(a, b)| (a, Some(b)));
+            let (written, attached) =
+                long.split_once('=').map_or((long, None), |(a, b)| (a, Some(b)));
             return vec![match self.find(written) {
                 Ok(known) => with_value(known, attached),
                 Err(meaning) => alone(meaning),
@@ -135,7 +138,8 @@ impl Tool {
             let Some(known) = self.known().find(|known| known.short == Some(letter)) else {
                 return vec![alone(Meaning::Refused(format!("there is no option `-{letter}`")))];
             };
-            let rest = Some(&letters[offset + 1..]).filter(|it| !it.is_empty() && known.value.is_some());
+            let rest =
+                Some(&letters[offset + 1..]).filter(|it| !it.is_empty() && known.value.is_some());
             arguments.push(with_value(known, rest));
             if known.value.is_some() {
                 break;
@@ -153,7 +157,8 @@ impl Tool {
             [] => Err(Meaning::Unknown(written.to_owned())),
             [only] => Ok(only),
             _ => {
-                let names: Vec<String> = fitting.iter().map(|it| format!("`--{}`", it.name)).collect();
+                let names: Vec<String> =
+                    fitting.iter().map(|it| format!("`--{}`", it.name)).collect();
                 Err(Meaning::Refused(format!("`--{written}` could be {}", names.join(" or "))))
             }
         }

@@ -136,7 +136,9 @@ impl Shell<'_> {
         }
         let mut next = variable.items.len() as i64;
         // Text that is wholly unknown may be any number of items, which moves the later ones.
-        let uncounted = items.iter().any(|item| item.value.chars().all(|c| c == UNKNOWN) && !item.value.is_empty());
+        let uncounted = items
+            .iter()
+            .any(|item| item.value.chars().all(|c| c == UNKNOWN) && !item.value.is_empty());
         for item in items {
             match item.value.strip_prefix('[').and_then(|rest| rest.split_once("]=")) {
                 Some((index, value)) => {
@@ -237,7 +239,8 @@ impl Shell<'_> {
             ("shift", count) => {
                 let count = count.first().map_or(Some(1), |count| count.parse::<usize>().ok());
                 let old = self.state.arguments.take();
-                self.state.arguments = old.zip(count).map(|(all, n)| all.get(n..).unwrap_or(&all).into());
+                self.state.arguments =
+                    old.zip(count).map(|(all, n)| all.get(n..).unwrap_or(&all).into());
             }
             ("set", _) => self.set(rest),
             ("cd" | "pushd" | "popd", _) => {
@@ -261,7 +264,8 @@ impl Shell<'_> {
                     return status;
                 }
                 // These are shell functions, which change the environment.
-                self.state.open |= ["conda", "mamba", "micromamba", "spack", "uenv"].contains(&first.value.as_str());
+                self.state.open |= ["conda", "mamba", "micromamba", "spack", "uenv"]
+                    .contains(&first.value.as_str());
                 self.call(words, place);
                 return None;
             }
@@ -328,7 +332,8 @@ impl Shell<'_> {
         let text = words.iter().map(|word| word.value.as_str()).collect::<Vec<_>>().join(" ");
         self.state.open |= text.starts_with(UNKNOWN);
         let known = self.trace.calls.len();
-        let status = self.include(Source::made_at(words.first()?.place.clone()?.through(&place), text));
+        let status =
+            self.include(Source::made_at(words.first()?.place.clone()?.through(&place), text));
         // The text was expanded once already, perhaps too early.
         let early = words.iter().find_map(|word| word.early.clone());
         for word in self.trace.calls[known..].iter_mut().filter_map(|call| call.words.last_mut()) {
@@ -353,17 +358,21 @@ impl Shell<'_> {
     }
 
     fn read(&mut self, command: &str, words: &[&str]) -> Status {
-        let names: Vec<&str> = words.iter().copied().filter(|word| is_variable_name(word)).collect();
+        let names: Vec<&str> =
+            words.iter().copied().filter(|word| is_variable_name(word)).collect();
         let input = self.setting.input.clone().filter(|text| is_known(&text.value));
-        let plain = words.iter().all(|it| names.contains(it) || it.chars().all(|c| "-ra".contains(c)));
-        let line = input.filter(|text| command == "read" && plain && text.value.lines().count() == 1);
+        let plain =
+            words.iter().all(|it| names.contains(it) || it.chars().all(|c| "-ra".contains(c)));
+        let line =
+            input.filter(|text| command == "read" && plain && text.value.lines().count() == 1);
         let Some(line) = line else {
             names.iter().for_each(|name| self.state.forget(name));
             return None;
         };
         let separators = self.state.get("IFS").map_or(" \t\n".into(), |text| text.value.clone());
         let fields = line.value.trim_end_matches('\n').split(|c| separators.contains(c));
-        let fields: Vec<Text> = fields.filter(|it| !it.is_empty()).map(|it| line.with(it)).collect();
+        let fields: Vec<Text> =
+            fields.filter(|it| !it.is_empty()).map(|it| line.with(it)).collect();
         if words.iter().any(|word| word.starts_with('-') && word.contains('a')) {
             self.assign_list(names.first()?, fields, false);
         } else if fields.len() == names.len() {

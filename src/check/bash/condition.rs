@@ -32,7 +32,8 @@ impl Shell<'_> {
                 open == 0 && signs.contains(word)
             });
             if let Some(joint) = joint.filter(|joint| (1..words.len() - 1).contains(joint)) {
-                let sides = [&words[..joint], &words[joint + 1..]].map(|it| self.test(it, extended));
+                let sides =
+                    [&words[..joint], &words[joint + 1..]].map(|it| self.test(it, extended));
                 return match sides.contains(&Some(decisive)) {
                     true => Some(decisive),
                     false => sides[0].and(sides[1]),
@@ -43,7 +44,9 @@ impl Shell<'_> {
             [] => Some(false),
             [text] | ["-n", text] => is_filled(text),
             ["-z", text] => is_filled(text).map(|filled| !filled),
-            ["-v", name] => self.state.get(name).and_then(|text| is_filled(&text.value).map(|_| true)),
+            ["-v", name] => {
+                self.state.get(name).and_then(|text| is_filled(&text.value).map(|_| true))
+            }
             ["-e" | "-f" | "-r", path] => self.reader.file(&self.state, path).map(|_| true),
             ["!", ref rest @ ..] => self.test(rest, extended).map(|holds| !holds),
             ["(", ref inner @ .., ")"] => self.test(inner, extended),

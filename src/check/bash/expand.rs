@@ -46,10 +46,13 @@ impl Shell<'_> {
     /// The arguments with their own places, for `"$@"` and its careless cousins.
     fn passed_on(&self, word: &Word) -> Option<Vec<Text>> {
         let arguments = self.state.arguments.as_ref()?;
-        let intact = |text: &Text| !text.value.is_empty() && !text.value.contains([' ', '\t', '\n']);
+        let intact =
+            |text: &Text| !text.value.is_empty() && !text.value.contains([' ', '\t', '\n']);
         match &self.source.text[word.span.clone()] {
             "\"$@\"" | "\"${@}\"" => Some(arguments.to_vec()),
-            "$@" | "$*" | "${@}" | "${*}" if arguments.iter().all(intact) => Some(arguments.to_vec()),
+            "$@" | "$*" | "${@}" | "${*}" if arguments.iter().all(intact) => {
+                Some(arguments.to_vec())
+            }
             _ => None,
         }
     }
@@ -91,7 +94,8 @@ impl Shell<'_> {
         early: Option<&super::Place>,
     ) -> Vec<(String, Option<super::Place>)> {
         let separators = self.state.get("IFS").map_or(" \t\n", |text| &text.value);
-        let has_braces = pieces.iter().any(|it| matches!(it, Piece::Bare(text) if text.contains('{')));
+        let has_braces =
+            pieces.iter().any(|it| matches!(it, Piece::Bare(text) if text.contains('{')));
         let mut fields = Vec::new();
         let mut field: Option<String> = None;
         for piece in pieces {
@@ -114,7 +118,8 @@ impl Shell<'_> {
         }
         fields.extend(field);
         if has_braces {
-            let expand = |field: &String| pattern::expand_braces(field).unwrap_or(vec![UNKNOWN.into()]);
+            let expand =
+                |field: &String| pattern::expand_braces(field).unwrap_or(vec![UNKNOWN.into()]);
             fields = fields.iter().flat_map(expand).collect();
         }
         self.spend(fields.len());
@@ -129,13 +134,18 @@ impl Shell<'_> {
         for part in parts {
             match part {
                 Part::Bare(text) if quoted => pieces.push(Piece::Quoted(text.clone())),
-                Part::Bare(text) if pieces.is_empty() && (text == "~" || text.starts_with("~/")) => {
-                    let home = self.state.get("HOME").map_or(SOMETHING.into(), |it| it.value.clone());
+                Part::Bare(text)
+                    if pieces.is_empty() && (text == "~" || text.starts_with("~/")) =>
+                {
+                    let home =
+                        self.state.get("HOME").map_or(SOMETHING.into(), |it| it.value.clone());
                     pieces.extend([Piece::Quoted(home), Piece::Bare(text[1..].to_owned())]);
                 }
                 Part::Bare(text) => pieces.push(Piece::Bare(text.clone())),
                 Part::Quoted(text) => pieces.push(Piece::Quoted(text.clone())),
-                Part::DoubleQuoted(inner) if inner.is_empty() => pieces.push(Piece::Quoted("".into())),
+                Part::DoubleQuoted(inner) if inner.is_empty() => {
+                    pieces.push(Piece::Quoted("".into()))
+                }
                 Part::DoubleQuoted(inner) => self.expand(inner, true, pieces),
                 Part::Unknown => pieces.push(result(UNKNOWN.into())),
                 Part::Command(commands) => {
@@ -183,8 +193,12 @@ impl Shell<'_> {
         let index = parameter.index.as_ref().map(|parts| self.string(parts));
         match (name, name.parse::<usize>(), index.as_deref()) {
             ("@" | "*", ..) => (arguments.map(|all| all.to_vec()), true),
-            ("#", ..) => one(Text::new(arguments.map_or(SOMETHING.into(), |it| it.len().to_string()))),
-            ("?" | "$" | "!" | "-" | "RANDOM" | "SECONDS", ..) | (_, Ok(0), _) => one(Text::new(SOMETHING)),
+            ("#", ..) => {
+                one(Text::new(arguments.map_or(SOMETHING.into(), |it| it.len().to_string())))
+            }
+            ("?" | "$" | "!" | "-" | "RANDOM" | "SECONDS", ..) | (_, Ok(0), _) => {
+                one(Text::new(SOMETHING))
+            }
             ("PWD", ..) => one(Text::new(self.working_folder())),
             (_, Ok(position), _) => {
                 (arguments.map(|all| all.get(position - 1).cloned().into_iter().collect()), false)
@@ -217,7 +231,8 @@ impl Shell<'_> {
             found = target.and_then(|target| self.state.get(target)).map(|text| vec![text.clone()]);
         }
         let texts = found.as_deref().unwrap_or_default();
-        if self.state.per_rank.contains(&name.as_str()) && texts.iter().all(|it| it.place.is_none()) {
+        if self.state.per_rank.contains(&name.as_str()) && texts.iter().all(|it| it.place.is_none())
+        {
             self.early.get_or_insert(self.source.place(parameter.span.clone()));
         }
         self.early = self.early.take().or_else(|| texts.iter().find_map(|it| it.early.clone()));
@@ -225,7 +240,8 @@ impl Shell<'_> {
         self.spend(values.iter().map(|value| 1 + value.len() / 64).sum());
         let doubtful = !values.is_empty() && values.concat().chars().all(|c| c == UNKNOWN);
         // A variable that nothing sets takes its default, as when the script is submitted as it is.
-        let lacking = values.is_empty() || (operator.starts_with(':') && values.concat().is_empty());
+        let lacking =
+            values.is_empty() || (operator.starts_with(':') && values.concat().is_empty());
         match operator.trim_start_matches(':') {
             "-" if lacking => return self.operand(&operands[0], quoted, pieces),
             "=" if lacking => {
@@ -245,9 +261,12 @@ impl Shell<'_> {
                 values = vec![if known { length.to_string() } else { SOMETHING.into() }];
             }
             _ if operator.is_empty() => {}
-            _ => values = self.transform(parameter, values, is_list).unwrap_or(vec![UNKNOWN.into()]),
+            _ => {
+                values = self.transform(parameter, values, is_list).unwrap_or(vec![UNKNOWN.into()])
+            }
         }
-        let star = name == "*" || matches!(parameter.index.as_deref(), Some([Part::Bare(it)]) if it == "*");
+        let star = name == "*"
+            || matches!(parameter.index.as_deref(), Some([Part::Bare(it)]) if it == "*");
         if (star && quoted) || !is_list {
             let separators = self.state.get("IFS").map_or(" ", |text| &text.value);
             values = vec![values.join(&separators[..separators.ceil_char_boundary(1)])];
@@ -268,7 +287,12 @@ impl Shell<'_> {
         }));
     }
 
-    fn transform(&mut self, parameter: &Parameter, values: Vec<String>, is_list: bool) -> Option<Vec<String>> {
+    fn transform(
+        &mut self,
+        parameter: &Parameter,
+        values: Vec<String>,
+        is_list: bool,
+    ) -> Option<Vec<String>> {
         let Parameter { operator, operands: [first, second], .. } = parameter;
         if *operator == ":" {
             let from_one = i64::from(["@", "*"].contains(&parameter.name.as_str()));
@@ -302,7 +326,8 @@ fn slice<T>(items: &[T], offset: i64, length: Option<i64>) -> &[T] {
 }
 
 fn edit(value: &str, operator: &str, pattern: &str, replacement: &str) -> Option<String> {
-    let cuts = |text: &str| (0..=text.len()).filter(|at| text.is_char_boundary(*at)).collect::<Vec<_>>();
+    let cuts =
+        |text: &str| (0..=text.len()).filter(|at| text.is_char_boundary(*at)).collect::<Vec<_>>();
     let mut heads = cuts(value).into_iter().filter(|at| pattern::matches(pattern, &value[..*at]));
     let mut tails = cuts(value).into_iter().filter(|at| pattern::matches(pattern, &value[*at..]));
     let without_head = |at: usize| format!("{replacement}{}", &value[at..]);

@@ -73,7 +73,8 @@ pub fn expand_braces(word: &str) -> Option<Vec<String>> {
         if words.len() * choices.len() > MOST_WORDS || words.len() * word.len() > 1 << 20 {
             return None;
         }
-        let joined = |start: &String| choices.iter().map(|c| format!("{start}{before}{c}")).collect();
+        let joined =
+            |start: &String| choices.iter().map(|c| format!("{start}{before}{c}")).collect();
         words = words.iter().flat_map::<Vec<String>, _>(joined).collect();
         rest = after;
     }

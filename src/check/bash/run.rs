@@ -159,7 +159,19 @@ impl<'a> Shell<'a> {
     fn new(reader: &'a Reader<'a>, source: Rc<Source>, state: State) -> Self {
         let (trace, setting, output, early, frames, exit_trap, may_have_left) = Default::default();
         let flow = Flow::Next;
-        Self { reader, source, state, trace, flow, setting, output, early, frames, exit_trap, may_have_left }
+        Self {
+            reader,
+            source,
+            state,
+            trace,
+            flow,
+            setting,
+            output,
+            early,
+            frames,
+            exit_trap,
+            may_have_left,
+        }
     }
 
     /// Takes a step and a level of depth, if the budget has them. `leave` gives the level back.
@@ -204,7 +216,9 @@ impl<'a> Shell<'a> {
                     let path = self.text(path);
                     self.setting.input = self.state.written(&path.value).cloned();
                 }
-                Redirect::Output { target, appends } => output = Some((self.text(target), *appends)),
+                Redirect::Output { target, appends } => {
+                    output = Some((self.text(target), *appends))
+                }
                 Redirect::Other => {}
             }
         }
@@ -254,7 +268,9 @@ impl<'a> Shell<'a> {
             Kind::If(arms, otherwise) => self.conditional(arms, otherwise),
             Kind::Case(subject, arms) => self.case(subject, arms),
             Kind::For { name, words, body } => self.for_loop(name, words.as_deref(), body),
-            Kind::Loop { condition, until, body, step } => self.repeat(condition, *until, body, step),
+            Kind::Loop { condition, until, body, step } => {
+                self.repeat(condition, *until, body, step)
+            }
             Kind::Background(command) => {
                 self.setting.background = true;
                 self.subshell(std::slice::from_ref(command));
@@ -290,7 +306,8 @@ impl<'a> Shell<'a> {
                 Some(_) => {}
                 None if *needs_success => self.perhaps(|shell| shell.command(command)),
                 None => {
-                    let ways: Vec<Way> = vec![Box::new(|it| it.command(command)), Box::new(|_| None)];
+                    let ways: Vec<Way> =
+                        vec![Box::new(|it| it.command(command)), Box::new(|_| None)];
                     self.either(Certainty::Alternative, ways);
                 }
             }
@@ -299,7 +316,8 @@ impl<'a> Shell<'a> {
     }
 
     fn perhaps(&mut self, run: impl FnOnce(&mut Self) -> Status) {
-        self.either(Certainty::Guarded, vec![Box::new(run), Box::new(|_| None)]);
+        let ways: Vec<Way<'_, 'a>> = vec![Box::new(run), Box::new(|_| None)];
+        self.either(Certainty::Guarded, ways);
     }
 
     /// Follows each way from the present state, and keeps what holds after all that go on.
@@ -319,7 +337,9 @@ impl<'a> Shell<'a> {
                 Some((state, flow)) => {
                     state.merge(&self.state);
                     if *flow != self.flow {
-                        self.may_have_left |= [*flow, self.flow].iter().any(|it| matches!(it, Flow::Break | Flow::Return));
+                        self.may_have_left |= [*flow, self.flow]
+                            .iter()
+                            .any(|it| matches!(it, Flow::Break | Flow::Return));
                         *flow = Flow::Next;
                     }
                 }
@@ -332,7 +352,11 @@ impl<'a> Shell<'a> {
         }
     }
 
-    fn conditional(&mut self, arms: &[(Vec<Command>, Vec<Command>)], otherwise: &[Command]) -> Status {
+    fn conditional(
+        &mut self,
+        arms: &[(Vec<Command>, Vec<Command>)],
+        otherwise: &[Command],
+    ) -> Status {
         let mut open = Vec::new();
         let mut last = otherwise;
         for (condition, body) in arms {
@@ -349,14 +373,17 @@ impl<'a> Shell<'a> {
     }
 
     /// Runs one of the bodies in `open`, or else `last`.
-    fn one_of(&mut self, mut open: Vec<&[Command]>, last: &[Command]) -> Status {
+    fn one_of<'c>(&mut self, mut open: Vec<&'c [Command]>, last: &'c [Command]) -> Status {
         if open.is_empty() || self.flow != Flow::Next {
             return self.list(last);
         }
         let alone = open.len() == 1 && last.is_empty();
         open.push(last);
         let ways = open.into_iter().map(|body| Box::new(move |it: &mut Self| it.list(body)) as Way);
-        self.either(if alone { Certainty::Guarded } else { Certainty::Alternative }, ways.collect());
+        self.either(
+            if alone { Certainty::Guarded } else { Certainty::Alternative },
+            ways.collect(),
+        );
         None
     }
 
@@ -367,7 +394,8 @@ impl<'a> Shell<'a> {
             let mut doubtful = false;
             for word in patterns {
                 let pattern = self.pattern(&word.parts);
-                let clear = is_known(&subject) && subject.len() < 4096 && pattern::is_plain(&pattern);
+                let clear =
+                    is_known(&subject) && subject.len() < 4096 && pattern::is_plain(&pattern);
                 if pattern == "*" || (clear && pattern::matches(&pattern, &subject)) {
                     return self.one_of(open, body);
                 }
@@ -393,7 +421,13 @@ impl<'a> Shell<'a> {
         })
     }
 
-    fn repeat(&mut self, condition: &[Command], until: bool, body: &[Command], step: &[Part]) -> Status {
+    fn repeat(
+        &mut self,
+        condition: &[Command],
+        until: bool,
+        body: &[Command],
+        step: &[Part],
+    ) -> Status {
         self.rounds(body, step, |shell| {
             let goes_on = shell.list(condition).map(|holds| holds != until);
             shell.setting.polls |= goes_on.is_none() || shell.may_have_left;
@@ -401,7 +435,12 @@ impl<'a> Shell<'a> {
         })
     }
 
-    fn rounds(&mut self, body: &[Command], step: &[Part], mut goes_on: impl FnMut(&mut Self) -> Status) -> Status {
+    fn rounds(
+        &mut self,
+        body: &[Command],
+        step: &[Part],
+        mut goes_on: impl FnMut(&mut Self) -> Status,
+    ) -> Status {
         let outer = std::mem::take(&mut self.may_have_left);
         let round = |shell: &mut Self| {
             shell.list(body);

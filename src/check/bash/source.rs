@@ -64,7 +64,11 @@ impl Place {
     /// The place in a file that a person wrote.
     pub fn location(&self) -> Location {
         match &self.source.origin {
-            Origin::File(name, shown) => Location::in_source(name, shown.as_ref().unwrap_or(&self.source.text), self.span.clone()),
+            Origin::File(name, shown) => Location::in_source(
+                name,
+                shown.as_ref().unwrap_or(&self.source.text),
+                self.span.clone(),
+            ),
             Origin::MadeAt(maker) => self.within(maker).location(),
         }
     }

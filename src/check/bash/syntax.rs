@@ -46,9 +46,18 @@ pub enum Kind {
     Subshell(Vec<Command>),
     /// Conditions with their bodies, then the `else` body.
     If(Vec<(Vec<Command>, Vec<Command>)>, Vec<Command>),
-    For { name: String, words: Option<Vec<Word>>, body: Vec<Command> },
+    For {
+        name: String,
+        words: Option<Vec<Word>>,
+        body: Vec<Command>,
+    },
     /// `while`, `until` and `for ((;;))`, whose third part is `step`.
-    Loop { condition: Vec<Command>, until: bool, body: Vec<Command>, step: Vec<Part> },
+    Loop {
+        condition: Vec<Command>,
+        until: bool,
+        body: Vec<Command>,
+        step: Vec<Part>,
+    },
     Case(Word, Vec<(Vec<Word>, Vec<Command>)>),
     Function(String, Rc<Command>),
     /// `[[ ... ]]`, with its operators as words.
@@ -85,7 +94,10 @@ pub enum Assigned {
 
 #[derive(Debug)]
 pub enum Redirect {
-    Output { target: Word, appends: bool },
+    Output {
+        target: Word,
+        appends: bool,
+    },
     Input(Word),
     /// A here-document or a here-string. The body is parsed once its line has ended.
     Text(Rc<OnceCell<Word>>),

@@ -28,7 +28,8 @@ fn shows(script: &str) -> (String, bool) {
     let parsed = reader.parse(Source::file("test", script.into()));
     let calls = reader.run(&parsed, State::default(), Certainty::Sure).calls;
     let line = |call: &Call| {
-        call.words[1..].iter().map(|word| format!("[{}]", shown(&word.value))).collect::<String>() + "\n"
+        call.words[1..].iter().map(|word| format!("[{}]", shown(&word.value))).collect::<String>()
+            + "\n"
     };
     let lines = calls.iter().filter(|call| call.words[0].value == "show").map(line).collect();
     (lines, reader.is_exhausted())
@@ -57,7 +58,10 @@ fn agrees_with_bash() {
         "function g { show \\\n  $Y; }\nY=1 g; ! false && time show 2 2>&1 >&2; exit; show no",
     ] {
         let by_bash = Command::new("bash", &Environment::of_this_process())
-            .args(["-c", &format!("exec 3>&1; show() {{ printf '[%s]' \"$@\"; echo; }} >&3\n{script}")])
+            .args([
+                "-c",
+                &format!("exec 3>&1; show() {{ printf '[%s]' \"$@\"; echo; }} >&3\n{script}"),
+            ])
             .read(Duration::from_secs(60))
             .unwrap();
         assert_eq!(shows(script).0, by_bash, "{script}");
@@ -83,7 +87,9 @@ fn what_only_running_could_tell_is_unknown() {
 #[test]
 fn endless_scripts_end() {
     let nested_loops = "while :; do while :; do while :; do x=$x$x.; done; done; done";
-    for script in ["f() { f; f; }; f", ". self.sh", "a=a; show $((a))", "e='eval $e'; eval $e", nested_loops] {
+    for script in
+        ["f() { f; f; }; f", ". self.sh", "a=a; show $((a))", "e='eval $e'; eval $e", nested_loops]
+    {
         assert!(shows(script).1, "{script}");
     }
     for opening in ["$(", "(", "${a:-", "\"$(", "{ ", "! ", "$((", "f() "] {

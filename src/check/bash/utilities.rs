@@ -65,7 +65,9 @@ impl Shell<'_> {
                 line(Some(path.rsplit_once('/').map_or(".", |(folder, _)| folder).to_owned()))
             }
             ("realpath", [path]) | ("readlink", ["-f", path]) => line(Some((*path).to_owned())),
-            ("sed" | "perl", [.., target]) if values.iter().any(|it| it.starts_with("-i") || it.starts_with("-pi")) => {
+            ("sed" | "perl", [.., target])
+                if values.iter().any(|it| it.starts_with("-i") || it.starts_with("-pi")) =>
+            {
                 self.state.write(target, Text::new(UNKNOWN));
                 return None;
             }
@@ -146,7 +148,8 @@ fn seq(words: &[&str]) -> Option<String> {
         [first, step, last] => (first, step, last),
         _ => return None,
     };
-    let numbers: Vec<String> = pattern::sequence(first, step, last)?.map(|n| n.to_string()).collect();
+    let numbers: Vec<String> =
+        pattern::sequence(first, step, last)?.map(|n| n.to_string()).collect();
     Some(numbers.join(separator) + "\n")
 }
 

@@ -196,7 +196,8 @@ impl<'a> Parser<'a> {
     }
 
     fn braced(&mut self, start: usize, in_quotes: bool) -> Option<Part> {
-        let prefix = self.peek().filter(|c| "#!".contains(*c) && !self.rest()[1..].starts_with('}'));
+        let prefix =
+            self.peek().filter(|c| "#!".contains(*c) && !self.rest()[1..].starts_with('}'));
         self.at += usize::from(prefix.is_some());
         let name = self.parameter_name().to_owned();
         let index = self.index()?;

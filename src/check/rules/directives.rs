@@ -16,23 +16,52 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
     });
     // The parser knows which later lines are comments, and which the text of a here-document.
     let later = view.script.iter().flat_map(|script| script.marks.comments.iter().cloned());
-    for span in header.chain(later.filter(|span| span.start >= view.directives.end)).take(MOST_COMMENTS) {
+    for span in
+        header.chain(later.filter(|span| span.start >= view.directives.end)).take(MOST_COMMENTS)
+    {
         ignored(case, &source.place(span), found);
     }
     for (span, reason) in &view.directives.refused {
         let fix = "put the value in double quotes; `#SBATCH hetjob` separates the parts of a job";
-        found.add(Rule::InvalidOption, Error, &source.place(span.clone()), format!("sbatch refuses this directive: {reason}"), fix);
+        found.add(
+            Rule::InvalidOption,
+            Error,
+            &source.place(span.clone()),
+            format!("sbatch refuses this directive: {reason}"),
+            fix,
+        );
     }
     for (name, value) in &view.unexpanded {
         let is_label = ["job-name", "comment", "mail-user"].contains(name);
         let what = if value.value.starts_with('~') { "`~`" } else { "variables" };
-        let message = format!("Slurm does not expand {what} in a directive, so `--{name}` gets `{}` as it stands", value.value);
+        let message = format!(
+            "Slurm does not expand {what} in a directive, so `--{name}` gets `{}` as it stands",
+            value.value
+        );
         let fix = match *name {
-            "output" | "error" | "input" => "write the path out, with %j for the job's id, %x for its name and %u for the user".into(),
-            _ => format!("write the value out, or pass it when you submit: `sbatch --{name}=\"{}\" ...`", value.value),
+            "output" | "error" | "input" => {
+                "write the path out, with %j for the job's id, %x for its name and %u for the user"
+                    .into()
+            }
+            _ => format!(
+                "write the value out, or pass it when you submit: `sbatch --{name}=\"{}\" ...`",
+                value.value
+            ),
         };
-        let corrected = value.place.as_ref().filter(|_| ["output", "error"].contains(name)).and_then(|place| place.rewritten(&value.value, &with_patterns(&value.value)?));
-        found.add(Rule::DirectiveVariable, unless(is_label, Error, Warning), value.place.as_ref(), message, fix).corrected = corrected;
+        let corrected = value
+            .place
+            .as_ref()
+            .filter(|_| ["output", "error"].contains(name))
+            .and_then(|place| place.rewritten(&value.value, &with_patterns(&value.value)?));
+        found
+            .add(
+                Rule::DirectiveVariable,
+                unless(is_label, Error, Warning),
+                value.place.as_ref(),
+                message,
+                fix,
+            )
+            .corrected = corrected;
     }
 }
 
@@ -46,8 +75,11 @@ fn with_patterns(path: &str) -> Option<String> {
         ("SLURM_ARRAY_TASK_ID", "%a"),
         ("USER", "%u"),
     ];
-    let replace = |path: String, (name, pattern)| path.replace(&format!("${{{name}}}"), pattern).replace(&format!("${name}"), pattern);
-    Some(patterns.into_iter().fold(path.to_owned(), replace)).filter(|path| !path.contains(['$', '~', '`']))
+    let replace = |path: String, (name, pattern)| {
+        path.replace(&format!("${{{name}}}"), pattern).replace(&format!("${name}"), pattern)
+    };
+    Some(patterns.into_iter().fold(path.to_owned(), replace))
+        .filter(|path| !path.contains(['$', '~', '`']))
 }
 
 fn ignored(case: &Case, comment: &Place, found: &mut Findings) {
@@ -65,15 +97,28 @@ fn ignored(case: &Case, comment: &Place, found: &mut Findings) {
     let (reason, fix) = match marker {
         _ if !before.trim().is_empty() => return,
         // A letter in front, as in `#xSBATCH`, switches a directive off.
-        _ if marker != MARKER && marker.ends_with(&MARKER[1..]) && !marker.starts_with("#SS") => return,
-        _ if marker != MARKER => (format!("`{marker}` is not `{MARKER}`"), format!("write `{MARKER}`")),
+        _ if marker != MARKER && marker.ends_with(&MARKER[1..]) && !marker.starts_with("#SS") => {
+            return;
+        }
+        _ if marker != MARKER => {
+            (format!("`{marker}` is not `{MARKER}`"), format!("write `{MARKER}`"))
+        }
         _ if is_late => {
             let first = case.view.source.text[..case.view.directives.end].matches('\n').count() + 1;
-            (format!("it follows the first command, on line {first}"), format!("move it above line {first}"))
+            (
+                format!("it follows the first command, on line {first}"),
+                format!("move it above line {first}"),
+            )
         }
         _ if !before.is_empty() => ("it is indented".into(), "start it in the first column".into()),
         _ => return,
     };
-    let finding = found.add(Rule::DirectiveIgnored, Warning, comment, format!("sbatch ignores this directive: {reason}"), fix);
+    let finding = found.add(
+        Rule::DirectiveIgnored,
+        Warning,
+        comment,
+        format!("sbatch ignores this directive: {reason}"),
+        fix,
+    );
     finding.corrected = (!is_late).then(|| format!("{MARKER}{rest}"));
 }

@@ -16,7 +16,13 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
         let name = &launch.call.words[0].value;
         if name.starts_with("--") && !found.has_error(&[Rule::BrokenContinuation]) {
             let fix = "end the line above with a backslash, with no blank line between";
-            found.add(Rule::BrokenContinuation, Warning, launch.place(), format!("`{name}` runs as a command of its own"), fix);
+            found.add(
+                Rule::BrokenContinuation,
+                Warning,
+                launch.place(),
+                format!("`{name}` runs as a command of its own"),
+                fix,
+            );
         }
     }
 }
@@ -25,29 +31,44 @@ fn expanded_early(launch: &Launch, found: &mut Findings) {
     let first = launch.first();
     let matters = |early: &&Place| match early.text().contains("NODEID") {
         true => launch.nodes != Some(1),
-        false => launch.tasks != Some(1) && !(early.text().contains("LOCAL") && launch.tasks_per_node == Some(1)),
+        false => {
+            launch.tasks != Some(1)
+                && !(early.text().contains("LOCAL") && launch.tasks_per_node == Some(1))
+        }
     };
-    let has_word = |test: &dyn Fn(&str) -> bool| first.words.iter().chain(&launch.command).any(|word| word.value.split([' ', '/']).any(test));
+    let has_word = |test: &dyn Fn(&str) -> bool| {
+        first.words.iter().chain(&launch.command).any(|word| word.value.split([' ', '/']).any(test))
+    };
     let spawns = has_word(&|word| COMMANDS.spawners.has(word));
     let finds_own_rank = spawns && has_word(&|word| word.contains(&COMMANDS.rendezvous));
     let mut report = |early: &Place, severity, fix: &str| {
         let name = early.text();
-        let message = format!("the batch shell expands `{name}` once, before the ranks start, so they all get the same value");
+        let message = format!(
+            "the batch shell expands `{name}` once, before the ranks start, so they all get the same value"
+        );
         let finding = found.add(Rule::RankVariableExpandedEarly, severity, early, message, fix);
         if fix.contains("backslash") {
             finding.corrected = early.rewritten(name, &format!("\\{name}"));
         }
     };
     if let Some(early) = first.early.as_ref().filter(matters) {
-        report(early, Error, "put a backslash before the `$`, or quote the here-document's marker, as in `<<'EOF'`");
+        report(
+            early,
+            Error,
+            "put a backslash before the `$`, or quote the here-document's marker, as in `<<'EOF'`",
+        );
     }
-    let is_shell = launch.command.iter().any(|word| COMMANDS.shells.has(word.file_name())) && launch.command.iter().any(|word| word.value == "-c");
+    let is_shell = launch.command.iter().any(|word| COMMANDS.shells.has(word.file_name()))
+        && launch.command.iter().any(|word| word.value == "-c");
     for early in launch.call.words.iter().filter_map(|word| word.early.as_ref()).filter(matters) {
         let fix = match is_shell {
             true => "put a backslash before the `$`, so that each rank's shell expands it",
-            false => "let each rank expand it: start the command with `bash -c '...'`, in single quotes; in srun's own file names use %t",
+            false => {
+                "let each rank expand it: start the command with `bash -c '...'`, in single quotes; in srun's own file names use %t"
+            }
         };
-        let is_harmless = finds_own_rank || (first.is_utility() && !is_shell && first.name() != "echo");
+        let is_harmless =
+            finds_own_rank || (first.is_utility() && !is_shell && first.name() != "echo");
         report(early, if is_harmless { Note } else { Error }, fix);
     }
     for (name, text) in first.state.exports() {
@@ -59,7 +80,9 @@ fn expanded_early(launch: &Launch, found: &mut Findings) {
             _ if name.ends_with("RANK") => Note,
             _ => continue,
         };
-        let fix = format!("export {name} inside each rank, in a wrapper script that ends with `exec \"$@\"`");
+        let fix = format!(
+            "export {name} inside each rank, in a wrapper script that ends with `exec \"$@\"`"
+        );
         report(early, severity, &fix);
     }
 }
@@ -79,13 +102,28 @@ fn hidden_failure(case: &Case, launch: &Launch, found: &mut Findings) {
                 _ => call.polls || does_work(call),
             }
     };
-    let is_whole = !view.is_cut_short && view.script.as_ref().is_some_and(|it| it.unparsed.is_none());
+    let is_whole =
+        !view.is_cut_short && view.script.as_ref().is_some_and(|it| it.unparsed.is_none());
     if launch.call.background && is_whole && !later.iter().any(outlasts) {
-        let message = "nothing waits for this background launch: the job ends, kills it, and reports success";
-        found.add(Rule::HiddenFailure, Warning, launch.place(), message, "put `wait` after it; `wait $!` also gives its status");
+        let message =
+            "nothing waits for this background launch: the job ends, kills it, and reports success";
+        found.add(
+            Rule::HiddenFailure,
+            Warning,
+            launch.place(),
+            message,
+            "put `wait` after it; `wait $!` also gives its status",
+        );
     }
     if launch.call.piped && !launch.call.state.pipefail && launch.launcher != Launcher::None {
-        let message = "the pipe hides this launch's exit status, so a failed run can look completed";
-        found.add(Rule::HiddenFailure, Note, launch.place(), message, "put `set -o pipefail` above it");
+        let message =
+            "the pipe hides this launch's exit status, so a failed run can look completed";
+        found.add(
+            Rule::HiddenFailure,
+            Note,
+            launch.place(),
+            message,
+            "put `set -o pipefail` above it",
+        );
     }
 }

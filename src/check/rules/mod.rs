@@ -91,8 +91,13 @@ pub fn apply(view: &View, site: &Site, facts: &Facts) -> Vec<Finding> {
             let finding = finding.at(place.map(|place| place.location()));
             // A loop meets the same mistake in each round.
             let is_same = |other: &Finding| {
-                (&other.rule, other.line, &other.file, other.severity) == (&finding.rule, finding.line, &finding.file, finding.severity)
-                    && other.message.split(char::is_numeric).filter(|it| !it.is_empty()).eq(finding.message.split(char::is_numeric).filter(|it| !it.is_empty()))
+                (&other.rule, other.line, &other.file, other.severity)
+                    == (&finding.rule, finding.line, &finding.file, finding.severity)
+                    && other
+                        .message
+                        .split(char::is_numeric)
+                        .filter(|it| !it.is_empty())
+                        .eq(finding.message.split(char::is_numeric).filter(|it| !it.is_empty()))
             };
             if !findings.iter().any(is_same) {
                 findings.push(finding);
@@ -112,7 +117,8 @@ impl Findings {
         message: impl AsRef<str>,
         fix: impl AsRef<str>,
     ) -> &mut Finding {
-        let finding = Finding::new(rule.as_str(), severity, shown(message.as_ref()), shown(fix.as_ref()));
+        let finding =
+            Finding::new(rule.as_str(), severity, shown(message.as_ref()), shown(fix.as_ref()));
         let position = self.0.len();
         self.0.push((finding, place.into().cloned()));
         &mut self.0[position].0
@@ -127,13 +133,20 @@ impl Findings {
 impl<'a> Case<'a> {
     /// `launch` on each type of node that it may land on, or on an unknown one.
     fn steps(&self, launch: &'a Launch) -> Vec<Step<'a>> {
-        let Some(job) = self.view.job().filter(|_| !launch.options.has("jobid")) else { return Vec::new() };
-        let mut nodes: Vec<Option<&NodeType>> = job.node_types().into_iter().map(|node| node.is_described().then_some(node)).collect();
+        let Some(job) = self.view.job().filter(|_| !launch.options.has("jobid")) else {
+            return Vec::new();
+        };
+        let mut nodes: Vec<Option<&NodeType>> =
+            job.node_types().into_iter().map(|node| node.is_described().then_some(node)).collect();
         if nodes.is_empty() {
             nodes.push(None);
         }
-        let (inherits_cpus, confines_tasks) = (self.srun_inherits_cpus(), !self.site.binding.gpus_per_task);
-        nodes.into_iter().map(|node| Step { launch, job, node, inherits_cpus, confines_tasks }).collect()
+        let (inherits_cpus, confines_tasks) =
+            (self.srun_inherits_cpus(), !self.site.binding.gpus_per_task);
+        nodes
+            .into_iter()
+            .map(|node| Step { launch, job, node, inherits_cpus, confines_tasks })
+            .collect()
     }
 
     fn slurm_is_from(&self, year: u32, month: u32) -> Option<bool> {

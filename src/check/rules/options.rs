@@ -31,9 +31,20 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
     }
     for step in case.view.steps().filter(|step| step.launcher == Launcher::Srun) {
         one_command_line(case, Tool::Srun, &step.options, super::if_meant(step, Error), found);
-        if step.command.is_empty() && !step.options.open && !step.options.has_any(&["help", "usage", "version", "test-only"]) && step.options.known("mpi") != Some("list") && !found.has_error(&[Rule::BrokenContinuation]) {
+        if step.command.is_empty()
+            && !step.options.open
+            && !step.options.has_any(&["help", "usage", "version", "test-only"])
+            && step.options.known("mpi") != Some("list")
+            && !found.has_error(&[Rule::BrokenContinuation])
+        {
             let fix = "name the program; if it is on the next line, end this one with a backslash";
-            found.add(Rule::BrokenContinuation, Error, &step.call.place, "srun is given no program to start", fix);
+            found.add(
+                Rule::BrokenContinuation,
+                Error,
+                &step.call.place,
+                "srun is given no program to start",
+                fix,
+            );
         }
         let job_cpus = case.view.job().and_then(|job| job.options.count("cpus-per-task"));
         if let Some((edited, cpus)) = step.call.state.exported("SLURM_CPUS_PER_TASK").zip(job_cpus)
@@ -41,13 +52,26 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
             && !step.options.has("cpus-per-task")
             && case.slurm_is_from(23, 11) == Some(true)
         {
-            let message = "SLURM_CPUS_PER_TASK now disagrees with SLURM_TRES_PER_TASK, which stops srun";
-            found.add(Rule::ConflictingOptions, Error, edited.place.as_ref(), message, "leave the variable alone, and give srun its own `--cpus-per-task`");
+            let message =
+                "SLURM_CPUS_PER_TASK now disagrees with SLURM_TRES_PER_TASK, which stops srun";
+            found.add(
+                Rule::ConflictingOptions,
+                Error,
+                edited.place.as_ref(),
+                message,
+                "leave the variable alone, and give srun its own `--cpus-per-task`",
+            );
         }
     }
 }
 
-fn one_command_line(case: &Case, tool: Tool, options: &Options, severity: Severity, found: &mut Findings) {
+fn one_command_line(
+    case: &Case,
+    tool: Tool,
+    options: &Options,
+    severity: Severity,
+    found: &mut Findings,
+) {
     let mut last_line = None;
     for (word, fault) in options.faults.iter().take(MOST_FAULTS) {
         let line = word.place.as_ref().map(|place| place.location().text);
@@ -59,29 +83,49 @@ fn one_command_line(case: &Case, tool: Tool, options: &Options, severity: Severi
     }
     for given in &options.given {
         let value = given.value.known().filter(|value| !has_typographic(value));
-        let Some((value, wanted)) = value.and_then(|value| Some((value, wanted_instead(given.name, value)?))) else { continue };
+        let Some((value, wanted)) =
+            value.and_then(|value| Some((value, wanted_instead(given.name, value)?)))
+        else {
+            continue;
+        };
         let meant = match given.name {
             "time" => value.parse::<TimeLimit>().ok().map(TimeLimit::to_slurm),
-            name if name.starts_with("mem") => value.parse::<Memory>().ok().map(|it| it.to_string()),
+            name if name.starts_with("mem") => {
+                value.parse::<Memory>().ok().map(|it| it.to_string())
+            }
             _ => None,
         };
         let place = given.value.place.as_ref();
         let message = format!("{} refuses `{value}` for `--{}`", tool.name(), given.name);
-        found.add(Rule::InvalidOption, severity, place, message, format!("give {wanted}")).corrected =
-            place.zip(meant).and_then(|(place, meant)| place.rewritten(value, &meant));
+        found
+            .add(Rule::InvalidOption, severity, place, message, format!("give {wanted}"))
+            .corrected = place.zip(meant).and_then(|(place, meant)| place.rewritten(value, &meant));
     }
-    let gres_too = options.has("gpus-per-node") && options.known("gres").is_some_and(|it| it.contains("gpu"));
-    let by_version = (gres_too && case.slurm_is_from(26, 5) == Some(true)).then_some(["gpus-per-node", "gres"]);
+    let gres_too =
+        options.has("gpus-per-node") && options.known("gres").is_some_and(|it| it.contains("gpu"));
+    let by_version =
+        (gres_too && case.slurm_is_from(26, 5) == Some(true)).then_some(["gpus-per-node", "gres"]);
     for pair in RIVALS.into_iter().chain(by_version) {
         // One that comes from the environment gives way to one on the command line.
-        let [Some(first), Some(second)] = pair.map(|name| options.place(&[name]).filter(|it| !it.text().contains("SRUN_"))) else { continue };
+        let [Some(first), Some(second)] =
+            pair.map(|name| options.place(&[name]).filter(|it| !it.text().contains("SRUN_")))
+        else {
+            continue;
+        };
         let later = if first.span.start > second.span.start { first } else { second };
-        let message = format!("{} refuses `--{}` together with `--{}`", tool.name(), pair[0], pair[1]);
+        let message =
+            format!("{} refuses `--{}` together with `--{}`", tool.name(), pair[0], pair[1]);
         found.add(Rule::ConflictingOptions, severity, later, message, "keep one of the two");
     }
 }
 
-fn report_fault(tool: Tool, word: &Text, fault: &Meaning, severity: Severity, found: &mut Findings) {
+fn report_fault(
+    tool: Tool,
+    word: &Text,
+    fault: &Meaning,
+    severity: Severity,
+    found: &mut Findings,
+) {
     let place = word.place.as_ref();
     let rule = if tool == Tool::Sbatch { Rule::DirectiveIgnored } else { Rule::InvalidOption };
     let name = tool.name();
@@ -90,23 +134,50 @@ fn report_fault(tool: Tool, word: &Text, fault: &Meaning, severity: Severity, fo
             let other = if tool == Tool::Sbatch { Tool::Srun } else { Tool::Sbatch };
             let plain = written.to_lowercase().replace('_', "-");
             let slack = if written.len() < 8 { 1 } else { 2 };
-            let meant = nearest(&plain, tool.long_names()).filter(|it| strsim::osa_distance(it, &plain) <= slack);
+            let meant = nearest(&plain, tool.long_names())
+                .filter(|it| strsim::osa_distance(it, &plain) <= slack);
             if other.long_names().any(|known| known == written) {
-                let message = format!("`--{written}` is an option of {}, and {name} refuses it", other.name());
+                let message = format!(
+                    "`--{written}` is an option of {}, and {name} refuses it",
+                    other.name()
+                );
                 // Some sites' plugins add these two.
-                let severity = unless(["x11", "cpu_bind"].contains(&written.as_str()), severity, Warning.min(severity));
-                found.add(Rule::InvalidOption, severity, place, message, format!("give it to {} instead", other.name()));
+                let severity = unless(
+                    ["x11", "cpu_bind"].contains(&written.as_str()),
+                    severity,
+                    Warning.min(severity),
+                );
+                found.add(
+                    Rule::InvalidOption,
+                    severity,
+                    place,
+                    message,
+                    format!("give it to {} instead", other.name()),
+                );
             } else if let Some(meant) = meant {
                 let message = format!("{name} has no option `--{written}`, and refuses it");
-                found.add(rule, severity, place, message, format!("did you mean `--{meant}`?")).corrected =
-                    place.and_then(|place| place.rewritten(written, meant));
+                found
+                    .add(rule, severity, place, message, format!("did you mean `--{meant}`?"))
+                    .corrected = place.and_then(|place| place.rewritten(written, meant));
             } else {
                 let message = format!("`--{written}` is not one of {name}'s own options");
-                found.add(Rule::NotChecked, Note, place, message, "nothing to do if a plugin of the site adds it");
+                found.add(
+                    Rule::NotChecked,
+                    Note,
+                    place,
+                    message,
+                    "nothing to do if a plugin of the site adds it",
+                );
             }
         }
         Meaning::Refused(reason) => {
-            found.add(rule, severity, place, format!("{name} refuses this: {reason}"), format!("see `man {name}` for the option's full name"));
+            found.add(
+                rule,
+                severity,
+                place,
+                format!("{name} refuses this: {reason}"),
+                format!("see `man {name}` for the option's full name"),
+            );
         }
         _ => {
             let message = format!("sbatch refuses the stray word `{}`", word.value);
@@ -121,28 +192,74 @@ fn counts(job: &Job, found: &mut Findings) {
     let options = &job.options;
     let (fewest, most) = options.node_range().unzip();
     let (tasks, per_node) = (options.count("ntasks"), options.count("ntasks-per-node"));
-    let [gpus, gpus_per_node, gpus_per_task] = ["gpus", "gpus-per-node", "gpus-per-task"].map(|name| options.gpus(name));
+    let [gpus, gpus_per_node, gpus_per_task] =
+        ["gpus", "gpus-per-node", "gpus-per-task"].map(|name| options.gpus(name));
     let mut conflict = |severity, names: &[&str], message: String| {
         let fix = "make the counts agree, or leave out the one that follows from the others";
         found.add(Rule::ConflictingOptions, severity, options.place(names), message, fix);
     };
-    if let (Some(tasks), Some(room)) = (tasks, times(most, per_node)) && tasks > room {
-        conflict(Error, &["ntasks"], format!("`--ntasks` asks for {tasks} tasks, but `--nodes` and `--ntasks-per-node` allow {room}"));
+    if let (Some(tasks), Some(room)) = (tasks, times(most, per_node))
+        && tasks > room
+    {
+        conflict(
+            Error,
+            &["ntasks"],
+            format!(
+                "`--ntasks` asks for {tasks} tasks, but `--nodes` and `--ntasks-per-node` allow {room}"
+            ),
+        );
     }
-    if let (Some(tasks), Some(nodes)) = (tasks, fewest) && tasks < nodes {
-        conflict(Note, &["ntasks"], format!("with only {tasks} of `--ntasks`, sbatch gives the job fewer than its {nodes} nodes"));
+    if let (Some(tasks), Some(nodes)) = (tasks, fewest)
+        && tasks < nodes
+    {
+        conflict(
+            Note,
+            &["ntasks"],
+            format!(
+                "with only {tasks} of `--ntasks`, sbatch gives the job fewer than its {nodes} nodes"
+            ),
+        );
     }
-    if let (Some(gpus), Some(least)) = (gpus, times(fewest.or(Some(1)), gpus_per_node.or(Some(1)))) && gpus < least {
-        conflict(Error, &["gpus"], format!("`--gpus` asks for {gpus} in all, but the nodes need at least {least}"));
+    if let (Some(gpus), Some(least)) = (gpus, times(fewest.or(Some(1)), gpus_per_node.or(Some(1))))
+        && gpus < least
+    {
+        conflict(
+            Error,
+            &["gpus"],
+            format!("`--gpus` asks for {gpus} in all, but the nodes need at least {least}"),
+        );
     }
-    if let (Some(gpus), Some(room)) = (gpus, times(most, gpus_per_node)) && gpus > room {
-        conflict(Error, &["gpus"], format!("`--gpus` asks for {gpus} in all, but the GPUs per node add up to {room}"));
+    if let (Some(gpus), Some(room)) = (gpus, times(most, gpus_per_node))
+        && gpus > room
+    {
+        conflict(
+            Error,
+            &["gpus"],
+            format!("`--gpus` asks for {gpus} in all, but the GPUs per node add up to {room}"),
+        );
     }
-    if let (Some(gpus), Some(sum)) = (gpus, times(tasks.or(times(job.nodes, per_node)), gpus_per_task)) && gpus != sum {
-        conflict(Error, &["gpus-per-task"], format!("`--gpus` asks for {gpus} in all, but `--gpus-per-task` adds up to {sum}"));
+    if let (Some(gpus), Some(sum)) =
+        (gpus, times(tasks.or(times(job.nodes, per_node)), gpus_per_task))
+        && gpus != sum
+    {
+        conflict(
+            Error,
+            &["gpus-per-task"],
+            format!("`--gpus` asks for {gpus} in all, but `--gpus-per-task` adds up to {sum}"),
+        );
     }
-    if let (Some(gpus), Some(sum)) = (gpus_per_node, times(job.tasks_per_node.filter(|_| tasks.or(per_node).is_some()), gpus_per_task)) && gpus != sum {
+    if let (Some(gpus), Some(sum)) = (
+        gpus_per_node,
+        times(job.tasks_per_node.filter(|_| tasks.or(per_node).is_some()), gpus_per_task),
+    ) && gpus != sum
+    {
         // Versions of Slurm differ on GPUs that are left over.
-        conflict(unless(gpus > sum, Error, Warning), &["gpus-per-task"], format!("each node is to have {gpus} GPUs, but `--gpus-per-task` adds up to {sum} on it"));
+        conflict(
+            unless(gpus > sum, Error, Warning),
+            &["gpus-per-task"],
+            format!(
+                "each node is to have {gpus} GPUs, but `--gpus-per-task` adds up to {sum} on it"
+            ),
+        );
     }
 }

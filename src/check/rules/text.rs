@@ -23,7 +23,8 @@ fn line_endings(case: &Case, found: &mut Findings) {
     let (original, source) = (case.view.original, &case.view.source);
     let fix = "save it as plain UTF-8 with Unix line endings, or run `dos2unix` on it";
     if original.starts_with('\u{feff}') {
-        let message = "the script starts with a byte-order mark, so sbatch finds no `#!` and refuses it";
+        let message =
+            "the script starts with a byte-order mark, so sbatch finds no `#!` and refuses it";
         found.add(Rule::LineEndings, Error, &source.place(source.line_around(0)), message, fix);
     }
     let only_returns = || original.find('\r').filter(|_| !original.contains('\n'));
@@ -36,7 +37,8 @@ fn line_endings(case: &Case, found: &mut Findings) {
     for script in case.view.scripts.iter().filter(|it| it.source.text.starts_with("#!")) {
         let first = script.source.place(script.source.line_around(0));
         if first.text().ends_with('\r') {
-            let message = "lines end in a carriage return, as on Windows, so this script cannot start";
+            let message =
+                "lines end in a carriage return, as on Windows, so this script cannot start";
             found.add(Rule::LineEndings, Error, &first, message, fix);
         }
     }
@@ -47,17 +49,32 @@ fn syntax(case: &Case, found: &mut Findings) {
     if view.has_directives() && !source.text.starts_with("#!") {
         let first = source.place(source.line_around(0));
         let message = "the script does not start with `#!`, so sbatch refuses it";
-        found.add(Rule::SyntaxError, Error, &first, message, "make `#!/bin/bash` its very first line");
+        found.add(
+            Rule::SyntaxError,
+            Error,
+            &first,
+            message,
+            "make `#!/bin/bash` its very first line",
+        );
     }
     let Some((line, complaint)) = &case.facts.syntax_error else { return };
     let lines = source.text.trim_end().split_inclusive('\n').take(*line);
     let end = lines.map(str::len).sum::<usize>();
-    let place = source.place(source.line_around(source.text.floor_char_boundary(end.saturating_sub(1))));
+    let place =
+        source.place(source.line_around(source.text.floor_char_boundary(end.saturating_sub(1))));
     // Bash reads a command at a time, and never meets what follows an `exit`.
     let is_unreached = view.exits && view.script.as_ref().is_some_and(|it| it.unparsed.is_some());
-    let is_template = !is_known(place.text()) || ["{{", "{%"].iter().any(|it| place.text().contains(it));
-    let fix = "mend this line, or the quote, bracket or block that is still open when bash gets here";
-    found.add(Rule::SyntaxError, unless(is_unreached || is_template, Error, Note), &place, format!("bash rejects the script: {complaint}"), fix);
+    let is_template =
+        !is_known(place.text()) || ["{{", "{%"].iter().any(|it| place.text().contains(it));
+    let fix =
+        "mend this line, or the quote, bracket or block that is still open when bash gets here";
+    found.add(
+        Rule::SyntaxError,
+        unless(is_unreached || is_template, Error, Note),
+        &place,
+        format!("bash rejects the script: {complaint}"),
+        fix,
+    );
 }
 
 fn indent(line: &str) -> usize {
@@ -66,7 +83,9 @@ fn indent(line: &str) -> usize {
 
 fn continuations(script: &Script, found: &mut Findings) {
     let (source, text) = (&script.source, script.source.text.as_str());
-    let command_at = |offset: usize| script.marks.simple_commands.iter().find(|it| it.start <= offset && offset <= it.end);
+    let command_at = |offset: usize| {
+        script.marks.simple_commands.iter().find(|it| it.start <= offset && offset <= it.end)
+    };
     for &offset in script.marks.escaped_blanks.iter().take(MOST_MARKS) {
         let line = source.line_around(offset);
         let after = text[offset + 1..line.end].trim_start();
@@ -92,19 +111,34 @@ fn continuations(script: &Script, found: &mut Findings) {
     for comment in script.marks.comments.iter().take(MOST_MARKS) {
         let line = source.line_around(comment.start);
         let is_alone = text[line.start..comment.start].trim().is_empty();
-        let continued = text[..line.start].strip_suffix("\\\n").map(|before| before.trim_end().len());
+        let continued =
+            text[..line.start].strip_suffix("\\\n").map(|before| before.trim_end().len());
         let interrupts = match (is_alone, continued) {
             (true, Some(end)) => command_at(end),
             // `--option # why \`: the comment swallows the backslash.
-            (false, _) if text[comment.clone()].ends_with('\\') => command_at(text[..comment.start].trim_end().len()),
+            (false, _) if text[comment.clone()].ends_with('\\') => {
+                command_at(text[..comment.start].trim_end().len())
+            }
             _ => None,
         };
         let Some(command) = interrupts else { continue };
-        let next = text[line.end..].lines().skip(1).find(|next| !next.trim_start().starts_with('#')).unwrap_or_default();
+        let next = text[line.end..]
+            .lines()
+            .skip(1)
+            .find(|next| !next.trim_start().starts_with('#'))
+            .unwrap_or_default();
         let first = &text[source.line_around(command.start)];
-        if next.trim_start().starts_with('-') || (!next.trim().is_empty() && indent(next) > indent(first)) {
+        if next.trim_start().starts_with('-')
+            || (!next.trim().is_empty() && indent(next) > indent(first))
+        {
             let message = "a comment interrupts the continued command, so the lines after it run by themselves";
-            found.add(Rule::BrokenContinuation, Error, &source.place(comment.clone()), message, "move the comment above the command");
+            found.add(
+                Rule::BrokenContinuation,
+                Error,
+                &source.place(comment.clone()),
+                message,
+                "move the comment above the command",
+            );
         }
     }
 }
@@ -130,10 +164,17 @@ fn retyped(line: &str) -> String {
     let mut retyped = String::new();
     for (offset, c) in line.char_indices() {
         let after = &line[offset + c.len_utf8()..];
-        let name = after.split(|c: char| !c.is_ascii_alphabetic() && c != '-').next().unwrap_or_default();
+        let name =
+            after.split(|c: char| !c.is_ascii_alphabetic() && c != '-').next().unwrap_or_default();
         let starts_word = retyped.ends_with([' ', '\t', '"', '\'', '=']);
         match plain(c) {
-            Some(("dash", _)) if starts_word && name.len() > 2 && name.starts_with(|c: char| c.is_ascii_lowercase()) => retyped += "--",
+            Some(("dash", _))
+                if starts_word
+                    && name.len() > 2
+                    && name.starts_with(|c: char| c.is_ascii_lowercase()) =>
+            {
+                retyped += "--"
+            }
             Some((_, plain)) => retyped += plain,
             None => retyped.push(c),
         }
@@ -141,30 +182,58 @@ fn retyped(line: &str) -> String {
     retyped
 }
 
-fn report(source: &std::rc::Rc<crate::check::bash::Source>, offset: usize, is_sure: bool, found: &mut Findings) {
-    let Some((c, (name, _))) = source.text[offset..].chars().next().and_then(|c| Some((c, plain(c)?))) else { return };
+fn report(
+    source: &std::rc::Rc<crate::check::bash::Source>,
+    offset: usize,
+    is_sure: bool,
+    found: &mut Findings,
+) {
+    let Some((c, (name, _))) =
+        source.text[offset..].chars().next().and_then(|c| Some((c, plain(c)?)))
+    else {
+        return;
+    };
     let place = source.place(offset..offset + c.len_utf8());
-    let message = format!("a pasted {name} (U+{:04X}) stands where the plain character is needed", c as u32);
+    let message =
+        format!("a pasted {name} (U+{:04X}) stands where the plain character is needed", c as u32);
     let corrected = retyped(&place.location().text);
     let fix = "type it again; web pages and word processors replace such characters";
-    found.add(Rule::TypographicCharacter, unless(!is_sure, Error, Warning), &place, message, fix).corrected = Some(corrected);
+    found
+        .add(Rule::TypographicCharacter, unless(!is_sure, Error, Warning), &place, message, fix)
+        .corrected = Some(corrected);
 }
 
 fn typographic_words(script: &Script, found: &mut Findings) {
     let text = script.source.text.as_str();
     let mut reported = 0;
     for &(offset, quoted) in script.marks.foreign.iter().take(MOST_MARKS) {
-        let Some((c, (name, _))) = text[offset..].chars().next().and_then(|c| Some((c, plain(c)?))) else { continue };
+        let Some((c, (name, _))) = text[offset..].chars().next().and_then(|c| Some((c, plain(c)?)))
+        else {
+            continue;
+        };
         let (before, after) = (&text[..offset], &text[offset + c.len_utf8()..]);
         let starts_word = before.ends_with([' ', '\t', '\n', '"', '\'', '=', '-']);
-        let is_option = name == "dash" && starts_word && after.starts_with(|c: char| c.is_ascii_alphabetic() || c == '-' || c == '\u{2013}');
+        let is_option = name == "dash"
+            && starts_word
+            && after.starts_with(|c: char| c.is_ascii_alphabetic() || c == '-' || c == '\u{2013}');
         let command = script.marks.simple_commands.iter().find(|span| span.contains(&offset));
         let line = script.source.line_around(offset);
         let breaks = match name {
             _ if command.is_some_and(|span| is_message(&text[span.clone()])) => false,
-            "dash" => is_option || (!quoted && before.rsplit([' ', '\t', '\n']).next().is_some_and(|it| it.starts_with('-') && !it.contains('='))),
+            "dash" => {
+                is_option
+                    || (!quoted
+                        && before
+                            .rsplit([' ', '\t', '\n'])
+                            .next()
+                            .is_some_and(|it| it.starts_with('-') && !it.contains('=')))
+            }
             // An apostrophe inside a word belongs to a name.
-            "quote" => !quoted && !(before.ends_with(char::is_alphabetic) && after.starts_with(char::is_alphabetic)),
+            "quote" => {
+                !quoted
+                    && !(before.ends_with(char::is_alphabetic)
+                        && after.starts_with(char::is_alphabetic))
+            }
             _ => !quoted,
         };
         if breaks && offset >= reported {
@@ -180,11 +249,16 @@ fn typographic_directives(case: &Case, found: &mut Findings) {
     let source = &case.view.source;
     let options = case.view.jobs.iter().map(|job| &job.options);
     let is_free_text = |name| ["job-name", "comment", "output", "error"].contains(&name);
-    let values = options.clone().flat_map(|it| &it.given).filter(|given| !is_free_text(given.name)).map(|given| &given.value);
+    let values = options
+        .clone()
+        .flat_map(|it| &it.given)
+        .filter(|given| !is_free_text(given.name))
+        .map(|given| &given.value);
     let words = options.flat_map(|it| &it.faults).map(|(word, _)| word).chain(values);
     for place in words.filter_map(|word| word.place.as_ref()).take(MOST_MARKS) {
         let line = source.line_around(place.span.start.min(source.text.len()));
-        let is_directive = std::rc::Rc::ptr_eq(source, &place.source) && source.text[line.clone()].starts_with(MARKER);
+        let is_directive = std::rc::Rc::ptr_eq(source, &place.source)
+            && source.text[line.clone()].starts_with(MARKER);
         if is_directive && has_typographic(place.text()) {
             let first = source.text[line.clone()].find(|c| plain(c).is_some());
             report(source, line.start + first.unwrap_or(0), true, found);

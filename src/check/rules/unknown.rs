@@ -13,42 +13,86 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
         return;
     }
     for place in &view.blanks {
-        found.add(Rule::Placeholder, Note, place, "this looks like a blank in a template, so its value is unknown", "fill it in before you submit");
+        found.add(
+            Rule::Placeholder,
+            Note,
+            place,
+            "this looks like a blank in a template, so its value is unknown",
+            "fill it in before you submit",
+        );
     }
-    let mut note = |place, message: &str, fix: &str| drop(found.add(Rule::NotChecked, Note, place, message, fix));
+    let mut note = |place, message: &str, fix: &str| {
+        drop(found.add(Rule::NotChecked, Note, place, message, fix))
+    };
     if site.scheduler == SchedulerKind::Local && view.has_directives() {
-        note(None, "this machine is no cluster, so partitions, limits and nodes were not checked", "name the cluster with `--site`; `sortie site list` shows the choices");
+        note(
+            None,
+            "this machine is no cluster, so partitions, limits and nodes were not checked",
+            "name the cluster with `--site`; `sortie site list` shows the choices",
+        );
     }
     let Some(script) = &view.script else {
         return note(None, "the script is not in bash, so only its directives were checked", "");
     };
     let unparsed = script.unparsed.filter(|_| facts.syntax_error.is_none() && !view.exits);
-    let unparsed = unparsed.map(|start| view.source.place(start..view.source.line_around(start).end));
+    let unparsed =
+        unparsed.map(|start| view.source.place(start..view.source.line_around(start).end));
     if let Some(place) = &unparsed {
-        note(Some(place), "sortie cannot read this command, so it and what follows were not checked", "");
+        note(
+            Some(place),
+            "sortie cannot read this command, so it and what follows were not checked",
+            "",
+        );
     }
     if view.is_cut_short {
-        note(None, "the script loops or nests too much to be read to its end, so only its start was checked", "");
+        note(
+            None,
+            "the script loops or nests too much to be read to its end, so only its start was checked",
+            "",
+        );
     }
     if view.jobs.len() > 1 {
-        note(None, "the job is heterogeneous, so its launches were not compared with its nodes", "");
+        note(
+            None,
+            "the job is heterogeneous, so its launches were not compared with its nodes",
+            "",
+        );
     }
     let on_cluster = if facts.is_here { "" } else { "run `sortie check` on the cluster" };
     if let Some((call, _)) = facts.modules.iter().find(|(_, it)| matches!(it, Loading::NotTried)) {
-        note(Some(&call.place), "modules cannot be tried here, so they were not checked", on_cluster);
+        note(
+            Some(&call.place),
+            "modules cannot be tried here, so they were not checked",
+            on_cluster,
+        );
     }
     for path in &view.unread {
         note(path.place.as_ref(), "this file was not read, so what it sets is unknown", on_cluster);
     }
-    let mut unseen = view.launches.iter().zip(&facts.programs).filter(|(_, it)| matches!(it, Program::NotFound));
+    let mut unseen =
+        view.launches.iter().zip(&facts.programs).filter(|(_, it)| matches!(it, Program::NotFound));
     if let Some(word) = unseen.find_map(|(launch, _)| launch.first().words.first()) {
-        let message = format!("`{}` was not found here, so its GPU code, libraries and MPI were not checked", word.value);
-        note(word.place.as_ref(), &message, if facts.is_here { "check its path, unless the job makes it" } else { on_cluster });
+        let message = format!(
+            "`{}` was not found here, so its GPU code, libraries and MPI were not checked",
+            word.value
+        );
+        note(
+            word.place.as_ref(),
+            &message,
+            if facts.is_here { "check its path, unless the job makes it" } else { on_cluster },
+        );
     }
     for launch in view.launches.iter().filter(|launch| launch.launcher != Launcher::None) {
-        if launch.options.open || launch.tasks_per_node.is_none() || launch.ranks.iter().any(|rank| rank.is_lost) {
+        if launch.options.open
+            || launch.tasks_per_node.is_none()
+            || launch.ranks.iter().any(|rank| rank.is_lost)
+        {
             let fix = "where options come from sbatch's command line, give them with `--sbatch`; `sortie where` shows a real placement";
-            note(Some(launch.place()), "the ranks of this launch cannot all be worked out without running it", fix);
+            note(
+                Some(launch.place()),
+                "the ranks of this launch cannot all be worked out without running it",
+                fix,
+            );
         }
     }
 }
