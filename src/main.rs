@@ -3,29 +3,24 @@
 //! `docs/architecture.md` describes the layers, and `tests/cli/layers.rs` holds their order.
 
 mod binary;
-
+mod build;
 mod check;
-
 mod cli;
-
 mod diagnostic;
-
+mod execute;
 mod explain;
-
 mod host;
-
+mod job;
+mod modules;
 mod node;
-
 mod place;
-
 mod rank;
-
+mod recipe;
+mod record;
 mod report;
-
+mod run;
 mod shape;
-
 mod site;
-
 mod slurm;
 
 fn main() -> std::process::ExitCode {

@@ -59,7 +59,7 @@ impl Loader<'_> {
     }
 
     /// A report without the GPU code.
-    fn inspect_linking(&self, path: &Path) -> Result<Report> {
+    pub fn inspect_linking(&self, path: &Path) -> Result<Report> {
         self.read_linking(&self.absolute(path)).context(|| cannot_inspect(path))
     }
 

@@ -1,6 +1,7 @@
 //! The command line: a file per command, which parses, calls and prints.
 
 mod context;
+mod project;
 
 use std::process::ExitCode;
 
@@ -39,6 +40,14 @@ macro_rules! commands {
 }
 
 // Work
+mod build;
+mod cancel;
+mod env;
+mod init;
+mod logs;
+mod run;
+mod status;
+mod supervise;
 
 // Understand
 mod bind;
@@ -54,11 +63,21 @@ mod site;
 // Evidence
 
 // Upkeep
+mod clean;
 mod completions;
 mod config;
+mod schema;
 
 commands! {
     // Work
+    Init => init,
+    Run => run,
+    Build => build,
+    Status => status,
+    Logs => logs,
+    Cancel => cancel,
+    Env => env,
+    Supervise => supervise,
 
     // Understand
     Check => check,
@@ -75,6 +94,8 @@ commands! {
 
     // Upkeep
     Config => config,
+    Clean => clean,
+    Schema => schema,
     Completions => completions,
 }
 

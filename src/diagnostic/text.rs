@@ -38,3 +38,10 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
 pub fn quoted_list<S: AsRef<str>>(items: impl IntoIterator<Item = S>) -> String {
     items.into_iter().map(|item| format!("`{}`", item.as_ref())).collect::<Vec<_>>().join(", ")
 }
+
+/// A short form of `name` that is safe as a file's name, and to type.
+pub fn slug(name: &str) -> String {
+    let safe = |c: char| if c.is_ascii_alphanumeric() || "_.-".contains(c) { c } else { '_' };
+    let slug: String = name.trim_start_matches(['.', '-']).chars().take(40).map(safe).collect();
+    if slug.is_empty() { "_".into() } else { slug }
+}

@@ -14,7 +14,6 @@ use toml::de::{DeArray, DeTable, DeValue};
 use super::files;
 use crate::diagnostic::{Error, Location, Result};
 
-const SIZE_LIMIT: u64 = 4 << 20;
 /// In a list that replaces another, this item stands for the one replaced.
 const SPLICE: &str = "...";
 
@@ -38,8 +37,10 @@ struct Source {
 type Value = Spanned<DeValue<'static>>;
 
 impl Document {
+    pub const SIZE_LIMIT: u64 = 4 << 20;
+
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&path.to_string_lossy(), &files::read_text(path, SIZE_LIMIT)?)
+        Self::parse(&path.to_string_lossy(), &files::read_text(path, Self::SIZE_LIMIT)?)
     }
 
     /// Also refuses a `format` that is newer than this release.

@@ -12,6 +12,7 @@ use crate::diagnostic::{Context, Error, Result};
 
 /// The format of every file that this release writes.
 pub const FORMAT: u32 = 1;
+const TEMPORARY: &str = ".partial-";
 
 /// The bytes of a file of at most `limit` bytes.
 pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
@@ -61,7 +62,23 @@ fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
 
 /// A hidden name in the same folder that no other process uses.
 pub fn temporary_beside(path: &Path) -> PathBuf {
-    path.with_file_name(format!(".partial-{}", unique_token()))
+    path.with_file_name(format!("{TEMPORARY}{}", unique_token()))
+}
+
+/// Whether `path` is a temporary that a killed process left: no live one keeps its own for an hour.
+pub fn is_abandoned(path: &Path) -> bool {
+    let age = || path.symlink_metadata().ok()?.modified().ok()?.elapsed().ok();
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(TEMPORARY.as_bytes()))
+        && age().is_some_and(|age| age.as_secs() > 3600)
+}
+
+/// Removes a folder so that it is whole or gone, whenever this is killed.
+pub fn discard(folder: &Path) -> Result<()> {
+    let hidden = temporary_beside(folder);
+    match fs_err::rename(folder, &hidden) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        renamed => remove(renamed.map(|()| &hidden)?),
+    }
 }
 
 /// Appends in one write, so that lines from several processes do not mix.

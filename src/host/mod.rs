@@ -18,6 +18,6 @@ pub use document::{Document, keys_of};
 pub use environment::Environment;
 pub use identity::{ProcessId, hostname, unique_token};
 pub use lock::Lock;
-pub use process::{Command, Output};
+pub use process::{Command, Output, wait_for};
 pub use word::Word;
 pub use words::Words;

@@ -188,6 +188,11 @@ fn drain(pipes: [Option<OwnedFd>; 2], deadline: Instant) -> io::Result<Option<[S
     Ok(Some(collected.map(|bytes| String::from_utf8_lossy(&bytes).into_owned())))
 }
 
+/// The child's status as the shell gives it, or `None` if it is still running after `limit`.
+pub fn wait_for(child: &mut Child, limit: Duration) -> Result<Option<i32>> {
+    Ok(wait_until(child, Instant::now() + limit)?.map(shell_status))
+}
+
 fn wait_until(child: &mut Child, deadline: Instant) -> io::Result<Option<ExitStatus>> {
     let mut pause = Duration::from_micros(100);
     loop {
@@ -196,7 +201,7 @@ fn wait_until(child: &mut Child, deadline: Instant) -> io::Result<Option<ExitSta
             return Ok(status);
         }
         std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(50));
+        pause = (pause * 2).min(Duration::from_millis(10));
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod node;
 
+mod runs;
+
 pub mod site;
 
 mod survey;
@@ -9,5 +11,6 @@ mod survey;
 mod table;
 
 pub use node::{NodePicture, plan_table};
+pub use runs::{run_details, run_table};
 pub use survey::survey_text;
 pub use table::Table;

@@ -8,7 +8,7 @@ use crate::diagnostic::{Error, serde_as_text};
 /// An exbibyte: far above any node, and far from overflow.
 const MOST_MEBIBYTES: f64 = (1u64 << 40) as f64;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Memory {
     mebibytes: u64,
 }

@@ -14,7 +14,7 @@ const UNITS: [(u64, &[&str]); 4] = [
 /// Ten years: above any partition's limit, and far from overflow.
 const LONGEST: u64 = 3650 * 86_400;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TimeLimit {
     seconds: u64,
 }

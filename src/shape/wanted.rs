@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::{Memory, TimeLimit};
 use crate::host::Words;
 
-#[derive(Debug, Clone, Default, PartialEq, clap::Args, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug, Clone, Default, PartialEq, Eq, Hash, clap::Args, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(default)]
 #[command(next_help_heading = "Job shape", about = None, long_about = None)]
 pub struct Shape {

@@ -103,15 +103,16 @@ impl Catalogue {
     }
 
     fn load_on(&self, name: &str, machine: &Machine) -> Result<Site> {
-        let (mut files, mut signs) = (Vec::new(), Vec::new());
+        let (mut files, mut lineage, mut signs) = (Vec::new(), Vec::new(), Vec::new());
         let document = inherit::flatten("site", name, |name| {
             let document = self.document(name)?;
             signs.extend(document.value::<Signs>("detect")?);
+            lineage.insert(0, name.to_owned());
             files.splice(0..0, self.layers(name)?.iter().map(Layer::name));
             Ok(document)
         })?;
         let mut site = Site::decode(name, &document, &self.environment)?;
-        site.files = files;
+        (site.files, site.lineage) = (files, lineage);
         site.presence = if site.scheduler == SchedulerKind::Local
             || signs.iter().any(|signs| signs.fit(machine))
             || (signs.is_empty() && machine.has_slurm)

@@ -127,6 +127,17 @@ impl Config {
         self.folder(site, |values| values.runs.as_ref()).unwrap_or(self.folders.data.join("runs"))
     }
 
+    /// Every site's folder for runs.
+    pub fn runs_dirs(&self) -> indexmap::IndexSet<PathBuf> {
+        let configured = self.by_site.keys().map(|site| self.runs_dir(site));
+        configured.chain([self.runs_dir(""), self.folders.data.join("runs")]).collect()
+    }
+
+    /// Every site's store.
+    pub fn store_dirs(&self) -> indexmap::IndexSet<PathBuf> {
+        self.by_site.keys().map(|site| self.store_dir(site)).chain([self.store_dir("")]).collect()
+    }
+
     /// Colleagues' stores, to read from.
     pub fn shared_stores(&self, site: &str) -> Vec<PathBuf> {
         let written = self.scopes(site).flat_map(|values| values.shared_stores.iter());

@@ -36,7 +36,7 @@ pub use toolchain::{ModuleReset, Mpi, MpiKind, Toolchain, ToolchainKeys};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, keys_of, shell};
 use crate::shape::Request;
-pub use cluster::Version;
+pub use cluster::{Fields, Version};
 
 /// Keys of a profile that are read apart from `Profile`.
 const OTHER_KEYS: [&str; 7] =
@@ -48,6 +48,8 @@ pub struct Site {
     pub name: String,
     /// The files that make it up, the lowest layer first.
     pub files: Vec<String>,
+    /// The profiles that it extends, the most general first, and its own name.
+    pub lineage: Vec<String>,
     profile: Profile,
     partitions: Vec<Partition>,
     toolchains: Document,
@@ -116,6 +118,7 @@ impl Site {
         Ok(Self {
             name: name.to_owned(),
             files: Vec::new(),
+            lineage: Vec::new(),
             profile,
             partitions,
             toolchains,

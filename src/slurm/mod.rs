@@ -6,4 +6,11 @@ pub mod directives;
 pub mod hostlist;
 pub mod options;
 
+mod jobs;
+mod reasons;
+mod submission;
+
 pub use client::Client;
+pub use jobs::{AccountedJob, QueuedJob, submitted_id};
+pub use reasons::in_plain_words;
+pub use submission::{directive, overrides_a_script};

@@ -1,0 +1,118 @@
+//! What marks a prefix as finished, and shows later that it is still whole.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use walkdir::WalkDir;
+
+use super::freeze::programs_in;
+use super::software::SEARCHED;
+use crate::diagnostic::Result;
+use crate::host::{Digest, files};
+
+/// sortie's own folder in a prefix.
+pub const OWN: &str = ".sortie";
+
+/// Written last, so a prefix without one is unfinished.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub name: String,
+    /// A digest of each thing that went into the build.
+    pub inputs: IndexMap<String, String>,
+    pub modules: Vec<String>,
+    /// The folders that join search paths.
+    pub searched: Vec<String>,
+    /// Each folder with its time. Deleting a file changes that, so the files need no look.
+    folders: Vec<(String, i64)>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Contents {
+    files: Vec<String>,
+}
+
+fn entries(prefix: &Path) -> impl Iterator<Item = (PathBuf, walkdir::DirEntry)> {
+    let walk = WalkDir::new(prefix)
+        .sort_by_file_name()
+        .into_iter()
+        .filter_entry(|entry| entry.file_name() != OWN);
+    walk.flatten()
+        .filter_map(move |entry| Some((entry.path().strip_prefix(prefix).ok()?.to_owned(), entry)))
+}
+
+fn time_of(folder: &Path) -> Option<i64> {
+    folder.metadata().ok().map(|folder| folder.mtime() * 1_000_000_000 + folder.mtime_nsec())
+}
+
+impl Manifest {
+    pub fn finish(
+        prefix: &Path,
+        name: &str,
+        inputs: IndexMap<String, String>,
+        modules: Vec<String>,
+    ) -> Result<Self> {
+        fs_err::create_dir_all(prefix.join(OWN))?;
+        let (mut folders, mut files) = (Vec::new(), Vec::new());
+        for (path, entry) in entries(prefix) {
+            let Some(name) = path.to_str().map(str::to_owned) else { continue };
+            match entry.file_type().is_dir() {
+                true => folders.extend(time_of(entry.path()).map(|time| (name, time))),
+                false => files.push(name),
+            }
+        }
+        let is_used = |folder: &&str| match *folder {
+            "." => programs_in(prefix).next().is_some(),
+            _ => prefix.join(folder).read_dir().is_ok_and(|mut entries| entries.next().is_some()),
+        };
+        let searched = SEARCHED
+            .iter()
+            .map(|(folder, ..)| *folder)
+            .filter(is_used)
+            .map(str::to_owned)
+            .collect();
+        let manifest = Self { name: name.to_owned(), inputs, modules, searched, folders };
+        files::write_json(&prefix.join(OWN).join("files.json"), &Contents { files })?;
+        files::write_json(&prefix.join(OWN).join("manifest.json"), &manifest)?;
+        Ok(manifest)
+    }
+
+    /// `None` for a prefix that is absent, unfinished, or has lost a file, as to a scratch purge.
+    pub fn of_whole(prefix: &Path) -> Option<Self> {
+        let manifest: Self = files::read_json(&prefix.join(OWN).join("manifest.json")).ok()?;
+        let is_untouched =
+            manifest.folders.iter().all(|(name, time)| time_of(&prefix.join(name)) == Some(*time));
+        let has_all_files = || {
+            files::read_json::<Contents>(&prefix.join(OWN).join("files.json")).is_ok_and(
+                |contents| {
+                    contents.files.iter().all(|name| prefix.join(name).symlink_metadata().is_ok())
+                },
+            )
+        };
+        (is_untouched || has_all_files()).then_some(manifest)
+    }
+}
+
+pub fn is_empty(prefix: &Path) -> bool {
+    entries(prefix).all(|(_, entry)| entry.file_type().is_dir())
+}
+
+/// Whether two prefixes hold the same files with the same contents.
+pub fn hold_the_same(a: &Path, b: &Path) -> bool {
+    let describe = |(path, entry): &(PathBuf, walkdir::DirEntry)| {
+        let file = entry
+            .path()
+            .symlink_metadata()
+            .ok()
+            .filter(|file| file.is_file())
+            .map(|file| (file.len(), file.mode()));
+        (path.clone(), file, std::fs::read_link(entry.path()).ok())
+    };
+    let same_contents = |(path, entry): (PathBuf, walkdir::DirEntry)| {
+        !entry.file_type().is_file()
+            || matches!((Digest::of_file(entry.path()), Digest::of_file(&b.join(path))), (Ok(a), Ok(b)) if a == b)
+    };
+    entries(a).map(|entry| describe(&entry)).eq(entries(b).map(|entry| describe(&entry)))
+        && entries(a).all(same_contents)
+}

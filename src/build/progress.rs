@@ -1,0 +1,65 @@
+//! Runs a build script into its log, and shows on a terminal that it is getting on.
+
+use std::io::{IsTerminal, Read, Seek, SeekFrom};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use crate::diagnostic::Result;
+use crate::diagnostic::text::one_line;
+use crate::host::{Command, Environment, Lock, wait_for};
+use crate::shape::TimeLimit;
+
+/// Returns the script's status. `lock` stays held while the script lives, also if sortie is killed.
+pub fn run_logged(
+    script: &Path,
+    log: &Path,
+    environment: &Environment,
+    lock: &Lock,
+) -> Result<i32> {
+    let file = fs_err::File::create(log)?.into_file();
+    // Under `make`, these would hand the build a job server that it cannot reach.
+    let environment =
+        environment.without(|name| ["MAKEFLAGS", "MFLAGS", "MAKELEVEL", "DESTDIR"].contains(&name));
+    let mut child = Command::new("bash", &environment)
+        .arg(script)
+        .stdout(file.try_clone()?)
+        .stderr(file)
+        .spawn()?;
+    let shared = lock.share_with(child.id());
+    let began = Instant::now();
+    let is_watched = std::io::stderr().is_terminal() && environment.get("TERM") != Some("dumb");
+    loop {
+        let status = wait_for(&mut child, Duration::from_millis(250))?;
+        if is_watched {
+            let elapsed = TimeLimit::from_seconds(began.elapsed().as_secs());
+            let width = rustix::termios::tcgetwinsize(std::io::stderr())
+                .map_or(80, |size| usize::from(size.ws_col));
+            let line =
+                format!("{:>10} {}", elapsed.to_string(), last_line(log).unwrap_or_default());
+            let shown: String = line
+                .chars()
+                .take(if status.is_some() { 0 } else { width.saturating_sub(1) })
+                .collect();
+            let _ = std::io::Write::write_all(
+                &mut std::io::stderr(),
+                format!("\r\x1b[K{shown}").as_bytes(),
+            );
+        }
+        if let Some(status) = status {
+            return shared.map(|()| status);
+        }
+    }
+}
+
+/// The last few lines of `log`.
+pub fn tail(log: &Path) -> Option<String> {
+    let mut file = std::fs::File::open(log).ok()?;
+    file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(1000))).ok()?;
+    let mut tail = Vec::new();
+    file.take(2000).read_to_end(&mut tail).ok()?;
+    Some(String::from_utf8_lossy(&tail).into_owned())
+}
+
+fn last_line(log: &Path) -> Option<String> {
+    Some(one_line(tail(log)?.trim().rsplit(['\n', '\r']).next()?).into_owned())
+}

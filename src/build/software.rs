@@ -1,0 +1,284 @@
+//! A toolchain and built packages, as the environment in which a build or a job uses them.
+
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use super::graph::{Needs, Node};
+use super::{Builder, Target};
+use crate::diagnostic::{Error, Result, talk};
+use crate::host::{Document, Environment, Word};
+use crate::job::{MpiInUse, Setup};
+use crate::modules::{Loaded, Plan};
+use crate::node::Backend;
+use crate::recipe::{Placeholders, Variables};
+use crate::site::{ModuleReset, MpiKind, Toolchain};
+
+/// Each folder that a prefix may have, and the search paths that it joins; the last for builds only.
+pub(super) const SEARCHED: [(&str, Option<&str>, Option<&str>); 8] = [
+    (".", Some("PATH"), None),
+    ("bin", Some("PATH"), None),
+    ("lib64", Some("LD_LIBRARY_PATH"), Some("LIBRARY_PATH")),
+    ("lib", Some("LD_LIBRARY_PATH"), Some("LIBRARY_PATH")),
+    ("include", None, Some("CPATH")),
+    ("share/pkgconfig", None, Some("PKG_CONFIG_PATH")),
+    ("lib64/pkgconfig", None, Some("PKG_CONFIG_PATH")),
+    ("lib/pkgconfig", None, Some("PKG_CONFIG_PATH")),
+];
+
+#[derive(Debug, Clone)]
+pub struct Installed {
+    pub node: Rc<Node>,
+    pub prefix: PathBuf,
+    /// Those of `SEARCHED` that it has.
+    pub folders: Vec<String>,
+    pub source: PathBuf,
+    /// Where it was compiled.
+    pub build_folder: PathBuf,
+    /// A file, and what it holds until `build_folder` changes.
+    pub stamp: (PathBuf, String),
+    /// False when it was up to date.
+    pub built: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Software {
+    pub toolchain: Toolchain,
+    pub setup: Setup,
+    /// `None` where the modules cannot be loaded, as in a dry run for another cluster.
+    pub loaded: Option<Rc<Loaded>>,
+    /// Present when it is needed, or when the toolchain names one.
+    pub mpi: Option<MpiInUse>,
+    pub needs_mpi: bool,
+    /// In the order of building, so the project is last.
+    pub packages: Vec<Installed>,
+    pub placeholders: Placeholders,
+}
+
+impl Software {
+    pub fn project(&self) -> Option<&Installed> {
+        self.packages.last().filter(|package| package.node.is_project)
+    }
+
+    /// The variables that a script has once it is set up.
+    pub fn environment(&self) -> Option<Environment> {
+        self.loaded.as_ref().map(|loaded| self.setup.applied_to(&loaded.environment))
+    }
+
+    /// Lets compilers and build systems find the packages.
+    pub fn add_build_paths(&mut self) {
+        for package in self.packages.iter().filter(|package| !package.node.is_project) {
+            self.setup.put_first("CMAKE_PREFIX_PATH", package.prefix.clone());
+            for (folder, _, path) in SEARCHED {
+                if let Some(path) = path.filter(|_| package.has(folder)) {
+                    self.setup.put_first(path, package.prefix.join(folder));
+                }
+            }
+        }
+    }
+}
+
+impl Installed {
+    fn has(&self, folder: &str) -> bool {
+        self.folders.iter().any(|own| own == folder)
+    }
+
+    /// Its prefix, and the tree that it was built in.
+    pub fn folders_in_store(&self) -> [PathBuf; 2] {
+        [self.prefix.clone(), self.stamp.0.with_file_name("").components().collect()]
+    }
+
+    pub(super) fn describe_in(&self, placeholders: &mut Placeholders) {
+        placeholders.set_path("source", &self.source);
+        placeholders.set_path("build", &self.build_folder);
+        placeholders.set_path("prefix", &self.prefix);
+    }
+}
+
+pub(super) fn set_all(
+    setup: &mut Setup,
+    variables: &Variables,
+    placeholders: &Placeholders,
+    document: &Document,
+) -> Result<()> {
+    for (name, value) in &variables.0 {
+        setup.set(name, placeholders.filling(document).scalar(value)?);
+    }
+    Ok(())
+}
+
+impl Builder<'_> {
+    /// The environment with `packages`, which are those of `needs`, and then `modules`.
+    pub(super) fn assemble(
+        &mut self,
+        target: &Target,
+        toolchain: &Toolchain,
+        needs: &Needs,
+        packages: Vec<Installed>,
+        modules: &[String],
+    ) -> Result<Software> {
+        let reset = match toolchain.module_reset {
+            ModuleReset::Keep => None,
+            reset => Some(reset.as_str()),
+        };
+        let provided: Vec<_> =
+            needs.provided.iter().filter_map(|name| toolchain.provides.get(name)).collect();
+        let mut plan = Plan { reset, ..Plan::default() };
+        plan.add(&toolchain.modules);
+        provided.iter().for_each(|provided| plan.add(&provided.modules));
+        packages.iter().for_each(|package| plan.add(package.node.package.modules.iter()));
+        plan.add(modules);
+        let loaded = self.load(&plan, &target.view.document)?;
+
+        let mut setup = Setup::default();
+        setup.modules = loaded.as_ref().map_or(plan, |loaded| loaded.pinned.clone());
+        let mut placeholders = self.placeholders(target, &packages);
+        for (name, value) in
+            toolchain.env.iter().chain(provided.iter().flat_map(|provided| &provided.env))
+        {
+            setup.set(name, placeholders.filling(&target.view.document).word(value)?);
+        }
+        for package in &packages {
+            for (folder, path, _) in SEARCHED {
+                if let Some(path) = path.filter(|_| package.has(folder)) {
+                    setup.put_first(path, package.prefix.join(folder).components().collect());
+                }
+            }
+        }
+        let environment = loaded.as_ref().map(|loaded| setup.applied_to(&loaded.environment));
+        let mpi = match (needs.mpi || toolchain.mpi.is_some(), &environment) {
+            (false, _) => None,
+            (true, None) => MpiInUse::declared(toolchain),
+            (true, Some(environment)) => match self.find_mpi(toolchain, None, environment)? {
+                None if needs.mpi => return Err(no_mpi(toolchain, &target.view.document)),
+                found => found,
+            },
+        };
+        match &mpi {
+            Some(mpi) => {
+                placeholders.set_words("mpi_cflags", mpi.cflags.clone());
+                placeholders.set_words("mpi_libs", mpi.libs.clone());
+            }
+            None if needs.mpi => ["mpi_cflags", "mpi_libs"]
+                .into_iter()
+                .for_each(|name| placeholders.set_words(name, Vec::new())),
+            None => ["mpi_cflags", "mpi_libs"]
+                .into_iter()
+                .for_each(|name| placeholders.set_absent(name, "add \"mpi\" to `needs`")),
+        }
+        let launcher =
+            toolchain.launcher.as_ref().and_then(|words| words.first().map(String::as_str));
+        let usual = if self.site.scheduler == crate::site::SchedulerKind::Slurm {
+            "srun"
+        } else {
+            mpi.as_ref().map_or("mpiexec", |mpi| &mpi.launcher)
+        };
+        placeholders.set_words("launcher", vec![Word::parse(launcher.unwrap_or(usual))]);
+        for package in &packages {
+            let mut own = placeholders.clone();
+            package.describe_in(&mut own);
+            set_all(&mut setup, &package.node.package.env, &own, &package.node.document)?;
+        }
+        Ok(Software {
+            toolchain: toolchain.clone(),
+            setup,
+            loaded,
+            mpi,
+            needs_mpi: needs.mpi,
+            packages,
+            placeholders,
+        })
+    }
+
+    fn placeholders(&self, target: &Target, packages: &[Installed]) -> Placeholders {
+        let mut placeholders = Placeholders::default();
+        placeholders.set_path("source", &self.recipe.root);
+        for name in ["build", "prefix"] {
+            placeholders.set_absent(name, "the recipe has no `[build]`");
+        }
+        for package in packages {
+            if package.node.is_project {
+                package.describe_in(&mut placeholders);
+            }
+            placeholders.set_path(&format!("package.{}", package.node.name), &package.prefix);
+            placeholders
+                .set_path(&format!("package.{}.source", package.node.name), &package.source);
+        }
+        placeholders.set("jobs", self.compile_jobs);
+        let architectures = target.architectures();
+        let capabilities: Vec<Word> = architectures
+            .iter()
+            .filter_map(|arch| arch.strip_prefix("sm_"))
+            .map(Word::literal)
+            .collect();
+        placeholders.set_absent("gpu_arch", "the job has no known GPU; name one with `--gpu`, or move this under `[on.cuda]` or `[on.hip]`");
+        placeholders.set_absent("gpu_cc", "the job has no known NVIDIA GPU; name one with `--gpu`, or move this under `[on.cuda]`");
+        if !architectures.is_empty() {
+            placeholders.set_words("gpu_arch", architectures.iter().map(Word::literal).collect());
+        }
+        if !capabilities.is_empty() {
+            placeholders.set_words("gpu_cc", capabilities);
+        }
+        placeholders
+    }
+
+    /// Loads each list of modules once.
+    fn load(&mut self, plan: &Plan, written: &Document) -> Result<Option<Rc<Loaded>>> {
+        if let Some((_, loaded)) = self.loaded.iter().find(|(other, _)| other == plan) {
+            return Ok(loaded.clone());
+        }
+        let is_out_of_reach = self.dry_run && (!self.site.is_here() || self.site.builds_need_job());
+        let loaded = match is_out_of_reach {
+            true => None,
+            false => match plan.load(self.environment, written) {
+                Ok(loaded) => Some(Rc::new(loaded)),
+                // This may be another cluster than the profile's, which a dry run must allow.
+                Err(error) if self.dry_run && !self.site.is_recognised() => {
+                    talk::warn(&error);
+                    None
+                }
+                Err(error) => return Err(error),
+            },
+        };
+        self.loaded.push((plan.clone(), loaded.clone()));
+        Ok(loaded)
+    }
+
+    /// Asks each environment's MPI once.
+    pub fn find_mpi(
+        &mut self,
+        toolchain: &Toolchain,
+        kind: Option<MpiKind>,
+        environment: &Environment,
+    ) -> Result<Option<MpiInUse>> {
+        let wrappers = ["mpicc", "mpiexec"].map(|name| environment.which(name));
+        let key = format!("{:?}", (&toolchain.mpi, &toolchain.cc, kind, wrappers));
+        if let Some(found) = self.mpis.get(&key) {
+            return Ok(found.clone());
+        }
+        let found = MpiInUse::find(toolchain, kind, environment)?;
+        self.mpis.insert(key, found.clone());
+        Ok(found)
+    }
+}
+
+impl Target {
+    /// The compilers' names for the GPUs, such as `sm_75`.
+    pub fn architectures(&self) -> Vec<&'static str> {
+        let models =
+            self.request.gpu_models.iter().filter_map(|name| crate::node::GpuModel::find(name));
+        let mut architectures: Vec<&str> = models.map(|model| model.arch.as_str()).collect();
+        architectures.sort_by_key(|arch| (arch.len(), *arch));
+        architectures.dedup();
+        architectures
+    }
+
+    pub fn uses_gpus(&self) -> bool {
+        self.toolchain.backend != Backend::Cpu
+    }
+}
+
+fn no_mpi(toolchain: &Toolchain, recipe: &Document) -> Error {
+    Error::new(format!("the recipe needs MPI, and toolchain `{}` has no `mpicc`", toolchain.name))
+        .at(recipe.locate(&["build", "needs", "mpi"]).filter(|place| place.text.contains("mpi")))
+        .hint("load an MPI's module or list it in the toolchain's `modules`; on a laptop, install Open MPI or MPICH")
+}

@@ -1,0 +1,81 @@
+//! The store's layout: a prefix for each thing built, named by a hash of all that went into it.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::tree::Tree;
+use crate::diagnostic::text::slug;
+use crate::diagnostic::{Error, Result};
+use crate::host::{Digest, Lock, files, unique_token};
+
+#[derive(Debug, Clone)]
+pub struct Store {
+    pub root: PathBuf,
+}
+
+pub(super) const TREES: &str = "trees";
+pub(super) const PROJECTS: &str = "projects";
+const LOCKS: &str = "locks";
+const LEASE: &str = "lease-";
+
+impl Store {
+    pub fn new(root: PathBuf) -> Result<Self> {
+        if root.to_str().is_none_or(|root| root.contains(':')) {
+            return Err(Error::new(format!("the store {} cannot go on a search path", root.display()))
+                .hint("choose a folder whose name is UTF-8 and has no colon, with `sortie config store DIR`"));
+        }
+        Ok(Self { root })
+    }
+
+    pub fn prefix(&self, name: &str, hash: &str) -> PathBuf {
+        self.root.join(format!("{}-{hash}", slug(name)))
+    }
+
+    pub(super) fn tree(&self, name: &str, hash: &str) -> Tree {
+        Tree { folder: self.root.join(TREES).join(format!("{}-{hash}", slug(name))) }
+    }
+
+    /// The lock on the tree or prefix `folder`.
+    pub(super) fn lock(&self, folder: &Path, what: &str) -> Result<Lock> {
+        Lock::acquire(&self.root.join(LOCKS).join(folder.file_name().unwrap_or_default()), what)
+    }
+
+    /// Keeps `clean` out until the caller has recorded what it uses.
+    pub fn lease(&self) -> Result<Lock> {
+        let _not_being_cleaned = self.lock(Path::new("clean"), "`sortie clean`")?;
+        self.lock(Path::new(&format!("{LEASE}{}", unique_token())), "the store")
+    }
+
+    /// Waits until nothing is being built, and keeps it so.
+    pub(super) fn lock_for_cleaning(&self) -> Result<Lock> {
+        let lock = self.lock(Path::new("clean"), "another `sortie clean`")?;
+        for entry in fs_err::read_dir(self.root.join(LOCKS))? {
+            let name = entry?.file_name();
+            if name != "clean" && !name.as_encoded_bytes().starts_with(b".") {
+                self.lock(Path::new(&name), "a build to end")?;
+            }
+        }
+        Ok(lock)
+    }
+
+    /// A copy of this program that compute nodes can see and that an upgrade leaves alone.
+    /// In a dry run, only where it would be.
+    pub fn frozen_sortie(&self, dry_run: bool) -> Result<PathBuf> {
+        // Unlike the program's path, this still opens after the file has been replaced.
+        let running = Path::new("/proc/self/exe");
+        let file = fs_err::metadata(running)?;
+        let hash = Digest::default()
+            .add(format!("{:?}", (file.len(), file.mtime(), file.mtime_nsec())))
+            .short();
+        let folder = self.prefix(concat!("sortie-", env!("CARGO_PKG_VERSION")), &hash);
+        let copy = folder.join("sortie");
+        if !dry_run && !copy.exists() {
+            fs_err::create_dir_all(&folder)?;
+            let partial = files::temporary_beside(&copy);
+            fs_err::copy(running, &partial)
+                .and_then(|_| fs_err::rename(&partial, &copy))
+                .inspect_err(|_| drop(files::remove(&partial)))?;
+        }
+        Ok(copy)
+    }
+}

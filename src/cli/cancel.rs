@@ -1,0 +1,85 @@
+use std::time::{Duration, Instant};
+
+use super::{Context, Status};
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Result, talk};
+use crate::execute::{self, Watcher};
+use crate::record::{Run, State};
+
+/// A program may take longer to stop; `status` then tells when it has.
+const PATIENCE: Duration = Duration::from_secs(12);
+
+/// Cancel runs
+#[derive(clap::Args)]
+pub struct Args {
+    /// Ids, names of jobs, or `last`
+    #[arg(value_name = "RUN", required_unless_present = "all")]
+    runs: Vec<String>,
+    /// Every run of this project that has not ended
+    #[arg(long, conflicts_with = "runs")]
+    all: bool,
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let mut runs = context.runs(&[])?;
+    let named = args.runs.iter().map(|name| Run::named(&runs, name)).collect::<Result<Vec<_>>>()?;
+    let mut named = if args.all { (0..runs.len()).collect() } else { named.concat() };
+    named.sort_unstable();
+    named.dedup();
+    // The last first, so that none starts in the place of one that was just cancelled.
+    let unfinished: Vec<usize> = named
+        .iter()
+        .rev()
+        .copied()
+        .filter(|index| runs[*index].record.outcome.alone.is_none())
+        .collect();
+    if unfinished.is_empty() {
+        talk::note(match named[..] {
+            [only] => format!(
+                "there is nothing to cancel: {} has ended ({})",
+                runs[only].id(),
+                runs[only].state()
+            ),
+            _ => "there is nothing to cancel: no such run is waiting or running".to_owned(),
+        });
+    } else {
+        execute::cancel(
+            &unfinished.iter().map(|index| &runs[*index]).collect::<Vec<_>>(),
+            &context.environment,
+        )?;
+        let mut waiter = Waiter { unfinished: &unfinished, deadline: Instant::now() + PATIENCE };
+        execute::follow(&mut runs, &context.environment, &mut waiter)?;
+    }
+    let stopping = unfinished.iter().filter(|index| runs[**index].state().is_active()).count();
+    for run in
+        unfinished.iter().rev().map(|index| &runs[*index]).filter(|run| !run.state().is_active())
+    {
+        match run.state() {
+            State::Cancelled => talk::styled_step(State::Cancelled.style(), "Cancelled", run.id()),
+            state => {
+                talk::note(format!("{} ended ({state}) before it could be cancelled", run.id()))
+            }
+        }
+    }
+    if stopping > 0 {
+        talk::note(format!("{} still stopping; see `sortie status`", count(stopping, "run")));
+    }
+    let shown = if args.all { unfinished } else { named };
+    context.show_runs(
+        &shown.iter().map(|index| runs[*index].clone()).collect::<Vec<_>>(),
+        String::new,
+    )?;
+    Ok(Status::Fine)
+}
+
+struct Waiter<'a> {
+    unfinished: &'a [usize],
+    deadline: Instant,
+}
+
+impl Watcher for Waiter<'_> {
+    fn look(&mut self, runs: &mut [Run], _: bool) -> Result<bool> {
+        Ok(Instant::now() < self.deadline
+            && self.unfinished.iter().any(|index| runs[*index].record.outcome.alone.is_none()))
+    }
+}

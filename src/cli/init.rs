@@ -1,0 +1,42 @@
+use serde_json::json;
+
+use super::{Context, Status};
+use crate::diagnostic::{Error, Result, talk};
+use crate::host::files;
+use crate::recipe::{FILE_NAME, init};
+
+/// Write a sortie.toml from what the checkout holds
+#[derive(clap::Args)]
+pub struct Args {
+    /// Replace a sortie.toml that exists
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let path = context.folder.join(FILE_NAME);
+    if path.exists() && !args.force {
+        return Err(Error::new(format!("{} exists", path.display()))
+            .hint("edit it, or replace it with `--force`"));
+    }
+    let draft = init::draft(&context.folder)?;
+    files::write_atomic(&path, &draft.text)?;
+    talk::step("Wrote", format!("{FILE_NAME}, for a {} project", draft.system));
+    talk::step(
+        "Next",
+        match &draft.program {
+            Some(program) => {
+                format!("give `{program}` its arguments and a metric there, then `sortie run`")
+            }
+            None => {
+                "no program could be told from the build files: name it there, then `sortie run`"
+                    .into()
+            }
+        },
+    );
+    context.show(
+        json!({ "file": path, "system": draft.system, "program": draft.program }),
+        String::new,
+    )?;
+    Ok(Status::Fine)
+}

@@ -1,0 +1,66 @@
+use serde_json::json;
+
+use super::{Context, Status};
+use crate::diagnostic::{Result, talk};
+use crate::execute::{self, Relay, Sink, Watcher};
+use crate::host::files;
+use crate::record::Run;
+use crate::run::show_verdict;
+
+/// The most output that goes into a JSON document.
+const LARGEST_QUOTED: u64 = 16 << 20;
+
+/// Print the output of a run
+#[derive(clap::Args)]
+pub struct Args {
+    /// An id, the name of a job (its latest run), or `last`
+    #[arg(default_value = "last")]
+    run: String,
+    /// Go on until the run ends
+    #[arg(long, short)]
+    follow: bool,
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let mut runs = context.runs(&[])?;
+    let index = Run::named(&runs, &args.run)?.pop().unwrap_or_default();
+    let (batch, id) = (runs[index].record.batch.clone(), runs[index].dir.clone());
+    runs.retain(|run| run.record.batch == batch);
+    let index = runs.iter().position(|run| run.dir == id).unwrap_or_default();
+    let relay = (!context.json).then(|| Relay::new(runs[index].output(), Sink::Stdout));
+    let mut reader = Reader { index, relay };
+    let follows = args.follow && runs[index].record.outcome.alone.is_none();
+    if follows {
+        execute::follow(&mut runs, &context.environment, &mut reader)?;
+    }
+    reader.relay.iter_mut().for_each(Relay::finish);
+    let run = &runs[index];
+    if follows && !run.state().is_active() {
+        show_verdict(run);
+    } else if run.output().metadata().map_or(0, |file| file.len()) == 0 {
+        talk::note(format!("{} is {}, and has no output", run.id(), run.state()));
+    }
+    if context.json {
+        let output = files::read_bytes(&run.output(), LARGEST_QUOTED).ok();
+        let output = output.as_deref().map(String::from_utf8_lossy);
+        context.show(
+            json!({ "run": run.summary(), "file": run.output(), "output": output }),
+            String::new,
+        )?;
+    }
+    Ok(Status::Fine)
+}
+
+struct Reader {
+    index: usize,
+    relay: Option<Relay>,
+}
+
+impl Watcher for Reader {
+    fn look(&mut self, runs: &mut [Run], _: bool) -> Result<bool> {
+        if let Some(relay) = &mut self.relay {
+            relay.copy();
+        }
+        Ok(runs[self.index].record.outcome.alone.is_none())
+    }
+}

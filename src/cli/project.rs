@@ -1,0 +1,62 @@
+//! The recipe and the runs of the project that the user is in.
+
+use super::Context;
+use crate::diagnostic::{Error, Result, talk};
+use crate::execute;
+use crate::recipe::Recipe;
+use crate::record::{Run, Runs};
+use crate::run::Workspace;
+
+impl Context {
+    /// With `needs_recipe` false, a folder without one is a project with nothing to build.
+    pub fn workspace(&self, needs_recipe: bool) -> Result<Workspace<'_>> {
+        let recipe = if needs_recipe {
+            Recipe::find(&self.folder)
+        } else {
+            Recipe::find_or_empty(&self.folder)
+        }?;
+        let config = self.config()?;
+        let warnings =
+            recipe.warnings(|| self.catalogue(&config).names().map(str::to_owned).collect());
+        warnings.iter().for_each(talk::warn);
+        if self.strict && !warnings.is_empty() {
+            return Err(Error::new("the recipe draws warnings, which `--strict` counts as errors"));
+        }
+        Ok(Workspace::new(recipe, self.site()?, config, &self.environment, &self.folder))
+    }
+
+    /// Neither the recipe nor the site is read, so that a mistake in them cannot hide a job.
+    pub fn project_runs(&self) -> Result<Runs> {
+        Ok(Runs::of(
+            Recipe::root_of(&self.folder).unwrap_or(&self.folder),
+            self.config()?.runs_dirs(),
+        ))
+    }
+
+    /// The runs that `names` mean, or all the project's, up to date and the oldest first.
+    pub fn runs(&self, names: &[String]) -> Result<Vec<Run>> {
+        let mut runs = self.project_runs()?.all();
+        execute::refresh(&mut runs, &self.environment);
+        if names.is_empty() {
+            return Ok(runs);
+        }
+        let mut is_named = vec![false; runs.len()];
+        for name in names {
+            Run::named(&runs, name)?.into_iter().for_each(|index| is_named[index] = true);
+        }
+        Ok(runs
+            .into_iter()
+            .zip(is_named)
+            .filter_map(|(run, is_named)| is_named.then_some(run))
+            .collect())
+    }
+
+    /// Prints `runs` under `--json`, and else `text`.
+    pub fn show_runs(&self, runs: &[Run], text: impl FnOnce() -> String) -> Result<()> {
+        #[derive(serde::Serialize)]
+        struct Listing<'a> {
+            runs: Vec<crate::record::Summary<'a>>,
+        }
+        self.show(Listing { runs: runs.iter().map(Run::summary).collect() }, text)
+    }
+}

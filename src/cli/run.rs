@@ -1,0 +1,87 @@
+use std::num::NonZeroU32;
+
+use serde_json::json;
+
+use super::context::print_verbatim;
+use super::{Context, Status};
+use crate::diagnostic::{Result, Severity, talk};
+use crate::execute::{Interrupt, Sink};
+use crate::recipe::Sweep;
+use crate::record::State;
+use crate::run::{Draft, Order, watch};
+use crate::shape::Shape;
+
+/// Build what is stale, submit, follow and judge
+#[derive(clap::Args)]
+#[command(after_help = "Ctrl-C detaches from a Slurm job, and never cancels it.")]
+pub struct Args {
+    /// Jobs of the recipe; with none, its only job
+    #[arg(value_name = "JOB")]
+    jobs: Vec<String>,
+    /// Added to the job's command; with no job named, the command itself
+    #[arg(last = true, value_name = "ARGS")]
+    arguments: Vec<String>,
+    /// Print each job script, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Return once the jobs are submitted
+    #[arg(long)]
+    detach: bool,
+    /// Run with each value of a shape key, `bind`, `env.NAME` or `vars.NAME`
+    #[arg(long, value_name = "KEY=A,B")]
+    vary: Vec<String>,
+    /// Run each point N times
+    #[arg(long, value_name = "N")]
+    repeat: Option<NonZeroU32>,
+    #[command(flatten)]
+    shape: Shape,
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let workspace = context.workspace(args.arguments.is_empty() || !args.jobs.is_empty())?;
+    let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: args.repeat.map(u32::from) };
+    let order = Order { jobs: args.jobs, arguments: args.arguments, sweep };
+    if args.dry_run {
+        show_scripts(&workspace.rehearse(&order)?, context)?;
+        return Ok(Status::Fine);
+    }
+    let (mut runs, refusal) = workspace.start(&order)?;
+    if let Some(error) = &refusal {
+        talk::rendered(&error.render(Severity::Error));
+        talk::note(
+            "the runs before it were submitted; see `sortie status`, or `sortie cancel last`",
+        );
+    }
+    let status = if refusal.is_some() {
+        Status::Unable
+    } else if args.detach {
+        Status::Fine
+    } else {
+        let sink = if context.json { Sink::Stderr } else { Sink::Stdout };
+        match watch(&mut runs, &workspace.site, &context.environment, sink, Interrupt::catch()?)? {
+            false => Status::Unable,
+            true if runs.iter().all(|run| run.state() == State::Passed) => Status::Fine,
+            true => Status::Failed,
+        }
+    };
+    context.show_runs(&runs, String::new)?;
+    Ok(status)
+}
+
+fn show_scripts(drafts: &[Draft], context: &Context) -> Result<()> {
+    if !context.json {
+        let scripts: Vec<&str> = drafts.iter().map(|draft| draft.script.as_str()).collect();
+        return print_verbatim(scripts.join("\n").as_bytes());
+    }
+    let describe = |Draft { record, dir, script, .. }: &Draft| {
+        json!({
+            "id": record.id, "job": record.job, "point": record.point, "state": State::Pending,
+            "reason": "this is a dry run", "attempt": 1, "scheduler_id": null, "dir": dir, "metrics": {},
+            "request": record.request, "script": script,
+        })
+    };
+    context.show(
+        json!({ "dry_run": true, "runs": drafts.iter().map(describe).collect::<Vec<_>>() }),
+        String::new,
+    )
+}

@@ -1,0 +1,102 @@
+//! Waits for runs to end. Their own files are watched closely, and the scheduler is asked seldom.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use super::refresh;
+use crate::diagnostic::Result;
+use crate::host::Environment;
+use crate::record::{Events, Run, SchedulerChoice, State};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(300);
+/// Slurm's manual asks clients not to call it in a tight loop, and sites limit the rate.
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// The most runs whose files are looked at between two calls, to spare a shared file system.
+const MOST_WATCHED: usize = 16;
+/// A shared file system can show a job's last lines later than Slurm shows its end.
+const LOOKS_BEFORE_LOST: u32 = 5;
+
+/// Whether Ctrl-C has been pressed. A second one ends sortie at once.
+pub struct Interrupt(Arc<AtomicBool>);
+
+impl Interrupt {
+    pub fn catch() -> Result<Self> {
+        use signal_hook::{consts::SIGINT, flag};
+        let pressed = Arc::new(AtomicBool::new(false));
+        flag::register_conditional_default(SIGINT, Arc::clone(&pressed))?;
+        flag::register(SIGINT, Arc::clone(&pressed))?;
+        Ok(Self(pressed))
+    }
+
+    pub fn is_pressed(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+pub trait Watcher {
+    /// Called many times a second, with `is_news` set after the records were brought up to date.
+    /// Returns whether to go on.
+    fn look(&mut self, runs: &mut [Run], is_news: bool) -> Result<bool>;
+}
+
+/// Returns when all `runs` have ended, or `watcher` has had enough. `runs` must hold whole batches.
+pub fn follow(
+    runs: &mut [Run],
+    environment: &Environment,
+    watcher: &mut dyn Watcher,
+) -> Result<()> {
+    let asks_slurm = runs.iter().any(|run| run.record.scheduler == SchedulerChoice::Slurm);
+    let longest = if asks_slurm { LONGEST_PAUSE } else { Duration::from_secs(2) };
+    let began = Instant::now();
+    let mut pause = SHORTEST_PAUSE;
+    let mut lost_looks = 0;
+    loop {
+        let progress_before = progress(runs);
+        refresh(runs, environment);
+        let asked = Instant::now();
+        let is_lost = asks_slurm && runs.iter().any(|run| run.state() == State::Lost);
+        lost_looks = if is_lost { lost_looks + 1 } else { 0 };
+        let in_doubt = (1..LOOKS_BEFORE_LOST).contains(&lost_looks);
+        if in_doubt {
+            pause = pause.min(SHORTEST_PAUSE * 2u32.pow(lost_looks));
+        } else if !watcher.look(runs, true)? || runs.iter().all(|run| !run.state().is_active()) {
+            return Ok(());
+        }
+        let mut seen = progress_before;
+        let mut lengths = Vec::new();
+        while asked.elapsed() < pause {
+            std::thread::sleep(
+                (began.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_millis(500)),
+            );
+            if !watcher.look(runs, false)? {
+                return Ok(());
+            }
+            let now: Vec<u64> = watched(runs).map(Run::events_length).collect();
+            if std::mem::replace(&mut lengths, now) != lengths {
+                let now = progress(runs);
+                if std::mem::replace(&mut seen, now) != seen {
+                    // With many runs, one of them is always starting or ending.
+                    let floor = SHORTEST_PAUSE
+                        * runs.iter().filter(|run| run.state().is_active()).count().min(30) as u32;
+                    pause = if asks_slurm { floor } else { Duration::ZERO };
+                }
+            }
+        }
+        pause = pause.mul_f32(1.6).clamp(SHORTEST_PAUSE, longest);
+    }
+}
+
+fn watched(runs: &[Run]) -> impl Iterator<Item = &Run> {
+    runs.iter().filter(|run| run.record.outcome.alone.is_none()).take(MOST_WATCHED)
+}
+
+/// Changes when a job starts, ends or is cancelled.
+fn progress(runs: &[Run]) -> Vec<(usize, bool, bool, bool)> {
+    let of = |run: &Run| {
+        let events = Events::read(&run.dir);
+        let has_exited = events.attempts.last().is_some_and(|attempt| attempt.status.is_some());
+        (events.attempts.len(), has_exited, events.ending.is_some(), events.cancel_requested)
+    };
+    watched(runs).map(of).collect()
+}

@@ -1,0 +1,68 @@
+//! Starting, watching and stopping the jobs of runs.
+
+mod follow;
+mod local;
+mod refresh;
+mod relay;
+mod slurm;
+mod supervisor;
+
+pub use follow::{Interrupt, Watcher, follow};
+pub use refresh::refresh;
+pub use relay::{Relay, Sink};
+pub use supervisor::supervise;
+
+use crate::diagnostic::{Error, Result};
+use crate::host::Environment;
+use crate::record::{Run, SchedulerChoice, Sighting};
+
+pub trait Scheduler {
+    /// Hands over `runs` in order, and stops at the first that is refused.
+    fn submit(&self, runs: &mut [Run]) -> Result<(), Refusal>;
+
+    /// The scheduler's id for each run's job and what it says of it, in a fixed number of calls.
+    fn sight(&self, runs: &[&Run]) -> Vec<(Option<String>, Sighting)>;
+
+    fn cancel(&self, runs: &[&Run]) -> Result<()>;
+}
+
+/// The runs from `first_refused` on are certainly not with the scheduler.
+pub struct Refusal {
+    pub first_refused: usize,
+    pub error: Error,
+}
+
+pub fn scheduler(choice: SchedulerChoice, environment: &Environment) -> Box<dyn Scheduler> {
+    match choice {
+        SchedulerChoice::Slurm => Box::new(slurm::Slurm::new(environment)),
+        SchedulerChoice::Local | SchedulerChoice::Allocation => {
+            Box::new(local::Local::new(environment))
+        }
+    }
+}
+
+/// Asks each run's scheduler to end it.
+pub fn cancel(runs: &[&Run], environment: &Environment) -> Result<()> {
+    for same in runs.chunk_by(|a, b| a.record.scheduler == b.record.scheduler) {
+        scheduler(same[0].record.scheduler, environment).cancel(same)?;
+    }
+    Ok(())
+}
+
+/// For how long another machine's sortie is trusted to be about to submit a run that it made.
+const SUBMISSION_PATIENCE: jiff::SignedDuration = jiff::SignedDuration::from_mins(30);
+
+/// What to say of a run that nothing has tried to start.
+fn not_submitted(run: &Run) -> Sighting {
+    let is_recent =
+        || jiff::Timestamp::now().duration_since(run.record.created) < SUBMISSION_PATIENCE;
+    match run
+        .record
+        .submitter
+        .as_ref()
+        .is_some_and(|sortie| sortie.is_alive().unwrap_or_else(is_recent))
+    {
+        true => Sighting::Waiting("sortie is about to submit it".into()),
+        false => Sighting::Gone("it was never submitted, because sortie was stopped first".into()),
+    }
+}

@@ -1,0 +1,12 @@
+//! A job as a script: its environment, its launcher, and the notes that it leaves.
+
+mod launch;
+mod mpi;
+pub mod names;
+mod script;
+mod setup;
+
+pub use launch::Launch;
+pub use mpi::MpiInUse;
+pub use script::{Host, Script};
+pub use setup::Setup;

@@ -1,0 +1,190 @@
+//! Which MPI an environment has: its kind, its compiler wrappers, its launcher and its flags.
+
+use std::path::Path;
+use std::time::Duration;
+
+use crate::diagnostic::{Error, Result};
+use crate::host::{Command, Environment, Word};
+use crate::site::{Mpi, MpiKind, Toolchain};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct MpiInUse {
+    pub kind: MpiKind,
+    /// For C, C++ and Fortran.
+    pub wrappers: [String; 3],
+    /// False where only the launcher is installed.
+    pub can_compile: bool,
+    pub launcher: String,
+    pub cflags: Vec<Word>,
+    pub libs: Vec<Word>,
+    /// The value of `srun --mpi`, where the toolchain gives one.
+    pub pmi: Option<String>,
+}
+
+impl MpiInUse {
+    /// The toolchain's MPI as it is declared, for an environment that cannot be looked at.
+    pub fn declared(toolchain: &Toolchain) -> Option<Self> {
+        let declared = toolchain.mpi.as_ref().filter(|mpi| mpi.kind != MpiKind::None)?;
+        Some(Self::around(declared.cc.as_deref(), declared))
+    }
+
+    /// The toolchain's MPI, or else the first on the path. `wanted` overrules the toolchain's kind.
+    pub fn find(
+        toolchain: &Toolchain,
+        wanted: Option<MpiKind>,
+        environment: &Environment,
+    ) -> Result<Option<Self>> {
+        let declared = toolchain
+            .mpi
+            .as_ref()
+            .filter(|mpi| wanted.is_none_or(|kind| is_compatible(kind, mpi.kind)));
+        let wanted = declared.map(|mpi| mpi.kind).or(wanted);
+        let is_cray = environment.get("CRAY_MPICH_DIR").is_some()
+            && wanted.is_none_or(|kind| kind == MpiKind::Mpich);
+        match (wanted, declared) {
+            (Some(MpiKind::None), _) => return Ok(None),
+            (Some(MpiKind::CrayMpich), Some(_)) => return Ok(Self::declared(toolchain)),
+            (_, None) if is_cray => {
+                return Ok(Some(Self::around(None, &MpiKind::CrayMpich.into())));
+            }
+            _ => {}
+        }
+        let own = declared.and_then(|mpi| mpi.cc.as_deref());
+        let compiler = toolchain.cc.as_deref().filter(|cc| file_name(cc).starts_with("mpi"));
+        let named =
+            own.into_iter().chain(compiler).map(|name| Word::parse(name).expand(environment));
+        // Debian installs several MPIs side by side, each under its own ending.
+        let usual = ["mpicc", "mpicc.openmpi", "mpicc.mpich"].map(String::from);
+        let mut other_kind = None;
+        for wrapper in named.chain(usual).filter(|name| environment.which(name).is_some()) {
+            let Some((kind, flags)) = ask_wrapper(&wrapper, environment) else { continue };
+            if wanted.is_some_and(|wanted| !is_compatible(wanted, kind)) {
+                other_kind.get_or_insert((wrapper, kind));
+                continue;
+            }
+            let mut mpi = Self::around(Some(&wrapper), declared.unwrap_or(&kind.into()));
+            mpi.launcher = launcher_beside(&wrapper, environment).unwrap_or(mpi.launcher);
+            if mpi.cflags.is_empty() && mpi.libs.is_empty() {
+                let links = |flag: &&String| {
+                    ["-L", "-l", "-Wl,"].iter().any(|start| flag.starts_with(start))
+                };
+                mpi.cflags = flags.iter().filter(|flag| !links(flag)).map(Word::literal).collect();
+                mpi.libs = flags
+                    .iter()
+                    .filter(|flag| links(flag) || *flag == "-pthread")
+                    .map(Word::literal)
+                    .collect();
+            }
+            return Ok(Some(mpi));
+        }
+        if let Some(kind) = ask_launcher("mpiexec", environment)
+            .filter(|kind| wanted.is_none_or(|wanted| is_compatible(wanted, *kind)))
+        {
+            return Ok(Some(Self {
+                can_compile: false,
+                ..Self::around(None, declared.unwrap_or(&kind.into()))
+            }));
+        }
+        match (declared, other_kind) {
+            (Some(declared), Some((wrapper, kind))) => Err(Error::new(format!(
+                "toolchain `{}` has {}, but `{wrapper}` belongs to {kind}",
+                toolchain.name, declared.kind
+            ))
+            .hint("list that MPI's module in the toolchain's `modules`, or change its `mpi`")),
+            _ => Ok(None),
+        }
+    }
+
+    fn around(c_wrapper: Option<&str>, declared: &Mpi) -> Self {
+        let is_cray = declared.kind == MpiKind::CrayMpich;
+        let usual = if is_cray { ["cc", "CC", "ftn"] } else { ["mpicc", "mpicxx", "mpif90"] };
+        let c_wrapper = c_wrapper.unwrap_or(usual[0]);
+        let beside = |given: &Option<String>, name: &str| {
+            given
+                .clone()
+                .or_else(|| sibling(c_wrapper, name).filter(|_| !is_cray))
+                .unwrap_or(name.to_owned())
+        };
+        let words = |flags: &[String]| {
+            flags.iter().flat_map(|flag| flag.split_whitespace()).map(Word::parse).collect()
+        };
+        Self {
+            kind: declared.kind,
+            wrappers: [
+                c_wrapper.to_owned(),
+                beside(&declared.cxx, usual[1]),
+                beside(&declared.fc, usual[2]),
+            ],
+            can_compile: true,
+            launcher: if is_cray { "srun" } else { "mpiexec" }.to_owned(),
+            cflags: words(&declared.cflags),
+            libs: words(&declared.libs),
+            pmi: declared.pmi.clone(),
+        }
+    }
+}
+
+/// Whether the two share a binary interface.
+fn is_compatible(a: MpiKind, b: MpiKind) -> bool {
+    (a == MpiKind::OpenMpi) == (b == MpiKind::OpenMpi)
+}
+
+pub(super) fn file_name(program: &str) -> &str {
+    program.rsplit('/').next().unwrap_or(program)
+}
+
+/// `/opt/mpicxx.mpich` for `/opt/mpicc.mpich` and `mpicxx`.
+fn sibling(c_wrapper: &str, name: &str) -> Option<String> {
+    let own = file_name(c_wrapper);
+    Some(format!(
+        "{}{name}{}",
+        &c_wrapper[..c_wrapper.len() - own.len()],
+        own.strip_prefix("mpicc")?
+    ))
+}
+
+/// By name where the path finds the right one, so that the script stays plain.
+fn launcher_beside(wrapper: &str, environment: &Environment) -> Option<String> {
+    let wrapper = environment.which(wrapper)?;
+    ["mpiexec", "mpirun"].into_iter().find_map(|name| {
+        let path = sibling(wrapper.to_str()?, name).filter(|path| Path::new(path).is_file())?;
+        let name = file_name(&path);
+        Some(if environment.which(name).is_some_and(|found| found == Path::new(&path)) {
+            name.to_owned()
+        } else {
+            path
+        })
+    })
+}
+
+/// The kind of a compiler wrapper, and the flags that it adds.
+fn ask_wrapper(wrapper: &str, environment: &Environment) -> Option<(MpiKind, Vec<String>)> {
+    let ask = |option: &str| Command::new(wrapper, environment).arg(option).output(PATIENCE).ok();
+    let shown = ask("-show").filter(|shown| shown.succeeded())?.stdout;
+    let is_open_mpi = ask("--showme:version")
+        .is_some_and(|said| said.succeeded() && (said.stdout + &said.stderr).contains("Open MPI"));
+    let kind = match environment.get("I_MPI_ROOT") {
+        _ if is_open_mpi => MpiKind::OpenMpi,
+        Some(root) if shown.contains(root) => MpiKind::IntelMpi,
+        _ => MpiKind::Mpich,
+    };
+    let line = shown.replace("-Xlinker ", "-Wl,");
+    Some((
+        kind,
+        shlex::split(&line)?.into_iter().skip_while(|word| !word.starts_with('-')).collect(),
+    ))
+}
+
+fn ask_launcher(program: &str, environment: &Environment) -> Option<MpiKind> {
+    let said = Command::new(program, environment).arg("--version").output(PATIENCE).ok()?;
+    let said = said.stdout + &said.stderr;
+    let signs = [
+        ("Open MPI", MpiKind::OpenMpi),
+        ("OpenRTE", MpiKind::OpenMpi),
+        ("Intel", MpiKind::IntelMpi),
+        ("HYDRA", MpiKind::Mpich),
+    ];
+    signs.into_iter().find(|(sign, _)| said.contains(sign)).map(|(_, kind)| kind)
+}

@@ -1,0 +1,12 @@
+//! sortie's own files in a run's folder.
+
+pub const RECORD: &str = "run.json";
+pub const SCRIPT: &str = "job.sh";
+pub const OUTPUT: &str = "job.out";
+pub const EVENTS: &str = "job.events";
+/// What `sbatch` printed, or the processes of a run without a scheduler.
+pub const SUBMISSION: &str = "job.submit";
+/// The uncommitted changes, as a patch.
+pub const CHANGES: &str = "job.diff";
+
+pub const ALL: [&str; 6] = [RECORD, SCRIPT, OUTPUT, EVENTS, SUBMISSION, CHANGES];

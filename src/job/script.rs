@@ -1,0 +1,158 @@
+//! `job.sh`.
+//!
+//! The work runs in a background shell, so that the script can note a signal at once and still
+//! wait for the program to stop. `record::verdict` reads the notes.
+
+use std::path::{Path, PathBuf};
+
+use super::{Setup, names};
+use crate::host::Word;
+use crate::host::shell::{comment, quote, quote_path};
+use crate::slurm::directive;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Host {
+    Local,
+    Batch,
+    /// A Slurm job that the user already holds.
+    Allocation,
+}
+
+pub struct Script<'a> {
+    pub title: String,
+    pub host: Host,
+    /// For `sbatch`, each one unquoted word.
+    pub options: Vec<String>,
+    pub dir: &'a Path,
+    pub setup: &'a Setup,
+    /// A file, and what it must hold for the build folder to be the one that was submitted.
+    pub build_stamp: Option<&'a (PathBuf, String)>,
+    pub before: Option<String>,
+    pub launcher: &'a [Word],
+    pub command: &'a [Word],
+    pub after: Option<String>,
+}
+
+impl Script<'_> {
+    pub fn render(&self) -> String {
+        let work = self.work();
+        let mut script = format!("#!/bin/bash\n{}\n", comment(&self.title));
+        if self.host == Host::Batch {
+            script.extend(self.options.iter().map(|option| directive(option) + "\n"));
+        }
+        if work.lines().any(|line| {
+            line.split('\'').skip(1).step_by(2).any(|quoted| quoted.contains(['$', '`']))
+        }) {
+            script +=
+                "# shellcheck disable=SC2016 # single quotes keep a $ from this shell on purpose\n";
+        }
+        script + &self.opening() + &work + &self.closing()
+    }
+
+    fn opening(&self) -> String {
+        let attempt = match self.host {
+            Host::Local => "$$ 0",
+            Host::Batch | Host::Allocation => "$SLURM_JOB_ID ${SLURM_RESTART_COUNT:-0}",
+        };
+        format!(
+            r#"
+sortie_dir={dir}
+cd "$sortie_dir" || exit
+
+# Status 0 does not prove that a job ran undisturbed, so it notes what happens for sortie to judge.
+sortie_note() {{
+    local written
+    written=$(command -p stat -c %s "$sortie_dir/{output}" 2>/dev/null) || written=0
+    printf '%(%s)T %s\n' -1 "{attempt} $written $*" >>"$sortie_dir/{events}"
+}}
+trap 'sortie_note signalled' TERM
+sortie_note started "$HOSTNAME"
+
+(
+set -e
+trap 'exit 143' TERM
+"#,
+            dir = quote_path(self.dir),
+            output = names::OUTPUT,
+            events = names::EVENTS,
+        )
+    }
+
+    fn work(&self) -> String {
+        let mut work = section("The environment of the build.", &self.setup.for_script());
+        let guard = self.build_stamp.map(|(file, stamp)| {
+            format!(
+                "if [[ $(cat {}) != {} ]]; then\n    \
+                     echo 'sortie: the build folder has changed since this job was submitted; run it again' >&2\n    \
+                     exit 1\nfi\n",
+                quote_path(file),
+                quote(stamp)
+            )
+        });
+        let guard = guard.map(|lines| {
+            section(
+                "The job uses the build folder, which is not frozen.",
+                &format!("sortie_note stage build\n{lines}"),
+            )
+        });
+        work += guard.as_deref().unwrap_or_default();
+        if let Some(before) = &self.before {
+            work += &section(
+                "The recipe's `before`.",
+                &format!("sortie_note stage before\n{before}set -e\ncd \"$sortie_dir\"\n"),
+            );
+        }
+        work += &section(
+            "The command.",
+            &format!("sortie_note stage command\n{}\n", self.command_line()),
+        );
+        if let Some(after) = &self.after {
+            // In a shell of its own, where `exit 0` is a success.
+            work += &section(
+                "The recipe's `after`.",
+                &format!("sortie_note stage after\n(\n{after}:\n)\n"),
+            );
+        }
+        work + guard.as_deref().unwrap_or_default()
+    }
+
+    fn command_line(&self) -> String {
+        let command = Word::command_line(self.command);
+        // `exec` finds a program even when bash has a builtin of the same name, such as `test`.
+        if self.launcher.is_empty() {
+            return format!("(exec {command})");
+        }
+        let launcher = Word::command_line(self.launcher);
+        // mpiexec would take a lone colon to start a second program.
+        match self.command.iter().all(|word| word.as_literal().is_some_and(|text| text != ":")) {
+            true => format!("{launcher} \\\n    {command}"),
+            false => format!("{launcher} \\\n    bash -c {}", quote(&format!("exec {command}"))),
+        }
+    }
+
+    fn closing(&self) -> String {
+        let ask_slurm = match self.host {
+            Host::Local => "",
+            Host::Batch | Host::Allocation => {
+                "# Slurm often signals the ranks before this script, so ask whether it is ending the job.\n\
+                 sortie_note slurm \"$(timeout 30 squeue -a -h -t all -j \"$SLURM_JOB_ID\" -O State:30,Reason:60,PreemptTime:30)\"\n"
+            }
+        };
+        format!(
+            r#"
+sortie_note finished
+) </dev/null &
+status=0
+wait $! || status=$?
+trap '' TERM
+{ask_slurm}sortie_note exited "$status"
+wait # for a program that is still writing its checkpoint
+exit "$status"
+"#
+        )
+    }
+}
+
+fn section(heading: &str, lines: &str) -> String {
+    if lines.is_empty() { String::new() } else { format!("\n# {heading}\n{lines}") }
+}

@@ -1,0 +1,92 @@
+//! The environment of a build or a job: modules, then search paths, then variables.
+
+use std::path::PathBuf;
+
+use indexmap::IndexMap;
+
+use crate::host::{Environment, Word};
+use crate::modules::Plan;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Setup {
+    pub modules: Plan,
+    /// The folders that go in front of each search path.
+    paths: IndexMap<&'static str, Vec<PathBuf>>,
+    /// In order, since a value may use an earlier one, its own included.
+    variables: Vec<(String, Word)>,
+}
+
+impl Setup {
+    pub fn put_first(&mut self, path: &'static str, folder: PathBuf) {
+        let folders = self.paths.entry(path).or_default();
+        folders.retain(|other| *other != folder);
+        folders.insert(0, folder);
+    }
+
+    pub fn set(&mut self, name: &str, value: Word) {
+        let setting = (name.to_owned(), value);
+        if self.variables.iter().rfind(|(other, _)| other == name) != Some(&setting) {
+            self.variables.push(setting);
+        }
+    }
+
+    pub fn sets(&self, name: &str) -> bool {
+        self.variables.iter().any(|(other, _)| other == name)
+    }
+
+    pub fn paths(&self) -> &IndexMap<&'static str, Vec<PathBuf>> {
+        &self.paths
+    }
+
+    /// The last value of each variable, unexpanded, so that no secret reaches a record.
+    pub fn variables(&self) -> IndexMap<String, String> {
+        self.variables.iter().map(|(name, value)| (name.clone(), value.to_string())).collect()
+    }
+
+    /// For a script under `set -e`, which stops unless the modules really load.
+    pub fn for_script(&self) -> String {
+        self.modules.loading() + &self.modules.confirmation() + &self.exports()
+    }
+
+    /// For `eval` in a person's own shell, which must never exit.
+    pub fn for_shell(&self) -> String {
+        self.modules.loading() + &self.exports()
+    }
+
+    /// The modules and variables alone, for a person to read.
+    pub fn summary(&self) -> String {
+        let modules = Some(&self.modules.names).filter(|names| !names.is_empty());
+        let variables = Self { variables: self.variables.clone(), ..Self::default() };
+        modules
+            .map(|names| format!("module load {}\n", crate::host::shell::join(names)))
+            .unwrap_or_default()
+            + &variables.exports()
+    }
+
+    fn exports(&self) -> String {
+        let paths = self.paths.iter().map(|(name, folders)| {
+            let folders: Vec<Word> = folders.iter().map(|folder| Word::path(folder)).collect();
+            let folders = Word::join(&folders, ":").inside_double_quotes();
+            format!("export {name}=\"{folders}${{{name}:+:${name}}}\"\n")
+        });
+        let variables = self
+            .variables
+            .iter()
+            .map(|(name, value)| format!("export {name}={}\n", value.quoted()));
+        paths.chain(variables).collect()
+    }
+
+    /// What the exports make of `with_modules`, in which the modules are already loaded.
+    pub fn applied_to(&self, with_modules: &Environment) -> Environment {
+        let mut environment = with_modules.clone();
+        for (name, folders) in &self.paths {
+            let folders = folders.iter().map(|folder| folder.to_string_lossy());
+            let entries: Vec<_> = folders.chain(environment.get(name).map(Into::into)).collect();
+            environment.set(name, entries.join(":"));
+        }
+        for (name, value) in &self.variables {
+            environment.set(name, value.expand(&environment));
+        }
+        environment
+    }
+}

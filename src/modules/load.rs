@@ -1,0 +1,164 @@
+//! Loads modules in a shell of their own, and checks what came of it.
+
+use std::time::Duration;
+
+use super::Plan;
+use super::plan::{FIND_MODULE, family};
+use crate::diagnostic::text::quoted_list;
+use crate::diagnostic::{Error, Result, nearest};
+use crate::host::{Command, Document, Environment};
+
+/// A cold cache on a busy file system can take minutes.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+#[derive(Debug, Clone)]
+pub struct Loaded {
+    /// The plan with each name as it resolved, so that a job gets the same versions.
+    pub pinned: Plan,
+    /// Every module that is loaded, also those that others brought in.
+    pub all: Vec<String>,
+    pub environment: Environment,
+}
+
+pub fn loaded_in(environment: &Environment) -> Vec<String> {
+    let names = environment.get("LOADEDMODULES").unwrap_or_default().split(':');
+    names.filter(|name| !name.is_empty()).map(str::to_owned).collect()
+}
+
+impl Plan {
+    /// Loads the modules over `environment`. A mistake is shown where `written` names the module.
+    pub fn load(&self, environment: &Environment, written: &Document) -> Result<Loaded> {
+        let (after, complaints, succeeded) = match self.changes_nothing() {
+            true => (environment.clone(), String::new(), true),
+            false => self.run(environment)?,
+        };
+        let all = loaded_in(&after);
+        let mut pinned = Self { reset: self.reset, ..Self::default() };
+        for name in &self.names {
+            if !self.wanted().any(|wanted| wanted == name) {
+                pinned.names.push(name.clone());
+                continue;
+            }
+            let place = || written.locate_text(name).filter(|place| place.text.contains(name));
+            match resolve(name, &all) {
+                Ok(resolved) => pinned.names.push(resolved.to_owned()),
+                Err(Some(error)) => return Err(error.at(place()).quoting(complaints)),
+                Err(None) => {
+                    return Err(not_loaded(name, succeeded, &after)
+                        .at(place())
+                        .quoting(complaints));
+                }
+            }
+        }
+        if !succeeded {
+            return Err(Error::new(format!("loading {} failed", quoted_list(&self.names)))
+                .quoting(complaints)
+                .hint("try the same `module load` commands by hand"));
+        }
+        if self.reset.is_none() {
+            let kept = loaded_in(environment).into_iter().filter(|name| all.contains(name));
+            pinned.inherited = kept.filter(|name| !pinned.names.contains(name)).collect();
+        }
+        Ok(Loaded { pinned, all, environment: after })
+    }
+
+    fn run(&self, environment: &Environment) -> Result<(Environment, String, bool)> {
+        let script = format!("exec 3>&1 1>&2\ntrap 'env -0 >&3' EXIT\nset -e\n{}", self.loading());
+        let output = bash(&script, environment).output(PATIENCE)?;
+        let variables =
+            output.stdout.split_terminator('\0').filter_map(|entry| entry.split_once('='));
+        Ok((variables.collect(), output.stderr.clone(), output.succeeded()))
+    }
+}
+
+fn bash(script: &str, environment: &Environment) -> Command {
+    Command::new("bash", environment).env("LMOD_PAGER", "None").args(["-c", script])
+}
+
+/// The loaded module that answers `name`. The error is empty when nothing like it is loaded.
+fn resolve<'a>(name: &str, loaded: &'a [String]) -> Result<&'a str, Option<Error>> {
+    let stem = name.trim_end_matches("/default").trim_end_matches("/latest").trim_end_matches('/');
+    let answers = |module: &&String| match module.strip_prefix(stem) {
+        Some(rest) => {
+            rest.is_empty()
+                || rest.starts_with('/')
+                || (stem.contains('/') && rest.starts_with(['.', '-']))
+        }
+        None => false,
+    };
+    let found = loaded.iter().rfind(answers);
+    let rival =
+        loaded.iter().find(|module| Some(*module) != found && family(module) == family(name));
+    match (found, rival) {
+        (Some(found), None) => Ok(found),
+        // Folders such as `tools/a` and `tools/b` hold unrelated modules; versions start with a digit.
+        (Some(found), Some(rival)) if !is_versioned(rival) => Ok(found),
+        (Some(found), Some(rival)) => {
+            Err(Some(Error::new(format!("modules `{found}` and `{rival}` are both loaded")).hint(
+                format!("unload one first, with `module unload {rival}` or the entry `-{rival}`"),
+            )))
+        }
+        (None, Some(rival)) => Err(Some(
+            Error::new(format!("module `{name}` was asked for, but `{rival}` was loaded")).hint(
+                format!("name `{rival}` if it will do, or see `module avail {}`", family(name)),
+            ),
+        )),
+        (None, None) => Err(None),
+    }
+}
+
+fn is_versioned(module: &str) -> bool {
+    module.rsplit_once('/').is_some_and(|(_, last)| last.starts_with(|c: char| c.is_ascii_digit()))
+}
+
+fn not_loaded(name: &str, succeeded: bool, environment: &Environment) -> Error {
+    let listing = format!("{FIND_MODULE}type module >/dev/null && module -t avail 2>&1");
+    let Ok(available) = bash(&listing, environment).read(PATIENCE) else {
+        return Error::new(format!(
+            "module `{name}` is needed, but this machine has no `module` command"
+        ))
+        .hint("put modules under `[on.SITE]`, so that they apply only on that cluster")
+        .hint("to see what would run on a cluster that you are not on, add `--dry-run`");
+    };
+    if succeeded {
+        return Error::new(format!("module `{name}` is not loaded in the end, although `module` succeeded"))
+            .hint("a later module may have replaced it or made it inactive: check their order and versions");
+    }
+    let available: Vec<&str> = (available.lines())
+        .filter(|line| !line.ends_with([':', '/']))
+        .filter_map(|line| line.split(['(', ' ']).next())
+        .collect();
+    let error = Error::new(format!("cannot load module `{name}`"));
+    let versions: Vec<&str> =
+        available.iter().copied().filter(|other| family(other) == family(name)).collect();
+    let families = available.iter().map(|other| family(other));
+    if versions.contains(&name) {
+        error.hint("it exists: see above for what it conflicts with or needs first")
+    } else if !versions.is_empty() {
+        error.hint(format!("the versions here are {}", quoted_list(versions)))
+    } else if let Some(near) = nearest(name, available.iter().copied().chain(families)) {
+        error.hint(format!("did you mean `{near}`?"))
+    } else {
+        error.hint(format!(
+            "look for it with `module spider {0}` or `module avail {0}`",
+            family(name)
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_answered_by_its_own_versions_only() {
+        let loaded = ["gcc-native/13.2", "rocm/6.3.4", "tools/a", "tools/b"].map(String::from);
+        for (name, answer) in
+            [("rocm", "rocm/6.3.4"), ("rocm/6.3", "rocm/6.3.4"), ("tools/a", "tools/a")]
+        {
+            assert_eq!(resolve(name, &loaded).unwrap(), answer);
+        }
+        assert!(resolve("gcc", &loaded).unwrap_err().is_none());
+        assert!(resolve("rocm/6.0.3", &loaded).unwrap_err().is_some());
+    }
+}

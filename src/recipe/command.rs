@@ -1,0 +1,151 @@
+//! A job's `command`: a list of words, or a string split as a shell splits words.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::placeholder::leading;
+use super::{Filling, Scalar};
+use crate::diagnostic::{Error, Result};
+use crate::host::Word;
+
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a command, as text in quotes or as a list of words")]
+pub enum CommandLine {
+    Text(String),
+    Words(Vec<Scalar>),
+}
+
+const OPERATORS: &[&str] = &["|", "||", "&&", "&", ";", "<", ">", ">>", "2>", "2>&1", "&>"];
+
+impl CommandLine {
+    pub fn split(&self, filling: Filling) -> Result<Vec<Word>> {
+        Ok(match self {
+            Self::Text(text) => split(text, filling)?,
+            Self::Words(items) => {
+                let lists = items.iter().map(|item| filling.words(&item.to_string()));
+                lists.collect::<Result<Vec<_>>>()?.concat()
+            }
+        })
+    }
+
+    /// As `split`, with a program first.
+    pub fn words(&self, filling: Filling) -> Result<Vec<Word>> {
+        let words = self.split(filling)?;
+        match words.first() {
+            Some(program) if program.as_literal() != Some("") => Ok(words),
+            _ => Err(Error::new("the command is empty").hint("name the program to run")),
+        }
+    }
+
+    /// What is wrong with the text, whatever its placeholders hold.
+    pub(super) fn validate(&self) -> Result<()> {
+        match self {
+            Self::Text(text) if shlex::split(text).is_none() => Err(open_quote()),
+            _ => Ok(()),
+        }
+    }
+
+    /// A word such as `|` or `<`, which looks meant for a shell.
+    pub(super) fn shell_operator(&self) -> Option<&'static str> {
+        let Self::Text(text) = self else { return None };
+        let words = shlex::split(text)?;
+        let is_bare = |operator: &&str| {
+            words.iter().any(|word| word == operator)
+                && text.split_whitespace().any(|word| word == *operator)
+        };
+        OPERATORS.iter().copied().find(is_bare)
+    }
+}
+
+fn open_quote() -> Error {
+    Error::new("the command has a quote that is never closed")
+        .hint("close it, or write the command as a list of words")
+}
+
+fn split(text: &str, filling: Filling) -> Result<Vec<Word>> {
+    let mut words = Vec::new();
+    let mut current: Option<Word> = None;
+    let mut quote = None;
+    let mut rest = text;
+    while let Some(c) = rest.chars().next() {
+        if let Some((name, after)) = leading(rest) {
+            for (index, item) in filling.value(name)?.iter().enumerate() {
+                match (index, quote) {
+                    (0, _) => {}
+                    (_, None) => words.extend(current.take()),
+                    (_, Some(_)) => current.get_or_insert_default().push_text(" "),
+                }
+                current.get_or_insert_default().push(item);
+            }
+            rest = after;
+            continue;
+        }
+        let (this, after) = rest.split_at(c.len_utf8());
+        let whole = std::mem::replace(&mut rest, after);
+        match (c, quote) {
+            (' ' | '\t' | '\n' | '\r', None) => words.extend(current.take()),
+            ('#', None) if current.is_none() => rest = after.trim_start_matches(|c| c != '\n'),
+            ('\'' | '"', None) => {
+                quote = Some(c);
+                current.get_or_insert_default();
+            }
+            (_, Some(open)) if c == open => quote = None,
+            ('$', Some('\'')) => {
+                let literal = if after.starts_with('{') { "${" } else { "$" };
+                current.get_or_insert_default().push_text(literal);
+                rest = after.strip_prefix(['$', '{']).unwrap_or(after);
+            }
+            ('$', _) => rest = current.get_or_insert_default().take_dollar(whole),
+            ('\\', None | Some('"')) if after.starts_with('\n') || after.starts_with("\r\n") => {
+                rest = &after.trim_start_matches('\r')[1..];
+            }
+            ('\\', _)
+                if quote.is_none()
+                    || (quote == Some('"') && after.starts_with(['"', '\\', '$', '`'])) =>
+            {
+                let (escaped, after) = after.split_at(after.ceil_char_boundary(1));
+                current.get_or_insert_default().push_text(escaped);
+                rest = after;
+            }
+            _ => current.get_or_insert_default().push_text(this),
+        }
+    }
+    words.extend(current);
+    if quote.is_some() { Err(open_quote()) } else { Ok(words) }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::super::placeholder::tests::{AWKWARD, sample};
+    use super::*;
+    use crate::host::{Document, Environment};
+
+    fn words(text: &str) -> Option<Vec<String>> {
+        let words = split(text, sample().filling(&Document::default())).ok()?;
+        let environment = Environment::from_iter([("X", "x y")]);
+        Some(words.iter().map(|word| word.expand(&environment)).collect())
+    }
+
+    #[test]
+    fn values_stay_whole_and_lists_give_words() {
+        let path = format!("{AWKWARD}/in");
+        assert_eq!(
+            words("{launcher} {source}/in '{launcher}' $X '$X' \"$X\" $$X \\$X ''").unwrap(),
+            ["srun", "-n 1", &path, "srun -n 1", "x y", "$X", "x y", "$X", "$X", ""]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        #[test]
+        fn splits_as_a_shell_does(text in "[abé '\"\\\\;*#]{0,12}a") {
+            prop_assert_eq!(words(&text), shlex::split(&text));
+        }
+    }
+}

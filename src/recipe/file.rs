@@ -1,0 +1,173 @@
+//! Finding and reading the recipe, and laying its `[on.*]` tables over it.
+
+use std::path::{Path, PathBuf};
+
+use super::{Job, Package, Point, Sweep, placeholder, point};
+use crate::diagnostic::{Error, Result, nearest};
+use crate::host::{Document, Environment, Word};
+use crate::node::Backend;
+use crate::shape::Shape;
+
+pub const FILE_NAME: &str = "sortie.toml";
+/// The job of a command that is given on the command line.
+const AD_HOC: &str = "command";
+const TABLES: &[&str] = &["build", "package", "toolchain", "defaults", "job"];
+
+#[derive(Debug)]
+pub struct Recipe {
+    pub name: String,
+    /// The folder that holds it.
+    pub root: PathBuf,
+    document: Document,
+    warnings: Vec<Error>,
+}
+
+/// The recipe as it reads on one site and for one backend.
+#[derive(Debug, Clone)]
+pub struct View {
+    pub document: Document,
+}
+
+impl Recipe {
+    /// The folder of the recipe that `folder` is in or under.
+    pub fn root_of(folder: &Path) -> Option<&Path> {
+        folder.ancestors().find(|folder| folder.join(FILE_NAME).is_file())
+    }
+
+    pub fn find(folder: &Path) -> Result<Self> {
+        let root = Self::root_of(folder).ok_or_else(|| {
+            Error::new(format!("there is no {FILE_NAME} in {} or above it", folder.display()))
+                .hint("`sortie init` writes one")
+        })?;
+        let path = if root == folder { FILE_NAME.into() } else { root.join(FILE_NAME) };
+        let text = crate::host::files::read_text(&root.join(FILE_NAME), Document::SIZE_LIMIT)?;
+        Self::new(root, Document::parse(&path.to_string_lossy(), &text)?)
+    }
+
+    /// As `find`, for commands that can do without: with no recipe, there is nothing to build.
+    pub fn find_or_empty(folder: &Path) -> Result<Self> {
+        match Self::root_of(folder) {
+            Some(_) => Self::find(folder),
+            None => Self::new(folder, Document::default()),
+        }
+    }
+
+    /// Checks the tables for every site, so that a mistake shows on the laptop too.
+    fn new(root: &Path, document: Document) -> Result<Self> {
+        if root.to_str().is_none() {
+            return Err(Error::new(format!("the name of {} is not UTF-8", root.display()))
+                .hint("rename that folder"));
+        }
+        document.allow_only(&[&["format", "name", "on"], TABLES].concat())?;
+        let mut warnings = placeholder::near_misses(&document);
+        warnings.extend(View { document: document.clone() }.validate()?);
+        for (_, overlay) in document.tables("on")? {
+            overlay.allow_only(TABLES)?;
+            View { document: document.under(&overlay) }.validate()?;
+        }
+        let folder_name = root.file_name().map_or("project".into(), |name| name.to_string_lossy());
+        let name: Option<String> = document.value("name")?;
+        let name = name.filter(|name| !name.is_empty()).unwrap_or(folder_name.into_owned());
+        Ok(Self { name, root: root.to_owned(), document, warnings })
+    }
+
+    /// What is doubtful but does not stop a run. `sites` are the names that `[on.*]` could mean.
+    pub fn warnings(&self, sites: impl FnOnce() -> Vec<String>) -> Vec<Error> {
+        let mut warnings = self.warnings.clone();
+        let targets = self.document.table("on").unwrap_or_default();
+        if targets.keys().next().is_some() {
+            let mut known = sites();
+            known.extend(Backend::WORDS.iter().map(|word| word.to_string()));
+            for name in
+                targets.keys().filter(|name| !known.iter().any(|k| k.eq_ignore_ascii_case(name)))
+            {
+                warnings.extend(nearest(name, &known).map(|near| {
+                    Error::new(format!("`{name}` is neither a backend nor a known site, so `[on.{name}]` is not used"))
+                        .at(targets.locate(&[name]))
+                        .hint(format!("did you mean `{near}`?"))
+                }));
+            }
+        }
+        warnings
+    }
+
+    /// `sites` are the site's name and those of the profiles that it extends, the most general first.
+    pub fn view(&self, backend: Option<Backend>, sites: &[String]) -> Result<View> {
+        let overlays = self.document.tables("on")?;
+        let mut document = self.document.without(&["on"]);
+        for wanted in
+            backend.map(Backend::as_str).into_iter().chain(sites.iter().map(String::as_str))
+        {
+            for (_, overlay) in
+                overlays.iter().filter(|(name, _)| name.eq_ignore_ascii_case(wanted))
+            {
+                document = document.under(overlay);
+            }
+        }
+        Ok(View { document })
+    }
+
+    /// A path that the recipe names, which starts from the recipe's folder or from `~`.
+    pub fn resolve_path(&self, written: &Word, environment: &Environment) -> PathBuf {
+        let path = PathBuf::from(written.expand(environment));
+        let from_home = path.strip_prefix("~").ok().zip(environment.get("HOME"));
+        let path =
+            from_home.map_or(self.root.join(&path), |(rest, home)| Path::new(home).join(rest));
+        path.components().collect()
+    }
+
+    pub fn has_backend_tables(&self) -> bool {
+        self.document
+            .table("on")
+            .is_ok_and(|on| on.keys().any(|name| name.parse::<Backend>().is_ok()))
+    }
+}
+
+impl View {
+    pub fn job_names(&self) -> Result<Vec<String>> {
+        Ok(self.document.table("job")?.keys().map(str::to_owned).collect())
+    }
+
+    /// The job at each of its points. With no name, a job that has `[defaults]` alone.
+    pub fn points(&self, name: Option<&str>, sweep: &Sweep) -> Result<Vec<(Point, Job)>> {
+        let jobs = self.document.table("job")?;
+        let own = name.map(|name| jobs.table(name)).transpose()?.unwrap_or_default();
+        sweep.points(name.unwrap_or(AD_HOC), &self.document.table("defaults")?, &own)
+    }
+
+    /// `[build]`, if there is one.
+    pub fn build(&self) -> Result<Option<Document>> {
+        self.document.has("build").then(|| self.document.table("build")).transpose()
+    }
+
+    pub fn packages(&self) -> Result<Document> {
+        self.document.table("package")
+    }
+
+    pub fn toolchains(&self) -> Result<Document> {
+        self.document.table("toolchain")
+    }
+
+    fn validate(&self) -> Result<Vec<Error>> {
+        for package in self
+            .build()?
+            .iter()
+            .chain(self.document.tables("package")?.iter().map(|(_, table)| table))
+        {
+            package.decode::<Package>()?;
+        }
+        for (_, toolchain) in self.document.tables("toolchain")? {
+            toolchain.decode::<crate::site::ToolchainKeys>()?;
+        }
+        let defaults = self.document.table("defaults")?;
+        defaults.allow_only(&Job::valid_keys())?;
+        defaults.decode::<Shape>()?;
+        let mut warnings = Vec::new();
+        for (name, own) in self.document.tables("job")? {
+            let job = Job::from_layers(&name, &[&defaults, &own], &Shape::default())?;
+            warnings.extend(job.validate()?);
+            point::validate(&job.document)?;
+        }
+        Ok(warnings)
+    }
+}

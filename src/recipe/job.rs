@@ -1,0 +1,113 @@
+//! `[job.NAME]`, over `[defaults]`.
+
+use std::num::NonZeroU32;
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Bash, CommandLine, Metric, Scalar, Variables, placeholder};
+use crate::diagnostic::{Error, Result};
+use crate::host::{Document, Words, keys_of};
+use crate::shape::Shape;
+
+/// The keys beside the shape, `vary` and `cases`.
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct JobKeys {
+    /// What each rank runs, in the run's folder: a list of words, or text split as a shell splits it
+    pub command: Option<CommandLine>,
+    /// Files and folders to put in the run's folder; `*` matches any part of a name
+    pub inputs: Words,
+    /// Inputs whose placeholders are filled in
+    pub templates: Words,
+    /// Bash to run once before the command; what it exports reaches the ranks
+    pub before: Option<Bash>,
+    /// Bash to run once after the command has succeeded
+    pub after: Option<Bash>,
+    /// If false, the command runs once with no launcher, as ctest must
+    pub launch: Option<bool>,
+    /// `mpi`, and packages that only this job uses
+    pub needs: Words,
+    /// Loaded after the build's
+    pub modules: Words,
+    /// Environment variables
+    pub env: Variables,
+    /// Values for `{vars.NAME}`
+    pub vars: IndexMap<String, Scalar>,
+    /// How many times to run each point
+    pub repeat: Option<NonZeroU32>,
+    /// Values to read from the output
+    pub metric: IndexMap<String, Metric>,
+}
+
+/// One job at one point of its sweep.
+#[derive(Debug, Clone)]
+pub struct Job {
+    pub name: String,
+    pub shape: Shape,
+    keys: JobKeys,
+    /// The merged table, for showing a mistake at its line.
+    pub document: Document,
+}
+
+impl std::ops::Deref for Job {
+    type Target = JobKeys;
+
+    fn deref(&self) -> &JobKeys {
+        &self.keys
+    }
+}
+
+impl Job {
+    pub(super) fn valid_keys() -> Vec<&'static str> {
+        [keys_of::<Shape>(), keys_of::<JobKeys>(), &["vary", "cases"]].concat()
+    }
+
+    /// The job that `layers` make, from the lowest, with `flags` over them all.
+    pub(super) fn from_layers(name: &str, layers: &[&Document], flags: &Shape) -> Result<Self> {
+        let mut document = Document::default();
+        let mut shape = Shape::default();
+        for layer in layers {
+            document = document.under(layer);
+            shape = shape.under(&layer.decode()?);
+        }
+        if document.has("sbatch") {
+            shape.sbatch = document.decode::<Shape>()?.sbatch;
+        }
+        Ok(Self {
+            name: name.to_owned(),
+            shape: shape.under(flags),
+            keys: document.decode()?,
+            document,
+        })
+    }
+
+    pub fn launches(&self) -> bool {
+        self.launch != Some(false)
+    }
+
+    pub fn placeholders(&self) -> impl Iterator<Item = &str> {
+        placeholder::used_in(&self.document)
+    }
+
+    /// Refuses what no site could run, and returns warnings.
+    pub(super) fn validate(&self) -> Result<Vec<Error>> {
+        self.document.allow_only(&Self::valid_keys())?;
+        let metrics = self.document.table("metric")?;
+        for (name, metric) in &self.metric {
+            metric.validate(&metrics.table(name)?)?;
+        }
+        let place = || self.document.locate(&["command"]);
+        let Some(command) = &self.command else { return Ok(Vec::new()) };
+        command.validate().map_err(|error| error.at(place()))?;
+        let warning = command.shell_operator().map(|operator| {
+            Error::new(format!(
+                "no shell reads the command, so the program gets `{operator}` as an argument"
+            ))
+            .at(place())
+            .hint("to use the shell, write `bash -c '...'`, or move that part to `after`")
+        });
+        Ok(warning.into_iter().collect())
+    }
+}

@@ -1,0 +1,23 @@
+//! `sortie.toml`: what to build and what to run.
+
+mod bash;
+mod command;
+mod file;
+pub mod init;
+mod job;
+mod metric;
+mod package;
+mod placeholder;
+mod point;
+mod scalar;
+pub mod schema;
+
+pub use bash::Bash;
+pub use command::CommandLine;
+pub use file::{FILE_NAME, Recipe, View};
+pub use job::Job;
+pub use metric::{Better, Count, Metric, Take};
+pub use package::{Package, System};
+pub use placeholder::{Filling, Placeholders};
+pub use point::{Point, Sweep};
+pub use scalar::{Scalar, Variables};

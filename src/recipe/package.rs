@@ -1,0 +1,83 @@
+//! `[build]` and `[package.NAME]`: one piece of software, and how it is built.
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Bash, Scalar, Variables};
+use crate::diagnostic::keywords;
+use crate::host::Words;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Package {
+    /// The folder with the source, from the recipe's; for `[build]`, the recipe's own by default
+    pub path: Option<String>,
+    /// The folder inside the source where the build starts
+    pub subdir: Option<String>,
+    /// The build system; by default, the one whose files the source holds
+    pub system: Option<System>,
+    /// `mpi`, and the packages that this one is built on
+    pub needs: Words,
+    /// CMake's `-D` settings, make's variables, or configure's options
+    pub options: IndexMap<String, Scalar>,
+    /// CMake's build type; `Release` by default
+    #[serde(rename = "type")]
+    pub build_type: Option<String>,
+    /// CMake's generator
+    pub generator: Option<String>,
+    /// Added to the C compiler's flags
+    pub cflags: Words,
+    /// Added to the C++ compiler's flags
+    pub cxxflags: Words,
+    /// Added to the Fortran compiler's flags
+    pub fflags: Words,
+    /// Added to the linker's flags
+    pub ldflags: Words,
+    /// What to build, in order, in place of the default target
+    pub targets: Words,
+    /// Bash that builds it, run in a copy of the source
+    pub script: Option<Bash>,
+    /// Bash to run in the build folder once it is built and installed
+    pub after: Option<Bash>,
+    /// If false, the built programs and libraries are frozen in place of an installation
+    pub install: Option<bool>,
+    /// The toolchain to build with
+    pub toolchain: Option<String>,
+    /// Loaded after the toolchain's
+    pub modules: Words,
+    /// Set for the build and for all that uses it
+    pub env: Variables,
+}
+
+keywords! {
+    pub enum System as "build system" {
+        CMake = "cmake",
+        Make = "make",
+        Autotools = "autotools",
+        Script = "script",
+        None = "none",
+    }
+}
+
+impl System {
+    /// The files by which each system is known, the likeliest first.
+    pub const SIGNS: &[(Self, &[&str])] = &[
+        (Self::CMake, &["CMakeLists.txt"]),
+        (Self::Autotools, &["configure", "configure.ac"]),
+        (Self::Make, &["GNUmakefile", "makefile", "Makefile"]),
+    ];
+
+    /// The first of this system's files that `folder` holds.
+    pub fn sign_in(self, folder: &std::path::Path) -> Option<&'static str> {
+        let (_, names) = Self::SIGNS.iter().find(|(system, _)| *system == self)?;
+        names.iter().copied().find(|name| folder.join(name).is_file())
+    }
+
+    pub fn detect(folder: &std::path::Path) -> Option<Self> {
+        Self::SIGNS
+            .iter()
+            .map(|(system, _)| *system)
+            .find(|system| system.sign_in(folder).is_some())
+    }
+}

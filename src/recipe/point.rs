@@ -1,0 +1,206 @@
+//! The points of a job: each case with each combination of the values of `vary`.
+
+use indexmap::IndexMap;
+
+use super::{Job, Scalar};
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Error, Result};
+use crate::host::{Document, keys_of};
+use crate::shape::Shape;
+
+/// The most runs that one job may make.
+pub const MOST_RUNS: usize = 10_000;
+/// The key under which a point names its case.
+const CASE: &str = "case";
+
+/// The values that set one run apart from the others of its job.
+pub type Point = IndexMap<String, Scalar>;
+
+/// What the command line says about every job that it names.
+#[derive(Debug, Clone, Default)]
+pub struct Sweep {
+    pub shape: Shape,
+    /// Each as `KEY=A,B`.
+    pub vary: Vec<String>,
+    pub repeat: Option<u32>,
+}
+
+struct Axis {
+    key: String,
+    choices: Vec<(Scalar, Document)>,
+}
+
+impl Sweep {
+    /// The job `name`, whose table is `own`, at each of its points.
+    pub(super) fn points(
+        &self,
+        name: &str,
+        defaults: &Document,
+        own: &Document,
+    ) -> Result<Vec<(Point, Job)>> {
+        let merged = defaults.under(own);
+        let axes = self.axes(&merged)?;
+        let repeat = self.repeat.or(merged.value("repeat")?).unwrap_or(1) as usize;
+        let points =
+            axes.iter().fold(1usize, |product, axis| product.saturating_mul(axis.choices.len()));
+        if points.saturating_mul(repeat) > MOST_RUNS {
+            let size = format!("{} of {}", count(points, "point"), count(repeat, "run"));
+            return Err(Error::new(format!(
+                "`{name}` has {size}, above the limit of {MOST_RUNS} runs"
+            ))
+            .hint("split the sweep into several jobs"));
+        }
+        let (defaults, own) =
+            (defaults.without(&["vary", "cases"]), own.without(&["vary", "cases"]));
+        (0..points)
+            .map(|index| {
+                let mut point = Point::new();
+                let mut settings = Document::default();
+                let mut stride = points;
+                for axis in &axes {
+                    stride /= axis.choices.len();
+                    let (value, setting) = &axis.choices[index / stride % axis.choices.len()];
+                    point.insert(axis.key.clone(), value.clone());
+                    settings = settings.under(setting);
+                }
+                Ok((point, Job::from_layers(name, &[&defaults, &own, &settings], &self.shape)?))
+            })
+            .collect()
+    }
+
+    /// A flag that fixes a key takes the place of the recipe's list for it, as `--vary` does.
+    fn axes(&self, job: &Document) -> Result<Vec<Axis>> {
+        let flags = serde_json::to_value(&self.shape).unwrap_or_default();
+        let is_fixed = |key: &str| {
+            flags.get(key).is_some_and(|value| !value.is_null() && value != &serde_json::json!([]))
+        };
+        let mut axes = Vec::from_iter(cases(job)?);
+        axes.extend(varied(&job.table("vary")?)?.into_iter().filter(|axis| !is_fixed(&axis.key)));
+        for flag in &self.vary {
+            for axis in varied(&vary_flag(flag)?)? {
+                if is_fixed(&axis.key) {
+                    return Err(Error::new(format!(
+                        "`{}` is both varied and fixed by a flag",
+                        axis.key
+                    ))
+                    .hint("leave one of the two out"));
+                }
+                axes.retain(|other| other.key != axis.key);
+                axes.push(axis);
+            }
+        }
+        Ok(axes)
+    }
+}
+
+/// Refuses a mistake in a job's `vary` and `cases`.
+pub(super) fn validate(job: &Document) -> Result<()> {
+    for axis in Sweep::default().axes(job)? {
+        for (_, setting) in &axis.choices {
+            Job::from_layers("", &[job, setting], &Shape::default())?;
+        }
+    }
+    Ok(())
+}
+
+fn cases(job: &Document) -> Result<Option<Axis>> {
+    let mut keys = Job::valid_keys();
+    keys.retain(|key| !["vary", "cases", "repeat"].contains(key));
+    keys.push("name");
+    let mut choices: Vec<(Scalar, Document)> = Vec::new();
+    for (index, case) in job.list_of_tables("cases")?.into_iter().enumerate() {
+        case.allow_only(&keys)?;
+        let name: Scalar = case.value("name")?.unwrap_or(Scalar::Integer(index as i64 + 1));
+        if choices.iter().any(|(other, _)| *other == name) {
+            return Err(Error::new(format!("two cases are named `{name}`"))
+                .at(case.locate(&["name"]))
+                .hint("give each its own name"));
+        }
+        choices.push((name, case.without(&["name"])));
+    }
+    Ok((!choices.is_empty()).then(|| Axis { key: CASE.to_owned(), choices }))
+}
+
+fn varied(vary: &Document) -> Result<Vec<Axis>> {
+    let keys = Job::valid_keys();
+    let extra = ["env", "vars", "bind", "container"].into_iter().filter(|key| keys.contains(key));
+    vary.allow_only(&keys_of::<Shape>().iter().copied().chain(extra).collect::<Vec<_>>())?;
+    let mut axes = Vec::new();
+    for (key, settings) in vary.alternatives()? {
+        let path: Vec<&str> = key.splitn(2, '.').collect();
+        if settings.is_empty() {
+            return Err(Error::new(format!("`{key}` has no values to take"))
+                .at(vary.locate(&path))
+                .hint("list at least one"));
+        }
+        let choice = |setting: Document| {
+            let value = match path[..] {
+                [table, name] => setting.table(table)?.value(name)?,
+                _ => setting.value(&key)?,
+            };
+            let nested =
+                || Error::new(format!("`{key}` is nested too deeply")).at(vary.locate(&path));
+            Ok((value.ok_or_else(nested)?, setting))
+        };
+        let choices = settings.into_iter().map(choice).collect::<Result<_>>()?;
+        axes.push(Axis { key, choices });
+    }
+    Ok(axes)
+}
+
+/// `KEY=A,B` as the TOML that a recipe would hold.
+fn vary_flag(flag: &str) -> Result<Document> {
+    let (key, values) = flag.split_once('=').ok_or_else(|| {
+        Error::new(format!("`--vary {flag}` gives no values"))
+            .hint("write it as `--vary ranks=1,2,4`")
+    })?;
+    let quoted = |text: &str| toml::Value::from(text).to_string();
+    let key = match key.trim().split_once('.') {
+        Some((table, name)) => format!("{}.{}", quoted(table), quoted(name)),
+        None => quoted(&key.trim().replace('-', "_")),
+    };
+    // Only text that reads back the same is a number, so that `007` and `1.10` arrive as typed.
+    let value = |text: &str| match serde_json::from_str::<Scalar>(text) {
+        Ok(value) if value.to_string() == text => text.to_owned(),
+        _ => quoted(text),
+    };
+    let values: Vec<String> = values.split(',').map(|text| value(text.trim())).collect();
+    Document::parse("--vary", &format!("{key} = [{}]", values.join(", ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn points(job: &str, sweep: &Sweep) -> Result<Vec<(Point, Job)>> {
+        sweep.points("j", &Document::default(), &Document::parse("f", job)?)
+    }
+
+    #[test]
+    fn cases_and_values_multiply() {
+        let job = "cases = [{name = 's', nodes = 1, vars.n = 8}, {name = 'l', nodes = 2}]\n\
+                   vars.n = 9\nvary.env.X = ['a', 'b']\nvary.ranks = [2, 4]";
+        let sweep = Sweep { vary: vec!["ranks=6,8,16".into()], ..Sweep::default() };
+        let points = points(job, &sweep).unwrap();
+        assert_eq!(points.len(), 12);
+        let (point, job) = &points[10];
+        assert_eq!(serde_json::to_string(point).unwrap(), r#"{"case":"l","env.X":"b","ranks":8}"#);
+        assert_eq!(job.shape.nodes.unwrap().get(), 2);
+        assert_eq!(
+            (job.vars["n"].to_string(), job.env.0["X"].to_string()),
+            ("9".into(), "b".into())
+        );
+    }
+
+    #[test]
+    fn a_flag_fixes_a_varied_key() {
+        let sweep = Sweep { shape: toml::from_str("ranks = 3").unwrap(), ..Sweep::default() };
+        assert_eq!(points("vary.ranks = [1, 2]", &sweep).unwrap().len(), 1);
+    }
+
+    #[test]
+    fn an_oversized_sweep_is_refused_before_it_is_made() {
+        let job: String = (0..70).map(|axis| format!("vary.vars.a{axis} = [1, 2]\n")).collect();
+        assert!(points(&job, &Sweep::default()).unwrap_err().message().contains("above the limit"));
+    }
+}

@@ -1,0 +1,122 @@
+//! `same_across`: a run passes only once its siblings have ended with the same values.
+
+use std::collections::HashMap;
+
+use super::{Outcome, Run, State, Verdict};
+use crate::diagnostic::text::count;
+use crate::recipe::{Metric, Scalar};
+
+/// The most values that one message shows.
+const MOST_SHOWN: usize = 16;
+
+/// Turns the verdict that each of `runs` has alone into its final one. `runs` must hold whole batches.
+pub fn settle_siblings(runs: &mut [Run]) {
+    let mut batches: HashMap<&str, Vec<usize>> = HashMap::new();
+    for (index, run) in runs.iter().enumerate() {
+        if run.compares_with_siblings() {
+            batches.entry(&run.record.batch).or_default().push(index);
+        }
+    }
+    let mut verdicts = Vec::new();
+    for members in batches.values() {
+        // A settled batch stays as it is when `clean` removes some of it.
+        let is_whole = members.len() >= runs[members[0]].record.batch_size;
+        if is_whole || members.iter().any(|index| runs[*index].state().is_active()) {
+            verdicts.extend(judge_batch(runs, members, is_whole));
+        }
+    }
+    for (index, Verdict { state, reason }) in verdicts {
+        let outcome = Outcome { state, reason, ..runs[index].record.outcome.clone() };
+        runs[index].update(outcome);
+    }
+}
+
+impl Run {
+    pub fn compares_with_siblings(&self) -> bool {
+        self.record.expectations.values().any(|metric| !metric.same_across.is_empty())
+    }
+}
+
+fn judge_batch(runs: &[Run], members: &[usize], is_whole: bool) -> Vec<(usize, Verdict)> {
+    let mut objections: HashMap<usize, Verdict> = HashMap::new();
+    let mut groups: indexmap::IndexMap<(&str, String), Vec<usize>> = Default::default();
+    for index in members {
+        let record = &runs[*index].record;
+        for (name, metric) in
+            record.expectations.iter().filter(|(_, metric)| !metric.same_across.is_empty())
+        {
+            let others = record.point.iter().filter(|(key, _)| !metric.same_across.contains(key));
+            groups
+                .entry((name, format!("{:?}", others.collect::<Vec<_>>())))
+                .or_default()
+                .push(*index);
+        }
+    }
+    for ((name, _), group) in &groups {
+        let siblings: Vec<&Run> = group.iter().map(|index| &runs[*index]).collect();
+        let Some(objection) = object(name, &siblings, is_whole) else { continue };
+        for index in group {
+            let standing = objections.entry(*index).or_insert_with(|| objection.clone());
+            if standing.state.is_active() {
+                *standing = objection.clone();
+            }
+        }
+    }
+    let passed_alone = |index: &&usize| runs[**index].record.outcome.alone == Some(Verdict::PASSED);
+    let final_verdict =
+        |index: &usize| (*index, objections.remove(index).unwrap_or(Verdict::PASSED));
+    members.iter().filter(passed_alone).map(final_verdict).collect()
+}
+
+/// Why `siblings` cannot pass yet, or at all, on the metric `name`.
+fn object(name: &str, siblings: &[&Run], is_whole: bool) -> Option<Verdict> {
+    let metric = &siblings[0].record.expectations[name];
+    let unfinished = siblings.iter().filter(|run| run.record.outcome.alone.is_none()).count();
+    if unfinished > 0 {
+        let reason = format!("it waits for {} to compare {name} with", count(unfinished, "run"));
+        return Some(Verdict::new(State::Running, reason));
+    }
+    let failed = |reason: String| Some(Verdict::new(State::Failed, reason));
+    if !is_whole {
+        return failed(format!("{name} cannot be compared, because runs of its sweep are missing"));
+    }
+    let value = |run: &Run| run.record.outcome.metrics.get(name).cloned();
+    let values: Vec<Scalar> = siblings.iter().filter_map(|run| value(run)).collect();
+    if !agree(metric, &values) {
+        let shown = siblings.iter().filter_map(|run| {
+            let label = if run.record.point.is_empty() {
+                run.id().to_owned()
+            } else {
+                run.record.point_label()
+            };
+            Some(format!("{} at {label}", value(run)?.brief()))
+        });
+        let more = if values.len() > MOST_SHOWN { ", ..." } else { "" };
+        let shown = shown.take(MOST_SHOWN).collect::<Vec<_>>().join(", ");
+        return failed(format!(
+            "{name} differs across {}: {shown}{more}",
+            metric.same_across.join(", ")
+        ));
+    }
+    // What a run printed before it failed or was cut short is no evidence.
+    let unsound = siblings.iter().find(|run| run.record.outcome.alone != Some(Verdict::PASSED))?;
+    failed(format!("{name} cannot be compared, because {} did not pass", unsound.id()))
+}
+
+/// Numbers agree when the two furthest apart do.
+fn agree(metric: &Metric, values: &[Scalar]) -> bool {
+    let Some(first) = values.first() else { return true };
+    if let Scalar::List(items) = first {
+        let column = |index: usize| {
+            values.iter().map(|value| value.items()[index].clone()).collect::<Vec<_>>()
+        };
+        return values.iter().all(|value| value.items().len() == items.len())
+            && (0..items.len()).all(|index| agree(metric, &column(index)));
+    }
+    let order = |a: &&Scalar, b: &&Scalar| {
+        a.as_f64().partial_cmp(&b.as_f64()).unwrap_or(std::cmp::Ordering::Equal)
+    };
+    let extremes = [values.iter().min_by(order), values.iter().max_by(order)];
+    let near = |a: &Scalar, b: &Scalar| metric.accepts(a, b) || metric.accepts(b, a);
+    extremes.into_iter().flatten().all(|extreme| values.iter().all(|value| near(value, extreme)))
+}

@@ -1,0 +1,19 @@
+//! A run's folder: its record, the events that its job appends, and the verdict drawn from them.
+
+mod agreement;
+mod events;
+mod metrics;
+mod model;
+mod output;
+mod project;
+mod provenance;
+mod run;
+mod verdict;
+
+pub use agreement::settle_siblings;
+pub use events::{Attempt, Events};
+pub use model::{Outcome, PackageUsed, Record, SchedulerChoice, State, Verdict};
+pub use project::Runs;
+pub use provenance::Provenance;
+pub use run::{Run, Summary};
+pub use verdict::{Ending, Sighting};

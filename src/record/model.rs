@@ -1,0 +1,152 @@
+//! `run.json`.
+
+use std::path::PathBuf;
+
+use indexmap::IndexMap;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Provenance;
+use crate::diagnostic::keywords;
+use crate::host::ProcessId;
+use crate::recipe::{Metric, Point, Scalar};
+use crate::shape::{Cost, Memory, Request};
+
+/// Keys may be added, each with a default, so that older records stay readable.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub id: String,
+    pub job: String,
+    pub point: Point,
+    /// Which of the point's repeats this is, from 1.
+    pub repeat: u32,
+    #[serde(flatten)]
+    pub outcome: Outcome,
+    pub project: String,
+    pub site: String,
+    pub created: Timestamp,
+    pub sortie_version: String,
+    /// Shared by the runs that one call made of this job.
+    pub batch: String,
+    pub batch_size: usize,
+    pub scheduler: SchedulerChoice,
+    /// The job's comment, by which it is found when its id was never written down.
+    pub token: String,
+    pub scheduler_name: String,
+    pub submitter: Option<ProcessId>,
+    pub command: Vec<String>,
+    pub launcher: Vec<String>,
+    pub request: Request,
+    pub toolchain: String,
+    pub modules: Vec<String>,
+    /// Only those that the recipe and the site name: the whole environment holds secrets.
+    pub variables: IndexMap<String, String>,
+    pub packages: Vec<PackageUsed>,
+    /// The program's shared libraries, by name, as they resolved at submission.
+    pub libraries: IndexMap<String, Option<PathBuf>>,
+    pub source: Provenance,
+    /// Everything in the store that the job needs, which `clean` must spare.
+    pub holds: Vec<PathBuf>,
+    pub expectations: IndexMap<String, Metric>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct PackageUsed {
+    pub name: String,
+    pub prefix: PathBuf,
+    pub options: IndexMap<String, Scalar>,
+}
+
+/// The part that changes after submission. It is always derived afresh, never updated.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub state: State,
+    pub reason: Option<String>,
+    /// Counted from 1, also before the first has started.
+    pub attempt: u32,
+    pub scheduler_id: Option<String>,
+    pub metrics: IndexMap<String, Scalar>,
+    /// The verdict before the run is compared with its siblings.
+    pub alone: Option<Verdict>,
+    pub host: Option<String>,
+    pub seconds: Option<u64>,
+    /// Of the task that used most.
+    pub peak_memory: Option<Memory>,
+    pub cost: Option<Cost>,
+    /// The length of the events that this was derived from.
+    pub events_read: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub state: State,
+    pub reason: Option<String>,
+}
+
+keywords! {
+    #[derive(Default)]
+    pub enum State as "state" {
+        #[default]
+        Pending = "pending",
+        Running = "running",
+        Passed = "passed",
+        Failed = "failed",
+        Cancelled = "cancelled",
+        /// Nothing tells how it ended. Evidence that turns up later still counts.
+        Lost = "lost",
+    }
+}
+
+keywords! {
+    #[derive(Default)]
+    pub enum SchedulerChoice as "scheduler" {
+        #[default]
+        Local = "local",
+        Slurm = "slurm",
+        /// Started directly, inside a Slurm job that the user already holds.
+        Allocation = "allocation",
+    }
+}
+
+impl State {
+    pub fn is_active(self) -> bool {
+        matches!(self, Self::Pending | Self::Running)
+    }
+
+    pub fn style(self) -> anstyle::Style {
+        use crate::diagnostic::talk::{BAD, DOUBTFUL, GOOD, STRONG};
+        match self {
+            Self::Passed => GOOD,
+            Self::Failed | Self::Lost => BAD,
+            Self::Cancelled => DOUBTFUL,
+            Self::Pending | Self::Running => STRONG,
+        }
+    }
+}
+
+impl Verdict {
+    pub const PASSED: Self = Self { state: State::Passed, reason: None };
+
+    pub fn new(state: State, reason: impl Into<String>) -> Self {
+        Self { state, reason: Some(reason.into()) }
+    }
+}
+
+impl Record {
+    /// Such as `ranks=4 vars.n=8`; empty outside a sweep.
+    pub fn point_label(&self) -> String {
+        self.point.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Each metric as `energy = 41.7 J`.
+    pub fn metric_labels(&self) -> impl Iterator<Item = String> {
+        self.outcome.metrics.iter().map(|(name, value)| {
+            let unit = self.expectations.get(name).and_then(|metric| metric.unit.as_deref());
+            format!(
+                "{name} = {}{}",
+                value.brief(),
+                unit.map(|unit| format!(" {unit}")).unwrap_or_default()
+            )
+        })
+    }
+}

@@ -1,0 +1,106 @@
+//! The runs of one project: where they are kept, and finding them by name.
+
+use std::path::{Path, PathBuf};
+
+use super::Run;
+use crate::diagnostic::text::slug;
+use crate::diagnostic::{Error, Result, talk};
+use crate::host::{Digest, Lock};
+use crate::job::names;
+
+pub struct Runs {
+    /// The project's folder under each folder for runs, since sites may have their own.
+    folders: Vec<PathBuf>,
+}
+
+impl Runs {
+    pub fn of(project_root: &Path, runs_dirs: impl IntoIterator<Item = PathBuf>) -> Self {
+        let mut folders: Vec<PathBuf> =
+            runs_dirs.into_iter().map(|dir| Self::folder(project_root, &dir)).collect();
+        folders.sort();
+        folders.dedup();
+        Self { folders }
+    }
+
+    /// Two checkouts of one project keep their runs apart.
+    pub fn folder(project_root: &Path, runs_dir: &Path) -> PathBuf {
+        let name = slug(&project_root.file_name().unwrap_or_default().to_string_lossy());
+        let digest = Digest::default().add(project_root.as_os_str().as_encoded_bytes()).short();
+        runs_dir.join(format!("{name}-{}", &digest[..8]))
+    }
+
+    /// Held while runs are made in, or removed from, the project's `folder`.
+    pub fn lock(folder: &Path) -> Result<Lock> {
+        Lock::acquire(&folder.join(".lock"), "another sortie that is making runs")
+    }
+
+    /// The number for the next run in the project's `folder`.
+    pub fn next_number(folder: &Path) -> u64 {
+        Self::dirs_in(folder).filter_map(|dir| number_of(&dir)).max().unwrap_or(0) + 1
+    }
+
+    pub fn id(job: &str, number: u64) -> String {
+        format!("{}-{number}", slug(job))
+    }
+
+    pub fn folders(&self) -> &[PathBuf] {
+        &self.folders
+    }
+
+    /// The run folders in a project's `folder`.
+    pub fn dirs_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
+            .map(|entry| entry.path())
+    }
+
+    /// The oldest first. A record that cannot be read is named and skipped.
+    pub fn all(&self) -> Vec<Run> {
+        let dirs = self.folders.iter().flat_map(|folder| Self::dirs_in(folder));
+        let mut runs: Vec<Run> = dirs
+            .filter_map(|dir| match Run::open(&dir) {
+                Ok(run) => Some(run),
+                // `clean` may be removing it just now.
+                Err(_) if !dir.is_dir() => None,
+                Err(error) => {
+                    talk::warn(&error.within("skipping a run"));
+                    None
+                }
+            })
+            .collect();
+        runs.sort_by_cached_key(|run| (run.record.created, number_of(&run.dir)));
+        runs
+    }
+}
+
+fn number_of(dir: &Path) -> Option<u64> {
+    dir.file_name()?.to_str()?.rsplit_once('-')?.1.parse::<u32>().ok().map(u64::from)
+}
+
+impl Run {
+    /// The places in `runs` of those that `name` means: an id, a job's name (all its runs), `last`
+    /// (all that the last call made of a job) or the scheduler's id.
+    pub fn named(runs: &[Run], name: &str) -> Result<Vec<usize>> {
+        let last_batch = runs.last().map(|run| run.record.batch.as_str());
+        let meanings: [&dyn Fn(&Run) -> bool; 4] = [
+            &|run| run.id() == name,
+            &|run| run.record.job == name,
+            &|run| name == "last" && Some(run.record.batch.as_str()) == last_batch,
+            &|run| run.record.outcome.scheduler_id.as_deref() == Some(name),
+        ];
+        let found = meanings
+            .iter()
+            .map(|means| (0..runs.len()).filter(|at| means(&runs[*at])).collect::<Vec<_>>());
+        found.into_iter().find(|places| !places.is_empty()).ok_or_else(|| match runs {
+            [] => Error::new("this project has no runs yet").hint("`sortie run` makes one"),
+            _ => Error::unknown("run", name, runs.iter().map(Run::id))
+                .hint("`sortie status` lists the runs"),
+        })
+    }
+
+    /// Whether `path` is a run's folder, perhaps copied from another machine.
+    pub fn is_at(path: &Path) -> bool {
+        path.join(names::RECORD).is_file()
+    }
+}

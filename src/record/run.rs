@@ -1,0 +1,118 @@
+//! One run: a folder and the record in it.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+
+use super::{Outcome, Record, State};
+use crate::diagnostic::Result;
+use crate::host::files;
+use crate::job::names;
+use crate::recipe::{Point, Scalar};
+use crate::shape::{Cost, Memory};
+
+#[derive(Debug, Clone)]
+pub struct Run {
+    pub dir: PathBuf,
+    pub record: Record,
+}
+
+impl Run {
+    pub fn open(dir: &Path) -> Result<Self> {
+        Ok(Self { dir: dir.to_owned(), record: files::read_json(&dir.join(names::RECORD))? })
+    }
+
+    pub fn id(&self) -> &str {
+        &self.record.id
+    }
+
+    pub fn state(&self) -> State {
+        self.record.outcome.state
+    }
+
+    pub fn output(&self) -> PathBuf {
+        self.dir.join(names::OUTPUT)
+    }
+
+    pub fn events_length(&self) -> u64 {
+        std::fs::metadata(self.dir.join(names::EVENTS)).map_or(0, |metadata| metadata.len())
+    }
+
+    /// Whether the scheduler or the events may have news. A job can be requeued after it has ended.
+    pub fn may_have_changed(&self) -> bool {
+        let outcome = &self.record.outcome;
+        match outcome.alone.as_ref().map(|verdict| verdict.state) {
+            None | Some(State::Lost) => true,
+            Some(_) => self.events_length() > outcome.events_read,
+        }
+    }
+
+    /// A record that cannot be saved is derived again next time, so the failure loses nothing.
+    pub fn update(&mut self, outcome: Outcome) {
+        if outcome != self.record.outcome {
+            self.record.outcome = outcome;
+            let _ = files::write_json(&self.dir.join(names::RECORD), &self.record);
+        }
+    }
+
+    /// Whether this run reads from `other`, or is compared with it.
+    pub fn needs(&self, other: &Self) -> bool {
+        self.dir == other.dir
+            || (self.record.batch == other.record.batch && self.compares_with_siblings())
+    }
+
+    pub fn summary(&self) -> Summary<'_> {
+        let Record { id, job, point, repeat, outcome, site, created, request, .. } = &self.record;
+        let Outcome {
+            state,
+            reason,
+            attempt,
+            scheduler_id,
+            metrics,
+            seconds,
+            peak_memory,
+            cost,
+            ..
+        } = outcome;
+        let (dir, most_cost) = (&self.dir, &request.cost);
+        Summary {
+            id,
+            job,
+            point,
+            repeat,
+            state,
+            reason,
+            attempt,
+            scheduler_id,
+            dir,
+            metrics,
+            site,
+            created,
+            seconds,
+            peak_memory,
+            cost,
+            most_cost,
+        }
+    }
+}
+
+/// A run in the JSON of `run` and `status`.
+#[derive(serde::Serialize)]
+pub struct Summary<'a> {
+    id: &'a str,
+    job: &'a str,
+    point: &'a Point,
+    repeat: &'a u32,
+    state: &'a State,
+    reason: &'a Option<String>,
+    attempt: &'a u32,
+    scheduler_id: &'a Option<String>,
+    dir: &'a Path,
+    metrics: &'a IndexMap<String, Scalar>,
+    site: &'a str,
+    created: &'a jiff::Timestamp,
+    seconds: &'a Option<u64>,
+    peak_memory: &'a Option<Memory>,
+    cost: &'a Option<Cost>,
+    most_cost: &'a Option<Cost>,
+}

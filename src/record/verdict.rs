@@ -1,0 +1,366 @@
+//! From the scheduler's word, the events and the output to an outcome.
+//!
+//! Exit status 0 proves little: `srun` returns it when the program catches Slurm's signal, often
+//! before the script itself gets one. A run passes only on positive evidence from every side.
+
+use indexmap::IndexMap;
+
+use super::metrics::Reader;
+use super::output::{Interruptions, scan};
+use super::{Attempt, Events, Outcome, Run, SchedulerChoice, State, Verdict};
+use crate::recipe::Scalar;
+use crate::shape::{Cost, Memory, TimeLimit};
+
+/// What the scheduler says of a run's job.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Sighting {
+    Waiting(String),
+    Running,
+    Ended {
+        ending: Ending,
+        seconds: Option<u64>,
+        peak_memory: Option<Memory>,
+    },
+    /// The scheduler answered, and does not know the job. The text is the reason if nothing else tells.
+    Gone(String),
+    /// The scheduler did not answer.
+    Unknown(String),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Ending {
+    Completed,
+    Failed,
+    Cancelled,
+    TimeLimit,
+    Preempted,
+    OutOfMemory,
+    NodeFailure,
+    Other(String),
+}
+
+const SLURM_STATES: [(&str, Ending); 7] = [
+    ("COMPLETED", Ending::Completed),
+    ("FAILED", Ending::Failed),
+    ("CANCELLED", Ending::Cancelled),
+    ("TIMEOUT", Ending::TimeLimit),
+    ("PREEMPTED", Ending::Preempted),
+    ("OUT_OF_MEMORY", Ending::OutOfMemory),
+    ("NODE_FAIL", Ending::NodeFailure),
+];
+
+impl Ending {
+    /// `None` for a job that has not ended, which is also the safe reading of an unknown state.
+    pub fn from_slurm_state(state: &str) -> Option<Self> {
+        match SLURM_STATES.into_iter().find(|(name, _)| *name == state) {
+            Some((_, ending)) => Some(ending),
+            None => ["BOOT_FAIL", "DEADLINE", "REVOKED"]
+                .contains(&state)
+                .then(|| Self::Other(state.to_owned())),
+        }
+    }
+
+    pub fn as_slurm_state(&self) -> &str {
+        match self {
+            Self::Other(state) => state,
+            known => SLURM_STATES
+                .into_iter()
+                .find(|(_, ending)| ending == known)
+                .map_or("", |(name, _)| name),
+        }
+    }
+
+    /// `None` for a job that ended by itself.
+    fn as_interruption(&self, limit: Option<TimeLimit>) -> Option<Verdict> {
+        let failed = |reason: &str| Some(Verdict::new(State::Failed, reason));
+        match self {
+            Self::Completed | Self::Failed => None,
+            Self::Cancelled => Some(Verdict::new(State::Cancelled, "it was cancelled")),
+            Self::TimeLimit => match limit {
+                Some(limit) => {
+                    failed(&format!("it reached its time limit of {limit}; raise --time"))
+                }
+                None => failed("it reached its time limit; raise --time"),
+            },
+            Self::Preempted => failed("it was preempted by a job of higher priority"),
+            Self::OutOfMemory => failed("it ran out of memory; raise --memory"),
+            Self::NodeFailure => failed("one of its nodes failed; run it again"),
+            Self::Other(state) => failed(&format!("Slurm ended it as {state}")),
+        }
+    }
+}
+
+/// Everything that bears on a job that is no longer in the queue.
+struct Evidence<'a> {
+    /// `None` when the scheduler has forgotten the job.
+    ending: Option<&'a Ending>,
+    attempt: Option<&'a Attempt>,
+    interruptions: &'a Interruptions,
+    cancel_requested: bool,
+    under_slurm: bool,
+    limit: Option<TimeLimit>,
+}
+
+impl Evidence<'_> {
+    /// Whether the script ran undisturbed to a good end. `None` when nothing tells.
+    fn verdict(&self) -> Option<Verdict> {
+        let interrupted = |ending: &Ending| ending.as_interruption(self.limit);
+        let cancelled = || interrupted(&Ending::Cancelled).filter(|_| self.cancel_requested);
+        let failed = |reason: String| Some(Verdict::new(State::Failed, reason));
+        if let Some(verdict) = self.ending.and_then(interrupted) {
+            return Some(verdict);
+        }
+        let Some(attempt) = self.attempt else {
+            return match self.ending {
+                Some(Ending::Failed) => failed("its script never started; the run's folder may not be visible or writable from the node".into()),
+                _ => cancelled(),
+            };
+        };
+        let slurm = |index: usize| attempt.slurm.get(index).map(String::as_str);
+        // With a grace time, Slurm signals only the steps, and the job goes on running.
+        if slurm(2)
+            .is_some_and(|preempted_at| preempted_at.starts_with(|c: char| c.is_ascii_digit()))
+            && (self.interruptions.step_signalled || attempt.signalled)
+        {
+            return interrupted(&Ending::Preempted);
+        }
+        if slurm(1) == Some("TimeLimit") {
+            return interrupted(&Ending::TimeLimit);
+        }
+        if let Some(ending) = &self.interruptions.job {
+            return cancelled().or(interrupted(ending));
+        }
+        if attempt.signalled || slurm(0).is_some_and(|state| state != "RUNNING") {
+            return cancelled().or(failed("it was interrupted by a signal".into()));
+        }
+        match (attempt.status, self.ending) {
+            (None, Some(Ending::Failed)) => cancelled().or(failed("its script was killed".into())),
+            (None, _) => cancelled(),
+            (Some(0), _) if self.interruptions.step_signalled => interrupted(&Ending::Cancelled),
+            (Some(0), _) if !attempt.finished => {
+                failed(format!("{} ended the script early", stage(attempt)))
+            }
+            (Some(0), Some(Ending::Failed)) => failed("the scheduler counts it as failed".into()),
+            (Some(0), None) if self.under_slurm && slurm(0).is_none() => None,
+            (Some(0), _) => Some(Verdict::PASSED),
+            (Some(status), _) => {
+                failed(format!("{} failed with {}", stage(attempt), describe_status(status)))
+            }
+        }
+    }
+}
+
+fn stage(attempt: &Attempt) -> String {
+    match attempt.stage.as_str() {
+        "" => "setting up the environment".to_owned(),
+        "command" => "the command".to_owned(),
+        hook => format!("`{hook}`"),
+    }
+}
+
+fn describe_status(status: i32) -> String {
+    let meaning = match status {
+        126 => "the program cannot be executed",
+        127 => "the program or a library was not found",
+        132 => "illegal instruction",
+        134 => "aborted",
+        135 => "bus error",
+        136 => "arithmetic exception",
+        137 => "killed, perhaps for lack of memory",
+        139 => "segmentation fault",
+        _ => return format!("exit status {status}"),
+    };
+    format!("exit status {status} ({meaning})")
+}
+
+impl Run {
+    /// The outcome of this run alone. `events` must have been read after the scheduler was asked.
+    pub fn judge(
+        &self,
+        scheduler_id: Option<String>,
+        sighting: &Sighting,
+        events: &Events,
+    ) -> Outcome {
+        let attempt = events.attempts.last();
+        let started = events.attempts.len() as u32;
+        let mut outcome = Outcome {
+            scheduler_id,
+            attempt: started.max(1),
+            host: attempt.map(|attempt| attempt.host.clone()),
+            events_read: events.length,
+            ..Outcome::default()
+        };
+        let (ending, doubt) = match sighting {
+            Sighting::Waiting(reason) => {
+                return Outcome { reason: Some(reason.clone()), ..outcome };
+            }
+            Sighting::Running => return Outcome { state: State::Running, ..outcome },
+            Sighting::Unknown(why) => {
+                let state = if started > 0 { State::Running } else { State::Pending };
+                return Outcome { state, reason: Some(why.clone()), ..outcome };
+            }
+            Sighting::Gone(doubt) => (None, doubt.as_str()),
+            Sighting::Ended { ending, seconds, peak_memory } => {
+                (outcome.seconds, outcome.peak_memory) = (*seconds, *peak_memory);
+                (
+                    Some(ending),
+                    "the job has ended, but its events do not say how; the disk may have been full",
+                )
+            }
+        };
+        let mut interruptions = Interruptions::default();
+        let (metrics, objections) = match attempt {
+            Some(attempt) => self.read_metrics(attempt, &mut interruptions),
+            None => Default::default(),
+        };
+        let request = &self.record.request;
+        let evidence = Evidence {
+            ending,
+            attempt,
+            interruptions: &interruptions,
+            cancel_requested: events.cancel_requested,
+            under_slurm: self.record.scheduler != SchedulerChoice::Local,
+            limit: request.time,
+        };
+        let output_length = std::fs::metadata(self.output()).map_or(0, |metadata| metadata.len());
+        let verdict = match evidence.verdict() {
+            None => Verdict::new(State::Lost, doubt),
+            Some(verdict) if verdict.state != State::Passed => verdict,
+            // A shared file system can show the end of a job before all of its output.
+            Some(_) if attempt.is_some_and(|attempt| output_length < attempt.output.end) => {
+                Verdict::new(State::Lost, "part of its output is missing")
+            }
+            Some(_) if !objections.is_empty() => Verdict::new(State::Failed, objections.join("; ")),
+            Some(passed) => passed,
+        };
+        let lasted = |attempt: &Attempt| attempt.time.end.saturating_sub(attempt.time.start);
+        let earlier: u64 = events.attempts.iter().rev().skip(1).map(lasted).sum();
+        let seconds = outcome.seconds.or(attempt.map(lasted)).map(|last| last + earlier);
+        let cost =
+            request.cost.as_ref().zip(request.time).zip(seconds).map(|((most, limit), seconds)| {
+                Cost {
+                    amount: most.amount * seconds as f64 / (limit.minutes().max(1) * 60) as f64,
+                    unit: most.unit.clone(),
+                }
+            });
+        Outcome {
+            state: verdict.state,
+            reason: verdict.reason.clone(),
+            alone: Some(verdict),
+            metrics,
+            seconds,
+            cost,
+            ..outcome
+        }
+    }
+
+    /// The values, and the reasons to fail. An earlier attempt's output does not count.
+    fn read_metrics(
+        &self,
+        attempt: &Attempt,
+        interruptions: &mut Interruptions,
+    ) -> (IndexMap<String, Scalar>, Vec<String>) {
+        let mut objections = Vec::new();
+        let mut readers = Vec::new();
+        for (name, metric) in &self.record.expectations {
+            match Reader::new(name, metric) {
+                Ok(reader) => readers.push((name, reader)),
+                Err(error) => objections.push(format!("{name}: {}", error.message())),
+            }
+        }
+        let read = scan(&self.output(), attempt.output.start, |block, offset| {
+            interruptions.read(block, offset, attempt);
+            let of_output = readers.iter_mut().filter(|(_, reader)| reader.file().is_none());
+            of_output.for_each(|(_, reader)| reader.read(block));
+        });
+        objections.extend(read.err().map(|error| error.message().to_owned()));
+        let mut values = IndexMap::new();
+        for (name, mut reader) in readers {
+            if let Some(file) = reader.file()
+                && let Err(error) = scan(&self.dir.join(file), 0, |block, _| reader.read(block))
+            {
+                objections.push(format!("{name} cannot be read: {}", error.message()));
+                continue;
+            }
+            let (value, objection) = reader.finish();
+            values.extend(value.map(|value| (name.clone(), value)));
+            objections.extend(objection);
+        }
+        (values, objections)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CLEAN: &str = "started n1,stage command,finished,exited 0,slurm RUNNING None N/A";
+
+    /// The state of job 7, whose command printed `output`, after the comma-separated `events`.
+    fn state(events: &str, output: &str, ending: Option<Ending>) -> Option<State> {
+        let line = |(index, event)| {
+            format!("1 7 0 {} {event}\n", if index < 2 { 0 } else { output.len() })
+        };
+        let events =
+            Events::parse(events.split(',').enumerate().map(line).collect::<String>().as_bytes());
+        let mut interruptions = Interruptions::default();
+        events
+            .attempts
+            .iter()
+            .for_each(|attempt| interruptions.read(output.as_bytes(), 0, attempt));
+        let evidence = Evidence {
+            ending: ending.as_ref(),
+            attempt: events.attempts.last(),
+            interruptions: &interruptions,
+            cancel_requested: events.cancel_requested,
+            under_slurm: true,
+            limit: None,
+        };
+        evidence.verdict().map(|verdict| verdict.state)
+    }
+
+    #[test]
+    fn a_clean_attempt_passes_also_once_slurm_has_forgotten_it() {
+        assert_eq!(state(CLEAN, "", Some(Ending::Completed)), Some(State::Passed));
+        assert_eq!(
+            state(CLEAN, "*** JOB 8 ON n1 CANCELLED AT noon ***", None),
+            Some(State::Passed)
+        );
+    }
+
+    #[test]
+    fn any_one_sign_of_an_interruption_outweighs_status_0() {
+        let with_slurm = |words| CLEAN.replace("RUNNING None N/A", words);
+        let step = "error: *** STEP 7.0 ON n1 CANCELLED AT noon ***\n";
+        for (events, output, ending, expected) in [
+            (CLEAN.to_owned(), "", Some(Ending::TimeLimit), State::Failed),
+            (CLEAN.to_owned(), "", Some(Ending::Cancelled), State::Cancelled),
+            (CLEAN.to_owned(), step, Some(Ending::Completed), State::Cancelled),
+            (CLEAN.to_owned(), "*** JOB 7 ON n1 CANCELLED AT noon ***", None, State::Cancelled),
+            (
+                CLEAN.to_owned(),
+                "*** JOB 7 ON n1 CANCELLED AT noon DUE TO PREEMPTION ***",
+                None,
+                State::Failed,
+            ),
+            (with_slurm("COMPLETING None N/A"), "", None, State::Failed),
+            (
+                with_slurm("RUNNING None 2026-01-01T00:00:00"),
+                step,
+                Some(Ending::Completed),
+                State::Failed,
+            ),
+            (CLEAN.replace("finished", "finished,signalled"), "", None, State::Failed),
+            (CLEAN.replace("finished,", ""), "", Some(Ending::Completed), State::Failed),
+        ] {
+            assert_eq!(state(&events, output, ending), Some(expected), "{events} {output}");
+        }
+    }
+
+    #[test]
+    fn missing_evidence_is_no_verdict() {
+        assert_eq!(state(&CLEAN.replace("RUNNING None N/A", ""), "", None), None);
+        assert_eq!(state("started n1,stage command", "", Some(Ending::Completed)), None);
+        assert_eq!(state("", "", None), None);
+    }
+}

@@ -1,0 +1,112 @@
+//! From a recipe's jobs to runs: plan, build, write each run's folder, submit and follow.
+
+mod allocation;
+mod compose;
+mod create;
+mod inputs;
+mod plan;
+mod program;
+mod shell;
+mod submit;
+mod watch;
+
+use std::path::Path;
+
+pub use compose::Draft;
+pub use plan::Planned;
+pub use watch::{show_verdict, watch};
+
+use crate::build::Builder;
+use crate::diagnostic::{Error, Result, talk};
+use crate::host::Environment;
+use crate::recipe::{Recipe, Sweep};
+use crate::record::{Run, Runs};
+use crate::site::{Config, SchedulerKind, Site};
+use allocation::Allocation;
+use compose::Composer;
+
+/// A project on a site.
+pub struct Workspace<'a> {
+    pub recipe: Recipe,
+    pub site: Site,
+    pub config: Config,
+    pub environment: &'a Environment,
+    /// Where the user is, which need not be the recipe's folder.
+    pub folder: &'a Path,
+    allocation: Option<Allocation>,
+}
+
+/// What `sortie run` was asked for.
+#[derive(Debug, Default)]
+pub struct Order {
+    pub jobs: Vec<String>,
+    /// Added to each job's command; with no job, the command itself.
+    pub arguments: Vec<String>,
+    pub sweep: Sweep,
+}
+
+impl<'a> Workspace<'a> {
+    pub fn new(
+        recipe: Recipe,
+        site: Site,
+        config: Config,
+        environment: &'a Environment,
+        folder: &'a Path,
+    ) -> Self {
+        let allocation = Allocation::around(&site, environment);
+        Self { recipe, site, config, environment, folder, allocation }
+    }
+
+    pub fn builder(&self, dry_run: bool) -> Result<Builder<'_>> {
+        Builder::new(&self.recipe, &self.site, &self.config, self.environment, dry_run)
+    }
+
+    fn runs_folder(&self) -> std::path::PathBuf {
+        Runs::folder(&self.recipe.root, &self.config.runs_dir(&self.site.name))
+    }
+
+    /// The runs that `order` would make. Nothing is changed.
+    pub fn rehearse(&self, order: &Order) -> Result<Vec<Draft>> {
+        let planned = self.plan(order)?;
+        if let Err(missing) = self.require_accounts(&planned) {
+            talk::warn(&missing);
+        }
+        let mut composer = Composer::new(self, order, self.builder(true)?);
+        composer.build(&planned)?;
+        let drafts = composer.drafts(&planned, &self.runs_folder())?;
+        submit::announce(self, &drafts, "Would");
+        Ok(drafts)
+    }
+
+    /// Builds what is stale, makes the runs and hands them over. An error after the first has been
+    /// handed over comes with those that were.
+    pub fn start(&self, order: &Order) -> Result<(Vec<Run>, Option<Error>)> {
+        let planned = self.plan(order)?;
+        self.require_accounts(&planned)?;
+        if self.site.scheduler == SchedulerKind::Slurm && self.environment.which("sbatch").is_none()
+        {
+            return Err(Error::new(format!(
+                "site `{}` uses Slurm, and this machine has no `sbatch`",
+                self.site.name
+            ))
+            .hint("run this on the cluster, or add `--dry-run` to see the script"));
+        }
+        let folder = self.runs_folder();
+        let mut builder = self.builder(false)?;
+        builder.note_runs_folder(&folder)?;
+        let mut composer = Composer::new(self, order, builder);
+        composer.build(&planned)?;
+        let lock = Runs::lock(&folder)?;
+        let drafts = composer.drafts(&planned, &folder)?;
+        submit::announce(self, &drafts, "");
+        let runs = create::create(self, drafts)?;
+        drop((lock, composer));
+        submit::submit(self, runs)
+    }
+
+    fn require_accounts(&self, planned: &[Planned]) -> Result<()> {
+        let mut requests =
+            planned.iter().map(|point| &point.target.request).filter(|_| self.allocation.is_none());
+        requests.try_for_each(|request| self.site.require_account(request))
+    }
+}

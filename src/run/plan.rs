@@ -1,0 +1,148 @@
+//! Each point of each job, with the request and the toolchain that the site gives it.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use super::{Order, Workspace};
+use crate::build::Target;
+use crate::diagnostic::text::quoted_list;
+use crate::diagnostic::{Error, Result};
+use crate::node::Backend;
+use crate::recipe::{Job, Point, Sweep, View};
+use crate::shape::Shape;
+
+pub struct Planned {
+    pub point: Point,
+    pub job: Job,
+    /// Shared by the points that have one shape.
+    pub target: Rc<Target>,
+}
+
+impl Workspace<'_> {
+    fn view(&self, backend: Option<Backend>) -> Result<View> {
+        self.recipe.view(backend, &self.site.lineage)
+    }
+
+    /// Also those that only the default backend's `[on.*]` table has.
+    pub fn job_names(&self) -> Result<Vec<String>> {
+        let view = self.view(None)?;
+        let default = || {
+            self.target(&view, &Shape::default(), None).ok().map(|target| target.toolchain.backend)
+        };
+        self.view(self.recipe.has_backend_tables().then(default).flatten())?.job_names()
+    }
+
+    pub fn plan(&self, order: &Order) -> Result<Vec<Planned>> {
+        let known = self.job_names()?;
+        if order.jobs.is_empty() && !order.arguments.is_empty() {
+            return self.plan_job(None, &order.sweep);
+        }
+        let named = match (order.jobs.as_slice(), known.as_slice()) {
+            ([], [_]) => &known,
+            ([], []) => {
+                return Err(Error::new("the recipe has no jobs").hint(
+                    "add a `[job.NAME]` with a `command`, or give one: `sortie run -- COMMAND`",
+                ));
+            }
+            ([], _) => {
+                return Err(Error::new(format!(
+                    "the recipe has several jobs: {}",
+                    quoted_list(&known)
+                ))
+                .hint(format!(
+                    "name the ones to run, as in `sortie run {}`",
+                    crate::host::shell::quote(&known[0])
+                )));
+            }
+            _ => &order.jobs,
+        };
+        let mut planned = Vec::new();
+        for name in named.iter().collect::<indexmap::IndexSet<_>>() {
+            if !known.contains(name) {
+                return Err(Error::unknown("job", name, &known)
+                    .hint("to run a command, put `--` before it"));
+            }
+            planned.extend(self.plan_job(Some(name), &order.sweep)?);
+        }
+        Ok(planned)
+    }
+
+    /// The points of all the recipe's jobs or, if it has none, of a job with the defaults.
+    pub fn plan_every_job(&self, sweep: &Sweep) -> Result<Vec<Planned>> {
+        let mut planned = Vec::new();
+        for name in self.job_names()? {
+            planned.extend(self.plan_job(Some(&name), sweep)?);
+        }
+        if planned.is_empty() { self.plan_job(None, sweep) } else { Ok(planned) }
+    }
+
+    /// The points of the job `name`, or of one that has `[defaults]` alone.
+    ///
+    /// The backend follows from the shape, and `[on.BACKEND]` may then change anything.
+    pub fn plan_job(&self, name: Option<&str>, sweep: &Sweep) -> Result<Vec<Planned>> {
+        let plain = self.plan_in(&self.view(None)?, name, sweep)?;
+        if !self.recipe.has_backend_tables() {
+            return Ok(plain);
+        }
+        let backend = |point: &Planned| point.target.toolchain.backend;
+        let backends: indexmap::IndexSet<Backend> = plain.iter().map(backend).collect();
+        let first_seen: HashMap<String, Backend> =
+            plain.iter().map(|point| (format!("{:?}", point.point), backend(point))).collect();
+        let mut planned = Vec::new();
+        for own in &backends {
+            let belongs = |point: &Planned| {
+                first_seen.get(&format!("{:?}", point.point)).copied().unwrap_or(backend(point))
+                    == *own
+            };
+            let points = self.plan_in(&self.view(Some(*own))?, name, sweep)?;
+            planned
+                .extend(points.into_iter().filter(|point| backends.len() == 1 || belongs(point)));
+        }
+        Ok(planned)
+    }
+
+    fn plan_in(&self, view: &View, name: Option<&str>, sweep: &Sweep) -> Result<Vec<Planned>> {
+        let mut targets: HashMap<Shape, Rc<Target>> = HashMap::new();
+        let mut planned = Vec::new();
+        for (point, job) in view.points(name, sweep)? {
+            let target = match targets.get(&job.shape) {
+                Some(target) => Rc::clone(target),
+                None => Rc::new(self.target(view, &job.shape, Some(&job))?),
+            };
+            targets.insert(job.shape.clone(), Rc::clone(&target));
+            planned.push(Planned { point, job, target });
+        }
+        Ok(planned)
+    }
+
+    fn target(&self, view: &View, shape: &Shape, job: Option<&Job>) -> Result<Target> {
+        let mut shape = shape.clone();
+        let build = view.build()?.unwrap_or_default();
+        shape.toolchain = shape.toolchain.or(build.value("toolchain")?);
+        let toolchains = view.toolchains()?;
+        // The site does not know the recipe, but its message names the value that it refuses.
+        let placed = |error: Error| {
+            let named = error.message().split('`').nth(1).unwrap_or_default();
+            let mut documents = job.map(|job| &job.document).into_iter().chain([&build]);
+            let place = documents.find_map(|document| {
+                let (key, _) = document
+                    .strings()
+                    .into_iter()
+                    .find(|(key, text)| *text == named && *key != "command")?;
+                document.has(key).then(|| document.locate(&[key, named]))?
+            });
+            error.at(place)
+        };
+        let resolve = |shape: &Shape| self.site.resolve_with(shape, &self.config, &toolchains);
+        let request = match &self.allocation {
+            Some(allocation) => allocation.fit(&shape, resolve),
+            None => resolve(&shape),
+        };
+        let request = request.map_err(placed)?;
+        let toolchain = self
+            .site
+            .toolchain(shape.toolchain.as_deref(), &request, &toolchains)
+            .map_err(placed)?;
+        Ok(Target { view: view.clone(), toolchain, request })
+    }
+}

@@ -1,0 +1,54 @@
+//! The project's environment, for a person's own shell.
+
+use super::{Order, Planned, Workspace};
+use crate::diagnostic::text::quoted_list;
+use crate::diagnostic::{Result, talk};
+use crate::host::Word;
+use crate::job::Setup;
+use crate::recipe::Sweep;
+use crate::shape::Shape;
+
+impl Workspace<'_> {
+    /// The modules, paths, compilers and variables of the build, or of `job`. Nothing is built.
+    pub fn shell_setup(&self, job: Option<&str>, shape: Shape) -> Result<Setup> {
+        let sweep = Sweep { shape, ..Sweep::default() };
+        let planned = match (job, self.job_names()?.first()) {
+            (Some(job), _) => {
+                self.plan(&Order { jobs: vec![job.to_owned()], sweep, ..Order::default() })?
+            }
+            (None, first) => self.plan_job(first.map(String::as_str), &sweep)?,
+        };
+        let Planned { job: first, target, .. } = &planned[0];
+        let mut builder = self.builder(true)?;
+        builder.only_looks = true;
+        let mut software = match job {
+            Some(_) => builder.provide(target, &first.needs, &first.modules, &first.document)?,
+            None => builder.provide(target, &[], &[], &first.document)?,
+        };
+        let unbuilt: Vec<&str> = software
+            .packages
+            .iter()
+            .filter(|package| package.built)
+            .map(|package| package.node.name.as_str())
+            .collect();
+        if !unbuilt.is_empty() {
+            talk::note(format!(
+                "{} will be on the paths after `sortie build`",
+                quoted_list(unbuilt)
+            ));
+        }
+        software.add_build_paths();
+        software.add_compilers(target)?;
+        let gpu_mpi =
+            software.toolchain.mpi.iter().filter(|_| target.uses_gpus()).flat_map(|mpi| &mpi.env);
+        gpu_mpi.for_each(|(name, value)| software.setup.set(name, Word::parse(value)));
+        if job.is_some() {
+            let placeholders =
+                super::compose::job_placeholders(&planned[0], &software, self.folder)?;
+            for (name, value) in &first.env.0 {
+                software.setup.set(name, placeholders.filling(&first.document).scalar(value)?);
+            }
+        }
+        Ok(software.setup)
+    }
+}

@@ -1,0 +1,184 @@
+//! What the user sees while runs wait, run and end.
+
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Result, talk};
+use crate::execute::{self, Interrupt, Relay, Sink, Watcher};
+use crate::explain;
+use crate::host::Environment;
+use crate::record::{Outcome, Run, SchedulerChoice, State};
+use crate::shape::{Memory, TimeLimit};
+use crate::site::Site;
+
+/// The output of a larger sweep would bury its verdicts.
+const MOST_RELAYED: usize = 8;
+/// The failures of a sweep tend to be alike.
+const MOST_EXPLAINED: usize = 3;
+
+struct Audience<'a> {
+    environment: &'a Environment,
+    site: &'a Site,
+    sink: Sink,
+    interrupt: Interrupt,
+    is_cancelling: bool,
+    /// The runs are shown one at a time; this is the first that has not ended.
+    current: usize,
+    relay: Option<Relay>,
+    announced: Vec<bool>,
+    explained: usize,
+    last_reason: Option<String>,
+}
+
+/// Follows `runs` until they end. Returns false if Ctrl-C left them running.
+pub fn watch(
+    runs: &mut [Run],
+    site: &Site,
+    environment: &Environment,
+    sink: Sink,
+    interrupt: Interrupt,
+) -> Result<bool> {
+    let mut audience = Audience {
+        environment,
+        site,
+        sink,
+        interrupt,
+        is_cancelling: false,
+        current: 0,
+        relay: None,
+        announced: vec![false; runs.len()],
+        explained: 0,
+        last_reason: None,
+    };
+    execute::follow(runs, environment, &mut audience)?;
+    let active = runs.iter().filter(|run| run.state().is_active()).count();
+    if active > 0 {
+        let name = if runs.len() == 1 { runs[0].id() } else { "last" };
+        let text = format!(
+            "from {}, still with Slurm; see `sortie logs -f {name}` or `sortie cancel {name}`",
+            count(active, "run")
+        );
+        talk::styled_step(talk::DOUBTFUL, "Detached", text);
+    } else if runs.len() > 1 {
+        let passed = runs.iter().filter(|run| run.state() == State::Passed).count();
+        let style = if passed == runs.len() { talk::GOOD } else { talk::BAD };
+        talk::styled_step(
+            style,
+            "Finished",
+            format!("{passed} of {} passed", count(runs.len(), "run")),
+        );
+    }
+    Ok(active == 0)
+}
+
+impl Watcher for Audience<'_> {
+    fn look(&mut self, runs: &mut [Run], is_news: bool) -> Result<bool> {
+        if self.interrupt.is_pressed() && !self.is_cancelling {
+            if runs[0].record.scheduler == SchedulerChoice::Slurm {
+                return Ok(false);
+            }
+            self.is_cancelling = true;
+            let unfinished: Vec<&Run> =
+                runs.iter().rev().filter(|run| run.record.outcome.alone.is_none()).collect();
+            execute::cancel(&unfinished, self.environment)?;
+        }
+        while let Some(run) = runs.get(self.current) {
+            if runs.len() <= MOST_RELAYED {
+                self.relay.get_or_insert_with(|| Relay::new(run.output(), self.sink)).copy();
+            }
+            if run.record.outcome.alone.is_none() {
+                break;
+            }
+            self.relay.take().iter_mut().for_each(Relay::finish);
+            self.announce_ended(&runs[..=self.current]);
+            self.current += 1;
+        }
+        if is_news {
+            // A verdict must not cut into the output of a run before it.
+            self.announce_ended(if runs.len() <= MOST_RELAYED {
+                &runs[..self.current]
+            } else {
+                runs
+            });
+            runs.get(self.current).into_iter().for_each(|run| self.say_why_it_waits(run));
+        }
+        Ok(true)
+    }
+}
+
+impl Audience<'_> {
+    fn announce_ended(&mut self, runs: &[Run]) {
+        for (run, announced) in runs.iter().zip(&mut self.announced) {
+            if run.state().is_active() || std::mem::replace(announced, true) {
+                continue;
+            }
+            show_verdict(run);
+            let failed_alone =
+                run.record.outcome.alone.as_ref().is_some_and(|alone| alone.state == State::Failed);
+            if failed_alone && self.explained < MOST_EXPLAINED {
+                self.explained += 1;
+                let causes = explain::log(&run.output(), Some(self.site)).unwrap_or_default();
+                causes.iter().take(1).for_each(|cause| talk::rendered(&cause.render()));
+            }
+        }
+    }
+
+    fn say_why_it_waits(&mut self, run: &Run) {
+        let Outcome { state, reason, host, attempt, .. } = &run.record.outcome;
+        let now = match (state, reason) {
+            _ if run.record.scheduler != SchedulerChoice::Slurm => return,
+            // Slurm's estimate moves all the time, which is no news.
+            (_, Some(reason)) => {
+                reason.split("; Slurm expects").next().unwrap_or_default().to_owned()
+            }
+            (State::Running, None) => format!("attempt {attempt}"),
+            _ => return,
+        };
+        if self.last_reason.replace(now.clone()) == Some(now) {
+            return;
+        }
+        match (reason, host) {
+            (Some(reason), _) => {
+                talk::styled_step(talk::STRONG, "Waiting", format!("{}: {reason}", run.id()))
+            }
+            (None, Some(host)) if *attempt > 1 => {
+                talk::step("Running", format!("{} again (attempt {attempt}), on {host}", run.id()))
+            }
+            _ => {}
+        }
+    }
+}
+
+/// The verdict on a run that has ended, its metrics, and what it used of what it asked for.
+pub fn show_verdict(run: &Run) {
+    let (outcome, request) = (&run.record.outcome, &run.record.request);
+    let point = Some(run.record.point_label())
+        .filter(|label| !label.is_empty())
+        .map(|label| format!(" ({label})"));
+    let reason = outcome.reason.as_ref().map(|reason| format!(": {reason}"));
+    let (initial, rest) = outcome.state.as_str().split_at(1);
+    let mut lines =
+        vec![format!("{}{}{}", run.id(), point.unwrap_or_default(), reason.unwrap_or_default())];
+    lines.extend(run.record.metric_labels());
+    let time =
+        outcome.seconds.filter(|_| run.record.scheduler == SchedulerChoice::Slurm).map(|seconds| {
+            let limit = request.time.map(|limit| format!(" of {limit}"));
+            format!("{}{}", TimeLimit::from_seconds(seconds), limit.unwrap_or_default())
+        });
+    let memory = outcome.peak_memory.map(|peak| {
+        let asked = request.memory.filter(|asked| *asked != Memory::ALL);
+        let asked = asked.map(|asked| {
+            format!(", of {asked} for {} on a node", count(request.ranks_per_node, "rank"))
+        });
+        format!("{peak} of memory in the largest rank{}", asked.unwrap_or_default())
+    });
+    let used: Vec<String> = time
+        .into_iter()
+        .chain(memory)
+        .chain(outcome.cost.as_ref().map(|cost| format!("about {cost}")))
+        .collect();
+    lines.extend((!used.is_empty()).then(|| format!("used {}", used.join("; "))));
+    talk::styled_step(
+        outcome.state.style(),
+        &format!("{}{rest}", initial.to_uppercase()),
+        lines.join("\n"),
+    );
+}

@@ -1,0 +1,144 @@
+//! What Slurm knows of this user's jobs: one `squeue` call, and one `sacct` call for those that ended.
+
+use std::collections::HashMap;
+
+use super::Client;
+use crate::diagnostic::Result;
+use crate::shape::Memory;
+
+/// One argument may hold 128 KiB. Above this many ids, `sacct` is asked by date.
+const MOST_IDS: usize = 8000;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct QueuedJob {
+    pub id: String,
+    pub state: String,
+    pub reason: String,
+    /// Slurm's estimate for a pending job.
+    pub start: Option<String>,
+    /// The comment and the folder, which may hold any character and so are not split.
+    pub labels: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct AccountedJob {
+    pub state: String,
+    pub name: String,
+    pub seconds: Option<u64>,
+    /// The peak of the task that used most.
+    pub memory: Option<Memory>,
+}
+
+impl Client {
+    /// Also the jobs that ended in the last minutes, and those on hidden partitions.
+    pub fn queued_jobs(&self) -> Result<Vec<QueuedJob>> {
+        let listing =
+            self.ask("squeue", &["--me", "-a", "-h", "-t", "all", "-o", "%i|%T|%r|%S|%k|%Z"])?;
+        Ok(listing.lines().filter_map(parse_queued).collect())
+    }
+
+    /// By job id. `None` on a cluster that keeps no accounts. `since` is a date before any of them began.
+    pub fn accounted_jobs(
+        &self,
+        ids: &[&str],
+        since: &str,
+    ) -> Result<Option<HashMap<String, AccountedJob>>> {
+        let selection = match ids.len() <= MOST_IDS {
+            true => format!("--jobs={}", ids.join(",")),
+            false => format!("--starttime={since}"),
+        };
+        match self.ask(
+            "sacct",
+            &["-n", "-P", &selection, "-o", "JobIDRaw,State,ElapsedRaw,MaxRSS,JobName"],
+        ) {
+            Ok(listing) => Ok(Some(parse_accounted(&listing))),
+            Err(error)
+                if error.quoted().is_some_and(|text| text.contains("storage is disabled")) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn is_id(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+fn parse_queued(line: &str) -> Option<QueuedJob> {
+    let [id, state, reason, start, labels] = line.splitn(5, '|').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    is_id(id.trim()).then(|| QueuedJob {
+        id: id.trim().to_owned(),
+        state: state.to_owned(),
+        reason: reason.to_owned(),
+        start: start.starts_with(|c: char| c.is_ascii_digit()).then(|| start.replace('T', " ")),
+        labels: labels.to_owned(),
+    })
+}
+
+fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
+    let mut jobs: HashMap<String, AccountedJob> = HashMap::new();
+    for line in listing.lines() {
+        let [id, state, seconds, memory, name] = line.splitn(5, '|').collect::<Vec<_>>()[..] else {
+            continue;
+        };
+        let (id, step) = id.split_once('.').map_or((id, None), |(id, step)| (id, Some(step)));
+        if !is_id(id) {
+            continue;
+        }
+        let job = jobs.entry(id.to_owned()).or_default();
+        if step.is_none() {
+            // As in `CANCELLED by 1000`.
+            job.state = state.split([' ', '+']).next().unwrap_or_default().to_owned();
+            job.name = name.to_owned();
+            job.seconds = seconds.parse().ok();
+        }
+        // Without a unit, the figure is in bytes: the step ended before it was sampled.
+        if memory.ends_with(|c: char| c.is_ascii_alphabetic()) {
+            job.memory =
+                job.memory.max(memory.parse().ok().filter(|memory| *memory != Memory::ALL));
+        }
+    }
+    jobs
+}
+
+/// The id in what `sbatch --parsable` printed, among whatever the site's filters add.
+pub fn submitted_id(printed: &str) -> Option<&str> {
+    let ids = printed.split_inclusive('\n').filter(|line| line.ends_with('\n')).map(|line| {
+        let line = line.trim().trim_start_matches("Submitted batch job ");
+        line.split(';').next().unwrap_or_default()
+    });
+    ids.filter(|id| is_id(id)).next_back()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_the_id_among_a_site_s_messages() {
+        assert_eq!(submitted_id("sbatch: cost 12\n4711;alpha\nINFO: 3 nodes\n"), Some("4711"));
+        assert_eq!(submitted_id("sbatch: error: 12\n"), None);
+        assert_eq!(submitted_id("47"), None, "the rest of the id may not be written yet");
+    }
+
+    #[test]
+    fn steps_give_the_memory_and_the_job_gives_the_state() {
+        let jobs = parse_accounted(
+            "7|CANCELLED by 0|12||a|b\n7.batch|FAILED|12|4096K|batch\n7.0|FAILED|9|1.50G|app\nnoise\n",
+        );
+        let memory = Some(Memory::from_mebibytes(1536));
+        assert_eq!(
+            jobs["7"],
+            AccountedJob {
+                state: "CANCELLED".into(),
+                name: "a|b".into(),
+                seconds: Some(12),
+                memory
+            }
+        );
+    }
+}
