@@ -58,6 +58,7 @@ mod place;
 mod where_;
 
 // Cluster
+mod gpus;
 mod site;
 
 // Evidence
@@ -89,6 +90,7 @@ commands! {
 
     // Cluster
     Site => site,
+    Gpus => gpus,
 
     // Evidence
 

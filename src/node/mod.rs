@@ -15,6 +15,6 @@ mod visibility;
 pub use cpuset::{CpuSet, ranges};
 pub use ids::{CpuId, GpuIndex, GpuToken};
 
-pub use models::{Backend, GpuModel, Vendor};
+pub use models::{Backend, Fp64, GpuModel, Vendor};
 pub use sysfs::Sysfs;
 pub use topology::{Gpu, Nic, NumaDomain, Topology};

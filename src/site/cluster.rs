@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 
-use super::gres::Gres;
 use crate::diagnostic::{Error, Result, serde_as_text};
 use crate::host::{Environment, files};
 use crate::shape::{Memory, TimeLimit};
-use crate::slurm::Client;
+use crate::slurm::{Client, Gres};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version {

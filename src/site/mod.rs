@@ -7,7 +7,6 @@ mod config;
 mod detect;
 mod extras;
 mod fit;
-mod gres;
 mod hardware;
 mod inherit;
 mod live;
@@ -169,6 +168,12 @@ impl Site {
             found.retain(|node| node.gpus == 0);
         }
         found
+    }
+
+    /// The profile's own node type with GPUs of this gres type. The cluster is not asked.
+    pub fn node_type_with_gres(&self, gres: &str) -> Option<&NodeType> {
+        let mut node_types = self.partitions.iter().flat_map(|partition| &partition.node_types);
+        node_types.find(|node| node.gres.as_deref() == Some(gres))
     }
 
     /// The running version where the cluster can be asked, else the profile's.
