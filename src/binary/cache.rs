@@ -25,12 +25,14 @@ impl Cache {
 
     /// The files listed under `name`, for any machine, in the cache's order.
     pub fn paths(&self, name: &str) -> Vec<PathBuf> {
+        let name = [name.as_bytes(), b"\0"].concat();
         let room = self.0.len() / ENTRY;
         let entries = 0..self.number(MAGIC.len()).unwrap_or(0).min(room);
         entries
             .map(|index| HEADER + index * ENTRY)
-            .filter(|entry| self.text(entry + 4) == Some(name.as_bytes()))
-            .filter_map(|entry| Some(OsStr::from_bytes(self.text(entry + 8)?).into()))
+            .filter(|entry| self.target(entry + 4).is_some_and(|key| key.starts_with(&name)))
+            .filter_map(|entry| CStr::from_bytes_until_nul(self.target(entry + 8)?).ok())
+            .map(|path| OsStr::from_bytes(path.to_bytes()).into())
             .collect()
     }
 
@@ -38,7 +40,7 @@ impl Cache {
         Some(u32::from_le_bytes(*self.0.get(at..)?.first_chunk()?) as usize)
     }
 
-    fn text(&self, pointer: usize) -> Option<&[u8]> {
-        Some(CStr::from_bytes_until_nul(self.0.get(self.number(pointer)?..)?).ok()?.to_bytes())
+    fn target(&self, pointer: usize) -> Option<&[u8]> {
+        self.0.get(self.number(pointer)?..)
     }
 }

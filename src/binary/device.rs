@@ -32,9 +32,11 @@ pub struct DeviceCode {
 
 impl DeviceCode {
     pub fn read(&mut self, elf: &Elf) {
+        let mut relocatable = Self::default();
         let listed = elf.sections(|name, section| {
             let read = match name {
-                ".nv_fatbin" | "__nv_relfatbin" => self.each(section, &[FATBIN], Self::fatbin),
+                ".nv_fatbin" => self.each(section, &[FATBIN], Self::fatbin),
+                "__nv_relfatbin" => relocatable.each(section, &[FATBIN], Self::fatbin),
                 ".hip_fatbin" => self.each(section, &[BUNDLE, COMPRESSED_BUNDLE], Self::bundle),
                 ".llvm.offloading" => self.each(section, &[OFFLOAD_BINARY], Self::offload_binary),
                 _ => return self.bundle_section(name),
@@ -43,6 +45,13 @@ impl DeviceCode {
                 self.skip(format!("section {name} is damaged: {}", error.message()));
             }
         });
+        // Where the linked code does not fit a GPU, the driver links the relocatable code anew.
+        if !relocatable.units.is_empty() {
+            self.units = relocatable.units;
+        }
+        self.targets.extend(relocatable.targets);
+        self.runnable.extend(relocatable.runnable);
+        self.unread.extend(relocatable.unread);
         match listed {
             Ok(true) => {}
             Ok(false) => self.skip("it has no section table, by which GPU code is found"),
@@ -132,8 +141,6 @@ impl DeviceCode {
             1 => (20, None),
             2 => (24, Some(container.u32(8)?)),
             3 => (32, Some(container.u64(8)?)),
-            // Version 1 gives no length, so the search for the next may stop inside its data.
-            _ if !self.targets.is_empty() => return Ok(COMPRESSED_BUNDLE.len() as u64),
             version => return Err(Error::new(format!("bundles of version {version} are unknown"))),
         };
         let packed = container.part(0, length.unwrap_or(container.length))?.after(header)?;
@@ -145,6 +152,7 @@ impl DeviceCode {
             _ => list = zstd_start(packed).map_err(|error| Error::new(error.to_string()))?,
         }
         self.bundle_list(&list)?;
+        // Version 1 gives no length, so the search for the next bundle starts inside this one.
         Ok(length.unwrap_or(header))
     }
 

@@ -10,6 +10,8 @@ mod report;
 mod root;
 mod span;
 mod target;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -7,21 +7,22 @@ use std::os::unix::fs::FileExt;
 
 use crate::diagnostic::{Error, Result};
 
-/// Headers and names lie close together, so small reads are served from one block.
+/// Headers and names lie close together, so small reads are served from a few blocks.
 const BLOCK: u64 = 4096;
+const BLOCKS: usize = 4;
 /// The longest text, which in practice is a search path of a few hundred folders.
 const LONGEST_TEXT: usize = 1 << 20;
 
-/// An open file and the block of it that was read last.
+/// An open file and the blocks of it that were used last, with their offsets.
 pub struct Source {
     file: File,
     length: u64,
-    block: RefCell<(u64, Vec<u8>)>,
+    blocks: RefCell<[(u64, Vec<u8>); BLOCKS]>,
 }
 
 impl Source {
     pub fn new(file: File) -> io::Result<Self> {
-        Ok(Self { length: file.metadata()?.len(), file, block: RefCell::default() })
+        Ok(Self { length: file.metadata()?.len(), file, blocks: RefCell::default() })
     }
 
     pub fn whole(&self) -> Span<'_> {
@@ -33,8 +34,14 @@ impl Source {
         if wanted > BLOCK {
             return self.file.read_exact_at(into, offset);
         }
-        let (start, block) = &mut *self.block.borrow_mut();
-        if offset < *start || offset + wanted > *start + block.len() as u64 {
+        let mut blocks = self.blocks.borrow_mut();
+        let holds = |(start, block): &(u64, Vec<u8>)| {
+            offset >= *start && offset + wanted <= start + block.len() as u64
+        };
+        let held = blocks.iter().position(holds);
+        blocks[..=held.unwrap_or(BLOCKS - 1)].rotate_right(1);
+        let (start, block) = &mut blocks[0];
+        if held.is_none() {
             block.resize(BLOCK.min(self.length - offset) as usize, 0);
             *start = offset;
             self.file.read_exact_at(block, offset).inspect_err(|_| block.clear())?;
@@ -134,11 +141,4 @@ impl io::Read for Span<'_> {
         self.length -= length;
         Ok(length as usize)
     }
-}
-
-#[cfg(test)]
-pub fn source_of(bytes: &[u8]) -> Source {
-    let file = tempfile::tempfile().unwrap();
-    file.write_all_at(bytes, 0).unwrap();
-    Source::new(file).unwrap()
 }

@@ -79,6 +79,12 @@ pub struct Pattern {
     pub undoes: bool,
 }
 
+impl Pattern {
+    pub fn entry(&self) -> &'static Entry {
+        &CATALOGUE.entries[self.entry]
+    }
+}
+
 pub struct Catalogue {
     pub entries: Vec<Entry>,
     pub patterns: Vec<Pattern>,

@@ -1,7 +1,7 @@
 //! One pass over a log, which keeps the first line and a count for each entry of the catalogue.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -14,6 +14,7 @@ use crate::host::lines::Blocks;
 
 /// Of a message that goes on over several lines.
 const MOST_LINES: usize = 40;
+const RECENT_LINES: usize = 32;
 /// What is kept of a line, in bytes.
 const WIDTH: usize = 400;
 /// The lines kept around a hit. What led to a consequence stands above it.
@@ -38,7 +39,7 @@ pub struct Hit {
 
 /// The hits, in the order of their first lines.
 pub fn scan(log: impl Read) -> io::Result<Vec<Hit>> {
-    let mut scan = Scan { hits: BTreeMap::new(), line: 1 };
+    let mut scan = Scan { hits: BTreeMap::new(), line: 1, recent: VecDeque::new() };
     let mut blocks = Blocks::new(log);
     while let Some(block) = blocks.next_block()? {
         scan.block(&without_colour(block));
@@ -64,6 +65,16 @@ struct Scan {
     hits: BTreeMap<usize, Hit>,
     /// The number of the line that is being read.
     line: usize,
+    recent: VecDeque<(Vec<u8>, Claims)>,
+}
+
+/// What the catalogue makes of one line.
+#[derive(Clone, Copy, Default)]
+struct Claims {
+    best: Option<&'static Pattern>,
+    continues: Option<Continuation>,
+    /// The entry that it takes back.
+    undone: Option<usize>,
 }
 
 /// A line, or several joined into one.
@@ -87,18 +98,12 @@ impl Scan {
 
     /// Returns where to read on.
     fn look_at(&mut self, block: &[u8], line: Range<usize>) -> usize {
-        let entry = |pattern: &Pattern| &CATALOGUE.entries[pattern.entry];
-        let (mut best, mut continues) = (None, None);
-        for pattern in CATALOGUE.fitting(&block[line.clone()]) {
-            if pattern.undoes {
-                self.hits.remove(&pattern.entry);
-            } else {
-                best = best.or(Some(pattern));
-                continues = continues.or(entry(pattern).continues);
-            }
+        let Claims { best, continues, undone } = self.claims(&block[line.clone()]);
+        if let Some(entry) = undone {
+            self.hits.remove(&entry);
         }
         let Some(mut best) = best else { return line.end };
-        let is_harmless = entry(best).role == Role::Harmless;
+        let is_harmless = best.entry().role == Role::Harmless;
         let Some(continuation) = continues else {
             if !is_harmless {
                 let text = Cow::Borrowed(&block[line.clone()]);
@@ -108,13 +113,36 @@ impl Scan {
         };
         let (text, lines) = join(block, line, continuation);
         if !is_harmless {
-            let names_failure = |pattern: &&Pattern| entry(pattern).role != Role::Harmless;
+            let names_failure = |pattern: &&Pattern| pattern.entry().role != Role::Harmless;
             best = CATALOGUE.fitting(&text).find(names_failure).unwrap_or(best);
             self.record(best, block, &Message { text: text.into(), lines: &lines });
         }
         // A paragraph may run on into another program's output.
         let last = if continuation == Continuation::Indented { lines.len() - 1 } else { 0 };
         lines[last].1.end
+    }
+
+    /// Thousands of ranks repeat a few lines, which then need no second search.
+    fn claims(&mut self, line: &[u8]) -> Claims {
+        if let Some((_, claims)) =
+            self.recent.iter().find(|(seen, _)| differ_in_numbers_only(seen, line))
+        {
+            return *claims;
+        }
+        let mut claims = Claims::default();
+        for pattern in CATALOGUE.fitting(line) {
+            if pattern.undoes {
+                claims.undone = Some(pattern.entry);
+            } else {
+                claims.best = claims.best.or(Some(pattern));
+                claims.continues = claims.continues.or(pattern.entry().continues);
+            }
+        }
+        if line.len() <= WIDTH {
+            self.recent.truncate(RECENT_LINES - 1);
+            self.recent.push_front((line.to_vec(), claims));
+        }
+        claims
     }
 
     fn record(&mut self, pattern: &Pattern, block: &[u8], message: &Message) {
@@ -126,7 +154,7 @@ impl Scan {
             }
             return;
         }
-        let entry = &CATALOGUE.entries[pattern.entry];
+        let entry = pattern.entry();
         let regex = compile(&pattern.text);
         let Some(groups) = regex.captures(&message.text) else { return };
         let found = groups.get_match().range();
@@ -156,6 +184,21 @@ impl Scan {
             seen_in_a_row: false,
         };
         self.hits.insert(pattern.entry, hit);
+    }
+}
+
+/// Ranks, nodes and addresses aside, with their padding.
+fn differ_in_numbers_only(mut one: &[u8], mut other: &[u8]) -> bool {
+    let number = |text: &[u8]| {
+        text.iter().take_while(|byte| byte.is_ascii_hexdigit() || **byte == b' ').count()
+    };
+    loop {
+        let same = one.iter().zip(other).take_while(|(own, its)| own == its).count();
+        (one, other) = (&one[same..], &other[same..]);
+        match (number(one), number(other)) {
+            (0, 0) => return one.is_empty() && other.is_empty(),
+            (own, its) => (one, other) = (&one[own..], &other[its..]),
+        }
     }
 }
 
