@@ -1,5 +1,7 @@
 //! `[build]` and `[package.NAME]`: one piece of software, and how it is built.
 
+use std::num::NonZeroU32;
+
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -7,10 +9,26 @@ use serde::{Deserialize, Serialize};
 use super::{Bash, Scalar, Variables};
 use crate::diagnostic::keywords;
 use crate::host::Words;
+use crate::shape::{Memory, TimeLimit};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Package {
+    /// The git repository with the source
+    pub git: Option<String>,
+    /// Its branch, tag or commit; by default, the repository's main branch
+    #[serde(rename = "ref")]
+    pub git_ref: Option<String>,
+    /// The archive with the source: an address, or a file from the recipe's folder
+    pub url: Option<String>,
+    /// The archive's checksum; by default, the one that its first download had
+    pub sha256: Option<String>,
+    /// Fills `{version}` in `url` and `ref`
+    pub version: Option<String>,
+    /// A spec that Spack installs, in place of a source
+    pub spack: Option<String>,
+    /// Where it is already installed, in place of a source
+    pub prefix: Option<String>,
     /// The folder with the source, from the recipe's; for `[build]`, the recipe's own by default
     pub path: Option<String>,
     /// The folder inside the source where the build starts
@@ -42,12 +60,47 @@ pub struct Package {
     pub after: Option<Bash>,
     /// If false, the built programs and libraries are frozen in place of an installation
     pub install: Option<bool>,
+    /// A job of the recipe that must pass before the package is used
+    pub test: Option<String>,
     /// The toolchain to build with
     pub toolchain: Option<String>,
     /// Loaded after the toolchain's
     pub modules: Words,
     /// Set for the build and for all that uses it
     pub env: Variables,
+    /// Where it builds, and what its build asks for as a job
+    pub request: Option<BuildRequest>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct BuildRequest {
+    /// `job`, the default once there is a `request`, or `login` to build where sortie runs
+    #[serde(rename = "where")]
+    pub place: Option<BuildPlace>,
+    /// Cores, and so the most compilers at once
+    #[serde(alias = "cores_per_rank")]
+    pub cores: Option<NonZeroU32>,
+    /// Memory, such as 64G
+    pub memory: Option<Memory>,
+    /// Time limit, such as 2h
+    pub time: Option<TimeLimit>,
+    /// GPUs, for a build that looks at one; none by default
+    #[serde(alias = "gpus_per_node")]
+    pub gpus: Option<u32>,
+    pub partition: Option<String>,
+    pub qos: Option<String>,
+    pub account: Option<String>,
+    pub reservation: Option<String>,
+    /// Any other options for sbatch
+    pub sbatch: Words,
+}
+
+keywords! {
+    pub enum BuildPlace as "place to build" {
+        Job = "job",
+        Login = "login",
+    }
 }
 
 keywords! {
