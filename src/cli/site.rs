@@ -74,6 +74,8 @@ fn show(name: Option<&str>, context: &Context) -> Result<Status> {
     let data = page::Data::of(&site, &toolchains);
     if let Some(silence) = site.silence() {
         talk::warn(silence);
+    } else if site.partitions().is_empty() && !site.is_here() {
+        talk::note("its partitions come from the cluster, and this machine is not on one");
     }
     context.show(&data, || data.text())?;
     Ok(Status::Fine)

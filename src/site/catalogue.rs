@@ -87,6 +87,10 @@ impl Catalogue {
         let name = match choice {
             Some(choice) if is_file(choice) => {
                 let file = std::path::absolute(choice)?;
+                if !file.is_file() {
+                    return Err(Error::new(format!("there is no profile at {}", file.display()))
+                        .hint("give the path of a TOML file, or a name from `sortie site list`"));
+                }
                 let written = Document::read(&file)?.value::<String>("name")?;
                 let name = written.map_or_else(|| stem(&file), |name| name.to_lowercase());
                 self.add(name.clone(), file);
@@ -118,8 +122,12 @@ impl Catalogue {
             || (signs.is_empty() && machine.has_slurm)
         {
             Presence::Recognised
-        } else if machine.has_slurm && !matches!(self.recognise(machine), Ok(Some(_))) {
-            Presence::Possible
+        } else if machine.has_slurm {
+            match self.recognise(machine).ok().flatten() {
+                Some(claimant) if claimant == name => Presence::Recognised,
+                Some(_) => Presence::Elsewhere,
+                None => Presence::Possible,
+            }
         } else {
             Presence::Elsewhere
         };

@@ -9,6 +9,7 @@ use indexmap::IndexMap;
 
 use crate::diagnostic::{Error, Result, serde_as_text};
 use crate::host::{Environment, files};
+use crate::node::{CpuId, CpuSet, GpuModel};
 use crate::shape::{Memory, TimeLimit};
 use crate::slurm::{Client, Gres};
 
@@ -87,8 +88,8 @@ pub struct NodeGroup {
     pub cores: u32,
     /// 1 where Slurm hands out whole cores as its CPUs.
     pub threads_per_core: u32,
-    /// Cores that jobs cannot have.
-    pub reserved_cores: u32,
+    /// Cores that jobs cannot have, as Slurm numbers them.
+    pub reserved_cores: CpuSet,
     /// What a job can have on each of them.
     pub memory: Memory,
     /// Each gres type, with its count.
@@ -144,9 +145,15 @@ impl Client {
 
 impl NodeGroup {
     fn set_aside(&mut self, node: &Fields) {
-        let usable = node.read::<u32>("CPUEfctv").map(|cpus| cpus / self.threads_per_core);
-        let reserved = usable.map(|usable| self.cores.saturating_sub(usable));
-        self.reserved_cores = reserved.or(node.read("CoreSpecCount")).unwrap_or(0);
+        let core_of = |cpu: CpuId| CpuId(cpu.0 / self.threads_per_core);
+        self.reserved_cores = match node.read::<CpuSet>("CPUSpecList") {
+            Some(cpus) => cpus.iter().map(core_of).collect(),
+            None => (0..self.cores)
+                .rev()
+                .take(node.read("CoreSpecCount").unwrap_or(0))
+                .map(CpuId)
+                .collect(),
+        };
         let memory = self.memory.mebibytes().saturating_sub(node.read("MemSpecLimit").unwrap_or(0));
         self.memory = Memory::from_mebibytes(memory);
     }
@@ -168,7 +175,7 @@ impl NodeGroup {
             sockets,
             cores,
             threads_per_core: (cpus / cores).max(1),
-            reserved_cores: 0,
+            reserved_cores: CpuSet::default(),
             memory: Memory::from_mebibytes(number(memory)?.into()),
             gpus: Gres::gpus(gres).map(gpu).filter(|(_, count)| *count > 0).collect(),
             features: features.split(',').filter(|f| *f != "(null)").map(str::to_owned).collect(),
@@ -183,7 +190,7 @@ fn group_nodes(rows: &str) -> Vec<NodeGroup> {
     for node in rows.lines().filter_map(NodeGroup::of_row) {
         let size = (node.cores, node.threads_per_core, node.memory.mebibytes() / MEMORY_STEP);
         // Where the gres has no type, only a feature can tell two GPU models apart.
-        let named_model = node.features.iter().find(|f| crate::node::GpuModel::named(f).is_some());
+        let named_model = node.features.iter().find(|f| GpuModel::named(f).is_some());
         let key = (node.partition.clone(), size, node.gpus.clone(), named_model.cloned());
         let merge = |group: &mut NodeGroup| {
             group.count += 1;

@@ -164,10 +164,9 @@ impl Config {
 
     /// Refuses a store or runs folder that names an unset variable, which would put it elsewhere.
     pub fn check_folders(&self, site: &str) -> Result<()> {
-        let keys: [(_, fn(&Values) -> Option<&String>); 2] =
-            [("store", |values| values.store.as_ref()), ("runs", |values| values.runs.as_ref())];
-        for (key, value) in keys {
-            let Some(word) = self.scopes(site).find_map(value).map(|text| with_home(text)) else {
+        for key in ["store", "runs"] {
+            let value = |own: &Values| if key == "store" { &own.store } else { &own.runs }.clone();
+            let Some(word) = self.scopes(site).find_map(value).map(|text| with_home(&text)) else {
                 continue;
             };
             if let Some(name) = word.unset_variable(&self.environment) {

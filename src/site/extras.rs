@@ -115,7 +115,7 @@ impl Extras {
     /// launch and the cost follow them. The others are the extras.
     pub fn separate(shape: &Shape, site: &Site) -> Result<(Shape, Self)> {
         let mut options: Vec<LongOption> = Vec::new();
-        for word in shape.sbatch.iter().map(|word| word.trim_start()) {
+        for word in shape.sbatch.iter().flat_map(|text| split_options(text)) {
             match options.last_mut() {
                 Some(last) if last.value.is_none() && !word.starts_with('-') => {
                     last.value = Some(word.to_owned());
@@ -155,4 +155,14 @@ impl Extras {
         let billed = ["nodes", "time", "exclusive", "mem", "cpus-per-task", "gpus-per-node"];
         self.0.iter().any(|option| billed.iter().any(|name| option.displaces(name)))
     }
+}
+
+/// People also write several long options as one piece of text.
+fn split_options(text: &str) -> impl Iterator<Item = &str> {
+    let mut rest = text.trim_start();
+    std::iter::from_fn(move || {
+        let (first, others) = rest.split_at(rest.find(" --").unwrap_or(rest.len()));
+        rest = others.trim_start();
+        (!first.is_empty()).then_some(if others.is_empty() { first } else { first.trim_end() })
+    })
 }

@@ -28,6 +28,9 @@ pub struct NodeType {
     pub cores_per_cache: Option<u32>,
     /// Cores that jobs cannot have.
     pub reserved_cores: CpuSet,
+    /// The cores are known only from Slurm, whose numbers need not be the kernel's: no mask can be
+    /// made from them.
+    pub numbered_by_slurm: bool,
     /// The most that a job can ask for.
     pub memory: Option<Memory>,
     /// The model's name in the table of GPUs.
@@ -115,6 +118,7 @@ impl NodeType {
             sockets: known.sockets.or(self.sockets),
             threads_per_core: self.threads_per_core,
             reserved_cores: if has_same_reserve { known } else { &*self }.reserved_cores.clone(),
+            numbered_by_slurm: !has_same_reserve || known.numa_domains.is_none(),
             memory: self.memory,
             gres: self.gres.take(),
             feature: self.feature.take(),

@@ -3,7 +3,7 @@
 use super::cluster::{Fields, NodeGroup, Version};
 use super::{NodeType, Partition, Sharing, Site};
 use crate::diagnostic::Result;
-use crate::node::{CpuId, GpuModel};
+use crate::node::GpuModel;
 use crate::shape::Memory;
 use crate::slurm::Client;
 
@@ -132,8 +132,8 @@ fn node_types(group: &NodeGroup, neighbours: &[&NodeGroup]) -> Vec<NodeType> {
         sockets: Some(group.sockets).filter(|sockets| group.cores.is_multiple_of(*sockets)),
         cores: Some(group.cores),
         threads_per_core: Some(group.threads_per_core),
-        // Slurm numbers cores in its own way, so only their count carries over.
-        reserved_cores: (0..group.reserved_cores.min(group.cores - 1)).map(CpuId).collect(),
+        reserved_cores: group.reserved_cores.clone(),
+        numbered_by_slurm: true,
         // Without `RealMemory` in its settings, Slurm reports 1 MB and does not count memory.
         memory: Some(group.memory).filter(|memory| memory.mebibytes() > 1),
         ..NodeType::default()

@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use crate::host::Environment;
-use crate::node::{Backend, GpuModel};
+use crate::node::{Backend, GpuModel, Sysfs};
 use crate::shape::{Request, Shape};
 
 /// A cluster's keys never stop a local run: the ranks of all its nodes run here, on what there is.
@@ -17,7 +17,7 @@ pub fn resolve(shape: &Shape, backend: Option<Backend>, environment: &Environmen
         Some(backend) => backend == *own || backend == Backend::Sycl,
         None => is_asked || environment.which(compiler(*own)).is_some(),
     });
-    fill(shape, cores(&sysfs), &gpus)
+    fill(shape, cores(environment), &gpus)
 }
 
 fn fill(shape: &Shape, cores: u32, gpus: &[(Backend, Option<&GpuModel>)]) -> Request {
@@ -60,12 +60,10 @@ fn compiler(backend: Backend) -> &'static str {
     if backend == Backend::Cuda { "nvcc" } else { "hipcc" }
 }
 
-fn cores(sysfs: &Path) -> u32 {
-    let cpus = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
-    let siblings = sysfs.join("devices/system/cpu/cpu0/topology/thread_siblings_list");
-    let siblings = std::fs::read_to_string(siblings).ok();
-    let threads = siblings.and_then(|list| list.trim().parse::<crate::node::CpuSet>().ok());
-    (cpus / threads.map_or(1, |threads| threads.len().max(1) as u32)).max(1)
+fn cores(environment: &Environment) -> u32 {
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = Sysfs::of(environment).topology().map_or(1, |node| node.threads_per_core());
+    (cpus / threads.max(1)).max(1) as u32
 }
 
 /// The GPUs that NVIDIA's driver and AMD's compute driver list.

@@ -188,7 +188,7 @@ fn a_refusal_says_why_and_what_would_fit() {
 
 #[test]
 fn extra_options_replace_the_derived_ones() {
-    let extras = "sbatch = ['-N', '2', '--time=2:00:00', '--mail-type END', '--mail-user=é $x']";
+    let extras = "sbatch = ['-N', '2', '--time=2:00:00  --mail-type END', '--mail-user=é $x']";
     let request = resolve("lumi", extras).unwrap();
     assert_eq!((request.ranks, request.cost.unwrap().amount), (16, 16.0));
     assert!(request.options.ends_with(&["--mail-type=END".into(), "--mail-user=é $x".into()]));

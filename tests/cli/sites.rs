@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Cluster, Sandbox};
+use crate::support::{Cluster, Sandbox, repository};
 
 const CAMPUS: &str = r#"
 description = "Our cluster"
@@ -75,7 +75,7 @@ fn the_generic_site_asks_the_cluster() {
     assert_eq!(named(&site["partitions"], "ckpt-all")["preemptible"], true);
     let node = named(&site["node_types"], "nid005001");
     assert_eq!((&node["gpu"], &node["gpus"]), (&"mi250x".into(), &8.into()));
-    assert_eq!((&node["cores"], &node["reserved_cores"]), (&64.into(), &"0-7".into()));
+    assert_eq!((&node["cores"], &node["reserved_cores"]), (&64.into(), &"0,8,16,24,32,40,48,56".into()));
 }
 
 #[test]
@@ -110,6 +110,23 @@ fn a_profile_named_after_its_cluster_is_detected() {
     sandbox.write(sandbox.sortie_home().join("sites/campus.toml"), CAMPUS);
     let site = show(&sandbox, &[]);
     assert_eq!((&site["name"], &site["date"]), (&"campus".into(), &"2026-03-01".into()));
+}
+
+#[test]
+fn a_cluster_whose_name_is_unpublished_is_known_by_the_name_of_its_profile() {
+    let site = show(&on_cluster_called("adastra"), &[]);
+    assert_eq!((&site["name"], &site["here"]), (&"adastra".into(), &true.into()));
+}
+
+#[test]
+fn the_manuals_profiles_load() {
+    let sandbox = Sandbox::new();
+    let manual = std::fs::read_to_string(repository().join("docs/sites.md")).unwrap();
+    let mut examples = manual.split("```toml\n").skip(1).map(|rest| rest.split("```").next());
+    for (file, first) in [("lumi.toml", "standard-g"), ("campus.toml", "gpu")] {
+        sandbox.write(file, examples.next().flatten().unwrap());
+        assert_eq!(show(&sandbox, &[file])["partitions"][0]["name"], first);
+    }
 }
 
 #[test]
