@@ -7,5 +7,6 @@ mod heat;
 mod inspect;
 mod layers;
 mod place;
+mod sites;
 mod support;
 mod test_cluster;

@@ -69,13 +69,19 @@ fn an_unknown_cluster_that_does_not_answer_says_so() {
 #[test]
 fn the_generic_site_asks_the_cluster() {
     let site = show(&Sandbox::on(Cluster::shared()), &[]);
-    assert_eq!((&site["name"], &site["partitions"][0]["name"]), (&"slurm".into(), &"compute".into()));
+    assert_eq!(
+        (&site["name"], &site["partitions"][0]["name"]),
+        (&"slurm".into(), &"compute".into())
+    );
     let whole = named(&site["partitions"], "standard-g");
     assert_eq!((&whole["sharing"], &whole["max_time"]), (&"whole-nodes".into(), &"2d".into()));
     assert_eq!(named(&site["partitions"], "ckpt-all")["preemptible"], true);
     let node = named(&site["node_types"], "nid005001");
     assert_eq!((&node["gpu"], &node["gpus"]), (&"mi250x".into(), &8.into()));
-    assert_eq!((&node["cores"], &node["reserved_cores"]), (&64.into(), &"0,8,16,24,32,40,48,56".into()));
+    assert_eq!(
+        (&node["cores"], &node["reserved_cores"]),
+        (&64.into(), &"0,8,16,24,32,40,48,56".into())
+    );
 }
 
 #[test]
@@ -95,7 +101,10 @@ fn profiles_are_laid_over_each_other() {
     sandbox.write(sandbox.sortie_home().join("sites/LUMI.toml"), modules("user"));
     sandbox.write("sortie.toml", "");
     sandbox.write("sites/lumi.toml", format!("\u{feff}extends = 'lumi'\r\n{}", modules("project")));
-    sandbox.write("deep/ours.toml", format!("extends = 'lumi'\nprefer = ['debug']\n{}", modules("ours")));
+    sandbox.write(
+        "deep/ours.toml",
+        format!("extends = 'lumi'\nprefer = ['debug']\n{}", modules("ours")),
+    );
 
     let site = show(&sandbox, &["-C", "deep", "--site", "ours.toml"]);
     assert_eq!((&site["name"], &site["partitions"][0]["name"]), (&"ours".into(), &"debug".into()));
@@ -173,7 +182,10 @@ fn config_changes_one_value_and_keeps_the_comments() {
     config(&["shared-stores", "/a", "/b"]).success();
     config(&["unset", "partition.dev-g.account"]).success();
     let text = sandbox.read(&file);
-    assert!(text.contains("# Mine") && text.contains("\"project_465000002\" # until May"), "{text}");
+    assert!(
+        text.contains("# Mine") && text.contains("\"project_465000002\" # until May"),
+        "{text}"
+    );
     assert!(!text.contains("dev-g"), "{text}");
     assert_eq!(config(&["account"]).success().stdout, "project_465000002\n");
     assert!(config(&["get", "store"]).success().stdout.ends_with("/home/my störe\n"));
