@@ -5,12 +5,7 @@ use std::fmt;
 use super::Site;
 use crate::diagnostic::{Error, Result};
 use crate::shape::{Shape, TimeLimit};
-
-/// The short options of sbatch(1), as letter and long name.
-const SHORT: &str = "A:account a:array b:begin B:extra-node-info C:constraint c:cpus-per-task \
-    d:dependency D:chdir e:error F:nodefile G:gpus H:hold i:input J:job-name k:no-kill L:licenses \
-    M:clusters m:distribution N:nodes n:ntasks O:overcommit o:output p:partition Q:quiet q:qos \
-    S:core-spec s:oversubscribe t:time v:verbose W:wait w:nodelist x:exclude";
+use crate::slurm::options::{Meaning, Tool};
 
 /// With these a run could not be followed and judged.
 const TAKEN: [&str; 6] = ["array", "chdir", "output", "test-only", "wait", "wrap"];
@@ -35,29 +30,39 @@ impl LongOption {
         Some(Self { name: name.to_owned(), value: Some(value?.to_string()) })
     }
 
-    /// `--name`, `--name=value`, `--name value`, `-n value` or `-nvalue`.
-    fn parse(text: &str) -> Result<Self> {
-        let unreadable = || {
-            Error::new(format!("`{text}` is not an option of sbatch"))
-                .hint("write it as `--NAME=VALUE`, such as `--sbatch=--mail-type=END`")
+    /// As sbatch reads them, under their long names.
+    fn read_all(texts: &[String]) -> Result<Vec<Self>> {
+        let pieces = texts.iter().flat_map(|text| split_options(text));
+        let words: Vec<&str> = pieces.flat_map(split_value).collect();
+        let unreadable = |fault: String| {
+            Error::new(fault).hint("write it as `--NAME=VALUE`, such as `--sbatch=--mail-type=END`")
         };
-        let (name, value) = match text.strip_prefix("--") {
-            Some(long) => match long.split_once('=').filter(|(name, _)| !name.contains(' ')) {
-                Some((name, value)) => (name, Some(value)),
-                None => long.split_once(' ').map_or((long, None), |(n, v)| (n, Some(v.trim()))),
-            },
-            None => {
-                let short = text.strip_prefix('-').and_then(|rest| rest.split_at_checked(1));
-                let (letter, value) = short.ok_or_else(unreadable)?;
-                let name =
-                    SHORT.split(' ').find_map(|pair| pair.strip_prefix(letter)?.strip_prefix(':'));
-                (name.ok_or_else(unreadable)?, Some(value.trim()).filter(|value| !value.is_empty()))
+        let (mut options, mut next) = (Vec::<Self>::new(), 0);
+        while next < words.len() {
+            let word = words[next];
+            for argument in Tool::Sbatch.read(&words, next) {
+                next = argument.words.end;
+                match argument.meaning {
+                    Meaning::Option { name, value } => {
+                        let is_given = !value.is_empty() || word.ends_with('=');
+                        options.push(Self { name: name.into(), value: is_given.then_some(value) });
+                    }
+                    // A site's plugin may add options, so Slurm is left to judge this one.
+                    Meaning::Unknown(name) => {
+                        let value = word.split_once('=').map(|(_, value)| value.to_owned());
+                        options.push(Self { name, value });
+                    }
+                    Meaning::Refused(reason) => return Err(unreadable(reason)),
+                    Meaning::Plain => match options.last_mut() {
+                        Some(last) if last.value.is_none() => last.value = Some(word.to_owned()),
+                        _ => {
+                            return Err(unreadable(format!("`{word}` is not an option of sbatch")));
+                        }
+                    },
+                }
             }
-        };
-        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
-            return Err(unreadable());
         }
-        Ok(Self { name: name.to_owned(), value: value.map(str::to_owned) })
+        Ok(options)
     }
 
     /// Whether it takes the place of the derived option `name`.
@@ -114,18 +119,9 @@ impl Extras {
     /// Options that say what a key of the shape says become that key, so that the limits, the
     /// launch and the cost follow them. The others are the extras.
     pub fn separate(shape: &Shape, site: &Site) -> Result<(Shape, Self)> {
-        let mut options: Vec<LongOption> = Vec::new();
-        for word in shape.sbatch.iter().flat_map(|text| split_options(text)) {
-            match options.last_mut() {
-                Some(last) if last.value.is_none() && !word.starts_with('-') => {
-                    last.value = Some(word.to_owned());
-                }
-                _ => options.push(LongOption::parse(word)?),
-            }
-        }
         let mut folded = Shape { threads_per_core: shape.threads_per_core, ..Shape::default() };
         let mut extras: Vec<LongOption> = Vec::new();
-        for option in options {
+        for option in LongOption::read_all(&shape.sbatch)? {
             if TAKEN.contains(&option.name.as_str()) {
                 return Err(Error::new(format!(
                     "sortie cannot follow a job with `--{}`",
@@ -165,4 +161,14 @@ fn split_options(text: &str) -> impl Iterator<Item = &str> {
         rest = others.trim_start();
         (!first.is_empty()).then_some(if others.is_empty() { first } else { first.trim_end() })
     })
+}
+
+/// `--name value` or `-n value` as two words.
+fn split_value(text: &str) -> Vec<&str> {
+    match text.split_once(' ') {
+        Some((option, value)) if option.starts_with('-') && !option.contains('=') => {
+            vec![option, value.trim_start()]
+        }
+        _ => vec![text],
+    }
 }
