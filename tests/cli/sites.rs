@@ -216,3 +216,27 @@ fn a_mistake_in_the_configuration_is_shown_at_its_line() {
     sandbox.write(sandbox.sortie_home().join("config.toml"), "[sites.lumi]\nstroe = '/x'\n");
     sandbox.sortie(["config"]).status(2).says("config.toml:2:").says("did you mean `store`?");
 }
+
+#[test]
+fn slurm_accepts_the_derived_requests() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    sandbox.write("sortie.toml", "name = 'shapes'\n[job.only]\ncommand = 'true'\n");
+    for flags in [
+        "--site slurm",
+        "--site slurm --nodes 2 --ranks 7",
+        "--site slurm --gpu a40,l40 --partition ckpt-all",
+        "--site lumi",
+        "--site lumi --nodes 2",
+        "--site lumi --nodes 2 --gpus-per-rank 0",
+        "--site klone --nodes 2",
+        "--site klone --gpu rtx6000",
+    ] {
+        let script = format!(
+            "set -eo pipefail
+             sortie run --dry-run --account ours {flags} > job.sh
+             grep -q '^#SBATCH --ntasks=' job.sh
+             sbatch --test-only job.sh"
+        );
+        sandbox.bash(&script).success().says("to start at");
+    }
+}
