@@ -3,6 +3,7 @@
 
 mod bind;
 mod explain;
+mod gpus;
 mod heat;
 mod inspect;
 mod layers;
