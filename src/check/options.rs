@@ -109,11 +109,11 @@ impl Options {
 
     /// The type and number in a GPU option. `gpus-per-node` also stands for `--gres`.
     fn gpu_request(&self, name: &str) -> Option<(Option<&str>, u32)> {
-        match self.get(name) {
-            None if name == "gpus-per-node" => {
+        match (name, self.get(name)) {
+            ("gres", _) | ("gpus-per-node", None) => {
                 options::gpus(options::gpus_in_gres(self.known("gres")?)?)
             }
-            given => options::gpus(given?.known()?),
+            (_, given) => options::gpus(given?.known()?),
         }
     }
 

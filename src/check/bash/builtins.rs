@@ -134,7 +134,10 @@ impl Shell<'_> {
         if !appends {
             (variable.items, variable.vague) = Default::default();
         }
-        let mut next = variable.items.len() as i64;
+        let next = |shell: &mut Self| match shell.state.variable(name).items.last_key_value() {
+            Some((Key::Index(last), _)) => Key::Index(last.saturating_add(1)),
+            _ => Key::Index(0),
+        };
         // Text that is wholly unknown may be any number of items, which moves the later ones.
         let uncounted = items
             .iter()
@@ -145,9 +148,11 @@ impl Shell<'_> {
                     let key = self.key(name, index);
                     self.store(name, key, item.with(value));
                 }
-                None => self.store(name, Some(Key::Index(next)), item),
+                None => {
+                    let key = next(self);
+                    self.store(name, Some(key), item);
+                }
             }
-            next += 1;
         }
         if uncounted {
             self.state.forget(name);

@@ -32,13 +32,15 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
                     binary.mpi(launcher, found);
                     binary.gpu_mpi(found);
                 }
-                Err(error) => drop(found.add(
-                    Rule::NotChecked,
-                    Note,
-                    place,
-                    error.message(),
-                    error.hints().join("; "),
-                )),
+                Err(error) => {
+                    found.add(
+                        Rule::NotChecked,
+                        Note,
+                        place,
+                        error.message(),
+                        error.hints().join("; "),
+                    );
+                }
             },
             _ if launch.launcher != Launcher::None => built_in_script(case, launch, found),
             _ => {}

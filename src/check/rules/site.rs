@@ -122,7 +122,7 @@ fn options(case: &Case, job: &Job, found: &mut Findings) {
     if rules.one_partition && options.known("partition").is_some_and(|names| names.contains(',')) {
         found.add(
             Rule::SiteRule,
-            Error,
+            Warning,
             options.place(&["partition"]),
             format!("{name} takes one partition for each job"),
             "name one",

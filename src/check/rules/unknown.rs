@@ -22,7 +22,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
         );
     }
     let mut note = |place, message: &str, fix: &str| {
-        drop(found.add(Rule::NotChecked, Note, place, message, fix))
+        found.add(Rule::NotChecked, Note, place, message, fix);
     };
     if site.scheduler == SchedulerKind::Local && view.has_directives() {
         note(
