@@ -1,5 +1,7 @@
 //! Which of a cluster's GPUs are free, from one call of `sinfo`.
 
+use std::io::{self, BufRead, BufReader, Read};
+
 use indexmap::IndexMap;
 use serde::Serialize;
 
@@ -121,8 +123,32 @@ pub struct GpuCensus<'a> {
 impl Client {
     pub fn gpu_listing(&self) -> Result<GpuListing> {
         let format = FIELDS.map(|(field, width)| format!("{field}:{width}|")).join(",");
-        self.ask("sinfo", &["-h", "-N", "-O", &format]).map(GpuListing)
+        let (reader, writer) = io::pipe()?;
+        let rows = std::thread::spawn(|| without_padding(reader));
+        let sinfo = self.command("sinfo").args(["-h", "-N", "-O", &format]).stdout(writer);
+        sinfo.read(self.patience())?;
+        let rows = rows.join().expect("the reader does not panic")?;
+        Ok(GpuListing(String::from_utf8_lossy(&rows).into_owned()))
     }
+}
+
+/// Nearly all of the listing is padding, tens of megabytes on a large cluster, so it is dropped as
+/// it arrives. No value holds a space.
+fn without_padding(listing: impl Read) -> io::Result<Vec<u8>> {
+    let mut listing = BufReader::with_capacity(64 << 10, listing);
+    let (mut kept, mut line) = (Vec::new(), Vec::new());
+    while listing.read_until(b'\n', &mut line)? > 0 {
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'|', &line) {
+            let padded = &line[start..end];
+            kept.extend(&padded[..memchr::memchr(b' ', padded).unwrap_or(padded.len())]);
+            kept.push(b'|');
+            start = end + 1;
+        }
+        kept.extend(&line[start..]);
+        line.clear();
+    }
+    Ok(kept)
 }
 
 impl GpuListing {
@@ -158,20 +184,15 @@ impl GpuListing {
 
 fn columns(row: &str) -> Result<[&str; FIELDS.len()]> {
     let mut columns = [""; FIELDS.len()];
-    let mut ends = memchr::memchr_iter(b'|', row.as_bytes()).chain([row.len()]);
-    let mut start = 0;
-    for (index, (column, (field, width))) in columns.iter_mut().zip(FIELDS).enumerate() {
-        let Some(end) = ends.next() else {
-            return if index < REQUIRED_FIELDS { Err(unreadable(row)) } else { Ok(columns) };
-        };
-        // No value holds a space, and this is much quicker than trimming the padding.
-        let padded = &row[start..end];
-        *column = &padded[..memchr::memchr(b' ', padded.as_bytes()).unwrap_or(padded.len())];
-        if column.len() == width {
+    if row.matches('|').count() < REQUIRED_FIELDS {
+        return Err(unreadable(row));
+    }
+    for ((column, value), (field, width)) in columns.iter_mut().zip(row.split('|')).zip(FIELDS) {
+        if value.len() == width {
             return Err(Error::new(format!("a node's `{field}` is {width} characters or longer"))
                 .hint("`scontrol show node` shows it whole"));
         }
-        start = end + 1;
+        *column = value;
     }
     Ok(columns)
 }
