@@ -18,7 +18,7 @@ pub struct Seat {
     pub threads: Option<u32>,
 }
 
-const USE_BIND: &str = "turn the launcher's binding off (srun --cpu-bind=none) and start the program with `sortie bind --`";
+const USE_BIND: &str = "turn the launcher's binding off (srun --cpu-bind=none, mpirun --bind-to none) and start the program with `sortie bind --`";
 
 /// The ranks spelt out in one finding; the rest are named only.
 const EXAMPLES: usize = 3;

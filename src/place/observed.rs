@@ -66,6 +66,9 @@ pub struct NodeView {
     /// Why the placement cannot be judged.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub doubt: Option<String>,
+    /// What `sortie bind` could not do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remark: Option<String>,
 }
 
 impl Observation {

@@ -36,6 +36,8 @@ pub struct Survey {
     pub findings: Vec<Finding>,
     /// What could not be judged.
     pub unknown: Vec<String>,
+    /// What `sortie bind` could not do, on the first node where there was anything.
+    pub remark: Option<String>,
 }
 
 /// Nodes whose ranks are placed alike.
@@ -160,6 +162,7 @@ impl Tally {
             nodes,
             findings,
             unknown: unknown.into_iter().collect(),
+            remark: self.views.iter().find_map(|view| view.remark.clone()),
         })
     }
 

@@ -28,6 +28,9 @@ pub struct Wishes {
     /// The CPUs of each local rank in turn, such as "48-55 56-63", in place of computed ones
     #[arg(long, value_name = "LISTS", value_delimiter = ' ', conflicts_with = "cores_per_rank")]
     pub cores: Vec<CpuSet>,
+    /// Leave it to `sortie where` to say what could not be done
+    #[arg(long)]
+    pub quiet: bool,
 }
 
 /// What one rank is to change. No `cpus` keeps the inherited affinity.
@@ -38,14 +41,19 @@ struct Decision {
     remarks: Vec<Error>,
 }
 
+/// Carries what a quiet `bind` left undone to `where`, and so into a run's record.
+pub(super) const REMARK: &str = "SORTIE_BIND_REMARK";
+
 /// Sets this process's affinity and memory policy, and returns the environment for its program.
 /// Whatever goes wrong, the program is to run: the first rank says what was left undone.
 pub fn bind(wishes: &Wishes, site: &Binding, inherited: &Environment) -> Environment {
-    let mut environment = inherited.clone();
+    let mut environment = inherited.without(|name| name == REMARK);
     let remarks = apply(wishes, site, &mut environment)
         .unwrap_or_else(|reason| vec![reason.within("sortie bind changes nothing")]);
-    if Launch::rank_in(inherited) == 0 {
-        remarks.iter().for_each(talk::warn);
+    match remarks.first() {
+        Some(remark) if wishes.quiet => environment.set(REMARK, remark.to_string()),
+        Some(_) if Launch::rank_in(inherited) == 0 => remarks.iter().for_each(talk::warn),
+        _ => {}
     }
     environment
 }

@@ -1,6 +1,7 @@
 //! What this process has been given, as the kernel and its variables show it.
 
 use super::Launch;
+use super::bind::REMARK;
 use super::cpus::{self, CpuGrant, Evidence};
 use super::gpus::Reach;
 use crate::diagnostic::Result;
@@ -55,6 +56,7 @@ pub fn observe(environment: &Environment, uses_gpus: bool) -> Result<Observation
     let node = NodeView {
         granted_cpus,
         granted_gpus: reach.held(&launch, environment),
+        remark: environment.get(REMARK).filter(|_| shortfall.is_none()).map(str::to_owned),
         doubt: shortfall,
         ..NodeView::of(&topology)
     };

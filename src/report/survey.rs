@@ -58,6 +58,7 @@ pub fn survey_text(survey: &Survey, in_full: bool) -> String {
         .unknown
         .iter()
         .for_each(|gap| text += &format!("{DOUBTFUL}unknown{DOUBTFUL:#}: {}\n", one_line(gap)));
+    text.extend(survey.remark.iter().map(|remark| format!("{}\n", one_line(remark))));
     let style = match survey.verdict {
         Verdict::Fine => GOOD,
         Verdict::Unknown => DOUBTFUL,
