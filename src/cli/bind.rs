@@ -27,8 +27,9 @@ fn policies(context: &Context) -> Binding {
     if context.site_choice.is_none() && context.environment.get("SLURM_JOB_ID").is_none() {
         return Binding::default();
     }
-    match context.site_without_asking() {
-        Ok(site) => site.binding.clone(),
+    let of_site = |config| context.catalogue(&config).binding(context.chosen_site(&config));
+    match context.config().and_then(of_site) {
+        Ok(policies) => policies,
         Err(error) => {
             if Launch::rank_in(&context.environment) == 0 {
                 talk::warn(&error.within("sortie bind sets no memory or NIC policy"));

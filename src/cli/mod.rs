@@ -21,6 +21,16 @@ struct CommandLine {
     globals: Globals,
 }
 
+// Every rank of a job starts with `bind`, which is spared the setting up of all the other commands.
+#[derive(Parser)]
+#[command(bin_name = "sortie bind", max_term_width = 100)]
+struct BindLine {
+    #[command(flatten)]
+    args: bind::Args,
+    #[command(flatten)]
+    globals: Globals,
+}
+
 /// Each command's module has `Args`, whose doc comment is the help, and `run`.
 macro_rules! commands {
     ($($variant:ident => $module:ident,)+) => {
@@ -46,6 +56,7 @@ mod env;
 mod init;
 mod logs;
 mod run;
+mod script;
 mod status;
 mod supervise;
 
@@ -77,6 +88,7 @@ commands! {
     Status => status,
     Logs => logs,
     Cancel => cancel,
+    Script => script,
     Env => env,
     Supervise => supervise,
 
@@ -102,7 +114,13 @@ commands! {
 }
 
 pub fn main() -> ExitCode {
-    let CommandLine { command, globals } = CommandLine::parse();
+    let CommandLine { command, globals } = match std::env::args_os().nth(1) {
+        Some(first) if first == "bind" => {
+            let BindLine { args, globals } = BindLine::parse_from(std::env::args_os().skip(1));
+            CommandLine { command: Command::Bind(Box::new(args)), globals }
+        }
+        _ => CommandLine::parse(),
+    };
     let json = globals.json;
     match Context::new(globals).and_then(|context| command.run(&context)) {
         Ok(Status::Fine) => ExitCode::SUCCESS,

@@ -1,11 +1,14 @@
 //! A job as a script: its environment, its launcher, and the notes that it leaves.
 
+mod binding;
+mod fixed;
 mod launch;
 mod mpi;
 pub mod names;
 mod script;
 mod setup;
 
+pub use binding::Binding;
 pub use launch::Launch;
 pub use mpi::MpiInUse;
 pub use script::{Host, Script};

@@ -8,5 +8,7 @@ pub const EVENTS: &str = "job.events";
 pub const SUBMISSION: &str = "job.submit";
 /// The uncommitted changes, as a patch.
 pub const CHANGES: &str = "job.diff";
+/// A line from each rank, as `sortie where --raw` prints it.
+pub const PLACEMENT: &str = "job.placement";
 
-pub const ALL: [&str; 6] = [RECORD, SCRIPT, OUTPUT, EVENTS, SUBMISSION, CHANGES];
+pub const ALL: [&str; 7] = [RECORD, SCRIPT, OUTPUT, EVENTS, SUBMISSION, CHANGES, PLACEMENT];

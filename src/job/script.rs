@@ -10,6 +10,9 @@ use crate::host::Word;
 use crate::host::shell::{comment, quote, quote_path};
 use crate::slurm::directive;
 
+/// A launch on thousands of nodes takes well under this.
+const PROBE_SECONDS: u32 = 180;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Host {
     Local,
@@ -29,6 +32,8 @@ pub struct Script<'a> {
     pub build_stamp: Option<&'a (PathBuf, String)>,
     pub before: Option<String>,
     pub launcher: &'a [Word],
+    /// Started like the command, before it, to report the placement.
+    pub probe: Option<&'a [Word]>,
     pub command: &'a [Word],
     pub after: Option<String>,
 }
@@ -36,6 +41,28 @@ pub struct Script<'a> {
 impl Script<'_> {
     pub fn render(&self) -> String {
         let work = self.work();
+        self.header(&work) + &self.opening() + &work + &self.closing()
+    }
+
+    /// The same work as a person would write it, with no notes for sortie. `inputs` and `binding`
+    /// are bash.
+    pub fn standalone(&self, inputs: &str, binding: &str) -> String {
+        let before =
+            self.before.as_ref().map(|bash| format!("here=$PWD\n{bash}set -e\ncd \"$here\"\n"));
+        let work = [
+            section("The environment.", &self.setup.for_script()),
+            section("The inputs.", inputs),
+            section("The placement.", binding),
+            section("Before the command.", &before.unwrap_or_default()),
+            section("The command.", &(self.command_line() + "\n")),
+            section("After the command.", self.after.as_deref().unwrap_or_default()),
+        ]
+        .concat();
+        self.header(&work) + "\nset -e\n" + &work
+    }
+
+    /// The first lines, up to the end of the directives.
+    fn header(&self, work: &str) -> String {
         let mut script = format!("#!/bin/bash\n{}\n", comment(&self.title));
         if self.host == Host::Batch {
             script.extend(self.options.iter().map(|option| directive(option) + "\n"));
@@ -46,7 +73,7 @@ impl Script<'_> {
             script +=
                 "# shellcheck disable=SC2016 # single quotes keep a $ from this shell on purpose\n";
         }
-        script + &self.opening() + &work + &self.closing()
+        script
     }
 
     fn opening(&self) -> String {
@@ -100,6 +127,16 @@ trap 'exit 143' TERM
             work += &section(
                 "The recipe's `before`.",
                 &format!("sortie_note stage before\n{before}set -e\ncd \"$sortie_dir\"\n"),
+            );
+        }
+        if let Some(probe) = self.probe {
+            let words = Word::command_line(self.launcher.iter().chain(probe));
+            work += &section(
+                "Where the ranks run, for the record. A failure here only leaves that unknown.",
+                &format!(
+                    "timeout --foreground {PROBE_SECONDS} {words} \\\n    </dev/null >{} 2>&1 || :\n",
+                    names::PLACEMENT
+                ),
             );
         }
         work += &section(

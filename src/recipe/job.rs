@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Bash, CommandLine, Metric, Scalar, Variables, placeholder};
+use super::{Bash, Bind, CommandLine, Metric, Scalar, Variables, placeholder};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Words, keys_of};
 use crate::shape::Shape;
@@ -27,6 +27,8 @@ pub struct JobKeys {
     pub after: Option<Bash>,
     /// If false, the command runs once with no launcher, as ctest must
     pub launch: Option<bool>,
+    /// `auto`, `slurm`, `none`, or the CPUs of each rank on a node, such as ["0-7", "8-15"]
+    pub bind: Bind,
     /// `mpi`, and packages that only this job uses
     pub needs: Words,
     /// Loaded after the build's

@@ -1,6 +1,7 @@
 //! `sortie.toml`: what to build and what to run.
 
 mod bash;
+mod bind;
 mod command;
 mod file;
 pub mod init;
@@ -13,6 +14,7 @@ mod scalar;
 pub mod schema;
 
 pub use bash::Bash;
+pub use bind::Bind;
 pub use command::CommandLine;
 pub use file::{FILE_NAME, Recipe, View};
 pub use job::Job;

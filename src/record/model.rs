@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Provenance;
 use crate::diagnostic::keywords;
 use crate::host::ProcessId;
+use crate::place::Survey;
 use crate::recipe::{Metric, Point, Scalar};
 use crate::shape::{Cost, Memory, Request};
 
@@ -73,6 +74,8 @@ pub struct Outcome {
     /// Of the task that used most.
     pub peak_memory: Option<Memory>,
     pub cost: Option<Cost>,
+    /// Where the ranks were just before the command started. It has no part in the verdict.
+    pub placement: Option<Survey>,
     /// The length of the events that this was derived from.
     pub events_read: u64,
 }

@@ -1,5 +1,7 @@
 //! One run: a folder and the record in it.
 
+use std::fs::File;
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
@@ -8,6 +10,7 @@ use super::{Outcome, Record, State};
 use crate::diagnostic::Result;
 use crate::host::files;
 use crate::job::names;
+use crate::place::Survey;
 use crate::recipe::{Point, Scalar};
 use crate::shape::{Cost, Memory};
 
@@ -32,6 +35,11 @@ impl Run {
 
     pub fn output(&self) -> PathBuf {
         self.dir.join(names::OUTPUT)
+    }
+
+    /// `None` until the probe has reported, and when it failed.
+    pub(super) fn placement(&self) -> Option<Survey> {
+        Survey::read(BufReader::new(File::open(self.dir.join(names::PLACEMENT)).ok()?)).ok()
     }
 
     pub fn events_length(&self) -> u64 {
@@ -92,6 +100,7 @@ impl Run {
             peak_memory,
             cost,
             most_cost,
+            placement: &outcome.placement,
         }
     }
 }
@@ -115,4 +124,5 @@ pub struct Summary<'a> {
     peak_memory: &'a Option<Memory>,
     cost: &'a Option<Cost>,
     most_cost: &'a Option<Cost>,
+    placement: &'a Option<Survey>,
 }

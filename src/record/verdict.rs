@@ -187,6 +187,7 @@ impl Run {
             scheduler_id,
             attempt: started.max(1),
             host: attempt.map(|attempt| attempt.host.clone()),
+            placement: attempt.and_then(|_| self.placement()),
             events_read: events.length,
             ..Outcome::default()
         };

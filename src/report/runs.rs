@@ -80,5 +80,8 @@ pub fn run_details(run: &Run) -> String {
                 .map(|value| format!("  {name:<10}{}\n", one_line(&value))),
         );
     }
+    if let Some(placement) = &outcome.placement {
+        text += &format!("\nAt launch:\n{}", super::survey_text(placement, false));
+    }
     text
 }

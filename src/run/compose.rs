@@ -7,9 +7,10 @@ use std::rc::Rc;
 
 use indexmap::IndexMap;
 
+use super::binding::Bound;
 use super::inputs::{self, Input, Kind};
 use super::program::{self, Linkage, Whereabouts};
-use super::{Order, Planned, Workspace};
+use super::{Order, Planned, Workspace, standalone};
 use crate::build::{Builder, Software};
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Environment, Word, files, shell, unique_token};
@@ -38,6 +39,8 @@ pub(super) struct Composer<'a> {
     plugins: OnceCell<Option<Vec<String>>>,
     /// The warnings that were given, so that a sweep gives each once.
     said: Vec<String>,
+    /// The script must run without sortie.
+    is_standalone: bool,
 }
 
 /// The software of the points that share a target and its needs.
@@ -70,6 +73,7 @@ impl<'a> Composer<'a> {
             linkages: HashMap::new(),
             plugins: OnceCell::new(),
             said: Vec::new(),
+            is_standalone: false,
         }
     }
 
@@ -153,6 +157,22 @@ impl<'a> Composer<'a> {
         Ok(drafts)
     }
 
+    /// The script of the one point that was built, to run in `dir` without sortie.
+    pub fn standalone(mut self, planned: &Planned, dir: PathBuf) -> Result<String> {
+        self.is_standalone = true;
+        let stack = Rc::clone(&self.stacks[0]);
+        if self.builder.dry_run && stack.software.packages.iter().any(|package| package.built) {
+            talk::warn(
+                &Error::new("the script names builds that do not exist yet")
+                    .hint("run `sortie build` on the cluster, and print the script there"),
+            );
+        }
+        let Workspace { recipe, site, .. } = self.workspace;
+        let record =
+            Record { project: recipe.name.clone(), site: site.name.clone(), ..Record::default() };
+        Ok(self.draft(planned, &stack, dir, record)?.script)
+    }
+
     fn draft(
         &mut self,
         planned: &Planned,
@@ -169,9 +189,11 @@ impl<'a> Composer<'a> {
         let mut setup = software.setup.clone();
         let linkage = self.find_program(&subject, &mut command, &mut inputs)?;
         let launcher = self.launcher(&subject, &linkage)?;
+        let bound = Bound::of(planned, &launcher, &self.builder, self.is_standalone)?;
+        bound.warnings.iter().for_each(|warning| self.warn_once(warning));
         // `{launcher}` depends on the program, and may still be one of its arguments.
         if job.placeholders().any(|name| name == "launcher") {
-            subject.placeholders.set_words("launcher", launcher.clone());
+            subject.placeholders.set_words("launcher", bound.words.clone());
             command = self.command(&subject)?;
             self.find_program(&subject, &mut command, &mut inputs)?;
         }
@@ -217,6 +239,7 @@ impl<'a> Composer<'a> {
                 .packages
                 .iter()
                 .flat_map(|package| package.folders_in_store())
+                .chain(bound.holds)
                 .collect(),
             expectations: expectations(&subject)?,
             token,
@@ -226,16 +249,21 @@ impl<'a> Composer<'a> {
         let script = Script {
             title: title(&record),
             host,
-            options: batch_options(&record),
+            options: batch_options(&record, !self.is_standalone),
             dir: &dir,
             setup: &setup,
             build_stamp: project.map(|project| &project.stamp),
             before: job.before.as_ref().map(|bash| bash.fill(filling)).transpose()?,
-            launcher: &launcher,
+            launcher: if job.launches() { &bound.words } else { &[] },
+            probe: bound.probe.as_deref(),
             command: &command,
             after: job.after.as_ref().map(|bash| bash.fill(filling)).transpose()?,
         };
-        Ok(Draft { script: script.render(), dir, record, inputs })
+        let script = match self.is_standalone {
+            true => script.standalone(&standalone::staging(&dir, &inputs), &bound.lines),
+            false => script.render(),
+        };
+        Ok(Draft { script, dir, record, inputs })
     }
 
     fn host(&self) -> Host {
@@ -337,6 +365,12 @@ impl<'a> Composer<'a> {
             Whereabouts::At(path) => path,
             Whereabouts::Built(path) => {
                 command[0] = Word::path(&path);
+                path
+            }
+            Whereabouts::Beside(path) if self.is_standalone => {
+                if !is_ad_hoc {
+                    command[0] = Word::path(&path);
+                }
                 path
             }
             // A program may find its libraries by its own place; a script is frozen as a copy.
@@ -501,6 +535,9 @@ fn describe_package(package: &crate::build::Installed) -> PackageUsed {
 }
 
 fn title(record: &Record) -> String {
+    if record.id.is_empty() {
+        return format!("Job {} of {}, for {}.", record.job, record.project, record.site);
+    }
     let point = Some(record.point_label())
         .filter(|label| !label.is_empty())
         .map(|label| format!(" ({label})"));
@@ -514,7 +551,7 @@ fn title(record: &Record) -> String {
 }
 
 /// The request's options, with sortie's own where the user has not given them.
-fn batch_options(record: &Record) -> Vec<String> {
+fn batch_options(record: &Record, is_run: bool) -> Vec<String> {
     let given = &record.request.options;
     let is_free = |own: &String| {
         own.split_once('=').is_some_and(|(name, _)| {
@@ -530,6 +567,6 @@ fn batch_options(record: &Record) -> Vec<String> {
     name.into_iter()
         .filter(is_free)
         .chain(given.iter().cloned())
-        .chain(output.into_iter().filter(is_free))
+        .chain(output.into_iter().filter(|own| is_run && is_free(own)))
         .collect()
 }

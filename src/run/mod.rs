@@ -1,12 +1,14 @@
 //! From a recipe's jobs to runs: plan, build, write each run's folder, submit and follow.
 
 mod allocation;
+mod binding;
 mod compose;
 mod create;
 mod inputs;
 mod plan;
 mod program;
 mod shell;
+mod standalone;
 mod submit;
 mod watch;
 

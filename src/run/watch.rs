@@ -5,6 +5,7 @@ use crate::diagnostic::{Result, talk};
 use crate::execute::{self, Interrupt, Relay, Sink, Watcher};
 use crate::explain;
 use crate::host::Environment;
+use crate::place::Verdict;
 use crate::record::{Outcome, Run, SchedulerChoice, State};
 use crate::shape::{Memory, TimeLimit};
 use crate::site::Site;
@@ -176,6 +177,16 @@ pub fn show_verdict(run: &Run) {
         .chain(outcome.cost.as_ref().map(|cost| format!("about {cost}")))
         .collect();
     lines.extend((!used.is_empty()).then(|| format!("used {}", used.join("; "))));
+    if let Some(placement) =
+        outcome.placement.as_ref().filter(|found| found.verdict == Verdict::Faulty)
+    {
+        let rules: Vec<&str> = placement.findings.iter().map(|found| found.rule.as_str()).collect();
+        lines.push(format!(
+            "its placement was faulty ({}); see `sortie status {}`",
+            rules.join(", "),
+            run.id()
+        ));
+    }
     talk::styled_step(
         outcome.state.style(),
         &format!("{}{rest}", initial.to_uppercase()),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 
 use super::detect::{Machine, Signs};
-use super::{Config, Presence, SchedulerKind, Site, inherit};
+use super::{Binding, Config, Presence, SchedulerKind, Site, inherit};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, shipped};
 
@@ -72,10 +72,17 @@ impl Catalogue {
         self.choose(choice, &machine)
     }
 
-    /// As `site`, without ever starting a process: for use in each rank of a job.
+    /// As `site`, without ever starting a process.
     pub fn site_without_asking(self, choice: Option<&str>) -> Result<Site> {
         let machine = Machine::observe(&self.environment);
         self.choose(choice, &machine)
+    }
+
+    /// The `[binding]` of that site and no more of it, since each rank of a job asks.
+    pub fn binding(mut self, choice: Option<&str>) -> Result<Binding> {
+        let name = self.name_of(choice, &Machine::observe(&self.environment))?;
+        let document = inherit::flatten("site", &name, |name| self.with_table(name, "[binding]"))?;
+        Ok(document.value("binding")?.unwrap_or_default())
     }
 
     /// One profile by its name, for a listing.
@@ -84,7 +91,12 @@ impl Catalogue {
     }
 
     fn choose(mut self, choice: Option<&str>, machine: &Machine) -> Result<Site> {
-        let name = match choice {
+        let name = self.name_of(choice, machine)?;
+        self.load_on(&name, machine)
+    }
+
+    fn name_of(&mut self, choice: Option<&str>, machine: &Machine) -> Result<String> {
+        Ok(match choice {
             Some(choice) if is_file(choice) => {
                 let file = std::path::absolute(choice)?;
                 if !file.is_file() {
@@ -102,8 +114,7 @@ impl Catalogue {
                 None if machine.has_slurm => SchedulerKind::Slurm.to_string(),
                 None => SchedulerKind::Local.to_string(),
             },
-        };
-        self.load_on(&name, machine)
+        })
     }
 
     fn load_on(&self, name: &str, machine: &Machine) -> Result<Site> {
@@ -148,16 +159,20 @@ impl Catalogue {
         Ok(None)
     }
 
-    /// Each rank of a job comes here, so of a shipped profile only `[detect]` is parsed.
     fn signs(&self, name: &str) -> Result<Signs> {
-        let document = match self.layers(name)? {
+        Ok(self.with_table(name, "[detect]")?.value("detect")?.unwrap_or_default())
+    }
+
+    /// Each rank of a job comes here, so of a shipped profile only the table under `heading` is
+    /// parsed. No shipped profile extends another.
+    fn with_table(&self, name: &str, heading: &str) -> Result<Document> {
+        match self.layers(name)? {
             [Layer::Shipped(file)] => {
-                let table = file.text.split("\n\n").find(|part| part.starts_with("[detect]"));
-                Document::parse(file.path, table.unwrap_or_default())?
+                let table = file.text.split("\n\n").find(|part| part.starts_with(heading));
+                Document::parse(file.path, table.unwrap_or_default())
             }
-            _ => self.document(name)?,
-        };
-        Ok(document.value("detect")?.unwrap_or_default())
+            _ => self.document(name),
+        }
     }
 
     fn layers(&self, name: &str) -> Result<&[Layer]> {
@@ -207,4 +222,22 @@ fn is_profile(file: &Path) -> bool {
 
 fn stem(file: &Path) -> String {
     file.file_stem().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_reads_the_binding_that_the_whole_profile_has() {
+        for file in shipped::files("sites") {
+            let catalogue = || Catalogue {
+                profiles: [(file.name().to_owned(), vec![Layer::Shipped(file)])].into(),
+                environment: Environment::default(),
+            };
+            let whole = catalogue().load(file.name()).unwrap();
+            let part = catalogue().binding(Some(file.name())).unwrap();
+            assert_eq!(format!("{part:?}"), format!("{:?}", whole.binding), "{}", file.path);
+        }
+    }
 }

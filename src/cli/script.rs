@@ -1,0 +1,44 @@
+use serde_json::json;
+
+use super::context::print_verbatim;
+use super::{Context, Status};
+use crate::diagnostic::Result;
+use crate::recipe::Sweep;
+use crate::run::Order;
+use crate::shape::Shape;
+
+/// Print a job script that needs no sortie, with the CPU masks worked out
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  sortie script --site lumi --nodes 2 -- ./solver input > job.sh"
+)]
+pub struct Args {
+    /// A job of the recipe; with none, its only job
+    #[arg(value_name = "JOB")]
+    job: Option<String>,
+    /// Added to the job's command; with no job named, the command itself
+    #[arg(last = true, value_name = "ARGS")]
+    arguments: Vec<String>,
+    /// Set a shape key, `bind`, `env.NAME` or `vars.NAME`, to pick one point of a sweep
+    #[arg(long, value_name = "KEY=VALUE")]
+    vary: Vec<String>,
+    #[command(flatten)]
+    shape: Shape,
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let workspace = context.workspace(args.arguments.is_empty() || args.job.is_some())?;
+    let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: Some(1) };
+    let order = Order {
+        jobs: args.job.into_iter().collect(),
+        arguments: args.arguments,
+        sweep,
+        ..Order::default()
+    };
+    let script = workspace.script(&order)?;
+    match context.json {
+        true => context.show(json!({ "script": script }), String::new)?,
+        false => print_verbatim(script.as_bytes())?,
+    }
+    Ok(Status::Fine)
+}

@@ -1,0 +1,166 @@
+//! A binding written out in full, for a script that must run without sortie.
+
+use super::binding::{Binding, Starter, literals};
+use crate::diagnostic::Result;
+use crate::host::Word;
+use crate::host::shell::{comment, is_variable_name, quote};
+use crate::node::{CpuSet, GpuModel, Topology, Vendor};
+use crate::place::{Demand, plan};
+use crate::recipe::Bind;
+use crate::site;
+
+#[derive(Default)]
+pub struct Fixed {
+    /// Bash to come before the launch.
+    pub lines: String,
+    /// In front of the command.
+    pub words: Vec<Word>,
+    /// Why there are no masks, where the job wanted them.
+    pub shortcoming: Option<String>,
+}
+
+impl Binding<'_> {
+    pub fn fixed(&self, policies: &site::Binding) -> Result<Fixed> {
+        let starter = self.starter();
+        if matches!(starter, Starter::Shell | Starter::Other)
+            || matches!(self.bind, Bind::Slurm | Bind::None)
+        {
+            return Ok(Fixed { words: self.left_to_launcher(), ..Fixed::default() });
+        }
+        let mut fixed = Fixed::default();
+        let mut in_rank = Vec::new();
+        let mut start = r#"exec "$@""#.to_owned();
+        match self.cpu_lists()? {
+            Ok(lists) => {
+                let listed = lists.iter().map(CpuSet::to_string).collect::<Vec<_>>().join(" ");
+                fixed.lines += &format!(
+                    "{}\n",
+                    comment(&format!("The ranks of each node get, in turn, CPUs {listed}."))
+                );
+                fixed.lines += &self.settings(policies, &lists);
+                let masks = lists.iter().map(CpuSet::to_mask).collect::<Vec<_>>().join(",");
+                let mut options = vec![format!("--cpu-bind=mask_cpu:{masks}")];
+                options.extend(policies.local_memory.then(|| "--mem-bind=local".into()));
+                fixed.words = self.launcher_with(&options, true);
+                if starter == Starter::Mpiexec {
+                    in_rank.push(format!("cpus=({listed})"));
+                    start = r#"exec taskset -c "${cpus[rank]}" "$@""#.into();
+                }
+            }
+            Err(reason) => {
+                let binder = if starter == Starter::Srun { "Slurm" } else { "the kernel" };
+                let shortcoming =
+                    format!("{reason}, so there are no CPU masks: binding is left to {binder}");
+                fixed.lines += &format!("{}\n", comment(&format!("Note: {shortcoming}.")));
+                fixed.words = self.launcher_with(&["--cpu-bind=cores".into()], false);
+                fixed.shortcoming = Some(shortcoming);
+            }
+        }
+        in_rank.extend(self.gpu_choice());
+        if !in_rank.is_empty() {
+            let rank = match starter {
+                Starter::Srun => "$SLURM_LOCALID",
+                _ => "${OMPI_COMM_WORLD_LOCAL_RANK:-$MPI_LOCALRANKID}",
+            };
+            let wrapper = format!("\nrank={rank}\n{}\n{start}", in_rank.join("\n"));
+            fixed.lines += &format!(
+                "# Each rank runs this first, and then becomes the program.\n# shellcheck disable=SC2016\nin_each_rank='{wrapper}'\n"
+            );
+            fixed.words.extend(literals(["bash", "-c"]));
+            fixed.words.extend([Word::parse("$in_each_rank"), Word::literal("rank")]);
+        }
+        Ok(fixed)
+    }
+
+    /// The CPUs of each local rank, or why they cannot be fixed.
+    fn cpu_lists(&self) -> Result<Result<Vec<CpuSet>, &'static str>> {
+        let request = self.request;
+        let is_located = |node: &&Topology| {
+            request.gpus_per_rank == 0 || node.gpus.iter().all(|gpu| !gpu.near.is_empty())
+        };
+        Ok(match (self.bind, self.node.as_ref().filter(is_located)) {
+            _ if !request.whole_nodes => Err("the job shares its nodes"),
+            (Bind::Cores(lists), _) => {
+                Ok(lists.iter().take(request.ranks_per_node as usize).cloned().collect())
+            }
+            // Without its domains, a profile has most likely not recorded how CPUs are numbered.
+            (_, Some(node)) if !node.numa.is_empty() => {
+                let planned = plan(node, &self.grant(node), Demand::of(request))?;
+                Ok(planned.into_iter().map(|rank| rank.cpus).collect())
+            }
+            _ => Err("the profile does not give the layout of the job's nodes"),
+        })
+    }
+
+    /// What `sortie bind` would set beside the CPUs, unless the user has.
+    fn settings(&self, policies: &site::Binding, lists: &[CpuSet]) -> String {
+        let default =
+            |name: &str, value: &str| format!("export {name}=${{{name}:-{}}}\n", quote(value));
+        let places = if self.request.threads_per_core > 1 { "threads" } else { "cores" };
+        let mut lines = default("OMP_PLACES", places) + &default("OMP_PROC_BIND", "close");
+        let Some(policy) = &policies.nic_policy else { return lines };
+        if !is_variable_name(&policy.variable) {
+            return lines;
+        }
+        let switch = policy.gpu_switch.as_ref().filter(|name| is_variable_name(name));
+        match (policy.near_gpu.as_ref().filter(|_| self.request.gpus_per_rank > 0), switch) {
+            (Some(value), Some(switch)) => {
+                lines += &format!(
+                    "if [[ ${{{switch}:-}} == 1 ]]; then\n    {}fi\n",
+                    default(&policy.variable, value)
+                );
+            }
+            (Some(value), None) => return lines + &default(&policy.variable, value),
+            (None, _) => {}
+        }
+        if self
+            .node
+            .as_ref()
+            .is_some_and(|node| lists.iter().all(|cpus| node.numa_of(cpus).count() == 1))
+        {
+            lines += &default(&policy.variable, &policy.near_cores);
+        }
+        lines
+    }
+
+    /// Bash that narrows a rank to its own among the GPUs that Slurm lists for it.
+    fn gpu_choice(&self) -> Vec<String> {
+        let request = self.request;
+        let (ranks, gpus, each) =
+            (request.ranks_per_node, request.gpus_per_node, request.gpus_per_rank);
+        if each == 0 || each == gpus {
+            return Vec::new();
+        }
+        let first = match each {
+            _ if ranks > gpus => format!("rank * {gpus} / {ranks}"),
+            1 => "rank".into(),
+            _ => format!("rank * {each}"),
+        };
+        let all = (0..gpus).map(|gpu| gpu.to_string()).collect::<Vec<_>>().join(",");
+        let narrowing = |name: &str| {
+            [
+                format!(r#"IFS=, read -ra gpus <<<"${{{name}:-{all}}}""#),
+                match each {
+                    1 => format!("export {name}=${{gpus[{first}]}}"),
+                    _ => format!(r#"export {name}=$(IFS=,; echo "${{gpus[*]:{first}:{each}}}")"#),
+                },
+            ]
+        };
+        let model = request.gpu_models.first().and_then(|name| GpuModel::named(name));
+        let Some(vendor) = model.map(|model| model.vendor) else {
+            // The maker is unknown, so the variable that Slurm sets will tell.
+            let [amd, nvidia] = [Vendor::Amd, Vendor::Nvidia].map(Vendor::variable);
+            let either = [narrowing(amd), narrowing(nvidia)].map(|lines| lines.join("\n    "));
+            return vec![format!(
+                "if [[ ${amd} && ! -e /dev/nvidiactl ]]; then\n    {}\n    unset {nvidia}\nelse\n    {}\nfi",
+                either[0], either[1]
+            )];
+        };
+        let mut lines = Vec::from(narrowing(vendor.variable()));
+        lines.extend(vendor.filters().get(1).map(|inner| format!("unset {}", inner.join(" "))));
+        lines.extend(
+            vendor.counting().map(|(name, value)| format!("export {name}=${{{name}:-{value}}}")),
+        );
+        lines
+    }
+}

@@ -1,0 +1,91 @@
+//! The binding of one point of a job, on its site.
+
+use std::path::{Path, PathBuf};
+
+use super::Planned;
+use crate::build::Builder;
+use crate::diagnostic::{Error, Result, Severity};
+use crate::host::Word;
+use crate::job::Binding;
+use crate::node::Topology;
+use crate::recipe::Bind;
+use crate::shape::Request;
+use crate::site::{self, SchedulerKind, Site};
+
+#[derive(Default)]
+pub struct Bound {
+    /// The launcher and what binds, to stand in front of a command.
+    pub words: Vec<Word>,
+    /// The command that reports the placement.
+    pub probe: Option<Vec<Word>>,
+    /// Bash that `words` depend on.
+    pub lines: String,
+    /// The folder of the copy of sortie that the job runs.
+    pub holds: Option<PathBuf>,
+    pub warnings: Vec<Error>,
+}
+
+impl Bound {
+    /// With `standalone`, for a script that must do without sortie.
+    pub fn of(
+        planned: &Planned,
+        launcher: &[Word],
+        builder: &Builder,
+        standalone: bool,
+    ) -> Result<Self> {
+        let (job, request, site) = (&planned.job, &planned.target.request, builder.site);
+        if !job.launches() && job.placeholders().all(|name| name != "launcher") {
+            return Ok(Self::default());
+        }
+        let binding = Binding { bind: &job.bind, request, node: node_of(site, request), launcher };
+        let placed = |error: Error| error.at(job.document.locate(&["bind"]));
+        let findings = binding.judge_lists().map_err(placed)?.into_iter();
+        let mut warnings: Vec<Error> = (findings.filter(|found| found.severity > Severity::Note))
+            .map(|found| {
+                placed(Error::new(found.message).hint(r#"`bind = "auto"` computes the lists"#))
+            })
+            .collect();
+        if standalone {
+            let fixed = binding.fixed(&site.binding)?;
+            warnings.extend(fixed.shortcoming.map(|why| {
+                Error::new(why).hint("`sortie run` and `sortie bind` place the ranks on any node")
+            }));
+            return Ok(Self {
+                words: fixed.words,
+                lines: fixed.lines,
+                warnings,
+                ..Self::default()
+            });
+        }
+        if matches!(job.bind, Bind::Cores(_))
+            && site.scheduler == SchedulerKind::Slurm
+            && !request.whole_nodes
+        {
+            let problem = "the job shares its nodes, so the core lists hold only if Slurm happens to grant those CPUs";
+            warnings.push(placed(Error::new(problem).hint("add `exclusive = true`")));
+        }
+        let sortie = builder.store.frozen_sortie(builder.dry_run)?;
+        Ok(Self {
+            words: binding.through(&sortie, profile_for_ranks(site)),
+            probe: binding.probe(&sortie).filter(|_| job.launches()),
+            lines: String::new(),
+            holds: sortie.parent().map(Path::to_owned),
+            warnings,
+        })
+    }
+}
+
+/// The layout of the job's nodes, if all that it can land on have the same.
+fn node_of(site: &Site, request: &Request) -> Option<Topology> {
+    let mut layouts = site.node_types(request).into_iter().map(|node| node.topology());
+    let first = layouts.next()??;
+    layouts.all(|other| other.as_ref() == Some(&first)).then_some(first)
+}
+
+/// What tells a rank the site, where that has policies. A project's profile is not found from a
+/// run's folder, so a file goes by its path.
+fn profile_for_ranks(site: &Site) -> Option<&str> {
+    let site::Binding { local_memory, nic_policy, .. } = &site.binding;
+    let file = site.files.last().filter(|file| Path::new(file).is_absolute());
+    (*local_memory || nic_policy.is_some()).then(|| file.unwrap_or(&site.name).as_str())
+}
