@@ -1,0 +1,65 @@
+use super::*;
+use crate::support::{require, tools_dir};
+
+/// A sandbox under each of the two real module systems, with the same module files.
+fn sandboxes() -> Vec<Sandbox> {
+    let modules = tools_dir().join("environment-modules/usr/lib/x86_64-linux-gnu/modulecmd.tcl");
+    let systems =
+        [("LMOD_CMD", "/usr/share/lmod/lmod/libexec/lmod".into()), ("MODULES_CMD", modules)];
+    let sandbox = |(variable, program): (&str, PathBuf)| {
+        let mut sandbox = Sandbox::new();
+        for name in ["gcc/12.1", "gcc/13.2", "rocm/6.3"] {
+            sandbox.write(
+                format!("../modules/{name}"),
+                format!("#%Module\nappend-path SEEN {name}\n"),
+            );
+        }
+        sandbox.write("../modules/rocm/.modulerc", "#%Module\nmodule-alias rocm/6.0 rocm/6.3\n");
+        let folder = sandbox.path().with_file_name("modules");
+        sandbox.env(variable, program).env("MODULEPATH", folder);
+        sandbox
+    };
+    systems.into_iter().filter(|(_, program)| require(program)).map(sandbox).collect()
+}
+
+fn with_modules(modules: &str) -> String {
+    format!(
+        "[toolchain.default]\nmodules = {modules}\n[build]\nscript = 'echo $SEEN >{{prefix}}/seen'\n[job.a]\ncommand = 'echo $SEEN'\nbefore = 'cat {{prefix}}/seen'"
+    )
+}
+
+#[test]
+fn a_job_runs_under_the_versions_of_its_build() {
+    for sandbox in sandboxes() {
+        let run = sandbox.recipe(&with_modules("['gcc', 'rocm/6.3']")).one("run");
+        assert_eq!(output_of(&run), "gcc/13.2:rocm/6.3\n".repeat(2));
+        let shell = sandbox.bash("eval \"$(sortie env)\"; echo $SEEN").success();
+        assert_eq!(shell.stdout, "gcc/13.2:rocm/6.3\n");
+
+        sandbox.write("../modules/gcc/14.1", "#%Module\nappend-path SEEN gcc/14.1\n");
+        let again = format!("bash {}", file_of(&run, "job.sh").display());
+        assert!(sandbox.bash(&again).success().stdout.ends_with("gcc/13.2:rocm/6.3\n"));
+        sandbox.call("build").success().says("modules changed");
+        std::fs::remove_file(sandbox.path().with_file_name("modules/gcc/13.2")).unwrap();
+        assert!(!sandbox.bash(&again).status(1).stdout.contains("rocm"));
+    }
+}
+
+#[test]
+fn what_was_really_loaded_is_confirmed() {
+    for sandbox in sandboxes() {
+        for (modules, words) in [
+            ("['rocm/6.0']", "`rocm/6.0` was asked for, but `rocm/6.3` was loaded"),
+            ("['gcc/11']", "the versions here are `gcc/12.1`, `gcc/13.2`"),
+            ("['gcc', 'rcom']", "did you mean `rocm`?"),
+        ] {
+            sandbox
+                .recipe(&with_modules(modules))
+                .call("run")
+                .status(2)
+                .says("sortie.toml:2")
+                .says(words);
+        }
+        assert!(sandbox.runs("status").is_empty());
+    }
+}
