@@ -1,9 +1,10 @@
 //! Brings packages up to date, one after another.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use super::fetch::LockFile;
 use super::graph::{Graph, Needs, Node};
 use super::history::History;
 use super::{Installed, Software, Store};
@@ -33,6 +34,9 @@ pub struct Builder<'a> {
     pub site: &'a Site,
     pub environment: &'a Environment,
     pub store: Store,
+    pub(super) config: &'a Config,
+    /// Colleagues' stores, which are only read.
+    shared_stores: Vec<Store>,
     /// Says what would be built, and changes nothing.
     pub dry_run: bool,
     /// In a dry run, takes the last build of a stale package, and says nothing of its commands.
@@ -41,6 +45,10 @@ pub struct Builder<'a> {
     /// sortie's own folders, which are no part of a source.
     pub(super) own_folders: Vec<PathBuf>,
     pub(super) history: History,
+    /// Read when the first pin is asked for.
+    pub(super) lock_file: Option<LockFile>,
+    /// The packages whose source is used after their build.
+    pub(super) sources_in_use: HashSet<String>,
     pub(super) loaded: Vec<(Plan, Option<Rc<Loaded>>)>,
     pub(super) mpis: HashMap<String, Option<MpiInUse>>,
     /// What this call has dealt with, by its build tree.
@@ -52,7 +60,7 @@ impl<'a> Builder<'a> {
     pub fn new(
         recipe: &'a Recipe,
         site: &'a Site,
-        config: &Config,
+        config: &'a Config,
         environment: &'a Environment,
         dry_run: bool,
     ) -> Result<Self> {
@@ -65,6 +73,11 @@ impl<'a> Builder<'a> {
             site,
             environment,
             dry_run,
+            config,
+            shared_stores: (config.shared_stores(&site.name).into_iter().map(Store::new))
+                .collect::<Result<_>>()?,
+            lock_file: None,
+            sources_in_use: HashSet::new(),
             only_looks: false,
             compile_jobs: compile_jobs(site, environment),
             history: History::read(&store, &recipe.root),
@@ -121,7 +134,27 @@ impl<'a> Builder<'a> {
         })
     }
 
+    /// The own store first.
+    pub(super) fn stores(&self) -> impl Iterator<Item = &Store> {
+        [&self.store].into_iter().chain(&self.shared_stores)
+    }
+
+    fn note_sources_in_use(&mut self, target: &Target, needs: &Needs) {
+        let documents = needs.packages.iter().map(|node| &node.document);
+        for (_, text) in documents.chain([&target.view.document]).flat_map(Document::strings) {
+            let named =
+                text.split("{package.").skip(1).filter_map(|rest| rest.split_once(".source}"));
+            self.sources_in_use.extend(named.map(|(name, _)| name.to_owned()));
+        }
+        let exports_it = |node: &&Rc<Node>| {
+            node.package.env.0.values().any(|value| value.to_string().contains("{source}"))
+        };
+        self.sources_in_use
+            .extend(needs.packages.iter().filter(exports_it).map(|node| node.name.clone()));
+    }
+
     fn build_all(&mut self, target: &Target, needs: &Needs) -> Result<Vec<Installed>> {
+        self.note_sources_in_use(target, needs);
         let mut installed: Vec<Installed> = Vec::new();
         for node in &needs.packages {
             let is_needed = |package: &&Installed| {

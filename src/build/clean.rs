@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::Store;
 use super::history::History;
-use super::store::{PROJECTS, TREES};
+use super::store::{PROJECTS, SOURCES, TREES};
 use crate::diagnostic::{Context, Result};
 use crate::host::files;
 use crate::record::{Run, Runs, State};
@@ -25,6 +25,7 @@ pub fn clean(store: &Store, forsaken: Option<&Path>, dry_run: bool) -> Result<Ve
             files::read_json(&file).context(|| "cannot tell what is in use".into())?;
         if Some(history.project.as_path()) != forsaken && history.project.exists() {
             used.extend(history.builds.into_values().flat_map(|build| build.folders));
+            used.extend(history.sources.into_values());
         }
         for dir in history
             .runs
@@ -43,9 +44,11 @@ pub fn clean(store: &Store, forsaken: Option<&Path>, dry_run: bool) -> Result<Ve
         }
     }
     // By name, since one store may be reached by several paths.
-    let used: HashSet<_> = used.iter().filter_map(|folder| folder.file_name()).collect();
-    let candidates =
-        entries(&store.root).chain(entries(&store.root.join(TREES))).filter(|path| is_ours(path));
+    let used: HashSet<_> = used.iter().flat_map(|folder| folder.iter()).collect();
+    let candidates = ["", TREES, SOURCES]
+        .into_iter()
+        .flat_map(|folder| entries(&store.root.join(folder)))
+        .filter(|path| is_ours(path));
     let mut removed = Vec::new();
     for folder in
         candidates.filter(|path| path.file_name().is_some_and(|name| !used.contains(name)))

@@ -20,3 +20,12 @@ pub fn describe(name: &str, status: i32, log: &Path, site: &Site) -> Error {
     }
     error.hint(format!("the whole log is {}", log.display()))
 }
+
+/// Whether a small file no longer fits in `folder`, for lack of space or of quota.
+pub fn is_out_of_space(folder: &Path) -> bool {
+    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
+    let probe = crate::host::files::temporary_beside(&folder.join("probe"));
+    let written = std::fs::write(&probe, vec![1; 1 << 18]);
+    let _ = std::fs::remove_file(probe);
+    written.is_err_and(|error| matches!(error.kind(), StorageFull | QuotaExceeded))
+}

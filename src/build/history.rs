@@ -17,6 +17,9 @@ pub struct History {
     pub runs: Vec<PathBuf>,
     /// By package, site, toolchain and GPUs.
     pub builds: IndexMap<String, Build>,
+    /// The sources that it fetched last, by package and site.
+    #[serde(default)]
+    pub sources: IndexMap<String, PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

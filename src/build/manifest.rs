@@ -16,16 +16,19 @@ use crate::host::{Digest, files};
 pub const OWN: &str = ".sortie";
 
 /// Written last, so a prefix without one is unfinished.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub name: String,
     /// A digest of each thing that went into the build.
     pub inputs: IndexMap<String, String>,
     pub modules: Vec<String>,
+    /// The prefixes of its dependencies.
+    #[serde(default)]
+    pub built_on: Vec<PathBuf>,
     /// The folders that join search paths.
     pub searched: Vec<String>,
     /// Each folder with its time. Deleting a file changes that, so the files need no look.
-    folders: Vec<(String, i64)>,
+    pub(super) folders: Vec<(String, i64)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,12 +50,8 @@ fn time_of(folder: &Path) -> Option<i64> {
 }
 
 impl Manifest {
-    pub fn finish(
-        prefix: &Path,
-        name: &str,
-        inputs: IndexMap<String, String>,
-        modules: Vec<String>,
-    ) -> Result<Self> {
+    /// Notes what `prefix` holds, and writes the manifest there.
+    pub fn finish(self, prefix: &Path) -> Result<Self> {
         fs_err::create_dir_all(prefix.join(OWN))?;
         let (mut folders, mut files) = (Vec::new(), Vec::new());
         for (path, entry) in entries(prefix) {
@@ -62,17 +61,7 @@ impl Manifest {
                 false => files.push(name),
             }
         }
-        let is_used = |folder: &&str| match *folder {
-            "." => programs_in(prefix).next().is_some(),
-            _ => prefix.join(folder).read_dir().is_ok_and(|mut entries| entries.next().is_some()),
-        };
-        let searched = SEARCHED
-            .iter()
-            .map(|(folder, ..)| *folder)
-            .filter(is_used)
-            .map(str::to_owned)
-            .collect();
-        let manifest = Self { name: name.to_owned(), inputs, modules, searched, folders };
+        let manifest = Self { searched: searched_in(prefix), folders, ..self };
         files::write_json(&prefix.join(OWN).join("files.json"), &Contents { files })?;
         files::write_json(&prefix.join(OWN).join("manifest.json"), &manifest)?;
         Ok(manifest)
@@ -92,6 +81,15 @@ impl Manifest {
         };
         (is_untouched || has_all_files()).then_some(manifest)
     }
+}
+
+/// The folders of `prefix` that join search paths.
+pub fn searched_in(prefix: &Path) -> Vec<String> {
+    let is_used = |folder: &&str| match *folder {
+        "." => programs_in(prefix).next().is_some(),
+        _ => prefix.join(folder).read_dir().is_ok_and(|mut entries| entries.next().is_some()),
+    };
+    SEARCHED.iter().map(|(folder, ..)| *folder).filter(is_used).map(str::to_owned).collect()
 }
 
 pub fn is_empty(prefix: &Path) -> bool {

@@ -1,6 +1,6 @@
 //! Runs a build script into its log, and shows on a terminal that it is getting on.
 
-use std::io::{IsTerminal, Read, Seek, SeekFrom};
+use std::io::{IsTerminal, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -16,39 +16,41 @@ pub fn run_logged(
     environment: &Environment,
     lock: &Lock,
 ) -> Result<i32> {
-    let file = fs_err::File::create(log)?.into_file();
     // Under `make`, these would hand the build a job server that it cannot reach.
     let environment =
         environment.without(|name| ["MAKEFLAGS", "MFLAGS", "MAKELEVEL", "DESTDIR"].contains(&name));
-    let mut child = Command::new("bash", &environment)
-        .arg(script)
-        .stdout(file.try_clone()?)
-        .stderr(file)
-        .spawn()?;
+    watch(Command::new("bash", &environment).arg(script), log, &environment, lock)
+}
+
+/// As `run_logged`, for any command.
+pub fn watch(command: Command, log: &Path, environment: &Environment, lock: &Lock) -> Result<i32> {
+    let file = fs_err::File::create(log)?.into_file();
+    let mut child = command.stdout(file.try_clone()?).stderr(file).spawn()?;
     let shared = lock.share_with(child.id());
     let began = Instant::now();
-    let is_watched = std::io::stderr().is_terminal() && environment.get("TERM") != Some("dumb");
     loop {
         let status = wait_for(&mut child, Duration::from_millis(250))?;
-        if is_watched {
-            let elapsed = TimeLimit::from_seconds(began.elapsed().as_secs());
-            let width = rustix::termios::tcgetwinsize(std::io::stderr())
-                .map_or(80, |size| usize::from(size.ws_col));
-            let line =
-                format!("{:>10} {}", elapsed.to_string(), last_line(log).unwrap_or_default());
-            let shown: String = line
-                .chars()
-                .take(if status.is_some() { 0 } else { width.saturating_sub(1) })
-                .collect();
-            let _ = std::io::Write::write_all(
-                &mut std::io::stderr(),
-                format!("\r\x1b[K{shown}").as_bytes(),
-            );
-        }
         if let Some(status) = status {
+            show(environment, "");
             return shared.map(|()| status);
         }
+        show_last_line(environment, began, log);
     }
+}
+
+/// On a terminal, replaces the line of progress.
+pub fn show(environment: &Environment, line: &str) {
+    if std::io::stderr().is_terminal() && environment.get("TERM") != Some("dumb") {
+        let size = rustix::termios::tcgetwinsize(std::io::stderr());
+        let width = size.map_or(80, |size| usize::from(size.ws_col));
+        let shown: String = line.chars().take(width.saturating_sub(1)).collect();
+        let _ = write!(std::io::stderr(), "\r\x1b[K{shown}");
+    }
+}
+
+pub fn show_last_line(environment: &Environment, began: Instant, log: &Path) {
+    let elapsed = TimeLimit::from_seconds(began.elapsed().as_secs()).to_string();
+    show(environment, &format!("{elapsed:>10} {}", last_line(log).unwrap_or_default()));
 }
 
 /// The last few lines of `log`.

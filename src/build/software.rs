@@ -82,9 +82,10 @@ impl Installed {
         self.folders.iter().any(|own| own == folder)
     }
 
-    /// Its prefix, and the tree that it was built in.
-    pub fn folders_in_store(&self) -> [PathBuf; 2] {
-        [self.prefix.clone(), self.stamp.0.with_file_name("").components().collect()]
+    /// Its prefix, the tree that it was built in, and its source, which may have been downloaded.
+    pub fn folders_in_store(&self) -> [PathBuf; 3] {
+        let tree = self.stamp.0.with_file_name("").components().collect();
+        [self.prefix.clone(), tree, self.source.clone()]
     }
 
     pub(super) fn describe_in(&self, placeholders: &mut Placeholders) {

@@ -1,4 +1,4 @@
-//! One package: what goes into it, whether it is up to date, and building it if not.
+//! One package: what goes into it, and running its build.
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -8,14 +8,15 @@ use indexmap::IndexMap;
 
 use super::commands::Commands;
 use super::compilers::Compilers;
+use super::fetch::Origin;
 use super::freeze::{Products, programs_in};
 use super::graph::Node;
 use super::history::Build;
 use super::manifest::{self, Manifest};
 use super::software::set_all;
 use super::source::Listing;
-use super::tree::{State, Tree};
-use super::{Builder, Installed, Software, Target, progress};
+use super::tree::Tree;
+use super::{Builder, Installed, Software, Target, failure, progress};
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Digest, Lock, Word, files};
 use crate::recipe::System;
@@ -23,18 +24,27 @@ use crate::shape::TimeLimit;
 
 /// What a prefix is taken to hold before it is built.
 const USUAL_FOLDERS: [&str; 3] = ["bin", "lib", "include"];
+/// Keys that say where the source is had or the build is run, and so do not change the result.
+const CIRCUMSTANCES: [&str; 6] = ["git", "ref", "url", "sha256", "request", "test"];
 
-struct Step {
-    node: Rc<Node>,
-    system: System,
+/// A digest of each thing that goes into a build, by the name that a person knows it by.
+pub type Inputs = IndexMap<String, String>;
+
+pub(super) struct Step {
+    pub node: Rc<Node>,
+    /// `System::None` until `settle` is called, which takes a look at the source.
+    pub system: System,
     /// The whole source, and the path in it where the build starts.
-    root: PathBuf,
-    subdir: PathBuf,
-    software: Software,
-    compilers: Compilers,
-    /// A digest of each thing that goes into the build, by the name that a person knows it by.
-    inputs: IndexMap<String, String>,
-    tree: Tree,
+    pub root: PathBuf,
+    pub subdir: PathBuf,
+    /// Whether CMake too is given a copy of the source.
+    pub is_fixed: bool,
+    pub software: Software,
+    pub compilers: Compilers,
+    pub inputs: Inputs,
+    pub tree: Tree,
+    /// Under which the history lists it.
+    pub key: String,
     jobs: u32,
 }
 
@@ -45,121 +55,67 @@ impl Builder<'_> {
         target: &Target,
         software: Software,
     ) -> Result<Installed> {
-        let mut step = self.plan(node, target, software)?;
-        if let Some(done) = self.done.get(&step.tree.folder) {
-            return Ok(Installed { node: Rc::clone(node), ..done.clone() });
-        }
-        let lock = (!self.dry_run)
-            .then(|| self.store.lock(&step.tree.folder, &format!("another build of {}", node.name)))
-            .transpose()?;
-        // A dry run that has no earlier build to compare with need not read the source.
-        let state = step.tree.state();
-        let listing = match (self.dry_run, &state) {
-            (true, None) => Listing::default(),
-            _ => Listing::of(&step.root, &self.own_folders)?,
+        let (step, installed) = match self.origin_of(node)? {
+            Origin::Prefix(configured) => return self.take_installed(node, configured, &software),
+            Origin::Folder => self.provide_edited(node, target, software)?,
+            Origin::Fixed(remote) => self.provide_fixed(node, remote.as_ref(), target, software)?,
         };
-        step.inputs.insert("source".into(), listing.fingerprint());
-        let key = format!(
-            "{} {} {} {}",
-            node.name,
-            self.site.name,
-            step.software.toolchain.name,
-            target.architectures().join(",")
-        );
-        let installed = match self.current(&step, state.as_ref(), &listing, lock.as_ref())? {
-            Some(installed) => installed,
-            None => {
-                let mut hash = Digest::default();
-                hash.add(step.tree.folder.as_os_str().as_encoded_bytes())
-                    .add(&step.inputs["source"]);
-                hash.add(
-                    state
-                        .as_ref()
-                        .map_or(&[][..], |state| state.prefix.as_os_str().as_encoded_bytes()),
-                );
-                let prefix = self.store.prefix(&node.name, &hash.short());
-                let reason = self.history.reason(&key, &node.name, &step.inputs);
-                match &lock {
-                    Some(lock) => self.build(&step, prefix, &reason, &listing, state, lock)?,
-                    None if self.only_looks => step.last_built(state).unwrap_or(Installed {
-                        folders: Vec::new(),
-                        built: true,
-                        ..step.installed(&prefix)
-                    }),
-                    None => self.describe(&step, prefix, &reason)?,
-                }
-            }
-        };
-        if !self.dry_run {
+        if !self.dry_run && !self.done.contains_key(&step.tree.folder) {
             let folders = installed.folders_in_store().to_vec();
             let build = Build { name: node.name.clone(), inputs: step.inputs, folders };
             self.history.update(&self.store, |history| {
-                history.builds.insert(key.clone(), build.clone()).as_ref() != Some(&build)
+                history.builds.insert(step.key.clone(), build.clone()).as_ref() != Some(&build)
             })?;
         }
-        self.done.insert(step.tree.folder, installed.clone());
+        self.done.entry(step.tree.folder).or_insert_with(|| installed.clone());
         Ok(installed)
     }
 
-    fn plan(&self, node: &Rc<Node>, target: &Target, mut software: Software) -> Result<Step> {
-        let package = &node.package;
-        let filling = software.placeholders.filling(&node.document);
-        let root = match &package.path {
-            Some(path) => self.recipe.resolve_path(&filling.word(path)?, self.environment),
-            None if node.is_project => self.recipe.root.clone(),
-            None => {
-                return Err(Error::new(format!("package `{}` has no source", node.name))
-                    .at(node.document.locate(&[]))
-                    .hint("give its folder as `path`"));
-            }
-        };
-        let root = root.canonicalize().unwrap_or(root);
-        let subdir: PathBuf =
-            Path::new(package.subdir.as_deref().unwrap_or_default()).components().collect();
-        let system = self.system_of(node, &root, &subdir)?;
-        let mut compilers = software.add_compilers(target)?;
-        if !node.is_project && system != System::CMake {
-            compilers.flags.iter_mut().for_each(|flags| flags.push(Word::literal("-fPIC")));
-        }
+    /// What this call has already made of the same step.
+    pub(super) fn done_before(&self, step: &Step) -> Option<Installed> {
+        let done = self.done.get(&step.tree.folder)?;
+        Some(Installed { node: Rc::clone(&step.node), ..done.clone() })
+    }
+
+    /// `own` are the inputs that depend on the kind of source.
+    pub(super) fn plan(
+        &mut self,
+        node: &Rc<Node>,
+        root: PathBuf,
+        own: &[(&str, &str)],
+        target: &Target,
+        mut software: Software,
+    ) -> Result<Step> {
+        let compilers = software.add_compilers(target)?;
         software.add_build_paths();
-        let inputs = inputs(node, &root, target, &software, &compilers);
+        let inputs = self.inputs(node, own, target, &software, &compilers)?;
         let hash = inputs.iter().fold(Digest::default(), |mut hash, (name, digest)| {
             hash.add(name).add(digest);
             hash
         });
-        let tree = self.store.tree(&node.name, &hash.short());
+        let (toolchain, gpus) = (&software.toolchain.name, target.architectures().join(","));
         Ok(Step {
             node: Rc::clone(node),
-            system,
+            system: System::None,
             root,
-            subdir,
+            subdir: node.subdir()?,
+            is_fixed: false,
+            key: format!("{} {} {toolchain} {gpus}", node.name, self.site.name),
             software,
             compilers,
             inputs,
-            tree,
+            tree: self.store.tree(&node.name, &hash.short()),
             jobs: self.compile_jobs,
         })
     }
 
     /// A dry run only warns of a missing source, since the recipe may be tried away from it.
-    fn system_of(&self, node: &Node, root: &Path, subdir: &Path) -> Result<System> {
+    pub(super) fn system_of(&self, node: &Node, root: &Path, subdir: &Path) -> Result<System> {
         let (package, top) = (&node.package, root.join(subdir));
-        let system = package
-            .system
-            .or(package.script.as_ref().map(|_| System::Script))
-            .or_else(|| System::detect(&top));
+        let system = node.declared_system().or_else(|| System::detect(&top));
         let refuse = |key, message: String, hint: &str| {
             Error::new(message).at(node.document.locate(&[key])).hint(hint)
         };
-        if subdir.components().any(|part| {
-            !matches!(part, std::path::Component::Normal(_) | std::path::Component::CurDir)
-        }) {
-            return Err(refuse(
-                "subdir",
-                "`subdir` must lie inside the source".into(),
-                "name another source with `path`",
-            ));
-        }
         let missing = match system {
             Some(System::Script) if package.script.is_none() => {
                 return Err(refuse(
@@ -177,12 +133,14 @@ impl Builder<'_> {
                 ));
             }
             _ if !top.is_dir() => {
-                let key = if root.is_dir() { "subdir" } else { "path" };
-                refuse(
-                    key,
-                    format!("there is no folder {}", top.display()),
-                    "the path starts from the recipe's folder",
-                )
+                let (key, hint) = match root.is_dir() {
+                    true => (
+                        "subdir",
+                        "it starts inside the source, without an archive's single top folder",
+                    ),
+                    false => ("path", "the path starts from the recipe's folder"),
+                };
+                refuse(key, format!("there is no folder {}", top.display()), hint)
             }
             Some(system @ (System::Script | System::None)) => return Ok(system),
             Some(system) if system.sign_in(&top).is_some() => return Ok(system),
@@ -209,151 +167,176 @@ impl Builder<'_> {
         Ok(system)
     }
 
-    /// The last build, if it is whole and nothing has changed since.
-    fn current(
-        &self,
-        step: &Step,
-        state: Option<&State>,
-        listing: &Listing,
-        lock: Option<&Lock>,
-    ) -> Result<Option<Installed>> {
-        let Some(state) = state
-            .filter(|state| state.source == step.inputs["source"] && !step.tree.was_interrupted())
-        else {
-            return Ok(None);
-        };
-        let Some(manifest) =
-            Manifest::of_whole(&state.prefix).filter(|_| step.tree.stamp().exists())
-        else {
-            return Ok(None);
-        };
-        // CMake alone builds from the source in place, so it alone can use files outside it.
-        if let Some(lock) = lock.filter(|_| step.node.is_project && step.system == System::CMake) {
-            let script = step.tree.folder.join("refresh.sh");
-            let (text, _) =
-                step.commands(&state.prefix, |commands| Ok(commands.refreshing_script()))?;
-            files::write_script(&script, &text)?;
-            let log = step.tree.folder.join("refresh.log");
-            let status =
-                step.tree.marked(|| progress::run_logged(&script, &log, self.environment, lock))?;
-            if status != 0 || step.products(listing).fingerprint() != state.products {
-                return Ok(None);
+    /// Says what a build would do. Without `commands`, the build system is not known yet.
+    pub(super) fn describe(&self, step: &Step, prefix: &Path, commands: bool) -> Result<Installed> {
+        let (name, reason) = (&step.node.name, self.reason(step));
+        match (self.only_looks, commands) {
+            (true, _) => {
+                return Ok(Installed {
+                    folders: Vec::new(),
+                    built: true,
+                    ..step.installed(prefix)
+                });
+            }
+            (false, false) => talk::step(
+                "Would",
+                format!("build {name} ({reason}), as its source turns out to need"),
+            ),
+            (false, true) => {
+                let steps = step.commands(prefix, |commands| {
+                    Ok(commands.software.setup.summary() + &commands.steps()?)
+                })?;
+                talk::step("Would", format!("build {name} ({reason}):\n{}", steps.trim_end()));
             }
         }
-        Ok(Some(Installed {
-            folders: manifest.searched,
-            stamp: (step.tree.stamp(), state.stamp()),
-            ..step.installed(&state.prefix)
-        }))
+        Ok(Installed { built: true, ..step.installed(prefix) })
     }
 
-    fn describe(&self, step: &Step, prefix: PathBuf, reason: &str) -> Result<Installed> {
-        let (steps, installed) = step.commands(&prefix, |commands| {
-            Ok(commands.software.setup.summary() + &commands.steps()?)
-        })?;
-        talk::step("Would", format!("build {} ({reason}):\n{}", step.node.name, steps.trim_end()));
-        Ok(Installed { built: true, ..installed })
+    fn reason(&self, step: &Step) -> String {
+        self.history.reason(&step.key, &step.node.name, &step.inputs)
     }
 
-    fn build(
+    /// Fills `prefix`, which is still unfinished afterwards, once `prepare` has made the tree ready.
+    /// Returns the fingerprint of the products, and when it began.
+    pub(super) fn compile(
         &self,
         step: &Step,
-        prefix: PathBuf,
-        reason: &str,
+        prefix: &Path,
         listing: &Listing,
-        earlier: Option<State>,
         lock: &Lock,
-    ) -> Result<Installed> {
+        prepare: impl FnOnce() -> Result<()>,
+    ) -> Result<(String, Instant)> {
         let (node, tree) = (&step.node, &step.tree);
         for (key, bash) in [("script", &node.package.script), ("after", &node.package.after)] {
             bash.iter()
                 .try_for_each(|bash| bash.check_syntax(self.environment))
                 .map_err(|error| error.at(node.document.locate(&[key])))?;
         }
-        let (script, _) = step.commands(&prefix, |commands| commands.script())?;
-        talk::step("Building", format!("{} ({reason})", node.name));
+        let script = step.commands(prefix, |commands| commands.script())?;
+        talk::step("Building", format!("{} ({})", node.name, self.reason(step)));
         let began = Instant::now();
-        fs_err::create_dir_all(&tree.folder)?;
-        tree.prepare(step.system, &step.root, listing, &prefix)?;
-        files::write_script(&tree.script(), &script)?;
-        files::remove(&prefix)?;
-        fs_err::create_dir_all(&prefix)?;
-        let products = self
-            .compile(step, &prefix, listing, lock)
-            .inspect_err(|_| drop(files::remove(&prefix)))?;
-
-        // An edit that changes nothing that is installed needs no new prefix, and rebuilds no dependent.
-        let unchanged = earlier
-            .and_then(|earlier| Some((Manifest::of_whole(&earlier.prefix)?, earlier.prefix)));
-        let (manifest, prefix, built) = match unchanged
-            .filter(|(_, earlier)| manifest::hold_the_same(earlier, &prefix))
-        {
-            Some((manifest, earlier)) => {
-                files::remove(&prefix)?;
-                (manifest, earlier, false)
-            }
-            None => {
-                let own = prefix.join(manifest::OWN);
-                fs_err::create_dir_all(&own)?;
-                fs_err::copy(tree.script(), own.join("build.sh"))?;
-                fs_err::copy(tree.log(), own.join("build.log"))?;
-                let modules = step
-                    .software
-                    .loaded
-                    .as_ref()
-                    .map(|loaded| loaded.all.clone())
-                    .unwrap_or_default();
-                (Manifest::finish(&prefix, &node.name, step.inputs.clone(), modules)?, prefix, true)
+        let attempt = || {
+            fs_err::create_dir_all(&tree.folder)?;
+            prepare()?;
+            files::write_script(&tree.script(), &script)?;
+            files::remove(prefix)?;
+            fs_err::create_dir_all(prefix)?;
+            let run = || progress::run_logged(&tree.script(), &tree.log(), self.environment, lock);
+            match tree.marked(run)? {
+                0 => step.freeze(prefix, listing),
+                status => Err(failure::describe(&node.name, status, &tree.log(), self.site)),
             }
         };
-        let state = State { source: step.inputs["source"].clone(), products, prefix };
-        tree.note_success(&state)?;
-        let result = if built { "" } else { ", with the same result as before" };
-        talk::step(
-            "Built",
-            format!(
-                "{} in {}{result}",
-                node.name,
-                TimeLimit::from_seconds(began.elapsed().as_secs())
-            ),
-        );
-        Ok(Installed {
-            folders: manifest.searched,
-            stamp: (tree.stamp(), state.stamp()),
-            built,
-            ..step.installed(&state.prefix)
+        attempt().map(|products| (products, began)).map_err(|error| {
+            let is_full = failure::is_out_of_space(&tree.folder);
+            let _ = files::remove(prefix);
+            // Any file there may be cut short, and the next build needs the room.
+            if is_full && tree.clear().is_ok() {
+                return error.hint("the store's disk or quota is full: free some space (`sortie clean`), or move it with `sortie config store DIR`");
+            }
+            error
         })
     }
 
-    /// Runs the script and fills `prefix`. Returns the fingerprint of the products.
-    fn compile(
-        &self,
-        step: &Step,
-        prefix: &Path,
-        listing: &Listing,
-        lock: &Lock,
-    ) -> Result<String> {
-        let tree = &step.tree;
-        let status = tree
-            .marked(|| progress::run_logged(&tree.script(), &tree.log(), self.environment, lock))?;
-        if status != 0 {
-            return Err(super::failure::describe(&step.node.name, status, &tree.log(), self.site));
+    /// All that affects a build.
+    fn inputs(
+        &mut self,
+        node: &Node,
+        own: &[(&str, &str)],
+        target: &Target,
+        software: &Software,
+        compilers: &Compilers,
+    ) -> Result<Inputs> {
+        // The names in a store say all, so that a build is the same in any store.
+        let stores: Vec<String> =
+            self.stores().map(|store| format!("{}/", store.root.display())).collect();
+        let portable =
+            |text: String| stores.iter().fold(text, |text, store| text.replace(store, ""));
+        let mut inputs = Inputs::new();
+        let mut add = |name: &str, value: String| {
+            inputs.insert(name.to_owned(), Digest::default().add(portable(value)).short())
+        };
+        for (name, value) in own {
+            add(name, value.to_string());
         }
-        let products = step.products(listing);
-        let has_programs =
-            programs_in(&prefix.join("bin")).chain(programs_in(prefix)).next().is_some();
-        let installs = step.node.package.install != Some(false);
-        if step.system != System::None
-            && (!installs || manifest::is_empty(prefix) || (step.node.is_project && !has_programs))
+        if let Ok(serde_json::Value::Object(keys)) = serde_json::to_value(&node.package) {
+            let defaults =
+                serde_json::to_value(crate::recipe::Package::default()).unwrap_or_default();
+            // Keys that are not set stay out, so that a release with new keys rebuilds nothing.
+            for (key, value) in keys.iter().filter(|(key, value)| defaults.get(key) != Some(value))
+            {
+                if !CIRCUMSTANCES.contains(&key.as_str()) {
+                    add(&format!("`{key}`"), value.to_string());
+                }
+            }
+        }
+        let toolchain = &software.toolchain;
+        add(
+            "toolchain",
+            format!(
+                "{:?}",
+                (
+                    toolchain.backend.as_str(),
+                    &toolchain.env,
+                    &compilers.flags,
+                    &compilers.libraries
+                )
+            ),
+        );
+        if target.uses_gpus()
+            || node.document.strings().iter().any(|(_, text)| text.contains("{gpu_"))
         {
-            products.freeze(prefix)?;
+            add("GPU target", target.architectures().join(" "));
         }
-        Ok(products.fingerprint())
+        if let (Some(loaded), Some(environment)) = (&software.loaded, software.environment()) {
+            add("modules", loaded.all.join(" "));
+            add("compilers", compilers.identity(&environment));
+            let settings = node.document.strings().into_iter().filter(|(key, _)| {
+                !["script", "after"].contains(key) && !CIRCUMSTANCES.contains(key)
+            });
+            let settings =
+                settings.map(|(_, text)| text).chain(toolchain.env.values().map(String::as_str));
+            add(
+                "variables",
+                settings
+                    .filter(|text| text.contains('$'))
+                    .map(|text| Word::parse(text).expand(&environment))
+                    .collect(),
+            );
+        }
+        for package in &software.packages {
+            add(&package.node.name, package.prefix.to_string_lossy().into_owned());
+        }
+        Ok(inputs)
+    }
+}
+
+impl Node {
+    pub(super) fn declared_system(&self) -> Option<System> {
+        self.package.system.or(self.package.script.as_ref().map(|_| System::Script))
+    }
+
+    pub(super) fn subdir(&self) -> Result<PathBuf> {
+        use std::path::Component::{CurDir, Normal};
+        let written = self.with_version(self.package.subdir.as_deref().unwrap_or_default())?;
+        match Path::new(&written).components().all(|part| matches!(part, Normal(_) | CurDir)) {
+            true => Ok(Path::new(&written).components().collect()),
+            false => Err(Error::new("`subdir` must lie inside the source")
+                .at(self.document.locate(&["subdir"]))
+                .hint("name another source with `path`")),
+        }
     }
 }
 
 impl Step {
-    fn installed(&self, prefix: &Path) -> Installed {
+    pub fn settle(&mut self, system: System) {
+        self.system = system;
+        if !self.node.is_project && system != System::CMake {
+            self.compilers.flags.iter_mut().for_each(|flags| flags.push(Word::literal("-fPIC")));
+        }
+    }
+
+    pub fn installed(&self, prefix: &Path) -> Installed {
         let source = self.root.join(&self.subdir).components().collect();
         let work = self.tree.work();
         Installed {
@@ -371,15 +354,43 @@ impl Step {
         }
     }
 
-    fn last_built(&self, state: Option<State>) -> Option<Installed> {
-        let prefix = state?.prefix;
-        Some(Installed {
-            folders: Manifest::of_whole(&prefix)?.searched,
-            ..self.installed(&prefix)
-        })
+    /// Marks `prefix` as finished, with the script and the log that made it.
+    pub fn finish(&self, prefix: &Path) -> Result<Manifest> {
+        let own = prefix.join(manifest::OWN);
+        fs_err::create_dir_all(&own)?;
+        fs_err::copy(self.tree.script(), own.join("build.sh"))?;
+        fs_err::copy(self.tree.log(), own.join("build.log"))?;
+        let Software { loaded, packages, .. } = &self.software;
+        let manifest = Manifest {
+            name: self.node.name.clone(),
+            inputs: self.inputs.clone(),
+            modules: loaded.as_ref().map(|loaded| loaded.all.clone()).unwrap_or_default(),
+            built_on: packages.iter().map(|package| package.prefix.clone()).collect(),
+            ..Manifest::default()
+        };
+        manifest.finish(prefix)
     }
 
-    fn products(&self, listing: &Listing) -> Products {
+    pub fn announce_built(&self, began: Instant, remark: &str) {
+        let took = TimeLimit::from_seconds(began.elapsed().as_secs());
+        talk::step("Built", format!("{} in {took}{remark}", self.node.name));
+    }
+
+    /// Copies the products into `prefix` where nothing installed them. Returns their fingerprint.
+    fn freeze(&self, prefix: &Path, listing: &Listing) -> Result<String> {
+        let products = self.products(listing);
+        let has_programs =
+            programs_in(&prefix.join("bin")).chain(programs_in(prefix)).next().is_some();
+        let installs = self.node.package.install != Some(false);
+        if self.system != System::None
+            && (!installs || manifest::is_empty(prefix) || (self.node.is_project && !has_programs))
+        {
+            products.freeze(prefix)?;
+        }
+        Ok(products.fingerprint())
+    }
+
+    pub fn products(&self, listing: &Listing) -> Products {
         let nothing = Listing::default();
         Products::of(
             &self.tree.work(),
@@ -388,11 +399,11 @@ impl Step {
     }
 
     /// What `write` makes of the commands that build into `prefix`.
-    fn commands(
+    pub fn commands(
         &self,
         prefix: &Path,
         write: impl Fn(&Commands) -> Result<String>,
-    ) -> Result<(String, Installed)> {
+    ) -> Result<String> {
         let installed = self.installed(prefix);
         let mut software = self.software.clone();
         installed.describe_in(&mut software.placeholders);
@@ -402,73 +413,19 @@ impl Step {
             &software.placeholders,
             &self.node.document,
         )?;
-        let text = write(&Commands {
+        // Before the build, only the source itself can be looked at; CMake's commands take no look.
+        let copy: PathBuf = self.tree.source_copy().join(&self.subdir).components().collect();
+        let is_copied = self.is_fixed && self.system == System::CMake;
+        write(&Commands {
             node: &self.node,
             system: self.system,
             software: &software,
             compilers: &self.compilers,
             filling: software.placeholders.filling(&self.node.document),
-            source: &installed.source,
+            source: if is_copied { &copy } else { &installed.source },
             folder: &installed.build_folder,
             prefix,
             jobs: self.jobs,
-        })?;
-        Ok((text, installed))
+        })
     }
-}
-
-/// All that affects a build, apart from the contents of its source.
-fn inputs(
-    node: &Node,
-    root: &Path,
-    target: &Target,
-    software: &Software,
-    compilers: &Compilers,
-) -> IndexMap<String, String> {
-    let mut inputs = IndexMap::new();
-    let mut add = |name: &str, value: String| {
-        inputs.insert(name.to_owned(), Digest::default().add(value).short())
-    };
-    add("source folder", root.to_string_lossy().into_owned());
-    if let Ok(serde_json::Value::Object(keys)) = serde_json::to_value(&node.package) {
-        let defaults = serde_json::to_value(crate::recipe::Package::default()).unwrap_or_default();
-        // Keys that are not set stay out, so that a release with new keys rebuilds nothing.
-        for (key, value) in keys.iter().filter(|(key, value)| defaults.get(key) != Some(value)) {
-            add(&format!("`{key}`"), value.to_string());
-        }
-    }
-    let toolchain = &software.toolchain;
-    add(
-        "toolchain",
-        format!(
-            "{:?}",
-            (toolchain.backend.as_str(), &toolchain.env, &compilers.flags, &compilers.libraries)
-        ),
-    );
-    if target.uses_gpus() || node.document.strings().iter().any(|(_, text)| text.contains("{gpu_"))
-    {
-        add("GPU target", target.architectures().join(" "));
-    }
-    if let (Some(loaded), Some(environment)) = (&software.loaded, software.environment()) {
-        add("modules", loaded.all.join(" "));
-        add("compilers", compilers.identity(&environment));
-        let settings = node
-            .document
-            .strings()
-            .into_iter()
-            .filter(|(key, _)| !["script", "after"].contains(key));
-        let settings =
-            settings.map(|(_, text)| text).chain(toolchain.env.values().map(String::as_str));
-        add(
-            "variables",
-            settings
-                .filter(|text| text.contains('$'))
-                .map(|text| Word::parse(text).expand(&environment))
-                .collect(),
-        );
-    }
-    for package in &software.packages {
-        add(&package.node.name, package.prefix.to_string_lossy().into_owned());
-    }
-    inputs
 }

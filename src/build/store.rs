@@ -14,6 +14,7 @@ pub struct Store {
 }
 
 pub(super) const TREES: &str = "trees";
+pub(super) const SOURCES: &str = "sources";
 pub(super) const PROJECTS: &str = "projects";
 const LOCKS: &str = "locks";
 const LEASE: &str = "lease-";
@@ -33,6 +34,17 @@ impl Store {
 
     pub(super) fn tree(&self, name: &str, hash: &str) -> Tree {
         Tree { folder: self.root.join(TREES).join(format!("{}-{hash}", slug(name))) }
+    }
+
+    /// The one prefix that is ever built in `tree`, which may be another store's.
+    pub(super) fn prefix_of(&self, tree: &Tree) -> PathBuf {
+        self.root.join(tree.folder.file_name().unwrap_or_default())
+    }
+
+    /// For a downloaded source, which `pin` identifies.
+    pub(super) fn source(&self, name: &str, pin: &str) -> PathBuf {
+        let hash = Digest::default().add(pin).short();
+        self.root.join(SOURCES).join(format!("{}-{hash}", slug(name)))
     }
 
     /// The lock on the tree or prefix `folder`.

@@ -12,11 +12,12 @@ use walkdir::WalkDir;
 
 use super::source::Listing;
 use crate::diagnostic::Result;
-use crate::host::files;
+use crate::host::{Command, Environment, files};
 use crate::recipe::System;
 
 /// Whatever a killed build wrote this shortly before its end may be unfinished.
 const SUSPECT: Duration = Duration::from_secs(60);
+const LONGEST_COPY: Duration = Duration::from_secs(4 * 3600);
 const HEADER_ENDINGS: [&str; 7] = ["h", "hh", "hpp", "hxx", "cuh", "inc", "inl"];
 
 pub struct Tree {
@@ -41,6 +42,11 @@ impl Tree {
     /// CMake's build folder, or the copy of the source.
     pub fn work(&self) -> PathBuf {
         self.folder.join("work")
+    }
+
+    /// What CMake reads in place of a downloaded source, since some projects write into theirs.
+    pub fn source_copy(&self) -> PathBuf {
+        self.folder.join("source")
     }
 
     pub fn script(&self) -> PathBuf {
@@ -134,6 +140,36 @@ impl Tree {
             )?;
         }
         files::write_json(&record, &Prepared { listing, prefix: prefix.to_owned() })
+    }
+
+    /// As `prepare`, for a source that never changes: a build that was stopped goes on.
+    pub fn prepare_fixed(
+        &self,
+        system: System,
+        source: &Path,
+        environment: &Environment,
+    ) -> Result<()> {
+        let mark = self.folder.join("copied");
+        let resumes =
+            mark.exists() && matches!(system, System::CMake | System::Make | System::Autotools);
+        files::remove(&self.stamp())?;
+        files::remove(&mark)?;
+        if resumes { self.remove_unfinished() } else { self.clear() }?;
+        let copy = if system == System::CMake { self.source_copy() } else { self.work() };
+        [&copy, &self.work()].into_iter().try_for_each(fs_err::create_dir_all)?;
+        // With `-u`, only what a purge has taken is copied again.
+        let cp = Command::new("cp", environment).args(["-RPu", "--preserve=timestamps"]);
+        cp.arg(source.join(".")).arg(copy).read(LONGEST_COPY)?;
+        files::write_atomic(&mark, "")
+    }
+
+    /// Removes all but the script and the log.
+    pub fn clear(&self) -> Result<()> {
+        let marks = ["copied", "prepared.json"].map(|name| self.folder.join(name));
+        marks
+            .iter()
+            .chain([&self.work(), &self.source_copy()])
+            .try_for_each(|path| files::remove(path))
     }
 
     fn files(&self) -> impl Iterator<Item = PathBuf> {

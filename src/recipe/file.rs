@@ -26,6 +26,7 @@ pub struct Recipe {
 #[derive(Debug, Clone)]
 pub struct View {
     pub document: Document,
+    pub backend: Option<Backend>,
 }
 
 impl Recipe {
@@ -60,10 +61,17 @@ impl Recipe {
         }
         document.allow_only(&[&["format", "name", "on"], TABLES].concat())?;
         let mut warnings = placeholder::near_misses(&document);
-        warnings.extend(View { document: document.clone() }.validate()?);
+        warnings.extend(View { document: document.clone(), backend: None }.validate()?);
         for (_, overlay) in document.tables("on")? {
             overlay.allow_only(TABLES)?;
-            View { document: document.under(&overlay) }.validate()?;
+            View { document: document.under(&overlay), backend: None }.validate()?;
+        }
+        for layer in document.tables("on")?.iter().map(|(_, overlay)| overlay).chain([&document]) {
+            Package::check_places(&layer.table("build")?)?;
+            layer
+                .tables("package")?
+                .iter()
+                .try_for_each(|(_, table)| Package::check_places(table))?;
         }
         let folder_name = root.file_name().map_or("project".into(), |name| name.to_string_lossy());
         let name: Option<String> = document.value("name")?;
@@ -104,7 +112,7 @@ impl Recipe {
                 document = document.under(overlay);
             }
         }
-        Ok(View { document })
+        Ok(View { document, backend })
     }
 
     /// A path that the recipe names, which starts from the recipe's folder or from `~`.
@@ -114,6 +122,17 @@ impl Recipe {
         let path =
             from_home.map_or(self.root.join(&path), |(rest, home)| Path::new(home).join(rest));
         path.components().collect()
+    }
+
+    /// Whether an `[on.*]` table changes the source of `package`, or with `None` of the project.
+    pub fn has_other_sources_of(&self, package: Option<&str>) -> bool {
+        let table = |overlay: &Document| match package {
+            Some(name) => overlay.table("package")?.table(name),
+            None => overlay.table("build"),
+        };
+        let overlays = self.document.tables("on").unwrap_or_default();
+        let mut tables = overlays.iter().filter_map(|(_, overlay)| table(overlay).ok());
+        tables.any(|table| ["git", "ref", "url", "version"].iter().any(|key| table.has(key)))
     }
 
     pub fn has_backend_tables(&self) -> bool {

@@ -1,0 +1,104 @@
+//! `sortie.lock`: the commit or the checksum that each downloaded source is held to.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::origin::{Kind, Remote, is_hash};
+use crate::diagnostic::{Error, Result};
+use crate::host::{Document, files};
+
+const FILE_NAME: &str = "sortie.lock";
+const HEADING: &str =
+    "# Pins the sources. Written by sortie; commit it. `sortie fetch --update` moves the pins.\n";
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LockFile {
+    format: u32,
+    #[serde(rename = "source")]
+    entries: Vec<Entry>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    package: String,
+    git: Option<String>,
+    #[serde(rename = "ref")]
+    reference: Option<String>,
+    url: Option<String>,
+    commit: Option<String>,
+    sha256: Option<String>,
+}
+
+impl Entry {
+    fn new(package: &str, remote: &Remote, pin: &str) -> Self {
+        let is_git = matches!(remote.kind, Kind::Git { .. });
+        let only = |applies: bool, text: &str| applies.then(|| text.to_owned());
+        Self {
+            package: package.to_owned(),
+            git: only(is_git, &remote.written),
+            reference: remote.reference().map(str::to_owned),
+            url: only(!is_git, &remote.written),
+            commit: only(is_git, pin),
+            sha256: only(!is_git, pin),
+        }
+    }
+
+    fn subject(&self) -> (&str, [&Option<String>; 3]) {
+        (&self.package, [&self.git, &self.reference, &self.url])
+    }
+
+    fn pin(&self) -> Option<&str> {
+        if self.git.is_some() { self.commit.as_deref() } else { self.sha256.as_deref() }
+    }
+}
+
+impl LockFile {
+    pub fn path(project: &Path) -> PathBuf {
+        project.join(FILE_NAME)
+    }
+
+    pub fn read(project: &Path) -> Result<Self> {
+        let path = Self::path(project);
+        if !path.exists() {
+            return Ok(Self::default());
+        }
+        let advised = |error: Error| {
+            error.hint(format!("mend {FILE_NAME}, or remove it to pin every source afresh"))
+        };
+        let document = Document::read(&path).map_err(advised)?;
+        let file: Self = document.decode().map_err(advised)?;
+        match file.entries.iter().find(|entry| !entry.pin().is_some_and(is_hash)) {
+            None => Ok(file),
+            Some(entry) => Err(advised(
+                Error::new(format!("`{}` has no whole commit or checksum", entry.package))
+                    .at(document.locate_text(entry.pin().unwrap_or(&entry.package))),
+            )),
+        }
+    }
+
+    pub fn pin(&self, package: &str, remote: &Remote) -> Option<String> {
+        let wanted = Entry::new(package, remote, "");
+        let entry = self.entries.iter().find(|entry| entry.subject() == wanted.subject())?;
+        entry.pin().map(str::to_lowercase)
+    }
+
+    /// With `keeps_others`, the package's other sources stay, as another site may use them.
+    pub fn set(&mut self, package: &str, remote: &Remote, pin: &str, keeps_others: bool) {
+        let new = Entry::new(package, remote, pin);
+        self.entries.retain(|old| {
+            old.package != package || (keeps_others && old.subject() != new.subject())
+        });
+        self.entries.push(new);
+        self.entries.sort();
+    }
+
+    pub fn write(&mut self, project: &Path) -> Result<()> {
+        self.format = files::FORMAT;
+        let text = toml::to_string(self)
+            .map_err(|error| Error::new(format!("cannot write {FILE_NAME}: {error}")))?;
+        files::write_atomic(&Self::path(project), format!("{HEADING}{text}"))
+    }
+}

@@ -1,0 +1,171 @@
+//! Downloaded sources: each is pinned in `sortie.lock`, and kept unchanged in a store.
+
+mod archive;
+mod download;
+mod lockfile;
+mod origin;
+
+use std::path::{Path, PathBuf};
+
+pub use lockfile::LockFile;
+pub use origin::{Origin, Remote};
+
+use super::Builder;
+use super::graph::Node;
+use super::manifest::Manifest;
+use crate::diagnostic::{Error, Result, talk};
+use crate::host::{Digest, Lock, files};
+use download::Download;
+use origin::Kind;
+
+/// The source itself, beside the manifest.
+pub const CONTENTS: &str = "src";
+
+#[derive(Debug, Clone, serde::Serialize)]
+pub struct Fetched {
+    pub name: String,
+    /// The commit or the checksum.
+    pub pin: String,
+    /// The top of the source.
+    pub path: PathBuf,
+    /// False when a store already had it.
+    pub fetched: bool,
+}
+
+impl Builder<'_> {
+    /// What the source is held to. One that nothing pins yet is fetched, except in a dry run.
+    pub(super) fn pin(&mut self, node: &Node, remote: &Remote) -> Result<Option<String>> {
+        match self.known_pin(node, remote)? {
+            Some(pin) => Ok(Some(pin)),
+            None if self.dry_run => Ok(None),
+            None => Ok(Some(self.fetch(node, remote, false)?.pin)),
+        }
+    }
+
+    fn known_pin(&mut self, node: &Node, remote: &Remote) -> Result<Option<String>> {
+        let lock_file = match &mut self.lock_file {
+            Some(read) => read,
+            unread => unread.insert(LockFile::read(&self.recipe.root)?),
+        };
+        Ok(remote.given_pin.clone().or(lock_file.pin(&node.name, remote)))
+    }
+
+    /// The top of the source, if this store or a colleague's has all of it.
+    pub(super) fn source_at_hand(&self, name: &str, pin: &str) -> Option<PathBuf> {
+        let mut folders = self.stores().map(|store| store.source(name, pin));
+        Some(folders.find(|folder| Manifest::of_whole(folder).is_some())?.join(CONTENTS))
+    }
+
+    /// Brings the source into the store. With `renew`, the pin in `sortie.lock` does not hold.
+    pub(super) fn fetch(&mut self, node: &Node, remote: &Remote, renew: bool) -> Result<Fetched> {
+        let scratch = self.store.source("fetching", &format!("{} {}", node.name, remote.address));
+        let lock = self.store.lock(&scratch, &format!("another download of {}", node.name))?;
+        // Whoever held the lock may have pinned it.
+        if LockFile::path(&self.recipe.root).exists() {
+            self.lock_file = None;
+        }
+        let known = self.known_pin(node, remote)?;
+        let pin = if renew { remote.given_pin.clone() } else { known.clone() };
+        let at_hand = pin.as_ref().and_then(|pin| self.source_at_hand(&node.name, pin));
+        let fetched = at_hand.is_none();
+        let (pin, path) = match (pin, at_hand) {
+            (Some(pin), Some(path)) => (pin, path),
+            (pin, _) => {
+                talk::step("Fetching", format!("{} from {remote}", node.name));
+                files::remove(&scratch)?;
+                let got = self.download(node, remote, pin.as_deref(), &scratch, &lock);
+                let _ = files::remove(&scratch);
+                got.map_err(|error| {
+                    error.within(&node.name).at(node.document.locate(&[remote.key()]))
+                })?
+            }
+        };
+        if let Some(old) = known.filter(|old| *old != pin && renew) {
+            talk::step("Updated", format!("{} from {} to {}", node.name, &old[..12], &pin[..12]));
+        }
+        self.record_pin(node, remote, &pin)?;
+        let key = format!("{} {} {}", node.name, self.site.name, remote.key());
+        self.history.update(&self.store, |history| {
+            history.sources.insert(key.clone(), path.clone()).as_ref() != Some(&path)
+        })?;
+        Ok(Fetched { name: node.name.clone(), pin, path, fetched })
+    }
+
+    /// Returns the pin of what came, and the top of the source.
+    fn download(
+        &self,
+        node: &Node,
+        remote: &Remote,
+        pin: Option<&str>,
+        scratch: &Path,
+        lock: &Lock,
+    ) -> Result<(String, PathBuf)> {
+        let whole = scratch.join("whole");
+        fs_err::create_dir_all(&whole)?;
+        let download = Download { remote, scratch, environment: self.environment, lock };
+        let found = match remote.kind {
+            Kind::Git { .. } => {
+                let commit = download.checkout(pin, &whole.join(CONTENTS))?;
+                // A pin may name an annotated tag's own object.
+                pin.map_or(commit, str::to_owned)
+            }
+            Kind::Archive => {
+                let file = download.archive()?;
+                let sum = Digest::of_file(&file)?;
+                if let Some(pin) = pin.filter(|pin| *pin != sum) {
+                    return Err(wrong_checksum(node, remote, pin, &sum));
+                }
+                let top = archive::unpack(&file, &scratch.join("unpacked"), self.environment)
+                    .map_err(|error| error.within(format!("cannot unpack {}", remote.written)))?;
+                fs_err::rename(top, whole.join(CONTENTS))?;
+                sum
+            }
+        };
+        let folder = self.store.source(&node.name, &found);
+        let _alone = self.store.lock(&folder, &format!("another download of {}", node.name))?;
+        if Manifest::of_whole(&folder).is_none() {
+            Manifest { name: node.name.clone(), ..Manifest::default() }.finish(&whole)?;
+            files::discard(&folder)?;
+            fs_err::rename(&whole, &folder)?;
+        }
+        Ok((found, folder.join(CONTENTS)))
+    }
+
+    /// Leaves the file untouched where it already says so.
+    pub(super) fn record_pin(&mut self, node: &Node, remote: &Remote, pin: &str) -> Result<()> {
+        let is_recorded = |file: &LockFile| file.pin(&node.name, remote).as_deref() == Some(pin);
+        if self.dry_run || self.lock_file.as_ref().is_some_and(is_recorded) {
+            return Ok(());
+        }
+        let project = &self.recipe.root;
+        let _lock = self.lock_project()?;
+        let on_disk = LockFile::path(project).exists().then(|| LockFile::read(project));
+        let mut file = on_disk.transpose()?.or(self.lock_file.take()).unwrap_or_default();
+        let name = Some(node.name.as_str()).filter(|_| !node.is_project);
+        file.set(&node.name, remote, pin, self.recipe.has_other_sources_of(name));
+        if let Err(error) = file.write(project) {
+            talk::warn(&error.within(format!("the source of {} is not pinned", node.name)));
+        }
+        self.lock_file = Some(file);
+        Ok(())
+    }
+
+    fn lock_project(&self) -> Result<Lock> {
+        let history = super::history::History::file(&self.store, &self.recipe.root);
+        self.store.lock(&history, "another build of this project")
+    }
+}
+
+fn wrong_checksum(node: &Node, remote: &Remote, expected: &str, found: &str) -> Error {
+    let error = Error::new(format!("{} has the wrong checksum", remote.written))
+        .quoting(format!("expected sha256 {expected}\n   found sha256 {found}"));
+    match remote.given_pin {
+        Some(_) => error
+            .at(node.document.locate(&["sha256"]))
+            .hint("the file is damaged or is another one; if you trust it, correct `sha256`"),
+        None => error.hint(format!(
+            "it has changed since sortie.lock pinned it; if you trust it, run `sortie fetch --update {}`",
+            crate::host::shell::quote(&node.name)
+        )),
+    }
+}
