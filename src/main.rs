@@ -2,6 +2,7 @@
 //!
 //! `docs/architecture.md` describes the layers, and `tests/cli/layers.rs` holds their order.
 
+mod bench;
 mod binary;
 mod build;
 mod check;

@@ -69,6 +69,7 @@ mod place;
 mod where_;
 
 // Cluster
+mod bench;
 mod gpus;
 mod site;
 
@@ -103,6 +104,7 @@ commands! {
     // Cluster
     Site => site,
     Gpus => gpus,
+    Bench => bench,
 
     // Evidence
 
