@@ -150,9 +150,10 @@ impl Tally {
         }
         let nodes: Vec<_> = kinds.values().map(|hosts| self.group(hosts, &mut unknown)).collect();
         let findings = summary(&nodes, kinds.values());
+        let remark = self.views.iter().find_map(|view| view.remark.clone());
         let verdict = match findings.iter().any(|finding| finding.severity > Severity::Note) {
             true => Verdict::Faulty,
-            false if unknown.is_empty() => Verdict::Fine,
+            false if unknown.is_empty() && remark.is_none() => Verdict::Fine,
             false => Verdict::Unknown,
         };
         Ok(Survey {
@@ -162,7 +163,7 @@ impl Tally {
             nodes,
             findings,
             unknown: unknown.into_iter().collect(),
-            remark: self.views.iter().find_map(|view| view.remark.clone()),
+            remark,
         })
     }
 

@@ -1,6 +1,8 @@
 //! `sortie bind` and `sortie where` under real launchers. The affinity is real; the GPUs are entries
 //! in a made-up sysfs. `dev/guest` covers Slurm's own binding and cgroups.
 
+mod jobs;
+
 use serde_json::{Value, json};
 
 use crate::support::{Cluster, Sandbox, require};
@@ -11,13 +13,13 @@ for name; do line+=" ${!name-unset}"; done; echo "$line""#;
 
 /// Two of this machine's CPUs as a node with a NUMA domain for each. GPUs 0 and 1 lie by the second
 /// CPU, and 2 and 3 by the first.
-pub struct Node {
-    pub sandbox: Sandbox,
-    pub cpus: [usize; 2],
+struct Node {
+    sandbox: Sandbox,
+    cpus: [usize; 2],
 }
 
 impl Node {
-    pub fn with_gpus(vendor: &str) -> Self {
+    fn with_gpus(vendor: &str) -> Self {
         let allowed = rustix::thread::sched_getaffinity(None).unwrap();
         let mut allowed = (0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu));
         let cpus = [(); 2].map(|()| allowed.next().expect("these tests need two CPUs"));
@@ -69,7 +71,7 @@ impl Node {
 }
 
 const NVIDIA: &str = "0x10de";
-pub const AMD: &str = "0x1002";
+const AMD: &str = "0x1002";
 
 #[test]
 fn binds_the_ranks_of_open_mpi_and_hydra() {
