@@ -50,6 +50,7 @@ macro_rules! commands {
 }
 
 // Work
+mod alloc;
 mod build;
 mod cancel;
 mod env;
@@ -70,6 +71,7 @@ mod where_;
 
 // Cluster
 mod bench;
+mod doctor;
 mod gpus;
 mod site;
 
@@ -90,6 +92,7 @@ commands! {
     Logs => logs,
     Cancel => cancel,
     Script => script,
+    Alloc => alloc,
     Env => env,
     Supervise => supervise,
 
@@ -103,6 +106,7 @@ commands! {
 
     // Cluster
     Site => site,
+    Doctor => doctor,
     Gpus => gpus,
     Bench => bench,
 

@@ -54,7 +54,7 @@ impl Recipe {
     }
 
     /// Checks the tables for every site, so that a mistake shows on the laptop too.
-    fn new(root: &Path, document: Document) -> Result<Self> {
+    pub fn new(root: &Path, document: Document) -> Result<Self> {
         if root.to_str().is_none() {
             return Err(Error::new(format!("the name of {} is not UTF-8", root.display()))
                 .hint("rename that folder"));

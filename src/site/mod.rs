@@ -26,7 +26,7 @@ use std::sync::OnceLock;
 
 pub use catalogue::Catalogue;
 pub use config::Config;
-pub use hardware::NodeType;
+pub use hardware::{GpuPlace, NodeType};
 pub use partition::{Partition, Sharing};
 pub use profile::{Binding, NicPolicy, Profile, SchedulerKind};
 pub use settings::Key;
@@ -35,7 +35,7 @@ pub use toolchain::{ModuleReset, Mpi, MpiKind, Toolchain, ToolchainKeys};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, keys_of, shell};
 use crate::shape::Request;
-pub use cluster::{Fields, Version};
+pub use cluster::{Fields, NodeGroup, Version};
 
 /// Keys of a profile that are read apart from `Profile`.
 const OTHER_KEYS: [&str; 7] =

@@ -1,0 +1,1 @@
+//! Tries a toolchain on the cluster, with probes of our own.

@@ -1,0 +1,1 @@
+//! Writes a profile from what the cluster says of itself.
