@@ -87,8 +87,8 @@ impl Node<'_> {
         let far: Vec<usize> = (0..known.len())
             .filter(|&at| {
                 let (_, cpus, _, home) = &known[at];
-                !outside(cpus, home).is_empty()
-                    && !(cpus.intersects(home) && cpus.is_subset(&shared))
+                let roams = cpus.intersects(home) && cpus.is_subset(&shared);
+                !(roams || outside(cpus, home).is_empty())
             })
             .collect();
         let (_, sample, ..) = known[*far.first()?];

@@ -30,10 +30,17 @@ pub(super) struct Interruptions {
     pub job: Option<Ending>,
     /// The command's step got a signal. So does one whose other rank has died.
     pub step_signalled: bool,
+    /// A node could not start the command's tasks, after which srun can still exit with 0.
+    pub launch_failed: bool,
 }
 
 impl Interruptions {
     pub fn read(&mut self, block: &[u8], offset: u64, attempt: &Attempt) {
+        self.launch_failed |= memmem::find_iter(block, b"srun: error: task ").any(|at| {
+            let line = block[at..].split(|byte| *byte == b'\n').next().unwrap_or_default();
+            attempt.command_output.contains(&(offset + at as u64))
+                && memmem::find(line, b" launch failed: ").is_some()
+        });
         for at in memmem::find_iter(block, b" CANCELLED AT ") {
             let position = offset + at as u64;
             let start = memchr::memrchr(b'\n', &block[..at]).map_or(0, |newline| newline + 1);

@@ -136,6 +136,9 @@ impl Evidence<'_> {
         match (attempt.status, self.ending) {
             (None, Some(Ending::Failed)) => cancelled().or(failed("its script was killed".into())),
             (None, _) => cancelled(),
+            (Some(0), _) if self.interruptions.launch_failed => {
+                failed("Slurm could not start its ranks".into())
+            }
             (Some(0), _) if self.interruptions.step_signalled => interrupted(&Ending::Cancelled),
             (Some(0), _) if !attempt.finished => {
                 failed(format!("{} ended the script early", stage(attempt)))

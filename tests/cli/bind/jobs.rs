@@ -141,3 +141,15 @@ fn a_script_runs_on_slurm_without_sortie() {
     assert_eq!(sandbox.read("j.run/result"), "done\n");
     assert!(sandbox.read("deck.in").contains("{ranks}"));
 }
+
+#[test]
+fn ranks_that_slurm_could_not_start_do_not_pass() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    // With no folder for PMIx the launch fails, and Slurm 22.05's srun still exits with 0.
+    sandbox.write(
+        "sortie.toml",
+        "name = 'p'\n[toolchain.default]\nlauncher = ['srun', '--mpi=pmix']\n\
+         [job.j]\ncommand = 'true'\nranks = 2\nenv.SLURM_PMIX_TMPDIR = '/proc/none'\n",
+    );
+    assert_eq!(sandbox.sortie(["run", "--json"]).status(1).json()["runs"][0]["state"], "failed");
+}
