@@ -23,6 +23,11 @@ impl Sysfs {
         self.root == Path::new("/sys")
     }
 
+    /// The folder with an entry for each PCI address.
+    pub fn pci_devices(&self) -> PathBuf {
+        self.root.join("bus/pci/devices")
+    }
+
     pub fn topology(&self) -> Result<Topology> {
         let system = self.root.join("devices/system");
         let online = cpus(system.join("cpu/online")).filter(|cpus| !cpus.is_empty());
@@ -58,7 +63,7 @@ impl Sysfs {
 
     fn add_devices(&self, topology: &mut Topology) {
         let (mut gpus, mut nics) = (Vec::new(), Vec::new());
-        for (address, folder) in entries(&self.root.join("bus/pci/devices")) {
+        for (address, folder) in entries(&self.pci_devices()) {
             let id = |file: &str| {
                 let text = text(folder.join(file)).unwrap_or_default();
                 u32::from_str_radix(text.trim().trim_start_matches("0x"), 16).unwrap_or(0)
