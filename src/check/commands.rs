@@ -19,7 +19,6 @@ pub struct Commands {
     pub wrapped_compilers: Names,
     pub spawners: Names,
     pub rendezvous: String,
-    pub driver_libraries: Names,
     pub prefixes: IndexMap<String, Prefix>,
     pub mpi_launchers: MpiLaunchers,
     pub cpus: IndexMap<String, Cpu>,
@@ -57,10 +56,6 @@ pub struct Cpu {
 impl Names {
     pub fn has(&self, name: &str) -> bool {
         self.0.split_ascii_whitespace().any(|known| known == name)
-    }
-
-    pub fn begins(&self, name: &str) -> bool {
-        self.0.split_ascii_whitespace().any(|known| name.starts_with(known))
     }
 }
 

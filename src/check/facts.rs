@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::Setting;
 use super::bash::{Call, is_known};
+use super::built::BuiltWith;
 use super::commands::COMMANDS;
 use super::launch::{Launch, Launcher};
 use super::outside::{Loading, Outside};
@@ -43,7 +44,7 @@ pub enum Program {
     NotFound,
     /// The job makes it itself.
     Built,
-    Read(Rc<Result<Report>>),
+    Read(Rc<Result<Report>>, Option<BuiltWith>),
 }
 
 /// An MPI launcher on this machine.
@@ -63,19 +64,19 @@ impl Facts {
             .map(|it| program(view, it, setting, &outside, &mut reports))
             .collect();
         let client = Client::new(setting.environment);
-        let names_pmi = setting.asks_cluster() && view.steps().any(|step| step.options.has("mpi"));
+        let names_pmi = setting.is_hand_written() && setting.is_on_cluster() && view.steps().any(|step| step.options.has("mpi"));
         let listed = names_pmi
             .then(|| client.command("srun").arg("--mpi=list").output(client.patience()).ok());
         let is_complete = view.has_directives() && view.blanks.is_empty();
         Self {
             is_here: setting.is_here,
-            is_hand_written: setting.asks,
-            syntax_error: setting.asks.then(|| syntax_error(view, setting.environment)).flatten(),
-            slurm_version: match setting.asks_cluster() {
+            is_hand_written: setting.is_hand_written(),
+            syntax_error: setting.is_hand_written().then(|| syntax_error(view, setting.environment)).flatten(),
+            slurm_version: match setting.is_on_cluster() && setting.tries_submission {
                 true => setting.site.running_slurm_version(),
                 false => setting.site.slurm_version,
             },
-            trial: (setting.asks_cluster() && is_complete).then(|| {
+            trial: (setting.is_on_cluster() && setting.tries_submission && is_complete).then(|| {
                 let flags = setting.sbatch.iter().flat_map(|flag| flag.split_whitespace());
                 let command = client.command("sbatch").args(flags).arg("--test-only");
                 command.stdin(as_input(&view.source.text)?).output(client.patience())
@@ -193,5 +194,5 @@ fn program(
     let steering = ["LD_LIBRARY_PATH", "LD_PRELOAD"]
         .map(|name| environment.get(name).unwrap_or("").to_owned());
     let report = reports.entry((path.clone(), steering.into()));
-    Program::Read(report.or_insert_with(|| Rc::new(binary::inspect(&path, &environment))).clone())
+    Program::Read(report.or_insert_with(|| Rc::new(binary::inspect(&path, &environment))).clone(), BuiltWith::of(&path))
 }

@@ -5,12 +5,12 @@
 
 mod allow;
 mod bash;
+mod built;
 mod commands;
 mod facts;
 mod job;
 mod launch;
 mod manual;
-mod module;
 mod options;
 mod outside;
 mod placeholder;
@@ -19,10 +19,11 @@ mod rules;
 mod seats;
 mod view;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+pub use built::BuiltWith;
 pub use manual::manual;
 pub use rules::Rule;
 
@@ -47,8 +48,11 @@ pub struct Setting<'a> {
     pub sbatch: &'a [String],
     /// The job will see this machine's files and environment.
     pub is_here: bool,
-    /// Whether to ask bash, Slurm and the module system what they make of the script.
-    pub asks: bool,
+    /// For a script that sortie wrote, the folder that it will run in. Its modules are loaded in
+    /// `environment` already, and its syntax is known to be sound.
+    pub run_folder: Option<&'a Path>,
+    /// Whether to ask `sbatch --test-only`, on the cluster.
+    pub tries_submission: bool,
 }
 
 impl<'a> Setting<'a> {
@@ -57,11 +61,16 @@ impl<'a> Setting<'a> {
         self.is_here.then_some(self.environment)
     }
 
-    fn asks_cluster(&self) -> bool {
-        self.asks && self.is_here && self.site.scheduler == SchedulerKind::Slurm
+    fn is_on_cluster(&self) -> bool {
+        self.is_here && self.site.scheduler == SchedulerKind::Slurm
+    }
+
+    fn is_hand_written(&self) -> bool {
+        self.run_folder.is_none()
     }
 }
 
+#[derive(Default)]
 pub struct Checked {
     /// In the order of their lines.
     pub findings: Vec<Finding>,
@@ -69,7 +78,7 @@ pub struct Checked {
 }
 
 /// What was made of a script. `None` is unknown.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Reading {
     pub requests: Vec<RequestRead>,
     pub launches: Vec<LaunchRead>,
@@ -103,6 +112,15 @@ pub fn script(name: &str, text: &str, setting: &Setting) -> Checked {
     let mut findings = rules::apply(&view, setting.site, &facts);
     allow::by_comments(&view, &mut findings);
     Checked { findings, reading: Reading::of(&view) }
+}
+
+impl Checked {
+    /// Adds what was found for another point of the same job.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.findings.append(&mut other.findings);
+        self.reading.requests.append(&mut other.reading.requests);
+        self.reading.launches.append(&mut other.reading.launches);
+    }
 }
 
 impl Reading {

@@ -9,6 +9,7 @@ use super::Setting;
 use super::bash::{Call, Host, Source, is_known};
 use crate::diagnostic::Error;
 use crate::host::{Environment, files};
+use crate::modules;
 
 /// A wrapper is a few lines; anything this large is a program.
 const LARGEST_WRAPPER: u64 = 256 << 10;
@@ -69,6 +70,9 @@ impl<'a> Outside<'a> {
     pub fn find(&self, path: &str) -> Option<PathBuf> {
         let is_foreign =
             !self.setting.is_here && SYSTEM_FOLDERS.iter().any(|it| path.starts_with(it));
+        // A run's folder does not exist yet, and will hold copies of the project's files.
+        let in_run = self.setting.run_folder.and_then(|folder| Path::new(path).strip_prefix(folder).ok());
+        let path = in_run.and_then(Path::to_str).unwrap_or(path);
         let mut candidates = self.setting.folders.iter().map(|folder| folder.join(path));
         candidates.find(|found| !is_foreign && is_known(path) && found.is_file())
     }
@@ -94,6 +98,9 @@ impl<'a> Outside<'a> {
     }
 
     fn try_module(&self, call: &Call) -> (Loading, Option<Environment>) {
+        if !self.setting.is_hand_written() {
+            return (Loading::Done, None);
+        }
         let environment = self.setting.environment;
         // Where builds need a job, modules work only inside one.
         let works_here =
@@ -101,11 +108,11 @@ impl<'a> Outside<'a> {
         let words: Option<Vec<&str>> = call.words.iter().map(|word| word.known()).collect();
         let tried = self.modules.borrow().len();
         let Some(words) = words
-            .filter(|_| self.setting.asks_cluster() && works_here && tried < MOST_MODULE_COMMANDS)
+            .filter(|_| self.setting.is_on_cluster() && works_here && tried < MOST_MODULE_COMMANDS)
         else {
             return (Loading::NotTried, None);
         };
-        match super::module::try_command(&words, &call.state.environment()) {
+        match modules::try_command(&words, &call.state.environment()) {
             Ok(Some(after)) => (Loading::Done, Some(after)),
             Ok(None) => (Loading::NotTried, None),
             Err(error) => (Loading::Failed(error), None),

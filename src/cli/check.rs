@@ -9,6 +9,9 @@ use crate::check::{self, Checked, Reading, Rule, Setting};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Error, Finding, Result, Severity};
 use crate::host::files;
+use crate::recipe::{FILE_NAME as RECIPE, Sweep};
+use crate::run::Order;
+use crate::shape::Shape;
 use crate::site::{SchedulerKind, Site};
 use crate::slurm::directives::MARKER;
 
@@ -44,16 +47,25 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         return Ok(Status::Fine);
     }
     let site = context.site()?;
-    let mut subjects = Vec::new();
-    let mut errors = Vec::new();
-    for name in &args.names {
-        match script(name, &args, &site, context) {
-            Ok(Checked { mut findings, reading }) => {
-                findings
-                    .retain(|finding| args.allow.iter().all(|rule| rule.as_str() != finding.rule));
-                subjects.push(Subject { name: name.display().to_string(), findings, reading });
+    let is_script = |name: &&PathBuf| {
+        let text = name.to_string_lossy();
+        name.is_file() || text == "-" || text.contains('/') || !has_recipe(context)
+    };
+    let (scripts, jobs): (Vec<&PathBuf>, Vec<&PathBuf>) = args.names.iter().partition(is_script);
+    let mut outcomes: Vec<_> = scripts.into_iter().map(|path| Ok((path.display().to_string(), script(path, &args, &site, context)?))).collect();
+    if !jobs.is_empty() || args.names.is_empty() {
+        outcomes.extend(check_jobs(&jobs, &args, context)?);
+    }
+    if let [Err(error)] = outcomes.as_slice() {
+        return Err(Error::clone(error));
+    }
+    let (mut subjects, mut errors) = (Vec::new(), Vec::new());
+    for outcome in outcomes {
+        match outcome {
+            Ok((name, Checked { mut findings, reading })) => {
+                findings.retain(|finding| args.allow.iter().all(|rule| rule.as_str() != finding.rule));
+                subjects.push(Subject { name, findings, reading });
             }
-            Err(error) if args.names.len() == 1 => return Err(error),
             Err(error) => errors.push(error),
         }
     }
@@ -67,6 +79,38 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         subjects.iter().map(|subject| report(subject, &site.name)).collect::<Vec<_>>().join("\n")
     })?;
     Ok(if errors.is_empty() { context.status_of(findings) } else { Status::Unable })
+}
+
+fn has_recipe(context: &Context) -> bool {
+    context.folder.ancestors().any(|folder| folder.join(RECIPE).is_file())
+}
+
+/// The named jobs, or all of them.
+fn check_jobs(names: &[&PathBuf], args: &Args, context: &Context) -> Result<Vec<Result<(String, Checked)>>> {
+    if !has_recipe(context) {
+        return Err(Error::new("there is nothing to check").hint("name a job script, as in `sortie check job.sh`"));
+    }
+    let workspace = context.workspace(true)?;
+    let known = workspace.job_names()?;
+    let names: Vec<String> = names.iter().map(|name| name.display().to_string()).collect();
+    if known.is_empty() && names.is_empty() {
+        return Err(Error::new("the recipe has no jobs to check").hint("name a job script, or add a `[job.NAME]`"));
+    }
+    let check = |name: &String| {
+        if !known.contains(name) {
+            return Err(Error::unknown("script or job", name, &known));
+        }
+        let shape = Shape { sbatch: args.sbatch.clone(), ..Shape::default() };
+        let order = Order { jobs: vec![name.clone()], sweep: Sweep { shape, ..Sweep::default() }, ..Order::default() };
+        let mut whole = Checked::default();
+        match workspace.check(&order) {
+            Ok(points) => points.into_iter().for_each(|checked| whole.absorb(checked)),
+            // What stops a job from being planned at all is a finding too.
+            Err(error) => whole.findings.push(error.as_finding().ok_or(error)?),
+        }
+        Ok((format!("job {name}"), whole))
+    };
+    Ok(if names.is_empty() { &known } else { &names }.iter().map(check).collect())
 }
 
 fn script(path: &Path, args: &Args, site: &Site, context: &Context) -> Result<Checked> {
@@ -90,7 +134,8 @@ fn script(path: &Path, args: &Args, site: &Site, context: &Context) -> Result<Ch
             SchedulerKind::Slurm => site.is_here() && site.is_recognised(),
             SchedulerKind::Local => !text.contains(MARKER) && !text.contains("srun"),
         },
-        asks: true,
+        run_folder: None,
+        tries_submission: true,
     };
     let name = path.display().to_string();
     let mut checked = check::script(&name, &text, &setting);

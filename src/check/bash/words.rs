@@ -172,7 +172,7 @@ impl<'a> Parser<'a> {
         } else {
             let digit = self.peek().is_some_and(|c| c.is_ascii_digit());
             match if digit { self.one_character() } else { self.parameter_name() } {
-                "" => Part::Quoted("$".into()),
+                "" => Part::Bare("$".into()),
                 name => Part::Parameter(Box::new(Parameter {
                     name: name.to_owned(),
                     span: start..self.at,

@@ -5,12 +5,14 @@ use std::path::Path;
 use super::{Case, Findings, Rule, if_meant, unless};
 use crate::binary::{Fit, Report};
 use crate::check::bash::{Call, Certainty, Place, is_known};
+use crate::check::built::BuiltWith;
 use crate::check::commands::COMMANDS;
 use crate::check::facts::{Found, Program};
 use crate::check::launch::{Launch, Launcher};
 use crate::check::outside::Loading;
 use crate::diagnostic::Severity::{self, Error, Note, Warning};
 use crate::diagnostic::text::quoted_list;
+use crate::modules::{family, loaded_in};
 use crate::site::{Mpi, NodeType};
 
 /// Switches GPU-aware MPI on, where that takes a separate library.
@@ -23,7 +25,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
         let Some(word) = launch.first().words.first() else { continue };
         let place = word.place.as_ref().unwrap_or(launch.place());
         match program {
-            Program::Read(report) => match report.as_ref() {
+            Program::Read(report, built) => match report.as_ref() {
                 Ok(report) => {
                     let binary = Binary { case, launch, report, place };
                     binary.gpu_code(found);
@@ -31,6 +33,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
                     binary.libraries(found);
                     binary.mpi(launcher, found);
                     binary.gpu_mpi(found);
+built.iter().for_each(|built| binary.drift(built, found));
                 }
                 Err(error) => {
                     found.add(
@@ -262,7 +265,7 @@ impl Binary<'_> {
         let missing = self
             .report
             .missing()
-            .filter(|library| !COMMANDS.driver_libraries.begins(&library.name));
+            .filter(|library| !library.awaits_driver());
         let missing: Vec<&str> = missing.map(|library| library.name.as_str()).collect();
         if !missing.is_empty() {
             let message = format!(
@@ -286,6 +289,35 @@ impl Binary<'_> {
                 message,
                 "load the compiler's module that it was built with, or build it on this cluster",
             );
+        }
+    }
+
+    fn drift(&self, built: &BuiltWith, found: &mut Findings) {
+        if !self.case.facts.knows_environment(self.launch) {
+            return;
+        }
+        let loaded = loaded_in(&self.launch.first().state.environment());
+        let name = name_of(&self.report.file);
+        let mut add = |severity, message: String| {
+            let fix = "give the job the build's environment, which `sortie env` prints, or build again with the job's";
+            found.add(Rule::EnvironmentDrift, severity, self.place, message, fix);
+        };
+        let (mut replaced, mut absent) = (Vec::new(), Vec::new());
+        for module in built.modules.iter().filter(|module| !loaded.contains(module)) {
+            match loaded.iter().find(|other| family(other) == family(module) && !built.modules.contains(other)) {
+                Some(other) => replaced.push(format!("`{module}`, now `{other}`")),
+                None => absent.push(module),
+            }
+        }
+        if !replaced.is_empty() {
+            add(Warning, format!("{name} was built with other modules: {}", replaced.join("; ")));
+        }
+        if let Some((library, then, now)) = built.moved(&self.report.libraries).first() {
+            add(Warning, format!("{name} was built with {library} from {}, and will load the one in {}", then.display(), now.display()));
+        }
+        // Some modules serve only the build.
+        if !absent.is_empty() {
+            add(Note, format!("{name} was built with {}, which the job does not load", quoted_list(absent)));
         }
     }
 

@@ -259,7 +259,7 @@ fn cpus_not_inherited(case: &Case, launch: &Launch, found: &mut Findings) {
     let is_bound = launch.cpu_list().is_some()
         || rank.pin.is_some()
         || launch.cpu_bind().is_some_and(|it| it.starts_with("ma"));
-    let has_own = launch.options.has_any(&["cpus-per-task", "cpus-per-gpu"]);
+    let has_own = launch.options.has_any(&["cpus-per-task", "cpus-per-gpu", "whole"]);
     if case.srun_inherits_cpus()
         || launch.launcher != Launcher::Srun
         || has_own

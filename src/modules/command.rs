@@ -1,0 +1,39 @@
+//! Tries one `module` or `ml` command of someone's script, in a shell of its own.
+
+use super::load::{PATIENCE, bash, not_loaded, resolve};
+use super::loaded_in;
+use super::plan::FIND_MODULE;
+use crate::diagnostic::{Error, Result};
+use crate::host::{Environment, shell};
+
+/// The environment after the command. `None` where that cannot be told, as without a module system.
+pub fn try_command(words: &[&str], environment: &Environment) -> Result<Option<Environment>> {
+    let script = format!(
+        "{FIND_MODULE}type {} &>/dev/null || exit\n{} >&2\nstatus=$?\nenv -0\nexit $status",
+        words[0],
+        shell::join(words)
+    );
+    let Some(output) = bash(&script, environment).output(PATIENCE).ok().filter(|it| !it.stdout.is_empty()) else {
+        return Ok(None);
+    };
+    let after: Environment = output.stdout.split_terminator('\0').filter_map(|entry| entry.split_once('=')).collect();
+    let plain: Vec<&str> = words[1..].iter().copied().filter(|word| !word.starts_with('-')).collect();
+    let wanted = match (words[0], plain.as_slice()) {
+        (_, ["load" | "add", names @ ..]) => names,
+        (_, ["swap" | "switch" | "sw", .., last]) => std::slice::from_ref(last),
+        (_, ["try-load" | "unload" | "rm" | "del" | "purge" | "reset" | "restore" | "use" | "unuse", ..]) => &[],
+        (_, names) => names,
+    };
+    // Lmod loads none of a list when one fails, so each is tried alone to find which.
+    let loaded = loaded_in(&after);
+    let mut absent = wanted.iter().filter(|name| resolve(name, &loaded).is_err());
+    let Some(first) = absent.next().filter(|_| !output.succeeded()) else { return Ok(Some(after)) };
+    if wanted.len() == 1 {
+        return Err(not_loaded(first, false, environment));
+    }
+    let mut so_far = environment.clone();
+    for name in wanted {
+        so_far = try_command(&["module", "load", name], &so_far)?.unwrap_or(so_far);
+    }
+    Err(Error::new(format!("`{}` fails", words.join(" "))).hint(output.stderr.trim()))
+}

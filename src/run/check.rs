@@ -1,0 +1,119 @@
+//! Checks the scripts of drafts as any other script, and shows each finding in the recipe.
+
+use std::collections::HashSet;
+
+use super::compose::Composer;
+use super::{Draft, Order, Planned, Workspace};
+use crate::check::{self, Checked, Rule, Setting};
+use crate::diagnostic::{Finding, Location, Result, Severity, talk};
+use crate::recipe::Job;
+use crate::record::Record;
+
+/// Variables that some rule reads. Points that differ only in others are checked once.
+const READ_BY_RULES: [&str; 5] = ["PATH", "LD_", "OMP_NUM_THREADS", "MPICH_", "_VISIBLE_DEVICES"];
+
+impl Workspace<'_> {
+    /// What `check` finds in each distinct script of `order`. Nothing is changed.
+    pub fn check(&self, order: &Order) -> Result<Vec<Checked>> {
+        let planned = self.plan(order)?;
+        let mut composer = Composer::new(self, order, self.builder(true)?);
+        composer.build(&planned)?;
+        let drafts = composer.drafts(&planned, &self.runs_folder())?;
+        self.check_drafts(&drafts, &planned, &composer, order, true)
+    }
+
+    /// Says what is wrong with the drafts, notes aside, and returns it.
+    pub(super) fn vet(&self, drafts: &[Draft], planned: &[Planned], composer: &Composer, order: &Order) -> Result<Vec<Finding>> {
+        let checked = self.check_drafts(drafts, planned, composer, order, false)?;
+        let mut findings: Vec<Finding> = checked.into_iter().flat_map(|checked| checked.findings).collect();
+        findings.retain(|finding| finding.severity > Severity::Note);
+        findings.iter().for_each(|finding| talk::rendered(&(finding.render() + "\n")));
+        if let Some(finding) = findings.iter().find(|finding| order.stops_for(finding)) {
+            let rule = &finding.rule;
+            talk::note(format!("this stops the run; to run all the same, pass `--allow {rule}` or add `allow = [\"{rule}\"]` to the job"));
+        }
+        Ok(findings)
+    }
+
+    fn check_drafts(&self, drafts: &[Draft], planned: &[Planned], composer: &Composer, order: &Order, tries: bool) -> Result<Vec<Checked>> {
+        let mut seen = HashSet::new();
+        let mut said = HashSet::new();
+        let mut all = Vec::new();
+        for Draft { record, script, dir, .. } in drafts.iter().filter(|draft| seen.insert(likeness(&draft.record))) {
+            let is_own = |it: &Planned| it.job.name == record.job && it.point == record.point;
+            let Some(position) = planned.iter().position(is_own) else { continue };
+            let (job, environment) = (&planned[position].job, composer.environment_of(position));
+            let setting = Setting {
+                site: &self.site,
+                environment: environment.unwrap_or(self.environment),
+                folders: vec![self.recipe.root.clone(), self.folder.to_owned()],
+                sbatch: &[],
+                is_here: environment.is_some() && self.site.is_here(),
+                run_folder: Some(dir),
+                tries_submission: tries && self.site.require_account(&record.request).is_ok(),
+            };
+            let mut checked = check::script("job.sh", script, &setting);
+            let allowed = allowed_by(job)?;
+            let is_allowed = |finding: &Finding| order.allow.iter().chain(&allowed).any(|rule| rule.as_str() == finding.rule);
+            let findings = checked.findings.into_iter().filter(|finding| !is_allowed(finding));
+            // The launch that reports the placement repeats the job's own.
+            let findings = findings.filter(|it| said.insert((job.name.clone(), it.rule.clone(), it.message.clone())));
+            checked.findings = findings.map(|finding| in_recipe(finding, script, job, record)).collect();
+            all.push(checked);
+        }
+        Ok(all)
+    }
+}
+
+impl Order {
+    pub fn stops_for(&self, finding: &Finding) -> bool {
+        finding.severity >= if self.strict { Severity::Warning } else { Severity::Error }
+    }
+}
+
+fn allowed_by(job: &Job) -> Result<Vec<Rule>> {
+    let rule = |name: &String| name.parse::<Rule>().map_err(|error| error.at(job.document.locate(&["allow", name])));
+    job.allow.iter().map(rule).collect()
+}
+
+/// What the rules see of a run.
+fn likeness(record: &Record) -> impl std::hash::Hash + Eq {
+    let is_read = |name: &str| READ_BY_RULES.iter().any(|part| name.contains(part));
+    let variables: Vec<_> = record.variables.iter().filter(|(name, _)| is_read(name)).collect();
+    let options: Vec<_> = record.request.options.iter().filter(|option| !option.starts_with("--time")).collect();
+    (&record.job, options, &record.launcher, record.command.first(), &record.modules, variables)
+}
+
+/// Moves a finding from the script, which is not on disk yet, to the key that it came of.
+fn in_recipe(mut finding: Finding, script: &str, job: &Job, record: &Record) -> Finding {
+    if finding.file.as_deref().is_some_and(|file| file != "job.sh") {
+        return finding;
+    }
+    let line = finding.line.and_then(|line| script.lines().nth(line - 1)).unwrap_or_default().trim();
+    let document = &job.document;
+    let at = |path: &[&str]| document.has(path[0]).then(|| document.locate(path)).flatten();
+    let in_bash = || ["before", "after"].into_iter().find_map(|key| {
+        let is_there = document.strings().iter().any(|(own, text)| *own == key && !line.is_empty() && text.contains(line));
+        at(&[key, line]).filter(|_| is_there)
+    });
+    let variable = line.strip_prefix("export ").and_then(|rest| rest.split('=').next()).filter(|name| job.env.0.contains_key(*name));
+    let option = line.strip_prefix("#SBATCH ").and_then(|option| job.shape.sbatch.iter().find(|own| own.contains(option.split('=').next().unwrap_or(option))));
+    let keys: &[&str] = match finding.rule.parse() {
+        Ok(Rule::WrongGpuArch) => &["gpu", "partition", "command"],
+        Ok(Rule::EnvironmentDrift) => &["modules", "env", "command"],
+        Ok(Rule::ReservedCore | Rule::MaskOnSharedNode | Rule::FarGpu | Rule::SharedCore | Rule::GpuIpcBroken) => &["bind", "cores_per_rank"],
+        Ok(Rule::OverLimit | Rule::DoesNotFit | Rule::SiteRule | Rule::UnknownPartition) => &["sbatch", "partition", "nodes"],
+        _ => &["command"],
+    };
+    let place: Option<Location> = in_bash()
+        .or_else(|| at(&["env", variable?]))
+        .or_else(|| at(&["sbatch", option?]))
+        .or_else(|| keys.iter().find_map(|key| at(&[key])))
+        .or_else(|| document.locate(&[]));
+    let point = record.point_label();
+    if !point.is_empty() {
+        finding.message += &format!(" (with {point})");
+    }
+    finding.corrected = None;
+    finding.at(place)
+}
