@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::context::print_verbatim;
 use super::{Context, Status};
+use crate::check::Rule;
 use crate::diagnostic::{Result, Severity, talk};
 use crate::execute::{Interrupt, Sink};
 use crate::recipe::Sweep;
@@ -33,14 +34,28 @@ pub struct Args {
     /// Run each point N times
     #[arg(long, value_name = "N")]
     repeat: Option<NonZeroU32>,
+    /// Run in spite of the findings of these rules
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    allow: Vec<Rule>,
     #[command(flatten)]
     shape: Shape,
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
+    match start(args, context) {
+        Err(error) if !error.findings().is_empty() => {
+            talk::rendered(&error.render(Severity::Error));
+            context.show(json!({ "runs": [], "findings": error.findings() }), String::new)?;
+            Ok(Status::Failed)
+        }
+        other => other,
+    }
+}
+
+fn start(args: Args, context: &Context) -> Result<Status> {
     let workspace = context.workspace(args.arguments.is_empty() || !args.jobs.is_empty())?;
     let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: args.repeat.map(u32::from) };
-    let order = Order { jobs: args.jobs, arguments: args.arguments, sweep };
+    let order = Order { jobs: args.jobs, arguments: args.arguments, sweep, allow: args.allow, strict: context.strict };
     if args.dry_run {
         show_scripts(&workspace.rehearse(&order)?, context)?;
         return Ok(Status::Fine);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Location, Severity, render, suggestion};
+use super::{Finding, Location, Severity, render, suggestion};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -15,6 +15,8 @@ struct Parts {
     location: Option<Location>,
     quoted: Option<String>,
     hints: Vec<String>,
+    rule: Option<&'static str>,
+    findings: Vec<Finding>,
 }
 
 impl Error {
@@ -56,6 +58,27 @@ impl Error {
     pub fn within(mut self, attempt: impl fmt::Display) -> Self {
         self.0.message = format!("{attempt}: {}", self.0.message);
         self
+    }
+
+    /// Names the rule of `check` under which this is a finding.
+    pub fn breaking(mut self, rule: &'static str) -> Self {
+        self.0.rule = Some(rule);
+        self
+    }
+
+    pub fn as_finding(&self) -> Option<Finding> {
+        let finding = Finding::new(self.0.rule?, Severity::Error, self.message(), self.hints().join("; "));
+        Some(finding.at(self.0.location.clone()))
+    }
+
+    /// Marks this as the outcome of a check, whose `findings` have been shown.
+    pub fn for_findings(mut self, findings: Vec<Finding>) -> Self {
+        self.0.findings = findings;
+        self
+    }
+
+    pub fn findings(&self) -> &[Finding] {
+        &self.0.findings
     }
 
     pub fn message(&self) -> &str {

@@ -9,7 +9,7 @@ use crate::diagnostic::{Error, Result, nearest};
 use crate::host::{Command, Document, Environment};
 
 /// A cold cache on a busy file system can take minutes.
-const PATIENCE: Duration = Duration::from_secs(300);
+pub(super) const PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone)]
 pub struct Loaded {
@@ -71,12 +71,12 @@ impl Plan {
     }
 }
 
-fn bash(script: &str, environment: &Environment) -> Command {
+pub(super) fn bash(script: &str, environment: &Environment) -> Command {
     Command::new("bash", environment).env("LMOD_PAGER", "None").args(["-c", script])
 }
 
 /// The loaded module that answers `name`. The error is empty when nothing like it is loaded.
-fn resolve<'a>(name: &str, loaded: &'a [String]) -> Result<&'a str, Option<Error>> {
+pub(super) fn resolve<'a>(name: &str, loaded: &'a [String]) -> Result<&'a str, Option<Error>> {
     let stem = name.trim_end_matches("/default").trim_end_matches("/latest").trim_end_matches('/');
     let answers = |module: &&String| match module.strip_prefix(stem) {
         Some(rest) => {
@@ -111,7 +111,7 @@ fn is_versioned(module: &str) -> bool {
     module.rsplit_once('/').is_some_and(|(_, last)| last.starts_with(|c: char| c.is_ascii_digit()))
 }
 
-fn not_loaded(name: &str, succeeded: bool, environment: &Environment) -> Error {
+pub(super) fn not_loaded(name: &str, succeeded: bool, environment: &Environment) -> Error {
     let listing = format!("{FIND_MODULE}type module >/dev/null && module -t avail 2>&1");
     let Ok(available) = bash(&listing, environment).read(PATIENCE) else {
         return Error::new(format!(
@@ -128,7 +128,7 @@ fn not_loaded(name: &str, succeeded: bool, environment: &Environment) -> Error {
         .filter(|line| !line.ends_with([':', '/']))
         .filter_map(|line| line.split(['(', ' ']).next())
         .collect();
-    let error = Error::new(format!("cannot load module `{name}`"));
+    let error = Error::new(format!("cannot load module `{name}`")).breaking("missing-module");
     let versions: Vec<&str> =
         available.iter().copied().filter(|other| family(other) == family(name)).collect();
     let families = available.iter().map(|other| family(other));

@@ -24,7 +24,7 @@ pub struct Plan {
 }
 
 /// `gcc` of `gcc/13.2.0`.
-pub(super) fn family(name: &str) -> &str {
+pub fn family(name: &str) -> &str {
     name.rsplit_once('/').map_or(name, |(family, _)| family)
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::compose::Composer;
 use super::{Draft, Order, Planned, Workspace};
 use crate::check::{self, Checked, Rule, Setting};
-use crate::diagnostic::{Finding, Location, Result, Severity, talk};
+use crate::diagnostic::{Error, Finding, Location, Result, Severity, talk};
 use crate::recipe::Job;
 use crate::record::Record;
 
@@ -22,17 +22,17 @@ impl Workspace<'_> {
         self.check_drafts(&drafts, &planned, &composer, order, true)
     }
 
-    /// Says what is wrong with the drafts, notes aside, and returns it.
-    pub(super) fn vet(&self, drafts: &[Draft], planned: &[Planned], composer: &Composer, order: &Order) -> Result<Vec<Finding>> {
+    /// Says what is wrong with the drafts, notes aside, and fails if that stops the run.
+    pub(super) fn vet(&self, drafts: &[Draft], planned: &[Planned], composer: &Composer, order: &Order) -> Result<()> {
         let checked = self.check_drafts(drafts, planned, composer, order, false)?;
         let mut findings: Vec<Finding> = checked.into_iter().flat_map(|checked| checked.findings).collect();
         findings.retain(|finding| finding.severity > Severity::Note);
         findings.iter().for_each(|finding| talk::rendered(&(finding.render() + "\n")));
-        if let Some(finding) = findings.iter().find(|finding| order.stops_for(finding)) {
-            let rule = &finding.rule;
-            talk::note(format!("this stops the run; to run all the same, pass `--allow {rule}` or add `allow = [\"{rule}\"]` to the job"));
-        }
-        Ok(findings)
+        let Some(Finding { rule, .. }) = findings.iter().find(|it| order.strict || it.severity == Severity::Error) else {
+            return Ok(());
+        };
+        let hint = format!("to run all the same, pass `--allow {rule}`, or add `allow = [\"{rule}\"]` to the job");
+        Err(Error::new("the checks stop this run, so nothing was started").hint(hint).for_findings(findings))
     }
 
     fn check_drafts(&self, drafts: &[Draft], planned: &[Planned], composer: &Composer, order: &Order, tries: bool) -> Result<Vec<Checked>> {
@@ -62,12 +62,6 @@ impl Workspace<'_> {
             all.push(checked);
         }
         Ok(all)
-    }
-}
-
-impl Order {
-    pub fn stops_for(&self, finding: &Finding) -> bool {
-        finding.severity >= if self.strict { Severity::Warning } else { Severity::Error }
     }
 }
 

@@ -226,7 +226,10 @@ impl<'a> Search<'a> {
         } else if rejections.is_empty() {
             error = error.hint("`--gpus-per-rank 0` runs the job without GPUs");
         }
-        error.hint(format!("`sortie site show {}` lists the nodes and limits", site.name))
+        let is_limit = rejections.iter().any(|(_, misfit)| misfit.is_limit);
+        error
+            .hint(format!("`sortie site show {}` lists the nodes and limits", site.name))
+            .breaking(if is_limit { "over-limit" } else { "does-not-fit" })
     }
 
     fn wanted_kind(&self, uses_gpus: bool) -> String {

@@ -2,6 +2,7 @@
 #![expect(clippy::disallowed_methods, reason = "tests start the program from outside")]
 
 mod bind;
+mod check;
 mod explain;
 mod gpus;
 mod heat;

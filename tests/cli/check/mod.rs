@@ -1,10 +1,23 @@
 //! `sortie check` on scripts and on a recipe's jobs.
 
+mod agreement;
+mod bad_input;
+mod errata;
+mod forms;
+mod jobs;
 mod manual;
+mod mistakes;
 
 use serde_json::Value;
 
 use crate::support::Sandbox;
+
+/// Lines 2 and 3 of a script: a whole LUMI-G node with a rank for each GPU.
+const LUMI: &str = "\
+#SBATCH --account=project_465000001 --partition=standard-g --time=1:00:00
+#SBATCH --nodes=1 --ntasks-per-node=8 --gpus-per-node=8
+";
+const MAP: &str = "map_cpu:49,57,17,25,1,9,33,41";
 
 /// What `check` says of a script.
 struct Verdict {
