@@ -23,11 +23,19 @@ pub struct BuiltWith {
 
 impl BuiltWith {
     /// Notes in `prefix` what its `programs` load under `environment`, which is the build's.
-    pub fn record(prefix: &Path, programs: impl Iterator<Item = PathBuf>, environment: &Environment) -> Result<()> {
+    pub fn record(
+        prefix: &Path,
+        programs: impl Iterator<Item = PathBuf>,
+        environment: &Environment,
+    ) -> Result<()> {
         let loader = Loader::new(Path::new("/"), environment);
-        let found = programs.filter_map(|program| loader.libraries(&program).ok()).take(MOST_PROGRAMS).flatten();
+        let found = programs
+            .filter_map(|program| loader.libraries(&program).ok())
+            .take(MOST_PROGRAMS)
+            .flatten();
         let own = prefix.canonicalize()?;
-        let libraries = found.filter_map(|library| Some((library.name.clone(), folder_of(&library)?)));
+        let libraries =
+            found.filter_map(|library| Some((library.name.clone(), folder_of(&library)?)));
         let libraries = libraries.filter(|(_, folder)| !folder.starts_with(&own)).collect();
         files::write_json(&prefix.join(FILE), &Self { modules: loaded_in(environment), libraries })
     }
@@ -35,7 +43,11 @@ impl BuiltWith {
     /// The record of the prefix that holds `program`, if sortie built it.
     pub(super) fn of(program: &Path) -> Option<Self> {
         let program = program.canonicalize().ok()?;
-        program.ancestors().skip(1).take(3).find_map(|prefix| files::read_json(&prefix.join(FILE)).ok())
+        program
+            .ancestors()
+            .skip(1)
+            .take(3)
+            .find_map(|prefix| files::read_json(&prefix.join(FILE)).ok())
     }
 
     /// The libraries that now come from elsewhere: each name, with the folders of then and now.

@@ -64,23 +64,30 @@ impl Facts {
             .map(|it| program(view, it, setting, &outside, &mut reports))
             .collect();
         let client = Client::new(setting.environment);
-        let names_pmi = setting.is_hand_written() && setting.is_on_cluster() && view.steps().any(|step| step.options.has("mpi"));
+        let names_pmi = setting.is_hand_written()
+            && setting.is_on_cluster()
+            && view.steps().any(|step| step.options.has("mpi"));
         let listed = names_pmi
             .then(|| client.command("srun").arg("--mpi=list").output(client.patience()).ok());
         let is_complete = view.has_directives() && view.blanks.is_empty();
         Self {
             is_here: setting.is_here,
             is_hand_written: setting.is_hand_written(),
-            syntax_error: setting.is_hand_written().then(|| syntax_error(view, setting.environment)).flatten(),
+            syntax_error: setting
+                .is_hand_written()
+                .then(|| syntax_error(view, setting.environment))
+                .flatten(),
             slurm_version: match setting.is_on_cluster() && setting.tries_submission {
                 true => setting.site.running_slurm_version(),
                 false => setting.site.slurm_version,
             },
-            trial: (setting.is_on_cluster() && setting.tries_submission && is_complete).then(|| {
-                let flags = setting.sbatch.iter().flat_map(|flag| flag.split_whitespace());
-                let command = client.command("sbatch").args(flags).arg("--test-only");
-                command.stdin(as_input(&view.source.text)?).output(client.patience())
-            }),
+            trial: (setting.is_on_cluster() && setting.tries_submission && is_complete).then(
+                || {
+                    let flags = setting.sbatch.iter().flat_map(|flag| flag.split_whitespace());
+                    let command = client.command("sbatch").args(flags).arg("--test-only");
+                    command.stdin(as_input(&view.source.text)?).output(client.patience())
+                },
+            ),
             pmi_list: listed.flatten().filter(Output::succeeded).map(|it| it.stdout + &it.stderr),
             programs,
             launchers: view.launches.iter().map(|launch| launcher(launch, setting)).collect(),
@@ -194,5 +201,8 @@ fn program(
     let steering = ["LD_LIBRARY_PATH", "LD_PRELOAD"]
         .map(|name| environment.get(name).unwrap_or("").to_owned());
     let report = reports.entry((path.clone(), steering.into()));
-    Program::Read(report.or_insert_with(|| Rc::new(binary::inspect(&path, &environment))).clone(), BuiltWith::of(&path))
+    Program::Read(
+        report.or_insert_with(|| Rc::new(binary::inspect(&path, &environment))).clone(),
+        BuiltWith::of(&path),
+    )
 }

@@ -71,7 +71,8 @@ impl<'a> Outside<'a> {
         let is_foreign =
             !self.setting.is_here && SYSTEM_FOLDERS.iter().any(|it| path.starts_with(it));
         // A run's folder does not exist yet, and will hold copies of the project's files.
-        let in_run = self.setting.run_folder.and_then(|folder| Path::new(path).strip_prefix(folder).ok());
+        let in_run =
+            self.setting.run_folder.and_then(|folder| Path::new(path).strip_prefix(folder).ok());
         let path = in_run.and_then(Path::to_str).unwrap_or(path);
         let mut candidates = self.setting.folders.iter().map(|folder| folder.join(path));
         candidates.find(|found| !is_foreign && is_known(path) && found.is_file())

@@ -172,9 +172,11 @@ impl Rank {
         };
         match prefix[0].file_name() {
             "env" => {
-                for pair in prefix.windows(2).filter(|pair| ["-u", "--unset"].contains(&pair[0].as_ref())) {
- self.state.unset(&pair[1].value);
-}
+                for pair in
+                    prefix.windows(2).filter(|pair| ["-u", "--unset"].contains(&pair[0].as_ref()))
+                {
+                    self.state.unset(&pair[1].value);
+                }
                 for word in prefix {
                     if let Some((name, value)) =
                         word.value.split_once('=').filter(|it| is_variable_name(it.0))

@@ -23,7 +23,11 @@ impl Step<'_> {
     pub fn cpus_per_task(&self) -> Option<u32> {
         match self.launch.options.has("cpus-per-task") {
             true => self.launch.options.count("cpus-per-task"),
-            false if self.inherits_cpus && !self.launch.options.open && self.launch.call.state.exported("SLURM_CPUS_PER_TASK").is_some() => {
+            false
+                if self.inherits_cpus
+                    && !self.launch.options.open
+                    && self.launch.call.state.exported("SLURM_CPUS_PER_TASK").is_some() =>
+            {
                 self.job.options.count("cpus-per-task")
             }
             false => None,

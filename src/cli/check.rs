@@ -52,7 +52,10 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         name.is_file() || text == "-" || text.contains('/') || !has_recipe(context)
     };
     let (scripts, jobs): (Vec<&PathBuf>, Vec<&PathBuf>) = args.names.iter().partition(is_script);
-    let mut outcomes: Vec<_> = scripts.into_iter().map(|path| Ok((path.display().to_string(), script(path, &args, &site, context)?))).collect();
+    let mut outcomes: Vec<_> = scripts
+        .into_iter()
+        .map(|path| Ok((path.display().to_string(), script(path, &args, &site, context)?)))
+        .collect();
     if !jobs.is_empty() || args.names.is_empty() {
         outcomes.extend(check_jobs(&jobs, &args, context)?);
     }
@@ -63,7 +66,8 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     for outcome in outcomes {
         match outcome {
             Ok((name, Checked { mut findings, reading })) => {
-                findings.retain(|finding| args.allow.iter().all(|rule| rule.as_str() != finding.rule));
+                findings
+                    .retain(|finding| args.allow.iter().all(|rule| rule.as_str() != finding.rule));
                 subjects.push(Subject { name, findings, reading });
             }
             Err(error) => errors.push(error),
@@ -86,22 +90,32 @@ fn has_recipe(context: &Context) -> bool {
 }
 
 /// The named jobs, or all of them.
-fn check_jobs(names: &[&PathBuf], args: &Args, context: &Context) -> Result<Vec<Result<(String, Checked)>>> {
+fn check_jobs(
+    names: &[&PathBuf],
+    args: &Args,
+    context: &Context,
+) -> Result<Vec<Result<(String, Checked)>>> {
     if !has_recipe(context) {
-        return Err(Error::new("there is nothing to check").hint("name a job script, as in `sortie check job.sh`"));
+        return Err(Error::new("there is nothing to check")
+            .hint("name a job script, as in `sortie check job.sh`"));
     }
     let workspace = context.workspace(true)?;
     let known = workspace.job_names()?;
     let names: Vec<String> = names.iter().map(|name| name.display().to_string()).collect();
     if known.is_empty() && names.is_empty() {
-        return Err(Error::new("the recipe has no jobs to check").hint("name a job script, or add a `[job.NAME]`"));
+        return Err(Error::new("the recipe has no jobs to check")
+            .hint("name a job script, or add a `[job.NAME]`"));
     }
     let check = |name: &String| {
         if !known.contains(name) {
             return Err(Error::unknown("script or job", name, &known));
         }
         let shape = Shape { sbatch: args.sbatch.clone(), ..Shape::default() };
-        let order = Order { jobs: vec![name.clone()], sweep: Sweep { shape, ..Sweep::default() }, ..Order::default() };
+        let order = Order {
+            jobs: vec![name.clone()],
+            sweep: Sweep { shape, ..Sweep::default() },
+            ..Order::default()
+        };
         let mut whole = Checked::default();
         match workspace.check(&order) {
             Ok(points) => points.into_iter().for_each(|checked| whole.absorb(checked)),

@@ -55,7 +55,13 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
 fn start(args: Args, context: &Context) -> Result<Status> {
     let workspace = context.workspace(args.arguments.is_empty() || !args.jobs.is_empty())?;
     let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: args.repeat.map(u32::from) };
-    let order = Order { jobs: args.jobs, arguments: args.arguments, sweep, allow: args.allow, strict: context.strict };
+    let order = Order {
+        jobs: args.jobs,
+        arguments: args.arguments,
+        sweep,
+        allow: args.allow,
+        strict: context.strict,
+    };
     if args.dry_run {
         show_scripts(&workspace.rehearse(&order)?, context)?;
         return Ok(Status::Fine);

@@ -67,7 +67,8 @@ impl Error {
     }
 
     pub fn as_finding(&self) -> Option<Finding> {
-        let finding = Finding::new(self.0.rule?, Severity::Error, self.message(), self.hints().join("; "));
+        let finding =
+            Finding::new(self.0.rule?, Severity::Error, self.message(), self.hints().join("; "));
         Some(finding.at(self.0.location.clone()))
     }
 

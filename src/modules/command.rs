@@ -13,15 +13,26 @@ pub fn try_command(words: &[&str], environment: &Environment) -> Result<Option<E
         words[0],
         shell::join(words)
     );
-    let Some(output) = bash(&script, environment).output(PATIENCE).ok().filter(|it| !it.stdout.is_empty()) else {
+    let Some(output) =
+        bash(&script, environment).output(PATIENCE).ok().filter(|it| !it.stdout.is_empty())
+    else {
         return Ok(None);
     };
-    let after: Environment = output.stdout.split_terminator('\0').filter_map(|entry| entry.split_once('=')).collect();
-    let plain: Vec<&str> = words[1..].iter().copied().filter(|word| !word.starts_with('-')).collect();
+    let after: Environment =
+        output.stdout.split_terminator('\0').filter_map(|entry| entry.split_once('=')).collect();
+    let plain: Vec<&str> =
+        words[1..].iter().copied().filter(|word| !word.starts_with('-')).collect();
     let wanted = match (words[0], plain.as_slice()) {
         (_, ["load" | "add", names @ ..]) => names,
         (_, ["swap" | "switch" | "sw", .., last]) => std::slice::from_ref(last),
-        (_, ["try-load" | "unload" | "rm" | "del" | "purge" | "reset" | "restore" | "use" | "unuse", ..]) => &[],
+        (
+            _,
+            [
+                "try-load" | "unload" | "rm" | "del" | "purge" | "reset" | "restore" | "use"
+                | "unuse",
+                ..,
+            ],
+        ) => &[],
         (_, names) => names,
     };
     // Lmod loads none of a list when one fails, so each is tried alone to find which.

@@ -39,6 +39,8 @@ pub struct JobKeys {
     pub vars: IndexMap<String, Scalar>,
     /// How many times to run each point
     pub repeat: Option<NonZeroU32>,
+    /// Rules of `sortie check` whose findings do not count for this job
+    pub allow: Words,
     /// Values to read from the output
     pub metric: IndexMap<String, Metric>,
 }

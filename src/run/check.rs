@@ -23,23 +23,45 @@ impl Workspace<'_> {
     }
 
     /// Says what is wrong with the drafts, notes aside, and fails if that stops the run.
-    pub(super) fn vet(&self, drafts: &[Draft], planned: &[Planned], composer: &Composer, order: &Order) -> Result<()> {
+    pub(super) fn vet(
+        &self,
+        drafts: &[Draft],
+        planned: &[Planned],
+        composer: &Composer,
+        order: &Order,
+    ) -> Result<()> {
         let checked = self.check_drafts(drafts, planned, composer, order, false)?;
-        let mut findings: Vec<Finding> = checked.into_iter().flat_map(|checked| checked.findings).collect();
+        let mut findings: Vec<Finding> =
+            checked.into_iter().flat_map(|checked| checked.findings).collect();
         findings.retain(|finding| finding.severity > Severity::Note);
         findings.iter().for_each(|finding| talk::rendered(&(finding.render() + "\n")));
-        let Some(Finding { rule, .. }) = findings.iter().find(|it| order.strict || it.severity == Severity::Error) else {
+        let Some(Finding { rule, .. }) =
+            findings.iter().find(|it| order.strict || it.severity == Severity::Error)
+        else {
             return Ok(());
         };
-        let hint = format!("to run all the same, pass `--allow {rule}`, or add `allow = [\"{rule}\"]` to the job");
-        Err(Error::new("the checks stop this run, so nothing was started").hint(hint).for_findings(findings))
+        let hint = format!(
+            "to run all the same, pass `--allow {rule}`, or add `allow = [\"{rule}\"]` to the job"
+        );
+        Err(Error::new("the checks stop this run, so nothing was started")
+            .hint(hint)
+            .for_findings(findings))
     }
 
-    fn check_drafts(&self, drafts: &[Draft], planned: &[Planned], composer: &Composer, order: &Order, tries: bool) -> Result<Vec<Checked>> {
+    fn check_drafts(
+        &self,
+        drafts: &[Draft],
+        planned: &[Planned],
+        composer: &Composer,
+        order: &Order,
+        tries: bool,
+    ) -> Result<Vec<Checked>> {
         let mut seen = HashSet::new();
         let mut said = HashSet::new();
         let mut all = Vec::new();
-        for Draft { record, script, dir, .. } in drafts.iter().filter(|draft| seen.insert(likeness(&draft.record))) {
+        for Draft { record, script, dir, .. } in
+            drafts.iter().filter(|draft| seen.insert(likeness(&draft.record)))
+        {
             let is_own = |it: &Planned| it.job.name == record.job && it.point == record.point;
             let Some(position) = planned.iter().position(is_own) else { continue };
             let (job, environment) = (&planned[position].job, composer.environment_of(position));
@@ -54,11 +76,15 @@ impl Workspace<'_> {
             };
             let mut checked = check::script("job.sh", script, &setting);
             let allowed = allowed_by(job)?;
-            let is_allowed = |finding: &Finding| order.allow.iter().chain(&allowed).any(|rule| rule.as_str() == finding.rule);
+            let is_allowed = |finding: &Finding| {
+                order.allow.iter().chain(&allowed).any(|rule| rule.as_str() == finding.rule)
+            };
             let findings = checked.findings.into_iter().filter(|finding| !is_allowed(finding));
             // The launch that reports the placement repeats the job's own.
-            let findings = findings.filter(|it| said.insert((job.name.clone(), it.rule.clone(), it.message.clone())));
-            checked.findings = findings.map(|finding| in_recipe(finding, script, job, record)).collect();
+            let findings = findings
+                .filter(|it| said.insert((job.name.clone(), it.rule.clone(), it.message.clone())));
+            checked.findings =
+                findings.map(|finding| in_recipe(finding, script, job, record)).collect();
             all.push(checked);
         }
         Ok(all)
@@ -66,7 +92,9 @@ impl Workspace<'_> {
 }
 
 fn allowed_by(job: &Job) -> Result<Vec<Rule>> {
-    let rule = |name: &String| name.parse::<Rule>().map_err(|error| error.at(job.document.locate(&["allow", name])));
+    let rule = |name: &String| {
+        name.parse::<Rule>().map_err(|error| error.at(job.document.locate(&["allow", name])))
+    };
     job.allow.iter().map(rule).collect()
 }
 
@@ -74,7 +102,8 @@ fn allowed_by(job: &Job) -> Result<Vec<Rule>> {
 fn likeness(record: &Record) -> impl std::hash::Hash + Eq {
     let is_read = |name: &str| READ_BY_RULES.iter().any(|part| name.contains(part));
     let variables: Vec<_> = record.variables.iter().filter(|(name, _)| is_read(name)).collect();
-    let options: Vec<_> = record.request.options.iter().filter(|option| !option.starts_with("--time")).collect();
+    let options: Vec<_> =
+        record.request.options.iter().filter(|option| !option.starts_with("--time")).collect();
     (&record.job, options, &record.launcher, record.command.first(), &record.modules, variables)
 }
 
@@ -83,20 +112,39 @@ fn in_recipe(mut finding: Finding, script: &str, job: &Job, record: &Record) -> 
     if finding.file.as_deref().is_some_and(|file| file != "job.sh") {
         return finding;
     }
-    let line = finding.line.and_then(|line| script.lines().nth(line - 1)).unwrap_or_default().trim();
+    let line =
+        finding.line.and_then(|line| script.lines().nth(line - 1)).unwrap_or_default().trim();
     let document = &job.document;
     let at = |path: &[&str]| document.has(path[0]).then(|| document.locate(path)).flatten();
-    let in_bash = || ["before", "after"].into_iter().find_map(|key| {
-        let is_there = document.strings().iter().any(|(own, text)| *own == key && !line.is_empty() && text.contains(line));
-        at(&[key, line]).filter(|_| is_there)
+    let in_bash = || {
+        ["before", "after"].into_iter().find_map(|key| {
+            let is_there = document
+                .strings()
+                .iter()
+                .any(|(own, text)| *own == key && !line.is_empty() && text.contains(line));
+            at(&[key, line]).filter(|_| is_there)
+        })
+    };
+    let variable = line
+        .strip_prefix("export ")
+        .and_then(|rest| rest.split('=').next())
+        .filter(|name| job.env.0.contains_key(*name));
+    let option = line.strip_prefix("#SBATCH ").and_then(|option| {
+        job.shape.sbatch.iter().find(|own| own.contains(option.split('=').next().unwrap_or(option)))
     });
-    let variable = line.strip_prefix("export ").and_then(|rest| rest.split('=').next()).filter(|name| job.env.0.contains_key(*name));
-    let option = line.strip_prefix("#SBATCH ").and_then(|option| job.shape.sbatch.iter().find(|own| own.contains(option.split('=').next().unwrap_or(option))));
     let keys: &[&str] = match finding.rule.parse() {
         Ok(Rule::WrongGpuArch) => &["gpu", "partition", "command"],
         Ok(Rule::EnvironmentDrift) => &["modules", "env", "command"],
-        Ok(Rule::ReservedCore | Rule::MaskOnSharedNode | Rule::FarGpu | Rule::SharedCore | Rule::GpuIpcBroken) => &["bind", "cores_per_rank"],
-        Ok(Rule::OverLimit | Rule::DoesNotFit | Rule::SiteRule | Rule::UnknownPartition) => &["sbatch", "partition", "nodes"],
+        Ok(
+            Rule::ReservedCore
+            | Rule::MaskOnSharedNode
+            | Rule::FarGpu
+            | Rule::SharedCore
+            | Rule::GpuIpcBroken,
+        ) => &["bind", "cores_per_rank"],
+        Ok(Rule::OverLimit | Rule::DoesNotFit | Rule::SiteRule | Rule::UnknownPartition) => {
+            &["sbatch", "partition", "nodes"]
+        }
         _ => &["command"],
     };
     let place: Option<Location> = in_bash()

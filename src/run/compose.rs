@@ -101,6 +101,11 @@ impl<'a> Composer<'a> {
         Ok(())
     }
 
+    /// The variables of a planned point's job, where its modules could be loaded.
+    pub fn environment_of(&self, point: usize) -> Option<&Environment> {
+        self.stacks[point].environment.as_ref()
+    }
+
     fn check_early(&self, job: &Job) -> Result<()> {
         let Workspace { recipe, environment, .. } = self.workspace;
         if job.command.is_none() && self.order.arguments.is_empty() {

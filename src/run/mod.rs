@@ -2,6 +2,7 @@
 
 mod allocation;
 mod binding;
+mod check;
 mod compose;
 mod create;
 mod inputs;
@@ -45,6 +46,10 @@ pub struct Order {
     /// Added to each job's command; with no job, the command itself.
     pub arguments: Vec<String>,
     pub sweep: Sweep,
+    /// Rules whose findings do not count.
+    pub allow: Vec<crate::check::Rule>,
+    /// A warning stops the run, as an error does.
+    pub strict: bool,
 }
 
 impl<'a> Workspace<'a> {
@@ -76,6 +81,7 @@ impl<'a> Workspace<'a> {
         let mut composer = Composer::new(self, order, self.builder(true)?);
         composer.build(&planned)?;
         let drafts = composer.drafts(&planned, &self.runs_folder())?;
+        self.vet(&drafts, &planned, &composer, order)?;
         submit::announce(self, &drafts, "Would");
         Ok(drafts)
     }
@@ -100,6 +106,7 @@ impl<'a> Workspace<'a> {
         composer.build(&planned)?;
         let lock = Runs::lock(&folder)?;
         let drafts = composer.drafts(&planned, &folder)?;
+        self.vet(&drafts, &planned, &composer, order)?;
         submit::announce(self, &drafts, "");
         let runs = create::create(self, drafts)?;
         drop((lock, composer));

@@ -25,7 +25,8 @@ impl<'a> Search<'a> {
         if !with_qos.is_empty() {
             named = with_qos.into_iter().map(Cow::Borrowed).collect();
         } else if !all.is_empty() && all.iter().all(|p| p.qos.is_some()) && !self.site.is_here() {
-            return Err(Error::unknown("QOS", qos, all.iter().filter_map(|p| p.qos.as_ref())).breaking("unknown-partition"));
+            return Err(Error::unknown("QOS", qos, all.iter().filter_map(|p| p.qos.as_ref()))
+                .breaking("unknown-partition"));
         }
         Ok(named)
     }
@@ -50,7 +51,8 @@ impl<'a> Search<'a> {
             (false, _) => Ok(found.into_iter().map(Cow::Borrowed).collect()),
             (true, true) => Ok(vec![Cow::Owned(unknown_partition(Some(name)))]),
             (true, false) => Err(Error::unknown("partition", name, all.iter().map(|p| &p.name))
-                .hint(format!("`sortie site show {}` describes them", self.site.name)).breaking("unknown-partition")),
+                .hint(format!("`sortie site show {}` describes them", self.site.name))
+                .breaking("unknown-partition")),
         }
     }
 

@@ -33,7 +33,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
                     binary.libraries(found);
                     binary.mpi(launcher, found);
                     binary.gpu_mpi(found);
-built.iter().for_each(|built| binary.drift(built, found));
+                    built.iter().for_each(|built| binary.drift(built, found));
                 }
                 Err(error) => {
                     found.add(
@@ -262,10 +262,7 @@ impl Binary<'_> {
         let is_sure = self.case.facts.knows_environment(self.launch);
         let severity = if_meant(self.launch, unless(!is_sure, Error, Note));
         let doubt = if is_sure { "" } else { " here; the job's own environment may have it" };
-        let missing = self
-            .report
-            .missing()
-            .filter(|library| !library.awaits_driver());
+        let missing = self.report.missing().filter(|library| !library.awaits_driver());
         let missing: Vec<&str> = missing.map(|library| library.name.as_str()).collect();
         if !missing.is_empty() {
             let message = format!(
@@ -304,7 +301,10 @@ impl Binary<'_> {
         };
         let (mut replaced, mut absent) = (Vec::new(), Vec::new());
         for module in built.modules.iter().filter(|module| !loaded.contains(module)) {
-            match loaded.iter().find(|other| family(other) == family(module) && !built.modules.contains(other)) {
+            match loaded
+                .iter()
+                .find(|other| family(other) == family(module) && !built.modules.contains(other))
+            {
                 Some(other) => replaced.push(format!("`{module}`, now `{other}`")),
                 None => absent.push(module),
             }
@@ -313,11 +313,24 @@ impl Binary<'_> {
             add(Warning, format!("{name} was built with other modules: {}", replaced.join("; ")));
         }
         if let Some((library, then, now)) = built.moved(&self.report.libraries).first() {
-            add(Warning, format!("{name} was built with {library} from {}, and will load the one in {}", then.display(), now.display()));
+            add(
+                Warning,
+                format!(
+                    "{name} was built with {library} from {}, and will load the one in {}",
+                    then.display(),
+                    now.display()
+                ),
+            );
         }
         // Some modules serve only the build.
         if !absent.is_empty() {
-            add(Note, format!("{name} was built with {}, which the job does not load", quoted_list(absent)));
+            add(
+                Note,
+                format!(
+                    "{name} was built with {}, which the job does not load",
+                    quoted_list(absent)
+                ),
+            );
         }
     }
 

@@ -10,9 +10,21 @@ use crate::site::SchedulerKind;
 pub(super) fn check(case: &Case, found: &mut Findings) {
     let Case { view, site, facts } = case;
     if !facts.is_hand_written {
-        if !view.launches.iter().zip(&facts.programs).any(|(_, it)| matches!(it, Program::Read(..) | Program::Other)) || !facts.is_here {
+        if !view
+            .launches
+            .iter()
+            .zip(&facts.programs)
+            .any(|(_, it)| matches!(it, Program::Read(..) | Program::Other))
+            || !facts.is_here
+        {
             let message = "the job's modules or its program are not here yet, so GPU code, libraries and MPI may be unchecked";
-            found.add(Rule::NotChecked, Note, None, message, "`sortie run` checks them on the cluster, once it has built");
+            found.add(
+                Rule::NotChecked,
+                Note,
+                None,
+                message,
+                "`sortie run` checks them on the cluster, once it has built",
+            );
         }
         return;
     }

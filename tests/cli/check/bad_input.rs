@@ -7,7 +7,11 @@ use crate::support::{Sandbox, repository};
 fn nothing_in_the_script_is_run() {
     let sandbox = Sandbox::new();
     sandbox.script("helper", "touch ran");
-    check(&sandbox, "lumi", "#SBATCH -N1\ntouch ran\nx=$(./helper)\n. ./helper\nsrun ./helper > ran\nmodule load $(./helper)\n");
+    check(
+        &sandbox,
+        "lumi",
+        "#SBATCH -N1\ntouch ran\nx=$(./helper)\n. ./helper\nsrun ./helper > ran\nmodule load $(./helper)\n",
+    );
     assert!(!sandbox.path().join("ran").exists());
 }
 
@@ -15,12 +19,22 @@ fn nothing_in_the_script_is_run() {
 fn endless_and_enormous_scripts_draw_a_note() {
     let sandbox = Sandbox::new();
     let deep = format!("{}ls{}", "( ".repeat(300), " )".repeat(300));
-    for lines in ["source job.sh", "while :; do while :; do for i in {1..999}; do x=$x$i; done; done; done", &deep, &"x=1\n".repeat(900_000)] {
+    for lines in [
+        "source job.sh",
+        "while :; do while :; do for i in {1..999}; do x=$x$i; done; done; done",
+        &deep,
+        &"x=1\n".repeat(900_000),
+    ] {
         let verdict = check(&sandbox, "lumi", &format!("{LUMI}{lines}\n"));
         verdict.is(&[]);
         assert!(verdict.draws("not-checked"));
     }
-    for lines in ["bash job.sh", "srun ./job.sh", "while true; do srun ./app; done", "srun -n 4000000000 -O ./app"] {
+    for lines in [
+        "bash job.sh",
+        "srun ./job.sh",
+        "while true; do srun ./app; done",
+        "srun -n 4000000000 -O ./app",
+    ] {
         check(&sandbox, "lumi", &format!("{LUMI}{lines}\n")).is(&[]);
     }
 }
@@ -28,7 +42,11 @@ fn endless_and_enormous_scripts_draw_a_note() {
 #[test]
 fn a_script_from_windows_gets_all_its_findings() {
     let sandbox = Sandbox::new();
-    sandbox.write("job.sh", format!("\u{feff}#!/bin/bash\n{LUMI}mpirun \\\n  ./app # caf\u{e9}\n").replace('\n', "\r\n"));
+    sandbox.write(
+        "job.sh",
+        format!("\u{feff}#!/bin/bash\n{LUMI}mpirun \\\n  ./app # caf\u{e9}\n")
+            .replace('\n', "\r\n"),
+    );
     let outcome = sandbox.sortie(["check", "job.sh", "--site", "lumi"]).status(1);
     outcome.says("byte-order mark").says("carriage return").says("wrong-launcher").says("3 errors");
 }
@@ -40,9 +58,19 @@ fn what_is_no_script_is_refused_and_the_others_are_still_checked() {
     sandbox.write("wide.sh", b"\xff\xfe#\0!\0");
     sandbox.write("empty.sh", "");
     sandbox.write("large.sh", vec![b'#'; 5 << 20]);
-    for (name, reason) in [("wide.sh", "UTF-16"), ("empty.sh", "empty"), ("large.sh", "limit"), ("absent.sh", "No such file"), ("./", "directory")] {
+    for (name, reason) in [
+        ("wide.sh", "UTF-16"),
+        ("empty.sh", "empty"),
+        ("large.sh", "limit"),
+        ("absent.sh", "No such file"),
+        ("./", "directory"),
+    ] {
         sandbox.sortie(["check", name]).status(2).says(reason);
-        sandbox.sortie(["check", name, "latin.sh"]).status(2).says(reason).says("directive-variable");
+        sandbox
+            .sortie(["check", name, "latin.sh"])
+            .status(2)
+            .says(reason)
+            .says("directive-variable");
     }
     sandbox.sortie(["check"]).status(2).says("nothing to check");
     sandbox.bash("sortie check - < latin.sh").status(1).says("directive-variable");

@@ -39,7 +39,11 @@ fn core_lists_that_put_ranks_far_from_their_gpus() {
     ] {
         let sandbox = with_wrapper(cores);
         check(&sandbox, "adastra", ADASTRA).is(&["warning far-gpu 12"]);
-        sandbox.sortie(["check", "job.sh", "--site", "adastra"]).success().says(ranks).says("pin.sh:12");
+        sandbox
+            .sortie(["check", "job.sh", "--site", "adastra"])
+            .success()
+            .says(ranks)
+            .says("pin.sh:12");
         sandbox.sortie(["check", "job.sh", "--site", "adastra", "--strict"]).status(1);
     }
 }
@@ -48,7 +52,8 @@ fn core_lists_that_put_ranks_far_from_their_gpus() {
 fn a_rank_in_a_profilers_file_name() {
     let sandbox = Sandbox::new();
     let command = "rocprof --stats -o trace_${SLURM_JOBID}.${SLURM_PROCID}.csv ../app input";
-    check(&sandbox, "lumi", &format!("{LUMI}srun {command}\n")).is(&["error rank-variable-expanded-early 4"]);
+    check(&sandbox, "lumi", &format!("{LUMI}srun {command}\n"))
+        .is(&["error rank-variable-expanded-early 4"]);
     check(&sandbox, "lumi", &format!("{LUMI}srun bash -c '{command}'\n")).is(&[]);
 }
 
@@ -63,9 +68,13 @@ srun --tasks-per-node=1 --nodes=1 --partition=$PARTITION --time=00:30:00 \\
   xterm
 hipcc \u{2013}offload-arch=gfx908 app.cpp
 ";
-    check(&sandbox, "delta", script).is(&["error broken-continuation 4", "error typographic-character 7"]);
-    insta::assert_snapshot!(sandbox.sortie(["check", "job.sh", "--site", "delta"]).status(1).stdout);
-    let corrected = script.replace("    # <- one that \"accounts\" lists", "").replace('\u{2013}', "--");
+    check(&sandbox, "delta", script)
+        .is(&["error broken-continuation 4", "error typographic-character 7"]);
+    insta::assert_snapshot!(
+        sandbox.sortie(["check", "job.sh", "--site", "delta"]).status(1).stdout
+    );
+    let corrected =
+        script.replace("    # <- one that \"accounts\" lists", "").replace('\u{2013}', "--");
     check(&sandbox, "delta", &corrected).is(&[]);
     check(&sandbox, "delta", &corrected.replace("00:30", "02:30")).is(&["error over-limit 3"]);
 }
@@ -87,6 +96,7 @@ fn gpu_aware_mpi_for_a_program_that_hipcc_linked() {
     let script = |lines| format!("{LUMI}export MPICH_GPU_SUPPORT_ENABLED=1\n{lines}\n");
     check(&sandbox, "lumi", &script("srun ./without")).is(&["error gpu-mpi-not-linked 5"]);
     check(&sandbox, "lumi", &script("srun ./with")).is(&[]);
-    check(&sandbox, "lumi", &script("export CXX=hipcc\nmake\nsrun ./app")).is(&["warning gpu-mpi-not-linked 5"]);
+    check(&sandbox, "lumi", &script("export CXX=hipcc\nmake\nsrun ./app"))
+        .is(&["warning gpu-mpi-not-linked 5"]);
     check(&sandbox, "lumi", &script("export CXX=CC\nmake\nsrun ./without")).is(&[]);
 }

@@ -28,7 +28,10 @@ fn a_launch_is_found_wherever_it_stands() {
         let script = |map| format!("{LUMI}{SELECT}{}\n", form.replace("MAP", map));
         check(&sandbox, "lumi", &script(MAP)).is(&[]);
         let swapped = check(&sandbox, "lumi", &script("map_cpu:41,57,17,25,1,9,33,49"));
-        assert!(matches!(&swapped.problems()[..], [only] if only.starts_with("warning far-gpu")), "{swapped}");
+        assert!(
+            matches!(&swapped.problems()[..], [only] if only.starts_with("warning far-gpu")),
+            "{swapped}"
+        );
     }
 }
 
@@ -37,17 +40,29 @@ fn a_launch_is_found_wherever_it_stands() {
 fn masks_and_wrappers_are_worked_out() {
     let sandbox = Sandbox::new();
     let masks = "m=fe,0xfe00\nm=\"$m,fe0000,fe000000\"\nm+=,fe00000000,fe0000000000,fe000000000000,fe00000000000000\n";
-    let smt: Vec<String> = (0..8).map(|group| format!("{:#x}", (0xfe_u128 << 64 | 0xfe) << (8 * group))).collect();
+    let smt: Vec<String> =
+        (0..8).map(|group| format!("{:#x}", (0xfe_u128 << 64 | 0xfe) << (8 * group))).collect();
     for (launch, choice) in [
         (format!("{masks}srun --cpu-bind=mask_cpu=$m"), "a=(GPUS); g=${a[$SLURM_LOCALID]}; PIN="),
-        (format!("srun --hint=multithread --cpu-bind=mask_cpu:{}", smt.join(",")), "set -- GPUS \"$@\"; i=$((SLURM_LOCALID + 1)); g=${!i}; shift 8; PIN="),
+        (
+            format!("srun --hint=multithread --cpu-bind=mask_cpu:{}", smt.join(",")),
+            "set -- GPUS \"$@\"; i=$((SLURM_LOCALID + 1)); g=${!i}; shift 8; PIN=",
+        ),
         ("srun -c 7".into(), "g=$(echo GPUS | cut -d ' ' -f $((SLURM_LOCALID + 1))); PIN="),
-        ("srun --cpu-bind=none".into(), "a=(GPUS); r=$SLURM_LOCALID; g=${a[r]}; PIN=\"taskset -c $((r * 8 + 1))-$((r * 8 + 7))\""),
-        ("srun".into(), "a=(GPUS); g=${a[SLURM_LOCALID]}\ncase $SLURM_LOCALID in 0|1) n=0;; [23]) n=1;; 4|5) n=2;; *) n=3;; esac\nPIN=\"numactl -N $n -m $n\""),
+        (
+            "srun --cpu-bind=none".into(),
+            "a=(GPUS); r=$SLURM_LOCALID; g=${a[r]}; PIN=\"taskset -c $((r * 8 + 1))-$((r * 8 + 7))\"",
+        ),
+        (
+            "srun".into(),
+            "a=(GPUS); g=${a[SLURM_LOCALID]}\ncase $SLURM_LOCALID in 0|1) n=0;; [23]) n=1;; 4|5) n=2;; *) n=3;; esac\nPIN=\"numactl -N $n -m $n\"",
+        ),
     ] {
         let script = |gpus| {
             let choice = choice.replace("GPUS", gpus);
-            format!("{LUMI}export OMP_NUM_THREADS=7\ncat > w <<'END'\n{choice}\nROCR_VISIBLE_DEVICES=$g exec $PIN \"$@\"\nEND\n{launch} ./w ./app\n")
+            format!(
+                "{LUMI}export OMP_NUM_THREADS=7\ncat > w <<'END'\n{choice}\nROCR_VISIBLE_DEVICES=$g exec $PIN \"$@\"\nEND\n{launch} ./w ./app\n"
+            )
         };
         check(&sandbox, "lumi", &script("4 5 2 3 6 7 0 1")).is(&[]);
         let in_order = check(&sandbox, "lumi", &script("0 1 2 3 4 5 6 7"));
@@ -59,24 +74,69 @@ fn masks_and_wrappers_are_worked_out() {
 fn other_working_scripts_are_quiet() {
     let sandbox = Sandbox::new();
     for (site, script) in [
-        ("lumi", "#SBATCH -pstandard-g -N4 -t 10 # short\n#SBATCH --tasks-per-node 8 --gpus-per-n=8\n#SBATCH --time=99-0 --time=1-0 --uenv=x --view default\nsrun ./app"),
-        ("lumi", "##SBATCH -p none\n# SBATCH -p none\n#S BATCH -p none\n#!SBATCH -p none\n#xSBATCH -p none\n#SBATCH -N1\nls\n##SBATCH -N2\n#SBATCH lines are above"),
-        ("lumi", "#SBATCH -A <project id>\n#SBATCH -p {{queue}} -N NODES --time=@TIME@\nexport DIR=/scratch/<project>\nsrun <executable> <args>"),
-        ("lumi", "#SBATCH --ntasks-per-node=8 --gpus-per-node=8\nsrun -n $((SLURM_NNODES * 8)) --cpu-bind=map_cpu:49,57,17,25,1,9,33,41 ./app"),
-        ("lumi", "#SBATCH -p small-g -N1 -n1 -G1\necho srun -N 9 --cpu-bind=map_cpu:0 ./app $SLURM_PROCID\n: mpirun ./app"),
-        ("lumi", "#SBATCH -p standard-g -N2 --gpus-per-node=8 -c56\nexport ROCR_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 RANK=$SLURM_PROCID CACHE=/tmp/$SLURM_NODEID\nsrun torchrun --nproc_per_node=8 --rdzv_backend=c10d --node_rank=$SLURM_NODEID train.py"),
-        ("lumi", "#SBATCH -p standard-g -N1 -G8\n#SBATCH hetjob\n#SBATCH -p standard -N2\nsrun -n8 ./gpu : -n256 ./cpu"),
-        ("lumi", "#SBATCH -p small-g -N1 -n2 -G2\nml LUMI/25.03 -cray-libsci\nsource ~/absent.sh\nconda activate x\nsrun --overlap -n1 ./monitor &\nsrun ./app | tee log"),
-        ("lumi", "#SBATCH -p small -n1\nsbatch <<EOF\n#!/bin/bash\n#SBATCH -N $1\nsrun ./app \\$SLURM_PROCID\nEOF\npython x.py --a 1 \\\n  # --b 2\necho \u{201c}done\u{201d} \u{2013}ok\nexit\nnotes (to self"),
-        ("lumi", "#SBATCH -p small -n4\nif command -v mpirun; then mpirun ./app; else srun ./app; fi"),
+        (
+            "lumi",
+            "#SBATCH -pstandard-g -N4 -t 10 # short\n#SBATCH --tasks-per-node 8 --gpus-per-n=8\n#SBATCH --time=99-0 --time=1-0 --uenv=x --view default\nsrun ./app",
+        ),
+        (
+            "lumi",
+            "##SBATCH -p none\n# SBATCH -p none\n#S BATCH -p none\n#!SBATCH -p none\n#xSBATCH -p none\n#SBATCH -N1\nls\n##SBATCH -N2\n#SBATCH lines are above",
+        ),
+        (
+            "lumi",
+            "#SBATCH -A <project id>\n#SBATCH -p {{queue}} -N NODES --time=@TIME@\nexport DIR=/scratch/<project>\nsrun <executable> <args>",
+        ),
+        (
+            "lumi",
+            "#SBATCH --ntasks-per-node=8 --gpus-per-node=8\nsrun -n $((SLURM_NNODES * 8)) --cpu-bind=map_cpu:49,57,17,25,1,9,33,41 ./app",
+        ),
+        (
+            "lumi",
+            "#SBATCH -p small-g -N1 -n1 -G1\necho srun -N 9 --cpu-bind=map_cpu:0 ./app $SLURM_PROCID\n: mpirun ./app",
+        ),
+        (
+            "lumi",
+            "#SBATCH -p standard-g -N2 --gpus-per-node=8 -c56\nexport ROCR_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 RANK=$SLURM_PROCID CACHE=/tmp/$SLURM_NODEID\nsrun torchrun --nproc_per_node=8 --rdzv_backend=c10d --node_rank=$SLURM_NODEID train.py",
+        ),
+        (
+            "lumi",
+            "#SBATCH -p standard-g -N1 -G8\n#SBATCH hetjob\n#SBATCH -p standard -N2\nsrun -n8 ./gpu : -n256 ./cpu",
+        ),
+        (
+            "lumi",
+            "#SBATCH -p small-g -N1 -n2 -G2\nml LUMI/25.03 -cray-libsci\nsource ~/absent.sh\nconda activate x\nsrun --overlap -n1 ./monitor &\nsrun ./app | tee log",
+        ),
+        (
+            "lumi",
+            "#SBATCH -p small -n1\nsbatch <<EOF\n#!/bin/bash\n#SBATCH -N $1\nsrun ./app \\$SLURM_PROCID\nEOF\npython x.py --a 1 \\\n  # --b 2\necho \u{201c}done\u{201d} \u{2013}ok\nexit\nnotes (to self",
+        ),
+        (
+            "lumi",
+            "#SBATCH -p small -n4\nif command -v mpirun; then mpirun ./app; else srun ./app; fi",
+        ),
         ("lumi", "#!/usr/bin/env python3\n#SBATCH -p small -n1\nprint('it''s', (1"),
-        ("frontier", "#SBATCH -A abc123 -N2 -t 2:00:00 -C nvme\nexport MPICH_GPU_SUPPORT_ENABLED=1 OMP_NUM_THREADS=7\nsrun -n16 -c7 --gpus-per-task=1 --gpu-bind=closest ./app"),
+        (
+            "frontier",
+            "#SBATCH -A abc123 -N2 -t 2:00:00 -C nvme\nexport MPICH_GPU_SUPPORT_ENABLED=1 OMP_NUM_THREADS=7\nsrun -n16 -c7 --gpus-per-task=1 --gpu-bind=closest ./app",
+        ),
         ("frontier", "#SBATCH -p batch -N1 -S 0 --threads-per-core=2\nsrun -n8 -c16 ./app"),
-        ("adastra", "#SBATCH -C MI250 -N1 --exclusive -t 10 --ntasks-per-node=8 -c16\nsrun -- ./app"),
-        ("delta", "#SBATCH -p gpuA100x4,gpuA40x4 --tasks=4 -N1 -c16 --gpus-per-node=4 --gpu-bind=closest --mem=208g\n#SBATCH --constraint=\"scratch&projects\" --qos=abcd-delta-gpu\nsrun ./app"),
+        (
+            "adastra",
+            "#SBATCH -C MI250 -N1 --exclusive -t 10 --ntasks-per-node=8 -c16\nsrun -- ./app",
+        ),
+        (
+            "delta",
+            "#SBATCH -p gpuA100x4,gpuA40x4 --tasks=4 -N1 -c16 --gpus-per-node=4 --gpu-bind=closest --mem=208g\n#SBATCH --constraint=\"scratch&projects\" --qos=abcd-delta-gpu\nsrun ./app",
+        ),
         ("snellius", "#SBATCH -p gpu_a100 --gres=gpu:1 -t 2:00:00\npython train.py"),
-        ("snellius", "#SBATCH -p genoa -n 384 --gres=cpu:1\nmodule load 2023 foss/2023a\nmpirun -np $SLURM_NTASKS ./app"),
-        ("klone", "#SBATCH -p ckpt-all --gpus-per-node=l40:1 --constraint='l40s|l40' -t 100:00:00\neval \"$(conda shell.bash hook)\"\npython x.py"),
+        (
+            "snellius",
+            "#SBATCH -p genoa -n 384 --gres=cpu:1\nmodule load 2023 foss/2023a\nmpirun -np $SLURM_NTASKS ./app",
+        ),
+        (
+            "klone",
+            "#SBATCH -p ckpt-all --gpus-per-node=l40:1 --constraint='l40s|l40' -t 100:00:00\neval \"$(conda shell.bash hook)\"\npython x.py",
+        ),
     ] {
         check(&sandbox, site, &format!("{script}\n")).is(&[]);
     }

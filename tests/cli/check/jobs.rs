@@ -6,7 +6,8 @@ use super::check;
 use crate::support::{Cluster, Sandbox, require};
 
 fn rules(document: &Value) -> Vec<String> {
-    let findings = document["findings"].as_array().unwrap().iter().filter(|it| it["severity"] != "note");
+    let findings =
+        document["findings"].as_array().unwrap().iter().filter(|it| it["severity"] != "note");
     findings.map(|it| format!("{} {}", it["rule"].as_str().unwrap(), it["line"])).collect()
 }
 
@@ -33,7 +34,10 @@ convert \u{2013}fast input
 '''
 ";
     sandbox.write("sortie.toml", recipe);
-    sandbox.sortie(["check", "fine", "--site", "lumi"]).success().says("job fine on lumi: no problems found");
+    sandbox
+        .sortie(["check", "fine", "--site", "lumi"])
+        .success()
+        .says("job fine on lumi: no problems found");
     let all = sandbox.sortie(["check", "--site", "lumi", "--json"]).status(1).json();
     assert_eq!(rules(&all), ["shared-core 7", "over-limit 10", "typographic-character 16"]);
     sandbox.sortie(["check", "crouded", "--site", "lumi"]).status(2).says("did you mean `crowded`");
@@ -48,12 +52,18 @@ fn a_program_for_another_gpu_is_stopped_before_sbatch() {
         return;
     }
     let sandbox = Sandbox::on(Cluster::shared());
-    sandbox.write("app.hip", "#include <hip/hip_runtime.h>\n__global__ void step() {}\nint main() {}\n");
+    sandbox.write(
+        "app.hip",
+        "#include <hip/hip_runtime.h>\n__global__ void step() {}\nint main() {}\n",
+    );
     sandbox.bash("hipcc --offload-arch=gfx908 -o app app.hip").success();
-    sandbox.stand_in("sbatch", "echo \"$@\" >> \"$HOME/sbatch\"; PATH=${PATH#*:} exec sbatch \"$@\"");
-    let recipe = "name = 'demo'\n[job.go]\ncommand = './app'\npartition = 'small-g'\ngpus_per_rank = 1\n";
+    sandbox
+        .stand_in("sbatch", "echo \"$@\" >> \"$HOME/sbatch\"; PATH=${PATH#*:} exec sbatch \"$@\"");
+    let recipe =
+        "name = 'demo'\n[job.go]\ncommand = './app'\npartition = 'small-g'\ngpus_per_rank = 1\n";
     sandbox.write("sortie.toml", recipe);
-    let stopped = sandbox.sortie(["run", "--json"]).status(1).says("gfx908").says("--allow wrong-gpu-arch");
+    let stopped =
+        sandbox.sortie(["run", "--json"]).status(1).says("gfx908").says("--allow wrong-gpu-arch");
     assert_eq!(rules(&stopped.json()), ["wrong-gpu-arch 4"]);
     sandbox.bash("test ! -e ~/sbatch").success();
 
@@ -93,7 +103,11 @@ env.LD_LIBRARY_PATH = '$HOME/new'
     assert_eq!(rules(&all), ["environment-drift 12", "environment-drift 15"], "{all:#}");
 
     let prefix = built["packages"][0]["prefix"].as_str().unwrap();
-    let script = |version| format!("#SBATCH -n1\nmodule load cuda/{version}\nexport LD_LIBRARY_PATH=~/old\nsrun {prefix}/bin/app\n");
+    let script = |version| {
+        format!(
+            "#SBATCH -n1\nmodule load cuda/{version}\nexport LD_LIBRARY_PATH=~/old\nsrun {prefix}/bin/app\n"
+        )
+    };
     check(&sandbox, "slurm", &script("12.4.1")).is(&[]);
     check(&sandbox, "slurm", &script("12.9.1")).is(&["warning environment-drift 5"]);
 }
@@ -103,7 +117,17 @@ fn what_run_and_script_write_passes() {
     let sandbox = Sandbox::new();
     let recipe = "name = 'demo'\n[job.go]\ncommand = 'solver --rank $SLURM_PROCID'\nneeds = ['mpi']\nbefore = 'mkdir out'\n";
     sandbox.write("sortie.toml", recipe);
-    let shapes = ["", "--nodes 2", "--ranks 3", "--nodes 1 --ranks-per-node 2", "--nodes 1 --ranks-per-node 16", "--ranks 4 --gpus-per-rank 0", "--ranks 2 --gpus-per-rank 2", "--nodes 1 --cores-per-rank 2", "--nodes 1 --vary bind=slurm"];
+    let shapes = [
+        "",
+        "--nodes 2",
+        "--ranks 3",
+        "--nodes 1 --ranks-per-node 2",
+        "--nodes 1 --ranks-per-node 16",
+        "--ranks 4 --gpus-per-rank 0",
+        "--ranks 2 --gpus-per-rank 2",
+        "--nodes 1 --cores-per-rank 2",
+        "--nodes 1 --vary bind=slurm",
+    ];
     for site in ["lumi", "adastra", "delta", "frontier", "klone", "snellius", "tillicum"] {
         let mut arguments = ["check", "--strict", "--site", site].map(String::from).to_vec();
         for (number, shape) in shapes.iter().enumerate() {

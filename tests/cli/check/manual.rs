@@ -26,7 +26,9 @@ fn each_wrong_example_draws_its_rule_and_each_right_one_nothing() {
         let sandbox = if site == "slurm" { Sandbox::on(Cluster::shared()) } else { Sandbox::new() };
         let is_x86_only = text("given").is_some_and(|commands| commands.contains("x86-64"));
         let is_old_slurm = || sandbox.bash("sbatch -V").stdout.contains(" 22.05");
-        if (is_x86_only && !cfg!(target_arch = "x86_64")) || (rule == "cpus-not-inherited" && !is_old_slurm()) {
+        if (is_x86_only && !cfg!(target_arch = "x86_64"))
+            || (rule == "cpus-not-inherited" && !is_old_slurm())
+        {
             continue;
         }
         text("given").inspect(|commands| drop(sandbox.bash(commands).success()));

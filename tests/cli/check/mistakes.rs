@@ -32,7 +32,8 @@ fn in_the_request() {
         ("tillicum", "#SBATCH -c4", "error site-rule"),
         ("snellius", "#SBATCH -p rome -J 'run 1'", "error site-rule"),
     ] {
-        check(&sandbox, site, &format!("{directives}\nsrun ./app\n")).is(&[&format!("{problem} 2")]);
+        check(&sandbox, site, &format!("{directives}\nsrun ./app\n"))
+            .is(&[&format!("{problem} 2")]);
     }
 }
 
@@ -44,15 +45,27 @@ fn in_the_launch() {
         ("srun -c8 ./app", "error does-not-fit 4"),
         ("srun -n16 --gpus-per-task=1 ./app", "error does-not-fit 4"),
         ("srun --cpu-bind=map_cpu:1,9,17,25,33,41,49,200 ./app", "error does-not-fit 4"),
-        ("srun --cpu-bind=mask_cpu:ff,fe00,fe0000,fe000000,fe00000000,fe0000000000,fe000000000000,fe00000000000000 ./app", "error reserved-core 4"),
+        (
+            "srun --cpu-bind=mask_cpu:ff,fe00,fe0000,fe000000,fe00000000,fe0000000000,fe000000000000,fe00000000000000 ./app",
+            "error reserved-core 4",
+        ),
         ("srun --cpu-bind=map_cpu:49,57,17,25 ./app", "warning shared-core 4"),
         ("export OMP_NUM_THREADS=7\nsrun --cpu-bind=MAP ./app", "warning shared-core 4"),
         ("srun -c7 --gpu-bind=map:0,1,2,3,4,5,6,7 ./app", "warning far-gpu 4"),
         ("export HIP_VISIBLE_DEVICES=0\nsrun ./app", "warning shared-gpu 4"),
-        ("srun bash -c 'export {ROCR,HIP}_VISIBLE_DEVICES=$SLURM_LOCALID; ./app'", "error no-visible-gpu 4"),
-        ("export ROCR_VISIBLE_DEVICES=$SLURM_LOCALID\nsrun ./app", "error rank-variable-expanded-early 4"),
+        (
+            "srun bash -c 'export {ROCR,HIP}_VISIBLE_DEVICES=$SLURM_LOCALID; ./app'",
+            "error no-visible-gpu 4",
+        ),
+        (
+            "export ROCR_VISIBLE_DEVICES=$SLURM_LOCALID\nsrun ./app",
+            "error rank-variable-expanded-early 4",
+        ),
         ("id=$((SLURM_PROCID + 1))\nsrun ./app --seed $id", "error rank-variable-expanded-early 4"),
-        ("cat > w <<EOF\n#!/bin/bash\nexport ROCR_VISIBLE_DEVICES=$SLURM_LOCALID\nexec \\$*\nEOF\nsrun ./w ./app", "error rank-variable-expanded-early 6"),
+        (
+            "cat > w <<EOF\n#!/bin/bash\nexport ROCR_VISIBLE_DEVICES=$SLURM_LOCALID\nexec \\$*\nEOF\nsrun ./w ./app",
+            "error rank-variable-expanded-early 6",
+        ),
         ("srun -n8 \\\n  # -c7 \\\n  ./app", "error broken-continuation 5"),
         ("srun -n8\n  ./app", "error broken-continuation 4"),
         ("srun -n8\u{a0}./app", "error typographic-character 4"),
@@ -70,24 +83,37 @@ fn a_rule_is_allowed_by_a_flag_or_a_comment() {
     let sandbox = Sandbox::new();
     let twice = |comment| format!("{LUMI}mpirun ./a {comment}\nmpirun ./b\n");
     check(&sandbox, "lumi", &twice("")).is(&["error wrong-launcher 4", "error wrong-launcher 5"]);
-    sandbox.sortie(["check", "job.sh", "--site", "lumi", "--allow", "far-gpu,wrong-launcher"]).success();
-    sandbox.sortie(["check", "job.sh", "--allow", "wrong-lancher"]).status(2).says("wrong-launcher");
-    check(&sandbox, "lumi", &twice("# sortie: allow wrong-launcher")).is(&["error wrong-launcher 5"]);
-    check(&sandbox, "lumi", &twice("\n# sortie: allow far-gpu, wrong-launcher because it is ours")).is(&[]);
+    sandbox
+        .sortie(["check", "job.sh", "--site", "lumi", "--allow", "far-gpu,wrong-launcher"])
+        .success();
+    sandbox
+        .sortie(["check", "job.sh", "--allow", "wrong-lancher"])
+        .status(2)
+        .says("wrong-launcher");
+    check(&sandbox, "lumi", &twice("# sortie: allow wrong-launcher"))
+        .is(&["error wrong-launcher 5"]);
+    check(&sandbox, "lumi", &twice("\n# sortie: allow far-gpu, wrong-launcher because it is ours"))
+        .is(&[]);
 }
 
 #[test]
 fn options_of_the_command_line_count() {
     let sandbox = Sandbox::new();
     check(&sandbox, "lumi", "#SBATCH --nodes=8\nsrun ./app\n").is(&[]);
-    sandbox.sortie(["check", "job.sh", "--site", "lumi", "--sbatch=-p small-g"]).status(1).says("over-limit");
+    sandbox
+        .sortie(["check", "job.sh", "--site", "lumi", "--sbatch=-p small-g"])
+        .status(1)
+        .says("over-limit");
 }
 
 #[test]
 fn the_live_cluster_is_asked() {
     let sandbox = Sandbox::on(Cluster::shared());
     for (lines, problems) in [
-        ("#SBATCH -p debug -t 30\nmodule purge\nml LUMI/25.03 partition/C\nml -partition/C\nmodule list", &[][..]),
+        (
+            "#SBATCH -p debug -t 30\nmodule purge\nml LUMI/25.03 partition/C\nml -partition/C\nmodule list",
+            &[][..],
+        ),
         ("#SBATCH -p debug -t 31", &["error over-limit 2"]),
         ("#SBATCH -p dbug", &["error unknown-partition 2"]),
         ("#SBATCH -p compute -C fast", &["error unknown-partition 2"]),
