@@ -17,6 +17,7 @@ use super::software::set_all;
 use super::source::Listing;
 use super::tree::Tree;
 use super::{Builder, Installed, Software, Target, failure, progress};
+use crate::check::BuiltWith;
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Digest, Lock, Word, files};
 use crate::recipe::System;
@@ -360,6 +361,10 @@ impl Step {
         fs_err::create_dir_all(&own)?;
         fs_err::copy(self.tree.script(), own.join("build.sh"))?;
         fs_err::copy(self.tree.log(), own.join("build.log"))?;
+        if let Some(environment) = self.software.environment() {
+            let programs = programs_in(&prefix.join("bin")).chain(programs_in(prefix));
+            BuiltWith::record(prefix, programs, &environment)?;
+        }
         let Software { loaded, packages, .. } = &self.software;
         let manifest = Manifest {
             name: self.node.name.clone(),

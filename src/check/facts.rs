@@ -83,8 +83,7 @@ impl Facts {
             },
             trial: (setting.is_on_cluster() && setting.tries_submission && is_complete).then(
                 || {
-                    let flags = setting.sbatch.iter().flat_map(|flag| flag.split_whitespace());
-                    let command = client.command("sbatch").args(flags).arg("--test-only");
+                    let command = client.command("sbatch").args(setting.flags()).arg("--test-only");
                     command.stdin(as_input(&view.source.text)?).output(client.patience())
                 },
             ),

@@ -2,7 +2,7 @@
 
 use super::bash::{SOMETHING, State, Text};
 use super::options::Options;
-use crate::site::{NodeType, Partition, Site};
+use crate::site::{NodeType, Partition, SchedulerKind, Site};
 
 const SELECTORS: [&str; 3] = ["partition", "constraint", "qos"];
 
@@ -27,6 +27,7 @@ impl<'a> Job<'a> {
         let (tasks, per_node) = (options.count("ntasks"), options.count("ntasks-per-node"));
         let nodes = match options.has("nodes") {
             true => options.node_range().filter(|(fewest, most)| fewest == most).map(|it| it.0),
+            false if options.gpus("gpus") == Some(1) => Some(1),
             false => tasks
                 .and_then(|tasks| Some(tasks.div_ceil(per_node.or((tasks == 1).then_some(1))?))),
         };
@@ -42,7 +43,7 @@ impl<'a> Job<'a> {
             gpus_given.zip(options.gpus("gpus-per-task")).map(|(all, each)| all.div_ceil(each))
         } else {
             let open = options.open || options.has_any(&["ntasks-per-socket", "ntasks-per-core"]);
-            nodes.filter(|_| !open).map(|_| 1)
+            (!open && !options.given.is_empty()).then_some(1)
         };
         let (partitions, is_placed) = partitions(&options, site);
         Self {
@@ -221,6 +222,10 @@ pub fn selects(option: &str, written: &str, own: &str) -> bool {
 }
 
 fn partitions<'a>(options: &Options, site: &'a Site) -> (Vec<&'a Partition>, bool) {
+    // A request is never for this machine itself.
+    if site.scheduler == SchedulerKind::Local {
+        return (Vec::new(), false);
+    }
     let mut left: Vec<&Partition> = site.partitions().iter().collect();
     for name in features(options.known("partition").unwrap_or_default()) {
         if !left.iter().any(|known| selector(known, "partition") == Some(name)) {

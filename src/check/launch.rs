@@ -109,7 +109,9 @@ impl Launch {
         for index in 0..tasks_per_node.or(listed).unwrap_or(1).min(MOST_RANKS) {
             let rank = match launch.ranks.first().filter(|first| !first.is_scripted) {
                 Some(first) => first.clone(),
-                None => Rank::new(&launch.command, launch.rank_state(&state, index)).follow(reader),
+                None => {
+                    Rank::new(&launch.command, launch.rank_state(&state, index, job)).follow(reader)
+                }
             };
             reader.spend(1);
             launch.ranks.push(rank);
@@ -117,7 +119,7 @@ impl Launch {
         launch
     }
 
-    fn rank_state(&self, batch: &State, index: u32) -> State {
+    fn rank_state(&self, batch: &State, index: u32, job: Option<&Job>) -> State {
         let mut state = batch.child(&[]);
         state.per_rank = &[];
         let number =
@@ -150,9 +152,21 @@ impl Launch {
                     .inspect(|given| state.export(name, Text::new(&given.value)));
             }
         }
+        // Under device cgroups, the GPUs of a step are numbered from 0.
+        let divides = |options: &Options| {
+            options.has_any(&["gpus-per-task", "ntasks-per-gpu", "gpu-bind", "tres-bind"])
+        };
+        let job = job.filter(|job| {
+            !divides(&job.options) && !divides(&self.options) && !self.options.has("gpus")
+        });
+        let gpus = job.and_then(|job| {
+            self.options.gpus("gpus-per-node").or(job.gpus_per_node).or(job.held_gpus())
+        });
+        let list = gpus
+            .map(|gpus| (0..gpus.min(64)).map(|gpu| gpu.to_string()).collect::<Vec<_>>().join(","));
         for name in VISIBILITY {
             if state.exported(name).is_none() && name != "HIP_VISIBLE_DEVICES" {
-                state.export(name, number(None));
+                state.export(name, Text::new(list.clone().unwrap_or(SOMETHING.into())));
             }
         }
         state

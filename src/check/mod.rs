@@ -61,6 +61,14 @@ impl<'a> Setting<'a> {
         self.is_here.then_some(self.environment)
     }
 
+    /// The words of `sbatch`'s command line. `-p small` is two, and `--comment=a b` one.
+    fn flags(&self) -> impl Iterator<Item = &'a str> {
+        self.sbatch.iter().flat_map(|flag| match flag.split_once(' ') {
+            Some((name, value)) if !name.contains('=') => vec![name, value.trim()],
+            _ => vec![flag.as_str()],
+        })
+    }
+
     fn is_on_cluster(&self) -> bool {
         self.is_here && self.site.scheduler == SchedulerKind::Slurm
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::bash::{SOMETHING, is_known};
 
-/// Names in angle brackets, such as `<project id>`, which bash would read as redirections.
+/// Blanks that would not be read as one word: `<project id>`, `{{ nodes }}` and `{% if gpu %}`.
 pub fn in_brackets(script: &str) -> Vec<Range<usize>> {
     let blank = |(start, _)| {
         let inside = script[start + 1..].split(['>', '<', '\n']).next()?;
@@ -21,7 +21,22 @@ pub fn in_brackets(script: &str) -> Vec<Range<usize>> {
         (is_name && !redirects && !is_descriptor && !script[..start].ends_with('<'))
             .then_some(start..end)
     };
-    script.match_indices('<').filter_map(blank).collect()
+    let braced = |(start, _): (usize, &str)| {
+        let near = &script[start..script.floor_char_boundary(start + 200)];
+        let close =
+            if near.starts_with("{{") { "}}" } else { near.starts_with("{%").then_some("%}")? };
+        let length =
+            near.lines().next()?[2..].find(close).filter(|_| !script[..start].ends_with('$'))?;
+        Some(start..start + length + 4)
+    };
+    let mut blanks: Vec<_> = script
+        .match_indices('<')
+        .filter_map(blank)
+        .chain(script.match_indices('{').filter_map(braced))
+        .collect();
+    blanks.sort_by_key(|blank| blank.start);
+    blanks.dedup_by(|later, earlier| later.start < earlier.end);
+    blanks
 }
 
 /// `script` with each blank made an unknown word of the same length in bytes.
@@ -30,6 +45,11 @@ pub fn hide(script: &str, blanks: &[Range<usize>]) -> String {
     for blank in blanks {
         let mut word =
             if blank.len() >= SOMETHING.len_utf8() { SOMETHING.into() } else { String::new() };
+        if script[blank.start..].starts_with("{%")
+            && script[..blank.start].trim_end_matches(' ').ends_with('\n')
+        {
+            word = "#".into();
+        }
         word += &"X".repeat(blank.len() - word.len());
         hidden.replace_range(blank.clone(), &word);
     }

@@ -31,6 +31,11 @@ pub enum Pin {
     Domains(Text),
     /// By `sortie bind`, which fits the node that it finds.
     Automatic,
+    /// By `sortie bind --cores`, with a list for each rank.
+    Listed {
+        lists: Text,
+        gpus_per_rank: u32,
+    },
 }
 
 impl Rank {
@@ -162,8 +167,11 @@ impl Rank {
     fn apply(&mut self, prefix: &[Text]) {
         let value_of = |names: [&str; 2]| {
             prefix.iter().enumerate().find_map(|(at, word)| {
-                let attached =
-                    word.value.strip_prefix(names[1]).or(word.value.strip_prefix(names[0]))?;
+                let attached = word
+                    .value
+                    .strip_prefix(names[1])
+                    .or(word.value.strip_prefix(names[0]))
+                    .filter(|rest| !rest.starts_with('-'))?;
                 match attached {
                     "" => prefix.get(at + 1).cloned(),
                     value => Some(word.with(value.trim_start_matches('='))),
@@ -199,7 +207,16 @@ impl Rank {
             }
             name => match COMMANDS.prefixes.get(name) {
                 Some(known) => self.in_container |= known.container,
-                None => self.pin = Some(Pin::Automatic),
+                None => {
+                    let gpus =
+                        value_of(["--gpus-per-rank"; 2]).and_then(|it| it.value.parse().ok());
+                    let lists = value_of(["--cores"; 2])
+                        .filter(|it| it.value.starts_with(char::is_numeric));
+                    self.pin = Some(lists.map_or(Pin::Automatic, |lists| Pin::Listed {
+                        lists,
+                        gpus_per_rank: gpus.unwrap_or(1),
+                    }));
+                }
             },
         }
     }

@@ -1,11 +1,11 @@
 //! Predicts the CPUs and GPUs of each rank on a launch's first node, for the placement judge.
 
-use super::bash::{SOMETHING, Text};
+use super::bash::{Text, UNKNOWN};
 use super::job::{Job, times};
 use super::launch::{Launch, Launcher, VISIBILITY, list, without_verbosity};
 use super::rank::{Pin, Rank};
 use crate::node::{CpuId, CpuSet, GpuIndex, Topology, Vendor};
-use crate::place::{Grant, Seat};
+use crate::place::{Demand, Grant, Seat};
 use crate::site::NodeType;
 
 /// One launch on one type of node.
@@ -122,6 +122,7 @@ impl Step<'_> {
         };
         match (&rank.pin, self.launch.cpu_list()) {
             (Some(Pin::Automatic), _) => None,
+            (Some(Pin::Listed { lists, .. }), _) => lists.value.split(' ').nth(index)?.parse().ok(),
             // A leading `+` counts from the CPUs that the rank already has.
             (Some(Pin::Cpus(cpus)), _) => {
                 cpus.known().filter(|it| it.starts_with(char::is_numeric))?.parse().ok()
@@ -162,9 +163,17 @@ impl Step<'_> {
     }
 
     fn gpus_of(&self, rank: &Rank, index: usize, grant: &Grant) -> Option<Vec<GpuIndex>> {
+        if let Some(Pin::Listed { gpus_per_rank, .. }) = rank.pin {
+            let ranks = self.launch.tasks_per_node?;
+            let demand = Demand { ranks, gpus_per_rank, cores_per_rank: None, threads_per_core: 1 };
+            let own = grant.gpus.get(demand.gpu_positions(index as u32, grant.gpus.len()))?;
+            return (!own.is_empty()).then(|| own.to_vec());
+        }
         let vendor = self.node.and_then(NodeType::gpu_model).map(|model| model.vendor);
-        let chosen =
-            |name| rank.state.exported(name).filter(|it| it.value != SOMETHING.to_string());
+        // Slurm's own setting has no place, and selects all.
+        let chosen = |name| {
+            rank.state.exported(name).filter(|it| it.place.is_some() || it.value.contains(UNKNOWN))
+        };
         let [rocr, hip, cuda] = VISIBILITY.map(chosen);
         // On AMD, HIP chooses among what ROCr has left, and takes CUDA's variable for its own.
         let filters = match vendor {

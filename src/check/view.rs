@@ -42,8 +42,9 @@ pub struct View<'a> {
 
 impl<'a> View<'a> {
     pub fn read(name: &str, original: &'a str, setting: &Setting<'a>, host: &dyn Host) -> Self {
+        let text = original.trim_start_matches('\u{feff}');
         let text =
-            original.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+            if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") };
         let blanks = placeholder::in_brackets(&text);
         let source = Source::with_blanks(name, placeholder::hide(&text, &blanks), text);
         let directives = Directives::read(&source.text);
@@ -121,13 +122,28 @@ impl<'a> View<'a> {
                 }
                 given.value.value = UNKNOWN.into();
             }
+            // The words after a blank or a variable are the rest of it.
+            let line_of = |place: &Place| self.source.line_around(place.span.start).start;
+            for (word, _) in
+                options.faults.iter().filter(|(word, _)| holds_variable(&word.value)).take(1)
+            {
+                self.unexpanded.push(("", word.clone()));
+            }
+            let open = self
+                .unexpanded
+                .iter()
+                .filter_map(|(_, value)| value.place.as_ref())
+                .chain(&self.blanks);
+            let open: HashSet<usize> = open.map(line_of).collect();
+            options.faults.retain(|(word, _)| {
+                word.place.as_ref().is_none_or(|it| !open.contains(&line_of(it)))
+            });
             for (variable, name) in SBATCH_VARIABLES {
                 if let Some(value) = setting.submitted_from().and_then(|it| it.raw(variable)) {
                     options.add(name, Text::new(value));
                 }
             }
-            let flags: Vec<Text> =
-                setting.sbatch.iter().flat_map(|it| it.split_whitespace()).map(Text::new).collect();
+            let flags: Vec<Text> = setting.flags().map(Text::new).collect();
             let (flags, _) = Options::read(Tool::Sbatch, &flags);
             options.given.extend(flags.given);
             options.faults.extend(flags.faults);
@@ -148,7 +164,7 @@ impl<'a> View<'a> {
                 state.export(name, Text::new(environment.raw(name).unwrap_or_default()));
             }
         }
-        if let Some(job) = self.job().filter(|_| self.has_directives()) {
+        if let Some(job) = self.job().filter(|job| !job.options.given.is_empty()) {
             job.export_to(&mut state);
             state.folder =
                 job.options.get("chdir").map_or(String::new(), |it| state.resolve(&it.value));
@@ -211,7 +227,7 @@ impl<'a> View<'a> {
     /// Without directives, an `srun` or `salloc` that names a partition makes the request itself.
     fn adopt_request(&mut self, start: &Rank, setting: &Setting<'a>) {
         if ["srun", "salloc"].contains(&start.name())
-            && !self.has_directives()
+            && self.jobs.iter().all(|job| job.options.given.is_empty())
             && self.steps().next().is_none()
         {
             let (mut options, _) = Options::read(Tool::Srun, &start.words[1..]);

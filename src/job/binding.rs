@@ -17,6 +17,8 @@ pub struct Binding<'a> {
     pub node: Option<Topology>,
     /// As `Launch` gives it.
     pub launcher: &'a [Word],
+    /// Slurm can bind GPUs to tasks and still let each reach the others', as GPU-aware MPI needs.
+    pub can_share_gpus: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -117,6 +119,9 @@ impl Binding<'_> {
         let options: &[&str] = match self.bind {
             Bind::None => &["--cpu-bind=none"],
             _ if self.request.gpus_per_rank == 0 => &["--cpu-bind=cores"],
+            _ if self.can_share_gpus => {
+                &["--cpu-bind=cores", "--gpu-bind=closest", "--gres-flags=allow-task-sharing"]
+            }
             _ => &["--cpu-bind=cores", "--gpu-bind=closest"],
         };
         self.launcher_with(

@@ -10,7 +10,7 @@ use crate::job::Binding;
 use crate::node::Topology;
 use crate::recipe::Bind;
 use crate::shape::Request;
-use crate::site::{self, SchedulerKind, Site};
+use crate::site::{self, Site};
 
 #[derive(Default)]
 pub struct Bound {
@@ -37,7 +37,15 @@ impl Bound {
         if !job.launches() && job.placeholders().all(|name| name != "launcher") {
             return Ok(Self::default());
         }
-        let binding = Binding { bind: &job.bind, request, node: node_of(site, request), launcher };
+        let version = || site.running_slurm_version().map(|it| (it.year, it.month, it.patch));
+        let can_share_gpus = job.bind == Bind::Slurm && version() >= Some((23, 11, 4));
+        let binding = Binding {
+            bind: &job.bind,
+            request,
+            node: node_of(site, request),
+            launcher,
+            can_share_gpus,
+        };
         let placed = |error: Error| error.at(job.document.locate(&["bind"]));
         let findings = binding.judge_lists().map_err(placed)?.into_iter();
         let mut warnings: Vec<Error> = (findings.filter(|found| found.severity > Severity::Note))
@@ -57,20 +65,14 @@ impl Bound {
                 ..Self::default()
             });
         }
-        if matches!(job.bind, Bind::Cores(_))
-            && site.scheduler == SchedulerKind::Slurm
-            && !request.whole_nodes
-        {
-            let problem = "the job shares its nodes, so the core lists hold only if Slurm happens to grant those CPUs";
-            warnings.push(placed(Error::new(problem).hint("add `exclusive = true`")));
-        }
+        // The checks before the submission judge the lists of a run.
         let sortie = builder.store.frozen_sortie(builder.dry_run)?;
         Ok(Self {
             words: binding.through(&sortie, profile_for_ranks(site)),
             probe: binding.probe(&sortie).filter(|_| job.launches()),
             lines: String::new(),
             holds: sortie.parent().map(Path::to_owned),
-            warnings,
+            warnings: Vec::new(),
         })
     }
 }

@@ -7,7 +7,7 @@ use super::{Draft, Order, Planned, Workspace};
 use crate::check::{self, Checked, Rule, Setting};
 use crate::diagnostic::{Error, Finding, Location, Result, Severity, talk};
 use crate::recipe::Job;
-use crate::record::Record;
+use crate::record::{Record, SchedulerChoice};
 
 /// Variables that some rule reads. Points that differ only in others are checked once.
 const READ_BY_RULES: [&str; 5] = ["PATH", "LD_", "OMP_NUM_THREADS", "MPICH_", "_VISIBLE_DEVICES"];
@@ -69,7 +69,12 @@ impl Workspace<'_> {
                 site: &self.site,
                 environment: environment.unwrap_or(self.environment),
                 folders: vec![self.recipe.root.clone(), self.folder.to_owned()],
-                sbatch: &[],
+                // Inside an allocation the script has no directives.
+                sbatch: if record.scheduler == SchedulerChoice::Allocation {
+                    &record.request.options
+                } else {
+                    &[]
+                },
                 is_here: environment.is_some() && self.site.is_here(),
                 run_folder: Some(dir),
                 tries_submission: tries && self.site.require_account(&record.request).is_ok(),
@@ -117,12 +122,20 @@ fn in_recipe(mut finding: Finding, script: &str, job: &Job, record: &Record) -> 
     let document = &job.document;
     let at = |path: &[&str]| document.has(path[0]).then(|| document.locate(path)).flatten();
     let in_bash = || {
-        ["before", "after"].into_iter().find_map(|key| {
-            let is_there = document
-                .strings()
-                .iter()
-                .any(|(own, text)| *own == key && !line.is_empty() && text.contains(line));
-            at(&[key, line]).filter(|_| is_there)
+        let scripts = document.strings().into_iter();
+        scripts.filter(|(key, _)| ["before", "after"].contains(key)).find_map(|(key, bash)| {
+            let (row, text) =
+                bash.lines().enumerate().find(|(_, own)| !line.is_empty() && own.trim() == line)?;
+            let start = at(&[key])?;
+            // A string of several lines may start on the line after its quotes.
+            let row = row + usize::from(start.text.trim_end().ends_with(['"', '\'']));
+            let within = Location {
+                line: start.line + row,
+                text: text.into(),
+                columns: 0..text.len(),
+                ..start.clone()
+            };
+            Some(if start.text.contains(line) { start } else { within })
         })
     };
     let variable = line

@@ -170,6 +170,13 @@ impl Calculator<'_, '_> {
     }
 
     fn read(&mut self, (name, key): &(String, Option<Key>)) -> Option<i64> {
+        let Shell { state, source, statement, early, .. } = &mut *self.shell;
+        if state.is_per_rank(name)
+            && let Some(offset) = source.text.get(statement.clone()).and_then(|it| it.find(name))
+        {
+            let start = statement.start + offset;
+            early.get_or_insert(source.place(start..start + name.len()));
+        }
         let text = self.shell.item(name, key.as_ref()?)?;
         self.shell.early = self.shell.early.take().or(text.early);
         self.deeper(|inner| inner.shell.calculate(&text.value))

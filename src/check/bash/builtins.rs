@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::run::{Call, Flow, Shell, Status};
 use super::state::{Key, Variable};
 use super::syntax::{Assigned, Assignment, Item};
-use super::{Place, Source, Text, UNKNOWN, is_known};
+use super::{Certainty, Place, Source, Text, UNKNOWN, is_known};
 use crate::host::shell::is_variable_name;
 
 const DECLARING: [&str; 5] = ["export", "local", "declare", "typeset", "readonly"];
@@ -19,6 +19,13 @@ pub(super) type Frame = Vec<(String, Option<Rc<Variable>>)>;
 impl Shell<'_> {
     pub(super) fn simple(&mut self, items: &[Item]) -> Status {
         self.early = None;
+        let span = |item: &Item| match item {
+            Item::Word(word) => word.span.clone(),
+            Item::Assignment(assignment) => assignment.span.clone(),
+        };
+        if let Some((first, last)) = items.first().zip(items.last()) {
+            self.statement = span(first).start..span(last).end;
+        }
         let leading = items.iter().take_while(|item| matches!(item, Item::Assignment(_))).count();
         let assignments = |items| {
             <[Item]>::iter(items).filter_map(|item| match item {
@@ -45,10 +52,6 @@ impl Shell<'_> {
             self.assign(assignment);
             self.state.variable(&assignment.name).exported = true;
         }
-        let span = |item: &Item| match item {
-            Item::Word(word) => word.span.clone(),
-            Item::Assignment(assignment) => assignment.span.clone(),
-        };
         let place = self.source.place(span(&items[leading]).start..span(items.last()?).end);
         let function = self.state.functions.get(&first.value).filter(|_| first.value != "module");
         let status = match function.cloned() {
@@ -216,6 +219,14 @@ impl Shell<'_> {
             (name, _) if IDLE.contains(&name) => {}
             ("false", _) => return Some(false),
             ("[", [inside @ .., "]"]) | ("test", inside) => return self.test(inside, false),
+            // A guard that is sure to refuse the job wants a value from outside, which it will get.
+            ("exit", [status])
+                if *status != "0"
+                    && self.setting.is_conditional
+                    && self.setting.certainty == Certainty::Sure =>
+            {
+                self.state.forget_empty();
+            }
             ("exit", _) => self.flow = Flow::Exit,
             ("return", _) => self.flow = Flow::Return,
             ("break", _) => self.flow = Flow::Break,

@@ -228,11 +228,11 @@ impl Shell<'_> {
         let (mut found, is_list) = self.look_up(name, parameter);
         if parameter.prefix == Some('!') && !is_list {
             let target = found.as_ref().and_then(|texts| texts.first()?.known());
-            found = target.and_then(|target| self.state.get(target)).map(|text| vec![text.clone()]);
+            let target = target.map(str::to_owned);
+            found = target.and_then(|target| self.look_up(&target, &Parameter::default()).0);
         }
         let texts = found.as_deref().unwrap_or_default();
-        if self.state.per_rank.contains(&name.as_str()) && texts.iter().all(|it| it.place.is_none())
-        {
+        if self.state.is_per_rank(name) {
             self.early.get_or_insert(self.source.place(parameter.span.clone()));
         }
         self.early = self.early.take().or_else(|| texts.iter().find_map(|it| it.early.clone()));

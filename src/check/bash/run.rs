@@ -133,6 +133,8 @@ pub(super) struct Setting {
     pub background: bool,
     pub piped: bool,
     pub polls: bool,
+    /// A condition leads here, known or not.
+    pub is_conditional: bool,
     pub input: Option<Text>,
 }
 
@@ -147,6 +149,8 @@ pub(super) struct Shell<'a> {
     pub output: Option<Text>,
     /// Where the word being expanded met a per-rank variable.
     pub early: Option<Place>,
+    /// The bytes of the simple command that is being expanded.
+    pub statement: std::ops::Range<usize>,
     pub frames: Vec<Frame>,
     pub exit_trap: Option<Text>,
     /// An unknown condition may have left the loop.
@@ -157,7 +161,8 @@ type Way<'w, 'a> = Box<dyn FnOnce(&mut Shell<'a>) -> Status + 'w>;
 
 impl<'a> Shell<'a> {
     fn new(reader: &'a Reader<'a>, source: Rc<Source>, state: State) -> Self {
-        let (trace, setting, output, early, frames, exit_trap, may_have_left) = Default::default();
+        let (trace, setting, output, early, statement, frames, exit_trap, may_have_left) =
+            Default::default();
         let flow = Flow::Next;
         Self {
             reader,
@@ -168,6 +173,7 @@ impl<'a> Shell<'a> {
             setting,
             output,
             early,
+            statement,
             frames,
             exit_trap,
             may_have_left,
@@ -253,6 +259,8 @@ impl<'a> Shell<'a> {
     }
 
     fn kind(&mut self, kind: &Kind) -> Status {
+        self.setting.is_conditional |=
+            matches!(kind, Kind::Chain(..) | Kind::If(..) | Kind::Case(..));
         match kind {
             Kind::Simple(items) => self.simple(items),
             Kind::Group(commands) => self.list(commands),

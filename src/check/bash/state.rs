@@ -101,6 +101,11 @@ impl State {
         self.get(name).filter(|_| self.variables[name].exported)
     }
 
+    /// Whether `name` is a per-rank variable that this shell has from Slurm, not from a rank.
+    pub(super) fn is_per_rank(&self, name: &str) -> bool {
+        self.per_rank.contains(&name) && self.get(name).is_none_or(|text| text.place.is_none())
+    }
+
     pub fn exports(&self) -> impl Iterator<Item = (&str, &Text)> {
         self.variables.keys().filter_map(|name| Some((&**name, self.exported(name)?)))
     }
@@ -133,6 +138,12 @@ impl State {
         let variable = self.variable(name);
         variable.items = [(Key::Index(0), Text::new(UNKNOWN))].into();
         variable.vague = true;
+    }
+
+    pub(super) fn forget_empty(&mut self) {
+        let is_empty = |name: &&Rc<str>| self.get(name).is_some_and(|text| text.value.is_empty());
+        let names: Vec<Rc<str>> = self.variables.keys().filter(is_empty).cloned().collect();
+        names.iter().for_each(|name| self.forget(name));
     }
 
     /// The state of a new shell that this one starts.

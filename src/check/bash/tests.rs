@@ -78,6 +78,7 @@ fn what_only_running_could_tell_is_unknown() {
         ("case $1 in a) n=1;; *) n=2;; esac; show $n", "[...]\n"),
         ("a=1; while :; do a=$((a + 1)); probe && break; done; show $a", "[...]\n"),
         ("n=1; read n < file; a=($(ls)); show $n ${#a[@]}", "[...][...]\n"),
+        ("n=${N:-}; [ -n \"$n\" ] || exit 2; show $n", "[...]\n"),
         ("show 1\nif (\nshow 2", "[1]\n"),
     ] {
         assert_eq!(shows(script), (expected.into(), false), "{script}");

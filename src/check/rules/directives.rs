@@ -35,10 +35,11 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
         let is_label = ["job-name", "comment", "mail-user"].contains(name);
         let what = if value.value.starts_with('~') { "`~`" } else { "variables" };
         let message = format!(
-            "Slurm does not expand {what} in a directive, so `--{name}` gets `{}` as it stands",
+            "Slurm does not expand {what} in a directive, and takes `{}` as it stands",
             value.value
         );
         let fix = match *name {
+            "" => "write the option out, or pass it when you submit".into(),
             "output" | "error" | "input" => {
                 "write the path out, with %j for the job's id, %x for its name and %u for the user"
                     .into()

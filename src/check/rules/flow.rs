@@ -41,13 +41,22 @@ fn expanded_early(launch: &Launch, found: &mut Findings) {
     };
     let spawns = has_word(&|word| COMMANDS.spawners.has(word));
     let finds_own_rank = spawns && has_word(&|word| word.contains(&COMMANDS.rendezvous));
+    // With no count in the script, the job is one rank unless the command line says otherwise.
+    let is_lone =
+        launch.tasks.is_none() && launch.nodes.is_none() && launch.tasks_per_node == Some(1);
     let mut report = |early: &Place, severity, fix: &str| {
         let name = early.text();
         let message = format!(
             "the batch shell expands `{name}` once, before the ranks start, so they all get the same value"
         );
-        let finding = found.add(Rule::RankVariableExpandedEarly, severity, early, message, fix);
-        if fix.contains("backslash") {
+        let finding = found.add(
+            Rule::RankVariableExpandedEarly,
+            if is_lone { Warning.min(severity) } else { severity },
+            early,
+            message,
+            fix,
+        );
+        if fix.contains("backslash") && name.starts_with('$') {
             finding.corrected = early.rewritten(name, &format!("\\{name}"));
         }
     };
@@ -113,6 +122,27 @@ fn hidden_failure(case: &Case, launch: &Launch, found: &mut Findings) {
             launch.place(),
             message,
             "put `wait` after it; `wait $!` also gives its status",
+        );
+    }
+    let awaits = |call: &Call| {
+        let name = call.words[0].file_name();
+        ["wait", "kill", "pkill"].contains(&name)
+            || call.polls
+            || (!call.background && COMMANDS.is_launcher(name))
+    };
+    if launch.call.background
+        && launch.launcher != Launcher::None
+        && later.iter().any(outlasts)
+        && !later.iter().any(awaits)
+    {
+        let message =
+            "nothing waits for this background launch, so it is killed when the later commands end";
+        found.add(
+            Rule::HiddenFailure,
+            Note,
+            launch.place(),
+            message,
+            "unless it only serves them, put `wait` after it",
         );
     }
     if launch.call.piped && !launch.call.state.pipefail && launch.launcher != Launcher::None {

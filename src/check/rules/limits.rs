@@ -306,8 +306,8 @@ fn refusal(case: &Case, found: &mut Findings) {
         (&["mutually exclusive"], ConflictingOptions, &[]),
     ];
     let kind = kinds.into_iter().find(|(signs, ..)| signs.iter().any(|sign| lower.contains(sign)));
-    let (rule, blamed) =
-        kind.map_or((SiteRule, &["account"][..]), |(_, rule, blamed)| (rule, blamed));
+    let (rule, blamed) = kind
+        .map_or((SiteRule, &["reservation", "account"][..]), |(_, rule, blamed)| (rule, blamed));
     let Some(options) = case.view.jobs.first().map(|job| &job.options) else { return };
     if rule == NotChecked {
         found.add(
@@ -319,7 +319,7 @@ fn refusal(case: &Case, found: &mut Findings) {
         );
         return;
     }
-    let lacks_account = !options.has("account") && (lower.contains("account") || rule == SiteRule);
+    let lacks_account = !options.has("account") && lower.contains("account");
     let lacks_partition = !options.has("partition")
         && ([DoesNotFit, OverLimit].contains(&rule) || lower.contains("no partition"));
     let (severity, fix) = match (lacks_account, lacks_partition) {

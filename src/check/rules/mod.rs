@@ -88,6 +88,11 @@ pub fn apply(view: &View, site: &Site, facts: &Facts) -> Vec<Finding> {
     let mut findings: Vec<Finding> = Vec::new();
     for (finding, place) in found.0 {
         if findings.iter().filter(|other| other.rule == finding.rule).count() < MOST_OF_A_RULE {
+            // What is wrong with the request as a whole is shown at its start.
+            let start =
+                view.directives.groups[0].first().filter(|_| finding.severity > Severity::Note);
+            let place = place
+                .or_else(|| Some(view.source.place(view.source.line_around(start?.span.start))));
             let finding = finding.at(place.map(|place| place.location()));
             // A loop meets the same mistake in each round.
             let is_same = |other: &Finding| {
@@ -104,6 +109,12 @@ pub fn apply(view: &View, site: &Site, facts: &Facts) -> Vec<Finding> {
             }
         }
     }
+    // A broken line leaves much unknown, which is no news.
+    let broken: Vec<_> =
+        findings.iter().filter(|it| it.severity == Severity::Error).map(|it| it.line).collect();
+    findings.retain(|it| {
+        it.rule != Rule::NotChecked.as_str() || it.line.is_none() || !broken.contains(&it.line)
+    });
     findings.sort_by_key(|finding| (finding.line.is_none(), finding.line));
     findings
 }

@@ -22,6 +22,16 @@ const RIVALS: [[&str; 2]; 8] = [
     ["ntasks-per-gpu", "gpus-per-socket"],
     ["core-spec", "thread-spec"],
 ];
+/// What people and other schedulers call an option, and what Slurm does.
+const OTHER_NAMES: [(&str, &str); 7] = [
+    ("memory", "mem"),
+    ("mem-per-node", "mem"),
+    ("walltime", "time"),
+    ("queue", "partition"),
+    ("name", "job-name"),
+    ("email", "mail-user"),
+    ("workdir", "chdir"),
+];
 const MOST_FAULTS: usize = 100;
 
 pub(super) fn check(case: &Case, found: &mut Findings) {
@@ -31,11 +41,14 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
     }
     for step in case.view.steps().filter(|step| step.launcher == Launcher::Srun) {
         one_command_line(case, Tool::Srun, &step.options, super::if_meant(step, Error), found);
+        let ends_in_variable =
+            step.call.place.text().rsplit(' ').next().is_some_and(|it| it.contains('$'));
         if step.command.is_empty()
+            && !ends_in_variable
             && !step.options.open
             && !step.options.has_any(&["help", "usage", "version", "test-only"])
             && step.options.known("mpi") != Some("list")
-            && !found.has_error(&[Rule::BrokenContinuation])
+            && !found.has_error(&[Rule::BrokenContinuation, Rule::TypographicCharacter])
         {
             let fix = "name the program; if it is on the next line, end this one with a backslash";
             found.add(
@@ -77,7 +90,7 @@ fn one_command_line(
         let line = word.place.as_ref().map(|place| place.location().text);
         // The words after a broken one are broken by it.
         let is_new = std::mem::replace(&mut last_line, line.clone()) != line || line.is_none();
-        if is_new && is_known(&word.value) && !line.as_deref().is_some_and(has_typographic) {
+        if is_new && is_known(&word.value) && !has_typographic(&word.value) {
             report_fault(tool, word, fault, severity, found);
         }
     }
@@ -133,19 +146,16 @@ fn report_fault(
         Meaning::Unknown(written) => {
             let other = if tool == Tool::Sbatch { Tool::Srun } else { Tool::Sbatch };
             let plain = written.to_lowercase().replace('_', "-");
-            let slack = if written.len() < 8 { 1 } else { 2 };
+            let slack = (written.len() / 4).min(2);
             let meant = nearest(&plain, tool.long_names())
                 .filter(|it| strsim::osa_distance(it, &plain) <= slack);
-            if other.long_names().any(|known| known == written) {
+            let meant =
+                OTHER_NAMES.into_iter().find(|(other, _)| *other == plain).map(|it| it.1).or(meant);
+            // Some sites' plugins give sbatch an `--x11`.
+            if other.long_names().any(|known| known == written) && written != "x11" {
                 let message = format!(
                     "`--{written}` is an option of {}, and {name} refuses it",
                     other.name()
-                );
-                // Some sites' plugins add these two.
-                let severity = unless(
-                    ["x11", "cpu_bind"].contains(&written.as_str()),
-                    severity,
-                    Warning.min(severity),
                 );
                 found.add(
                     Rule::InvalidOption,

@@ -24,6 +24,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
         let Some(step) = steps.first() else { continue };
         shared_node(&steps, found);
         ipc(case, step, found);
+        no_gpus_asked(step, found);
         let mut verdicts: Vec<Vec<Finding>> = steps.iter().map(verdict).collect();
         let first = verdicts.remove(0);
         if !first.iter().any(|finding| finding.rule == Rule::SharedCore.as_str()) {
@@ -105,7 +106,10 @@ fn verdict(step: &Step) -> Vec<Finding> {
 
 fn pin_place(launch: &Launch) -> Option<&Place> {
     match launch.first().pin.as_ref()? {
-        Pin::Cpus(text) | Pin::Mask(text) | Pin::Domains(text) => text.place.as_ref(),
+        Pin::Cpus(text)
+        | Pin::Mask(text)
+        | Pin::Domains(text)
+        | Pin::Listed { lists: text, .. } => text.place.as_ref(),
         Pin::Automatic => None,
     }
 }
@@ -131,6 +135,7 @@ fn shared_node(steps: &[Step], found: &mut Findings) {
         Some(Pin::Cpus(cpus) | Pin::Mask(cpus) | Pin::Domains(cpus)) => cpus
             .known()
             .is_some_and(|it| it.starts_with(|c: char| c.is_ascii_hexdigit()) && it != "all"),
+        Some(Pin::Listed { .. }) => true,
         // A list that the script computes may well fit what the job got.
         _ => launch.cpu_list().is_some(),
     };
@@ -169,7 +174,10 @@ fn shared_node(steps: &[Step], found: &mut Findings) {
     let fix = "add `#SBATCH --exclusive`, or drop the fixed CPUs and start the program with `sortie bind --`";
     found.add(
         Rule::MaskOnSharedNode,
-        if_meant(launch, unless(!is_sure, Error, Note)),
+        if_meant(
+            launch,
+            unless(!is_sure, unless(launch.launcher == Launcher::None, Error, Warning), Note),
+        ),
         place,
         message,
         fix,
@@ -220,6 +228,30 @@ fn crowded(steps: &[Step], found: &mut Findings) {
         );
         found.add(Rule::SharedCore, if_meant(launch, Warning), place, message, fix).corrected =
             place.rewritten(&format!("={threads}"), &format!("={cpus}"));
+    }
+}
+
+fn no_gpus_asked(Step { launch, job, node, .. }: &Step, found: &mut Findings) {
+    let lacks = job.is_placed
+        && job.is_exclusive() == Some(false)
+        && !job.options.may_want_gpus()
+        && node.is_some_and(|it| it.gpus > 0);
+    let is_chosen = |name: &&str| {
+        launch
+            .first()
+            .state
+            .exported(name)
+            .is_some_and(|it| it.place.is_some() && it.value.starts_with(char::is_numeric))
+    };
+    if lacks && VISIBILITY.iter().any(is_chosen) {
+        let message = "the script chooses a GPU, and the job asks for none";
+        found.add(
+            Rule::NoVisibleGpu,
+            if_meant(launch, Error),
+            visibility(launch),
+            message,
+            "add `#SBATCH --gpus-per-node=N`",
+        );
     }
 }
 

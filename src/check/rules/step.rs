@@ -24,7 +24,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
         pmi(case, launch, found);
         cpus_not_inherited(case, launch, found);
         let steps = case.steps(launch);
-        for exceeds in [nodes, cpus, gpus, memory]
+        for exceeds in [nodes, cpus, tasks, gpus, memory]
             .into_iter()
             .filter(|_| job_fits && case.view.has_directives())
         {
@@ -96,6 +96,8 @@ fn cpus(step: &Step) -> Option<Excess> {
     let asked = tasks.saturating_mul(each);
     let severity = match job.is_exclusive() {
         _ if asked <= held || is_uneven => return None,
+        // On an unknown partition, a job that counts only nodes may get them whole.
+        None if step.node.is_none() && !job.options.has_any(&["ntasks", "ntasks-per-node"]) => Note,
         _ if !by_srun => Warning,
         None if step.node.is_none() => Warning,
         _ => Error,
@@ -105,6 +107,19 @@ fn cpus(step: &Step) -> Option<Excess> {
         count(tasks, "task")
     );
     Some((severity, &["cpus-per-task", "ntasks", "ntasks-per-node"], message))
+}
+
+/// Slurm lets a step have more tasks than its job asked for, as long as there are CPUs.
+fn tasks(step: &Step) -> Option<Excess> {
+    let Step { launch, job, .. } = step;
+    let is_given = job.options.has_any(&["ntasks", "ntasks-per-node"]) && cpus(step).is_none();
+    let (asked, held) =
+        launch.tasks.zip(job.tasks).filter(|(asked, held)| is_given && asked > held)?;
+    Some((
+        Note,
+        &["ntasks", "ntasks-per-node"],
+        format!("the step starts {asked} tasks, and the job asks for {held}"),
+    ))
 }
 
 fn gpus(step: &Step) -> Option<Excess> {

@@ -17,6 +17,7 @@ fn a_launch_is_found_wherever_it_stands() {
         "line='srun --cpu-bind=MAP ./select ./app'\neval \"$line\"",
         "result=$(srun --cpu-bind=MAP ./select ./app)",
         "go() { srun --cpu-bind=\"$1\" ./select ./app \"$2\"; }\nfor n in 1 2; do go MAP $n; done",
+        "IN=${IN:-}\nif [[ -z $IN ]]; then echo 'set IN' >&2; exit 2; fi\nsrun --cpu-bind=MAP ./select ./app $IN",
         "if [ -f input ]; then srun --cpu-bind=MAP ./select ./app || exit; fi",
         "srun --cpu-bind=MAP ./select ./app &\npid=$!\ntrap 'kill $pid' TERM\nwait $pid",
         "export SLURM_CPU_BIND=MAP\ncd \"$SLURM_SUBMIT_DIR\"\nsrun $PWD/select ./app",
@@ -81,6 +82,10 @@ fn other_working_scripts_are_quiet() {
         (
             "lumi",
             "##SBATCH -p none\n# SBATCH -p none\n#S BATCH -p none\n#!SBATCH -p none\n#xSBATCH -p none\n#SBATCH -N1\nls\n##SBATCH -N2\n#SBATCH lines are above",
+        ),
+        (
+            "lumi",
+            "{% if big %}\n#SBATCH -N {{ nodes }} -A YOUR ACCOUNT\n{% endif %}\n#SBATCH -t 5\n{{ command }}",
         ),
         (
             "lumi",

@@ -26,6 +26,14 @@ env.OMP_NUM_THREADS = 9
 command = 'solver'
 partition = 'dev-g'
 time = '4h'
+[job.swapped]
+command = 'solver'
+nodes = 1
+bind = ['41-47', '57-63', '17-23', '25-31', '0-7', '9-15', '33-39', '49-55']
+[job.by-slurm]
+command = 'solver'
+nodes = 1
+bind = 'slurm'
 [job.pasted]
 command = 'solver'
 before = '''
@@ -39,7 +47,16 @@ convert \u{2013}fast input
         .success()
         .says("job fine on lumi: no problems found");
     let all = sandbox.sortie(["check", "--site", "lumi", "--json"]).status(1).json();
-    assert_eq!(rules(&all), ["shared-core 7", "over-limit 10", "typographic-character 16"]);
+    assert_eq!(
+        rules(&all),
+        [
+            "shared-core 7",
+            "over-limit 10",
+            "reserved-core 15",
+            "far-gpu 15",
+            "typographic-character 24"
+        ]
+    );
     sandbox.sortie(["check", "crouded", "--site", "lumi"]).status(2).says("did you mean `crowded`");
     let rehearse = ["run", "crowded", "--dry-run", "--site", "lumi"];
     sandbox.sortie(rehearse).success().says("warning[shared-core]");
@@ -126,7 +143,6 @@ fn what_run_and_script_write_passes() {
         "--ranks 4 --gpus-per-rank 0",
         "--ranks 2 --gpus-per-rank 2",
         "--nodes 1 --cores-per-rank 2",
-        "--nodes 1 --vary bind=slurm",
     ];
     for site in ["lumi", "adastra", "delta", "frontier", "klone", "snellius", "tillicum"] {
         let mut arguments = ["check", "--strict", "--site", site].map(String::from).to_vec();

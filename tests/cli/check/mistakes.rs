@@ -17,6 +17,9 @@ fn in_the_request() {
         ("lumi", "#SBATCH \u{2013}nodes=2", "error typographic-character"),
         ("lumi", "#SBATCH --nodes=${N}", "error directive-variable"),
         ("lumi", "#SBATCH -p dev-g -t 3:00:01", "error over-limit"),
+        ("lumi", "#SBATCH -n $((2 * 4))", "error directive-variable"),
+        ("lumi", "#SBATCH $MORE", "error directive-variable"),
+        ("lumi", "#SBATCH --memory=4G", "error directive-ignored"),
         ("lumi", "#SBATCH -t 4-0", "error over-limit"),
         ("lumi", "#SBATCH -p small --gres=gpu:1", "error does-not-fit"),
         ("lumi", "#SBATCH -p small-g -N1 -G9", "error does-not-fit"),
@@ -118,7 +121,7 @@ fn the_live_cluster_is_asked() {
         ("#SBATCH -p dbug", &["error unknown-partition 2"]),
         ("#SBATCH -p compute -C fast", &["error unknown-partition 2"]),
         ("#SBATCH -p gpu-a40 --gres=gpu:9", &["error does-not-fit 2"]),
-        ("#SBATCH -p compute --reservation=none", &["error site-rule null"]),
+        ("#SBATCH -p compute --reservation=none", &["error site-rule 2"]),
         ("#SBATCH -n2\nmodule load gcc/13.2.0 cuda/1.0", &["error missing-module 3"]),
         ("#SBATCH -n2\nsrun --mpi=pmi3 ./app", &["error wrong-launcher 3"]),
     ] {
