@@ -8,8 +8,8 @@ use crate::check::Rule;
 use crate::diagnostic::{Result, Severity, talk};
 use crate::execute::{Interrupt, Sink};
 use crate::recipe::Sweep;
-use crate::record::State;
-use crate::run::{Draft, Order, watch};
+use crate::record::{Run, State};
+use crate::run::{Draft, Order, Workspace, watch};
 use crate::shape::Shape;
 
 /// Build what is stale, submit, follow and judge
@@ -66,7 +66,19 @@ fn start(args: Args, context: &Context) -> Result<Status> {
         show_scripts(&workspace.rehearse(&order)?, context)?;
         return Ok(Status::Fine);
     }
-    let (mut runs, refusal) = workspace.start(&order)?;
+    let sink = if context.json { Sink::Stderr } else { Sink::Stdout };
+    let (runs, status) = carry_out(&workspace, &order, (!args.detach).then_some(sink))?;
+    context.show_runs(&runs, String::new)?;
+    Ok(status)
+}
+
+/// Starts the runs and, given a `sink` for their output, follows them.
+pub(super) fn carry_out(
+    workspace: &Workspace,
+    order: &Order,
+    sink: Option<Sink>,
+) -> Result<(Vec<Run>, Status)> {
+    let (mut runs, refusal) = workspace.start(order)?;
     if let Some(error) = &refusal {
         talk::rendered(&error.render(Severity::Error));
         talk::note(
@@ -75,21 +87,19 @@ fn start(args: Args, context: &Context) -> Result<Status> {
     }
     let status = if refusal.is_some() {
         Status::Unable
-    } else if args.detach {
-        Status::Fine
-    } else {
-        let sink = if context.json { Sink::Stderr } else { Sink::Stdout };
-        match watch(&mut runs, &workspace.site, &context.environment, sink, Interrupt::catch()?)? {
+    } else if let Some(sink) = sink {
+        match watch(&mut runs, &workspace.site, workspace.environment, sink, Interrupt::catch()?)? {
             false => Status::Unable,
             true if runs.iter().all(|run| run.state() == State::Passed) => Status::Fine,
             true => Status::Failed,
         }
+    } else {
+        Status::Fine
     };
-    context.show_runs(&runs, String::new)?;
-    Ok(status)
+    Ok((runs, status))
 }
 
-fn show_scripts(drafts: &[Draft], context: &Context) -> Result<()> {
+pub(super) fn show_scripts(drafts: &[Draft], context: &Context) -> Result<()> {
     if !context.json {
         let scripts: Vec<&str> = drafts.iter().map(|draft| draft.script.as_str()).collect();
         return print_verbatim(scripts.join("\n").as_bytes());

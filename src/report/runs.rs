@@ -2,6 +2,7 @@
 
 use super::Table;
 use crate::diagnostic::text::one_line;
+use crate::recipe::Scalar;
 use crate::record::Run;
 use crate::shape::TimeLimit;
 
@@ -25,10 +26,9 @@ pub fn run_table(runs: &[&Run]) -> Table {
                 outcome
                     .seconds
                     .map_or("-".into(), |seconds| TimeLimit::from_seconds(seconds).to_string()),
-                outcome
-                    .reason
-                    .clone()
-                    .unwrap_or_else(|| record.metric_labels().collect::<Vec<_>>().join(", ")),
+                outcome.reason.clone().unwrap_or_else(|| {
+                    Scalar::Text(record.metric_labels().collect::<Vec<_>>().join(", ")).brief()
+                }),
             ]),
         );
         table.highlight(1, outcome.state.style());

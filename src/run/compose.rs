@@ -400,6 +400,13 @@ impl<'a> Composer<'a> {
             {
                 return Ok(Rc::default());
             }
+            // A dry run does not fill the store.
+            Whereabouts::Nowhere
+                if self.builder.dry_run
+                    && Path::new(name).starts_with(&self.builder.store.root) =>
+            {
+                return Ok(Rc::default());
+            }
             // Compute nodes may have programs that a login node lacks.
             Whereabouts::Nowhere => {
                 let (error, is_certain) = program::not_found(name, software, base);

@@ -1,6 +1,7 @@
 //! Tests of the built program, as one binary so that it is linked once.
 #![expect(clippy::disallowed_methods, reason = "tests start the program from outside")]
 
+mod bench;
 mod bind;
 mod check;
 mod explain;

@@ -1,0 +1,1 @@
+//! `bench` on PoCL.
