@@ -1,24 +1,92 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
 
 use super::{Context, Status};
-use crate::diagnostic::Result;
-use crate::explain;
+use crate::diagnostic::text::{count, one_line};
+use crate::diagnostic::{Result, talk};
+use crate::explain::{self, Explanation};
+use crate::record::{Run, State, Summary};
 
 /// Name the cause of a failed build or job, and its fix
 #[derive(clap::Args)]
 pub struct Args {
-    /// A log file, or `-` for standard input
-    #[arg(value_name = "LOG")]
+    /// A log file, `-` for standard input, or a run: its id, its job's name, its folder or `last`
+    #[arg(value_name = "LOG or RUN", default_value = "last")]
     subject: PathBuf,
+}
+
+#[derive(Serialize)]
+struct Shown<'a> {
+    #[serde(flatten)]
+    explanation: &'a Explanation,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    run: Option<Summary<'a>>,
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let site = context.site()?;
-    let explanation = match args.subject.to_str() {
-        Some("-") => explain::stream("standard input", std::io::stdin().lock(), Some(&site))?,
-        _ => explain::file(&args.subject, Some(&site))?,
-    };
-    let nothing = "No known cause, and no line that looks like an error.";
-    context.show(&explanation, || explanation.render().unwrap_or(nothing.into()) + "\n")?;
+    let run = find_run(&args.subject, context)?;
+    let explanation = match &run {
+        Some(run) => explain::run(run, Some(&site)),
+        None if args.subject == Path::new("-") => {
+            explain::stream("standard input", std::io::stdin().lock(), Some(&site))
+        }
+        None => explain::file(&args.subject, Some(&site)),
+    }?;
+    let shown = Shown { explanation: &explanation, run: run.as_ref().map(Run::summary) };
+    context.show(shown, || text(&explanation, run.as_ref()))?;
     Ok(Status::Fine)
+}
+
+/// `None` for a log. A folder or a program often has the name of a job, and is no log.
+fn find_run(subject: &Path, context: &Context) -> Result<Option<Run>> {
+    if Run::is_at(subject) {
+        return Run::open(subject).map(Some);
+    }
+    let name = subject.to_string_lossy();
+    let is_log = subject.exists() && !subject.is_dir() && !crate::binary::is_elf(subject);
+    if is_log || name == "-" || name.contains('/') {
+        return Ok(None);
+    }
+    let mut runs = match context.runs(&[name.to_string()]) {
+        Ok(runs) => runs,
+        Err(_) if subject.exists() => return Ok(None),
+        Err(error) => return Err(error.within(format!("there is no file `{name}`"))),
+    };
+    // A job's name means all its runs; the earlier calls are history.
+    let batch = runs.last().map(|run| run.record.batch.clone());
+    runs.retain(|run| Some(&run.record.batch) == batch.as_ref());
+    let has_failed = |run: &Run| matches!(run.state(), State::Failed | State::Lost);
+    let failures = runs.iter().filter(|run| has_failed(run)).count();
+    if failures > 1 {
+        talk::note(format!("{} failed; `sortie status {name}` lists them", count(failures, "run")));
+    }
+    // One that failed only because its sibling did has nothing to tell.
+    let failed_alone =
+        |run: &Run| run.record.outcome.alone.as_ref().is_some_and(|it| it.state == State::Failed);
+    Ok(runs
+        .into_iter()
+        .min_by_key(|run| (!failed_alone(run), !has_failed(run), run.state() == State::Passed)))
+}
+
+fn text(explanation: &Explanation, run: Option<&Run>) -> String {
+    let found = explanation.render();
+    let Some(run) = run else {
+        return found.unwrap_or("No known cause, and no line that looks like an error.".into())
+            + "\n";
+    };
+    let (state, style) = (run.state(), run.state().style());
+    let reason =
+        run.record.outcome.reason.as_deref().map(|reason| format!(": {}", one_line(reason)));
+    let rest = match found {
+        Some(found) => format!("\n{found}"),
+        None if state == State::Passed => "There is no failure to explain.".into(),
+        None => "Its output shows no known cause, and no line that looks like an error.".into(),
+    };
+    format!(
+        "{} {style}{state}{style:#}{}\n{rest}\n",
+        one_line(run.id()),
+        reason.unwrap_or_default()
+    )
 }

@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod choose;
+mod run;
 mod scan;
 #[cfg(test)]
 mod tests;
@@ -17,6 +18,7 @@ use crate::diagnostic::talk::STRONG;
 use crate::diagnostic::text::{self, one_line};
 use crate::diagnostic::{Context, Error, Finding, Location, Result, Severity};
 use crate::site::Site;
+pub use run::run;
 use scan::Hit;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -69,13 +71,9 @@ pub fn log(path: &Path, site: Option<&Site>) -> Result<Vec<Cause>> {
     Ok(file(path, site)?.causes)
 }
 
-pub fn first_error(path: &Path) -> Result<Option<Excerpt>> {
-    Ok(file(path, None)?.first_error)
-}
-
 /// The causes in a program's output, such as the refusal of `sbatch`.
 pub fn text(text: &str, site: Option<&Site>) -> Vec<Cause> {
-    explanation("", &scan::scan(text.as_bytes()).unwrap_or_default(), site).causes
+    explanation("", &scan::scan(text.as_bytes(), 1).unwrap_or_default(), site).causes
 }
 
 pub fn stream(name: &str, mut log: impl Read, site: Option<&Site>) -> Result<Explanation> {
@@ -84,7 +82,7 @@ pub fn stream(name: &str, mut log: impl Read, site: Option<&Site>) -> Result<Exp
         log.by_ref().take(8).read_to_end(&mut start)?;
         refuse_other_formats(&start)?;
         let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start);
-        Ok::<_, Error>(scan::scan(start.chain(&mut log))?)
+        Ok::<_, Error>(scan::scan(start.chain(&mut log), 1)?)
     };
     Ok(explanation(name, &read().context(|| format!("cannot read {name}"))?, site))
 }

@@ -37,9 +37,9 @@ pub struct Hit {
     seen_in_a_row: bool,
 }
 
-/// The hits, in the order of their first lines.
-pub fn scan(log: impl Read) -> io::Result<Vec<Hit>> {
-    let mut scan = Scan { hits: BTreeMap::new(), line: 1, recent: VecDeque::new() };
+/// The hits, in the order of their first lines. `line` is the number of the log's first.
+pub fn scan(log: impl Read, line: usize) -> io::Result<Vec<Hit>> {
+    let mut scan = Scan { hits: BTreeMap::new(), line, recent: VecDeque::new() };
     let mut blocks = Blocks::new(log);
     while let Some(block) = blocks.next_block()? {
         scan.block(&without_colour(block));

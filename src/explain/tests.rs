@@ -47,7 +47,7 @@ fn each_sample_gives_its_own_entry_and_each_pattern_has_a_sample() {
             }
         }
         for sample in &samples {
-            let hits = scan::scan(sample.as_bytes()).unwrap();
+            let hits = scan::scan(sample.as_bytes(), 1).unwrap();
             let names: BTreeSet<&str> = hits.iter().map(|hit| &*hit.entry.name).collect();
             if names
                 != [&*entry.name].into_iter().filter(|_| entry.role != Role::Harmless).collect()

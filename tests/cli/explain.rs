@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Cluster, Sandbox, require, shared_folder, tools_dir};
+use crate::support::{Cluster, Sandbox, require, shared_folder, tools_dir, wait_until};
 
 const MPI_HELLO: &str = r#"#include <mpi.h>
 #include <stdio.h>
@@ -325,4 +325,81 @@ fn collected_failures_are_known_and_their_aftermath_is_not_a_cause() {
     let quoted = aftermath.split('`').skip(1).step_by(2);
     sandbox.write("log", quoted.collect::<Vec<_>>().join("\n"));
     assert_eq!(causes(&sandbox, "log"), [Value::Null; 0]);
+}
+
+#[test]
+fn a_run_is_explained_by_its_id_its_job_or_last() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "sortie.toml",
+        r#"name = "heat"
+           [job.fine]
+           command = ["bash", "-c", "tput-colours; echo done"]
+           [job.wrong]
+           command = "echo energy = 40"
+           metric.energy = { pattern = 'energy = (\S+)', expect = 41 }
+           [job.sweep]
+           command = ["bash", "-c", "echo start; {vars.program}"]
+           vary.vars.program = ["true", "nowhere", "echo"]"#,
+    );
+    sandbox.sortie(["explain"]).status(2).says("no runs yet");
+    sandbox.sortie(["run", "fine"]).success();
+    sandbox.sortie(["run", "wrong"]).status(1);
+    sandbox.sortie(["run", "sweep"]).status(1).says("The command `nowhere` is not found");
+    sandbox.bash("mkdir sweep").success();
+
+    let last = sandbox.sortie(["explain", "--json"]).success().json();
+    let (cause, run) = (&last["causes"][0], &last["run"]);
+    assert_eq!(cause["name"], "command-missing");
+    let output = sandbox.read(cause["file"].as_str().unwrap());
+    assert_eq!(
+        output.lines().nth(cause["line"].as_u64().unwrap() as usize - 1),
+        cause["text"].as_str()
+    );
+    for name in ["last", "sweep", run["id"].as_str().unwrap(), run["dir"].as_str().unwrap()] {
+        assert_eq!(causes(&sandbox, name), std::slice::from_ref(cause));
+    }
+    sandbox.sortie(["explain", "fine"]).success().says("no failure to explain");
+    sandbox.sortie(["explain", "wrong"]).success().says("energy is 40, expected 41");
+    sandbox.sortie(["explain", "swep-3"]).status(2).says("did you mean");
+}
+
+#[test]
+fn a_requeued_run_is_explained_by_its_last_attempt() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    let program = "[[ -e started ]] && exec ./absent
+                   echo 'Disk quota exceeded'; touch started; scontrol requeue $SLURM_JOB_ID; sleep 280";
+    let program = sandbox.script("twice", program);
+    let submit =
+        ["run", "--detach", "--json", "--sbatch=--requeue", "--", program.to_str().unwrap()];
+    let run = sandbox.sortie(submit).success().json()["runs"][0].clone();
+    let job = run["scheduler_id"].as_str().unwrap();
+    // A requeued job would wait two minutes.
+    wait_until("the second attempt to fail", || {
+        sandbox.bash(&format!("scontrol update job={job} StartTime=now || :"));
+        sandbox.sortie(["status", "--json"]).json()["runs"][0]["state"] == "failed"
+    });
+    let found = causes(&sandbox, job);
+    assert_eq!((found.len(), &found[0]["name"]), (1, &"path-missing".into()), "{found:?}");
+    let output = sandbox.read(found[0]["file"].as_str().unwrap());
+    assert!(
+        output
+            .lines()
+            .nth(found[0]["line"].as_u64().unwrap() as usize - 1)
+            .unwrap()
+            .contains("absent")
+    );
+}
+
+#[test]
+fn a_run_that_can_never_start_is_explained_by_its_reason() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    let first = sandbox.bash("sbatch --parsable --hold --wrap true").success().stdout;
+    let after = format!("--sbatch=--dependency=afterok:{}", first.trim());
+    sandbox.sortie(["run", "--detach", &after, "--", "true"]).success();
+    sandbox.run("scancel", [first.trim()]).success();
+    wait_until("the reason", || {
+        causes(&sandbox, "last").iter().any(|cause| cause["name"] == "dependency-failed")
+    });
+    sandbox.sortie(["cancel", "last"]);
 }
