@@ -20,7 +20,7 @@ pub const FILES: [&str; 9] = [
 ];
 /// The memory for each automaton. With less, a varied log would keep rebuilding it.
 const AUTOMATON: usize = 6 << 20;
-const TESTED: &str = "the tests read the whole catalogue";
+pub const TESTED: &str = "the tests read the whole catalogue";
 
 pub static CATALOGUE: LazyLock<Catalogue> = LazyLock::new(Catalogue::load);
 
@@ -112,8 +112,8 @@ impl Catalogue {
             let entry = &entries[pattern.entry];
             entry.role != Role::Harmless || entry.continues.is_some()
         };
-        let sought = patterns.iter().filter(is_sought).map(|pattern| without_names(&pattern.text));
-        let sieve = compile(&sought.collect::<Vec<_>>().join("|"));
+        let sieve =
+            super::sieve::sieve(patterns.iter().filter(is_sought).map(|pattern| &*pattern.text));
         Self { entries, patterns, sieve, set: Default::default() }
     }
 
@@ -135,11 +135,4 @@ pub fn compile(pattern: &str) -> Regex {
     let mut builder = RegexBuilder::new(pattern);
     builder.unicode(false).multi_line(true).crlf(true).dfa_size_limit(AUTOMATON);
     builder.build().expect(TESTED)
-}
-
-/// One expression may not name two groups alike.
-fn without_names(pattern: &str) -> String {
-    let mut pieces = pattern.split("(?<");
-    let first = pieces.next().unwrap_or_default().to_owned();
-    pieces.fold(first, |plain, piece| plain + "(?:" + piece.split_once('>').expect(TESTED).1)
 }

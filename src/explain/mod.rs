@@ -4,6 +4,7 @@ mod catalogue;
 mod choose;
 mod run;
 mod scan;
+mod sieve;
 #[cfg(test)]
 mod tests;
 mod wording;
