@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 use serde_json::Value;
 
-use crate::support::{Cluster, Sandbox, require, tools_dir};
+use crate::support::{Sandbox, require, tools_dir};
 
 const KERNEL: &str = "__global__ void fill(int *p) { *p = 1; }\n\
                       int main() { fill<<<1, 1>>>(nullptr); }\n";
@@ -409,31 +409,26 @@ fn other_files_are_refused_by_name() {
 }
 
 #[test]
-fn a_program_for_another_gpu_is_stopped_before_sbatch() {
+fn a_program_for_another_gpu_is_an_error_before_the_queue() {
     let nvcc = tools_dir().join("cuda/bin/nvcc");
     if !require(&nvcc) {
         return;
     }
-    let mut sandbox = Sandbox::on(Cluster::shared());
+    let mut sandbox = Sandbox::new();
     sandbox.write("k.cu", KERNEL);
-    sandbox.write("recent.toml", "extends = 'slurm'\n[node.gpu]\ngpu = 'a100'\ngpus = 4\ncores = 64\n[partition.gpu]\nnodes = ['gpu']");
+    sandbox.write(
+        "recent.toml",
+        "[node.gpu]\ngpu = 'a100'\ngpus = 4\ncores = 64\n[partition.gpu]\nnodes = ['gpu']",
+    );
     sandbox
         .env("NVCC", nvcc)
         .bash("$NVCC -arch=sm_90 k.cu -o hopper; $NVCC -arch=sm_80 k.cu -o ampere")
         .success();
-    sandbox.stand_in(
-        "sbatch",
-        "[[ $* == *--test-only* || $* == *--version* ]] && exit; touch ~/submitted; exit 1",
-    );
-    let submits = |program: &str| {
-        let path = sandbox.path().join(program);
-        let outcome =
-            sandbox.sortie(["run", "--site", "recent.toml", "--", path.to_str().unwrap()]);
-        (sandbox.bash("rm ~/submitted").status == 0, outcome)
+    let check = |program: &str| {
+        let request = "#SBATCH --partition=gpu --gpus-per-node=1 --time=5";
+        sandbox.script("job.sh", &format!("{request}\nsrun ./{program}\n"));
+        sandbox.sortie(["check", "job.sh", "--site", "recent.toml"])
     };
-    let (submitted, outcome) = submits("hopper");
-    assert!(!submitted, "{outcome}");
-    outcome.status(1).says("wrong-gpu-arch");
-    let (submitted, outcome) = submits("ampere");
-    assert!(submitted, "{outcome}");
+    check("hopper").status(1).says("wrong-gpu-arch");
+    check("ampere").success();
 }
