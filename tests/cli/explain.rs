@@ -377,7 +377,7 @@ fn a_requeued_run_is_explained_by_its_last_attempt() {
     // A requeued job would wait two minutes.
     wait_until("the second attempt to fail", || {
         sandbox.bash(&format!("scontrol update job={job} StartTime=now || :"));
-        sandbox.sortie(["status", "--json"]).json()["runs"][0]["state"] == "failed"
+        sandbox.sortie(["logs"]).stdout.contains("absent")
     });
     let found = causes(&sandbox, job);
     assert_eq!((found.len(), &found[0]["name"]), (1, &"path-missing".into()), "{found:?}");
