@@ -1,3 +1,5 @@
+mod learn;
+
 use serde_json::json;
 
 use super::{Context, Status};
@@ -21,12 +23,15 @@ enum Action {
         #[arg(value_name = "NAME or FILE")]
         name: Option<String>,
     },
+    /// Write a profile from the live cluster, or show where the cluster differs from its profile
+    Learn(learn::Args),
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     match args.action.unwrap_or(Action::List) {
         Action::List => list(context),
         Action::Show { name } => show(name.as_deref(), context),
+        Action::Learn(args) => learn::run(args, context),
     }
 }
 

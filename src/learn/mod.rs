@@ -1,1 +1,139 @@
-//! Writes a profile from what the cluster says of itself.
+//! Writes a profile from what the cluster says of itself, and holds a profile against it.
+
+mod accounting;
+mod differences;
+mod layout;
+mod profile;
+mod visit;
+
+pub use layout::Layout;
+pub use visit::Visits;
+
+use indexmap::IndexMap;
+
+use crate::diagnostic::text::slug;
+use crate::diagnostic::{Error, Result, talk};
+use crate::host::Environment;
+use crate::site::{Fields, NodeGroup, NodeType, Partition, Site};
+use crate::slurm::Client;
+use accounting::Accounting;
+
+/// What has been found out about a cluster.
+pub struct Learnt {
+    pub cluster_name: String,
+    settings: Fields,
+    /// `Err` says why there is none.
+    accounting: Result<Accounting, String>,
+    pub nodes: IndexMap<String, Node>,
+    pub partitions: Vec<Queue>,
+}
+
+/// A type of node.
+pub struct Node {
+    /// Its name is that of one such node.
+    pub known: NodeType,
+    features: Vec<String>,
+    /// What a job saw there, or why none did.
+    seen: Result<Layout, String>,
+}
+
+/// A partition, perhaps under a QOS, whose `nodes` are keys of `Learnt::nodes`.
+pub struct Queue {
+    pub partition: Partition,
+    reported: Fields,
+    /// A comment for each key that has one.
+    remarks: IndexMap<&'static str, String>,
+}
+
+impl Learnt {
+    /// `live` is the site that takes all its partitions from the cluster.
+    pub fn from_slurm(live: &Site, environment: &Environment) -> Result<Self> {
+        if !live.is_here() {
+            return Err(Error::new(
+                "this machine has no working Slurm, so there is nothing to learn",
+            )
+            .hint("run this on a login node of the cluster"));
+        }
+        let found = live.partitions();
+        if let Some(silence) = live.silence() {
+            return Err(silence.clone().within("cannot ask the cluster"));
+        }
+        if found.is_empty() {
+            return Err(Error::new("Slurm shows you no partition")
+                .hint("ask the centre whether your account has been set up"));
+        }
+        let client = Client::new(environment);
+        let (settings, reported) = (client.settings()?, client.partitions()?);
+        let groups = client.node_groups()?;
+        let accounting = Accounting::ask(&client, &settings, environment);
+        if let Err(why) = &accounting {
+            talk::note(format!("accounts and QOS are unknown: {why}"));
+        }
+        let mut learnt = Self {
+            cluster_name: settings.get("ClusterName").unwrap_or("cluster").to_owned(),
+            settings,
+            accounting,
+            nodes: IndexMap::new(),
+            partitions: Vec::new(),
+        };
+        for partition in found {
+            let is_own = |fields: &&Fields| fields.get("PartitionName") == Some(&partition.name);
+            let described = partition.node_types.iter().filter(|node| node.is_described());
+            let names: indexmap::IndexSet<_> =
+                described.map(|node| learnt.name_for(node, &groups)).collect();
+            let partition = Partition { nodes: names.into_iter().collect(), ..partition.clone() };
+            let reported = reported.iter().find(is_own).cloned().unwrap_or_default();
+            learnt.partitions.push(Queue::new(partition, reported));
+        }
+        if let Ok(accounting) = &learnt.accounting {
+            learnt.partitions = accounting.apply(&learnt.partitions);
+        }
+        Ok(learnt)
+    }
+
+    /// Partitions share nodes, so each type is named once.
+    fn name_for(&mut self, node: &NodeType, groups: &[NodeGroup]) -> String {
+        let features = groups.iter().find(|group| group.sample == node.name);
+        let features = features.map(|group| group.features.clone()).unwrap_or_default();
+        let is_alike = |other: &Node| {
+            other.known == NodeType { name: other.known.name.clone(), ..node.clone() }
+        };
+        if let Some((name, same)) = self.nodes.iter_mut().find(|(_, other)| is_alike(other)) {
+            same.features.retain(|feature| features.contains(feature));
+            return name.clone();
+        }
+        let stem = match node.gres.as_deref().or(node.gpu.as_deref()) {
+            Some(gpu) => slug(gpu).replace('.', "_"),
+            None if node.gpus > 0 => "gpu".into(),
+            None => format!("cpu{}", node.cores.unwrap_or(0)),
+        };
+        let numbered = (2..).map(|number| format!("{stem}-{number}"));
+        let mut names = [stem.clone()].into_iter().chain(numbered);
+        let name = names.find(|name| !self.nodes.contains_key(name)).unwrap_or_default();
+        let seen = Err("no job was run there".into());
+        self.nodes.insert(name.clone(), Node { known: node.clone(), features, seen });
+        name
+    }
+}
+
+impl Queue {
+    fn new(partition: Partition, reported: Fields) -> Self {
+        let mut remarks = IndexMap::new();
+        if reported.read::<u32>("MaxNodes") != partition.max_nodes {
+            remarks.insert("max_nodes", "all that it has".into());
+        }
+        let closed = ["AllowAccounts", "AllowGroups"].into_iter().find_map(|key| {
+            Some(format!("{key}={}", reported.get(key).filter(|who| *who != "ALL")?))
+        });
+        let why = match closed {
+            Some(closed) => closed,
+            None if partition.preemptible => "its jobs can be preempted".into(),
+            None => "it is down, empty, or not open to all".into(),
+        };
+        remarks.insert("by_request", format!("guessed: {why}"));
+        for key in ["memory_per_core", "whole_node_memory"] {
+            remarks.insert(key, "guessed: a fair share, since Slurm's default is scant".into());
+        }
+        Self { partition, reported, remarks }
+    }
+}

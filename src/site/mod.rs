@@ -149,6 +149,11 @@ impl Site {
         &self.partitions
     }
 
+    /// As the profile has them, whatever the cluster says.
+    pub fn written_partitions(&self) -> &[Partition] {
+        &self.partitions
+    }
+
     /// By the site's name for it. One that the profile lacks is looked for on the cluster.
     pub fn partition(&self, name: &str) -> Option<&Partition> {
         let is_named = |partition: &&Partition| partition.name == name;

@@ -1,0 +1,160 @@
+//! One short job on each type of node, which reports the node's layout.
+
+use std::path::Path;
+use std::time::Instant;
+
+use toml::{Table, toml};
+
+use super::{Layout, Learnt};
+use crate::build::Store;
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Error, Result, talk};
+use crate::execute::{self, Interrupt, Watcher};
+use crate::host::{Document, Environment, files};
+use crate::recipe::{Recipe, Sweep};
+use crate::record::{Run, State};
+use crate::run::{Order, Workspace};
+use crate::shape::{Shape, TimeLimit};
+use crate::site::{Config, NodeType, Site};
+
+const PREFIX: &str = "learn-";
+const REPORT: &str = "layout.json";
+
+pub struct Visits<'a> {
+    pub site: Site,
+    pub config: Config,
+    pub environment: &'a Environment,
+    pub folder: &'a Path,
+    /// The account, and whatever else each job needs.
+    pub shape: Shape,
+    /// Jobs that have not ended by then are cancelled.
+    pub patience: TimeLimit,
+}
+
+struct Deadline {
+    end: Instant,
+    interrupt: Interrupt,
+}
+
+impl Watcher for Deadline {
+    fn look(&mut self, _: &mut [Run], _: bool) -> Result<bool> {
+        Ok(Instant::now() < self.end && !self.interrupt.is_pressed())
+    }
+}
+
+impl Learnt {
+    /// A type that cannot be visited stays as Slurm describes it.
+    pub fn visit_nodes(&mut self, visits: Visits) -> Result<()> {
+        let Visits { site, config, environment, folder, shape, patience } = visits;
+        // An allocation around us holds one type of node at best.
+        let environment = environment.without(|name| name == "SLURM_JOB_ID");
+        let sortie = Store::new(config.store_dir(&site.name))?.frozen_sortie(false)?;
+        let root = Recipe::root_of(folder).unwrap_or(folder);
+        let recipe = Recipe::new(root, self.recipe(&sortie)?)?;
+        let workspace = Workspace::new(recipe, site, config, &environment, folder);
+        let interrupt = Interrupt::catch()?;
+        let mut runs = self.submit(&workspace, &shape)?;
+        if runs.is_empty() {
+            return Ok(());
+        }
+        let jobs = count(runs.len(), "job");
+        talk::step("Waiting", format!("up to {patience} for {jobs}; Ctrl-C goes on without them"));
+        let end = Instant::now() + std::time::Duration::from_secs(patience.seconds());
+        let followed = execute::follow(&mut runs, &environment, &mut Deadline { end, interrupt });
+        let late: Vec<&Run> = runs.iter().filter(|run| run.state().is_active()).collect();
+        if let Err(error) = execute::cancel(&late, &environment) {
+            talk::warn(&error.hint("`sortie status` lists the jobs that are left"));
+        }
+        followed?;
+        for run in &runs {
+            let seen = match (run.state(), &run.record.outcome.reason) {
+                (State::Passed, _) => {
+                    files::read_json(&run.dir.join(REPORT)).map_err(|error| error.to_string())
+                }
+                (state, _) if state.is_active() => Err("its job had not run in time".into()),
+                (state, reason) => {
+                    Err(format!("run {} {state}: {}", run.id(), reason.as_deref().unwrap_or("?")))
+                }
+            };
+            self.note(&run.record.job, seen);
+        }
+        Ok(())
+    }
+
+    /// One refusal does not keep the jobs after it out of the queue.
+    fn submit(&mut self, workspace: &Workspace, shape: &Shape) -> Result<Vec<Run>> {
+        let order = |jobs: &[String]| Order {
+            jobs: jobs.to_vec(),
+            sweep: Sweep { shape: shape.clone(), ..Sweep::default() },
+            ..Order::default()
+        };
+        let mut jobs = workspace.job_names()?;
+        jobs.retain(|job| {
+            let planned = workspace.plan(&order(std::slice::from_ref(job)));
+            planned.map_err(|error| self.note(job, Err(error.message().into()))).is_ok()
+        });
+        let mut runs = Vec::new();
+        while !jobs.is_empty() {
+            let (started, refusal) =
+                workspace.start(&order(&jobs)).unwrap_or_else(|error| (Vec::new(), Some(error)));
+            jobs.drain(..started.len());
+            runs.extend(started);
+            if let Some(error) = refusal {
+                let said = error.quoted().and_then(|said| said.lines().last());
+                self.note(&jobs.remove(0), Err(said.unwrap_or(error.message()).into()));
+            }
+        }
+        Ok(runs)
+    }
+
+    fn note(&mut self, job: &str, seen: Result<Layout, String>) {
+        let name = job.strip_prefix(PREFIX).unwrap_or(job);
+        if let Err(why) = &seen {
+            talk::warn(&Error::new(format!("the layout of the {name} nodes is unknown: {why}")));
+        }
+        if let Some(node) = self.nodes.get_mut(name) {
+            node.seen = seen;
+        }
+    }
+
+    fn recipe(&self, sortie: &Path) -> Result<Document> {
+        let sortie = sortie.to_string_lossy().replace('$', "$$");
+        let job = |name: &String| {
+            let mut job = self.way_to(name)?;
+            let command = [&sortie, "site", "learn", "--this-node", REPORT];
+            job.insert("command".into(), command.to_vec().into());
+            Some((format!("{PREFIX}{name}"), toml::Value::from(job)))
+        };
+        let jobs: Table = self.nodes.keys().filter_map(job).collect();
+        let recipe = toml! {
+            name = "sortie"
+            job = (jobs)
+            defaults = { ranks = 1, cores_per_rank = 1, time = "2m", launch = false }
+        };
+        Document::parse("the jobs of `site learn`", &recipe.to_string())
+    }
+
+    /// The keys of the cheapest job that lands on the node type `name`.
+    fn way_to(&self, name: &str) -> Option<Table> {
+        let node = &self.nodes[name].known;
+        let partitions = self.partitions.iter().map(|queue| &queue.partition);
+        let partition = (partitions.filter(|own| own.nodes.iter().any(|own| own == name)))
+            .filter(|own| own.partition.as_ref() == Some(&own.name))
+            .min_by_key(|own| {
+                (own.by_request && !own.preemptible, own.gives_whole_nodes(1), own.nodes.len())
+            })?;
+        let mut keys = Table::new();
+        let mut set = |key: &str, value: toml::Value| keys.insert(key.into(), value);
+        set("partition", partition.name.as_str().into());
+        set("gpus_per_rank", node.gpus.min(1).into());
+        partition.qos.as_deref().map(|qos| set("qos", qos.into()));
+        node.gres.as_deref().map(|gres| set("gpu", gres.into()));
+        let is_rival =
+            |other: &NodeType| node.gpus == 0 || node.gres.is_none() || other.gres == node.gres;
+        let mut others = partition.nodes.iter().filter(|other| *other != name);
+        if others.any(|other| is_rival(&self.nodes[other].known)) {
+            set("sbatch", vec![format!("--nodelist={}", node.name)].into());
+        }
+        Some(keys)
+    }
+}
