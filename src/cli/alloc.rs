@@ -1,10 +1,78 @@
+use std::io::IsTerminal;
+
+use serde_json::json;
+
+use super::context::print_verbatim;
 use super::{Context, Status};
-use crate::diagnostic::Result;
+use crate::diagnostic::{Result, talk};
+use crate::host::{self, Command, shell};
+use crate::run::{Interactive, Session};
+use crate::shape::Shape;
+use crate::site::SchedulerKind;
+use crate::slurm::overrides_a_script;
 
+/// Open a shell, or run a command, on a compute node with the project's environment loaded
 #[derive(clap::Args)]
-#[command(hide = true)]
-pub struct Args {}
+#[command(
+    after_help = "The allocation ends with the shell or the command, whose exit status is sortie's."
+)]
+pub struct Args {
+    /// Take this job's shape, modules, packages and variables
+    job: Option<String>,
+    /// Run this once, on the first node, in place of a shell
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<String>,
+    /// Forward windows from the node to your display
+    #[arg(long)]
+    x11: bool,
+    /// Print the entry for ~/.ssh/config with which an editor reaches the node through LOGIN
+    #[arg(long, value_name = "LOGIN", require_equals = true)]
+    ssh: Option<Option<String>>,
+    /// Print the command line, and ask for nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    shape: Shape,
+}
 
-pub fn run(_: Args, _: &Context) -> Result<Status> {
-    Ok(Status::Unable)
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let workspace = context.workspace(args.job.is_some())?;
+    let session = Session {
+        job: args.job,
+        shape: args.shape,
+        command: args.command,
+        x11: args.x11,
+        ssh_through: args.ssh.map(|login| login.unwrap_or_else(host::hostname)),
+        has_terminal: std::io::stdin().is_terminal() && std::io::stdout().is_terminal(),
+    };
+    let Interactive { request, words, script } = workspace.interactive(&session)?;
+    let data = json!({ "request": request, "command": words, "script": script });
+    if args.dry_run {
+        if let Err(missing) = workspace.site.require_account(&request) {
+            talk::warn(&missing);
+        }
+        workspace.foretell("alloc", &request, true);
+        if !context.json {
+            let line = format!(
+                "{} \"$(cat <<'SORTIE_SCRIPT'\n{script}SORTIE_SCRIPT\n)\"\n",
+                shell::join(&words)
+            );
+            print_verbatim(line.as_bytes())?;
+        }
+        context.show(data, String::new)?;
+        return Ok(Status::Fine);
+    }
+    workspace.require_cluster(&request)?;
+    workspace.try_allocation(&request, args.x11)?;
+    match workspace.site.scheduler {
+        SchedulerKind::Slurm => workspace.foretell("alloc", &request, false),
+        SchedulerKind::Local => {
+            talk::note("there is no scheduler here, so this machine is the node")
+        }
+    }
+    context.show(data, String::new)?;
+    let environment = context.environment.without(overrides_a_script);
+    let command = Command::new(&words[0], &environment).args(&words[1..]).arg(script);
+    // With no sortie in between, every signal and a closed terminal reach salloc, which releases the nodes.
+    Err(if context.json { command.stdout(std::io::stderr()) } else { command }.exec())
 }

@@ -22,6 +22,7 @@ use crate::slurm::Client;
 
 const LARGEST_TEMPLATE: u64 = 16 << 20;
 
+#[derive(Default)]
 pub struct Draft {
     pub dir: PathBuf,
     pub record: Record,

@@ -6,6 +6,7 @@ mod check;
 mod compose;
 mod create;
 mod inputs;
+mod interactive;
 mod plan;
 mod program;
 mod shell;
@@ -16,6 +17,7 @@ mod watch;
 use std::path::Path;
 
 pub use compose::Draft;
+pub use interactive::{Interactive, Session};
 pub use plan::Planned;
 pub use watch::{show_verdict, watch};
 

@@ -1,0 +1,169 @@
+//! A shell or a command on a compute node, in an allocation that ends with it.
+
+use super::submit::announce;
+use super::{Draft, Order, Workspace};
+use crate::diagnostic::{Error, Result};
+use crate::explain;
+use crate::host::shell::{join, quote};
+use crate::job::Setup;
+use crate::recipe::Sweep;
+use crate::record::{Record, SchedulerChoice};
+use crate::shape::{Request, Shape};
+use crate::site::SchedulerKind;
+use crate::slurm::{Client, overrides_a_script};
+
+/// What `sortie alloc` was asked for.
+pub struct Session {
+    pub job: Option<String>,
+    pub shape: Shape,
+    /// Empty for a shell.
+    pub command: Vec<String>,
+    pub x11: bool,
+    /// The login node, for an entry of `~/.ssh/config`.
+    pub ssh_through: Option<String>,
+    pub has_terminal: bool,
+}
+
+pub struct Interactive {
+    pub request: Request,
+    /// The program, and its arguments up to the script.
+    pub words: Vec<String>,
+    /// Bash, for the compute node.
+    pub script: String,
+}
+
+impl Workspace<'_> {
+    pub fn interactive(&self, session: &Session) -> Result<Interactive> {
+        if let Some(allocation) = &self.allocation {
+            return Err(Error::new(format!("you are inside allocation {} already", allocation.id))
+                .hint(
+                    "`eval \"$(sortie env)\"` loads the environment, and `sortie run` runs in it",
+                ));
+        }
+        let sweep = Sweep { shape: session.shape.clone(), ..Sweep::default() };
+        let planned = match &session.job {
+            Some(job) => {
+                self.plan(&Order { jobs: vec![job.clone()], sweep, ..Order::default() })?
+            }
+            None => self.plan_job(None, &sweep)?,
+        };
+        let request = planned[0].target.request.clone();
+        // The first job tells what to build for, and need not fit the nodes that one builds on.
+        let for_build = Shape { toolchain: session.shape.toolchain.clone(), ..Shape::default() };
+        let setup = match self.shell_setup(session.job.as_deref(), session.shape.clone()) {
+            Err(error) if session.job.is_none() => self.shell_setup(None, for_build).or(Err(error)),
+            setup => setup,
+        }?;
+        let mut words = Vec::new();
+        let mut script = String::new();
+        if self.site.scheduler == SchedulerKind::Slurm {
+            words.push("salloc".to_owned());
+            words.extend(self.salloc_options(&request, session));
+            // The step that Slurm itself makes for a shell: it takes nothing from later steps.
+            words.extend(["srun", "--interactive", "--preserve-env"].map(String::from));
+            words.extend(session.has_terminal.then(|| "--pty".into()));
+            // That step sets the variable to `none`, which a later srun would follow.
+            script += &match self.environment.get("SLURM_MPI_TYPE") {
+                Some(own) => format!("export SLURM_MPI_TYPE={}\n", quote(own)),
+                None => "unset SLURM_MPI_TYPE\n".into(),
+            };
+            script.extend(session.ssh_through.as_deref().map(|login| self.ssh_entry(login)));
+        }
+        words.extend(["bash", "-c"].map(String::from));
+        script += &self.session_script(&setup, session);
+        Ok(Interactive { request, words, script })
+    }
+
+    fn salloc_options(&self, request: &Request, session: &Session) -> Vec<String> {
+        let is_named = request.options.iter().any(|option| option.starts_with("--job-name="));
+        let name = self.site.job_name(&format!("{}-alloc", self.recipe.name));
+        let own = [
+            (!is_named).then(|| format!("--job-name={name}")),
+            session.x11.then(|| "--x11".into()),
+        ];
+        own.into_iter().flatten().chain(request.options.iter().cloned()).collect()
+    }
+
+    fn session_script(&self, setup: &Setup, session: &Session) -> String {
+        if !session.command.is_empty() {
+            return format!("set -e\n{}exec -- {}\n", setup.for_script(), join(&session.command));
+        }
+        let shell = self.environment.get("SHELL").unwrap_or("bash");
+        if !session.has_terminal || shell.rsplit('/').next() != Some("bash") {
+            return format!("{}exec {}\n", setup.for_shell(), quote(shell));
+        }
+        // After the user's own file, which may load other modules or set PATH afresh.
+        let start = format!("[[ ! -r ~/.bashrc ]] || source ~/.bashrc\n{}", setup.for_shell());
+        format!("exec {} --rcfile <(cat <<'SORTIE_END'\n{start}SORTIE_END\n) -i\n", quote(shell))
+    }
+
+    /// Bash that prints it, since only the job knows its node.
+    fn ssh_entry(&self, login: &str) -> String {
+        let user = self.environment.get("USER");
+        let jump = match user.filter(|_| !login.contains('@')) {
+            Some(user) => format!("{user}@{login}"),
+            None => login.to_owned(),
+        };
+        let before = [
+            "# For ~/.ssh/config on your own computer. It works while this allocation lasts.",
+            &format!("Host {}-node", self.site.name),
+        ];
+        let after = user.map(|user| format!("    User {user}"));
+        let after = after.into_iter().chain([format!("    ProxyJump {jump}")]);
+        format!(
+            "printf '%s\\n' {} \"    HostName $SLURMD_NODENAME\" {}\n",
+            join(before),
+            join(after)
+        )
+    }
+
+    /// Says what `request` takes and can cost, as for a run called `name`.
+    pub fn foretell(&self, name: &str, request: &Request, is_dry_run: bool) {
+        let is_billed = !request.options.is_empty();
+        let scheduler = if is_billed { SchedulerChoice::Slurm } else { SchedulerChoice::Local };
+        let record =
+            Record { job: name.into(), request: request.clone(), scheduler, ..Record::default() };
+        let draft = Draft { record, ..Draft::default() };
+        announce(self, &[draft], if is_dry_run { "Would" } else { "" });
+    }
+
+    /// Refuses, before any work is done for it, a request that cannot be handed over from here.
+    pub fn require_cluster(&self, request: &Request) -> Result<()> {
+        if self.site.scheduler != SchedulerKind::Slurm || self.allocation.is_some() {
+            return Ok(());
+        }
+        if !self.site.is_here() {
+            return Err(Error::new(format!(
+                "this machine is not a part of site `{}`, or has no working Slurm",
+                self.site.name
+            ))
+            .hint("run this on the cluster, or add `--dry-run`"));
+        }
+        if let Some(silence) = self.site.silence() {
+            return Err(silence.clone().within("cannot ask the cluster"));
+        }
+        self.site.require_account(request)
+    }
+
+    /// Asks Slurm beforehand, since the status of `salloc` does not tell a refusal from a command
+    /// that failed. Only a refusal whose cause is known counts.
+    pub fn try_allocation(&self, request: &Request, x11: bool) -> Result<()> {
+        if self.site.scheduler != SchedulerKind::Slurm {
+            return Ok(());
+        }
+        if x11 && self.environment.get("DISPLAY").is_none() {
+            return Err(Error::new("`--x11` needs a display, and DISPLAY is not set")
+                .hint("log in to the cluster with `ssh -X` or `ssh -Y`"));
+        }
+        let client = Client::new(&self.environment.without(overrides_a_script));
+        let trial = client.command("srun").arg("--test-only").args(&request.options).arg("true");
+        let answer = trial.output(client.patience())?;
+        let causes = explain::text(&answer.stderr, Some(&self.site));
+        match causes.first().filter(|_| !answer.succeeded()) {
+            None => Ok(()),
+            Some(known) => Err(Error::new("Slurm gives no such allocation")
+                .quoting(&answer.stderr)
+                .hint(format!("{}: {}", known.cause.trim_end_matches('.'), known.fix))),
+        }
+    }
+}
