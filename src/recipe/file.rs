@@ -18,6 +18,8 @@ pub struct Recipe {
     pub name: String,
     /// The folder that holds it.
     pub root: PathBuf,
+    /// A job of sortie's own, which takes the place of the project's build and jobs.
+    pub errand: Option<Document>,
     document: Document,
     warnings: Vec<Error>,
 }
@@ -76,7 +78,7 @@ impl Recipe {
         let folder_name = root.file_name().map_or("project".into(), |name| name.to_string_lossy());
         let name: Option<String> = document.value("name")?;
         let name = name.filter(|name| !name.is_empty()).unwrap_or(folder_name.into_owned());
-        Ok(Self { name, root: root.to_owned(), document, warnings })
+        Ok(Self { name, root: root.to_owned(), errand: None, document, warnings })
     }
 
     /// What is doubtful but does not stop a run. `sites` are the names that `[on.*]` could mean.
@@ -111,6 +113,9 @@ impl Recipe {
             {
                 document = document.under(overlay);
             }
+        }
+        if let Some(errand) = &self.errand {
+            document = document.without(&["build", "defaults", "job"]).under(errand);
         }
         Ok(View { document, backend })
     }

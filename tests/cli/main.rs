@@ -1,15 +1,19 @@
 //! Tests of the built program, as one binary so that it is linked once.
 #![expect(clippy::disallowed_methods, reason = "tests start the program from outside")]
 
+mod alloc;
 mod bench;
 mod bind;
 mod check;
+mod doctor;
 mod explain;
 mod gpus;
 mod heat;
 mod inspect;
 mod layers;
+mod learn;
 mod place;
+mod running;
 mod sites;
 mod support;
 mod test_cluster;

@@ -1,0 +1,1 @@
+//! `alloc`, on real Slurm and through a real terminal.

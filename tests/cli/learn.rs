@@ -1,0 +1,1 @@
+//! `site learn`, on real Slurm.
