@@ -1,10 +1,115 @@
+use std::num::NonZeroU32;
+
+use super::context::print;
+use super::run::{carry_out, show_scripts};
 use super::{Context, Status};
-use crate::diagnostic::{Error, Result};
+use crate::bench::worker::{self, Task};
+use crate::bench::{self, Options, ROWS, Row};
+use crate::diagnostic::{Error, Result, talk};
+use crate::execute::Sink;
+use crate::recipe::Scalar;
+use crate::record::{Run, State};
+use crate::report::Table;
+use crate::shape::Shape;
 
-/// Measure what a GPU can do
+/// Measure what a GPU can do: arithmetic, memory and transfers
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(
+    after_help = "`--gpu a40,l40` runs one job for each model, and prints them side by side."
+)]
+pub struct Args {
+    #[command(flatten)]
+    options: Options,
+    /// Measure each device N times, for `sortie compare`
+    #[arg(long, value_name = "N")]
+    repeat: Option<NonZeroU32>,
+    /// Print each job script, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Return once the jobs are submitted
+    #[arg(long)]
+    detach: bool,
+    /// Measure nothing, and print the table of these runs, or of the latest benchmark
+    #[arg(long, value_name = "RUN", num_args = 0.., conflicts_with_all = ["dry_run", "detach"])]
+    show: Option<Vec<String>>,
+    /// Be the process that loads OpenCL; the job runs this
+    #[arg(long, hide = true)]
+    worker: Option<Task>,
+    #[command(flatten)]
+    shape: Shape,
+}
 
-pub fn run(_: Args, _: &Context) -> Result<Status> {
-    Err(Error::new("this build has no benchmarks"))
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let Args { options, repeat, dry_run, detach, show, worker, shape } = args;
+    if let Some(task) = worker {
+        let is_whole = worker::work(task, &options, &context.environment, print)?;
+        return Ok(if is_whole { Status::Fine } else { Status::Failed });
+    }
+    if let Some(names) = show {
+        return show_table(&earlier(&names, context)?, context).map(|()| Status::Fine);
+    }
+    let place = (context.site()?, context.config()?);
+    let (workspace, mut order) =
+        bench::prepare(&options, shape, place, &context.environment, &context.folder, dry_run)?;
+    (order.sweep.repeat, order.strict) = (repeat.map(u32::from), context.strict);
+    if dry_run {
+        return show_scripts(&workspace.rehearse(&order)?, context).map(|()| Status::Fine);
+    }
+    // The job's own lines are only progress here.
+    let sink = (!detach).then_some(Sink::Stderr);
+    let (runs, status) = carry_out(&workspace, &order, sink)?;
+    show_table(&runs, context).map(|()| status)
+}
+
+fn earlier(names: &[String], context: &Context) -> Result<Vec<Run>> {
+    let mut runs = context.runs(names)?;
+    runs.retain(|run| bench::is_benchmark(&run.record));
+    let latest = runs.last().map(|run| run.record.batch.clone()).ok_or_else(|| {
+        Error::new("there is no such benchmark to show")
+            .hint("`sortie bench` makes one; its runs belong to the project or folder that it is called in")
+    })?;
+    runs.retain(|run| !names.is_empty() || run.record.batch == latest);
+    Ok(runs)
+}
+
+fn show_table(runs: &[Run], context: &Context) -> Result<()> {
+    let has_figures = runs.iter().any(|run| !run.record.outcome.metrics.is_empty());
+    context
+        .show_runs(runs, || if has_figures { table(runs).to_string() } else { String::new() })?;
+    if runs.iter().any(|run| run.state().is_active()) {
+        talk::note("`sortie bench --show` prints the table once the jobs have ended");
+    } else if !has_figures {
+        talk::note("nothing was measured; `sortie logs` shows why");
+    } else if runs.iter().any(|run| run.record.command.iter().any(|word| word == "--quick")) {
+        talk::note("`--quick` gives rough figures, and its buffers fit in a cache");
+    }
+    Ok(())
+}
+
+fn table(runs: &[Run]) -> Table {
+    let line = |title: &str, cell: &dyn Fn(&Run) -> String| -> Vec<String> {
+        [title.to_owned()].into_iter().chain(runs.iter().map(cell)).collect()
+    };
+    let mut table = Table::new(line("", &|run| match run.record.point.values().next() {
+        Some(model) => format!("{model} ({})", run.id()),
+        None => run.id().to_owned(),
+    }));
+    if runs.iter().any(|run| run.state() != State::Passed) {
+        table.row(line("State", &|run| run.state().to_string()));
+        (1..).zip(runs).for_each(|(column, run)| table.highlight(column, run.state().style()));
+    }
+    for row in ROWS {
+        let unit = row.unit.map(|unit| format!(" ({unit})")).unwrap_or_default();
+        table.row(line(&format!("{}{unit}", row.title), &|run| cell(row, run)));
+    }
+    table
+}
+
+fn cell(row: &Row, run: &Run) -> String {
+    let metrics = &run.record.outcome.metrics;
+    let number = |key: &str| metrics.get(key).and_then(Scalar::as_f64);
+    match (number(row.key), row.spread_key().as_deref().and_then(number)) {
+        (Some(rate), Some(spread)) => bench::with_spread(rate, "", spread),
+        _ => metrics.get(row.key).map_or("-".to_owned(), Scalar::to_string),
+    }
 }

@@ -1,0 +1,155 @@
+//! The benchmark as a recipe, with a point for each model of GPU.
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::{Map, Value, json};
+
+use super::device::Kind;
+use super::rows::{ROWS, Row};
+use super::worker::Task;
+use crate::build::Store;
+use crate::diagnostic::{Error, Result};
+use crate::host::{Command, Document, Environment};
+use crate::recipe::{Recipe, Sweep};
+use crate::record::Record;
+use crate::run::{Order, Workspace};
+use crate::shape::{Memory, Shape};
+use crate::site::{Config, SchedulerKind, Site};
+
+const JOB: &str = "bench";
+/// A job of its own, so that its figures are not compared with real ones.
+const QUICK_JOB: &str = "bench-quick";
+/// Many times what it takes, and short enough for the scheduler to fit it into a gap.
+const TIME: &str = "10m";
+/// For the transfers' buffers and the driver.
+const HOST_MEMORY: Memory = Memory::from_mebibytes(4096);
+
+/// What the user and the worker are both told.
+#[derive(Debug, Clone, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Options {
+    /// The OpenCL device: its number, `gpu`, `cpu`, or a part of its name [default: the first GPU]
+    #[arg(long, value_name = "DEVICE")]
+    pub device: Option<String>,
+    /// Verify every kernel on small sizes; the figures are rough
+    #[arg(long)]
+    pub quick: bool,
+    /// Give up when the driver is silent for this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..))]
+    pub patience: u32,
+}
+
+impl Options {
+    fn arguments(&self, task: Task) -> Vec<String> {
+        let mut words = vec![JOB.to_owned(), format!("--worker={task}")];
+        words.push(format!("--patience={}", self.patience));
+        words.extend(self.device.iter().map(|device| format!("--device={device}")));
+        words.extend(self.quick.then(|| "--quick".to_owned()));
+        words
+    }
+}
+
+/// A project may have its own job of the same name.
+pub fn is_benchmark(record: &Record) -> bool {
+    record.command.get(2) == Some(&format!("--worker={}", Task::Measure))
+}
+
+/// What to run. Its runs are kept with those of the project that `folder` is in, if any.
+pub fn prepare<'a>(
+    options: &Options,
+    mut shape: Shape,
+    (site, config): (Site, Config),
+    environment: &'a Environment,
+    folder: &'a Path,
+    dry_run: bool,
+) -> Result<(Workspace<'a>, Order)> {
+    let is_local = site.scheduler == SchedulerKind::Local;
+    let models: indexmap::IndexSet<String> = std::mem::take(&mut shape.gpu).into_iter().collect();
+    // With no scheduler to provide a model, it is looked for among this machine's devices.
+    let options_for = |model: Option<&String>| Options {
+        device: options.device.clone().or(model.filter(|_| is_local).cloned()),
+        ..options.clone()
+    };
+    let points: Vec<Option<&String>> =
+        if models.is_empty() { vec![None] } else { models.iter().map(Some).collect() };
+    // A toolchain's modules may be what brings OpenCL.
+    if is_local && !dry_run && shape.toolchain.is_none() {
+        points.iter().try_for_each(|model| find_device(&options_for(*model), environment))?;
+    }
+
+    let sortie = Store::new(config.store_dir(&site.name))?.frozen_sortie(dry_run)?;
+    let command = |model| {
+        let program = sortie.to_string_lossy().into_owned();
+        let words = [program].into_iter().chain(options_for(model).arguments(Task::Measure));
+        words.map(|word| word.replace('$', "$$")).collect::<Vec<_>>()
+    };
+    let metrics: Map<String, Value> = ROWS.iter().flat_map(Row::metrics).collect();
+    let mut job = json!({ "command": command(None), "ranks": 1, "time": TIME, "metric": metrics });
+    if !models.is_empty() {
+        let case = |model| json!({ "name": model, "gpu": model, "command": command(Some(model)) });
+        job["cases"] = models.iter().map(case).collect();
+    }
+    if is_local {
+        // Binding would hide all the GPUs but the first.
+        job["bind"] = "none".into();
+    }
+    let name = if options.quick { QUICK_JOB } else { JOB };
+    let root = Recipe::root_of(folder).unwrap_or(folder);
+    let recipe = |job: &Value| {
+        let text = toml::to_string(&json!({ "name": "sortie", "job": { name: job } }));
+        let text = text.map_err(|error| Error::new(error.to_string()))?;
+        Recipe::new(root, Document::parse("the job of `sortie bench`", &text)?)
+    };
+
+    let mut workspace = Workspace::new(recipe(&job)?, site, config, environment, folder);
+    let order = |shape| Order { sweep: Sweep { shape, ..Sweep::default() }, ..Order::default() };
+    // Each is asked for if the site can give it. The default partition may be one without GPUs.
+    let gpu =
+        Shape { gpus_per_rank: shape.gpus_per_node.is_none().then_some(1), ..Shape::default() };
+    for wish in [gpu, Shape { memory: Some(HOST_MEMORY), ..Shape::default() }] {
+        if workspace.plan(&order(wish.under(&shape))).is_ok() {
+            shape = wish.under(&shape);
+        }
+    }
+    let order = order(shape);
+    let planned = workspace.plan(&order)?;
+    if planned.iter().any(|point| point.target.request.ranks > 1) {
+        return Err(Error::new("`bench` measures one device, with one rank")
+            .hint("leave out the counts of ranks and nodes; `--gpu A,B` measures several models"));
+    }
+    // A CPU's figures must not pass for those of a GPU that OpenCL cannot see.
+    let has_gpu = planned.iter().any(|point| point.target.request.gpus_per_node > 0);
+    if has_gpu && options.device.is_none() {
+        job["metric"]["device_type"]["expect"] = Kind::Gpu.as_str().into();
+        workspace.recipe = recipe(&job)?;
+    }
+    Ok((workspace, order))
+}
+
+/// Asks a child process, so that a driver that crashes or hangs takes only that with it.
+fn find_device(options: &Options, environment: &Environment) -> Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Complaint {
+        message: String,
+        output: Option<String>,
+        hints: Vec<String>,
+    }
+    let child = Command::new(std::env::current_exe()?, environment);
+    let limit = Duration::from_secs(u64::from(options.patience) + 30);
+    let output = child.args(options.arguments(Task::Find)).arg("--json").output(limit)?;
+    if output.succeeded() {
+        return Ok(());
+    }
+    let document: Value = serde_json::from_str(&output.stdout).unwrap_or_default();
+    Err(match serde_json::from_value(document["error"].clone()) {
+        Ok(Complaint { message, output, hints }) => hints
+            .into_iter()
+            .fold(Error::new(message).quoting(output.unwrap_or_default()), Error::hint),
+        Err(_) => {
+            Error::new(format!("the search for OpenCL devices ended with status {}", output.status))
+                .quoting(output.stderr)
+                .hint("the driver may be broken; see whether `clinfo` works here")
+        }
+    })
+}
