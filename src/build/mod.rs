@@ -21,6 +21,6 @@ mod store;
 mod tree;
 
 pub use builder::{Builder, Target};
-pub use freeze::programs_in;
+pub use freeze::{is_executable, programs_in};
 pub use software::{Installed, Software};
 pub use store::Store;

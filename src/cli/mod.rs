@@ -56,6 +56,7 @@ mod cancel;
 mod env;
 mod init;
 mod logs;
+mod resume;
 mod run;
 mod script;
 mod status;
@@ -91,6 +92,7 @@ commands! {
     Status => status,
     Logs => logs,
     Cancel => cancel,
+    Resume => resume,
     Script => script,
     Alloc => alloc,
     Env => env,

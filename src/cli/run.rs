@@ -7,10 +7,12 @@ use super::{Context, Status};
 use crate::check::Rule;
 use crate::diagnostic::{Result, Severity, talk};
 use crate::execute::{Interrupt, Sink};
+use crate::host::Environment;
 use crate::recipe::Sweep;
 use crate::record::{Run, State};
 use crate::run::{Draft, Order, Workspace, watch};
 use crate::shape::Shape;
+use crate::site::Site;
 
 /// Build what is stale, submit, follow and judge
 #[derive(clap::Args)]
@@ -66,10 +68,14 @@ fn start(args: Args, context: &Context) -> Result<Status> {
         show_scripts(&workspace.rehearse(&order)?, context)?;
         return Ok(Status::Fine);
     }
-    let sink = if context.json { Sink::Stderr } else { Sink::Stdout };
-    let (runs, status) = carry_out(&workspace, &order, (!args.detach).then_some(sink))?;
+    let (runs, status) = carry_out(&workspace, &order, (!args.detach).then(|| sink(context)))?;
     context.show_runs(&runs, String::new)?;
     Ok(status)
+}
+
+/// Where the output of jobs goes.
+pub(super) fn sink(context: &Context) -> Sink {
+    if context.json { Sink::Stderr } else { Sink::Stdout }
 }
 
 /// Starts the runs and, given a `sink` for their output, follows them.
@@ -79,29 +85,42 @@ pub(super) fn carry_out(
     sink: Option<Sink>,
 ) -> Result<(Vec<Run>, Status)> {
     let (mut runs, refusal) = workspace.start(order)?;
-    if let Some(error) = &refusal {
-        talk::rendered(&error.render(Severity::Error));
-        talk::note(
-            "the runs before it were submitted; see `sortie status`, or `sortie cancel last`",
-        );
-    }
-    let status = if refusal.is_some() {
-        Status::Unable
-    } else if let Some(sink) = sink {
-        match watch(&mut runs, &workspace.site, workspace.environment, sink, Interrupt::catch()?)? {
-            false => Status::Unable,
-            true if runs.iter().all(|run| run.state() == State::Passed) => Status::Fine,
-            true => Status::Failed,
+    let status = match (refusal, sink) {
+        (Some(error), _) => {
+            talk::rendered(&error.render(Severity::Error));
+            talk::note(
+                "the runs before it were submitted; see `sortie status`, or `sortie cancel last`",
+            );
+            Status::Unable
         }
-    } else {
-        Status::Fine
+        (None, Some(sink)) => {
+            follow(&mut runs, Some(&workspace.site), workspace.environment, sink)?
+        }
+        (None, None) => Status::Fine,
     };
     Ok((runs, status))
 }
 
+pub(super) fn follow(
+    runs: &mut [Run],
+    site: Option<&Site>,
+    environment: &Environment,
+    sink: Sink,
+) -> Result<Status> {
+    Ok(match watch(runs, site, environment, sink, Interrupt::catch()?)? {
+        false => Status::Unable,
+        true if runs.iter().all(|run| run.state() == State::Passed) => Status::Fine,
+        true => Status::Failed,
+    })
+}
+
 pub(super) fn show_scripts(drafts: &[Draft], context: &Context) -> Result<()> {
     if !context.json {
-        let scripts: Vec<&str> = drafts.iter().map(|draft| draft.script.as_str()).collect();
+        let scripts: Vec<&str> = drafts
+            .iter()
+            .flat_map(|draft| draft.pack_script.iter().chain([&draft.script]))
+            .map(String::as_str)
+            .collect();
         return print_verbatim(scripts.join("\n").as_bytes());
     }
     let describe = |Draft { record, dir, script, .. }: &Draft| {

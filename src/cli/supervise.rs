@@ -1,12 +1,32 @@
+use std::path::PathBuf;
+
 use super::{Context, Status};
 use crate::diagnostic::Result;
+use crate::execute;
 
-/// Run local jobs in turn; `run` starts this
+/// What jobs ask of sortie; their scripts call this
 #[derive(clap::Args)]
 #[command(hide = true)]
-pub struct Args {}
+pub struct Args {
+    #[command(subcommand)]
+    step: Step,
+}
 
-pub fn run(_: Args, context: &Context) -> Result<Status> {
-    crate::execute::supervise(std::io::stdin(), &context.environment)?;
-    Ok(Status::Fine)
+#[derive(clap::Subcommand)]
+enum Step {
+    /// Run in turn the runs that stdin lists
+    Queue,
+    /// Fail unless the attempt that has just started may go on
+    Begin { run: PathBuf },
+    /// Requeue an attempt that ran out of time; fail if the jobs after this one must not start
+    End { run: PathBuf },
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let is_fine = match args.step {
+        Step::Queue => execute::supervise(std::io::stdin(), &context.environment),
+        Step::Begin { run } => execute::steps::begin(&run, &context.environment),
+        Step::End { run } => execute::steps::end(&run, &context.environment),
+    }?;
+    Ok(if is_fine { Status::Fine } else { Status::Failed })
 }

@@ -96,7 +96,7 @@ fn progress(runs: &[Run]) -> Vec<(usize, bool, bool, bool)> {
     let of = |run: &Run| {
         let events = Events::read(&run.dir);
         let has_exited = events.attempts.last().is_some_and(|attempt| attempt.status.is_some());
-        (events.attempts.len(), has_exited, events.ending.is_some(), events.cancel_requested)
+        (events.attempts.len(), has_exited, events.ending().is_some(), events.cancel_requested)
     };
     watched(runs).map(of).collect()
 }

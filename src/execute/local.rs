@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Refusal, Scheduler, not_submitted};
 use crate::diagnostic::Result;
 use crate::host::{Command, Environment, ProcessId, files};
-use crate::job::names;
-use crate::record::{Ending, Events, Run, SchedulerChoice, Sighting};
+use crate::record::{Ending, Events, Note, Run, SchedulerChoice, Sighting};
 use crate::slurm::Client;
 
 pub struct Local {
@@ -26,7 +25,7 @@ pub(super) struct Processes {
 
 impl Processes {
     fn of(run: &Run) -> Option<Self> {
-        files::read_json(&run.dir.join(names::SUBMISSION)).ok()
+        files::read_json(&run.submission_file()).ok()
     }
 }
 
@@ -36,9 +35,9 @@ impl Local {
     }
 
     /// The supervisor starts nothing until it has the whole list, and each run knows it by then.
-    fn start(&self, runs: &[Run]) -> Result<()> {
+    fn start(&self, runs: &[&mut Run]) -> Result<()> {
         let mut supervisor = Command::new(std::env::current_exe()?, &self.environment)
-            .arg("supervise")
+            .args(["supervise", "queue"])
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())
@@ -46,7 +45,7 @@ impl Local {
             .spawn()?;
         let processes = Processes { supervisor: ProcessId::of(supervisor.id()), script: None };
         for run in runs {
-            files::write_json(&run.dir.join(names::SUBMISSION), &processes)?;
+            files::write_json(&run.submission_file(), &processes)?;
         }
         let dirs: Vec<_> = runs.iter().map(|run| &run.dir).collect();
         let list = serde_json::to_vec(&dirs).map_err(std::io::Error::other)?;
@@ -55,21 +54,21 @@ impl Local {
 }
 
 impl Scheduler for Local {
-    fn submit(&self, runs: &mut [Run]) -> Result<(), Refusal> {
+    fn submit(&self, runs: &mut [&mut Run]) -> Result<(), Refusal> {
         self.start(runs).map_err(|error| Refusal { first_refused: 0, error })
     }
 
     fn sight(&self, runs: &[&Run]) -> Vec<(Option<String>, Sighting)> {
         let allocations = std::cell::LazyCell::new(|| Client::new(&self.environment).queued_jobs());
         let sight = |run: &Run| {
-            let untried = not_submitted(run);
+            let untried = not_submitted(run, &Events::read(&run.dir));
             let Some(Processes { supervisor, script }) = Processes::of(run) else { return untried };
             let alive = match script.as_ref().and_then(ProcessId::is_alive) {
                 Some(true) => Some(true),
                 _ => supervisor.is_alive(),
             };
             let events = Events::read(&run.dir);
-            if let Some(ending) = events.ending {
+            if let Some(ending) = events.ending().cloned() {
                 return Sighting::Ended { ending, seconds: None, peak_memory: None };
             }
             let allocation_lives = || {
@@ -103,7 +102,7 @@ impl Scheduler for Local {
     /// The supervisor acts on the request, also from another machine. Without one, it is done here.
     fn cancel(&self, runs: &[&Run]) -> Result<()> {
         for run in runs {
-            Events::note_cancel_request(&run.dir)?;
+            Note::Cancel.append(&run.dir)?;
             if let Some(Processes { supervisor, script: Some(script) }) = Processes::of(run)
                 && supervisor.is_alive() == Some(false)
                 && script.is_alive() == Some(true)

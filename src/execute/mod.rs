@@ -2,9 +2,11 @@
 
 mod follow;
 mod local;
+mod pack;
 mod refresh;
 mod relay;
 mod slurm;
+pub mod steps;
 mod supervisor;
 
 pub use follow::{Interrupt, Watcher, follow};
@@ -14,11 +16,12 @@ pub use supervisor::supervise;
 
 use crate::diagnostic::{Error, Result};
 use crate::host::Environment;
-use crate::record::{Run, SchedulerChoice, Sighting};
+use crate::record::{Events, Run, SchedulerChoice, Sighting};
 
 pub trait Scheduler {
-    /// Hands over `runs` in order, and stops at the first that is refused.
-    fn submit(&self, runs: &mut [Run]) -> Result<(), Refusal>;
+    /// Hands over `runs` in order, and stops at the first that is refused. Those for which the queue
+    /// has no room are deferred.
+    fn submit(&self, runs: &mut [&mut Run]) -> Result<(), Refusal>;
 
     /// The scheduler's id for each run's job and what it says of it, in a fixed number of calls.
     fn sight(&self, runs: &[&Run]) -> Vec<(Option<String>, Sighting)>;
@@ -49,11 +52,26 @@ pub fn cancel(runs: &[&Run], environment: &Environment) -> Result<()> {
     Ok(())
 }
 
+/// Whether `run` waits for a client to submit it.
+pub fn is_deferred(run: &Run) -> bool {
+    run.state() == crate::record::State::Pending
+        && run.record.outcome.scheduler_id.is_none()
+        && !run.submission_file().exists()
+}
+
 /// For how long another machine's sortie is trusted to be about to submit a run that it made.
 const SUBMISSION_PATIENCE: jiff::SignedDuration = jiff::SignedDuration::from_mins(30);
 
 /// What to say of a run that nothing has tried to start.
-fn not_submitted(run: &Run) -> Sighting {
+fn not_submitted(run: &Run, events: &Events) -> Sighting {
+    if events.cancel_requested {
+        return Sighting::Gone(String::new());
+    }
+    if events.deferred {
+        return Sighting::Waiting(
+            "it is not submitted yet; `sortie resume` submits it once the queue has room".into(),
+        );
+    }
     let is_recent =
         || jiff::Timestamp::now().duration_since(run.record.created) < SUBMISSION_PATIENCE;
     match run

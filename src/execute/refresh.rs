@@ -2,7 +2,9 @@
 
 use super::scheduler;
 use crate::host::Environment;
-use crate::record::{Events, Outcome, Run, SchedulerChoice, Sighting, State, settle_siblings};
+use crate::record::{
+    Events, Outcome, Run, SchedulerChoice, Sighting, State, Verdict, settle_siblings,
+};
 
 /// Asks each scheduler once, and only when a run may have changed. `runs` must hold whole batches.
 pub fn refresh(runs: &mut [Run], environment: &Environment) {
@@ -14,30 +16,58 @@ pub fn refresh(runs: &mut [Run], environment: &Environment) {
         if chosen.is_empty() {
             continue;
         }
+        let resumes: Vec<usize> =
+            chosen.iter().map(|index| Events::read(&runs[*index].dir).earlier.jobs.len()).collect();
         let sightings = scheduler(choice, environment)
             .sight(&chosen.iter().map(|index| &runs[*index]).collect::<Vec<_>>());
-        for (index, (id, sighting)) in chosen.into_iter().zip(sightings) {
-            apply(&mut runs[index], id, &sighting);
+        for ((index, resumes), (id, sighting)) in chosen.into_iter().zip(resumes).zip(sightings) {
+            let events = Events::read(&runs[index].dir).of_job(id.as_deref());
+            // A run that was resumed meanwhile has another job than the one that was sighted.
+            if events.earlier.jobs.len() == resumes {
+                apply(&mut runs[index], id, &sighting, &events);
+            }
         }
     }
     settle_siblings(runs);
+    open.into_iter().for_each(|index| blame_dependency(&mut runs[index]));
 }
 
-fn apply(run: &mut Run, id: Option<String>, sighting: &Sighting) {
-    let events = Events::read(&run.dir).of_job(id.as_deref());
+fn apply(run: &mut Run, id: Option<String>, sighting: &Sighting, events: &Events) {
     let before = &run.record.outcome;
     // Only a new attempt reopens a verdict, not a person who reruns `job.sh` in the folder.
-    if let Some(verdict) = &before.alone {
-        let is_requeued = run.record.scheduler == SchedulerChoice::Slurm
-            && events.attempts.len() as u32 > before.attempt;
+    if let Some(verdict) =
+        before.alone.as_ref().filter(|_| before.resumes == events.earlier.jobs.len())
+    {
+        let is_requeued =
+            run.record.scheduler == SchedulerChoice::Slurm && events.started() > before.attempt;
         let has_news = verdict.state == State::Lost && !matches!(sighting, Sighting::Unknown(_));
         if !is_requeued && !has_news {
             return run.update(Outcome { events_read: events.length, ..before.clone() });
         }
     }
-    let mut outcome = run.judge(id, sighting, &events);
-    if outcome.state == State::Passed && run.compares_with_siblings() {
+    let mut outcome = run.judge(id, sighting, events);
+    if outcome.state == State::Passed && run.record.compares_with_siblings() {
         outcome.state = State::Running;
     }
     run.update(outcome);
+}
+
+/// Slurm says only that it cancelled a job whose dependency failed, and later not even that.
+fn blame_dependency(run: &mut Run) {
+    let outcome = &run.record.outcome;
+    if !matches!(outcome.state, State::Cancelled | State::Lost) || outcome.host.is_some() {
+        return;
+    }
+    let mut earlier = run.record.dependencies.iter().filter_map(|dir| Run::open(dir).ok());
+    if let Some(failed) =
+        earlier.find(|earlier| matches!(earlier.state(), State::Failed | State::Cancelled))
+    {
+        let verdict = Verdict::new(State::Cancelled, failed.as_unmet_dependency());
+        run.update(Outcome {
+            state: verdict.state,
+            reason: verdict.reason.clone(),
+            alone: Some(verdict),
+            ..outcome.clone()
+        });
+    }
 }

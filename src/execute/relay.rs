@@ -30,6 +30,10 @@ impl Relay {
         Self { path, sink, copied: 0, line_is_open: false }
     }
 
+    pub fn skipping(self, bytes: u64) -> Self {
+        Self { copied: bytes, ..self }
+    }
+
     /// Copies what is new, and says whether there was any. A reader that has left is no error.
     pub fn copy(&mut self) -> bool {
         use std::io::{Seek, SeekFrom};

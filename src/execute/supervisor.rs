@@ -1,81 +1,115 @@
-//! The part of a scheduler that local runs need: one at a time, a time limit, and cancelling.
+//! The part of a scheduler that local and packed runs need: one at a time, a time limit, and cancelling.
 
 use std::path::{Path, PathBuf};
 use std::process::Child;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::local::Processes;
+use super::steps;
 use crate::diagnostic::Result;
 use crate::host::{Command, Environment, ProcessId, files, wait_for};
 use crate::job::names;
-use crate::record::{Ending, Events, Run};
+use crate::record::{Attempt, Ending, Events, Note, Run};
 
 const TICK: Duration = Duration::from_millis(200);
 /// Between TERM and KILL, for the program to write a checkpoint.
 const GRACE: Duration = Duration::from_secs(10);
 
-/// Runs the job scripts in the folders that `list` names, as JSON.
-pub fn supervise(list: impl std::io::Read, environment: &Environment) -> Result<()> {
+/// Runs the job scripts in the folders that `list` names, as JSON, unless they have had their turn.
+/// Returns whether all of those succeeded.
+pub fn supervise(list: impl std::io::Read, environment: &Environment) -> Result<bool> {
     let dirs: Vec<PathBuf> = serde_json::from_reader(list).map_err(std::io::Error::other)?;
-    for dir in dirs {
-        let ending = run_one(&dir, environment).unwrap_or_else(|error| {
+    let mut succeeded = true;
+    for dir in dirs.iter().filter(|dir| Events::read(dir).ending().is_none()) {
+        let ending = run_to_its_end(dir, environment).unwrap_or_else(|error| {
             let _ = files::append_line(&dir.join(names::OUTPUT), &format!("sortie: {error}"));
             Ending::Failed
         });
         // A folder that has been removed must not stop the runs after it.
-        let _ = Events::note_ending(&dir, &ending);
+        let _ = Note::Ended(&ending).append(dir);
+        succeeded &= ending == Ending::Completed;
+        if Events::read(dir).attempts.last().is_some_and(Attempt::was_being_ended) {
+            return Ok(false);
+        }
     }
-    Ok(())
+    Ok(succeeded)
 }
 
-fn run_one(dir: &Path, environment: &Environment) -> Result<Ending> {
+fn run_to_its_end(dir: &Path, environment: &Environment) -> Result<Ending> {
     let run = Run::open(dir)?;
-    if Events::read(dir).cancel_requested {
+    if Events::read(dir).cancel_requested || steps::unmet_dependency(&run, environment).is_some() {
         return Ok(Ending::Cancelled);
     }
+    loop {
+        let ending = attempt(&run, environment)?;
+        let events = Events::read(dir);
+        let ran_out_of_time = ending == Ending::TimeLimit
+            || events.attempts.last().is_some_and(Attempt::ran_out_of_time);
+        if !ran_out_of_time
+            || events.cancel_requested
+            || !steps::may_continue(&run, &events, Duration::ZERO)?
+        {
+            return Ok(ending);
+        }
+    }
+}
+
+fn attempt(run: &Run, environment: &Environment) -> Result<Ending> {
     let output =
         fs_err::OpenOptions::new().append(true).create(true).open(run.output())?.into_file();
     let mut script = Command::new("bash", environment)
-        .arg(dir.join(names::SCRIPT))
-        .dir(dir)
+        .arg(run.dir.join(names::SCRIPT))
+        .dir(&run.dir)
         .stdout(output.try_clone()?)
         .stderr(output)
         .in_own_session()
         .spawn()?;
-    let processes =
-        Processes { supervisor: ProcessId::current(), script: Some(ProcessId::of(script.id())) };
-    // Without it the run is still supervised; it only shows as pending meanwhile.
-    let _ = files::write_json(&dir.join(names::SUBMISSION), &processes);
-    let deadline =
-        run.record.request.time.map(|limit| Instant::now() + Duration::from_secs(limit.seconds()));
-    let mut events_read = 0;
-    let ending = loop {
-        if let Some(status) = wait_for(&mut script, TICK)? {
-            break if status == 0 { Ending::Completed } else { Ending::Failed };
-        }
-        if deadline.is_some_and(|deadline| Instant::now() > deadline) {
-            break Ending::TimeLimit;
-        }
-        let length = run.events_length();
-        if std::mem::replace(&mut events_read, length) != length
-            && Events::read(dir).cancel_requested
-        {
-            break Ending::Cancelled;
-        }
-    };
-    stop(&mut script)?;
-    Ok(ending)
-}
-
-/// Ends the script and whatever it has left running.
-fn stop(script: &mut Child) -> Result<()> {
-    let group = Pid::from_child(script);
+    if run.record.pack.is_none() {
+        let processes = Processes {
+            supervisor: ProcessId::current(),
+            script: Some(ProcessId::of(script.id())),
+        };
+        // Without it the run is still supervised; it only shows as pending meanwhile.
+        let _ = files::write_json(&run.submission_file(), &processes);
+    }
+    let ending = watch(run, &mut script)?;
+    let group = Pid::from_child(&script);
+    // Also for whatever a script that has ended left running.
     let _ = kill_process_group(group, Signal::TERM);
-    if wait_for(script, GRACE)?.is_none() {
+    if wait_for(&mut script, GRACE)?.is_none() {
         let _ = kill_process_group(group, Signal::KILL);
         script.wait()?;
     }
-    Ok(())
+    Ok(ending)
+}
+
+/// Returns when the script has ended, or must.
+fn watch(run: &Run, script: &mut Child) -> Result<Ending> {
+    let (began, limit) = (Instant::now(), run.record.request.time);
+    let mut warning =
+        run.record.continuation.as_ref().and_then(|continuation| continuation.signal).zip(limit);
+    let mut events_read = 0;
+    loop {
+        if let Some(status) = wait_for(script, TICK)? {
+            return Ok(if status == 0 { Ending::Completed } else { Ending::Failed });
+        }
+        let elapsed = began.elapsed().as_secs();
+        if let Some((warning, _)) =
+            warning.take_if(|(warning, limit)| elapsed + warning.lead(*limit) >= limit.seconds())
+        {
+            let signal =
+                if warning.signal_for_script() == "USR2" { Signal::USR2 } else { Signal::USR1 };
+            let _ = kill_process(Pid::from_child(script), signal);
+        } else if limit.is_some_and(|limit| elapsed >= limit.seconds()) {
+            return Ok(Ending::TimeLimit);
+        }
+        let length = run.events_length();
+        if std::mem::replace(&mut events_read, length) != length
+            && Events::read(&run.dir).cancel_requested
+        {
+            return Ok(Ending::Cancelled);
+        }
+    }
 }

@@ -4,6 +4,7 @@ mod digest;
 mod document;
 mod environment;
 pub mod files;
+pub mod glob;
 mod identity;
 pub mod lines;
 mod lock;

@@ -11,5 +11,5 @@ mod setup;
 pub use binding::Binding;
 pub use launch::Launch;
 pub use mpi::MpiInUse;
-pub use script::{Host, Script};
+pub use script::{Host, Script, Supervision, pack_script};
 pub use setup::Setup;

@@ -11,4 +11,20 @@ pub const CHANGES: &str = "job.diff";
 /// A line from each rank, as `sortie where --raw` prints it.
 pub const PLACEMENT: &str = "job.placement";
 
-pub const ALL: [&str; 7] = [RECORD, SCRIPT, OUTPUT, EVENTS, SUBMISSION, CHANGES, PLACEMENT];
+/// In the folder of a pack's first run: the script of the whole job, its output, and its runs.
+pub const PACK_SCRIPT: &str = "pack.sh";
+pub const PACK_OUTPUT: &str = "pack.out";
+pub const PACK_LIST: &str = "pack.json";
+
+pub const ALL: &[&str] = &[
+    RECORD,
+    SCRIPT,
+    OUTPUT,
+    EVENTS,
+    SUBMISSION,
+    CHANGES,
+    PLACEMENT,
+    PACK_SCRIPT,
+    PACK_OUTPUT,
+    PACK_LIST,
+];

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use super::{Setup, names};
 use crate::host::Word;
 use crate::host::shell::{comment, quote, quote_path};
+use crate::recipe::Warning;
 use crate::slurm::directive;
 
 /// A launch on thousands of nodes takes well under this.
@@ -36,6 +37,33 @@ pub struct Script<'a> {
     pub probe: Option<&'a [Word]>,
     pub command: &'a [Word],
     pub after: Option<String>,
+    pub supervision: Supervision<'a>,
+}
+
+/// What a job in a chain, or one that continues from a checkpoint, adds.
+#[derive(Default)]
+pub struct Supervision<'a> {
+    /// The copy of sortie to ask before the work, and after it.
+    pub at_start: Option<&'a Path>,
+    pub at_end: Option<&'a Path>,
+    pub warning: Option<Warning>,
+    /// A pattern, and the command once it matches.
+    pub restart: Option<(&'a str, &'a [Word])>,
+}
+
+/// The script of a job in which the runs that `leader` lists take turns.
+pub fn pack_script(title: &str, options: &[String], leader: &Path, sortie: &Path) -> String {
+    let directives: String = options.iter().map(|option| directive(option) + "\n").collect();
+    format!(
+        "#!/bin/bash\n{}\n{directives}\ncd {} || exit\n\n\
+         # Runs {} in each folder of the list, within that run's own time limit.\n\
+         exec {} supervise queue <{}\n",
+        comment(title),
+        quote_path(leader),
+        names::SCRIPT,
+        quote_path(sortie),
+        names::PACK_LIST,
+    )
 }
 
 impl Script<'_> {
@@ -54,7 +82,7 @@ impl Script<'_> {
             section("The inputs.", inputs),
             section("The placement.", binding),
             section("Before the command.", &before.unwrap_or_default()),
-            section("The command.", &(self.command_line() + "\n")),
+            section("The command.", &self.command_lines()),
             section("After the command.", self.after.as_deref().unwrap_or_default()),
         ]
         .concat();
@@ -93,20 +121,42 @@ sortie_note() {{
     printf '%(%s)T %s\n' -1 "{attempt} $written $*" >>"$sortie_dir/{events}"
 }}
 trap 'sortie_note signalled' TERM
-sortie_note started "$HOSTNAME"
+{warning}sortie_note started "$HOSTNAME"
 
 (
 set -e
 trap 'exit 143' TERM
 "#,
             dir = quote_path(self.dir),
+            warning = self.warning_trap(),
             output = names::OUTPUT,
             events = names::EVENTS,
         )
     }
 
+    /// The script takes the signal and passes it on, so that it knows why the program stops.
+    fn warning_trap(&self) -> String {
+        let Some(warning) = self.supervision.warning else { return String::new() };
+        let is_srun =
+            self.launcher.first().is_some_and(|program| program.to_string().ends_with("srun"));
+        let pass_on = match (is_srun, self.host) {
+            (true, Host::Batch) => format!("scancel --signal={} \"$SLURM_JOB_ID\"", warning.signal),
+            _ => format!("pkill -{} -P \"$!\"", warning.signal),
+        };
+        format!(
+            "# Before the time limit: tell the program, and start nothing after it.\n\
+             trap 'sortie_note warned; warned=yes; {pass_on}; kill \"$!\"' {}\n",
+            warning.signal_for_script()
+        )
+    }
+
     fn work(&self) -> String {
-        let mut work = section("The environment of the build.", &self.setup.for_script());
+        let begin = |sortie| format!("{} supervise begin \"$sortie_dir\"\n", quote_path(sortie));
+        let mut work = section(
+            "Stop here if a run that this one depends on has not passed, or its attempts are spent.",
+            &self.supervision.at_start.map(begin).unwrap_or_default(),
+        );
+        work += &section("The environment of the build.", &self.setup.for_script());
         let guard = self.build_stamp.map(|(file, stamp)| {
             format!(
                 "if [[ $(cat {}) != {} ]]; then\n    \
@@ -141,7 +191,7 @@ trap 'exit 143' TERM
         }
         work += &section(
             "The command.",
-            &format!("sortie_note stage command\n{}\n", self.command_line()),
+            &format!("sortie_note stage command\n{}", self.command_lines()),
         );
         if let Some(after) = &self.after {
             // In a shell of its own, where `exit 0` is a success.
@@ -153,15 +203,27 @@ trap 'exit 143' TERM
         work + guard.as_deref().unwrap_or_default()
     }
 
-    fn command_line(&self) -> String {
-        let command = Word::command_line(self.command);
+    fn command_lines(&self) -> String {
+        let fresh = self.command_line(self.command);
+        match self.supervision.restart {
+            Some((pattern, restart)) => format!(
+                "if compgen -G {} >/dev/null; then # there is a checkpoint\n{}\nelse\n{fresh}\nfi\n",
+                quote(pattern),
+                self.command_line(restart)
+            ),
+            None => fresh + "\n",
+        }
+    }
+
+    fn command_line(&self, words: &[Word]) -> String {
+        let command = Word::command_line(words);
         // `exec` finds a program even when bash has a builtin of the same name, such as `test`.
         if self.launcher.is_empty() {
             return format!("(exec {command})");
         }
         let launcher = Word::command_line(self.launcher);
         // mpiexec would take a lone colon to start a second program.
-        match self.command.iter().all(|word| word.as_literal().is_some_and(|text| text != ":")) {
+        match words.iter().all(|word| word.as_literal().is_some_and(|text| text != ":")) {
             true => format!("{launcher} \\\n    {command}"),
             false => format!("{launcher} \\\n    bash -c {}", quote(&format!("exec {command}"))),
         }
@@ -175,15 +237,27 @@ trap 'exit 143' TERM
                  sortie_note slurm \"$(timeout 30 squeue -a -h -t all -j \"$SLURM_JOB_ID\" -O State:30,Reason:60,PreemptTime:30)\"\n"
             }
         };
+        let wait_on = match self.supervision.warning {
+            Some(_) => "[[ -z ${warned:-} ]] || wait # the warning cut that wait short\n",
+            None => "",
+        };
+        let end = self.supervision.at_end.map(|sortie| {
+            format!(
+                "# Requeue if the time ran out; fail if a wrong answer must stop the jobs that come next.\n\
+                 {} supervise end \"$sortie_dir\" || status=$((status ? status : 1))\n",
+                quote_path(sortie)
+            )
+        });
+        let end = end.unwrap_or_default();
         format!(
             r#"
 sortie_note finished
 ) </dev/null &
 status=0
 wait $! || status=$?
-trap '' TERM
+{wait_on}trap '' TERM
 {ask_slurm}sortie_note exited "$status"
-wait # for a program that is still writing its checkpoint
+{end}wait # for a program that is still writing its checkpoint
 exit "$status"
 "#
         )

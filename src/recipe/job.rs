@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Bash, Bind, CommandLine, Metric, Scalar, Variables, placeholder};
+use super::{Bash, Bind, CommandLine, Metric, Scalar, Variables, Warning, placeholder, point};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Words, keys_of};
 use crate::shape::Shape;
@@ -41,6 +41,18 @@ pub struct JobKeys {
     pub repeat: Option<NonZeroU32>,
     /// Rules of `sortie check` whose findings do not count for this job
     pub allow: Words,
+    /// Run all the points in turn in one Slurm job, so that their timings share the nodes
+    pub pack: bool,
+    /// Jobs that must have passed before this one starts
+    pub depends_on: Words,
+    /// The file that the program saves its state in; `*` matches any part of a name
+    pub checkpoint: Option<String>,
+    /// The command once `checkpoint` exists
+    pub restart: Option<CommandLine>,
+    /// What to send the program before the time limit, and how many seconds before
+    pub signal: Option<Warning>,
+    /// The most starts, after time limits and preemptions together
+    pub attempts: Option<NonZeroU32>,
     /// Values to read from the output
     pub metric: IndexMap<String, Metric>,
 }
@@ -101,6 +113,35 @@ impl Job {
         let metrics = self.document.table("metric")?;
         for (name, metric) in &self.metric {
             metric.validate(&metrics.table(name)?)?;
+            let keys = point::keys_of_points(&self.document)?;
+            if let Some(key) = metric
+                .same_across
+                .iter()
+                .find(|key| !keys.contains(key) && !key.starts_with("env."))
+            {
+                return Err(Error::unknown("key of a sweep", key, &keys).at(metrics.locate(&[
+                    name,
+                    "same_across",
+                    key,
+                ])));
+            }
+        }
+        let refuse = |key, message: &str, hint: &str| {
+            Err(Error::new(message).at(self.document.locate(&[key])).hint(hint))
+        };
+        if self.restart.is_some() && self.checkpoint.is_none() {
+            return refuse(
+                "restart",
+                "`restart` is used once `checkpoint` exists, and the job has none",
+                "name the file that the program saves its state in",
+            );
+        }
+        if self.pack && self.checkpoint.is_some() {
+            return refuse(
+                "pack",
+                "packed runs cannot go on from a checkpoint",
+                "leave `pack` out",
+            );
         }
         let place = || self.document.locate(&["command"]);
         let Some(command) = &self.command else { return Ok(Vec::new()) };

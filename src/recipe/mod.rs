@@ -12,6 +12,7 @@ mod placeholder;
 mod point;
 mod scalar;
 pub mod schema;
+mod warning;
 
 pub use bash::Bash;
 pub use bind::Bind;
@@ -23,3 +24,5 @@ pub use package::{BuildPlace, BuildRequest, Package, System};
 pub use placeholder::{Filling, Placeholders};
 pub use point::{Point, Sweep};
 pub use scalar::{Scalar, Variables};
+
+pub use warning::Warning;

@@ -93,6 +93,19 @@ impl Sweep {
     }
 }
 
+/// What the points of a job can differ in, apart from variables that only `--vary` names.
+pub(super) fn keys_of_points(job: &Document) -> Result<Vec<String>> {
+    let mut keys: Vec<String> =
+        variable_keys().into_iter().chain([CASE]).map(str::to_owned).collect();
+    keys.extend(Sweep::default().axes(job)?.into_iter().map(|axis| axis.key));
+    keys.extend(job.table("vars")?.keys().map(|name| format!("vars.{name}")));
+    Ok(keys)
+}
+
+fn variable_keys() -> Vec<&'static str> {
+    [keys_of::<Shape>(), &["env", "vars", "bind"]].concat()
+}
+
 /// Refuses a mistake in a job's `vary` and `cases`.
 pub(super) fn validate(job: &Document) -> Result<()> {
     for axis in Sweep::default().axes(job)? {
@@ -105,7 +118,7 @@ pub(super) fn validate(job: &Document) -> Result<()> {
 
 fn cases(job: &Document) -> Result<Option<Axis>> {
     let mut keys = Job::valid_keys();
-    keys.retain(|key| !["vary", "cases", "repeat"].contains(key));
+    keys.retain(|key| !["vary", "cases", "repeat", "pack"].contains(key));
     keys.push("name");
     let mut choices: Vec<(Scalar, Document)> = Vec::new();
     for (index, case) in job.list_of_tables("cases")?.into_iter().enumerate() {
@@ -122,9 +135,7 @@ fn cases(job: &Document) -> Result<Option<Axis>> {
 }
 
 fn varied(vary: &Document) -> Result<Vec<Axis>> {
-    let keys = Job::valid_keys();
-    let extra = ["env", "vars", "bind", "container"].into_iter().filter(|key| keys.contains(key));
-    vary.allow_only(&keys_of::<Shape>().iter().copied().chain(extra).collect::<Vec<_>>())?;
+    vary.allow_only(&variable_keys())?;
     let mut axes = Vec::new();
     for (key, settings) in vary.alternatives()? {
         let path: Vec<&str> = key.splitn(2, '.').collect();

@@ -13,7 +13,7 @@ const MOST_SHOWN: usize = 16;
 pub fn settle_siblings(runs: &mut [Run]) {
     let mut batches: HashMap<&str, Vec<usize>> = HashMap::new();
     for (index, run) in runs.iter().enumerate() {
-        if run.compares_with_siblings() {
+        if run.record.compares_with_siblings() {
             batches.entry(&run.record.batch).or_default().push(index);
         }
     }
@@ -28,12 +28,6 @@ pub fn settle_siblings(runs: &mut [Run]) {
     for (index, Verdict { state, reason }) in verdicts {
         let outcome = Outcome { state, reason, ..runs[index].record.outcome.clone() };
         runs[index].update(outcome);
-    }
-}
-
-impl Run {
-    pub fn compares_with_siblings(&self) -> bool {
-        self.record.expectations.values().any(|metric| !metric.same_across.is_empty())
     }
 }
 

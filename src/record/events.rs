@@ -6,18 +6,29 @@ use std::path::Path;
 
 use super::Ending;
 use crate::diagnostic::Result;
+use crate::diagnostic::text::one_line;
 use crate::host::files;
 use crate::job::names;
 
 const SIZE_LIMIT: u64 = 64 << 20;
 
+/// All but `earlier` and `length` describe the time since the run was last resumed.
 #[derive(Debug, Default)]
 pub struct Events {
     pub attempts: Vec<Attempt>,
     pub cancel_requested: bool,
-    /// How it ended, for a job that sortie itself supervised.
-    pub ending: Option<Ending>,
+    /// It is to be submitted later.
+    pub deferred: bool,
+    ending: Option<Ending>,
+    pub earlier: Earlier,
     pub length: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Earlier {
+    pub attempts: Vec<Attempt>,
+    /// The scheduler's id, or `-`, for each time that the run was resumed.
+    pub jobs: Vec<String>,
 }
 
 /// One start of the job script.
@@ -37,9 +48,65 @@ pub struct Attempt {
     /// The script ran to its last line.
     pub finished: bool,
     pub signalled: bool,
+    /// It got the recipe's `signal`.
+    pub warned: bool,
     pub status: Option<i32>,
     /// Slurm's state, reason and time of preemption as the script ended.
     pub slurm: Vec<String>,
+    /// A digest of the checkpoint that it started from.
+    pub checkpoint: Option<String>,
+    /// Why it did not run its command: a run that it depends on did not pass.
+    pub unmet: Option<String>,
+    /// Why no attempt follows it.
+    pub last_because: Option<String>,
+    /// The job failed itself on purpose, to stop those that depend on it.
+    pub rejected: bool,
+}
+
+/// What sortie itself adds.
+pub enum Note<'a> {
+    Cancel,
+    Deferred,
+    /// With the scheduler's id for the job that has ended.
+    Resumed(Option<&'a str>),
+    /// How it ended, for a job that sortie supervised.
+    Ended(&'a Ending),
+    Checkpoint(&'a str),
+    Unmet(&'a str),
+    Last(&'a str),
+    Rejected,
+}
+
+impl Note<'_> {
+    pub fn append(&self, dir: &Path) -> Result<()> {
+        let (event, detail) = match *self {
+            Self::Cancel => ("cancel", ""),
+            Self::Deferred => ("deferred", ""),
+            Self::Resumed(job) => ("resumed", job.unwrap_or("-")),
+            Self::Ended(ending) => ("ended", ending.as_slurm_state()),
+            Self::Checkpoint(digest) => ("checkpoint", digest),
+            Self::Unmet(why) => ("unmet", why),
+            Self::Last(why) => ("last", why),
+            Self::Rejected => ("rejected", ""),
+        };
+        let now = jiff::Timestamp::now().as_second();
+        files::append_line(
+            &dir.join(names::EVENTS),
+            format!("{now} - 0 0 {event} {}", one_line(detail)).trim_end(),
+        )
+    }
+}
+
+impl Attempt {
+    /// Whether Slurm was already ending the job as the script ended.
+    pub fn was_being_ended(&self) -> bool {
+        self.slurm.first().is_some_and(|state| state != "RUNNING")
+    }
+
+    pub fn ran_out_of_time(&self) -> bool {
+        self.slurm.get(1).is_some_and(|reason| reason == "TimeLimit")
+            || (self.warned && !self.was_being_ended())
+    }
 }
 
 impl Events {
@@ -47,19 +114,13 @@ impl Events {
         Self::parse(&files::read_bytes(&dir.join(names::EVENTS), SIZE_LIMIT).unwrap_or_default())
     }
 
-    pub fn note_cancel_request(dir: &Path) -> Result<()> {
-        Self::append(dir, "cancel")
+    /// How the supervisor saw it end, unless the Slurm job around it was ending, which then decides.
+    pub fn ending(&self) -> Option<&Ending> {
+        self.ending.as_ref().filter(|_| !self.attempts.last().is_some_and(Attempt::was_being_ended))
     }
 
-    pub fn note_ending(dir: &Path, ending: &Ending) -> Result<()> {
-        Self::append(dir, &format!("ended {}", ending.as_slurm_state()))
-    }
-
-    fn append(dir: &Path, event: &str) -> Result<()> {
-        files::append_line(
-            &dir.join(names::EVENTS),
-            &format!("{} - 0 0 {event}", jiff::Timestamp::now().as_second()),
-        )
+    pub fn started(&self) -> u32 {
+        (self.earlier.attempts.len() + self.attempts.len()) as u32
     }
 
     /// Drops the attempts of other jobs, such as one that a person submitted from this folder.
@@ -69,32 +130,33 @@ impl Events {
     }
 
     pub(super) fn parse(bytes: &[u8]) -> Self {
-        let mut events = Self { length: bytes.len() as u64, ..Self::default() };
+        let mut events = Self::default();
         // A line without its ending is still being written, or was cut by a full disk.
         for line in
             String::from_utf8_lossy(bytes).split_inclusive('\n').filter(|line| line.ends_with('\n'))
         {
             events.add(&line.split_whitespace().collect::<Vec<_>>());
         }
-        events
+        Self { length: bytes.len() as u64, ..events }
     }
 
     fn add(&mut self, fields: &[&str]) -> Option<()> {
         let [time, job, restarts, bytes, event, detail @ ..] = fields else { return None };
+        if *job == "-" {
+            return self.add_note(event, detail.join(" "));
+        }
         let (time, bytes): (u64, u64) = (time.parse().ok()?, bytes.parse().ok()?);
         let first = detail.first().copied().unwrap_or_default();
-        match *event {
-            "cancel" => self.cancel_requested = true,
-            "ended" => self.ending = Ending::from_slurm_state(first),
-            "started" => self.attempts.push(Attempt {
+        if *event == "started" {
+            self.ending = None;
+            self.attempts.push(Attempt {
                 job: job.to_string(),
                 restarts: restarts.to_string(),
                 host: first.to_owned(),
                 time: time..time,
                 output: bytes..bytes,
                 ..Attempt::default()
-            }),
-            _ => {}
+            });
         }
         // A script that outlived its node can still write after the next attempt has begun.
         let attempt = self
@@ -115,8 +177,29 @@ impl Events {
             }
             "finished" => attempt.finished = true,
             "signalled" => attempt.signalled = true,
+            "warned" => attempt.warned = true,
             "exited" => attempt.status = first.parse().ok(),
             "slurm" => attempt.slurm = detail.iter().map(|word| word.to_string()).collect(),
+            _ => {}
+        }
+        Some(())
+    }
+
+    fn add_note(&mut self, event: &str, detail: String) -> Option<()> {
+        match event {
+            "cancel" => self.cancel_requested = true,
+            "deferred" => self.deferred = true,
+            "ended" => self.ending = Ending::from_slurm_state(&detail),
+            "resumed" => {
+                let Self { mut earlier, attempts, .. } = std::mem::take(self);
+                earlier.attempts.extend(attempts);
+                earlier.jobs.push(detail);
+                *self = Self { earlier, deferred: true, ..Self::default() };
+            }
+            "checkpoint" => self.attempts.last_mut()?.checkpoint = Some(detail),
+            "unmet" => self.attempts.last_mut()?.unmet = Some(detail),
+            "last" => self.attempts.last_mut()?.last_because = Some(detail),
+            "rejected" => self.attempts.last_mut()?.rejected = true,
             _ => {}
         }
         Some(())

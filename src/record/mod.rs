@@ -11,8 +11,8 @@ mod run;
 mod verdict;
 
 pub use agreement::settle_siblings;
-pub use events::{Attempt, Events};
-pub use model::{Outcome, PackageUsed, Record, SchedulerChoice, State, Verdict};
+pub use events::{Attempt, Events, Note};
+pub use model::{Continuation, Outcome, PackageUsed, Record, SchedulerChoice, State, Verdict};
 pub use project::Runs;
 pub use provenance::Provenance;
 pub use run::{Run, Summary};

@@ -10,7 +10,7 @@ use super::Provenance;
 use crate::diagnostic::keywords;
 use crate::host::ProcessId;
 use crate::place::Survey;
-use crate::recipe::{Metric, Point, Scalar};
+use crate::recipe::{Metric, Point, Scalar, Warning};
 use crate::shape::{Cost, Memory, Request};
 
 /// Keys may be added, each with a default, so that older records stay readable.
@@ -49,6 +49,25 @@ pub struct Record {
     /// Everything in the store that the job needs, which `clean` must spare.
     pub holds: Vec<PathBuf>,
     pub expectations: IndexMap<String, Metric>,
+    /// The folders of the runs that must pass before this one starts.
+    #[serde(default)]
+    pub dependencies: Vec<PathBuf>,
+    #[serde(default)]
+    pub is_depended_on: bool,
+    /// The folder of the first run of its pack, which holds the files of their common job.
+    pub pack: Option<PathBuf>,
+    pub continuation: Option<Continuation>,
+    /// The most jobs that the site lets a user have queued in its partition.
+    pub queue_limit: Option<u32>,
+}
+
+/// How a run goes on after a time limit or a preemption.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Continuation {
+    /// A pattern, from the run's folder.
+    pub checkpoint: Option<String>,
+    pub signal: Option<Warning>,
+    pub attempts: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -78,6 +97,9 @@ pub struct Outcome {
     pub placement: Option<Survey>,
     /// The length of the events that this was derived from.
     pub events_read: u64,
+    /// How often the run had been resumed by then.
+    #[serde(default)]
+    pub resumes: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -136,6 +158,10 @@ impl Verdict {
 }
 
 impl Record {
+    pub fn compares_with_siblings(&self) -> bool {
+        self.expectations.values().any(|metric| !metric.same_across.is_empty())
+    }
+
     /// Such as `ranks=4 vars.n=8`; empty outside a sweep.
     pub fn point_label(&self) -> String {
         self.point.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")

@@ -80,13 +80,13 @@ fn number_of(dir: &Path) -> Option<u64> {
 
 impl Run {
     /// The places in `runs` of those that `name` means: an id, a job's name (all its runs), `last`
-    /// (all that the last call made of a job) or the scheduler's id.
+    /// (all that the last call made) or the scheduler's id.
     pub fn named(runs: &[Run], name: &str) -> Result<Vec<usize>> {
-        let last_batch = runs.last().map(|run| run.record.batch.as_str());
+        let last_call = runs.last().map(|run| run.record.created);
         let meanings: [&dyn Fn(&Run) -> bool; 4] = [
             &|run| run.id() == name,
             &|run| run.record.job == name,
-            &|run| name == "last" && Some(run.record.batch.as_str()) == last_batch,
+            &|run| name == "last" && Some(run.record.created) == last_call,
             &|run| run.record.outcome.scheduler_id.as_deref() == Some(name),
         ];
         let found = meanings

@@ -42,6 +42,16 @@ impl Run {
         Survey::read(BufReader::new(File::open(self.dir.join(names::PLACEMENT)).ok()?)).ok()
     }
 
+    /// What `sbatch` printed, or the processes of a run without a scheduler.
+    pub fn submission_file(&self) -> PathBuf {
+        self.record.pack.as_ref().unwrap_or(&self.dir).join(names::SUBMISSION)
+    }
+
+    /// Why a run that depends on this one did not start.
+    pub fn as_unmet_dependency(&self) -> String {
+        format!("it did not start, because {} did not pass", self.id())
+    }
+
     pub fn events_length(&self) -> u64 {
         std::fs::metadata(self.dir.join(names::EVENTS)).map_or(0, |metadata| metadata.len())
     }
@@ -66,7 +76,9 @@ impl Run {
     /// Whether this run reads from `other`, or is compared with it.
     pub fn needs(&self, other: &Self) -> bool {
         self.dir == other.dir
-            || (self.record.batch == other.record.batch && self.compares_with_siblings())
+            || self.record.dependencies.contains(&other.dir)
+            || self.record.pack.as_ref() == Some(&other.dir)
+            || (self.record.batch == other.record.batch && self.record.compares_with_siblings())
     }
 
     pub fn summary(&self) -> Summary<'_> {

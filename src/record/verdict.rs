@@ -124,14 +124,17 @@ impl Evidence<'_> {
         {
             return interrupted(&Ending::Preempted);
         }
-        if slurm(1) == Some("TimeLimit") {
+        if attempt.ran_out_of_time() && self.interruptions.job.is_none() {
             return interrupted(&Ending::TimeLimit);
         }
         if let Some(ending) = &self.interruptions.job {
             return cancelled().or(interrupted(ending));
         }
-        if attempt.signalled || slurm(0).is_some_and(|state| state != "RUNNING") {
+        if attempt.signalled || attempt.was_being_ended() {
             return cancelled().or(failed("it was interrupted by a signal".into()));
+        }
+        if let Some(why) = &attempt.unmet {
+            return Some(Verdict::new(State::Cancelled, why));
         }
         match (attempt.status, self.ending) {
             (None, Some(Ending::Failed)) => cancelled().or(failed("its script was killed".into())),
@@ -143,13 +146,30 @@ impl Evidence<'_> {
             (Some(0), _) if !attempt.finished => {
                 failed(format!("{} ended the script early", stage(attempt)))
             }
-            (Some(0), Some(Ending::Failed)) => failed("the scheduler counts it as failed".into()),
+            (Some(0), Some(Ending::Failed)) if !attempt.rejected => {
+                failed("the scheduler counts it as failed".into())
+            }
             (Some(0), None) if self.under_slurm && slurm(0).is_none() => None,
             (Some(0), _) => Some(Verdict::PASSED),
+            (Some(_), _) if attempt.stage == "build" => {
+                failed("the build folder has changed since it was submitted".into())
+            }
             (Some(status), _) => {
                 failed(format!("{} failed with {}", stage(attempt), describe_status(status)))
             }
         }
+    }
+}
+
+fn with_why_it_is_last(verdict: Verdict, attempt: Option<&Attempt>) -> Verdict {
+    match attempt
+        .and_then(|attempt| Some((attempt.last_because.as_ref()?, attempt.stage.is_empty())))
+    {
+        Some((why, true)) if verdict.state == State::Failed => Verdict::new(State::Failed, why),
+        Some((why, _)) if verdict.state == State::Failed => {
+            Verdict::new(State::Failed, format!("it reached its time limit, and {why}"))
+        }
+        _ => verdict,
     }
 }
 
@@ -185,13 +205,14 @@ impl Run {
         events: &Events,
     ) -> Outcome {
         let attempt = events.attempts.last();
-        let started = events.attempts.len() as u32;
+        let started = events.started();
         let mut outcome = Outcome {
             scheduler_id,
             attempt: started.max(1),
             host: attempt.map(|attempt| attempt.host.clone()),
             placement: attempt.and_then(|_| self.placement()),
             events_read: events.length,
+            resumes: events.earlier.jobs.len(),
             ..Outcome::default()
         };
         let (ending, doubt) = match sighting {
@@ -200,7 +221,7 @@ impl Run {
             }
             Sighting::Running => return Outcome { state: State::Running, ..outcome },
             Sighting::Unknown(why) => {
-                let state = if started > 0 { State::Running } else { State::Pending };
+                let state = if attempt.is_some() { State::Running } else { State::Pending };
                 return Outcome { state, reason: Some(why.clone()), ..outcome };
             }
             Sighting::Gone(doubt) => (None, doubt.as_str()),
@@ -229,7 +250,9 @@ impl Run {
         let output_length = std::fs::metadata(self.output()).map_or(0, |metadata| metadata.len());
         let verdict = match evidence.verdict() {
             None => Verdict::new(State::Lost, doubt),
-            Some(verdict) if verdict.state != State::Passed => verdict,
+            Some(verdict) if verdict.state != State::Passed => {
+                with_why_it_is_last(verdict, attempt)
+            }
             // A shared file system can show the end of a job before all of its output.
             Some(_) if attempt.is_some_and(|attempt| output_length < attempt.output.end) => {
                 Verdict::new(State::Lost, "part of its output is missing")
@@ -238,7 +261,8 @@ impl Run {
             Some(passed) => passed,
         };
         let lasted = |attempt: &Attempt| attempt.time.end.saturating_sub(attempt.time.start);
-        let earlier: u64 = events.attempts.iter().rev().skip(1).map(lasted).sum();
+        let earlier: u64 =
+            events.attempts.iter().rev().skip(1).chain(&events.earlier.attempts).map(lasted).sum();
         let seconds = outcome.seconds.or(attempt.map(lasted)).map(|last| last + earlier);
         let cost =
             request.cost.as_ref().zip(request.time).zip(seconds).map(|((most, limit), seconds)| {

@@ -28,7 +28,7 @@ fn stage_and_publish(
     let patch = staging.join(names::CHANGES);
     changes.iter().try_for_each(|changes| files::write_atomic(&patch, changes))?;
     let mut runs = Vec::new();
-    for Draft { dir, mut record, script, inputs } in drafts {
+    for Draft { dir, mut record, script, inputs, .. } in drafts {
         let staged = staging.join(&record.id);
         fs_err::create_dir(&staged)?;
         inputs.iter().try_for_each(|input| input.put_in(&staged))?;

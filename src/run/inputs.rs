@@ -2,11 +2,11 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use regex::Regex;
 use walkdir::WalkDir;
 
 use crate::diagnostic::{Error, Result, nearest};
 use crate::host::files;
+use crate::host::glob::{matching, names_in};
 use crate::job::names;
 
 /// A larger file is linked, and so is a folder with more files or a hundred times the bytes.
@@ -24,16 +24,13 @@ pub struct Input {
 #[derive(Debug, Clone)]
 pub enum Kind {
     Copy,
-    /// A template, filled in.
+    /// A template, filled in, or a file that sortie writes.
     Text(String),
     Link,
 }
 
 /// The paths that `pattern` names. `*` and `?` match within one name.
 pub fn find(pattern: &Path) -> Result<Vec<PathBuf>> {
-    if pattern.exists() {
-        return Ok(vec![pattern.to_owned()]);
-    }
     let found = matching(pattern);
     if !found.is_empty() {
         return Ok(found);
@@ -44,38 +41,6 @@ pub fn find(pattern: &Path) -> Result<Vec<PathBuf>> {
         Some(near) => error.hint(format!("did you mean `{near}`?")),
         None => error.hint("a path starts from the recipe's folder"),
     })
-}
-
-pub fn matching(pattern: &Path) -> Vec<PathBuf> {
-    let mut found = vec![PathBuf::new()];
-    for part in pattern.iter().map(|part| part.to_string_lossy()) {
-        let wildcard = part.contains(['*', '?']).then(|| {
-            Regex::new(&format!(
-                "(?s)^{}$",
-                regex::escape(&part).replace(r"\*", ".*").replace(r"\?", ".")
-            ))
-            .ok()
-        });
-        let children = |folder: &PathBuf| match wildcard.as_ref().and_then(Option::as_ref) {
-            Some(regex) => {
-                let fits = |name: &String| {
-                    regex.is_match(name) && (part.starts_with('.') || !name.starts_with('.'))
-                };
-                names_in(folder).into_iter().filter(fits).map(|name| folder.join(name)).collect()
-            }
-            None => vec![folder.join(&*part)],
-        };
-        found = found.iter().flat_map(children).filter(|path| path.exists()).collect();
-    }
-    found
-}
-
-fn names_in(folder: &Path) -> Vec<String> {
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<String> =
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    names.sort();
-    names
 }
 
 /// Gives each input its place: under its own name, and for one from a subfolder of `root` under
@@ -141,10 +106,10 @@ impl Input {
         fs_err::create_dir_all(to.parent().unwrap_or(dir))?;
         match &self.kind {
             Kind::Link => Ok(fs_err::os::unix::fs::symlink(&self.from, to)?),
-            Kind::Text(text) => {
-                files::write_atomic(&to, text)?;
-                Ok(fs_err::set_permissions(&to, fs_err::metadata(&self.from)?.permissions())?)
+            Kind::Text(text) if crate::build::is_executable(&self.from) => {
+                files::write_script(&to, text)
             }
+            Kind::Text(text) => files::write_atomic(&to, text),
             Kind::Copy => copy(&self.from, &to),
         }
     }

@@ -2,15 +2,21 @@
 
 mod allocation;
 mod binding;
+mod chain;
 mod check;
 mod compose;
 mod create;
 mod inputs;
 mod interactive;
+mod options;
+mod pack;
 mod plan;
 mod program;
+mod resume;
 mod shell;
 mod standalone;
+mod starter;
+mod subject;
 mod submit;
 mod watch;
 
@@ -19,6 +25,7 @@ use std::path::Path;
 pub use compose::Draft;
 pub use interactive::{Interactive, Session};
 pub use plan::Planned;
+pub use resume::resume;
 pub use watch::{show_verdict, watch};
 
 use crate::build::Builder;
@@ -52,6 +59,13 @@ pub struct Order {
     pub allow: Vec<crate::check::Rule>,
     /// A warning stops the run, as an error does.
     pub strict: bool,
+}
+
+impl Order {
+    /// Whether it is for a command of its own, rather than for the recipe's jobs.
+    pub fn is_ad_hoc(&self) -> bool {
+        self.jobs.is_empty() && !self.arguments.is_empty()
+    }
 }
 
 impl<'a> Workspace<'a> {

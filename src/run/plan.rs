@@ -34,7 +34,7 @@ impl Workspace<'_> {
 
     pub fn plan(&self, order: &Order) -> Result<Vec<Planned>> {
         let known = self.job_names()?;
-        if order.jobs.is_empty() && !order.arguments.is_empty() {
+        if order.is_ad_hoc() {
             return self.plan_job(None, &order.sweep);
         }
         let named = match (order.jobs.as_slice(), known.as_slice()) {
@@ -56,15 +56,7 @@ impl Workspace<'_> {
             }
             _ => &order.jobs,
         };
-        let mut planned = Vec::new();
-        for name in named.iter().collect::<indexmap::IndexSet<_>>() {
-            if !known.contains(name) {
-                return Err(Error::unknown("job", name, &known)
-                    .hint("to run a command, put `--` before it"));
-            }
-            planned.extend(self.plan_job(Some(name), &order.sweep)?);
-        }
-        Ok(planned)
+        super::chain::Chain::plan(self, order, &known, named)
     }
 
     /// The points of all the recipe's jobs or, if it has none, of a job with the defaults.

@@ -43,8 +43,11 @@ impl Workspace<'_> {
             software.toolchain.mpi.iter().filter(|_| target.uses_gpus()).flat_map(|mpi| &mpi.env);
         gpu_mpi.for_each(|(name, value)| software.setup.set(name, Word::parse(value)));
         if job.is_some() {
-            let placeholders =
-                super::compose::job_placeholders(&planned[0], &software, self.folder)?;
+            let placeholders = super::subject::job_placeholders(
+                &planned[0],
+                software.placeholders.clone(),
+                self.folder,
+            )?;
             for (name, value) in &first.env.0 {
                 software.setup.set(name, placeholders.filling(&first.document).scalar(value)?);
             }

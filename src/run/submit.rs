@@ -37,8 +37,11 @@ pub fn announce(workspace: &Workspace, drafts: &[Draft], would: &str) {
     }
     let batch_jobs = drafts.iter().filter(|draft| draft.record.scheduler == SchedulerChoice::Slurm);
     let mut totals: indexmap::IndexMap<String, f64> = Default::default();
-    for Cost { amount, unit } in batch_jobs.filter_map(|draft| most_cost(&draft.record.request)) {
-        *totals.entry(unit).or_default() += amount;
+    for Draft { record, .. } in batch_jobs {
+        let attempts = record.continuation.as_ref().map_or(1, |continuation| continuation.attempts);
+        if let Some(Cost { amount, unit }) = most_cost(&record.request) {
+            *totals.entry(unit).or_default() += amount * f64::from(attempts);
+        }
     }
     if !totals.is_empty() {
         let totals: Vec<String> =
@@ -48,12 +51,16 @@ pub fn announce(workspace: &Workspace, drafts: &[Draft], would: &str) {
         } else {
             String::new()
         };
-        talk::step("Cost", format!("at most {}{runs}", totals.join(" and ")));
+        let continues = drafts
+            .iter()
+            .any(|draft| draft.record.continuation.as_ref().is_some_and(|it| it.attempts > 1));
+        let attempts = if continues { ", if every attempt is used" } else { "" };
+        talk::step("Cost", format!("at most {}{runs}{attempts}", totals.join(" and ")));
     }
 }
 
 /// Where the site's billing is unknown, what the job can hold.
-fn most_cost(request: &Request) -> Option<Cost> {
+pub(super) fn most_cost(request: &Request) -> Option<Cost> {
     request.cost.clone().or_else(|| {
         let node_hours = f64::from(request.nodes) * request.time?.minutes() as f64 / 60.0;
         let (each, unit) = match (request.gpus_per_node, request.whole_nodes) {
@@ -103,7 +110,9 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
             ignored.join(", ")
         ));
     }
-    let refusal = execute::scheduler(choice, workspace.environment).submit(&mut runs).err();
+    let refusal = execute::scheduler(choice, workspace.environment)
+        .submit(&mut Vec::from_iter(&mut runs))
+        .err();
     let error = refusal.map(|Refusal { first_refused, error }| {
         runs.drain(first_refused..).for_each(|run| drop(files::discard(&run.dir)));
         let causes = explain::text(error.quoted().unwrap_or_default(), Some(&workspace.site));
@@ -112,7 +121,9 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
         });
         error.hint("`--dry-run` shows the script that was refused")
     });
-    match runs.as_slice() {
+    let deferred = runs.iter().filter(|run| execute::is_deferred(run)).count();
+    match &runs[..runs.len() - deferred] {
+        [] if deferred > 0 => {}
         [] => return error.map_or(Ok((runs, None)), Err),
         [run] => match (choice, &run.record.outcome.scheduler_id) {
             (SchedulerChoice::Slurm, Some(id)) => talk::step(
@@ -134,6 +145,13 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
                 ),
             );
         }
+    }
+    if deferred > 0 {
+        execute::refresh(&mut runs, workspace.environment);
+        talk::note(format!(
+            "the site's limit on queued jobs holds back {}, for sortie to submit while it follows, or for `sortie resume`",
+            count(deferred, "run")
+        ));
     }
     Ok((runs, error))
 }

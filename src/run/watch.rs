@@ -6,7 +6,7 @@ use crate::execute::{self, Interrupt, Relay, Sink, Watcher};
 use crate::explain;
 use crate::host::Environment;
 use crate::place::Verdict;
-use crate::record::{Outcome, Run, SchedulerChoice, State};
+use crate::record::{Events, Outcome, Run, SchedulerChoice, State};
 use crate::shape::{Memory, TimeLimit};
 use crate::site::Site;
 
@@ -17,13 +17,15 @@ const MOST_EXPLAINED: usize = 3;
 
 struct Audience<'a> {
     environment: &'a Environment,
-    site: &'a Site,
+    site: Option<&'a Site>,
     sink: Sink,
     interrupt: Interrupt,
     is_cancelling: bool,
     /// The runs are shown one at a time; this is the first that has not ended.
     current: usize,
     relay: Option<Relay>,
+    /// For each run, the output of the attempts before it was resumed.
+    shown_before: Vec<u64>,
     announced: Vec<bool>,
     explained: usize,
     last_reason: Option<String>,
@@ -32,7 +34,7 @@ struct Audience<'a> {
 /// Follows `runs` until they end. Returns false if Ctrl-C left them running.
 pub fn watch(
     runs: &mut [Run],
-    site: &Site,
+    site: Option<&Site>,
     environment: &Environment,
     sink: Sink,
     interrupt: Interrupt,
@@ -45,6 +47,7 @@ pub fn watch(
         is_cancelling: false,
         current: 0,
         relay: None,
+        shown_before: runs.iter().take(MOST_RELAYED).map(earlier_output).collect(),
         announced: vec![false; runs.len()],
         explained: 0,
         last_reason: None,
@@ -70,6 +73,10 @@ pub fn watch(
     Ok(active == 0)
 }
 
+fn earlier_output(run: &Run) -> u64 {
+    Events::read(&run.dir).earlier.attempts.last().map_or(0, |attempt| attempt.output.end)
+}
+
 impl Watcher for Audience<'_> {
     fn look(&mut self, runs: &mut [Run], is_news: bool) -> Result<bool> {
         if self.interrupt.is_pressed() && !self.is_cancelling {
@@ -83,7 +90,12 @@ impl Watcher for Audience<'_> {
         }
         while let Some(run) = runs.get(self.current) {
             if runs.len() <= MOST_RELAYED {
-                self.relay.get_or_insert_with(|| Relay::new(run.output(), self.sink)).copy();
+                self.relay
+                    .get_or_insert_with(|| {
+                        Relay::new(run.output(), self.sink)
+                            .skipping(self.shown_before[self.current])
+                    })
+                    .copy();
             }
             if run.record.outcome.alone.is_none() {
                 break;
@@ -93,6 +105,13 @@ impl Watcher for Audience<'_> {
             self.current += 1;
         }
         if is_news {
+            let mut deferred: Vec<&mut Run> =
+                runs.iter_mut().filter(|run| execute::is_deferred(run)).collect();
+            if let Some(choice) = deferred.first().map(|run| run.record.scheduler) {
+                execute::scheduler(choice, self.environment)
+                    .submit(&mut deferred)
+                    .map_err(|refusal| refusal.error)?;
+            }
             // A verdict must not cut into the output of a run before it.
             self.announce_ended(if runs.len() <= MOST_RELAYED {
                 &runs[..self.current]
@@ -116,7 +135,7 @@ impl Audience<'_> {
                 run.record.outcome.alone.as_ref().is_some_and(|alone| alone.state == State::Failed);
             if failed_alone && self.explained < MOST_EXPLAINED {
                 self.explained += 1;
-                let causes = explain::log(&run.output(), Some(self.site)).unwrap_or_default();
+                let causes = explain::log(&run.output(), self.site).unwrap_or_default();
                 causes.iter().take(1).for_each(|cause| talk::rendered(&cause.render()));
             }
         }

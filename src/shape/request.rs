@@ -41,6 +41,13 @@ pub struct Cost {
 }
 
 impl Request {
+    /// The value of sbatch's long option `name`.
+    pub fn option(&self, name: &str) -> Option<&str> {
+        self.options
+            .iter()
+            .find_map(|option| option.strip_prefix("--")?.strip_prefix(name)?.strip_prefix('='))
+    }
+
     /// Hardware threads for each rank, which Slurm calls CPUs.
     pub fn cpus_per_rank(&self) -> u32 {
         self.cores_per_rank.saturating_mul(self.threads_per_core)

@@ -16,6 +16,8 @@ pub struct QueuedJob {
     pub reason: String,
     /// Slurm's estimate for a pending job.
     pub start: Option<String>,
+    pub partition: String,
+    pub qos: String,
     /// The comment and the folder, which may hold any character and so are not split.
     pub labels: String,
 }
@@ -32,33 +34,23 @@ pub struct AccountedJob {
 impl Client {
     /// Also the jobs that ended in the last minutes, and those on hidden partitions.
     pub fn queued_jobs(&self) -> Result<Vec<QueuedJob>> {
-        let listing =
-            self.ask("squeue", &["--me", "-a", "-h", "-t", "all", "-o", "%i|%T|%r|%S|%k|%Z"])?;
+        let listing = self
+            .ask("squeue", &["--me", "-a", "-h", "-t", "all", "-o", "%i|%T|%r|%S|%P|%q|%k|%Z"])?;
         Ok(listing.lines().filter_map(parse_queued).collect())
     }
 
-    /// By job id. `None` on a cluster that keeps no accounts. `since` is a date before any of them began.
+    /// By job id. An error on a cluster that keeps no accounts. `since` is a date before any of them began.
     pub fn accounted_jobs(
         &self,
         ids: &[&str],
         since: &str,
-    ) -> Result<Option<HashMap<String, AccountedJob>>> {
+    ) -> Result<HashMap<String, AccountedJob>> {
         let selection = match ids.len() <= MOST_IDS {
             true => format!("--jobs={}", ids.join(",")),
             false => format!("--starttime={since}"),
         };
-        match self.ask(
-            "sacct",
-            &["-n", "-P", &selection, "-o", "JobIDRaw,State,ElapsedRaw,MaxRSS,JobName"],
-        ) {
-            Ok(listing) => Ok(Some(parse_accounted(&listing))),
-            Err(error)
-                if error.quoted().is_some_and(|text| text.contains("storage is disabled")) =>
-            {
-                Ok(None)
-            }
-            Err(error) => Err(error),
-        }
+        let fields = "JobIDRaw,State,ElapsedRaw,MaxRSS,JobName";
+        Ok(parse_accounted(&self.ask("sacct", &["-n", "-P", &selection, "-o", fields])?))
     }
 }
 
@@ -67,7 +59,9 @@ fn is_id(text: &str) -> bool {
 }
 
 fn parse_queued(line: &str) -> Option<QueuedJob> {
-    let [id, state, reason, start, labels] = line.splitn(5, '|').collect::<Vec<_>>()[..] else {
+    let [id, state, reason, start, partition, qos, labels] =
+        line.splitn(7, '|').collect::<Vec<_>>()[..]
+    else {
         return None;
     };
     is_id(id.trim()).then(|| QueuedJob {
@@ -75,6 +69,8 @@ fn parse_queued(line: &str) -> Option<QueuedJob> {
         state: state.to_owned(),
         reason: reason.to_owned(),
         start: start.starts_with(|c: char| c.is_ascii_digit()).then(|| start.replace('T', " ")),
+        partition: partition.to_owned(),
+        qos: qos.to_owned(),
         labels: labels.to_owned(),
     })
 }

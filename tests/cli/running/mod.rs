@@ -4,10 +4,12 @@ mod builds;
 mod examples;
 mod interruptions;
 mod local;
+mod long_runs;
 mod modules;
 mod recipes;
 mod sites;
 mod slurm;
+mod sweeps;
 
 use std::path::PathBuf;
 
@@ -73,8 +75,13 @@ pub fn file_of(run: &Value, name: &str) -> PathBuf {
     PathBuf::from(text(&run["dir"])).join(name)
 }
 
+/// Without the remark that the test cluster draws from srun, since it cannot bind.
 pub fn output_of(run: &Value) -> String {
-    std::fs::read_to_string(file_of(run, "job.out")).unwrap_or_default()
+    let output = std::fs::read_to_string(file_of(run, "job.out")).unwrap_or_default();
+    output
+        .split_inclusive('\n')
+        .filter(|line| !line.contains("lacks support for cpu binding"))
+        .collect()
 }
 
 #[track_caller]

@@ -58,7 +58,7 @@ fn awkward_text_and_a_hostile_environment_change_nothing() {
         .env("SQUEUE_PARTITION", "none")
         .env("SLURM_NTASKS", "3");
     sandbox.recipe("name = 'é \"a\" #b \\'\n[job.a]\ncommand = ['printf', '%s|', \"one\\ntwo\", '$SLURM_JOB_NAME', '$SLURM_PROCID']");
-    assert_eq!(sandbox.call("run").success().stdout, "one\ntwo|é \"a\" #b \\-a|0|");
+    assert_eq!(output_of(&sandbox.one("run")), "one\ntwo|é \"a\" #b \\-a|0|");
     let ranks =
         sandbox.sortie(["run", "--ranks", "2", "--", "printenv", "SLURM_PROCID"]).success().stdout;
     assert!(ranks.contains("0\n") && ranks.contains("1\n"));

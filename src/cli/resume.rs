@@ -1,0 +1,46 @@
+use super::run::{follow, sink};
+use super::{Context, Status};
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Result, talk};
+use crate::record::Run;
+
+/// Submit again the runs that did not pass, from their checkpoints, and those not yet submitted
+#[derive(clap::Args)]
+pub struct Args {
+    /// Ids, names of jobs (their latest sweep), or `last`
+    #[arg(value_name = "RUN", default_value = "last")]
+    runs: Vec<String>,
+    /// Return once the jobs are submitted
+    #[arg(long)]
+    detach: bool,
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let mut runs = context.project_runs()?.all();
+    let mut chosen = Vec::new();
+    for name in &args.runs {
+        let named = Run::named(&runs, name)?;
+        let latest = named.last().map(|index| runs[*index].record.created);
+        chosen
+            .extend(named.into_iter().filter(|index| Some(runs[*index].record.created) == latest));
+    }
+    chosen.sort_unstable();
+    chosen.dedup();
+    let resumed = crate::run::resume(&mut runs, &chosen, &context.environment)?;
+    match resumed.len() {
+        0 => talk::note(
+            "there is nothing to resume: each of those runs has passed on its own, or is with its scheduler",
+        ),
+        number => talk::step("Resumed", format!("{} of {}", number, count(chosen.len(), "run"))),
+    }
+    let batches: Vec<String> =
+        chosen.iter().map(|index| runs[*index].record.batch.clone()).collect();
+    runs.retain(|run| batches.contains(&run.record.batch));
+    let site = context.site_without_asking().ok();
+    let status = match args.detach {
+        true => Status::Fine,
+        false => follow(&mut runs, site.as_ref(), &context.environment, sink(context))?,
+    };
+    context.show_runs(&runs, String::new)?;
+    Ok(status)
+}

@@ -1,0 +1,36 @@
+//! Paths with wildcards.
+
+use std::path::{Path, PathBuf};
+
+use regex::Regex;
+
+/// The paths that `pattern` names, in order. `*` and `?` match within one name.
+pub fn matching(pattern: &Path) -> Vec<PathBuf> {
+    let mut found = vec![PathBuf::new()];
+    for part in pattern.iter().map(|part| part.to_string_lossy()) {
+        let as_regex = || regex::escape(&part).replace(r"\*", ".*").replace(r"\?", ".");
+        let wildcard = part
+            .contains(['*', '?'])
+            .then(|| Regex::new(&format!("(?s)^{}$", as_regex())).ok())
+            .flatten();
+        let children = |folder: &PathBuf| match &wildcard {
+            Some(regex) if !folder.join(&*part).exists() => {
+                let fits = |name: &String| {
+                    regex.is_match(name) && (part.starts_with('.') || !name.starts_with('.'))
+                };
+                names_in(folder).into_iter().filter(fits).map(|name| folder.join(name)).collect()
+            }
+            _ => vec![folder.join(&*part)],
+        };
+        found = found.iter().flat_map(children).filter(|path| path.exists()).collect();
+    }
+    found
+}
+
+pub fn names_in(folder: &Path) -> Vec<String> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<String> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}

@@ -1,0 +1,113 @@
+//! `depends_on`: the order of jobs, and which runs of an earlier job a run waits for.
+
+use std::path::PathBuf;
+
+use super::{Draft, Order, Planned, Workspace};
+use crate::diagnostic::{Error, Result};
+use crate::recipe::{Point, Sweep};
+use crate::shape::Shape;
+
+/// Far above any real chain, and far below the depth at which recursion fails.
+const LONGEST: usize = 200;
+
+/// Plans jobs so that each comes after those that it depends on.
+pub struct Chain<'a> {
+    workspace: &'a Workspace<'a>,
+    order: &'a Order,
+    known: &'a [String],
+    named: &'a [String],
+    /// The jobs whose dependencies are being followed, the outermost first.
+    open: Vec<String>,
+    planned: Vec<Planned>,
+}
+
+impl<'a> Chain<'a> {
+    /// The points of the jobs `named`, and of all that they depend on.
+    pub fn plan(
+        workspace: &'a Workspace<'a>,
+        order: &'a Order,
+        known: &'a [String],
+        named: &'a [String],
+    ) -> Result<Vec<Planned>> {
+        let mut chain =
+            Self { workspace, order, known, named, open: Vec::new(), planned: Vec::new() };
+        named.iter().try_for_each(|name| chain.add(name))?;
+        Ok(chain.planned)
+    }
+
+    fn add(&mut self, name: &String) -> Result<()> {
+        if self.planned.iter().any(|point| point.job.name == *name) {
+            return Ok(());
+        }
+        if !self.known.contains(name) {
+            let error = Error::unknown("job", name, self.known);
+            return Err(if self.open.is_empty() {
+                error.hint("to run a command, put `--` before it")
+            } else {
+                error
+            });
+        }
+        if self.open.contains(name) || self.open.len() == LONGEST {
+            let start = self.open.iter().position(|open| open == name).unwrap_or(0);
+            return Err(Error::new(format!(
+                "jobs depend on each other without end: {} -> {name}",
+                self.open[start..].join(" -> ")
+            ))
+            .hint("remove one of these dependencies"));
+        }
+        let points = self.workspace.plan_job(Some(name), &self.sweep_for(name))?;
+        self.open.push(name.clone());
+        for Planned { job, .. } in &points {
+            for earlier in job.depends_on.iter() {
+                self.add(earlier)
+                    .map_err(|error| error.at(job.document.locate(&["depends_on", earlier])))?;
+            }
+        }
+        self.open.pop();
+        self.planned.extend(points);
+        Ok(())
+    }
+
+    /// A job that only comes along keeps its own size, and takes the flags that say who pays and how.
+    fn sweep_for(&self, name: &String) -> Sweep {
+        if self.named.contains(name) {
+            return self.order.sweep.clone();
+        }
+        let Shape { account, reservation, toolchain, sbatch, .. } = self.order.sweep.shape.clone();
+        Sweep {
+            shape: Shape { account, reservation, toolchain, sbatch, ..Shape::default() },
+            ..Sweep::default()
+        }
+    }
+}
+
+/// The runs of the job `name` among `drafts` that agree with `point` on the keys that both vary.
+pub fn counterparts<'d>(drafts: &'d [Draft], name: &str, point: &Point) -> Result<Vec<&'d Draft>> {
+    let agrees = |draft: &&Draft| {
+        point
+            .iter()
+            .all(|(key, value)| draft.record.point.get(key).is_none_or(|other| other == value))
+    };
+    let found: Vec<&Draft> =
+        drafts.iter().filter(|draft| draft.record.job == name).filter(agrees).collect();
+    if found.is_empty() {
+        let point: Vec<String> =
+            point.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        return Err(Error::new(format!("job `{name}` has no run at {}", point.join(" "))).hint(
+            "a key that both jobs vary pairs their runs, so give it the same values in both",
+        ));
+    }
+    Ok(found)
+}
+
+/// The folders of the runs that must pass before those of `counterparts` can: they and their siblings.
+pub fn to_wait_for(drafts: &[Draft], counterparts: &[&Draft]) -> Vec<PathBuf> {
+    match counterparts.first().filter(|first| first.record.compares_with_siblings()) {
+        Some(first) => drafts
+            .iter()
+            .filter(|draft| draft.record.batch == first.record.batch)
+            .map(|draft| draft.dir.clone())
+            .collect(),
+        None => counterparts.iter().map(|draft| draft.dir.clone()).collect(),
+    }
+}

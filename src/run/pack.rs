@@ -1,0 +1,106 @@
+//! `pack`: one Slurm job that is large enough for each point, and long enough for them all.
+
+use std::num::NonZeroU32;
+use std::path::Path;
+
+use super::inputs::{Input, Kind};
+use super::{Draft, Planned, Workspace};
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Context, Error, Result};
+use crate::job::{names, pack_script};
+use crate::record::Record;
+use crate::shape::{Cost, Request, Shape, TimeLimit};
+
+impl Workspace<'_> {
+    /// Makes the runs of `drafts`, which are those of `points`, share one job.
+    pub(super) fn pack(
+        &self,
+        points: &[Planned],
+        drafts: &mut [Draft],
+        sortie: &Path,
+    ) -> Result<()> {
+        let job = &points[0].job;
+        let request = self
+            .request_for_pack(points, drafts)
+            .map_err(|error| error.at(job.document.locate(&["pack"])))?;
+        let (leader, token) = (drafts[0].dir.clone(), drafts[0].record.token.clone());
+        let dependencies: indexmap::IndexSet<_> =
+            drafts.iter().flat_map(|draft| draft.record.dependencies.clone()).collect();
+        let total = request.time.map_or(1, TimeLimit::seconds) as f64;
+        for Draft { record, .. } in drafts.iter_mut() {
+            let share = record.request.time.map_or(0, TimeLimit::seconds) as f64 / total;
+            record.request.cost = super::submit::most_cost(&request)
+                .map(|cost| Cost { amount: cost.amount * share, ..cost });
+            record.request.options.clone_from(&request.options);
+            record.dependencies = dependencies.iter().cloned().collect();
+            record.holds.extend(sortie.parent().map(Path::to_owned));
+            (record.pack, record.token) = (Some(leader.clone()), token.clone());
+        }
+        let list =
+            serde_json::to_string(&drafts.iter().map(|draft| &draft.dir).collect::<Vec<_>>())
+                .map_err(std::io::Error::other)?;
+        let title = format!(
+            "Runs {} to {} of {}, in turn. Written by sortie.",
+            drafts[0].record.id,
+            drafts[drafts.len() - 1].record.id,
+            self.recipe.name
+        );
+        let options = super::options::for_batch(
+            &Record { request, ..drafts[0].record.clone() },
+            Some(names::PACK_OUTPUT),
+        );
+        let script = pack_script(&title, &options, &leader, sortie);
+        let file = |name: &str, text| Input {
+            from: leader.join(name),
+            to: name.into(),
+            kind: Kind::Text(text),
+        };
+        drafts[0]
+            .inputs
+            .extend([file(names::PACK_LIST, list), file(names::PACK_SCRIPT, script.clone())]);
+        drafts[0].pack_script = Some(script);
+        Ok(())
+    }
+
+    fn request_for_pack(&self, points: &[Planned], drafts: &[Draft]) -> Result<Request> {
+        let first = &points[0].job.shape;
+        let place = |shape: &Shape| {
+            (shape.partition.clone(), shape.gpu.clone(), shape.qos.clone(), shape.account.clone())
+        };
+        if points.iter().any(|point| place(&point.job.shape) != place(first)) {
+            return Err(Error::new("the points of a pack share their nodes, so they cannot vary the partition, GPU, QOS or account")
+                .hint("leave `pack` out"));
+        }
+        let requests = || points.iter().map(|point| &point.target.request);
+        let most = |of: &dyn Fn(&Request) -> u32| requests().map(of).max().unwrap_or(1);
+        let cores = most(&|request| request.ranks_per_node.saturating_mul(request.cores_per_rank));
+        let gpus = most(&|request| request.gpus_per_node);
+        let seconds = drafts
+            .iter()
+            .filter_map(|draft| draft.record.request.time)
+            .map(TimeLimit::seconds)
+            .sum();
+        let with_ranks = |each: u32| Shape {
+            nodes: NonZeroU32::new(most(&|request| request.nodes)),
+            ranks: None,
+            ranks_per_node: NonZeroU32::new(each),
+            cores_per_rank: NonZeroU32::new(cores.div_ceil(each)),
+            threads_per_core: NonZeroU32::new(most(&|request| request.threads_per_core)),
+            gpus_per_node: Some(gpus),
+            gpus_per_rank: (gpus == 0).then_some(0),
+            time: Some(TimeLimit::from_seconds(seconds)),
+            memory: requests()
+                .filter_map(|request| request.memory)
+                .max()
+                .filter(|_| points.iter().any(|point| point.job.shape.memory.is_some())),
+            exclusive: requests().any(|request| request.whole_nodes).then_some(true),
+            ..first.clone()
+        };
+        let toolchains = points[0].target.view.toolchains()?;
+        let resolve = |each| self.site.resolve_with(&with_ranks(each), &self.config, &toolchains);
+        // Rounding the cores up for the most ranks can overflow the node.
+        let request = resolve(most(&|request| request.ranks_per_node))
+            .or_else(|error| resolve(1).map_err(|_| error));
+        request.context(|| format!("the pack of {}", count(drafts.len(), "run")))
+    }
+}

@@ -1,0 +1,120 @@
+//! How a command is started: where its program is, and the launcher that suits it.
+
+use std::rc::Rc;
+
+use super::Planned;
+use super::compose::Composer;
+use super::inputs::{self, Input, Kind};
+use super::program::{self, Linkage, Whereabouts};
+use super::subject::Subject;
+use crate::diagnostic::Result;
+use crate::host::Word;
+use crate::job::{Host, Launch, MpiInUse};
+use crate::slurm::Client;
+
+impl Composer<'_> {
+    /// Makes sure that the job will find the command's program, and reads what that is linked to.
+    pub fn find_program(
+        &mut self,
+        subject: &Subject,
+        command: &mut [Word],
+        inputs: &mut Vec<Input>,
+    ) -> Result<Rc<Linkage>> {
+        let (job, software) = (&subject.planned.job, &subject.stack.software);
+        let is_unbuilt =
+            self.builder.dry_run && software.packages.iter().any(|package| package.built);
+        let (Some(environment), Some(name)) = (&subject.stack.environment, command[0].as_literal())
+        else {
+            return Ok(Rc::default());
+        };
+        let is_ad_hoc = self.order.is_ad_hoc();
+        let base = if is_ad_hoc { self.workspace.folder } else { &self.workspace.recipe.root };
+        let path = match program::locate(name, inputs, software, environment, base) {
+            Whereabouts::At(path) => path,
+            Whereabouts::Built(path) => {
+                command[0] = Word::path(&path);
+                path
+            }
+            Whereabouts::Beside(path) if self.is_standalone => {
+                if !is_ad_hoc {
+                    command[0] = Word::path(&path);
+                }
+                path
+            }
+            // A program may find its libraries by its own place; a script is frozen as a copy.
+            Whereabouts::Beside(path) => {
+                let copy =
+                    inputs::arrange(vec![(path.clone(), Kind::Copy)], &self.workspace.recipe.root)
+                        .ok()
+                        .map(|mut copy| copy.remove(0));
+                match copy.filter(|copy| {
+                    !crate::binary::is_elf(&path) && inputs.iter().all(|input| input.to != copy.to)
+                }) {
+                    Some(copy) => {
+                        command[0] = Word::path(&copy.to).prefixed("./");
+                        inputs.push(copy);
+                    }
+                    None => command[0] = Word::path(&path),
+                }
+                path
+            }
+            Whereabouts::Nowhere
+                if is_unbuilt || job.before.is_some() || job.env.0.contains_key("PATH") =>
+            {
+                return Ok(Rc::default());
+            }
+            // A dry run does not fill the store.
+            Whereabouts::Nowhere
+                if self.builder.dry_run
+                    && std::path::Path::new(name).starts_with(&self.builder.store.root) =>
+            {
+                return Ok(Rc::default());
+            }
+            // Compute nodes may have programs that a login node lacks.
+            Whereabouts::Nowhere => {
+                let (error, is_certain) = program::not_found(name, software, base);
+                let error = error.at(job.document.locate(&["command"]).filter(|_| !is_ad_hoc));
+                if is_certain && !self.builder.dry_run {
+                    return Err(error);
+                }
+                self.warn_once(&error);
+                return Ok(Rc::default());
+            }
+        };
+        let key = (path, environment.get("LD_LIBRARY_PATH").map(str::to_owned));
+        let linkage = self
+            .linkages
+            .entry(key)
+            .or_insert_with_key(|(path, _)| Rc::new(Linkage::of(path, environment)));
+        Ok(Rc::clone(linkage))
+    }
+
+    /// The MPI that the program is linked to counts for more than the one that is first on the path.
+    pub fn launcher(&mut self, subject: &Subject, linkage: &Linkage) -> Result<Vec<Word>> {
+        let (Planned { job, target, .. }, software) = (subject.planned, &subject.stack.software);
+        let under_slurm = self.host() != Host::Local;
+        let is_wanted = job.launches() || job.placeholders().any(|name| name == "launcher");
+        if !is_wanted || (!under_slurm && target.request.ranks == 1) {
+            return Ok(Vec::new());
+        }
+        let mpi = match &subject.stack.environment {
+            Some(environment) => {
+                self.builder.find_mpi(&software.toolchain, linkage.mpi, environment)?
+            }
+            None => MpiInUse::declared(&software.toolchain),
+        };
+        let can_ask = under_slurm && subject.stack.environment.is_some() && mpi.is_some();
+        let ask = || Client::new(self.workspace.environment).mpi_plugins().ok();
+        Launch {
+            request: &target.request,
+            under_slurm,
+            configured: software.toolchain.launcher.as_ref().map(|words| words.as_slice()),
+            mpi: mpi.as_ref(),
+            needs_mpi: software.needs_mpi || linkage.mpi.is_some(),
+            links_pmix: linkage.links_pmix(),
+            plugins: can_ask.then(|| self.plugins.get_or_init(ask).as_deref()).flatten(),
+            as_root: subject.stack.environment.is_some() && rustix::process::geteuid().is_root(),
+        }
+        .words()
+    }
+}

@@ -1,0 +1,234 @@
+//! One run of one point, and its job's keys with their placeholders filled in.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+
+use super::inputs::{self, Input, Kind};
+use super::program::Linkage;
+use super::{Draft, Planned, Workspace, chain};
+use crate::build::Software;
+use crate::diagnostic::{Error, Result};
+use crate::host::{Environment, Word, files, shell};
+use crate::job::Setup;
+use crate::recipe::{CommandLine, Count, Filling, Metric, Placeholders, Scalar};
+use crate::record::Continuation;
+
+const LARGEST_TEMPLATE: u64 = 16 << 20;
+/// For a job with a checkpoint that gives no `attempts`.
+const USUAL_ATTEMPTS: u32 = 10;
+
+/// The software of the points that share a target and its needs.
+pub struct Stack {
+    pub software: Software,
+    /// `None` where the modules cannot be loaded.
+    pub environment: Option<Environment>,
+}
+
+pub struct Subject<'a> {
+    pub planned: &'a Planned,
+    pub stack: &'a Stack,
+    pub dir: PathBuf,
+    pub placeholders: Placeholders,
+    /// The folders of the runs that must pass first.
+    pub dependencies: Vec<PathBuf>,
+    /// From the command line.
+    arguments: &'a [String],
+}
+
+impl<'a> Subject<'a> {
+    /// `earlier` are the drafts of the jobs before this one.
+    pub fn new(
+        planned: &'a Planned,
+        stack: &'a Stack,
+        dir: PathBuf,
+        arguments: &'a [String],
+        earlier: &[Draft],
+    ) -> Result<Self> {
+        let mut placeholders = stack.software.placeholders.clone();
+        let mut dependencies = Vec::new();
+        for name in planned.job.depends_on.iter() {
+            let counterparts = chain::counterparts(earlier, name, &planned.point)
+                .map_err(|error| error.at(planned.job.document.locate(&["depends_on", name])))?;
+            placeholders.set_words(
+                &format!("run.{name}"),
+                counterparts.iter().map(|draft| Word::path(&draft.dir)).collect(),
+            );
+            dependencies.extend(chain::to_wait_for(earlier, &counterparts));
+        }
+        let placeholders = job_placeholders(planned, placeholders, &dir)?;
+        Ok(Self { planned, stack, dir, placeholders, dependencies, arguments })
+    }
+
+    pub fn filling(&self) -> Filling<'_> {
+        self.placeholders.filling(&self.planned.job.document)
+    }
+
+    fn text(&self, written: &str) -> Result<String> {
+        Ok(self.filling().verbatim(written)?.to_string())
+    }
+
+    /// The words of `written`, which is the job's `key`, and then the arguments.
+    pub fn command(&self, key: &str, written: Option<&CommandLine>) -> Result<Vec<Word>> {
+        let words = written.map(|command| command.words(self.filling())).transpose();
+        let mut words = words
+            .map_err(|error| error.at(self.planned.job.document.locate(&[key])))?
+            .unwrap_or_default();
+        for argument in self.arguments {
+            words.push(self.filling().verbatim(argument)?);
+        }
+        let program = words.first().ok_or_else(|| {
+            Error::new(format!("job `{}` has no `command`", self.planned.job.name))
+        })?;
+        if program
+            .to_string()
+            .split_once('=')
+            .is_some_and(|(name, _)| shell::is_variable_name(name))
+        {
+            words.insert(0, Word::literal("env"));
+        }
+        Ok(words)
+    }
+
+    pub fn inputs(&self, workspace: &Workspace, dry_run: bool) -> Result<Vec<Input>> {
+        let job = &self.planned.job;
+        let mut sources = Vec::new();
+        for (key, list) in [("inputs", &job.inputs), ("templates", &job.templates)] {
+            for written in list.iter() {
+                let found = self.sources(written, key == "templates", workspace, dry_run);
+                sources
+                    .extend(found.map_err(|error| error.at(job.document.locate(&[key, written])))?);
+            }
+        }
+        inputs::arrange(sources, &workspace.recipe.root)
+            .map_err(|error| error.at(job.document.locate(&["inputs"])))
+    }
+
+    fn sources(
+        &self,
+        written: &str,
+        is_template: bool,
+        workspace: &Workspace,
+        dry_run: bool,
+    ) -> Result<Vec<(PathBuf, Kind)>> {
+        let (recipe, environment) =
+            (&workspace.recipe, self.stack.environment.as_ref().unwrap_or(workspace.environment));
+        // A file may have a `$` in its name.
+        let is_literal = written.contains('$') && recipe.root.join(written).exists();
+        let words = if is_literal {
+            vec![Word::literal(written)]
+        } else {
+            self.filling().words(written)?
+        };
+        let mut sources = Vec::new();
+        for pattern in words.iter().map(|word| recipe.resolve_path(word, environment)) {
+            if written.starts_with("{run.") {
+                if is_template || written.contains(['*', '?']) {
+                    return Err(Error::new("the files of an earlier job do not exist yet, so they can only be linked by name")
+                        .hint("name each under `inputs`, or copy them in `before`"));
+                }
+                sources.push((pattern, Kind::Link));
+                continue;
+            }
+            // It may come of a build or a module, which a dry run does without.
+            let may_come_later = dry_run
+                && ["{package", "{prefix", "{build", "$"].iter().any(|sign| written.contains(sign));
+            for path in inputs::find(&pattern)
+                .or_else(|error| if may_come_later { Ok(Vec::new()) } else { Err(error) })?
+            {
+                let fill = || {
+                    self.text(&files::read_text(&path, LARGEST_TEMPLATE)?)
+                        .map_err(|error| error.within(path.display()))
+                };
+                let kind = if is_template { Kind::Text(fill()?) } else { Kind::Copy };
+                sources.push((path, kind));
+            }
+        }
+        Ok(sources)
+    }
+
+    pub fn add_variables(&self, linkage: &Linkage, setup: &mut Setup) -> Result<()> {
+        let (Planned { job, target, .. }, software) = (self.planned, &self.stack.software);
+        let mut defaults =
+            vec![("OMP_NUM_THREADS", Word::literal(target.request.cpus_per_rank().to_string()))];
+        // Switched on for a program that is not linked for it, GPU-aware MPI aborts at once.
+        let is_linked_without =
+            !software.needs_mpi && linkage.mpi.is_some() && !linkage.has_gpu_mpi;
+        if let Some(mpi) = software
+            .toolchain
+            .mpi
+            .as_ref()
+            .filter(|_| target.request.gpus_per_node > 0 && !is_linked_without)
+        {
+            defaults
+                .extend(mpi.env.iter().map(|(name, value)| (name.as_str(), Word::parse(value))));
+        }
+        for (name, value) in defaults {
+            if !setup.sets(name) && !job.env.0.contains_key(name) {
+                setup.set(name, value);
+            }
+        }
+        for (name, value) in &job.env.0 {
+            setup.set(name, self.filling().scalar(value)?);
+        }
+        Ok(())
+    }
+
+    pub fn continuation(&self) -> Result<Option<Continuation>> {
+        let job = &self.planned.job;
+        if job.checkpoint.is_none() && job.signal.is_none() && job.attempts.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(Continuation {
+            checkpoint: job.checkpoint.as_deref().map(|pattern| self.text(pattern)).transpose()?,
+            signal: job.signal,
+            attempts: job
+                .attempts
+                .map_or(if job.checkpoint.is_some() { USUAL_ATTEMPTS } else { 1 }, u32::from),
+        }))
+    }
+
+    /// The job's metrics as the record keeps them, so that it stands alone.
+    pub fn expectations(&self) -> Result<IndexMap<String, Metric>> {
+        let job = &self.planned.job;
+        let mut metrics = job.metric.clone();
+        for (name, metric) in &mut metrics {
+            metric.file = metric.file.as_deref().map(|file| self.text(file)).transpose()?;
+            if let Some(Scalar::Text(written)) = &metric.expect {
+                let filled = self.text(written)?;
+                let number = serde_json::from_str(&filled).ok().filter(|_| filled != *written);
+                metric.expect = Some(number.unwrap_or(Scalar::Text(filled)));
+            }
+            if let Some(Count::Placeholder(written)) = &metric.count {
+                let number = self.text(written)?.parse().map_err(|_| {
+                    Error::new(format!("`{written}` is not a whole number"))
+                        .at(job.document.locate(&["metric", name, "count"]))
+                })?;
+                metric.count = Some(Count::Exactly(number));
+            }
+        }
+        Ok(metrics)
+    }
+}
+
+/// Adds those of a job to `placeholders`, which are those of its software.
+pub fn job_placeholders(
+    Planned { job, target, .. }: &Planned,
+    mut placeholders: Placeholders,
+    dir: &Path,
+) -> Result<Placeholders> {
+    placeholders.set_path("run", dir);
+    placeholders.set("nodes", target.request.nodes);
+    placeholders.set("ranks", target.request.ranks);
+    placeholders
+        .set("jobs", target.request.cpus_per_rank().saturating_mul(target.request.ranks_per_node));
+    for (name, value) in &job.vars {
+        let items = value
+            .items()
+            .iter()
+            .map(|item| placeholders.filling(&job.document).word(&item.to_string()));
+        let words = items.collect::<Result<_>>()?;
+        placeholders.set_words(&format!("vars.{name}"), words);
+    }
+    Ok(placeholders)
+}
