@@ -171,6 +171,9 @@ impl Record {
     pub fn metric_labels(&self) -> impl Iterator<Item = String> {
         self.outcome.metrics.iter().map(|(name, value)| {
             let unit = self.expectations.get(name).and_then(|metric| metric.unit.as_deref());
+            // Such as "not supported".
+            let is_phrase = matches!(value, Scalar::Text(text) if text.contains(' '));
+            let unit = unit.filter(|_| !is_phrase);
             format!(
                 "{name} = {}{}",
                 value.brief(),

@@ -14,6 +14,8 @@ use crate::site::Site;
 const MOST_RELAYED: usize = 8;
 /// The failures of a sweep tend to be alike.
 const MOST_EXPLAINED: usize = 3;
+/// More would push the verdict off the screen.
+const MOST_METRICS: usize = 20;
 
 struct Audience<'a> {
     environment: &'a Environment,
@@ -177,7 +179,10 @@ pub fn show_verdict(run: &Run) {
     let (initial, rest) = outcome.state.as_str().split_at(1);
     let mut lines =
         vec![format!("{}{}{}", run.id(), point.unwrap_or_default(), reason.unwrap_or_default())];
-    lines.extend(run.record.metric_labels());
+    match outcome.metrics.len() {
+        0..=MOST_METRICS => lines.extend(run.record.metric_labels()),
+        many => lines.push(format!("{many} metrics, which `sortie status {}` lists", run.id())),
+    }
     let time =
         outcome.seconds.filter(|_| run.record.scheduler == SchedulerChoice::Slurm).map(|seconds| {
             let limit = request.time.map(|limit| format!(" of {limit}"));
