@@ -374,11 +374,7 @@ fn a_requeued_run_is_explained_by_its_last_attempt() {
         ["run", "--detach", "--json", "--sbatch=--requeue", "--", program.to_str().unwrap()];
     let run = sandbox.sortie(submit).success().json()["runs"][0].clone();
     let job = run["scheduler_id"].as_str().unwrap();
-    // A requeued job would wait two minutes.
-    wait_until("the second attempt to fail", || {
-        sandbox.bash(&format!("scontrol update job={job} StartTime=now || :"));
-        sandbox.sortie(["logs"]).stdout.contains("absent")
-    });
+    wait_until("the second attempt to fail", || sandbox.sortie(["logs"]).stdout.contains("absent"));
     let found = causes(&sandbox, job);
     assert_eq!((found.len(), &found[0]["name"]), (1, &"path-missing".into()), "{found:?}");
     let output = sandbox.read(found[0]["file"].as_str().unwrap());
