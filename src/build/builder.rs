@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::fetch::LockFile;
-use super::graph::{Graph, Needs, Node};
+use super::graph::{Needs, Node};
 use super::history::History;
 use super::{Installed, Software, Store};
 use crate::diagnostic::Result;
@@ -101,22 +101,15 @@ impl<'a> Builder<'a> {
         modules: &[String],
         written: &Document,
     ) -> Result<Software> {
-        let needs = Graph::new(&target.view, &target.toolchain)?.needs(
-            needs,
-            written,
-            Some(&self.recipe.name),
-        )?;
+        let needs = self.needs_with_sources(target, needs, written, true)?;
         let packages = self.build_all(target, &needs)?;
         self.assemble(target, &target.toolchain, &needs, packages, modules)
     }
 
     /// Builds one package and what it needs, without the project.
     pub fn build_package(&mut self, target: &Target, name: &str) -> Result<()> {
-        let needs = Graph::new(&target.view, &target.toolchain)?.needs(
-            &[name.to_owned()],
-            &Document::default(),
-            None,
-        )?;
+        let needs =
+            self.needs_with_sources(target, &[name.to_owned()], &Document::default(), false)?;
         self.build_all(target, &needs).map(drop)
     }
 
@@ -161,7 +154,7 @@ impl<'a> Builder<'a> {
                 node.needs.packages.iter().any(|needed| Rc::ptr_eq(needed, &package.node))
             };
             let dependencies = installed.iter().filter(is_needed).cloned().collect();
-            let toolchain = self.toolchain_of(node, target)?;
+            let toolchain = self.toolchain_of(&node.document, node.is_project, target)?;
             let software = self.assemble(
                 target,
                 &toolchain,
@@ -172,15 +165,6 @@ impl<'a> Builder<'a> {
             installed.push(self.bring_up_to_date(node, target, software)?);
         }
         Ok(installed)
-    }
-
-    /// The project's own choice is already the target's, unless the job has overruled it.
-    fn toolchain_of(&self, node: &Node, target: &Target) -> Result<Toolchain> {
-        match node.package.toolchain.as_deref().filter(|_| !node.is_project) {
-            None => Ok(target.toolchain.clone()),
-            name => (self.site.toolchain(name, &target.request, &target.view.toolchains()?))
-                .map_err(|error| error.at(node.document.locate(&["toolchain"]))),
-        }
     }
 }
 

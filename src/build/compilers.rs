@@ -1,9 +1,23 @@
 //! The compilers of one build, and the flags that they need beside the package's own.
 
+use std::path::Path;
+use std::rc::Rc;
+
+use indexmap::{IndexMap, IndexSet};
+
+use super::gpus::{self, Gpus, Targeting, note_once};
+use super::graph::Node;
+use super::software::set_all;
 use super::{Software, Target};
-use crate::diagnostic::Result;
-use crate::host::{Environment, Word};
-use crate::site::MpiKind;
+use crate::diagnostic::{Error, Result};
+use crate::host::{Document, Environment, Word, files};
+use crate::job::{Launch, MpiInUse};
+use crate::node::Backend;
+use crate::recipe::{CommandLine, System};
+use crate::shape::Request;
+use crate::site::{MpiKind, SchedulerKind, Site};
+
+pub const NATIVE: &str = "-march=native";
 
 pub struct Language {
     pub compiler_variable: &'static str,
@@ -28,82 +42,296 @@ pub const LANGUAGES: [Language; 3] = [
         usual: "gfortran",
     },
 ];
+const CXX: usize = 1;
+const FORTRAN: usize = 2;
 
 /// Each array is in the order of `LANGUAGES`.
 #[derive(Debug, Default)]
 pub struct Compilers {
     /// `None` leaves the choice to the build system.
-    pub programs: [Option<Word>; 3],
+    programs: [Option<Word>; 3],
+    /// Those behind MPI's wrappers, and the interpreter.
+    others: Vec<Word>,
     pub flags: [Vec<Word>; 3],
     /// They go after the objects on the link line.
     pub libraries: [Vec<Word>; 3],
-    pub link_flags: Vec<Word>,
-    pub variables: Vec<(String, Word)>,
+    pub cmake_settings: IndexMap<String, Word>,
+    pub gpus: Gpus,
+    /// What stands in for `-march=native`, on a cluster.
+    pub cpu: Option<Cpu>,
+    request: Request,
+    /// Those that the toolchain or a package names.
+    named: Vec<Word>,
 }
 
 impl Software {
-    /// Names the compilers in the environment, and returns them.
-    pub fn add_compilers(&mut self, target: &Target) -> Result<Compilers> {
-        let filling = self.placeholders.filling(&target.view.document);
-        let fill = |compiler: &Option<String>| {
-            compiler.as_deref().map(|name| filling.word(name)).transpose()
+    /// Names the compilers and their targets in the environment, and returns them.
+    pub fn add_compilers(
+        &mut self,
+        node: &Node,
+        target: &Target,
+        site: &Site,
+    ) -> Result<Compilers> {
+        let mut compilers = Compilers {
+            gpus: target.gpus_for(node)?,
+            cpu: Cpu::of(site, &target.request),
+            request: target.request.clone(),
+            ..Compilers::default()
         };
-        let toolchain = &self.toolchain;
-        let compilers = Compilers::new(
-            [fill(&toolchain.cc)?, fill(&toolchain.cxx)?, fill(&toolchain.fc)?],
-            self,
-        );
-        let programs = LANGUAGES.iter().zip(&compilers.programs);
-        let programs = programs.filter_map(|(language, program)| {
-            Some((language.compiler_variable, program.as_ref()?))
-        });
-        for (name, value) in
-            programs.chain(compilers.variables.iter().map(|(name, value)| (name.as_str(), value)))
-        {
-            self.setup.set(name, value.clone());
+        gpus::describe(&compilers.gpus, &mut self.placeholders);
+        let filling = self.placeholders.filling(&target.view.document);
+        let toolchain = [&self.toolchain.cc, &self.toolchain.cxx, &self.toolchain.fc];
+        for (program, name) in compilers.programs.iter_mut().zip(toolchain) {
+            *program = name.as_deref().map(|name| filling.word(name)).transpose()?;
+        }
+        self.add_gpus(&mut compilers);
+        self.follow_dependencies(&mut compilers)?;
+        let given = self.compilers_in_options(node);
+        let named = compilers.programs.iter().zip(&given).take(FORTRAN);
+        compilers.named = named.filter_map(|(own, given)| given.clone().or(own.clone())).collect();
+        if let Some(mpi) = self.mpi.clone().filter(|mpi| self.needs_mpi && mpi.can_compile) {
+            self.add_mpi(&mut compilers, &mpi, &given);
+        }
+        for (language, program) in LANGUAGES.iter().zip(&compilers.programs) {
+            program.iter().for_each(|own| self.setup.set(language.compiler_variable, own.clone()));
+        }
+        self.add_launcher(&mut compilers, site);
+        if node.is_wheel() || node.is_python_environment {
+            compilers.others.push(Word::literal("python3"));
         }
         Ok(compilers)
+    }
+
+    /// For a person who builds by hand what the project would build.
+    pub fn add_compilers_for_shell(&mut self, target: &Target, site: &Site) -> Result<()> {
+        let node = self.project().map(|project| Rc::clone(&project.node)).unwrap_or_default();
+        self.add_compilers(&node, target, site).map(drop)
+    }
+
+    /// What depends on the build system, which is known once the source is. `source` has its top file.
+    pub fn fit_compilers(
+        &mut self,
+        compilers: &mut Compilers,
+        node: &Node,
+        system: System,
+        source: &Path,
+    ) {
+        compilers.notice_native(node, system, source);
+        if matches!(system, System::CMake | System::Pip | System::None) {
+            return;
+        }
+        if !node.is_project {
+            compilers.flags.iter_mut().for_each(|flags| flags.push(Word::literal("-fPIC")));
+        }
+        if let Some((variable, flags)) = Targeting::of(&compilers.gpus).flags {
+            self.append(variable, &[Word::literal(flags)]);
+        }
+    }
+
+    fn add_gpus(&mut self, compilers: &mut Compilers) {
+        let Targeting { language, cmake_settings, variables, .. } = Targeting::of(&compilers.gpus);
+        let settings = cmake_settings.into_iter();
+        compilers
+            .cmake_settings
+            .extend(settings.map(|(name, list)| (name.into(), Word::literal(list))));
+        variables.into_iter().for_each(|(name, value)| self.setup.set(name, Word::literal(value)));
+        let is_plain = |cxx: &Word| !is_mpi_wrapper(cxx) && !cxx.to_string().contains("nvcc");
+        if let Some(host) = compilers.programs[CXX].clone().filter(is_plain)
+            && language == Some("CUDA")
+        {
+            self.setup.set("CUDAHOSTCXX", host);
+        }
+    }
+
+    fn append(&mut self, variable: &str, flags: &[Word]) {
+        let before = Word::parse(&format!("${{{variable}:-}}"));
+        self.setup.set(variable, Word::join([&before].into_iter().chain(flags), " "));
+    }
+
+    /// Applies the `dependents` table of each package that this one is built on.
+    fn follow_dependencies(&mut self, compilers: &mut Compilers) -> Result<()> {
+        for package in &self.packages {
+            let (wishes, document) = (&package.node.package.dependents, &package.node.document);
+            if *wishes == Default::default() {
+                continue;
+            }
+            let mut placeholders = self.placeholders.clone();
+            package.describe_in(&mut placeholders);
+            let filling = placeholders.filling(document);
+            for (program, name) in compilers.programs.iter_mut().zip([&wishes.cc, &wishes.cxx]) {
+                *program =
+                    name.as_deref().map(|name| filling.word(name)).transpose()?.or(program.take());
+            }
+            for text in wishes.cxxflags.iter() {
+                compilers.flags[CXX].extend(CommandLine::Text(text.clone()).split(filling)?);
+            }
+            set_all(&mut self.setup, &wishes.env, &placeholders, document)?;
+        }
+        Ok(())
+    }
+
+    /// The compilers that the package hands to its build system itself, which then ignores ours.
+    fn compilers_in_options(&self, node: &Node) -> [Option<Word>; 3] {
+        LANGUAGES.each_ref().map(|language| {
+            let setting = format!("CMAKE_{}_COMPILER", language.cmake_name);
+            let (_, value) = node.package.options.iter().find(|(name, _)| {
+                let name = name.trim_start_matches("-D").split(':').next();
+                name == Some(&setting) || name == Some(language.compiler_variable)
+            })?;
+            // One that cannot be filled in yet, as with `{source}`, is for the build to find.
+            let is_known = !["{source}", "{build}", "{prefix}"]
+                .iter()
+                .any(|own| value.to_string().contains(own));
+            let filled = self.placeholders.filling(&node.document).scalar(value).ok();
+            filled.filter(|_| is_known).or(Some(Word::literal(language.usual)))
+        })
+    }
+
+    fn add_mpi(&mut self, compilers: &mut Compilers, mpi: &MpiInUse, given: &[Option<Word>; 3]) {
+        for (index, language) in LANGUAGES.iter().enumerate() {
+            let wrapper = Word::parse(&mpi.wrappers[index]);
+            self.setup.set(&format!("MPI{}", language.compiler_variable), wrapper.clone());
+            let is_bare = |own: &Word| *own != wrapper && !is_mpi_wrapper(own);
+            let own = compilers.programs[index].clone().filter(is_bare);
+            let bypasses = match &given[index] {
+                Some(given) => is_bare(given),
+                // Cray's wrappers cannot be given another compiler.
+                None => own.is_some() && mpi.kind == MpiKind::CrayMpich,
+            };
+            if bypasses {
+                compilers.flags[index].extend(mpi.cflags.iter().cloned());
+                compilers.libraries[index].clone_from(&mpi.libs);
+                let name = language.cmake_name;
+                compilers.cmake_settings.extend([
+                    (format!("CMAKE_{name}_STANDARD_LIBRARIES"), Word::join(&mpi.libs, " ")),
+                    (format!("MPI_{name}_COMPILER"), wrapper),
+                ]);
+                continue;
+            }
+            let prefix = match mpi.kind {
+                MpiKind::OpenMpi => Some("OMPI"),
+                MpiKind::IntelMpi => Some("I_MPI"),
+                MpiKind::Mpich => Some("MPICH"),
+                MpiKind::CrayMpich | MpiKind::None => None,
+            };
+            if let Some((prefix, own)) = prefix.zip(own) {
+                self.setup.set(&format!("{prefix}_{}", language.compiler_variable), own.clone());
+                compilers.others.push(own);
+            }
+            compilers.programs[index] = Some(wrapper);
+        }
+        // No wrapper stands before CMake's GPU compilers, and nvcc knows none of gcc's other flags.
+        if let Some(language) = Targeting::of(&compilers.gpus).language {
+            let plain = |flags: &[Word]| -> Vec<Word> {
+                let is_plain = |flag: &&Word| {
+                    ["-I", "-L", "-l", "$"].iter().any(|start| flag.to_string().starts_with(start))
+                };
+                flags.iter().filter(is_plain).cloned().collect()
+            };
+            self.append(&format!("{language}FLAGS"), &plain(&mpi.cflags));
+            let libraries = Word::join(&plain(&mpi.libs), " ");
+            compilers
+                .cmake_settings
+                .insert(format!("CMAKE_{language}_STANDARD_LIBRARIES"), libraries);
+        }
+    }
+
+    /// For the tests that start their own ranks.
+    fn add_launcher(&self, compilers: &mut Compilers, site: &Site) {
+        let launch = Launch {
+            request: &Request { ranks: 2, ..compilers.request.clone() },
+            under_slurm: site.scheduler == SchedulerKind::Slurm,
+            configured: self.toolchain.launcher.as_ref().map(|words| words.as_slice()),
+            mpi: self.mpi.as_ref(),
+            needs_mpi: true,
+            links_pmix: false,
+            plugins: None,
+            as_root: false,
+        };
+        let words = launch.words().unwrap_or_default();
+        let Some(program) = words.first() else { return };
+        let path = self.environment().and_then(|known| known.which(&program.expand(&known)));
+        let program = path.map_or(program.clone(), |path| Word::path(&path));
+        compilers.cmake_settings.insert("MPIEXEC_EXECUTABLE".into(), program);
+        let plugin = words.iter().find(|word| word.to_string().starts_with("--mpi="));
+        compilers
+            .cmake_settings
+            .extend(plugin.map(|word| ("MPIEXEC_PREFLAGS".into(), word.clone())));
+    }
+}
+
+fn is_mpi_wrapper(program: &Word) -> bool {
+    program.to_string().rsplit('/').next().is_some_and(|name| name.starts_with("mpi"))
+}
+
+/// The compute nodes' CPU, which need not be that of the machine that compiles.
+#[derive(Debug)]
+pub struct Cpu {
+    pub name: String,
+    why: &'static str,
+}
+
+impl Cpu {
+    fn of(site: &Site, request: &Request) -> Option<Self> {
+        let nodes = (site.scheduler != SchedulerKind::Local).then(|| site.node_types(request))?;
+        let cpus: IndexSet<_> = nodes.iter().map(|node| node.cpu.as_deref()).collect();
+        let baseline = if cfg!(target_arch = "aarch64") { "armv8-a" } else { "x86-64" };
+        let (name, why) = match Vec::from_iter(cpus)[..] {
+            [Some(cpu)] => (cpu, "for the compute nodes' CPU"),
+            _ => (baseline, "since the compute nodes' CPUs differ or are unknown"),
+        };
+        Some(Self { name: name.to_owned(), why })
     }
 }
 
 impl Compilers {
-    /// `chosen` are the toolchain's compilers, with their placeholders filled in.
-    fn new(chosen: [Option<Word>; 3], software: &Software) -> Self {
-        let mut compilers = Self { programs: chosen, ..Self::default() };
-        let Some(mpi) = software.mpi.as_ref().filter(|mpi| software.needs_mpi && mpi.can_compile)
-        else {
-            return compilers;
-        };
-        for (index, language) in LANGUAGES.iter().enumerate() {
-            let wrapper = Word::parse(&mpi.wrappers[index]);
-            compilers
-                .variables
-                .push((format!("MPI{}", language.compiler_variable), wrapper.clone()));
-            let is_wrapper = |word: &Word| {
-                word.to_string().rsplit('/').next().is_some_and(|name| name.starts_with("mpi"))
-            };
-            match (compilers.programs[index].clone().filter(|own| *own != wrapper), mpi.kind) {
-                // Cray's wrappers cannot be given another compiler.
-                (Some(_), MpiKind::CrayMpich) => {
-                    compilers.flags[index].clone_from(&mpi.cflags);
-                    compilers.libraries[index].clone_from(&mpi.libs);
-                    continue;
-                }
-                (Some(own), kind) if !is_wrapper(&own) => {
-                    let prefix = match kind {
-                        MpiKind::OpenMpi => "OMPI",
-                        MpiKind::IntelMpi => "I_MPI",
-                        _ => "MPICH",
-                    };
-                    compilers
-                        .variables
-                        .push((format!("{prefix}_{}", language.compiler_variable), own));
-                }
-                _ => {}
-            }
-            compilers.programs[index] = Some(wrapper);
+    fn notice_native(&mut self, node: &Node, system: System, source: &Path) {
+        let Some(Cpu { name: cpu, why }) = &self.cpu else { return };
+        let top = system.sign_in(source).map(|name| source.join(name));
+        let top = top.and_then(|file| files::read_text(&file, Document::SIZE_LIMIT).ok());
+        let is_used = |line: &str| line.split('#').next().is_some_and(|code| code.contains(NATIVE));
+        let in_source = top.is_some_and(|text| text.lines().any(is_used));
+        let in_recipe = node.document.strings().iter().any(|(_, text)| text.contains(NATIVE));
+        if !in_source && !in_recipe {
+            return;
         }
-        compilers
+        let name = &node.name;
+        // Only make's flags can be added to at the end, where the last one wins.
+        if in_source && system == System::Make {
+            self.flags.iter_mut().for_each(|flags| flags.push(Word::literal(NATIVE)));
+        }
+        note_once(match in_source && system != System::Make {
+            false => format!("{name} is built with `-march={cpu}` in place of `{NATIVE}`, {why}"),
+            true => format!(
+                "the build files of {name} may add `{NATIVE}`, which suits only the machine that \
+                 compiles; if so, switch that off in `options`, and add `-march={cpu}` to the flags"
+            ),
+        });
+    }
+
+    /// Refuses, before a build starts, a compiler that is absent or cannot serve the GPUs.
+    pub fn check(&self, software: &Software, node: &Node) -> Result<()> {
+        let Some(environment) = software.environment() else { return Ok(()) };
+        let compiles = node.package.system != Some(System::None) && !node.is_python_environment;
+        for program in self.named.iter().filter(|_| compiles) {
+            let line = program.expand(&environment);
+            let first = line.split(' ').next().unwrap_or_default();
+            if environment.which(&line).or_else(|| environment.which(first)).is_none() {
+                return Err(Error::new(format!(
+                    "{} is to be compiled by `{program}`, and with toolchain `{}` there is no such program",
+                    node.name, software.toolchain.name
+                ))
+                .at(node.document.locate_text(&program.to_string()))
+                .hint("install it, or list its module in the toolchain's `modules`")
+                .hint("if only a cluster has it, move that setting under `[on.SITE]`"));
+            }
+        }
+        match software.toolchain.backend {
+            Backend::Cuda | Backend::Hip => {
+                gpus::check_toolkit(&self.gpus, &self.request, &environment)
+            }
+            Backend::Sycl | Backend::Cpu => Ok(()),
+        }
     }
 
     /// Changes when a compiler is replaced, or when the user's shell sets other flags.
@@ -115,10 +343,11 @@ impl Compilers {
                     environment.get(language.compiler_variable).unwrap_or(language.usual).to_owned()
                 }
             });
-        let wrapped = self.variables.iter().map(|(_, program)| program.expand(environment));
+        let toolkits = self.gpus.first().map(|_| ["nvcc", "hipcc"].map(String::from));
         let files = programs
-            .chain(wrapped)
+            .chain(self.others.iter().map(|program| program.expand(environment)))
             .chain(LANGUAGES.map(|language| language.usual.to_owned()))
+            .chain(toolkits.into_iter().flatten())
             .map(|program| {
                 let path = environment.which(&program).and_then(|path| path.canonicalize().ok());
                 let file = path.as_ref().and_then(|path| path.metadata().ok());
@@ -130,6 +359,10 @@ impl Compilers {
         let flags =
             LANGUAGES.iter().map(|language| language.flags_variable).chain(["CPPFLAGS", "LDFLAGS"]);
         let flags = flags.filter_map(|name| Some(format!("{name}={}", environment.get(name)?)));
-        files.chain(flags).collect::<Vec<_>>().join("\n")
+        files
+            .chain(flags)
+            .chain(self.cpu.iter().map(|cpu| cpu.name.clone()))
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 }

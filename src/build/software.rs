@@ -4,12 +4,11 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::graph::{Needs, Node};
-use super::{Builder, Target};
+use super::{Builder, SpackSettings, Target, gpus};
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Document, Environment, Word};
 use crate::job::{MpiInUse, Setup};
 use crate::modules::{Loaded, Plan};
-use crate::node::Backend;
 use crate::recipe::{Placeholders, Variables};
 use crate::site::{ModuleReset, MpiKind, Toolchain};
 
@@ -49,14 +48,16 @@ pub struct Software {
     /// Present when it is needed, or when the toolchain names one.
     pub mpi: Option<MpiInUse>,
     pub needs_mpi: bool,
-    /// In the order of building, so the project is last.
+    /// In the order of building.
     pub packages: Vec<Installed>,
     pub placeholders: Placeholders,
+    /// Present in the build of a package that Spack installs.
+    pub spack: Option<SpackSettings>,
 }
 
 impl Software {
     pub fn project(&self) -> Option<&Installed> {
-        self.packages.last().filter(|package| package.node.is_project)
+        self.packages.iter().rfind(|package| package.node.is_project)
     }
 
     /// The variables that a script has once it is set up.
@@ -107,6 +108,26 @@ pub(super) fn set_all(
     Ok(())
 }
 
+/// The toolchain's modules, those that it has for `provided`, those of `packages`, and `modules`.
+pub(super) fn module_plan<'a>(
+    toolchain: &Toolchain,
+    provided: &[String],
+    packages: impl IntoIterator<Item = &'a Rc<Node>>,
+    modules: &[String],
+) -> Plan {
+    let reset = match toolchain.module_reset {
+        ModuleReset::Keep => None,
+        reset => Some(reset.as_str()),
+    };
+    let mut plan = Plan { reset, ..Plan::default() };
+    plan.add(&toolchain.modules);
+    let provided = provided.iter().filter_map(|name| toolchain.provides.get(name));
+    provided.for_each(|provided| plan.add(&provided.modules));
+    packages.into_iter().for_each(|node| plan.add(node.package.modules.iter()));
+    plan.add(modules);
+    plan
+}
+
 impl Builder<'_> {
     /// The environment with `packages`, which are those of `needs`, and then `modules`.
     pub(super) fn assemble(
@@ -117,17 +138,10 @@ impl Builder<'_> {
         packages: Vec<Installed>,
         modules: &[String],
     ) -> Result<Software> {
-        let reset = match toolchain.module_reset {
-            ModuleReset::Keep => None,
-            reset => Some(reset.as_str()),
-        };
         let provided: Vec<_> =
             needs.provided.iter().filter_map(|name| toolchain.provides.get(name)).collect();
-        let mut plan = Plan { reset, ..Plan::default() };
-        plan.add(&toolchain.modules);
-        provided.iter().for_each(|provided| plan.add(&provided.modules));
-        packages.iter().for_each(|package| plan.add(package.node.package.modules.iter()));
-        plan.add(modules);
+        let nodes = packages.iter().map(|package| &package.node);
+        let plan = module_plan(toolchain, &needs.provided, nodes, modules);
         let loaded = self.load(&plan, &target.view.document)?;
 
         let mut setup = Setup::default();
@@ -187,6 +201,7 @@ impl Builder<'_> {
             needs_mpi: needs.mpi,
             packages,
             placeholders,
+            spack: None,
         })
     }
 
@@ -205,25 +220,12 @@ impl Builder<'_> {
                 .set_path(&format!("package.{}.source", package.node.name), &package.source);
         }
         placeholders.set("jobs", self.compile_jobs);
-        let architectures = target.architectures();
-        let capabilities: Vec<Word> = architectures
-            .iter()
-            .filter_map(|arch| arch.strip_prefix("sm_"))
-            .map(Word::literal)
-            .collect();
-        placeholders.set_absent("gpu_arch", "the job has no known GPU; name one with `--gpu`, or move this under `[on.cuda]` or `[on.hip]`");
-        placeholders.set_absent("gpu_cc", "the job has no known NVIDIA GPU; name one with `--gpu`, or move this under `[on.cuda]`");
-        if !architectures.is_empty() {
-            placeholders.set_words("gpu_arch", architectures.iter().map(Word::literal).collect());
-        }
-        if !capabilities.is_empty() {
-            placeholders.set_words("gpu_cc", capabilities);
-        }
+        gpus::describe(&target.gpus(), &mut placeholders);
         placeholders
     }
 
     /// Loads each list of modules once.
-    fn load(&mut self, plan: &Plan, written: &Document) -> Result<Option<Rc<Loaded>>> {
+    pub(super) fn load(&mut self, plan: &Plan, written: &Document) -> Result<Option<Rc<Loaded>>> {
         if let Some((_, loaded)) = self.loaded.iter().find(|(other, _)| other == plan) {
             return Ok(loaded.clone());
         }
@@ -259,22 +261,6 @@ impl Builder<'_> {
         let found = MpiInUse::find(toolchain, kind, environment)?;
         self.mpis.insert(key, found.clone());
         Ok(found)
-    }
-}
-
-impl Target {
-    /// The compilers' names for the GPUs, such as `sm_75`.
-    pub fn architectures(&self) -> Vec<&'static str> {
-        let models =
-            self.request.gpu_models.iter().filter_map(|name| crate::node::GpuModel::find(name));
-        let mut architectures: Vec<&str> = models.map(|model| model.arch.as_str()).collect();
-        architectures.sort_by_key(|arch| (arch.len(), *arch));
-        architectures.dedup();
-        architectures
-    }
-
-    pub fn uses_gpus(&self) -> bool {
-        self.toolchain.backend != Backend::Cpu
     }
 }
 

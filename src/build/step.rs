@@ -20,13 +20,14 @@ use super::{Builder, Installed, Software, Target, failure, progress};
 use crate::check::BuiltWith;
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Digest, Lock, Word, files};
-use crate::recipe::System;
+use crate::recipe::{Package, System};
 use crate::shape::TimeLimit;
 
 /// What a prefix is taken to hold before it is built.
 const USUAL_FOLDERS: [&str; 3] = ["bin", "lib", "include"];
 /// Keys that say where the source is had or the build is run, and so do not change the result.
-const CIRCUMSTANCES: [&str; 6] = ["git", "ref", "url", "sha256", "request", "test"];
+const CIRCUMSTANCES: [&str; 8] =
+    ["git", "ref", "url", "sha256", "request", "test", "tools", "dependents"];
 
 /// A digest of each thing that goes into a build, by the name that a person knows it by.
 pub type Inputs = IndexMap<String, String>;
@@ -87,9 +88,12 @@ impl Builder<'_> {
         target: &Target,
         mut software: Software,
     ) -> Result<Step> {
-        let compilers = software.add_compilers(target)?;
+        let compilers = software.add_compilers(node, target, self.site)?;
+        if node.package.spack.is_some() {
+            software.spack = Some(self.spack_settings(target, &software)?);
+        }
         software.add_build_paths();
-        let inputs = self.inputs(node, own, target, &software, &compilers)?;
+        let inputs = self.inputs(node, own, &software, &compilers)?;
         let hash = inputs.iter().fold(Digest::default(), |mut hash, (name, digest)| {
             hash.add(name).add(digest);
             hash
@@ -208,7 +212,9 @@ impl Builder<'_> {
         prepare: impl FnOnce() -> Result<()>,
     ) -> Result<(String, Instant)> {
         let (node, tree) = (&step.node, &step.tree);
-        for (key, bash) in [("script", &node.package.script), ("after", &node.package.after)] {
+        step.compilers.check(&step.software, node)?;
+        let Package { before, script, after, .. } = &node.package;
+        for (key, bash) in [("before", before), ("script", script), ("after", after)] {
             bash.iter()
                 .try_for_each(|bash| bash.check_syntax(self.environment))
                 .map_err(|error| error.at(node.document.locate(&[key])))?;
@@ -244,7 +250,6 @@ impl Builder<'_> {
         &mut self,
         node: &Node,
         own: &[(&str, &str)],
-        target: &Target,
         software: &Software,
         compilers: &Compilers,
     ) -> Result<Inputs> {
@@ -261,8 +266,7 @@ impl Builder<'_> {
             add(name, value.to_string());
         }
         if let Ok(serde_json::Value::Object(keys)) = serde_json::to_value(&node.package) {
-            let defaults =
-                serde_json::to_value(crate::recipe::Package::default()).unwrap_or_default();
+            let defaults = serde_json::to_value(Package::default()).unwrap_or_default();
             // Keys that are not set stay out, so that a release with new keys rebuilds nothing.
             for (key, value) in keys.iter().filter(|(key, value)| defaults.get(key) != Some(value))
             {
@@ -284,16 +288,15 @@ impl Builder<'_> {
                 )
             ),
         );
-        if target.uses_gpus()
-            || node.document.strings().iter().any(|(_, text)| text.contains("{gpu_"))
-        {
-            add("GPU target", target.architectures().join(" "));
+        if !compilers.gpus.is_empty() {
+            let names = compilers.gpus.iter().map(|gpu| format!("{} {}", gpu.arch, gpu.kokkos));
+            add("GPU target", names.collect());
         }
         if let (Some(loaded), Some(environment)) = (&software.loaded, software.environment()) {
             add("modules", loaded.all.join(" "));
             add("compilers", compilers.identity(&environment));
             let settings = node.document.strings().into_iter().filter(|(key, _)| {
-                !["script", "after"].contains(key) && !CIRCUMSTANCES.contains(key)
+                !["before", "script", "after"].contains(key) && !CIRCUMSTANCES.contains(key)
             });
             let settings =
                 settings.map(|(_, text)| text).chain(toolchain.env.values().map(String::as_str));
@@ -332,9 +335,8 @@ impl Node {
 impl Step {
     pub fn settle(&mut self, system: System) {
         self.system = system;
-        if !self.node.is_project && system != System::CMake {
-            self.compilers.flags.iter_mut().for_each(|flags| flags.push(Word::literal("-fPIC")));
-        }
+        let source = self.root.join(&self.subdir);
+        self.software.fit_compilers(&mut self.compilers, &self.node, system, &source);
     }
 
     pub fn installed(&self, prefix: &Path) -> Installed {

@@ -111,7 +111,7 @@ impl Tree {
         let earlier = earlier.filter(|earlier| {
             let mut changed = listing.changed_since(&earlier.listing);
             match system {
-                System::Script | System::None => false,
+                System::Pip | System::Script | System::None => false,
                 // A file that was put back from an older copy.
                 System::CMake => !changed.any(|name| {
                     modified(&source.join(name)).is_some_and(|time| Some(time) < prepared_at)

@@ -75,6 +75,7 @@ mod bench;
 mod doctor;
 mod gpus;
 mod site;
+mod site_spack;
 
 // Evidence
 

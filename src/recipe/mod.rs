@@ -20,7 +20,7 @@ pub use command::CommandLine;
 pub use file::{FILE_NAME, Recipe, View};
 pub use job::Job;
 pub use metric::{Better, Count, Metric, Take};
-pub use package::{BuildPlace, BuildRequest, Package, System};
+pub use package::{BuildPlace, BuildRequest, GpuTargets, Package, System};
 pub use placeholder::{Filling, Placeholders};
 pub use point::{Point, Sweep};
 pub use scalar::{Scalar, Variables};

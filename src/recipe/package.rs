@@ -37,6 +37,12 @@ pub struct Package {
     pub system: Option<System>,
     /// `mpi`, and the packages that this one is built on
     pub needs: Words,
+    /// Programs that the build runs, each with the oldest version that will do
+    pub tools: IndexMap<String, String>,
+    /// For pip: what else to install beside the wheel
+    pub requirements: Words,
+    /// For how many of the job's GPU models the package can be compiled at once
+    pub gpu_targets: Option<GpuTargets>,
     /// CMake's `-D` settings, make's variables, or configure's options
     pub options: IndexMap<String, Scalar>,
     /// CMake's build type; `Release` by default
@@ -54,6 +60,8 @@ pub struct Package {
     pub ldflags: Words,
     /// What to build, in order, in place of the default target
     pub targets: Words,
+    /// Bash to run in the build folder first
+    pub before: Option<Bash>,
     /// Bash that builds it, run in a copy of the source
     pub script: Option<Bash>,
     /// Bash to run in the build folder once it is built and installed
@@ -70,6 +78,29 @@ pub struct Package {
     pub env: Variables,
     /// Where it builds, and what its build asks for as a job
     pub request: Option<BuildRequest>,
+    /// How the packages that need this one are compiled
+    pub dependents: Dependents,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Dependents {
+    /// Their C compiler, in place of the toolchain's
+    pub cc: Option<String>,
+    /// Their C++ compiler, in place of the toolchain's
+    pub cxx: Option<String>,
+    /// Added to their C++ compiler's flags
+    pub cxxflags: Words,
+    /// Set for their builds
+    pub env: Variables,
+}
+
+keywords! {
+    pub enum GpuTargets as "number of GPU targets" {
+        All = "all",
+        One = "one",
+        None = "none",
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -152,6 +183,7 @@ keywords! {
         CMake = "cmake",
         Make = "make",
         Autotools = "autotools",
+        Pip = "pip",
         Script = "script",
         None = "none",
     }
@@ -163,6 +195,7 @@ impl System {
         (Self::CMake, &["CMakeLists.txt"]),
         (Self::Autotools, &["configure", "configure.ac"]),
         (Self::Make, &["GNUmakefile", "makefile", "Makefile"]),
+        (Self::Pip, &["pyproject.toml", "setup.py"]),
     ];
 
     /// The first of this system's files that `folder` holds.

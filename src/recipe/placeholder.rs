@@ -17,6 +17,7 @@ const PLAIN: &[&str] = &[
     "ranks",
     "gpu_arch",
     "gpu_cc",
+    "gpu_family",
     "mpi_cflags",
     "mpi_libs",
     "launcher",

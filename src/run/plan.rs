@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::{Order, Workspace};
-use crate::build::Target;
+use crate::build::{Target, without_dated_gpus};
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{Error, Result};
 use crate::node::Backend;
@@ -99,7 +99,13 @@ impl Workspace<'_> {
         for (point, job) in view.points(name, sweep)? {
             let target = match targets.get(&job.shape) {
                 Some(target) => Rc::clone(target),
-                None => Rc::new(self.target(view, &job.shape, Some(&job))?),
+                None => {
+                    let mut target = self.target(view, &job.shape, Some(&job))?;
+                    if !sweep.shape.gpu.is_empty() && job.shape.toolchain.is_none() {
+                        target.take_backend_of_gpus(self.environment);
+                    }
+                    Rc::new(target)
+                }
             };
             targets.insert(job.shape.clone(), Rc::clone(&target));
             planned.push(Planned { point, job, target });
@@ -125,7 +131,19 @@ impl Workspace<'_> {
             });
             error.at(place)
         };
-        let resolve = |shape: &Shape| self.site.resolve_with(shape, &self.config, &toolchains);
+        let compiles = job.is_some_and(|job| view.document.has("build") || !job.needs.is_empty());
+        let resolve = |shape: &Shape| {
+            let request = self.site.resolve_with(shape, &self.config, &toolchains)?;
+            let may_choose = compiles && shape.gpu.is_empty() && request.partition.is_some();
+            match may_choose.then(|| without_dated_gpus(&request)).flatten() {
+                Some(gpu) => self.site.resolve_with(
+                    &Shape { gpu, ..shape.clone() },
+                    &self.config,
+                    &toolchains,
+                ),
+                None => Ok(request),
+            }
+        };
         let request = match &self.allocation {
             Some(allocation) => allocation.fit(&shape, resolve),
             None => resolve(&shape),

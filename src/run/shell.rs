@@ -38,7 +38,7 @@ impl Workspace<'_> {
             ));
         }
         software.add_build_paths();
-        software.add_compilers(target)?;
+        software.add_compilers_for_shell(target, &self.site)?;
         let gpu_mpi =
             software.toolchain.mpi.iter().filter(|_| target.uses_gpus()).flat_map(|mpi| &mpi.env);
         gpu_mpi.for_each(|(name, value)| software.setup.set(name, Word::parse(value)));

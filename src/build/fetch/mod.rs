@@ -56,6 +56,17 @@ impl Builder<'_> {
         Some(folders.find(|folder| Manifest::of_whole(folder).is_some())?.join(CONTENTS))
     }
 
+    /// The top of the source, if a store has it, without a look at whether it is whole.
+    pub(super) fn unchecked_source(
+        &mut self,
+        node: &Node,
+        remote: &Remote,
+    ) -> Result<Option<PathBuf>> {
+        let Some(pin) = self.known_pin(node, remote)? else { return Ok(None) };
+        let mut tops = self.stores().map(|store| store.source(&node.name, &pin).join(CONTENTS));
+        Ok(tops.find(|top| top.is_dir()))
+    }
+
     /// Brings the source into the store. With `renew`, the pin in `sortie.lock` does not hold.
     pub(super) fn fetch(&mut self, node: &Node, remote: &Remote, renew: bool) -> Result<Fetched> {
         let scratch = self.store.source("fetching", &format!("{} {}", node.name, remote.address));

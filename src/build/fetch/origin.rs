@@ -107,7 +107,7 @@ impl Builder<'_> {
             }
             (Some("spack"), ..) => Origin::Fixed(None),
             _ if package.path.is_some() || node.is_project => Origin::Folder,
-            _ if package.script.is_some() => Origin::Fixed(None),
+            _ if package.script.is_some() || node.is_python_environment => Origin::Fixed(None),
             _ => {
                 return Err(Error::new(format!("package `{}` has no source", node.name))
                     .at(node.document.locate(&[]))

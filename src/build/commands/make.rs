@@ -1,0 +1,99 @@
+//! make, with or without a `configure` script.
+
+use super::Commands;
+use crate::diagnostic::Result;
+use crate::host::Word;
+use crate::host::shell::{quote, quote_path};
+use crate::recipe::{Scalar, System};
+
+impl Commands<'_> {
+    pub(super) fn make(&self) -> Result<String> {
+        let mut lines = String::new();
+        let mut words = vec![Word::literal("--eval=.DELETE_ON_ERROR:")];
+        let mut flags = self.flags()?;
+        flags.extend(self.libraries().map(|libraries| ("LDLIBS", libraries)));
+        if !flags.is_empty() {
+            // Read after the makefile, these add to its flags, where the environment would lose or replace them.
+            lines += "cat >.sortie.mk <<'END'\n";
+            for (name, _) in &flags {
+                lines += &format!("override {name} += $(value SORTIE_{name})\nexport {name}\n");
+            }
+            lines += "END\n";
+            lines.extend(
+                flags
+                    .iter()
+                    .map(|(name, line)| format!("export SORTIE_{name}={}\n", line.quoted())),
+            );
+            let makefile = System::Make.sign_in(self.source).unwrap_or("Makefile");
+            words.extend(["-f", makefile, "-f", ".sortie.mk"].map(Word::literal));
+        }
+        words.extend(["PREFIX=", "prefix="].map(|name| Word::path(self.prefix).prefixed(name)));
+        words.extend(
+            self.options(["0", "1"], " ")?
+                .iter()
+                .map(|(name, value)| value.prefixed(&format!("{name}="))),
+        );
+        lines += &format!("options=({})\n", Word::command_line(&words));
+        lines += &self.each_target(&format!("make -j {} \"${{options[@]}}\"", self.jobs), "");
+        if self.installs() {
+            lines += &format!(
+                "# An install rule that ignores PREFIX would write outside the store.\n\
+                 if make -n \"${{options[@]}}\" install 2>/dev/null | grep -F {} >/dev/null; then\n    \
+                     mkdir -p {}/{{bin,lib,include}}\n    \
+                     make \"${{options[@]}}\" install\nfi\n",
+                quote(&self.prefix.file_name().unwrap_or_default().to_string_lossy()),
+                quote_path(self.prefix),
+            );
+        }
+        Ok(lines)
+    }
+
+    pub(super) fn autotools(&self) -> Result<String> {
+        let mut lines = self.flag_exports("-g -O2")?;
+        lines.extend(
+            self.libraries().map(|libraries| format!("export LIBS={}\n", libraries.quoted())),
+        );
+        if !self.source.join("configure").exists() {
+            lines += "autoreconf --install\n";
+        }
+        lines += &format!("./configure {}", Word::path(self.prefix).prefixed("--prefix=").quoted());
+        let options = self.options(["no", "yes"], " ")?;
+        for ((name, word), value) in options.iter().zip(self.node.package.options.values()) {
+            lines.extend(
+                configure_option(name, word, value)
+                    .map(|option| format!(" \\\n    {}", option.quoted())),
+            );
+        }
+        lines += "\n";
+        lines += &self.each_target(&format!("make -j {}", self.jobs), "");
+        Ok(match self.installs() {
+            true => lines + "if make -n install &>/dev/null; then make install; fi\n",
+            false => lines,
+        })
+    }
+}
+
+/// `NAME=value` for a variable, `--enable-name` for a bare switch, and else `--name=value`.
+fn configure_option(name: &str, word: &Word, value: &Scalar) -> Option<Word> {
+    if name.starts_with(|c: char| c.is_ascii_uppercase()) {
+        return Some(word.prefixed(&format!("{name}=")));
+    }
+    let bare = name.trim_start_matches('-');
+    let verb = bare
+        .split_once(['-', '_'])
+        .filter(|(verb, _)| ["enable", "disable", "with", "without"].contains(verb));
+    let option = match (verb, value) {
+        (Some((verb, feature)), _) => format!("--{verb}-{feature}"),
+        (None, Scalar::Boolean(_)) if bare == name => format!("--enable-{bare}"),
+        (None, _) => format!("--{bare}"),
+    };
+    match value {
+        Scalar::Boolean(true) => Some(Word::literal(option)),
+        Scalar::Boolean(false)
+            if !option.starts_with("--enable-") && !option.starts_with("--with-") =>
+        {
+            None
+        }
+        _ => Some(word.prefixed(&format!("{option}="))),
+    }
+}

@@ -1,0 +1,204 @@
+//! `build.sh`: the commands that configure, compile and install one package.
+
+mod cmake;
+mod make;
+mod pip;
+
+use std::path::Path;
+
+use indexmap::IndexMap;
+
+use super::Software;
+use super::compilers::{Compilers, LANGUAGES, NATIVE};
+use super::graph::Node;
+use crate::diagnostic::{Error, Result};
+use crate::host::shell::{comment, quote, quote_path};
+use crate::host::{Word, Words};
+use crate::recipe::{Bash, CommandLine, Filling, Scalar, System};
+
+pub struct Commands<'a> {
+    pub node: &'a Node,
+    pub system: System,
+    pub software: &'a Software,
+    pub compilers: &'a Compilers,
+    pub filling: Filling<'a>,
+    /// Where the top build file is, in the source itself.
+    pub source: &'a Path,
+    /// Where the commands run: CMake's build folder, or that place in the copy of the source.
+    pub folder: &'a Path,
+    pub prefix: &'a Path,
+    pub jobs: u32,
+}
+
+impl Commands<'_> {
+    pub fn script(&self) -> Result<String> {
+        Ok(self.opening() + &self.steps()?)
+    }
+
+    /// Only lets the build tool look for work, and installs nothing.
+    pub fn refreshing_script(&self) -> String {
+        self.opening() + &self.cmake_build()
+    }
+
+    fn opening(&self) -> String {
+        let title = comment(&format!(
+            "Builds {}. Written by sortie; it can be run by hand.",
+            self.node.name
+        ));
+        format!(
+            "#!/bin/bash\n{title}\nset -e\n{}cd {}\n",
+            self.software.setup.for_script(),
+            quote_path(self.folder)
+        )
+    }
+
+    /// What follows the environment.
+    pub fn steps(&self) -> Result<String> {
+        let package = &self.node.package;
+        // Each in a shell of its own, so that a `cd` or an `exit 0` stays there.
+        let subshell = |bash: &Option<Bash>| match bash {
+            Some(bash) => bash.fill(self.filling).map(|lines| format!("(\n{lines}:\n)\n")),
+            None => Ok(String::new()),
+        };
+        let building = match self.system {
+            _ if self.node.is_python_environment => self.python_environment()?,
+            _ if package.spack.is_some() => self.spack()?,
+            System::Pip if self.node.is_wheel() => self.wheel()?,
+            System::Pip => {
+                return Err(Error::new(format!("{} is a Python project", self.node.name))
+                    .at(self.node.document.locate(&[]))
+                    .hint("say so with `system = \"pip\"`"));
+            }
+            System::CMake => self.cmake()?,
+            System::Make => self.mpi_names() + &self.make()?,
+            System::Autotools => self.mpi_names() + &self.autotools()?,
+            System::Script => {
+                self.mpi_names() + &self.flag_exports("")? + &self.option_exports()?
+            }
+            System::None => format!("cp -a . {}\n", quote_path(self.prefix)),
+        };
+        let lines = subshell(&package.before)?
+            + &building
+            + &subshell(&package.script)?
+            + &subshell(&package.after)?;
+        Ok(match &self.compilers.cpu {
+            Some(cpu) => lines.replace(NATIVE, &format!("-march={}", quote(&cpu.name))),
+            None => lines,
+        })
+    }
+
+    fn spack(&self) -> Result<String> {
+        let spec = self.filling.word(self.node.package.spack.as_deref().unwrap_or_default())?;
+        Ok(self
+            .software
+            .spack
+            .iter()
+            .map(|spack| spack.install(&spec, self.prefix, self.jobs))
+            .collect())
+    }
+
+    fn installs(&self) -> bool {
+        self.node.package.install != Some(false)
+    }
+
+    /// For makefiles that name `mpicc` themselves, where that name is another MPI's.
+    fn mpi_names(&self) -> String {
+        let Some(mpi) = self
+            .software
+            .mpi
+            .as_ref()
+            .filter(|mpi| mpi.wrappers[0].contains("mpicc") && mpi.wrappers[0] != "mpicc")
+        else {
+            return String::new();
+        };
+        let mut lines = "mkdir -p .mpi\n".to_owned();
+        for (name, index) in
+            [("mpicc", 0), ("mpicxx", 1), ("mpic++", 1), ("mpif90", 2), ("mpifort", 2)]
+        {
+            let wrapper = Word::parse(&mpi.wrappers[index]).quoted();
+            lines += &format!(
+                "if wrapper=$(command -v {wrapper}); then ln -sf \"$wrapper\" .mpi/{name}; fi\n"
+            );
+        }
+        lines + "export PATH=$PWD/.mpi:$PATH\n"
+    }
+
+    /// Each variable with the flags to add to it, as text that a shell will split again.
+    fn flags(&self) -> Result<Vec<(&'static str, Word)>> {
+        let package = &self.node.package;
+        let own = [&package.cflags, &package.cxxflags, &package.fflags];
+        let mut flags = Vec::new();
+        for ((language, derived), own) in LANGUAGES.iter().zip(&self.compilers.flags).zip(own) {
+            flags.push((language.flags_variable, self.flag_line(derived, own)?));
+        }
+        flags.push(("LDFLAGS", self.flag_line(&[], &package.ldflags)?));
+        flags.retain(|(_, line)| *line != Word::default());
+        Ok(flags)
+    }
+
+    fn flag_line(&self, derived: &[Word], own: &Words) -> Result<Word> {
+        let mut flags = derived.to_vec();
+        for text in own.iter().filter(|text| !text.trim().is_empty()) {
+            flags.extend(CommandLine::Text(text.clone()).split(self.filling)?);
+        }
+        let requoted =
+            |flag: &Word| flag.as_literal().map_or(flag.clone(), |text| Word::literal(quote(text)));
+        Ok(Word::join(&flags.iter().map(requoted).collect::<Vec<_>>(), " "))
+    }
+
+    /// `usual` stands in for a variable that the shell has not set.
+    fn flag_exports(&self, usual: &str) -> Result<String> {
+        let export = |(name, line): (&str, Word)| {
+            let usual = if name == "LDFLAGS" { "" } else { usual };
+            format!("export {name}=\"${{{name}:-{usual}}} {}\"\n", line.inside_double_quotes())
+        };
+        Ok(self.flags()?.into_iter().map(export).collect())
+    }
+
+    fn libraries(&self) -> Option<Word> {
+        self.compilers
+            .libraries
+            .iter()
+            .find(|libraries| !libraries.is_empty())
+            .map(|libraries| Word::join(libraries, " "))
+    }
+
+    /// The options with their placeholders filled in, `booleans` for false and true, and lists joined.
+    fn options(&self, booleans: [&str; 2], separator: &str) -> Result<IndexMap<String, Word>> {
+        let mut options = IndexMap::new();
+        for (name, value) in &self.node.package.options {
+            let mut items = Vec::new();
+            for item in value.items() {
+                match item {
+                    Scalar::Boolean(truth) => {
+                        items.push(Word::literal(booleans[usize::from(*truth)]))
+                    }
+                    other => items.extend(self.filling.words(&other.to_string())?),
+                }
+            }
+            let separator = if name.contains("FLAGS") { " " } else { separator };
+            options.insert(self.filling.verbatim(name)?.to_string(), Word::join(&items, separator));
+        }
+        Ok(options)
+    }
+
+    fn option_exports(&self) -> Result<String> {
+        let options = self.options(["0", "1"], " ")?;
+        Ok(options
+            .iter()
+            .map(|(name, value)| {
+                format!("export {}\n", value.prefixed(&format!("{name}=")).quoted())
+            })
+            .collect())
+    }
+
+    fn each_target(&self, command: &str, option: &str) -> String {
+        match self.node.package.targets.as_slice() {
+            [] => format!("{command}\n"),
+            targets => targets
+                .iter()
+                .map(|target| format!("{command} {option}{}\n", quote(target)))
+                .collect(),
+        }
+    }
+}

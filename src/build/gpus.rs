@@ -1,0 +1,223 @@
+//! Which of a job's GPU models a package is compiled for, and how its compilers are told.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use super::Target;
+use super::graph::Node;
+use crate::binary::{self, CodeKind};
+use crate::diagnostic::{Error, Result, talk};
+use crate::host::{Command, Environment, Word};
+use crate::node::{Backend, GpuModel, Vendor};
+use crate::recipe::{GpuTargets, Placeholders};
+use crate::shape::Request;
+
+/// Libraries of today need this compute capability.
+const OLDEST_UNASKED: u32 = 70;
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub type Gpus = Vec<&'static GpuModel>;
+
+impl Target {
+    /// A model for each architecture that the job may land on, the oldest first.
+    pub fn gpus(&self) -> Gpus {
+        let mut gpus = models(&self.request);
+        gpus.sort_by_key(|gpu| (gpu.arch.len(), &gpu.arch));
+        gpus.dedup_by_key(|gpu| &gpu.arch);
+        gpus
+    }
+
+    /// The compilers' names for them, such as `sm_75`.
+    pub fn architectures(&self) -> Vec<&'static str> {
+        architectures(&self.gpus())
+    }
+
+    pub fn uses_gpus(&self) -> bool {
+        self.toolchain.backend != Backend::Cpu
+    }
+
+    /// For `--gpu` on a machine that has the model's compiler and no GPU, as a laptop may.
+    pub fn take_backend_of_gpus(&mut self, environment: &Environment) {
+        let has_compiler =
+            |gpu: &&GpuModel| compiler(gpu).is_some_and(|name| environment.which(name).is_some());
+        if let Some(gpu) = self.gpus().first().copied().filter(has_compiler)
+            && self.toolchain.backend == Backend::Cpu
+        {
+            self.toolchain.backend = gpu.backend();
+        }
+    }
+
+    pub(super) fn gpus_for(&self, node: &Node) -> Result<Gpus> {
+        let all = self.gpus();
+        let only_one = match node.gpu_targets() {
+            Some(GpuTargets::None) => return Ok(Vec::new()),
+            Some(GpuTargets::All) => return Ok(all),
+            _ if all.len() < 2 => return Ok(all),
+            Some(GpuTargets::One) => true,
+            // A placeholder in a flag has room for one value, and a list is the last resort.
+            None if node.names_one_gpu() => false,
+            None => return Ok(all),
+        };
+        let oldest = binary::Target::new(&all[0].arch, CodeKind::Ptx);
+        let cards = names(&models(&self.request)).join(", ");
+        if all.iter().all(|gpu| oldest.runs_on(&binary::Target::new(&gpu.arch, CodeKind::Native))) {
+            note_once(format!(
+                "what takes one GPU target is built for {}, which runs on all of {cards}; the newer \
+                 cards compile it when the program starts, which `--gpu` with one model avoids",
+                oldest.arch
+            ));
+            return Ok(vec![all[0]]);
+        }
+        match only_one {
+            false => Ok(all),
+            true => Err(Error::new(format!(
+                "{} is built for one GPU target, and none runs on all of {cards}",
+                node.name
+            ))
+            .hint(format!("choose one, as in `--gpu {}`", all[0].name))),
+        }
+    }
+}
+
+fn models(request: &Request) -> Gpus {
+    request.gpu_models.iter().filter_map(|name| GpuModel::find(name)).collect()
+}
+
+fn names(gpus: &[&GpuModel]) -> Vec<String> {
+    gpus.iter().map(|gpu| gpu.name.clone()).collect()
+}
+
+pub(super) fn architectures(gpus: &[&'static GpuModel]) -> Vec<&'static str> {
+    gpus.iter().map(|gpu| gpu.arch.as_str()).collect()
+}
+
+fn compiler(gpu: &GpuModel) -> Option<&'static str> {
+    match gpu.vendor {
+        Vendor::Nvidia => Some("nvcc"),
+        Vendor::Amd => Some("hipcc"),
+        Vendor::Intel => None,
+    }
+}
+
+fn capability(gpu: &GpuModel) -> Option<u32> {
+    gpu.arch.strip_prefix("sm_")?.parse().ok()
+}
+
+/// For a job that names no model: its models without the oldest, if it may land on both kinds.
+pub fn without_dated_gpus(request: &Request) -> Option<Vec<String>> {
+    let is_dated = |gpu: &&GpuModel| capability(gpu).is_some_and(|own| own < OLDEST_UNASKED);
+    let (dated, kept): (Gpus, Gpus) = models(request).into_iter().partition(is_dated);
+    (!dated.is_empty() && !kept.is_empty()).then(|| {
+        note_once(format!(
+            "the job is kept off the {} nodes, whose GPUs are too old for much of today's code; \
+             `--gpu` can ask for them",
+            names(&dated).join(" and ")
+        ));
+        names(&kept)
+    })
+}
+
+/// Each job and each package would say the same again.
+pub(super) fn note_once(text: String) {
+    static SAID: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    if let Some(mut said) = SAID.lock().ok().filter(|said| !said.contains(&text)) {
+        talk::note(&text);
+        said.push(text);
+    }
+}
+
+pub(super) fn describe(gpus: &[&GpuModel], placeholders: &mut Placeholders) {
+    let mut set = |name, values: Vec<String>, why| match values.is_empty() {
+        true => placeholders.set_absent(name, why),
+        false => placeholders.set_words(name, values.iter().map(Word::literal).collect()),
+    };
+    let why = "the job has no known GPU; name one with `--gpu`, or move this under `[on.cuda]` or `[on.hip]`";
+    set("gpu_arch", gpus.iter().map(|gpu| gpu.arch.clone()).collect(), why);
+    set("gpu_family", gpus.iter().map(|gpu| gpu.kokkos.clone()).collect(), why);
+    set(
+        "gpu_cc",
+        gpus.iter().filter_map(|gpu| capability(gpu)).map(|cc| cc.to_string()).collect(),
+        "the job has no known NVIDIA GPU; name one with `--gpu`, or move this under `[on.cuda]`",
+    );
+}
+
+/// What tells a vendor's toolkit its targets, so that it never looks at this machine's GPU.
+#[derive(Default)]
+pub(super) struct Targeting {
+    /// CMake's name for the toolkit's language.
+    pub language: Option<&'static str>,
+    pub cmake_settings: Vec<(&'static str, String)>,
+    pub variables: Vec<(&'static str, String)>,
+    /// Flags for builds without CMake, and the variable that they are added to.
+    pub flags: Option<(&'static str, String)>,
+}
+
+impl Targeting {
+    pub fn of(gpus: &[&'static GpuModel]) -> Self {
+        let each = |write: &dyn Fn(&str) -> String, separator| {
+            let targets = gpus.iter().map(|gpu| write(gpu.arch.trim_start_matches("sm_")));
+            targets.collect::<Vec<_>>().join(separator)
+        };
+        let list = each(&str::to_owned, ";");
+        match gpus.first().map(|gpu| gpu.vendor) {
+            Some(Vendor::Nvidia) => Self {
+                language: Some("CUDA"),
+                cmake_settings: vec![("CMAKE_CUDA_ARCHITECTURES", list.clone())],
+                variables: vec![("CUDAARCHS", list)],
+                flags: Some((
+                    "NVCC_APPEND_FLAGS",
+                    each(
+                        &|cc| format!("-gencode=arch=compute_{cc},code=[sm_{cc},compute_{cc}]"),
+                        " ",
+                    ),
+                )),
+            },
+            Some(Vendor::Amd) => Self {
+                language: Some("HIP"),
+                cmake_settings: ["CMAKE_HIP_ARCHITECTURES", "GPU_TARGETS", "AMDGPU_TARGETS"]
+                    .map(|name| (name, list.clone()))
+                    .into(),
+                // hipcc reads it when its command line names no target.
+                variables: vec![("HCC_AMDGPU_TARGET", each(&str::to_owned, ","))],
+                flags: Some(("HIPFLAGS", each(&|arch| format!("--offload-arch={arch}"), " "))),
+            },
+            Some(Vendor::Intel) | None => Self::default(),
+        }
+    }
+}
+
+/// Refuses a GPU that the toolkit on the path cannot compile for.
+pub(super) fn check_toolkit(
+    gpus: &Gpus,
+    request: &Request,
+    environment: &Environment,
+) -> Result<()> {
+    let refusals: Vec<_> =
+        gpus.iter().filter_map(|gpu| Some((gpu, refusal(gpu, environment)?))).collect();
+    let Some((gpu, (compiler, said))) = refusals.first() else { return Ok(()) };
+    let is_refused = |model: &&GpuModel| refusals.iter().any(|(gpu, _)| gpu.arch == model.arch);
+    let others: Gpus = models(request).into_iter().filter(|model| !is_refused(model)).collect();
+    let error = Error::new(format!("{compiler} cannot compile for {} ({})", gpu.arch, gpu.title))
+        .quoting(said)
+        .hint("list another version of the toolkit in the toolchain's `modules`");
+    Err(match others.is_empty() {
+        true => error,
+        false => error.hint(format!("or leave it out: `--gpu {}`", names(&others).join(","))),
+    })
+}
+
+/// The compiler and what it said. One that is absent, or fails otherwise, is for the build to show.
+fn refusal(gpu: &GpuModel, environment: &Environment) -> Option<(String, String)> {
+    let path = environment.which(compiler(gpu)?)?;
+    let arguments = match gpu.vendor {
+        Vendor::Nvidia => format!("-arch={} --dryrun -x cu -c /dev/null", gpu.arch),
+        _ => format!("--offload-arch={} -### -x hip -c /dev/null", gpu.arch),
+    };
+    let output =
+        Command::new(&path, environment).args(arguments.split(' ')).output(PATIENCE).ok()?;
+    let number = gpu.arch.trim_start_matches("sm");
+    let is_refusal = |line: &&str| {
+        line.contains(number) && (line.contains("error:") || line.starts_with("nvcc fatal"))
+    };
+    Some((path.display().to_string(), output.stderr.lines().find(is_refusal)?.to_owned()))
+}
