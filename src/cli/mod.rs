@@ -75,7 +75,6 @@ mod bench;
 mod doctor;
 mod gpus;
 mod site;
-mod site_spack;
 
 // Evidence
 

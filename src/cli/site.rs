@@ -1,4 +1,5 @@
 mod learn;
+mod spack;
 
 use serde_json::json;
 
@@ -26,7 +27,7 @@ enum Action {
     /// Write a profile from the live cluster, or show where the cluster differs from its profile
     Learn(learn::Args),
     /// Give a toolchain as Spack's configuration
-    Spack(super::site_spack::Args),
+    Spack(spack::Args),
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
@@ -34,7 +35,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         Action::List => list(context),
         Action::Show { name } => show(name.as_deref(), context),
         Action::Learn(args) => learn::run(args, context),
-        Action::Spack(args) => super::site_spack::run(args, context),
+        Action::Spack(args) => spack::run(args, context),
     }
 }
 

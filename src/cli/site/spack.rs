@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::{Context, Status};
+use crate::cli::{Context, Status};
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{files, shell};
 use crate::recipe::Sweep;
