@@ -221,7 +221,8 @@ impl Software {
             compilers.programs[index] = Some(wrapper);
         }
         // No wrapper stands before CMake's GPU compilers, and nvcc knows none of gcc's other flags.
-        if let Some(language) = Targeting::of(&compilers.gpus).language {
+        let language = Targeting::of(&compilers.gpus).language;
+        if let Some(language) = language.filter(|_| !mpi.libs.is_empty()) {
             let plain = |flags: &[Word]| -> Vec<Word> {
                 let is_plain = |flag: &&Word| {
                     ["-I", "-L", "-l", "$"].iter().any(|start| flag.to_string().starts_with(start))

@@ -177,8 +177,12 @@ impl Targeting {
                 cmake_settings: ["CMAKE_HIP_ARCHITECTURES", "GPU_TARGETS", "AMDGPU_TARGETS"]
                     .map(|name| (name, list.clone()))
                     .into(),
-                // hipcc reads it when its command line names no target.
-                variables: vec![("HCC_AMDGPU_TARGET", each(&str::to_owned, ","))],
+                variables: vec![
+                    // hipcc reads it when its command line names no target.
+                    ("HCC_AMDGPU_TARGET", each(&str::to_owned, ",")),
+                    // Or it turns into nvcc where it finds one.
+                    ("HIP_PLATFORM", "amd".into()),
+                ],
                 flags: Some(("HIPFLAGS", each(&|arch| format!("--offload-arch={arch}"), " "))),
             },
             Some(Vendor::Intel) | None => Self::default(),

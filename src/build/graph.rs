@@ -19,7 +19,7 @@ const DEEPEST: usize = 200;
 const MPI: &str = "mpi";
 const PYTHON_ENVIRONMENT: &str = "python-environment";
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Node {
     pub name: String,
     pub package: Package,

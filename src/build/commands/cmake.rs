@@ -63,6 +63,13 @@ impl Commands<'_> {
                 *given = Word::join([&line, &*given], " ");
             }
         }
+        for language in ["CUDA", "HIP"] {
+            let variable = format!("{language}FLAGS");
+            let given = settings.get_mut(&format!("CMAKE_{language}_FLAGS"));
+            if let Some(given) = given.filter(|_| self.software.setup.sets(&variable)) {
+                *given = Word::join([&Word::parse(&format!("${variable}")), &*given], " ");
+            }
+        }
         Ok(settings)
     }
 
