@@ -9,6 +9,8 @@ use crate::host::shell::quote_path;
 use crate::host::{Document, Word};
 
 const WHEELHOUSE: &str = "wheelhouse";
+/// pip would otherwise keep the site's copy of a wheel that has the same version.
+const INSTALL_WHEELS: &str = "python -m pip install --no-deps --ignore-installed";
 
 impl Commands<'_> {
     pub(super) fn wheel(&self) -> Result<String> {
@@ -25,7 +27,7 @@ impl Commands<'_> {
         lines += &new_environment("\"$tools\"");
         let earlier = self.wheels();
         if !earlier.is_empty() {
-            lines += &format!("python -m pip install --no-deps{earlier}\n");
+            lines += &format!("{INSTALL_WHEELS}{earlier}\n");
         }
         lines += INSTALL_BUILD_REQUIREMENTS;
         let requirements = self.requirements(self.node)?;
@@ -82,14 +84,14 @@ impl Commands<'_> {
     /// The wheels are named as files, so that no index can supply its own build of one.
     pub(super) fn python_environment(&self) -> Result<String> {
         let mut lines = new_environment(&quote_path(self.prefix));
-        lines += &format!("python -m pip install{}", self.wheels());
+        let own = if self.node.is_wheel() { wheels_in(self.prefix) } else { String::new() };
+        lines +=
+            &format!("wheels=({}{own}\n)\n{INSTALL_WHEELS} \"${{wheels[@]}}\"\n", self.wheels());
+        lines += "python -m pip install \"${wheels[@]}\"";
         for package in self.software.packages.iter().filter(|package| package.node.is_wheel()) {
             lines += &self.requirements(&package.node)?;
         }
-        if self.node.is_wheel() {
-            lines += &(wheels_in(self.prefix) + &self.requirements(self.node)?);
-        }
-        Ok(lines + "\n")
+        Ok(lines + &self.requirements(self.node)? + "\n")
     }
 
     /// Those of the packages that this one is built on, as further words of a command.
@@ -111,10 +113,12 @@ fn wheels_in(prefix: &Path) -> String {
 /// Makes and enters an environment that sees all that `python3` has, even if that is one itself.
 fn new_environment(folder: &str) -> String {
     format!(
-        "inherited=$(python3 -c 'import site; print(*site.getsitepackages(), sep=\"\\n\")')\n\
-         python3 -m venv {folder}\n\
-         export PATH={folder}/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_USER=0\n\
-         echo \"$inherited\" >\"$(python -c 'import site; print(site.getsitepackages()[0])')/inherited.pth\"\n"
+        r#"inherited=$(python3 -c 'import site; print(f"import site; [*map(site.addsitedir, {{site.getsitepackages()}})]")')
+python3 -m venv --without-pip {folder}
+export PATH={folder}/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_USER=0
+echo "$inherited" >"$(python -c 'import site; print(site.getsitepackages()[0])')/inherited.pth"
+python -c 'import pip' 2>/dev/null || python -m ensurepip
+"#
     )
 }
 
@@ -127,5 +131,5 @@ file = pathlib.Path("pyproject.toml")
 system = toml.loads(file.read_text("utf-8") if file.exists() else "").get("build-system", {})
 print(*system.get("requires", ["setuptools", "wheel"]), sep="\n")
 END
-python -m pip install --requirement "$tools/requirements.txt"
+python -m pip install 'pip>=22.1' --requirement "$tools/requirements.txt"
 "#;

@@ -6,6 +6,7 @@ mod interruptions;
 mod local;
 mod long_runs;
 mod modules;
+mod packages;
 mod recipes;
 mod sites;
 mod slurm;
