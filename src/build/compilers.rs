@@ -13,7 +13,7 @@ use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, Word, files};
 use crate::job::{Launch, MpiInUse};
 use crate::node::Backend;
-use crate::recipe::{CommandLine, System};
+use crate::recipe::{CommandLine, GpuTargets, System};
 use crate::shape::Request;
 use crate::site::{MpiKind, SchedulerKind, Site};
 
@@ -73,7 +73,7 @@ impl Software {
         site: &Site,
     ) -> Result<Compilers> {
         let mut compilers = Compilers {
-            gpus: target.gpus_for(node)?,
+            gpus: target.gpus_for(node, &self.packages)?,
             cpu: Cpu::of(site, &target.request),
             request: target.request.clone(),
             ..Compilers::default()
@@ -85,7 +85,7 @@ impl Software {
             *program = name.as_deref().map(|name| filling.word(name)).transpose()?;
         }
         self.add_gpus(&mut compilers);
-        self.follow_dependencies(&mut compilers)?;
+        self.follow_dependencies(&mut compilers, node)?;
         let given = self.compilers_in_options(node);
         let named = compilers.programs.iter().zip(&given).take(FORTRAN);
         compilers.named = named.filter_map(|(own, given)| given.clone().or(own.clone())).collect();
@@ -149,7 +149,8 @@ impl Software {
     }
 
     /// Applies the `dependents` table of each package that this one is built on.
-    fn follow_dependencies(&mut self, compilers: &mut Compilers) -> Result<()> {
+    fn follow_dependencies(&mut self, compilers: &mut Compilers, node: &Node) -> Result<()> {
+        let has_gpu_code = node.package.gpu_targets != Some(GpuTargets::None);
         for package in &self.packages {
             let (wishes, document) = (&package.node.package.dependents, &package.node.document);
             if *wishes == Default::default() {
@@ -162,7 +163,7 @@ impl Software {
                 *program =
                     name.as_deref().map(|name| filling.word(name)).transpose()?.or(program.take());
             }
-            for text in wishes.cxxflags.iter() {
+            for text in wishes.cxxflags.iter().filter(|_| has_gpu_code) {
                 compilers.flags[CXX].extend(CommandLine::Text(text.clone()).split(filling)?);
             }
             set_all(&mut self.setup, &wishes.env, &placeholders, document)?;

@@ -3,8 +3,8 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use super::Target;
 use super::graph::Node;
+use super::{Installed, Target};
 use crate::binary::{self, CodeKind};
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Command, Environment, Word};
@@ -47,9 +47,10 @@ impl Target {
         }
     }
 
-    pub(super) fn gpus_for(&self, node: &Node) -> Result<Gpus> {
+    pub(super) fn gpus_for(&self, node: &Node, built_on: &[Installed]) -> Result<Gpus> {
         let all = self.gpus();
-        let only_one = match node.gpu_targets() {
+        let inherits = built_on.iter().any(|package| package.node.passes_on_one_gpu());
+        let only_one = match node.package.gpu_targets.or(inherits.then_some(GpuTargets::One)) {
             Some(GpuTargets::None) => return Ok(Vec::new()),
             Some(GpuTargets::All) => return Ok(all),
             _ if all.len() < 2 => return Ok(all),

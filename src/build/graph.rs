@@ -35,14 +35,10 @@ impl Node {
         self.package.system == Some(System::Pip)
     }
 
-    /// Its own limit, or else that of a package whose GPU code it is linked with.
-    pub fn gpu_targets(&self) -> Option<GpuTargets> {
-        let is_single = |node: &Rc<Node>| {
-            node.package.gpu_targets == Some(GpuTargets::One)
-                || node.package.dependents.cxxflags.iter().any(|flag| flag.contains("{gpu_"))
-        };
-        let inherited = self.needs.packages.iter().any(is_single).then_some(GpuTargets::One);
-        self.package.gpu_targets.or(inherited)
+    /// Whether what is built on it must be for its one GPU target too.
+    pub fn passes_on_one_gpu(&self) -> bool {
+        self.package.gpu_targets == Some(GpuTargets::One)
+            || self.package.dependents.cxxflags.iter().any(|flag| flag.contains("{gpu_"))
     }
 
     /// Whether it has a GPU's placeholder anywhere but in one of CMake's lists of targets.

@@ -89,7 +89,7 @@ pub struct Dependents {
     pub cc: Option<String>,
     /// Their C++ compiler, in place of the toolchain's
     pub cxx: Option<String>,
-    /// Added to their C++ compiler's flags
+    /// Added to their C++ compiler's flags, unless their `gpu_targets` is `none`
     pub cxxflags: Words,
     /// Set for their builds
     pub env: Variables,

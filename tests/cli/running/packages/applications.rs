@@ -17,13 +17,18 @@ fn rehearse(example: &str, site: &str, jobs: &str, files: &[&str], steps: &[&str
     });
 
     // What every job's script has is the subject of other tests.
-    let starts = ["#SBATCH", "module load", "export MPI", "export OMPI", "export UCX", "srun", "mpirun"];
+    let starts =
+        ["#SBATCH", "module load", "export MPI", "export OMPI", "export UCX", "srun", "mpirun"];
     let (commands, scripts) = whole.split_once("#!/bin/bash").unwrap();
-    let is_own = |line: &&str| starts.iter().any(|start| line.starts_with(start)) && !line.contains("sortie:");
+    let is_own = |line: &&str| {
+        starts.iter().any(|start| line.starts_with(start)) && !line.contains("sortie:")
+    };
     let lines = commands.lines().map(str::trim).chain(scripts.lines().filter(is_own));
     let mut settings = sandbox.snapshot_settings();
     settings.add_filter(r"-[0-9a-f]{12}\b|-[0-9a-f]{8}\b", "");
-    settings.bind(|| insta::assert_snapshot!(format!("{example}-{site}"), Vec::from_iter(lines).join("\n")));
+    settings.bind(|| {
+        insta::assert_snapshot!(format!("{example}-{site}"), Vec::from_iter(lines).join("\n"))
+    });
 }
 
 #[test]
@@ -55,9 +60,11 @@ fn peclet() {
         "MPICH_GPU_SUPPORT_ENABLED=1",
         "verify_mpi_spheres_sdflow.py",
     ];
-    let kokkos = ["kokkos.git at 5.1.1", "-DKokkos_ARCH_AMD_GFX90A=ON", "-DCMAKE_CXX_COMPILER=hipcc"];
+    let kokkos =
+        ["kokkos.git at 5.1.1", "-DKokkos_ARCH_AMD_GFX90A=ON", "-DCMAKE_CXX_COMPILER=hipcc"];
     rehearse("peclet", "lumi", "spheres", &files, &[&kokkos[..], &on_lumi].concat());
-    let on_snellius = ["CUDA/12.6.0", "CUDA_CONSTEXPR=ON", "Python/3.12.3", "OMPI_MCA_pml=ucx", "--mpi=pmix"];
+    let on_snellius =
+        ["CUDA/12.6.0", "CUDA_CONSTEXPR=ON", "Python/3.12.3", "OMPI_MCA_pml=ucx", "--mpi=pmix"];
     rehearse("peclet", "snellius", "spheres", &files, &on_snellius);
 }
 

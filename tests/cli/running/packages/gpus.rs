@@ -58,7 +58,10 @@ fn each_package_gets_as_many_targets_as_it_takes() {
     sandbox.write("CMakeLists.txt", "");
     sandbox.recipe("name = 'app'\n[build]\nneeds = ['raja', 'kokkos']");
     let mixed = sandbox.rehearsed("--site klone");
-    assert_holds(commands_of("raja", &mixed), &["ARCHITECTURES=75;80;86;89;90", "-DENABLE_CUDA=ON"]);
+    assert_holds(
+        commands_of("raja", &mixed),
+        &["ARCHITECTURES=75;80;86;89;90", "-DENABLE_CUDA=ON"],
+    );
     assert_holds(commands_of("kokkos", &mixed), &["-DKokkos_ARCH_TURING75=ON"]);
     assert_holds(commands_of("app", &mixed), &["-DCMAKE_CUDA_ARCHITECTURES=75 "]);
     assert_holds(&sandbox.rehearsed("--site klone --gpu p100,a40"), &["ARCH_PASCAL60=ON"]);
@@ -71,11 +74,18 @@ fn each_package_gets_as_many_targets_as_it_takes() {
 #[test]
 fn a_compiler_that_bypasses_the_wrappers_still_gets_mpi() {
     let sandbox = Sandbox::new();
-    sandbox.write("CMakeLists.txt", "cmake_minimum_required(VERSION 3.16)\nproject(a C)\nadd_executable(a a.c)");
-    sandbox.write("a.c", "#include <mpi.h>\nint main(void) { MPI_Init(0, 0); return MPI_Finalize(); }");
+    sandbox.write(
+        "CMakeLists.txt",
+        "cmake_minimum_required(VERSION 3.16)\nproject(a C)\nadd_executable(a a.c)",
+    );
+    sandbox.write(
+        "a.c",
+        "#include <mpi.h>\nint main(void) { MPI_Init(0, 0); return MPI_Finalize(); }",
+    );
     sandbox.recipe("[build]\nneeds = 'mpi'\noptions.CMAKE_C_COMPILER = 'gcc'");
     sandbox.call("build").success();
-    let libraries = "C_STANDARD_LIBRARIES=-L${CRAY_MPICH_PREFIX}/lib -lmpi ${PE_MPICH_GTL_DIR_amd_gfx90a}";
+    let libraries =
+        "C_STANDARD_LIBRARIES=-L${CRAY_MPICH_PREFIX}/lib -lmpi ${PE_MPICH_GTL_DIR_amd_gfx90a}";
     assert_holds(&sandbox.rehearsed("--site lumi"), &[libraries, "-DMPIEXEC_EXECUTABLE=srun"]);
 }
 

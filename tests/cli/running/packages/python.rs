@@ -21,7 +21,8 @@ fn a_family_of_wheels_shares_one_environment_that_inherits_the_site_s_modules() 
     let mut sandbox = Sandbox::new();
     sandbox.env("PIP_NO_INDEX", "1");
     for (name, needs) in [("low", ""), ("high", "low")] {
-        let system = "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']";
+        let system =
+            "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']";
         sandbox.write(format!("{name}/pyproject.toml"), system);
         sandbox.write(format!("{name}/backend.py"), BACKEND);
         sandbox.write(format!("{name}/name"), format!("{name}:{needs}"));
@@ -30,7 +31,8 @@ fn a_family_of_wheels_shares_one_environment_that_inherits_the_site_s_modules() 
     let site = "/usr/bin/python3 -m venv site; cd site/lib/*/site-packages; touch of_site.py
                 mkdir low-1.dist-info; printf 'Name: low\\nVersion: 1\\n' >low-1.dist-info/METADATA";
     sandbox.bash(site).success();
-    sandbox.stand_in("python3", &format!("exec {}/site/bin/python \"$@\"", sandbox.path().display()));
+    sandbox
+        .stand_in("python3", &format!("exec {}/site/bin/python \"$@\"", sandbox.path().display()));
     sandbox.recipe(
         "[package.low]\npath = 'low'\n\
          [package.high]\npath = 'high'\nneeds = ['low', 'mpi']\noptions = { FAST = true, own-key = 2 }\n\

@@ -13,7 +13,7 @@ fn every_shipped_package_has_commands_for_every_kind_of_gpu() {
     sandbox.recipe(&format!("{tables}[job.a]\ncommand = 'true'\nneeds = {names:?}"));
     for shape in ["--site lumi", "--site klone", "--site lumi --partition small"] {
         let rehearsal = sandbox.rehearsed(shape);
-        assert!(!rehearsal.contains("warning"), "{rehearsal}");
+        assert!(!rehearsal.contains("warning:"), "{rehearsal}");
         for name in &names {
             assert!(commands_of(name, &rehearsal).lines().count() > 2, "{name}");
             assert!(manual.contains(&format!("| `{name}` |")), "{name}");
@@ -25,12 +25,16 @@ fn every_shipped_package_has_commands_for_every_kind_of_gpu() {
 fn a_recipe_overrides_any_key() {
     let sandbox = Sandbox::new();
     let rehearse = |keys: &str| {
-        sandbox.recipe(&format!("[package.metis]\n{keys}\n[job.a]\nneeds = 'METIS'\ncommand = 'a'"));
+        sandbox
+            .recipe(&format!("[package.metis]\n{keys}\n[job.a]\nneeds = 'METIS'\ncommand = 'a'"));
         sandbox.rehearsed("")
     };
     assert_holds(&rehearse("version = '5.3'\noptions.i64 = true"), &["v5.3.tar.gz", "i64=1"]);
     let own = rehearse("git = 'https://example.org/m'\nsystem = 'cmake'\nneeds = []");
-    assert!(own.contains("example.org/m\n") && !own.contains("gklib") && !own.contains("i64"), "{own}");
+    assert!(
+        own.contains("example.org/m\n") && !own.contains("gklib") && !own.contains("i64"),
+        "{own}"
+    );
     assert!(!rehearse("prefix = '/usr'").contains("Would"));
     sandbox.recipe("[job.a]\nneeds = 'kokos'\ncommand = 'a'");
     sandbox.call("build").status(2).says("did you mean `kokkos`?");

@@ -31,7 +31,10 @@ fn assert_in_schema(path: &str, value: &Value) {
             assert_in_schema(&format!("{path}.{key}"), value);
         }),
         Value::Array(items) => items.iter().for_each(|item| assert_in_schema(path, item)),
-        _ => assert!(SCHEMA.contains(&path) && value.is_boolean() == path.ends_with("buildable"), "{path}"),
+        _ => assert!(
+            SCHEMA.contains(&path) && value.is_boolean() == path.ends_with("buildable"),
+            "{path}"
+        ),
     }
 }
 
@@ -45,7 +48,10 @@ fn a_site_becomes_spack_s_three_files() {
     sandbox.call("site spack --output own").status(2).says("--force");
     assert!(!sandbox.path().join("own/packages.yaml").exists());
     sandbox.call("site spack --output own --force").success();
-    assert_holds(&sandbox.read("own/packages.yaml"), &["prefix: \"/usr\"", "cxx: \"/usr/bin/g++\""]);
+    assert_holds(
+        &sandbox.read("own/packages.yaml"),
+        &["prefix: \"/usr\"", "cxx: \"/usr/bin/g++\""],
+    );
 
     let cluster = Sandbox::on(Cluster::shared());
     for (sandbox, site) in [(&sandbox, "local"), (&sandbox, "klone"), (&cluster, "lumi")] {
@@ -59,9 +65,13 @@ fn a_site_becomes_spack_s_three_files() {
 #[test]
 fn a_spec_is_installed_by_a_pinned_spack_where_the_user_has_none() {
     let sandbox = Sandbox::new();
-    let recipe = "[package.tool]\nspack = 'tool@2 +mpi'\n[job.a]\nneeds = 'tool'\ncommand = 'tool'\n";
+    let recipe =
+        "[package.tool]\nspack = 'tool@2 +mpi'\n[job.a]\nneeds = 'tool'\ncommand = 'tool'\n";
     sandbox.recipe(recipe);
-    assert_holds(&sandbox.rehearsed(""), &["fetch spack from https://github.com/spack/spack.git at v1."]);
+    assert_holds(
+        &sandbox.rehearsed(""),
+        &["fetch spack from https://github.com/spack/spack.git at v1."],
+    );
 
     sandbox.script("installed/bin/tool", "echo from Spack");
     let stand_in = format!(
