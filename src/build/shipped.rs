@@ -1,9 +1,10 @@
 //! The packages of `data/packages/`, and a recipe's tables laid over them.
 
 use super::Target;
-use crate::diagnostic::Result;
+use crate::diagnostic::{Error, Result};
 use crate::host::{Document, shipped};
 use crate::node::Backend;
+use crate::recipe::Package;
 
 const SOURCE_KEYS: [&str; 7] = ["git", "ref", "url", "sha256", "path", "subdir", "version"];
 /// They mean something only to the build system that the shipped file names.
@@ -54,12 +55,21 @@ impl Shipped {
         } else if own_system.is_some() && own_system != system(&base)? {
             base = base.without(&SYSTEM_KEYS);
         }
+        let names_version = |document: &Document| {
+            document.strings().iter().any(|(_, text)| text.contains(Package::VERSION))
+        };
         if has(&["git", "url", "path"]) {
             // Another address with a version of its own still has the project's form of tag.
-            let keeps_tag = own.has("git") && own.has("version");
-            let keys = SOURCE_KEYS.into_iter().filter(|key| !keeps_tag || *key != "ref");
-            base = base.without(&keys.collect::<Vec<_>>());
+            let keeps_tag = own.has("git") && own.has("version") && names_version(&base);
+            let stays =
+                |key: &str| (key == "ref" && keeps_tag) || (key == "version" && names_version(own));
+            base = base.without(&Vec::from_iter(SOURCE_KEYS.into_iter().filter(|key| !stays(key))));
         } else if own.has("version") && own.value::<String>("version")? != base.value("version")? {
+            if base.has("ref") && !own.has("ref") && !names_version(&base) {
+                return Err(Error::new(format!("{} has no releases to choose from", self.name()))
+                    .at(own.locate(&["version"]))
+                    .hint("name a commit with `ref`"));
+            }
             base = base.without(&["sha256"]);
         }
         Ok(base.under(own))
@@ -69,7 +79,6 @@ impl Shipped {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::recipe::Package;
 
     #[test]
     fn every_table_of_every_file_is_a_package() {
