@@ -11,10 +11,11 @@ use super::worker::Task;
 use crate::build::Store;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Command, Document, Environment};
+use crate::node::GpuModel;
 use crate::recipe::{Recipe, Sweep};
 use crate::record::Record;
 use crate::run::{Order, Workspace};
-use crate::shape::{Memory, Shape};
+use crate::shape::{Memory, Request, Shape};
 use crate::site::{Config, SchedulerKind, Site};
 
 const JOB: &str = "bench";
@@ -113,10 +114,17 @@ pub fn prepare<'a>(
         }
     }
     let order = order(shape);
-    let planned = workspace.plan(&order)?;
+    let planned = workspace.plan(&order).map_err(|error| {
+        // Its place would be in a recipe that the user has never seen.
+        retold(error.message(), error.quoted(), error.hints())
+    })?;
     if planned.iter().any(|point| point.target.request.ranks > 1) {
         return Err(Error::new("`bench` measures one device, with one rank")
             .hint("leave out the counts of ranks and nodes; `--gpu A,B` measures several models"));
+    }
+    if !is_local {
+        let mut pairs = models.iter().zip(&planned);
+        pairs.try_for_each(|(model, point)| require_model(model, &point.target.request))?;
     }
     // A CPU's figures must not pass for those of a GPU that OpenCL cannot see.
     let has_gpu = planned.iter().any(|point| point.target.request.gpus_per_node > 0);
@@ -125,6 +133,20 @@ pub fn prepare<'a>(
         workspace.recipe = recipe(&job)?;
     }
     Ok((workspace, order))
+}
+
+/// Inside an allocation a job gets the GPUs that are held, whatever it asks for.
+fn require_model(model: &str, request: &Request) -> Result<()> {
+    let is_other = |other: &String| GpuModel::find(model).is_some_and(|own| own.name != *other);
+    if request.gpus_per_node == 0 || request.gpu_models.first().is_some_and(is_other) {
+        return Err(Error::new(format!("the job for `{model}` would not get a GPU of that model"))
+            .hint("inside an allocation, leave out `--gpu` to measure the one that you hold"));
+    }
+    Ok(())
+}
+
+fn retold(message: &str, quoted: Option<&str>, hints: &[String]) -> Error {
+    hints.iter().fold(Error::new(message).quoting(quoted.unwrap_or_default()), Error::hint)
 }
 
 /// Asks a child process, so that a driver that crashes or hangs takes only that with it.
@@ -143,9 +165,7 @@ fn find_device(options: &Options, environment: &Environment) -> Result<()> {
     }
     let document: Value = serde_json::from_str(&output.stdout).unwrap_or_default();
     Err(match serde_json::from_value(document["error"].clone()) {
-        Ok(Complaint { message, output, hints }) => hints
-            .into_iter()
-            .fold(Error::new(message).quoting(output.unwrap_or_default()), Error::hint),
+        Ok(Complaint { message, output, hints }) => retold(&message, output.as_deref(), &hints),
         Err(_) => {
             Error::new(format!("the search for OpenCL devices ended with status {}", output.status))
                 .quoting(output.stderr)

@@ -144,6 +144,17 @@ fn each_model_gets_a_job_and_a_column_and_a_cpu_does_not_pass_for_it() {
 }
 
 #[test]
+fn an_allocation_s_gpu_is_not_measured_under_another_name() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    let inside = |flags| {
+        let held = "salloc -p ckpt-all --gpus-per-node=a40:1 -t 5";
+        sandbox.bash(&format!("{held} sortie bench --dry-run {flags}"))
+    };
+    inside("--gpu a40").success().says("--worker=measure");
+    inside("--gpu a40,l40").status(2).says("`l40` would not get");
+}
+
+#[test]
 fn a_dry_run_asks_each_site_for_one_gpu_and_changes_nothing() {
     let sandbox = Sandbox::new();
     for site in ["lumi", "adastra", "delta", "klone", "tillicum", "snellius", "frontier"] {
