@@ -156,6 +156,14 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// The GPUs of a job that gives only totals, where one node can hold them and its tasks.
+    /// However Slurm spreads such a job, ranks that lack a GPU on that one node lack one somewhere.
+    pub fn gpus_on_one_node(&self) -> Option<u32> {
+        let room = self.of_every_node(|node| Some(node.gpus))?;
+        let gpus = self.options.gpus("gpus").filter(|_| self.gpus_per_node.is_none())?;
+        (gpus.max(self.tasks?) <= room).then_some(gpus)
+    }
+
     /// The variables that Slurm gives the batch script.
     pub fn export_to(&self, state: &mut State) {
         let number = |count: Option<u32>| count.map_or(SOMETHING.into(), |count| count.to_string());

@@ -106,7 +106,8 @@ impl Launch {
             return launch;
         }
         let listed = launch.cpu_list().map(|(_, items)| items.len() as u32);
-        for index in 0..tasks_per_node.or(listed).unwrap_or(1).min(MOST_RANKS) {
+        let together = job.and_then(Job::gpus_on_one_node).and(tasks);
+        for index in 0..tasks_per_node.or(listed).or(together).unwrap_or(1).min(MOST_RANKS) {
             let rank = match launch.ranks.first().filter(|first| !first.is_scripted) {
                 Some(first) => first.clone(),
                 None => {

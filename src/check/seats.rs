@@ -70,7 +70,7 @@ impl Step<'_> {
         match own.may_want_gpus() || own.has("gres") {
             true => own.gpus("gpus-per-node").or(spread).or(times(each, launch.tasks_per_node)),
             false if each.is_some() => times(each, launch.tasks_per_node),
-            false if job.options.may_want_gpus() => job.gpus_per_node,
+            false if job.options.may_want_gpus() => job.gpus_per_node.or(job.gpus_on_one_node()),
             false => job.held_gpus(),
         }
     }

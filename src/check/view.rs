@@ -210,8 +210,8 @@ impl<'a> View<'a> {
                 .filter(|(_, it)| it.place.is_some())
                 .map(|(_, it)| it.value.as_str())
                 .collect();
-            let is_launch =
-                !start.is_utility() && !(start.in_container && COMMANDS.is_launcher(start.name()));
+            let is_contained = start.in_container && COMMANDS.is_launcher(start.name());
+            let is_launch = !start.is_utility() && !is_contained;
             if is_launch
                 && self.launches.len() < MOST_LAUNCHES
                 && seen.insert(format!("{:?} {values:?} {settings:?}", call.place.span))

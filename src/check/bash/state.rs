@@ -73,11 +73,13 @@ pub(super) struct Variable {
     pub vague: bool,
 }
 
+type Function = (Rc<Source>, Rc<Command>);
+
 /// Cheap to copy, so each branch and each command gets its own.
 #[derive(Debug, Clone, Default)]
 pub struct State {
     pub(super) variables: Rc<BTreeMap<Rc<str>, Rc<Variable>>>,
-    pub(super) functions: Rc<BTreeMap<String, (Rc<Source>, Rc<Command>)>>,
+    pub(super) functions: Rc<BTreeMap<String, Function>>,
     pub(super) files: Rc<BTreeMap<String, Text>>,
     /// `$1` and on; `None` where they are unknown.
     pub(super) arguments: Option<Rc<[Text]>>,

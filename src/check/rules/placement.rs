@@ -203,13 +203,7 @@ fn crowded(steps: &[Step], found: &mut Findings) {
         {
             cpus.checked_next_multiple_of(step.node.map_or(1, |node| step.threads(node)))
         }
-        // A command of the batch shell need not use threads at all, unless it is the job's own program.
-        (Launcher::None, _)
-            if !rank.words.first()?.value.contains('/')
-                || !step.job.options.has("cpus-per-task") =>
-        {
-            None
-        }
+        (Launcher::None, _) if !step.job.options.has("cpus-per-task") => None,
         _ if step.job.is_exclusive().is_none() && !step.job.options.has("cpus-per-task") => None,
         _ => {
             held_cpus(step).filter(|(_, per_node)| *per_node)?.0.checked_div(launch.tasks_per_node?)

@@ -74,8 +74,12 @@ fn options(case: &Case, job: &Job, found: &mut Findings) {
     let (name, rules, options) = (&case.site.name, &case.site.rules, &job.options);
     let required = rules.required_options.iter().map(String::as_str);
     for option in required.chain(case.site.account.required.then_some("account")) {
-        if !options.has(option) && !options.open && !(option == "nodes" && job.nodes.is_some()) {
-            let severity = unless(OFTEN_ON_COMMAND_LINE.contains(&option), Warning, Note);
+        let is_given = options.has(option) || (option == "nodes" && job.nodes.is_some());
+        if !is_given && !options.open {
+            // A partition in the place of a constraint is the habit of another cluster.
+            let is_replaced = option == "constraint" && options.has("partition");
+            let severity =
+                unless(OFTEN_ON_COMMAND_LINE.contains(&option) && !is_replaced, Warning, Note);
             let fix = format!(
                 "add `#SBATCH --{option}=...`, unless you give it on sbatch's command line"
             );

@@ -229,10 +229,11 @@ fn typographic_words(script: &Script, found: &mut Findings) {
                             .is_some_and(|it| it.starts_with('-') && !it.contains('=')))
             }
             // An apostrophe inside a word belongs to a name.
-            "quote" => {
-                !quoted
-                    && !(before.ends_with(char::is_alphabetic)
-                        && after.starts_with(char::is_alphabetic))
+            "quote"
+                if before.ends_with(char::is_alphabetic)
+                    && after.starts_with(char::is_alphabetic) =>
+            {
+                false
             }
             _ => !quoted,
         };

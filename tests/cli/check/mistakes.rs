@@ -82,6 +82,20 @@ fn in_the_launch() {
 }
 
 #[test]
+fn in_a_job_that_gives_only_totals() {
+    let sandbox = Sandbox::new();
+    let script = |tasks| {
+        format!(
+            "#SBATCH -p small-g -G4 -n{tasks}\nsrun bash -c 'ROCR_VISIBLE_DEVICES=$SLURM_LOCALID ./app'\n"
+        )
+    };
+    check(&sandbox, "lumi", &script(4)).is(&[]);
+    check(&sandbox, "lumi", &script(8)).is(&["error no-visible-gpu 3"]);
+    let threads = "#SBATCH -p small-g -G1 -c7\nexport OMP_NUM_THREADS=56\npython train.py\n";
+    check(&sandbox, "lumi", threads).is(&["warning shared-core 3"]);
+}
+
+#[test]
 fn a_rule_is_allowed_by_a_flag_or_a_comment() {
     let sandbox = Sandbox::new();
     let twice = |comment| format!("{LUMI}mpirun ./a {comment}\nmpirun ./b\n");
