@@ -1,10 +1,123 @@
+use super::run::carry_out;
 use super::{Context, Status};
-use crate::diagnostic::Result;
+use crate::diagnostic::text::printable;
+use crate::diagnostic::{Error, Result, talk};
+use crate::doctor::{self, Depth, Doctor, Line, Probe, Report, State};
+use crate::execute::Sink;
+use crate::record::Run;
+use crate::report::Table;
+use crate::shape::{Shape, TimeLimit};
+use crate::site::Site;
 
+/// Try the toolchain in one small job: compilers, GPUs, MPI, NCCL, mpi4py, placement and folders
 #[derive(clap::Args)]
-#[command(hide = true)]
-pub struct Args {}
+pub struct Args {
+    /// Show the report of this earlier run, and try nothing
+    #[arg(value_name = "RUN")]
+    earlier: Option<String>,
+    /// Load the modules and build the probes, but submit nothing
+    #[arg(long)]
+    no_job: bool,
+    /// Load the modules and show the cost, but build and submit nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Leave out these probes
+    #[arg(long, value_name = "PROBE,...", value_delimiter = ',')]
+    skip: Vec<Probe>,
+    /// Stop a probe that takes longer than this
+    #[arg(long, value_name = "TIME", default_value = "1m")]
+    probe_time: TimeLimit,
+    /// What the job runs: try the probes of the run in this folder
+    #[arg(long, hide = true)]
+    inside: bool,
+    #[arg(last = true, hide = true, requires = "inside")]
+    launcher: Vec<String>,
+    #[command(flatten)]
+    shape: Shape,
+}
 
-pub fn run(_: Args, _: &Context) -> Result<Status> {
-    Ok(Status::Unable)
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    if args.inside {
+        return Ok(status(&doctor::try_probes(
+            &context.folder,
+            &args.launcher,
+            &context.environment,
+        )?));
+    }
+    if let Some(name) = args.earlier {
+        let run = context.runs(&[name])?.pop().ok_or(Error::new("there is no such run"))?;
+        return show_run(&run, context.site().ok().as_ref(), context);
+    }
+    if let Some(own) = args.skip.iter().find(|own| [Probe::Modules, Probe::Job].contains(own)) {
+        return Err(Error::new(format!("the other probes cannot do without `{own}`"))
+            .hint("`--no-job` submits nothing"));
+    }
+    let depth = match (args.dry_run, args.no_job) {
+        (true, _) => Depth::Look,
+        (_, true) => Depth::Build,
+        _ => Depth::Job,
+    };
+    let mut doctor = Doctor::new(context.workspace(false)?, &args.shape, args.probe_time)?;
+    match depth {
+        Depth::Job => doctor.workspace.require_cluster(&doctor.report.request)?,
+        _ => doctor.workspace.foretell("doctor", &doctor.report.request, true),
+    }
+    doctor.prepare(depth, &args.skip)?;
+    if depth != Depth::Job || !doctor.needs_job() {
+        return show(&doctor.report, context);
+    }
+    let staging = tempfile::tempdir()?;
+    let order = doctor.order_job(staging.path());
+    match order.and_then(|order| carry_out(&doctor.workspace, &order, Some(Sink::Stderr))) {
+        Ok((runs, _)) => show_run(&runs[0], Some(&doctor.workspace.site), context),
+        Err(refusal) => {
+            doctor.note_refusal(&refusal);
+            show(&doctor.report, context).map(|_| Status::Unable)
+        }
+    }
+}
+
+fn show_run(run: &Run, site: Option<&Site>, context: &Context) -> Result<Status> {
+    let shown = show(&Report::of_run(run, site)?, context)?;
+    if run.state().is_active() {
+        talk::note(format!("`sortie doctor {}` shows the report later", run.id()));
+        return Ok(Status::Unable);
+    }
+    Ok(shown)
+}
+
+fn status(report: &Report) -> Status {
+    if report.has_failure() { Status::Failed } else { Status::Fine }
+}
+
+fn show(report: &Report, context: &Context) -> Result<Status> {
+    context.show(report, || text(report))?;
+    Ok(status(report))
+}
+
+fn text(report: &Report) -> String {
+    let facts = report.facts.iter().filter(|(_, value)| !value.is_empty());
+    let facts: String = facts.map(|(key, value)| labelled(key, value)).collect();
+    let mut table = Table::new(["PROBE", "RESULT", "DETAIL"]);
+    for Line { name, state, detail, .. } in &report.probes {
+        let style = match state {
+            State::Passed => talk::GOOD,
+            State::Failed => talk::BAD,
+            State::NotTried => talk::DOUBTFUL,
+        };
+        table.row([name.as_str(), state.as_str(), detail]).highlight(1, style);
+    }
+    let failures = report.probes.iter().filter(|line| line.state == State::Failed).map(|line| {
+        let log = line.log.as_ref().map(|log| log.display().to_string());
+        let parts =
+            [("output", &line.output), ("cause", &line.cause), ("fix", &line.fix), ("log", &log)];
+        let parts =
+            parts.into_iter().filter_map(|(key, value)| Some(labelled(key, value.as_ref()?)));
+        format!("\n{}{}", labelled(line.name.as_str(), &line.detail), parts.collect::<String>())
+    });
+    format!("{facts}\n{table}{}", failures.collect::<String>())
+}
+
+fn labelled(label: &str, text: &str) -> String {
+    format!("{label:<10} {}\n", printable(text.trim_end()).replace('\n', &format!("\n{:11}", "")))
 }

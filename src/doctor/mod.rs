@@ -1,1 +1,13 @@
-//! Tries a toolchain on the cluster, with probes of our own.
+//! Tries a toolchain on the cluster, with the probes in `data/probes/`.
+//!
+//! Each probe is built as a package, and one run starts them in turn. The report goes into that
+//! run's folder, where the job fills in what only it can tell.
+
+mod inside;
+mod judge;
+mod prepare;
+mod report;
+
+pub use inside::try_probes;
+pub use prepare::{Depth, Doctor};
+pub use report::{Line, Probe, Report, State};

@@ -1,0 +1,98 @@
+//! The doctor's job: starts each probe in turn, and stops one that hangs.
+
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::judge::{Trial, has_fast_network};
+use super::report::FILE;
+use super::{Line, Probe, Report, State};
+use crate::diagnostic::{Error, Result, talk};
+use crate::host::{self, Command, Environment, files, shell, wait_for};
+use crate::modules::loaded_in;
+use crate::node::Backend;
+
+/// A launcher takes its ranks down with it on TERM, and leaves them behind on KILL.
+const GRACE: Duration = Duration::from_secs(15);
+/// The files of `data/probes/` that the job needs in its folder.
+pub(super) const SCRIPTS: [&str; 2] = ["folders.sh", "world.py"];
+
+/// Fills in the report in the run's folder `dir`, after each probe, and returns it.
+pub fn try_probes(dir: &Path, launcher: &[String], environment: &Environment) -> Result<Report> {
+    let mut report = Report::read(dir)?;
+    let nodes = environment.get("SLURM_JOB_NODELIST").map_or_else(host::hostname, str::to_owned);
+    let starter = launcher.iter().take_while(|word| !word.ends_with("/sortie"));
+    report.facts.insert("launcher".into(), shell::join(starter));
+    for probe in report.awaited() {
+        let line = match (probe, report.missing_base(probe)) {
+            (_, Some(line)) => line,
+            (Probe::Job, _) => Line::new(probe, State::Passed, format!("ran on {nodes}")),
+            // The job's script has checked that they loaded.
+            (Probe::Modules, _) => super::judge::modules(&loaded_in(environment)),
+            _ => {
+                talk::step("Trying", probe.as_str());
+                launch(probe, &report, dir, launcher, environment)
+                    .unwrap_or_else(|error| Line::of_error(probe, &error))
+            }
+        };
+        report.set(line);
+        files::write_json(&dir.join(FILE), &report)?;
+    }
+    Ok(report)
+}
+
+fn launch(
+    probe: Probe,
+    report: &Report,
+    dir: &Path,
+    launcher: &[String],
+    environment: &Environment,
+) -> Result<Line> {
+    if probe == Probe::Mpi4py && environment.which("python3").is_none() {
+        return Ok(Line::new(probe, State::NotTried, "the node has no python3"));
+    }
+    let words = [launcher, &command(probe, report, dir)?].concat();
+    let (program, arguments) = words.split_first().ok_or(Error::new("there is no command"))?;
+    let log = dir.join(format!("{probe}.log"));
+    let file = fs_err::File::create(&log)?.into_file();
+    let mut command = Command::new(program, environment).args(arguments);
+    if probe == Probe::Nccl {
+        command = command.env("NCCL_DEBUG", "INFO").env("NCCL_DEBUG_SUBSYS", "INIT,NET");
+    }
+    let mut child = command.stderr(file.try_clone()?).stdout(file).spawn()?;
+    let status = wait_for(&mut child, Duration::from_secs(report.time_limit.seconds()))?;
+    for signal in [Signal::TERM, Signal::KILL] {
+        if child.try_wait()?.is_none() {
+            let _ = kill_process(Pid::from_child(&child), signal);
+            wait_for(&mut child, GRACE)?;
+        }
+    }
+    let output = files::read_bytes(&log, 64 << 20)?;
+    let trial = Trial {
+        probe,
+        report,
+        status,
+        output: &String::from_utf8_lossy(&output),
+        has_fast_network: has_fast_network(environment),
+    };
+    Ok(Line { log: Some(log), ..trial.judge() })
+}
+
+fn command(probe: Probe, report: &Report, dir: &Path) -> Result<Vec<String>> {
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    let [folders, world] = SCRIPTS.map(|name| text(&dir.join(name)));
+    let mut words = Vec::from_iter(probe.package());
+    match probe {
+        Probe::Folders => words.extend(["bash".into(), folders, text(&report.store), text(dir)]),
+        Probe::Mpi4py => words.extend(["python3".into(), world]),
+        Probe::Placement => {
+            words.extend([text(&std::env::current_exe()?), "where".into(), "--raw".into()]);
+            words.extend((report.request.gpus_per_rank == 0).then(|| "--no-gpus".into()));
+        }
+        Probe::Nccl if report.backend == Backend::Hip => words.push("librccl.so.1".into()),
+        Probe::Nccl => words.push("libnccl.so.2".into()),
+        _ => {}
+    }
+    Ok(words)
+}

@@ -1,0 +1,337 @@
+//! From what a probe's ranks printed to its line of the report.
+
+use std::path::Path;
+
+use indexmap::{IndexMap, IndexSet};
+use regex::Regex;
+
+use super::{Line, Probe, Report, State};
+use crate::diagnostic::text::count;
+use crate::host::Environment;
+use crate::node::Backend;
+use crate::place::{Survey, Verdict};
+
+/// What NCCL calls plain TCP, and libfabric's providers that are no better.
+const SLOW_NETWORKS: [&str; 4] = ["socket", "sockets", "tcp", "udp"];
+
+pub struct Trial<'a> {
+    pub probe: Probe,
+    pub report: &'a Report,
+    /// `None` when it had to be stopped.
+    pub status: Option<i32>,
+    pub output: &'a str,
+    pub has_fast_network: bool,
+}
+
+/// One line that a rank printed, as `data/probes/probe.h` describes it.
+type Said<'a> = IndexMap<&'a str, &'a str>;
+
+pub fn modules(loaded: &[String]) -> Line {
+    match loaded {
+        [] => Line::new(Probe::Modules, State::NotTried, "none is loaded or asked for"),
+        _ => Line::new(Probe::Modules, State::Passed, loaded.join(" ")),
+    }
+}
+
+/// Whether the kernel lists a card for InfiniBand, RoCE, EFA or Slingshot.
+pub fn has_fast_network(environment: &Environment) -> bool {
+    let classes = Path::new(environment.get("SORTIE_SYSFS").unwrap_or("/sys")).join("class");
+    let has_cards =
+        |class| classes.join(class).read_dir().is_ok_and(|mut all| all.next().is_some());
+    ["infiniband", "cxi"].into_iter().any(has_cards)
+}
+
+impl<'a> Trial<'a> {
+    pub fn judge(&self) -> Line {
+        let mut line = self.verdict();
+        for key in ["latency_us", "bandwidth_gb_s"] {
+            let number = self.first(key).and_then(|text| text.parse::<f64>().ok());
+            line.values.extend(number.map(|number| (key.into(), number.into())));
+        }
+        line.values.extend(self.library().map(|library| ("library".into(), library.into())));
+        line
+    }
+
+    fn verdict(&self) -> Line {
+        if let Some(line) = self.other_mpi() {
+            return line;
+        }
+        if let Some(error) = self.said().find(|said| said.contains_key("error")) {
+            return self.failed(format!("on {}: {}", host(&error), error["error"]));
+        }
+        let Some(status) = self.status else { return self.hung() };
+        if let Some(why) = self.first("absent") {
+            return Line::new(self.probe, State::NotTried, why);
+        }
+        if status != 0 {
+            return self.failed(format!("it ended with status {status}"));
+        }
+        if self.probe == Probe::Placement {
+            return self.placement();
+        }
+        let request = &self.report.request;
+        let (done, hosts) = (self.done().count(), self.hosts().len());
+        let reach = format!("{} on {}", count(done, "rank"), count(hosts, "node"));
+        if done != request.ranks as usize || hosts < request.nodes as usize {
+            let wanted = format!("{} on {}", request.ranks, request.nodes);
+            return self.failed(format!("{reach} answered, and not {wanted}")).because(
+                "The launcher did not start the ranks that the job has.",
+                "Check the toolchain's `launcher`.",
+            );
+        }
+        let mut worlds = self.done().filter_map(|said| said.get("ranks")?.parse::<u32>().ok());
+        if let Some(size) = worlds.find(|size| *size != request.ranks) {
+            return self.failed(format!("{reach} are in worlds of {size}, and not in one")).because(
+                "The launcher does not suit this MPI, as under a wrong `--mpi`: each rank would \
+                 run the whole problem alone, and exit 0.",
+                "Set the toolchain's `mpi.pmi` to one of `srun --mpi=list`: `pmi2` for MPICH, \
+                 `pmix` for Open MPI. Take `--mpi` out of its `launcher`.",
+            );
+        }
+        let name = self.first("name").unwrap_or_default();
+        match self.probe {
+            Probe::Folders => {
+                self.passed(format!("the store and the runs are writable from {reach}"))
+            }
+            Probe::Gpu => self.gpu(&reach),
+            Probe::Kokkos => self.kokkos(&reach),
+            Probe::Mpi => self.mpi(&reach),
+            Probe::GpuMpi => self.passed(format!("the right sum of GPU buffers, over {reach}")),
+            Probe::Nccl => self.nccl(&reach),
+            Probe::Mpi4py => {
+                let library = self.library().unwrap_or_default();
+                self.passed(format!("{name} on {}: one world of {reach}", brief(&library)))
+            }
+            _ => self.passed(format!("the right answer from {reach}")),
+        }
+    }
+
+    fn said(&self) -> impl Iterator<Item = Said<'a>> + use<'a> {
+        let lines = self.output.lines().filter_map(|line| line.split_once("probe|"));
+        lines.map(|(_, fields)| fields.split('|').filter_map(|own| own.split_once('=')).collect())
+    }
+
+    fn done(&self) -> impl Iterator<Item = Said<'a>> + use<'a> {
+        self.said().filter(|said| said.contains_key("done"))
+    }
+
+    fn first(&self, key: &str) -> Option<&'a str> {
+        self.said().find_map(|said| said.get(key).copied())
+    }
+
+    fn hosts(&self) -> IndexSet<&'a str> {
+        self.done().map(|said| host(&said)).collect()
+    }
+
+    fn library(&self) -> Option<String> {
+        Some(self.first("library")?.split_whitespace().collect::<Vec<_>>().join(" "))
+    }
+
+    fn passed(&self, detail: String) -> Line {
+        Line::new(self.probe, State::Passed, detail)
+    }
+
+    fn failed(&self, detail: String) -> Line {
+        Line::new(self.probe, State::Failed, detail)
+    }
+
+    fn hung(&self) -> Line {
+        let (done, Report { request, time_limit, .. }) = (self.done().count(), self.report);
+        let mut line = self.failed(format!(
+            "it hung, and was stopped after {time_limit}; {done} of {} had finished",
+            count(request.ranks, "rank")
+        ));
+        line.fix = Some(
+            "If the nodes are only slow, raise `--probe-time`. Otherwise send the log to the \
+             centre: a rank that never starts, or a network that drops messages, looks like this."
+                .into(),
+        );
+        line
+    }
+
+    /// It explains whatever else went wrong, so it is looked for first.
+    fn other_mpi(&self) -> Option<Line> {
+        let own = self.library().filter(|_| self.probe == Probe::Mpi4py)?;
+        let compilers = self.report.line(Probe::Mpi)?.values.get("library")?.as_str()?;
+        let alike_in_brief = brief(&own) == brief(compilers);
+        let shown = |library| if alike_in_brief { library } else { brief(library) };
+        (own != compilers).then(|| {
+            let detail = format!("it has {}, and the compilers {}", shown(&own), shown(compilers));
+            self.failed(detail).because(
+                "mpi4py comes from another MPI than the toolchain's, so it cannot share a process \
+                 or a launcher with what the toolchain builds.",
+                "Load the Python module that goes with this MPI or, with the toolchain loaded, run \
+                 `pip install --force-reinstall --no-cache-dir --no-binary mpi4py mpi4py`.",
+            )
+        })
+    }
+
+    fn placement(&self) -> Line {
+        let survey = match Survey::read(self.output.as_bytes()) {
+            Ok(survey) => survey,
+            Err(error) => return Line::of_error(self.probe, &error),
+        };
+        let worst = survey.findings.iter().max_by_key(|finding| finding.severity);
+        match (survey.verdict, worst) {
+            (Verdict::Fine, _) => {
+                let gpus =
+                    if self.report.request.gpus_per_rank > 0 { ", near its GPU" } else { "" };
+                let ranks = count(survey.ranks_reported, "rank");
+                self.passed(format!("each of {ranks} has cores of its own{gpus}"))
+            }
+            (Verdict::Faulty, Some(found)) => {
+                Line { fix: Some(found.fix.clone()), ..self.failed(found.message.clone()) }
+            }
+            _ => {
+                let why =
+                    survey.unknown.first().map_or("some ranks did not report", String::as_str);
+                Line::new(self.probe, State::NotTried, format!("it cannot be judged: {why}"))
+            }
+        }
+    }
+
+    fn gpu(&self, reach: &str) -> Line {
+        let names: IndexSet<&str> =
+            self.done().filter_map(|said| said.get("name").copied()).collect();
+        let right = format!("{}: the right answer from {reach}", Vec::from_iter(names).join(", "));
+        if self.first("device").is_none_or(str::is_empty) {
+            return self.passed(format!("{right}; whether on distinct devices is unknown"));
+        }
+        let mut all = 0;
+        for name in self.hosts() {
+            let on_host = self.done().filter(|said| host(said) == name);
+            let used: Vec<&str> = on_host.filter_map(|said| said.get("device").copied()).collect();
+            let distinct = used.iter().collect::<IndexSet<_>>().len();
+            if distinct < used.len().min(self.report.request.gpus_per_node as usize) {
+                let (ranks, devices) = (count(used.len(), "rank"), count(distinct, "device"));
+                return self.failed(format!("{ranks} on {name} use {devices}")).because(
+                    "Ranks share a GPU while another of the job's idles.",
+                    "Look for a module or a variable that sets CUDA_, HIP_ or ROCR_VISIBLE_DEVICES; \
+                     `srun sortie bind -- sortie where` shows what each rank sees.",
+                );
+            }
+            all += distinct;
+        }
+        self.passed(format!("{right}, on {}", count(all, "distinct device")))
+    }
+
+    fn kokkos(&self, reach: &str) -> Line {
+        let space = self.first("name").unwrap_or_default();
+        if self.report.backend != Backend::Cpu && self.first("on_host") == Some("1") {
+            return self.failed(format!("its kernels run on the CPU, through {space}")).because(
+                format!("This Kokkos was built without {}.", self.report.backend),
+                "Check the `options` or the `prefix` of its package.",
+            );
+        }
+        self.passed(format!("{space}: the right answer from {reach}"))
+    }
+
+    fn mpi(&self, reach: &str) -> Line {
+        let library = self.library().unwrap_or_default();
+        let way = if self.hosts().len() > 1 { "between nodes" } else { "within the node" };
+        let figures = self.first("latency_us").zip(self.first("bandwidth_gb_s"));
+        let figures =
+            figures.map(|(latency, rate)| format!("; {latency} us and {rate} GB/s {way}"));
+        let figures = figures.unwrap_or_default();
+        self.passed(format!("{}: one world of {reach}{figures}", brief(&library)))
+    }
+
+    fn nccl(&self, reach: &str) -> Line {
+        let right = format!("the right sum over {reach}");
+        if self.hosts().len() < 2 {
+            return self.passed(format!("{right}, so with no network"));
+        }
+        let all = |pattern: &str| -> IndexSet<&str> {
+            let found = Regex::new(pattern).into_iter().flat_map(|pattern| {
+                pattern.captures_iter(self.output).filter_map(|it| it.get(1)).collect::<Vec<_>>()
+            });
+            found.map(|found| found.as_str().trim()).collect()
+        };
+        let (networks, providers) =
+            (all("NCCL INFO Using network (.+)"), all(r"Selected [Pp]rovider is (\w+)"));
+        let is_slow = (networks.iter().chain(&providers))
+            .any(|name| SLOW_NETWORKS.iter().any(|slow| slow.eq_ignore_ascii_case(name)));
+        let names = Vec::from_iter(networks.into_iter().chain(providers)).join(", ");
+        match (is_slow, self.has_fast_network) {
+            _ if names.is_empty() => self.passed(format!("{right}; its network is unknown")),
+            (false, _) => self.passed(format!("{right}, through the fast network ({names})")),
+            (true, false) => {
+                self.passed(format!("{right}, through TCP; the node has nothing faster"))
+            }
+            (true, true) => self.failed(format!("{right}, but through TCP ({names})")).because(
+                "The library did not take the node's fast network, so it is many times slower.",
+                "Load the centre's network plugin, such as aws-ofi-nccl or aws-ofi-rccl, through \
+                 the toolchain's `provides.nccl.modules`.",
+            ),
+        }
+    }
+}
+
+fn host<'a>(said: &Said<'a>) -> &'a str {
+    said.get("host").copied().unwrap_or_default()
+}
+
+/// Open MPI follows its version with the details of its build.
+fn brief(library: &str) -> &str {
+    library.split(',').next().unwrap_or(library)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shape::{Request, TimeLimit};
+
+    /// Two ranks with a GPU each, on each of two nodes. `fields` get the rank's number.
+    fn judged(probe: Probe, fields: impl Fn(u32) -> String, rest: &str) -> (State, String) {
+        let report = Report {
+            facts: IndexMap::new(),
+            probes: Vec::new(),
+            backend: Backend::Cuda,
+            request: Request { nodes: 2, ranks: 4, gpus_per_node: 2, ..Request::default() },
+            store: "/store".into(),
+            time_limit: TimeLimit::from_seconds(60),
+        };
+        let ranks = (0..4).map(|rank| format!("probe|host=n{}|{}\n", rank / 2, fields(rank)));
+        let output = &(ranks.collect::<String>() + rest);
+        let line =
+            Trial { probe, report: &report, status: Some(0), output, has_fast_network: true }
+                .judge();
+        (line.state, line.detail)
+    }
+
+    #[test]
+    fn right_answers_from_one_device_do_not_pass() {
+        let on = |devices| move |rank| format!("done=1|name=A100|device=0000:0{}", rank % devices);
+        assert_eq!(
+            judged(Probe::Gpu, on(1), ""),
+            (State::Failed, "2 ranks on n0 use 1 device".into())
+        );
+        let (state, detail) = judged(Probe::Gpu, on(2), "");
+        assert!(state == State::Passed && detail.ends_with("4 distinct devices"), "{detail}");
+    }
+
+    #[test]
+    fn status_0_is_not_enough() {
+        let one_is_silent = |rank| if rank == 3 { String::new() } else { "done=1".into() };
+        assert_eq!(judged(Probe::Cpu, one_is_silent, "").0, State::Failed);
+        assert_eq!(judged(Probe::Cpu, |_| "done=1".into(), "probe|error=wrong").0, State::Failed);
+        assert_eq!(
+            judged(Probe::Kokkos, |_| "done=1|name=Serial|on_host=1".into(), "").0,
+            State::Failed
+        );
+    }
+
+    #[test]
+    fn nccl_must_take_the_fast_network() {
+        let with = |log: &str| judged(Probe::Nccl, |_| "done=1|ranks=4".into(), log);
+        let plugin = "n0:1:2 [0] NCCL INFO Using network AWS Libfabric\n";
+        let (state, detail) =
+            with(&format!("NCCL INFO NET/OFI Selected provider is cxi, fabric\n{plugin}"));
+        assert!(state == State::Passed && detail.ends_with("(AWS Libfabric, cxi)"), "{detail}");
+        assert_eq!(
+            with(&format!("NCCL INFO NET/OFI Selected Provider is tcp\n{plugin}")).0,
+            State::Failed
+        );
+        assert_eq!(with("n0:1:2 [0] NCCL INFO Using network Socket\n").0, State::Failed);
+    }
+}

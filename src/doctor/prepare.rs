@@ -1,0 +1,355 @@
+//! What the doctor does before its job: choose a shape, load the modules, and build the probes.
+
+use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use indexmap::{IndexMap, IndexSet};
+use toml::{Table, Value, toml};
+
+use super::inside::SCRIPTS;
+use super::report::FILE;
+use super::{Line, Probe, Report, State, judge};
+use crate::build::{Builder, Software, Store, Target};
+use crate::diagnostic::{Context, Error, Result};
+use crate::host::{self, Digest, Document, files, shell, shipped};
+use crate::job::MpiInUse;
+use crate::node::Backend;
+use crate::recipe::{Job, Package, Sweep};
+use crate::run::{Order, Planned, Workspace};
+use crate::shape::{Shape, TimeLimit};
+use crate::site::{MpiKind, SchedulerKind};
+
+const JOB: &str = "doctor";
+/// Nodes, and ranks on each. The first that fits is taken.
+const SIZES: [(u32, u32); 4] = [(2, 2), (2, 1), (1, 2), (1, 1)];
+/// The job's time limit, in those of a probe: one for each, and one for the launchers to stop.
+const TURNS: u64 = 10;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// Nothing is built.
+    Look,
+    Build,
+    Job,
+}
+
+pub struct Doctor<'a> {
+    /// The project's, with the probes in place of its build and its jobs.
+    pub workspace: Workspace<'a>,
+    pub report: Report,
+    target: Rc<Target>,
+    shape: Shape,
+    /// The keys of the job and of the probes' packages that come from the project.
+    modules: Vec<String>,
+    variables: Table,
+    has_kokkos: bool,
+    needs_mpi: bool,
+    sources: PathBuf,
+    /// What the job needs, as far as that has been found to work.
+    needs: IndexSet<String>,
+}
+
+impl<'a> Doctor<'a> {
+    /// The toolchain, the partition and the like are those of the project's `[defaults]`.
+    pub fn new(workspace: Workspace<'a>, flags: &Shape, time_limit: TimeLimit) -> Result<Self> {
+        let (shape, Planned { job, target, .. }) = choose_shape(&workspace, flags, time_limit)?;
+        let build: Package = target.view.build()?.unwrap_or_default().decode()?;
+        let is_needed = |name: &str| {
+            let mut texts = target.view.document.strings().into_iter();
+            texts.any(|(key, text)| key == "needs" && text.eq_ignore_ascii_case(name))
+        };
+        let kokkos = Probe::Kokkos.as_str();
+        let (site, request) = (&workspace.site, &target.request);
+        let facts = [
+            ("sortie", env!("CARGO_PKG_VERSION").to_owned()),
+            ("date", jiff::Timestamp::now().strftime("%F %R UTC").to_string()),
+            ("site", format!("{}, from {}", site.name, host::hostname())),
+            ("toolchain", format!("{} ({})", target.toolchain.name, target.toolchain.backend)),
+            ("request", shell::join(&request.options)),
+        ];
+        let report = Report {
+            facts: facts.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
+            probes: Vec::new(),
+            backend: target.toolchain.backend,
+            request: request.clone(),
+            store: Store::new(workspace.config.store_dir(&site.name))?.root,
+            time_limit,
+        };
+        let mut doctor = Self {
+            report,
+            shape,
+            modules: build.modules.iter().chain(job.modules.iter()).cloned().collect(),
+            variables: plain_variables(&job),
+            has_kokkos: is_needed(kokkos) || builds_on(&workspace, &target, kokkos),
+            needs_mpi: is_needed(Probe::Mpi.as_str()),
+            sources: workspace.config.state_dir().join(sources_name()),
+            needs: IndexSet::new(),
+            target,
+            workspace,
+        };
+        doctor.install_recipe(Table::new())?;
+        doctor.target = doctor.workspace.plan(&doctor.order())?.remove(0).target;
+        Ok(doctor)
+    }
+
+    /// Gives each probe its line. Those that are ready await the job.
+    pub fn prepare(&mut self, depth: Depth, skipped: &[Probe]) -> Result<()> {
+        let site = &self.workspace.site;
+        let builds = match depth {
+            Depth::Look => false,
+            Depth::Build => site.is_here() && !site.builds_need_job(),
+            Depth::Job => true,
+        };
+        if builds {
+            unpack_sources(&self.sources)?;
+        }
+        let (mut report, mut needs) = (self.report.clone(), IndexSet::new());
+        let mut looker = self.workspace.builder(!builds || site.builds_need_job())?;
+        looker.only_looks = true;
+        let software = self.provide(&mut looker, &[]);
+        drop(looker);
+        let mut builder = builds.then(|| self.workspace.builder(false)).transpose()?;
+        let mut outcomes = IndexMap::new();
+        for probe in Probe::all() {
+            let not_tried = |why: &str| Line::new(probe, State::NotTried, why);
+            let obstacle = software.as_ref().ok().and_then(|own| self.obstacle(probe, own));
+            let line = match (&software, probe, obstacle, report.missing_base(probe)) {
+                (Err(error), Probe::Modules, ..) => Line::of_error(probe, error),
+                (Err(_), ..) => not_tried("it needs modules, which failed"),
+                (Ok(Software { loaded: Some(loaded), .. }), Probe::Modules, ..) => {
+                    judge::modules(&loaded.all)
+                }
+                _ if skipped.contains(&probe) => not_tried("`--skip` leaves it out"),
+                (_, _, Some(why), _) => not_tried(why),
+                (.., Some(line)) => line,
+                _ => self.ready(probe, builder.as_mut(), &mut outcomes, &mut needs),
+            };
+            report.set(line);
+        }
+        drop(builder);
+        match depth {
+            Depth::Job => {}
+            _ if !site.is_here() => {
+                report.give_up(&format!("this machine is not on {}", site.name))
+            }
+            _ => report.give_up("no job was submitted"),
+        }
+        (self.report, self.needs) = (report, needs);
+        Ok(())
+    }
+
+    /// Why `probe` does not apply here.
+    fn obstacle(&self, probe: Probe, software: &Software) -> Option<&'static str> {
+        let (toolchain, request) = (&self.target.toolchain, &self.target.request);
+        let lacks_mpi = || match (&toolchain.mpi, software.environment()) {
+            (Some(mpi), _) => mpi.kind == MpiKind::None,
+            (None, Some(environment)) if !self.needs_mpi => {
+                matches!(MpiInUse::find(toolchain, None, &environment), Ok(None))
+            }
+            (None, _) => false,
+        };
+        match probe {
+            Probe::Gpu if toolchain.backend == Backend::Cpu => {
+                Some("the toolchain is for CPUs; `--gpu` or `--toolchain` chooses another")
+            }
+            Probe::Kokkos if !self.has_kokkos => Some("the project does not use Kokkos"),
+            Probe::Mpi | Probe::Mpi4py if lacks_mpi() => Some("the toolchain has no MPI"),
+            Probe::Nccl if toolchain.backend == Backend::Sycl => Some("it is not tried from SYCL"),
+            Probe::Nccl if (1..request.ranks_per_node).contains(&request.gpus_per_node) => {
+                Some("it needs a GPU for each rank")
+            }
+            _ => None,
+        }
+    }
+
+    /// Builds the program of `probe`, and loads what the toolchain provides for it.
+    fn ready(
+        &self,
+        probe: Probe,
+        builder: Option<&mut Builder>,
+        outcomes: &mut IndexMap<Vec<String>, Result<Software>>,
+        needs: &mut IndexSet<String>,
+    ) -> Line {
+        let awaiting =
+            |detail| Line { awaits_job: true, ..Line::new(probe, State::NotTried, detail) };
+        let provided = match probe {
+            Probe::Nccl => self.target.toolchain.provides.get_key_value("nccl"),
+            Probe::Mpi4py => self.target.toolchain.provides.get_key_value("python"),
+            _ => None,
+        };
+        let own: Vec<String> =
+            probe.package().into_iter().chain(provided.map(|(name, _)| name.clone())).collect();
+        let Some(builder) = builder.filter(|_| !own.is_empty()) else {
+            return match probe {
+                Probe::Compilers => Line::new(probe, State::NotTried, "nothing was built"),
+                _ => awaiting(String::new()),
+            };
+        };
+        let is_known = outcomes.contains_key(&own);
+        let software =
+            match outcomes.entry(own.clone()).or_insert_with(|| self.provide(builder, &own)) {
+                Ok(software) => software,
+                Err(_) if is_known => {
+                    return Line::new(probe, State::NotTried, "it could not be built");
+                }
+                Err(error) => return Line::of_error(probe, error),
+            };
+        needs.extend(own);
+        let package = probe.package();
+        let built = software.packages.iter().find(|own| Some(&own.node.name) == package.as_ref());
+        let versions = built.map(|own| files::read_text(&own.prefix.join("compilers"), 1 << 20));
+        let versions = versions.and_then(Result::ok).unwrap_or_default();
+        let versions = versions.lines().collect::<Vec<_>>().join("; ");
+        match probe {
+            Probe::Compilers => Line::new(probe, State::Passed, versions),
+            Probe::Gpu if !versions.is_empty() => awaiting(format!("built by {versions}")),
+            _ => awaiting(built.map_or("", |_| "built").into()),
+        }
+    }
+
+    fn provide(&self, builder: &mut Builder, needs: &[String]) -> Result<Software> {
+        builder.provide(&self.target, needs, &self.modules, &Document::default())
+    }
+
+    pub fn needs_job(&self) -> bool {
+        !self.report.awaited().is_empty()
+    }
+
+    pub fn note_refusal(&mut self, refusal: &Error) {
+        self.report.set(Line::of_error(Probe::Job, refusal));
+        self.report.give_up("there was no job");
+    }
+
+    /// The order for the job. `staging` holds one of its inputs, until the run has been made.
+    pub fn order_job(&mut self, staging: &Path) -> Result<Order> {
+        let scripts = SCRIPTS.map(|name| self.sources.join(name));
+        let inputs = scripts.into_iter().chain([staging.join(FILE)]);
+        let sortie = Store::new(self.report.store.clone())?.frozen_sortie(false)?;
+        let sortie = Value::from(verbatim(&sortie));
+        let is_local = self.workspace.site.scheduler == SchedulerKind::Local;
+        let mpi = self.report.line(Probe::Mpi).filter(|line| line.awaits_job);
+        if is_local && mpi.is_none() {
+            // Only an MPI brings a launcher here.
+            self.shape = Shape {
+                ranks: NonZeroU32::new(1),
+                nodes: None,
+                ranks_per_node: None,
+                ..self.shape.clone()
+            };
+            self.report.request = self.workspace.plan(&self.order())?[0].target.request.clone();
+        }
+        files::write_json(&staging.join(FILE), &self.report)?;
+        self.install_recipe(toml! {
+            command = [(sortie), "doctor", "--inside", "--", "{launcher}"]
+            launch = false
+            inputs = (inputs.map(|path| path.to_string_lossy().into_owned()).collect::<Vec<_>>())
+            needs = (Vec::from_iter(self.needs.iter().cloned()))
+            modules = (self.modules.clone())
+            env = (self.variables.clone())
+        })?;
+        Ok(self.order())
+    }
+
+    fn order(&self) -> Order {
+        let sweep = Sweep { shape: self.shape.clone(), ..Sweep::default() };
+        Order { jobs: vec![JOB.into()], sweep, ..Order::default() }
+    }
+
+    fn install_recipe(&mut self, job: Table) -> Result<()> {
+        let written = shipped::files("probes").find(|file| file.name() == "packages");
+        let mut packages: IndexMap<String, Table> =
+            written.ok_or(Error::new("the probes are missing"))?.document()?.decode()?;
+        for package in packages.values_mut() {
+            package.insert("path".into(), self.sources.to_string_lossy().as_ref().into());
+            package.insert("modules".into(), self.modules.clone().into());
+            if package.contains_key("targets") {
+                let options = toml! { BACKEND = (self.report.backend.as_str()) };
+                package.insert("options".into(), options.into());
+            }
+        }
+        let packages: Table = packages.into_iter().map(|(name, own)| (name, own.into())).collect();
+        let jobs = Table::from_iter([(JOB.to_owned(), job.into())]);
+        let recipe = toml! {
+            package = (packages)
+            job = (jobs)
+        };
+        let recipe = Document::parse("the doctor's recipe", &recipe.to_string())?;
+        self.workspace.recipe.errand = Some(recipe);
+        Ok(())
+    }
+}
+
+/// The shape, with all that the project's defaults and the site add to it, and what it resolves to.
+fn choose_shape(
+    workspace: &Workspace,
+    flags: &Shape,
+    time_limit: TimeLimit,
+) -> Result<(Shape, Planned)> {
+    let is_local = workspace.site.scheduler == SchedulerKind::Local;
+    let attempt = |(nodes, each): (u32, u32)| {
+        let size = Shape {
+            nodes: NonZeroU32::new(nodes),
+            ranks: NonZeroU32::new(nodes * each),
+            ranks_per_node: NonZeroU32::new(each),
+            time: Some(TimeLimit::from_seconds((time_limit.seconds() * TURNS).max(300))),
+            ..Shape::default()
+        };
+        let sweep = Sweep { shape: size.under(flags), ..Sweep::default() };
+        let planned = workspace.plan_job(None, &sweep)?.remove(0);
+        let mut shape = planned.job.shape.clone();
+        let build = planned.target.view.build()?.unwrap_or_default();
+        shape.toolchain = shape.toolchain.or(build.value("toolchain")?);
+        Ok((shape, planned))
+    };
+    let sizes = SIZES.into_iter().filter(|(nodes, _)| !is_local || *nodes == 1);
+    let mut attempts: Vec<Result<(Shape, Planned)>> = sizes.map(attempt).collect();
+    // A job that is too large for the GPU nodes may be sent to CPUs, which is not the stack in doubt.
+    let gpus = |(_, planned): &(Shape, Planned)| planned.target.request.gpus_per_node;
+    let has_gpus = attempts.iter().flatten().any(|fit| gpus(fit) > 0);
+    let suits =
+        |fit: &(Shape, Planned)| !has_gpus || gpus(fit) >= fit.1.target.request.ranks_per_node;
+    let best = attempts.iter().position(|fit| fit.as_ref().is_ok_and(suits));
+    attempts.swap_remove(best.or(attempts.iter().position(Result::is_ok)).unwrap_or(0))
+}
+
+/// Whether the project gets `package` through another one.
+fn builds_on(workspace: &Workspace, target: &Target, package: &str) -> bool {
+    let Ok(mut builder) = workspace.builder(true) else { return false };
+    builder.only_looks = true;
+    target.view.document.has("build")
+        && (builder.provide(target, &[], &[], &Document::default()))
+            .is_ok_and(|software| software.packages.iter().any(|own| own.node.name == package))
+}
+
+/// Those that mean the same without the project's build.
+fn plain_variables(job: &Job) -> Table {
+    let all = job.env.0.iter().map(|(name, value)| (name.clone(), value.to_string()));
+    let plain = all.filter(|(_, value)| !value.replace("${", "").contains('{'));
+    plain.map(|(name, value)| (name, value.into())).collect()
+}
+
+/// As a recipe must write it.
+fn verbatim(path: &Path) -> String {
+    path.to_string_lossy().replace('$', "$$")
+}
+
+/// Another release's probes go elsewhere.
+fn sources_name() -> String {
+    let mut digest = Digest::default();
+    for file in shipped::files("probes") {
+        digest.add(file.text);
+    }
+    format!("probes-{}", digest.short())
+}
+
+fn unpack_sources(folder: &Path) -> Result<()> {
+    fs_err::create_dir_all(folder)?;
+    for file in shipped::files("probes") {
+        let path = folder.join(Path::new(file.path).file_name().unwrap_or_default());
+        if !path.exists() {
+            files::write_atomic(&path, file.text).context(|| "cannot unpack the probes".into())?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,228 @@
+//! What the doctor found: a line for each probe.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use crate::diagnostic::{Error, Result, keywords};
+use crate::explain;
+use crate::host::files;
+use crate::node::Backend;
+use crate::record::{self, Run};
+use crate::shape::{Request, TimeLimit};
+use crate::site::Site;
+
+pub(super) const FILE: &str = "doctor.json";
+
+keywords! {
+    pub enum Probe as "probe" {
+        Modules = "modules",
+        Compilers = "compilers",
+        Job = "job",
+        Folders = "folders",
+        Placement = "placement",
+        Cpu = "cpu",
+        Gpu = "gpu",
+        Kokkos = "kokkos",
+        Mpi = "mpi",
+        GpuMpi = "gpu-mpi",
+        Nccl = "nccl",
+        Mpi4py = "mpi4py",
+    }
+}
+
+keywords! {
+    pub enum State as "state" {
+        Passed = "passed",
+        Failed = "failed",
+        NotTried = "not tried",
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Line {
+    pub name: Probe,
+    pub state: State,
+    pub detail: String,
+    /// What the compiler or the probe said.
+    pub output: Option<String>,
+    pub cause: Option<String>,
+    pub fix: Option<String>,
+    pub log: Option<PathBuf>,
+    /// Figures and names, such as `latency_us`.
+    pub values: IndexMap<String, serde_json::Value>,
+    /// It is ready, and the job has yet to try it.
+    pub awaits_job: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Report {
+    /// What a support ticket should say of the circumstances.
+    pub facts: IndexMap<String, String>,
+    pub probes: Vec<Line>,
+    pub backend: Backend,
+    pub request: Request,
+    pub store: PathBuf,
+    /// For each probe.
+    pub time_limit: TimeLimit,
+}
+
+impl Probe {
+    pub(super) fn all() -> impl Iterator<Item = Self> {
+        Self::WORDS.iter().filter_map(|word| word.parse().ok())
+    }
+
+    /// Those that must work for it to mean anything.
+    pub(super) fn rests_on(self) -> &'static [Self] {
+        match self {
+            Self::GpuMpi | Self::Nccl => &[Self::Gpu, Self::Mpi],
+            _ => &[],
+        }
+    }
+
+    /// The package that holds its program, of the same name.
+    pub(super) fn package(self) -> Option<String> {
+        let own = match self {
+            Self::Compilers => Self::Cpu,
+            Self::Nccl => Self::GpuMpi,
+            Self::Cpu | Self::Gpu | Self::Kokkos | Self::Mpi | Self::GpuMpi => self,
+            _ => return None,
+        };
+        Some(format!("doctor-{own}"))
+    }
+}
+
+impl Line {
+    pub(super) fn new(name: Probe, state: State, detail: impl Into<String>) -> Self {
+        Self {
+            name,
+            state,
+            detail: detail.into(),
+            output: None,
+            cause: None,
+            fix: None,
+            log: None,
+            values: IndexMap::new(),
+            awaits_job: false,
+        }
+    }
+
+    pub(super) fn of_error(name: Probe, error: &Error) -> Self {
+        let place = error.location().map(|place| format!(" ({}:{})", place.file, place.line));
+        // That is advice for `run`: the report shows the request itself.
+        let mut hints = error.hints().to_vec();
+        hints.retain(|hint| !hint.contains("--dry-run"));
+        Self {
+            output: error.quoted().map(str::to_owned),
+            fix: Some(hints.join("\n")).filter(|hints| !hints.is_empty()),
+            ..Self::new(
+                name,
+                State::Failed,
+                error.message().to_owned() + &place.unwrap_or_default(),
+            )
+        }
+    }
+
+    pub(super) fn because(self, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { cause: Some(cause.into()), fix: Some(fix.into()), ..self }
+    }
+
+    /// Takes the cause from its log, unless it is known already.
+    fn explain(&mut self, site: Option<&Site>) {
+        let log = self.log.as_ref().filter(|_| self.state == State::Failed && self.cause.is_none());
+        let Some(found) = log.and_then(|log| explain::file(log, site).ok()) else { return };
+        match found.causes.into_iter().next() {
+            Some(known) => {
+                (self.output, self.cause) = (Some(known.text), Some(known.cause));
+                self.fix = Some(known.fix);
+            }
+            None => self.output = found.first_error.map(|error| error.text),
+        }
+    }
+}
+
+impl Report {
+    pub(super) fn line(&self, name: Probe) -> Option<&Line> {
+        self.probes.iter().find(|line| line.name == name)
+    }
+
+    pub(super) fn set(&mut self, line: Line) {
+        self.probes.retain(|old| old.name != line.name);
+        self.probes.push(line);
+        self.probes.sort_by_key(|line| line.name);
+    }
+
+    pub(super) fn awaited(&self) -> Vec<Probe> {
+        self.probes.iter().filter(|line| line.awaits_job).map(|line| line.name).collect()
+    }
+
+    /// The first probe under `name` that has neither passed nor is still to be tried.
+    pub(super) fn missing_base(&self, name: Probe) -> Option<Line> {
+        let mut bases = name.rests_on().iter().filter_map(|base| self.line(*base));
+        let base = bases.find(|base| base.state != State::Passed && !base.awaits_job)?;
+        let why = match base.state {
+            State::Failed => format!("it needs {}, which failed", base.name),
+            _ => base.detail.clone(),
+        };
+        Some(Line::new(name, State::NotTried, why))
+    }
+
+    /// Says why the probes that were left to the job were not tried.
+    pub(super) fn give_up(&mut self, why: &str) {
+        for line in self.probes.iter_mut().filter(|line| line.awaits_job) {
+            line.detail = [line.detail.as_str(), why].join("; ").trim_start_matches("; ").into();
+        }
+    }
+
+    pub fn has_failure(&self) -> bool {
+        self.probes.iter().any(|line| line.state == State::Failed)
+    }
+
+    pub(super) fn read(dir: &Path) -> Result<Self> {
+        files::read_json(&dir.join(FILE))
+    }
+
+    /// The report in the folder of `run`, with the causes of its failures.
+    pub fn of_run(run: &Run, site: Option<&Site>) -> Result<Self> {
+        if !run.dir.join(FILE).exists() {
+            return Err(Error::new(format!("run {} was not made by `sortie doctor`", run.id())));
+        }
+        let mut report = Self::read(&run.dir)?;
+        let outcome = &run.record.outcome;
+        report.facts.extend(outcome.scheduler_id.clone().map(|id| ("job id".into(), id)));
+        report.facts.insert("run".into(), run.dir.display().to_string());
+        if run.state().is_active() {
+            report.give_up(&format!("the job is still {}", run.state()));
+        } else if !report.awaited().is_empty() {
+            report.note_early_end(run);
+        }
+        report.probes.iter_mut().for_each(|line| line.explain(site));
+        Ok(report)
+    }
+
+    fn note_early_end(&mut self, run: &Run) {
+        let reason = run.record.outcome.reason.as_deref().unwrap_or("it ended early");
+        let log = Some(run.output()).filter(|log| log.exists());
+        let said = log.as_ref().and_then(|log| files::read_text(log, 1 << 20).ok());
+        let store = self.store.to_string_lossy().into_owned();
+        let misses_store = |line: &str| line.contains(&store) && line.contains("No such file");
+        let unseen = match said {
+            _ if run.state() == record::State::Cancelled => None,
+            None if log.is_none() => Some(("runs", "The job left no output, as when".to_owned())),
+            Some(said) if said.lines().any(misses_store) => {
+                Some(("store", format!("A program in {store} was not found, so")))
+            }
+            _ => None,
+        };
+        if let Some((key, sign)) = unseen {
+            self.set(Line::new(Probe::Folders, State::Failed, "the job could not start").because(
+                format!("{sign} the compute node does not see sortie's `{key}` folder."),
+                format!("Put it on a shared file system with `sortie config {key} FOLDER`."),
+            ));
+        }
+        let detail = format!("run {} {}: {reason}", run.id(), run.state());
+        self.set(Line { log, ..Line::new(Probe::Job, State::Failed, detail) });
+        self.give_up("the job ended before it");
+    }
+}
