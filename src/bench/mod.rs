@@ -13,7 +13,7 @@ mod transfer;
 pub mod worker;
 
 pub use job::{Options, is_benchmark, prepare};
-pub use rows::{ROWS, Row, with_spread};
+pub use rows::{RATIO, ROWS, Row, significant, with_spread};
 
 /// The text of `data/probes/NAME.*`.
 fn shipped(name: &str) -> &'static str {

@@ -8,6 +8,8 @@ use super::timing::Figure;
 use crate::diagnostic::text::one_line;
 
 pub const NOT_SUPPORTED: &str = "not supported";
+/// Worked out from two rates, so it varies as they do.
+pub const RATIO: &str = "fp64_to_fp32";
 
 pub struct Row {
     /// The name of the metric.
@@ -41,7 +43,7 @@ pub const ROWS: &[Row] = &[
     fact("cache", "Global cache", Some("KiB")),
     rate("fp64", "FP64", FLOATING),
     rate("fp32", "FP32", FLOATING),
-    fact("fp64_to_fp32", "FP64/FP32", None),
+    fact(RATIO, "FP64/FP32", None),
     rate("fp16", "FP16", FLOATING),
     rate("int64", "INT64", INTEGER),
     rate("int32", "INT32", INTEGER),
@@ -90,7 +92,11 @@ impl Row {
             metric
         };
         let Some(spread_key) = self.spread_key() else {
-            return vec![(key.to_owned(), metric("(.+)", self.unit))];
+            let mut fact = metric("(.+)", self.unit);
+            if key == RATIO {
+                fact["better"] = "higher".into();
+            }
+            return vec![(key.to_owned(), fact)];
         };
         let mut value = metric(&format!(r"(?:(\S+) .*%|({NOT_SUPPORTED}))"), self.unit);
         value["better"] = "higher".into();
@@ -105,7 +111,7 @@ pub fn with_spread(rate: f64, unit: &str, percent: f64) -> String {
 }
 
 /// With at least this many significant digits, and no exponent.
-pub(super) fn significant(number: f64, digits: i32) -> String {
+pub fn significant(number: f64, digits: i32) -> String {
     let decimals = (f64::from(digits - 1) - number.log10().floor()).clamp(0.0, 12.0) as usize;
     format!("{number:.decimals$}")
 }

@@ -7,7 +7,7 @@ use super::arithmetic::{self, NUMBERS};
 use super::device::{self, Facts, Kind};
 use super::memory::{self, Bandwidth};
 use super::opencl::Api;
-use super::rows::{NOT_SUPPORTED, Row, significant};
+use super::rows::{NOT_SUPPORTED, RATIO, Row, significant};
 use super::timing::{Figure, Subject};
 use super::{Options, link, transfer};
 use crate::diagnostic::{Error, Result, Severity, keywords, talk};
@@ -130,8 +130,8 @@ fn measure_arithmetic(subject: &Subject, report: &Reporter) {
         figure.ok()
     };
     if let (Some(double), Some(Some(single))) = (measure(double), measure(single)) {
-        let ratio = double.map(|double| format!("1/{}", significant(single.rate / double.rate, 2)));
-        report.fact("fp64_to_fp32", ratio.as_deref().or(Some(NOT_SUPPORTED)));
+        let ratio = double.map(|double| significant(double.rate / single.rate, 4));
+        report.fact(RATIO, ratio.as_deref().or(Some(NOT_SUPPORTED)));
     }
     for number in others {
         measure(number);

@@ -110,6 +110,9 @@ fn cell(row: &Row, run: &Run) -> String {
     let number = |key: &str| metrics.get(key).and_then(Scalar::as_f64);
     match (number(row.key), row.spread_key().as_deref().and_then(number)) {
         (Some(rate), Some(spread)) => bench::with_spread(rate, "", spread),
+        (Some(ratio), None) if row.key == bench::RATIO => {
+            format!("1/{}", bench::significant(1.0 / ratio, 2))
+        }
         _ => metrics.get(row.key).map_or("-".to_owned(), Scalar::to_string),
     }
 }

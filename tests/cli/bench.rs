@@ -69,6 +69,9 @@ fn every_row_is_measured_and_kept_as_a_run() {
     let run = &status["runs"][0];
     assert_eq!(run["state"], "passed");
     assert_rates(run, RATES);
+    let [double, single, ratio] =
+        ["fp64", "fp32", "fp64_to_fp32"].map(|key| run["metrics"][key].as_f64().unwrap());
+    assert!((double / single / ratio - 1.0).abs() < 0.01 && row("FP64/FP32").contains(" 1/"));
     let listing = sandbox.run("clinfo", ["--raw"]).success().stdout;
     for (key, name) in [("compute_units", "MAX_COMPUTE_UNITS"), ("clock", "MAX_CLOCK_FREQUENCY")] {
         let line = listing.lines().find(|line| line.contains(name)).unwrap();
