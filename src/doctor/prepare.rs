@@ -309,7 +309,22 @@ fn choose_shape(
     let has_gpus = attempts.iter().flatten().any(|fit| gpus(fit) > 0);
     let suits =
         |fit: &(Shape, Planned)| !has_gpus || gpus(fit) >= fit.1.target.request.ranks_per_node;
-    let best = attempts.iter().position(|fit| fit.as_ref().is_ok_and(suits));
+    let suited = |nodes: u32| {
+        let fits = |fit: &(Shape, Planned)| suits(fit) && fit.1.target.request.nodes <= nodes;
+        attempts.iter().position(|fit| fit.as_ref().is_ok_and(fits))
+    };
+    // Only Slurm knows whether the partition has two nodes of the kind.
+    let is_refused = |index: &usize| {
+        let Ok((_, planned)) = &attempts[*index] else { return true };
+        let request = &planned.target.request;
+        workspace.require_cluster(request).is_ok()
+            && !request.options.is_empty()
+            && workspace.try_allocation(request, false).is_err_and(|error| error.quoted().is_some())
+    };
+    let best = match (suited(u32::MAX), suited(1)) {
+        (Some(large), Some(small)) if large != small && is_refused(&large) => Some(small),
+        (best, _) => best,
+    };
     attempts.swap_remove(best.or(attempts.iter().position(Result::is_ok)).unwrap_or(0))
 }
 

@@ -191,6 +191,13 @@ fn a_store_that_the_nodes_cannot_see_is_named() {
 }
 
 #[test]
+fn one_node_serves_where_there_is_no_second_of_its_kind() {
+    let sandbox = on_cluster("");
+    sandbox.call("doctor --dry-run --partition ckpt --gpu a100").success().says("on 1 node of");
+    sandbox.call("doctor --dry-run --partition small-g").success().says("on 2 nodes of");
+}
+
+#[test]
 fn away_from_the_cluster_it_only_shows_the_cost() {
     let sandbox = Sandbox::new();
     let outcome = sandbox.call("doctor --site lumi --dry-run --json").says("GPU-hours");
