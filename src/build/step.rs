@@ -288,6 +288,10 @@ impl Builder<'_> {
                 )
             ),
         );
+        // A makefile may find the toolchain's MPI by itself.
+        if let Some(mpi) = &software.mpi {
+            add("MPI", format!("{} {:?}", mpi.kind, mpi.wrappers));
+        }
         if !compilers.gpus.is_empty() {
             let names = compilers.gpus.iter().map(|gpu| format!("{} {}", gpu.arch, gpu.kokkos));
             add("GPU target", names.collect());

@@ -29,10 +29,8 @@ fn last_attempt(run: &Run, site: Option<&Site>) -> Result<Explanation> {
         other => other?,
     };
     let events = Events::read(&run.dir).of_job(run.record.outcome.scheduler_id.as_deref());
-    let start = match &events.attempts[..] {
-        [_, .., last] => last.output.start,
-        _ => 0,
-    };
+    let start =
+        events.attempts.last().filter(|_| events.started() > 1).map_or(0, |last| last.output.start);
     let mut line = 1;
     let mut earlier = Blocks::new(output.by_ref().take(start));
     while let Some(block) = earlier.next_block()? {

@@ -8,6 +8,7 @@ use crate::check::{self, Checked, Rule, Setting};
 use crate::diagnostic::{Error, Finding, Location, Result, Severity, talk};
 use crate::recipe::Job;
 use crate::record::{Record, SchedulerChoice};
+use crate::slurm::overrides_a_script;
 
 /// Variables that some rule reads. Points that differ only in others are checked once.
 const READ_BY_RULES: [&str; 5] = ["PATH", "LD_", "OMP_NUM_THREADS", "MPICH_", "_VISIBLE_DEVICES"];
@@ -67,7 +68,7 @@ impl Workspace<'_> {
             let (job, environment) = (&planned[position].job, composer.environment_of(position));
             let setting = Setting {
                 site: &self.site,
-                environment: environment.unwrap_or(self.environment),
+                environment: &environment.unwrap_or(self.environment).without(overrides_a_script),
                 folders: vec![self.recipe.root.clone(), self.folder.to_owned()],
                 // Inside an allocation the script has no directives.
                 sbatch: if record.scheduler == SchedulerChoice::Allocation {

@@ -10,11 +10,11 @@ use super::inputs::{self, Input};
 use super::program::Linkage;
 use super::subject::{Stack, Subject};
 use super::{Order, Planned, Workspace, options, standalone};
-use crate::build::Builder;
+use crate::build::{Builder, Target};
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Environment, Word, unique_token};
 use crate::job::{Host, Script, Supervision, names};
-use crate::recipe::Job;
+use crate::recipe::{Bind, Job};
 use crate::record::{Outcome, PackageUsed, Record, Runs, SchedulerChoice};
 use crate::site::SchedulerKind;
 
@@ -36,11 +36,15 @@ pub(super) struct Composer<'a> {
     stacks: Vec<Rc<Stack>>,
     pub linkages: HashMap<(PathBuf, Option<String>), Rc<Linkage>>,
     pub plugins: OnceCell<Option<Vec<String>>>,
+    /// Neighbouring points of a sweep are mostly bound alike.
+    last_bound: Option<(BindingKey, Rc<Bound>)>,
     /// The warnings that were given, so that a sweep gives each once.
     said: Vec<String>,
     /// The script must run without sortie.
     pub is_standalone: bool,
 }
+
+type BindingKey = (*const Target, Bind, Vec<Word>, bool);
 
 impl<'a> Composer<'a> {
     pub fn new(workspace: &'a Workspace<'a>, order: &'a Order, builder: Builder<'a>) -> Self {
@@ -51,6 +55,7 @@ impl<'a> Composer<'a> {
             stacks: Vec::new(),
             linkages: HashMap::new(),
             plugins: OnceCell::new(),
+            last_bound: None,
             said: Vec::new(),
             is_standalone: false,
         }
@@ -192,8 +197,7 @@ impl<'a> Composer<'a> {
         let mut setup = software.setup.clone();
         let linkage = self.find_program(&subject, &mut command, &mut inputs)?;
         let launcher = self.launcher(&subject, &linkage)?;
-        let bound = Bound::of(planned, &launcher, &self.builder, self.is_standalone)?;
-        bound.warnings.iter().for_each(|warning| self.warn_once(warning));
+        let bound = self.bound(planned, &launcher)?;
         // `{launcher}` depends on the program, and may still be one of its arguments.
         if job.placeholders().any(|name| name == "launcher") {
             subject.placeholders.set_words("launcher", bound.words.clone());
@@ -257,7 +261,7 @@ impl<'a> Composer<'a> {
                 .packages
                 .iter()
                 .flat_map(|package| package.folders_in_store())
-                .chain(bound.holds)
+                .chain(bound.holds.clone())
                 .chain(sortie.as_deref().and_then(Path::parent).map(Path::to_owned))
                 .collect(),
             expectations: subject.expectations()?,
@@ -299,6 +303,18 @@ impl<'a> Composer<'a> {
             false => script.render(),
         };
         Ok(Draft { script, pack_script: None, dir: subject.dir, record, inputs })
+    }
+
+    fn bound(&mut self, planned: &Planned, launcher: &[Word]) -> Result<Rc<Bound>> {
+        let Planned { job, target, .. } = planned;
+        let key = (Rc::as_ptr(target), job.bind.clone(), launcher.to_vec(), job.launches());
+        if let Some((_, bound)) = self.last_bound.as_ref().filter(|(last, _)| *last == key) {
+            return Ok(Rc::clone(bound));
+        }
+        let bound = Rc::new(Bound::of(planned, launcher, &self.builder, self.is_standalone)?);
+        bound.warnings.iter().for_each(|warning| self.warn_once(warning));
+        self.last_bound = Some((key, Rc::clone(&bound)));
+        Ok(bound)
     }
 
     pub fn host(&self) -> Host {

@@ -14,6 +14,13 @@ const MOST_LISTED: usize = 8;
 
 /// `would` marks a dry run.
 pub fn announce(workspace: &Workspace, drafts: &[Draft], would: &str) {
+    if let Some(silence) = workspace.site.silence() {
+        talk::warn(
+            &silence
+                .clone()
+                .within("the request is made without knowing the cluster's nodes and limits"),
+        );
+    }
     let mut shapes: indexmap::IndexMap<(&str, String), usize> = Default::default();
     for same in
         drafts.chunk_by(|a, b| a.record.job == b.record.job && a.record.request == b.record.request)

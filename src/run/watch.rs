@@ -137,7 +137,7 @@ impl Audience<'_> {
                 run.record.outcome.alone.as_ref().is_some_and(|alone| alone.state == State::Failed);
             if failed_alone && self.explained < MOST_EXPLAINED {
                 self.explained += 1;
-                let causes = explain::log(&run.output(), self.site).unwrap_or_default();
+                let causes = explain::run(run, self.site).unwrap_or_default().causes;
                 causes.iter().take(1).for_each(|cause| talk::rendered(&cause.render()));
             }
         }

@@ -78,7 +78,7 @@ fn a_pack_is_one_job_in_which_each_run_has_its_own_verdict() {
     sandbox.recipe(
         "[job.a]\npack = true\nrepeat = 2\ntime = '5m'\nvary.nodes = [1, 2]\nranks_per_node = 2\ncores_per_rank = 1\n\
          before = 'echo {nodes} >>{source}/order; test -e {source}/mended || test $(wc -l <{source}/order) != 2'\n\
-         command = 'echo up'\nmetric.up = { pattern = 'up', count = '{ranks}' }",
+         command = 'echo up'\nmetric.up = { pattern = '^up$', count = '{ranks}' }",
     );
     assert_eq!(
         sandbox.call("run --dry-run").success().stdout.matches("#SBATCH --time=00:20:00").count(),
