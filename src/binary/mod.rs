@@ -20,8 +20,8 @@ use object::read::ReadCache;
 use object::read::archive::ArchiveFile;
 
 pub use loader::{Library, Loader};
-pub use mpi::{GpuMpi, Mpi};
-pub use report::{FileKind, Fit, Report, UnmetVersion};
+pub use mpi::Mpi;
+pub use report::{FileKind, Fit, Report};
 pub use target::{CodeKind, Target};
 
 use crate::diagnostic::{Context, Error, Result};

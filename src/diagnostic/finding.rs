@@ -54,11 +54,6 @@ impl Finding {
         self
     }
 
-    pub fn corrected(mut self, line: impl Into<String>) -> Self {
-        self.corrected = Some(line.into());
-        self
-    }
-
     /// The finding as a compiler would show it, with colour codes.
     pub fn render(&self) -> String {
         render::Message {

@@ -10,6 +10,7 @@ macro_rules! keywords {
     ) => {
         $(#[$meta])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[allow(clippy::enum_variant_names, reason = "the variants follow words that users know")]
         $visibility enum $name {
             $($(#[$variant_meta])* $variant,)+
         }

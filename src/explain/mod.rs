@@ -68,10 +68,6 @@ pub fn file(path: &Path, site: Option<&Site>) -> Result<Explanation> {
     stream(&path.to_string_lossy(), fs_err::File::open(path)?, site)
 }
 
-pub fn log(path: &Path, site: Option<&Site>) -> Result<Vec<Cause>> {
-    Ok(file(path, site)?.causes)
-}
-
 /// The causes in a program's output, such as the refusal of `sbatch`.
 pub fn text(text: &str, site: Option<&Site>) -> Vec<Cause> {
     explanation("", &scan::scan(text.as_bytes(), 1).unwrap_or_default(), site).causes

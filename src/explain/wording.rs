@@ -75,7 +75,7 @@ fn gpu(node: &NodeType) -> Option<String> {
 }
 
 fn node(node: &NodeType) -> Option<String> {
-    let gpus = (node.gpus > 0).then(|| format!(", {} GPUs", node.gpus)).unwrap_or_default();
+    let gpus = if node.gpus > 0 { format!(", {} GPUs", node.gpus) } else { String::new() };
     let memory = node.memory.map(|memory| format!(", {memory}")).unwrap_or_default();
     Some(format!("{} ({} usable cores{gpus}{memory})", node.name, node.usable_cores()?))
 }

@@ -1,7 +1,7 @@
 //! Turns planned points into drafts: each a script, a record and a list of inputs, still in memory.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -74,13 +74,15 @@ impl<'a> Composer<'a> {
         let mut stacks: HashMap<_, Rc<Stack>> = HashMap::new();
         for Planned { job, target, .. } in planned {
             let key = (Rc::as_ptr(target), &job.needs.0, &job.modules.0);
-            if !stacks.contains_key(&key) {
-                let software =
-                    self.builder.provide(target, &job.needs, &job.modules, &job.document)?;
-                stacks
-                    .insert(key, Rc::new(Stack { environment: software.environment(), software }));
-            }
-            self.stacks.push(Rc::clone(&stacks[&key]));
+            let stack = match stacks.entry(key) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    let software =
+                        self.builder.provide(target, &job.needs, &job.modules, &job.document)?;
+                    new.insert(Rc::new(Stack { environment: software.environment(), software }))
+                }
+            };
+            self.stacks.push(Rc::clone(stack));
         }
         Ok(())
     }

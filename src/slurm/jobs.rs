@@ -103,11 +103,11 @@ fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
 
 /// The id in what `sbatch --parsable` printed, among whatever the site's filters add.
 pub fn submitted_id(printed: &str) -> Option<&str> {
-    let ids = printed.split_inclusive('\n').filter(|line| line.ends_with('\n')).map(|line| {
+    let mut ids = printed.split_inclusive('\n').filter(|line| line.ends_with('\n')).map(|line| {
         let line = line.trim().trim_start_matches("Submitted batch job ");
         line.split(';').next().unwrap_or_default()
     });
-    ids.filter(|id| is_id(id)).next_back()
+    ids.rfind(|id| is_id(id))
 }
 
 #[cfg(test)]

@@ -86,7 +86,9 @@ fn assert_agrees_with_ldd(sandbox: &Sandbox, file: &str) -> Option<String> {
     let mut found: Vec<_> =
         items(&report, "libraries").map(entry).filter(|entry| !of_loader(entry)).collect();
     // ldd puts what it does not find in a place of its own.
-    [&mut found, &mut expected].map(|list| list.sort_by_key(|(_, path)| path.is_none()));
+    for list in [&mut found, &mut expected] {
+        list.sort_by_key(|(_, path)| path.is_none());
+    }
     assert_eq!(found, expected, "{file}");
     let leaf = found.into_iter().find(|(name, _)| name == "libleaf.so")?.1?;
     Some(leaf.parent()?.strip_prefix(sandbox.path()).unwrap().display().to_string())
@@ -331,9 +333,9 @@ fn hip_targets_agree_with_roc_obj_ls() {
              g++ k.o -lamdhip64 -o one; g++ k.o other.o -lamdhip64 -o two",
         )
         .success();
+    let target = Regex::new(r"--(gfx\S+)").unwrap();
     for file in ["one", "two"] {
         let listed = sandbox.run("roc-obj-ls", [file]).success().stdout;
-        let target = Regex::new(r"--(gfx\S+)").unwrap();
         let expected = target.captures_iter(&listed).map(|found| format!("native {}", &found[1]));
         assert_eq!(gpu_code(&inspect(&sandbox, file)), expected.collect());
     }
