@@ -7,17 +7,20 @@ use std::rc::Rc;
 use super::fetch::LockFile;
 use super::graph::{Needs, Node};
 use super::history::History;
+use super::job::Venue;
+use super::toolchain::Tools;
+use super::trial::Tester;
 use super::{Installed, Software, Store};
 use crate::diagnostic::Result;
 use crate::host::{Document, Environment, Lock};
 use crate::job::MpiInUse;
 use crate::modules::{Loaded, Plan};
 use crate::recipe::{Recipe, View};
-use crate::shape::Request;
+use crate::shape::{Memory, Request};
 use crate::site::{Config, Site, Toolchain};
 
 /// One compiler can take this much memory on heavy C++.
-const MEBIBYTES_PER_JOB: u64 = 2048;
+pub(super) const MEBIBYTES_PER_JOB: u64 = 2048;
 /// On a login node whose site states no limit.
 const POLITE_JOBS: u32 = 16;
 
@@ -27,6 +30,18 @@ pub struct Target {
     pub view: View,
     pub toolchain: Toolchain,
     pub request: Request,
+}
+
+/// The software that one job, or one command, wants.
+#[derive(Clone, Copy)]
+pub struct Wish<'a> {
+    pub target: &'a Target,
+    pub needs: &'a [String],
+    /// Loaded last.
+    pub modules: &'a [String],
+    /// Where `needs` is written.
+    pub written: &'a Document,
+    pub with_project: bool,
 }
 
 pub struct Builder<'a> {
@@ -41,6 +56,10 @@ pub struct Builder<'a> {
     pub dry_run: bool,
     /// In a dry run, takes the last build of a stale package, and says nothing of its commands.
     pub only_looks: bool,
+    pub venue: Venue,
+    pub tester: Option<Tester<'a>>,
+    /// The one job that the software is for. It need not wait for a test that is the job itself.
+    pub testing: Option<String>,
     pub(super) compile_jobs: u32,
     /// sortie's own folders, which are no part of a source.
     pub(super) own_folders: Vec<PathBuf>,
@@ -79,6 +98,9 @@ impl<'a> Builder<'a> {
             lock_file: None,
             sources_in_use: HashSet::new(),
             only_looks: false,
+            venue: Venue::default(),
+            tester: None,
+            testing: None,
             compile_jobs: compile_jobs(site, environment),
             history: History::read(&store, &recipe.root),
             _lease: (!dry_run).then(|| store.lease()).transpose()?,
@@ -101,16 +123,64 @@ impl<'a> Builder<'a> {
         modules: &[String],
         written: &Document,
     ) -> Result<Software> {
-        let needs = self.needs_with_sources(target, needs, written, true)?;
-        let packages = self.build_all(target, &needs)?;
-        self.assemble(target, &target.toolchain, &needs, packages, modules)
+        self.grant(Wish { target, needs, modules, written, with_project: true })
     }
 
-    /// Builds one package and what it needs, without the project.
-    pub fn build_package(&mut self, target: &Target, name: &str) -> Result<()> {
-        let needs =
-            self.needs_with_sources(target, &[name.to_owned()], &Document::default(), false)?;
-        self.build_all(target, &needs).map(drop)
+    pub fn grant(&mut self, wish: Wish) -> Result<Software> {
+        Ok(self.fulfil(&[wish])?.remove(0))
+    }
+
+    /// As `grant`, as far as that is possible on this node.
+    pub(super) fn attempt(&mut self, wish: &Wish) -> Result<Software> {
+        let Wish { target, modules, .. } = *wish;
+        let needs = self.needs_of(wish)?;
+        let (tools, packages) = self.build_all(target, &needs, target, 0)?;
+        let (needs, packages) = tools.before(&needs, packages);
+        let mut software = self.assemble(target, &target.toolchain, &needs, packages, modules)?;
+        if software.loaded.is_none() {
+            self.pin_known_modules(&mut software.setup.modules);
+        }
+        Ok(software)
+    }
+
+    fn needs_of(&mut self, wish: &Wish) -> Result<Needs> {
+        let mut tested = self.under_test(wish)?;
+        let with_project = wish.with_project && tested.is_empty();
+        tested.retain(|name| !wish.target.toolchain.needs.contains(name));
+        self.needs_with_sources(
+            wish.target,
+            &[wish.needs, &tested].concat(),
+            wish.written,
+            with_project,
+        )
+    }
+
+    /// All that `wish` leads to, in the order of building.
+    pub(super) fn chain_of(&mut self, wish: &Wish) -> Result<Vec<Rc<Node>>> {
+        let needs = self.needs_of(wish)?;
+        self.chain(wish.target, &needs, 0)
+    }
+
+    fn chain(&mut self, target: &Target, needs: &Needs, depth: usize) -> Result<Vec<Rc<Node>>> {
+        let mut nodes: Vec<Rc<Node>> = Vec::new();
+        let mut targets = vec![target.clone()];
+        for node in &needs.packages {
+            targets.extend(self.own_target(node, target)?);
+        }
+        for target in &targets {
+            for (earlier, needs) in self.stages(target, depth)?.0 {
+                nodes.extend(self.chain(&earlier, &needs, depth + 1)?);
+            }
+        }
+        Ok(nodes.into_iter().chain(needs.packages.iter().cloned()).collect())
+    }
+
+    /// Where the package names another toolchain than the target's.
+    fn own_target(&self, node: &Node, target: &Target) -> Result<Option<Target>> {
+        let toolchain = self.toolchain_of(&node.document, node.is_project, target)?;
+        let is_tool = target.toolchain.needs.contains(&node.name);
+        Ok((toolchain != target.toolchain && !is_tool)
+            .then(|| Target { toolchain, ..target.clone() }))
     }
 
     /// Every package that this call has built or found up to date, in that order.
@@ -125,6 +195,16 @@ impl<'a> Builder<'a> {
             history.runs.extend(is_new.then(|| folder.to_owned()));
             is_new
         })
+    }
+
+    /// The most compilers at once, for one package.
+    pub(super) fn jobs_for(&self, node: &Node) -> u32 {
+        let request = node.package.request.clone().unwrap_or_default();
+        let by_memory = request
+            .memory
+            .filter(|memory| *memory != Memory::ALL)
+            .map(|memory| (memory.mebibytes() / MEBIBYTES_PER_JOB).clamp(1, 4096) as u32);
+        request.cores.map(u32::from).into_iter().chain(by_memory).fold(self.compile_jobs, u32::min)
     }
 
     /// The own store first.
@@ -146,25 +226,40 @@ impl<'a> Builder<'a> {
             .extend(needs.packages.iter().filter(exports_it).map(|node| node.name.clone()));
     }
 
-    fn build_all(&mut self, target: &Target, needs: &Needs) -> Result<Vec<Installed>> {
+    /// `user` is the target of the job that it is all for. `depth` is as for `tools_of`.
+    pub(super) fn build_all(
+        &mut self,
+        target: &Target,
+        needs: &Needs,
+        user: &Target,
+        depth: usize,
+    ) -> Result<(Tools, Vec<Installed>)> {
         self.note_sources_in_use(target, needs);
+        self.venue.note_requests(needs);
+        let tools = self.tools_of(target, depth)?;
         let mut installed: Vec<Installed> = Vec::new();
-        for node in &needs.packages {
+        for node in
+            needs.packages.iter().filter(|node| !target.toolchain.needs.contains(&node.name))
+        {
             let is_needed = |package: &&Installed| {
                 node.needs.packages.iter().any(|needed| Rc::ptr_eq(needed, &package.node))
             };
             let dependencies = installed.iter().filter(is_needed).cloned().collect();
-            let toolchain = self.toolchain_of(&node.document, node.is_project, target)?;
-            let software = self.assemble(
-                target,
-                &toolchain,
-                &node.needs,
-                dependencies,
-                &node.package.modules,
-            )?;
-            installed.push(self.bring_up_to_date(node, target, software)?);
+            let own = self.own_target(node, target)?;
+            let own_tools = own.as_ref().map(|own| self.tools_of(own, depth)).transpose()?;
+            let (needs, packages) =
+                own_tools.as_ref().unwrap_or(&tools).before(&node.needs, dependencies);
+            let toolchain = &own.as_ref().unwrap_or(target).toolchain;
+            let software =
+                self.assemble(target, toolchain, &needs, packages, &node.package.modules)?;
+            if software.loaded.is_none() && !self.dry_run {
+                return Err(self.stop_at(node));
+            }
+            let package = self.bring_up_to_date(node, target, software)?;
+            self.require_test(&package, user)?;
+            installed.push(package);
         }
-        Ok(installed)
+        Ok((tools, installed))
     }
 }
 

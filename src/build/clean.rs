@@ -5,18 +5,36 @@ use std::path::{Path, PathBuf};
 
 use super::Store;
 use super::history::History;
-use super::store::{PROJECTS, SOURCES, TREES};
-use crate::diagnostic::{Context, Result};
-use crate::host::files;
+use super::store::{JOBS, PROJECTS, SOURCES, TREES};
+use crate::diagnostic::{Context, Result, talk};
+use crate::host::{Environment, files};
 use crate::record::{Run, Runs, State};
 
 /// Returns what was removed, or with `dry_run` what would be. The builds of `forsaken`, a project's
 /// folder, count as unused.
-pub fn clean(store: &Store, forsaken: Option<&Path>, dry_run: bool) -> Result<Vec<(PathBuf, u64)>> {
-    if !store.root.is_dir() {
+pub fn clean(
+    store: &Store,
+    forsaken: Option<&Path>,
+    dry_run: bool,
+    environment: &Environment,
+) -> Result<Vec<(PathBuf, u64)>> {
+    // What such a job will use is known only once it runs.
+    let has_build_job = || {
+        let note = |job: &String| {
+            talk::note(format!(
+                "leaving {} as it is, since {job} has not ended",
+                store.root.display()
+            ))
+        };
+        super::job::active_in(store, environment).inspect(note).is_some()
+    };
+    if !store.root.is_dir() || has_build_job() {
         return Ok(Vec::new());
     }
     let _lock = (!dry_run).then(|| store.lock_for_cleaning()).transpose()?;
+    if has_build_job() {
+        return Ok(Vec::new());
+    }
     let mut used: HashSet<PathBuf> = HashSet::new();
     for file in entries(&store.root.join(PROJECTS))
         .filter(|file| file.extension().is_some_and(|ending| ending == "json"))
@@ -45,7 +63,7 @@ pub fn clean(store: &Store, forsaken: Option<&Path>, dry_run: bool) -> Result<Ve
     }
     // By name, since one store may be reached by several paths.
     let used: HashSet<_> = used.iter().flat_map(|folder| folder.iter()).collect();
-    let candidates = ["", TREES, SOURCES]
+    let candidates = ["", TREES, SOURCES, JOBS]
         .into_iter()
         .flat_map(|folder| entries(&store.root.join(folder)))
         .filter(|path| is_ours(path));

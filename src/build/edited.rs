@@ -57,6 +57,7 @@ impl Builder<'_> {
         if let Some(installed) = self.current(step, state.as_ref(), &listing, lock.as_ref())? {
             return Ok(installed);
         }
+        self.admit(step)?;
         let earlier = state.map(|state| state.prefix);
         let mut hash = Digest::default();
         hash.add(step.tree.folder.as_os_str().as_encoded_bytes()).add(&step.inputs["source"]);
@@ -80,9 +81,10 @@ impl Builder<'_> {
         listing: &Listing,
         lock: Option<&Lock>,
     ) -> Result<Option<Installed>> {
-        let Some(state) = state
-            .filter(|state| state.source == step.inputs["source"] && !step.tree.was_interrupted())
-        else {
+        let Some(state) = state.filter(|state| {
+            (state.source == step.inputs["source"] || self.venue.vouches_for(step))
+                && !step.tree.was_interrupted()
+        }) else {
             return Ok(None);
         };
         let Some(manifest) =
@@ -91,7 +93,12 @@ impl Builder<'_> {
             return Ok(None);
         };
         // CMake alone builds from the source in place, so it alone can use files outside it.
-        if let Some(lock) = lock.filter(|_| step.node.is_project && step.system == System::CMake) {
+        if let Some(lock) = lock.filter(|_| {
+            step.node.is_project
+                && step.system == System::CMake
+                && !self.lacks_modules()
+                && !self.venue.vouches_for(step)
+        }) {
             let script = step.tree.folder.join("refresh.sh");
             let text = step.commands(&state.prefix, |commands| Ok(commands.refreshing_script()))?;
             files::write_script(&script, &text)?;

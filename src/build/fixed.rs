@@ -56,6 +56,9 @@ impl Builder<'_> {
             lock = Some(self.store.lock(&step.tree.folder, &format!("another build of {name}"))?);
             found = self.find_built(step, keeps_tree);
         }
+        if found.is_none() {
+            self.admit(step)?;
+        }
         let is_settled = (found.is_none() || is_source_used) && self.open_source(step, source)?;
         let prefix = self.store.prefix_of(&step.tree);
         match (found, lock) {

@@ -294,7 +294,10 @@ impl Graph<'_, '_> {
         let shipped = Shipped::named(name);
         let program = shipped.map(Shipped::program).transpose()?.flatten();
         let program = Word::parse(program.as_deref().unwrap_or(name)).expand(&environment);
-        let Some(shortfall) = tools::shortfall(&program, oldest, &environment) else {
+        let look = || Ok(tools::shortfall(&program, oldest, &environment));
+        let Some(shortfall) =
+            self.builder.remember(&format!("{plan:?} {program} {oldest:?}"), look)?
+        else {
             return Ok(());
         };
         let wanted = match oldest {

@@ -10,7 +10,8 @@ use super::store::PROJECTS;
 use crate::diagnostic::Result;
 use crate::host::{Digest, files};
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct History {
     pub project: PathBuf,
     /// The folders that hold its runs.
@@ -18,8 +19,11 @@ pub struct History {
     /// By package, site, toolchain and GPUs.
     pub builds: IndexMap<String, Build>,
     /// The sources that it fetched last, by package and site.
-    #[serde(default)]
     pub sources: IndexMap<String, PathBuf>,
+    /// Each test that has passed, with the site and the prefix.
+    pub passed: Vec<String>,
+    /// What build jobs have told the login node.
+    pub facts: IndexMap<String, serde_json::Value>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

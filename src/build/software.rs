@@ -229,11 +229,11 @@ impl Builder<'_> {
         if let Some((_, loaded)) = self.loaded.iter().find(|(other, _)| other == plan) {
             return Ok(loaded.clone());
         }
-        let is_out_of_reach = self.dry_run && (!self.site.is_here() || self.site.builds_need_job());
+        let is_out_of_reach = self.lacks_modules() || (self.dry_run && !self.site.is_here());
         let loaded = match is_out_of_reach {
-            true => None,
+            true => self.recall_modules(plan),
             false => match plan.load(self.environment, written) {
-                Ok(loaded) => Some(Rc::new(loaded)),
+                Ok(loaded) => self.learn_modules(plan, &loaded).map(|()| Some(Rc::new(loaded)))?,
                 // This may be another cluster than the profile's, which a dry run must allow.
                 Err(error) if self.dry_run && !self.site.is_recognised() => {
                     talk::warn(&error);
@@ -258,7 +258,14 @@ impl Builder<'_> {
         if let Some(found) = self.mpis.get(&key) {
             return Ok(found.clone());
         }
-        let found = MpiInUse::find(toolchain, kind, environment)?;
+        let subject = |kind| {
+            format!("{:?}", (&toolchain.mpi, &toolchain.cc, kind, environment.get("LOADEDMODULES")))
+        };
+        let find = || MpiInUse::find(toolchain, kind, environment);
+        let found = match self.recall::<MpiInUse>(&subject(None)) {
+            Some(known) if kind == Some(known.kind) => Some(known),
+            _ => self.remember(&subject(kind), find)?,
+        };
         self.mpis.insert(key, found.clone());
         Ok(found)
     }

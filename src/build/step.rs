@@ -7,7 +7,7 @@ use std::time::Instant;
 use indexmap::IndexMap;
 
 use super::commands::Commands;
-use super::compilers::Compilers;
+use super::compilers::{Compilers, LANGUAGES};
 use super::fetch::Origin;
 use super::freeze::{Products, programs_in};
 use super::graph::Node;
@@ -57,11 +57,12 @@ impl Builder<'_> {
         target: &Target,
         software: Software,
     ) -> Result<Installed> {
-        let (step, installed) = match self.origin_of(node)? {
+        let (step, mut installed) = match self.origin_of(node)? {
             Origin::Prefix(configured) => return self.take_installed(node, configured, &software),
             Origin::Folder => self.provide_edited(node, target, software)?,
             Origin::Fixed(remote) => self.provide_fixed(node, remote.as_ref(), target, software)?,
         };
+        installed.built |= self.venue.has_built(&installed.prefix);
         if !self.dry_run && !self.done.contains_key(&step.tree.folder) {
             let folders = installed.folders_in_store().to_vec();
             let build = Build { name: node.name.clone(), inputs: step.inputs, folders };
@@ -93,6 +94,8 @@ impl Builder<'_> {
             software.spack = Some(self.spack_settings(target, &software)?);
         }
         software.add_build_paths();
+        let jobs = self.jobs_for(node);
+        software.placeholders.set("jobs", jobs);
         let inputs = self.inputs(node, own, &software, &compilers)?;
         let hash = inputs.iter().fold(Digest::default(), |mut hash, (name, digest)| {
             hash.add(name).add(digest);
@@ -110,7 +113,7 @@ impl Builder<'_> {
             compilers,
             inputs,
             tree: self.store.tree(&node.name, &hash.short()),
-            jobs: self.compile_jobs,
+            jobs,
         })
     }
 
@@ -298,7 +301,15 @@ impl Builder<'_> {
         }
         if let (Some(loaded), Some(environment)) = (&software.loaded, software.environment()) {
             add("modules", loaded.all.join(" "));
-            add("compilers", compilers.identity(&environment));
+            let flags =
+                environment.iter().filter(|(name, _)| name.to_str().is_some_and(is_for_compilers));
+            let subject = format!(
+                "{} {} {:?}",
+                node.name,
+                software.setup.for_script(),
+                Vec::from_iter(flags)
+            );
+            add("compilers", self.remember(&subject, || Ok(compilers.identity(&environment)))?);
             let settings = node.document.strings().into_iter().filter(|(key, _)| {
                 !["before", "script", "after"].contains(key) && !CIRCUMSTANCES.contains(key)
             });
@@ -317,6 +328,13 @@ impl Builder<'_> {
         }
         Ok(inputs)
     }
+}
+
+fn is_for_compilers(variable: &str) -> bool {
+    LANGUAGES
+        .iter()
+        .any(|language| [language.compiler_variable, language.flags_variable].contains(&variable))
+        || ["CPPFLAGS", "LDFLAGS"].contains(&variable)
 }
 
 impl Node {

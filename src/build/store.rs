@@ -7,6 +7,7 @@ use super::tree::Tree;
 use crate::diagnostic::text::slug;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Digest, Lock, files, unique_token};
+use crate::recipe::Recipe;
 
 #[derive(Debug, Clone)]
 pub struct Store {
@@ -15,6 +16,7 @@ pub struct Store {
 
 pub(super) const TREES: &str = "trees";
 pub(super) const SOURCES: &str = "sources";
+pub(super) const JOBS: &str = "jobs";
 pub(super) const PROJECTS: &str = "projects";
 const LOCKS: &str = "locks";
 const LEASE: &str = "lease-";
@@ -47,6 +49,13 @@ impl Store {
         self.root.join(SOURCES).join(format!("{}-{hash}", slug(name)))
     }
 
+    /// The folder of a project's build job. There is one at a time.
+    pub(super) fn job(&self, recipe: &Recipe, site: &str) -> PathBuf {
+        let hash =
+            Digest::default().add(recipe.root.as_os_str().as_encoded_bytes()).add(site).short();
+        self.root.join(JOBS).join(format!("{}-{hash}", slug(&recipe.name)))
+    }
+
     /// The lock on the tree or prefix `folder`.
     pub(super) fn lock(&self, folder: &Path, what: &str) -> Result<Lock> {
         Lock::acquire(&self.root.join(LOCKS).join(folder.file_name().unwrap_or_default()), what)
@@ -60,14 +69,20 @@ impl Store {
 
     /// Waits until nothing is being built, and keeps it so.
     pub(super) fn lock_for_cleaning(&self) -> Result<Lock> {
-        let lock = self.lock(Path::new("clean"), "another `sortie clean`")?;
-        for entry in fs_err::read_dir(self.root.join(LOCKS))? {
-            let name = entry?.file_name();
-            if name != "clean" && !name.as_encoded_bytes().starts_with(b".") {
-                self.lock(Path::new(&name), "a build to end")?;
-            }
+        loop {
+            let lock = self.lock(Path::new("clean"), "another `sortie clean`")?;
+            let entries = fs_err::read_dir(self.root.join(LOCKS))?.flatten();
+            let is_held = |entry: &fs_err::DirEntry| {
+                let name = entry.file_name();
+                name != "clean"
+                    && !name.as_encoded_bytes().starts_with(b".")
+                    && matches!(Lock::try_acquire(&entry.path()), Ok(None))
+            };
+            let Some(held) = entries.into_iter().find(is_held) else { return Ok(lock) };
+            // That build may start another, for its job or its test.
+            drop(lock);
+            self.lock(&held.path(), "a build to end")?;
         }
-        Ok(lock)
     }
 
     /// A copy of this program that compute nodes can see and that an upgrade leaves alone.

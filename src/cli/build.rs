@@ -1,10 +1,9 @@
-use std::rc::Rc;
+use std::path::PathBuf;
 
 use serde_json::json;
 
 use super::{Context, Status};
 use crate::diagnostic::{Result, talk};
-use crate::recipe::Sweep;
 use crate::report::Table;
 use crate::shape::Shape;
 
@@ -16,27 +15,28 @@ pub struct Args {
     /// Show the commands, and change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Build in a Slurm job, also where the site and the recipe ask for none
+    #[arg(long)]
+    as_job: bool,
+    /// The folder of the build job that this process is
+    #[arg(long, hide = true)]
+    order: Option<PathBuf>,
     #[command(flatten)]
     shape: Shape,
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let workspace = context.workspace(true)?;
-    let mut planned = workspace.plan_every_job(&Sweep { shape: args.shape, ..Sweep::default() })?;
-    planned.dedup_by(|a, b| Rc::ptr_eq(&a.target, &b.target) && a.job.needs == b.job.needs);
-    let mut builder = workspace.builder(args.dry_run)?;
-    for point in &planned {
-        match &args.package {
-            Some(name)
-                if *name != workspace.recipe.name || point.target.view.packages()?.has(name) =>
-            {
-                builder.build_package(&point.target, name)?
-            }
-            _ => {
-                drop(builder.provide(&point.target, &point.job.needs, &[], &point.job.document)?)
-            }
-        }
+    if let Some(folder) = &args.order {
+        let went_well = workspace.builder(false)?.carry_out(folder)?;
+        return Ok(if went_well { Status::Fine } else { Status::Unable });
     }
+    let planned = workspace.plan_builds(args.shape)?;
+    let wishes = workspace.wishes(&planned, args.package.as_slice())?;
+    let mut builder = workspace.builder(args.dry_run)?;
+    builder.venue.insists_on_job = args.as_job;
+    builder.prepare(&wishes)?;
+    wishes.into_iter().try_for_each(|wish| builder.grant(wish).map(drop))?;
     let describe = |package: &crate::build::Installed| json!({ "name": package.node.name, "prefix": package.prefix, "built": package.built });
     let packages: Vec<_> = builder.packages().map(describe).collect();
     if packages.is_empty() {

@@ -63,7 +63,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let forsaken = (args.builds || args.all)
         .then(|| Recipe::root_of(&context.folder).unwrap_or(&context.folder));
     for root in context.config()?.store_dirs() {
-        removed.extend(clean(&Store::new(root)?, forsaken, args.dry_run)?);
+        removed.extend(clean(&Store::new(root)?, forsaken, args.dry_run, &context.environment)?);
     }
 
     let bytes: u64 = removed.iter().map(|(_, bytes)| bytes).sum();

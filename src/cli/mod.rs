@@ -54,6 +54,7 @@ mod alloc;
 mod build;
 mod cancel;
 mod env;
+mod fetch;
 mod init;
 mod logs;
 mod resume;
@@ -89,6 +90,7 @@ commands! {
     Init => init,
     Run => run,
     Build => build,
+    Fetch => fetch,
     Status => status,
     Logs => logs,
     Cancel => cancel,

@@ -1,7 +1,7 @@
 //! Waits for runs to end. Their own files are watched closely, and the scheduler is asked seldom.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::refresh;
@@ -23,14 +23,26 @@ pub struct Interrupt(Arc<AtomicBool>);
 impl Interrupt {
     pub fn catch() -> Result<Self> {
         use signal_hook::{consts::SIGINT, flag};
-        let pressed = Arc::new(AtomicBool::new(false));
-        flag::register_conditional_default(SIGINT, Arc::clone(&pressed))?;
-        flag::register(SIGINT, Arc::clone(&pressed))?;
-        Ok(Self(pressed))
+        // A handler cannot be taken back, so there is one, and a flag that makes Ctrl-C fatal.
+        static IS_FATAL: OnceLock<Arc<AtomicBool>> = OnceLock::new();
+        let is_first = IS_FATAL.get().is_none();
+        let is_fatal = IS_FATAL.get_or_init(Arc::default);
+        is_fatal.store(false, Ordering::Relaxed);
+        if is_first {
+            flag::register_conditional_default(SIGINT, Arc::clone(is_fatal))?;
+            flag::register(SIGINT, Arc::clone(is_fatal))?;
+        }
+        Ok(Self(Arc::clone(is_fatal)))
     }
 
     pub fn is_pressed(&self) -> bool {
         self.0.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Interrupt {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
     }
 }
 

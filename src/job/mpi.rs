@@ -9,7 +9,7 @@ use crate::site::{Mpi, MpiKind, Toolchain};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct MpiInUse {
     pub kind: MpiKind,
     /// For C, C++ and Fortran.

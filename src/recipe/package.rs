@@ -133,30 +133,6 @@ impl Package {
     /// Stands for `version` in the keys of the source.
     pub const VERSION: &str = "{version}";
 
-    /// The recipe's table `own` laid over a shipped package. A new place replaces the whole source,
-    /// and another version is never held to the shipped checksum.
-    pub fn over_shipped(shipped: &Document, own: &Document) -> Result<Document> {
-        let (before, wanted): (Self, Self) = (shipped.decode()?, own.decode()?);
-        let names_version = |document: &Document| {
-            document.strings().iter().any(|(_, text)| text.contains(Self::VERSION))
-        };
-        let mut dropped = Vec::new();
-        if Self::PLACES.iter().any(|key| own.has(key)) {
-            dropped.extend(Self::PLACES.iter().chain(&["ref", "sha256", "subdir"]));
-            dropped.extend((!names_version(own)).then_some("version"));
-        } else if wanted.version.is_some() && wanted.version != before.version {
-            if !names_version(shipped) && wanted.git_ref.is_none() {
-                return Err(Error::new("the shipped source does not follow `version`")
-                    .at(own.locate(&["version"]))
-                    .hint("name the source too, with `ref`, `url` or `git`"));
-            }
-            dropped.push("sha256");
-        } else if wanted.git_ref.is_some() && wanted.git_ref != before.git_ref {
-            dropped.extend((!names_version(own)).then_some("version"));
-        }
-        Ok(shipped.without(&dropped).under(own))
-    }
-
     /// Refuses one table that names two sources. A `prefix` may stand beside one, and overrules it.
     pub(super) fn check_places(table: &Document) -> Result<()> {
         let mut places = table.keys().filter(|key| Self::PLACES[..4].contains(key));

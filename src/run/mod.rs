@@ -2,6 +2,7 @@
 
 mod allocation;
 mod binding;
+mod building;
 mod chain;
 mod check;
 mod compose;
@@ -18,6 +19,7 @@ mod standalone;
 mod starter;
 mod subject;
 mod submit;
+mod trial;
 mod watch;
 
 use std::path::Path;
@@ -28,7 +30,6 @@ pub use plan::Planned;
 pub use resume::resume;
 pub use watch::{show_verdict, watch};
 
-use crate::build::Builder;
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::Environment;
 use crate::recipe::{Recipe, Sweep};
@@ -46,6 +47,8 @@ pub struct Workspace<'a> {
     /// Where the user is, which need not be the recipe's folder.
     pub folder: &'a Path,
     allocation: Option<Allocation>,
+    /// The tests of packages whose software is being built.
+    open_trials: std::cell::RefCell<Vec<String>>,
 }
 
 /// What `sortie run` was asked for.
@@ -77,11 +80,15 @@ impl<'a> Workspace<'a> {
         folder: &'a Path,
     ) -> Self {
         let allocation = Allocation::around(&site, environment);
-        Self { recipe, site, config, environment, folder, allocation }
-    }
-
-    pub fn builder(&self, dry_run: bool) -> Result<Builder<'_>> {
-        Builder::new(&self.recipe, &self.site, &self.config, self.environment, dry_run)
+        Self {
+            recipe,
+            site,
+            config,
+            environment,
+            folder,
+            allocation,
+            open_trials: Default::default(),
+        }
     }
 
     fn runs_folder(&self) -> std::path::PathBuf {

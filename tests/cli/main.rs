@@ -4,6 +4,7 @@
 mod alloc;
 mod bench;
 mod bind;
+mod building;
 mod check;
 mod doctor;
 mod explain;

@@ -6,13 +6,14 @@ mod lockfile;
 mod origin;
 
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 pub use lockfile::LockFile;
 pub use origin::{Origin, Remote};
 
-use super::Builder;
 use super::graph::Node;
 use super::manifest::Manifest;
+use super::{Builder, Wish};
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Digest, Lock, files};
 use download::Download;
@@ -24,6 +25,7 @@ pub const CONTENTS: &str = "src";
 #[derive(Debug, Clone, serde::Serialize)]
 pub struct Fetched {
     pub name: String,
+    pub from: String,
     /// The commit or the checksum.
     pub pin: String,
     /// The top of the source.
@@ -33,6 +35,46 @@ pub struct Fetched {
 }
 
 impl Builder<'_> {
+    /// Fetches all that `wishes` lead to. For the packages that are `renewed`, no pin of `sortie.lock` holds.
+    pub fn fetch_all(
+        &mut self,
+        wishes: &[Wish],
+        renewed: impl Fn(&str) -> bool,
+    ) -> Result<Vec<Fetched>> {
+        let mut fetched = Vec::new();
+        // A source may show that it needs a tool, which has a source too.
+        loop {
+            // As in a dry run, modules that cannot be loaded here are no obstacle.
+            self.dry_run = true;
+            let chains: Result<Vec<_>> = wishes.iter().map(|wish| self.chain_of(wish)).collect();
+            self.dry_run = false;
+            let known = fetched.len();
+            self.fetch_nodes(&chains?.concat(), &renewed, &mut fetched)?;
+            if fetched.len() == known {
+                return Ok(fetched);
+            }
+        }
+    }
+
+    /// Adds the sources of `nodes` that `fetched` lacks.
+    pub(super) fn fetch_nodes(
+        &mut self,
+        nodes: &[Rc<Node>],
+        renewed: impl Fn(&str) -> bool,
+        fetched: &mut Vec<Fetched>,
+    ) -> Result<()> {
+        for node in nodes {
+            if let Origin::Fixed(Some(remote)) = self.origin_of(node)?
+                && !fetched
+                    .iter()
+                    .any(|done| done.name == node.name && done.from == remote.to_string())
+            {
+                fetched.push(self.fetch(node, &remote, renewed(&node.name))?);
+            }
+        }
+        Ok(())
+    }
+
     /// What the source is held to. One that nothing pins yet is fetched, except in a dry run.
     pub(super) fn pin(&mut self, node: &Node, remote: &Remote) -> Result<Option<String>> {
         match self.known_pin(node, remote)? {
@@ -95,11 +137,11 @@ impl Builder<'_> {
             talk::step("Updated", format!("{} from {} to {}", node.name, &old[..12], &pin[..12]));
         }
         self.record_pin(node, remote, &pin)?;
-        let key = format!("{} {} {}", node.name, self.site.name, remote.key());
+        let key = format!("{} {}", node.name, self.site.name);
         self.history.update(&self.store, |history| {
             history.sources.insert(key.clone(), path.clone()).as_ref() != Some(&path)
         })?;
-        Ok(Fetched { name: node.name.clone(), pin, path, fetched })
+        Ok(Fetched { name: node.name.clone(), from: remote.to_string(), pin, path, fetched })
     }
 
     /// Returns the pin of what came, and the top of the source.

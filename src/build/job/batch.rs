@@ -1,0 +1,220 @@
+//! A build job in Slurm's queue. It is submitted and found again as a run is, so that it is never
+//! submitted twice, whenever sortie is killed.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::UNDER_WAY;
+use super::order::Report;
+use crate::build::store::JOBS;
+use crate::build::{Store, progress};
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Error, Result, talk};
+use crate::execute::{self, Interrupt, Relay, Sink};
+use crate::explain;
+use crate::host::{Environment, files, shell, unique_token};
+use crate::job::names;
+use crate::record::{Ending, Record, Run, SchedulerChoice, Sighting};
+use crate::shape::Request;
+use crate::site::Site;
+
+/// Between two questions to Slurm. The job's own files are watched more closely.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+pub struct BuildJob<'a> {
+    run: Run,
+    environment: &'a Environment,
+}
+
+/// A build job that may still use `store`, by its name for people.
+pub fn active_in(store: &Store, environment: &Environment) -> Option<String> {
+    let mut folders = store.root.join(JOBS).read_dir().ok()?.flatten();
+    folders
+        .find_map(|folder| BuildJob::active_at(&folder.path(), environment))
+        .map(|job| job.name())
+}
+
+impl<'a> BuildJob<'a> {
+    /// The job of `folder`, unless it has certainly ended.
+    pub fn active_at(folder: &Path, environment: &'a Environment) -> Option<Self> {
+        let mut job = Self { run: Run::open(folder).ok()?, environment };
+        let is_over = job.success().is_some() || has_ended(&job.sight());
+        (!is_over).then_some(job)
+    }
+
+    pub fn submit(
+        folder: &Path,
+        name: &str,
+        request: Request,
+        command: &[String],
+        site: &Site,
+        environment: &'a Environment,
+    ) -> Result<Self> {
+        let record = Record {
+            id: name.to_owned(),
+            created: jiff::Timestamp::now(),
+            scheduler: SchedulerChoice::Slurm,
+            scheduler_name: name.to_owned(),
+            token: format!("sortie:{}", unique_token()),
+            request,
+            ..Record::default()
+        };
+        files::write_script(&folder.join(names::SCRIPT), &script(&record, command, environment))?;
+        files::write_json(&folder.join(names::RECORD), &record)?;
+        let mut job = Self { run: Run { dir: folder.to_owned(), record }, environment };
+        let slurm = execute::scheduler(SchedulerChoice::Slurm, environment);
+        slurm.submit(std::slice::from_mut(&mut job.run)).map_err(|refusal| {
+            let causes = explain::text(refusal.error.quoted().unwrap_or_default(), Some(site));
+            let error = causes.iter().fold(refusal.error.within("cannot build"), |error, cause| {
+                error.hint(format!("{}: {}", cause.cause.trim_end_matches('.'), cause.fix))
+            });
+            let script = folder.join(names::SCRIPT);
+            error.hint(format!("a package's `request` sets what {} asks for", script.display()))
+        })?;
+        let request = &job.run.record.request;
+        let mut shape = count(request.cores_per_rank, "core");
+        shape.extend(request.partition.iter().map(|partition| format!(" on {partition}")));
+        shape.extend(request.time.map(|time| format!(", for up to {time}")));
+        shape.extend(request.cost.iter().map(|cost| format!(" and at most {cost}")));
+        talk::step("Submitted", format!("{}: {shape}", job.name()));
+        Ok(job)
+    }
+
+    pub fn rejoin(self) -> Result<Report> {
+        talk::step("Following", format!("{}, which is already with Slurm", self.name()));
+        self.follow()
+    }
+
+    /// Shows what the job says until it ends.
+    pub fn follow(mut self) -> Result<Report> {
+        let interrupt = Interrupt::catch()?;
+        let mut relay = Relay::new(self.run.output(), Sink::Stderr);
+        let began = Instant::now();
+        let (mut asked, mut pause, mut reason, mut has_failed) =
+            (began, SHORTEST_PAUSE, None, false);
+        let mut under_way = (None, began);
+        let outcome = loop {
+            progress::show(self.environment, "");
+            relay.copy();
+            if interrupt.is_pressed() {
+                break Err(self.detached());
+            }
+            // A failure may be the first sign of a preemption, so then Slurm has the last word.
+            match Report::read(&self.run.dir) {
+                Some(report) if report.failure.is_none() => break Ok(report),
+                report if std::mem::replace(&mut has_failed, report.is_some()) != has_failed => {
+                    pause = SHORTEST_PAUSE
+                }
+                _ => {}
+            }
+            if asked.elapsed() >= pause {
+                match self.sight() {
+                    Sighting::Running => reason = None,
+                    Sighting::Waiting(why) | Sighting::Unknown(why) => {
+                        self.say_once(&why, &mut reason)
+                    }
+                    _ => {
+                        let report = Report::awaited(&self.run.dir);
+                        match self.sight() {
+                            last if has_ended(&last) => break self.conclude(report, last),
+                            _ => {}
+                        }
+                    }
+                }
+                (asked, pause) = (Instant::now(), pause.mul_f32(1.6).min(LONGEST_PAUSE));
+            }
+            let log = std::fs::read_to_string(self.run.dir.join(UNDER_WAY)).ok().map(PathBuf::from);
+            if log != under_way.0 {
+                under_way = (log, Instant::now());
+            }
+            under_way
+                .0
+                .iter()
+                .for_each(|log| progress::show_last_line(self.environment, under_way.1, log));
+            std::thread::sleep(
+                (began.elapsed() / 20).clamp(Duration::from_millis(20), SHORTEST_PAUSE),
+            );
+        };
+        relay.finish();
+        outcome
+    }
+
+    fn success(&self) -> Option<Report> {
+        Report::read(&self.run.dir).filter(|report| report.failure.is_none())
+    }
+
+    fn sight(&mut self) -> Sighting {
+        let slurm = execute::scheduler(SchedulerChoice::Slurm, self.environment);
+        let (id, sighting) = slurm.sight(&[&self.run]).remove(0);
+        self.run.record.outcome.scheduler_id = id;
+        sighting
+    }
+
+    fn name(&self) -> String {
+        match &self.run.record.outcome.scheduler_id {
+            Some(id) => format!("build job {id}"),
+            None => "the build job".to_owned(),
+        }
+    }
+
+    fn say_once(&self, why: &str, said: &mut Option<String>) {
+        // Slurm's estimate of the start moves all the time, which is no news.
+        let gist = why.split(';').next().map(str::to_owned);
+        if std::mem::replace(said, gist) != *said {
+            talk::styled_step(talk::STRONG, "Waiting", format!("{}: {why}", self.name()));
+        }
+    }
+
+    fn detached(&self) -> Error {
+        let error = Error::new(format!("detached from {}, which goes on", self.name()))
+            .hint("the same command follows it again, and submits no other");
+        let id = self.run.record.outcome.scheduler_id.iter();
+        id.fold(error, |error, id| error.hint(format!("`scancel {id}` stops it")))
+    }
+
+    fn conclude(&self, report: Option<Report>, last: Sighting) -> Result<Report> {
+        let ending = if let Sighting::Ended { ending, .. } = last { Some(ending) } else { None };
+        let (what, advice) = match (ending, report) {
+            (_, Some(report)) if report.failure.is_none() => return Ok(report),
+            (Some(Ending::TimeLimit), _) => {
+                ("reached its time limit", "; `request.time` gives it longer")
+            }
+            (Some(Ending::OutOfMemory), _) => {
+                ("ran out of memory", "; raise `request.memory`, or lower `request.cores`")
+            }
+            (Some(Ending::Cancelled), _) => ("was cancelled", ""),
+            (Some(Ending::Preempted), _) => ("was preempted", "; `request.partition` moves it"),
+            (Some(Ending::NodeFailure), _) => ("lost its node", ""),
+            (_, Some(report)) => return Ok(report),
+            (_, None) => {
+                ("ended before its work did", "; compute nodes must see the project and the store")
+            }
+        };
+        Err(Error::new(format!("{} {what}", self.name()))
+            .hint(format!("the next build goes on from where it was{advice}"))
+            .hint(format!("its output is {}", self.run.output().display())))
+    }
+}
+
+fn has_ended(sighting: &Sighting) -> bool {
+    matches!(sighting, Sighting::Ended { .. } | Sighting::Gone(_))
+}
+
+fn script(record: &Record, command: &[String], environment: &Environment) -> String {
+    let own = [
+        format!("--output={}", names::OUTPUT),
+        "--open-mode=append".to_owned(),
+        format!("--comment={}", record.token),
+        format!("--job-name={}", record.scheduler_name),
+    ];
+    let mut text = "#!/bin/bash\n".to_owned();
+    for option in own.iter().chain(&record.request.options) {
+        text += &format!("{}\n", crate::slurm::directive(option));
+    }
+    text += "# Builds what order.json lists. Written by sortie.\n";
+    // A site may keep the submitter's variables from its jobs.
+    let home = environment.get("SORTIE_HOME");
+    text.extend(home.map(|home| format!("export SORTIE_HOME={}\n", shell::quote(home))));
+    text + &format!("exec {}\n", shell::join(command))
+}

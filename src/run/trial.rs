@@ -1,0 +1,93 @@
+//! Runs the job that tests a package, for the builder that is waiting to use it.
+
+use super::{Order, Workspace, watch};
+use crate::build::Trial;
+use crate::diagnostic::{Error, Result};
+use crate::execute::{self, Interrupt, Sink};
+use crate::recipe::Sweep;
+use crate::record::{Run, Runs, State};
+use crate::shape::Shape;
+
+impl Workspace<'_> {
+    pub(super) fn run_trial(&self, trial: &Trial) -> Result<()> {
+        let (job, package) = (trial.job, &trial.package.node.name);
+        if self.open_trials.borrow().iter().any(|open| open == job) {
+            return Err(Error::new(format!(
+                "the tests of packages need each other in a cycle, through job `{job}`"
+            ))
+            .hint("let each test need only its own package and what that is built on"));
+        }
+        let mut runs = self.earlier_trial(trial);
+        if runs.is_empty() {
+            let order = Order {
+                jobs: vec![job.to_owned()],
+                sweep: self.sweep_for(trial)?,
+                ..Order::default()
+            };
+            self.open_trials.borrow_mut().push(job.to_owned());
+            let started = self.start(&order);
+            self.open_trials.borrow_mut().pop();
+            runs = match started? {
+                (runs, None) => runs,
+                (_, Some(refusal)) => return Err(refusal),
+            };
+        }
+        let is_over = runs.iter().all(|run| !run.state().is_active())
+            || watch(&mut runs, &self.site, self.environment, Sink::Stderr, Interrupt::catch()?)?;
+        let failed = runs.iter().find(|run| run.state() != State::Passed);
+        match failed {
+            Some(_) if !is_over => {
+                Err(Error::new(format!("the test of {package} has not ended yet"))
+                    .hint("the same command follows it again, and submits no other"))
+            }
+            Some(run) => {
+                Err(Error::new(format!("{package} did not pass its test, so it is not used"))
+                    .hint(format!("see `sortie logs {}`", run.id())))
+            }
+            None if runs.iter().any(|run| uses(run, trial)) => Ok(()),
+            None => Err(Error::new(format!(
+                "job `{job}` passed with another build of {package} than the one to be used"
+            ))
+            .hint("give it the toolchain and the GPUs of the jobs that use the package")),
+        }
+    }
+
+    /// The last runs of the test with this very build, unless they have failed.
+    fn earlier_trial(&self, trial: &Trial) -> Vec<Run> {
+        let mut runs = Runs::of(&self.recipe.root, self.config.runs_dirs()).all();
+        runs.retain(|run| run.record.job == trial.job && run.record.site == self.site.name);
+        let batch = runs.iter().rfind(|run| uses(run, trial)).map(|run| run.record.batch.clone());
+        runs.retain(|run| Some(&run.record.batch) == batch.as_ref());
+        execute::refresh(&mut runs, self.environment);
+        let may_pass = runs.iter().any(|run| run.state().is_active())
+            || runs
+                .iter()
+                .all(|run| run.state() == State::Passed && run.record.batch_size == runs.len());
+        if may_pass { runs } else { Vec::new() }
+    }
+
+    /// What the test leaves open follows the job that wants the package, so that both get one build.
+    fn sweep_for(&self, trial: &Trial) -> Result<Sweep> {
+        let (view, request) = (&trial.target.view, &trial.target.request);
+        let points = view.points(Some(trial.job), &Sweep::default())?;
+        let own = points.into_iter().next().map(|(_, job)| job.shape).unwrap_or_default();
+        let has_place = own.partition.is_some()
+            || !own.gpu.is_empty()
+            || own.gpus_per_rank.or(own.gpus_per_node).is_some();
+        let mut shape = Shape {
+            toolchain: own.toolchain.is_none().then(|| trial.target.toolchain.name.clone()),
+            account: request.account.clone().filter(|_| own.account.is_none()),
+            ..Shape::default()
+        };
+        if !has_place {
+            shape.partition = request.partition.clone().filter(|_| !request.whole_nodes);
+            shape.gpus_per_rank = (request.gpus_per_rank == 0).then_some(0);
+            shape.gpu.clone_from(&request.gpu_models);
+        }
+        Ok(Sweep { shape, ..Sweep::default() })
+    }
+}
+
+fn uses(run: &Run, trial: &Trial) -> bool {
+    run.record.packages.iter().any(|used| used.prefix == trial.package.prefix)
+}
