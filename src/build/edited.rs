@@ -33,7 +33,7 @@ impl Builder<'_> {
         let root = root.canonicalize().unwrap_or(root);
         let system = self.system_of(node, &root, &node.subdir()?)?;
         let own = [("source folder", &*root.to_string_lossy()), ("build system", system.as_str())];
-        let mut step = self.plan(node, root.clone(), &own, target, software)?;
+        let mut step = self.plan(node, (root.clone(), false), &own, target, software)?;
         step.settle(system);
         let installed = match self.done_before(&step) {
             Some(done) => done,

@@ -28,8 +28,7 @@ impl Builder<'_> {
         let own = [("source", pin_or_none), ("use of `{build}`", "kept")];
         let root = self.store.source(&node.name, pin_or_none).join(CONTENTS);
         let mut step =
-            self.plan(node, root, &own[..1 + usize::from(keeps_tree)], target, software)?;
-        step.is_fixed = true;
+            self.plan(node, (root, true), &own[..1 + usize::from(keeps_tree)], target, software)?;
         if let Some(done) = self.done_before(&step) {
             return Ok((step, done));
         }

@@ -84,7 +84,7 @@ impl Builder<'_> {
     pub(super) fn plan(
         &mut self,
         node: &Rc<Node>,
-        root: PathBuf,
+        (root, is_fixed): (PathBuf, bool),
         own: &[(&str, &str)],
         target: &Target,
         mut software: Software,
@@ -96,7 +96,7 @@ impl Builder<'_> {
         software.add_build_paths();
         let jobs = self.jobs_for(node);
         software.placeholders.set("jobs", jobs);
-        let inputs = self.inputs(node, own, &software, &compilers)?;
+        let inputs = self.inputs(node, own, is_fixed, &software, &compilers)?;
         let hash = inputs.iter().fold(Digest::default(), |mut hash, (name, digest)| {
             hash.add(name).add(digest);
             hash
@@ -107,7 +107,7 @@ impl Builder<'_> {
             system: System::None,
             root,
             subdir: node.subdir()?,
-            is_fixed: false,
+            is_fixed,
             key: format!("{} {} {toolchain} {gpus}", node.name, self.site.name),
             software,
             compilers,
@@ -253,12 +253,16 @@ impl Builder<'_> {
         &mut self,
         node: &Node,
         own: &[(&str, &str)],
+        is_portable: bool,
         software: &Software,
         compilers: &Compilers,
     ) -> Result<Inputs> {
         // The names in a store say all, so that a build is the same in any store.
-        let stores: Vec<String> =
-            self.stores().map(|store| format!("{}/", store.root.display())).collect();
+        let stores: Vec<String> = self
+            .stores()
+            .filter(|_| is_portable)
+            .map(|store| format!("{}/", store.root.display()))
+            .collect();
         let portable =
             |text: String| stores.iter().fold(text, |text, store| text.replace(store, ""));
         let mut inputs = Inputs::new();
