@@ -30,6 +30,7 @@ mod trial;
 pub use builder::{Builder, Target, Wish};
 pub use freeze::{is_executable, programs_in};
 pub use gpus::without_dated_gpus;
+pub use job::Order;
 pub use software::{Installed, Software};
 pub use spack::SpackSettings;
 pub use store::Store;

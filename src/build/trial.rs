@@ -16,7 +16,11 @@ pub type Tester<'a> = Box<dyn Fn(&Trial) -> Result<()> + 'a>;
 impl Builder<'_> {
     pub(super) fn require_test(&mut self, package: &Installed, target: &Target) -> Result<()> {
         let node = &package.node;
-        let Some(job) = node.package.test.as_deref() else { return Ok(()) };
+        // An errand has none of the recipe's jobs, and is itself a test.
+        let Some(job) = node.package.test.as_deref().filter(|_| self.recipe.errand.is_none())
+        else {
+            return Ok(());
+        };
         let jobs = target.view.job_names()?;
         if !jobs.iter().any(|known| known == job) {
             return Err(Error::unknown("job", job, jobs).at(node.document.locate(&["test"])));

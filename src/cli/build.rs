@@ -26,9 +26,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    let workspace = context.workspace(true)?;
+    let mut workspace = context.workspace(args.order.is_none())?;
     if let Some(folder) = &args.order {
-        let went_well = workspace.builder(false)?.carry_out(folder)?;
+        let order = crate::build::Order::read(folder)?;
+        workspace.recipe.errand = order.errand()?;
+        let went_well = workspace.builder(false)?.carry_out(order, folder)?;
         return Ok(if went_well { Status::Fine } else { Status::Unable });
     }
     let planned = workspace.plan_builds(args.shape)?;

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::LazyLock;
 
-use super::{Planned, Workspace};
+use super::{Order, Planned, Workspace};
 use crate::build::{Builder, Wish};
 use crate::diagnostic::Result;
 use crate::host::Document;
@@ -76,9 +76,10 @@ impl Workspace<'_> {
 }
 
 /// Lets one build job serve all of `planned`.
-pub(super) fn prepare(builder: &mut Builder, planned: &[Planned]) -> Result<()> {
-    let mut names = planned.iter().map(|point| &point.job.name);
-    builder.testing = names.next().filter(|first| names.all(|name| name == *first)).cloned();
+pub(super) fn prepare(builder: &mut Builder, order: &Order, planned: &[Planned]) -> Result<()> {
+    // The jobs that it depends on come first.
+    let last = planned.last().map(|point| point.job.name.clone());
+    builder.testing = last.filter(|_| order.jobs.len() <= 1 && !order.is_ad_hoc());
     let distinct = planned.chunk_by(Planned::has_software_of);
     builder.prepare(&distinct.map(|same| same[0].wish()).collect::<Vec<_>>())
 }

@@ -71,7 +71,7 @@ impl<'a> Composer<'a> {
                 checked.push(subject);
             }
         }
-        super::building::prepare(&mut self.builder, planned)?;
+        super::building::prepare(&mut self.builder, self.order, planned)?;
         let mut stacks: HashMap<_, Rc<Stack>> = HashMap::new();
         for Planned { job, target, .. } in planned {
             let key = (Rc::as_ptr(target), &job.needs.0, &job.modules.0);

@@ -39,7 +39,8 @@ impl<'a> BuildJob<'a> {
     /// The job of `folder`, unless it has certainly ended.
     pub fn active_at(folder: &Path, environment: &'a Environment) -> Option<Self> {
         let mut job = Self { run: Run::open(folder).ok()?, environment };
-        let is_over = job.success().is_some() || has_ended(&job.sight());
+        let is_over =
+            execute::is_deferred(&job.run) || job.success().is_some() || has_ended(&job.sight());
         (!is_over).then_some(job)
     }
 
@@ -64,14 +65,18 @@ impl<'a> BuildJob<'a> {
         files::write_json(&folder.join(names::RECORD), &record)?;
         let mut job = Self { run: Run { dir: folder.to_owned(), record }, environment };
         let slurm = execute::scheduler(SchedulerChoice::Slurm, environment);
-        slurm.submit(std::slice::from_mut(&mut job.run)).map_err(|refusal| {
+        slurm.submit(&mut [&mut job.run]).map_err(|refusal| {
             let causes = explain::text(refusal.error.quoted().unwrap_or_default(), Some(site));
-            let error = causes.iter().fold(refusal.error.within("cannot build"), |error, cause| {
+            let error = causes.iter().fold(refusal.error, |error, cause| {
                 error.hint(format!("{}: {}", cause.cause.trim_end_matches('.'), cause.fix))
             });
             let script = folder.join(names::SCRIPT);
             error.hint(format!("a package's `request` sets what {} asks for", script.display()))
         })?;
+        if execute::is_deferred(&job.run) {
+            return Err(Error::new("cannot build: the queue has no room for another job of yours")
+                .hint("try again when one has ended"));
+        }
         let request = &job.run.record.request;
         let mut shape = count(request.cores_per_rank, "core");
         shape.extend(request.partition.iter().map(|partition| format!(" on {partition}")));

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use batch::active_in;
+pub use order::Order;
 
 use super::graph::{Needs, Node};
 use super::history::History;
@@ -23,7 +24,7 @@ use crate::host::{Command, files, shell};
 use crate::recipe::BuildPlace;
 use crate::site::SchedulerKind;
 use batch::BuildJob;
-use order::{Order, Report};
+use order::Report;
 
 /// In the job's folder: names the log of the build under way.
 const UNDER_WAY: &str = "building";
@@ -217,7 +218,7 @@ impl Builder<'_> {
                 self.fetch_nodes(pending, |_| false, &mut Vec::new())?;
                 files::remove(&folder)?;
                 fs_err::create_dir_all(&folder)?;
-                Order::of(wishes, &self.testing).write(&folder)?;
+                Order::of(wishes, &self.testing, self.recipe)?.write(&folder)?;
                 (self.start_job(&folder, wishes[0], pending)?, true)
             }
         };
@@ -277,7 +278,7 @@ impl Builder<'_> {
     }
 
     /// The work of the build job whose folder is `folder`. Returns whether it went well.
-    pub fn carry_out(&mut self, folder: &Path) -> Result<bool> {
+    pub fn carry_out(&mut self, order: Order, folder: &Path) -> Result<bool> {
         self.venue.own_job = Some(folder.to_owned());
         // Slurm signals the compilers too. By outliving them, this gives back its locks, which another
         // node could take only after minutes of silence.
@@ -285,7 +286,6 @@ impl Builder<'_> {
             signal_hook::flag::register(signal, Arc::clone(&self.venue.is_stopping))?;
         }
         Report::forget(folder)?;
-        let order = Order::read(folder)?;
         self.testing.clone_from(&order.testing);
         let outcome = order.for_each_wish(self.recipe, self.site, |wish| {
             let attempt = self.attempt(wish).map(drop);

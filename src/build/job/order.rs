@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::build::{Target, Wish};
 use crate::diagnostic::{Error, Location, Result};
-use crate::host::files;
+use crate::host::{Document, files};
 use crate::node::Backend;
 use crate::recipe::Recipe;
 use crate::shape::Request;
@@ -21,6 +21,8 @@ const REPORT: &str = "report.json";
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub testing: Option<String>,
+    /// The recipe's, which no file holds.
+    errand: Option<toml::Table>,
     wishes: Vec<WrittenWish>,
 }
 
@@ -52,7 +54,7 @@ pub struct Failure {
 }
 
 impl Order {
-    pub fn of(wishes: &[Wish], testing: &Option<String>) -> Self {
+    pub fn of(wishes: &[Wish], testing: &Option<String>, recipe: &Recipe) -> Result<Self> {
         let written = |wish: &Wish| WrittenWish {
             backend: wish.target.view.backend,
             toolchain: wish.target.toolchain.clone(),
@@ -61,7 +63,12 @@ impl Order {
             modules: wish.modules.to_vec(),
             with_project: wish.with_project,
         };
-        Self { testing: testing.clone(), wishes: wishes.iter().map(written).collect() }
+        let errand = recipe.errand.as_ref().map(Document::decode).transpose()?;
+        Ok(Self { testing: testing.clone(), errand, wishes: wishes.iter().map(written).collect() })
+    }
+
+    pub fn errand(&self) -> Result<Option<Document>> {
+        self.errand.as_ref().map(|table| Document::parse(ORDER, &table.to_string())).transpose()
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
