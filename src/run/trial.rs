@@ -33,7 +33,13 @@ impl Workspace<'_> {
             };
         }
         let is_over = runs.iter().all(|run| !run.state().is_active())
-            || watch(&mut runs, &self.site, self.environment, Sink::Stderr, Interrupt::catch()?)?;
+            || watch(
+                &mut runs,
+                Some(&self.site),
+                self.environment,
+                Sink::Stderr,
+                Interrupt::catch()?,
+            )?;
         let failed = runs.iter().find(|run| run.state() != State::Passed);
         match failed {
             Some(_) if !is_over => {
