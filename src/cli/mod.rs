@@ -2,6 +2,7 @@
 
 mod context;
 mod project;
+mod selection;
 
 use std::process::ExitCode;
 
@@ -78,6 +79,8 @@ mod gpus;
 mod site;
 
 // Evidence
+mod compare;
+mod report;
 
 // Upkeep
 mod clean;
@@ -115,6 +118,8 @@ commands! {
     Bench => bench,
 
     // Evidence
+    Compare => compare,
+    Report => report,
 
     // Upkeep
     Config => config,

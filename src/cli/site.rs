@@ -58,14 +58,17 @@ fn list(context: &Context) -> Result<Status> {
 
     let mut table = Table::new(["", "SITE", "STATUS", "DATE", "DESCRIPTION"]);
     let mut rows = Vec::new();
-    for site in &sites {
+    for site in &mut sites {
+        let validation = site.recall_validation(&config);
         let is_current = Some(&site.name) == current.as_ref();
         let (mark, date) = (if is_current { "*" } else { "" }, site.date.as_deref());
-        table.row([mark, &site.name, site.status.as_str(), date.unwrap_or(""), &site.description]);
+        let status = page::status(site, validation.as_ref());
+        table.row([mark, &site.name, &status, date.unwrap_or(""), &site.description]);
         rows.push(json!({
             "name": site.name,
             "current": is_current,
             "status": site.status,
+            "validated": validation,
             "date": date,
             "source": site.source,
             "description": site.description,
@@ -78,9 +81,10 @@ fn list(context: &Context) -> Result<Status> {
 
 fn show(name: Option<&str>, context: &Context) -> Result<Status> {
     let config = context.config()?;
-    let site = context.catalogue(&config).site(name.or(context.chosen_site(&config)))?;
+    let mut site = context.catalogue(&config).site(name.or(context.chosen_site(&config)))?;
+    let validation = site.recall_validation(&config);
     let toolchains = site.toolchains()?;
-    let data = page::Data::of(&site, &toolchains);
+    let data = page::Data::of(&site, &toolchains, validation.as_ref());
     if let Some(silence) = site.silence() {
         talk::warn(silence);
     } else if site.partitions().is_empty() && !site.is_here() {

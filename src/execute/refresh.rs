@@ -5,6 +5,7 @@ use crate::host::Environment;
 use crate::record::{
     Events, Outcome, Run, SchedulerChoice, Sighting, State, Verdict, settle_siblings,
 };
+use crate::site::{Config, Validation};
 
 /// Asks each scheduler once, and only when a run may have changed. `runs` must hold whole batches.
 pub fn refresh(runs: &mut [Run], environment: &Environment) {
@@ -29,7 +30,21 @@ pub fn refresh(runs: &mut [Run], environment: &Environment) {
         }
     }
     settle_siblings(runs);
+    open.iter().for_each(|index| vouch_for_site(&runs[*index], environment));
     open.into_iter().for_each(|index| blame_dependency(&mut runs[index]));
+}
+
+/// A run that passes on a site's own cluster shows that its profile works.
+fn vouch_for_site(Run { record, .. }: &Run, environment: &Environment) {
+    if record.outcome.state == State::Passed
+        && record.site_recognised
+        && record.scheduler != SchedulerChoice::Local
+    {
+        let (run, project) = (record.id.clone(), record.project.clone());
+        let validation = Validation { date: record.created, run, project };
+        // A full disk must not spoil a verdict, and the next run that passes tries again.
+        let _ = Config::load(environment).and_then(|config| validation.note(&record.site, &config));
+    }
 }
 
 fn apply(run: &mut Run, id: Option<String>, sighting: &Sighting, events: &Events) {

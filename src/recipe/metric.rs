@@ -77,6 +77,13 @@ impl Metric {
         })
     }
 
+    /// Such as "rtol 1e-6, atol 1e-9". `None` where values must be equal.
+    pub fn tolerances(&self) -> Option<String> {
+        let bounds = [("rtol", self.rtol), ("atol", self.atol)].into_iter();
+        let bounds = bounds.filter_map(|(key, bound)| Some(format!("{key} {:e}", bound?)));
+        Some(Vec::from_iter(bounds).join(", ")).filter(|text| !text.is_empty())
+    }
+
     /// Whether `value` is within the tolerances of `reference`. Without any, they must be equal.
     pub fn accepts(&self, value: &Scalar, reference: &Scalar) -> bool {
         let allowed =

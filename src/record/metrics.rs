@@ -138,7 +138,7 @@ impl<'a> Reader<'a> {
     fn objection(&self, text: &str, expected: Option<&Scalar>) -> Option<String> {
         let (name, metric, value) = (self.name, self.metric, read_value(text));
         let shown = Scalar::Text(text.to_owned()).brief();
-        if read_number(text).is_some_and(|number| !number.is_finite()) {
+        if is_not_finite(text) {
             return Some(format!("{name} is {shown}, which is not a finite number"));
         }
         if text.is_empty() && expected != Some(&value) {
@@ -154,9 +154,7 @@ impl<'a> Reader<'a> {
             Scalar::Boolean(expected) => text.eq_ignore_ascii_case(&expected.to_string()),
             number => metric.accepts(&value, number),
         };
-        let tolerances = [("rtol", metric.rtol), ("atol", metric.atol)].into_iter();
-        let within: String =
-            tolerances.filter_map(|(key, bound)| Some(format!(", {key} {:e}", bound?))).collect();
+        let within = metric.tolerances().map(|bounds| format!(", {bounds}")).unwrap_or_default();
         (!is_met).then(|| format!("{name} is {shown}, expected {expected}{within}"))
     }
 }
@@ -166,6 +164,11 @@ fn without_colour(block: &[u8]) -> Vec<u8> {
         Regex::new(r"\x1b\[[0-9;]*[mK]").expect("this pattern is valid")
     });
     CODE.replace_all(block, &b""[..]).into_owned()
+}
+
+/// Whether `text` is NaN, an infinity or an overflow, however a program spells it.
+pub fn is_not_finite(text: &str) -> bool {
+    read_number(text).is_some_and(|number| !number.is_finite())
 }
 
 /// A number if it reads as a finite one, else text.

@@ -12,6 +12,7 @@ mod verdict;
 
 pub use agreement::settle_siblings;
 pub use events::{Attempt, Events, Note};
+pub use metrics::is_not_finite;
 pub use model::{Continuation, Outcome, PackageUsed, Record, SchedulerChoice, State, Verdict};
 pub use project::Runs;
 pub use provenance::Provenance;

@@ -1,6 +1,7 @@
 //! `run.json`.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use jiff::Timestamp;
@@ -25,6 +26,9 @@ pub struct Record {
     pub outcome: Outcome,
     pub project: String,
     pub site: String,
+    /// Made on the site's own machine, and not under a profile that was forced onto another.
+    #[serde(default)]
+    pub site_recognised: bool,
     pub created: Timestamp,
     pub sortie_version: String,
     /// Shared by the runs that one call made of this job.
@@ -39,12 +43,14 @@ pub struct Record {
     pub launcher: Vec<String>,
     pub request: Request,
     pub toolchain: String,
-    pub modules: Vec<String>,
+    pub modules: Arc<Vec<String>>,
     /// Only those that the recipe and the site name: the whole environment holds secrets.
     pub variables: IndexMap<String, String>,
+    #[serde(default)]
+    pub vars: IndexMap<String, Scalar>,
     pub packages: Vec<PackageUsed>,
     /// The program's shared libraries, by name, as they resolved at submission.
-    pub libraries: IndexMap<String, Option<PathBuf>>,
+    pub libraries: Arc<IndexMap<String, Option<PathBuf>>>,
     pub source: Provenance,
     /// Everything in the store that the job needs, which `clean` must spare.
     pub holds: Vec<PathBuf>,

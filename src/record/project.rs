@@ -1,6 +1,7 @@
 //! The runs of one project: where they are kept, and finding them by name.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::Run;
 use crate::diagnostic::text::slug;
@@ -58,9 +59,14 @@ impl Runs {
     /// The oldest first. A record that cannot be read is named and skipped.
     pub fn all(&self) -> Vec<Run> {
         let dirs = self.folders.iter().flat_map(|folder| Self::dirs_in(folder));
+        let (mut modules, mut libraries) = (Vec::new(), Vec::new());
         let mut runs: Vec<Run> = dirs
             .filter_map(|dir| match Run::open(&dir) {
-                Ok(run) => Some(run),
+                Ok(mut run) => {
+                    share(&mut run.record.modules, &mut modules);
+                    share(&mut run.record.libraries, &mut libraries);
+                    Some(run)
+                }
                 // `clean` may be removing it just now.
                 Err(_) if !dir.is_dir() => None,
                 Err(error) => {
@@ -71,6 +77,16 @@ impl Runs {
             .collect();
         runs.sort_by_cached_key(|run| (run.record.created, number_of(&run.dir)));
         runs
+    }
+}
+
+/// The long lists are half of a record, and thousands of runs have the same ones.
+fn share<T: PartialEq>(list: &mut Arc<T>, seen: &mut Vec<Arc<T>>) {
+    const MOST_SEEN: usize = 64;
+    match seen.iter().find(|other| *other == list) {
+        Some(other) => *list = Arc::clone(other),
+        None if seen.len() < MOST_SEEN => seen.push(Arc::clone(list)),
+        None => {}
     }
 }
 

@@ -1,6 +1,12 @@
 //! Tables, pages and plots.
 
+pub mod compare;
+pub mod csv;
+pub mod junit;
+mod markup;
 mod node;
+pub mod page;
+pub mod standing;
 
 mod runs;
 

@@ -184,7 +184,7 @@ impl NodePicture {
         ];
         let fill = |rank: Option<usize>| rank.map_or("#fff", |rank| COLOURS[rank % COLOURS.len()]);
         let text = |x: usize, y: usize, anchor: &str, text: &str| {
-            let text = one_line(text).replace('&', "&amp;").replace('<', "&lt;");
+            let text = super::markup::escape(&one_line(text));
             format!("<text x=\"{x}\" y=\"{}\" text-anchor=\"{anchor}\">{text}</text>\n", y + 17)
         };
         let frame = |x: usize, y: usize, width: usize, height: usize, fill: &str| {

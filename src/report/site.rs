@@ -5,13 +5,14 @@ use serde::Serialize;
 
 use super::Table;
 use crate::diagnostic::text::count;
-use crate::site::{NodeType, Partition, Profile, Sharing, Site, Toolchain};
+use crate::site::{NodeType, Partition, Profile, Sharing, Site, Toolchain, Validation};
 
 #[derive(Serialize)]
 pub struct Data<'a> {
     name: &'a str,
     files: &'a [String],
     here: bool,
+    validated: Option<&'a Validation>,
     #[serde(flatten)]
     profile: &'a Profile,
     partitions: &'a [Partition],
@@ -20,7 +21,11 @@ pub struct Data<'a> {
 }
 
 impl<'a> Data<'a> {
-    pub fn of(site: &'a Site, toolchains: &'a [Toolchain]) -> Self {
+    pub fn of(
+        site: &'a Site,
+        toolchains: &'a [Toolchain],
+        validated: Option<&'a Validation>,
+    ) -> Self {
         let partitions = site.partitions();
         let all = partitions.iter().flat_map(|partition| &partition.node_types);
         let described = all.filter(|node| node.is_described());
@@ -30,6 +35,7 @@ impl<'a> Data<'a> {
             name: &site.name,
             files: &site.files,
             here: site.is_here(),
+            validated,
             profile: site,
             partitions,
             node_types: distinct.into_values().collect(),
@@ -59,7 +65,7 @@ impl<'a> Data<'a> {
     }
 
     fn summary(&self) -> Table {
-        let Profile { description, status, source, date, account, .. } = self.profile;
+        let Profile { description, source, date, account, .. } = self.profile;
         let mut table = Table::new([self.name, description]);
         let account = [
             Some(if account.required { "required" } else { "optional" }.to_owned()),
@@ -67,7 +73,7 @@ impl<'a> Data<'a> {
             account.command.as_ref().map(|command| format!("see `{command}`")),
         ];
         let facts = [
-            ("status", Some(status.to_string())),
+            ("status", Some(status(self.profile, self.validated))),
             ("source", source.clone()),
             ("dated", date.clone()),
             ("files", Some(self.files.join(", "))),
@@ -124,6 +130,11 @@ impl<'a> Data<'a> {
         ];
         refused.chain(step_only).chain(others.into_iter().flatten()).chain(notes.clone()).collect()
     }
+}
+
+/// Such as "untested", or "tested on 2026-01-31 by run smoke-1 of heat".
+pub fn status(profile: &Profile, validation: Option<&Validation>) -> String {
+    validation.map_or(profile.status.to_string(), |own| format!("{} {own}", profile.status))
 }
 
 fn partition_row(partition: &Partition) -> [String; 7] {

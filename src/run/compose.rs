@@ -130,6 +130,7 @@ impl<'a> Composer<'a> {
             let batch = Record {
                 project: self.workspace.recipe.name.clone(),
                 site: self.workspace.site.name.clone(),
+                site_recognised: self.workspace.site.is_recognised(),
                 created,
                 sortie_version: env!("CARGO_PKG_VERSION").to_owned(),
                 batch: unique_token(),
@@ -256,10 +257,12 @@ impl<'a> Composer<'a> {
             modules: software
                 .loaded
                 .as_ref()
-                .map_or_else(|| setup.modules.names.clone(), |loaded| loaded.all.clone()),
+                .map_or_else(|| setup.modules.names.clone(), |loaded| loaded.all.clone())
+                .into(),
             variables: setup.variables(),
+            vars: job.vars.clone(),
             packages: software.packages.iter().map(describe_package).collect(),
-            libraries: linkage.libraries.clone(),
+            libraries: linkage.libraries.clone().into(),
             holds: software
                 .packages
                 .iter()

@@ -21,6 +21,7 @@ mod settings;
 mod tests;
 mod toolchain;
 mod topology;
+mod validation;
 
 use std::sync::OnceLock;
 
@@ -31,6 +32,7 @@ pub use partition::{Partition, Sharing};
 pub use profile::{Binding, NicPolicy, Profile, SchedulerKind};
 pub use settings::Key;
 pub use toolchain::{ModuleReset, Mpi, MpiKind, Toolchain, ToolchainKeys};
+pub use validation::Validation;
 
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, keys_of, shell};

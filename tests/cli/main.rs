@@ -7,6 +7,7 @@ mod bind;
 mod building;
 mod check;
 mod doctor;
+mod evidence;
 mod explain;
 mod gpus;
 mod heat;

@@ -1,0 +1,61 @@
+use std::path::PathBuf;
+
+use super::context::print_verbatim;
+use super::selection::Breadth;
+use super::{Context, Status};
+use crate::diagnostic::{Error, Result, talk};
+use crate::host::files;
+use crate::report::compare::{Comparison, Premises, ScalingKind};
+use crate::report::csv;
+
+/// Set runs side by side: their values, their timings, and what changed between them
+#[derive(clap::Args)]
+pub struct Args {
+    /// Ids, names of jobs (the latest sweep; `JOB~1` is the one before), `last`, or the folders of
+    /// runs from elsewhere. Later ones are measured against earlier ones
+    #[arg(value_name = "RUN", required = true)]
+    runs: Vec<String>,
+    /// Print CSV
+    #[arg(long)]
+    csv: bool,
+    /// Also write CSV to this file
+    #[arg(long, short, value_name = "FILE.csv")]
+    output: Option<PathBuf>,
+    /// Whether the problem stays the same (strong) or grows with the job (weak)
+    #[arg(long, value_name = "KIND", value_parser = ["strong", "weak"])]
+    scaling: Option<String>,
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    if args.csv && context.json {
+        return Err(Error::new("`--csv` and `--json` cannot both be printed")
+            .hint("write the CSV with `--output FILE.csv`"));
+    }
+    let is_csv =
+        |file: &&PathBuf| file.extension().is_some_and(|end| end.eq_ignore_ascii_case("csv"));
+    if let Some(file) = args.output.as_ref().filter(|file| !is_csv(file)) {
+        return Err(Error::new(format!(
+            "`compare` writes CSV, and {} is not named so",
+            file.display()
+        ))
+        .hint("end the name in `.csv`; `sortie report` writes the other formats"));
+    }
+    let scaling = args.scaling.as_deref().map(str::parse::<ScalingKind>).transpose()?;
+    let selection = context.select(&args.runs, Breadth::LatestSweep)?;
+    let comparison =
+        Comparison::of(&selection.runs(), Premises { scaling, names: args.runs.len() });
+    if let Some(file) = &args.output {
+        files::write_atomic(file, csv::comparison(&comparison)?)?;
+        talk::step("Wrote", file.to_string_lossy());
+    }
+    match args.csv {
+        true => print_verbatim(csv::comparison(&comparison)?.as_bytes())?,
+        false => context.show(&comparison, || comparison.text())?,
+    }
+    comparison.warnings.iter().for_each(|doubt| talk::warn(&Error::new(doubt)));
+    if comparison.configurations.len() == 1 {
+        talk::note("this is one configuration; name another, such as `JOB~1` for the sweep before");
+    }
+    let has_failed = comparison.has_failed() || (context.strict && !comparison.warnings.is_empty());
+    Ok(selection.status.max(if has_failed { Status::Failed } else { Status::Fine }))
+}

@@ -1,0 +1,51 @@
+use std::path::PathBuf;
+
+use super::selection::Breadth;
+use super::{Context, Status};
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Error, Result, talk};
+use crate::host::files;
+use crate::record::{Run, State};
+use crate::report::{csv, junit, page, standing};
+
+/// Write the evidence of runs as a page, a table for a README, or JUnit XML
+#[derive(clap::Args)]
+pub struct Args {
+    /// Ids, names of jobs, `last`, or the folders of runs from elsewhere; else all the project's
+    #[arg(value_name = "RUN")]
+    runs: Vec<String>,
+    /// The file, whose extension chooses the format: .html, .md, .xml or .csv
+    #[arg(long, short, value_name = "FILE", default_value = "report.html")]
+    output: PathBuf,
+}
+
+pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let file = args.output.to_string_lossy();
+    let extension = args.output.extension().unwrap_or_default().to_ascii_lowercase();
+    let render: fn(&[&Run]) -> Result<String> = match extension.to_str() {
+        Some("html" | "htm") => |runs| Ok(page::document(runs)),
+        Some("md" | "markdown") => |runs| Ok(standing::markdown_table(runs)),
+        Some("xml") => |runs| Ok(junit::document(runs)),
+        Some("csv") => csv::runs,
+        _ => {
+            return Err(Error::new(format!("the name {file} does not tell the report's format"))
+                .hint("end it in `.html`, `.md`, `.xml` (JUnit) or `.csv`"));
+        }
+    };
+    // The table is meant for a README, and must not take the place of one.
+    if matches!(extension.to_str(), Some("md" | "markdown"))
+        && files::read_bytes(&args.output, 1 << 30).is_ok_and(|old| !standing::is_table(&old))
+    {
+        return Err(Error::new(format!("{file} holds text that sortie did not write"))
+            .hint("name another file, such as VALIDATED.md, and link to it or copy its table"));
+    }
+    let selection = context.select(&args.runs, Breadth::AllRuns)?;
+    let mut runs = selection.runs();
+    runs.sort_by_key(|run| run.record.created);
+    files::write_atomic(&args.output, render(&runs)?)?;
+    let passed = runs.iter().filter(|run| run.state() == State::Passed).count();
+    talk::step("Wrote", format!("{file}: {passed} of {} passed", count(runs.len(), "run")));
+    let summary = serde_json::json!({ "file": file, "runs": runs.len(), "passed": passed });
+    context.show(summary, String::new)?;
+    Ok(selection.status)
+}

@@ -1,0 +1,152 @@
+//! The runs that `compare` and `report` are given: the project's own, and folders from elsewhere.
+
+use std::path::Path;
+
+use indexmap::{IndexMap, IndexSet};
+
+use super::{Context, Status};
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Error, Result, talk};
+use crate::job::names;
+use crate::record::{Events, Run, Sighting, State};
+
+/// Enough for a copy of all the folder of runs, which holds projects, which hold runs.
+const DEEPEST: usize = 3;
+
+/// What a job's name means.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Breadth {
+    LatestSweep,
+    AllRuns,
+}
+
+pub struct Selection {
+    known: Vec<Run>,
+    chosen: IndexSet<usize>,
+    /// `Unable` when a folder that was named gave nothing.
+    pub status: Status,
+}
+
+impl Selection {
+    /// At least one, in the order in which they were named.
+    pub fn runs(&self) -> Vec<&Run> {
+        self.chosen.iter().map(|at| &self.known[*at]).collect()
+    }
+}
+
+impl Context {
+    /// No name means all the project's runs.
+    pub fn select(&self, names: &[String], breadth: Breadth) -> Result<Selection> {
+        let is_path = |name: &String| name.contains('/') && Path::new(name).exists();
+        let needs_project = names.is_empty() || !names.iter().all(is_path);
+        let mut known = if needs_project { self.runs(&[])? } else { Vec::new() };
+        let own = known.len();
+        let mut chosen: IndexSet<usize> = (0..if names.is_empty() { own } else { 0 }).collect();
+        let mut status = Status::Fine;
+        for name in names {
+            match places_of(&known[..own], name, breadth) {
+                Ok(places) => chosen.extend(places),
+                Err(_) if Path::new(name).exists() => {
+                    let found = runs_under(Path::new(name))?;
+                    status = if found.is_empty() { Status::Unable } else { status };
+                    chosen.extend(known.len()..known.len() + found.len());
+                    known.extend(found);
+                }
+                Err(_) if name.contains('/') => {
+                    return Err(Error::new(format!("there is no folder {name}"))
+                        .hint("name a run's folder, or a folder of runs"));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        // One run may have been named both by its id and by its folder.
+        if known.len() > own {
+            let mut folders = std::collections::HashSet::new();
+            chosen.retain(|at| folders.insert(known[*at].dir.canonicalize().map_err(|_| *at)));
+        }
+        match (chosen.is_empty(), names) {
+            (false, _) => Ok(Selection { known, chosen, status }),
+            (true, []) => {
+                Err(Error::new("this project has no runs yet").hint("`sortie run` makes one"))
+            }
+            (true, _) => Err(Error::new("none of these runs can be read").hint("copy them again")),
+        }
+    }
+}
+
+fn places_of(runs: &[Run], name: &str, breadth: Breadth) -> Result<Vec<usize>> {
+    let earlier = name.rsplit_once('~').and_then(|(job, back)| Some((job, back.parse().ok()?)));
+    let (job, back): (&str, usize) = match (Run::named(runs, name), earlier) {
+        (Ok(places), _) if breadth == Breadth::AllRuns || runs[places[0]].record.job != name => {
+            return Ok(places);
+        }
+        (Ok(_), _) => (name, 0),
+        (Err(_), Some(earlier)) => earlier,
+        (Err(error), None) => return Err(error),
+    };
+    let job = &runs[Run::named(runs, job)?[0]].record.job;
+    let mut sweeps: IndexMap<&str, Vec<usize>> = IndexMap::new();
+    for (at, run) in runs.iter().enumerate().filter(|(_, run)| run.record.job == *job) {
+        sweeps.entry(&run.record.batch).or_default().push(at);
+    }
+    let calls = count(sweeps.len(), "time");
+    sweeps.into_values().rev().nth(back).ok_or_else(|| {
+        Error::new(format!("`{name}` goes back too far: `{job}` has been run {calls}"))
+            .hint("`sortie status --all` lists the runs")
+    })
+}
+
+/// The oldest first. No scheduler is asked, since their job ids mean nothing here, and nothing is
+/// written.
+fn runs_under(path: &Path) -> Result<Vec<Run>> {
+    let folder = match path.parent().filter(|_| path.ends_with(names::RECORD)) {
+        Some(parent) => Path::new(".").join(parent),
+        None => path.to_owned(),
+    };
+    let mut walk = walkdir::WalkDir::new(folder).max_depth(DEEPEST).follow_links(true).into_iter();
+    let (mut runs, mut skipped) = (Vec::new(), 0);
+    while let Some(entry) = walk.next() {
+        let Some(entry) = entry.ok().filter(|entry| entry.file_type().is_dir()) else { continue };
+        let dir = entry.path();
+        if entry.depth() > 0 && entry.file_name().as_encoded_bytes().starts_with(b".") {
+            walk.skip_current_dir();
+        } else if Run::is_at(dir) || dir.join(names::EVENTS).exists() {
+            walk.skip_current_dir();
+            match Run::open(dir) {
+                Ok(run) => runs.push(judged_afar(run)),
+                Err(error) => {
+                    skipped += 1;
+                    talk::warn(&error.within("skipping a run"));
+                }
+            }
+        }
+    }
+    if runs.is_empty() && skipped == 0 {
+        return Err(Error::new(format!("there is no run in {}", path.display())).hint(format!(
+            "a run's folder holds `{}`; `sortie status RUN` names it",
+            names::RECORD
+        )));
+    }
+    runs.sort_by_cached_key(|Run { record, .. }| {
+        (record.created, record.id.len(), record.id.clone())
+    });
+    Ok(runs)
+}
+
+/// A run that was copied before anyone asked for its verdict has its events to go by.
+fn judged_afar(mut run: Run) -> Run {
+    if run.record.outcome.alone.is_none() && run.state().is_active() {
+        let id = run.record.outcome.scheduler_id.clone();
+        let events = Events::read(&run.dir).of_job(id.as_deref());
+        let mut outcome = run.judge(id, &Sighting::Gone(String::new()), &events);
+        if outcome.state == State::Passed && run.record.compares_with_siblings() {
+            outcome.state = State::Running;
+            outcome.reason =
+                Some("its sweep is not judged; run `sortie status` where it ran".into());
+        }
+        if outcome.state != State::Lost {
+            run.record.outcome = outcome;
+        }
+    }
+    run
+}

@@ -1,0 +1,150 @@
+//! Everything that a record says of how its run was made, as named lines that can be compared.
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use super::{Configuration, some_of};
+use crate::host::shell;
+use crate::node::ranges;
+use crate::place::Survey;
+use crate::record::Record;
+
+/// One fact that is not the same in all configurations.
+#[derive(Serialize)]
+pub struct Change {
+    pub what: String,
+    pub values: Vec<Variant>,
+}
+
+#[derive(Serialize)]
+pub struct Variant {
+    /// `None` where there was no such thing.
+    pub value: Option<String>,
+    pub configurations: Vec<String>,
+}
+
+impl Variant {
+    /// Its value, and where it holds.
+    pub fn cells(&self) -> [String; 2] {
+        let labels = some_of(self.configurations.iter().cloned());
+        [self.value.clone().unwrap_or("(none)".into()), labels.unwrap_or_default()]
+    }
+}
+
+/// Shape keys and variables go by their names in a recipe.
+pub fn facts(record: &Record) -> IndexMap<String, String> {
+    let Record { request, source, .. } = record;
+    let uncommitted = source.diff_digest.as_ref().map(|digest| {
+        let files = some_of(source.changed.iter().cloned()).unwrap_or_default();
+        format!("{files} (patch {})", digest.get(..8).unwrap_or(digest))
+    });
+    let number = |number: u32| (number > 0).then(|| number.to_string());
+    let words = |words: &[String]| {
+        Some(Vec::from_iter(words.iter().map(|word| portable(word, record))))
+            .map(|words| shell::join(&words))
+    };
+    let plain = [
+        ("site", Some(record.site.clone())),
+        ("partition", request.partition.clone()),
+        ("GPU model", Some(request.gpu_models.join(" or "))),
+        ("commit", source.commit.clone()),
+        ("uncommitted changes", uncommitted),
+        ("command", words(&record.command)),
+        ("launcher", words(&record.launcher)),
+        ("toolchain", Some(record.toolchain.clone())),
+        ("nodes", number(request.nodes)),
+        ("ranks", number(request.ranks)),
+        ("cores_per_rank", number(request.cores_per_rank)),
+        ("threads_per_core", number(request.threads_per_core)),
+        ("gpus_per_node", number(request.gpus_per_node)),
+        ("memory", request.memory.map(|memory| memory.to_string())),
+        ("exclusive", request.whole_nodes.then(|| "whole nodes".into())),
+        ("placement", record.outcome.placement.as_ref().map(placement)),
+        ("sortie", Some(record.sortie_version.clone())),
+    ];
+    let mut facts: IndexMap<String, String> = plain
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.into(), value.filter(|value| !value.is_empty())?)))
+        .collect();
+    facts.extend(record.vars.iter().map(|(name, value)| (format!("vars.{name}"), value.brief())));
+    for package in &record.packages {
+        let build = package.prefix.file_name().unwrap_or_default().to_string_lossy();
+        facts.insert(format!("package {}", package.name), build.into_owned());
+        for (name, value) in &package.options {
+            facts.insert(format!("option {name} of {}", package.name), value.to_string());
+        }
+    }
+    for module in record.modules.iter() {
+        let name = module.rsplit_once('/').map_or(module.as_str(), |(name, _)| name);
+        facts.insert(format!("module {name}"), module.clone());
+    }
+    for (name, value) in &record.variables {
+        facts.insert(format!("env.{name}"), portable(value, record));
+    }
+    for (name, path) in record.libraries.iter() {
+        let path = path.as_ref().map(|path| portable(&path.to_string_lossy(), record));
+        facts.insert(format!("library {name}"), path.unwrap_or("not found".into()));
+    }
+    facts
+}
+
+/// `text` without the run's folder and the prefixes, which would make every two runs differ.
+fn portable(text: &str, record: &Record) -> String {
+    let mut text = text.to_owned();
+    if !text.contains('/') {
+        return text;
+    }
+    for package in &record.packages {
+        let prefix = package.prefix.to_string_lossy();
+        if record.holds.contains(&package.prefix) && text.contains(&*prefix) {
+            text = text.replace(&*prefix, &format!("{{package.{}}}", package.name));
+        }
+    }
+    // The folder may have been moved since, so only its own name is known.
+    let name = format!("/{}", record.id);
+    if let Some((before, after)) = text.split_once(&name)
+        && !after.starts_with(|c: char| c.is_ascii_alphanumeric())
+    {
+        return format!("{}{{run}}{after}", before.split('/').next().unwrap_or_default());
+    }
+    text
+}
+
+/// The CPUs and GPUs of each rank of the first node.
+fn placement(survey: &Survey) -> String {
+    let ranks = survey.nodes.iter().take(1).flat_map(|node| &node.ranks).map(|row| {
+        match ranges(row.has.gpus.iter().map(|gpu| gpu.index.0)) {
+            gpus if gpus.is_empty() => row.has.cpus.to_string(),
+            gpus => format!("{} (GPU {gpus})", row.has.cpus),
+        }
+    });
+    format!("{}: CPUs {}", survey.verdict, Vec::from_iter(ranks).join(" | "))
+}
+
+pub(super) fn changes(configurations: &[Configuration]) -> Vec<Change> {
+    let mut seen: IndexMap<String, IndexMap<String, Vec<u32>>> = IndexMap::new();
+    for (configuration, at) in configurations.iter().zip(0..) {
+        for (name, value) in facts(configuration.record()) {
+            seen.entry(name).or_default().entry(value).or_default().push(at);
+        }
+    }
+    // The labels already tell what was varied.
+    seen.retain(|name, _| !configurations.iter().all(|own| own.record().point.contains_key(name)));
+    let changed = seen.into_iter().filter_map(|(what, values)| {
+        let mut lacks = vec![true; configurations.len()];
+        values.values().flatten().for_each(|at| lacks[*at as usize] = false);
+        let lacking: Vec<u32> = (0..).zip(lacks).filter(|own| own.1).map(|own| own.0).collect();
+        let mut values: Vec<_> = values.into_iter().map(|(value, at)| (Some(value), at)).collect();
+        // A run that never started has no placement, which is no change.
+        values.extend((!lacking.is_empty() && what != "placement").then_some((None, lacking)));
+        values.sort_by_key(|(_, places)| places[0]);
+        let label = |at: u32| configurations[at as usize].label.clone();
+        let variant = |(value, places): (_, Vec<u32>)| Variant {
+            value,
+            configurations: places.into_iter().map(label).collect(),
+        };
+        (values.len() > 1)
+            .then(|| Change { what, values: values.into_iter().map(variant).collect() })
+    });
+    changed.collect()
+}

@@ -1,0 +1,163 @@
+//! Speed-up and efficiency, among configurations that differ in their size.
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use super::{Configuration, Measured, facts};
+use crate::diagnostic::keywords;
+use crate::recipe::Better;
+use crate::record::Record;
+
+keywords! {
+    pub enum ScalingKind as "kind of scaling" {
+        /// One problem on more and more of the machine.
+        Strong = "strong",
+        /// The problem grows with the machine.
+        Weak = "weak",
+    }
+}
+
+/// A configuration's place in its series. The smallest has speed-up 1 and efficiency 1.
+#[derive(Serialize, Clone)]
+pub struct Scaled {
+    /// The label of the smallest configuration.
+    pub from: String,
+    pub kind: ScalingKind,
+    pub size: u64,
+    /// What `size` counts, such as "node".
+    pub unit: &'static str,
+    pub speedup: f64,
+    pub efficiency: f64,
+    /// The speed-ups of the worst and the best repeat.
+    pub speedup_range: [f64; 2],
+}
+
+impl Scaled {
+    pub fn title(&self) -> String {
+        format!("{} scaling over {}s", self.kind, self.unit)
+    }
+
+    /// Its speed-up and its efficiency.
+    pub fn figures(&self) -> [String; 2] {
+        [format!("{:.2}", self.speedup), format!("{:.0}%", self.efficiency * 100.0)]
+    }
+}
+
+pub(super) struct Series {
+    kind: ScalingKind,
+    unit: &'static str,
+    /// Sizes and the places of their configurations, the smallest first.
+    members: Vec<(u64, usize)>,
+}
+
+pub(super) fn sets_size(key: &str) -> bool {
+    const KEYS: [&str; 8] = [
+        "case",
+        "nodes",
+        "ranks",
+        "ranks_per_node",
+        "gpus_per_node",
+        "gpus_per_rank",
+        "cores_per_rank",
+        "env.OMP_NUM_THREADS",
+    ];
+    KEYS.contains(&key)
+}
+
+pub(super) fn series(configurations: &[Configuration], kind: Option<ScalingKind>) -> Vec<Series> {
+    let mut groups: IndexMap<_, Vec<usize>> = IndexMap::new();
+    for (at, configuration) in configurations.iter().enumerate() {
+        let Record { job, site, batch, point, source, .. } = configuration.record();
+        // Sizes that were run call by call belong together while the code stays the same.
+        let sweep = point.keys().any(|key| sets_size(key)).then_some(batch);
+        let code = (&source.commit, &source.diff_digest);
+        let rest = configuration.point_with(|key| !sets_size(key));
+        groups.entry((job, site, sweep, code, rest)).or_default().push(at);
+    }
+    let series = groups.into_values().filter(|places| places.len() > 1).filter_map(|places| {
+        let records: Vec<&Record> = places.iter().map(|at| configurations[*at].record()).collect();
+        let (unit, sizes) = sizes(&records)?;
+        let mut members: Vec<(u64, usize)> = sizes.into_iter().zip(places).collect();
+        members.sort_unstable();
+        Some(Series { kind: kind.unwrap_or_else(|| infer_kind(&records)), unit, members })
+    });
+    series.collect()
+}
+
+/// The first measure in which no two are alike; in nodes, where that comes to the same.
+fn sizes(records: &[&Record]) -> Option<(&'static str, Vec<u64>)> {
+    let product = |a: u32, b: u32| u64::from(a) * u64::from(b);
+    let measures = |Record { request, variables, .. }: &Record| {
+        let threads = variables.get("OMP_NUM_THREADS").and_then(|text| text.parse().ok());
+        let granted = product(request.nodes, request.gpus_per_node);
+        [
+            granted.min(product(request.ranks, request.gpus_per_rank)),
+            request.ranks.into(),
+            product(request.ranks, request.cores_per_rank),
+            product(request.ranks, threads.unwrap_or(0)),
+            request.nodes.into(),
+        ]
+    };
+    let column = |at: usize| Vec::from_iter(records.iter().map(|record| measures(record)[at]));
+    let mut named = ["GPU", "rank", "core", "thread", "node"].into_iter().zip((0..).map(column));
+    let (unit, sizes) = named.find(|(_, sizes)| {
+        let distinct: std::collections::HashSet<&u64> = sizes.iter().collect();
+        distinct.len() == sizes.len() && !distinct.contains(&0)
+    })?;
+    let nodes = column(4);
+    let in_step = |(size, count): (&u64, &u64)| {
+        *count > 0 && size.checked_mul(nodes[0]) == sizes[0].checked_mul(*count)
+    };
+    let fills_nodes = sizes.iter().zip(&nodes).all(in_step) && sizes != nodes;
+    Some(if fills_nodes { ("node", nodes) } else { (unit, sizes) })
+}
+
+/// `vary` changes the size alone. Cases and separate calls may change the problem with it.
+fn infer_kind(records: &[&Record]) -> ScalingKind {
+    let point = &records[0].point;
+    let is_varied = !point.contains_key("case") && point.keys().any(|key| sets_size(key));
+    let problem = |record: &Record| {
+        let mut facts = facts(record);
+        facts.retain(|name, _| {
+            name == "command"
+                || name.starts_with("vars.")
+                || (name.starts_with("env.") && !name.starts_with("env.OMP_"))
+        });
+        facts
+    };
+    match is_varied || records.windows(2).all(|two| problem(two[0]) == problem(two[1])) {
+        true => ScalingKind::Strong,
+        false => ScalingKind::Weak,
+    }
+}
+
+impl Series {
+    /// A rate is taken to be that of the whole job, so it should grow with the size in both kinds.
+    pub fn apply(&self, measured: &mut [Option<Measured>], better: Better) {
+        let timed = self.members.iter().filter_map(|(size, at)| {
+            let own = measured[*at].as_ref().filter(|own| own.lowest > 0.0)?;
+            Some((*size, *at, own.median, own.configuration.clone()))
+        });
+        let timed: Vec<_> = timed.collect();
+        let [(least, _, base, from), _, ..] = &timed[..] else { return };
+        for (size, at, ..) in &timed {
+            let Some(own) = &mut measured[*at] else { continue };
+            let growth = *size as f64 / *least as f64;
+            let speedup = |value: f64| match (better, self.kind) {
+                (Better::Higher, _) => value / base,
+                (Better::Lower, ScalingKind::Strong) => base / value,
+                (Better::Lower, ScalingKind::Weak) => base / value * growth,
+            };
+            let (one, other) = (speedup(own.lowest), speedup(own.highest));
+            own.scaling = Some(Scaled {
+                from: from.clone(),
+                kind: self.kind,
+                size: *size,
+                unit: self.unit,
+                speedup: speedup(own.median),
+                efficiency: speedup(own.median) / growth,
+                speedup_range: [one.min(other), one.max(other)],
+            });
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! A comparison, for a terminal.
+
+use anstyle::Style;
+
+use super::{Agreement, Comparison, Timing, Trend, Values, figure, some_of};
+use crate::diagnostic::talk::{BAD, DOUBTFUL, GOOD, STRONG};
+use crate::diagnostic::text::{count, one_line};
+use crate::report::Table;
+
+/// Another cluster has other libraries and modules throughout.
+const MOST_CHANGES: usize = 40;
+const MOST_VARIANTS: usize = 8;
+
+impl Comparison<'_> {
+    pub fn text(&self) -> String {
+        let mut table = Table::new(["CONFIGURATION", "SITE", "PASSED", "RUNS"]);
+        for configuration in &self.configurations {
+            let (passed, all) = (configuration.passed().count(), configuration.runs.len());
+            let ids = some_of(configuration.runs.iter().map(|run| run.id().to_owned()));
+            table.row([
+                &configuration.label,
+                &configuration.record().site,
+                &format!("{passed} of {all}"),
+                &ids.unwrap_or_default(),
+            ]);
+            table.highlight(2, if passed == all { GOOD } else { BAD });
+        }
+        let mut sections = vec![table.to_string()];
+        sections.extend(self.values.iter().map(values_text));
+        sections.extend(self.timings.iter().map(timing_text));
+        sections.extend((self.configurations.len() > 1).then(|| self.changes_text()));
+        sections.join("\n")
+    }
+
+    fn changes_text(&self) -> String {
+        if self.changes.is_empty() {
+            return "Nothing else that was recorded changed between them.\n".into();
+        }
+        let mut table = Table::new(["WHAT CHANGED", "IN", "VALUE"]);
+        for change in self.changes.iter().take(MOST_CHANGES) {
+            for (at, variant) in change.values.iter().take(MOST_VARIANTS).enumerate() {
+                let [value, places] = variant.cells();
+                table.row([if at == 0 { change.what.as_str() } else { "" }, &places, &value]);
+            }
+            if change.values.len() > MOST_VARIANTS {
+                table.row(["", "...", &count(change.values.len() - MOST_VARIANTS, "more value")]);
+            }
+        }
+        match self.changes.len().saturating_sub(MOST_CHANGES) {
+            0 => table.to_string(),
+            more => format!("{table}and {}, which `--json` lists\n", count(more, "more change")),
+        }
+    }
+}
+
+fn agreement_style(agreement: Agreement) -> Style {
+    match agreement {
+        Agreement::Identical | Agreement::WithinTolerance => GOOD,
+        Agreement::Differs => BAD,
+        Agreement::Varies => DOUBTFUL,
+        Agreement::NotCompared | Agreement::FollowsPoint => Style::new(),
+    }
+}
+
+fn values_text(values: &Values) -> String {
+    let style = agreement_style(values.verdict);
+    let unit = values.unit.map(|unit| format!(" ({unit})")).unwrap_or_default();
+    let name = one_line(&format!("{}{unit}", values.name)).into_owned();
+    let title = format!("{STRONG}{name}{STRONG:#}: {style}{}{style:#}", values.conclusion());
+    if values.verdict == Agreement::Identical
+        && values.found.len() > 1
+        && values.found.iter().all(|found| found.values[0] == values.found[0].values[0])
+    {
+        let places = count(values.found.len(), "configuration");
+        return format!("{title}, {} in {places}\n", one_line(&values.found[0].shown()));
+    }
+    let mut table = Table::new(["CONFIGURATION", "VALUE", "AGAINST", "VERDICT"]);
+    for found in &values.found {
+        let against = found.against.clone().unwrap_or_default();
+        table.row([&found.configuration, &found.shown(), &against, &found.remark()]);
+        table.highlight(3, found.verdict.map_or(Style::new(), agreement_style));
+    }
+    format!("{title}\n{table}")
+}
+
+fn timing_text(timing: &Timing) -> String {
+    let scaling = timing.scaling_title();
+    let mut headings = vec!["CONFIGURATION", "RUNS", "MEDIAN", "SPREAD"];
+    headings.extend(scaling.iter().flat_map(|_| ["SPEED-UP", "EFFICIENCY"]));
+    headings.extend(["CHANGE", "AGAINST", "VERDICT"]);
+    let mut table = Table::new(&headings);
+    for own in &timing.measured {
+        let runs = own.samples.len().to_string();
+        let mut cells = vec![own.configuration.clone(), runs, figure(own.median), own.spread()];
+        let figures = own.scaling.as_ref().map(|scaled| scaled.figures()).unwrap_or_default();
+        cells.extend(figures.into_iter().filter(|_| scaling.is_some()));
+        let verdict = own.verdict.map(|verdict| verdict.to_string()).unwrap_or_default();
+        cells.extend([own.change_in_percent(), own.against.clone().unwrap_or_default(), verdict]);
+        let style = match own.verdict {
+            Some(Trend::Faster) => GOOD,
+            Some(Trend::Slower) => BAD,
+            _ => Style::new(),
+        };
+        table.row(cells).highlight(headings.len() - 1, style);
+    }
+    let scaling = scaling.map(|title| format!(": {title}")).unwrap_or_default();
+    let (name, legend) = (one_line(timing.name), timing.legend());
+    format!("{STRONG}{name}{STRONG:#} ({}){scaling}\n{table}", one_line(&legend))
+}

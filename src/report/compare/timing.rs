@@ -1,0 +1,182 @@
+//! Timings and rates, as the median and spread of their repeats.
+
+use indexmap::IndexSet;
+use serde::Serialize;
+
+use super::{Configuration, Scaled, ScalingKind, figure, scaling, statistics};
+use crate::diagnostic::keywords;
+use crate::recipe::Better;
+use crate::record::Run;
+
+#[derive(Serialize)]
+pub struct Timing<'a> {
+    pub name: &'a str,
+    pub unit: Option<&'a str>,
+    pub better: Better,
+    #[serde(rename = "configurations")]
+    pub measured: Vec<Measured>,
+}
+
+#[derive(Serialize)]
+pub struct Measured {
+    #[serde(skip)]
+    pub at: usize,
+    pub configuration: String,
+    pub median: f64,
+    pub lowest: f64,
+    pub highest: f64,
+    /// One from each run that passed, sorted.
+    pub samples: Vec<f64>,
+    pub against: Option<String>,
+    /// Of the median, as a share of the other's.
+    pub change: Option<f64>,
+    /// That noise alone would give so large a difference.
+    pub p_value: Option<f64>,
+    pub verdict: Option<Trend>,
+    pub scaling: Option<Scaled>,
+}
+
+keywords! {
+    pub enum Trend as "trend" {
+        Faster = "faster",
+        Slower = "slower",
+        Unclear = "no clear difference",
+        Unrepeated = "cannot tell from one run",
+    }
+}
+
+impl Timing<'_> {
+    /// Such as "cells/s, higher is better".
+    pub fn legend(&self) -> String {
+        let unit = self.unit.map(|unit| format!("{unit}, ")).unwrap_or_default();
+        format!("{unit}{} is better", self.better)
+    }
+
+    /// Such as "strong scaling over nodes". `None` where the sizes do not differ.
+    pub fn scaling_title(&self) -> Option<String> {
+        let scaled = self.measured.iter().filter_map(|own| own.scaling.as_ref());
+        let titles: IndexSet<String> = scaled.map(Scaled::title).collect();
+        super::some_of(titles.into_iter())
+    }
+
+    /// The configuration that all are measured against, if it is the same one.
+    pub fn common_baseline(&self) -> Option<&str> {
+        let mut baselines = self.measured.iter().filter_map(|own| own.against.as_deref());
+        let first = baselines.next()?;
+        baselines.all(|other| other == first).then_some(first)
+    }
+}
+
+impl Measured {
+    pub fn spread(&self) -> String {
+        match self.samples.len() {
+            1 => "-".into(),
+            _ => format!("{} to {}", figure(self.lowest), figure(self.highest)),
+        }
+    }
+
+    pub fn change_in_percent(&self) -> String {
+        self.change.map(|change| format!("{:+.1}%", change * 100.0)).unwrap_or_default()
+    }
+}
+
+/// Its last attempt did only a part of the work, and the earlier ones did some of it twice.
+pub(super) fn was_continued(run: &Run) -> bool {
+    run.state() == crate::record::State::Passed && run.record.outcome.attempt > 1
+}
+
+pub(super) fn compare<'a>(
+    configurations: &[Configuration<'a>],
+    kind: Option<ScalingKind>,
+) -> Vec<Timing<'a>> {
+    let metrics = configurations.iter().flat_map(|own| &own.record().expectations);
+    // Seconds are never set against milliseconds.
+    let metrics: IndexSet<(&str, Option<&str>, Better)> = metrics
+        .filter_map(|(name, metric)| Some((name.as_str(), metric.unit.as_deref(), metric.better?)))
+        .collect();
+    let series = scaling::series(configurations, kind);
+    let timing = |name, unit, better, resolution, sample: &dyn Fn(&Run) -> Option<f64>| {
+        let mut measured = measure(configurations, sample);
+        set_against_baselines(&mut measured, configurations, better, resolution);
+        series.iter().for_each(|series| series.apply(&mut measured, better));
+        Timing { name, unit, better, measured: measured.into_iter().flatten().collect() }
+    };
+    let of_metric = |(name, unit, better): (&'a str, Option<&'a str>, Better)| {
+        timing(name, unit, better, 0.0, &|run| {
+            run.record.expectations.get(name).filter(|own| own.unit.as_deref() == unit)?;
+            // The steps of one run share its luck, so together they are one sample.
+            let items = run.record.outcome.metrics.get(name)?.items().iter();
+            let items = sorted(items.filter_map(|item| item.as_f64()));
+            (!items.is_empty()).then(|| statistics::median(&items))
+        })
+    };
+    let mut timings: Vec<Timing> = metrics.into_iter().map(of_metric).collect();
+    if timings.iter().all(|timing| timing.measured.is_empty()) {
+        let seconds = |run: &Run| run.record.outcome.seconds.map(|seconds| seconds as f64);
+        timings.push(timing("elapsed", Some("s"), Better::Lower, 1.0, &seconds));
+    }
+    timings.retain(|timing| !timing.measured.is_empty());
+    timings
+}
+
+fn sorted(numbers: impl Iterator<Item = f64>) -> Vec<f64> {
+    let mut numbers: Vec<f64> = numbers.collect();
+    numbers.sort_by(f64::total_cmp);
+    numbers
+}
+
+/// In the places of `configurations`.
+fn measure(
+    configurations: &[Configuration],
+    sample: &dyn Fn(&Run) -> Option<f64>,
+) -> Vec<Option<Measured>> {
+    let measured = configurations.iter().enumerate().map(|(at, configuration)| {
+        let samples =
+            sorted(configuration.passed().filter(|run| !was_continued(run)).filter_map(sample));
+        Some(Measured {
+            at,
+            configuration: configuration.label.clone(),
+            lowest: *samples.first()?,
+            highest: *samples.last()?,
+            median: statistics::median(&samples),
+            samples,
+            against: None,
+            change: None,
+            p_value: None,
+            verdict: None,
+            scaling: None,
+        })
+    });
+    measured.collect()
+}
+
+fn set_against_baselines(
+    measured: &mut [Option<Measured>],
+    configurations: &[Configuration],
+    better: Better,
+    resolution: f64,
+) {
+    let first = measured.iter().position(Option::is_some).unwrap_or(0);
+    for (at, configuration) in configurations.iter().enumerate().skip(first + 1) {
+        let (earlier, rest) = measured.split_at_mut(at);
+        let baseline = configuration.baseline.and_then(|baseline| earlier[baseline].as_ref());
+        let (Some(own), Some(other)) = (&mut rest[0], baseline.or(earlier[first].as_ref())) else {
+            continue;
+        };
+        own.against = Some(other.configuration.clone());
+        own.change = Some((own.median - other.median) / other.median.abs())
+            .filter(|change| change.is_finite());
+        own.p_value = statistics::chance(&other.samples, &own.samples, resolution);
+        own.verdict = Some(match own.p_value {
+            None => Trend::Unrepeated,
+            Some(_) if (own.median > other.median) == (better == Better::Higher) => Trend::Faster,
+            Some(_) => Trend::Slower,
+        });
+    }
+    let threshold = statistics::threshold(measured.iter().flatten().filter_map(|own| own.p_value));
+    for own in measured.iter_mut().flatten() {
+        if own.p_value.is_some_and(|chance| chance > threshold) {
+            own.verdict = Some(Trend::Unclear);
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Whether configurations gave the same answers.
+
+use std::collections::HashMap;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use super::Configuration;
+use crate::diagnostic::keywords;
+use crate::recipe::{Metric, Scalar};
+use crate::record::{Run, State};
+
+/// One metric that is not a timing.
+#[derive(Serialize)]
+pub struct Values<'a> {
+    pub name: &'a str,
+    pub unit: Option<&'a str>,
+    pub tolerance: Option<String>,
+    /// The gravest among configurations that should agree.
+    pub verdict: Agreement,
+    #[serde(rename = "configurations")]
+    pub found: Vec<Found<'a>>,
+}
+
+#[derive(Serialize)]
+pub struct Found<'a> {
+    #[serde(skip)]
+    pub at: usize,
+    /// An earlier configuration had the same problem.
+    #[serde(skip)]
+    has_peer: bool,
+    pub configuration: String,
+    /// Of each repeat.
+    pub values: Vec<&'a Scalar>,
+    pub against: Option<String>,
+    /// The largest from the value that it is set against, as a share of that.
+    pub deviation: Option<f64>,
+    /// `None` for the only value of its kind.
+    pub verdict: Option<Agreement>,
+}
+
+keywords! {
+    /// From the mildest.
+    pub enum Agreement as "agreement" {
+        NotCompared = "not compared",
+        Identical = "identical",
+        WithinTolerance = "within tolerance",
+        /// It differs, and nothing in the recipe says that it should not.
+        FollowsPoint = "differs with the point",
+        Varies = "varies between repeats",
+        Differs = "differs",
+    }
+}
+
+impl Values<'_> {
+    /// Such as "within tolerance (rtol 1e-6)".
+    pub fn conclusion(&self) -> String {
+        let has_others = self.found.iter().any(|own| own.verdict == Some(Agreement::FollowsPoint));
+        let scope = if has_others { " for the same problem" } else { "" };
+        match (self.verdict, self.tolerance.as_deref().unwrap_or_default()) {
+            (Agreement::Differs, "") => "differs, and has no tolerance".into(),
+            (Agreement::Differs, bounds) => format!("differs, outside tolerance ({bounds})"),
+            (Agreement::WithinTolerance, bounds) => format!("within tolerance ({bounds}){scope}"),
+            (Agreement::Identical, _) => format!("identical{scope}"),
+            (Agreement::FollowsPoint, _) => {
+                "differs with the point, which `same_across` does not forbid".into()
+            }
+            (verdict, _) => verdict.to_string(),
+        }
+    }
+}
+
+impl Found<'_> {
+    /// The values of its repeats, each once.
+    pub fn shown(&self) -> String {
+        let distinct: indexmap::IndexSet<String> =
+            self.values.iter().map(|value| value.brief()).collect();
+        super::some_of(distinct.into_iter()).unwrap_or_default()
+    }
+
+    /// Such as "differs, off by 2.1e-4 (relative)".
+    pub fn remark(&self) -> String {
+        let by = self.deviation.filter(|deviation| *deviation > 0.0);
+        let by = by.map(|deviation| format!(", off by {deviation:.1e} (relative)"));
+        self.verdict
+            .map(|verdict| format!("{verdict}{}", by.unwrap_or_default()))
+            .unwrap_or_default()
+    }
+}
+
+fn has_tolerance(metric: &Metric) -> bool {
+    metric.rtol.is_some() || metric.atol.is_some()
+}
+
+/// Whether the recipe treats it as an answer, and not just as something to note down.
+fn is_answer(metric: &Metric) -> bool {
+    has_tolerance(metric) || metric.expect.is_some() || !metric.same_across.is_empty()
+}
+
+pub(super) fn compare<'a>(
+    configurations: &[Configuration<'a>],
+    named_singly: bool,
+) -> Vec<Values<'a>> {
+    let mut metrics: IndexMap<&str, &Metric> = IndexMap::new();
+    for (name, metric) in configurations.iter().flat_map(|own| &own.record().expectations) {
+        if metric.better.is_none() || !metric.same_across.is_empty() {
+            let known = metrics.entry(name).or_insert(metric);
+            // The recipe may have gained its tolerance after the first run.
+            if !has_tolerance(known) && is_answer(metric) {
+                *known = metric;
+            }
+        }
+    }
+    let compared = metrics.into_iter().map(|(name, metric)| {
+        let found = judge(name, metric, configurations, named_singly);
+        let gravest = |counts: fn(&Found) -> bool| {
+            found.iter().filter(|found| counts(found)).filter_map(|found| found.verdict).max()
+        };
+        // That different problems have different answers must not hide that like ones agree.
+        let among_peers = gravest(|found| found.has_peer).filter(|_| is_answer(metric));
+        let verdict = match gravest(|_| true) {
+            Some(Agreement::FollowsPoint) if among_peers.is_some() => among_peers,
+            verdict => verdict,
+        };
+        let verdict = verdict.unwrap_or(Agreement::NotCompared);
+        Values {
+            name,
+            unit: metric.unit.as_deref(),
+            tolerance: metric.tolerances(),
+            verdict,
+            found,
+        }
+    });
+    compared.filter(|values| !values.found.is_empty()).collect()
+}
+
+fn judge<'a>(
+    name: &str,
+    metric: &Metric,
+    configurations: &[Configuration<'a>],
+    named_singly: bool,
+) -> Vec<Found<'a>> {
+    let mut found: Vec<Found> = Vec::new();
+    let mut firsts: HashMap<String, usize> = HashMap::new();
+    for (at, configuration) in configurations.iter().enumerate() {
+        let runs = configuration.runs.iter().copied().filter(|run| has_ended_by_itself(run));
+        let values: Vec<&Scalar> =
+            runs.filter_map(|run| run.record.outcome.metrics.get(name)).collect();
+        let Some(own) = values.first().copied() else { continue };
+        let problem = problem(name, metric, configuration, named_singly);
+        let peer = found.get(*firsts.entry(problem).or_insert(found.len()));
+        let other = peer.or(found.first());
+        let reference = other.map_or(own, |other| other.values[0]);
+        let among_repeats = agreement(metric, &values, own);
+        let is_unsteady = among_repeats == Agreement::Differs
+            || peer.is_some_and(|peer| peer.verdict == Some(Agreement::Varies));
+        let verdict = match agreement(metric, &values, reference) {
+            _ if is_unsteady && !is_answer(metric) && is_sound(own) => Agreement::Varies,
+            Agreement::Differs if peer.is_none() && !is_unsteady => Agreement::FollowsPoint,
+            verdict => verdict,
+        };
+        let is_compared = other.is_some() || values.len() > 1 || verdict == Agreement::Differs;
+        let deviations = values.iter().filter_map(|value| deviation(value, reference));
+        found.push(Found {
+            at,
+            has_peer: peer.is_some(),
+            configuration: configuration.label.clone(),
+            against: other.map(|other| other.configuration.clone()),
+            deviation: deviations.max_by(f64::total_cmp).filter(|_| is_compared),
+            verdict: is_compared.then_some(verdict),
+            values,
+        });
+    }
+    found
+}
+
+/// A wrong answer is worth showing. What a cancelled run had printed so far is not.
+fn has_ended_by_itself(run: &Run) -> bool {
+    let alone = run.record.outcome.alone.as_ref().map_or(run.state(), |verdict| verdict.state);
+    matches!(alone, State::Passed | State::Failed)
+}
+
+/// The same for configurations that must agree on the metric.
+fn problem(name: &str, metric: &Metric, configuration: &Configuration, named: bool) -> String {
+    let record = configuration.record();
+    if !is_answer(metric) {
+        return format!("{} {}", record.request.ranks, configuration.point_with(|_| true));
+    }
+    let point = configuration.point_with(|key| match &metric.same_across {
+        _ if named => false,
+        keys if keys.is_empty() => key == "case" || key.contains('.'),
+        keys => !keys.iter().any(|free| free == key),
+    });
+    // Within one sweep, each point may have been told its own answer.
+    let expected = record.expectations.get(name).and_then(|own| own.expect.as_ref());
+    format!("{:?} {point}", expected.filter(|_| !record.point.is_empty()))
+}
+
+fn agreement(metric: &Metric, values: &[&Scalar], reference: &Scalar) -> Agreement {
+    let exact = Metric { rtol: None, atol: None, ..metric.clone() };
+    let are_expected = |value: &Scalar| {
+        let expected = metric.expect.as_ref().filter(|_| metric.same_across.is_empty());
+        expected.is_some_and(|expected| {
+            metric.accepts(value, expected) && metric.accepts(reference, expected)
+        })
+    };
+    let of_one = |value: &&Scalar| match *value {
+        value if !is_sound(value) => Agreement::Differs,
+        value if exact.accepts(value, reference) => Agreement::Identical,
+        value if metric.accepts(value, reference) || metric.accepts(reference, value) => {
+            Agreement::WithinTolerance
+        }
+        value if are_expected(value) => Agreement::WithinTolerance,
+        _ => Agreement::Differs,
+    };
+    values.iter().map(of_one).max().unwrap_or(Agreement::NotCompared)
+}
+
+/// A record holds NaN as text, and two of them are not an agreement.
+fn is_sound(value: &Scalar) -> bool {
+    !value
+        .items()
+        .iter()
+        .any(|item| matches!(item, Scalar::Text(text) if crate::record::is_not_finite(text)))
+}
+
+fn deviation(value: &Scalar, reference: &Scalar) -> Option<f64> {
+    let pairs = value.items().iter().zip(reference.items());
+    let shares = pairs.filter_map(|(value, reference)| {
+        Some(((value.as_f64()? - reference.as_f64()?) / reference.as_f64()?).abs())
+    });
+    shares.filter(|share| share.is_finite()).max_by(f64::total_cmp)
+}

@@ -1,0 +1,156 @@
+//! The report as one HTML file, which needs no network and holds no script.
+
+mod failures;
+mod html;
+mod job;
+mod placement;
+mod plot;
+
+use indexmap::{IndexMap, IndexSet};
+
+use html::{Html, details, headings, note, table, text};
+
+use super::compare::some_of;
+use super::standing::{Standing, standings};
+use crate::diagnostic::text::count;
+use crate::record::{Run, State};
+use crate::shape::{Cost, TimeLimit};
+
+const MOST_STANDINGS: usize = 200;
+const MOST_JOBS: usize = 30;
+const MOST_RUNS: usize = 500;
+
+/// `runs` holds at least one, the oldest first.
+pub fn document(runs: &[&Run]) -> String {
+    let projects: IndexSet<String> = runs.iter().map(|run| run.record.project.clone()).collect();
+    let project = text(some_of(projects.into_iter()).unwrap_or_default());
+    let standings = standings(runs);
+    let same_job = |a: &Standing, b: &Standing| a.latest().record().job == b.latest().record().job;
+    let jobs: Vec<&[Standing]> = standings.chunk_by(same_job).collect();
+    let sections = jobs.iter().take(MOST_JOBS).enumerate().map(|(at, standings)| {
+        Html(format!("<section id=job-{at}>{}</section>\n", job::section(standings)))
+    });
+    let body = header(project.clone(), runs)
+        + verdicts(&jobs).titled("h2", text("Verdicts")).within("section")
+        + failures::section(runs).titled("h2", text("Failures")).within("section id=failures")
+        + sections.collect()
+        + left_out(jobs.len(), MOST_JOBS, "job", "name them to `sortie report`")
+        + run_list(runs).titled("h2", text("Runs")).within("section id=runs");
+    format!(
+        "<!doctype html>\n<html lang=en>\n<head>\n<meta charset=utf-8>\n\
+         <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
+         <meta name=viewport content=\"width=device-width, initial-scale=1\">\n\
+         <title>{project}: report of {}</title>\n<style>\n{}</style>\n</head>\n<body>\n<main>\n{body}\
+         <footer>Written by sortie {} on {}. All times are UTC.</footer>\n</main>\n</body>\n</html>\n",
+        count(runs.len(), "run"),
+        include_str!("page.css"),
+        env!("CARGO_PKG_VERSION"),
+        jiff::Timestamp::now().strftime("%Y-%m-%d at %H:%M"),
+    )
+}
+
+/// Says so when only the first `most` of `all` are shown.
+fn left_out(all: usize, most: usize, noun: &str, remedy: &str) -> Html {
+    match all.saturating_sub(most) {
+        0 => Html::default(),
+        more => note(format!("Not shown: {}; {remedy}.", count(more, &format!("more {noun}")))),
+    }
+}
+
+fn header(project: Html, runs: &[&Run]) -> Html {
+    let sites: IndexSet<String> = runs.iter().map(|run| run.record.site.clone()).collect();
+    let times = || runs.iter().map(|run| run.record.created);
+    let days = [times().min(), times().max()].into_iter().flatten();
+    let days: IndexSet<String> = days.map(|time| time.strftime("%Y-%m-%d").to_string()).collect();
+    let summary = format!(
+        "{} on {}, {}",
+        count(runs.len(), "run"),
+        some_of(sites.into_iter()).unwrap_or_default(),
+        Vec::from_iter(days).join(" to ")
+    );
+    let tile = |tone, figure: String, label: &str| {
+        Html(format!("<div class=\"tile {tone}\"><b>{}</b>{}</div>", text(figure), text(label)))
+    };
+    let states = State::WORDS.iter().filter_map(|word| word.parse::<State>().ok());
+    let mut states: Vec<State> = states.collect();
+    states.sort_by_key(|state| state.is_active());
+    let tallies = states.into_iter().filter_map(|state| {
+        let number = runs.iter().filter(|run| run.state() == state).count();
+        (number > 0).then(|| tile(html::tone(state), number.to_string(), state.as_str()))
+    });
+    let costs = costs(runs.iter().copied()).into_iter().take(6).map(|(site, cost)| {
+        let amount = Cost { unit: String::new(), ..cost }.to_string();
+        tile("plain", amount, &format!("{} on {site}, estimated", cost.unit))
+    });
+    let tiles = tallies.chain(costs).collect::<Html>().within("div class=tiles");
+    (project.within("h1") + text(summary).within("p") + tiles).within("header")
+}
+
+/// By site, since the hours of two machines cannot be added.
+fn costs<'a>(runs: impl Iterator<Item = &'a Run>) -> Vec<(&'a str, Cost)> {
+    let mut sums: IndexMap<(&str, &str), f64> = IndexMap::new();
+    for Run { record, .. } in runs {
+        if let Some(Cost { amount, unit }) = &record.outcome.cost {
+            *sums.entry((&record.site, unit)).or_default() += amount;
+        }
+    }
+    let cost = |((site, unit), amount): ((_, &str), _)| (site, Cost { amount, unit: unit.into() });
+    sums.into_iter().map(cost).collect()
+}
+
+fn verdicts(jobs: &[&[Standing]]) -> Html {
+    let all = || jobs.iter().enumerate().flat_map(|(at, job)| job.iter().map(move |own| (at, own)));
+    let mut shown: Vec<_> = all().collect();
+    shown.sort_by_key(|(_, standing)| standing.latest().state() == State::Passed);
+    let rows = shown.into_iter().take(MOST_STANDINGS).map(|(at, standing)| {
+        let latest = standing.latest();
+        let name = text(&latest.record().job);
+        let runs = standing.batches.iter().flat_map(|batch| batch.0.iter().copied());
+        let earlier = text(standing.earlier_pass().unwrap_or_default()).within("small");
+        vec![
+            if at < MOST_JOBS { Html(format!("<a href=#job-{at}>{name}</a>")) } else { name },
+            text(&latest.record().site),
+            html::state(latest.state())
+                + text(latest.score()).within("span class=number")
+                + earlier,
+            text(latest.checks()) + text(latest.scope()).within("small"),
+            text(latest.commit().unwrap_or_default()).within("code"),
+            text(latest.date()).within("span class=number"),
+            costs(runs).iter().map(|(_, cost)| text(cost.to_string()).within("div")).collect(),
+        ]
+    });
+    let names = ["Job", "Site", "Latest runs", "Checked", "Commit", "Date", "Cost of all its runs"];
+    table(headings(names), rows)
+        + left_out(all().count(), MOST_STANDINGS, "verdict", "the Markdown report has them all")
+}
+
+fn run_list(runs: &[&Run]) -> Html {
+    let rows = runs.iter().rev().take(MOST_RUNS).map(|Run { record, .. }| {
+        let outcome = &record.outcome;
+        let metrics = some_of(record.metric_labels()).unwrap_or_default();
+        let reason = super::markup::shortened(outcome.reason.as_deref().unwrap_or_default(), 200);
+        let job_id = outcome.scheduler_id.clone().unwrap_or_default();
+        let time = outcome.seconds.map(|seconds| TimeLimit::from_seconds(seconds).to_string());
+        vec![
+            text(&record.id).within("span class=number"),
+            html::state(outcome.state),
+            text(record.point_label()),
+            text(metrics) + text(reason).within("small"),
+            text(format!("{} {job_id}", record.site)),
+            text(record.created.strftime("%Y-%m-%d %H:%M").to_string()).within("span class=number"),
+            text(time.unwrap_or_default()).within("span class=number"),
+            text(outcome.cost.as_ref().map(Cost::to_string).unwrap_or_default()),
+        ]
+    });
+    let names = ["Run", "State", "Point", "Result", "Site and job id", "Made", "Time", "Cost"];
+    let passed = runs.iter().filter(|run| run.state() == State::Passed).count();
+    let filter = match passed > 0 && passed < runs.len() && runs.len() > 10 {
+        true => "<label><input type=checkbox> Hide those that passed</label>",
+        false => "",
+    };
+    let list = Html(filter.into())
+        + table(headings(names), rows)
+        + left_out(runs.len(), MOST_RUNS, "run", "a report as CSV has them all");
+    let summary = format!("{}, the newest first", count(runs.len().min(MOST_RUNS), "run"));
+    details(&summary, runs.len() <= 20, list)
+}

@@ -1,0 +1,110 @@
+//! Where the ranks were, as they observed it at launch.
+
+use std::io::{BufRead, BufReader, Read};
+
+use indexmap::IndexMap;
+
+use super::html::{Html, badge, details, headings, note, prose, table, text};
+use super::left_out;
+use crate::diagnostic::text::count;
+use crate::job::names;
+use crate::node::{CpuSet, Gpu, Topology, ranges};
+use crate::place::{NodeGroup, Observation, Placed, Survey, Verdict};
+use crate::record::Run;
+use crate::report::NodePicture;
+use crate::report::compare::{Configuration, some_of};
+use crate::report::node::gpu_cell;
+
+const MOST_PICTURES: usize = 6;
+/// Above any node so far.
+const MOST_CORES: usize = 1024;
+
+/// One for each distinct placement. A faulty one comes first, and else the fullest.
+pub fn pictures(configurations: &[Configuration]) -> Html {
+    let mut kinds: IndexMap<_, (&Run, &Survey, &NodeGroup, Vec<&str>)> = IndexMap::new();
+    for configuration in configurations {
+        let observed = configuration.runs.iter().filter_map(|run| {
+            let survey = run.record.outcome.placement.as_ref()?;
+            let node = survey.nodes.iter().rev().max_by_key(|node| node.findings.len())?;
+            Some((*run, survey, node))
+        });
+        if let Some((run, survey, node)) = observed.rev().max_by_key(|own| own.1.verdict) {
+            let seats = Vec::from_iter(node.ranks.iter().map(|row| (&row.has.cpus, &row.has.gpus)));
+            let kind = kinds.entry((&run.record.site, survey.verdict, seats));
+            kind.or_insert((run, survey, node, Vec::new())).3.push(&configuration.label);
+        }
+    }
+    kinds.sort_by_cached_key(|(_, verdict, seats), _| std::cmp::Reverse((*verdict, seats.len())));
+    let shown =
+        kinds.values().take(MOST_PICTURES).enumerate().map(|(at, (run, survey, node, labels))| {
+            let labels = some_of(labels.iter().map(|label| label.to_string())).unwrap_or_default();
+            details(&format!("{labels}: {}", survey.verdict), at == 0, picture(run, survey, node))
+        });
+    shown.collect::<Html>()
+        + left_out(kinds.len(), MOST_PICTURES, "placement", "`sortie status RUN` shows each")
+}
+
+fn picture(run: &Run, survey: &Survey, node: &NodeGroup) -> Html {
+    let tone = match survey.verdict {
+        Verdict::Fine => "good",
+        Verdict::Unknown => "doubtful",
+        Verdict::Faulty => "bad",
+    };
+    let nodes = survey.nodes.iter().map(|group| group.count).fold(0, usize::saturating_add);
+    let scope = format!("{} on {}", count(survey.ranks_reported, "rank"), count(nodes, "node"));
+    let findings =
+        survey.findings.iter().map(|finding| format!("{}. Fix: {}", finding.message, finding.fix));
+    let remarks = findings.chain(survey.unknown.iter().cloned()).chain(survey.remark.clone());
+    let remarks: Html = remarks.take(10).map(|remark| prose(&remark).within("li")).collect();
+    let rows = node.ranks.iter().take(MOST_CORES).map(|row| {
+        let gpus = Vec::from_iter(row.has.gpus.iter().map(|gpu| (gpu.index.0, gpu.pci.as_deref())));
+        vec![
+            text(row.rank.to_string()),
+            text(row.has.cpus.to_string()),
+            text(ranges(row.has.numa.iter().copied())),
+            if gpus.is_empty() { Html::default() } else { text(gpu_cell(gpus)) },
+            text(row.has.nic.as_deref().unwrap_or_default()),
+        ]
+    });
+    let figures = table(headings(["Rank", "CPUs", "NUMA domain", "GPU", "NIC"]), rows);
+    let drawing = drawing(run, node);
+    let is_drawn = drawing.is_some();
+    (badge(tone, survey.verdict.as_str()) + text(scope)).within("p")
+        + remarks.within("ul class=doubts")
+        + drawing.unwrap_or_else(|| note("The run's folder does not describe the node."))
+        + details("Rank by rank", !is_drawn, figures)
+}
+
+fn drawing(run: &Run, node: &NodeGroup) -> Option<Html> {
+    let file = std::fs::File::open(run.dir.join(names::PLACEMENT)).ok()?;
+    let lines = BufReader::new(file.take(64 << 20)).split(b'\n').map_while(Result::ok);
+    let observations = lines.filter_map(|line| {
+        let start = line.iter().position(|byte| *byte == b'{')?;
+        serde_json::from_slice::<Observation>(&line[start..]).ok()
+    });
+    let views = observations.filter(|seen| seen.host == node.host).take(node.ranks.len());
+    let views: Vec<_> = views.map(|seen| seen.node).collect();
+    let mut topology: Topology = views.first()?.topology();
+    for gpu in node.ranks.iter().flat_map(|row| &row.has.gpus) {
+        if topology.gpu(gpu.index).is_none() {
+            let near = gpu.numa.iter().filter_map(|id| views[0].numa.get(id)).collect();
+            topology.gpus.push(Gpu {
+                index: gpu.index,
+                pci: gpu.pci.clone(),
+                near,
+                ..Gpu::default()
+            });
+        }
+    }
+    let placed = node.ranks.iter().map(|row| Placed {
+        cpus: row.has.cpus.clone(),
+        gpus: row.has.gpus.iter().map(|gpu| gpu.index).collect(),
+        nic: row.has.nic.clone(),
+        numa: row.has.numa.clone(),
+    });
+    let granted: CpuSet = views.iter().map(|view| &view.granted_cpus).collect();
+    (topology.cores.len() <= MOST_CORES).then(|| {
+        let picture = NodePicture::new(&topology, &granted, &placed.collect::<Vec<_>>());
+        Html(picture.svg(&format!("{} in {}", node.host, run.id()))).within("div class=node")
+    })
+}

@@ -1,0 +1,152 @@
+//! What is validated where: the latest word on each job at each site.
+
+use indexmap::{IndexMap, IndexSet};
+
+use super::compare::some_of;
+use super::markup::markdown;
+use crate::recipe::Metric;
+use crate::record::{Record, Run, State};
+
+/// The runs that one call made of one job. At least one.
+pub struct Batch<'a>(pub Vec<&'a Run>);
+
+pub struct Standing<'a> {
+    /// The oldest first. At least one.
+    pub batches: Vec<Batch<'a>>,
+}
+
+/// By job, then by site, in the order of their first runs.
+pub fn standings<'a>(runs: &[&'a Run]) -> Vec<Standing<'a>> {
+    let mut jobs: IndexMap<&str, IndexMap<&str, IndexMap<&str, Vec<&Run>>>> = IndexMap::new();
+    for run in runs {
+        let Record { job, site, batch, .. } = &run.record;
+        jobs.entry(job).or_default().entry(site).or_default().entry(batch).or_default().push(run);
+    }
+    let standings = jobs.into_values().flat_map(IndexMap::into_values).map(|batches| {
+        let mut batches: Vec<Batch> = batches.into_values().map(Batch).collect();
+        batches.sort_by_key(|batch| batch.record().created);
+        Standing { batches }
+    });
+    standings.collect()
+}
+
+impl<'a> Standing<'a> {
+    pub fn latest(&self) -> &Batch<'a> {
+        &self.batches[self.batches.len() - 1]
+    }
+
+    /// Such as "last passed at 1a2b3c4d on 2026-01-31", where the latest runs have not.
+    pub fn earlier_pass(&self) -> Option<String> {
+        let passed = self.batches.iter().rfind(|batch| batch.state() == State::Passed)?;
+        let commit = passed.commit().map(|commit| format!(" at {commit}")).unwrap_or_default();
+        (self.latest().state() != State::Passed)
+            .then(|| format!("last passed{commit} on {}", passed.date()))
+    }
+}
+
+impl<'a> Batch<'a> {
+    pub fn record(&self) -> &'a Record {
+        &self.0[0].record
+    }
+
+    /// Passed only if every run has.
+    pub fn state(&self) -> State {
+        use State::*;
+        let has = |state: &State| self.0.iter().any(|run| run.state() == *state);
+        [Failed, Lost, Running, Pending, Cancelled].into_iter().find(has).unwrap_or(Passed)
+    }
+
+    /// Such as "3 of 4". A part of a sweep must not pass for the whole.
+    pub fn score(&self) -> String {
+        let passed = self.0.iter().filter(|run| run.state() == State::Passed).count();
+        match self.record().batch_size.saturating_sub(self.0.len()) {
+            0 => format!("{passed} of {}", self.0.len()),
+            absent => format!("{passed} of {} ({absent} more not included)", self.0.len()),
+        }
+    }
+
+    pub fn date(&self) -> String {
+        self.record().created.strftime("%Y-%m-%d").to_string()
+    }
+
+    pub fn commit(&self) -> Option<String> {
+        let source = &self.record().source;
+        let commit: String = source.commit.as_ref()?.chars().take(10).collect();
+        Some(if source.changed.is_empty() { commit } else { commit + " + uncommitted changes" })
+    }
+
+    /// The GPUs and the values of the sweep, such as "mi250x; ranks 1, 8".
+    pub fn scope(&self) -> String {
+        let mut axes: IndexMap<&str, IndexSet<String>> = IndexMap::new();
+        for Run { record, .. } in &self.0 {
+            axes.entry("GPU").or_default().extend(record.request.gpu_models.iter().cloned());
+            for (key, value) in &record.point {
+                axes.entry(key).or_default().insert(value.brief());
+            }
+        }
+        if self.record().point.is_empty() {
+            axes.entry("ranks").or_default().insert(self.record().request.ranks.to_string());
+        }
+        let axes = axes.into_iter().filter_map(|(key, values)| match values.len() {
+            ..=8 if !values.is_empty() => {
+                Some(format!("{key} {}", Vec::from_iter(values).join(", ")))
+            }
+            _ => Some(format!("{key} {}", some_of(values.into_iter())?)),
+        });
+        Vec::from_iter(axes).join("; ")
+    }
+
+    /// What a pass vouches for.
+    pub fn checks(&self) -> String {
+        let checks = self.record().expectations.iter().filter_map(|(name, metric)| {
+            let expects_alike = self.0.iter().all(|run| {
+                run.record.expectations.get(name).is_some_and(|own| own.expect == metric.expect)
+            });
+            check(name, metric, expects_alike)
+        });
+        some_of(checks).unwrap_or("only that it runs to its end".into())
+    }
+}
+
+fn check(name: &str, metric: &Metric, expects_alike: bool) -> Option<String> {
+    let expected = metric.expect.as_ref().map(|expected| match expects_alike {
+        true => format!("= {}", expected.brief()),
+        false => "as expected".into(),
+    });
+    let same = (!metric.same_across.is_empty())
+        .then(|| format!("the same across {}", metric.same_across.join(" and ")));
+    let claims = Vec::from_iter(expected.into_iter().chain(same));
+    let bounds = metric.tolerances().map(|bounds| format!(" ({bounds})")).unwrap_or_default();
+    (!claims.is_empty()).then(|| format!("{name} {}{bounds}", claims.join(" and ")))
+}
+
+/// A table for a project's README.
+pub fn markdown_table(runs: &[&Run]) -> String {
+    let mut text = "| Job | Site | Verdict | Runs passed | Commit | Date | Ran with | Checked |\n\
+                    |---|---|---|---|---|---|---|---|\n"
+        .to_owned();
+    for standing in standings(runs) {
+        let latest = standing.latest();
+        let earlier = standing.earlier_pass().map(|pass| format!("; {pass}")).unwrap_or_default();
+        let cells = [
+            latest.record().job.clone(),
+            latest.record().site.clone(),
+            format!("{}{earlier}", latest.state()),
+            latest.score(),
+            latest.commit().unwrap_or("not in git".into()),
+            latest.date(),
+            latest.scope(),
+            latest.checks(),
+        ];
+        text += &format!("| {} |\n", cells.map(|cell| markdown(&cell)).join(" | "));
+    }
+    text
+}
+
+/// Whether a file holds nothing but such a table, or nothing at all.
+pub fn is_table(file: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(file);
+    let mut lines = text.lines().filter(|line| !line.trim().is_empty());
+    lines.next().is_none_or(|first| first.starts_with("| Job "))
+        && lines.all(|line| line.starts_with('|'))
+}
