@@ -17,8 +17,7 @@ use super::view::View;
 use crate::binary::{self, Report};
 use crate::diagnostic::Result;
 use crate::host::{Command, Environment, Output};
-use crate::site::Version;
-use crate::slurm::Client;
+use crate::slurm::{Client, Version};
 
 pub struct Facts {
     /// The job will see this machine's files and environment.

@@ -5,8 +5,8 @@ use indexmap::{IndexMap, IndexSet};
 use super::Queue;
 use crate::host::Environment;
 use crate::shape::TimeLimit;
-use crate::site::{Fields, Partition};
-use crate::slurm::Client;
+use crate::site::Partition;
+use crate::slurm::{Client, Fields};
 
 /// The columns of `Limits::read`, which a QOS and an association share.
 const QOS_FORMAT: &str = "format=Name,Flags,MaxWall,MaxTRES,MaxJobsPU,MaxSubmitPU,MaxTRESPU";

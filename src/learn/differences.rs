@@ -5,7 +5,8 @@ use serde::Serialize;
 
 use super::Learnt;
 use crate::diagnostic::text::count;
-use crate::site::{NodeType, Partition, Site, Version};
+use crate::site::{NodeType, Partition, Site};
+use crate::slurm::Version;
 
 #[derive(Debug, Serialize)]
 pub struct Difference {

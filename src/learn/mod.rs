@@ -14,8 +14,8 @@ use indexmap::IndexMap;
 use crate::diagnostic::text::slug;
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::Environment;
-use crate::site::{Fields, NodeGroup, NodeType, Partition, Site};
-use crate::slurm::Client;
+use crate::site::{NodeType, Partition, Site};
+use crate::slurm::{Client, Fields, NodeGroup};
 use accounting::Accounting;
 
 /// What has been found out about a cluster.

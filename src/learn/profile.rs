@@ -70,7 +70,7 @@ impl Learnt {
         text.key("description", format!("The cluster {}, as learnt", self.cluster_name), "");
         text.key("source", "sortie site learn", "");
         text.key("date", jiff::Timestamp::now().strftime("%F").to_string(), "");
-        if let Some(version) = self.settings.read::<crate::site::Version>("SLURM_VERSION") {
+        if let Some(version) = self.settings.read::<crate::slurm::Version>("SLURM_VERSION") {
             text.key("slurm_version", version.to_string(), "");
         }
         if !modules.is_empty() {

@@ -6,8 +6,8 @@ use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::Environment;
 use crate::shape::{Request, Shape};
-use crate::site::{Fields, SchedulerKind, Site};
-use crate::slurm::Client;
+use crate::site::{SchedulerKind, Site};
+use crate::slurm::{Client, Fields};
 
 #[derive(Debug)]
 pub struct Allocation {

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::cluster;
 use crate::host::{self, Environment};
-use crate::slurm::Client;
+use crate::slurm::{self, Client};
 
 /// A profile's `[detect]`. Any one sign is enough.
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -32,10 +31,10 @@ pub struct Machine {
 impl Machine {
     /// Starts no process.
     pub fn observe(environment: &Environment) -> Self {
-        let cluster_name = cluster::name_on_record(environment);
+        let cluster_name = slurm::name_on_record(environment);
         let is_configured = || {
             ["SLURM_CONF_SERVER", "SLURM_JOB_ID"].iter().any(|name| environment.get(name).is_some())
-                || cluster::configuration_file(environment).is_some()
+                || slurm::configuration_file(environment).is_some()
         };
         Self {
             hostname: host::hostname().to_lowercase(),

@@ -1,11 +1,10 @@
 //! Partitions as the cluster itself reports them, laid over what the profile says.
 
-use super::cluster::{Fields, NodeGroup, Version};
 use super::{NodeType, Partition, Sharing, Site};
 use crate::diagnostic::Result;
 use crate::node::GpuModel;
 use crate::shape::Memory;
-use crate::slurm::Client;
+use crate::slurm::{Client, Fields, NodeGroup, Version};
 
 /// A default below this much for each core starves most programs.
 const SCANT_MEBIBYTES_PER_CORE: u64 = 1000;

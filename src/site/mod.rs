@@ -2,7 +2,6 @@
 
 mod catalogue;
 mod choose;
-mod cluster;
 mod config;
 mod detect;
 mod extras;
@@ -37,7 +36,7 @@ pub use validation::Validation;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, keys_of, shell};
 use crate::shape::Request;
-pub use cluster::{Fields, NodeGroup, Version};
+use crate::slurm::Version;
 
 /// Keys of a profile that are read apart from `Profile`.
 const OTHER_KEYS: [&str; 7] =

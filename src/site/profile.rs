@@ -7,9 +7,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::ModuleReset;
-use super::Version;
 use crate::diagnostic::keywords;
 use crate::node::Backend;
+use crate::slurm::Version;
 
 keywords! {
     #[derive(Default)]

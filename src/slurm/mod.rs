@@ -1,18 +1,18 @@
 //! Slurm's options, its output and its commands.
 
 mod client;
+mod cluster;
+pub mod directives;
 pub mod gpus;
 mod gres;
-
-pub mod directives;
 pub mod hostlist;
-pub mod options;
-
 mod jobs;
+pub mod options;
 mod reasons;
 mod submission;
 
 pub use client::Client;
+pub use cluster::{Fields, NodeGroup, Version, configuration_file, name_on_record};
 pub use gres::Gres;
 pub use jobs::{AccountedJob, QueuedJob, submitted_id};
 pub use reasons::in_plain_words;

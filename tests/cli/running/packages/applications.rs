@@ -91,7 +91,7 @@ fn shamrock() {
         "--sycl-cfg auto:HIP",
     ];
     for site in ["adastra", "lumi"] {
-        let jobs = "sedov --repeat 1";
+        let jobs = "sedov --repeat 1 --vary env.MPICH_GPU_SUPPORT_ENABLED=1";
         rehearse("shamrock", site, jobs, &["CMakeLists.txt", "sedov.py"], &steps);
     }
 }

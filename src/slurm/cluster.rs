@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 
+use super::{Client, Gres};
 use crate::diagnostic::{Error, Result, serde_as_text};
 use crate::host::{Environment, files};
 use crate::node::{CpuId, CpuSet, GpuModel};
 use crate::shape::{Memory, TimeLimit};
-use crate::slurm::{Client, Gres};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version {
