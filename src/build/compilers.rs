@@ -84,6 +84,17 @@ impl Software {
         for (program, name) in compilers.programs.iter_mut().zip(toolchain) {
             *program = name.as_deref().map(|name| filling.word(name)).transpose()?;
         }
+        // A recipe that says `$CC` needs one also where the toolchain leaves the choice open.
+        let texts = node.document.strings();
+        for (program, language) in compilers.programs.iter_mut().zip(&LANGUAGES) {
+            let name = language.compiler_variable;
+            let is_used = |(_, text): &(&str, &str)| {
+                text.replace(['{', '('], "").contains(&format!("${name}"))
+            };
+            if program.is_none() && !self.needs_mpi && texts.iter().any(is_used) {
+                *program = Some(Word::parse(&format!("${{{name}:-{}}}", language.usual)));
+            }
+        }
         self.add_gpus(&mut compilers);
         self.follow_dependencies(&mut compilers, node)?;
         let given = self.compilers_in_options(node);

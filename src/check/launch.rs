@@ -60,6 +60,8 @@ pub struct Launch {
     pub tasks_per_node: Option<u32>,
     /// Never empty. Where their number is unknown, as many as a list of masks has.
     pub ranks: Vec<Rank>,
+    /// The first rank of the second node, where wrappers could set it apart.
+    pub on_second_node: Option<Rank>,
 }
 
 impl Launch {
@@ -100,6 +102,7 @@ impl Launch {
             tasks,
             tasks_per_node,
             ranks: Vec::new(),
+            on_second_node: None,
         };
         if launcher == Launcher::None {
             launch.ranks.push(start);
@@ -110,17 +113,22 @@ impl Launch {
         for index in 0..tasks_per_node.or(listed).or(together).unwrap_or(1).min(MOST_RANKS) {
             let rank = match launch.ranks.first().filter(|first| !first.is_scripted) {
                 Some(first) => first.clone(),
-                None => {
-                    Rank::new(&launch.command, launch.rank_state(&state, index, job)).follow(reader)
-                }
+                None => Rank::new(&launch.command, launch.rank_state(&state, index, index, job))
+                    .follow(reader),
             };
             reader.spend(1);
             launch.ranks.push(rank);
         }
+        if let Some(each) = tasks_per_node.filter(|_| nodes > Some(1) && launch.first().is_scripted)
+        {
+            let state = launch.rank_state(&state, 0, each, job);
+            launch.on_second_node = Some(Rank::new(&launch.command, state).follow(reader));
+        }
         launch
     }
 
-    fn rank_state(&self, batch: &State, index: u32, job: Option<&Job>) -> State {
+    /// `index` counts the ranks of one node, and `global` those of all.
+    fn rank_state(&self, batch: &State, index: u32, global: u32, job: Option<&Job>) -> State {
         let mut state = batch.child(&[]);
         state.per_rank = &[];
         let number =
@@ -136,7 +144,8 @@ impl Launch {
                     state.export(name, Text::new("0"))
                 }
                 _ if !by_slurm && self.launcher == Launcher::Srun => state.unset(name),
-                "SLURM_PROCID" => state.export(name, number(in_order.then_some(index))),
+                "SLURM_PROCID" => state.export(name, number(in_order.then_some(global))),
+                "OMPI_COMM_WORLD_RANK" => state.export(name, number(Some(global))),
                 _ => state.export(name, number(Some(index))),
             }
         }

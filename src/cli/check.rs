@@ -17,6 +17,9 @@ use crate::slurm::directives::MARKER;
 
 /// Find what will go wrong with a job, before the queue
 #[derive(clap::Args)]
+#[command(
+    after_help = "For a script, the flags of the shape stand for the options that you give sbatch."
+)]
 pub struct Args {
     /// Job scripts (`-` for stdin), or jobs of the recipe; with none, all its jobs
     #[arg(value_name = "SCRIPT or JOB")]
@@ -24,12 +27,11 @@ pub struct Args {
     /// Leave out the findings of these rules
     #[arg(long, value_name = "RULE", value_delimiter = ',')]
     allow: Vec<Rule>,
-    /// An option that you give sbatch when you submit, such as --sbatch=--nodes=2
-    #[arg(long, value_name = "OPTION", allow_hyphen_values = true)]
-    sbatch: Vec<String>,
     /// Print the manual of the rules
     #[arg(long, conflicts_with = "names")]
     rules: bool,
+    #[command(flatten)]
+    shape: Shape,
 }
 
 #[derive(Serialize)]
@@ -110,7 +112,7 @@ fn check_jobs(
         if !known.contains(name) {
             return Err(Error::unknown("script or job", name, &known));
         }
-        let shape = Shape { sbatch: args.sbatch.clone(), ..Shape::default() };
+        let shape = args.shape.clone();
         let order = Order {
             jobs: vec![name.clone()],
             sweep: Sweep { shape, ..Sweep::default() },
@@ -143,7 +145,7 @@ fn script(path: &Path, args: &Args, site: &Site, context: &Context) -> Result<Ch
         site,
         environment: &context.environment,
         folders: vec![context.folder.clone(), beside],
-        sbatch: &args.sbatch,
+        sbatch: &args.shape.as_sbatch_options(),
         is_here: match site.scheduler {
             SchedulerKind::Slurm => site.is_here() && site.is_recognised(),
             SchedulerKind::Local => !text.contains(MARKER) && !text.contains("srun"),

@@ -79,10 +79,11 @@ impl Binding<'_> {
             request.gpus_per_rank == 0 || node.gpus.iter().all(|gpu| !gpu.near.is_empty())
         };
         Ok(match (self.bind, self.node.as_ref().filter(is_located)) {
-            _ if !request.whole_nodes => Err("the job shares its nodes"),
-            (Bind::Cores(lists), _) => {
+            // With no options there is no scheduler to grant other CPUs.
+            (Bind::Cores(lists), _) if request.whole_nodes || request.options.is_empty() => {
                 Ok(lists.iter().take(request.ranks_per_node as usize).cloned().collect())
             }
+            _ if !request.whole_nodes => Err("the job shares its nodes"),
             // Without its domains, a profile has most likely not recorded how CPUs are numbered.
             (_, Some(node)) if !node.numa.is_empty() => {
                 let planned = plan(node, &self.grant(node), Demand::of(request))?;

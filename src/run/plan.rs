@@ -5,11 +5,11 @@ use std::rc::Rc;
 
 use super::{Order, Workspace};
 use crate::build::{Target, without_dated_gpus};
-use crate::diagnostic::text::quoted_list;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::text::{count, quoted_list};
+use crate::diagnostic::{Error, Result, talk};
 use crate::node::Backend;
 use crate::recipe::{Job, Point, Sweep, View};
-use crate::shape::Shape;
+use crate::shape::{Request, Shape};
 
 pub struct Planned {
     pub point: Point,
@@ -113,6 +113,36 @@ impl Workspace<'_> {
         Ok(planned)
     }
 
+    /// Wide ranks can run out of cores before there is one for each GPU.
+    fn note_idle_gpus(&self, shape: &Shape, request: &Request) {
+        let is_derived = shape.ranks.or(shape.ranks_per_node).is_none()
+            && shape.nodes.is_some()
+            && shape.cores_per_rank.is_some();
+        if is_derived
+            && self.allocation.is_none()
+            && request.gpus_per_node > 0
+            && let Some(node) = self
+                .site
+                .node_types(request)
+                .first()
+                .filter(|node| node.gpus > request.gpus_per_node)
+            && let Some(cores) = node.usable_cores()
+        {
+            let fits = format!(
+                "a node has room for {} of {} cores",
+                count(request.ranks_per_node, "rank"),
+                request.cores_per_rank
+            );
+            talk::warn(
+                &Error::new(format!(
+                    "{fits}, which leaves {} idle",
+                    count(node.gpus - request.gpus_per_node, "GPU")
+                ))
+                .hint(format!("`--cores-per-rank {}` gives each GPU a rank", cores / node.gpus)),
+            );
+        }
+    }
+
     fn target(&self, view: &View, shape: &Shape, job: Option<&Job>) -> Result<Target> {
         let mut shape = shape.clone();
         let build = view.build()?.unwrap_or_default();
@@ -149,6 +179,7 @@ impl Workspace<'_> {
             None => resolve(&shape),
         };
         let request = request.map_err(placed)?;
+        self.note_idle_gpus(&shape, &request);
         let toolchain = self
             .site
             .toolchain(shape.toolchain.as_deref(), &request, &toolchains)

@@ -30,8 +30,7 @@ impl Workspace<'_> {
         if let Err(missing) = self.require_accounts(&planned) {
             talk::warn(&missing);
         }
-        let mut builder = self.builder(!self.site.is_recognised())?;
-        builder.only_looks = true;
+        let builder = self.builder(!self.site.is_recognised())?;
         let mut composer = Composer::new(&self, order, builder);
         composer.build(&planned)?;
         // Among the sources, a filled template would replace its own original.

@@ -113,6 +113,30 @@ impl Shape {
         shape
     }
 
+    /// What a person would tell `sbatch` for the same, on no site in particular.
+    pub fn as_sbatch_options(&self) -> Vec<String> {
+        fn option(name: &str, value: Option<impl std::fmt::Display>) -> Option<String> {
+            Some(format!("--{name}={}", value?))
+        }
+        let named = [
+            option("nodes", self.nodes),
+            option("ntasks", self.ranks),
+            option("ntasks-per-node", self.ranks_per_node),
+            option("gpus-per-task", self.gpus_per_rank),
+            option("gpus-per-node", self.gpus_per_node),
+            option("cpus-per-task", self.cores_per_rank),
+            option("threads-per-core", self.threads_per_core),
+            option("time", self.time.map(TimeLimit::to_slurm)),
+            option("mem", self.memory),
+            option("partition", self.partition.as_ref()),
+            option("qos", self.qos.as_ref()),
+            option("account", self.account.as_ref()),
+            option("reservation", self.reservation.as_ref()),
+            (self.exclusive == Some(true)).then(|| "--exclusive".to_owned()),
+        ];
+        named.into_iter().flatten().chain(self.sbatch.iter().cloned()).collect()
+    }
+
     fn counts_contradict(&self) -> bool {
         match (self.nodes, self.ranks, self.ranks_per_node) {
             (Some(nodes), Some(ranks), Some(each)) => ranks.div_ceil(each) != nodes,

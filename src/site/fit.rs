@@ -144,6 +144,10 @@ impl Trial<'_> {
         let gpus = self.shape.gpus_per_node.or(self.node.is_described().then_some(self.node.gpus));
         let each = self.shape.gpus_per_rank.unwrap_or(1);
         let by_gpus = gpus.filter(|_| self.uses_gpus).map(|gpus| (gpus / each.max(1)).max(1));
+        // GPUs that were asked for must not idle for lack of cores: that shape does not fit.
+        if self.shape.gpus_per_node.is_some() && by_gpus.is_some() {
+            return by_gpus;
+        }
         [by_gpus, self.capacity_by_cores()].into_iter().flatten().min()
     }
 

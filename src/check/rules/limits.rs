@@ -120,22 +120,38 @@ fn time(job: &Job, partition: &Partition) -> Option<Excess> {
 }
 
 fn nodes(job: &Job, partition: &Partition) -> Option<Excess> {
-    let (fewest, most) = job.options.node_range().or(job.nodes.map(|nodes| (nodes, nodes)))?;
+    let given = job.options.node_range().or(job.nodes.map(|nodes| (nodes, nodes)));
+    let (fewest, most) = given.or_else(|| Some((fewest_nodes(job, partition)?, u32::MAX)))?;
     let (bound, limit) = match (partition.min_nodes, partition.max_nodes) {
         (_, Some(limit)) if fewest > limit => ("at most", limit),
         (Some(limit), _) if most < limit => ("at least", limit),
         _ => return None,
     };
     Some(Excess {
-        options: &["nodes", "ntasks"],
+        options: if given.is_some() { &["nodes", "ntasks"] } else { &["gpus", "ntasks"] },
         message: format!(
             "the job asks for {}, and `{}` allows {bound} {limit}",
             count(fewest, "node"),
             partition.name
         ),
         fix: format!("ask for {bound} {}", count(limit, "node")),
-        most: Some(limit.to_string()),
+        most: given.map(|_| limit.to_string()),
     })
+}
+
+/// The nodes that the job's GPUs and tasks take at the least, with every hardware thread in use.
+fn fewest_nodes(job: &Job, partition: &Partition) -> Option<u32> {
+    let gpus = job.options.gpus("gpus").or(times(job.options.gpus("gpus-per-task"), job.tasks));
+    let cpus = times(job.tasks, job.cpus_per_task().or(Some(1)))
+        .filter(|_| !job.options.has("overcommit"));
+    let on = |node: &&NodeType| {
+        let threads = times(node.cores, node.threads_per_core.or(Some(1)));
+        let needed = |all: Option<u32>, each: Option<u32>| {
+            Some(all?.div_ceil(each.filter(|each| *each > 0)?))
+        };
+        needed(gpus, Some(node.gpus)).max(needed(cpus, threads)).unwrap_or(1)
+    };
+    job.node_types_in(partition).iter().map(on).min()
 }
 
 fn gpus_in_all(job: &Job, partition: &Partition) -> Option<Excess> {

@@ -146,7 +146,7 @@ fn report_fault(
         Meaning::Unknown(written) => {
             let other = if tool == Tool::Sbatch { Tool::Srun } else { Tool::Sbatch };
             let plain = written.to_lowercase().replace('_', "-");
-            let slack = (written.len() / 4).min(2);
+            let slack = ((written.len() + 1) / 4).min(2);
             let meant = nearest(&plain, tool.long_names())
                 .filter(|it| strsim::osa_distance(it, &plain) <= slack);
             let meant =

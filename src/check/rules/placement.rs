@@ -5,7 +5,7 @@ use super::{Case, Findings, Rule, if_meant, unless};
 use crate::check::bash::Place;
 use crate::check::job::times;
 use crate::check::launch::{Launch, Launcher, VISIBILITY};
-use crate::check::rank::Pin;
+use crate::check::rank::{Pin, Rank};
 use crate::check::seats::{Step, threads_of};
 use crate::diagnostic::Finding;
 use crate::diagnostic::Severity::{Error, Note, Warning};
@@ -25,6 +25,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
         shared_node(&steps, found);
         ipc(case, step, found);
         no_gpus_asked(step, found);
+        global_rank_as_gpu(&steps, found);
         let mut verdicts: Vec<Vec<Finding>> = steps.iter().map(verdict).collect();
         let first = verdicts.remove(0);
         if !first.iter().any(|finding| finding.rule == Rule::SharedCore.as_str()) {
@@ -70,6 +71,31 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
                 finding.message,
                 finding.fix,
             );
+        }
+    }
+}
+
+/// The judge sees the first node, where a rank's global number still names a GPU.
+fn global_rank_as_gpu(steps: &[Step], found: &mut Findings) {
+    let launch = steps[0].launch;
+    let Some(later) = launch.on_second_node.as_ref().filter(|rank| !rank.is_lost) else { return };
+    let most: Option<Vec<u32>> = steps.iter().map(|step| step.node.map(|node| node.gpus)).collect();
+    let Some(gpus) = most.and_then(|most| most.into_iter().max()).filter(|gpus| *gpus > 0) else {
+        return;
+    };
+    for name in VISIBILITY {
+        let index = |rank: &Rank| rank.state.exported(name)?.known()?.parse::<u32>().ok();
+        if let (Some(first), Some(second)) = (index(launch.first()), index(later))
+            && first < gpus
+            && second >= gpus
+        {
+            let message = format!(
+                "on the second node `{name}` starts from {second}, and a node has {}",
+                count(gpus, "GPU")
+            );
+            let place = visibility(launch).or(Some(launch.place()));
+            let fix = "choose the GPU by the rank's number on its node, such as `SLURM_LOCALID`";
+            found.add(Rule::NoVisibleGpu, if_meant(launch, Error), place, message, fix);
         }
     }
 }

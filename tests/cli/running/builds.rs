@@ -186,3 +186,11 @@ fn a_mistyped_program_is_caught_before_the_job() {
     sandbox.call("run -- solvre").status(2).says("did you mean `solver`");
     sandbox.call("run -- ./solver").success();
 }
+
+#[test]
+fn a_recipe_can_name_the_compiler_where_the_toolchain_does_not() {
+    assert_eq!(word(&project("script", "script = '$CC main.c -o app'")), "one");
+    let make = project("make", "options = { CC = '$CC' }");
+    make.write("Makefile", "CC = absent\napp: main.c\n\t$(CC) -o $@ $<\n");
+    assert_eq!(word(&make), "one");
+}

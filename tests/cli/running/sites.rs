@@ -49,3 +49,43 @@ fn the_lumi_and_klone_scripts_run_under_lmod() {
         assert!(sandbox.read(file_of(&run, "run.json")).contains(module));
     }
 }
+
+#[test]
+fn ranks_too_wide_for_the_gpus_are_named() {
+    let sandbox = project(Sandbox::new());
+    let with = |flags: &str| {
+        sandbox.call(&format!("run --dry-run --site lumi --nodes 1 --cores-per-rank 8 {flags}"))
+    };
+    with("").success().says("leaves 1 GPU idle").says("--cores-per-rank 7");
+    with("--gpus-per-node 8").status(2).says("56 cores");
+}
+
+#[test]
+fn a_script_for_a_project_that_is_not_built_yet_has_its_path() {
+    let script = project(Sandbox::new()).call("script --site lumi --account demo").success().stdout;
+    assert!(script.contains("export PATH=") && script.contains("/store/heat-"));
+}
+
+#[test]
+fn check_sees_implied_nodes_global_ranks_slips_and_flags() {
+    let sandbox = Sandbox::new();
+    let two_nodes = "-pstandard-g -N2 --ntasks-per-node=8 --gpus-per-node=8";
+    for (options, launch, flags, rule) in [
+        ("-psmall-g --gpus=40", "./a", "", Some("over-limit")),
+        ("-psmall-g --gpus=32", "./a", "", None),
+        ("-psmall -n2000", "./a", "", Some("over-limit")),
+        ("-psmall-g --gpus=1", "./a", "--time 5d", Some("over-limit")),
+        ("--partion=small", "./a", "", Some("directive-ignored")),
+        (two_nodes, "bash -c 'ROCR_VISIBLE_DEVICES=$SLURM_PROCID ./a'", "", Some("no-visible-gpu")),
+        (two_nodes, "bash -c 'ROCR_VISIBLE_DEVICES=$((SLURM_PROCID % 8)) ./a'", "", None),
+    ] {
+        sandbox.write(
+            "job.sh",
+            format!("#!/bin/bash\n#SBATCH -Aproject_465000001 -t5 {options}\nsrun {launch}\n"),
+        );
+        let report = sandbox.call(&format!("check job.sh --site lumi --json {flags}")).json();
+        let mut findings = report["findings"].as_array().unwrap().iter();
+        let first = findings.find(|finding| finding["severity"] == "error");
+        assert_eq!(first.map(|finding| text(&finding["rule"])), rule, "{options} {launch}");
+    }
+}
