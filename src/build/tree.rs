@@ -126,6 +126,10 @@ impl Tree {
             None => files::remove(&self.work())?,
             Some(earlier) => {
                 self.remove_unfinished()?;
+                if system == System::CMake && listing.changed_since(&earlier.listing).any(is_cmake)
+                {
+                    self.remove_cache_and_products()?;
+                }
                 if system != System::CMake && earlier.prefix != prefix {
                     self.remove_products_naming(&earlier.prefix)?;
                 }
@@ -194,6 +198,20 @@ impl Tree {
             .try_for_each(|(_, path)| files::remove(path))
     }
 
+    /// CMake keeps an option's old default, and the program of a target that is gone.
+    fn remove_cache_and_products(&self) -> Result<()> {
+        let work = self.work();
+        let is_product = |path: &PathBuf| {
+            let is_kept = |part: &std::ffi::OsStr| part == "CMakeFiles" || part == "_deps";
+            let mut start = [0; 4];
+            !path.strip_prefix(&work).is_ok_and(|inner| inner.iter().any(is_kept))
+                && fs_err::File::open(path).and_then(|mut it| it.read_exact(&mut start)).is_ok()
+                && [b"\x7fELF", b"!<ar"].contains(&&start)
+        };
+        files::remove(&work.join("CMakeCache.txt"))?;
+        self.files().filter(is_product).try_for_each(|path| files::remove(&path))
+    }
+
     /// make does not notice that the prefix, which is new for each build, was compiled in.
     fn remove_products_naming(&self, prefix: &Path) -> Result<()> {
         let name =
@@ -225,6 +243,10 @@ fn is_header(name: &str) -> bool {
 fn is_makefile(name: &str) -> bool {
     let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
     file.starts_with("make") || file.ends_with("makefile") || ending(name) == "mk"
+}
+
+fn is_cmake(name: &str) -> bool {
+    name.ends_with("CMakeLists.txt") || ending(name) == "cmake"
 }
 
 fn is_code(name: &str) -> bool {

@@ -62,6 +62,8 @@ pub struct JobKeys {
 pub struct Job {
     pub name: String,
     pub shape: Shape,
+    /// What the point's case sets, by dotted key.
+    pub case: point::Point,
     keys: JobKeys,
     /// The merged table, for showing a mistake at its line.
     pub document: Document,
@@ -94,6 +96,7 @@ impl Job {
         Ok(Self {
             name: name.to_owned(),
             shape: shape.under(flags),
+            case: point::Point::new(),
             keys: document.decode()?,
             document,
         })

@@ -56,14 +56,20 @@ impl Sweep {
             .map(|index| {
                 let mut point = Point::new();
                 let mut settings = Document::default();
+                let mut case = Point::new();
                 let mut stride = points;
                 for axis in &axes {
                     stride /= axis.choices.len();
                     let (value, setting) = &axis.choices[index / stride % axis.choices.len()];
                     point.insert(axis.key.clone(), value.clone());
                     settings = settings.under(setting);
+                    if axis.key == CASE {
+                        flatten("", setting.decode()?, &mut case);
+                    }
                 }
-                Ok((point, Job::from_layers(name, &[&defaults, &own, &settings], &self.shape)?))
+                let mut job = Job::from_layers(name, &[&defaults, &own, &settings], &self.shape)?;
+                job.case = case;
+                Ok((point, job))
             })
             .collect()
     }
@@ -90,6 +96,18 @@ impl Sweep {
             }
         }
         Ok(axes)
+    }
+}
+
+fn flatten(prefix: &str, table: toml::Table, into: &mut Point) {
+    for (key, value) in table {
+        match value {
+            toml::Value::Table(inner) => flatten(&format!("{prefix}{key}."), inner, into),
+            value => {
+                let written = Scalar::Text(value.to_string());
+                into.insert(format!("{prefix}{key}"), value.try_into().unwrap_or(written));
+            }
+        }
     }
 }
 

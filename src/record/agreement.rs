@@ -1,13 +1,16 @@
 //! `same_across`: a run passes only once its siblings have ended with the same values.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use super::{Outcome, Run, State, Verdict};
+use super::{Outcome, Record, Run, State, Verdict};
 use crate::diagnostic::text::count;
+use crate::host::keys_of;
 use crate::recipe::{Metric, Scalar};
+use crate::shape::Shape;
 
 /// The most values that one message shows.
 const MOST_SHOWN: usize = 16;
+const SIZES: [&str; 4] = ["nodes", "ranks", "ranks_per_node", "gpus_per_node"];
 
 /// Turns the verdict that each of `runs` has alone into its final one. `runs` must hold whole batches.
 pub fn settle_siblings(runs: &mut [Run]) {
@@ -39,11 +42,7 @@ fn judge_batch(runs: &[Run], members: &[usize], is_whole: bool) -> Vec<(usize, V
         for (name, metric) in
             record.expectations.iter().filter(|(_, metric)| !metric.same_across.is_empty())
         {
-            let others = record.point.iter().filter(|(key, _)| !metric.same_across.contains(key));
-            groups
-                .entry((name, format!("{:?}", others.collect::<Vec<_>>())))
-                .or_default()
-                .push(*index);
+            groups.entry((name, shared_with_siblings(record, metric))).or_default().push(*index);
         }
     }
     for ((name, _), group) in &groups {
@@ -60,6 +59,36 @@ fn judge_batch(runs: &[Run], members: &[usize], is_whole: bool) -> Vec<(usize, V
     let final_verdict =
         |index: &usize| (*index, objections.remove(index).unwrap_or(Verdict::PASSED));
     members.iter().filter(passed_alone).map(final_verdict).collect()
+}
+
+/// The settings of the run that `same_across` does not cover.
+fn shared_with_siblings(Record { point, case, .. }: &Record, metric: &Metric) -> String {
+    let names = |key: &str| metric.same_across.iter().any(|named| named == key);
+    let is_named = |key: &str| names(key) || key.split_once('.').is_some_and(|(it, _)| names(it));
+    // Varying the nodes varies the ranks.
+    let size_is_implied = SIZES.iter().any(|key| names(key) && !point.contains_key(*key));
+    let axes = point.iter().filter(|(key, _)| {
+        !(*key == "case" || is_named(key) || (size_is_implied && SIZES.contains(&key.as_str())))
+    });
+    // A case with more ranks needs other nodes, time or memory too.
+    let shape = keys_of::<Shape>();
+    let names_shape = !case.is_empty() && shape.iter().any(|key| names(key));
+    let settings = case.iter().filter(|(key, _)| {
+        !(names("case") || is_named(key) || (names_shape && shape.contains(&key.as_str())))
+    });
+    format!("{:?}", axes.chain(settings).collect::<BTreeMap<_, _>>())
+}
+
+/// Whether `same_across` of the metric `name` sets any two points of a batch side by side.
+pub fn compares_points<'a>(name: &str, batch: impl IntoIterator<Item = &'a Record>) -> bool {
+    let mut first_points = HashMap::new();
+    batch.into_iter().any(|record| {
+        let metric = record.expectations.get(name).filter(|it| !it.same_across.is_empty());
+        metric.is_some_and(|metric| {
+            let shared = shared_with_siblings(record, metric);
+            *first_points.entry(shared).or_insert(&record.point) != &record.point
+        })
+    })
 }
 
 /// Why `siblings` cannot pass yet, or at all, on the metric `name`.

@@ -186,7 +186,8 @@ fn read_value(text: &str) -> Scalar {
 fn read_number(text: &str) -> Option<f64> {
     let text = text.to_ascii_lowercase();
     let bare = text.trim_start_matches(['+', '-']).trim_end_matches([',', ';', '.', ')']);
-    if bare == "nan"
+    if ["nan", "nanq", "nans", "qnan", "snan"].contains(&bare)
+        || bare.starts_with("1.#")
         || bare.starts_with("nan(")
         || (bare.len() > 2 && bare.bytes().all(|byte| byte == b'*'))
     {
@@ -241,6 +242,8 @@ mod tests {
             "e = NaN",
             "e = -nan",
             "e = -nan(ind)",
+            "e = NaNQ",
+            "e = -1.#IND",
             "e = Infinity",
             "e = *******",
             "e =\n5",

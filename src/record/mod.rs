@@ -10,7 +10,7 @@ mod provenance;
 mod run;
 mod verdict;
 
-pub use agreement::settle_siblings;
+pub use agreement::{compares_points, settle_siblings};
 pub use events::{Attempt, Events, Note};
 pub use metrics::is_not_finite;
 pub use model::{Continuation, Outcome, PackageUsed, Record, SchedulerChoice, State, Verdict};

@@ -20,6 +20,9 @@ pub struct Record {
     pub id: String,
     pub job: String,
     pub point: Point,
+    /// What the point's case sets.
+    #[serde(default, skip_serializing_if = "Point::is_empty")]
+    pub case: Point,
     /// Which of the point's repeats this is, from 1.
     pub repeat: u32,
     #[serde(flatten)]

@@ -3,6 +3,8 @@
 //! Exit status 0 proves little: `srun` returns it when the program catches Slurm's signal, often
 //! before the script itself gets one. A run passes only on positive evidence from every side.
 
+use std::os::unix::fs::MetadataExt;
+
 use indexmap::IndexMap;
 
 use super::metrics::Reader;
@@ -235,7 +237,7 @@ impl Run {
         };
         let mut interruptions = Interruptions::default();
         let (metrics, objections) = match attempt {
-            Some(attempt) => self.read_metrics(attempt, &mut interruptions),
+            Some(attempt) => self.read_metrics(attempt, events, &mut interruptions),
             None => Default::default(),
         };
         let request = &self.record.request;
@@ -286,6 +288,7 @@ impl Run {
     fn read_metrics(
         &self,
         attempt: &Attempt,
+        events: &Events,
         interruptions: &mut Interruptions,
     ) -> (IndexMap<String, Scalar>, Vec<String>) {
         let mut objections = Vec::new();
@@ -304,6 +307,13 @@ impl Run {
         objections.extend(read.err().map(|error| error.message().to_owned()));
         let mut values = IndexMap::new();
         for (name, mut reader) in readers {
+            if let Some(file) =
+                reader.file().filter(|file| self.is_left_over(file, attempt, events))
+            {
+                objections
+                    .push(format!("{name} cannot be read: `{file}` is from an earlier attempt"));
+                continue;
+            }
             if let Some(file) = reader.file()
                 && let Err(error) = scan(&self.dir.join(file), 0, |block, _| reader.read(block))
             {
@@ -315,6 +325,14 @@ impl Run {
             objections.extend(objection);
         }
         (values, objections)
+    }
+
+    /// An attempt that goes on from a checkpoint inherits the files of those before it.
+    fn is_left_over(&self, file: &str, attempt: &Attempt, events: &Events) -> bool {
+        let first = events.earlier.attempts.iter().chain(&events.attempts).next();
+        let earlier = first.unwrap_or(attempt).time.start..attempt.time.start;
+        let changed = std::fs::metadata(self.dir.join(file)).map(|file| file.ctime() as u64);
+        attempt.checkpoint.is_none() && changed.is_ok_and(|time| earlier.contains(&time))
     }
 }
 

@@ -5,7 +5,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::compare::some_of;
 use super::markup::markdown;
 use crate::recipe::Metric;
-use crate::record::{Record, Run, State};
+use crate::record::{Record, Run, State, compares_points};
 
 /// The runs that one call made of one job. At least one.
 pub struct Batch<'a>(pub Vec<&'a Run>);
@@ -102,19 +102,19 @@ impl<'a> Batch<'a> {
             let expects_alike = self.0.iter().all(|run| {
                 run.record.expectations.get(name).is_some_and(|own| own.expect == metric.expect)
             });
-            check(name, metric, expects_alike)
+            let compared = compares_points(name, self.0.iter().map(|run| &run.record));
+            check(name, metric, expects_alike, compared)
         });
         some_of(checks).unwrap_or("only that it runs to its end".into())
     }
 }
 
-fn check(name: &str, metric: &Metric, expects_alike: bool) -> Option<String> {
+fn check(name: &str, metric: &Metric, expects_alike: bool, compared: bool) -> Option<String> {
     let expected = metric.expect.as_ref().map(|expected| match expects_alike {
         true => format!("= {}", expected.brief()),
         false => "as expected".into(),
     });
-    let same = (!metric.same_across.is_empty())
-        .then(|| format!("the same across {}", metric.same_across.join(" and ")));
+    let same = compared.then(|| format!("the same across {}", metric.same_across.join(" and ")));
     let claims = Vec::from_iter(expected.into_iter().chain(same));
     let bounds = metric.tolerances().map(|bounds| format!(" ({bounds})")).unwrap_or_default();
     (!claims.is_empty()).then(|| format!("{name} {}{bounds}", claims.join(" and ")))

@@ -15,7 +15,7 @@ use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Environment, Word, unique_token};
 use crate::job::{Host, Script, Supervision, names};
 use crate::recipe::{Bind, Job};
-use crate::record::{Outcome, PackageUsed, Record, Runs, SchedulerChoice};
+use crate::record::{Outcome, PackageUsed, Record, Runs, SchedulerChoice, compares_points};
 use crate::site::SchedulerKind;
 
 #[derive(Default)]
@@ -151,6 +151,9 @@ impl<'a> Composer<'a> {
                     drafts.push(self.draft(subject, Record { id, repeat, ..batch.clone() })?);
                 }
             }
+            if points.len() > 1 {
+                warn_of_idle_comparisons(job, &drafts[first..]);
+            }
             if job.pack && self.host() == Host::Batch && batch.batch_size > 1 {
                 self.workspace.pack(points, &mut drafts[first..], &self.frozen_sortie()?)?;
             }
@@ -240,6 +243,7 @@ impl<'a> Composer<'a> {
         let record = Record {
             job: job.name.clone(),
             point: point.clone(),
+            case: job.case.clone(),
             outcome: Outcome {
                 attempt: 1,
                 scheduler_id: self.workspace.allocation.as_ref().map(|held| held.id.clone()),
@@ -362,4 +366,17 @@ fn title(record: &Record) -> String {
         record.project,
         record.site
     )
+}
+
+fn warn_of_idle_comparisons(job: &Job, batch: &[Draft]) {
+    for (name, _) in job.metric.iter().filter(|(_, metric)| !metric.same_across.is_empty()) {
+        if !compares_points(name, batch.iter().map(|draft| &draft.record)) {
+            let why = "no two points differ in the keys of `same_across` alone";
+            talk::warn(
+                &Error::new(format!("`{name}` is compared with nothing: {why}"))
+                    .at(job.document.locate(&["metric", name, "same_across"]))
+                    .hint("list each key in which runs that must agree differ"),
+            );
+        }
+    }
 }

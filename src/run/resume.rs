@@ -42,6 +42,7 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
             .submit(same)
             .map_err(|refusal| refusal.error)?;
     }
+    execute::refresh(runs, environment);
     Ok(resumed)
 }
 

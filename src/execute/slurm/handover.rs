@@ -21,6 +21,7 @@ pub struct Handover<'a> {
 }
 
 enum Dependencies {
+    /// Each as Slurm writes it, such as `afterok:7`.
     After(Vec<String>),
     NotSubmitted,
     Failed,
@@ -57,11 +58,7 @@ impl<'a> Handover<'a> {
             Dependencies::After(ids) if ids.is_empty() => {}
             Dependencies::After(ids) => {
                 let own = run.record.request.option("dependency").map(|own| format!(",{own}"));
-                options.push(format!(
-                    "--dependency=afterok:{}{}",
-                    ids.join(":"),
-                    own.unwrap_or_default()
-                ));
+                options.push(format!("--dependency={}{}", ids.join(","), own.unwrap_or_default()));
                 options.push("--kill-on-invalid-dep=yes".into());
             }
         }
@@ -131,7 +128,8 @@ impl<'a> Handover<'a> {
 
 /// Slurm refuses to wait for a job that it has forgotten, so those that have passed are left out.
 fn dependencies(run: &Run) -> Result<Dependencies> {
-    let mut ids = indexmap::IndexSet::new();
+    // With the number of a job's runs that are not waited for.
+    let mut ids = indexmap::IndexMap::new();
     for dir in &run.record.dependencies {
         let earlier = Run::open(dir)?;
         let events = Events::read(dir);
@@ -143,9 +141,16 @@ fn dependencies(run: &Run) -> Result<Dependencies> {
             (Some(alone), _)
                 if alone.state == State::Passed && earlier.state() != State::Failed => {}
             (Some(_), _) => return Ok(Dependencies::Failed),
-            (None, Some(id)) => drop(ids.insert(id)),
+            (None, Some(id)) => {
+                let runs =
+                    if earlier.record.pack.is_some() { earlier.record.batch_size } else { 1 };
+                let others = ids.entry(id).or_insert(runs);
+                *others = others.saturating_sub(1);
+            }
             (None, None) => return Ok(Dependencies::NotSubmitted),
         }
     }
-    Ok(Dependencies::After(ids.into_iter().collect()))
+    // A pack fails with any of its runs, so the job that needs only some checks them as it starts.
+    let condition = |(id, others)| format!("after{}:{id}", if others == 0 { "ok" } else { "any" });
+    Ok(Dependencies::After(ids.into_iter().map(condition).collect()))
 }

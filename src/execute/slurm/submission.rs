@@ -47,7 +47,10 @@ impl Submission {
             .rsplit_once(STATUS_LINE)
             .and_then(|(said, status)| Some((said, status.trim().parse().ok()?)));
         match ended {
-            Some((said, 1..=127u8)) if !DOUBTFUL.iter().any(|words| said.contains(words)) => {
+            Some((said, 1..=127u8))
+                if !said.trim().is_empty()
+                    && !DOUBTFUL.iter().any(|words| said.contains(words)) =>
+            {
                 Self::Refused(said.to_owned())
             }
             _ => {

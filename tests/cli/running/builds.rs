@@ -194,3 +194,19 @@ fn a_recipe_can_name_the_compiler_where_the_toolchain_does_not() {
     make.write("Makefile", "CC = absent\napp: main.c\n\t$(CC) -o $@ $<\n");
     assert_eq!(word(&make), "one");
 }
+
+#[test]
+fn an_edited_cmake_file_leaves_no_old_default_or_program() {
+    let sandbox = project("cmake", "");
+    let lists = |default: &str| {
+        format!(
+            "{CMAKE}set(TEXT {default} CACHE STRING \"\")\nadd_compile_definitions(WORD=\"${{TEXT}}\")\n"
+        )
+    };
+    for default in ["old", "new"] {
+        sandbox.write("CMakeLists.txt", lists(default));
+        assert_eq!(word(&sandbox), default);
+    }
+    sandbox.write("CMakeLists.txt", CMAKE.replace("(app main.c)", "(renamed main.c)"));
+    sandbox.call("run").status(1).says("the build made `renamed`");
+}

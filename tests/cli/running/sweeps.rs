@@ -180,3 +180,42 @@ fn a_cycle_of_jobs_is_refused() {
     );
     sandbox.call("run a").status(2).says("a -> b -> a").says("sortie.toml:6");
 }
+
+#[test]
+fn cases_are_compared_by_what_they_set() {
+    let sandbox = Sandbox::new();
+    let recipe = |cases: &str, across: &str| {
+        format!(
+            "[job.a]\nlaunch = false\ncommand = 'echo v = {{ranks}}'\nvars.n = 1\ncases = [{cases}]\n\
+             metric.v = {{ pattern = 'v = (.*)', same_across = '{across}' }}"
+        )
+    };
+    let states = |recipe: String| column(&sandbox.recipe(&recipe).runs("run"), "/state");
+    let three = "{ ranks = 1 }, { ranks = 2, time = '5m' }, { ranks = 2, vars.n = 2 }";
+    assert_eq!(states(recipe(three, "ranks")), json!(["failed", "failed", "passed"]));
+    assert_eq!(states(recipe(three, "case")), json!(["failed", "failed", "failed"]));
+    sandbox.recipe(&recipe("{ ranks = 1 }, { ranks = 2, vars.n = 2 }", "ranks"));
+    sandbox.call("run").status(0).says("`v` is compared with nothing");
+}
+
+#[test]
+fn a_job_starts_when_its_own_part_of_a_pack_has_passed() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    sandbox.recipe(
+        "[defaults]\nvary.vars.n = [1, 2]\n[job.a]\npack = true\ncommand = 'test {vars.n} = 1'\n\
+         [job.b]\ndepends_on = 'a'\ncommand = 'true'",
+    );
+    let states = column(&sandbox.runs("run b"), "/state");
+    assert_eq!(states, json!(["passed", "failed", "passed", "cancelled"]));
+}
+
+#[test]
+fn a_file_that_an_earlier_attempt_wrote_is_no_evidence() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe(
+        "[job.a]\ncommand = ['sh', '-c', 'test -e result && exit; sleep 1; echo 7 >result; sleep 2; false']\n\
+         metric.v = { pattern = '(.+)', file = 'result', expect = 7 }",
+    );
+    sandbox.call("run").status(1);
+    sandbox.call("resume").status(1).says("`result` is from an earlier attempt");
+}
