@@ -49,6 +49,7 @@ pub struct Facts {
     pub largest_buffer: usize,
     /// The size of work-group to use, a power of two.
     pub group: usize,
+    pub largest_group: usize,
     pub extensions: String,
     /// As sysfs writes it, without the domain where the driver gives none.
     pub pci_address: Option<String>,
@@ -79,6 +80,7 @@ impl Facts {
             cache: number(CACHE),
             largest_buffer: number(LARGEST_BUFFER),
             group: 1 << number(LARGEST_GROUP).clamp(1, USUAL_GROUP).ilog2(),
+            largest_group: 1 << number(LARGEST_GROUP).clamp(1, 4096).ilog2(),
             extensions: device.text(EXTENSIONS),
             pci_address: pci_address(device),
         }

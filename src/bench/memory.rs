@@ -27,7 +27,7 @@ pub struct Bandwidth {
 
 /// The best of several forms, since GPUs like narrow vectors and CPUs wide ones.
 pub fn coalesced(subject: &Subject) -> Result<Bandwidth> {
-    let forms = [(4, 8), (1, 16), (16, 4), (16, 16)];
+    let forms = [(4, 8), (1, 16), (16, 8), (16, 16)];
     let forms = forms.map(|(width, turns)| Form { width, turns, is_misaligned: false });
     best(subject, if subject.quick { &forms[..1] } else { &forms })
 }
@@ -53,8 +53,13 @@ fn best(subject: &Subject, forms: &[Form]) -> Result<Bandwidth> {
 
 impl Form {
     fn measure(self, subject: &Subject, words: &Buffer, size: usize) -> Result<Bandwidth> {
-        let (session, group) = (&subject.session, subject.facts.group);
+        let (session, facts) = (&subject.session, subject.facts);
         let Self { width, turns, is_misaligned } = self;
+        // A CPU's prefetcher needs the long stretches that a large group reads.
+        let group = match facts.kind {
+            Kind::Cpu if !is_misaligned => facts.largest_group.min(size / WORD / width / turns),
+            _ => facts.group,
+        };
         let options = format!(
             "-DWIDTH={width} -DTURNS={turns} -DGROUP={group} -DFACTOR={FACTOR}u -DMISALIGNED={}",
             u8::from(is_misaligned)
