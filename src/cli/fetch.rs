@@ -2,10 +2,11 @@ use serde_json::json;
 
 use super::{Context, Status};
 use crate::diagnostic::{Result, talk};
+use crate::recipe::Sweep;
 use crate::report::Table;
 use crate::shape::Shape;
 
-/// Download the sources of all the recipe's jobs, for compute nodes without internet
+/// Download the sources and images of all the recipe's jobs, for compute nodes without internet
 #[derive(clap::Args)]
 pub struct Args {
     /// Only this package and what it needs
@@ -19,7 +20,7 @@ pub struct Args {
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let workspace = context.workspace(true)?;
-    let planned = workspace.plan_builds(args.shape)?;
+    let planned = workspace.plan_builds(args.shape.clone())?;
     let wishes = workspace.wishes(&planned, args.package.as_slice())?;
     let is_renewed = |name: &str| {
         args.update && args.package.as_ref().is_none_or(|named| named.eq_ignore_ascii_case(name))
@@ -30,10 +31,21 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         let state = if source.fetched { "fetched" } else { "at hand" };
         table.row([&source.name, state, &source.pin[..12], &source.path.to_string_lossy()]);
     }
-    if sources.is_empty() {
+    let jobs = match args.package {
+        Some(_) => Vec::new(),
+        None => workspace.plan_every_job(&Sweep { shape: args.shape, ..Sweep::default() })?,
+    };
+    let mut images = Vec::new();
+    for (origin, path, fetched) in workspace.fetch_images(&jobs)? {
+        let state = if fetched { "fetched" } else { "at hand" };
+        table.row([&origin, state, "", &path.to_string_lossy()]);
+        images.push(json!({ "origin": origin, "path": path, "fetched": fetched }));
+    }
+    let is_empty = sources.is_empty() && images.is_empty();
+    if is_empty {
         talk::note("there is nothing to fetch: no package comes from `git` or `url`");
     }
-    let text = || if sources.is_empty() { String::new() } else { table.to_string() };
-    context.show(json!({ "sources": sources }), text)?;
+    let text = || if is_empty { String::new() } else { table.to_string() };
+    context.show(json!({ "sources": sources, "images": images }), text)?;
     Ok(Status::Fine)
 }

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::context::print_verbatim;
 use super::{Context, Status};
 use crate::check::Rule;
-use crate::diagnostic::{Result, Severity, talk};
+use crate::diagnostic::{Error, Result, Severity, talk};
 use crate::execute::{Interrupt, Sink};
 use crate::host::Environment;
 use crate::recipe::Sweep;
@@ -30,9 +30,12 @@ pub struct Args {
     /// Return once the jobs are submitted
     #[arg(long)]
     detach: bool,
-    /// Run with each value of a shape key, `bind`, `env.NAME` or `vars.NAME`
+    /// Run with each value of a shape key, `bind`, `container`, `env.NAME` or `vars.NAME`
     #[arg(long, value_name = "KEY=A,B")]
     vary: Vec<String>,
+    /// Run in this Apptainer or Singularity image; `none` runs natively
+    #[arg(long, value_name = "IMAGE")]
+    container: Option<String>,
     /// Run each point N times
     #[arg(long, value_name = "N")]
     repeat: Option<NonZeroU32>,
@@ -54,7 +57,15 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     }
 }
 
-fn start(args: Args, context: &Context) -> Result<Status> {
+fn start(mut args: Args, context: &Context) -> Result<Status> {
+    if let Some(image) = &args.container {
+        if args.vary.iter().any(|flag| flag.starts_with("container=")) {
+            return Err(Error::new("`container` is both varied and fixed by a flag")
+                .hint("leave one of the two out"));
+        }
+        // As a point of its own, so that its runs are never taken for native ones.
+        args.vary.push(format!("container={image}"));
+    }
     let workspace = context.workspace(args.arguments.is_empty() || !args.jobs.is_empty())?;
     let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: args.repeat.map(u32::from) };
     let order = Order {

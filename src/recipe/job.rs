@@ -33,6 +33,10 @@ pub struct JobKeys {
     pub needs: Words,
     /// Loaded after the build's
     pub modules: Words,
+    /// The image that the command runs in: a SIF file, a sandbox folder, a `.def` file or a registry address; `none` for no image
+    pub container: Option<String>,
+    /// If false, the image keeps its own MPI
+    pub host_mpi: Option<bool>,
     /// Environment variables
     pub env: Variables,
     /// Values for `{vars.NAME}`
@@ -100,6 +104,15 @@ impl Job {
             keys: document.decode()?,
             document,
         })
+    }
+
+    /// `None` for a native job.
+    pub fn image(&self) -> Option<&str> {
+        self.container.as_deref().filter(|image| !["", "none"].contains(image))
+    }
+
+    pub fn load_first(&mut self, modules: &[String]) {
+        self.keys.modules.0.splice(..0, modules.iter().cloned());
     }
 
     pub fn launches(&self) -> bool {

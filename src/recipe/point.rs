@@ -121,7 +121,7 @@ pub(super) fn keys_of_points(job: &Document) -> Result<Vec<String>> {
 }
 
 fn variable_keys() -> Vec<&'static str> {
-    [keys_of::<Shape>(), &["env", "vars", "bind"]].concat()
+    [keys_of::<Shape>(), &["env", "vars", "bind", "container"]].concat()
 }
 
 /// Refuses a mistake in a job's `vary` and `cases`.

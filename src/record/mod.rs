@@ -13,7 +13,9 @@ mod verdict;
 pub use agreement::{compares_points, settle_siblings};
 pub use events::{Attempt, Events, Note};
 pub use metrics::is_not_finite;
-pub use model::{Continuation, Outcome, PackageUsed, Record, SchedulerChoice, State, Verdict};
+pub use model::{
+    Continuation, ImageUsed, Outcome, PackageUsed, Record, SchedulerChoice, State, Verdict,
+};
 pub use project::Runs;
 pub use provenance::Provenance;
 pub use run::{Run, Summary};

@@ -68,6 +68,16 @@ pub struct Record {
     pub continuation: Option<Continuation>,
     /// The most jobs that the site lets a user have queued in its partition.
     pub queue_limit: Option<u32>,
+    pub container: Option<ImageUsed>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ImageUsed {
+    pub path: PathBuf,
+    /// A sandbox folder has none.
+    pub sha256: Option<String>,
+    /// The host's library that took the place of the image's MPI.
+    pub host_mpi: Option<PathBuf>,
 }
 
 /// How a run goes on after a time limit or a preemption.

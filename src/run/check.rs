@@ -60,7 +60,7 @@ impl Workspace<'_> {
         let mut seen = HashSet::new();
         let mut said = HashSet::new();
         let mut all = Vec::new();
-        for Draft { record, script, dir, .. } in
+        for Draft { record, script, dir, findings, .. } in
             drafts.iter().filter(|draft| seen.insert(likeness(&draft.record)))
         {
             let is_own = |it: &Planned| it.job.name == record.job && it.point == record.point;
@@ -81,6 +81,7 @@ impl Workspace<'_> {
                 tries_submission: tries && self.site.require_account(&record.request).is_ok(),
             };
             let mut checked = check::script("job.sh", script, &setting);
+            checked.findings.extend(findings.iter().cloned());
             let allowed = allowed_by(job)?;
             let is_allowed = |finding: &Finding| {
                 order.allow.iter().chain(&allowed).any(|rule| rule.as_str() == finding.rule)
@@ -110,7 +111,8 @@ fn likeness(record: &Record) -> impl std::hash::Hash + Eq {
     let variables: Vec<_> = record.variables.iter().filter(|(name, _)| is_read(name)).collect();
     let options: Vec<_> =
         record.request.options.iter().filter(|option| !option.starts_with("--time")).collect();
-    (&record.job, options, &record.launcher, record.command.first(), &record.modules, variables)
+    let program = (record.command.first(), &record.container);
+    (&record.job, options, &record.launcher, program, &record.modules, variables)
 }
 
 /// Moves a finding from the script, which is not on disk yet, to the key that it came of.

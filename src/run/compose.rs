@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::binding::Bound;
+use super::container::Contained;
 use super::inputs::{self, Input};
 use super::program::Linkage;
 use super::subject::{Stack, Subject};
 use super::{Order, Planned, Workspace, options, standalone};
 use crate::build::{Builder, Target};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Finding, Result, talk};
 use crate::host::{Environment, Word, unique_token};
 use crate::job::{Host, Script, Supervision, names};
 use crate::recipe::{Bind, Job};
@@ -26,6 +27,8 @@ pub struct Draft {
     /// For the first run of a pack, the script of the job that they share.
     pub pack_script: Option<String>,
     pub(super) inputs: Vec<Input>,
+    /// What is wrong with its container.
+    pub(super) findings: Vec<Finding>,
 }
 
 pub(super) struct Composer<'a> {
@@ -35,6 +38,7 @@ pub(super) struct Composer<'a> {
     /// For each planned point.
     stacks: Vec<Rc<Stack>>,
     pub linkages: HashMap<(PathBuf, Option<String>), Rc<Linkage>>,
+    pub containers: HashMap<String, Rc<Contained>>,
     pub plugins: OnceCell<Option<Vec<String>>>,
     /// Neighbouring points of a sweep are mostly bound alike.
     last_bound: Option<(BindingKey, Rc<Bound>)>,
@@ -54,6 +58,7 @@ impl<'a> Composer<'a> {
             builder,
             stacks: Vec::new(),
             linkages: HashMap::new(),
+            containers: HashMap::new(),
             plugins: OnceCell::new(),
             last_bound: None,
             said: Vec::new(),
@@ -202,14 +207,17 @@ impl<'a> Composer<'a> {
         let mut inputs = subject.inputs(self.workspace, self.builder.dry_run)?;
         let mut command = subject.command("command", own_command)?;
         let mut setup = software.setup.clone();
-        let linkage = self.find_program(&subject, &mut command, &mut inputs)?;
-        let launcher = self.launcher(&subject, &linkage)?;
+        let linkage = self.find_host_program(&subject, &mut command, &mut inputs)?;
+        let container = self.contain(&subject, &command[0])?;
+        let linkage = container.as_ref().map_or(linkage, |it| Rc::clone(&it.linkage));
+        let mut launcher = self.launcher(&subject, &linkage)?;
+        container.iter().for_each(|container| container.adapt(&mut launcher));
         let bound = self.bound(planned, &launcher)?;
         // `{launcher}` depends on the program, and may still be one of its arguments.
         if job.placeholders().any(|name| name == "launcher") {
             subject.placeholders.set_words("launcher", bound.words.clone());
             command = subject.command("command", own_command)?;
-            self.find_program(&subject, &mut command, &mut inputs)?;
+            self.find_host_program(&subject, &mut command, &mut inputs)?;
         }
         let mut restart = job
             .restart
@@ -217,7 +225,7 @@ impl<'a> Composer<'a> {
             .map(|restart| subject.command("restart", Some(restart)))
             .transpose()?;
         if let Some(restart) = &mut restart {
-            self.find_program(&subject, restart, &mut inputs)?;
+            self.find_host_program(&subject, restart, &mut inputs)?;
         }
         subject.add_variables(&linkage, &mut setup)?;
         let continuation = subject.continuation()?;
@@ -281,10 +289,15 @@ impl<'a> Composer<'a> {
                 .as_deref()
                 .and_then(|name| site.partition(name)?.max_jobs),
             continuation,
+            container: container.as_ref().map(|container| container.image.clone()),
             token,
             scheduler_name,
             ..record
         };
+        let contain =
+            |words: Vec<Word>| container.as_ref().map(|it| it.around(&words)).unwrap_or(words);
+        let (command, restart) = (contain(command), restart.map(contain));
+        let findings = container.map(|it| it.findings.clone()).unwrap_or_default();
         let script = Script {
             title: title(&record),
             host,
@@ -312,7 +325,7 @@ impl<'a> Composer<'a> {
             true => script.standalone(&standalone::staging(&subject.dir, &inputs), &bound.lines),
             false => script.render(),
         };
-        Ok(Draft { script, pack_script: None, dir: subject.dir, record, inputs })
+        Ok(Draft { script, pack_script: None, dir: subject.dir, record, inputs, findings })
     }
 
     fn bound(&mut self, planned: &Planned, launcher: &[Word]) -> Result<Rc<Bound>> {

@@ -6,6 +6,7 @@ mod building;
 mod chain;
 mod check;
 mod compose;
+mod container;
 mod create;
 mod inputs;
 mod interactive;

@@ -96,7 +96,11 @@ impl Workspace<'_> {
     fn plan_in(&self, view: &View, name: Option<&str>, sweep: &Sweep) -> Result<Vec<Planned>> {
         let mut targets: HashMap<Shape, Rc<Target>> = HashMap::new();
         let mut planned = Vec::new();
-        for (point, job) in view.points(name, sweep)? {
+        for (point, mut job) in view.points(name, sweep)? {
+            if let Some(container) = self.site.container.as_ref().filter(|_| job.image().is_some())
+            {
+                job.load_first(&container.modules);
+            }
             let target = match targets.get(&job.shape) {
                 Some(target) => Rc::clone(target),
                 None => {
