@@ -30,6 +30,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     if let Some(folder) = &args.order {
         let order = crate::build::Order::read(folder)?;
         workspace.recipe.errand = order.errand()?;
+        workspace.recipe.wants_debug_info = order.wants_debug_info;
         let went_well = workspace.builder(false)?.carry_out(order, folder)?;
         return Ok(if went_well { Status::Fine } else { Status::Unable });
     }

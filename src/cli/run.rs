@@ -8,6 +8,7 @@ use crate::check::Rule;
 use crate::diagnostic::{Error, Result, Severity, talk};
 use crate::execute::{Interrupt, Sink};
 use crate::host::Environment;
+use crate::job::RankRange;
 use crate::recipe::Sweep;
 use crate::record::{Run, State};
 use crate::run::{Draft, Order, Workspace, watch};
@@ -39,6 +40,12 @@ pub struct Args {
     /// Run each point N times
     #[arg(long, value_name = "N")]
     repeat: Option<NonZeroU32>,
+    /// Profile each rank with this tool; `auto` picks one for the backend
+    #[arg(long, value_name = "TOOL")]
+    profiler: Option<String>,
+    /// Profile only these ranks, such as 0,4-7
+    #[arg(long, value_name = "RANKS", value_delimiter = ',', requires = "profiler")]
+    profiler_ranks: Vec<RankRange>,
     /// Run in spite of the findings of these rules
     #[arg(long, value_name = "RULE", value_delimiter = ',')]
     allow: Vec<Rule>,
@@ -66,7 +73,8 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
         // As a point of its own, so that its runs are never taken for native ones.
         args.vary.push(format!("container={image}"));
     }
-    let workspace = context.workspace(args.arguments.is_empty() || !args.jobs.is_empty())?;
+    let mut workspace = context.workspace(args.arguments.is_empty() || !args.jobs.is_empty())?;
+    workspace.recipe.wants_debug_info = args.profiler.is_some();
     let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: args.repeat.map(u32::from) };
     let order = Order {
         jobs: args.jobs,
@@ -74,6 +82,8 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
         sweep,
         allow: args.allow,
         strict: context.strict,
+        profiler: args.profiler,
+        profiled_ranks: args.profiler_ranks,
     };
     if args.dry_run {
         show_scripts(&workspace.rehearse(&order)?, context)?;

@@ -5,11 +5,15 @@ mod fixed;
 mod launch;
 mod mpi;
 pub mod names;
+mod profiler;
 mod script;
 mod setup;
 
 pub use binding::Binding;
 pub use launch::Launch;
 pub use mpi::MpiInUse;
+pub use profiler::{
+    Profiler, ProfilerUsed, Profiling, RUN_STEP, RankRange, STEPS_LOG, TableLayout,
+};
 pub use script::{Host, Script, Supervision, pack_script};
 pub use setup::Setup;

@@ -5,7 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Setup, names};
+use super::{Profiling, Setup, names};
 use crate::host::Word;
 use crate::host::shell::{comment, quote, quote_path};
 use crate::recipe::Warning;
@@ -37,6 +37,7 @@ pub struct Script<'a> {
     pub probe: Option<&'a [Word]>,
     pub command: &'a [Word],
     pub after: Option<String>,
+    pub profiling: Option<&'a Profiling>,
     pub supervision: Supervision<'a>,
 }
 
@@ -173,6 +174,7 @@ trap 'exit 143' TERM
             )
         });
         work += guard.as_deref().unwrap_or_default();
+        work += &section("Before the profiler.", self.profiling.map_or("", |it| &it.before));
         if let Some(before) = &self.before {
             work += &section(
                 "The recipe's `before`.",
@@ -192,6 +194,10 @@ trap 'exit 143' TERM
         work += &section(
             "The command.",
             &format!("sortie_note stage command\n{}", self.command_lines()),
+        );
+        work += &section(
+            "The profiler's later steps. A failure here leaves the verdict and the raw files.",
+            self.profiling.map_or("", |it| &it.after),
         );
         if let Some(after) = &self.after {
             // In a shell of its own, where `exit 0` is a success.
@@ -216,6 +222,7 @@ trap 'exit 143' TERM
     }
 
     fn command_line(&self, words: &[Word]) -> String {
+        let words = &[self.profiling.map_or(&[][..], |it| &it.words), words].concat();
         let command = Word::command_line(words);
         // `exec` finds a program even when bash has a builtin of the same name, such as `test`.
         if self.launcher.is_empty() {

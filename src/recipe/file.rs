@@ -20,6 +20,8 @@ pub struct Recipe {
     pub root: PathBuf,
     /// A job of sortie's own, which takes the place of the project's build and jobs.
     pub errand: Option<Document>,
+    /// The project is built for a profiler.
+    pub wants_debug_info: bool,
     document: Document,
     warnings: Vec<Error>,
 }
@@ -78,7 +80,14 @@ impl Recipe {
         let folder_name = root.file_name().map_or("project".into(), |name| name.to_string_lossy());
         let name: Option<String> = document.value("name")?;
         let name = name.filter(|name| !name.is_empty()).unwrap_or(folder_name.into_owned());
-        Ok(Self { name, root: root.to_owned(), errand: None, document, warnings })
+        Ok(Self {
+            name,
+            root: root.to_owned(),
+            errand: None,
+            wants_debug_info: false,
+            document,
+            warnings,
+        })
     }
 
     /// What is doubtful but does not stop a run. `sites` are the names that `[on.*]` could mean.
@@ -117,6 +126,9 @@ impl Recipe {
         if let Some(errand) = &self.errand {
             document = document.without(&["build", "defaults", "job"]).under(errand);
         }
+        if self.wants_debug_info && document.has("build") {
+            document = with_debug_info(document)?;
+        }
         Ok(View { document, backend })
     }
 
@@ -145,6 +157,18 @@ impl Recipe {
             .table("on")
             .is_ok_and(|on| on.keys().any(|name| name.parse::<Backend>().is_ok()))
     }
+}
+
+/// Adds `-g` to the project's flags, and leaves its optimisation as it is.
+fn with_debug_info(document: Document) -> Result<Document> {
+    let build = document.table("build")?;
+    let kind = build.value::<String>("type")?.unwrap_or_default();
+    if ["RelWithDebInfo", "Debug"].iter().any(|own| own.eq_ignore_ascii_case(&kind)) {
+        return Ok(document);
+    }
+    let flags =
+        ["cflags", "cxxflags", "fflags"].map(|key| format!("build.{key} = ['...', '-g']\n"));
+    Ok(document.under(&Document::parse("--profiler", &flags.concat())?))
 }
 
 impl View {

@@ -6,7 +6,9 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Bash, Bind, CommandLine, Metric, Scalar, Variables, Warning, placeholder, point};
+use super::{
+    Bash, Bind, CommandLine, Metric, ProfilerArgs, Scalar, Variables, Warning, placeholder, point,
+};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Words, keys_of};
 use crate::shape::Shape;
@@ -57,6 +59,8 @@ pub struct JobKeys {
     pub signal: Option<Warning>,
     /// The most starts, after time limits and preemptions together
     pub attempts: Option<NonZeroU32>,
+    /// Options in place of the usual ones of `run --profiler`; in a table, by profiler or by step
+    pub profiler_args: Option<ProfilerArgs>,
     /// Values to read from the output
     pub metric: IndexMap<String, Metric>,
 }
@@ -113,6 +117,13 @@ impl Job {
 
     pub fn load_first(&mut self, modules: &[String]) {
         self.keys.modules.0.splice(..0, modules.iter().cloned());
+    }
+
+    /// Adds software that the recipe does not name for this job.
+    pub fn also_use(&mut self, package: Option<&String>, modules: &[String]) {
+        let package = package.filter(|name| !self.needs.contains(name));
+        self.keys.needs.0.extend(package.cloned());
+        self.keys.modules.0.extend_from_slice(modules);
     }
 
     pub fn launches(&self) -> bool {

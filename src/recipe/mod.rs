@@ -10,6 +10,7 @@ mod metric;
 mod package;
 mod placeholder;
 mod point;
+mod profiler_args;
 mod scalar;
 pub mod schema;
 mod warning;
@@ -23,6 +24,7 @@ pub use metric::{Better, Count, Metric, Take};
 pub use package::{BuildPlace, BuildRequest, GpuTargets, Package, System};
 pub use placeholder::{Filling, Placeholders};
 pub use point::{Point, Sweep};
+pub use profiler_args::ProfilerArgs;
 pub use scalar::{Scalar, Variables};
 
 pub use warning::Warning;

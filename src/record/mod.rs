@@ -5,9 +5,11 @@ mod events;
 mod metrics;
 mod model;
 mod output;
+mod profile;
 mod project;
 mod provenance;
 mod run;
+mod table;
 mod verdict;
 
 pub use agreement::{compares_points, settle_siblings};

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Provenance;
 use crate::diagnostic::keywords;
 use crate::host::ProcessId;
+use crate::job::ProfilerUsed;
 use crate::place::Survey;
 use crate::recipe::{Metric, Point, Scalar, Warning};
 use crate::shape::{Cost, Memory, Request};
@@ -66,6 +67,7 @@ pub struct Record {
     /// The folder of the first run of its pack, which holds the files of their common job.
     pub pack: Option<PathBuf>,
     pub continuation: Option<Continuation>,
+    pub profiler: Option<ProfilerUsed>,
     /// The most jobs that the site lets a user have queued in its partition.
     pub queue_limit: Option<u32>,
     pub container: Option<ImageUsed>,
@@ -179,6 +181,10 @@ impl Verdict {
 impl Record {
     pub fn compares_with_siblings(&self) -> bool {
         self.expectations.values().any(|metric| !metric.same_across.is_empty())
+    }
+
+    pub fn profiler_name(&self) -> Option<&str> {
+        self.profiler.as_ref().map(|used| used.tool.as_str())
     }
 
     /// Such as `ranks=4 vars.n=8`; empty outside a sweep.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
+use super::profile::Profile;
 use super::{Outcome, Record, State};
 use crate::diagnostic::Result;
 use crate::host::files;
@@ -113,6 +114,7 @@ impl Run {
             cost,
             most_cost,
             placement: &outcome.placement,
+            profile: self.profile().map(Box::new),
         }
     }
 }
@@ -137,4 +139,6 @@ pub struct Summary<'a> {
     cost: &'a Option<Cost>,
     most_cost: &'a Option<Cost>,
     placement: &'a Option<Survey>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<Box<Profile>>,
 }

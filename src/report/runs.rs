@@ -80,6 +80,7 @@ pub fn run_details(run: &Run) -> String {
                 .map(|value| format!("  {name:<10}{}\n", one_line(&value))),
         );
     }
+    text.extend(run.profile().map(|profile| format!("\nProfiled {}\n", profile.text())));
     if let Some(placement) = &outcome.placement {
         text += &format!("\nAt launch:\n{}", super::survey_text(placement, false));
     }

@@ -60,9 +60,10 @@ impl Workspace<'_> {
         let mut seen = HashSet::new();
         let mut said = HashSet::new();
         let mut all = Vec::new();
-        for Draft { record, script, dir, findings, .. } in
+        for Draft { record, script, unprofiled_script, dir, findings, .. } in
             drafts.iter().filter(|draft| seen.insert(likeness(&draft.record)))
         {
+            let script = unprofiled_script.as_ref().unwrap_or(script);
             let is_own = |it: &Planned| it.job.name == record.job && it.point == record.point;
             let Some(position) = planned.iter().position(is_own) else { continue };
             let (job, environment) = (&planned[position].job, composer.environment_of(position));

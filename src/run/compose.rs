@@ -26,6 +26,8 @@ pub struct Draft {
     pub script: String,
     /// For the first run of a pack, the script of the job that they share.
     pub pack_script: Option<String>,
+    /// The script without its profiler, which would hide the program from the checks.
+    pub(super) unprofiled_script: Option<String>,
     pub(super) inputs: Vec<Input>,
     /// What is wrong with its container.
     pub(super) findings: Vec<Finding>,
@@ -201,7 +203,7 @@ impl<'a> Composer<'a> {
 
     fn draft(&mut self, mut subject: Subject, record: Record) -> Result<Draft> {
         let (planned, stack) = (subject.planned, subject.stack);
-        let Planned { point, job, target } = planned;
+        let Planned { point, job, target, .. } = planned;
         let (software, request) = (&stack.software, &target.request);
         let own_command = job.command.as_ref().filter(|_| !self.order.is_ad_hoc());
         let mut inputs = subject.inputs(self.workspace, self.builder.dry_run)?;
@@ -228,6 +230,7 @@ impl<'a> Composer<'a> {
             self.find_host_program(&subject, restart, &mut inputs)?;
         }
         subject.add_variables(&linkage, &mut setup)?;
+        let profiling = self.profiling(&subject)?;
         let continuation = subject.continuation()?;
         // Elsewhere the supervisor sees to chains, and to the next attempt.
         let is_batch = self.host() == Host::Batch;
@@ -290,6 +293,7 @@ impl<'a> Composer<'a> {
                 .and_then(|name| site.partition(name)?.max_jobs),
             continuation,
             container: container.as_ref().map(|container| container.image.clone()),
+            profiler: profiling.as_ref().map(|it| it.used.clone()),
             token,
             scheduler_name,
             ..record
@@ -298,7 +302,7 @@ impl<'a> Composer<'a> {
             |words: Vec<Word>| container.as_ref().map(|it| it.around(&words)).unwrap_or(words);
         let (command, restart) = (contain(command), restart.map(contain));
         let findings = container.map(|it| it.findings.clone()).unwrap_or_default();
-        let script = Script {
+        let mut script = Script {
             title: title(&record),
             host,
             options: options::for_batch(&record, (!self.is_standalone).then_some(names::OUTPUT)),
@@ -310,6 +314,7 @@ impl<'a> Composer<'a> {
             probe: bound.probe.as_deref(),
             command: &command,
             after: job.after.as_ref().map(|bash| bash.fill(filling)).transpose()?,
+            profiling: None,
             supervision: Supervision {
                 at_start: sortie.as_deref().filter(|_| asks_first),
                 at_end: sortie.as_deref().filter(|_| asks_last),
@@ -321,11 +326,21 @@ impl<'a> Composer<'a> {
                     .zip(restart.as_deref()),
             },
         };
+        let unprofiled_script = profiling.is_some().then(|| script.render());
+        script.profiling = profiling.as_ref();
         let script = match self.is_standalone {
             true => script.standalone(&standalone::staging(&subject.dir, &inputs), &bound.lines),
             false => script.render(),
         };
-        Ok(Draft { script, pack_script: None, dir: subject.dir, record, inputs, findings })
+        Ok(Draft {
+            script,
+            unprofiled_script,
+            pack_script: None,
+            dir: subject.dir,
+            record,
+            inputs,
+            findings,
+        })
     }
 
     fn bound(&mut self, planned: &Planned, launcher: &[Word]) -> Result<Rc<Bound>> {

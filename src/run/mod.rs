@@ -13,6 +13,7 @@ mod interactive;
 mod options;
 mod pack;
 mod plan;
+mod profiling;
 mod program;
 mod resume;
 mod shell;
@@ -63,6 +64,9 @@ pub struct Order {
     pub allow: Vec<crate::check::Rule>,
     /// A warning stops the run, as an error does.
     pub strict: bool,
+    pub profiler: Option<String>,
+    /// Empty for all.
+    pub profiled_ranks: Vec<crate::job::RankRange>,
 }
 
 impl Order {

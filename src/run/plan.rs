@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use super::profiling::Candidates;
 use super::{Order, Workspace};
 use crate::build::{Target, without_dated_gpus};
 use crate::diagnostic::text::{count, quoted_list};
@@ -16,6 +17,7 @@ pub struct Planned {
     pub job: Job,
     /// Shared by the points that have one shape.
     pub target: Rc<Target>,
+    pub profilers: Candidates,
 }
 
 impl Workspace<'_> {
@@ -33,6 +35,12 @@ impl Workspace<'_> {
     }
 
     pub fn plan(&self, order: &Order) -> Result<Vec<Planned>> {
+        let mut planned = self.plan_jobs(order)?;
+        self.add_profilers(order, &mut planned)?;
+        Ok(planned)
+    }
+
+    fn plan_jobs(&self, order: &Order) -> Result<Vec<Planned>> {
         let known = self.job_names()?;
         if order.is_ad_hoc() {
             return self.plan_job(None, &order.sweep);
@@ -112,7 +120,7 @@ impl Workspace<'_> {
                 }
             };
             targets.insert(job.shape.clone(), Rc::clone(&target));
-            planned.push(Planned { point, job, target });
+            planned.push(Planned { point, job, target, profilers: Candidates::default() });
         }
         Ok(planned)
     }

@@ -128,11 +128,15 @@ impl Watcher for Audience<'_> {
 
 impl Audience<'_> {
     fn announce_ended(&mut self, runs: &[Run]) {
+        let shows_profiles = self.announced.len() <= MOST_RELAYED;
         for (run, announced) in runs.iter().zip(&mut self.announced) {
             if run.state().is_active() || std::mem::replace(announced, true) {
                 continue;
             }
             show_verdict(run);
+            if shows_profiles && let Some(profile) = run.profile() {
+                talk::styled_step(talk::STRONG, "Profiled", profile.text());
+            }
             let failed_alone =
                 run.record.outcome.alone.as_ref().is_some_and(|alone| alone.state == State::Failed);
             if failed_alone && self.explained < MOST_EXPLAINED {

@@ -23,6 +23,8 @@ pub struct Order {
     pub testing: Option<String>,
     /// The recipe's, which no file holds.
     errand: Option<toml::Table>,
+    #[serde(default)]
+    pub wants_debug_info: bool,
     wishes: Vec<WrittenWish>,
 }
 
@@ -64,7 +66,12 @@ impl Order {
             with_project: wish.with_project,
         };
         let errand = recipe.errand.as_ref().map(Document::decode).transpose()?;
-        Ok(Self { testing: testing.clone(), errand, wishes: wishes.iter().map(written).collect() })
+        Ok(Self {
+            testing: testing.clone(),
+            errand,
+            wants_debug_info: recipe.wants_debug_info,
+            wishes: wishes.iter().map(written).collect(),
+        })
     }
 
     pub fn errand(&self) -> Result<Option<Document>> {

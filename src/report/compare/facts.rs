@@ -51,6 +51,7 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
         ("uncommitted changes", uncommitted),
         ("command", words(&record.command)),
         ("launcher", words(&record.launcher)),
+        ("profiler", record.profiler_name().map(str::to_owned)),
         ("toolchain", Some(record.toolchain.clone())),
         ("nodes", number(request.nodes)),
         ("ranks", number(request.ranks)),

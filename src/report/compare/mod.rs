@@ -71,6 +71,13 @@ impl<'a> Comparison<'a> {
         doubts.extend(some_of(continued.map(|run| run.id().to_owned())).map(|runs| {
             format!("a run that took several attempts does not count as a timing: {runs}")
         }));
+        let timed = timing::timed_profiler(&self.configurations);
+        let profiled = runs
+            .iter()
+            .filter(|run| run.state() == State::Passed && run.record.profiler_name() != timed);
+        doubts.extend(some_of(profiled.map(|run| run.id().to_owned())).map(|runs| {
+            format!("a profiler slows a run, so these are left out of the timings: {runs}")
+        }));
         let single = self.timings.iter().flat_map(|timing| &timing.measured);
         let single: indexmap::IndexSet<&String> =
             single.filter(|own| own.samples.len() == 1).map(|own| &own.configuration).collect();

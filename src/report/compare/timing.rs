@@ -85,6 +85,12 @@ pub(super) fn was_continued(run: &Run) -> bool {
     run.state() == crate::record::State::Passed && run.record.outcome.attempt > 1
 }
 
+/// The profiler of the runs that count as timings: none if any run had none, else the first.
+pub(super) fn timed_profiler<'a>(configurations: &[Configuration<'a>]) -> Option<&'a str> {
+    let passed = configurations.iter().flat_map(Configuration::passed);
+    passed.map(|run| run.record.profiler_name()).min_by_key(Option::is_some).flatten()
+}
+
 pub(super) fn compare<'a>(
     configurations: &[Configuration<'a>],
     kind: Option<ScalingKind>,
@@ -130,9 +136,10 @@ fn measure(
     configurations: &[Configuration],
     sample: &dyn Fn(&Run) -> Option<f64>,
 ) -> Vec<Option<Measured>> {
+    let profiler = timed_profiler(configurations);
+    let counts = |run: &&Run| !was_continued(run) && run.record.profiler_name() == profiler;
     let measured = configurations.iter().enumerate().map(|(at, configuration)| {
-        let samples =
-            sorted(configuration.passed().filter(|run| !was_continued(run)).filter_map(sample));
+        let samples = sorted(configuration.passed().filter(counts).filter_map(sample));
         Some(Measured {
             at,
             configuration: configuration.label.clone(),

@@ -3,7 +3,7 @@
 use indexmap::{IndexMap, IndexSet};
 
 use super::html::{Html, badge, definitions, details, headings, note, prose, table, text};
-use super::{left_out, placement, plot};
+use super::{left_out, placement, plot, profile};
 use crate::diagnostic::text::count;
 use crate::record::Run;
 use crate::report::compare::{
@@ -47,6 +47,7 @@ pub fn section(standings: &[Standing]) -> Html {
         + timings.collect()
         + left_out(comparison.timings.len(), MOST_METRICS, "timing", elsewhere)
         + doubts.collect::<Html>().within("ul class=doubts")
+        + profile::summaries(&runs).titled("h3", text("Profiles"))
         + placement::pictures(&comparison.configurations).titled("h3", text("Placement"))
         + (latest.map(|run| provenance(run)).unwrap_or_default() + changes(&comparison))
             .titled("h3", text("Provenance"))

@@ -5,6 +5,7 @@ mod html;
 mod job;
 mod placement;
 mod plot;
+mod profile;
 
 use indexmap::{IndexMap, IndexSet};
 

@@ -8,6 +8,7 @@ mod local;
 mod long_runs;
 mod modules;
 mod packages;
+mod profilers;
 mod recipes;
 mod sites;
 mod slurm;

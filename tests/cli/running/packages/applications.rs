@@ -122,6 +122,9 @@ fn exadem() {
 fn warpxm() {
     let steps = [
         "gcc/13.2.0 cuda/12.9.1 ompi/4.1.6-2",
+        "cuda@12.9.1",
+        "openmpi@4.1.6 +cuda",
+        "add 'hpctoolkit +cuda +mpi'",
         "-DKokkos_ENABLE_CUDA=ON",
         "-DKokkos_ARCH_TURING75=ON",
         "-DHDF5_ENABLE_PARALLEL=ON",
@@ -133,9 +136,6 @@ fn warpxm() {
         "CXX=mpicxx",
         "-DCMAKE_BUILD_TYPE=RelWithDebInfo",
         "-DWXM_ENABLE_KOKKOS=ON",
-        "cuda@12.9.1",
-        "openmpi@4.1.6 +cuda",
-        "add 'hpctoolkit +cuda +mpi'",
         "--constraint=2080ti|rtx6k|a40|a100|l40|l40s|h200",
         "--gpus-per-node=1",
         "--label-regex Unit",
@@ -143,5 +143,11 @@ fn warpxm() {
         "hpcstruct",
         "hpcprof",
     ];
-    rehearse("warpxm", "klone", "unit profile", &["CMakeLists.txt", "case.inp"], &steps);
+    rehearse(
+        "warpxm",
+        "klone",
+        "unit simulate --profiler hpctoolkit",
+        &["CMakeLists.txt", "case.inp"],
+        &steps,
+    );
 }

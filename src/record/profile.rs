@@ -1,0 +1,180 @@
+//! What a profiler's tables say, over all ranks. None of it has a part in the verdict.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::table::{self, Amounts};
+use super::{Run, SchedulerChoice};
+use crate::diagnostic::Error;
+use crate::diagnostic::text::{count, one_line};
+use crate::host::shell::quote;
+use crate::host::{glob, hostname};
+use crate::job::{STEPS_LOG, TableLayout};
+
+const MOST_FUNCTIONS: usize = 10;
+const MOST_PROBLEMS: usize = 3;
+/// Of a name in the terminal. Templates make some a page long.
+const LONGEST_NAME: usize = 100;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Profile {
+    pub tool: String,
+    /// How many ranks' tables were read.
+    pub ranks: usize,
+    /// The largest first.
+    pub top: Vec<Cost>,
+    pub total: Option<Cost>,
+    pub problems: Vec<String>,
+    pub copy: Option<String>,
+    pub open: String,
+}
+
+/// Of one kernel or function, or of all.
+#[derive(Debug, Serialize)]
+pub struct Cost {
+    pub name: String,
+    pub share: f64,
+    /// The mean of the ranks, where the tool measures time.
+    pub seconds: Option<f64>,
+    /// The busiest rank's amount over the mean, so 1 when they are even.
+    pub imbalance: f64,
+    pub busiest_rank: u32,
+}
+
+#[derive(Default, Clone, Copy)]
+struct Spread {
+    sum: f64,
+    most: f64,
+    busiest_rank: u32,
+}
+
+impl Spread {
+    fn add(&mut self, rank: u32, amount: f64) {
+        self.sum += amount;
+        if amount > self.most {
+            (self.most, self.busiest_rank) = (amount, rank);
+        }
+    }
+}
+
+impl Run {
+    /// `None` for a run with no profiler, and until it has ended.
+    pub fn profile(&self) -> Option<Profile> {
+        let used = self.record.profiler.as_ref().filter(|_| !self.state().is_active())?;
+        let folder = self.dir.join("profile");
+        let mut profile = Profile { tool: used.tool.clone(), ..Profile::default() };
+        if glob::names_in(&folder).is_empty() {
+            profile.problems.push("it wrote nothing".into());
+            return Some(profile);
+        }
+        profile.open.clone_from(&used.open);
+        profile.copy = (self.record.scheduler != SchedulerChoice::Local).then(|| {
+            format!("scp -r {} .", quote(&format!("{}:{}", hostname(), folder.display())))
+        });
+        let with_files = |layout| Some((layout, files_by_rank(&self.dir, layout)));
+        match used.tables.iter().filter_map(with_files).find(|(_, files)| !files.is_empty()) {
+            Some((layout, files)) => profile.read(layout, files),
+            None if used.tables.is_empty() => {}
+            None => profile.problems.push(format!("it wrote no {}", used.tables[0].files)),
+        }
+        let log = self.dir.join(STEPS_LOG);
+        if profile.top.is_empty() && log.metadata().is_ok_and(|file| file.len() > 0) {
+            profile.problems.push(format!("its later steps are logged in {}", log.display()));
+        }
+        Some(profile)
+    }
+}
+
+/// A file's rank is the first number in its path from the run's folder.
+fn files_by_rank(dir: &Path, layout: &TableLayout) -> BTreeMap<u32, Vec<PathBuf>> {
+    let mut files: BTreeMap<u32, Vec<PathBuf>> = BTreeMap::new();
+    for file in glob::matching(&dir.join(&layout.files)) {
+        let path = file.strip_prefix(dir).unwrap_or(&file).to_string_lossy();
+        let rank = path.split(|c: char| !c.is_ascii_digit()).find_map(|part| part.parse().ok());
+        files.entry(rank.unwrap_or(0)).or_default().push(file);
+    }
+    files
+}
+
+impl Profile {
+    fn read(&mut self, layout: &TableLayout, files: BTreeMap<u32, Vec<PathBuf>>) {
+        let mut spreads: HashMap<String, Spread> = HashMap::new();
+        let mut total = Spread::default();
+        let mut unread: Vec<Error> = Vec::new();
+        for (rank, files) in files {
+            let mut amounts = Amounts::new();
+            if let Err(error) = files.iter().try_for_each(|it| table::add(it, layout, &mut amounts))
+            {
+                unread.push(error.within(format!("rank {rank} is left out")));
+                continue;
+            }
+            self.ranks += 1;
+            total.add(rank, amounts.values().sum());
+            for (name, amount) in amounts {
+                spreads.entry(name).or_default().add(rank, amount);
+            }
+        }
+        self.problems.extend(unread.iter().take(MOST_PROBLEMS).map(|it| it.message().to_owned()));
+        if unread.len() > MOST_PROBLEMS {
+            self.problems.push(format!("{} ranks are left out in all", unread.len()));
+        }
+        if total.sum <= 0.0 {
+            self.problems.extend(unread.is_empty().then(|| "its tables are empty".into()));
+            return;
+        }
+        let ranks = self.ranks as f64;
+        let cost = |(name, spread): (String, Spread)| Cost {
+            name,
+            share: spread.sum / total.sum,
+            seconds: layout.amount.is_empty().then_some(spread.sum / ranks / 1e9),
+            imbalance: spread.most * ranks / spread.sum,
+            busiest_rank: spread.busiest_rank,
+        };
+        let mut spreads = Vec::from_iter(spreads.into_iter().filter(|(_, it)| it.sum > 0.0));
+        spreads.sort_by(|a, b| b.1.sum.total_cmp(&a.1.sum).then_with(|| a.0.cmp(&b.0)));
+        self.top = spreads.into_iter().take(MOST_FUNCTIONS).map(cost).collect();
+        self.total = Some(cost(("(all)".into(), total)));
+    }
+
+    pub fn title(&self) -> String {
+        match self.ranks {
+            0 => format!("with {}", self.tool),
+            ranks => format!("{} with {}", count(ranks, "rank"), self.tool),
+        }
+    }
+
+    /// The share, the time, the imbalance and the name of each line of the summary.
+    pub fn rows(&self) -> impl Iterator<Item = [String; 4]> {
+        self.top.iter().chain(&self.total).map(|cost| {
+            let imbalance = (self.ranks > 1)
+                .then(|| format!("{:.2}x the mean on rank {}", cost.imbalance, cost.busiest_rank));
+            [
+                format!("{:.1}%", cost.share * 100.0),
+                cost.seconds.map(|seconds| format!("{:.3} ms", seconds * 1e3)).unwrap_or_default(),
+                imbalance.unwrap_or_default(),
+                cost.name.clone(),
+            ]
+        })
+    }
+
+    /// What could not be read, and how to see the rest.
+    pub fn remarks(&self) -> impl Iterator<Item = String> {
+        let copy = self.copy.iter().map(|command| format!("copy it home: {command}"));
+        let place = if self.copy.is_some() { "there" } else { "in the run's folder" };
+        let open = (!self.open.is_empty()).then(|| format!("open it {place}: {}", self.open));
+        self.problems.iter().cloned().chain(copy).chain(open)
+    }
+
+    pub fn text(&self) -> String {
+        let width = |at: usize| self.rows().map(|row| row[at].len()).max().unwrap_or(0);
+        let (time_width, imbalance_width) = (width(1), width(2));
+        let rows = self.rows().map(|[share, time, imbalance, name]| {
+            let name: String = one_line(&name).chars().take(LONGEST_NAME).collect();
+            format!("{share:>6} {time:>time_width$}  {imbalance:imbalance_width$}  {name}")
+        });
+        let remarks = self.remarks().map(|remark| one_line(&remark).into_owned());
+        Vec::from_iter([self.title()].into_iter().chain(rows).chain(remarks)).join("\n")
+    }
+}

@@ -1,0 +1,211 @@
+//! `run --profiler`: real perf, the commands of the other tools, and the tables that they write.
+
+use super::*;
+use crate::support::{Cluster, require};
+
+/// Rank 2 has four times the work of the others.
+const UNEVEN_C: &str = r#"#include <stdio.h>
+#include <stdlib.h>
+static volatile double sum;
+__attribute__((noinline)) void hot(long n) { while (n--) sum += 1; }
+int main(int count, char **words) {
+    const char *rank = getenv("SLURM_PROCID");
+    hot(rank && atoi(rank) == 2 ? 240000000 : 60000000);
+    puts("time = 1");
+    return count > 1 ? atoi(words[1]) : 0;
+}
+"#;
+
+fn uneven(sandbox: Sandbox) -> Option<Sandbox> {
+    sandbox.write("main.c", UNEVEN_C);
+    sandbox.write(
+        "CMakeLists.txt",
+        "cmake_minimum_required(VERSION 3.10)\nproject(app C)\nadd_executable(app main.c)\n",
+    );
+    sandbox.recipe(
+        "[build]\n[job.j]\ncommand = 'app'\nprofiler_args = '-e cpu-clock -F 499'\n\
+         metric.time = { pattern = 'time = (\\d+)', better = 'lower' }",
+    );
+    require("perf").then_some(sandbox)
+}
+
+#[test]
+fn perf_finds_the_hot_function_and_the_busy_rank() {
+    let Some(sandbox) = uneven(Sandbox::on(Cluster::shared())) else { return };
+    let outcome = sandbox.call("run --ranks 4 --profiler perf --json").success();
+    let outcome = outcome.says("4 ranks with perf").says("on rank 2  hot").says("scp -r ");
+    let run = &outcome.json()["runs"][0];
+    assert!((0..4).all(|rank| file_of(run, &format!("profile/rank{rank}.data")).exists()));
+    let top = &run["profile"]["top"][0];
+    assert_eq!((text(&top["name"]), &top["busiest_rank"]), ("hot", &2.into()));
+    assert!(top["imbalance"].as_f64().unwrap() > 1.5, "{top}");
+    sandbox.call("report").success();
+    let page = sandbox.read("report.html");
+    assert!(page.contains("<code>hot</code>") && page.contains("the mean on rank 2"));
+
+    let run = sandbox.one("run --ranks 4 --profiler auto --profiler-ranks 1,3-9");
+    assert_passed(&run);
+    let has_data = |rank| file_of(&run, &format!("profile/rank{rank}.data")).exists();
+    assert_eq!([0, 1, 2, 3].map(has_data), [false, true, false, true]);
+    assert_eq!(output_of(&run).matches("time = 1").count(), 4);
+}
+
+#[test]
+fn a_profiled_run_has_its_own_build_and_timing_and_can_fail() {
+    let Some(sandbox) = uneven(Sandbox::new()) else { return };
+    let runs = ["run", "run --profiler perf"].map(|call| sandbox.one(call));
+    let has_debug_info = |run: &Value| {
+        let record: Value = serde_json::from_str(&sandbox.read(file_of(run, "run.json"))).unwrap();
+        let program = &format!("{}/bin/app", text(&record["packages"][0]["prefix"]));
+        sandbox.run("readelf", ["-S", program]).success().stdout.contains(".debug_info")
+    };
+    assert_eq!(runs.each_ref().map(has_debug_info), [false, true]);
+    assert!(!sandbox.call("run").success().stderr.contains("Building"));
+    let call = format!("compare --json {} {}", text(&runs[1]["id"]), text(&runs[0]["id"]));
+    let compared = sandbox.call(&call).success().says("a profiler slows a run").json();
+    let timed = compared["timings"][0]["configurations"].as_array().unwrap();
+    assert_eq!((timed.len(), &timed[0]["configuration"]), (1, &runs[0]["id"]));
+    assert_state(&sandbox.one("run j --profiler perf -- 3"), "failed", "3");
+}
+
+#[test]
+fn what_cannot_work_is_refused_before_it_starts() {
+    let sandbox = Sandbox::new();
+    sandbox.write("profilers/absent.toml", "run = 'absent'");
+    sandbox.write("profilers/denied.toml", "program = 'env'\nrun = 'env'\nprobe = 'false'");
+    sandbox.stand_in("hpcrun", "exit 1");
+    sandbox.recipe("[job.j]\ncommand = 'true'\nprofiler_args.hpcprov = '-j 2'");
+    for (flags, message) in [
+        ("pref", "`perf`"),
+        ("nsys", "does not suit job `j`, whose backend is cpu"),
+        ("absent", "has no profiler `absent`"),
+        ("denied", "cannot measure on this machine"),
+        ("hpctoolkit --profiler-ranks 1", "has no rank 1"),
+        ("hpctoolkit --profiler-ranks 3-1", "write ranks as in"),
+        ("hpctoolkit", "`hpcprof`"),
+    ] {
+        sandbox.call(&format!("run --profiler {flags}")).status(2).says(message);
+    }
+    assert!(sandbox.runs("status").is_empty());
+}
+
+#[test]
+fn either_name_finds_the_installed_tool() {
+    let sandbox = Sandbox::new();
+    sandbox.stand_in("omnitrace-avail", "echo \"$*\" >\"$2\"");
+    sandbox.stand_in("omnitrace-sample", "shift; cat \"$OMNITRACE_CONFIG_FILE\"; exec \"$@\"");
+    let run = sandbox.one("run --profiler rocprof-sys -- printenv OMNITRACE_OUTPUT_PATH");
+    assert_eq!(run["profile"]["tool"], "omnitrace");
+    assert_eq!(output_of(&run), "-G profile/settings.cfg --all\nprofile/rank0\n");
+}
+
+#[test]
+fn the_commands_of_each_tool() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe(
+        "[job.j]\ncommand = '/bin/true'\ngpus_per_rank = 1\ntime = '10m'\n\
+         profiler_args.omniperf = '--roof-only'\nprofiler_args.hpctoolkit.hpcstruct = '--gpucfg yes'",
+    );
+    let mut all = String::new();
+    for (site, tools) in [
+        ("lumi", "auto rocprof omniperf rocprof-sys hpctoolkit"),
+        ("delta", "auto ncu hpctoolkit perf"),
+    ] {
+        for tool in tools.split(' ') {
+            let call = format!("run --dry-run --site {site} --account project_1 --profiler {tool}");
+            let script = sandbox.call(&call).success().stdout;
+            let own = script
+                .split("\n\n")
+                .filter(|part| part.contains("profile") && !part.contains("module"));
+            let lines = own.flat_map(str::lines).filter(|line| !line.starts_with('#'));
+            let lines = lines.filter(|line| !line.starts_with("srun") && !line.contains("sortie_"));
+            all += &format!("== {tool} on {site}\n{}\n", Vec::from_iter(lines).join("\n"));
+        }
+    }
+    insta::assert_snapshot!(all);
+}
+
+/// The profile of a run in which `tool` leaves `files`.
+fn profile_of(tool: &str, files: &[(&str, &str)]) -> Value {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        format!("profilers/{tool}.toml"),
+        "backends = []\nprogram = 'env'\nprobe = ':'\nrun = 'env'\nafter = 'false'",
+    );
+    files.iter().for_each(|(name, text)| drop(sandbox.write(format!("left/{name}"), text)));
+    sandbox.recipe("[job.j]\ncommand = 'cp -r {source}/left/. profile'");
+    let run = sandbox.one(&format!("run --profiler {tool}"));
+    assert_passed(&run);
+    run["profile"].clone()
+}
+
+#[test]
+fn each_layout_gives_the_same_summary() {
+    const NAME: &str = "push<double, 3>(\nint)";
+    for (tool, file, table) in [
+        (
+            "rocprof",
+            "rank0.stats.csv",
+            "\"Name\",\"Calls\",\"TotalDurationNs\"\n\"@ [clone .kd]\",2,3000\nb.kd,1,1000\n",
+        ),
+        ("rocprof", "rank0.csv", "Index,KernelName,BeginNs,EndNs\n0,\"@.kd\",5,3005\n1,b,0,1000\n"),
+        (
+            "rocprofv3",
+            "rank0_kernel_stats.csv",
+            "\u{feff}\"Name\",Calls,TotalDurationNs\r\nb,1,1e3\r\n\r\n\"@\",2,3.0e+03\r\n",
+        ),
+        (
+            "rocprofv3",
+            "rank0_kernel_trace.csv",
+            "Guid,Agent_Id,Kernel_name,Start_timestamp,End_timestamp\n\
+          g,Agent 2,\"@\",1700000000000000001,1700000000000001001\ng,2,b,0,1000\ng,2,\"@\",0,2000\n",
+        ),
+        (
+            "rocprof-compute",
+            "rank0/MI200/pmc_kernel_top.csv",
+            "Kernel_Name,Count,Sum(ns)\n\"@\",20.0,3000.0\nb,1.0,1000.0\n",
+        ),
+        (
+            "nsys",
+            "rank0_cuda_gpu_kern_sum.csv",
+            "Processing...\n\nTime (%),Total Time (ns),Name\n75,3000,\"@\"\n25,1000,b\n",
+        ),
+        (
+            "nsys",
+            "rank0_gpukernsum.csv",
+            "Time(%),Total Time (ns),Average,Name\n75,3000,1,\"@\"\n25,1000,1,b\n",
+        ),
+        (
+            "ncu",
+            "rank0.csv",
+            "==PROF== Connected\nID,Kernel Name,Metric Name,Metric Value\n\
+          0,\"@\",Duration,\"3,000\"\n1,b,Elapsed Cycles,\"9,999\"\n1,b,Duration,\"1,000\"\n",
+        ),
+    ] {
+        let profile = profile_of(tool, &[(file, &table.replace('@', NAME))]);
+        let top = &profile["top"][0];
+        assert_eq!(
+            (&top["name"], &top["share"], &top["seconds"]),
+            (&NAME.into(), &0.75.into(), &3e-6.into()),
+            "{file}: {profile}"
+        );
+    }
+}
+
+#[test]
+fn an_unreadable_table_leaves_the_verdict_and_the_other_ranks() {
+    let endless = format!("Name,TotalDurationNs\n\"{}", "a".repeat(5 << 20));
+    let profile = profile_of(
+        "rocprofv3",
+        &[
+            ("rank0_kernel_stats.csv", "Name,TotalDurationNs\na,5\nb"),
+            ("rank1_kernel_stats.csv", "\0\u{1}"),
+            ("rank2_kernel_stats.csv", &endless),
+            ("rank10_kernel_stats.csv", "Name,TotalDurationNs\nc,5\n"),
+        ],
+    );
+    assert_eq!((&profile["ranks"], &profile["top"][0]["busiest_rank"]), (&1.into(), &10.into()));
+    for (at, why) in ["line 3 lacks", "no heading", "more than 4 MB"].into_iter().enumerate() {
+        assert!(text(&profile["problems"][at]).contains(why), "{profile}");
+    }
+}
