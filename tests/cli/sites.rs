@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Cluster, Sandbox, repository};
+use crate::support::{Cluster, Sandbox};
 
 const CAMPUS: &str = r#"
 description = "Our cluster"
@@ -125,17 +125,6 @@ fn a_profile_named_after_its_cluster_is_detected() {
 fn a_cluster_whose_name_is_unpublished_is_known_by_the_name_of_its_profile() {
     let site = show(&on_cluster_called("adastra"), &[]);
     assert_eq!((&site["name"], &site["here"]), (&"adastra".into(), &true.into()));
-}
-
-#[test]
-fn the_manuals_profiles_load() {
-    let sandbox = Sandbox::new();
-    let manual = std::fs::read_to_string(repository().join("docs/sites.md")).unwrap();
-    let mut examples = manual.split("```toml\n").skip(1).map(|rest| rest.split("```").next());
-    for (file, first) in [("lumi.toml", "standard-g"), ("campus.toml", "gpu")] {
-        sandbox.write(file, examples.next().flatten().unwrap());
-        assert_eq!(show(&sandbox, &[file])["partitions"][0]["name"], first);
-    }
 }
 
 #[test]

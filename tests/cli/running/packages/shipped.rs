@@ -7,7 +7,7 @@ fn every_shipped_package_has_commands_for_every_kind_of_gpu() {
     let files = std::fs::read_dir(repository().join("data/packages")).unwrap().flatten();
     let names: Vec<String> =
         files.map(|file| file.path().file_stem().unwrap().to_str().unwrap().into()).collect();
-    let manual = std::fs::read_to_string(repository().join("docs/shipped-packages.md")).unwrap();
+    let manual = std::fs::read_to_string(repository().join("docs/packages.md")).unwrap();
     // A table of its own has even a tool built.
     let tables: String = names.iter().map(|name| format!("[package.{name}]\n")).collect();
     sandbox.recipe(&format!("{tables}[job.a]\ncommand = 'true'\nneeds = {names:?}"));
