@@ -10,7 +10,7 @@ use super::rows::{ROWS, Row};
 use super::worker::Task;
 use crate::build::Store;
 use crate::diagnostic::{Error, Result};
-use crate::host::{Command, Document, Environment};
+use crate::host::{Command, Document, Environment, own_program};
 use crate::node::GpuModel;
 use crate::recipe::{Recipe, Sweep};
 use crate::record::Record;
@@ -157,7 +157,7 @@ fn find_device(options: &Options, environment: &Environment) -> Result<()> {
         output: Option<String>,
         hints: Vec<String>,
     }
-    let child = Command::new(std::env::current_exe()?, environment);
+    let child = Command::new(own_program()?, environment);
     let limit = Duration::from_secs(u64::from(options.patience) + 30);
     let output = child.args(options.arguments(Task::Find)).arg("--json").output(limit)?;
     if output.succeeded() {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::tree::Tree;
 use crate::diagnostic::text::slug;
 use crate::diagnostic::{Error, Result};
-use crate::host::{Digest, Lock, files, unique_token};
+use crate::host::{Digest, Lock, files, own_program, unique_token};
 use crate::recipe::Recipe;
 
 #[derive(Debug, Clone)]
@@ -88,8 +88,9 @@ impl Store {
     /// A copy of this program that compute nodes can see and that an upgrade leaves alone.
     /// In a dry run, only where it would be.
     pub fn frozen_sortie(&self, dry_run: bool) -> Result<PathBuf> {
-        // Unlike the program's path, this still opens after the file has been replaced.
-        let running = Path::new("/proc/self/exe");
+        // Unlike the program's path, this link still opens after the file has been replaced.
+        let (link, program) = (Path::new("/proc/self/exe"), own_program()?);
+        let running = if fs_err::read_link(link)? == program { link } else { &program };
         let file = fs_err::metadata(running)?;
         let hash = Digest::default()
             .add(format!("{:?}", (file.len(), file.mtime(), file.mtime_nsec())))

@@ -22,6 +22,9 @@ pub struct Globals {
     /// The site, by name or as a profile file, in place of the detected one
     #[arg(long, global = true, value_name = "NAME or FILE")]
     site: Option<String>,
+    /// A profile file that the site is laid over, as the submitter of this job found it
+    #[arg(long, global = true, hide = true, value_name = "FILE")]
+    site_layer: Vec<PathBuf>,
     /// Count warnings as errors
     #[arg(long, global = true)]
     strict: bool,
@@ -44,6 +47,7 @@ pub struct Context {
     pub json: bool,
     pub strict: bool,
     pub site_choice: Option<String>,
+    site_layers: Vec<PathBuf>,
 }
 
 impl Context {
@@ -57,8 +61,8 @@ impl Context {
         if globals.directory.is_some() {
             environment.set("PWD", &folder);
         }
-        let Globals { json, strict, site: site_choice, .. } = globals;
-        Ok(Self { environment, folder, json, strict, site_choice })
+        let Globals { json, strict, site: site_choice, site_layer: site_layers, .. } = globals;
+        Ok(Self { environment, folder, json, strict, site_choice, site_layers })
     }
 
     pub fn config(&self) -> Result<Config> {
@@ -82,7 +86,7 @@ impl Context {
     }
 
     pub fn catalogue(&self, config: &Config) -> Catalogue {
-        Catalogue::open(config, &self.environment, &self.folder)
+        Catalogue::open(config, &self.environment, &self.folder, &self.site_layers)
     }
 
     pub fn chosen_site<'a>(&'a self, config: &'a Config) -> Option<&'a str> {

@@ -86,6 +86,7 @@ mod report;
 mod clean;
 mod completions;
 mod config;
+mod man;
 mod schema;
 
 commands! {
@@ -126,6 +127,7 @@ commands! {
     Clean => clean,
     Schema => schema,
     Completions => completions,
+    Man => man,
 }
 
 pub fn main() -> ExitCode {

@@ -87,7 +87,7 @@ fn command(probe: Probe, report: &Report, dir: &Path) -> Result<Vec<String>> {
         Probe::Folders => words.extend(["bash".into(), folders, text(&report.store), text(dir)]),
         Probe::Mpi4py => words.extend(["python3".into(), world]),
         Probe::Placement => {
-            words.extend([text(&std::env::current_exe()?), "where".into(), "--raw".into()]);
+            words.extend([text(&host::own_program()?), "where".into(), "--raw".into()]);
             words.extend((report.request.gpus_per_rank == 0).then(|| "--no-gpus".into()));
         }
         Probe::Nccl if report.backend == Backend::Hip => words.push("librccl.so.1".into()),

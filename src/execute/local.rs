@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Refusal, Scheduler, not_submitted};
 use crate::diagnostic::Result;
-use crate::host::{Command, Environment, ProcessId, files};
+use crate::host::{Command, Environment, ProcessId, files, own_program};
 use crate::record::{Ending, Events, Note, Run, SchedulerChoice, Sighting};
 use crate::slurm::Client;
 
@@ -36,7 +36,7 @@ impl Local {
 
     /// The supervisor starts nothing until it has the whole list, and each run knows it by then.
     fn start(&self, runs: &[&mut Run]) -> Result<()> {
-        let mut supervisor = Command::new(std::env::current_exe()?, &self.environment)
+        let mut supervisor = Command::new(own_program()?, &self.environment)
             .args(["supervise", "queue"])
             .stdin(Stdio::piped())
             .stdout(Stdio::null())

@@ -1,12 +1,28 @@
 //! Names for this machine and its processes that stay true in a file on shared storage.
 
+use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
 pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// The file that this code was loaded from. Started as `ld.so sortie`, `current_exe` is the loader.
+pub fn own_program() -> std::io::Result<PathBuf> {
+    let here = own_program as *const () as usize;
+    let file_of = |mapping: &[u8]| {
+        let (start, file) = mapping.split_at(memchr::memchr(b'/', mapping)?);
+        let (from, to) = str::from_utf8(start).ok()?.split_once(' ')?.0.split_once('-')?;
+        let range = usize::from_str_radix(from, 16).ok()?..usize::from_str_radix(to, 16).ok()?;
+        range.contains(&here).then(|| PathBuf::from(OsStr::from_bytes(file)))
+    };
+    let found = fs_err::read("/proc/self/maps")?.split(|byte| *byte == b'\n').find_map(file_of);
+    found.ok_or_else(|| std::io::Error::other("/proc/self/maps does not name sortie's own file"))
 }
 
 /// Sixteen hexadecimal digits that no other call returns, on any machine.

@@ -17,7 +17,7 @@ mod words;
 pub use digest::Digest;
 pub use document::{Document, keys_of};
 pub use environment::Environment;
-pub use identity::{ProcessId, hostname, unique_token};
+pub use identity::{ProcessId, hostname, own_program, unique_token};
 pub use lock::Lock;
 pub use process::{Command, Output, wait_for};
 pub use word::Word;

@@ -38,7 +38,7 @@ pub(super) fn literals<S: AsRef<str>>(words: impl IntoIterator<Item = S>) -> Vec
 impl Binding<'_> {
     /// The words in front of the command, with `sortie bind` among them where that binds. `site` is
     /// what it needs as `--site` to find the centre's policies.
-    pub fn through(&self, sortie: &Path, site: Option<&str>) -> Vec<Word> {
+    pub fn through(&self, sortie: &Path, site_flags: Vec<String>) -> Vec<Word> {
         let Request { cores_per_rank, gpus_per_rank, threads_per_core, .. } = self.request;
         let cores = match self.bind {
             _ if self.starter() == Starter::Other => return self.launcher.to_vec(),
@@ -58,7 +58,7 @@ impl Binding<'_> {
         words.extend(literals(
             (*threads_per_core > 1).then(|| format!("--threads-per-core={threads_per_core}")),
         ));
-        words.extend(literals(site.map(|site| format!("--site={site}"))));
+        words.extend(literals(site_flags));
         words.push(Word::literal("--"));
         words
     }

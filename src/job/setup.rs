@@ -50,7 +50,14 @@ impl Setup {
 
     /// For `eval` in a person's own shell, which must never exit.
     pub fn for_shell(&self) -> String {
-        self.modules.loading() + &self.exports()
+        let mut loading = self.modules.loading();
+        if self.modules.reset.is_some() {
+            loading = format!(
+                "sortie_was=$(command -v sortie || true) # it may come from a module too\n{loading}\
+                 command -v sortie >/dev/null || PATH+=${{sortie_was:+:${{sortie_was%/*}}}}\n"
+            );
+        }
+        loading + &self.exports()
     }
 
     /// The modules and variables alone, for a person to read.

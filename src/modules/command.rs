@@ -1,7 +1,7 @@
 //! Tries one `module` or `ml` command of someone's script, in a shell of its own.
 
+use super::load::listed_in;
 use super::load::{PATIENCE, bash, not_loaded, resolve};
-use super::loaded_in;
 use super::plan::FIND_MODULE;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Environment, shell};
@@ -36,7 +36,7 @@ pub fn try_command(words: &[&str], environment: &Environment) -> Result<Option<E
         (_, names) => names,
     };
     // Lmod loads none of a list when one fails, so each is tried alone to find which.
-    let loaded = loaded_in(&after);
+    let loaded = listed_in(&after);
     let mut absent = wanted.iter().filter(|name| resolve(name, &loaded).is_err());
     let Some(first) = absent.next().filter(|_| !output.succeeded()) else { return Ok(Some(after)) };
     if wanted.len() == 1 {

@@ -20,7 +20,14 @@ pub struct Loaded {
     pub environment: Environment,
 }
 
+/// The modules that can bear on a build. sortie's own cannot, so its upgrade rebuilds nothing.
 pub fn loaded_in(environment: &Environment) -> Vec<String> {
+    let mut names = listed_in(environment);
+    names.retain(|name| !family(name).eq_ignore_ascii_case(env!("CARGO_PKG_NAME")));
+    names
+}
+
+pub(super) fn listed_in(environment: &Environment) -> Vec<String> {
     let names = environment.get("LOADEDMODULES").unwrap_or_default().split(':');
     names.filter(|name| !name.is_empty()).map(str::to_owned).collect()
 }
@@ -32,7 +39,7 @@ impl Plan {
             true => (environment.clone(), String::new(), true),
             false => self.run(environment)?,
         };
-        let all = loaded_in(&after);
+        let (all, listed) = (loaded_in(&after), listed_in(&after));
         let mut pinned = Self { reset: self.reset, ..Self::default() };
         for name in &self.names {
             if !self.wanted().any(|wanted| wanted == name) {
@@ -40,7 +47,7 @@ impl Plan {
                 continue;
             }
             let place = || written.locate_text(name).filter(|place| place.text.contains(name));
-            match resolve(name, &all) {
+            match resolve(name, &listed) {
                 Ok(resolved) => pinned.names.push(resolved.to_owned()),
                 Err(Some(error)) => return Err(error.at(place()).quoting(complaints)),
                 Err(None) => {

@@ -68,7 +68,7 @@ impl Bound {
         // The checks before the submission judge the lists of a run.
         let sortie = builder.store.frozen_sortie(builder.dry_run)?;
         Ok(Self {
-            words: binding.through(&sortie, profile_for_ranks(site)),
+            words: binding.through(&sortie, site_for_ranks(site)),
             probe: binding.probe(&sortie).filter(|_| job.launches()),
             lines: String::new(),
             holds: sortie.parent().map(Path::to_owned),
@@ -84,10 +84,8 @@ fn node_of(site: &Site, request: &Request) -> Option<Topology> {
     layouts.all(|other| other.as_ref() == Some(&first)).then_some(first)
 }
 
-/// What tells a rank the site, where that has policies. A project's profile is not found from a
-/// run's folder, so a file goes by its path.
-fn profile_for_ranks(site: &Site) -> Option<&str> {
+/// A rank is told the site only where that has policies for it.
+fn site_for_ranks(site: &Site) -> Vec<String> {
     let site::Binding { local_memory, nic_policy, .. } = &site.binding;
-    let file = site.files.last().filter(|file| Path::new(file).is_absolute());
-    (*local_memory || nic_policy.is_some()).then(|| file.unwrap_or(&site.name).as_str())
+    if *local_memory || nic_policy.is_some() { site.flags() } else { Vec::new() }
 }

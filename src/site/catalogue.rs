@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::detect::{Machine, Signs};
 use super::{Binding, Config, Presence, SchedulerKind, Site, inherit};
 use crate::diagnostic::{Error, Result};
-use crate::host::{Document, Environment, shipped};
+use crate::host::{Document, Environment, own_program, shipped};
 
 /// The files of one name are laid over each other: the shipped one, the centre's, the user's and
 /// the project's.
@@ -23,26 +23,31 @@ enum Layer {
 }
 
 impl Catalogue {
-    /// Lists the folders and reads no profile. `folder` is where the search for a project starts.
-    pub fn open(config: &Config, environment: &Environment, folder: &Path) -> Self {
+    /// Lists the folders and reads no profile. `folder` is where the search for a project starts,
+    /// and `handed` are the files that the submitter of a job found.
+    pub fn open(
+        config: &Config,
+        environment: &Environment,
+        folder: &Path,
+        handed: &[PathBuf],
+    ) -> Self {
         let shipped = shipped::files("sites");
         let profiles = shipped.map(|file| (file.name().into(), vec![Layer::Shipped(file)]));
         let mut catalogue = Self { profiles: profiles.collect(), environment: environment.clone() };
-        let program = std::env::current_exe().ok();
-        let prefix = program.as_deref().and_then(|program| program.ancestors().nth(2));
-        let mut folders = Vec::from_iter(prefix.map(|prefix| prefix.join("share/sortie/sites")));
+        let mut places = handed.to_vec();
+        if let Ok(program) = own_program() {
+            places
+                .extend(program.ancestors().nth(2).map(|prefix| prefix.join("share/sortie/sites")));
+            places.push(program.with_file_name("sortie-sites"));
+        }
         // As in PATH, the first wins.
         let listed = environment.get("SORTIE_SITES").unwrap_or_default().rsplit(':');
-        folders.extend(listed.filter(|folder| !folder.is_empty()).map(PathBuf::from));
-        folders.push(config.sites_dir());
+        places.extend(listed.flat_map(std::path::absolute));
+        places.push(config.sites_dir());
         let project = folder.ancestors().find(|folder| folder.join("sortie.toml").is_file());
-        folders.extend(project.map(|project| project.join("sites")));
-        for folder in folders {
-            let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-            let mut files: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
-            files.retain(|file| is_profile(file) && !stem(file).starts_with('.'));
-            files.sort();
-            files.into_iter().for_each(|file| catalogue.add(stem(&file), file));
+        places.extend(project.map(|project| project.join("sites")));
+        for file in places.into_iter().flat_map(profiles_at) {
+            catalogue.add(stem(&file), file);
         }
         catalogue
     }
@@ -214,6 +219,18 @@ impl Layer {
 /// Whether a choice of site is a path and not a name.
 pub fn is_file(choice: &str) -> bool {
     choice.contains('/') || is_profile(Path::new(choice))
+}
+
+/// The profiles in a folder, or the one that `place` is.
+fn profiles_at(place: PathBuf) -> Vec<PathBuf> {
+    if is_profile(&place) && !place.is_dir() {
+        return vec![place];
+    }
+    let entries = std::fs::read_dir(place).into_iter().flatten().flatten();
+    let mut files: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
+    files.retain(|file| is_profile(file) && !stem(file).starts_with('.'));
+    files.sort();
+    files
 }
 
 fn is_profile(file: &Path) -> bool {

@@ -128,6 +128,16 @@ impl Site {
         })
     }
 
+    /// The flags that give this site to the copy of sortie in a job. That copy may see neither the
+    /// project, nor the folders beside the original, nor the variables of an unloaded module.
+    pub fn flags(&self) -> Vec<String> {
+        let is_file = |layer: &&String| std::path::Path::new(layer).is_absolute();
+        let top = self.files.last().filter(is_file);
+        let lower = self.files.iter().filter(is_file).filter(|file| Some(*file) != top);
+        let lower = lower.map(|file| format!("--site-layer={file}"));
+        lower.chain([format!("--site={}", top.unwrap_or(&self.name))]).collect()
+    }
+
     /// Whether jobs can be started from this machine: it is recognised as the site's, or it has a
     /// working Slurm that no other profile claims. False for another cluster's profile on a laptop.
     pub fn is_here(&self) -> bool {

@@ -234,18 +234,17 @@ impl Builder<'_> {
     }
 
     fn start_job(&self, folder: &Path, wish: Wish, pending: &[Rc<Node>]) -> Result<Report> {
-        let own_profile = self.site.files.last().filter(|file| Path::new(file).is_absolute());
-        let command = [
+        let mut command = [
             &*self.store.frozen_sortie(false)?.to_string_lossy(),
             "-C",
             &std::env::current_dir()?.to_string_lossy(),
-            "--site",
-            own_profile.unwrap_or(&self.site.name),
             "build",
             "--order",
             &folder.to_string_lossy(),
         ]
-        .map(str::to_owned);
+        .map(str::to_owned)
+        .to_vec();
+        command.extend(self.site.flags());
         let Some(id) = &self.venue.allocation else {
             let request = self.request_for(wish.target, pending)?;
             self.site.require_account(&request)?;
