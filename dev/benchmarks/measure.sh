@@ -5,7 +5,7 @@ repository=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 # shellcheck source=dev/common.sh
 source "$repository/dev/common.sh"
 
-sortie=$repository/target/release/sortie
+sortie=$(realpath "${SORTIE:-$repository/target/release/sortie}")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export SORTIE_HOME=$scratch/home LC_ALL=C
@@ -15,7 +15,7 @@ missed=0
 cpu_ms() {
     local TIMEFORMAT='%3U %3S' run
     { time for ((run = 0; run < $1; run++)); do "${@:2}" &>"$scratch/output" || :; done; } 2>&1 |
-        awk -v runs="$1" '{ printf "%.1f", ($1 + $2) * 1000 / runs }'
+        awk -v runs="$1" '/^[0-9.]+ [0-9.]+$/ { printf "%.1f", ($1 + $2) * 1000 / runs }'
 }
 
 # peak_mb COMMAND...
