@@ -27,7 +27,7 @@ const INTRODUCTION: &str = "\
 
 <!-- Made by `sortie check --rules` from data/rules.toml. -->
 
-These are the rules of [`sortie check`](check.md). An **error** will fail or compute wrongly, a **warning** will waste the
+These are the rules of [`sortie check`](job-scripts.md). An **error** will fail or compute wrongly, a **warning** will waste the
 machine, and a **note** is advice or something that could not be worked out. The table gives each rule's usual severity. It
 is lower where the harm is not certain, and higher where Slurm would refuse the job.
 

@@ -17,9 +17,12 @@ use crate::slurm::directives::MARKER;
 
 /// Find what will go wrong with a job, before the queue
 #[derive(clap::Args)]
-#[command(
-    after_help = "For a script, the flags of the shape stand for the options that you give sbatch."
-)]
+#[command(after_help = "\
+For a script, the flags of the shape stand for the options that you give sbatch.
+
+Examples:
+  sortie check job.sh
+  sortie check --site lumi job.sh")]
 pub struct Args {
     /// Job scripts (`-` for stdin), or jobs of the recipe; with none, all its jobs
     #[arg(value_name = "SCRIPT or JOB")]

@@ -10,6 +10,10 @@ use crate::report::csv;
 
 /// Set runs side by side: their values, their timings, and what changed between them
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sortie compare scaling
+  sortie compare scaling~1 scaling")]
 pub struct Args {
     /// Ids, names of jobs (the latest sweep; `JOB~1` is the one before), `last`, or the folders of
     /// runs from elsewhere. Later ones are measured against earlier ones

@@ -6,8 +6,12 @@ use crate::diagnostic::Result;
 
 /// Print the completion script for a shell
 #[derive(clap::Args)]
+#[command(after_help = "\
+Example:
+  source <(sortie completions bash)")]
 pub struct Args {
-    #[arg(ignore_case = true)]
+    /// The shell
+    #[arg(ignore_case = true, value_name = "SHELL")]
     shell: clap_complete::Shell,
 }
 

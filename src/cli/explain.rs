@@ -10,6 +10,10 @@ use crate::record::{Run, State, Summary};
 
 /// Name the cause of a failed build or job, and its fix
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sortie explain slurm-1234.out
+  sbatch job.sh 2>&1 | sortie explain -")]
 pub struct Args {
     /// A log file, `-` for standard input, or a run: its id, its job's name, its folder or `last`
     #[arg(value_name = "LOG or RUN", default_value = "last")]

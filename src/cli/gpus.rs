@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(long, value_name = "MODEL,...", value_delimiter = ',')]
     gpu: Vec<String>,
     /// A row for each partition or node
-    #[arg(long, ignore_case = true)]
+    #[arg(long, ignore_case = true, value_name = "KIND")]
     by: Option<Grouping>,
 }
 

@@ -5,7 +5,7 @@ use crate::diagnostic::{Error, Result, talk};
 use crate::host::files;
 use crate::recipe::{FILE_NAME, init};
 
-/// Write a sortie.toml from what the checkout holds
+/// Write a recipe, sortie.toml, from what the checkout holds
 #[derive(clap::Args)]
 pub struct Args {
     /// Replace a sortie.toml that exists

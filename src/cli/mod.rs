@@ -1,6 +1,9 @@
 //! The command line: a file per command, which parses, calls and prints.
 
 mod context;
+#[cfg(test)]
+mod generated;
+mod help;
 mod project;
 mod selection;
 
@@ -14,7 +17,7 @@ use crate::diagnostic::Result;
 
 /// Takes a scientific code from a checkout to a verified run on a Slurm GPU cluster
 #[derive(Parser)]
-#[command(name = "sortie", version, max_term_width = 100)]
+#[command(name = "sortie", version, max_term_width = 100, after_help = help::EPILOGUE)]
 struct CommandLine {
     #[command(subcommand)]
     command: Command,

@@ -15,6 +15,9 @@ use crate::site::{SchedulerKind, Site};
 
 /// Show the best placement of a job's ranks on one node
 #[derive(clap::Args)]
+#[command(after_help = "\
+Example:
+  sortie place --site lumi --ranks 8 --cores-per-rank 6")]
 pub struct Args {
     /// The node as `lstopo --of xml` describes it, in place of the site's
     #[arg(long, value_name = "FILE.xml")]

@@ -15,17 +15,24 @@ use crate::run::{Draft, Order, Workspace, watch};
 use crate::shape::Shape;
 use crate::site::Site;
 
-/// Build what is stale, submit, follow and judge
+/// Build what is stale, then check, submit, follow and judge a job
 #[derive(clap::Args)]
-#[command(after_help = "Ctrl-C detaches from a Slurm job, and never cancels it.")]
+#[command(after_help = "\
+Ctrl-C detaches from a Slurm job, which goes on; it cancels a local one.
+
+Examples:
+  sortie run smoke
+  sortie run smoke --site lumi --nodes 2 --dry-run
+  sortie run smoke --vary ranks=1,2,4 --repeat 5
+  sortie run --ranks 4 --time 10m -- ./solver input")]
 pub struct Args {
-    /// Jobs of the recipe; with none, its only job
+    /// Jobs of the recipe, sortie.toml; with none, its only job
     #[arg(value_name = "JOB")]
     jobs: Vec<String>,
     /// Added to the job's command; with no job named, the command itself
     #[arg(last = true, value_name = "ARGS")]
     arguments: Vec<String>,
-    /// Print each job script, and change nothing
+    /// Print the builds, the cost and each job script, and change nothing
     #[arg(long)]
     dry_run: bool,
     /// Return once the jobs are submitted
@@ -37,7 +44,7 @@ pub struct Args {
     /// Run in this Apptainer or Singularity image; `none` runs natively
     #[arg(long, value_name = "IMAGE")]
     container: Option<String>,
-    /// Run each point N times
+    /// Run it, or each point of its sweep, N times
     #[arg(long, value_name = "N")]
     repeat: Option<NonZeroU32>,
     /// Profile each rank with this tool; `auto` picks one for the backend
@@ -46,7 +53,7 @@ pub struct Args {
     /// Profile only these ranks, such as 0,4-7
     #[arg(long, value_name = "RANKS", value_delimiter = ',', requires = "profiler")]
     profiler_ranks: Vec<RankRange>,
-    /// Run in spite of the findings of these rules
+    /// Run in spite of the findings of these rules of `sortie check`
     #[arg(long, value_name = "RULE", value_delimiter = ',')]
     allow: Vec<Rule>,
     #[command(flatten)]

@@ -7,7 +7,7 @@ use super::{Context, Status};
 use crate::diagnostic::{Result, talk};
 use crate::report::{Table, site as page};
 
-/// List and describe the sites that sortie knows
+/// List, describe and learn sites: the clusters that sortie knows
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]

@@ -10,7 +10,7 @@ const RECENT: usize = 20;
 /// Show the runs of this project
 #[derive(clap::Args)]
 pub struct Args {
-    /// Ids, names of jobs, or `last`
+    /// Ids such as smoke-3, names of jobs, or `last`; a single run is shown in full
     #[arg(value_name = "RUN")]
     runs: Vec<String>,
     /// List the older runs too

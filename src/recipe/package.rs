@@ -119,9 +119,13 @@ pub struct BuildRequest {
     /// GPUs, for a build that looks at one; none by default
     #[serde(alias = "gpus_per_node")]
     pub gpus: Option<u32>,
+    /// Partition
     pub partition: Option<String>,
+    /// Slurm's quality of service
     pub qos: Option<String>,
+    /// Account to charge; by default, that of the recipe's job
     pub account: Option<String>,
+    /// Reservation to build in
     pub reservation: Option<String>,
     /// Any other options for sbatch
     pub sbatch: Words,

@@ -3,18 +3,21 @@
 use std::path::Path;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::host::{self, Environment};
 use crate::slurm::{self, Client};
 
 /// A profile's `[detect]`. Any one sign is enough.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Signs {
-    /// Values of Slurm's `ClusterName`.
+    /// Values of Slurm's `ClusterName`; by default, the profile's name.
     pub cluster_names: Vec<String>,
+    /// How the names of its machines begin.
     host_prefixes: Vec<String>,
+    /// How they end.
     domains: Vec<String>,
     /// Folders that must all exist.
     folders: Vec<String>,

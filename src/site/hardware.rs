@@ -14,15 +14,18 @@ use crate::shape::Memory;
 pub struct NodeType {
     /// Empty for the nodes of a partition that nothing describes.
     #[serde(skip_deserializing)]
+    #[schemars(skip)]
     pub name: String,
     /// The compiler's name for the CPU, as for `-march`.
     pub cpu: Option<String>,
+    /// Processor sockets.
     pub sockets: Option<u32>,
-    /// In all, the reserved ones included. They are numbered from 0, and the second thread of
+    /// Cores in all, the reserved ones included. They are numbered from 0, and the second thread of
     /// core n is CPU n + `cores`.
     pub cores: Option<u32>,
+    /// Hardware threads of each core.
     pub threads_per_core: Option<u32>,
-    /// They divide the cores evenly and in order.
+    /// NUMA domains, which divide the cores evenly and in order.
     pub numa_domains: Option<u32>,
     /// Cores that share a last-level cache.
     pub cores_per_cache: Option<u32>,
@@ -33,11 +36,11 @@ pub struct NodeType {
     pub numbered_by_slurm: bool,
     /// The most that a job can ask for.
     pub memory: Option<Memory>,
-    /// The model's name in the table of GPUs.
+    /// The model's name in `data/gpus.toml`.
     pub gpu: Option<String>,
-    /// As Slurm counts them.
+    /// GPUs, as Slurm counts them.
     pub gpus: u32,
-    /// Of each GPU, where it differs from the table's.
+    /// The memory of each GPU, where it differs from the model's.
     pub gpu_memory: Option<Memory>,
     /// The type that selects these GPUs in `--gpus-per-node=TYPE:N`.
     pub gres: Option<String>,
@@ -47,7 +50,7 @@ pub struct NodeType {
     pub gpu_places: Vec<GpuPlace>,
     /// The NUMA domain of each network card, in the order of their indices.
     pub nic_domains: Vec<u32>,
-    /// The default for these nodes, where it is not the site's for their backend.
+    /// The default toolchain for these nodes, where it is not the site's for their backend.
     pub toolchain: Option<String>,
 }
 

@@ -26,6 +26,8 @@ use std::sync::OnceLock;
 
 pub use catalogue::Catalogue;
 pub use config::Config;
+#[cfg(test)]
+pub use detect::Signs;
 pub use hardware::{GpuPlace, NodeType};
 pub use partition::{Partition, Sharing};
 pub use profile::{Binding, NicPolicy, Profile, SchedulerKind};

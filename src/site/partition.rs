@@ -24,10 +24,13 @@ keywords! {
 pub struct Partition {
     /// The site's name for it, which need not be Slurm's.
     #[serde(skip_deserializing)]
+    #[schemars(skip)]
     pub name: String,
-    /// Slurm's partition. When a profile gives none of the three selectors, it is the name.
+    /// Slurm's partition. It is the table's name unless this, `constraint` or `qos` is given.
     pub partition: Option<String>,
+    /// The `--constraint` that selects it.
     pub constraint: Option<String>,
+    /// The `--qos` that selects it.
     pub qos: Option<String>,
     /// Where Slurm sends a job that selects nothing.
     pub slurm_default: bool,
@@ -38,55 +41,72 @@ pub struct Partition {
     /// Those types. There is always one, which may be undescribed.
     #[serde(skip)]
     pub node_types: Vec<NodeType>,
+    /// Whether jobs share its nodes; under `single-node`, only jobs of one node do.
     pub sharing: Sharing,
+    /// Other jobs can displace its jobs.
     pub preemptible: bool,
+    /// The fewest nodes of a job.
     pub min_nodes: Option<u32>,
+    /// The most nodes of a job.
     pub max_nodes: Option<u32>,
+    /// The longest time limit.
     pub max_time: Option<TimeLimit>,
     /// Shorter limits for smaller jobs.
     pub max_time_by_nodes: Vec<TimeStep>,
-    /// In one job.
+    /// The most GPUs of a job.
     pub max_gpus: Option<u32>,
-    /// On each node, even for a job that uses none.
+    /// The fewest GPUs on each node, even for a job that uses none.
     pub min_gpus: u32,
-    /// The smallest share of a node.
+    /// The cores of the smallest share of a node.
     pub min_cores: Option<u32>,
+    /// The most cores that a job gets on each node.
     pub max_cores_per_node: Option<u32>,
+    /// The most cores for each of its GPUs.
     pub max_cores_per_gpu: Option<u32>,
+    /// The most memory that a job gets on each node.
     pub max_memory_per_node: Option<Memory>,
+    /// The most memory for each of its GPUs.
     pub max_memory_per_gpu: Option<Memory>,
-    /// Jobs of one user, queued or running.
+    /// The most jobs of one user, queued or running.
     pub max_jobs: Option<u32>,
+    /// The most running jobs of one user.
     pub max_running_jobs: Option<u32>,
-    /// What a job that names no memory asks for. With neither of these, Slurm's default stands.
+    /// What a job that names no memory asks for, for each GPU.
     pub memory_per_gpu: Option<Memory>,
+    /// The same for each core. With neither, Slurm's default stands.
     pub memory_per_core: Option<Memory>,
     /// The same for whole nodes, where it is not the sum of their shares.
     pub whole_node_memory: Option<Memory>,
+    /// A job pays for shares of each node: as many as its GPUs, cores or memory take, whichever is
+    /// most.
     pub billing: Option<Billing>,
-    /// The default here, where it is not that of the node type or the site.
+    /// The default toolchain here, where it is not that of the node type or the site.
     pub toolchain: Option<String>,
+    /// Shown by `sortie site show`.
     pub note: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TimeStep {
+    /// The largest job that the limit holds for.
     pub up_to_nodes: u32,
+    /// The limit.
     pub time: TimeLimit,
 }
 
-/// A job pays for shares of each node: as many as its GPUs, its cores or its memory take,
-/// whichever is most.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Billing {
+    /// What the centre counts, such as `GPU-hours`.
     pub unit: String,
-    /// For one share and one hour.
+    /// The price of one share for one hour.
     pub rate: f64,
-    /// In one share.
+    /// The GPUs in one share.
     pub gpus: Option<u32>,
+    /// The cores in one share.
     pub cores: Option<u32>,
+    /// The memory in one share.
     pub memory: Option<Memory>,
     /// The shares of a whole node, which is the most that it can cost.
     pub shares_per_node: Option<u32>,

@@ -33,14 +33,18 @@ keywords! {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Profile {
+    /// The cluster's name and its centre, for people.
     pub description: String,
+    /// What starts its jobs; `slurm` by default.
     pub scheduler: SchedulerKind,
+    /// Whether the profile has met its cluster.
     pub status: Status,
     /// Where the facts come from.
     pub source: Option<String>,
     /// When that source was written.
     #[serde(deserialize_with = "date_or_text")]
     pub date: Option<String>,
+    /// The version of Slurm to assume away from the cluster.
     pub slurm_version: Option<Version>,
     /// On the cluster, take the nodes and limits from Slurm. A profile with no partitions does.
     pub ask_cluster: bool,
@@ -48,7 +52,7 @@ pub struct Profile {
     pub prefer: Vec<String>,
     /// The toolchain for each backend.
     pub default_toolchain: BTreeMap<Backend, String>,
-    /// For the toolchains that do not say.
+    /// What happens to the loaded modules, for the toolchains that do not say.
     pub module_reset: ModuleReset,
     pub account: AccountRule,
     pub rules: Rules,
@@ -63,9 +67,11 @@ pub struct Profile {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AccountRule {
+    /// A job must name an account.
     pub required: bool,
     /// A regular expression that the usual accounts match in full.
     pub pattern: Option<String>,
+    /// An account to show in messages.
     pub example: Option<String>,
     /// The command that lists a user's accounts.
     pub command: Option<String>,
@@ -130,11 +136,13 @@ pub struct Binding {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NicPolicy {
+    /// The variable that tells the MPI library which network card to use.
     pub variable: String,
     /// The value for the card near the rank's cores, which must lie in one NUMA domain.
     pub near_cores: String,
     /// The value for the card near its GPU, which needs `gpu_switch` set to 1.
     pub near_gpu: Option<String>,
+    /// The variable that switches GPU-aware MPI on.
     pub gpu_switch: Option<String>,
 }
 
@@ -143,6 +151,7 @@ pub struct NicPolicy {
 pub struct FileSystem {
     /// May hold variables, and `<user>` and `<project>`.
     pub path: String,
+    /// Shown as written.
     pub quota: Option<String>,
     /// Files are deleted after so many days.
     pub purge_days: Option<u32>,
@@ -159,6 +168,7 @@ pub struct FileSystem {
 pub struct Container {
     /// `apptainer` or `singularity`.
     pub runtime: Option<String>,
+    /// Loaded to get the runtime.
     pub modules: Vec<String>,
     /// Folders to bind. May hold `<project>`.
     pub binds: Vec<String>,
@@ -168,8 +178,9 @@ pub struct Container {
     pub compute_nodes_only: bool,
     /// `srun --mpi` for an image that uses its own MPI.
     pub pmi: Option<String>,
-    /// The oldest and newest GPU toolkit that the driver accepts in an image.
+    /// The oldest GPU toolkit that the driver accepts in an image.
     pub oldest_toolkit: Option<String>,
+    /// The newest.
     pub newest_toolkit: Option<String>,
 }
 

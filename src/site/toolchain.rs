@@ -66,6 +66,7 @@ pub struct ToolchainKeys {
     backend: Option<Backend>,
     /// Modules, in the order of loading.
     modules: Words,
+    /// What happens to the loaded modules first; by default, what the site says.
     module_reset: Option<ModuleReset>,
     /// Packages that are built first, such as a compiler.
     needs: Words,
@@ -75,6 +76,7 @@ pub struct ToolchainKeys {
     cxx: Option<String>,
     /// The Fortran compiler.
     fc: Option<String>,
+    /// The MPI library: its kind alone, or a table. When left out, whatever `mpicc` is.
     mpi: Option<WordOrTable>,
     /// `srun`, `mpirun` or `mpiexec`, or a list with options.
     launcher: Option<Words>,
@@ -88,15 +90,20 @@ pub struct ToolchainKeys {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Mpi {
+    /// Which MPI it is.
     pub kind: MpiKind,
-    /// The compiler wrappers.
+    /// Its wrapper for C.
     pub cc: Option<String>,
+    /// Its wrapper for C++.
     pub cxx: Option<String>,
+    /// Its wrapper for Fortran.
     pub fc: Option<String>,
-    /// For compilers that bypass the wrappers. May hold `$VAR`, whose value may be several words.
+    /// Flags for compilers that bypass the wrappers. May hold `$VAR`, whose value may be several
+    /// words.
     #[serde(default, deserialize_with = "Words::into_list")]
     #[schemars(with = "Words")]
     pub cflags: Vec<String>,
+    /// The same for linking.
     #[serde(default, deserialize_with = "Words::into_list")]
     #[schemars(with = "Words")]
     pub libs: Vec<String>,
@@ -112,9 +119,11 @@ pub struct Mpi {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Provided {
+    /// Modules to load.
     #[serde(deserialize_with = "Words::into_list")]
     #[schemars(with = "Words")]
     pub modules: Vec<String>,
+    /// Variables to set.
     #[serde(deserialize_with = "variables")]
     pub env: IndexMap<String, String>,
 }

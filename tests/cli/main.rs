@@ -15,6 +15,7 @@ mod inspect;
 mod installed;
 mod layers;
 mod learn;
+mod manual;
 mod place;
 mod running;
 mod sites;

@@ -17,13 +17,13 @@ pub struct Args {
     #[arg(long, requires = "output")]
     force: bool,
     /// The toolchain, if not the default
-    #[arg(long)]
+    #[arg(long, value_name = "NAME")]
     toolchain: Option<String>,
     /// The GPU models to build for
     #[arg(long, value_delimiter = ',', value_name = "MODEL,...")]
     gpu: Vec<String>,
     /// The partition to build for
-    #[arg(long)]
+    #[arg(long, value_name = "NAME")]
     partition: Option<String>,
 }
 

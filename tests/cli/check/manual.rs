@@ -1,14 +1,7 @@
-//! The manual of the rules is current, and its examples are true.
+//! The examples in the manual of the rules are true.
 
 use super::check;
 use crate::support::{Cluster, Sandbox, repository, require};
-
-#[test]
-fn the_page_is_current() {
-    let page = Sandbox::new().sortie(["check", "--rules"]).success().stdout;
-    let committed = fs_err::read_to_string(repository().join("docs/rules.md")).unwrap();
-    assert!(page == committed, "run `sortie check --rules > docs/rules.md`");
-}
 
 #[test]
 fn each_wrong_example_draws_its_rule_and_each_right_one_nothing() {

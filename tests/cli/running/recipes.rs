@@ -1,5 +1,4 @@
 use super::*;
-use crate::support::repository;
 
 #[test]
 fn a_mistake_is_shown_at_its_line_with_the_nearest_word() {
@@ -96,11 +95,4 @@ fn init_writes_a_recipe_that_runs() {
     sandbox.copy("tests/projects/fortran");
     sandbox.call("init --force").success();
     assert!(sandbox.read("sortie.toml").contains("needs = [\"mpi\"]"));
-}
-
-#[test]
-fn the_committed_schema_is_current() {
-    let printed = Sandbox::new().call("schema").success().stdout;
-    let committed = std::fs::read_to_string(repository().join("docs/sortie.schema.json")).unwrap();
-    assert!(printed == committed, "run `sortie schema >docs/sortie.schema.json`");
 }
