@@ -1,12 +1,14 @@
 //! What the loader reads of a 64-bit little-endian ELF file, and where its sections lie.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use object::LittleEndian as LE;
 use object::elf::{self, Dyn64, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::pod::Pod;
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader};
 
+use super::Loader;
 use super::span::Span;
 use crate::diagnostic::{Error, Result};
 
@@ -38,6 +40,19 @@ pub struct Linkage {
     pub versions_defined: BTreeSet<String>,
     /// N of x86-64-vN, where the file states it.
     pub cpu_level: Option<u8>,
+}
+
+impl Loader<'_> {
+    /// Whether `path` is a compiled program without source lines, in itself or in a file beside it.
+    pub fn lacks_debug_info(&self, path: &Path) -> bool {
+        let mut has_lines = false;
+        let read = self.open(&self.absolute(path)).and_then(|(file, _)| {
+            Elf::new(file.whole())?.sections(|name, _| {
+                has_lines |= matches!(name, ".debug_line" | ".zdebug_line" | ".gnu_debuglink");
+            })
+        });
+        read.is_ok() && !has_lines
+    }
 }
 
 impl<'a> Elf<'a> {

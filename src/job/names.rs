@@ -1,4 +1,4 @@
-//! sortie's own files in a run's folder.
+//! sortie's own files in a run's folder, and the variables in which launchers give a rank its number.
 
 pub const RECORD: &str = "run.json";
 pub const SCRIPT: &str = "job.sh";
@@ -28,3 +28,11 @@ pub const ALL: &[&str] = &[
     PACK_OUTPUT,
     PACK_LIST,
 ];
+
+pub const SRUN_RANK: &str = "SLURM_PROCID";
+pub const OPEN_MPI_RANK: &str = "OMPI_COMM_WORLD_RANK";
+pub const PMI_RANK: &str = "PMI_RANK";
+/// Hydra's, where it talks to the ranks through a port.
+pub const PMI_ID: &str = "PMI_ID";
+/// A process with one of these is not alone on its node, whatever started it.
+pub const OTHER_RANKS: [&str; 4] = [PMI_RANK, "PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK"];

@@ -1,24 +1,26 @@
 //! A profiler's data file, and the bash that it adds to a job.
 
 use std::cell::OnceCell;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
 use indexmap::IndexMap;
+use regex::Regex;
 use serde::{Deserialize, Serialize};
 
+use super::names::{OPEN_MPI_RANK, OTHER_RANKS, PMI_ID, SRUN_RANK};
 use crate::diagnostic::{Error, Result};
-use crate::host::{Command, Document, Environment, Word, Words, glob, keys_of, shipped};
-use crate::node::Backend;
+use crate::host::{Command, Document, Environment, Word, Words, files, glob, keys_of, shipped};
+use crate::node::{Backend, GpuModel};
 
 /// The step that stands in front of each rank.
 pub const RUN_STEP: &str = "run";
 /// What the steps after the command print. In the job's output it could be taken for a metric.
 pub const STEPS_LOG: &str = "profile/steps.log";
-/// Under `mpiexec`, Slurm's number is that of the node's daemon, so it comes last.
-const RANK: &str =
-    "${OMPI_COMM_WORLD_RANK:-${PMIX_RANK:-${PMI_RANK:-${PALS_RANKID:-${SLURM_PROCID:-0}}}}}";
+/// Starts a line of that log.
+const FAILED_STEP: &str = "This step failed: ";
+const WATCH: &str = "profile/.watch.sh";
 
 /// `docs/profilers.md` describes the keys.
 #[derive(Debug, Default, Deserialize)]
@@ -30,7 +32,10 @@ pub struct Profiler {
     pub auto: Vec<Backend>,
     pub preference: i32,
     pub modules: Words,
+    pub modules_at: IndexMap<String, Words>,
     pub reruns: bool,
+    hides_status: bool,
+    gpus: String,
     probe: Option<String>,
     denied: Option<String>,
     before: String,
@@ -51,11 +56,15 @@ pub struct TableLayout {
     pub files: String,
     pub name: Words,
     pub nanoseconds: Words,
+    pub seconds: Words,
+    pub percent: Words,
     pub amount: Words,
     pub start: Words,
     pub end: Words,
     pub only: IndexMap<String, Words>,
     pub strip: Option<String>,
+    pub boxed: bool,
+    pub rank: Option<String>,
 }
 
 /// What a record keeps of its profiler, so that it stands alone.
@@ -93,6 +102,14 @@ impl FromStr for RankRange {
     }
 }
 
+impl ProfilerUsed {
+    /// The first of the later steps that failed in the run's folder `dir`.
+    pub fn failed_step(dir: &Path) -> Option<String> {
+        let log = files::read_text(&dir.join(STEPS_LOG), 16 << 20).ok()?;
+        Some(log.split_once(FAILED_STEP)?.1.lines().next()?.to_owned())
+    }
+}
+
 impl RankRange {
     pub fn contains(&self, rank: u32) -> bool {
         (self.first..=self.last).contains(&rank)
@@ -122,6 +139,11 @@ impl Profiler {
                 .at(document.locate(&[]))
                 .hint("give the words that stand in front of each rank's command"));
         }
+        if let Err(error) = Regex::new(&profiler.gpus) {
+            return Err(Error::new(format!("`gpus` of profiler `{name}` is no pattern"))
+                .at(document.locate(&["gpus"]))
+                .quoting(error.to_string()));
+        }
         if !profiler.names.contains(&name) {
             profiler.names.push(name);
         }
@@ -131,6 +153,10 @@ impl Profiler {
 
     pub fn is_named(&self, name: &str) -> bool {
         self.names.iter().any(|own| own.eq_ignore_ascii_case(name))
+    }
+
+    pub fn measures(&self, gpu: &GpuModel) -> bool {
+        Regex::new(&self.gpus).is_ok_and(|pattern| pattern.is_match(&gpu.arch))
     }
 
     /// What must be on the `PATH` where the tool goes by the name `tool`.
@@ -163,6 +189,7 @@ impl Profiler {
         tool: &str,
         args: &IndexMap<String, String>,
         ranks: &[RankRange],
+        launcher: &[Word],
     ) -> Profiling {
         let fill = |text: &str| {
             let text = text.trim().replace("{tool}", tool);
@@ -176,16 +203,26 @@ impl Profiler {
             "" => String::new(),
             test => format!("(({test})) || exec \"$@\"; "),
         };
+        let (mut before, run) = (String::from("mkdir -p profile\n"), fill(&self.run));
+        let start = match self.hides_status {
+            true => {
+                before += &format!("cat >{WATCH} <<'END'\n{}END\n", include_str!("watch.sh"));
+                format!("SORTIE_COMMAND=$(printf \"%q \" \"$@\") exec bash {WATCH} {run}")
+            }
+            false => format!("exec {run} \"$@\""),
+        };
         // Each rank has a shell of its own, in which the number is that rank's.
-        let wrapper = format!("rank={RANK}; {others}exec {} \"$@\"", fill(&self.run));
+        let wrapper = format!("rank={}; {others}{start}", rank_under(launcher));
         let after = match fill(&self.after).as_str() {
             "" => String::new(),
-            steps => format!("(\n{steps}\n) >{STEPS_LOG} 2>&1 || :\n"),
+            steps => format!(
+                "set +e\n(\nshopt -s nullglob\ntrap 'echo \"{FAILED_STEP}${{BASH_COMMAND%% *}}\"' ERR\n\
+                 {steps}\n) >{STEPS_LOG} 2>&1\nset -e\n"
+            ),
         };
         let first = ranks.iter().map(|range| range.first).min().unwrap_or(0);
         Profiling {
-            before: format!("mkdir -p profile\n{}", fill(&self.before)).trim_end().to_owned()
-                + "\n",
+            before: (before + &fill(&self.before)).trim_end().to_owned() + "\n",
             words: ["bash", "-c", &wrapper, tool].map(Word::literal).into(),
             after,
             used: ProfilerUsed {
@@ -195,4 +232,14 @@ impl Profiler {
             },
         }
     }
+}
+
+/// The rank's number, as bash. Under `mpiexec`, what `srun` has set is the number of the node's daemon.
+fn rank_under(launcher: &[Word]) -> String {
+    let names = match launcher.first() {
+        None => Vec::new(),
+        Some(program) if program.to_string().ends_with("srun") => vec![SRUN_RANK],
+        Some(_) => [&[OPEN_MPI_RANK, PMI_ID][..], &OTHER_RANKS, &[SRUN_RANK]].concat(),
+    };
+    names.iter().rfold("0".into(), |otherwise, name| format!("${{{name}:-{otherwise}}}"))
 }

@@ -5,9 +5,7 @@ use rustix::process::Pid;
 use super::kernel;
 use crate::diagnostic::{Error, Result};
 use crate::host::Environment;
-
-/// A process with one of these is not alone on its node, whatever started it.
-const OTHER_RANKS: [&str; 4] = ["PMI_RANK", "PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK"];
+use crate::job::names::{OPEN_MPI_RANK, OTHER_RANKS, PMI_ID, PMI_RANK, SRUN_RANK};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Launcher {
@@ -105,9 +103,9 @@ impl Launch {
     /// The rank alone, which decides who speaks even when the rest makes no sense.
     pub fn rank_in(environment: &Environment) -> u32 {
         let names: &[&str] = match Launcher::of(environment) {
-            Some(Launcher::OpenMpi) => &["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"],
-            Some(Launcher::Hydra) => &["PMI_RANK", "PMI_ID", "MPI_LOCALRANKID"],
-            Some(Launcher::Srun) => &["SLURM_PROCID", "SLURM_LOCALID"],
+            Some(Launcher::OpenMpi) => &[OPEN_MPI_RANK, "OMPI_COMM_WORLD_LOCAL_RANK"],
+            Some(Launcher::Hydra) => &[PMI_RANK, PMI_ID, "MPI_LOCALRANKID"],
+            Some(Launcher::Srun) => &[SRUN_RANK, "SLURM_LOCALID"],
             None => &OTHER_RANKS,
         };
         names.iter().find_map(|name| environment.get(name)?.trim().parse().ok()).unwrap_or(0)

@@ -2,16 +2,18 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
+use regex::Regex;
 use serde::Serialize;
 
 use super::table::{self, Amounts};
 use super::{Run, SchedulerChoice};
-use crate::diagnostic::Error;
 use crate::diagnostic::text::{count, one_line};
+use crate::diagnostic::{Error, Result};
 use crate::host::shell::quote;
 use crate::host::{glob, hostname};
-use crate::job::{STEPS_LOG, TableLayout};
+use crate::job::{ProfilerUsed, STEPS_LOG, TableLayout};
 
 const MOST_FUNCTIONS: usize = 10;
 const MOST_PROBLEMS: usize = 3;
@@ -65,66 +67,94 @@ impl Run {
         let used = self.record.profiler.as_ref().filter(|_| !self.state().is_active())?;
         let folder = self.dir.join("profile");
         let mut profile = Profile { tool: used.tool.clone(), ..Profile::default() };
-        if glob::names_in(&folder).is_empty() {
+        if glob::names_in(&folder).iter().all(|name| name.starts_with('.')) {
             profile.problems.push("it wrote nothing".into());
             return Some(profile);
         }
-        profile.open.clone_from(&used.open);
-        profile.copy = (self.record.scheduler != SchedulerChoice::Local).then(|| {
-            format!("scp -r {} .", quote(&format!("{}:{}", hostname(), folder.display())))
+        let mut readings = used.tables.iter().filter_map(|layout| {
+            let files = files_by_rank(&self.dir, layout);
+            (!files.is_empty()).then(|| Profile::read(layout, files))
         });
-        let with_files = |layout| Some((layout, files_by_rank(&self.dir, layout)));
-        match used.tables.iter().filter_map(with_files).find(|(_, files)| !files.is_empty()) {
-            Some((layout, files)) => profile.read(layout, files),
+        match readings.next() {
+            Some(first) if first.ranks > 0 => profile = first,
+            Some(first) => profile = readings.find(|other| other.ranks > 0).unwrap_or(first),
             None if used.tables.is_empty() => {}
             None => profile.problems.push(format!("it wrote no {}", used.tables[0].files)),
         }
         let log = self.dir.join(STEPS_LOG);
-        if profile.top.is_empty() && log.metadata().is_ok_and(|file| file.len() > 0) {
+        if let Some(step) = ProfilerUsed::failed_step(&self.dir) {
+            profile.problems.push(format!("its step `{step}` failed: see {}", log.display()));
+        } else if profile.top.is_empty() && log.metadata().is_ok_and(|file| file.len() > 0) {
             profile.problems.push(format!("its later steps are logged in {}", log.display()));
         }
-        Some(profile)
+        let copy = (self.record.scheduler != SchedulerChoice::Local).then(|| {
+            format!("scp -r {} .", quote(&format!("{}:{}", hostname(), folder.display())))
+        });
+        Some(Profile { tool: used.tool.clone(), open: used.open.clone(), copy, ..profile })
     }
 }
 
-/// A file's rank is the first number in its path from the run's folder.
+/// A file's rank is the number after `rank` in its path from the run's folder, or else the first.
 fn files_by_rank(dir: &Path, layout: &TableLayout) -> BTreeMap<u32, Vec<PathBuf>> {
+    let number =
+        |text: &str| text.split(|c: char| !c.is_ascii_digit()).find_map(|part| part.parse().ok());
     let mut files: BTreeMap<u32, Vec<PathBuf>> = BTreeMap::new();
     for file in glob::matching(&dir.join(&layout.files)) {
         let path = file.strip_prefix(dir).unwrap_or(&file).to_string_lossy();
-        let rank = path.split(|c: char| !c.is_ascii_digit()).find_map(|part| part.parse().ok());
+        let rank = path.split_once("rank").and_then(|(_, rest)| number(rest)).or(number(&path));
         files.entry(rank.unwrap_or(0)).or_default().push(file);
     }
     files
 }
 
+/// The sum of the files of `rank`, into which the tool may have gathered other ranks.
+fn read_rank(rank: u32, files: &[PathBuf], layout: &TableLayout) -> Result<BTreeMap<u32, Amounts>> {
+    let mut ranks: BTreeMap<u32, Amounts> = BTreeMap::new();
+    for file in files {
+        for (rank, amounts) in table::read(file, rank, layout)?.unwrap_or_default() {
+            let sums = ranks.entry(rank).or_default();
+            amounts.into_iter().for_each(|(name, sum)| *sums.entry(name).or_default() += sum);
+        }
+    }
+    match ranks.is_empty() {
+        true => Err(Error::new(format!(
+            "{}: it has no heading with the expected columns",
+            files[0].display()
+        ))),
+        false => Ok(ranks),
+    }
+}
+
 impl Profile {
-    fn read(&mut self, layout: &TableLayout, files: BTreeMap<u32, Vec<PathBuf>>) {
+    fn read(layout: &TableLayout, files: BTreeMap<u32, Vec<PathBuf>>) -> Self {
+        let mut profile = Self::default();
         let mut spreads: HashMap<String, Spread> = HashMap::new();
         let mut total = Spread::default();
         let mut unread: Vec<Error> = Vec::new();
         for (rank, files) in files {
-            let mut amounts = Amounts::new();
-            if let Err(error) = files.iter().try_for_each(|it| table::add(it, layout, &mut amounts))
-            {
+            let ranks = read_rank(rank, &files, layout).unwrap_or_else(|error| {
                 unread.push(error.within(format!("rank {rank} is left out")));
-                continue;
-            }
-            self.ranks += 1;
-            total.add(rank, amounts.values().sum());
-            for (name, amount) in amounts {
-                spreads.entry(name).or_default().add(rank, amount);
+                BTreeMap::new()
+            });
+            for (rank, amounts) in ranks {
+                profile.ranks += 1;
+                total.add(rank, amounts.values().sum());
+                for (name, amount) in amounts {
+                    spreads.entry(name).or_default().add(rank, amount);
+                }
             }
         }
-        self.problems.extend(unread.iter().take(MOST_PROBLEMS).map(|it| it.message().to_owned()));
+        let problems = &mut profile.problems;
+        problems.extend(unread.iter().take(MOST_PROBLEMS).map(|it| it.message().to_owned()));
         if unread.len() > MOST_PROBLEMS {
-            self.problems.push(format!("{} ranks are left out in all", unread.len()));
+            problems.push(format!("{} ranks are left out in all", unread.len()));
         }
         if total.sum <= 0.0 {
-            self.problems.extend(unread.is_empty().then(|| "its tables are empty".into()));
-            return;
+            let empty = "its tables are empty: it saw no kernel, or took no sample";
+            problems.extend(unread.is_empty().then(|| empty.into()));
+            return profile;
         }
-        let ranks = self.ranks as f64;
+        let ranks = profile.ranks as f64;
         let cost = |(name, spread): (String, Spread)| Cost {
             name,
             share: spread.sum / total.sum,
@@ -134,8 +164,9 @@ impl Profile {
         };
         let mut spreads = Vec::from_iter(spreads.into_iter().filter(|(_, it)| it.sum > 0.0));
         spreads.sort_by(|a, b| b.1.sum.total_cmp(&a.1.sum).then_with(|| a.0.cmp(&b.0)));
-        self.top = spreads.into_iter().take(MOST_FUNCTIONS).map(cost).collect();
-        self.total = Some(cost(("(all)".into(), total)));
+        profile.top = spreads.into_iter().take(MOST_FUNCTIONS).map(cost).collect();
+        profile.total = Some(cost(("(all)".into(), total)));
+        profile
     }
 
     pub fn title(&self) -> String {
@@ -171,10 +202,24 @@ impl Profile {
         let width = |at: usize| self.rows().map(|row| row[at].len()).max().unwrap_or(0);
         let (time_width, imbalance_width) = (width(1), width(2));
         let rows = self.rows().map(|[share, time, imbalance, name]| {
-            let name: String = one_line(&name).chars().take(LONGEST_NAME).collect();
+            let name = shortened(&one_line(&name));
             format!("{share:>6} {time:>time_width$}  {imbalance:imbalance_width$}  {name}")
         });
         let remarks = self.remarks().map(|remark| one_line(&remark).into_owned());
         Vec::from_iter([self.title()].into_iter().chain(rows).chain(remarks)).join("\n")
+    }
+}
+
+/// Kernels of one library start alike, and say which they are somewhere in their arguments.
+fn shortened(name: &str) -> String {
+    static SCOPES: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"^void |\b\w+::").expect("a valid pattern"));
+    if name.chars().count() <= LONGEST_NAME {
+        return name.to_owned();
+    }
+    let bare = SCOPES.replace_all(name, "");
+    match bare.char_indices().nth(LONGEST_NAME) {
+        Some((end, _)) => format!("{}...", &bare[..end]),
+        None => bare.into_owned(),
     }
 }

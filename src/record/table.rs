@@ -1,10 +1,11 @@
 //! One table that a profiler wrote, read as a stream and by the names of its columns.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::Read;
 use std::path::Path;
 
 use csv::ByteRecord;
+use regex::Regex;
 
 use crate::diagnostic::{Error, Result};
 use crate::host::Words;
@@ -21,6 +22,10 @@ struct Columns<'a> {
     /// The amount, or the end of an interval.
     value: usize,
     start: Option<usize>,
+    /// Nanoseconds to the unit of `value`.
+    scale: f64,
+    percent: Option<usize>,
+    width: usize,
     only: Vec<(usize, &'a Words)>,
 }
 
@@ -37,56 +42,118 @@ impl<'a> Columns<'a> {
         let only = only.map(|(name, kept)| Some((find(std::slice::from_ref(name))?, kept)));
         Some(Self {
             name: find(&layout.name)?,
-            value: find(&layout.nanoseconds).or(find(&layout.amount)).or(find(&layout.end))?,
+            value: [&layout.nanoseconds, &layout.seconds, &layout.amount, &layout.end]
+                .into_iter()
+                .find_map(|names| find(names))?,
+            scale: if find(&layout.nanoseconds).is_none() && !layout.seconds.is_empty() {
+                1e9
+            } else {
+                1.0
+            },
+            percent: if layout.percent.is_empty() { None } else { Some(find(&layout.percent)?) },
+            width: row.len(),
             start: if layout.end.is_empty() { None } else { Some(find(&layout.start)?) },
             only: only.collect::<Option<_>>()?,
         })
     }
 
     fn keeps(&self, row: &ByteRecord) -> bool {
-        (self.only.iter())
-            .all(|(at, kept)| kept.iter().any(|value| row.get(*at) == Some(value.as_bytes())))
+        let cell = |at: usize| row.get(at).map(<[u8]>::trim_ascii);
+        self.only.iter().all(|(at, kept)| kept.iter().any(|it| cell(*at) == Some(it.as_bytes())))
+    }
+
+    /// A row of a drawn box, whose name may hold bars. `None` for a rule or a title.
+    fn unboxed(&self, row: &ByteRecord) -> Option<ByteRecord> {
+        let cells = Vec::from_iter(row);
+        let end = self.name + cells.len().checked_sub(self.width)? + 1;
+        let name = cells[self.name..end].join(&b'|');
+        let is_rule = name.iter().all(|byte| b"-|".contains(byte));
+        (!is_rule).then(|| [&cells[..self.name], &[&name[..]], &cells[end..]].concat().into())
     }
 
     fn amount(&self, row: &ByteRecord) -> Option<f64> {
         let cell = |at| str::from_utf8(row.get(at)?.trim_ascii()).ok();
         // Timestamps have more digits than a float holds.
         let timestamp = |at| cell(at)?.parse::<u64>().ok();
-        match self.start {
-            Some(start) => Some(timestamp(self.value)?.saturating_sub(timestamp(start)?) as f64),
-            None => (cell(self.value)?.replace(',', "").parse().ok())
-                .filter(|amount: &f64| amount.is_finite() && *amount >= 0.0),
-        }
+        let number = |at| {
+            let number: f64 = cell(at)?.replace(',', "").parse().ok()?;
+            (number.is_finite() && number >= 0.0).then_some(number)
+        };
+        let amount = match self.start {
+            Some(start) => match timestamp(self.value).zip(timestamp(start)) {
+                Some((end, start)) => end.saturating_sub(start) as f64,
+                // The means of several passes.
+                None => (number(self.value)? - number(start)?).max(0.0),
+            },
+            None => number(self.value)? * self.scale,
+        };
+        // A share that is left of a sum may be printed as `-0.0` or `nan`.
+        Some(self.percent.map_or(amount, |at| amount * number(at).unwrap_or(0.0) / 100.0))
     }
 }
 
-/// Adds the rows of `file`, which has tabs and no quotes if its name ends in `.tsv`.
-pub fn add(file: &Path, layout: &TableLayout, amounts: &mut Amounts) -> Result<()> {
+/// The amounts in `file` by rank, which is `rank` unless a name gives another. `None` if it holds
+/// some other table. It has tabs and no quotes if its name ends in `.tsv`.
+pub fn read(
+    file: &Path,
+    rank: u32,
+    layout: &TableLayout,
+) -> Result<Option<BTreeMap<u32, Amounts>>> {
+    let pattern = |key: &str, text: &Option<String>| {
+        (text.as_deref().map(Regex::new).transpose())
+            .map_err(|error| Error::new(format!("`{key}` is no pattern: {error}")))
+    };
+    let (strip, own_rank) = (pattern("strip", &layout.strip)?, pattern("rank", &layout.rank)?);
+    let Some(sums) = sums(file, layout)? else { return Ok(None) };
+    let mut ranks: BTreeMap<u32, Amounts> = BTreeMap::new();
+    for (name, sum) in sums {
+        let named =
+            own_rank.as_ref().and_then(|it| it.captures(&name)?.get(1)?.as_str().parse().ok());
+        let name = strip.as_ref().map_or(name.clone(), |it| it.replace_all(&name, "").into_owned());
+        *ranks.entry(named.unwrap_or(rank)).or_default().entry(name).or_default() += sum;
+    }
+    if ranks.is_empty() {
+        ranks.insert(rank, Amounts::new());
+    }
+    Ok(Some(ranks))
+}
+
+fn sums(file: &Path, layout: &TableLayout) -> Result<Option<Amounts>> {
     let unreadable = |why: String| Error::new(format!("{}: {why}", file.display()));
-    let strip = layout.strip.as_deref().map(regex::Regex::new).transpose();
-    let strip = strip.map_err(|error| unreadable(format!("`strip` is no pattern: {error}")))?;
-    let has_tabs = file.extension().is_some_and(|end| end == "tsv");
+    let delimiter = match file.extension() {
+        _ if layout.boxed => b'|',
+        Some(end) if end == "tsv" => b'\t',
+        _ => b',',
+    };
     let mut reader = csv::ReaderBuilder::new()
         .has_headers(false)
         .flexible(true)
-        .delimiter(if has_tabs { b'\t' } else { b',' })
-        .quoting(!has_tabs)
+        .delimiter(delimiter)
+        .quoting(delimiter == b',')
         .from_reader(fs_err::File::open(file)?.take(LONGEST_ROW));
     let (mut row, mut columns, mut sums) = (ByteRecord::new(), None, Amounts::new());
+    let mut is_blank = true;
     while reader.read_byte_record(&mut row).map_err(|error| unreadable(error.to_string()))? {
         let line = row.position().map_or(0, csv::Position::line);
         if reader.get_ref().limit() == 0 {
             return Err(unreadable(format!("line {line} starts a row of more than 4 MB")));
         }
         reader.get_mut().set_limit(LONGEST_ROW);
+        let is_comment = row[0].starts_with(b"#");
+        let has_data = !is_comment && !row.as_slice().trim_ascii().is_empty();
+        is_blank &= !has_data;
         let Some(own) = &columns else {
             columns = Columns::of(&row, layout);
             continue;
         };
-        if row[0].starts_with(b"#") && Columns::of(&row, layout).is_some() {
+        if is_comment && Columns::of(&row, layout).is_some() {
             break; // The table of another event, in another unit.
         }
-        if row[0].starts_with(b"#") || row.as_slice().trim_ascii().is_empty() || !own.keeps(&row) {
+        if layout.boxed {
+            let Some(unboxed) = own.unboxed(&row) else { continue };
+            row = unboxed;
+        }
+        if !has_data || !own.keeps(&row) {
             continue;
         }
         let (name, amount) = (row.get(own.name).zip(own.amount(&row)))
@@ -100,12 +167,6 @@ pub fn add(file: &Path, layout: &TableLayout, amounts: &mut Amounts) -> Result<(
             return Err(unreadable(format!("it has more than {MOST_NAMES} names")));
         }
     }
-    if columns.is_none() {
-        return Err(unreadable("it has no heading with the expected columns".into()));
-    }
-    for (name, sum) in sums {
-        let name = strip.as_ref().map_or(name.clone(), |it| it.replace_all(&name, "").into_owned());
-        *amounts.entry(name).or_default() += sum;
-    }
-    Ok(())
+    // A tool that has measured nothing leaves out the heading too.
+    Ok((columns.is_some() || is_blank).then_some(sums))
 }

@@ -22,7 +22,7 @@ impl Planned {
         }
     }
 
-    fn has_software_of(&self, other: &Self) -> bool {
+    pub(super) fn has_software_of(&self, other: &Self) -> bool {
         Rc::ptr_eq(&self.target, &other.target)
             && (&self.job.needs, &self.job.modules) == (&other.job.needs, &other.job.modules)
     }

@@ -230,7 +230,7 @@ impl<'a> Composer<'a> {
             self.find_host_program(&subject, restart, &mut inputs)?;
         }
         subject.add_variables(&linkage, &mut setup)?;
-        let profiling = self.profiling(&subject)?;
+        let profiling = self.profiling(&subject, &launcher, &command[0])?;
         let continuation = subject.continuation()?;
         // Elsewhere the supervisor sees to chains, and to the next attempt.
         let is_batch = self.host() == Host::Batch;

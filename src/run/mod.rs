@@ -13,6 +13,7 @@ mod interactive;
 mod options;
 mod pack;
 mod plan;
+mod profiler_choice;
 mod profiling;
 mod program;
 mod resume;
@@ -127,6 +128,7 @@ impl<'a> Workspace<'a> {
             ))
             .hint("run this on the cluster, or add `--dry-run` to see the script"));
         }
+        self.require_profilers(order, &planned)?;
         let folder = self.runs_folder();
         let mut builder = self.builder(false)?;
         builder.note_runs_folder(&folder)?;

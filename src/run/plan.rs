@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::profiling::Candidates;
+use super::profiler_choice::Candidates;
 use super::{Order, Workspace};
 use crate::build::{Target, without_dated_gpus};
 use crate::diagnostic::text::{count, quoted_list};

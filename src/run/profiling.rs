@@ -1,79 +1,26 @@
-//! `run --profiler`: which tool a job gets, and with which options.
+//! `run --profiler`: the options and the ranks that a job's tool gets.
 
-use std::rc::Rc;
+use std::path::Path;
 
 use indexmap::IndexMap;
 
+use super::Planned;
 use super::compose::Composer;
 use super::subject::Subject;
-use super::{Order, Planned, Workspace};
-use crate::diagnostic::text::{count, quoted_list};
+use crate::binary::Loader;
+use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result};
 use crate::host::Word;
 use crate::job::{Host, Profiler, Profiling, RUN_STEP};
 use crate::recipe::ProfilerArgs;
 
-const AUTO: &str = "auto";
-
-/// The profilers that would do for a point, the best first.
-#[derive(Default)]
-pub struct Candidates {
-    suitable: Vec<Rc<Profiler>>,
-    /// Those of every profiler, which `profiler_args` may use as keys.
-    known_names: Rc<Vec<String>>,
-}
-
-impl Workspace<'_> {
-    /// Gives the jobs that were asked for their profilers, and the software that those come with.
-    pub(super) fn add_profilers(&self, order: &Order, planned: &mut [Planned]) -> Result<()> {
-        let Some(wanted) = &order.profiler else { return Ok(()) };
-        let folders = [
-            self.config.sites_dir().with_file_name("profilers"),
-            self.recipe.root.join("profilers"),
-        ];
-        let mut all: Vec<Rc<Profiler>> =
-            Profiler::all(&folders)?.into_iter().map(Rc::new).collect();
-        all.sort_by_key(|profiler| std::cmp::Reverse(profiler.preference));
-        let known_names = Rc::new(Vec::from_iter(all.iter().flat_map(|it| it.names.clone())));
-        let is_auto = wanted.eq_ignore_ascii_case(AUTO);
-        if !is_auto && !all.iter().any(|profiler| profiler.is_named(wanted)) {
-            let names = known_names.iter().map(String::as_str).chain([AUTO]);
-            return Err(Error::unknown("profiler", wanted, Vec::from_iter(names)));
-        }
-        let last = planned.last().map(|point| point.job.name.clone());
-        for Planned { job, target, profilers, .. } in planned {
-            if !order.jobs.contains(&job.name) && last.as_ref() != Some(&job.name) {
-                continue;
-            }
-            let backend = target.toolchain.backend;
-            let suits = |it: &&Rc<Profiler>| match is_auto {
-                true => it.auto.contains(&backend),
-                false => {
-                    it.is_named(wanted)
-                        && (it.backends.is_empty() || it.backends.contains(&backend))
-                }
-            };
-            let suitable: Vec<Rc<Profiler>> = all.iter().filter(suits).cloned().collect();
-            let Some(best) = suitable.first() else {
-                return Err(Error::new(format!(
-                    "profiler `{wanted}` does not suit job `{}`, whose backend is {backend}",
-                    job.name
-                ))
-                .hint("`--profiler auto` picks one that does"));
-            };
-            let packages = target.view.packages()?;
-            let is_offered = |name: &&String| {
-                packages.has(name) || target.toolchain.provides.contains_key(*name)
-            };
-            job.also_use(suitable.iter().flat_map(|it| &it.names).find(is_offered), &best.modules);
-            *profilers = Candidates { suitable, known_names: Rc::clone(&known_names) };
-        }
-        Ok(())
-    }
-}
-
 impl Composer<'_> {
-    pub(super) fn profiling(&mut self, subject: &Subject) -> Result<Option<Profiling>> {
+    pub(super) fn profiling(
+        &mut self,
+        subject: &Subject,
+        launcher: &[Word],
+        program: &Word,
+    ) -> Result<Option<Profiling>> {
         let Planned { job, target, profilers, .. } = subject.planned;
         let Some((profiler, tool)) = self.installed_profiler(subject)? else { return Ok(None) };
         let (chosen, ranks) = (&self.order.profiled_ranks, target.request.ranks);
@@ -90,6 +37,15 @@ impl Composer<'_> {
             ))
             .hint("leave `--profiler-ranks` out, or use `--ranks 1`"));
         }
+        if profiler.reruns && ranks > 1 {
+            self.warn_once(
+                &Error::new(format!(
+                    "`{tool}` may run each rank several times, which MPI may refuse"
+                ))
+                .hint("if the job hangs or fails in MPI_Init, use `--ranks 1`"),
+            );
+        }
+        self.warn_of_missing_lines(subject, program);
         let mut args = profiler.usual_args(target.toolchain.backend);
         if let Some(own) = &job.profiler_args {
             let reading = ArgsReading { subject, profiler, known_names: &profilers.known_names };
@@ -97,7 +53,24 @@ impl Composer<'_> {
                 .apply(own, RUN_STEP, &mut args)
                 .map_err(|error| error.at(job.document.locate(&["profiler_args"])))?;
         }
-        Ok(Some(profiler.profiling(tool, &args, chosen)))
+        let launcher = if job.launches() { launcher } else { &[] };
+        Ok(Some(profiler.profiling(tool, &args, chosen, launcher)))
+    }
+
+    /// A build with flags of its own may not have taken the `-g`.
+    fn warn_of_missing_lines(&mut self, subject: &Subject, program: &Word) {
+        let (environment, software) = (&subject.stack.environment, &subject.stack.software);
+        if let Some((environment, project)) = environment.as_ref().zip(software.project())
+            && let Some(path) = environment.which(&program.to_string())
+            && [&project.prefix, &project.build_folder].iter().any(|own| path.starts_with(own))
+            && Loader::new(Path::new("/"), environment).lacks_debug_info(&path)
+        {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            self.warn_once(
+                &Error::new(format!("`{name}` has no debug information, so its profile has no source lines"))
+                    .hint("let the build use $CFLAGS, $CXXFLAGS or $FFLAGS, which hold `-g`, and not strip the program"),
+            );
+        }
     }
 
     /// The first candidate that is there, and the name that it has here.
@@ -105,22 +78,18 @@ impl Composer<'_> {
         &mut self,
         subject: &'s Subject,
     ) -> Result<Option<(&'s Profiler, &'s str)>> {
-        let suitable = &subject.planned.profilers.suitable;
-        let mut names: Vec<(&Profiler, &str)> = (suitable.iter())
-            .flat_map(|it| it.names.iter().map(move |name| (&**it, name.as_str())))
-            .collect();
-        names.sort_by_key(|(_, name)| Some(*name) != self.order.profiler.as_deref());
-        let (Some(first), Some(environment)) = (names.first(), &subject.stack.environment) else {
+        let Planned { job, profilers, .. } = subject.planned;
+        let names = profilers.names(self.order);
+        let (Some(first), Some(mut environment)) =
+            (names.first(), subject.stack.environment.clone())
+        else {
             return Ok(names.first().copied());
         };
-        let programs = || names.iter().map(|(profiler, name)| profiler.program(name));
-        let Some(at) = programs().position(|program| environment.which(&program).is_some()) else {
-            let missing =
-                Error::new(format!("the job's PATH has no profiler {}", quoted_list(programs())))
-                    .hint(format!(
-                        "add its module to the job's `modules`, or a `[package.{}]` to the recipe",
-                        first.1
-                    ));
+        if let Some(path) = job.env.0.get("PATH") {
+            environment.set("PATH", subject.filling().scalar(path)?.expand(&environment));
+        }
+        let Some(found) = profilers.installed(self.order, &environment) else {
+            let missing = profilers.missing(self.order);
             // A dry run has not built the package that may bring it.
             if !self.builder.dry_run {
                 return Err(missing);
@@ -128,7 +97,7 @@ impl Composer<'_> {
             self.warn_once(&missing);
             return Ok(Some(*first));
         };
-        match names[at].0.denial(environment) {
+        match found.0.denial(&environment) {
             Some(denial) if self.host() == Host::Local && !self.builder.dry_run => {
                 return Err(denial);
             }
@@ -136,7 +105,7 @@ impl Composer<'_> {
             Some(denial) => self.warn_once(&denial),
             None => {}
         }
-        Ok(Some(names[at]))
+        Ok(Some(found))
     }
 }
 

@@ -16,7 +16,8 @@ pub fn summaries(runs: &[&Run]) -> Html {
             vec![text(name).within("code"), text(share), text(time), text(imbalance)]
         });
         let names = ["Kernel or function", "Share", "Time on a rank", "Imbalance"];
-        let body = table(headings(names), rows) + profile.remarks().map(note).collect();
+        let table = (!profile.top.is_empty()).then(|| table(headings(names), rows));
+        let body: Html = table.into_iter().chain(profile.remarks().map(note)).collect();
         Some(details(&format!("{}: {}", run.id(), profile.title()), at == 0, body))
     };
     profiled().take(MOST_PROFILES).enumerate().filter_map(summary).collect::<Html>()

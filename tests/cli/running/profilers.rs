@@ -93,10 +93,154 @@ fn what_cannot_work_is_refused_before_it_starts() {
 fn either_name_finds_the_installed_tool() {
     let sandbox = Sandbox::new();
     sandbox.stand_in("omnitrace-avail", "echo \"$*\" >\"$2\"");
-    sandbox.stand_in("omnitrace-sample", "shift; cat \"$OMNITRACE_CONFIG_FILE\"; exec \"$@\"");
+    sandbox.stand_in("omnitrace-sample", "shift 3; cat \"$OMNITRACE_CONFIG_FILE\"; exec \"$@\"");
     let run = sandbox.one("run --profiler rocprof-sys -- printenv OMNITRACE_OUTPUT_PATH");
     assert_eq!(run["profile"]["tool"], "omnitrace");
-    assert_eq!(output_of(&run), "-G profile/settings.cfg --all\nprofile/rank0\n");
+    let own = file_of(&run, "profile/rank0");
+    assert_eq!(output_of(&run), format!("-G profile/settings.cfg --all\n{}\n", own.display()));
+}
+
+#[test]
+fn a_missing_tool_is_named_before_the_build() {
+    let Some(sandbox) = uneven(Sandbox::new()) else { return };
+    sandbox.write("profilers/own.toml", "run = 'own'\nprobe = '[ ! -e closed ]'");
+    let refused = |why| {
+        let said = sandbox.call("run --profiler own").status(2).says(why).stderr;
+        assert!(!said.contains("Building"), "{said}");
+    };
+    refused("has no profiler `own`");
+    sandbox.stand_in("own", "exec \"$@\"");
+    sandbox.write("closed", "");
+    refused("cannot measure");
+}
+
+#[test]
+fn a_package_or_the_job_s_path_may_bring_the_tool() {
+    let sandbox = Sandbox::new();
+    sandbox.write("profilers/own.toml", "run = 'own'");
+    sandbox.script("tools/own", "echo measured; exec \"$@\"");
+    let package = "path = 'tools'\nscript = 'install -D {source}/own {prefix}/bin/own'";
+    for (keys, is_doubted) in [
+        (format!("[package.own]\n{package}"), false),
+        (format!("needs = ['kit']\n[package.kit]\n{package}"), true),
+        ("env.PATH = '{source}/tools:$PATH'".into(), false),
+    ] {
+        sandbox.recipe(&format!("[job.j]\ncommand = 'true'\n{keys}"));
+        let outcome = sandbox.call("run --profiler own --json").success();
+        assert_eq!(outcome.stderr.contains("unless `kit` brings it"), is_doubted, "{keys}");
+        assert_eq!(output_of(&outcome.json()["runs"][0]), "measured\n");
+    }
+}
+
+#[test]
+fn a_site_s_module_is_loaded_only_for_a_tool_that_is_missing() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe("[job.j]\ncommand = '/bin/true'\ngpus_per_rank = 1\ntime = '10m'");
+    for (site, tool, module) in [
+        ("adastra", "omniperf", ".omniperf/1.0.10"),
+        ("adastra", "omnitrace", ".omnitrace/1.10.4"),
+        ("frontier", "hpctoolkit", "ums023"),
+    ] {
+        let call = format!("run --dry-run --site {site} --account a --profiler {tool}");
+        assert!(sandbox.call(&call).success().stdout.contains(module), "{call}");
+    }
+    sandbox.recipe("[job.j]\ncommand = 'true'");
+    sandbox.write("profilers/env.toml", "run = 'env'\nmodules_at.local = 'absent/1'");
+    assert_passed(&sandbox.one("run --profiler env"));
+}
+
+#[test]
+fn a_gpu_that_the_tool_cannot_measure_is_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe("[job.j]\ncommand = '/bin/true'\ngpus_per_rank = 1\ntime = '10m'");
+    let rehearse = |flags| sandbox.call(&format!("run --dry-run --site klone --account a {flags}"));
+    rehearse("--gpu p100,a40 --profiler ncu")
+        .status(2)
+        .says("cannot measure the NVIDIA Tesla P100");
+    rehearse("--gpu a40 --profiler ncu").success();
+    rehearse("--gpu p100 --profiler nsys").success();
+}
+
+#[test]
+fn ncu_is_refused_where_the_driver_keeps_its_counters() {
+    let sandbox = Sandbox::new();
+    sandbox.write("profilers/ncu.toml", "backends = []\nrun = 'ncu'");
+    sandbox.stand_in("ncu", "exec \"$@\"");
+    sandbox.stand_in("id", "echo 1000");
+    let driver = format!(
+        "exec /bin/grep \"${{@/#\\/proc\\/driver\\/nvidia/{}}}\"",
+        sandbox.path().display()
+    );
+    sandbox.stand_in("grep", &driver);
+    sandbox.write("params", "ModifyDeviceFiles: 1\nRmProfilingAdminOnly: 1\n");
+    sandbox
+        .call("run --profiler ncu -- true")
+        .status(2)
+        .says("RmProfilingAdminOnly")
+        .says("`nsys`");
+    sandbox.write("params", "ModifyDeviceFiles: 1\nRmProfilingAdminOnly: 0\n");
+    sandbox.call("run --profiler ncu -- true").success();
+}
+
+#[test]
+fn a_tool_can_neither_hide_a_failure_nor_change_the_command() {
+    let sandbox = Sandbox::new();
+    sandbox.write("profilers/rocprof.toml", "backends = []\nrun = 'rocprof'");
+    sandbox
+        .script("app", "printf '<%s>' \"$@\"; sleep 0.2; [ -e again ] || { : >again; exit $1; }");
+    let run = |tool: &str, status: u8| {
+        sandbox.stand_in("rocprof", tool);
+        let words = format!("['./app', '{status}', 'a \"b', '$HOME;', '']");
+        sandbox.recipe(&format!("[job.j]\ncommand = {}", words.replace('$', "$$")));
+        sandbox.one("run --profiler rocprof")
+    };
+    // As omniperf and rocprof do.
+    let evaluates = "[ -f \"$1\" ] && eval \"$*\"; exit 0";
+    let passed = run(evaluates, 0);
+    assert_passed(&passed);
+    assert_eq!(output_of(&passed), "<0><a \"b><$HOME;><>");
+    assert_eq!(passed["profile"]["problems"][0], "it wrote nothing");
+    for tool in [evaluates, "\"$@\"; \"$@\"", "\"$@\" & sleep 0.1"] {
+        assert_state(&run(tool, 3), "failed", "3");
+    }
+    assert_state(&run("\"$@\"; exit 4", 0), "failed", "4");
+    let unstarted = run("exit 0", 0);
+    assert_state(&unstarted, "failed", "1");
+    assert!(output_of(&unstarted).contains("did not run to its end"));
+}
+
+#[test]
+fn each_launcher_s_ranks_get_their_own_numbers() {
+    let mut sandbox = Sandbox::new();
+    sandbox.env("SLURM_PROCID", "7");
+    sandbox.write("profilers/env.toml", "run = 'env OWN=$rank'");
+    for (kind, launcher) in [("openmpi", "mpiexec.openmpi"), ("mpich", "mpiexec.mpich")] {
+        if !require(launcher) {
+            return;
+        }
+        sandbox.recipe(&format!(
+            "[toolchain.default]\nlauncher = '{launcher}'\nmpi = {{ kind = '{kind}', cc = 'mpicc.{kind}' }}\n\
+             [job.j]\ncommand = 'printenv OWN'\nranks = 2\nbind = 'none'"
+        ));
+        let output = output_of(&sandbox.one("run --profiler env"));
+        assert!(["0\n1\n", "1\n0\n"].contains(&&*output), "{kind}: {output}");
+    }
+}
+
+#[test]
+fn a_build_job_gets_the_flag_and_a_build_that_drops_it_is_named() {
+    let Some(sandbox) = uneven(Sandbox::on(Cluster::shared())) else { return };
+    fs_err::remove_file(sandbox.path().join("CMakeLists.txt")).unwrap();
+    sandbox.write("profilers/env.toml", "run = 'env'");
+    sandbox.recipe("[build]\nrequest = { cores = 1 }\n[job.j]\ncommand = 'app'");
+    for (flags, is_lost) in [("$(CFLAGS)", false), ("-O1", true)] {
+        sandbox.write(
+            "Makefile",
+            format!("CFLAGS = -O1\napp: main.c Makefile\n\tcc {flags} -o app main.c\n"),
+        );
+        let said = sandbox.call("run --profiler env").success().says("build job").stderr;
+        assert_eq!(said.contains("`app` has no debug information"), is_lost, "{said}");
+    }
 }
 
 #[test]
@@ -114,6 +258,8 @@ fn the_commands_of_each_tool() {
         for tool in tools.split(' ') {
             let call = format!("run --dry-run --site {site} --account project_1 --profiler {tool}");
             let script = sandbox.call(&call).success().stdout;
+            let watch = regex::Regex::new("(?s)<<'END'.*?\nEND").unwrap();
+            let script = watch.replace(&script, "...");
             let own = script
                 .split("\n\n")
                 .filter(|part| part.contains("profile") && !part.contains("module"));
@@ -130,7 +276,7 @@ fn profile_of(tool: &str, files: &[(&str, &str)]) -> Value {
     let sandbox = Sandbox::new();
     sandbox.write(
         format!("profilers/{tool}.toml"),
-        "backends = []\nprogram = 'env'\nprobe = ':'\nrun = 'env'\nafter = 'false'",
+        "backends = []\nprogram = 'env'\nprobe = ':'\nbefore = ''\nrun = 'env'\nafter = 'false'",
     );
     files.iter().for_each(|(name, text)| drop(sandbox.write(format!("left/{name}"), text)));
     sandbox.recipe("[job.j]\ncommand = 'cp -r {source}/left/. profile'");
@@ -166,6 +312,16 @@ fn each_layout_gives_the_same_summary() {
             "Kernel_Name,Count,Sum(ns)\n\"@\",20.0,3000.0\nb,1.0,1000.0\n",
         ),
         (
+            "rocprofv3",
+            "pmc_1/rank0_kernel_stats.csv",
+            "Name,Calls,TotalDurationNs\nb,1,1000\n\"@\",2,3000\n",
+        ),
+        (
+            "rocprof-compute",
+            "rank0/mi200/pmc_perf.csv",
+            "Index,KernelName,BeginNs,EndNs\n0,\"@ [clone .kd]\",5.5,3005.5\n1,b,0,1000\n",
+        ),
+        (
             "nsys",
             "rank0_cuda_gpu_kern_sum.csv",
             "Processing...\n\nTime (%),Total Time (ns),Name\n75,3000,\"@\"\n25,1000,b\n",
@@ -185,11 +341,60 @@ fn each_layout_gives_the_same_summary() {
         let profile = profile_of(tool, &[(file, &table.replace('@', NAME))]);
         let top = &profile["top"][0];
         assert_eq!(
-            (&top["name"], &top["share"], &top["seconds"]),
-            (&NAME.into(), &0.75.into(), &3e-6.into()),
+            (&top["name"], &top["share"], &top["seconds"], &top["busiest_rank"]),
+            (&NAME.into(), &0.75.into(), &3e-6.into(), &0.into()),
             "{file}: {profile}"
         );
     }
+}
+
+#[test]
+fn a_call_tree_gives_each_function_its_own_time() {
+    let table = |rank: &str, sum: &str| {
+        format!(
+            "|-----------|\n| WALL CLOCK TIME (VIA SAMPLING) |\n|-----------|\n\
+             |  LABEL  | COUNT | DEPTH | METRIC | UNITS | SUM | MEAN | % SELF |\n|--|--|--|--|--|--|--|--|\n\
+             | {rank}|00>>> main          | 1 | 0 | sampling_wall_clock | sec  | 4.0 | 4.0 |  25.0 |\n\
+             | {rank}|00>>> |_step        | 1 | 1 | sampling_wall_clock | sec  | 3.0 | 3.0 |  -0.0 |\n\
+             | {rank}|00>>>   |_operator| | 1 | 2 | sampling_wall_clock | sec  | {sum} | 1.0 | 100.0 |\n\
+             |-----------|\n"
+        )
+    };
+    let (first, second) = (table("", "2.0"), table("", "6.0"));
+    let gathered = table("|0", "2.0")
+        + &table("|1", "6.0").lines().skip(5).map(|line| format!("{line}\n")).collect::<String>();
+    for files in [
+        &[
+            ("rank0/sampling_wall_clock-0.txt", &*first),
+            ("rank1/sampling_wall_clock-1.txt", &second),
+        ][..],
+        &[("rank0/wall_clock-0.txt", &gathered)],
+    ] {
+        let profile = profile_of("rocprof-sys", files);
+        let top = profile["top"].as_array().unwrap();
+        let top = top.iter().map(|it| (text(&it["name"]), it["seconds"].as_f64().unwrap()));
+        assert_eq!(Vec::from_iter(top), [("operator|", 4.0), ("main", 1.0)], "{profile}");
+        assert_eq!(profile["top"][0]["busiest_rank"], 1);
+    }
+}
+
+/// `dev/acceptance/nsight` compares these files with what the tools write.
+#[test]
+fn what_nvidia_s_tools_have_written() {
+    let ncu = profile_of("ncu", &[("rank0.csv", include_str!("profiles/ncu.csv"))]);
+    assert_eq!(ncu["top"][0]["name"], "void Sobel<float>(uchar4 *, uchar4 *, int, int)");
+    assert_eq!(ncu["total"]["seconds"], 31872e-9);
+    let kernels = ("rank0_cuda_gpu_kern_sum.csv", include_str!("profiles/nsys.csv"));
+    let no_kernels = ("rank1_cuda_gpu_kern_sum.csv", "");
+    let nsys = profile_of("nsys", &[kernels, no_kernels]);
+    assert_eq!(nsys["top"][0]["name"], "void push<double, 3>(\nint)");
+    assert_eq!(
+        (&nsys["top"][0]["share"], &nsys["top"][0]["imbalance"]),
+        (&0.75.into(), &2.0.into())
+    );
+    let problems = &profile_of("nsys", &[no_kernels])["problems"];
+    assert!(text(&problems[0]).contains("it saw no kernel"), "{problems}");
+    assert!(text(&problems[1]).contains("its step `false` failed"), "{problems}");
 }
 
 #[test]
