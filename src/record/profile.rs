@@ -8,7 +8,7 @@ use regex::Regex;
 use serde::Serialize;
 
 use super::table::{self, Amounts};
-use super::{Run, SchedulerChoice};
+use super::{Run, SchedulerChoice, State};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Error, Result};
 use crate::host::shell::quote;
@@ -71,6 +71,7 @@ impl Run {
             profile.problems.push("it wrote nothing".into());
             return Some(profile);
         }
+        let log = self.dir.join(STEPS_LOG);
         let mut readings = used.tables.iter().filter_map(|layout| {
             let files = files_by_rank(&self.dir, layout);
             (!files.is_empty()).then(|| Profile::read(layout, files))
@@ -79,9 +80,11 @@ impl Run {
             Some(first) if first.ranks > 0 => profile = first,
             Some(first) => profile = readings.find(|other| other.ranks > 0).unwrap_or(first),
             None if used.tables.is_empty() => {}
+            None if self.state() != State::Passed && !log.exists() => {
+                profile.problems.push("it wrote no table, as the command did not succeed".into());
+            }
             None => profile.problems.push(format!("it wrote no {}", used.tables[0].files)),
         }
-        let log = self.dir.join(STEPS_LOG);
         if let Some(step) = ProfilerUsed::failed_step(&self.dir) {
             profile.problems.push(format!("its step `{step}` failed: see {}", log.display()));
         } else if profile.top.is_empty() && log.metadata().is_ok_and(|file| file.len() > 0) {

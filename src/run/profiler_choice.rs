@@ -97,7 +97,10 @@ impl Workspace<'_> {
     /// Does not let a tool that is missing or may not measure wait for a long build.
     pub(super) fn require_profilers(&self, order: &Order, planned: &[Planned]) -> Result<()> {
         let profiled = planned.iter().filter(|point| !point.profilers.suitable.is_empty());
-        let mut profiled = Vec::from_iter(profiled.filter(|it| !it.job.env.0.contains_key("PATH")));
+        // Where a job with an image or a PATH of its own finds the tool is known only later.
+        let mut profiled = Vec::from_iter(
+            profiled.filter(|it| it.job.image().is_none() && !it.job.env.0.contains_key("PATH")),
+        );
         if profiled.is_empty() {
             return Ok(());
         }

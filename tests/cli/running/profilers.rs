@@ -65,7 +65,9 @@ fn a_profiled_run_has_its_own_build_and_timing_and_can_fail() {
     let compared = sandbox.call(&call).success().says("a profiler slows a run").json();
     let timed = compared["timings"][0]["configurations"].as_array().unwrap();
     assert_eq!((timed.len(), &timed[0]["configuration"]), (1, &runs[0]["id"]));
-    assert_state(&sandbox.one("run j --profiler perf -- 3"), "failed", "3");
+    let failed = sandbox.one("run j --profiler perf -- 3");
+    assert_state(&failed, "failed", "3");
+    assert!(text(&failed["profile"]["problems"][0]).contains("the command did not succeed"));
 }
 
 #[test]
@@ -376,6 +378,22 @@ fn a_call_tree_gives_each_function_its_own_time() {
         assert_eq!(Vec::from_iter(top), [("operator|", 4.0), ("main", 1.0)], "{profile}");
         assert_eq!(profile["top"][0]["busiest_rank"], 1);
     }
+}
+
+#[test]
+fn a_long_name_keeps_what_tells_it_from_the_others() {
+    let sandbox = Sandbox::new();
+    let name = "void Kokkos::Impl::hip_parallel_launch_local_memory<Kokkos::Impl::ParallelFor<\
+                exanb::contact::Force, Kokkos::RangePolicy<Kokkos::HIP>, Kokkos::HIP>, 1024u, 1u>(Driver)";
+    sandbox.write("left.csv", format!("Name,Time\n\"{name}\",5\n"));
+    sandbox.write(
+        "profilers/env.toml",
+        "run = 'env'\ntable = [{ files = 'profile/*.csv', name = 'Name', amount = 'Time' }]",
+    );
+    sandbox.recipe("[job.j]\ncommand = 'cp {source}/left.csv profile'");
+    let outcome = sandbox.call("run --profiler env --json").success();
+    let outcome = outcome.says(" hip_parallel_launch_local_memory<ParallelFor<Force, RangePolicy<");
+    assert_eq!(outcome.json()["runs"][0]["profile"]["top"][0]["name"], name);
 }
 
 /// `dev/acceptance/nsight` compares these files with what the tools write.
