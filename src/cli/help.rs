@@ -13,7 +13,7 @@ Exit status:
 Environment:
   SORTIE_HOME           One folder for the configuration, the store and the runs
   SORTIE_SITE           The site to use in place of the detected one
-  SORTIE_SITES          More folders of profiles, separated by colons; the first wins
+  SORTIE_SITES          More profiles or folders of them, separated by colons; the first wins
   SORTIE_JOBS           Compile jobs at once [default: one for each core and 2 GiB]
   SORTIE_SLURM_TIMEOUT  Seconds that one call of Slurm may take [default: 45]
   SORTIE_SYSFS          The folder to read in place of /sys

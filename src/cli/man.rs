@@ -10,6 +10,7 @@ use crate::diagnostic::{Context as _, Result};
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  sortie man ~/.local/share/man/man1")]
 pub struct Args {
+    /// The folder, which is made if need be
     #[arg(value_name = "DIR")]
     folder: PathBuf,
 }
