@@ -79,8 +79,8 @@ fn first_word(line: &str) -> Option<(String, usize)> {
     let (mut quote, mut escaped) = (None, false);
     for (offset, c) in line.char_indices() {
         match (c, quote) {
-            // Not even a backslash protects a space.
-            (_, None) if is_space(c) => return Some((text, offset)),
+            // A backslash protects a plain space alone, and in Slurm 22.05 not even that.
+            (_, None) if is_space(c) && !(escaped && c == ' ') => return Some((text, offset)),
             _ if std::mem::take(&mut escaped) => text.push(c),
             ('\\', _) => escaped = true,
             ('"' | '\'', None) => quote = Some(c),

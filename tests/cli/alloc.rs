@@ -66,7 +66,8 @@ fn a_shell_has_the_node_its_gpus_and_the_toolchain() {
         "echo got $LOADEDMODULES $SLURM_GPUS_ON_NODE ${SLURM_MPI_TYPE:-unset} $(tty | cut -c1-8)",
     );
     terminal.shows("got mpich/4.0.2 1 unset /dev/pts");
-    terminal.types("sleep 600");
+    terminal.types("sh -c 'echo asleep $((1 + 1)); exec sleep 600'");
+    terminal.shows("asleep 2");
     terminal.tmux(&["send-keys", "C-c"]);
     terminal.types("srun echo step $((6 * 7)); sortie run -- hostname");
     terminal.shows("step 42");

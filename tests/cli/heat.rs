@@ -30,10 +30,10 @@ fn converges_to_the_analytic_answer_at_second_order() {
 fn only_the_naive_sum_depends_on_ranks_and_threads() {
     let sandbox = Sandbox::on(Cluster::shared());
     sandbox.copy_example("heat");
-    sandbox.bash("module load openmpi; make -B").success();
+    sandbox.bash("module load mpich; make -B").success();
     let energies = |options: &str| {
         [(1, 3), (2, 2), (4, 1)].map(|(ranks, threads)| {
-            let launch = format!("OMP_NUM_THREADS={threads} srun --mpi=pmix --ntasks={ranks}");
+            let launch = format!("OMP_NUM_THREADS={threads} srun --mpi=pmi2 --ntasks={ranks}");
             let outcome = sandbox.bash(&format!("{launch} ./heat {options}"));
             value(outcome.says(&format!("ranks = {ranks}")), "energy")
         })

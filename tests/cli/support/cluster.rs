@@ -16,7 +16,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// The cluster that tests share. It has no accounting, so `sacct` fails there.
+    /// The cluster that tests share. It has no accounting, unless `dev/test-slurms` asks for it.
     pub fn shared() -> &'static Self {
         static CLUSTER: OnceLock<Cluster> = OnceLock::new();
         CLUSTER.get_or_init(|| Self::start(&[]))
@@ -32,9 +32,11 @@ impl Cluster {
     /// The lines of `extra_conf` add to `slurm.conf` or replace its settings, except that
     /// those with a `Name=` go to `gres.conf`.
     pub fn private(extra_conf: &str) -> Self {
-        let lines = extra_conf.lines().map(str::trim).filter(|line| !line.is_empty());
-        let option = |line: &str| if line.contains(" Name=") { "--gres" } else { "--set" };
-        Self::start(&lines.flat_map(|line| [option(line), line]).collect::<Vec<_>>())
+        Self::start(&options_for(extra_conf))
+    }
+
+    pub fn private_with_accounting(extra_conf: &str) -> Self {
+        Self::start(&[options_for(extra_conf), vec!["--accounting"]].concat())
     }
 
     fn start(options: &[&str]) -> Self {
@@ -42,6 +44,9 @@ impl Cluster {
         command.arg("hold").args(options).stdin(Stdio::piped()).stdout(Stdio::piped());
         if let Some(prefix) = std::env::var_os("SORTIE_TEST_SLURM") {
             command.arg("--slurm").arg(prefix);
+        }
+        if std::env::var_os("SORTIE_TEST_ACCOUNTING").is_some() {
+            command.arg("--accounting");
         }
         // In a group of its own, it survives a signal to the tests long enough to clean up.
         let mut holder = command.process_group(0).spawn().unwrap();
@@ -63,6 +68,12 @@ impl Drop for Cluster {
         // Waiting closes stdin first.
         self.holder.wait().ok();
     }
+}
+
+fn options_for(extra_conf: &str) -> Vec<&str> {
+    let lines = extra_conf.lines().map(str::trim).filter(|line| !line.is_empty());
+    let option = |line: &str| if line.contains(" Name=") { "--gres" } else { "--set" };
+    lines.flat_map(|line| [option(line), line]).collect()
 }
 
 fn script() -> PathBuf {

@@ -53,6 +53,11 @@ impl Sandbox {
         Self { entrance: cluster.entrance(), ..Self::new() }
     }
 
+    /// Goes on with the same files on another cluster, as where two share a home.
+    pub fn move_to(&mut self, cluster: &Cluster) {
+        self.entrance = cluster.entrance();
+    }
+
     /// The project folder.
     pub fn path(&self) -> &Path {
         &self.project
