@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use super::Store;
 use super::history::History;
+use super::manifest::Manifest;
 use super::store::{JOBS, PROJECTS, SOURCES, TREES};
 use crate::diagnostic::{Context, Result, talk};
 use crate::host::{Environment, files};
-use crate::record::{Run, Runs, State};
+use crate::record::{Run, Runs};
 
 /// Returns what was removed, or with `dry_run` what would be. The builds of `forsaken`, a project's
 /// folder, count as unused.
@@ -56,7 +57,7 @@ pub fn clean(
                     .within("cannot tell what a run needs")
                     .hint(format!("if it has ended, remove {}", dir.display()))
             })?;
-            if run.state().is_active() || run.state() == State::Lost {
+            if run.state().is_active() || run.may_have_changed() {
                 used.extend(run.record.holds);
             }
         }
@@ -90,6 +91,13 @@ fn is_ours(path: &Path) -> bool {
         |hash: &str| hash.len() == 12 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
     files::is_abandoned(path)
         || (path.is_dir() && name.rsplit_once('-').is_some_and(|(_, hash)| is_hash(hash)))
+}
+
+/// Whether `prefix` is one of a store's, and was removed or purged and not built again to its end.
+pub fn is_unfinished(prefix: &Path) -> bool {
+    is_ours(prefix)
+        && prefix.with_file_name(PROJECTS).is_dir()
+        && Manifest::of_whole(prefix).is_none()
 }
 
 /// In bytes.

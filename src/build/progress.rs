@@ -2,6 +2,7 @@
 
 use std::io::{IsTerminal, Read, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use crate::diagnostic::Result;
@@ -19,7 +20,12 @@ pub fn run_logged(
     // Under `make`, these would hand the build a job server that it cannot reach.
     let environment =
         environment.without(|name| ["MAKEFLAGS", "MFLAGS", "MAKELEVEL", "DESTDIR"].contains(&name));
-    watch(Command::new("bash", &environment).arg(script), log, &environment, lock)
+    // It begins only once the lock knows of it, or a kill in between would let a second build in.
+    let gated = Command::new("bash", &environment)
+        .args(["-c", "read -r && exec bash \"$0\" </dev/null"])
+        .arg(script)
+        .stdin(Stdio::piped());
+    watch(gated, log, &environment, lock)
 }
 
 /// As `run_logged`, for any command.
@@ -27,6 +33,10 @@ pub fn watch(command: Command, log: &Path, environment: &Environment, lock: &Loc
     let file = fs_err::File::create(log)?.into_file();
     let mut child = command.stdout(file.try_clone()?).stderr(file).spawn()?;
     let shared = lock.share_with(child.id());
+    if let Some(mut gate) = child.stdin.take().filter(|_| shared.is_ok()) {
+        // A script that has died tells by its status.
+        let _ = gate.write_all(b"\n");
+    }
     let began = Instant::now();
     loop {
         let status = wait_for(&mut child, Duration::from_millis(250))?;

@@ -7,9 +7,10 @@ use crate::build::Store;
 use crate::build::clean::{clean, size_of};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Result, talk};
+use crate::execute;
 use crate::host::files;
 use crate::recipe::Recipe;
-use crate::record::{Run, Runs};
+use crate::record::{Run, Runs, State};
 use crate::shape::Memory;
 
 /// Remove builds that nothing uses; what an unfinished run needs always stays
@@ -33,6 +34,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let project = context.project_runs()?;
+    let folders: Vec<_> = project.folders().iter().filter(|folder| folder.is_dir()).collect();
+    // Taken first, so that no run is resumed between its verdict and its removal.
+    let locks = folders.iter().filter(|_| !args.dry_run).map(|folder| Runs::lock(folder));
+    let locks = locks.collect::<Result<Vec<_>>>()?;
     let all_runs = context.runs(&[])?;
     let chosen = match (args.runs || args.all, args.named.is_empty()) {
         (true, _) => all_runs.clone(),
@@ -42,11 +48,15 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     // Its siblings still have to be compared with it, or the jobs after it to read from it.
     let is_needed =
         |run: &Run| all_runs.iter().any(|other| other.state().is_active() && other.needs(run));
-    let (kept, ended): (Vec<Run>, Vec<Run>) = chosen.into_iter().partition(is_needed);
-    let mut doomed: Vec<PathBuf> = ended.into_iter().map(|run| run.dir).collect();
-    let mut locks = Vec::new();
-    for folder in context.project_runs()?.folders().iter().filter(|folder| folder.is_dir()) {
-        locks.extend((!args.dry_run).then(|| Runs::lock(folder)).transpose()?);
+    let (mut kept, ended): (Vec<&Run>, Vec<&Run>) = chosen.iter().partition(|run| is_needed(run));
+    let mut doomed: Vec<PathBuf> = Vec::new();
+    for (run, is_queued) in ended.iter().zip(execute::still_queued(&ended, &context.environment)) {
+        match is_queued.unwrap_or(run.state() == State::Lost) {
+            true => kept.push(run),
+            false => doomed.push(run.dir.clone()),
+        }
+    }
+    for folder in folders {
         doomed.extend(
             fs_err::read_dir(folder)?
                 .flatten()

@@ -52,6 +52,17 @@ pub fn cancel(runs: &[&Run], environment: &Environment) -> Result<()> {
     Ok(())
 }
 
+/// Whether each of `runs`, which are judged to have ended, has a job all the same. A listing can
+/// leave one out, and a person can requeue one.
+pub fn still_queued(runs: &[&Run], environment: &Environment) -> Vec<Result<bool>> {
+    let is_batch = |run: &&Run| run.record.scheduler == SchedulerChoice::Slurm;
+    let batch: Vec<&Run> = runs.iter().copied().filter(is_batch).collect();
+    let mut answers = slurm::Slurm::new(environment).still_has(&batch).into_iter();
+    runs.iter()
+        .map(|run| is_batch(run).then(|| answers.next()).flatten().unwrap_or(Ok(false)))
+        .collect()
+}
+
 /// Whether `run` waits for a client to submit it.
 pub fn is_deferred(run: &Run) -> bool {
     run.state() == crate::record::State::Pending

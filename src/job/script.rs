@@ -6,6 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Profiling, Setup, names};
+use crate::diagnostic::text::one_line;
 use crate::host::Word;
 use crate::host::shell::{comment, quote, quote_path};
 use crate::recipe::Warning;
@@ -31,6 +32,8 @@ pub struct Script<'a> {
     pub setup: &'a Setup,
     /// A file, and what it must hold for the build folder to be the one that was submitted.
     pub build_stamp: Option<&'a (PathBuf, String)>,
+    /// The inputs, from `dir`, that an earlier job is to write.
+    pub awaited: Vec<&'a Path>,
     pub before: Option<String>,
     pub launcher: &'a [Word],
     /// Started like the command, before it, to report the placement.
@@ -110,11 +113,18 @@ impl Script<'_> {
             Host::Local => "$$ 0",
             Host::Batch | Host::Allocation => "$SLURM_JOB_ID ${SLURM_RESTART_COUNT:-0}",
         };
+        let own_output = match self.dir.to_string_lossy().contains('\\') {
+            true => format!(
+                "# Slurm 26 drops each backslash from the path of the output.\n[[ -e {0} ]] || exec >>{0} 2>&1\n",
+                names::OUTPUT
+            ),
+            false => String::new(),
+        };
         format!(
             r#"
 sortie_dir={dir}
 cd "$sortie_dir" || exit
-
+{own_output}
 # Status 0 does not prove that a job ran undisturbed, so it notes what happens for sortie to judge.
 sortie_note() {{
     local written
@@ -157,6 +167,15 @@ trap 'exit 143' TERM
             "Stop here if a run that this one depends on has not passed, or its attempts are spent.",
             &self.supervision.at_start.map(begin).unwrap_or_default(),
         );
+        let require = |input: &&Path| {
+            let (input, name) = (quote_path(input), input.to_string_lossy());
+            format!(
+                "[[ -e {input} ]] || {{ sortie_note missing {}; exit 1; }}\n",
+                quote(&one_line(&name))
+            )
+        };
+        let awaited: String = self.awaited.iter().map(require).collect();
+        work += &section("The files of the jobs before this one.", &awaited);
         work += &section("The environment of the build.", &self.setup.for_script());
         let guard = self.build_stamp.map(|(file, stamp)| {
             format!(
@@ -241,7 +260,8 @@ trap 'exit 143' TERM
             Host::Local => "",
             Host::Batch | Host::Allocation => {
                 "# Slurm often signals the ranks before this script, so ask whether it is ending the job.\n\
-                 sortie_note slurm \"$(timeout 30 squeue -a -h -t all -j \"$SLURM_JOB_ID\" -O State:30,Reason:60,PreemptTime:30)\"\n"
+                 unset \"${!SQUEUE_@}\" SLURM_CLUSTERS SLURM_TIME_FORMAT\n\
+                 sortie_note slurm \"$(timeout 30 squeue -a -h -t all -j \"$SLURM_JOB_ID\" -O State:30,Reason:60,PreemptTime:30 | grep -m1 '^[A-Z_]\\+  ')\"\n"
             }
         };
         let wait_on = match self.supervision.warning {
@@ -263,7 +283,10 @@ sortie_note finished
 status=0
 wait $! || status=$?
 {wait_on}trap '' TERM
-{ask_slurm}sortie_note exited "$status"
+{ask_slurm}# Programs seldom notice that their output is not being written.
+command -p head -c 65536 /dev/zero >.room || sortie_note full
+command -p rm -f .room
+sortie_note exited "$status"
 {end}wait # for a program that is still writing its checkpoint
 exit "$status"
 "#

@@ -11,6 +11,9 @@ use crate::host::files;
 use crate::job::names;
 
 const SIZE_LIMIT: u64 = 64 << 20;
+/// What `squeue` shows for a job that has started and is not being ended.
+const UNDISTURBED: [&str; 6] =
+    ["RUNNING", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED", "SUSPENDED"];
 
 /// All but `earlier` and `length` describe the time since the run was last resumed.
 #[derive(Debug, Default)]
@@ -61,6 +64,12 @@ pub struct Attempt {
     pub last_because: Option<String>,
     /// The job failed itself on purpose, to stop those that depend on it.
     pub rejected: bool,
+    /// An input that the job before it did not write.
+    pub missing_input: Option<String>,
+    /// There was no room in its folder as it ended.
+    pub disk_was_full: bool,
+    /// An earlier attempt was still running after this one had begun.
+    pub overlapped: bool,
 }
 
 /// What sortie itself adds.
@@ -100,7 +109,11 @@ impl Note<'_> {
 impl Attempt {
     /// Whether Slurm was already ending the job as the script ended.
     pub fn was_being_ended(&self) -> bool {
-        self.slurm.first().is_some_and(|state| state != "RUNNING")
+        self.slurm.first().is_some_and(|state| !UNDISTURBED.contains(&state.as_str()))
+    }
+
+    pub fn ended_by_itself(&self) -> bool {
+        self.status.is_some() && !self.signalled && !self.was_being_ended() && !self.warned
     }
 
     pub fn ran_out_of_time(&self) -> bool {
@@ -159,6 +172,9 @@ impl Events {
             });
         }
         // A script that outlived its node can still write after the next attempt has begun.
+        if let Some(last) = self.attempts.last_mut() {
+            last.overlapped |= last.job == *job && last.restarts != *restarts;
+        }
         let attempt = self
             .attempts
             .iter_mut()
@@ -177,6 +193,8 @@ impl Events {
             }
             "finished" => attempt.finished = true,
             "signalled" => attempt.signalled = true,
+            "missing" => attempt.missing_input = Some(detail.join(" ")),
+            "full" => attempt.disk_was_full = true,
             "warned" => attempt.warned = true,
             "exited" => attempt.status = first.parse().ok(),
             "slurm" => attempt.slurm = detail.iter().map(|word| word.to_string()).collect(),

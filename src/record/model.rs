@@ -39,6 +39,8 @@ pub struct Record {
     pub batch: String,
     pub batch_size: usize,
     pub scheduler: SchedulerChoice,
+    /// The cluster that Slurm's commands reached when the run was made.
+    pub cluster: Option<String>,
     /// The job's comment, by which it is found when its id was never written down.
     pub token: String,
     pub scheduler_name: String,
@@ -181,6 +183,11 @@ impl Verdict {
 impl Record {
     pub fn compares_with_siblings(&self) -> bool {
         self.expectations.values().any(|metric| !metric.same_across.is_empty())
+    }
+
+    /// The cluster, or the list of them, that its job is submitted to.
+    pub fn destination(&self) -> Option<&str> {
+        self.request.option("clusters").or(self.cluster.as_deref())
     }
 
     pub fn profiler_name(&self) -> Option<&str> {

@@ -2,8 +2,10 @@
 
 use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
+use std::sync::LazyLock;
 
 use memchr::memmem;
+use regex::bytes::Regex;
 
 use super::{Attempt, Ending};
 use crate::diagnostic::Result;
@@ -32,10 +34,43 @@ pub(super) struct Interruptions {
     pub step_signalled: bool,
     /// A node could not start the command's tasks, after which srun can still exit with 0.
     pub launch_failed: bool,
+    /// Where Slurm says that the step got a signal, and where srun says that a rank has died of one.
+    signal_at: Option<u64>,
+    death_at: Option<u64>,
+    /// A rank ended the step, or something other than KILL or TERM ended a rank.
+    rank_failed: bool,
 }
 
+/// What MPI, Slurm's PMIx plugin, its memory guard and Slurm 26 print when a rank ends its step.
+const OWN_FAILURES: [&str; 7] =
+    ["MPI_ABORT", "MPI_Abort", "Abort(", "mpi/pmix", "oom-kill", "oom_kill", "DUE TO TASK FAILURE"];
+
+/// What srun says of ranks that have ended: `srun: error: n1: tasks 0-1: Killed`.
+static DEATH: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"srun: error: \S+: tasks? [0-9,-]+: (\w+)").expect("this pattern is valid")
+});
+
 impl Interruptions {
+    /// Whether the step was stopped from outside, as by `scancel JOB.STEP`. Slurm prints the same
+    /// when it stops the other ranks of one that failed, but that leaves more signs.
+    pub fn step_was_cancelled(&self) -> bool {
+        !self.rank_failed && self.signal_at.is_some_and(|at| self.death_at > Some(at))
+    }
+
+    fn read_deaths(&mut self, block: &[u8], offset: u64, attempt: &Attempt) {
+        let is_own = |at: usize| attempt.command_output.contains(&(offset + at as u64));
+        self.rank_failed |=
+            OWN_FAILURES.iter().any(|words| memmem::find_iter(block, words).any(is_own));
+        for death in DEATH.captures_iter(block).filter(|death| is_own(death.get_match().start())) {
+            self.death_at.get_or_insert(offset + death.get_match().start() as u64);
+            self.rank_failed |= !matches!(&death[1], b"Killed" | b"Terminated");
+        }
+    }
+
     pub fn read(&mut self, block: &[u8], offset: u64, attempt: &Attempt) {
+        if matches!(attempt.status, Some(137 | 143)) {
+            self.read_deaths(block, offset, attempt);
+        }
         self.launch_failed |= memmem::find_iter(block, b"srun: error: task ").any(|at| {
             let line = block[at..].split(|byte| *byte == b'\n').next().unwrap_or_default();
             attempt.command_output.contains(&(offset + at as u64))
@@ -65,7 +100,11 @@ impl Interruptions {
                     self.job = Some(ending)
                 }
                 None if is_job => self.job = self.job.take().or(Some(Ending::Cancelled)),
-                _ => self.step_signalled |= attempt.command_output.contains(&position),
+                _ if attempt.command_output.contains(&position) => {
+                    self.step_signalled = true;
+                    self.signal_at.get_or_insert(position);
+                }
+                _ => {}
             }
         }
     }

@@ -70,7 +70,14 @@ impl Run {
     pub fn update(&mut self, outcome: Outcome) {
         if outcome != self.record.outcome {
             self.record.outcome = outcome;
-            let _ = files::write_json(&self.dir.join(names::RECORD), &self.record);
+            // After `clean`, a new run can have this one's folder.
+            let file = self.dir.join(names::RECORD);
+            let is_own = |stored: Vec<u8>| {
+                memchr::memmem::find(&stored, self.record.token.as_bytes()).is_some()
+            };
+            if files::read_bytes(&file, 256 << 20).is_ok_and(is_own) {
+                let _ = files::write_json(&file, &self.record);
+            }
         }
     }
 

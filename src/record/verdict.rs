@@ -56,9 +56,9 @@ impl Ending {
     pub fn from_slurm_state(state: &str) -> Option<Self> {
         match SLURM_STATES.into_iter().find(|(name, _)| *name == state) {
             Some((_, ending)) => Some(ending),
-            None => ["BOOT_FAIL", "DEADLINE", "REVOKED"]
-                .contains(&state)
-                .then(|| Self::Other(state.to_owned())),
+            None => {
+                ["BOOT_FAIL", "DEADLINE"].contains(&state).then(|| Self::Other(state.to_owned()))
+            }
         }
     }
 
@@ -129,6 +129,11 @@ impl Evidence<'_> {
         if attempt.ran_out_of_time() && self.interruptions.job.is_none() {
             return interrupted(&Ending::TimeLimit);
         }
+        if attempt.overlapped {
+            return failed(
+                "an earlier attempt outlived its node and ran beside it; run it again".into(),
+            );
+        }
         if let Some(ending) = &self.interruptions.job {
             return cancelled().or(interrupted(ending));
         }
@@ -137,6 +142,14 @@ impl Evidence<'_> {
         }
         if let Some(why) = &attempt.unmet {
             return Some(Verdict::new(State::Cancelled, why));
+        }
+        if let Some(input) = &attempt.missing_input {
+            return failed(format!("its input `{input}` was not written by the job before it"));
+        }
+        if attempt.disk_was_full {
+            return failed(
+                "the disk or quota was full as it ended, so its output may be cut short".into(),
+            );
         }
         match (attempt.status, self.ending) {
             (None, Some(Ending::Failed)) => cancelled().or(failed("its script was killed".into())),
@@ -153,6 +166,9 @@ impl Evidence<'_> {
             }
             (Some(0), None) if self.under_slurm && slurm(0).is_none() => None,
             (Some(0), _) => Some(Verdict::PASSED),
+            (Some(_), _) if self.interruptions.step_was_cancelled() => {
+                interrupted(&Ending::Cancelled)
+            }
             (Some(_), _) if attempt.stage == "build" => {
                 failed("the build folder has changed since it was submitted".into())
             }
@@ -372,6 +388,7 @@ mod tests {
             state(CLEAN, "*** JOB 8 ON n1 CANCELLED AT noon ***", None),
             Some(State::Passed)
         );
+        assert_eq!(state(&CLEAN.replace("RUNNING", "RESIZING"), "", None), Some(State::Passed));
     }
 
     #[test]
@@ -401,6 +418,29 @@ mod tests {
         ] {
             assert_eq!(state(&events, output, ending), Some(expected), "{events} {output}");
         }
+    }
+
+    #[test]
+    fn a_step_that_is_cancelled_is_told_from_one_that_a_rank_ends() {
+        let killed = "started n1,stage command,slurm RUNNING None N/A,exited 137";
+        let step = "error: *** STEP 7.0 ON n1 CANCELLED AT noon ***\n";
+        let tasks = "srun: error: n1: tasks 0-1: Killed\nsrun: Terminating StepId=7.0\n";
+        for (output, expected) in [
+            (format!("{step}srun: Job step aborted\n{tasks}"), State::Cancelled),
+            (format!("{tasks}{step}"), State::Failed),
+            (format!("Abort(3) on node 1\n{step}{tasks}"), State::Failed),
+            (format!("{step}MPI_ABORT was invoked on rank 1\n{tasks}"), State::Failed),
+            (format!("{step}{tasks}srun: error: n1: task 2: Segmentation fault\n"), State::Failed),
+            (step.replace("noon", "noon DUE TO TASK FAILURE") + tasks, State::Failed),
+        ] {
+            assert_eq!(state(killed, &output, Some(Ending::Failed)), Some(expected), "{output}");
+        }
+    }
+
+    #[test]
+    fn an_attempt_that_shared_its_output_with_an_earlier_one_does_not_pass() {
+        let events = "1 7 0 0 started n1\n2 7 1 0 started n2\n3 7 0 9 finished\n";
+        assert!(Events::parse(events.as_bytes()).attempts[1].overlapped);
     }
 
     #[test]

@@ -309,6 +309,7 @@ impl<'a> Composer<'a> {
             dir: &subject.dir,
             setup: &setup,
             build_stamp: project.map(|project| &project.stamp),
+            awaited: inputs.iter().filter(|it| it.is_awaited()).map(|it| it.to.as_path()).collect(),
             before: job.before.as_ref().map(|bash| bash.fill(filling)).transpose()?,
             launcher: if job.launches() { &bound.words } else { &[] },
             probe: bound.probe.as_deref(),

@@ -6,7 +6,7 @@ use super::{Draft, Workspace};
 use crate::diagnostic::Result;
 use crate::host::{ProcessId, files};
 use crate::job::names;
-use crate::record::{Provenance, Run};
+use crate::record::{Provenance, Run, SchedulerChoice};
 
 /// The caller holds the lock on the project's runs.
 pub fn create(workspace: &Workspace, drafts: Vec<Draft>) -> Result<Vec<Run>> {
@@ -24,6 +24,7 @@ fn stage_and_publish(
 ) -> Result<Vec<Run>> {
     let (source, changes) = Provenance::of(&workspace.recipe.root, workspace.environment);
     let submitter = ProcessId::current();
+    let cluster = crate::slurm::default_cluster(workspace.environment);
     fs_err::create_dir_all(staging)?;
     let patch = staging.join(names::CHANGES);
     changes.iter().try_for_each(|changes| files::write_atomic(&patch, changes))?;
@@ -38,6 +39,7 @@ fn stage_and_publish(
             fs_err::hard_link(&patch, &own).or_else(|_| fs_err::copy(&patch, &own).map(drop))?;
         }
         (record.source, record.submitter) = (source.clone(), Some(submitter.clone()));
+        record.cluster = cluster.clone().filter(|_| record.scheduler == SchedulerChoice::Slurm);
         files::write_script(&staged.join(names::SCRIPT), &script)?;
         files::write_json(&staged.join(names::RECORD), &record)?;
         runs.push(Run { dir, record });

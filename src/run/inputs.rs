@@ -98,6 +98,11 @@ pub fn arrange(sources: Vec<(PathBuf, Kind)>, root: &Path) -> Result<Vec<Input>>
 }
 
 impl Input {
+    /// Whether it is a link to what an earlier job has yet to write.
+    pub fn is_awaited(&self) -> bool {
+        matches!(self.kind, Kind::Link) && self.from.is_absolute()
+    }
+
     pub fn put_in(&self, dir: &Path) -> Result<()> {
         let to = dir.join(&self.to);
         if to.ancestors().take_while(|folder| *folder != dir).any(Path::is_symlink) {

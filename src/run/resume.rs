@@ -1,8 +1,14 @@
 //! Submits runs again, in their own folders: those that did not pass, and those that never were.
 
-use crate::diagnostic::{Error, Result};
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use crate::build::clean::is_unfinished;
+use crate::diagnostic::{Context, Error, Result};
 use crate::execute;
+use crate::host::shell::{quote, quote_path};
 use crate::host::{Environment, files};
+use crate::job::names;
 use crate::record::{Note, Run, Runs, SchedulerChoice, State};
 
 /// Resumes those of `chosen`, places in `runs`, that can be, and returns their places.
@@ -15,6 +21,12 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
     for index in chosen {
         runs[*index] = Run::open(&runs[*index].dir)?;
     }
+    // One that appears later is from an `sbatch` that outlived its sortie, and must stay.
+    let submissions: HashSet<PathBuf> = chosen
+        .iter()
+        .map(|index| runs[*index].submission_file())
+        .filter(|file| file.exists())
+        .collect();
     execute::refresh(runs, environment);
     let has_failed = |run: &Run| {
         run.record.outcome.alone.as_ref().is_some_and(|alone| alone.state != State::Passed)
@@ -26,10 +38,15 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
         .collect();
     let failed = || resumed.iter().map(|index| &runs[*index]).filter(|run| has_failed(run));
     failed().try_for_each(|run| check(run, runs))?;
+    require_no_jobs(&failed().collect::<Vec<_>>(), environment)?;
+    // In this order, a kill leaves each run either ended or ready to be submitted.
+    failed()
+        .map(Run::submission_file)
+        .filter(|file| submissions.contains(file))
+        .try_for_each(|file| files::remove(&file))?;
     for run in failed() {
         Note::Resumed(run.record.outcome.scheduler_id.as_deref()).append(&run.dir)?;
     }
-    failed().try_for_each(|run| files::remove(&run.submission_file()))?;
     execute::refresh(runs, environment);
     let mut again: Vec<&mut Run> = runs
         .iter_mut()
@@ -46,22 +63,56 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
     Ok(resumed)
 }
 
+fn require_no_jobs(runs: &[&Run], environment: &Environment) -> Result<()> {
+    for (run, is_queued) in runs.iter().zip(execute::still_queued(runs, environment)) {
+        let unsure = || format!("cannot tell whether the job of {} has ended", run.id());
+        if is_queued.context(unsure)? {
+            let id = run.record.outcome.scheduler_id.as_ref().map(|id| format!(" {id}"));
+            let id = id.unwrap_or_default();
+            return Err(Error::new(format!(
+                "{} cannot be resumed: Slurm still has its job{id}",
+                run.id()
+            ))
+            .hint(format!("wait for it, or end it with `scancel{id}`")));
+        }
+    }
+    Ok(())
+}
+
 fn check(run: &Run, all: &[Run]) -> Result<()> {
     let refuse = |why: String, hint: &str| {
         Err(Error::new(format!("{} cannot be resumed: {why}", run.id())).hint(hint))
     };
-    let anew =
-        format!("`sortie run {}` starts it anew", crate::host::shell::quote(&run.record.job));
+    let anew = format!("`sortie run {}` starts it anew", quote(&run.record.job));
     if run.record.scheduler == SchedulerChoice::Allocation {
         return refuse("it was made inside an allocation".into(), &anew);
     }
-    if let Some(gone) = run.record.holds.iter().find(|folder| !folder.exists()) {
+    // A downloaded package's build folder goes as soon as it is installed, and is seldom needed.
+    let scripts = [
+        Some(run.dir.join(names::SCRIPT)),
+        run.record.pack.as_ref().map(|leader| leader.join(names::PACK_SCRIPT)),
+    ];
+    let scripts: String = scripts
+        .iter()
+        .flatten()
+        .map(|file| files::read_text(file, 64 << 20))
+        .collect::<Result<_>>()?;
+    let is_used = |folder: &&PathBuf| {
+        run.record.packages.iter().any(|package| package.prefix == **folder)
+            || scripts.contains(quote_path(folder).trim_matches('\''))
+    };
+    if let Some(gone) = run.record.holds.iter().filter(is_used).find(|folder| !folder.exists()) {
         return refuse(format!("{} has been removed", gone.display()), &anew);
+    }
+    let mut prefixes = run.record.packages.iter().map(|package| &package.prefix);
+    if let Some(prefix) = prefixes.find(|prefix| is_unfinished(prefix)) {
+        return refuse(format!("{} is no longer whole", prefix.display()), &anew);
     }
     let is_running_beside = |other: &&Run| {
         run.record.pack.is_some()
             && other.record.pack == run.record.pack
             && other.record.outcome.alone.is_none()
+            && !execute::is_deferred(other)
     };
     match all.iter().find(is_running_beside) {
         Some(other) => refuse(

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::{name_on_record, overrides_a_script};
 use crate::diagnostic::Result;
 use crate::host::{Command, Environment};
 
@@ -12,6 +13,14 @@ const PATIENCE: Duration = Duration::from_secs(45);
 pub struct Client {
     environment: Environment,
     patience: Duration,
+    /// The name of this machine's cluster.
+    home: Option<String>,
+    other_cluster: Option<String>,
+}
+
+/// The cluster, or the list of them, that Slurm's commands reach unless they are told another.
+pub fn default_cluster(environment: &Environment) -> Option<String> {
+    environment.get("SLURM_CLUSTERS").map(str::to_owned).or_else(|| name_on_record(environment))
 }
 
 impl Client {
@@ -26,7 +35,38 @@ impl Client {
         Self {
             environment: environment.without(reformats_or_filters),
             patience: seconds.map_or(PATIENCE, |seconds| Duration::from_secs(seconds.into())),
+            home: None,
+            other_cluster: None,
         }
+    }
+
+    /// For submitting and following jobs, which must not take after one that the user is in.
+    pub fn for_jobs(environment: &Environment) -> Self {
+        let home = name_on_record(environment);
+        Self { home, ..Self::new(&environment.without(overrides_a_script)) }
+    }
+
+    /// One that asks `cluster`, whichever this machine is on and `SLURM_CLUSTERS` names by now.
+    pub fn on(&self, cluster: Option<&str>) -> Self {
+        let Some(cluster) = cluster else { return self.clone() };
+        let is_home = self.home.as_ref().is_some_and(|home| home.eq_ignore_ascii_case(cluster));
+        let is_outdated =
+            |name: &str| name == "SLURM_CLUSTERS" && self.environment.get(name) != Some(cluster);
+        Self {
+            environment: self.environment.without(is_outdated),
+            patience: self.patience,
+            home: self.home.clone(),
+            other_cluster: (!is_home).then(|| cluster.to_owned()),
+        }
+    }
+
+    pub fn other_cluster(&self) -> Option<&str> {
+        self.other_cluster.as_deref()
+    }
+
+    /// What sends a command to the other cluster.
+    pub fn cluster_option(&self) -> Option<String> {
+        self.other_cluster().map(|cluster| format!("--clusters={cluster}"))
     }
 
     pub fn command(&self, program: &str) -> Command {
@@ -40,6 +80,6 @@ impl Client {
 
     /// What `program` prints, or an error that quotes its complaint.
     pub fn ask(&self, program: &str, arguments: &[&str]) -> Result<String> {
-        self.command(program).args(arguments).read(self.patience)
+        self.command(program).args(self.cluster_option()).args(arguments).read(self.patience)
     }
 }

@@ -9,7 +9,7 @@ use crate::shape::Memory;
 /// One argument may hold 128 KiB. Above this many ids, `sacct` is asked by date.
 const MOST_IDS: usize = 8000;
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct QueuedJob {
     pub id: String,
     pub state: String,
@@ -18,14 +18,15 @@ pub struct QueuedJob {
     pub start: Option<String>,
     pub partition: String,
     pub qos: String,
-    /// The comment and the folder, which may hold any character and so are not split.
+    /// `NAME|COMMENT|FOLDER`, which may hold any character and so are not split.
     pub labels: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct AccountedJob {
     pub state: String,
-    pub name: String,
+    /// `NAME|FOLDER`.
+    pub labels: String,
     pub seconds: Option<u64>,
     /// The peak of the task that used most.
     pub memory: Option<Memory>,
@@ -34,8 +35,10 @@ pub struct AccountedJob {
 impl Client {
     /// Also the jobs that ended in the last minutes, and those on hidden partitions.
     pub fn queued_jobs(&self) -> Result<Vec<QueuedJob>> {
-        let listing = self
-            .ask("squeue", &["--me", "-a", "-h", "-t", "all", "-o", "%i|%T|%r|%S|%P|%q|%k|%Z"])?;
+        let listing = self.ask(
+            "squeue",
+            &["--me", "-a", "-h", "-t", "all", "-o", "%i|%T|%r|%S|%P|%q|%j|%k|%Z"],
+        )?;
         Ok(listing.lines().filter_map(parse_queued).collect())
     }
 
@@ -49,8 +52,24 @@ impl Client {
             true => format!("--jobs={}", ids.join(",")),
             false => format!("--starttime={since}"),
         };
-        let fields = "JobIDRaw,State,ElapsedRaw,MaxRSS,JobName";
+        let fields = "JobIDRaw,State,ElapsedRaw,MaxRSS,JobName,WorkDir";
         Ok(parse_accounted(&self.ask("sacct", &["-n", "-P", &selection, "-o", fields])?))
+    }
+
+    /// The controller's own word on one job, with only its id, state and labels.
+    pub fn shown_job(&self, id: &str) -> Result<Option<QueuedJob>> {
+        match self.ask("scontrol", &["-a", "show", "job", id]) {
+            Ok(shown) => Ok(parse_shown(id, &shown)),
+            Err(error) if error.quoted().is_some_and(|said| said.contains("Invalid job id")) => {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn cancel_jobs(&self, ids: &[String]) -> Result<()> {
+        let ids: Vec<&str> = ids.iter().map(String::as_str).collect();
+        if ids.is_empty() { Ok(()) } else { self.ask("scancel", &ids).map(drop) }
     }
 }
 
@@ -78,7 +97,8 @@ fn parse_queued(line: &str) -> Option<QueuedJob> {
 fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
     let mut jobs: HashMap<String, AccountedJob> = HashMap::new();
     for line in listing.lines() {
-        let [id, state, seconds, memory, name] = line.splitn(5, '|').collect::<Vec<_>>()[..] else {
+        let [id, state, seconds, memory, labels] = line.splitn(5, '|').collect::<Vec<_>>()[..]
+        else {
             continue;
         };
         let (id, step) = id.split_once('.').map_or((id, None), |(id, step)| (id, Some(step)));
@@ -89,7 +109,7 @@ fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
         if step.is_none() {
             // As in `CANCELLED by 1000`.
             job.state = state.split([' ', '+']).next().unwrap_or_default().to_owned();
-            job.name = name.to_owned();
+            job.labels = labels.to_owned();
             job.seconds = seconds.parse().ok();
         }
         // Without a unit, the figure is in bytes: the step ended before it was sampled.
@@ -101,13 +121,27 @@ fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
     jobs
 }
 
-/// The id in what `sbatch --parsable` printed, among whatever the site's filters add.
-pub fn submitted_id(printed: &str) -> Option<&str> {
+/// Each of the labels ends its line.
+fn parse_shown(id: &str, shown: &str) -> Option<QueuedJob> {
+    let value = |key: &str| Some(shown.split_once(key)?.1.lines().next()?.trim_end());
+    let labels = [" JobName=", " Comment=", " WorkDir="].map(|key| value(key).unwrap_or_default());
+    Some(QueuedJob {
+        id: id.to_owned(),
+        state: value(" JobState=")?.split(' ').next()?.to_owned(),
+        labels: labels.join("|"),
+        ..QueuedJob::default()
+    })
+}
+
+/// The id in what `sbatch --parsable` printed, among whatever the site's filters add, and the
+/// cluster if it is named.
+pub fn submitted_id(printed: &str) -> Option<(&str, Option<&str>)> {
     let mut ids = printed.split_inclusive('\n').filter(|line| line.ends_with('\n')).map(|line| {
         let line = line.trim().trim_start_matches("Submitted batch job ");
-        line.split(';').next().unwrap_or_default()
+        let named = line.split_once(';').or(line.split_once(" on cluster "));
+        named.map_or((line, None), |(id, cluster)| (id, Some(cluster).filter(|it| !it.is_empty())))
     });
-    ids.rfind(|id| is_id(id))
+    ids.rfind(|(id, _)| is_id(id))
 }
 
 #[cfg(test)]
@@ -116,7 +150,9 @@ mod tests {
 
     #[test]
     fn reads_the_id_among_a_site_s_messages() {
-        assert_eq!(submitted_id("sbatch: cost 12\n4711;alpha\nINFO: 3 nodes\n"), Some("4711"));
+        let on_alpha = Some(("4711", Some("alpha")));
+        assert_eq!(submitted_id("sbatch: cost 12\n4711;alpha\nINFO: 3 nodes\n"), on_alpha);
+        assert_eq!(submitted_id("Submitted batch job 4711 on cluster alpha\n"), on_alpha);
         assert_eq!(submitted_id("sbatch: error: 12\n"), None);
         assert_eq!(submitted_id("47"), None, "the rest of the id may not be written yet");
     }
@@ -131,7 +167,7 @@ mod tests {
             jobs["7"],
             AccountedJob {
                 state: "CANCELLED".into(),
-                name: "a|b".into(),
+                labels: "a|b".into(),
                 seconds: Some(12),
                 memory
             }

@@ -11,7 +11,7 @@ pub mod options;
 mod reasons;
 mod submission;
 
-pub use client::Client;
+pub use client::{Client, default_cluster};
 pub use cluster::{Fields, NodeGroup, Version, configuration_file, name_on_record};
 pub use gres::Gres;
 pub use jobs::{AccountedJob, QueuedJob, submitted_id};

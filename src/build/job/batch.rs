@@ -56,6 +56,7 @@ impl<'a> BuildJob<'a> {
             id: name.to_owned(),
             created: jiff::Timestamp::now(),
             scheduler: SchedulerChoice::Slurm,
+            cluster: crate::slurm::default_cluster(environment),
             scheduler_name: name.to_owned(),
             token: format!("sortie:{}", unique_token()),
             request,

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::belongs_to;
 use super::submission::Submission;
+use super::trail::Trail;
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::files;
 use crate::record::{Ending, Events, Note, Outcome, Run, State};
@@ -11,6 +11,8 @@ use crate::slurm::{Client, QueuedJob};
 
 /// Slurm's name for each limit on queued jobs holds one of these.
 const QUEUE_IS_FULL: [&str; 2] = ["MaxSubmit", "GrpSubmit"];
+/// What `sbatch` says when no job of anyone's can be submitted just now.
+const TRY_LATER: [&str; 2] = ["connect failure", "Resource temporarily unavailable"];
 
 pub struct Handover<'a> {
     client: &'a Client,
@@ -65,46 +67,68 @@ impl<'a> Handover<'a> {
         let room = self.room_for(run);
         let Some(left) = room.checked_sub(1) else { return Ok(None) };
         *room = left;
-        match Submission::make(run, events, options, self.client)? {
-            // With nothing queued, the same words mean that the budget is spent.
-            Submission::Refused(said)
-                if QUEUE_IS_FULL.iter().any(|name| said.contains(name))
-                    && !self.ask_queue().is_empty() =>
-            {
-                *self.room_for(run) = 0;
-                Note::Deferred.append(&run.dir)?;
-                files::remove(&run.submission_file()).map(|()| None)
-            }
-            Submission::Refused(said) => {
-                Err(Error::new(format!("Slurm refused {}", run.id())).quoting(said))
-            }
-            Submission::Unanswered { .. } => Ok(Some(self.look_for(run, events))),
-            accepted => Ok(Some(accepted)),
-        }
+        self.call_sbatch(run, events, options, true)
     }
 
-    fn look_for(&mut self, run: &Run, events: &Events) -> Submission {
-        let queue = self.client.queued_jobs().unwrap_or_default();
-        if let Some(job) = queue
-            .into_iter()
-            .find(|job| belongs_to(job, run) && !events.earlier.jobs.contains(&job.id))
-        {
-            return Submission::Accepted(job.id);
+    fn call_sbatch(
+        &mut self,
+        run: &Run,
+        events: &Events,
+        options: Vec<String>,
+        may_retry: bool,
+    ) -> Result<Option<Submission>> {
+        let said = match Submission::make(run, events, options.clone(), self.client)? {
+            Submission::Refused(said) => said,
+            Submission::Unanswered { .. } => {
+                return Ok(Some(
+                    self.look_for(run).ok().flatten().unwrap_or_else(|| in_doubt(run)),
+                ));
+            }
+            accepted => return Ok(Some(accepted)),
+        };
+        let says = |words: &[&str]| words.iter().any(|word| said.contains(word));
+        let (is_full, is_busy) = (says(&QUEUE_IS_FULL), says(&TRY_LATER));
+        let must_wait = if is_full {
+            self.ask_queue().is_none_or(|queue| !queue.is_empty())
+        } else if is_busy {
+            events.deferred
+        } else if let Ok(Some(found)) = self.look_for(run) {
+            // A site's wrapper can fail after the job is in.
+            return Ok(Some(found));
+        } else {
+            false
+        };
+        if must_wait {
+            *self.room_for(run) = 0;
+            Note::Deferred.append(&run.dir)?;
+            return files::remove(&run.submission_file()).map(|()| None);
         }
-        talk::warn(
-            &Error::new(format!(
-                "sbatch gave no clear answer for {}, so the job may or may not be queued",
-                run.id()
-            ))
-            .hint("`sortie status` finds it if it is; it is never submitted twice"),
-        );
-        Submission::Unanswered { recently: true }
+        // With nothing queued, either the last job has just ended or the budget is spent.
+        if is_full && may_retry {
+            files::remove(&run.submission_file())?;
+            return self.call_sbatch(run, events, options, false);
+        }
+        Err(Error::new(format!("Slurm refused {}", run.id())).quoting(said))
     }
 
-    fn ask_queue(&mut self) -> &[QueuedJob] {
-        let mut queue = self.client.queued_jobs().unwrap_or_default();
+    fn look_for(&self, run: &Run) -> Result<Option<Submission>> {
+        let trail = Trail::of(run);
+        let id = match trail.id.clone() {
+            None => {
+                self.client.queued_jobs()?.into_iter().find(|job| trail.owns(job)).map(|job| job.id)
+            }
+            noted => noted,
+        };
+        Ok(id.map(|id| Submission::Accepted { id, cluster: None }))
+    }
+
+    /// `None` if Slurm does not answer.
+    fn ask_queue(&mut self) -> Option<&[QueuedJob]> {
+        let answer = self.client.queued_jobs();
+        let has_answered = answer.is_ok();
+        let queue = self.queue.insert(answer.unwrap_or_default());
         queue.retain(|job| Ending::from_slurm_state(&job.state).is_none());
-        self.queue.insert(queue)
+        has_answered.then_some(queue)
     }
 
     fn room_for(&mut self, run: &Run) -> &mut usize {
@@ -124,6 +148,17 @@ impl<'a> Handover<'a> {
             .map_or(usize::MAX, |limit| (limit as usize).saturating_sub(queued));
         self.room.entry([partition, qos].map(|name| name.map(str::to_owned))).or_insert(room)
     }
+}
+
+fn in_doubt(run: &Run) -> Submission {
+    talk::warn(
+        &Error::new(format!(
+            "sbatch gave no clear answer for {}, so the job may or may not be queued",
+            run.id()
+        ))
+        .hint("`sortie status` finds it if it is; it is never submitted twice"),
+    );
+    Submission::Unanswered { recently: true }
 }
 
 /// Slurm refuses to wait for a job that it has forgotten, so those that have passed are left out.

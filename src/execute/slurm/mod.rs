@@ -2,179 +2,182 @@
 
 mod handover;
 mod submission;
+mod trail;
 
 use std::collections::HashMap;
 
-use super::{Refusal, Scheduler, not_submitted, pack};
-use crate::diagnostic::Result;
-use crate::host::Environment;
-use crate::record::{Ending, Events, Note, Run, Sighting};
-use crate::slurm::{AccountedJob, Client, QueuedJob, in_plain_words, overrides_a_script};
-use handover::Handover;
-use submission::Submission;
+use indexmap::{IndexMap, IndexSet};
 
-const WAITING: [&str; 7] = [
-    "PENDING",
-    "REQUEUED",
-    "REQUEUE_HOLD",
-    "REQUEUE_FED",
-    "RESV_DEL_HOLD",
-    "SPECIAL_EXIT",
-    "EXPEDITING",
-];
+use super::{Refusal, Scheduler, pack};
+use crate::diagnostic::{Error, Result};
+use crate::host::Environment;
+use crate::record::{Attempt, Ending, Note, Run, Sighting, State};
+use crate::slurm::{AccountedJob, Client, QueuedJob};
+use handover::Handover;
+use trail::Trail;
 
 pub struct Slurm {
     client: Client,
 }
 
-/// What a run's folder says of its job. It is read before the queue is, so that a job which is
-/// accepted in between does not seem to have left it.
-struct Trail<'a> {
-    run: &'a Run,
-    untried: Sighting,
-    events: Events,
-    submission: Submission,
-    id: Option<String>,
-}
-
 impl Slurm {
     pub fn new(environment: &Environment) -> Self {
-        Self { client: Client::new(&environment.without(overrides_a_script)) }
+        Self { client: Client::for_jobs(environment) }
     }
 
-    /// Empty where Slurm keeps no accounts, or does not answer: the events then decide.
-    fn accounts(
+    /// What `ask` says of each of `runs`. It is called once for each cluster, since clusters that
+    /// share a file system know nothing of each other's jobs, and give out the same ids.
+    fn on_each_cluster<T>(
         &self,
-        trails: &[Trail],
-        queued: &[Option<&QueuedJob>],
-    ) -> HashMap<String, AccountedJob> {
-        let has_left = |job: &Option<&QueuedJob>| {
-            job.is_none_or(|job| Ending::from_slurm_state(&job.state).is_some())
-        };
-        let left = trails
-            .iter()
-            .zip(queued)
-            .filter(|(_, job)| has_left(job))
-            .filter_map(|(trail, _)| trail.id.as_deref());
-        let ids: Vec<&str> = left.collect::<indexmap::IndexSet<_>>().into_iter().collect();
-        let Some(oldest) =
-            trails.iter().map(|trail| trail.run.record.created).min().filter(|_| !ids.is_empty())
-        else {
-            return HashMap::new();
-        };
-        let since =
-            (oldest - jiff::SignedDuration::from_hours(24)).strftime("%Y-%m-%d").to_string();
-        self.client.accounted_jobs(&ids, &since).unwrap_or_default()
+        runs: &[&Run],
+        ask: impl Fn(&Client, Vec<Trail>) -> Vec<T>,
+    ) -> Vec<T> {
+        let mut clusters: IndexMap<Option<String>, (Vec<usize>, Vec<Trail>)> = IndexMap::new();
+        for (place, trail) in runs.iter().map(|run| Trail::of(run)).enumerate() {
+            let (places, trails) = clusters.entry(trail.cluster().map(str::to_owned)).or_default();
+            places.push(place);
+            trails.push(trail);
+        }
+        let mut answers = Vec::new();
+        for (cluster, (places, trails)) in clusters {
+            let client = self.client.on(cluster.as_deref());
+            answers.extend(places.into_iter().zip(ask(&client, trails)));
+        }
+        answers.sort_by_key(|(place, _)| *place);
+        answers.into_iter().map(|(_, answer)| answer).collect()
+    }
+
+    /// Whether Slurm still has a job for each of `runs`, though they are judged to have ended.
+    pub fn still_has(&self, runs: &[&Run]) -> Vec<Result<bool>> {
+        self.on_each_cluster(runs, |client, mut trails| {
+            let queue = match client.queued_jobs() {
+                Ok(queue) => queue,
+                Err(error) => return trails.iter().map(|_| Err(error.clone())).collect(),
+            };
+            let listed = find(&mut trails, &queue);
+            let has = |(trail, job): (&Trail, Option<&QueuedJob>)| {
+                // A pack goes on without the runs that have had their turn.
+                if trail.run.record.pack.is_some() && trail.events.ending().is_some() {
+                    return Ok(false);
+                }
+                let unlisted = match &trail.id {
+                    Some(id) if job.is_none() && is_in_doubt(trail) => client.shown_job(id)?,
+                    _ => None,
+                };
+                let job = job.or(unlisted.as_ref().filter(|job| trail.owns(job)));
+                Ok(job.is_some_and(|job| Ending::from_slurm_state(&job.state).is_none()))
+            };
+            trails.iter().zip(listed).map(has).collect()
+        })
     }
 }
 
-/// Ids come round again, and clusters that share a file system have the same ones.
-fn belongs_to(job: &QueuedJob, run: &Run) -> bool {
-    let dir = run.record.pack.as_ref().unwrap_or(&run.dir);
-    job.labels.contains(&run.record.token) || job.labels.ends_with(&*dir.to_string_lossy())
+/// Whether the verdict may rest on no more than the job's absence from a listing.
+fn is_in_doubt(trail: &Trail) -> bool {
+    let last = trail.events.attempts.last();
+    trail.run.state() == State::Lost
+        || (trail.run.state() == State::Failed && !last.is_some_and(Attempt::ended_by_itself))
 }
 
-impl<'a> Trail<'a> {
-    fn of(run: &'a Run) -> Self {
-        let events = Events::read(&run.dir);
-        let untried = not_submitted(run, &events);
-        let submission = Submission::of(run, &events);
-        Self { run, untried, id: submission.id(run, &events), events, submission }
-    }
-
-    fn find<'q>(
-        &mut self,
-        queue: &'q [QueuedJob],
-        by_id: &HashMap<&str, &'q QueuedJob>,
-    ) -> Option<&'q QueuedJob> {
-        let is_own = |job: &&QueuedJob| {
-            belongs_to(job, self.run) && !self.events.earlier.jobs.contains(&job.id)
-        };
-        let job = match (&self.id, &self.submission) {
-            (Some(id), _) => by_id.get(id.as_str()).copied().filter(is_own),
-            (None, Submission::Unanswered { .. }) => queue.iter().find(is_own),
-            (None, _) => None,
+/// The job of each trail, which learns its id if it lacked it.
+fn find<'q>(trails: &mut [Trail], queue: &'q [QueuedJob]) -> Vec<Option<&'q QueuedJob>> {
+    let mut by_id: HashMap<&str, Vec<&QueuedJob>> = HashMap::new();
+    queue.iter().for_each(|job| by_id.entry(&job.id).or_default().push(job));
+    let find_one = |trail: &mut Trail| {
+        let job = match &trail.id {
+            Some(id) => by_id.get(id.as_str())?.iter().copied().find(|job| trail.owns(job)),
+            None if trail.was_tried() => queue.iter().find(|job| trail.owns(job)),
+            None => None,
         }?;
-        self.id = Some(job.id.clone());
+        trail.id = Some(job.id.clone());
         Some(job)
-    }
+    };
+    trails.iter_mut().map(find_one).collect()
+}
 
-    fn sighting(&self, job: Option<&QueuedJob>, accounted: Option<&AccountedJob>) -> Sighting {
-        let accounted =
-            accounted.filter(|accounted| accounted.name == self.run.record.scheduler_name);
-        let accounted =
-            accounted.filter(|accounted| job.is_none_or(|job| job.state == accounted.state));
-        let state = job
-            .map(|job| job.state.as_str())
-            .or(accounted.map(|accounted| accounted.state.as_str()));
-        if let Some(ending) = state.and_then(Ending::from_slurm_state) {
-            let (seconds, peak_memory) =
-                accounted.map_or((None, None), |job| (job.seconds, job.memory));
-            return Sighting::Ended { ending, seconds, peak_memory };
+/// Empty where Slurm keeps no accounts, or does not answer: the events then decide.
+fn accounts(
+    client: &Client,
+    trails: &[Trail],
+    queued: &[Option<&QueuedJob>],
+) -> HashMap<String, AccountedJob> {
+    let has_left = |job: &Option<&QueuedJob>| {
+        job.is_none_or(|job| Ending::from_slurm_state(&job.state).is_some())
+    };
+    let left = trails
+        .iter()
+        .zip(queued)
+        .filter(|(_, job)| has_left(job))
+        .filter_map(|(trail, _)| trail.id.as_deref());
+    let ids: Vec<&str> = left.collect::<IndexSet<_>>().into_iter().collect();
+    let Some(oldest) =
+        trails.iter().map(|trail| trail.run.record.created).min().filter(|_| !ids.is_empty())
+    else {
+        return HashMap::new();
+    };
+    let since = (oldest - jiff::SignedDuration::from_hours(24)).strftime("%Y-%m-%d").to_string();
+    client.accounted_jobs(&ids, &since).unwrap_or_default()
+}
+
+/// Cancels the jobs that turned up only after their runs were cancelled.
+fn cancel_latecomers(client: &Client, trails: &[Trail], queued: &[Option<&QueuedJob>]) {
+    let is_late = |(trail, job): (&Trail, &Option<&QueuedJob>)| {
+        let record = &trail.run.record;
+        let is_unwanted = trail.events.cancel_requested
+            && record.outcome.alone.is_none()
+            && record.pack.as_deref().is_none_or(pack::has_nothing_left);
+        job.filter(|job| is_unwanted && ["PENDING", "RUNNING"].contains(&job.state.as_str()))
+            .map(|job| job.id.clone())
+    };
+    let ids: Vec<String> = trails.iter().zip(queued).filter_map(is_late).collect();
+    // The next look tries again.
+    let _ = client.cancel_jobs(&ids);
+}
+
+fn sight_on(client: &Client, mut trails: Vec<Trail>) -> Vec<(Option<String>, Sighting)> {
+    let queue = match client.queued_jobs() {
+        Ok(queue) => queue,
+        Err(error) => {
+            let said = error.quoted().unwrap_or(error.message());
+            let unheard = |trail: Trail| {
+                let sighting = match client.other_cluster() {
+                    Some(cluster) => trail.from_afar(cluster),
+                    None => Sighting::Unknown(format!("Slurm does not answer: {said}")),
+                };
+                (trail.id, sighting)
+            };
+            return trails.into_iter().map(unheard).collect();
         }
-        match (job, &self.submission) {
-            (Some(job), _) if WAITING.contains(&job.state.as_str()) => {
-                let estimate = job
-                    .start
-                    .as_ref()
-                    .map(|start| format!("; Slurm expects to start it at {start}"));
-                Sighting::Waiting(in_plain_words(&job.reason) + &estimate.unwrap_or_default())
-            }
-            (Some(_), _) => Sighting::Running,
-            _ if self.id.is_some() => Sighting::Gone(
-                "Slurm no longer knows the job, and its events do not say how it ended".into(),
-            ),
-            (_, Submission::Unanswered { recently: true }) => Sighting::Waiting(
-                "sbatch has not answered, and the job is not in the queue yet".into(),
-            ),
-            (_, Submission::Refused(said)) => {
-                Sighting::Gone(format!("Slurm refused it: {}", said.trim()))
-            }
-            (_, Submission::NotTried) => self.untried.clone(),
-            _ => Sighting::Gone("sbatch never answered, and Slurm does not know the job".into()),
+    };
+    let queued = find(&mut trails, &queue);
+    cancel_latecomers(client, &trails, &queued);
+    let accounts = accounts(client, &trails, &queued);
+    let sight = |(trail, job): (Trail, Option<&QueuedJob>)| {
+        let sighting = trail.sighting(job, trail.id.as_ref().and_then(|id| accounts.get(id)));
+        match trail.run.record.pack {
+            Some(_) => (trail.id, pack::sighting_of_member(trail.run, sighting)),
+            None => (trail.id, sighting),
         }
-    }
+    };
+    trails.into_iter().zip(queued).map(sight).collect()
 }
 
 impl Scheduler for Slurm {
     fn submit(&self, runs: &mut [&mut Run]) -> Result<(), Refusal> {
-        let mut handover = Handover::new(&self.client);
-        let mut submit = |(first_refused, run): (usize, &mut &mut Run)| {
-            handover.submit(run).map_err(|error| Refusal { first_refused, error })
-        };
-        runs.iter_mut().enumerate().try_for_each(&mut submit)
+        let mut before = 0;
+        for same in runs.chunk_by_mut(|a, b| a.record.destination() == b.record.destination()) {
+            let client = self.client.on(same[0].record.destination());
+            let mut handover = Handover::new(&client);
+            for run in same {
+                handover.submit(run).map_err(|error| Refusal { first_refused: before, error })?;
+                before += 1;
+            }
+        }
+        Ok(())
     }
 
     fn sight(&self, runs: &[&Run]) -> Vec<(Option<String>, Sighting)> {
-        let mut trails: Vec<Trail> = runs.iter().map(|run| Trail::of(run)).collect();
-        let queue = match self.client.queued_jobs() {
-            Ok(queue) => queue,
-            Err(error) => {
-                let why =
-                    format!("Slurm does not answer: {}", error.quoted().unwrap_or(error.message()));
-                return trails
-                    .into_iter()
-                    .map(|trail| (trail.id, Sighting::Unknown(why.clone())))
-                    .collect();
-            }
-        };
-        let by_id: HashMap<&str, &QueuedJob> =
-            queue.iter().map(|job| (job.id.as_str(), job)).collect();
-        let queued: Vec<Option<&QueuedJob>> =
-            trails.iter_mut().map(|trail| trail.find(&queue, &by_id)).collect();
-        let accounts = self.accounts(&trails, &queued);
-        let sight = |(trail, job): (Trail, Option<&QueuedJob>)| {
-            let sighting = trail.sighting(job, trail.id.as_ref().and_then(|id| accounts.get(id)));
-            (
-                trail.id,
-                if trail.run.record.pack.is_some() {
-                    pack::sighting_of_member(trail.run, sighting)
-                } else {
-                    sighting
-                },
-            )
-        };
-        trails.into_iter().zip(queued).map(sight).collect()
+        self.on_each_cluster(runs, sight_on)
     }
 
     /// A pack's job is cancelled only with the last of its runs.
@@ -185,14 +188,12 @@ impl Scheduler for Slurm {
         let mut packs: Vec<&Run> = packed;
         packs.dedup_by_key(|run| run.record.pack.clone());
         packs.retain(|run| run.record.pack.as_deref().is_some_and(pack::has_nothing_left));
-        let ids: Vec<&str> = single
-            .iter()
-            .chain(&packs)
-            .filter_map(|run| run.record.outcome.scheduler_id.as_deref())
-            .collect();
-        if !ids.is_empty() {
-            self.client.ask("scancel", &ids)?;
-        }
+        let errors =
+            self.on_each_cluster(&[single.as_slice(), &packs].concat(), |client, trails| {
+                let ids: Vec<String> = trails.into_iter().filter_map(|trail| trail.id).collect();
+                Vec::from_iter(client.cancel_jobs(&ids).err())
+            });
+        errors.into_iter().next().map_or(Ok(()), Err::<(), Error>)?;
         single.iter().try_for_each(|run| Note::Cancel.append(&run.dir))
     }
 }

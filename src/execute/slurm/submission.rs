@@ -20,28 +20,36 @@ const DOUBTFUL: &[&str] = &[
     "Zero Bytes were transmitted",
     "Unexpected message",
     "receive failure",
+    "shutdown failure",
     "Connection reset",
+    "Transport endpoint is not connected",
+    "Insane message length",
+    "missing socket",
 ];
 /// For how long a submission without an answer may still turn up in the queue.
 const IN_FLIGHT: Duration = Duration::from_secs(600);
+/// `sbatch` is stopped well before that. Its own retries take two minutes.
+const LONGEST_CALL: Duration = Duration::from_secs(280);
 
 /// What `job.submit` says.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Submission {
     NotTried,
-    Accepted(String),
+    Accepted { id: String, cluster: Option<String> },
     Refused(String),
     Unanswered { recently: bool },
 }
 
 impl Submission {
     pub fn of(run: &Run, events: &Events) -> Self {
-        let path = run.submission_file();
-        let Ok(printed) = files::read_bytes(&path, 1 << 20) else { return Self::NotTried };
+        let Ok(printed) = files::read_bytes(&run.submission_file(), 1 << 20) else {
+            return Self::NotTried;
+        };
         let printed = String::from_utf8_lossy(&printed);
-        if let Some(id) = submitted_id(&printed) {
+        if let Some((id, cluster)) = submitted_id(&printed) {
             let is_outdated = events.earlier.jobs.iter().any(|earlier| earlier == id);
-            return if is_outdated { Self::NotTried } else { Self::Accepted(id.to_owned()) };
+            let (id, cluster) = (id.to_owned(), cluster.map(str::to_owned));
+            return if is_outdated { Self::NotTried } else { Self::Accepted { id, cluster } };
         }
         let ended = printed
             .rsplit_once(STATUS_LINE)
@@ -53,13 +61,14 @@ impl Submission {
             {
                 Self::Refused(said.to_owned())
             }
-            _ => {
-                let age = std::fs::metadata(&path)
-                    .and_then(|file| file.modified())
-                    .map(|time| time.elapsed());
-                Self::Unanswered { recently: !matches!(age, Ok(Ok(age)) if age > IN_FLIGHT) }
-            }
+            _ => Self::Unanswered { recently: Self::age(run).is_none_or(|age| age <= IN_FLIGHT) },
         }
+    }
+
+    /// The time since `sbatch` was last heard from.
+    pub fn age(run: &Run) -> Option<Duration> {
+        let written = std::fs::metadata(run.submission_file()).ok()?.modified().ok()?;
+        Some(written.elapsed().unwrap_or_default())
     }
 
     /// The job's id, from wherever it has been written down.
@@ -67,11 +76,11 @@ impl Submission {
         let recorded =
             run.record.outcome.scheduler_id.clone().filter(|id| !events.earlier.jobs.contains(id));
         match self {
-            Self::Accepted(id) => Some(id.clone()),
-            Self::Unanswered { .. } => {
+            Self::Accepted { id, .. } => Some(id.clone()),
+            Self::Unanswered { .. } | Self::Refused(_) => {
                 recorded.or_else(|| events.attempts.first().map(|attempt| attempt.job.clone()))
             }
-            Self::NotTried | Self::Refused(_) => recorded,
+            Self::NotTried => recorded,
         }
     }
 
@@ -87,10 +96,13 @@ impl Submission {
             None => (run.dir.as_path(), names::SCRIPT, names::OUTPUT),
         };
         options.extend(escaped(&dir.join(output)).map(|path| format!("--output={path}")));
+        options.extend(client.cluster_option());
         // The shell makes the file, so that it exists only if sbatch is really started.
         let lines = format!(
-            "set -C; exec >{} 2>&1 || exit; sbatch --parsable \"$@\" {script}; echo \"{STATUS_LINE}$?\"",
-            names::SUBMISSION
+            "set -C; exec >{} 2>&1 || exit; command -p timeout -s KILL {} sbatch --parsable \"$@\" {script}; \
+             echo \"{STATUS_LINE}$?\"",
+            names::SUBMISSION,
+            LONGEST_CALL.as_secs()
         );
         let shell = client
             .command("bash")

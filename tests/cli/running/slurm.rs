@@ -96,11 +96,12 @@ fn inside_an_allocation_no_job_is_submitted() {
 fn whatever_happens_around_sbatch_the_job_is_found_and_submitted_once() {
     let cluster = Cluster::private("");
     let sbatch = "PATH=${PATH#*:} sbatch \"$@\"";
-    let kill_sortie = "kill -9 $(ps -o ppid= -p $PPID)";
+    let shell = "$(ps -o sid= -p $$)";
+    let kill_sortie = format!("kill -9 $(ps -o ppid= -p {shell})");
     for (case, stand_in) in [
         format!("{kill_sortie}; sleep 1; {sbatch}"),
         format!("{sbatch}; {kill_sortie}"),
-        format!("{sbatch} >/dev/null; {kill_sortie} $PPID"),
+        format!("{sbatch} >/dev/null; {kill_sortie} {shell}"),
         format!("{sbatch} >/dev/null; echo 'sbatch: error: Batch job submission failed: Socket timed out on send/recv operation' >&2; exit 1"),
     ]
     .iter()
