@@ -3,6 +3,7 @@
 mod builds;
 mod containers;
 mod examples;
+mod faults;
 mod interruptions;
 mod local;
 mod long_runs;

@@ -1,0 +1,234 @@
+"""The kinds of fault. Each does its harm to a `World`, which is then left to recover."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable
+
+from witness import CLUSTER
+from world import Stuck, World, order, slurm, wait_until
+
+# The only node of the partition `fragile`.
+NODE = "n3003"
+SMALL_DISK = CLUSTER / "small"
+
+
+def meddle(world: World) -> None:
+    """What an impatient user tries while something is wrong."""
+    for words in "status", world.pick("resume --detach", "clean --runs", "clean --all"):
+        world.hurried(words)
+
+
+def killed_build(world: World) -> None:
+    history = world.pick("first", "edited", "cleaned")
+    if history == "edited":
+        world.sortie("build")
+        world.edit()
+    elif history == "cleaned":
+        # The run keeps the names of its prefixes, which the killed build makes again.
+        world.sortie("run first --detach --sbatch=--begin=now+1")
+        world.sortie("cancel --all")
+        world.settle()
+        world.sortie("clean --builds")
+    world.kill("build")
+    if history == "cleaned":
+        world.sortie("resume --detach")
+        world.settle()
+        world.sortie("clean --runs")
+
+
+def killed_run(world: World) -> None:
+    if world.pick("run", "run", "resume") == "run":
+        world.sortie("build")
+        world.close_gate()
+        world.kill("run main --detach")
+    else:
+        world.run_to_gate()
+        slurm("scancel", *world.queued() or [])
+        wait_until("the jobs end", world.is_quiet)
+        world.sortie("status")
+        world.kill("resume --detach")
+    meddle(world)
+
+
+def killed_clean(world: World) -> None:
+    world.sortie("run later")
+    world.edit()
+    world.run_to_gate()
+    world.edit()
+    world.sortie("build")
+    world.kill("clean --all")
+    world.sortie("run client0 --detach")
+
+
+def controller(world: World) -> None:
+    moment = world.pick("submitting", "answering", "running", "ending")
+    if moment == "answering":
+        world.close_gate()
+        world.break_program("sbatch", "frozen")
+        world.sortie("run main --detach")
+        world.mend_programs()
+        return meddle(world)
+    # A controller that is killed forgets the jobs that it has not saved, which is no fault of sortie's.
+    stop = world.pick("TERM", "STOP", *["KILL"] * (moment == "running"))
+    if moment == "submitting":
+        world.sortie("build")
+    else:
+        world.run_to_gate()
+    if stop == "KILL":
+        saved, now = CLUSTER / "state/job_state", time.time()
+        slurm("scontrol", "update", f"job={(world.queued() or [])[0]}", "nice=1")
+        wait_until(
+            "the state is saved", lambda: saved.exists() and saved.stat().st_mtime > now
+        )
+    order(f"{stop} slurmctld")
+    try:
+        if moment == "submitting":
+            world.hurried("run main --detach")
+        elif moment == "ending":
+            world.open_gate()
+        meddle(world)
+    finally:
+        order("CONT slurmctld" if stop == "STOP" else "start slurmctld")
+
+
+def node(world: World) -> None:
+    harm = world.pick("KILL", "crash")
+    is_noticed = harm == "crash" or world.pick("noticed", "unnoticed") == "noticed"
+    requeue = world.pick("--requeue", "--no-requeue")
+    world.run_to_gate(f"--partition fragile --sbatch={requeue}")
+    world.is_destructive = is_noticed
+    order(f"{harm} {NODE}")
+    try:
+        if is_noticed:
+            # As Slurm does after SlurmdTimeout.
+            slurm("scontrol", "update", f"node={NODE}", "state=down", "reason=silent")
+        if world.pick("goes on", "waits") == "goes on":
+            world.open_gate()
+        meddle(world)
+    finally:
+        order(f"start {NODE}")
+        slurm("scontrol", "update", f"node={NODE}", "state=resume")
+
+
+def sbatch_timeout(world: World) -> None:
+    world.sortie("build")
+    world.close_gate()
+    world.break_program(
+        "sbatch", world.pick("timeout", "wrapper", "killed", "late", "mute")
+    )
+    world.hurried("run main --detach")
+    meddle(world)
+
+
+def queries(world: World) -> None:
+    world.run_to_gate()
+    faults = "failing", "late", "forgetful", "noisy"
+    fault = world.pick(*faults)
+    world.break_program("squeue", fault)
+    world.break_program("sacct", world.pick(*faults))
+    if world.pick("new", "old") == "old":
+        for submission in world.root.rglob("job.submit"):
+            os.utime(submission, (0, 0))
+    meddle(world)
+    ending = world.pick("later", "unseen", "cancelled")
+    if ending == "cancelled":
+        slurm("scancel", *world.queued() or [])
+    if ending != "later":
+        # The job's own last question to Slurm goes unanswered too.
+        world.is_destructive = fault in ("failing", "forgetful")
+        if ending == "unseen":
+            world.open_gate()
+        wait_until("the jobs end", world.is_quiet)
+        world.hurried("status")
+
+
+def full_disk(world: World) -> None:
+    folder, ballast = SMALL_DISK / world.root.name, SMALL_DISK / "ballast"
+    world.folders.append(folder)
+    world.environment["SORTIE_HOME"] = str(folder)
+    world.is_destructive = True
+    moment = world.pick("building", "submitting", "running")
+    if moment == "submitting":
+        world.sortie("run later")
+    elif moment == "running":
+        world.run_to_gate()
+    pages = world.random.randrange(
+        {"building": 60, "submitting": 12, "running": 3}[moment]
+    )
+    world.story.append(f"{pages} pages free")
+    with ballast.open("wb") as file:
+        os.posix_fallocate(
+            file.fileno(), 0, shutil.disk_usage(SMALL_DISK).free - pages * 4096
+        )
+    try:
+        if moment != "running":
+            world.sortie("run main --detach")
+        world.settle()
+        world.sortie("resume --detach")
+        world.settle()
+    finally:
+        ballast.unlink()
+
+
+def read_only_home(world: World) -> None:
+    home = CLUSTER / "writable" / world.root.name
+    world.folders += [home, CLUSTER / "read-only" / home.name]
+    home.mkdir()
+    world.environment["HOME"] = str(home)
+    setting = world.pick("nothing", "store", "store and runs", "all runs")
+    if setting == "all runs":
+        world.sortie("run later")
+    elif setting != "nothing":
+        for key in setting.split(" and "):
+            world.sortie(f"config {key} {world.root / key}")
+    world.environment["HOME"] = str(world.folders[-1])
+    process = world.start("run main --detach")
+    if bool(world.finish(process)) != (setting == "store and runs"):
+        raise Stuck(f"`run` ended with {process.returncode}")
+    meddle(world)
+    if setting != "store and runs":
+        world.environment["HOME"] = str(home)
+
+
+def ten_clients(world: World) -> None:
+    if world.pick("fresh", "cancelled") == "cancelled":
+        world.run_to_gate()
+        world.sortie("cancel --all")
+        world.open_gate()
+        world.edit()
+    others = (
+        "build",
+        "status",
+        "resume main",
+        "resume main --detach",
+        "clean",
+        "clean --all",
+    )
+    calls = [
+        f"run client{number} {world.random.choice(['', '--detach'])}"
+        if number < 4
+        else world.pick(*others)
+        for number in range(10)
+    ]
+    world.random.shuffle(calls)
+    for words, process in [(words, world.start(words)) for words in calls]:
+        world.finish(process)
+        if process.returncode != 0 and not words.startswith("resume"):
+            raise Stuck(f"`{words}` ended with {process.returncode}")
+
+
+KINDS: list[Callable[[World], None]] = [
+    killed_build,
+    killed_run,
+    killed_clean,
+    controller,
+    node,
+    sbatch_timeout,
+    queries,
+    full_disk,
+    read_only_home,
+    ten_clients,
+]
+# There is one node and one disk to break.
+TURNS = [node, full_disk]
