@@ -253,6 +253,7 @@ fn the_commands_of_each_tool() {
          profiler_args.omniperf = '--roof-only'\nprofiler_args.hpctoolkit.hpcstruct = '--gpucfg yes'",
     );
     let mut all = String::new();
+    let watch = regex::Regex::new("(?s)<<'END'.*?\nEND").unwrap();
     for (site, tools) in [
         ("lumi", "auto rocprof omniperf rocprof-sys hpctoolkit"),
         ("delta", "auto ncu hpctoolkit perf"),
@@ -260,7 +261,6 @@ fn the_commands_of_each_tool() {
         for tool in tools.split(' ') {
             let call = format!("run --dry-run --site {site} --account project_1 --profiler {tool}");
             let script = sandbox.call(&call).success().stdout;
-            let watch = regex::Regex::new("(?s)<<'END'.*?\nEND").unwrap();
             let script = watch.replace(&script, "...");
             let own = script
                 .split("\n\n")
