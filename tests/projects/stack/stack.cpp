@@ -41,22 +41,28 @@ static std::vector<long> through_file(const long *own, hsize_t each, int rank, i
     return all;
 }
 
-int main(int argc, char **argv) {
-    MPI_Init(&argc, &argv);
-    int rank, ranks;
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    {
-        Kokkos::ScopeGuard kokkos(argc, argv);
-        const int each = YAML::Load("{each: 100}")["each"].as<int>();
-        Kokkos::View<long *> numbers("numbers", each);
-        Kokkos::parallel_for(each, KOKKOS_LAMBDA(int at) { numbers(at) = rank * each + at; });
-        auto on_host = Kokkos::create_mirror_view_and_copy(Kokkos::HostSpace(), numbers);
-        auto all = through_file(on_host.data(), each, rank, ranks);
-        if (rank == 0) {
-            std::printf("ranks = %d\ncut = %d\nsum = %ld\n", ranks, int(cut_of_ring(16)),
-                        std::accumulate(all.begin(), all.end(), 0L));
-        }
+static void report(int rank, int ranks) {
+    const int each = YAML::Load("{each: 100}")["each"].as<int>();
+    Kokkos::View<long *> numbers("numbers", each);
+    Kokkos::parallel_for(each, KOKKOS_LAMBDA(int at) { numbers(at) = rank * each + at; });
+    auto on_host = Kokkos::create_mirror_view_and_copy(Kokkos::HostSpace(), numbers);
+    auto all = through_file(on_host.data(), each, rank, ranks);
+    if (rank == 0) {
+        std::printf("ranks = %d\ncut = %d\nsum = %ld\n", ranks, int(cut_of_ring(16)),
+                    std::accumulate(all.begin(), all.end(), 0L));
     }
+}
+
+static int ask_world(int (*question)(MPI_Comm, int *)) {
+    int answer;
+    question(MPI_COMM_WORLD, &answer);
+    return answer;
+}
+
+int main() {
+    MPI_Init(nullptr, nullptr);
+    Kokkos::initialize();
+    report(ask_world(MPI_Comm_rank), ask_world(MPI_Comm_size));
+    Kokkos::finalize();
     MPI_Finalize();
 }
