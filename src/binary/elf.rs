@@ -17,6 +17,8 @@ pub const MAGIC: &[u8] = b"\x7fELF";
 pub const READABLE: &[u8] = b"\x7fELF\x02\x01";
 /// Of needed libraries, symbol versions and notes: real files have at most a few hundred.
 const MOST_ENTRIES: u64 = 4096;
+/// Of a library or a version. Each of thousands of entries could name the same long text.
+const LONGEST_NAME: u64 = 4096;
 
 pub struct Elf<'a> {
     file: Span<'a>,
@@ -120,9 +122,12 @@ impl<'a> Elf<'a> {
             .collect::<Result<Vec<ProgramHeader64<LE>>>>()?;
         let is_program = self.header.e_type(LE) == elf::ET_EXEC;
         let mut linkage = Linkage { is_program, ..Linkage::default() };
+        let mut kinds = BTreeSet::new();
         for segment in segments.iter().filter(|segment| segment.p_filesz(LE) > 0) {
             let contents = self.file.part(segment.p_offset(LE), segment.p_filesz(LE))?;
             match segment.p_type(LE) {
+                // A sound file has one of each of these.
+                kind if !kinds.insert(kind.0) => {}
                 elf::PT_INTERP => linkage.interpreter = Some(contents.text(0)?),
                 elf::PT_DYNAMIC => self.read_dynamic(contents, &segments, &mut linkage)?,
                 elf::PT_GNU_PROPERTY if self.header.e_machine(LE) == elf::EM_X86_64 => {
@@ -155,7 +160,11 @@ impl<'a> Elf<'a> {
         let place = |tag| value(tag).map(|address| self.at_address(address, segments)).transpose();
         let Some(strings) = place(elf::DT_STRTAB)? else { return Ok(()) };
         let text = |tag| value(tag).map(|offset| strings.text(offset)).transpose();
-        linkage.needed = needed.into_iter().map(|at| strings.text(at)).collect::<Result<_>>()?;
+        let name = |at: u64| {
+            let rest = strings.after(at)?;
+            rest.part(0, rest.length.min(LONGEST_NAME))?.text(0)
+        };
+        linkage.needed = needed.into_iter().map(name).collect::<Result<_>>()?;
         linkage.soname = text(elf::DT_SONAME)?;
         linkage.runpath = text(elf::DT_RUNPATH)?;
         linkage.rpath = text(elf::DT_RPATH)?.filter(|_| linkage.runpath.is_none());
@@ -164,12 +173,12 @@ impl<'a> Elf<'a> {
         linkage.is_program |= flags & elf::DF_1_PIE.0 != 0;
         if let Some(first) = place(elf::DT_VERNEED)? {
             for (library, version) in versions_needed(first)? {
-                linkage.versions_needed.push((strings.text(library)?, strings.text(version)?));
+                linkage.versions_needed.push((name(library)?, name(version)?));
             }
         }
         if let Some(first) = place(elf::DT_VERDEF)? {
             for version in versions_defined(first)? {
-                linkage.versions_defined.insert(strings.text(version)?);
+                linkage.versions_defined.insert(name(version)?);
             }
         }
         Ok(())

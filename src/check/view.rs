@@ -15,6 +15,9 @@ use crate::slurm::options::{SBATCH_VARIABLES, Tool};
 
 /// The launches of a parameter sweep beyond this are like those before.
 const MOST_LAUNCHES: usize = 200;
+/// Of all the directives together.
+const MOST_DIRECTIVE_WORDS: usize = 2000;
+const MOST_DIRECTIVE_BYTES: usize = 64 << 10;
 
 pub struct View<'a> {
     /// As it is on disk.
@@ -47,7 +50,8 @@ impl<'a> View<'a> {
             if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") };
         let blanks = placeholder::in_brackets(&text);
         let source = Source::with_blanks(name, placeholder::hide(&text, &blanks), text);
-        let directives = Directives::read(&source.text);
+        let mut directives = Directives::read(&source.text);
+        let is_cut_short = drop_excess(&mut directives);
         let mut view = Self {
             original,
             source,
@@ -61,7 +65,7 @@ impl<'a> View<'a> {
             launches: Vec::new(),
             unread: Vec::new(),
             exits: false,
-            is_cut_short: false,
+            is_cut_short,
         };
         view.read_request(setting);
         if is_shell_script(&view.source.text) {
@@ -112,6 +116,11 @@ impl<'a> View<'a> {
                 .map(|it| Text { place: place(&it.span), ..Text::new(&it.text) })
                 .collect();
             let (mut options, _) = Options::read(Tool::Sbatch, &words);
+            if self.is_cut_short {
+                // The last word may have lost its value.
+                options.faults.pop();
+                options.open = true;
+            }
             for given in &mut options.given {
                 if holds_variable(&given.value.value) && given.name != "wrap" {
                     self.unexpanded.push((given.name, given.value.clone()));
@@ -174,7 +183,7 @@ impl<'a> View<'a> {
         (self.script, self.exits, self.unread) = (Some(script), trace.exits, trace.unread);
         self.read_calls(trace.calls, reader, setting, &mut HashSet::new(), 0);
         self.scripts = reader.scripts();
-        self.is_cut_short |= reader.is_exhausted();
+        self.is_cut_short |= reader.is_exhausted() || self.scripts.iter().any(|it| it.is_too_long);
     }
 
     fn read_calls(
@@ -237,6 +246,21 @@ impl<'a> View<'a> {
             }
         }
     }
+}
+
+/// Drops the directives beyond the limits. Returns whether there were any.
+fn drop_excess(directives: &mut Directives) -> bool {
+    let (mut words, mut bytes) = (0, 0);
+    let mut fits = |length: usize| {
+        (words, bytes) = (words + 1, bytes + length);
+        words <= MOST_DIRECTIVE_WORDS && bytes <= MOST_DIRECTIVE_BYTES
+    };
+    directives.groups.retain_mut(|group| {
+        let is_kept = fits(0);
+        group.retain(|word| fits(word.text.len()));
+        is_kept
+    });
+    words > MOST_DIRECTIVE_WORDS || bytes > MOST_DIRECTIVE_BYTES
 }
 
 pub fn is_module(call: &Call) -> bool {

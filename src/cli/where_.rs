@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::context::print_verbatim;
 use super::{Context, Status};
 use crate::diagnostic::{Error, Result, talk};
+use crate::host::files;
 use crate::place::Survey;
 use crate::rank;
 use crate::report::survey_text;
@@ -37,7 +38,7 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let survey = match &args.lines {
         Some(file) if file.as_os_str() == "-" => Some(Survey::read(std::io::stdin().lock())?),
-        Some(file) => Some(Survey::read(BufReader::new(fs_err::File::open(file)?))?),
+        Some(file) => Some(Survey::read(BufReader::new(files::open(file)?))?),
         None => in_a_rank(&args, context)?,
     };
     let Some(survey) = survey else { return Ok(Status::Fine) };

@@ -65,7 +65,7 @@ pub struct Explanation {
 
 /// Reads a log of any size. With a `site`, the fixes name its partitions, GPUs and modules.
 pub fn file(path: &Path, site: Option<&Site>) -> Result<Explanation> {
-    stream(&path.to_string_lossy(), fs_err::File::open(path)?, site)
+    stream(&path.to_string_lossy(), crate::host::files::open(path)?, site)
 }
 
 /// The causes in a program's output, such as the refusal of `sbatch`.

@@ -30,7 +30,7 @@ impl Digest {
 
     /// What `sha256sum` prints for the file.
     pub fn of_file(path: &Path) -> Result<String> {
-        let mut file = fs_err::File::open(path)?;
+        let mut file = super::files::open(path)?;
         let mut digest = Self::default();
         let mut buffer = vec![0; 128 * 1024];
         loop {

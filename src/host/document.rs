@@ -17,6 +17,9 @@ use crate::diagnostic::{Error, Location, Result};
 /// In a list that replaces another, this item stands for the one replaced.
 const SPLICE: &str = "...";
 
+/// Each takes some hundred bytes, so a file's size alone would not bound the memory.
+const MOST_ITEMS: usize = 250_000;
+
 /// Each file gets its own range of offsets, so that a span also tells which file it is from.
 static NEXT_OFFSET: AtomicUsize = AtomicUsize::new(1);
 
@@ -45,6 +48,13 @@ impl Document {
 
     /// Also refuses a `format` that is newer than this release.
     pub fn parse(name: &str, text: &str) -> Result<Self> {
+        // An upper bound, which also counts these marks in texts and comments.
+        if text.bytes().filter(|byte| b",=[{.".contains(byte)).count() > MOST_ITEMS {
+            return Err(Error::new(format!(
+                "{name} is above the limit of {MOST_ITEMS} keys and values"
+            ))
+            .hint("keep long lists of data in files of their own"));
+        }
         // Values borrow from the text. The few files that one command reads live as long as it.
         let text: &'static str = text.trim_start_matches('\u{feff}').to_owned().leak();
         let parsed = DeTable::parse(text).map_err(|error| {
@@ -98,6 +108,25 @@ impl Document {
     pub fn without(&self, keys: &[&str]) -> Self {
         let kept = self.table.iter().filter(|(key, _)| !keys.contains(&key.get_ref().as_ref()));
         let table = kept.map(|(key, value)| (key.clone(), value.clone())).collect();
+        self.with_table(table, self.span.clone())
+    }
+
+    /// With a key in quotes such as `"env.X"` taken as `env.X`.
+    pub fn with_dotted_keys(&self) -> Self {
+        let mut table = DeTable::new();
+        for (key, value) in self.table.iter() {
+            let only = |name: &str, value| {
+                DeTable::from_iter([(Spanned::new(key.span(), Cow::Owned(name.into())), value)])
+            };
+            let entry = match key.get_ref().split_once('.') {
+                Some((outer, inner)) => only(
+                    outer,
+                    Spanned::new(key.span(), DeValue::Table(only(inner, value.clone()))),
+                ),
+                None => only(key.get_ref(), value.clone()),
+            };
+            merge_tables(&mut table, &entry);
+        }
         self.with_table(table, self.span.clone())
     }
 
@@ -306,12 +335,14 @@ fn merge_tables(base: &mut DeTable<'static>, over: &DeTable<'static>) {
         match (inherited.get_mut(), value.get_ref()) {
             (DeValue::Table(base), DeValue::Table(over)) => merge_tables(base, over),
             (_, DeValue::Array(items)) => {
-                let old = match inherited.get_ref() {
+                let mut old = match inherited.get_ref() {
                     DeValue::Array(old) => old.to_vec(),
                     _ => vec![inherited.clone()],
                 };
-                let expand =
-                    |item: &Value| if is_splice(item) { old.clone() } else { vec![item.clone()] };
+                // A second splice adds nothing, or else each layer could multiply the list.
+                let expand = |item: &Value| {
+                    if is_splice(item) { std::mem::take(&mut old) } else { vec![item.clone()] }
+                };
                 let spliced: DeArray = items.iter().flat_map(expand).collect();
                 *inherited = Spanned::new(value.span(), DeValue::Array(spliced));
             }

@@ -1,8 +1,9 @@
 //! Reading and writing whole files, so that a crash leaves the old or the new and nothing between.
 
-use std::io::{ErrorKind, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::io::{ErrorKind, IsTerminal, Read, Write};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -13,12 +14,42 @@ use crate::diagnostic::{Context, Error, Result};
 /// The format of every file that this release writes.
 pub const FORMAT: u32 = 1;
 const TEMPORARY: &str = ".partial-";
+const LARGEST_JSON: u64 = 256 << 20;
+
+/// Opens a file, a pipe or a terminal to read it. Refuses what might never end or never start.
+pub fn open(path: &Path) -> Result<fs_err::File> {
+    let refuse = |what: &str| {
+        Error::new(format!("{} is {what}", path.display()))
+            .hint("check that this is the file that you meant")
+    };
+    let kind = path.metadata().map(|metadata| metadata.file_type()).ok();
+    if kind.is_some_and(|kind| kind.is_fifo()) {
+        // Opening a named pipe waits for its writer.
+        let (opened, waiting) = std::sync::mpsc::channel();
+        let pipe = path.to_owned();
+        std::thread::spawn(move || opened.send(fs_err::File::open(pipe)));
+        let file = waiting.recv_timeout(Duration::from_millis(500));
+        return Ok(file.map_err(|_| refuse("a pipe that nothing writes to"))??);
+    }
+    let file = fs_err::File::open(path)?;
+    let is_harmless = || {
+        file.file().is_terminal()
+            || path.canonicalize().is_ok_and(|it| it == Path::new("/dev/null"))
+    };
+    match kind {
+        Some(kind) if kind.is_dir() => Err(refuse("a folder")),
+        Some(kind) if !kind.is_file() && !is_harmless() => Err(refuse("a device, not a file")),
+        _ => Ok(file),
+    }
+}
 
 /// The bytes of a file of at most `limit` bytes.
 pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    fs_err::File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > limit {
+    let file = open(path)?;
+    if file.metadata()?.len() > limit
+        || file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit
+    {
         let limit = limit.div_ceil(1 << 20);
         return Err(Error::new(format!("{} is above the limit of {limit} MiB", path.display()))
             .hint("check that this is the file that you meant"));
@@ -134,7 +165,7 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     struct Header {
         format: u32,
     }
-    let bytes = read_bytes(path, 256 << 20)?;
+    let bytes = read_bytes(path, LARGEST_JSON)?;
     let damaged = |error| Error::new(format!("{} is damaged: {error}", path.display()));
     let header: Header = serde_json::from_slice(&bytes).map_err(damaged)?;
     check_format(header.format).context(|| path.display().to_string())?;

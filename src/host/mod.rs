@@ -19,6 +19,6 @@ pub use document::{Document, keys_of};
 pub use environment::Environment;
 pub use identity::{ProcessId, hostname, own_program, unique_token};
 pub use lock::Lock;
-pub use process::{Command, Output, wait_for};
+pub use process::{Command, Output, check_reply_size, wait_for};
 pub use word::Word;
 pub use words::Words;

@@ -14,6 +14,9 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use super::Environment;
 use crate::diagnostic::{Error, Result};
 
+/// Of what one program prints. A listing of 100,000 nodes takes about a tenth of it.
+const LARGEST_REPLY: usize = 128 << 20;
+
 pub struct Command {
     inner: std::process::Command,
     stdout_redirected: bool,
@@ -119,14 +122,20 @@ impl Command {
         let mut child = self.spawn()?;
         let pipes =
             [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)];
-        if let Some([stdout, stderr]) = drain(pipes, deadline)?
-            && let Some(status) = wait_until(&mut child, deadline)?
-        {
-            return Ok(Output { status: shell_status(status), stdout, stderr });
-        }
+        let failure = match drain(pipes, deadline) {
+            Err(error) => Error::from(error).within(format!("cannot read from `{program}`")),
+            Ok(printed) => {
+                if let Some([stdout, stderr]) = printed
+                    && let Some(status) = wait_until(&mut child, deadline)?
+                {
+                    return Ok(Output { status: shell_status(status), stdout, stderr });
+                }
+                Error::new(format!("`{program}` gave no answer within {} s", limit.as_secs()))
+            }
+        };
         let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
         child.wait()?;
-        Err(Error::new(format!("`{program}` gave no answer within {} s", limit.as_secs())))
+        Err(failure)
     }
 
     /// Its standard output, or an error that quotes its complaint.
@@ -160,12 +169,18 @@ fn shell_status(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }
 
+pub fn check_reply_size(bytes: usize) -> io::Result<()> {
+    let excess = || format!("it printed more than the limit of {} MiB", LARGEST_REPLY >> 20);
+    if bytes > LARGEST_REPLY { Err(io::Error::other(excess())) } else { Ok(()) }
+}
+
 /// Reads both pipes to their ends. `None` when the deadline comes first.
 fn drain(pipes: [Option<OwnedFd>; 2], deadline: Instant) -> io::Result<Option<[String; 2]>> {
     let mut pipes = pipes.map(|pipe| pipe.map(std::fs::File::from));
     let mut collected = [Vec::new(), Vec::new()];
     let mut buffer = vec![0; 64 * 1024];
     while pipes.iter().any(Option::is_some) {
+        check_reply_size(collected[0].len() + collected[1].len())?;
         let Some(left) = deadline.checked_duration_since(Instant::now()) else { return Ok(None) };
         let left = Timespec::try_from(left).map_err(io::Error::other)?;
         let mut watched: Vec<PollFd> =

@@ -5,6 +5,9 @@ use std::path::Path;
 
 use super::{Environment, shell};
 
+/// In braces, with its default: as long as a path can be. It bounds the search for the `}`.
+const LONGEST_VARIABLE: usize = 4096;
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Word(Vec<Part>);
 
@@ -41,8 +44,9 @@ impl Word {
     /// Adds what the `$` at the start of `text` stands for, and returns the rest of `text`.
     pub fn take_dollar<'a>(&mut self, text: &'a str) -> &'a str {
         let after = &text[1..];
-        let (inner, rest) = match after.strip_prefix('{').and_then(|open| open.split_once('}')) {
-            Some(braced) => braced,
+        let near = after[..after.floor_char_boundary(LONGEST_VARIABLE)].strip_prefix('{');
+        let (inner, rest) = match near.and_then(|open| open.split_once('}')) {
+            Some((inner, _)) => (inner, &after[inner.len() + 2..]),
             None => {
                 let ends_name = |c: char| !c.is_ascii_alphanumeric() && c != '_';
                 after.split_at(after.find(ends_name).unwrap_or(after.len()))

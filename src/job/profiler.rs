@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::names::{OPEN_MPI_RANK, OTHER_RANKS, PMI_ID, SRUN_RANK};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Command, Document, Environment, Word, Words, files, glob, keys_of, shipped};
-use crate::node::{Backend, GpuModel};
+use crate::node::{Backend, GpuModel, number_range};
 
 /// The step that stands in front of each rank.
 pub const RUN_STEP: &str = "run";
@@ -94,11 +94,8 @@ impl FromStr for RankRange {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (first, last) = text.split_once('-').unwrap_or((text, text));
-        match (first.trim().parse(), last.trim().parse()) {
-            (Ok(first), Ok(last)) if first <= last => Ok(Self { first, last }),
-            _ => Err("write ranks as in `0,4-7`"),
-        }
+        let (first, last) = number_range(text).ok_or("write ranks as in `0,4-7`")?.into_inner();
+        Ok(Self { first, last })
     }
 }
 

@@ -1,6 +1,8 @@
 //! Sets of CPUs, written as lists (`1-7,9`) or as hexadecimal masks.
 
 use std::fmt;
+use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use super::CpuId;
@@ -164,19 +166,15 @@ impl FromStr for CpuSet {
             Error::new(format!("`{}` is not a list of CPUs", shortened(text.trim())))
                 .hint("write numbers and rising ranges, such as 1-7,9")
         };
-        let number = |digits: &str| digits.trim().parse::<usize>().map_err(|_| malformed());
         let mut set = Self::default();
         for item in text.trim().split_terminator(',') {
             let (range, stride) = item.split_once(':').unwrap_or((item, "1"));
-            let (low, high) = range.split_once('-').unwrap_or((range, range));
-            let (low, high) = (within_limit(number(low)?)?, within_limit(number(high)?)?);
-            let stride = number(stride)?;
-            if low > high || stride == 0 {
-                return Err(malformed());
-            }
-            match stride {
+            let (low, high) = number_range(range).ok_or_else(malformed)?.into_inner();
+            let (low, high) = (within_limit(low)?, within_limit(high)?);
+            let stride: NonZeroUsize = stride.trim().parse().map_err(|_| malformed())?;
+            match stride.get() {
                 1 => set.insert_range(low, high),
-                _ => (low.0..=high.0).step_by(stride).for_each(|cpu| set.insert(CpuId(cpu))),
+                step => (low.0..=high.0).step_by(step).for_each(|cpu| set.insert(CpuId(cpu))),
             }
         }
         Ok(set)
@@ -196,6 +194,12 @@ impl fmt::Debug for CpuSet {
 }
 
 serde_as_text!(CpuSet, { "type": ["string", "integer"], "description": "CPUs, such as 1-7,9" });
+
+/// One number, or a rising range such as `4-7`.
+pub fn number_range<T: FromStr + PartialOrd>(text: &str) -> Option<RangeInclusive<T>> {
+    let (low, high) = text.split_once('-').unwrap_or((text, text));
+    Some(low.trim().parse().ok()?..=high.trim().parse().ok()?).filter(|range| !range.is_empty())
+}
 
 /// Rising numbers of any kind as `1-7,9`.
 pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {

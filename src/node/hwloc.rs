@@ -12,7 +12,8 @@ use crate::host::files;
 /// The largest real files have a few hundred kilobytes and twenty levels.
 const MOST_BYTES: u64 = 16 << 20;
 const MOST_LEVELS: usize = 64;
-const MOST_DEVICES: usize = 1024;
+const MOST_ELEMENTS: usize = 100_000;
+pub const MOST_DEVICES: usize = 1024;
 
 const HOW_TO_WRITE: &str = "write the file on a compute node with `lstopo --of xml node.xml`";
 
@@ -76,11 +77,16 @@ impl Source<'_> {
         topology.cores.extend(in_no_core.iter().map(|cpu| CpuSet::from_iter([cpu])));
         topology.gpus = self.gpus(root)?;
         topology.nics = self.nics(root)?;
-        if topology.gpus.len().max(topology.nics.len()).max(topology.numa.len()) > MOST_DEVICES {
-            let problem = format!("more than {MOST_DEVICES} GPUs, NICs or NUMA domains");
-            return Err(self.error(machine.range().start, &problem));
-        }
+        self.check_count(topology.numa.len(), machine)?;
         Ok(topology.tidied())
+    }
+
+    fn check_count(&self, devices: usize, object: Node) -> Result<()> {
+        if devices > MOST_DEVICES {
+            let problem = format!("more than {MOST_DEVICES} GPUs, NICs or NUMA domains");
+            return Err(self.error(object.range().start, &problem));
+        }
+        Ok(())
     }
 
     fn document(&self) -> Result<Document<'_>> {
@@ -103,7 +109,7 @@ impl Source<'_> {
         if let Some(offset) = self.text.find("<!ENTITY") {
             return Err(self.error(offset, "hwloc declares no entities"));
         }
-        let mut depth = 0usize;
+        let (mut depth, mut elements) = (0usize, 0);
         let mut offset = 0;
         while let Some(found) = self.text[offset..].find('<') {
             offset += found;
@@ -117,6 +123,10 @@ impl Source<'_> {
                     _ => depth += 1,
                 }),
             };
+            elements += usize::from(!rest.starts_with("</"));
+            if elements > MOST_ELEMENTS {
+                return Err(self.error(offset, &format!("more than {MOST_ELEMENTS} elements")));
+            }
             if depth > MOST_LEVELS {
                 return Err(self.error(offset, &format!("nested more than {MOST_LEVELS} deep")));
             }
@@ -148,6 +158,7 @@ impl Source<'_> {
             for (number, vendor) in units {
                 let (pci, near) = (address.map(str::to_ascii_lowercase), self.locality(object)?);
                 found.push((number, Gpu { vendor: Some(vendor), pci, near, ..Gpu::default() }));
+                self.check_count(found.len(), object)?;
             }
         }
         found.sort_by(|(_, a), (_, b)| a.pci.cmp(&b.pci));
@@ -171,6 +182,7 @@ impl Source<'_> {
             let name = name.or(object.attribute("pci_busid")).unwrap_or_default().to_owned();
             let nic = Nic { name, near: self.locality(object)? };
             found.push((identity(object).nic_merit(rdma.is_some()), nic));
+            self.check_count(found.len(), object)?;
         }
         Ok(pci::best_nics(found))
     }

@@ -12,7 +12,7 @@ mod sysfs;
 mod topology;
 mod visibility;
 
-pub use cpuset::{CpuSet, ranges};
+pub use cpuset::{CpuSet, number_range, ranges};
 pub use ids::{CpuId, GpuIndex, GpuToken};
 
 pub use models::{Backend, Fp64, GpuModel, Vendor};

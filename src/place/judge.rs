@@ -1,5 +1,7 @@
 //! The one judge of a node's placement, predicted or observed.
 
+use std::collections::HashMap;
+
 use super::Grant;
 use super::cores::{Pool, home};
 use crate::diagnostic::text::count;
@@ -185,8 +187,12 @@ impl Node<'_> {
         let granted_cores = self.topology.cores_of(&self.grant.cpus).count();
         if shared.is_empty() {
             // Two ranks on one core's threads are deliberate only when no core is left idle.
-            let cores: Vec<CpuSet> =
-                self.with_cpus().map(|(_, cpus)| self.topology.cores_of(cpus).collect()).collect();
+            let cores = self.topology.cores.iter();
+            let core_of: HashMap<_, _> =
+                cores.flat_map(|core| core.iter().map(move |cpu| (cpu, core))).collect();
+            let whole =
+                |cpus: &CpuSet| cpus.iter().filter_map(|cpu| core_of.get(&cpu).copied()).collect();
+            let cores: Vec<CpuSet> = self.with_cpus().map(|(_, cpus)| whole(cpus)).collect();
             let used: CpuSet = cores.iter().collect();
             if cores.len() == self.seats.len()
                 && self.topology.cores_of(&used).count() < granted_cores

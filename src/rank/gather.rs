@@ -79,12 +79,12 @@ impl Meeting {
         }
         let list = if launch.is_srun() { "SLURM_STEP_NODELIST" } else { "SLURM_JOB_NODELIST" };
         let nodes = environment.get(list).filter(|_| !is_one_node);
-        let nodes = nodes.and_then(|list| hostlist::expand(list).ok()).unwrap_or_default();
+        let nodes = || nodes.and_then(|list| hostlist::expand(list).ok()).into_iter().flatten();
         // Slurm's names for nodes are not always host names, and then they are not looked up.
         let own = host::hostname();
         let short = |name: &str| name.split('.').next().map(str::to_ascii_lowercase);
-        let are_hosts = nodes.iter().any(|node| short(node) == short(&own));
-        Self { token: digest.hex(), host: nodes.into_iter().next().filter(|_| are_hosts) }
+        let are_hosts = nodes().any(|node| short(&node) == short(&own));
+        Self { token: digest.hex(), host: nodes().next().filter(|_| are_hosts) }
     }
 
     fn ports(&self) -> impl Iterator<Item = u16> + Clone + use<> {

@@ -12,6 +12,8 @@ pub const FILE_NAME: &str = "sortie.toml";
 /// The job of a command that is given on the command line.
 const AD_HOC: &str = "command";
 const TABLES: &[&str] = &["build", "package", "toolchain", "defaults", "job"];
+/// Of the tables under `[on]`, with each of which the whole recipe is checked.
+const MOST_OVERLAYS: usize = 100;
 
 #[derive(Debug)]
 pub struct Recipe {
@@ -64,6 +66,13 @@ impl Recipe {
                 .hint("rename that folder"));
         }
         document.allow_only(&[&["format", "name", "on"], TABLES].concat())?;
+        if document.table("on")?.keys().count() > MOST_OVERLAYS {
+            return Err(Error::new(format!(
+                "`[on]` is above the limit of {MOST_OVERLAYS} sites and backends"
+            ))
+            .at(document.locate(&["on"]))
+            .hint("name the profile that the sites extend, or their backend"));
+        }
         let mut warnings = placeholder::near_misses(&document);
         warnings.extend(View { document: document.clone(), backend: None }.validate()?);
         for (_, overlay) in document.tables("on")? {

@@ -138,9 +138,9 @@ impl Job {
     pub(super) fn validate(&self) -> Result<Vec<Error>> {
         self.document.allow_only(&Self::valid_keys())?;
         let metrics = self.document.table("metric")?;
+        let keys = point::keys_of_points(&self.document)?;
         for (name, metric) in &self.metric {
             metric.validate(&metrics.table(name)?)?;
-            let keys = point::keys_of_points(&self.document)?;
             if let Some(key) = metric
                 .same_across
                 .iter()

@@ -24,6 +24,7 @@ const PLAIN: &[&str] = &[
 ];
 /// Each is followed by a dot and a name.
 const FAMILIES: &[&str] = &["vars", "package", "run"];
+const MOST_WARNINGS: usize = 20;
 
 /// The name in the braces at the start of `text`, and the text after them.
 fn braced(text: &str) -> Option<(&str, &str)> {
@@ -74,6 +75,7 @@ pub(super) fn near_misses(document: &Document) -> Vec<Error> {
                     .hint(format!("did you mean `{{{meant}}}`?")),
             )
         })
+        .take(MOST_WARNINGS)
         .collect()
 }
 

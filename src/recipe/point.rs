@@ -126,9 +126,10 @@ fn variable_keys() -> Vec<&'static str> {
 
 /// Refuses a mistake in a job's `vary` and `cases`.
 pub(super) fn validate(job: &Document) -> Result<()> {
+    let fixed = job.without(&["vary", "cases"]);
     for axis in Sweep::default().axes(job)? {
         for (_, setting) in &axis.choices {
-            Job::from_layers("", &[job, setting], &Shape::default())?;
+            Job::from_layers("", &[&fixed, setting], &Shape::default())?;
         }
     }
     Ok(())
@@ -139,7 +140,9 @@ fn cases(job: &Document) -> Result<Option<Axis>> {
     keys.retain(|key| !["vary", "cases", "repeat", "pack"].contains(key));
     keys.push("name");
     let mut choices: Vec<(Scalar, Document)> = Vec::new();
-    for (index, case) in job.list_of_tables("cases")?.into_iter().enumerate() {
+    let cases = job.list_of_tables("cases")?;
+    check_length("cases", cases.len()).map_err(|error| error.at(job.locate(&["cases"])))?;
+    for (index, case) in cases.iter().map(Document::with_dotted_keys).enumerate() {
         case.allow_only(&keys)?;
         let name: Scalar = case.value("name")?.unwrap_or(Scalar::Integer(index as i64 + 1));
         if choices.iter().any(|(other, _)| *other == name) {
@@ -153,10 +156,12 @@ fn cases(job: &Document) -> Result<Option<Axis>> {
 }
 
 fn varied(vary: &Document) -> Result<Vec<Axis>> {
+    let vary = vary.with_dotted_keys();
     vary.allow_only(&variable_keys())?;
     let mut axes = Vec::new();
     for (key, settings) in vary.alternatives()? {
         let path: Vec<&str> = key.splitn(2, '.').collect();
+        check_length(&key, settings.len()).map_err(|error| error.at(vary.locate(&path)))?;
         if settings.is_empty() {
             return Err(Error::new(format!("`{key}` has no values to take"))
                 .at(vary.locate(&path))
@@ -175,6 +180,14 @@ fn varied(vary: &Document) -> Result<Vec<Axis>> {
         axes.push(Axis { key, choices });
     }
     Ok(axes)
+}
+
+fn check_length(key: &str, values: usize) -> Result<()> {
+    if values > MOST_RUNS {
+        let excess = format!("`{key}` has {values} values, above the limit of {MOST_RUNS} runs");
+        return Err(Error::new(excess).hint("split the sweep into several jobs"));
+    }
+    Ok(())
 }
 
 /// `KEY=A,B` as the TOML that a recipe would hold.
@@ -219,6 +232,14 @@ mod tests {
             (job.vars["n"].to_string(), job.env.0["X"].to_string()),
             ("9".into(), "b".into())
         );
+    }
+
+    #[test]
+    fn a_dotted_key_may_be_in_quotes() {
+        let job = "vary.'env.X' = ['a', 'b']\nvary.env.Y = [1]\ncases = [{'vars.n' = 8}]";
+        let (point, job) = &points(job, &Sweep::default()).unwrap()[1];
+        assert_eq!(serde_json::to_string(point).unwrap(), r#"{"case":1,"env.X":"b","env.Y":1}"#);
+        assert_eq!([&job.env.0["X"], &job.vars["n"]].map(Scalar::to_string), ["b", "8"]);
     }
 
     #[test]

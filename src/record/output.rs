@@ -9,11 +9,12 @@ use regex::bytes::Regex;
 
 use super::{Attempt, Ending};
 use crate::diagnostic::Result;
+use crate::host::files;
 use crate::host::lines::Blocks;
 
 /// Calls `visit` with each block of lines from byte `start` on, and that block's offset.
 pub(super) fn scan(path: &Path, start: u64, mut visit: impl FnMut(&[u8], u64)) -> Result<()> {
-    let mut file = fs_err::File::open(path)?;
+    let mut file = files::open(path)?;
     file.seek(SeekFrom::Start(start))?;
     // A program that is still writing must not keep the reader going for ever.
     let length = file.metadata()?.len().saturating_sub(start);

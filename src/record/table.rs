@@ -8,7 +8,7 @@ use csv::ByteRecord;
 use regex::Regex;
 
 use crate::diagnostic::{Error, Result};
-use crate::host::Words;
+use crate::host::{Words, files};
 use crate::job::TableLayout;
 
 const LONGEST_ROW: u64 = 4 << 20;
@@ -130,7 +130,7 @@ fn sums(file: &Path, layout: &TableLayout) -> Result<Option<Amounts>> {
         .flexible(true)
         .delimiter(delimiter)
         .quoting(delimiter == b',')
-        .from_reader(fs_err::File::open(file)?.take(LONGEST_ROW));
+        .from_reader(files::open(file)?.take(LONGEST_ROW));
     let (mut row, mut columns, mut sums) = (ByteRecord::new(), None, Amounts::new());
     let mut is_blank = true;
     while reader.read_byte_record(&mut row).map_err(|error| unreadable(error.to_string()))? {

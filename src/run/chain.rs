@@ -47,8 +47,13 @@ impl<'a> Chain<'a> {
                 error
             });
         }
-        if self.open.contains(name) || self.open.len() == LONGEST {
-            let start = self.open.iter().position(|open| open == name).unwrap_or(0);
+        if self.open.len() == LONGEST {
+            return Err(Error::new(format!(
+                "`depends_on` chains more than the limit of {LONGEST} jobs"
+            ))
+            .hint("for one long computation, use `checkpoint` and `attempts`"));
+        }
+        if let Some(start) = self.open.iter().position(|open| open == name) {
             return Err(Error::new(format!(
                 "jobs depend on each other without end: {} -> {name}",
                 self.open[start..].join(" -> ")

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result};
 use crate::host::Document;
+use crate::node::hwloc::MOST_DEVICES;
 use crate::node::{Backend, CpuSet, GpuModel};
 use crate::shape::Memory;
 
@@ -90,6 +91,9 @@ impl NodeType {
         if self.cores == Some(0) || threads == 0 || cores.saturating_mul(threads) > CpuSet::LIMIT {
             let key = if threads == 0 { "threads_per_core" } else { "cores" };
             return Some((key, format!("must make from 1 to {} CPUs", CpuSet::LIMIT)));
+        }
+        if self.gpus > MOST_DEVICES as u32 {
+            return Some(("gpus", format!("is above the limit of {MOST_DEVICES}")));
         }
         for (key, parts) in [
             ("sockets", self.sockets),

@@ -65,8 +65,13 @@ fn check_counts(shape: &Shape) -> Result<()> {
     let number = |count: Option<std::num::NonZeroU32>| count.map(|count| u64::from(count.get()));
     let (nodes, each) = (number(shape.nodes), number(shape.ranks_per_node));
     let room = nodes.zip(each).map(|(nodes, each)| nodes * each);
-    if [nodes, each, room, number(shape.ranks)].into_iter().flatten().any(|n| n > MOST_RANKS) {
-        return Err(Error::new(format!("a job can have at most {MOST_RANKS} ranks")));
+    let by_gpus = shape.gpus_per_node.map(|gpus| u64::from(gpus) * nodes.unwrap_or(1));
+    if [nodes, each, room, number(shape.ranks), by_gpus]
+        .into_iter()
+        .flatten()
+        .any(|n| n > MOST_RANKS)
+    {
+        return Err(Error::new(format!("a job can have at most {MOST_RANKS} ranks or GPUs")));
     }
     if let (Some(nodes), Some(ranks)) = (nodes, number(shape.ranks)) {
         let (all, on) = (count(ranks, "rank"), count(nodes, "node"));

@@ -144,7 +144,7 @@ impl Client {
 }
 
 impl NodeGroup {
-    fn set_aside(&mut self, node: &Fields) {
+    pub(super) fn set_aside(&mut self, node: &Fields) {
         let core_of = |cpu: CpuId| CpuId(cpu.0 / self.threads_per_core);
         self.reserved_cores = match node.read::<CpuSet>("CPUSpecList") {
             Some(cpus) => cpus.iter().map(core_of).collect(),
@@ -165,7 +165,8 @@ impl NodeGroup {
             return None;
         };
         let number = |text: &str| text.trim_end_matches('+').parse::<u32>().ok();
-        let (sockets, cpus) = (number(sockets)?, number(cpus)?);
+        let (sockets, cpus) =
+            (number(sockets)?, number(cpus).filter(|cpus| *cpus <= CpuSet::LIMIT)?);
         let cores = sockets.saturating_mul(number(per_socket)?).min(cpus).max(1);
         let gpu = |gres: Gres| (gres.kind.map(str::to_owned), gres.count.try_into().unwrap_or(0));
         Some(Self {
@@ -184,7 +185,7 @@ impl NodeGroup {
 }
 
 /// Rows of `NODE_FORMAT`. Alike nodes differ a little in memory, and in features such as the rack.
-fn group_nodes(rows: &str) -> Vec<NodeGroup> {
+pub(super) fn group_nodes(rows: &str) -> Vec<NodeGroup> {
     const MEMORY_STEP: u64 = 32 << 10;
     let mut groups = IndexMap::new();
     for node in rows.lines().filter_map(NodeGroup::of_row) {
@@ -203,7 +204,7 @@ fn group_nodes(rows: &str) -> Vec<NodeGroup> {
 }
 
 /// Older versions print `srun: NAME` lines; newer ones indent the names and add PMIx's versions.
-fn plugin_names(listing: &str) -> Vec<String> {
+pub(super) fn plugin_names(listing: &str) -> Vec<String> {
     let values = listing.lines().filter_map(|line| line.rsplit(':').next()).map(str::trim);
     let names = values.flat_map(|value| value.split(',')).map(str::trim);
     names.filter(|name| !name.is_empty() && !name.contains(' ')).map(str::to_owned).collect()
@@ -249,6 +250,7 @@ mod tests {
              n3|gpu|2|16|32|191000|(null)|(null)\n",
         );
         let [gpu, cpu] = &groups[..] else { panic!("{groups:?}") };
+        assert_eq!(group_nodes("n|p|1|4000000000|4000000000|1|(null)|(null)"), []);
         assert_eq!((gpu.count, gpu.cores, gpu.threads_per_core), (2, 64, 2));
         assert_eq!((gpu.memory.to_string(), &gpu.features), ("480G".into(), &vec!["EPYC".into()]));
         assert_eq!(gpu.gpus, [(Some("mi250".into()), 8)]);

@@ -6,7 +6,10 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::{Client, Gres};
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Context, Error, Result};
+use crate::host::check_reply_size;
+use crate::host::lines::LONGEST_LINE;
+use crate::node::number_range;
 
 /// What a GPU whose gres has no type is listed as.
 pub const UNTYPED: &str = "gpu";
@@ -111,7 +114,7 @@ impl Tally {
 }
 
 /// What `sinfo` printed.
-pub struct GpuListing(String);
+pub struct GpuListing(pub(super) String);
 
 /// The nodes that have GPUs, and the size of every partition.
 #[derive(Debug, Default)]
@@ -126,18 +129,22 @@ impl Client {
         let (reader, writer) = io::pipe()?;
         let rows = std::thread::spawn(|| without_padding(reader));
         let sinfo = self.command("sinfo").args(["-h", "-N", "-O", &format]).stdout(writer);
-        sinfo.read(self.patience())?;
-        let rows = rows.join().expect("the reader does not panic")?;
+        let ended = sinfo.read(self.patience());
+        // A reader that gives up breaks the pipe, so its reason comes first.
+        let rows = rows.join().expect("the reader does not panic");
+        let rows = rows.context(|| "cannot read from `sinfo`".into())?;
+        ended?;
         Ok(GpuListing(String::from_utf8_lossy(&rows).into_owned()))
     }
 }
 
 /// Nearly all of the listing is padding, tens of megabytes on a large cluster, so it is dropped as
 /// it arrives. No value holds a space.
-fn without_padding(listing: impl Read) -> io::Result<Vec<u8>> {
+pub(super) fn without_padding(listing: impl Read) -> io::Result<Vec<u8>> {
     let mut listing = BufReader::with_capacity(64 << 10, listing);
     let (mut kept, mut line) = (Vec::new(), Vec::new());
-    while listing.read_until(b'\n', &mut line)? > 0 {
+    while listing.by_ref().take(LONGEST_LINE as u64).read_until(b'\n', &mut line)? > 0 {
+        check_reply_size(kept.len())?;
         let mut start = 0;
         for end in memchr::memchr_iter(b'|', &line) {
             let padded = &line[start..end];
@@ -275,7 +282,9 @@ fn gpus_shared(used: Gres, gres: &str, stocks: &[Stock]) -> u64 {
     let items = |list| str::split(list, ',');
     match used.detail.map(|detail| (detail, detail.strip_prefix("IDX:"))) {
         // Slurm 22.05 lists the GPUs: `IDX:0,2-3`.
-        Some((_, Some(indices))) => items(indices).filter_map(range_length).map(u64::from).sum(),
+        Some((_, Some(indices))) => {
+            items(indices).filter_map(number_range::<u16>).map(|it| it.len() as u64).sum()
+        }
         // Later versions give each GPU's share, with `-` for one that is taken whole: `1/4,-/4,0/4`.
         Some((shares, None)) => items(shares).filter(|s| !s.starts_with(['0', '-'])).count() as u64,
         // With a bare count, the fewest GPUs that can hold it.
@@ -286,11 +295,6 @@ fn gpus_shared(used: Gres, gres: &str, stocks: &[Stock]) -> u64 {
             used.count.div_ceil((offered / gpus).max(1))
         }
     }
-}
-
-fn range_length(range: &str) -> Option<u32> {
-    let (first, last) = range.split_once('-').unwrap_or((range, range));
-    last.parse::<u32>().ok()?.checked_sub(first.parse().ok()?)?.checked_add(1)
 }
 
 #[cfg(test)]

@@ -3,54 +3,70 @@
 use indexmap::IndexMap;
 
 use crate::diagnostic::{Error, Result};
+use crate::node::number_range;
 
 /// Several times the nodes of the largest machine.
 const MOST_HOSTS: usize = 1 << 20;
+/// In digits, with its padding: a whole host name has no more.
+const LONGEST_NUMBER: usize = 255;
 
-/// Every host of the list, in its order.
-pub fn expand(list: &str) -> Result<Vec<String>> {
-    let mut hosts = Vec::new();
+/// Every host of the list, in its order. A name is made only when it is asked for.
+pub fn expand(list: &str) -> Result<impl Iterator<Item = String>> {
     let mut inside = false;
     let ends_a_name = |c: char| {
         inside = (inside || c == '[') && c != ']';
         !inside && (c == ',' || c.is_whitespace())
     };
-    for pattern in list.split(ends_a_name).filter(|pattern| !pattern.is_empty()) {
-        let names = expand_pattern(pattern, MOST_HOSTS.saturating_sub(hosts.len()));
-        hosts.extend(names.ok_or_else(|| {
-            let shown = &pattern[..pattern.floor_char_boundary(80)];
+    let mut patterns = Vec::new();
+    let mut room = MOST_HOSTS;
+    for text in list.split(ends_a_name).filter(|text| !text.is_empty()) {
+        let pattern = Pattern::read(text, room).ok_or_else(|| {
+            let shown = &text[..text.floor_char_boundary(80)];
             Error::new(format!("`{shown}` is not a list of at most {MOST_HOSTS} hosts"))
                 .hint("write it as Slurm does, such as nid[001-003,007]")
-        })?);
+        })?;
+        room -= pattern.hosts;
+        patterns.push(pattern);
     }
-    Ok(hosts)
+    Ok(patterns.into_iter().flat_map(|it| (0..it.hosts).map(move |index| it.host(index))))
 }
 
-fn expand_pattern(pattern: &str, room: usize) -> Option<Vec<String>> {
-    let mut names = vec![String::new()];
-    let mut rest = pattern;
-    while let Some((prefix, tail)) = rest.split_once('[') {
-        let (inside, tail) = tail.split_once(']')?;
-        let mut numbers = Vec::new();
-        for range in inside.split(',') {
-            let (low, high) = range.split_once('-').unwrap_or((range, range));
-            let width = low.len();
-            let (low, high) = (low.parse::<usize>().ok()?, high.parse::<usize>().ok()?);
-            let count = high.checked_sub(low)?.checked_add(numbers.len() + 1)?;
-            if count.checked_mul(names.len())? > room || names[0].len() + prefix.len() + width > 255
-            {
-                return None;
+/// Such as `r[1-2]n[01-04]-ib`.
+struct Pattern<'a> {
+    /// The text before each bracket, and the numbers in it with their widths.
+    brackets: Vec<(&'a str, Vec<(u64, usize)>)>,
+    end: &'a str,
+    hosts: usize,
+}
+
+impl<'a> Pattern<'a> {
+    fn read(text: &'a str, room: usize) -> Option<Self> {
+        let mut pattern = Self { brackets: Vec::new(), end: text, hosts: 1 };
+        while let Some((before, rest)) = pattern.end.split_once('[') {
+            let (inside, rest) = rest.split_once(']').filter(|_| !before.contains(']'))?;
+            let mut numbers = Vec::new();
+            for item in inside.split(',') {
+                let width = item.find('-').unwrap_or(item.len());
+                let range = number_range::<u64>(item).filter(|_| width <= LONGEST_NUMBER)?;
+                let left = room / pattern.hosts - numbers.len();
+                (range.end() - range.start() < left as u64).then_some(())?;
+                numbers.extend(range.map(|number| (number, width)));
             }
-            numbers.extend((low..=high).map(|number| format!("{prefix}{number:0width$}")));
+            (pattern.hosts, pattern.end) = (pattern.hosts * numbers.len(), rest);
+            pattern.brackets.push((before, numbers));
         }
-        names = names
-            .iter()
-            .flat_map(|name| numbers.iter().map(move |number| format!("{name}{number}")))
-            .collect();
-        rest = tail;
+        (room > 0 && !pattern.end.contains(']')).then_some(pattern)
     }
-    let is_name = !rest.contains(']') && rest.len() <= 255;
-    is_name.then(|| names.into_iter().map(|name| name + rest).collect())
+
+    fn host(&self, index: usize) -> String {
+        let mut stride = self.hosts;
+        let part = |(before, numbers): &(&str, Vec<(u64, usize)>)| {
+            stride /= numbers.len();
+            let (number, width) = numbers[index / stride % numbers.len()];
+            format!("{before}{number:0width$}")
+        };
+        self.brackets.iter().map(part).collect::<String>() + self.end
+    }
 }
 
 /// The hosts as one list, those with the same stem together and in rising order.
@@ -61,11 +77,11 @@ pub fn fold<S: AsRef<str>>(hosts: impl IntoIterator<Item = S>) -> String {
         let host = host.as_ref();
         let stem = host.trim_end_matches(|c: char| c.is_ascii_digit());
         match host[stem.len()..].parse() {
-            Ok(number) => {
+            Ok(number) if host.len() - stem.len() <= LONGEST_NUMBER => {
                 let width = host.len() - stem.len();
                 stems.entry((stem.to_owned(), true)).or_default().push((width, number));
             }
-            Err(_) => drop(stems.entry((host.to_owned(), false)).or_default()),
+            _ => drop(stems.entry((host.to_owned(), false)).or_default()),
         }
     }
     let folded = stems.into_iter().map(|((stem, _), mut numbers)| {
@@ -107,7 +123,7 @@ mod tests {
         for list in
             ["nid[005001-005003,007977],login", "n[8-11],g[098-101]", "r[1-2]n[01-02]", "a1"]
         {
-            let hosts = expand(list).unwrap();
+            let hosts = Vec::from_iter(expand(list).unwrap());
             assert_eq!(hosts, by_scontrol(list));
             assert_eq!(by_scontrol(&fold(&hosts)), hosts);
         }
@@ -120,7 +136,9 @@ mod tests {
 
     #[test]
     fn refuses_what_is_malformed_or_vast() {
-        for list in ["n[1-", "n[3-1]", "n[a]", "n1]", "n[0-99999999999]", "a[0-9999]b[0-9999]"] {
+        assert_eq!(expand("a[1-1024]b[1-1024]").unwrap().nth(1025).unwrap(), "a2b2");
+        let vast = ["n[0-99999999999]", "a[0-9999]b[0-9999]", "a[1-1024]b[1-1024],c"];
+        for list in ["n[1-", "n[3-1]", "n[a]", "n1]", "n]1[1]"].into_iter().chain(vast) {
             assert!(expand(list).is_err(), "{list}");
         }
     }

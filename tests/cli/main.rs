@@ -15,6 +15,7 @@ mod inspect;
 mod installed;
 mod layers;
 mod learn;
+mod limits;
 mod manual;
 mod place;
 mod running;

@@ -290,6 +290,7 @@ impl Shell<'_> {
     }
 
     fn call(&mut self, words: &[Text], place: Place) {
+        self.spend(self.trace.calls.last().map_or(0, |last| self.state.steps_beside(&last.state)));
         let setting = &self.setting;
         self.trace.calls.push(Call {
             words: words.to_vec(),

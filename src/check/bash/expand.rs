@@ -1,7 +1,7 @@
 //! Turns words into text, as the shell's expansions do.
 
 use super::run::Shell;
-use super::state::Key;
+use super::state::{Key, steps_for};
 use super::syntax::{Parameter, Part, Word};
 use super::{SOMETHING, Text, UNKNOWN, is_known, pattern};
 
@@ -27,6 +27,7 @@ impl Shell<'_> {
         let mut fields = Vec::new();
         for word in words {
             if let Some(arguments) = self.passed_on(word) {
+                self.spend(arguments.iter().map(|text| steps_for(&text.value)).sum());
                 fields.extend(arguments);
                 continue;
             }
@@ -45,7 +46,7 @@ impl Shell<'_> {
 
     /// The arguments with their own places, for `"$@"` and its careless cousins.
     fn passed_on(&self, word: &Word) -> Option<Vec<Text>> {
-        let arguments = self.state.arguments.as_ref()?;
+        let arguments = self.state.arguments.as_ref().filter(|_| !self.reader.is_exhausted())?;
         let intact =
             |text: &Text| !text.value.is_empty() && !text.value.contains([' ', '\t', '\n']);
         match &self.source.text[word.span.clone()] {
@@ -120,9 +121,12 @@ impl Shell<'_> {
         if has_braces {
             let expand =
                 |field: &String| pattern::expand_braces(field).unwrap_or(vec![UNKNOWN.into()]);
-            fields = fields.iter().flat_map(expand).collect();
+            let charged = |word: &String| self.spend(steps_for(word));
+            let affordable = fields.iter().take_while(|_| !self.reader.is_exhausted());
+            fields = affordable.flat_map(expand).inspect(charged).collect();
+        } else {
+            self.spend(fields.len());
         }
-        self.spend(fields.len());
         fields.into_iter().map(|field| (field, early.cloned())).collect()
     }
 
@@ -132,6 +136,13 @@ impl Shell<'_> {
             return pieces.push(result(UNKNOWN.into()));
         }
         for part in parts {
+            if let Part::Bare(text) | Part::Quoted(text) = part {
+                self.spend(text.len() / 64);
+            }
+            if self.reader.is_exhausted() {
+                pieces.push(result(UNKNOWN.into()));
+                break;
+            }
             match part {
                 Part::Bare(text) if quoted => pieces.push(Piece::Quoted(text.clone())),
                 Part::Bare(text)
@@ -139,6 +150,7 @@ impl Shell<'_> {
                 {
                     let home =
                         self.state.get("HOME").map_or(SOMETHING.into(), |it| it.value.clone());
+                    self.spend(home.len() / 64);
                     pieces.extend([Piece::Quoted(home), Piece::Bare(text[1..].to_owned())]);
                 }
                 Part::Bare(text) => pieces.push(Piece::Bare(text.clone())),
@@ -237,7 +249,7 @@ impl Shell<'_> {
         }
         self.early = self.early.take().or_else(|| texts.iter().find_map(|it| it.early.clone()));
         let mut values: Vec<String> = texts.iter().map(|text| text.value.clone()).collect();
-        self.spend(values.iter().map(|value| 1 + value.len() / 64).sum());
+        self.spend(values.iter().map(|value| steps_for(value)).sum());
         let doubtful = !values.is_empty() && values.concat().chars().all(|c| c == UNKNOWN);
         // A variable that nothing sets takes its default, as when the script is submitted as it is.
         let lacking =

@@ -9,6 +9,10 @@ use super::words::Quoting;
 
 /// Far deeper than any script that a person writes, and shallow enough for the stack.
 const DEEPEST: usize = 64;
+/// Of commands and parts of words. The reader has not the steps to run more.
+const MOST_PARTS: usize = 200_000;
+/// It bounds the search for the `]` of what may be an assignment.
+const LONGEST_SUBSCRIPT: usize = 1024;
 const CLOSERS: [&str; 8] = ["then", "elif", "else", "fi", "do", "done", "esac", "}"];
 
 /// Every method returns `None` on text that it cannot parse.
@@ -18,6 +22,7 @@ pub(super) struct Parser<'a> {
     pub at: usize,
     pub marks: Marks,
     depth: usize,
+    parts: usize,
     awaited: Vec<HereDocument>,
 }
 
@@ -31,7 +36,8 @@ struct HereDocument {
 impl Script {
     pub fn parse(source: Rc<Source>) -> Self {
         let text = source.text.as_str();
-        let mut parser = Parser { text, at: 0, marks: Marks::default(), depth: 0, awaited: vec![] };
+        let mut parser =
+            Parser { text, at: 0, marks: Marks::default(), depth: 0, parts: 0, awaited: vec![] };
         let mut commands = Vec::new();
         let unparsed = loop {
             parser.skip_lines();
@@ -44,8 +50,8 @@ impl Script {
                 None => break Some(start),
             }
         };
-        let marks = parser.marks;
-        Self { source, commands, marks, unparsed }
+        let (marks, is_too_long) = (parser.marks, parser.parts > MOST_PARTS);
+        Self { source, commands, marks, unparsed, is_too_long }
     }
 }
 
@@ -75,7 +81,14 @@ impl<'a> Parser<'a> {
         taken
     }
 
+    /// Counts one more part of the tree, if there is room for it.
+    pub fn grow(&mut self) -> Option<()> {
+        self.parts += 1;
+        (self.parts <= MOST_PARTS).then_some(())
+    }
+
     pub fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+        self.grow()?;
         self.depth += 1;
         let parsed = if self.depth > DEEPEST { None } else { parse(self) };
         self.depth -= 1;
@@ -311,6 +324,7 @@ impl<'a> Parser<'a> {
     fn test(&mut self) -> Option<Kind> {
         let mut words: Vec<Word> = Vec::new();
         while self.expect("]]").is_none() {
+            self.grow()?;
             let start = self.at;
             let parts = if words.last().and_then(Word::bare) == Some("=~") {
                 self.parts(Quoting::Regex, |c| " \t\n)".contains(c))?
@@ -376,7 +390,7 @@ impl<'a> Parser<'a> {
         }
         if after.starts_with('[') {
             let mut open = 0;
-            let close = after.find(|c| {
+            let close = after[..after.floor_char_boundary(LONGEST_SUBSCRIPT)].find(|c| {
                 open += i32::from(c == '[') - i32::from(c == ']');
                 open == 0 || c == '\n'
             });
@@ -386,6 +400,7 @@ impl<'a> Parser<'a> {
     }
 
     fn assignment(&mut self) -> Option<Assignment> {
+        self.grow()?;
         let start = self.at;
         let name = self.name().to_owned();
         let index = self.index()?;

@@ -70,7 +70,8 @@ pub fn expand_braces(word: &str) -> Option<Vec<String>> {
         } else {
             vec![format!("{{{inside}}}")]
         };
-        if words.len() * choices.len() > MOST_WORDS || words.len() * word.len() > 1 << 20 {
+        let count = words.len() * choices.len();
+        if count > MOST_WORDS || count * (word.len() - inside.len()) > 1 << 20 {
             return None;
         }
         let joined =

@@ -214,6 +214,7 @@ impl<'a> Shell<'a> {
             return None;
         }
         let outer = self.setting.clone();
+        self.spend(outer.input.as_ref().map_or(0, |text| text.value.len() / 4096));
         let mut output = None;
         for redirect in &command.redirects {
             match redirect {

@@ -16,6 +16,11 @@ pub fn is_known(text: &str) -> bool {
     text.is_ascii() || !text.contains([UNKNOWN, SOMETHING])
 }
 
+/// What a copy of `text` costs of the reader's budget.
+pub(super) fn steps_for(text: &str) -> usize {
+    1 + text.len() / 64
+}
+
 /// For messages.
 pub fn shown(text: &str) -> String {
     text.replace([UNKNOWN, SOMETHING], "...")
@@ -176,6 +181,26 @@ impl State {
     pub(super) fn write(&mut self, path: &str, text: Text) {
         let path = self.resolve(path);
         Rc::make_mut(&mut self.files).insert(path, text);
+    }
+
+    /// What it costs of the reader's budget to keep this beside `kept`, with which it shares the rest.
+    pub(super) fn steps_beside(&self, kept: &Self) -> usize {
+        let mut steps = 0;
+        if !Rc::ptr_eq(&self.variables, &kept.variables) {
+            let changed = self.variables.iter().filter(|(name, own)| {
+                kept.variables.get(*name).is_none_or(|other| !Rc::ptr_eq(own, other))
+            });
+            let items = changed.flat_map(|(_, variable)| variable.items.values());
+            steps +=
+                self.variables.len() / 16 + items.map(|it| steps_for(&it.value)).sum::<usize>();
+        }
+        if !Rc::ptr_eq(&self.files, &kept.files) {
+            steps += self.files.values().map(|it| steps_for(&it.value)).sum::<usize>() / 4;
+        }
+        if !Rc::ptr_eq(&self.functions, &kept.functions) {
+            steps += self.functions.len() / 4;
+        }
+        steps
     }
 
     /// Keeps what holds both here and in `other`.

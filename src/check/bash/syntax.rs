@@ -15,6 +15,8 @@ pub struct Script {
     pub marks: Marks,
     /// Where the first command starts that could not be parsed. Those before it still count.
     pub unparsed: Option<usize>,
+    /// That command is the first beyond the limit, and may well be sound.
+    pub is_too_long: bool,
 }
 
 /// What the parser saw on its way that is no part of the tree.

@@ -65,6 +65,7 @@ impl<'a> Parser<'a> {
                 break;
             }
             let start = self.at;
+            let known = parts.len();
             self.at += c.len_utf8();
             let part = match c {
                 '\\' => self.escape(quoting),
@@ -86,6 +87,9 @@ impl<'a> Parser<'a> {
                 }
             };
             parts.extend(part);
+            if parts.len() > known {
+                self.grow()?;
+            }
         }
         Some(parts)
     }

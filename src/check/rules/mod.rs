@@ -11,6 +11,8 @@ mod step;
 mod text;
 mod unknown;
 
+use std::collections::HashMap;
+
 use super::bash::{Certainty, Place, shown};
 use super::facts::Facts;
 use super::launch::Launch;
@@ -21,6 +23,8 @@ use crate::site::{NodeType, Site};
 
 /// One mistake repeated down a long script is one lesson.
 const MOST_OF_A_RULE: usize = 50;
+/// Locating a finding reads the script up to it, also where it then proves to be a repeat.
+const MOST_LOCATED: usize = 1000;
 
 keywords! {
     pub enum Rule as "rule" {
@@ -86,8 +90,13 @@ pub fn apply(view: &View, site: &Site, facts: &Facts) -> Vec<Finding> {
     ];
     groups.iter().for_each(|check| check(&case, &mut found));
     let mut findings: Vec<Finding> = Vec::new();
+    let mut located: HashMap<String, usize> = HashMap::new();
     for (finding, place) in found.0 {
-        if findings.iter().filter(|other| other.rule == finding.rule).count() < MOST_OF_A_RULE {
+        let tries =
+            located.entry(finding.rule.clone()).and_modify(|tries| *tries += 1).or_default();
+        if *tries < MOST_LOCATED
+            && findings.iter().filter(|other| other.rule == finding.rule).count() < MOST_OF_A_RULE
+        {
             // What is wrong with the request as a whole is shown at its start.
             let start =
                 view.directives.groups[0].first().filter(|_| finding.severity > Severity::Note);

@@ -50,7 +50,9 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
     let Some(script) = &view.script else {
         return note(None, "the script is not in bash, so only its directives were checked", "");
     };
-    let unparsed = script.unparsed.filter(|_| facts.syntax_error.is_none() && !view.exits);
+    let unparsed = script
+        .unparsed
+        .filter(|_| facts.syntax_error.is_none() && !view.exits && !script.is_too_long);
     let unparsed =
         unparsed.map(|start| view.source.place(start..view.source.line_around(start).end));
     if let Some(place) = &unparsed {
@@ -63,7 +65,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
     if view.is_cut_short {
         note(
             None,
-            "the script loops or nests too much to be read to its end, so only its start was checked",
+            "the script is too long, or loops or nests too much, to be read to its end, so only its start was checked",
             "",
         );
     }

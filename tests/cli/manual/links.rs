@@ -19,15 +19,7 @@ fn every_link_has_its_target_and_every_page_a_link() {
     let (mut faults, mut linked) = (Vec::new(), HashSet::new());
     for page in &pages {
         for found in link.captures_iter(&page.prose).filter(|found| !found[1].contains("://")) {
-            if ["limits.md"].iter().any(|awaited| found[1].ends_with(awaited)) {
-                linked.insert(
-                    crate::support::repository()
-                        .join("docs")
-                        .join(found[1].rsplit('/').next().unwrap()),
-                );
-                continue;
-            }
-            let target = match &found[1] {
+            let target = match found[1].trim_end() {
                 "" => Some(page.path.clone()),
                 path => page.path.with_file_name(path).canonicalize().ok(),
             };
