@@ -2,6 +2,9 @@
 //!
 //! `docs/architecture.md` describes the layers, and `tests/cli/layers.rs` holds their order.
 
+// Under `dev/fuzz`, libFuzzer brings its own.
+#![cfg_attr(fuzzing, no_main)]
+
 mod bench;
 mod binary;
 mod build;
@@ -11,6 +14,8 @@ mod diagnostic;
 mod doctor;
 mod execute;
 mod explain;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod host;
 mod job;
 mod learn;

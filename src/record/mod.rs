@@ -2,6 +2,8 @@
 
 mod agreement;
 mod events;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod metrics;
 mod model;
 mod output;

@@ -77,7 +77,7 @@ fn is_id(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-fn parse_queued(line: &str) -> Option<QueuedJob> {
+pub(super) fn parse_queued(line: &str) -> Option<QueuedJob> {
     let [id, state, reason, start, partition, qos, labels] =
         line.splitn(7, '|').collect::<Vec<_>>()[..]
     else {
@@ -94,7 +94,7 @@ fn parse_queued(line: &str) -> Option<QueuedJob> {
     })
 }
 
-fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
+pub(super) fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
     let mut jobs: HashMap<String, AccountedJob> = HashMap::new();
     for line in listing.lines() {
         let [id, state, seconds, memory, labels] = line.splitn(5, '|').collect::<Vec<_>>()[..]
@@ -122,7 +122,7 @@ fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
 }
 
 /// Each of the labels ends its line.
-fn parse_shown(id: &str, shown: &str) -> Option<QueuedJob> {
+pub(super) fn parse_shown(id: &str, shown: &str) -> Option<QueuedJob> {
     let value = |key: &str| Some(shown.split_once(key)?.1.lines().next()?.trim_end());
     let labels = [" JobName=", " Comment=", " WorkDir="].map(|key| value(key).unwrap_or_default());
     Some(QueuedJob {

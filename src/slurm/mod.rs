@@ -3,6 +3,8 @@
 mod client;
 mod cluster;
 pub mod directives;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod gpus;
 mod gres;
 pub mod hostlist;

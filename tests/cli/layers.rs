@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-const ORDER: &str = "cli report doctor learn bench run build execute rank explain record check \
+const ORDER: &str = "fuzz cli report doctor learn bench run build execute rank explain record check \
                      job recipe site place binary modules slurm node shape host diagnostic";
 
 #[test]

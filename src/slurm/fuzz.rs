@@ -1,0 +1,34 @@
+//! The target of `dev/fuzz` for what Slurm's commands print.
+
+use super::gpus::{GpuListing, Tally, without_padding};
+use super::{Fields, cluster, in_plain_words, jobs, submitted_id};
+
+/// Reads `input` as the reply of each command.
+pub fn replies(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let described = Fields::of_line(text.lines().last().unwrap_or_default());
+    let mut groups = cluster::group_nodes(&text);
+    groups.iter_mut().for_each(|group| group.set_aside(&described));
+    assert!(groups.iter().all(|group| group.cores > 0 && group.threads_per_core > 0));
+    assert!(cluster::plugin_names(&text).iter().all(|name| !name.is_empty()));
+
+    let listing = GpuListing(String::from_utf8_lossy(&without_padding(input).unwrap()).into());
+    let mut tally = Tally::default();
+    for node in listing.census().unwrap_or_default().nodes {
+        node.gpus.iter().for_each(|stock| tally.add(&node, stock, node.partitions[0].is_up));
+    }
+    assert_eq!(tally.free + tally.used + tally.unavailable, tally.total);
+
+    let queued = text.lines().filter_map(jobs::parse_queued);
+    let reasons = Vec::from_iter(queued.map(|job| in_plain_words(&job.reason)));
+    let understood = [
+        described.time("MaxTime").is_some(),
+        !groups.is_empty(),
+        tally.total > 0,
+        !reasons.is_empty(),
+        !jobs::parse_accounted(&text).is_empty(),
+        jobs::parse_shown("7", &text).is_some(),
+        submitted_id(&text).is_some(),
+    ];
+    understood.contains(&true)
+}
