@@ -63,7 +63,7 @@ fn what_is_no_script_is_refused_and_the_others_are_still_checked() {
         ("empty.sh", "empty"),
         ("large.sh", "limit"),
         ("absent.sh", "No such file"),
-        ("./", "directory"),
+        ("./", "folder"),
     ] {
         sandbox.sortie(["check", name]).status(2).says(reason);
         sandbox
