@@ -53,6 +53,7 @@ impl Library {
 }
 
 /// A file in the process.
+#[derive(Default)]
 pub(super) struct Loaded {
     pub path: PathBuf,
     pub linkage: Linkage,
@@ -128,9 +129,19 @@ impl<'a> Loader<'a> {
         let origin = folder_of(real.as_deref().unwrap_or(path));
         let first =
             Loaded { path: path.into(), linkage, names: Vec::new(), identity, origin, parent: 0 };
+        self.search(first, elf.machine())
+    }
+
+    /// The process of a program of this machine that needs `names` and nothing else.
+    pub(super) fn load_named(&self, names: &[String]) -> Result<Process> {
+        let linkage = Linkage { needed: names.into(), ..Linkage::default() };
+        self.search(Loaded { linkage, ..Loaded::default() }, std::env::consts::ARCH.into())
+    }
+
+    fn search(&self, first: Loaded, machine: String) -> Result<Process> {
         let search = Search {
             loader: self,
-            machine: elf.machine(),
+            machine,
             prefix: system_prefix(first.linkage.interpreter.as_deref()),
             cache: OnceCell::new(),
             folders: RefCell::default(),

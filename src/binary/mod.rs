@@ -14,7 +14,7 @@ mod target;
 mod tests;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use object::read::ReadCache;
 use object::read::archive::ArchiveFile;
@@ -28,6 +28,7 @@ use crate::diagnostic::{Context, Error, Result};
 use crate::host::Environment;
 use device::DeviceCode;
 use elf::Elf;
+use loader::Process;
 use span::Span;
 
 const ARCHIVE: &[u8] = b"!<arch>\n";
@@ -71,19 +72,7 @@ impl Loader<'_> {
         let Some(first) = objects.first() else {
             return Err(Error::new("it is a static library without object files"));
         };
-        let mut report = Report {
-            file: path.into(),
-            kind: FileKind::Archive,
-            machine: first.machine(),
-            cpu_level: None,
-            gpu_code: Vec::new(),
-            libraries: Vec::new(),
-            unmet_versions: Vec::new(),
-            needs: BTreeMap::new(),
-            mpi: Vec::new(),
-            gpu_mpi: None,
-            devices: Vec::new(),
-        };
+        let mut report = Report::empty(path, FileKind::Archive, first.machine());
         if source.whole().head(ARCHIVE.len() as u64)? == ARCHIVE {
             return Ok(report);
         }
@@ -98,12 +87,28 @@ impl Loader<'_> {
             (true, None) => FileKind::StaticProgram,
             (false, _) => FileKind::SharedLibrary,
         };
+        Ok(self.describe(process, report))
+    }
+
+    /// A report, without the GPU code, of a program that would need just the libraries `names`.
+    pub fn inspect_named(&self, names: &[String]) -> Result<Report> {
+        let machine = std::env::consts::ARCH.into();
+        let report = Report::empty(Path::new(""), FileKind::Program, machine);
+        Ok(self.describe(self.load_named(names)?, report))
+    }
+
+    /// Where the loader finds the library `name`.
+    pub fn find(&self, name: &str) -> Option<PathBuf> {
+        self.load_named(&[name.into()]).ok()?.libraries.into_iter().next()?.path
+    }
+
+    fn describe(&self, process: Process, mut report: Report) -> Report {
         report.cpu_level = process.files.iter().filter_map(|file| file.linkage.cpu_level).max();
         report.unmet_versions = report::unmet_versions(&process);
         report.needs = report::needs(&process);
         (report.mpi, report.gpu_mpi) = mpi::identify(&process, &self.root);
         report.libraries = process.libraries;
-        Ok(report)
+        report
     }
 
     fn device_code(&self, path: &Path) -> Result<DeviceCode> {
@@ -130,6 +135,24 @@ impl Loader<'_> {
             objects.extend(Elf::new(file.part(offset, length).map_err(damaged)?));
         }
         Ok(objects)
+    }
+}
+
+impl Report {
+    fn empty(file: &Path, kind: FileKind, machine: String) -> Self {
+        Self {
+            file: file.into(),
+            kind,
+            machine,
+            cpu_level: None,
+            gpu_code: Vec::new(),
+            libraries: Vec::new(),
+            unmet_versions: Vec::new(),
+            needs: BTreeMap::new(),
+            mpi: Vec::new(),
+            gpu_mpi: None,
+            devices: Vec::new(),
+        }
     }
 }
 
