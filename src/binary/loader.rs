@@ -102,11 +102,6 @@ impl<'a> Loader<'a> {
         Ok(self.inspect_linking(path)?.libraries)
     }
 
-    /// The absolute `path` without links, as seen from inside the root.
-    pub fn real(&self, path: &Path) -> Option<PathBuf> {
-        self.root.real(path)
-    }
-
     pub(super) fn absolute(&self, path: &Path) -> PathBuf {
         self.folder.join(path).components().collect()
     }

@@ -33,7 +33,6 @@ pub use gpus::without_dated_gpus;
 pub use job::Order;
 pub use progress::tail;
 pub use software::{Installed, Software};
-pub use source::Listing;
 pub use spack::SpackSettings;
 pub use store::Store;
 pub use trial::Trial;

@@ -30,6 +30,13 @@ pub struct Listing {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Entry(u64, i64);
 
+impl super::Builder<'_> {
+    /// Text that changes when a file in `folder` does, sortie's own aside.
+    pub fn fingerprint(&self, folder: &Path) -> Result<String> {
+        Ok(Listing::of(folder, &self.own_folders)?.fingerprint())
+    }
+}
+
 impl Listing {
     /// `elsewhere` are sortie's own folders, which may lie inside `root`.
     pub fn of(root: &Path, elsewhere: &[PathBuf]) -> Result<Self> {

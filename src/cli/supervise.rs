@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use super::{Context, Status};
 use crate::diagnostic::Result;
 use crate::execute;
+use crate::run::survey_container;
 
 /// What jobs ask of sortie; their scripts call this
 #[derive(clap::Args)]
@@ -20,6 +21,8 @@ enum Step {
     Begin { run: PathBuf },
     /// Requeue an attempt that ran out of time; fail if the jobs after this one must not start
     End { run: PathBuf },
+    /// Inside a container, answer the questions on stdin about its files
+    Survey,
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
@@ -27,6 +30,9 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         Step::Queue => execute::supervise(std::io::stdin(), &context.environment),
         Step::Begin { run } => execute::steps::begin(&run, &context.environment),
         Step::End { run } => execute::steps::end(&run, &context.environment),
+        Step::Survey => {
+            survey_container(std::io::stdin().lock(), &context.environment).map(|()| true)
+        }
     }?;
     Ok(if is_fine { Status::Fine } else { Status::Failed })
 }

@@ -38,6 +38,10 @@ pub struct Script<'a> {
     pub launcher: &'a [Word],
     /// Started like the command, before it, to report the placement.
     pub probe: Option<&'a [Word]>,
+    /// What starts a container around the command and its profiler.
+    pub container: Vec<Word>,
+    /// The image, and its size and time when the job was submitted.
+    pub image_stamp: Option<&'a (PathBuf, String)>,
     pub command: &'a [Word],
     pub after: Option<String>,
     pub profiling: Option<&'a Profiling>,
@@ -193,6 +197,7 @@ trap 'exit 143' TERM
             )
         });
         work += guard.as_deref().unwrap_or_default();
+        work += &section("The image must be the one that was checked.", &self.image_guard());
         work += &section("Before the profiler.", self.profiling.map_or("", |it| &it.before));
         if let Some(before) = &self.before {
             work += &section(
@@ -228,6 +233,17 @@ trap 'exit 143' TERM
         work + guard.as_deref().unwrap_or_default()
     }
 
+    fn image_guard(&self) -> String {
+        let Some((image, stamp)) = self.image_stamp else { return String::new() };
+        format!(
+            "sortie_note stage image\nif [[ $(stat -Lc '%s %Y' {}) != {} ]]; then\n    \
+                 echo 'sortie: the image has changed since this job was submitted; run it again' >&2\n    \
+                 exit 1\nfi\n",
+            quote_path(image),
+            quote(stamp)
+        )
+    }
+
     fn command_lines(&self) -> String {
         let fresh = self.command_line(self.command);
         match self.supervision.restart {
@@ -241,7 +257,8 @@ trap 'exit 143' TERM
     }
 
     fn command_line(&self, words: &[Word]) -> String {
-        let words = &[self.profiling.map_or(&[][..], |it| &it.words), words].concat();
+        let words =
+            &[&self.container[..], self.profiling.map_or(&[][..], |it| &it.words), words].concat();
         let command = Word::command_line(words);
         // `exec` finds a program even when bash has a builtin of the same name, such as `test`.
         if self.launcher.is_empty() {

@@ -172,6 +172,9 @@ impl Evidence<'_> {
             (Some(_), _) if attempt.stage == "build" => {
                 failed("the build folder has changed since it was submitted".into())
             }
+            (Some(_), _) if attempt.stage == "image" => {
+                failed("the image has changed since it was submitted".into())
+            }
             (Some(status), _) => {
                 failed(format!("{} failed with {}", stage(attempt), describe_status(status)))
             }

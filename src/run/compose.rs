@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::binding::Bound;
-use super::container::Contained;
+use super::container::Containers;
 use super::inputs::{self, Input};
 use super::program::Linkage;
 use super::subject::{Stack, Subject};
@@ -26,7 +26,8 @@ pub struct Draft {
     pub script: String,
     /// For the first run of a pack, the script of the job that they share.
     pub pack_script: Option<String>,
-    /// The script without its profiler, which would hide the program from the checks.
+    /// The script without what would hide the program from the checks: its profiler, and the
+    /// shell in front of its container.
     pub(super) unprofiled_script: Option<String>,
     pub(super) inputs: Vec<Input>,
     /// What is wrong with its container.
@@ -40,7 +41,7 @@ pub(super) struct Composer<'a> {
     /// For each planned point.
     stacks: Vec<Rc<Stack>>,
     pub linkages: HashMap<(PathBuf, Option<String>), Rc<Linkage>>,
-    pub containers: HashMap<String, Rc<Contained>>,
+    pub containers: Containers,
     pub plugins: OnceCell<Option<Vec<String>>>,
     /// Neighbouring points of a sweep are mostly bound alike.
     last_bound: Option<(BindingKey, Rc<Bound>)>,
@@ -60,7 +61,7 @@ impl<'a> Composer<'a> {
             builder,
             stacks: Vec::new(),
             linkages: HashMap::new(),
-            containers: HashMap::new(),
+            containers: Containers::default(),
             plugins: OnceCell::new(),
             last_bound: None,
             said: Vec::new(),
@@ -210,7 +211,7 @@ impl<'a> Composer<'a> {
         let mut command = subject.command("command", own_command)?;
         let mut setup = software.setup.clone();
         let linkage = self.find_host_program(&subject, &mut command, &mut inputs)?;
-        let container = self.contain(&subject, &command[0])?;
+        let container = self.contain(&subject, &command[0], &inputs)?;
         let linkage = container.as_ref().map_or(linkage, |it| Rc::clone(&it.linkage));
         let mut launcher = self.launcher(&subject, &linkage)?;
         container.iter().for_each(|container| container.adapt(&mut launcher));
@@ -230,7 +231,7 @@ impl<'a> Composer<'a> {
             self.find_host_program(&subject, restart, &mut inputs)?;
         }
         subject.add_variables(&linkage, &mut setup)?;
-        let profiling = self.profiling(&subject, &launcher, &command[0])?;
+        let profiling = self.profiling(&subject, &launcher, &command[0], container.as_deref())?;
         let continuation = subject.continuation()?;
         // Elsewhere the supervisor sees to chains, and to the next attempt.
         let is_batch = self.host() == Host::Batch;
@@ -298,10 +299,7 @@ impl<'a> Composer<'a> {
             scheduler_name,
             ..record
         };
-        let contain =
-            |words: Vec<Word>| container.as_ref().map(|it| it.around(&words)).unwrap_or(words);
-        let (command, restart) = (contain(command), restart.map(contain));
-        let findings = container.map(|it| it.findings.clone()).unwrap_or_default();
+        let findings = container.as_ref().map(|it| it.findings.clone()).unwrap_or_default();
         let mut script = Script {
             title: title(&record),
             host,
@@ -313,6 +311,8 @@ impl<'a> Composer<'a> {
             before: job.before.as_ref().map(|bash| bash.fill(filling)).transpose()?,
             launcher: if job.launches() { &bound.words } else { &[] },
             probe: bound.probe.as_deref(),
+            container: container.as_ref().map(|it| it.words()).unwrap_or_default(),
+            image_stamp: container.as_ref().and_then(|it| it.stamp.as_ref()),
             command: &command,
             after: job.after.as_ref().map(|bash| bash.fill(filling)).transpose()?,
             profiling: None,
@@ -327,7 +327,9 @@ impl<'a> Composer<'a> {
                     .zip(restart.as_deref()),
             },
         };
-        let unprofiled_script = profiling.is_some().then(|| script.render());
+        let unprofiled_script =
+            (profiling.is_some() || container.is_some()).then(|| script.render());
+        script.container = container.iter().flat_map(|it| it.carrying(&subject, &setup)).collect();
         script.profiling = profiling.as_ref();
         let script = match self.is_standalone {
             true => script.standalone(&standalone::staging(&subject.dir, &inputs), &bound.lines),

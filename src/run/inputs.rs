@@ -103,6 +103,12 @@ impl Input {
         matches!(self.kind, Kind::Link) && self.from.is_absolute()
     }
 
+    /// Whether the run's folder may have a link to it, or into it, in place of a copy.
+    pub fn may_be_linked(&self) -> bool {
+        let is_large = |file: std::fs::Metadata| file.is_dir() || file.len() > LARGEST_COPY;
+        matches!(self.kind, Kind::Copy) && self.from.metadata().is_ok_and(is_large)
+    }
+
     pub fn put_in(&self, dir: &Path) -> Result<()> {
         let to = dir.join(&self.to);
         if to.ancestors().take_while(|folder| *folder != dir).any(Path::is_symlink) {

@@ -28,6 +28,7 @@ mod watch;
 use std::path::Path;
 
 pub use compose::Draft;
+pub use container::answer as survey_container;
 pub use interactive::{Interactive, Session};
 pub use plan::Planned;
 pub use resume::resume;

@@ -83,6 +83,7 @@ impl Workspace<'_> {
             job.also_use(offered, &best.modules);
             // A toolchain's own copy is likelier to suit it than the site's module is.
             if offered.is_none()
+                && job.image().is_none()
                 && let Some(modules) =
                     self.site.lineage.iter().rev().find_map(|site| best.modules_at.get(site))
                 && (look(&mut looker, job, target).and_then(|software| software.environment()))

@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 
 use super::Planned;
 use super::compose::Composer;
+use super::container::Contained;
 use super::subject::Subject;
 use crate::binary::Loader;
 use crate::diagnostic::text::count;
@@ -20,9 +21,12 @@ impl Composer<'_> {
         subject: &Subject,
         launcher: &[Word],
         program: &Word,
+        container: Option<&Contained>,
     ) -> Result<Option<Profiling>> {
         let Planned { job, target, profilers, .. } = subject.planned;
-        let Some((profiler, tool)) = self.installed_profiler(subject)? else { return Ok(None) };
+        let Some((profiler, tool)) = self.installed_profiler(subject, container)? else {
+            return Ok(None);
+        };
         let (chosen, ranks) = (&self.order.profiled_ranks, target.request.ranks);
         let ranks = if job.launches() { ranks } else { 1 };
         if let Some(absent) = chosen.iter().find(|range| range.first >= ranks) {
@@ -54,7 +58,9 @@ impl Composer<'_> {
                 .map_err(|error| error.at(job.document.locate(&["profiler_args"])))?;
         }
         let launcher = if job.launches() { launcher } else { &[] };
-        Ok(Some(profiler.profiling(tool, &args, chosen, launcher)))
+        let mut profiling = profiler.profiling(tool, &args, chosen, launcher);
+        container.inspect(|container| container.take_in(&mut profiling));
+        Ok(Some(profiling))
     }
 
     /// A build with flags of its own may not have taken the `-g`.
@@ -77,6 +83,7 @@ impl Composer<'_> {
     fn installed_profiler<'s>(
         &mut self,
         subject: &'s Subject,
+        container: Option<&Contained>,
     ) -> Result<Option<(&'s Profiler, &'s str)>> {
         let Planned { job, profilers, .. } = subject.planned;
         let names = profilers.names(self.order);
@@ -88,7 +95,17 @@ impl Composer<'_> {
         if let Some(path) = job.env.0.get("PATH") {
             environment.set("PATH", subject.filling().scalar(path)?.expand(&environment));
         }
-        let Some(found) = profilers.installed(self.order, &environment) else {
+        let on_host = profilers.installed(self.order, &environment);
+        if let Some(container) = container {
+            let is_inside =
+                |it: &&(&Profiler, &str)| container.profiler() == Some(&it.0.program(it.1));
+            let found = *names.iter().find(is_inside).unwrap_or(first);
+            // Whether it may measure can be asked only of the host's.
+            if on_host.is_none_or(|(_, name)| name != found.1) {
+                return Ok(Some(found));
+            }
+        }
+        let Some(found) = on_host else {
             let missing = profilers.missing(self.order);
             // A dry run has not built the package that may bring it.
             if !self.builder.dry_run {

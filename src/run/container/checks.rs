@@ -3,78 +3,131 @@
 use std::path::Path;
 
 use super::KNOWLEDGE;
-use super::inside::Inside;
-use crate::binary::{Fit, Report};
+use super::survey::{Loading, Misfit, MpiInside};
+use crate::binary::Loader;
 use crate::check::Rule;
 use crate::diagnostic::{Finding, Severity};
+use crate::host::Environment;
 use crate::node::GpuModel;
-use crate::site::Site;
+use crate::site::{MpiKind, Site};
 
-pub const OWN_MPI: &str =
-    "set `host_mpi = false` to run with the image's own MPI, which may be slower";
+const OWN_MPI: &str = "set `host_mpi = false` to run with the image's own MPI, which may be slower";
 
-/// `report` is of the program, or of the host's MPI library, as the job will load it.
-pub fn libraries(report: &Report, is_grafted: bool, severity: Severity) -> Option<Finding> {
-    let name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
-    let unmet = report.unmet_versions.first().map(|unmet| {
-        format!(
-            "{} needs {}, and {} in the container has {}",
-            name(&unmet.needed_by),
-            unmet.version,
-            name(&unmet.library),
-            unmet.newest.as_ref().map_or("no such version".into(), |it| format!("only {it}")),
-        )
-    });
-    let missing = report.missing().next().map(|library| {
-        format!("{} needs {}, which the container lacks", name(&library.needed_by), library.name)
-    });
-    let fix = match is_grafted {
-        true => format!("build the image on a system as new as the host's, or {OWN_MPI}"),
-        false => "add it to the image, or build the program there".into(),
-    };
-    Some(Finding::new(Rule::MissingLibrary.as_str(), severity, unmet.or(missing)?, fix))
+fn finding(rule: Rule, is_fatal: bool, message: String, fix: String) -> Finding {
+    let severity = if is_fatal { Severity::Error } else { Severity::Warning };
+    Finding::new(rule.as_str(), severity, message, fix)
 }
 
-pub fn gpu_code(report: &Report, gpu: &GpuModel) -> Option<Finding> {
-    let Fit::No(file) = report.fit(&gpu.arch) else { return None };
+/// `is_linked` is false where the program may never load the image's MPI.
+pub fn other_abi(mpi: &MpiInside, host: MpiKind, is_linked: bool) -> Finding {
+    let MpiInside { name, library, .. } = mpi;
+    let message =
+        format!("the image has {name} ({library}), and the host's {host} cannot stand in for it");
+    let fix = format!("build the image with an MPI of the host's kind, or {OWN_MPI}");
+    finding(Rule::MixedMpi, is_linked, message, fix)
+}
+
+/// For an MPI that the image keeps, and that the host's launcher starts. Open MPI numbers its
+/// library anew for each series of releases.
+pub fn other_series(mpi: &MpiInside, of_host: &Path) -> Option<Finding> {
+    let files = [mpi.file.as_deref()?, of_host];
+    let series = |file| version_of(file)?.first_chunk::<2>().copied();
+    let [own, host] = files.map(|file| file.file_name().unwrap_or_default().display());
     let message = format!(
-        "{} in the image has code for {}, and the {} needs {}",
-        file.display(),
-        report.targets_of(file),
+        "the image's {} ({own}) is of another series than the host's ({host}), so its ranks may not find each other",
+        mpi.name
+    );
+    let fix = "build the image with the host's release, or check that all ranks are in one world";
+    (series(files[0])? != series(files[1])?)
+        .then(|| finding(Rule::MixedMpi, false, message, fix.into()))
+}
+
+pub fn libraries(loading: &Loading, is_grafted: bool, has_gpus: bool) -> Option<Finding> {
+    // Another loader has other rules, and the host's MPI cannot run under it.
+    let is_foreign = |name: &&String| KNOWLEDGE.other_loaders.iter().any(|it| name.contains(it));
+    if let Some(loader) = loading.libraries.keys().find(is_foreign) {
+        let message = format!("the program is loaded by {loader}, and the host's MPI needs glibc");
+        let fix = format!("build the image on a system with glibc, or {OWN_MPI}");
+        return is_grafted.then(|| finding(Rule::MissingLibrary, true, message, fix));
+    }
+    let fix = match is_grafted {
+        true => format!("build the image on a system as new as the host's, or {OWN_MPI}"),
+        false => "add it to the image, or build the program on the image's system".into(),
+    };
+    // On a GPU node the runtime brings more libraries than it can here.
+    let is_fatal = !has_gpus || loading.unmet.is_some();
+    let message = loading.unmet.clone().or(loading.missing.clone())?;
+    Some(finding(Rule::MissingLibrary, is_fatal, message, fix))
+}
+
+pub fn gpu_code(misfit: Misfit, gpu: &GpuModel) -> Finding {
+    let message = format!(
+        "{} in the image has code for {}, and {} kernels of it cannot run on the {} ({})",
+        misfit.file.display(),
+        misfit.targets,
+        if misfit.is_fatal { "the" } else { "some or all" },
         gpu.title,
         gpu.arch
     );
-    let fix = format!("build the image for {}", gpu.arch);
-    Some(Finding::new(Rule::WrongGpuArch.as_str(), Severity::Error, message, fix))
+    finding(
+        Rule::WrongGpuArch,
+        misfit.is_fatal,
+        message,
+        format!("build the image for {}", gpu.arch),
+    )
 }
 
-/// Compares the image's ROCm or CUDA with what the site says that its driver accepts.
-pub fn toolkit(inside: &Inside, report: Option<&Report>, site: &Site) -> Option<Finding> {
-    let limits = site.container.as_ref()?;
-    let (file, version) = KNOWLEDGE.toolkits.iter().find_map(|name| {
-        let mut linked = report.iter().flat_map(|report| &report.libraries);
-        let linked = linked.find(|it| it.name.starts_with(name)).and_then(|it| it.path.clone());
-        let file = inside.loader().real(&linked.or_else(|| inside.library(name))?)?;
-        let version = release(file.to_str()?.rsplit_once(".so.")?.1)?;
-        Some((file, version))
-    })?;
-    let limit = |limit: &Option<String>| release(limit.as_deref()?);
-    let (side, (major, minor)) =
-        match (limit(&limits.oldest_toolkit), limit(&limits.newest_toolkit)) {
-            (Some(oldest), _) if version < oldest => ("older", oldest),
-            (_, Some(newest)) if version > newest => ("newer", newest),
+/// What a GPU's run-time library is called, and what it asks of the driver.
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Toolkit {
+    pub library: String,
+    title: String,
+    driver: Option<String>,
+    #[serde(default)]
+    oldest_drivers: Vec<(u32, u32)>,
+}
+
+impl Toolkit {
+    /// Compares the image's `file` with the site's limits, or else with this machine's driver.
+    pub fn check(&self, file: &Path, site: &Site, host: &Environment) -> Option<Finding> {
+        let version = version_of(file)?;
+        let limits = site.container.clone().unwrap_or_default();
+        let oldest = limits.oldest_toolkit.as_deref().and_then(numbers);
+        let newest = limits.newest_toolkit.as_deref().and_then(numbers);
+        // A limit of 7.0 takes in 7.0.2.
+        let against = |limit: &Vec<u32>| version.iter().take(limit.len()).cmp(limit);
+        let (side, limit) = match (oldest, newest.or_else(|| self.newest_for_driver(host))) {
+            (Some(oldest), _) if against(&oldest).is_lt() => ("older", oldest),
+            (_, Some(newest)) if against(&newest).is_gt() => ("newer", newest),
             _ => return None,
         };
-    let message = format!(
-        "the image's GPU toolkit ({}) is {side} than {major}.{minor}, the limit of the driver on {}",
-        file.display(),
-        site.name
-    );
-    let fix = format!("build the image on version {major}.{minor}");
-    Some(Finding::new(Rule::SiteRule.as_str(), Severity::Warning, message, fix))
+        let limit = Vec::from_iter(limit.iter().map(u32::to_string)).join(".");
+        let message = format!(
+            "the image's {} ({}) is {side} than {limit}, the limit of the driver on {}",
+            self.title,
+            file.display(),
+            site.name
+        );
+        let fix = format!("build the image on {} {limit}", self.title);
+        Some(finding(Rule::SiteRule, false, message, fix))
+    }
+
+    fn newest_for_driver(&self, host: &Environment) -> Option<Vec<u32>> {
+        let file = Loader::new(Path::new("/"), host).find(self.driver.as_ref()?)?;
+        let driver = *version_of(&file.canonicalize().ok()?)?.first()?;
+        let too_new = self.oldest_drivers.iter().find(|(_, oldest)| driver < *oldest)?;
+        // A stub for linking has no driver's version in its name.
+        (driver > 1).then(|| vec![too_new.0 - 1])
+    }
 }
 
-fn release(version: &str) -> Option<(u32, u32)> {
-    let mut numbers = version.split('.').map(|number| number.parse().ok());
-    numbers.next()?.zip(numbers.next()?)
+/// The numbers after `.so.` in a library's name.
+fn version_of(file: &Path) -> Option<Vec<u32>> {
+    numbers(file.file_name()?.to_str()?.split_once(".so.")?.1)
+}
+
+fn numbers(version: &str) -> Option<Vec<u32>> {
+    let numbers = Vec::from_iter(version.split(['.', '-']).map_while(|it| it.parse().ok()));
+    (!numbers.is_empty()).then_some(numbers)
 }

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 
 use super::KNOWLEDGE;
-use super::inside::{Inside, SHELL, find_library, with};
+use super::inside::Inside;
+use super::start::Binds;
+use super::survey::Question;
 use crate::binary::Loader;
 use crate::diagnostic::Result;
 use crate::host::{Environment, Word};
@@ -18,21 +20,21 @@ const FOLDER: &str = "/.sortie-mpi";
 pub struct Graft {
     /// The host's MPI library.
     pub library: PathBuf,
-    /// For each place in the container, what the host puts there.
-    pub binds: IndexMap<PathBuf, PathBuf>,
+    pub binds: Binds,
     pub variables: Vec<(&'static str, String)>,
+    /// The names of the libraries that a rank will load, whatever its program is linked to.
+    pub loaded: Vec<String>,
 }
 
-impl Graft {
-    /// `linked` are the program's libraries in the image. `None` if the host has no library of
-    /// MPICH's ABI.
-    pub fn of(
-        mpi: &MpiInUse,
-        host: &Environment,
-        inside: &Inside,
-        linked: &IndexMap<String, Option<PathBuf>>,
-        has_gpus: bool,
-    ) -> Result<Option<Self>> {
+pub struct HostMpi {
+    /// With the MPI's folders on the library path.
+    environment: Environment,
+    /// What its wrapper links, each as `libNAME.so`.
+    linked: Vec<String>,
+}
+
+impl HostMpi {
+    pub fn of(mpi: &MpiInUse, host: &Environment) -> Self {
         let flags = Word::join(&mpi.libs, " ").expand(host);
         let after = |start| flags.split_whitespace().filter_map(move |it| it.strip_prefix(start));
         let known = KNOWLEDGE.host_folders.iter().map(|folder| Word::parse(folder));
@@ -40,70 +42,87 @@ impl Graft {
             .map(|folder| folder.expand(host))
             .chain(after("-L").chain(host.get("LD_LIBRARY_PATH")).map(str::to_owned))
             .collect();
-        let host = with(host, "LD_LIBRARY_PATH", &folders.join(":"));
-        let on_host = |name: &String| find_library(name, Path::new("/"), &host);
+        let mut environment = host.clone();
+        environment.set("LD_LIBRARY_PATH", folders.join(":"));
+        Self { environment, linked: after("-l").map(|name| format!("lib{name}.so")).collect() }
+    }
 
-        let mut graft = Self::default();
+    fn loader(&self) -> Loader<'_> {
+        Loader::new(Path::new("/"), &self.environment)
+    }
+
+    /// The file of one of `names`. That which its wrapper links comes first: another may belong to
+    /// another MPI.
+    pub fn any_of(&self, names: &[String]) -> Option<PathBuf> {
+        self.find(names)?.canonicalize().ok()
+    }
+
+    fn find(&self, names: &[String]) -> Option<PathBuf> {
+        let is_linked = |name: &&String| self.linked.iter().any(|it| name.starts_with(it));
+        names.iter().filter(is_linked).chain(names).find_map(|name| self.loader().find(name))
+    }
+
+    /// `linked` are the program's libraries in the image. `None` if the host has no library of
+    /// MPICH's ABI.
+    pub fn graft(
+        &self,
+        inside: &mut Inside,
+        linked: &IndexMap<String, Option<PathBuf>>,
+        has_gpus: bool,
+    ) -> Result<Option<Graft>> {
+        let main_names = &KNOWLEDGE.replaced[0];
+        let Some(library) = self.find(main_names) else { return Ok(None) };
+        let mut graft = Graft { library, loaded: vec![main_names[0].clone()], ..Graft::default() };
         let mut starts = Vec::new();
         for names in &KNOWLEDGE.replaced {
-            // The name that its wrapper links comes first: the other may be another MPI's.
-            let is_linked =
-                |name: &&String| after("-l").any(|it| name.starts_with(&format!("lib{it}.")));
-            let Some(library) = names.iter().filter(is_linked).chain(names).find_map(on_host)
-            else {
-                if starts.is_empty() {
-                    return Ok(None);
-                }
-                continue;
-            };
-            for name in names {
-                let Some(own) =
-                    linked.get(name).cloned().flatten().or_else(|| inside.library(name))
-                else {
-                    continue;
-                };
-                // Also over the image's file, which an RPATH would find first.
-                graft.binds.extend(inside.loader().real(&own).map(|own| (own, library.clone())));
-            }
+            let Some(library) = self.find(names) else { continue };
             for name in names {
                 graft.binds.insert(Path::new(FOLDER).join(name), library.clone());
+                // Also over the image's file, which an RPATH would find first.
+                if let Some(own) = linked.get(name).cloned().flatten().or(inside.library(name)?) {
+                    let own: Option<PathBuf> = inside.ask(Question::Real(own))?;
+                    graft.binds.extend(own.map(|own| (own, library.clone())));
+                }
             }
             starts.push(library);
         }
-        graft.library = starts[0].clone();
 
         // The image's program was linked without the host's library for GPU buffers.
-        let extras = after("-l").filter(|_| has_gpus).map(|name| format!("lib{name}.so"));
-        let extras = with(&host, "LD_PRELOAD", &extras.collect::<Vec<_>>().join(":"));
-        let gpu_mpi =
-            Loader::new(Path::new("/"), &extras).inspect_linking(Path::new(SHELL))?.gpu_mpi;
+        let gpu_mpi = self.loader().inspect_named(&self.linked)?.gpu_mpi.filter(|_| has_gpus);
         if let Some(name) = gpu_mpi.filter(|gpu| gpu.switch.is_some()).map(|gpu| gpu.library)
-            && let Some(library) = on_host(&name)
+            && let Some(library) = self.loader().find(&name)
         {
-            graft.variables.push(("LD_PRELOAD", format!("{FOLDER}/{name}")));
-            graft.binds.insert(Path::new(FOLDER).join(name), library.clone());
+            let own = format!("{FOLDER}/{name}");
+            graft.variables.push(("LD_PRELOAD", before(&own, self.environment.get("LD_PRELOAD"))));
+            graft.binds.insert(own.into(), library.clone());
+            graft.loaded.push(name);
             starts.push(library);
         }
-        graft.add_dependencies(starts, &host, inside);
-        let own = inside.environment.get("LD_LIBRARY_PATH");
-        let path: Vec<&str> = [FOLDER].into_iter().chain(own).collect();
-        graft.variables.push(("LD_LIBRARY_PATH", path.join(":")));
+        self.add_dependencies(starts, &mut graft.binds, inside)?;
+        let own: Option<String> = inside.ask(Question::Variable("LD_LIBRARY_PATH".into()))?;
+        graft.variables.push(("LD_LIBRARY_PATH", before(FOLDER, own.as_deref())));
         Ok(Some(graft))
     }
 
-    fn add_dependencies(&mut self, mut files: Vec<PathBuf>, host: &Environment, inside: &Inside) {
-        let loader = Loader::new(Path::new("/"), host);
+    fn add_dependencies(
+        &self,
+        mut files: Vec<PathBuf>,
+        binds: &mut Binds,
+        inside: &mut Inside,
+    ) -> Result<()> {
         while let Some(file) = files.pop() {
             let mut left_out = Vec::new();
-            for library in loader.libraries(&file).unwrap_or_default() {
+            for library in self.loader().libraries(&file).unwrap_or_default() {
                 let (name, Some(path)) = (library.name, library.path) else { continue };
                 let place = Path::new(FOLDER).join(&name);
-                if name.contains('/') || self.binds.contains_key(&place) {
+                if name.contains('/') || binds.contains_key(&place) {
                     continue;
                 }
-                let stays = KNOWLEDGE.image_first.iter().any(|start| name.starts_with(start))
-                    && inside.library(&name).is_some();
-                if stays || left_out.contains(&library.needed_by) {
+                let is_among = |starts: &[String]| starts.iter().any(|it| name.starts_with(it));
+                if is_among(&KNOWLEDGE.never_bound)
+                    || left_out.contains(&library.needed_by)
+                    || (is_among(&KNOWLEDGE.image_first) && inside.library(&name)?.is_some())
+                {
                     left_out.push(path);
                     continue;
                 }
@@ -112,16 +131,21 @@ impl Graft {
                     let Ok(folder) = path.with_file_name("").join(companion).canonicalize() else {
                         continue;
                     };
-                    self.binds.insert(Path::new(FOLDER).join(companion), folder.clone());
+                    binds.insert(Path::new(FOLDER).join(companion), folder.clone());
                     if Path::new(companion).is_relative() {
                         files.extend(
                             folder.read_dir().into_iter().flatten().flatten().map(|it| it.path()),
                         );
-                        self.binds.insert(folder.clone(), folder);
+                        binds.insert(folder.clone(), folder);
                     }
                 }
-                self.binds.insert(place, path);
+                binds.insert(place, path);
             }
         }
+        Ok(())
     }
+}
+
+fn before(first: &str, list: Option<&str>) -> String {
+    Vec::from_iter([first].into_iter().chain(list)).join(":")
 }

@@ -1,41 +1,69 @@
 //! From what a job names to an image on disk.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::start::is_for_runtime;
+use super::{KNOWLEDGE, definition};
+use crate::build::Builder;
 use crate::diagnostic::{Error, Result, talk};
-use crate::host::{Command, Digest, Environment, Word, files};
-use crate::run::Workspace;
+use crate::host::{Command, Digest, Environment, Lock, Word, files};
+use crate::run::{Planned, Workspace};
 
 /// In the store.
 const IMAGES: &str = "images";
+const LARGEST_DEFINITION: u64 = 1 << 20;
 
 pub struct Image {
     pub path: PathBuf,
-    /// The registry address or definition file that it is made from.
+    /// The address or definition file that it is made from.
     pub origin: Option<String>,
 }
 
 impl Image {
     /// A bare name may also be one of the centre's images.
-    pub fn named(written: &Word, workspace: &Workspace, store: &Path) -> Result<Self> {
+    pub fn named(written: &Word, workspace: &Workspace, builder: &Builder) -> Result<Self> {
         let Workspace { recipe, site, environment, folder, .. } = workspace;
-        let made = |origin: String, digest: &str| Self {
-            path: store.join(IMAGES).join(format!("{}.sif", &digest[..12])),
-            origin: Some(origin),
+        let locate = |written: &Word| {
+            let (own, text) =
+                (recipe.resolve_path(written, environment), written.expand(environment));
+            let of_centre = site.container.iter().flat_map(|container| &container.images);
+            let mut places = [own.clone(), folder.join(&text)]
+                .into_iter()
+                .chain(of_centre.map(|images| Path::new(images).join(&text)));
+            places.find_map(|path| path.canonicalize().ok()).unwrap_or(own)
+        };
+        let made = |origin: String, sources: &[PathBuf]| {
+            let mut digest = Digest::default();
+            digest.add(&origin);
+            for source in sources {
+                digest.add(state_of(source, builder)?);
+            }
+            let path = builder.store.root.join(IMAGES).join(digest.short() + ".sif");
+            Ok(Self { path, origin: Some(origin) })
         };
         let text = written.expand(environment);
-        if text.contains("://") {
-            let digest = Digest::default().add(&text).hex();
-            return Ok(made(text, &digest));
+        let (transport, rest) = text.split_once(':').unwrap_or_default();
+        if KNOWLEDGE.archives.iter().any(|known| known == transport) {
+            let rest = rest.strip_prefix("//").unwrap_or(rest);
+            // A tag may follow the path.
+            let (path, tag) = rest.split_at(rest.find(':').unwrap_or(rest.len()));
+            let path = locate(&Word::literal(path));
+            return match path.exists() {
+                true => made(format!("{transport}:{}{tag}", path.display()), &[path]),
+                false => Ok(Self { path, origin: None }),
+            };
         }
-        let own = recipe.resolve_path(written, environment);
-        let of_centre = site.container.iter().flat_map(|container| &container.images);
-        let mut places = [own.clone(), folder.join(&text)]
-            .into_iter()
-            .chain(of_centre.map(|images| Path::new(images).join(&text)));
-        let path = places.find_map(|path| path.canonicalize().ok()).unwrap_or(own);
-        if path.is_file() && path.extension().is_some_and(|ending| ending == "def") {
-            return Ok(made(path.display().to_string(), &Digest::of_file(&path)?));
+        if rest.starts_with("//") {
+            return made(text, &[]);
+        }
+        let path = locate(written);
+        if path.is_file() && path.extension().is_some_and(|it| it.eq_ignore_ascii_case("def")) {
+            let text = files::read_bytes(&path, LARGEST_DEFINITION)?;
+            let folder = path.parent().unwrap_or(&path);
+            let mut sources = definition::sources(&String::from_utf8_lossy(&text), folder);
+            sources.push(path.clone());
+            return made(path.display().to_string(), &sources);
         }
         Ok(Self { path, origin: None })
     }
@@ -52,37 +80,107 @@ impl Image {
 
     /// Pulls or builds it, so that it is whole or absent.
     pub fn make(&self, origin: &str, runtime: &str, environment: &Environment) -> Result<()> {
-        talk::note(format!("making an image of {origin}"));
-        fs_err::create_dir_all(self.path.parent().unwrap_or(&self.path))?;
-        let unfinished = files::temporary_beside(&self.path);
-        let mut build =
-            Command::new(runtime, environment).arg("build").arg(&unfinished).arg(origin);
-        // A definition names its files from its own folder.
-        if let Some(folder) = Path::new(origin).parent().filter(|folder| folder.is_absolute()) {
-            build = build.dir(folder);
+        let work = self.path.with_extension("making");
+        let _lock = Lock::acquire(&self.path.with_extension("lock"), origin)?;
+        if !self.path.exists() {
+            // Whatever is there, an interrupted attempt left.
+            files::remove(&work)?;
+            fs_err::create_dir_all(&work)?;
+            let unfinished = files::temporary_beside(&work.join("image"));
+            make_file(&unfinished, origin, runtime, environment)
+                .inspect_err(|_| drop(files::remove(&work)))?;
+            fs_err::rename(unfinished, &self.path)?;
         }
-        if build.stdout(std::io::stderr()).status()? != 0 {
-            files::remove(&unfinished)?;
-            return Err(Error::new(format!("`{runtime}` could not make an image of {origin}"))
-                .hint(
-                    "if this site does not allow that, build it elsewhere and name the SIF file",
-                ));
-        }
-        Ok(fs_err::rename(unfinished, &self.path)?)
+        files::remove(&work)
     }
 
     /// The SHA-256 of a file; a folder has none. Images are large, so each is read once.
     pub fn digest(&self, store: &Path) -> Result<Option<String>> {
-        let metadata = fs_err::metadata(&self.path)?;
-        if metadata.is_dir() {
+        let file = fs_err::metadata(&self.path)?;
+        if file.is_dir() {
             return Ok(None);
         }
-        let state = format!("{:?}", (&self.path, metadata.len(), metadata.modified()?));
+        let state = format!("{:?}", (&self.path, file.len(), file.ctime(), file.ctime_nsec()));
         let note = store.join(IMAGES).join(Digest::default().add(state).short() + ".sha256");
         if !note.exists() {
             fs_err::create_dir_all(store.join(IMAGES))?;
             files::write_atomic(&note, Digest::of_file(&self.path)?)?;
         }
         files::read_text(&note, 64).map(Some)
+    }
+
+    /// A file's size and time, as `stat -c '%s %Y'` prints them.
+    pub fn stamp(&self) -> Option<(PathBuf, String)> {
+        let file = self.path.metadata().ok().filter(|file| file.is_file())?;
+        Some((self.path.clone(), format!("{} {}", file.len(), file.mtime())))
+    }
+}
+
+fn make_file(file: &Path, origin: &str, runtime: &str, environment: &Environment) -> Result<()> {
+    talk::note(format!("making an image of {origin}"));
+    let command = Command::new(runtime, environment);
+    let (command, hint) = match Path::new(origin).parent().filter(|folder| folder.is_absolute()) {
+        // A definition names its files from its own folder.
+        Some(folder) => (
+            command.arg("build").dir(folder),
+            "if this site does not allow builds, build it elsewhere and name the SIF file",
+        ),
+        None => (
+            command.arg("pull"),
+            "check the address, the space in APPTAINER_TMPDIR, and whether the registry wants a login",
+        ),
+    };
+    match command.arg(file).arg(origin).stdout(std::io::stderr()).status()? {
+        0 => Ok(()),
+        _ => Err(Error::new(format!("`{runtime}` could not make an image of {origin}")).hint(hint)),
+    }
+}
+
+/// Text that changes when the file or folder does.
+fn state_of(source: &Path, builder: &Builder) -> Result<String> {
+    let file = fs_err::metadata(source)?;
+    match file.len() {
+        _ if file.is_dir() => builder.fingerprint(source),
+        ..=LARGEST_DEFINITION if file.is_file() => Digest::of_file(source),
+        length => Ok(format!("{length} {} {}", file.mtime(), file.mtime_nsec())),
+    }
+}
+
+impl Workspace<'_> {
+    /// The site's runtime, or else the one that is installed.
+    pub(super) fn runtime(&self, environment: Option<&Environment>) -> Result<String> {
+        let named = self.site.container.as_ref().and_then(|own| own.runtime.as_deref());
+        let mut names = named.into_iter().chain(["apptainer", "singularity"]);
+        let found = names.find(|name| environment.is_none_or(|it| it.which(name).is_some()));
+        found.map(str::to_owned).ok_or_else(|| {
+            Error::new("neither `apptainer` nor `singularity` is on the path")
+                .hint("install one, or add its module to the job's `modules`")
+        })
+    }
+
+    /// Pulls or builds the images of the recipe's jobs. Returns each one's origin and file, and
+    /// whether it is new.
+    pub fn fetch_images(&self, planned: &[Planned]) -> Result<Vec<(String, PathBuf, bool)>> {
+        let mut fetched: Vec<(String, PathBuf, bool)> = Vec::new();
+        let builder = self.builder(true)?;
+        for Planned { job, .. } in planned {
+            // One that is named by a placeholder is known only to a run.
+            let Some(written) = job.image().filter(|it| !it.contains('{')) else { continue };
+            let image = Image::named(&Word::parse(written), self, &builder)?;
+            let is_unseen = fetched.iter().all(|(_, path, _)| *path != image.path);
+            let Some(origin) = image.origin.as_ref().filter(|_| is_unseen) else { continue };
+            let is_new = !image.path.exists();
+            if is_new {
+                let modules =
+                    crate::modules::Plan { names: job.modules.0.clone(), ..Default::default() };
+                let mut environment = modules.load(self.environment, &job.document)?.environment;
+                for (name, value) in job.env.0.iter().filter(|(name, _)| is_for_runtime(name)) {
+                    environment.set(name, Word::parse(&value.to_string()).expand(&environment));
+                }
+                image.make(origin, &self.runtime(Some(&environment))?, &environment)?;
+            }
+            fetched.push((origin.clone(), image.path.clone(), is_new));
+        }
+        Ok(fetched)
     }
 }

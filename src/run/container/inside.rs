@@ -1,40 +1,123 @@
-//! A look into an image as the job will see it, with its binds and its own environment.
-//!
-//! A shell waits in the container while its files are read through `/proc/PID/root`, so no image
-//! is ever unpacked.
+//! Asks a copy of sortie in the container about the image, with the job's binds in place.
 
-use std::io::{BufRead, BufReader};
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
+use std::rc::Rc;
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use crate::binary::Loader;
+use serde::de::DeserializeOwned;
+
+use super::lent::Lent;
+use super::start::{Start, is_for_runtime};
+use super::survey::{MARK, Question};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Command, Environment, wait_for};
 
-/// Without FUSE, the runtime itself unpacks the image first.
-const PATIENCE: Duration = Duration::from_secs(600);
-const MARK: &str = "sortie-inside\t";
-const SCRIPT: &str =
-    r#"printf '\n%s%s\t%s\t%s\n' "$1" "$$" "$LD_LIBRARY_PATH" "$(command -v "$2")"; read -r _"#;
-pub const SHELL: &str = "/bin/sh";
+/// Without FUSE or setuid, the runtime unpacks the whole image first.
+const PATIENCE: Duration = Duration::from_secs(1800);
+const SIGN: &str = "SORTIE_SURVEY";
 
-pub struct Inside {
-    shell: Child,
-    pub root: PathBuf,
-    /// What the image's loader reads.
-    pub environment: Environment,
-    /// Where the image has the program, if it does.
-    pub program: Option<PathBuf>,
+/// What was asked of each container and answered, so that a sweep starts it once.
+pub type Answers = Rc<RefCell<HashMap<(Rc<Setting>, String), String>>>;
+
+/// All that decides what a container holds.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Setting {
+    words: Vec<String>,
+    runtime_variables: Vec<(String, String)>,
 }
 
-impl Inside {
-    /// `words` start the container, and end with the image.
-    pub fn open(words: &[String], program: &str, environment: &Environment) -> Result<Self> {
+pub struct Inside<'a> {
+    setting: Rc<Setting>,
+    environment: &'a Environment,
+    folder: &'a Path,
+    image: PathBuf,
+    answers: Answers,
+    running: Option<(Child, Receiver<String>)>,
+}
+
+impl<'a> Inside<'a> {
+    /// The container starts in `folder`, at the first question that has no answer yet.
+    pub fn new(
+        start: &Start,
+        environment: &'a Environment,
+        folder: &'a Path,
+        answers: &Answers,
+    ) -> Result<Self> {
+        let sortie = std::env::current_exe()?;
+        let lent = Lent::of("sortie", &sortie, &Environment::of_this_process())?;
+        let mut start = start.clone();
+        start.binds.extend(lent.binds);
+        // A library that the image preloads may need a newer C library than the lent one.
+        start.variables.insert("LD_PRELOAD", String::new());
+        start.variables.insert(SIGN, "1".into());
+        let words = [start.words(), lent.words, vec!["supervise".into(), "survey".into()]].concat();
+        let names = environment.names().filter(|name| is_for_runtime(name));
+        let pair = |name: &str| Some((name.to_owned(), environment.raw(name)?.to_owned()));
+        Ok(Self {
+            setting: Rc::new(Setting {
+                words,
+                runtime_variables: names.filter_map(pair).collect(),
+            }),
+            environment,
+            folder,
+            image: start.image,
+            answers: Rc::clone(answers),
+            running: None,
+        })
+    }
+
+    /// `Question` says which `T` goes with each.
+    pub fn ask<T: DeserializeOwned>(&mut self, question: Question) -> Result<Option<T>> {
+        let garbled = |error| Error::new(format!("cannot examine the image: {error}"));
+        let key = (Rc::clone(&self.setting), serde_json::to_string(&question).map_err(garbled)?);
+        let known = self.answers.borrow().get(&key).cloned();
+        let answer = known.map_or_else(|| self.exchange(&key.1), Ok)?;
+        let read = serde_json::from_str(&answer).map_err(garbled);
+        self.answers.borrow_mut().insert(key, answer);
+        read
+    }
+
+    pub fn library(&mut self, name: &str) -> Result<Option<PathBuf>> {
+        self.ask(Question::Library(name.into()))
+    }
+
+    /// The runtime sets variables right after the image's `99-base.sh`, which a sandbox folder that
+    /// was put together by hand may lack.
+    pub fn takes_variables(&mut self) -> Result<bool> {
+        Ok(self.ask::<String>(Question::Variable(SIGN.into()))?.is_some())
+    }
+
+    fn exchange(&mut self, question: &str) -> Result<String> {
+        let running = self.running.take().map_or_else(|| self.start(), Ok)?;
+        let (child, lines) = self.running.insert(running);
+        // If the container is gone, what it printed says why.
+        let _ = child.stdin.as_mut().map(|pipe| writeln!(pipe, "{question}"));
+        let mut said = String::new();
+        while let Ok(line) = lines.recv_timeout(PATIENCE) {
+            if let Some(answer) = line.strip_prefix(MARK) {
+                return Ok(answer.into());
+            }
+            said += &(line + "\n");
+        }
+        let _ = child.kill();
+        let (runtime, image) = (&self.setting.words[0], self.image.display());
+        Err(Error::new(format!("`{runtime}` cannot start {image}"))
+            .quoting(said)
+            .hint("check that it is an image, and that each folder to be bound exists")
+            .hint("if only compute nodes may start containers, set `container.compute_nodes_only` in the site's profile"))
+    }
+
+    fn start(&self) -> Result<(Child, Receiver<String>)> {
         let (reader, writer) = std::io::pipe()?;
-        let mut shell = Command::new(&words[0], environment)
+        let words = &self.setting.words;
+        let child = Command::new(&words[0], self.environment)
             .args(&words[1..])
-            .args([SHELL, "-c", SCRIPT, "sh", MARK, program])
+            .dir(self.folder)
             .stdin(Stdio::piped())
             .stdout(writer.try_clone()?)
             .stderr(writer)
@@ -45,63 +128,15 @@ impl Inside {
                 let _ = sender.send(String::from_utf8_lossy(&line).into_owned());
             }
         });
-        let mut said = String::new();
-        while let Ok(line) = lines.recv_timeout(PATIENCE) {
-            let fields =
-                line.strip_prefix(MARK).map(|rest| rest.splitn(3, '\t').collect::<Vec<_>>());
-            if let Some(&[pid, libraries, program]) = fields.as_deref() {
-                return Ok(Self {
-                    shell,
-                    root: format!("/proc/{pid}/root").into(),
-                    environment: with(&Environment::default(), "LD_LIBRARY_PATH", libraries),
-                    program: (!program.is_empty()).then(|| program.into()),
-                });
-            }
-            said += &(line + "\n");
-        }
-        let _ = shell.kill();
-        shell.wait()?;
-        Err(Error::new(format!("`{}` cannot start {}", words[0], words[words.len() - 1]))
-            .quoting(said)
-            .hint("check that it is an image, and that each folder to be bound exists"))
-    }
-
-    /// False where the container has process ids of its own, or is closed to its owner. A FUSE
-    /// mount may never answer, and only the container's end frees the thread that asked.
-    pub fn can_be_read(&self) -> bool {
-        let folder = self.root.join(".singularity.d");
-        let (sender, answer) = std::sync::mpsc::channel();
-        std::thread::spawn(move || sender.send(folder.is_dir()));
-        answer.recv_timeout(Duration::from_secs(5)).unwrap_or(false)
-    }
-
-    pub fn loader(&self) -> Loader<'_> {
-        Loader::new(&self.root, &self.environment)
-    }
-
-    /// Where the image's loader finds the library `name`.
-    pub fn library(&self, name: &str) -> Option<PathBuf> {
-        find_library(name, &self.root, &self.environment)
+        Ok((child, lines))
     }
 }
 
-impl Drop for Inside {
+impl Drop for Inside<'_> {
     fn drop(&mut self) {
-        drop(self.shell.stdin.take());
-        let _ = wait_for(&mut self.shell, PATIENCE);
+        if let Some((child, _)) = &mut self.running {
+            drop(child.stdin.take());
+            let _ = wait_for(child, PATIENCE);
+        }
     }
-}
-
-pub fn with(environment: &Environment, name: &str, value: &str) -> Environment {
-    let mut changed = environment.clone();
-    changed.set(name, value);
-    changed
-}
-
-/// The loader searches for a preloaded library as for any other.
-pub fn find_library(name: &str, root: &Path, environment: &Environment) -> Option<PathBuf> {
-    let environment = with(environment, "LD_PRELOAD", name);
-    let libraries = Loader::new(root, &environment).libraries(Path::new(SHELL)).ok()?;
-    let is_it = |own: &str| own.rsplit('/').next() == Some(name);
-    libraries.into_iter().find(|library| is_it(&library.name))?.path
 }

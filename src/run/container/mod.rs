@@ -1,46 +1,81 @@
 //! Puts a job's command into an Apptainer or Singularity container.
 
 mod checks;
+mod definition;
 mod examine;
 mod graft;
 mod image;
 mod inside;
+mod lent;
+mod profiler;
+mod start;
+mod survey;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::LazyLock;
 
-use indexmap::IndexMap;
+pub use survey::answer;
 
 use super::compose::Composer;
 use super::inputs::Input;
 use super::program::Linkage;
-use super::subject::Subject;
+use super::subject::{Stack, Subject};
 use super::{Planned, Workspace};
+use crate::build::Target;
 use crate::diagnostic::{Error, Finding, Result, talk};
 use crate::host::{Environment, Word};
-use crate::job::Host;
-use crate::node::{GpuModel, Vendor};
+use crate::job::{Host, Setup};
+use crate::node::GpuModel;
 use crate::record::ImageUsed;
-use graft::Graft;
+use crate::shape::Request;
 use image::Image;
+use profiler::ProfilerInside;
+use start::Start;
 
 /// `data/containers.toml`, which explains each key.
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Knowledge {
+    archives: Vec<String>,
+    carried: Vec<String>,
+    lent: Vec<String>,
     replaced: Vec<Vec<String>>,
     other_mpis: Vec<String>,
     host_folders: Vec<String>,
+    never_bound: Vec<String>,
     image_first: Vec<String>,
-    toolkits: Vec<String>,
+    other_loaders: Vec<String>,
     companions: BTreeMap<String, Vec<String>>,
+    modules: BTreeMap<String, Vec<String>>,
+    toolkits: BTreeMap<String, checks::Toolkit>,
 }
 
 static KNOWLEDGE: LazyLock<Knowledge> = LazyLock::new(|| {
     toml::from_str(include_str!("../../../data/containers.toml")).expect("the tests read this file")
 });
+
+/// The containers that have been planned, which the points of a sweep mostly share.
+#[derive(Default)]
+pub struct Containers {
+    planned: Vec<(Wish, Rc<Contained>)>,
+    answers: inside::Answers,
+}
+
+/// All that a point's container depends on.
+#[derive(PartialEq)]
+struct Wish {
+    job: String,
+    stack: *const Stack,
+    target: *const Target,
+    image: Word,
+    program: Word,
+    host_mpi: Option<bool>,
+    variables: Vec<(String, Word)>,
+    /// The inputs that the run's folder will have links to.
+    linked: Vec<PathBuf>,
+}
 
 /// The container of one point.
 #[derive(Default)]
@@ -49,88 +84,39 @@ pub struct Contained {
     words: Vec<String>,
     pub linkage: Rc<Linkage>,
     pub image: ImageUsed,
+    /// The image's file, and its size and time when it was examined.
+    pub stamp: Option<(PathBuf, String)>,
     pub findings: Vec<Finding>,
     /// The site's `srun --mpi` for an image that keeps its own MPI.
     pmi: Option<String>,
+    profiler: ProfilerInside,
+    /// Only plain variables get into this image.
+    would_lose_carried: bool,
 }
 
 impl Contained {
-    pub fn around(&self, command: &[Word]) -> Vec<Word> {
-        self.words.iter().map(Word::literal).chain(command.iter().cloned()).collect()
+    pub fn words(&self) -> Vec<Word> {
+        self.words.iter().map(Word::literal).collect()
+    }
+
+    /// As `words`, and the rank's variables and the job's take the place of the image's.
+    pub fn carrying(&self, subject: &Subject, setup: &Setup) -> Vec<Word> {
+        if self.would_lose_carried {
+            return self.words();
+        }
+        let Subject { planned, stack, .. } = subject;
+        let of_mpi = stack.software.toolchain.mpi.iter().flat_map(|mpi| mpi.env.keys());
+        let names = planned.job.env.0.keys().chain(of_mpi).filter(|name| setup.sets(name));
+        [start::carrier(names.map(String::as_str)), self.words()].concat()
     }
 
     pub fn adapt(&self, launcher: &mut Vec<Word>) {
         let is_srun = launcher.first().is_some_and(|word| word.to_string().ends_with("srun"));
-        if let Some(pmi) = self.pmi.as_ref().filter(|_| is_srun) {
+        let keeps_its_mpi = self.image.host_mpi.is_none();
+        if let Some(pmi) = self.pmi.as_ref().filter(|_| is_srun && keeps_its_mpi) {
             launcher.retain(|word| !word.to_string().starts_with("--mpi="));
             launcher.push(Word::literal(format!("--mpi={pmi}")));
         }
-    }
-}
-
-/// What starts a container, but for the host's MPI.
-struct Start<'a> {
-    runtime: String,
-    gpu_flag: Option<&'static str>,
-    /// For each place in the container, what the host puts there.
-    binds: IndexMap<PathBuf, PathBuf>,
-    image: &'a Path,
-}
-
-impl Start<'_> {
-    fn words(&self, graft: Option<&Graft>) -> Result<Vec<String>> {
-        let mut words = vec![self.runtime.clone(), "exec".into()];
-        words.extend(self.gpu_flag.map(str::to_owned));
-        for (place, source) in self.binds.iter().chain(graft.iter().flat_map(|it| &it.binds)) {
-            let [place, source] = [place, source].map(|path| path.display().to_string());
-            if let Some(path) = [&place, &source].iter().find(|it| it.contains([':', ',', '"'])) {
-                return Err(Error::new(format!("{path} cannot be bound into a container"))
-                    .hint("use a folder without `:`, `,` or `\"` in its path"));
-            }
-            let bind = if place == source { place } else { format!("{source}:{place}") };
-            words.extend(["--bind".into(), bind]);
-        }
-        for (name, value) in graft.iter().flat_map(|graft| &graft.variables) {
-            words.extend(["--env".into(), format!("{name}={value}")]);
-        }
-        words.push(self.image.display().to_string());
-        Ok(words)
-    }
-}
-
-impl Workspace<'_> {
-    /// The site's runtime, or else the one that is installed.
-    fn runtime(&self, environment: Option<&Environment>) -> Result<String> {
-        let named = self.site.container.as_ref().and_then(|own| own.runtime.as_deref());
-        let mut names = named.into_iter().chain(["apptainer", "singularity"]);
-        let found = names.find(|name| environment.is_none_or(|it| it.which(name).is_some()));
-        found.map(str::to_owned).ok_or_else(|| {
-            Error::new("neither `apptainer` nor `singularity` is on the path")
-                .hint("install one, or add its module to the job's `modules`")
-        })
-    }
-
-    /// Pulls or builds the images of the recipe's jobs. Returns each one's origin and file, and
-    /// whether it is new.
-    pub fn fetch_images(&self, planned: &[Planned]) -> Result<Vec<(String, PathBuf, bool)>> {
-        let mut fetched: Vec<(String, PathBuf, bool)> = Vec::new();
-        let store = self.builder(true)?.store.root.clone();
-        for Planned { job, .. } in planned {
-            // One that is named by a placeholder is known only to a run.
-            let Some(written) = job.image().filter(|it| !it.contains('{')) else { continue };
-            let image = Image::named(&Word::parse(written), self, &store)?;
-            let is_unseen = fetched.iter().all(|(_, path, _)| *path != image.path);
-            let Some(origin) = image.origin.as_ref().filter(|_| is_unseen) else { continue };
-            let is_new = !image.path.exists();
-            if is_new {
-                let modules =
-                    crate::modules::Plan { names: job.modules.0.clone(), ..Default::default() };
-                let environment = modules.load(self.environment, &job.document)?.environment;
-                image.make(origin, &self.runtime(Some(&environment))?, &environment)?;
-            }
-            fetched.push((origin.clone(), image.path.clone(), is_new));
-        }
-        Ok(fetched)
     }
 }
 
@@ -151,106 +137,113 @@ impl Composer<'_> {
     }
 
     /// `None` for a native job.
-    pub fn contain(&mut self, subject: &Subject, program: &Word) -> Result<Option<Rc<Contained>>> {
+    pub fn contain(
+        &mut self,
+        subject: &Subject,
+        program: &Word,
+        inputs: &[Input],
+    ) -> Result<Option<Rc<Contained>>> {
         let Planned { job, target, .. } = subject.planned;
         let Some(written) = job.image() else { return Ok(None) };
         let place = || job.document.locate(&["container"]);
-        let written = subject.filling().word(written).map_err(|error| error.at(place()))?;
-        let stack = std::ptr::from_ref(subject.stack);
-        let key = (stack, &written, program, job.host_mpi, &job.env, Rc::as_ptr(target), &job.name);
-        let key = format!("{key:?}");
-        if !self.containers.contains_key(&key) {
-            let mut contained =
-                self.plan_container(subject, &written, program).map_err(|it| it.at(place()))?;
-            contained.findings = contained.findings.into_iter().map(|it| it.at(place())).collect();
-            self.containers.insert(key.clone(), Rc::new(contained));
+        let filled =
+            |(name, value): (&String, _)| Ok((name.clone(), subject.filling().scalar(value)?));
+        let wish = Wish {
+            job: job.name.clone(),
+            stack: subject.stack,
+            target: Rc::as_ptr(target),
+            image: subject.filling().word(written).map_err(|error| error.at(place()))?,
+            program: program.clone(),
+            host_mpi: job.host_mpi,
+            variables: job.env.0.iter().map(filled).collect::<Result<_>>()?,
+            linked: inputs
+                .iter()
+                .filter(|it| it.may_be_linked())
+                .map(|it| it.from.clone())
+                .collect(),
+        };
+        if let Some((_, known)) = self.containers.planned.iter().rfind(|(own, _)| *own == wish) {
+            return Ok(Some(Rc::clone(known)));
         }
-        Ok(self.containers.get(&key).cloned())
+        let mut contained = self.plan_container(subject, &wish).map_err(|it| it.at(place()))?;
+        contained.findings = contained.findings.into_iter().map(|it| it.at(place())).collect();
+        let contained = Rc::new(contained);
+        self.containers.planned.push((wish, Rc::clone(&contained)));
+        Ok(Some(contained))
     }
 
-    fn plan_container(
-        &mut self,
-        subject: &Subject,
-        written: &Word,
-        program: &Word,
-    ) -> Result<Contained> {
+    fn plan_container(&mut self, subject: &Subject, wish: &Wish) -> Result<Contained> {
         let (workspace, dry_run) = (self.workspace, self.builder.dry_run);
-        let (site, store) = (&workspace.site, self.builder.store.root.clone());
+        let site = &workspace.site;
         let settings = site.container.clone().unwrap_or_default();
-        let can_start =
-            site.is_here() && !(settings.compute_nodes_only && self.host() == Host::Batch);
-        let mut environment = subject.stack.environment.clone().filter(|_| can_start);
-        for (name, value) in &subject.planned.job.env.0 {
-            let value = subject.filling().scalar(value)?;
+        let mut environment = subject.stack.environment.clone().filter(|_| site.is_here());
+        for (name, value) in &wish.variables {
             environment.iter_mut().for_each(|all| all.set(name, value.expand(all)));
         }
-        let runtime = workspace.runtime(environment.as_ref())?;
-        let image = Image::named(written, workspace, &store)?;
-        match (&image.origin, &environment) {
-            _ if image.path.exists() => {}
-            (Some(origin), Some(environment)) if !dry_run => {
-                image.make(origin, &runtime, environment)?
-            }
-            _ if dry_run && !site.is_here() => {}
-            (Some(_), _) if dry_run => {
-                self.warn_once(&image.missing());
-                environment = None;
-            }
-            _ => return Err(image.missing()),
-        }
-        let binds = self.folders_to_bind(subject, &settings.binds);
-        let mut start = Start { runtime, gpu_flag: None, binds, image: &image.path };
-        let sha256 = if dry_run { None } else { image.digest(&store)? };
+        let can_start = !(settings.compute_nodes_only && self.host() == Host::Batch);
+        let runtime = workspace.runtime(environment.as_ref().filter(|_| can_start))?;
+        let image = self.image(&wish.image, &runtime, environment.as_ref())?;
+        let sha256 = if dry_run { None } else { image.digest(&self.builder.store.root)? };
         let mut contained = Contained {
             image: ImageUsed { path: image.path.clone(), sha256, host_mpi: None },
+            stamp: image.stamp(),
             pmi: settings.pmi,
             ..Contained::default()
         };
-        let graft = match &environment {
-            Some(environment) => {
-                self.examine(subject, program, &start, environment, &mut contained)?
-            }
-            None if !site.is_here() => {
-                talk::note(format!(
-                    "only on {} can the image be checked and the host's MPI bound in",
-                    site.name
-                ));
-                None
-            }
-            None => self.leave_unread(),
+        let mut start = Start {
+            runtime,
+            gpu: gpus_of(&subject.planned.target.request).map(|gpu| gpu.vendor).next(),
+            binds: Default::default(),
+            variables: Default::default(),
+            image: image.path,
         };
-        start.gpu_flag = gpus_of(subject).find_map(|gpu| match gpu.vendor {
-            Vendor::Nvidia => Some("--nv"),
-            Vendor::Amd => Some("--rocm"),
-            Vendor::Intel => None,
-        });
-        let runs = subject.dir.parent().filter(|_| !self.is_standalone).unwrap_or(&subject.dir);
-        if start.binds.keys().all(|bound| !runs.starts_with(bound)) {
-            start.binds.insert(runs.into(), runs.into());
+        self.folders_to_share(subject, &settings.binds).iter().for_each(|it| start.share(it));
+        match &environment {
+            None => talk::note(format!(
+                "only on {} can the image be checked and the host's MPI bound in",
+                site.name
+            )),
+            Some(_) if !can_start => self.warn_once(
+                &Error::new("login nodes cannot start the image, so it is not checked and keeps its own MPI")
+                    .hint("inside `sortie alloc`, `sortie run` does both"),
+            ),
+            Some(environment) if start.image.exists() => {
+                let program = wish.program.expand(environment);
+                self.examine(subject, &program, &mut start, environment, &mut contained)?
+            }
+            Some(_) => {}
         }
-        contained.words = start.words(graft.as_ref())?;
-        if let Some(graft) = graft {
-            (contained.image.host_mpi, contained.pmi) = (Some(graft.library), None);
-        }
+        // These need not exist until the job starts.
+        start.share(subject.dir.parent().filter(|_| !self.is_standalone).unwrap_or(&subject.dir));
+        wish.linked.iter().for_each(|input| start.share(input));
+        start.binds.extend(contained.profiler.lent.values().flat_map(|lent| lent.binds.clone()));
+        contained.words = start.words();
         Ok(contained)
     }
 
-    fn leave_unread(&mut self) -> Option<Graft> {
-        self.warn_once(
-            &Error::new(
-                "the image cannot be read here, so it is not checked and keeps its own MPI",
-            )
-            .hint("use a sandbox folder, or `sortie alloc` if login nodes cannot start containers"),
-        );
-        None
+    /// Makes the image if need be. Only in a dry run may it be absent.
+    fn image(
+        &mut self,
+        written: &Word,
+        runtime: &str,
+        environment: Option<&Environment>,
+    ) -> Result<Image> {
+        let dry_run = self.builder.dry_run;
+        let image = Image::named(written, self.workspace, &self.builder)?;
+        match (&image.origin, environment) {
+            _ if image.path.exists() => {}
+            (Some(origin), Some(environment)) if !dry_run => {
+                image.make(origin, runtime, environment)?
+            }
+            _ if dry_run && !self.workspace.site.is_here() => {}
+            (Some(_), _) if dry_run => self.warn_once(&image.missing()),
+            _ => return Err(image.missing()),
+        }
+        Ok(image)
     }
 
-    /// The site's file systems, the project and the store, each also by its real path.
-    fn folders_to_bind(
-        &mut self,
-        subject: &Subject,
-        of_site: &[String],
-    ) -> IndexMap<PathBuf, PathBuf> {
+    /// The site's file systems, the project and its packages.
+    fn folders_to_share(&mut self, subject: &Subject, of_site: &[String]) -> Vec<PathBuf> {
         let Workspace { site, recipe, environment, .. } = self.workspace;
         let mut folders = Vec::new();
         for written in of_site {
@@ -266,23 +259,13 @@ impl Composer<'_> {
         }
         folders.push(recipe.root.clone());
         let packages = subject.stack.software.packages.iter().map(|it| it.prefix.clone());
-        let store = &self.builder.store.root;
+        let store: &Path = &self.builder.store.root;
         folders.extend(packages.filter(|it| it.starts_with(store) && it.exists()));
-        let mut binds: IndexMap<PathBuf, PathBuf> = IndexMap::new();
-        for folder in folders.into_iter().filter(|folder| folder.parent().is_some()) {
-            let real = folder.canonicalize().unwrap_or(folder.clone());
-            for place in [real.clone(), folder] {
-                if binds.keys().all(|bound| !place.starts_with(bound)) {
-                    binds.insert(place, real.clone());
-                }
-            }
-        }
-        binds
+        folders
     }
 }
 
-fn gpus_of(subject: &Subject) -> impl Iterator<Item = &'static GpuModel> {
-    let request = &subject.planned.target.request;
+fn gpus_of(request: &Request) -> impl Iterator<Item = &'static GpuModel> {
     let models = request.gpu_models.iter().filter(|_| request.gpus_per_node > 0);
     models.filter_map(|name| GpuModel::find(name))
 }

@@ -1,4 +1,4 @@
-//! Real Apptainer, with images that are put together from this machine's own files.
+//! Real Apptainer and Singularity, with images that are put together from this machine's own files.
 
 use super::*;
 use crate::support::{Cluster, require, tools_dir};
@@ -20,42 +20,41 @@ int main(int count, char **words) {
 }
 "#;
 
-/// `copy FILE...` puts programs and their libraries into the folder `image`.
-const COPY: &str = r#"set -e
-mkdir -p image/{bin,etc,tmp,dev,proc,sys,root,var/tmp,.singularity.d/env} && touch image/etc/{passwd,group}
+/// `copy FILE...` puts programs and their libraries into the folder `image`, which has no shell
+/// until it is given one. `pack` makes `image.sif` of it.
+const TOOLS: &str = r#"set -e
+mkdir -p image/{bin,etc,tmp,dev,proc,sys,root,var/tmp,.singularity.d/env} && touch image/etc/{passwd,group} image/.singularity.d/env/99-base.sh
 copy() { for file; do cp -L "$file" image/bin; ldd "$file" | grep -o '/[^ ]*' | xargs cp -Ln --parents -t image; done; }
-copy /bin/sh
+pack() { apptainer build --mksquashfs-args '-noD -noF' image.sif image; }
 "#;
+
+const MARKED_MPICH: &str = "mpicc.mpich sum.c -o ../bin/sum; copy ../bin/sum
+    echo 'int of_image;' | cc -shared -xc - -o image/lib/libmark.so
+    patchelf --add-needed libmark.so image/lib/*/libmpich.so.12";
 
 const MPICH: &str = "[defaults]\ntoolchain = 'own'\n[toolchain.own]\nmpi = { kind = 'mpich', cc = 'mpicc.mpich' }\n";
 
-fn with_apptainer(mut sandbox: Sandbox, fill_image: &str) -> Option<Sandbox> {
-    let apptainer = tools_dir().join("apptainer/bin/apptainer");
-    if !require(&apptainer) {
+fn with_runtime(name: &str, mut sandbox: Sandbox, fill_image: &str) -> Option<Sandbox> {
+    let folder = tools_dir().join(name).join("bin");
+    if !require(folder.join(name)) {
         return None;
     }
-    let folder = apptainer.parent()?.display();
-    sandbox.stand_in("apptainer", &format!("PATH=$PATH:{folder} exec {folder}/apptainer \"$@\""));
-    // Apptainer's mode for users without privileges, and what UCX needs between user namespaces.
-    sandbox.env("APPTAINER_USERNS", "1").env("UCX_POSIX_USE_PROC_LINK", "n").env("UCX_TLS", "^cma");
+    let folder = folder.display();
+    sandbox.stand_in(name, &format!("PATH=$PATH:{folder} exec {folder}/{name} \"$@\""));
+    // The mode for users without privileges, and what UCX needs between user namespaces.
+    sandbox.env(&format!("{}_USERNS", name.to_uppercase()), "1");
+    sandbox.env("UCX_POSIX_USE_PROC_LINK", "n").env("UCX_TLS", "^cma");
     sandbox.write("sum.c", SUM);
-    sandbox.bash(&format!("{COPY}{fill_image}")).success();
+    sandbox.bash(&format!("{TOOLS}{fill_image}")).success();
     Some(sandbox)
 }
 
-#[test]
-fn the_hosts_mpi_takes_the_place_of_the_images() {
-    let fill = "mpicc.mpich sum.c -o ../bin/sum; copy ../bin/sum
-        echo 'int of_image;' | cc -shared -xc - -o image/lib/libmark.so
-        patchelf --add-needed libmark.so image/lib/*/libmpich.so.12";
-    let Some(sandbox) = with_apptainer(Sandbox::on(Cluster::shared()), fill) else { return };
-    sandbox.recipe(&format!(
-        "{MPICH}[job.sum]\ncommand = 'sum'\nnodes = 2\nranks = 4\nvary.container = ['none', 'image']\n\
-         metric.sum = {{ pattern = 'sum = (\\d+)', same_across = ['container'] }}\n\
-         [job.own]\ncommand = 'sum'\nranks = 2\ncontainer = 'image'\nhost_mpi = false"
-    ));
-    let runs = sandbox.runs("run sum own");
-    let said = ["6, host's MPI, native", "6, host's MPI, contained", "1, image's MPI, contained"];
+fn with_apptainer(sandbox: Sandbox, fill_image: &str) -> Option<Sandbox> {
+    with_runtime("apptainer", sandbox, fill_image)
+}
+
+#[track_caller]
+fn assert_said(runs: &[Value], said: &[&str]) {
     assert_eq!(runs.len(), said.len());
     for (run, said) in runs.iter().zip(said) {
         assert_passed(run);
@@ -64,12 +63,44 @@ fn the_hosts_mpi_takes_the_place_of_the_images() {
 }
 
 #[test]
-fn an_image_that_cannot_work_is_stopped_before_the_queue() {
-    let fill = "mpicc.openmpi sum.c -o open; mpicc.mpich sum.c -o sum; copy ./open ./sum";
-    let Some(sandbox) = with_apptainer(Sandbox::new(), fill) else { return };
+fn the_hosts_mpi_takes_the_place_of_the_images() {
+    let fill = format!("{MARKED_MPICH}; pack");
+    let Some(sandbox) = with_apptainer(Sandbox::on(Cluster::shared()), &fill) else { return };
+    sandbox.recipe(&format!(
+        "{MPICH}[job.sum]\ncommand = 'sum'\nnodes = 2\nranks = 4\n\
+         vary.container = ['none', 'image', 'image.sif']\n\
+         env = {{ APPTAINER_CLEANENV = 1, UCX_POSIX_USE_PROC_LINK = 'n', UCX_TLS = '^cma' }}\n\
+         metric.sum = {{ pattern = 'sum = (\\d+)', same_across = ['container'] }}\n\
+         [job.own]\ncommand = 'sum'\nranks = 2\ncontainer = 'image.sif'\nhost_mpi = false"
+    ));
+    let grafted = "6, host's MPI, contained";
+    let said = ["6, host's MPI, native", grafted, grafted, "1, image's MPI, contained"];
+    assert_said(&sandbox.runs("run sum own"), &said);
+}
+
+#[test]
+fn singularity_does_the_same() {
+    let Some(sandbox) = with_runtime("singularity", Sandbox::new(), MARKED_MPICH) else { return };
     sandbox.recipe(MPICH);
+    assert_said(&sandbox.runs("run --ranks 2 --container image -- sum"), &["1, host's MPI, cont"]);
+    // Without this file the runtime drops the variables that have its prefix.
+    sandbox.bash("rm image/.singularity.d/env/99-base.sh").success();
+    assert_said(&sandbox.runs("run --ranks 2 --container image -- sum"), &["1, host's MPI, cont"]);
+}
+
+#[test]
+fn an_image_that_cannot_work_is_stopped_before_the_queue() {
+    let fill =
+        "mpicc.openmpi sum.c -o open; mpicc.mpich sum.c -o sum; copy ./open; pack; copy ./sum
+        patchelf --set-interpreter /lib/ld-musl-x86_64.so.1 --output image/bin/alpine sum
+        cd image/lib/*/; mv libmpi.so.40 libmpi.so.40.99.0; ln -s libmpi.so.40{.99.0,}";
+    let Some(sandbox) = with_apptainer(Sandbox::new(), fill) else { return };
     let run = |rest: &str| sandbox.call(&format!("run --ranks 2 --container {rest}"));
-    run("image -- open").status(1).says("mixed-mpi").says("the image has Open MPI");
+    sandbox.recipe(&MPICH.replace("mpich", "openmpi"));
+    run("image --strict -- open").status(1).says("libmpi.so.40.99.0) is of another series");
+    sandbox.recipe(MPICH);
+    run("image.sif -- open").status(1).says("mixed-mpi").says("the image has Open MPI");
+    run("image -- alpine").status(1).says("the host's MPI needs glibc");
     run("image -- absent").status(2).says("the image has no program `absent`");
     run("absent.sif -- sum").status(2).says("there is no image");
     run("sum.c -- sum").status(2).says("cannot start");
@@ -86,27 +117,128 @@ fn an_image_that_cannot_work_is_stopped_before_the_queue() {
     let libs = format!("libs = ['-L{}/new', '-lmpich'], cc", sandbox.path().display());
     sandbox.recipe(&MPICH.replace("cc =", &format!("{libs} =")));
     run("image -- sum").status(1).says("missing-library").says("needs GLIBC_2.99");
+    assert!(sandbox.call("status --json").json()["runs"].as_array().is_none_or(Vec::is_empty));
 }
 
 #[test]
-fn a_definition_is_built_once_and_its_digest_recorded() {
-    let Some(sandbox) = with_apptainer(Sandbox::new(), "") else { return };
-    sandbox.write(
-        "shell.def",
-        "Bootstrap: localimage\nFrom: image\n%environment\nexport WORD=inside\n",
+fn gpu_code_and_toolkits_must_suit_the_node() {
+    let cuda = tools_dir().join("cuda");
+    if !require("hipcc") || !require(cuda.join("bin/nvcc")) {
+        return;
+    }
+    let fill = format!(
+        r#"echo '__global__ void fill(int *p) {{ *p = 1; }} int main(int n, char **) {{ if (n > 1) fill<<<1, 1>>>(0); }}' >k.cu
+        {cuda}/bin/nvcc -arch=sm_80 k.cu -o ampere
+        hipcc -c -xhip -include hip/hip_runtime.h k.cu --offload-arch=gfx908; g++ k.o -lamdhip64 -o mi100
+        copy ./ampere /bin/sh; cp mi100 image/bin; cp -P {cuda}/targets/*/lib/libcudart.so.* /usr/lib/*/libamdhip64.so.* image/lib
+        cp /bin/sh image/bin/python3; mkdir -p image/lib/python3.12/site-packages driver
+        cp ampere image/lib/python3.12/site-packages/solver.so
+        cc -shared -xc /dev/null -o driver/libcuda.so.470.57.02; ln -s libcuda.so.470.57.02 driver/libcuda.so.1"#,
+        cuda = cuda.display()
     );
+    let Some(sandbox) = with_apptainer(Sandbox::on(Cluster::shared()), &fill) else { return };
+    sandbox.write("limited.toml", "[container]\noldest_toolkit = '6.1'\nnewest_toolkit = '7.0'");
+    let on = |gpu: &str| format!("sortie run --container image --gpus-per-node 1 --time 5m {gpu}");
+    let [amd, a100, turing] =
+        ["--partition small-g", "--partition ckpt --gpu a100", "--partition gpu-2080ti"].map(on);
+    (sandbox.bash(&format!("{amd} --site limited.toml -- mi100")).status(1))
+        .says("/bin/mi100 in the image has code for gfx908")
+        .says("is older than 6.1");
+    sandbox.bash(&format!("{turing} -- ampere")).status(1).says("wrong-gpu-arch");
+    (sandbox.bash(&format!("LD_LIBRARY_PATH=$PWD/driver {turing} --strict -- python3")).status(1))
+        .says("solver.so in the image has code for sm_80")
+        .says("is newer than 11");
+    let run =
+        &sandbox.bash(&format!("{a100} --strict --json -- ampere")).success().json()["runs"][0];
+    assert!(sandbox.read(file_of(run, "job.sh")).contains("apptainer exec --nv "));
+}
+
+#[test]
+fn a_definition_is_built_anew_when_its_files_change() {
+    let Some(sandbox) = with_apptainer(Sandbox::new(), "copy /bin/sh") else { return };
+    let definition = "Bootstrap: localimage\nFrom: image\n%files\nsay /say\n%environment\n\
+                      export WORD=inside OWN=image ROCR_VISIBLE_DEVICES=0\necho hello\n";
+    sandbox.write("shell.def", definition);
     sandbox.recipe(
-        "[job.say]\ncontainer = 'shell.def'\nenv.ROCR_VISIBLE_DEVICES = '3'\nallow = 'no-visible-gpu'\n\
-         inputs = 'say'\ncommand = 'sh say'",
+        "[job.say]\ncontainer = 'shell.def'\nallow = 'no-visible-gpu'\ncommand = 'sh /say'\n\
+         env = { ROCR_VISIBLE_DEVICES = '3', OWN = 'job', TEXT = '`x` \"y\"' }",
     );
-    sandbox.write("say", "echo $WORD $ROCR_VISIBLE_DEVICES >said");
+    sandbox.write("say", "echo stale >said");
+    sandbox.call("run --dry-run").success().says("no image has been made");
+    assert!(!sandbox.sortie_home().exists());
     let fetch = || sandbox.call("fetch --json").success().json()["images"][0].clone();
-    assert_eq!(fetch()["fetched"], true);
-    let image = fetch();
-    assert_eq!(image["fetched"], false);
+    assert_eq!([&fetch()["fetched"], &fetch()["fetched"]], [true, false]);
+    sandbox.write("say", "echo $WORD $OWN $ROCR_VISIBLE_DEVICES $TEXT >said");
     let run = sandbox.one("run");
     assert_passed(&run);
-    assert_eq!(sandbox.read(file_of(&run, "said")), "inside 3\n");
-    let digest = sandbox.run("sha256sum", [text(&image["path"])]).success().stdout;
+    assert_eq!(sandbox.read(file_of(&run, "said")), "inside job 3 `x` \"y\"\n");
+    let digest = sandbox.run("sha256sum", [text(&fetch()["path"])]).success().stdout;
     assert!(sandbox.read(file_of(&run, "run.json")).contains(&digest[..64]));
+}
+
+#[test]
+fn an_address_is_pulled_whole_or_not_at_all_and_a_job_keeps_to_its_image() {
+    let fill = r#"copy /bin/true; tar -C image -cf layer.tar bin lib lib64
+        printf '{"architecture":"%s","os":"linux","rootfs":{"type":"layers","diff_ids":["sha256:%s"]}}' \
+            $(dpkg --print-architecture) $(sha256sum <layer.tar | cut -c-64) >config.json
+        echo '[{"Config":"config.json","Layers":["layer.tar"]}]' >manifest.json
+        tar -cf app.tar manifest.json config.json layer.tar; head -c 100000 app.tar >cut.tar"#;
+    let Some(sandbox) = with_apptainer(Sandbox::new(), fill) else { return };
+    sandbox.call("run --container docker-archive:cut.tar -- true").status(2).says("could not make");
+    assert_eq!(sandbox.bash("find $SORTIE_HOME -path '*/images/*'").stdout, "");
+    sandbox.recipe(
+        "[job.first]\ncommand = 'true'\nafter = 'find $SORTIE_HOME -name \"*.sif\" | xargs truncate -s +1'\n\
+         container = 'docker-archive:app.tar'\n\
+         [job.second]\ncommand = 'true'\ndepends_on = 'first'\ncontainer = 'docker-archive:app.tar'",
+    );
+    let runs = sandbox.runs("run second");
+    assert_passed(&runs[0]);
+    assert_state(&runs[1], "failed", "the image has changed");
+}
+
+#[test]
+fn odd_and_linked_folders_are_bound() {
+    let fill = r#"copy /bin/tail; mkdir ../'a,b:c "d' ../data; truncate -s 17M ../data/large; echo -e '\nfound' >>../data/large
+        ln -s data ../scratch; ln -s ../scratch ../'a,b:c "d'/data"#;
+    let Some(mut sandbox) = with_apptainer(Sandbox::new(), fill) else { return };
+    let project = sandbox.path().with_file_name("a,b:c \"d");
+    sandbox.write(
+        project.join("sortie.toml"),
+        "[job.cat]\ncontainer = '../project/image'\ninputs = 'data'\n\
+         command = ['tail', '-qn1', 'data/large']",
+    );
+    // Without the host's /tmp, in which the sandbox lies.
+    sandbox.env("APPTAINER_CONTAIN", "1");
+    let outcome = sandbox.bash("cd ../a,* && sortie run --json").success();
+    assert_eq!(
+        sandbox.read(file_of(&outcome.json()["runs"][0], "job.out")).trim_end().lines().last(),
+        Some("found")
+    );
+}
+
+#[test]
+fn a_profiler_runs_inside_the_image() {
+    let fill =
+        "echo '__attribute__((noinline)) void hot(void) { for (volatile int n = 1e8; n--;); }
+        int main() { hot(); }' | cc -xc - -o spin; copy ./spin; rm spin; pack";
+    let Some(sandbox) = with_apptainer(Sandbox::on(Cluster::shared()), fill) else { return };
+    if !require("perf") {
+        return;
+    }
+    sandbox.recipe("[job.j]\ncommand = 'spin'\nranks = 3\nprofiler_args = '-e cpu-clock'");
+    let run = sandbox.one("run --container image.sif --profiler perf --profiler-ranks 0,2");
+    assert_passed(&run);
+    assert_eq!(run["profile"]["top"][0]["name"], "hot", "{run:#}");
+    let has_data = |rank| file_of(&run, &format!("profile/rank{rank}.data")).exists();
+    assert_eq!([0, 1, 2].map(has_data), [true, false, true]);
+
+    sandbox.write("profilers/own.toml", "run = 'own'\nafter = 'own-report >profile/report'");
+    let call = "run --container image --profiler own --ranks 1";
+    sandbox.call(call).status(2).says("the image has no profiler `own`");
+    sandbox.bash(&format!("{TOOLS}copy /bin/bash")).success();
+    sandbox.script("image/bin/own", "echo measuring; exec \"$@\"");
+    sandbox.script("image/bin/own-report", "echo of the image");
+    let run = sandbox.one(call);
+    assert_eq!(sandbox.read(file_of(&run, "profile/report")), "of the image\n");
+    assert_said(&[run], &["measuring"]);
 }
