@@ -44,13 +44,15 @@ pub fn announce(workspace: &Workspace, drafts: &[Draft], would: &str) {
     }
     let batch_jobs = drafts.iter().filter(|draft| draft.record.scheduler == SchedulerChoice::Slurm);
     let mut totals: indexmap::IndexMap<String, f64> = Default::default();
-    for Draft { record, .. } in batch_jobs {
+    for Draft { record, .. } in batch_jobs.clone() {
         let attempts = record.continuation.as_ref().map_or(1, |continuation| continuation.attempts);
         if let Some(Cost { amount, unit }) = most_cost(&record.request) {
             *totals.entry(unit).or_default() += amount * f64::from(attempts);
         }
     }
-    if !totals.is_empty() {
+    if batch_jobs.clone().any(|draft| draft.record.request.is_overruled) {
+        talk::step("Cost", "unknown, since an option for sbatch changes what the job holds");
+    } else if !totals.is_empty() {
         let totals: Vec<String> =
             totals.into_iter().map(|(unit, amount)| Cost { amount, unit }.to_string()).collect();
         let runs = if drafts.len() > 1 {
@@ -68,6 +70,9 @@ pub fn announce(workspace: &Workspace, drafts: &[Draft], would: &str) {
 
 /// Where the site's billing is unknown, what the job can hold.
 pub(super) fn most_cost(request: &Request) -> Option<Cost> {
+    if request.is_overruled {
+        return None;
+    }
     request.cost.clone().or_else(|| {
         let node_hours = f64::from(request.nodes) * request.time?.minutes() as f64 / 60.0;
         let (each, unit) = match (request.gpus_per_node, request.whole_nodes) {
@@ -94,7 +99,7 @@ fn describe(request: &Request, site: &str) -> String {
     text.extend(
         request
             .memory
-            .filter(|memory| *memory != Memory::ALL)
+            .filter(|memory| *memory != Memory::ALL && !request.is_overruled)
             .map(|memory| format!(", {memory} a node")),
     );
     text.extend(request.time.map(|time| format!(", for up to {time}")));

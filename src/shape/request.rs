@@ -31,6 +31,9 @@ pub struct Request {
     pub step_options: Vec<String>,
     /// The most that the job can cost. `None` where the site's billing is unknown.
     pub cost: Option<Cost>,
+    /// An option of `--sbatch` changes what the job holds, so the fields above are no bound.
+    #[serde(skip)]
+    pub is_overruled: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

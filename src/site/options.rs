@@ -76,7 +76,7 @@ impl Job<'_> {
         let mut step = self.step_options(request);
         extras.lay_over(&mut job, &mut step);
         if extras.changes_resources() {
-            request.cost = None;
+            (request.cost, request.is_overruled) = (None, true);
         }
         for option in &job {
             if let Some(reason) = self.rules.refused_options.get(&option.name) {
