@@ -56,6 +56,8 @@ pub struct Builder<'a> {
     pub dry_run: bool,
     /// In a dry run, takes the last build of a stale package, and says nothing of its commands.
     pub only_looks: bool,
+    /// In a dry run, names what would be built, without the commands.
+    pub is_brief: bool,
     pub venue: Venue,
     pub tester: Option<Tester<'a>>,
     /// The one job that the software is for. It need not wait for a test that is the job itself.
@@ -98,6 +100,7 @@ impl<'a> Builder<'a> {
             lock_file: None,
             sources_in_use: HashSet::new(),
             only_looks: false,
+            is_brief: false,
             venue: Venue::default(),
             tester: None,
             testing: None,

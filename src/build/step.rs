@@ -186,6 +186,7 @@ impl Builder<'_> {
                     ..step.installed(prefix)
                 });
             }
+            _ if self.is_brief => talk::step("Would", format!("build {name} ({reason})")),
             (false, false) => talk::step(
                 "Would",
                 format!("build {name} ({reason}), as its source turns out to need"),

@@ -17,7 +17,9 @@ impl Workspace<'_> {
     /// What `check` finds in each distinct script of `order`. Nothing is changed.
     pub fn check(&self, order: &Order) -> Result<Vec<Checked>> {
         let planned = self.plan(order)?;
-        let mut composer = Composer::new(self, order, self.builder(true)?);
+        let mut builder = self.builder(true)?;
+        builder.is_brief = true;
+        let mut composer = Composer::new(self, order, builder);
         composer.build(&planned)?;
         let drafts = composer.drafts(&planned, &self.runs_folder())?;
         self.check_drafts(&drafts, &planned, &composer, order, true)

@@ -89,3 +89,16 @@ fn check_sees_implied_nodes_global_ranks_slips_and_flags() {
         assert_eq!(first.map(|finding| text(&finding["rule"])), rule, "{options} {launch}");
     }
 }
+
+#[test]
+fn no_cost_is_promised_where_an_option_for_sbatch_can_exceed_it() {
+    let call = "run --dry-run --site lumi --account demo --sbatch=--mem-per-cpu=60G -- true";
+    let said = Sandbox::new().call(call).success().says("Cost unknown").stderr;
+    assert!(!said.contains("at most") && !said.contains("a node"), "{said}");
+}
+
+#[test]
+fn check_names_a_stale_build_without_its_commands() {
+    let said = project(Sandbox::new()).call("check --site lumi --account demo").success().stderr;
+    assert_eq!(said.trim(), "Would build heat (first build)");
+}
