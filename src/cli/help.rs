@@ -3,7 +3,7 @@
 pub const EPILOGUE: &str = "\
 To begin:
   sortie check job.sh  With a job script: find its mistakes
-  sortie init          With a checkout: write a recipe, for `sortie run`
+  sortie init          With a checkout: write a recipe to run
 
 Exit status:
   0  All is well, warnings included
@@ -11,10 +11,10 @@ Exit status:
   2  sortie could not do what was asked, as when a build fails
 
 Environment:
-  SORTIE_HOME           One folder for the configuration, the store and the runs
-  SORTIE_SITE           The site to use in place of the detected one
-  SORTIE_SITES          More profiles or folders of them, separated by colons; the first wins
-  SORTIE_JOBS           Compile jobs at once [default: one for each core and 2 GiB]
-  SORTIE_SLURM_TIMEOUT  Seconds that one call of Slurm may take [default: 45]
+  SORTIE_HOME           One folder for configuration, store and runs
+  SORTIE_SITE           The site, in place of the detected one
+  SORTIE_SITES          More profiles or their folders, as in PATH
+  SORTIE_JOBS           Compile jobs [default: one a core and 2 GiB]
+  SORTIE_SLURM_TIMEOUT  Seconds for one call of Slurm [default: 45]
   SORTIE_SYSFS          The folder to read in place of /sys
   NO_COLOR              Switches colour off";

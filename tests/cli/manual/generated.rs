@@ -50,7 +50,7 @@ fn site_page(name: &str, sandbox: &Sandbox) -> String {
          On the cluster, `sortie site learn` lists where Slurm disagrees with it, and\n\
          [a file of your own](../sites.md#writing-a-profile) corrects it. `?` marks what is unpublished.\n\n\
          ## First steps\n\n\
-         sortie recognises the cluster by itself; elsewhere, add `--site {name}`.\n\
+         On the cluster, `sortie site list` should mark `{name}`; elsewhere, add `--site {name}`.\n\
          An account is {need}{}.\n\n\
          ```sh\nsortie config account {account}\nsortie doctor\nsortie check job.sh\n```\n\n\
          Compute nodes must see the [store and the runs](../sites.md#your-configuration), which start in your home.\n\n\
@@ -68,7 +68,31 @@ fn site_page(name: &str, sandbox: &Sandbox) -> String {
     }
     let shown = sandbox.call(&format!("site show {name}")).success().stdout;
     page.extend(shown.split("\n\n").skip(1).map(section));
-    page
+    page + &containers(&site["container"])
+}
+
+fn containers(settings: &Value) -> String {
+    let facts = [
+        ("runtime", "Runtime"),
+        ("modules", "Modules"),
+        ("binds", "Folders that are bound"),
+        ("images", "The centre's images"),
+        ("oldest_toolkit", "Oldest GPU toolkit in an image"),
+        ("newest_toolkit", "Newest GPU toolkit in an image"),
+    ];
+    let mut text = "\n## Containers\n\n".to_owned();
+    for (key, title) in facts {
+        let values =
+            settings[key].as_array().map_or(std::slice::from_ref(&settings[key]), |all| all);
+        let words = Vec::from_iter(values.iter().filter_map(Value::as_str));
+        if !words.is_empty() {
+            text += &format!("- {title}: `{}`\n", words.join("`, `"));
+        }
+    }
+    if settings["compute_nodes_only"] == true {
+        text += "- Login nodes cannot run them.\n";
+    }
+    text
 }
 
 const ASKS: &str = "On the cluster, sortie takes the nodes' cores and memory from Slurm, \
