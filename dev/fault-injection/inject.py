@@ -138,6 +138,8 @@ def main() -> int:
     parser.add_argument(
         "--sortie", type=Path, default=HERE / "../../target/debug/sortie"
     )
+    names = [kind.__name__ for kind in KINDS]
+    parser.add_argument("--kind", choices=names, action="append", help="only its seeds")
     parser.add_argument("--slurm", help="a prefix that dev/get-slurm filled")
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -151,7 +153,11 @@ def main() -> int:
     # A copy, which a build in the checkout leaves alone.
     program = Path(shutil.copy(arguments.sortie, scratch / "sortie"))
     version = ["--slurm", arguments.slurm] if arguments.slurm else []
-    seeds = range(arguments.seed, arguments.seed + arguments.count)
+    seeds = [
+        seed
+        for seed in range(arguments.seed, arguments.seed + arguments.count)
+        if names[seed % len(names)] in (arguments.kind or names)
+    ]
 
     def share(place: int) -> list[Result]:
         own = [seed for seed in seeds if seed // len(KINDS) % len(CLUSTERS) == place]
@@ -164,7 +170,7 @@ def main() -> int:
         results = [
             result for own in pool.map(share, range(len(CLUSTERS))) for result in own
         ]
-    if not report(results, arguments.count):
+    if not report(results, len(seeds)):
         print(f"The projects that failed, and Slurm's logs, are in {scratch}")
         return 1
     shutil.rmtree(scratch)

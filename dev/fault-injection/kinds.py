@@ -20,10 +20,14 @@ def meddle(world: World) -> None:
 
 
 def killed_build(world: World) -> None:
-    history = world.pick("first", "edited", "cleaned")
+    history = world.pick("first", "edited", "cleaned", "in a job")
     if history == "edited":
         world.sortie("build")
         world.edit()
+    elif history == "in a job":
+        recipe = world.project / "sortie.toml"
+        text = recipe.read_text().replace("[build]", "[build]\nrequest.cores = 1")
+        recipe.write_text(text)
     elif history == "cleaned":
         # The run keeps the names of its prefixes, which the killed build makes again.
         world.sortie("run first --detach --sbatch=--begin=now+1")
@@ -35,6 +39,9 @@ def killed_build(world: World) -> None:
         world.sortie("resume --detach")
         world.settle()
         world.sortie("clean --runs")
+    else:
+        # At once, while what the killed one started may still be at work.
+        world.sortie("run main --detach")
 
 
 def killed_run(world: World) -> None:

@@ -83,7 +83,7 @@ class Witness:
     def lost(self) -> Iterator[str]:
         known = {run.job for run in self.said}
         ran = {mark.job for mark in self.marks}
-        latest = {job.dir: job for job in self.jobs}
+        latest = {job.dir: job for job in self.jobs if "/store/jobs/" not in job.dir}
         for job in latest.values():
             was_cleaned = self.has_cleaned and not Path(job.dir).exists()
             if was_cleaned and (job.id in ran or job.state == "CANCELLED"):

@@ -165,7 +165,10 @@ fn type_rows<'a>(
     let promise = |row: &&PartitionRow| {
         let Tally { free, stranded, used, .. } = row.tally;
         let size = census.partition_sizes[row.partition];
-        (!row.traits.is_exclusive, free - stranded, free + used, row.traits.is_default, size)
+        // The sinfo of Slurm 26.05 no longer tells.
+        let is_exclusive = row.traits.is_exclusive
+            || (site.is_here() && site.is_written_as_exclusive(row.partition));
+        (!is_exclusive, free - stranded, free + used, row.traits.is_default, size)
     };
     let row = |(kind, tally)| {
         let described = site.node_type_with_gres(kind).filter(|_| site.is_here());

@@ -194,6 +194,13 @@ impl Site {
         node_types.find(|node| node.gres.as_deref() == Some(gres))
     }
 
+    /// Whether the profile itself says that this partition gives whole nodes. The cluster is not asked.
+    pub fn is_written_as_exclusive(&self, name: &str) -> bool {
+        self.partitions
+            .iter()
+            .any(|it| it.partition.as_deref() == Some(name) && it.gives_whole_nodes(1))
+    }
+
     /// The running version where the cluster can be asked, else the profile's.
     pub fn running_slurm_version(&self) -> Option<Version> {
         self.cluster().and_then(|cluster| cluster.version).or(self.slurm_version)

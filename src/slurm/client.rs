@@ -20,7 +20,13 @@ pub struct Client {
 
 /// The cluster, or the list of them, that Slurm's commands reach unless they are told another.
 pub fn default_cluster(environment: &Environment) -> Option<String> {
-    environment.get("SLURM_CLUSTERS").map(str::to_owned).or_else(|| name_on_record(environment))
+    environment.get("SLURM_CLUSTERS").map(str::to_owned).or_else(|| home_cluster(environment))
+}
+
+/// The configuration decides whom the commands reach. The variable may be left from another job.
+fn home_cluster(environment: &Environment) -> Option<String> {
+    name_on_record(&environment.without(|name| name == "SLURM_CLUSTER_NAME"))
+        .or_else(|| name_on_record(environment))
 }
 
 impl Client {
@@ -42,7 +48,7 @@ impl Client {
 
     /// For submitting and following jobs, which must not take after one that the user is in.
     pub fn for_jobs(environment: &Environment) -> Self {
-        let home = name_on_record(environment);
+        let home = home_cluster(environment);
         Self { home, ..Self::new(&environment.without(overrides_a_script)) }
     }
 

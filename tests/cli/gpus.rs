@@ -107,6 +107,19 @@ fn replay(rows: impl IntoIterator<Item = String>) -> Sandbox {
 }
 
 #[test]
+fn the_profile_tells_which_partition_gives_whole_nodes_where_sinfo_does_not() {
+    let mut sandbox = replay([]);
+    let rows = "n1|small-g|up|gpu:mi250:8|gpu:mi250:7|mixed\nn2|standard-g|up|gpu:mi250:8|gpu:mi250:0|idle";
+    sandbox
+        .write("nodes", format!("NodeList|Partition|Available|Gres|GresUsed|StateLong\n{rows}\n"));
+    sandbox
+        .env("SLURM_CLUSTER_NAME", "lumi")
+        .sortie(["gpus"])
+        .success()
+        .says("--partition=small-g");
+}
+
+#[test]
 fn an_unknown_state_is_never_free() {
     let sandbox = replay(["n1|gpu:h100_3g.40gb:2|gpu:h100_3g.40gb:1(IDX:0)|dozing".into()]);
     let report = sandbox.sortie(["gpus", "--json"]).success().says("`dozing`").json();

@@ -121,17 +121,30 @@ fn accounts(
 
 /// Cancels the jobs that turned up only after their runs were cancelled.
 fn cancel_latecomers(client: &Client, trails: &[Trail], queued: &[Option<&QueuedJob>]) {
-    let is_late = |(trail, job): (&Trail, &Option<&QueuedJob>)| {
-        let record = &trail.run.record;
-        let is_unwanted = trail.events.cancel_requested
-            && record.outcome.alone.is_none()
-            && record.pack.as_deref().is_none_or(pack::has_nothing_left);
-        job.filter(|job| is_unwanted && ["PENDING", "RUNNING"].contains(&job.state.as_str()))
-            .map(|job| job.id.clone())
-    };
-    let ids: Vec<String> = trails.iter().zip(queued).filter_map(is_late).collect();
+    let mut late: IndexMap<&String, &Run> = IndexMap::new();
+    for (Trail { run, events, .. }, job) in trails.iter().zip(queued) {
+        if let Some(job) = job.filter(|job| ["PENDING", "RUNNING"].contains(&job.state.as_str()))
+            && events.cancel_requested
+            && run.record.outcome.alone.is_none()
+        {
+            late.insert(&job.id, run);
+        }
+    }
+    late.retain(|_, run| run.record.pack.as_deref().is_none_or(pack::has_nothing_left));
+    let ids: Vec<String> = late.into_keys().cloned().collect();
     // The next look tries again.
     let _ = client.cancel_jobs(&ids);
+}
+
+/// Whether the listing may be older than the newest job, as where a site answers from a cache.
+fn is_stale(client: &Client, trails: &[Trail], queued: &[Option<&QueuedJob>]) -> bool {
+    let mut newest_first = trails.iter().zip(queued).rev();
+    let missed = newest_first.find(|(trail, job)| job.is_none() && trail.is_new());
+    missed.is_some_and(|(trail, _)| match trail.id.as_ref().map(|id| client.shown_job(id)) {
+        Some(Ok(shown)) => shown
+            .is_some_and(|job| trail.owns(&job) && Ending::from_slurm_state(&job.state).is_none()),
+        _ => true,
+    })
 }
 
 fn sight_on(client: &Client, mut trails: Vec<Trail>) -> Vec<(Option<String>, Sighting)> {
@@ -141,7 +154,7 @@ fn sight_on(client: &Client, mut trails: Vec<Trail>) -> Vec<(Option<String>, Sig
             let said = error.quoted().unwrap_or(error.message());
             let unheard = |trail: Trail| {
                 let sighting = match client.other_cluster() {
-                    Some(cluster) => trail.from_afar(cluster),
+                    Some(cluster) => trail.seen_from_afar(cluster),
                     None => Sighting::Unknown(format!("Slurm does not answer: {said}")),
                 };
                 (trail.id, sighting)
@@ -152,8 +165,15 @@ fn sight_on(client: &Client, mut trails: Vec<Trail>) -> Vec<(Option<String>, Sig
     let queued = find(&mut trails, &queue);
     cancel_latecomers(client, &trails, &queued);
     let accounts = accounts(client, &trails, &queued);
+    let is_stale = is_stale(client, &trails, &queued);
     let sight = |(trail, job): (Trail, Option<&QueuedJob>)| {
-        let sighting = trail.sighting(job, trail.id.as_ref().and_then(|id| accounts.get(id)));
+        let accounted = trail.id.as_ref().and_then(|id| accounts.get(id));
+        let sighting = match trail.sighting(job, accounted) {
+            Sighting::Gone(_) if is_stale && trail.is_new() => {
+                Sighting::Unknown("Slurm has just accepted it, but squeue does not list it".into())
+            }
+            sighting => sighting,
+        };
         match trail.run.record.pack {
             Some(_) => (trail.id, pack::sighting_of_member(trail.run, sighting)),
             None => (trail.id, sighting),

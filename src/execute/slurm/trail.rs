@@ -17,8 +17,8 @@ const WAITING: [&str; 7] = [
     "SPECIAL_EXIT",
     "EXPEDITING",
 ];
-/// For how long a new job may be missing from the queue: some sites answer `squeue` from a cache.
-const UNLISTED: Duration = Duration::from_secs(120);
+/// Longer than a site keeps a copy of the queue for `squeue`.
+const NEW: Duration = Duration::from_secs(120);
 
 /// It is read before the queue is, so that a job which is accepted in between does not seem to have
 /// left it.
@@ -87,7 +87,7 @@ impl<'a> Trail<'a> {
     }
 
     /// For when the job's cluster cannot be asked from here.
-    pub fn from_afar(&self, cluster: &str) -> Sighting {
+    pub fn seen_from_afar(&self, cluster: &str) -> Sighting {
         let why = format!("it is on the cluster {cluster}, which does not answer from here");
         if self.has_finished() { Sighting::Gone(why) } else { Sighting::Unknown(why) }
     }
@@ -113,7 +113,7 @@ impl<'a> Trail<'a> {
                 Sighting::Waiting(in_plain_words(&job.reason) + &estimate.unwrap_or_default())
             }
             // All that the first cluster of a federation says of a job that another has taken.
-            (Some(job), _) if job.state == "REVOKED" => self.from_afar("that took it over"),
+            (Some(job), _) if job.state == "REVOKED" => self.seen_from_afar("that took it over"),
             (Some(_), _) => Sighting::Running,
             _ if self.id.is_some() => self.unlisted(accounted.is_some()),
             (_, Submission::Unanswered { recently: true }) => Sighting::Waiting(
@@ -127,17 +127,24 @@ impl<'a> Trail<'a> {
         }
     }
 
+    fn has_exited(&self) -> bool {
+        self.events.attempts.last().is_some_and(|last| last.status.is_some())
+    }
+
+    /// Whether its job was accepted a moment ago, and nothing says that it has ended.
+    pub fn is_new(&self) -> bool {
+        self.id.is_some()
+            && !self.has_exited()
+            && !self.events.cancel_requested
+            && Submission::age(self.run).is_some_and(|age| age < NEW)
+    }
+
     fn unlisted(&self, is_open_in_accounts: bool) -> Sighting {
-        let has_exited = self.events.attempts.last().is_some_and(|last| last.status.is_some());
         let gone = |why: &str| Sighting::Gone(format!("Slurm no longer knows the job, and {why}"));
-        if has_exited {
+        if self.has_exited() {
             gone("did not tell it as it ended whether it was being stopped")
-        } else if self.events.cancel_requested {
-            Sighting::Gone(String::new())
-        } else if is_open_in_accounts {
+        } else if is_open_in_accounts && !self.events.cancel_requested {
             Sighting::Unknown("squeue does not list it, but sacct says it has not ended".into())
-        } else if Submission::age(self.run).is_some_and(|age| age < UNLISTED) {
-            Sighting::Unknown("Slurm has just accepted it, but squeue does not list it".into())
         } else {
             gone("its events do not say how it ended")
         }

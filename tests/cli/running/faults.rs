@@ -45,6 +45,16 @@ fn a_job_that_squeue_leaves_out_is_neither_resumed_nor_cleaned() {
 }
 
 #[test]
+fn a_job_that_slurm_has_really_forgotten_is_lost_at_once() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    let run = sandbox.one("run --detach --sbatch=--hold -- true");
+    sandbox.run("scancel", [id(&run)]).success();
+    sandbox.stand_in("squeue", "");
+    sandbox.stand_in("sacct", "");
+    assert_state(&sandbox.one("status"), "lost", "no longer knows");
+}
+
+#[test]
 fn a_job_is_known_by_more_than_its_folder() {
     let mut sandbox = Sandbox::on(Cluster::shared());
     sandbox.bash("mkdir ../real; ln -s real ../link").success();
