@@ -91,8 +91,11 @@ class Witness:
             if job.id not in known or not Path(job.dir).exists():
                 yield f"no run has {job}"
         for run in self.runs:
-            if run.state == "lost" and run.dir in latest and not self.is_destructive:
-                yield f"{run} has {latest[run.dir]}"
+            own = latest.get(run.dir)
+            # One that is cancelled in the queue and then forgotten leaves no trace.
+            has_trace = own and (own.id in ran or own.state != "CANCELLED")
+            if run.state == "lost" and has_trace and not self.is_destructive:
+                yield f"{run} has {own}"
         for mark in self.marks:
             if mark.word == "orphaned":
                 yield f"the folder was removed under {mark}"

@@ -110,7 +110,7 @@ class World:
         self, words: str, *before: str, **variables: str
     ) -> subprocess.Popen[str]:
         self.resumes += words.startswith("resume")
-        self.has_cleaned |= words.startswith("clean --")
+        self.has_cleaned |= words.startswith("clean")
         with (self.root / "talk").open("a") as talk:
             print(f"$ sortie {words}", file=talk, flush=True)
             return subprocess.Popen(

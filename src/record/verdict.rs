@@ -270,6 +270,7 @@ impl Run {
         };
         let output_length = std::fs::metadata(self.output()).map_or(0, |metadata| metadata.len());
         let verdict = match evidence.verdict() {
+            None if !self.dir.exists() => Verdict::new(State::Lost, "its folder has been removed"),
             None => Verdict::new(State::Lost, doubt),
             Some(verdict) if verdict.state != State::Passed => {
                 with_why_it_is_last(verdict, attempt)

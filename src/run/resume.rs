@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
+use crate::build::Store;
 use crate::build::clean::is_unfinished;
 use crate::diagnostic::{Context, Error, Result};
 use crate::execute;
@@ -10,9 +11,18 @@ use crate::host::shell::{quote, quote_path};
 use crate::host::{Environment, files};
 use crate::job::names;
 use crate::record::{Note, Run, Runs, SchedulerChoice, State};
+use crate::site::Config;
 
 /// Resumes those of `chosen`, places in `runs`, that can be, and returns their places.
 pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> Result<Vec<usize>> {
+    // `clean` must not remove what the runs need between the look at it and their submission.
+    let stores = Config::load(environment)?.store_dirs().into_iter();
+    let is_used = |store: &PathBuf| {
+        let mut held = chosen.iter().flat_map(|index| &runs[*index].record.holds);
+        store.is_dir() && held.any(|folder| folder.starts_with(store))
+    };
+    let leases = stores.filter(is_used).map(|store| Store::new(store)?.lease());
+    let _leases = leases.collect::<Result<Vec<_>>>()?;
     let mut folders: Vec<_> = chosen.iter().filter_map(|index| runs[*index].dir.parent()).collect();
     folders.sort();
     folders.dedup();

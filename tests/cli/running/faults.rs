@@ -211,7 +211,7 @@ fn output_that_a_full_disk_cut_short_does_not_pass() {
 }
 
 #[test]
-fn resume_needs_whole_prefixes_and_no_build_folders() {
+fn resume_waits_for_clean_and_needs_whole_prefixes_but_no_build_folders() {
     let sandbox = Sandbox::new();
     sandbox.write("dep/word", "");
     sandbox.bash("tar czf dep.tar.gz dep").success();
@@ -221,7 +221,11 @@ fn resume_needs_whole_prefixes_and_no_build_folders() {
         sandbox.path().display()
     );
     sandbox.recipe(&recipe).call("run").status(1);
-    assert_eq!(sandbox.one("resume")["attempt"], 2);
+    let cleaning = sandbox.write("../sortie/store/locks/clean/holder", "");
+    let resuming = sandbox.spawn(["resume", "--json"]);
+    wait_until("it waits", || resuming.stderr().contains("for `sortie clean`"));
+    std::fs::remove_file(cleaning).unwrap();
+    assert_eq!(resuming.wait().json()["runs"][0]["attempt"], 2);
     sandbox.bash("rm $SORTIE_HOME/store/dep-*/.sortie/manifest.json").success();
     sandbox.call("resume").status(2).says("no longer whole");
 }
