@@ -66,9 +66,8 @@ fn a_job_that_reaches_its_time_limit_goes_on_from_its_checkpoint() {
                 .stdout
                 .contains("Restarts=1")
         });
-        sandbox
-            .bash(&format!("scontrol update job={} TimeLimit=10", text(&run["scheduler_id"])))
-            .success();
+        // Refused if the second attempt has been quicker than this.
+        sandbox.bash(&format!("scontrol update job={} TimeLimit=10", text(&run["scheduler_id"])));
     }
     for (sandbox, run, energy) in &started {
         wait_until_gone(sandbox, run);
