@@ -222,7 +222,9 @@ def ten_clients(world: World) -> None:
     for words, process in [(words, world.start(words)) for words in calls]:
         world.finish(process)
         # `clean --all` may remove a run that has ended before its follower has looked.
-        statuses = (0, 1) if words.startswith("run") and "clean --all" in calls else (0,)
+        statuses = (
+            (0, 1) if words.startswith("run") and "clean --all" in calls else (0,)
+        )
         if process.returncode not in statuses and not words.startswith("resume"):
             raise Stuck(f"`{words}` ended with {process.returncode}")
 
