@@ -66,6 +66,8 @@ fn the_module_survives_a_purge_and_its_upgrade_rebuilds_nothing() {
             "module() {{ eval \"$(${variable} bash \"$@\")\"; }}
              mkdir -p ../modules/sortie; ln -s {}/share/modulefiles/sortie/1 ../modules/sortie
              module load sortie/1; command -v sortie; sortie build >&2
+             [[ ${{MANPATH:-}} != *sortie-1* ]]; module unload sortie; export MANPATH=/usr/share/man
+             module load sortie/1; [[ $MANPATH == *sortie-1/share/man:* ]]
              module unload sortie; module use {}/share/modulefiles; module load sortie/2
              sortie build --json | jq '.packages[0].built'
              eval \"$(sortie env --site ../purging.toml)\"; echo ${{LOADEDMODULES:-purged}}
