@@ -14,6 +14,7 @@ pub static COMMANDS: LazyLock<Commands> = LazyLock::new(|| {
 pub struct Commands {
     pub utilities: Names,
     pub shells: Names,
+    pub test_drivers: IndexMap<String, String>,
     pub builders: Names,
     pub plain_compilers: Names,
     pub wrapped_compilers: Names,

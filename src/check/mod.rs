@@ -24,6 +24,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 pub use built::BuiltWith;
+pub use commands::COMMANDS;
 pub use manual::manual;
 pub use rules::Rule;
 

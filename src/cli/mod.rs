@@ -5,6 +5,7 @@ mod context;
 mod generated;
 mod help;
 mod project;
+mod sbatch_habits;
 mod selection;
 
 use std::process::ExitCode;
@@ -139,7 +140,17 @@ pub fn main() -> ExitCode {
             let BindLine { args, globals } = BindLine::parse_from(std::env::args_os().skip(1));
             CommandLine { command: Command::Bind(Box::new(args)), globals }
         }
-        _ => CommandLine::parse(),
+        _ => match CommandLine::try_parse() {
+            Ok(line) => line,
+            Err(refusal) => {
+                let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
+                let Some(error) = sbatch_habits::translate(&refusal, &Vec::from_iter(words)) else {
+                    refusal.exit()
+                };
+                context::show_error(&error, false);
+                return ExitCode::from(2);
+            }
+        },
     };
     let json = globals.json;
     match Context::new(globals).and_then(|context| command.run(&context)) {

@@ -3,6 +3,7 @@ use std::num::NonZeroU32;
 use serde_json::json;
 
 use super::context::print_verbatim;
+use super::sbatch_habits::mistaken_job;
 use super::{Context, Status};
 use crate::check::Rule;
 use crate::diagnostic::{Error, Result, Severity, talk};
@@ -80,7 +81,14 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
         // As a point of its own, so that its runs are never taken for native ones.
         args.vary.push(format!("container={image}"));
     }
-    let mut workspace = context.workspace(args.arguments.is_empty() || !args.jobs.is_empty())?;
+    let mistaken = mistaken_job(&args.jobs, context);
+    let names_jobs = args.arguments.is_empty() || !args.jobs.is_empty();
+    let mut workspace = context.workspace(names_jobs && mistaken.is_none())?;
+    if let Some((name, error)) = mistaken
+        && !workspace.job_names()?.contains(name)
+    {
+        return Err(error);
+    }
     workspace.recipe.wants_debug_info = args.profiler.is_some();
     let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: args.repeat.map(u32::from) };
     let order = Order {

@@ -206,20 +206,20 @@ impl View {
     }
 
     fn validate(&self) -> Result<Vec<Error>> {
+        let mut warnings = Vec::new();
         for package in self
             .build()?
             .iter()
             .chain(self.document.tables("package")?.iter().map(|(_, table)| table))
         {
-            package.decode::<Package>()?;
+            warnings.extend(package.decode::<Package>()?.stray_installation(package));
         }
         for (_, toolchain) in self.document.tables("toolchain")? {
             toolchain.decode::<crate::site::ToolchainKeys>()?;
         }
         let defaults = self.document.table("defaults")?;
-        defaults.allow_only(&Job::valid_keys())?;
+        Job::check_keys(&defaults)?;
         defaults.decode::<Shape>()?;
-        let mut warnings = Vec::new();
         for (name, own) in self.document.tables("job")? {
             let job = Job::from_layers(&name, &[&defaults, &own], &Shape::default())?;
             warnings.extend(job.validate()?);

@@ -26,11 +26,12 @@ pub fn draft(folder: &Path) -> Result<Draft> {
         .into_iter()
         .find_map(|subdir| Some((subdir, System::detect(&folder.join(subdir))?)))
         .ok_or_else(|| {
-            Error::new(format!("{} has no CMakeLists.txt, configure or Makefile", folder.display()))
-                .hint("for another build system, write `[build]` with a `script` in sortie.toml")
-                .hint(
-                    "a program that needs no build runs without a recipe: `sortie run -- COMMAND`",
-                )
+            Error::new(format!(
+                "{} has no CMakeLists.txt, configure, Makefile or pyproject.toml",
+                folder.display()
+            ))
+            .hint("for another build system, write `[build]` with a `script` in sortie.toml")
+            .hint("a program that needs no build runs without a recipe: `sortie run -- COMMAND`")
         })?;
     let (build_files, sources) = read_project(&folder.join(subdir), system);
     let folder_name = folder.file_name().unwrap_or_default().to_string_lossy();

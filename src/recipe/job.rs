@@ -12,6 +12,7 @@ use super::{
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Words, keys_of};
 use crate::shape::Shape;
+use crate::slurm::options::Tool;
 
 /// The keys beside the shape, `vary` and `cases`.
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
@@ -90,6 +91,25 @@ impl Job {
         [keys_of::<Shape>(), keys_of::<JobKeys>(), &["vary", "cases"]].concat()
     }
 
+    /// Refuses an unknown key. The nearest word to one of `sbatch`'s would be a wrong one.
+    pub(super) fn check_keys(table: &Document) -> Result<()> {
+        let valid = Self::valid_keys();
+        // Such as `input`, which sbatch has too.
+        let is_slip = |key: &str| valid.iter().any(|own| strsim::osa_distance(key, own) <= 2);
+        let translated = table.keys().filter(|key| !valid.contains(key)).find_map(|key| {
+            let option = key.replace('_', "-");
+            let hint = match Shape::key_for_sbatch_option(&option) {
+                Some(own) => format!("sortie has `{own}` for that"),
+                None if Tool::Sbatch.long_names().any(|name| name == option) && !is_slip(key) => {
+                    format!("`sbatch = [\"--{option}=...\"]` hands it to sbatch")
+                }
+                None => return None,
+            };
+            Some(Error::new(format!("unknown key `{key}`")).at(table.locate(&[key])).hint(hint))
+        });
+        translated.map_or_else(|| table.allow_only(&valid), Err)
+    }
+
     /// The job that `layers` make, from the lowest, with `flags` over them all.
     pub(super) fn from_layers(name: &str, layers: &[&Document], flags: &Shape) -> Result<Self> {
         let mut document = Document::default();
@@ -136,7 +156,7 @@ impl Job {
 
     /// Refuses what no site could run, and returns warnings.
     pub(super) fn validate(&self) -> Result<Vec<Error>> {
-        self.document.allow_only(&Self::valid_keys())?;
+        Self::check_keys(&self.document)?;
         let metrics = self.document.table("metric")?;
         let keys = point::keys_of_points(&self.document)?;
         for (name, metric) in &self.metric {

@@ -137,6 +137,18 @@ impl Package {
     /// Stands for `version` in the keys of the source.
     pub const VERSION: &str = "{version}";
 
+    /// A warning if an option, as copied from a build by hand, moves the installation.
+    pub(super) fn stray_installation(&self, table: &Document) -> Option<Error> {
+        let (name, _) = self.options.iter().find(|(name, value)| {
+            let bare = name.trim_start_matches("-D").trim_start_matches('-');
+            ["CMAKE_INSTALL_PREFIX", "PREFIX", "prefix"].contains(&bare)
+                && !value.to_string().contains("{prefix}")
+        })?;
+        let message = format!("`{name}` installs outside sortie's store, where jobs do not look");
+        let hint = "leave it out; `sortie config store DIR` moves the store";
+        Some(Error::new(message).at(table.locate(&["options", name])).hint(hint))
+    }
+
     /// Refuses one table that names two sources. A `prefix` may stand beside one, and overrules it.
     pub(super) fn check_places(table: &Document) -> Result<()> {
         let mut places = table.keys().filter(|key| Self::PLACES[..4].contains(key));

@@ -115,7 +115,8 @@ fn likeness(record: &Record) -> impl std::hash::Hash + Eq {
     let options: Vec<_> =
         record.request.options.iter().filter(|option| !option.starts_with("--time")).collect();
     let program = (record.command.first(), &record.container);
-    (&record.job, options, &record.launcher, program, &record.modules, variables)
+    let bind = record.point.get("bind").or(record.case.get("bind")).map(ToString::to_string);
+    (&record.job, options, &record.launcher, bind, program, &record.modules, variables)
 }
 
 /// Moves a finding from the script, which is not on disk yet, to the key that it came of.

@@ -222,6 +222,7 @@ impl<'a> Composer<'a> {
             command = subject.command("command", own_command)?;
             self.find_host_program(&subject, &mut command, &mut inputs)?;
         }
+        self.adapt_command(&subject, &launcher, &mut command, &mut inputs)?;
         let mut restart = job
             .restart
             .as_ref()

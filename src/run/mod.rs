@@ -1,6 +1,7 @@
 //! From a recipe's jobs to runs: plan, build, write each run's folder, submit and follow.
 
 mod allocation;
+mod arguments;
 mod binding;
 mod building;
 mod chain;

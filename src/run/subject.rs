@@ -33,7 +33,7 @@ pub struct Subject<'a> {
     /// The folders of the runs that must pass first.
     pub dependencies: Vec<PathBuf>,
     /// From the command line.
-    arguments: &'a [String],
+    pub arguments: &'a [String],
 }
 
 impl<'a> Subject<'a> {

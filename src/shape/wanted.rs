@@ -15,13 +15,13 @@ use crate::host::Words;
 #[command(next_help_heading = "Job shape", about = None, long_about = None)]
 pub struct Shape {
     /// Nodes; given alone, whole nodes with one rank per GPU
-    #[arg(long, value_name = "N")]
+    #[arg(long, short_alias = 'N', value_name = "N")]
     pub nodes: Option<NonZeroU32>,
     /// Ranks in all
-    #[arg(long, value_name = "N")]
+    #[arg(long, short_alias = 'n', alias = "ntasks", value_name = "N")]
     pub ranks: Option<NonZeroU32>,
     /// Ranks on each node
-    #[arg(long, value_name = "N")]
+    #[arg(long, alias = "ntasks-per-node", value_name = "N")]
     pub ranks_per_node: Option<NonZeroU32>,
     /// GPUs for each rank; 0 for a job without GPUs
     #[arg(long, value_name = "N")]
@@ -36,19 +36,19 @@ pub struct Shape {
     #[arg(long, value_name = "N")]
     pub threads_per_core: Option<NonZeroU32>,
     /// Time limit, such as 10m, 1h30m or 1-12:00:00
-    #[arg(long)]
+    #[arg(long, short_alias = 't')]
     pub time: Option<TimeLimit>,
     /// Memory on each node, such as 24G
-    #[arg(long)]
+    #[arg(long, alias = "mem")]
     pub memory: Option<Memory>,
     /// Partition, as `sortie site show` lists them
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, short_alias = 'p', value_name = "NAME")]
     pub partition: Option<String>,
     /// Slurm's quality of service
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, short_alias = 'q', value_name = "NAME")]
     pub qos: Option<String>,
     /// Account to charge
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, short_alias = 'A', value_name = "NAME")]
     pub account: Option<String>,
     /// Reservation to run in
     #[arg(long, value_name = "NAME")]
@@ -77,6 +77,19 @@ fn comma_separated<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<Stri
 }
 
 impl Shape {
+    /// The key that does the work of an option of `sbatch`, where it has another name.
+    pub fn key_for_sbatch_option(option: &str) -> Option<&'static str> {
+        Some(match option {
+            "ntasks" => "ranks",
+            "ntasks-per-node" => "ranks_per_node",
+            "cpus-per-task" => "cores_per_rank",
+            "gpus-per-task" => "gpus_per_rank",
+            "gpus" | "gres" => "gpus_per_node",
+            "mem" => "memory",
+            _ => return None,
+        })
+    }
+
     /// `over` laid over this. A count inherited from here gives way where it contradicts `over`.
     pub fn under(&self, over: &Self) -> Self {
         let text = |over: &Option<String>, base: &Option<String>| over.clone().or(base.clone());

@@ -76,6 +76,7 @@ impl<'a> Search<'a> {
     }
 
     fn check_models(&self, pool: &[&Partition]) -> Result<()> {
+        self.shape.gpu.iter().try_for_each(|gpu| check_is_one_model(gpu))?;
         let nodes = || {
             self.site.partitions().iter().chain(pool.iter().copied()).flat_map(|p| &p.node_types)
         };
@@ -239,6 +240,25 @@ impl<'a> Search<'a> {
             [] => format!("GPUs{}", for_toolchain.unwrap_or_default()),
             models => format!("{} GPUs{}", quoted_list(models), for_toolchain.unwrap_or_default()),
         }
+    }
+}
+
+/// A model is also found inside a longer name, which would drop the rest of a constraint or a gres.
+fn check_is_one_model(gpu: &str) -> Result<()> {
+    let parts = gpu.split(['|', '&', ' ', ';']);
+    let models: IndexMap<&str, &str> =
+        parts.filter_map(|part| Some((GpuModel::find(part)?.name.as_str(), part))).collect();
+    if models.len() > 1 {
+        let list = Vec::from_iter(models.into_values()).join(",");
+        return Err(Error::new(format!("`{gpu}` is more than one GPU model"))
+            .hint(format!("separate them with commas: `{list}`")));
+    }
+    match gpu.rsplit_once(':') {
+        Some((model, count)) if count.parse::<u32>().is_ok_and(|count| count != 1) => {
+            Err(Error::new(format!("`{gpu}` is a GPU model and a count"))
+                .hint(format!("give them apart: `--gpu {model} --gpus-per-node {count}`")))
+        }
+        _ => Ok(()),
     }
 }
 

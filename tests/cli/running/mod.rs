@@ -8,6 +8,7 @@ mod interruptions;
 mod local;
 mod long_runs;
 mod modules;
+mod newcomers;
 mod packages;
 mod profilers;
 mod recipes;

@@ -1,0 +1,53 @@
+//! What to say to someone who gives sortie an option of `sbatch`, or a job script to run.
+
+use clap::CommandFactory;
+use clap::error::{ContextKind, ErrorKind};
+
+use super::{CommandLine, Context};
+use crate::diagnostic::Error;
+use crate::host::shell::quote;
+use crate::recipe::Recipe;
+use crate::shape::Shape;
+use crate::slurm::options::{Meaning, Tool};
+
+/// In place of clap's refusal, whose advice is to hand the option to the program.
+pub fn translate(refusal: &clap::Error, words: &[String]) -> Option<Error> {
+    let option = refusal.get(ContextKind::InvalidArg)?.to_string();
+    let sortie = CommandLine::command();
+    let command = words.iter().skip(1).find_map(|word| sortie.find_subcommand(word))?;
+    let takes_shape = command.get_arguments().any(|argument| argument.get_id() == "ranks");
+    if refusal.kind() != ErrorKind::UnknownArgument || !takes_shape {
+        return None;
+    }
+    let start = words.iter().position(|word| word.starts_with(&option))?;
+    let Meaning::Option { name, value } = Tool::Sbatch.read(words, start).pop()?.meaning else {
+        return None;
+    };
+    // sbatch takes abbreviations, but one here is more likely a slip for an option of sortie's.
+    if option.starts_with("--") && option[2..] != *name {
+        return None;
+    }
+    let error = Error::new(format!("`{option}` is an option of sbatch, and not of sortie"));
+    let whole = format!("--{name}{}{value}", if value.is_empty() { "" } else { "=" });
+    let as_it_is = format!("`--sbatch={}` hands it to sbatch as it is", quote(&whole));
+    Some(match Shape::key_for_sbatch_option(name) {
+        Some(key) => {
+            error.hint(format!("sortie has `--{}` for that", key.replace('_', "-"))).hint(as_it_is)
+        }
+        None => error.hint(as_it_is),
+    })
+}
+
+/// The word among `jobs` that looks like a file or a program, and the error if no job has its name.
+pub fn mistaken_job<'a>(jobs: &'a [String], context: &Context) -> Option<(&'a String, Error)> {
+    let has_recipe = Recipe::root_of(&context.folder).is_some();
+    let name = jobs.iter().find(|name| {
+        context.folder.join(name).is_file()
+            || (!has_recipe && context.environment.which(name).is_some())
+    })?;
+    let word = quote(name);
+    let error = Error::new(format!("`{name}` is not a job of a sortie.toml"))
+        .hint(format!("a program goes after `--`, as in `sortie run -- {word}`"))
+        .hint(format!("for a job script, use `sortie check {word}`, and then `sbatch`"));
+    Some((name, error))
+}

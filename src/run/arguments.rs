@@ -1,0 +1,132 @@
+//! A command written as in a job script, which runs where it was submitted and starts its own ranks.
+
+use std::path::{Component, Path, PathBuf};
+
+use super::Planned;
+use super::compose::Composer;
+use super::inputs::{Input, Kind};
+use super::subject::Subject;
+use crate::check::COMMANDS;
+use crate::diagnostic::{Error, Result};
+use crate::host::Word;
+use crate::job::names;
+
+impl Composer<'_> {
+    /// Makes `command` mean in the run's folder what its author meant, or says why it will not.
+    pub fn adapt_command(
+        &mut self,
+        subject: &Subject,
+        launcher: &[Word],
+        command: &mut Vec<Word>,
+        inputs: &mut Vec<Input>,
+    ) -> Result<()> {
+        if self.workspace.recipe.errand.is_some() {
+            return Ok(());
+        }
+        // A script of its own with no inputs stays among the user's files.
+        if subject.dir != self.workspace.folder {
+            let first_typed = (command.len() - subject.arguments.len()).max(1);
+            let (written, typed) = command.split_at_mut(first_typed);
+            typed.iter_mut().for_each(|word| self.bring_along(subject.planned, word, inputs));
+            written[1..].iter().for_each(|word| self.warn_if_left(subject.planned, word, inputs));
+        }
+        let program = command[0].as_literal().unwrap_or_default();
+        let program = program.rsplit('/').next().unwrap_or_default().to_owned();
+        if let Some(option) = COMMANDS.test_drivers.get(&program) {
+            let name = option.split('=').next().unwrap_or(option);
+            if !command.iter().any(|word| word.to_string().starts_with(name)) {
+                command.insert(1, Word::literal(option));
+            }
+        }
+        if subject.planned.job.launches() && !launcher.is_empty() {
+            self.object_to_second_launcher(subject.planned, &program)?;
+        }
+        Ok(())
+    }
+
+    /// What is typed after `--` was completed by a shell, in the user's folder.
+    fn bring_along(&self, planned: &Planned, word: &mut Word, inputs: &mut Vec<Input>) {
+        let folder = self.workspace.folder;
+        let Some(Mention { before, path }) = Mention::of(word, folder, planned, inputs) else {
+            return;
+        };
+        let from = folder.join(&path);
+        let has_no_place = path.components().any(|part| part == Component::ParentDir)
+            || names::ALL.iter().any(|own| path.starts_with(own));
+        if has_no_place {
+            *word = Word::path(&from).prefixed(&before);
+        } else {
+            inputs.push(Input { from, to: path, kind: Kind::Copy });
+        }
+    }
+
+    /// A recipe's word may name an output, whose stale copy could pass for the result.
+    fn warn_if_left(&mut self, planned: &Planned, word: &Word, inputs: &[Input]) {
+        let (job, root) = (&planned.job, &self.workspace.recipe.root);
+        let mention = Mention::of(word, root, planned, inputs).filter(|_| job.before.is_none());
+        if let Some(Mention { path, .. }) = mention {
+            let path = path.display();
+            self.warn_once(
+                &Error::new(format!("`{path}` is in the project, but not in the run's folder"))
+                    .at(job.document.locate(&["command"]))
+                    .hint("if the program reads it, add it to the job's `inputs`")
+                    .hint(format!("if the program writes it, name it as `{{run}}/{path}`")),
+            );
+        }
+    }
+
+    fn object_to_second_launcher(&mut self, planned: &Planned, program: &str) -> Result<()> {
+        if !COMMANDS.is_launcher(program) && !COMMANDS.test_drivers.contains_key(program) {
+            return Ok(());
+        }
+        let place = planned.job.document.locate(&["command"]).filter(|_| !self.order.is_ad_hoc());
+        let error = Error::new(format!(
+            "sortie starts the ranks itself, so each of them would run `{program}`"
+        ))
+        .at(place);
+        let once = "`launch = false` in the job runs its command once, with no launcher";
+        match (COMMANDS.is_launcher(program), planned.target.request.ranks > 1) {
+            (true, is_multiplied) => {
+                let alone = format!("leave `{program}` and its options out, and give `--ranks`");
+                let error = error.hint(alone).hint(once);
+                if is_multiplied {
+                    return Err(error);
+                }
+                self.warn_once(&error);
+            }
+            (false, true) => self.warn_once(&error.hint(once)),
+            (false, false) => {}
+        }
+        Ok(())
+    }
+}
+
+/// A word that names something in a folder of the user's, which the run's folder will lack.
+struct Mention {
+    /// Such as `--input=`.
+    before: String,
+    path: PathBuf,
+}
+
+impl Mention {
+    fn of(word: &Word, folder: &Path, planned: &Planned, inputs: &[Input]) -> Option<Self> {
+        let text = word.as_literal()?;
+        // Without a slash, a folder's name is as likely to be a subcommand or a Python module.
+        let exists = |name: &str| {
+            let path = folder.join(name);
+            Path::new(name).is_relative()
+                && (path.is_file() || (name.contains('/') && path.is_dir()))
+        };
+        let starts = [0].into_iter().chain(text.find('=').map(|sign| sign + 1));
+        let (before, name) = starts.map(|at| text.split_at(at)).find(|(_, name)| exists(name))?;
+        let path: PathBuf =
+            Path::new(name).components().filter(|part| *part != Component::CurDir).collect();
+        let job = &planned.job;
+        let results = job.metric.values().filter_map(|metric| metric.file.as_ref());
+        let mut taken = (results.chain(&job.checkpoint).map(Path::new))
+            .map(|result| result.strip_prefix(".").unwrap_or(result))
+            .chain(inputs.iter().map(|input| input.to.as_path()));
+        let is_free = !taken.any(|other| other.starts_with(&path) || path.starts_with(other));
+        (is_free && path.file_name().is_some()).then(|| Self { before: before.to_owned(), path })
+    }
+}
