@@ -141,7 +141,7 @@ impl Word {
             Part::Text(plain) => text(plain),
             Part::Variable { name, default: None } => format!("${{{name}}}"),
             Part::Variable { name, default: Some(default) } => {
-                format!("${{{name}:-{}}}", shell::escape_expansions(default).replace('"', "\\\""))
+                format!("${{{name}:-{}}}", default.chars().map(inside_default).collect::<String>())
             }
         };
         self.0.iter().map(part).collect()
@@ -151,6 +151,10 @@ impl Word {
     pub fn inside_here_document(&self) -> String {
         let part = |part: &Part| match part {
             Part::Text(text) => shell::escape_expansions(text),
+            Part::Variable { default: Some(default), .. } if shell::quote(default) != *default => {
+                // No quoting of a default holds there, but it starts afresh inside `$( )`.
+                format!("$(printf %s {})", Self(vec![part.clone()]).quoted())
+            }
             variable => Self(vec![variable.clone()]).to_string(),
         };
         self.0.iter().map(part).collect()
@@ -159,6 +163,16 @@ impl Word {
     /// The words as one command line.
     pub fn command_line<'a>(words: impl IntoIterator<Item = &'a Self>) -> String {
         words.into_iter().map(Self::quoted).collect::<Vec<_>>().join(" ")
+    }
+}
+
+/// One character of the default in `"${NAME:-default}"`, where even a single quote is special.
+fn inside_default(c: char) -> String {
+    match c {
+        '"' | '$' | '`' | '\\' => format!("\\{c}"),
+        '\'' | '!' => format!("\"{c}\""),
+        c if c.is_ascii_control() => shell::quote(&c.to_string()).into_owned(),
+        c => c.to_string(),
     }
 }
 
@@ -188,6 +202,19 @@ mod tests {
         let environment = Environment::from_iter([("A", "1")]);
         let word = Word::parse("$A/${A}x $$A $1 $(id) ${B:-none} ${} $");
         assert_eq!(word.expand(&environment), "1/1x $A $1 $(id) none ${} $");
+    }
+
+    #[test]
+    fn a_default_stays_text() {
+        let default = "it's \"a\" `id` $(id)\\ {\nEND\n! é";
+        let word = Word::parse(&format!("<${{UNSET:-{default}}}>"));
+        let script = format!(
+            "printf '%s\\n' {}\ncat <<END\n{}\nEND",
+            word.quoted(),
+            word.inside_here_document()
+        );
+        let bash = Command::new("bash", &Environment::of_this_process()).args(["-c", &script]);
+        assert_eq!(bash.read(Duration::from_secs(60)).unwrap(), format!("<{default}>\n").repeat(2));
     }
 
     proptest! {

@@ -26,11 +26,17 @@ enum Quoting {
     None,
     Single,
     Double,
+    /// As `None`, but bash takes a layer of backslashes off first.
+    Backquotes,
+    /// The body of a here-document.
+    Here {
+        expands: bool,
+    },
 }
 
 struct HereDocument {
     delimiter: String,
-    expands: bool,
+    nesting: Vec<Quoting>,
 }
 
 impl Bash {
@@ -51,13 +57,13 @@ impl Bash {
         let mut nesting = vec![Quoting::None];
         let mut awaited: Vec<HereDocument> = Vec::new();
         for line in self.0.trim_end().lines() {
-            match awaited.first() {
+            match awaited.first_mut() {
                 Some(here) if line.trim_start_matches('\t') == here.delimiter => {
                     awaited.remove(0);
                     filled.push_str(line);
                 }
-                Some(here) => fill_here_line(line, here.expands, filling, &mut filled)?,
-                None => fill_code_line(line, &mut nesting, &mut awaited, filling, &mut filled)?,
+                Some(here) => here.fill_line(line, filling, &mut filled)?,
+                None => fill_line(line, &mut nesting, &mut awaited, filling, &mut filled)?,
             }
             filled.push('\n');
         }
@@ -65,27 +71,22 @@ impl Bash {
     }
 }
 
-fn fill_here_line(line: &str, expands: bool, filling: Filling, filled: &mut String) -> Result<()> {
-    let mut rest = line;
-    while !rest.is_empty() {
-        if let Some((name, after)) = leading(rest) {
-            let value = Word::join(filling.value(name)?, " ");
-            filled.push_str(&if expands {
-                value.inside_here_document()
-            } else {
-                value.to_string()
-            });
-            rest = after;
-        } else {
-            let length = if rest.starts_with("${") { 2 } else { rest.ceil_char_boundary(1) };
-            filled.push_str(&rest[..length]);
-            rest = &rest[length..];
+impl HereDocument {
+    fn fill_line(&mut self, line: &str, filling: Filling, filled: &mut String) -> Result<()> {
+        let start = filled.len();
+        fill_line(line, &mut self.nesting, &mut Vec::new(), filling, filled)?;
+        if filled[start..].lines().any(|line| line.trim_start_matches('\t') == self.delimiter) {
+            return Err(Error::new(format!(
+                "a value has the line `{}`, which would end its here-document",
+                self.delimiter
+            ))
+            .hint("end the here-document with another word"));
         }
+        Ok(())
     }
-    Ok(())
 }
 
-fn fill_code_line(
+fn fill_line(
     line: &str,
     nesting: &mut Vec<Quoting>,
     awaited: &mut Vec<HereDocument>,
@@ -96,12 +97,7 @@ fn fill_code_line(
     while let Some(c) = rest.chars().next() {
         let quoting = nesting.last().copied().unwrap_or(Quoting::None);
         if let Some((name, after)) = leading(rest) {
-            let words = filling.value(name)?;
-            filled.push_str(&match quoting {
-                Quoting::None => Word::command_line(words),
-                Quoting::Double => Word::join(words, " ").inside_double_quotes(),
-                Quoting::Single => format!("'{}'", Word::join(words, " ").quoted()),
-            });
+            filled.push_str(&quoted_for(nesting, filling.value(name)?));
             rest = after;
             continue;
         }
@@ -112,13 +108,19 @@ fn fill_code_line(
             ('\'', Quoting::Single) | ('"', Quoting::Double) | (')', Quoting::None) => {
                 nesting.pop();
             }
-            (_, Quoting::Single) => {}
+            (_, Quoting::Single | Quoting::Here { expands: false }) => {}
+            ('\\', Quoting::Here { .. })
+                if rest[1..].starts_with('{') || rest[1..].starts_with("${") => {}
             ('\\', _) => length = rest.ceil_char_boundary(2),
             ('$', _) if rest.starts_with("$(") => {
                 nesting.push(Quoting::None);
                 length = 2;
             }
-            (_, Quoting::Double) => {}
+            ('`', _) => match nesting.iter().position(|open| *open == Quoting::Backquotes) {
+                Some(opening) => nesting.truncate(opening),
+                None => nesting.push(Quoting::Backquotes),
+            },
+            (_, Quoting::Double | Quoting::Here { .. }) => {}
             ('(', _) => nesting.push(Quoting::None),
             ('\'', _) => nesting.push(Quoting::Single),
             ('"', _) => nesting.push(Quoting::Double),
@@ -133,14 +135,31 @@ fn fill_code_line(
     Ok(())
 }
 
+/// `words` as bash must read them inside all of `nesting`.
+fn quoted_for(nesting: &[Quoting], words: &[Word]) -> String {
+    let joined = Word::join(words, " ");
+    let quoted = match nesting.last().copied().unwrap_or(Quoting::None) {
+        Quoting::None | Quoting::Backquotes => Word::command_line(words),
+        Quoting::Double => joined.inside_double_quotes(),
+        Quoting::Single => format!("'{}'", joined.quoted()),
+        Quoting::Here { expands: true } => joined.inside_here_document(),
+        Quoting::Here { expands: false } => joined.to_string(),
+    };
+    match nesting.contains(&Quoting::Backquotes) {
+        true => quoted.replace('\\', r"\\").replace('`', r"\`"),
+        false => quoted,
+    }
+}
+
 /// The here-document that `text`, which follows a `<<`, opens. A number there is a shift.
 fn here_document(text: &str) -> Option<HereDocument> {
     let word =
         text.trim_start_matches('-').trim_start().split([' ', ';', '>', '|', '&', ')']).next()?;
     let delimiter = word.replace(['\'', '"', '\\'], "");
+    let nesting = vec![Quoting::Here { expands: delimiter == word }];
     delimiter
         .starts_with(|c: char| !c.is_ascii_digit() && !"${=".contains(c))
-        .then(|| HereDocument { expands: delimiter == word, delimiter })
+        .then_some(HereDocument { delimiter, nesting })
 }
 
 #[cfg(test)]
@@ -153,7 +172,8 @@ mod tests {
     fn a_value_arrives_intact_wherever_it_lands() {
         let script = "printf '%s\\n' {source} \"{source}\" '{source}' # it's {run}\n\
                       ranks=9; echo \"$(printf %s {source})\"\n\
-                      cat <<A\n{source}\nA\n\
+                      echo \"`printf %s {source}`\"; x=`printf %s \"{source}\"`; echo \"$x\"\n\
+                      cat <<A\n{source}\n$(printf %s {source})\n`printf %s {source}`\nA\n\
                       cat <<'B'\n{source}\nB\n\
                       echo ${ranks} $((1 << 2)) {ranks} {1..2}; printf '<%s>' {launcher}";
         let filled = Bash(script.into()).fill(sample().filling(&Document::default())).unwrap();
@@ -161,6 +181,14 @@ mod tests {
             .args(["-c", &filled])
             .read(Duration::from_secs(60))
             .unwrap();
-        assert_eq!(printed, format!("{AWKWARD}\n").repeat(6) + "9 4 4 1 2\n<srun><-n 1>");
+        assert_eq!(printed, format!("{AWKWARD}\n").repeat(10) + "9 4 4 1 2\n<srun><-n 1>");
+    }
+
+    #[test]
+    fn a_value_cannot_end_a_here_document() {
+        let last_line = AWKWARD.lines().last().unwrap();
+        let script = Bash(format!("cat <<{last_line}\n{{source}}\n{last_line}"));
+        let error = script.fill(sample().filling(&Document::default())).unwrap_err();
+        assert!(error.message().contains("would end its here-document"));
     }
 }
