@@ -129,7 +129,11 @@ pub(super) fn validate(job: &Document) -> Result<()> {
     let fixed = job.without(&["vary", "cases"]);
     for axis in Sweep::default().axes(job)? {
         for (_, setting) in &axis.choices {
-            Job::from_layers("", &[&fixed, setting], &Shape::default())?;
+            let point = Job::from_layers("", &[&fixed, setting], &Shape::default())?;
+            let metrics = point.document.table("metric")?;
+            for name in setting.table("metric")?.keys() {
+                point.metric[name].validate(&metrics.table(name)?)?;
+            }
         }
     }
     Ok(())

@@ -12,6 +12,8 @@ fn a_mistake_is_shown_at_its_line_with_the_nearest_word() {
         ("metric.e = { patern = 'x' }", "did you mean `pattern`?"),
         ("metric.e = { pattern = '(' }", "not a regular expression"),
         ("metric.e = { pattern = 'x', take = 'frist' }", "did you mean `first`?"),
+        ("cases = [{ metric.e.pattern = '(' }]", "not a regular expression"),
+        ("cases = [{ metric.e = { pattern = 'x', rtol = inf } }]", "a finite number"),
         ("env.A-B = '1'", "cannot name a variable"),
         ("needs = ['mip']", "did you mean `mpi`?"),
         ("toolchain = 'nope'", "unknown toolchain"),
