@@ -12,6 +12,7 @@ mod project;
 mod provenance;
 mod run;
 mod table;
+mod untouched;
 mod verdict;
 
 pub use agreement::{compares_points, settle_siblings};

@@ -33,6 +33,7 @@ fn stage_and_publish(
         let staged = staging.join(&record.id);
         fs_err::create_dir(&staged)?;
         inputs.iter().try_for_each(|input| input.put_in(&staged))?;
+        record.mark_old_answers(&staged)?;
         if changes.is_some() {
             // One file for a whole sweep, since quotas count files. Not every file system has hard links.
             let own = staged.join(names::CHANGES);

@@ -210,6 +210,20 @@ fn a_job_starts_when_its_own_part_of_a_pack_has_passed() {
 }
 
 #[test]
+fn an_answer_that_came_with_the_inputs_is_no_evidence() {
+    let sandbox = Sandbox::new();
+    sandbox.write("case/result", "7\n");
+    sandbox.recipe(
+        "[defaults]\ninputs = 'case/*'\nmetric.v = { pattern = '(.+)', file = 'case/result' }\n\
+         [job.idle]\ncommand = 'true'\nmetric.v.expect = 7\n\
+         [job.works]\ncommand = ['sh', '-c', 'echo 7 >result']\nmetric.v.expect = 7\n\
+         [job.notes]\ncommand = 'true'",
+    );
+    sandbox.call("run idle").status(1).says("an input that the job did not write");
+    sandbox.call("run works notes").success();
+}
+
+#[test]
 fn a_file_that_an_earlier_attempt_wrote_is_no_evidence() {
     let sandbox = Sandbox::new();
     sandbox.recipe(

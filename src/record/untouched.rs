@@ -1,0 +1,42 @@
+//! An answer that came with the inputs, such as the log of an earlier run by hand, is no evidence.
+//!
+//! Such a copy is given a time that no write can give it, so no two clocks need to agree.
+
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use super::Record;
+use crate::diagnostic::{Context, Result};
+use crate::recipe::Metric;
+
+fn mark() -> SystemTime {
+    // Not the first seconds of 1970, which package managers give to their files.
+    SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_007)
+}
+
+/// The file of a metric whose value is judged. Another may well be noted from an input.
+fn file_with_answer(metric: &Metric) -> Option<&str> {
+    metric.file.as_deref().filter(|_| metric.expect.is_some() || !metric.same_across.is_empty())
+}
+
+impl Record {
+    /// Marks the files of answers that the new run's folder `dir` holds already.
+    pub fn mark_old_answers(&self, dir: &Path) -> Result<()> {
+        for file in self.expectations.values().filter_map(file_with_answer) {
+            // What a link leads to outside the folder is not ours to change.
+            if let Ok(path) = dir.join(file).canonicalize()
+                && path.starts_with(dir.canonicalize()?)
+            {
+                let marked = std::fs::File::open(&path).and_then(|file| file.set_modified(mark()));
+                marked.context(|| format!("cannot set the time of {}", path.display()))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether `metric` would read its answer from a marked file in `dir`.
+pub(super) fn has_old_answer(metric: &Metric, dir: &Path) -> bool {
+    let modified = |file| dir.join(file).metadata().ok()?.modified().ok();
+    file_with_answer(metric).and_then(modified) == Some(mark())
+}
