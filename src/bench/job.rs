@@ -10,9 +10,9 @@ use super::rows::{ROWS, Row};
 use super::worker::Task;
 use crate::build::Store;
 use crate::diagnostic::{Error, Result};
-use crate::host::{Command, Document, Environment, own_program};
+use crate::host::{Command, Document, Environment, Word, own_program};
 use crate::node::GpuModel;
-use crate::recipe::{Recipe, Sweep};
+use crate::recipe::Recipe;
 use crate::record::Record;
 use crate::run::{Order, Workspace};
 use crate::shape::{Memory, Request, Shape};
@@ -83,7 +83,7 @@ pub fn prepare<'a>(
     let command = |model| {
         let program = sortie.to_string_lossy().into_owned();
         let words = [program].into_iter().chain(options_for(model).arguments(Task::Measure));
-        words.map(|word| word.replace('$', "$$")).collect::<Vec<_>>()
+        words.map(|word| Word::escape(&word)).collect::<Vec<_>>()
     };
     let metrics: Map<String, Value> = ROWS.iter().flat_map(Row::metrics).collect();
     let mut job = json!({ "command": command(None), "ranks": 1, "time": TIME, "metric": metrics });
@@ -96,7 +96,7 @@ pub fn prepare<'a>(
         job["bind"] = "none".into();
     }
     let name = if options.quick { QUICK_JOB } else { JOB };
-    let root = Recipe::root_of(folder).unwrap_or(folder);
+    let root = Recipe::project_of(folder);
     let recipe = |job: &Value| {
         let text = toml::to_string(&json!({ "name": "sortie", "job": { name: job } }));
         let text = text.map_err(|error| Error::new(error.to_string()))?;
@@ -104,7 +104,7 @@ pub fn prepare<'a>(
     };
 
     let mut workspace = Workspace::new(recipe(&job)?, site, config, environment, folder);
-    let order = |shape| Order { sweep: Sweep { shape, ..Sweep::default() }, ..Order::default() };
+    let order = |shape| Order::of(Vec::new(), shape);
     // Each is asked for if the site can give it. The default partition may be one without GPUs.
     let gpu =
         Shape { gpus_per_rank: shape.gpus_per_node.is_none().then_some(1), ..Shape::default() };

@@ -17,6 +17,5 @@ pub use rows::{RATIO, ROWS, Row, significant, with_spread};
 
 /// The text of `data/probes/NAME.*`.
 fn shipped(name: &str) -> &'static str {
-    let file = crate::host::shipped::files("probes").find(|file| file.name() == name);
-    file.expect("the tests read each of these files").text
+    crate::host::shipped::file("probes", name).expect("the tests read each of these files").text
 }

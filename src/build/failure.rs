@@ -16,7 +16,7 @@ pub fn describe(name: &str, status: i32, log: &Path, site: &Site) -> Error {
     });
     error = error.quoting(lines.or_else(|| super::progress::tail(log)).unwrap_or_default());
     if let Some(cause) = explanation.as_ref().and_then(|explanation| explanation.causes.first()) {
-        error = error.hint(format!("{}: {}", cause.cause.trim_end_matches('.'), cause.fix));
+        error = error.hint(cause.as_hint());
     }
     error.hint(format!("the whole log is {}", log.display()))
 }

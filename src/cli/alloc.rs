@@ -2,7 +2,6 @@ use std::io::IsTerminal;
 
 use serde_json::json;
 
-use super::context::print_verbatim;
 use super::{Context, Status};
 use crate::diagnostic::{Result, talk};
 use crate::host::{self, Command, shell};
@@ -52,14 +51,11 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             talk::warn(&missing);
         }
         workspace.foretell("alloc", &request, true);
-        if !context.json {
-            let line = format!(
-                "{} \"$(cat <<'SORTIE_SCRIPT'\n{script}SORTIE_SCRIPT\n)\"\n",
-                shell::join(&words)
-            );
-            print_verbatim(line.as_bytes())?;
-        }
-        context.show(data, String::new)?;
+        let line = format!(
+            "{} \"$(cat <<'SORTIE_SCRIPT'\n{script}SORTIE_SCRIPT\n)\"\n",
+            shell::join(&words)
+        );
+        context.show_verbatim(data, &line)?;
         return Ok(Status::Fine);
     }
     workspace.require_cluster(&request)?;

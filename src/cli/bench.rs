@@ -43,7 +43,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let Args { options, repeat, dry_run, detach, show, worker, shape } = args;
     if let Some(task) = worker {
         let is_whole = worker::work(task, &options, &context.environment, print)?;
-        return Ok(if is_whole { Status::Fine } else { Status::Failed });
+        return Ok(Status::failed_if(!is_whole));
     }
     if let Some(names) = show {
         return show_table(&earlier(&names, context)?, context).map(|()| Status::Fine);

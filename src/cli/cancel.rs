@@ -22,17 +22,11 @@ pub struct Args {
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let mut runs = context.runs(&[])?;
-    let named = args.runs.iter().map(|name| Run::named(&runs, name)).collect::<Result<Vec<_>>>()?;
-    let mut named = if args.all { (0..runs.len()).collect() } else { named.concat() };
-    named.sort_unstable();
-    named.dedup();
+    let named =
+        if args.all { (0..runs.len()).collect() } else { Run::all_named(&runs, &args.runs)? };
     // The last first, so that none starts in the place of one that was just cancelled.
-    let unfinished: Vec<usize> = named
-        .iter()
-        .rev()
-        .copied()
-        .filter(|index| runs[*index].record.outcome.alone.is_none())
-        .collect();
+    let unfinished: Vec<usize> =
+        named.iter().rev().copied().filter(|index| !runs[*index].has_ended()).collect();
     if unfinished.is_empty() {
         talk::note(match named[..] {
             [only] => format!(
@@ -80,6 +74,6 @@ struct Waiter<'a> {
 impl Watcher for Waiter<'_> {
     fn look(&mut self, runs: &mut [Run], _: bool) -> Result<bool> {
         Ok(Instant::now() < self.deadline
-            && self.unfinished.iter().any(|index| runs[*index].record.outcome.alone.is_none()))
+            && self.unfinished.iter().any(|index| !runs[*index].has_ended()))
     }
 }

@@ -9,7 +9,7 @@ use crate::check::{self, Checked, Reading, Rule, Setting};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Error, Finding, Result, Severity};
 use crate::host::files;
-use crate::recipe::{FILE_NAME as RECIPE, Sweep};
+use crate::recipe::Recipe;
 use crate::run::Order;
 use crate::shape::Shape;
 use crate::site::{SchedulerKind, Site};
@@ -91,7 +91,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
 }
 
 fn has_recipe(context: &Context) -> bool {
-    context.folder.ancestors().any(|folder| folder.join(RECIPE).is_file())
+    Recipe::root_of(&context.folder).is_some()
 }
 
 /// The named jobs, or all of them.
@@ -115,12 +115,7 @@ fn check_jobs(
         if !known.contains(name) {
             return Err(Error::unknown("script or job", name, &known));
         }
-        let shape = args.shape.clone();
-        let order = Order {
-            jobs: vec![name.clone()],
-            sweep: Sweep { shape, ..Sweep::default() },
-            ..Order::default()
-        };
+        let order = Order::of(vec![name.clone()], args.shape.clone());
         let mut whole = Checked::default();
         match workspace.check(&order) {
             Ok(points) => points.into_iter().for_each(|checked| whole.absorb(checked)),

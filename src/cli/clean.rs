@@ -70,8 +70,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         removed.iter().try_for_each(|(dir, _)| files::discard(dir))?;
     }
     drop(locks);
-    let forsaken = (args.builds || args.all)
-        .then(|| Recipe::root_of(&context.folder).unwrap_or(&context.folder));
+    let forsaken = (args.builds || args.all).then(|| Recipe::project_of(&context.folder));
     for root in context.config()?.store_dirs() {
         removed.extend(clean(&Store::new(root)?, forsaken, args.dry_run, &context.environment)?);
     }

@@ -61,5 +61,5 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         talk::note("this is one configuration; name another, such as `JOB~1` for the sweep before");
     }
     let has_failed = comparison.has_failed() || (context.strict && !comparison.warnings.is_empty());
-    Ok(selection.status.max(if has_failed { Status::Failed } else { Status::Fine }))
+    Ok(selection.status.max(Status::failed_if(has_failed)))
 }

@@ -51,7 +51,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     // A default site that no longer exists must not stand in the way of changing it.
     let site = match key.is_global() || args.all_sites {
         true => None,
-        false => Some(context.catalogue(&config).site(context.chosen_site(&config))?),
+        false => Some(context.site_in(&config)?),
     };
     // A laptop has no account, so one that is given there is for the clusters.
     let site = site.filter(|site| !key.is_account() || site.scheduler != SchedulerKind::Local);
@@ -109,7 +109,7 @@ fn show_one(key: &Key, site: Option<&str>, config: &Config, context: &Context) -
 }
 
 fn show_all(config: &Config, context: &Context) -> Result<Status> {
-    let site = context.catalogue(config).site(context.chosen_site(config))?.name;
+    let site = context.site_in(config)?.name;
     let settings = config.settings()?;
     let places = [
         ("file", config.file()),

@@ -40,6 +40,12 @@ pub enum Status {
     Unable,
 }
 
+impl Status {
+    pub fn failed_if(has_failed: bool) -> Self {
+        if has_failed { Self::Failed } else { Self::Fine }
+    }
+}
+
 pub struct Context {
     pub environment: Environment,
     /// The working folder, after `-C`.
@@ -72,11 +78,16 @@ impl Context {
     /// The site that `--site` or the configuration names, else the one that this machine is in.
     pub fn site(&self) -> Result<Site> {
         let config = self.config()?;
-        let site = self.catalogue(&config).site(self.chosen_site(&config))?;
+        let site = self.site_in(&config)?;
         if site.is_here() {
             config.check_folders(&site.name)?;
         }
         Ok(site)
+    }
+
+    /// As `site`, for a command that must work while the configured folders do not.
+    pub fn site_in(&self, config: &Config) -> Result<Site> {
+        self.catalogue(config).site(self.chosen_site(config))
     }
 
     /// As `site`, for each rank of a job: the controller is not asked which cluster this is.
@@ -99,13 +110,15 @@ impl Context {
         if self.json { print(&(Versioned::json(data)? + "\n")) } else { print(&text()) }
     }
 
+    /// As `show`, for a script or the like, whose bytes must stay as they are.
+    pub fn show_verbatim(&self, data: impl Serialize, text: &str) -> Result<()> {
+        if self.json { self.show(data, String::new) } else { print_verbatim(text.as_bytes()) }
+    }
+
     /// `Failed` when a finding is an error, or a warning under `--strict`.
     pub fn status_of<'a>(&self, findings: impl IntoIterator<Item = &'a Finding>) -> Status {
         let fatal = if self.strict { Severity::Warning } else { Severity::Error };
-        match findings.into_iter().any(|finding| finding.severity >= fatal) {
-            true => Status::Failed,
-            false => Status::Fine,
-        }
+        Status::failed_if(findings.into_iter().any(|finding| finding.severity >= fatal))
     }
 }
 
@@ -128,7 +141,7 @@ fn ignore_closed_pipe(written: std::io::Result<()>) -> Result<()> {
 }
 
 pub fn show_error(error: &Error, json: bool) {
-    talk::rendered(&error.render(Severity::Error));
+    talk::error(error);
     if json {
         let place = error.location();
         let document = serde_json::json!({ "error": {

@@ -1,6 +1,5 @@
 use super::run::carry_out;
 use super::{Context, Status};
-use crate::diagnostic::text::printable;
 use crate::diagnostic::{Error, Result, talk};
 use crate::doctor::{self, Depth, Doctor, Line, Probe, Report, State};
 use crate::execute::Sink;
@@ -87,7 +86,7 @@ fn show_run(run: &Run, site: Option<&Site>, context: &Context) -> Result<Status>
 }
 
 fn status(report: &Report) -> Status {
-    if report.has_failure() { Status::Failed } else { Status::Fine }
+    Status::failed_if(report.has_failure())
 }
 
 fn show(report: &Report, context: &Context) -> Result<Status> {

@@ -1,6 +1,5 @@
 use serde_json::json;
 
-use super::context::print_verbatim;
 use super::{Context, Status};
 use crate::diagnostic::Result;
 use crate::shape::Shape;
@@ -18,13 +17,11 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let setup =
         context.workspace(args.job.is_some())?.shell_setup(args.job.as_deref(), args.shape)?;
     let script = setup.for_shell();
-    if context.json {
-        let modules: Vec<&String> = setup.modules.wanted().collect();
-        context.show(json!({ "modules": modules, "paths": setup.paths(), "variables": setup.variables(), "script": script }), String::new)?;
-    } else if script.is_empty() {
-        print_verbatim(b"# There are no modules to load and no variables to set.\n")?;
-    } else {
-        print_verbatim(script.as_bytes())?;
-    }
+    let data = json!({
+        "modules": Vec::from_iter(setup.modules.wanted()), "paths": setup.paths(),
+        "variables": setup.variables(), "script": script,
+    });
+    const NOTHING: &str = "# There are no modules to load and no variables to set.\n";
+    context.show_verbatim(data, if script.is_empty() { NOTHING } else { &script })?;
     Ok(Status::Fine)
 }

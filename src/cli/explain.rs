@@ -67,8 +67,7 @@ fn find_run(subject: &Path, context: &Context) -> Result<Option<Run>> {
         talk::note(format!("{} failed; `sortie status {name}` lists them", count(failures, "run")));
     }
     // One that failed only because its sibling did has nothing to tell.
-    let failed_alone =
-        |run: &Run| run.record.outcome.alone.as_ref().is_some_and(|it| it.state == State::Failed);
+    let failed_alone = |run: &Run| run.state_alone() == State::Failed;
     Ok(runs
         .into_iter()
         .min_by_key(|run| (!failed_alone(run), !has_failed(run), run.state() == State::Passed)))

@@ -33,7 +33,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     }
     let jobs = match args.package {
         Some(_) => Vec::new(),
-        None => workspace.plan_every_job(&Sweep { shape: args.shape, ..Sweep::default() })?,
+        None => workspace.plan_every_job(&Sweep::of(args.shape))?,
     };
     let mut images = Vec::new();
     for (origin, path, fetched) in workspace.fetch_images(&jobs)? {

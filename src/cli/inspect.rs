@@ -49,7 +49,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     shown.notes.iter().for_each(talk::note);
     let problems = problems(&report);
     problems.iter().for_each(talk::warn);
-    Ok(if context.strict && !problems.is_empty() { Status::Failed } else { Status::Fine })
+    Ok(Status::failed_if(context.strict && !problems.is_empty()))
 }
 
 fn name_of(path: &Path) -> String {

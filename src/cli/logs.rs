@@ -29,7 +29,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let index = runs.iter().position(|run| run.dir == id).unwrap_or_default();
     let relay = (!context.json).then(|| Relay::new(runs[index].output(), Sink::Stdout));
     let mut reader = Reader { index, relay };
-    let follows = args.follow && runs[index].record.outcome.alone.is_none();
+    let follows = args.follow && !runs[index].has_ended();
     if follows {
         execute::follow(&mut runs, &context.environment, &mut reader)?;
     }
@@ -61,6 +61,6 @@ impl Watcher for Reader {
         if let Some(relay) = &mut self.relay {
             relay.copy();
         }
-        Ok(runs[self.index].record.outcome.alone.is_none())
+        Ok(!runs[self.index].has_ended())
     }
 }

@@ -27,10 +27,7 @@ impl Context {
 
     /// Neither the recipe nor the site is read, so that a mistake in them cannot hide a job.
     pub fn project_runs(&self) -> Result<Runs> {
-        Ok(Runs::of(
-            Recipe::root_of(&self.folder).unwrap_or(&self.folder),
-            self.config()?.runs_dirs(),
-        ))
+        Ok(Runs::of(Recipe::project_of(&self.folder), self.config()?.runs_dirs()))
     }
 
     /// The runs that `names` mean, or all the project's, up to date and the oldest first.
@@ -40,15 +37,9 @@ impl Context {
         if names.is_empty() {
             return Ok(runs);
         }
-        let mut is_named = vec![false; runs.len()];
-        for name in names {
-            Run::named(&runs, name)?.into_iter().for_each(|index| is_named[index] = true);
-        }
-        Ok(runs
-            .into_iter()
-            .zip(is_named)
-            .filter_map(|(run, is_named)| is_named.then_some(run))
-            .collect())
+        let named = Run::all_named(&runs, names)?;
+        let is_named = |(index, run)| named.binary_search(&index).is_ok().then_some(run);
+        Ok(runs.into_iter().enumerate().filter_map(is_named).collect())
     }
 
     /// Prints `runs` under `--json`, and else `text`.

@@ -6,7 +6,7 @@ use super::context::print_verbatim;
 use super::sbatch_habits::mistaken_job;
 use super::{Context, Status};
 use crate::check::Rule;
-use crate::diagnostic::{Error, Result, Severity, talk};
+use crate::diagnostic::{Error, Result, talk};
 use crate::execute::{Interrupt, Sink};
 use crate::host::Environment;
 use crate::job::RankRange;
@@ -64,7 +64,7 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     match start(args, context) {
         Err(error) if !error.findings().is_empty() => {
-            talk::rendered(&error.render(Severity::Error));
+            talk::error(&error);
             context.show(json!({ "runs": [], "findings": error.findings() }), String::new)?;
             Ok(Status::Failed)
         }
@@ -123,7 +123,7 @@ pub(super) fn carry_out(
     let (mut runs, refusal) = workspace.start(order)?;
     let status = match (refusal, sink) {
         (Some(error), _) => {
-            talk::rendered(&error.render(Severity::Error));
+            talk::error(&error);
             talk::note(
                 "the runs before it were submitted; see `sortie status`, or `sortie cancel last`",
             );
@@ -145,8 +145,7 @@ pub(super) fn follow(
 ) -> Result<Status> {
     Ok(match watch(runs, site, environment, sink, Interrupt::catch()?)? {
         false => Status::Unable,
-        true if runs.iter().all(|run| run.state() == State::Passed) => Status::Fine,
-        true => Status::Failed,
+        true => Status::failed_if(runs.iter().any(|run| run.state() != State::Passed)),
     })
 }
 

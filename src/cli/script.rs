@@ -1,6 +1,5 @@
 use serde_json::json;
 
-use super::context::print_verbatim;
 use super::{Context, Status};
 use crate::diagnostic::Result;
 use crate::recipe::Sweep;
@@ -36,9 +35,6 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         ..Order::default()
     };
     let script = workspace.script(&order)?;
-    match context.json {
-        true => context.show(json!({ "script": script }), String::new)?,
-        false => print_verbatim(script.as_bytes())?,
-    }
+    context.show_verbatim(json!({ "script": script }), &script)?;
     Ok(Status::Fine)
 }

@@ -135,7 +135,7 @@ fn runs_under(path: &Path) -> Result<Vec<Run>> {
 
 /// A run that was copied before anyone asked for its verdict has its events to go by.
 fn judged_afar(mut run: Run) -> Run {
-    if run.record.outcome.alone.is_none() && run.state().is_active() {
+    if !run.has_ended() && run.state().is_active() {
         let id = run.record.outcome.scheduler_id.clone();
         let events = Events::read(&run.dir).of_job(id.as_deref());
         let mut outcome = run.judge(id, &Sighting::Gone(String::new()), &events);

@@ -42,7 +42,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
 fn list(context: &Context) -> Result<Status> {
     let config = context.config()?;
     let catalogue = context.catalogue(&config);
-    let current = context.catalogue(&config).site(context.chosen_site(&config));
+    let current = context.site_in(&config);
     let mut faults = Vec::from_iter(current.as_ref().err().cloned());
     let mut sites = Vec::from_iter(current.ok());
     let current = sites.first().map(|site| site.name.clone());

@@ -34,5 +34,5 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             survey_container(std::io::stdin().lock(), &context.environment).map(|()| true)
         }
     }?;
-    Ok(if is_fine { Status::Fine } else { Status::Failed })
+    Ok(Status::failed_if(!is_fine))
 }

@@ -16,6 +16,7 @@ macro_rules! keywords {
         }
 
         impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
             pub const WORDS: &[&str] = &[$($word),+];
 
             pub fn as_str(self) -> &'static str {
@@ -35,10 +36,9 @@ macro_rules! keywords {
             type Err = $crate::diagnostic::Error;
 
             fn from_str(word: &str) -> std::result::Result<Self, $crate::diagnostic::Error> {
-                $(if word.trim().eq_ignore_ascii_case($word) {
-                    return Ok(Self::$variant);
-                })+
-                Err($crate::diagnostic::Error::unknown($kind, word, Self::WORDS))
+                let is_meant = |value: &Self| word.trim().eq_ignore_ascii_case(value.as_str());
+                let found = Self::ALL.iter().copied().find(is_meant);
+                found.ok_or_else(|| $crate::diagnostic::Error::unknown($kind, word, Self::WORDS))
             }
         }
 

@@ -26,6 +26,10 @@ pub fn note(text: impl AsRef<str>) {
     styled_step(STRONG, "Note", text);
 }
 
+pub fn error(error: &Error) {
+    rendered(&error.render(Severity::Error));
+}
+
 pub fn warn(warning: &Error) {
     rendered(&warning.render(Severity::Warning));
 }

@@ -12,7 +12,7 @@ use super::report::FILE;
 use super::{Line, Probe, Report, State, judge};
 use crate::build::{Builder, Software, Store, Target};
 use crate::diagnostic::{Context, Error, Result};
-use crate::host::{self, Digest, Document, files, shell, shipped};
+use crate::host::{self, Digest, Document, Word, files, shell, shipped};
 use crate::job::MpiInUse;
 use crate::node::Backend;
 use crate::recipe::{Job, Package, Sweep};
@@ -111,7 +111,7 @@ impl<'a> Doctor<'a> {
         drop(looker);
         let mut builder = builds.then(|| self.workspace.builder(false)).transpose()?;
         let mut outcomes = IndexMap::new();
-        for probe in Probe::all() {
+        for &probe in Probe::ALL {
             let not_tried = |why: &str| Line::new(probe, State::NotTried, why);
             let obstacle = software.as_ref().ok().and_then(|own| self.obstacle(probe, own));
             let line = match (&software, probe, obstacle, report.missing_base(probe)) {
@@ -226,7 +226,7 @@ impl<'a> Doctor<'a> {
         let scripts = SCRIPTS.map(|name| self.sources.join(name));
         let inputs = scripts.into_iter().chain([staging.join(FILE)]);
         let sortie = Store::new(self.report.store.clone())?.frozen_sortie(false)?;
-        let sortie = Value::from(verbatim(&sortie));
+        let sortie = Value::from(Word::escape(&sortie.to_string_lossy()));
         let is_local = self.workspace.site.scheduler == SchedulerKind::Local;
         let mpi = self.report.line(Probe::Mpi).filter(|line| line.awaits_job);
         if is_local && mpi.is_none() {
@@ -252,12 +252,11 @@ impl<'a> Doctor<'a> {
     }
 
     fn order(&self) -> Order {
-        let sweep = Sweep { shape: self.shape.clone(), ..Sweep::default() };
-        Order { jobs: vec![JOB.into()], sweep, ..Order::default() }
+        Order::of(vec![JOB.into()], self.shape.clone())
     }
 
     fn install_recipe(&mut self, job: Table) -> Result<()> {
-        let written = shipped::files("probes").find(|file| file.name() == "packages");
+        let written = shipped::file("probes", "packages");
         let mut packages: IndexMap<String, Table> =
             written.ok_or(Error::new("the probes are missing"))?.document()?.decode()?;
         for package in packages.values_mut() {
@@ -295,8 +294,7 @@ fn choose_shape(
             time: Some(TimeLimit::from_seconds((time_limit.seconds() * TURNS).max(300))),
             ..Shape::default()
         };
-        let sweep = Sweep { shape: size.under(flags), ..Sweep::default() };
-        let planned = workspace.plan_job(None, &sweep)?.remove(0);
+        let planned = workspace.plan_job(None, &Sweep::of(size.under(flags)))?.remove(0);
         let mut shape = planned.job.shape.clone();
         let build = planned.target.view.build()?.unwrap_or_default();
         shape.toolchain = shape.toolchain.or(build.value("toolchain")?);
@@ -342,11 +340,6 @@ fn plain_variables(job: &Job) -> Table {
     let all = job.env.0.iter().map(|(name, value)| (name.clone(), value.to_string()));
     let plain = all.filter(|(_, value)| !value.replace("${", "").contains('{'));
     plain.map(|(name, value)| (name, value.into())).collect()
-}
-
-/// As a recipe must write it.
-fn verbatim(path: &Path) -> String {
-    path.to_string_lossy().replace('$', "$$")
 }
 
 /// Another release's probes go elsewhere.

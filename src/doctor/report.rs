@@ -69,10 +69,6 @@ pub struct Report {
 }
 
 impl Probe {
-    pub(super) fn all() -> impl Iterator<Item = Self> {
-        Self::WORDS.iter().filter_map(|word| word.parse().ok())
-    }
-
     /// Those that must work for it to mean anything.
     pub(super) fn rests_on(self) -> &'static [Self] {
         match self {

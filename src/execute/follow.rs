@@ -100,7 +100,7 @@ pub fn follow(
 }
 
 fn watched(runs: &[Run]) -> impl Iterator<Item = &Run> {
-    runs.iter().filter(|run| run.record.outcome.alone.is_none()).take(MOST_WATCHED)
+    runs.iter().filter(|run| !run.has_ended()).take(MOST_WATCHED)
 }
 
 /// Changes when a job starts, ends or is cancelled.

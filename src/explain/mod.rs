@@ -115,7 +115,18 @@ fn explanation(file: &str, hits: &[Hit], site: Option<&Site>) -> Explanation {
     }
 }
 
+/// `error` with a hint for each known cause in the words that it quotes.
+pub fn with_causes(error: Error, site: &Site) -> Error {
+    let causes = text(error.quoted().unwrap_or_default(), Some(site));
+    causes.iter().map(Cause::as_hint).fold(error, Error::hint)
+}
+
 impl Cause {
+    /// The cause and its fix, for under an error.
+    pub fn as_hint(&self) -> String {
+        format!("{}: {}", self.cause.trim_end_matches('.'), self.fix)
+    }
+
     fn new(file: &str, hit: &Hit, site: Option<&Site>) -> Self {
         let entry = hit.entry;
         let captured = |name: &str| {

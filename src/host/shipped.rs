@@ -28,3 +28,7 @@ impl File {
 pub fn files(folder: &str) -> impl Iterator<Item = &'static File> {
     FILES.iter().filter(move |file| file.path.split('/').nth(1) == Some(folder))
 }
+
+pub fn file(folder: &str, name: &str) -> Option<&'static File> {
+    files(folder).find(|file| file.name() == name)
+}

@@ -41,6 +41,11 @@ impl Word {
         word
     }
 
+    /// What `parse` reads as `text` itself.
+    pub fn escape(text: &str) -> String {
+        text.replace('$', "$$")
+    }
+
     /// Adds what the `$` at the start of `text` stands for, and returns the rest of `text`.
     pub fn take_dollar<'a>(&mut self, text: &'a str) -> &'a str {
         let after = &text[1..];

@@ -10,8 +10,8 @@ use crate::build::Store;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, talk};
 use crate::execute::{self, Interrupt, Watcher};
-use crate::host::{Document, Environment, files};
-use crate::recipe::{Recipe, Sweep};
+use crate::host::{Document, Environment, Word, files};
+use crate::recipe::Recipe;
 use crate::record::{Run, State};
 use crate::run::{Order, Workspace};
 use crate::shape::{Shape, TimeLimit};
@@ -49,7 +49,7 @@ impl Learnt {
         // An allocation around us holds one type of node at best.
         let environment = environment.without(|name| name == "SLURM_JOB_ID");
         let sortie = Store::new(config.store_dir(&site.name))?.frozen_sortie(false)?;
-        let root = Recipe::root_of(folder).unwrap_or(folder);
+        let root = Recipe::project_of(folder);
         let recipe = Recipe::new(root, self.recipe(&sortie)?)?;
         let workspace = Workspace::new(recipe, site, config, &environment, folder);
         let interrupt = Interrupt::catch()?;
@@ -83,11 +83,7 @@ impl Learnt {
 
     /// One refusal does not keep the jobs after it out of the queue.
     fn submit(&mut self, workspace: &Workspace, shape: &Shape) -> Result<Vec<Run>> {
-        let order = |jobs: &[String]| Order {
-            jobs: jobs.to_vec(),
-            sweep: Sweep { shape: shape.clone(), ..Sweep::default() },
-            ..Order::default()
-        };
+        let order = |jobs: &[String]| Order::of(jobs.to_vec(), shape.clone());
         let mut jobs = workspace.job_names()?;
         jobs.retain(|job| {
             let planned = workspace.plan(&order(std::slice::from_ref(job)));
@@ -118,7 +114,7 @@ impl Learnt {
     }
 
     fn recipe(&self, sortie: &Path) -> Result<Document> {
-        let sortie = sortie.to_string_lossy().replace('$', "$$");
+        let sortie = Word::escape(&sortie.to_string_lossy());
         let job = |name: &String| {
             let mut job = self.way_to(name)?;
             let command = [&sortie, "site", "learn", "--this-node", REPORT];

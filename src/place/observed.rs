@@ -72,6 +72,11 @@ pub struct NodeView {
 }
 
 impl Observation {
+    /// Reads a line, which may start with a launcher's label.
+    pub fn in_line(line: &[u8]) -> Option<Self> {
+        serde_json::from_slice(&line[memchr::memchr(b'{', line)?..]).ok()
+    }
+
     /// With its line break.
     pub fn line(&self) -> Result<String> {
         Ok(serde_json::to_string(self).map_err(std::io::Error::from)? + "\n")

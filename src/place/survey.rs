@@ -97,14 +97,12 @@ impl Tally {
 
     /// Takes a line that may start with a launcher's label, or be something else altogether.
     pub fn add_line(&mut self, line: &[u8]) -> Result<()> {
-        let Some(start) = line.iter().position(|byte| *byte == b'{') else { return Ok(()) };
-        match serde_json::from_slice::<Observation>(&line[start..]) {
-            Ok(observation) => self.add(observation),
-            Err(_) => {
-                self.damaged += usize::from(memchr::memmem::find(line, b"\"host\":").is_some());
-                Ok(())
-            }
+        if let Some(observation) = Observation::in_line(line) {
+            return self.add(observation);
         }
+        let was_one = line.contains(&b'{') && memchr::memmem::find(line, b"\"host\":").is_some();
+        self.damaged += usize::from(was_one);
+        Ok(())
     }
 
     pub fn add(&mut self, observation: Observation) -> Result<()> {

@@ -41,6 +41,11 @@ impl Recipe {
         folder.ancestors().find(|folder| folder.join(FILE_NAME).is_file())
     }
 
+    /// The folder that runs and builds belong to: the recipe's, or `folder` itself.
+    pub fn project_of(folder: &Path) -> &Path {
+        Self::root_of(folder).unwrap_or(folder)
+    }
+
     pub fn find(folder: &Path) -> Result<Self> {
         let root = Self::root_of(folder).ok_or_else(|| {
             Error::new(format!("there is no {FILE_NAME} in {} or above it", folder.display()))

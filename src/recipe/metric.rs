@@ -77,6 +77,10 @@ impl Metric {
         })
     }
 
+    pub fn has_tolerance(&self) -> bool {
+        self.rtol.is_some() || self.atol.is_some()
+    }
+
     /// Such as "rtol 1e-6, atol 1e-9". `None` where values must be equal.
     pub fn tolerances(&self) -> Option<String> {
         let bounds = [("rtol", self.rtol), ("atol", self.atol)].into_iter();

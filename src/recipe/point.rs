@@ -31,6 +31,11 @@ struct Axis {
 }
 
 impl Sweep {
+    /// Flags that give a shape and vary nothing.
+    pub fn of(shape: Shape) -> Self {
+        Self { shape, ..Self::default() }
+    }
+
     /// The job `name`, whose table is `own`, at each of its points.
     pub(super) fn points(
         &self,

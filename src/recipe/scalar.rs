@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::diagnostic::text::shortened;
 use crate::host::shell::is_variable_name;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -19,6 +20,9 @@ pub enum Scalar {
 }
 
 impl Scalar {
+    /// The most characters of a value in a message.
+    pub const BRIEF: usize = 100;
+
     /// The items of a list, or the value alone.
     pub fn items(&self) -> &[Self] {
         match self {
@@ -29,13 +33,11 @@ impl Scalar {
 
     /// For a message: a long list or text is cut short.
     pub fn brief(&self) -> String {
-        let text = self.to_string();
-        match (text.char_indices().nth(100), self) {
-            (None, _) => text,
-            (Some((cut, _)), Self::List(items)) => {
-                format!("{}... ({} values)", &text[..cut], items.len())
-            }
-            (Some((cut, _)), _) => format!("{}...", &text[..cut]),
+        let whole = self.to_string();
+        let brief = shortened(&whole, Self::BRIEF);
+        match self {
+            Self::List(items) if brief != whole => format!("{brief} ({} values)", items.len()),
+            _ => brief,
         }
     }
 

@@ -94,7 +94,7 @@ pub fn compares_points<'a>(name: &str, batch: impl IntoIterator<Item = &'a Recor
 /// Why `siblings` cannot pass yet, or at all, on the metric `name`.
 fn object(name: &str, siblings: &[&Run], is_whole: bool) -> Option<Verdict> {
     let metric = &siblings[0].record.expectations[name];
-    let unfinished = siblings.iter().filter(|run| run.record.outcome.alone.is_none()).count();
+    let unfinished = siblings.iter().filter(|run| !run.has_ended()).count();
     if unfinished > 0 {
         let reason = format!("it waits for {} to compare {name} with", count(unfinished, "run"));
         return Some(Verdict::new(State::Running, reason));
@@ -122,7 +122,7 @@ fn object(name: &str, siblings: &[&Run], is_whole: bool) -> Option<Verdict> {
         ));
     }
     // What a run printed before it failed or was cut short is no evidence.
-    let unsound = siblings.iter().find(|run| run.record.outcome.alone != Some(Verdict::PASSED))?;
+    let unsound = siblings.iter().find(|run| run.state_alone() != State::Passed)?;
     failed(format!("{name} cannot be compared, because {} did not pass", unsound.id()))
 }
 

@@ -3,7 +3,7 @@
 use regex::bytes::Regex;
 
 use crate::diagnostic::Result;
-use crate::diagnostic::text::count;
+use crate::diagnostic::text::{count, shortened};
 use crate::recipe::{Count, Metric, Scalar, Take};
 
 /// The most values that `take = "all"` keeps.
@@ -137,7 +137,7 @@ impl<'a> Reader<'a> {
 
     fn objection(&self, text: &str, expected: Option<&Scalar>) -> Option<String> {
         let (name, metric, value) = (self.name, self.metric, read_value(text));
-        let shown = Scalar::Text(text.to_owned()).brief();
+        let shown = shortened(text, Scalar::BRIEF);
         if is_not_finite(text) {
             return Some(format!("{name} is {shown}, which is not a finite number"));
         }
@@ -145,9 +145,8 @@ impl<'a> Reader<'a> {
             return Some(format!("{name} is empty"));
         }
         let expected = expected?;
-        let has_tolerance = metric.rtol.is_some() || metric.atol.is_some();
         let is_met = match expected {
-            Scalar::Text(expected) if has_tolerance => {
+            Scalar::Text(expected) if metric.has_tolerance() => {
                 metric.accepts(&value, &read_value(expected))
             }
             Scalar::Text(expected) => text == expected,

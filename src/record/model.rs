@@ -199,6 +199,14 @@ impl Record {
         self.point.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
     }
 
+    /// Such as `heat-3 (ranks=4)`.
+    pub fn label(&self) -> String {
+        match self.point.is_empty() {
+            true => self.id.clone(),
+            false => format!("{} ({})", self.id, self.point_label()),
+        }
+    }
+
     /// Each metric as `energy = 41.7 J`.
     pub fn metric_labels(&self) -> impl Iterator<Item = String> {
         self.outcome.metrics.iter().map(|(name, value)| {

@@ -115,6 +115,15 @@ impl Run {
         })
     }
 
+    /// The places that any of `names` means, in order and each once.
+    pub fn all_named(runs: &[Run], names: &[String]) -> Result<Vec<usize>> {
+        let named = names.iter().map(|name| Self::named(runs, name));
+        let mut places = named.collect::<Result<Vec<_>>>()?.concat();
+        places.sort_unstable();
+        places.dedup();
+        Ok(places)
+    }
+
     /// Whether `path` is a run's folder, perhaps copied from another machine.
     pub fn is_at(path: &Path) -> bool {
         path.join(names::RECORD).is_file()

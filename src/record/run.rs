@@ -34,6 +34,16 @@ impl Run {
         self.record.outcome.state
     }
 
+    /// Its own job is over. Its state may still wait for its siblings.
+    pub fn has_ended(&self) -> bool {
+        self.record.outcome.alone.is_some()
+    }
+
+    /// Its state, were it not compared with its siblings.
+    pub fn state_alone(&self) -> State {
+        self.record.outcome.alone.as_ref().map_or(self.state(), |alone| alone.state)
+    }
+
     pub fn output(&self) -> PathBuf {
         self.dir.join(names::OUTPUT)
     }

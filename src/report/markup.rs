@@ -30,11 +30,3 @@ pub fn markdown(text: &str) -> String {
     // GitHub makes links of bare addresses.
     escaped.replace("://", "\\://").replace("www.", "www\\.")
 }
-
-/// The first `most` characters.
-pub fn shortened(text: &str, most: usize) -> String {
-    match text.char_indices().nth(most) {
-        Some((cut, _)) => format!("{}...", &text[..cut]),
-        None => text.to_owned(),
-    }
-}

@@ -1,7 +1,7 @@
 //! Runs, for a terminal.
 
 use super::Table;
-use crate::diagnostic::text::one_line;
+use crate::diagnostic::text::{one_line, shortened};
 use crate::recipe::Scalar;
 use crate::record::Run;
 use crate::shape::TimeLimit;
@@ -27,7 +27,7 @@ pub fn run_table(runs: &[&Run]) -> Table {
                     .seconds
                     .map_or("-".into(), |seconds| TimeLimit::from_seconds(seconds).to_string()),
                 outcome.reason.clone().unwrap_or_else(|| {
-                    Scalar::Text(record.metric_labels().collect::<Vec<_>>().join(", ")).brief()
+                    shortened(&record.metric_labels().collect::<Vec<_>>().join(", "), Scalar::BRIEF)
                 }),
             ]),
         );

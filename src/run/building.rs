@@ -40,7 +40,7 @@ impl Workspace<'_> {
     /// A point for each set of software that the recipe's jobs use. A package's test is run by the
     /// build that needs it, and so is no reason for a build of its own.
     pub fn plan_builds(&self, shape: Shape) -> Result<Vec<Planned>> {
-        let mut planned = self.plan_every_job(&Sweep { shape, ..Sweep::default() })?;
+        let mut planned = self.plan_every_job(&Sweep::of(shape))?;
         planned.dedup_by(|a, b| a.has_software_of(b));
         let is_test = |point: &Planned| {
             let packages = point.target.view.document.tables("package").unwrap_or_default();

@@ -79,10 +79,7 @@ impl<'a> Chain<'a> {
             return self.order.sweep.clone();
         }
         let Shape { account, reservation, toolchain, sbatch, .. } = self.order.sweep.shape.clone();
-        Sweep {
-            shape: Shape { account, reservation, toolchain, sbatch, ..Shape::default() },
-            ..Sweep::default()
-        }
+        Sweep::of(Shape { account, reservation, toolchain, sbatch, ..Shape::default() })
     }
 }
 

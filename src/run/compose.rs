@@ -19,7 +19,6 @@ use crate::recipe::{Bind, Job};
 use crate::record::{Outcome, PackageUsed, Record, Runs, SchedulerChoice, compares_points};
 use crate::site::SchedulerKind;
 
-#[derive(Default)]
 pub struct Draft {
     pub dir: PathBuf,
     pub record: Record,
@@ -388,13 +387,10 @@ fn title(record: &Record) -> String {
     if record.id.is_empty() {
         return format!("Job {} of {}, for {}.", record.job, record.project, record.site);
     }
-    let point = Some(record.point_label())
-        .filter(|label| !label.is_empty())
-        .map(|label| format!(" ({label})"));
+
     format!(
-        "Run {}{} of {}, on {}. Written by sortie; it can be run again by hand.",
-        record.id,
-        point.unwrap_or_default(),
+        "Run {} of {}, on {}. Written by sortie; it can be run again by hand.",
+        record.label(),
         record.project,
         record.site
     )

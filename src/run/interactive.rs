@@ -1,7 +1,7 @@
 //! A shell or a command on a compute node, in an allocation that ends with it.
 
 use super::submit::announce;
-use super::{Draft, Order, Workspace};
+use super::{Order, Workspace};
 use crate::diagnostic::{Error, Result};
 use crate::explain;
 use crate::host::shell::{join, quote};
@@ -40,12 +40,9 @@ impl Workspace<'_> {
                     "`eval \"$(sortie env)\"` loads the environment, and `sortie run` runs in it",
                 ));
         }
-        let sweep = Sweep { shape: session.shape.clone(), ..Sweep::default() };
         let planned = match &session.job {
-            Some(job) => {
-                self.plan(&Order { jobs: vec![job.clone()], sweep, ..Order::default() })?
-            }
-            None => self.plan_job(None, &sweep)?,
+            Some(job) => self.plan(&Order::of(vec![job.clone()], session.shape.clone()))?,
+            None => self.plan_job(None, &Sweep::of(session.shape.clone()))?,
         };
         let request = planned[0].target.request.clone();
         // The first job tells what to build for, and need not fit the nodes that one builds on.
@@ -75,7 +72,7 @@ impl Workspace<'_> {
     }
 
     fn salloc_options(&self, request: &Request, session: &Session) -> Vec<String> {
-        let is_named = request.options.iter().any(|option| option.starts_with("--job-name="));
+        let is_named = request.option("job-name").is_some();
         let name = self.site.job_name(&format!("{}-alloc", self.recipe.name));
         let own = [
             (!is_named).then(|| format!("--job-name={name}")),
@@ -123,8 +120,7 @@ impl Workspace<'_> {
         let scheduler = if is_billed { SchedulerChoice::Slurm } else { SchedulerChoice::Local };
         let record =
             Record { job: name.into(), request: request.clone(), scheduler, ..Record::default() };
-        let draft = Draft { record, ..Draft::default() };
-        announce(self, &[draft], if is_dry_run { "Would" } else { "" });
+        announce(self, [&record], is_dry_run);
     }
 
     /// Refuses, before any work is done for it, a request that cannot be handed over from here.
@@ -163,7 +159,7 @@ impl Workspace<'_> {
             None => Ok(()),
             Some(known) => Err(Error::new("Slurm gives no such allocation")
                 .quoting(&answer.stderr)
-                .hint(format!("{}: {}", known.cause.trim_end_matches('.'), known.fix))),
+                .hint(known.as_hint())),
         }
     }
 }

@@ -39,6 +39,7 @@ use crate::diagnostic::{Error, Result, talk};
 use crate::host::Environment;
 use crate::recipe::{Recipe, Sweep};
 use crate::record::{Run, Runs};
+use crate::shape::Shape;
 use crate::site::{Config, SchedulerKind, Site};
 use allocation::Allocation;
 use compose::Composer;
@@ -73,6 +74,11 @@ pub struct Order {
 }
 
 impl Order {
+    /// With no flags but those of `shape`.
+    pub fn of(jobs: Vec<String>, shape: Shape) -> Self {
+        Self { jobs, sweep: Sweep::of(shape), ..Self::default() }
+    }
+
     /// Whether it is for a command of its own, rather than for the recipe's jobs.
     pub fn is_ad_hoc(&self) -> bool {
         self.jobs.is_empty() && !self.arguments.is_empty()
@@ -113,7 +119,7 @@ impl<'a> Workspace<'a> {
         composer.build(&planned)?;
         let drafts = composer.drafts(&planned, &self.runs_folder())?;
         self.vet(&drafts, &planned, &composer, order)?;
-        submit::announce(self, &drafts, "Would");
+        submit::announce(self, drafts.iter().map(|draft| &draft.record), true);
         Ok(drafts)
     }
 
@@ -139,7 +145,7 @@ impl<'a> Workspace<'a> {
         let lock = Runs::lock(&folder)?;
         let drafts = composer.drafts(&planned, &folder)?;
         self.vet(&drafts, &planned, &composer, order)?;
-        submit::announce(self, &drafts, "");
+        submit::announce(self, drafts.iter().map(|draft| &draft.record), false);
         let runs = create::create(self, drafts)?;
         drop((lock, composer));
         submit::submit(self, runs)

@@ -29,8 +29,8 @@ impl Workspace<'_> {
         let total = request.time.map_or(1, TimeLimit::seconds) as f64;
         for Draft { record, .. } in drafts.iter_mut() {
             let share = record.request.time.map_or(0, TimeLimit::seconds) as f64 / total;
-            record.request.cost = super::submit::most_cost(&request)
-                .map(|cost| Cost { amount: cost.amount * share, ..cost });
+            record.request.cost =
+                request.most_cost().map(|cost| Cost { amount: cost.amount * share, ..cost });
             record.request.options.clone_from(&request.options);
             record.dependencies = dependencies.iter().cloned().collect();
             record.holds.extend(sortie.parent().map(Path::to_owned));
@@ -73,7 +73,7 @@ impl Workspace<'_> {
         }
         let requests = || points.iter().map(|point| &point.target.request);
         let most = |of: &dyn Fn(&Request) -> u32| requests().map(of).max().unwrap_or(1);
-        let cores = most(&|request| request.ranks_per_node.saturating_mul(request.cores_per_rank));
+        let cores = most(&Request::cores_per_node);
         let gpus = most(&|request| request.gpus_per_node);
         let seconds = drafts
             .iter()

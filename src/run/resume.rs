@@ -121,7 +121,7 @@ fn check(run: &Run, all: &[Run]) -> Result<()> {
     let is_running_beside = |other: &&Run| {
         run.record.pack.is_some()
             && other.record.pack == run.record.pack
-            && other.record.outcome.alone.is_none()
+            && !other.has_ended()
             && !execute::is_deferred(other)
     };
     match all.iter().find(is_running_beside) {

@@ -11,12 +11,9 @@ use crate::shape::Shape;
 impl Workspace<'_> {
     /// The modules, paths, compilers and variables of the build, or of `job`. Nothing is built.
     pub fn shell_setup(&self, job: Option<&str>, shape: Shape) -> Result<Setup> {
-        let sweep = Sweep { shape, ..Sweep::default() };
         let planned = match (job, self.job_names()?.first()) {
-            (Some(job), _) => {
-                self.plan(&Order { jobs: vec![job.to_owned()], sweep, ..Order::default() })?
-            }
-            (None, first) => self.plan_job(first.map(String::as_str), &sweep)?,
+            (Some(job), _) => self.plan(&Order::of(vec![job.to_owned()], shape))?,
+            (None, first) => self.plan_job(first.map(String::as_str), &Sweep::of(shape))?,
         };
         let Planned { job: first, target, .. } = &planned[0];
         let mut builder = self.builder(true)?;

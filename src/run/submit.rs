@@ -1,89 +1,79 @@
 //! Says what runs will take and cost, and hands them to their scheduler.
 
-use super::{Draft, Workspace};
+use indexmap::IndexMap;
+
+use super::Workspace;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, talk};
 use crate::execute::{self, Refusal};
 use crate::explain;
 use crate::host::files;
-use crate::record::{Run, SchedulerChoice};
+use crate::record::{Record, Run, SchedulerChoice};
 use crate::shape::{Cost, Memory, Request};
 
 /// More shapes than this are not listed one by one.
 const MOST_LISTED: usize = 8;
 
-/// `would` marks a dry run.
-pub fn announce(workspace: &Workspace, drafts: &[Draft], would: &str) {
+/// Says what `runs` take, and the most that they can cost.
+pub fn announce<'a>(
+    workspace: &Workspace,
+    runs: impl IntoIterator<Item = &'a Record>,
+    is_dry_run: bool,
+) {
     if let Some(silence) = workspace.site.silence() {
-        talk::warn(
-            &silence
-                .clone()
-                .within("the request is made without knowing the cluster's nodes and limits"),
-        );
+        let consequence = "the request is made without knowing the cluster's nodes and limits";
+        talk::warn(&silence.clone().within(consequence));
     }
-    let mut shapes: indexmap::IndexMap<(&str, String), usize> = Default::default();
-    for same in
-        drafts.chunk_by(|a, b| a.record.job == b.record.job && a.record.request == b.record.request)
-    {
-        *shapes
-            .entry((&same[0].record.job, describe(&same[0].record.request, &workspace.site.name)))
-            .or_default() += same.len();
+    let runs = Vec::from_iter(runs);
+    announce_shapes(&runs, &workspace.site.name, is_dry_run);
+    if let Some(allocation) = &workspace.allocation {
+        talk::note(format!("using allocation {}, which you already hold", allocation.id));
+    }
+    announce_cost(&runs);
+}
+
+fn announce_shapes(runs: &[&Record], site: &str, is_dry_run: bool) {
+    let mut shapes: IndexMap<(&str, String), usize> = IndexMap::new();
+    for same in runs.chunk_by(|a, b| a.job == b.job && a.request == b.request) {
+        *shapes.entry((&same[0].job, describe(&same[0].request, site))).or_default() += same.len();
     }
     for ((job, shape), runs) in shapes.iter().take(MOST_LISTED) {
         let times = if *runs > 1 { format!(", {}", count(*runs, "run")) } else { String::new() };
-        match would {
-            "" => talk::step("Job", format!("{job}{times}: {shape}")),
-            would => talk::step(would, format!("run {job}{times}: {shape}")),
+        match is_dry_run {
+            true => talk::step("Would", format!("run {job}{times}: {shape}")),
+            false => talk::step("Job", format!("{job}{times}: {shape}")),
         }
     }
     if shapes.len() > MOST_LISTED {
         talk::step("", format!("and {} more", count(shapes.len() - MOST_LISTED, "shape")));
     }
-    if let Some(allocation) = &workspace.allocation {
-        talk::note(format!("using allocation {}, which you already hold", allocation.id));
-    }
-    let batch_jobs = drafts.iter().filter(|draft| draft.record.scheduler == SchedulerChoice::Slurm);
-    let mut totals: indexmap::IndexMap<String, f64> = Default::default();
-    for Draft { record, .. } in batch_jobs.clone() {
-        let attempts = record.continuation.as_ref().map_or(1, |continuation| continuation.attempts);
-        if let Some(Cost { amount, unit }) = most_cost(&record.request) {
-            *totals.entry(unit).or_default() += amount * f64::from(attempts);
-        }
-    }
-    if batch_jobs.clone().any(|draft| draft.record.request.is_overruled) {
-        talk::step("Cost", "unknown, since an option for sbatch changes what the job holds");
-    } else if !totals.is_empty() {
-        let totals: Vec<String> =
-            totals.into_iter().map(|(unit, amount)| Cost { amount, unit }.to_string()).collect();
-        let runs = if drafts.len() > 1 {
-            format!(" for {}", count(drafts.len(), "run"))
-        } else {
-            String::new()
-        };
-        let continues = drafts
-            .iter()
-            .any(|draft| draft.record.continuation.as_ref().is_some_and(|it| it.attempts > 1));
-        let attempts = if continues { ", if every attempt is used" } else { "" };
-        talk::step("Cost", format!("at most {}{runs}{attempts}", totals.join(" and ")));
-    }
 }
 
-/// Where the site's billing is unknown, what the job can hold.
-pub(super) fn most_cost(request: &Request) -> Option<Cost> {
-    if request.is_overruled {
-        return None;
+fn announce_cost(runs: &[&Record]) {
+    let batch_jobs = || runs.iter().filter(|run| run.scheduler == SchedulerChoice::Slurm);
+    if batch_jobs().any(|run| run.request.is_overruled) {
+        return talk::step(
+            "Cost",
+            "unknown, since an option for sbatch changes what the job holds",
+        );
     }
-    request.cost.clone().or_else(|| {
-        let node_hours = f64::from(request.nodes) * request.time?.minutes() as f64 / 60.0;
-        let (each, unit) = match (request.gpus_per_node, request.whole_nodes) {
-            (0, true) => (1, "node-hours"),
-            (0, false) => {
-                (request.ranks_per_node.saturating_mul(request.cores_per_rank), "core-hours")
-            }
-            (gpus, _) => (gpus, "GPU-hours"),
-        };
-        Some(Cost { amount: node_hours * f64::from(each), unit: unit.to_owned() })
-    })
+    let attempts = |run: &Record| run.continuation.as_ref().map_or(1, |it| it.attempts);
+    let mut totals: IndexMap<String, f64> = IndexMap::new();
+    for run in batch_jobs() {
+        if let Some(Cost { amount, unit }) = run.request.most_cost() {
+            *totals.entry(unit).or_default() += amount * f64::from(attempts(run));
+        }
+    }
+    if totals.is_empty() {
+        return;
+    }
+    let totals: Vec<String> =
+        totals.into_iter().map(|(unit, amount)| Cost { amount, unit }.to_string()).collect();
+    let scope =
+        if runs.len() > 1 { format!(" for {}", count(runs.len(), "run")) } else { String::new() };
+    let continues = runs.iter().any(|run| attempts(run) > 1);
+    let condition = if continues { ", if every attempt is used" } else { "" };
+    talk::step("Cost", format!("at most {}{scope}{condition}", totals.join(" and ")));
 }
 
 fn describe(request: &Request, site: &str) -> String {
@@ -127,11 +117,8 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
         .err();
     let error = refusal.map(|Refusal { first_refused, error }| {
         runs.drain(first_refused..).for_each(|run| drop(files::discard(&run.dir)));
-        let causes = explain::text(error.quoted().unwrap_or_default(), Some(&workspace.site));
-        let error = causes.iter().fold(error, |error, cause| {
-            error.hint(format!("{}: {}", cause.cause.trim_end_matches('.'), cause.fix))
-        });
-        error.hint("`--dry-run` shows the script that was refused")
+        explain::with_causes(error, &workspace.site)
+            .hint("`--dry-run` shows the script that was refused")
     });
     let deferred = runs.iter().filter(|run| execute::is_deferred(run)).count();
     match &runs[..runs.len() - deferred] {

@@ -19,11 +19,7 @@ impl Workspace<'_> {
         }
         let mut runs = self.earlier_trial(trial);
         if runs.is_empty() {
-            let order = Order {
-                jobs: vec![job.to_owned()],
-                sweep: self.sweep_for(trial)?,
-                ..Order::default()
-            };
+            let order = Order::of(vec![job.to_owned()], self.shape_for(trial)?);
             self.open_trials.borrow_mut().push(job.to_owned());
             let started = self.start(&order);
             self.open_trials.borrow_mut().pop();
@@ -73,7 +69,7 @@ impl Workspace<'_> {
     }
 
     /// What the test leaves open follows the job that wants the package, so that both get one build.
-    fn sweep_for(&self, trial: &Trial) -> Result<Sweep> {
+    fn shape_for(&self, trial: &Trial) -> Result<Shape> {
         let (view, request) = (&trial.target.view, &trial.target.request);
         let points = view.points(Some(trial.job), &Sweep::default())?;
         let own = points.into_iter().next().map(|(_, job)| job.shape).unwrap_or_default();
@@ -90,7 +86,7 @@ impl Workspace<'_> {
             shape.gpus_per_rank = (request.gpus_per_rank == 0).then_some(0);
             shape.gpu.clone_from(&request.gpu_models);
         }
-        Ok(Sweep { shape, ..Sweep::default() })
+        Ok(shape)
     }
 }
 

@@ -86,8 +86,7 @@ impl Watcher for Audience<'_> {
                 return Ok(false);
             }
             self.is_cancelling = true;
-            let unfinished: Vec<&Run> =
-                runs.iter().rev().filter(|run| run.record.outcome.alone.is_none()).collect();
+            let unfinished: Vec<&Run> = runs.iter().rev().filter(|run| !run.has_ended()).collect();
             execute::cancel(&unfinished, self.environment)?;
         }
         while let Some(run) = runs.get(self.current) {
@@ -99,7 +98,7 @@ impl Watcher for Audience<'_> {
                     })
                     .copy();
             }
-            if run.record.outcome.alone.is_none() {
+            if !run.has_ended() {
                 break;
             }
             self.relay.take().iter_mut().for_each(Relay::finish);
@@ -137,9 +136,7 @@ impl Audience<'_> {
             if shows_profiles && let Some(profile) = run.profile() {
                 talk::styled_step(talk::STRONG, "Profiled", profile.text());
             }
-            let failed_alone =
-                run.record.outcome.alone.as_ref().is_some_and(|alone| alone.state == State::Failed);
-            if failed_alone && self.explained < MOST_EXPLAINED {
+            if run.state_alone() == State::Failed && self.explained < MOST_EXPLAINED {
                 self.explained += 1;
                 let causes = explain::run(run, self.site).unwrap_or_default().causes;
                 causes.iter().take(1).for_each(|cause| talk::rendered(&cause.render()));
@@ -176,13 +173,10 @@ impl Audience<'_> {
 /// The verdict on a run that has ended, its metrics, and what it used of what it asked for.
 pub fn show_verdict(run: &Run) {
     let (outcome, request) = (&run.record.outcome, &run.record.request);
-    let point = Some(run.record.point_label())
-        .filter(|label| !label.is_empty())
-        .map(|label| format!(" ({label})"));
+
     let reason = outcome.reason.as_ref().map(|reason| format!(": {reason}"));
     let (initial, rest) = outcome.state.as_str().split_at(1);
-    let mut lines =
-        vec![format!("{}{}{}", run.id(), point.unwrap_or_default(), reason.unwrap_or_default())];
+    let mut lines = vec![run.record.label() + &reason.unwrap_or_default()];
     match outcome.metrics.len() {
         0..=MOST_METRICS => lines.extend(run.record.metric_labels()),
         many => lines.push(format!("{many} metrics, which `sortie status {}` lists", run.id())),

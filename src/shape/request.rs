@@ -55,6 +55,27 @@ impl Request {
     pub fn cpus_per_rank(&self) -> u32 {
         self.cores_per_rank.saturating_mul(self.threads_per_core)
     }
+
+    /// On the fullest node.
+    pub fn cores_per_node(&self) -> u32 {
+        self.ranks_per_node.saturating_mul(self.cores_per_rank)
+    }
+
+    /// `cost` or, where the site's billing is unknown, what the job can hold.
+    pub fn most_cost(&self) -> Option<Cost> {
+        if self.is_overruled {
+            return None;
+        }
+        self.cost.clone().or_else(|| {
+            let node_hours = f64::from(self.nodes) * self.time?.minutes() as f64 / 60.0;
+            let (each, unit) = match (self.gpus_per_node, self.whole_nodes) {
+                (0, true) => (1, "node-hours"),
+                (0, false) => (self.cores_per_node(), "core-hours"),
+                (gpus, _) => (gpus, "GPU-hours"),
+            };
+            Some(Cost { amount: node_hours * f64::from(each), unit: unit.to_owned() })
+        })
+    }
 }
 
 impl std::fmt::Display for Cost {

@@ -49,7 +49,9 @@ fn shortfall(partition: &Partition, node: &NodeType, request: &Request) -> Optio
             request.gpus_per_node
         ));
     }
-    if let Some(usable) = partition.usable_cores(node).filter(|usable| cores(request) > *usable) {
+    if let Some(usable) =
+        partition.usable_cores(node).filter(|usable| request.cores_per_node() > *usable)
+    {
         let ranks = count(request.ranks_per_node, "rank");
         let each = count(request.cores_per_rank, "core");
         return Some(format!("a node has {usable} cores for jobs, too few for {ranks} of {each}"));
@@ -60,11 +62,6 @@ fn shortfall(partition: &Partition, node: &NodeType, request: &Request) -> Optio
     }
     let (asked, usable) = request.memory.zip(partition.usable_memory(node))?;
     (asked > usable).then(|| format!("a node has {usable} of memory for jobs, not {asked}"))
-}
-
-/// On the fullest node.
-fn cores(request: &Request) -> u32 {
-    request.ranks_per_node.saturating_mul(request.cores_per_rank)
 }
 
 fn number(count: Option<NonZeroU32>) -> Option<u32> {
@@ -94,7 +91,7 @@ impl Trial<'_> {
         };
         request.cores_per_rank = number(shape.cores_per_rank).unwrap_or(self.core_share(&request));
         let has_all_gpus = self.uses_gpus && gpus_per_node == node.gpus;
-        let has_all_cores = Some(cores(&request)) == node.usable_cores();
+        let has_all_cores = Some(request.cores_per_node()) == node.usable_cores();
         if shape.exclusive.is_none() && has_all_cores && (has_all_gpus || node.gpus == 0) {
             request.whole_nodes = true;
         }
@@ -206,7 +203,7 @@ impl Trial<'_> {
             return partition.min_gpus;
         }
         let for_cores =
-            partition.max_cores_per_gpu.map(|most| cores(request).div_ceil(most.max(1)));
+            partition.max_cores_per_gpu.map(|most| request.cores_per_node().div_ceil(most.max(1)));
         let for_memory =
             self.shape.memory.zip(partition.max_memory_per_gpu).map(|(asked, most)| {
                 asked.mebibytes().div_ceil(most.mebibytes().max(1)).try_into().unwrap_or(u32::MAX)
@@ -216,7 +213,7 @@ impl Trial<'_> {
 
     fn memory_share(&self, request: &Request) -> Option<Memory> {
         let (partition, node) = (self.partition, self.node);
-        let (mut gpus, mut cores) = (request.gpus_per_node, cores(request));
+        let (mut gpus, mut cores) = (request.gpus_per_node, request.cores_per_node());
         if request.whole_nodes {
             if partition.whole_node_memory.is_some() {
                 return partition.whole_node_memory;
@@ -251,9 +248,9 @@ impl Trial<'_> {
         }
         let held = count(gpus, "GPU");
         if let Some(most) = partition.max_cores_per_gpu
-            && cores(request) > most.saturating_mul(gpus)
+            && request.cores_per_node() > most.saturating_mul(gpus)
         {
-            let cores = cores(request);
+            let cores = request.cores_per_node();
             return Some(format!(
                 "a GPU brings at most {most} cores, so {held} cannot have {cores}"
             ));

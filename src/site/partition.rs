@@ -179,7 +179,7 @@ impl Partition {
             true => (node.gpus.max(request.gpus_per_node), node.usable_cores()),
             false => (request.gpus_per_node, None),
         };
-        let cores = cores.unwrap_or(request.ranks_per_node.saturating_mul(request.cores_per_rank));
+        let cores = cores.unwrap_or(request.cores_per_node());
         let memory = match request.memory {
             Some(Memory::ALL) => node.memory,
             asked => asked,

@@ -150,7 +150,11 @@ impl Config {
 
     fn editable(&self) -> Result<DocumentMut> {
         let file = self.file();
-        let text = if file.exists() { files::read_text(&file, 4 << 20)? } else { String::new() };
+        let text = if file.exists() {
+            files::read_text(&file, Document::SIZE_LIMIT)?
+        } else {
+            String::new()
+        };
         Document::parse(&file.to_string_lossy(), &text)?;
         text.parse().map_err(|error| Error::new(format!("cannot edit {}: {error}", file.display())))
     }

@@ -67,10 +67,7 @@ impl<'a> BuildJob<'a> {
         let mut job = Self { run: Run { dir: folder.to_owned(), record }, environment };
         let slurm = execute::scheduler(SchedulerChoice::Slurm, environment);
         slurm.submit(&mut [&mut job.run]).map_err(|refusal| {
-            let causes = explain::text(refusal.error.quoted().unwrap_or_default(), Some(site));
-            let error = causes.iter().fold(refusal.error, |error, cause| {
-                error.hint(format!("{}: {}", cause.cause.trim_end_matches('.'), cause.fix))
-            });
+            let error = explain::with_causes(refusal.error, site);
             let script = folder.join(names::SCRIPT);
             error.hint(format!("a package's `request` sets what {} asks for", script.display()))
         })?;

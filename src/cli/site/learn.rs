@@ -96,7 +96,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
 }
 
 fn check_free(name: &str, file: &Path, replaces: bool) -> Result<()> {
-    if shipped::files("sites").any(|site| site.name() == name) {
+    if shipped::file("sites", name).is_some() {
         return Err(Error::new(format!("sortie has a site called `{name}` of its own"))
             .hint(format!("give yours another name, as in `sortie site learn my-{name}`")));
     }
@@ -138,11 +138,11 @@ fn compare(learnt: &Learnt, site: &Site, context: &Context) -> Result<Status> {
     })?;
     if !differences.is_empty() {
         let own = context.config()?.sites_dir().join(format!("{}.toml", site.name));
-        let afresh = match shipped::files("sites").any(|shipped| shipped.name() == site.name) {
+        let afresh = match shipped::file("sites", &site.name).is_some() {
             true => "`sortie site learn NAME` writes a new profile",
             false => "`--force` learns it afresh",
         };
         talk::note(format!("nothing was changed; correct keys in {}, or {afresh}", own.display()));
     }
-    Ok(if context.strict && !differences.is_empty() { Status::Failed } else { Status::Fine })
+    Ok(Status::failed_if(context.strict && !differences.is_empty()))
 }

@@ -31,7 +31,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let Args { output, force, toolchain, gpu, partition } = args;
     let workspace = context.workspace(false)?;
     let shape = Shape { toolchain, gpu, partition, ..Shape::default() };
-    let planned = workspace.plan_job(None, &Sweep { shape, ..Sweep::default() })?;
+    let planned = workspace.plan_job(None, &Sweep::of(shape))?;
     let settings = workspace.builder(true)?.spack_settings_for(&planned[0].target)?;
     if !settings.has_prefixes {
         talk::note(format!(

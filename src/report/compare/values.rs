@@ -88,13 +88,9 @@ impl Found<'_> {
     }
 }
 
-fn has_tolerance(metric: &Metric) -> bool {
-    metric.rtol.is_some() || metric.atol.is_some()
-}
-
 /// Whether the recipe treats it as an answer, and not just as something to note down.
 fn is_answer(metric: &Metric) -> bool {
-    has_tolerance(metric) || metric.expect.is_some() || !metric.same_across.is_empty()
+    metric.has_tolerance() || metric.expect.is_some() || !metric.same_across.is_empty()
 }
 
 pub(super) fn compare<'a>(
@@ -106,7 +102,7 @@ pub(super) fn compare<'a>(
         if metric.better.is_none() || !metric.same_across.is_empty() {
             let known = metrics.entry(name).or_insert(metric);
             // The recipe may have gained its tolerance after the first run.
-            if !has_tolerance(known) && is_answer(metric) {
+            if !known.has_tolerance() && is_answer(metric) {
                 *known = metric;
             }
         }
@@ -176,8 +172,7 @@ fn judge<'a>(
 
 /// A wrong answer is worth showing. What a cancelled run had printed so far is not.
 fn has_ended_by_itself(run: &Run) -> bool {
-    let alone = run.record.outcome.alone.as_ref().map_or(run.state(), |verdict| verdict.state);
-    matches!(alone, State::Passed | State::Failed)
+    matches!(run.state_alone(), State::Passed | State::Failed)
 }
 
 /// The same for configurations that must agree on the metric.

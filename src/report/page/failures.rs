@@ -51,9 +51,8 @@ pub fn section(runs: &[&Run]) -> Html {
 
 fn card(runs: &[&Run], explanation: Option<&Explanation>, is_open: bool) -> Html {
     let (run, record) = (runs[0], &runs[0].record);
-    let point = Some(record.point_label()).filter(|label| !label.is_empty());
-    let point = point.map(|label| format!(" ({label})")).unwrap_or_default();
-    let title = html::state(run.state()) + text(format!("{}{point} on {}", record.id, record.site));
+
+    let title = html::state(run.state()) + text(format!("{} on {}", record.label(), record.site));
     let others = some_of(runs[1..].iter().map(|run| run.id().to_owned()));
     let others = others
         .map(|ids| note(format!("A like reason in {}: {ids}.", count(runs.len() - 1, "more run"))));

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
+use crate::diagnostic::text::shortened;
 use crate::record::State;
-use crate::report::markup::{escape, shortened};
+use crate::report::markup::escape;
 
 /// A program can print anything, and one cell must not take over the page.
 const LONGEST_TEXT: usize = 1200;

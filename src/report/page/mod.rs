@@ -13,7 +13,7 @@ use html::{Html, details, headings, note, table, text};
 
 use super::compare::some_of;
 use super::standing::{Standing, standings};
-use crate::diagnostic::text::count;
+use crate::diagnostic::text::{count, shortened};
 use crate::record::{Run, State};
 use crate::shape::{Cost, TimeLimit};
 
@@ -72,8 +72,7 @@ fn header(project: Html, runs: &[&Run]) -> Html {
     let tile = |tone, figure: String, label: &str| {
         Html(format!("<div class=\"tile {tone}\"><b>{}</b>{}</div>", text(figure), text(label)))
     };
-    let states = State::WORDS.iter().filter_map(|word| word.parse::<State>().ok());
-    let mut states: Vec<State> = states.collect();
+    let mut states = State::ALL.to_vec();
     states.sort_by_key(|state| state.is_active());
     let tallies = states.into_iter().filter_map(|state| {
         let number = runs.iter().filter(|run| run.state() == state).count();
@@ -129,7 +128,7 @@ fn run_list(runs: &[&Run]) -> Html {
     let rows = runs.iter().rev().take(MOST_RUNS).map(|Run { record, .. }| {
         let outcome = &record.outcome;
         let metrics = some_of(record.metric_labels()).unwrap_or_default();
-        let reason = super::markup::shortened(outcome.reason.as_deref().unwrap_or_default(), 200);
+        let reason = shortened(outcome.reason.as_deref().unwrap_or_default(), 200);
         let job_id = outcome.scheduler_id.clone().unwrap_or_default();
         let time = outcome.seconds.map(|seconds| TimeLimit::from_seconds(seconds).to_string());
         vec![

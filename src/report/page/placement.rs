@@ -78,10 +78,7 @@ fn picture(run: &Run, survey: &Survey, node: &NodeGroup) -> Html {
 fn drawing(run: &Run, node: &NodeGroup) -> Option<Html> {
     let file = std::fs::File::open(run.dir.join(names::PLACEMENT)).ok()?;
     let lines = BufReader::new(file.take(64 << 20)).split(b'\n').map_while(Result::ok);
-    let observations = lines.filter_map(|line| {
-        let start = line.iter().position(|byte| *byte == b'{')?;
-        serde_json::from_slice::<Observation>(&line[start..]).ok()
-    });
+    let observations = lines.filter_map(|line| Observation::in_line(&line));
     let views = observations.filter(|seen| seen.host == node.host).take(node.ranks.len());
     let views: Vec<_> = views.map(|seen| seen.node).collect();
     let mut topology: Topology = views.first()?.topology();
