@@ -4,12 +4,11 @@ use super::context::print;
 use super::run::{carry_out, show_scripts};
 use super::{Context, Status};
 use crate::bench::worker::{self, Task};
-use crate::bench::{self, Options, ROWS, Row};
+use crate::bench::{self, Options};
 use crate::diagnostic::{Error, Result, talk};
 use crate::execute::Sink;
-use crate::recipe::Scalar;
-use crate::record::{Run, State};
-use crate::report::Table;
+use crate::record::Run;
+use crate::report::bench_table;
 use crate::shape::Shape;
 
 /// Measure what a GPU can do: arithmetic, memory and transfers
@@ -74,8 +73,9 @@ fn earlier(names: &[String], context: &Context) -> Result<Vec<Run>> {
 
 fn show_table(runs: &[Run], context: &Context) -> Result<()> {
     let has_figures = runs.iter().any(|run| !run.record.outcome.metrics.is_empty());
-    context
-        .show_runs(runs, || if has_figures { table(runs).to_string() } else { String::new() })?;
+    context.show_runs(runs, || {
+        if has_figures { bench_table(runs).to_string() } else { String::new() }
+    })?;
     if runs.iter().any(|run| run.state().is_active()) {
         talk::note("`sortie bench --show` prints the table once the jobs have ended");
     } else if !has_figures {
@@ -84,35 +84,4 @@ fn show_table(runs: &[Run], context: &Context) -> Result<()> {
         talk::note("`--quick` gives rough figures, and its buffers fit in a cache");
     }
     Ok(())
-}
-
-fn table(runs: &[Run]) -> Table {
-    let line = |title: &str, cell: &dyn Fn(&Run) -> String| -> Vec<String> {
-        [title.to_owned()].into_iter().chain(runs.iter().map(cell)).collect()
-    };
-    let mut table = Table::new(line("", &|run| match run.record.point.values().next() {
-        Some(model) => format!("{model} ({})", run.id()),
-        None => run.id().to_owned(),
-    }));
-    if runs.iter().any(|run| run.state() != State::Passed) {
-        table.row(line("State", &|run| run.state().to_string()));
-        (1..).zip(runs).for_each(|(column, run)| table.highlight(column, run.state().style()));
-    }
-    for row in ROWS {
-        let unit = row.unit.map(|unit| format!(" ({unit})")).unwrap_or_default();
-        table.row(line(&format!("{}{unit}", row.title), &|run| cell(row, run)));
-    }
-    table
-}
-
-fn cell(row: &Row, run: &Run) -> String {
-    let metrics = &run.record.outcome.metrics;
-    let number = |key: &str| metrics.get(key).and_then(Scalar::as_f64);
-    match (number(row.key), row.spread_key().as_deref().and_then(number)) {
-        (Some(rate), Some(spread)) => bench::with_spread(rate, "", spread),
-        (Some(ratio), None) if row.key == bench::RATIO => {
-            format!("1/{}", bench::significant(1.0 / ratio, 2))
-        }
-        _ => metrics.get(row.key).map_or("-".to_owned(), Scalar::to_string),
-    }
 }

@@ -1,10 +1,10 @@
 use super::run::carry_out;
 use super::{Context, Status};
 use crate::diagnostic::{Error, Result, talk};
-use crate::doctor::{self, Depth, Doctor, Line, Probe, Report, State};
+use crate::doctor::{self, Depth, Doctor, Probe, Report};
 use crate::execute::Sink;
 use crate::record::Run;
-use crate::report::Table;
+use crate::report::doctor_text;
 use crate::shape::{Shape, TimeLimit};
 use crate::site::Site;
 
@@ -90,33 +90,6 @@ fn status(report: &Report) -> Status {
 }
 
 fn show(report: &Report, context: &Context) -> Result<Status> {
-    context.show(report, || text(report))?;
+    context.show(report, || doctor_text(report))?;
     Ok(status(report))
-}
-
-fn text(report: &Report) -> String {
-    let facts = report.facts.iter().filter(|(_, value)| !value.is_empty());
-    let facts: String = facts.map(|(key, value)| labelled(key, value)).collect();
-    let mut table = Table::new(["PROBE", "RESULT", "DETAIL"]);
-    for Line { name, state, detail, .. } in &report.probes {
-        let style = match state {
-            State::Passed => talk::GOOD,
-            State::Failed => talk::BAD,
-            State::NotTried => talk::DOUBTFUL,
-        };
-        table.row([name.as_str(), state.as_str(), detail]).highlight(1, style);
-    }
-    let failures = report.probes.iter().filter(|line| line.state == State::Failed).map(|line| {
-        let log = line.log.as_ref().map(|log| log.display().to_string());
-        let parts =
-            [("output", &line.output), ("cause", &line.cause), ("fix", &line.fix), ("log", &log)];
-        let parts =
-            parts.into_iter().filter_map(|(key, value)| Some(labelled(key, value.as_ref()?)));
-        format!("\n{}{}", labelled(line.name.as_str(), &line.detail), parts.collect::<String>())
-    });
-    format!("{facts}\n{table}{}", failures.collect::<String>())
-}
-
-fn labelled(label: &str, text: &str) -> String {
-    format!("{label:<10} {}\n", printable(text.trim_end()).replace('\n', &format!("\n{:11}", "")))
 }

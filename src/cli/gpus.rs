@@ -1,17 +1,12 @@
-use std::collections::{BTreeMap, BTreeSet};
-
-use serde::Serialize;
+use std::collections::BTreeSet;
 
 use super::{Context, Status};
-use crate::diagnostic::text::{count, printable, quoted_list};
+use crate::diagnostic::text::{count, quoted_list};
 use crate::diagnostic::{Error, Result, talk};
-use crate::host::shell;
-use crate::node::{Fp64, GpuModel};
-use crate::report::Table;
-use crate::shape::Memory;
-use crate::site::{NodeType, Site};
+use crate::node::GpuModel;
+use crate::report::gpus::{Counts, Grouping};
 use crate::slurm::Client;
-use crate::slurm::gpus::{Availability, GpuCensus, GpuNode, Membership, Tally, UNTYPED};
+use crate::slurm::gpus::{Availability, GpuCensus, GpuNode};
 
 /// Count the cluster's free, used and unavailable GPUs
 #[derive(clap::Args)]
@@ -27,56 +22,6 @@ pub struct Args {
     by: Option<Grouping>,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Grouping {
-    Partition,
-    Node,
-}
-
-#[derive(Serialize)]
-struct Counts<'a> {
-    types: Vec<TypeRow<'a>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    partitions: Option<Vec<PartitionRow<'a>>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    nodes: Option<Vec<NodeRow<'a>>>,
-}
-
-#[derive(Serialize)]
-struct TypeRow<'a> {
-    #[serde(rename = "type")]
-    kind: &'a str,
-    #[serde(flatten)]
-    tally: Tally,
-    memory: Option<Memory>,
-    arch: Option<&'static str>,
-    fp64: Option<Fp64>,
-    /// Slurm's options that ask for one, where one can be had now or later.
-    flags: Option<[String; 2]>,
-}
-
-#[derive(Serialize)]
-struct PartitionRow<'a> {
-    partition: &'a str,
-    #[serde(rename = "type")]
-    kind: &'a str,
-    #[serde(flatten)]
-    tally: Tally,
-    #[serde(skip)]
-    traits: Membership<'a>,
-}
-
-#[derive(Serialize)]
-struct NodeRow<'a> {
-    node: &'a str,
-    state: &'a str,
-    partitions: Vec<&'a str>,
-    #[serde(rename = "type")]
-    kind: &'a str,
-    #[serde(flatten)]
-    tally: Tally,
-}
-
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let site = context.site_without_asking()?;
     let listing = Client::new(&context.environment).gpu_listing().map_err(|error| {
@@ -86,16 +31,11 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     select(&mut census, &args)?;
     warn_of_unknown_states(&census.nodes);
 
-    let partitions = partition_rows(&census.nodes);
-    let counts = Counts {
-        types: type_rows(&census, &partitions, &site),
-        partitions: (args.by == Some(Grouping::Partition)).then_some(partitions),
-        nodes: (args.by == Some(Grouping::Node)).then(|| node_rows(&census.nodes)),
-    };
-    context.show(&counts, || match counts.types.is_empty() {
+    let counts = Counts::of(&census, &site, args.by);
+    context.show(&counts, || match census.nodes.is_empty() {
         true if args.partition.is_empty() => "Slurm lists no GPUs on this cluster.\n".into(),
         true => format!("Slurm lists no such GPUs in {}.\n", quoted_list(&args.partition)),
-        false => counts.table().to_string() + &counts.remarks(),
+        false => counts.text(),
     })?;
     Ok(Status::Fine)
 }
@@ -144,157 +84,4 @@ fn warn_of_unknown_states(nodes: &[GpuNode]) {
         let message = format!("unknown state {states} on {nodes}: idle GPUs count as unavailable");
         talk::warn(&Error::new(message).hint(format!("see `scontrol show node {first}`")));
     }
-}
-
-fn is_reachable(node: &GpuNode) -> bool {
-    node.partitions.iter().any(|partition| partition.is_up)
-}
-
-fn type_rows<'a>(
-    census: &GpuCensus<'a>,
-    partitions: &[PartitionRow],
-    site: &Site,
-) -> Vec<TypeRow<'a>> {
-    let mut tallies: BTreeMap<&str, Tally> = BTreeMap::new();
-    for node in &census.nodes {
-        for stock in &node.gpus {
-            tallies.entry(stock.kind).or_default().add(node, stock, is_reachable(node));
-        }
-    }
-    // Of partitions with as many free GPUs, the widest is the likeliest to be open to all users.
-    let promise = |row: &&PartitionRow| {
-        let Tally { free, stranded, used, .. } = row.tally;
-        let size = census.partition_sizes[row.partition];
-        // The sinfo of Slurm 26.05 no longer tells.
-        let is_exclusive = row.traits.is_exclusive
-            || (site.is_here() && site.is_written_as_exclusive(row.partition));
-        (!is_exclusive, free - stranded, free + used, row.traits.is_default, size)
-    };
-    let row = |(kind, tally)| {
-        let described = site.node_type_with_gres(kind).filter(|_| site.is_here());
-        let model = described.and_then(NodeType::gpu_model).or_else(|| GpuModel::find(kind));
-        let memory = described.and_then(|node| node.gpu_memory).or_else(|| memory_in_name(kind));
-        let offers = partitions.iter().filter(|row| row.kind == kind && row.traits.is_up);
-        let best = offers.filter(|row| row.tally.unavailable < row.tally.total).max_by_key(promise);
-        let one = if kind == UNTYPED { "1".into() } else { format!("{kind}:1") };
-        TypeRow {
-            kind,
-            tally,
-            memory: memory.or(model.and_then(|model| model.memory)),
-            arch: model.map(|model| model.arch.as_str()),
-            fp64: model.and_then(|model| model.fp64),
-            flags: best.map(|row| {
-                [format!("--partition={}", row.partition), format!("--gpus-per-node={one}")]
-            }),
-        }
-    };
-    tallies.into_iter().map(row).collect()
-}
-
-/// The last size in a type such as `a100_80gb`, or `a100_80gb_1g.10gb` for a slice of that.
-fn memory_in_name(kind: &str) -> Option<Memory> {
-    let mut words = kind.rsplit(|c: char| !c.is_ascii_alphanumeric());
-    words.find(|word| word.to_ascii_lowercase().ends_with("gb"))?.parse().ok()
-}
-
-fn partition_rows<'a>(nodes: &[GpuNode<'a>]) -> Vec<PartitionRow<'a>> {
-    let mut rows = BTreeMap::new();
-    for node in nodes {
-        for member in &node.partitions {
-            for stock in &node.gpus {
-                let row = rows.entry((member.name, stock.kind)).or_insert(PartitionRow {
-                    partition: member.name,
-                    kind: stock.kind,
-                    tally: Tally::default(),
-                    traits: *member,
-                });
-                row.tally.add(node, stock, member.is_up);
-            }
-        }
-    }
-    rows.into_values().collect()
-}
-
-fn node_rows<'a>(nodes: &[GpuNode<'a>]) -> Vec<NodeRow<'a>> {
-    let mut rows = Vec::new();
-    for node in nodes {
-        for stock in &node.gpus {
-            let mut tally = Tally::default();
-            tally.add(node, stock, is_reachable(node));
-            let mut partitions: Vec<_> = node.partitions.iter().map(|member| member.name).collect();
-            partitions.sort_unstable();
-            let kind = stock.kind;
-            rows.push(NodeRow { node: node.name, state: node.state, partitions, kind, tally });
-        }
-    }
-    rows
-}
-
-impl Counts<'_> {
-    fn table(&self) -> Table {
-        const COUNTS: &str = "TYPE FREE USED UNAVAILABLE TOTAL";
-        let table = |headings: String| Table::new(headings.split(' '));
-        if let Some(rows) = &self.nodes {
-            let mut table = table(format!("NODE {COUNTS} STATE PARTITIONS"));
-            for row in rows {
-                let last = [row.state.into(), row.partitions.join(",")];
-                table.row(
-                    [row.node.into()].into_iter().chain(cells(row.kind, row.tally)).chain(last),
-                );
-            }
-            return table;
-        }
-        let with_nodes = |kind, tally: Tally| {
-            cells(kind, tally).chain([tally.nodes, tally.empty_nodes].map(|n| n.to_string()))
-        };
-        if let Some(rows) = &self.partitions {
-            let mut table = table(format!("PARTITION {COUNTS} NODES EMPTY"));
-            for row in rows {
-                table
-                    .row([row.partition.into()].into_iter().chain(with_nodes(row.kind, row.tally)));
-            }
-            return table;
-        }
-        let mut table = table(format!("{COUNTS} NODES EMPTY MEMORY ARCH FP64"));
-        for row in &self.types {
-            let facts = [
-                row.memory.map(|memory| memory.to_string()),
-                row.arch.map(String::from),
-                row.fp64.map(|class| class.to_string()),
-            ];
-            let facts = facts.map(|fact| fact.unwrap_or_else(|| "?".into()));
-            table.row(with_nodes(row.kind, row.tally).chain(facts));
-        }
-        if self.types.len() > 1 {
-            let sum = |part: fn(&Tally) -> u64| -> u64 {
-                self.types.iter().map(|row| part(&row.tally)).sum()
-            };
-            let sums = [sum(|t| t.free), sum(|t| t.used), sum(|t| t.unavailable), sum(|t| t.total)];
-            table.row(["all".into()].into_iter().chain(sums.map(|n| n.to_string())));
-        }
-        table
-    }
-
-    fn remarks(&self) -> String {
-        let mut text = String::new();
-        for TypeRow { kind, tally, .. } in self.types.iter().filter(|row| row.tally.stranded > 0) {
-            let (stranded, free) = (tally.stranded, count(tally.free, &format!("free {kind} GPU")));
-            text += &format!("No core or no memory is free beside {stranded} of the {free}.\n");
-        }
-        if !text.is_empty() {
-            text.insert(0, '\n');
-        }
-        let flags = self.types.iter().filter_map(|row| row.flags.as_ref());
-        let lines: String = flags.map(|flags| format!("  {}\n", shell::join(flags))).collect();
-        if !lines.is_empty() {
-            text += "\nTo ask Slurm for one (sortie takes --partition NAME --gpu TYPE):\n";
-            text += &lines;
-        }
-        printable(&text).into_owned()
-    }
-}
-
-fn cells(kind: &str, tally: Tally) -> impl Iterator<Item = String> + use<> {
-    let counts = [tally.free, tally.used, tally.unavailable, tally.total];
-    [kind.to_owned()].into_iter().chain(counts.map(|count| count.to_string()))
 }

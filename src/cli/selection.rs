@@ -6,12 +6,9 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::{Context, Status};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result, talk};
-use crate::job::names;
-use crate::record::{Events, Run, Sighting, State};
+use crate::diagnostic::{Error, Result};
 
-/// Enough for a copy of all the folder of runs, which holds projects, which hold runs.
-const DEEPEST: usize = 3;
+use crate::record::{Run, runs_under};
 
 /// What a job's name means.
 #[derive(Clone, Copy, PartialEq)]
@@ -94,59 +91,4 @@ fn places_of(runs: &[Run], name: &str, breadth: Breadth) -> Result<Vec<usize>> {
         Error::new(format!("`{name}` goes back too far: `{job}` has been run {calls}"))
             .hint("`sortie status --all` lists the runs")
     })
-}
-
-/// The oldest first. No scheduler is asked, since their job ids mean nothing here, and nothing is
-/// written.
-fn runs_under(path: &Path) -> Result<Vec<Run>> {
-    let folder = match path.parent().filter(|_| path.ends_with(names::RECORD)) {
-        Some(parent) => Path::new(".").join(parent),
-        None => path.to_owned(),
-    };
-    let mut walk = walkdir::WalkDir::new(folder).max_depth(DEEPEST).follow_links(true).into_iter();
-    let (mut runs, mut skipped) = (Vec::new(), 0);
-    while let Some(entry) = walk.next() {
-        let Some(entry) = entry.ok().filter(|entry| entry.file_type().is_dir()) else { continue };
-        let dir = entry.path();
-        if entry.depth() > 0 && entry.file_name().as_encoded_bytes().starts_with(b".") {
-            walk.skip_current_dir();
-        } else if Run::is_at(dir) || dir.join(names::EVENTS).exists() {
-            walk.skip_current_dir();
-            match Run::open(dir) {
-                Ok(run) => runs.push(judged_afar(run)),
-                Err(error) => {
-                    skipped += 1;
-                    talk::warn(&error.within("skipping a run"));
-                }
-            }
-        }
-    }
-    if runs.is_empty() && skipped == 0 {
-        return Err(Error::new(format!("there is no run in {}", path.display())).hint(format!(
-            "a run's folder holds `{}`; `sortie status RUN` names it",
-            names::RECORD
-        )));
-    }
-    runs.sort_by_cached_key(|Run { record, .. }| {
-        (record.created, record.id.len(), record.id.clone())
-    });
-    Ok(runs)
-}
-
-/// A run that was copied before anyone asked for its verdict has its events to go by.
-fn judged_afar(mut run: Run) -> Run {
-    if !run.has_ended() && run.state().is_active() {
-        let id = run.record.outcome.scheduler_id.clone();
-        let events = Events::read(&run.dir).of_job(id.as_deref());
-        let mut outcome = run.judge(id, &Sighting::Gone(String::new()), &events);
-        if outcome.state == State::Passed && run.record.compares_with_siblings() {
-            outcome.state = State::Running;
-            outcome.reason =
-                Some("its sweep is not judged; run `sortie status` where it ran".into());
-        }
-        if outcome.state != State::Lost {
-            run.record.outcome = outcome;
-        }
-    }
-    run
 }

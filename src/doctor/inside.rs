@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::judge::{Trial, has_fast_network};
+use super::judge::Trial;
 use super::report::FILE;
 use super::{Line, Probe, Report, State};
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{self, Command, Environment, files, shell, wait_for};
 use crate::modules::loaded_in;
-use crate::node::Backend;
+use crate::node::{Backend, Sysfs};
 
 /// A launcher takes its ranks down with it on TERM, and leaves them behind on KILL.
 const GRACE: Duration = Duration::from_secs(15);
@@ -74,7 +74,7 @@ fn launch(
         report,
         status,
         output: &String::from_utf8_lossy(&output),
-        has_fast_network: has_fast_network(environment),
+        has_fast_network: Sysfs::of(environment).has_fast_network(),
     };
     Ok(Line { log: Some(log), ..trial.judge() })
 }

@@ -1,13 +1,10 @@
 //! From what a probe's ranks printed to its line of the report.
 
-use std::path::Path;
-
 use indexmap::{IndexMap, IndexSet};
 use regex::Regex;
 
 use super::{Line, Probe, Report, State};
 use crate::diagnostic::text::count;
-use crate::host::Environment;
 use crate::node::Backend;
 use crate::place::{Survey, Verdict};
 
@@ -31,14 +28,6 @@ pub fn modules(loaded: &[String]) -> Line {
         [] => Line::new(Probe::Modules, State::NotTried, "none is loaded or asked for"),
         _ => Line::new(Probe::Modules, State::Passed, loaded.join(" ")),
     }
-}
-
-/// Whether the kernel lists a card for InfiniBand, RoCE, EFA or Slingshot.
-pub fn has_fast_network(environment: &Environment) -> bool {
-    let classes = Path::new(environment.get("SORTIE_SYSFS").unwrap_or("/sys")).join("class");
-    let has_cards =
-        |class| classes.join(class).read_dir().is_ok_and(|mut all| all.next().is_some());
-    ["infiniband", "cxi"].into_iter().any(has_cards)
 }
 
 impl<'a> Trial<'a> {

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use super::pci::{self, Identity};
-use super::{CpuId, CpuSet, Gpu, Nic, NumaDomain, Topology, Vendor};
+use super::{Backend, CpuId, CpuSet, Gpu, GpuModel, Nic, NumaDomain, Topology, Vendor};
 use crate::diagnostic::{Error, Result};
 use crate::host::Environment;
 
@@ -59,6 +59,34 @@ impl Sysfs {
         };
         self.add_devices(&mut topology);
         Ok(topology.tidied())
+    }
+
+    /// The GPUs that NVIDIA's driver and AMD's compute driver list.
+    pub fn gpus_with_driver(&self) -> Vec<(Backend, Option<&'static GpuModel>)> {
+        let values = |folder: PathBuf, file: &'static str, key: &'static str| {
+            std::fs::read_dir(folder).into_iter().flatten().flatten().filter_map(move |entry| {
+                let text = std::fs::read_to_string(entry.path().join(file)).ok()?;
+                text.lines().find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()))
+            })
+        };
+        let nvidia = values("/proc/driver/nvidia/gpus".into(), "information", "Model:")
+            .map(|name| (Backend::Cuda, GpuModel::find(&name)));
+        // 90010 is gfx90a, and 0 is a CPU.
+        let amd = values(
+            self.root.join("class/kfd/kfd/topology/nodes"),
+            "properties",
+            "gfx_target_version",
+        )
+        .filter_map(|version| version.parse::<u32>().ok().filter(|version| *version > 0))
+        .map(|v| format!("gfx{}{:x}{:x}", v / 10_000, v / 100 % 100, v % 100))
+        .map(|arch| (Backend::Hip, GpuModel::all().iter().rfind(|model| model.arch == arch)));
+        nvidia.chain(amd).collect()
+    }
+
+    /// Whether the kernel lists a card for InfiniBand, RoCE, EFA or Slingshot.
+    pub fn has_fast_network(&self) -> bool {
+        let has_cards = |class| !entries(&self.root.join("class").join(class)).is_empty();
+        ["infiniband", "cxi"].into_iter().any(has_cards)
     }
 
     fn add_devices(&self, topology: &mut Topology) {
@@ -273,5 +301,19 @@ mod tests {
             ["0000:02:00.0 1,3", "0000:02:00.0 1,3", "0000:03:00.0 ", "0000:01:00.0 0,2"]
         );
         assert_eq!((topology.cores.len(), topology.numa.len()), (4, 3));
+    }
+
+    #[test]
+    fn reads_the_target_from_the_amd_driver() {
+        let sysfs = tempfile::tempdir().unwrap();
+        for (node, version) in [(0, 0), (1, 90010)] {
+            let folder = sysfs.path().join(format!("class/kfd/kfd/topology/nodes/{node}"));
+            std::fs::create_dir_all(&folder).unwrap();
+            let properties = format!("simd_count 4\ngfx_target_version {version}\n");
+            std::fs::write(folder.join("properties"), properties).unwrap();
+        }
+        let mut gpus = Sysfs { root: sysfs.path().into() }.gpus_with_driver();
+        gpus.retain(|(backend, _)| *backend == Backend::Hip);
+        assert_eq!(Vec::from_iter(gpus.iter().map(|(_, m)| &m.unwrap().arch)), ["gfx90a"]);
     }
 }

@@ -1,6 +1,7 @@
 //! A run's folder: its record, the events that its job appends, and the verdict drawn from them.
 
 mod agreement;
+mod elsewhere;
 mod events;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -16,6 +17,7 @@ mod untouched;
 mod verdict;
 
 pub use agreement::{compares_points, settle_siblings};
+pub use elsewhere::runs_under;
 pub use events::{Attempt, Events, Note};
 pub use metrics::is_not_finite;
 pub use model::{

@@ -1,7 +1,6 @@
 //! A request on the machine that sortie runs on, which has one node and no queue.
 
 use std::num::NonZeroU32;
-use std::path::{Path, PathBuf};
 
 use crate::host::Environment;
 use crate::node::{Backend, GpuModel, Sysfs};
@@ -9,8 +8,7 @@ use crate::shape::{Request, Shape};
 
 /// A cluster's keys never stop a local run: the ranks of all its nodes run here, on what there is.
 pub fn resolve(shape: &Shape, backend: Option<Backend>, environment: &Environment) -> Request {
-    let sysfs = PathBuf::from(environment.get("SORTIE_SYSFS").unwrap_or("/sys"));
-    let mut gpus = gpus_with_driver(&sysfs);
+    let mut gpus = Sysfs::of(environment).gpus_with_driver();
     let is_asked = shape.gpus_per_rank.or(shape.gpus_per_node).is_some() || !shape.gpu.is_empty();
     // A desktop's graphics card is not a reason to build for it, unless its compiler is here too.
     gpus.retain(|(own, _)| match backend {
@@ -66,25 +64,6 @@ fn cores(environment: &Environment) -> u32 {
     (cpus / threads.max(1)).max(1) as u32
 }
 
-/// The GPUs that NVIDIA's driver and AMD's compute driver list.
-fn gpus_with_driver(sysfs: &Path) -> Vec<(Backend, Option<&'static GpuModel>)> {
-    let values = |folder: PathBuf, file: &'static str, key: &'static str| {
-        std::fs::read_dir(folder).into_iter().flatten().flatten().filter_map(move |entry| {
-            let text = std::fs::read_to_string(entry.path().join(file)).ok()?;
-            text.lines().find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()))
-        })
-    };
-    let nvidia = values("/proc/driver/nvidia/gpus".into(), "information", "Model:")
-        .map(|name| (Backend::Cuda, GpuModel::find(&name)));
-    // 90010 is gfx90a, and 0 is a CPU.
-    let amd =
-        values(sysfs.join("class/kfd/kfd/topology/nodes"), "properties", "gfx_target_version")
-            .filter_map(|version| version.parse::<u32>().ok().filter(|version| *version > 0))
-            .map(|v| format!("gfx{}{:x}{:x}", v / 10_000, v / 100 % 100, v % 100))
-            .map(|arch| (Backend::Hip, GpuModel::all().iter().rfind(|model| model.arch == arch)));
-    nvidia.chain(amd).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -106,19 +85,5 @@ mod tests {
         assert_eq!(counts("nodes = 4", 0), (2, 1, 0));
         assert_eq!(counts("nodes = 4", 1), (1, 2, 1));
         assert_eq!(counts("gpus_per_rank = 0", 1), (1, 2, 0));
-    }
-
-    #[test]
-    fn reads_the_target_from_the_amd_driver() {
-        let sysfs = tempfile::tempdir().unwrap();
-        for (node, version) in [(0, 0), (1, 90010)] {
-            let folder = sysfs.path().join(format!("class/kfd/kfd/topology/nodes/{node}"));
-            std::fs::create_dir_all(&folder).unwrap();
-            let properties = format!("simd_count 4\ngfx_target_version {version}\n");
-            std::fs::write(folder.join("properties"), properties).unwrap();
-        }
-        let mut gpus = gpus_with_driver(sysfs.path());
-        gpus.retain(|(backend, _)| *backend == Backend::Hip);
-        assert_eq!(Vec::from_iter(gpus.iter().map(|(_, m)| &m.unwrap().arch)), ["gfx90a"]);
     }
 }
