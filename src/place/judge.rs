@@ -45,6 +45,26 @@ struct Node<'a> {
     seats: &'a [Seat],
 }
 
+/// A rank whose CPUs and GPUs are both known.
+struct Located<'a> {
+    seat: &'a Seat,
+    cpus: &'a CpuSet,
+    gpus: &'a [GpuIndex],
+    /// The CPUs that are near its GPUs.
+    home: CpuSet,
+}
+
+impl<'a> Located<'a> {
+    fn of(seat: &'a Seat, topology: &Topology) -> Option<Self> {
+        let (cpus, gpus) = (seat.cpus.as_ref()?, seat.gpus.as_deref()?);
+        Some(Self { seat, cpus, gpus, home: home(topology, gpus) })
+    }
+
+    fn has_near_cpus(&self) -> bool {
+        self.cpus.intersects(&self.home)
+    }
+}
+
 impl Node<'_> {
     fn with_cpus(&self) -> impl Iterator<Item = (&Seat, &CpuSet)> {
         self.seats.iter().filter_map(|seat| Some((seat, seat.cpus.as_ref()?)))
@@ -78,39 +98,18 @@ impl Node<'_> {
     }
 
     fn far_gpu(&self) -> Option<Finding> {
-        let known: Vec<_> = (self.with_cpus())
-            .filter_map(|(seat, cpus)| Some((seat, cpus, seat.gpus.as_deref()?)))
-            .map(|(seat, cpus, gpus)| (seat, cpus, gpus, home(self.topology, gpus)))
-            .collect();
-        let shared = twice_used(known.iter().map(|(_, cpus, ..)| *cpus));
-        let all = self.topology.cpus();
-        let outside = |cpus: &CpuSet, home: &CpuSet| cpus.intersection(&all).difference(home);
+        let known: Vec<Located> =
+            self.seats.iter().filter_map(|seat| Located::of(seat, self.topology)).collect();
+        let shared = twice_used(known.iter().map(|own| own.cpus));
         // A rank that roams over the node with the others is a matter for `shared-core`.
-        let far: Vec<usize> = (0..known.len())
-            .filter(|&at| {
-                let (_, cpus, _, home) = &known[at];
-                let roams = cpus.intersects(home) && cpus.is_subset(&shared);
-                !(roams || outside(cpus, home).is_empty())
-            })
-            .collect();
-        let (_, sample, ..) = known[*far.first()?];
-
-        let cores = |cpus: &CpuSet| self.topology.cores_of(cpus).count();
-        let pool = Pool::new(self.topology, &self.grant.cpus);
-        let each = cores(sample).min(pool.len() / known.len());
-        let gpus: Vec<_> = known.iter().map(|(_, _, gpus, _)| gpus.to_vec()).collect();
-        let best =
-            (each > 0).then(|| pool.assign(&gpus, each, sample.len().div_ceil(cores(sample))));
-        let distance = |cpus: &mut dyn Iterator<Item = &CpuSet>| {
-            let far_cores = cpus.zip(&known).map(|(cpus, (.., home))| cores(&outside(cpus, home)));
-            far_cores.map(|far| far.min(each)).sum::<usize>()
-        };
-        let now = distance(&mut known.iter().map(|(_, cpus, ..)| *cpus));
-        let better = best.filter(|best| distance(&mut best.iter()) < now);
-
-        let is_partly = far.iter().all(|&at| known[at].1.intersects(&known[at].3));
+        let roams = |own: &Located| own.has_near_cpus() && own.cpus.is_subset(&shared);
+        let all = self.topology.cpus();
+        let is_far =
+            |own: &Located| !roams(own) && !own.cpus.intersection(&all).is_subset(&own.home);
+        let far: Vec<usize> = (0..known.len()).filter(|&at| is_far(&known[at])).collect();
+        let is_partly = far.iter().all(|&at| known[at].has_near_cpus());
         let examples = first_few(&far, |&at| {
-            let (seat, cpus, gpus, home) = &known[at];
+            let Located { seat, cpus, gpus, home } = &known[at];
             let domains = |cpus| ranges(self.topology.numa_ids(cpus));
             let (own, its) = (domains(cpus), domains(home));
             format!(
@@ -119,40 +118,48 @@ impl Node<'_> {
                 gpu_names(gpus)
             )
         });
-        let seats: Vec<_> = far.iter().map(|&at| known[at].0).collect();
+        let seats: Vec<_> = far.iter().map(|&at| known[at].seat).collect();
         let message = format!(
             "{} {}in another NUMA domain than {} GPU: {examples}",
             subject(&seats, "runs", "run")?,
             if is_partly { "partly " } else { "" },
             if seats.len() == 1 { "its" } else { "their" },
         );
-        let (severity, fix) = match better {
-            Some(best) => {
-                let moves = first_few(&far, |&at| {
-                    format!("rank {} on CPUs {}", known[at].0.rank, best[at])
-                });
-                (Severity::Warning, format!("a better placement exists ({moves}): {USE_BIND}"))
-            }
-            None if pool.len() < cores(&self.topology.usable_cpus()) => (
-                if is_partly { Severity::Note } else { Severity::Warning },
-                "no better placement exists on the cores that the job was granted: request \
-                 --gres-flags=enforce-binding, or whole nodes"
-                    .into(),
-            ),
-            None => (
-                if is_partly { Severity::Note } else { Severity::Warning },
-                match pool.near_share(&gpus) {
-                    near if near < each => format!(
-                        "no better placement exists for this shape; with --cores-per-rank {near} every rank is near its GPU"
-                    ),
-                    _ => {
-                        "no better placement exists for this shape; start fewer ranks on each node"
-                            .into()
-                    }
-                },
-            ),
-        };
+        let (can_move, fix) = self.advice_for_far(&known, &far);
+        let severity = if is_partly && !can_move { Severity::Note } else { Severity::Warning };
         Some(Finding::new("far-gpu", severity, message, fix))
+    }
+
+    /// Whether the planner would do better by the `far` ones among `known`, and what to do.
+    fn advice_for_far(&self, known: &[Located], far: &[usize]) -> (bool, String) {
+        let cores = |cpus: &CpuSet| self.topology.cores_of(cpus).count();
+        let pool = Pool::new(self.topology, &self.grant.cpus);
+        let sample = known[far[0]].cpus;
+        let each = cores(sample).min(pool.len() / known.len());
+        let gpus: Vec<_> = known.iter().map(|own| own.gpus.to_vec()).collect();
+        let distant =
+            |(cpus, own): (&CpuSet, &Located)| cores(&cpus.difference(&own.home)).min(each);
+        let now: usize = known.iter().map(|own| distant((own.cpus, own))).sum();
+        let best =
+            (each > 0).then(|| pool.assign(&gpus, each, sample.len().div_ceil(cores(sample))));
+        if let Some(best) =
+            best.filter(|best| best.iter().zip(known).map(distant).sum::<usize>() < now)
+        {
+            let moves =
+                first_few(far, |&at| format!("rank {} on CPUs {}", known[at].seat.rank, best[at]));
+            return (true, format!("a better placement exists ({moves}): {USE_BIND}"));
+        }
+        let advice = if pool.len() < cores(&self.topology.usable_cpus()) {
+            "on the cores that the job was granted: request --gres-flags=enforce-binding, or whole nodes".into()
+        } else {
+            match pool.near_share(&gpus) {
+                near if near < each => format!(
+                    "for this shape; with --cores-per-rank {near} every rank is near its GPU"
+                ),
+                _ => "for this shape; start fewer ranks on each node".into(),
+            }
+        };
+        (false, format!("no better placement exists {advice}"))
     }
 
     fn shared_gpu(&self) -> Option<Finding> {

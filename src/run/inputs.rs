@@ -62,9 +62,8 @@ pub fn arrange(sources: Vec<(PathBuf, Kind)>, root: &Path) -> Result<Vec<Input>>
             .filter(is_plain)
             .filter(|path| path.components().count() > 1);
         let name = from.file_name().map(ToOwned::to_owned);
-        let is_free = |name: &&std::ffi::OsString| {
-            bearers[&Some((*name).clone())] == 1 && !names::ALL.iter().any(|own| *name == own)
-        };
+        let is_free =
+            |name: &&std::ffi::OsString| bearers[&Some((*name).clone())] == 1 && !is_reserved(name);
         let to = match (name.as_ref().filter(is_free), nested) {
             (Some(name), Some(nested)) => {
                 let up: PathBuf = nested.iter().skip(1).map(|_| "..").collect();
@@ -75,9 +74,7 @@ pub fn arrange(sources: Vec<(PathBuf, Kind)>, root: &Path) -> Result<Vec<Input>>
             (None, Some(nested)) => nested.to_owned(),
             (None, None)
                 if from.parent() == Some(root)
-                    && name
-                        .as_ref()
-                        .is_some_and(|name| !names::ALL.iter().any(|own| name == own)) =>
+                    && name.as_ref().is_some_and(|name| !is_reserved(name)) =>
             {
                 name.unwrap_or_default().into()
             }
@@ -95,6 +92,11 @@ pub fn arrange(sources: Vec<(PathBuf, Kind)>, root: &Path) -> Result<Vec<Input>>
     links.retain(|link| !inputs.iter().any(|input| link.to.starts_with(&input.to)));
     inputs.extend(links);
     Ok(inputs)
+}
+
+/// Whether sortie has a file of that name in a run's folder.
+fn is_reserved(name: &std::ffi::OsStr) -> bool {
+    names::ALL.iter().any(|own| name == *own)
 }
 
 impl Input {

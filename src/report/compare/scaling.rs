@@ -86,30 +86,38 @@ pub(super) fn series(configurations: &[Configuration], kind: Option<ScalingKind>
 
 /// The first measure in which no two are alike; in nodes, where that comes to the same.
 fn sizes(records: &[&Record]) -> Option<(&'static str, Vec<u64>)> {
-    let product = |a: u32, b: u32| u64::from(a) * u64::from(b);
-    let measures = |Record { request, variables, .. }: &Record| {
-        let threads = variables.get("OMP_NUM_THREADS").and_then(|text| text.parse().ok());
-        let granted = product(request.nodes, request.gpus_per_node);
-        [
-            granted.min(product(request.ranks, request.gpus_per_rank)),
-            request.ranks.into(),
-            product(request.ranks, request.cores_per_rank),
-            product(request.ranks, threads.unwrap_or(0)),
-            request.nodes.into(),
-        ]
-    };
-    let column = |at: usize| Vec::from_iter(records.iter().map(|record| measures(record)[at]));
-    let mut named = ["GPU", "rank", "core", "thread", "node"].into_iter().zip((0..).map(column));
-    let (unit, sizes) = named.find(|(_, sizes)| {
+    let each = |size: fn(&Record) -> u64| Vec::from_iter(records.iter().copied().map(size));
+    let nodes = each(|record| record.request.nodes.into());
+    let measures = [
+        ("GPU", each(used_gpus)),
+        ("rank", each(|record| record.request.ranks.into())),
+        ("core", each(|record| of_all_ranks(record, record.request.cores_per_rank))),
+        ("thread", each(openmp_threads)),
+        ("node", nodes.clone()),
+    ];
+    let (unit, sizes) = measures.into_iter().find(|(_, sizes)| {
         let distinct: std::collections::HashSet<&u64> = sizes.iter().collect();
         distinct.len() == sizes.len() && !distinct.contains(&0)
     })?;
-    let nodes = column(4);
     let in_step = |(size, count): (&u64, &u64)| {
         *count > 0 && size.checked_mul(nodes[0]) == sizes[0].checked_mul(*count)
     };
     let fills_nodes = sizes.iter().zip(&nodes).all(in_step) && sizes != nodes;
     Some(if fills_nodes { ("node", nodes) } else { (unit, sizes) })
+}
+
+fn of_all_ranks(record: &Record, each: u32) -> u64 {
+    u64::from(record.request.ranks) * u64::from(each)
+}
+
+fn used_gpus(record: &Record) -> u64 {
+    let granted = u64::from(record.request.nodes) * u64::from(record.request.gpus_per_node);
+    granted.min(of_all_ranks(record, record.request.gpus_per_rank))
+}
+
+fn openmp_threads(record: &Record) -> u64 {
+    let threads = record.variables.get("OMP_NUM_THREADS").and_then(|text| text.parse().ok());
+    of_all_ranks(record, threads.unwrap_or(0))
 }
 
 /// `vary` changes the size alone. Cases and separate calls may change the problem with it.

@@ -19,27 +19,36 @@ const MOST_PICTURES: usize = 6;
 /// Above any node so far.
 const MOST_CORES: usize = 1024;
 
+/// One run's placement, which stands for that of all the configurations in `labels`.
+struct Example<'a> {
+    run: &'a Run,
+    survey: &'a Survey,
+    node: &'a NodeGroup,
+    labels: Vec<&'a str>,
+}
+
 /// One for each distinct placement. A faulty one comes first, and else the fullest.
 pub fn pictures(configurations: &[Configuration]) -> Html {
-    let mut kinds: IndexMap<_, (&Run, &Survey, &NodeGroup, Vec<&str>)> = IndexMap::new();
+    let mut kinds: IndexMap<_, Example> = IndexMap::new();
     for configuration in configurations {
         let observed = configuration.runs.iter().filter_map(|run| {
             let survey = run.record.outcome.placement.as_ref()?;
             let node = survey.nodes.iter().rev().max_by_key(|node| node.findings.len())?;
-            Some((*run, survey, node))
+            Some(Example { run, survey, node, labels: Vec::new() })
         });
-        if let Some((run, survey, node)) = observed.rev().max_by_key(|own| own.1.verdict) {
+        if let Some(worst) = observed.rev().max_by_key(|own| own.survey.verdict) {
+            let Example { run, survey, node, .. } = worst;
             let seats = Vec::from_iter(node.ranks.iter().map(|row| (&row.has.cpus, &row.has.gpus)));
             let kind = kinds.entry((&run.record.site, survey.verdict, seats));
-            kind.or_insert((run, survey, node, Vec::new())).3.push(&configuration.label);
+            kind.or_insert(worst).labels.push(&configuration.label);
         }
     }
     kinds.sort_by_cached_key(|(_, verdict, seats), _| std::cmp::Reverse((*verdict, seats.len())));
-    let shown =
-        kinds.values().take(MOST_PICTURES).enumerate().map(|(at, (run, survey, node, labels))| {
-            let labels = some_of(labels.iter().map(|label| label.to_string())).unwrap_or_default();
-            details(&format!("{labels}: {}", survey.verdict), at == 0, picture(run, survey, node))
-        });
+    let shown = kinds.values().take(MOST_PICTURES).enumerate().map(|(at, example)| {
+        let Example { run, survey, node, labels } = example;
+        let labels = some_of(labels.iter().map(|label| label.to_string())).unwrap_or_default();
+        details(&format!("{labels}: {}", survey.verdict), at == 0, picture(run, survey, node))
+    });
     shown.collect::<Html>()
         + left_out(kinds.len(), MOST_PICTURES, "placement", "`sortie status RUN` shows each")
 }
