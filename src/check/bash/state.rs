@@ -114,7 +114,8 @@ impl State {
     }
 
     pub fn exports(&self) -> impl Iterator<Item = (&str, &Text)> {
-        self.variables.keys().filter_map(|name| Some((&**name, self.exported(name)?)))
+        let exported = self.variables.iter().filter(|(_, variable)| variable.exported);
+        exported.filter_map(|(name, variable)| Some((&**name, variable.items.get(&Key::Index(0))?)))
     }
 
     pub fn environment(&self) -> Environment {
@@ -187,8 +188,10 @@ impl State {
     pub(super) fn steps_beside(&self, kept: &Self) -> usize {
         let mut steps = 0;
         if !Rc::ptr_eq(&self.variables, &kept.variables) {
+            let mut others = kept.variables.iter().peekable();
             let changed = self.variables.iter().filter(|(name, own)| {
-                kept.variables.get(*name).is_none_or(|other| !Rc::ptr_eq(own, other))
+                while others.next_if(|(other, _)| other < name).is_some() {}
+                others.peek().is_none_or(|(_, other)| !Rc::ptr_eq(own, other))
             });
             let items = changed.flat_map(|(_, variable)| variable.items.values());
             steps +=

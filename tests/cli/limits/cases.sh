@@ -75,6 +75,13 @@ recipes() {
     truncate -s 17M template
     recipe "a template's size" "limit of 16 MiB" <<<'job.a.templates = "template"'
 
+    # These are cut down, and the job goes on to miss its input.
+    local last='job.a.inputs = "absent"'
+    recipe "doubtful placeholders" absent < <(printf '%s\njob.a.before = "' "$last" && repeat 15000 '{rank} ' && echo '"')
+    recipe "open braces" absent < <(printf '%s\njob.a.env.B = "' "$last" && repeat 20000 '${' && echo '"')
+    recipe "a list of splices" absent < <(printf '%s\njob.a.vars.b = [' "$last" && repeat 5000 1, &&
+        printf ']\non.local.job.a.vars.b = [' && repeat 5000 '"...",' && echo ']')
+
     local flag
     for flag in ranks nodes ranks-per-node gpus-per-node; do
         past "--$flag" 2 "at most 67108864" run --dry-run --site local "--$flag" 4000000000
