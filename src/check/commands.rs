@@ -22,6 +22,7 @@ pub struct Commands {
     pub rendezvous: String,
     pub prefixes: IndexMap<String, Prefix>,
     pub mpi_launchers: MpiLaunchers,
+    pub mpi_modules: MpiModules,
     pub cpus: IndexMap<String, Cpu>,
 }
 
@@ -49,6 +50,14 @@ pub struct MpiLaunchers {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
+pub struct MpiModules {
+    pub any: Names,
+    pub but: Names,
+    pub mpich: Names,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Cpu {
     pub machine: String,
     pub level: Option<u8>,
@@ -57,6 +66,12 @@ pub struct Cpu {
 impl Names {
     pub fn has(&self, name: &str) -> bool {
         self.0.split_ascii_whitespace().any(|known| known == name)
+    }
+
+    /// Whether one is a part of `text`, in any letter case.
+    pub fn occur_in(&self, text: &str) -> bool {
+        let text = text.to_lowercase();
+        self.0.split_ascii_whitespace().any(|known| text.contains(known))
     }
 }
 

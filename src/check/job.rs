@@ -27,6 +27,7 @@ impl<'a> Job<'a> {
         let (tasks, per_node) = (options.count("ntasks"), options.count("ntasks-per-node"));
         let nodes = match options.has("nodes") {
             true => options.node_range().filter(|(fewest, most)| fewest == most).map(|it| it.0),
+            false if options.has_any(&["nodelist", "nodefile"]) => None,
             false if options.gpus("gpus") == Some(1) => Some(1),
             false => tasks
                 .and_then(|tasks| Some(tasks.div_ceil(per_node.or((tasks == 1).then_some(1))?))),
@@ -102,7 +103,7 @@ impl<'a> Job<'a> {
 
     /// Whether it has its nodes to itself.
     pub fn is_exclusive(&self) -> Option<bool> {
-        if self.options.known("exclusive").is_some_and(|value| !["user", "mcs"].contains(&value)) {
+        if self.options.known("exclusive").is_some_and(|value| ["", "exclusive"].contains(&value)) {
             return Some(true);
         }
         let whole = |partition: &&Partition| {
@@ -179,6 +180,9 @@ impl<'a> Job<'a> {
         if self.options.has_any(&["ntasks", "ntasks-per-node", "ntasks-per-gpu"]) {
             export("NTASKS NPROCS", &number(self.tasks));
         }
+        if self.options.has("cpus-per-task") {
+            export("TRES_PER_TASK", &SOMETHING.to_string());
+        }
         if self.options.may_want_gpus() {
             export(
                 "GPUS_ON_NODE",
@@ -190,6 +194,7 @@ impl<'a> Job<'a> {
         for (name, option) in [
             ("NTASKS_PER_NODE", "ntasks-per-node"),
             ("CPUS_PER_TASK", "cpus-per-task"),
+            ("NTASKS_PER_GPU", "ntasks-per-gpu"),
             ("GPUS", "gpus"),
             ("GPUS_PER_NODE", "gpus-per-node"),
             ("GPUS_PER_TASK", "gpus-per-task"),

@@ -26,13 +26,14 @@ pub const PER_RANK: [&str; 10] = [
     "MPI_LOCALRANKID",
 ];
 /// Options of srun that variables also set.
-const SRUN_VARIABLES: [(&str, &str); 6] = [
+const SRUN_VARIABLES: [(&str, &str); 7] = [
     ("SRUN_CPUS_PER_TASK", "cpus-per-task"),
     ("SLURM_CPU_BIND", "cpu-bind"),
     ("SLURM_GPU_BIND", "gpu-bind"),
     ("SLURM_GRES_FLAGS", "gres-flags"),
     ("SLURM_HINT", "hint"),
     ("SLURM_MPI_TYPE", "mpi"),
+    ("SLURM_OVERCOMMIT", "overcommit"),
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -245,6 +246,13 @@ fn srun_options<'w>(words: &'w [Text], state: &mut State) -> (Options, &'w [Text
         if let Some(value) = state.exported(variable).filter(|_| !options.has(name)) {
             options.add(name, value.clone());
         }
+    }
+    // Slurm's own value has no place, and is the job's count.
+    let edited = state.exported("SLURM_NTASKS").filter(|tasks| tasks.place.is_some());
+    if let Some(tasks) =
+        edited.filter(|_| !options.has_any(&["ntasks", "nodes", "ntasks-per-node"]))
+    {
+        options.add("ntasks", tasks.clone());
     }
     if let Some(exports) = options.get("export") {
         for (name, value) in exports.value.split(',').filter_map(|it| it.split_once('=')) {

@@ -41,7 +41,7 @@ impl Options {
                         let place = word.place.as_ref().zip(last.place.as_ref());
                         let place = place.map(|(first, last)| first.through(last));
                         let value = Text { place, ..last.with(value) };
-                        options.given.push(Given { name, value });
+                        options.add(name, value);
                     }
                     Meaning::Plain if tool == Tool::Srun => {
                         options.open |=
@@ -66,6 +66,14 @@ impl Options {
     }
 
     pub fn add(&mut self, name: &'static str, value: Text) {
+        if let Some(resources) = value.known().filter(|_| name == "tres-per-task") {
+            for (name, amount) in [
+                ("cpus-per-task", options::cpus_in_tres(resources)),
+                ("gpus-per-task", options::gpus_in_gres(resources)),
+            ] {
+                self.given.extend(amount.map(|amount| Given { name, value: value.with(amount) }));
+            }
+        }
         self.given.push(Given { name, value });
     }
 

@@ -23,12 +23,9 @@ impl Step<'_> {
     pub fn cpus_per_task(&self) -> Option<u32> {
         match self.launch.options.has("cpus-per-task") {
             true => self.launch.options.count("cpus-per-task"),
-            false
-                if self.inherits_cpus
-                    && !self.launch.options.open
-                    && self.launch.call.state.exported("SLURM_CPUS_PER_TASK").is_some() =>
-            {
-                self.job.options.count("cpus-per-task")
+            false if self.inherits_cpus && !self.launch.options.open => {
+                let inherited = self.launch.call.state.exported("SLURM_CPUS_PER_TASK")?;
+                inherited.known()?.parse().ok().filter(|cpus| *cpus > 0)
             }
             false => None,
         }
@@ -64,6 +61,9 @@ impl Step<'_> {
         let own = &launch.options;
         if launch.launcher != Launcher::Srun {
             return job.held_gpus();
+        }
+        if own.known("gres") == Some("none") {
+            return Some(0);
         }
         let spread = own.gpus("gpus").zip(launch.nodes).map(|(all, nodes)| all.div_ceil(nodes));
         let each = own.gpus("gpus-per-task").or(job.options.gpus("gpus-per-task"));

@@ -17,14 +17,16 @@ const COMMON: &str = "account=/A acctg-freq= bb= bbf= begin=/b chdir=/D cluster-
     overcommit/O oversubscribe/s partition=/p power= prefer= priority= profile= propagate? qos=/q \
     quiet/Q reboot reservation= resv-ports? segment= signal= sockets-per-node= spread-job stepmgr \
     switches= test-only thread-spec= threads-per-core= time=/t time-min= tmp= tres-bind= \
-    tres-per-task= uid= usage use-min-nodes verbose/v version/V wckey= cluster= tasks-per-node=";
+    tres-per-task= uid= usage use-min-nodes verbose/v version/V wckey= cluster= tasks-per-node= \
+    consolidate-segments container-type= mem-update= resources= spread-segments";
 const SBATCH: &str = "array=/a batch= export-file= get-user-env? ignore-pbs kill-on-invalid-dep= \
     no-requeue parsable requeue? wait/W wait-all-nodes= wrap=";
 const SRUN: &str = "accel-bind= bcast? bcast-exclude= compress? cpu-bind= disable-status/X epilog= \
-    exact external-launcher het-group= immediate?/I interactive jobid= kill-on-bad-exit?/K label/l \
+    exact external-launcher? het-group= immediate?/I interactive jobid= kill-on-bad-exit?/K label/l \
     mpi= msg-timeout= multi-prog no-allocate/Z overlap? preserve-env/E prolog= pty? \
     quit-on-interrupt relative=/r send-libs? slurmd-debug= task-epilog= task-prolog= threads=/T \
-    unbuffered/u wait=/W wait-for-children whole x11? cpu_bind= pack-group=";
+    unbuffered/u wait=/W wait-for-children whole x11? cpu_bind= pack-group= async ignore-signals= \
+    parsable treewidth=";
 const OLD_NAMES: [(&str, &str); 4] = [
     ("cluster", "clusters"),
     ("tasks-per-node", "ntasks-per-node"),
@@ -183,6 +185,9 @@ pub fn node_range(value: &str) -> Option<(u32, u32)> {
     // From 23.02 it may also be a list of sizes, or a range with a step.
     let sizes = value.split(':').next()?.split(['-', ',']).map(number);
     let sizes: Vec<u32> = sizes.collect::<Option<_>>()?;
+    if value.contains(',') {
+        return Some((*sizes.iter().min()?, *sizes.iter().max()?));
+    }
     Some((*sizes.first()?, *sizes.last()?)).filter(|(fewest, most)| fewest <= most)
 }
 
@@ -193,11 +198,11 @@ pub fn memory(value: &str) -> Option<Memory> {
     units.contains(&unit.as_str()).then(|| value.parse().ok())?
 }
 
-/// The type and the number in `--gpus` and its kin, such as `4`, `a100:4` or `a40:1,l40:1`.
+/// The type and the number in `--gpus` and its kin, such as `4`, `a100:4`, `a100=4` or `a40:1,l40:1`.
 pub fn gpus(value: &str) -> Option<(Option<&str>, u32)> {
     let mut found = (None, 0u32);
     for part in value.split(',') {
-        let (kind, number) = match part.rsplit_once(':') {
+        let (kind, number) = match part.rsplit_once([':', '=']) {
             Some((kind, number)) => (Some(kind), count(number)?),
             None if part.contains(char::is_alphabetic) => (Some(part), 1),
             None => (None, count(part)?),
@@ -212,9 +217,14 @@ pub fn gpus_in_gres(value: &str) -> Option<&str> {
     value.split(',').find_map(|resource| {
         match resource.trim_start_matches("gres/").trim_start_matches("gres:") {
             "gpu" => Some("1"),
-            other => other.strip_prefix("gpu:"),
+            other => other.strip_prefix("gpu")?.strip_prefix([':', '=']),
         }
     })
+}
+
+/// The CPUs among the resources of `--tres-per-task`.
+pub fn cpus_in_tres(value: &str) -> Option<&str> {
+    value.split(',').find_map(|resource| resource.strip_prefix("cpu")?.strip_prefix([':', '=']))
 }
 
 /// What Slurm wants instead, if it refuses this value.
@@ -235,7 +245,7 @@ pub fn wanted_instead(name: &str, value: &str) -> Option<&'static str> {
             (gpus(value).is_some(), "a number, or `TYPE:NUMBER`")
         }
         "gres" => (
-            !value.split(',').any(|it| it.starts_with("gpu=") || it.starts_with("gpus:")),
+            !value.split(',').any(|it| it.starts_with("gpus:")),
             "`gpu:NUMBER` or `gpu:TYPE:NUMBER`",
         ),
         "exclusive" => (
@@ -284,6 +294,7 @@ mod tests {
     fn reads_gpu_counts() {
         assert_eq!(gpus_in_gres("nvme:10,gpu:2080ti:2").and_then(gpus), Some((Some("2080ti"), 2)));
         assert_eq!(gpus_in_gres("gpu").and_then(gpus), Some((None, 1)));
+        assert_eq!(gpus_in_gres("gres/gpu:a40=2").and_then(gpus), Some((Some("a40"), 2)));
         assert_eq!(gpus_in_gres("gpumem:16g"), None);
     }
 }

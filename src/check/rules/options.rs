@@ -4,7 +4,7 @@ use super::text::has_typographic;
 use super::{Case, Findings, Rule, unless};
 use crate::check::bash::{Text, is_known};
 use crate::check::job::{Job, times};
-use crate::check::launch::Launcher;
+use crate::check::launch::{Launch, Launcher};
 use crate::check::options::Options;
 use crate::diagnostic::Severity::{self, Error, Note, Warning};
 use crate::diagnostic::nearest;
@@ -12,7 +12,7 @@ use crate::shape::{Memory, TimeLimit};
 use crate::slurm::options::{Meaning, Tool, wanted_instead};
 
 /// Options of which Slurm takes only one.
-const RIVALS: [[&str; 2]; 8] = [
+const RIVALS: [[&str; 2]; 10] = [
     ["mem", "mem-per-cpu"],
     ["mem", "mem-per-gpu"],
     ["mem-per-cpu", "mem-per-gpu"],
@@ -21,6 +21,16 @@ const RIVALS: [[&str; 2]; 8] = [
     ["ntasks-per-gpu", "ntasks-per-node"],
     ["ntasks-per-gpu", "gpus-per-socket"],
     ["core-spec", "thread-spec"],
+    ["exact", "whole"],
+    ["exclusive", "overlap"],
+];
+/// An option of the job, the variable through which srun inherits it, and what srun then refuses.
+const INHERITED_RIVALS: [[&str; 3]; 5] = [
+    ["ntasks-per-gpu", "SLURM_NTASKS_PER_GPU", "ntasks-per-node"],
+    ["ntasks-per-gpu", "SLURM_NTASKS_PER_GPU", "gpus-per-task"],
+    ["ntasks-per-node", "SLURM_NTASKS_PER_NODE", "ntasks-per-gpu"],
+    ["gpus-per-task", "SLURM_GPUS_PER_TASK", "ntasks-per-gpu"],
+    ["gpus-per-node", "SLURM_GPUS_PER_NODE", "gres"],
 ];
 /// What people and other schedulers call an option, and what Slurm does.
 const OTHER_NAMES: [(&str, &str); 7] = [
@@ -41,6 +51,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
     }
     for step in case.view.steps().filter(|step| step.launcher == Launcher::Srun) {
         one_command_line(case, Tool::Srun, &step.options, super::if_meant(step, Error), found);
+        inherited_rivals(case, step, found);
         let ends_in_variable =
             step.call.place.text().rsplit(' ').next().is_some_and(|it| it.contains('$'));
         if step.command.is_empty()
@@ -63,6 +74,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
         if let Some((edited, cpus)) = step.call.state.exported("SLURM_CPUS_PER_TASK").zip(job_cpus)
             && edited.known().is_some_and(|value| value != cpus.to_string())
             && !step.options.has("cpus-per-task")
+            && step.call.state.exported("SLURM_TRES_PER_TASK").is_some_and(|it| it.place.is_none())
             && case.slurm_is_from(23, 11) == Some(true)
         {
             let message =
@@ -76,6 +88,28 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
             );
         }
     }
+}
+
+fn inherited_rivals(case: &Case, step: &Launch, found: &mut Findings) {
+    for [inherited, variable, own] in INHERITED_RIVALS {
+        let is_refused = step.options.has(own)
+            && !step.options.has(inherited)
+            && step.call.state.exported(variable).is_some()
+            && (own != "gres" || refuses_gres_beside_gpus(case, &step.options));
+        if is_refused {
+            found.add(
+                Rule::ConflictingOptions,
+                super::if_meant(step, Error),
+                step.place_of(&[own]),
+                format!("srun refuses `--{own}` in a job that has `--{inherited}`"),
+                format!("give srun `--{inherited}` instead, or put `unset {variable}` above it"),
+            );
+        }
+    }
+}
+
+fn refuses_gres_beside_gpus(case: &Case, options: &Options) -> bool {
+    case.slurm_is_from(26, 5) == Some(true) && options.gpus("gres").is_some()
 }
 
 fn one_command_line(
@@ -114,11 +148,11 @@ fn one_command_line(
             .add(Rule::InvalidOption, severity, place, message, format!("give {wanted}"))
             .corrected = place.zip(meant).and_then(|(place, meant)| place.rewritten(value, &meant));
     }
-    let gres_too =
-        options.has("gpus-per-node") && options.known("gres").is_some_and(|it| it.contains("gpu"));
-    let by_version =
-        (gres_too && case.slurm_is_from(26, 5) == Some(true)).then_some(["gpus-per-node", "gres"]);
-    for pair in RIVALS.into_iter().chain(by_version) {
+    let by_version = [
+        refuses_gres_beside_gpus(case, options).then_some(["gpus-per-node", "gres"]),
+        (case.slurm_is_from(24, 11) == Some(true)).then_some(["exclusive", "oversubscribe"]),
+    ];
+    for pair in RIVALS.into_iter().chain(by_version.into_iter().flatten()) {
         // One that comes from the environment gives way to one on the command line.
         let [Some(first), Some(second)] =
             pair.map(|name| options.place(&[name]).filter(|it| !it.text().contains("SRUN_")))
@@ -230,7 +264,8 @@ fn counts(job: &Job, found: &mut Findings) {
             ),
         );
     }
-    if let (Some(gpus), Some(least)) = (gpus, times(fewest.or(Some(1)), gpus_per_node.or(Some(1))))
+    let used = fewest.unwrap_or(1).min(tasks.unwrap_or(u32::MAX));
+    if let (Some(gpus), Some(least)) = (gpus, times(Some(used), gpus_per_node.or(Some(1))))
         && gpus < least
     {
         conflict(

@@ -362,7 +362,7 @@ impl Binary<'_> {
             (_, Some(pmi)) if pmi.starts_with("pmix") && mpi.gpu_switch.is_none() => {
                 Some("openmpi")
             }
-            (_, Some("none")) => Some("none"),
+            (_, Some("none" | "openmpi")) => Some("none"),
             _ => None,
         };
         if family.is_some_and(|it| it != mpi.abi)

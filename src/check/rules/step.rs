@@ -59,10 +59,11 @@ pub(super) fn held_cpus(step: &Step) -> Option<(u32, bool)> {
         return Some((whole?, true));
     }
     // Sites give a GPU its own share of cores, and memory can draw more CPUs along.
-    if job.options.may_want_gpus()
+    let by_gpus = job.options.may_want_gpus()
         && !job.options.has_any(&["cpus-per-task", "cpus-per-gpu"])
-        && job.gpus_per_node > job.tasks_per_node
-    {
+        && job.gpus_per_node > job.tasks_per_node;
+    let by_layout = ["mincpus", "cores-per-socket", "sockets-per-node", "extra-node-info"];
+    if by_gpus || job.options.has_any(&by_layout) {
         return whole.map(|whole| (whole, true));
     }
     let threads = node.map_or(1, |node| step.threads(node).max(job.threads(node)));
@@ -160,12 +161,8 @@ fn memory(Step { launch, job, .. }: &Step) -> Option<Excess> {
 
 /// Whether the script brings an MPI other than the site's own.
 fn has_own_mpi(case: &Case, launch: &Launch) -> bool {
-    let is_mpi = |name: &str| {
-        let name = name.to_lowercase();
-        ["mpi", "mvapich", "hpcx", "nvhpc", "foss"].iter().any(|it| name.contains(it))
-            && !name.contains("cray-mpich")
-            && !name.contains("mpi4py")
-    };
+    let modules = &COMMANDS.mpi_modules;
+    let is_mpi = |name: &str| modules.any.occur_in(name) && !modules.but.occur_in(name);
     let path = launch.call.state.exported("PATH").and_then(|path| path.place.as_ref());
     launch.first().in_container
         || case.view.modules_before(launch).any(is_mpi)
@@ -229,7 +226,8 @@ fn pmi(case: &Case, launch: &Launch, found: &mut Findings) {
             list.split(|c: char| !c.is_alphanumeric() && c != '_').any(|it| it == wanted)
         });
     let is_plugin = ["none", "pmi2", "cray_shasta"].contains(&wanted) || wanted.starts_with("pmix");
-    if !offered.unwrap_or(is_plugin) {
+    // Slurm lists no `openmpi`, and takes it for `none`.
+    if !offered.unwrap_or(is_plugin) && wanted != "openmpi" {
         found.add(
             Rule::WrongLauncher,
             if_meant(launch, Error),
@@ -244,7 +242,10 @@ fn pmi(case: &Case, launch: &Launch, found: &mut Findings) {
     let suits = |mpi: &crate::site::Mpi| match (mpi.kind, mpi.pmi.as_deref()) {
         (_, Some(own)) if wanted.starts_with(own) => true,
         (MpiKind::CrayMpich, _) => !wanted.starts_with("pmix"),
-        (MpiKind::OpenMpi, _) => wanted.starts_with("pmix"),
+        (MpiKind::OpenMpi, _) => {
+            let is_mpich = |name| COMMANDS.mpi_modules.mpich.occur_in(name);
+            wanted.starts_with("pmix") || case.view.modules_before(launch).any(is_mpich)
+        }
         _ => true,
     };
     let is_own = launch.first().in_container

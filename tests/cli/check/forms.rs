@@ -133,6 +133,7 @@ fn other_working_scripts_are_quiet() {
             "delta",
             "#SBATCH -p gpuA100x4,gpuA40x4 --tasks=4 -N1 -c16 --gpus-per-node=4 --gpu-bind=closest --mem=208g\n#SBATCH --constraint=\"scratch&projects\" --qos=abcd-delta-gpu\nsrun ./app",
         ),
+        ("snellius", "#SBATCH -p rome -N2\nmodule load 2023 intel/2023a\nsrun --mpi=pmi2 ./app"),
         ("snellius", "#SBATCH -p gpu_a100 --gres=gpu:1 -t 2:00:00\npython train.py"),
         (
             "snellius",
@@ -144,5 +145,29 @@ fn other_working_scripts_are_quiet() {
         ),
     ] {
         check(&sandbox, site, &format!("{script}\n")).is(&[]);
+    }
+}
+
+/// Each has run on Slurm 24.11 or 26.05.
+#[test]
+fn what_slurm_takes_is_quiet() {
+    let sandbox = Sandbox::new();
+    for (directives, lines) in [
+        (r"-J a\ b --gres=gpu=2 --nodes=2,1", "srun --external-launcher=yes ./app"),
+        ("-N1 -n2 --tres-per-task=cpu=7,gres/gpu=1", "srun -c7 --gpus-per-task=1 ./app"),
+        ("-N1 --mincpus=8", "srun -n8 ./app"),
+        ("-N1 --sockets-per-node=1 --cores-per-socket=4", "srun -n4 ./app"),
+        ("-n1 --nodelist=nid[005001-005002]", "srun -N2 ./app"),
+        ("-N2 -n1 --gpus=1", "srun --parsable --mpi=openmpi ./app"),
+        ("-N1 -n4", "SLURM_OVERCOMMIT=1 srun -n8 ./app"),
+        ("-N1 -n4", "export SLURM_NTASKS=2\nsrun -c2 ./app"),
+        ("-N1 -n4 -c2", "export SLURM_CPUS_PER_TASK=1\nunset SLURM_TRES_PER_TASK\nsrun -n8 ./app"),
+        ("-N1 -n2 -c2 --gpus-per-task=1", "srun -n4 -c1 --gres=none ./app"),
+        (
+            "-N1 -G2 --ntasks-per-node=4",
+            "unset SLURM_NTASKS_PER_NODE\nsrun --ntasks-per-gpu=2 ./app",
+        ),
+    ] {
+        check(&sandbox, "lumi", &format!("#SBATCH -p small-g {directives}\n{lines}\n")).is(&[]);
     }
 }

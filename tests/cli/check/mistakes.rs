@@ -46,6 +46,9 @@ fn in_the_launch() {
     for (lines, problem) in [
         ("srun -N2 ./app", "error does-not-fit 4"),
         ("srun -c8 ./app", "error does-not-fit 4"),
+        ("srun --ntasks-per-gpu=1 ./app", "error conflicting-options 4"),
+        ("srun --exact --whole ./app", "error conflicting-options 4"),
+        ("srun --exclusive --overlap ./app", "error conflicting-options 4"),
         ("srun -n16 --gpus-per-task=1 ./app", "error does-not-fit 4"),
         ("srun --cpu-bind=map_cpu:1,9,17,25,33,41,49,200 ./app", "error does-not-fit 4"),
         (
@@ -79,6 +82,26 @@ fn in_the_launch() {
     ] {
         check(&sandbox, "lumi", &format!("{LUMI}{}\n", lines.replace("MAP", MAP))).is(&[problem]);
     }
+}
+
+#[test]
+fn in_what_depends_on_the_version_of_slurm() {
+    let sandbox = Sandbox::new();
+    for (version, problems) in [
+        ("22.05", &[][..]),
+        ("24.11", &["error conflicting-options 2"]),
+        ("26.05", &["error conflicting-options 2", "error conflicting-options 3"]),
+    ] {
+        sandbox.write("own.toml", format!("extends = 'lumi'\nslurm_version = '{version}'"));
+        let script = "#SBATCH --gpus-per-node=2 --exclusive -s\nsrun --gres=gpu:1 ./app\n";
+        check(&sandbox, "own.toml", script).is(problems);
+    }
+}
+
+#[test]
+fn excluding_others_from_the_switch_gives_no_whole_node() {
+    let script = "#SBATCH -p small -n1 --exclusive=topo\nsrun -n4 ./app\n";
+    check(&Sandbox::new(), "lumi", script).is(&["error does-not-fit 3"]);
 }
 
 #[test]
