@@ -22,12 +22,15 @@ pub struct Fixed {
 impl Binding<'_> {
     pub fn fixed(&self, policies: &site::Binding) -> Result<Fixed> {
         let starter = self.starter();
+        let mut fixed = Fixed::default();
+        if starter == Starter::Srun {
+            fixed.lines += "export SLURM_EXPORT_ENV=ALL # or after --export=NONE the ranks lack what is set here\n";
+        }
         if matches!(starter, Starter::Shell | Starter::Other)
             || matches!(self.bind, Bind::Slurm | Bind::None)
         {
-            return Ok(Fixed { words: self.left_to_launcher(), ..Fixed::default() });
+            return Ok(Fixed { words: self.left_to_launcher(), ..fixed });
         }
-        let mut fixed = Fixed::default();
         let mut in_rank = Vec::new();
         let mut start = r#"exec "$@""#.to_owned();
         match self.cpu_lists()? {

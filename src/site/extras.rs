@@ -144,6 +144,10 @@ impl Extras {
         job.retain(stays);
         step.retain(stays);
         job.extend(self.0.iter().cloned());
+        // srun inherits the job's `--export`, which would keep the script's own variables from the ranks.
+        if job.iter().any(|option| option.name == "export") {
+            step.extend(LongOption::of("export", Some("ALL")));
+        }
     }
 
     /// Whether the job may hold more than its request says.

@@ -197,6 +197,9 @@ fn extra_options_replace_the_derived_ones() {
     let all = [request.options, request.step_options].concat().join(" ");
     assert!(!all.contains("--mem=") && !all.contains("--gpus-per-node"), "{all}");
     assert_eq!(request.cost, None);
+
+    let request = resolve("lumi", "sbatch = ['--export=NONE']").unwrap();
+    assert_eq!(request.step_options.last().unwrap(), "--export=ALL");
 }
 
 #[test]
