@@ -3,6 +3,9 @@
 use super::{Gpu, GpuToken, Vendor};
 use crate::host::Environment;
 
+/// AMD's OpenCL obeys it where HIP obeys its own two. HIP never does.
+const OPENCL_ONLY: &str = "GPU_DEVICE_ORDINAL";
+
 impl Vendor {
     /// The runtime's filters, outermost first. Each counts the GPUs that the one before has left,
     /// and obeys the first of its variables that is set.
@@ -11,7 +14,7 @@ impl Vendor {
             Self::Nvidia => &[&["CUDA_VISIBLE_DEVICES"]],
             Self::Amd => &[
                 &["ROCR_VISIBLE_DEVICES"],
-                &["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"],
+                &["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", OPENCL_ONLY],
             ],
             Self::Intel => &[&["ZE_AFFINITY_MASK"]],
         }
@@ -33,7 +36,8 @@ impl Vendor {
     /// For each filter that `environment` sets, the variable that it obeys and the value.
     pub fn filters_in(self, environment: &Environment) -> Vec<(&'static str, &str)> {
         let obeyed = |names: &&[&'static str]| {
-            names.iter().find_map(|&name| Some((name, environment.raw(name)?)))
+            let mut names = names.iter().filter(|name| **name != OPENCL_ONLY);
+            names.find_map(|&name| Some((name, environment.raw(name)?)))
         };
         self.filters().iter().filter_map(obeyed).collect()
     }
@@ -66,7 +70,10 @@ impl GpuToken {
         if instance.is_none() && !uuid.starts_with("GPU-") {
             return at(&self.0).cloned();
         }
-        let has_uuid = |gpu: &&Gpu| gpu.uuid.as_ref().is_some_and(|own| own.starts_with(uuid));
+        let start = uuid.to_uppercase();
+        let has_uuid = |gpu: &&Gpu| {
+            gpu.uuid.as_ref().is_some_and(|own| own.to_uppercase().starts_with(&start))
+        };
         match (offered.iter().find(has_uuid), offered) {
             (Some(gpu), _) if instance.is_none() => Some(gpu.clone()),
             (Some(parent), _) => Some(part_of(parent)),
@@ -96,6 +103,7 @@ mod tests {
         assert_eq!(selected("2, 0"), "ca");
         assert_eq!(selected("0,2,-1,1"), "ac");
         assert_eq!(selected("GPU-b0,GPU-f,0"), "b");
+        assert_eq!(selected("GPU-C01"), "c");
         assert_eq!(selected("MIG-GPU-c0123/1/0,MIG-GPU-c0123/2/0,MIG-77"), "cc?");
         assert_eq!(selected("1.0,1.1"), "bb");
         assert_eq!(selected("3") + &selected("") + &selected("NoDevFiles"), "");

@@ -135,15 +135,15 @@ impl Reach {
         let Some(vendor) = self.vendor else { return Vec::new() };
         let mut value = tokens.iter().map(|token| token.0.as_str()).collect::<Vec<_>>().join(",");
         let mut settings = Vec::new();
+        let is_unfiltered = vendor.filters_in(environment).is_empty();
+        let is_needed = |name: &&&str| {
+            environment.raw(name).is_some() || (is_unfiltered && **name == vendor.variable())
+        };
         for filter in vendor.filters() {
-            let inherited = filter.iter().filter(|name| environment.raw(name).is_some());
-            settings.extend(inherited.map(|name| (*name, value.clone())));
+            settings.extend(filter.iter().filter(is_needed).map(|name| (*name, value.clone())));
             if !settings.is_empty() {
                 value = counted(tokens.len());
             }
-        }
-        if settings.is_empty() {
-            settings.push((vendor.variable(), value));
         }
         // An inherited Intel mask was written for the hierarchy that is in force.
         let is_free = vendor != Vendor::Intel || environment.raw(vendor.variable()).is_none();

@@ -129,6 +129,11 @@ fn hands_back_only_inherited_tokens() {
         node.step(&format!("SLURM_GPUS_PER_TASK=1 ROCR_VISIBLE_DEVICES=$rank {show}"));
     assert_eq!(shown, "A 0 unset unset; B 1 unset unset");
     assert!(talk.contains("--gpus-per-node"), "{talk}");
+
+    // HIP ignores OpenCL's variable, so that one alone would leave every rank on GPU 0.
+    let for_opencl = "SLURM_STEP_GPUS=1,3 GPU_DEVICE_ORDINAL=1,3";
+    let (shown, _) = node.step(&format!("{for_opencl} {show} GPU_DEVICE_ORDINAL"));
+    assert_eq!(shown, "B 1 unset unset 0; A 3 unset unset 0");
 }
 
 #[test]
