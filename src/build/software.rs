@@ -146,6 +146,7 @@ impl Builder<'_> {
 
         let mut setup = Setup::default();
         setup.modules = loaded.as_ref().map_or(plan, |loaded| loaded.pinned.clone());
+        setup.has_untried_modules = loaded.is_none();
         let mut placeholders = self.placeholders(target, &packages);
         for (name, value) in
             toolchain.env.iter().chain(provided.iter().flat_map(|provided| &provided.env))

@@ -10,6 +10,8 @@ use crate::modules::Plan;
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Setup {
     pub modules: Plan,
+    /// They are as the user wrote them, since they could not be loaded.
+    pub has_untried_modules: bool,
     /// The folders that go in front of each search path.
     paths: IndexMap<&'static str, Vec<PathBuf>>,
     /// In order, since a value may use an earlier one, its own included.
@@ -45,7 +47,9 @@ impl Setup {
 
     /// For a script under `set -e`, which stops unless the modules really load.
     pub fn for_script(&self) -> String {
-        self.modules.loading() + &self.modules.confirmation() + &self.exports()
+        self.modules.loading()
+            + &self.modules.confirmation(self.has_untried_modules)
+            + &self.exports()
     }
 
     /// For `eval` in a person's own shell, which must never exit.

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::Plan;
-use super::plan::{FIND_MODULE, family};
+use super::plan::{FIND_MODULE, family, is_versioned, stem};
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{Error, Result, nearest};
-use crate::host::{Command, Document, Environment};
+use crate::host::{Command, Document, Environment, shell};
 
 /// A cold cache on a busy file system can take minutes.
 pub(super) const PATIENCE: Duration = Duration::from_secs(300);
@@ -35,6 +35,18 @@ pub(super) fn listed_in(environment: &Environment) -> Vec<String> {
 impl Plan {
     /// Loads the modules over `environment`. A mistake is shown where `written` names the module.
     pub fn load(&self, environment: &Environment, written: &Document) -> Result<Loaded> {
+        self.load_as_listed(environment, written).or_else(|error| {
+            let (shorter, replacing) = self.with_siblings_replaced();
+            let retried =
+                (!replacing.is_empty()).then(|| shorter.load_as_listed(environment, written));
+            // A name that has versions below it is no version itself.
+            let are_versions =
+                |loaded: &Loaded| replacing.last().is_some_and(|it| loaded.all.contains(it));
+            retried.and_then(Result::ok).filter(are_versions).ok_or(error)
+        })
+    }
+
+    fn load_as_listed(&self, environment: &Environment, written: &Document) -> Result<Loaded> {
         let (after, complaints, succeeded) = match self.changes_nothing() {
             true => (environment.clone(), String::new(), true),
             false => self.run(environment)?,
@@ -49,12 +61,10 @@ impl Plan {
             let place = || written.locate_text(name).filter(|place| place.text.contains(name));
             match resolve(name, &listed) {
                 Ok(resolved) => pinned.names.push(resolved.to_owned()),
-                Err(Some(error)) => return Err(error.at(place()).quoting(complaints)),
-                Err(None) => {
-                    return Err(not_loaded(name, succeeded, &after)
-                        .at(place())
-                        .quoting(complaints));
-                }
+                Err(error) => pinned.names.push(behind_alias(name, &after).ok_or_else(|| {
+                    let error = error.unwrap_or_else(|| not_loaded(name, succeeded, &after));
+                    error.at(place()).quoting(&complaints)
+                })?),
             }
         }
         if !succeeded {
@@ -84,7 +94,7 @@ pub(super) fn bash(script: &str, environment: &Environment) -> Command {
 
 /// The loaded module that answers `name`. The error is empty when nothing like it is loaded.
 pub(super) fn resolve<'a>(name: &str, loaded: &'a [String]) -> Result<&'a str, Option<Error>> {
-    let stem = name.trim_end_matches("/default").trim_end_matches("/latest").trim_end_matches('/');
+    let stem = stem(name);
     let answers = |module: &&String| match module.strip_prefix(stem) {
         Some(rest) => {
             rest.is_empty()
@@ -114,8 +124,17 @@ pub(super) fn resolve<'a>(name: &str, loaded: &'a [String]) -> Result<&'a str, O
     }
 }
 
-fn is_versioned(module: &str) -> bool {
-    module.rsplit_once('/').is_some_and(|(_, last)| last.starts_with(|c: char| c.is_ascii_digit()))
+/// The loaded module that a name such as `gcc/stable` stands for. A version number that leads to
+/// another is no alias but a surprise.
+fn behind_alias(name: &str, environment: &Environment) -> Option<String> {
+    let show = format!("{FIND_MODULE}module show {} 2>&1", shell::quote(name));
+    let shown = (!is_versioned(name)).then(|| bash(&show, environment).read(PATIENCE))?.ok()?;
+    let is_shown =
+        |file: &str| shown.lines().any(|line| line.trim().strip_suffix(':') == Some(file));
+    let list = |variable| environment.get(variable).unwrap_or_default().split(':');
+    let (module, _) =
+        list("LOADEDMODULES").zip(list("_LMFILES_")).find(|(_, file)| is_shown(file))?;
+    Some(module.to_owned())
 }
 
 pub(super) fn not_loaded(name: &str, succeeded: bool, environment: &Environment) -> Error {

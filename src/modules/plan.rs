@@ -28,16 +28,52 @@ pub fn family(name: &str) -> &str {
     name.rsplit_once('/').map_or(name, |(family, _)| family)
 }
 
+/// Without an ending that only asks for a default.
+pub(super) fn stem(name: &str) -> &str {
+    name.trim_end_matches("/default").trim_end_matches("/latest").trim_end_matches('/')
+}
+
+pub(super) fn is_versioned(module: &str) -> bool {
+    module.rsplit_once('/').is_some_and(|(_, last)| last.starts_with(|c: char| c.is_ascii_digit()))
+}
+
+/// Two modules in one folder, as `devel/cmake` and `devel/cuda` are, or two versions of one, as
+/// `partition/C` and `partition/G` are. Only loading them tells.
+fn are_siblings(one: &str, other: &str) -> bool {
+    let has_word_below = |name: &str| name.contains('/') && !is_versioned(name);
+    one != other && family(one) == family(other) && has_word_below(one) && has_word_below(other)
+}
+
 impl Plan {
     /// Adds modules. Another version of one already listed takes its place in the order.
     pub fn add<'a>(&mut self, entries: impl IntoIterator<Item = &'a String>) {
         for name in entries.into_iter().flat_map(|entry| entry.split_whitespace()) {
-            match self.names.iter_mut().find(|listed| family(listed) == family(name)) {
-                Some(listed) if name.contains('/') => name.clone_into(listed),
+            let is_same = |listed: &str| {
+                (family(listed) == family(name) && !are_siblings(listed, name))
+                    || listed == family(name)
+                    || name == family(listed)
+            };
+            match self.names.iter_mut().find(|listed| is_same(listed)) {
+                Some(listed) if name != family(listed) => name.clone_into(listed),
                 Some(_) => {}
                 None => self.names.push(name.to_owned()),
             }
         }
+    }
+
+    /// The plan if siblings are versions of one module, and the names that then replace others.
+    pub(super) fn with_siblings_replaced(&self) -> (Self, Vec<&String>) {
+        let (mut names, mut replacing) = (Vec::<String>::new(), Vec::new());
+        for name in &self.names {
+            match names.iter_mut().find(|listed| are_siblings(listed, name)) {
+                Some(listed) => {
+                    listed.clone_from(name);
+                    replacing.push(name);
+                }
+                None => names.push(name.clone()),
+            }
+        }
+        (Self { names, ..self.clone() }, replacing)
     }
 
     pub fn changes_nothing(&self) -> bool {
@@ -82,15 +118,20 @@ impl Plan {
     }
 
     /// The lines that exit unless each module is loaded, since `module` can succeed after loading another.
-    pub fn confirmation(&self) -> String {
-        let wanted: Vec<&String> = self.wanted().collect();
+    /// Names that `are_untried` may give only the start of a version, as `rocm/6.3` does of `rocm/6.3.4`.
+    pub fn confirmation(&self, are_untried: bool) -> String {
+        let (plan, ends) = match are_untried {
+            true => (&self.with_siblings_replaced().0, "[:/.-]"),
+            false => (self, "[:/]"),
+        };
+        let wanted: Vec<&str> = plan.wanted().map(|name| stem(name)).collect();
         if wanted.is_empty() {
             return String::new();
         }
         format!(
             r#"wanted_modules=({})
 for wanted in "${{wanted_modules[@]}}"; do
-    if [[ :${{LOADEDMODULES:-}}: != *":$wanted"[:/]* ]]; then
+    if [[ :${{LOADEDMODULES:-}}: != *":$wanted"{ends}* ]]; then
         echo "sortie: module $wanted is not among those loaded: ${{LOADEDMODULES:-none}}" >&2
         exit 1
     fi

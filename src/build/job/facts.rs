@@ -84,7 +84,9 @@ impl Builder<'_> {
     pub(in crate::build) fn pin_known_modules(&self, plan: &mut Plan) {
         let known =
             self.loaded.iter().rev().find_map(|(asked, loaded)| Some((asked, loaded.as_ref()?)));
-        let Some((asked, loaded)) = known else { return };
+        let is_paired =
+            |(asked, loaded): &(&Plan, &Rc<Loaded>)| asked.names.len() == loaded.pinned.names.len();
+        let Some((asked, loaded)) = known.filter(is_paired) else { return };
         for name in &mut plan.names {
             let mut pairs = asked.names.iter().zip(&loaded.pinned.names);
             pairs

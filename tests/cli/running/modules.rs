@@ -8,13 +8,19 @@ fn sandboxes() -> Vec<Sandbox> {
         [("LMOD_CMD", "/usr/share/lmod/lmod/libexec/lmod".into()), ("MODULES_CMD", modules)];
     let sandbox = |(variable, program): (&str, PathBuf)| {
         let mut sandbox = Sandbox::new();
-        for name in ["gcc/12.1", "gcc/13.2", "rocm/6.3"] {
+        for name in ["gcc/12.1", "gcc/13.2", "rocm/6.3", "devel/cmake/3", "devel/cuda/12"] {
             sandbox.write(
                 format!("../modules/{name}"),
                 format!("#%Module\nappend-path SEEN {name}\n"),
             );
         }
         sandbox.write("../modules/rocm/.modulerc", "#%Module\nmodule-alias rocm/6.0 rocm/6.3\n");
+        let aliases = "#%Module\nmodule-alias hip rocm/6.3\nmodule-version gcc/12.1 stable\n";
+        sandbox.write("../modules/.modulerc", aliases);
+        for name in ["target/cpu", "target/gpu"] {
+            let text = format!("#%Module\nconflict target\nappend-path SEEN {name}\n");
+            sandbox.write(format!("../modules/{name}"), text);
+        }
         let folder = sandbox.path().with_file_name("modules");
         sandbox.env(variable, program).env("MODULEPATH", folder);
         sandbox
@@ -50,7 +56,7 @@ fn what_was_really_loaded_is_confirmed() {
     for sandbox in sandboxes() {
         for (modules, words) in [
             ("['rocm/6.0']", "`rocm/6.0` was asked for, but `rocm/6.3` was loaded"),
-            ("['gcc/11']", "the versions here are `gcc/12.1`, `gcc/13.2`"),
+            ("['gcc/11']", "`gcc/12.1`, `gcc/13.2`"),
             ("['gcc', 'rcom']", "did you mean `rocm`?"),
         ] {
             sandbox
@@ -61,5 +67,32 @@ fn what_was_really_loaded_is_confirmed() {
                 .says(words);
         }
         assert!(sandbox.runs("status").is_empty());
+    }
+}
+
+#[test]
+fn aliases_and_modules_of_one_folder_are_all_loaded() {
+    for sandbox in sandboxes() {
+        let modules = "['target/cpu', 'gcc/stable', 'hip', 'target/gpu']";
+        let run = sandbox.recipe(&with_modules(modules)).one("run");
+        assert_eq!(output_of(&run), "target/gpu:gcc/12.1:rocm/6.3\n".repeat(2));
+        let run = sandbox.recipe(&with_modules("['devel/cmake', 'devel/cuda']")).one("run");
+        assert_eq!(output_of(&run), "devel/cmake/3:devel/cuda/12\n".repeat(2));
+        let misspelt = with_modules("['devel/cmak', 'devel/cuda']");
+        sandbox.recipe(&misspelt).call("run").status(2).says("`devel/cmak`");
+    }
+}
+
+#[test]
+fn a_script_written_away_from_the_cluster_takes_the_start_of_a_version() {
+    for sandbox in sandboxes() {
+        sandbox.write(
+            "far.toml",
+            "extends = 'lumi'\ntoolchain.hip.modules = ['gcc/12', 'rocm/default']",
+        );
+        sandbox.stand_in("srun", "echo \"$SEEN $SLURM_EXPORT_ENV\"");
+        sandbox.recipe("job.a.command = 'true'");
+        let script = "sortie script --site far.toml >far.sh; SLURM_EXPORT_ENV=NONE bash far.sh";
+        assert_eq!(sandbox.bash(script).success().stdout, "gcc/12.1:rocm/6.3 ALL\n");
     }
 }
