@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::fetch::LockFile;
+use super::fetch::{LockFile, WheelOrder};
 use super::graph::{Needs, Node};
 use super::history::History;
 use super::job::Venue;
@@ -74,6 +74,8 @@ pub struct Builder<'a> {
     pub(super) mpis: HashMap<String, Option<MpiInUse>>,
     /// What this call has dealt with, by its build tree.
     pub(super) done: indexmap::IndexMap<PathBuf, Installed>,
+    /// Present where pip's downloads are being listed.
+    pub(super) wheel_orders: Option<Vec<WheelOrder>>,
     _lease: Option<Lock>,
 }
 
@@ -114,6 +116,7 @@ impl<'a> Builder<'a> {
             loaded: Vec::new(),
             mpis: HashMap::new(),
             done: Default::default(),
+            wheel_orders: None,
         })
     }
 

@@ -107,7 +107,7 @@ impl Software {
             program.iter().for_each(|own| self.setup.set(language.compiler_variable, own.clone()));
         }
         self.add_launcher(&mut compilers, site);
-        if node.is_wheel() || node.is_python_environment {
+        if node.uses_pip() {
             compilers.others.push(Word::literal("python3"));
         }
         Ok(compilers)

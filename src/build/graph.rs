@@ -31,6 +31,10 @@ pub struct Node {
 }
 
 impl Node {
+    pub fn uses_pip(&self) -> bool {
+        self.is_wheel() || self.is_python_environment
+    }
+
     pub fn is_wheel(&self) -> bool {
         self.package.system == Some(System::Pip)
     }

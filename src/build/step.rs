@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 
 use super::commands::Commands;
 use super::compilers::{Compilers, LANGUAGES};
-use super::fetch::Origin;
+use super::fetch::{Origin, WheelOrder};
 use super::freeze::{Products, programs_in};
 use super::graph::Node;
 use super::history::Build;
@@ -45,6 +45,8 @@ pub(super) struct Step {
     pub compilers: Compilers,
     pub inputs: Inputs,
     pub tree: Tree,
+    /// For what pip downloads.
+    pub downloads: PathBuf,
     /// Under which the history lists it.
     pub key: String,
     jobs: u32,
@@ -62,6 +64,12 @@ impl Builder<'_> {
             Origin::Folder => self.provide_edited(node, target, software)?,
             Origin::Fixed(remote) => self.provide_fixed(node, remote.as_ref(), target, software)?,
         };
+        if let Some(orders) = &mut self.wheel_orders
+            && node.uses_pip()
+            && !self.done.contains_key(&step.tree.folder)
+        {
+            orders.push(WheelOrder::of(&step, &installed.prefix));
+        }
         installed.built |= self.venue.has_built(&installed.prefix);
         if !self.dry_run && !self.done.contains_key(&step.tree.folder) {
             let folders = installed.folders_in_store().to_vec();
@@ -109,6 +117,7 @@ impl Builder<'_> {
             subdir: node.subdir()?,
             is_fixed,
             key: format!("{} {} {toolchain} {gpus}", node.name, self.site.name),
+            downloads: self.downloads_for(&software),
             software,
             compilers,
             inputs,
@@ -459,6 +468,7 @@ impl Step {
             source: if is_copied { &copy } else { &installed.source },
             folder: &installed.build_folder,
             prefix,
+            downloads: &self.downloads,
             jobs: self.jobs,
         })
     }

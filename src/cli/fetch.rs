@@ -6,7 +6,7 @@ use crate::recipe::Sweep;
 use crate::report::Table;
 use crate::shape::Shape;
 
-/// Download the sources and images of all the recipe's jobs, for compute nodes without internet
+/// Download the sources, pip's wheels and the images of all the recipe's jobs, for compute nodes without internet
 #[derive(clap::Args)]
 pub struct Args {
     /// Only this package and what it needs
@@ -25,11 +25,18 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let is_renewed = |name: &str| {
         args.update && args.package.as_ref().is_none_or(|named| named.eq_ignore_ascii_case(name))
     };
-    let sources = workspace.builder(false)?.fetch_all(&wishes, is_renewed)?;
+    let mut builder = workspace.builder(false)?;
+    let sources = builder.fetch_all(&wishes, is_renewed)?;
+    let wheels = builder.fetch_wheels(&wishes, args.update && args.package.is_none())?;
+    let state = |fetched| if fetched { "fetched" } else { "at hand" };
     let mut table = Table::new(["PACKAGE", "STATE", "PIN", "SOURCE"]);
     for source in &sources {
-        let state = if source.fetched { "fetched" } else { "at hand" };
-        table.row([&source.name, state, &source.pin[..12], &source.path.to_string_lossy()]);
+        let path = source.path.to_string_lossy();
+        table.row([&source.name, state(source.fetched), &source.pin[..12], &path]);
+    }
+    for own in &wheels {
+        let name = format!("wheels for {}", own.name);
+        table.row([&name, state(own.fetched), "", &own.path.to_string_lossy()]);
     }
     let jobs = match args.package {
         Some(_) => Vec::new(),
@@ -37,15 +44,14 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     };
     let mut images = Vec::new();
     for (origin, path, fetched) in workspace.fetch_images(&jobs)? {
-        let state = if fetched { "fetched" } else { "at hand" };
-        table.row([&origin, state, "", &path.to_string_lossy()]);
+        table.row([&origin, state(fetched), "", &path.to_string_lossy()]);
         images.push(json!({ "origin": origin, "path": path, "fetched": fetched }));
     }
-    let is_empty = sources.is_empty() && images.is_empty();
+    let is_empty = sources.is_empty() && wheels.is_empty() && images.is_empty();
     if is_empty {
         talk::note("there is nothing to fetch: no package comes from `git` or `url`");
     }
     let text = || if is_empty { String::new() } else { table.to_string() };
-    context.show(json!({ "sources": sources, "images": images }), text)?;
+    context.show(json!({ "sources": sources, "wheels": wheels, "images": images }), text)?;
     Ok(Status::Fine)
 }

@@ -1,6 +1,6 @@
 //! make, with or without a `configure` script.
 
-use super::Commands;
+use super::{Commands, flag_export};
 use crate::diagnostic::Result;
 use crate::host::Word;
 use crate::host::shell::{quote, quote_path};
@@ -50,6 +50,13 @@ impl Commands<'_> {
 
     pub(super) fn autotools(&self) -> Result<String> {
         let mut lines = self.flag_exports("-g -O2")?;
+        // To configure, FFLAGS and F77 are for Fortran 77 alone, and FCFLAGS and FC for the rest.
+        if let Some((_, line)) = self.flags()?.iter().find(|(name, _)| *name == "FFLAGS") {
+            lines += &flag_export("FCFLAGS", "-g -O2", line);
+        }
+        if self.software.setup.sets("FC") {
+            lines += "export F77=${F77:-$FC}\n";
+        }
         lines.extend(
             self.libraries().map(|libraries| format!("export LIBS={}\n", libraries.quoted())),
         );

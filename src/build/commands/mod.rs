@@ -3,10 +3,13 @@
 mod cmake;
 mod make;
 mod pip;
+mod pyproject;
 
 use std::path::Path;
 
 use indexmap::IndexMap;
+
+pub use pip::WHEELHOUSE;
 
 use super::Software;
 use super::compilers::{Compilers, LANGUAGES, NATIVE};
@@ -27,6 +30,8 @@ pub struct Commands<'a> {
     /// Where the commands run: CMake's build folder, or that place in the copy of the source.
     pub folder: &'a Path,
     pub prefix: &'a Path,
+    /// For what pip downloads.
+    pub downloads: &'a Path,
     pub jobs: u32,
 }
 
@@ -149,8 +154,7 @@ impl Commands<'_> {
     /// `usual` stands in for a variable that the shell has not set.
     fn flag_exports(&self, usual: &str) -> Result<String> {
         let export = |(name, line): (&str, Word)| {
-            let usual = if name == "LDFLAGS" { "" } else { usual };
-            format!("export {name}=\"${{{name}:-{usual}}} {}\"\n", line.inside_double_quotes())
+            flag_export(name, if name == "LDFLAGS" { "" } else { usual }, &line)
         };
         Ok(self.flags()?.into_iter().map(export).collect())
     }
@@ -201,4 +205,8 @@ impl Commands<'_> {
                 .collect(),
         }
     }
+}
+
+fn flag_export(name: &str, usual: &str, line: &Word) -> String {
+    format!("export {name}=\"${{{name}:-{usual}}} {}\"\n", line.inside_double_quotes())
 }

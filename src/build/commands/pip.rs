@@ -2,37 +2,39 @@
 
 use std::path::Path;
 
-use super::Commands;
+use super::pyproject::{Pyproject, project_of};
+use super::{Commands, flag_export};
 use crate::build::graph::Node;
 use crate::diagnostic::Result;
-use crate::host::shell::quote_path;
-use crate::host::{Document, Word};
+use crate::host::Word;
+use crate::host::shell::{join, quote_path};
 
-const WHEELHOUSE: &str = "wheelhouse";
+pub const WHEELHOUSE: &str = "wheelhouse";
 /// pip would otherwise keep the site's copy of a wheel that has the same version.
 const INSTALL_WHEELS: &str = "python -m pip install --no-deps --ignore-installed";
 
 impl Commands<'_> {
     pub(super) fn wheel(&self) -> Result<String> {
         let mut lines = self.cmake_exports()?;
-        lines.extend(self.libraries().map(|libraries| {
-            format!("export LDFLAGS=\"${{LDFLAGS:-}} {}\"\n", libraries.inside_double_quotes())
-        }));
+        lines.extend(self.libraries().map(|libraries| flag_export("LDFLAGS", "", &libraries)));
         lines += &format!("export CMAKE_BUILD_PARALLEL_LEVEL={0} MAX_JOBS={0}\n", self.jobs);
         let (exports, settings) = self.wheel_settings()?;
         lines += &exports;
+        lines += &self.pip_setup();
 
         // pip's own isolation would hide the site's modules and the wheels built before this one.
-        lines += "(\ntools=$(mktemp -d)\ntrap 'rm -rf \"$tools\"' EXIT\n";
-        lines += &new_environment("\"$tools\"");
+        lines += &format!("(\n{}", passing_environment());
         let earlier = self.wheels();
         if !earlier.is_empty() {
             lines += &format!("{INSTALL_WHEELS}{earlier}\n");
         }
         lines += INSTALL_BUILD_REQUIREMENTS;
+        if self.source.is_dir() && Pyproject::of(self.source)?.uses_setuptools() {
+            lines += INSTALL_WHEEL_COMMAND;
+        }
         let requirements = self.requirements(self.node)?;
         if !requirements.is_empty() {
-            lines += &format!("python -m pip install{requirements}\n");
+            lines += &format!("pip_install{requirements}\n");
         }
         lines += &format!(
             "python -m pip wheel . --verbose --no-deps --no-build-isolation --wheel-dir {}",
@@ -42,7 +44,7 @@ impl Commands<'_> {
             format!(" \\\n    {}", setting.prefixed("--config-settings=").quoted())
         }));
         lines += "\n)\n";
-        Ok(if self.node.is_project { lines + &self.python_environment()? } else { lines })
+        Ok(if self.node.is_project { lines + &self.installation()? } else { lines })
     }
 
     /// Lines that set variables, and the settings for the build backend.
@@ -73,21 +75,71 @@ impl Commands<'_> {
 
     /// Whether the build backend is scikit-build-core, as a dry run without the source assumes.
     fn takes_cmake_settings(&self) -> Result<bool> {
-        let file = self.source.join("pyproject.toml");
-        if !file.is_file() {
-            return Ok(!self.source.is_dir());
+        let backend = Pyproject::of(self.source)?.backend;
+        Ok(!self.source.is_dir() || backend.is_some_and(|it| it == "scikit_build_core.build"))
+    }
+
+    /// pip's usual cache would hand this toolchain an mpi4py that it compiled for another.
+    fn pip_setup(&self) -> String {
+        format!(
+            r#"downloads={} # `sortie fetch` fills it
+export PIP_CACHE_DIR=$downloads/cache
+pip_install() {{
+    [[ -d $downloads/{WHEELHOUSE} ]] && python -m pip install --no-index --find-links "$downloads/{WHEELHOUSE}" "$@" ||
+        python -m pip install "$@"
+}}
+"#,
+            quote_path(self.downloads)
+        )
+    }
+
+    pub(super) fn python_environment(&self) -> Result<String> {
+        Ok(self.pip_setup() + &self.installation()?)
+    }
+
+    /// Puts in `downloads` a wheel of all that the build would ask an index for.
+    pub fn fetching_script(&self) -> Result<String> {
+        let packages = self.software.packages.iter().filter(|package| package.node.is_wheel());
+        let family = packages.map(|package| (&*package.node, package.source.as_path()));
+        let family = family.chain(self.node.is_wheel().then_some((self.node, self.source)));
+        let (mut to_build, mut to_run, mut own_names) = (Vec::new(), Vec::new(), Vec::new());
+        for (node, source) in family {
+            let project = Pyproject::of(source)?;
+            own_names.push(project_of(project.name.as_ref().unwrap_or(&node.name)));
+            to_run.extend(
+                project.dependencies.iter().chain(node.package.requirements.iter()).cloned(),
+            );
+            if std::ptr::eq(node, self.node) {
+                to_build.push("tomli; python_version < '3.11'".to_owned());
+                to_build.extend(project.uses_setuptools().then(|| "wheel".into()));
+                to_build.extend(project.build_requirements.unwrap_or(vec!["setuptools".into()]));
+                to_build.extend(node.package.requirements.iter().cloned());
+            }
         }
-        let backend = Document::read(&file)?.table("build-system")?.value("build-backend")?;
-        Ok(backend.is_some_and(|backend: String| backend == "scikit_build_core.build"))
+        if self.node.is_wheel() && !self.node.is_project {
+            to_run.clear();
+        }
+        let mut lines = format!(
+            "#!/bin/bash\nset -e\n{}{}{}wheels=$downloads/{WHEELHOUSE}\n{FETCH}",
+            self.software.setup.for_script(),
+            self.pip_setup(),
+            passing_environment()
+        );
+        for mut wanted in [to_build, to_run] {
+            // Paths and addresses are not asked of an index.
+            wanted.retain(|it| !it.contains(['/', '{']) && !own_names.contains(&project_of(it)));
+            lines.extend((!wanted.is_empty()).then(|| format!("fetch {}\n", join(&wanted))));
+        }
+        Ok(lines)
     }
 
     /// The wheels are named as files, so that no index can supply its own build of one.
-    pub(super) fn python_environment(&self) -> Result<String> {
+    fn installation(&self) -> Result<String> {
         let mut lines = new_environment(&quote_path(self.prefix));
         let own = if self.node.is_wheel() { wheels_in(self.prefix) } else { String::new() };
         lines +=
             &format!("wheels=({}{own}\n)\n{INSTALL_WHEELS} \"${{wheels[@]}}\"\n", self.wheels());
-        lines += "python -m pip install \"${wheels[@]}\"";
+        lines += "pip_install \"${wheels[@]}\"";
         for package in self.software.packages.iter().filter(|package| package.node.is_wheel()) {
             lines += &self.requirements(&package.node)?;
         }
@@ -110,6 +162,12 @@ fn wheels_in(prefix: &Path) -> String {
     format!(" \\\n    {}/*.whl", quote_path(&prefix.join(WHEELHOUSE)))
 }
 
+/// One in `$tools`, which goes when the shell ends.
+fn passing_environment() -> String {
+    "tools=$(mktemp -d)\ntrap 'rm -rf \"$tools\"' EXIT\n".to_owned()
+        + &new_environment("\"$tools\"")
+}
+
 /// Makes and enters an environment that sees all that `python3` has, even if that is one itself.
 fn new_environment(folder: &str) -> String {
     format!(
@@ -123,7 +181,7 @@ python -c 'import pip' 2>/dev/null || python -m ensurepip
 }
 
 /// The script reads the file itself, since `before` may have put another in place.
-const INSTALL_BUILD_REQUIREMENTS: &str = r#"python -c 'import tomllib' 2>/dev/null || python -m pip install tomli
+const INSTALL_BUILD_REQUIREMENTS: &str = r#"python -c 'import tomllib' 2>/dev/null || pip_install tomli
 python - >"$tools/requirements.txt" <<'END'
 import pathlib, sys
 toml = __import__("tomllib" if sys.version_info >= (3, 11) else "tomli")
@@ -131,5 +189,34 @@ file = pathlib.Path("pyproject.toml")
 system = toml.loads(file.read_text("utf-8") if file.exists() else "").get("build-system", {})
 print(*system.get("requires", ["setuptools", "wheel"]), sep="\n")
 END
-python -m pip install 'pip>=22.1' --requirement "$tools/requirements.txt"
+pip_install 'pip>=22.1' --requirement "$tools/requirements.txt"
+"#;
+
+/// Before version 70.1 setuptools needs `wheel`, which projects leave to pip's isolation to install.
+const INSTALL_WHEEL_COMMAND: &str =
+    "python -c 'import setuptools.command.bdist_wheel' 2>/dev/null || pip_install wheel\n";
+
+/// pip's report leaves out what the site's Python has. What comes as source is compiled now, since
+/// that needs further downloads.
+const FETCH: &str = r#"# Isolated, since the user's own PIP_FIND_LINKS may be out of a job's reach.
+from_wheels() { python -m pip install --isolated --quiet --no-index --find-links "$wheels" "$@" 2>/dev/null; }
+fetch() {
+    from_wheels --dry-run "$@" && return
+    python -m pip install --dry-run --report "$tools/report.json" "$@"
+    python - "$tools/report.json" >"$tools/missing.txt" <<'END'
+import json, sys
+for item in json.load(open(sys.argv[1], encoding="utf-8"))["install"]:
+    print(item["metadata"]["name"] + "==" + item["metadata"]["version"])
+END
+    [[ -s $tools/missing.txt ]] || return 0
+    python -m pip wheel --no-deps --wheel-dir "$downloads/new" --requirement "$tools/missing.txt"
+    mv "$downloads"/new/*.whl "$wheels"
+}
+rm -rf "$downloads/new"
+mkdir -p "$wheels"
+# The first with reports.
+if ! from_wheels 'pip>=22.2'; then
+    python -m pip download --dest "$wheels" 'pip>=22.2'
+    pip_install 'pip>=22.2'
+fi
 "#;

@@ -4,12 +4,14 @@ mod archive;
 mod download;
 mod lockfile;
 mod origin;
+mod wheels;
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 pub use lockfile::LockFile;
 pub use origin::{Origin, Remote};
+pub(super) use wheels::WheelOrder;
 
 use super::graph::Node;
 use super::manifest::Manifest;

@@ -92,8 +92,7 @@ impl Builder<'_> {
     }
 
     fn belongs_elsewhere(&self, node: &Node) -> bool {
-        let downloads =
-            node.package.spack.is_some() || node.is_wheel() || node.is_python_environment;
+        let downloads = node.package.spack.is_some() || node.uses_pip();
         let stays_on_login = !self.site.builds_need_job()
             && match node.asks_for() {
                 Some(place) => place == BuildPlace::Login,
@@ -216,6 +215,11 @@ impl Builder<'_> {
             None if is_overtaken => (Report::default(), false),
             None => {
                 self.fetch_nodes(pending, |_| false, &mut Vec::new())?;
+                if self.site.build.compute_nodes_online == Some(false)
+                    && pending.iter().any(|node| node.uses_pip() && self.belongs_elsewhere(node))
+                {
+                    self.fetch_wheels(wishes, false)?;
+                }
                 files::remove(&folder)?;
                 fs_err::create_dir_all(&folder)?;
                 Order::of(wishes, &self.testing, self.recipe)?.write(&folder)?;

@@ -60,6 +60,16 @@ fn each_system_builds_rebuilds_and_leaves_the_source_alone() {
 }
 
 #[test]
+fn configure_gets_the_compiler_and_flags_for_both_kinds_of_fortran() {
+    let sandbox = project("autotools", "fflags = '-DOWN'\n[toolchain.default]\nfc = 'gfortran -w'");
+    let configure = "AC_INIT([app], [1])\nAC_PROG_FC\nAC_CONFIG_FILES([Makefile])\nAC_OUTPUT\n";
+    sandbox.write("configure.ac", configure);
+    sandbox.write("Makefile.in", "all:\n\techo \"told $(F77) @FCFLAGS@\"\n");
+    let log = sandbox.read(format!("{}/.sortie/build.log", text(&build(&sandbox)["prefix"])));
+    assert!(log.contains("told gfortran -w -g -O2 -DOWN"), "{log}");
+}
+
+#[test]
 fn with_no_build_system_the_scripts_are_frozen() {
     let sandbox = project("none", "");
     sandbox.script("app", "echo word = one");
