@@ -14,7 +14,7 @@ pub fn describe(name: &str, status: i32, log: &Path, site: &Site) -> Error {
     let lines = excerpt.map(|excerpt| {
         excerpt.lines.iter().map(|(_, text)| text.as_str()).collect::<Vec<_>>().join("\n")
     });
-    error = error.quoting(lines.or_else(|| super::progress::tail(log)).unwrap_or_default());
+    error = error.quoting(lines.or_else(|| crate::host::files::tail(log)).unwrap_or_default());
     if let Some(cause) = explanation.as_ref().and_then(|explanation| explanation.causes.first()) {
         error = error.hint(cause.as_hint());
     }

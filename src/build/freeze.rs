@@ -1,7 +1,7 @@
 //! For a project that installs nothing: copies its programs and libraries into the prefix.
 
 use std::io::Read;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
@@ -9,6 +9,7 @@ use walkdir::WalkDir;
 use super::source::Listing;
 use crate::diagnostic::Result;
 use crate::host::Digest;
+use crate::host::files::is_executable;
 
 /// The copies keep their places under this folder, so that run paths from `$ORIGIN` still hold.
 const FROZEN: &str = "built";
@@ -19,10 +20,6 @@ pub fn is_compiled(path: &Path) -> bool {
     path.extension().is_some_and(|ending| ending == "mod")
         || (std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
             && matches!(&start, b"\x7fELF" | b"!<ar"))
-}
-
-pub fn is_executable(path: &Path) -> bool {
-    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o100 != 0)
 }
 
 pub fn programs_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {

@@ -28,10 +28,9 @@ mod tree;
 mod trial;
 
 pub use builder::{Builder, Target, Wish};
-pub use freeze::{is_executable, programs_in};
+pub use freeze::programs_in;
 pub use gpus::without_dated_gpus;
 pub use job::Order;
-pub use progress::tail;
 pub use software::{Installed, Software};
 pub use spack::SpackSettings;
 pub use store::Store;

@@ -1,13 +1,13 @@
 //! Runs a build script into its log, and shows on a terminal that it is getting on.
 
-use std::io::{IsTerminal, Read, Seek, SeekFrom, Write};
+use std::io::{IsTerminal, Write};
 use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use crate::diagnostic::Result;
 use crate::diagnostic::text::one_line;
-use crate::host::{Command, Environment, Lock, wait_for};
+use crate::host::{Command, Environment, Lock, files, wait_for};
 use crate::shape::TimeLimit;
 
 /// Returns the script's status. `lock` stays held while the script lives, also if sortie is killed.
@@ -63,15 +63,6 @@ pub fn show_last_line(environment: &Environment, began: Instant, log: &Path) {
     show(environment, &format!("{elapsed:>10} {}", last_line(log).unwrap_or_default()));
 }
 
-/// The last few lines of `log`.
-pub fn tail(log: &Path) -> Option<String> {
-    let mut file = std::fs::File::open(log).ok()?;
-    file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(1000))).ok()?;
-    let mut tail = Vec::new();
-    file.take(2000).read_to_end(&mut tail).ok()?;
-    Some(String::from_utf8_lossy(&tail).into_owned())
-}
-
 fn last_line(log: &Path) -> Option<String> {
-    Some(one_line(tail(log)?.trim().rsplit(['\n', '\r']).next()?).into_owned())
+    Some(one_line(files::tail(log)?.trim().rsplit(['\n', '\r']).next()?).into_owned())
 }

@@ -1,6 +1,6 @@
 //! Reading and writing whole files, so that a crash leaves the old or the new and nothing between.
 
-use std::io::{ErrorKind, IsTerminal, Read, Write};
+use std::io::{ErrorKind, IsTerminal, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -65,6 +65,19 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
         Error::new(format!("{} is not UTF-8 text, from line {line}", path.display()))
             .hint("save it as UTF-8")
     })
+}
+
+/// The last few lines of `log`.
+pub fn tail(log: &Path) -> Option<String> {
+    let mut file = std::fs::File::open(log).ok()?;
+    file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(1000))).ok()?;
+    let mut tail = Vec::new();
+    file.take(2000).read_to_end(&mut tail).ok()?;
+    Some(String::from_utf8_lossy(&tail).into_owned())
+}
+
+pub fn is_executable(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o100 != 0)
 }
 
 pub fn write_atomic(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {

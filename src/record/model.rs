@@ -61,6 +61,9 @@ pub struct Record {
     /// Everything in the store that the job needs, which `clean` must spare.
     pub holds: Vec<PathBuf>,
     pub expectations: IndexMap<String, Metric>,
+    /// When each metric's file that lies outside the folder was last written before this run.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub linked_answers: IndexMap<String, std::time::SystemTime>,
     /// The folders of the runs that must pass before this one starts.
     #[serde(default)]
     pub dependencies: Vec<PathBuf>,

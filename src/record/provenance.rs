@@ -10,6 +10,8 @@ use crate::host::{Command, Digest, Environment};
 /// A larger difference is data rather than code; its files are still named.
 const LARGEST_DIFF: usize = 1 << 20;
 const MOST_NAMES: usize = 100;
+/// In place of the names, so that the checkout does not pass for a clean one.
+const UNKNOWN: &str = "(unknown, as `git diff` failed)";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Provenance {
@@ -29,7 +31,7 @@ impl Provenance {
             command.args(arguments).read(Duration::from_secs(60)).ok()
         };
         let Some(commit) = git(&["rev-parse", "HEAD"]) else { return (Self::default(), None) };
-        let names = git(&["diff", "--name-only", "-z", "HEAD"]).unwrap_or_default();
+        let names = git(&["diff", "--name-only", "-z", "HEAD"]).unwrap_or_else(|| UNKNOWN.into());
         let changed: Vec<String> =
             names.split_terminator('\0').take(MOST_NAMES).map(str::to_owned).collect();
         let diff = match changed.is_empty() {

@@ -21,22 +21,29 @@ fn file_with_answer(metric: &Metric) -> Option<&str> {
 
 impl Record {
     /// Marks the files of answers that the new run's folder `dir` holds already.
-    pub fn mark_old_answers(&self, dir: &Path) -> Result<()> {
+    pub fn mark_old_answers(&mut self, dir: &Path) -> Result<()> {
         for file in self.expectations.values().filter_map(file_with_answer) {
-            // What a link leads to outside the folder is not ours to change.
-            if let Ok(path) = dir.join(file).canonicalize()
-                && path.starts_with(dir.canonicalize()?)
-            {
+            let Ok(path) = dir.join(file).canonicalize() else { continue };
+            if path.starts_with(dir.canonicalize()?) {
                 let marked = std::fs::File::open(&path).and_then(|file| file.set_modified(mark()));
                 marked.context(|| format!("cannot set the time of {}", path.display()))?;
+            } else if let Some(time) = modified(&path) {
+                // What a link leads to outside the folder is not ours to change.
+                self.linked_answers.insert(file.to_owned(), time);
             }
         }
         Ok(())
     }
+
+    /// Whether `metric` would read its answer from a file in `dir` that is as it came.
+    pub(super) fn has_old_answer(&self, metric: &Metric, dir: &Path) -> bool {
+        file_with_answer(metric).is_some_and(|file| {
+            let old = self.linked_answers.get(file).copied().unwrap_or_else(mark);
+            modified(&dir.join(file)) == Some(old)
+        })
+    }
 }
 
-/// Whether `metric` would read its answer from a marked file in `dir`.
-pub(super) fn has_old_answer(metric: &Metric, dir: &Path) -> bool {
-    let modified = |file| dir.join(file).metadata().ok()?.modified().ok();
-    file_with_answer(metric).and_then(modified) == Some(mark())
+fn modified(file: &Path) -> Option<SystemTime> {
+    file.metadata().ok()?.modified().ok().filter(|time| *time >= SystemTime::UNIX_EPOCH)
 }

@@ -9,7 +9,6 @@ use indexmap::IndexMap;
 
 use super::metrics::Reader;
 use super::output::{Interruptions, scan};
-use super::untouched::has_old_answer;
 use super::{Attempt, Events, Outcome, Run, SchedulerChoice, State, Verdict};
 use crate::recipe::Scalar;
 use crate::shape::{Cost, Memory, TimeLimit};
@@ -328,7 +327,7 @@ impl Run {
         objections.extend(read.err().map(|error| error.message().to_owned()));
         let mut values = IndexMap::new();
         for (name, mut reader) in readers {
-            if has_old_answer(&self.record.expectations[name], &self.dir) {
+            if self.record.has_old_answer(&self.record.expectations[name], &self.dir) {
                 objections.push(format!(
                     "{name} cannot be read: its file is an input that the job did not write"
                 ));

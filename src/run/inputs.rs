@@ -119,9 +119,7 @@ impl Input {
         fs_err::create_dir_all(to.parent().unwrap_or(dir))?;
         match &self.kind {
             Kind::Link => Ok(fs_err::os::unix::fs::symlink(&self.from, to)?),
-            Kind::Text(text) if crate::build::is_executable(&self.from) => {
-                files::write_script(&to, text)
-            }
+            Kind::Text(text) if files::is_executable(&self.from) => files::write_script(&to, text),
             Kind::Text(text) => files::write_atomic(&to, text),
             Kind::Copy => copy(&self.from, &to),
         }

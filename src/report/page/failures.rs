@@ -74,7 +74,7 @@ fn card(runs: &[&Run], explanation: Option<&Explanation>, is_open: bool) -> Html
             + excerpt.lines.iter().map(line).collect::<Html>().within("pre")
     });
     let is_unexplained = causes.0.is_empty() && excerpt.is_none();
-    let ending = match crate::build::tail(&run.output()) {
+    let ending = match crate::host::files::tail(&run.output()) {
         Some(tail) if tail.trim().is_empty() => note("It printed nothing."),
         Some(tail) => {
             let tail = anstream::adapter::strip_str(&tail).to_string().replace("\r\n", "\n");

@@ -221,6 +221,11 @@ fn an_answer_that_came_with_the_inputs_is_no_evidence() {
     );
     sandbox.call("run idle").status(1).says("an input that the job did not write");
     sandbox.call("run works notes").success();
+
+    // So large a file is linked.
+    sandbox.write("case/result", (" ".repeat(999) + "\n").repeat(17_000) + "7\n");
+    sandbox.call("run idle").status(1).says("an input that the job did not write");
+    sandbox.call("run works").success();
 }
 
 #[test]
