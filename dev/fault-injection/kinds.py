@@ -33,8 +33,16 @@ def killed_build(world: World) -> None:
         world.sortie("run first --detach --sbatch=--begin=now+1")
         world.sortie("cancel --all")
         world.settle()
+        # The store's copy of sortie comes back, as with any other project's run.
+        copy = next(world.root.rglob("store/sortie-*"))
+        aside = copy.rename(world.root / "aside")
         world.sortie("clean --builds")
-    world.kill("build")
+        aside.rename(copy)
+    moment = world.pick("anywhere", "anywhere", "app", *["dep"] * (history != "edited"))
+    if moment == "anywhere":
+        world.kill("build")
+    else:
+        world.kill_while_installing(moment)
     if history == "cleaned":
         world.sortie("resume --detach")
         world.settle()
@@ -131,10 +139,10 @@ def sbatch_timeout(world: World) -> None:
 def queries(world: World) -> None:
     world.run_to_gate()
     faults = "failing", "late", "forgetful", "noisy"
-    fault = world.pick(*faults)
+    fault = world.pick(*faults, "forgetful")
     world.break_program("squeue", fault)
     world.break_program("sacct", world.pick(*faults))
-    if world.pick("new", "old") == "old":
+    if world.pick("new", "old", "old") == "old":
         for submission in world.root.rglob("job.submit"):
             os.utime(submission, (0, 0))
     meddle(world)

@@ -86,14 +86,16 @@ class Witness:
         latest = {job.dir: job for job in self.jobs if "/store/jobs/" not in job.dir}
         for job in latest.values():
             was_cleaned = self.has_cleaned and not Path(job.dir).exists()
-            if was_cleaned and (job.id in ran or job.state == "CANCELLED"):
+            if was_cleaned and (
+                job.id in ran or job.state in ("CANCELLED", "NODE_FAIL")
+            ):
                 continue
             if job.id not in known or not Path(job.dir).exists():
                 yield f"no run has {job}"
         for run in self.runs:
             own = latest.get(run.dir)
-            # One that is cancelled in the queue and then forgotten leaves no trace.
-            has_trace = own and (own.id in ran or own.state != "CANCELLED")
+            # One that is ended before it begins, and then forgotten, leaves no trace.
+            has_trace = own and (own.id in ran or own.state == "COMPLETED")
             if run.state == "lost" and has_trace and not self.is_destructive:
                 yield f"{run} has {own}"
         for mark in self.marks:

@@ -174,6 +174,18 @@ class World:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 
+    def kill_while_installing(self, package: str) -> None:
+        stall = self.root / f"stall-{package}"
+        stall.touch()
+        process = self.start("build")
+        wait_until("half of it is installed", (self.root / "stalled").exists)
+        kill = (
+            os.killpg if self.pick("with its script", "alone") != "alone" else os.kill
+        )
+        kill(process.pid, signal.SIGKILL)
+        self.finish(process)
+        stall.unlink()
+
     def break_program(self, name: str, fault: str) -> None:
         """See `unreliable`."""
         (self.root / f"bin/{name}.fault").write_text(fault)
