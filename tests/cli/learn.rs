@@ -25,8 +25,7 @@ fn what_is_learnt_matches_slurm_conf_and_runs_with_no_editing() {
     let sandbox = Sandbox::on(&cluster);
     sandbox.bash("scontrol update nodename=g3003 state=drain reason=test").success();
     let said = sandbox.bash("module load mpich; sortie site learn --wait 12s").success();
-    let said = said.says("the layout of the p100 nodes is unknown");
-    assert_eq!(said.stderr.contains("keeps no accounting"), sandbox.bash("sacct").status != 0);
+    said.says("the layout of the p100 nodes is unknown").says("keeps no accounting");
     assert_eq!(sandbox.bash("squeue -h -t pending").success().stdout, "");
 
     let (profile, text) = learnt(&sandbox);
