@@ -99,7 +99,7 @@ impl Builder<'_> {
         files::write_script(&script, &text)?;
         talk::step("Fetching", format!("what pip lacks for {name}"));
         if progress::run_logged(&script, &log, self.environment, &lock)? != 0 {
-            let tail = progress::tail(&log).unwrap_or_default();
+            let tail = files::tail(&log).unwrap_or_default();
             return Err(Error::new(format!("pip failed; see {}", log.display()))
                 .quoting(tail.trim().rsplit('\n').next().unwrap_or_default()));
         }
