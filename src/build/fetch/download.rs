@@ -119,11 +119,7 @@ impl Download<'_> {
         let log = self.scratch.join("log");
         let status = progress::watch(command, &log, self.environment, self.lock)?;
         let printed = String::from_utf8_lossy(&fs_err::read(&log)?).into_owned();
-        Ok(if status == 0 {
-            Ok(printed)
-        } else {
-            Err(crate::host::files::tail(&log).unwrap_or(printed))
-        })
+        Ok(if status == 0 { Ok(printed) } else { Err(files::tail(&log).unwrap_or(printed)) })
     }
 
     fn unreachable(&self, said: &str) -> Error {
