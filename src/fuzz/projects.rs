@@ -2,10 +2,10 @@
 
 use super::{accepted, as_file};
 use crate::diagnostic::Severity;
+use crate::explain;
 use crate::host::{Document, Word};
 use crate::node::Backend;
 use crate::recipe::{Job, Placeholders, Recipe, Sweep};
-use crate::{explain, record};
 
 pub fn recipe_or_output(input: &[u8]) -> bool {
     match accepted(Document::parse("sortie.toml", &String::from_utf8_lossy(input))) {
@@ -13,7 +13,8 @@ pub fn recipe_or_output(input: &[u8]) -> bool {
         None => {
             let explained =
                 accepted(explain::stream("log", input, None)).and_then(|it| it.render());
-            record::fuzz::leftovers(&as_file("table.csv", input), input) || explained.is_some()
+            crate::record::fuzz::leftovers(&as_file("table.csv", input), input)
+                || explained.is_some()
         }
     }
 }
