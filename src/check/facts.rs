@@ -114,7 +114,9 @@ fn as_input(text: &str) -> Result<std::fs::File> {
 
 fn syntax_error(view: &View, environment: &Environment) -> Option<(usize, String)> {
     let text = &view.source.text;
-    view.script.as_ref().filter(|_| matches!(interpreter(text), None | Some("bash" | "sh")))?;
+    let is_bash = matches!(interpreter(text), None | Some("bash" | "sh"));
+    // Bash would keep all the commands of a script that is past the limit, in hundreds of megabytes.
+    view.script.as_ref().filter(|script| is_bash && !script.is_too_long)?;
     // A bare environment keeps start-up files and translations out of it.
     let bash = Command::new(environment.which("bash")?, &Environment::default());
     let output = bash.args(["-n", "-O", "extglob"]).stdin(as_input(text).ok()?);
