@@ -44,6 +44,10 @@ fn with_runtime(name: &str, mut sandbox: Sandbox, fill_image: &str) -> Option<Sa
     // The mode for users without privileges, and what UCX needs between user namespaces.
     sandbox.env(&format!("{}_USERNS", name.to_uppercase()), "1");
     sandbox.env("UCX_POSIX_USE_PROC_LINK", "n").env("UCX_TLS", "^cma");
+    // Where this user may not mount with FUSE, the runtime unpacks a SIF file instead.
+    if rustix::fs::access("/dev/fuse", rustix::fs::Access::WRITE_OK).is_err() {
+        sandbox.env(&format!("{}_UNSQUASH", name.to_uppercase()), "1");
+    }
     sandbox.write("sum.c", SUM);
     sandbox.bash(&format!("{TOOLS}{fill_image}")).success();
     Some(sandbox)
