@@ -30,6 +30,8 @@ mod run;
 mod shape;
 mod site;
 mod slurm;
+mod snapshot;
+mod trace;
 
 fn main() -> std::process::ExitCode {
     cli::main()

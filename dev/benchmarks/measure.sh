@@ -7,7 +7,7 @@ source "$repository/dev/common.sh"
 
 sortie=$(realpath "${SORTIE:-$repository/target/release/sortie}")
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+trap 'chmod -R u+w "$scratch"; rm -rf "$scratch"' EXIT
 export SORTIE_HOME=$scratch/home LC_ALL=C
 missed=0
 

@@ -4,13 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::fetch::{LockFile, WheelOrder};
+use super::fetch::{LockFile, Origin, WheelOrder};
 use super::graph::{Needs, Node};
 use super::history::History;
 use super::job::Venue;
 use super::toolchain::Tools;
 use super::trial::Tester;
-use super::{Installed, Software, Store};
+use super::{Frozen, Installed, Software, Store};
 use crate::diagnostic::Result;
 use crate::host::{Document, Environment, Lock};
 use crate::job::MpiInUse;
@@ -44,6 +44,15 @@ pub struct Wish<'a> {
     pub with_project: bool,
 }
 
+/// The packages that are built from nothing, although they are up to date.
+#[derive(Debug, Clone, Default, serde::Serialize, serde::Deserialize)]
+pub enum Fresh {
+    #[default]
+    Nothing,
+    All,
+    Only(String),
+}
+
 pub struct Builder<'a> {
     pub recipe: &'a Recipe,
     pub site: &'a Site,
@@ -58,13 +67,24 @@ pub struct Builder<'a> {
     pub only_looks: bool,
     /// In a dry run, names what would be built, without the commands.
     pub is_brief: bool,
+    pub fresh: Fresh,
+    /// Asks git about each source as it is frozen, for the records of runs.
+    pub records_git: bool,
+    /// Gives jobs the source folders themselves, for a script that is only checked or printed.
+    pub gives_live_source: bool,
+    /// What jobs list under `data`, of which a snapshot needs no copy.
+    pub data: Vec<PathBuf>,
+    /// By the real path of each source folder.
+    pub(super) frozen: indexmap::IndexMap<PathBuf, Rc<Frozen>>,
+    /// The copy of the recipe's folder, where jobs use that without a build of it.
+    pub(super) job_source: Option<PathBuf>,
     pub venue: Venue,
     pub tester: Option<Tester<'a>>,
     /// The one job that the software is for. It need not wait for a test that is the job itself.
     pub testing: Option<String>,
     pub(super) compile_jobs: u32,
     /// sortie's own folders, which are no part of a source.
-    pub(super) own_folders: Vec<PathBuf>,
+    pub own_folders: Vec<PathBuf>,
     pub(super) history: History,
     /// Read when the first pin is asked for.
     pub(super) lock_file: Option<LockFile>,
@@ -103,11 +123,17 @@ impl<'a> Builder<'a> {
             sources_in_use: HashSet::new(),
             only_looks: false,
             is_brief: false,
+            fresh: Fresh::Nothing,
+            records_git: false,
+            gives_live_source: false,
+            data: Vec::new(),
+            frozen: Default::default(),
+            job_source: None,
             venue: Venue::default(),
             tester: None,
             testing: None,
             compile_jobs: compile_jobs(site, environment),
-            history: History::read(&store, &recipe.root),
+            history: History::read(&store, &recipe.root)?,
             _lease: (!dry_run).then(|| store.lease()).transpose()?,
             own_folders: own_folders
                 .map(|folder| folder.canonicalize().unwrap_or(folder))
@@ -142,7 +168,9 @@ impl<'a> Builder<'a> {
         let needs = self.needs_of(wish)?;
         let (tools, packages) = self.build_all(target, &needs, target, 0)?;
         let (needs, packages) = tools.before(&needs, packages);
-        let mut software = self.assemble(target, &target.toolchain, &needs, packages, modules)?;
+        let source = self.job_source.clone().unwrap_or(self.recipe.root.clone());
+        let mut software =
+            self.assemble(target, &target.toolchain, &needs, packages, modules, &source)?;
         if software.loaded.is_none() {
             self.pin_known_modules(&mut software.setup.modules);
         }
@@ -198,8 +226,24 @@ impl<'a> Builder<'a> {
     pub fn note_runs_folder(&mut self, folder: &Path) -> Result<()> {
         self.history.update(&self.store, |history| {
             let is_new = !history.runs.iter().any(|known| known == folder);
+            // Of the runs before the first note, it is not known what they hold.
+            if history.runs.is_empty() {
+                history.held.get_or_insert_default();
+            }
             history.runs.extend(is_new.then(|| folder.to_owned()));
             is_new
+        })
+    }
+
+    /// Tells a colleague's `clean`, which may not be able to read the runs, what they need.
+    pub fn note_held<'p>(&mut self, folders: impl Iterator<Item = &'p PathBuf>) -> Result<()> {
+        let names = self.store.names_of(folders);
+        self.history.update(&self.store, |history| {
+            if history.runs.is_empty() {
+                history.held.get_or_insert_default();
+            }
+            let held = history.held.as_mut().filter(|held| !names.is_subset(held));
+            held.map(|held| held.extend(names.iter().cloned())).is_some()
         })
     }
 
@@ -218,6 +262,18 @@ impl<'a> Builder<'a> {
         [&self.store].into_iter().chain(&self.shared_stores)
     }
 
+    /// Freezes the source folders of `nodes` now, since the builds before theirs may take hours.
+    pub(super) fn freeze_folders(&mut self, nodes: &[Rc<Node>]) -> Result<()> {
+        for node in nodes {
+            if matches!(self.origin_of(node)?, Origin::Folder)
+                && let Ok(root) = self.folder_of(node)?.canonicalize()
+            {
+                self.freeze_for_build(&root)?;
+            }
+        }
+        Ok(())
+    }
+
     fn note_sources_in_use(&mut self, target: &Target, needs: &Needs) {
         let documents = needs.packages.iter().map(|node| &node.document);
         for (_, text) in documents.chain([&target.view.document]).flat_map(Document::strings) {
@@ -226,7 +282,11 @@ impl<'a> Builder<'a> {
             self.sources_in_use.extend(named.map(|(name, _)| name.to_owned()));
         }
         let exports_it = |node: &&Rc<Node>| {
-            node.package.env.0.values().any(|value| value.to_string().contains("{source}"))
+            let names_it = |key| {
+                let table = node.document.table(key).unwrap_or_default();
+                table.strings().iter().any(|(_, text)| text.contains("{source}"))
+            };
+            names_it("env") || names_it("dependents")
         };
         self.sources_in_use
             .extend(needs.packages.iter().filter(exports_it).map(|node| node.name.clone()));
@@ -242,6 +302,7 @@ impl<'a> Builder<'a> {
     ) -> Result<(Tools, Vec<Installed>)> {
         self.note_sources_in_use(target, needs);
         self.venue.note_requests(needs);
+        self.freeze_folders(&needs.packages)?;
         let tools = self.tools_of(target, depth)?;
         let mut installed: Vec<Installed> = Vec::new();
         for node in
@@ -256,8 +317,8 @@ impl<'a> Builder<'a> {
             let (needs, packages) =
                 own_tools.as_ref().unwrap_or(&tools).before(&node.needs, dependencies);
             let toolchain = &own.as_ref().unwrap_or(target).toolchain;
-            let software =
-                self.assemble(target, toolchain, &needs, packages, &node.package.modules)?;
+            let (modules, source) = (&node.package.modules, &self.recipe.root);
+            let software = self.assemble(target, toolchain, &needs, packages, modules, source)?;
             if software.loaded.is_none() && !self.dry_run {
                 return Err(self.stop_at(node));
             }

@@ -1,108 +1,208 @@
-//! Removes from the store what no project uses and no unfinished run needs.
+//! Removes from the store what is provably sortie's, and what no project uses and no run needs.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::Store;
 use super::history::History;
 use super::manifest::Manifest;
-use super::store::{JOBS, PROJECTS, SOURCES, TREES};
+use super::store::{FROZEN, JOBS, PROJECTS, SNAPSHOTS, SOURCES, TREES, is_hash, is_name_of};
+use super::tree::Tree;
 use crate::diagnostic::{Context, Result, talk};
-use crate::host::{Environment, files};
-use crate::record::{Run, Runs};
+use crate::host::{Environment, files, mark};
+use crate::record::Run;
+use crate::snapshot;
 
-/// Returns what was removed, or with `dry_run` what would be. The builds of `forsaken`, a project's
-/// folder, count as unused.
+pub struct Cleaning<'a> {
+    /// The folder of a project whose builds count as unused.
+    pub forsaken: Option<&'a Path>,
+    /// The runs that are gone, or in a dry run would be.
+    pub removed_runs: &'a HashSet<PathBuf>,
+    pub dry_run: bool,
+}
+
+/// Returns what was removed, or in a dry run what would be.
 pub fn clean(
     store: &Store,
-    forsaken: Option<&Path>,
-    dry_run: bool,
+    cleaning: &Cleaning,
     environment: &Environment,
 ) -> Result<Vec<(PathBuf, u64)>> {
+    let leave =
+        |why: String| talk::note(format!("leaving {} as it is, since {why}", store.root.display()));
     // What such a job will use is known only once it runs.
     let has_build_job = || {
-        let note = |job: &String| {
-            talk::note(format!(
-                "leaving {} as it is, since {job} has not ended",
-                store.root.display()
-            ))
-        };
-        super::job::active_in(store, environment).inspect(note).is_some()
+        let job = super::job::active_in(store, environment);
+        job.inspect(|job| leave(format!("{job} has not ended"))).is_some()
     };
     if !store.root.is_dir() || has_build_job() {
         return Ok(Vec::new());
     }
-    let _lock = (!dry_run).then(|| store.lock_for_cleaning()).transpose()?;
+    let _lock = (!cleaning.dry_run).then(|| store.lock_for_cleaning()).transpose()?;
     if has_build_job() {
         return Ok(Vec::new());
     }
-    let mut used: HashSet<PathBuf> = HashSet::new();
-    for file in entries(&store.root.join(PROJECTS))
-        .filter(|file| file.extension().is_some_and(|ending| ending == "json"))
-    {
-        let history: History =
-            files::read_json(&file).context(|| "cannot tell what is in use".into())?;
-        if Some(history.project.as_path()) != forsaken && history.project.exists() {
-            used.extend(history.builds.into_values().flat_map(|build| build.folders));
-            used.extend(history.sources.into_values());
+    let used = match names_in_use(store, cleaning) {
+        Ok(used) => used,
+        Err(error) => {
+            talk::warn(&error.within(format!(
+                "leaving {} as it is, since what is in use cannot be told",
+                store.root.display()
+            )));
+            return Ok(Vec::new());
         }
-        for dir in history
-            .runs
-            .iter()
-            .flat_map(|folder| Runs::dirs_in(folder))
-            .filter(|dir| Run::is_at(dir))
-        {
-            let run = Run::open(&dir).map_err(|error| {
-                error
-                    .within("cannot tell what a run needs")
-                    .hint(format!("if it has ended, remove {}", dir.display()))
-            })?;
-            if run.state().is_active() || run.may_have_changed() {
-                used.extend(run.record.holds);
-            }
-        }
-    }
-    // By name, since one store may be reached by several paths.
-    let used: HashSet<_> = used.iter().flat_map(|folder| folder.iter()).collect();
-    let candidates = ["", TREES, SOURCES, JOBS]
-        .into_iter()
-        .flat_map(|folder| entries(&store.root.join(folder)))
-        .filter(|path| is_ours(path));
+    };
     let mut removed = Vec::new();
-    for folder in
-        candidates.filter(|path| path.file_name().is_some_and(|name| !used.contains(name)))
-    {
-        removed.push((folder.clone(), size_of(&folder)));
-        if !dry_run {
-            files::discard(&folder)?;
+    for parent in ["", TREES, SOURCES, JOBS, SNAPSHOTS, FROZEN] {
+        for folder in
+            entries(&store.root.join(parent)).filter(|it| is_mine(it) && is_ours(it, parent))
+        {
+            if !used.contains(&*folder.file_name().unwrap_or_default().to_string_lossy()) {
+                removed.push((folder.clone(), size_of(&folder)));
+                if !cleaning.dry_run {
+                    files::discard(&folder)?;
+                    files::remove(&mark::beside(&folder))?;
+                }
+            } else if parent == SNAPSHOTS && !cleaning.dry_run {
+                snapshot::release_all(&folder)?;
+            }
         }
     }
     Ok(removed)
 }
 
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+/// The names of the folders that some project or run needs. An error where that cannot be told.
+fn names_in_use(store: &Store, cleaning: &Cleaning) -> Result<BTreeSet<String>> {
+    let mut used = BTreeSet::new();
+    for file in history_files(store)? {
+        let mut history: History = files::read_json(&file)?;
+        // A colleague's project may lie where this user cannot see it.
+        let is_gone = history.project.try_exists().is_ok_and(|exists| !exists);
+        if !is_mine(&file) || (Some(history.project.as_path()) != cleaning.forsaken && !is_gone) {
+            let built = history.builds.values().flat_map(|build| &build.folders);
+            used.extend(store.names_of(built.chain(history.sources.values())));
+        }
+        match (held_by_runs(store, &history, cleaning), &history.held) {
+            (found, Some(held)) if !is_mine(&file) => {
+                used.extend(found.unwrap_or_default().union(held).cloned())
+            }
+            (Err(error), _) => return Err(error),
+            (Ok(held), noted) => {
+                used.extend(held.iter().cloned());
+                if is_mine(&file) && !cleaning.dry_run && noted.as_ref() != Some(&held) {
+                    history.held = Some(held);
+                    // The old note holds more than is needed, which does no harm on a full disk.
+                    let _ = files::write_json(&file, &history);
+                }
+            }
+        }
+    }
+    Ok(used)
 }
 
-/// Only what sortie named is removed, in case the store is a folder that holds other things too.
-fn is_ours(path: &Path) -> bool {
+fn held_by_runs(store: &Store, history: &History, cleaning: &Cleaning) -> Result<BTreeSet<String>> {
+    let mut held = BTreeSet::new();
+    for folder in &history.runs {
+        for dir in listed(folder)?.into_iter().filter(|dir| !cleaning.removed_runs.contains(dir)) {
+            if dir.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+                || !Run::may_be_at(&dir)
+            {
+                continue;
+            }
+            let run = Run::open(&dir).map_err(|it| {
+                it.hint(format!("if that run has ended, remove {}", dir.display()))
+            })?;
+            if run.may_run_again() {
+                held.extend(store.names_of(run.record.holds.iter()));
+            }
+        }
+    }
+    Ok(held)
+}
+
+/// The entries of a folder that is absent or can be read.
+fn listed(folder: &Path) -> Result<Vec<PathBuf>> {
+    match std::fs::read_dir(folder) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(Vec::new())
+        }
+        entries => (entries.and_then(|it| it.map(|entry| Ok(entry?.path())).collect()))
+            .context(|| format!("cannot read {}", folder.display())),
+    }
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    listed(folder).unwrap_or_default().into_iter()
+}
+
+fn history_files(store: &Store) -> Result<Vec<PathBuf>> {
+    let is_history = |file: &PathBuf| {
+        file.file_name().and_then(|name| name.to_str()?.strip_suffix(".json")).is_some_and(is_hash)
+    };
+    Ok(listed(&store.root.join(PROJECTS))?.into_iter().filter(is_history).collect())
+}
+
+/// The folders in which the project at `root` has made runs that use `store`.
+pub fn runs_folders_of(store: &Store, root: &Path) -> Vec<PathBuf> {
+    History::read(store, root).map(|history| history.runs).unwrap_or_default()
+}
+
+/// This user's folders of runs that use `store`, each with the folder of its project.
+pub fn own_runs_folders(store: &Store) -> Vec<(PathBuf, PathBuf)> {
+    let own = history_files(store).unwrap_or_default().into_iter().filter(|file| is_mine(file));
+    let histories = own.filter_map(|file| files::read_json::<History>(&file).ok());
+    histories
+        .flat_map(|it| it.runs.into_iter().map(move |runs| (runs, it.project.clone())))
+        .collect()
+}
+
+fn is_mine(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|it| it.uid() == rustix::process::geteuid().as_raw())
+}
+
+/// Whether this release, or an older one, made `path` in the store's folder `parent`.
+fn is_ours(path: &Path, parent: &str) -> bool {
+    let has_own_script = |name: &str| {
+        let start = files::read_bytes(&path.join(name), 4 << 20).unwrap_or_default();
+        memchr::memmem::find(&start, b". Written by sortie").is_some()
+    };
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let is_hash =
-        |hash: &str| hash.len() == 12 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+    // Format 1 had no marks at first. Its folders are known by the files that only sortie writes.
+    let is_unmarked_own = || match parent {
+        _ if mark::has_any(path)
+            || !name.rsplit_once('-').is_some_and(|(_, hash)| is_hash(hash)) =>
+        {
+            false
+        }
+        TREES => has_own_script("build.sh"),
+        JOBS => has_own_script("job.sh"),
+        "" => is_name_of(&name, "sortie-0.1.0") && crate::host::glob::names_in(path) == ["sortie"],
+        _ => false,
+    };
+    let is_folder = path.symlink_metadata().is_ok_and(|it| it.is_dir());
+    let is_newer = || {
+        let index = files::refuse_newer(&path.join(snapshot::INDEX));
+        let tree = Tree { folder: path.to_owned() };
+        Manifest::refuse_newer(path).and(tree.refuse_newer()).and(index).is_err()
+    };
     files::is_abandoned(path)
-        || (path.is_dir() && name.rsplit_once('-').is_some_and(|(_, hash)| is_hash(hash)))
+        || (is_folder
+            && (mark::is_on(path) || Manifest::is_in(path) || is_unmarked_own())
+            && !is_newer())
 }
 
 /// Whether `prefix` is one of a store's, and was removed or purged and not built again to its end.
 pub fn is_unfinished(prefix: &Path) -> bool {
-    is_ours(prefix)
+    let name = prefix.file_name().unwrap_or_default().to_string_lossy();
+    name.rsplit_once('-').is_some_and(|(_, hash)| is_hash(hash))
         && prefix.with_file_name(PROJECTS).is_dir()
         && Manifest::of_whole(prefix).is_none()
 }
 
 /// In bytes.
 pub fn size_of(folder: &Path) -> u64 {
-    let entries = walkdir::WalkDir::new(folder).into_iter().flatten();
+    let entries = walkdir::WalkDir::new(folder).follow_root_links(false).into_iter().flatten();
     entries
         .filter_map(|entry| entry.metadata().ok())
         .filter(|file| file.is_file())

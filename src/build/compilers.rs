@@ -195,7 +195,18 @@ impl Software {
                 .iter()
                 .any(|own| value.to_string().contains(own));
             let filled = self.placeholders.filling(&node.document).scalar(value).ok();
-            filled.filter(|_| is_known).or(Some(Word::literal(language.usual)))
+            // `CC = "$CC"` hands on the compiler that sortie sets, whichever that is.
+            let is_ours = |word: &Word| {
+                let written = word.to_string().replace(['{', '}'], "");
+                LANGUAGES.iter().map(|it| it.compiler_variable).any(|name| {
+                    written == format!("${name}")
+                        || (self.needs_mpi && written == format!("$MPI{name}"))
+                })
+            };
+            match filled.filter(|_| is_known) {
+                Some(word) => Some(word).filter(|word| !is_ours(word)),
+                None => Some(Word::literal(language.usual)),
+            }
         })
     }
 

@@ -62,6 +62,8 @@ impl Builder<'_> {
             build_folder: prefix.clone(),
             stamp: (prefix.join(manifest::OWN), String::new()),
             built: false,
+            is_external: true,
+            frozen: None,
             prefix,
         };
         self.done.insert(installed.prefix.join(&node.name), installed.clone());

@@ -1,18 +1,24 @@
 //! A source that never changes. Its prefix is named by what goes into it alone, so it is found
 //! without a look at the source, in this store or in a colleague's.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::fetch::{CONTENTS, Remote};
+use super::freeze::is_compiled;
 use super::graph::Node;
-use super::manifest::Manifest;
-use super::source::Listing;
-use super::step::Step;
-use super::tree::State;
+use super::incremental::Trace;
+use super::manifest::{self, Manifest};
+use super::outside::{self, Outside};
+use super::step::{Step, hash_of};
+use super::tree::{State, copy_name};
 use super::{Builder, Installed, Software, Target};
 use crate::diagnostic::{Result, talk};
-use crate::host::{Document, Lock, files};
+use crate::host::{Document, Lock, Readers, files, mark};
+use crate::snapshot::path_of;
+
+/// The input that counts the builds of one package that differ only in what they read outside.
+pub(super) const REVISION: &str = "revision";
 
 impl Builder<'_> {
     pub(super) fn provide_fixed(
@@ -29,9 +35,6 @@ impl Builder<'_> {
         let root = self.store.source(&node.name, pin_or_none).join(CONTENTS);
         let mut step =
             self.plan(node, (root, true), &own[..1 + usize::from(keeps_tree)], target, software)?;
-        if let Some(done) = self.done_before(&step) {
-            return Ok((step, done));
-        }
         let source = remote.map(|remote| (remote, pin.as_deref()));
         let installed = self.find_or_build(&mut step, source, keeps_tree)?;
         if let Some((remote, Some(pin))) = source {
@@ -47,13 +50,18 @@ impl Builder<'_> {
         keeps_tree: bool,
     ) -> Result<Installed> {
         let name = step.node.name.clone();
-        let mut found = self.find_built(step, keeps_tree);
+        let mut found = self.find_revision(step, keeps_tree)?;
+        if let Some(done) = self.done_before(step) {
+            return Ok(done);
+        }
         let is_source_used =
             keeps_tree || step.node.is_project || self.sources_in_use.contains(&name);
         let mut lock = None;
-        if found.is_none() && !self.dry_run {
-            lock = Some(self.store.lock(&step.tree.folder, &format!("another build of {name}"))?);
-            found = self.find_built(step, keeps_tree);
+        while found.is_none() && !self.dry_run && lock.is_none() {
+            let (tree, waiting) = (step.tree.folder.clone(), format!("another build of {name}"));
+            let held = self.store.lock(&tree, &waiting)?;
+            found = self.find_revision(step, keeps_tree)?;
+            lock = (step.tree.folder == tree).then_some(held);
         }
         if found.is_none() {
             self.admit(step)?;
@@ -64,8 +72,8 @@ impl Builder<'_> {
             (Some((prefix, manifest)), _) => {
                 let mut installed =
                     Installed { folders: manifest.searched, ..step.installed(&prefix) };
-                if let Some(state) = keeps_tree.then(|| step.tree.state()).flatten() {
-                    installed.stamp.1 = state.stamp();
+                if keeps_tree {
+                    installed.stamp.1 = fs_err::read_to_string(step.tree.stamp())?;
                 }
                 Ok(installed)
             }
@@ -74,16 +82,79 @@ impl Builder<'_> {
         }
     }
 
-    fn find_built(&self, step: &Step, keeps_tree: bool) -> Option<(PathBuf, Manifest)> {
-        if keeps_tree && !step.tree.stamp().exists() {
-            return None;
+    /// Finds a build that is up to date, or else names `step` for the revision that is to be built.
+    /// A prefix that is out of date stays as it is, since a queued job may use it.
+    fn find_revision(
+        &self,
+        step: &mut Step,
+        keeps_tree: bool,
+    ) -> Result<Option<(PathBuf, Manifest)>> {
+        let noted =
+            self.history.builds.get(&step.key).and_then(|it| it.inputs.get(REVISION)?.parse().ok());
+        let (mut free, mut cause) = (None, None);
+        for revision in noted.into_iter().chain(0..) {
+            self.name_revision(step, revision);
+            if self.done.contains_key(&step.tree.folder) {
+                return Ok(None);
+            }
+            for (prefix, manifest) in self.whole_prefixes(step, keeps_tree) {
+                match self.cause_against(step, &prefix)? {
+                    None => return Ok(Some((prefix, manifest))),
+                    Some(found) => cause = cause.or(Some(found)),
+                }
+            }
+            let own = self.store.prefix_of(&step.tree);
+            Manifest::refuse_newer(&own)?;
+            if !self.whole_prefixes(step, keeps_tree).any(|(prefix, _)| prefix == own) {
+                free = Some(free.map_or(revision, |other: u32| other.min(revision)));
+                // `clean` leaves gaps, and the history has named the one that matters beyond them.
+                if Some(revision) != noted || revision == 0 {
+                    break;
+                }
+            }
         }
+        self.name_revision(step, free.unwrap_or_default());
+        step.cause = cause;
+        Ok(None)
+    }
+
+    fn name_revision(&self, step: &mut Step, revision: u32) {
+        step.inputs.shift_remove(REVISION);
+        step.inputs.extend((revision > 0).then(|| (REVISION.to_owned(), revision.to_string())));
+        step.tree = self.store.tree(&step.node.name, &hash_of(&step.inputs));
+    }
+
+    /// Why the finished `prefix` will not do for `step`.
+    fn cause_against(&self, step: &Step, prefix: &Path) -> Result<Option<String>> {
+        if self.wants_fresh(step) {
+            return Ok(Some("`--fresh`".into()));
+        }
+        let own = prefix.join(manifest::OWN);
+        Manifest::refuse_newer(prefix)?;
+        match files::read_json(&own.join(outside::FILE)) {
+            Ok(outside) => self.outside_change(step, &outside, &own),
+            // Without notes, only what was installed by hand is likely to have changed.
+            Err(_) => {
+                let mut installed = step.software.packages.iter();
+                let external = installed.find(|it| it.is_external && !it.folders.is_empty());
+                Ok(external.map(|it| format!("{} may have changed", it.node.name)))
+            }
+        }
+    }
+
+    /// The finished builds under the name that `step` has, the own store's first.
+    fn whole_prefixes(
+        &self,
+        step: &Step,
+        keeps_tree: bool,
+    ) -> impl Iterator<Item = (PathBuf, Manifest)> {
+        let stores = if keeps_tree { usize::from(step.tree.stamp().exists()) } else { usize::MAX };
         // A prefix names those that it was built on, which may be in another store than today's.
         let is_there = |prefix: &PathBuf| {
             step.software.packages.iter().any(|package| package.prefix == *prefix)
                 || Manifest::of_whole(prefix).is_some()
         };
-        self.stores().take(if keeps_tree { 1 } else { usize::MAX }).find_map(|store| {
+        self.stores().take(stores).filter_map(move |store| {
             let prefix = store.prefix_of(&step.tree);
             let manifest = Manifest::of_whole(&prefix)?;
             manifest.built_on.iter().all(is_there).then_some((prefix, manifest))
@@ -99,7 +170,12 @@ impl Builder<'_> {
         let node = Rc::clone(&step.node);
         let root = match source {
             None if self.dry_run => None,
-            None => Some(step.root.clone()).filter(|root| fs_err::create_dir_all(root).is_ok()),
+            None => {
+                let folder = step.root.with_file_name("");
+                fs_err::create_dir_all(&step.root)?;
+                mark::put_in(&folder, &folder)?;
+                Some(step.root.clone())
+            }
             Some((remote, _)) if !self.dry_run => Some(self.fetch(&node, remote, false)?.path),
             Some((remote, pin)) => {
                 let at_hand = pin.and_then(|pin| self.source_at_hand(&node.name, pin));
@@ -127,10 +203,14 @@ impl Builder<'_> {
         keeps_tree: bool,
         lock: &Lock,
     ) -> Result<Installed> {
-        let listing = Listing::of(&step.root, &[])?;
-        let prepare = || step.tree.prepare_fixed(step.system, &step.root, self.environment);
-        let (products, began) = self.compile(step, &prefix, &listing, lock, prepare)?;
-        let manifest = step.finish(&prefix)?;
+        step.tree.refuse_newer()?;
+        let began = self.begin(step)?;
+        let built = self.build_fixed(step, &prefix, lock);
+        let products = built.map_err(|error| self.abandon(step, &prefix, error))?;
+        // The download is as private as its origin.
+        let download = step.root.with_file_name("");
+        let manifest =
+            self.finish(step, &prefix, Readers::alone(&download, &fs_err::metadata(&download)?))?;
         let state = State { source: step.inputs["source"].clone(), products, prefix };
         match keeps_tree {
             true => step.tree.note_success(&state)?,
@@ -138,11 +218,33 @@ impl Builder<'_> {
             false => files::discard(&step.tree.folder)?,
         }
         step.announce_built(began, "");
-        Ok(Installed {
-            folders: manifest.searched,
-            stamp: (step.tree.stamp(), state.stamp()),
-            built: true,
-            ..step.installed(&state.prefix)
+        Ok(Installed { built: true, ..step.installed_as(&manifest, &state) })
+    }
+
+    /// Fills `prefix`, and returns the fingerprint of the products.
+    fn build_fixed(&self, step: &Step, prefix: &Path, lock: &Lock) -> Result<String> {
+        let tree = &step.tree;
+        let mut outside = tree.outside().unwrap_or_default();
+        let mut may_resume =
+            !self.wants_fresh(step) && self.outside_change(step, &outside, &tree.folder)?.is_none();
+        let attempt = loop {
+            if !may_resume {
+                outside = Outside::default();
+            }
+            tree.prepare_fixed(step.system, &step.root, may_resume, self.environment)?;
+            let attempt = self.run_script(step, prefix, &Trace::default(), lock)?;
+            if !self.retries_untraced(step, &attempt) {
+                break attempt;
+            }
+            may_resume = false;
+        };
+        self.note_reads(step, &attempt, &Default::default(), &mut outside);
+        let saved = tree.note_outside(&outside);
+        self.judge(step, &attempt)?;
+        saved?;
+        step.freeze(prefix, &tree.files(), |path| {
+            let name = path_of(path.strip_prefix(copy_name(step.system))?.strip_prefix('/')?);
+            step.root.join(name).exists().then(|| is_compiled(&tree.folder.join(path_of(path))))
         })
     }
 }

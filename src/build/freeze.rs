@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use super::source::Listing;
+use super::tree::{Tree, WORK};
 use crate::diagnostic::Result;
 use crate::host::Digest;
-use crate::host::files::is_executable;
+use crate::host::files::{self, is_executable};
+use crate::snapshot::path_of;
 
 /// The copies keep their places under this folder, so that run paths from `$ORIGIN` still hold.
 const FROZEN: &str = "built";
@@ -27,6 +28,28 @@ pub fn programs_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     entries.map(|entry| entry.path()).filter(|path| is_executable(path))
 }
 
+/// Replaces each link in `prefix` that leads into `tree` by a copy, since the next build changes the tree.
+pub fn replace_links_into(tree: &Path, prefix: &Path) -> Result<()> {
+    let tree = fs_err::canonicalize(tree)?;
+    let links =
+        WalkDir::new(prefix).into_iter().flatten().filter(walkdir::DirEntry::path_is_symlink);
+    for link in links.map(walkdir::DirEntry::into_path).collect::<Vec<_>>() {
+        let Some(target) = link.canonicalize().ok().filter(|it| it.starts_with(&tree)) else {
+            continue;
+        };
+        files::remove(&link)?;
+        for entry in WalkDir::new(&target).follow_links(true).into_iter().flatten() {
+            let inner = entry.path().strip_prefix(&target).unwrap_or(Path::new(""));
+            let copy: PathBuf = link.join(inner).components().collect();
+            match entry.file_type().is_dir() {
+                true => fs_err::create_dir(copy)?,
+                false => drop(fs_err::copy(entry.path(), copy)?),
+            }
+        }
+    }
+    Ok(())
+}
+
 fn is_library(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     name.ends_with(".so") || name.contains(".so.") || name.ends_with(".a")
@@ -39,22 +62,23 @@ pub struct Products {
 }
 
 impl Products {
-    /// `copied` lists the files of `folder` that came from the source.
-    pub fn of(folder: &Path, copied: &Listing) -> Self {
-        let is_own = |entry: &walkdir::DirEntry| {
-            entry.file_name() != "CMakeFiles" && entry.file_name() != ".mpi"
-        };
-        let mut paths: Vec<PathBuf> =
-            (WalkDir::new(folder).into_iter().filter_entry(is_own).flatten())
-                .filter(|entry| {
-                    entry.path().is_file()
-                        && (is_library(entry.path()) || is_executable(entry.path()))
-                })
-                .filter_map(|entry| Some(entry.path().strip_prefix(folder).ok()?.to_owned()))
-                .filter(|path| !copied.has(path) || is_compiled(&folder.join(path)))
-                .collect();
+    /// `files` are those of `tree`. Of each that came from the source, `is_compiled_source` tells
+    /// whether it is compiled: a script of the source is no product.
+    pub fn of(
+        tree: &Tree,
+        files: &[String],
+        is_compiled_source: impl Fn(&str) -> Option<bool>,
+    ) -> Self {
+        let folder = tree.work();
+        let is_own = |path: &Path| path.iter().all(|part| part != "CMakeFiles" && part != ".mpi");
+        let is_product = |path: &Path| path.is_file() && (is_library(path) || is_executable(path));
+        let mut paths: Vec<PathBuf> = (files.iter())
+            .filter(|path| is_compiled_source(path) != Some(false))
+            .filter_map(|path| Some(path_of(path.strip_prefix(WORK)?.strip_prefix('/')?)))
+            .filter(|path| is_own(path) && is_product(&folder.join(path)))
+            .collect();
         paths.sort_by_cached_key(|path| (path.components().count(), path.clone()));
-        Self { folder: folder.to_owned(), paths }
+        Self { folder, paths }
     }
 
     /// Changes when any of them is built again.

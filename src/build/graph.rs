@@ -151,7 +151,7 @@ impl Builder<'_> {
     }
 
     /// Where `path` leads, as far as that is known before anything is built.
-    fn folder_of(&self, node: &Node) -> Result<PathBuf> {
+    pub(super) fn folder_of(&self, node: &Node) -> Result<PathBuf> {
         let path = node.with_version(node.package.path.as_deref().unwrap_or("."))?;
         Ok(self.recipe.resolve_path(&Word::parse(&path.replace("{source}", ".")), self.environment))
     }

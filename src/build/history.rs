@@ -1,5 +1,6 @@
 //! What a project built last. It tells why a package is built again, and `clean` what is in use.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
@@ -16,13 +17,15 @@ pub struct History {
     pub project: PathBuf,
     /// The folders that hold its runs.
     pub runs: Vec<PathBuf>,
+    /// The names of the store's folders that those runs may need. `None` if that is not known.
+    pub held: Option<BTreeSet<String>>,
     /// By package, site, toolchain and GPUs.
     pub builds: IndexMap<String, Build>,
     /// The sources that it fetched last, by package and site.
     pub sources: IndexMap<String, PathBuf>,
     /// Each test that has passed, with the site and the prefix.
     pub passed: Vec<String>,
-    /// What build jobs have told the login node.
+    /// What build jobs have told the login node, and the checksums of archives on this machine.
     pub facts: IndexMap<String, serde_json::Value>,
 }
 
@@ -40,9 +43,11 @@ impl History {
         store.root.join(PROJECTS).join(format!("{hash}.json"))
     }
 
-    pub fn read(store: &Store, project: &Path) -> Self {
-        files::read_json(&Self::file(store, project))
-            .unwrap_or(Self { project: project.to_owned(), ..Self::default() })
+    /// One that is damaged counts as empty, and one of a newer format is refused.
+    pub fn read(store: &Store, project: &Path) -> Result<Self> {
+        let file = Self::file(store, project);
+        let empty = || Self { project: project.to_owned(), ..Self::default() };
+        files::read_json(&file).or_else(|_| files::refuse_newer(&file).map(|()| empty()))
     }
 
     /// Applies `change`, which says whether it changed anything, here and in the file.
@@ -52,7 +57,7 @@ impl History {
         }
         let file = Self::file(store, &self.project);
         let _lock = store.lock(&file, "another build of this project")?;
-        *self = Self::read(store, &self.project);
+        *self = Self::read(store, &self.project)?;
         change(self);
         fs_err::create_dir_all(store.root.join(PROJECTS))?;
         files::write_json(&file, self)
@@ -69,6 +74,7 @@ impl History {
         let changed: Vec<&str> = names
             .into_iter()
             .filter(|name| inputs.get(*name) != last.inputs.get(*name))
+            .filter(|name| *name != super::fixed::REVISION)
             .map(String::as_str)
             .collect();
         match changed.is_empty() {

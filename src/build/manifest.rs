@@ -19,6 +19,9 @@ pub const OWN: &str = ".sortie";
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub name: String,
+    /// The name of its folder, so that a person's copy of that does not count as sortie's.
+    #[serde(default)]
+    pub folder: Option<String>,
     /// A digest of each thing that went into the build.
     pub inputs: IndexMap<String, String>,
     pub modules: Vec<String>,
@@ -50,6 +53,31 @@ fn time_of(folder: &Path) -> Option<i64> {
 }
 
 impl Manifest {
+    pub fn new(name: &str, folder: &Path) -> Self {
+        let folder = folder.file_name().map(|name| name.to_string_lossy().into_owned());
+        Self { name: name.to_owned(), folder, ..Self::default() }
+    }
+
+    /// An error if a newer release made `prefix`, which must then stay as it is.
+    pub fn refuse_newer(prefix: &Path) -> Result<()> {
+        let own = ["manifest.json", "files.json", super::outside::FILE]
+            .map(|name| prefix.join(OWN).join(name));
+        own.iter().try_for_each(|file| files::refuse_newer(file))
+    }
+
+    /// Whether `prefix` holds the manifest that sortie wrote for that very folder.
+    pub fn is_in(prefix: &Path) -> bool {
+        let own = prefix.file_name().unwrap_or_default().to_string_lossy();
+        let Ok(manifest) = files::read_json::<Self>(&prefix.join(OWN).join("manifest.json")) else {
+            return false;
+        };
+        Self::refuse_newer(prefix).is_ok()
+            && match manifest.folder {
+                Some(folder) => folder == own,
+                None => super::store::is_name_of(&own, &manifest.name),
+            }
+    }
+
     /// Notes what `prefix` holds, and writes the manifest there.
     pub fn finish(self, prefix: &Path) -> Result<Self> {
         fs_err::create_dir_all(prefix.join(OWN))?;

@@ -1,24 +1,28 @@
 //! Builds the project and what it needs into the store.
 
+mod attempt;
 mod builder;
 pub mod clean;
 mod commands;
 mod compilers;
+mod copy;
 mod edited;
 mod external;
 mod failure;
 mod fetch;
 mod fixed;
 mod freeze;
+mod frozen;
 mod gpus;
 mod graph;
 mod history;
+mod incremental;
 mod job;
 mod manifest;
+mod outside;
 mod progress;
 mod shipped;
 mod software;
-mod source;
 mod spack;
 mod step;
 mod store;
@@ -27,8 +31,9 @@ mod tools;
 mod tree;
 mod trial;
 
-pub use builder::{Builder, Target, Wish};
+pub use builder::{Builder, Fresh, Target, Wish};
 pub use freeze::programs_in;
+pub use frozen::Frozen;
 pub use gpus::without_dated_gpus;
 pub use job::Order;
 pub use software::{Installed, Software};

@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, Write};
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use crate::diagnostic::Result;
@@ -17,26 +17,39 @@ pub fn run_logged(
     environment: &Environment,
     lock: &Lock,
 ) -> Result<i32> {
+    watch(gated(script, environment), log, environment, lock)
+}
+
+/// A command that starts `script` once `let_through` is called. The lock must know of it by then,
+/// or a kill in between would let a second build in.
+pub fn gated(script: &Path, environment: &Environment) -> Command {
     // Under `make`, these would hand the build a job server that it cannot reach.
     let environment =
         environment.without(|name| ["MAKEFLAGS", "MFLAGS", "MAKELEVEL", "DESTDIR"].contains(&name));
-    // It begins only once the lock knows of it, or a kill in between would let a second build in.
-    let gated = Command::new("bash", &environment)
+    Command::new("bash", &environment)
         .args(["-c", "read -r && exec bash \"$0\" </dev/null"])
         .arg(script)
-        .stdin(Stdio::piped());
-    watch(gated, log, &environment, lock)
+        .stdin(Stdio::piped())
+}
+
+pub fn let_through(child: &mut Child, lock: &Lock) -> Result<()> {
+    let gate = child.stdin.take();
+    lock.share_with(child.id())?;
+    // A script that has died tells by its status.
+    gate.into_iter().for_each(|mut gate| drop(gate.write_all(b"\n")));
+    Ok(())
+}
+
+/// `command` with all its output going to a new `log`.
+pub fn logged(command: Command, log: &Path) -> Result<Command> {
+    let file = fs_err::File::create(log)?.into_file();
+    Ok(command.stdout(file.try_clone()?).stderr(file))
 }
 
 /// As `run_logged`, for any command.
 pub fn watch(command: Command, log: &Path, environment: &Environment, lock: &Lock) -> Result<i32> {
-    let file = fs_err::File::create(log)?.into_file();
-    let mut child = command.stdout(file.try_clone()?).stderr(file).spawn()?;
-    let shared = lock.share_with(child.id());
-    if let Some(mut gate) = child.stdin.take().filter(|_| shared.is_ok()) {
-        // A script that has died tells by its status.
-        let _ = gate.write_all(b"\n");
-    }
+    let mut child = logged(command, log)?.spawn()?;
+    let shared = let_through(&mut child, lock);
     let began = Instant::now();
     loop {
         let status = wait_for(&mut child, Duration::from_millis(250))?;

@@ -1,10 +1,10 @@
 //! A toolchain and built packages, as the environment in which a build or a job uses them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::graph::{Needs, Node};
-use super::{Builder, SpackSettings, Target, gpus};
+use super::{Builder, Frozen, SpackSettings, Target, gpus};
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Document, Environment, Word};
 use crate::job::{MpiInUse, Setup};
@@ -37,6 +37,10 @@ pub struct Installed {
     pub stamp: (PathBuf, String),
     /// False when it was up to date.
     pub built: bool,
+    /// It was installed by the site or by hand.
+    pub is_external: bool,
+    /// Present for a source folder that a person edits.
+    pub frozen: Option<Rc<Frozen>>,
 }
 
 #[derive(Debug, Clone)]
@@ -130,6 +134,7 @@ pub(super) fn module_plan<'a>(
 
 impl Builder<'_> {
     /// The environment with `packages`, which are those of `needs`, and then `modules`.
+    /// `source` is what `{source}` means, unless the project is among them.
     pub(super) fn assemble(
         &mut self,
         target: &Target,
@@ -137,6 +142,7 @@ impl Builder<'_> {
         needs: &Needs,
         packages: Vec<Installed>,
         modules: &[String],
+        source: &Path,
     ) -> Result<Software> {
         let provided: Vec<_> =
             needs.provided.iter().filter_map(|name| toolchain.provides.get(name)).collect();
@@ -147,7 +153,7 @@ impl Builder<'_> {
         let mut setup = Setup::default();
         setup.modules = loaded.as_ref().map_or(plan, |loaded| loaded.pinned.clone());
         setup.has_untried_modules = loaded.is_none();
-        let mut placeholders = self.placeholders(target, &packages);
+        let mut placeholders = self.placeholders(target, &packages, source);
         for (name, value) in
             toolchain.env.iter().chain(provided.iter().flat_map(|provided| &provided.env))
         {
@@ -206,9 +212,9 @@ impl Builder<'_> {
         })
     }
 
-    fn placeholders(&self, target: &Target, packages: &[Installed]) -> Placeholders {
+    fn placeholders(&self, target: &Target, packages: &[Installed], source: &Path) -> Placeholders {
         let mut placeholders = Placeholders::default();
-        placeholders.set_path("source", &self.recipe.root);
+        placeholders.set_path("source", source);
         for name in ["build", "prefix"] {
             placeholders.set_absent(name, "the recipe has no `[build]`");
         }

@@ -42,8 +42,14 @@ pub struct SpackSettings {
 impl Builder<'_> {
     /// For the toolchain alone.
     pub fn spack_settings_for(&mut self, target: &Target) -> Result<SpackSettings> {
-        let software =
-            self.assemble(target, &target.toolchain, &Default::default(), Vec::new(), &[])?;
+        let software = self.assemble(
+            target,
+            &target.toolchain,
+            &Default::default(),
+            Vec::new(),
+            &[],
+            &self.recipe.root,
+        )?;
         self.spack_settings(target, &software)
     }
 

@@ -1,5 +1,6 @@
-//! One package: what goes into it, and running its build.
+//! One package: what goes into it, and what comes of it.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Instant;
@@ -9,17 +10,15 @@ use indexmap::IndexMap;
 use super::commands::Commands;
 use super::compilers::{Compilers, LANGUAGES};
 use super::fetch::{Origin, WheelOrder};
-use super::freeze::{Products, programs_in};
+use super::freeze::{self, Products, programs_in};
 use super::graph::Node;
 use super::history::Build;
 use super::manifest::{self, Manifest};
 use super::software::set_all;
-use super::source::Listing;
-use super::tree::Tree;
-use super::{Builder, Installed, Software, Target, failure, progress};
-use crate::check::BuiltWith;
+use super::tree::{State, Tree};
+use super::{Builder, Fresh, Frozen, Installed, Software, Target};
 use crate::diagnostic::{Error, Result, talk};
-use crate::host::{Digest, Lock, Word, files};
+use crate::host::{Digest, Word};
 use crate::recipe::{Package, System};
 use crate::shape::TimeLimit;
 
@@ -39,8 +38,15 @@ pub(super) struct Step {
     /// The whole source, and the path in it where the build starts.
     pub root: PathBuf,
     pub subdir: PathBuf,
-    /// Whether CMake too is given a copy of the source.
+    /// The source was downloaded, or there is none. Otherwise it is `frozen`.
     pub is_fixed: bool,
+    pub frozen: Option<Rc<Frozen>>,
+    /// Why it is built, where its inputs do not tell.
+    pub cause: Option<String>,
+    /// The tree has its copy of the source.
+    pub is_copied: Cell<bool>,
+    /// A traced attempt has failed for being traced.
+    pub is_untraced: Cell<bool>,
     pub software: Software,
     pub compilers: Compilers,
     pub inputs: Inputs,
@@ -78,6 +84,7 @@ impl Builder<'_> {
                 history.builds.insert(step.key.clone(), build.clone()).as_ref() != Some(&build)
             })?;
         }
+        self.venue.note_seen_to(&step.key);
         self.done.entry(step.tree.folder).or_insert_with(|| installed.clone());
         Ok(installed)
     }
@@ -105,10 +112,7 @@ impl Builder<'_> {
         let jobs = self.jobs_for(node);
         software.placeholders.set("jobs", jobs);
         let inputs = self.inputs(node, own, is_fixed, &software, &compilers)?;
-        let hash = inputs.iter().fold(Digest::default(), |mut hash, (name, digest)| {
-            hash.add(name).add(digest);
-            hash
-        });
+        let tree = self.store.tree(&node.name, &hash_of(&inputs));
         let (toolchain, gpus) = (&software.toolchain.name, target.architectures().join(","));
         Ok(Step {
             node: Rc::clone(node),
@@ -116,12 +120,16 @@ impl Builder<'_> {
             root,
             subdir: node.subdir()?,
             is_fixed,
+            frozen: None,
+            cause: None,
+            is_copied: Cell::new(false),
+            is_untraced: Cell::new(false),
             key: format!("{} {} {toolchain} {gpus}", node.name, self.site.name),
             downloads: self.downloads_for(&software),
             software,
             compilers,
             inputs,
-            tree: self.store.tree(&node.name, &hash.short()),
+            tree,
             jobs,
         })
     }
@@ -160,7 +168,10 @@ impl Builder<'_> {
                 refuse(key, format!("there is no folder {}", top.display()), hint)
             }
             Some(system @ (System::Script | System::None)) => return Ok(system),
-            Some(system) if system.sign_in(&top).is_some() => return Ok(system),
+            // `before` may make the build file, as by copying one of several.
+            Some(system) if system.sign_in(&top).is_some() || package.before.is_some() => {
+                return Ok(system);
+            }
             Some(system) => {
                 let hint =
                     System::detect(&top).map(|other| format!("it looks like a {other} project"));
@@ -210,52 +221,19 @@ impl Builder<'_> {
         Ok(Installed { built: true, ..step.installed(prefix) })
     }
 
-    fn reason(&self, step: &Step) -> String {
-        self.history.reason(&step.key, &step.node.name, &step.inputs)
+    pub(super) fn reason(&self, step: &Step) -> String {
+        let by_inputs = || self.history.reason(&step.key, &step.node.name, &step.inputs);
+        step.cause.clone().unwrap_or_else(by_inputs)
     }
 
-    /// Fills `prefix`, which is still unfinished afterwards, once `prepare` has made the tree ready.
-    /// Returns the fingerprint of the products, and when it began.
-    pub(super) fn compile(
-        &self,
-        step: &Step,
-        prefix: &Path,
-        listing: &Listing,
-        lock: &Lock,
-        prepare: impl FnOnce() -> Result<()>,
-    ) -> Result<(String, Instant)> {
-        let (node, tree) = (&step.node, &step.tree);
-        step.compilers.check(&step.software, node)?;
-        let Package { before, script, after, .. } = &node.package;
-        for (key, bash) in [("before", before), ("script", script), ("after", after)] {
-            bash.iter()
-                .try_for_each(|bash| bash.check_syntax(self.environment))
-                .map_err(|error| error.at(node.document.locate(&[key])))?;
-        }
-        let script = step.commands(prefix, |commands| commands.script())?;
-        talk::step("Building", format!("{} ({})", node.name, self.reason(step)));
-        let began = Instant::now();
-        let attempt = || {
-            fs_err::create_dir_all(&tree.folder)?;
-            prepare()?;
-            files::write_script(&tree.script(), &script)?;
-            files::remove(prefix)?;
-            fs_err::create_dir_all(prefix)?;
-            let run = || progress::run_logged(&tree.script(), &tree.log(), self.environment, lock);
-            match tree.marked(run)? {
-                0 => step.freeze(prefix, listing),
-                status => Err(failure::describe(&node.name, status, &tree.log(), self.site)),
-            }
+    /// Whether `--fresh` names the package, and no build job of this call has seen to that.
+    pub(super) fn wants_fresh(&self, step: &Step) -> bool {
+        let is_named = match &self.fresh {
+            Fresh::Nothing => false,
+            Fresh::All => true,
+            Fresh::Only(name) => name.eq_ignore_ascii_case(&step.node.name),
         };
-        attempt().map(|products| (products, began)).map_err(|error| {
-            let is_full = failure::is_out_of_space(&tree.folder);
-            let _ = files::remove(prefix);
-            // Any file there may be cut short, and the next build needs the room.
-            if is_full && tree.clear().is_ok() {
-                return error.hint("the store's disk or quota is full: free some space (`sortie clean`), or move it with `sortie config store DIR`");
-            }
-            error
-        })
+        is_named && !self.venue.has_seen_to(&step.key)
     }
 
     /// All that affects a build.
@@ -338,10 +316,22 @@ impl Builder<'_> {
             );
         }
         for package in &software.packages {
-            add(&package.node.name, package.prefix.to_string_lossy().into_owned());
+            let name = &package.node.name;
+            add(name, package.prefix.to_string_lossy().into_owned());
+            // An edit of such a source can leave its prefix as it was.
+            if let Some(frozen) =
+                package.frozen.as_ref().filter(|_| self.sources_in_use.contains(name))
+            {
+                add(&format!("the source of {name}"), frozen.source.snapshot.listing.fingerprint());
+            }
         }
         Ok(inputs)
     }
+}
+
+/// The part of a tree's name that follows the package's.
+pub(super) fn hash_of(inputs: &Inputs) -> String {
+    Digest::default().add_all(inputs.iter().flat_map(|(name, digest)| [name, digest])).short()
 }
 
 fn is_for_compilers(variable: &str) -> bool {
@@ -376,7 +366,8 @@ impl Step {
     }
 
     pub fn installed(&self, prefix: &Path) -> Installed {
-        let source = self.root.join(&self.subdir).components().collect();
+        let top = self.frozen.as_ref().map_or(self.root.clone(), |frozen| frozen.path());
+        let source = top.join(&self.subdir).components().collect();
         let work = self.tree.work();
         Installed {
             node: Rc::clone(&self.node),
@@ -390,28 +381,18 @@ impl Step {
             },
             stamp: (self.tree.stamp(), "unbuilt".into()),
             built: false,
+            is_external: false,
+            frozen: self.frozen.clone(),
         }
     }
 
-    /// Marks `prefix` as finished, with the script and the log that made it.
-    pub fn finish(&self, prefix: &Path) -> Result<Manifest> {
-        let own = prefix.join(manifest::OWN);
-        fs_err::create_dir_all(&own)?;
-        fs_err::copy(self.tree.script(), own.join("build.sh"))?;
-        fs_err::copy(self.tree.log(), own.join("build.log"))?;
-        if let Some(environment) = self.software.environment() {
-            let programs = programs_in(&prefix.join("bin")).chain(programs_in(prefix));
-            BuiltWith::record(prefix, programs, &environment)?;
+    /// The package as the build that `state` describes left it.
+    pub fn installed_as(&self, manifest: &Manifest, state: &State) -> Installed {
+        Installed {
+            folders: manifest.searched.clone(),
+            stamp: (self.tree.stamp(), state.stamp()),
+            ..self.installed(&state.prefix)
         }
-        let Software { loaded, packages, .. } = &self.software;
-        let manifest = Manifest {
-            name: self.node.name.clone(),
-            inputs: self.inputs.clone(),
-            modules: loaded.as_ref().map(|loaded| loaded.all.clone()).unwrap_or_default(),
-            built_on: packages.iter().map(|package| package.prefix.clone()).collect(),
-            ..Manifest::default()
-        };
-        manifest.finish(prefix)
     }
 
     pub fn announce_built(&self, began: Instant, remark: &str) {
@@ -419,9 +400,16 @@ impl Step {
         talk::step("Built", format!("{} in {took}{remark}", self.node.name));
     }
 
-    /// Copies the products into `prefix` where nothing installed them. Returns their fingerprint.
-    fn freeze(&self, prefix: &Path, listing: &Listing) -> Result<String> {
-        let products = self.products(listing);
+    /// Copies the products into `prefix` where nothing installed them, and returns their fingerprint.
+    /// `files` and `is_compiled_source` are as for `Products::of`.
+    pub fn freeze(
+        &self,
+        prefix: &Path,
+        files: &[String],
+        is_compiled_source: impl Fn(&str) -> Option<bool>,
+    ) -> Result<String> {
+        freeze::replace_links_into(&self.tree.folder, prefix)?;
+        let products = Products::of(&self.tree, files, is_compiled_source);
         let has_programs =
             programs_in(&prefix.join("bin")).chain(programs_in(prefix)).next().is_some();
         let installs = self.node.package.install != Some(false);
@@ -433,14 +421,6 @@ impl Step {
         Ok(products.fingerprint())
     }
 
-    pub fn products(&self, listing: &Listing) -> Products {
-        let nothing = Listing::default();
-        Products::of(
-            &self.tree.work(),
-            if self.system == System::CMake { &nothing } else { listing },
-        )
-    }
-
     /// What `write` makes of the commands that build into `prefix`.
     pub fn commands(
         &self,
@@ -449,23 +429,25 @@ impl Step {
     ) -> Result<String> {
         let installed = self.installed(prefix);
         let mut software = self.software.clone();
+        let copy: PathBuf = self.tree.copy(self.system).join(&self.subdir).components().collect();
         installed.describe_in(&mut software.placeholders);
+        software.placeholders.set_path("source", &copy);
         set_all(
             &mut software.setup,
             &self.node.package.env,
             &software.placeholders,
             &self.node.document,
         )?;
-        // Before the build, only the source itself can be looked at; CMake's commands take no look.
-        let copy: PathBuf = self.tree.source_copy().join(&self.subdir).components().collect();
-        let is_copied = self.is_fixed && self.system == System::CMake;
+        // A dry run has no copy to look at.
+        let source = if self.is_copied.get() { copy.clone() } else { self.root.join(&self.subdir) };
         write(&Commands {
             node: &self.node,
             system: self.system,
             software: &software,
             compilers: &self.compilers,
             filling: software.placeholders.filling(&self.node.document),
-            source: if is_copied { &copy } else { &installed.source },
+            source: &source,
+            copy: &copy,
             folder: &installed.build_folder,
             prefix,
             downloads: &self.downloads,

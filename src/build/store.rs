@@ -1,12 +1,14 @@
 //! The store's layout: a prefix for each thing built, named by a hash of all that went into it.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::manifest::Manifest;
 use super::tree::Tree;
 use crate::diagnostic::text::slug;
 use crate::diagnostic::{Error, Result};
-use crate::host::{Digest, Lock, files, own_program, unique_token};
+use crate::host::{Digest, Lock, files, mark, own_program, readers, unique_token};
 use crate::recipe::Recipe;
 
 #[derive(Debug, Clone)]
@@ -16,10 +18,21 @@ pub struct Store {
 
 pub(super) const TREES: &str = "trees";
 pub(super) const SOURCES: &str = "sources";
+pub(super) const SNAPSHOTS: &str = "snapshots";
+pub(super) const FROZEN: &str = "frozen";
 pub(super) const JOBS: &str = "jobs";
 pub(super) const PROJECTS: &str = "projects";
 const LOCKS: &str = "locks";
 const LEASE: &str = "lease-";
+
+/// Whether `folder` is a name that a store gives to a folder of the package `name`.
+pub(super) fn is_name_of(folder: &str, name: &str) -> bool {
+    folder.strip_prefix(&slug(name)).and_then(|rest| rest.strip_prefix('-')).is_some_and(is_hash)
+}
+
+pub(super) fn is_hash(text: &str) -> bool {
+    text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
 
 impl Store {
     pub fn new(root: PathBuf) -> Result<Self> {
@@ -32,6 +45,38 @@ impl Store {
 
     pub fn prefix(&self, name: &str, hash: &str) -> PathBuf {
         self.root.join(format!("{}-{hash}", slug(name)))
+    }
+
+    /// Makes `prefix` empty, in place of one that is unfinished or damaged. Until it is finished,
+    /// it is private and its mark lies beside it.
+    pub(super) fn create_prefix(&self, prefix: &Path) -> Result<()> {
+        Manifest::refuse_newer(prefix)?;
+        mark::put_beside(prefix)?;
+        files::remove(prefix)?;
+        readers::create_private(prefix)
+    }
+
+    pub(super) fn remove_prefix(&self, prefix: &Path) -> Result<()> {
+        files::remove(prefix)?;
+        files::remove(&mark::beside(prefix))
+    }
+
+    /// Each part of each of `paths` that may be the name of a folder of a store. Names are compared,
+    /// and not paths, since one store may be reached by several.
+    pub(super) fn names_of<'p>(
+        &self,
+        paths: impl Iterator<Item = &'p PathBuf>,
+    ) -> BTreeSet<String> {
+        let parts = paths.flat_map(|path| path.iter()).filter_map(|part| part.to_str());
+        let is_named = |part: &&str| part.rsplit_once('-').is_some_and(|(_, hash)| is_hash(hash));
+        parts.filter(is_named).map(str::to_owned).collect()
+    }
+
+    /// The folder for the snapshots of the source folder `root`.
+    pub(super) fn snapshots_of(&self, root: &Path) -> PathBuf {
+        let hash = Digest::default().add(root.as_os_str().as_encoded_bytes()).short();
+        let name = slug(&root.file_name().unwrap_or_default().to_string_lossy());
+        self.root.join(SNAPSHOTS).join(format!("{name}-{hash}"))
     }
 
     pub(super) fn tree(&self, name: &str, hash: &str) -> Tree {
@@ -76,6 +121,7 @@ impl Store {
                 let name = entry.file_name();
                 name != "clean"
                     && !name.as_encoded_bytes().starts_with(b".")
+                    && Lock::is_at(&entry.path())
                     && matches!(Lock::try_acquire(&entry.path()), Ok(None))
             };
             let Some(held) = entries.into_iter().find(is_held) else { return Ok(lock) };
@@ -99,6 +145,7 @@ impl Store {
         let copy = folder.join("sortie");
         if !dry_run && !copy.exists() {
             fs_err::create_dir_all(&folder)?;
+            mark::put_in(&folder, &folder)?;
             let partial = files::temporary_beside(&copy);
             fs_err::copy(running, &partial)
                 .and_then(|_| fs_err::rename(&partial, &copy))

@@ -14,6 +14,7 @@ pub static COMMANDS: LazyLock<Commands> = LazyLock::new(|| {
 pub struct Commands {
     pub utilities: Names,
     pub shells: Names,
+    pythons: Names,
     pub test_drivers: IndexMap<String, String>,
     pub builders: Names,
     pub plain_compilers: Names,
@@ -78,6 +79,12 @@ impl Names {
 impl Commands {
     pub fn is_launcher(&self, name: &str) -> bool {
         name == "srun" || self.mpi_launchers.names.has(name)
+    }
+
+    /// `program` may be a path, and may end in a version.
+    pub fn is_python(&self, program: &str) -> bool {
+        let name = program.rsplit('/').next().unwrap_or(program);
+        self.pythons.has(name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.'))
     }
 
     pub fn compiles(&self, name: &str) -> bool {

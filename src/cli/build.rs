@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::{Context, Status};
+use crate::build::Fresh;
 use crate::diagnostic::{Result, talk};
 use crate::report::Table;
 use crate::shape::Shape;
@@ -15,6 +16,9 @@ pub struct Args {
     /// Show the commands, and change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Build from nothing, although it is up to date: every package, or only the one named
+    #[arg(long)]
+    fresh: bool,
     /// Build in a Slurm job, also where the site and the recipe ask for none
     #[arg(long)]
     as_job: bool,
@@ -38,6 +42,9 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let wishes = workspace.wishes(&planned, args.package.as_slice())?;
     let mut builder = workspace.builder(args.dry_run)?;
     builder.venue.insists_on_job = args.as_job;
+    if args.fresh {
+        builder.fresh = args.package.clone().map_or(Fresh::All, Fresh::Only);
+    }
     builder.prepare(&wishes)?;
     wishes.into_iter().try_for_each(|wish| builder.grant(wish).map(drop))?;
     let describe = |package: &crate::build::Installed| json!({ "name": package.node.name, "prefix": package.prefix, "built": package.built });

@@ -4,7 +4,6 @@ use super::context::print_verbatim;
 use super::selection::Breadth;
 use super::{Context, Status};
 use crate::diagnostic::{Error, Result, talk};
-use crate::host::files;
 use crate::report::compare::{Comparison, Premises, ScalingKind};
 use crate::report::csv;
 
@@ -49,7 +48,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let comparison =
         Comparison::of(&selection.runs(), Premises { scaling, names: args.runs.len() });
     if let Some(file) = &args.output {
-        files::write_atomic(file, csv::comparison(&comparison)?)?;
+        context.write_output(file, &csv::comparison(&comparison)?, csv::is_table)?;
         talk::step("Wrote", file.to_string_lossy());
     }
     match args.csv {

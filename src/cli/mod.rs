@@ -4,6 +4,7 @@ mod context;
 #[cfg(test)]
 mod generated;
 mod help;
+mod output_file;
 mod project;
 mod sbatch_habits;
 mod selection;

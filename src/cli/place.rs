@@ -6,7 +6,6 @@ use serde_json::json;
 use super::{Context, Status};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Error, Finding, Result, Severity, talk};
-use crate::host::files;
 use crate::node::{CpuSet, GpuIndex, Sysfs, Topology, hwloc};
 use crate::place::{Demand, Grant, Placed, Seat, judge, plan};
 use crate::report::{NodePicture, plan_table};
@@ -58,7 +57,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
 
     let picture = NodePicture::new(&topology, &grant.cpus, &ranks);
     if let Some(file) = &args.svg {
-        files::write_atomic(file, picture.svg(&title))?;
+        context.write_output(file, &picture.svg(&title), NodePicture::is_svg)?;
         talk::step("Wrote", file.display().to_string());
     }
     let as_json = |(local_rank, placed): (usize, &Placed)| {

@@ -5,7 +5,7 @@ use crate::diagnostic::{Error, Result, talk};
 use crate::execute;
 use crate::recipe::Recipe;
 use crate::record::{Run, Runs};
-use crate::run::Workspace;
+use crate::run::{Workspace, runs_of};
 
 impl Context {
     /// With `needs_recipe` false, a folder without one is a project with nothing to build.
@@ -27,7 +27,7 @@ impl Context {
 
     /// Neither the recipe nor the site is read, so that a mistake in them cannot hide a job.
     pub fn project_runs(&self) -> Result<Runs> {
-        Ok(Runs::of(Recipe::project_of(&self.folder), self.config()?.runs_dirs()))
+        Ok(runs_of(Recipe::project_of(&self.folder), &self.config()?, None))
     }
 
     /// The runs that `names` mean, or all the project's, up to date and the oldest first.

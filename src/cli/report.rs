@@ -4,7 +4,6 @@ use super::selection::Breadth;
 use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, talk};
-use crate::host::files;
 use crate::record::{Run, State};
 use crate::report::{csv, junit, page, standing};
 
@@ -22,27 +21,21 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let file = args.output.to_string_lossy();
     let extension = args.output.extension().unwrap_or_default().to_ascii_lowercase();
-    let render: fn(&[&Run]) -> Result<String> = match extension.to_str() {
-        Some("html" | "htm") => |runs| Ok(page::document(runs)),
-        Some("md" | "markdown") => |runs| Ok(standing::markdown_table(runs)),
-        Some("xml") => |runs| Ok(junit::document(runs)),
-        Some("csv") => csv::runs,
+    type Render = fn(&[&Run]) -> Result<String>;
+    let (render, has_our_form): (Render, fn(&str) -> bool) = match extension.to_str() {
+        Some("html" | "htm") => (|runs| Ok(page::document(runs)), page::is_document),
+        Some("md" | "markdown") => (|runs| Ok(standing::markdown_table(runs)), standing::is_table),
+        Some("xml") => (|runs| Ok(junit::document(runs)), junit::is_document),
+        Some("csv") => (csv::runs, csv::is_table),
         _ => {
             return Err(Error::new(format!("the name {file} does not tell the report's format"))
                 .hint("end it in `.html`, `.md`, `.xml` (JUnit) or `.csv`"));
         }
     };
-    // The table is meant for a README, and must not take the place of one.
-    if matches!(extension.to_str(), Some("md" | "markdown"))
-        && files::read_bytes(&args.output, 1 << 30).is_ok_and(|old| !standing::is_table(&old))
-    {
-        return Err(Error::new(format!("{file} holds text that sortie did not write"))
-            .hint("name another file, such as VALIDATED.md, and link to it or copy its table"));
-    }
     let selection = context.select(&args.runs, Breadth::AllRuns)?;
     let mut runs = selection.runs();
     runs.sort_by_key(|run| run.record.created);
-    files::write_atomic(&args.output, render(&runs)?)?;
+    context.write_output(&args.output, &render(&runs)?, has_our_form)?;
     let passed = runs.iter().filter(|run| run.state() == State::Passed).count();
     talk::step("Wrote", format!("{file}: {passed} of {} passed", count(runs.len(), "run")));
     let summary = serde_json::json!({ "file": file, "runs": runs.len(), "passed": passed });

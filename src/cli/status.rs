@@ -34,5 +34,8 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     } else if shown.len() < runs.len() && !context.json {
         talk::note(format!("`--all` lists {} more", count(runs.len() - shown.len(), "older run")));
     }
+    if args.runs.is_empty() {
+        crate::run::mention_strays(&context.config()?, &context.environment);
+    }
     Ok(Status::Fine)
 }

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use super::{Context, Status};
 use crate::diagnostic::Result;
 use crate::execute;
-use crate::run::survey_container;
+use crate::run::{survey_container, verify};
 
 /// What jobs ask of sortie; their scripts call this
 #[derive(clap::Args)]
@@ -19,6 +19,13 @@ enum Step {
     Queue,
     /// Fail unless the attempt that has just started may go on
     Begin { run: PathBuf },
+    /// Fail unless the run's programs and data are those that were submitted
+    Verify {
+        /// Look only at the data
+        #[arg(long)]
+        at_end: bool,
+        run: PathBuf,
+    },
     /// Requeue an attempt that ran out of time; fail if the jobs after this one must not start
     End { run: PathBuf },
     /// Inside a container, answer the questions on stdin about its files
@@ -29,6 +36,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let is_fine = match args.step {
         Step::Queue => execute::supervise(std::io::stdin(), &context.environment),
         Step::Begin { run } => execute::steps::begin(&run, &context.environment),
+        Step::Verify { at_end, run } => verify(&run, at_end, &context.environment),
         Step::End { run } => execute::steps::end(&run, &context.environment),
         Step::Survey => {
             survey_container(std::io::stdin().lock(), &context.environment).map(|()| true)

@@ -38,6 +38,8 @@ impl Local {
     fn start(&self, runs: &[&mut Run]) -> Result<()> {
         let mut supervisor = Command::new(own_program()?, &self.environment)
             .args(["supervise", "queue"])
+            // The checkout may be moved or removed meanwhile.
+            .dir(std::path::Path::new("/"))
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())

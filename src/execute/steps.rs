@@ -35,8 +35,13 @@ pub fn begin(dir: &Path, environment: &Environment) -> Result<bool> {
         let _ = Client::new(environment)
             .ask("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]);
     }
-    Note::Checkpoint(&checkpoint_digest(&run)).append(dir)?;
     Ok(true)
+}
+
+/// Notes what an attempt starts from, once its inputs are there.
+pub fn note_checkpoint(run: &Run) -> Result<()> {
+    let note = |_| Note::Checkpoint(&checkpoint_digest(run)).append(&run.dir);
+    run.record.continuation.as_ref().map_or(Ok(()), note)
 }
 
 /// Requeues an attempt that ran out of time. Returns false if the jobs after this one must not start.

@@ -19,6 +19,10 @@ impl Digest {
         self
     }
 
+    pub fn add_all(&mut self, parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> &mut Self {
+        parts.into_iter().fold(self, Self::add)
+    }
+
     pub fn hex(&self) -> String {
         self.0.clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect()
     }
@@ -30,7 +34,14 @@ impl Digest {
 
     /// What `sha256sum` prints for the file.
     pub fn of_file(path: &Path) -> Result<String> {
-        let mut file = super::files::open(path)?;
+        Self::of_reader(&mut super::files::open(path)?)
+    }
+
+    pub fn of_bytes(bytes: &[u8]) -> String {
+        Self(Sha256::new_with_prefix(bytes)).hex()
+    }
+
+    pub fn of_reader(file: &mut impl Read) -> Result<String> {
         let mut digest = Self::default();
         let mut buffer = vec![0; 128 * 1024];
         loop {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::unique_token;
+use super::{is_token, unique_token};
 use crate::diagnostic::{Context, Error, Result};
 
 /// The format of every file that this release writes.
@@ -104,6 +104,20 @@ fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
     written.context(|| format!("cannot write {}", path.display()))
 }
 
+/// Copies all of `from` into the empty file `to`, and returns its size. Where the file system can,
+/// the two share their blocks until one is written.
+pub fn copy_contents(from: &mut std::fs::File, to: &mut std::fs::File) -> Result<u64> {
+    match rustix::fs::ioctl_ficlone(&*to, &*from) {
+        Ok(()) => Ok(to.metadata()?.len()),
+        Err(_) => Ok(std::io::copy(from, to)?),
+    }
+}
+
+/// Gives `from` a second name, since quotas count files. Not every file system has hard links.
+pub fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
+    Ok(fs_err::hard_link(from, to).or_else(|_| fs_err::copy(from, to).map(drop))?)
+}
+
 /// A hidden name in the same folder that no other process uses.
 pub fn temporary_beside(path: &Path) -> PathBuf {
     path.with_file_name(format!("{TEMPORARY}{}", unique_token()))
@@ -112,8 +126,12 @@ pub fn temporary_beside(path: &Path) -> PathBuf {
 /// Whether `path` is a temporary that a killed process left: no live one keeps its own for an hour.
 pub fn is_abandoned(path: &Path) -> bool {
     let age = || path.symlink_metadata().ok()?.modified().ok()?.elapsed().ok();
-    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(TEMPORARY.as_bytes()))
-        && age().is_some_and(|age| age.as_secs() > 3600)
+    is_temporary(path) && age().is_some_and(|age| age.as_secs() > 3600)
+}
+
+/// Whether `path` has a name that only `temporary_beside` gives.
+pub fn is_temporary(path: &Path) -> bool {
+    path.file_name().and_then(|name| name.to_str()?.strip_prefix(TEMPORARY)).is_some_and(is_token)
 }
 
 /// Removes a folder so that it is whole or gone, whenever this is killed.
@@ -141,7 +159,8 @@ pub fn remove(path: &Path) -> Result<()> {
     match attempt() {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            for entry in walkdir::WalkDir::new(path).into_iter().flatten() {
+            for entry in walkdir::WalkDir::new(path).follow_root_links(false).into_iter().flatten()
+            {
                 if entry.file_type().is_dir() {
                     let _ =
                         std::fs::set_permissions(entry.path(), PermissionsExt::from_mode(0o700));
@@ -168,20 +187,55 @@ impl<T: Serialize> Versioned<T> {
     }
 }
 
+/// Refuses to replace a file of a newer format.
 pub fn write_json(path: &Path, body: &impl Serialize) -> Result<()> {
+    refuse_newer(path)?;
     write_atomic(path, Versioned::json(body)? + "\n")
+}
+
+/// As `write_json`, on one line, for lists that are too long for a person to read.
+pub fn write_compact_json(path: &Path, body: &impl Serialize) -> Result<()> {
+    refuse_newer(path)?;
+    let text = serde_json::to_vec(&Versioned { format: FORMAT, body });
+    write_atomic(path, text.map_err(std::io::Error::other)?)
+}
+
+#[derive(Deserialize)]
+struct Header {
+    format: u32,
+}
+
+/// Whether `bytes` start as this release starts its files, which spares a pass over a long one.
+fn starts_with_own_format(bytes: &[u8]) -> bool {
+    let start: Vec<u8> = bytes.iter().take(32).copied().filter(u8::is_ascii_graphic).collect();
+    start.starts_with(format!("{{\"format\":{FORMAT},").as_bytes())
+}
+
+/// An error if a newer release wrote the JSON file `path`, which must then stay as it is.
+pub fn refuse_newer(path: &Path) -> Result<()> {
+    let mut start = [0; 32];
+    let Ok(length) = std::fs::File::open(path).and_then(|mut file| file.read(&mut start)) else {
+        return Ok(());
+    };
+    if starts_with_own_format(&start[..length]) {
+        return Ok(());
+    }
+    match serde_json::from_slice::<Header>(&read_bytes(path, LARGEST_JSON)?) {
+        Ok(Header { format }) if format > FORMAT => {
+            check_format(format).context(|| path.display().to_string())
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Reads what `write_json` wrote, and refuses a newer format.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    #[derive(Deserialize)]
-    struct Header {
-        format: u32,
-    }
     let bytes = read_bytes(path, LARGEST_JSON)?;
     let damaged = |error| Error::new(format!("{} is damaged: {error}", path.display()));
-    let header: Header = serde_json::from_slice(&bytes).map_err(damaged)?;
-    check_format(header.format).context(|| path.display().to_string())?;
+    if !starts_with_own_format(&bytes) {
+        let header: Header = serde_json::from_slice(&bytes).map_err(damaged)?;
+        check_format(header.format).context(|| path.display().to_string())?;
+    }
     serde_json::from_slice(&bytes).map_err(damaged)
 }
 

@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ProcessId, files, unique_token};
+use super::{ProcessId, files, is_token, unique_token};
 use crate::diagnostic::{Context, Result, talk};
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
@@ -49,7 +49,7 @@ impl Lock {
     /// `None` while a live process holds the lock.
     pub fn try_acquire(folder: &Path) -> Result<Option<Self>> {
         for file in holders(folder) {
-            if !is_dead(&file) {
+            if !(is_holder_file(&file) || files::is_temporary(&file)) || !is_dead(&file) {
                 return Ok(None);
             }
             files::remove(&file)?;
@@ -76,6 +76,17 @@ impl Lock {
         }))
     }
 
+    /// Whether a live process holds the lock. Nothing is changed.
+    pub fn is_held(folder: &Path) -> bool {
+        holders(folder).any(|file| is_holder_file(&file) && !is_dead(&file))
+    }
+
+    /// Whether `folder` is a lock that has a holder, alive or dead, and holds nothing else.
+    pub fn is_at(folder: &Path) -> bool {
+        let mut files = holders(folder).filter(|file| !files::is_temporary(file)).peekable();
+        files.peek().is_some() && files.all(|file| is_holder_file(&file))
+    }
+
     /// Keeps the lock held while the child `pid` lives, even if this process is killed.
     pub fn share_with(&self, pid: u32) -> Result<()> {
         let processes = vec![ProcessId::current(), ProcessId::of(pid)];
@@ -92,6 +103,11 @@ impl Drop for Lock {
 
 fn holders(folder: &Path) -> impl Iterator<Item = PathBuf> {
     std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// A dead holder's file is removed, so no other file may pass for one.
+fn is_holder_file(file: &Path) -> bool {
+    file.file_name().and_then(|name| name.to_str()).is_some_and(is_token)
 }
 
 fn read_holder(file: &Path) -> Option<Holder> {
@@ -145,7 +161,7 @@ mod tests {
             Command::new("sleep", &Environment::of_this_process()).arg("600").spawn().unwrap();
         std::fs::create_dir(&folder).unwrap();
         let holder = Holder { processes: vec![ProcessId::of(child.id())] };
-        files::write_json(&folder.join("holder"), &holder).unwrap();
+        files::write_json(&folder.join(unique_token()), &holder).unwrap();
         assert!(Lock::try_acquire(&folder).unwrap().is_none());
         child.kill().unwrap();
         child.wait().unwrap();

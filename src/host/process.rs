@@ -92,6 +92,19 @@ impl Command {
         self
     }
 
+    /// Calls `prepare` in the new process, before the program starts.
+    ///
+    /// # Safety
+    /// `prepare` may only make calls that are async-signal-safe, and must allocate nothing.
+    pub unsafe fn prepared_by(
+        mut self,
+        prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        // SAFETY: the caller vouches for `prepare`.
+        unsafe { self.inner.pre_exec(prepare) };
+        self
+    }
+
     pub fn spawn(mut self) -> Result<Child> {
         self.inner.spawn().map_err(|error| self.not_started(&error))
     }
@@ -165,7 +178,7 @@ impl Command {
     }
 }
 
-fn shell_status(status: ExitStatus) -> i32 {
+pub fn shell_status(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }
 

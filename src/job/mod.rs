@@ -2,6 +2,7 @@
 
 mod binding;
 mod fixed;
+mod inputs;
 mod launch;
 mod mpi;
 pub mod names;
@@ -10,6 +11,7 @@ mod script;
 mod setup;
 
 pub use binding::Binding;
+pub use inputs::{InputCopy, Inputs, TIME_OF_OLD_ANSWER};
 pub use launch::Launch;
 pub use mpi::MpiInUse;
 pub use profiler::{

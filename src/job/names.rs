@@ -8,6 +8,12 @@ pub const EVENTS: &str = "job.events";
 pub const SUBMISSION: &str = "job.submit";
 /// The uncommitted changes, as a patch.
 pub const CHANGES: &str = "job.diff";
+/// The recipe, with its secrets masked.
+pub const RECIPE: &str = "job.recipe";
+/// Present once a job with a checkpoint has copied its inputs.
+pub const COPIED: &str = "job.copied";
+/// The inputs that an earlier attempt changed, as it left them.
+pub const EARLIER: &str = "job.earlier";
 /// A line from each rank, as `sortie where --raw` prints it.
 pub const PLACEMENT: &str = "job.placement";
 
@@ -23,6 +29,9 @@ pub const ALL: &[&str] = &[
     EVENTS,
     SUBMISSION,
     CHANGES,
+    RECIPE,
+    COPIED,
+    EARLIER,
     PLACEMENT,
     PACK_SCRIPT,
     PACK_OUTPUT,

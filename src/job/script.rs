@@ -5,8 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Profiling, Setup, names};
-use crate::diagnostic::text::one_line;
+use super::{Inputs, Profiling, Setup, names};
 use crate::host::Word;
 use crate::host::shell::{comment, quote, quote_path};
 use crate::recipe::Warning;
@@ -32,8 +31,9 @@ pub struct Script<'a> {
     pub setup: &'a Setup,
     /// A file, and what it must hold for the build folder to be the one that was submitted.
     pub build_stamp: Option<&'a (PathBuf, String)>,
-    /// The inputs, from `dir`, that an earlier job is to write.
-    pub awaited: Vec<&'a Path>,
+    pub inputs: Inputs<'a>,
+    /// Something beside the script names `dir`, so a copy of that folder cannot run by itself.
+    pub is_tied_to_dir: bool,
     pub before: Option<String>,
     pub launcher: &'a [Word],
     /// Started like the command, before it, to report the placement.
@@ -54,6 +54,9 @@ pub struct Supervision<'a> {
     /// The copy of sortie to ask before the work, and after it.
     pub at_start: Option<&'a Path>,
     pub at_end: Option<&'a Path>,
+    /// The copy of sortie that checks what the job has no copy of: before the work, and after it.
+    pub check_at_start: Option<&'a Path>,
+    pub check_at_end: Option<&'a Path>,
     pub warning: Option<Warning>,
     /// A pattern, and the command once it matches.
     pub restart: Option<(&'a str, &'a [Word])>,
@@ -63,21 +66,44 @@ pub struct Supervision<'a> {
 pub fn pack_script(title: &str, options: &[String], leader: &Path, sortie: &Path) -> String {
     let directives: String = options.iter().map(|option| directive(option) + "\n").collect();
     format!(
-        "#!/bin/bash\n{}\n{directives}\ncd {} || exit\n\n\
+        "#!/bin/bash\n{}\n{directives}\nsortie_dir={}\n{}cd \"$sortie_dir\" || exit\n\n\
          # Runs {} in each folder of the list, within that run's own time limit.\n\
          exec {} supervise queue <{}\n",
         comment(title),
         quote_path(leader),
+        guard_against_copies(false),
         names::SCRIPT,
         quote_path(sortie),
         names::PACK_LIST,
     )
 }
 
+/// Lines that keep the script in a copy of a run's folder from writing in the original.
+fn guard_against_copies(can_move: bool) -> String {
+    let (record, refusal) =
+        (names::RECORD, r#"{ echo "sortie: start this script in $sortie_dir" >&2; exit 1; }"#);
+    let in_copy = match can_move {
+        true => format!(
+            r#"[[ -e $sortie_here/{record} ]] || {refusal}
+    sortie_dir=$(command -p realpath -- "$sortie_here")"#
+        ),
+        false => refusal.into(),
+    };
+    format!(
+        r#"# A copy of this folder must not write in the original. Under Slurm, $0 lies elsewhere.
+sortie_here=$(command -p dirname -- "$0")
+[[ -e $sortie_here/{record} ]] || sortie_here=$PWD
+if [[ ! $sortie_here -ef $sortie_dir ]]; then
+    {in_copy}
+fi
+"#
+    )
+}
+
 impl Script<'_> {
     pub fn render(&self) -> String {
         let work = self.work();
-        self.header(&work) + &self.opening() + &work + &self.closing()
+        self.header(&work) + &self.opening(&work) + &work + &self.closing()
     }
 
     /// The same work as a person would write it, with no notes for sortie. `inputs` and `binding`
@@ -112,7 +138,12 @@ impl Script<'_> {
         script
     }
 
-    fn opening(&self) -> String {
+    fn opening(&self, work: &str) -> String {
+        // The folder's own name is short enough to stand anywhere, so the one above it counts too.
+        let name: PathBuf =
+            self.dir.iter().skip(self.dir.iter().count().saturating_sub(2)).collect();
+        let guard =
+            guard_against_copies(!self.is_tied_to_dir && !work.contains(&*name.to_string_lossy()));
         let attempt = match self.host {
             Host::Local => "$$ 0",
             Host::Batch | Host::Allocation => "$SLURM_JOB_ID ${SLURM_RESTART_COUNT:-0}",
@@ -127,7 +158,7 @@ impl Script<'_> {
         format!(
             r#"
 sortie_dir={dir}
-cd "$sortie_dir" || exit
+{guard}cd "$sortie_dir" || exit
 {own_output}
 # Status 0 does not prove that a job ran undisturbed, so it notes what happens for sortie to judge.
 sortie_note() {{
@@ -171,16 +202,25 @@ trap 'exit 143' TERM
             "Stop here if a run that this one depends on has not passed, or its attempts are spent.",
             &self.supervision.at_start.map(begin).unwrap_or_default(),
         );
-        let require = |input: &&Path| {
-            let (input, name) = (quote_path(input), input.to_string_lossy());
-            format!(
-                "[[ -e {input} ]] || {{ sortie_note missing {}; exit 1; }}\n",
-                quote(&one_line(&name))
-            )
-        };
-        let awaited: String = self.awaited.iter().map(require).collect();
-        work += &section("The files of the jobs before this one.", &awaited);
+        let mut inputs = self.inputs.lines();
+        if !self.inputs.copies.is_empty() {
+            inputs += "sortie_note stage environment\n";
+        }
+        work += &section("The run's own copies of its inputs.", &inputs);
         work += &section("The environment of the build.", &self.setup.for_script());
+        let check = |sortie: Option<&Path>, option: &str| {
+            let line = |sortie| {
+                format!(
+                    "sortie_note stage check\n{} supervise verify {option}\"$sortie_dir\"\n",
+                    quote_path(sortie)
+                )
+            };
+            sortie.map(line).unwrap_or_default()
+        };
+        work += &section(
+            "Stop here if the programs or the data are no longer those that were submitted.",
+            &check(self.supervision.check_at_start, ""),
+        );
         let guard = self.build_stamp.map(|(file, stamp)| {
             format!(
                 "if [[ $(cat {}) != {} ]]; then\n    \
@@ -230,6 +270,10 @@ trap 'exit 143' TERM
                 &format!("sortie_note stage after\n(\n{after}:\n)\n"),
             );
         }
+        work += &section(
+            "The data must still be as it was.",
+            &check(self.supervision.check_at_end, "--at-end "),
+        );
         work + guard.as_deref().unwrap_or_default()
     }
 

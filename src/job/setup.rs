@@ -14,6 +14,8 @@ pub struct Setup {
     pub has_untried_modules: bool,
     /// The folders that go in front of each search path.
     paths: IndexMap<&'static str, Vec<PathBuf>>,
+    /// The folders that go at the end of a search path, once the variables are set.
+    last_paths: Vec<(&'static str, PathBuf)>,
     /// In order, since a value may use an earlier one, its own included.
     variables: Vec<(String, Word)>,
 }
@@ -23,6 +25,10 @@ impl Setup {
         let folders = self.paths.entry(path).or_default();
         folders.retain(|other| *other != folder);
         folders.insert(0, folder);
+    }
+
+    pub fn put_last(&mut self, path: &'static str, folder: PathBuf) {
+        self.last_paths.push((path, folder));
     }
 
     pub fn set(&mut self, name: &str, value: Word) {
@@ -84,7 +90,13 @@ impl Setup {
             .variables
             .iter()
             .map(|(name, value)| format!("export {name}={}\n", value.quoted()));
-        paths.chain(variables).collect()
+        let last_paths = self.last_paths.iter().map(|(name, folder)| {
+            format!(
+                "export {name}=\"${{{name}:+${name}:}}{}\"\n",
+                Word::path(folder).inside_double_quotes()
+            )
+        });
+        paths.chain(variables).chain(last_paths).collect()
     }
 
     /// What the exports make of `with_modules`, in which the modules are already loaded.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Job, Package, Point, Sweep, placeholder, point};
 use crate::diagnostic::{Error, Result, nearest};
-use crate::host::{Document, Environment, Word};
+use crate::host::{Document, Environment, Readers, Word};
 use crate::node::Backend;
 use crate::shape::Shape;
 
@@ -24,6 +24,8 @@ pub struct Recipe {
     pub errand: Option<Document>,
     /// The project is built for a profiler.
     pub wants_debug_info: bool,
+    /// As it was read. Empty for a folder that has no recipe.
+    pub text: String,
     document: Document,
     warnings: Vec<Error>,
 }
@@ -53,7 +55,8 @@ impl Recipe {
         })?;
         let path = if root == folder { FILE_NAME.into() } else { root.join(FILE_NAME) };
         let text = crate::host::files::read_text(&root.join(FILE_NAME), Document::SIZE_LIMIT)?;
-        Self::new(root, Document::parse(&path.to_string_lossy(), &text)?)
+        let recipe = Self::new(root, Document::parse(&path.to_string_lossy(), &text)?)?;
+        Ok(Self { text, ..recipe })
     }
 
     /// As `find`, for commands that can do without: with no recipe, there is nothing to build.
@@ -99,9 +102,15 @@ impl Recipe {
             root: root.to_owned(),
             errand: None,
             wants_debug_info: false,
+            text: String::new(),
             document,
             warnings,
         })
+    }
+
+    /// Who may read the recipe, and so what is made of its text.
+    pub fn readers(&self) -> Readers {
+        if self.text.is_empty() { Readers::All } else { Readers::of(&self.root.join(FILE_NAME)) }
     }
 
     /// What is doubtful but does not stop a run. `sites` are the names that `[on.*]` could mean.

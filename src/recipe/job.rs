@@ -20,8 +20,10 @@ use crate::slurm::options::Tool;
 pub struct JobKeys {
     /// What each rank runs, in the run's folder: a list of words, or text split as a shell splits it
     pub command: Option<CommandLine>,
-    /// Files and folders to put in the run's folder; `*` matches any part of a name
+    /// Files and folders of which each run gets its own copy; `*` matches any part of a name
     pub inputs: Words,
+    /// Large files and folders that the job only reads. They are linked, and the run fails if they change
+    pub data: Words,
     /// Inputs whose placeholders are filled in
     pub templates: Words,
     /// Bash to run once before the command; what it exports reaches the ranks

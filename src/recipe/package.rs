@@ -196,6 +196,11 @@ impl System {
         names.iter().copied().find(|name| folder.join(name).is_file())
     }
 
+    /// Whether a build can go on from what an earlier one left in its folder.
+    pub fn keeps_its_work(self) -> bool {
+        matches!(self, Self::CMake | Self::Make | Self::Autotools)
+    }
+
     pub fn detect(folder: &std::path::Path) -> Option<Self> {
         Self::SIGNS
             .iter()

@@ -66,6 +66,10 @@ pub struct Attempt {
     pub rejected: bool,
     /// An input that the job before it did not write.
     pub missing_input: Option<String>,
+    /// What it found to be no longer as it was submitted.
+    pub changed: Option<String>,
+    /// A look at the data that the jobs before it wrote, as it started.
+    pub awaited_data: Option<String>,
     /// There was no room in its folder as it ended.
     pub disk_was_full: bool,
     /// An earlier attempt was still running after this one had begun.
@@ -83,6 +87,8 @@ pub enum Note<'a> {
     Checkpoint(&'a str),
     Unmet(&'a str),
     Last(&'a str),
+    Changed(&'a str),
+    AwaitedData(&'a str),
     Rejected,
 }
 
@@ -96,6 +102,8 @@ impl Note<'_> {
             Self::Checkpoint(digest) => ("checkpoint", digest),
             Self::Unmet(why) => ("unmet", why),
             Self::Last(why) => ("last", why),
+            Self::Changed(what) => ("changed", what),
+            Self::AwaitedData(look) => ("data", look),
             Self::Rejected => ("rejected", ""),
         };
         let now = jiff::Timestamp::now().as_second();
@@ -217,6 +225,8 @@ impl Events {
             "checkpoint" => self.attempts.last_mut()?.checkpoint = Some(detail),
             "unmet" => self.attempts.last_mut()?.unmet = Some(detail),
             "last" => self.attempts.last_mut()?.last_because = Some(detail),
+            "changed" => self.attempts.last_mut()?.changed = Some(detail),
+            "data" => self.attempts.last_mut()?.awaited_data = Some(detail),
             "rejected" => self.attempts.last_mut()?.rejected = true,
             _ => {}
         }

@@ -58,7 +58,21 @@ pub struct Record {
     /// The program's shared libraries, by name, as they resolved at submission.
     pub libraries: Arc<IndexMap<String, Option<PathBuf>>>,
     pub source: Provenance,
-    /// Everything in the store that the job needs, which `clean` must spare.
+    /// Of the recipe as `job.recipe` has it.
+    #[serde(default)]
+    pub recipe_digest: Option<String>,
+    #[serde(default)]
+    pub inputs: Vec<InputUsed>,
+    /// What the job checks as it starts, since it has no copy of its own.
+    #[serde(default)]
+    pub watched: Vec<Watched>,
+    /// Where the run was made, which tells it from a copy of its folder.
+    #[serde(default)]
+    pub folder: Option<PathBuf>,
+    /// The checkout that it was made from, whatever that is called now.
+    #[serde(default)]
+    pub checkout: Option<String>,
+    /// The builds and the frozen copies that the job needs, which `clean` must spare.
     pub holds: Vec<PathBuf>,
     pub expectations: IndexMap<String, Metric>,
     /// When each metric's file that lies outside the folder was last written before this run.
@@ -87,6 +101,40 @@ pub struct ImageUsed {
     pub host_mpi: Option<PathBuf>,
 }
 
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct InputUsed {
+    /// Its path in the run's folder.
+    pub name: PathBuf,
+    pub from: PathBuf,
+    /// The SHA-256 of a file, or one over a folder. What an earlier job is to write has none.
+    pub digest: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Watched {
+    pub kind: WatchKind,
+    pub path: PathBuf,
+    /// A digest of its contents, or of its sizes and times, at submission.
+    pub state: Option<String>,
+    /// For a program that the job finds on `PATH`, the name that must lead to it.
+    pub name: Option<String>,
+}
+
+keywords! {
+    pub enum WatchKind as "kind of file" {
+        Data = "data",
+        /// Data that an earlier job is to write.
+        Awaited = "awaited",
+        /// Outside the store.
+        Program = "program",
+        Library = "library",
+        /// A program in the store.
+        Built = "built",
+        /// The copy of an input or of the source.
+        Frozen = "frozen",
+    }
+}
+
 /// How a run goes on after a time limit or a preemption.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Continuation {
@@ -101,6 +149,9 @@ pub struct PackageUsed {
     pub name: String,
     pub prefix: PathBuf,
     pub options: IndexMap<String, Scalar>,
+    /// For a package that is built from a folder which the record's own `source` does not cover.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<Provenance>,
 }
 
 /// The part that changes after submission. It is always derived afresh, never updated.

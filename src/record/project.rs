@@ -3,24 +3,28 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Run;
+use super::{Checkouts, Run};
 use crate::diagnostic::text::slug;
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Digest, Lock};
 use crate::job::names;
 
 pub struct Runs {
-    /// The project's folder under each folder for runs, since sites may have their own.
+    /// Each folder in which the project has made runs, since sites may have their own.
     folders: Vec<PathBuf>,
+    /// The id of its checkout, and those of the others, which may once have stood at its path.
+    pub checkout: Option<String>,
+    others: Vec<String>,
 }
 
 impl Runs {
-    pub fn of(project_root: &Path, runs_dirs: impl IntoIterator<Item = PathBuf>) -> Self {
-        let mut folders: Vec<PathBuf> =
-            runs_dirs.into_iter().map(|dir| Self::folder(project_root, &dir)).collect();
+    pub fn of(root: &Path, checkouts: &Checkouts) -> Self {
+        let mut folders = checkouts.folders_of(root);
         folders.sort();
-        folders.dedup();
-        Self { folders }
+        // One folder may be known by several paths.
+        let mut seen = std::collections::HashSet::new();
+        folders.retain(|folder| seen.insert(folder.canonicalize().unwrap_or(folder.clone())));
+        Self { folders, checkout: checkouts.id_of(root), others: checkouts.others_than(root) }
     }
 
     /// Two checkouts of one project keep their runs apart.
@@ -35,9 +39,11 @@ impl Runs {
         Lock::acquire(&folder.join(".lock"), "another sortie that is making runs")
     }
 
-    /// The number for the next run in the project's `folder`.
-    pub fn next_number(folder: &Path) -> u64 {
-        Self::dirs_in(folder).filter_map(|dir| number_of(&dir)).max().unwrap_or(0) + 1
+    /// The number for the project's next run, which is made in `folder`.
+    pub fn next_number(&self, folder: &Path) -> u64 {
+        let folders = self.folders.iter().map(PathBuf::as_path).filter(|it| *it != folder);
+        let dirs = folders.chain([folder]).flat_map(Self::dirs_in);
+        dirs.filter_map(|dir| number_of(&dir)).max().unwrap_or(0) + 1
     }
 
     pub fn id(job: &str, number: u64) -> String {
@@ -69,13 +75,24 @@ impl Runs {
                 }
                 // `clean` may be removing it just now.
                 Err(_) if !dir.is_dir() => None,
+                Err(_) if !Run::may_be_at(&dir) && !dir.join(names::SCRIPT).exists() => None,
                 Err(error) => {
                     talk::warn(&error.within("skipping a run"));
                     None
                 }
             })
             .collect();
-        runs.sort_by_cached_key(|run| (run.record.created, number_of(&run.dir)));
+        runs.retain(|run| run.record.checkout.as_ref().is_none_or(|id| !self.others.contains(id)));
+        runs.sort_by_cached_key(|run| (run.record.created, number_of(Path::new(run.id()))));
+        // A copy of a run's folder shares its job, which must not be cancelled or resumed twice.
+        runs.dedup_by(|later, earlier| {
+            let is_copy =
+                (later.id(), &later.record.token) == (earlier.id(), &earlier.record.token);
+            if is_copy && !earlier.is_where_it_was_made() {
+                std::mem::swap(later, earlier);
+            }
+            is_copy
+        });
         runs
     }
 }
@@ -122,6 +139,15 @@ impl Run {
         places.sort_unstable();
         places.dedup();
         Ok(places)
+    }
+
+    /// As `is_at`, and also true where that cannot be seen.
+    pub fn may_be_at(path: &Path) -> bool {
+        use std::io::ErrorKind::{NotADirectory, NotFound};
+        !path
+            .join(names::RECORD)
+            .metadata()
+            .is_err_and(|it| matches!(it.kind(), NotFound | NotADirectory))
     }
 
     /// Whether `path` is a run's folder, perhaps copied from another machine.

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 
 use super::profile::Profile;
-use super::{Outcome, Record, State};
+use super::{Outcome, Record, SchedulerChoice, State, WatchKind};
 use crate::diagnostic::Result;
 use crate::host::files;
+use crate::host::shell::quote_path;
 use crate::job::names;
 use crate::place::Survey;
 use crate::recipe::{Point, Scalar};
@@ -23,7 +24,37 @@ pub struct Run {
 
 impl Run {
     pub fn open(dir: &Path) -> Result<Self> {
-        Ok(Self { dir: dir.to_owned(), record: files::read_json(&dir.join(names::RECORD))? })
+        let mut record: Record = files::read_json(&dir.join(names::RECORD))?;
+        // A record that has no folder is from before secrets were masked.
+        if record.folder.is_none() {
+            record.mask_secrets();
+        }
+        Ok(Self { dir: dir.to_owned(), record })
+    }
+
+    /// Whether its folder is named as sortie named it, and so is no copy that a person made beside it.
+    pub fn has_its_own_name(&self) -> bool {
+        self.dir.ends_with(self.id())
+    }
+
+    /// Whether its folder is the one that its script, its pack and its chain name.
+    pub fn is_where_it_was_made(&self) -> bool {
+        let in_script = || {
+            let script = files::read_text(&self.dir.join(names::SCRIPT), 64 << 20).ok()?;
+            let quoted = script.lines().find_map(|line| line.strip_prefix("sortie_dir="))?;
+            // A name with a control character is quoted in a way that only bash reads.
+            let own = (quoted == quote_path(&self.dir)).then(|| self.dir.clone());
+            own.or_else(|| shlex::split(quoted)?.pop().map(PathBuf::from))
+        };
+        let made = self.record.folder.clone().or_else(in_script);
+        made.is_none_or(|made| made.canonicalize().ok() == self.dir.canonicalize().ok())
+    }
+
+    /// Whether it has yet to start or end, or `resume` could start it again.
+    pub fn may_run_again(&self) -> bool {
+        let can_be_resumed = self.state_alone() != State::Passed
+            && self.record.scheduler != SchedulerChoice::Allocation;
+        self.state().is_active() || self.may_have_changed() || can_be_resumed
     }
 
     pub fn id(&self) -> &str {
@@ -93,8 +124,27 @@ impl Run {
 
     /// Whether this run reads from `other`, or is compared with it.
     pub fn needs(&self, other: &Self) -> bool {
+        let is_inside = |path: &Path| {
+            path.starts_with(&other.dir)
+                || other
+                    .dir
+                    .canonicalize()
+                    .is_ok_and(|dir| path.canonicalize().is_ok_and(|it| it.starts_with(dir)))
+        };
+        let named = format!("{}/", other.dir.display());
         self.dir == other.dir
             || self.record.dependencies.contains(&other.dir)
+            || self
+                .record
+                .watched
+                .iter()
+                .any(|it| it.kind == WatchKind::Data && is_inside(&it.path))
+            || self
+                .record
+                .command
+                .iter()
+                .chain(self.record.variables.values())
+                .any(|it| format!("{it}/").contains(&named))
             || self.record.pack.as_ref() == Some(&other.dir)
             || (self.record.batch == other.record.batch && self.record.compares_with_siblings())
     }

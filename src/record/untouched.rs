@@ -1,17 +1,16 @@
 //! An answer that came with the inputs, such as the log of an earlier run by hand, is no evidence.
 //!
-//! Such a copy is given a time that no write can give it, so no two clocks need to agree.
+//! The job gives such a copy a time that no write can give it.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use super::Record;
-use crate::diagnostic::{Context, Result};
+use crate::job::TIME_OF_OLD_ANSWER;
 use crate::recipe::Metric;
 
 fn mark() -> SystemTime {
-    // Not the first seconds of 1970, which package managers give to their files.
-    SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_007)
+    SystemTime::UNIX_EPOCH + Duration::from_secs(TIME_OF_OLD_ANSWER)
 }
 
 /// The file of a metric whose value is judged. Another may well be noted from an input.
@@ -20,19 +19,16 @@ fn file_with_answer(metric: &Metric) -> Option<&str> {
 }
 
 impl Record {
-    /// Marks the files of answers that the new run's folder `dir` holds already.
-    pub fn mark_old_answers(&mut self, dir: &Path) -> Result<()> {
-        for file in self.expectations.values().filter_map(file_with_answer) {
-            let Ok(path) = dir.join(file).canonicalize() else { continue };
-            if path.starts_with(dir.canonicalize()?) {
-                let marked = std::fs::File::open(&path).and_then(|file| file.set_modified(mark()));
-                marked.context(|| format!("cannot set the time of {}", path.display()))?;
-            } else if let Some(time) = modified(&path) {
-                // What a link leads to outside the folder is not ours to change.
-                self.linked_answers.insert(file.to_owned(), time);
-            }
-        }
-        Ok(())
+    pub fn files_with_answers(&self) -> impl Iterator<Item = &str> {
+        self.expectations.values().filter_map(file_with_answer)
+    }
+
+    /// Notes the times of the files of answers that lie outside the new run's folder `dir`.
+    pub fn note_linked_answers(&mut self, dir: &Path) {
+        let times = self
+            .files_with_answers()
+            .filter_map(|file| Some((file.to_owned(), modified(&dir.join(file))?)));
+        self.linked_answers = times.collect();
     }
 
     /// Whether `metric` would read its answer from a file in `dir` that is as it came.

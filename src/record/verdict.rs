@@ -146,6 +146,9 @@ impl Evidence<'_> {
         if let Some(input) = &attempt.missing_input {
             return failed(format!("its input `{input}` was not written by the job before it"));
         }
+        if let Some(change) = &attempt.changed {
+            return failed(change.clone());
+        }
         if attempt.disk_was_full {
             return failed(
                 "the disk or quota was full as it ended, so its output may be cut short".into(),
@@ -196,7 +199,9 @@ fn with_why_it_is_last(verdict: Verdict, attempt: Option<&Attempt>) -> Verdict {
 
 fn stage(attempt: &Attempt) -> String {
     match attempt.stage.as_str() {
-        "" => "setting up the environment".to_owned(),
+        "" | "environment" => "setting up the environment".to_owned(),
+        "inputs" => "copying the inputs".to_owned(),
+        "check" => "checking that nothing has changed".to_owned(),
         "command" => "the command".to_owned(),
         hook => format!("`{hook}`"),
     }

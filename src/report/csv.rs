@@ -7,10 +7,18 @@ use crate::diagnostic::Result;
 use crate::diagnostic::text::one_line;
 use crate::record::Run;
 
+const COMPARISON_HEADINGS: &str = "configuration,job,point,site,commit,runs,passed,metric,unit,value,\
+     lowest,highest,repeats,against,change,verdict,scaling,size,speedup,efficiency";
+const RUN_HEADINGS: &str =
+    "run,job,state,reason,site,commit,created,scheduler_id,seconds,cost,cost_unit";
+
+/// Whether `text` has the headings of one of these tables.
+pub fn is_table(text: &str) -> bool {
+    text.starts_with(RUN_HEADINGS) || text.lines().next() == Some(COMPARISON_HEADINGS)
+}
+
 /// A row for each metric of each configuration, and one for a configuration that has none.
 pub fn comparison(comparison: &Comparison) -> Result<String> {
-    let headings = "configuration,job,point,site,commit,runs,passed,metric,unit,value,lowest,\
-                    highest,repeats,against,change,verdict,scaling,size,speedup,efficiency";
     let mut results: Vec<Vec<Vec<String>>> = vec![Vec::new(); comparison.configurations.len()];
     for values in &comparison.values {
         for found in &values.found {
@@ -62,7 +70,7 @@ pub fn comparison(comparison: &Comparison) -> Result<String> {
         results.resize(results.len().max(1), Vec::new());
         results.into_iter().map(move |result| [&start[..], &result].concat())
     });
-    write(headings.split(',').map(String::from).collect(), rows)
+    write(COMPARISON_HEADINGS.split(',').map(String::from).collect(), rows)
 }
 
 /// A row for each run, with a column for each key of a sweep and for each metric.
@@ -70,8 +78,7 @@ pub fn runs(runs: &[&Run]) -> Result<String> {
     let keys: IndexSet<&String> = runs.iter().flat_map(|run| run.record.point.keys()).collect();
     let metrics: IndexSet<&String> =
         runs.iter().flat_map(|run| run.record.outcome.metrics.keys()).collect();
-    let fixed = "run,job,state,reason,site,commit,created,scheduler_id,seconds,cost,cost_unit";
-    let headings = fixed.split(',').map(String::from);
+    let headings = RUN_HEADINGS.split(',').map(String::from);
     let headings = headings
         .chain(keys.iter().map(|key| key.to_string()))
         .chain(metrics.iter().map(|name| format!("metric.{name}")));

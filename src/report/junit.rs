@@ -8,6 +8,8 @@ use crate::record::{Run, State};
 /// Reading a log takes time, and the failures of a sweep tend to be alike.
 const MOST_EXPLAINED: usize = 100;
 
+const SIGNATURE: &str = "<!-- Written by sortie. -->\n";
+
 pub fn document(runs: &[&Run]) -> String {
     let project = runs.first().map_or("", |run| &run.record.project);
     let mut xml = format!(
@@ -32,7 +34,12 @@ pub fn document(runs: &[&Run]) -> String {
         }
         xml += "  </testsuite>\n";
     }
-    xml + "</testsuites>\n"
+    xml + "</testsuites>\n" + SIGNATURE
+}
+
+/// Other programs write the same elements, so only the signature tells a `document`.
+pub fn is_document(text: &str) -> bool {
+    text.ends_with(SIGNATURE)
 }
 
 /// The element that marks a run which has not passed.
@@ -70,7 +77,8 @@ fn case(run: &Run, may_explain: bool) -> String {
         let explanation = (may_explain && state == State::Failed)
             .then(|| explain::run(run, None).ok()?.render())
             .flatten()
-            .map(|text| format!("\n{}", escape(&anstream::adapter::strip_str(&text).to_string())));
+            .map(|text| anstream::adapter::strip_str(&text).to_string())
+            .map(|text| format!("\n{}", escape(&crate::host::secrets::mask(&text))));
         let details = explanation.unwrap_or_default();
         xml += &format!("      <{element} message=\"{message}\">{message}{details}</{element}>\n");
     }

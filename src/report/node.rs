@@ -244,6 +244,15 @@ impl NodePicture {
         )
     }
 
+    /// Whether `text` starts as `svg` starts its pictures.
+    pub fn is_svg(text: &str) -> bool {
+        const START: &str =
+            "role=\"img\" font-family=\"monospace\" font-size=\"13\" fill=\"#111\">";
+        text.lines()
+            .next()
+            .is_some_and(|first| first.starts_with("<svg ") && first.ends_with(START))
+    }
+
     fn legend(&self) -> String {
         let has = |symbol: &str| {
             self.rows

@@ -144,9 +144,8 @@ pub fn markdown_table(runs: &[&Run]) -> String {
 }
 
 /// Whether a file holds nothing but such a table, or nothing at all.
-pub fn is_table(file: &[u8]) -> bool {
-    let text = String::from_utf8_lossy(file);
+pub fn is_table(text: &str) -> bool {
     let mut lines = text.lines().filter(|line| !line.trim().is_empty());
-    lines.next().is_none_or(|first| first.starts_with("| Job "))
+    lines.next().is_none_or(|first| first.starts_with("| Job | Site "))
         && lines.all(|line| line.starts_with('|'))
 }

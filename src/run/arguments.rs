@@ -2,14 +2,17 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::Planned;
 use super::compose::Composer;
 use super::inputs::{Input, Kind};
 use super::subject::Subject;
+use super::{Planned, Workspace};
 use crate::check::COMMANDS;
 use crate::diagnostic::{Error, Result};
-use crate::host::Word;
+use crate::host::{Word, files, look};
 use crate::job::names;
+
+/// A larger file that is named by its absolute path, and lies outside the project, is `data`.
+const LARGEST_ELSEWHERE: u64 = 1 << 30;
 
 impl Composer<'_> {
     /// Makes `command` mean in the run's folder what its author meant, or says why it will not.
@@ -27,7 +30,9 @@ impl Composer<'_> {
         if subject.dir != self.workspace.folder {
             let first_typed = (command.len() - subject.arguments.len()).max(1);
             let (written, typed) = command.split_at_mut(first_typed);
-            typed.iter_mut().for_each(|word| self.bring_along(subject.planned, word, inputs));
+            typed
+                .iter_mut()
+                .for_each(|word| bring_along(self.workspace, subject.planned, word, inputs));
             written[1..].iter().for_each(|word| self.warn_if_left(subject.planned, word, inputs));
         }
         let program = command[0].as_literal().unwrap_or_default();
@@ -42,22 +47,6 @@ impl Composer<'_> {
             self.object_to_second_launcher(subject.planned, &program)?;
         }
         Ok(())
-    }
-
-    /// What is typed after `--` was completed by a shell, in the user's folder.
-    fn bring_along(&self, planned: &Planned, word: &mut Word, inputs: &mut Vec<Input>) {
-        let folder = self.workspace.folder;
-        let Some(Mention { before, path }) = Mention::of(word, folder, planned, inputs) else {
-            return;
-        };
-        let from = folder.join(&path);
-        let has_no_place = path.components().any(|part| part == Component::ParentDir)
-            || names::ALL.iter().any(|own| path.starts_with(own));
-        if has_no_place {
-            *word = Word::path(&from).prefixed(&before);
-        } else {
-            inputs.push(Input { from, to: path, kind: Kind::Copy });
-        }
     }
 
     /// A recipe's word may name an output, whose stale copy could pass for the result.
@@ -101,6 +90,53 @@ impl Composer<'_> {
     }
 }
 
+/// Makes what `word` names one of `inputs`. What is typed after `--` was completed by a shell, in the
+/// user's folder.
+pub(super) fn bring_along(
+    workspace: &Workspace,
+    planned: &Planned,
+    word: &mut Word,
+    inputs: &mut Vec<Input>,
+) {
+    let folder = workspace.folder;
+    let Some(Mention { before, path }) =
+        Mention::of(word, folder, planned, inputs).or_else(|| Mention::absolute(word, workspace))
+    else {
+        return;
+    };
+    let from = folder.join(&path);
+    let is_reserved = |path: &Path| names::ALL.iter().any(|own| path.starts_with(own));
+    if path.components().all(|part| matches!(part, Component::Normal(_))) && !is_reserved(&path) {
+        return inputs.push(Input::new(from, path, Kind::Copy));
+    }
+    // It has no place of its own in the run's folder, so it arrives under its name alone.
+    let real = from.canonicalize().ok();
+    let holder = inputs.iter().filter(|it| !matches!(it.kind, Kind::Link)).find_map(|input| {
+        let rest = real.as_ref()?.strip_prefix(input.from.canonicalize().ok()?).ok()?;
+        Some(PathBuf::from_iter(input.to.join(rest).components()))
+    });
+    let to = holder.unwrap_or_else(|| {
+        let name = PathBuf::from(from.file_name().unwrap_or_default());
+        let is_free = |to: &PathBuf| {
+            !is_reserved(to)
+                && !folder.join(to).exists()
+                && inputs.iter().all(|it| !it.to.starts_with(to))
+        };
+        let numbered = (1..).map(|number| Path::new(&format!("input-{number}")).join(&name));
+        let to = [name.clone()].into_iter().chain(numbered).find(is_free).unwrap_or_default();
+        // Without a recipe there is no other way to say that a dataset elsewhere is only read.
+        let is_dataset = path.is_absolute()
+            && !from.starts_with(&workspace.recipe.root)
+            && from.metadata().is_ok_and(|it| it.len() > LARGEST_ELSEWHERE);
+        inputs.push(Input::new(from, to.clone(), if is_dataset { Kind::Data } else { Kind::Copy }));
+        to
+    });
+    // A name that starts with a dash would read as an option.
+    let start = if to.to_string_lossy().starts_with('-') { "./" } else { "" };
+    let end = if word.to_string().ends_with('/') { "/" } else { "" };
+    *word = Word::literal(format!("{before}{start}{}{end}", to.display()));
+}
+
 /// A word that names something in a folder of the user's, which the run's folder will lack.
 struct Mention {
     /// Such as `--input=`.
@@ -109,6 +145,27 @@ struct Mention {
 }
 
 impl Mention {
+    /// A file by its absolute path, or such a folder of the project. Programs stay where they are,
+    /// since they may find their libraries by their own place.
+    fn absolute(word: &Word, workspace: &Workspace) -> Option<Self> {
+        let (text, root) = (word.as_literal()?, &workspace.recipe.root);
+        let at = text.find("=/").map_or(0, |sign| sign + 1);
+        let (before, name) = text.split_at(if text.starts_with('/') { 0 } else { at });
+        let path = Path::new(name);
+        let real = path.canonicalize().ok().filter(|_| path.is_absolute())?;
+        let Workspace { config, site, .. } = workspace;
+        let is_in_store =
+            config.store_dir(&site.name).canonicalize().is_ok_and(|it| real.starts_with(it));
+        let is_in_project = real.starts_with(root) && real != *root && root.parent().is_some();
+        let is_input = match real.is_file() {
+            _ if is_in_store || look::is_of_the_system(&real) => false,
+            true if is_in_project => !crate::binary::is_elf(&real),
+            true => !files::is_executable(&real),
+            false => real.is_dir() && is_in_project,
+        };
+        is_input.then(|| Self { before: before.to_owned(), path: path.components().collect() })
+    }
+
     fn of(word: &Word, folder: &Path, planned: &Planned, inputs: &[Input]) -> Option<Self> {
         let text = word.as_literal()?;
         // Without a slash, a folder's name is as likely to be a subcommand or a Python module.

@@ -33,6 +33,7 @@ impl Workspace<'_> {
         let mut builder =
             Builder::new(&self.recipe, &self.site, &self.config, self.environment, dry_run)?;
         builder.venue.allocation = self.allocation.as_ref().map(|held| held.id.clone());
+        builder.data = self.listed_data();
         builder.tester = Some(Box::new(|trial| self.run_trial(trial)));
         Ok(builder)
     }

@@ -18,10 +18,11 @@ impl Workspace<'_> {
     pub fn check(&self, order: &Order) -> Result<Vec<Checked>> {
         let planned = self.plan(order)?;
         let mut builder = self.builder(true)?;
-        builder.is_brief = true;
+        (builder.is_brief, builder.gives_live_source) = (true, true);
         let mut composer = Composer::new(self, order, builder);
         composer.build(&planned)?;
-        let drafts = composer.drafts(&planned, &self.runs_folder())?;
+        let drafts = composer
+            .drafts(&planned, &super::finding::runs_as_noted(&self.recipe.root, &self.config))?;
         self.check_drafts(&drafts, &planned, &composer, order, true)
     }
 
@@ -34,21 +35,7 @@ impl Workspace<'_> {
         order: &Order,
     ) -> Result<()> {
         let checked = self.check_drafts(drafts, planned, composer, order, false)?;
-        let mut findings: Vec<Finding> =
-            checked.into_iter().flat_map(|checked| checked.findings).collect();
-        findings.retain(|finding| finding.severity > Severity::Note);
-        findings.iter().for_each(|finding| talk::rendered(&(finding.render() + "\n")));
-        let Some(Finding { rule, .. }) =
-            findings.iter().find(|it| order.strict || it.severity == Severity::Error)
-        else {
-            return Ok(());
-        };
-        let hint = format!(
-            "to run all the same, pass `--allow {rule}`, or add `allow = [\"{rule}\"]` to the job"
-        );
-        Err(Error::new("the checks stop this run, so nothing was started")
-            .hint(hint)
-            .for_findings(findings))
+        stop_for(checked.into_iter().flat_map(|checked| checked.findings).collect(), order.strict)
     }
 
     fn check_drafts(
@@ -97,8 +84,28 @@ impl Workspace<'_> {
                 findings.map(|finding| in_recipe(finding, script, job, record)).collect();
             all.push(checked);
         }
+        all.iter_mut()
+            .take(1)
+            .for_each(|first| first.findings.extend(composer.findings.first().cloned()));
         Ok(all)
     }
+}
+
+/// Shows `findings`, notes aside, and fails if one is an error or, when `strict`, a warning.
+pub(super) fn stop_for(mut findings: Vec<Finding>, strict: bool) -> Result<()> {
+    findings.retain(|finding| finding.severity > Severity::Note);
+    findings.iter().for_each(|finding| talk::rendered(&(finding.render() + "\n")));
+    let Some(Finding { rule, .. }) =
+        findings.iter().find(|it| strict || it.severity == Severity::Error)
+    else {
+        return Ok(());
+    };
+    let hint = format!(
+        "to run all the same, pass `--allow {rule}`, or add `allow = [\"{rule}\"]` to the job"
+    );
+    Err(Error::new("the checks stop this run, so nothing was started")
+        .hint(hint)
+        .for_findings(findings))
 }
 
 fn allowed_by(job: &Job) -> Result<Vec<Rule>> {

@@ -7,16 +7,21 @@ use std::rc::Rc;
 
 use super::binding::Bound;
 use super::container::Containers;
-use super::inputs::{self, Input};
+use super::frozen_inputs::FrozenInputs;
+use super::inputs::{self, Finder, Input, Kind};
 use super::program::Linkage;
 use super::subject::{Stack, Subject};
+use super::unchanged::States;
 use super::{Order, Planned, Workspace, options, standalone};
 use crate::build::{Builder, Target};
 use crate::diagnostic::{Error, Finding, Result, talk};
 use crate::host::{Environment, Word, unique_token};
-use crate::job::{Host, Script, Supervision, names};
+use crate::job::{Host, InputCopy, Inputs, Script, Supervision, names};
 use crate::recipe::{Bind, Job};
-use crate::record::{Outcome, PackageUsed, Record, Runs, SchedulerChoice, compares_points};
+use crate::record::{
+    GitState, InputUsed, Outcome, PackageUsed, Record, Runs, SchedulerChoice, WatchKind, Watched,
+    compares_points,
+};
 use crate::site::SchedulerKind;
 
 pub struct Draft {
@@ -38,7 +43,15 @@ pub(super) struct Composer<'a> {
     pub order: &'a Order,
     pub builder: Builder<'a>,
     /// For each planned point.
-    stacks: Vec<Rc<Stack>>,
+    pub stacks: Vec<Rc<Stack>>,
+    pub inputs: FrozenInputs,
+    pub states: States,
+    /// Whether a job is given the frozen source.
+    pub uses_source: bool,
+    /// What git said of the project, where none of it is frozen but the inputs.
+    pub git: GitState,
+    /// What a dry run has found wrong beside the scripts.
+    pub findings: Vec<Finding>,
     pub linkages: HashMap<(PathBuf, Option<String>), Rc<Linkage>>,
     pub containers: Containers,
     pub plugins: OnceCell<Option<Vec<String>>>,
@@ -57,8 +70,17 @@ impl<'a> Composer<'a> {
         Self {
             workspace,
             order,
+            inputs: FrozenInputs::new(
+                &workspace.runs_folder(),
+                &builder.own_folders,
+                builder.dry_run,
+            ),
             builder,
             stacks: Vec::new(),
+            states: States::default(),
+            uses_source: false,
+            git: GitState::default(),
+            findings: Vec::new(),
             linkages: HashMap::new(),
             containers: Containers::default(),
             plugins: OnceCell::new(),
@@ -72,12 +94,13 @@ impl<'a> Composer<'a> {
     pub fn build(&mut self, planned: &[Planned]) -> Result<()> {
         let mut checked = Vec::new();
         for Planned { job, .. } in planned {
-            let subject = (&job.inputs, &job.templates, &job.before, &job.after);
+            let subject = (&job.inputs, &job.templates, &job.data, &job.before, &job.after);
             if checked.last() != Some(&subject) {
                 self.check_early(job)?;
                 checked.push(subject);
             }
         }
+        self.freeze(planned)?;
         super::building::prepare(&mut self.builder, self.order, planned)?;
         let mut stacks: HashMap<_, Rc<Stack>> = HashMap::new();
         for Planned { job, target, .. } in planned {
@@ -92,7 +115,7 @@ impl<'a> Composer<'a> {
             };
             self.stacks.push(Rc::clone(stack));
         }
-        Ok(())
+        self.make_sources()
     }
 
     /// The variables of a planned point's job, where its modules could be loaded.
@@ -112,7 +135,9 @@ impl<'a> Composer<'a> {
                 .try_for_each(|bash| bash.check_syntax(environment))
                 .map_err(|error| error.at(job.document.locate(&[key])))?;
         }
-        for (key, list) in [("inputs", &job.inputs), ("templates", &job.templates)] {
+        for (key, list) in
+            [("inputs", &job.inputs), ("templates", &job.templates), ("data", &job.data)]
+        {
             for written in list.iter().filter(|written| !written.contains(['{', '$'])) {
                 let path = recipe.resolve_path(&Word::literal(written), environment);
                 inputs::find(&path)
@@ -122,11 +147,12 @@ impl<'a> Composer<'a> {
         Ok(())
     }
 
-    /// A draft for each repeat of each point, numbered after the runs in `folder`. The points of a
+    /// A draft for each repeat of each point, numbered after the runs of `project`. The points of a
     /// job take turns, so that a slow hour does not fall on one of them.
-    pub fn drafts(&mut self, planned: &[Planned], folder: &Path) -> Result<Vec<Draft>> {
+    pub fn drafts(&mut self, planned: &[Planned], project: &Runs) -> Result<Vec<Draft>> {
+        let folder = self.workspace.runs_folder();
         let mut drafts: Vec<Draft> = Vec::new();
-        let mut numbers = Runs::next_number(folder)..;
+        let mut numbers = project.next_number(&folder)..;
         let mut stacks = self.stacks.clone().into_iter();
         let created = jiff::Timestamp::now();
         for points in planned.chunk_by(|a, b| a.job.name == b.job.name) {
@@ -169,7 +195,7 @@ impl<'a> Composer<'a> {
     }
 
     /// Whether the user asked for `job`, rather than for one that depends on it.
-    fn is_named(&self, job: &Job, planned: &[Planned]) -> bool {
+    pub fn is_named(&self, job: &Job, planned: &[Planned]) -> bool {
         self.order.jobs.contains(&job.name)
             || planned.last().is_some_and(|last| last.job.name == job.name)
     }
@@ -180,7 +206,6 @@ impl<'a> Composer<'a> {
 
     /// The script of the one point that was built, to run in `dir` without sortie.
     pub fn standalone(mut self, planned: &Planned, dir: PathBuf) -> Result<String> {
-        self.is_standalone = true;
         let stack = Rc::clone(&self.stacks[0]);
         if self.builder.dry_run && stack.software.packages.iter().any(|package| package.built) {
             talk::warn(
@@ -206,7 +231,15 @@ impl<'a> Composer<'a> {
         let Planned { point, job, target, .. } = planned;
         let (software, request) = (&stack.software, &target.request);
         let own_command = job.command.as_ref().filter(|_| !self.order.is_ad_hoc());
-        let mut inputs = subject.inputs(self.workspace, self.builder.dry_run)?;
+        let environment = stack.environment.as_ref();
+        let mut inputs = Finder::new(
+            self.workspace,
+            planned,
+            &subject.placeholders,
+            environment,
+            &mut self.inputs,
+        )
+        .all(self.builder.dry_run)?;
         let mut command = subject.command("command", own_command)?;
         let mut setup = software.setup.clone();
         let linkage = self.find_host_program(&subject, &mut command, &mut inputs)?;
@@ -221,6 +254,7 @@ impl<'a> Composer<'a> {
             command = subject.command("command", own_command)?;
             self.find_host_program(&subject, &mut command, &mut inputs)?;
         }
+        let python_folder = self.python_folder(planned, &command).filter(|_| !self.is_standalone);
         self.adapt_command(&subject, &launcher, &mut command, &mut inputs)?;
         let mut restart = job
             .restart
@@ -231,15 +265,16 @@ impl<'a> Composer<'a> {
             self.find_host_program(&subject, restart, &mut inputs)?;
         }
         subject.add_variables(&linkage, &mut setup)?;
+        if let Some(folder) = python_folder.and_then(|folder| self.path_of(folder)) {
+            setup.put_last("PYTHONPATH", folder);
+        }
         let profiling = self.profiling(&subject, &launcher, &command[0], container.as_deref())?;
         let continuation = subject.continuation()?;
         // Elsewhere the supervisor sees to chains, and to the next attempt.
         let is_batch = self.host() == Host::Batch;
         let asks_first = continuation.is_some() || (is_batch && !subject.dependencies.is_empty());
         let asks_last = is_batch && (continuation.is_some() || record.is_depended_on);
-        let sortie = ((asks_first || asks_last) && !self.is_standalone)
-            .then(|| self.frozen_sortie())
-            .transpose()?;
+        let sortie = (!self.is_standalone).then(|| self.frozen_sortie()).transpose()?;
 
         let filling = subject.filling();
         let host = self.host();
@@ -252,7 +287,7 @@ impl<'a> Composer<'a> {
         );
         let launcher = if job.launches() { launcher } else { Vec::new() };
         let project = software.project().filter(|_| job.placeholders().any(|name| name == "build"));
-        let record = Record {
+        let mut record = Record {
             job: job.name.clone(),
             point: point.clone(),
             case: job.case.clone(),
@@ -277,7 +312,7 @@ impl<'a> Composer<'a> {
                 .into(),
             variables: setup.variables(),
             vars: job.vars.clone(),
-            packages: software.packages.iter().map(describe_package).collect(),
+            packages: software.packages.iter().map(|it| self.describe_package(it)).collect(),
             libraries: linkage.libraries.clone().into(),
             holds: software
                 .packages
@@ -299,6 +334,35 @@ impl<'a> Composer<'a> {
             scheduler_name,
             ..record
         };
+        let before = job.before.as_ref().map(|bash| bash.fill(filling)).transpose()?;
+        let after = job.after.as_ref().map(|bash| bash.fill(filling)).transpose()?;
+        let templates = inputs.iter().filter_map(|it| {
+            if let Kind::Template(text) = &it.kind { Some(text.as_str()) } else { None }
+        });
+        let templates: String = templates.collect();
+        let mut copies = Vec::new();
+        if !self.is_standalone {
+            copies = self.copies_of(planned, &inputs, &mut record)?;
+            let commands: Vec<&[Word]> =
+                [&command].into_iter().chain(&restart).map(Vec::as_slice).collect();
+            let words = commands.iter().map(|words| Word::command_line(*words));
+            let text: Vec<String> = words
+                .chain(before.clone())
+                .chain(after.clone())
+                .chain([setup.for_script(), templates.clone()])
+                .collect();
+            let (sources, folders) = self.watch_sources(&text.join("\n"))?;
+            record.holds.extend(folders);
+            record.watched.extend(sources.into_iter().chain(self.watch_data(&inputs)));
+            if self.workspace.recipe.errand.is_none() {
+                record.watched.extend(self.watch_programs(&subject, &setup, &commands, &linkage));
+            }
+        }
+        let checks_data =
+            record.watched.iter().any(|it| matches!(it.kind, WatchKind::Data | WatchKind::Awaited));
+        let checks = !record.watched.is_empty()
+            || !record.packages.is_empty()
+            || record.continuation.is_some();
         let findings = container.as_ref().map(|it| it.findings.clone()).unwrap_or_default();
         let mut script = Script {
             title: title(&record),
@@ -307,18 +371,30 @@ impl<'a> Composer<'a> {
             dir: &subject.dir,
             setup: &setup,
             build_stamp: project.map(|project| &project.stamp),
-            awaited: inputs.iter().filter(|it| it.is_awaited()).map(|it| it.to.as_path()).collect(),
-            before: job.before.as_ref().map(|bash| bash.fill(filling)).transpose()?,
+            inputs: Inputs {
+                copies,
+                awaited: inputs
+                    .iter()
+                    .filter(|it| it.is_awaited)
+                    .map(|it| (&*it.from, &*it.to))
+                    .collect(),
+                answers: record.files_with_answers().collect(),
+                checkpoint: record.continuation.as_ref().and_then(|it| it.checkpoint.as_deref()),
+            },
+            is_tied_to_dir: templates.contains(&*subject.dir.to_string_lossy()),
+            before,
             launcher: if job.launches() { &bound.words } else { &[] },
             probe: bound.probe.as_deref(),
             container: container.as_ref().map(|it| it.words()).unwrap_or_default(),
             image_stamp: container.as_ref().and_then(|it| it.stamp.as_ref()),
             command: &command,
-            after: job.after.as_ref().map(|bash| bash.fill(filling)).transpose()?,
+            after,
             profiling: None,
             supervision: Supervision {
                 at_start: sortie.as_deref().filter(|_| asks_first),
                 at_end: sortie.as_deref().filter(|_| asks_last),
+                check_at_start: sortie.as_deref().filter(|_| checks),
+                check_at_end: sortie.as_deref().filter(|_| checks_data),
                 warning: job.signal,
                 restart: record
                     .continuation
@@ -346,6 +422,50 @@ impl<'a> Composer<'a> {
         })
     }
 
+    /// Freezes those of `inputs` that are not frozen yet, and notes them in `record`.
+    fn copies_of(
+        &mut self,
+        planned: &Planned,
+        inputs: &[Input],
+        record: &mut Record,
+    ) -> Result<Vec<InputCopy>> {
+        self.inputs.allows_large = self.allows_large_copy(planned) || !self.findings.is_empty();
+        let frozen = self.findings.is_empty().then(|| self.inputs.freeze([inputs].into_iter()));
+        self.note_finding(frozen.unwrap_or(Ok(())), Some(planned), "inputs")?;
+        let mut copies = Vec::new();
+        for input @ Input { from, to, is_awaited, .. } in inputs.iter().filter(|it| it.is_copied())
+        {
+            let frozen = self.inputs.of(input, inputs)?;
+            let digest = frozen.as_ref().and_then(|it| it.digest.clone());
+            record.inputs.push(InputUsed { name: to.clone(), from: from.clone(), digest });
+            if let Some(path) = frozen.as_ref().map(|it| it.path.clone()) {
+                record.holds.push(path.clone());
+                record.watched.push(Watched {
+                    kind: WatchKind::Frozen,
+                    path,
+                    state: None,
+                    name: None,
+                });
+            }
+            let from = frozen.map_or(from.clone(), |it| it.path);
+            copies.push(InputCopy { from, to: to.clone(), is_awaited: *is_awaited });
+        }
+        Ok(copies)
+    }
+
+    fn describe_package(&self, package: &crate::build::Installed) -> PackageUsed {
+        let (node, root) = (&package.node, self.builder.real_root());
+        // The record's own `source` covers the recipe's folder, and one around it that is built.
+        let elsewhere =
+            package.frozen.as_ref().filter(|it| !root.starts_with(&it.source.snapshot.root));
+        PackageUsed {
+            name: node.name.clone(),
+            prefix: package.prefix.clone(),
+            options: node.package.options.clone(),
+            source: elsewhere.map(|frozen| frozen.provenance().clone()),
+        }
+    }
+
     fn bound(&mut self, planned: &Planned, launcher: &[Word]) -> Result<Rc<Bound>> {
         let Planned { job, target, .. } = planned;
         let key = (Rc::as_ptr(target), job.bind.clone(), launcher.to_vec(), job.launches());
@@ -371,15 +491,6 @@ impl<'a> Composer<'a> {
             self.said.push(warning.message().to_owned());
             talk::warn(warning);
         }
-    }
-}
-
-fn describe_package(package: &crate::build::Installed) -> PackageUsed {
-    let node = &package.node;
-    PackageUsed {
-        name: node.name.clone(),
-        prefix: package.prefix.clone(),
-        options: node.package.options.clone(),
     }
 }
 

@@ -1,47 +1,82 @@
 //! Writes the folders of drafts: all of them, or none.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::{Draft, Workspace};
+use super::Draft;
+use super::compose::Composer;
 use crate::diagnostic::Result;
-use crate::host::{ProcessId, files};
+use crate::host::{Digest, ProcessId, Readers, files, readers, secrets};
 use crate::job::names;
-use crate::record::{Provenance, Run, SchedulerChoice};
+use crate::record::{GitState, Provenance, Run, SchedulerChoice, WatchKind};
 
-/// The caller holds the lock on the project's runs.
-pub fn create(workspace: &Workspace, drafts: Vec<Draft>) -> Result<Vec<Run>> {
+/// The caller holds the lock on the project's runs. `checkout` names the checkout that they are of.
+pub fn create(
+    composer: &Composer,
+    drafts: Vec<Draft>,
+    checkout: Option<String>,
+) -> Result<Vec<Run>> {
     let Some(first) = drafts.first() else { return Ok(Vec::new()) };
     let staging = files::temporary_beside(&first.dir);
-    let created = stage_and_publish(workspace, drafts, &staging);
+    let created = stage_and_publish(composer, drafts, checkout, &staging);
     let _ = files::remove(&staging);
     created
 }
 
 fn stage_and_publish(
-    workspace: &Workspace,
+    composer: &Composer,
     drafts: Vec<Draft>,
+    checkout: Option<String>,
     staging: &Path,
 ) -> Result<Vec<Run>> {
-    let (source, changes) = Provenance::of(&workspace.recipe.root, workspace.environment);
+    let workspace = composer.workspace;
+    let (git, source) = composer.provenance(&drafts);
     let submitter = ProcessId::current();
     let cluster = crate::slurm::default_cluster(workspace.environment);
-    fs_err::create_dir_all(staging)?;
-    let patch = staging.join(names::CHANGES);
-    changes.iter().try_for_each(|changes| files::write_atomic(&patch, changes))?;
+    let (recipe, of_recipe) = (&workspace.recipe.text, workspace.recipe.readers());
+    readers::create_private(staging)?;
+    let mut shared: Vec<&str> = Vec::new();
+    for (name, text, readers) in [
+        (
+            names::CHANGES,
+            git.patch().map(|patch| (patch.clone(), secrets::mask(&patch) != patch)),
+            git.readers,
+        ),
+        (
+            names::RECIPE,
+            (!recipe.is_empty()).then(|| (secrets::mask(recipe).into(), false)),
+            of_recipe,
+        ),
+    ] {
+        let Some((text, has_secret)) = text else { continue };
+        files::write_atomic(&staging.join(name), text)?;
+        if has_secret { Readers::Owner } else { readers }.restrict(&staging.join(name))?;
+        shared.push(name);
+    }
+    let recipe_digest =
+        (!recipe.is_empty()).then(|| Digest::of_bytes(secrets::mask(recipe).as_bytes()));
+    let looks = composer.inputs.publish()?;
     let mut runs = Vec::new();
     for Draft { dir, mut record, script, inputs, .. } in drafts {
         let staged = staging.join(&record.id);
         fs_err::create_dir(&staged)?;
-        inputs.iter().try_for_each(|input| input.put_in(&staged))?;
-        record.mark_old_answers(&staged)?;
-        if changes.is_some() {
-            // One file for a whole sweep, since quotas count files. Not every file system has hard links.
-            let own = staged.join(names::CHANGES);
-            fs_err::hard_link(&patch, &own).or_else(|_| fs_err::copy(&patch, &own).map(drop))?;
+        // The script and the record quote the recipe.
+        of_recipe.restrict(&staged)?;
+        inputs.iter().try_for_each(|input| input.put_in(&staged, &inputs))?;
+        record.note_linked_answers(&staged);
+        shared
+            .iter()
+            .try_for_each(|name| files::link_or_copy(&staging.join(name), &staged.join(name)))?;
+        for watched in record.watched.iter_mut().filter(|it| it.kind == WatchKind::Frozen) {
+            watched.state = looks.get(&watched.path).cloned().unwrap_or(watched.state.take());
         }
         (record.source, record.submitter) = (source.clone(), Some(submitter.clone()));
+        (record.folder, record.checkout) = (Some(dir.clone()), checkout.clone());
+        record.recipe_digest.clone_from(&recipe_digest);
         record.cluster = cluster.clone().filter(|_| record.scheduler == SchedulerChoice::Slurm);
         files::write_script(&staged.join(names::SCRIPT), &script)?;
+        if record.mask_secrets() || secrets::mask(&script) != script {
+            Readers::Owner.restrict(&staged.join(names::SCRIPT))?;
+        }
         files::write_json(&staged.join(names::RECORD), &record)?;
         runs.push(Run { dir, record });
     }
@@ -50,4 +85,33 @@ fn stage_and_publish(
         fs_err::rename(staging.join(run.id()), &run.dir).inspect_err(undo)?;
     }
     Ok(runs)
+}
+
+impl Composer<'_> {
+    /// What git said as the project was frozen, and the record of that.
+    fn provenance(&self, drafts: &[Draft]) -> (&GitState, Provenance) {
+        let root = self.builder.real_root();
+        let holders = self.builder.frozen().filter(|it| root.starts_with(&it.source.snapshot.root));
+        if let Some(frozen) = holders.min_by_key(|it| it.source.snapshot.root.components().count())
+        {
+            return (&frozen.git, frozen.provenance().clone());
+        }
+        // Without a copy of the source, only the inputs reach the runs.
+        let inputs = drafts.iter().flat_map(|draft| &draft.record.inputs);
+        let digests: std::collections::HashMap<&PathBuf, &String> =
+            inputs.filter_map(|input| Some((&input.from, input.digest.as_ref()?))).collect();
+        let digest_of = |name: &str| {
+            let path = self.workspace.recipe.root.join(name);
+            path.ancestors()
+                .find_map(|above| digests.get(&above.to_owned()).map(|it| it.to_string()))
+        };
+        let is_program = |name: &str| {
+            let mut watched = drafts.iter().take(1).flat_map(|draft| &draft.record.watched);
+            watched
+                .find(|it| it.kind == WatchKind::Program && it.path == root.join(name))?
+                .state
+                .clone()
+        };
+        (&self.git, self.git.provenance(|name| digest_of(name).or_else(|| is_program(name))))
+    }
 }

@@ -2,16 +2,13 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use walkdir::WalkDir;
-
+use super::frozen_inputs::FrozenInputs;
+use super::{Planned, Workspace};
 use crate::diagnostic::{Error, Result, nearest};
-use crate::host::files;
 use crate::host::glob::{matching, names_in};
+use crate::host::{Environment, Readers, Word, files, secrets};
 use crate::job::names;
-
-/// A larger file is linked, and so is a folder with more files or a hundred times the bytes.
-const LARGEST_COPY: u64 = 16 << 20;
-const MOST_COPIES: usize = 10_000;
+use crate::recipe::Placeholders;
 
 #[derive(Debug, Clone)]
 pub struct Input {
@@ -19,14 +16,129 @@ pub struct Input {
     /// From the run's folder.
     pub to: PathBuf,
     pub kind: Kind,
+    /// An earlier job has yet to write it.
+    pub is_awaited: bool,
 }
 
 #[derive(Debug, Clone)]
 pub enum Kind {
+    /// The run gets a copy of its own as it starts.
     Copy,
-    /// A template, filled in, or a file that sortie writes.
-    Text(String),
+    /// As `Copy`, with this text in place of the file's.
+    Template(String),
+    /// The run gets a link to it.
+    Data,
+    /// A second name for another input.
     Link,
+    /// A file that sortie writes.
+    Own(String),
+}
+
+/// Finds the files that a job's `inputs`, `templates` and `data` name.
+pub struct Finder<'a> {
+    workspace: &'a Workspace<'a>,
+    planned: &'a Planned,
+    /// The job's own, for the text of templates.
+    placeholders: &'a Placeholders,
+    /// For the paths. Each input is frozen by itself, so there `{source}` is the folder as it stands.
+    of_paths: Placeholders,
+    environment: &'a Environment,
+    frozen: &'a mut FrozenInputs,
+}
+
+impl<'a> Finder<'a> {
+    /// `environment` is the job's, where that is known.
+    pub fn new(
+        workspace: &'a Workspace<'a>,
+        planned: &'a Planned,
+        placeholders: &'a Placeholders,
+        environment: Option<&'a Environment>,
+        frozen: &'a mut FrozenInputs,
+    ) -> Self {
+        let of_paths = workspace.with_live_source(planned, placeholders);
+        let environment = environment.unwrap_or(workspace.environment);
+        Self { workspace, planned, placeholders, of_paths, environment, frozen }
+    }
+
+    fn entries(&self) -> Vec<(&'static str, &'a String)> {
+        let job = &self.planned.job;
+        let lists = [("data", &job.data), ("inputs", &job.inputs), ("templates", &job.templates)];
+        lists.into_iter().flat_map(|(key, list)| list.iter().map(move |it| (key, it))).collect()
+    }
+
+    /// A dry run does without what may come of a build or a module.
+    pub fn all(&mut self, dry_run: bool) -> Result<Vec<Input>> {
+        let (document, mut sources) = (&self.planned.job.document, Vec::new());
+        for (key, written) in self.entries() {
+            let may_lack = dry_run
+                && ["{package", "{prefix", "{build", "$"].iter().any(|it| written.contains(it));
+            let placed = |error: Error| error.at(document.locate(&[key, written]));
+            for mut input in self.named_by(key, written, may_lack).map_err(placed)? {
+                if let Kind::Template(text) = &mut input.kind {
+                    let filled = self.placeholders.filling(document).verbatim(text);
+                    *text = filled
+                        .map_err(|error| placed(error.within(input.from.display())))?
+                        .to_string();
+                }
+                sources.push(input);
+            }
+        }
+        arrange(sources, &self.workspace.recipe.root)
+            .map_err(|error| error.at(document.locate(&["inputs"])))
+    }
+
+    /// Those that can be found before the build, and whether a template names `{source}`. A mistake
+    /// is left for `all` to report.
+    pub fn early(&mut self) -> (Vec<Input>, bool) {
+        let root = &self.workspace.recipe.root;
+        let entries = self
+            .entries()
+            .into_iter()
+            .filter(|(_, it)| !it.contains('$') || root.join(it).exists());
+        let sources: Vec<Input> = entries
+            .flat_map(|(key, written)| self.named_by(key, written, true).unwrap_or_default())
+            .collect();
+        let uses_source = sources
+            .iter()
+            .any(|it| matches!(&it.kind, Kind::Template(text) if text.contains("{source}")));
+        (arrange(sources, root).unwrap_or_default(), uses_source)
+    }
+
+    /// The inputs, still without their places. A template is not filled in yet.
+    fn named_by(&mut self, key: &str, written: &str, may_lack: bool) -> Result<Vec<Input>> {
+        let recipe = &self.workspace.recipe;
+        // A file may have a `$` in its name.
+        let words = match written.contains('$') && recipe.root.join(written).exists() {
+            true => vec![Word::literal(written)],
+            false => self.of_paths.filling(&self.planned.job.document).words(written)?,
+        };
+        let is_awaited = written.contains("{run.");
+        if is_awaited && (key == "templates" || written.contains(['*', '?'])) {
+            return Err(Error::new(
+                "the files of an earlier job do not exist yet, so they can only be taken by name",
+            )
+            .hint("name each under `inputs`, or copy them in `before`"));
+        }
+        let mut inputs = Vec::new();
+        for pattern in words.iter().map(|word| recipe.resolve_path(word, self.environment)) {
+            let paths = match is_awaited {
+                true => vec![pattern],
+                false => self
+                    .frozen
+                    .find(&pattern)
+                    .or_else(|error| may_lack.then(Vec::new).ok_or(error))?,
+            };
+            for path in paths {
+                let kind = match key {
+                    "templates" => Kind::Template(self.frozen.template(&path)?.to_owned()),
+                    "data" => Kind::Data,
+                    _ => Kind::Copy,
+                };
+                inputs.push(Input { is_awaited, ..Input::new(path, PathBuf::new(), kind) });
+            }
+        }
+        Ok(inputs)
+    }
 }
 
 /// The paths that `pattern` names. `*` and `?` match within one name.
@@ -45,15 +157,23 @@ pub fn find(pattern: &Path) -> Result<Vec<PathBuf>> {
 
 /// Gives each input its place: under its own name, and for one from a subfolder of `root` under
 /// that path as well, so that the command may use either. Inputs that share a name get the path alone.
-pub fn arrange(sources: Vec<(PathBuf, Kind)>, root: &Path) -> Result<Vec<Input>> {
+pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
     // A later mention wins, so a file among both `inputs` and `templates` is a template.
-    let sources: indexmap::IndexMap<PathBuf, Kind> = sources.into_iter().collect();
+    // One that is also `data` stays data, so that `inputs = "*"` can leave a large file out.
+    let mut by_path: indexmap::IndexMap<PathBuf, Input> = Default::default();
+    for source in sources {
+        let is_data = by_path.get(&source.from).is_some_and(|it| matches!(it.kind, Kind::Data));
+        if !(is_data && matches!(source.kind, Kind::Copy)) {
+            by_path.insert(source.from.clone(), source);
+        }
+    }
+    let sources = by_path;
     let mut bearers = std::collections::HashMap::new();
     sources
         .keys()
         .for_each(|from| *bearers.entry(from.file_name().map(ToOwned::to_owned)).or_insert(0) += 1);
     let (mut inputs, mut links) = (Vec::new(), Vec::new());
-    for (from, kind) in sources {
+    for (from, source) in sources {
         let is_plain =
             |path: &&Path| path.components().all(|part| matches!(part, Component::Normal(_)));
         let nested = from
@@ -67,7 +187,7 @@ pub fn arrange(sources: Vec<(PathBuf, Kind)>, root: &Path) -> Result<Vec<Input>>
         let to = match (name.as_ref().filter(is_free), nested) {
             (Some(name), Some(nested)) => {
                 let up: PathBuf = nested.iter().skip(1).map(|_| "..").collect();
-                links.push(Input { from: up.join(name), to: nested.to_owned(), kind: Kind::Link });
+                links.push(Input::new(up.join(name), nested.to_owned(), Kind::Link));
                 PathBuf::from(name)
             }
             (Some(name), None) => name.into(),
@@ -86,7 +206,21 @@ pub fn arrange(sources: Vec<(PathBuf, Kind)>, root: &Path) -> Result<Vec<Input>>
                 .hint("rename it, or link it under another name in `before`"));
             }
         };
-        inputs.push(Input { from, to, kind });
+        inputs.push(Input { to, ..source });
+    }
+    let is_linked = |to: &Path| {
+        inputs
+            .iter()
+            .any(|it| matches!(it.kind, Kind::Data) && it.to != to && to.starts_with(&it.to))
+    };
+    if let Some(input) =
+        inputs.iter().find(|it| !matches!(it.kind, Kind::Data) && is_linked(&it.to))
+    {
+        return Err(Error::new(format!(
+            "the input {} would be written into a folder of `data`",
+            input.from.display()
+        ))
+        .hint("list that folder under `inputs`, and only its large files under `data`"));
     }
     // A link's folder must not be another input, which could itself be a link into the project.
     links.retain(|link| !inputs.iter().any(|input| link.to.starts_with(&input.to)));
@@ -100,53 +234,28 @@ fn is_reserved(name: &std::ffi::OsStr) -> bool {
 }
 
 impl Input {
-    /// Whether it is a link to what an earlier job has yet to write.
-    pub fn is_awaited(&self) -> bool {
-        matches!(self.kind, Kind::Link) && self.from.is_absolute()
+    pub fn new(from: PathBuf, to: PathBuf, kind: Kind) -> Self {
+        Self { from, to, kind, is_awaited: false }
     }
 
-    /// Whether the run's folder may have a link to it, or into it, in place of a copy.
-    pub fn may_be_linked(&self) -> bool {
-        let is_large = |file: std::fs::Metadata| file.is_dir() || file.len() > LARGEST_COPY;
-        matches!(self.kind, Kind::Copy) && self.from.metadata().is_ok_and(is_large)
+    pub fn is_copied(&self) -> bool {
+        matches!(self.kind, Kind::Copy | Kind::Template(_))
     }
 
-    pub fn put_in(&self, dir: &Path) -> Result<()> {
-        let to = dir.join(&self.to);
-        if to.ancestors().take_while(|folder| *folder != dir).any(Path::is_symlink) {
+    /// Makes it in the new run's folder `dir`, unless the job does. It is one of `all`.
+    pub fn put_in(&self, dir: &Path, all: &[Self]) -> Result<()> {
+        // What lies in another input comes with that.
+        let is_inside =
+            all.iter().any(|other| other.to != self.to && self.to.starts_with(&other.to));
+        if self.is_copied() || is_inside {
             return Ok(());
         }
+        let to = dir.join(&self.to);
         fs_err::create_dir_all(to.parent().unwrap_or(dir))?;
-        match &self.kind {
-            Kind::Link => Ok(fs_err::os::unix::fs::symlink(&self.from, to)?),
-            Kind::Text(text) if files::is_executable(&self.from) => files::write_script(&to, text),
-            Kind::Text(text) => files::write_atomic(&to, text),
-            Kind::Copy => copy(&self.from, &to),
-        }
+        let Kind::Own(text) = &self.kind else {
+            return Ok(fs_err::os::unix::fs::symlink(&self.from, to)?);
+        };
+        files::write_atomic(&to, text)?;
+        if secrets::mask(text) == *text { Ok(()) } else { Readers::Owner.restrict(&to) }
     }
-}
-
-fn copy(from: &Path, to: &Path) -> Result<()> {
-    let walk = WalkDir::new(from).follow_links(true).into_iter().flatten();
-    let entries: Vec<_> = walk
-        .take(MOST_COPIES + 1)
-        .filter_map(|entry| Some((entry.metadata().ok()?, entry.into_path())))
-        .collect();
-    let copied_bytes: u64 =
-        entries.iter().map(|(file, _)| file.len()).filter(|size| *size <= LARGEST_COPY).sum();
-    if entries.len() > MOST_COPIES || copied_bytes > 100 * LARGEST_COPY {
-        return Ok(fs_err::os::unix::fs::symlink(from, to)?);
-    }
-    for (file, path) in entries {
-        let target: PathBuf =
-            to.join(path.strip_prefix(from).unwrap_or(&path)).components().collect();
-        if file.is_dir() {
-            fs_err::create_dir_all(target)?;
-        } else if file.is_file() && file.len() <= LARGEST_COPY {
-            fs_err::copy(path, target)?;
-        } else {
-            fs_err::os::unix::fs::symlink(path, target)?;
-        }
-    }
-    Ok(())
 }

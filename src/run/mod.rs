@@ -9,6 +9,9 @@ mod check;
 mod compose;
 mod container;
 mod create;
+mod finding;
+mod freezing;
+mod frozen_inputs;
 mod inputs;
 mod interactive;
 mod options;
@@ -17,6 +20,7 @@ mod plan;
 mod profiler_choice;
 mod profiling;
 mod program;
+pub mod removal;
 mod resume;
 mod shell;
 mod standalone;
@@ -24,15 +28,18 @@ mod starter;
 mod subject;
 mod submit;
 mod trial;
+mod unchanged;
 mod watch;
 
 use std::path::Path;
 
 pub use compose::Draft;
 pub use container::answer as survey_container;
+pub use finding::{mention_strays, runs_of};
 pub use interactive::{Interactive, Session};
 pub use plan::Planned;
 pub use resume::resume;
+pub use unchanged::verify;
 pub use watch::{show_verdict, watch};
 
 use crate::diagnostic::{Error, Result, talk};
@@ -117,7 +124,8 @@ impl<'a> Workspace<'a> {
         }
         let mut composer = Composer::new(self, order, self.builder(true)?);
         composer.build(&planned)?;
-        let drafts = composer.drafts(&planned, &self.runs_folder())?;
+        let drafts =
+            composer.drafts(&planned, &finding::runs_as_noted(&self.recipe.root, &self.config))?;
         self.vet(&drafts, &planned, &composer, order)?;
         submit::announce(self, drafts.iter().map(|draft| &draft.record), true);
         Ok(drafts)
@@ -139,14 +147,17 @@ impl<'a> Workspace<'a> {
         self.require_profilers(order, &planned)?;
         let folder = self.runs_folder();
         let mut builder = self.builder(false)?;
+        builder.records_git = true;
         builder.note_runs_folder(&folder)?;
+        let project = runs_of(&self.recipe.root, &self.config, Some(&folder));
         let mut composer = Composer::new(self, order, builder);
         composer.build(&planned)?;
         let lock = Runs::lock(&folder)?;
-        let drafts = composer.drafts(&planned, &folder)?;
+        let drafts = composer.drafts(&planned, &project)?;
         self.vet(&drafts, &planned, &composer, order)?;
         submit::announce(self, drafts.iter().map(|draft| &draft.record), false);
-        let runs = create::create(self, drafts)?;
+        composer.builder.note_held(drafts.iter().flat_map(|draft| &draft.record.holds))?;
+        let runs = create::create(&composer, drafts, project.checkout)?;
         drop((lock, composer));
         submit::submit(self, runs)
     }

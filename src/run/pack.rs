@@ -50,11 +50,7 @@ impl Workspace<'_> {
             Some(names::PACK_OUTPUT),
         );
         let script = pack_script(&title, &options, &leader, sortie);
-        let file = |name: &str, text| Input {
-            from: leader.join(name),
-            to: name.into(),
-            kind: Kind::Text(text),
-        };
+        let file = |name: &str, text| Input::new(leader.join(name), name.into(), Kind::Own(text));
         drafts[0]
             .inputs
             .extend([file(names::PACK_LIST, list), file(names::PACK_SCRIPT, script.clone())]);

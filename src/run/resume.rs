@@ -47,6 +47,16 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
         .filter(|index| has_failed(&runs[*index]) || execute::is_deferred(&runs[*index]))
         .collect();
     let failed = || resumed.iter().map(|index| &runs[*index]).filter(|run| has_failed(run));
+    if let Some(copy) =
+        resumed.iter().map(|index| &runs[*index]).find(|run| !run.is_where_it_was_made())
+    {
+        return Err(Error::new(format!(
+            "{} cannot be resumed: its folder was copied or moved to {}",
+            copy.id(),
+            copy.dir.display()
+        ))
+        .hint("resume the original, or move the folder back"));
+    }
     failed().try_for_each(|run| check(run, runs))?;
     require_no_jobs(&failed().collect::<Vec<_>>(), environment)?;
     // In this order, a kill leaves each run either ended or ready to be submitted.

@@ -17,7 +17,7 @@ impl Workspace<'_> {
         };
         let Planned { job: first, target, .. } = &planned[0];
         let mut builder = self.builder(true)?;
-        builder.only_looks = true;
+        (builder.only_looks, builder.gives_live_source) = (true, true);
         let mut software = match job {
             Some(_) => builder.provide(target, &first.needs, &first.modules, &first.document)?,
             None => builder.provide(target, &[], &[], &first.document)?,

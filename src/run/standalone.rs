@@ -30,11 +30,15 @@ impl Workspace<'_> {
         if let Err(missing) = self.require_accounts(&planned) {
             talk::warn(&missing);
         }
-        let builder = self.builder(!self.site.is_recognised())?;
+        let mut builder = self.builder(!self.site.is_recognised())?;
+        builder.gives_live_source = true;
         let mut composer = Composer::new(&self, order, builder);
+        composer.is_standalone = true;
         composer.build(&planned)?;
         // Among the sources, a filled template would replace its own original.
-        let has_inputs = !point.job.inputs.is_empty() || !point.job.templates.is_empty();
+        let has_inputs = [&point.job.inputs, &point.job.templates, &point.job.data]
+            .iter()
+            .any(|it| !it.is_empty());
         let dir = match has_inputs {
             true => self.folder.join(format!("{}.run", slug(&point.job.name))),
             false => self.folder.to_owned(),
@@ -49,14 +53,14 @@ pub fn staging(dir: &Path, inputs: &[Input]) -> String {
         return String::new();
     }
     let mut lines = format!("mkdir -p {0}\ncd {0}\n", quote_path(dir));
-    for Input { from, to, kind } in inputs {
+    for Input { from, to, kind, .. } in inputs {
         let folder = to.parent().filter(|folder| !folder.as_os_str().is_empty());
         lines.extend(folder.map(|folder| format!("mkdir -p -- {}\n", quote_path(folder))));
         let (from, to) = (quote_path(from), quote_path(to));
         lines += &match kind {
-            Kind::Link => format!("ln -sfT -- {from} {to}\n"),
-            Kind::Copy => format!("cp -RLfT -- {from} {to}\n"),
-            Kind::Text(text) => {
+            Kind::Link | Kind::Data => format!("ln -sfT -- {from} {to}\n"),
+            Kind::Copy => format!("cp -RLT --remove-destination -- {from} {to}\n"),
+            Kind::Template(text) | Kind::Own(text) => {
                 format!("install -T -- {from} {to}\nprintf %s {} >{to}\n", quote(text))
             }
         };

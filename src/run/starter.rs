@@ -28,7 +28,7 @@ impl Composer<'_> {
             return Ok(Rc::default());
         };
         let is_ad_hoc = self.order.is_ad_hoc();
-        let base = if is_ad_hoc { self.workspace.folder } else { &self.workspace.recipe.root };
+        let base = &self.base_of_command().to_owned();
         let path = match program::locate(name, inputs, software, environment, base) {
             Whereabouts::At(path) => path,
             Whereabouts::Built(path) => {
@@ -43,10 +43,10 @@ impl Composer<'_> {
             }
             // A program may find its libraries by its own place; a script is frozen as a copy.
             Whereabouts::Beside(path) => {
-                let copy =
-                    inputs::arrange(vec![(path.clone(), Kind::Copy)], &self.workspace.recipe.root)
-                        .ok()
-                        .map(|mut copy| copy.remove(0));
+                let script = Input::new(path.clone(), Default::default(), Kind::Copy);
+                let copy = inputs::arrange(vec![script], &self.workspace.recipe.root)
+                    .ok()
+                    .map(|mut copy| copy.remove(0));
                 match copy.filter(|copy| {
                     !crate::binary::is_elf(&path) && inputs.iter().all(|input| input.to != copy.to)
                 }) {

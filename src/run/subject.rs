@@ -4,17 +4,15 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use super::inputs::{self, Input, Kind};
 use super::program::Linkage;
-use super::{Draft, Planned, Workspace, chain};
+use super::{Draft, Planned, chain};
 use crate::build::Software;
 use crate::diagnostic::{Error, Result};
-use crate::host::{Environment, Word, files, shell};
+use crate::host::{Environment, Word, shell};
 use crate::job::Setup;
 use crate::recipe::{CommandLine, Count, Filling, Metric, Placeholders, Scalar};
 use crate::record::Continuation;
 
-const LARGEST_TEMPLATE: u64 = 16 << 20;
 /// For a job with a checkpoint that gives no `attempts`.
 const USUAL_ATTEMPTS: u32 = 10;
 
@@ -88,63 +86,6 @@ impl<'a> Subject<'a> {
             words.insert(0, Word::literal("env"));
         }
         Ok(words)
-    }
-
-    pub fn inputs(&self, workspace: &Workspace, dry_run: bool) -> Result<Vec<Input>> {
-        let job = &self.planned.job;
-        let mut sources = Vec::new();
-        for (key, list) in [("inputs", &job.inputs), ("templates", &job.templates)] {
-            for written in list.iter() {
-                let found = self.sources(written, key == "templates", workspace, dry_run);
-                sources
-                    .extend(found.map_err(|error| error.at(job.document.locate(&[key, written])))?);
-            }
-        }
-        inputs::arrange(sources, &workspace.recipe.root)
-            .map_err(|error| error.at(job.document.locate(&["inputs"])))
-    }
-
-    fn sources(
-        &self,
-        written: &str,
-        is_template: bool,
-        workspace: &Workspace,
-        dry_run: bool,
-    ) -> Result<Vec<(PathBuf, Kind)>> {
-        let (recipe, environment) =
-            (&workspace.recipe, self.stack.environment.as_ref().unwrap_or(workspace.environment));
-        // A file may have a `$` in its name.
-        let is_literal = written.contains('$') && recipe.root.join(written).exists();
-        let words = if is_literal {
-            vec![Word::literal(written)]
-        } else {
-            self.filling().words(written)?
-        };
-        let mut sources = Vec::new();
-        for pattern in words.iter().map(|word| recipe.resolve_path(word, environment)) {
-            if written.starts_with("{run.") {
-                if is_template || written.contains(['*', '?']) {
-                    return Err(Error::new("the files of an earlier job do not exist yet, so they can only be linked by name")
-                        .hint("name each under `inputs`, or copy them in `before`"));
-                }
-                sources.push((pattern, Kind::Link));
-                continue;
-            }
-            // It may come of a build or a module, which a dry run does without.
-            let may_come_later = dry_run
-                && ["{package", "{prefix", "{build", "$"].iter().any(|sign| written.contains(sign));
-            for path in inputs::find(&pattern)
-                .or_else(|error| if may_come_later { Ok(Vec::new()) } else { Err(error) })?
-            {
-                let fill = || {
-                    self.text(&files::read_text(&path, LARGEST_TEMPLATE)?)
-                        .map_err(|error| error.within(path.display()))
-                };
-                let kind = if is_template { Kind::Text(fill()?) } else { Kind::Copy };
-                sources.push((path, kind));
-            }
-        }
-        Ok(sources)
     }
 
     pub fn add_variables(&self, linkage: &Linkage, setup: &mut Setup) -> Result<()> {

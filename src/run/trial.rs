@@ -5,7 +5,7 @@ use crate::build::Trial;
 use crate::diagnostic::{Error, Result};
 use crate::execute::{self, Interrupt, Sink};
 use crate::recipe::Sweep;
-use crate::record::{Run, Runs, State};
+use crate::record::{Run, State};
 use crate::shape::Shape;
 
 impl Workspace<'_> {
@@ -56,7 +56,7 @@ impl Workspace<'_> {
 
     /// The last runs of the test with this very build, unless they have failed.
     fn earlier_trial(&self, trial: &Trial) -> Vec<Run> {
-        let mut runs = Runs::of(&self.recipe.root, self.config.runs_dirs()).all();
+        let mut runs = super::runs_of(&self.recipe.root, &self.config, None).all();
         runs.retain(|run| run.record.job == trial.job && run.record.site == self.site.name);
         let batch = runs.iter().rfind(|run| uses(run, trial)).map(|run| run.record.batch.clone());
         runs.retain(|run| Some(&run.record.batch) == batch.as_ref());

@@ -184,7 +184,9 @@ impl Config {
         drop_empty_tables(document.as_table_mut());
         let text = document.to_string();
         self.clone().with(Document::parse(&file.to_string_lossy(), &text)?)?;
+        let rights = file.metadata().map(|old| old.permissions());
         files::write_atomic(&file, text)?;
+        rights.into_iter().try_for_each(|rights| fs_err::set_permissions(&file, rights))?;
         Ok(outcome)
     }
 }

@@ -170,5 +170,5 @@ fn a_dry_run_asks_each_site_for_one_gpu_and_changes_nothing() {
             "{site}"
         );
     }
-    assert!(!sandbox.sortie_home().exists());
+    assert!(sandbox.is_untouched());
 }

@@ -158,6 +158,7 @@ int ncclAllReduce(void *from, void *to, size_t n, int type, int how, void *own, 
 fn with_a_stand_in_for_the_gpu_sums_are_checked_and_a_slow_network_fails() {
     let mut sandbox = on_cluster("modules = ['openmpi']");
     let (source, project) = (sandbox.write("stand-ins.c", STAND_INS), sandbox.path().to_owned());
+    sandbox.may_change("lib");
     sandbox.env("NCCL_HOME", &project).stand_in(
         "nvcc",
         &format!(

@@ -84,7 +84,7 @@ fn fails_clearly_without_a_working_slurm() {
 
 /// Lays the rows of `nodes` out as `-O` asks, and notes each call.
 const SINFO: &str = r#"
-echo "$*" >>calls
+echo "$*" >>../calls
 awk -F '|' -v format="${@: -1}" '
     BEGIN { fields = split(format, field, ",") }
     NR == 1 { for (i = 1; i <= NF; i++) column[$i] = i; next }
@@ -128,7 +128,7 @@ fn an_unknown_state_is_never_free() {
         [&row["free"], &row["unavailable"], &row["memory"]],
         [&json!(0), &json!(1), &json!("40G")]
     );
-    assert_eq!(sandbox.read("calls").lines().count(), 1);
+    assert_eq!(sandbox.read("../calls").lines().count(), 1);
 }
 
 #[test]

@@ -47,7 +47,7 @@ fn only_the_naive_sum_depends_on_ranks_and_threads() {
 #[test]
 fn a_restart_after_a_signal_gives_the_same_answer() {
     let sandbox = without_mpi();
-    let mut command = sandbox.command("./heat");
+    let mut command = sandbox.may_change("saved").command("./heat");
     let first = Background::start(command.args(["--checkpoint=saved", "--pause=1000"]));
     wait_until("it has started", || first.stdout().contains("ranks"));
     first.signal(Signal::USR1);

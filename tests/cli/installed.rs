@@ -98,7 +98,7 @@ fn started_through_the_loader_it_freezes_itself_and_not_the_loader() {
 #[test]
 fn each_command_has_a_man_page() {
     let sandbox = Sandbox::new();
-    sandbox.call("man pages").success();
+    sandbox.may_change("pages").call("man pages").success();
     assert!(sandbox.read("pages/sortie.1").contains("sortie\\-check(1)"));
     assert!(sandbox.read("pages/sortie-run.1").contains("dry\\-run"));
     assert!(sandbox.read("pages/sortie-site-learn.1").contains(".SH OPTIONS"));

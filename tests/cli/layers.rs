@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-const ORDER: &str = "fuzz cli report doctor learn bench run build execute rank explain record check \
-                     job recipe site place binary modules slurm node shape host diagnostic";
+const ORDER: &str = "fuzz cli report doctor learn bench run build snapshot execute rank explain record check \
+                     job recipe site place binary modules slurm node shape trace host diagnostic";
 
 #[test]
 fn folders_use_only_later_folders() {

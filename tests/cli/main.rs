@@ -10,6 +10,7 @@ mod doctor;
 mod evidence;
 mod explain;
 mod gpus;
+mod guarantees;
 mod heat;
 mod inspect;
 mod installed;

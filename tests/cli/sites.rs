@@ -31,7 +31,7 @@ fn on_cluster_called(name: &str) -> Sandbox {
     let file = sandbox.write("slurm.conf", format!("# ClusterName=old\nclustername = {name}\n"));
     sandbox.env("SLURM_CONF", file);
     sandbox.stand_in("sbatch", "exit 1");
-    sandbox.stand_in("scontrol", "echo \"$@\" >> asked; echo 'no controller' >&2; exit 1");
+    sandbox.stand_in("scontrol", "echo \"$@\" >> ../asked; echo 'no controller' >&2; exit 1");
     sandbox
 }
 
@@ -57,7 +57,7 @@ fn a_cluster_is_recognised_without_asking_its_controller() {
     let site = show(&sandbox, &[]);
     assert_eq!((&site["name"], &site["here"]), (&"lumi".into(), &true.into()));
     assert_eq!(show(&sandbox, &["klone"])["here"], false);
-    assert!(!sandbox.path().join("asked").exists());
+    assert!(!sandbox.path().join("../asked").exists());
 }
 
 #[test]

@@ -33,7 +33,7 @@ fn opens(release: &Path) {
     sandbox.copy(release.to_str().unwrap());
     let lock = sandbox.read("project/sortie.lock");
     // Without it, a new download or build of the package would fail.
-    std::fs::remove_file(sandbox.path().join("words.tar.gz")).unwrap();
+    sandbox.bash("rm words.tar.gz").success();
 
     for answer in release.join("answers").read_dir().unwrap() {
         let answer = answer.unwrap().path();
@@ -45,6 +45,11 @@ fn opens(release: &Path) {
     ask(&sandbox, "logs sweep-1").success().says("word = kept");
     ask(&sandbox, "explain wrong").says("lost");
     ask(&sandbox, "report --output /srv/report.html").success();
+    // The release's own copy of sortie is not kept, so this one stands in for it.
+    let own = "own=$(grep -om1 'store/sortie-[^/]*' home/runs/*/wrong-*/job.sh); mkdir home/$own; cp bin/sortie home/$own";
+    sandbox.bash(own).success();
+    ask(&sandbox, "clean").success();
+    ask(&sandbox, "resume wrong").status(1).says("word = kept").says("expected lost");
     ask(&sandbox, "run sweep second").success();
     ask(&sandbox, "run first --site campus --dry-run").success().says("--account=on-compute");
     assert_eq!(sandbox.read("project/sortie.lock"), lock);

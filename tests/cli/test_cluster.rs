@@ -65,6 +65,7 @@ fn accounting_records_a_job() {
 fn an_owner_preempts_a_checkpoint_job_which_then_restarts() {
     let cluster = Cluster::private("KillWait=1");
     let sandbox = Sandbox::on(&cluster);
+    sandbox.may_change("");
     sandbox.script("job", "touch attempt${SLURM_RESTART_COUNT:-0}; sleep 600");
     sandbox.bash("sbatch -p ckpt-all --gpus-per-node=a40:8 job").success();
     wait_until("the job runs", || sandbox.path().join("attempt0").exists());

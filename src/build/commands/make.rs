@@ -24,8 +24,19 @@ impl Commands<'_> {
                     .iter()
                     .map(|(name, line)| format!("export SORTIE_{name}={}\n", line.quoted())),
             );
-            let makefile = System::Make.sign_in(self.source).unwrap_or("Makefile");
-            words.extend(["-f", makefile, "-f", ".sortie.mk"].map(Word::literal));
+            let makefile = match System::Make.sign_in(self.source) {
+                Some(name) if self.node.package.before.is_none() => Word::literal(name),
+                _ => {
+                    lines += "for makefile in GNUmakefile makefile Makefile; do [[ ! -f $makefile ]] || break; done\n";
+                    Word::parse("$makefile")
+                }
+            };
+            words.extend([
+                Word::literal("-f"),
+                makefile,
+                Word::literal("-f"),
+                Word::literal(".sortie.mk"),
+            ]);
         }
         words.extend(["PREFIX=", "prefix="].map(|name| Word::path(self.prefix).prefixed(name)));
         words.extend(
@@ -60,8 +71,10 @@ impl Commands<'_> {
         lines.extend(
             self.libraries().map(|libraries| format!("export LIBS={}\n", libraries.quoted())),
         );
-        if !self.source.join("configure").exists() {
-            lines += "autoreconf --install\n";
+        match (self.source.join("configure").exists(), &self.node.package.before) {
+            (true, _) => {}
+            (false, None) => lines += "autoreconf --install\n",
+            (false, Some(_)) => lines += "[[ -e configure ]] || autoreconf --install\n",
         }
         lines += &format!("./configure {}", Word::path(self.prefix).prefixed("--prefix=").quoted());
         let options = self.options(["no", "yes"], " ")?;

@@ -25,8 +25,9 @@ pub struct Commands<'a> {
     pub software: &'a Software,
     pub compilers: &'a Compilers,
     pub filling: Filling<'a>,
-    /// Where the top build file is, in the source itself.
+    /// Where the top build file can be looked at, and where the commands find it.
     pub source: &'a Path,
+    pub copy: &'a Path,
     /// Where the commands run: CMake's build folder, or that place in the copy of the source.
     pub folder: &'a Path,
     pub prefix: &'a Path,
@@ -38,11 +39,6 @@ pub struct Commands<'a> {
 impl Commands<'_> {
     pub fn script(&self) -> Result<String> {
         Ok(self.opening() + &self.steps()?)
-    }
-
-    /// Only lets the build tool look for work, and installs nothing.
-    pub fn refreshing_script(&self) -> String {
-        self.opening() + &self.cmake_build()
     }
 
     fn opening(&self) -> String {

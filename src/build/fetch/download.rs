@@ -5,18 +5,10 @@ use std::path::{Path, PathBuf};
 use super::origin::Remote;
 use crate::build::progress;
 use crate::diagnostic::{Error, Result, suggestion};
-use crate::host::{Command, Environment, Lock, files};
+use crate::host::git::OTHER_REPOSITORY;
+use crate::host::{Command, Environment, Lock, files, secrets};
 
 const LARGEST_ARCHIVE: u64 = 16 << 30;
-/// Set inside a git hook, these would turn every command on the user's own repository.
-const OTHER_REPOSITORY: [&str; 6] = [
-    "GIT_DIR",
-    "GIT_WORK_TREE",
-    "GIT_INDEX_FILE",
-    "GIT_OBJECT_DIRECTORY",
-    "GIT_COMMON_DIR",
-    "GIT_PREFIX",
-];
 
 pub struct Download<'a> {
     pub remote: &'a Remote,
@@ -63,7 +55,12 @@ impl Download<'_> {
                 .map_err(|said| Error::new(format!("`git {}` failed", words[0])).quoting(said))
         };
         must(&["init", "--quiet", "--template="])?;
-        must(&["remote", "add", "--", "origin", &self.remote.address])?;
+        // git stores this address, so each call is given the password apart from it.
+        let address = match self.remote.login() {
+            Some((with, without)) => self.remote.address.replacen(&with, &without, 1),
+            None => self.remote.address.clone(),
+        };
+        must(&["remote", "add", "--", "origin", &address])?;
         let wanted = pin.or(self.remote.reference()).unwrap_or("HEAD");
         let name = match git(&["fetch", "--quiet", "--depth=1", "origin", wanted])? {
             Ok(_) => "FETCH_HEAD",
@@ -95,6 +92,9 @@ impl Download<'_> {
                 })?;
             }
         }
+        // These two would keep a token that stands in the query of the address.
+        must(&["config", "remote.origin.url", &secrets::mask_addresses(&address)])?;
+        files::remove(&folder.join(".git/FETCH_HEAD"))?;
         Ok(commit)
     }
 
@@ -105,9 +105,16 @@ impl Download<'_> {
             ["core.autocrlf=false", "fetch.unpackLimit=1", "gc.auto=0", "maintenance.auto=false"];
         // A repository on this machine may have its submodules here too.
         let local = self.remote.local_path().map(|_| "protocol.file.allow=always");
-        let git = Command::new("git", &environment)
-            .dir(folder)
-            .args(settings.into_iter().chain(local).flat_map(|setting| ["-c", setting]));
+        // git ends the name of a setting at its first `=`.
+        let login = (self.remote.login())
+            .map(|(with, without)| format!("url.{}.insteadOf={without}", with.replace('=', "%3D")));
+        let git = Command::new("git", &environment).dir(folder).args(
+            settings
+                .into_iter()
+                .chain(local)
+                .chain(login.as_deref())
+                .flat_map(|setting| ["-c", setting]),
+        );
         match std::io::IsTerminal::is_terminal(&std::io::stdin()) {
             true => git,
             false => git.env("GIT_TERMINAL_PROMPT", "0"),
@@ -119,7 +126,11 @@ impl Download<'_> {
         let log = self.scratch.join("log");
         let status = progress::watch(command, &log, self.environment, self.lock)?;
         let printed = String::from_utf8_lossy(&fs_err::read(&log)?).into_owned();
-        Ok(if status == 0 { Ok(printed) } else { Err(files::tail(&log).unwrap_or(printed)) })
+        Ok(if status == 0 {
+            Ok(printed)
+        } else {
+            Err(secrets::mask_addresses(&files::tail(&log).unwrap_or(printed)).into_owned())
+        })
     }
 
     fn unreachable(&self, said: &str) -> Error {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::origin::{Kind, Remote, is_hash};
 use crate::diagnostic::{Error, Result};
-use crate::host::{Document, files};
+use crate::host::{Document, files, secrets};
 
 const FILE_NAME: &str = "sortie.lock";
 const HEADING: &str =
@@ -69,7 +69,10 @@ impl LockFile {
             error.hint(format!("mend {FILE_NAME}, or remove it to pin every source afresh"))
         };
         let document = Document::read(&path).map_err(advised)?;
-        let file: Self = document.decode().map_err(advised)?;
+        let mut file: Self = document.decode().map_err(advised)?;
+        for address in file.entries.iter_mut().flat_map(|it| it.git.iter_mut().chain(&mut it.url)) {
+            *address = secrets::mask_addresses(address).into_owned();
+        }
         match file.entries.iter().find(|entry| !entry.pin().is_some_and(is_hash)) {
             None => Ok(file),
             Some(entry) => Err(advised(

@@ -15,9 +15,10 @@ pub(super) use wheels::WheelOrder;
 
 use super::graph::Node;
 use super::manifest::Manifest;
+use super::outside::Examined;
 use super::{Builder, Wish};
 use crate::diagnostic::{Error, Result, talk};
-use crate::host::{Digest, Lock, files};
+use crate::host::{Digest, Lock, files, mark};
 use download::Download;
 use origin::Kind;
 
@@ -80,9 +81,33 @@ impl Builder<'_> {
     /// What the source is held to. One that nothing pins yet is fetched, except in a dry run.
     pub(super) fn pin(&mut self, node: &Node, remote: &Remote) -> Result<Option<String>> {
         match self.known_pin(node, remote)? {
-            Some(pin) => Ok(Some(pin)),
+            Some(pin) => self.check_local_archive(node, remote, &pin).map(|()| Some(pin)),
             None if self.dry_run => Ok(None),
             None => Ok(Some(self.fetch(node, remote, false)?.pin)),
+        }
+    }
+
+    /// An archive on this machine is at hand, so one that has been replaced must not go unnoticed.
+    fn check_local_archive(&mut self, node: &Node, remote: &Remote, pin: &str) -> Result<()> {
+        let path = remote.local_path().filter(|_| matches!(remote.kind, Kind::Archive));
+        let Some((path, state)) = path.and_then(|it| Some((it, Examined::of(it)?))) else {
+            return Ok(());
+        };
+        let (key, fact) = (format!("archive {}", path.display()), serde_json::json!([state, pin]));
+        if self.history.facts.get(&key) == Some(&fact) || !path.is_file() {
+            return Ok(());
+        }
+        let sum = Digest::of_file(path)?;
+        if sum != pin {
+            let error = wrong_checksum(node, remote, pin, &sum).within(&node.name);
+            return Err(error.at(node.document.locate(&[remote.key()])));
+        }
+        match self.dry_run {
+            true => Ok(()),
+            false => self.history.update(&self.store, |history| {
+                history.facts.insert(key.clone(), fact.clone());
+                true
+            }),
         }
     }
 
@@ -128,6 +153,7 @@ impl Builder<'_> {
             (pin, _) => {
                 talk::step("Fetching", format!("{} from {remote}", node.name));
                 files::remove(&scratch)?;
+                mark::create_private(&scratch)?;
                 let got = self.download(node, remote, pin.as_deref(), &scratch, &lock);
                 let _ = files::remove(&scratch);
                 got.map_err(|error| {
@@ -179,7 +205,10 @@ impl Builder<'_> {
         let folder = self.store.source(&node.name, &found);
         let _alone = self.store.lock(&folder, &format!("another download of {}", node.name))?;
         if Manifest::of_whole(&folder).is_none() {
-            Manifest { name: node.name.clone(), ..Manifest::default() }.finish(&whole)?;
+            Manifest::refuse_newer(&folder)?;
+            crate::snapshot::make_read_only(&whole.join(CONTENTS))?;
+            Manifest::new(&node.name, &folder).finish(&whole)?;
+            remote.readers().restrict(&whole)?;
             files::discard(&folder)?;
             fs_err::rename(&whole, &folder)?;
         }

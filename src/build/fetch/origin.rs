@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::build::Builder;
 use crate::build::graph::Node;
 use crate::diagnostic::{Error, Result};
-use crate::host::Word;
+use crate::host::{Readers, Word, secrets};
 use crate::recipe::{Package, Placeholders};
 
 pub enum Origin {
@@ -19,7 +19,7 @@ pub enum Origin {
 
 pub struct Remote {
     pub kind: Kind,
-    /// With its variables unexpanded, since they may hold a password.
+    /// With its variables unexpanded, since they may hold a password, and any written one masked.
     pub written: String,
     pub address: String,
     /// The checksum or the whole commit, where the recipe itself gives it.
@@ -44,6 +44,24 @@ impl Remote {
             Kind::Git { reference } => reference.as_deref(),
             Kind::Archive => None,
         }
+    }
+
+    /// Who may read a copy of it. What took a password to download is for its owner alone.
+    pub fn readers(&self) -> Readers {
+        match self.local_path() {
+            Some(path) if path.exists() || !self.address.contains('%') => Readers::of(path),
+            Some(_) => Readers::Owner,
+            None if secrets::mask_addresses(&self.address) != self.address => Readers::Owner,
+            None => Readers::All,
+        }
+    }
+
+    /// For an address with a user's name or a password: its start with those, and without.
+    pub fn login(&self) -> Option<(String, String)> {
+        let (scheme, rest) =
+            self.address.split_once("://").filter(|(it, _)| !it.contains("ssh"))?;
+        let (user, host) = rest.split('/').next()?.rsplit_once('@')?;
+        Some((format!("{scheme}://{user}@{host}/"), format!("{scheme}://{host}/")))
     }
 
     /// Where it lies, if on this machine.
@@ -146,6 +164,7 @@ impl Builder<'_> {
             let path = self.recipe.resolve_path(&Word::literal(&address), self.environment);
             address = path.to_string_lossy().into_owned();
         }
+        let written = secrets::mask_addresses(&written).into_owned();
         Ok(Remote { kind, written, address, given_pin: pin.map(|pin| pin.to_lowercase()) })
     }
 }

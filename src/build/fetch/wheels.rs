@@ -95,7 +95,7 @@ impl Builder<'_> {
         })?;
         let count = || path.read_dir().map_or(0, Iterator::count);
         let (before, script, log) = (count(), folder.join("fetch.sh"), folder.join("fetch.log"));
-        fs_err::create_dir_all(&folder)?;
+        crate::host::mark::create_private(&folder)?;
         files::write_script(&script, &text)?;
         talk::step("Fetching", format!("what pip lacks for {name}"));
         if progress::run_logged(&script, &log, self.environment, &lock)? != 0 {

@@ -20,7 +20,7 @@ use super::history::History;
 use super::step::Step;
 use super::{Builder, Software, Wish};
 use crate::diagnostic::{Error, Result, talk};
-use crate::host::{Command, files, shell};
+use crate::host::{Command, files, mark, shell};
 use crate::recipe::BuildPlace;
 use crate::site::SchedulerKind;
 use batch::BuildJob;
@@ -45,6 +45,8 @@ pub struct Venue {
     /// What jobs have built for this call, and the trees that they have just found up to date.
     built: HashSet<PathBuf>,
     vouched: HashSet<PathBuf>,
+    /// The keys of the packages that this call and its jobs have brought up to date.
+    seen_to: HashSet<String>,
 }
 
 impl Node {
@@ -65,7 +67,15 @@ impl Venue {
         self.built.contains(prefix)
     }
 
-    /// A source folder may change while the job runs, if only by the user's own log.
+    pub(super) fn note_seen_to(&mut self, key: &str) {
+        self.seen_to.insert(key.to_owned());
+    }
+
+    pub(super) fn has_seen_to(&self, key: &str) -> bool {
+        self.seen_to.contains(key)
+    }
+
+    /// A compute node may see other files and variables than this one.
     pub(super) fn vouches_for(&self, step: &Step) -> bool {
         self.vouched.contains(&step.tree.folder)
     }
@@ -208,12 +218,13 @@ impl Builder<'_> {
         let folder = self.store.job(self.recipe, &self.site.name);
         let _lock = self.store.lock(&folder, "another build's job")?;
         // While this call waited, another may have had the same built.
-        let history = History::read(&self.store, &self.recipe.root);
+        let history = History::read(&self.store, &self.recipe.root)?;
         let is_overtaken = std::mem::replace(&mut self.history, history) != self.history;
         let (report, is_own) = match BuildJob::active_at(&folder, self.environment) {
             Some(earlier) => (earlier.rejoin()?, false),
             None if is_overtaken => (Report::default(), false),
             None => {
+                self.freeze_folders(pending)?;
                 self.fetch_nodes(pending, |_| false, &mut Vec::new())?;
                 if self.site.build.compute_nodes_online == Some(false)
                     && pending.iter().any(|node| node.uses_pip() && self.belongs_elsewhere(node))
@@ -221,25 +232,35 @@ impl Builder<'_> {
                     self.fetch_wheels(wishes, false)?;
                 }
                 files::remove(&folder)?;
-                fs_err::create_dir_all(&folder)?;
-                Order::of(wishes, &self.testing, self.recipe)?.write(&folder)?;
+                mark::create_private(&folder)?;
+                let order = Order {
+                    snapshots: self.keep_for_job(&folder)?,
+                    data: self.data.clone(),
+                    fresh: self.fresh.clone(),
+                    seen_to: self.venue.seen_to.clone(),
+                    ..Order::of(wishes, &self.testing, self.recipe)?
+                };
+                order.write(&folder)?;
                 (self.start_job(&folder, wishes[0], pending)?, true)
             }
         };
         if let Some(failure) = report.failure {
             return Err(failure.into());
         }
-        self.history = History::read(&self.store, &self.recipe.root);
+        self.history = History::read(&self.store, &self.recipe.root)?;
         self.loaded.clear();
         self.mpis.clear();
         self.venue.built.extend(report.built);
+        self.venue.seen_to.extend(report.seen_to.into_iter().filter(|_| is_own));
         self.venue.vouched.extend(report.trees.into_iter().filter(|_| is_own));
         Ok(is_own)
     }
 
-    fn start_job(&self, folder: &Path, wish: Wish, pending: &[Rc<Node>]) -> Result<Report> {
+    fn start_job(&mut self, folder: &Path, wish: Wish, pending: &[Rc<Node>]) -> Result<Report> {
+        let sortie = self.store.frozen_sortie(false)?;
+        self.note_held([&sortie].into_iter())?;
         let mut command = [
-            &*self.store.frozen_sortie(false)?.to_string_lossy(),
+            &*sortie.to_string_lossy(),
             "-C",
             &std::env::current_dir()?.to_string_lossy(),
             "build",
@@ -290,14 +311,19 @@ impl Builder<'_> {
         }
         Report::forget(folder)?;
         self.testing.clone_from(&order.testing);
-        let outcome = order.for_each_wish(self.recipe, self.site, |wish| {
-            let attempt = self.attempt(wish).map(drop);
-            self.venue.stopped_at.take().map_or(attempt, |_| Ok(()))
+        self.data.clone_from(&order.data);
+        (self.fresh, self.venue.seen_to) = (order.fresh.clone(), order.seen_to.clone());
+        let outcome = self.take_kept(&order.snapshots).and_then(|()| {
+            order.for_each_wish(self.recipe, self.site, |wish| {
+                let attempt = self.attempt(wish).map(drop);
+                self.venue.stopped_at.take().map_or(attempt, |_| Ok(()))
+            })
         });
         let built = self.packages().filter(|package| package.built);
         let report = Report {
             built: built.map(|package| package.prefix.clone()).collect(),
             trees: self.done.keys().cloned().collect(),
+            seen_to: self.venue.seen_to.clone(),
             failure: outcome.as_ref().err().map(Into::into),
         };
         let written = report.write(folder);

@@ -1,12 +1,13 @@
 //! The two files by which the login node and its build job talk.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::build::{Target, Wish};
+use crate::build::{Fresh, Target, Wish};
 use crate::diagnostic::{Error, Location, Result};
 use crate::host::{Document, files};
 use crate::node::Backend;
@@ -22,14 +23,24 @@ const REPORT: &str = "report.json";
 pub struct Order {
     pub testing: Option<String>,
     /// The recipe's, which no file holds.
-    errand: Option<toml::Table>,
+    pub(super) errand: Option<toml::Table>,
     #[serde(default)]
     pub wants_debug_info: bool,
-    wishes: Vec<WrittenWish>,
+    pub(super) wishes: Vec<WrittenWish>,
+    /// Each source folder, and the file that lists it as it was when the job was submitted.
+    #[serde(default)]
+    pub(super) snapshots: Vec<(PathBuf, PathBuf)>,
+    /// These three are the builder's.
+    #[serde(default)]
+    pub(super) data: Vec<PathBuf>,
+    #[serde(default)]
+    pub(super) fresh: Fresh,
+    #[serde(default)]
+    pub(super) seen_to: HashSet<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct WrittenWish {
+pub(super) struct WrittenWish {
     backend: Option<Backend>,
     toolchain: Toolchain,
     request: Request,
@@ -43,6 +54,8 @@ pub struct Report {
     /// The new prefixes, and the tree of each package that is up to date.
     pub built: Vec<PathBuf>,
     pub trees: Vec<PathBuf>,
+    #[serde(default)]
+    pub seen_to: HashSet<String>,
     pub failure: Option<Failure>,
 }
 
@@ -71,6 +84,10 @@ impl Order {
             errand,
             wants_debug_info: recipe.wants_debug_info,
             wishes: wishes.iter().map(written).collect(),
+            snapshots: Vec::new(),
+            data: Vec::new(),
+            fresh: Fresh::Nothing,
+            seen_to: HashSet::new(),
         })
     }
 

@@ -116,7 +116,12 @@ fn install(profile: &str, file: &Path, context: &Context) -> Result<()> {
     files::remove(&trial)?;
     read.map_err(|error| error.within("the cluster's answers make no valid profile"))?;
     if file.exists() {
-        fs_err::copy(file, file.with_added_extension("old"))?;
+        let numbered = (2..).map(|number| file.with_added_extension(format!("old{number}")));
+        let mut names = [file.with_added_extension("old")].into_iter().chain(numbered);
+        fs_err::copy(
+            file,
+            names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default(),
+        )?;
     }
     files::write_atomic(file, profile)
 }

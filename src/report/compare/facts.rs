@@ -7,7 +7,7 @@ use super::{Configuration, some_of};
 use crate::host::shell;
 use crate::node::ranges;
 use crate::place::Survey;
-use crate::record::Record;
+use crate::record::{Record, WatchKind};
 
 /// One fact that is not the same in all configurations.
 #[derive(Serialize)]
@@ -49,6 +49,8 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
         ("GPU model", Some(request.gpu_models.join(" or "))),
         ("commit", source.commit.clone()),
         ("uncommitted changes", uncommitted),
+        ("source", source.digest.clone().filter(|_| source.commit.is_none())),
+        ("recipe", record.recipe_digest.as_deref().map(short)),
         ("command", words(&record.command)),
         ("launcher", words(&record.launcher)),
         ("profiler", record.profiler_name().map(str::to_owned)),
@@ -68,7 +70,19 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
         .filter_map(|(name, value)| Some((name.into(), value.filter(|value| !value.is_empty())?)))
         .collect();
     facts.extend(record.vars.iter().map(|(name, value)| (format!("vars.{name}"), value.brief())));
+    for input in &record.inputs {
+        let name = format!("input {}", input.name.display());
+        facts.extend(input.digest.as_deref().map(|digest| (name, short(digest))));
+    }
+    for watched in &record.watched {
+        let name = watched.path.file_name().unwrap_or_default().to_string_lossy();
+        let is_shown = matches!(watched.kind, WatchKind::Data | WatchKind::Program);
+        let state = watched.state.as_deref().filter(|_| is_shown);
+        facts.extend(state.map(|state| (format!("{} {name}", watched.kind), short(state))));
+    }
     for package in &record.packages {
+        let commit = package.source.as_ref().and_then(|source| source.commit.clone());
+        facts.extend(commit.map(|commit| (format!("commit of {}", package.name), commit)));
         let build = package.prefix.file_name().unwrap_or_default().to_string_lossy();
         facts.insert(format!("package {}", package.name), build.into_owned());
         for (name, value) in &package.options {
@@ -89,6 +103,10 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
     facts
 }
 
+fn short(digest: &str) -> String {
+    digest.chars().take(12).collect()
+}
+
 /// `text` without the run's folder and the prefixes, which would make every two runs differ.
 fn portable(text: &str, record: &Record) -> String {
     let mut text = text.to_owned();
@@ -101,6 +119,8 @@ fn portable(text: &str, record: &Record) -> String {
             text = text.replace(&*prefix, &format!("{{package.{}}}", package.name));
         }
     }
+    let frozen = record.watched.iter().filter(|it| it.kind == WatchKind::Frozen);
+    text = frozen.fold(text, |text, it| text.replace(&*it.path.to_string_lossy(), "{source}"));
     // The folder may have been moved since, so only its own name is known.
     let name = format!("/{}", record.id);
     if let Some((before, after)) = text.split_once(&name)

@@ -6,6 +6,7 @@ use super::html::{self, Html, details, note, prose, text};
 use super::{job, left_out};
 use crate::diagnostic::text::count;
 use crate::explain::{self, Explanation};
+use crate::host::secrets::mask;
 use crate::record::{Run, State};
 use crate::report::compare::some_of;
 
@@ -59,17 +60,18 @@ fn card(runs: &[&Run], explanation: Option<&Explanation>, is_open: bool) -> Html
     let causes =
         explanation.iter().flat_map(|explanation| &explanation.causes).take(3).map(|cause| {
             (Html("<b>Cause</b> ".into()) + prose(&cause.cause)).within("p")
-                + text(format!("{}: {}", cause.line, cause.text)).within("pre")
+                + text(format!("{}: {}", cause.line, mask(&cause.text))).within("pre")
                 + (Html("<b>Fix</b> ".into()) + prose(&cause.fix)).within("p")
         });
     let causes: Html = causes.collect();
     let excerpt =
         explanation.and_then(|own| own.first_error.as_ref()).filter(|_| causes.0.is_empty());
     let excerpt = excerpt.map(|excerpt| {
-        let line = |(number, line): &(usize, String)| match text(format!("{number}: {line}\n")) {
-            shown if *number == excerpt.line => shown.within("mark"),
-            shown => shown,
-        };
+        let line =
+            |(number, line): &(usize, String)| match text(format!("{number}: {}\n", mask(line))) {
+                shown if *number == excerpt.line => shown.within("mark"),
+                shown => shown,
+            };
         note("No known cause. The first sign of an error:")
             + excerpt.lines.iter().map(line).collect::<Html>().within("pre")
     });
@@ -78,7 +80,11 @@ fn card(runs: &[&Run], explanation: Option<&Explanation>, is_open: bool) -> Html
         Some(tail) if tail.trim().is_empty() => note("It printed nothing."),
         Some(tail) => {
             let tail = anstream::adapter::strip_str(&tail).to_string().replace("\r\n", "\n");
-            details("The end of its output", is_open && is_unexplained, text(tail).within("pre"))
+            details(
+                "The end of its output",
+                is_open && is_unexplained,
+                text(mask(&tail)).within("pre"),
+            )
         }
         None => note("Its output cannot be read."),
     };

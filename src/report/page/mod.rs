@@ -50,6 +50,13 @@ pub fn document(runs: &[&Run]) -> String {
     )
 }
 
+/// Whether `text` starts and ends as a `document` does.
+pub fn is_document(text: &str) -> bool {
+    text.starts_with("<!doctype html>\n<html lang=en>\n")
+        && text.contains("<footer>Written by sortie ")
+        && text.ends_with("</footer>\n</main>\n</body>\n</html>\n")
+}
+
 /// Says so when only the first `most` of `all` are shown.
 fn left_out(all: usize, most: usize, noun: &str, remedy: &str) -> Html {
     match all.saturating_sub(most) {

@@ -7,7 +7,7 @@ use super::start::is_for_runtime;
 use super::{KNOWLEDGE, definition};
 use crate::build::Builder;
 use crate::diagnostic::{Error, Result, talk};
-use crate::host::{Command, Digest, Environment, Lock, Word, files};
+use crate::host::{Command, Digest, Environment, Lock, Readers, Word, files, readers};
 use crate::run::{Planned, Workspace};
 
 /// In the store.
@@ -18,6 +18,8 @@ pub struct Image {
     pub path: PathBuf,
     /// The address or definition file that it is made from.
     pub origin: Option<String>,
+    /// Who may read the files that it is made from.
+    readers: Readers,
 }
 
 impl Image {
@@ -39,8 +41,9 @@ impl Image {
             for source in sources {
                 digest.add(state_of(source, builder)?);
             }
+            let readers = sources.iter().map(|it| Readers::of(it)).fold(Readers::All, Readers::and);
             let path = builder.store.root.join(IMAGES).join(digest.short() + ".sif");
-            Ok(Self { path, origin: Some(origin) })
+            Ok(Self { path, origin: Some(origin), readers })
         };
         let text = written.expand(environment);
         let (transport, rest) = text.split_once(':').unwrap_or_default();
@@ -51,7 +54,7 @@ impl Image {
             let path = locate(&Word::literal(path));
             return match path.exists() {
                 true => made(format!("{transport}:{}{tag}", path.display()), &[path]),
-                false => Ok(Self { path, origin: None }),
+                false => Ok(Self { path, origin: None, readers: Readers::All }),
             };
         }
         if rest.starts_with("//") {
@@ -65,7 +68,7 @@ impl Image {
             sources.push(path.clone());
             return made(path.display().to_string(), &sources);
         }
-        Ok(Self { path, origin: None })
+        Ok(Self { path, origin: None, readers: Readers::All })
     }
 
     pub fn missing(&self) -> Error {
@@ -85,10 +88,11 @@ impl Image {
         if !self.path.exists() {
             // Whatever is there, an interrupted attempt left.
             files::remove(&work)?;
-            fs_err::create_dir_all(&work)?;
+            readers::create_private(&work)?;
             let unfinished = files::temporary_beside(&work.join("image"));
             make_file(&unfinished, origin, runtime, environment)
                 .inspect_err(|_| drop(files::remove(&work)))?;
+            self.readers.restrict(&unfinished)?;
             fs_err::rename(unfinished, &self.path)?;
         }
         files::remove(&work)

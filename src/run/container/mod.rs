@@ -19,7 +19,7 @@ use std::sync::LazyLock;
 pub use survey::answer;
 
 use super::compose::Composer;
-use super::inputs::Input;
+use super::inputs::{Input, Kind};
 use super::program::Linkage;
 use super::subject::{Stack, Subject};
 use super::{Planned, Workspace};
@@ -148,17 +148,18 @@ impl Composer<'_> {
         let place = || job.document.locate(&["container"]);
         let filled =
             |(name, value): (&String, _)| Ok((name.clone(), subject.filling().scalar(value)?));
+        let of_paths = self.workspace.with_live_source(subject.planned, &subject.placeholders);
         let wish = Wish {
             job: job.name.clone(),
             stack: subject.stack,
             target: Rc::as_ptr(target),
-            image: subject.filling().word(written).map_err(|error| error.at(place()))?,
+            image: of_paths.filling(&job.document).word(written).map_err(|it| it.at(place()))?,
             program: program.clone(),
             host_mpi: job.host_mpi,
             variables: job.env.0.iter().map(filled).collect::<Result<_>>()?,
             linked: inputs
                 .iter()
-                .filter(|it| it.may_be_linked())
+                .filter(|it| matches!(it.kind, Kind::Data))
                 .map(|it| it.from.clone())
                 .collect(),
         };
@@ -261,6 +262,12 @@ impl Composer<'_> {
         let packages = subject.stack.software.packages.iter().map(|it| it.prefix.clone());
         let store: &Path = &self.builder.store.root;
         folders.extend(packages.filter(|it| it.starts_with(store) && it.exists()));
+        folders.extend(
+            self.builder
+                .frozen()
+                .map(|it| it.path())
+                .filter(|it| self.uses_source && (it.exists() || self.builder.dry_run)),
+        );
         folders
     }
 }

@@ -53,7 +53,11 @@ fn where_login_nodes_have_no_modules_one_job_builds_the_chain() {
     assert_eq!(build_jobs(&sandbox), 1, "{}", sandbox.read("log"));
     assert!(sandbox.read("log").contains("Built dep"));
 
+    // The build never looked at the log, so only the edit takes a job.
     sandbox.bash("rm log").success();
+    klone("build").success();
+    assert_eq!(build_jobs(&sandbox), 1);
+    sandbox.bash("echo >>app.c").success();
     let rebuilt = klone("build --json").success().json();
     assert_eq!((&rebuilt["packages"][0]["built"], build_jobs(&sandbox)), (&Value::Bool(false), 2));
     klone("build").success();

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::running::{assert_passed, text};
-use crate::support::{Cluster, Sandbox, require, wait_until};
+use crate::support::{Cluster, Sandbox, is_decoy, require, wait_until};
 
 /// Installs the source's file `word` as the program `say`, which prints it.
 const SAY: &str = r#"script = '''
@@ -58,7 +58,7 @@ impl Sandbox {
     fn stored(&self, folder: &str) -> Vec<String> {
         let entries = self.sortie_home().join("store").join(folder).read_dir();
         let names = entries.into_iter().flatten().map(|entry| entry.unwrap().file_name());
-        names.map(|name| name.into_string().unwrap()).collect()
+        names.map(|name| name.into_string().unwrap()).filter(|name| !is_decoy(name)).collect()
     }
 
     /// A file beside the project.

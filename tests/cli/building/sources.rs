@@ -49,7 +49,11 @@ fn a_branch_stays_pinned_until_it_is_updated() {
     let second = commit(&sandbox, "repo", "two");
     let written = || sandbox.path().join("sortie.lock").metadata().unwrap().modified().unwrap();
     let before = written();
-    std::fs::remove_dir_all(sandbox.sortie_home()).unwrap();
+    sandbox
+        .bash(
+            "rm -rf \"$SORTIE_HOME\" || { chmod -R u+w \"$SORTIE_HOME\"; rm -r \"$SORTIE_HOME\"; }",
+        )
+        .success();
     assert_eq!(sandbox.word(), "one");
     sandbox.call("fetch").success();
     assert_eq!(written(), before);
@@ -152,7 +156,11 @@ fn an_archive_without_a_checksum_is_held_to_its_first_download() {
     sandbox.depend_on("url = '../dep.tar.gz'").call("fetch").success();
     assert!(sandbox.read("sortie.lock").contains(&first));
     sandbox.archive("dep", "two");
-    std::fs::remove_dir_all(sandbox.sortie_home()).unwrap();
+    sandbox
+        .bash(
+            "rm -rf \"$SORTIE_HOME\" || { chmod -R u+w \"$SORTIE_HOME\"; rm -r \"$SORTIE_HOME\"; }",
+        )
+        .success();
     sandbox.call("build").status(2).says("wrong checksum").says("fetch --update dep");
     sandbox.call("fetch --update").success();
     assert_eq!(sandbox.word(), "two");
@@ -175,7 +183,7 @@ fn after_fetch_a_build_needs_no_origin_and_a_dry_run_takes_none() {
          [on.lumi.package.dep]\nurl = '../other.tar.gz'\n"
     ));
     sandbox.call("run --dry-run").success().says("Would fetch dep");
-    assert!(!sandbox.sortie_home().exists() && !sandbox.path().join("sortie.lock").exists());
+    assert!(sandbox.is_untouched() && !sandbox.path().join("sortie.lock").exists());
     sandbox.call("fetch --site lumi").success();
     let fetched = sandbox.call("fetch --json").success().json();
     assert_eq!(fetched["sources"].as_array().unwrap().len(), 2);

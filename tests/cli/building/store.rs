@@ -131,7 +131,7 @@ fn a_full_disk_is_named_and_leaves_nothing_that_looks_finished() {
     sandbox.write("../large/zeros", vec![0; 3_000_000]);
     sandbox.archive("large", "");
     sandbox.write("../second/sortie.toml", "[build]\nurl = '../large.tar.gz'\nsystem = 'none'");
-    let lines = "mkdir $SORTIE_HOME; mount -t tmpfs -o size=2m none $SORTIE_HOME
+    let lines = "mount -t tmpfs -o size=2m none $SORTIE_HOME
         sortie -C ../second build 2>&1 | grep 'No space left'
         if sortie build; then exit 1; fi
         ls $SORTIE_HOME/store

@@ -66,6 +66,7 @@ fn the_test_run_by_hand_counts_and_a_new_compiler_is_tested_again() {
     assert_passed(&sandbox.one("run proof"));
     assert_eq!((sandbox.built(""), sandbox.runs("status").len()), (vec!["app".into()], 1));
     let sandbox = project(sandbox, 42, "options.NEW = 1");
+    sandbox.call("fetch --update").success();
     assert_eq!(sandbox.built(""), ["llvm", "app"]);
     assert_eq!(sandbox.runs("status").len(), 2);
 }

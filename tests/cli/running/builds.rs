@@ -110,7 +110,8 @@ fn stale_code_never_gets_through() {
     cmake.bash("touch -d '2001-01-01' word.h").success();
     assert_eq!(word(&cmake), "older");
     cmake.write("../outside.h", "#define WORD \"outside\"\n");
-    cmake.write("word.h", "#include \"../outside.h\"\n");
+    let outside = cmake.path().with_file_name("outside.h");
+    cmake.write("word.h", format!("#include \"{}\"\n", outside.display()));
     assert_eq!(word(&cmake), "outside");
     cmake.write("../outside.h", "#define WORD \"changed\"\n");
     assert_eq!(word(&cmake), "changed");

@@ -169,7 +169,7 @@ fn a_definition_is_built_anew_when_its_files_change() {
     );
     sandbox.write("say", "echo stale >said");
     sandbox.call("run --dry-run").success().says("no image has been made");
-    assert!(!sandbox.sortie_home().exists());
+    assert!(sandbox.is_untouched());
     let fetch = || sandbox.call("fetch --json").success().json()["images"][0].clone();
     assert_eq!([&fetch()["fetched"], &fetch()["fetched"]], [true, false]);
     sandbox.write("say", "echo $WORD $OWN $ROCR_VISIBLE_DEVICES $TEXT >said");

@@ -131,7 +131,7 @@ fn a_job_is_followed_on_the_cluster_that_it_was_sent_to() {
         printf '%s\\n' SlurmctldPort=6827 StateSaveLocation=$PWD/state SlurmctldPidFile=$PWD/pid >>slurm.conf
         daemon=$(sed -n 's|^PluginDir=\\(.*\\)/usr/lib/.*|\\1|p' slurm.conf)/usr/sbin/slurmctld
         SLURM_CONF=$PWD/slurm.conf exec $daemon -D -i";
-    let _second = Background::start(sandbox.command("bash").args(["-ec", second]));
+    let _second = Background::start(sandbox.may_change("").command("bash").args(["-ec", second]));
     wait_until("it answers", || sandbox.bash("squeue -M second").status == 0);
     let held = "run --detach --sbatch=--hold";
     sandbox.recipe("[job.a]\ncommand = 'true'").call(held).success();

@@ -60,7 +60,8 @@ fn awkward_text_arrives_intact() {
         ),
     );
     let printed = sandbox.sortie(["-C", &project, "run", AWKWARD, "--", AWKWARD]).success().stdout;
-    let source = sandbox.path().join(&project);
+    let frozen = sandbox.sortie_home().join("store/frozen").read_dir().unwrap().next().unwrap();
+    let source = frozen.unwrap().path().join(&project);
     assert_eq!(
         printed,
         format!("input\n{}{}|{AWKWARD}|", format!("{AWKWARD}|").repeat(5), source.display())
@@ -70,15 +71,16 @@ fn awkward_text_arrives_intact() {
 }
 
 #[test]
-fn inputs_are_copied_unless_they_are_large() {
+fn inputs_arrive_under_their_names_and_their_paths() {
     let sandbox = Sandbox::new();
     sandbox.write("data/small.in", "small");
     sandbox.write("mesh/a/b", "nested");
-    std::fs::File::create(sandbox.path().join("large.bin")).unwrap().set_len(1 << 30).unwrap();
-    sandbox.recipe("[job.a]\ninputs = ['data/*.in', 'mesh', 'large.bin']\ncommand = 'cat small.in data/small.in mesh/a/b'");
+    sandbox.recipe(
+        "[job.a]\ninputs = ['data/*.in', 'mesh']\ncommand = 'cat small.in data/small.in mesh/a/b'",
+    );
     let run = sandbox.one("run");
     assert_eq!(output_of(&run), "smallsmallnested");
-    assert!(file_of(&run, "large.bin").is_symlink() && !file_of(&run, "small.in").is_symlink());
+    assert!(!file_of(&run, "small.in").is_symlink());
 
     sandbox.recipe("[job.a]\ncommand = 'true'\ninputs = ['data/smal.in']");
     sandbox.call("run").status(2).says("sortie.toml:3").says("did you mean `small.in`");
@@ -107,7 +109,7 @@ fn a_dry_run_changes_nothing() {
     sandbox.copy_example("heat");
     let script = sandbox.call("run smoke --dry-run").success().says("make -j").stdout;
     assert!(script.starts_with("#!/bin/bash\n") && script.contains("heat --cells"));
-    assert!(!sandbox.sortie_home().exists());
+    assert!(sandbox.is_untouched());
 }
 
 #[test]
@@ -135,12 +137,12 @@ fn a_stopped_run_never_passes() {
 #[test]
 fn a_run_outlives_sortie() {
     let sandbox = Sandbox::new();
-    sandbox.recipe("[job.a]\ncommand = ['sh', '-c', 'echo ready; until [ -e \"$$0/go\" ]; do sleep 0.1; done', '{source}']");
+    sandbox.recipe("[job.a]\ncommand = ['sh', '-c', 'echo ready; until [ -e \"$HOME/go\" ]; do sleep 0.1; done']");
     let watching = sandbox.spawn(["run"]);
     wait_until("output", || watching.stdout().contains("ready"));
     watching.signal(Signal::KILL);
     assert_state(&sandbox.one("status"), "running", "");
-    sandbox.write("go", "");
+    sandbox.write("../home/go", "");
     assert_passed(&sandbox.ended("last")[0]);
 }
 

@@ -232,7 +232,7 @@ fn each_launcher_s_ranks_get_their_own_numbers() {
 #[test]
 fn a_build_job_gets_the_flag_and_a_build_that_drops_it_is_named() {
     let Some(sandbox) = uneven(Sandbox::on(Cluster::shared())) else { return };
-    fs_err::remove_file(sandbox.path().join("CMakeLists.txt")).unwrap();
+    sandbox.bash("rm CMakeLists.txt").success();
     sandbox.write("profilers/env.toml", "run = 'env'");
     sandbox.recipe("[build]\nrequest = { cores = 1 }\n[job.j]\ncommand = 'app'");
     for (flags, is_lost) in [("$(CFLAGS)", false), ("-O1", true)] {

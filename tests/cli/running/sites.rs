@@ -33,7 +33,7 @@ fn a_missing_account_names_the_way_to_set_it() {
     let sandbox = project(Sandbox::new());
     sandbox.call("run --site lumi").status(2).says("sortie config --site lumi account");
     sandbox.call("run --site lumi --dry-run").success().says("needs an account");
-    assert!(!sandbox.sortie_home().exists());
+    assert!(sandbox.is_untouched());
 }
 
 #[test]

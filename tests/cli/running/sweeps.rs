@@ -77,7 +77,7 @@ fn a_pack_is_one_job_in_which_each_run_has_its_own_verdict() {
     let sandbox = Sandbox::on(Cluster::shared());
     sandbox.recipe(
         "[job.a]\npack = true\nrepeat = 2\ntime = '5m'\nvary.nodes = [1, 2]\nranks_per_node = 2\ncores_per_rank = 1\n\
-         before = 'echo {nodes} >>{source}/order; test -e {source}/mended || test $(wc -l <{source}/order) != 2'\n\
+         before = 'echo {nodes} >>~/order; test -e ~/mended || test $(wc -l <~/order) != 2'\n\
          command = 'echo up'\nmetric.up = { pattern = '^up$', count = '{ranks}' }",
     );
     assert_eq!(
@@ -87,9 +87,9 @@ fn a_pack_is_one_job_in_which_each_run_has_its_own_verdict() {
     let runs = sandbox.runs("run");
     assert_eq!(column(&runs, "/state"), json!(["passed", "failed", "passed", "passed"]));
     assert!(runs.iter().all(|run| run["scheduler_id"] == runs[0]["scheduler_id"]));
-    sandbox.write("mended", "");
+    sandbox.write("../home/mended", "");
     sandbox.runs("resume").iter().for_each(assert_passed);
-    assert_eq!(sandbox.read("order"), "1\n2\n1\n2\n2\n");
+    assert_eq!(sandbox.read("../home/order"), "1\n2\n1\n2\n2\n");
 }
 
 #[test]
@@ -116,26 +116,26 @@ fn a_sweep_keeps_to_the_limit_on_queued_jobs_and_resumes() {
         "sites/tight.toml",
         "[node.n]\ncores = 40\n[partition.compute]\nnodes = ['n']\nmax_jobs = 2\n",
     );
-    sandbox.recipe("[job.a]\nvary.vars.n = [1, 2, 3, 4, 5]\nbefore = 'echo {vars.n} >>{source}/ran'\ncommand = 'true'");
+    sandbox.recipe("[job.a]\nvary.vars.n = [1, 2, 3, 4, 5]\nbefore = 'echo {vars.n} >>~/ran'\ncommand = 'true'");
     let runs = sandbox.runs("run --site tight --detach --sbatch=--begin=now+2");
     assert_eq!(runs.iter().filter(|run| run["scheduler_id"].is_string()).count(), 2);
     assert_state(&sandbox.one("status"), "pending", "sortie resume");
     let resuming = [sandbox.spawn(["resume"]), sandbox.spawn(["resume"])];
     resuming.into_iter().for_each(|sortie| drop(sortie.wait().success()));
-    let mut ran: Vec<String> = sandbox.read("ran").lines().map(Into::into).collect();
+    let mut ran: Vec<String> = sandbox.read("../home/ran").lines().map(Into::into).collect();
     ran.sort();
     assert_eq!(ran, ["1", "2", "3", "4", "5"]);
     sandbox.call("resume").success().says("nothing to resume");
 }
 
-const CHAIN: &str = "[job.mesh]\ncommand = 'cp {source}/cells mesh.out'\nmetric.cells = { pattern = '(.+)', file = 'mesh.out', expect = 8 }\n\
+const CHAIN: &str = "[job.mesh]\ncommand = 'cp $HOME/cells mesh.out'\nmetric.cells = { pattern = '(.+)', file = 'mesh.out', expect = 8 }\n\
                      [job.solve]\ndepends_on = ['mesh']\ninputs = ['{run.mesh}/mesh.out']\ncommand = 'cp mesh.out solved'\n\
                      [job.plot]\ndepends_on = ['solve']\ncommand = 'cat {run.solve}/solved'\n";
 
 #[test]
 fn a_wrong_answer_stops_the_rest_of_a_chain_with_no_client() {
     for sandbox in [Sandbox::new(), Sandbox::on(Cluster::shared())] {
-        sandbox.recipe(CHAIN).write("cells", "7\n");
+        sandbox.recipe(CHAIN).write("../home/cells", "7\n");
         let runs = sandbox.runs("run plot --detach");
         assert_eq!(column(&runs, "/job"), json!(["mesh", "solve", "plot"]));
         if let Some(last) = runs[2]["scheduler_id"].as_str() {
@@ -149,7 +149,7 @@ fn a_wrong_answer_stops_the_rest_of_a_chain_with_no_client() {
         assert_state(&runs[2], "cancelled", "solve-2 did not pass");
         assert!(runs[1..].iter().all(|run| !file_of(run, "job.out").exists()));
 
-        sandbox.write("cells", "8\n");
+        sandbox.write("../home/cells", "8\n");
         let runs = sandbox.runs("resume");
         runs.iter().for_each(assert_passed);
         assert_eq!(output_of(&runs[2]), "8\n");

@@ -1,6 +1,7 @@
 //! What the black-box tests share: a sandbox to run in, a cluster, and the tools they need.
 
 mod cluster;
+mod guard;
 mod process;
 mod sandbox;
 
@@ -8,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
+pub use guard::is_decoy;
 pub use process::{Background, Outcome};
 pub use sandbox::Sandbox;
 

@@ -44,6 +44,11 @@ impl Background {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Signals its children too, as Ctrl-C does.
+    pub fn signal_group(&self, signal: Signal) {
+        kill_process_group(Pid::from_child(&self.child), signal).unwrap();
+    }
+
     #[track_caller]
     pub fn wait(mut self) -> Outcome {
         let start = Instant::now();

@@ -5,20 +5,26 @@ use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tempfile::TempDir;
 
+use super::guard::Guard;
 use super::{Background, Cluster, Outcome, repository};
 
 const SORTIE: &str = env!("CARGO_BIN_EXE_sortie");
 
 /// Commands run in `project/`, with `home/` as `HOME` and `sortie/` as `SORTIE_HOME`. They
 /// inherit only `PATH`, which starts with `bin/` and the folder of the built `sortie`.
+///
+/// The test fails if the project's files, or the decoys in the store and the runs, change other than
+/// through `write`, `script` or a program that the test runs itself.
 pub struct Sandbox {
     root: TempDir,
     project: PathBuf,
     variables: BTreeMap<String, OsString>,
     entrance: Vec<OsString>,
+    guard: Mutex<Guard>,
 }
 
 impl Sandbox {
@@ -41,7 +47,8 @@ impl Sandbox {
             ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1".into()),
         ];
         let variables = variables.into_iter().map(|(name, value)| (name.into(), value)).collect();
-        let mut sandbox = Self { root, project, variables, entrance: Vec::new() };
+        let guard = Mutex::new(Guard::new(&project, &root.path().join("sortie")));
+        let mut sandbox = Self { root, project, variables, entrance: Vec::new(), guard };
         // Slurm's clients are asked about this user by name.
         let user = sandbox.run("id", ["-un"]).success().stdout;
         sandbox.env("USER", user.trim());
@@ -50,7 +57,9 @@ impl Sandbox {
 
     /// A sandbox whose commands run on the cluster's login node.
     pub fn on(cluster: &Cluster) -> Self {
-        Self { entrance: cluster.entrance(), ..Self::new() }
+        let mut sandbox = Self::new();
+        sandbox.move_to(cluster);
+        sandbox
     }
 
     /// Goes on with the same files on another cluster, as where two share a home.
@@ -72,11 +81,38 @@ impl Sandbox {
         self
     }
 
+    fn guard(&self) -> MutexGuard<'_, Guard> {
+        self.guard.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Lets sortie, a job or the test change `path`, which starts from the project.
+    pub fn may_change(&self, path: impl AsRef<Path>) -> &Self {
+        self.guard().exempt(path.as_ref());
+        self
+    }
+
+    /// Does `action` as the user, whose changes to the project then stand.
+    #[track_caller]
+    pub fn as_user<T>(&self, action: impl FnOnce() -> T) -> T {
+        self.guard().check();
+        let outcome = action();
+        self.guard().accept();
+        outcome
+    }
+
+    /// Whether sortie has written nothing in its store, its runs or beside them.
+    pub fn is_untouched(&self) -> bool {
+        let mut entries = walkdir::WalkDir::new(self.sortie_home()).into_iter().flatten();
+        let is_in_decoy =
+            |path: &Path| path.iter().any(|part| super::is_decoy(&part.to_string_lossy()));
+        entries.all(|entry| entry.file_type().is_dir() || is_in_decoy(entry.path()))
+    }
+
     /// Writes a file, and its folders, relative to the project.
     pub fn write(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
         let path = self.project.join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(&path, contents).unwrap();
+        self.as_user(|| fs::write(&path, contents)).unwrap();
         path
     }
 
@@ -92,7 +128,10 @@ impl Sandbox {
         let path = self.project.join(path);
         // Written by another process: a child that another thread forks while this one has the
         // file open would make it "Text file busy".
-        Background::start(Command::new("install").arg("-D").arg(draft).arg(&path)).wait().success();
+        self.as_user(|| {
+            Background::start(Command::new("install").arg("-D").arg(draft).arg(&path)).wait()
+        })
+        .success();
         path
     }
 
@@ -109,8 +148,8 @@ impl Sandbox {
     /// Copies the files of a folder of the repository into the project.
     pub fn copy(&self, folder: &str) {
         let from = repository().join(folder).join(".");
-        Background::start(Command::new("cp").arg("-R").arg(from).arg(&self.project))
-            .wait()
+        let mut copy = Command::new("cp");
+        self.as_user(|| Background::start(copy.arg("-R").arg(from).arg(&self.project)).wait())
             .success();
     }
 
@@ -129,16 +168,19 @@ impl Sandbox {
         program: impl AsRef<OsStr>,
         args: impl IntoIterator<Item = impl AsRef<OsStr>>,
     ) -> Outcome {
-        Background::start(self.command(program).args(args)).wait()
+        self.as_user(|| Background::start(self.command(program).args(args)).wait())
     }
 
     #[track_caller]
     pub fn sortie(&self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Outcome {
-        self.run(SORTIE, args)
+        self.spawn(args).wait()
     }
 
     /// Starts `sortie` without waiting for it.
     pub fn spawn(&self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Background {
+        let args: Vec<OsString> = args.into_iter().map(|word| word.as_ref().to_owned()).collect();
+        self.guard()
+            .expect_outputs(&Vec::from_iter(args.iter().map(|it| it.to_string_lossy().into())));
         Background::start(self.command(SORTIE).args(args))
     }
 
@@ -160,5 +202,19 @@ impl Sandbox {
             settings.add_filter(&regex::escape(path.to_str().unwrap()), name);
         }
         settings
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.guard().check();
+        }
+        // Frozen copies are read-only, which would keep the folder from being removed.
+        let folders = walkdir::WalkDir::new(self.root.path()).into_iter().flatten();
+        for folder in folders.filter(|entry| entry.file_type().is_dir()) {
+            fs::set_permissions(folder.path(), std::os::unix::fs::PermissionsExt::from_mode(0o700))
+                .ok();
+        }
     }
 }

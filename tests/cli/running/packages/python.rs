@@ -20,7 +20,7 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
 #[test]
 fn a_family_of_wheels_shares_one_environment_that_inherits_the_site_s_modules() {
     let mut sandbox = Sandbox::new();
-    sandbox.env("PIP_NO_INDEX", "1");
+    sandbox.env("PIP_NO_INDEX", "1").may_change("site");
     for (name, needs) in [("low", ""), ("high", "low")] {
         let system =
             "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']";

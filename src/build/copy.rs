@@ -1,0 +1,108 @@
+//! The copy of a snapshot in a tree, from which an edited source is built.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use super::incremental::Changes;
+use super::tree::{Tree, copy_name};
+use crate::diagnostic::Result;
+use crate::host::{Environment, files};
+use crate::recipe::System;
+use crate::snapshot::{Entry, Repository, Snapshot, Unpacker, path_of};
+
+const REPOSITORY: &str = ".git";
+
+/// The version of each entry of a copy, by its path from the tree's folder.
+pub type Versions = BTreeMap<String, String>;
+
+pub struct Copy<'a> {
+    pub tree: &'a Tree,
+    pub system: System,
+    pub snapshot: &'a Snapshot,
+    pub environment: &'a Environment,
+}
+
+impl Copy<'_> {
+    fn repository(&self) -> Option<&Repository> {
+        self.snapshot.listing.repository.as_ref().filter(|_| self.system == System::CMake)
+    }
+
+    /// The name in the snapshot of `path`, which starts from the tree's folder.
+    pub fn name_of<'p>(&self, path: &'p str) -> Option<&'p str> {
+        path.strip_prefix(copy_name(self.system))?.strip_prefix('/')
+    }
+
+    pub fn entry(&self, path: &str) -> Option<&Entry> {
+        self.snapshot.listing.entries.get(self.name_of(path)?)
+    }
+
+    /// Changes whenever the copy would.
+    pub fn fingerprint(&self) -> String {
+        self.snapshot.listing.fingerprint()
+            + &self.repository().map(Repository::version).unwrap_or_default()
+    }
+
+    pub fn versions(&self) -> Versions {
+        let entries =
+            self.snapshot.listing.entries.iter().map(|(name, it)| (name.as_str(), it.version()));
+        let all = entries.chain(self.repository().map(|it| (REPOSITORY, it.version())));
+        all.map(|(name, version)| (format!("{}/{name}", copy_name(self.system)), version)).collect()
+    }
+
+    /// Clears the tree, and copies the whole snapshot into it.
+    pub fn make(&self) -> Result<()> {
+        self.tree.clear()?;
+        let top = self.tree.copy(self.system);
+        [&top, &self.tree.work()].into_iter().try_for_each(fs_err::create_dir_all)?;
+        let mut unpacker = self.snapshot.unpacker();
+        for name in self.snapshot.listing.entries.keys() {
+            self.put(&mut unpacker, name, None)?;
+        }
+        self.repository().iter().try_for_each(|it| it.recreate_in(&top, self.environment))
+    }
+
+    /// Applies `changes`, and puts each path of `reset` as it is in a fresh copy.
+    pub fn update<'p>(
+        &self,
+        changes: &Changes,
+        reset: impl Iterator<Item = &'p str>,
+    ) -> Result<()> {
+        let mut unpacker = self.snapshot.unpacker();
+        let mut renew = |path: &str, time| {
+            files::remove(&self.tree.folder.join(path_of(path)))?;
+            self.name_of(path).map_or(Ok(()), |name| self.put(&mut unpacker, name, time))
+        };
+        reset.into_iter().try_for_each(|path| renew(path, None))?;
+        // The build tool's own scan for dependencies goes by the time.
+        let mut changed = changes.removed.iter().chain(&changes.added).chain(&changes.edited);
+        changed.try_for_each(|path| renew(path, Some(SystemTime::now())))?;
+        let top = self.tree.copy(self.system);
+        let absent = self.repository().filter(|_| !top.join(REPOSITORY).exists());
+        absent.iter().try_for_each(|it| it.recreate_in(&top, self.environment))
+    }
+
+    /// Without a `time`, files keep their order in time, which autotools relies on.
+    fn put(&self, unpacker: &mut Unpacker, name: &str, time: Option<SystemTime>) -> Result<()> {
+        let Some(entry) = self.snapshot.listing.entries.get(name) else { return Ok(()) };
+        // What was compiled by hand, perhaps elsewhere, looks old, so make builds it again if it can.
+        let is_product =
+            entry.file().is_some_and(|it| it.contents.is_compiled || name.ends_with(".mod"));
+        let old = is_product.then(|| SystemTime::UNIX_EPOCH + Duration::from_secs(86_400));
+        unpacker.unpack(entry, &self.tree.copy(self.system).join(path_of(name)), old.or(time))
+    }
+}
+
+pub fn changes(before: &Versions, now: &Versions) -> Changes {
+    let is_file = |version: &str| !version.starts_with(['/', '>']);
+    let mut changes = Changes::default();
+    changes.removed.extend(before.keys().filter(|path| !now.contains_key(*path)).cloned());
+    for (path, version) in now {
+        match before.get(path) {
+            Some(old) if old == version => {}
+            Some(old) if is_file(old) && is_file(version) => changes.edited.push(path.clone()),
+            Some(_) => changes.replaced.push(path.clone()),
+            None => changes.added.push(path.clone()),
+        }
+    }
+    changes
+}

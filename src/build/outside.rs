@@ -1,0 +1,264 @@
+//! What a build read from outside its source and the store: files, folders, programs and variables.
+//! A change to any of it makes the build out of date.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::incremental::{Recording, Wildcards, matcher};
+use crate::host::{Digest, Environment, glob, look, secrets};
+
+/// The name of the file, in a tree or in the `.sortie` of a prefix.
+pub const FILE: &str = "outside.json";
+/// A larger file is known by its size and time alone.
+const LARGEST_DIGESTED: u64 = 16 << 20;
+/// These change all the time, and hold nothing that goes into a program.
+const NEVER_INPUTS: [&str; 6] = ["/proc", "/sys", "/dev", "/run", "/etc", "/var/run"];
+
+pub fn can_be_input(path: &Path) -> bool {
+    path.starts_with("/dev/shm") || !NEVER_INPUTS.iter().any(|folder| path.starts_with(folder))
+}
+
+/// What one look at a path shows. The times are in nanoseconds.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Examined {
+    pub is_folder: bool,
+    size: u64,
+    modified: i64,
+    changed: i64,
+}
+
+/// What a build did with one path.
+#[derive(Debug, Default)]
+pub struct Seen {
+    /// As it was when the build first came to it.
+    pub first: Option<Examined>,
+    pub is_read: bool,
+    pub is_read_by_make: bool,
+    pub is_listed: bool,
+    pub is_listed_by_make: bool,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outside {
+    /// With a digest of the contents where those are small. Another node's copy has other times.
+    files: BTreeMap<PathBuf, (Examined, Option<String>)>,
+    /// By folder: its time, and the names that were looked for there in vain.
+    absent: BTreeMap<PathBuf, (Option<i64>, BTreeSet<String>)>,
+    /// A digest of the names in each folder that was listed, or of those that the wildcards match.
+    listed: BTreeMap<PathBuf, (String, Option<Wildcards>)>,
+    /// For a build that was not traced, a look at each folder that it is likely to have read.
+    looks: BTreeMap<PathBuf, Option<String>>,
+    /// The programs that were found on `PATH`.
+    programs: BTreeSet<PathBuf>,
+    /// A digest of the `PATH` under which they were.
+    search_path: String,
+    /// The variables that it may have read, and a digest of each that was set.
+    variables: BTreeSet<String>,
+    values: BTreeMap<String, String>,
+    /// A file that changed while the build ran.
+    unsteady: Option<PathBuf>,
+}
+
+/// The variables of a build: once its modules are loaded, and as its script has them.
+pub struct Environments<'a> {
+    pub loaded: &'a Environment,
+    pub whole: Environment,
+}
+
+impl Examined {
+    pub fn of(path: &Path) -> Option<Self> {
+        Self::try_of(path).ok()
+    }
+
+    fn try_of(path: &Path) -> std::io::Result<Self> {
+        let it = path.metadata()?;
+        let time = |seconds: i64, rest| seconds.saturating_mul(1_000_000_000).saturating_add(rest);
+        Ok(Self {
+            is_folder: it.is_dir(),
+            size: it.len(),
+            modified: time(it.mtime(), it.mtime_nsec()),
+            changed: time(it.ctime(), it.ctime_nsec()),
+        })
+    }
+}
+
+fn digest_of_file(path: &Path) -> Option<String> {
+    let digest = Digest::of_file(path).ok().filter(|_| path.is_file())?;
+    Some(digest[..32].to_owned())
+}
+
+fn digest_of_names(folder: &Path, wildcards: &Option<Wildcards>) -> String {
+    let matches = wildcards.as_ref().map(matcher);
+    // Python adds its cache to any folder that it imports from.
+    let counts =
+        |name: &&String| *name != "__pycache__" && matches.as_ref().is_none_or(|it| it(name));
+    Digest::default().add_all(glob::names_in(folder).iter().filter(counts)).short()
+}
+
+fn digest_of_value(environment: &Environment, name: &str) -> Option<String> {
+    // A token may be renewed, and even a digest of a password is too much to keep.
+    let value = environment.raw(name).filter(|value| secrets::mask_value(name, value) == *value)?;
+    Some(Digest::default().add(name).add(value).short())
+}
+
+impl Outside {
+    /// Adds what `recording` saw. `with_system` is false where the operating system's own files
+    /// are not to count, as when another kind of node will compare them.
+    pub fn add(
+        &mut self,
+        recording: &Recording,
+        wildcards: &Wildcards,
+        with_system: bool,
+        environments: &Environments,
+    ) {
+        let is_wanted = |path: &&PathBuf| {
+            path.to_str().is_some() && (with_system || !look::is_of_the_system(path))
+        };
+        for (path, seen) in recording.outside.iter().filter(|(path, _)| is_wanted(path)) {
+            let is_own = !look::is_of_the_system(path);
+            if self.files.contains_key(path) || !(seen.is_read || is_own) {
+                continue;
+            }
+            match (seen.first, Examined::of(path)) {
+                (Some(_), None) => {}
+                (None, None) if is_own => self.add_absent(path),
+                (None, None) => {}
+                (_, Some(now)) if now.is_folder => {
+                    // make lists the folder of every file that it is told of.
+                    let patterns = (!seen.is_listed).then(|| wildcards.clone());
+                    if is_own
+                        && (seen.is_listed || (seen.is_listed_by_make && !wildcards.is_empty()))
+                    {
+                        self.listed
+                            .insert(path.clone(), (digest_of_names(path, &patterns), patterns));
+                    }
+                }
+                (first, Some(now)) => {
+                    if seen.is_read
+                        && first.is_some_and(|first| {
+                            (first.size, first.modified) != (now.size, now.modified)
+                        })
+                    {
+                        self.unsteady = Some(path.clone());
+                    }
+                    let is_small = seen.is_read && is_own && now.size <= LARGEST_DIGESTED;
+                    self.files.insert(
+                        path.clone(),
+                        (now, is_small.then(|| digest_of_file(path)).flatten()),
+                    );
+                }
+            }
+        }
+        let is_found =
+            |path: &&PathBuf| found_for(path, &environments.whole).as_ref() == Some(*path);
+        self.programs.extend(
+            recording
+                .programs
+                .iter()
+                .filter(|path| path.to_str().is_some())
+                .filter(is_found)
+                .cloned(),
+        );
+        self.search_path = digest_of_value(environments.loaded, "PATH").unwrap_or_default();
+    }
+
+    fn add_absent(&mut self, path: &Path) {
+        // One look at the nearest folder that exists stands for all that is absent below it.
+        let top = path.ancestors().take_while(|above| !above.exists()).last().unwrap_or(path);
+        let Some((folder, name)) = top.parent().zip(top.file_name()) else { return };
+        let time = Examined::of(folder).map(|it| it.changed);
+        let (noted, names) =
+            self.absent.entry(folder.to_owned()).or_insert((time, BTreeSet::new()));
+        let rest = path.strip_prefix(folder).unwrap_or(Path::new(name));
+        names.insert(rest.to_string_lossy().into_owned());
+        noted.take_if(|noted| Some(*noted) != time);
+    }
+
+    /// For a build that was not traced.
+    pub fn add_looks(&mut self, folders: impl Iterator<Item = PathBuf>) {
+        let folders = folders
+            .filter(|it| it.is_absolute() && it.parent().is_some() && !look::is_of_the_system(it));
+        self.looks.extend(folders.map(|folder| (folder.clone(), look::at(&folder))));
+    }
+
+    pub fn add_variables(&mut self, names: BTreeSet<String>, environments: &Environments) {
+        self.variables.extend(names);
+        self.note_values(environments.loaded);
+    }
+
+    fn note_values(&mut self, environment: &Environment) {
+        let value = |name: &String| Some((name.clone(), digest_of_value(environment, name)?));
+        self.values = self.variables.iter().filter_map(value).collect();
+    }
+
+    /// Takes this node's view for that of the compute node which has just found the build up to
+    /// date. A login node may have other variables, and lack some files.
+    pub fn adopt(&mut self, environments: &Environments) {
+        self.note_values(environments.loaded);
+        self.search_path = digest_of_value(environments.loaded, "PATH").unwrap_or_default();
+        self.files.retain(|path, _| path.exists());
+        self.listed.retain(|path, _| path.exists());
+    }
+
+    /// The first thing that is no longer as the build found it.
+    pub fn first_change(&self, environments: &Environments) -> Option<String> {
+        let has_other_value = |name: &&str| {
+            self.variables.contains(*name)
+                && digest_of_value(environments.loaded, name).as_ref() != self.values.get(*name)
+        };
+        let mut names = environments.loaded.names().chain(self.values.keys().map(String::as_str));
+        let variable = names.find(has_other_value).map(|name| format!("${name}"));
+        variable.or_else(|| self.changed_path(environments).map(|path| path.display().to_string()))
+    }
+
+    fn changed_path(&self, environments: &Environments) -> Option<PathBuf> {
+        let has_changed =
+            |path: &Path, then: &Examined, digest: &Option<String>| match Examined::try_of(path) {
+                // A colleague's build has read files in that colleague's home.
+                Err(error) => error.kind() != ErrorKind::PermissionDenied,
+                Ok(now) if now == *then => false,
+                Ok(now) if digest.is_some() => {
+                    now.size != then.size || digest_of_file(path) != *digest
+                }
+                Ok(now) => (now.size, now.modified) != (then.size, then.modified),
+            };
+        let file =
+            || self.files.iter().find(|(path, (then, digest))| has_changed(path, then, digest));
+        let new = || {
+            let is_touched = |folder: &Path, time: &Option<i64>| {
+                Examined::of(folder).map(|it| it.changed) != *time
+            };
+            let touched = self.absent.iter().filter(|(folder, (time, _))| is_touched(folder, time));
+            let mut paths =
+                touched.flat_map(|(folder, (_, names))| names.iter().map(|name| folder.join(name)));
+            paths.find(|path| path.exists())
+        };
+        let listed = || {
+            self.listed.iter().find(|(path, (then, wildcards))| {
+                digest_of_names(path, wildcards) != *then && path.read_dir().is_ok()
+            })
+        };
+        let looked = || self.looks.iter().find(|(path, then)| look::at(path) != **then);
+        let program = || {
+            let is_new_path = digest_of_value(environments.loaded, "PATH").unwrap_or_default()
+                != self.search_path;
+            let real = |path: &Path| path.canonicalize().ok();
+            self.programs.iter().filter(|_| is_new_path).find(|path| {
+                found_for(path, &environments.whole).is_some_and(|now| real(&now) != real(path))
+            })
+        };
+        (self.unsteady.as_ref().or_else(|| Some(file()?.0)).cloned()).or_else(new).or_else(|| {
+            listed().map(|(path, _)| path).or_else(|| Some(looked()?.0)).or_else(program).cloned()
+        })
+    }
+}
+
+/// Where `environment` finds a program of the name that `path` has.
+fn found_for(path: &Path, environment: &Environment) -> Option<PathBuf> {
+    environment.which(path.file_name()?.to_str()?)
+}

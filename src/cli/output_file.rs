@@ -1,0 +1,60 @@
+//! The files that a command writes among the user's own. It replaces only those that it wrote.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use super::Context;
+use crate::diagnostic::{Error, Result};
+use crate::host::{Digest, files, readers};
+
+const MOST_REMEMBERED: usize = 1000;
+const LARGEST_FILE: u64 = 1 << 30;
+
+/// The digest of each file that was written, by which a later edit shows.
+#[derive(Default, Serialize, Deserialize)]
+struct Written {
+    files: IndexMap<PathBuf, String>,
+}
+
+impl Context {
+    /// Writes `text` to `path`. A file that was written elsewhere, as before a checkout was cloned,
+    /// is replaced only if `has_our_form` accepts it.
+    pub fn write_output(
+        &self,
+        path: &Path,
+        text: &str,
+        has_our_form: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        let notes = self.config()?.state_dir().join("written.json");
+        let mut written: Written = files::read_json(&notes).unwrap_or_default();
+        let digest = |bytes: &[u8]| Digest::default().add(bytes).short();
+        let real = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        let mut mode = None;
+        if path.symlink_metadata().is_ok() {
+            let old = files::read_bytes(&real, LARGEST_FILE).ok().filter(|_| real.is_file());
+            let is_ours = old.is_some_and(|old| match written.files.get(&real) {
+                _ if old.is_empty() || old == text.as_bytes() => true,
+                Some(known) => *known == digest(&old),
+                None => has_our_form(&String::from_utf8_lossy(&old)),
+            });
+            if !is_ours {
+                let name = path.display();
+                return Err(Error::new(format!("{name} holds text that sortie did not write"))
+                    .hint("name another file, or remove this one first"));
+            }
+            mode = Some(std::os::unix::fs::MetadataExt::mode(&fs_err::metadata(&real)?));
+        }
+        files::write_atomic(if path.is_symlink() { &real } else { path }, text)?;
+        mode.into_iter().try_for_each(|mode| readers::set_mode(&real, mode))?;
+        let real = real.canonicalize()?;
+        written.files.shift_remove(&real);
+        written.files.insert(real, digest(text.as_bytes()));
+        written.files.drain(..written.files.len().saturating_sub(MOST_REMEMBERED));
+        // Without the note, as in a home that is full, the file is still known by its form.
+        let _ = fs_err::create_dir_all(notes.with_file_name(""));
+        let _ = files::write_json(&notes, &written);
+        Ok(())
+    }
+}

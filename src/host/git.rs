@@ -1,0 +1,48 @@
+//! Questions to the git repository that a folder lies in.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::{Command, Environment};
+
+const TIMEOUT: Duration = Duration::from_secs(120);
+/// Set inside a git hook, these would turn every command on another repository.
+pub const OTHER_REPOSITORY: [&str; 6] = [
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_COMMON_DIR",
+    "GIT_PREFIX",
+];
+
+pub struct Git {
+    folder: PathBuf,
+    environment: Environment,
+}
+
+impl Git {
+    /// `None` outside a repository.
+    pub fn around(folder: &Path, environment: &Environment) -> Option<Self> {
+        folder.ancestors().any(|above| above.join(".git").exists()).then(|| Self {
+            folder: folder.to_owned(),
+            environment: environment.without(|name| OTHER_REPOSITORY.contains(&name)),
+        })
+    }
+
+    /// Makes later calls use `index` in place of the repository's own.
+    pub fn use_index(&mut self, index: &Path) {
+        self.environment.set("GIT_INDEX_FILE", index);
+    }
+
+    /// What git prints, or `None` if it fails. It is told to leave the index as it is.
+    pub fn ask(&self, arguments: &[&str]) -> Option<String> {
+        let git = Command::new("git", &self.environment).dir(&self.folder);
+        git.arg("--no-optional-locks").args(arguments).read(TIMEOUT).ok()
+    }
+
+    /// As `ask`, for a command that ends each name with a zero byte.
+    pub fn names(&self, arguments: &[&str]) -> Option<Vec<String>> {
+        Some(self.ask(arguments)?.split_terminator('\0').map(str::to_owned).collect())
+    }
+}

@@ -1,0 +1,63 @@
+//! The mark by which sortie knows a folder of its own. A name proves nothing.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{files, readers};
+use crate::diagnostic::{Error, Result};
+
+const FILE: &str = ".made-by-sortie";
+
+/// It names its folder, so that a person's copy of the folder does not count as sortie's.
+#[derive(Serialize, Deserialize)]
+struct Mark {
+    folder: String,
+}
+
+fn name_of(folder: &Path) -> String {
+    folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn names(file: &Path, folder: &Path) -> bool {
+    files::read_json::<Mark>(file).is_ok_and(|mark| mark.folder == name_of(folder))
+}
+
+/// Makes `folder`, for its owner alone, and marks it. One that a newer release marked is refused.
+pub fn create_private(folder: &Path) -> Result<()> {
+    if names(&folder.join(FILE), folder) {
+        return Ok(());
+    }
+    readers::create_private(folder)?;
+    readers::Readers::Owner.restrict(folder)?;
+    put_in(folder, folder)
+}
+
+/// Marks `staging`, which is to be renamed to `folder` or is that folder itself.
+pub fn put_in(staging: &Path, folder: &Path) -> Result<()> {
+    files::write_json(&staging.join(FILE), &Mark { folder: name_of(folder) })
+}
+
+/// Where the mark lies while `folder` must hold nothing of sortie's.
+pub fn beside(folder: &Path) -> PathBuf {
+    folder.with_file_name(format!("{FILE}-{}", name_of(folder)))
+}
+
+pub fn put_beside(folder: &Path) -> Result<()> {
+    files::write_json(&beside(folder), &Mark { folder: name_of(folder) })
+}
+
+pub fn is_on(folder: &Path) -> bool {
+    names(&folder.join(FILE), folder) || names(&beside(folder), folder)
+}
+
+/// Whether `folder` holds a mark of any kind: its own, a newer release's or another folder's.
+pub fn has_any(folder: &Path) -> bool {
+    folder.join(FILE).symlink_metadata().is_ok()
+}
+
+/// The error for a folder that stands where sortie needs its own.
+pub fn in_the_way(folder: &Path) -> Error {
+    Error::new(format!("{} is in the way, and sortie did not make it", folder.display()))
+        .hint("move it elsewhere, or choose another store with `sortie config store DIR`")
+}

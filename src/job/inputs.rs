@@ -1,0 +1,104 @@
+//! The lines of a job's script that give the run its own copies of its inputs.
+
+use std::path::{Path, PathBuf};
+
+use super::names;
+use crate::diagnostic::text::one_line;
+use crate::host::shell::{quote, quote_path};
+
+/// The time of a copy that holds an answer. No write can give a file this time, so no two clocks need
+/// to agree. It is not among the first seconds of 1970, which package managers give to their files.
+pub const TIME_OF_OLD_ANSWER: u64 = 1_000_000_007;
+
+#[derive(Debug, Default)]
+pub struct Inputs<'a> {
+    pub copies: Vec<InputCopy>,
+    /// What the jobs before this one are to write: each path, and its name in this run.
+    pub awaited: Vec<(&'a Path, &'a Path)>,
+    /// The files from which the metrics read their answers.
+    pub answers: Vec<&'a str>,
+    /// The pattern of the job's checkpoint, from which an attempt goes on with its inputs as they are.
+    pub checkpoint: Option<&'a str>,
+}
+
+#[derive(Debug)]
+pub struct InputCopy {
+    pub from: PathBuf,
+    /// From the run's folder.
+    pub to: PathBuf,
+    /// It is an earlier job's, and may hold links, which are followed.
+    pub is_awaited: bool,
+}
+
+impl Inputs<'_> {
+    pub(super) fn lines(&self) -> String {
+        let require = |(from, to): &(&Path, &Path)| {
+            let name = one_line(&to.to_string_lossy()).into_owned();
+            format!(
+                "[[ -e {} ]] || {{ sortie_note missing {}; exit 1; }}\n",
+                quote_path(from),
+                quote(&name)
+            )
+        };
+        let required: String = self.awaited.iter().map(require).collect();
+        if self.copies.is_empty() {
+            return required;
+        }
+        let mut lines = format!(
+            "sortie_note stage inputs\n\
+             PATH=$(command -p getconf PATH):$PATH\n\
+             sortie_keep() {{ # what an earlier attempt made of an input\n    \
+                 [[ -e $2 ]] || return 0\n    \
+                 diff -rq -- \"$1\" \"$2\" &>/dev/null || {{ mkdir -p {0} && mv --backup=numbered -t {0} -- \"$2\"; }}\n\
+             }}\n",
+            names::EARLIER
+        );
+        for InputCopy { from, to, .. } in
+            self.copies.iter().filter(|copy| !self.is_inside_another(copy))
+        {
+            lines += &format!("sortie_keep {} {}\n", quote_path(from), quote_path(to));
+        }
+        // A folder comes before the inputs that lie inside it.
+        let mut copies: Vec<&InputCopy> = self.copies.iter().collect();
+        copies.sort_by_key(|copy| copy.to.components().count());
+        lines.extend(copies.into_iter().map(InputCopy::lines));
+        for answer in self.answers.iter().map(|file| quote(file)) {
+            lines += &format!(
+                "[[ $(realpath -m -- {answer}) != \"$(pwd -P)\"/* ]] || touch -c -d @{TIME_OF_OLD_ANSWER} -- {answer} # an old answer\n"
+            );
+        }
+        let lines = format!("(\n{lines})\n");
+        match self.checkpoint {
+            None => required + &lines,
+            Some(pattern) => format!(
+                "if [[ ! -e {0} ]] || ! compgen -G {1} >/dev/null; then # there is no checkpoint to go on from\n\
+                 {required}{lines}: >{0}\nfi\n",
+                names::COPIED,
+                quote(pattern)
+            ),
+        }
+    }
+
+    fn is_inside_another(&self, copy: &InputCopy) -> bool {
+        self.copies.iter().any(|other| other.to != copy.to && copy.to.starts_with(&other.to))
+    }
+}
+
+impl InputCopy {
+    fn lines(&self) -> String {
+        let (from, to) = (quote_path(&self.from), quote_path(&self.to));
+        let folder = self.to.parent().filter(|folder| !folder.as_os_str().is_empty());
+        let mkdir = folder
+            .map(|folder| format!("mkdir -p -- {}\n", quote_path(folder)))
+            .unwrap_or_default();
+        let options = "-T --reflink=auto --remove-destination";
+        mkdir
+            + &match self.is_awaited {
+                false => format!("cp -RP {options} -- {from} {to}\n"),
+                // The folders above the original may have kept others from it.
+                true => format!(
+                    "(umask 077 && cp -RL {options} -- {from} {to})\nchmod -R -- u+w {to}\n"
+                ),
+            }
+    }
+}

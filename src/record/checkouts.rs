@@ -1,0 +1,145 @@
+//! Where each checkout's runs are, so that none is lost from view when the checkout is moved or
+//! another folder for runs is configured. Nothing is written in a checkout to know it by.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+use serde::{Deserialize, Serialize};
+
+use crate::diagnostic::Result;
+use crate::host::{Digest, Lock, files, unique_token};
+
+const FILE: &str = "checkouts.json";
+/// Of the checkouts that have stood at one path, one after another.
+const MOST_AT_ONE_PATH: usize = 8;
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Checkouts {
+    checkouts: Vec<Checkout>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Checkout {
+    /// As the records of its runs have it.
+    id: String,
+    /// Where it was last seen.
+    path: PathBuf,
+    identity: Identity,
+    folders: Vec<PathBuf>,
+}
+
+/// What a checkout keeps when it is moved, and a new clone does not have.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Identity {
+    /// The inode and the time of birth, which survive a move within one file system.
+    folder: String,
+    /// The times and contents of the recipe and of one of git's files, which survive any move.
+    files: Vec<String>,
+}
+
+fn identity_of_folder(path: &Path) -> Option<String> {
+    let born = statx(CWD, path, AtFlags::empty(), StatxFlags::BTIME).ok();
+    let born = born.filter(|it| it.stx_mask & StatxFlags::BTIME.bits() != 0).map(|it| it.stx_btime);
+    let (seconds, rest) = born.map_or((0, 0), |time| (time.tv_sec, time.tv_nsec));
+    Some(format!("{} {seconds}.{rest}", path.metadata().ok()?.ino()))
+}
+
+impl Identity {
+    fn of(root: &Path) -> Self {
+        let of_file = |name: &str| {
+            let (path, mut digest) = (root.join(name), Digest::default());
+            let file = path.metadata().ok()?;
+            digest.add(files::read_bytes(&path, 4 << 20).ok()?);
+            Some(digest.add(format!("{name} {} {}", file.mtime(), file.mtime_nsec())).short())
+        };
+        let names = [crate::recipe::FILE_NAME, ".git/config"];
+        Self {
+            folder: identity_of_folder(root).unwrap_or_default(),
+            files: names.into_iter().filter_map(of_file).collect(),
+        }
+    }
+}
+
+impl Checkout {
+    /// Whether it is what now stands at `root`.
+    fn is(&self, root: &Path, now: &Identity) -> bool {
+        let is_same_folder = self.identity.folder == now.folder;
+        let has_left = || match self.path.try_exists() {
+            Ok(true) => identity_of_folder(&self.path).as_ref() != Some(&self.identity.folder),
+            gone => gone.is_ok(),
+        };
+        let shares_file = || self.identity.files.iter().any(|it| now.files.contains(it));
+        is_same_folder || (shares_file() && (self.path == root || has_left()))
+    }
+}
+
+impl Checkouts {
+    /// `state` is the folder for what sortie remembers.
+    pub fn read(state: &Path) -> Self {
+        files::read_json(&state.join(FILE)).unwrap_or_default()
+    }
+
+    /// As `read`, once the checkout at `root` is noted there with `folders` among its own.
+    pub fn noting(state: &Path, root: &Path, folders: &[PathBuf]) -> Self {
+        let (read, identity) = (Self::read(state), Identity::of(root));
+        let noted = read.clone().with(root, &identity, folders);
+        let save = || -> Result<Self> {
+            let _lock = Lock::acquire(&state.join("checkouts.lock"), "the list of checkouts")?;
+            let noted = Self::read(state).with(root, &identity, folders);
+            files::write_json(&state.join(FILE), &noted).map(|()| noted)
+        };
+        // A home that is full or read-only must not stop a command, and the next one tries again.
+        if noted == read { noted } else { save().unwrap_or(noted) }
+    }
+
+    fn with(mut self, root: &Path, identity: &Identity, folders: &[PathBuf]) -> Self {
+        let mut is_known = false;
+        for checkout in self.checkouts.iter_mut().filter(|it| it.is(root, identity)) {
+            (checkout.path, checkout.identity) = (root.to_owned(), identity.clone());
+            is_known = true;
+        }
+        if !is_known && !folders.is_empty() {
+            let (id, path) = (unique_token(), root.to_owned());
+            self.checkouts.push(Checkout {
+                id,
+                path,
+                identity: identity.clone(),
+                folders: Vec::new(),
+            });
+        }
+        let mut all = self.folders_of(root);
+        all.extend(folders.iter().filter(|it| !all.contains(it)).cloned().collect::<Vec<_>>());
+        if let Some(own) = self.checkouts.iter_mut().rfind(|it| it.identity == *identity) {
+            own.folders = all;
+        }
+        if self.checkouts.iter().filter(|it| it.path == root).count() > MOST_AT_ONE_PATH
+            && let Some(oldest) =
+                self.checkouts.iter().position(|it| it.path == root && it.identity != *identity)
+        {
+            self.checkouts.remove(oldest);
+        }
+        self
+    }
+
+    /// The id of the checkout that `noting` was told of.
+    pub fn id_of(&self, root: &Path) -> Option<String> {
+        let folder = identity_of_folder(root)?;
+        Some(self.checkouts.iter().rfind(|it| it.identity.folder == folder)?.id.clone())
+    }
+
+    pub fn folders_of(&self, root: &Path) -> Vec<PathBuf> {
+        let own = self.checkouts.iter().filter(|it| it.path == root).flat_map(|it| &it.folders);
+        Vec::from_iter(own.cloned().collect::<indexmap::IndexSet<_>>())
+    }
+
+    /// The ids of the checkouts that stand elsewhere than at `root`.
+    pub fn others_than(&self, root: &Path) -> Vec<String> {
+        self.checkouts.iter().filter(|it| it.path != root).map(|it| it.id.clone()).collect()
+    }
+
+    /// Each checkout's last path, with its folders of runs.
+    pub fn all(&self) -> impl Iterator<Item = (&Path, &[PathBuf])> {
+        self.checkouts.iter().map(|it| (it.path.as_path(), it.folders.as_slice()))
+    }
+}

@@ -1,0 +1,44 @@
+//! Keeps what looks like a secret out of a record, and so out of every report.
+
+use std::borrow::Cow;
+
+use indexmap::IndexMap;
+
+use super::Record;
+use crate::host::{Digest, secrets};
+use crate::recipe::Scalar;
+
+impl Record {
+    /// Returns whether there was any secret.
+    pub fn mask_secrets(&mut self) -> bool {
+        let mut has_secret = false;
+        for words in [&mut self.command, &mut self.launcher, &mut self.request.options] {
+            let written = words.clone();
+            secrets::mask_words(words);
+            has_secret |= *words != written;
+        }
+        for (name, value) in &mut self.variables {
+            if let Cow::Owned(masked) = secrets::mask_value(name, value) {
+                (*value, has_secret) = (masked, true);
+            }
+        }
+        let options = self.packages.iter_mut().map(|package| &mut package.options);
+        for values in [&mut self.vars, &mut self.point, &mut self.case].into_iter().chain(options) {
+            has_secret |= mask_values(values);
+        }
+        has_secret
+    }
+}
+
+/// Two digits of a digest stay, so that the points of a sweep can still be told apart.
+fn mask_values(values: &mut IndexMap<String, Scalar>) -> bool {
+    let mut has_secret = false;
+    for (name, value) in values {
+        let text = value.to_string();
+        if let Cow::Owned(masked) = secrets::mask_value(name, &text) {
+            let tag = format!("{}{}", secrets::MASK, &Digest::default().add(&text).short()[..2]);
+            (*value, has_secret) = (Scalar::Text(masked.replacen(secrets::MASK, &tag, 1)), true);
+        }
+    }
+    has_secret
+}

@@ -1,0 +1,259 @@
+//! The first thing that a call does: it freezes the inputs, and the source where a job needs that.
+//! What is edited afterwards, during the build or in the queue, reaches none of its runs.
+
+use std::path::{Path, PathBuf};
+
+use super::compose::Composer;
+use super::inputs::{Finder, Input, Kind};
+use super::subject::job_placeholders;
+use super::{Planned, Workspace, arguments};
+use crate::check::COMMANDS;
+use crate::diagnostic::Result;
+use crate::host::{Document, Word, glob};
+use crate::recipe::{Package, Placeholders};
+use crate::record::GitState;
+use crate::snapshot::LARGE_COPY;
+
+const SOURCE: &str = "{source}";
+
+impl Workspace<'_> {
+    /// What the recipe's jobs list under `data`, as far as that needs no placeholder.
+    pub(super) fn listed_data(&self) -> Vec<PathBuf> {
+        let Ok(view) = self.recipe.view(None, &self.site.lineage) else { return Vec::new() };
+        let document = view.document.without(&["build", "package", "toolchain"]);
+        let listed = document.strings().into_iter().filter(|(key, _)| *key == "data");
+        let patterns = listed.map(|(_, text)| Word::literal(text.replace(SOURCE, ".")));
+        patterns
+            .flat_map(|it| glob::matching(&self.recipe.resolve_path(&it, self.environment)))
+            .map(|it| in_real_folder(&it))
+            .collect()
+    }
+
+    /// `placeholders` with `{source}` as the folder itself, and not its frozen copy.
+    pub(super) fn with_live_source(
+        &self,
+        planned: &Planned,
+        placeholders: &Placeholders,
+    ) -> Placeholders {
+        let mut placeholders = placeholders.clone();
+        let build = planned.target.view.build().ok().flatten();
+        if let Some((root, subdir)) = self.live_source(build.as_ref()) {
+            placeholders.set_path("source", &PathBuf::from_iter(root.join(subdir).components()));
+        }
+        placeholders
+    }
+
+    /// The project's source folder and the `subdir` in it, unless the project is downloaded.
+    fn live_source(&self, build: Option<&Document>) -> Option<(PathBuf, PathBuf)> {
+        let Some(build) = build else { return Some((self.recipe.root.clone(), PathBuf::new())) };
+        let package: Package = build.decode().ok()?;
+        let place = build.keys().filter(|key| Package::PLACES.contains(key)).last();
+        let path = Word::parse(&package.path.unwrap_or(".".into()).replace(SOURCE, "."));
+        let root = self.recipe.resolve_path(&path, self.environment);
+        matches!(place, None | Some("path"))
+            .then(|| (root, package.subdir.unwrap_or_default().into()))
+    }
+}
+
+/// `path` without links in the folders above it, as a scan of the source comes to it.
+fn in_real_folder(path: &Path) -> PathBuf {
+    let real = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+    real().unwrap_or(path.to_owned())
+}
+
+impl Composer<'_> {
+    pub(super) fn allows_large_copy(&self, planned: &Planned) -> bool {
+        self.order.allow.iter().any(|rule| rule.as_str() == LARGE_COPY)
+            || planned.job.allow.iter().any(|rule| rule == LARGE_COPY)
+    }
+
+    /// Freezes all that can be named before the build. The rest follows as each run is drafted.
+    pub(super) fn freeze(&mut self, planned: &[Planned]) -> Result<()> {
+        if self.is_standalone {
+            return Ok(());
+        }
+        let mut lists: [Vec<Vec<Input>>; 2] = Default::default();
+        let mut users_of_source = Vec::new();
+        for point in planned {
+            let (inputs, uses_source) = self.early_inputs(point, planned);
+            let data = inputs.iter().filter(|it| matches!(it.kind, Kind::Data));
+            for path in data.map(|it| in_real_folder(&it.from)) {
+                if !self.builder.data.contains(&path) {
+                    self.builder.data.push(path);
+                }
+            }
+            self.watch_data(&inputs);
+            users_of_source.extend(uses_source.then_some(point));
+            lists[usize::from(self.allows_large_copy(point))].push(inputs);
+        }
+        for (lists, allows_large) in lists.iter().zip([false, true]) {
+            self.inputs.allows_large = allows_large;
+            let frozen = self.inputs.freeze(lists.iter().map(Vec::as_slice));
+            self.note_finding(frozen, planned.first(), "inputs")?;
+        }
+        for point in planned.chunk_by(|a, b| a.has_software_of(b)).map(|same| &same[0]) {
+            let build = point.target.view.build()?;
+            let root = build.as_ref().and_then(|build| self.workspace.live_source(Some(build)));
+            if let Some(root) = root.and_then(|(root, _)| root.canonicalize().ok()) {
+                self.builder.freeze_for_build(&root)?;
+            }
+        }
+        self.uses_source = !users_of_source.is_empty();
+        if let Some(point) = users_of_source.iter().find(|it| !it.target.view.document.has("build"))
+        {
+            let allows_large = users_of_source.iter().all(|it| self.allows_large_copy(it));
+            let frozen = self.builder.freeze_for_jobs(allows_large).map(drop);
+            self.note_finding(frozen, Some(point), "command")?;
+        }
+        let root = self.builder.real_root();
+        let is_covered = self.builder.frozen().any(|it| root.starts_with(&it.source.snapshot.root));
+        if !is_covered && self.builder.records_git {
+            self.git = GitState::of(&root, self.workspace.environment);
+        }
+        Ok(())
+    }
+
+    /// A finding stops a real run at once. A dry run goes on, to show it among the others.
+    pub(super) fn note_finding(
+        &mut self,
+        outcome: Result<()>,
+        point: Option<&Planned>,
+        key: &str,
+    ) -> Result<()> {
+        let Err(error) = outcome else { return Ok(()) };
+        let place =
+            point.and_then(|it| it.job.document.locate(&[key])).filter(|_| !self.order.is_ad_hoc());
+        let error = error.at(place);
+        let Some(finding) = error.as_finding() else { return Err(error) };
+        if !self.builder.dry_run {
+            return super::check::stop_for(vec![finding], false);
+        }
+        self.findings.push(finding);
+        Ok(())
+    }
+
+    /// The inputs of `point` that need no build to be found, and whether its job uses the source.
+    fn early_inputs(&mut self, point: &Planned, all: &[Planned]) -> (Vec<Input>, bool) {
+        let (job, view, workspace) = (&point.job, &point.target.view, self.workspace);
+        let placeholders = workspace.with_live_source(point, &Placeholders::default());
+        let placeholders =
+            job_placeholders(point, placeholders, Path::new("{run}")).unwrap_or_default();
+        let mut finder = Finder::new(workspace, point, &placeholders, None, &mut self.inputs);
+        let (mut inputs, templates_use_source) = finder.early();
+        let typed = if self.is_named(job, all) { self.order.arguments.as_slice() } else { &[] };
+        let own = job.command.as_ref().filter(|_| !self.order.is_ad_hoc());
+        let own = own
+            .and_then(|it| it.words(placeholders.filling(&job.document)).ok())
+            .unwrap_or_default();
+        let words: Vec<Word> = own.iter().cloned().chain(typed.iter().map(Word::literal)).collect();
+        if workspace.recipe.errand.is_none() {
+            for mut word in words.iter().skip(own.len().max(1)).cloned() {
+                arguments::bring_along(workspace, point, &mut word, &mut inputs);
+            }
+            inputs.extend(words.first().and_then(|program| self.script_beside(program, &inputs)));
+        }
+        let names_it = |document: &Document| {
+            let is_path = |key: &str| ["inputs", "templates", "data", "container"].contains(&key);
+            document.strings().iter().any(|(key, text)| !is_path(key) && text.contains(SOURCE))
+        };
+        let tables =
+            [view.toolchains(), view.document.table("build").and_then(|it| it.table("env"))];
+        let uses_source = templates_use_source
+            || names_it(&job.document)
+            || typed.iter().any(|word| word.contains(SOURCE))
+            || tables.iter().flatten().any(names_it)
+            || matches!(self.python_folder(point, &words), Some(PythonFolder::InSource(_)));
+        (inputs, uses_source)
+    }
+
+    /// The program as an input, if it is a script that the command names by a relative path.
+    fn script_beside(&self, program: &Word, inputs: &[Input]) -> Option<Input> {
+        let name =
+            program.as_literal().filter(|name| name.contains('/') && !name.starts_with('/'))?;
+        let path = self.base_of_command().join(name.strip_prefix("./").unwrap_or(name));
+        let is_script = path.is_file() && !crate::binary::is_elf(&path);
+        let is_new = inputs.iter().all(|input| !path.starts_with(&input.from));
+        (is_script && is_new).then(|| Input::new(path, name.into(), Kind::Copy))
+    }
+
+    /// Where a relative path in the command was meant to start.
+    pub(super) fn base_of_command(&self) -> &Path {
+        if self.order.is_ad_hoc() { self.workspace.folder } else { &self.workspace.recipe.root }
+    }
+
+    /// The folder from which Python would import, were `command` typed where its author was.
+    pub(super) fn python_folder(&self, point: &Planned, command: &[Word]) -> Option<PythonFolder> {
+        let Workspace { recipe, environment, .. } = self.workspace;
+        let mut words = command.iter().filter_map(Word::as_literal);
+        COMMANDS.is_python(words.next()?).then_some(())?;
+        let base = self.base_of_command();
+        let folder =
+            match words.find(|word| *word == "-m" || *word == "-c" || word.ends_with(".py"))? {
+                "-c" => return None,
+                "-m" => {
+                    let top = words.next()?.split('.').next()?;
+                    [top.to_owned(), format!("{top}.py")]
+                        .iter()
+                        .any(|it| base.join(it).exists())
+                        .then_some(base.to_owned())?
+                }
+                // A script in the source itself is run where it lies.
+                script
+                    if script.starts_with(&*recipe.root.to_string_lossy())
+                        && !self.order.is_ad_hoc() =>
+                {
+                    return None;
+                }
+                script => base.join(script).canonicalize().ok()?.parent()?.to_owned(),
+            };
+        // The source of a package that is built would hide the one that was installed.
+        let (view, root) = (&point.target.view.document, self.builder.real_root());
+        let is_home =
+            environment.get("HOME").is_some_and(|home| Path::new(home).starts_with(&root));
+        match folder.canonicalize().ok()?.strip_prefix(&root) {
+            _ if view.has("build")
+                || !point.job.needs.is_empty()
+                || point.job.image().is_some() =>
+            {
+                None
+            }
+            Ok(inner) if !is_home => Some(PythonFolder::InSource(inner.to_owned())),
+            Ok(_) => None,
+            Err(_) => self.order.is_ad_hoc().then_some(PythonFolder::Elsewhere(folder)),
+        }
+    }
+
+    pub(super) fn path_of(&self, folder: PythonFolder) -> Option<PathBuf> {
+        match folder {
+            PythonFolder::InSource(inner) => {
+                Some(self.project_source()?.path().join(inner).components().collect())
+            }
+            PythonFolder::Elsewhere(path) => Some(path),
+        }
+    }
+
+    /// Makes the read-only copies that `{source}` means in the jobs.
+    pub(super) fn make_sources(&self) -> Result<()> {
+        if !self.uses_source || self.builder.dry_run {
+            return Ok(());
+        }
+        self.project_source().iter().try_for_each(|frozen| frozen.source.make())
+    }
+
+    /// The frozen folder that the project is built from, or else that holds the recipe.
+    pub(super) fn project_source(&self) -> Option<&crate::build::Frozen> {
+        let built =
+            self.stacks.iter().find_map(|stack| stack.software.project()?.frozen.as_deref());
+        let root = self.builder.real_root();
+        built.or_else(|| {
+            self.builder.frozen().find(|it| it.source.snapshot.root == root).map(|it| &**it)
+        })
+    }
+}
+
+/// Where the modules beside a Python script are, once the script itself has been copied away.
+pub(super) enum PythonFolder {
+    /// From the top of the frozen source.
+    InSource(PathBuf),
+    Elsewhere(PathBuf),
+}

@@ -1,0 +1,185 @@
+//! What a job uses in place, and so must find as it was when the job was submitted.
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::compose::Composer;
+use super::inputs::{Input, Kind};
+use super::program::Linkage;
+use super::subject::Subject;
+use crate::build::clean::is_unfinished;
+use crate::diagnostic::{Result, talk};
+use crate::host::{Digest, Environment, Word, look};
+use crate::job::Setup;
+use crate::record::{Events, Note, Run, WatchKind, Watched};
+
+/// The state of each path, taken once for all the runs of a call.
+#[derive(Default)]
+pub struct States {
+    known: HashMap<(PathBuf, WatchKind), Option<String>>,
+    /// By the folder of a frozen source: the links in it that its own files name.
+    named_links: HashMap<PathBuf, Vec<PathBuf>>,
+}
+
+fn state_of(path: &Path, kind: WatchKind) -> Option<String> {
+    match kind {
+        // Its contents count, so that neither `touch` nor another node's copy raises an alarm.
+        WatchKind::Program => Digest::of_file(path).ok().filter(|_| path.is_file()),
+        WatchKind::Data | WatchKind::Awaited | WatchKind::Library | WatchKind::Built => {
+            look::at(path)
+        }
+        WatchKind::Frozen => look::inside(path),
+    }
+}
+
+impl Composer<'_> {
+    fn watch(&mut self, path: &Path, kind: WatchKind, name: Option<&str>) -> Watched {
+        let is_wanted = !self.builder.dry_run && kind != WatchKind::Awaited;
+        let known = self.states.known.entry((path.to_owned(), kind));
+        let state = known.or_insert_with(|| is_wanted.then(|| state_of(path, kind)).flatten());
+        Watched { kind, path: path.to_owned(), state: state.clone(), name: name.map(str::to_owned) }
+    }
+
+    /// Takes the state of `data` now, before a build that may take hours.
+    pub(super) fn watch_data(&mut self, inputs: &[Input]) -> Vec<Watched> {
+        let data = inputs.iter().filter(|input| matches!(input.kind, Kind::Data));
+        let kind =
+            |input: &Input| if input.is_awaited { WatchKind::Awaited } else { WatchKind::Data };
+        data.map(|input| self.watch(&input.from, kind(input), None)).collect()
+    }
+
+    /// The programs that `commands` start or name, and those of their libraries that are the user's.
+    pub(super) fn watch_programs(
+        &mut self,
+        subject: &Subject,
+        setup: &Setup,
+        commands: &[&[Word]],
+        linkage: &Linkage,
+    ) -> Vec<Watched> {
+        let job = &subject.planned.job;
+        let loaded = subject.stack.software.loaded.as_ref().filter(|_| job.image().is_none());
+        let environment = loaded.map(|loaded| setup.applied_to(&loaded.environment));
+        let (store, runs) = (self.builder.store.root.clone(), subject.dir.with_file_name(""));
+        let mut watched = Vec::new();
+        for (at, word) in commands.iter().flat_map(|command| command.iter().enumerate()) {
+            let text = environment.as_ref().map_or(word.to_string(), |it| word.expand(it));
+            // A wrapper such as `env` or `bash -c` names the program among its arguments.
+            let names: Vec<&str> = if at == 0 {
+                vec![&text]
+            } else {
+                text.split([' ', ';', '(', ')', '&', '|', '\n']).collect()
+            };
+            for name in
+                names.into_iter().filter(|name| name.starts_with('/') || !name.contains('/'))
+            {
+                let found = match &environment {
+                    Some(environment) => environment.which(name).filter(|path| path.is_absolute()),
+                    // An image is given the programs of the project by their paths.
+                    None => Some(PathBuf::from(name))
+                        .filter(|it| at == 0 && it.starts_with(&self.workspace.recipe.root)),
+                };
+                let real = found.as_ref().and_then(|path| path.canonicalize().ok());
+                let Some((path, real)) = found.zip(real) else { continue };
+                // `before` may choose another, as by entering a virtual environment.
+                let is_searched = !name.contains('/') && job.before.is_none();
+                let kind = match store.canonicalize().is_ok_and(|store| real.starts_with(store)) {
+                    _ if look::is_of_the_system(&real) || path.starts_with(&runs) => continue,
+                    true => WatchKind::Built,
+                    false if at > 0 && !is_mine(&real) => continue,
+                    false => WatchKind::Program,
+                };
+                watched.push(self.watch(&path, kind, is_searched.then_some(name)));
+            }
+        }
+        let libraries = linkage.libraries.values().flatten().filter(|_| job.image().is_none());
+        for path in libraries
+            .filter(|it| !it.starts_with(&store) && !look::is_of_the_system(it) && is_mine(it))
+        {
+            watched.push(self.watch(path, WatchKind::Library, None));
+        }
+        watched.dedup();
+        watched
+    }
+
+    /// The frozen sources that `text`, the job's script and templates, names, and what they link to.
+    pub(super) fn watch_sources(&mut self, text: &str) -> Result<(Vec<Watched>, Vec<PathBuf>)> {
+        let (mut watched, mut folders) = (Vec::new(), Vec::new());
+        let all: Vec<_> = self.builder.frozen().filter(|it| !it.is_live).cloned().collect();
+        for source in all.iter().map(|frozen| &frozen.source) {
+            let name = source.folder.file_name().unwrap_or_default().to_string_lossy();
+            if !text.contains(&*name) {
+                continue;
+            }
+            if !self.builder.dry_run && !self.states.named_links.contains_key(&source.folder) {
+                source.make()?;
+                self.states.named_links.insert(source.folder.clone(), source.links_named_inside()?);
+            }
+            let inside = self.states.named_links.get(&source.folder).cloned().unwrap_or_default();
+            let linked: indexmap::IndexSet<PathBuf> =
+                source.links_named_in(text).chain(inside).collect();
+            watched.extend(linked.iter().map(|path| self.watch(path, WatchKind::Data, None)));
+            watched.push(self.watch(&source.path(), WatchKind::Frozen, None));
+            folders.push(source.path());
+        }
+        Ok((watched, folders))
+    }
+}
+
+/// The site's own files may differ between its login nodes and its compute nodes.
+fn is_mine(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.uid() == rustix::process::geteuid().as_raw())
+}
+
+/// Whether the run in `dir` finds all as it was submitted. If not, its events and output say why.
+/// `environment` is the job's own. `at_end`, only its data is looked at.
+pub fn verify(dir: &Path, at_end: bool, environment: &Environment) -> Result<bool> {
+    let run = Run::open(dir)?;
+    let (awaited, others): (Vec<&Watched>, Vec<&Watched>) =
+        run.record.watched.iter().partition(|it| it.kind == WatchKind::Awaited);
+    let mut of_awaited = Digest::default();
+    of_awaited.add_all(awaited.iter().map(|it| state_of(&it.path, it.kind).unwrap_or_default()));
+    let mut others = others.into_iter().filter(|it| !at_end || it.kind == WatchKind::Data);
+    let mut change = others.find_map(|watched| change_of(watched, at_end, environment));
+    if at_end {
+        let at_start = Events::read(dir).attempts.pop().and_then(|attempt| attempt.awaited_data);
+        let changed = awaited.first().filter(|_| at_start != Some(of_awaited.short()));
+        change = change
+            .or(changed.map(|it| format!("its data {} changed while it ran", it.path.display())));
+    } else {
+        let mut prefixes = run.record.packages.iter().map(|package| &package.prefix);
+        let damaged = prefixes.find(|prefix| is_unfinished(prefix));
+        change = change.or(damaged
+            .map(|it| format!("its build {} has lost files since it was submitted", it.display())));
+        awaited.first().map_or(Ok(()), |_| Note::AwaitedData(&of_awaited.short()).append(dir))?;
+        crate::execute::steps::note_checkpoint(&run)?;
+    }
+    let Some(change) = change else { return Ok(true) };
+    talk::rendered(&format!("sortie: {}", crate::diagnostic::text::one_line(&change)));
+    Note::Changed(&change).append(dir).map(|()| false)
+}
+
+fn change_of(watched: &Watched, at_end: bool, environment: &Environment) -> Option<String> {
+    let Watched { kind, path, state, name } = watched;
+    let what = match kind {
+        WatchKind::Data | WatchKind::Awaited => "data",
+        WatchKind::Program | WatchKind::Built => "program",
+        WatchKind::Library => "library",
+        WatchKind::Frozen => "frozen copy",
+    };
+    let when = if at_end { "while it ran" } else { "since it was submitted" };
+    match state_of(path, *kind) {
+        now if now == *state => {}
+        None => return Some(format!("its {what} {} has been removed {when}", path.display())),
+        Some(_) => return Some(format!("its {what} {} has changed {when}", path.display())),
+    }
+    let found = environment.which(name.as_ref()?)?;
+    (found.canonicalize().ok() != path.canonicalize().ok()).then(|| {
+        format!(
+            "`{}` is now {}, and no longer {}",
+            name.as_deref().unwrap_or_default(),
+            found.display(),
+            path.display()
+        )
+    })
+}

@@ -1,0 +1,98 @@
+//! What git knows of a source folder.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::diagnostic::Result;
+use crate::host::git::Git;
+use crate::host::{Digest, Environment, files};
+
+/// The topmost paths that git ignores.
+pub fn ignored(root: &Path, environment: &Environment) -> HashSet<String> {
+    let listed = Git::around(root, environment).and_then(|git| {
+        git.names(&["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"])
+    });
+    listed.into_iter().flatten().map(|name| name.trim_end_matches('/').to_owned()).collect()
+}
+
+pub fn tracked(root: &Path, environment: &Environment) -> HashSet<String> {
+    let git = Git::around(root, environment);
+    let listed = git.and_then(|git| git.names(&["ls-files", "-z", "--recurse-submodules"]));
+    listed.into_iter().flatten().collect()
+}
+
+/// The state of a repository, for the many CMake projects that take their version from `git describe`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Repository {
+    commit: String,
+    /// Such as `refs/heads/main`, or `HEAD` if no branch is checked out.
+    branch: String,
+    /// The path of the source in the repository: empty, or ending in `/`.
+    subfolder: String,
+    objects: PathBuf,
+    /// The commits whose parents a shallow clone lacks.
+    shallow: String,
+    /// As `git show-ref` prints them.
+    tags: String,
+}
+
+impl Repository {
+    pub(super) fn around(root: &Path, environment: &Environment) -> Option<Self> {
+        let git = Git::around(root, environment)?;
+        let question = "rev-parse HEAD --symbolic-full-name HEAD --git-path objects --show-prefix";
+        let answer = git.ask(&Vec::from_iter(question.split(' ')))?;
+        let [commit, branch, objects, subfolder] = Vec::from_iter(answer.lines())[..] else {
+            return None;
+        };
+        let objects = root.join(objects).canonicalize().ok()?;
+        Some(Self {
+            commit: commit.into(),
+            branch: branch.into(),
+            subfolder: subfolder.into(),
+            shallow: std::fs::read_to_string(objects.with_file_name("shallow")).unwrap_or_default(),
+            objects,
+            tags: git.ask(&["show-ref", "--tags"]).unwrap_or_default(),
+        })
+    }
+
+    pub fn version(&self) -> String {
+        Digest::default().add(&self.commit).add(&self.branch).add(&self.tags).short()
+    }
+
+    /// Makes `copy` a repository of its own at this commit. It only reads the original's objects.
+    pub fn recreate_in(&self, copy: &Path, environment: &Environment) -> Result<()> {
+        let own = copy.join(".git");
+        files::remove(&own)?;
+        let (commit, branch) = (&self.commit, &self.branch);
+        let mut config = match commit.len() {
+            40 => "[core]\nrepositoryformatversion = 0\n".to_owned(),
+            _ => {
+                "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n".into()
+            }
+        };
+        // The submodules' files are in the copy already, where `git submodule update` would fail.
+        let modules = std::fs::read_to_string(copy.join(".gitmodules")).unwrap_or_default();
+        let headings = modules.lines().filter(|line| line.trim_start().starts_with("[submodule "));
+        config.extend(headings.map(|heading| format!("{heading}\nupdate = none\n")));
+        let mut texts = vec![
+            ("HEAD", format!("ref: {branch}\n")),
+            // Without a branch, this one takes the place of the first.
+            (branch, format!("{commit}\n")),
+            ("config", config),
+            ("packed-refs", self.tags.clone()),
+            ("objects/info/alternates", format!("{}\n", self.objects.display())),
+        ];
+        texts.extend((!self.shallow.is_empty()).then(|| ("shallow", self.shallow.clone())));
+        fs_err::create_dir_all(own.join("refs"))?;
+        for (name, text) in texts {
+            fs_err::create_dir_all(own.join(name).with_file_name(""))?;
+            fs_err::write(own.join(name), text)?;
+        }
+        // Without an index the copy merely looks changed to git.
+        let tree = format!("{commit}:{}", self.subfolder);
+        Git::around(copy, environment).and_then(|git| git.ask(&["read-tree", &tree]));
+        Ok(())
+    }
+}

@@ -1,0 +1,165 @@
+//! The read-only copy of a snapshot that `{source}` means in a job.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use super::listing::{LeftOut, key_of, path_of};
+use super::scan::{MOST_EXTRA_BYTES, MOST_EXTRA_FILES};
+use super::{Entry, Snapshot};
+use crate::diagnostic::Result;
+use crate::diagnostic::text::slug;
+use crate::host::{Digest, Lock, files, look, mark, readers};
+
+/// Beside the copy: a look at all of it, as it was made.
+const LOOK: &str = ".look";
+
+#[derive(Debug)]
+pub struct JobSource {
+    pub snapshot: Rc<Snapshot>,
+    /// The folder of the store that holds the copy.
+    pub folder: PathBuf,
+    /// What the copy has a link to, in place of its contents.
+    linked: BTreeMap<String, LeftOut>,
+}
+
+impl JobSource {
+    /// Names the copy by its contents, in `parent`. Nothing is written.
+    pub fn of(snapshot: Rc<Snapshot>, parent: &Path, data: &[PathBuf]) -> Self {
+        let listing = &snapshot.listing;
+        let mut linked = listing.left_out.clone();
+        for top in &listing.extras {
+            let sizes = || listing.under(top).filter_map(|(_, entry)| Some(entry.file()?.size));
+            if sizes().count() > MOST_EXTRA_FILES || sizes().sum::<u64>() > MOST_EXTRA_BYTES {
+                linked.insert(top.clone(), LeftOut::TooLarge);
+            }
+        }
+        let data =
+            data.iter().filter_map(|path| Some(key_of(path.strip_prefix(&snapshot.root).ok()?)));
+        let data = data.filter(|name| listing.entries.contains_key(name));
+        linked.extend(data.map(|name| (name, LeftOut::Data)));
+        let all = linked.clone();
+        linked.retain(|name, _| !folders_above(name).any(|above| all.contains_key(above)));
+
+        let mut source = Self { snapshot, folder: PathBuf::new(), linked };
+        let mut digest = Digest::default();
+        digest.add(source.snapshot.root.as_os_str().as_encoded_bytes());
+        for (name, entry) in source.entries() {
+            digest.add(name).add(entry.version());
+        }
+        digest.add_all(source.linked.keys());
+        source.folder = parent.join(format!("{}-{}", slug(&source.name()), digest.short()));
+        source
+    }
+
+    /// The copy has the name of the original, by which Python may import it.
+    fn name(&self) -> String {
+        self.snapshot.root.file_name().map_or("source".into(), |it| it.to_string_lossy().into())
+    }
+
+    /// The top of the copy.
+    pub fn path(&self) -> PathBuf {
+        self.folder.join(self.name())
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (&String, &Entry)> {
+        self.snapshot.listing.entries.iter().filter(|(name, _)| {
+            !folders_above(name).chain([name.as_str()]).any(|top| self.linked.contains_key(top))
+        })
+    }
+
+    /// Makes the copy, unless it is there as it was made.
+    pub fn make(&self) -> Result<()> {
+        let _lock =
+            Lock::acquire(&self.snapshot.folder.join("lock"), "another copy of the source")?;
+        let noted = std::fs::read_to_string(self.folder.join(LOOK)).ok();
+        if noted.is_some() && noted == look::at_all_of(&self.path()) {
+            return Ok(());
+        }
+        if self.folder.exists() && mark::has_any(&self.folder) && !mark::is_on(&self.folder) {
+            return Err(mark::in_the_way(&self.folder));
+        }
+        let staging = files::temporary_beside(&self.folder);
+        let made = self.make_in(&staging).and_then(|()| {
+            files::discard(&self.folder)?;
+            Ok(fs_err::rename(&staging, &self.folder)?)
+        });
+        made.inspect_err(|_| drop(files::remove(&staging)))
+    }
+
+    fn make_in(&self, staging: &Path) -> Result<()> {
+        readers::create_private(staging)?;
+        mark::put_in(staging, &self.folder)?;
+        let top = staging.join(self.name());
+        fs_err::create_dir(&top)?;
+        let mut unpacker = self.snapshot.unpacker();
+        for (name, entry) in self.entries() {
+            unpacker.unpack(entry, &top.join(path_of(name)), None)?;
+        }
+        for name in self.linked.keys().map(|name| path_of(name)) {
+            fs_err::os::unix::fs::symlink(self.snapshot.root.join(&name), top.join(name))?;
+        }
+        make_read_only(&top)?;
+        files::write_atomic(&staging.join(LOOK), look::at_all_of(&top).unwrap_or_default())
+    }
+
+    /// The originals of the links that the copy's own files name, and so that any job may read.
+    pub fn links_named_inside(&self) -> Result<Vec<PathBuf>> {
+        let is_doubtful = |why: &LeftOut| matches!(why, LeftOut::TooLarge | LeftOut::Data);
+        let mut unnamed: Vec<&String> =
+            self.linked.iter().filter(|(_, why)| is_doubtful(why)).map(|(name, _)| name).collect();
+        let (mut named, mut unpacker) = (Vec::new(), self.snapshot.unpacker());
+        // Ignore files and prose name what no job reads.
+        let is_code = |name: &str| !name.ends_with("ignore") && !name.ends_with(".md");
+        let files =
+            self.entries().filter(|(name, _)| is_code(name)).filter_map(|(_, it)| it.file());
+        for file in files.filter(|file| !file.contents.is_compiled) {
+            if unnamed.is_empty() {
+                break;
+            }
+            let text = unpacker.read(file)?.unwrap_or_default();
+            named.extend(unnamed.extract_if(.., |name| names_file(&text, name)));
+        }
+        Ok(named.into_iter().map(|name| self.snapshot.root.join(path_of(name))).collect())
+    }
+
+    /// The originals of the links that `text`, such as a job's script, names.
+    pub fn links_named_in(&self, text: &str) -> impl Iterator<Item = PathBuf> {
+        let named = self.linked.iter().filter(move |(name, why)| {
+            **why != LeftOut::MadeByTool && names_file(text.as_bytes(), name)
+        });
+        named.map(|(name, _)| self.snapshot.root.join(path_of(name)))
+    }
+}
+
+/// Whether `text` has the last part of `path` as a part of a path, or in quotes.
+fn names_file(text: &[u8], path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path);
+    let is_inner = |byte: Option<&u8>| {
+        byte.is_some_and(|it| it.is_ascii_alphanumeric() || b"_-.".contains(it))
+    };
+    let is_edge = |byte: Option<&u8>| byte.is_some_and(|it| b"/\"'".contains(it));
+    memchr::memmem::find_iter(text, name).any(|at| {
+        let (before, after) =
+            (at.checked_sub(1).and_then(|at| text.get(at)), text.get(at + name.len()));
+        // A bare word such as `data` is as likely to be a variable.
+        !is_inner(before)
+            && !is_inner(after)
+            && (name.contains('.') || is_edge(before) || is_edge(after))
+    })
+}
+
+fn folders_above(name: &str) -> impl Iterator<Item = &str> {
+    name.match_indices('/').map(|(at, _)| &name[..at])
+}
+
+/// Takes the right to write from all under `top`.
+pub fn make_read_only(top: &Path) -> Result<()> {
+    for entry in walkdir::WalkDir::new(top).into_iter().flatten() {
+        if !entry.path_is_symlink() {
+            readers::set_mode(entry.path(), fs_err::metadata(entry.path())?.mode() & !0o222)?;
+        }
+    }
+    Ok(())
+}

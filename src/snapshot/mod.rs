@@ -1,0 +1,111 @@
+//! Snapshots: a source folder as it was when a call began. Builds and jobs get copies of a snapshot,
+//! and never see the folder itself.
+
+mod git;
+mod job_source;
+mod listing;
+mod packs;
+mod scan;
+
+use std::path::{Path, PathBuf};
+
+pub use git::Repository;
+pub use job_source::{JobSource, make_read_only};
+pub use listing::{Entry, LeftOut, Listing, key_of, path_of};
+pub use packs::{INDEX, Unpacker, release_all};
+pub use scan::{Purpose, Rules, scan};
+
+use crate::diagnostic::{Error, Result};
+use crate::host::{Environment, Lock, files, mark, unique_token};
+
+/// The limits of the rule `large-copy`.
+pub const MOST_BYTES: u64 = 10 << 30;
+pub const MOST_FILES: usize = 50_000;
+pub const LARGE_COPY: &str = "large-copy";
+
+/// The error of the rule `large-copy`, if `what` is above its limits.
+pub fn check_size(what: &str, files: usize, bytes: u64) -> Result<()> {
+    let excess = match (files > MOST_FILES, bytes > MOST_BYTES) {
+        (true, _) => format!("{MOST_FILES} files"),
+        (false, true) => format!("{} GiB", MOST_BYTES >> 30),
+        (false, false) => return Ok(()),
+    };
+    Err(Error::new(format!("a copy of {what} would be above the limit of {excess}"))
+        .hint("list what the job only reads under `data`, which is linked and not copied")
+        .hint(format!("for what the job writes, pass `--allow {LARGE_COPY}`"))
+        .breaking(LARGE_COPY))
+}
+
+pub struct Snapshot {
+    /// The folder that it was taken of.
+    pub root: PathBuf,
+    pub listing: Listing,
+    /// The folder of the store whose packs hold the files' contents.
+    pub folder: PathBuf,
+    /// A copy of the listing, which keeps later snapshots from removing the packs.
+    hold: Option<PathBuf>,
+}
+
+impl Snapshot {
+    /// Packs what has changed in `root` since the last snapshot in `folder`.
+    pub fn take(root: &Path, folder: &Path, rules: &Rules, env: &Environment) -> Result<Self> {
+        mark::create_private(folder)?;
+        let waiting = format!("another copy of {}", root.display());
+        let _lock = Lock::acquire(&folder.join("lock"), &waiting)?;
+        let mut listing = scan(root, rules, env)?;
+        let index = folder.join(packs::INDEX);
+        files::refuse_newer(&index)?;
+        let earlier: Option<Listing> = files::read_json(&index).ok();
+        packs::fill(
+            &mut listing,
+            earlier.as_ref().unwrap_or(&Listing::default()),
+            root,
+            folder,
+            true,
+        )?;
+        if Some(&listing) != earlier.as_ref() {
+            files::write_compact_json(&index, &listing)?;
+            packs::remove_unused(folder, &listing);
+        }
+        let hold = packs::hold(folder, &index, &unique_token())?;
+        Ok(Self { root: root.to_owned(), listing, folder: folder.to_owned(), hold: Some(hold) })
+    }
+
+    /// What `take` would return, without writing anything. It cannot be unpacked.
+    pub fn preview(root: &Path, folder: &Path, rules: &Rules, env: &Environment) -> Result<Self> {
+        let mut listing = scan(root, rules, env)?;
+        if let Ok(earlier) = files::read_json(&folder.join(packs::INDEX)) {
+            packs::fill(&mut listing, &earlier, root, folder, false)?;
+        }
+        Ok(Self { root: root.to_owned(), listing, folder: folder.to_owned(), hold: None })
+    }
+
+    /// Keeps it under `name`, in place of the one that was there, for a job that outlives this process.
+    pub fn keep_as(&self, name: &str) -> Result<PathBuf> {
+        let hold = self.hold.as_ref().ok_or_else(|| Error::new("a dry run keeps no copy"))?;
+        packs::hold(&self.folder, hold, name)
+    }
+
+    /// The snapshot of `root` that `keep_as` left in `file`.
+    pub fn kept_in(root: &Path, file: &Path) -> Result<Self> {
+        let (listing, folder) = (files::read_json(file)?, file.with_file_name(""));
+        Ok(Self { root: root.to_owned(), listing, folder, hold: None })
+    }
+
+    pub fn unpacker(&self) -> Unpacker<'_> {
+        Unpacker::new(&self.folder)
+    }
+}
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        // `clean` removes a hold that stays.
+        self.hold.iter().for_each(|hold| drop(std::fs::remove_file(hold)));
+    }
+}
+
+impl std::fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Snapshot of {}", self.root.display())
+    }
+}

@@ -1,0 +1,276 @@
+//! Lists a source folder, with one call for each file, and decides what a snapshot leaves out.
+
+use std::collections::HashSet;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+use super::listing::{Entry, File, LeftOut, Listing, key_of};
+use super::{MOST_BYTES, MOST_FILES, Repository, check_size, git};
+use crate::diagnostic::{Context, Error, Result};
+use crate::host::{Environment, Readers};
+
+const MOST_ENTRIES: usize = 500_000;
+/// A build gets no copy of a larger file, unless git tracks it.
+const LARGEST_UNTRACKED: u64 = 1 << 30;
+/// A build gets a copy of a job's `data` up to this size, since it may install it.
+const LARGEST_DATA: u64 = 16 << 20;
+/// A job gets a link in place of an ignored file or folder that has more than these.
+pub(super) const MOST_EXTRA_BYTES: u64 = 4 << 20;
+pub(super) const MOST_EXTRA_FILES: usize = 1000;
+const NEVER_COPIED: [&str; 7] =
+    [".git", ".hg", ".svn", ".sortie", "__pycache__", "sortie.toml", "sortie.lock"];
+/// A folder that holds one of these was made by a tool.
+const MADE_BY_TOOLS: [&str; 3] = ["CMakeCache.txt", "CACHEDIR.TAG", "pyvenv.cfg"];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Build,
+    /// Only jobs use it. Unless `allows_large`, the limits of `large-copy` hold.
+    Jobs {
+        allows_large: bool,
+    },
+    /// A look at whether anything has changed, which leaves nothing out for its size.
+    Look,
+}
+
+pub struct Rules<'a> {
+    pub purpose: Purpose,
+    /// sortie's own folders, which may lie inside the source.
+    pub own_folders: &'a [PathBuf],
+    /// What jobs list under `data`.
+    pub data: &'a [PathBuf],
+}
+
+#[derive(Clone, Copy, Default)]
+struct Size {
+    files: usize,
+    bytes: u64,
+}
+
+struct Scanner<'a> {
+    root: &'a Path,
+    rules: &'a Rules<'a>,
+    ignored: HashSet<String>,
+    listing: Listing,
+    /// Of all that is listed, and of the extras among it.
+    size: Size,
+    extras: Size,
+    /// Inside an extra: the size at which it is left out.
+    ceiling: Option<Size>,
+    /// The folders outside the source that are being listed through a link.
+    followed: Vec<PathBuf>,
+}
+
+/// The files are listed without their contents. `root` has no link in it.
+pub fn scan(root: &Path, rules: &Rules, environment: &Environment) -> Result<Listing> {
+    let ignored = (rules.purpose != Purpose::Look).then(|| git::ignored(root, environment));
+    let mut scanner = Scanner {
+        root,
+        rules,
+        ignored: ignored.unwrap_or_default(),
+        listing: Listing { readers: Readers::of(root), ..Listing::default() },
+        size: Size::default(),
+        extras: Size::default(),
+        ceiling: None,
+        followed: Vec::new(),
+    };
+    // A dry run may be tried away from the source.
+    if root.is_dir() {
+        let entries = entries_of(root).context(|| format!("cannot read {}", root.display()))?;
+        scanner.add_all("", entries, scanner.listing.readers)?;
+    }
+    let mut listing = scanner.listing;
+    if rules.purpose == Purpose::Build {
+        leave_out_largest(&mut listing, || git::tracked(root, environment));
+        if listing.entries.keys().any(|name| name.ends_with("CMakeLists.txt")) {
+            listing.repository = Repository::around(root, environment);
+        }
+    }
+    Ok(listing)
+}
+
+fn entries_of(folder: &Path) -> std::io::Result<Vec<std::fs::DirEntry>> {
+    let mut entries = std::fs::read_dir(folder)?.collect::<std::io::Result<Vec<_>>>()?;
+    entries.sort_by_cached_key(std::fs::DirEntry::file_name);
+    Ok(entries)
+}
+
+impl Scanner<'_> {
+    fn is_over_ceiling(&self) -> bool {
+        self.ceiling.is_some_and(|it| self.size.files > it.files || self.size.bytes > it.bytes)
+    }
+
+    fn add_all(&mut self, parent: &str, all: Vec<std::fs::DirEntry>, above: Readers) -> Result<()> {
+        for entry in all {
+            let name = key_of(Path::new(&entry.file_name()));
+            if self.is_over_ceiling() || NEVER_COPIED.contains(&name.as_str()) {
+                continue;
+            }
+            let key = if parent.is_empty() { name } else { format!("{parent}/{name}") };
+            match entry.metadata() {
+                Ok(metadata) => self.add(key, &entry.path(), metadata, above)?,
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+                Err(_) => self.listing.leave_out(&key, LeftOut::Unreadable),
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, key: String, path: &Path, metadata: Metadata, above: Readers) -> Result<()> {
+        let is_data = self.rules.data.iter().any(|data| data == path);
+        if !metadata.is_symlink() {
+            let is_extra = is_data || self.ignored.contains(&key);
+            return self.add_within_limits(key, path, &metadata, above, is_extra, is_data);
+        }
+        let (Ok(real), Ok(metadata)) = (path.canonicalize(), path.metadata()) else {
+            // The build may make the file that the link names.
+            let target = path.read_link().ok().filter(|target| stays_inside(&key, target));
+            self.listing.entries.extend(target.map(|target| (key, Entry::Link(key_of(&target)))));
+            return Ok(());
+        };
+        if let Ok(inner) = real.strip_prefix(self.root)
+            && !self.is_passed_over(inner)
+        {
+            // A link by an absolute path would lead from the copy back into the checkout.
+            let written = path.read_link().ok().filter(|it| it.iter().count() == 1);
+            let up = "../".repeat(key.matches('/').count());
+            let target = written.map_or(format!("{up}./{}", key_of(inner)), |it| key_of(&it));
+            self.listing.entries.insert(key, Entry::Link(target));
+            return Ok(());
+        }
+        let is_loop = |open: &Path| open.starts_with(&real);
+        if is_loop(self.root) || self.followed.iter().any(|open| is_loop(open)) {
+            return Ok(());
+        }
+        self.followed.push(real.clone());
+        self.add_within_limits(key, &real, &metadata, Readers::of(&real), true, is_data)?;
+        self.followed.pop();
+        Ok(())
+    }
+
+    /// Whether the path `inner` of the source lies in a folder that no snapshot holds.
+    fn is_passed_over(&self, inner: &Path) -> bool {
+        inner.ancestors().filter(|folder| folder.file_name().is_some()).any(|folder| {
+            let path = self.root.join(folder);
+            NEVER_COPIED.iter().any(|name| folder.ends_with(name))
+                || self.rules.own_folders.contains(&path)
+                || MADE_BY_TOOLS.iter().any(|sign| path.join(sign).exists())
+        })
+    }
+
+    /// Adds an entry. An extra one is left out as soon as it proves too large.
+    fn add_within_limits(
+        &mut self,
+        key: String,
+        path: &Path,
+        metadata: &Metadata,
+        above: Readers,
+        is_extra: bool,
+        is_data: bool,
+    ) -> Result<()> {
+        let (files, bytes) = match (self.rules.purpose, is_data) {
+            (Purpose::Look, _) => return self.add_plain(key, path, metadata, above),
+            _ if !is_extra => return self.add_plain(key, path, metadata, above),
+            (Purpose::Jobs { .. }, true) => {
+                self.listing.leave_out(&key, LeftOut::Data);
+                return Ok(());
+            }
+            (Purpose::Jobs { .. }, false) => (MOST_EXTRA_FILES, MOST_EXTRA_BYTES),
+            (Purpose::Build, true) => (MOST_EXTRA_FILES, LARGEST_DATA),
+            (Purpose::Build, false) => (MOST_FILES, MOST_BYTES),
+        };
+        let before = self.size;
+        let ceiling = Size { files: before.files + files, bytes: before.bytes + bytes };
+        let outer = self.ceiling.replace(ceiling);
+        self.add_plain(key.clone(), path, metadata, above)?;
+        if self.is_over_ceiling() {
+            self.listing.leave_out(&key, if is_data { LeftOut::Data } else { LeftOut::TooLarge });
+            self.size = before;
+        } else if outer.is_none() {
+            self.extras.files += self.size.files - before.files;
+            self.extras.bytes += self.size.bytes - before.bytes;
+            self.listing.extras.insert(key);
+        }
+        self.ceiling = outer;
+        Ok(())
+    }
+
+    fn add_plain(&mut self, key: String, path: &Path, it: &Metadata, above: Readers) -> Result<()> {
+        if it.is_file() {
+            // `leave_out_largest` takes such a file alone, and not the ignored folder around it.
+            let is_apart = self.rules.purpose == Purpose::Build
+                && it.len() > LARGEST_UNTRACKED
+                && !self.rules.data.iter().any(|data| path.starts_with(data));
+            self.size.files += 1;
+            self.size.bytes += if is_apart { 0 } else { it.len() };
+            self.listing.entries.insert(key, Entry::File(describe(it, above)));
+            return self.check_limits();
+        }
+        if !it.is_dir() || self.rules.own_folders.iter().any(|own| own == path) {
+            return Ok(());
+        }
+        let is_sign =
+            |it: &std::fs::DirEntry| MADE_BY_TOOLS.iter().any(|sign| it.file_name() == *sign);
+        match entries_of(path) {
+            Err(_) => self.listing.leave_out(&key, LeftOut::Unreadable),
+            Ok(all) if all.iter().any(is_sign) => self.listing.leave_out(&key, LeftOut::MadeByTool),
+            Ok(all) => {
+                self.listing.entries.insert(key.clone(), Entry::Folder);
+                self.add_all(&key, all, above.and(Readers::alone(path, it)))?;
+            }
+        }
+        self.check_limits()
+    }
+
+    fn check_limits(&self) -> Result<()> {
+        if self.rules.purpose == (Purpose::Jobs { allows_large: false }) && self.ceiling.is_none() {
+            let files = self.size.files - self.extras.files;
+            check_size("the source", files, self.size.bytes - self.extras.bytes)?;
+        }
+        if self.listing.entries.len() <= MOST_ENTRIES {
+            return Ok(());
+        }
+        Err(Error::new(format!("{} holds more than {MOST_ENTRIES} files", self.root.display()))
+            .hint("move data out of the source, or name a smaller folder with `path`"))
+    }
+}
+
+/// Whether the link `key` leads to a place inside the source, going by its words alone.
+fn stays_inside(key: &str, target: &Path) -> bool {
+    let ups = target.components().filter(|part| *part == Component::ParentDir).count();
+    target.is_relative() && ups <= key.matches('/').count()
+}
+
+pub(super) fn describe(metadata: &Metadata, above: Readers) -> File {
+    let nanoseconds =
+        |seconds: i64, rest| seconds.saturating_mul(1_000_000_000).saturating_add(rest);
+    File {
+        size: metadata.len(),
+        modified: nanoseconds(metadata.mtime(), metadata.mtime_nsec()),
+        changed: nanoseconds(metadata.ctime(), metadata.ctime_nsec()),
+        inode: metadata.ino(),
+        mode: metadata.mode() & 0o777,
+        readers: above.and(Readers::by_mode(metadata)),
+        ..File::default()
+    }
+}
+
+/// Leaves out the largest files that git does not track, until the rest can be copied.
+fn leave_out_largest(listing: &mut Listing, tracked: impl FnOnce() -> HashSet<String>) {
+    let sizes = || listing.entries.iter().filter_map(|(name, it)| Some((it.file()?.size, name)));
+    let mut total = sizes().fold(0, |total: u64, (size, _)| total.saturating_add(size));
+    if total <= LARGEST_UNTRACKED {
+        return;
+    }
+    let tracked = tracked();
+    let untracked = sizes().filter(|(size, name)| *size > LARGEST_DATA && !tracked.contains(*name));
+    let mut untracked: Vec<_> = untracked.map(|(size, name)| (size, name.clone())).collect();
+    untracked.sort();
+    for (size, name) in untracked.into_iter().rev() {
+        if size > LARGEST_UNTRACKED || total > MOST_BYTES {
+            listing.leave_out(&name, LeftOut::TooLarge);
+            total -= size.min(total);
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! The system calls that are traced, and what each means.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use super::Observer;
+
+/// The smallest page, so that a read of this much within one page never runs off a mapping.
+const PAGE: u64 = 4096;
+const LONGEST_TEXT: usize = 1 << 17;
+const MOST_ARGUMENTS: u64 = 1 << 16;
+
+/// A thread of the traced command. It waits while its call is being looked at.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Thread(pub i32);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    /// Asks only whether it exists, or for its size and times.
+    Probe,
+    /// Reads the names in a folder.
+    List,
+    /// Writes it from nothing.
+    Write,
+    /// Writes at its end.
+    Append,
+    /// Opens it for both reading and writing.
+    Update,
+    /// Puts a file, a folder or a link under this name.
+    Replace,
+    /// Removes it, makes it as a folder, or changes its rights or times.
+    Alter,
+}
+
+pub enum Call {
+    File(Access, PathBuf),
+    /// With the address of its arguments.
+    Execute(PathBuf, u64),
+    ChangeFolder,
+    /// The whole process ends, with this status.
+    Exit(i32),
+}
+
+/// Where a call has a path: the places of the folder that it starts from, if any, and of the path.
+type PathAt = (Option<usize>, usize);
+
+#[derive(Clone, Copy)]
+pub(super) enum Meaning {
+    /// With the place of its flags.
+    Open(PathAt, usize),
+    /// The flags are at the start of a structure.
+    OpenHow,
+    Plain(Access, PathAt),
+    /// A probe, unless the flags at this place make it a question about an open file.
+    Stat(usize),
+    /// A rename, or a hard link, through which a later write would reach the first name.
+    NewName(PathAt, PathAt),
+    List,
+    Execute(PathAt),
+    ChangeFolder,
+    Exit,
+}
+
+const FIRST: PathAt = (None, 0);
+const AT: PathAt = (Some(0), 1);
+
+pub(super) const CALLS: &[(libc::c_long, Meaning)] = &[
+    (libc::SYS_openat, Meaning::Open(AT, 2)),
+    (libc::SYS_openat2, Meaning::OpenHow),
+    (libc::SYS_newfstatat, Meaning::Stat(3)),
+    (libc::SYS_statx, Meaning::Stat(2)),
+    (libc::SYS_faccessat, Meaning::Plain(Access::Probe, AT)),
+    (libc::SYS_faccessat2, Meaning::Plain(Access::Probe, AT)),
+    (libc::SYS_getdents64, Meaning::List),
+    (libc::SYS_truncate, Meaning::Plain(Access::Update, FIRST)),
+    (libc::SYS_renameat2, Meaning::NewName(AT, (Some(2), 3))),
+    (libc::SYS_linkat, Meaning::NewName(AT, (Some(2), 3))),
+    (libc::SYS_symlinkat, Meaning::Plain(Access::Replace, (Some(1), 2))),
+    (libc::SYS_unlinkat, Meaning::Plain(Access::Alter, AT)),
+    (libc::SYS_mkdirat, Meaning::Plain(Access::Alter, AT)),
+    (libc::SYS_fchmodat, Meaning::Plain(Access::Alter, AT)),
+    (libc::SYS_utimensat, Meaning::Plain(Access::Alter, AT)),
+    (libc::SYS_execve, Meaning::Execute(FIRST)),
+    (libc::SYS_execveat, Meaning::Execute(AT)),
+    (libc::SYS_chdir, Meaning::ChangeFolder),
+    // A traced call fails once sortie is gone, and a thread whose own `exit` fails tries it for ever.
+    (libc::SYS_exit_group, Meaning::Exit),
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    (libc::SYS_renameat, Meaning::NewName(AT, (Some(2), 3))),
+];
+
+/// The older forms, which only x86 has.
+#[cfg(target_arch = "x86_64")]
+pub(super) const OLDER_CALLS: &[(libc::c_long, Meaning)] = &[
+    (libc::SYS_open, Meaning::Open(FIRST, 1)),
+    (libc::SYS_creat, Meaning::Plain(Access::Write, FIRST)),
+    (libc::SYS_stat, Meaning::Plain(Access::Probe, FIRST)),
+    (libc::SYS_lstat, Meaning::Plain(Access::Probe, FIRST)),
+    (libc::SYS_access, Meaning::Plain(Access::Probe, FIRST)),
+    (libc::SYS_getdents, Meaning::List),
+    (libc::SYS_rename, Meaning::NewName(FIRST, (None, 1))),
+    (libc::SYS_link, Meaning::NewName(FIRST, (None, 1))),
+    (libc::SYS_symlink, Meaning::Plain(Access::Replace, (None, 1))),
+    (libc::SYS_unlink, Meaning::Plain(Access::Alter, FIRST)),
+    (libc::SYS_mkdir, Meaning::Plain(Access::Alter, FIRST)),
+    (libc::SYS_rmdir, Meaning::Plain(Access::Alter, FIRST)),
+    (libc::SYS_chmod, Meaning::Plain(Access::Alter, FIRST)),
+];
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) const OLDER_CALLS: &[(libc::c_long, Meaning)] = &[];
+
+/// Tells `observer` of the call `number`, and returns whether it may be made.
+pub(super) fn report(
+    observer: &mut impl Observer,
+    thread: Thread,
+    number: libc::c_long,
+    arguments: [u64; 6],
+) -> bool {
+    let meaning = CALLS.iter().chain(OLDER_CALLS).find(|(own, _)| *own == number);
+    match meaning.map(|(_, meaning)| decode(thread, *meaning, arguments)) {
+        Some(Ok(calls)) => calls.into_iter().all(|call| observer.call(thread, call)),
+        Some(Err(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
+            observer.missed();
+            true
+        }
+        // The thread has been killed, or the kernel will refuse the call's bad address itself.
+        _ => true,
+    }
+}
+
+fn decode(thread: Thread, meaning: Meaning, arguments: [u64; 6]) -> io::Result<Vec<Call>> {
+    let path = |(folder, at): PathAt| {
+        let path = PathBuf::from(thread.text_at(arguments[at])?);
+        let start = match folder.map(|at| arguments[at] as i32) {
+            _ if path.is_absolute() => return Ok(path),
+            None | Some(libc::AT_FDCWD) => thread.working_folder(),
+            Some(descriptor) => thread.open_file(descriptor),
+        };
+        start.map(|start| start.join(path))
+    };
+    let file = |access, at| Ok::<_, io::Error>(Call::File(access, path(at)?));
+    Ok(match meaning {
+        Meaning::Open(at, flags) => vec![file(access_of(arguments[flags] as i32), at)?],
+        Meaning::OpenHow => vec![file(access_of(thread.word_at(arguments[2])? as i32), AT)?],
+        Meaning::Plain(access, at) => vec![file(access, at)?],
+        Meaning::Stat(_) => vec![file(Access::Probe, AT)?],
+        Meaning::NewName(from, to) => {
+            vec![file(Access::Alter, from)?, file(Access::Read, from)?, file(Access::Replace, to)?]
+        }
+        Meaning::List => vec![Call::File(Access::List, thread.open_file(arguments[0] as i32)?)],
+        Meaning::Execute(at) => vec![Call::Execute(path(at)?, arguments[at.1 + 1])],
+        Meaning::ChangeFolder => vec![Call::ChangeFolder],
+        Meaning::Exit => vec![Call::Exit(arguments[0] as i32)],
+    })
+}
+
+fn access_of(flags: i32) -> Access {
+    let has = |flag| flags & flag == flag;
+    match flags & libc::O_ACCMODE {
+        _ if has(libc::O_PATH) || has(libc::O_DIRECTORY) => Access::Probe,
+        libc::O_RDONLY if !has(libc::O_CREAT) => Access::Read,
+        _ if has(libc::O_TRUNC) || has(libc::O_EXCL) => Access::Write,
+        libc::O_WRONLY => Access::Append,
+        _ => Access::Update,
+    }
+}
+
+impl Thread {
+    fn read_memory(self, address: u64, into: &mut [u8]) -> io::Result<()> {
+        let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+        let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: into.len() };
+        // SAFETY: `local` describes `into`, and the kernel checks the other process's address.
+        match unsafe { libc::process_vm_readv(self.0, &local, 1, &remote, 1, 0) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        }
+    }
+
+    fn word_at(self, address: u64) -> io::Result<u64> {
+        let mut bytes = [0; 8];
+        self.read_memory(address, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
+    }
+
+    fn text_at(self, mut address: u64) -> io::Result<OsString> {
+        let (mut text, mut page) = (Vec::new(), [0; PAGE as usize]);
+        while text.len() < LONGEST_TEXT {
+            let part = &mut page[..(PAGE - address % PAGE) as usize];
+            self.read_memory(address, part)?;
+            let end = memchr::memchr(0, part);
+            text.extend_from_slice(&part[..end.unwrap_or(part.len())]);
+            if end.is_some() {
+                break;
+            }
+            address += part.len() as u64;
+        }
+        Ok(OsString::from_vec(text))
+    }
+
+    /// The arguments of a `Call::Execute`.
+    pub fn arguments_at(self, address: u64) -> Vec<OsString> {
+        let argument = |index: u64| {
+            let start = self.word_at(address + 8 * index).ok().filter(|start| *start != 0)?;
+            self.text_at(start).ok()
+        };
+        (0..MOST_ARGUMENTS).map_while(argument).collect()
+    }
+
+    pub fn working_folder(self) -> io::Result<PathBuf> {
+        std::fs::read_link(format!("/proc/{}/cwd", self.0))
+    }
+
+    pub fn open_file(self, descriptor: i32) -> io::Result<PathBuf> {
+        std::fs::read_link(format!("/proc/{}/fd/{descriptor}", self.0))
+    }
+
+    /// The first thread of its process, and of that process's parent.
+    pub fn process_and_parent(self) -> Option<(Self, Self)> {
+        let status = std::fs::read(format!("/proc/{}/status", self.0)).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let number = |name| {
+            let value = status.lines().find_map(|line| line.strip_prefix(name))?;
+            value.trim().parse().ok().map(Self)
+        };
+        number("Tgid:").zip(number("PPid:"))
+    }
+}

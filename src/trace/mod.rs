@@ -1,0 +1,108 @@
+//! Runs a command and reports each file that it or its children open, look at or change.
+//!
+//! A seccomp filter holds a process at those system calls until sortie has seen them. That needs no
+//! root. The filter reports to a listener from Linux 5.5 on, and through ptrace before that.
+
+mod calls;
+mod filter;
+mod listener;
+mod ptrace;
+
+use std::process::Child;
+use std::time::Duration;
+
+pub use calls::{Access, Call, Thread};
+
+use crate::diagnostic::{Result, keywords};
+use crate::host::Command;
+
+/// How often `Observer::tick` is called.
+const TICK: Duration = Duration::from_millis(250);
+
+keywords! {
+    pub enum Method as "way to trace" {
+        Listener = "listener",
+        Ptrace = "ptrace",
+        Off = "off",
+    }
+}
+
+pub trait Observer: Send {
+    /// Told of a call before it is made. Returns false to make it fail, as on a read-only disk.
+    fn call(&mut self, thread: Thread, call: Call) -> bool;
+
+    /// Told of a call whose arguments cannot be read, as those of a program that guards its memory.
+    fn missed(&mut self);
+
+    /// Returns false to kill the command.
+    fn tick(&mut self) -> bool;
+}
+
+/// Returns the command's status, or `None` if this machine does not allow `method`. In that case the
+/// command has not been started. `started` is called once it has.
+pub fn run(
+    method: Method,
+    command: Command,
+    started: impl FnOnce(&mut Child) + Send,
+    observer: &mut impl Observer,
+) -> Result<Option<i32>> {
+    match method {
+        _ if filter::ARCHITECTURE.is_none() => Ok(None),
+        Method::Listener => listener::run(command, started, observer),
+        Method::Ptrace => ptrace::run(command, started, observer),
+        Method::Off => Ok(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::PathBuf;
+
+    use super::*;
+    use crate::host::Environment;
+
+    #[derive(Default)]
+    struct Seen(Vec<(Access, PathBuf)>);
+
+    impl Observer for Seen {
+        fn call(&mut self, _: Thread, call: Call) -> bool {
+            let Call::File(access, path) = call else { return true };
+            let is_allowed = !path.ends_with("guarded");
+            self.0.push((access, path));
+            is_allowed
+        }
+
+        fn missed(&mut self) {
+            panic!("a call was missed");
+        }
+
+        fn tick(&mut self) -> bool {
+            true
+        }
+    }
+
+    #[test]
+    fn both_methods_see_the_calls_of_children_and_can_refuse_one() {
+        for method in [Method::Listener, Method::Ptrace] {
+            let scratch = tempfile::tempdir().unwrap();
+            let folder = scratch.path().canonicalize().unwrap();
+            let script =
+                "echo 1 >a; (cat a >>b; mv b c); test -e d; touch guarded 2>/dev/null || exit 7";
+            let command = Command::new("bash", &Environment::of_this_process())
+                .args(["-c", script])
+                .dir(&folder);
+            let mut seen = Seen::default();
+            assert_eq!(run(method, command, |_| {}, &mut seen).unwrap(), Some(7), "{method}");
+            for (access, name) in [
+                (Access::Write, "a"),
+                (Access::Read, "a"),
+                (Access::Append, "b"),
+                (Access::Replace, "c"),
+                (Access::Probe, "d"),
+            ] {
+                assert!(seen.0.contains(&(access, folder.join(name))), "{method}: {name}");
+            }
+            assert!(!folder.join("guarded").exists(), "{method}");
+        }
+    }
+}
