@@ -104,7 +104,9 @@ fn never_passes(sandbox: &Sandbox, shape: &str, compiler: &str, error: &str, cod
         .has("gpu", "not tried", &format!("built by {compiler}"))
         .has("gpu-mpi", "not tried", "built; no job");
     assert!(sandbox.runs("status").is_empty());
-    Report::of(sandbox.call(&call), 1)
+    let again = sandbox.call(&call);
+    assert!(!again.stderr.contains("Building doctor-gpu "), "{again}");
+    Report::of(again, 1)
         .has("gpu", "failed", error)
         .has("mpi", "passed", "1 rank")
         .has("gpu-mpi", "not tried", "needs gpu")

@@ -157,6 +157,10 @@ impl<'a> Recorder<'a> {
             failures.extend((!is_done && !started.runs_tool).then_some(started.missed));
         }
         outside.retain(|path, _| !path.ancestors().any(|it| self.written_outside.contains_key(it)));
+        // nvcc lists the temporary folder that it writes in, to clear up there.
+        for folder in self.written_outside.keys().filter_map(|path| path.parent()) {
+            outside.entry(folder.to_owned()).and_modify(|seen| seen.is_listed = false);
+        }
         self.recording
     }
 

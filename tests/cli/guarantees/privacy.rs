@@ -92,7 +92,7 @@ fn a_token_in_an_address_is_never_stored() {
 #[test]
 fn secrets_reach_the_job_and_no_record_or_report() {
     let sandbox = Sandbox::new();
-    sandbox.script("app", "[[ $2 == SECRET1 && $HF_TOKEN == SECRET2 ]] || exit 7\necho \"error: password=$2\"; exit 1");
+    sandbox.script("app", "[[ $2 == SE?RET1 && $HF_TOKEN == SE?RET2 ]] || exit 7\necho \"error: password=$2\"; exit 1");
     sandbox.recipe("[job.a]\ncommand = './app --api-key SECRET1'\nenv.HF_TOKEN = 'SECRET2'\nvary.env.WANDB_API_KEY = ['SECRET3', 'SECRET4']");
     let run = sandbox
         .bash("umask 022; chmod 755 .. .; chmod 644 sortie.toml; sortie run --json")
