@@ -150,6 +150,7 @@ impl Builder<'_> {
         let tree = fs_err::canonicalize(&step.tree.folder)?;
         Ok(Places {
             log: tree.join(step.tree.log().file_name().unwrap_or_default()),
+            copy: super::tree::copy_name(step.system),
             tree,
             prefix: fs_err::canonicalize(prefix)?,
             stores: self.stores().filter_map(|store| real(&store.root)).collect(),
@@ -216,6 +217,11 @@ impl Builder<'_> {
         if step.is_fixed {
             fs_err::copy(step.tree.folder.join(outside::FILE), own.join(outside::FILE))?;
         }
+        // What a dependency holds may have been linked or copied into this one.
+        let built_on = step.software.packages.iter().filter(|it| !it.is_external);
+        let built_on =
+            built_on.filter_map(|it| Some(Readers::alone(&it.prefix, &it.prefix.metadata().ok()?)));
+        let readers = built_on.fold(readers, Readers::and);
         // A folder that was just made shows what the user's umask and the store's group allow.
         let usual = fs_err::metadata(&own)?;
         readers::set_mode(prefix, readers.limit(usual.mode(), usual.gid()))?;

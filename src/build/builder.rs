@@ -1,6 +1,6 @@
 //! Brings packages up to date, one after another.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -73,7 +73,7 @@ pub struct Builder<'a> {
     /// Gives jobs the source folders themselves, for a script that is only checked or printed.
     pub gives_live_source: bool,
     /// What jobs list under `data`, of which a snapshot needs no copy.
-    pub data: Vec<PathBuf>,
+    pub data: BTreeSet<PathBuf>,
     /// By the real path of each source folder.
     pub(super) frozen: indexmap::IndexMap<PathBuf, Rc<Frozen>>,
     /// The copy of the recipe's folder, where jobs use that without a build of it.
@@ -126,7 +126,7 @@ impl<'a> Builder<'a> {
             fresh: Fresh::Nothing,
             records_git: false,
             gives_live_source: false,
-            data: Vec::new(),
+            data: BTreeSet::new(),
             frozen: Default::default(),
             job_source: None,
             venue: Venue::default(),

@@ -1,16 +1,16 @@
 //! The copy of a snapshot in a tree, from which an edited source is built.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::incremental::Changes;
+use super::incremental::{Changes, Recording, Trace};
 use super::tree::{Tree, copy_name};
 use crate::diagnostic::Result;
-use crate::host::{Environment, files};
+use crate::host::{Digest, Environment, files, look};
 use crate::recipe::System;
-use crate::snapshot::{Entry, Repository, Snapshot, Unpacker, path_of};
-
-const REPOSITORY: &str = ".git";
+use crate::snapshot::{Entry, Repository, Snapshot, Unpacker, key_of, path_of};
 
 /// The version of each entry of a copy, by its path from the tree's folder.
 pub type Versions = BTreeMap<String, String>;
@@ -24,7 +24,13 @@ pub struct Copy<'a> {
 
 impl Copy<'_> {
     fn repository(&self) -> Option<&Repository> {
-        self.snapshot.listing.repository.as_ref().filter(|_| self.system == System::CMake)
+        self.snapshot.listing.repository.as_ref().filter(|_| self.system != System::None)
+    }
+
+    fn add_repository(&self) -> Result<()> {
+        let top = self.tree.copy(self.system);
+        let absent = self.repository().filter(|_| !top.join(Repository::FOLDER).exists());
+        absent.map_or(Ok(()), |it| it.recreate_in(&top, &self.snapshot.listing, self.environment))
     }
 
     /// The name in the snapshot of `path`, which starts from the tree's folder.
@@ -45,7 +51,10 @@ impl Copy<'_> {
     pub fn versions(&self) -> Versions {
         let entries =
             self.snapshot.listing.entries.iter().map(|(name, it)| (name.as_str(), it.version()));
-        let all = entries.chain(self.repository().map(|it| (REPOSITORY, it.version())));
+        let of_repository = self.repository().into_iter().flat_map(|it| {
+            [(Repository::FOLDER, it.version()), (Repository::STATE, it.is_dirty.to_string())]
+        });
+        let all = entries.chain(of_repository);
         all.map(|(name, version)| (format!("{}/{name}", copy_name(self.system)), version)).collect()
     }
 
@@ -58,7 +67,7 @@ impl Copy<'_> {
         for name in self.snapshot.listing.entries.keys() {
             self.put(&mut unpacker, name, None)?;
         }
-        self.repository().iter().try_for_each(|it| it.recreate_in(&top, self.environment))
+        self.add_repository()
     }
 
     /// Applies `changes`, and puts each path of `reset` as it is in a fresh copy.
@@ -76,9 +85,46 @@ impl Copy<'_> {
         // The build tool's own scan for dependencies goes by the time.
         let mut changed = changes.removed.iter().chain(&changes.added).chain(&changes.edited);
         changed.try_for_each(|path| renew(path, Some(SystemTime::now())))?;
-        let top = self.tree.copy(self.system);
-        let absent = self.repository().filter(|_| !top.join(REPOSITORY).exists());
-        absent.iter().try_for_each(|it| it.recreate_in(&top, self.environment))
+        self.add_repository()
+    }
+
+    /// Removes the files that jobs have added to the tree since the build that `trace` describes, and
+    /// adds to `changes` those that they changed. `versions` are what the copy held then.
+    pub fn undo_jobs(
+        &self,
+        versions: &Versions,
+        trace: &Trace,
+        changes: &mut Changes,
+    ) -> Result<()> {
+        let changed =
+            |path: &Path| path.symlink_metadata().ok().map(|it| (it.ctime(), it.ctime_nsec()));
+        let built_at = changed(&self.tree.notes());
+        let built: HashSet<&str> = trace.written_paths().collect();
+        for path in self.tree.files() {
+            let file = self.tree.folder.join(path_of(&path));
+            match (versions.contains_key(&path), built.contains(path.as_str())) {
+                _ if changed(&file) <= built_at => {}
+                (true, _) => changes.edited.push(path),
+                (false, true) => changes.replaced.push(path),
+                (false, false) if trace.is_bookkeeping(&path) => {}
+                (false, false) => files::remove(&file)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// A file of the original that `recording` read by its absolute path, and that is no longer as
+    /// the snapshot has it.
+    pub fn read_past(&self, recording: &Recording) -> Option<PathBuf> {
+        let has_changed = |real: &PathBuf| {
+            let name = real.strip_prefix(&self.snapshot.root).ok().map(key_of);
+            name.and_then(|name| self.snapshot.listing.file(&name)).is_some_and(|file| {
+                !Digest::of_file(real).is_ok_and(|now| now.starts_with(&file.contents.digest))
+            })
+        };
+        let read = recording.outside.iter().filter(|(_, seen)| seen.is_read).map(|(path, _)| path);
+        let own = read.filter(|path| !look::is_of_the_system(path));
+        own.filter_map(|path| path.canonicalize().ok()).find(has_changed)
     }
 
     /// Without a `time`, files keep their order in time, which autotools relies on.
@@ -99,7 +145,12 @@ pub fn changes(before: &Versions, now: &Versions) -> Changes {
     for (path, version) in now {
         match before.get(path) {
             Some(old) if old == version => {}
-            Some(old) if is_file(old) && is_file(version) => changes.edited.push(path.clone()),
+            Some(old) if is_file(old) && is_file(version) => {
+                let is_altered = old.split_once(' ').zip(version.split_once(' '));
+                let is_altered = is_altered.is_some_and(|(old, new)| old.0 != new.0);
+                changes.altered.extend(is_altered.then(|| path.clone()));
+                changes.edited.push(path.clone());
+            }
             Some(_) => changes.replaced.push(path.clone()),
             None => changes.added.push(path.clone()),
         }

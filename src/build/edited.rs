@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::attempt::Attempt;
 use super::copy::{self, Copy, Versions};
+use super::fixed::needs_tree;
 use super::graph::Node;
 use super::incremental::{Changes, Plan, Redo, Trace};
 use super::manifest::{self, Manifest};
@@ -19,7 +20,7 @@ use super::{Builder, Installed, Software, Target};
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Digest, Lock, Readers, files, mark};
-use crate::snapshot::{Entry, LeftOut};
+use crate::snapshot::{Entry, LeftOut, Snapshot, path_of};
 
 /// What a tree's copy holds, and what the builds there have done with it.
 #[derive(Default, Serialize, Deserialize)]
@@ -65,7 +66,7 @@ impl Builder<'_> {
         step.frozen = Some(Rc::clone(&frozen));
         let installed = match self.done_before(&step) {
             Some(done) => done,
-            None => self.update(&mut step, &frozen.source.snapshot)?,
+            None => self.update(&mut step, &frozen.source.snapshot, needs_tree(node, target)?)?,
         };
         if self.sources_in_use.contains(&node.name) && !self.dry_run {
             frozen.source.make()?;
@@ -73,10 +74,12 @@ impl Builder<'_> {
         Ok((step, installed))
     }
 
+    /// With `is_tree_used`, jobs may have written in the tree, through `{build}`.
     fn update(
         &mut self,
         step: &mut Step,
-        snapshot: &crate::snapshot::Snapshot,
+        snapshot: &Snapshot,
+        is_tree_used: bool,
     ) -> Result<Installed> {
         let name = step.node.name.clone();
         let lock = (!self.dry_run)
@@ -110,7 +113,10 @@ impl Builder<'_> {
         let copy = Copy { tree: &step.tree, system, snapshot, environment };
         let (notes, versions) =
             (files::read_json::<Notes>(&step.tree.notes()).unwrap_or_default(), copy.versions());
-        let changes = copy::changes(&notes.versions, &versions);
+        let mut changes = copy::changes(&notes.versions, &versions);
+        if let Some(trace) = notes.trace.as_ref().filter(|_| is_tree_used) {
+            copy.undo_jobs(&notes.versions, trace, &mut changes)?;
+        }
         let plan = notes
             .trace
             .as_ref()
@@ -206,21 +212,27 @@ impl Builder<'_> {
         let saved = saved.and_then(|()| files::write_compact_json(&step.tree.notes(), &notes));
         self.judge(step, &attempt).map_err(|error| with_left_out(error, &attempt, copy))?;
         saved?;
+        if let Some(path) = attempt.recording.as_ref().and_then(|it| copy.read_past(it)) {
+            let (name, path) = (&step.node.name, path.display());
+            return Err(Error::new(format!(
+                "the build of {name} read {path} by its absolute path, and it has been edited since the call began"
+            ))
+            .hint("run the command again; a relative path or `{source}` leads to the build's own copy"));
+        }
         let written: Option<HashSet<&str>> =
             notes.trace.as_ref().map(|it| it.written_paths().collect());
         let is_untouched =
             |path: &str| written.as_ref().is_some_and(|written| !written.contains(path));
         let products = step.freeze(prefix, &files, |path| match copy.entry(path)? {
             Entry::File(file) if is_untouched(path) => Some(file.contents.is_compiled),
-            _ => Some(super::freeze::is_compiled(
-                &step.tree.folder.join(crate::snapshot::path_of(path)),
-            )),
+            _ => Some(super::freeze::is_compiled(&step.tree.folder.join(path_of(path)))),
         })?;
         let read: Vec<&Entry> = match &notes.trace {
             Some(trace) => trace.read_paths().filter_map(|path| copy.entry(path)).collect(),
             None => copy.snapshot.listing.entries.values().collect(),
         };
         let readers = read.into_iter().filter_map(|entry| Some(entry.file()?.readers));
+        let readers = readers.chain([outside.readers()]);
         Ok((products, readers.fold(copy.snapshot.listing.readers, Readers::and)))
     }
 

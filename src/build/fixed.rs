@@ -250,7 +250,7 @@ impl Builder<'_> {
 }
 
 /// Whether `{build}` may be used once the build is over.
-fn needs_tree(node: &Node, target: &Target) -> Result<bool> {
+pub(super) fn needs_tree(node: &Node, target: &Target) -> Result<bool> {
     let names_it = |document: &Document| {
         document.strings().iter().any(|(key, text)| *key == "templates" || text.contains("{build}"))
     };

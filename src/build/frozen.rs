@@ -84,8 +84,10 @@ impl Builder<'_> {
             history.sources.insert(key.clone(), folder.clone()).as_ref() != Some(&folder)
         })?;
         // git looks at the folder itself, so it describes the copy if it says the same before and after.
-        let ask =
-            || self.records_git.then(|| GitState::of(root, self.environment)).unwrap_or_default();
+        let ask = || match self.records_git {
+            true => GitState::of(root, self.environment),
+            false => GitState::default(),
+        };
         let mut before = ask();
         for tries in 1.. {
             let snapshot = Snapshot::take(root, &folder, &rules, self.environment)?;
@@ -132,7 +134,11 @@ impl Builder<'_> {
 
     /// Text that changes when a file in `folder` does, sortie's own aside.
     pub fn fingerprint(&self, folder: &Path) -> Result<String> {
-        let rules = Rules { purpose: Purpose::Look, own_folders: &self.own_folders, data: &[] };
+        let rules = Rules {
+            purpose: Purpose::Look,
+            own_folders: &self.own_folders,
+            data: &Default::default(),
+        };
         Ok(snapshot::scan(&folder.canonicalize()?, &rules, self.environment)?
             .fingerprint_of_times())
     }

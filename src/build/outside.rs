@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::incremental::{Recording, Wildcards, matcher};
-use crate::host::{Digest, Environment, glob, look, secrets};
+use crate::host::{Digest, Environment, Readers, glob, look, secrets};
 
 /// The name of the file, in a tree or in the `.sortie` of a prefix.
 pub const FILE: &str = "outside.json";
@@ -26,6 +26,7 @@ pub fn can_be_input(path: &Path) -> bool {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Examined {
     pub is_folder: bool,
+    inode: u64,
     size: u64,
     modified: i64,
     changed: i64,
@@ -80,6 +81,7 @@ impl Examined {
         let time = |seconds: i64, rest| seconds.saturating_mul(1_000_000_000).saturating_add(rest);
         Ok(Self {
             is_folder: it.is_dir(),
+            inode: it.ino(),
             size: it.len(),
             modified: time(it.mtime(), it.mtime_nsec()),
             changed: time(it.ctime(), it.ctime_nsec()),
@@ -101,9 +103,10 @@ fn digest_of_names(folder: &Path, wildcards: &Option<Wildcards>) -> String {
 }
 
 fn digest_of_value(environment: &Environment, name: &str) -> Option<String> {
-    // A token may be renewed, and even a digest of a password is too much to keep.
-    let value = environment.raw(name).filter(|value| secrets::mask_value(name, value) == *value)?;
-    Some(Digest::default().add(name).add(value).short())
+    let value = environment.raw(name)?;
+    let digest = Digest::default().add(name).add(value).short();
+    // A longer digest of a password could be used to find it.
+    Some(if secrets::mask_value(name, value) == value { digest } else { digest[..4].to_owned() })
 }
 
 impl Outside {
@@ -203,6 +206,16 @@ impl Outside {
         self.search_path = digest_of_value(environments.loaded, "PATH").unwrap_or_default();
         self.files.retain(|path, _| path.exists());
         self.listed.retain(|path, _| path.exists());
+    }
+
+    /// Who may read all the files that the build read. A tool's hidden settings go into no program.
+    pub fn readers(&self) -> Readers {
+        let is_hidden = |path: &Path| {
+            path.iter().any(|it| it.as_encoded_bytes().starts_with(b".") && it != "..")
+        };
+        let read =
+            self.files.iter().filter(|(path, (_, digest))| digest.is_some() && !is_hidden(path));
+        read.map(|(path, _)| Readers::of(path)).fold(Readers::All, Readers::and)
     }
 
     /// The first thing that is no longer as the build found it.

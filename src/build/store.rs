@@ -4,6 +4,10 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
+use rustix::process::geteuid;
+
 use super::manifest::Manifest;
 use super::tree::Tree;
 use crate::diagnostic::text::slug;
@@ -47,6 +51,23 @@ impl Store {
         self.root.join(format!("{}-{hash}", slug(name)))
     }
 
+    /// The folder `NAME-HASH` in the first of `parents`. In a store that a group shares, a colleague's
+    /// private folder may have that name in any of them, and then this user has a name of their own.
+    fn usable(&self, parents: &[&str], name: &str, hash: &str) -> PathBuf {
+        let folder = |parent: &str, hash: &str| {
+            self.root.join(parent).join(format!("{}-{hash}", slug(name)))
+        };
+        let is_shut =
+            |parent: &&str| access(folder(parent, hash), Access::EXEC_OK) == Err(Errno::ACCESS);
+        let own = || Digest::default().add(hash).add(geteuid().as_raw().to_le_bytes()).short();
+        folder(parents[0], &if parents.iter().any(is_shut) { own() } else { hash.to_owned() })
+    }
+
+    /// Whether `path` lies in a folder of this store that no later build changes.
+    pub fn keeps(&self, path: &Path) -> bool {
+        path.starts_with(&self.root) && !path.starts_with(self.root.join(TREES))
+    }
+
     /// Makes `prefix` empty, in place of one that is unfinished or damaged. Until it is finished,
     /// it is private and its mark lies beside it.
     pub(super) fn create_prefix(&self, prefix: &Path) -> Result<()> {
@@ -75,12 +96,11 @@ impl Store {
     /// The folder for the snapshots of the source folder `root`.
     pub(super) fn snapshots_of(&self, root: &Path) -> PathBuf {
         let hash = Digest::default().add(root.as_os_str().as_encoded_bytes()).short();
-        let name = slug(&root.file_name().unwrap_or_default().to_string_lossy());
-        self.root.join(SNAPSHOTS).join(format!("{name}-{hash}"))
+        self.usable(&[SNAPSHOTS], &root.file_name().unwrap_or_default().to_string_lossy(), &hash)
     }
 
     pub(super) fn tree(&self, name: &str, hash: &str) -> Tree {
-        Tree { folder: self.root.join(TREES).join(format!("{}-{hash}", slug(name))) }
+        Tree { folder: self.usable(&[TREES, ""], name, hash) }
     }
 
     /// The one prefix that is ever built in `tree`, which may be another store's.
@@ -91,14 +111,14 @@ impl Store {
     /// For a downloaded source, which `pin` identifies.
     pub(super) fn source(&self, name: &str, pin: &str) -> PathBuf {
         let hash = Digest::default().add(pin).short();
-        self.root.join(SOURCES).join(format!("{}-{hash}", slug(name)))
+        self.usable(&[SOURCES], name, &hash)
     }
 
     /// The folder of a project's build job. There is one at a time.
     pub(super) fn job(&self, recipe: &Recipe, site: &str) -> PathBuf {
         let hash =
             Digest::default().add(recipe.root.as_os_str().as_encoded_bytes()).add(site).short();
-        self.root.join(JOBS).join(format!("{}-{hash}", slug(&recipe.name)))
+        self.usable(&[JOBS], &recipe.name, &hash)
     }
 
     /// The lock on the tree or prefix `folder`.

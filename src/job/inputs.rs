@@ -24,8 +24,10 @@ pub struct Inputs<'a> {
 #[derive(Debug)]
 pub struct InputCopy {
     pub from: PathBuf,
-    /// From the run's folder.
+    /// From the run's folder. It is empty where `from` is a folder of many inputs.
     pub to: PathBuf,
+    /// It lies in a folder that is another input.
+    pub is_inside_another: bool,
     /// It is an earlier job's, and may hold links, which are followed.
     pub is_awaited: bool,
 }
@@ -53,10 +55,15 @@ impl Inputs<'_> {
              }}\n",
             names::EARLIER
         );
-        for InputCopy { from, to, .. } in
-            self.copies.iter().filter(|copy| !self.is_inside_another(copy))
+        for InputCopy { from, to, .. } in self.copies.iter().filter(|copy| !copy.is_inside_another)
         {
-            lines += &format!("sortie_keep {} {}\n", quote_path(from), quote_path(to));
+            lines += &match to.as_os_str().is_empty() {
+                true => format!(
+                    "shopt -s dotglob\nfor file in {}/*; do sortie_keep \"$file\" \"${{file##*/}}\"; done\n",
+                    quote_path(from)
+                ),
+                false => format!("sortie_keep {} {}\n", quote_path(from), quote_path(to)),
+            };
         }
         // A folder comes before the inputs that lie inside it.
         let mut copies: Vec<&InputCopy> = self.copies.iter().collect();
@@ -78,15 +85,14 @@ impl Inputs<'_> {
             ),
         }
     }
-
-    fn is_inside_another(&self, copy: &InputCopy) -> bool {
-        self.copies.iter().any(|other| other.to != copy.to && copy.to.starts_with(&other.to))
-    }
 }
 
 impl InputCopy {
     fn lines(&self) -> String {
-        let (from, to) = (quote_path(&self.from), quote_path(&self.to));
+        let (from, to) = (
+            quote_path(&self.from),
+            quote_path(if self.to.as_os_str().is_empty() { Path::new(".") } else { &self.to }),
+        );
         let folder = self.to.parent().filter(|folder| !folder.as_os_str().is_empty());
         let mkdir = folder
             .map(|folder| format!("mkdir -p -- {}\n", quote_path(folder)))

@@ -108,9 +108,13 @@ impl Recipe {
         })
     }
 
-    /// Who may read the recipe, and so what is made of its text.
+    /// Who may read the recipe, and so what is made of its text. Without a file, its folder counts.
     pub fn readers(&self) -> Readers {
-        if self.text.is_empty() { Readers::All } else { Readers::of(&self.root.join(FILE_NAME)) }
+        match (self.text.is_empty(), &self.errand) {
+            (false, _) => Readers::of(&self.root.join(FILE_NAME)),
+            (true, None) => Readers::of(&self.root),
+            (true, Some(_)) => Readers::All,
+        }
     }
 
     /// What is doubtful but does not stop a run. `sites` are the names that `[on.*]` could mean.

@@ -13,6 +13,8 @@ use crate::host::{Digest, Lock, files, unique_token};
 const FILE: &str = "checkouts.json";
 /// Of the checkouts that have stood at one path, one after another.
 const MOST_AT_ONE_PATH: usize = 8;
+/// How the identity of a folder ends on a file system that keeps no time of birth.
+const NO_BIRTH: &str = " 0.0";
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Checkouts {
@@ -65,12 +67,17 @@ impl Checkout {
     /// Whether it is what now stands at `root`.
     fn is(&self, root: &Path, now: &Identity) -> bool {
         let is_same_folder = self.identity.folder == now.folder;
-        let has_left = || match self.path.try_exists() {
-            Ok(true) => identity_of_folder(&self.path).as_ref() != Some(&self.identity.folder),
-            gone => gone.is_ok(),
+        let shares_file = self.identity.files.iter().any(|it| now.files.contains(it));
+        // Without a time of birth, a new folder can have the inode of a removed one.
+        let is_known = shares_file
+            || (is_same_folder && (self.path == root || !now.folder.ends_with(NO_BIRTH)));
+        let inode = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino()));
+        let is_only_there = || match inode(&self.path) {
+            Ok(old) if inode(root).is_ok_and(|new| new == old) => true,
+            Ok(_) => identity_of_folder(&self.path).as_ref() != Some(&self.identity.folder),
+            Err(error) => error.kind() == std::io::ErrorKind::NotFound,
         };
-        let shares_file = || self.identity.files.iter().any(|it| now.files.contains(it));
-        is_same_folder || (shares_file() && (self.path == root || has_left()))
+        is_known && is_only_there()
     }
 }
 

@@ -19,8 +19,7 @@ use crate::host::{Environment, Word, unique_token};
 use crate::job::{Host, InputCopy, Inputs, Script, Supervision, names};
 use crate::recipe::{Bind, Job};
 use crate::record::{
-    GitState, InputUsed, Outcome, PackageUsed, Record, Runs, SchedulerChoice, WatchKind, Watched,
-    compares_points,
+    GitState, Outcome, PackageUsed, Record, Runs, SchedulerChoice, WatchKind, compares_points,
 };
 use crate::site::SchedulerKind;
 
@@ -432,25 +431,7 @@ impl<'a> Composer<'a> {
         self.inputs.allows_large = self.allows_large_copy(planned) || !self.findings.is_empty();
         let frozen = self.findings.is_empty().then(|| self.inputs.freeze([inputs].into_iter()));
         self.note_finding(frozen.unwrap_or(Ok(())), Some(planned), "inputs")?;
-        let mut copies = Vec::new();
-        for input @ Input { from, to, is_awaited, .. } in inputs.iter().filter(|it| it.is_copied())
-        {
-            let frozen = self.inputs.of(input, inputs)?;
-            let digest = frozen.as_ref().and_then(|it| it.digest.clone());
-            record.inputs.push(InputUsed { name: to.clone(), from: from.clone(), digest });
-            if let Some(path) = frozen.as_ref().map(|it| it.path.clone()) {
-                record.holds.push(path.clone());
-                record.watched.push(Watched {
-                    kind: WatchKind::Frozen,
-                    path,
-                    state: None,
-                    name: None,
-                });
-            }
-            let from = frozen.map_or(from.clone(), |it| it.path);
-            copies.push(InputCopy { from, to: to.clone(), is_awaited: *is_awaited });
-        }
-        Ok(copies)
+        self.inputs.copies_for(inputs, record)
     }
 
     fn describe_package(&self, package: &crate::build::Installed) -> PackageUsed {

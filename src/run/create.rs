@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::Draft;
 use super::compose::Composer;
+use super::inputs::Places;
 use crate::diagnostic::Result;
 use crate::host::{Digest, ProcessId, Readers, files, readers, secrets};
 use crate::job::names;
@@ -54,14 +55,15 @@ fn stage_and_publish(
     }
     let recipe_digest =
         (!recipe.is_empty()).then(|| Digest::of_bytes(secrets::mask(recipe).as_bytes()));
-    let looks = composer.inputs.publish()?;
+    let looks = composer.inputs.publish(drafts.iter().flat_map(|draft| &draft.record.holds))?;
     let mut runs = Vec::new();
     for Draft { dir, mut record, script, inputs, .. } in drafts {
         let staged = staging.join(&record.id);
         fs_err::create_dir(&staged)?;
         // The script and the record quote the recipe.
         of_recipe.restrict(&staged)?;
-        inputs.iter().try_for_each(|input| input.put_in(&staged, &inputs))?;
+        let places = Places::of(&inputs);
+        inputs.iter().try_for_each(|input| input.put_in(&staged, &places))?;
         record.note_linked_answers(&staged);
         shared
             .iter()

@@ -1,6 +1,7 @@
 //! The first thing that a call does: it freezes the inputs, and the source where a job needs that.
 //! What is edited afterwards, during the build or in the queue, reaches none of its runs.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::compose::Composer;
@@ -18,8 +19,8 @@ const SOURCE: &str = "{source}";
 
 impl Workspace<'_> {
     /// What the recipe's jobs list under `data`, as far as that needs no placeholder.
-    pub(super) fn listed_data(&self) -> Vec<PathBuf> {
-        let Ok(view) = self.recipe.view(None, &self.site.lineage) else { return Vec::new() };
+    pub(super) fn listed_data(&self) -> BTreeSet<PathBuf> {
+        let Ok(view) = self.recipe.view(None, &self.site.lineage) else { return BTreeSet::new() };
         let document = view.document.without(&["build", "package", "toolchain"]);
         let listed = document.strings().into_iter().filter(|(key, _)| *key == "data");
         let patterns = listed.map(|(_, text)| Word::literal(text.replace(SOURCE, ".")));
@@ -77,11 +78,7 @@ impl Composer<'_> {
         for point in planned {
             let (inputs, uses_source) = self.early_inputs(point, planned);
             let data = inputs.iter().filter(|it| matches!(it.kind, Kind::Data));
-            for path in data.map(|it| in_real_folder(&it.from)) {
-                if !self.builder.data.contains(&path) {
-                    self.builder.data.push(path);
-                }
-            }
+            self.builder.data.extend(data.map(|it| in_real_folder(&it.from)));
             self.watch_data(&inputs);
             users_of_source.extend(uses_source.then_some(point));
             lists[usize::from(self.allows_large_copy(point))].push(inputs);

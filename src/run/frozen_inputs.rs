@@ -1,15 +1,17 @@
 //! The inputs of one call. Each is copied once, however many runs use it, into a folder beside the
 //! runs. A run makes its own copy of that as it starts.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use super::inputs::{self, Input, Kind};
+use super::inputs::{self, Input, Kind, Places};
 use crate::diagnostic::{Context, Error, Result};
-use crate::host::{Digest, Lock, Readers, files, look, mark, readers};
+use crate::host::{Digest, Lock, Readers, files, look, mark, readers, secrets};
+use crate::job::InputCopy;
+use crate::record::{InputUsed, Record, WatchKind, Watched};
 use crate::snapshot;
 
 /// In a project's folder of runs.
@@ -17,13 +19,16 @@ pub const FOLDER: &str = ".inputs";
 /// In the folder where a call gathers its copies. It is held until the runs are made.
 pub const LOCK: &str = "lock";
 const LARGEST_TEMPLATE: u64 = 16 << 20;
+/// A job copies this many files one by one, and more from one folder.
+const MOST_LOOSE_FILES: usize = 16;
 
 #[derive(Debug, Clone)]
-pub struct FrozenInput {
+struct FrozenInput {
     /// Named by its contents, so that calls with the same input share one copy.
-    pub path: PathBuf,
+    path: PathBuf,
     /// For a file, what `sha256sum` prints. A dry run takes none.
-    pub digest: Option<String>,
+    digest: Option<String>,
+    is_file: bool,
 }
 
 /// An input, and the paths inside it that are `data`.
@@ -83,23 +88,27 @@ impl FrozenInputs {
         Ok(&self.templates[path])
     }
 
-    fn key(input: &Input, all: &[Input]) -> Key {
-        let inside = all
-            .iter()
-            .filter(|it| matches!(it.kind, Kind::Data) && it.from.starts_with(&input.from));
-        (input.from.clone(), inside.map(|it| it.from.clone()).collect())
+    /// Each of `inputs` that is frozen as a copy of a file or a folder, with its key.
+    fn keys(inputs: &[Input]) -> impl Iterator<Item = (&Input, Key)> {
+        let data: BTreeSet<&PathBuf> =
+            inputs.iter().filter(|it| matches!(it.kind, Kind::Data)).map(|it| &it.from).collect();
+        inputs.iter().filter(|it| matches!(it.kind, Kind::Copy) && !it.is_awaited).map(
+            move |input| {
+                let inside = data
+                    .range::<&PathBuf, _>(&input.from..)
+                    .take_while(|it| it.starts_with(&input.from));
+                (input, (input.from.clone(), inside.map(|it| it.to_path_buf()).collect()))
+            },
+        )
     }
 
     /// Freezes what `lists`, the inputs of some runs, name. All is measured before anything is copied.
     pub fn freeze<'i>(&mut self, lists: impl Iterator<Item = &'i [Input]>) -> Result<()> {
         let mut new: indexmap::IndexMap<Key, Vec<Item>> = Default::default();
-        for list in lists {
-            for input in list.iter().filter(|it| matches!(it.kind, Kind::Copy) && !it.is_awaited) {
-                let key = Self::key(input, list);
-                if !self.copies.contains_key(&key) && !new.contains_key(&key) {
-                    let items = self.list(&key)?;
-                    new.insert(key, items);
-                }
+        for (_, key) in lists.flat_map(Self::keys) {
+            if !self.copies.contains_key(&key) && !new.contains_key(&key) {
+                let items = self.list(&key)?;
+                new.insert(key, items);
             }
         }
         for (key, items) in new {
@@ -111,13 +120,65 @@ impl FrozenInputs {
         Ok(())
     }
 
-    /// The frozen form of `input`, which is one of `all`. `None` for what is linked or awaited.
-    pub fn of(&mut self, input: &Input, all: &[Input]) -> Result<Option<FrozenInput>> {
-        match &input.kind {
-            Kind::Template(text) => self.copy_template(&input.from, text).map(Some),
-            Kind::Copy if !input.is_awaited => Ok(self.copies.get(&Self::key(input, all)).cloned()),
-            _ => Ok(None),
+    /// What a run with `inputs`, which are frozen, copies as it starts. `record` is told of it all.
+    pub fn copies_for(&mut self, inputs: &[Input], record: &mut Record) -> Result<Vec<InputCopy>> {
+        let known = Self::keys(inputs)
+            .filter_map(|(input, key)| Some((&input.to, self.copies.get(&key)?.clone())));
+        let (known, places): (HashMap<_, _>, _) = (known.collect(), Places::of(inputs));
+        let (mut copies, mut loose) = (Vec::new(), Vec::new());
+        for Input { from, to, kind, is_awaited } in inputs.iter().filter(|it| it.is_copied()) {
+            let frozen = match kind {
+                Kind::Template(text) => Some(self.copy_template(from, text)?),
+                _ => known.get(to).cloned(),
+            };
+            let digest = frozen.as_ref().and_then(|it| it.digest.clone());
+            record.inputs.push(InputUsed { name: to.clone(), from: from.clone(), digest });
+            let is_loose =
+                frozen.as_ref().is_some_and(|it| it.is_file) && to.components().count() == 1;
+            let (from, is_inside_another) =
+                (frozen.map_or(from.clone(), |it| it.path), places.lie_above(to));
+            let copy =
+                InputCopy { from, to: to.clone(), is_awaited: *is_awaited, is_inside_another };
+            if is_loose { &mut loose } else { &mut copies }.push(copy);
         }
+        match loose.len() > MOST_LOOSE_FILES {
+            true => copies.push(self.gather(&loose)?),
+            false => copies.append(&mut loose),
+        }
+        for path in copies.iter().map(|it| &it.from).filter(|it| it.starts_with(&self.folder)) {
+            record.holds.push(path.clone());
+            record.watched.push(Watched {
+                kind: WatchKind::Frozen,
+                path: path.clone(),
+                state: None,
+                name: None,
+            });
+        }
+        Ok(copies)
+    }
+
+    /// Puts the frozen `files` in one folder, so that the job needs one `cp` for them all.
+    fn gather(&mut self, files: &[InputCopy]) -> Result<InputCopy> {
+        let mut identity = Digest::default();
+        identity.add_all(
+            files
+                .iter()
+                .flat_map(|it| [&it.from, &it.to])
+                .map(|it| it.as_os_str().as_encoded_bytes()),
+        );
+        let from = self.folder.join(&identity.hex()[..32]);
+        if !self.dry_run {
+            let place = self.next_place()?;
+            let staged = |path: &Path| place.with_file_name(path.file_name().unwrap_or_default());
+            if !staged(&from).exists() {
+                fs_err::create_dir(&place)?;
+                files.iter().try_for_each(|it| {
+                    files::link_or_copy(&staged(&it.from), &place.join(&it.to))
+                })?;
+                self.keep(&place, &identity)?;
+            }
+        }
+        Ok(InputCopy { from, to: PathBuf::new(), is_awaited: false, is_inside_another: false })
     }
 
     fn list(&mut self, (top, data): &Key) -> Result<Vec<Item>> {
@@ -175,7 +236,11 @@ impl FrozenInputs {
     }
 
     fn in_dry_run(&self, from: &Path) -> FrozenInput {
-        FrozenInput { path: self.folder.join(from.file_name().unwrap_or_default()), digest: None }
+        FrozenInput {
+            path: self.folder.join(from.file_name().unwrap_or_default()),
+            digest: None,
+            is_file: from.is_file(),
+        }
     }
 
     fn copy(&mut self, top: &Path, items: &[Item]) -> Result<FrozenInput> {
@@ -216,9 +281,10 @@ impl FrozenInputs {
             }
             readers::set_mode(&copy, mode)?;
         }
+        let is_file = of_file.is_some();
         let digest = of_file.unwrap_or(contents.hex());
         let path = self.keep(&place, rights.add(&digest))?;
-        Ok(FrozenInput { path, digest: Some(digest) })
+        Ok(FrozenInput { path, digest: Some(digest), is_file })
     }
 
     /// The digest is that of the template itself, which the points of a sweep share.
@@ -229,12 +295,15 @@ impl FrozenInputs {
         let digest = Digest::of_bytes(self.template(from)?.as_bytes());
         let place = self.next_place()?;
         let written = if files::is_executable(from) { 0o777 } else { 0o666 };
-        let mode = Readers::of(from).limit(written, fs_err::metadata(&self.folder)?.gid());
+        let has_secret = secrets::mask(text) != text
+            && secrets::mask(self.template(from)?) != secrets::mask(text);
+        let mode = if has_secret { Readers::Owner } else { Readers::of(from) }
+            .limit(written, fs_err::metadata(&self.folder)?.gid());
         let mut file =
             std::fs::File::options().write(true).create_new(true).mode(mode).open(&place)?;
         std::io::Write::write_all(&mut file, text.as_bytes())?;
         let path = self.keep(&place, Digest::default().add(text).add(mode.to_le_bytes()))?;
-        Ok(FrozenInput { path, digest: Some(digest) })
+        Ok(FrozenInput { path, digest: Some(digest), is_file: true })
     }
 
     /// Gives the copy at `place` its name, and returns where `publish` will put it.
@@ -245,13 +314,17 @@ impl FrozenInputs {
         Ok(self.folder.join(name))
     }
 
-    /// Puts each copy in its place, unless an earlier call's is there and whole. Returns a look at
-    /// each. The caller holds the lock on the project's runs.
-    pub fn publish(&self) -> Result<HashMap<PathBuf, Option<String>>> {
+    /// Puts each copy among `used` in its place, unless an earlier call's is there and whole. Returns
+    /// a look at each. The caller holds the lock on the project's runs.
+    pub fn publish<'p>(
+        &self,
+        used: impl Iterator<Item = &'p PathBuf>,
+    ) -> Result<HashMap<PathBuf, Option<String>>> {
         let mut looks = HashMap::new();
         let Some((staging, _)) = &self.staging else { return Ok(looks) };
-        for name in crate::host::glob::names_in(staging).iter().filter(|name| is_name_of_copy(name))
-        {
+        let names: HashSet<&Path> =
+            used.filter_map(|path| path.strip_prefix(&self.folder).ok()).collect();
+        for name in names {
             let (new, place) = (staging.join(name), self.folder.join(name));
             if !sizes_under(&new).eq(sizes_under(&place)) {
                 files::discard(&place)?;

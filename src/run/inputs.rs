@@ -1,5 +1,6 @@
 //! The files that a job wants in its run's folder.
 
+use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
 
 use super::frozen_inputs::FrozenInputs;
@@ -208,14 +209,8 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
         };
         inputs.push(Input { to, ..source });
     }
-    let is_linked = |to: &Path| {
-        inputs
-            .iter()
-            .any(|it| matches!(it.kind, Kind::Data) && it.to != to && to.starts_with(&it.to))
-    };
-    if let Some(input) =
-        inputs.iter().find(|it| !matches!(it.kind, Kind::Data) && is_linked(&it.to))
-    {
+    let linked = Places::of(inputs.iter().filter(|it| matches!(it.kind, Kind::Data)));
+    if let Some(input) = inputs.iter().find(|it| it.is_copied() && linked.lie_above(&it.to)) {
         return Err(Error::new(format!(
             "the input {} would be written into a folder of `data`",
             input.from.display()
@@ -223,7 +218,8 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
         .hint("list that folder under `inputs`, and only its large files under `data`"));
     }
     // A link's folder must not be another input, which could itself be a link into the project.
-    links.retain(|link| !inputs.iter().any(|input| link.to.starts_with(&input.to)));
+    let taken = Places::of(&inputs);
+    links.retain(|link| !taken.0.contains(&*link.to) && !taken.lie_above(&link.to));
     inputs.extend(links);
     Ok(inputs)
 }
@@ -231,6 +227,20 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
 /// Whether sortie has a file of that name in a run's folder.
 fn is_reserved(name: &std::ffi::OsStr) -> bool {
     names::ALL.iter().any(|own| name == *own)
+}
+
+/// The places of some inputs in a run's folder.
+pub struct Places<'a>(HashSet<&'a Path>);
+
+impl<'a> Places<'a> {
+    pub fn of(inputs: impl IntoIterator<Item = &'a Input>) -> Self {
+        Self(inputs.into_iter().map(|input| input.to.as_path()).collect())
+    }
+
+    /// Whether `to` is inside one of them.
+    pub fn lie_above(&self, to: &Path) -> bool {
+        to.ancestors().skip(1).any(|above| self.0.contains(above))
+    }
 }
 
 impl Input {
@@ -242,12 +252,10 @@ impl Input {
         matches!(self.kind, Kind::Copy | Kind::Template(_))
     }
 
-    /// Makes it in the new run's folder `dir`, unless the job does. It is one of `all`.
-    pub fn put_in(&self, dir: &Path, all: &[Self]) -> Result<()> {
+    /// Makes it in the new run's folder `dir`, unless the job does. `all` are that run's inputs.
+    pub fn put_in(&self, dir: &Path, all: &Places) -> Result<()> {
         // What lies in another input comes with that.
-        let is_inside =
-            all.iter().any(|other| other.to != self.to && self.to.starts_with(&other.to));
-        if self.is_copied() || is_inside {
+        if self.is_copied() || all.lie_above(&self.to) {
             return Ok(());
         }
         let to = dir.join(&self.to);

@@ -60,7 +60,9 @@ impl Composer<'_> {
         let job = &subject.planned.job;
         let loaded = subject.stack.software.loaded.as_ref().filter(|_| job.image().is_none());
         let environment = loaded.map(|loaded| setup.applied_to(&loaded.environment));
-        let (store, runs) = (self.builder.store.root.clone(), subject.dir.with_file_name(""));
+        let (store, runs) = (self.builder.store.clone(), subject.dir.with_file_name(""));
+        let stamp = subject.stack.software.project().and_then(|it| it.stamp.0.parent());
+        let is_in_build_folder = |path: &Path| stamp.is_some_and(|tree| path.starts_with(tree));
         let mut watched = Vec::new();
         for (at, word) in commands.iter().flat_map(|command| command.iter().enumerate()) {
             let text = environment.as_ref().map_or(word.to_string(), |it| word.expand(it));
@@ -83,18 +85,21 @@ impl Composer<'_> {
                 let Some((path, real)) = found.zip(real) else { continue };
                 // `before` may choose another, as by entering a virtual environment.
                 let is_searched = !name.contains('/') && job.before.is_none();
-                let kind = match store.canonicalize().is_ok_and(|store| real.starts_with(store)) {
-                    _ if look::is_of_the_system(&real) || path.starts_with(&runs) => continue,
-                    true => WatchKind::Built,
-                    false if at > 0 && !is_mine(&real) => continue,
-                    false => WatchKind::Program,
-                };
+                let kind =
+                    match store.root.canonicalize().is_ok_and(|store| real.starts_with(store)) {
+                        _ if look::is_of_the_system(&real) || path.starts_with(&runs) => continue,
+                        // The script has its own check of `{build}`.
+                        true if is_in_build_folder(&path) => continue,
+                        true => WatchKind::Built,
+                        false if at > 0 && !is_mine(&real) => continue,
+                        false => WatchKind::Program,
+                    };
                 watched.push(self.watch(&path, kind, is_searched.then_some(name)));
             }
         }
         let libraries = linkage.libraries.values().flatten().filter(|_| job.image().is_none());
-        for path in libraries
-            .filter(|it| !it.starts_with(&store) && !look::is_of_the_system(it) && is_mine(it))
+        for path in
+            libraries.filter(|it| !store.keeps(it) && !look::is_of_the_system(it) && is_mine(it))
         {
             watched.push(self.watch(path, WatchKind::Library, None));
         }

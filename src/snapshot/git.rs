@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::Listing;
 use crate::diagnostic::Result;
 use crate::host::git::Git;
 use crate::host::{Digest, Environment, files};
@@ -23,7 +24,7 @@ pub fn tracked(root: &Path, environment: &Environment) -> HashSet<String> {
     listed.into_iter().flatten().collect()
 }
 
-/// The state of a repository, for the many CMake projects that take their version from `git describe`.
+/// The state of a repository, for the many projects that take their version from `git describe`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Repository {
     commit: String,
@@ -36,10 +37,20 @@ pub struct Repository {
     shallow: String,
     /// As `git show-ref` prints them.
     tags: String,
+    /// A tracked file differs from the commit.
+    pub is_dirty: bool,
 }
 
 impl Repository {
-    pub(super) fn around(root: &Path, environment: &Environment) -> Option<Self> {
+    pub const FOLDER: &str = ".git";
+    /// No file has this name. In a trace it stands for whether the copy differs from its commit.
+    pub const STATE: &str = ".git/dirty";
+
+    pub(super) fn around(
+        root: &Path,
+        listing: &Listing,
+        environment: &Environment,
+    ) -> Option<Self> {
         let git = Git::around(root, environment)?;
         let question = "rev-parse HEAD --symbolic-full-name HEAD --git-path objects --show-prefix";
         let answer = git.ask(&Vec::from_iter(question.split(' ')))?;
@@ -47,12 +58,15 @@ impl Repository {
             return None;
         };
         let objects = root.join(objects).canonicalize().ok()?;
+        let status = git.names(&["status", "--porcelain", "-z", "-uno", "."]).unwrap_or_default();
+        let mut changed = status.iter().filter_map(|line| line.get(3..)?.strip_prefix(subfolder));
         Some(Self {
             commit: commit.into(),
             branch: branch.into(),
             subfolder: subfolder.into(),
             shallow: std::fs::read_to_string(objects.with_file_name("shallow")).unwrap_or_default(),
             objects,
+            is_dirty: changed.any(|name| !listing.omits(name)),
             tags: git.ask(&["show-ref", "--tags"]).unwrap_or_default(),
         })
     }
@@ -62,8 +76,9 @@ impl Repository {
     }
 
     /// Makes `copy` a repository of its own at this commit. It only reads the original's objects.
-    pub fn recreate_in(&self, copy: &Path, environment: &Environment) -> Result<()> {
-        let own = copy.join(".git");
+    /// `listing` is what the copy holds.
+    pub fn recreate_in(&self, copy: &Path, listing: &Listing, env: &Environment) -> Result<()> {
+        let own = copy.join(Self::FOLDER);
         files::remove(&own)?;
         let (commit, branch) = (&self.commit, &self.branch);
         let mut config = match commit.len() {
@@ -92,7 +107,13 @@ impl Repository {
         }
         // Without an index the copy merely looks changed to git.
         let tree = format!("{commit}:{}", self.subfolder);
-        Git::around(copy, environment).and_then(|git| git.ask(&["read-tree", &tree]));
+        let Some(git) = Git::around(copy, env) else { return Ok(()) };
+        git.ask(&["read-tree", &tree]);
+        let tracked = git.names(&["ls-files", "-z"]).unwrap_or_default();
+        let omitted = tracked.iter().map(String::as_str).filter(|name| listing.omits(name));
+        for names in Vec::from_iter(omitted).chunks(500) {
+            git.ask(&[&["update-index", "--assume-unchanged", "--"], names].concat());
+        }
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The read-only copy of a snapshot that `{source}` means in a job.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -26,7 +26,7 @@ pub struct JobSource {
 
 impl JobSource {
     /// Names the copy by its contents, in `parent`. Nothing is written.
-    pub fn of(snapshot: Rc<Snapshot>, parent: &Path, data: &[PathBuf]) -> Self {
+    pub fn of(snapshot: Rc<Snapshot>, parent: &Path, data: &BTreeSet<PathBuf>) -> Self {
         let listing = &snapshot.listing;
         let mut linked = listing.left_out.clone();
         for top in &listing.extras {
@@ -44,7 +44,10 @@ impl JobSource {
 
         let mut source = Self { snapshot, folder: PathBuf::new(), linked };
         let mut digest = Digest::default();
-        digest.add(source.snapshot.root.as_os_str().as_encoded_bytes());
+        // The copy is private, so two users of one checkout and one store have one each.
+        digest
+            .add(source.snapshot.root.as_os_str().as_encoded_bytes())
+            .add(rustix::process::geteuid().as_raw().to_le_bytes());
         for (name, entry) in source.entries() {
             digest.add(name).add(entry.version());
         }

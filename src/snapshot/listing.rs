@@ -22,7 +22,7 @@ pub struct Listing {
     pub extras: BTreeSet<String>,
     /// Who may read the top folder.
     pub readers: Readers,
-    /// Present for a CMake project in a git repository.
+    /// Present for a source that is built and lies in a git repository.
     pub repository: Option<Repository>,
 }
 
@@ -70,14 +70,18 @@ pub enum LeftOut {
 }
 
 impl Entry {
-    /// Text that differs between two entries exactly if a copy of them would, times aside.
+    /// Text that differs between two entries exactly if a copy of them would, times aside. For a
+    /// file, what comes before the blank tells whether it is executable and whether it is empty.
     pub fn version(&self) -> String {
         match self {
             Self::Folder => "/".into(),
             Self::Link(target) => format!("> {target}"),
             Self::File(file) if file.contents.digest.is_empty() => file.changed.to_string(),
-            Self::File(file) if file.mode & 0o100 != 0 => format!("x {}", file.contents.digest),
-            Self::File(file) => file.contents.digest.clone(),
+            Self::File(file) => {
+                let executable = if file.mode & 0o100 != 0 { "x" } else { "" };
+                let empty = if file.size == 0 { "0" } else { "" };
+                format!("{executable}{empty} {}", file.contents.digest)
+            }
         }
     }
 
@@ -115,6 +119,12 @@ impl Listing {
         // `0` is the character after `/`.
         let below = self.entries.range(format!("{top}/")..format!("{top}0"));
         self.entries.get_key_value(top).into_iter().chain(below)
+    }
+
+    /// Whether the original may have `name` although the snapshot does not.
+    pub fn omits(&self, name: &str) -> bool {
+        name.split('/').any(super::scan::is_never_copied)
+            || Path::new(name).ancestors().any(|top| self.left_out.contains_key(&key_of(top)))
     }
 
     pub fn leave_out(&mut self, top: &str, why: LeftOut) {

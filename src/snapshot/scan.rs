@@ -1,6 +1,6 @@
 //! Lists a source folder, with one call for each file, and decides what a snapshot leaves out.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
@@ -39,7 +39,7 @@ pub struct Rules<'a> {
     /// sortie's own folders, which may lie inside the source.
     pub own_folders: &'a [PathBuf],
     /// What jobs list under `data`.
-    pub data: &'a [PathBuf],
+    pub data: &'a BTreeSet<PathBuf>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -83,11 +83,18 @@ pub fn scan(root: &Path, rules: &Rules, environment: &Environment) -> Result<Lis
     let mut listing = scanner.listing;
     if rules.purpose == Purpose::Build {
         leave_out_largest(&mut listing, || git::tracked(root, environment));
-        if listing.entries.keys().any(|name| name.ends_with("CMakeLists.txt")) {
-            listing.repository = Repository::around(root, environment);
-        }
+        listing.repository = Repository::around(root, &listing, environment);
     }
     Ok(listing)
+}
+
+pub(super) fn is_never_copied(name: &str) -> bool {
+    // These come and go while a file is open in an editor, or was removed while open on NFS.
+    let is_passing = name.starts_with(".#")
+        || name.starts_with(".nfs0")
+        || (name.starts_with('#') && name.ends_with('#'))
+        || (name.starts_with('.') && [".swp", ".swo", ".swx"].iter().any(|it| name.ends_with(it)));
+    is_passing || NEVER_COPIED.contains(&name)
 }
 
 fn entries_of(folder: &Path) -> std::io::Result<Vec<std::fs::DirEntry>> {
@@ -104,7 +111,7 @@ impl Scanner<'_> {
     fn add_all(&mut self, parent: &str, all: Vec<std::fs::DirEntry>, above: Readers) -> Result<()> {
         for entry in all {
             let name = key_of(Path::new(&entry.file_name()));
-            if self.is_over_ceiling() || NEVER_COPIED.contains(&name.as_str()) {
+            if self.is_over_ceiling() || is_never_copied(&name) {
                 continue;
             }
             let key = if parent.is_empty() { name } else { format!("{parent}/{name}") };
@@ -118,7 +125,7 @@ impl Scanner<'_> {
     }
 
     fn add(&mut self, key: String, path: &Path, metadata: Metadata, above: Readers) -> Result<()> {
-        let is_data = self.rules.data.iter().any(|data| data == path);
+        let is_data = self.rules.data.contains(path);
         if !metadata.is_symlink() {
             let is_extra = is_data || self.ignored.contains(&key);
             return self.add_within_limits(key, path, &metadata, above, is_extra, is_data);
@@ -153,7 +160,7 @@ impl Scanner<'_> {
     fn is_passed_over(&self, inner: &Path) -> bool {
         inner.ancestors().filter(|folder| folder.file_name().is_some()).any(|folder| {
             let path = self.root.join(folder);
-            NEVER_COPIED.iter().any(|name| folder.ends_with(name))
+            folder.file_name().and_then(|name| name.to_str()).is_some_and(is_never_copied)
                 || self.rules.own_folders.contains(&path)
                 || MADE_BY_TOOLS.iter().any(|sign| path.join(sign).exists())
         })
@@ -201,7 +208,7 @@ impl Scanner<'_> {
             // `leave_out_largest` takes such a file alone, and not the ignored folder around it.
             let is_apart = self.rules.purpose == Purpose::Build
                 && it.len() > LARGEST_UNTRACKED
-                && !self.rules.data.iter().any(|data| path.starts_with(data));
+                && !path.ancestors().any(|above| self.rules.data.contains(above));
             self.size.files += 1;
             self.size.bytes += if is_apart { 0 } else { it.len() };
             self.listing.entries.insert(key, Entry::File(describe(it, above)));

@@ -31,7 +31,8 @@ pub enum Access {
     Update,
     /// Puts a file, a folder or a link under this name.
     Replace,
-    /// Removes it, makes it as a folder, or changes its rights or times.
+    MakeFolder,
+    /// Removes it, makes it as a pipe, or changes its owner, rights or times.
     Alter,
 }
 
@@ -80,7 +81,9 @@ pub(super) const CALLS: &[(libc::c_long, Meaning)] = &[
     (libc::SYS_linkat, Meaning::NewName(AT, (Some(2), 3))),
     (libc::SYS_symlinkat, Meaning::Plain(Access::Replace, (Some(1), 2))),
     (libc::SYS_unlinkat, Meaning::Plain(Access::Alter, AT)),
-    (libc::SYS_mkdirat, Meaning::Plain(Access::Alter, AT)),
+    (libc::SYS_mkdirat, Meaning::Plain(Access::MakeFolder, AT)),
+    (libc::SYS_mknodat, Meaning::Plain(Access::Alter, AT)),
+    (libc::SYS_fchownat, Meaning::Plain(Access::Alter, AT)),
     (libc::SYS_fchmodat, Meaning::Plain(Access::Alter, AT)),
     (libc::SYS_utimensat, Meaning::Plain(Access::Alter, AT)),
     (libc::SYS_execve, Meaning::Execute(FIRST)),
@@ -105,7 +108,10 @@ pub(super) const OLDER_CALLS: &[(libc::c_long, Meaning)] = &[
     (libc::SYS_link, Meaning::NewName(FIRST, (None, 1))),
     (libc::SYS_symlink, Meaning::Plain(Access::Replace, (None, 1))),
     (libc::SYS_unlink, Meaning::Plain(Access::Alter, FIRST)),
-    (libc::SYS_mkdir, Meaning::Plain(Access::Alter, FIRST)),
+    (libc::SYS_mkdir, Meaning::Plain(Access::MakeFolder, FIRST)),
+    (libc::SYS_mknod, Meaning::Plain(Access::Alter, FIRST)),
+    (libc::SYS_chown, Meaning::Plain(Access::Alter, FIRST)),
+    (libc::SYS_lchown, Meaning::Plain(Access::Alter, FIRST)),
     (libc::SYS_rmdir, Meaning::Plain(Access::Alter, FIRST)),
     (libc::SYS_chmod, Meaning::Plain(Access::Alter, FIRST)),
 ];

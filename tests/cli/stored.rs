@@ -46,7 +46,7 @@ fn opens(release: &Path) {
     ask(&sandbox, "explain wrong").says("lost");
     ask(&sandbox, "report --output /srv/report.html").success();
     // The release's own copy of sortie is not kept, so this one stands in for it.
-    let own = "own=$(grep -om1 'store/sortie-[^/]*' home/runs/*/wrong-*/job.sh); mkdir home/$own; cp bin/sortie home/$own";
+    let own = "own=$(grep -om1 'store/sortie-[^/]*' home/runs/*/wrong-*/job.sh | head -n1); mkdir home/$own; cp bin/sortie home/$own";
     sandbox.bash(own).success();
     ask(&sandbox, "clean").success();
     ask(&sandbox, "resume wrong").status(1).says("word = kept").says("expected lost");

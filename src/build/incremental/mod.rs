@@ -69,6 +69,8 @@ struct Task {
     was_done: bool,
     /// Its command names the prefix or writes there, and each build has a new prefix.
     uses_prefix: bool,
+    /// The folders that it made, or tried to. They stay, so it may skip work when it runs again.
+    folders: Paths,
 }
 
 /// A file that the build wrote.
@@ -100,6 +102,8 @@ pub struct Trace {
     /// The build tool's notes for itself.
     bookkeeping: Paths,
     outputs: BTreeMap<PathId, Output>,
+    /// The outputs that were removed for an incremental build, and are still to be made again.
+    missing: Paths,
     pub wildcards: Wildcards,
     /// Why no build in this tree can be incremental.
     doubt: Option<String>,
@@ -136,6 +140,10 @@ impl Trace {
     /// The paths that the build wrote.
     pub fn written_paths(&self) -> impl Iterator<Item = &str> {
         self.all(|did| &did.writes).into_iter().map(|id| self.paths[id].as_str())
+    }
+
+    pub fn is_bookkeeping(&self, path: &str) -> bool {
+        self.paths.get_index_of(path).is_some_and(|id| self.bookkeeping.contains(&id))
     }
 
     /// The paths that the build looked for in vain.

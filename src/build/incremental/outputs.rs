@@ -23,7 +23,7 @@ pub fn describe(file: &Path, prefix: &Path) -> Option<Output> {
         let digest = Digest::default().add(target.as_os_str().as_encoded_bytes()).short();
         return Some(Output { digest, names_prefix, lists_dependencies: false });
     }
-    let mut opened = std::fs::File::open(file).ok().filter(|_| file.is_file())?;
+    let mut opened = file.is_file().then(|| std::fs::File::open(file))?.ok()?;
     let (mut digest, mut piece) = (Digest::default(), Vec::new());
     let mut output =
         Output { digest: String::new(), names_prefix: false, lists_dependencies: false };

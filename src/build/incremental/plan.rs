@@ -13,6 +13,8 @@ pub struct Changes {
     pub removed: Vec<String>,
     /// Links that lead elsewhere, and entries of another kind than before.
     pub replaced: Vec<String>,
+    /// Those of `edited` that became empty or executable, or ceased to be, as a script may ask.
+    pub altered: Vec<String>,
 }
 
 pub enum Plan {
@@ -50,6 +52,12 @@ impl Trace {
         }
         if let Some(path) = changes.replaced.first() {
             return Err(format!("{} was replaced", shown(path)));
+        }
+        let is_probed = |path: &&String| {
+            self.paths.get_index_of(*path).is_some_and(|id| self.probed.contains(&id))
+        };
+        if let Some(path) = changes.altered.iter().find(is_probed) {
+            return Err(format!("{} changed", shown(path)));
         }
         let writes = self.all(|did| &did.writes);
         let used = &(&self.all(|did| &did.reads) | &writes) | &self.probed;

@@ -1,14 +1,14 @@
 //! Turns the system calls of a build into its trace, and keeps it from writing in the checkout.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::{Accesses, KNOWLEDGE, PathId, Paths, Trace};
 use crate::build::outside::{Examined, Seen};
 use crate::host::Digest;
-use crate::snapshot::key_of;
+use crate::snapshot::{Repository, key_of};
 use crate::trace::{Access, Call, Observer, Thread};
 
 /// Enough of `Recording::above_copy` for a hint.
@@ -20,6 +20,8 @@ pub struct Places {
     pub tree: PathBuf,
     pub prefix: PathBuf,
     pub log: PathBuf,
+    /// The name, in the tree, of the copy of the source.
+    pub copy: &'static str,
     /// Nothing in a store changes, so what is read there needs no note.
     pub stores: Vec<PathBuf>,
     /// The user's source folders, and the folders inside them that a build may write all the same.
@@ -78,6 +80,7 @@ struct StartedTask {
     root: Option<Thread>,
     did: Accesses,
     missed: Paths,
+    folders: Paths,
     status: Option<i32>,
     uses_prefix: bool,
     /// It started another make, whose failure is then its own too.
@@ -94,6 +97,8 @@ enum Place {
 
 pub struct Recorder<'a> {
     places: Places,
+    /// The copy's own `.git`, from the tree's folder.
+    repository: String,
     tick: Box<dyn FnMut() -> bool + Send + 'a>,
     recording: Recording,
     /// The script loads its modules first, and then enters the tree.
@@ -103,8 +108,9 @@ pub struct Recorder<'a> {
     tasks: Vec<StartedTask>,
     /// What the script has done since the last task began.
     pending: Accesses,
-    /// The files that earlier builds in the tree used.
+    /// The files that earlier builds in the tree used, and those that they wrote.
     expected: Paths,
+    written_earlier: Paths,
     written: HashSet<PathId>,
     /// Each path as it was named: where it is, and what is there. Lustre takes long to say.
     known: BTreeMap<PathBuf, (Place, Option<Examined>)>,
@@ -118,6 +124,7 @@ impl<'a> Recorder<'a> {
     pub fn new(places: Places, earlier: &Trace, tick: impl FnMut() -> bool + Send + 'a) -> Self {
         let trace = Trace { paths: earlier.paths.clone(), ..Trace::default() };
         Self {
+            repository: format!("{}/{}", places.copy, Repository::FOLDER),
             places,
             tick: Box::new(tick),
             recording: Recording { trace, ..Recording::default() },
@@ -127,6 +134,7 @@ impl<'a> Recorder<'a> {
             tasks: Vec::new(),
             pending: Accesses::default(),
             expected: &earlier.all(|did| &did.reads) | &earlier.all(|did| &did.writes),
+            written_earlier: earlier.all(|did| &did.writes),
             written: HashSet::new(),
             known: BTreeMap::new(),
             real_folders: BTreeMap::new(),
@@ -147,6 +155,12 @@ impl<'a> Recorder<'a> {
             _ => true,
         });
         for started in self.tasks {
+            // What a task reads beside a make of its own may be piped into that make.
+            let is_source =
+                |id: &&PathId| !self.written.contains(id) && !self.written_earlier.contains(id);
+            if started.runs_tool {
+                trace.script.reads.extend(started.did.reads.iter().filter(is_source));
+            }
             let is_done = has_succeeded || started.status == Some(0);
             let is_new = !trace.tasks.contains_key(&started.key);
             let task = trace.tasks.entry(started.key).or_default();
@@ -154,6 +168,7 @@ impl<'a> Recorder<'a> {
             task.is_done = is_done && (is_new || task.is_done);
             task.was_done = task.is_done;
             task.uses_prefix |= started.uses_prefix;
+            task.folders.extend(started.folders);
             failures.extend((!is_done && !started.runs_tool).then_some(started.missed));
         }
         outside.retain(|path, _| !path.ancestors().any(|it| self.written_outside.contains_key(it)));
@@ -215,14 +230,17 @@ impl<'a> Recorder<'a> {
 
     fn place_of(&mut self, real: &Path) -> Place {
         let Places { tree, prefix, stores, .. } = &self.places;
-        let is_in_git = |part: &str| key_of(real).contains(&format!("/.git/{part}"));
         match real.strip_prefix(tree).map(key_of) {
             // The copy of a repository counts as one file.
-            Ok(key) if key.starts_with("source/.git/") => self.intern("source/.git".into()),
+            Ok(key) if key.starts_with(&format!("{}/", self.repository)) => {
+                self.intern(self.repository.clone())
+            }
             Ok(key) if matches!(key.split('/').next(), Some("work" | "source")) => self.intern(key),
             _ if real.starts_with(prefix) => Place::Prefix,
             _ if stores.iter().any(|store| real.starts_with(store)) => Place::Unimportant,
-            _ if is_in_git("objects/") || !crate::build::outside::can_be_input(real) => {
+            _ if key_of(real).contains("/.git/objects/")
+                || !crate::build::outside::can_be_input(real) =>
+            {
                 Place::Unimportant
             }
             _ => Place::Outside,
@@ -262,8 +280,17 @@ impl<'a> Recorder<'a> {
         {
             self.recording.makefiles.insert(id);
         }
+        let is_source_of_task = matches!((role, place), (Role::Task(_), Place::Tree(id))
+            if !self.written.contains(&id) && !self.written_earlier.contains(&id));
         match (place, found) {
-            (Place::Tree(id), _) if process.is_version_control && !self.is_repository(id) => {}
+            (Place::Tree(id), found) if process.is_version_control && !self.is_repository(id) => {
+                let is_its_own = self.recording.trace.paths[id].contains("/.git");
+                if found.is_some_and(|it| !it.is_folder) && !is_its_own {
+                    let state = format!("{}/{}", self.places.copy, Repository::STATE);
+                    let id = self.recording.trace.paths.insert_full(state).0;
+                    self.accesses(role).map(|did| did.reads.insert(id));
+                }
+            }
             (Place::Tree(id), None) => {
                 self.recording.trace.absent.insert(id);
                 if let (Role::Task(index), Access::Read) = (role, access) {
@@ -278,6 +305,8 @@ impl<'a> Recorder<'a> {
                 (Access::Read, Some(did)) if !found.is_folder || process.is_version_control => {
                     did.reads.extend([id])
                 }
+                // A command may act on the size or the rights of a source.
+                (_, Some(did)) if is_source_of_task && !found.is_folder => did.reads.extend([id]),
                 _ => drop(self.recording.trace.probed.insert(id)),
             },
             (Place::Outside, found) => match self.written_outside.get(path).copied() {
@@ -303,12 +332,13 @@ impl<'a> Recorder<'a> {
     }
 
     fn is_repository(&self, id: PathId) -> bool {
-        self.recording.trace.paths[id] == "source/.git"
+        self.recording.trace.paths[id] == self.repository
     }
 
     /// Returns whether the write is allowed.
     fn write(&mut self, process: Process, access: Access, path: &Path) -> bool {
-        let real = self.real(path, !matches!(access, Access::Replace | Access::Alter));
+        let is_of_name = matches!(access, Access::Replace | Access::Alter | Access::MakeFolder);
+        let real = self.real(path, !is_of_name);
         let is_in = |folders: &[PathBuf]| folders.iter().any(|folder| real.starts_with(folder));
         if is_in(&self.places.guarded) && !is_in(&self.places.unguarded) {
             // `mkdir -p` tries each folder of a path, and Python writes caches wherever it can.
@@ -321,7 +351,7 @@ impl<'a> Recorder<'a> {
             self.read(process, Access::Read, path);
         }
         // A link or a folder that comes or goes changes what other paths lead to.
-        if matches!(access, Access::Replace | Access::Alter) {
+        if is_of_name {
             for top in [path, &real] {
                 forget_under(&mut self.known, top);
                 forget_under(&mut self.real_folders, top);
@@ -330,7 +360,10 @@ impl<'a> Recorder<'a> {
         match (self.place_of(&real), process.role) {
             (Place::Prefix, Role::Task(index)) => self.tasks[index].uses_prefix = true,
             (Place::Tree(id), _) if self.is_repository(id) => {}
-            (Place::Tree(_), _) if access == Access::Alter => {}
+            (Place::Tree(id), Role::Task(index)) if access == Access::MakeFolder => {
+                self.tasks[index].folders.insert(id);
+            }
+            (Place::Tree(_), _) if matches!(access, Access::Alter | Access::MakeFolder) => {}
             (Place::Tree(id), role) => {
                 if self.written.insert(id)
                     && matches!(access, Access::Append | Access::Update)
@@ -369,6 +402,12 @@ impl<'a> Recorder<'a> {
         let mut process = self.process_of(thread, 0);
         let name = path.file_name().and_then(OsStr::to_str).unwrap_or_default();
         process.role = self.role_after(process, thread, name, address);
+        // A compiler may split a text so that the name of the prefix is not found in its output.
+        if let Role::Task(index) = process.role {
+            let prefix = self.prefix_name();
+            let names_it = |word: &OsString| word.to_string_lossy().contains(&prefix);
+            self.tasks[index].uses_prefix |= thread.arguments_at(address).iter().any(names_it);
+        }
         process.is_version_control |= name == KNOWLEDGE.version_control;
         process.is_make = KNOWLEDGE.makes.iter().any(|make| make == name);
         self.threads.insert(process.id, process);
@@ -410,18 +449,19 @@ impl<'a> Recorder<'a> {
         }
     }
 
+    fn prefix_name(&self) -> String {
+        self.places.prefix.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
     fn start_task(&mut self, thread: Thread, address: u64) -> Role {
-        let prefix = self.places.prefix.file_name().unwrap_or_default().to_string_lossy();
-        let (mut digest, mut uses_prefix) = (Digest::default(), false);
+        let (mut digest, prefix) = (Digest::default(), self.prefix_name());
         digest.add(key_of(&thread.working_folder().unwrap_or_default()));
         for word in thread.arguments_at(address) {
-            let word = word.to_string_lossy();
-            uses_prefix |= word.contains(&*prefix);
-            digest.add(word.replace(&*prefix, ""));
+            digest.add(word.to_string_lossy().replace(&prefix, ""));
         }
         self.recording.trace.script.add(&std::mem::take(&mut self.pending));
         let (key, root) = (digest.short(), Some(thread));
-        self.tasks.push(StartedTask { key, root, uses_prefix, ..StartedTask::default() });
+        self.tasks.push(StartedTask { key, root, ..StartedTask::default() });
         Role::Task(self.tasks.len() - 1)
     }
 

@@ -19,8 +19,8 @@ pub(super) struct Knowledge {
     passing: String,
 }
 
-fn compile(pattern: &String) -> Regex {
-    RegexBuilder::new(pattern).unicode(false).build().expect("the tests use it")
+fn compile(pattern: impl AsRef<str>) -> Regex {
+    RegexBuilder::new(pattern.as_ref()).unicode(false).build().expect("the tests use it")
 }
 
 /// Whether a variable differs from one login or node to the next, and leaves a build as it is.

@@ -71,6 +71,8 @@ impl Trace {
     fn joined(&self, redo: &Redo, new: &Self, written: &Paths) -> Self {
         let mut joined =
             Self { paths: new.paths.clone(), has_succeeded: new.has_succeeded, ..self.clone() };
+        joined.missing.extend(redo.reset.iter().filter(|id| self.outputs.contains_key(id)));
+        joined.missing.retain(|id| !written.contains(id));
         joined.outputs.retain(|id, _| !written.contains(id) && !redo.reset.contains(id));
         let undone = joined.tasks.iter_mut().filter(|(key, _)| redo.tasks.contains(*key));
         undone.for_each(|(_, task)| task.is_done = false);
@@ -82,6 +84,7 @@ impl Trace {
             }
             known.did.add(&task.did);
             (known.is_done, known.uses_prefix) = (task.is_done, task.uses_prefix);
+            known.folders.extend(&task.folders);
             known.was_done |= task.is_done;
         }
         joined
@@ -116,6 +119,9 @@ impl Trace {
                     subject(&self.tasks[key].did)
                 ));
             }
+            if let Some(id) = joined.missing.first() {
+                return Err(format!("{} was not made again", joined.name(*id)));
+            }
         } else {
             let own: Paths = (new.tasks.iter().filter(|(_, task)| !task.is_done))
                 .flat_map(|(key, _)| {
@@ -123,7 +129,10 @@ impl Trace {
                 })
                 .collect();
             let missed = recording.failures.iter().flatten().find(|id| !own.contains(id));
-            if missed.is_some() || recording.failures.is_empty() {
+            let has_skipped_work = new.tasks.iter().any(|(key, task)| {
+                self.tasks.get(key).is_some_and(|old| !old.folders.is_subset(&task.folders))
+            });
+            if missed.is_some() || has_skipped_work || recording.failures.is_empty() {
                 return Err("the failure may come of what the last build left".into());
             }
         }

@@ -1,6 +1,6 @@
 //! The two files by which the login node and its build job talk.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -32,7 +32,7 @@ pub struct Order {
     pub(super) snapshots: Vec<(PathBuf, PathBuf)>,
     /// These three are the builder's.
     #[serde(default)]
-    pub(super) data: Vec<PathBuf>,
+    pub(super) data: BTreeSet<PathBuf>,
     #[serde(default)]
     pub(super) fresh: Fresh,
     #[serde(default)]
@@ -85,7 +85,7 @@ impl Order {
             wants_debug_info: recipe.wants_debug_info,
             wishes: wishes.iter().map(written).collect(),
             snapshots: Vec::new(),
-            data: Vec::new(),
+            data: BTreeSet::new(),
             fresh: Fresh::Nothing,
             seen_to: HashSet::new(),
         })

@@ -104,6 +104,8 @@ fn what_a_colleague_uses_or_what_cannot_be_read_stays() {
         done
         as 61002 build; ! as 61001 run
         sed -i s/"echo 1"/"echo 2"/ 6100?/sortie.toml; as 61001 build; as 61002 build
+        # A colleague's failed build leaves a private folder under the name that both would use.
+        sed -i 's/echo 2/test -O ~ -a -e ~\/fine; &/' 6100?/sortie.toml; ! as 61002 build; touch 61001.home/fine; as 61001 build
         as 61002 clean --all; as 61001 resume"#;
     sandbox
         .bash(script)

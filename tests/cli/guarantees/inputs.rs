@@ -137,3 +137,15 @@ fn a_large_copy_is_refused_before_anything_is_copied() {
         ""
     );
 }
+
+#[test]
+fn thousands_of_files_take_a_short_script() {
+    let sandbox = Sandbox::new();
+    sandbox.bash("for number in {1..3000}; do echo $number >$number.in; done").success();
+    sandbox.recipe("[job.a]\ninputs = '*.in'\ncommand = \"bash -c 'cat *.in | wc -l; echo more >>1.in; false'\"");
+    sandbox.call("run").status(1);
+    let run = sandbox.one("resume");
+    assert_eq!(output_of(&run), "3000\n3000\n");
+    assert_eq!(sandbox.read(file_of(&run, "job.earlier/1.in")), "1\nmore\n");
+    assert!(sandbox.read(file_of(&run, "job.sh")).lines().count() < 100);
+}

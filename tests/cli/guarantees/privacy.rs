@@ -15,8 +15,8 @@ impl Sandbox {
 fn a_copy_is_no_more_readable_than_its_original() {
     let sandbox = Sandbox::new();
     sandbox.recipe(
-        "[build]\nscript = 'install -m 644 open {prefix}'\nneeds = 'lib'\n[package.lib]\nurl = '../shut/lib.tar'\nsystem = 'none'\n\
-         [job.a]\ninputs = ['open', 'own', 'folder', 'shut/below']\ntemplates = 'form'\ncommand = 'ls {source}'",
+        "[build]\nscript = 'install -m 644 open {prefix}'\n[package.lib]\nurl = '../shut/lib.tar'\nsystem = 'none'\n\
+         [job.a]\nneeds = 'lib'\ninputs = ['open', 'own', 'folder', 'shut/below']\ntemplates = 'form'\ncommand = 'ls {source}'",
     );
     let make = "umask 022; chmod 755 .. .; mkdir -m 700 shut ../shut; mkdir -p folder/shut ../lib; chmod 700 folder/shut; echo PUBLIC >open
         echo SECRET | tee own form .env shut/below folder/shut/file ../lib/file; chmod 600 own form .env; tar -C .. -cf ../shut/lib.tar lib";
@@ -106,4 +106,19 @@ fn secrets_reach_the_job_and_no_record_or_report() {
     let shown = sandbox.bash(shown).success().says("--api-key").stdout;
     assert_eq!(Vec::from_iter(shown.lines().filter(|line| line.contains("SECRET"))), [""; 0]);
     assert_eq!(sandbox.public_files_with("SECRET[234]"), "");
+}
+
+#[test]
+fn a_build_is_as_private_as_what_it_took_from_elsewhere() {
+    let sandbox = Sandbox::new();
+    let make = "umask 022; chmod 755 .. .; mkdir -m 700 ../shut; echo SECRET >../shut/file";
+    sandbox.bash(make).success();
+    for build in [
+        format!("script = 'cp {} {{prefix}}'", sandbox.outside("shut/file").display()),
+        "script = 'cp {package.lib}/file {prefix}'\nneeds = 'lib'\n[package.lib]\npath = '../shut'\nsystem = 'none'".into(),
+    ] {
+        sandbox.recipe(&format!("[build]\n{build}"));
+        sandbox.bash("umask 022; sortie build").success();
+        assert_eq!(sandbox.public_files_with("SECRET"), "", "{build}");
+    }
 }

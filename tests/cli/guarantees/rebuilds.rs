@@ -340,7 +340,6 @@ fn cmake_finds_the_commit_and_is_told_of_what_lies_above_its_copy() {
          add_compile_definitions(V=${{tag}})\nadd_executable(app main.c)\n"
     );
     let sandbox = project("", &[("main.c", "PRINTS_V"), ("CMakeLists.txt", &lists)]);
-    sandbox.bash("echo sortie.toml >.gitignore").success();
     sandbox.commit();
     sandbox.bash("git tag 1").success();
     assert_follows(&sandbox, &format!("{GIT} commit -q --allow-empty -m next; git tag 2"));
@@ -361,4 +360,70 @@ fn ordinary_makefile_recipes_are_accepted() {
     let files = [("main.c", "PRINTS_V"), ("vanilla", "app: main.c\n\t$(CC) $(CFLAGS) -o $@ $<\n")];
     let made = project("system = 'make'\ncflags = '-DV=1'\nbefore = 'cp vanilla makefile'", &files);
     assert_follows(&made, "sed -i 's/, V)/, V + 1)/' main.c");
+}
+
+#[test]
+fn what_a_job_made_in_the_build_folder_does_not_outlive_an_edit() {
+    let makefile = "all: main.o\napp: main.o\n\tcc -o $@ main.o\ncheck: check.o\n";
+    let main = "#include \"v.h\"\nPRINTS_V";
+    let sandbox = project(
+        "",
+        &[("main.c", main), ("check.c", main), ("v.h", "#define V 1\n"), ("Makefile", makefile)],
+    );
+    sandbox
+        .recipe("[build]\n[job.a]\nbefore = 'make -s -C {build} check'\ncommand = '{build}/check'");
+    assert_follows(&sandbox, "sed -i s/1/2/ v.h");
+}
+
+#[test]
+fn make_is_told_of_the_commit_and_of_whether_it_was_edited() {
+    let makefile =
+        "CFLAGS = -DV=$(shell git describe --tags --dirty=+1)\napp: main.o\n\tcc -o $@ $^\n";
+    let sandbox = project("", &[("main.c", "PRINTS_V"), ("notes", ""), ("Makefile", makefile)]);
+    sandbox.commit();
+    sandbox.bash("git tag 1").success();
+    assert_follows(&sandbox, "echo more >notes");
+}
+
+#[test]
+fn a_command_that_hides_what_it_depends_on_is_still_done_again() {
+    let compile = "cc -DV=$$V -o app main.c";
+    for (rules, edit) in [
+        (
+            format!("app:\n\t[ -d gen ] || (mkdir gen; cp v gen); V=`cat gen/v`; {compile}"),
+            "echo 2 >v",
+        ),
+        (
+            format!("app:\n\t[ -d gen ] || (mkdir gen; cp v gen); V=0`cat gen/v`; {compile}"),
+            "echo 2 >v",
+        ),
+        (
+            format!(
+                "all:\n\t(sleep 0.3; cat v) | $(MAKE) app\napp:\n\tV=`cat`; {compile}\n.NOTPARALLEL:"
+            ),
+            "echo 2 >v",
+        ),
+        (format!("app:\n\tV=`expr $$(stat -c %s v) - 1`; {compile}"), "echo 22 >v"),
+        (
+            format!("export V := $(shell test -x v && echo 2 || echo 1)\napp:\n\t{compile}"),
+            "chmod +x v",
+        ),
+        (format!("export V := $(shell test -s v && echo 1 || echo 2)\napp:\n\t{compile}"), ": >v"),
+    ] {
+        println!("{rules}");
+        let files = [("main.c", "PRINTS_V"), ("v", "1\n"), ("Makefile", &rules)];
+        assert_follows(&project("", &files), edit);
+    }
+}
+
+#[test]
+fn a_build_that_reads_past_its_copy_fails_if_that_file_was_edited() {
+    let sandbox = project("", &[("main.c", "#include <v.h>\nPRINTS_V"), ("v.h", "#define V 1\n")]);
+    let (root, edited) = (sandbox.path().display().to_string(), sandbox.outside("edited"));
+    let wait = format!("touch {0}.not; until [ -e {0} ]; do sleep 0.05; done", edited.display());
+    sandbox.write("Makefile", format!("app:\n\t{wait}\n\tcc -I{root} -o app main.c\n"));
+    let edit =
+        "until [ -e ../edited.not ]; do sleep 0.05; done; sed -i s/1/2/ v.h; touch ../edited";
+    sandbox.bash(&format!("({edit}) & sortie run")).status(2).says("v.h by its absolute path");
+    assert_eq!(sandbox.printed(""), "v = 2");
 }
