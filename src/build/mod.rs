@@ -35,6 +35,7 @@ pub use builder::{Builder, Fresh, Target, Wish};
 pub use freeze::programs_in;
 pub use frozen::Frozen;
 pub use gpus::without_dated_gpus;
+pub use incremental::is_passing;
 pub use job::Order;
 pub use software::{Installed, Software};
 pub use spack::SpackSettings;

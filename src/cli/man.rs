@@ -4,7 +4,8 @@ use clap::CommandFactory;
 use serde_json::json;
 
 use super::{CommandLine, Context, Status};
-use crate::diagnostic::{Context as _, Result};
+use crate::diagnostic::{Context as _, Error, Result};
+use crate::host::{files, glob};
 
 /// Write the man pages of all commands into a folder
 #[derive(clap::Args)]
@@ -18,7 +19,18 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let folder = context.folder.join(args.folder);
     fs_err::create_dir_all(&folder)?;
-    clap_mangen::generate_to(CommandLine::command(), &folder)
+    let command = CommandLine::command();
+    let pages = command.get_subcommands().map(|it| format!("sortie-{}*.1", it.get_name()));
+    for page in pages.chain(["sortie.1".into()]).flat_map(|it| glob::matching(&folder.join(it))) {
+        if !files::read_text(&page, 1 << 20).is_ok_and(|text| text.contains("\n.TH sortie")) {
+            return Err(Error::new(format!(
+                "{} holds text that sortie did not write",
+                page.display()
+            ))
+            .hint("name another folder, or remove this file first"));
+        }
+    }
+    clap_mangen::generate_to(command, &folder)
         .context(|| format!("cannot write the man pages in {}", folder.display()))?;
     context
         .show(json!({ "dir": folder }), || format!("{}\n", folder.join("sortie.1").display()))?;

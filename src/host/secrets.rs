@@ -33,7 +33,10 @@ static PATTERNS: LazyLock<Patterns> = LazyLock::new(|| {
     let value = r#"(?:\\?"([^"\\]+)|'([^']+)|\[([^\]]+)|([^\s"'&,;]+))"#;
     let named = [
         format!(r#"(?:{names})["']?(?: *= *|: +){value}"#),
-        format!(r#"(?:^|[\s"'])--?[\w.-]*(?:{names})(?: +|["'], *){value}"#),
+        format!(r#"(?:^|[\s"'])--?[\w.-]*(?:{names})(?: +|["'],\s*){value}"#),
+        format!(
+            r#"(?:^|[\s"'])--?(?:v|var|set)(?: +|["'],\s*["'])\w*(?:{names})(?: +|["'],\s*){value}"#
+        ),
     ];
     Patterns {
         addresses: addresses.iter().map(compile).collect(),
@@ -83,8 +86,10 @@ pub fn mask_value<'t>(name: &str, value: &'t str) -> Cow<'t, str> {
 /// As `mask`, for the words of a command, where an option's value may be the next word.
 pub fn mask_words(words: &mut [String]) {
     for at in 0..words.len() {
-        let option = at.checked_sub(1).map(|before| words[before].as_str());
-        let option = option.filter(|word| word.starts_with('-')).unwrap_or_default();
+        let before = |steps| at.checked_sub(steps).map_or("", |at| words[at].as_str());
+        // LAMMPS takes a variable as `-var NAME VALUE`.
+        let is_named = before(1).starts_with('-') || ["-v", "-var", "--set"].contains(&before(2));
+        let option = if is_named { before(1) } else { "" };
         words[at] = match words[at].split_once('=').filter(|(name, _)| !name.contains([' ', '/'])) {
             Some((name, value)) if !PATTERNS.name.is_match(option) => {
                 format!("{name}={}", mask_value(name, value))
@@ -112,6 +117,8 @@ mod tests {
             ),
             ("env.WANDB_API_KEY = \"abc\"", "env.WANDB_API_KEY = \"***\""),
             (r#"command = ["a", "--password", "abc"]"#, r#"command = ["a", "--password", "***"]"#),
+            ("lmp -var password abc -var n 8", "lmp -var password *** -var n 8"),
+            ("\"--token\",\n  \"abc\",", "\"--token\",\n  \"***\","),
             ("curl -H 'Authorization: Bearer abcdefgh1'", "curl -H 'Authorization: Bearer ***'"),
             ("login ghp_aaaaaaaaaaaaaaaaaaaaaaaa", "login ***"),
         ] {

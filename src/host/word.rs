@@ -118,6 +118,13 @@ impl Word {
         self.0.iter().map(value).collect()
     }
 
+    pub fn variables(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().filter_map(|part| match part {
+            Part::Variable { name, .. } => Some(name.as_str()),
+            Part::Text(_) => None,
+        })
+    }
+
     /// The first variable that has neither a value nor a default.
     pub fn unset_variable(&self, environment: &Environment) -> Option<&str> {
         self.0.iter().find_map(|part| match part {

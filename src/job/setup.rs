@@ -14,8 +14,8 @@ pub struct Setup {
     pub has_untried_modules: bool,
     /// The folders that go in front of each search path.
     paths: IndexMap<&'static str, Vec<PathBuf>>,
-    /// The folders that go at the end of a search path, once the variables are set.
-    last_paths: Vec<(&'static str, PathBuf)>,
+    /// The folders that go in front of `PYTHONPATH`, once the variables are set.
+    pub python_path: Vec<PathBuf>,
     /// In order, since a value may use an earlier one, its own included.
     variables: Vec<(String, Word)>,
 }
@@ -25,10 +25,6 @@ impl Setup {
         let folders = self.paths.entry(path).or_default();
         folders.retain(|other| *other != folder);
         folders.insert(0, folder);
-    }
-
-    pub fn put_last(&mut self, path: &'static str, folder: PathBuf) {
-        self.last_paths.push((path, folder));
     }
 
     pub fn set(&mut self, name: &str, value: Word) {
@@ -44,6 +40,10 @@ impl Setup {
 
     pub fn paths(&self) -> &IndexMap<&'static str, Vec<PathBuf>> {
         &self.paths
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Word> {
+        self.variables.iter().map(|(_, value)| value)
     }
 
     /// The last value of each variable, unexpanded, so that no secret reaches a record.
@@ -81,22 +81,22 @@ impl Setup {
     }
 
     fn exports(&self) -> String {
-        let paths = self.paths.iter().map(|(name, folders)| {
+        let put_first = |(name, folders): (&&str, &Vec<PathBuf>)| {
             let folders: Vec<Word> = folders.iter().map(|folder| Word::path(folder)).collect();
             let folders = Word::join(&folders, ":").inside_double_quotes();
             format!("export {name}=\"{folders}${{{name}:+:${name}}}\"\n")
-        });
+        };
         let variables = self
             .variables
             .iter()
             .map(|(name, value)| format!("export {name}={}\n", value.quoted()));
-        let last_paths = self.last_paths.iter().map(|(name, folder)| {
-            format!(
-                "export {name}=\"${{{name}:+${name}:}}{}\"\n",
-                Word::path(folder).inside_double_quotes()
-            )
-        });
-        paths.chain(variables).chain(last_paths).collect()
+        let python_path = Some((&"PYTHONPATH", &self.python_path)).filter(|(_, it)| !it.is_empty());
+        self.paths
+            .iter()
+            .map(put_first)
+            .chain(variables)
+            .chain(python_path.map(put_first))
+            .collect()
     }
 
     /// What the exports make of `with_modules`, in which the modules are already loaded.

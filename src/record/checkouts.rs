@@ -142,7 +142,8 @@ impl Checkouts {
 
     /// The ids of the checkouts that stand elsewhere than at `root`.
     pub fn others_than(&self, root: &Path) -> Vec<String> {
-        self.checkouts.iter().filter(|it| it.path != root).map(|it| it.id.clone()).collect()
+        let others = self.checkouts.iter().filter(|it| it.path != root && it.path.exists());
+        others.map(|it| it.id.clone()).collect()
     }
 
     /// Each checkout's last path, with its folders of runs.

@@ -4,6 +4,8 @@
 use std::ops::Range;
 use std::path::Path;
 
+use indexmap::IndexMap;
+
 use super::Ending;
 use crate::diagnostic::Result;
 use crate::diagnostic::text::one_line;
@@ -70,6 +72,8 @@ pub struct Attempt {
     pub changed: Option<String>,
     /// A look at the data that the jobs before it wrote, as it started.
     pub awaited_data: Option<String>,
+    /// The digests of the inputs that the jobs before it wrote, by their names.
+    pub awaited_inputs: IndexMap<String, String>,
     /// There was no room in its folder as it ended.
     pub disk_was_full: bool,
     /// An earlier attempt was still running after this one had begun.
@@ -89,6 +93,8 @@ pub enum Note<'a> {
     Last(&'a str),
     Changed(&'a str),
     AwaitedData(&'a str),
+    /// A digest, and the name of its input.
+    Input(&'a str),
     Rejected,
 }
 
@@ -104,6 +110,7 @@ impl Note<'_> {
             Self::Last(why) => ("last", why),
             Self::Changed(what) => ("changed", what),
             Self::AwaitedData(look) => ("data", look),
+            Self::Input(digest) => ("input", digest),
             Self::Rejected => ("rejected", ""),
         };
         let now = jiff::Timestamp::now().as_second();
@@ -227,6 +234,10 @@ impl Events {
             "last" => self.attempts.last_mut()?.last_because = Some(detail),
             "changed" => self.attempts.last_mut()?.changed = Some(detail),
             "data" => self.attempts.last_mut()?.awaited_data = Some(detail),
+            "input" => {
+                let (digest, name) = detail.split_once(' ')?;
+                self.attempts.last_mut()?.awaited_inputs.insert(name.into(), digest.into());
+            }
             "rejected" => self.attempts.last_mut()?.rejected = true,
             _ => {}
         }

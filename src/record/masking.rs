@@ -8,10 +8,13 @@ use super::Record;
 use crate::host::{Digest, secrets};
 use crate::recipe::Scalar;
 
+/// A shorter value is as likely to be a part of an ordinary word.
+const SHORTEST_SOUGHT: usize = 4;
+
 impl Record {
     /// Returns whether there was any secret.
     pub fn mask_secrets(&mut self) -> bool {
-        let mut has_secret = false;
+        let mut has_secret = self.mask_named_values();
         for words in [&mut self.command, &mut self.launcher, &mut self.request.options] {
             let written = words.clone();
             secrets::mask_words(words);
@@ -27,6 +30,21 @@ impl Record {
             has_secret |= mask_values(values);
         }
         has_secret
+    }
+
+    /// Masks the value of each secret in `vars` wherever a placeholder has put it.
+    fn mask_named_values(&mut self) -> bool {
+        let values = self.vars.iter().map(|(name, value)| (name, value.to_string()));
+        let is_secret = |(name, value): &(&String, String)| {
+            value.len() >= SHORTEST_SOUGHT && secrets::mask_value(name, value) == secrets::MASK
+        };
+        let found: Vec<String> = values.filter(is_secret).map(|(_, value)| value).collect();
+        let words =
+            self.command.iter_mut().chain(&mut self.launcher).chain(&mut self.request.options);
+        for text in words.chain(self.variables.values_mut()) {
+            found.iter().for_each(|secret| *text = text.replace(secret, secrets::MASK));
+        }
+        !found.is_empty()
     }
 }
 

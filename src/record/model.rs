@@ -66,6 +66,9 @@ pub struct Record {
     /// What the job checks as it starts, since it has no copy of its own.
     #[serde(default)]
     pub watched: Vec<Watched>,
+    /// A digest of each variable that its command or `env` takes from the caller's shell.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub shell_variables: IndexMap<String, String>,
     /// Where the run was made, which tells it from a copy of its folder.
     #[serde(default)]
     pub folder: Option<PathBuf>,
@@ -172,6 +175,9 @@ pub struct Outcome {
     pub cost: Option<Cost>,
     /// Where the ranks were just before the command started. It has no part in the verdict.
     pub placement: Option<Survey>,
+    /// The SHA-256 of each file that it took from an earlier job, by its name in this run.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub awaited_inputs: IndexMap<String, String>,
     /// The length of the events that this was derived from.
     pub events_read: u64,
     /// How often the run had been resumed by then.

@@ -237,6 +237,7 @@ impl Run {
             attempt: started.max(1),
             host: attempt.map(|attempt| attempt.host.clone()),
             placement: attempt.and_then(|_| self.placement()),
+            awaited_inputs: attempt.map(|it| it.awaited_inputs.clone()).unwrap_or_default(),
             events_read: events.length,
             resumes: events.earlier.jobs.len(),
             ..Outcome::default()

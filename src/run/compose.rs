@@ -1,6 +1,6 @@
 //! Turns planned points into drafts: each a script, a record and a list of inputs, still in memory.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::hash_map::{Entry, HashMap};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -11,16 +11,14 @@ use super::frozen_inputs::FrozenInputs;
 use super::inputs::{self, Finder, Input, Kind};
 use super::program::Linkage;
 use super::subject::{Stack, Subject};
-use super::unchanged::States;
+use super::unchanged::{States, Uses};
 use super::{Order, Planned, Workspace, options, standalone};
 use crate::build::{Builder, Target};
 use crate::diagnostic::{Error, Finding, Result, talk};
 use crate::host::{Environment, Word, unique_token};
-use crate::job::{Host, InputCopy, Inputs, Script, Supervision, names};
+use crate::job::{Host, Inputs, Script, Supervision, names};
 use crate::recipe::{Bind, Job};
-use crate::record::{
-    GitState, Outcome, PackageUsed, Record, Runs, SchedulerChoice, WatchKind, compares_points,
-};
+use crate::record::{GitState, Outcome, Record, Runs, SchedulerChoice, WatchKind, compares_points};
 use crate::site::SchedulerKind;
 
 pub struct Draft {
@@ -52,6 +50,8 @@ pub(super) struct Composer<'a> {
     /// What a dry run has found wrong beside the scripts.
     pub findings: Vec<Finding>,
     pub linkages: HashMap<(PathBuf, Option<String>), Rc<Linkage>>,
+    /// By the name of the Python that has them.
+    pub editable_installs: RefCell<HashMap<String, Vec<PathBuf>>>,
     pub containers: Containers,
     pub plugins: OnceCell<Option<Vec<String>>>,
     /// Neighbouring points of a sweep are mostly bound alike.
@@ -81,6 +81,7 @@ impl<'a> Composer<'a> {
             git: GitState::default(),
             findings: Vec::new(),
             linkages: HashMap::new(),
+            editable_installs: RefCell::default(),
             containers: Containers::default(),
             plugins: OnceCell::new(),
             last_bound: None,
@@ -253,7 +254,7 @@ impl<'a> Composer<'a> {
             command = subject.command("command", own_command)?;
             self.find_host_program(&subject, &mut command, &mut inputs)?;
         }
-        let python_folder = self.python_folder(planned, &command).filter(|_| !self.is_standalone);
+        let python_folders = self.python_folders(planned, &command);
         self.adapt_command(&subject, &launcher, &mut command, &mut inputs)?;
         let mut restart = job
             .restart
@@ -264,8 +265,9 @@ impl<'a> Composer<'a> {
             self.find_host_program(&subject, restart, &mut inputs)?;
         }
         subject.add_variables(&linkage, &mut setup)?;
-        if let Some(folder) = python_folder.and_then(|folder| self.path_of(folder)) {
-            setup.put_last("PYTHONPATH", folder);
+        if !self.is_standalone {
+            setup.python_path =
+                python_folders.into_iter().filter_map(|it| self.path_of(it)).collect();
         }
         let profiling = self.profiling(&subject, &launcher, &command[0], container.as_deref())?;
         let continuation = subject.continuation()?;
@@ -344,23 +346,16 @@ impl<'a> Composer<'a> {
             copies = self.copies_of(planned, &inputs, &mut record)?;
             let commands: Vec<&[Word]> =
                 [&command].into_iter().chain(&restart).map(Vec::as_slice).collect();
-            let words = commands.iter().map(|words| Word::command_line(*words));
-            let text: Vec<String> = words
-                .chain(before.clone())
-                .chain(after.clone())
-                .chain([setup.for_script(), templates.clone()])
-                .collect();
-            let (sources, folders) = self.watch_sources(&text.join("\n"))?;
-            record.holds.extend(folders);
-            record.watched.extend(sources.into_iter().chain(self.watch_data(&inputs)));
-            if self.workspace.recipe.errand.is_none() {
-                record.watched.extend(self.watch_programs(&subject, &setup, &commands, &linkage));
-            }
+            let bash: Vec<&str> = before.iter().chain(&after).map(String::as_str).collect();
+            let uses =
+                Uses { commands: &commands, bash: &bash, templates: &templates, setup: &setup };
+            self.watch_all(&subject, &uses, &inputs, &linkage, &mut record)?;
         }
         let checks_data =
             record.watched.iter().any(|it| matches!(it.kind, WatchKind::Data | WatchKind::Awaited));
         let checks = !record.watched.is_empty()
             || !record.packages.is_empty()
+            || record.inputs.iter().any(|input| input.digest.is_none())
             || record.continuation.is_some();
         let findings = container.as_ref().map(|it| it.findings.clone()).unwrap_or_default();
         let mut script = Script {
@@ -419,32 +414,6 @@ impl<'a> Composer<'a> {
             inputs,
             findings,
         })
-    }
-
-    /// Freezes those of `inputs` that are not frozen yet, and notes them in `record`.
-    fn copies_of(
-        &mut self,
-        planned: &Planned,
-        inputs: &[Input],
-        record: &mut Record,
-    ) -> Result<Vec<InputCopy>> {
-        self.inputs.allows_large = self.allows_large_copy(planned) || !self.findings.is_empty();
-        let frozen = self.findings.is_empty().then(|| self.inputs.freeze([inputs].into_iter()));
-        self.note_finding(frozen.unwrap_or(Ok(())), Some(planned), "inputs")?;
-        self.inputs.copies_for(inputs, record)
-    }
-
-    fn describe_package(&self, package: &crate::build::Installed) -> PackageUsed {
-        let (node, root) = (&package.node, self.builder.real_root());
-        // The record's own `source` covers the recipe's folder, and one around it that is built.
-        let elsewhere =
-            package.frozen.as_ref().filter(|it| !root.starts_with(&it.source.snapshot.root));
-        PackageUsed {
-            name: node.name.clone(),
-            prefix: package.prefix.clone(),
-            options: node.package.options.clone(),
-            source: elsewhere.map(|frozen| frozen.provenance().clone()),
-        }
     }
 
     fn bound(&mut self, planned: &Planned, launcher: &[Word]) -> Result<Rc<Bound>> {

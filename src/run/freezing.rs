@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 
 use super::compose::Composer;
 use super::inputs::{Finder, Input, Kind};
+use super::python::PythonFolder;
 use super::subject::job_placeholders;
 use super::{Planned, Workspace, arguments};
-use crate::check::COMMANDS;
 use crate::diagnostic::Result;
 use crate::host::{Document, Word, glob};
+use crate::job::InputCopy;
 use crate::recipe::{Package, Placeholders};
-use crate::record::GitState;
+use crate::record::{GitState, PackageUsed, Record};
 use crate::snapshot::LARGE_COPY;
 
 const SOURCE: &str = "{source}";
@@ -159,7 +160,10 @@ impl Composer<'_> {
             || names_it(&job.document)
             || typed.iter().any(|word| word.contains(SOURCE))
             || tables.iter().flatten().any(names_it)
-            || matches!(self.python_folder(point, &words), Some(PythonFolder::InSource(_)));
+            || self
+                .python_folders(point, &words)
+                .iter()
+                .any(|it| matches!(it, PythonFolder::InSource(_)));
         (inputs, uses_source)
     }
 
@@ -178,54 +182,29 @@ impl Composer<'_> {
         if self.order.is_ad_hoc() { self.workspace.folder } else { &self.workspace.recipe.root }
     }
 
-    /// The folder from which Python would import, were `command` typed where its author was.
-    pub(super) fn python_folder(&self, point: &Planned, command: &[Word]) -> Option<PythonFolder> {
-        let Workspace { recipe, environment, .. } = self.workspace;
-        let mut words = command.iter().filter_map(Word::as_literal);
-        COMMANDS.is_python(words.next()?).then_some(())?;
-        let base = self.base_of_command();
-        let folder =
-            match words.find(|word| *word == "-m" || *word == "-c" || word.ends_with(".py"))? {
-                "-c" => return None,
-                "-m" => {
-                    let top = words.next()?.split('.').next()?;
-                    [top.to_owned(), format!("{top}.py")]
-                        .iter()
-                        .any(|it| base.join(it).exists())
-                        .then_some(base.to_owned())?
-                }
-                // A script in the source itself is run where it lies.
-                script
-                    if script.starts_with(&*recipe.root.to_string_lossy())
-                        && !self.order.is_ad_hoc() =>
-                {
-                    return None;
-                }
-                script => base.join(script).canonicalize().ok()?.parent()?.to_owned(),
-            };
-        // The source of a package that is built would hide the one that was installed.
-        let (view, root) = (&point.target.view.document, self.builder.real_root());
-        let is_home =
-            environment.get("HOME").is_some_and(|home| Path::new(home).starts_with(&root));
-        match folder.canonicalize().ok()?.strip_prefix(&root) {
-            _ if view.has("build")
-                || !point.job.needs.is_empty()
-                || point.job.image().is_some() =>
-            {
-                None
-            }
-            Ok(inner) if !is_home => Some(PythonFolder::InSource(inner.to_owned())),
-            Ok(_) => None,
-            Err(_) => self.order.is_ad_hoc().then_some(PythonFolder::Elsewhere(folder)),
-        }
+    /// Freezes those of `inputs` that are not frozen yet, and notes them in `record`.
+    pub(super) fn copies_of(
+        &mut self,
+        planned: &Planned,
+        inputs: &[Input],
+        record: &mut Record,
+    ) -> Result<Vec<InputCopy>> {
+        self.inputs.allows_large = self.allows_large_copy(planned) || !self.findings.is_empty();
+        let frozen = self.findings.is_empty().then(|| self.inputs.freeze([inputs].into_iter()));
+        self.note_finding(frozen.unwrap_or(Ok(())), Some(planned), "inputs")?;
+        self.inputs.copies_for(inputs, record)
     }
 
-    pub(super) fn path_of(&self, folder: PythonFolder) -> Option<PathBuf> {
-        match folder {
-            PythonFolder::InSource(inner) => {
-                Some(self.project_source()?.path().join(inner).components().collect())
-            }
-            PythonFolder::Elsewhere(path) => Some(path),
+    pub(super) fn describe_package(&self, package: &crate::build::Installed) -> PackageUsed {
+        let (node, root) = (&package.node, self.builder.real_root());
+        // The record's own `source` covers the recipe's folder, and one around it that is built.
+        let elsewhere =
+            package.frozen.as_ref().filter(|it| !root.starts_with(&it.source.snapshot.root));
+        PackageUsed {
+            name: node.name.clone(),
+            prefix: package.prefix.clone(),
+            options: node.package.options.clone(),
+            source: elsewhere.map(|frozen| frozen.provenance().clone()),
         }
     }
 
@@ -246,11 +225,4 @@ impl Composer<'_> {
             self.builder.frozen().find(|it| it.source.snapshot.root == root).map(|it| &**it)
         })
     }
-}
-
-/// Where the modules beside a Python script are, once the script itself has been copied away.
-pub(super) enum PythonFolder {
-    /// From the top of the frozen source.
-    InSource(PathBuf),
-    Elsewhere(PathBuf),
 }

@@ -20,6 +20,7 @@ mod plan;
 mod profiler_choice;
 mod profiling;
 mod program;
+mod python;
 pub mod removal;
 mod resume;
 mod shell;

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
+use super::unchanged::changed_variable;
 use crate::build::Store;
 use crate::build::clean::is_unfinished;
 use crate::diagnostic::{Context, Error, Result};
@@ -58,6 +59,18 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
         .hint("resume the original, or move the folder back"));
     }
     failed().try_for_each(|run| check(run, runs))?;
+    for run in resumed.iter().map(|index| &runs[*index]) {
+        if let Some(name) = changed_variable(&run.record, environment) {
+            return Err(Error::new(format!(
+                "{} cannot be resumed: it uses `${name}`, which is not as it was at the submission",
+                run.id()
+            ))
+            .hint(format!(
+                "set it as before; `sortie run {}` starts anew with this value",
+                quote(&run.record.job)
+            )));
+        }
+    }
     require_no_jobs(&failed().collect::<Vec<_>>(), environment)?;
     // In this order, a kill leaves each run either ended or ready to be submitted.
     failed()

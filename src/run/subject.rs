@@ -48,6 +48,7 @@ impl<'a> Subject<'a> {
         for name in planned.job.depends_on.iter() {
             let counterparts = chain::counterparts(earlier, name, &planned.point)
                 .map_err(|error| error.at(planned.job.document.locate(&["depends_on", name])))?;
+            refuse_path_in_several(planned, name, counterparts.len())?;
             placeholders.set_words(
                 &format!("run.{name}"),
                 counterparts.iter().map(|draft| Word::path(&draft.dir)).collect(),
@@ -150,6 +151,25 @@ impl<'a> Subject<'a> {
         }
         Ok(metrics)
     }
+}
+
+/// An input can be taken from the job `earlier` only if the point has one run there, of `count`.
+fn refuse_path_in_several(
+    Planned { job, .. }: &Planned,
+    earlier: &str,
+    count: usize,
+) -> Result<()> {
+    let folder = format!("{{run.{earlier}}}/");
+    for (key, list) in [("inputs", &job.inputs), ("data", &job.data)] {
+        if let Some(written) = list.iter().find(|it| count > 1 && it.contains(&folder)) {
+            return Err(Error::new(format!(
+                "`{written}` could be in any of {count} runs of `{earlier}`"
+            ))
+            .at(job.document.locate(&[key, written]))
+            .hint(format!("vary the same keys in both jobs, or list `{{run.{earlier}}}` alone to get each run's folder")));
+        }
+    }
+    Ok(())
 }
 
 /// Adds those of a job to `placeholders`, which are those of its software.

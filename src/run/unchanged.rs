@@ -4,15 +4,25 @@ use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use indexmap::IndexMap;
+
 use super::compose::Composer;
 use super::inputs::{Input, Kind};
 use super::program::Linkage;
 use super::subject::Subject;
 use crate::build::clean::is_unfinished;
+use crate::build::is_passing;
 use crate::diagnostic::{Result, talk};
-use crate::host::{Digest, Environment, Word, look};
+use crate::host::{Digest, Environment, Word, files, look, secrets};
 use crate::job::Setup;
-use crate::record::{Events, Note, Run, WatchKind, Watched};
+use crate::record::{Events, Note, Record, Run, WatchKind, Watched};
+
+/// These end a word in a line of bash.
+const SEPARATORS: [char; 9] = [' ', ';', '(', ')', '&', '|', '\n', '\'', '"'];
+/// The endings of files that an interpreter runs although they are not executable.
+const SCRIPTS: [&str; 7] = ["py", "sh", "bash", "jl", "R", "pl", "lua"];
+/// A larger input from an earlier job gets no digest, since the job would pay for the reading.
+const LARGEST_DIGESTED: u64 = 1 << 30;
 
 /// The state of each path, taken once for all the runs of a call.
 #[derive(Default)]
@@ -20,6 +30,15 @@ pub struct States {
     known: HashMap<(PathBuf, WatchKind), Option<String>>,
     /// By the folder of a frozen source: the links in it that its own files name.
     named_links: HashMap<PathBuf, Vec<PathBuf>>,
+}
+
+/// The parts of a run through which it may reach a file or a variable.
+pub(super) struct Uses<'a> {
+    pub commands: &'a [&'a [Word]],
+    /// `before` and `after`.
+    pub bash: &'a [&'a str],
+    pub templates: &'a str,
+    pub setup: &'a Setup,
 }
 
 fn state_of(path: &Path, kind: WatchKind) -> Option<String> {
@@ -41,6 +60,30 @@ impl Composer<'_> {
         Watched { kind, path: path.to_owned(), state: state.clone(), name: name.map(str::to_owned) }
     }
 
+    /// Notes in `record` all that its run uses in place.
+    pub(super) fn watch_all(
+        &mut self,
+        subject: &Subject,
+        uses: &Uses,
+        inputs: &[Input],
+        linkage: &Linkage,
+        record: &mut Record,
+    ) -> Result<()> {
+        let Uses { commands, bash, templates, setup } = *uses;
+        let lines = commands.iter().map(|words| Word::command_line(*words));
+        let mut text = Vec::from_iter(lines.chain([setup.for_script(), templates.to_owned()]));
+        text.extend(bash.iter().map(|it| it.to_string()));
+        let (sources, folders) = self.watch_sources(&text.join("\n"))?;
+        record.holds.extend(folders);
+        record.watched.extend(sources.into_iter().chain(self.watch_data(inputs)));
+        if self.workspace.recipe.errand.is_none() {
+            record.watched.extend(self.watch_programs(subject, uses, linkage));
+        }
+        let words = commands.iter().copied().flatten().chain(setup.values());
+        record.shell_variables = shell_variables(words, self.workspace.environment);
+        Ok(())
+    }
+
     /// Takes the state of `data` now, before a build that may take hours.
     pub(super) fn watch_data(&mut self, inputs: &[Input]) -> Vec<Watched> {
         let data = inputs.iter().filter(|input| matches!(input.kind, Kind::Data));
@@ -49,14 +92,15 @@ impl Composer<'_> {
         data.map(|input| self.watch(&input.from, kind(input), None)).collect()
     }
 
-    /// The programs that `commands` start or name, and those of their libraries that are the user's.
-    pub(super) fn watch_programs(
+    /// The programs and scripts that `commands` start or name, those that `bash` names by their
+    /// paths, and those of the libraries that are the user's.
+    fn watch_programs(
         &mut self,
         subject: &Subject,
-        setup: &Setup,
-        commands: &[&[Word]],
+        uses: &Uses,
         linkage: &Linkage,
     ) -> Vec<Watched> {
+        let Uses { commands, bash, setup, .. } = *uses;
         let job = &subject.planned.job;
         let loaded = subject.stack.software.loaded.as_ref().filter(|_| job.image().is_none());
         let environment = loaded.map(|loaded| setup.applied_to(&loaded.environment));
@@ -67,11 +111,8 @@ impl Composer<'_> {
         for (at, word) in commands.iter().flat_map(|command| command.iter().enumerate()) {
             let text = environment.as_ref().map_or(word.to_string(), |it| word.expand(it));
             // A wrapper such as `env` or `bash -c` names the program among its arguments.
-            let names: Vec<&str> = if at == 0 {
-                vec![&text]
-            } else {
-                text.split([' ', ';', '(', ')', '&', '|', '\n']).collect()
-            };
+            let names: Vec<&str> =
+                if at == 0 { vec![&text] } else { text.split(SEPARATORS).collect() };
             for name in
                 names.into_iter().filter(|name| name.starts_with('/') || !name.contains('/'))
             {
@@ -97,6 +138,22 @@ impl Composer<'_> {
                 watched.push(self.watch(&path, kind, is_searched.then_some(name)));
             }
         }
+        let arguments =
+            commands.iter().flat_map(|command| &command[1..]).filter_map(Word::as_literal);
+        for name in arguments.chain(bash.iter().copied()).flat_map(|text| text.split(SEPARATORS)) {
+            let path = Path::new(name);
+            let is_script = path.extension().is_some_and(|it| SCRIPTS.iter().any(|own| it == *own));
+            let is_own = || is_mine(path) && !store.keeps(path) && !look::is_of_the_system(path);
+            if path.is_absolute()
+                && (is_script || files::is_executable(path))
+                && path.is_file()
+                && is_own()
+                && !path.starts_with(&runs)
+                && watched.iter().all(|it| it.path != path)
+            {
+                watched.push(self.watch(path, WatchKind::Program, None));
+            }
+        }
         let libraries = linkage.libraries.values().flatten().filter(|_| job.image().is_none());
         for path in
             libraries.filter(|it| !store.keeps(it) && !look::is_of_the_system(it) && is_mine(it))
@@ -108,7 +165,7 @@ impl Composer<'_> {
     }
 
     /// The frozen sources that `text`, the job's script and templates, names, and what they link to.
-    pub(super) fn watch_sources(&mut self, text: &str) -> Result<(Vec<Watched>, Vec<PathBuf>)> {
+    fn watch_sources(&mut self, text: &str) -> Result<(Vec<Watched>, Vec<PathBuf>)> {
         let (mut watched, mut folders) = (Vec::new(), Vec::new());
         let all: Vec<_> = self.builder.frozen().filter(|it| !it.is_live).cloned().collect();
         for source in all.iter().map(|frozen| &frozen.source) {
@@ -129,6 +186,31 @@ impl Composer<'_> {
         }
         Ok((watched, folders))
     }
+}
+
+/// A digest of each variable that `words` name and that the job takes from the caller's shell.
+fn shell_variables<'a>(
+    words: impl Iterator<Item = &'a Word>,
+    environment: &Environment,
+) -> IndexMap<String, String> {
+    let digest = |name: &str| {
+        // A token may be renewed, and search paths differ from one login to the next.
+        let is_secret = |value: &&str| secrets::mask_value(name, value) != **value;
+        let value = environment.get(name).filter(|value| !is_secret(value))?;
+        (!is_passing(name) && !name.ends_with("PATH"))
+            .then(|| (name.to_owned(), Digest::default().add(value).short()))
+    };
+    words.flat_map(Word::variables).filter_map(digest).collect()
+}
+
+/// The first variable that would give `record`'s job another value than it was submitted with.
+pub fn changed_variable<'a>(record: &'a Record, environment: &Environment) -> Option<&'a String> {
+    let has_changed = |(name, then): &(&String, &String)| match environment.get(name) {
+        Some(value) => Digest::default().add(value).short() != **then,
+        // One of the job's modules may set it.
+        None => record.modules.is_empty(),
+    };
+    record.shell_variables.iter().find(has_changed).map(|(name, _)| name)
 }
 
 /// The site's own files may differ between its login nodes and its compute nodes.
@@ -157,6 +239,13 @@ pub fn verify(dir: &Path, at_end: bool, environment: &Environment) -> Result<boo
         change = change.or(damaged
             .map(|it| format!("its build {} has lost files since it was submitted", it.display())));
         awaited.first().map_or(Ok(()), |_| Note::AwaitedData(&of_awaited.short()).append(dir))?;
+        for input in run.record.inputs.iter().filter(|input| input.digest.is_none()) {
+            let is_small =
+                input.from.metadata().is_ok_and(|it| it.is_file() && it.len() <= LARGEST_DIGESTED);
+            if let Some(Ok(digest)) = is_small.then(|| Digest::of_file(&input.from)) {
+                Note::Input(&format!("{digest} {}", input.name.display())).append(dir)?;
+            }
+        }
         crate::execute::steps::note_checkpoint(&run)?;
     }
     let Some(change) = change else { return Ok(true) };

@@ -49,7 +49,7 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
         ("GPU model", Some(request.gpu_models.join(" or "))),
         ("commit", source.commit.clone()),
         ("uncommitted changes", uncommitted),
-        ("source", source.digest.clone().filter(|_| source.commit.is_none())),
+        ("source", source.digest.clone()),
         ("recipe", record.recipe_digest.as_deref().map(short)),
         ("command", words(&record.command)),
         ("launcher", words(&record.launcher)),
@@ -73,6 +73,9 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
     for input in &record.inputs {
         let name = format!("input {}", input.name.display());
         facts.extend(input.digest.as_deref().map(|digest| (name, short(digest))));
+    }
+    for (name, digest) in &record.outcome.awaited_inputs {
+        facts.insert(format!("input {name}"), short(digest));
     }
     for watched in &record.watched {
         let name = watched.path.file_name().unwrap_or_default().to_string_lossy();

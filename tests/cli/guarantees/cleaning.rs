@@ -157,3 +157,12 @@ fn a_command_replaces_only_what_it_wrote() {
     sandbox.write("report.html", "my own\n");
     sandbox.call("report").status(2);
 }
+
+#[test]
+fn man_replaces_only_its_own_pages() {
+    let sandbox = Sandbox::new();
+    sandbox.bash("sortie man ../pages && sortie man ../pages").success();
+    sandbox.write("../pages/sortie-run.1", "my notes");
+    sandbox.call("man ../pages").status(2).says("sortie did not write");
+    assert_eq!(sandbox.read("../pages/sortie-run.1"), "my notes");
+}

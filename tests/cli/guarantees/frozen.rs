@@ -168,3 +168,49 @@ fn a_build_job_builds_the_source_as_it_was_submitted() {
         .success();
     assert_eq!(output_of(&running.wait().success().json()["runs"][0]), "first\n");
 }
+
+#[test]
+fn python_reaches_the_checkout_by_no_other_way() {
+    let finder = "MAPPING: dict[str, str] = {'model': '$PWD/src/model'}";
+    for way in [
+        "export PYTHONPATH=$PWD/src".to_owned(),
+        "echo $PWD/src >$(echo ../venv/lib/*/site-packages)/model.pth".to_owned(),
+        format!(
+            "echo \"{finder}\" >$(echo ../venv/lib/*/site-packages)/__editable___model_finder.py"
+        ),
+    ] {
+        let sandbox = Sandbox::new();
+        sandbox.write("src/model/__init__.py", "WORD = 'first'\n");
+        let job = "command = ['python3', '-c', 'import model; print(model.WORD)']";
+        sandbox.recipe(&format!("{}[job.a]\ndepends_on = 'gate'\n{job}", sandbox.gate()));
+        let venv = "python3 -m venv --without-pip ../venv; PATH=${PWD%/*}/venv/bin:$PATH";
+        sandbox.bash(&format!("{venv}; {way}; sortie run a --detach")).success();
+        sandbox.write("src/model/__init__.py", "WORD = 'second'\n");
+        sandbox.open_gate();
+        assert_eq!(output_of(&sandbox.ended("a")[0]), "first\n", "{way}");
+    }
+}
+
+#[test]
+fn a_script_that_the_recipe_names_by_its_absolute_path_must_not_change() {
+    for keys in ["command = 'bash SCRIPT'", "before = '. SCRIPT'\ncommand = 'true'"] {
+        let sandbox = Sandbox::new();
+        let script = sandbox.write("step.sh", "echo first");
+        let keys = keys.replace("SCRIPT", script.to_str().unwrap());
+        sandbox.recipe(&format!("{}[job.a]\ndepends_on = 'gate'\n{keys}", sandbox.gate()));
+        sandbox.call("run a --detach").success();
+        sandbox.write("step.sh", "echo second");
+        sandbox.open_gate();
+        let reason = sandbox.ended("a")[0]["reason"].to_string();
+        assert!(reason.contains("step.sh has changed"), "{reason}");
+    }
+}
+
+#[test]
+fn resume_refuses_another_value_of_a_variable_in_the_command() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe("[job.a]\ncommand = 'test $SIZE = 2'");
+    sandbox.bash("SIZE=1 sortie run").status(1);
+    sandbox.bash("SIZE=2 sortie resume a").status(2).says("`$SIZE`");
+    sandbox.bash("SIZE=1 sortie resume a").status(1);
+}

@@ -149,3 +149,17 @@ fn thousands_of_files_take_a_short_script() {
     assert_eq!(sandbox.read(file_of(&run, "job.earlier/1.in")), "1\nmore\n");
     assert!(sandbox.read(file_of(&run, "job.sh")).lines().count() < 100);
 }
+
+#[test]
+fn what_comes_from_an_earlier_job_has_one_origin_and_a_digest() {
+    let sandbox = Sandbox::new();
+    let recipe = "[job.a]\ncommand = \"bash -c 'pwd >made'\"\n\
+                  [job.b]\ndepends_on = 'a'\ninputs = '{run.a}/made'\ncommand = 'true'";
+    sandbox.recipe(recipe);
+    sandbox.bash("sortie run b && sortie run b").success();
+    let compared = sandbox.call("compare b-2 b-4").stdout;
+    assert!(compared.contains("input made"), "{compared}");
+
+    sandbox.recipe(&recipe.replace("[job.a]", "[job.a]\nvary.vars.n = [1, 2]\nvars.n = 1"));
+    sandbox.call("run b").status(2).says("any of 2 runs of `a`");
+}

@@ -122,3 +122,11 @@ fn a_build_is_as_private_as_what_it_took_from_elsewhere() {
         assert_eq!(sandbox.public_files_with("SECRET"), "", "{build}");
     }
 }
+
+#[test]
+fn a_secret_is_masked_wherever_a_placeholder_puts_it() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe("[job.a]\nvars.token = 'hunter22'\nenv.WHO = 'me/{vars.token}'\ncommand = 'true {vars.token}'");
+    let record = record_of(&sandbox.one("run")).to_string();
+    assert!(record.contains("me/***") && !record.contains("hunter22"), "{record}");
+}
