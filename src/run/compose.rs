@@ -50,8 +50,7 @@ pub(super) struct Composer<'a> {
     /// What a dry run has found wrong beside the scripts.
     pub findings: Vec<Finding>,
     pub linkages: HashMap<(PathBuf, Option<String>), Rc<Linkage>>,
-    /// By the name of the Python that has them.
-    pub editable_installs: RefCell<HashMap<String, Vec<PathBuf>>>,
+    pub python_installs: RefCell<super::python::Installs>,
     pub containers: Containers,
     pub plugins: OnceCell<Option<Vec<String>>>,
     /// Neighbouring points of a sweep are mostly bound alike.
@@ -81,7 +80,7 @@ impl<'a> Composer<'a> {
             git: GitState::default(),
             findings: Vec::new(),
             linkages: HashMap::new(),
-            editable_installs: RefCell::default(),
+            python_installs: RefCell::default(),
             containers: Containers::default(),
             plugins: OnceCell::new(),
             last_bound: None,
@@ -254,7 +253,11 @@ impl<'a> Composer<'a> {
             command = subject.command("command", own_command)?;
             self.find_host_program(&subject, &mut command, &mut inputs)?;
         }
-        let python_folders = self.python_folders(planned, &command);
+        let python_folders = self.python_folders(
+            planned,
+            &command,
+            environment.unwrap_or(self.workspace.environment),
+        );
         self.adapt_command(&subject, &launcher, &mut command, &mut inputs)?;
         let mut restart = job
             .restart

@@ -161,7 +161,7 @@ impl Composer<'_> {
             || typed.iter().any(|word| word.contains(SOURCE))
             || tables.iter().flatten().any(names_it)
             || self
-                .python_folders(point, &words)
+                .python_folders(point, &words, workspace.environment)
                 .iter()
                 .any(|it| matches!(it, PythonFolder::InSource(_)));
         (inputs, uses_source)

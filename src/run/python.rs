@@ -1,6 +1,7 @@
-//! The folders from which a Python command imports the project's modules. A job gets those of the
+//! The folders from which Python imports the project's modules. A job gets those of the
 //! frozen source, ahead of any way to the checkout itself.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -12,42 +13,73 @@ use crate::check::COMMANDS;
 use crate::host::{Environment, Word, files, glob};
 
 const SITE_PACKAGES: &str = "lib/python3*/site-packages";
+/// A virtual environment has this file.
+const OF_VIRTUAL: &str = "pyvenv.cfg";
 const LARGEST_PATH_FILE: u64 = 1 << 20;
+
+/// What has been found of Python's installations, for all the runs of a call.
+#[derive(Default)]
+pub(super) struct Installs {
+    /// By `PATH`, and by whether the job has a build.
+    prefixes: HashMap<(String, bool), Vec<PathBuf>>,
+    /// The editable installs under each prefix.
+    folders: HashMap<PathBuf, Vec<PathBuf>>,
+}
 
 #[derive(PartialEq)]
 pub(super) enum PythonFolder {
-    /// From the recipe's folder.
+    /// A folder of the project, without links in its path.
     InSource(PathBuf),
     Elsewhere(PathBuf),
 }
 
 impl Composer<'_> {
     /// In the order in which Python would search them, were `command` typed where its author was.
-    pub(super) fn python_folders(&self, point: &Planned, command: &[Word]) -> Vec<PythonFolder> {
-        let program = command.first().and_then(Word::as_literal);
-        let Some(program) = program.filter(|it| COMMANDS.is_python(it)) else { return Vec::new() };
-        let (environment, root) = (self.workspace.environment, self.builder.real_root());
-        // The source of a package that is built would hide the one that was installed.
-        let is_built = point.target.view.document.has("build") || !point.job.needs.is_empty();
-        if is_built || point.job.image().is_some() {
+    /// Any command may start Python, so those that `environment` leads to always count.
+    pub(super) fn python_folders(
+        &self,
+        point: &Planned,
+        command: &[Word],
+        environment: &Environment,
+    ) -> Vec<PythonFolder> {
+        let (job, root) = (&point.job, self.builder.real_root());
+        if job.image().is_some() || self.workspace.recipe.errand.is_some() || command.is_empty() {
             return Vec::new();
         }
+        // The source of a package that is built would hide the one that was installed.
+        let is_built = point.target.view.document.has("build") || !job.needs.is_empty();
         let is_home = environment.get("HOME").is_some_and(|it| Path::new(it).starts_with(&root));
         let in_source = |folder: &Path| {
-            let inner = folder.canonicalize().ok()?.strip_prefix(&root).ok()?.to_owned();
-            (!is_home).then_some(PythonFolder::InSource(inner))
+            let real = folder.canonicalize().ok().filter(|real| real.starts_with(&root))?;
+            (!is_home).then_some(PythonFolder::InSource(real))
         };
-        let first = self.folder_of_script(&command[1..]).and_then(|folder| {
+        let python =
+            command.iter().position(|it| it.as_literal().is_some_and(|it| COMMANDS.is_python(it)));
+        let of_script =
+            python.filter(|_| !is_built).and_then(|at| self.folder_of_script(&command[at + 1..]));
+        let first = of_script.and_then(|folder| {
             let is_elsewhere = self.order.is_ad_hoc() && !folder.starts_with(&root);
             in_source(&folder).or(is_elsewhere.then_some(PythonFolder::Elsewhere(folder)))
         });
         let searched = environment.get("PYTHONPATH").into_iter().flat_map(std::env::split_paths);
-        let searched = searched.map(|folder| self.workspace.folder.join(folder));
-        let mut installs = self.editable_installs.borrow_mut();
-        let installed = (installs.entry(program.to_owned()))
-            .or_insert_with(|| editable_installs(program, environment));
+        let searched = searched.filter(|folder| folder.is_absolute());
+        let texts =
+            job.document.strings().into_iter().filter(|(key, _)| ["before", "after"].contains(key));
+        let texts =
+            texts.map(|(_, text)| text.to_owned()).chain(command.iter().map(Word::to_string));
+        let mut prefixes: Vec<PathBuf> = texts.flat_map(|text| prefixes_named_in(&text)).collect();
+        let mut known = self.python_installs.borrow_mut();
+        let key = (environment.get("PATH").unwrap_or_default().to_owned(), is_built);
+        let usual = known
+            .prefixes
+            .entry(key)
+            .or_insert_with(|| usual_prefixes(environment, (!is_built).then_some(&root)));
+        prefixes.extend(usual.iter().cloned());
+        let installed = prefixes.into_iter().flat_map(|prefix| {
+            known.folders.entry(prefix).or_insert_with_key(|it| editable_installs(it)).clone()
+        });
         let mut folders = Vec::from_iter(first);
-        for folder in searched.chain(installed.iter().cloned()).filter_map(|it| in_source(&it)) {
+        for folder in searched.chain(installed).filter_map(|it| in_source(&it)) {
             folders.extend((!folders.contains(&folder)).then_some(folder));
         }
         folders
@@ -72,34 +104,52 @@ impl Composer<'_> {
 
     pub(super) fn path_of(&self, folder: PythonFolder) -> Option<PathBuf> {
         match folder {
-            PythonFolder::InSource(inner) => {
-                Some(self.project_source()?.path().join(inner).components().collect())
-            }
+            PythonFolder::InSource(real) => self.builder.frozen().find_map(|frozen| {
+                let inner = real.strip_prefix(&frozen.source.snapshot.root).ok()?;
+                Some(frozen.path().join(inner).components().collect())
+            }),
             PythonFolder::Elsewhere(path) => Some(path),
         }
     }
 }
 
-/// The folders that `pip install -e` has put on the path of the Python `program`.
-fn editable_installs(program: &str, environment: &Environment) -> Vec<PathBuf> {
+/// The environments that `text` names, as in `source /a/venv/bin/activate`.
+fn prefixes_named_in(text: &str) -> Vec<PathBuf> {
+    let words = text.split(|c: char| c.is_whitespace() || "'\";(&|".contains(c));
+    let prefixes =
+        words.filter(|word| word.starts_with('/')).filter_map(|it| it.rsplit_once("/bin/"));
+    prefixes.map(|(prefix, _)| prefix.into()).collect()
+}
+
+/// Those of the Python on `PATH`, and the virtual environments in `project`, which a script may enter.
+fn usual_prefixes(environment: &Environment, project: Option<&PathBuf>) -> Vec<PathBuf> {
+    let found = ["python", "python3"].into_iter().filter_map(|name| environment.which(name));
+    let mut prefixes: Vec<PathBuf> =
+        found.filter_map(|it| Some(it.parent()?.parent()?.to_owned())).collect();
+    if !prefixes.iter().any(|it| it.join(OF_VIRTUAL).exists()) {
+        prefixes.extend(environment.get("HOME").map(|home| Path::new(home).join(".local")));
+    }
+    let inside =
+        project.into_iter().flat_map(|root| [".venv", "venv", "env"].map(|it| root.join(it)));
+    prefixes.extend(inside.filter(|it| it.join(OF_VIRTUAL).exists()));
+    prefixes
+}
+
+/// The folders that `pip install -e` has put on the path of the Python under `prefix`.
+fn editable_installs(prefix: &Path) -> Vec<PathBuf> {
     // setuptools maps each package's name to its folder, unless one folder holds them all.
     static MAPPED: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"': '(/[^']+)/[^/']+'").expect("the pattern is valid"));
-    let prefix = environment.which(program).and_then(|it| Some(it.parent()?.parent()?.to_owned()));
-    let is_virtual = prefix.as_ref().is_some_and(|it| it.join("pyvenv.cfg").exists());
-    let of_user = environment.get("HOME").filter(|_| !is_virtual);
+    let texts = |pattern: &str| {
+        let found = glob::matching(&prefix.join(SITE_PACKAGES).join(pattern)).into_iter();
+        found.filter_map(|file| files::read_text(&file, LARGEST_PATH_FILE).ok())
+    };
     let mut folders = Vec::new();
-    for top in prefix.into_iter().chain(of_user.map(|home| Path::new(home).join(".local"))) {
-        let texts = |pattern: &str| {
-            let found = glob::matching(&top.join(SITE_PACKAGES).join(pattern)).into_iter();
-            found.filter_map(|file| files::read_text(&file, LARGEST_PATH_FILE).ok())
-        };
-        for text in texts("*.pth") {
-            folders.extend(text.lines().filter(|line| line.starts_with('/')).map(PathBuf::from));
-        }
-        for text in texts("__editable__*finder.py") {
-            folders.extend(MAPPED.captures_iter(&text).map(|found| PathBuf::from(&found[1])));
-        }
+    for text in texts("*.pth") {
+        folders.extend(text.lines().filter(|line| line.starts_with('/')).map(PathBuf::from));
+    }
+    for text in texts("__editable__*finder.py") {
+        folders.extend(MAPPED.captures_iter(&text).map(|found| PathBuf::from(&found[1])));
     }
     folders
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::listing::{LeftOut, key_of, path_of};
-use super::scan::{MOST_EXTRA_BYTES, MOST_EXTRA_FILES};
+use super::scan::{LARGEST_EXTRA, MOST_EXTRA_BYTES, MOST_EXTRA_FILES};
 use super::{Entry, Snapshot};
 use crate::diagnostic::Result;
 use crate::diagnostic::text::slug;
@@ -30,8 +30,13 @@ impl JobSource {
         let listing = &snapshot.listing;
         let mut linked = listing.left_out.clone();
         for top in &listing.extras {
-            let sizes = || listing.under(top).filter_map(|(_, entry)| Some(entry.file()?.size));
-            if sizes().count() > MOST_EXTRA_FILES || sizes().sum::<u64>() > MOST_EXTRA_BYTES {
+            let sizes = listing.under(top).filter_map(|(name, it)| Some((name, it.file()?.size)));
+            let (large, small): (Vec<_>, Vec<_>) =
+                sizes.partition(|(_, size)| *size > LARGEST_EXTRA);
+            linked.extend(large.iter().map(|(name, _)| (name.to_string(), LeftOut::TooLarge)));
+            if large.len() + small.len() > MOST_EXTRA_FILES
+                || small.iter().map(|(_, size)| size).sum::<u64>() > MOST_EXTRA_BYTES
+            {
                 linked.insert(top.clone(), LeftOut::TooLarge);
             }
         }
@@ -110,35 +115,52 @@ impl JobSource {
     /// The originals of the links that the copy's own files name, and so that any job may read.
     pub fn links_named_inside(&self) -> Result<Vec<PathBuf>> {
         let is_doubtful = |why: &LeftOut| matches!(why, LeftOut::TooLarge | LeftOut::Data);
-        let mut unnamed: Vec<&String> =
-            self.linked.iter().filter(|(_, why)| is_doubtful(why)).map(|(name, _)| name).collect();
-        let (mut named, mut unpacker) = (Vec::new(), self.snapshot.unpacker());
+        let doubtful =
+            || self.linked.iter().filter(|(_, why)| is_doubtful(why)).map(|(name, _)| name);
+        let mut unseen: BTreeSet<&str> = doubtful().flat_map(|name| self.signs_of(name)).collect();
+        let mut unpacker = self.snapshot.unpacker();
         // Ignore files and prose name what no job reads.
         let is_code = |name: &str| !name.ends_with("ignore") && !name.ends_with(".md");
         let files =
             self.entries().filter(|(name, _)| is_code(name)).filter_map(|(_, it)| it.file());
         for file in files.filter(|file| !file.contents.is_compiled) {
-            if unnamed.is_empty() {
+            if unseen.is_empty() {
                 break;
             }
             let text = unpacker.read(file)?.unwrap_or_default();
-            named.extend(unnamed.extract_if(.., |name| names_file(&text, name)));
+            unseen.retain(|sign| !has_sign(&text, sign));
         }
-        Ok(named.into_iter().map(|name| self.snapshot.root.join(path_of(name))).collect())
+        // An import or the loader finds a library without any file naming it.
+        let is_named = |name: &&String| {
+            name.ends_with(".so")
+                || name.contains(".so.")
+                || self.signs_of(name).any(|sign| !unseen.contains(sign))
+        };
+        Ok(doubtful().filter(is_named).map(|name| self.snapshot.root.join(path_of(name))).collect())
+    }
+
+    /// What a text that leads to the link `name` is likely to hold: the link's own name or, since a
+    /// program may put that together, its ending or an ignored folder above it.
+    fn signs_of<'a>(&self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        let last = |path: &'a str| path.rsplit('/').next().unwrap_or(path);
+        let own = last(name);
+        let ending = own.rfind('.').filter(|_| self.linked[name] == LeftOut::TooLarge);
+        let ignored = folders_above(name).find(|top| self.snapshot.listing.extras.contains(*top));
+        [&own[ending.unwrap_or(0)..]].into_iter().chain(ignored.map(last))
     }
 
     /// The originals of the links that `text`, such as a job's script, names.
     pub fn links_named_in(&self, text: &str) -> impl Iterator<Item = PathBuf> {
         let named = self.linked.iter().filter(move |(name, why)| {
-            **why != LeftOut::MadeByTool && names_file(text.as_bytes(), name)
+            **why != LeftOut::MadeByTool
+                && self.signs_of(name).any(|sign| has_sign(text.as_bytes(), sign))
         });
         named.map(|(name, _)| self.snapshot.root.join(path_of(name)))
     }
 }
 
-/// Whether `text` has the last part of `path` as a part of a path, or in quotes.
-fn names_file(text: &[u8], path: &str) -> bool {
-    let name = path.rsplit('/').next().unwrap_or(path);
+/// Whether `text` has `name` as a part of a path, in quotes or, if it is one, as an ending.
+fn has_sign(text: &[u8], name: &str) -> bool {
     let is_inner = |byte: Option<&u8>| {
         byte.is_some_and(|it| it.is_ascii_alphanumeric() || b"_-.".contains(it))
     };
@@ -147,7 +169,7 @@ fn names_file(text: &[u8], path: &str) -> bool {
         let (before, after) =
             (at.checked_sub(1).and_then(|at| text.get(at)), text.get(at + name.len()));
         // A bare word such as `data` is as likely to be a variable.
-        !is_inner(before)
+        (name.starts_with('.') || !is_inner(before))
             && !is_inner(after)
             && (name.contains('.') || is_edge(before) || is_edge(after))
     })

@@ -15,8 +15,10 @@ const MOST_ENTRIES: usize = 500_000;
 const LARGEST_UNTRACKED: u64 = 1 << 30;
 /// A build gets a copy of a job's `data` up to this size, since it may install it.
 const LARGEST_DATA: u64 = 16 << 20;
-/// A job gets a link in place of an ignored file or folder that has more than these.
-pub(super) const MOST_EXTRA_BYTES: u64 = 4 << 20;
+/// A job gets a link in place of a larger ignored file.
+pub(super) const LARGEST_EXTRA: u64 = 4 << 20;
+/// A job gets a link in place of an ignored folder whose other files have more than these.
+pub(super) const MOST_EXTRA_BYTES: u64 = 32 << 20;
 pub(super) const MOST_EXTRA_FILES: usize = 1000;
 const NEVER_COPIED: [&str; 7] =
     [".git", ".hg", ".svn", ".sortie", "__pycache__", "sortie.toml", "sortie.lock"];
@@ -204,6 +206,12 @@ impl Scanner<'_> {
     }
 
     fn add_plain(&mut self, key: String, path: &Path, it: &Metadata, above: Readers) -> Result<()> {
+        let is_for_jobs = matches!(self.rules.purpose, Purpose::Jobs { .. });
+        if it.is_file() && is_for_jobs && self.ceiling.is_some() && it.len() > LARGEST_EXTRA {
+            self.size.files += 1;
+            self.listing.leave_out(&key, LeftOut::TooLarge);
+            return Ok(());
+        }
         if it.is_file() {
             // `leave_out_largest` takes such a file alone, and not the ignored folder around it.
             let is_apart = self.rules.purpose == Purpose::Build

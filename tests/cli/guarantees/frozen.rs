@@ -181,7 +181,8 @@ fn python_reaches_the_checkout_by_no_other_way() {
     ] {
         let sandbox = Sandbox::new();
         sandbox.write("src/model/__init__.py", "WORD = 'first'\n");
-        let job = "command = ['python3', '-c', 'import model; print(model.WORD)']";
+        sandbox.write("go.sh", "python3 -c 'import model; print(model.WORD)'");
+        let job = "inputs = 'go.sh'\ncommand = 'bash go.sh'";
         sandbox.recipe(&format!("{}[job.a]\ndepends_on = 'gate'\n{job}", sandbox.gate()));
         let venv = "python3 -m venv --without-pip ../venv; PATH=${PWD%/*}/venv/bin:$PATH";
         sandbox.bash(&format!("{venv}; {way}; sortie run a --detach")).success();
@@ -213,4 +214,29 @@ fn resume_refuses_another_value_of_a_variable_in_the_command() {
     sandbox.bash("SIZE=1 sortie run").status(1);
     sandbox.bash("SIZE=2 sortie resume a").status(2).says("`$SIZE`");
     sandbox.bash("SIZE=1 sortie resume a").status(1);
+}
+
+#[test]
+fn a_large_ignored_file_is_watched_without_being_named() {
+    for (build, name) in
+        [("", "_core.abi3.so"), ("", "model_0.pt"), ("[build]\nscript = ':'\n", "out/big")]
+    {
+        let sandbox = Sandbox::new();
+        sandbox.write("load.py", "open(f'model_{0}.pt'), 'out/'");
+        sandbox.write("out/small", "");
+        sandbox.write(".gitignore", "*.so\n*.pt\nout\n");
+        sandbox.write(name, vec![0; 5 << 20]);
+        let job = "[job.a]\ndepends_on = 'gate'\ncommand = 'realpath {source}/out/small'";
+        sandbox.recipe(&format!("{build}{}{job}", sandbox.gate()));
+        sandbox.commit();
+        sandbox.call("run a --detach").success();
+        sandbox.write(name, "new");
+        sandbox.open_gate();
+        let reason = sandbox.ended("a")[0]["reason"].to_string();
+        assert!(reason.contains(&format!("{name} has changed")), "{reason}");
+
+        sandbox.write(name, vec![0; 5 << 20]);
+        let runs = sandbox.call("run a --json").success().json();
+        assert!(output_of(&runs["runs"][1]).contains("/frozen/"));
+    }
 }
