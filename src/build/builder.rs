@@ -72,6 +72,8 @@ pub struct Builder<'a> {
     pub records_git: bool,
     /// Gives jobs the source folders themselves, for a script that is only checked or printed.
     pub gives_live_source: bool,
+    /// The recipe's folder, without links in its path.
+    pub(super) real_root: std::cell::OnceCell<PathBuf>,
     /// What jobs list under `data`, of which a snapshot needs no copy.
     pub data: BTreeSet<PathBuf>,
     /// By the real path of each source folder.
@@ -126,6 +128,7 @@ impl<'a> Builder<'a> {
             fresh: Fresh::Nothing,
             records_git: false,
             gives_live_source: false,
+            real_root: Default::default(),
             data: BTreeSet::new(),
             frozen: Default::default(),
             job_source: None,

@@ -58,7 +58,8 @@ impl Builder<'_> {
     }
 
     pub fn real_root(&self) -> PathBuf {
-        self.recipe.root.canonicalize().unwrap_or(self.recipe.root.clone())
+        let root = &self.recipe.root;
+        self.real_root.get_or_init(|| root.canonicalize().unwrap_or(root.clone())).clone()
     }
 
     /// All that this call has frozen.

@@ -53,6 +53,8 @@ pub(super) struct Composer<'a> {
     pub python_installs: RefCell<super::python::Installs>,
     pub containers: Containers,
     pub plugins: OnceCell<Option<Vec<String>>>,
+    /// The store's copy of this program.
+    sortie: OnceCell<PathBuf>,
     /// Neighbouring points of a sweep are mostly bound alike.
     last_bound: Option<(BindingKey, Rc<Bound>)>,
     /// The warnings that were given, so that a sweep gives each once.
@@ -83,6 +85,7 @@ impl<'a> Composer<'a> {
             python_installs: RefCell::default(),
             containers: Containers::default(),
             plugins: OnceCell::new(),
+            sortie: OnceCell::new(),
             last_bound: None,
             said: Vec::new(),
             is_standalone: false,
@@ -200,7 +203,11 @@ impl<'a> Composer<'a> {
     }
 
     fn frozen_sortie(&self) -> Result<PathBuf> {
-        self.builder.store.frozen_sortie(self.builder.dry_run)
+        if let Some(known) = self.sortie.get() {
+            return Ok(known.clone());
+        }
+        let copy = self.builder.store.frozen_sortie(self.builder.dry_run)?;
+        Ok(self.sortie.get_or_init(|| copy).clone())
     }
 
     /// The script of the one point that was built, to run in `dir` without sortie.
