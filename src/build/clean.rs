@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use super::Store;
 use super::history::History;
 use super::manifest::Manifest;
-use super::store::{FROZEN, JOBS, PROJECTS, SNAPSHOTS, SOURCES, TREES, is_hash, is_name_of};
+use super::store::{
+    FROZEN, JOBS, PROJECTS, SNAPSHOTS, SOURCES, TREES, ends_in_hash, is_hash, is_name_of,
+};
 use super::tree::Tree;
 use crate::diagnostic::{Context, Result, talk};
 use crate::host::{Environment, files, mark};
@@ -170,11 +172,7 @@ fn is_ours(path: &Path, parent: &str) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     // Format 1 had no marks at first. Its folders are known by the files that only sortie writes.
     let is_unmarked_own = || match parent {
-        _ if mark::has_any(path)
-            || !name.rsplit_once('-').is_some_and(|(_, hash)| is_hash(hash)) =>
-        {
-            false
-        }
+        _ if mark::has_any(path) || !ends_in_hash(&name) => false,
         TREES => has_own_script("build.sh"),
         JOBS => has_own_script("job.sh"),
         "" => is_name_of(&name, "sortie-0.1.0") && crate::host::glob::names_in(path) == ["sortie"],
@@ -195,7 +193,7 @@ fn is_ours(path: &Path, parent: &str) -> bool {
 /// Whether `prefix` is one of a store's, and was removed or purged and not built again to its end.
 pub fn is_unfinished(prefix: &Path) -> bool {
     let name = prefix.file_name().unwrap_or_default().to_string_lossy();
-    name.rsplit_once('-').is_some_and(|(_, hash)| is_hash(hash))
+    ends_in_hash(&name)
         && prefix.with_file_name(PROJECTS).is_dir()
         && Manifest::of_whole(prefix).is_none()
 }

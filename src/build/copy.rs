@@ -1,7 +1,6 @@
 //! The copy of a snapshot in a tree, from which an edited source is built.
 
 use std::collections::{BTreeMap, HashSet};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -96,8 +95,7 @@ impl Copy<'_> {
         trace: &Trace,
         changes: &mut Changes,
     ) -> Result<()> {
-        let changed =
-            |path: &Path| path.symlink_metadata().ok().map(|it| (it.ctime(), it.ctime_nsec()));
+        let changed = |path: &Path| path.symlink_metadata().ok().map(|it| look::changed(&it));
         let built_at = changed(&self.tree.notes());
         let built: HashSet<&str> = trace.written_paths().collect();
         for path in self.tree.files() {

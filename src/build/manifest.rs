@@ -10,7 +10,7 @@ use walkdir::WalkDir;
 use super::freeze::programs_in;
 use super::software::SEARCHED;
 use crate::diagnostic::Result;
-use crate::host::{Digest, files};
+use crate::host::{Digest, files, look};
 
 /// sortie's own folder in a prefix.
 pub const OWN: &str = ".sortie";
@@ -49,7 +49,7 @@ fn entries(prefix: &Path) -> impl Iterator<Item = (PathBuf, walkdir::DirEntry)> 
 }
 
 fn time_of(folder: &Path) -> Option<i64> {
-    folder.metadata().ok().map(|folder| folder.mtime() * 1_000_000_000 + folder.mtime_nsec())
+    folder.metadata().ok().map(|folder| look::modified(&folder))
 }
 
 impl Manifest {

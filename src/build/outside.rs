@@ -78,13 +78,12 @@ impl Examined {
 
     fn try_of(path: &Path) -> std::io::Result<Self> {
         let it = path.metadata()?;
-        let time = |seconds: i64, rest| seconds.saturating_mul(1_000_000_000).saturating_add(rest);
         Ok(Self {
             is_folder: it.is_dir(),
             inode: it.ino(),
             size: it.len(),
-            modified: time(it.mtime(), it.mtime_nsec()),
-            changed: time(it.ctime(), it.ctime_nsec()),
+            modified: look::modified(&it),
+            changed: look::changed(&it),
         })
     }
 }

@@ -34,6 +34,11 @@ pub(super) fn is_name_of(folder: &str, name: &str) -> bool {
     folder.strip_prefix(&slug(name)).and_then(|rest| rest.strip_prefix('-')).is_some_and(is_hash)
 }
 
+/// Whether `folder` is a name that a store gives to a folder of any package.
+pub(super) fn ends_in_hash(folder: &str) -> bool {
+    folder.rsplit_once('-').is_some_and(|(_, hash)| is_hash(hash))
+}
+
 pub(super) fn is_hash(text: &str) -> bool {
     text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
@@ -89,8 +94,7 @@ impl Store {
         paths: impl Iterator<Item = &'p PathBuf>,
     ) -> BTreeSet<String> {
         let parts = paths.flat_map(|path| path.iter()).filter_map(|part| part.to_str());
-        let is_named = |part: &&str| part.rsplit_once('-').is_some_and(|(_, hash)| is_hash(hash));
-        parts.filter(is_named).map(str::to_owned).collect()
+        parts.filter(|part| ends_in_hash(part)).map(str::to_owned).collect()
     }
 
     /// The folder for the snapshots of the source folder `root`.

@@ -1,5 +1,6 @@
 //! A bounded look at the sizes and times of a file or a folder, to tell later whether it changed.
 
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -16,6 +17,20 @@ const USERS_FOLDERS: [&str; 2] = ["/usr/local", "/dev/shm"];
 pub fn is_of_the_system(path: &Path) -> bool {
     let is_in = |folders: &[&str]| folders.iter().any(|folder| path.starts_with(folder));
     is_in(&SYSTEM_FOLDERS) && !is_in(&USERS_FOLDERS)
+}
+
+/// When the file was last written, in nanoseconds.
+pub fn modified(file: &Metadata) -> i64 {
+    nanoseconds(file.mtime(), file.mtime_nsec())
+}
+
+/// When the file last changed in any way, in nanoseconds.
+pub fn changed(file: &Metadata) -> i64 {
+    nanoseconds(file.ctime(), file.ctime_nsec())
+}
+
+fn nanoseconds(seconds: i64, rest: i64) -> i64 {
+    seconds.saturating_mul(1_000_000_000).saturating_add(rest)
 }
 
 /// A digest of the names, sizes and times under `path`, through links. `None` if it is absent.
@@ -36,7 +51,7 @@ pub fn at_all_of(path: &Path) -> Option<String> {
 fn look(
     path: &Path,
     mut room: usize,
-    examine: fn(&Path) -> std::io::Result<std::fs::Metadata>,
+    examine: fn(&Path) -> std::io::Result<Metadata>,
 ) -> Option<String> {
     examine(path).ok()?;
     let mut digest = Digest::default();

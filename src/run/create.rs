@@ -34,6 +34,8 @@ fn stage_and_publish(
     let submitter = ProcessId::current();
     let cluster = crate::slurm::default_cluster(workspace.environment);
     let (recipe, of_recipe) = (&workspace.recipe.text, workspace.recipe.readers());
+    let recipe = (!recipe.is_empty()).then(|| secrets::mask(recipe).into_owned());
+    let recipe_digest = recipe.as_ref().map(|text| Digest::of_bytes(text.as_bytes()));
     readers::create_private(staging)?;
     let mut shared: Vec<&str> = Vec::new();
     for (name, text, readers) in [
@@ -42,19 +44,13 @@ fn stage_and_publish(
             git.patch().map(|patch| (patch.clone(), secrets::mask(&patch) != patch)),
             git.readers,
         ),
-        (
-            names::RECIPE,
-            (!recipe.is_empty()).then(|| (secrets::mask(recipe).into(), false)),
-            of_recipe,
-        ),
+        (names::RECIPE, recipe.map(|text| (text, false)), of_recipe),
     ] {
         let Some((text, has_secret)) = text else { continue };
         files::write_atomic(&staging.join(name), text)?;
         if has_secret { Readers::Owner } else { readers }.restrict(&staging.join(name))?;
         shared.push(name);
     }
-    let recipe_digest =
-        (!recipe.is_empty()).then(|| Digest::of_bytes(secrets::mask(recipe).as_bytes()));
     let looks = composer.inputs.publish(drafts.iter().flat_map(|draft| &draft.record.holds))?;
     let mut runs = Vec::new();
     for Draft { dir, mut record, script, inputs, .. } in drafts {

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use super::listing::{Entry, File, LeftOut, Listing, key_of};
 use super::{MOST_BYTES, MOST_FILES, Repository, check_size, git};
 use crate::diagnostic::{Context, Error, Result};
-use crate::host::{Environment, Readers};
+use crate::host::{Environment, Readers, look};
 
 const MOST_ENTRIES: usize = 500_000;
 /// A build gets no copy of a larger file, unless git tracks it.
@@ -258,12 +258,10 @@ fn stays_inside(key: &str, target: &Path) -> bool {
 }
 
 pub(super) fn describe(metadata: &Metadata, above: Readers) -> File {
-    let nanoseconds =
-        |seconds: i64, rest| seconds.saturating_mul(1_000_000_000).saturating_add(rest);
     File {
         size: metadata.len(),
-        modified: nanoseconds(metadata.mtime(), metadata.mtime_nsec()),
-        changed: nanoseconds(metadata.ctime(), metadata.ctime_nsec()),
+        modified: look::modified(metadata),
+        changed: look::changed(metadata),
         inode: metadata.ino(),
         mode: metadata.mode() & 0o777,
         readers: above.and(Readers::by_mode(metadata)),
