@@ -56,7 +56,10 @@ fn reserved_cores_cannot_be_requested() {
 #[test]
 fn accounting_records_a_job() {
     let sandbox = Sandbox::on(Cluster::with_accounting());
-    let id = sandbox.bash("sbatch --parsable --account=any --wrap='exit 3'").success().stdout;
+    let id = sandbox
+        .bash("sbatch --parsable --account=any -o /dev/null --wrap='exit 3'")
+        .success()
+        .stdout;
     let query = format!("sacct -nPX --format=state,exitcode --jobs={id}");
     wait_until("sacct has the job", || sandbox.bash(&query).success().stdout == "FAILED|3:0\n");
 }
