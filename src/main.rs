@@ -20,6 +20,7 @@ mod host;
 mod job;
 mod learn;
 mod modules;
+mod monitor;
 mod node;
 mod place;
 mod rank;

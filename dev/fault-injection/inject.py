@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypedDict
 
+import jobs
 from kinds import KINDS, NODE, SMALL_DISK, TURNS, controller
 from witness import COMPLETIONS
 from world import HERE, Stuck, World, slurm, wait_until
@@ -110,9 +111,9 @@ def report(results: list[Result], count: int) -> bool:
     print(f"{'kind':16}{'injections':>11}{'jobs':>6}{'failed':>8}")
     for place, kind in enumerate(KINDS):
         own = [result for result in results if result["seed"] % len(KINDS) == place]
-        jobs = sum(result["jobs"] for result in own)
+        started = sum(result["jobs"] for result in own)
         failures = sum(bool(result["objections"]) for result in own)
-        print(f"{kind.__name__:16}{len(own):11}{jobs:6}{failures:8}")
+        print(f"{kind.__name__:16}{len(own):11}{started:6}{failures:8}")
     found = Counter(
         why.split(":")[0] for result in results for why in result["objections"]
     )
@@ -134,7 +135,10 @@ def report(results: list[Result], count: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser("dev/faults")
     parser.add_argument("seed", type=int, nargs="?", default=0, help="the first seed")
-    parser.add_argument("count", type=int, nargs="?", default=240)
+    parser.add_argument("count", type=int, nargs="?", help="240, or 1000 with --jobs")
+    parser.add_argument(
+        "--jobs", action="store_true", help="put the faults in the jobs"
+    )
     parser.add_argument(
         "--sortie", type=Path, default=HERE / "../../target/debug/sortie"
     )
@@ -153,9 +157,13 @@ def main() -> int:
     # A copy, which a build in the checkout leaves alone.
     program = Path(shutil.copy(arguments.sortie, scratch / "sortie"))
     version = ["--slurm", arguments.slurm] if arguments.slurm else []
+    count = arguments.count or (1000 if arguments.jobs else 240)
+    all_seeds = range(arguments.seed, arguments.seed + count)
+    if arguments.jobs:
+        return conclude(jobs.on_cluster(version, program, scratch, all_seeds), scratch)
     seeds = [
         seed
-        for seed in range(arguments.seed, arguments.seed + arguments.count)
+        for seed in all_seeds
         if names[seed % len(names)] in (arguments.kind or names)
     ]
 
@@ -170,7 +178,11 @@ def main() -> int:
         results = [
             result for own in pool.map(share, range(len(CLUSTERS))) for result in own
         ]
-    if not report(results, len(seeds)):
+    return conclude(report(results, len(seeds)), scratch)
+
+
+def conclude(is_fine: bool, scratch: Path) -> int:
+    if not is_fine:
         print(f"The projects that failed, and Slurm's logs, are in {scratch}")
         return 1
     shutil.rmtree(scratch)

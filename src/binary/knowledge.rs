@@ -13,6 +13,8 @@ pub static KNOWLEDGE: LazyLock<Knowledge> = LazyLock::new(|| {
 #[serde(deny_unknown_fields)]
 pub struct Knowledge {
     pub driver_libraries: Vec<String>,
+    pub runtimes: Vec<String>,
+    pub interpreters: Vec<String>,
     pub mpi: Vec<MpiKind>,
     pub gpu_transport: Vec<GpuTransport>,
     /// The beginnings of the names of each backend's run-time libraries.

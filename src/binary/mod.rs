@@ -8,6 +8,7 @@ mod loader;
 mod mpi;
 mod report;
 mod root;
+mod serial;
 mod span;
 mod target;
 #[cfg(test)]
@@ -22,6 +23,7 @@ use object::read::archive::ArchiveFile;
 pub use loader::{Library, Loader};
 pub use mpi::Mpi;
 pub use report::{FileKind, Fit, Report};
+pub use serial::lacks_mpi;
 pub use target::{CodeKind, Target};
 
 use crate::diagnostic::{Context, Error, Result};

@@ -85,6 +85,7 @@ impl Builder<'_> {
         let is_pressed = || interrupt.as_ref().is_some_and(Interrupt::is_pressed);
         let (mut recording, began, log) = (None, Instant::now(), tree.log());
         let environment = self.environment;
+        let is_fresh = !tree.work().join("CMakeCache.txt").exists();
         let status = tree.marked(|| {
             for method in self.methods(step)? {
                 let tick = || {
@@ -103,6 +104,7 @@ impl Builder<'_> {
             }
             progress::run_logged(&tree.script(), &log, environment, lock)
         })?;
+        step.note_unused_options(is_fresh)?;
         let was_interrupted = is_pressed();
         Ok(Attempt {
             status: if was_interrupted { 130 } else { status },
@@ -214,6 +216,7 @@ impl Builder<'_> {
             let programs = programs_in(&prefix.join("bin")).chain(programs_in(prefix));
             BuiltWith::record(prefix, programs, &environment)?;
         }
+        step.keep_unused_options(&own)?;
         if step.is_fixed {
             fs_err::copy(step.tree.folder.join(outside::FILE), own.join(outside::FILE))?;
         }

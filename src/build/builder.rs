@@ -98,6 +98,8 @@ pub struct Builder<'a> {
     pub(super) done: indexmap::IndexMap<PathBuf, Installed>,
     /// Present where pip's downloads are being listed.
     pub(super) wheel_orders: Option<Vec<WheelOrder>>,
+    /// The warnings that this call has given, each once.
+    pub warned: Vec<String>,
     _lease: Option<Lock>,
 }
 
@@ -146,6 +148,7 @@ impl<'a> Builder<'a> {
             mpis: HashMap::new(),
             done: Default::default(),
             wheel_orders: None,
+            warned: Vec::new(),
         })
     }
 

@@ -30,6 +30,7 @@ mod toolchain;
 mod tools;
 mod tree;
 mod trial;
+mod unused_options;
 
 pub use builder::{Builder, Fresh, Target, Wish};
 pub use freeze::programs_in;

@@ -19,7 +19,7 @@ use super::tree::{State, Tree};
 use super::{Builder, Fresh, Frozen, Installed, Software, Target};
 use crate::diagnostic::{Error, Result, talk};
 use crate::host::{Digest, Word};
-use crate::recipe::{Package, System};
+use crate::recipe::{FILE_NAME, Package, System};
 use crate::shape::TimeLimit;
 
 /// What a prefix is taken to hold before it is built.
@@ -75,6 +75,16 @@ impl Builder<'_> {
             && !self.done.contains_key(&step.tree.folder)
         {
             orders.push(WheelOrder::of(&step, &installed.prefix));
+        }
+        // A build that is only planned may turn out to read them.
+        let is_known = !(self.dry_run && installed.built);
+        for warning in
+            step.unused_options(&installed.prefix, FILE_NAME).into_iter().filter(|_| is_known)
+        {
+            if !self.warned.iter().any(|said| said == warning.message()) {
+                talk::warn(&warning);
+                self.warned.push(warning.message().to_owned());
+            }
         }
         installed.built |= self.venue.has_built(&installed.prefix);
         if !self.dry_run && !self.done.contains_key(&step.tree.folder) {

@@ -87,6 +87,54 @@ impl Commands {
         self.pythons.has(name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.'))
     }
 
+    /// If the program `name` runs the rest of its line, the number of words before that rest.
+    pub fn prefix_length<'w>(
+        &self,
+        name: &str,
+        word: impl Fn(usize) -> Option<&'w str>,
+    ) -> Option<usize> {
+        let prefix = self.prefixes.get(name)?;
+        let mut at = 1;
+        loop {
+            match word(at)? {
+                "--" => break at += 1,
+                option if prefix.values.has(option) => at += 2,
+                option if option.starts_with('-') || prefix.skip.has(option) => at += 1,
+                setting if name == "env" && setting.contains('=') => at += 1,
+                _ => break,
+            }
+        }
+        // `taskset -p` reports on a process, and runs nothing.
+        let reports = name == "taskset"
+            && word(1)?.starts_with('-')
+            && word(1)?.contains('p')
+            && word(1)? != "--cpu-list";
+        (!reports && at < 256).then_some(at + prefix.operands)
+    }
+
+    /// The program that `command` ends in, after prefixes such as `env` and `time`. `None` in a container.
+    pub fn program_of<'w>(&self, mut command: &'w [String]) -> Option<&'w str> {
+        loop {
+            let name = command.first()?.rsplit('/').next()?;
+            let Some(length) = self.prefix_length(name, |at| command.get(at).map(String::as_str))
+            else {
+                return Some(&command[0]);
+            };
+            command = command.get(length..).filter(|_| !self.prefixes[name].container)?;
+        }
+    }
+
+    /// Whether a rule can look at the arguments of `program`, which may be a path.
+    pub fn reads_arguments_of(&self, program: &str) -> bool {
+        let name = program.rsplit('/').next().unwrap_or(program);
+        let lists = [&self.utilities, &self.shells, &self.builders, &self.spawners];
+        lists.iter().any(|names| names.has(name))
+            || self.prefixes.contains_key(name)
+            || self.is_launcher(name)
+            || self.is_python(name)
+            || self.compiles(name)
+    }
+
     pub fn compiles(&self, name: &str) -> bool {
         self.plain_compilers.has(name) || self.wrapped_compilers.has(name)
     }

@@ -13,6 +13,7 @@ mod launch;
 mod manual;
 mod options;
 mod outside;
+mod pipes;
 mod placeholder;
 mod rank;
 mod rules;
@@ -26,6 +27,7 @@ use serde::Serialize;
 pub use built::BuiltWith;
 pub use commands::COMMANDS;
 pub use manual::manual;
+pub use pipes::{command_with_checked_pipes, with_checked_pipes};
 pub use rules::Rule;
 
 use crate::diagnostic::Finding;

@@ -142,26 +142,11 @@ impl Rank {
 
     fn prefix_length(&self) -> Option<usize> {
         let word = |at: usize| self.words.get(at).map(|word| word.value.as_str());
-        if self.name().starts_with("sortie") && word(1) == Some("bind") {
+        let is_own_prefix = word(1) == Some("bind") || word(2) == Some("attach");
+        if self.name().starts_with("sortie") && is_own_prefix {
             return self.words.iter().position(|word| word.value == "--").map(|at| at + 1);
         }
-        let prefix = COMMANDS.prefixes.get(self.name())?;
-        let mut at = 1;
-        loop {
-            match word(at)? {
-                "--" => break at += 1,
-                option if prefix.values.has(option) => at += 2,
-                option if option.starts_with('-') || prefix.skip.has(option) => at += 1,
-                setting if self.name() == "env" && setting.contains('=') => at += 1,
-                _ => break,
-            }
-        }
-        // `taskset -p` reports on a process, and runs nothing.
-        let reports = self.name() == "taskset"
-            && word(1)?.starts_with('-')
-            && word(1)?.contains('p')
-            && word(1)? != "--cpu-list";
-        (!reports && at < 256).then_some(at + prefix.operands)
+        COMMANDS.prefix_length(self.name(), word)
     }
 
     fn apply(&mut self, prefix: &[Text]) {
@@ -207,6 +192,7 @@ impl Rank {
             }
             name => match COMMANDS.prefixes.get(name) {
                 Some(known) => self.in_container |= known.container,
+                None if prefix[1].value != "bind" => {}
                 None => {
                     let gpus =
                         value_of(["--gpus-per-rank"; 2]).and_then(|it| it.value.parse().ok());

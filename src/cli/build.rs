@@ -66,5 +66,5 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         }
         if packages.is_empty() { String::new() } else { table.to_string() }
     })?;
-    Ok(Status::Fine)
+    Ok(Status::failed_if(context.strict && !builder.warned.is_empty()))
 }

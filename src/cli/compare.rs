@@ -4,7 +4,8 @@ use super::context::print_verbatim;
 use super::selection::Breadth;
 use super::{Context, Status};
 use crate::diagnostic::{Error, Result, talk};
-use crate::report::compare::{Comparison, Premises, ScalingKind};
+use crate::recipe::ScalingKind;
+use crate::report::compare::{Comparison, Premises};
 use crate::report::csv;
 
 /// Set runs side by side: their values, their timings, and what changed between them
@@ -24,9 +25,22 @@ pub struct Args {
     /// Also write CSV to this file
     #[arg(long, short, value_name = "FILE.csv")]
     output: Option<PathBuf>,
-    /// Whether the problem stays the same (strong) or grows with the job (weak)
+    #[command(flatten)]
+    scaling: Scaling,
+}
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub(super) struct Scaling {
+    /// Show the speed-up, of a problem that stays the same (strong) or grows with the job (weak)
     #[arg(long, value_name = "KIND", value_parser = ["strong", "weak"])]
     scaling: Option<String>,
+}
+
+impl Scaling {
+    pub fn kind(&self) -> Result<Option<ScalingKind>> {
+        self.scaling.as_deref().map(str::parse).transpose()
+    }
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
@@ -43,7 +57,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         ))
         .hint("end the name in `.csv`; `sortie report` writes the other formats"));
     }
-    let scaling = args.scaling.as_deref().map(str::parse::<ScalingKind>).transpose()?;
+    let scaling = args.scaling.kind()?;
     let selection = context.select(&args.runs, Breadth::LatestSweep)?;
     let comparison =
         Comparison::of(&selection.runs(), Premises { scaling, names: args.runs.len() });

@@ -16,17 +16,20 @@ pub struct Args {
     /// The file, whose extension chooses the format: .html, .md, .xml or .csv
     #[arg(long, short, value_name = "FILE", default_value = "report.html")]
     output: PathBuf,
+    #[command(flatten)]
+    scaling: super::compare::Scaling,
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let file = args.output.to_string_lossy();
     let extension = args.output.extension().unwrap_or_default().to_ascii_lowercase();
-    type Render = fn(&[&Run]) -> Result<String>;
+    let scaling = args.scaling.kind()?;
+    type Render<'a> = &'a dyn Fn(&[&Run]) -> Result<String>;
     let (render, has_our_form): (Render, fn(&str) -> bool) = match extension.to_str() {
-        Some("html" | "htm") => (|runs| Ok(page::document(runs)), page::is_document),
-        Some("md" | "markdown") => (|runs| Ok(standing::markdown_table(runs)), standing::is_table),
-        Some("xml") => (|runs| Ok(junit::document(runs)), junit::is_document),
-        Some("csv") => (csv::runs, csv::is_table),
+        Some("html" | "htm") => (&|runs| Ok(page::document(runs, scaling)), page::is_document),
+        Some("md" | "markdown") => (&|runs| Ok(standing::markdown_table(runs)), standing::is_table),
+        Some("xml") => (&|runs| Ok(junit::document(runs)), junit::is_document),
+        Some("csv") => (&csv::runs, csv::is_table),
         _ => {
             return Err(Error::new(format!("the name {file} does not tell the report's format"))
                 .hint("end it in `.html`, `.md`, `.xml` (JUnit) or `.csv`"));

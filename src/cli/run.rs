@@ -12,7 +12,7 @@ use crate::host::Environment;
 use crate::job::RankRange;
 use crate::recipe::Sweep;
 use crate::record::{Run, State};
-use crate::run::{Draft, Order, Workspace, watch};
+use crate::run::{Draft, Order, Stdin, Workspace, watch};
 use crate::shape::Shape;
 use crate::site::Site;
 
@@ -94,6 +94,7 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
     let order = Order {
         jobs: args.jobs,
         arguments: args.arguments,
+        stdin: Stdin::of_this_process()?,
         sweep,
         allow: args.allow,
         strict: context.strict,
@@ -161,7 +162,7 @@ pub(super) fn show_scripts(drafts: &[Draft], context: &Context) -> Result<()> {
     let describe = |Draft { record, dir, script, .. }: &Draft| {
         json!({
             "id": record.id, "job": record.job, "point": record.point, "state": State::Pending,
-            "reason": "this is a dry run", "attempt": 1, "scheduler_id": null, "dir": dir, "metrics": {},
+            "reason": "this is a dry run", "attempt": 1, "scheduler_id": null, "dir": dir, "metrics": {}, "checked": record.checked(),
             "request": record.request, "script": script,
         })
     };

@@ -3,7 +3,7 @@ use serde_json::json;
 use super::{Context, Status};
 use crate::diagnostic::Result;
 use crate::recipe::Sweep;
-use crate::run::Order;
+use crate::run::{Order, Stdin};
 use crate::shape::Shape;
 
 /// Print a job script that needs no sortie, with the CPU masks worked out
@@ -31,6 +31,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let order = Order {
         jobs: args.job.into_iter().collect(),
         arguments: args.arguments,
+        stdin: Stdin::of_this_process()?,
         sweep,
         ..Order::default()
     };

@@ -1,8 +1,11 @@
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use super::{Context, Status};
 use crate::diagnostic::Result;
 use crate::execute;
+use crate::host::Command;
+use crate::monitor::{self, Request};
 use crate::run::{survey_container, verify};
 
 /// What jobs ask of sortie; their scripts call this
@@ -28,6 +31,18 @@ enum Step {
     },
     /// Requeue an attempt that ran out of time; fail if the jobs after this one must not start
     End { run: PathBuf },
+    /// Write the job's output, which comes on stdin, and watch over its files
+    Monitor { run: PathBuf },
+    /// Wait for the monitor, and print its answer if it has one
+    Ask { request: Request },
+    /// Give this rank its own streams to the monitor, then become the program
+    Attach {
+        run: PathBuf,
+        #[arg(required = true, last = true)]
+        command: Vec<OsString>,
+    },
+    /// Pass a rank's lines on to its launcher whole
+    Pace { run: PathBuf },
     /// Inside a container, answer the questions on stdin about its files
     Survey,
 }
@@ -38,6 +53,15 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         Step::Begin { run } => execute::steps::begin(&run, &context.environment),
         Step::Verify { at_end, run } => verify(&run, at_end, &context.environment),
         Step::End { run } => execute::steps::end(&run, &context.environment),
+        Step::Monitor { run } => monitor::serve(&run, &context.environment).map(|()| true),
+        Step::Ask { request } => monitor::ask(request, &[], &context.environment)
+            .and_then(|answer| super::context::print_verbatim(answer.as_bytes()))
+            .map(|()| true),
+        Step::Attach { run, command } => {
+            monitor::attach(&run, &context.environment)?;
+            Err(Command::new(&command[0], &context.environment).args(&command[1..]).exec())
+        }
+        Step::Pace { run } => monitor::pace(&run).map(|()| true),
         Step::Survey => {
             survey_container(std::io::stdin().lock(), &context.environment).map(|()| true)
         }

@@ -199,7 +199,7 @@ impl Report {
 
     fn note_early_end(&mut self, run: &Run) {
         let reason = run.record.outcome.reason.as_deref().unwrap_or("it ended early");
-        let log = Some(run.output()).filter(|log| log.exists());
+        let log = Some(run.output()).filter(|log| log.metadata().is_ok_and(|it| it.len() > 0));
         let said = log.as_ref().and_then(|log| files::read_text(log, 1 << 20).ok());
         let store = self.store.to_string_lossy().into_owned();
         let misses_store = |line: &str| line.contains(&store) && line.contains("No such file");

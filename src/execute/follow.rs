@@ -14,8 +14,10 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(300);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// The most runs whose files are looked at between two calls, to spare a shared file system.
 const MOST_WATCHED: usize = 16;
-/// A shared file system can show a job's last lines later than Slurm shows its end.
-const LOOKS_BEFORE_LOST: u32 = 5;
+/// NFS may show a job's files up to a minute later than Slurm shows its end.
+const LATE_FILES: Duration = Duration::from_secs(70);
+/// A job whose script was killed has left all that it will, and most do not keep the user waiting.
+const LATE_LINES: Duration = Duration::from_secs(4);
 
 /// Whether Ctrl-C has been pressed. A second one ends sortie at once.
 pub struct Interrupt(Arc<AtomicBool>);
@@ -62,16 +64,20 @@ pub fn follow(
     let longest = if asks_slurm { LONGEST_PAUSE } else { Duration::from_secs(2) };
     let began = Instant::now();
     let mut pause = SHORTEST_PAUSE;
-    let mut lost_looks = 0;
+    let mut awaited_since: Vec<Option<Instant>> = vec![None; runs.len()];
     loop {
         let progress_before = progress(runs);
         refresh(runs, environment);
         let asked = Instant::now();
-        let is_lost = asks_slurm && runs.iter().any(|run| run.state() == State::Lost);
-        lost_looks = if is_lost { lost_looks + 1 } else { 0 };
-        let in_doubt = (1..LOOKS_BEFORE_LOST).contains(&lost_looks);
+        let mut in_doubt = false;
+        for (run, since) in runs.iter().zip(&mut awaited_since) {
+            let patience = patience_for_files(run);
+            *since = since.or(Some(asked)).filter(|_| !patience.is_zero());
+            in_doubt |= since.is_some_and(|since| since.elapsed() < patience);
+        }
         if in_doubt {
-            pause = pause.min(SHORTEST_PAUSE * 2u32.pow(lost_looks));
+            let waited = awaited_since.iter().flatten().map(Instant::elapsed).min();
+            pause = waited.unwrap_or_default().clamp(SHORTEST_PAUSE, LONGEST_PAUSE / 3);
         } else if !watcher.look(runs, true)? || runs.iter().all(|run| !run.state().is_active()) {
             return Ok(());
         }
@@ -96,6 +102,17 @@ pub fn follow(
             }
         }
         pause = pause.mul_f32(1.6).clamp(SHORTEST_PAUSE, longest);
+    }
+}
+
+/// For how long the verdict on `run` is held back, in case its files are only late.
+fn patience_for_files(run: &Run) -> Duration {
+    let outcome = &run.record.outcome;
+    match (outcome.awaits_files, outcome.state) {
+        (true, State::Failed) if outcome.host.is_some() => LATE_LINES,
+        (true, State::Failed | State::Lost) => LATE_FILES,
+        (false, State::Lost) if run.record.scheduler == SchedulerChoice::Slurm => LATE_LINES,
+        _ => Duration::ZERO,
     }
 }
 

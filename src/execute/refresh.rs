@@ -55,7 +55,9 @@ fn apply(run: &mut Run, id: Option<String>, sighting: &Sighting, events: &Events
     {
         let is_requeued =
             run.record.scheduler == SchedulerChoice::Slurm && events.started() > before.attempt;
-        let has_news = verdict.state == State::Lost && !matches!(sighting, Sighting::Unknown(_));
+        let has_late_notes = before.awaits_files && !events.attempts.is_empty();
+        let has_news = (verdict.state == State::Lost || has_late_notes)
+            && !matches!(sighting, Sighting::Unknown(_));
         if !is_requeued && !has_news {
             return run.update(Outcome { events_read: events.length, ..before.clone() });
         }

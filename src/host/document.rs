@@ -168,7 +168,12 @@ impl Document {
         for step in path.iter().skip(1) {
             let inner = found.and_then(|value| match value.get_ref() {
                 DeValue::Array(items) => {
-                    items.iter().find(|item| item.get_ref().as_str() == Some(step))
+                    let is_it = |item: &Value| item.get_ref().as_str() == Some(step);
+                    let inner = items
+                        .iter()
+                        .filter_map(|item| item.get_ref().as_table())
+                        .flat_map(DeTable::values);
+                    items.iter().chain(inner).find(|item| is_it(item))
                 }
                 other => other.as_table()?.get(*step),
             });
@@ -232,7 +237,16 @@ impl Document {
             match value.get_ref() {
                 DeValue::String(text) => found.push((key, text.as_ref(), value.span())),
                 DeValue::Array(items) => pending.extend(items.iter().rev().map(|item| (key, item))),
-                DeValue::Table(table) => pending.extend(entries(table).rev()),
+                // The source of a renamed input belongs to the key of its list.
+                DeValue::Table(table) => {
+                    let is_entry = table.len() == 2
+                        && table.contains_key("to")
+                        && key != "vars"
+                        && key != "env";
+                    let owned =
+                        |(own, value)| (if is_entry && own == "from" { key } else { own }, value);
+                    pending.extend(entries(table).rev().map(owned))
+                }
                 _ => {}
             }
         }

@@ -6,7 +6,12 @@ use regex::Regex;
 
 /// The paths that `pattern` names, in order. `*` and `?` match within one name.
 pub fn matching(pattern: &Path) -> Vec<PathBuf> {
-    let mut found = vec![PathBuf::new()];
+    matching_in(Path::new(""), pattern)
+}
+
+/// As `matching`, for a pattern that starts in `folder`. The folder's own name is no pattern.
+pub fn matching_in(folder: &Path, pattern: &Path) -> Vec<PathBuf> {
+    let mut found = vec![folder.to_owned()];
     for part in pattern.iter().map(|part| part.to_string_lossy()) {
         let as_regex = || regex::escape(&part).replace(r"\*", ".*").replace(r"\?", ".");
         let wildcard = part

@@ -31,6 +31,16 @@ pub(super) enum Starter {
     Other,
 }
 
+impl Starter {
+    pub(super) fn of(program: &Word) -> Self {
+        match file_name(&program.to_string()) {
+            "srun" => Self::Srun,
+            name if name.starts_with("mpirun") || name.starts_with("mpiexec") => Self::Mpiexec,
+            _ => Self::Other,
+        }
+    }
+}
+
 pub(super) fn literals<S: AsRef<str>>(words: impl IntoIterator<Item = S>) -> Vec<Word> {
     words.into_iter().map(Word::literal).collect()
 }
@@ -105,14 +115,7 @@ impl Binding<'_> {
     }
 
     pub(super) fn starter(&self) -> Starter {
-        let Some(program) = self.launcher.first().map(Word::to_string) else {
-            return Starter::Shell;
-        };
-        match file_name(&program) {
-            "srun" => Starter::Srun,
-            name if name.starts_with("mpirun") || name.starts_with("mpiexec") => Starter::Mpiexec,
-            _ => Starter::Other,
-        }
+        self.launcher.first().map_or(Starter::Shell, Starter::of)
     }
 
     pub(super) fn left_to_launcher(&self) -> Vec<Word> {

@@ -6,17 +6,11 @@ use super::names;
 use crate::diagnostic::text::one_line;
 use crate::host::shell::{quote, quote_path};
 
-/// The time of a copy that holds an answer. No write can give a file this time, so no two clocks need
-/// to agree. It is not among the first seconds of 1970, which package managers give to their files.
-pub const TIME_OF_OLD_ANSWER: u64 = 1_000_000_007;
-
 #[derive(Debug, Default)]
 pub struct Inputs<'a> {
     pub copies: Vec<InputCopy>,
     /// What the jobs before this one are to write: each path, and its name in this run.
     pub awaited: Vec<(&'a Path, &'a Path)>,
-    /// The files from which the metrics read their answers.
-    pub answers: Vec<&'a str>,
     /// The pattern of the job's checkpoint, from which an attempt goes on with its inputs as they are.
     pub checkpoint: Option<&'a str>,
 }
@@ -69,11 +63,6 @@ impl Inputs<'_> {
         let mut copies: Vec<&InputCopy> = self.copies.iter().collect();
         copies.sort_by_key(|copy| copy.to.components().count());
         lines.extend(copies.into_iter().map(InputCopy::lines));
-        for answer in self.answers.iter().map(|file| quote(file)) {
-            lines += &format!(
-                "[[ $(realpath -m -- {answer}) != \"$(pwd -P)\"/* ]] || touch -c -d @{TIME_OF_OLD_ANSWER} -- {answer} # an old answer\n"
-            );
-        }
         let lines = format!("(\n{lines})\n");
         match self.checkpoint {
             None => required + &lines,

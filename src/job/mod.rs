@@ -11,7 +11,7 @@ mod script;
 mod setup;
 
 pub use binding::Binding;
-pub use inputs::{InputCopy, Inputs, TIME_OF_OLD_ANSWER};
+pub use inputs::{InputCopy, Inputs};
 pub use launch::Launch;
 pub use mpi::MpiInUse;
 pub use profiler::{

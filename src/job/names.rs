@@ -22,7 +22,11 @@ pub const PACK_SCRIPT: &str = "pack.sh";
 pub const PACK_OUTPUT: &str = "pack.out";
 pub const PACK_LIST: &str = "pack.json";
 
-pub const ALL: &[&str] = &[
+/// What `sortie run` had on its own standard input. It is one of the run's inputs.
+pub const STDIN: &str = "job.stdin";
+
+const ALL: &[&str] = &[
+    STDIN,
     RECORD,
     SCRIPT,
     OUTPUT,
@@ -37,6 +41,14 @@ pub const ALL: &[&str] = &[
     PACK_OUTPUT,
     PACK_LIST,
 ];
+
+/// Whether `path`, from a run's folder, is one of sortie's own files or lies inside one.
+pub fn is_own(path: &std::path::Path) -> bool {
+    ALL.iter().any(|own| path.starts_with(own))
+}
+
+/// Holds a word that is this attempt's alone, by which its processes find its monitor.
+pub const MONITOR: &str = "SORTIE_MONITOR";
 
 pub const SRUN_RANK: &str = "SLURM_PROCID";
 pub const OPEN_MPI_RANK: &str = "OMPI_COMM_WORLD_RANK";

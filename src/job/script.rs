@@ -5,6 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::binding::Starter;
 use super::{Inputs, Profiling, Setup, names};
 use crate::host::Word;
 use crate::host::shell::{comment, quote, quote_path};
@@ -13,6 +14,10 @@ use crate::slurm::directive;
 
 /// A launch on thousands of nodes takes well under this.
 const PROBE_SECONDS: u32 = 180;
+
+/// Ends the script unless the lines before it succeeded. `set -e` overlooks `a && b` and `! a`.
+const MUST_SUCCEED: &str =
+    "sortie_status=$?\nset -e\n((sortie_status == 0)) || exit \"$sortie_status\"\n";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Host {
@@ -34,6 +39,10 @@ pub struct Script<'a> {
     pub inputs: Inputs<'a>,
     /// Something beside the script names `dir`, so a copy of that folder cannot run by itself.
     pub is_tied_to_dir: bool,
+    /// The copy of sortie that monitors the job. The checks read the script without it.
+    pub monitor: Option<&'a Path>,
+    /// Defaults under which an MPI that srun does not start reports each `MPI_Abort`.
+    pub abort_variables: Vec<(&'a str, &'a str)>,
     pub before: Option<String>,
     pub launcher: &'a [Word],
     /// Started like the command, before it, to report the placement.
@@ -43,6 +52,8 @@ pub struct Script<'a> {
     /// The image, and its size and time when the job was submitted.
     pub image_stamp: Option<&'a (PathBuf, String)>,
     pub command: &'a [Word],
+    pub stdin: Option<&'a Path>,
+    pub ranks: u32,
     pub after: Option<String>,
     pub profiling: Option<&'a Profiling>,
     pub supervision: Supervision<'a>,
@@ -109,8 +120,10 @@ impl Script<'_> {
     /// The same work as a person would write it, with no notes for sortie. `inputs` and `binding`
     /// are bash.
     pub fn standalone(&self, inputs: &str, binding: &str) -> String {
-        let before =
-            self.before.as_ref().map(|bash| format!("here=$PWD\n{bash}set -e\ncd \"$here\"\n"));
+        let before = self
+            .before
+            .as_ref()
+            .map(|bash| format!("here=$PWD\n{bash}{MUST_SUCCEED}cd \"$here\"\n"));
         let work = [
             section("The environment.", &self.setup.for_script()),
             section("The inputs.", inputs),
@@ -148,9 +161,10 @@ impl Script<'_> {
             Host::Local => "$$ 0",
             Host::Batch | Host::Allocation => "$SLURM_JOB_ID ${SLURM_RESTART_COUNT:-0}",
         };
-        let own_output = match self.dir.to_string_lossy().contains('\\') {
+        let own_output = match self.dir.to_string_lossy().contains('\\') && self.host == Host::Batch
+        {
             true => format!(
-                "# Slurm 26 drops each backslash from the path of the output.\n[[ -e {0} ]] || exec >>{0} 2>&1\n",
+                "# Slurm 26 drops each backslash from the path of the output.\n[[ -z $SLURM_JOB_ID || /dev/stdout -ef {0} ]] || exec >>{0} 2>&1\n",
                 names::OUTPUT
             ),
             false => String::new(),
@@ -168,16 +182,36 @@ sortie_note() {{
 }}
 trap 'sortie_note signalled' TERM
 {warning}sortie_note started "$HOSTNAME"
-
+{monitor}
 (
 set -e
-trap 'exit 143' TERM
+trap 'sortie_note stopped $?; exit 143' TERM
 "#,
+            monitor = self.monitor_lines(),
             dir = quote_path(self.dir),
             warning = self.warning_trap(),
             output = names::OUTPUT,
             events = names::EVENTS,
         )
+    }
+
+    fn monitor_lines(&self) -> String {
+        let Some(sortie) = self.monitor.map(quote_path) else { return String::new() };
+        format!(
+            r#"
+# The monitor writes the output, so that none is lost unnoticed, and tells new results from old files.
+sortie_program={sortie}
+export {variable}=$$.$RANDOM$RANDOM
+exec 9> >(exec "$sortie_program" supervise monitor "$sortie_dir")
+sortie_ask() {{ "$sortie_program" supervise ask "$1"; }}
+"#,
+            variable = names::MONITOR
+        )
+    }
+
+    /// The line that waits for the monitor to take in `request`.
+    fn ask(&self, request: &str) -> String {
+        self.monitor.map(|_| format!("sortie_ask {request}\n")).unwrap_or_default()
     }
 
     /// The script takes the signal and passes it on, so that it knows why the program stops.
@@ -198,7 +232,9 @@ trap 'exit 143' TERM
 
     fn work(&self) -> String {
         let begin = |sortie| format!("{} supervise begin \"$sortie_dir\"\n", quote_path(sortie));
-        let mut work = section(
+        let start = "if sortie_ask start; then exec >&9 2>&1; fi\nexec 9>&-\n";
+        let mut work = self.monitor.map_or("", |_| start).to_owned();
+        work += &section(
             "Stop here if a run that this one depends on has not passed, or its attempts are spent.",
             &self.supervision.at_start.map(begin).unwrap_or_default(),
         );
@@ -238,11 +274,15 @@ trap 'exit 143' TERM
         });
         work += guard.as_deref().unwrap_or_default();
         work += &section("The image must be the one that was checked.", &self.image_guard());
+        work += &section("What the folder holds by now is no result.", &self.ask("inputs"));
         work += &section("Before the profiler.", self.profiling.map_or("", |it| &it.before));
         if let Some(before) = &self.before {
             work += &section(
                 "The recipe's `before`.",
-                &format!("sortie_note stage before\n{before}set -e\ncd \"$sortie_dir\"\n"),
+                &format!(
+                    "sortie_note stage before\n{before}{MUST_SUCCEED}cd \"$sortie_dir\"\n{}",
+                    self.ask("before")
+                ),
             );
         }
         if let Some(probe) = self.probe {
@@ -257,7 +297,7 @@ trap 'exit 143' TERM
         }
         work += &section(
             "The command.",
-            &format!("sortie_note stage command\n{}", self.command_lines()),
+            &format!("sortie_note stage command\n{}", self.monitored(self.command_lines())),
         );
         work += &section(
             "The profiler's later steps. A failure here leaves the verdict and the raw files.",
@@ -267,7 +307,7 @@ trap 'exit 143' TERM
             // In a shell of its own, where `exit 0` is a success.
             work += &section(
                 "The recipe's `after`.",
-                &format!("sortie_note stage after\n(\n{after}:\n)\n"),
+                &format!("sortie_note stage after\n(\n{after})\n"),
             );
         }
         work += &section(
@@ -303,17 +343,64 @@ trap 'exit 143' TERM
     fn command_line(&self, words: &[Word]) -> String {
         let words =
             &[&self.container[..], self.profiling.map_or(&[][..], |it| &it.words), words].concat();
-        let command = Word::command_line(words);
+        // Each rank opens the file itself, since launchers pass it to one rank only, or stall on a large one.
+        let stdin = self.stdin.map(|file| format!(" <{}", quote_path(file))).unwrap_or_default();
+        let command = Word::command_line(words) + &stdin;
+        let has_own_streams =
+            self.monitor.is_some() && self.ranks > 1 && self.starter() == Starter::Mpiexec;
+        let inner = if has_own_streams {
+            "\"$sortie_program\" supervise attach \"$sortie_dir\" -- \\\n    "
+        } else {
+            ""
+        };
         // `exec` finds a program even when bash has a builtin of the same name, such as `test`.
         if self.launcher.is_empty() {
             return format!("(exec {command})");
         }
         let launcher = Word::command_line(self.launcher);
         // mpiexec would take a lone colon to start a second program.
-        match words.iter().all(|word| word.as_literal().is_some_and(|text| text != ":")) {
-            true => format!("{launcher} \\\n    {command}"),
-            false => format!("{launcher} \\\n    bash -c {}", quote(&format!("exec {command}"))),
+        let is_plain = |word: &Word| word.as_literal().is_some_and(|text| text != ":");
+        let command = match stdin.is_empty() && words.iter().all(is_plain) {
+            true => command,
+            false => format!("bash -c {}", quote(&format!("exec {command}"))),
+        };
+        format!("{launcher} \\\n    {inner}{command}")
+    }
+
+    /// The launcher may stand behind `env`.
+    fn starter(&self) -> Starter {
+        let known = self.launcher.iter().map(Starter::of).find(|it| *it != Starter::Other);
+        known.unwrap_or(if self.launcher.is_empty() { Starter::Shell } else { Starter::Other })
+    }
+
+    /// `lines` with their stdout and their stderr kept apart on their way to the monitor.
+    fn monitored(&self, lines: String) -> String {
+        if self.monitor.is_none() {
+            return lines;
         }
+        // With one of these, the user has chosen the form of srun's output.
+        let has_option =
+            |word: &Word| ["-l", "--label", "-u", "--unbuffered"].contains(&&*word.to_string());
+        let is_set =
+            |name: &&str| self.setup.sets(name) || self.before.iter().any(|it| it.contains(name));
+        let is_chosen = self.launcher.iter().any(has_option)
+            || ["SLURM_LABELIO", "SLURM_UNBUFFEREDIO"].iter().any(is_set);
+        let default =
+            |(name, value): &(&str, &str)| format!("export {name}=${{{name}-{}}}\n", quote(value));
+        let (request, first, last) = match self.starter() {
+            Starter::Srun if self.ranks > 1 && !is_chosen => (
+                "labelled",
+                "unset SLURM_UNBUFFEREDIO\n\
+                 export SLURM_LABELIO=1 # the monitor joins long lines by these labels, and takes them off\n".into(),
+                "unset SLURM_LABELIO\n",
+            ),
+            Starter::Srun => ("streams", String::new(), ""),
+            _ => ("streams", self.abort_variables.iter().map(default).collect(), ""),
+        };
+        format!(
+            "sortie_streams=$(sortie_ask {request})\n{first}{{\n{lines}}} >\"${{sortie_streams% *}}\" 2>\"${{sortie_streams#* }}\"\n\
+             {last}sortie_ask flush\n"
+        )
     }
 
     fn closing(&self) -> String {
@@ -326,7 +413,7 @@ trap 'exit 143' TERM
             }
         };
         let wait_on = match self.supervision.warning {
-            Some(_) => "[[ -z ${warned:-} ]] || wait # the warning cut that wait short\n",
+            Some(_) => "[[ -z ${warned:-} ]] || wait \"$work\" # the warning cut that wait short\n",
             None => "",
         };
         let end = self.supervision.at_end.map(|sortie| {
@@ -337,19 +424,21 @@ trap 'exit 143' TERM
             )
         });
         let end = end.unwrap_or_default();
+        let ask_monitor = self.monitor.map_or("", |_| {
+            "doubt=$(sortie_ask end) || doubt='its monitor did not start or was killed; the node must see the store'\n"
+        });
+        let flush = self.ask("flush");
         format!(
             r#"
 sortie_note finished
 ) </dev/null &
+work=$!
 status=0
-wait $! || status=$?
+wait "$work" || status=$?
 {wait_on}trap '' TERM
-{ask_slurm}# Programs seldom notice that their output is not being written.
-command -p head -c 65536 /dev/zero >.room || sortie_note full
-command -p rm -f .room
-sortie_note exited "$status"
-{end}wait # for a program that is still writing its checkpoint
-exit "$status"
+{ask_slurm}{ask_monitor}sortie_note exited "$status" "$doubt"
+{end}wait "$work" 2>/dev/null # for a program that is still writing its checkpoint
+{flush}exit "$status"
 "#
         )
     }

@@ -52,6 +52,15 @@ impl Bash {
         Err(Error::new("bash cannot read this").quoting(verdict.stderr))
     }
 
+    /// Whether each line only sets a variable or a limit, loads a module or makes a folder.
+    pub fn only_sets_up(&self) -> bool {
+        let firsts =
+            self.0.split(['\n', ';', '&']).filter_map(|line| line.split_whitespace().next());
+        { firsts }.all(|word| {
+            ["export", "unset", "ulimit", "module", "ml", "mkdir", "set", "#"].contains(&word)
+        })
+    }
+
     pub fn fill(&self, filling: Filling) -> Result<String> {
         let mut filled = String::new();
         let mut nesting = vec![Quoting::None];

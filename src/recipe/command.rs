@@ -45,15 +45,52 @@ impl CommandLine {
         }
     }
 
-    /// A word such as `|` or `<`, which looks meant for a shell.
-    pub(super) fn shell_operator(&self) -> Option<&'static str> {
-        let Self::Text(text) = self else { return None };
-        let words = shlex::split(text)?;
-        let is_bare = |operator: &&str| {
-            words.iter().any(|word| word == operator)
-                && text.split_whitespace().any(|word| word == *operator)
+    /// A program that ignores its arguments would pass without the work that an operator asks for.
+    pub fn refuse_shell_operators(&self) -> Result<()> {
+        let Some(operator) = self.shell_operator() else { return Ok(()) };
+        let hint = match operator {
+            "<" => "name the file with the job's key `stdin`",
+            _ => "move that part to `after`, or write `bash -c '...'`",
         };
-        OPERATORS.iter().copied().find(is_bare)
+        Err(Error::new(format!(
+            "no shell reads the command, so the program would get `{operator}` as an argument"
+        ))
+        .hint(hint)
+        .hint("if that is meant, put it in quotes"))
+    }
+
+    /// A word such as `|` or `<`, which looks meant for a shell.
+    fn shell_operator(&self) -> Option<&'static str> {
+        let Self::Text(text) = self else { return None };
+        let (mut quote, mut is_escaped, mut bare) = (None, false, String::new());
+        // What is quoted or escaped becomes `_`, so that only the shell's own signs are left.
+        for c in text
+            .lines()
+            .map(|line| line.trim_start())
+            .filter(|it| !it.starts_with('#'))
+            .flat_map(|it| it.chars().chain([' ']))
+        {
+            let is_literal = std::mem::take(&mut is_escaped);
+            match (c, quote) {
+                _ if is_literal => {}
+                ('\\', None | Some('"')) => is_escaped = true,
+                ('\'' | '"', None) => quote = Some(c),
+                _ => quote = quote.filter(|open| *open != c),
+            }
+            bare.push(if (is_literal && c != ' ') || quote.is_some() || "'\"".contains(c) {
+                '_'
+            } else {
+                c
+            });
+        }
+        let words = bare.split_whitespace().take_while(|word| !word.starts_with('#'));
+        let is_operator = |word: &str, sign: &str| {
+            // As in `<in.melt`. A number or a second bracket makes it a condition or a tag.
+            let file = word.strip_prefix(sign).filter(|_| sign == "<");
+            word == sign
+                || file.is_some_and(|it| it.starts_with(char::is_alphabetic) && !it.contains('>'))
+        };
+        { words }.find_map(|word| OPERATORS.iter().copied().find(|sign| is_operator(word, sign)))
     }
 }
 

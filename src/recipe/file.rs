@@ -240,7 +240,7 @@ impl View {
         defaults.decode::<Shape>()?;
         for (name, own) in self.document.tables("job")? {
             let job = Job::from_layers(&name, &[&defaults, &own], &Shape::default())?;
-            warnings.extend(job.validate()?);
+            job.validate()?;
             point::validate(&job.document)?;
         }
         Ok(warnings)

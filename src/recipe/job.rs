@@ -7,7 +7,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Bash, Bind, CommandLine, Metric, ProfilerArgs, Scalar, Variables, Warning, placeholder, point,
+    Bash, Bind, CommandLine, Entries, Metric, ProfilerArgs, Scalar, ScalingKind, Variables,
+    Warning, placeholder, point,
 };
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Words, keys_of};
@@ -20,12 +21,14 @@ use crate::slurm::options::Tool;
 pub struct JobKeys {
     /// What each rank runs, in the run's folder: a list of words, or text split as a shell splits it
     pub command: Option<CommandLine>,
-    /// Files and folders of which each run gets its own copy; `*` matches any part of a name
-    pub inputs: Words,
+    /// Files and folders of which each run gets its own copy; `*` matches any part of a name, and `{ from = "a.in", to = "b.in" }` renames one
+    pub inputs: Entries,
     /// Large files and folders that the job only reads. They are linked, and the run fails if they change
-    pub data: Words,
+    pub data: Entries,
     /// Inputs whose placeholders are filled in
-    pub templates: Words,
+    pub templates: Entries,
+    /// The file that each rank reads on its standard input; it becomes one of the inputs
+    pub stdin: Option<String>,
     /// Bash to run once before the command; what it exports reaches the ranks
     pub before: Option<Bash>,
     /// Bash to run once after the command has succeeded
@@ -48,6 +51,8 @@ pub struct JobKeys {
     pub vars: IndexMap<String, Scalar>,
     /// How many times to run each point
     pub repeat: Option<NonZeroU32>,
+    /// `strong` if the problem stays the same as the job grows, `weak` if it grows too; `compare` and `report` then show the speed-up
+    pub scaling: Option<ScalingKind>,
     /// Rules of `sortie check` whose findings do not count for this job
     pub allow: Words,
     /// Run all the points in turn in one Slurm job, so that their timings share the nodes
@@ -152,12 +157,17 @@ impl Job {
         self.launch != Some(false)
     }
 
+    /// The lists of files by their keys. Of two entries for one file, the later counts.
+    pub fn files(&self) -> [(&'static str, &Entries); 3] {
+        [("data", &self.data), ("inputs", &self.inputs), ("templates", &self.templates)]
+    }
+
     pub fn placeholders(&self) -> impl Iterator<Item = &str> {
         placeholder::used_in(&self.document)
     }
 
-    /// Refuses what no site could run, and returns warnings.
-    pub(super) fn validate(&self) -> Result<Vec<Error>> {
+    /// Refuses what no site could run.
+    pub(super) fn validate(&self) -> Result<()> {
         Self::check_keys(&self.document)?;
         let metrics = self.document.table("metric")?;
         let keys = point::keys_of_points(&self.document)?;
@@ -192,16 +202,10 @@ impl Job {
                 "leave `pack` out",
             );
         }
-        let place = || self.document.locate(&["command"]);
-        let Some(command) = &self.command else { return Ok(Vec::new()) };
-        command.validate().map_err(|error| error.at(place()))?;
-        let warning = command.shell_operator().map(|operator| {
-            Error::new(format!(
-                "no shell reads the command, so the program gets `{operator}` as an argument"
-            ))
-            .at(place())
-            .hint("to use the shell, write `bash -c '...'`, or move that part to `after`")
-        });
-        Ok(warning.into_iter().collect())
+        for (key, command) in [("command", &self.command), ("restart", &self.restart)] {
+            let validated = command.iter().try_for_each(CommandLine::validate);
+            validated.map_err(|error| error.at(self.document.locate(&[key])))?;
+        }
+        Ok(())
     }
 }

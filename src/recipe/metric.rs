@@ -13,15 +13,24 @@ use crate::host::{Document, Words};
 pub struct Metric {
     /// A regular expression, tried on each line; its first group is the value
     pub pattern: String,
-    /// The file to read, in the run's folder, in place of the job's output
+    /// The file to read, in the run's folder, in place of the job's output; `*` matches any part of a name
     pub file: Option<String>,
-    /// Which match to take
+    /// Which match to take: `last`, `first`, `all`, or the least or greatest, `min` or `max`
     #[serde(default = "Take::last")]
     pub take: Take,
     /// How many matches there must be; `true` makes their number the value
     pub count: Option<Count>,
     /// The right answer: a number or text
     pub expect: Option<Scalar>,
+    /// The least that the value may be
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub min: Option<Scalar>,
+    /// The most that the value may be
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max: Option<Scalar>,
+    /// If false, NaN or an infinity in a match other than the one taken does not fail the run
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub finite: Option<bool>,
     /// Relative tolerance
     pub rtol: Option<f64>,
     /// Absolute tolerance
@@ -31,8 +40,12 @@ pub struct Metric {
     pub same_across: Words,
     /// Shown beside the value
     pub unit: Option<String>,
-    /// Marks a timing or a rate, and says which way is good
+    /// Marks a timing, a rate or a score, and says which way is good
     pub better: Option<Better>,
+    /// Set as the run is made, for `count = "{ranks}"` with no `take`: every match must be as expected.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[schemars(skip)]
+    pub is_from_each_rank: bool,
 }
 
 keywords! {
@@ -40,6 +53,8 @@ keywords! {
         Last = "last",
         First = "first",
         All = "all",
+        Min = "min",
+        Max = "max",
     }
 }
 
@@ -53,6 +68,15 @@ keywords! {
     pub enum Better as "value for `better`" {
         Higher = "higher",
         Lower = "lower",
+    }
+}
+
+keywords! {
+    pub enum ScalingKind as "kind of scaling" {
+        /// One problem on more and more of the machine.
+        Strong = "strong",
+        /// The problem grows with the machine.
+        Weak = "weak",
     }
 }
 
@@ -75,6 +99,34 @@ impl Metric {
                 .quoting(error.to_string())
                 .hint("put a backslash before a `(`, `[`, `*`, `+` or `?` that is meant literally")
         })
+    }
+
+    /// The pattern with NaN or an infinity in place of its first group, where that asks for a
+    /// decimal number. Otherwise a run that ends in NaN would be judged by its last good line.
+    pub fn regex_with_nan(&self) -> Option<Regex> {
+        let group =
+            first_group(&regex_syntax::ast::parse::Parser::new().parse(&self.pattern).ok()?)?;
+        let inside = &self.pattern[group.clone()];
+        let is_decimal = (inside.contains(r"\d") || inside.contains("0-9")) && inside.contains('.');
+        let (before, after) = (&self.pattern[..group.start], &self.pattern[group.end..]);
+        let pattern = format!(r"{before}\s*[-+]?\b(?i:nan|inf|infinity)\b{after}");
+        Self { pattern, ..self.clone() }.regex().ok().filter(|_| is_decimal)
+    }
+
+    /// Whether its value is the number of matches.
+    pub fn counts_matches(&self) -> bool {
+        self.count == Some(Count::IsTheValue(true))
+    }
+
+    /// Whether it can be wrong by itself, and not only absent.
+    pub fn has_expectation(&self) -> bool {
+        let is_counted = matches!(self.count, Some(Count::Exactly(_) | Count::Placeholder(_)));
+        self.expect.is_some() || self.min.is_some() || self.max.is_some() || is_counted
+    }
+
+    pub fn needs_number(&self) -> bool {
+        let is_ordered = matches!(self.take, Take::Min | Take::Max);
+        self.has_tolerance() || self.min.is_some() || self.max.is_some() || is_ordered
     }
 
     pub fn has_tolerance(&self) -> bool {
@@ -130,6 +182,34 @@ impl Metric {
                 );
             }
         }
+        if document.has("is_from_each_rank") {
+            return refuse(
+                "is_from_each_rank",
+                "this key is sortie's own",
+                "write `count = \"{ranks}\"`",
+            );
+        }
+        for (key, bound) in [("min", &self.min), ("max", &self.max)] {
+            let is_placeholder = matches!(bound, Some(Scalar::Text(text)) if text.contains('{'));
+            if bound
+                .as_ref()
+                .is_some_and(|it| !is_placeholder && !it.as_f64().is_some_and(f64::is_finite))
+            {
+                return refuse(
+                    key,
+                    "a bound is a finite number",
+                    "write it without quotes, as in `0.8`",
+                );
+            }
+        }
+        let [least, most] = [&self.min, &self.max].map(|bound| bound.as_ref()?.as_f64());
+        if least.zip(most).is_some_and(|(least, most)| least > most) {
+            return refuse("min", "`min` is above `max`, so no value can pass", "swap them");
+        }
+        if let Some(keys) = self.expect.iter().flat_map(Scalar::items).find_map(keys_meant_by) {
+            let hint = format!("write `{keys}` in its place");
+            return refuse("expect", "`expect` is the value itself, and not a condition", &hint);
+        }
         match &self.expect {
             Some(Scalar::Float(number)) if !number.is_finite() => {
                 refuse("expect", "no value can equal this", "expect a finite number")
@@ -140,4 +220,39 @@ impl Metric {
             _ => Ok(()),
         }
     }
+}
+
+/// Where the inside of the first capturing group lies in the pattern.
+fn first_group(tree: &regex_syntax::ast::Ast) -> Option<std::ops::Range<usize>> {
+    use regex_syntax::ast::Ast;
+    match tree {
+        Ast::Group(group) if group.is_capturing() => {
+            Some(group.ast.span().start.offset..group.ast.span().end.offset)
+        }
+        Ast::Group(group) => first_group(&group.ast),
+        Ast::Repetition(repeated) => first_group(&repeated.ast),
+        Ast::Concat(parts) => parts.asts.iter().find_map(first_group),
+        Ast::Alternation(choices) => choices.asts.iter().find_map(first_group),
+        _ => None,
+    }
+}
+
+/// The keys for an `expect` such as `">0.8"` or `"41.7 +- 0.1"`.
+fn keys_meant_by(expected: &Scalar) -> Option<String> {
+    let Scalar::Text(text) = expected else { return None };
+    let number = |text: &str| {
+        let text = text.trim_start_matches('=').trim();
+        let is_placeholder = text.starts_with('{') && text.ends_with('}');
+        let is_number = text.parse().is_ok_and(f64::is_finite);
+        is_number.then(|| text.to_owned()).or(is_placeholder.then(|| format!("\"{text}\"")))
+    };
+    let bound = |signs: [char; 2], key: &str| {
+        Some(format!("{key} = {}", number(text.trim().strip_prefix(signs)?)?))
+    };
+    let with_tolerance = || {
+        let (value, tolerance) =
+            ["±", "+/-", "+-"].iter().find_map(|sign| text.split_once(sign))?;
+        Some(format!("expect = {}, atol = {}", number(value)?, number(tolerance)?))
+    };
+    bound(['>', '≥'], "min").or_else(|| bound(['<', '≤'], "max")).or_else(with_tolerance)
 }

@@ -61,22 +61,23 @@ pub(super) fn used_in(document: &Document) -> impl Iterator<Item = &str> {
 /// A warning for each name in braces that is nearly a placeholder.
 pub(super) fn near_misses(document: &Document) -> Vec<Error> {
     let texts = document.strings().into_iter().filter(|(key, _)| *key != "pattern");
-    let names = texts.flat_map(|(_, text)| braced_names(text)).filter(|name| !is_placeholder(name));
-    names
-        .filter_map(|name| {
-            let meant = match name.split_once('.') {
-                Some((family, member)) => format!("{}.{member}", nearest(family, FAMILIES)?),
-                None => (*nearest(name, PLAIN)?).to_owned(),
-            };
-            let written = format!("{{{name}}}");
-            Some(
-                Error::new(format!("`{written}` is not a placeholder, so it stays as it is"))
-                    .at(document.locate_text(&written))
-                    .hint(format!("did you mean `{{{meant}}}`?")),
-            )
-        })
-        .take(MOST_WARNINGS)
-        .collect()
+    let warning = |(written, meant): (String, String)| {
+        Error::new(format!("`{written}` is not a placeholder, so it stays as it is"))
+            .at(document.locate_text(&written))
+            .hint(format!("did you mean `{meant}`?"))
+    };
+    texts.flat_map(|(_, text)| near_misses_in(text)).map(warning).take(MOST_WARNINGS).collect()
+}
+
+/// Each name in braces that is nearly a placeholder, and that placeholder.
+pub fn near_misses_in(text: &str) -> impl Iterator<Item = (String, String)> {
+    braced_names(text).filter(|name| !is_placeholder(name)).filter_map(|name| {
+        let meant = match name.split_once('.') {
+            Some((family, member)) => format!("{}.{member}", nearest(family, FAMILIES)?),
+            None => (*nearest(name, PLAIN)?).to_owned(),
+        };
+        Some((format!("{{{name}}}"), format!("{{{meant}}}")))
+    })
 }
 
 /// The value of each placeholder in one build or job: a list of words, or why it has none.

@@ -79,16 +79,47 @@ fn shared_with_siblings(Record { point, case, .. }: &Record, metric: &Metric) ->
     format!("{:?}", axes.chain(settings).collect::<BTreeMap<_, _>>())
 }
 
-/// Whether `same_across` of the metric `name` sets any two points of a batch side by side.
-pub fn compares_points<'a>(name: &str, batch: impl IntoIterator<Item = &'a Record>) -> bool {
-    let mut first_points = HashMap::new();
-    batch.into_iter().any(|record| {
-        let metric = record.expectations.get(name).filter(|it| !it.same_across.is_empty());
-        metric.is_some_and(|metric| {
-            let shared = shared_with_siblings(record, metric);
-            *first_points.entry(shared).or_insert(&record.point) != &record.point
-        })
-    })
+/// The runs of `batch` that must agree on the metric `name`, by their places.
+fn sibling_groups(name: &str, batch: &[&Record]) -> Vec<Vec<usize>> {
+    let mut groups: indexmap::IndexMap<String, Vec<usize>> = Default::default();
+    for (at, record) in batch.iter().enumerate() {
+        if let Some(metric) = record.expectations.get(name).filter(|it| !it.same_across.is_empty())
+        {
+            groups.entry(shared_with_siblings(record, metric)).or_default().push(at);
+        }
+    }
+    groups.into_values().collect()
+}
+
+/// Whether two points are different runs in fact. A flag or a site can give two shapes one request.
+fn really_differ(a: &Record, b: &Record) -> bool {
+    let settings = |record: &Record| {
+        let keys = record.point.iter().chain(&record.case);
+        let own =
+            keys.filter(|(key, _)| *key != "case" && !keys_of::<Shape>().contains(&key.as_str()));
+        format!("{:?}", own.collect::<BTreeMap<_, _>>())
+    };
+    (&a.request, &a.toolchain) != (&b.request, &b.toolchain) || settings(a) != settings(b)
+}
+
+/// For each run of `batch` that has `same_across` in the metric `name`: whether it meets another point.
+pub fn meets_other_point(name: &str, batch: &[&Record]) -> Vec<(usize, bool)> {
+    let of_group = |group: Vec<usize>| {
+        let meets = group.iter().any(|at| really_differ(batch[group[0]], batch[*at]));
+        group.into_iter().map(move |at| (at, meets))
+    };
+    sibling_groups(name, batch).into_iter().flat_map(of_group).collect()
+}
+
+/// Tells each new run of one batch the metrics in which it has no other run to agree with.
+pub fn note_siblings(batch: &mut [&mut Record]) {
+    let names: indexmap::IndexSet<String> =
+        batch.iter().flat_map(|it| it.expectations.keys().cloned()).collect();
+    for name in names {
+        let groups = sibling_groups(&name, &Vec::from_iter(batch.iter().map(|record| &**record)));
+        let alone = groups.iter().filter(|group| group.len() == 1);
+        alone.for_each(|group| batch[group[0]].without_siblings.push(name.clone()));
+    }
 }
 
 /// Why `siblings` cannot pass yet, or at all, on the metric `name`.

@@ -6,13 +6,15 @@ use std::path::Path;
 
 use indexmap::IndexMap;
 
-use super::Ending;
+use super::{Abort, Ending, FileParts};
 use crate::diagnostic::Result;
 use crate::diagnostic::text::one_line;
 use crate::host::files;
 use crate::job::names;
 
 const SIZE_LIMIT: u64 = 64 << 20;
+pub const FULL_AT_END: &str =
+    "the disk or quota was full as it ended, so its output may be cut short";
 /// What `squeue` shows for a job that has started and is not being ended.
 const UNDISTURBED: [&str; 6] =
     ["RUNNING", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED", "SUSPENDED"];
@@ -50,6 +52,10 @@ pub struct Attempt {
     pub command_output: Range<u64>,
     /// The part of the script that it reached last.
     pub stage: String,
+    /// Where the output of that part starts.
+    stage_start: u64,
+    /// From the start of the command to its end, in seconds since 1970.
+    pub command_time: Range<u64>,
     /// The script ran to its last line.
     pub finished: bool,
     pub signalled: bool,
@@ -74,8 +80,14 @@ pub struct Attempt {
     pub awaited_data: Option<String>,
     /// The digests of the inputs that the jobs before it wrote, by their names.
     pub awaited_inputs: IndexMap<String, String>,
-    /// There was no room in its folder as it ended.
-    pub disk_was_full: bool,
+    /// Why its output cannot be trusted.
+    pub doubt: Option<String>,
+    /// Its own part of each metric's file. `None` where no monitor has looked at them.
+    pub files: Option<FileParts>,
+    /// A call of `MPI_Abort` that the output may not show.
+    pub abort: Option<Abort>,
+    /// The status of what was running when a signal stopped the work.
+    pub status_when_stopped: Option<i32>,
     /// An earlier attempt was still running after this one had begun.
     pub overlapped: bool,
 }
@@ -96,10 +108,13 @@ pub enum Note<'a> {
     /// A digest, and the name of its input.
     Input(&'a str),
     Rejected,
+    Files(&'a FileParts),
+    Aborted(&'a Abort),
 }
 
 impl Note<'_> {
     pub fn append(&self, dir: &Path) -> Result<()> {
+        let text;
         let (event, detail) = match *self {
             Self::Cancel => ("cancel", ""),
             Self::Deferred => ("deferred", ""),
@@ -112,6 +127,14 @@ impl Note<'_> {
             Self::AwaitedData(look) => ("data", look),
             Self::Input(digest) => ("input", digest),
             Self::Rejected => ("rejected", ""),
+            Self::Files(parts) => {
+                text = parts.to_string();
+                ("files", text.as_str())
+            }
+            Self::Aborted(abort) => {
+                text = abort.as_note();
+                ("aborted", text.as_str())
+            }
         };
         let now = jiff::Timestamp::now().as_second();
         files::append_line(
@@ -127,8 +150,25 @@ impl Attempt {
         self.slurm.first().is_some_and(|state| !UNDISTURBED.contains(&state.as_str()))
     }
 
+    pub fn last_stage_output(&self) -> Range<u64> {
+        self.stage_start..self.output.end
+    }
+
     pub fn ended_by_itself(&self) -> bool {
         self.status.is_some() && !self.signalled && !self.was_being_ended() && !self.warned
+    }
+
+    /// Whether it got the recipe's `signal`, and its command succeeded all the same.
+    pub fn succeeded_after_warning(&self) -> bool {
+        let has_succeeded = match self.stage.as_str() {
+            "command" => self.finished || self.status_when_stopped == Some(0),
+            stage => stage == "after" || (stage == "check" && self.command_time.start > 0),
+        };
+        self.warned
+            && has_succeeded
+            && self.status.is_some()
+            && !self.signalled
+            && !self.was_being_ended()
     }
 
     pub fn ran_out_of_time(&self) -> bool {
@@ -145,6 +185,11 @@ impl Events {
     /// How the supervisor saw it end, unless the Slurm job around it was ending, which then decides.
     pub fn ending(&self) -> Option<&Ending> {
         self.ending.as_ref().filter(|_| !self.attempts.last().is_some_and(Attempt::was_being_ended))
+    }
+
+    /// Also those from before the run was resumed, the first first.
+    pub fn all_attempts(&self) -> impl DoubleEndedIterator<Item = &Attempt> {
+        self.earlier.attempts.iter().chain(&self.attempts)
     }
 
     pub fn started(&self) -> u32 {
@@ -197,21 +242,27 @@ impl Events {
         attempt.time.end = time;
         attempt.output.end = bytes;
         if attempt.stage == "command" && !attempt.finished {
-            attempt.command_output.end = bytes;
+            (attempt.command_output.end, attempt.command_time.end) = (bytes, time);
         }
         match *event {
             "stage" => {
-                attempt.stage = first.to_owned();
+                (attempt.stage, attempt.stage_start) = (first.to_owned(), bytes);
                 if first == "command" {
-                    attempt.command_output = bytes..bytes;
+                    (attempt.command_output, attempt.command_time) = (bytes..bytes, time..time);
                 }
             }
             "finished" => attempt.finished = true,
             "signalled" => attempt.signalled = true,
             "missing" => attempt.missing_input = Some(detail.join(" ")),
-            "full" => attempt.disk_was_full = true,
+            "full" => attempt.doubt = Some(FULL_AT_END.into()),
+            "stopped" => attempt.status_when_stopped = first.parse().ok(),
             "warned" => attempt.warned = true,
-            "exited" => attempt.status = first.parse().ok(),
+            "exited" => {
+                attempt.status = first.parse().ok();
+                let doubt =
+                    detail.get(1..).map(|words| words.join(" ")).filter(|it| !it.is_empty());
+                attempt.doubt = doubt.or(attempt.doubt.take());
+            }
             "slurm" => attempt.slurm = detail.iter().map(|word| word.to_string()).collect(),
             _ => {}
         }
@@ -238,6 +289,8 @@ impl Events {
                 let (digest, name) = detail.split_once(' ')?;
                 self.attempts.last_mut()?.awaited_inputs.insert(name.into(), digest.into());
             }
+            "files" => self.attempts.last_mut()?.files = Some(FileParts::parse(&detail)),
+            "aborted" => self.attempts.last_mut()?.abort = Some(Abort::from_note(&detail)),
             "rejected" => self.attempts.last_mut()?.rejected = true,
             _ => {}
         }

@@ -41,7 +41,7 @@ pub fn leftovers(file: &Path, input: &[u8]) -> bool {
         for (name, metric) in metrics {
             let mut reader = metrics::Reader::new(name, metric).unwrap();
             reader.read(input);
-            let (value, objection) = reader.finish();
+            let (value, objection) = reader.finish("");
             assert!(value.is_some() || objection.is_some(), "a run without its metric would pass");
             has_metric |= value.is_some();
         }

@@ -1,14 +1,18 @@
 //! Reads one metric from text of any size, and says whether it is as expected.
 
-use regex::bytes::Regex;
+use std::cell::OnceCell;
 
+use regex::bytes::{Captures, Regex};
+
+use super::number::{MAY_BE_NOT_FINITE, is_not_finite, is_stars, read_finite, read_value};
 use crate::diagnostic::Result;
 use crate::diagnostic::text::{count, shortened};
+use crate::host::Digest;
 use crate::recipe::{Count, Metric, Scalar, Take};
 
 /// The most values that `take = "all"` keeps.
 const MOST_VALUES: usize = 100_000;
-/// A longer value is not a metric, and is cut.
+/// A longer value is cut, and ends with a digest of the whole.
 const LONGEST_VALUE: usize = 4096;
 /// With `MOST_VALUES`, bounds the memory and the size of a record.
 const MOST_BYTES: usize = 8 << 20;
@@ -17,9 +21,46 @@ pub(super) struct Reader<'a> {
     name: &'a str,
     metric: &'a Metric,
     regex: Regex,
+    /// Matches where `regex` would, had the program printed a number and not NaN.
+    twin: OnceCell<Option<Regex>>,
     matches: u64,
     kept: Vec<String>,
     kept_bytes: usize,
+    /// The first match that is NaN or an infinity.
+    not_finite: Option<String>,
+    /// The first reason to fail that a match gives, although it is not taken.
+    objection: Option<String>,
+}
+
+/// The lines of `block` in which `regex` finds a match, or the start of one. Searching a block at
+/// once is many times faster than line by line.
+fn lines_with<'b>(regex: &Regex, block: &'b [u8]) -> impl Iterator<Item = (&'b [u8], bool)> {
+    let mut from = 0;
+    std::iter::from_fn(move || {
+        let found = regex.find_at(block, Some(from).filter(|from| *from < block.len())?)?;
+        let start =
+            memchr::memrchr(b'\n', &block[..found.start()]).map_or(0, |newline| newline + 1);
+        let end =
+            memchr::memchr(b'\n', &block[start..]).map_or(block.len(), |length| start + length);
+        let line = &block[start..end];
+        let line = line.strip_suffix(b"\r").unwrap_or(line);
+        from = end + 1;
+        (start < block.len()).then_some((line, found.end() <= start + line.len()))
+    })
+}
+
+/// The first group that took part, for patterns with alternatives; else the whole match.
+fn value_of(found: &Captures) -> String {
+    let value = found.iter().skip(1).flatten().next().unwrap_or(found.get_match());
+    String::from_utf8_lossy(value.as_bytes()).trim().to_owned()
+}
+
+fn within_limit(value: String) -> String {
+    if value.len() <= LONGEST_VALUE {
+        return value;
+    }
+    let digest = Digest::default().add(&value).short();
+    format!("{}... {digest}", &value[..value.floor_char_boundary(LONGEST_VALUE)])
 }
 
 impl<'a> Reader<'a> {
@@ -28,22 +69,21 @@ impl<'a> Reader<'a> {
             name,
             metric,
             regex: metric.regex()?,
+            twin: OnceCell::new(),
             matches: 0,
             kept: Vec::new(),
             kept_bytes: 0,
+            not_finite: None,
+            objection: None,
         })
     }
 
-    pub fn file(&self) -> Option<&'a str> {
-        self.metric.file.as_deref()
+    pub fn has_matched(&self) -> bool {
+        self.matches > 0 || self.not_finite.is_some()
     }
 
-    /// `block` holds whole lines. Searching it at once is many times faster than line by line.
+    /// `block` holds whole lines.
     pub fn read(&mut self, block: &[u8]) {
-        let counts = self.metric.count.is_some();
-        if self.metric.take == Take::First && self.matches > 0 && !counts {
-            return;
-        }
         let plain;
         let block = if memchr::memchr(0x1b, block).is_some() {
             plain = without_colour(block);
@@ -51,60 +91,95 @@ impl<'a> Reader<'a> {
         } else {
             block
         };
-        let needs_every_value = self.metric.take != Take::Last || counts;
-        let mut last_line = None;
-        let mut from = 0;
-        while from < block.len()
-            && let Some(found) = self.regex.find_at(block, from)
-        {
-            let start =
-                memchr::memrchr(b'\n', &block[..found.start()]).map_or(0, |newline| newline + 1);
-            let end =
-                memchr::memchr(b'\n', &block[start..]).map_or(block.len(), |length| start + length);
-            let line = &block[start..end];
-            let line = line.strip_suffix(b"\r").unwrap_or(line);
-            if needs_every_value {
-                self.read_line(line);
-            } else if start < block.len()
-                && (found.end() <= start + line.len() || self.regex.is_match(line))
-            {
-                last_line = Some(line);
-            }
-            from = end + 1;
+        if self.not_finite.is_none() && self.metric.finite != Some(false) {
+            self.not_finite = self.first_not_finite(block);
         }
-        if let Some(line) = last_line {
-            self.read_line(line);
+        let counts = self.metric.count.is_some();
+        let lines = lines_with(&self.regex, block);
+        let lines = lines.filter(|(line, is_whole)| *is_whole || self.regex.is_match(line));
+        let lines: Vec<(&[u8], bool)> = match self.metric.take {
+            Take::First if !counts => lines.take(usize::from(self.matches == 0)).collect(),
+            Take::Last if !counts => Vec::from_iter(lines.last()),
+            _ => lines.collect(),
+        };
+        for (line, _) in lines {
+            let values: Vec<String> =
+                self.regex.captures_iter(line).map(|it| value_of(&it)).collect();
+            values.into_iter().for_each(|value| self.add(value));
         }
     }
 
-    fn read_line(&mut self, line: &[u8]) {
-        for found in self.regex.captures_iter(line) {
-            // The first group that took part, for patterns with alternatives; else the whole match.
-            let value =
-                found.iter().skip(1).flatten().next().unwrap_or(found.get_match()).as_bytes();
-            let text = || {
-                String::from_utf8_lossy(&value[..value.len().min(LONGEST_VALUE)]).trim().to_owned()
-            };
-            self.matches += 1;
-            match self.metric.take {
-                Take::Last => self.kept = vec![text()],
-                Take::First if self.matches > 1 => {}
-                Take::All if self.kept.len() == MOST_VALUES || self.kept_bytes > MOST_BYTES => {}
-                Take::First | Take::All => {
-                    self.kept_bytes += value.len().min(LONGEST_VALUE);
-                    self.kept.push(text());
+    fn first_not_finite(&self, block: &[u8]) -> Option<String> {
+        lines_with(&MAY_BE_NOT_FINITE, block).find_map(|(line, _)| {
+            let twin = self.twin.get_or_init(|| self.metric.regex_with_nan());
+            let mut found =
+                [&self.regex].into_iter().chain(twin).flat_map(|it| it.captures_iter(line));
+            found.find_map(|found| Some(value_of(&found)).filter(|value| self.is_not_finite(value)))
+        })
+    }
+
+    /// Stars that the pattern itself asks for are a banner, and text that is expected is a message.
+    fn is_not_finite(&self, text: &str) -> bool {
+        let is_expected =
+            matches!(&self.metric.expect, Some(Scalar::Text(it)) if it == text && it.contains(' '));
+        is_not_finite(text)
+            && !is_expected
+            && !(is_stars(text) && self.metric.pattern.contains(r"\*"))
+    }
+
+    fn add(&mut self, value: String) {
+        let value = within_limit(value);
+        self.matches += 1;
+        if self.metric.is_from_each_rank && self.objection.is_none() {
+            self.objection = self.object_to(&value, self.metric.expect.as_ref());
+        }
+        match self.metric.take {
+            Take::Last => self.kept = vec![value],
+            Take::First if self.matches > 1 => {}
+            Take::All if self.kept.len() == MOST_VALUES || self.kept_bytes > MOST_BYTES => {}
+            Take::First | Take::All => {
+                self.kept_bytes += value.len();
+                self.kept.push(value);
+            }
+            take @ (Take::Min | Take::Max) => {
+                let best = self.kept.first().and_then(|best| read_finite(best));
+                match (read_finite(&value), best) {
+                    (Some(new), Some(best))
+                        if new == best || (new < best) != (take == Take::Min) => {}
+                    (None, Some(_)) => self.note_unordered(&value),
+                    _ => {
+                        let earlier = std::mem::replace(&mut self.kept, vec![value]).pop();
+                        earlier
+                            .filter(|_| best.is_none())
+                            .iter()
+                            .for_each(|it| self.note_unordered(it));
+                    }
                 }
             }
         }
     }
 
-    /// The value, if there is one, and why the run must fail, if it must.
-    pub fn finish(self) -> (Option<Scalar>, Option<String>) {
+    /// Text among the values leaves the least and the greatest unknown. NaN is judged apart.
+    fn note_unordered(&mut self, text: &str) {
+        if !is_not_finite(text) {
+            self.objection.get_or_insert(not_a_number(self.name, text));
+        }
+    }
+
+    fn not_finite_objection(&self) -> Option<String> {
+        let (name, shown) = (self.name, shortened(self.not_finite.as_ref()?, Scalar::BRIEF));
+        Some(format!(
+            "{name} is {shown} in one match, which is not a finite number; `finite = false` in the metric allows that"
+        ))
+    }
+
+    /// The value, if there is one, and why the run must fail, if it must. `place` is what was read.
+    pub fn finish(self, place: &str) -> (Option<Scalar>, Option<String>) {
         let Self { name, metric, matches, .. } = self;
-        if metric.count == Some(Count::IsTheValue(true)) && (matches > 0 || metric.expect.is_some())
-        {
+        if metric.counts_matches() && (matches > 0 || metric.has_expectation()) {
             let text = matches.to_string();
-            return (Some(read_value(&text)), self.objection(&text, metric.expect.as_ref()));
+            let objection = self.object_to(&text, metric.expect.as_ref());
+            return (Some(read_value(&text)), objection.or(self.not_finite_objection()));
         }
         let mut values: Vec<Scalar> = self.kept.iter().map(|text| read_value(text)).collect();
         let value = match metric.take {
@@ -117,8 +192,9 @@ impl<'a> Reader<'a> {
             _ => None,
         };
         let objection = if matches == 0 && wanted != Some(0) {
-            let place = self.file().map_or("the output".to_owned(), |file| format!("`{file}`"));
-            Some(format!("{name} never appears: nothing in {place} matches `{}`", metric.pattern))
+            let absence =
+                format!("{name} never appears: nothing in {place} matches `{}`", metric.pattern);
+            self.not_finite_objection().or(Some(absence))
         } else if let Some(wanted) = wanted.filter(|wanted| *wanted != matches) {
             Some(format!("{name} appears {}, expected {wanted}", count(matches, "time")))
         } else if metric.take == Take::All && matches > self.kept.len() as u64 {
@@ -128,21 +204,32 @@ impl<'a> Reader<'a> {
             ))
         } else {
             self.kept.iter().enumerate().find_map(|(index, text)| match &metric.expect {
-                Some(Scalar::List(expected)) => self.objection(text, expected.get(index)),
-                expected => self.objection(text, expected.as_ref()),
+                Some(Scalar::List(expected)) => self.object_to(text, expected.get(index)),
+                expected => self.object_to(text, expected.as_ref()),
             })
         };
-        (value, objection)
+        (value, objection.or(self.not_finite_objection()).or(self.objection))
     }
 
-    fn objection(&self, text: &str, expected: Option<&Scalar>) -> Option<String> {
+    fn object_to(&self, text: &str, expected: Option<&Scalar>) -> Option<String> {
         let (name, metric, value) = (self.name, self.metric, read_value(text));
-        let shown = shortened(text, Scalar::BRIEF);
-        if is_not_finite(text) {
-            return Some(format!("{name} is {shown}, which is not a finite number"));
+        let shown = || shortened(text, Scalar::BRIEF);
+        if self.is_not_finite(text) {
+            return Some(format!("{name} is {}, which is not a finite number", shown()));
         }
         if text.is_empty() && expected != Some(&value) {
             return Some(format!("{name} is empty"));
+        }
+        let number = read_finite(text);
+        if number.is_none() && metric.needs_number() {
+            return Some(not_a_number(name, text));
+        }
+        let bound = |bound: &Option<Scalar>| Some((bound.as_ref()?.as_f64()?, bound.clone()?));
+        if let Some((_, least)) = bound(&metric.min).filter(|(least, _)| number < Some(*least)) {
+            return Some(format!("{name} is {}, expected at least {least}", shown()));
+        }
+        if let Some((_, most)) = bound(&metric.max).filter(|(most, _)| number > Some(*most)) {
+            return Some(format!("{name} is {}, expected at most {most}", shown()));
         }
         let expected = expected?;
         let is_met = match expected {
@@ -153,9 +240,16 @@ impl<'a> Reader<'a> {
             Scalar::Boolean(expected) => text.eq_ignore_ascii_case(&expected.to_string()),
             number => metric.accepts(&value, number),
         };
-        let within = metric.tolerances().map(|bounds| format!(", {bounds}")).unwrap_or_default();
-        (!is_met).then(|| format!("{name} is {shown}, expected {expected}{within}"))
+        (!is_met).then(|| {
+            let within =
+                metric.tolerances().map(|bounds| format!(", {bounds}")).unwrap_or_default();
+            format!("{name} is {}, expected {expected}{within}", shown())
+        })
     }
+}
+
+fn not_a_number(name: &str, text: &str) -> String {
+    format!("{name} is {}, which is not a number", shortened(text, Scalar::BRIEF))
 }
 
 fn without_colour(block: &[u8]) -> Vec<u8> {
@@ -163,45 +257,6 @@ fn without_colour(block: &[u8]) -> Vec<u8> {
         Regex::new(r"\x1b\[[0-9;]*[mK]").expect("this pattern is valid")
     });
     CODE.replace_all(block, &b""[..]).into_owned()
-}
-
-/// Whether `text` is NaN, an infinity or an overflow, however a program spells it.
-pub fn is_not_finite(text: &str) -> bool {
-    read_number(text).is_some_and(|number| !number.is_finite())
-}
-
-/// A number if it reads as a finite one, else text.
-fn read_value(text: &str) -> Scalar {
-    // An integer too long to hold exactly, such as a checksum, must not be rounded.
-    if text.trim_start_matches(['+', '-']).bytes().all(|byte| byte.is_ascii_digit()) {
-        return text.parse().map_or_else(|_| Scalar::Text(text.to_owned()), Scalar::Integer);
-    }
-    read_number(text)
-        .filter(|number| number.is_finite())
-        .map_or_else(|| Scalar::Text(text.to_owned()), Scalar::Float)
-}
-
-/// Also Fortran's `1.0D+03`, its `0.1234-105` and its row of stars for an overflow, and C's `nan(ind)`.
-fn read_number(text: &str) -> Option<f64> {
-    let text = text.to_ascii_lowercase();
-    let bare = text.trim_start_matches(['+', '-']).trim_end_matches([',', ';', '.', ')']);
-    if ["nan", "nanq", "nans", "qnan", "snan"].contains(&bare)
-        || bare.starts_with("1.#")
-        || bare.starts_with("nan(")
-        || (bare.len() > 2 && bare.bytes().all(|byte| byte == b'*'))
-    {
-        return Some(f64::NAN);
-    }
-    text.parse().ok().or_else(|| {
-        let (mantissa, exponent) = text.split_once(['d', 'q']).or_else(|| {
-            text.split_at_checked(text.len().checked_sub(4)?)
-                .filter(|(_, end)| end.starts_with(['+', '-']))
-        })?;
-        // Without a point or a sign it is more likely a hexadecimal digest, such as `12d4`.
-        let is_fortran =
-            mantissa.contains('.') || (text.contains('d') && exponent.starts_with(['+', '-']));
-        format!("{mantissa}e{exponent}").parse().ok().filter(|_| is_fortran)
-    })
 }
 
 #[cfg(test)]
@@ -212,7 +267,7 @@ mod tests {
         let metric: Metric = toml::from_str(metric).unwrap();
         let mut reader = Reader::new("e", &metric).unwrap();
         reader.read(text.as_bytes());
-        let (value, objection) = reader.finish();
+        let (value, objection) = reader.finish("the output");
         (serde_json::to_string(&value).unwrap(), objection)
     }
 
@@ -277,5 +332,47 @@ mod tests {
         assert_eq!(with("count = true"), ("3".into(), None));
         assert_eq!(with("count = 8").1.unwrap(), "e appears 3 times, expected 8");
         assert_eq!(with("take = 'all'\nexpect = 1").1.unwrap(), "e is 2, expected 1");
+    }
+
+    #[test]
+    fn nan_counts_in_any_match_even_where_the_pattern_asks_for_digits() {
+        for keys in [
+            r"'e = (\S+)'",
+            r"'e = ([-+.\de]+) J'",
+            "'e = (.*) J'\ntake = 'max'",
+            "'e = (.*)'\ncount = true",
+        ] {
+            let (metric, text) =
+                (format!("pattern = {keys}"), "e = 1.5 J\ne = -nan J\ne = 1.5 J\n");
+            assert!(read(&metric, text).1.unwrap().contains("`finite = false`"), "{keys}");
+            assert_eq!(read(&format!("{metric}\nfinite = false"), text).1, None, "{keys}");
+        }
+        assert!(read("pattern = 'e = (.*)'\nfinite = false", "e = 1\ne = inf").1.is_some());
+        assert_eq!(read(r"pattern = '^e = ([\d.]+)'", "de = nan\ne = info\ne = 1.5").1, None);
+        assert_eq!(read(r"pattern = '^\*+$'", "*****").1, None);
+    }
+
+    #[test]
+    fn bounds_and_extremes_need_numbers() {
+        let with = |keys: &str, text| read(&format!("pattern = 'e=(.*)'\n{keys}"), text);
+        let text = "e=9\ne=10\ne=-1.5\ne=2";
+        assert_eq!(with("take = 'min'\nmin = -1.5", text), ("-1.5".into(), None));
+        assert_eq!(
+            with("take = 'max'\nmax = 9.5", text).1.unwrap(),
+            "e is 10, expected at most 9.5"
+        );
+        assert_eq!(
+            with("take = 'all'\nmin = 0", text).1.unwrap(),
+            "e is -1.5, expected at least 0"
+        );
+        assert_eq!(with("count = true\nmax = 3", "").1, None);
+        for (keys, text) in [
+            ("take = 'min'", "e=x\ne=1"),
+            ("take = 'max'", "e=1\ne=x"),
+            ("max = 1", "e=x"),
+            ("rtol = 1e-6", "e=x"),
+        ] {
+            assert_eq!(with(keys, text).1.unwrap(), "e is x, which is not a number", "{keys}");
+        }
     }
 }

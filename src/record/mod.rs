@@ -1,32 +1,38 @@
 //! A run's folder: its record, the events that its job appends, and the verdict drawn from them.
 
+mod abort;
 mod agreement;
 mod checkouts;
 mod elsewhere;
 mod events;
+mod file_parts;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod masking;
 mod metrics;
 mod model;
+mod number;
 mod output;
 mod profile;
 mod project;
 mod provenance;
+mod reading;
 mod run;
 mod table;
 mod untouched;
 mod verdict;
 
-pub use agreement::{compares_points, settle_siblings};
+pub use abort::Abort;
+pub use agreement::{meets_other_point, note_siblings, settle_siblings};
 pub use checkouts::Checkouts;
 pub use elsewhere::runs_under;
-pub use events::{Attempt, Events, Note};
-pub use metrics::is_not_finite;
+pub use events::{Attempt, Events, FULL_AT_END, Note};
+pub use file_parts::{FileParts, Part, fingerprint};
 pub use model::{
     Continuation, ImageUsed, InputUsed, Outcome, PackageUsed, Record, SchedulerChoice, State,
     Verdict, WatchKind, Watched,
 };
+pub use number::is_not_finite;
 pub use project::Runs;
 pub use provenance::{GitState, Provenance};
 pub use run::{Run, Summary};

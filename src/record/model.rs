@@ -12,8 +12,8 @@ use crate::diagnostic::keywords;
 use crate::host::ProcessId;
 use crate::job::ProfilerUsed;
 use crate::place::Survey;
-use crate::recipe::{Metric, Point, Scalar, Warning};
-use crate::shape::{Cost, Memory, Request};
+use crate::recipe::{Metric, Point, Scalar, ScalingKind, Warning};
+use crate::shape::{Cost, Memory, Request, TimeLimit};
 
 /// Keys may be added, each with a default, so that older records stay readable.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -78,7 +78,18 @@ pub struct Record {
     /// The builds and the frozen copies that the job needs, which `clean` must spare.
     pub holds: Vec<PathBuf>,
     pub expectations: IndexMap<String, Metric>,
-    /// When each metric's file that lies outside the folder was last written before this run.
+    /// The metrics with `same_across` for which its batch has no other run to compare it with.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub without_siblings: Vec<String>,
+    /// The job has `launch = false`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub launches_itself: bool,
+    /// The file, in the run's folder, that the command reads on its standard input.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stdin: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scaling: Option<ScalingKind>,
+    /// In a run of 0.1.0: when each metric's file outside the folder was last written before the run.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub linked_answers: IndexMap<String, std::time::SystemTime>,
     /// The folders of the runs that must pass before this one starts.
@@ -170,6 +181,9 @@ pub struct Outcome {
     pub alone: Option<Verdict>,
     pub host: Option<String>,
     pub seconds: Option<u64>,
+    /// Of those, the seconds of the last attempt's command.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command_seconds: Option<u64>,
     /// Of the task that used most.
     pub peak_memory: Option<Memory>,
     pub cost: Option<Cost>,
@@ -178,6 +192,9 @@ pub struct Outcome {
     /// The SHA-256 of each file that it took from an earlier job, by its name in this run.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub awaited_inputs: IndexMap<String, String>,
+    /// Its job has ended, but this machine does not see all that the job should have left.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_files: bool,
     /// The length of the events that this was derived from.
     pub events_read: u64,
     /// How often the run had been resumed by then.
@@ -243,6 +260,44 @@ impl Verdict {
 impl Record {
     pub fn compares_with_siblings(&self) -> bool {
         self.expectations.values().any(|metric| !metric.same_across.is_empty())
+    }
+
+    /// How many metrics have an expectation or a sibling to meet.
+    pub fn checked(&self) -> usize {
+        let has_sibling = |name| self.batch_size > 1 && !self.without_siblings.contains(name);
+        let checked = self.expectations.iter().filter(|(name, metric)| {
+            metric.has_expectation() || (!metric.same_across.is_empty() && has_sibling(*name))
+        });
+        checked.count()
+    }
+
+    /// A pass that rests on no value is not green.
+    pub fn style(&self) -> anstyle::Style {
+        match self.outcome.state {
+            State::Passed if self.checked() == 0 => crate::diagnostic::talk::STRONG,
+            state => state.style(),
+        }
+    }
+
+    /// Such as "3 values checked".
+    pub fn checked_label(&self) -> String {
+        match self.checked() {
+            0 => "no value checked".into(),
+            some => format!("{} checked", crate::diagnostic::text::count(some, "value")),
+        }
+    }
+
+    /// Such as "40s of 1m", or "2m13s in 3 attempts, each limited to 1m".
+    pub fn time_label(&self) -> Option<String> {
+        let used = TimeLimit::from_seconds(self.outcome.seconds?);
+        Some(match (self.outcome.attempt, self.request.time) {
+            (..=1, None) => used.to_string(),
+            (..=1, Some(limit)) => format!("{used} of {limit}"),
+            (attempts, None) => format!("{used} in {attempts} attempts"),
+            (attempts, Some(limit)) => {
+                format!("{used} in {attempts} attempts, each limited to {limit}")
+            }
+        })
     }
 
     /// The cluster, or the list of them, that its job is submitted to.

@@ -1,23 +1,30 @@
 //! One pass over a job's output, for its metrics and for Slurm's word that it was interrupted.
 
 use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::LazyLock;
 
 use memchr::memmem;
 use regex::bytes::Regex;
 
-use super::{Attempt, Ending};
+use super::abort::ENDINGS;
+use super::{Abort, Attempt, Ending};
 use crate::diagnostic::Result;
 use crate::host::files;
 use crate::host::lines::Blocks;
 
-/// Calls `visit` with each block of lines from byte `start` on, and that block's offset.
-pub(super) fn scan(path: &Path, start: u64, mut visit: impl FnMut(&[u8], u64)) -> Result<()> {
+/// Calls `visit` with each block of lines among the `bytes` of a file, and that block's offset.
+pub(super) fn scan(
+    path: &Path,
+    bytes: Range<u64>,
+    mut visit: impl FnMut(&[u8], u64),
+) -> Result<()> {
+    let start = bytes.start;
     let mut file = files::open(path)?;
     file.seek(SeekFrom::Start(start))?;
     // A program that is still writing must not keep the reader going for ever.
-    let length = file.metadata()?.len().saturating_sub(start);
+    let length = file.metadata()?.len().min(bytes.end).saturating_sub(start);
     let mut blocks = Blocks::new(file.take(length));
     let mut offset = start;
     while let Some(block) = blocks.next_block()? {
@@ -27,7 +34,7 @@ pub(super) fn scan(path: &Path, start: u64, mut visit: impl FnMut(&[u8], u64)) -
     Ok(())
 }
 
-/// What slurmstepd's `*** JOB 7 ON node CANCELLED AT ... DUE TO ... ***` lines say of an attempt.
+/// What Slurm's and MPI's lines, such as `*** JOB 7 ON node CANCELLED AT ... ***`, say of an attempt.
 #[derive(Debug, Default)]
 pub(super) struct Interruptions {
     pub job: Option<Ending>,
@@ -40,15 +47,24 @@ pub(super) struct Interruptions {
     death_at: Option<u64>,
     /// A rank ended the step, or something other than KILL or TERM ended a rank.
     rank_failed: bool,
+    pub abort: Option<Abort>,
+    /// The ranks that failed first, as srun names them, and their status.
+    pub first_failure: Option<(String, i32)>,
+    /// The step in which Slurm killed a process for its memory.
+    pub out_of_memory: Option<String>,
 }
-
-/// What MPI, Slurm's PMIx plugin, its memory guard and Slurm 26 print when a rank ends its step.
-const OWN_FAILURES: [&str; 7] =
-    ["MPI_ABORT", "MPI_Abort", "Abort(", "mpi/pmix", "oom-kill", "oom_kill", "DUE TO TASK FAILURE"];
 
 /// What srun says of ranks that have ended: `srun: error: n1: tasks 0-1: Killed`.
 static DEATH: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"srun: error: \S+: tasks? [0-9,-]+: (\w+)").expect("this pattern is valid")
+    let pattern =
+        r"srun: error: \S+: tasks? ([0-9,-]+): (?:Exited with exit code (\d+)|(\w+(?: \w+)*))";
+    Regex::new(pattern).expect("this pattern is valid")
+});
+
+/// Slurm 22 writes `oom-kill event(s)`, and later versions `oom_kill event` or `events`.
+static OUT_OF_MEMORY: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"Detected \d+ oom.kill event\S* in (?:StepId=|step )(\d+\.\w+)")
+        .expect("this pattern is valid")
 });
 
 impl Interruptions {
@@ -59,19 +75,41 @@ impl Interruptions {
     }
 
     fn read_deaths(&mut self, block: &[u8], offset: u64, attempt: &Attempt) {
-        let is_own = |at: usize| attempt.command_output.contains(&(offset + at as u64));
+        let is_own = |at: usize| attempt.last_stage_output().contains(&(offset + at as u64));
         self.rank_failed |=
-            OWN_FAILURES.iter().any(|words| memmem::find_iter(block, words).any(is_own));
+            ENDINGS.own_failures.iter().any(|words| memmem::find_iter(block, words).any(is_own));
         for death in DEATH.captures_iter(block).filter(|death| is_own(death.get_match().start())) {
-            self.death_at.get_or_insert(offset + death.get_match().start() as u64);
-            self.rank_failed |= !matches!(&death[1], b"Killed" | b"Terminated");
+            let at = offset + death.get_match().start() as u64;
+            let text = |group| death.get(group).map(|it| String::from_utf8_lossy(it.as_bytes()));
+            let of_signal = text(3).and_then(|name| ENDINGS.signals.get(&*name).copied());
+            let status = of_signal.or(text(2).and_then(|code| code.parse().ok()));
+            let is_stopped = matches!(text(3).as_deref(), Some("Killed" | "Terminated"));
+            // Slurm stops the other ranks of one that fails, and may report those first.
+            let is_first = self.death_at.is_none() && self.signal_at.is_none_or(|it| it > at);
+            if self.first_failure.is_none() && (!is_stopped || is_first) {
+                self.first_failure = text(1).map(Into::into).zip(status);
+            }
+            self.death_at.get_or_insert(at);
+            self.rank_failed |= !is_stopped;
         }
     }
 
     pub fn read(&mut self, block: &[u8], offset: u64, attempt: &Attempt) {
-        if matches!(attempt.status, Some(137 | 143)) {
+        self.read_signals(block, offset, attempt);
+        if attempt.status.is_some_and(|status| status != 0) {
             self.read_deaths(block, offset, attempt);
         }
+        self.abort = self.abort.or_else(|| Abort::in_text(block));
+        if self.out_of_memory.is_none() && memmem::find(block, b"kill event").is_some() {
+            let steps = OUT_OF_MEMORY
+                .captures_iter(block)
+                .map(|it| String::from_utf8_lossy(&it[1]).into_owned());
+            self.out_of_memory =
+                { steps }.find(|step| step.starts_with(&format!("{}.", attempt.job)));
+        }
+    }
+
+    fn read_signals(&mut self, block: &[u8], offset: u64, attempt: &Attempt) {
         self.launch_failed |= memmem::find_iter(block, b"srun: error: task ").any(|at| {
             let line = block[at..].split(|byte| *byte == b'\n').next().unwrap_or_default();
             attempt.command_output.contains(&(offset + at as u64))

@@ -1,45 +1,28 @@
-//! An answer that came with the inputs, such as the log of an earlier run by hand, is no evidence.
-//!
-//! The job gives such a copy a time that no write can give it.
+//! Old answers in a run that 0.1.0 made. Its script has no monitor, so only the files' times tell.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use super::Record;
-use crate::job::TIME_OF_OLD_ANSWER;
-use crate::recipe::Metric;
+use super::{Attempt, Events, Run};
 
-fn mark() -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_secs(TIME_OF_OLD_ANSWER)
-}
+/// That script gives this time to an input from which a metric reads its answer.
+const TIME_OF_OLD_ANSWER: Duration = Duration::from_secs(1_000_000_007);
 
-/// The file of a metric whose value is judged. Another may well be noted from an input.
-fn file_with_answer(metric: &Metric) -> Option<&str> {
-    metric.file.as_deref().filter(|_| metric.expect.is_some() || !metric.same_across.is_empty())
-}
-
-impl Record {
-    pub fn files_with_answers(&self) -> impl Iterator<Item = &str> {
-        self.expectations.values().filter_map(file_with_answer)
+impl Run {
+    /// Whether the file `name` is as it came with the inputs, or as an attempt before `attempt` left it.
+    pub(super) fn is_untouched(&self, name: &Path, attempt: &Attempt, events: &Events) -> bool {
+        let Ok(file) = self.dir.join(name).metadata() else { return false };
+        let linked = self
+            .record
+            .linked_answers
+            .iter()
+            .find(|(own, _)| self.dir.join(own) == self.dir.join(name));
+        let as_input =
+            linked.map_or(SystemTime::UNIX_EPOCH + TIME_OF_OLD_ANSWER, |(_, time)| *time);
+        let earlier =
+            events.all_attempts().next().unwrap_or(attempt).time.start..attempt.time.start;
+        file.modified().ok() == Some(as_input)
+            || (attempt.checkpoint.is_none() && earlier.contains(&(file.ctime() as u64)))
     }
-
-    /// Notes the times of the files of answers that lie outside the new run's folder `dir`.
-    pub fn note_linked_answers(&mut self, dir: &Path) {
-        let times = self
-            .files_with_answers()
-            .filter_map(|file| Some((file.to_owned(), modified(&dir.join(file))?)));
-        self.linked_answers = times.collect();
-    }
-
-    /// Whether `metric` would read its answer from a file in `dir` that is as it came.
-    pub(super) fn has_old_answer(&self, metric: &Metric, dir: &Path) -> bool {
-        file_with_answer(metric).is_some_and(|file| {
-            let old = self.linked_answers.get(file).copied().unwrap_or_else(mark);
-            modified(&dir.join(file)) == Some(old)
-        })
-    }
-}
-
-fn modified(file: &Path) -> Option<SystemTime> {
-    file.metadata().ok()?.modified().ok().filter(|time| *time >= SystemTime::UNIX_EPOCH)
 }

@@ -3,14 +3,9 @@
 //! Exit status 0 proves little: `srun` returns it when the program catches Slurm's signal, often
 //! before the script itself gets one. A run passes only on positive evidence from every side.
 
-use std::os::unix::fs::MetadataExt;
-
-use indexmap::IndexMap;
-
-use super::metrics::Reader;
-use super::output::{Interruptions, scan};
+use super::output::Interruptions;
+use super::reading::Reading;
 use super::{Attempt, Events, Outcome, Run, SchedulerChoice, State, Verdict};
-use crate::recipe::Scalar;
 use crate::shape::{Cost, Memory, TimeLimit};
 
 /// What the scheduler says of a run's job.
@@ -37,6 +32,8 @@ pub enum Ending {
     TimeLimit,
     Preempted,
     OutOfMemory,
+    /// The job itself completed or failed, after this step of it was killed for its memory.
+    StepOutOfMemory(String),
     NodeFailure,
     Other(String),
 }
@@ -86,6 +83,9 @@ impl Ending {
             },
             Self::Preempted => failed("it was preempted by a job of higher priority"),
             Self::OutOfMemory => failed("it ran out of memory; raise --memory"),
+            Self::StepOutOfMemory(step) => {
+                failed(&format!("its step {step} ran out of memory and was killed; raise --memory"))
+            }
             Self::NodeFailure => failed("one of its nodes failed; run it again"),
             Self::Other(state) => failed(&format!("Slurm ended it as {state}")),
         }
@@ -101,6 +101,8 @@ struct Evidence<'a> {
     cancel_requested: bool,
     under_slurm: bool,
     limit: Option<TimeLimit>,
+    /// sortie started the command's ranks, so the first that srun reports is the command's.
+    is_launched: bool,
 }
 
 impl Evidence<'_> {
@@ -149,10 +151,14 @@ impl Evidence<'_> {
         if let Some(change) = &attempt.changed {
             return failed(change.clone());
         }
-        if attempt.disk_was_full {
-            return failed(
-                "the disk or quota was full as it ended, so its output may be cut short".into(),
-            );
+        if let Some(step) = &self.interruptions.out_of_memory {
+            return interrupted(&Ending::StepOutOfMemory(step.clone()));
+        }
+        if let Some(abort) = self.interruptions.abort.or(attempt.abort) {
+            return failed(abort.to_string());
+        }
+        if let Some(doubt) = &attempt.doubt {
+            return failed(doubt.clone());
         }
         match (attempt.status, self.ending) {
             (None, Some(Ending::Failed)) => cancelled().or(failed("its script was killed".into())),
@@ -178,10 +184,23 @@ impl Evidence<'_> {
             (Some(_), _) if attempt.stage == "image" => {
                 failed("the image has changed since it was submitted".into())
             }
-            (Some(status), _) => {
-                failed(format!("{} failed with {}", stage(attempt), describe_status(status)))
-            }
+            (Some(status), _) => failed(self.describe_failure(attempt, status)),
         }
+    }
+
+    /// srun ends with the highest status of its ranks, which is often that of the ones that it killed.
+    fn describe_failure(&self, attempt: &Attempt, status: i32) -> String {
+        let is_srun_s =
+            matches!(status, 137 | 143) || (self.is_launched && attempt.stage == "command");
+        let (ranks, status) = match self.interruptions.first_failure.as_ref().filter(|_| is_srun_s)
+        {
+            Some((ranks, own)) if *own != status => {
+                let noun = if ranks.contains([',', '-']) { "ranks" } else { "rank" };
+                (format!(" in {noun} {ranks}"), *own)
+            }
+            _ => (String::new(), status),
+        };
+        format!("{} failed with {}{ranks}", stage(attempt), describe_status(status))
     }
 }
 
@@ -260,11 +279,8 @@ impl Run {
                 )
             }
         };
-        let mut interruptions = Interruptions::default();
-        let (metrics, objections) = match attempt {
-            Some(attempt) => self.read_metrics(attempt, events, &mut interruptions),
-            None => Default::default(),
-        };
+        let Reading { values: metrics, objections, gap, interruptions, .. } =
+            self.read_metrics(events);
         let request = &self.record.request;
         let evidence = Evidence {
             ending,
@@ -273,24 +289,30 @@ impl Run {
             cancel_requested: events.cancel_requested,
             under_slurm: self.record.scheduler != SchedulerChoice::Local,
             limit: request.time,
+            is_launched: !self.record.launcher.is_empty(),
         };
-        let output_length = std::fs::metadata(self.output()).map_or(0, |metadata| metadata.len());
         let verdict = match evidence.verdict() {
             None if !self.dir.exists() => Verdict::new(State::Lost, "its folder has been removed"),
             None => Verdict::new(State::Lost, doubt),
             Some(verdict) if verdict.state != State::Passed => {
                 with_why_it_is_last(verdict, attempt)
             }
-            // A shared file system can show the end of a job before all of its output.
-            Some(_) if attempt.is_some_and(|attempt| output_length < attempt.output.end) => {
-                Verdict::new(State::Lost, "part of its output is missing")
-            }
+            Some(_) if gap.is_some() => Verdict::new(State::Lost, gap.unwrap_or_default()),
             Some(_) if !objections.is_empty() => Verdict::new(State::Failed, objections.join("; ")),
             Some(passed) => passed,
         };
+        // Slurm's word on the end can come a minute before a shared file system shows the job's files.
+        let lacks_events =
+            attempt.is_none_or(|it| it.status.is_none()) && ending == Some(&Ending::Failed);
+        outcome.awaits_files = outcome.scheduler_id.is_some()
+            && self.record.scheduler == SchedulerChoice::Slurm
+            && (lacks_events || (verdict.state == State::Lost && self.dir.exists()));
+        outcome.command_seconds = attempt
+            .filter(|it| it.finished)
+            .map(|it| it.command_time.end.saturating_sub(it.command_time.start));
         let lasted = |attempt: &Attempt| attempt.time.end.saturating_sub(attempt.time.start);
         let earlier: u64 =
-            events.attempts.iter().rev().skip(1).chain(&events.earlier.attempts).map(lasted).sum();
+            events.all_attempts().rev().skip(usize::from(attempt.is_some())).map(lasted).sum();
         let seconds = outcome.seconds.or(attempt.map(lasted)).map(|last| last + earlier);
         let cost =
             request.cost.as_ref().zip(request.time).zip(seconds).map(|((most, limit), seconds)| {
@@ -308,63 +330,6 @@ impl Run {
             cost,
             ..outcome
         }
-    }
-
-    /// The values, and the reasons to fail. An earlier attempt's output does not count.
-    fn read_metrics(
-        &self,
-        attempt: &Attempt,
-        events: &Events,
-        interruptions: &mut Interruptions,
-    ) -> (IndexMap<String, Scalar>, Vec<String>) {
-        let mut objections = Vec::new();
-        let mut readers = Vec::new();
-        for (name, metric) in &self.record.expectations {
-            match Reader::new(name, metric) {
-                Ok(reader) => readers.push((name, reader)),
-                Err(error) => objections.push(format!("{name}: {}", error.message())),
-            }
-        }
-        let read = scan(&self.output(), attempt.output.start, |block, offset| {
-            interruptions.read(block, offset, attempt);
-            let of_output = readers.iter_mut().filter(|(_, reader)| reader.file().is_none());
-            of_output.for_each(|(_, reader)| reader.read(block));
-        });
-        objections.extend(read.err().map(|error| error.message().to_owned()));
-        let mut values = IndexMap::new();
-        for (name, mut reader) in readers {
-            if self.record.has_old_answer(&self.record.expectations[name], &self.dir) {
-                objections.push(format!(
-                    "{name} cannot be read: its file is an input that the job did not write"
-                ));
-                continue;
-            }
-            if let Some(file) =
-                reader.file().filter(|file| self.is_left_over(file, attempt, events))
-            {
-                objections
-                    .push(format!("{name} cannot be read: `{file}` is from an earlier attempt"));
-                continue;
-            }
-            if let Some(file) = reader.file()
-                && let Err(error) = scan(&self.dir.join(file), 0, |block, _| reader.read(block))
-            {
-                objections.push(format!("{name} cannot be read: {}", error.message()));
-                continue;
-            }
-            let (value, objection) = reader.finish();
-            values.extend(value.map(|value| (name.clone(), value)));
-            objections.extend(objection);
-        }
-        (values, objections)
-    }
-
-    /// An attempt that goes on from a checkpoint inherits the files of those before it.
-    fn is_left_over(&self, file: &str, attempt: &Attempt, events: &Events) -> bool {
-        let first = events.earlier.attempts.iter().chain(&events.attempts).next();
-        let earlier = first.unwrap_or(attempt).time.start..attempt.time.start;
-        let changed = std::fs::metadata(self.dir.join(file)).map(|file| file.ctime() as u64);
-        attempt.checkpoint.is_none() && changed.is_ok_and(|time| earlier.contains(&time))
     }
 }
 
@@ -393,6 +358,7 @@ mod tests {
             cancel_requested: events.cancel_requested,
             under_slurm: true,
             limit: None,
+            is_launched: true,
         };
         evidence.verdict().map(|verdict| verdict.state)
     }

@@ -3,7 +3,7 @@
 use super::Table;
 use crate::diagnostic::text::{one_line, shortened};
 use crate::recipe::Scalar;
-use crate::record::Run;
+use crate::record::{Run, State};
 use crate::shape::TimeLimit;
 
 pub fn run_table(runs: &[&Run]) -> Table {
@@ -27,28 +27,32 @@ pub fn run_table(runs: &[&Run]) -> Table {
                     .seconds
                     .map_or("-".into(), |seconds| TimeLimit::from_seconds(seconds).to_string()),
                 outcome.reason.clone().unwrap_or_else(|| {
-                    shortened(&record.metric_labels().collect::<Vec<_>>().join(", "), Scalar::BRIEF)
+                    let checked = (outcome.state == State::Passed).then(|| record.checked_label());
+                    let values = Vec::from_iter(record.metric_labels()).join(", ");
+                    let values =
+                        Some(shortened(&values, Scalar::BRIEF)).filter(|it| !it.is_empty());
+                    Vec::from_iter(values.into_iter().chain(checked)).join("; ")
                 }),
             ]),
         );
-        table.highlight(1, outcome.state.style());
+        table.highlight(1, record.style());
     }
     table
 }
 
 pub fn run_details(run: &Run) -> String {
     let (record, outcome) = (&run.record, &run.record.outcome);
-    let style = outcome.state.style();
+    let style = record.style();
     let mut text = format!("{} {style}{}{style:#}\n", record.id, outcome.state);
     let commit = record.source.commit.as_ref().map(|commit| match record.source.changed.len() {
         0 => commit.clone(),
         _ => format!("{commit}, with changes to {}", record.source.changed.join(", ")),
     });
-    let limit = record.request.time.map(|limit| format!(" of {limit}")).unwrap_or_default();
     let facts = [
         ("reason", outcome.reason.clone()),
         ("point", Some(record.point_label())),
         ("metrics", Some(record.metric_labels().collect::<Vec<_>>().join(", "))),
+        ("checked", (outcome.state == State::Passed).then(|| record.checked_label())),
         ("command", Some(crate::host::shell::join(&record.command))),
         (
             "site",
@@ -63,10 +67,7 @@ pub fn run_details(run: &Run) -> String {
         ),
         ("job id", outcome.scheduler_id.clone()),
         ("attempt", (outcome.attempt > 1).then(|| outcome.attempt.to_string())),
-        (
-            "time",
-            outcome.seconds.map(|seconds| format!("{}{limit}", TimeLimit::from_seconds(seconds))),
-        ),
+        ("time", record.time_label()),
         ("memory", outcome.peak_memory.map(|peak| format!("{peak} in the largest rank"))),
         ("cost", outcome.cost.as_ref().map(|cost| format!("about {cost}"))),
         ("modules", Some(record.modules.join(" "))),

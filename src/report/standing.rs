@@ -4,8 +4,9 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::compare::some_of;
 use super::markup::markdown;
-use crate::recipe::Metric;
-use crate::record::{Record, Run, State, compares_points};
+use crate::diagnostic::text::count;
+use crate::recipe::{Count, Metric};
+use crate::record::{Record, Run, State, meets_other_point};
 
 /// The runs that one call made of one job. At least one.
 pub struct Batch<'a>(pub Vec<&'a Run>);
@@ -79,7 +80,10 @@ impl<'a> Batch<'a> {
     pub fn scope(&self) -> String {
         let mut axes: IndexMap<&str, IndexSet<String>> = IndexMap::new();
         for Run { record, .. } in &self.0 {
-            axes.entry("GPU").or_default().extend(record.request.gpu_models.iter().cloned());
+            // Without a GPU here, the models only said what to build for.
+            let models =
+                record.request.gpu_models.iter().filter(|_| record.request.gpus_per_node > 0);
+            axes.entry("GPU").or_default().extend(models.cloned());
             for (key, value) in &record.point {
                 axes.entry(key).or_default().insert(value.brief());
             }
@@ -100,9 +104,13 @@ impl<'a> Batch<'a> {
     pub fn checks(&self) -> String {
         let checks = self.record().expectations.iter().filter_map(|(name, metric)| {
             let expects_alike = self.0.iter().all(|run| {
-                run.record.expectations.get(name).is_some_and(|own| own.expect == metric.expect)
+                let claim = |it: &Metric| {
+                    (it.expect.clone(), it.min.clone(), it.max.clone(), it.count.clone())
+                };
+                run.record.expectations.get(name).is_some_and(|own| claim(own) == claim(metric))
             });
-            let compared = compares_points(name, self.0.iter().map(|run| &run.record));
+            let batch = Vec::from_iter(self.0.iter().map(|run| &run.record));
+            let compared = meets_other_point(name, &batch).iter().any(|(_, meets)| *meets);
             check(name, metric, expects_alike, compared)
         });
         some_of(checks).unwrap_or("only that it runs to its end".into())
@@ -110,10 +118,18 @@ impl<'a> Batch<'a> {
 }
 
 fn check(name: &str, metric: &Metric, expects_alike: bool, compared: bool) -> Option<String> {
-    let expected = metric.expect.as_ref().map(|expected| match expects_alike {
-        true => format!("= {}", expected.brief()),
-        false => "as expected".into(),
-    });
+    let values = [("=", &metric.expect), ("at least", &metric.min), ("at most", &metric.max)];
+    let values = values
+        .into_iter()
+        .filter_map(|(how, value)| Some(format!("{how} {}", value.as_ref()?.brief())));
+    let times = match metric.count {
+        Some(Count::Exactly(times)) => Some(format!("appears {}", count(times, "time"))),
+        _ => None,
+    };
+    let expected = match expects_alike {
+        true => Vec::from_iter(values.chain(times)),
+        false => vec!["as expected".to_owned()],
+    };
     let same = compared.then(|| format!("the same across {}", metric.same_across.join(" and ")));
     let claims = Vec::from_iter(expected.into_iter().chain(same));
     let bounds = metric.tolerances().map(|bounds| format!(" ({bounds})")).unwrap_or_default();

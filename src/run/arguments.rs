@@ -52,7 +52,9 @@ impl Composer<'_> {
     /// A recipe's word may name an output, whose stale copy could pass for the result.
     fn warn_if_left(&mut self, planned: &Planned, word: &Word, inputs: &[Input]) {
         let (job, root) = (&planned.job, &self.workspace.recipe.root);
-        let mention = Mention::of(word, root, planned, inputs).filter(|_| job.before.is_none());
+        // `before` may bring the file, unless all that it does is to set the shell up.
+        let may_come = job.before.as_ref().is_some_and(|before| !before.only_sets_up());
+        let mention = Mention::of(word, root, planned, inputs).filter(|_| !may_come);
         if let Some(Mention { path, .. }) = mention {
             let path = path.display();
             self.warn_once(
@@ -105,8 +107,7 @@ pub(super) fn bring_along(
         return;
     };
     let from = folder.join(&path);
-    let is_reserved = |path: &Path| names::ALL.iter().any(|own| path.starts_with(own));
-    if path.components().all(|part| matches!(part, Component::Normal(_))) && !is_reserved(&path) {
+    if path.components().all(|part| matches!(part, Component::Normal(_))) && !names::is_own(&path) {
         return inputs.push(Input::new(from, path, Kind::Copy));
     }
     // It has no place of its own in the run's folder, so it arrives under its name alone.
@@ -118,7 +119,7 @@ pub(super) fn bring_along(
     let to = holder.unwrap_or_else(|| {
         let name = PathBuf::from(from.file_name().unwrap_or_default());
         let is_free = |to: &PathBuf| {
-            !is_reserved(to)
+            !names::is_own(to)
                 && !folder.join(to).exists()
                 && inputs.iter().all(|it| !it.to.starts_with(to))
         };

@@ -4,14 +4,13 @@ use std::collections::HashSet;
 
 use super::compose::Composer;
 use super::{Draft, Order, Planned, Workspace};
-use crate::check::{self, Checked, Rule, Setting};
+use crate::check::{self, COMMANDS, Checked, Rule, Setting};
 use crate::diagnostic::{Error, Finding, Location, Result, Severity, talk};
+use crate::host::{Digest, Word};
+use crate::job::Script;
 use crate::recipe::Job;
 use crate::record::{Record, SchedulerChoice};
 use crate::slurm::overrides_a_script;
-
-/// Variables that some rule reads. Points that differ only in others are checked once.
-const READ_BY_RULES: [&str; 5] = ["PATH", "LD_", "OMP_NUM_THREADS", "MPICH_", "_VISIBLE_DEVICES"];
 
 impl Workspace<'_> {
     /// What `check` finds in each distinct script of `order`. Nothing is changed.
@@ -23,7 +22,8 @@ impl Workspace<'_> {
         composer.build(&planned)?;
         let drafts = composer
             .drafts(&planned, &super::finding::runs_as_noted(&self.recipe.root, &self.config))?;
-        self.check_drafts(&drafts, &planned, &composer, order, true)
+        let checked = self.check_drafts(&drafts, &planned, &composer, order, true)?;
+        refuse_if_strict(&composer, order).map(|()| checked)
     }
 
     /// Says what is wrong with the drafts, notes aside, and fails if that stops the run.
@@ -35,7 +35,8 @@ impl Workspace<'_> {
         order: &Order,
     ) -> Result<()> {
         let checked = self.check_drafts(drafts, planned, composer, order, false)?;
-        stop_for(checked.into_iter().flat_map(|checked| checked.findings).collect(), order.strict)
+        stop_for(checked.into_iter().flat_map(|checked| checked.findings).collect(), order.strict)?;
+        refuse_if_strict(composer, order)
     }
 
     fn check_drafts(
@@ -46,15 +47,14 @@ impl Workspace<'_> {
         order: &Order,
         tries: bool,
     ) -> Result<Vec<Checked>> {
-        let mut seen = HashSet::new();
         let mut said = HashSet::new();
         let mut all = Vec::new();
-        for Draft { record, script, unprofiled_script, dir, findings, .. } in
-            drafts.iter().filter(|draft| seen.insert(likeness(&draft.record)))
+        // The first repeats come in the order of the points.
+        for (position, draft) in drafts.iter().filter(|draft| draft.record.repeat == 1).enumerate()
         {
-            let script = unprofiled_script.as_ref().unwrap_or(script);
-            let is_own = |it: &Planned| it.job.name == record.job && it.point == record.point;
-            let Some(position) = planned.iter().position(is_own) else { continue };
+            let Draft { record, plain_script: Some(script), dir, findings, .. } = draft else {
+                continue;
+            };
             let (job, environment) = (&planned[position].job, composer.environment_of(position));
             let setting = Setting {
                 site: &self.site,
@@ -115,15 +115,41 @@ fn allowed_by(job: &Job) -> Result<Vec<Rule>> {
     job.allow.iter().map(rule).collect()
 }
 
-/// What the rules see of a run.
-fn likeness(record: &Record) -> impl std::hash::Hash + Eq {
-    let is_read = |name: &str| READ_BY_RULES.iter().any(|part| name.contains(part));
-    let variables: Vec<_> = record.variables.iter().filter(|(name, _)| is_read(name)).collect();
-    let options: Vec<_> =
-        record.request.options.iter().filter(|option| !option.starts_with("--time")).collect();
-    let program = (record.command.first(), &record.container);
-    let bind = record.point.get("bind").or(record.case.get("bind")).map(ToString::to_string);
-    (&record.job, options, &record.launcher, bind, program, &record.modules, variables)
+/// The warnings that have no rule count under `--strict` too.
+fn refuse_if_strict(composer: &Composer, order: &Order) -> Result<()> {
+    match order.strict && !(composer.said.is_empty() && composer.builder.warned.is_empty()) {
+        true => Err(Error::new(
+            "`--strict` counts the warnings above as errors, so nothing was started",
+        )),
+        false => Ok(()),
+    }
+}
+
+/// All of a run that a rule can see. Points that are alike in it are checked once.
+pub(super) fn likeness(
+    script: &Script,
+    record: &Record,
+    job: &Job,
+    findings: &[Finding],
+    may_be_script: bool,
+) -> String {
+    let mut digest = Digest::default();
+    let restart = script.supervision.restart.map(|(_, words)| words);
+    for command in [script.command].into_iter().chain(restart) {
+        let words = Vec::from_iter(command.iter().map(Word::to_string));
+        // The rules read the arguments of wrappers and interpreters, and of no other program.
+        let is_read = may_be_script
+            || restart.is_some()
+            || COMMANDS.reads_arguments_of(&words[0])
+            || record.container.is_some();
+        digest.add_all(&words[..if is_read { words.len() } else { 1 }]).add("");
+    }
+    let texts = [script.setup.for_script(), Word::command_line(script.launcher)];
+    let texts = texts.iter().chain(&script.before).chain(&script.after);
+    digest.add_all(texts.map(|text| text.replace(&record.id, "")));
+    digest.add_all(record.request.options.iter().chain(job.allow.iter()).chain([&record.job]));
+    digest.add(format!("{:?}", (&record.container, record.request.ranks, script.probe.is_some())));
+    digest.add_all(findings.iter().map(|finding| &finding.message)).hex()
 }
 
 /// Moves a finding from the script, which is not on disk yet, to the key that it came of.

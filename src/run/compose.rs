@@ -6,19 +6,23 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::binding::Bound;
+use super::check::likeness;
 use super::container::Containers;
 use super::frozen_inputs::FrozenInputs;
 use super::inputs::{self, Finder, Input, Kind};
 use super::program::Linkage;
 use super::subject::{Stack, Subject};
 use super::unchanged::{States, Uses};
-use super::{Order, Planned, Workspace, options, standalone};
+use super::{Order, Planned, Stdin, Workspace, options, standalone};
 use crate::build::{Builder, Target};
+use crate::check::{command_with_checked_pipes, with_checked_pipes};
 use crate::diagnostic::{Error, Finding, Result, talk};
 use crate::host::{Environment, Word, unique_token};
 use crate::job::{Host, Inputs, Script, Supervision, names};
-use crate::recipe::{Bind, Job};
-use crate::record::{GitState, Outcome, Record, Runs, SchedulerChoice, WatchKind, compares_points};
+use crate::recipe::{Bind, CommandLine, Job};
+use crate::record::{
+    Abort, GitState, Outcome, Record, Runs, SchedulerChoice, WatchKind, note_siblings,
+};
 use crate::site::SchedulerKind;
 
 pub struct Draft {
@@ -27,11 +31,11 @@ pub struct Draft {
     pub script: String,
     /// For the first run of a pack, the script of the job that they share.
     pub pack_script: Option<String>,
-    /// The script without what would hide the program from the checks: its profiler, and the
-    /// shell in front of its container.
-    pub(super) unprofiled_script: Option<String>,
+    /// The script without what would hide the program from the checks: its monitor, its profiler,
+    /// and the shell in front of its container or its standard input. `None` if an earlier draft is alike.
+    pub(super) plain_script: Option<String>,
     pub(super) inputs: Vec<Input>,
-    /// What is wrong with its container.
+    /// What is wrong with its container or its program, and does not show in the script.
     pub(super) findings: Vec<Finding>,
 }
 
@@ -50,6 +54,8 @@ pub(super) struct Composer<'a> {
     /// What a dry run has found wrong beside the scripts.
     pub findings: Vec<Finding>,
     pub linkages: HashMap<(PathBuf, Option<String>), Rc<Linkage>>,
+    /// By the path of a program: whether it provably has no MPI.
+    pub lacks_mpi: HashMap<PathBuf, bool>,
     pub python_installs: RefCell<super::python::Installs>,
     pub containers: Containers,
     pub plugins: OnceCell<Option<Vec<String>>>,
@@ -58,7 +64,9 @@ pub(super) struct Composer<'a> {
     /// Neighbouring points of a sweep are mostly bound alike.
     last_bound: Option<(BindingKey, Rc<Bound>)>,
     /// The warnings that were given, so that a sweep gives each once.
-    said: Vec<String>,
+    pub said: Vec<String>,
+    /// What the checks can see of each draft so far.
+    drafted: std::collections::HashSet<String>,
     /// The script must run without sortie.
     pub is_standalone: bool,
 }
@@ -82,12 +90,14 @@ impl<'a> Composer<'a> {
             git: GitState::default(),
             findings: Vec::new(),
             linkages: HashMap::new(),
+            lacks_mpi: HashMap::new(),
             python_installs: RefCell::default(),
             containers: Containers::default(),
             plugins: OnceCell::new(),
             sortie: OnceCell::new(),
             last_bound: None,
             said: Vec::new(),
+            drafted: Default::default(),
             is_standalone: false,
         }
     }
@@ -96,7 +106,7 @@ impl<'a> Composer<'a> {
     pub fn build(&mut self, planned: &[Planned]) -> Result<()> {
         let mut checked = Vec::new();
         for Planned { job, .. } in planned {
-            let subject = (&job.inputs, &job.templates, &job.data, &job.before, &job.after);
+            let subject = (job.files(), &job.command, &job.restart, &job.before, &job.after);
             if checked.last() != Some(&subject) {
                 self.check_early(job)?;
                 checked.push(subject);
@@ -132,15 +142,18 @@ impl<'a> Composer<'a> {
                 .at(job.document.locate(&[]))
                 .hint("add one, or give it after `--`"));
         }
+        for (key, command) in [("command", &job.command), ("restart", &job.restart)] {
+            let mut own = command.iter().filter(|_| !self.order.is_ad_hoc());
+            own.try_for_each(CommandLine::refuse_shell_operators)
+                .map_err(|error| error.at(job.document.locate(&[key])))?;
+        }
         for (key, bash) in [("before", &job.before), ("after", &job.after)] {
             bash.iter()
                 .try_for_each(|bash| bash.check_syntax(environment))
                 .map_err(|error| error.at(job.document.locate(&[key])))?;
         }
-        for (key, list) in
-            [("inputs", &job.inputs), ("templates", &job.templates), ("data", &job.data)]
-        {
-            for written in list.iter().filter(|written| !written.contains(['{', '$'])) {
+        for (key, list) in job.files() {
+            for written in list.iter().map(|it| &it.from).filter(|it| !it.contains(['{', '$'])) {
                 let path = recipe.resolve_path(&Word::literal(written), environment);
                 inputs::find(&path)
                     .map_err(|error| error.at(job.document.locate(&[key, written])))?;
@@ -183,12 +196,13 @@ impl<'a> Composer<'a> {
                     let id = Runs::id(&job.name, number);
                     let subject =
                         Subject::new(point, stack, folder.join(&id), arguments, &drafts[..first])?;
-                    drafts.push(self.draft(subject, Record { id, repeat, ..batch.clone() })?);
+                    let (record, stdin) =
+                        (Record { id, repeat, ..batch.clone() }, self.given_stdin(point, planned));
+                    drafts.push(self.draft(subject, record, stdin)?);
                 }
             }
-            if points.len() > 1 {
-                warn_of_idle_comparisons(job, &drafts[first..]);
-            }
+            note_siblings(&mut Vec::from_iter(drafts[first..].iter_mut().map(|it| &mut it.record)));
+            self.warn_of_doubts(points, &drafts[first..], planned)?;
             if job.pack && self.host() == Host::Batch && batch.batch_size > 1 {
                 self.workspace.pack(points, &mut drafts[first..], &self.frozen_sortie()?)?;
             }
@@ -200,6 +214,17 @@ impl<'a> Composer<'a> {
     pub fn is_named(&self, job: &Job, planned: &[Planned]) -> bool {
         self.order.jobs.contains(&job.name)
             || planned.last().is_some_and(|last| last.job.name == job.name)
+    }
+
+    /// The call's standard input, if `point` is to get it. One that a calling script has too may be
+    /// that script's own, so it takes the place of no `stdin` and reaches a recipe's job only as a file.
+    pub(super) fn given_stdin(&self, point: &Planned, planned: &[Planned]) -> Option<&'a Stdin> {
+        let order: &'a Order = self.order;
+        let is_meant = |given: &&Stdin| {
+            !given.is_inherited
+                || (point.job.stdin.is_none() && (order.is_ad_hoc() || !given.is_copy()))
+        };
+        order.stdin.as_ref().filter(is_meant).filter(|_| self.is_named(&point.job, planned))
     }
 
     fn frozen_sortie(&self) -> Result<PathBuf> {
@@ -227,25 +252,39 @@ impl<'a> Composer<'a> {
                 .at(planned.job.document.locate(&["depends_on"]))
                 .hint("use `sortie run` for a chain"));
         }
-        Ok(self
-            .draft(Subject::new(planned, &stack, dir, &self.order.arguments, &[])?, record)?
-            .script)
+        let stdin = self.given_stdin(planned, std::slice::from_ref(planned));
+        if stdin.is_some_and(|it| it.is_copy() && !it.is_inherited) {
+            return Err(Error::new("a script cannot read what came through a pipe")
+                .hint("save it in a file, and give that with `<`"));
+        }
+        let subject = Subject::new(planned, &stack, dir, &self.order.arguments, &[])?;
+        Ok(self.draft(subject, record, stdin.filter(|it| !it.is_copy()))?.script)
     }
 
-    fn draft(&mut self, mut subject: Subject, record: Record) -> Result<Draft> {
+    fn draft(
+        &mut self,
+        mut subject: Subject,
+        record: Record,
+        stdin: Option<&Stdin>,
+    ) -> Result<Draft> {
         let (planned, stack) = (subject.planned, subject.stack);
         let Planned { point, job, target, .. } = planned;
         let (software, request) = (&stack.software, &target.request);
         let own_command = job.command.as_ref().filter(|_| !self.order.is_ad_hoc());
         let environment = stack.environment.as_ref();
-        let mut inputs = Finder::new(
+        let mut finder = Finder::new(
             self.workspace,
             planned,
             &subject.placeholders,
             environment,
             &mut self.inputs,
-        )
-        .all(self.builder.dry_run)?;
+        );
+        let mut inputs = finder.all(self.builder.dry_run)?;
+        let stdin = match stdin {
+            // A script of its own reads the user's file where it lies.
+            Some(given) if self.is_standalone => Some(given.path.clone()),
+            given => finder.stdin_or(given, &mut inputs, self.builder.dry_run)?,
+        };
         let mut command = subject.command("command", own_command)?;
         let mut setup = software.setup.clone();
         let linkage = self.find_host_program(&subject, &mut command, &mut inputs)?;
@@ -333,6 +372,9 @@ impl<'a> Composer<'a> {
                 .chain(sortie.as_deref().and_then(Path::parent).map(Path::to_owned))
                 .collect(),
             expectations: subject.expectations()?,
+            launches_itself: !job.launches(),
+            stdin,
+            scaling: job.scaling,
             dependencies: subject.dependencies.clone(),
             queue_limit: request
                 .partition
@@ -367,7 +409,11 @@ impl<'a> Composer<'a> {
             || !record.packages.is_empty()
             || record.inputs.iter().any(|input| input.digest.is_none())
             || record.continuation.is_some();
-        let findings = container.as_ref().map(|it| it.findings.clone()).unwrap_or_default();
+        let mut findings = container.as_ref().map(|it| it.findings.clone()).unwrap_or_default();
+        findings.extend(self.missing_mpi(&subject, &command, &inputs));
+        let checked_command = command_with_checked_pipes(&command);
+        let checked_restart = restart.as_deref().map(command_with_checked_pipes);
+        let checkpoint = record.continuation.as_ref().and_then(|it| it.checkpoint.as_deref());
         let mut script = Script {
             title: title(&record),
             host,
@@ -382,16 +428,19 @@ impl<'a> Composer<'a> {
                     .filter(|it| it.is_awaited)
                     .map(|it| (&*it.from, &*it.to))
                     .collect(),
-                answers: record.files_with_answers().collect(),
-                checkpoint: record.continuation.as_ref().and_then(|it| it.checkpoint.as_deref()),
+                checkpoint,
             },
             is_tied_to_dir: templates.contains(&*subject.dir.to_string_lossy()),
+            monitor: None,
+            abort_variables: Abort::variables().collect(),
             before,
             launcher: if job.launches() { &bound.words } else { &[] },
             probe: bound.probe.as_deref(),
             container: container.as_ref().map(|it| it.words()).unwrap_or_default(),
             image_stamp: container.as_ref().and_then(|it| it.stamp.as_ref()),
             command: &command,
+            stdin: None,
+            ranks: request.ranks,
             after,
             profiling: None,
             supervision: Supervision {
@@ -400,15 +449,20 @@ impl<'a> Composer<'a> {
                 check_at_start: sortie.as_deref().filter(|_| checks),
                 check_at_end: sortie.as_deref().filter(|_| checks_data),
                 warning: job.signal,
-                restart: record
-                    .continuation
-                    .as_ref()
-                    .and_then(|it| it.checkpoint.as_deref())
-                    .zip(restart.as_deref()),
+                restart: checkpoint.zip(restart.as_deref()),
             },
         };
-        let unprofiled_script =
-            (profiling.is_some() || container.is_some()).then(|| script.render());
+        let may_be_script = linkage.is_script
+            || command[0]
+                .as_literal()
+                .is_none_or(|name| name.contains('/') && linkage.libraries.is_empty());
+        let is_new = self.drafted.insert(likeness(&script, &record, job, &findings, may_be_script));
+        let plain_script = is_new.then(|| script.render());
+        script.before = script.before.as_deref().map(with_checked_pipes);
+        script.after = script.after.as_deref().map(with_checked_pipes);
+        (script.command, script.supervision.restart) =
+            (&checked_command, checkpoint.zip(checked_restart.as_deref()));
+        (script.monitor, script.stdin) = (sortie.as_deref(), record.stdin.as_deref());
         script.container = container.iter().flat_map(|it| it.carrying(&subject, &setup)).collect();
         script.profiling = profiling.as_ref();
         let script = match self.is_standalone {
@@ -417,7 +471,7 @@ impl<'a> Composer<'a> {
         };
         Ok(Draft {
             script,
-            unprofiled_script,
+            plain_script,
             pack_script: None,
             dir: subject.dir,
             record,
@@ -465,17 +519,4 @@ fn title(record: &Record) -> String {
         record.project,
         record.site
     )
-}
-
-fn warn_of_idle_comparisons(job: &Job, batch: &[Draft]) {
-    for (name, _) in job.metric.iter().filter(|(_, metric)| !metric.same_across.is_empty()) {
-        if !compares_points(name, batch.iter().map(|draft| &draft.record)) {
-            let why = "no two points differ in the keys of `same_across` alone";
-            talk::warn(
-                &Error::new(format!("`{name}` is compared with nothing: {why}"))
-                    .at(job.document.locate(&["metric", name, "same_across"]))
-                    .hint("list each key in which runs that must agree differ"),
-            );
-        }
-    }
 }

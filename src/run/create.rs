@@ -60,7 +60,10 @@ fn stage_and_publish(
         of_recipe.restrict(&staged)?;
         let places = Places::of(&inputs);
         inputs.iter().try_for_each(|input| input.put_in(&staged, &places))?;
-        record.note_linked_answers(&staged);
+        // NFS remembers for up to a minute that a file was absent, so these are there from the start.
+        [names::EVENTS, names::OUTPUT]
+            .iter()
+            .try_for_each(|name| fs_err::write(staged.join(name), ""))?;
         shared
             .iter()
             .try_for_each(|name| files::link_or_copy(&staging.join(name), &staged.join(name)))?;

@@ -138,6 +138,10 @@ impl Composer<'_> {
             job_placeholders(point, placeholders, Path::new("{run}")).unwrap_or_default();
         let mut finder = Finder::new(workspace, point, &placeholders, None, &mut self.inputs);
         let (mut inputs, templates_use_source) = finder.early();
+        let given = self.given_stdin(point, all);
+        let mut finder = Finder::new(workspace, point, &placeholders, None, &mut self.inputs);
+        // A mistake is reported as the run is drafted.
+        let _ = finder.stdin_or(given, &mut inputs, true);
         let typed = if self.is_named(job, all) { self.order.arguments.as_slice() } else { &[] };
         let own = job.command.as_ref().filter(|_| !self.order.is_ad_hoc());
         let own = own
@@ -151,7 +155,8 @@ impl Composer<'_> {
             inputs.extend(words.first().and_then(|program| self.script_beside(program, &inputs)));
         }
         let names_it = |document: &Document| {
-            let is_path = |key: &str| ["inputs", "templates", "data", "container"].contains(&key);
+            let is_path =
+                |key: &str| ["inputs", "templates", "data", "stdin", "container"].contains(&key);
             document.strings().iter().any(|(key, text)| !is_path(key) && text.contains(SOURCE))
         };
         let tables =

@@ -4,12 +4,12 @@ use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
 
 use super::frozen_inputs::FrozenInputs;
-use super::{Planned, Workspace};
+use super::{Planned, Stdin, Workspace};
 use crate::diagnostic::{Error, Result, nearest};
 use crate::host::glob::{matching, names_in};
 use crate::host::{Environment, Readers, Word, files, secrets};
 use crate::job::names;
-use crate::recipe::Placeholders;
+use crate::recipe::{Entry, Placeholders};
 
 #[derive(Debug, Clone)]
 pub struct Input {
@@ -61,20 +61,72 @@ impl<'a> Finder<'a> {
         Self { workspace, planned, placeholders, of_paths, environment, frozen }
     }
 
-    fn entries(&self) -> Vec<(&'static str, &'a String)> {
+    fn entries(&self) -> Vec<(&'static str, &'a Entry)> {
+        let lists = self.planned.job.files().into_iter();
+        lists.flat_map(|(key, list)| list.iter().map(move |it| (key, it))).collect()
+    }
+
+    /// The file that the job's `stdin` names, as it is called in the run's folder. It is added to
+    /// `inputs` unless it is among them, or `before` may write it.
+    fn stdin(&mut self, inputs: &mut Vec<Input>, may_lack: bool) -> Result<Option<PathBuf>> {
         let job = &self.planned.job;
-        let lists = [("data", &job.data), ("inputs", &job.inputs), ("templates", &job.templates)];
-        lists.into_iter().flat_map(|(key, list)| list.iter().map(move |it| (key, it))).collect()
+        let Some(written) = &job.stdin else { return Ok(None) };
+        let name = self.of_paths.filling(&job.document).word(written)?;
+        let path = self.workspace.recipe.resolve_path(&name, self.environment);
+        let name: PathBuf = Path::new(&name.expand(self.environment))
+            .components()
+            .filter(|it| *it != Component::CurDir)
+            .collect();
+        let inside = |top: &Path, whole: &Path, input: &Input| {
+            Some(PathBuf::from_iter(input.to.join(whole.strip_prefix(top).ok()?).components()))
+        };
+        let files = || inputs.iter().filter(|it| !matches!(it.kind, Kind::Link));
+        let by_place = files().find_map(|it| inside(&it.to, &name, it));
+        if let Some(known) = by_place.or_else(|| files().find_map(|it| inside(&it.from, &path, it)))
+        {
+            return Ok(Some(known));
+        }
+        if job.before.is_some() && !path.exists() && !written.contains("{run.") {
+            return Ok(Some(name));
+        }
+        let entry = Entry { from: written.clone(), to: None };
+        let found = self.named_by("inputs", &entry, may_lack)?;
+        if found.len() > 1 || path.is_dir() {
+            return Err(Error::new("`stdin` must name one file")
+                .hint("join the files in `before`, and name the result"));
+        }
+        let Some(input) = found.into_iter().next() else { return Ok(Some(name)) };
+        let own = PathBuf::from(input.from.file_name().unwrap_or_default());
+        let is_free = !names::is_own(&own) && inputs.iter().all(|it| !it.to.starts_with(&own));
+        let to = if is_free { own } else { names::STDIN.into() };
+        inputs.push(Input { to: to.clone(), ..input });
+        Ok(Some(to))
+    }
+
+    /// As `stdin`, for a job that may take the call's own standard input in its place.
+    pub fn stdin_or(
+        &mut self,
+        given: Option<&Stdin>,
+        inputs: &mut Vec<Input>,
+        may_lack: bool,
+    ) -> Result<Option<PathBuf>> {
+        let Some(given) = given else {
+            let place = self.planned.job.document.locate(&["stdin"]);
+            return self.stdin(inputs, may_lack).map_err(|error| error.at(place));
+        };
+        inputs.push(Input::new(given.path.clone(), names::STDIN.into(), Kind::Copy));
+        Ok(Some(names::STDIN.into()))
     }
 
     /// A dry run does without what may come of a build or a module.
     pub fn all(&mut self, dry_run: bool) -> Result<Vec<Input>> {
         let (document, mut sources) = (&self.planned.job.document, Vec::new());
-        for (key, written) in self.entries() {
+        for (key, entry) in self.entries() {
+            let written = &entry.from;
             let may_lack = dry_run
                 && ["{package", "{prefix", "{build", "$"].iter().any(|it| written.contains(it));
             let placed = |error: Error| error.at(document.locate(&[key, written]));
-            for mut input in self.named_by(key, written, may_lack).map_err(placed)? {
+            for mut input in self.named_by(key, entry, may_lack).map_err(placed)? {
                 if let Kind::Template(text) = &mut input.kind {
                     let filled = self.placeholders.filling(document).verbatim(text);
                     *text = filled
@@ -95,9 +147,9 @@ impl<'a> Finder<'a> {
         let entries = self
             .entries()
             .into_iter()
-            .filter(|(_, it)| !it.contains('$') || root.join(it).exists());
+            .filter(|(_, it)| !it.from.contains('$') || root.join(&it.from).exists());
         let sources: Vec<Input> = entries
-            .flat_map(|(key, written)| self.named_by(key, written, true).unwrap_or_default())
+            .flat_map(|(key, entry)| self.named_by(key, entry, true).unwrap_or_default())
             .collect();
         let uses_source = sources
             .iter()
@@ -105,9 +157,9 @@ impl<'a> Finder<'a> {
         (arrange(sources, root).unwrap_or_default(), uses_source)
     }
 
-    /// The inputs, still without their places. A template is not filled in yet.
-    fn named_by(&mut self, key: &str, written: &str, may_lack: bool) -> Result<Vec<Input>> {
-        let recipe = &self.workspace.recipe;
+    /// The inputs, without a place unless `entry` gives one. A template is not filled in yet.
+    fn named_by(&mut self, key: &str, entry: &Entry, may_lack: bool) -> Result<Vec<Input>> {
+        let (recipe, written) = (&self.workspace.recipe, &entry.from);
         // A file may have a `$` in its name.
         let words = match written.contains('$') && recipe.root.join(written).exists() {
             true => vec![Word::literal(written)],
@@ -138,8 +190,32 @@ impl<'a> Finder<'a> {
                 inputs.push(Input { is_awaited, ..Input::new(path, PathBuf::new(), kind) });
             }
         }
+        if let Some(to) = &entry.to {
+            let to = self.of_paths.filling(&self.planned.job.document).verbatim(to)?.to_string();
+            rename(&mut inputs, &to)?;
+        }
         Ok(inputs)
     }
+}
+
+/// Gives the inputs of one entry the place `to`, which is a folder for them if it ends with `/`.
+fn rename(inputs: &mut [Input], to: &str) -> Result<()> {
+    let place: PathBuf = Path::new(to).components().filter(|it| *it != Component::CurDir).collect();
+    let is_folder = to.ends_with('/');
+    let is_inside = place.components().all(|part| matches!(part, Component::Normal(_)));
+    if !is_inside || names::is_own(&place) || (place.as_os_str().is_empty() && !is_folder) {
+        return Err(Error::new(format!("an input cannot arrive as `{to}`"))
+            .hint("give `to` a path inside the run's folder that is none of sortie's own files"));
+    }
+    if inputs.len() > 1 && !is_folder {
+        return Err(Error::new(format!("{} files would all arrive as `{to}`", inputs.len()))
+            .hint("name one file, or end `to` with `/` to put them in a folder"));
+    }
+    for input in inputs {
+        let name = input.from.file_name().filter(|_| is_folder);
+        input.to = name.map_or(place.clone(), |name| place.join(name));
+    }
+    Ok(())
 }
 
 /// The paths that `pattern` names. `*` and `?` match within one name.
@@ -161,6 +237,8 @@ pub fn find(pattern: &Path) -> Result<Vec<PathBuf>> {
 pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
     // A later mention wins, so a file among both `inputs` and `templates` is a template.
     // One that is also `data` stays data, so that `inputs = "*"` can leave a large file out.
+    let (sources, renamed): (Vec<Input>, Vec<Input>) =
+        sources.into_iter().partition(|it| it.to.as_os_str().is_empty());
     let mut by_path: indexmap::IndexMap<PathBuf, Input> = Default::default();
     for source in sources {
         let is_data = by_path.get(&source.from).is_some_and(|it| matches!(it.kind, Kind::Data));
@@ -209,6 +287,22 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
         };
         inputs.push(Input { to, ..source });
     }
+    // A name that the recipe gives outranks one that a pattern such as `*` happens to bring.
+    let mut by_place: indexmap::IndexMap<PathBuf, Input> = Default::default();
+    for input in renamed {
+        if let Some(other) =
+            by_place.insert(input.to.clone(), input.clone()).filter(|it| it.from != input.from)
+        {
+            let (to, one, other) = (input.to.display(), other.from.display(), input.from.display());
+            return Err(Error::new(format!("both {one} and {other} would arrive as `{to}`"))
+                .hint("give one of them another `to`"));
+        }
+    }
+    inputs.retain(|input| !by_place.contains_key(&input.to));
+    links.retain(|link: &Input| {
+        !by_place.contains_key(Path::new(link.to.file_name().unwrap_or_default()))
+    });
+    inputs.extend(by_place.into_values());
     let linked = Places::of(inputs.iter().filter(|it| matches!(it.kind, Kind::Data)));
     if let Some(input) = inputs.iter().find(|it| it.is_copied() && linked.lie_above(&it.to)) {
         return Err(Error::new(format!(
@@ -226,7 +320,7 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
 
 /// Whether sortie has a file of that name in a run's folder.
 fn is_reserved(name: &std::ffi::OsStr) -> bool {
-    names::ALL.iter().any(|own| name == *own)
+    names::is_own(Path::new(name))
 }
 
 /// The places of some inputs in a run's folder.

@@ -9,11 +9,13 @@ mod check;
 mod compose;
 mod container;
 mod create;
+mod doubts;
 mod finding;
 mod freezing;
 mod frozen_inputs;
 mod inputs;
 mod interactive;
+mod no_mpi;
 mod options;
 mod pack;
 mod plan;
@@ -26,6 +28,7 @@ mod resume;
 mod shell;
 mod standalone;
 mod starter;
+mod stdin;
 mod subject;
 mod submit;
 mod trial;
@@ -40,6 +43,7 @@ pub use finding::{mention_strays, runs_of};
 pub use interactive::{Interactive, Session};
 pub use plan::Planned;
 pub use resume::resume;
+pub use stdin::Stdin;
 pub use unchanged::verify;
 pub use watch::{show_verdict, watch};
 
@@ -71,6 +75,8 @@ pub struct Order {
     pub jobs: Vec<String>,
     /// Added to each job's command; with no job, the command itself.
     pub arguments: Vec<String>,
+    /// What the call itself has on its standard input.
+    pub stdin: Option<Stdin>,
     pub sweep: Sweep,
     /// Rules whose findings do not count.
     pub allow: Vec<crate::check::Rule>,

@@ -17,6 +17,8 @@ pub struct Linkage {
     pub libraries: IndexMap<String, Option<PathBuf>>,
     pub mpi: Option<MpiKind>,
     pub has_gpu_mpi: bool,
+    /// The program was found, and is no binary.
+    pub is_script: bool,
 }
 
 impl Linkage {
@@ -24,12 +26,13 @@ impl Linkage {
     pub fn of(program: &Path, environment: &Environment) -> Self {
         let Ok(report) = binary::Loader::new(Path::new("/"), environment).inspect_linking(program)
         else {
-            return Self::default();
+            return Self { is_script: true, ..Self::default() };
         };
         let kind = |mpi: &binary::Mpi| mpi.abi.parse().ok();
         Self {
             mpi: report.mpi.first().and_then(kind),
             has_gpu_mpi: report.gpu_mpi.is_some(),
+            is_script: false,
             libraries: report
                 .libraries
                 .into_iter()

@@ -141,7 +141,19 @@ impl<'a> Subject<'a> {
                 let number = serde_json::from_str(&filled).ok().filter(|_| filled != *written);
                 metric.expect = Some(number.unwrap_or(Scalar::Text(filled)));
             }
+            for (key, bound) in [("min", &mut metric.min), ("max", &mut metric.max)] {
+                if let Some(Scalar::Text(written)) = bound {
+                    let number = self.text(written)?.parse().ok().filter(|it: &f64| it.is_finite());
+                    let refusal = || {
+                        Error::new(format!("`{written}` is not a number"))
+                            .at(job.document.locate(&["metric", name, key]))
+                    };
+                    *bound = Some(Scalar::Float(number.ok_or_else(refusal)?));
+                }
+            }
             if let Some(Count::Placeholder(written)) = &metric.count {
+                metric.is_from_each_rank =
+                    written == "{ranks}" && !job.document.table("metric")?.table(name)?.has("take");
                 let number = self.text(written)?.parse().map_err(|_| {
                     Error::new(format!("`{written}` is not a whole number"))
                         .at(job.document.locate(&["metric", name, "count"]))
@@ -161,7 +173,9 @@ fn refuse_path_in_several(
 ) -> Result<()> {
     let folder = format!("{{run.{earlier}}}/");
     for (key, list) in [("inputs", &job.inputs), ("data", &job.data)] {
-        if let Some(written) = list.iter().find(|it| count > 1 && it.contains(&folder)) {
+        if let Some(written) =
+            list.iter().map(|it| &it.from).find(|it| count > 1 && it.contains(&folder))
+        {
             return Err(Error::new(format!(
                 "`{written}` could be in any of {count} runs of `{earlier}`"
             ))

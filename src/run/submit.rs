@@ -72,7 +72,16 @@ fn announce_cost(runs: &[&Record]) {
     let scope =
         if runs.len() > 1 { format!(" for {}", count(runs.len(), "run")) } else { String::new() };
     let continues = runs.iter().any(|run| attempts(run) > 1);
-    let condition = if continues { ", if every attempt is used" } else { "" };
+    let may_restart = |run: &&Record| {
+        run.request.is_preemptible
+            && run.continuation.is_none()
+            && run.request.cost.as_ref().is_none_or(|it| it.amount > 0.0)
+    };
+    let condition = match runs.iter().any(may_restart) {
+        true => ", and as much again for each restart after a preemption",
+        false if continues => ", if every attempt is used",
+        false => "",
+    };
     talk::step("Cost", format!("at most {}{scope}{condition}", totals.join(" and ")));
 }
 

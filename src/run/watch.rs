@@ -7,7 +7,7 @@ use crate::explain;
 use crate::host::Environment;
 use crate::place::Verdict;
 use crate::record::{Events, Outcome, Run, SchedulerChoice, State};
-use crate::shape::{Memory, TimeLimit};
+use crate::shape::Memory;
 use crate::site::Site;
 
 /// The output of a larger sweep would bury its verdicts.
@@ -66,10 +66,16 @@ pub fn watch(
     } else if runs.len() > 1 {
         let passed = runs.iter().filter(|run| run.state() == State::Passed).count();
         let style = if passed == runs.len() { talk::GOOD } else { talk::BAD };
+        let is_unchecked = |run: &&Run| run.state() == State::Passed && run.record.checked() == 0;
+        let unchecked = match runs.iter().filter(is_unchecked).count() {
+            0 => String::new(),
+            all if all == passed => ", with no value checked".into(),
+            some => format!(", {some} with no value checked"),
+        };
         talk::styled_step(
             style,
             "Finished",
-            format!("{passed} of {} passed", count(runs.len(), "run")),
+            format!("{passed} of {} passed{unchecked}", count(runs.len(), "run")),
         );
     }
     Ok(active == 0)
@@ -98,7 +104,8 @@ impl Watcher for Audience<'_> {
                     })
                     .copy();
             }
-            if !run.has_ended() {
+            // Between two looks at the records, a verdict may still be held back for late files.
+            if !run.has_ended() || (run.record.outcome.awaits_files && !is_news) {
                 break;
             }
             self.relay.take().iter_mut().for_each(Relay::finish);
@@ -174,18 +181,19 @@ impl Audience<'_> {
 pub fn show_verdict(run: &Run) {
     let (outcome, request) = (&run.record.outcome, &run.record.request);
 
-    let reason = outcome.reason.as_ref().map(|reason| format!(": {reason}"));
+    let has_passed = outcome.state == State::Passed;
+    let checked = has_passed.then(|| match run.record.checked() {
+        0 => format!("it ran to its end, with {}", run.record.checked_label()),
+        _ => run.record.checked_label(),
+    });
+    let reason = outcome.reason.clone().or(checked).map(|reason| format!(": {reason}"));
     let (initial, rest) = outcome.state.as_str().split_at(1);
     let mut lines = vec![run.record.label() + &reason.unwrap_or_default()];
     match outcome.metrics.len() {
         0..=MOST_METRICS => lines.extend(run.record.metric_labels()),
         many => lines.push(format!("{many} metrics, which `sortie status {}` lists", run.id())),
     }
-    let time =
-        outcome.seconds.filter(|_| run.record.scheduler == SchedulerChoice::Slurm).map(|seconds| {
-            let limit = request.time.map(|limit| format!(" of {limit}"));
-            format!("{}{}", TimeLimit::from_seconds(seconds), limit.unwrap_or_default())
-        });
+    let time = run.record.time_label().filter(|_| run.record.scheduler == SchedulerChoice::Slurm);
     let memory = outcome.peak_memory.map(|peak| {
         let asked = request.memory.filter(|asked| *asked != Memory::ALL);
         let asked = asked.map(|asked| {
@@ -210,7 +218,7 @@ pub fn show_verdict(run: &Run) {
         ));
     }
     talk::styled_step(
-        outcome.state.style(),
+        run.record.style(),
         &format!("{}{rest}", initial.to_uppercase()),
         lines.join("\n"),
     );

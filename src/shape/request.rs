@@ -15,6 +15,9 @@ pub struct Request {
     /// On the fullest node.
     pub ranks_per_node: u32,
     pub gpus_per_node: u32,
+    /// Those that a job with whole nodes holds beside them.
+    #[serde(skip)]
+    pub spare_gpus_per_node: u32,
     /// 1 also where ranks share a GPU.
     pub gpus_per_rank: u32,
     /// The models that the job may land on, by their names in the table of GPUs.
@@ -34,6 +37,9 @@ pub struct Request {
     /// An option of `--sbatch` changes what the job holds, so the fields above are no bound.
     #[serde(skip)]
     pub is_overruled: bool,
+    /// Slurm may start it again after a preemption, and charge for both starts.
+    #[serde(skip)]
+    pub is_preemptible: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -68,11 +74,12 @@ impl Request {
         }
         self.cost.clone().or_else(|| {
             let node_hours = f64::from(self.nodes) * self.time?.minutes() as f64 / 60.0;
-            let (each, unit) = match (self.gpus_per_node, self.whole_nodes) {
-                (0, true) => (1, "node-hours"),
-                (0, false) => (self.cores_per_node(), "core-hours"),
-                (gpus, _) => (gpus, "GPU-hours"),
-            };
+            let (each, unit) =
+                match (self.gpus_per_node + self.spare_gpus_per_node, self.whole_nodes) {
+                    (0, true) => (1, "node-hours"),
+                    (0, false) => (self.cores_per_node(), "core-hours"),
+                    (gpus, _) => (gpus, "GPU-hours"),
+                };
             Some(Cost { amount: node_hours * f64::from(each), unit: unit.to_owned() })
         })
     }

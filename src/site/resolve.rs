@@ -53,6 +53,9 @@ impl Site {
             let on_gpu_nodes = nodes[0].gpus > 0 || request.gpus_per_node > 0;
             config.account(&self.name, &partition.name, on_gpu_nodes)
         });
+        let on_node = nodes.iter().map(|node| node.gpus).max().filter(|_| request.whole_nodes);
+        request.spare_gpus_per_node = on_node.unwrap_or(0).saturating_sub(request.gpus_per_node);
+        request.is_preemptible = partition.preemptible;
         let costs = nodes.iter().filter_map(|node| partition.cost(&request, node));
         request.cost = costs.max_by(|a, b| a.amount.total_cmp(&b.amount));
         let job = options::Job { rules: &self.rules, shape: &shape, partition, nodes: &nodes };

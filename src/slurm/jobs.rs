@@ -30,6 +30,8 @@ pub struct AccountedJob {
     pub seconds: Option<u64>,
     /// The peak of the task that used most.
     pub memory: Option<Memory>,
+    /// The first step that was killed for its memory, such as `7.1`. The job's own state need not tell.
+    pub step_out_of_memory: Option<String>,
 }
 
 impl Client {
@@ -112,6 +114,12 @@ pub(super) fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
             job.labels = labels.to_owned();
             job.seconds = seconds.parse().ok();
         }
+        if let Some(step) = step.filter(|_| state.starts_with("OUT_OF_ME")) {
+            // Slurm marks `batch` and `extern` too, when the job as a whole is over its limit.
+            let is_launch = is_id(step);
+            job.step_out_of_memory.take_if(|known| is_launch && !known.ends_with(char::is_numeric));
+            job.step_out_of_memory.get_or_insert(format!("{id}.{step}"));
+        }
         // Without a unit, the figure is in bytes: the step ended before it was sampled.
         if memory.ends_with(|c: char| c.is_ascii_alphabetic()) {
             job.memory =
@@ -160,7 +168,7 @@ mod tests {
     #[test]
     fn steps_give_the_memory_and_the_job_gives_the_state() {
         let jobs = parse_accounted(
-            "7|CANCELLED by 0|12||a|b\n7.batch|FAILED|12|4096K|batch\n7.0|FAILED|9|1.50G|app\nnoise\n",
+            "7|CANCELLED by 0|12||a|b\n7.batch|OUT_OF_MEMORY|12|4096K|batch\n7.0|OUT_OF_MEMORY|9|1.50G|app\nnoise\n",
         );
         let memory = Some(Memory::from_mebibytes(1536));
         assert_eq!(
@@ -169,7 +177,8 @@ mod tests {
                 state: "CANCELLED".into(),
                 labels: "a|b".into(),
                 seconds: Some(12),
-                memory
+                memory,
+                step_out_of_memory: Some("7.0".into()),
             }
         );
     }

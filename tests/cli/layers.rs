@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-const ORDER: &str = "fuzz cli report doctor learn bench run build snapshot execute rank explain record check \
+const ORDER: &str = "fuzz cli report doctor learn bench run build snapshot execute monitor rank explain record check \
                      job recipe site place binary modules slurm node shape trace host diagnostic";
 
 #[test]

@@ -24,3 +24,4 @@ mod sites;
 mod stored;
 mod support;
 mod test_cluster;
+mod verdicts;

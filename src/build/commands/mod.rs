@@ -14,6 +14,7 @@ pub use pip::WHEELHOUSE;
 use super::Software;
 use super::compilers::{Compilers, LANGUAGES, NATIVE};
 use super::graph::Node;
+use crate::check::with_checked_pipes;
 use crate::diagnostic::{Error, Result};
 use crate::host::shell::{comment, quote, quote_path};
 use crate::host::{Word, Words};
@@ -58,7 +59,9 @@ impl Commands<'_> {
         let package = &self.node.package;
         // Each in a shell of its own, so that a `cd` or an `exit 0` stays there.
         let subshell = |bash: &Option<Bash>| match bash {
-            Some(bash) => bash.fill(self.filling).map(|lines| format!("(\n{lines}:\n)\n")),
+            Some(bash) => {
+                bash.fill(self.filling).map(|lines| format!("(\n{})\n", with_checked_pipes(&lines)))
+            }
             None => Ok(String::new()),
         };
         let building = match self.system {

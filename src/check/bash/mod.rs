@@ -19,7 +19,7 @@ mod words;
 pub use run::{Call, Certainty, Host, Reader, Trace};
 pub use source::{Place, Source};
 pub use state::{SOMETHING, State, Text, UNKNOWN, is_known, shown};
-pub use syntax::Script;
+pub use syntax::{Pipe, Script};
 
 #[cfg(test)]
 mod tests;

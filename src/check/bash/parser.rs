@@ -178,7 +178,20 @@ impl<'a> Parser<'a> {
         self.expect(closer).map(|()| commands)
     }
 
+    /// The list that decides an `if` or a loop.
+    fn condition_until(&mut self, closer: &str) -> Option<Vec<Command>> {
+        self.as_condition(|parser| parser.list_until(closer))
+    }
+
+    fn as_condition<T>(&mut self, parse: impl FnOnce(&mut Self) -> T) -> T {
+        let earlier = self.marks.pipes.len();
+        let parsed = parse(self);
+        self.marks.pipes.iter_mut().skip(earlier).for_each(|pipe| pipe.is_condition = true);
+        parsed
+    }
+
     fn statement(&mut self) -> Option<Command> {
+        let earlier = self.marks.pipes.len();
         let mut command = self.pipeline()?;
         let mut rest = Vec::new();
         while let Some(joint) = ["&&", "||"].into_iter().find(|joint| self.eat(joint)) {
@@ -189,6 +202,7 @@ impl<'a> Parser<'a> {
             command = Kind::Chain(Box::new(command), rest).into();
         }
         if self.eat("&") {
+            self.marks.pipes.iter_mut().skip(earlier).for_each(|pipe| pipe.is_in_background = true);
             return Some(Kind::Background(Box::new(command)).into());
         }
         if !self.rest().starts_with(";;") && !self.rest().starts_with(";&") {
@@ -206,14 +220,32 @@ impl<'a> Parser<'a> {
             }
         }
         if self.keyword("!") {
-            return Some(Kind::Not(Box::new(self.nested(Self::pipeline)?)).into());
+            return Some(
+                Kind::Not(Box::new(self.as_condition(|parser| parser.nested(Self::pipeline))?))
+                    .into(),
+            );
         }
-        let mut stages = vec![self.nested(Self::command)?];
-        while !self.rest().starts_with("||") && (self.eat("|&") || self.eat("|")) {
-            self.skip_lines();
+        let (mut stages, mut parts) = (Vec::new(), Vec::new());
+        loop {
+            self.skip_blanks();
+            let start = self.at;
             stages.push(self.nested(Self::command)?);
+            parts.push(start..self.end_of_command());
+            if self.rest().starts_with("||") || !(self.eat("|&") || self.eat("|")) {
+                break;
+            }
+            self.skip_lines();
         }
-        if stages.len() == 1 { stages.pop() } else { Some(Kind::Pipeline(stages).into()) }
+        if stages.len() == 1 {
+            return stages.pop();
+        }
+        self.marks.pipes.push(Pipe { parts, is_condition: false, is_in_background: false });
+        Some(Kind::Pipeline(stages).into())
+    }
+
+    /// Where the command that was just parsed ends, without the comment after it.
+    fn end_of_command(&self) -> usize {
+        self.marks.comments.last().filter(|it| it.end == self.at).map_or(self.at, |it| it.start)
     }
 
     fn command(&mut self) -> Option<Command> {
@@ -222,7 +254,7 @@ impl<'a> Parser<'a> {
         } else if self.keyword("for") || self.keyword("select") {
             self.for_loop()?
         } else if let Some(word) = ["while", "until"].into_iter().find(|word| self.keyword(word)) {
-            let (condition, body) = (self.list_until("do")?, self.list_until("done")?);
+            let (condition, body) = (self.condition_until("do")?, self.list_until("done")?);
             Kind::Loop { condition, until: word == "until", body, step: Vec::new() }
         } else if self.keyword("case") {
             self.case()?
@@ -254,9 +286,9 @@ impl<'a> Parser<'a> {
     }
 
     fn conditional(&mut self) -> Option<Kind> {
-        let mut arms = vec![(self.list_until("then")?, self.list()?)];
+        let mut arms = vec![(self.condition_until("then")?, self.list()?)];
         while self.keyword("elif") {
-            arms.push((self.list_until("then")?, self.list()?));
+            arms.push((self.condition_until("then")?, self.list()?));
         }
         let otherwise = if self.keyword("else") { self.list()? } else { Vec::new() };
         self.expect("fi").map(|()| Kind::If(arms, otherwise))

@@ -24,10 +24,20 @@ pub struct Script {
 pub struct Marks {
     pub comments: Vec<Span>,
     pub simple_commands: Vec<Span>,
+    pub pipes: Vec<Pipe>,
     /// Backslashes outside quotes that stand before a space or a tab.
     pub escaped_blanks: Vec<usize>,
     /// Characters in words that are not ASCII, and whether each is in quotes.
     pub foreign: Vec<(usize, bool)>,
+}
+
+/// A pipeline of several parts.
+#[derive(Debug)]
+pub struct Pipe {
+    pub parts: Vec<Span>,
+    /// It follows `!`, or decides an `if` or a loop.
+    pub is_condition: bool,
+    pub is_in_background: bool,
 }
 
 #[derive(Debug)]

@@ -59,6 +59,7 @@ keywords! {
         GpuMpiNotLinked = "gpu-mpi-not-linked",
         GpuMpiOff = "gpu-mpi-off",
         EnvironmentDrift = "environment-drift",
+        NoMpi = "no-mpi",
         LargeCopy = "large-copy",
         Placeholder = "placeholder",
         NotChecked = "not-checked",

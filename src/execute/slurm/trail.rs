@@ -102,6 +102,9 @@ impl<'a> Trail<'a> {
         if let Some(ending) = state.and_then(Ending::from_slurm_state) {
             let (seconds, peak_memory) =
                 accounted.map_or((None, None), |job| (job.seconds, job.memory));
+            let step = accounted.and_then(|job| job.step_out_of_memory.clone());
+            let is_own = matches!(ending, Ending::Completed | Ending::Failed | Ending::OutOfMemory);
+            let ending = step.filter(|_| is_own).map_or(ending, Ending::StepOutOfMemory);
             return Sighting::Ended { ending, seconds, peak_memory };
         }
         match (job, &self.submission) {

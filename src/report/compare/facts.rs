@@ -46,7 +46,7 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
     let plain = [
         ("site", Some(record.site.clone())),
         ("partition", request.partition.clone()),
-        ("GPU model", Some(request.gpu_models.join(" or "))),
+        ("GPU model", (request.gpus_per_node > 0).then(|| request.gpu_models.join(" or "))),
         ("commit", source.commit.clone()),
         ("uncommitted changes", uncommitted),
         ("source", source.digest.clone()),
@@ -98,6 +98,9 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
     }
     for (name, value) in &record.variables {
         facts.insert(format!("env.{name}"), portable(value, record));
+    }
+    for (name, digest) in &record.shell_variables {
+        facts.insert(format!("${name} of the shell, as a digest"), digest.clone());
     }
     for (name, path) in record.libraries.iter() {
         let path = path.as_ref().map(|path| portable(&path.to_string_lossy(), record));

@@ -2,6 +2,7 @@
 
 mod configuration;
 mod facts;
+mod quantity;
 mod scaling;
 mod statistics;
 mod text;
@@ -13,11 +14,14 @@ use serde::Serialize;
 pub use configuration::Configuration;
 use facts::Change;
 pub use facts::facts;
-pub use scaling::{Scaled, ScalingKind};
+pub use quantity::Quantity;
+pub use scaling::Scaled;
 pub use timing::{Measured, Timing, Trend};
 pub use values::{Agreement, Values};
 
 use crate::diagnostic::text::count;
+use crate::place::Verdict;
+use crate::recipe::ScalingKind;
 use crate::record::{Run, State};
 
 #[derive(Serialize)]
@@ -27,6 +31,8 @@ pub struct Comparison<'a> {
     pub timings: Vec<Timing<'a>>,
     pub changes: Vec<Change>,
     pub warnings: Vec<String>,
+    /// How to get more out of these runs.
+    pub notes: Vec<String>,
 }
 
 /// What the user has said about the runs.
@@ -42,14 +48,28 @@ impl<'a> Comparison<'a> {
     /// Later runs are measured against earlier ones.
     pub fn of(runs: &[&'a Run], premises: Premises) -> Self {
         let configurations = configuration::group(runs);
+        let series = scaling::series(&configurations, premises.scaling);
         let mut comparison = Self {
             values: values::compare(&configurations, premises.names == configurations.len()),
-            timings: timing::compare(&configurations, premises.scaling),
+            timings: timing::compare(&configurations, &series),
             changes: facts::changes(&configurations),
             warnings: Vec::new(),
+            notes: Vec::new(),
             configurations,
         };
         comparison.warnings = comparison.doubts(runs);
+        let has_speed = comparison.timings.iter().any(|timing| timing.quantity != Quantity::Score);
+        let note = match has_speed {
+            true if series.iter().any(|series| series.kind.is_none()) => Some(
+                "For the speed-up, pass `--scaling strong` if the problem is the same at each size, or \
+                 `--scaling weak` if it grows with the job, or give the job the key `scaling`.",
+            ),
+            false if series.iter().any(|series| series.kind.is_some()) => Some(
+                "Only a time or a rate has a speed-up: give the metric a `unit` such as `s` or `cells/s`.",
+            ),
+            _ => None,
+        };
+        comparison.notes.extend(note.map(String::from));
         comparison
     }
 
@@ -67,10 +87,51 @@ impl<'a> Comparison<'a> {
         doubts.extend(
             some_of(left_out).map(|runs| format!("only passed runs count as timings, not {runs}")),
         );
-        let continued = runs.iter().filter(|run| timing::was_continued(run));
-        doubts.extend(some_of(continued.map(|run| run.id().to_owned())).map(|runs| {
-            format!("a run that took several attempts does not count as a timing: {runs}")
-        }));
+        let mut name_runs = |fits: &dyn Fn(&Run) -> bool, doubt: &str| {
+            let named = runs.iter().filter(|run| run.state() == State::Passed && fits(run));
+            doubts.extend(
+                some_of(named.map(|run| run.id().to_owned()))
+                    .map(|runs| format!("{doubt}: {runs}")),
+            );
+        };
+        if self.timings.iter().any(|timing| timing.measured.iter().any(|own| own.is_partial)) {
+            name_runs(
+                &timing::was_continued,
+                "these went on from a checkpoint, so their times are shown but not judged",
+            );
+        }
+        name_runs(
+            &|run| {
+                run.record
+                    .outcome
+                    .placement
+                    .as_ref()
+                    .is_some_and(|it| it.verdict == Verdict::Faulty)
+            },
+            "these ran with a faulty placement, which `sortie status RUN` shows",
+        );
+        name_runs(
+            &|run| {
+                run.record.request.gpu_models.len() > 1
+                    && run.record.request.gpus_per_node > 0
+                    && run.record.pack.is_none()
+            },
+            "each of these may have had another GPU model, unless `--gpu` names one",
+        );
+        name_runs(
+            &|Run { record, .. }| {
+                let mut rated =
+                    record.expectations.iter().filter(|(_, metric)| metric.better.is_some());
+                rated.any(|(name, _)| {
+                    record
+                        .outcome
+                        .metrics
+                        .get(name)
+                        .is_some_and(|it| it.items().iter().any(|it| it.as_f64().is_none()))
+                })
+            },
+            "a metric with `better` is text in these, so leave its unit out of the pattern's group",
+        );
         let timed = timing::timed_profiler(&self.configurations);
         let profiled = runs
             .iter()

@@ -3,19 +3,9 @@
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::{Configuration, Measured, facts};
-use crate::diagnostic::keywords;
-use crate::recipe::Better;
+use super::{Configuration, Measured};
+use crate::recipe::{Better, ScalingKind};
 use crate::record::Record;
-
-keywords! {
-    pub enum ScalingKind as "kind of scaling" {
-        /// One problem on more and more of the machine.
-        Strong = "strong",
-        /// The problem grows with the machine.
-        Weak = "weak",
-    }
-}
 
 /// A configuration's place in its series. The smallest has speed-up 1 and efficiency 1.
 #[derive(Serialize, Clone)]
@@ -44,7 +34,9 @@ impl Scaled {
 }
 
 pub(super) struct Series {
-    kind: ScalingKind,
+    /// `None` unless the user has said it. A command or a variable that changes with the size may
+    /// as well name the grid of ranks as a larger problem.
+    pub kind: Option<ScalingKind>,
     unit: &'static str,
     /// Sizes and the places of their configurations, the smallest first.
     members: Vec<(u64, usize)>,
@@ -79,7 +71,9 @@ pub(super) fn series(configurations: &[Configuration], kind: Option<ScalingKind>
         let (unit, sizes) = sizes(&records)?;
         let mut members: Vec<(u64, usize)> = sizes.into_iter().zip(places).collect();
         members.sort_unstable();
-        Some(Series { kind: kind.unwrap_or_else(|| infer_kind(&records)), unit, members })
+        let mut stated = records.iter().filter_map(|record| record.scaling);
+        let stated = stated.next().filter(|first| stated.all(|other| other == *first));
+        Some(Series { kind: kind.or(stated), unit, members })
     });
     series.collect()
 }
@@ -120,30 +114,12 @@ fn openmp_threads(record: &Record) -> u64 {
     of_all_ranks(record, threads.unwrap_or(0))
 }
 
-/// `vary` changes the size alone. Cases and separate calls may change the problem with it.
-fn infer_kind(records: &[&Record]) -> ScalingKind {
-    let point = &records[0].point;
-    let is_varied = !point.contains_key("case") && point.keys().any(|key| sets_size(key));
-    let problem = |record: &Record| {
-        let mut facts = facts(record);
-        facts.retain(|name, _| {
-            name == "command"
-                || name.starts_with("vars.")
-                || (name.starts_with("env.") && !name.starts_with("env.OMP_"))
-        });
-        facts
-    };
-    match is_varied || records.windows(2).all(|two| problem(two[0]) == problem(two[1])) {
-        true => ScalingKind::Strong,
-        false => ScalingKind::Weak,
-    }
-}
-
 impl Series {
     /// A rate is taken to be that of the whole job, so it should grow with the size in both kinds.
     pub fn apply(&self, measured: &mut [Option<Measured>], better: Better) {
+        let Some(kind) = self.kind else { return };
         let timed = self.members.iter().filter_map(|(size, at)| {
-            let own = measured[*at].as_ref().filter(|own| own.lowest > 0.0)?;
+            let own = measured[*at].as_ref().filter(|own| own.lowest > 0.0 && !own.is_partial)?;
             Some((*size, *at, own.median, own.configuration.clone()))
         });
         let timed: Vec<_> = timed.collect();
@@ -151,7 +127,7 @@ impl Series {
         for (size, at, ..) in &timed {
             let Some(own) = &mut measured[*at] else { continue };
             let growth = *size as f64 / *least as f64;
-            let speedup = |value: f64| match (better, self.kind) {
+            let speedup = |value: f64| match (better, kind) {
                 (Better::Higher, _) => value / base,
                 (Better::Lower, ScalingKind::Strong) => base / value,
                 (Better::Lower, ScalingKind::Weak) => base / value * growth,
@@ -159,7 +135,7 @@ impl Series {
             let (one, other) = (speedup(own.lowest), speedup(own.highest));
             own.scaling = Some(Scaled {
                 from: from.clone(),
-                kind: self.kind,
+                kind,
                 size: *size,
                 unit: self.unit,
                 speedup: speedup(own.median),

@@ -28,6 +28,7 @@ impl Comparison<'_> {
         let mut sections = vec![table.to_string()];
         sections.extend(self.values.iter().map(values_text));
         sections.extend(self.timings.iter().map(timing_text));
+        sections.extend(self.notes.iter().map(|note| format!("{note}\n")));
         sections.extend((self.configurations.len() > 1).then(|| self.changes_text()));
         sections.join("\n")
     }
@@ -96,11 +97,10 @@ fn timing_text(timing: &Timing) -> String {
         cells.extend(figures.into_iter().filter(|_| scaling.is_some()));
         let verdict = own.verdict.map(|verdict| verdict.to_string()).unwrap_or_default();
         cells.extend([own.change_in_percent(), own.against.clone().unwrap_or_default(), verdict]);
-        let style = match own.verdict {
-            Some(Trend::Faster) => GOOD,
-            Some(Trend::Slower) => BAD,
-            _ => Style::new(),
-        };
+        let style = own
+            .verdict
+            .and_then(Trend::is_good)
+            .map_or(Style::new(), |it| if it { GOOD } else { BAD });
         table.row(cells).highlight(headings.len() - 1, style);
     }
     let scaling = scaling.map(|title| format!(": {title}")).unwrap_or_default();

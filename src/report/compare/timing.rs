@@ -1,9 +1,10 @@
-//! Timings and rates, as the median and spread of their repeats.
+//! Timings, rates and scores, as the median and spread of their repeats.
 
 use indexmap::IndexSet;
 use serde::Serialize;
 
-use super::{Configuration, Scaled, ScalingKind, figure, scaling, statistics};
+use super::scaling::Series;
+use super::{Configuration, Quantity, Scaled, figure, statistics};
 use crate::diagnostic::keywords;
 use crate::recipe::Better;
 use crate::record::Run;
@@ -13,6 +14,7 @@ pub struct Timing<'a> {
     pub name: &'a str,
     pub unit: Option<&'a str>,
     pub better: Better,
+    pub quantity: Quantity,
     #[serde(rename = "configurations")]
     pub measured: Vec<Measured>,
 }
@@ -27,6 +29,8 @@ pub struct Measured {
     pub highest: f64,
     /// One from each run that passed, sorted.
     pub samples: Vec<f64>,
+    /// A time of a run that went on from a checkpoint, which covers a part of the work or some of it twice.
+    pub is_partial: bool,
     pub against: Option<String>,
     /// Of the median, as a share of the other's.
     pub change: Option<f64>,
@@ -40,8 +44,22 @@ keywords! {
     pub enum Trend as "trend" {
         Faster = "faster",
         Slower = "slower",
+        Better = "better",
+        Worse = "worse",
+        Partial = "cannot tell from a continued run",
         Unclear = "no clear difference",
         Unrepeated = "cannot tell from one run",
+    }
+}
+
+impl Trend {
+    /// `None` where it cannot be told.
+    pub fn is_good(self) -> Option<bool> {
+        match self {
+            Self::Faster | Self::Better => Some(true),
+            Self::Slower | Self::Worse => Some(false),
+            Self::Partial | Self::Unclear | Self::Unrepeated => None,
+        }
     }
 }
 
@@ -82,7 +100,8 @@ impl Measured {
 
 /// Its last attempt did only a part of the work, and the earlier ones did some of it twice.
 pub(super) fn was_continued(run: &Run) -> bool {
-    run.state() == crate::record::State::Passed && run.record.outcome.attempt > 1
+    let has_checkpoint = run.record.continuation.as_ref().is_some_and(|it| it.checkpoint.is_some());
+    run.state() == crate::record::State::Passed && run.record.outcome.attempt > 1 && has_checkpoint
 }
 
 /// The profiler of the runs that count as timings: none if any run had none, else the first.
@@ -93,19 +112,20 @@ pub(super) fn timed_profiler<'a>(configurations: &[Configuration<'a>]) -> Option
 
 pub(super) fn compare<'a>(
     configurations: &[Configuration<'a>],
-    kind: Option<ScalingKind>,
+    series: &[Series],
 ) -> Vec<Timing<'a>> {
     let metrics = configurations.iter().flat_map(|own| &own.record().expectations);
     // Seconds are never set against milliseconds.
     let metrics: IndexSet<(&str, Option<&str>, Better)> = metrics
         .filter_map(|(name, metric)| Some((name.as_str(), metric.unit.as_deref(), metric.better?)))
         .collect();
-    let series = scaling::series(configurations, kind);
     let timing = |name, unit, better, resolution, sample: &dyn Fn(&Run) -> Option<f64>| {
-        let mut measured = measure(configurations, sample);
-        set_against_baselines(&mut measured, configurations, better, resolution);
-        series.iter().for_each(|series| series.apply(&mut measured, better));
-        Timing { name, unit, better, measured: measured.into_iter().flatten().collect() }
+        let quantity = Quantity::of(name, unit, better);
+        let mut measured = measure(configurations, quantity, sample);
+        set_against_baselines(&mut measured, configurations, (quantity, better), resolution);
+        let series = series.iter().filter(|_| quantity != Quantity::Score);
+        series.for_each(|series| series.apply(&mut measured, better));
+        Timing { name, unit, better, quantity, measured: measured.into_iter().flatten().collect() }
     };
     let of_metric = |(name, unit, better): (&'a str, Option<&'a str>, Better)| {
         timing(name, unit, better, 0.0, &|run| {
@@ -118,7 +138,15 @@ pub(super) fn compare<'a>(
     };
     let mut timings: Vec<Timing> = metrics.into_iter().map(of_metric).collect();
     if timings.iter().all(|timing| timing.measured.is_empty()) {
-        let seconds = |run: &Run| run.record.outcome.seconds.map(|seconds| seconds as f64);
+        // Copying inputs and loading modules take as long on any number of ranks.
+        let seconds = |run: &Run| {
+            let outcome = &run.record.outcome;
+            outcome
+                .command_seconds
+                .filter(|_| !was_continued(run))
+                .or(outcome.seconds)
+                .map(|it| it as f64)
+        };
         timings.push(timing("elapsed", Some("s"), Better::Lower, 1.0, &seconds));
     }
     timings.retain(|timing| !timing.measured.is_empty());
@@ -134,10 +162,11 @@ fn sorted(numbers: impl Iterator<Item = f64>) -> Vec<f64> {
 /// In the places of `configurations`.
 fn measure(
     configurations: &[Configuration],
+    quantity: Quantity,
     sample: &dyn Fn(&Run) -> Option<f64>,
 ) -> Vec<Option<Measured>> {
     let profiler = timed_profiler(configurations);
-    let counts = |run: &&Run| !was_continued(run) && run.record.profiler_name() == profiler;
+    let counts = |run: &&Run| quantity == Quantity::Score || run.record.profiler_name() == profiler;
     let measured = configurations.iter().enumerate().map(|(at, configuration)| {
         let samples = sorted(configuration.passed().filter(counts).filter_map(sample));
         Some(Measured {
@@ -147,6 +176,7 @@ fn measure(
             highest: *samples.last()?,
             median: statistics::median(&samples),
             samples,
+            is_partial: quantity == Quantity::Time && configuration.passed().any(was_continued),
             against: None,
             change: None,
             p_value: None,
@@ -160,7 +190,7 @@ fn measure(
 fn set_against_baselines(
     measured: &mut [Option<Measured>],
     configurations: &[Configuration],
-    better: Better,
+    (quantity, better): (Quantity, Better),
     resolution: f64,
 ) {
     let first = measured.iter().position(Option::is_some).unwrap_or(0);
@@ -173,11 +203,17 @@ fn set_against_baselines(
         own.against = Some(other.configuration.clone());
         own.change = Some((own.median - other.median) / other.median.abs())
             .filter(|change| change.is_finite());
-        own.p_value = statistics::chance(&other.samples, &own.samples, resolution);
-        own.verdict = Some(match own.p_value {
-            None => Trend::Unrepeated,
-            Some(_) if (own.median > other.median) == (better == Better::Higher) => Trend::Faster,
-            Some(_) => Trend::Slower,
+        let is_partial = own.is_partial || other.is_partial;
+        own.p_value =
+            statistics::chance(&other.samples, &own.samples, resolution).filter(|_| !is_partial);
+        let is_better = (own.median > other.median) == (better == Better::Higher);
+        own.verdict = Some(match (own.p_value, quantity, is_better) {
+            _ if is_partial => Trend::Partial,
+            (None, ..) => Trend::Unrepeated,
+            (_, Quantity::Score, true) => Trend::Better,
+            (_, Quantity::Score, false) => Trend::Worse,
+            (.., true) => Trend::Faster,
+            (.., false) => Trend::Slower,
         });
     }
     let threshold = statistics::threshold(measured.iter().flatten().filter_map(|own| own.p_value));

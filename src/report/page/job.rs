@@ -5,9 +5,10 @@ use indexmap::{IndexMap, IndexSet};
 use super::html::{Html, badge, definitions, details, headings, note, prose, table, text};
 use super::{left_out, placement, plot, profile};
 use crate::diagnostic::text::count;
+use crate::recipe::ScalingKind;
 use crate::record::Run;
 use crate::report::compare::{
-    Agreement, Comparison, Measured, Premises, Timing, Trend, Values, facts, figure, some_of,
+    Agreement, Comparison, Measured, Premises, Timing, Values, facts, figure, some_of,
 };
 use crate::report::standing::{Batch, Standing};
 
@@ -20,10 +21,10 @@ const MOST_VARIANTS: usize = 8;
 const MOST_FACTS: usize = 300;
 
 /// `standings` are those of one job.
-pub fn section(standings: &[Standing]) -> Html {
+pub fn section(standings: &[Standing], scaling: Option<ScalingKind>) -> Html {
     let batches = recent(standings);
     let runs: Vec<&Run> = batches.iter().flat_map(|batch| batch.0.iter().copied()).collect();
-    let comparison = Comparison::of(&runs, Premises::default());
+    let comparison = Comparison::of(&runs, Premises { scaling, names: 0 });
     let all: usize = standings.iter().flat_map(|own| &own.batches).map(|batch| batch.0.len()).sum();
     let configurations = comparison.configurations.len();
     let mut summary =
@@ -34,6 +35,7 @@ pub fn section(standings: &[Standing]) -> Html {
     let doubts = comparison
         .warnings
         .iter()
+        .chain(&comparison.notes)
         .filter(|_| runs.len() > 1)
         .map(|doubt| prose(doubt).within("li"));
     let timings = comparison.timings.iter().take(MOST_METRICS).map(timing);
@@ -137,10 +139,10 @@ fn timing(timing: &Timing) -> Html {
             own.scaling.as_ref().map(|scaled| scaled.figures()).unwrap_or_default();
         let against = own.against.as_ref().filter(|_| baseline.is_none());
         let against = text(against.map(|label| format!("against {label}")).unwrap_or_default());
-        let verdict = own.verdict.map(|verdict| match verdict {
-            Trend::Faster => badge("good", verdict.as_str()),
-            Trend::Slower => badge("bad", verdict.as_str()),
-            Trend::Unclear | Trend::Unrepeated => badge("plain", verdict.as_str()),
+        let verdict = own.verdict.map(|verdict| {
+            let style =
+                verdict.is_good().map_or("plain", |is_good| if is_good { "good" } else { "bad" });
+            badge(style, verdict.as_str())
         });
         let spread = match own.samples.len() {
             1 => "1 run".into(),

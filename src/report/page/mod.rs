@@ -14,6 +14,7 @@ use html::{Html, details, headings, note, table, text};
 use super::compare::some_of;
 use super::standing::{Standing, standings};
 use crate::diagnostic::text::{count, shortened};
+use crate::recipe::ScalingKind;
 use crate::record::{Run, State};
 use crate::shape::{Cost, TimeLimit};
 
@@ -22,14 +23,14 @@ const MOST_JOBS: usize = 30;
 const MOST_RUNS: usize = 500;
 
 /// `runs` holds at least one, the oldest first.
-pub fn document(runs: &[&Run]) -> String {
+pub fn document(runs: &[&Run], scaling: Option<ScalingKind>) -> String {
     let projects: IndexSet<String> = runs.iter().map(|run| run.record.project.clone()).collect();
     let project = text(some_of(projects.into_iter()).unwrap_or_default());
     let standings = standings(runs);
     let same_job = |a: &Standing, b: &Standing| a.latest().record().job == b.latest().record().job;
     let jobs: Vec<&[Standing]> = standings.chunk_by(same_job).collect();
     let sections = jobs.iter().take(MOST_JOBS).enumerate().map(|(at, standings)| {
-        Html(format!("<section id=job-{at}>{}</section>\n", job::section(standings)))
+        Html(format!("<section id=job-{at}>{}</section>\n", job::section(standings, scaling)))
     });
     let body = header(project.clone(), runs)
         + verdicts(&jobs).titled("h2", text("Verdicts")).within("section")

@@ -94,6 +94,7 @@ impl Composer<'_> {
         let is_grafted = contained.image.host_mpi.is_some();
         contained.findings.extend(checks::libraries(&loading, is_grafted, has_gpus).or(lacking));
         contained.linkage = Rc::new(Linkage {
+            is_script: false,
             libraries: loading.libraries,
             mpi: mpi.and_then(|mpi| mpi.abi.parse().ok()),
             has_gpu_mpi: loading.has_gpu_mpi,

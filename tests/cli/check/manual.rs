@@ -13,7 +13,10 @@ fn each_wrong_example_draws_its_rule_and_each_right_one_nothing() {
         let text = |key| entry.get(key).and_then(toml::Value::as_str);
         let (Some(wrong), Some(right)) = (text("wrong"), text("right")) else {
             // These need a recipe, and have tests of their own.
-            assert!(["environment-drift", "large-copy"].contains(&rule.as_str()), "{rule}");
+            assert!(
+                ["environment-drift", "no-mpi", "large-copy"].contains(&rule.as_str()),
+                "{rule}"
+            );
             continue;
         };
         let site = text("site").unwrap_or("local");

@@ -40,8 +40,8 @@ fn strong_and_weak_scaling_are_told_apart() {
     sandbox.recipe(&format!(
         "name = 'p'\n[defaults]\nlaunch = false\ncores_per_rank = 1\n\
          command = './program {{vars.n}} {{ranks}}'\n{TIME}\
-         [job.strong]\nvars.n = 1\nvary.ranks = [2, 1]\n\
-         [job.weak]\ncases = [{{ ranks = 1, vars.n = 1 }}, {{ ranks = 2, vars.n = 2 }}]"
+         [job.strong]\nscaling = 'strong'\nvars.n = 1\nvary.ranks = [2, 1]\n\
+         [job.weak]\nscaling = 'weak'\ncases = [{{ ranks = 1, vars.n = 1 }}, {{ ranks = 2, vars.n = 2 }}]"
     ));
     sandbox.call("run strong weak").success();
     let strong = timing(&sandbox, "strong");
@@ -96,6 +96,7 @@ fn a_copy_from_another_cluster_is_compared_without_its_scheduler() {
         record[key] = value;
     }
     record["request"]["gpu_models"] = json!(["mi250x"]);
+    record["request"]["gpus_per_node"] = json!(1);
     sandbox.write("far/j-1/run.json", record.to_string());
     sandbox.write("far/j-2/run.json", "{\"format\": 1, \"id\"");
     sandbox.write("far/j-3/run.json", "{\"format\": 9}");

@@ -19,7 +19,7 @@ fn study() -> Sandbox {
         "name = 'p'\n[job.j]\ncommand = './program {{vars.t}}'\n\
          cases = [{{ name = '{MARKUP}', env.OMP_NUM_THREADS = 1, vars.t = 1 }}, \
                   {{ env.OMP_NUM_THREADS = 2, vars.t = 2 }}, {{ env.OMP_NUM_THREADS = 4, vars.t = 4 }}]\n\
-         bind = 'auto'\nranks = 1\n\
+         bind = 'auto'\nranks = 1\nscaling = 'weak'\n\
          metric.word.pattern = 'word = (.*)'\n\
          metric.time = {{ pattern = 'time = (.*)', better = 'lower', unit = '{MARKUP}' }}"
     ));

@@ -181,7 +181,11 @@ fn a_cancelled_step_is_cancelled_and_an_aborted_one_has_failed() {
         "#include <mpi.h>\nint main(void) { MPI_Init(0, 0); MPI_Abort(MPI_COMM_WORLD, 3); }";
     sandbox.write("aborts.c", aborts);
     sandbox.bash("mpicc.mpich aborts.c").success();
-    assert_state(&sandbox.one("run --ranks 2 -- ./a.out"), "failed", "the command failed");
+    assert_state(
+        &sandbox.one("run --ranks 2 -- ./a.out"),
+        "failed",
+        "called MPI_Abort with code 3",
+    );
 }
 
 #[test]

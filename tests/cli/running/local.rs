@@ -64,7 +64,12 @@ fn awkward_text_arrives_intact() {
     let source = frozen.unwrap().path().join(&project);
     assert_eq!(
         printed,
-        format!("input\n{}{}|{AWKWARD}|", format!("{AWKWARD}|").repeat(5), source.display())
+        format!(
+            "input\n{}\n{}{}|{AWKWARD}|",
+            format!("{AWKWARD}|").repeat(2),
+            format!("{AWKWARD}|").repeat(3),
+            source.display()
+        )
     );
     let table = sandbox.sortie(["-C", &project, "status"]).success().stdout;
     assert_eq!(table.lines().count(), 2);

@@ -37,14 +37,10 @@ fn a_mistake_is_shown_at_its_line_with_the_nearest_word() {
 #[test]
 fn doubtful_text_draws_a_warning() {
     let sandbox = Sandbox::new();
-    sandbox.recipe("[job.a]\ncommand = 'echo {rank} > out'\n[on.lumy.defaults]\nnodes = 2");
-    let outcome = sandbox
-        .call("run")
-        .success()
-        .says("did you mean `{ranks}`?")
-        .says("did you mean `lumi`?")
-        .says("gets `>`");
-    assert_eq!(outcome.stdout, "{rank} > out\n");
+    sandbox.recipe("[job.a]\ncommand = 'echo {rank}'\n[on.lumy.defaults]\nnodes = 2");
+    let outcome =
+        sandbox.call("run").success().says("did you mean `{ranks}`?").says("did you mean `lumi`?");
+    assert_eq!(outcome.stdout, "{rank}\n");
 }
 
 #[test]

@@ -147,7 +147,7 @@ fn a_wrong_answer_stops_the_rest_of_a_chain_with_no_client() {
         assert_state(&runs[0], "failed", "cells is 7, expected 8");
         assert_state(&runs[1], "cancelled", "mesh-1 did not pass");
         assert_state(&runs[2], "cancelled", "solve-2 did not pass");
-        assert!(runs[1..].iter().all(|run| !file_of(run, "job.out").exists()));
+        assert!(runs[1..].iter().all(|run| output_of(run).is_empty()));
 
         sandbox.write("../home/cells", "8\n");
         let runs = sandbox.runs("resume");
@@ -220,7 +220,8 @@ fn an_answer_that_came_with_the_inputs_is_no_evidence() {
          [job.notes]\ncommand = 'true'",
     );
     sandbox.call("run idle").status(1).says("an input that the job did not write");
-    sandbox.call("run works notes").success();
+    sandbox.call("run notes").status(1).says("an input that the job did not write");
+    sandbox.call("run works").success();
 
     // So large a file is linked.
     sandbox.write("case/result", (" ".repeat(999) + "\n").repeat(17_000) + "7\n");

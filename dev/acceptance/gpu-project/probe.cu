@@ -1,0 +1,73 @@
+/* Says which GPUs CUDA shows, measures a copy, or makes one of the usual mistakes. */
+#include <cassert>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+static void check(cudaError_t status) {
+    if (status == cudaSuccess) return;
+    std::fprintf(stderr, "CUDA error: %s\n", cudaGetErrorString(status));
+    std::exit(EXIT_FAILURE);
+}
+
+__global__ void store(int *place, int value) {
+    assert(value >= 0);
+    *place = value;
+}
+
+static void list_devices() {
+    int count = 0;
+    if (cudaGetDeviceCount(&count) != cudaSuccess) return;
+    for (int device = 0; device < count; device++) {
+        char address[32];
+        check(cudaDeviceGetPCIBusId(address, sizeof address, device));
+        std::puts(address);
+    }
+}
+
+/* Prints the best of five rates, in GB/s. */
+static void time_copy(const char *name, void *to, const void *from, size_t bytes) {
+    double best = 0;
+    for (int sample = 0; sample < 5; sample++) {
+        auto start = std::chrono::steady_clock::now();
+        check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault));
+        check(cudaDeviceSynchronize());
+        std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+        best = std::max(best, bytes / elapsed.count() / 1e9);
+    }
+    std::printf("%s %g\n", name, best);
+}
+
+static void time_copies() {
+    size_t bytes = size_t(1) << 30;
+    void *host, *first, *second;
+    check(cudaMallocHost(&host, bytes));
+    check(cudaMalloc(&first, bytes));
+    check(cudaMalloc(&second, bytes));
+    time_copy("send", first, host, bytes);
+    time_copy("receive", host, first, bytes);
+    time_copy("within", second, first, bytes);
+}
+
+static void run_kernel(const std::string &mistake) {
+    int *place, answer = 0;
+    if (mistake == "device") check(cudaSetDevice(99));
+    check(cudaMalloc(&place, mistake == "memory" ? size_t(1) << 44 : sizeof(int)));
+    store<<<1, mistake == "shape" ? 4096 : 1>>>(mistake == "address" ? nullptr : place,
+                                                mistake == "assertion" ? -1 : 42);
+    check(cudaGetLastError());
+    check(cudaMemcpy(&answer, place, sizeof answer, cudaMemcpyDeviceToHost));
+    std::printf("answer = %d\n", answer);
+}
+
+int main(int argc, char **argv) {
+    std::string task = argc > 1 ? argv[1] : "";
+    if (task == "list") {
+        list_devices();
+    } else if (task == "copy") {
+        time_copies();
+    } else {
+        run_kernel(task);
+    }
+}

@@ -1,0 +1,95 @@
+//! Options that a recipe gives and that its CMake project never reads, such as a renamed GPU switch.
+//!
+//! CMake names them only when it first configures a folder, so the list is kept with the build.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::manifest::OWN;
+use super::step::Step;
+use crate::diagnostic::{Error, Result, nearest};
+use crate::host::files;
+
+const FILE: &str = "unused-options.json";
+const HEADING: &str = "Manually-specified variables were not used by the project:";
+/// The start of a log, where the configuring is.
+const LOG_BYTES: u64 = 16 << 20;
+/// A recipe for several backends sets these for languages that not each of its builds uses.
+const PER_LANGUAGE: [&str; 6] = ["C", "CXX", "CUDA", "HIP", "Fortran", "POLICY"];
+
+/// Each unused option, with the project's own whose name is nearest.
+#[derive(Default, serde::Serialize, serde::Deserialize)]
+struct Unused {
+    options: BTreeMap<String, Option<String>>,
+}
+
+fn start_of(file: &Path) -> String {
+    let mut bytes = Vec::new();
+    let read =
+        |file| std::io::Read::read_to_end(&mut std::io::Read::take(file, LOG_BYTES), &mut bytes);
+    let _ = std::fs::File::open(file).and_then(read);
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+impl Step {
+    /// Notes what the log of the attempt that has just ended says. `is_fresh` if it configured anew.
+    pub(super) fn note_unused_options(&self, is_fresh: bool) -> Result<()> {
+        if !is_fresh || self.node.package.options.is_empty() {
+            return Ok(());
+        }
+        let log = start_of(&self.tree.log());
+        let lines = log.split(HEADING).skip(1).flat_map(|rest| {
+            rest.lines()
+                .map(str::trim)
+                .skip_while(|line| line.is_empty())
+                .take_while(|line| !line.is_empty())
+        });
+        let cache = std::cell::LazyCell::new(|| start_of(&self.tree.work().join("CMakeCache.txt")));
+        let near = |name: &str| {
+            let entries = cache.lines().filter_map(|line| line.split_once('=')?.0.split_once(':'));
+            let offered =
+                entries.filter(|(_, kind)| ["BOOL", "STRING", "PATH", "FILEPATH"].contains(kind));
+            nearest(name, offered.map(|(name, _)| name)).map(|near| near.to_string())
+        };
+        let options = lines.map(|name| (name.to_owned(), near(name))).collect();
+        files::write_json(&self.tree.folder.join(FILE), &Unused { options })
+    }
+
+    /// A downloaded package's build folder is removed, so `own`, in its prefix, gets the list too.
+    pub(super) fn keep_unused_options(&self, own: &Path) -> Result<()> {
+        let noted = self.tree.folder.join(FILE);
+        if noted.exists() {
+            fs_err::copy(noted, own.join(FILE))?;
+        }
+        Ok(())
+    }
+
+    /// A warning for each unused option that the file `recipe` sets.
+    pub(super) fn unused_options(&self, prefix: &Path, recipe: &str) -> Vec<Error> {
+        let node = &self.node;
+        let lists = [self.tree.folder.join(FILE), prefix.join(OWN).join(FILE)];
+        let read = || lists.iter().find_map(|file| files::read_json::<Unused>(file).ok());
+        let unused = (!node.package.options.is_empty()).then(read).flatten().unwrap_or_default();
+        let warning = |written: &String| {
+            let name = written.trim_start_matches("-D").split(':').next()?;
+            let near = unused.options.get(name)?;
+            let language = name.strip_prefix("CMAKE_").and_then(|rest| rest.split('_').next());
+            let place = node
+                .document
+                .locate(&["options", written])
+                .filter(|it| it.file.ends_with(recipe))?;
+            let hint = near
+                .as_ref()
+                .map_or("check its name against the project's, or leave it out".into(), |near| {
+                    format!("did you mean `{near}`?")
+                });
+            let message = format!(
+                "the option `{name}` has no effect: the CMake files of {} never read it",
+                node.name
+            );
+            (!language.is_some_and(|it| PER_LANGUAGE.contains(&it)))
+                .then(|| Error::new(message).at(place).hint(hint))
+        };
+        node.package.options.keys().filter_map(warning).collect()
+    }
+}

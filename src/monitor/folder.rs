@@ -1,0 +1,83 @@
+//! The job's own files in the run's folder, as they are at one moment.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::fs::{File, Metadata};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use crate::job::names;
+
+/// The job pays for the time, so only the entries nearest the top are looked at.
+const MOST_ENTRIES: usize = 10_000;
+const TAIL_BYTES: u64 = 8192;
+
+/// Stays the same when a file is renamed or linked, and changes when it is written.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Version {
+    inode: u64,
+    length: u64,
+    modified: (i64, i64),
+}
+
+impl Version {
+    pub fn of(file: &Metadata) -> Self {
+        Self { inode: file.ino(), length: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
+    }
+}
+
+/// Each file by its path from the run's folder. Links are not followed.
+#[derive(Default, Clone)]
+pub struct Listing(pub Vec<(PathBuf, Metadata)>);
+
+/// Whether `file` was last written before `time`, by more than the file system's clock can be off.
+pub fn is_older(file: &Metadata, time: SystemTime) -> bool {
+    // Lustre keeps whole seconds.
+    let tick = Duration::from_millis(if file.mtime_nsec() == 0 { 2000 } else { 20 });
+    file.modified().is_ok_and(|modified| time.duration_since(modified).is_ok_and(|age| age > tick))
+}
+
+impl Listing {
+    pub fn of(dir: &Path) -> Self {
+        let (mut files, mut folders) = (Vec::new(), VecDeque::from([PathBuf::new()]));
+        let mut left = MOST_ENTRIES;
+        while let Some(folder) = folders.pop_front().filter(|_| left > 0) {
+            for entry in
+                std::fs::read_dir(dir.join(&folder)).into_iter().flatten().flatten().take(left)
+            {
+                left -= 1;
+                let name = folder.join(entry.file_name());
+                match entry.metadata() {
+                    _ if names::is_own(&name) => {}
+                    Ok(file) if file.is_dir() => folders.push_back(name),
+                    Ok(file) if file.is_file() => files.push((name, file)),
+                    _ => {}
+                }
+            }
+        }
+        Self(files)
+    }
+
+    pub fn versions(&self) -> HashSet<Version> {
+        self.0.iter().map(|(_, file)| Version::of(file)).collect()
+    }
+
+    pub fn written_since(self, time: SystemTime) -> Option<PathBuf> {
+        self.0.into_iter().find(|(_, file)| !is_older(file, time)).map(|(name, _)| name)
+    }
+
+    /// The end of what each file in `dir` has gained since `earlier`, of the one written last first.
+    pub fn new_tails(mut self, dir: &Path, earlier: &Self) -> impl Iterator<Item = Vec<u8>> {
+        let versions = earlier.versions();
+        let lengths: HashMap<u64, u64> =
+            earlier.0.iter().map(|(_, it)| (it.ino(), it.len())).collect();
+        self.0.retain(|(_, file)| !versions.contains(&Version::of(file)));
+        self.0.sort_by_key(|(_, file)| std::cmp::Reverse(Version::of(file).modified));
+        self.0.into_iter().filter_map(move |(name, file)| {
+            let old = lengths.get(&file.ino()).copied().filter(|old| *old < file.len());
+            let start = file.len().saturating_sub(TAIL_BYTES).max(old.unwrap_or(0));
+            let mut tail = vec![0; (file.len() - start) as usize];
+            File::open(dir.join(name)).ok()?.read_exact_at(&mut tail, start).ok().map(|()| tail)
+        })
+    }
+}

@@ -1,0 +1,29 @@
+//! The process that runs beside each attempt of a job, and the calls by which the job talks to it.
+//!
+//! All output passes through the monitor on its way to `job.out`. Programs seldom check their writes,
+//! so only a writer of sortie's own knows that the output is whole. It also tells what the attempt
+//! wrote in the metrics' files from what was there before.
+
+mod attach;
+mod disk;
+mod folder;
+mod lines;
+mod log;
+mod metric_files;
+mod old_file;
+mod server;
+mod socket;
+mod streams;
+
+pub use attach::{attach, pace};
+pub use server::serve;
+pub use socket::{Request, ask};
+
+/// Keeps a helper alive through the signals that stop a job, whose last words it must still pass on.
+fn ignore_signals() {
+    use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ};
+    for signal in [SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ] {
+        // SAFETY: ignoring a signal installs no handler.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+}

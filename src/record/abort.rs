@@ -1,0 +1,81 @@
+//! `MPI_Abort`, which may end a job with any status, and the other words of `data/endings.toml`.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use memchr::memmem;
+use regex::bytes::Regex;
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+pub(super) struct Endings {
+    aborts: Vec<String>,
+    pub own_failures: Vec<String>,
+    variables: std::collections::BTreeMap<String, String>,
+    pub signals: HashMap<String, i32>,
+}
+
+pub(super) static ENDINGS: LazyLock<Endings> = LazyLock::new(|| {
+    toml::from_str(include_str!("../../data/endings.toml")).expect("the tests read this file")
+});
+
+static ABORTS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
+    ENDINGS.aborts.iter().map(|it| Regex::new(it).expect("the tests read this file")).collect()
+});
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Abort {
+    rank: Option<i64>,
+    code: Option<i64>,
+}
+
+impl Abort {
+    /// The variables under which every MPI reports an abort.
+    pub fn variables() -> impl Iterator<Item = (&'static str, &'static str)> {
+        ENDINGS.variables.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// The first that an MPI reports in `text`.
+    pub fn in_text(text: &[u8]) -> Option<Self> {
+        // Most output has none, and is spared the compiling of the patterns.
+        memmem::find(text, b"MPI_A").or_else(|| memmem::find(text, b"mpi_abort"))?;
+        let found = ABORTS.iter().find_map(|pattern| pattern.captures(text))?;
+        let number = |name| std::str::from_utf8(found.name(name)?.as_bytes()).ok()?.parse().ok();
+        Some(Self { rank: number("rank"), code: number("code") })
+    }
+
+    pub(super) fn as_note(self) -> String {
+        [self.rank, self.code].map(|it| it.map_or("-".into(), |it| it.to_string())).join(" ")
+    }
+
+    pub(super) fn from_note(note: &str) -> Self {
+        let (rank, code) = note.split_once(' ').unwrap_or_default();
+        Self { rank: rank.parse().ok(), code: code.parse().ok() }
+    }
+}
+
+impl std::fmt::Display for Abort {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let rank = self.rank.map_or("a rank".into(), |rank| format!("rank {rank}"));
+        let code = self.code.map(|code| format!(" with code {code}")).unwrap_or_default();
+        write!(f, "{rank} called MPI_Abort{code}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_mpi_s_own_words_are_an_abort() {
+        let read = |text: &str| Abort::in_text(text.as_bytes()).map(|abort| abort.as_note());
+        let open_mpi = "MPI_ABORT was invoked on rank 2 in communicator MPI_COMM_WORLD\n";
+        assert_eq!(read(open_mpi).unwrap(), "2 -");
+        assert_eq!(read(&format!("{open_mpi}with errorcode -1.\n")).unwrap(), "2 -1");
+        assert_eq!(read(&format!("{open_mpi}  Proc: [[7,1],2]\n  Errorcode: 0\n")).unwrap(), "2 0");
+        let mpich =
+            "Abort(0) on node 3: application called MPI_Abort(comm=0x84000002, 0) - process 3";
+        assert_eq!(read(mpich).unwrap(), "3 0");
+        assert_eq!(read("on an error this program calls MPI_Abort(MPI_COMM_WORLD, 1)"), None);
+    }
+}

@@ -1,0 +1,161 @@
+//! The metrics of a run, read from what its last attempt wrote and from nothing older.
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+
+use indexmap::{IndexMap, IndexSet};
+
+use super::metrics::Reader;
+use super::output::{Interruptions, scan};
+use super::{Attempt, Events, Part, Run, fingerprint};
+use crate::job::names;
+use crate::recipe::{Metric, Scalar};
+
+#[derive(Default)]
+pub(super) struct Reading {
+    pub values: IndexMap<String, Scalar>,
+    /// The reasons to fail.
+    pub objections: Vec<String>,
+    /// Why this machine does not see what the job left, if it does not.
+    pub gap: Option<String>,
+    pub interruptions: Interruptions,
+    pub has_matched: bool,
+}
+
+/// The attempts whose output is read: the last, or also the one before it.
+#[derive(Clone, Copy)]
+struct Span<'a> {
+    first: &'a Attempt,
+    last: &'a Attempt,
+    events: &'a Events,
+}
+
+/// `None` for a metric of the job's output.
+fn file_of(metric: &Metric) -> Option<&str> {
+    metric.file.as_deref().filter(|file| file.trim_start_matches("./") != names::OUTPUT)
+}
+
+impl Run {
+    pub(super) fn read_metrics(&self, events: &Events) -> Reading {
+        let Some(last) = events.attempts.last() else { return Reading::default() };
+        let mut reading = self.read_span(Span { first: last, last, events });
+        // A program that finishes although it got the recipe's `signal` leaves the next attempt nothing to do.
+        let previous = events.all_attempts().rev().nth(1).filter(|it| it.succeeded_after_warning());
+        let expects = self.record.expectations.values().any(Metric::has_expectation);
+        if let Some(first) = previous.filter(|it| expects && !reading.has_matched && is_sound(it)) {
+            let both = self.read_span(Span { first, last, events });
+            reading.interruptions.abort = both.interruptions.abort;
+            reading = Reading { interruptions: reading.interruptions, ..both };
+        }
+        reading
+    }
+
+    fn readers(&self, objections: &mut Vec<String>) -> Vec<(&String, &Metric, Reader<'_>)> {
+        let reader = |(name, metric)| {
+            let reader = Reader::new(name as &String, metric);
+            let failed = |error: crate::diagnostic::Error| {
+                objections.push(format!("{name}: {}", error.message()))
+            };
+            Some((name, metric, reader.map_err(failed).ok()?))
+        };
+        self.record.expectations.iter().filter_map(reader).collect()
+    }
+
+    fn read_span(&self, span: Span) -> Reading {
+        let mut reading = Reading::default();
+        let mut readers = self.readers(&mut reading.objections);
+        let read = scan(&self.output(), span.first.output.start..u64::MAX, |block, offset| {
+            reading.interruptions.read(block, offset, span.last);
+            let of_output = readers.iter_mut().filter(|(_, metric, _)| file_of(metric).is_none());
+            of_output.for_each(|(.., reader)| reader.read(block));
+        });
+        reading.objections.extend(read.err().map(|error| error.message().to_owned()));
+        // A shared file system can show the end of a job before all of its output.
+        let length =
+            File::open(self.output()).and_then(|file| file.metadata()).map_or(0, |it| it.len());
+        reading.gap =
+            (length < span.last.output.end).then(|| "part of its output is missing".into());
+        let mut seen = IndexSet::new();
+        for (name, metric, mut reader) in readers {
+            let place = match file_of(metric) {
+                Some(pattern) => {
+                    self.read_files(pattern, span, &mut reader, &mut seen, &mut reading.gap)
+                }
+                None => Ok("the output".into()),
+            };
+            reading.has_matched |= reader.has_matched();
+            let (value, objection) = match place {
+                Ok(place) => reader.finish(&place),
+                Err(why) => (None, Some(format!("{name} cannot be read: {why}"))),
+            };
+            reading.values.extend(value.map(|value| (name.clone(), value)));
+            reading.objections.extend(objection);
+        }
+        if span.last.files.as_ref().is_some_and(|parts| seen.len() < parts.len()) {
+            reading.gap.get_or_insert("a file that it wrote is missing".into());
+        }
+        reading
+    }
+
+    /// Returns what to call the text that `reader` was given. `seen` gains the files that the job noted.
+    fn read_files(
+        &self,
+        pattern: &str,
+        span: Span,
+        reader: &mut Reader,
+        seen: &mut IndexSet<std::path::PathBuf>,
+        gap: &mut Option<String>,
+    ) -> Result<String, String> {
+        let (mut has_old_text, mut has_new_file) = (false, false);
+        let names = self.files_named(pattern);
+        for name in &names {
+            let path = self.dir.join(name);
+            let noted = span.last.files.as_ref().and_then(|parts| parts.get(name));
+            seen.extend(noted.map(|_| name.clone()));
+            let bytes = self.own_bytes(name, span);
+            if let Some(Part { end: Some((length, then)), .. }) = noted
+                && File::open(&path).and_then(|file| fingerprint(&file, *length)).ok().as_ref()
+                    != Some(then)
+            {
+                *gap = Some(format!("`{}` is not as the job left it", name.display()));
+            }
+            has_old_text |= bytes.start > 0;
+            has_new_file |= bytes.start == 0 || !bytes.is_empty();
+            if bytes.start < u64::MAX {
+                scan(&path, bytes, |block, _| reader.read(block))
+                    .map_err(|it| it.message().to_owned())?;
+            }
+        }
+        match (names.is_empty(), has_new_file, has_old_text) {
+            (true, ..) => Err(format!("no file matches `{pattern}`")),
+            (_, false, _) if span.events.started() > 1 => Err(format!(
+                "`{pattern}` is from an earlier attempt or an input, and this attempt did not write it"
+            )),
+            (_, false, _) => Err(format!("`{pattern}` is an input that the job did not write")),
+            (.., true) => Ok(format!("what this attempt added to `{pattern}`")),
+            (.., false) => Ok(format!("`{pattern}`")),
+        }
+    }
+
+    /// The bytes of the file `name` that the attempts of `span` wrote.
+    fn own_bytes(&self, name: &Path, Span { first, last, events }: Span) -> Range<u64> {
+        let part = |attempt: &Attempt| attempt.files.as_ref()?.get(name).cloned();
+        let Part { start, end } = part(last).unwrap_or_default();
+        let start = match &last.files {
+            Some(_) => start.min(part(first).map_or(start, |part| part.start)),
+            None if last.command_time.start == 0 || self.is_untouched(name, last, events) => {
+                u64::MAX
+            }
+            None => 0,
+        };
+        start..end.map_or(u64::MAX, |(length, _)| length)
+    }
+}
+
+fn is_sound(attempt: &Attempt) -> bool {
+    attempt.doubt.is_none()
+        && attempt.changed.is_none()
+        && attempt.abort.is_none()
+        && !attempt.overlapped
+}

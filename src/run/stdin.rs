@@ -1,0 +1,119 @@
+//! What `sortie run` finds on its own standard input, for the command to read.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, tee};
+
+use crate::diagnostic::{Context, Error, Result, talk};
+use crate::snapshot;
+
+/// A CI job or `ssh` may hand on a pipe that stays silent for ever.
+const FIRST_BYTE: Duration = Duration::from_millis(100);
+/// For the writer of an inherited pipe to finish.
+const LAST_BYTE: Duration = Duration::from_secs(2);
+/// The most that Linux lets a user's pipe hold by default.
+const LARGEST_PIPE: usize = 1 << 20;
+
+#[derive(Debug)]
+pub struct Stdin {
+    pub path: PathBuf,
+    /// The calling script has it too, so it may be the list of that script's loop, or its own text.
+    pub is_inherited: bool,
+    /// Holds what came through a pipe, until the call has frozen it.
+    copy: Option<tempfile::NamedTempFile>,
+}
+
+impl Stdin {
+    /// `None` for a terminal, an empty or silent input, and a file that another program is reading.
+    pub fn of_this_process() -> Result<Option<Self>> {
+        let Ok(stdin) = io::stdin().as_fd().try_clone_to_owned().map(File::from) else {
+            return Ok(None);
+        };
+        Self::of(stdin).context(|| "cannot read the standard input".to_owned())
+    }
+
+    pub fn is_copy(&self) -> bool {
+        self.copy.is_some()
+    }
+
+    fn of(mut stdin: File) -> Result<Option<Self>> {
+        let own = stdin.metadata()?;
+        let is_same = |path: &Path| {
+            path.metadata().is_ok_and(|it| (it.dev(), it.ino()) == (own.dev(), own.ino()))
+        };
+        let parent = std::os::unix::process::parent_id();
+        let is_inherited = is_same(Path::new(&format!("/proc/{parent}/fd/0")));
+        if own.is_file() {
+            if own.len() == 0 || stdin.stream_position()? > 0 {
+                return Ok(None);
+            }
+            // A here-document's file has no name any more.
+            if let Some(path) = std::fs::read_link("/proc/self/fd/0").ok().filter(|it| is_same(it))
+            {
+                return Ok(Some(Self { path, is_inherited, copy: None }));
+            }
+        } else if !own.file_type().is_fifo() {
+            return Ok(None);
+        }
+        let is_fed = || writers_in_pipeline().any(|stdout| is_same(&stdout));
+        let source = match own.is_file() {
+            true => stdin,
+            false if !is_ready(&stdin, PollFlags::IN, FIRST_BYTE) && !is_fed() => return Ok(None),
+            false if !is_inherited => stdin,
+            false => match peek(&stdin)? {
+                Some(copy) => copy,
+                None => {
+                    let warning = Error::new(
+                        "the command will not get the standard input, which is still being written",
+                    );
+                    talk::warn(&warning.hint("save it in a file, and give that with `<`"));
+                    return Ok(None);
+                }
+            },
+        };
+        let mut copy = tempfile::NamedTempFile::new()?;
+        let length = io::copy(&mut source.take(snapshot::MOST_BYTES + 1), &mut copy)?;
+        snapshot::check_size("the standard input", 1, length)?;
+        Ok((length > 0).then(|| Self {
+            path: copy.path().to_owned(),
+            is_inherited,
+            copy: Some(copy),
+        }))
+    }
+}
+
+/// With no `events`, it waits for the pipe's last writer to leave.
+fn is_ready(pipe: &File, events: PollFlags, patience: Duration) -> bool {
+    let patience = Timespec::try_from(patience).ok();
+    poll(&mut [PollFd::new(pipe, events)], patience.as_ref()).is_ok_and(|ready| ready > 0)
+}
+
+/// The stdout of each process in this one's group, as the parts of a shell's pipeline are.
+fn writers_in_pipeline() -> impl Iterator<Item = PathBuf> {
+    // SAFETY: getpgid only reads. rustix's would panic on a kernel thread, whose group is 0.
+    let group_of = |pid| unsafe { libc::getpgid(pid) };
+    std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        (group_of(pid) == group_of(0)).then(|| entry.path().join("fd/1"))
+    })
+}
+
+/// A pipe with all that `pipe` will ever hold, which is left for the calling script to read.
+fn peek(pipe: &File) -> io::Result<Option<File>> {
+    let (reader, writer) = io::pipe()?;
+    if fcntl_setpipe_size(&writer, LARGEST_PIPE).is_ok() {
+        let _ = fcntl_setpipe_size(pipe, LARGEST_PIPE);
+    }
+    if !is_ready(pipe, PollFlags::empty(), LAST_BYTE) {
+        return Ok(None);
+    }
+    let length = rustix::io::ioctl_fionread(pipe)?;
+    let is_whole = tee(pipe, &writer, LARGEST_PIPE, SpliceFlags::NONBLOCK)? as u64 == length;
+    Ok(is_whole.then(|| std::os::fd::OwnedFd::from(reader).into()))
+}
