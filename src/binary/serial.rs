@@ -30,7 +30,7 @@ pub fn lacks_mpi(program: &Path, environment: &Environment) -> bool {
         report.libraries.iter().filter(|it| !is_runtime(&it.name) && !it.awaits_driver());
     let is_clean = |path: &Path| has_sign(path).is_ok_and(|has| !has);
     let is_plain =
-        |path: &Path| is_clean(path) || (look::is_of_the_system(path) && !is_interpreter(path));
+        |path: &Path| !is_interpreter(path) && (look::is_of_the_system(path) || is_clean(path));
     report.kind == FileKind::Program && report.mpi.is_empty() && is_clean(program) && { libraries }
         .all(|library| library.path.as_deref().is_some_and(is_plain))
 }

@@ -25,7 +25,19 @@ pub fn with_checked_pipes(bash: &str) -> String {
     if bash.lines().all(|line| line.trim().is_empty() || line.trim_start().starts_with('#')) {
         return format!("{bash}:\n");
     }
-    check_pipes(bash, |_| true)
+    check_pipes(&with_checked_negations(bash), |_| true)
+}
+
+/// `set -e` ignores `! grep -q NaN log`, which is written for no other purpose than to fail.
+fn with_checked_negations(bash: &str) -> String {
+    let mut checked = bash.to_owned();
+    if bash.contains('!') && bash.contains("grep") {
+        let mut negations = Script::parse(Source::file("", bash.to_owned())).marks.negations;
+        negations.retain(|it| bash[it.clone()].split_whitespace().any(|word| word == "grep"));
+        let ends: std::collections::BTreeSet<usize> = negations.iter().map(|it| it.end).collect();
+        ends.into_iter().rev().for_each(|end| checked.insert_str(end, " || false "));
+    }
+    checked
 }
 
 /// `command`, with a check after each pipe in a `bash -c` of it that filters or logs a program's output.
@@ -134,7 +146,7 @@ mod tests {
         ] {
             assert_eq!(run(bash).0, 3, "{bash}");
         }
-        assert_eq!(run("! seq 999999 | grep -q 1").0, 1);
+        assert_eq!(run("! seq 999999 | grep -q 1 # none\ntrue").0, 1);
     }
 
     #[test]
@@ -146,6 +158,7 @@ mod tests {
             "x=$(seq 999999 | head -1); echo $x",
             "python3 -c 'while True: print(1)' | head -n 1",
             "seq 999999 | grep -q 1 && echo 1",
+            "if ! echo a | grep -q a; then :; fi; ! grep -q a /dev/null; echo 1",
             "false | cat || echo 1",
             "false | cat\necho ${PIPESTATUS[0]}",
             "set +o pipefail; false | cat; echo 1",

@@ -13,11 +13,7 @@ pub fn matching(pattern: &Path) -> Vec<PathBuf> {
 pub fn matching_in(folder: &Path, pattern: &Path) -> Vec<PathBuf> {
     let mut found = vec![folder.to_owned()];
     for part in pattern.iter().map(|part| part.to_string_lossy()) {
-        let as_regex = || regex::escape(&part).replace(r"\*", ".*").replace(r"\?", ".");
-        let wildcard = part
-            .contains(['*', '?'])
-            .then(|| Regex::new(&format!("(?s)^{}$", as_regex())).ok())
-            .flatten();
+        let wildcard = part.contains(['*', '?']).then(|| as_regex(&part)).flatten();
         let children = |folder: &PathBuf| match &wildcard {
             Some(regex) if !folder.join(&*part).exists() => {
                 let fits = |name: &String| {
@@ -30,6 +26,16 @@ pub fn matching_in(folder: &Path, pattern: &Path) -> Vec<PathBuf> {
         found = found.iter().flat_map(children).filter(|path| path.exists()).collect();
     }
     found
+}
+
+/// Whether `pattern` names the path `name`, which need not exist.
+pub fn is_match(pattern: &str, name: &str) -> bool {
+    as_regex(pattern.trim_start_matches("./")).is_some_and(|regex| regex.is_match(name))
+}
+
+fn as_regex(pattern: &str) -> Option<Regex> {
+    let wild = regex::escape(pattern).replace(r"\*", "[^/]*").replace(r"\?", "[^/]");
+    Regex::new(&format!("^{wild}$")).ok()
 }
 
 pub fn names_in(folder: &Path) -> Vec<String> {

@@ -332,8 +332,9 @@ sortie_ask() {{ "$sortie_program" supervise ask "$1"; }}
         let fresh = self.command_line(self.command);
         match self.supervision.restart {
             Some((pattern, restart)) => format!(
-                "if compgen -G {} >/dev/null; then # there is a checkpoint\n{}\nelse\n{fresh}\nfi\n",
+                "if compgen -G {} >/dev/null; then # there is a checkpoint\n{}{}\nelse\n{fresh}\nfi\n",
                 quote(pattern),
+                self.monitor.map_or("", |_| "sortie_note restart\n"),
                 self.command_line(restart)
             ),
             None => fresh + "\n",

@@ -30,11 +30,16 @@ impl Version {
 #[derive(Default, Clone)]
 pub struct Listing(pub Vec<(PathBuf, Metadata)>);
 
-/// Whether `file` was last written before `time`, by more than the file system's clock can be off.
+/// Whether the content of `file` is from before `time`: its time is earlier by more than the file
+/// system's clock can be off, or was set by hand, as `tar` sets it.
 pub fn is_older(file: &Metadata, time: SystemTime) -> bool {
     // Lustre keeps whole seconds.
-    let tick = Duration::from_millis(if file.mtime_nsec() == 0 { 2000 } else { 20 });
-    file.modified().is_ok_and(|modified| time.duration_since(modified).is_ok_and(|age| age > tick))
+    let keeps_fractions = file.ctime_nsec() != 0;
+    let tick = Duration::from_millis(if keeps_fractions { 20 } else { 2000 });
+    // A write gives a file the same time of modification and of change.
+    let was_set = file.mtime() > file.ctime() + 2 || (keeps_fractions && file.mtime_nsec() == 0);
+    let age = file.modified().ok().and_then(|modified| time.duration_since(modified).ok());
+    was_set || age.is_some_and(|age| age > tick)
 }
 
 impl Listing {

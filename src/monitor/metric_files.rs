@@ -7,12 +7,10 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::folder::{Listing, Version, is_older};
-use super::old_file::{OldFile, Touches};
+use super::old_file::{Allowance, OldFile, Touches};
 use crate::diagnostic::Result;
 use crate::record::{FileParts, Note, Part, Run, WatchKind, fingerprint};
 
-/// Linux allows a process about 65,000 mappings, and each mark is one.
-const MOST_MARKS: usize = 30_000;
 /// The search for the original of a file stops after so many entries of the source and the data.
 const MOST_ORIGINALS: usize = 50_000;
 
@@ -25,6 +23,7 @@ pub struct MetricFiles<'a> {
     inputs_time: Option<SystemTime>,
     old_versions: HashSet<Version>,
     touches: Touches,
+    allowance: Allowance,
 }
 
 fn identity(file: &Metadata) -> (u64, u64) {
@@ -33,8 +32,16 @@ fn identity(file: &Metadata) -> (u64, u64) {
 
 impl<'a> MetricFiles<'a> {
     pub fn new(run: &'a Run) -> Self {
-        let (old, inputs, old_versions) = Default::default();
-        Self { run, old, inputs, inputs_time: None, old_versions, touches: Touches::new() }
+        let (old, inputs, old_versions, allowance) = Default::default();
+        Self {
+            run,
+            old,
+            inputs,
+            inputs_time: None,
+            old_versions,
+            allowance,
+            touches: Touches::new(),
+        }
     }
 
     /// The metrics' files that exist, each with its path from the run's folder.
@@ -102,8 +109,11 @@ impl<'a> MetricFiles<'a> {
     fn note_old(&mut self, is_old: impl Fn(&Path) -> bool) -> Result<()> {
         for (name, file, metadata) in self.open_all() {
             if is_old(&name) && !self.old.contains_key(&identity(&metadata)) {
-                let (key, is_marked) = (identity(&metadata), self.old.len() < MOST_MARKS);
-                self.old.insert(key, OldFile::new(&file, metadata, is_marked, &self.touches)?);
+                let key = identity(&metadata);
+                self.old.insert(
+                    key,
+                    OldFile::new(&file, metadata, &mut self.allowance, &self.touches)?,
+                );
             }
         }
         self.note(false)

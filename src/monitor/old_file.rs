@@ -17,7 +17,10 @@ use rustix::mm::{MapFlags, ProtFlags, mmap};
 use super::folder::Version;
 use crate::record::fingerprint;
 
-/// A private copy of the last page of a file, with one byte changed. The file itself is not touched.
+/// A program that goes back further than this in its log loses the start of what it then writes.
+const LONGEST_TAIL: u64 = 8 << 20;
+
+/// A private copy of one page of a file, with one byte changed. The file itself is not touched.
 /// Linux drops such a copy when a process on this node cuts that page off the file.
 struct Mark {
     address: u64,
@@ -25,9 +28,9 @@ struct Mark {
 }
 
 impl Mark {
-    fn on(file: &File, length: u64) -> Option<Self> {
+    /// On the page that starts at the byte `start`.
+    fn on(file: &File, start: u64) -> Option<Self> {
         let page = rustix::param::page_size();
-        let start = length.checked_sub(1)? / page as u64 * page as u64;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the mapping is new, and is reached only through /proc/self/mem, which reports an
         // error where a plain access to a shortened file would be killed.
@@ -78,24 +81,58 @@ impl Touches {
     }
 }
 
+/// What the monitor may spend on all the old files together.
+pub struct Allowance {
+    marks: usize,
+    bytes: u64,
+}
+
+impl Default for Allowance {
+    /// Linux allows a process about 65,000 mappings, and each mark is one.
+    fn default() -> Self {
+        Self { marks: 8_000, bytes: 32 << 20 }
+    }
+}
+
 pub struct OldFile {
     metadata: Metadata,
     fingerprint: String,
-    mark: Option<Mark>,
+    /// Its last bytes, by which to find where a program has cut it.
+    tail: Vec<u8>,
+    /// Fortran cuts a file after its first line as it starts to write it anew. A program that goes
+    /// back to a checkpoint keeps more, and so leaves the second page.
+    second_page: Option<Mark>,
+    last_page: Option<Mark>,
     watch: Option<i32>,
 }
 
+fn start_of_last_page(length: u64) -> u64 {
+    let page = rustix::param::page_size() as u64;
+    length.saturating_sub(1) / page * page
+}
+
 impl OldFile {
-    /// Where the kernel has no more marks or watches to give, the same bytes count as the old ones.
+    /// Where there are no more marks or watches to be had, the same bytes count as the old ones.
     pub fn new(
         file: &File,
         metadata: Metadata,
-        is_marked: bool,
+        left: &mut Allowance,
         touches: &Touches,
     ) -> std::io::Result<Self> {
+        let (length, page) = (metadata.len(), rustix::param::page_size() as u64);
+        let mut tail = vec![0; length.min(LONGEST_TAIL).min(left.bytes) as usize];
+        left.bytes -= tail.len() as u64;
+        let tail_start = length - tail.len() as u64;
+        file.read_exact_at(&mut tail, tail_start)?;
+        let mut mark = |start: u64| {
+            left.marks = left.marks.checked_sub(1).filter(|_| start < length)?;
+            Mark::on(file, start)
+        };
         Ok(Self {
-            fingerprint: fingerprint(file, metadata.len())?,
-            mark: is_marked.then(|| Mark::on(file, metadata.len())).flatten(),
+            fingerprint: fingerprint(file, length)?,
+            tail,
+            last_page: mark(start_of_last_page(length)),
+            second_page: mark(page),
             watch: touches.watch(file),
             metadata,
         })
@@ -104,13 +141,33 @@ impl OldFile {
     /// How many bytes at the start of the same file, which is now as `now` says, are still the old ones.
     pub fn bytes_left(&self, file: &File, now: &Metadata, touches: &Touches) -> u64 {
         let length = self.metadata.len();
-        let was_overwritten = now.len() == length
-            && Version::of(now) != Version::of(&self.metadata)
-            && self.watch.is_some_and(|watch| !touches.has_seen(watch));
-        let is_new = now.len() < length
-            || was_overwritten
-            || self.mark.as_ref().is_some_and(Mark::is_gone)
-            || fingerprint(file, length).is_ok_and(|start| start != self.fingerprint);
-        if is_new { 0 } else { length }
+        let was_cut = self.last_page.as_ref().is_some_and(Mark::is_gone);
+        if !was_cut && fingerprint(file, length).is_ok_and(|start| start == self.fingerprint) {
+            let was_overwritten = now.len() == length
+                && Version::of(now) != Version::of(&self.metadata)
+                && self.watch.is_some_and(|watch| !touches.has_seen(watch));
+            return if was_overwritten { 0 } else { length };
+        }
+        if self.second_page.as_ref().is_none_or(Mark::is_gone) {
+            return 0;
+        }
+        let last_page = start_of_last_page(length);
+        match self.first_change(file, now.len()) {
+            (change, line) if was_cut || change >= last_page => {
+                line.min(if was_cut { last_page } else { length })
+            }
+            // It was written over in place, or from another node.
+            _ => 0,
+        }
+    }
+
+    /// Where the file first differs from the old tail, and where that line starts.
+    fn first_change(&self, file: &File, length_now: u64) -> (u64, u64) {
+        let start = self.metadata.len() - self.tail.len() as u64;
+        let mut now = vec![0; self.tail.len().min(length_now.saturating_sub(start) as usize)];
+        let _ = file.read_exact_at(&mut now, start);
+        let same = now.iter().zip(&self.tail).take_while(|(now, old)| now == old).count();
+        let line = memchr::memrchr(b'\n', &now[..same]).map_or(0, |end| end + 1);
+        (start + same as u64, (start + line as u64).min(length_now))
     }
 }

@@ -101,16 +101,10 @@ impl Metric {
         })
     }
 
-    /// The pattern with NaN or an infinity in place of its first group, where that asks for a
-    /// decimal number. Otherwise a run that ends in NaN would be judged by its last good line.
+    /// The pattern with NaN or an infinity allowed wherever it asks for a decimal number. Otherwise a
+    /// run that ends in NaN would be judged by its last good line.
     pub fn regex_with_nan(&self) -> Option<Regex> {
-        let group =
-            first_group(&regex_syntax::ast::parse::Parser::new().parse(&self.pattern).ok()?)?;
-        let inside = &self.pattern[group.clone()];
-        let is_decimal = (inside.contains(r"\d") || inside.contains("0-9")) && inside.contains('.');
-        let (before, after) = (&self.pattern[..group.start], &self.pattern[group.end..]);
-        let pattern = format!(r"{before}\s*[-+]?\b(?i:nan|inf|infinity)\b{after}");
-        Self { pattern, ..self.clone() }.regex().ok().filter(|_| is_decimal)
+        Self { pattern: super::decimals::with_nan(&self.pattern)?, ..self.clone() }.regex().ok()
     }
 
     /// Whether its value is the number of matches.
@@ -219,21 +213,6 @@ impl Metric {
             }
             _ => Ok(()),
         }
-    }
-}
-
-/// Where the inside of the first capturing group lies in the pattern.
-fn first_group(tree: &regex_syntax::ast::Ast) -> Option<std::ops::Range<usize>> {
-    use regex_syntax::ast::Ast;
-    match tree {
-        Ast::Group(group) if group.is_capturing() => {
-            Some(group.ast.span().start.offset..group.ast.span().end.offset)
-        }
-        Ast::Group(group) => first_group(&group.ast),
-        Ast::Repetition(repeated) => first_group(&repeated.ast),
-        Ast::Concat(parts) => parts.asts.iter().find_map(first_group),
-        Ast::Alternation(choices) => choices.asts.iter().find_map(first_group),
-        _ => None,
     }
 }
 

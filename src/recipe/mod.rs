@@ -3,6 +3,7 @@
 mod bash;
 mod bind;
 mod command;
+mod decimals;
 mod entries;
 mod file;
 pub mod init;

@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 use super::{Abort, Ending, FileParts};
 use crate::diagnostic::Result;
 use crate::diagnostic::text::one_line;
-use crate::host::files;
+use crate::host::{Digest, files};
 use crate::job::names;
 
 const SIZE_LIMIT: u64 = 64 << 20;
@@ -66,6 +66,10 @@ pub struct Attempt {
     pub slurm: Vec<String>,
     /// A digest of the checkpoint that it started from.
     pub checkpoint: Option<String>,
+    /// It ran the recipe's `restart` in place of its `command`.
+    pub restarted: bool,
+    /// How much output there was when it first got a signal.
+    pub output_at_signal: Option<u64>,
     /// Why it did not run its command: a run that it depends on did not pass.
     pub unmet: Option<String>,
     /// Why no attempt follows it.
@@ -148,6 +152,12 @@ impl Attempt {
     /// Whether Slurm was already ending the job as the script ended.
     pub fn was_being_ended(&self) -> bool {
         self.slurm.first().is_some_and(|state| !UNDISTURBED.contains(&state.as_str()))
+    }
+
+    /// Whether it found a checkpoint as it started.
+    pub fn went_on(&self) -> bool {
+        self.restarted
+            || self.checkpoint.as_ref().is_some_and(|it| *it != Digest::default().short())
     }
 
     pub fn last_stage_output(&self) -> Range<u64> {
@@ -244,7 +254,11 @@ impl Events {
         if attempt.stage == "command" && !attempt.finished {
             (attempt.command_output.end, attempt.command_time.end) = (bytes, time);
         }
+        if ["signalled", "warned"].contains(event) {
+            attempt.output_at_signal.get_or_insert(bytes);
+        }
         match *event {
+            "restart" => attempt.restarted = true,
             "stage" => {
                 (attempt.stage, attempt.stage_start) = (first.to_owned(), bytes);
                 if first == "command" {

@@ -15,7 +15,9 @@ impl Record {
     /// Returns whether there was any secret.
     pub fn mask_secrets(&mut self) -> bool {
         let mut has_secret = self.mask_named_values();
-        for words in [&mut self.command, &mut self.launcher, &mut self.request.options] {
+        for words in
+            [&mut self.command, &mut self.restart, &mut self.launcher, &mut self.request.options]
+        {
             let written = words.clone();
             secrets::mask_words(words);
             has_secret |= *words != written;
@@ -39,8 +41,12 @@ impl Record {
             value.len() >= SHORTEST_SOUGHT && secrets::mask_value(name, value) == secrets::MASK
         };
         let found: Vec<String> = values.filter(is_secret).map(|(_, value)| value).collect();
-        let words =
-            self.command.iter_mut().chain(&mut self.launcher).chain(&mut self.request.options);
+        let words = self
+            .command
+            .iter_mut()
+            .chain(&mut self.restart)
+            .chain(&mut self.launcher)
+            .chain(&mut self.request.options);
         for text in words.chain(self.variables.values_mut()) {
             found.iter().for_each(|secret| *text = text.replace(secret, secrets::MASK));
         }

@@ -166,6 +166,19 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// The first rule for every match that the text so far breaks. More text cannot mend that.
+    pub fn lasting_objection(&self) -> Option<String> {
+        let (name, metric) = (self.name, self.metric);
+        let forbidden = (metric.count == Some(Count::Exactly(0)) && self.matches > 0)
+            .then(|| format!("{name} appears {}, expected 0", count(self.matches, "time")));
+        let expected = metric.expect.as_ref().filter(|it| !matches!(it, Scalar::List(_)));
+        let mut values =
+            self.kept.iter().filter(|_| metric.take == Take::All && !metric.counts_matches());
+        forbidden
+            .or_else(|| values.find_map(|text| self.object_to(text, expected)))
+            .or(self.not_finite_objection())
+    }
+
     fn not_finite_objection(&self) -> Option<String> {
         let (name, shown) = (self.name, shortened(self.not_finite.as_ref()?, Scalar::BRIEF));
         Some(format!(

@@ -46,6 +46,9 @@ pub struct Record {
     pub scheduler_name: String,
     pub submitter: Option<ProcessId>,
     pub command: Vec<String>,
+    /// The command of an attempt that finds a checkpoint.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub restart: Vec<String>,
     pub launcher: Vec<String>,
     pub request: Request,
     pub toolchain: String,
@@ -175,6 +178,9 @@ pub struct Outcome {
     pub reason: Option<String>,
     /// Counted from 1, also before the first has started.
     pub attempt: u32,
+    /// Whether the last attempt found a checkpoint, and so ran `restart` if there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub went_on: Option<bool>,
     pub scheduler_id: Option<String>,
     pub metrics: IndexMap<String, Scalar>,
     /// The verdict before the run is compared with its siblings.

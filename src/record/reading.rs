@@ -48,7 +48,40 @@ impl Run {
             reading.interruptions.abort = both.interruptions.abort;
             reading = Reading { interruptions: reading.interruptions, ..both };
         }
+        if reading.objections.is_empty() {
+            let objection = self.objection_to_going_on(events);
+            reading
+                .objections
+                .extend(objection.map(|why| format!("in an attempt that it went on from, {why}")));
+        }
         reading
+    }
+
+    /// An attempt that goes on from a checkpoint inherits the state of those before it, and so their
+    /// breach of a rule for every match. What one printed as it crashed or was stopped does not count.
+    fn objection_to_going_on(&self, events: &Events) -> Option<String> {
+        let all: Vec<&Attempt> =
+            events.all_attempts().filter(|it| it.command_time.start > 0).collect();
+        let (last, earlier) = all.split_last().filter(|(last, _)| last.went_on())?;
+        let earlier = &earlier[earlier.iter().rposition(|it| !it.went_on()).unwrap_or(0)..];
+        let mut readers = self.readers(&mut Vec::new());
+        for attempt in earlier.iter().filter(|it| it.finished || !it.ended_by_itself()) {
+            for (_, metric, reader) in &mut readers {
+                let Some(pattern) = file_of(metric) else {
+                    let end = attempt.output_at_signal.unwrap_or(attempt.output.end);
+                    read_undisturbed(&self.output(), attempt.output.start..end, reader);
+                    continue;
+                };
+                for name in self.files_named(pattern) {
+                    let part = |attempt: &Attempt| attempt.files.as_ref()?.get(&name).cloned();
+                    let (own, kept) =
+                        (part(attempt).unwrap_or_default(), part(last).unwrap_or_default().start);
+                    let end = own.end.map_or(kept, |(length, _)| length.min(kept));
+                    read_undisturbed(&self.dir.join(&name), own.start..end, reader);
+                }
+            }
+        }
+        readers.iter().find_map(|(.., reader)| reader.lasting_objection())
     }
 
     fn readers(&self, objections: &mut Vec<String>) -> Vec<(&String, &Metric, Reader<'_>)> {
@@ -151,6 +184,18 @@ impl Run {
         };
         start..end.map_or(u64::MAX, |(length, _)| length)
     }
+}
+
+/// Gives `reader` the whole lines among `bytes` of a file, up to Slurm's word that it stops the job.
+fn read_undisturbed(file: &Path, bytes: Range<u64>, reader: &mut Reader) {
+    let mut is_stopped = false;
+    // A file that cannot be read has failed the last attempt already.
+    let _ = scan(file, bytes, |block, _| {
+        let stop = memchr::memmem::find(block, b" CANCELLED AT ");
+        let end = memchr::memrchr(b'\n', &block[..stop.unwrap_or(block.len())]);
+        end.filter(|_| !is_stopped).into_iter().for_each(|end| reader.read(&block[..=end]));
+        is_stopped |= stop.is_some();
+    });
 }
 
 fn is_sound(attempt: &Attempt) -> bool {

@@ -254,6 +254,7 @@ impl Run {
         let mut outcome = Outcome {
             scheduler_id,
             attempt: started.max(1),
+            went_on: attempt.filter(|_| self.record.continuation.is_some()).map(Attempt::went_on),
             host: attempt.map(|attempt| attempt.host.clone()),
             placement: attempt.and_then(|_| self.placement()),
             awaited_inputs: attempt.map(|it| it.awaited_inputs.clone()).unwrap_or_default(),

@@ -55,6 +55,10 @@ pub fn run_details(run: &Run) -> String {
         ("checked", (outcome.state == State::Passed).then(|| record.checked_label())),
         ("command", Some(crate::host::shell::join(&record.command))),
         (
+            "restart",
+            (outcome.went_on == Some(true)).then(|| crate::host::shell::join(&record.restart)),
+        ),
+        (
             "site",
             Some(
                 [Some(&record.site), record.request.partition.as_ref()]

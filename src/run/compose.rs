@@ -352,6 +352,7 @@ impl<'a> Composer<'a> {
                 Host::Allocation => SchedulerChoice::Allocation,
             },
             command: command.iter().map(Word::to_string).collect(),
+            restart: restart.iter().flatten().map(Word::to_string).collect(),
             launcher: launcher.iter().map(Word::to_string).collect(),
             request: request.clone(),
             toolchain: software.toolchain.name.clone(),

@@ -5,6 +5,7 @@ use super::inputs::Kind;
 use super::{Draft, Planned};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, talk};
+use crate::host::glob;
 use crate::job::Host;
 use crate::recipe::near_misses_in;
 use crate::record::meets_other_point;
@@ -23,8 +24,20 @@ impl Composer<'_> {
         let mut doubts = idle_comparisons(&points[0], batch, self.order.is_ad_hoc());
         doubts.extend(misspelt_placeholders(&batch[0]));
         doubts.extend(points.iter().zip(batch).find_map(unlaunched_ranks));
+        doubts.extend(checkpoint_among_inputs(&points[0], &batch[0]));
+        doubts.extend(unused_variables(&points[0]));
         doubts.extend(unvaried_earlier_jobs(&points[0], all));
         doubts.iter().for_each(|doubt| self.warn_once(doubt));
+        let point = &points[0];
+        if self.order.stdin.is_some()
+            && self.is_named(&point.job, all)
+            && self.given_stdin(point, all).is_none()
+        {
+            talk::note(format!(
+                "job `{}` does not get the standard input, since the calling script has that too",
+                point.job.name
+            ));
+        }
         let mut lacks = points.iter().filter_map(|point| Some((point, absent_gpus(point)?)));
         match lacks.next().filter(|_| self.host() != Host::Batch) {
             Some((point, lack))
@@ -83,6 +96,50 @@ fn misspelt_placeholders(draft: &Draft) -> Vec<Error> {
         Some(Error::new(message).hint(format!("did you mean `{meant}`?")))
     };
     templates.filter_map(of_one).collect()
+}
+
+fn checkpoint_among_inputs(Planned { job, .. }: &Planned, draft: &Draft) -> Option<Error> {
+    let pattern = draft
+        .record
+        .continuation
+        .as_ref()?
+        .checkpoint
+        .as_ref()
+        .filter(|_| job.restart.is_some())?;
+    let input =
+        draft.inputs.iter().find(|input| glob::is_match(pattern, &input.to.to_string_lossy()))?;
+    let message = format!(
+        "the input `{}` is a checkpoint, so job `{}` starts with `restart`, and not with `command`",
+        input.to.display(),
+        job.name
+    );
+    Some(
+        Error::new(message)
+            .at(job.document.locate(&["checkpoint"]))
+            .hint("leave it out of the inputs, unless that is meant"),
+    )
+}
+
+/// Runs that differ only in a variable which nothing reads agree whatever they compute.
+fn unused_variables(Planned { job, point, .. }: &Planned) -> Option<Error> {
+    let is_compared = |key: &str| {
+        job.metric.values().flat_map(|it| it.same_across.iter()).any(|it| it == key || it == "vars")
+    };
+    let is_unused = |key: &&String| {
+        key.starts_with("vars.") && is_compared(key) && job.placeholders().all(|it| it != *key)
+    };
+    let key = point
+        .keys()
+        .find(is_unused)
+        .filter(|_| job.templates.is_empty() && job.depends_on.is_empty())?;
+    let message = format!(
+        "job `{}` does not use `{key}`, so its runs are compared with nothing but their repeats",
+        job.name
+    );
+    Some(
+        Error::new(message)
+            .hint(format!("write `{{{key}}}` in its command, or in a file under `templates`")),
+    )
 }
 
 fn unlaunched_ranks(

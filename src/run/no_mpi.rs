@@ -1,14 +1,12 @@
 //! The rule `no-mpi`: several copies of a program without MPI are not a run on several ranks.
 
-use std::path::Path;
-
 use super::compose::Composer;
 use super::inputs::Input;
 use super::program::{self, Whereabouts};
 use super::subject::Subject;
 use crate::binary;
 use crate::check::{COMMANDS, Rule};
-use crate::diagnostic::{Finding, Severity};
+use crate::diagnostic::{Finding, Severity, talk};
 use crate::host::{Word, look};
 
 impl Composer<'_> {
@@ -22,12 +20,7 @@ impl Composer<'_> {
         let ranks = subject.planned.target.request.ranks;
         let is_unbuilt =
             self.builder.dry_run && software.packages.iter().any(|package| package.built);
-        if ranks == 1
-            || !software.needs_mpi
-            || !job.launches()
-            || job.image().is_some()
-            || is_unbuilt
-        {
+        if ranks == 1 || !job.launches() || job.image().is_some() || is_unbuilt {
             return None;
         }
         let environment = subject.stack.environment.as_ref()?;
@@ -40,21 +33,26 @@ impl Composer<'_> {
                 }
                 Whereabouts::Nowhere => return None,
             };
-        // In a project that needs MPI, `hostname` on four ranks is still meant as four copies.
-        let is_meant =
-            |path: &Path| !look::is_of_the_system(path) || job.needs.iter().any(|it| it == "mpi");
-        let is_utility = COMMANDS.utilities.has(&path.file_name()?.to_string_lossy());
-        if is_utility || !is_meant(&path.canonicalize().ok()?) {
+        if COMMANDS.utilities.has(&path.file_name()?.to_string_lossy()) {
             return None;
         }
-        let lacks = self
+        // A project's need for MPI says nothing of the system's programs.
+        let needs_mpi = job.needs.iter().any(|it| it == "mpi")
+            || (software.needs_mpi && !look::is_of_the_system(&path.canonicalize().ok()?));
+        let is_new = !self.lacks_mpi.contains_key(&path);
+        let lacks = *self
             .lacks_mpi
             .entry(path)
             .or_insert_with_key(|path| binary::lacks_mpi(path, environment));
         let message = format!(
-            "`{name}` has no MPI in it, so {ranks} ranks would be {ranks} copies that each do all the work"
+            "`{name}` has no MPI in it, so {ranks} ranks are {ranks} separate copies of it"
         );
+        // Without that need, the copies may well be meant, and each take its own share by its rank.
+        if lacks && is_new && !needs_mpi && self.workspace.recipe.errand.is_none() {
+            talk::note(&message);
+        }
         let fix = "build it with the MPI's compilers and with the project's own switch for MPI, or run one rank";
-        lacks.then(|| Finding::new(Rule::NoMpi.as_str(), Severity::Error, message, fix))
+        (lacks && needs_mpi)
+            .then(|| Finding::new(Rule::NoMpi.as_str(), Severity::Error, message, fix))
     }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, tee};
 
+use crate::check::COMMANDS;
 use crate::diagnostic::{Context, Error, Result, talk};
 use crate::snapshot;
 
@@ -47,8 +48,11 @@ impl Stdin {
         let is_same = |path: &Path| {
             path.metadata().is_ok_and(|it| (it.dev(), it.ino()) == (own.dev(), own.ino()))
         };
-        let parent = std::os::unix::process::parent_id();
-        let is_inherited = is_same(Path::new(&format!("/proc/{parent}/fd/0")));
+        let caller = caller();
+        let is_started_by_shell =
+            caller.as_ref().is_some_and(|(_, name)| COMMANDS.shells.has(name));
+        let is_inherited =
+            caller.is_some_and(|(pid, _)| is_same(Path::new(&format!("/proc/{pid}/fd/0"))));
         if own.is_file() {
             if own.len() == 0 || stdin.stream_position()? > 0 {
                 return Ok(None);
@@ -80,11 +84,27 @@ impl Stdin {
         let mut copy = tempfile::NamedTempFile::new()?;
         let length = io::copy(&mut source.take(snapshot::MOST_BYTES + 1), &mut copy)?;
         snapshot::check_size("the standard input", 1, length)?;
+        if length == 0 && !is_inherited && is_started_by_shell {
+            talk::note("nothing came through the pipe on the standard input");
+        }
         Ok((length > 0).then(|| Self {
             path: copy.path().to_owned(),
             is_inherited,
             copy: Some(copy),
         }))
+    }
+}
+
+/// The id and the name of the process that started this one, above any such as `timeout` or `time`.
+fn caller() -> Option<(String, String)> {
+    let mut pid = std::os::unix::process::parent_id().to_string();
+    loop {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        match field("Name:")? {
+            name if COMMANDS.prefixes.contains_key(name) => pid = field("PPid:")?.to_owned(),
+            name => return Some((pid, name.to_owned())),
+        }
     }
 }
 

@@ -191,7 +191,7 @@ impl<'a> Parser<'a> {
     }
 
     fn statement(&mut self) -> Option<Command> {
-        let earlier = self.marks.pipes.len();
+        let (earlier, start) = (self.marks.pipes.len(), self.at);
         let mut command = self.pipeline()?;
         let mut rest = Vec::new();
         while let Some(joint) = ["&&", "||"].into_iter().find(|joint| self.eat(joint)) {
@@ -204,6 +204,9 @@ impl<'a> Parser<'a> {
         if self.eat("&") {
             self.marks.pipes.iter_mut().skip(earlier).for_each(|pipe| pipe.is_in_background = true);
             return Some(Kind::Background(Box::new(command)).into());
+        }
+        if matches!(command.kind, Kind::Not(_)) {
+            self.marks.negations.push(start..self.end_of_command());
         }
         if !self.rest().starts_with(";;") && !self.rest().starts_with(";&") {
             self.eat(";");

@@ -25,6 +25,8 @@ pub struct Marks {
     pub comments: Vec<Span>,
     pub simple_commands: Vec<Span>,
     pub pipes: Vec<Pipe>,
+    /// Each `! command` that is a whole statement.
+    pub negations: Vec<Span>,
     /// Backslashes outside quotes that stand before a space or a tab.
     pub escaped_blanks: Vec<usize>,
     /// Characters in words that are not ASCII, and whether each is in quotes.

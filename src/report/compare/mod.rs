@@ -58,6 +58,11 @@ impl<'a> Comparison<'a> {
             configurations,
         };
         comparison.warnings = comparison.doubts(runs);
+        if series.iter().any(|series| series.divides_cores(&comparison.configurations)) {
+            let doubt = "the points differ in their cores for each rank too, so the speed-up is not that of the \
+                         ranks alone; set `cores_per_rank`";
+            comparison.warnings.push(doubt.into());
+        }
         let has_speed = comparison.timings.iter().any(|timing| timing.quantity != Quantity::Score);
         let note = match has_speed {
             true if series.iter().any(|series| series.kind.is_none()) => Some(

@@ -115,6 +115,14 @@ fn openmp_threads(record: &Record) -> u64 {
 }
 
 impl Series {
+    /// Whether its ranks have fewer cores each as they grow in number, as on `local` by default.
+    pub fn divides_cores(&self, configurations: &[Configuration]) -> bool {
+        let cores = |(_, at): &(u64, usize)| configurations[*at].record().request.cores_per_rank;
+        self.unit == "rank"
+            && self.kind.is_some()
+            && self.members.windows(2).any(|two| cores(&two[0]) != cores(&two[1]))
+    }
+
     /// A rate is taken to be that of the whole job, so it should grow with the size in both kinds.
     pub fn apply(&self, measured: &mut [Option<Measured>], better: Better) {
         let Some(kind) = self.kind else { return };

@@ -101,7 +101,10 @@ impl Measured {
 /// Its last attempt did only a part of the work, and the earlier ones did some of it twice.
 pub(super) fn was_continued(run: &Run) -> bool {
     let has_checkpoint = run.record.continuation.as_ref().is_some_and(|it| it.checkpoint.is_some());
-    run.state() == crate::record::State::Passed && run.record.outcome.attempt > 1 && has_checkpoint
+    let outcome = &run.record.outcome;
+    run.state() == crate::record::State::Passed
+        && outcome.attempt > 1
+        && outcome.went_on.unwrap_or(has_checkpoint)
 }
 
 /// The profiler of the runs that count as timings: none if any run had none, else the first.

@@ -29,6 +29,9 @@ fn copies_of_a_program_without_mpi_are_no_run_on_several_ranks() {
         let refused = sandbox.call(&format!("--json run --ranks 2 -- {command}")).status(1).json();
         assert_eq!(refused["findings"][0]["rule"], "no-mpi");
     }
+    sandbox.recipe("[build]\n[defaults]\ncores_per_rank = 1");
+    sandbox.call("run --strict --ranks 2 -- serial").success().says("2 separate copies");
+    sandbox.recipe("[build]\nneeds = ['mpi']\n[defaults]\ncores_per_rank = 1");
     for words in
         ["--allow no-mpi -- serial", "-- loader", "-- stubbed", "-- hostname", "-- python3 -c 1"]
     {
@@ -69,6 +72,7 @@ fn standard_input_comes_from_a_key_a_pipe_or_a_here_document() {
         ("sortie run filled --ranks 2", "steps = 7\nsteps = 7\n"),
         ("sortie run made", "made\n"),
         ("sortie run plain <<<other; true", "other\n"),
+        ("timeout 600 sortie run plain <<<other; true", "other\n"),
         ("{ sleep 1; echo slow; } | sortie run -- cat", "slow\n"),
         (
             "seq 2 | while read n; do sortie run plain; done",

@@ -123,3 +123,47 @@ fn bounds_extremes_and_wildcards() {
     metric("expect = '41.7 ± 0.1'").call("run").status(2).says("`expect = 41.7, atol = 0.1`");
     metric("min = 2, max = 1").call("run").status(2).says("`min` is above `max`");
 }
+
+#[test]
+fn a_log_that_is_cut_back_keeps_its_old_lines_old_and_one_that_fortran_writes_anew_does_not() {
+    let sandbox = Sandbox::new();
+    let steps = "seq -f 'step %g' 3000";
+    sandbox.write(
+        "anew.f90",
+        "open(9, file='md.log'); do i=1,3001; write(9, '(a,i0)') 'step ', i; end do; end\n",
+    );
+    sandbox.bash(&format!("{steps} >md.log; gfortran anew.f90 -o anew")).success();
+    for (command, first) in [
+        ("'truncate -s 15000 md.log; printf \"\\nstep 7000\\n\" >>md.log'", 7000),
+        ("'truncate -s -10 md.log; echo step 7000 >>md.log'", 7000),
+        ("'./anew'", 1),
+    ] {
+        sandbox.recipe(&format!(
+            "[job.j]\ninputs = ['md.log', 'anew']\ncommand = ['sh', '-c', {command}]\n\
+             metric.step = {{ pattern = '^step (\\d{{4}}|1)$', take = 'first', file = 'md.log' }}"
+        ));
+        assert_eq!(sandbox.one("run")["metrics"]["step"], first, "{command}");
+    }
+}
+
+#[test]
+fn going_on_from_a_checkpoint_does_not_undo_a_wrong_value() {
+    let sandbox = Sandbox::new();
+    sandbox.script("solver", "echo drift = $1 | tee -a drift.log; touch state; exit $2");
+    for (first, file, state) in
+        [("8 0", "", "failed"), ("8 0", ", file = 'drift.log'", "failed"), ("8 1", "", "passed")]
+    {
+        sandbox.recipe(&format!(
+            "[job.j]\ncommand = './solver {first}'\nrestart = './solver 0 0'\ncheckpoint = 'state'\n\
+             metric.drift = {{ pattern = 'drift = (.*)', take = 'all', expect = 0{file} }}"
+        ));
+        sandbox.call("run").status(1);
+        let reason =
+            if state == "failed" { "in an attempt that it went on from, drift is 8" } else { "" };
+        assert_state(&sandbox.one("resume"), state, reason);
+    }
+    sandbox.call("status last").says("restart   ./solver 0 0");
+    sandbox.write("state", "");
+    sandbox.recipe(&format!("{}\ninputs = 'state'", sandbox.read("sortie.toml")));
+    sandbox.call("run").says("starts with `restart`");
+}
