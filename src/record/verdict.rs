@@ -101,8 +101,8 @@ struct Evidence<'a> {
     cancel_requested: bool,
     under_slurm: bool,
     limit: Option<TimeLimit>,
-    /// sortie started the command's ranks, so the first that srun reports is the command's.
-    is_launched: bool,
+    /// The words with which sortie started the command's ranks, if it did.
+    launcher: &'a [String],
 }
 
 impl Evidence<'_> {
@@ -190,8 +190,11 @@ impl Evidence<'_> {
 
     /// srun ends with the highest status of its ranks, which is often that of the ones that it killed.
     fn describe_failure(&self, attempt: &Attempt, status: i32) -> String {
-        let is_srun_s =
-            matches!(status, 137 | 143) || (self.is_launched && attempt.stage == "command");
+        let is_srun_s = match self.launcher.first().filter(|_| attempt.stage == "command") {
+            // Under mpiexec, the tasks that srun reports are mpiexec's daemons and not the ranks.
+            Some(launcher) => launcher.ends_with("srun"),
+            None => matches!(status, 137 | 143),
+        };
         let (ranks, status) = match self.interruptions.first_failure.as_ref().filter(|_| is_srun_s)
         {
             Some((ranks, own)) if *own != status => {
@@ -290,7 +293,7 @@ impl Run {
             cancel_requested: events.cancel_requested,
             under_slurm: self.record.scheduler != SchedulerChoice::Local,
             limit: request.time,
-            is_launched: !self.record.launcher.is_empty(),
+            launcher: &self.record.launcher,
         };
         let verdict = match evidence.verdict() {
             None if !self.dir.exists() => Verdict::new(State::Lost, "its folder has been removed"),
@@ -359,7 +362,7 @@ mod tests {
             cancel_requested: events.cancel_requested,
             under_slurm: true,
             limit: None,
-            is_launched: true,
+            launcher: &[],
         };
         evidence.verdict().map(|verdict| verdict.state)
     }
