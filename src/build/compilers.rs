@@ -375,10 +375,7 @@ impl Compilers {
             .map(|program| {
                 let path = environment.which(&program).and_then(|path| path.canonicalize().ok());
                 let file = path.as_ref().and_then(|path| path.metadata().ok());
-                format!(
-                    "{program} {path:?} {:?}",
-                    file.map(|file| (file.len(), file.modified().ok()))
-                )
+                format!("{program} {path:?} {}", super::encoding::compiler_file(file))
             });
         let flags =
             LANGUAGES.iter().map(|language| language.flags_variable).chain(["CPPFLAGS", "LDFLAGS"]);

@@ -299,8 +299,9 @@ impl Graph<'_, '_> {
         let program = shipped.map(Shipped::program).transpose()?.flatten();
         let program = Word::parse(program.as_deref().unwrap_or(name)).expand(&environment);
         let look = || Ok(tools::shortfall(&program, oldest, &environment));
-        let Some(shortfall) =
-            self.builder.remember(&format!("{plan:?} {program} {oldest:?}"), look)?
+        let Some(shortfall) = self
+            .builder
+            .remember(&format!("{} {program} {oldest:?}", super::encoding::modules(&plan)), look)?
         else {
             return Ok(());
         };

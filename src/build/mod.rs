@@ -7,6 +7,7 @@ mod commands;
 mod compilers;
 mod copy;
 mod edited;
+mod encoding;
 mod external;
 mod failure;
 mod fetch;

@@ -265,9 +265,8 @@ impl Builder<'_> {
         if let Some(found) = self.mpis.get(&key) {
             return Ok(found.clone());
         }
-        let subject = |kind| {
-            format!("{:?}", (&toolchain.mpi, &toolchain.cc, kind, environment.get("LOADEDMODULES")))
-        };
+        let subject =
+            |kind| super::encoding::mpi_search(toolchain, kind, environment.get("LOADEDMODULES"));
         let find = || MpiInUse::find(toolchain, kind, environment);
         let found = match self.recall::<MpiInUse>(&subject(None)) {
             Some(known) if kind == Some(known.kind) => Some(known),

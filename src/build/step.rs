@@ -283,15 +283,7 @@ impl Builder<'_> {
         let toolchain = &software.toolchain;
         add(
             "toolchain",
-            format!(
-                "{:?}",
-                (
-                    toolchain.backend.as_str(),
-                    &toolchain.env,
-                    &compilers.flags,
-                    &compilers.libraries
-                )
-            ),
+            super::encoding::toolchain(toolchain, &compilers.flags, &compilers.libraries),
         );
         // A makefile may find the toolchain's MPI by itself.
         if let Some(mpi) = &software.mpi {

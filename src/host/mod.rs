@@ -26,5 +26,5 @@ pub use identity::{ProcessId, hostname, is_token, own_program, unique_token};
 pub use lock::Lock;
 pub use process::{Command, Output, check_reply_size, shell_status, wait_for};
 pub use readers::Readers;
-pub use word::Word;
+pub use word::{Word, WordPart};
 pub use words::Words;

@@ -9,10 +9,10 @@ use super::{Environment, shell};
 const LONGEST_VARIABLE: usize = 4096;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Word(Vec<Part>);
+pub struct Word(Vec<WordPart>);
 
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-enum Part {
+pub enum WordPart {
     Text(String),
     Variable { name: String, default: Option<String> },
 }
@@ -23,6 +23,10 @@ impl Word {
         let mut word = Self::default();
         word.push_text(text.as_ref());
         word
+    }
+
+    pub fn parts(&self) -> &[WordPart] {
+        &self.0
     }
 
     pub fn path(path: &Path) -> Self {
@@ -62,22 +66,25 @@ impl Word {
             self.push_text("$");
             return after.strip_prefix('$').unwrap_or(after);
         }
-        self.0.push(Part::Variable { name: name.to_owned(), default: default.map(str::to_owned) });
+        self.0.push(WordPart::Variable {
+            name: name.to_owned(),
+            default: default.map(str::to_owned),
+        });
         rest
     }
 
     pub fn push_text(&mut self, text: &str) {
         match self.0.last_mut() {
             _ if text.is_empty() => {}
-            Some(Part::Text(last)) => last.push_str(text),
-            _ => self.0.push(Part::Text(text.to_owned())),
+            Some(WordPart::Text(last)) => last.push_str(text),
+            _ => self.0.push(WordPart::Text(text.to_owned())),
         }
     }
 
     pub fn push(&mut self, other: &Self) {
         for part in &other.0 {
             match part {
-                Part::Text(text) => self.push_text(text),
+                WordPart::Text(text) => self.push_text(text),
                 variable => self.0.push(variable.clone()),
             }
         }
@@ -103,15 +110,15 @@ impl Word {
     pub fn as_literal(&self) -> Option<&str> {
         match self.0.as_slice() {
             [] => Some(""),
-            [Part::Text(text)] => Some(text),
+            [WordPart::Text(text)] => Some(text),
             _ => None,
         }
     }
 
     pub fn expand(&self, environment: &Environment) -> String {
-        let value = |part: &Part| match part {
-            Part::Text(text) => text.clone(),
-            Part::Variable { name, default } => {
+        let value = |part: &WordPart| match part {
+            WordPart::Text(text) => text.clone(),
+            WordPart::Variable { name, default } => {
                 environment.get(name).or(default.as_deref()).unwrap_or_default().to_owned()
             }
         };
@@ -120,15 +127,15 @@ impl Word {
 
     pub fn variables(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter_map(|part| match part {
-            Part::Variable { name, .. } => Some(name.as_str()),
-            Part::Text(_) => None,
+            WordPart::Variable { name, .. } => Some(name.as_str()),
+            WordPart::Text(_) => None,
         })
     }
 
     /// The first variable that has neither a value nor a default.
     pub fn unset_variable(&self, environment: &Environment) -> Option<&str> {
         self.0.iter().find_map(|part| match part {
-            Part::Variable { name, default: None } if environment.get(name).is_none() => {
+            WordPart::Variable { name, default: None } if environment.get(name).is_none() => {
                 Some(name.as_str())
             }
             _ => None,
@@ -149,10 +156,10 @@ impl Word {
                 true => format!("\"{}\"", shell::quote(text)),
                 false => text.to_owned(),
             };
-        let part = |part: &Part| match part {
-            Part::Text(plain) => text(plain),
-            Part::Variable { name, default: None } => format!("${{{name}}}"),
-            Part::Variable { name, default: Some(default) } => {
+        let part = |part: &WordPart| match part {
+            WordPart::Text(plain) => text(plain),
+            WordPart::Variable { name, default: None } => format!("${{{name}}}"),
+            WordPart::Variable { name, default: Some(default) } => {
                 format!("${{{name}:-{}}}", default.chars().map(inside_default).collect::<String>())
             }
         };
@@ -161,9 +168,11 @@ impl Word {
 
     /// For the body of a here-document whose delimiter is not quoted.
     pub fn inside_here_document(&self) -> String {
-        let part = |part: &Part| match part {
-            Part::Text(text) => shell::escape_expansions(text),
-            Part::Variable { default: Some(default), .. } if shell::quote(default) != *default => {
+        let part = |part: &WordPart| match part {
+            WordPart::Text(text) => shell::escape_expansions(text),
+            WordPart::Variable { default: Some(default), .. }
+                if shell::quote(default) != *default =>
+            {
                 // No quoting of a default holds there, but it starts afresh inside `$( )`.
                 format!("$(printf %s {})", Self(vec![part.clone()]).quoted())
             }
@@ -192,9 +201,11 @@ fn inside_default(c: char) -> String {
 impl fmt::Display for Word {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().try_for_each(|part| match part {
-            Part::Text(text) => f.write_str(text),
-            Part::Variable { name, default: None } => write!(f, "${{{name}}}"),
-            Part::Variable { name, default: Some(default) } => write!(f, "${{{name}:-{default}}}"),
+            WordPart::Text(text) => f.write_str(text),
+            WordPart::Variable { name, default: None } => write!(f, "${{{name}}}"),
+            WordPart::Variable { name, default: Some(default) } => {
+                write!(f, "${{{name}:-{default}}}")
+            }
         })
     }
 }

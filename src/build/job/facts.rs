@@ -5,7 +5,7 @@ use std::rc::Rc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::build::Builder;
+use crate::build::{Builder, encoding};
 use crate::diagnostic::Result;
 use crate::host::{Digest, shell};
 use crate::modules::{Loaded, Plan};
@@ -77,7 +77,7 @@ impl Builder<'_> {
             all: loaded.all.clone(),
             variables: loaded.environment.names().filter(is_telling).filter_map(change).collect(),
         };
-        self.learn(&format!("{plan:?}"), &effect)
+        self.learn(&encoding::modules(plan), &effect)
     }
 
     /// Gives a list that no job has loaded yet the versions that the last build had.
@@ -97,7 +97,7 @@ impl Builder<'_> {
     }
 
     pub(in crate::build) fn recall_modules(&self, plan: &Plan) -> Option<Rc<Loaded>> {
-        let Effect { names, inherited, all, variables } = self.recall(&format!("{plan:?}"))?;
+        let Effect { names, inherited, all, variables } = self.recall(&encoding::modules(plan))?;
         let mut environment = self.environment.clone();
         for (name, pieces) in variables {
             environment.set(&name, pieces.join(self.environment.get(&name).unwrap_or_default()));
