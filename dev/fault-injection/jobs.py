@@ -144,7 +144,7 @@ class Job:
             "modules": [self.mpi] * (self.site == "slurm"),
             "inputs": inputs,
             "depends_on": ["first"] * (self.past == "earlier job"),
-            "before": f"{before}\n{self.bash['before']}",
+            "before": f"{before}\necho banner\n{self.bash['before']}",
             "after": f"{LOSSES.get(self.loss, '')}\n{self.bash['after']}",
         }
         file = "" if self.place == "output" else ", file = 'result.*.log'"
@@ -202,6 +202,13 @@ class Job:
         if run["state"] == "passed":
             return "false pass: it passed"
         named = REASONS.get(self.fault, "") if self.loss == "none" else ""
+        # MPICH's own launcher gives one status for all its ranks, and not the first.
+        if (
+            self.fault == "exit"
+            and self.mpi == "mpich"
+            and (self.site == "local" or self.names_mpiexec)
+        ):
+            named = named and "exit status"
         is_right = (
             run["state"] == "failed" and named in run["reason"] and "143" not in said
         )

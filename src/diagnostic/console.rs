@@ -1,0 +1,40 @@
+//! Talk and progress, which go to stderr. Colour is dropped off a terminal and under `NO_COLOR`.
+
+use std::io::Write;
+
+use anstyle::{AnsiColor, Style};
+
+use super::text::printable;
+use super::{Error, Severity};
+
+pub const GOOD: Style = AnsiColor::Green.on_default().bold();
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default().bold();
+pub const STRONG: Style = Style::new().bold();
+
+/// One step of progress, such as "  Building heat".
+pub fn step(verb: &str, text: impl AsRef<str>) {
+    styled_step(GOOD, verb, text);
+}
+
+pub fn styled_step(style: Style, verb: &str, text: impl AsRef<str>) {
+    let text = printable(text.as_ref()).replace('\n', "\n           ");
+    rendered(&format!("{style}{verb:>10}{style:#} {text}"));
+}
+
+pub fn note(text: impl AsRef<str>) {
+    styled_step(STRONG, "Note", text);
+}
+
+pub fn error(error: &Error) {
+    rendered(&error.render(Severity::Error));
+}
+
+pub fn warn(warning: &Error) {
+    rendered(&warning.render(Severity::Warning));
+}
+
+/// Text that is already safe for a terminal. A closed stderr must not end a run.
+pub fn rendered(text: &str) {
+    let _ = writeln!(anstream::stderr(), "{text}");
+}
