@@ -14,9 +14,9 @@ use crate::host::{Command, Document, Environment, Word, own_program};
 use crate::node::GpuModel;
 use crate::recipe::Recipe;
 use crate::record::Record;
-use crate::run::{Order, Workspace};
+use crate::run::{RunOptions, Workspace};
 use crate::shape::{Memory, Request, Shape};
-use crate::site::{Config, SchedulerKind, Site};
+use crate::site::{Config, Site};
 
 const JOB: &str = "bench";
 /// A job of its own, so that its figures are not compared with real ones.
@@ -64,8 +64,8 @@ pub fn prepare<'a>(
     environment: &'a Environment,
     folder: &'a Path,
     dry_run: bool,
-) -> Result<(Workspace<'a>, Order)> {
-    let is_local = site.scheduler == SchedulerKind::Local;
+) -> Result<(Workspace<'a>, RunOptions)> {
+    let is_local = !site.has_slurm();
     let models: indexmap::IndexSet<String> = std::mem::take(&mut shape.gpu).into_iter().collect();
     // With no scheduler to provide a model, it is looked for among this machine's devices.
     let options_for = |model: Option<&String>| Options {
@@ -104,7 +104,7 @@ pub fn prepare<'a>(
     };
 
     let mut workspace = Workspace::new(recipe(&job)?, site, config, environment, folder);
-    let order = |shape| Order::of(Vec::new(), shape);
+    let order = |shape| RunOptions::of(Vec::new(), shape);
     // Each is asked for if the site can give it. The default partition may be one without GPUs.
     let gpu =
         Shape { gpus_per_rank: shape.gpus_per_node.is_none().then_some(1), ..Shape::default() };

@@ -10,7 +10,7 @@ use super::opencl::Api;
 use super::rows::{NOT_SUPPORTED, RATIO, Row, significant};
 use super::timing::{Figure, Subject};
 use super::{Options, link, transfer};
-use crate::diagnostic::{Error, Result, keywords, talk};
+use crate::diagnostic::{Error, Result, console, keywords};
 use crate::host::Environment;
 use crate::node::Sysfs;
 
@@ -51,7 +51,7 @@ pub fn work(
             Ok(News::Line(line)) => print(&(line + "\n"))?,
             Ok(News::RowFailed(error)) => {
                 is_whole = false;
-                talk::error(&error);
+                console::error(&error);
             }
             Ok(News::Ended(outcome)) => return outcome.map(|()| is_whole),
             Err(RecvTimeoutError::Disconnected) => return Ok(false),
@@ -63,7 +63,7 @@ pub fn work(
 fn give_up(patience: u32) -> ! {
     let error = Error::new(format!("the OpenCL driver has not answered for {patience} s"))
         .hint("the device may be stuck, so try another node; `--patience` waits longer");
-    talk::error(&error);
+    console::error(&error);
     // SAFETY: always safe. An ordinary exit would run the driver's handlers, which may hang too.
     unsafe { libc::_exit(2) }
 }

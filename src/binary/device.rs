@@ -7,7 +7,7 @@ use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 use super::elf::Elf;
 use super::span::Span;
-use super::target::{CodeKind, Target};
+use super::target::{CodeKind, GpuTarget};
 use crate::diagnostic::{Error, Result};
 
 const FATBIN: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
@@ -21,11 +21,11 @@ const MOST_TARGETS: usize = 1024;
 /// The GPU code of one file.
 #[derive(Debug, Clone, Default)]
 pub struct DeviceCode {
-    pub targets: BTreeSet<Target>,
+    pub targets: BTreeSet<GpuTarget>,
     /// The targets that have kernels.
-    pub runnable: BTreeSet<Target>,
+    pub runnable: BTreeSet<GpuTarget>,
     /// The different sets of targets among its source files, those without a kernel aside.
-    pub units: BTreeSet<BTreeSet<Target>>,
+    pub units: BTreeSet<BTreeSet<GpuTarget>>,
     /// What it holds, or may hold, that is not among the targets.
     pub unread: BTreeSet<String>,
 }
@@ -65,7 +65,7 @@ impl DeviceCode {
         }
     }
 
-    fn add(&mut self, unit: BTreeSet<Target>, has_kernels: bool) -> Result<()> {
+    fn add(&mut self, unit: BTreeSet<GpuTarget>, has_kernels: bool) -> Result<()> {
         self.targets.extend(unit.iter().cloned());
         if has_kernels && !unit.is_empty() {
             self.runnable.extend(unit.iter().cloned());
@@ -119,10 +119,10 @@ impl DeviceCode {
             has_kernels =
                 has_kernels || !is_empty_cubin(entry.after(size)?.part(0, entry.u64(8)?)?);
             match entry.u16(0)? {
-                MACHINE_CODE => drop(unit.insert(Target::new(&arch, CodeKind::Native))),
+                MACHINE_CODE => drop(unit.insert(GpuTarget::new(&arch, CodeKind::Native))),
                 PTX => {
                     let ptx_version = Some(format!("{}.{}", entry.u16(26)?, entry.u16(24)?));
-                    unit.insert(Target { ptx_version, ..Target::new(&arch, CodeKind::Ptx) });
+                    unit.insert(GpuTarget { ptx_version, ..GpuTarget::new(&arch, CodeKind::Ptx) });
                 }
                 _ => self.skip(format!("it holds intermediate code for {arch}, yet to be linked")),
             }
@@ -163,7 +163,7 @@ impl DeviceCode {
         let mut unit = BTreeSet::new();
         for name in names.iter().filter(|name| !name.starts_with("host-")) {
             match name.find("-gfx").or_else(|| name.find("-sm_")) {
-                Some(dash) => drop(unit.insert(Target::new(&name[dash + 1..], CodeKind::Native))),
+                Some(dash) => unit.extend([GpuTarget::new(&name[dash + 1..], CodeKind::Native)]),
                 None => self.skip(format!("it holds code for `{name}`, which names no one GPU")),
             }
         }
@@ -199,8 +199,8 @@ impl DeviceCode {
             }
         }
         let target = match entry.u16(0)? {
-            PTX => Target::new(&arch, CodeKind::Ptx),
-            _ => Target::new(&arch, CodeKind::Native),
+            PTX => GpuTarget::new(&arch, CodeKind::Ptx),
+            _ => GpuTarget::new(&arch, CodeKind::Native),
         };
         if entry.u16(0)? == BITCODE || target.backend().is_none() {
             self.skip(format!("it holds offloaded code for `{arch}` that is compiled later"));

@@ -21,10 +21,10 @@ use object::read::ReadCache;
 use object::read::archive::ArchiveFile;
 
 pub use loader::{Library, Loader};
-pub use mpi::Mpi;
-pub use report::{FileKind, Fit, Report};
+pub use mpi::LinkedMpi;
+pub use report::{BinaryReport, FileKind, GpuFit};
 pub use serial::lacks_mpi;
-pub use target::{CodeKind, Target};
+pub use target::{CodeKind, GpuTarget};
 
 use crate::diagnostic::{Context, Error, Result};
 use crate::host::Environment;
@@ -36,7 +36,7 @@ use span::Span;
 const ARCHIVE: &[u8] = b"!<arch>\n";
 
 /// Reads `path` and the libraries that it would load on this machine under `environment`.
-pub fn inspect(path: &Path, environment: &Environment) -> Result<Report> {
+pub fn inspect(path: &Path, environment: &Environment) -> Result<BinaryReport> {
     Loader::new(Path::new("/"), environment).inspect(path)
 }
 
@@ -50,7 +50,7 @@ pub fn is_elf(path: &Path) -> bool {
 }
 
 impl Loader<'_> {
-    pub fn inspect(&self, path: &Path) -> Result<Report> {
+    pub fn inspect(&self, path: &Path) -> Result<BinaryReport> {
         let mut report = self.inspect_linking(path)?;
         let libraries = report.libraries.iter().filter_map(|library| library.path.as_ref());
         for file in [&report.file].into_iter().chain(libraries) {
@@ -64,17 +64,17 @@ impl Loader<'_> {
     }
 
     /// A report without the GPU code.
-    pub fn inspect_linking(&self, path: &Path) -> Result<Report> {
+    pub fn inspect_linking(&self, path: &Path) -> Result<BinaryReport> {
         self.read_linking(&self.absolute(path)).context(|| cannot_inspect(path))
     }
 
-    fn read_linking(&self, path: &Path) -> Result<Report> {
+    fn read_linking(&self, path: &Path) -> Result<BinaryReport> {
         let (source, identity) = self.open(path)?;
         let objects = self.objects(path, source.whole())?;
         let Some(first) = objects.first() else {
             return Err(Error::new("it is a static library without object files"));
         };
-        let mut report = Report::empty(path, FileKind::Archive, first.machine());
+        let mut report = BinaryReport::empty(path, FileKind::Archive, first.machine());
         if source.whole().head(ARCHIVE.len() as u64)? == ARCHIVE {
             return Ok(report);
         }
@@ -93,9 +93,9 @@ impl Loader<'_> {
     }
 
     /// A report, without the GPU code, of a program that would need just the libraries `names`.
-    pub fn inspect_named(&self, names: &[String]) -> Result<Report> {
+    pub fn inspect_named(&self, names: &[String]) -> Result<BinaryReport> {
         let machine = std::env::consts::ARCH.into();
-        let report = Report::empty(Path::new(""), FileKind::Program, machine);
+        let report = BinaryReport::empty(Path::new(""), FileKind::Program, machine);
         Ok(self.describe(self.load_named(names)?, report))
     }
 
@@ -104,7 +104,7 @@ impl Loader<'_> {
         self.load_named(&[name.into()]).ok()?.libraries.into_iter().next()?.path
     }
 
-    fn describe(&self, process: Process, mut report: Report) -> Report {
+    fn describe(&self, process: Process, mut report: BinaryReport) -> BinaryReport {
         report.cpu_level = process.files.iter().filter_map(|file| file.linkage.cpu_level).max();
         report.unmet_versions = report::unmet_versions(&process);
         report.needs = report::needs(&process);
@@ -140,7 +140,7 @@ impl Loader<'_> {
     }
 }
 
-impl Report {
+impl BinaryReport {
     fn empty(file: &Path, kind: FileKind, machine: String) -> Self {
         Self {
             file: file.into(),

@@ -9,7 +9,7 @@ use super::loader::{Library, Process};
 use super::root::Root;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Mpi {
+pub struct LinkedMpi {
     /// The implementation, such as "Open MPI".
     pub name: String,
     /// Libraries of one ABI can stand in for each other: `mpich`, `openmpi`, `standard` and others.
@@ -35,7 +35,7 @@ pub struct GpuMpi {
 }
 
 /// The MPI libraries, found or not, and the GPU support among them.
-pub(super) fn identify(process: &Process, root: &Root) -> (Vec<Mpi>, Option<GpuMpi>) {
+pub(super) fn identify(process: &Process, root: &Root) -> (Vec<LinkedMpi>, Option<GpuMpi>) {
     let mut all = Vec::new();
     let mut gpu = process.libraries.iter().find_map(separate_support);
     for library in &process.libraries {
@@ -60,7 +60,7 @@ pub(super) fn identify(process: &Process, root: &Root) -> (Vec<Mpi>, Option<GpuM
                 switch: None,
             });
         }
-        all.push(Mpi {
+        all.push(LinkedMpi {
             name: kind.name.clone(),
             abi: kind.abi.clone(),
             library: library.name.clone(),

@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::device::DeviceCode;
 use super::loader::{Library, Process};
-use super::mpi::{GpuMpi, Mpi};
-use super::target::{CodeKind, Target};
+use super::mpi::{GpuMpi, LinkedMpi};
+use super::target::{CodeKind, GpuTarget};
 use crate::diagnostic::keywords;
 
 keywords! {
@@ -22,7 +22,7 @@ keywords! {
 }
 
 #[derive(Debug, Clone, Serialize)]
-pub struct Report {
+pub struct BinaryReport {
     pub file: PathBuf,
     pub kind: FileKind,
     /// As `uname -m` spells it.
@@ -35,7 +35,7 @@ pub struct Report {
     pub unmet_versions: Vec<UnmetVersion>,
     /// The newest symbol version that is needed of `GLIBC`, `GLIBCXX` and `CXXABI`.
     pub needs: BTreeMap<String, Need>,
-    pub mpi: Vec<Mpi>,
+    pub mpi: Vec<LinkedMpi>,
     pub gpu_mpi: Option<GpuMpi>,
     /// The file itself comes first.
     #[serde(skip)]
@@ -45,7 +45,7 @@ pub struct Report {
 #[derive(Debug, Clone, Serialize)]
 pub struct GpuCode {
     #[serde(flatten)]
-    pub target: Target,
+    pub target: GpuTarget,
     pub files: Vec<PathBuf>,
 }
 
@@ -69,12 +69,12 @@ pub struct Need {
 
 /// Whether a binary can use a GPU, from the best case to the worst.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Fit<'a> {
+pub enum GpuFit<'a> {
     /// No GPU code was found, which does not prove that it uses no GPU.
     NoGpuCode,
     Native,
     /// The driver compiles this PTX at start-up, if it is no older than the toolkit.
-    Ptx(&'a Target),
+    Ptx(&'a GpuTarget),
     /// Some source files of the binary itself have no code for it; their kernels will fail.
     Partly,
     /// This file has none for it among what could be read, and holds more.
@@ -83,22 +83,22 @@ pub enum Fit<'a> {
     No(&'a Path),
 }
 
-impl Report {
+impl BinaryReport {
     /// Whether it can run on a GPU such as `sm_80` or `gfx90a`. Each file answers for itself: a
     /// vendor's library with code for every GPU does not make up for the program.
-    pub fn fit(&self, arch: &str) -> Fit<'_> {
-        let gpu = Target::new(arch, CodeKind::Native);
+    pub fn fit(&self, arch: &str) -> GpuFit<'_> {
+        let gpu = GpuTarget::new(arch, CodeKind::Native);
         let is_for_vendor =
             |code: &DeviceCode| code.runnable.iter().any(|own| own.backend() == gpu.backend());
         let files: Vec<_> = self.devices.iter().filter(|(file, _)| !self.is_mpi(file)).collect();
         let any_for_vendor = files.iter().any(|(_, code)| is_for_vendor(code));
-        let mut worst = Fit::NoGpuCode;
+        let mut worst = GpuFit::NoGpuCode;
         for (file, code) in files {
             let is_own = *file == self.file;
             // A library for the other vendor is a backend that goes unused.
             if is_own || is_for_vendor(code) || !any_for_vendor {
                 let fit = fit_of_file(file, code, &gpu, is_own);
-                worst = std::cmp::max_by_key(fit, worst, Fit::badness);
+                worst = std::cmp::max_by_key(fit, worst, GpuFit::badness);
             }
         }
         worst
@@ -108,7 +108,7 @@ impl Report {
     pub fn targets_of(&self, file: &Path) -> String {
         let code = self.devices.iter().filter(|(path, _)| path == file);
         let mut names: Vec<_> =
-            code.flat_map(|(_, code)| &code.runnable).map(Target::to_string).collect();
+            code.flat_map(|(_, code)| &code.runnable).map(GpuTarget::to_string).collect();
         names.dedup();
         names.join(", ")
     }
@@ -119,9 +119,10 @@ impl Report {
     }
 
     /// Two MPI libraries of different ABIs. One that wraps another does not count.
-    pub fn mixed_mpi(&self) -> Option<(&Mpi, &Mpi)> {
-        let is_wrapped =
-            |inner: &&Mpi| self.mpi.iter().any(|mpi| mpi.path.as_ref() == Some(&inner.needed_by));
+    pub fn mixed_mpi(&self) -> Option<(&LinkedMpi, &LinkedMpi)> {
+        let is_wrapped = |inner: &&LinkedMpi| {
+            self.mpi.iter().any(|mpi| mpi.path.as_ref() == Some(&inner.needed_by))
+        };
         let mut all = self.mpi.iter().filter(|mpi| !is_wrapped(mpi));
         let first = all.next()?;
         Some((first, all.find(|other| other.abi != first.abi)?))
@@ -136,7 +137,7 @@ impl Report {
     }
 }
 
-impl Fit<'_> {
+impl GpuFit<'_> {
     fn badness(&self) -> u8 {
         match self {
             Self::NoGpuCode => 0,
@@ -149,19 +150,24 @@ impl Fit<'_> {
     }
 }
 
-fn fit_of_file<'a>(file: &'a Path, code: &'a DeviceCode, gpu: &Target, is_own: bool) -> Fit<'a> {
-    let runs = |target: &&Target| target.runs_on(gpu);
+fn fit_of_file<'a>(
+    file: &'a Path,
+    code: &'a DeviceCode,
+    gpu: &GpuTarget,
+    is_own: bool,
+) -> GpuFit<'a> {
+    let runs = |target: &&GpuTarget| target.runs_on(gpu);
     // Vendors' libraries keep kernels for each GPU in source files of their own.
     let in_part = is_own && code.units.iter().any(|unit| !unit.iter().any(|target| runs(&target)));
     let mut usable = code.runnable.iter().filter(runs);
     let native = usable.clone().find(|target| target.kind == CodeKind::Native);
     match native.or(usable.next_back()) {
-        Some(_) if in_part => Fit::Partly,
-        Some(_) if native.is_some() => Fit::Native,
-        Some(ptx) => Fit::Ptx(ptx),
-        None if !code.unread.is_empty() => Fit::Unknown(file),
-        None if code.runnable.is_empty() => Fit::NoGpuCode,
-        None => Fit::No(file),
+        Some(_) if in_part => GpuFit::Partly,
+        Some(_) if native.is_some() => GpuFit::Native,
+        Some(ptx) => GpuFit::Ptx(ptx),
+        None if !code.unread.is_empty() => GpuFit::Unknown(file),
+        None if code.runnable.is_empty() => GpuFit::NoGpuCode,
+        None => GpuFit::No(file),
     }
 }
 
@@ -222,7 +228,7 @@ pub(super) fn needs(process: &Process) -> BTreeMap<String, Need> {
 }
 
 pub(super) fn gpu_code(devices: &[(PathBuf, DeviceCode)]) -> Vec<GpuCode> {
-    let mut all: BTreeMap<&Target, Vec<PathBuf>> = BTreeMap::new();
+    let mut all: BTreeMap<&GpuTarget, Vec<PathBuf>> = BTreeMap::new();
     for (file, code) in devices {
         for target in &code.targets {
             all.entry(target).or_default().push(file.clone());

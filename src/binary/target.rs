@@ -13,7 +13,7 @@ keywords! {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Target {
+pub struct GpuTarget {
     /// Sorts `sm_90` before `sm_100`.
     #[serde(skip)]
     pub(super) order: (CodeKind, Option<u32>, usize),
@@ -28,7 +28,7 @@ pub struct Target {
     pub ptx_version: Option<String>,
 }
 
-impl Target {
+impl GpuTarget {
     /// From a name such as `gfx90a:xnack-`.
     pub fn new(name: &str, kind: CodeKind) -> Self {
         let mut parts = name.split(':').map(String::from);
@@ -63,7 +63,7 @@ impl Target {
     }
 }
 
-impl std::fmt::Display for Target {
+impl std::fmt::Display for GpuTarget {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.arch)?;
         self.features.iter().try_for_each(|feature| write!(f, ":{feature}"))?;
@@ -102,7 +102,8 @@ mod tests {
             ("gfx9-4-generic", Native, "gfx942"),
             ("gfx9-generic", Native, ""),
         ] {
-            let runs = |gpu: &&str| Target::new(code, kind).runs_on(&Target::new(gpu, Native));
+            let runs =
+                |gpu: &&str| GpuTarget::new(code, kind).runs_on(&GpuTarget::new(gpu, Native));
             assert_eq!(gpus.split(' ').filter(runs).collect::<Vec<_>>().join(" "), expected);
         }
     }

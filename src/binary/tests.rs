@@ -56,7 +56,7 @@ fn fatbin(kind: u16, arch: u32) -> Vec<u8> {
     [b"\x50\xed\x55\xba\x01\x00\x10\x00", &64_u64.to_le_bytes()[..], &entry].concat()
 }
 
-fn report_of(section: &str, contents: Vec<u8>) -> Report {
+fn report_of(section: &str, contents: Vec<u8>) -> BinaryReport {
     let (_folder, path) = library_with(&[(section, contents)]);
     inspect(&path, &Environment::default()).unwrap()
 }
@@ -67,7 +67,7 @@ fn reads_each_version_of_compressed_bundles() {
         .map(|(version, arch)| [compressed(version, &bundle(arch)), vec![0; 999]].concat());
     let report = report_of(".hip_fatbin", all.concat());
     assert_eq!(report.targets_of(&report.file), "gfx906, gfx908, gfx90a");
-    assert!(matches!(report.fit("gfx942"), Fit::No(_)));
+    assert!(matches!(report.fit("gfx942"), GpuFit::No(_)));
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn code_that_cannot_be_read_is_never_a_mismatch() {
         (".hip_fatbin", newer, "gfx90a"),
         ("__CLANG_OFFLOAD_BUNDLE__sycl-spir64", vec![1], "gfx90a"),
     ] {
-        assert!(matches!(report_of(section, contents).fit(arch), Fit::Unknown(_)), "{section}");
+        assert!(matches!(report_of(section, contents).fit(arch), GpuFit::Unknown(_)), "{section}");
     }
 }
 
@@ -134,7 +134,7 @@ fn a_damaged_file_gets_an_answer_or_a_refusal() {
         std::fs::write(&path, bytes).unwrap();
         match inspect(&path, &Environment::default()) {
             Ok(report) => {
-                prop_assert!(report.fit("sm_0") != Fit::Native || !report.gpu_code.is_empty())
+                prop_assert!(report.fit("sm_0") != GpuFit::Native || !report.gpu_code.is_empty())
             }
             Err(error) => prop_assert!(error.message().starts_with("cannot inspect")),
         }

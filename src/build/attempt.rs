@@ -11,7 +11,7 @@ use super::outside::{self, Environments, Outside};
 use super::step::Step;
 use super::{Builder, failure, freeze::programs_in, progress};
 use crate::check::BuiltWith;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::execute::Interrupt;
 use crate::host::{Lock, Readers, files, look, mark, readers, secrets};
 use crate::recipe::{Package, System};
@@ -62,7 +62,7 @@ impl Builder<'_> {
                 .map_err(|error| error.at(node.document.locate(&[key])))?;
         }
         step.commands(&step.tree.folder, |commands| commands.script())?;
-        talk::step("Building", format!("{} ({})", node.name, self.reason(step)));
+        console::step("Building", format!("{} ({})", node.name, self.reason(step)));
         mark::create_private(&step.tree.folder)?;
         Ok(Instant::now())
     }
@@ -129,7 +129,7 @@ impl Builder<'_> {
         let needs_privilege = attempt.recording.as_ref().is_some_and(|it| it.needs_privilege);
         let retries = needs_privilege && (1..128).contains(&attempt.status);
         if retries {
-            talk::step(
+            console::step(
                 "Building",
                 format!("{} again and untraced, as it runs a setuid program", step.node.name),
             );
@@ -141,7 +141,7 @@ impl Builder<'_> {
     fn places(&self, step: &Step, prefix: &Path) -> Result<Places> {
         let real = |path: &Path| path.canonicalize().ok();
         let named = |variable| real(Path::new(self.environment.get(variable)?));
-        let project = self.recipe.errand.is_none().then(|| real(&self.recipe.root)).flatten();
+        let project = self.recipe.builtin_job.is_none().then(|| real(&self.recipe.root)).flatten();
         // Compilers keep their caches in the home, so that cannot be guarded as a whole.
         let holds_home = |root: &PathBuf| named("HOME").is_some_and(|home| home.starts_with(root));
         let guarded: Vec<PathBuf> =
@@ -174,7 +174,7 @@ impl Builder<'_> {
             }
             (0, None) => Ok(()),
             (0, Some(refused)) => {
-                talk::warn(&Error::new(refused).within(format!("the build of {name}")));
+                console::warn(&Error::new(refused).within(format!("the build of {name}")));
                 Ok(())
             }
             (status, refused) => {

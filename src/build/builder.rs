@@ -14,10 +14,11 @@ use super::{Frozen, Installed, Software, Store};
 use crate::diagnostic::Result;
 use crate::host::{Document, Environment, Lock};
 use crate::job::MpiInUse;
-use crate::modules::{Loaded, Plan};
-use crate::recipe::{Recipe, View};
+use crate::modules::{LoadedModules, ModuleList};
+use crate::recipe::{Recipe, RecipeView};
 use crate::shape::{Memory, Request};
 use crate::site::{Config, Site, Toolchain};
+use crate::slurm::variable;
 
 /// One compiler can take this much memory on heavy C++.
 pub(super) const MEBIBYTES_PER_JOB: u64 = 2048;
@@ -26,16 +27,16 @@ const POLITE_JOBS: u32 = 16;
 
 /// What a build is for: the recipe as it reads there, the toolchain, and the job's request.
 #[derive(Debug, Clone)]
-pub struct Target {
-    pub view: View,
+pub struct BuildTarget {
+    pub view: RecipeView,
     pub toolchain: Toolchain,
     pub request: Request,
 }
 
 /// The software that one job, or one command, wants.
 #[derive(Clone, Copy)]
-pub struct Wish<'a> {
-    pub target: &'a Target,
+pub struct Requirements<'a> {
+    pub target: &'a BuildTarget,
     pub needs: &'a [String],
     /// Loaded last.
     pub modules: &'a [String],
@@ -92,7 +93,7 @@ pub struct Builder<'a> {
     pub(super) lock_file: Option<LockFile>,
     /// The packages whose source is used after their build.
     pub(super) sources_in_use: HashSet<String>,
-    pub(super) loaded: Vec<(Plan, Option<Rc<Loaded>>)>,
+    pub(super) loaded: Vec<(ModuleList, Option<Rc<LoadedModules>>)>,
     pub(super) mpis: HashMap<String, Option<MpiInUse>>,
     /// What this call has dealt with, by its build tree.
     pub(super) done: indexmap::IndexMap<PathBuf, Installed>,
@@ -156,21 +157,21 @@ impl<'a> Builder<'a> {
     /// `modules` loaded last.
     pub fn provide(
         &mut self,
-        target: &Target,
+        target: &BuildTarget,
         needs: &[String],
         modules: &[String],
         written: &Document,
     ) -> Result<Software> {
-        self.grant(Wish { target, needs, modules, written, with_project: true })
+        self.grant(Requirements { target, needs, modules, written, with_project: true })
     }
 
-    pub fn grant(&mut self, wish: Wish) -> Result<Software> {
+    pub fn grant(&mut self, wish: Requirements) -> Result<Software> {
         Ok(self.fulfil(&[wish])?.remove(0))
     }
 
     /// As `grant`, as far as that is possible on this node.
-    pub(super) fn attempt(&mut self, wish: &Wish) -> Result<Software> {
-        let Wish { target, modules, .. } = *wish;
+    pub(super) fn attempt(&mut self, wish: &Requirements) -> Result<Software> {
+        let Requirements { target, modules, .. } = *wish;
         let needs = self.needs_of(wish)?;
         let (tools, packages) = self.build_all(target, &needs, target, 0)?;
         let (needs, packages) = tools.before(&needs, packages);
@@ -183,7 +184,7 @@ impl<'a> Builder<'a> {
         Ok(software)
     }
 
-    fn needs_of(&mut self, wish: &Wish) -> Result<Needs> {
+    fn needs_of(&mut self, wish: &Requirements) -> Result<Needs> {
         let mut tested = self.under_test(wish)?;
         let with_project = wish.with_project && tested.is_empty();
         tested.retain(|name| !wish.target.toolchain.needs.contains(name));
@@ -196,12 +197,17 @@ impl<'a> Builder<'a> {
     }
 
     /// All that `wish` leads to, in the order of building.
-    pub(super) fn chain_of(&mut self, wish: &Wish) -> Result<Vec<Rc<Node>>> {
+    pub(super) fn chain_of(&mut self, wish: &Requirements) -> Result<Vec<Rc<Node>>> {
         let needs = self.needs_of(wish)?;
         self.chain(wish.target, &needs, 0)
     }
 
-    fn chain(&mut self, target: &Target, needs: &Needs, depth: usize) -> Result<Vec<Rc<Node>>> {
+    fn chain(
+        &mut self,
+        target: &BuildTarget,
+        needs: &Needs,
+        depth: usize,
+    ) -> Result<Vec<Rc<Node>>> {
         let mut nodes: Vec<Rc<Node>> = Vec::new();
         let mut targets = vec![target.clone()];
         for node in &needs.packages {
@@ -216,11 +222,11 @@ impl<'a> Builder<'a> {
     }
 
     /// Where the package names another toolchain than the target's.
-    fn own_target(&self, node: &Node, target: &Target) -> Result<Option<Target>> {
+    fn own_target(&self, node: &Node, target: &BuildTarget) -> Result<Option<BuildTarget>> {
         let toolchain = self.toolchain_of(&node.document, node.is_project, target)?;
         let is_tool = target.toolchain.needs.contains(&node.name);
         Ok((toolchain != target.toolchain && !is_tool)
-            .then(|| Target { toolchain, ..target.clone() }))
+            .then(|| BuildTarget { toolchain, ..target.clone() }))
     }
 
     /// Every package that this call has built or found up to date, in that order.
@@ -280,7 +286,7 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    fn note_sources_in_use(&mut self, target: &Target, needs: &Needs) {
+    fn note_sources_in_use(&mut self, target: &BuildTarget, needs: &Needs) {
         let documents = needs.packages.iter().map(|node| &node.document);
         for (_, text) in documents.chain([&target.view.document]).flat_map(Document::strings) {
             let named =
@@ -301,9 +307,9 @@ impl<'a> Builder<'a> {
     /// `user` is the target of the job that it is all for. `depth` is as for `tools_of`.
     pub(super) fn build_all(
         &mut self,
-        target: &Target,
+        target: &BuildTarget,
         needs: &Needs,
-        user: &Target,
+        user: &BuildTarget,
         depth: usize,
     ) -> Result<(Tools, Vec<Installed>)> {
         self.note_sources_in_use(target, needs);
@@ -344,13 +350,13 @@ fn compile_jobs(site: &Site, environment: &Environment) -> u32 {
     let cpus = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u64);
     let installed = rustix::system::sysinfo();
     let installed = (installed.totalram * u64::from(installed.mem_unit)) >> 20;
-    let (cpus, mebibytes) = match number("SLURM_CPUS_ON_NODE") {
+    let (cpus, mebibytes) = match number(variable::CPUS_ON_NODE) {
         Some(granted) => {
-            let memory = number("SLURM_MEM_PER_NODE")
-                .or(number("SLURM_MEM_PER_CPU").map(|each| each.saturating_mul(granted)));
+            let memory = number(variable::MEM_PER_NODE)
+                .or(number(variable::MEM_PER_CPU).map(|each| each.saturating_mul(granted)));
             (cpus.min(granted), memory.unwrap_or(installed))
         }
-        None if site.scheduler == crate::site::SchedulerKind::Slurm => {
+        None if site.has_slurm() => {
             (cpus.min(site.build.max_login_jobs.unwrap_or(POLITE_JOBS).into()), installed)
         }
         None => (cpus, installed),

@@ -12,7 +12,7 @@ use super::store::{
     FROZEN, JOBS, PROJECTS, SNAPSHOTS, SOURCES, TREES, ends_in_hash, is_hash, is_name_of,
 };
 use super::tree::Tree;
-use crate::diagnostic::{Context, Result, talk};
+use crate::diagnostic::{Context, Result, console};
 use crate::host::{Environment, files, mark};
 use crate::record::Run;
 use crate::snapshot;
@@ -31,8 +31,9 @@ pub fn clean(
     cleaning: &Cleaning,
     environment: &Environment,
 ) -> Result<Vec<(PathBuf, u64)>> {
-    let leave =
-        |why: String| talk::note(format!("leaving {} as it is, since {why}", store.root.display()));
+    let leave = |why: String| {
+        console::note(format!("leaving {} as it is, since {why}", store.root.display()))
+    };
     // What such a job will use is known only once it runs.
     let has_build_job = || {
         let job = super::job::active_in(store, environment);
@@ -48,7 +49,7 @@ pub fn clean(
     let used = match names_in_use(store, cleaning) {
         Ok(used) => used,
         Err(error) => {
-            talk::warn(&error.within(format!(
+            console::warn(&error.within(format!(
                 "leaving {} as it is, since what is in use cannot be told",
                 store.root.display()
             )));

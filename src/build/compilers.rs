@@ -8,14 +8,14 @@ use indexmap::{IndexMap, IndexSet};
 use super::gpus::{self, Gpus, Targeting, note_once};
 use super::graph::Node;
 use super::software::set_all;
-use super::{Software, Target};
+use super::{BuildTarget, Software};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, Word, files};
 use crate::job::{Launch, MpiInUse};
 use crate::node::Backend;
 use crate::recipe::{CommandLine, GpuTargets, System};
 use crate::shape::Request;
-use crate::site::{MpiKind, SchedulerKind, Site};
+use crate::site::{MpiKind, Site};
 
 pub const NATIVE: &str = "-march=native";
 
@@ -69,7 +69,7 @@ impl Software {
     pub fn add_compilers(
         &mut self,
         node: &Node,
-        target: &Target,
+        target: &BuildTarget,
         site: &Site,
     ) -> Result<Compilers> {
         let mut compilers = Compilers {
@@ -114,7 +114,7 @@ impl Software {
     }
 
     /// For a person who builds by hand what the project would build.
-    pub fn add_compilers_for_shell(&mut self, target: &Target, site: &Site) -> Result<()> {
+    pub fn add_compilers_for_shell(&mut self, target: &BuildTarget, site: &Site) -> Result<()> {
         let node = self.project().map(|project| Rc::clone(&project.node)).unwrap_or_default();
         self.add_compilers(&node, target, site).map(drop)
     }
@@ -264,7 +264,7 @@ impl Software {
     fn add_launcher(&self, compilers: &mut Compilers, site: &Site) {
         let launch = Launch {
             request: &Request { ranks: 2, ..compilers.request.clone() },
-            under_slurm: site.scheduler == SchedulerKind::Slurm,
+            under_slurm: site.has_slurm(),
             configured: self.toolchain.launcher.as_ref().map(|words| words.as_slice()),
             mpi: self.mpi.as_ref(),
             needs_mpi: true,
@@ -297,7 +297,7 @@ pub struct Cpu {
 
 impl Cpu {
     fn of(site: &Site, request: &Request) -> Option<Self> {
-        let nodes = (site.scheduler != SchedulerKind::Local).then(|| site.node_types(request))?;
+        let nodes = (site.has_slurm()).then(|| site.node_types(request))?;
         let cpus: IndexSet<_> = nodes.iter().map(|node| node.cpu.as_deref()).collect();
         let baseline = if cfg!(target_arch = "aarch64") { "armv8-a" } else { "x86-64" };
         let (name, why) = match Vec::from_iter(cpus)[..] {

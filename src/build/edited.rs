@@ -16,9 +16,9 @@ use super::manifest::{self, Manifest};
 use super::outside::Outside;
 use super::step::Step;
 use super::tree::State;
-use super::{Builder, Installed, Software, Target};
+use super::{BuildTarget, Builder, Installed, Software};
 use crate::diagnostic::text::quoted_list;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::{Digest, Lock, Readers, files, mark};
 use crate::snapshot::{Entry, LeftOut, Snapshot, path_of};
 
@@ -44,7 +44,7 @@ impl Builder<'_> {
     pub(super) fn provide_edited(
         &mut self,
         node: &Rc<Node>,
-        target: &Target,
+        target: &BuildTarget,
         software: Software,
     ) -> Result<(Step, Installed)> {
         let root = match &node.package.path {
@@ -198,7 +198,9 @@ impl Builder<'_> {
             };
             match ended {
                 Ok(ended) => kept = Some((ended, outside)),
-                Err(why) => talk::step("Building", format!("{} afresh, as {why}", step.node.name)),
+                Err(why) => {
+                    console::step("Building", format!("{} afresh, as {why}", step.node.name))
+                }
             }
         }
         let (Ended { attempt, notes, files }, mut outside) = match kept {
@@ -301,7 +303,7 @@ fn note_left_out(step: &Step, copy: &Copy) {
         let more = names.len().checked_sub(21).map(|more| format!(" and {} more", more + 1));
         if !names.is_empty() {
             let (names, more) = (quoted_list(names.iter().take(20)), more.unwrap_or_default());
-            talk::note(format!(
+            console::note(format!(
                 "the build of {} does not get {names}{more}: {why}",
                 step.node.name
             ));

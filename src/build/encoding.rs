@@ -7,8 +7,8 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 
 use crate::host::{Word, WordPart};
-use crate::modules::Plan;
-use crate::site::{Mpi, MpiKind, Toolchain};
+use crate::modules::ModuleList;
+use crate::site::{MpiKind, MpiSettings, Toolchain};
 
 fn list(items: impl Iterator<Item = String>) -> String {
     format!("[{}]", Vec::from_iter(items).join(", "))
@@ -45,14 +45,14 @@ pub fn toolchain(toolchain: &Toolchain, flags: &[Vec<Word>], libraries: &[Vec<Wo
     format!("({:?}, {:?}, {flags}, {libraries})", toolchain.backend.as_str(), toolchain.env)
 }
 
-pub fn modules(Plan { reset, inherited, names }: &Plan) -> String {
+pub fn modules(ModuleList { reset, inherited, names }: &ModuleList) -> String {
     format!("Plan {{ reset: {reset:?}, inherited: {inherited:?}, names: {names:?} }}")
 }
 
 /// The search for an MPI of the given `kind`, with the modules `loaded`.
 pub fn mpi_search(toolchain: &Toolchain, kind: Option<MpiKind>, loaded: Option<&str>) -> String {
     let declared = toolchain.mpi.as_ref().map(|mpi| {
-        let Mpi { kind, cc, cxx, fc, cflags, libs, env, gpu_library, pmi } = mpi;
+        let MpiSettings { kind, cc, cxx, fc, cflags, libs, env, gpu_library, pmi } = mpi;
         format!(
             "Mpi {{ kind: {}, cc: {cc:?}, cxx: {cxx:?}, fc: {fc:?}, cflags: {cflags:?}, libs: {libs:?}, \
              env: {env:?}, gpu_library: {gpu_library:?}, pmi: {pmi:?} }}",
@@ -81,8 +81,11 @@ mod tests {
                        cc = 'cc'\nenv = { A = 'é\"$B' }\nprovides = {}\nmpi = { kind = 'cray-mpich', libs = '-lm' }";
         let gnu: Toolchain = toml::from_str(written).unwrap();
         let flags = [vec![Word::parse("-I${X:-a}\t$Y"), Word::literal("-g")], Vec::new()];
-        let plan =
-            Plan { reset: Some("purge"), inherited: Vec::new(), names: vec!["gcc/13".into()] };
+        let plan = ModuleList {
+            reset: Some("purge"),
+            inherited: Vec::new(),
+            names: vec!["gcc/13".into()],
+        };
         let file = tempfile::tempfile().unwrap();
         file.set_modified(std::time::UNIX_EPOCH + std::time::Duration::new(5, 6)).unwrap();
         let texts = [

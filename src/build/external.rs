@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::graph::Node;
 use super::{Builder, Installed, Software, manifest};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::shell::quote;
 
 /// Every tool searches these already. Put first, they would hide what the modules provide.
@@ -50,7 +50,7 @@ impl Builder<'_> {
             };
             match (self.dry_run, loaded) {
                 (false, _) => return Err(error),
-                (true, Some(_)) => talk::warn(&error),
+                (true, Some(_)) => console::warn(&error),
                 (true, None) => {}
             }
         }

@@ -12,8 +12,8 @@ use super::manifest::{self, Manifest};
 use super::outside::{self, Outside};
 use super::step::{Step, hash_of};
 use super::tree::{State, copy_name};
-use super::{Builder, Installed, Software, Target};
-use crate::diagnostic::{Result, talk};
+use super::{BuildTarget, Builder, Installed, Software};
+use crate::diagnostic::{Result, console};
 use crate::host::{Document, Lock, Readers, files, mark};
 use crate::snapshot::path_of;
 
@@ -25,7 +25,7 @@ impl Builder<'_> {
         &mut self,
         node: &Rc<Node>,
         remote: Option<&Remote>,
-        target: &Target,
+        target: &BuildTarget,
         software: Software,
     ) -> Result<(Step, Installed)> {
         let pin = remote.map(|remote| self.pin(node, remote)).transpose()?.flatten();
@@ -180,7 +180,7 @@ impl Builder<'_> {
             Some((remote, pin)) => {
                 let at_hand = pin.and_then(|pin| self.source_at_hand(&node.name, pin));
                 if at_hand.is_none() && !self.only_looks {
-                    talk::step("Would", format!("fetch {} from {remote}", node.name));
+                    console::step("Would", format!("fetch {} from {remote}", node.name));
                 }
                 at_hand
             }
@@ -250,7 +250,7 @@ impl Builder<'_> {
 }
 
 /// Whether `{build}` may be used once the build is over.
-pub(super) fn needs_tree(node: &Node, target: &Target) -> Result<bool> {
+pub(super) fn needs_tree(node: &Node, target: &BuildTarget) -> Result<bool> {
     let names_it = |document: &Document| {
         document.strings().iter().any(|(key, text)| *key == "templates" || text.contains("{build}"))
     };

@@ -4,9 +4,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::graph::Node;
-use super::{Installed, Target};
+use super::{BuildTarget, Installed};
 use crate::binary::{self, CodeKind};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::{Command, Environment, Word};
 use crate::node::{Backend, GpuModel, Vendor};
 use crate::recipe::{GpuTargets, Placeholders};
@@ -14,11 +14,11 @@ use crate::shape::Request;
 
 /// Libraries of today need this compute capability.
 const OLDEST_UNASKED: u32 = 70;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub type Gpus = Vec<&'static GpuModel>;
 
-impl Target {
+impl BuildTarget {
     /// A model for each architecture that the job may land on, the oldest first.
     pub fn gpus(&self) -> Gpus {
         let mut gpus = models(&self.request);
@@ -59,9 +59,12 @@ impl Target {
             None if node.names_one_gpu() => false,
             None => return Ok(all),
         };
-        let oldest = binary::Target::new(&all[0].arch, CodeKind::Ptx);
+        let oldest = binary::GpuTarget::new(&all[0].arch, CodeKind::Ptx);
         let cards = names(&models(&self.request)).join(", ");
-        if all.iter().all(|gpu| oldest.runs_on(&binary::Target::new(&gpu.arch, CodeKind::Native))) {
+        if all
+            .iter()
+            .all(|gpu| oldest.runs_on(&binary::GpuTarget::new(&gpu.arch, CodeKind::Native)))
+        {
             note_once(format!(
                 "what takes one GPU target is built for {}, which runs on all of {cards}; the newer \
                  cards compile it when the program starts, which `--gpu` with one model avoids",
@@ -122,7 +125,7 @@ pub fn without_dated_gpus(request: &Request) -> Option<Vec<String>> {
 pub(super) fn note_once(text: String) {
     static SAID: Mutex<Vec<String>> = Mutex::new(Vec::new());
     if let Some(mut said) = SAID.lock().ok().filter(|said| !said.contains(&text)) {
-        talk::note(&text);
+        console::note(&text);
         said.push(text);
     }
 }
@@ -219,7 +222,7 @@ fn refusal(gpu: &GpuModel, environment: &Environment) -> Option<(String, String)
         _ => format!("--offload-arch={} -### -x hip -c /dev/null", gpu.arch),
     };
     let output =
-        Command::new(&path, environment).args(arguments.split(' ')).output(PATIENCE).ok()?;
+        Command::new(&path, environment).args(arguments.split(' ')).output(TIMEOUT).ok()?;
     let number = gpu.arch.trim_start_matches("sm");
     let is_refusal = |line: &&str| {
         line.contains(number) && (line.contains("error:") || line.starts_with("nvcc fatal"))

@@ -7,7 +7,7 @@ use super::fetch::Origin;
 use super::gpus::note_once;
 use super::shipped::Shipped;
 use super::software::module_plan;
-use super::{Builder, Target, tools};
+use super::{BuildTarget, Builder, tools};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, Word};
 use crate::recipe::{GpuTargets, Package, System};
@@ -93,7 +93,7 @@ impl Builder<'_> {
     /// What `names`, which `written` lists, need; `with_project`, also `[build]`.
     pub(super) fn needs(
         &mut self,
-        target: &Target,
+        target: &BuildTarget,
         names: &[String],
         written: &Document,
         with_project: bool,
@@ -112,7 +112,7 @@ impl Builder<'_> {
     /// As `needs`, once the sources are here that may still say what builds them.
     pub(super) fn needs_with_sources(
         &mut self,
-        target: &Target,
+        target: &BuildTarget,
         names: &[String],
         written: &Document,
         with_project: bool,
@@ -140,9 +140,9 @@ impl Builder<'_> {
         &self,
         package: &Document,
         is_project: bool,
-        target: &Target,
+        target: &BuildTarget,
     ) -> Result<Toolchain> {
-        let Target { view, toolchain, request } = target;
+        let BuildTarget { view, toolchain, request } = target;
         match package.value::<String>("toolchain")?.filter(|_| !is_project) {
             None => Ok(toolchain.clone()),
             name => (self.site.toolchain(name.as_deref(), request, &view.toolchains()?))
@@ -159,7 +159,7 @@ impl Builder<'_> {
 
 struct Graph<'a, 'b> {
     builder: &'a mut Builder<'b>,
-    target: &'a Target,
+    target: &'a BuildTarget,
     packages: Document,
     finished: Vec<Rc<Node>>,
     /// The packages whose needs are being followed, the outermost first.

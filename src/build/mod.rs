@@ -33,13 +33,13 @@ mod tree;
 mod trial;
 mod unused_options;
 
-pub use builder::{Builder, Fresh, Target, Wish};
+pub use builder::{BuildTarget, Builder, Fresh, Requirements};
 pub use freeze::programs_in;
 pub use frozen::Frozen;
 pub use gpus::without_dated_gpus;
 pub use incremental::is_passing;
-pub use job::Order;
+pub use job::BuildOrder;
 pub use software::{Installed, Software};
 pub use spack::SpackSettings;
 pub use store::Store;
-pub use trial::Trial;
+pub use trial::PackageTest;

@@ -1,6 +1,6 @@
 //! The packages of `data/packages/`, and a recipe's tables laid over them.
 
-use super::Target;
+use super::BuildTarget;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, shipped};
 use crate::node::Backend;
@@ -37,7 +37,7 @@ impl Shipped {
         self,
         own: &Document,
         is_installed: bool,
-        target: &Target,
+        target: &BuildTarget,
         backend: Backend,
     ) -> Result<Document> {
         let file = self.0.document()?;

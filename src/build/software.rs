@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::graph::{Needs, Node};
-use super::{Builder, Frozen, SpackSettings, Target, gpus};
-use crate::diagnostic::{Error, Result, talk};
+use super::{BuildTarget, Builder, Frozen, SpackSettings, gpus};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::{Document, Environment, Word};
 use crate::job::{MpiInUse, Setup};
-use crate::modules::{Loaded, Plan};
+use crate::modules::{LoadedModules, ModuleList};
 use crate::recipe::{Placeholders, Variables};
 use crate::site::{ModuleReset, MpiKind, Toolchain};
+use crate::slurm::SRUN;
 
 /// Each folder that a prefix may have, and the search paths that it joins; the last for builds only.
 pub(super) const SEARCHED: [(&str, Option<&str>, Option<&str>); 8] = [
@@ -48,7 +49,7 @@ pub struct Software {
     pub toolchain: Toolchain,
     pub setup: Setup,
     /// `None` where the modules cannot be loaded, as in a dry run for another cluster.
-    pub loaded: Option<Rc<Loaded>>,
+    pub loaded: Option<Rc<LoadedModules>>,
     /// Present when it is needed, or when the toolchain names one.
     pub mpi: Option<MpiInUse>,
     pub needs_mpi: bool,
@@ -118,12 +119,12 @@ pub(super) fn module_plan<'a>(
     provided: &[String],
     packages: impl IntoIterator<Item = &'a Rc<Node>>,
     modules: &[String],
-) -> Plan {
+) -> ModuleList {
     let reset = match toolchain.module_reset {
         ModuleReset::Keep => None,
         reset => Some(reset.as_str()),
     };
-    let mut plan = Plan { reset, ..Plan::default() };
+    let mut plan = ModuleList { reset, ..ModuleList::default() };
     plan.add(&toolchain.modules);
     let provided = provided.iter().filter_map(|name| toolchain.provides.get(name));
     provided.for_each(|provided| plan.add(&provided.modules));
@@ -137,7 +138,7 @@ impl Builder<'_> {
     /// `source` is what `{source}` means, unless the project is among them.
     pub(super) fn assemble(
         &mut self,
-        target: &Target,
+        target: &BuildTarget,
         toolchain: &Toolchain,
         needs: &Needs,
         packages: Vec<Installed>,
@@ -189,8 +190,8 @@ impl Builder<'_> {
         }
         let launcher =
             toolchain.launcher.as_ref().and_then(|words| words.first().map(String::as_str));
-        let usual = if self.site.scheduler == crate::site::SchedulerKind::Slurm {
-            "srun"
+        let usual = if self.site.has_slurm() {
+            SRUN
         } else {
             mpi.as_ref().map_or("mpiexec", |mpi| &mpi.launcher)
         };
@@ -212,7 +213,12 @@ impl Builder<'_> {
         })
     }
 
-    fn placeholders(&self, target: &Target, packages: &[Installed], source: &Path) -> Placeholders {
+    fn placeholders(
+        &self,
+        target: &BuildTarget,
+        packages: &[Installed],
+        source: &Path,
+    ) -> Placeholders {
         let mut placeholders = Placeholders::default();
         placeholders.set_path("source", source);
         for name in ["build", "prefix"] {
@@ -232,7 +238,11 @@ impl Builder<'_> {
     }
 
     /// Loads each list of modules once.
-    pub(super) fn load(&mut self, plan: &Plan, written: &Document) -> Result<Option<Rc<Loaded>>> {
+    pub(super) fn load(
+        &mut self,
+        plan: &ModuleList,
+        written: &Document,
+    ) -> Result<Option<Rc<LoadedModules>>> {
         if let Some((_, loaded)) = self.loaded.iter().find(|(other, _)| other == plan) {
             return Ok(loaded.clone());
         }
@@ -243,7 +253,7 @@ impl Builder<'_> {
                 Ok(loaded) => self.learn_modules(plan, &loaded).map(|()| Some(Rc::new(loaded)))?,
                 // This may be another cluster than the profile's, which a dry run must allow.
                 Err(error) if self.dry_run && !self.site.is_recognised() => {
-                    talk::warn(&error);
+                    console::warn(&error);
                     None
                 }
                 Err(error) => return Err(error),

@@ -7,12 +7,12 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Builder, Software, Target, tools};
+use super::{BuildTarget, Builder, Software, tools};
 use crate::diagnostic::Result;
 use crate::host::shell::quote_path;
 use crate::host::{Document, Environment, Word};
 use crate::node::Backend;
-use crate::site::{MpiKind, SchedulerKind};
+use crate::site::MpiKind;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -41,7 +41,7 @@ pub struct SpackSettings {
 
 impl Builder<'_> {
     /// For the toolchain alone.
-    pub fn spack_settings_for(&mut self, target: &Target) -> Result<SpackSettings> {
+    pub fn spack_settings_for(&mut self, target: &BuildTarget) -> Result<SpackSettings> {
         let software = self.assemble(
             target,
             &target.toolchain,
@@ -55,7 +55,7 @@ impl Builder<'_> {
 
     pub(super) fn spack_settings(
         &mut self,
-        target: &Target,
+        target: &BuildTarget,
         software: &Software,
     ) -> Result<SpackSettings> {
         let (toolchain, environment) = (&software.toolchain, software.environment());
@@ -95,7 +95,7 @@ impl Builder<'_> {
             all.insert("variants".into(), format!("amdgpu_target={architectures}").into());
         }
         // Spack would otherwise build for the CPU of the node that it runs on.
-        if self.site.scheduler != SchedulerKind::Local && cfg!(target_arch = "x86_64") {
+        if self.site.has_slurm() && cfg!(target_arch = "x86_64") {
             all.insert("target".into(), json!(["x86_64_v3"]));
         }
         packages.shift_insert(0, "all".into(), all.into());

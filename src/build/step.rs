@@ -16,8 +16,8 @@ use super::history::Build;
 use super::manifest::{self, Manifest};
 use super::software::set_all;
 use super::tree::{State, Tree};
-use super::{Builder, Fresh, Frozen, Installed, Software, Target};
-use crate::diagnostic::{Error, Result, talk};
+use super::{BuildTarget, Builder, Fresh, Frozen, Installed, Software};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::{Digest, Word};
 use crate::recipe::{FILE_NAME, Package, System};
 use crate::shape::TimeLimit;
@@ -62,7 +62,7 @@ impl Builder<'_> {
     pub(super) fn bring_up_to_date(
         &mut self,
         node: &Rc<Node>,
-        target: &Target,
+        target: &BuildTarget,
         software: Software,
     ) -> Result<Installed> {
         let (step, mut installed) = match self.origin_of(node)? {
@@ -82,7 +82,7 @@ impl Builder<'_> {
             step.unused_options(&installed.prefix, FILE_NAME).into_iter().filter(|_| is_known)
         {
             if !self.warned.iter().any(|said| said == warning.message()) {
-                talk::warn(&warning);
+                console::warn(&warning);
                 self.warned.push(warning.message().to_owned());
             }
         }
@@ -111,7 +111,7 @@ impl Builder<'_> {
         node: &Rc<Node>,
         (root, is_fixed): (PathBuf, bool),
         own: &[(&str, &str)],
-        target: &Target,
+        target: &BuildTarget,
         mut software: Software,
     ) -> Result<Step> {
         let compilers = software.add_compilers(node, target, self.site)?;
@@ -201,7 +201,7 @@ impl Builder<'_> {
             ),
         };
         let system = system.filter(|_| self.dry_run).ok_or(missing.clone())?;
-        talk::warn(&missing);
+        console::warn(&missing);
         Ok(system)
     }
 
@@ -216,8 +216,8 @@ impl Builder<'_> {
                     ..step.installed(prefix)
                 });
             }
-            _ if self.is_brief => talk::step("Would", format!("build {name} ({reason})")),
-            (false, false) => talk::step(
+            _ if self.is_brief => console::step("Would", format!("build {name} ({reason})")),
+            (false, false) => console::step(
                 "Would",
                 format!("build {name} ({reason}), as its source turns out to need"),
             ),
@@ -225,7 +225,7 @@ impl Builder<'_> {
                 let steps = step.commands(prefix, |commands| {
                     Ok(commands.software.setup.summary() + &commands.steps()?)
                 })?;
-                talk::step("Would", format!("build {name} ({reason}):\n{}", steps.trim_end()));
+                console::step("Would", format!("build {name} ({reason}):\n{}", steps.trim_end()));
             }
         }
         Ok(Installed { built: true, ..step.installed(prefix) })
@@ -399,7 +399,7 @@ impl Step {
 
     pub fn announce_built(&self, began: Instant, remark: &str) {
         let took = TimeLimit::from_seconds(began.elapsed().as_secs());
-        talk::step("Built", format!("{} in {took}{remark}", self.node.name));
+        console::step("Built", format!("{} in {took}{remark}", self.node.name));
     }
 
     /// Copies the products into `prefix` where nothing installed them, and returns their fingerprint.

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::graph::{Needs, Node};
-use super::{Builder, Installed, Target};
+use super::{BuildTarget, Builder, Installed};
 use crate::diagnostic::{Error, Result};
 use crate::host::Words;
 use crate::site::Toolchain;
@@ -35,7 +35,7 @@ impl Tools {
 
 impl Builder<'_> {
     /// Builds what the toolchain of `target` needs. `depth` counts the toolchains that wait for it.
-    pub(super) fn tools_of(&mut self, target: &Target, depth: usize) -> Result<Tools> {
+    pub(super) fn tools_of(&mut self, target: &BuildTarget, depth: usize) -> Result<Tools> {
         let (stages, others) = self.stages(target, depth)?;
         let mut tools = Tools { packages: Vec::new(), others };
         for (earlier, needs) in stages {
@@ -54,9 +54,9 @@ impl Builder<'_> {
     /// Each package that the toolchain needs, with the target that builds it; and its other needs.
     pub(super) fn stages(
         &mut self,
-        target: &Target,
+        target: &BuildTarget,
         depth: usize,
-    ) -> Result<(Vec<(Target, Needs)>, Needs)> {
+    ) -> Result<(Vec<(BuildTarget, Needs)>, Needs)> {
         let (mut stages, mut others) = (Vec::new(), Needs::default());
         for name in &target.toolchain.needs {
             let names = std::slice::from_ref(name);
@@ -82,7 +82,7 @@ impl Builder<'_> {
             let toolchain = self.site.toolchain(own, &target.request, &target.view.toolchains()?);
             let toolchain = toolchain.map_err(|error| error.at(place))?;
             let toolchain = if own.is_some() { toolchain } else { without_needs(toolchain) };
-            let earlier = Target { toolchain, ..target.clone() };
+            let earlier = BuildTarget { toolchain, ..target.clone() };
             let needs = self.needs_with_sources(&earlier, names, &written, false)?;
             stages.push((earlier, needs));
         }

@@ -16,7 +16,7 @@ pub const SPACK: &str = "spack";
 /// The first with `cmake --install`.
 const OLDEST_CMAKE: &str = "3.15";
 const OLDEST_PYTHON: &str = "3.8";
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Each tool with the oldest version that will do, which is empty if any will.
 pub fn needed_by(package: &Package, source: Option<&Path>) -> IndexMap<String, Vec<u32>> {
@@ -83,7 +83,7 @@ pub fn shortfall(program: &str, oldest: &[u32], environment: &Environment) -> Op
 pub fn version_of(path: &Path, environment: &Environment) -> Vec<u32> {
     static KNOWN: Mutex<BTreeMap<PathBuf, Vec<u32>>> = Mutex::new(BTreeMap::new());
     let ask = || {
-        let said = Command::new(path, environment).arg("--version").output(PATIENCE).ok();
+        let said = Command::new(path, environment).arg("--version").output(TIMEOUT).ok();
         let said = said.filter(|said| said.succeeded()).map(|said| said.stdout + &said.stderr);
         version_in(&said.unwrap_or_default())
     };

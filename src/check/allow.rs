@@ -1,11 +1,11 @@
 //! Comments that allow a rule: `# sortie: allow far-gpu, shared-core`.
 
 use super::Rule;
-use super::view::View;
+use super::view::JobView;
 use crate::diagnostic::{Finding, Severity};
 
 /// Alone on its line, a comment holds for the whole script; after other text, for that line.
-pub fn by_comments(view: &View, findings: &mut Vec<Finding>) {
+pub fn by_comments(view: &JobView, findings: &mut Vec<Finding>) {
     let source = &view.source;
     for (offset, _) in source.text.match_indices("sortie").take(1000) {
         let line = source.line_around(offset);

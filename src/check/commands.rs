@@ -1,5 +1,6 @@
 //! `data/commands.toml`: what is known of the commands in job scripts.
 
+use crate::slurm::SRUN;
 use std::sync::LazyLock;
 
 use indexmap::IndexMap;
@@ -78,7 +79,7 @@ impl Names {
 
 impl Commands {
     pub fn is_launcher(&self, name: &str) -> bool {
-        name == "srun" || self.mpi_launchers.names.has(name)
+        name == SRUN || self.mpi_launchers.names.has(name)
     }
 
     /// `program` may be a path, and may end in a version.

@@ -6,17 +6,19 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::Setting;
+use super::CheckContext;
 use super::bash::{Call, is_known};
 use super::built::BuiltWith;
 use super::commands::COMMANDS;
 use super::launch::{Launch, Launcher};
 use super::outside::{Loading, Outside};
 use super::rank::interpreter;
-use super::view::View;
-use crate::binary::{self, Report};
+use super::view::JobView;
+use crate::binary::{self, BinaryReport};
 use crate::diagnostic::Result;
 use crate::host::{Command, Environment, Output};
+use crate::slurm::SBATCH;
+use crate::slurm::SRUN;
 use crate::slurm::{Client, Version};
 
 pub struct Facts {
@@ -43,7 +45,7 @@ pub enum Program {
     NotFound,
     /// The job makes it itself.
     Built,
-    Read(Rc<Result<Report>>, Option<BuiltWith>),
+    Read(Rc<Result<BinaryReport>>, Option<BuiltWith>),
 }
 
 /// An MPI launcher on this machine.
@@ -55,7 +57,7 @@ pub enum Found {
 }
 
 impl Facts {
-    pub fn gather(view: &View, setting: &Setting, outside: Outside) -> Self {
+    pub fn gather(view: &JobView, setting: &CheckContext, outside: Outside) -> Self {
         let mut reports = HashMap::new();
         let programs = view
             .launches
@@ -66,8 +68,8 @@ impl Facts {
         let names_pmi = setting.is_hand_written()
             && setting.is_on_cluster()
             && view.steps().any(|step| step.options.has("mpi"));
-        let listed = names_pmi
-            .then(|| client.command("srun").arg("--mpi=list").output(client.patience()).ok());
+        let listed =
+            names_pmi.then(|| client.command(SRUN).arg("--mpi=list").output(client.timeout()).ok());
         let is_complete = view.has_directives() && view.blanks.is_empty();
         Self {
             is_here: setting.is_here,
@@ -82,8 +84,8 @@ impl Facts {
             },
             trial: (setting.is_on_cluster() && setting.tries_submission && is_complete).then(
                 || {
-                    let command = client.command("sbatch").args(setting.flags()).arg("--test-only");
-                    command.stdin(as_input(&view.source.text)?).output(client.patience())
+                    let command = client.command(SBATCH).args(setting.flags()).arg("--test-only");
+                    command.stdin(as_input(&view.source.text)?).output(client.timeout())
                 },
             ),
             pmi_list: listed.flatten().filter(Output::succeeded).map(|it| it.stdout + &it.stderr),
@@ -112,7 +114,7 @@ fn as_input(text: &str) -> Result<std::fs::File> {
     Ok(file)
 }
 
-fn syntax_error(view: &View, environment: &Environment) -> Option<(usize, String)> {
+fn syntax_error(view: &JobView, environment: &Environment) -> Option<(usize, String)> {
     let text = &view.source.text;
     let is_bash = matches!(interpreter(text), None | Some("bash" | "sh"));
     // Bash would keep all the commands of a script that is past the limit, in hundreds of megabytes.
@@ -126,7 +128,7 @@ fn syntax_error(view: &View, environment: &Environment) -> Option<(usize, String
     Some((line.parse().ok()?, message.to_owned()))
 }
 
-fn launcher(launch: &Launch, setting: &Setting) -> Found {
+fn launcher(launch: &Launch, setting: &CheckContext) -> Found {
     let name = launch.call.words[0].known().filter(|name| !name.contains('/'));
     match name.filter(|_| launch.launcher == Launcher::Mpi && setting.is_here) {
         None => Found::NotSought,
@@ -137,12 +139,12 @@ fn launcher(launch: &Launch, setting: &Setting) -> Found {
     }
 }
 
-type Reports = HashMap<(PathBuf, Vec<String>), Rc<Result<Report>>>;
+type Reports = HashMap<(PathBuf, Vec<String>), Rc<Result<BinaryReport>>>;
 
 fn program(
-    view: &View,
+    view: &JobView,
     launch: &Launch,
-    setting: &Setting,
+    setting: &CheckContext,
     outside: &Outside,
     reports: &mut Reports,
 ) -> Program {

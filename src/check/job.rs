@@ -2,12 +2,12 @@
 
 use super::bash::{SOMETHING, State, Text};
 use super::options::Options;
-use crate::site::{NodeType, Partition, SchedulerKind, Site};
+use crate::site::{NodeType, Partition, Site};
 
 const SELECTORS: [&str; 3] = ["partition", "constraint", "qos"];
 
 /// Every number is `None` where the options leave it open.
-pub struct Job<'a> {
+pub struct SlurmRequest<'a> {
     pub options: Options,
     /// The partitions that its options do not rule out.
     pub partitions: Vec<&'a Partition>,
@@ -22,7 +22,7 @@ pub struct Job<'a> {
     site: &'a Site,
 }
 
-impl<'a> Job<'a> {
+impl<'a> SlurmRequest<'a> {
     pub fn new(options: Options, site: &'a Site) -> Self {
         let (tasks, per_node) = (options.count("ntasks"), options.count("ntasks-per-node"));
         let nodes = match options.has("nodes") {
@@ -236,7 +236,7 @@ pub fn selects(option: &str, written: &str, own: &str) -> bool {
 
 fn partitions<'a>(options: &Options, site: &'a Site) -> (Vec<&'a Partition>, bool) {
     // A request is never for this machine itself.
-    if site.scheduler == SchedulerKind::Local {
+    if !site.has_slurm() {
         return (Vec::new(), false);
     }
     let mut left: Vec<&Partition> = site.partitions().iter().collect();

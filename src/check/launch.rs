@@ -2,10 +2,12 @@
 
 use super::bash::{Call, Place, Reader, SOMETHING, State, Text, UNKNOWN, is_known};
 use super::commands::COMMANDS;
-use super::job::{Job, times};
+use super::job::{SlurmRequest, times};
 use super::options::Options;
 use super::rank::Rank;
+use crate::slurm::SRUN;
 use crate::slurm::options::Tool;
+use crate::slurm::variable;
 
 /// More ranks on a node than this are not followed one by one.
 const MOST_RANKS: u32 = 512;
@@ -14,9 +16,9 @@ pub const VISIBILITY: [&str; 3] =
     ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
 /// Those that MPI launchers set come last.
 pub const PER_RANK: [&str; 10] = [
-    "SLURM_PROCID",
-    "SLURM_LOCALID",
-    "SLURM_NODEID",
+    variable::PROCID,
+    variable::LOCALID,
+    variable::NODEID,
     "PMI_RANK",
     "PMIX_RANK",
     "OMPI_COMM_WORLD_RANK",
@@ -27,13 +29,13 @@ pub const PER_RANK: [&str; 10] = [
 ];
 /// Options of srun that variables also set.
 const SRUN_VARIABLES: [(&str, &str); 7] = [
-    ("SRUN_CPUS_PER_TASK", "cpus-per-task"),
-    ("SLURM_CPU_BIND", "cpu-bind"),
-    ("SLURM_GPU_BIND", "gpu-bind"),
-    ("SLURM_GRES_FLAGS", "gres-flags"),
-    ("SLURM_HINT", "hint"),
-    ("SLURM_MPI_TYPE", "mpi"),
-    ("SLURM_OVERCOMMIT", "overcommit"),
+    (variable::SRUN_CPUS_PER_TASK, "cpus-per-task"),
+    (variable::CPU_BIND, "cpu-bind"),
+    (variable::GPU_BIND, "gpu-bind"),
+    (variable::GRES_FLAGS, "gres-flags"),
+    (variable::HINT, "hint"),
+    (variable::MPI_TYPE, "mpi"),
+    (variable::OVERCOMMIT, "overcommit"),
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -71,11 +73,11 @@ impl Launch {
         start: Rank,
         call: &Call,
         position: usize,
-        job: Option<&Job>,
+        job: Option<&SlurmRequest>,
         reader: &Reader,
     ) -> Self {
         let launcher = match start.name() {
-            "srun" => Launcher::Srun,
+            SRUN => Launcher::Srun,
             name if COMMANDS.is_launcher(name) => Launcher::Mpi,
             _ => Launcher::None,
         };
@@ -110,7 +112,7 @@ impl Launch {
             return launch;
         }
         let listed = launch.cpu_list().map(|(_, items)| items.len() as u32);
-        let together = job.and_then(Job::gpus_on_one_node).and(tasks);
+        let together = job.and_then(SlurmRequest::gpus_on_one_node).and(tasks);
         for index in 0..tasks_per_node.or(listed).or(together).unwrap_or(1).min(MOST_RANKS) {
             let rank = match launch.ranks.first().filter(|first| !first.is_scripted) {
                 Some(first) => first.clone(),
@@ -129,7 +131,13 @@ impl Launch {
     }
 
     /// `index` counts the ranks of one node, and `global` those of all.
-    fn rank_state(&self, batch: &State, index: u32, global: u32, job: Option<&Job>) -> State {
+    fn rank_state(
+        &self,
+        batch: &State,
+        index: u32,
+        global: u32,
+        job: Option<&SlurmRequest>,
+    ) -> State {
         let mut state = batch.child(&[]);
         state.per_rank = &[];
         let number =
@@ -138,25 +146,27 @@ impl Launch {
         for name in PER_RANK {
             let by_slurm = name.starts_with("SLURM_");
             match name {
-                "SLURM_NODEID" => state.export(name, number((self.nodes == Some(1)).then_some(0))),
+                variable::NODEID => {
+                    state.export(name, number((self.nodes == Some(1)).then_some(0)))
+                }
                 "PMI_RANK" | "PMIX_RANK" => state.export(name, Text::new(UNKNOWN)),
                 // Under another launcher, Slurm's variables describe that launcher's daemons.
                 _ if by_slurm && self.launcher == Launcher::Mpi => {
                     state.export(name, Text::new("0"))
                 }
                 _ if !by_slurm && self.launcher == Launcher::Srun => state.unset(name),
-                "SLURM_PROCID" => state.export(name, number(in_order.then_some(global))),
+                variable::PROCID => state.export(name, number(in_order.then_some(global))),
                 "OMPI_COMM_WORLD_RANK" => state.export(name, number(Some(global))),
                 _ => state.export(name, number(Some(index))),
             }
         }
         if self.launcher == Launcher::Srun {
-            state.export("SLURM_STEP_ID", number(None));
-            state.export("SLURM_NTASKS", number(self.tasks));
-            state.export("SLURM_NNODES", number(self.nodes));
+            state.export(variable::STEP_ID, number(None));
+            state.export(variable::NTASKS, number(self.tasks));
+            state.export(variable::NNODES, number(self.nodes));
             for (name, option) in [
-                ("SLURM_CPUS_PER_TASK", "cpus-per-task"),
-                ("SLURM_NTASKS_PER_NODE", "ntasks-per-node"),
+                (variable::CPUS_PER_TASK, "cpus-per-task"),
+                (variable::NTASKS_PER_NODE, "ntasks-per-node"),
             ] {
                 self.options
                     .get(option)
@@ -198,7 +208,7 @@ impl Launch {
     }
 
     /// The step's own option, or else the job's, for those that srun inherits.
-    pub fn inherited<'s>(&'s self, job: &'s Job, name: &str) -> Option<&'s Text> {
+    pub fn inherited<'s>(&'s self, job: &'s SlurmRequest, name: &str) -> Option<&'s Text> {
         self.options.get(name).or(job.options.get(name)).filter(|_| self.launcher == Launcher::Srun)
     }
 
@@ -248,7 +258,7 @@ fn srun_options<'w>(words: &'w [Text], state: &mut State) -> (Options, &'w [Text
         }
     }
     // Slurm's own value has no place, and is the job's count.
-    let edited = state.exported("SLURM_NTASKS").filter(|tasks| tasks.place.is_some());
+    let edited = state.exported(variable::NTASKS).filter(|tasks| tasks.place.is_some());
     if let Some(tasks) =
         edited.filter(|_| !options.has_any(&["ntasks", "nodes", "ntasks-per-node"]))
     {
@@ -312,7 +322,7 @@ fn mpi_options<'w>(mut words: &'w [Text], state: &mut State) -> (Options, &'w [T
 }
 
 /// A step's nodes, tasks and tasks on the fullest node.
-fn size(step: &Options, job: Option<&Job>) -> (Option<u32>, Option<u32>, Option<u32>) {
+fn size(step: &Options, job: Option<&SlurmRequest>) -> (Option<u32>, Option<u32>, Option<u32>) {
     let (tasks, per_node) = (step.count("ntasks"), step.count("ntasks-per-node"));
     let nodes = match step.has("nodes") {
         true => step.node_range().map(|(fewest, _)| fewest),
@@ -333,7 +343,7 @@ fn size(step: &Options, job: Option<&Job>) -> (Option<u32>, Option<u32>, Option<
     } else if step.has("ntasks-per-gpu") {
         times(
             step.count("ntasks-per-gpu"),
-            step.gpus("gpus-per-node").or(job.and_then(Job::held_gpus)),
+            step.gpus("gpus-per-node").or(job.and_then(SlurmRequest::held_gpus)),
         )
     } else if step.open
         || step.has_any(&["ntasks-per-socket", "ntasks-per-core"])

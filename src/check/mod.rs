@@ -1,6 +1,6 @@
 //! Finds what will go wrong with a job, before the queue.
 //!
-//! A script becomes a `View`, `Facts` are gathered about what it names, and each rule is a pure
+//! A script becomes a `JobView`, `Facts` are gathered about what it names, and each rule is a pure
 //! function of the two and the site.
 
 mod allow;
@@ -32,17 +32,17 @@ pub use rules::Rule;
 
 use crate::diagnostic::Finding;
 use crate::host::Environment;
-use crate::site::{SchedulerKind, Site};
+use crate::site::Site;
 use facts::Facts;
 use outside::Outside;
-use view::View;
+use view::JobView;
 
 /// Slurm's own default limit for a script.
 pub const LARGEST_SCRIPT: u64 = 4 << 20;
 
 /// Where and how a script would be submitted.
 #[derive(Clone)]
-pub struct Setting<'a> {
+pub struct CheckContext<'a> {
     pub site: &'a Site,
     pub environment: &'a Environment,
     /// Where relative paths start, the likeliest first.
@@ -58,7 +58,7 @@ pub struct Setting<'a> {
     pub tries_submission: bool,
 }
 
-impl<'a> Setting<'a> {
+impl<'a> CheckContext<'a> {
     /// The environment that the job inherits, where it is known.
     fn submitted_from(&self) -> Option<&'a Environment> {
         self.is_here.then_some(self.environment)
@@ -73,7 +73,7 @@ impl<'a> Setting<'a> {
     }
 
     fn is_on_cluster(&self) -> bool {
-        self.is_here && self.site.scheduler == SchedulerKind::Slurm
+        self.is_here && self.site.has_slurm()
     }
 
     fn is_hand_written(&self) -> bool {
@@ -85,12 +85,12 @@ impl<'a> Setting<'a> {
 pub struct Checked {
     /// In the order of their lines.
     pub findings: Vec<Finding>,
-    pub reading: Reading,
+    pub reading: ScriptSummary,
 }
 
 /// What was made of a script. `None` is unknown.
 #[derive(Debug, Default, Serialize)]
-pub struct Reading {
+pub struct ScriptSummary {
     pub requests: Vec<RequestRead>,
     pub launches: Vec<LaunchRead>,
 }
@@ -116,13 +116,13 @@ pub struct LaunchRead {
 }
 
 /// Checks the script `text`, which findings call `name`.
-pub fn script(name: &str, text: &str, setting: &Setting) -> Checked {
+pub fn script(name: &str, text: &str, setting: &CheckContext) -> Checked {
     let outside = Outside::new(setting);
-    let view = View::read(name, text, setting, &outside);
+    let view = JobView::read(name, text, setting, &outside);
     let facts = Facts::gather(&view, setting, outside);
     let mut findings = rules::apply(&view, setting.site, &facts);
     allow::by_comments(&view, &mut findings);
-    Checked { findings, reading: Reading::of(&view) }
+    Checked { findings, reading: ScriptSummary::of(&view) }
 }
 
 impl Checked {
@@ -134,9 +134,9 @@ impl Checked {
     }
 }
 
-impl Reading {
-    fn of(view: &View) -> Self {
-        let request = |job: &job::Job| RequestRead {
+impl ScriptSummary {
+    fn of(view: &JobView) -> Self {
+        let request = |job: &job::SlurmRequest| RequestRead {
             options: (job.options.given.iter())
                 .map(|given| (given.name, given.value.known().map(str::to_owned)))
                 .collect(),

@@ -2,7 +2,7 @@
 
 use super::bash::{Place, Text, UNKNOWN, is_known};
 use crate::shape::{Memory, TimeLimit};
-use crate::slurm::options::{self, Meaning, Tool};
+use crate::slurm::options::{self, OptionMeaning, Tool};
 
 #[derive(Debug, Clone)]
 pub struct Given {
@@ -15,7 +15,7 @@ pub struct Given {
 pub struct Options {
     pub given: Vec<Given>,
     /// The words that are no valid option.
-    pub faults: Vec<(Text, Meaning)>,
+    pub faults: Vec<(Text, OptionMeaning)>,
     /// Text that could not be worked out may hold more options.
     pub open: bool,
 }
@@ -36,25 +36,26 @@ impl Options {
             for argument in tool.read(words, at) {
                 at = argument.words.end;
                 match argument.meaning {
-                    Meaning::Option { name, value } => {
+                    OptionMeaning::Option { name, value } => {
                         let last = &words[at - 1];
                         let place = word.place.as_ref().zip(last.place.as_ref());
                         let place = place.map(|(first, last)| first.through(last));
                         let value = Text { place, ..last.with(value) };
                         options.add(name, value);
                     }
-                    Meaning::Plain if tool == Tool::Srun => {
+                    OptionMeaning::Plain if tool == Tool::Srun => {
                         options.open |=
                             word.value.starts_with(UNKNOWN) && !word.value.contains('/');
                         return (options, &words[at - usize::from(word.value != "--")..]);
                     }
                     // A template's blank may stand for options, or for the rest of a value.
-                    Meaning::Plain if !is_known(&word.value) => options.open = true,
-                    Meaning::Plain if word.value == "--" => {}
+                    OptionMeaning::Plain if !is_known(&word.value) => options.open = true,
+                    OptionMeaning::Plain if word.value == "--" => {}
                     fault => {
-                        let takes_next = matches!(fault, Meaning::Unknown(_) | Meaning::Refused(_))
-                            && !word.value.contains('=')
-                            && words.get(at).is_some_and(|next| !next.value.starts_with('-'));
+                        let takes_next =
+                            matches!(fault, OptionMeaning::Unknown(_) | OptionMeaning::Refused(_))
+                                && !word.value.contains('=')
+                                && words.get(at).is_some_and(|next| !next.value.starts_with('-'));
                         options.open |= takes_next && tool == Tool::Srun;
                         at += usize::from(takes_next && tool == Tool::Sbatch);
                         options.faults.push((word.clone(), fault));

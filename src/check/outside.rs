@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::Setting;
+use super::CheckContext;
 use super::bash::{Call, Host, Source, is_known};
 use crate::diagnostic::Error;
 use crate::host::{Environment, files};
 use crate::modules;
+use crate::slurm::variable;
 
 /// A wrapper is a few lines; anything this large is a program.
 const LARGEST_WRAPPER: u64 = 256 << 10;
@@ -49,7 +50,7 @@ const OTHER: [&str; 22] = [
 ];
 
 pub struct Outside<'a> {
-    setting: &'a Setting<'a>,
+    setting: &'a CheckContext<'a>,
     scripts: RefCell<HashMap<String, Option<Rc<Source>>>>,
     pub modules: RefCell<Vec<(Call, Loading)>>,
 }
@@ -62,7 +63,7 @@ pub enum Loading {
 }
 
 impl<'a> Outside<'a> {
-    pub fn new(setting: &'a Setting<'a>) -> Self {
+    pub fn new(setting: &'a CheckContext<'a>) -> Self {
         Self { setting, scripts: RefCell::default(), modules: RefCell::default() }
     }
 
@@ -105,7 +106,7 @@ impl<'a> Outside<'a> {
         let environment = self.setting.environment;
         // Where builds need a job, modules work only inside one.
         let works_here =
-            !self.setting.site.builds_need_job() || environment.get("SLURM_JOB_ID").is_some();
+            !self.setting.site.builds_need_job() || environment.get(variable::JOB_ID).is_some();
         let words: Option<Vec<&str>> = call.words.iter().map(|word| word.known()).collect();
         let tried = self.modules.borrow().len();
         let Some(words) = words

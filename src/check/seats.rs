@@ -1,17 +1,18 @@
 //! Predicts the CPUs and GPUs of each rank on a launch's first node, for the placement judge.
 
 use super::bash::{Text, UNKNOWN};
-use super::job::{Job, times};
+use super::job::{SlurmRequest, times};
 use super::launch::{Launch, Launcher, VISIBILITY, list, without_verbosity};
 use super::rank::{Pin, Rank};
 use crate::node::{CpuId, CpuSet, GpuIndex, Topology, Vendor};
 use crate::place::{Demand, Grant, Seat};
 use crate::site::NodeType;
+use crate::slurm::variable;
 
 /// One launch on one type of node.
 pub struct Step<'a> {
     pub launch: &'a Launch,
-    pub job: &'a Job<'a>,
+    pub job: &'a SlurmRequest<'a>,
     pub node: Option<&'a NodeType>,
     /// Whether `srun` takes the job's `--cpus-per-task`.
     pub inherits_cpus: bool,
@@ -24,7 +25,7 @@ impl Step<'_> {
         match self.launch.options.has("cpus-per-task") {
             true => self.launch.options.count("cpus-per-task"),
             false if self.inherits_cpus && !self.launch.options.open => {
-                let inherited = self.launch.call.state.exported("SLURM_CPUS_PER_TASK")?;
+                let inherited = self.launch.call.state.exported(variable::CPUS_PER_TASK)?;
                 inherited.known()?.parse().ok().filter(|cpus| *cpus > 0)
             }
             false => None,

@@ -5,11 +5,13 @@ use std::rc::Rc;
 
 use super::bash::{Call, Certainty, Host, Place, Reader, Script, Source, State, Text, UNKNOWN};
 use super::commands::COMMANDS;
-use super::job::Job;
+use super::job::SlurmRequest;
 use super::launch::{Launch, Launcher, PER_RANK};
 use super::options::Options;
 use super::rank::{DEEPEST, Rank, is_shell_script};
-use super::{Setting, placeholder};
+use super::{CheckContext, placeholder};
+use crate::slurm::SALLOC;
+use crate::slurm::SRUN;
 use crate::slurm::directives::Directives;
 use crate::slurm::options::{SBATCH_VARIABLES, Tool};
 
@@ -19,14 +21,14 @@ const MOST_LAUNCHES: usize = 200;
 const MOST_DIRECTIVE_WORDS: usize = 2000;
 const MOST_DIRECTIVE_BYTES: usize = 64 << 10;
 
-pub struct View<'a> {
+pub struct JobView<'a> {
     /// As it is on disk.
     pub original: &'a str,
     /// Without a byte-order mark and carriage returns.
     pub source: Rc<Source>,
     pub directives: Directives,
     /// One for each component of a heterogeneous job. Never empty.
-    pub jobs: Vec<Job<'a>>,
+    pub jobs: Vec<SlurmRequest<'a>>,
     /// Directives that hold a template's blank or a shell variable, whose values are unknown.
     pub blanks: Vec<Place>,
     pub unexpanded: Vec<(&'static str, Text)>,
@@ -43,8 +45,13 @@ pub struct View<'a> {
     pub is_cut_short: bool,
 }
 
-impl<'a> View<'a> {
-    pub fn read(name: &str, original: &'a str, setting: &Setting<'a>, host: &dyn Host) -> Self {
+impl<'a> JobView<'a> {
+    pub fn read(
+        name: &str,
+        original: &'a str,
+        setting: &CheckContext<'a>,
+        host: &dyn Host,
+    ) -> Self {
         let text = original.trim_start_matches('\u{feff}');
         let text =
             if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") };
@@ -89,7 +96,7 @@ impl<'a> View<'a> {
     }
 
     /// The job that launches run in, unless it is heterogeneous.
-    pub fn job(&self) -> Option<&Job<'a>> {
+    pub fn job(&self) -> Option<&SlurmRequest<'a>> {
         self.jobs.first().filter(|_| self.jobs.len() == 1)
     }
 
@@ -108,7 +115,7 @@ impl<'a> View<'a> {
         commands.flat_map(|call| &call.words[1..]).map(|word| word.value.as_str())
     }
 
-    fn read_request(&mut self, setting: &Setting<'a>) {
+    fn read_request(&mut self, setting: &CheckContext<'a>) {
         for group in &self.directives.groups {
             let place = |span: &std::ops::Range<usize>| Some(self.source.place(span.clone()));
             let words: Vec<Text> = group
@@ -156,11 +163,11 @@ impl<'a> View<'a> {
             let (flags, _) = Options::read(Tool::Sbatch, &flags);
             options.given.extend(flags.given);
             options.faults.extend(flags.faults);
-            self.jobs.push(Job::new(options, setting.site));
+            self.jobs.push(SlurmRequest::new(options, setting.site));
         }
     }
 
-    fn read_commands(&mut self, setting: &Setting<'a>, reader: &Reader) {
+    fn read_commands(&mut self, setting: &CheckContext<'a>, reader: &Reader) {
         let mut state = State::default();
         state.per_rank = &PER_RANK;
         if let Some(environment) = setting.submitted_from() {
@@ -190,7 +197,7 @@ impl<'a> View<'a> {
         &mut self,
         calls: Vec<Call>,
         reader: &Reader,
-        setting: &Setting<'a>,
+        setting: &CheckContext<'a>,
         seen: &mut HashSet<String>,
         depth: usize,
     ) {
@@ -234,15 +241,15 @@ impl<'a> View<'a> {
     }
 
     /// Without directives, an `srun` or `salloc` that names a partition makes the request itself.
-    fn adopt_request(&mut self, start: &Rank, setting: &Setting<'a>) {
-        if ["srun", "salloc"].contains(&start.name())
+    fn adopt_request(&mut self, start: &Rank, setting: &CheckContext<'a>) {
+        if [SRUN, SALLOC].contains(&start.name())
             && self.jobs.iter().all(|job| job.options.given.is_empty())
             && self.steps().next().is_none()
         {
             let (mut options, _) = Options::read(Tool::Srun, &start.words[1..]);
             if options.has_any(&["partition", "constraint", "qos"]) {
                 options.faults.clear();
-                self.jobs = vec![Job::new(options, setting.site)];
+                self.jobs = vec![SlurmRequest::new(options, setting.site)];
             }
         }
     }

@@ -3,11 +3,10 @@ use std::io::IsTerminal;
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::host::{self, Command, shell};
-use crate::run::{Interactive, Session};
+use crate::run::{AllocOptions, Interactive};
 use crate::shape::Shape;
-use crate::site::SchedulerKind;
 use crate::slurm::overrides_a_script;
 
 /// Open a shell, or run a command, on a compute node with the project's environment loaded
@@ -36,7 +35,7 @@ pub struct Args {
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let workspace = context.workspace(args.job.is_some())?;
-    let session = Session {
+    let session = AllocOptions {
         job: args.job,
         shape: args.shape,
         command: args.command,
@@ -48,9 +47,9 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let data = json!({ "request": request, "command": words, "script": script });
     if args.dry_run {
         if let Err(missing) = workspace.site.require_account(&request) {
-            talk::warn(&missing);
+            console::warn(&missing);
         }
-        workspace.foretell("alloc", &request, true);
+        workspace.announce_request("alloc", &request, true);
         let line = format!(
             "{} \"$(cat <<'SORTIE_SCRIPT'\n{script}SORTIE_SCRIPT\n)\"\n",
             shell::join(&words)
@@ -60,11 +59,9 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     }
     workspace.require_cluster(&request)?;
     workspace.try_allocation(&request, args.x11)?;
-    match workspace.site.scheduler {
-        SchedulerKind::Slurm => workspace.foretell("alloc", &request, false),
-        SchedulerKind::Local => {
-            talk::note("there is no scheduler here, so this machine is the node")
-        }
+    match workspace.site.has_slurm() {
+        true => workspace.announce_request("alloc", &request, false),
+        false => console::note("there is no scheduler here, so this machine is the node"),
     }
     context.show(data, String::new)?;
     let environment = context.environment.without(overrides_a_script);

@@ -5,7 +5,7 @@ use super::run::{carry_out, show_scripts};
 use super::{Context, Status};
 use crate::bench::worker::{self, Task};
 use crate::bench::{self, Options};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::execute::Sink;
 use crate::record::Run;
 use crate::report::bench_table;
@@ -77,11 +77,11 @@ fn show_table(runs: &[Run], context: &Context) -> Result<()> {
         if has_figures { bench_table(runs).to_string() } else { String::new() }
     })?;
     if runs.iter().any(|run| run.state().is_active()) {
-        talk::note("`sortie bench --show` prints the table once the jobs have ended");
+        console::note("`sortie bench --show` prints the table once the jobs have ended");
     } else if !has_figures {
-        talk::note("nothing was measured; `sortie logs` shows why");
+        console::note("nothing was measured; `sortie logs` shows why");
     } else if runs.iter().any(|run| run.record.command.iter().any(|word| word == "--quick")) {
-        talk::note("`--quick` gives rough figures, and its buffers fit in a cache");
+        console::note("`--quick` gives rough figures, and its buffers fit in a cache");
     }
     Ok(())
 }

@@ -1,17 +1,18 @@
 use std::ffi::OsString;
 
 use super::{Context, Status};
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::host::Command;
-use crate::rank::{self, Launch, Wishes};
-use crate::site::Binding;
+use crate::rank::{self, BindOptions, RankIdentity};
+use crate::site::BindingPolicy;
+use crate::slurm::variable;
 
 /// Inside srun, mpirun or mpiexec: give this rank its cores and GPUs, then become the program
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  srun --cpu-bind=none sortie bind -- ./solver input")]
 pub struct Args {
     #[command(flatten)]
-    wishes: Wishes,
+    wishes: BindOptions,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -23,18 +24,18 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
 }
 
 /// A site's policies hold in its jobs, so outside one no profile is read unless it is named.
-fn policies(context: &Context) -> Binding {
-    if context.site_choice.is_none() && context.environment.get("SLURM_JOB_ID").is_none() {
-        return Binding::default();
+fn policies(context: &Context) -> BindingPolicy {
+    if context.site_choice.is_none() && context.environment.get(variable::JOB_ID).is_none() {
+        return BindingPolicy::default();
     }
     let of_site = |config| context.catalogue(&config).binding(context.chosen_site(&config));
     match context.config().and_then(of_site) {
         Ok(policies) => policies,
         Err(error) => {
-            if Launch::rank_in(&context.environment) == 0 {
-                talk::warn(&error.within("sortie bind sets no memory or NIC policy"));
+            if RankIdentity::rank_in(&context.environment) == 0 {
+                console::warn(&error.within("sortie bind sets no memory or NIC policy"));
             }
-            Binding::default()
+            BindingPolicy::default()
         }
     }
 }

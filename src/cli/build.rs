@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{Context, Status};
 use crate::build::Fresh;
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::report::Table;
 use crate::shape::Shape;
 
@@ -32,8 +32,8 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let mut workspace = context.workspace(args.order.is_none())?;
     if let Some(folder) = &args.order {
-        let order = crate::build::Order::read(folder)?;
-        workspace.recipe.errand = order.errand()?;
+        let order = crate::build::BuildOrder::read(folder)?;
+        workspace.recipe.builtin_job = order.builtin_job()?;
         workspace.recipe.wants_debug_info = order.wants_debug_info;
         let went_well = workspace.builder(false)?.carry_out(order, folder)?;
         return Ok(if went_well { Status::Fine } else { Status::Unable });
@@ -50,7 +50,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let describe = |package: &crate::build::Installed| json!({ "name": package.node.name, "prefix": package.prefix, "built": package.built });
     let packages: Vec<_> = builder.packages().map(describe).collect();
     if packages.is_empty() {
-        talk::note(
+        console::note(
             "there is nothing to build: the recipe has no `[build]`, and its jobs need no package",
         );
     }

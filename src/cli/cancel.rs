@@ -2,12 +2,12 @@ use std::time::{Duration, Instant};
 
 use super::{Context, Status};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::execute::{self, Watcher};
-use crate::record::{Run, State};
+use crate::record::{Run, RunState};
 
 /// A program may take longer to stop; `status` then tells when it has.
-const PATIENCE: Duration = Duration::from_secs(12);
+const TIMEOUT: Duration = Duration::from_secs(12);
 
 /// Cancel runs
 #[derive(clap::Args)]
@@ -28,7 +28,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let unfinished: Vec<usize> =
         named.iter().rev().copied().filter(|index| !runs[*index].has_ended()).collect();
     if unfinished.is_empty() {
-        talk::note(match named[..] {
+        console::note(match named[..] {
             [only] => format!(
                 "there is nothing to cancel: {} has ended ({})",
                 runs[only].id(),
@@ -41,7 +41,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             &unfinished.iter().map(|index| &runs[*index]).collect::<Vec<_>>(),
             &context.environment,
         )?;
-        let mut waiter = Waiter { unfinished: &unfinished, deadline: Instant::now() + PATIENCE };
+        let mut waiter = Waiter { unfinished: &unfinished, deadline: Instant::now() + TIMEOUT };
         execute::follow(&mut runs, &context.environment, &mut waiter)?;
     }
     let stopping = unfinished.iter().filter(|index| runs[**index].state().is_active()).count();
@@ -49,14 +49,16 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         unfinished.iter().rev().map(|index| &runs[*index]).filter(|run| !run.state().is_active())
     {
         match run.state() {
-            State::Cancelled => talk::styled_step(State::Cancelled.style(), "Cancelled", run.id()),
+            RunState::Cancelled => {
+                console::styled_step(RunState::Cancelled.style(), "Cancelled", run.id())
+            }
             state => {
-                talk::note(format!("{} ended ({state}) before it could be cancelled", run.id()))
+                console::note(format!("{} ended ({state}) before it could be cancelled", run.id()))
             }
         }
     }
     if stopping > 0 {
-        talk::note(format!("{} still stopping; see `sortie status`", count(stopping, "run")));
+        console::note(format!("{} still stopping; see `sortie status`", count(stopping, "run")));
     }
     let shown = if args.all { unfinished } else { named };
     context.show_runs(

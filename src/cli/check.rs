@@ -5,14 +5,15 @@ use serde_json::json;
 
 use super::context::show_error;
 use super::{Context, Status};
-use crate::check::{self, Checked, Reading, Rule, Setting};
+use crate::check::{self, CheckContext, Checked, Rule, ScriptSummary};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Error, Finding, Result, Severity};
 use crate::host::files;
 use crate::recipe::Recipe;
-use crate::run::Order;
+use crate::run::RunOptions;
 use crate::shape::Shape;
-use crate::site::{SchedulerKind, Site};
+use crate::site::Site;
+use crate::slurm::SRUN;
 use crate::slurm::directives::MARKER;
 
 /// Find what will go wrong with a job, before the queue
@@ -43,7 +44,7 @@ struct Subject {
     #[serde(skip)]
     findings: Vec<Finding>,
     #[serde(flatten)]
-    reading: Reading,
+    reading: ScriptSummary,
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
@@ -115,7 +116,7 @@ fn check_jobs(
         if !known.contains(name) {
             return Err(Error::unknown("script or job", name, &known));
         }
-        let order = Order::of(vec![name.clone()], args.shape.clone());
+        let order = RunOptions::of(vec![name.clone()], args.shape.clone());
         let mut whole = Checked::default();
         match workspace.check(&order) {
             Ok(points) => points.into_iter().for_each(|checked| whole.absorb(checked)),
@@ -139,14 +140,14 @@ fn script(path: &Path, args: &Args, site: &Site, context: &Context) -> Result<Ch
         return Err(Error::new(format!("{} is empty", path.display())));
     }
     let beside = context.folder.join(path.parent().unwrap_or(path));
-    let setting = Setting {
+    let setting = CheckContext {
         site,
         environment: &context.environment,
         folders: vec![context.folder.clone(), beside],
         sbatch: &args.shape.as_sbatch_options(),
-        is_here: match site.scheduler {
-            SchedulerKind::Slurm => site.is_here() && site.is_recognised(),
-            SchedulerKind::Local => !text.contains(MARKER) && !text.contains("srun"),
+        is_here: match site.has_slurm() {
+            true => site.is_here() && site.is_recognised(),
+            false => !text.contains(MARKER) && !text.contains(SRUN),
         },
         run_folder: None,
         tries_submission: true,

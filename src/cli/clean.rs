@@ -8,7 +8,7 @@ use super::{Context, Status};
 use crate::build::Store;
 use crate::build::clean::{Cleaning, clean, size_of};
 use crate::diagnostic::text::{count, one_line};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::files;
 use crate::recipe::Recipe;
 use crate::record::{Run, Runs};
@@ -69,12 +69,14 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let bytes: u64 = removed.iter().map(|(_, bytes)| bytes).sum();
     let amount = format!("{}, {}", count(removed.len(), "folder"), in_words(bytes));
     match (removed.is_empty(), args.dry_run) {
-        (true, _) => talk::note("there is nothing to remove; `--runs` and `--builds` remove more"),
-        (false, true) => talk::step("Would", format!("remove {amount}")),
-        (false, false) => talk::step("Removed", amount),
+        (true, _) => {
+            console::note("there is nothing to remove; `--runs` and `--builds` remove more")
+        }
+        (false, true) => console::step("Would", format!("remove {amount}")),
+        (false, false) => console::step("Removed", amount),
     }
     if kept > 0 {
-        talk::note(format!(
+        console::note(format!(
             "keeping {}: unfinished, renamed, or needed by another",
             count(kept, "run")
         ));

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use super::context::print_verbatim;
 use super::selection::Breadth;
 use super::{Context, Status};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::recipe::ScalingKind;
 use crate::report::compare::{Comparison, Premises};
 use crate::report::csv;
@@ -63,15 +63,17 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         Comparison::of(&selection.runs(), Premises { scaling, names: args.runs.len() });
     if let Some(file) = &args.output {
         context.write_output(file, &csv::comparison(&comparison)?, csv::is_table)?;
-        talk::step("Wrote", file.to_string_lossy());
+        console::step("Wrote", file.to_string_lossy());
     }
     match args.csv {
         true => print_verbatim(csv::comparison(&comparison)?.as_bytes())?,
         false => context.show(&comparison, || comparison.text())?,
     }
-    comparison.warnings.iter().for_each(|doubt| talk::warn(&Error::new(doubt)));
+    comparison.warnings.iter().for_each(|doubt| console::warn(&Error::new(doubt)));
     if comparison.configurations.len() == 1 {
-        talk::note("this is one configuration; name another, such as `JOB~1` for the sweep before");
+        console::note(
+            "this is one configuration; name another, such as `JOB~1` for the sweep before",
+        );
     }
     let has_failed = comparison.has_failed() || (context.strict && !comparison.warnings.is_empty());
     Ok(selection.status.max(Status::failed_if(has_failed)))

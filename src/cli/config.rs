@@ -1,9 +1,9 @@
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::report::Table;
-use crate::site::{Config, Key, SchedulerKind, Site};
+use crate::site::{Config, ConfigKey, Site};
 
 /// Show or change your accounts and folders
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub struct Args {
 
 fn keys_help() -> String {
     let mut table = Table::new(["Keys:"]);
-    for (key, purpose) in Key::all() {
+    for (key, purpose) in ConfigKey::all() {
         table.row([&format!("  {key}"), purpose]);
     }
     table.to_string()
@@ -45,8 +45,8 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         };
     };
     let (key, values) = match key.split_once('=') {
-        Some((key, value)) => (Key::parse(key)?, [&[value.to_owned()], values].concat()),
-        None => (Key::parse(key)?, values.to_vec()),
+        Some((key, value)) => (ConfigKey::parse(key)?, [&[value.to_owned()], values].concat()),
+        None => (ConfigKey::parse(key)?, values.to_vec()),
     };
     // A default site that no longer exists must not stand in the way of changing it.
     let site = match key.is_global() || args.all_sites {
@@ -54,21 +54,21 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         false => Some(context.site_in(&config)?),
     };
     // A laptop has no account, so one that is given there is for the clusters.
-    let site = site.filter(|site| !key.is_account() || site.scheduler != SchedulerKind::Local);
+    let site = site.filter(|site| !key.is_account() || site.has_slurm());
     let scope = site.as_ref().map(|site| site.name.as_str());
     let place = scope.map_or("for all sites".into(), |site| format!("for {site}"));
     match (verb, &values[..]) {
         ("" | "get", []) => return show_one(&key, scope, &config, context),
         ("unset", []) => match config.unset(scope, &key)? {
-            true => talk::step("Unset", format!("{key} {place}")),
-            false => talk::note(format!("{key} was not set {place}")),
+            true => console::step("Unset", format!("{key} {place}")),
+            false => console::note(format!("{key} was not set {place}")),
         },
         ("" | "set", [value, ..]) => {
             if key.is_global() {
                 context.catalogue(&config).site_without_asking(Some(value))?;
             }
             config.set(scope, &key, &values)?;
-            talk::step("Set", format!("{key} {place}, in {}", config.file().display()));
+            console::step("Set", format!("{key} {place}, in {}", config.file().display()));
             if let Some(site) = site.as_ref().filter(|_| key.is_account()) {
                 note_unusual_account(site, value);
             }
@@ -84,11 +84,19 @@ fn note_unusual_account(site: &Site, account: &str) {
     if !site.account.is_usual(account) {
         let example = site.account.example.as_ref().map(|name| format!(", such as {name}"));
         let example = example.unwrap_or_default();
-        talk::note(format!("`{account}` does not look like an account on {}{example}", site.name));
+        console::note(format!(
+            "`{account}` does not look like an account on {}{example}",
+            site.name
+        ));
     }
 }
 
-fn show_one(key: &Key, site: Option<&str>, config: &Config, context: &Context) -> Result<Status> {
+fn show_one(
+    key: &ConfigKey,
+    site: Option<&str>,
+    config: &Config,
+    context: &Context,
+) -> Result<Status> {
     let key = key.to_string();
     let mut settings = config.settings()?;
     settings.retain(|own| own.key == key && (own.site.is_none() || own.site.as_deref() == site));
@@ -100,7 +108,7 @@ fn show_one(key: &Key, site: Option<&str>, config: &Config, context: &Context) -
         _ => narrowest.map(|setting| setting.values).unwrap_or_default(),
     };
     if values.is_empty() {
-        talk::note(format!("{key} is not set; `sortie config {key} VALUE` sets it"));
+        console::note(format!("{key} is not set; `sortie config {key} VALUE` sets it"));
     }
     let text =
         || values.iter().map(|v| format!("{}\n", crate::diagnostic::text::one_line(v))).collect();

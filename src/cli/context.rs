@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use crate::diagnostic::{Context as _, Error, Finding, Result, Severity, talk};
-use crate::host::Environment;
+use crate::diagnostic::text::printable;
+use crate::diagnostic::{Context as _, Error, Finding, Result, Severity, console};
 use crate::host::files::Versioned;
+use crate::host::{Environment, secrets};
 use crate::site::{Catalogue, Config, Site};
 
 #[derive(clap::Args)]
@@ -28,6 +29,9 @@ pub struct Globals {
     /// Count warnings as errors
     #[arg(long, global = true)]
     strict: bool,
+    /// Show each outside call, and each error that is ignored, on stderr
+    #[arg(short, long, global = true)]
+    verbose: bool,
 }
 
 /// How a command ended: exit status 0, 1 or 2.
@@ -58,6 +62,15 @@ pub struct Context {
 
 impl Context {
     pub fn new(globals: Globals) -> Result<Self> {
+        if globals.verbose {
+            let mut logger = env_logger::Builder::new();
+            logger.filter_module(env!("CARGO_CRATE_NAME"), log::LevelFilter::Debug);
+            logger.format(|to, entry| {
+                let text = entry.args().to_string();
+                writeln!(to, "{:>10} {}", "Debug", printable(&secrets::mask(&text)))
+            });
+            logger.init();
+        }
         let mut environment = Environment::of_this_process();
         if let Some(directory) = &globals.directory {
             std::env::set_current_dir(directory)
@@ -141,7 +154,7 @@ fn ignore_closed_pipe(written: std::io::Result<()>) -> Result<()> {
 }
 
 pub fn show_error(error: &Error, json: bool) {
-    talk::error(error);
+    console::error(error);
     if json {
         let place = error.location();
         let document = serde_json::json!({ "error": {

@@ -1,7 +1,7 @@
 use super::run::carry_out;
 use super::{Context, Status};
-use crate::diagnostic::{Error, Result, talk};
-use crate::doctor::{self, Depth, Doctor, Probe, Report};
+use crate::diagnostic::{Error, Result, console};
+use crate::doctor::{self, Depth, Doctor, DoctorReport, Probe};
 use crate::execute::Sink;
 use crate::record::Run;
 use crate::report::doctor_text;
@@ -59,7 +59,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let mut doctor = Doctor::new(context.workspace(false)?, &args.shape, args.probe_time)?;
     match depth {
         Depth::Job => doctor.workspace.require_cluster(&doctor.report.request)?,
-        _ => doctor.workspace.foretell("doctor", &doctor.report.request, true),
+        _ => doctor.workspace.announce_request("doctor", &doctor.report.request, true),
     }
     doctor.prepare(depth, &args.skip)?;
     if depth != Depth::Job || !doctor.needs_job() {
@@ -77,19 +77,19 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
 }
 
 fn show_run(run: &Run, site: Option<&Site>, context: &Context) -> Result<Status> {
-    let shown = show(&Report::of_run(run, site)?, context)?;
+    let shown = show(&DoctorReport::of_run(run, site)?, context)?;
     if run.state().is_active() {
-        talk::note(format!("`sortie doctor {}` shows the report later", run.id()));
+        console::note(format!("`sortie doctor {}` shows the report later", run.id()));
         return Ok(Status::Unable);
     }
     Ok(shown)
 }
 
-fn status(report: &Report) -> Status {
+fn status(report: &DoctorReport) -> Status {
     Status::failed_if(report.has_failure())
 }
 
-fn show(report: &Report, context: &Context) -> Result<Status> {
+fn show(report: &DoctorReport, context: &Context) -> Result<Status> {
     context.show(report, || doctor_text(report))?;
     Ok(status(report))
 }

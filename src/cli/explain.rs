@@ -4,9 +4,9 @@ use serde::Serialize;
 
 use super::{Context, Status};
 use crate::diagnostic::text::{count, one_line};
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::explain::{self, Explanation};
-use crate::record::{Run, State, Summary};
+use crate::record::{Run, RunState, Summary};
 
 /// Name the cause of a failed build or job, and its fix
 #[derive(clap::Args)]
@@ -61,16 +61,19 @@ fn find_run(subject: &Path, context: &Context) -> Result<Option<Run>> {
     // A job's name means all its runs; the earlier calls are history.
     let batch = runs.last().map(|run| run.record.batch.clone());
     runs.retain(|run| Some(&run.record.batch) == batch.as_ref());
-    let has_failed = |run: &Run| matches!(run.state(), State::Failed | State::Lost);
+    let has_failed = |run: &Run| matches!(run.state(), RunState::Failed | RunState::Lost);
     let failures = runs.iter().filter(|run| has_failed(run)).count();
     if failures > 1 {
-        talk::note(format!("{} failed; `sortie status {name}` lists them", count(failures, "run")));
+        console::note(format!(
+            "{} failed; `sortie status {name}` lists them",
+            count(failures, "run")
+        ));
     }
     // One that failed only because its sibling did has nothing to tell.
-    let failed_alone = |run: &Run| run.state_alone() == State::Failed;
+    let failed_alone = |run: &Run| run.state_alone() == RunState::Failed;
     Ok(runs
         .into_iter()
-        .min_by_key(|run| (!failed_alone(run), !has_failed(run), run.state() == State::Passed)))
+        .min_by_key(|run| (!failed_alone(run), !has_failed(run), run.state() == RunState::Passed)))
 }
 
 fn text(explanation: &Explanation, run: Option<&Run>) -> String {
@@ -84,7 +87,7 @@ fn text(explanation: &Explanation, run: Option<&Run>) -> String {
         run.record.outcome.reason.as_deref().map(|reason| format!(": {}", one_line(reason)));
     let rest = match found {
         Some(found) => format!("\n{found}"),
-        None if state == State::Passed => "There is no failure to explain.".into(),
+        None if state == RunState::Passed => "There is no failure to explain.".into(),
         None => "Its output shows no known cause, and no line that looks like an error.".into(),
     };
     format!(

@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::recipe::Sweep;
 use crate::report::Table;
 use crate::shape::Shape;
@@ -49,7 +49,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     }
     let is_empty = sources.is_empty() && wheels.is_empty() && images.is_empty();
     if is_empty {
-        talk::note("there is nothing to fetch: no package comes from `git` or `url`");
+        console::note("there is nothing to fetch: no package comes from `git` or `url`");
     }
     let text = || if is_empty { String::new() } else { table.to_string() };
     context.show(json!({ "sources": sources, "wheels": wheels, "images": images }), text)?;

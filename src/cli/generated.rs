@@ -11,7 +11,7 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
 use super::CommandLine;
-use crate::site::{NodeType, Partition, Profile, Signs};
+use crate::site::{DetectionRules, NodeType, Partition, Profile};
 
 #[test]
 fn the_commands() {
@@ -141,7 +141,7 @@ fn the_keys_of_a_profile() {
         "reference/profile.md",
         &[
             ("the site", table::<Profile>()),
-            ("the signs", table::<Signs>()),
+            ("the signs", table::<DetectionRules>()),
             ("a node type", table::<NodeType>()),
             ("a partition", table::<Partition>()),
         ],

@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use super::{Context, Status};
 use crate::diagnostic::text::{count, quoted_list};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::node::GpuModel;
 use crate::report::gpus::{Counts, Grouping};
 use crate::slurm::Client;
@@ -82,6 +82,6 @@ fn warn_of_unknown_states(nodes: &[GpuNode]) {
     if let Some(first) = names.first() {
         let (states, nodes) = (quoted_list(states), count(names.len(), "node"));
         let message = format!("unknown state {states} on {nodes}: idle GPUs count as unavailable");
-        talk::warn(&Error::new(message).hint(format!("see `scontrol show node {first}`")));
+        console::warn(&Error::new(message).hint(format!("see `scontrol show node {first}`")));
     }
 }

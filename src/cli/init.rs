@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::files;
 use crate::recipe::{FILE_NAME, init};
 
@@ -21,8 +21,8 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     }
     let draft = init::draft(&context.folder)?;
     files::write_atomic(&path, &draft.text)?;
-    talk::step("Wrote", format!("{FILE_NAME}, for a {} project", draft.system));
-    talk::step(
+    console::step("Wrote", format!("{FILE_NAME}, for a {} project", draft.system));
+    console::step(
         "Next",
         match &draft.program {
             Some(program) => {

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use super::{Context, Status};
 use crate::binary;
 
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::report::binary::{Inspection, problems};
 
 /// Show the GPU code, libraries and MPI of a binary, without running it
@@ -20,8 +20,8 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let site = context.site()?;
     let shown = Inspection::of(&report, &site);
     context.show(&shown, || shown.text(&site.name))?;
-    shown.notes.iter().for_each(talk::note);
+    shown.notes.iter().for_each(console::note);
     let problems = problems(&report);
-    problems.iter().for_each(talk::warn);
+    problems.iter().for_each(console::warn);
     Ok(Status::failed_if(context.strict && !problems.is_empty()))
 }

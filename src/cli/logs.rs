@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::execute::{self, Relay, Sink, Watcher};
 use crate::host::files;
 use crate::record::Run;
@@ -38,7 +38,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     if follows && !run.state().is_active() {
         show_verdict(run);
     } else if run.output().metadata().map_or(0, |file| file.len()) == 0 {
-        talk::note(format!("{} is {}, and has no output", run.id(), run.state()));
+        console::note(format!("{} is {}, and has no output", run.id(), run.state()));
     }
     if context.json {
         let output = files::read_bytes(&run.output(), LARGEST_QUOTED).ok();

@@ -5,12 +5,12 @@ use serde_json::json;
 
 use super::{Context, Status};
 use crate::diagnostic::text::{count, one_line};
-use crate::diagnostic::{Error, Finding, Result, Severity, talk};
+use crate::diagnostic::{Error, Finding, Result, Severity, console};
 use crate::node::{CpuSet, GpuIndex, Sysfs, Topology, hwloc};
 use crate::place::{Demand, Grant, Placed, Seat, judge, plan};
 use crate::report::{NodePicture, plan_table};
 use crate::shape::Shape;
-use crate::site::{SchedulerKind, Site};
+use crate::site::Site;
 
 /// Show the best placement of a job's ranks on one node
 #[derive(clap::Args)]
@@ -58,7 +58,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let picture = NodePicture::new(&topology, &grant.cpus, &ranks);
     if let Some(file) = &args.svg {
         context.write_output(file, &picture.svg(&title), NodePicture::is_svg)?;
-        talk::step("Wrote", file.display().to_string());
+        console::step("Wrote", file.display().to_string());
     }
     let as_json = |(local_rank, placed): (usize, &Placed)| {
         let gpus = placed.gpus.iter().filter_map(|gpu| topology.gpu(*gpu));
@@ -87,7 +87,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
 }
 
 fn node_of(site: &Site, args: &Args, context: &Context) -> Result<Node> {
-    if site.scheduler == SchedulerKind::Local {
+    if !site.has_slurm() {
         let topology = Sysfs::of(&context.environment).topology()?;
         return Ok(Node { title: "This machine".into(), topology, resolved: None });
     }
@@ -159,7 +159,7 @@ fn remarks(
     let share = topology.cores_of(&grant.cpus).count() / ranks.len();
     let given = topology.cores_of(&ranks[0].cpus).count();
     if demand.cores_per_rank.is_none() && given < share {
-        talk::note(format!(
+        console::note(format!(
             "each rank has the {} that can be near its GPU; --cores-per-rank {share} adds distant ones",
             count(given, "core")
         ));

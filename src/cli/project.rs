@@ -1,7 +1,7 @@
 //! The recipe and the runs of the project that the user is in.
 
 use super::Context;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::execute;
 use crate::recipe::Recipe;
 use crate::record::{Run, Runs};
@@ -18,7 +18,7 @@ impl Context {
         let config = self.config()?;
         let warnings =
             recipe.warnings(|| self.catalogue(&config).names().map(str::to_owned).collect());
-        warnings.iter().for_each(talk::warn);
+        warnings.iter().for_each(console::warn);
         if self.strict && !warnings.is_empty() {
             return Err(Error::new("the recipe draws warnings, which `--strict` counts as errors"));
         }

@@ -3,8 +3,8 @@ use std::path::PathBuf;
 use super::selection::Breadth;
 use super::{Context, Status};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result, talk};
-use crate::record::{Run, State};
+use crate::diagnostic::{Error, Result, console};
+use crate::record::{Run, RunState};
 use crate::report::{csv, junit, page, standing};
 
 /// Write the evidence of runs as a page, a table for a README, or JUnit XML
@@ -39,8 +39,8 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let mut runs = selection.runs();
     runs.sort_by_key(|run| run.record.created);
     context.write_output(&args.output, &render(&runs)?, has_our_form)?;
-    let passed = runs.iter().filter(|run| run.state() == State::Passed).count();
-    talk::step("Wrote", format!("{file}: {passed} of {} passed", count(runs.len(), "run")));
+    let passed = runs.iter().filter(|run| run.state() == RunState::Passed).count();
+    console::step("Wrote", format!("{file}: {passed} of {} passed", count(runs.len(), "run")));
     let summary = serde_json::json!({ "file": file, "runs": runs.len(), "passed": passed });
     context.show(summary, String::new)?;
     Ok(selection.status)

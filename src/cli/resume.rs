@@ -1,7 +1,7 @@
 use super::run::{follow, sink};
 use super::{Context, Status};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::record::Run;
 
 /// Submit again the runs that did not pass, from their checkpoints, and those not yet submitted
@@ -28,10 +28,10 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     chosen.dedup();
     let resumed = crate::run::resume(&mut runs, &chosen, &context.environment)?;
     match resumed.len() {
-        0 => talk::note(
+        0 => console::note(
             "there is nothing to resume: each of those runs has passed on its own, or is with its scheduler",
         ),
-        number => talk::step("Resumed", format!("{} of {}", number, count(chosen.len(), "run"))),
+        number => console::step("Resumed", format!("{} of {}", number, count(chosen.len(), "run"))),
     }
     let batches: Vec<String> =
         chosen.iter().map(|index| runs[*index].record.batch.clone()).collect();

@@ -6,13 +6,13 @@ use super::context::print_verbatim;
 use super::sbatch_habits::mistaken_job;
 use super::{Context, Status};
 use crate::check::Rule;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::execute::{Interrupt, Sink};
 use crate::host::Environment;
 use crate::job::RankRange;
 use crate::recipe::Sweep;
-use crate::record::{Run, State};
-use crate::run::{Draft, Order, Stdin, Workspace, watch};
+use crate::record::{Run, RunState};
+use crate::run::{Draft, RunOptions, Stdin, Workspace, watch};
 use crate::shape::Shape;
 use crate::site::Site;
 
@@ -64,7 +64,7 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     match start(args, context) {
         Err(error) if !error.findings().is_empty() => {
-            talk::error(&error);
+            console::error(&error);
             context.show(json!({ "runs": [], "findings": error.findings() }), String::new)?;
             Ok(Status::Failed)
         }
@@ -91,7 +91,7 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
     }
     workspace.recipe.wants_debug_info = args.profiler.is_some();
     let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: args.repeat.map(u32::from) };
-    let order = Order {
+    let order = RunOptions {
         jobs: args.jobs,
         arguments: args.arguments,
         stdin: Stdin::of_this_process()?,
@@ -118,14 +118,14 @@ pub(super) fn sink(context: &Context) -> Sink {
 /// Starts the runs and, given a `sink` for their output, follows them.
 pub(super) fn carry_out(
     workspace: &Workspace,
-    order: &Order,
+    order: &RunOptions,
     sink: Option<Sink>,
 ) -> Result<(Vec<Run>, Status)> {
     let (mut runs, refusal) = workspace.start(order)?;
     let status = match (refusal, sink) {
         (Some(error), _) => {
-            talk::error(&error);
-            talk::note(
+            console::error(&error);
+            console::note(
                 "the runs before it were submitted; see `sortie status`, or `sortie cancel last`",
             );
             Status::Unable
@@ -146,7 +146,7 @@ pub(super) fn follow(
 ) -> Result<Status> {
     Ok(match watch(runs, site, environment, sink, Interrupt::catch()?)? {
         false => Status::Unable,
-        true => Status::failed_if(runs.iter().any(|run| run.state() != State::Passed)),
+        true => Status::failed_if(runs.iter().any(|run| run.state() != RunState::Passed)),
     })
 }
 
@@ -161,7 +161,7 @@ pub(super) fn show_scripts(drafts: &[Draft], context: &Context) -> Result<()> {
     }
     let describe = |Draft { record, dir, script, .. }: &Draft| {
         json!({
-            "id": record.id, "job": record.job, "point": record.point, "state": State::Pending,
+            "id": record.id, "job": record.job, "point": record.point, "state": RunState::Pending,
             "reason": "this is a dry run", "attempt": 1, "scheduler_id": null, "dir": dir, "metrics": {}, "checked": record.checked(),
             "request": record.request, "script": script,
         })

@@ -8,7 +8,7 @@ use crate::diagnostic::Error;
 use crate::host::shell::quote;
 use crate::recipe::Recipe;
 use crate::shape::Shape;
-use crate::slurm::options::{Meaning, Tool};
+use crate::slurm::options::{OptionMeaning, Tool};
 
 /// In place of clap's refusal, whose advice is to hand the option to the program.
 pub fn translate(refusal: &clap::Error, words: &[String]) -> Option<Error> {
@@ -20,7 +20,8 @@ pub fn translate(refusal: &clap::Error, words: &[String]) -> Option<Error> {
         return None;
     }
     let start = words.iter().position(|word| word.starts_with(&option))?;
-    let Meaning::Option { name, value } = Tool::Sbatch.read(words, start).pop()?.meaning else {
+    let OptionMeaning::Option { name, value } = Tool::Sbatch.read(words, start).pop()?.meaning
+    else {
         return None;
     };
     // sbatch takes abbreviations, but one here is more likely a slip for an option of sortie's.

@@ -3,7 +3,7 @@ use serde_json::json;
 use super::{Context, Status};
 use crate::diagnostic::Result;
 use crate::recipe::Sweep;
-use crate::run::{Order, Stdin};
+use crate::run::{RunOptions, Stdin};
 use crate::shape::Shape;
 
 /// Print a job script that needs no sortie, with the CPU masks worked out
@@ -28,12 +28,12 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let workspace = context.workspace(args.arguments.is_empty() || args.job.is_some())?;
     let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: Some(1) };
-    let order = Order {
+    let order = RunOptions {
         jobs: args.job.into_iter().collect(),
         arguments: args.arguments,
         stdin: Stdin::of_this_process()?,
         sweep,
-        ..Order::default()
+        ..RunOptions::default()
     };
     let script = workspace.script(&order)?;
     context.show_verbatim(json!({ "script": script }), &script)?;

@@ -4,7 +4,7 @@ mod spack;
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::report::{Table, site as page};
 
 /// List, describe and learn sites: the clusters that sortie knows
@@ -54,7 +54,7 @@ fn list(context: &Context) -> Result<Status> {
     }
     sites.sort_by(|a, b| a.name.cmp(&b.name));
     faults.dedup_by(|a, b| a.location().is_some() && a.location() == b.location());
-    faults.iter().for_each(talk::warn);
+    faults.iter().for_each(console::warn);
 
     let mut table = Table::new(["", "SITE", "STATUS", "DATE", "DESCRIPTION"]);
     let mut rows = Vec::new();
@@ -86,9 +86,9 @@ fn show(name: Option<&str>, context: &Context) -> Result<Status> {
     let toolchains = site.toolchains()?;
     let data = page::Data::of(&site, &toolchains, validation.as_ref());
     if let Some(silence) = site.silence() {
-        talk::warn(silence);
+        console::warn(silence);
     } else if site.partitions().is_empty() && !site.is_here() {
-        talk::note("its partitions come from the cluster, and this machine is not on one");
+        console::note("its partitions come from the cluster, and this machine is not on one");
     }
     context.show(&data, || data.text())?;
     Ok(Status::Fine)

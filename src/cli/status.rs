@@ -1,6 +1,6 @@
 use super::{Context, Status};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::record::Run;
 use crate::report;
 
@@ -30,9 +30,12 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         _ => report::run_table(&shown).to_string(),
     })?;
     if runs.is_empty() {
-        talk::note("this project has no runs yet; `sortie run` makes one");
+        console::note("this project has no runs yet; `sortie run` makes one");
     } else if shown.len() < runs.len() && !context.json {
-        talk::note(format!("`--all` lists {} more", count(runs.len() - shown.len(), "older run")));
+        console::note(format!(
+            "`--all` lists {} more",
+            count(runs.len() - shown.len(), "older run")
+        ));
     }
     if args.runs.is_empty() {
         crate::run::mention_strays(&context.config()?, &context.environment);

@@ -5,7 +5,7 @@ use super::{Context, Status};
 use crate::diagnostic::Result;
 use crate::execute;
 use crate::host::Command;
-use crate::monitor::{self, Request};
+use crate::monitor::{self, MonitorRequest};
 use crate::run::{survey_container, verify};
 
 /// What jobs ask of sortie; their scripts call this
@@ -34,7 +34,7 @@ enum Step {
     /// Write the job's output, which comes on stdin, and watch over its files
     Monitor { run: PathBuf },
     /// Wait for the monitor, and print its answer if it has one
-    Ask { request: Request },
+    Ask { request: MonitorRequest },
     /// Give this rank its own streams to the monitor, then become the program
     Attach {
         run: PathBuf,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::context::print_verbatim;
 use super::{Context, Status};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::files;
 use crate::place::Survey;
 use crate::rank;
@@ -45,7 +45,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     context.show(&survey, || survey_text(&survey, args.all))?;
     if survey.ranks_reported < survey.ranks_expected {
         let missing = Error::new("some ranks are missing, so there is no verdict on the whole");
-        talk::warn(&match args.lines {
+        console::warn(&match args.lines {
             Some(_) => missing,
             None => missing.hint("without a network: `srun sortie where --raw | sortie where -`"),
         });

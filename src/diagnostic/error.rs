@@ -138,6 +138,21 @@ impl From<std::io::Error> for Error {
     }
 }
 
+/// For an error that the caller can do without.
+pub trait OkOrLog<T> {
+    /// As `Result::ok`, but `-v` shows the error and the place that ignored it.
+    fn ok_or_log(self) -> Option<T>;
+}
+
+impl<T, E: fmt::Display> OkOrLog<T> for Result<T, E> {
+    #[track_caller]
+    fn ok_or_log(self) -> Option<T> {
+        let place = std::panic::Location::caller();
+        self.inspect_err(|error| log::debug!("ignored at {place}: {error}")).ok()
+    }
+}
+
+/// Adds to an error what was being attempted.
 pub trait Context<T> {
     /// Says what was being attempted when this failed.
     fn context(self, attempt: impl FnOnce() -> String) -> Result<T>;

@@ -1,15 +1,15 @@
 //! What sortie tells people: errors, findings and talk, with their places.
 
+pub mod console;
 mod error;
 mod finding;
 mod keyword;
 mod location;
 mod render;
 mod spelling;
-pub mod talk;
 pub mod text;
 
-pub use error::{Context, Error, Result};
+pub use error::{Context, Error, OkOrLog, Result};
 pub use finding::{Finding, Severity};
 pub(crate) use keyword::{FromText, keywords, serde_as_text};
 pub use location::Location;

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::judge::Trial;
+use super::judge::ProbeRun;
 use super::report::FILE;
-use super::{Line, Probe, Report, State};
-use crate::diagnostic::{Error, Result, talk};
+use super::{DoctorReport, Line, Probe, ProbeState};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::{self, Command, Environment, files, shell, wait_for};
 use crate::modules::loaded_in;
 use crate::node::{Backend, Sysfs};
+use crate::slurm::variable;
 
 /// A launcher takes its ranks down with it on TERM, and leaves them behind on KILL.
 const GRACE: Duration = Duration::from_secs(15);
@@ -19,19 +20,23 @@ const GRACE: Duration = Duration::from_secs(15);
 pub(super) const SCRIPTS: [&str; 2] = ["folders.sh", "world.py"];
 
 /// Fills in the report in the run's folder `dir`, after each probe, and returns it.
-pub fn try_probes(dir: &Path, launcher: &[String], environment: &Environment) -> Result<Report> {
-    let mut report = Report::read(dir)?;
-    let nodes = environment.get("SLURM_JOB_NODELIST").map_or_else(host::hostname, str::to_owned);
+pub fn try_probes(
+    dir: &Path,
+    launcher: &[String],
+    environment: &Environment,
+) -> Result<DoctorReport> {
+    let mut report = DoctorReport::read(dir)?;
+    let nodes = environment.get(variable::JOB_NODELIST).map_or_else(host::hostname, str::to_owned);
     let starter = launcher.iter().take_while(|word| !word.ends_with("/sortie"));
     report.facts.insert("launcher".into(), shell::join(starter));
     for probe in report.awaited() {
         let line = match (probe, report.missing_base(probe)) {
             (_, Some(line)) => line,
-            (Probe::Job, _) => Line::new(probe, State::Passed, format!("ran on {nodes}")),
+            (Probe::Job, _) => Line::new(probe, ProbeState::Passed, format!("ran on {nodes}")),
             // The job's script has checked that they loaded.
             (Probe::Modules, _) => super::judge::modules(&loaded_in(environment)),
             _ => {
-                talk::step("Trying", probe.as_str());
+                console::step("Trying", probe.as_str());
                 launch(probe, &report, dir, launcher, environment)
                     .unwrap_or_else(|error| Line::of_error(probe, &error))
             }
@@ -44,13 +49,13 @@ pub fn try_probes(dir: &Path, launcher: &[String], environment: &Environment) ->
 
 fn launch(
     probe: Probe,
-    report: &Report,
+    report: &DoctorReport,
     dir: &Path,
     launcher: &[String],
     environment: &Environment,
 ) -> Result<Line> {
     if probe == Probe::Mpi4py && environment.which("python3").is_none() {
-        return Ok(Line::new(probe, State::NotTried, "the node has no python3"));
+        return Ok(Line::new(probe, ProbeState::NotTried, "the node has no python3"));
     }
     let words = [launcher, &command(probe, report, dir)?].concat();
     let (program, arguments) = words.split_first().ok_or(Error::new("there is no command"))?;
@@ -69,7 +74,7 @@ fn launch(
         }
     }
     let output = files::read_bytes(&log, 64 << 20)?;
-    let trial = Trial {
+    let trial = ProbeRun {
         probe,
         report,
         status,
@@ -79,7 +84,7 @@ fn launch(
     Ok(Line { log: Some(log), ..trial.judge() })
 }
 
-fn command(probe: Probe, report: &Report, dir: &Path) -> Result<Vec<String>> {
+fn command(probe: Probe, report: &DoctorReport, dir: &Path) -> Result<Vec<String>> {
     let text = |path: &Path| path.to_string_lossy().into_owned();
     let [folders, world] = SCRIPTS.map(|name| text(&dir.join(name)));
     let mut words = Vec::from_iter(probe.package());

@@ -3,17 +3,17 @@
 use indexmap::{IndexMap, IndexSet};
 use regex::Regex;
 
-use super::{Line, Probe, Report, State};
+use super::{DoctorReport, Line, Probe, ProbeState};
 use crate::diagnostic::text::count;
 use crate::node::Backend;
-use crate::place::{Survey, Verdict};
+use crate::place::{PlacementVerdict, Survey};
 
 /// What NCCL calls plain TCP, and libfabric's providers that are no better.
 const SLOW_NETWORKS: [&str; 4] = ["socket", "sockets", "tcp", "udp"];
 
-pub struct Trial<'a> {
+pub struct ProbeRun<'a> {
     pub probe: Probe,
-    pub report: &'a Report,
+    pub report: &'a DoctorReport,
     /// `None` when it had to be stopped.
     pub status: Option<i32>,
     pub output: &'a str,
@@ -25,12 +25,12 @@ type Said<'a> = IndexMap<&'a str, &'a str>;
 
 pub fn modules(loaded: &[String]) -> Line {
     match loaded {
-        [] => Line::new(Probe::Modules, State::NotTried, "none is loaded or asked for"),
-        _ => Line::new(Probe::Modules, State::Passed, loaded.join(" ")),
+        [] => Line::new(Probe::Modules, ProbeState::NotTried, "none is loaded or asked for"),
+        _ => Line::new(Probe::Modules, ProbeState::Passed, loaded.join(" ")),
     }
 }
 
-impl<'a> Trial<'a> {
+impl<'a> ProbeRun<'a> {
     pub fn judge(&self) -> Line {
         let mut line = self.verdict();
         for key in ["latency_us", "bandwidth_gb_s"] {
@@ -50,7 +50,7 @@ impl<'a> Trial<'a> {
         }
         let Some(status) = self.status else { return self.hung() };
         if let Some(why) = self.first("absent") {
-            return Line::new(self.probe, State::NotTried, why);
+            return Line::new(self.probe, ProbeState::NotTried, why);
         }
         if status != 0 {
             return self.failed(format!("it ended with status {status}"));
@@ -117,15 +117,15 @@ impl<'a> Trial<'a> {
     }
 
     fn passed(&self, detail: String) -> Line {
-        Line::new(self.probe, State::Passed, detail)
+        Line::new(self.probe, ProbeState::Passed, detail)
     }
 
     fn failed(&self, detail: String) -> Line {
-        Line::new(self.probe, State::Failed, detail)
+        Line::new(self.probe, ProbeState::Failed, detail)
     }
 
     fn hung(&self) -> Line {
-        let (done, Report { request, time_limit, .. }) = (self.done().count(), self.report);
+        let (done, DoctorReport { request, time_limit, .. }) = (self.done().count(), self.report);
         let mut line = self.failed(format!(
             "it hung, and was stopped after {time_limit}; {done} of {} had finished",
             count(request.ranks, "rank")
@@ -162,19 +162,19 @@ impl<'a> Trial<'a> {
         };
         let worst = survey.findings.iter().max_by_key(|finding| finding.severity);
         match (survey.verdict, worst) {
-            (Verdict::Fine, _) => {
+            (PlacementVerdict::Fine, _) => {
                 let gpus =
                     if self.report.request.gpus_per_rank > 0 { ", near its GPU" } else { "" };
                 let ranks = count(survey.ranks_reported, "rank");
                 self.passed(format!("each of {ranks} has cores of its own{gpus}"))
             }
-            (Verdict::Faulty, Some(found)) => {
+            (PlacementVerdict::Faulty, Some(found)) => {
                 Line { fix: Some(found.fix.clone()), ..self.failed(found.message.clone()) }
             }
             _ => {
                 let why =
                     survey.unknown.first().map_or("some ranks did not report", String::as_str);
-                Line::new(self.probe, State::NotTried, format!("it cannot be judged: {why}"))
+                Line::new(self.probe, ProbeState::NotTried, format!("it cannot be judged: {why}"))
             }
         }
     }
@@ -271,8 +271,8 @@ mod tests {
     use crate::shape::{Request, TimeLimit};
 
     /// Two ranks with a GPU each, on each of two nodes. `fields` get the rank's number.
-    fn judged(probe: Probe, fields: impl Fn(u32) -> String, rest: &str) -> (State, String) {
-        let report = Report {
+    fn judged(probe: Probe, fields: impl Fn(u32) -> String, rest: &str) -> (ProbeState, String) {
+        let report = DoctorReport {
             facts: IndexMap::new(),
             probes: Vec::new(),
             backend: Backend::Cuda,
@@ -283,7 +283,7 @@ mod tests {
         let ranks = (0..4).map(|rank| format!("probe|host=n{}|{}\n", rank / 2, fields(rank)));
         let output = &(ranks.collect::<String>() + rest);
         let line =
-            Trial { probe, report: &report, status: Some(0), output, has_fast_network: true }
+            ProbeRun { probe, report: &report, status: Some(0), output, has_fast_network: true }
                 .judge();
         (line.state, line.detail)
     }
@@ -293,20 +293,23 @@ mod tests {
         let on = |devices| move |rank| format!("done=1|name=A100|device=0000:0{}", rank % devices);
         assert_eq!(
             judged(Probe::Gpu, on(1), ""),
-            (State::Failed, "2 ranks on n0 use 1 device".into())
+            (ProbeState::Failed, "2 ranks on n0 use 1 device".into())
         );
         let (state, detail) = judged(Probe::Gpu, on(2), "");
-        assert!(state == State::Passed && detail.ends_with("4 distinct devices"), "{detail}");
+        assert!(state == ProbeState::Passed && detail.ends_with("4 distinct devices"), "{detail}");
     }
 
     #[test]
     fn status_0_is_not_enough() {
         let one_is_silent = |rank| if rank == 3 { String::new() } else { "done=1".into() };
-        assert_eq!(judged(Probe::Cpu, one_is_silent, "").0, State::Failed);
-        assert_eq!(judged(Probe::Cpu, |_| "done=1".into(), "probe|error=wrong").0, State::Failed);
+        assert_eq!(judged(Probe::Cpu, one_is_silent, "").0, ProbeState::Failed);
+        assert_eq!(
+            judged(Probe::Cpu, |_| "done=1".into(), "probe|error=wrong").0,
+            ProbeState::Failed
+        );
         assert_eq!(
             judged(Probe::Kokkos, |_| "done=1|name=Serial|on_host=1".into(), "").0,
-            State::Failed
+            ProbeState::Failed
         );
     }
 
@@ -316,11 +319,14 @@ mod tests {
         let plugin = "n0:1:2 [0] NCCL INFO Using network AWS Libfabric\n";
         let (state, detail) =
             with(&format!("NCCL INFO NET/OFI Selected provider is cxi, fabric\n{plugin}"));
-        assert!(state == State::Passed && detail.ends_with("(AWS Libfabric, cxi)"), "{detail}");
+        assert!(
+            state == ProbeState::Passed && detail.ends_with("(AWS Libfabric, cxi)"),
+            "{detail}"
+        );
         assert_eq!(
             with(&format!("NCCL INFO NET/OFI Selected Provider is tcp\n{plugin}")).0,
-            State::Failed
+            ProbeState::Failed
         );
-        assert_eq!(with("n0:1:2 [0] NCCL INFO Using network Socket\n").0, State::Failed);
+        assert_eq!(with("n0:1:2 [0] NCCL INFO Using network Socket\n").0, ProbeState::Failed);
     }
 }

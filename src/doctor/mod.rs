@@ -10,4 +10,4 @@ mod report;
 
 pub use inside::try_probes;
 pub use prepare::{Depth, Doctor};
-pub use report::{Line, Probe, Report, State};
+pub use report::{DoctorReport, Line, Probe, ProbeState};

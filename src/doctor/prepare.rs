@@ -9,16 +9,16 @@ use toml::{Table, Value, toml};
 
 use super::inside::SCRIPTS;
 use super::report::FILE;
-use super::{Line, Probe, Report, State, judge};
-use crate::build::{Builder, Software, Store, Target};
+use super::{DoctorReport, Line, Probe, ProbeState, judge};
+use crate::build::{BuildTarget, Builder, Software, Store};
 use crate::diagnostic::{Context, Error, Result};
 use crate::host::{self, Digest, Document, Word, files, shell, shipped};
 use crate::job::MpiInUse;
 use crate::node::Backend;
 use crate::recipe::{Job, Package, Sweep};
-use crate::run::{Order, Planned, Workspace};
+use crate::run::{PlannedPoint, RunOptions, Workspace};
 use crate::shape::{Shape, TimeLimit};
-use crate::site::{MpiKind, SchedulerKind};
+use crate::site::MpiKind;
 
 const JOB: &str = "doctor";
 /// Nodes, and ranks on each. The first that fits is taken.
@@ -37,8 +37,8 @@ pub enum Depth {
 pub struct Doctor<'a> {
     /// The project's, with the probes in place of its build and its jobs.
     pub workspace: Workspace<'a>,
-    pub report: Report,
-    target: Rc<Target>,
+    pub report: DoctorReport,
+    target: Rc<BuildTarget>,
     shape: Shape,
     /// The keys of the job and of the probes' packages that come from the project.
     modules: Vec<String>,
@@ -53,7 +53,8 @@ pub struct Doctor<'a> {
 impl<'a> Doctor<'a> {
     /// The toolchain, the partition and the like are those of the project's `[defaults]`.
     pub fn new(workspace: Workspace<'a>, flags: &Shape, time_limit: TimeLimit) -> Result<Self> {
-        let (shape, Planned { job, target, .. }) = choose_shape(&workspace, flags, time_limit)?;
+        let (shape, PlannedPoint { job, target, .. }) =
+            choose_shape(&workspace, flags, time_limit)?;
         let build: Package = target.view.build()?.unwrap_or_default().decode()?;
         let is_needed = |name: &str| {
             let mut texts = target.view.document.strings().into_iter();
@@ -68,7 +69,7 @@ impl<'a> Doctor<'a> {
             ("toolchain", format!("{} ({})", target.toolchain.name, target.toolchain.backend)),
             ("request", shell::join(&request.options)),
         ];
-        let report = Report {
+        let report = DoctorReport {
             facts: facts.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
             probes: Vec::new(),
             backend: target.toolchain.backend,
@@ -105,14 +106,14 @@ impl<'a> Doctor<'a> {
             unpack_sources(&self.sources)?;
         }
         let (mut report, mut needs) = (self.report.clone(), IndexSet::new());
-        let mut looker = self.workspace.builder(!builds || site.builds_need_job())?;
-        looker.only_looks = true;
-        let software = self.provide(&mut looker, &[]);
-        drop(looker);
+        let mut inspector = self.workspace.builder(!builds || site.builds_need_job())?;
+        inspector.only_looks = true;
+        let software = self.provide(&mut inspector, &[]);
+        drop(inspector);
         let mut builder = builds.then(|| self.workspace.builder(false)).transpose()?;
         let mut outcomes = IndexMap::new();
         for &probe in Probe::ALL {
-            let not_tried = |why: &str| Line::new(probe, State::NotTried, why);
+            let not_tried = |why: &str| Line::new(probe, ProbeState::NotTried, why);
             let obstacle = software.as_ref().ok().and_then(|own| self.obstacle(probe, own));
             let line = match (&software, probe, obstacle, report.missing_base(probe)) {
                 (Err(error), Probe::Modules, ..) => Line::of_error(probe, error),
@@ -172,7 +173,7 @@ impl<'a> Doctor<'a> {
         needs: &mut IndexSet<String>,
     ) -> Line {
         let awaiting =
-            |detail| Line { awaits_job: true, ..Line::new(probe, State::NotTried, detail) };
+            |detail| Line { awaits_job: true, ..Line::new(probe, ProbeState::NotTried, detail) };
         let provided = match probe {
             Probe::Nccl => self.target.toolchain.provides.get_key_value("nccl"),
             Probe::Mpi4py => self.target.toolchain.provides.get_key_value("python"),
@@ -182,7 +183,7 @@ impl<'a> Doctor<'a> {
             probe.package().into_iter().chain(provided.map(|(name, _)| name.clone())).collect();
         let Some(builder) = builder.filter(|_| !own.is_empty()) else {
             return match probe {
-                Probe::Compilers => Line::new(probe, State::NotTried, "nothing was built"),
+                Probe::Compilers => Line::new(probe, ProbeState::NotTried, "nothing was built"),
                 _ => awaiting(String::new()),
             };
         };
@@ -191,7 +192,7 @@ impl<'a> Doctor<'a> {
             match outcomes.entry(own.clone()).or_insert_with(|| self.provide(builder, &own)) {
                 Ok(software) => software,
                 Err(_) if is_known => {
-                    return Line::new(probe, State::NotTried, "it could not be built");
+                    return Line::new(probe, ProbeState::NotTried, "it could not be built");
                 }
                 Err(error) => return Line::of_error(probe, error),
             };
@@ -202,7 +203,7 @@ impl<'a> Doctor<'a> {
         let versions = versions.and_then(Result::ok).unwrap_or_default();
         let versions = versions.lines().collect::<Vec<_>>().join("; ");
         match probe {
-            Probe::Compilers => Line::new(probe, State::Passed, versions),
+            Probe::Compilers => Line::new(probe, ProbeState::Passed, versions),
             Probe::Gpu if !versions.is_empty() => awaiting(format!("built by {versions}")),
             _ => awaiting(built.map_or("", |_| "built").into()),
         }
@@ -222,12 +223,12 @@ impl<'a> Doctor<'a> {
     }
 
     /// The order for the job. `staging` holds one of its inputs, until the run has been made.
-    pub fn order_job(&mut self, staging: &Path) -> Result<Order> {
+    pub fn order_job(&mut self, staging: &Path) -> Result<RunOptions> {
         let scripts = SCRIPTS.map(|name| self.sources.join(name));
         let inputs = scripts.into_iter().chain([staging.join(FILE)]);
         let sortie = Store::new(self.report.store.clone())?.frozen_sortie(false)?;
         let sortie = Value::from(Word::escape(&sortie.to_string_lossy()));
-        let is_local = self.workspace.site.scheduler == SchedulerKind::Local;
+        let is_local = !self.workspace.site.has_slurm();
         let mpi = self.report.line(Probe::Mpi).filter(|line| line.awaits_job);
         if is_local && mpi.is_none() {
             // Only an MPI brings a launcher here.
@@ -251,8 +252,8 @@ impl<'a> Doctor<'a> {
         Ok(self.order())
     }
 
-    fn order(&self) -> Order {
-        Order::of(vec![JOB.into()], self.shape.clone())
+    fn order(&self) -> RunOptions {
+        RunOptions::of(vec![JOB.into()], self.shape.clone())
     }
 
     fn install_recipe(&mut self, job: Table) -> Result<()> {
@@ -274,7 +275,7 @@ impl<'a> Doctor<'a> {
             job = (jobs)
         };
         let recipe = Document::parse("the doctor's recipe", &recipe.to_string())?;
-        self.workspace.recipe.errand = Some(recipe);
+        self.workspace.recipe.builtin_job = Some(recipe);
         Ok(())
     }
 }
@@ -284,8 +285,8 @@ fn choose_shape(
     workspace: &Workspace,
     flags: &Shape,
     time_limit: TimeLimit,
-) -> Result<(Shape, Planned)> {
-    let is_local = workspace.site.scheduler == SchedulerKind::Local;
+) -> Result<(Shape, PlannedPoint)> {
+    let is_local = !workspace.site.has_slurm();
     let attempt = |(nodes, each): (u32, u32)| {
         let size = Shape {
             nodes: NonZeroU32::new(nodes),
@@ -301,14 +302,14 @@ fn choose_shape(
         Ok((shape, planned))
     };
     let sizes = SIZES.into_iter().filter(|(nodes, _)| !is_local || *nodes == 1);
-    let mut attempts: Vec<Result<(Shape, Planned)>> = sizes.map(attempt).collect();
+    let mut attempts: Vec<Result<(Shape, PlannedPoint)>> = sizes.map(attempt).collect();
     // A job that is too large for the GPU nodes may be sent to CPUs, which is not the stack in doubt.
-    let gpus = |(_, planned): &(Shape, Planned)| planned.target.request.gpus_per_node;
+    let gpus = |(_, planned): &(Shape, PlannedPoint)| planned.target.request.gpus_per_node;
     let has_gpus = attempts.iter().flatten().any(|fit| gpus(fit) > 0);
     let suits =
-        |fit: &(Shape, Planned)| !has_gpus || gpus(fit) >= fit.1.target.request.ranks_per_node;
+        |fit: &(Shape, PlannedPoint)| !has_gpus || gpus(fit) >= fit.1.target.request.ranks_per_node;
     let suited = |nodes: u32| {
-        let fits = |fit: &(Shape, Planned)| suits(fit) && fit.1.target.request.nodes <= nodes;
+        let fits = |fit: &(Shape, PlannedPoint)| suits(fit) && fit.1.target.request.nodes <= nodes;
         attempts.iter().position(|fit| fit.as_ref().is_ok_and(fits))
     };
     // Only Slurm knows whether the partition has two nodes of the kind.
@@ -327,7 +328,7 @@ fn choose_shape(
 }
 
 /// Whether the project gets `package` through another one.
-fn builds_on(workspace: &Workspace, target: &Target, package: &str) -> bool {
+fn builds_on(workspace: &Workspace, target: &BuildTarget, package: &str) -> bool {
     let Ok(mut builder) = workspace.builder(true) else { return false };
     builder.only_looks = true;
     target.view.document.has("build")

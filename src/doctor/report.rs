@@ -33,7 +33,7 @@ keywords! {
 }
 
 keywords! {
-    pub enum State as "state" {
+    pub enum ProbeState as "state" {
         Passed = "passed",
         Failed = "failed",
         NotTried = "not tried",
@@ -43,7 +43,7 @@ keywords! {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Line {
     pub name: Probe,
-    pub state: State,
+    pub state: ProbeState,
     pub detail: String,
     /// What the compiler or the probe said.
     pub output: Option<String>,
@@ -57,7 +57,7 @@ pub struct Line {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Report {
+pub struct DoctorReport {
     /// What a support ticket should say of the circumstances.
     pub facts: IndexMap<String, String>,
     pub probes: Vec<Line>,
@@ -90,7 +90,7 @@ impl Probe {
 }
 
 impl Line {
-    pub(super) fn new(name: Probe, state: State, detail: impl Into<String>) -> Self {
+    pub(super) fn new(name: Probe, state: ProbeState, detail: impl Into<String>) -> Self {
         Self {
             name,
             state,
@@ -114,7 +114,7 @@ impl Line {
             fix: Some(hints.join("\n")).filter(|hints| !hints.is_empty()),
             ..Self::new(
                 name,
-                State::Failed,
+                ProbeState::Failed,
                 error.message().to_owned() + &place.unwrap_or_default(),
             )
         }
@@ -126,7 +126,8 @@ impl Line {
 
     /// Takes the cause from its log, unless it is known already.
     fn explain(&mut self, site: Option<&Site>) {
-        let log = self.log.as_ref().filter(|_| self.state == State::Failed && self.cause.is_none());
+        let log =
+            self.log.as_ref().filter(|_| self.state == ProbeState::Failed && self.cause.is_none());
         let Some(found) = log.and_then(|log| explain::file(log, site).ok()) else { return };
         match found.causes.into_iter().next() {
             Some(known) => {
@@ -138,7 +139,7 @@ impl Line {
     }
 }
 
-impl Report {
+impl DoctorReport {
     pub(super) fn line(&self, name: Probe) -> Option<&Line> {
         self.probes.iter().find(|line| line.name == name)
     }
@@ -156,12 +157,12 @@ impl Report {
     /// The first probe under `name` that has neither passed nor is still to be tried.
     pub(super) fn missing_base(&self, name: Probe) -> Option<Line> {
         let mut bases = name.rests_on().iter().filter_map(|base| self.line(*base));
-        let base = bases.find(|base| base.state != State::Passed && !base.awaits_job)?;
+        let base = bases.find(|base| base.state != ProbeState::Passed && !base.awaits_job)?;
         let why = match base.state {
-            State::Failed => format!("it needs {}, which failed", base.name),
+            ProbeState::Failed => format!("it needs {}, which failed", base.name),
             _ => base.detail.clone(),
         };
-        Some(Line::new(name, State::NotTried, why))
+        Some(Line::new(name, ProbeState::NotTried, why))
     }
 
     /// Says why the probes that were left to the job were not tried.
@@ -172,7 +173,7 @@ impl Report {
     }
 
     pub fn has_failure(&self) -> bool {
-        self.probes.iter().any(|line| line.state == State::Failed)
+        self.probes.iter().any(|line| line.state == ProbeState::Failed)
     }
 
     pub(super) fn read(dir: &Path) -> Result<Self> {
@@ -204,7 +205,7 @@ impl Report {
         let store = self.store.to_string_lossy().into_owned();
         let misses_store = |line: &str| line.contains(&store) && line.contains("No such file");
         let unseen = match said {
-            _ if run.state() == record::State::Cancelled => None,
+            _ if run.state() == record::RunState::Cancelled => None,
             None if log.is_none() => Some(("runs", "The job left no output, as when".to_owned())),
             Some(said) if said.lines().any(misses_store) => {
                 Some(("store", format!("A program in {store} was not found, so")))
@@ -212,13 +213,15 @@ impl Report {
             _ => None,
         };
         if let Some((key, sign)) = unseen {
-            self.set(Line::new(Probe::Folders, State::Failed, "the job could not start").because(
-                format!("{sign} the compute node does not see sortie's `{key}` folder."),
-                format!("Put it on a shared file system with `sortie config {key} FOLDER`."),
-            ));
+            self.set(
+                Line::new(Probe::Folders, ProbeState::Failed, "the job could not start").because(
+                    format!("{sign} the compute node does not see sortie's `{key}` folder."),
+                    format!("Put it on a shared file system with `sortie config {key} FOLDER`."),
+                ),
+            );
         }
         let detail = format!("run {} {}: {reason}", run.id(), run.state());
-        self.set(Line { log, ..Line::new(Probe::Job, State::Failed, detail) });
+        self.set(Line { log, ..Line::new(Probe::Job, ProbeState::Failed, detail) });
         self.give_up("the job ended before it");
     }
 }

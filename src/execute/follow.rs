@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::refresh;
 use crate::diagnostic::Result;
 use crate::host::Environment;
-use crate::record::{Events, Run, SchedulerChoice, State};
+use crate::record::{Events, Run, RunState};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(300);
 /// Slurm's manual asks clients not to call it in a tight loop, and sites limit the rate.
@@ -60,7 +60,7 @@ pub fn follow(
     environment: &Environment,
     watcher: &mut dyn Watcher,
 ) -> Result<()> {
-    let asks_slurm = runs.iter().any(|run| run.record.scheduler == SchedulerChoice::Slurm);
+    let asks_slurm = runs.iter().any(|run| run.record.scheduler.is_batch());
     let longest = if asks_slurm { LONGEST_PAUSE } else { Duration::from_secs(2) };
     let began = Instant::now();
     let mut pause = SHORTEST_PAUSE;
@@ -71,9 +71,9 @@ pub fn follow(
         let asked = Instant::now();
         let mut in_doubt = false;
         for (run, since) in runs.iter().zip(&mut awaited_since) {
-            let patience = patience_for_files(run);
-            *since = since.or(Some(asked)).filter(|_| !patience.is_zero());
-            in_doubt |= since.is_some_and(|since| since.elapsed() < patience);
+            let timeout = patience_for_files(run);
+            *since = since.or(Some(asked)).filter(|_| !timeout.is_zero());
+            in_doubt |= since.is_some_and(|since| since.elapsed() < timeout);
         }
         if in_doubt {
             let waited = awaited_since.iter().flatten().map(Instant::elapsed).min();
@@ -109,9 +109,9 @@ pub fn follow(
 fn patience_for_files(run: &Run) -> Duration {
     let outcome = &run.record.outcome;
     match (outcome.awaits_files, outcome.state) {
-        (true, State::Failed) if outcome.host.is_some() => LATE_LINES,
-        (true, State::Failed | State::Lost) => LATE_FILES,
-        (false, State::Lost) if run.record.scheduler == SchedulerChoice::Slurm => LATE_LINES,
+        (true, RunState::Failed) if outcome.host.is_some() => LATE_LINES,
+        (true, RunState::Failed | RunState::Lost) => LATE_FILES,
+        (false, RunState::Lost) if run.record.scheduler.is_batch() => LATE_LINES,
         _ => Duration::ZERO,
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Refusal, Scheduler, not_submitted};
 use crate::diagnostic::Result;
 use crate::host::{Command, Environment, ProcessId, files, own_program};
-use crate::record::{Ending, Events, Note, Run, SchedulerChoice, Sighting};
+use crate::record::{Ending, Events, JobStatus, Note, Run};
 use crate::slurm::Client;
 
 pub struct Local {
@@ -60,9 +60,9 @@ impl Scheduler for Local {
         self.start(runs).map_err(|error| Refusal { first_refused: 0, error })
     }
 
-    fn sight(&self, runs: &[&Run]) -> Vec<(Option<String>, Sighting)> {
+    fn job_status(&self, runs: &[&Run]) -> Vec<(Option<String>, JobStatus)> {
         let allocations = std::cell::LazyCell::new(|| Client::new(&self.environment).queued_jobs());
-        let sight = |run: &Run| {
+        let job_status = |run: &Run| {
             let untried = not_submitted(run, &Events::read(&run.dir));
             let Some(Processes { supervisor, script }) = Processes::of(run) else { return untried };
             let alive = match script.as_ref().and_then(ProcessId::is_alive) {
@@ -71,7 +71,7 @@ impl Scheduler for Local {
             };
             let events = Events::read(&run.dir);
             if let Some(ending) = events.ending().cloned() {
-                return Sighting::Ended { ending, seconds: None, peak_memory: None };
+                return JobStatus::Ended { ending, seconds: None, peak_memory: None };
             }
             let allocation_lives = || {
                 let id = run
@@ -79,26 +79,26 @@ impl Scheduler for Local {
                     .outcome
                     .scheduler_id
                     .as_ref()
-                    .filter(|_| run.record.scheduler == SchedulerChoice::Allocation)?;
+                    .filter(|_| run.record.scheduler.is_allocation())?;
                 let is_it = |job: &crate::slurm::QueuedJob| {
                     job.id == *id && Ending::from_slurm_state(&job.state).is_none()
                 };
                 Some(allocations.as_ref().ok()?.iter().any(is_it))
             };
             match (alive.or_else(allocation_lives), script) {
-                (Some(true), Some(_)) => Sighting::Running,
-                (Some(true), None) if events.cancel_requested => Sighting::Gone(String::new()),
-                (Some(true), None) => Sighting::Waiting("it waits for the runs before it".into()),
-                (Some(false), _) => Sighting::Gone(
+                (Some(true), Some(_)) => JobStatus::Running,
+                (Some(true), None) if events.cancel_requested => JobStatus::Gone(String::new()),
+                (Some(true), None) => JobStatus::Waiting("it waits for the runs before it".into()),
+                (Some(false), _) => JobStatus::Gone(
                     "its process is gone, and its events do not say how it ended".into(),
                 ),
-                (None, _) => Sighting::Unknown(format!(
+                (None, _) => JobStatus::Unknown(format!(
                     "it was started on {}, and can be seen only from there",
                     supervisor.host
                 )),
             }
         };
-        runs.iter().map(|run| (run.record.outcome.scheduler_id.clone(), sight(run))).collect()
+        runs.iter().map(|run| (run.record.outcome.scheduler_id.clone(), job_status(run))).collect()
     }
 
     /// The supervisor acts on the request, also from another machine. Without one, it is done here.

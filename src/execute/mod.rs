@@ -16,7 +16,8 @@ pub use supervisor::supervise;
 
 use crate::diagnostic::{Error, Result};
 use crate::host::Environment;
-use crate::record::{Events, Run, SchedulerChoice, Sighting};
+use crate::record::{Events, JobStatus, Run};
+use crate::shape::JobHost;
 
 pub trait Scheduler {
     /// Hands over `runs` in order, and stops at the first that is refused. Those for which the queue
@@ -24,7 +25,7 @@ pub trait Scheduler {
     fn submit(&self, runs: &mut [&mut Run]) -> Result<(), Refusal>;
 
     /// The scheduler's id for each run's job and what it says of it, in a fixed number of calls.
-    fn sight(&self, runs: &[&Run]) -> Vec<(Option<String>, Sighting)>;
+    fn job_status(&self, runs: &[&Run]) -> Vec<(Option<String>, JobStatus)>;
 
     fn cancel(&self, runs: &[&Run]) -> Result<()>;
 }
@@ -35,12 +36,10 @@ pub struct Refusal {
     pub error: Error,
 }
 
-pub fn scheduler(choice: SchedulerChoice, environment: &Environment) -> Box<dyn Scheduler> {
+pub fn scheduler(choice: JobHost, environment: &Environment) -> Box<dyn Scheduler> {
     match choice {
-        SchedulerChoice::Slurm => Box::new(slurm::Slurm::new(environment)),
-        SchedulerChoice::Local | SchedulerChoice::Allocation => {
-            Box::new(local::Local::new(environment))
-        }
+        JobHost::Batch => Box::new(slurm::Slurm::new(environment)),
+        JobHost::Local | JobHost::Allocation => Box::new(local::Local::new(environment)),
     }
 }
 
@@ -55,7 +54,7 @@ pub fn cancel(runs: &[&Run], environment: &Environment) -> Result<()> {
 /// Whether each of `runs`, which are judged to have ended, has a job all the same. A listing can
 /// leave one out, and a person can requeue one.
 pub fn still_queued(runs: &[&Run], environment: &Environment) -> Vec<Result<bool>> {
-    let is_batch = |run: &&Run| run.record.scheduler == SchedulerChoice::Slurm;
+    let is_batch = |run: &&Run| run.record.scheduler.is_batch();
     let batch: Vec<&Run> = runs.iter().copied().filter(is_batch).collect();
     let mut answers = slurm::Slurm::new(environment).still_has(&batch).into_iter();
     runs.iter()
@@ -65,7 +64,7 @@ pub fn still_queued(runs: &[&Run], environment: &Environment) -> Vec<Result<bool
 
 /// Whether `run` waits for a client to submit it.
 pub fn is_deferred(run: &Run) -> bool {
-    run.state() == crate::record::State::Pending
+    run.state() == crate::record::RunState::Pending
         && run.record.outcome.scheduler_id.is_none()
         && !run.submission_file().exists()
 }
@@ -74,12 +73,12 @@ pub fn is_deferred(run: &Run) -> bool {
 const SUBMISSION_PATIENCE: jiff::SignedDuration = jiff::SignedDuration::from_mins(30);
 
 /// What to say of a run that nothing has tried to start.
-fn not_submitted(run: &Run, events: &Events) -> Sighting {
+fn not_submitted(run: &Run, events: &Events) -> JobStatus {
     if events.cancel_requested {
-        return Sighting::Gone(String::new());
+        return JobStatus::Gone(String::new());
     }
     if events.deferred {
-        return Sighting::Waiting(
+        return JobStatus::Waiting(
             "it is not submitted yet; `sortie resume` submits it once the queue has room".into(),
         );
     }
@@ -91,7 +90,7 @@ fn not_submitted(run: &Run, events: &Events) -> Sighting {
         .as_ref()
         .is_some_and(|sortie| sortie.is_alive().unwrap_or_else(is_recent))
     {
-        true => Sighting::Waiting("sortie is about to submit it".into()),
-        false => Sighting::Gone("it was never submitted, because sortie was stopped first".into()),
+        true => JobStatus::Waiting("sortie is about to submit it".into()),
+        false => JobStatus::Gone("it was never submitted, because sortie was stopped first".into()),
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::host::files;
 use crate::job::names;
-use crate::record::{Events, Run, Sighting};
+use crate::record::{Events, JobStatus, Run};
 
 /// The runs of the pack that is kept in the folder `leader`, in their order.
 pub fn members(leader: &Path) -> Vec<PathBuf> {
@@ -20,22 +20,22 @@ pub fn has_nothing_left(leader: &Path) -> bool {
 }
 
 /// A run that has had its turn does not share in what happens to the job afterwards.
-pub fn sighting_of_member(run: &Run, of_job: Sighting) -> Sighting {
+pub fn sighting_of_member(run: &Run, of_job: JobStatus) -> JobStatus {
     let events = Events::read(&run.dir);
     if let Some(ending) = events.ending() {
-        return Sighting::Ended { ending: ending.clone(), seconds: None, peak_memory: None };
+        return JobStatus::Ended { ending: ending.clone(), seconds: None, peak_memory: None };
     }
     match of_job {
-        Sighting::Waiting(_) | Sighting::Running
+        JobStatus::Waiting(_) | JobStatus::Running
             if events.attempts.is_empty() && events.cancel_requested =>
         {
-            Sighting::Gone(String::new())
+            JobStatus::Gone(String::new())
         }
-        Sighting::Running if events.attempts.is_empty() => {
-            Sighting::Waiting("it waits for its turn in the pack".into())
+        JobStatus::Running if events.attempts.is_empty() => {
+            JobStatus::Waiting("it waits for its turn in the pack".into())
         }
-        Sighting::Ended { ending, .. } => {
-            Sighting::Ended { ending, seconds: None, peak_memory: None }
+        JobStatus::Ended { ending, .. } => {
+            JobStatus::Ended { ending, seconds: None, peak_memory: None }
         }
         other => other,
     }

@@ -2,16 +2,15 @@
 
 use super::scheduler;
 use crate::host::Environment;
-use crate::record::{
-    Events, Outcome, Run, SchedulerChoice, Sighting, State, Verdict, settle_siblings,
-};
+use crate::record::{Events, JobStatus, Outcome, Run, RunState, Verdict, settle_siblings};
+use crate::shape::JobHost;
 use crate::site::{Config, Validation};
 
 /// Asks each scheduler once, and only when a run may have changed. `runs` must hold whole batches.
 pub fn refresh(runs: &mut [Run], environment: &Environment) {
     let open: Vec<usize> =
         (0..runs.len()).filter(|index| runs[*index].may_have_changed()).collect();
-    for choice in [SchedulerChoice::Local, SchedulerChoice::Allocation, SchedulerChoice::Slurm] {
+    for choice in [JobHost::Local, JobHost::Allocation, JobHost::Batch] {
         let chosen: Vec<usize> =
             open.iter().copied().filter(|index| runs[*index].record.scheduler == choice).collect();
         if chosen.is_empty() {
@@ -20,12 +19,12 @@ pub fn refresh(runs: &mut [Run], environment: &Environment) {
         let resumes: Vec<usize> =
             chosen.iter().map(|index| Events::read(&runs[*index].dir).earlier.jobs.len()).collect();
         let sightings = scheduler(choice, environment)
-            .sight(&chosen.iter().map(|index| &runs[*index]).collect::<Vec<_>>());
-        for ((index, resumes), (id, sighting)) in chosen.into_iter().zip(resumes).zip(sightings) {
+            .job_status(&chosen.iter().map(|index| &runs[*index]).collect::<Vec<_>>());
+        for ((index, resumes), (id, status)) in chosen.into_iter().zip(resumes).zip(sightings) {
             let events = Events::read(&runs[index].dir).of_job(id.as_deref());
             // A run that was resumed meanwhile has another job than the one that was sighted.
             if events.earlier.jobs.len() == resumes {
-                apply(&mut runs[index], id, &sighting, &events);
+                apply(&mut runs[index], id, &status, &events);
             }
         }
     }
@@ -36,9 +35,9 @@ pub fn refresh(runs: &mut [Run], environment: &Environment) {
 
 /// A run that passes on a site's own cluster shows that its profile works.
 fn vouch_for_site(Run { record, .. }: &Run, environment: &Environment) {
-    if record.outcome.state == State::Passed
+    if record.outcome.state == RunState::Passed
         && record.site_recognised
-        && record.scheduler != SchedulerChoice::Local
+        && record.scheduler.is_under_slurm()
     {
         let (run, project) = (record.id.clone(), record.project.clone());
         let validation = Validation { date: record.created, run, project };
@@ -47,24 +46,23 @@ fn vouch_for_site(Run { record, .. }: &Run, environment: &Environment) {
     }
 }
 
-fn apply(run: &mut Run, id: Option<String>, sighting: &Sighting, events: &Events) {
+fn apply(run: &mut Run, id: Option<String>, status: &JobStatus, events: &Events) {
     let before = &run.record.outcome;
     // Only a new attempt reopens a verdict, not a person who reruns `job.sh` in the folder.
     if let Some(verdict) =
         before.alone.as_ref().filter(|_| before.resumes == events.earlier.jobs.len())
     {
-        let is_requeued =
-            run.record.scheduler == SchedulerChoice::Slurm && events.started() > before.attempt;
+        let is_requeued = run.record.scheduler.is_batch() && events.started() > before.attempt;
         let has_late_notes = before.awaits_files && !events.attempts.is_empty();
-        let has_news = (verdict.state == State::Lost || has_late_notes)
-            && !matches!(sighting, Sighting::Unknown(_));
+        let has_news = (verdict.state == RunState::Lost || has_late_notes)
+            && !matches!(status, JobStatus::Unknown(_));
         if !is_requeued && !has_news {
             return run.update(Outcome { events_read: events.length, ..before.clone() });
         }
     }
-    let mut outcome = run.judge(id, sighting, events);
-    if outcome.state == State::Passed && run.record.compares_with_siblings() {
-        outcome.state = State::Running;
+    let mut outcome = run.judge(id, status, events);
+    if outcome.state == RunState::Passed && run.record.compares_with_siblings() {
+        outcome.state = RunState::Running;
     }
     run.update(outcome);
 }
@@ -72,14 +70,14 @@ fn apply(run: &mut Run, id: Option<String>, sighting: &Sighting, events: &Events
 /// Slurm says only that it cancelled a job whose dependency failed, and later not even that.
 fn blame_dependency(run: &mut Run) {
     let outcome = &run.record.outcome;
-    if !matches!(outcome.state, State::Cancelled | State::Lost) || outcome.host.is_some() {
+    if !matches!(outcome.state, RunState::Cancelled | RunState::Lost) || outcome.host.is_some() {
         return;
     }
     let mut earlier = run.record.dependencies.iter().filter_map(|dir| Run::open(dir).ok());
     if let Some(failed) =
-        earlier.find(|earlier| matches!(earlier.state(), State::Failed | State::Cancelled))
+        earlier.find(|earlier| matches!(earlier.state(), RunState::Failed | RunState::Cancelled))
     {
-        let verdict = Verdict::new(State::Cancelled, failed.as_unmet_dependency());
+        let verdict = Verdict::new(RunState::Cancelled, failed.as_unmet_dependency());
         run.update(Outcome {
             state: verdict.state,
             reason: verdict.reason.clone(),

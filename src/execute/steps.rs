@@ -5,16 +5,17 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::refresh;
+use crate::diagnostic::OkOrLog;
 use crate::diagnostic::Result;
 use crate::diagnostic::text::count;
 use crate::host::{Digest, Environment, glob};
-use crate::record::{Events, Note, Run, SchedulerChoice, Sighting, State};
+use crate::record::{Events, JobStatus, Note, Run, RunState};
 use crate::slurm::Client;
 
 /// A larger file of a checkpoint is told by its size and time, which spares the nodes reading it.
 const LARGEST_READ: u64 = 64 << 20;
 /// For a program that writes its checkpoint on Slurm's TERM. Slurm usually allows 30 seconds.
-const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(20);
+const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(20);
 /// For a shared file system to show this node how the earlier jobs ended.
 const DEPENDENCY_PAUSES: [u64; 6] = [1, 2, 4, 8, 15, 30];
 
@@ -32,8 +33,7 @@ pub fn begin(dir: &Path, environment: &Environment) -> Result<bool> {
     }
     if let Some(id) = slurm_job(&run, &events).filter(|_| attempt == continuation.attempts) {
         // If this fails, a requeued job stops itself above.
-        let _ = Client::new(environment)
-            .ask("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]);
+        Client::new(environment).forbid_requeue(id).ok_or_log();
     }
     Ok(true)
 }
@@ -49,9 +49,9 @@ pub fn end(dir: &Path, environment: &Environment) -> Result<bool> {
     let (run, events) = (Run::open(dir)?, Events::read(dir));
     let Some(attempt) = events.attempts.last() else { return Ok(false) };
     if let Some(id) = slurm_job(&run, &events).filter(|_| attempt.ran_out_of_time()) {
-        let patience = if attempt.was_being_ended() { CHECKPOINT_PATIENCE } else { Duration::ZERO };
-        if may_continue(&run, &events, patience)?
-            && let Err(error) = Client::new(environment).ask("scontrol", &["requeue", id])
+        let timeout = if attempt.was_being_ended() { CHECKPOINT_TIMEOUT } else { Duration::ZERO };
+        if may_continue(&run, &events, timeout)?
+            && let Err(error) = Client::new(environment).requeue(id)
         {
             let why = format!(
                 "it could not be requeued ({}); `sortie resume` continues it",
@@ -64,7 +64,7 @@ pub fn end(dir: &Path, environment: &Environment) -> Result<bool> {
     // A verdict that rests on a doubt is left to the start of the next job.
     if run.record.is_depended_on
         && attempt.status == Some(0)
-        && run.judge(None, &Sighting::Gone(String::new()), &events).state == State::Failed
+        && run.judge(None, &JobStatus::Gone(String::new()), &events).state == RunState::Failed
     {
         return Note::Rejected.append(dir).map(|()| false);
     }
@@ -72,7 +72,7 @@ pub fn end(dir: &Path, environment: &Environment) -> Result<bool> {
 }
 
 /// Whether an attempt that ran out of time should be followed by another. If not, the events say why.
-pub(super) fn may_continue(run: &Run, events: &Events, patience: Duration) -> Result<bool> {
+pub(super) fn may_continue(run: &Run, events: &Events, timeout: Duration) -> Result<bool> {
     let Some(continuation) =
         run.record.continuation.as_ref().filter(|continuation| continuation.checkpoint.is_some())
     else {
@@ -89,7 +89,7 @@ pub(super) fn may_continue(run: &Run, events: &Events, patience: Duration) -> Re
     }
     // Noted first, since Slurm may kill the job during the wait.
     Note::Last("its checkpoint did not advance, so it is not continued").append(&run.dir)?;
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     while Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(250));
         if has_advanced() {
@@ -104,7 +104,7 @@ fn attempts_spent(attempts: u32) -> String {
 }
 
 fn slurm_job<'a>(run: &Run, events: &'a Events) -> Option<&'a str> {
-    let is_own_job = run.record.scheduler == SchedulerChoice::Slurm && run.record.pack.is_none();
+    let is_own_job = run.record.scheduler.is_batch() && run.record.pack.is_none();
     events.attempts.last().filter(|_| is_own_job).map(|attempt| attempt.job.as_str())
 }
 
@@ -138,12 +138,11 @@ pub(super) fn unmet_dependency(run: &Run, environment: &Environment) -> Option<S
             Ok(earlier) => earlier,
             Err(why) => return Some(why),
         };
-    let mut pauses =
-        DEPENDENCY_PAUSES.iter().filter(|_| run.record.scheduler == SchedulerChoice::Slurm);
+    let mut pauses = DEPENDENCY_PAUSES.iter().filter(|_| run.record.scheduler.is_batch());
     loop {
         refresh(&mut earlier, environment);
-        let unpassed = || earlier.iter().filter(|run| run.state() != State::Passed);
-        let is_certain = |run: &&Run| matches!(run.state(), State::Failed | State::Cancelled);
+        let unpassed = || earlier.iter().filter(|run| run.state() != RunState::Passed);
+        let is_certain = |run: &&Run| matches!(run.state(), RunState::Failed | RunState::Cancelled);
         match (unpassed().find(is_certain), unpassed().next()?, pauses.next()) {
             (None, _, Some(seconds)) => std::thread::sleep(Duration::from_secs(*seconds)),
             (certain, first, _) => return Some(certain.unwrap_or(first).as_unmet_dependency()),

@@ -15,7 +15,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::diagnostic::talk::STRONG;
+use crate::diagnostic::console::STRONG;
 use crate::diagnostic::text::{self, one_line};
 use crate::diagnostic::{Context, Error, Finding, Location, Result, Severity};
 use crate::site::Site;

@@ -5,12 +5,12 @@ use std::io::{ErrorKind, Read};
 use super::{Cause, Explanation, explanation, scan};
 use crate::diagnostic::Result;
 use crate::host::lines::Blocks;
-use crate::record::{Events, Run, State};
+use crate::record::{Events, Run, RunState};
 use crate::site::Site;
 
 /// What a run that passed has printed was no failure, and neither is an attempt before the last.
 pub fn run(run: &Run, site: Option<&Site>) -> Result<Explanation> {
-    if run.state() == State::Passed {
+    if run.state() == RunState::Passed {
         return Ok(Explanation::default());
     }
     let mut explained = last_attempt(run, site)?;

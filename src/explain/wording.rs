@@ -4,6 +4,7 @@ use indexmap::IndexSet;
 
 use crate::diagnostic::text::quoted_list;
 use crate::site::{NodeType, Partition, Site, Toolchain};
+use crate::slurm::SRUN;
 
 /// Longer lists end with "and more".
 const MOST_ITEMS: usize = 12;
@@ -43,7 +44,7 @@ pub fn site_fact(site: &Site, name: &str) -> Option<String> {
             let toolchain = main_toolchain(site)?;
             let launcher = toolchain.launcher?.join(" ");
             Some(match toolchain.mpi.and_then(|mpi| mpi.pmi) {
-                Some(pmi) if launcher == "srun" => format!("`srun --mpi={pmi}`"),
+                Some(pmi) if launcher == SRUN => format!("`srun --mpi={pmi}`"),
                 _ => format!("`{launcher}`"),
             })
         }

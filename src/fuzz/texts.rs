@@ -4,17 +4,17 @@ use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
 use super::{SCRATCH, accepted, as_file};
-use crate::check::{self, Setting};
+use crate::check::{self, CheckContext};
 use crate::host::Environment;
 use crate::job::RankRange;
 use crate::node::{CpuSet, hwloc};
 use crate::place::{Demand, Grant, Seat, Survey, judge, plan};
-use crate::recipe::{Bind, Warning};
+use crate::recipe::{Bind, StopSignal};
 use crate::report::{NodePicture, survey_text};
 use crate::shape::{Memory, Shape, TimeLimit};
 use crate::site::{Catalogue, Config, Site};
 use crate::slurm::directives::Directives;
-use crate::slurm::options::{self, Meaning, Tool};
+use crate::slurm::options::{self, OptionMeaning, Tool};
 use crate::slurm::{Version, directive, hostlist};
 
 thread_local! {
@@ -28,7 +28,7 @@ thread_local! {
 pub fn script(input: &[u8]) -> bool {
     let text = String::from_utf8_lossy(input);
     let checked = SITES.with(|sites| {
-        let setting = Setting {
+        let setting = CheckContext {
             site: sites.iter().find(|site| text.contains(&site.name)).unwrap_or(&sites[0]),
             environment: &Environment::default(),
             folders: vec![SCRATCH.with(|folder| folder.path().into())],
@@ -61,7 +61,7 @@ pub fn options(input: &[u8]) -> bool {
         assert!(words.iter().all(|word| text[word.span.clone()].len() >= word.text.len()));
         for argument in (0..words.len()).flat_map(|start| tool.read(words, start)) {
             assert!(!words[argument.words].is_empty());
-            if let Meaning::Option { name, value } = argument.meaning {
+            if let OptionMeaning::Option { name, value } = argument.meaning {
                 understood |= options::wanted_instead(name, &value).is_none();
                 options::gpus_in_gres(&value).and_then(options::gpus);
             }
@@ -91,7 +91,7 @@ pub fn lists(input: &[u8]) -> bool {
             read::<Memory>(text).is_some(),
             read::<Version>(text).is_some(),
             read::<Bind>(text).is_some(),
-            read::<Warning>(text).is_some(),
+            read::<StopSignal>(text).is_some(),
             text.parse::<RankRange>().is_ok(),
             hosts(text).is_some(),
         ];

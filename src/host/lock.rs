@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::{ProcessId, files, is_token, unique_token};
-use crate::diagnostic::{Context, Result, talk};
+use crate::diagnostic::{Context, Result, console};
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// A holder on another machine is dead once its heartbeat is this old.
@@ -39,7 +39,7 @@ impl Lock {
             if round == 8 {
                 let holder = holders(folder).find_map(|file| read_holder(&file)?.processes.pop());
                 let by = holder.map(|by| format!(" (process {} on {})", by.pid, by.host));
-                talk::step("Waiting", format!("for {what}{}", by.unwrap_or_default()));
+                console::step("Waiting", format!("for {what}{}", by.unwrap_or_default()));
             }
             std::thread::sleep(Duration::from_millis(5 << round.min(7)));
         }

@@ -106,16 +106,26 @@ impl Command {
     }
 
     pub fn spawn(mut self) -> Result<Child> {
+        log::debug!("starting {}", self.shown());
         self.inner.spawn().map_err(|error| self.not_started(&error))
     }
 
     /// Runs it to its end, and returns its status as the shell would give it.
     pub fn status(self) -> Result<i32> {
-        Ok(shell_status(self.spawn()?.wait()?))
+        let (program, began) = (self.program(), Instant::now());
+        Ok(logged_status(&program, self.spawn()?.wait()?, began))
+    }
+
+    /// As `status`, but returns `None` and leaves the program running once `limit` has passed.
+    pub fn status_within(self, limit: Duration) -> Result<Option<i32>> {
+        let (program, began) = (self.program(), Instant::now());
+        let status = wait_until(&mut self.spawn()?, began + limit)?;
+        Ok(status.map(|status| logged_status(&program, status, began)))
     }
 
     /// Replaces this process with it. Returns only when that fails.
     pub fn exec(mut self) -> Error {
+        log::debug!("becoming {}", self.shown());
         let error = self.inner.stdin(Stdio::inherit()).exec();
         self.not_started(&error)
     }
@@ -123,8 +133,8 @@ impl Command {
     /// Runs it and collects what it prints, whatever its status. After `limit` it is killed with
     /// all its children, which is an error.
     pub fn output(mut self, limit: Duration) -> Result<Output> {
-        let deadline = Instant::now() + limit;
-        let program = self.program();
+        let (program, began) = (self.program(), Instant::now());
+        let deadline = began + limit;
         if !self.stdout_redirected {
             self.inner.stdout(Stdio::piped());
         }
@@ -141,11 +151,16 @@ impl Command {
                 if let Some([stdout, stderr]) = printed
                     && let Some(status) = wait_until(&mut child, deadline)?
                 {
-                    return Ok(Output { status: shell_status(status), stdout, stderr });
+                    return Ok(Output {
+                        status: logged_status(&program, status, began),
+                        stdout,
+                        stderr,
+                    });
                 }
                 Error::new(format!("`{program}` gave no answer within {} s", limit.as_secs()))
             }
         };
+        log::debug!("{failure}");
         let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
         child.wait()?;
         Err(failure)
@@ -166,6 +181,14 @@ impl Command {
         self.inner.get_program().to_string_lossy().into_owned()
     }
 
+    /// The command line for the log, without its secrets.
+    fn shown(&self) -> String {
+        let words = [self.inner.get_program()].into_iter().chain(self.inner.get_args());
+        let mut words = Vec::from_iter(words.map(|word| word.to_string_lossy().into_owned()));
+        super::secrets::mask_words(&mut words);
+        super::shell::join(words)
+    }
+
     fn not_started(&self, error: &io::Error) -> Error {
         let program = self.program();
         let failure = Error::new(format!("cannot start `{program}`: {error}"));
@@ -176,6 +199,12 @@ impl Command {
             _ => failure,
         }
     }
+}
+
+fn logged_status(program: &str, status: ExitStatus, began: Instant) -> i32 {
+    let status = shell_status(status);
+    log::debug!("`{program}` ended with status {status} after {:.0?}", began.elapsed());
+    status
 }
 
 pub fn shell_status(status: ExitStatus) -> i32 {

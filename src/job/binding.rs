@@ -9,6 +9,8 @@ use crate::node::{CpuSet, Topology};
 use crate::place::{Demand, Grant, Seat, judge};
 use crate::recipe::Bind;
 use crate::shape::Request;
+use crate::slurm::SRUN;
+use crate::slurm::variable;
 
 pub struct Binding<'a> {
     pub bind: &'a Bind,
@@ -34,7 +36,7 @@ pub(super) enum Starter {
 impl Starter {
     pub(super) fn of(program: &Word) -> Self {
         match file_name(&program.to_string()) {
-            "srun" => Self::Srun,
+            SRUN => Self::Srun,
             name if name.starts_with("mpirun") || name.starts_with("mpiexec") => Self::Mpiexec,
             _ => Self::Other,
         }
@@ -157,7 +159,8 @@ impl Binding<'_> {
                 .find(is_size)
                 .into_iter()
                 .for_each(|word| *word = Word::literal("--whole"));
-            let inherited = ["SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PER_TASK"];
+            let inherited =
+                [variable::CPUS_PER_TASK, variable::TRES_PER_TASK, variable::SRUN_CPUS_PER_TASK];
             words.splice(
                 0..0,
                 literals(

@@ -20,7 +20,7 @@ pub struct Fixed {
 }
 
 impl Binding<'_> {
-    pub fn fixed(&self, policies: &site::Binding) -> Result<Fixed> {
+    pub fn fixed(&self, policies: &site::BindingPolicy) -> Result<Fixed> {
         let starter = self.starter();
         let mut fixed = Fixed::default();
         if starter == Starter::Srun {
@@ -97,7 +97,7 @@ impl Binding<'_> {
     }
 
     /// What `sortie bind` would set beside the CPUs, unless the user has.
-    fn settings(&self, policies: &site::Binding, lists: &[CpuSet]) -> String {
+    fn settings(&self, policies: &site::BindingPolicy, lists: &[CpuSet]) -> String {
         let default =
             |name: &str, value: &str| format!("export {name}=${{{name}:-{}}}\n", quote(value));
         let places = if self.request.threads_per_core > 1 { "threads" } else { "cores" };

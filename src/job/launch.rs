@@ -6,6 +6,7 @@ use crate::diagnostic::{Error, Result};
 use crate::host::Word;
 use crate::shape::Request;
 use crate::site::MpiKind;
+use crate::slurm::SRUN;
 
 /// The facts that decide the launcher.
 pub struct Launch<'a> {
@@ -31,10 +32,10 @@ impl Launch<'_> {
         let (mut words, options) =
             match configured.map(|(program, options)| (program, file_name(program), options)) {
                 _ if !self.under_slurm && self.request.ranks == 1 => return Ok(Vec::new()),
-                Some((program, "srun", options)) if self.under_slurm => {
+                Some((program, SRUN, options)) if self.under_slurm => {
                     (self.srun(program, options), options)
                 }
-                Some((program, name, options)) if is_parallel && name != "srun" => {
+                Some((program, name, options)) if is_parallel && name != SRUN => {
                     let is_usual = name.starts_with("mpirun") || name.starts_with("mpiexec");
                     let words = match self.mpi.filter(|_| is_usual) {
                         // The MPI's own launcher may have an ending or a folder that the name lacks.
@@ -69,7 +70,7 @@ impl Launch<'_> {
             {
                 Ok(self.mpiexec(&mpi.launcher, mpi.kind))
             }
-            (true, _) => Ok(self.srun("srun", &[])),
+            (true, _) => Ok(self.srun(SRUN, &[])),
             (false, Some(mpi)) => Ok(self.mpiexec(&mpi.launcher, mpi.kind)),
             (false, None) => Err(Error::new(format!(
                 "{} ranks need a launcher, and no MPI is installed here",

@@ -17,5 +17,5 @@ pub use mpi::MpiInUse;
 pub use profiler::{
     Profiler, ProfilerUsed, Profiling, RUN_STEP, RankRange, STEPS_LOG, TableLayout,
 };
-pub use script::{Host, Script, Supervision, pack_script};
+pub use script::{Script, Supervision, pack_script};
 pub use setup::Setup;

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use crate::diagnostic::{Error, Result};
 use crate::host::{Command, Environment, Word};
-use crate::site::{Mpi, MpiKind, Toolchain};
+use crate::site::{MpiKind, MpiSettings, Toolchain};
+use crate::slurm::SRUN;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct MpiInUse {
@@ -97,7 +98,7 @@ impl MpiInUse {
         }
     }
 
-    fn around(c_wrapper: Option<&str>, declared: &Mpi) -> Self {
+    fn around(c_wrapper: Option<&str>, declared: &MpiSettings) -> Self {
         let is_cray = declared.kind == MpiKind::CrayMpich;
         let usual = if is_cray { ["cc", "CC", "ftn"] } else { ["mpicc", "mpicxx", "mpif90"] };
         let c_wrapper = c_wrapper.unwrap_or(usual[0]);
@@ -118,7 +119,7 @@ impl MpiInUse {
                 beside(&declared.fc, usual[2]),
             ],
             can_compile: true,
-            launcher: if is_cray { "srun" } else { "mpiexec" }.to_owned(),
+            launcher: if is_cray { SRUN } else { "mpiexec" }.to_owned(),
             cflags: words(&declared.cflags),
             libs: words(&declared.libs),
             pmi: declared.pmi.clone(),
@@ -161,7 +162,7 @@ fn launcher_beside(wrapper: &str, environment: &Environment) -> Option<String> {
 
 /// The kind of a compiler wrapper, and the flags that it adds.
 fn ask_wrapper(wrapper: &str, environment: &Environment) -> Option<(MpiKind, Vec<String>)> {
-    let ask = |option: &str| Command::new(wrapper, environment).arg(option).output(PATIENCE).ok();
+    let ask = |option: &str| Command::new(wrapper, environment).arg(option).output(TIMEOUT).ok();
     let shown = ask("-show").filter(|shown| shown.succeeded())?.stdout;
     let is_open_mpi = ask("--showme:version")
         .is_some_and(|said| said.succeeded() && (said.stdout + &said.stderr).contains("Open MPI"));
@@ -178,7 +179,7 @@ fn ask_wrapper(wrapper: &str, environment: &Environment) -> Option<(MpiKind, Vec
 }
 
 fn ask_launcher(program: &str, environment: &Environment) -> Option<MpiKind> {
-    let said = Command::new(program, environment).arg("--version").output(PATIENCE).ok()?;
+    let said = Command::new(program, environment).arg("--version").output(TIMEOUT).ok()?;
     let said = said.stdout + &said.stderr;
     let signs = [
         ("Open MPI", MpiKind::OpenMpi),

@@ -1,5 +1,7 @@
 //! sortie's own files in a run's folder, and the variables in which launchers give a rank its number.
 
+use crate::slurm::variable;
+
 pub const RECORD: &str = "run.json";
 pub const SCRIPT: &str = "job.sh";
 pub const OUTPUT: &str = "job.out";
@@ -50,7 +52,7 @@ pub fn is_own(path: &std::path::Path) -> bool {
 /// Holds a word that is this attempt's alone, by which its processes find its monitor.
 pub const MONITOR: &str = "SORTIE_MONITOR";
 
-pub const SRUN_RANK: &str = "SLURM_PROCID";
+pub const SRUN_RANK: &str = variable::PROCID;
 pub const OPEN_MPI_RANK: &str = "OMPI_COMM_WORLD_RANK";
 pub const PMI_RANK: &str = "PMI_RANK";
 /// Hydra's, where it talks to the ranks through a port.

@@ -13,6 +13,7 @@ use super::names::{OPEN_MPI_RANK, OTHER_RANKS, PMI_ID, SRUN_RANK};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Command, Document, Environment, Word, Words, files, glob, keys_of, shipped};
 use crate::node::{Backend, GpuModel, number_range};
+use crate::slurm::SRUN;
 
 /// The step that stands in front of each rank.
 pub const RUN_STEP: &str = "run";
@@ -235,7 +236,7 @@ impl Profiler {
 fn rank_under(launcher: &[Word]) -> String {
     let names = match launcher.first() {
         None => Vec::new(),
-        Some(program) if program.to_string().ends_with("srun") => vec![SRUN_RANK],
+        Some(program) if program.to_string().ends_with(SRUN) => vec![SRUN_RANK],
         Some(_) => [&[OPEN_MPI_RANK, PMI_ID][..], &OTHER_RANKS, &[SRUN_RANK]].concat(),
     };
     names.iter().rfold("0".into(), |otherwise, name| format!("${{{name}:-{otherwise}}}"))

@@ -9,8 +9,11 @@ use super::binding::Starter;
 use super::{Inputs, Profiling, Setup, names};
 use crate::host::Word;
 use crate::host::shell::{comment, quote, quote_path};
-use crate::recipe::Warning;
+use crate::recipe::StopSignal;
+use crate::shape::JobHost;
+use crate::slurm::SRUN;
 use crate::slurm::directive;
+use crate::slurm::variable;
 
 /// A launch on thousands of nodes takes well under this.
 const PROBE_SECONDS: u32 = 180;
@@ -19,17 +22,9 @@ const PROBE_SECONDS: u32 = 180;
 const MUST_SUCCEED: &str =
     "sortie_status=$?\nset -e\n((sortie_status == 0)) || exit \"$sortie_status\"\n";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Host {
-    Local,
-    Batch,
-    /// A Slurm job that the user already holds.
-    Allocation,
-}
-
 pub struct Script<'a> {
     pub title: String,
-    pub host: Host,
+    pub host: JobHost,
     /// For `sbatch`, each one unquoted word.
     pub options: Vec<String>,
     pub dir: &'a Path,
@@ -68,7 +63,7 @@ pub struct Supervision<'a> {
     /// The copy of sortie that checks what the job has no copy of: before the work, and after it.
     pub check_at_start: Option<&'a Path>,
     pub check_at_end: Option<&'a Path>,
-    pub warning: Option<Warning>,
+    pub warning: Option<StopSignal>,
     /// A pattern, and the command once it matches.
     pub restart: Option<(&'a str, &'a [Word])>,
 }
@@ -139,7 +134,7 @@ impl Script<'_> {
     /// The first lines, up to the end of the directives.
     fn header(&self, work: &str) -> String {
         let mut script = format!("#!/bin/bash\n{}\n", comment(&self.title));
-        if self.host == Host::Batch {
+        if self.host.is_batch() {
             script.extend(self.options.iter().map(|option| directive(option) + "\n"));
         }
         if work.lines().any(|line| {
@@ -158,11 +153,10 @@ impl Script<'_> {
         let guard =
             guard_against_copies(!self.is_tied_to_dir && !work.contains(&*name.to_string_lossy()));
         let attempt = match self.host {
-            Host::Local => "$$ 0",
-            Host::Batch | Host::Allocation => "$SLURM_JOB_ID ${SLURM_RESTART_COUNT:-0}",
+            JobHost::Local => "$$ 0",
+            JobHost::Batch | JobHost::Allocation => "$SLURM_JOB_ID ${SLURM_RESTART_COUNT:-0}",
         };
-        let own_output = match self.dir.to_string_lossy().contains('\\') && self.host == Host::Batch
-        {
+        let own_output = match self.dir.to_string_lossy().contains('\\') && self.host.is_batch() {
             true => format!(
                 "# Slurm 26 drops each backslash from the path of the output.\n[[ -z $SLURM_JOB_ID || /dev/stdout -ef {0} ]] || exec >>{0} 2>&1\n",
                 names::OUTPUT
@@ -218,9 +212,11 @@ sortie_ask() {{ "$sortie_program" supervise ask "$1"; }}
     fn warning_trap(&self) -> String {
         let Some(warning) = self.supervision.warning else { return String::new() };
         let is_srun =
-            self.launcher.first().is_some_and(|program| program.to_string().ends_with("srun"));
+            self.launcher.first().is_some_and(|program| program.to_string().ends_with(SRUN));
         let pass_on = match (is_srun, self.host) {
-            (true, Host::Batch) => format!("scancel --signal={} \"$SLURM_JOB_ID\"", warning.signal),
+            (true, JobHost::Batch) => {
+                format!("scancel --signal={} \"$SLURM_JOB_ID\"", warning.signal)
+            }
             _ => format!("pkill -{} -P \"$!\"", warning.signal),
         };
         format!(
@@ -385,7 +381,7 @@ sortie_ask() {{ "$sortie_program" supervise ask "$1"; }}
         let is_set =
             |name: &&str| self.setup.sets(name) || self.before.iter().any(|it| it.contains(name));
         let is_chosen = self.launcher.iter().any(has_option)
-            || ["SLURM_LABELIO", "SLURM_UNBUFFEREDIO"].iter().any(is_set);
+            || [variable::LABELIO, variable::UNBUFFEREDIO].iter().any(is_set);
         let default =
             |(name, value): &(&str, &str)| format!("export {name}=${{{name}-{}}}\n", quote(value));
         let (request, first, last) = match self.starter() {
@@ -406,8 +402,8 @@ sortie_ask() {{ "$sortie_program" supervise ask "$1"; }}
 
     fn closing(&self) -> String {
         let ask_slurm = match self.host {
-            Host::Local => "",
-            Host::Batch | Host::Allocation => {
+            JobHost::Local => "",
+            JobHost::Batch | JobHost::Allocation => {
                 "# Slurm often signals the ranks before this script, so ask whether it is ending the job.\n\
                  unset \"${!SQUEUE_@}\" SLURM_CLUSTERS SLURM_TIME_FORMAT\n\
                  sortie_note slurm \"$(timeout 30 squeue -a -h -t all -j \"$SLURM_JOB_ID\" -O State:30,Reason:60,PreemptTime:30 | grep -m1 '^[A-Z_]\\+  ')\"\n"

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 
 use crate::host::{Environment, Word};
-use crate::modules::Plan;
+use crate::modules::ModuleList;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Setup {
-    pub modules: Plan,
+    pub modules: ModuleList,
     /// They are as the user wrote them, since they could not be loaded.
     pub has_untried_modules: bool,
     /// The folders that go in front of each search path.

@@ -9,8 +9,9 @@ use crate::diagnostic::text::count;
 use crate::host::{self, Command, Environment};
 use crate::node::{CpuSet, Gpu, GpuModel, Sysfs, Topology};
 use crate::site::{GpuPlace, NodeType};
+use crate::slurm::variable;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Layout {
@@ -34,13 +35,13 @@ struct Regular {
 impl Layout {
     pub fn of_this_node(environment: &Environment) -> Result<Self> {
         let ask = |program, arguments: &[&str]| {
-            Command::new(program, environment).args(arguments).read(PATIENCE).unwrap_or_default()
+            Command::new(program, environment).args(arguments).read(TIMEOUT).unwrap_or_default()
         };
         let target = ask("gcc", &["-march=native", "-Q", "--help=target"]);
         let cpu = target.lines().find_map(|line| line.trim().strip_prefix("-march="));
         let cards = ask("nvidia-smi", &["--query-gpu=name", "--format=csv,noheader"]);
         Ok(Self {
-            host: environment.get("SLURMD_NODENAME").map_or_else(host::hostname, str::to_owned),
+            host: environment.get(variable::NODE_NAME).map_or_else(host::hostname, str::to_owned),
             cpu: cpu.map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()),
             gpu: cards.lines().find_map(GpuModel::find).map(|model| model.name.clone()),
             ..Self::of(&Sysfs::of(environment).topology()?)

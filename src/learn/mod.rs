@@ -12,7 +12,7 @@ pub use visit::Visits;
 use indexmap::IndexMap;
 
 use crate::diagnostic::text::slug;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::Environment;
 use crate::site::{NodeType, Partition, Site};
 use crate::slurm::{Client, Fields, NodeGroup};
@@ -67,7 +67,7 @@ impl Learnt {
         let groups = client.node_groups()?;
         let accounting = Accounting::ask(&client, &settings, environment);
         if let Err(why) = &accounting {
-            talk::note(format!("accounts and QOS are unknown: {why}"));
+            console::note(format!("accounts and QOS are unknown: {why}"));
         }
         let mut learnt = Self {
             cluster_name: settings.get("ClusterName").unwrap_or("cluster").to_owned(),

@@ -8,14 +8,15 @@ use toml::{Table, toml};
 use super::{Layout, Learnt};
 use crate::build::Store;
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::execute::{self, Interrupt, Watcher};
 use crate::host::{Document, Environment, Word, files};
 use crate::recipe::Recipe;
-use crate::record::{Run, State};
-use crate::run::{Order, Workspace};
+use crate::record::{Run, RunState};
+use crate::run::{RunOptions, Workspace};
 use crate::shape::{Shape, TimeLimit};
 use crate::site::{Config, NodeType, Site};
+use crate::slurm::variable;
 
 const PREFIX: &str = "learn-";
 const REPORT: &str = "layout.json";
@@ -28,7 +29,7 @@ pub struct Visits<'a> {
     /// The account, and whatever else each job needs.
     pub shape: Shape,
     /// Jobs that have not ended by then are cancelled.
-    pub patience: TimeLimit,
+    pub timeout: TimeLimit,
 }
 
 struct Deadline {
@@ -45,9 +46,9 @@ impl Watcher for Deadline {
 impl Learnt {
     /// A type that cannot be visited stays as Slurm describes it.
     pub fn visit_nodes(&mut self, visits: Visits) -> Result<()> {
-        let Visits { site, config, environment, folder, shape, patience } = visits;
+        let Visits { site, config, environment, folder, shape, timeout } = visits;
         // An allocation around us holds one type of node at best.
-        let environment = environment.without(|name| name == "SLURM_JOB_ID");
+        let environment = environment.without(|name| name == variable::JOB_ID);
         let sortie = Store::new(config.store_dir(&site.name))?.frozen_sortie(false)?;
         let root = Recipe::project_of(folder);
         let recipe = Recipe::new(root, self.recipe(&sortie)?)?;
@@ -58,17 +59,20 @@ impl Learnt {
             return Ok(());
         }
         let jobs = count(runs.len(), "job");
-        talk::step("Waiting", format!("up to {patience} for {jobs}; Ctrl-C goes on without them"));
-        let end = Instant::now() + std::time::Duration::from_secs(patience.seconds());
+        console::step(
+            "Waiting",
+            format!("up to {timeout} for {jobs}; Ctrl-C goes on without them"),
+        );
+        let end = Instant::now() + std::time::Duration::from_secs(timeout.seconds());
         let followed = execute::follow(&mut runs, &environment, &mut Deadline { end, interrupt });
         let late: Vec<&Run> = runs.iter().filter(|run| run.state().is_active()).collect();
         if let Err(error) = execute::cancel(&late, &environment) {
-            talk::warn(&error.hint("`sortie status` lists the jobs that are left"));
+            console::warn(&error.hint("`sortie status` lists the jobs that are left"));
         }
         followed?;
         for run in &runs {
             let seen = match (run.state(), &run.record.outcome.reason) {
-                (State::Passed, _) => {
+                (RunState::Passed, _) => {
                     files::read_json(&run.dir.join(REPORT)).map_err(|error| error.to_string())
                 }
                 (state, _) if state.is_active() => Err("its job had not run in time".into()),
@@ -83,7 +87,7 @@ impl Learnt {
 
     /// One refusal does not keep the jobs after it out of the queue.
     fn submit(&mut self, workspace: &Workspace, shape: &Shape) -> Result<Vec<Run>> {
-        let order = |jobs: &[String]| Order::of(jobs.to_vec(), shape.clone());
+        let order = |jobs: &[String]| RunOptions::of(jobs.to_vec(), shape.clone());
         let mut jobs = workspace.job_names()?;
         jobs.retain(|job| {
             let planned = workspace.plan(&order(std::slice::from_ref(job)));
@@ -106,7 +110,7 @@ impl Learnt {
     fn note(&mut self, job: &str, seen: Result<Layout, String>) {
         let name = job.strip_prefix(PREFIX).unwrap_or(job);
         if let Err(why) = &seen {
-            talk::warn(&Error::new(format!("the layout of the {name} nodes is unknown: {why}")));
+            console::warn(&Error::new(format!("the layout of the {name} nodes is unknown: {why}")));
         }
         if let Some(node) = self.nodes.get_mut(name) {
             node.seen = seen;

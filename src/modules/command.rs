@@ -1,7 +1,7 @@
 //! Tries one `module` or `ml` command of someone's script, in a shell of its own.
 
 use super::load::listed_in;
-use super::load::{PATIENCE, bash, not_loaded, resolve};
+use super::load::{TIMEOUT, bash, not_loaded, resolve};
 use super::plan::FIND_MODULE;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Environment, shell};
@@ -14,7 +14,7 @@ pub fn try_command(words: &[&str], environment: &Environment) -> Result<Option<E
         shell::join(words)
     );
     let Some(output) =
-        bash(&script, environment).output(PATIENCE).ok().filter(|it| !it.stdout.is_empty())
+        bash(&script, environment).output(TIMEOUT).ok().filter(|it| !it.stdout.is_empty())
     else {
         return Ok(None);
     };

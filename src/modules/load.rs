@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-use super::Plan;
+use super::ModuleList;
 use super::plan::{FIND_MODULE, family, is_versioned, stem};
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{Error, Result, nearest};
 use crate::host::{Command, Document, Environment, shell};
 
 /// A cold cache on a busy file system can take minutes.
-pub(super) const PATIENCE: Duration = Duration::from_secs(300);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone)]
-pub struct Loaded {
+pub struct LoadedModules {
     /// The plan with each name as it resolved, so that a job gets the same versions.
-    pub pinned: Plan,
+    pub pinned: ModuleList,
     /// Every module that is loaded, also those that others brought in.
     pub all: Vec<String>,
     pub environment: Environment,
@@ -32,21 +32,25 @@ pub(super) fn listed_in(environment: &Environment) -> Vec<String> {
     names.filter(|name| !name.is_empty()).map(str::to_owned).collect()
 }
 
-impl Plan {
+impl ModuleList {
     /// Loads the modules over `environment`. A mistake is shown where `written` names the module.
-    pub fn load(&self, environment: &Environment, written: &Document) -> Result<Loaded> {
+    pub fn load(&self, environment: &Environment, written: &Document) -> Result<LoadedModules> {
         self.load_as_listed(environment, written).or_else(|error| {
             let (shorter, replacing) = self.with_siblings_replaced();
             let retried =
                 (!replacing.is_empty()).then(|| shorter.load_as_listed(environment, written));
             // A name that has versions below it is no version itself.
             let are_versions =
-                |loaded: &Loaded| replacing.last().is_some_and(|it| loaded.all.contains(it));
+                |loaded: &LoadedModules| replacing.last().is_some_and(|it| loaded.all.contains(it));
             retried.and_then(Result::ok).filter(are_versions).ok_or(error)
         })
     }
 
-    fn load_as_listed(&self, environment: &Environment, written: &Document) -> Result<Loaded> {
+    fn load_as_listed(
+        &self,
+        environment: &Environment,
+        written: &Document,
+    ) -> Result<LoadedModules> {
         let (after, complaints, succeeded) = match self.changes_nothing() {
             true => (environment.clone(), String::new(), true),
             false => self.run(environment)?,
@@ -76,12 +80,12 @@ impl Plan {
             let kept = loaded_in(environment).into_iter().filter(|name| all.contains(name));
             pinned.inherited = kept.filter(|name| !pinned.names.contains(name)).collect();
         }
-        Ok(Loaded { pinned, all, environment: after })
+        Ok(LoadedModules { pinned, all, environment: after })
     }
 
     fn run(&self, environment: &Environment) -> Result<(Environment, String, bool)> {
         let script = format!("exec 3>&1 1>&2\ntrap 'env -0 >&3' EXIT\nset -e\n{}", self.loading());
-        let output = bash(&script, environment).output(PATIENCE)?;
+        let output = bash(&script, environment).output(TIMEOUT)?;
         let variables =
             output.stdout.split_terminator('\0').filter_map(|entry| entry.split_once('='));
         Ok((variables.collect(), output.stderr.clone(), output.succeeded()))
@@ -128,7 +132,7 @@ pub(super) fn resolve<'a>(name: &str, loaded: &'a [String]) -> Result<&'a str, O
 /// another is no alias but a surprise.
 fn behind_alias(name: &str, environment: &Environment) -> Option<String> {
     let show = format!("{FIND_MODULE}module show {} 2>&1", shell::quote(name));
-    let shown = (!is_versioned(name)).then(|| bash(&show, environment).read(PATIENCE))?.ok()?;
+    let shown = (!is_versioned(name)).then(|| bash(&show, environment).read(TIMEOUT))?.ok()?;
     let is_shown =
         |file: &str| shown.lines().any(|line| line.trim().strip_suffix(':') == Some(file));
     let list = |variable| environment.get(variable).unwrap_or_default().split(':');
@@ -139,7 +143,7 @@ fn behind_alias(name: &str, environment: &Environment) -> Option<String> {
 
 pub(super) fn not_loaded(name: &str, succeeded: bool, environment: &Environment) -> Error {
     let listing = format!("{FIND_MODULE}type module >/dev/null && module -t avail 2>&1");
-    let Ok(available) = bash(&listing, environment).read(PATIENCE) else {
+    let Ok(available) = bash(&listing, environment).read(TIMEOUT) else {
         return Error::new(format!(
             "module `{name}` is needed, but this machine has no `module` command"
         ))

@@ -5,5 +5,5 @@ mod load;
 mod plan;
 
 pub use command::try_command;
-pub use load::{Loaded, loaded_in};
-pub use plan::{Plan, family};
+pub use load::{LoadedModules, loaded_in};
+pub use plan::{ModuleList, family};

@@ -14,7 +14,7 @@ fi
 "#;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Plan {
+pub struct ModuleList {
     /// The subcommand that gives a known start. Without one, what is loaded stays.
     pub reset: Option<&'static str>,
     /// Modules that the caller's shell had loaded, and that a job inherits from it.
@@ -44,7 +44,7 @@ fn are_siblings(one: &str, other: &str) -> bool {
     one != other && family(one) == family(other) && has_word_below(one) && has_word_below(other)
 }
 
-impl Plan {
+impl ModuleList {
     /// Adds modules. Another version of one already listed takes its place in the order.
     pub fn add<'a>(&mut self, entries: impl IntoIterator<Item = &'a String>) {
         for name in entries.into_iter().flat_map(|entry| entry.split_whitespace()) {
@@ -148,7 +148,7 @@ mod tests {
 
     #[test]
     fn a_later_version_keeps_the_earlier_place() {
-        let mut plan = Plan::default();
+        let mut plan = ModuleList::default();
         plan.add(&[
             "gcc/13 cuda/12".into(),
             "mpi".into(),

@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions};
 
-use super::socket::{Request, ask};
+use super::socket::{MonitorRequest, ask};
 use super::streams::Streams;
 use crate::diagnostic::Result;
 use crate::host::{Command, Environment, own_program};
@@ -41,7 +41,8 @@ fn stream_like(old: BorrowedFd) -> io::Result<(OwnedFd, OwnedFd)> {
 pub fn attach(dir: &Path, environment: &Environment) -> Result<()> {
     let (out_reader, out) = stream_like(io::stdout().as_fd())?;
     let (error_reader, error) = stream_like(io::stderr().as_fd())?;
-    if ask(Request::Rank, &[out_reader.as_fd(), error_reader.as_fd()], environment).is_err() {
+    if ask(MonitorRequest::Rank, &[out_reader.as_fd(), error_reader.as_fd()], environment).is_err()
+    {
         // The helper has its own session, so that it outlives a rank that the launcher kills.
         let helper = Command::new(own_program()?, environment).args(["supervise", "pace"]).arg(dir);
         helper

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use super::folder::{Listing, Version, is_older};
 use super::old_file::{Allowance, OldFile, Touches};
 use crate::diagnostic::Result;
-use crate::record::{FileParts, Note, Part, Run, WatchKind, fingerprint};
+use crate::record::{FilePart, FileParts, Note, Run, WatchKind, fingerprint};
 
 /// The search for the original of a file stops after so many entries of the source and the data.
 const MOST_ORIGINALS: usize = 50_000;
@@ -133,7 +133,7 @@ impl<'a> MetricFiles<'a> {
         for (name, file, now) in self.open_all() {
             let end = at_end.then(|| fingerprint(&file, now.len())).transpose()?;
             let end = end.map(|fingerprint| (now.len(), fingerprint));
-            parts.insert(&name, Part { start: self.old_bytes(&file, &now), end });
+            parts.insert(&name, FilePart { start: self.old_bytes(&file, &now), end });
         }
         let reads_files = self.run.record.expectations.values().any(|metric| metric.file.is_some());
         if reads_files { Note::Files(&parts).append(&self.run.dir) } else { Ok(()) }

@@ -17,7 +17,7 @@ mod streams;
 
 pub use attach::{attach, pace};
 pub use server::serve;
-pub use socket::{Request, ask};
+pub use socket::{MonitorRequest, ask};
 
 /// Keeps a helper alive through the signals that stop a job, whose last words it must still pass on.
 fn ignore_signals() {

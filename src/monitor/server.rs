@@ -10,7 +10,7 @@ use super::disk::Disk;
 use super::folder::Listing;
 use super::log::Log;
 use super::metric_files::MetricFiles;
-use super::socket::{self, Request};
+use super::socket::{self, MonitorRequest};
 use super::streams::Streams;
 use crate::diagnostic::Result;
 use crate::diagnostic::text::one_line;
@@ -69,8 +69,8 @@ pub fn serve(dir: &Path, environment: &Environment) -> Result<()> {
 }
 
 impl Monitor<'_> {
-    fn answer(&mut self, request: Request, files: Vec<OwnedFd>) -> Result<String> {
-        if request == Request::Rank {
+    fn answer(&mut self, request: MonitorRequest, files: Vec<OwnedFd>) -> Result<String> {
+        if request == MonitorRequest::Rank {
             let both: [OwnedFd; 2] =
                 files.try_into().map_err(|_| io::Error::from(rustix::io::Errno::MFILE))?;
             both.into_iter().try_for_each(|file| self.streams.add(file, false))?;
@@ -80,18 +80,22 @@ impl Monitor<'_> {
         self.streams.flush(&mut |stream, text| self.log.write(stream, text));
         let dir = &self.run.dir;
         match request {
-            Request::Inputs => self.files.note_inputs(self.listing.insert(Listing::of(dir)))?,
-            Request::Before => self.files.note_before(self.listing.insert(Listing::of(dir)))?,
-            Request::Streams | Request::Labelled => {
-                let is_labelled = request == Request::Labelled;
+            MonitorRequest::Inputs => {
+                self.files.note_inputs(self.listing.insert(Listing::of(dir)))?
+            }
+            MonitorRequest::Before => {
+                self.files.note_before(self.listing.insert(Listing::of(dir)))?
+            }
+            MonitorRequest::Streams | MonitorRequest::Labelled => {
+                let is_labelled = request == MonitorRequest::Labelled;
                 return Ok(format!(
                     "{} {}",
                     self.offer_pipe(is_labelled)?,
                     self.offer_pipe(is_labelled)?
                 ));
             }
-            Request::End => return Ok(self.end().unwrap_or_default()),
-            Request::Start | Request::Flush | Request::Rank => {}
+            MonitorRequest::End => return Ok(self.end().unwrap_or_default()),
+            MonitorRequest::Start | MonitorRequest::Flush | MonitorRequest::Rank => {}
         }
         Ok(String::new())
     }

@@ -22,7 +22,7 @@ const LONGEST_START: Duration = Duration::from_secs(120);
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 
 keywords! {
-    pub enum Request as "request" {
+    pub enum MonitorRequest as "request" {
         /// Answered once the monitor listens.
         Start = "start",
         /// The inputs are in place, and none of the recipe's commands has run.
@@ -62,7 +62,7 @@ pub fn listen(environment: &Environment) -> io::Result<UnixListener> {
 }
 
 /// The next request, its files, and the stream on which to answer with one line.
-pub fn accept(listener: &UnixListener) -> io::Result<(Request, Vec<OwnedFd>, UnixStream)> {
+pub fn accept(listener: &UnixListener) -> io::Result<(MonitorRequest, Vec<OwnedFd>, UnixStream)> {
     let (stream, _) = listener.accept()?;
     require_same_user(&stream)?;
     stream.set_read_timeout(Some(LONGEST_SILENCE))?;
@@ -81,15 +81,23 @@ pub fn accept(listener: &UnixListener) -> io::Result<(Request, Vec<OwnedFd>, Uni
 }
 
 /// Waits for the monitor's answer to `request`.
-pub fn ask(request: Request, files: &[BorrowedFd], environment: &Environment) -> Result<String> {
+pub fn ask(
+    request: MonitorRequest,
+    files: &[BorrowedFd],
+    environment: &Environment,
+) -> Result<String> {
     exchange(request, files, environment).context(|| "the job's monitor does not answer".to_owned())
 }
 
-fn exchange(request: Request, files: &[BorrowedFd], environment: &Environment) -> Result<String> {
+fn exchange(
+    request: MonitorRequest,
+    files: &[BorrowedFd],
+    environment: &Environment,
+) -> Result<String> {
     let (address, began) = (address(environment)?, Instant::now());
     let mut stream = loop {
         match UnixStream::connect_addr(&address) {
-            Err(_) if request == Request::Start && began.elapsed() < LONGEST_START => {
+            Err(_) if request == MonitorRequest::Start && began.elapsed() < LONGEST_START => {
                 std::thread::sleep(Duration::from_millis(1) + began.elapsed() / 10)
             }
             other => break other?,

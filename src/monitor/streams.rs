@@ -57,10 +57,10 @@ impl Streams {
     }
 
     /// Passes on what is there or comes within `patience`. Returns whether the file of `wake_for` is ready.
-    pub fn wait(&mut self, patience: Duration, sink: Sink) -> io::Result<bool> {
+    pub fn wait(&mut self, timeout: Duration, sink: Sink) -> io::Result<bool> {
         let mut room = [MaybeUninit::uninit(); 256];
-        let patience = Timespec::try_from(patience).ok();
-        let ready = match epoll::wait(&self.epoll, &mut room, patience.as_ref()) {
+        let timeout = Timespec::try_from(timeout).ok();
+        let ready = match epoll::wait(&self.epoll, &mut room, timeout.as_ref()) {
             Err(Errno::INTR) => return Ok(false),
             other => other?.0,
         };

@@ -11,4 +11,4 @@ mod tests;
 pub use judge::{Seat, judge};
 pub use observed::{Holding, NodeView, Observation, SeenGpu};
 pub use plan::{Demand, Grant, Placed, plan};
-pub use survey::{NodeGroup, Survey, Tally, Verdict};
+pub use survey::{PlacementVerdict, RankCount, Survey, SurveyedNodes};

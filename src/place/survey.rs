@@ -18,7 +18,7 @@ const MOST_RANKS_ON_A_NODE: usize = 8192;
 const LONGEST_LINE: u64 = 1 << 16;
 
 keywords! {
-    pub enum Verdict as "verdict" {
+    pub enum PlacementVerdict as "verdict" {
         Fine = "fine",
         Unknown = "unknown",
         Faulty = "faulty",
@@ -27,11 +27,11 @@ keywords! {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Survey {
-    pub verdict: Verdict,
+    pub verdict: PlacementVerdict,
     pub ranks_reported: usize,
     pub ranks_expected: usize,
     /// Each kind of node, in the order of their first ranks.
-    pub nodes: Vec<NodeGroup>,
+    pub nodes: Vec<SurveyedNodes>,
     /// One for each rule that fired, from the first node where it did.
     pub findings: Vec<Finding>,
     /// What could not be judged.
@@ -42,7 +42,7 @@ pub struct Survey {
 
 /// Nodes whose ranks are placed alike.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct NodeGroup {
+pub struct SurveyedNodes {
     /// As a Slurm host list.
     pub hosts: String,
     pub count: usize,
@@ -61,7 +61,7 @@ pub struct RankRow {
 
 /// Collects observations, keeping one copy of what ranks have in common.
 #[derive(Default)]
-pub struct Tally {
+pub struct RankCount {
     holdings: IndexSet<Holding>,
     views: IndexSet<NodeView>,
     hosts: IndexMap<String, Vec<Entry>>,
@@ -80,7 +80,7 @@ struct Entry {
 impl Survey {
     /// Judges the lines of `sortie where --raw`, among any other output.
     pub fn read(mut input: impl BufRead) -> Result<Self> {
-        let mut tally = Tally::default();
+        let mut tally = RankCount::default();
         let mut line = Vec::new();
         while input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? > 0 {
             tally.add_line(&line)?;
@@ -90,7 +90,7 @@ impl Survey {
     }
 }
 
-impl Tally {
+impl RankCount {
     pub fn reported(&self) -> usize {
         self.reported
     }
@@ -150,9 +150,9 @@ impl Tally {
         let findings = summary(&nodes, kinds.values());
         let remark = self.views.iter().find_map(|view| view.remark.clone());
         let verdict = match findings.iter().any(|finding| finding.severity > Severity::Note) {
-            true => Verdict::Faulty,
-            false if unknown.is_empty() && remark.is_none() => Verdict::Fine,
-            false => Verdict::Unknown,
+            true => PlacementVerdict::Faulty,
+            false if unknown.is_empty() && remark.is_none() => PlacementVerdict::Fine,
+            false => PlacementVerdict::Unknown,
         };
         Ok(Survey {
             verdict,
@@ -165,7 +165,7 @@ impl Tally {
         })
     }
 
-    fn group(&self, hosts: &[&String], unknown: &mut IndexSet<String>) -> NodeGroup {
+    fn group(&self, hosts: &[&String], unknown: &mut IndexSet<String>) -> SurveyedNodes {
         let entries = &self.hosts[hosts[0]];
         let row =
             |entry: &Entry| RankRow { rank: entry.rank, has: self.holdings[entry.holding].clone() };
@@ -179,7 +179,7 @@ impl Tally {
             None => judge_node(&ranks, &views, unknown),
         };
         let (count, host) = (hosts.len(), hosts[0].clone());
-        NodeGroup { hosts: hostlist::fold(hosts), count, host, ranks, findings }
+        SurveyedNodes { hosts: hostlist::fold(hosts), count, host, ranks, findings }
     }
 }
 
@@ -255,7 +255,7 @@ fn piled_threads(row: &RankRow) -> Option<Finding> {
 
 /// The first finding of each rule and severity, with the hosts where the like was found.
 fn summary<'a>(
-    groups: &[NodeGroup],
+    groups: &[SurveyedNodes],
     hosts: impl Iterator<Item = &'a Vec<&'a String>>,
 ) -> Vec<Finding> {
     let mut by_rule: IndexMap<_, (&Finding, IndexSet<&String>)> = IndexMap::new();

@@ -4,18 +4,19 @@ use std::num::NonZeroU32;
 
 use super::cpus::CpuGrant;
 use super::gpus::{self, Reach};
-use super::observe::Situation;
-use super::{Launch, kernel};
+use super::observe::RankContext;
+use super::{RankIdentity, kernel};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::Environment;
 use crate::node::{CpuSet, Gpu, GpuIndex, GpuToken, Topology};
 use crate::place::{Demand, Grant, plan};
-use crate::site::{Binding, NicPolicy};
+use crate::site::{BindingPolicy, NicPolicy};
+use crate::slurm::variable;
 
 #[derive(Debug, Clone, Default, clap::Args)]
 #[command(about = None, long_about = None)]
-pub struct Wishes {
+pub struct BindOptions {
     /// GPUs for each rank; 0 leaves them alone [default: 1]
     #[arg(long, value_name = "N")]
     pub gpus_per_rank: Option<u32>,
@@ -46,20 +47,25 @@ pub(super) const REMARK: &str = "SORTIE_BIND_REMARK";
 
 /// Sets this process's affinity and memory policy, and returns the environment for its program.
 /// Whatever goes wrong, the program is to run: the first rank says what was left undone.
-pub fn bind(wishes: &Wishes, site: &Binding, inherited: &Environment) -> Environment {
+pub fn bind(wishes: &BindOptions, site: &BindingPolicy, inherited: &Environment) -> Environment {
     let mut environment = inherited.without(|name| name == REMARK);
     let remarks = apply(wishes, site, &mut environment)
         .unwrap_or_else(|reason| vec![reason.within("sortie bind changes nothing")]);
     match remarks.first() {
         Some(remark) if wishes.quiet => environment.set(REMARK, remark.to_string()),
-        Some(_) if Launch::rank_in(inherited) == 0 => remarks.iter().for_each(talk::warn),
+        Some(_) if RankIdentity::rank_in(inherited) == 0 => remarks.iter().for_each(console::warn),
         _ => {}
     }
     environment
 }
 
-fn apply(wishes: &Wishes, site: &Binding, environment: &mut Environment) -> Result<Vec<Error>> {
-    let Situation { launch, topology, cpus, reach, shortfall, .. } = Situation::of(environment)?;
+fn apply(
+    wishes: &BindOptions,
+    site: &BindingPolicy,
+    environment: &mut Environment,
+) -> Result<Vec<Error>> {
+    let RankContext { launch, topology, cpus, reach, shortfall, .. } =
+        RankContext::of(environment)?;
     if let Some(reason) = shortfall {
         return Err(Error::new(reason));
     }
@@ -75,9 +81,9 @@ fn apply(wishes: &Wishes, site: &Binding, environment: &mut Environment) -> Resu
                     kernel::allocate_locally();
                 }
             }
-            Err(error) => {
-                talk::warn(&error.within(format!("rank {} cannot have CPUs {cpus}", launch.rank)))
-            }
+            Err(error) => console::warn(
+                &error.within(format!("rank {} cannot have CPUs {cpus}", launch.rank)),
+            ),
         }
     }
     variables.into_iter().for_each(|(name, value)| environment.set(name, value));
@@ -86,9 +92,9 @@ fn apply(wishes: &Wishes, site: &Binding, environment: &mut Environment) -> Resu
 
 struct Rank<'a> {
     topology: &'a Topology,
-    launch: Launch,
+    launch: RankIdentity,
     reach: Reach,
-    wishes: &'a Wishes,
+    wishes: &'a BindOptions,
     environment: &'a Environment,
 }
 
@@ -140,12 +146,12 @@ impl Rank<'_> {
     }
 
     fn is_bound_by_slurm(&self) -> bool {
-        self.environment.get("SLURM_CPU_BIND_LIST").is_some_and(|list| list.contains(','))
+        self.environment.get(variable::CPU_BIND_LIST).is_some_and(|list| list.contains(','))
     }
 
     fn gpus_per_rank(&self, granted: usize, decision: &mut Decision) -> u32 {
         let per_task =
-            || self.environment.get("SLURM_GPUS_PER_TASK")?.rsplit(':').next()?.parse().ok();
+            || self.environment.get(variable::GPUS_PER_TASK)?.rsplit(':').next()?.parse().ok();
         let wanted: u32 = self.wishes.gpus_per_rank.or_else(per_task).unwrap_or(1);
         let fitting = (granted as u32 / self.launch.local_ranks).max(1).min(granted as u32);
         if wanted > fitting && self.wishes.gpus_per_rank.is_some() {
@@ -218,7 +224,7 @@ impl Rank<'_> {
             choices.find_map(|threads| own(&topology, Some(cpus.div_ceil(threads)), threads).ok())
         };
         let per_task =
-            self.environment.get("SLURM_CPUS_PER_TASK").and_then(|cpus| cpus.parse().ok());
+            self.environment.get(variable::CPUS_PER_TASK).and_then(|cpus| cpus.parse().ok());
         let share = || {
             // Every rank's share has the same size, so all decide alike.
             let share = own(&topology, None, threads.unwrap_or(1))?;

@@ -4,10 +4,11 @@
 //! plugin both include other jobs' cores.
 
 use super::kernel;
-use super::launch::{Launch, Launcher};
+use super::launch::{ParentLauncher, RankIdentity};
 use crate::diagnostic::{Error, Result};
 use crate::host::Environment;
 use crate::node::{CpuSet, Topology};
+use crate::slurm::variable;
 
 /// What the kernel says, apart from the decision.
 #[derive(Debug, Clone, Default)]
@@ -20,9 +21,9 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    pub fn gather(launch: &Launch, environment: &Environment) -> Result<Self> {
-        let daemon = launch.launcher.and_then(Launcher::daemon);
-        let step = environment.get("SLURM_STEP_ID").filter(|_| launch.is_srun());
+    pub fn gather(launch: &RankIdentity, environment: &Environment) -> Result<Self> {
+        let daemon = launch.launcher.and_then(ParentLauncher::daemon);
+        let step = environment.get(variable::STEP_ID).filter(|_| launch.is_srun());
         Ok(Self {
             affinity: kernel::affinity(None)?,
             daemon: daemon.and_then(|daemon| kernel::affinity(Some(daemon)).ok()),
@@ -53,12 +54,12 @@ pub fn shortfall(topology: &Topology, environment: &Environment) -> Option<Strin
 }
 
 fn slurm_count(environment: &Environment) -> Option<usize> {
-    environment.get("SLURM_CPUS_ON_NODE")?.parse().ok()
+    environment.get(variable::CPUS_ON_NODE)?.parse().ok()
 }
 
 pub fn grant(
     topology: &Topology,
-    launch: &Launch,
+    launch: &RankIdentity,
     evidence: &Evidence,
     environment: &Environment,
 ) -> CpuGrant {
@@ -71,7 +72,7 @@ pub fn grant(
     let is_bound = match daemon {
         Some(daemon) => daemon != affinity,
         None => {
-            launch.launcher == Some(Launcher::OpenMpi)
+            launch.launcher == Some(ParentLauncher::OpenMpi)
                 && environment.get("OMPI_MCA_orte_bound_at_launch").is_some()
         }
     };
@@ -110,9 +111,9 @@ pub fn grant(
 }
 
 /// The union of the masks that srun gave the ranks of this node.
-fn slurm_masks(launch: &Launch, environment: &Environment) -> Option<CpuSet> {
-    let list = environment.get("SLURM_CPU_BIND_LIST").filter(|_| launch.is_srun())?;
-    let kind = environment.get("SLURM_CPU_BIND_TYPE").unwrap_or("mask_cpu");
+fn slurm_masks(launch: &RankIdentity, environment: &Environment) -> Option<CpuSet> {
+    let list = environment.get(variable::CPU_BIND_LIST).filter(|_| launch.is_srun())?;
+    let kind = environment.get(variable::CPU_BIND_TYPE).unwrap_or("mask_cpu");
     let read = |item: &str| match item.strip_prefix("0x") {
         _ if kind.starts_with("mask_cpu") => CpuSet::from_mask(item).ok(),
         _ if !kind.starts_with("map_cpu") => None,
@@ -148,7 +149,7 @@ mod tests {
         let evidence =
             Evidence { affinity: set(affinity), daemon: daemon.map(set), cpuset: cpuset.map(set) };
         let topology = Topology { cores, ..Topology::default() };
-        match grant(&topology, &Launch::of(&environment).unwrap(), &evidence, &environment) {
+        match grant(&topology, &RankIdentity::of(&environment).unwrap(), &evidence, &environment) {
             CpuGrant::Common(cpus, remark) => {
                 format!("{cpus}{}", if remark.is_some() { "?" } else { "" })
             }

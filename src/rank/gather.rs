@@ -4,11 +4,12 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use super::launch::{Launch, Launcher};
+use super::launch::{ParentLauncher, RankIdentity};
 use crate::diagnostic::Result;
 use crate::host::{self, Digest, Environment};
-use crate::place::{Observation, Survey, Tally};
+use crate::place::{Observation, RankCount, Survey};
 use crate::slurm::hostlist;
+use crate::slurm::variable;
 
 /// Below the ports that the kernel hands to outgoing connections.
 const PORTS: std::ops::Range<u16> = 20000..30000;
@@ -17,7 +18,7 @@ const SPARE_PORTS: u16 = 3;
 const LONGEST_MESSAGE: usize = 1 << 15;
 const MOST_CONNECTIONS: usize = 512;
 /// For one message over one connection.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const RECEIPT: &[u8] = b"sortie\n";
 
 /// Where the ranks of one launch meet.
@@ -36,15 +37,15 @@ pub fn gather(
     wait: Duration,
     undelivered: impl FnOnce(&str) -> Result<()>,
 ) -> Result<Option<Survey>> {
-    let launch = Launch::of(environment)?;
+    let launch = RankIdentity::of(environment)?;
     let meeting = Meeting::of(&launch, environment);
     // Slurm's first node need not hold rank 0.
     let on_first_node = match launch.is_srun() {
-        true => environment.get("SLURM_NODEID").is_none_or(|node| node == "0"),
+        true => environment.get(variable::NODEID).is_none_or(|node| node == "0"),
         false => launch.rank == launch.local_rank,
     };
     if on_first_node && launch.local_rank == 0 {
-        let mut tally = Tally::default();
+        let mut tally = RankCount::default();
         tally.add(own)?;
         if launch.ranks > 1 {
             meeting.collect(&mut tally, launch.ranks as usize, wait)?;
@@ -59,10 +60,10 @@ pub fn gather(
 }
 
 impl Meeting {
-    fn of(launch: &Launch, environment: &Environment) -> Self {
+    fn of(launch: &RankIdentity, environment: &Environment) -> Self {
         let signs: &[&str] = match launch.launcher {
-            Some(Launcher::Srun) => {
-                &["SLURM_STEP_ID", "SLURM_SRUN_COMM_HOST", "SLURM_SRUN_COMM_PORT"]
+            Some(ParentLauncher::Srun) => {
+                &[variable::STEP_ID, variable::SRUN_COMM_HOST, variable::SRUN_COMM_PORT]
             }
             _ => &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports", "PMI_PORT"],
         };
@@ -70,14 +71,14 @@ impl Meeting {
         digest
             .add(rustix::process::getuid().as_raw().to_le_bytes())
             .add(launch.ranks.to_le_bytes());
-        for name in signs.iter().chain(&["SLURM_JOB_ID"]) {
+        for name in signs.iter().chain(&[variable::JOB_ID]) {
             digest.add(environment.get(name).unwrap_or_default());
         }
         let is_one_node = launch.local_ranks == launch.ranks;
-        if is_one_node && let Some(daemon) = launch.launcher.and_then(Launcher::daemon) {
+        if is_one_node && let Some(daemon) = launch.launcher.and_then(ParentLauncher::daemon) {
             digest.add(daemon.as_raw_nonzero().get().to_le_bytes());
         }
-        let list = if launch.is_srun() { "SLURM_STEP_NODELIST" } else { "SLURM_JOB_NODELIST" };
+        let list = if launch.is_srun() { variable::STEP_NODELIST } else { variable::JOB_NODELIST };
         let nodes = environment.get(list).filter(|_| !is_one_node);
         let nodes = || nodes.and_then(|list| hostlist::expand(list).ok()).into_iter().flatten();
         // Slurm's names for nodes are not always host names, and then they are not looked up.
@@ -95,7 +96,7 @@ impl Meeting {
 
     /// Takes messages until all have come, or none has for `wait`. Other users can connect too, so
     /// each connection is bounded in size and time and none can hold up the rest.
-    fn collect(&self, tally: &mut Tally, ranks: usize, wait: Duration) -> Result<()> {
+    fn collect(&self, tally: &mut RankCount, ranks: usize, wait: Duration) -> Result<()> {
         let address = if self.host.is_some() { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
         let Some(listener) = self.ports().find_map(|port| TcpListener::bind((address, port)).ok())
         else {
@@ -122,7 +123,7 @@ impl Meeting {
                     return false;
                 }
                 read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
-                    && since.elapsed() < PATIENCE
+                    && since.elapsed() < TIMEOUT
             });
             if lines.is_empty() {
                 std::thread::sleep(Duration::from_millis(2));
@@ -147,8 +148,8 @@ impl Meeting {
             None => vec![Ipv4Addr::LOCALHOST.into()],
         };
         let send = |target: SocketAddr| -> std::io::Result<bool> {
-            let mut stream = TcpStream::connect_timeout(&target, PATIENCE)?;
-            stream.set_read_timeout(Some(PATIENCE))?;
+            let mut stream = TcpStream::connect_timeout(&target, TIMEOUT)?;
+            stream.set_read_timeout(Some(TIMEOUT))?;
             stream.write_all(format!("{}{line}", self.token).as_bytes())?;
             let mut receipt = [0; RECEIPT.len()];
             stream.read_exact(&mut receipt)?;
@@ -161,7 +162,7 @@ impl Meeting {
             if targets.any(|target| send(target).unwrap_or(false)) {
                 return true;
             }
-            std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_millis(5), PATIENCE / 8));
+            std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_millis(5), TIMEOUT / 8));
         }
         false
     }

@@ -3,10 +3,11 @@
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
 
-use super::Launch;
+use super::RankIdentity;
 use crate::diagnostic::text::count;
 use crate::host::Environment;
 use crate::node::{Gpu, GpuIndex, GpuToken, Sysfs, Topology, Vendor};
+use crate::slurm::variable;
 
 #[derive(Debug, Clone, Default)]
 pub struct Reach {
@@ -18,14 +19,14 @@ pub struct Reach {
 }
 
 /// Slurm's numbers for the GPUs of this step, or else of its job.
-fn slurm_indices(launch: &Launch, environment: &Environment) -> Option<Vec<GpuIndex>> {
-    let of_step = environment.get("SLURM_STEP_GPUS");
-    let list = of_step.or(environment.get("SLURM_JOB_GPUS").filter(|_| !launch.is_srun()))?;
+fn slurm_indices(launch: &RankIdentity, environment: &Environment) -> Option<Vec<GpuIndex>> {
+    let of_step = environment.get(variable::STEP_GPUS);
+    let list = of_step.or(environment.get(variable::JOB_GPUS).filter(|_| !launch.is_srun()))?;
     list.split(',').map(|index| index.trim().parse().ok().map(GpuIndex)).collect()
 }
 
-fn slurm_count(launch: &Launch, environment: &Environment) -> usize {
-    let on_node = environment.get("SLURM_GPUS_ON_NODE").and_then(|count| count.parse().ok());
+fn slurm_count(launch: &RankIdentity, environment: &Environment) -> usize {
+    let on_node = environment.get(variable::GPUS_ON_NODE).and_then(|count| count.parse().ok());
     on_node.or(slurm_indices(launch, environment).map(|indices| indices.len())).unwrap_or(0)
 }
 
@@ -34,7 +35,7 @@ impl Reach {
     pub fn of(
         topology: &Topology,
         sysfs: &Sysfs,
-        launch: &Launch,
+        launch: &RankIdentity,
         holds_node: bool,
         environment: &Environment,
     ) -> Self {
@@ -61,7 +62,7 @@ impl Reach {
         {
             gpus.retain(|gpu| indices.contains(&gpu.index));
         }
-        let is_granted = environment.get("SLURM_JOB_ID").is_none()
+        let is_granted = environment.get(variable::JOB_ID).is_none()
             || holds_node
             || slurm_count(launch, environment) > 0
             || !filters.is_empty();
@@ -72,7 +73,7 @@ impl Reach {
     pub fn shortfall(
         &self,
         topology: &Topology,
-        launch: &Launch,
+        launch: &RankIdentity,
         environment: &Environment,
     ) -> Option<String> {
         let granted = slurm_count(launch, environment);
@@ -93,7 +94,11 @@ impl Reach {
     }
 
     /// What there is to divide, each with the token that selects it in `variable`.
-    pub fn granted(&self, launch: &Launch, environment: &Environment) -> Vec<(GpuToken, Gpu)> {
+    pub fn granted(
+        &self,
+        launch: &RankIdentity,
+        environment: &Environment,
+    ) -> Vec<(GpuToken, Gpu)> {
         let filters = self.vendor.map(|vendor| vendor.filters_in(environment)).unwrap_or_default();
         let Some((_, outer)) = filters.first() else {
             let mut all = GpuToken::select(&counted(self.gpus.len()), &self.gpus);
@@ -116,7 +121,7 @@ impl Reach {
     }
 
     /// The GPUs of the launch on this node, whatever this rank's variables have been narrowed to.
-    pub fn held(&self, launch: &Launch, environment: &Environment) -> Vec<GpuIndex> {
+    pub fn held(&self, launch: &RankIdentity, environment: &Environment) -> Vec<GpuIndex> {
         let within = self.gpus.iter().filter(|_| self.is_granted).map(|gpu| gpu.index);
         match slurm_indices(launch, environment) {
             Some(indices) if indices.len() < self.gpus.len() => {
@@ -156,16 +161,16 @@ impl Reach {
 
 /// Whether each rank has been given GPUs of its own, by Slurm or by a wrapper, so that no rank
 /// can know the others'.
-pub fn is_per_rank(granted: usize, launch: &Launch, environment: &Environment) -> bool {
+pub fn is_per_rank(granted: usize, launch: &RankIdentity, environment: &Environment) -> bool {
     let has =
         |name: &str, word: &str| environment.get(name).is_some_and(|value| value.contains(word));
     let is_set = |name: &str| environment.get(name).is_some();
-    let binds = (is_set("SLURM_GPU_BIND")
-        || has("SLURM_TRES_BIND", "gpu")
-        || has("SLURM_TRES_PER_TASK", "gpu"))
-        || is_set("SLURM_GPUS_PER_TASK")
-        || is_set("SLURM_NTASKS_PER_GPU");
-    let unbinds = has("SLURM_GPU_BIND", "none") || has("SLURM_TRES_BIND", "none");
+    let binds = (is_set(variable::GPU_BIND)
+        || has(variable::TRES_BIND, "gpu")
+        || has(variable::TRES_PER_TASK, "gpu"))
+        || is_set(variable::GPUS_PER_TASK)
+        || is_set(variable::NTASKS_PER_GPU);
+    let unbinds = has(variable::GPU_BIND, "none") || has(variable::TRES_BIND, "none");
     let is_narrowed = granted < slurm_count(launch, environment);
     launch.is_srun() && launch.local_ranks > 1 && granted > 0 && (binds && !unbinds || is_narrowed)
 }

@@ -6,35 +6,36 @@ use super::kernel;
 use crate::diagnostic::{Error, Result};
 use crate::host::Environment;
 use crate::job::names::{OPEN_MPI_RANK, OTHER_RANKS, PMI_ID, PMI_RANK, SRUN_RANK};
+use crate::slurm::variable;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Launcher {
+pub enum ParentLauncher {
     OpenMpi,
     Hydra,
     Srun,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Launch {
+pub struct RankIdentity {
     /// `None` for a process on its own.
-    pub launcher: Option<Launcher>,
+    pub launcher: Option<ParentLauncher>,
     pub rank: u32,
     pub ranks: u32,
     pub local_rank: u32,
     pub local_ranks: u32,
 }
 
-impl Launcher {
+impl ParentLauncher {
     /// Slurm comes last: under the others, its variables describe their daemons. A batch script
     /// has a local id too, but no step layout.
     fn of(environment: &Environment) -> Option<Self> {
         let signs = [
             (Self::OpenMpi, "OMPI_COMM_WORLD_LOCAL_RANK"),
             (Self::Hydra, "MPI_LOCALRANKID"),
-            (Self::Srun, "SLURM_STEP_TASKS_PER_NODE"),
+            (Self::Srun, variable::STEP_TASKS_PER_NODE),
         ];
         let found = signs.into_iter().find(|(_, sign)| environment.get(sign).is_some());
-        let has_peers = environment.get("SLURM_GTIDS").is_some_and(|ranks| ranks != "0");
+        let has_peers = environment.get(variable::GTIDS).is_some_and(|ranks| ranks != "0");
         found.map(|(launcher, _)| launcher).or(has_peers.then_some(Self::Srun))
     }
 
@@ -57,9 +58,9 @@ impl Launcher {
     }
 }
 
-impl Launch {
+impl RankIdentity {
     pub fn of(environment: &Environment) -> Result<Self> {
-        let Some(launcher) = Launcher::of(environment) else {
+        let Some(launcher) = ParentLauncher::of(environment) else {
             if let Some(name) = OTHER_RANKS.iter().find(|name| environment.get(name).is_some()) {
                 return Err(Error::new(format!("{name} is set, by a launcher that is unknown"))
                     .hint("sortie works under srun, Open MPI and Hydra"));
@@ -71,25 +72,25 @@ impl Launch {
             number(name).ok_or_else(|| Error::new(format!("the launcher's {name} is not a number")))
         };
         let (local_rank, local_ranks, ranks) = match launcher {
-            Launcher::OpenMpi => (
+            ParentLauncher::OpenMpi => (
                 needed("OMPI_COMM_WORLD_LOCAL_RANK")?,
                 needed("OMPI_COMM_WORLD_LOCAL_SIZE")?,
                 number("OMPI_COMM_WORLD_SIZE"),
             ),
-            Launcher::Hydra => {
+            ParentLauncher::Hydra => {
                 (needed("MPI_LOCALRANKID")?, needed("MPI_LOCALNRANKS")?, number("PMI_SIZE"))
             }
-            Launcher::Srun => {
-                let layout = environment.get("SLURM_STEP_TASKS_PER_NODE");
+            ParentLauncher::Srun => {
+                let layout = environment.get(variable::STEP_TASKS_PER_NODE);
                 let counts =
-                    layout.and_then(|layout| tasks(layout, number("SLURM_NODEID").unwrap_or(0)));
+                    layout.and_then(|layout| tasks(layout, number(variable::NODEID).unwrap_or(0)));
                 let listed =
-                    environment.get("SLURM_GTIDS").map(|ranks| ranks.split(',').count() as u32);
+                    environment.get(variable::GTIDS).map(|ranks| ranks.split(',').count() as u32);
                 let here = counts.map(|(here, _)| here).or(listed).ok_or_else(|| {
                     Error::new("SLURM_STEP_TASKS_PER_NODE does not give this node's tasks")
                 })?;
-                let all = counts.map(|(_, all)| all).or(number("SLURM_STEP_NUM_TASKS"));
-                (needed("SLURM_LOCALID")?, here, all)
+                let all = counts.map(|(_, all)| all).or(number(variable::STEP_NUM_TASKS));
+                (needed(variable::LOCALID)?, here, all)
             }
         };
         if local_rank >= local_ranks {
@@ -102,17 +103,17 @@ impl Launch {
 
     /// The rank alone, which decides who speaks even when the rest makes no sense.
     pub fn rank_in(environment: &Environment) -> u32 {
-        let names: &[&str] = match Launcher::of(environment) {
-            Some(Launcher::OpenMpi) => &[OPEN_MPI_RANK, "OMPI_COMM_WORLD_LOCAL_RANK"],
-            Some(Launcher::Hydra) => &[PMI_RANK, PMI_ID, "MPI_LOCALRANKID"],
-            Some(Launcher::Srun) => &[SRUN_RANK, "SLURM_LOCALID"],
+        let names: &[&str] = match ParentLauncher::of(environment) {
+            Some(ParentLauncher::OpenMpi) => &[OPEN_MPI_RANK, "OMPI_COMM_WORLD_LOCAL_RANK"],
+            Some(ParentLauncher::Hydra) => &[PMI_RANK, PMI_ID, "MPI_LOCALRANKID"],
+            Some(ParentLauncher::Srun) => &[SRUN_RANK, variable::LOCALID],
             None => &OTHER_RANKS,
         };
         names.iter().find_map(|name| environment.get(name)?.trim().parse().ok()).unwrap_or(0)
     }
 
     pub fn is_srun(&self) -> bool {
-        self.launcher == Some(Launcher::Srun)
+        self.launcher == Some(ParentLauncher::Srun)
     }
 }
 
@@ -137,7 +138,7 @@ mod tests {
     #[test]
     fn slurm_speaks_only_when_srun_started_the_rank() {
         let numbers = |text: &str| {
-            let launch = Launch::of(&variables(text)).ok()?;
+            let launch = RankIdentity::of(&variables(text)).ok()?;
             Some([launch.rank, launch.ranks, launch.local_rank, launch.local_ranks])
         };
         let step =

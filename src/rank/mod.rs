@@ -11,9 +11,9 @@ mod launch;
 mod observe;
 mod openmp;
 
-pub use bind::{Wishes, bind};
+pub use bind::{BindOptions, bind};
 pub use gather::gather;
-pub use launch::Launch;
+pub use launch::RankIdentity;
 pub use observe::observe;
 pub use openmp::thread_cpus;
 

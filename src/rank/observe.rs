@@ -1,6 +1,6 @@
 //! What this process has been given, as the kernel and its variables show it.
 
-use super::Launch;
+use super::RankIdentity;
 use super::bind::REMARK;
 use super::cpus::{self, CpuGrant, Evidence};
 use super::gpus::Reach;
@@ -8,10 +8,11 @@ use crate::diagnostic::Result;
 use crate::host::{self, Environment, files};
 use crate::node::{Gpu, Sysfs, Topology};
 use crate::place::{Holding, NodeView, Observation, SeenGpu};
+use crate::slurm::variable;
 
 /// The facts that binding and observing start from.
-pub(super) struct Situation {
-    pub launch: Launch,
+pub(super) struct RankContext {
+    pub launch: RankIdentity,
     pub topology: Topology,
     pub evidence: Evidence,
     pub cpus: CpuGrant,
@@ -20,9 +21,9 @@ pub(super) struct Situation {
     pub shortfall: Option<String>,
 }
 
-impl Situation {
+impl RankContext {
     pub fn of(environment: &Environment) -> Result<Self> {
-        let launch = Launch::of(environment)?;
+        let launch = RankIdentity::of(environment)?;
         let sysfs = Sysfs::of(environment);
         let topology = sysfs.topology()?;
         let evidence = Evidence::gather(&launch, environment)?;
@@ -36,8 +37,8 @@ impl Situation {
 
 /// `uses_gpus` is false for a program that leaves its node's GPUs alone.
 pub fn observe(environment: &Environment, uses_gpus: bool) -> Result<Observation> {
-    let Situation { launch, topology, evidence, cpus, mut reach, shortfall } =
-        Situation::of(environment)?;
+    let RankContext { launch, topology, evidence, cpus, mut reach, shortfall } =
+        RankContext::of(environment)?;
     if !(uses_gpus && reach.is_granted) {
         reach = Reach::default();
     }
@@ -70,7 +71,7 @@ pub fn observe(environment: &Environment, uses_gpus: bool) -> Result<Observation
         cpus: affinity,
     };
     // The other launchers hand the first node's variables to all.
-    let slurm_name = environment.get("SLURMD_NODENAME").filter(|_| launch.is_srun());
+    let slurm_name = environment.get(variable::NODE_NAME).filter(|_| launch.is_srun());
     let host = slurm_name.map_or_else(host::hostname, str::to_owned);
     Ok(Observation {
         format: files::FORMAT,

@@ -9,7 +9,7 @@ use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Entry {
+pub struct InputEntry {
     pub from: String,
     /// Its path in the run's folder, where that is not its own name.
     #[serde(deserialize_with = "given")]
@@ -22,12 +22,12 @@ fn given<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D
 
 /// One entry may be written without the list around it.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Entries(Vec<Entry>);
+pub struct Entries(Vec<InputEntry>);
 
 impl std::ops::Deref for Entries {
-    type Target = [Entry];
+    type Target = [InputEntry];
 
-    fn deref(&self) -> &[Entry] {
+    fn deref(&self) -> &[InputEntry] {
         &self.0
     }
 }
@@ -48,11 +48,11 @@ impl<'de> Visitor<'de> for Forms {
     }
 
     fn visit_str<E>(self, from: &str) -> Result<Entries, E> {
-        Ok(Entries(vec![Entry { from: from.to_owned(), to: None }]))
+        Ok(Entries(vec![InputEntry { from: from.to_owned(), to: None }]))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, keys: A) -> Result<Entries, A::Error> {
-        Entry::deserialize(MapAccessDeserializer::new(keys)).map(|entry| Entries(vec![entry]))
+        InputEntry::deserialize(MapAccessDeserializer::new(keys)).map(|entry| Entries(vec![entry]))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Entries, A::Error> {

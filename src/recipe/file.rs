@@ -21,7 +21,7 @@ pub struct Recipe {
     /// The folder that holds it.
     pub root: PathBuf,
     /// A job of sortie's own, which takes the place of the project's build and jobs.
-    pub errand: Option<Document>,
+    pub builtin_job: Option<Document>,
     /// The project is built for a profiler.
     pub wants_debug_info: bool,
     /// As it was read. Empty for a folder that has no recipe.
@@ -32,7 +32,7 @@ pub struct Recipe {
 
 /// The recipe as it reads on one site and for one backend.
 #[derive(Debug, Clone)]
-pub struct View {
+pub struct RecipeView {
     pub document: Document,
     pub backend: Option<Backend>,
 }
@@ -82,10 +82,10 @@ impl Recipe {
             .hint("name the profile that the sites extend, or their backend"));
         }
         let mut warnings = placeholder::near_misses(&document);
-        warnings.extend(View { document: document.clone(), backend: None }.validate()?);
+        warnings.extend(RecipeView { document: document.clone(), backend: None }.validate()?);
         for (_, overlay) in document.tables("on")? {
             overlay.allow_only(TABLES)?;
-            View { document: document.under(&overlay), backend: None }.validate()?;
+            RecipeView { document: document.under(&overlay), backend: None }.validate()?;
         }
         for layer in document.tables("on")?.iter().map(|(_, overlay)| overlay).chain([&document]) {
             Package::check_places(&layer.table("build")?)?;
@@ -100,7 +100,7 @@ impl Recipe {
         Ok(Self {
             name,
             root: root.to_owned(),
-            errand: None,
+            builtin_job: None,
             wants_debug_info: false,
             text: String::new(),
             document,
@@ -110,7 +110,7 @@ impl Recipe {
 
     /// Who may read the recipe, and so what is made of its text. Without a file, its folder counts.
     pub fn readers(&self) -> Readers {
-        match (self.text.is_empty(), &self.errand) {
+        match (self.text.is_empty(), &self.builtin_job) {
             (false, _) => Readers::of(&self.root.join(FILE_NAME)),
             (true, None) => Readers::of(&self.root),
             (true, Some(_)) => Readers::All,
@@ -138,7 +138,7 @@ impl Recipe {
     }
 
     /// `sites` are the site's name and those of the profiles that it extends, the most general first.
-    pub fn view(&self, backend: Option<Backend>, sites: &[String]) -> Result<View> {
+    pub fn view(&self, backend: Option<Backend>, sites: &[String]) -> Result<RecipeView> {
         let overlays = self.document.tables("on")?;
         let mut document = self.document.without(&["on"]);
         for wanted in
@@ -150,13 +150,13 @@ impl Recipe {
                 document = document.under(overlay);
             }
         }
-        if let Some(errand) = &self.errand {
-            document = document.without(&["build", "defaults", "job"]).under(errand);
+        if let Some(builtin_job) = &self.builtin_job {
+            document = document.without(&["build", "defaults", "job"]).under(builtin_job);
         }
         if self.wants_debug_info && document.has("build") {
             document = with_debug_info(document)?;
         }
-        Ok(View { document, backend })
+        Ok(RecipeView { document, backend })
     }
 
     /// A path that the recipe names, which starts from the recipe's folder or from `~`.
@@ -198,7 +198,7 @@ fn with_debug_info(document: Document) -> Result<Document> {
     Ok(document.under(&Document::parse("--profiler", &flags.concat())?))
 }
 
-impl View {
+impl RecipeView {
     pub fn job_names(&self) -> Result<Vec<String>> {
         Ok(self.document.table("job")?.keys().map(str::to_owned).collect())
     }

@@ -14,14 +14,14 @@ const LARGEST_FILE: u64 = 1 << 20;
 const SOURCE_ENDINGS: &[&str] =
     &["c", "cc", "cpp", "cxx", "cu", "hip", "h", "hpp", "f", "f90", "f03"];
 
-pub struct Draft {
+pub struct ProposedRecipe {
     pub text: String,
     pub system: System,
     /// `None` when no program could be told, and the job is left commented out.
     pub program: Option<String>,
 }
 
-pub fn draft(folder: &Path) -> Result<Draft> {
+pub fn draft(folder: &Path) -> Result<ProposedRecipe> {
     let (subdir, system) = ["", "src"]
         .into_iter()
         .find_map(|subdir| Some((subdir, System::detect(&folder.join(subdir))?)))
@@ -66,7 +66,7 @@ pub fn draft(folder: &Path) -> Result<Draft> {
     text += "# inputs = [\"case.inp\"]\n\
              # A run passes only if each metric appears in its output and is as expected:\n\
              # metric.energy = { pattern = 'energy = (\\S+)', expect = 41.7, rtol = 1e-6 }\n";
-    Ok(Draft { text, system, program })
+    Ok(ProposedRecipe { text, system, program })
 }
 
 /// The text of the build files, without comments and the topmost first, and that of the sources.

@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Bash, Bind, CommandLine, Entries, Metric, ProfilerArgs, Scalar, ScalingKind, Variables,
-    Warning, placeholder, point,
+    Bash, Bind, CommandLine, Entries, Metric, ProfilerArgs, Scalar, ScalingKind, StopSignal,
+    Variables, placeholder, point,
 };
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Words, keys_of};
@@ -64,7 +64,7 @@ pub struct JobKeys {
     /// The command once `checkpoint` exists
     pub restart: Option<CommandLine>,
     /// What to send the program before the time limit, and how many seconds before
-    pub signal: Option<Warning>,
+    pub signal: Option<StopSignal>,
     /// The most starts, after time limits and preemptions together
     pub attempts: Option<NonZeroU32>,
     /// Options in place of the usual ones of `run --profiler`; in a table, by profiler or by step

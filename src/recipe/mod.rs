@@ -15,13 +15,13 @@ mod point;
 mod profiler_args;
 mod scalar;
 pub mod schema;
-mod warning;
+mod stop_signal;
 
 pub use bash::Bash;
 pub use bind::Bind;
 pub use command::CommandLine;
-pub use entries::{Entries, Entry};
-pub use file::{FILE_NAME, Recipe, View};
+pub use entries::{Entries, InputEntry};
+pub use file::{FILE_NAME, Recipe, RecipeView};
 pub use job::Job;
 pub use metric::{Better, Count, Metric, ScalingKind, Take};
 pub use package::{BuildPlace, BuildRequest, GpuTargets, Package, System};
@@ -30,4 +30,4 @@ pub use point::{Point, Sweep};
 pub use profiler_args::ProfilerArgs;
 pub use scalar::{Scalar, Variables};
 
-pub use warning::Warning;
+pub use stop_signal::StopSignal;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Outcome, Record, Run, State, Verdict};
+use super::{Outcome, Record, Run, RunState, Verdict};
 use crate::diagnostic::text::count;
 use crate::host::keys_of;
 use crate::recipe::{Metric, Scalar};
@@ -128,9 +128,9 @@ fn object(name: &str, siblings: &[&Run], is_whole: bool) -> Option<Verdict> {
     let unfinished = siblings.iter().filter(|run| !run.has_ended()).count();
     if unfinished > 0 {
         let reason = format!("it waits for {} to compare {name} with", count(unfinished, "run"));
-        return Some(Verdict::new(State::Running, reason));
+        return Some(Verdict::new(RunState::Running, reason));
     }
-    let failed = |reason: String| Some(Verdict::new(State::Failed, reason));
+    let failed = |reason: String| Some(Verdict::new(RunState::Failed, reason));
     if !is_whole {
         return failed(format!("{name} cannot be compared, because runs of its sweep are missing"));
     }
@@ -153,7 +153,7 @@ fn object(name: &str, siblings: &[&Run], is_whole: bool) -> Option<Verdict> {
         ));
     }
     // What a run printed before it failed or was cut short is no evidence.
-    let unsound = siblings.iter().find(|run| run.state_alone() != State::Passed)?;
+    let unsound = siblings.iter().find(|run| run.state_alone() != RunState::Passed)?;
     failed(format!("{name} cannot be compared, because {} did not pass", unsound.id()))
 }
 

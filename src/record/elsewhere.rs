@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::{Events, Run, Sighting, State};
-use crate::diagnostic::{Error, Result, talk};
+use super::{Events, JobStatus, Run, RunState};
+use crate::diagnostic::{Error, Result, console};
 use crate::job::names;
 
 /// Enough for a copy of all the folder of runs, which holds projects, which hold runs.
@@ -29,7 +29,7 @@ pub fn runs_under(path: &Path) -> Result<Vec<Run>> {
                 Ok(run) => runs.push(judged_afar(run)),
                 Err(error) => {
                     skipped += 1;
-                    talk::warn(&error.within("skipping a run"));
+                    console::warn(&error.within("skipping a run"));
                 }
             }
         }
@@ -51,13 +51,13 @@ fn judged_afar(mut run: Run) -> Run {
     if !run.has_ended() && run.state().is_active() {
         let id = run.record.outcome.scheduler_id.clone();
         let events = Events::read(&run.dir).of_job(id.as_deref());
-        let mut outcome = run.judge(id, &Sighting::Gone(String::new()), &events);
-        if outcome.state == State::Passed && run.record.compares_with_siblings() {
-            outcome.state = State::Running;
+        let mut outcome = run.judge(id, &JobStatus::Gone(String::new()), &events);
+        if outcome.state == RunState::Passed && run.record.compares_with_siblings() {
+            outcome.state = RunState::Running;
             outcome.reason =
                 Some("its sweep is not judged; run `sortie status` where it ran".into());
         }
-        if outcome.state != State::Lost {
+        if outcome.state != RunState::Lost {
             run.record.outcome = outcome;
         }
     }

@@ -13,7 +13,7 @@ use crate::job::names;
 const FINGERPRINT_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Part {
+pub struct FilePart {
     /// The bytes before this were there when the attempt began.
     pub start: u64,
     /// The file's length and fingerprint as the attempt ended, if it got that far.
@@ -22,18 +22,18 @@ pub struct Part {
 
 /// By a digest of each file's name, which may hold any character.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct FileParts(BTreeMap<String, Part>);
+pub struct FileParts(BTreeMap<String, FilePart>);
 
 fn key(name: &Path) -> String {
     Digest::default().add(name.as_os_str().as_encoded_bytes()).short()
 }
 
 impl FileParts {
-    pub fn insert(&mut self, name: &Path, part: Part) {
+    pub fn insert(&mut self, name: &Path, part: FilePart) {
         self.0.insert(key(name), part);
     }
 
-    pub(super) fn get(&self, name: &Path) -> Option<&Part> {
+    pub(super) fn get(&self, name: &Path) -> Option<&FilePart> {
         self.0.get(&key(name))
     }
 
@@ -48,7 +48,7 @@ impl FileParts {
             let (name, start) = (fields.next()?.to_owned(), fields.next()?.parse().ok()?);
             let end =
                 fields.next().and_then(|end| end.parse().ok()).zip(fields.next().map(Into::into));
-            Some((name, Part { start, end }))
+            Some((name, FilePart { start, end }))
         };
         Self(text.split(' ').filter_map(entry).collect())
     }
@@ -56,7 +56,7 @@ impl FileParts {
 
 impl std::fmt::Display for FileParts {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        for (name, Part { start, end }) in &self.0 {
+        for (name, FilePart { start, end }) in &self.0 {
             let end = end.as_ref().map(|(length, fingerprint)| format!(":{length}:{fingerprint}"));
             write!(f, "{name}:{start}{} ", end.unwrap_or_default())?;
         }

@@ -27,13 +27,13 @@ pub use agreement::{meets_other_point, note_siblings, settle_siblings};
 pub use checkouts::Checkouts;
 pub use elsewhere::runs_under;
 pub use events::{Attempt, Events, FULL_AT_END, Note};
-pub use file_parts::{FileParts, Part, fingerprint};
+pub use file_parts::{FilePart, FileParts, fingerprint};
 pub use model::{
-    Continuation, ImageUsed, InputUsed, Outcome, PackageUsed, Record, SchedulerChoice, State,
-    Verdict, WatchKind, Watched,
+    Continuation, ImageUsed, InputUsed, Outcome, PackageUsed, Record, RunState, Verdict, WatchKind,
+    Watched,
 };
 pub use number::is_not_finite;
 pub use project::Runs;
 pub use provenance::{GitState, Provenance};
 pub use run::{Run, Summary};
-pub use verdict::{Ending, Sighting};
+pub use verdict::{Ending, JobStatus};

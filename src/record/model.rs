@@ -12,7 +12,8 @@ use crate::diagnostic::keywords;
 use crate::host::ProcessId;
 use crate::job::ProfilerUsed;
 use crate::place::Survey;
-use crate::recipe::{Metric, Point, Scalar, ScalingKind, Warning};
+use crate::recipe::{Metric, Point, Scalar, ScalingKind, StopSignal};
+use crate::shape::JobHost;
 use crate::shape::{Cost, Memory, Request, TimeLimit};
 
 /// Keys may be added, each with a default, so that older records stay readable.
@@ -38,7 +39,7 @@ pub struct Record {
     /// Shared by the runs that one call made of this job.
     pub batch: String,
     pub batch_size: usize,
-    pub scheduler: SchedulerChoice,
+    pub scheduler: JobHost,
     /// The cluster that Slurm's commands reached when the run was made.
     pub cluster: Option<String>,
     /// The job's comment, by which it is found when its id was never written down.
@@ -157,7 +158,7 @@ keywords! {
 pub struct Continuation {
     /// A pattern, from the run's folder.
     pub checkpoint: Option<String>,
-    pub signal: Option<Warning>,
+    pub signal: Option<StopSignal>,
     pub attempts: u32,
 }
 
@@ -174,7 +175,7 @@ pub struct PackageUsed {
 /// The part that changes after submission. It is always derived afresh, never updated.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
-    pub state: State,
+    pub state: RunState,
     pub reason: Option<String>,
     /// Counted from 1, also before the first has started.
     pub attempt: u32,
@@ -210,13 +211,13 @@ pub struct Outcome {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
-    pub state: State,
+    pub state: RunState,
     pub reason: Option<String>,
 }
 
 keywords! {
     #[derive(Default)]
-    pub enum State as "state" {
+    pub enum RunState as "state" {
         #[default]
         Pending = "pending",
         Running = "running",
@@ -228,24 +229,13 @@ keywords! {
     }
 }
 
-keywords! {
-    #[derive(Default)]
-    pub enum SchedulerChoice as "scheduler" {
-        #[default]
-        Local = "local",
-        Slurm = "slurm",
-        /// Started directly, inside a Slurm job that the user already holds.
-        Allocation = "allocation",
-    }
-}
-
-impl State {
+impl RunState {
     pub fn is_active(self) -> bool {
         matches!(self, Self::Pending | Self::Running)
     }
 
     pub fn style(self) -> anstyle::Style {
-        use crate::diagnostic::talk::{BAD, DOUBTFUL, GOOD, STRONG};
+        use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD, STRONG};
         match self {
             Self::Passed => GOOD,
             Self::Failed | Self::Lost => BAD,
@@ -256,9 +246,9 @@ impl State {
 }
 
 impl Verdict {
-    pub const PASSED: Self = Self { state: State::Passed, reason: None };
+    pub const PASSED: Self = Self { state: RunState::Passed, reason: None };
 
-    pub fn new(state: State, reason: impl Into<String>) -> Self {
+    pub fn new(state: RunState, reason: impl Into<String>) -> Self {
         Self { state, reason: Some(reason.into()) }
     }
 }
@@ -280,7 +270,7 @@ impl Record {
     /// A pass that rests on no value is not green.
     pub fn style(&self) -> anstyle::Style {
         match self.outcome.state {
-            State::Passed if self.checked() == 0 => crate::diagnostic::talk::STRONG,
+            RunState::Passed if self.checked() == 0 => crate::diagnostic::console::STRONG,
             state => state.style(),
         }
     }

@@ -8,7 +8,7 @@ use regex::Regex;
 use serde::Serialize;
 
 use super::table::{self, Amounts};
-use super::{Run, SchedulerChoice, State};
+use super::{Run, RunState};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Error, Result};
 use crate::host::shell::quote;
@@ -80,7 +80,7 @@ impl Run {
             Some(first) if first.ranks > 0 => profile = first,
             Some(first) => profile = readings.find(|other| other.ranks > 0).unwrap_or(first),
             None if used.tables.is_empty() => {}
-            None if self.state() != State::Passed && !log.exists() => {
+            None if self.state() != RunState::Passed && !log.exists() => {
                 profile.problems.push("it wrote no table, as the command did not succeed".into());
             }
             None => profile.problems.push(format!("it wrote no {}", used.tables[0].files)),
@@ -90,7 +90,7 @@ impl Run {
         } else if profile.top.is_empty() && log.metadata().is_ok_and(|file| file.len() > 0) {
             profile.problems.push(format!("its later steps are logged in {}", log.display()));
         }
-        let copy = (self.record.scheduler != SchedulerChoice::Local).then(|| {
+        let copy = (self.record.scheduler.is_under_slurm()).then(|| {
             format!("scp -r {} .", quote(&format!("{}:{}", hostname(), folder.display())))
         });
         Some(Profile { tool: used.tool.clone(), open: used.open.clone(), copy, ..profile })

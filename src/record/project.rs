@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Checkouts, Run};
 use crate::diagnostic::text::slug;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::{Digest, Lock};
 use crate::job::names;
 
@@ -77,7 +77,7 @@ impl Runs {
                 Err(_) if !dir.is_dir() => None,
                 Err(_) if !Run::may_be_at(&dir) && !dir.join(names::SCRIPT).exists() => None,
                 Err(error) => {
-                    talk::warn(&error.within("skipping a run"));
+                    console::warn(&error.within("skipping a run"));
                     None
                 }
             })

@@ -8,7 +8,7 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::metrics::Reader;
 use super::output::{Interruptions, scan};
-use super::{Attempt, Events, Part, Run, fingerprint};
+use super::{Attempt, Events, FilePart, Run, fingerprint};
 use crate::job::names;
 use crate::recipe::{Metric, Scalar};
 
@@ -147,7 +147,7 @@ impl Run {
             let noted = span.last.files.as_ref().and_then(|parts| parts.get(name));
             seen.extend(noted.map(|_| name.clone()));
             let bytes = self.own_bytes(name, span);
-            if let Some(Part { end: Some((length, then)), .. }) = noted
+            if let Some(FilePart { end: Some((length, then)), .. }) = noted
                 && File::open(&path).and_then(|file| fingerprint(&file, *length)).ok().as_ref()
                     != Some(then)
             {
@@ -174,7 +174,7 @@ impl Run {
     /// The bytes of the file `name` that the attempts of `span` wrote.
     fn own_bytes(&self, name: &Path, Span { first, last, events }: Span) -> Range<u64> {
         let part = |attempt: &Attempt| attempt.files.as_ref()?.get(name).cloned();
-        let Part { start, end } = part(last).unwrap_or_default();
+        let FilePart { start, end } = part(last).unwrap_or_default();
         let start = match &last.files {
             Some(_) => start.min(part(first).map_or(start, |part| part.start)),
             None if last.command_time.start == 0 || self.is_untouched(name, last, events) => {

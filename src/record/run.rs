@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 
 use super::profile::Profile;
-use super::{Outcome, Record, SchedulerChoice, State, WatchKind};
+use super::{Outcome, Record, RunState, WatchKind};
 use crate::diagnostic::Result;
 use crate::host::files;
 use crate::host::shell::quote_path;
@@ -52,8 +52,8 @@ impl Run {
 
     /// Whether it has yet to start or end, or `resume` could start it again.
     pub fn may_run_again(&self) -> bool {
-        let can_be_resumed = self.state_alone() != State::Passed
-            && self.record.scheduler != SchedulerChoice::Allocation;
+        let can_be_resumed =
+            self.state_alone() != RunState::Passed && !self.record.scheduler.is_allocation();
         self.state().is_active() || self.may_have_changed() || can_be_resumed
     }
 
@@ -61,7 +61,7 @@ impl Run {
         &self.record.id
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> RunState {
         self.record.outcome.state
     }
 
@@ -71,7 +71,7 @@ impl Run {
     }
 
     /// Its state, were it not compared with its siblings.
-    pub fn state_alone(&self) -> State {
+    pub fn state_alone(&self) -> RunState {
         self.record.outcome.alone.as_ref().map_or(self.state(), |alone| alone.state)
     }
 
@@ -102,7 +102,7 @@ impl Run {
     pub fn may_have_changed(&self) -> bool {
         let outcome = &self.record.outcome;
         match outcome.alone.as_ref().map(|verdict| verdict.state) {
-            None | Some(State::Lost) => true,
+            None | Some(RunState::Lost) => true,
             Some(_) => self.events_length() > outcome.events_read,
         }
     }
@@ -194,7 +194,7 @@ pub struct Summary<'a> {
     job: &'a str,
     point: &'a Point,
     repeat: &'a u32,
-    state: &'a State,
+    state: &'a RunState,
     reason: &'a Option<String>,
     attempt: &'a u32,
     scheduler_id: &'a Option<String>,

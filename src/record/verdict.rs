@@ -5,12 +5,13 @@
 
 use super::output::Interruptions;
 use super::reading::Reading;
-use super::{Attempt, Events, Outcome, Run, SchedulerChoice, State, Verdict};
+use super::{Attempt, Events, Outcome, Run, RunState, Verdict};
 use crate::shape::{Cost, Memory, TimeLimit};
+use crate::slurm::SRUN;
 
 /// What the scheduler says of a run's job.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Sighting {
+pub enum JobStatus {
     Waiting(String),
     Running,
     Ended {
@@ -71,10 +72,10 @@ impl Ending {
 
     /// `None` for a job that ended by itself.
     fn as_interruption(&self, limit: Option<TimeLimit>) -> Option<Verdict> {
-        let failed = |reason: &str| Some(Verdict::new(State::Failed, reason));
+        let failed = |reason: &str| Some(Verdict::new(RunState::Failed, reason));
         match self {
             Self::Completed | Self::Failed => None,
-            Self::Cancelled => Some(Verdict::new(State::Cancelled, "it was cancelled")),
+            Self::Cancelled => Some(Verdict::new(RunState::Cancelled, "it was cancelled")),
             Self::TimeLimit => match limit {
                 Some(limit) => {
                     failed(&format!("it reached its time limit of {limit}; raise --time"))
@@ -110,7 +111,7 @@ impl Evidence<'_> {
     fn verdict(&self) -> Option<Verdict> {
         let interrupted = |ending: &Ending| ending.as_interruption(self.limit);
         let cancelled = || interrupted(&Ending::Cancelled).filter(|_| self.cancel_requested);
-        let failed = |reason: String| Some(Verdict::new(State::Failed, reason));
+        let failed = |reason: String| Some(Verdict::new(RunState::Failed, reason));
         if let Some(verdict) = self.ending.and_then(interrupted) {
             return Some(verdict);
         }
@@ -143,7 +144,7 @@ impl Evidence<'_> {
             return cancelled().or(failed("it was interrupted by a signal".into()));
         }
         if let Some(why) = &attempt.unmet {
-            return Some(Verdict::new(State::Cancelled, why));
+            return Some(Verdict::new(RunState::Cancelled, why));
         }
         if let Some(input) = &attempt.missing_input {
             return failed(format!("its input `{input}` was not written by the job before it"));
@@ -192,7 +193,7 @@ impl Evidence<'_> {
     fn describe_failure(&self, attempt: &Attempt, status: i32) -> String {
         let is_srun_s = match self.launcher.first().filter(|_| attempt.stage == "command") {
             // Under mpiexec, the tasks that srun reports are mpiexec's daemons and not the ranks.
-            Some(launcher) => launcher.ends_with("srun"),
+            Some(launcher) => launcher.ends_with(SRUN),
             None => matches!(status, 137 | 143),
         };
         let (ranks, status) = match self.interruptions.first_failure.as_ref().filter(|_| is_srun_s)
@@ -211,9 +212,11 @@ fn with_why_it_is_last(verdict: Verdict, attempt: Option<&Attempt>) -> Verdict {
     match attempt
         .and_then(|attempt| Some((attempt.last_because.as_ref()?, attempt.stage.is_empty())))
     {
-        Some((why, true)) if verdict.state == State::Failed => Verdict::new(State::Failed, why),
-        Some((why, _)) if verdict.state == State::Failed => {
-            Verdict::new(State::Failed, format!("it reached its time limit, and {why}"))
+        Some((why, true)) if verdict.state == RunState::Failed => {
+            Verdict::new(RunState::Failed, why)
+        }
+        Some((why, _)) if verdict.state == RunState::Failed => {
+            Verdict::new(RunState::Failed, format!("it reached its time limit, and {why}"))
         }
         _ => verdict,
     }
@@ -249,7 +252,7 @@ impl Run {
     pub fn judge(
         &self,
         scheduler_id: Option<String>,
-        sighting: &Sighting,
+        status: &JobStatus,
         events: &Events,
     ) -> Outcome {
         let attempt = events.attempts.last();
@@ -265,17 +268,17 @@ impl Run {
             resumes: events.earlier.jobs.len(),
             ..Outcome::default()
         };
-        let (ending, doubt) = match sighting {
-            Sighting::Waiting(reason) => {
+        let (ending, doubt) = match status {
+            JobStatus::Waiting(reason) => {
                 return Outcome { reason: Some(reason.clone()), ..outcome };
             }
-            Sighting::Running => return Outcome { state: State::Running, ..outcome },
-            Sighting::Unknown(why) => {
-                let state = if attempt.is_some() { State::Running } else { State::Pending };
+            JobStatus::Running => return Outcome { state: RunState::Running, ..outcome },
+            JobStatus::Unknown(why) => {
+                let state = if attempt.is_some() { RunState::Running } else { RunState::Pending };
                 return Outcome { state, reason: Some(why.clone()), ..outcome };
             }
-            Sighting::Gone(doubt) => (None, doubt.as_str()),
-            Sighting::Ended { ending, seconds, peak_memory } => {
+            JobStatus::Gone(doubt) => (None, doubt.as_str()),
+            JobStatus::Ended { ending, seconds, peak_memory } => {
                 (outcome.seconds, outcome.peak_memory) = (*seconds, *peak_memory);
                 (
                     Some(ending),
@@ -291,26 +294,30 @@ impl Run {
             attempt,
             interruptions: &interruptions,
             cancel_requested: events.cancel_requested,
-            under_slurm: self.record.scheduler != SchedulerChoice::Local,
+            under_slurm: self.record.scheduler.is_under_slurm(),
             limit: request.time,
             launcher: &self.record.launcher,
         };
         let verdict = match evidence.verdict() {
-            None if !self.dir.exists() => Verdict::new(State::Lost, "its folder has been removed"),
-            None => Verdict::new(State::Lost, doubt),
-            Some(verdict) if verdict.state != State::Passed => {
+            None if !self.dir.exists() => {
+                Verdict::new(RunState::Lost, "its folder has been removed")
+            }
+            None => Verdict::new(RunState::Lost, doubt),
+            Some(verdict) if verdict.state != RunState::Passed => {
                 with_why_it_is_last(verdict, attempt)
             }
-            Some(_) if gap.is_some() => Verdict::new(State::Lost, gap.unwrap_or_default()),
-            Some(_) if !objections.is_empty() => Verdict::new(State::Failed, objections.join("; ")),
+            Some(_) if gap.is_some() => Verdict::new(RunState::Lost, gap.unwrap_or_default()),
+            Some(_) if !objections.is_empty() => {
+                Verdict::new(RunState::Failed, objections.join("; "))
+            }
             Some(passed) => passed,
         };
         // Slurm's word on the end can come a minute before a shared file system shows the job's files.
         let lacks_events =
             attempt.is_none_or(|it| it.status.is_none()) && ending == Some(&Ending::Failed);
         outcome.awaits_files = outcome.scheduler_id.is_some()
-            && self.record.scheduler == SchedulerChoice::Slurm
-            && (lacks_events || (verdict.state == State::Lost && self.dir.exists()));
+            && self.record.scheduler.is_batch()
+            && (lacks_events || (verdict.state == RunState::Lost && self.dir.exists()));
         outcome.command_seconds = attempt
             .filter(|it| it.finished)
             .map(|it| it.command_time.end.saturating_sub(it.command_time.start));
@@ -344,7 +351,7 @@ mod tests {
     const CLEAN: &str = "started n1,stage command,finished,exited 0,slurm RUNNING None N/A";
 
     /// The state of job 7, whose command printed `output`, after the comma-separated `events`.
-    fn state(events: &str, output: &str, ending: Option<Ending>) -> Option<State> {
+    fn state(events: &str, output: &str, ending: Option<Ending>) -> Option<RunState> {
         let line = |(index, event)| {
             format!("1 7 0 {} {event}\n", if index < 2 { 0 } else { output.len() })
         };
@@ -369,12 +376,12 @@ mod tests {
 
     #[test]
     fn a_clean_attempt_passes_also_once_slurm_has_forgotten_it() {
-        assert_eq!(state(CLEAN, "", Some(Ending::Completed)), Some(State::Passed));
+        assert_eq!(state(CLEAN, "", Some(Ending::Completed)), Some(RunState::Passed));
         assert_eq!(
             state(CLEAN, "*** JOB 8 ON n1 CANCELLED AT noon ***", None),
-            Some(State::Passed)
+            Some(RunState::Passed)
         );
-        assert_eq!(state(&CLEAN.replace("RUNNING", "RESIZING"), "", None), Some(State::Passed));
+        assert_eq!(state(&CLEAN.replace("RUNNING", "RESIZING"), "", None), Some(RunState::Passed));
     }
 
     #[test]
@@ -382,25 +389,25 @@ mod tests {
         let with_slurm = |words| CLEAN.replace("RUNNING None N/A", words);
         let step = "error: *** STEP 7.0 ON n1 CANCELLED AT noon ***\n";
         for (events, output, ending, expected) in [
-            (CLEAN.to_owned(), "", Some(Ending::TimeLimit), State::Failed),
-            (CLEAN.to_owned(), "", Some(Ending::Cancelled), State::Cancelled),
-            (CLEAN.to_owned(), step, Some(Ending::Completed), State::Cancelled),
-            (CLEAN.to_owned(), "*** JOB 7 ON n1 CANCELLED AT noon ***", None, State::Cancelled),
+            (CLEAN.to_owned(), "", Some(Ending::TimeLimit), RunState::Failed),
+            (CLEAN.to_owned(), "", Some(Ending::Cancelled), RunState::Cancelled),
+            (CLEAN.to_owned(), step, Some(Ending::Completed), RunState::Cancelled),
+            (CLEAN.to_owned(), "*** JOB 7 ON n1 CANCELLED AT noon ***", None, RunState::Cancelled),
             (
                 CLEAN.to_owned(),
                 "*** JOB 7 ON n1 CANCELLED AT noon DUE TO PREEMPTION ***",
                 None,
-                State::Failed,
+                RunState::Failed,
             ),
-            (with_slurm("COMPLETING None N/A"), "", None, State::Failed),
+            (with_slurm("COMPLETING None N/A"), "", None, RunState::Failed),
             (
                 with_slurm("RUNNING None 2026-01-01T00:00:00"),
                 step,
                 Some(Ending::Completed),
-                State::Failed,
+                RunState::Failed,
             ),
-            (CLEAN.replace("finished", "finished,signalled"), "", None, State::Failed),
-            (CLEAN.replace("finished,", ""), "", Some(Ending::Completed), State::Failed),
+            (CLEAN.replace("finished", "finished,signalled"), "", None, RunState::Failed),
+            (CLEAN.replace("finished,", ""), "", Some(Ending::Completed), RunState::Failed),
         ] {
             assert_eq!(state(&events, output, ending), Some(expected), "{events} {output}");
         }
@@ -412,12 +419,15 @@ mod tests {
         let step = "error: *** STEP 7.0 ON n1 CANCELLED AT noon ***\n";
         let tasks = "srun: error: n1: tasks 0-1: Killed\nsrun: Terminating StepId=7.0\n";
         for (output, expected) in [
-            (format!("{step}srun: Job step aborted\n{tasks}"), State::Cancelled),
-            (format!("{tasks}{step}"), State::Failed),
-            (format!("Abort(3) on node 1\n{step}{tasks}"), State::Failed),
-            (format!("{step}MPI_ABORT was invoked on rank 1\n{tasks}"), State::Failed),
-            (format!("{step}{tasks}srun: error: n1: task 2: Segmentation fault\n"), State::Failed),
-            (step.replace("noon", "noon DUE TO TASK FAILURE") + tasks, State::Failed),
+            (format!("{step}srun: Job step aborted\n{tasks}"), RunState::Cancelled),
+            (format!("{tasks}{step}"), RunState::Failed),
+            (format!("Abort(3) on node 1\n{step}{tasks}"), RunState::Failed),
+            (format!("{step}MPI_ABORT was invoked on rank 1\n{tasks}"), RunState::Failed),
+            (
+                format!("{step}{tasks}srun: error: n1: task 2: Segmentation fault\n"),
+                RunState::Failed,
+            ),
+            (step.replace("noon", "noon DUE TO TASK FAILURE") + tasks, RunState::Failed),
         ] {
             assert_eq!(state(killed, &output, Some(Ending::Failed)), Some(expected), "{output}");
         }

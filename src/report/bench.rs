@@ -3,7 +3,7 @@
 use super::Table;
 use crate::bench::{self, ROWS, Row};
 use crate::recipe::Scalar;
-use crate::record::{Run, State};
+use crate::record::{Run, RunState};
 
 pub fn bench_table(runs: &[Run]) -> Table {
     let line = |title: &str, cell: &dyn Fn(&Run) -> String| -> Vec<String> {
@@ -13,7 +13,7 @@ pub fn bench_table(runs: &[Run]) -> Table {
         Some(model) => format!("{model} ({})", run.id()),
         None => run.id().to_owned(),
     }));
-    if runs.iter().any(|run| run.state() != State::Passed) {
+    if runs.iter().any(|run| run.state() != RunState::Passed) {
         table.row(line("State", &|run| run.state().to_string()));
         (1..).zip(runs).for_each(|(column, run)| table.highlight(column, run.state().style()));
     }

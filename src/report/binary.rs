@@ -7,9 +7,9 @@ use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
 use super::Table;
-use crate::binary::{CodeKind, FileKind, Fit, Report};
+use crate::binary::{BinaryReport, CodeKind, FileKind, GpuFit};
 use crate::diagnostic::Error;
-use crate::diagnostic::talk::{BAD, DOUBTFUL, GOOD, STRONG};
+use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD, STRONG};
 use crate::diagnostic::text::one_line;
 use crate::node::GpuModel;
 use crate::site::{NodeType, Site};
@@ -17,7 +17,7 @@ use crate::site::{NodeType, Site};
 #[derive(Serialize)]
 pub struct Inspection<'a> {
     #[serde(flatten)]
-    report: &'a Report,
+    report: &'a BinaryReport,
     /// The site's GPU models, when the binary has GPU code.
     gpus: Vec<Gpu<'a>>,
     pub notes: Vec<String>,
@@ -34,7 +34,7 @@ struct Gpu<'a> {
 }
 
 impl<'a> Inspection<'a> {
-    pub fn of(report: &'a Report, site: &'a Site) -> Self {
+    pub fn of(report: &'a BinaryReport, site: &'a Site) -> Self {
         Self { report, gpus: gpus(report, site), notes: notes(report) }
     }
 
@@ -68,7 +68,7 @@ fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn gpus<'a>(report: &Report, site: &'a Site) -> Vec<Gpu<'a>> {
+fn gpus<'a>(report: &BinaryReport, site: &'a Site) -> Vec<Gpu<'a>> {
     if report.gpu_code.is_empty() {
         return Vec::new();
     }
@@ -81,13 +81,13 @@ fn gpus<'a>(report: &Report, site: &'a Site) -> Vec<Gpu<'a>> {
     }
     let gpu = |(model, partitions): (&'a GpuModel, IndexSet<&'a str>)| {
         let (runs, reason) = match report.fit(&model.arch) {
-            Fit::NoGpuCode => return None,
-            Fit::Native => ("native", "yes".into()),
-            Fit::Ptx(code) => ("ptx", format!("yes, from {code}")),
-            Fit::Partly => ("partly", "only some of its kernels".into()),
-            Fit::Unknown(file) => ("unknown", format!("unknown for {}", name_of(file))),
-            Fit::No(file) if file == report.file => ("no", "no".into()),
-            Fit::No(file) => ("no", format!("no, because of {}", name_of(file))),
+            GpuFit::NoGpuCode => return None,
+            GpuFit::Native => ("native", "yes".into()),
+            GpuFit::Ptx(code) => ("ptx", format!("yes, from {code}")),
+            GpuFit::Partly => ("partly", "only some of its kernels".into()),
+            GpuFit::Unknown(file) => ("unknown", format!("unknown for {}", name_of(file))),
+            GpuFit::No(file) if file == report.file => ("no", "no".into()),
+            GpuFit::No(file) => ("no", format!("no, because of {}", name_of(file))),
         };
         let partitions = partitions.into_iter().collect();
         Some(Gpu { model: &model.name, arch: &model.arch, runs, reason, partitions })
@@ -95,7 +95,7 @@ fn gpus<'a>(report: &Report, site: &'a Site) -> Vec<Gpu<'a>> {
     models.into_values().filter_map(gpu).collect()
 }
 
-fn notes(report: &Report) -> Vec<String> {
+fn notes(report: &BinaryReport) -> Vec<String> {
     let unread = report.devices.iter().flat_map(|(file, code)| {
         code.unread.iter().map(|what| format!("{}: {what}", name_of(file)))
     });
@@ -107,7 +107,7 @@ fn notes(report: &Report) -> Vec<String> {
 }
 
 /// What would keep it from starting.
-pub fn problems(report: &Report) -> Vec<Error> {
+pub fn problems(report: &BinaryReport) -> Vec<Error> {
     let missing = report.missing().map(|library| {
         let (name, asker) = (&library.name, name_of(&library.needed_by));
         match &library.damage {
@@ -132,7 +132,7 @@ pub fn problems(report: &Report) -> Vec<Error> {
     missing.chain(unmet).chain(mixed).collect()
 }
 
-fn gpu_code(report: &Report) -> String {
+fn gpu_code(report: &BinaryReport) -> String {
     if report.gpu_code.is_empty() {
         return "none found; kernels that are compiled or loaded at run time do not show".into();
     }
@@ -177,7 +177,7 @@ fn runs_on(gpus: &[Gpu], site: &str) -> String {
     text
 }
 
-fn mpi(report: &Report) -> String {
+fn mpi(report: &BinaryReport) -> String {
     let Some(first) = report.mpi.first() else { return "no MPI library is loaded".into() };
     let all =
         report.mpi.iter().map(|mpi| format!("{} ({}, {} ABI)", mpi.name, mpi.library, mpi.abi));
@@ -194,7 +194,7 @@ fn mpi(report: &Report) -> String {
     lines.map(|line| one_line(&line).into_owned() + "\n").collect()
 }
 
-fn needs(report: &Report) -> String {
+fn needs(report: &BinaryReport) -> String {
     let needs = report.needs.iter().map(|(series, need)| {
         let asker = format!(" (for {})", name_of(&need.needed_by));
         let asker = if need.needed_by == report.file { "" } else { &asker };
@@ -203,7 +203,7 @@ fn needs(report: &Report) -> String {
     one_line(&needs.collect::<Vec<_>>().join(", ")).into_owned()
 }
 
-fn libraries(report: &Report) -> String {
+fn libraries(report: &BinaryReport) -> String {
     if report.libraries.is_empty() {
         return "none".into();
     }

@@ -1,30 +1,35 @@
 //! The doctor's report, for a terminal and a support ticket.
 
 use super::Table;
-use crate::diagnostic::talk;
+use crate::diagnostic::console;
 use crate::diagnostic::text::printable;
-use crate::doctor::{Line, Report, State};
+use crate::doctor::{DoctorReport, Line, ProbeState};
 
-pub fn doctor_text(report: &Report) -> String {
+pub fn doctor_text(report: &DoctorReport) -> String {
     let facts = report.facts.iter().filter(|(_, value)| !value.is_empty());
     let facts: String = facts.map(|(key, value)| labelled(key, value)).collect();
     let mut table = Table::new(["PROBE", "RESULT", "DETAIL"]);
     for Line { name, state, detail, .. } in &report.probes {
         let style = match state {
-            State::Passed => talk::GOOD,
-            State::Failed => talk::BAD,
-            State::NotTried => talk::DOUBTFUL,
+            ProbeState::Passed => console::GOOD,
+            ProbeState::Failed => console::BAD,
+            ProbeState::NotTried => console::DOUBTFUL,
         };
         table.row([name.as_str(), state.as_str(), detail]).highlight(1, style);
     }
-    let failures = report.probes.iter().filter(|line| line.state == State::Failed).map(|line| {
-        let log = line.log.as_ref().map(|log| log.display().to_string());
-        let parts =
-            [("output", &line.output), ("cause", &line.cause), ("fix", &line.fix), ("log", &log)];
-        let parts =
-            parts.into_iter().filter_map(|(key, value)| Some(labelled(key, value.as_ref()?)));
-        format!("\n{}{}", labelled(line.name.as_str(), &line.detail), parts.collect::<String>())
-    });
+    let failures =
+        report.probes.iter().filter(|line| line.state == ProbeState::Failed).map(|line| {
+            let log = line.log.as_ref().map(|log| log.display().to_string());
+            let parts = [
+                ("output", &line.output),
+                ("cause", &line.cause),
+                ("fix", &line.fix),
+                ("log", &log),
+            ];
+            let parts =
+                parts.into_iter().filter_map(|(key, value)| Some(labelled(key, value.as_ref()?)));
+            format!("\n{}{}", labelled(line.name.as_str(), &line.detail), parts.collect::<String>())
+        });
     format!("{facts}\n{table}{}", failures.collect::<String>())
 }
 

@@ -10,7 +10,7 @@ use crate::host::shell;
 use crate::node::{Fp64, GpuModel};
 use crate::shape::Memory;
 use crate::site::{NodeType, Site};
-use crate::slurm::gpus::{GpuCensus, GpuNode, Membership, Tally, UNTYPED};
+use crate::slurm::gpus::{GpuCensus, GpuCount, GpuNode, Membership, UNTYPED};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Grouping {
@@ -32,7 +32,7 @@ struct TypeRow<'a> {
     #[serde(rename = "type")]
     kind: &'a str,
     #[serde(flatten)]
-    tally: Tally,
+    tally: GpuCount,
     memory: Option<Memory>,
     arch: Option<&'static str>,
     fp64: Option<Fp64>,
@@ -46,7 +46,7 @@ struct PartitionRow<'a> {
     #[serde(rename = "type")]
     kind: &'a str,
     #[serde(flatten)]
-    tally: Tally,
+    tally: GpuCount,
     #[serde(skip)]
     traits: Membership<'a>,
 }
@@ -59,7 +59,7 @@ struct NodeRow<'a> {
     #[serde(rename = "type")]
     kind: &'a str,
     #[serde(flatten)]
-    tally: Tally,
+    tally: GpuCount,
 }
 
 fn is_reachable(node: &GpuNode) -> bool {
@@ -71,7 +71,7 @@ fn type_rows<'a>(
     partitions: &[PartitionRow],
     site: &Site,
 ) -> Vec<TypeRow<'a>> {
-    let mut tallies: BTreeMap<&str, Tally> = BTreeMap::new();
+    let mut tallies: BTreeMap<&str, GpuCount> = BTreeMap::new();
     for node in &census.nodes {
         for stock in &node.gpus {
             tallies.entry(stock.kind).or_default().add(node, stock, is_reachable(node));
@@ -79,7 +79,7 @@ fn type_rows<'a>(
     }
     // Of partitions with as many free GPUs, the widest is the likeliest to be open to all users.
     let promise = |row: &&PartitionRow| {
-        let Tally { free, stranded, used, .. } = row.tally;
+        let GpuCount { free, stranded, used, .. } = row.tally;
         let size = census.partition_sizes[row.partition];
         // The sinfo of Slurm 26.05 no longer tells.
         let is_exclusive = row.traits.is_exclusive
@@ -121,7 +121,7 @@ fn partition_rows<'a>(nodes: &[GpuNode<'a>]) -> Vec<PartitionRow<'a>> {
                 let row = rows.entry((member.name, stock.kind)).or_insert(PartitionRow {
                     partition: member.name,
                     kind: stock.kind,
-                    tally: Tally::default(),
+                    tally: GpuCount::default(),
                     traits: *member,
                 });
                 row.tally.add(node, stock, member.is_up);
@@ -135,7 +135,7 @@ fn node_rows<'a>(nodes: &[GpuNode<'a>]) -> Vec<NodeRow<'a>> {
     let mut rows = Vec::new();
     for node in nodes {
         for stock in &node.gpus {
-            let mut tally = Tally::default();
+            let mut tally = GpuCount::default();
             tally.add(node, stock, is_reachable(node));
             let mut partitions: Vec<_> = node.partitions.iter().map(|member| member.name).collect();
             partitions.sort_unstable();
@@ -173,7 +173,7 @@ impl<'a> Counts<'a> {
             }
             return table;
         }
-        let with_nodes = |kind, tally: Tally| {
+        let with_nodes = |kind, tally: GpuCount| {
             cells(kind, tally).chain([tally.nodes, tally.empty_nodes].map(|n| n.to_string()))
         };
         if let Some(rows) = &self.partitions {
@@ -195,7 +195,7 @@ impl<'a> Counts<'a> {
             table.row(with_nodes(row.kind, row.tally).chain(facts));
         }
         if self.types.len() > 1 {
-            let sum = |part: fn(&Tally) -> u64| -> u64 {
+            let sum = |part: fn(&GpuCount) -> u64| -> u64 {
                 self.types.iter().map(|row| part(&row.tally)).sum()
             };
             let sums = [sum(|t| t.free), sum(|t| t.used), sum(|t| t.unavailable), sum(|t| t.total)];
@@ -223,7 +223,7 @@ impl<'a> Counts<'a> {
     }
 }
 
-fn cells(kind: &str, tally: Tally) -> impl Iterator<Item = String> + use<> {
+fn cells(kind: &str, tally: GpuCount) -> impl Iterator<Item = String> + use<> {
     let counts = [tally.free, tally.used, tally.unavailable, tally.total];
     [kind.to_owned()].into_iter().chain(counts.map(|count| count.to_string()))
 }

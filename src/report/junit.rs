@@ -3,7 +3,7 @@
 use super::markup::escape;
 use super::standing::standings;
 use crate::explain;
-use crate::record::{Run, State};
+use crate::record::{Run, RunState};
 
 /// Reading a log takes time, and the failures of a sweep tend to be alike.
 const MOST_EXPLAINED: usize = 100;
@@ -29,7 +29,7 @@ pub fn document(runs: &[&Run]) -> String {
             record.created.strftime("%Y-%m-%dT%H:%M:%S")
         );
         for run in runs {
-            explained += usize::from(run.state() == State::Failed);
+            explained += usize::from(run.state() == RunState::Failed);
             xml += &case(run, explained <= MOST_EXPLAINED);
         }
         xml += "  </testsuite>\n";
@@ -43,12 +43,12 @@ pub fn is_document(text: &str) -> bool {
 }
 
 /// The element that marks a run which has not passed.
-fn mark(state: State) -> Option<&'static str> {
+fn mark(state: RunState) -> Option<&'static str> {
     match state {
-        State::Passed => None,
-        State::Failed => Some("failure"),
-        State::Lost | State::Cancelled => Some("error"),
-        State::Pending | State::Running => Some("skipped"),
+        RunState::Passed => None,
+        RunState::Failed => Some("failure"),
+        RunState::Lost | RunState::Cancelled => Some("error"),
+        RunState::Pending | RunState::Running => Some("skipped"),
     }
 }
 
@@ -74,7 +74,7 @@ fn case(run: &Run, may_explain: bool) -> String {
     if let Some(element) = mark(state) {
         let reason = record.outcome.reason.as_ref().map(|reason| format!(": {reason}"));
         let message = escape(&format!("{state}{}", reason.unwrap_or_default()));
-        let explanation = (may_explain && state == State::Failed)
+        let explanation = (may_explain && state == RunState::Failed)
             .then(|| explain::run(run, None).ok()?.render())
             .flatten()
             .map(|text| anstream::adapter::strip_str(&text).to_string())

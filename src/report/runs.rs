@@ -3,7 +3,7 @@
 use super::Table;
 use crate::diagnostic::text::{one_line, shortened};
 use crate::recipe::Scalar;
-use crate::record::{Run, State};
+use crate::record::{Run, RunState};
 use crate::shape::TimeLimit;
 
 pub fn run_table(runs: &[&Run]) -> Table {
@@ -27,7 +27,8 @@ pub fn run_table(runs: &[&Run]) -> Table {
                     .seconds
                     .map_or("-".into(), |seconds| TimeLimit::from_seconds(seconds).to_string()),
                 outcome.reason.clone().unwrap_or_else(|| {
-                    let checked = (outcome.state == State::Passed).then(|| record.checked_label());
+                    let checked =
+                        (outcome.state == RunState::Passed).then(|| record.checked_label());
                     let values = Vec::from_iter(record.metric_labels()).join(", ");
                     let values =
                         Some(shortened(&values, Scalar::BRIEF)).filter(|it| !it.is_empty());
@@ -52,7 +53,7 @@ pub fn run_details(run: &Run) -> String {
         ("reason", outcome.reason.clone()),
         ("point", Some(record.point_label())),
         ("metrics", Some(record.metric_labels().collect::<Vec<_>>().join(", "))),
-        ("checked", (outcome.state == State::Passed).then(|| record.checked_label())),
+        ("checked", (outcome.state == RunState::Passed).then(|| record.checked_label())),
         ("command", Some(crate::host::shell::join(&record.command))),
         (
             "restart",

@@ -6,7 +6,7 @@ use super::compare::some_of;
 use super::markup::markdown;
 use crate::diagnostic::text::count;
 use crate::recipe::{Count, Metric};
-use crate::record::{Record, Run, State, meets_other_point};
+use crate::record::{Record, Run, RunState, meets_other_point};
 
 /// The runs that one call made of one job. At least one.
 pub struct Batch<'a>(pub Vec<&'a Run>);
@@ -38,9 +38,9 @@ impl<'a> Standing<'a> {
 
     /// Such as "last passed at 1a2b3c4d on 2026-01-31", where the latest runs have not.
     pub fn earlier_pass(&self) -> Option<String> {
-        let passed = self.batches.iter().rfind(|batch| batch.state() == State::Passed)?;
+        let passed = self.batches.iter().rfind(|batch| batch.state() == RunState::Passed)?;
         let commit = passed.commit().map(|commit| format!(" at {commit}")).unwrap_or_default();
-        (self.latest().state() != State::Passed)
+        (self.latest().state() != RunState::Passed)
             .then(|| format!("last passed{commit} on {}", passed.date()))
     }
 }
@@ -51,15 +51,15 @@ impl<'a> Batch<'a> {
     }
 
     /// Passed only if every run has.
-    pub fn state(&self) -> State {
-        use State::*;
-        let has = |state: &State| self.0.iter().any(|run| run.state() == *state);
+    pub fn state(&self) -> RunState {
+        use RunState::*;
+        let has = |state: &RunState| self.0.iter().any(|run| run.state() == *state);
         [Failed, Lost, Running, Pending, Cancelled].into_iter().find(has).unwrap_or(Passed)
     }
 
     /// Such as "3 of 4". A part of a sweep must not pass for the whole.
     pub fn score(&self) -> String {
-        let passed = self.0.iter().filter(|run| run.state() == State::Passed).count();
+        let passed = self.0.iter().filter(|run| run.state() == RunState::Passed).count();
         match self.record().batch_size.saturating_sub(self.0.len()) {
             0 => format!("{passed} of {}", self.0.len()),
             absent => format!("{passed} of {} ({absent} more not included)", self.0.len()),

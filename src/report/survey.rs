@@ -3,10 +3,10 @@
 use super::Table;
 use super::node::{gpu_cell, or_dash};
 use crate::diagnostic::Severity;
-use crate::diagnostic::talk::{BAD, DOUBTFUL, GOOD};
+use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD};
 use crate::diagnostic::text::{count, one_line};
 use crate::node::ranges;
-use crate::place::{NodeGroup, Survey, Verdict};
+use crate::place::{PlacementVerdict, Survey, SurveyedNodes};
 
 /// A table up to this long is shown whole. A longer one is cut to `SHORT`, faulty nodes first.
 const LONG: usize = 64;
@@ -60,18 +60,19 @@ pub fn survey_text(survey: &Survey, in_full: bool) -> String {
         .for_each(|gap| text += &format!("{DOUBTFUL}unknown{DOUBTFUL:#}: {}\n", one_line(gap)));
     text.extend(survey.remark.iter().map(|remark| format!("{}\n", one_line(remark))));
     let style = match survey.verdict {
-        Verdict::Fine => GOOD,
-        Verdict::Unknown => DOUBTFUL,
-        Verdict::Faulty => BAD,
+        PlacementVerdict::Fine => GOOD,
+        PlacementVerdict::Unknown => DOUBTFUL,
+        PlacementVerdict::Faulty => BAD,
     };
     let (ranks, nodes) = (count(survey.ranks_reported, "rank"), count(nodes, "node"));
     text + &format!("Placement of {ranks} on {nodes}: {style}{}{style:#}\n", survey.verdict)
 }
 
-fn telling(groups: &[NodeGroup]) -> Vec<&NodeGroup> {
-    let mut chosen: Vec<&NodeGroup> = groups.iter().collect();
+fn telling(groups: &[SurveyedNodes]) -> Vec<&SurveyedNodes> {
+    let mut chosen: Vec<&SurveyedNodes> = groups.iter().collect();
     if groups.iter().map(|group| group.ranks.len()).sum::<usize>() > LONG {
-        let worst = |group: &NodeGroup| group.findings.iter().map(|finding| finding.severity).max();
+        let worst =
+            |group: &SurveyedNodes| group.findings.iter().map(|finding| finding.severity).max();
         chosen.sort_by_key(|group| {
             std::cmp::Reverse(worst(group).filter(|worst| *worst > Severity::Note))
         });

@@ -5,7 +5,7 @@ use std::fmt;
 use anstyle::Style;
 use unicode_width::UnicodeWidthStr;
 
-use crate::diagnostic::talk::STRONG;
+use crate::diagnostic::console::STRONG;
 use crate::diagnostic::text::one_line;
 
 pub struct Table {

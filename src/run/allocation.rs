@@ -3,10 +3,11 @@
 use std::num::NonZeroU32;
 
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::Environment;
 use crate::shape::{Request, Shape};
-use crate::site::{SchedulerKind, Site};
+use crate::site::Site;
+use crate::slurm::variable;
 use crate::slurm::{Client, Fields};
 
 #[derive(Debug)]
@@ -23,15 +24,14 @@ pub struct Allocation {
 impl Allocation {
     /// Slurm is asked, because the variables outlive the job in a terminal that was started in it.
     pub fn around(site: &Site, environment: &Environment) -> Option<Self> {
-        let id = environment
-            .get("SLURM_JOB_ID")
-            .filter(|_| site.scheduler == SchedulerKind::Slurm && site.is_here())?;
+        let id =
+            environment.get(variable::JOB_ID).filter(|_| site.has_slurm() && site.is_here())?;
         let described = Client::new(environment)
             .ask("scontrol", &["-o", "-d", "show", "job", id])
             .unwrap_or_default();
         let job = Fields::of_line(&described);
         if job.get("JobState") != Some("RUNNING") {
-            talk::note(format!(
+            console::note(format!(
                 "SLURM_JOB_ID names job {id}, which is not running, so it is ignored"
             ));
             return None;
@@ -45,7 +45,7 @@ impl Allocation {
             gpus.rsplit_once(':').map_or((None, gpus), |(kind, n)| (Some(kind), n))
         });
         // As in `56(x2),8`.
-        let each = environment.get("SLURM_JOB_CPUS_PER_NODE").unwrap_or_default().split(',');
+        let each = environment.get(variable::JOB_CPUS_PER_NODE).unwrap_or_default().split(',');
         let cpus = each.filter_map(|entry| entry.split('(').next()?.parse().ok()).min();
         Some(Self {
             id: id.to_owned(),

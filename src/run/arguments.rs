@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use super::compose::Composer;
 use super::inputs::{Input, Kind};
 use super::subject::Subject;
-use super::{Planned, Workspace};
+use super::{PlannedPoint, Workspace};
 use crate::check::COMMANDS;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Word, files, look};
@@ -23,7 +23,7 @@ impl Composer<'_> {
         command: &mut Vec<Word>,
         inputs: &mut Vec<Input>,
     ) -> Result<()> {
-        if self.workspace.recipe.errand.is_some() {
+        if self.workspace.recipe.builtin_job.is_some() {
             return Ok(());
         }
         // A script of its own with no inputs stays among the user's files.
@@ -50,7 +50,7 @@ impl Composer<'_> {
     }
 
     /// A recipe's word may name an output, whose stale copy could pass for the result.
-    fn warn_if_left(&mut self, planned: &Planned, word: &Word, inputs: &[Input]) {
+    fn warn_if_left(&mut self, planned: &PlannedPoint, word: &Word, inputs: &[Input]) {
         let (job, root) = (&planned.job, &self.workspace.recipe.root);
         // `before` may bring the file, unless all that it does is to set the shell up.
         let may_come = job.before.as_ref().is_some_and(|before| !before.only_sets_up());
@@ -66,7 +66,7 @@ impl Composer<'_> {
         }
     }
 
-    fn object_to_second_launcher(&mut self, planned: &Planned, program: &str) -> Result<()> {
+    fn object_to_second_launcher(&mut self, planned: &PlannedPoint, program: &str) -> Result<()> {
         if !COMMANDS.is_launcher(program) && !COMMANDS.test_drivers.contains_key(program) {
             return Ok(());
         }
@@ -96,7 +96,7 @@ impl Composer<'_> {
 /// user's folder.
 pub(super) fn bring_along(
     workspace: &Workspace,
-    planned: &Planned,
+    planned: &PlannedPoint,
     word: &mut Word,
     inputs: &mut Vec<Input>,
 ) {
@@ -167,7 +167,7 @@ impl Mention {
         is_input.then(|| Self { before: before.to_owned(), path: path.components().collect() })
     }
 
-    fn of(word: &Word, folder: &Path, planned: &Planned, inputs: &[Input]) -> Option<Self> {
+    fn of(word: &Word, folder: &Path, planned: &PlannedPoint, inputs: &[Input]) -> Option<Self> {
         let text = word.as_literal()?;
         // Without a slash, a folder's name is as likely to be a subcommand or a Python module.
         let exists = |name: &str| {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Planned;
+use super::PlannedPoint;
 use crate::build::Builder;
 use crate::diagnostic::{Error, Result, Severity};
 use crate::host::Word;
@@ -28,7 +28,7 @@ pub struct Bound {
 impl Bound {
     /// With `standalone`, for a script that must do without sortie.
     pub fn of(
-        planned: &Planned,
+        planned: &PlannedPoint,
         launcher: &[Word],
         builder: &Builder,
         standalone: bool,
@@ -86,6 +86,6 @@ fn node_of(site: &Site, request: &Request) -> Option<Topology> {
 
 /// A rank is told the site only where that has policies for it.
 fn site_for_ranks(site: &Site) -> Vec<String> {
-    let site::Binding { local_memory, nic_policy, .. } = &site.binding;
+    let site::BindingPolicy { local_memory, nic_policy, .. } = &site.binding;
     if *local_memory || nic_policy.is_some() { site.flags() } else { Vec::new() }
 }

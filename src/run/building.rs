@@ -3,17 +3,17 @@
 use std::rc::Rc;
 use std::sync::LazyLock;
 
-use super::{Order, Planned, Workspace};
-use crate::build::{Builder, Wish};
+use super::{PlannedPoint, RunOptions, Workspace};
+use crate::build::{Builder, Requirements};
 use crate::diagnostic::Result;
 use crate::host::Document;
 use crate::recipe::Sweep;
 use crate::shape::Shape;
 
-impl Planned {
-    fn wish(&self) -> Wish<'_> {
+impl PlannedPoint {
+    fn wish(&self) -> Requirements<'_> {
         let Self { job, target, .. } = self;
-        Wish {
+        Requirements {
             target,
             needs: &job.needs,
             modules: &job.modules,
@@ -40,10 +40,10 @@ impl Workspace<'_> {
 
     /// A point for each set of software that the recipe's jobs use. A package's test is run by the
     /// build that needs it, and so is no reason for a build of its own.
-    pub fn plan_builds(&self, shape: Shape) -> Result<Vec<Planned>> {
+    pub fn plan_builds(&self, shape: Shape) -> Result<Vec<PlannedPoint>> {
         let mut planned = self.plan_every_job(&Sweep::of(shape))?;
         planned.dedup_by(|a, b| a.has_software_of(b));
-        let is_test = |point: &Planned| {
+        let is_test = |point: &PlannedPoint| {
             let packages = point.target.view.document.tables("package").unwrap_or_default();
             packages.iter().any(|(_, table)| {
                 table.value("test").is_ok_and(|test| test == Some(point.job.name.clone()))
@@ -58,18 +58,23 @@ impl Workspace<'_> {
     /// What `planned` want or, with `packages`, those alone.
     pub fn wishes<'w>(
         &self,
-        planned: &'w [Planned],
+        planned: &'w [PlannedPoint],
         packages: &'w [String],
-    ) -> Result<Vec<Wish<'w>>> {
+    ) -> Result<Vec<Requirements<'w>>> {
         static NOWHERE: LazyLock<Document> = LazyLock::new(Document::default);
-        let wish = |point: &'w Planned| {
-            let whole = Wish { modules: &[], ..point.wish() };
+        let wish = |point: &'w PlannedPoint| {
+            let whole = Requirements { modules: &[], ..point.wish() };
             Ok(match packages {
                 [] => whole,
                 [name] if *name == self.recipe.name && !point.target.view.packages()?.has(name) => {
                     whole
                 }
-                _ => Wish { needs: packages, written: &NOWHERE, with_project: false, ..whole },
+                _ => Requirements {
+                    needs: packages,
+                    written: &NOWHERE,
+                    with_project: false,
+                    ..whole
+                },
             })
         };
         planned.iter().map(wish).collect()
@@ -77,10 +82,14 @@ impl Workspace<'_> {
 }
 
 /// Lets one build job serve all of `planned`.
-pub(super) fn prepare(builder: &mut Builder, order: &Order, planned: &[Planned]) -> Result<()> {
+pub(super) fn prepare(
+    builder: &mut Builder,
+    order: &RunOptions,
+    planned: &[PlannedPoint],
+) -> Result<()> {
     // The jobs that it depends on come first.
     let last = planned.last().map(|point| point.job.name.clone());
     builder.testing = last.filter(|_| order.jobs.len() <= 1 && !order.is_ad_hoc());
-    let distinct = planned.chunk_by(Planned::has_software_of);
+    let distinct = planned.chunk_by(PlannedPoint::has_software_of);
     builder.prepare(&distinct.map(|same| same[0].wish()).collect::<Vec<_>>())
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Draft, Order, Planned, Workspace};
+use super::{Draft, PlannedPoint, RunOptions, Workspace};
 use crate::diagnostic::{Error, Result};
 use crate::recipe::{Point, Sweep};
 use crate::shape::Shape;
@@ -13,22 +13,22 @@ const LONGEST: usize = 200;
 /// Plans jobs so that each comes after those that it depends on.
 pub struct Chain<'a> {
     workspace: &'a Workspace<'a>,
-    order: &'a Order,
+    order: &'a RunOptions,
     known: &'a [String],
     named: &'a [String],
     /// The jobs whose dependencies are being followed, the outermost first.
     open: Vec<String>,
-    planned: Vec<Planned>,
+    planned: Vec<PlannedPoint>,
 }
 
 impl<'a> Chain<'a> {
     /// The points of the jobs `named`, and of all that they depend on.
     pub fn plan(
         workspace: &'a Workspace<'a>,
-        order: &'a Order,
+        order: &'a RunOptions,
         known: &'a [String],
         named: &'a [String],
-    ) -> Result<Vec<Planned>> {
+    ) -> Result<Vec<PlannedPoint>> {
         let mut chain =
             Self { workspace, order, known, named, open: Vec::new(), planned: Vec::new() };
         named.iter().try_for_each(|name| chain.add(name))?;
@@ -62,7 +62,7 @@ impl<'a> Chain<'a> {
         }
         let points = self.workspace.plan_job(Some(name), &self.sweep_for(name))?;
         self.open.push(name.clone());
-        for Planned { job, .. } in &points {
+        for PlannedPoint { job, .. } in &points {
             for earlier in job.depends_on.iter() {
                 self.add(earlier)
                     .map_err(|error| error.at(job.document.locate(&["depends_on", earlier])))?;

@@ -3,18 +3,18 @@
 use std::collections::HashSet;
 
 use super::compose::Composer;
-use super::{Draft, Order, Planned, Workspace};
-use crate::check::{self, COMMANDS, Checked, Rule, Setting};
-use crate::diagnostic::{Error, Finding, Location, Result, Severity, talk};
+use super::{Draft, PlannedPoint, RunOptions, Workspace};
+use crate::check::{self, COMMANDS, CheckContext, Checked, Rule};
+use crate::diagnostic::{Error, Finding, Location, Result, Severity, console};
 use crate::host::{Digest, Word};
 use crate::job::Script;
 use crate::recipe::Job;
-use crate::record::{Record, SchedulerChoice};
+use crate::record::Record;
 use crate::slurm::overrides_a_script;
 
 impl Workspace<'_> {
     /// What `check` finds in each distinct script of `order`. Nothing is changed.
-    pub fn check(&self, order: &Order) -> Result<Vec<Checked>> {
+    pub fn check(&self, order: &RunOptions) -> Result<Vec<Checked>> {
         let planned = self.plan(order)?;
         let mut builder = self.builder(true)?;
         (builder.is_brief, builder.gives_live_source) = (true, true);
@@ -30,9 +30,9 @@ impl Workspace<'_> {
     pub(super) fn vet(
         &self,
         drafts: &[Draft],
-        planned: &[Planned],
+        planned: &[PlannedPoint],
         composer: &Composer,
-        order: &Order,
+        order: &RunOptions,
     ) -> Result<()> {
         let checked = self.check_drafts(drafts, planned, composer, order, false)?;
         stop_for(checked.into_iter().flat_map(|checked| checked.findings).collect(), order.strict)?;
@@ -42,9 +42,9 @@ impl Workspace<'_> {
     fn check_drafts(
         &self,
         drafts: &[Draft],
-        planned: &[Planned],
+        planned: &[PlannedPoint],
         composer: &Composer,
-        order: &Order,
+        order: &RunOptions,
         tries: bool,
     ) -> Result<Vec<Checked>> {
         let mut said = HashSet::new();
@@ -56,12 +56,12 @@ impl Workspace<'_> {
                 continue;
             };
             let (job, environment) = (&planned[position].job, composer.environment_of(position));
-            let setting = Setting {
+            let setting = CheckContext {
                 site: &self.site,
                 environment: &environment.unwrap_or(self.environment).without(overrides_a_script),
                 folders: vec![self.recipe.root.clone(), self.folder.to_owned()],
                 // Inside an allocation the script has no directives.
-                sbatch: if record.scheduler == SchedulerChoice::Allocation {
+                sbatch: if record.scheduler.is_allocation() {
                     &record.request.options
                 } else {
                     &[]
@@ -94,7 +94,7 @@ impl Workspace<'_> {
 /// Shows `findings`, notes aside, and fails if one is an error or, when `strict`, a warning.
 pub(super) fn stop_for(mut findings: Vec<Finding>, strict: bool) -> Result<()> {
     findings.retain(|finding| finding.severity > Severity::Note);
-    findings.iter().for_each(|finding| talk::rendered(&(finding.render() + "\n")));
+    findings.iter().for_each(|finding| console::rendered(&(finding.render() + "\n")));
     let Some(Finding { rule, .. }) =
         findings.iter().find(|it| strict || it.severity == Severity::Error)
     else {
@@ -116,7 +116,7 @@ fn allowed_by(job: &Job) -> Result<Vec<Rule>> {
 }
 
 /// The warnings that have no rule count under `--strict` too.
-fn refuse_if_strict(composer: &Composer, order: &Order) -> Result<()> {
+fn refuse_if_strict(composer: &Composer, order: &RunOptions) -> Result<()> {
     match order.strict && !(composer.said.is_empty() && composer.builder.warned.is_empty()) {
         true => Err(Error::new(
             "`--strict` counts the warnings above as errors, so nothing was started",

@@ -13,17 +13,15 @@ use super::inputs::{self, Finder, Input, Kind};
 use super::program::Linkage;
 use super::subject::{Stack, Subject};
 use super::unchanged::{States, Uses};
-use super::{Order, Planned, Stdin, Workspace, options, standalone};
-use crate::build::{Builder, Target};
+use super::{PlannedPoint, RunOptions, Stdin, Workspace, options, standalone};
+use crate::build::{BuildTarget, Builder};
 use crate::check::{command_with_checked_pipes, with_checked_pipes};
-use crate::diagnostic::{Error, Finding, Result, talk};
+use crate::diagnostic::{Error, Finding, Result, console};
 use crate::host::{Environment, Word, unique_token};
-use crate::job::{Host, Inputs, Script, Supervision, names};
+use crate::job::{Inputs, Script, Supervision, names};
 use crate::recipe::{Bind, CommandLine, Job};
-use crate::record::{
-    Abort, GitState, Outcome, Record, Runs, SchedulerChoice, WatchKind, note_siblings,
-};
-use crate::site::SchedulerKind;
+use crate::record::{Abort, GitState, Outcome, Record, Runs, WatchKind, note_siblings};
+use crate::shape::JobHost;
 
 pub struct Draft {
     pub dir: PathBuf,
@@ -41,7 +39,7 @@ pub struct Draft {
 
 pub(super) struct Composer<'a> {
     pub workspace: &'a Workspace<'a>,
-    pub order: &'a Order,
+    pub order: &'a RunOptions,
     pub builder: Builder<'a>,
     /// For each planned point.
     pub stacks: Vec<Rc<Stack>>,
@@ -71,10 +69,10 @@ pub(super) struct Composer<'a> {
     pub is_standalone: bool,
 }
 
-type BindingKey = (*const Target, Bind, Vec<Word>, bool);
+type BindingKey = (*const BuildTarget, Bind, Vec<Word>, bool);
 
 impl<'a> Composer<'a> {
-    pub fn new(workspace: &'a Workspace<'a>, order: &'a Order, builder: Builder<'a>) -> Self {
+    pub fn new(workspace: &'a Workspace<'a>, order: &'a RunOptions, builder: Builder<'a>) -> Self {
         Self {
             workspace,
             order,
@@ -103,9 +101,9 @@ impl<'a> Composer<'a> {
     }
 
     /// Builds what the points need, after the checks that should not wait for a long build.
-    pub fn build(&mut self, planned: &[Planned]) -> Result<()> {
+    pub fn build(&mut self, planned: &[PlannedPoint]) -> Result<()> {
         let mut checked = Vec::new();
-        for Planned { job, .. } in planned {
+        for PlannedPoint { job, .. } in planned {
             let subject = (job.files(), &job.command, &job.restart, &job.before, &job.after);
             if checked.last() != Some(&subject) {
                 self.check_early(job)?;
@@ -115,7 +113,7 @@ impl<'a> Composer<'a> {
         self.freeze(planned)?;
         super::building::prepare(&mut self.builder, self.order, planned)?;
         let mut stacks: HashMap<_, Rc<Stack>> = HashMap::new();
-        for Planned { job, target, .. } in planned {
+        for PlannedPoint { job, target, .. } in planned {
             let key = (Rc::as_ptr(target), &job.needs.0, &job.modules.0);
             let stack = match stacks.entry(key) {
                 Entry::Occupied(known) => known.into_mut(),
@@ -164,7 +162,7 @@ impl<'a> Composer<'a> {
 
     /// A draft for each repeat of each point, numbered after the runs of `project`. The points of a
     /// job take turns, so that a slow hour does not fall on one of them.
-    pub fn drafts(&mut self, planned: &[Planned], project: &Runs) -> Result<Vec<Draft>> {
+    pub fn drafts(&mut self, planned: &[PlannedPoint], project: &Runs) -> Result<Vec<Draft>> {
         let folder = self.workspace.runs_folder();
         let mut drafts: Vec<Draft> = Vec::new();
         let mut numbers = project.next_number(&folder)..;
@@ -203,7 +201,7 @@ impl<'a> Composer<'a> {
             }
             note_siblings(&mut Vec::from_iter(drafts[first..].iter_mut().map(|it| &mut it.record)));
             self.warn_of_doubts(points, &drafts[first..], planned)?;
-            if job.pack && self.host() == Host::Batch && batch.batch_size > 1 {
+            if job.pack && self.host().is_batch() && batch.batch_size > 1 {
                 self.workspace.pack(points, &mut drafts[first..], &self.frozen_sortie()?)?;
             }
         }
@@ -211,15 +209,19 @@ impl<'a> Composer<'a> {
     }
 
     /// Whether the user asked for `job`, rather than for one that depends on it.
-    pub fn is_named(&self, job: &Job, planned: &[Planned]) -> bool {
+    pub fn is_named(&self, job: &Job, planned: &[PlannedPoint]) -> bool {
         self.order.jobs.contains(&job.name)
             || planned.last().is_some_and(|last| last.job.name == job.name)
     }
 
     /// The call's standard input, if `point` is to get it. One that a calling script has too may be
     /// that script's own, so it takes the place of no `stdin` and reaches a recipe's job only as a file.
-    pub(super) fn given_stdin(&self, point: &Planned, planned: &[Planned]) -> Option<&'a Stdin> {
-        let order: &'a Order = self.order;
+    pub(super) fn given_stdin(
+        &self,
+        point: &PlannedPoint,
+        planned: &[PlannedPoint],
+    ) -> Option<&'a Stdin> {
+        let order: &'a RunOptions = self.order;
         let is_meant = |given: &&Stdin| {
             !given.is_inherited
                 || (point.job.stdin.is_none() && (order.is_ad_hoc() || !given.is_copy()))
@@ -236,10 +238,10 @@ impl<'a> Composer<'a> {
     }
 
     /// The script of the one point that was built, to run in `dir` without sortie.
-    pub fn standalone(mut self, planned: &Planned, dir: PathBuf) -> Result<String> {
+    pub fn standalone(mut self, planned: &PlannedPoint, dir: PathBuf) -> Result<String> {
         let stack = Rc::clone(&self.stacks[0]);
         if self.builder.dry_run && stack.software.packages.iter().any(|package| package.built) {
-            talk::warn(
+            console::warn(
                 &Error::new("the script names builds that do not exist yet")
                     .hint("run `sortie build` on the cluster, and print the script there"),
             );
@@ -268,7 +270,7 @@ impl<'a> Composer<'a> {
         stdin: Option<&Stdin>,
     ) -> Result<Draft> {
         let (planned, stack) = (subject.planned, subject.stack);
-        let Planned { point, job, target, .. } = planned;
+        let PlannedPoint { point, job, target, .. } = planned;
         let (software, request) = (&stack.software, &target.request);
         let own_command = job.command.as_ref().filter(|_| !self.order.is_ad_hoc());
         let environment = stack.environment.as_ref();
@@ -321,7 +323,7 @@ impl<'a> Composer<'a> {
         let profiling = self.profiling(&subject, &launcher, &command[0], container.as_deref())?;
         let continuation = subject.continuation()?;
         // Elsewhere the supervisor sees to chains, and to the next attempt.
-        let is_batch = self.host() == Host::Batch;
+        let is_batch = self.host().is_batch();
         let asks_first = continuation.is_some() || (is_batch && !subject.dependencies.is_empty());
         let asks_last = is_batch && (continuation.is_some() || record.is_depended_on);
         let sortie = (!self.is_standalone).then(|| self.frozen_sortie()).transpose()?;
@@ -346,11 +348,7 @@ impl<'a> Composer<'a> {
                 scheduler_id: self.workspace.allocation.as_ref().map(|held| held.id.clone()),
                 ..Outcome::default()
             },
-            scheduler: match host {
-                Host::Local => SchedulerChoice::Local,
-                Host::Batch => SchedulerChoice::Slurm,
-                Host::Allocation => SchedulerChoice::Allocation,
-            },
+            scheduler: host,
             command: command.iter().map(Word::to_string).collect(),
             restart: restart.iter().flatten().map(Word::to_string).collect(),
             launcher: launcher.iter().map(Word::to_string).collect(),
@@ -481,8 +479,8 @@ impl<'a> Composer<'a> {
         })
     }
 
-    fn bound(&mut self, planned: &Planned, launcher: &[Word]) -> Result<Rc<Bound>> {
-        let Planned { job, target, .. } = planned;
+    fn bound(&mut self, planned: &PlannedPoint, launcher: &[Word]) -> Result<Rc<Bound>> {
+        let PlannedPoint { job, target, .. } = planned;
         let key = (Rc::as_ptr(target), job.bind.clone(), launcher.to_vec(), job.launches());
         if let Some((_, bound)) = self.last_bound.as_ref().filter(|(last, _)| *last == key) {
             return Ok(Rc::clone(bound));
@@ -493,18 +491,18 @@ impl<'a> Composer<'a> {
         Ok(bound)
     }
 
-    pub fn host(&self) -> Host {
-        match (self.workspace.site.scheduler, &self.workspace.allocation) {
-            (SchedulerKind::Local, _) => Host::Local,
-            (SchedulerKind::Slurm, None) => Host::Batch,
-            (SchedulerKind::Slurm, Some(_)) => Host::Allocation,
+    pub fn host(&self) -> JobHost {
+        match (self.workspace.site.has_slurm(), &self.workspace.allocation) {
+            (false, _) => JobHost::Local,
+            (true, None) => JobHost::Batch,
+            (true, Some(_)) => JobHost::Allocation,
         }
     }
 
     pub fn warn_once(&mut self, warning: &Error) {
         if !self.said.iter().any(|said| said == warning.message()) {
             self.said.push(warning.message().to_owned());
-            talk::warn(warning);
+            console::warn(warning);
         }
     }
 }

@@ -8,7 +8,7 @@ use super::inputs::Places;
 use crate::diagnostic::Result;
 use crate::host::{Digest, ProcessId, Readers, files, readers, secrets};
 use crate::job::names;
-use crate::record::{GitState, Provenance, Run, SchedulerChoice, WatchKind};
+use crate::record::{GitState, Provenance, Run, WatchKind};
 
 /// The caller holds the lock on the project's runs. `checkout` names the checkout that they are of.
 pub fn create(
@@ -73,7 +73,7 @@ fn stage_and_publish(
         (record.source, record.submitter) = (source.clone(), Some(submitter.clone()));
         (record.folder, record.checkout) = (Some(dir.clone()), checkout.clone());
         record.recipe_digest.clone_from(&recipe_digest);
-        record.cluster = cluster.clone().filter(|_| record.scheduler == SchedulerChoice::Slurm);
+        record.cluster = cluster.clone().filter(|_| record.scheduler.is_batch());
         files::write_script(&staged.join(names::SCRIPT), &script)?;
         if record.mask_secrets() || secrets::mask(&script) != script {
             Readers::Owner.restrict(&staged.join(names::SCRIPT))?;

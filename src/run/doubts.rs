@@ -2,11 +2,10 @@
 
 use super::compose::Composer;
 use super::inputs::Kind;
-use super::{Draft, Planned};
+use super::{Draft, PlannedPoint};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::glob;
-use crate::job::Host;
 use crate::recipe::near_misses_in;
 use crate::record::meets_other_point;
 
@@ -14,11 +13,11 @@ impl Composer<'_> {
     /// `points` are those of one job, `batch` its runs, and `all` the points of the whole call.
     pub(super) fn warn_of_doubts(
         &mut self,
-        points: &[Planned],
+        points: &[PlannedPoint],
         batch: &[Draft],
-        all: &[Planned],
+        all: &[PlannedPoint],
     ) -> Result<()> {
-        if self.workspace.recipe.errand.is_some() {
+        if self.workspace.recipe.builtin_job.is_some() {
             return Ok(());
         }
         let mut doubts = idle_comparisons(&points[0], batch, self.order.is_ad_hoc());
@@ -33,27 +32,31 @@ impl Composer<'_> {
             && self.is_named(&point.job, all)
             && self.given_stdin(point, all).is_none()
         {
-            talk::note(format!(
+            console::note(format!(
                 "job `{}` does not get the standard input, since the calling script has that too",
                 point.job.name
             ));
         }
         let mut lacks = points.iter().filter_map(|point| Some((point, absent_gpus(point)?)));
-        match lacks.next().filter(|_| self.host() != Host::Batch) {
+        match lacks.next().filter(|_| !self.host().is_batch()) {
             Some((point, lack))
-                if point.point.contains_key("gpu") && self.host() == Host::Allocation =>
+                if point.point.contains_key("gpu") && self.host().is_allocation() =>
             {
                 return Err(Error::new(lack)
                     .hint("leave the allocation, so that each point gets a job of its own"));
             }
-            Some((_, lack)) => talk::note(lack),
+            Some((_, lack)) => console::note(lack),
             None => {}
         }
         Ok(())
     }
 }
 
-fn idle_comparisons(Planned { job, .. }: &Planned, batch: &[Draft], is_ad_hoc: bool) -> Vec<Error> {
+fn idle_comparisons(
+    PlannedPoint { job, .. }: &PlannedPoint,
+    batch: &[Draft],
+    is_ad_hoc: bool,
+) -> Vec<Error> {
     let records = Vec::from_iter(batch.iter().map(|draft| &draft.record));
     let names: indexmap::IndexSet<&String> =
         records.iter().flat_map(|it| it.expectations.keys()).collect();
@@ -98,7 +101,10 @@ fn misspelt_placeholders(draft: &Draft) -> Vec<Error> {
     templates.filter_map(of_one).collect()
 }
 
-fn checkpoint_among_inputs(Planned { job, .. }: &Planned, draft: &Draft) -> Option<Error> {
+fn checkpoint_among_inputs(
+    PlannedPoint { job, .. }: &PlannedPoint,
+    draft: &Draft,
+) -> Option<Error> {
     let pattern = draft
         .record
         .continuation
@@ -121,7 +127,7 @@ fn checkpoint_among_inputs(Planned { job, .. }: &Planned, draft: &Draft) -> Opti
 }
 
 /// Runs that differ only in a variable which nothing reads agree whatever they compute.
-fn unused_variables(Planned { job, point, .. }: &Planned) -> Option<Error> {
+fn unused_variables(PlannedPoint { job, point, .. }: &PlannedPoint) -> Option<Error> {
     let is_compared = |key: &str| {
         job.metric.values().flat_map(|it| it.same_across.iter()).any(|it| it == key || it == "vars")
     };
@@ -143,7 +149,7 @@ fn unused_variables(Planned { job, point, .. }: &Planned) -> Option<Error> {
 }
 
 fn unlaunched_ranks(
-    (Planned { job, .. }, Draft { record, .. }): (&Planned, &Draft),
+    (PlannedPoint { job, .. }, Draft { record, .. }): (&PlannedPoint, &Draft),
 ) -> Option<Error> {
     let is_unlaunched = !job.launches() && job.placeholders().all(|name| name != "launcher");
     let has_mpi = record.libraries.keys().any(|name| name.starts_with("libmpi"));
@@ -158,7 +164,7 @@ fn unlaunched_ranks(
 }
 
 /// `run solve --vary vars.n=64,512` would solve one mesh twice, under two labels.
-fn unvaried_earlier_jobs(later: &Planned, all: &[Planned]) -> Vec<Error> {
+fn unvaried_earlier_jobs(later: &PlannedPoint, all: &[PlannedPoint]) -> Vec<Error> {
     let of_one = |name: &String| {
         let earlier = all.iter().find(|point| point.job.name == *name)?;
         let is_shared = |key: &&String| {
@@ -180,7 +186,7 @@ fn unvaried_earlier_jobs(later: &Planned, all: &[Planned]) -> Vec<Error> {
 }
 
 /// Outside a batch job, a run takes the GPUs that there are.
-fn absent_gpus(Planned { job, target, .. }: &Planned) -> Option<String> {
+fn absent_gpus(PlannedPoint { job, target, .. }: &PlannedPoint) -> Option<String> {
     let (shape, request) = (&job.shape, &target.request);
     let asked =
         shape.gpus_per_rank.or(shape.gpus_per_node).unwrap_or(u32::from(!shape.gpu.is_empty()));

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::build::{Store, clean};
-use crate::diagnostic::talk;
+use crate::diagnostic::console;
 use crate::diagnostic::text::count;
 use crate::execute;
 use crate::host::Environment;
@@ -60,7 +60,7 @@ pub fn mention_strays(config: &Config, environment: &Environment) {
         }
         let unfinished = runs.iter().filter(|run| run.state().is_active()).count();
         if unfinished > 0 {
-            talk::note(format!(
+            console::note(format!(
                 "{} is gone, and has {} in {}; `mkdir -p {3} && sortie -C {3} status` lists them",
                 root.display(),
                 count(unfinished, "unfinished run"),

@@ -8,7 +8,7 @@ use super::compose::Composer;
 use super::inputs::{Finder, Input, Kind};
 use super::python::PythonFolder;
 use super::subject::job_placeholders;
-use super::{Planned, Workspace, arguments};
+use super::{PlannedPoint, Workspace, arguments};
 use crate::diagnostic::Result;
 use crate::host::{Document, Word, glob};
 use crate::job::InputCopy;
@@ -34,7 +34,7 @@ impl Workspace<'_> {
     /// `placeholders` with `{source}` as the folder itself, and not its frozen copy.
     pub(super) fn with_live_source(
         &self,
-        planned: &Planned,
+        planned: &PlannedPoint,
         placeholders: &Placeholders,
     ) -> Placeholders {
         let mut placeholders = placeholders.clone();
@@ -64,13 +64,13 @@ fn in_real_folder(path: &Path) -> PathBuf {
 }
 
 impl Composer<'_> {
-    pub(super) fn allows_large_copy(&self, planned: &Planned) -> bool {
+    pub(super) fn allows_large_copy(&self, planned: &PlannedPoint) -> bool {
         self.order.allow.iter().any(|rule| rule.as_str() == LARGE_COPY)
             || planned.job.allow.iter().any(|rule| rule == LARGE_COPY)
     }
 
     /// Freezes all that can be named before the build. The rest follows as each run is drafted.
-    pub(super) fn freeze(&mut self, planned: &[Planned]) -> Result<()> {
+    pub(super) fn freeze(&mut self, planned: &[PlannedPoint]) -> Result<()> {
         if self.is_standalone {
             return Ok(());
         }
@@ -115,7 +115,7 @@ impl Composer<'_> {
     pub(super) fn note_finding(
         &mut self,
         outcome: Result<()>,
-        point: Option<&Planned>,
+        point: Option<&PlannedPoint>,
         key: &str,
     ) -> Result<()> {
         let Err(error) = outcome else { return Ok(()) };
@@ -131,7 +131,7 @@ impl Composer<'_> {
     }
 
     /// The inputs of `point` that need no build to be found, and whether its job uses the source.
-    fn early_inputs(&mut self, point: &Planned, all: &[Planned]) -> (Vec<Input>, bool) {
+    fn early_inputs(&mut self, point: &PlannedPoint, all: &[PlannedPoint]) -> (Vec<Input>, bool) {
         let (job, view, workspace) = (&point.job, &point.target.view, self.workspace);
         let placeholders = workspace.with_live_source(point, &Placeholders::default());
         let placeholders =
@@ -148,7 +148,7 @@ impl Composer<'_> {
             .and_then(|it| it.words(placeholders.filling(&job.document)).ok())
             .unwrap_or_default();
         let words: Vec<Word> = own.iter().cloned().chain(typed.iter().map(Word::literal)).collect();
-        if workspace.recipe.errand.is_none() {
+        if workspace.recipe.builtin_job.is_none() {
             for mut word in words.iter().skip(own.len().max(1)).cloned() {
                 arguments::bring_along(workspace, point, &mut word, &mut inputs);
             }
@@ -190,7 +190,7 @@ impl Composer<'_> {
     /// Freezes those of `inputs` that are not frozen yet, and notes them in `record`.
     pub(super) fn copies_of(
         &mut self,
-        planned: &Planned,
+        planned: &PlannedPoint,
         inputs: &[Input],
         record: &mut Record,
     ) -> Result<Vec<InputCopy>> {

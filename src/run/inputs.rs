@@ -4,12 +4,12 @@ use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
 
 use super::frozen_inputs::FrozenInputs;
-use super::{Planned, Stdin, Workspace};
+use super::{PlannedPoint, Stdin, Workspace};
 use crate::diagnostic::{Error, Result, nearest};
 use crate::host::glob::{matching, names_in};
 use crate::host::{Environment, Readers, Word, files, secrets};
 use crate::job::names;
-use crate::recipe::{Entry, Placeholders};
+use crate::recipe::{InputEntry, Placeholders};
 
 #[derive(Debug, Clone)]
 pub struct Input {
@@ -38,7 +38,7 @@ pub enum Kind {
 /// Finds the files that a job's `inputs`, `templates` and `data` name.
 pub struct Finder<'a> {
     workspace: &'a Workspace<'a>,
-    planned: &'a Planned,
+    planned: &'a PlannedPoint,
     /// The job's own, for the text of templates.
     placeholders: &'a Placeholders,
     /// For the paths. Each input is frozen by itself, so there `{source}` is the folder as it stands.
@@ -51,7 +51,7 @@ impl<'a> Finder<'a> {
     /// `environment` is the job's, where that is known.
     pub fn new(
         workspace: &'a Workspace<'a>,
-        planned: &'a Planned,
+        planned: &'a PlannedPoint,
         placeholders: &'a Placeholders,
         environment: Option<&'a Environment>,
         frozen: &'a mut FrozenInputs,
@@ -61,7 +61,7 @@ impl<'a> Finder<'a> {
         Self { workspace, planned, placeholders, of_paths, environment, frozen }
     }
 
-    fn entries(&self) -> Vec<(&'static str, &'a Entry)> {
+    fn entries(&self) -> Vec<(&'static str, &'a InputEntry)> {
         let lists = self.planned.job.files().into_iter();
         lists.flat_map(|(key, list)| list.iter().map(move |it| (key, it))).collect()
     }
@@ -89,7 +89,7 @@ impl<'a> Finder<'a> {
         if job.before.is_some() && !path.exists() && !written.contains("{run.") {
             return Ok(Some(name));
         }
-        let entry = Entry { from: written.clone(), to: None };
+        let entry = InputEntry { from: written.clone(), to: None };
         let found = self.named_by("inputs", &entry, may_lack)?;
         if found.len() > 1 || path.is_dir() {
             return Err(Error::new("`stdin` must name one file")
@@ -158,7 +158,7 @@ impl<'a> Finder<'a> {
     }
 
     /// The inputs, without a place unless `entry` gives one. A template is not filled in yet.
-    fn named_by(&mut self, key: &str, entry: &Entry, may_lack: bool) -> Result<Vec<Input>> {
+    fn named_by(&mut self, key: &str, entry: &InputEntry, may_lack: bool) -> Result<Vec<Input>> {
         let (recipe, written) = (&self.workspace.recipe, &entry.from);
         // A file may have a `$` in its name.
         let words = match written.contains('$') && recipe.root.join(written).exists() {

@@ -1,19 +1,22 @@
 //! A shell or a command on a compute node, in an allocation that ends with it.
 
 use super::submit::announce;
-use super::{Order, Workspace};
+use super::{RunOptions, Workspace};
 use crate::diagnostic::{Error, Result};
 use crate::explain;
 use crate::host::shell::{join, quote};
 use crate::job::Setup;
 use crate::recipe::Sweep;
-use crate::record::{Record, SchedulerChoice};
+use crate::record::Record;
+use crate::shape::JobHost;
 use crate::shape::{Request, Shape};
-use crate::site::SchedulerKind;
+use crate::slurm::SALLOC;
+use crate::slurm::SRUN;
+use crate::slurm::variable;
 use crate::slurm::{Client, overrides_a_script};
 
 /// What `sortie alloc` was asked for.
-pub struct Session {
+pub struct AllocOptions {
     pub job: Option<String>,
     pub shape: Shape,
     /// Empty for a shell.
@@ -33,7 +36,7 @@ pub struct Interactive {
 }
 
 impl Workspace<'_> {
-    pub fn interactive(&self, session: &Session) -> Result<Interactive> {
+    pub fn interactive(&self, session: &AllocOptions) -> Result<Interactive> {
         if let Some(allocation) = &self.allocation {
             return Err(Error::new(format!("you are inside allocation {} already", allocation.id))
                 .hint(
@@ -41,7 +44,7 @@ impl Workspace<'_> {
                 ));
         }
         let planned = match &session.job {
-            Some(job) => self.plan(&Order::of(vec![job.clone()], session.shape.clone()))?,
+            Some(job) => self.plan(&RunOptions::of(vec![job.clone()], session.shape.clone()))?,
             None => self.plan_job(None, &Sweep::of(session.shape.clone()))?,
         };
         let request = planned[0].target.request.clone();
@@ -53,14 +56,14 @@ impl Workspace<'_> {
         }?;
         let mut words = Vec::new();
         let mut script = String::new();
-        if self.site.scheduler == SchedulerKind::Slurm {
-            words.push("salloc".to_owned());
+        if self.site.has_slurm() {
+            words.push(SALLOC.to_owned());
             words.extend(self.salloc_options(&request, session));
             // The step that Slurm itself makes for a shell: it takes nothing from later steps.
-            words.extend(["srun", "--interactive", "--preserve-env"].map(String::from));
+            words.extend([SRUN, "--interactive", "--preserve-env"].map(String::from));
             words.extend(session.has_terminal.then(|| "--pty".into()));
             // That step sets the variable to `none`, which a later srun would follow.
-            script += &match self.environment.get("SLURM_MPI_TYPE") {
+            script += &match self.environment.get(variable::MPI_TYPE) {
                 Some(own) => format!("export SLURM_MPI_TYPE={}\n", quote(own)),
                 None => "unset SLURM_MPI_TYPE\n".into(),
             };
@@ -71,7 +74,7 @@ impl Workspace<'_> {
         Ok(Interactive { request, words, script })
     }
 
-    fn salloc_options(&self, request: &Request, session: &Session) -> Vec<String> {
+    fn salloc_options(&self, request: &Request, session: &AllocOptions) -> Vec<String> {
         let is_named = request.option("job-name").is_some();
         let name = self.site.job_name(&format!("{}-alloc", self.recipe.name));
         let own = [
@@ -81,7 +84,7 @@ impl Workspace<'_> {
         own.into_iter().flatten().chain(request.options.iter().cloned()).collect()
     }
 
-    fn session_script(&self, setup: &Setup, session: &Session) -> String {
+    fn session_script(&self, setup: &Setup, session: &AllocOptions) -> String {
         if !session.command.is_empty() {
             return format!("set -e\n{}exec -- {}\n", setup.for_script(), join(&session.command));
         }
@@ -115,9 +118,9 @@ impl Workspace<'_> {
     }
 
     /// Says what `request` takes and can cost, as for a run called `name`.
-    pub fn foretell(&self, name: &str, request: &Request, is_dry_run: bool) {
+    pub fn announce_request(&self, name: &str, request: &Request, is_dry_run: bool) {
         let is_billed = !request.options.is_empty();
-        let scheduler = if is_billed { SchedulerChoice::Slurm } else { SchedulerChoice::Local };
+        let scheduler = if is_billed { JobHost::Batch } else { JobHost::Local };
         let record =
             Record { job: name.into(), request: request.clone(), scheduler, ..Record::default() };
         announce(self, [&record], is_dry_run);
@@ -125,7 +128,7 @@ impl Workspace<'_> {
 
     /// Refuses, before any work is done for it, a request that cannot be handed over from here.
     pub fn require_cluster(&self, request: &Request) -> Result<()> {
-        if self.site.scheduler != SchedulerKind::Slurm || self.allocation.is_some() {
+        if !self.site.has_slurm() || self.allocation.is_some() {
             return Ok(());
         }
         if !self.site.is_here() {
@@ -144,7 +147,7 @@ impl Workspace<'_> {
     /// Asks Slurm beforehand, since the status of `salloc` does not tell a refusal from a command
     /// that failed. Only a refusal whose cause is known counts.
     pub fn try_allocation(&self, request: &Request, x11: bool) -> Result<()> {
-        if self.site.scheduler != SchedulerKind::Slurm {
+        if !self.site.has_slurm() {
             return Ok(());
         }
         if x11 && self.environment.get("DISPLAY").is_none() {
@@ -152,8 +155,8 @@ impl Workspace<'_> {
                 .hint("log in to the cluster with `ssh -X` or `ssh -Y`"));
         }
         let client = Client::new(&self.environment.without(overrides_a_script));
-        let trial = client.command("srun").arg("--test-only").args(&request.options).arg("true");
-        let answer = trial.output(client.patience())?;
+        let trial = client.command(SRUN).arg("--test-only").args(&request.options).arg("true");
+        let answer = trial.output(client.timeout())?;
         let causes = explain::text(&answer.stderr, Some(&self.site));
         match causes.first().filter(|_| !answer.succeeded()) {
             None => Ok(()),

@@ -40,19 +40,20 @@ use std::path::Path;
 pub use compose::Draft;
 pub use container::answer as survey_container;
 pub use finding::{mention_strays, runs_of};
-pub use interactive::{Interactive, Session};
-pub use plan::Planned;
+pub use interactive::{AllocOptions, Interactive};
+pub use plan::PlannedPoint;
 pub use resume::resume;
 pub use stdin::Stdin;
 pub use unchanged::verify;
 pub use watch::{show_verdict, watch};
 
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::Environment;
 use crate::recipe::{Recipe, Sweep};
 use crate::record::{Run, Runs};
 use crate::shape::Shape;
-use crate::site::{Config, SchedulerKind, Site};
+use crate::site::{Config, Site};
+use crate::slurm::SBATCH;
 use allocation::Allocation;
 use compose::Composer;
 
@@ -71,7 +72,7 @@ pub struct Workspace<'a> {
 
 /// What `sortie run` was asked for.
 #[derive(Debug, Default)]
-pub struct Order {
+pub struct RunOptions {
     pub jobs: Vec<String>,
     /// Added to each job's command; with no job, the command itself.
     pub arguments: Vec<String>,
@@ -87,7 +88,7 @@ pub struct Order {
     pub profiled_ranks: Vec<crate::job::RankRange>,
 }
 
-impl Order {
+impl RunOptions {
     /// With no flags but those of `shape`.
     pub fn of(jobs: Vec<String>, shape: Shape) -> Self {
         Self { jobs, sweep: Sweep::of(shape), ..Self::default() }
@@ -124,10 +125,10 @@ impl<'a> Workspace<'a> {
     }
 
     /// The runs that `order` would make. Nothing is changed.
-    pub fn rehearse(&self, order: &Order) -> Result<Vec<Draft>> {
+    pub fn rehearse(&self, order: &RunOptions) -> Result<Vec<Draft>> {
         let planned = self.plan(order)?;
         if let Err(missing) = self.require_accounts(&planned) {
-            talk::warn(&missing);
+            console::warn(&missing);
         }
         let mut composer = Composer::new(self, order, self.builder(true)?);
         composer.build(&planned)?;
@@ -140,11 +141,10 @@ impl<'a> Workspace<'a> {
 
     /// Builds what is stale, makes the runs and hands them over. An error after the first has been
     /// handed over comes with those that were.
-    pub fn start(&self, order: &Order) -> Result<(Vec<Run>, Option<Error>)> {
+    pub fn start(&self, order: &RunOptions) -> Result<(Vec<Run>, Option<Error>)> {
         let planned = self.plan(order)?;
         self.require_accounts(&planned)?;
-        if self.site.scheduler == SchedulerKind::Slurm && self.environment.which("sbatch").is_none()
-        {
+        if self.site.has_slurm() && self.environment.which(SBATCH).is_none() {
             return Err(Error::new(format!(
                 "site `{}` uses Slurm, and this machine has no `sbatch`",
                 self.site.name
@@ -169,7 +169,7 @@ impl<'a> Workspace<'a> {
         submit::submit(self, runs)
     }
 
-    fn require_accounts(&self, planned: &[Planned]) -> Result<()> {
+    fn require_accounts(&self, planned: &[PlannedPoint]) -> Result<()> {
         let mut requests =
             planned.iter().map(|point| &point.target.request).filter(|_| self.allocation.is_none());
         requests.try_for_each(|request| self.site.require_account(request))

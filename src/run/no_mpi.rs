@@ -2,11 +2,11 @@
 
 use super::compose::Composer;
 use super::inputs::Input;
-use super::program::{self, Whereabouts};
+use super::program::{self, ProgramLocation};
 use super::subject::Subject;
 use crate::binary;
 use crate::check::{COMMANDS, Rule};
-use crate::diagnostic::{Finding, Severity, talk};
+use crate::diagnostic::{Finding, Severity, console};
 use crate::host::{Word, look};
 
 impl Composer<'_> {
@@ -28,10 +28,10 @@ impl Composer<'_> {
             COMMANDS.program_of(&Vec::from_iter(command.iter().map(Word::to_string)))?.to_owned();
         let path =
             match program::locate(&name, inputs, software, environment, self.base_of_command()) {
-                Whereabouts::At(path) | Whereabouts::Built(path) | Whereabouts::Beside(path) => {
-                    path
-                }
-                Whereabouts::Nowhere => return None,
+                ProgramLocation::At(path)
+                | ProgramLocation::Built(path)
+                | ProgramLocation::Beside(path) => path,
+                ProgramLocation::Nowhere => return None,
             };
         if COMMANDS.utilities.has(&path.file_name()?.to_string_lossy()) {
             return None;
@@ -48,8 +48,8 @@ impl Composer<'_> {
             "`{name}` has no MPI in it, so {ranks} ranks are {ranks} separate copies of it"
         );
         // Without that need, the copies may well be meant, and each take its own share by its rank.
-        if lacks && is_new && !needs_mpi && self.workspace.recipe.errand.is_none() {
-            talk::note(&message);
+        if lacks && is_new && !needs_mpi && self.workspace.recipe.builtin_job.is_none() {
+            console::note(&message);
         }
         let fix = "build it with the MPI's compilers and with the project's own switch for MPI, or run one rank";
         (lacks && needs_mpi)

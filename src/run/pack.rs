@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::path::Path;
 
 use super::inputs::{Input, Kind};
-use super::{Draft, Planned, Workspace};
+use super::{Draft, PlannedPoint, Workspace};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Context, Error, Result};
 use crate::job::{names, pack_script};
@@ -15,7 +15,7 @@ impl Workspace<'_> {
     /// Makes the runs of `drafts`, which are those of `points`, share one job.
     pub(super) fn pack(
         &self,
-        points: &[Planned],
+        points: &[PlannedPoint],
         drafts: &mut [Draft],
         sortie: &Path,
     ) -> Result<()> {
@@ -58,7 +58,7 @@ impl Workspace<'_> {
         Ok(())
     }
 
-    fn request_for_pack(&self, points: &[Planned], drafts: &[Draft]) -> Result<Request> {
+    fn request_for_pack(&self, points: &[PlannedPoint], drafts: &[Draft]) -> Result<Request> {
         let first = &points[0].job.shape;
         let place = |shape: &Shape| {
             (shape.partition.clone(), shape.gpu.clone(), shape.qos.clone(), shape.account.clone())

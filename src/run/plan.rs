@@ -4,24 +4,24 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::profiler_choice::Candidates;
-use super::{Order, Workspace};
-use crate::build::{Target, without_dated_gpus};
+use super::{RunOptions, Workspace};
+use crate::build::{BuildTarget, without_dated_gpus};
 use crate::diagnostic::text::{count, quoted_list};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::node::Backend;
-use crate::recipe::{Job, Point, Sweep, View};
+use crate::recipe::{Job, Point, RecipeView, Sweep};
 use crate::shape::{Request, Shape};
 
-pub struct Planned {
+pub struct PlannedPoint {
     pub point: Point,
     pub job: Job,
     /// Shared by the points that have one shape.
-    pub target: Rc<Target>,
+    pub target: Rc<BuildTarget>,
     pub profilers: Candidates,
 }
 
 impl Workspace<'_> {
-    fn view(&self, backend: Option<Backend>) -> Result<View> {
+    fn view(&self, backend: Option<Backend>) -> Result<RecipeView> {
         self.recipe.view(backend, &self.site.lineage)
     }
 
@@ -34,13 +34,13 @@ impl Workspace<'_> {
         self.view(self.recipe.has_backend_tables().then(default).flatten())?.job_names()
     }
 
-    pub fn plan(&self, order: &Order) -> Result<Vec<Planned>> {
+    pub fn plan(&self, order: &RunOptions) -> Result<Vec<PlannedPoint>> {
         let mut planned = self.plan_jobs(order)?;
         self.add_profilers(order, &mut planned)?;
         Ok(planned)
     }
 
-    fn plan_jobs(&self, order: &Order) -> Result<Vec<Planned>> {
+    fn plan_jobs(&self, order: &RunOptions) -> Result<Vec<PlannedPoint>> {
         let known = self.job_names()?;
         if order.is_ad_hoc() {
             return self.plan_job(None, &order.sweep);
@@ -68,7 +68,7 @@ impl Workspace<'_> {
     }
 
     /// The points of all the recipe's jobs or, if it has none, of a job with the defaults.
-    pub fn plan_every_job(&self, sweep: &Sweep) -> Result<Vec<Planned>> {
+    pub fn plan_every_job(&self, sweep: &Sweep) -> Result<Vec<PlannedPoint>> {
         let mut planned = Vec::new();
         for name in self.job_names()? {
             planned.extend(self.plan_job(Some(&name), sweep)?);
@@ -79,18 +79,18 @@ impl Workspace<'_> {
     /// The points of the job `name`, or of one that has `[defaults]` alone.
     ///
     /// The backend follows from the shape, and `[on.BACKEND]` may then change anything.
-    pub fn plan_job(&self, name: Option<&str>, sweep: &Sweep) -> Result<Vec<Planned>> {
+    pub fn plan_job(&self, name: Option<&str>, sweep: &Sweep) -> Result<Vec<PlannedPoint>> {
         let plain = self.plan_in(&self.view(None)?, name, sweep)?;
         if !self.recipe.has_backend_tables() {
             return Ok(plain);
         }
-        let backend = |point: &Planned| point.target.toolchain.backend;
+        let backend = |point: &PlannedPoint| point.target.toolchain.backend;
         let backends: indexmap::IndexSet<Backend> = plain.iter().map(backend).collect();
         let first_seen: HashMap<String, Backend> =
             plain.iter().map(|point| (format!("{:?}", point.point), backend(point))).collect();
         let mut planned = Vec::new();
         for own in &backends {
-            let belongs = |point: &Planned| {
+            let belongs = |point: &PlannedPoint| {
                 first_seen.get(&format!("{:?}", point.point)).copied().unwrap_or(backend(point))
                     == *own
             };
@@ -101,8 +101,13 @@ impl Workspace<'_> {
         Ok(planned)
     }
 
-    fn plan_in(&self, view: &View, name: Option<&str>, sweep: &Sweep) -> Result<Vec<Planned>> {
-        let mut targets: HashMap<Shape, Rc<Target>> = HashMap::new();
+    fn plan_in(
+        &self,
+        view: &RecipeView,
+        name: Option<&str>,
+        sweep: &Sweep,
+    ) -> Result<Vec<PlannedPoint>> {
+        let mut targets: HashMap<Shape, Rc<BuildTarget>> = HashMap::new();
         let mut planned = Vec::new();
         for (point, mut job) in view.points(name, sweep)? {
             if let Some(container) = self.site.container.as_ref().filter(|_| job.image().is_some())
@@ -120,7 +125,7 @@ impl Workspace<'_> {
                 }
             };
             targets.insert(job.shape.clone(), Rc::clone(&target));
-            planned.push(Planned { point, job, target, profilers: Candidates::default() });
+            planned.push(PlannedPoint { point, job, target, profilers: Candidates::default() });
         }
         Ok(planned)
     }
@@ -145,7 +150,7 @@ impl Workspace<'_> {
                 count(request.ranks_per_node, "rank"),
                 request.cores_per_rank
             );
-            talk::warn(
+            console::warn(
                 &Error::new(format!(
                     "{fits}, which leaves {} idle",
                     count(node.gpus - request.gpus_per_node, "GPU")
@@ -155,7 +160,7 @@ impl Workspace<'_> {
         }
     }
 
-    fn target(&self, view: &View, shape: &Shape, job: Option<&Job>) -> Result<Target> {
+    fn target(&self, view: &RecipeView, shape: &Shape, job: Option<&Job>) -> Result<BuildTarget> {
         let mut shape = shape.clone();
         let build = view.build()?.unwrap_or_default();
         shape.toolchain = shape.toolchain.or(build.value("toolchain")?);
@@ -196,6 +201,6 @@ impl Workspace<'_> {
             .site
             .toolchain(shape.toolchain.as_deref(), &request, &toolchains)
             .map_err(placed)?;
-        Ok(Target { view: view.clone(), toolchain, request })
+        Ok(BuildTarget { view: view.clone(), toolchain, request })
     }
 }

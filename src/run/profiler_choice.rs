@@ -2,14 +2,13 @@
 
 use std::rc::Rc;
 
-use super::{Order, Planned, Workspace};
-use crate::build::{Builder, Software, Target};
+use super::{PlannedPoint, RunOptions, Workspace};
+use crate::build::{BuildTarget, Builder, Software};
 use crate::diagnostic::text::quoted_list;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::Environment;
 use crate::job::Profiler;
 use crate::recipe::Job;
-use crate::site::SchedulerKind;
 
 const AUTO: &str = "auto";
 
@@ -23,7 +22,7 @@ pub struct Candidates {
 
 impl Candidates {
     /// Each with each of its names, the one that was asked for first.
-    pub(super) fn names(&self, order: &Order) -> Vec<(&Profiler, &str)> {
+    pub(super) fn names(&self, order: &RunOptions) -> Vec<(&Profiler, &str)> {
         let mut names: Vec<(&Profiler, &str)> = (self.suitable.iter())
             .flat_map(|it| it.names.iter().map(move |name| (&**it, name.as_str())))
             .collect();
@@ -33,14 +32,14 @@ impl Candidates {
 
     pub(super) fn installed(
         &self,
-        order: &Order,
+        order: &RunOptions,
         environment: &Environment,
     ) -> Option<(&Profiler, &str)> {
         (self.names(order).into_iter())
             .find(|(profiler, name)| environment.which(&profiler.program(name)).is_some())
     }
 
-    pub(super) fn missing(&self, order: &Order) -> Error {
+    pub(super) fn missing(&self, order: &RunOptions) -> Error {
         let names = self.names(order);
         let programs = quoted_list(names.iter().map(|(profiler, name)| profiler.program(name)));
         Error::new(format!("the job's PATH has no profiler {programs}")).hint(format!(
@@ -52,7 +51,11 @@ impl Candidates {
 
 impl Workspace<'_> {
     /// Gives the jobs that were asked for their profilers, and the software that those come with.
-    pub(super) fn add_profilers(&self, order: &Order, planned: &mut [Planned]) -> Result<()> {
+    pub(super) fn add_profilers(
+        &self,
+        order: &RunOptions,
+        planned: &mut [PlannedPoint],
+    ) -> Result<()> {
         let Some(wanted) = &order.profiler else { return Ok(()) };
         let folders = [
             self.config.sites_dir().with_file_name("profilers"),
@@ -67,8 +70,8 @@ impl Workspace<'_> {
             return Err(Error::unknown("profiler", wanted, Vec::from_iter(names)));
         }
         let last = planned.last().map(|point| point.job.name.clone());
-        let mut looker = self.looker()?;
-        for Planned { job, target, profilers, .. } in planned {
+        let mut inspector = self.inspector()?;
+        for PlannedPoint { job, target, profilers, .. } in planned {
             if !order.jobs.contains(&job.name) && last.as_ref() != Some(&job.name) {
                 continue;
             }
@@ -86,7 +89,7 @@ impl Workspace<'_> {
                 && job.image().is_none()
                 && let Some(modules) =
                     self.site.lineage.iter().rev().find_map(|site| best.modules_at.get(site))
-                && (look(&mut looker, job, target).and_then(|software| software.environment()))
+                && (look(&mut inspector, job, target).and_then(|software| software.environment()))
                     .is_none_or(|environment| profilers.installed(order, &environment).is_none())
             {
                 job.also_use(None, modules);
@@ -96,7 +99,11 @@ impl Workspace<'_> {
     }
 
     /// Does not let a tool that is missing or may not measure wait for a long build.
-    pub(super) fn require_profilers(&self, order: &Order, planned: &[Planned]) -> Result<()> {
+    pub(super) fn require_profilers(
+        &self,
+        order: &RunOptions,
+        planned: &[PlannedPoint],
+    ) -> Result<()> {
         let profiled = planned.iter().filter(|point| !point.profilers.suitable.is_empty());
         // Where a job with an image or a PATH of its own finds the tool is known only later.
         let mut profiled = Vec::from_iter(
@@ -106,9 +113,9 @@ impl Workspace<'_> {
             return Ok(());
         }
         profiled.dedup_by(|a, b| a.has_software_of(b));
-        let (mut looker, mut doubt) = (self.looker()?, None);
-        for Planned { job, target, profilers, .. } in profiled {
-            let Some(software) = look(&mut looker, job, target) else { continue };
+        let (mut inspector, mut doubt) = (self.inspector()?, None);
+        for PlannedPoint { job, target, profilers, .. } in profiled {
+            let Some(software) = look(&mut inspector, job, target) else { continue };
             let Some(environment) = software.environment() else { continue };
             let names = profilers.names(order);
             let is_packaged = names.iter().any(|(_, name)| job.needs.iter().any(|it| it == name));
@@ -116,7 +123,7 @@ impl Workspace<'_> {
             let unbuilt = Vec::from_iter(unbuilt.map(|package| &package.node.name));
             match profilers.installed(order, &environment) {
                 // Compute nodes may allow what a login node does not.
-                Some(_) if self.site.scheduler != SchedulerKind::Local => {}
+                Some(_) if self.site.has_slurm() => {}
                 Some((profiler, _)) => profiler.denial(&environment).map_or(Ok(()), Err)?,
                 None if is_packaged => {}
                 None if unbuilt.is_empty() => return Err(profilers.missing(order)),
@@ -129,20 +136,20 @@ impl Workspace<'_> {
                 }
             }
         }
-        doubt.iter().for_each(talk::warn);
+        doubt.iter().for_each(console::warn);
         Ok(())
     }
 
-    fn looker(&self) -> Result<Builder<'_>> {
-        let mut looker = self.builder(true)?;
-        looker.only_looks = true;
-        Ok(looker)
+    fn inspector(&self) -> Result<Builder<'_>> {
+        let mut inspector = self.builder(true)?;
+        inspector.only_looks = true;
+        Ok(inspector)
     }
 }
 
 /// The job's software as far as it is built. What goes wrong here is for the build to report.
-fn look(looker: &mut Builder, job: &Job, target: &Target) -> Option<Software> {
-    looker.provide(target, &job.needs, &job.modules, &job.document).ok()
+fn look(inspector: &mut Builder, job: &Job, target: &BuildTarget) -> Option<Software> {
+    inspector.provide(target, &job.needs, &job.modules, &job.document).ok()
 }
 
 /// Those of `all` that `wanted` means and that can measure the job; at least one.
@@ -150,7 +157,7 @@ fn suitable(
     all: &[Rc<Profiler>],
     wanted: &str,
     job: &Job,
-    target: &Target,
+    target: &BuildTarget,
 ) -> Result<Vec<Rc<Profiler>>> {
     let backend = target.toolchain.backend;
     let suits = |it: &&Rc<Profiler>| match wanted.eq_ignore_ascii_case(AUTO) {

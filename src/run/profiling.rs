@@ -4,7 +4,7 @@ use std::path::Path;
 
 use indexmap::IndexMap;
 
-use super::Planned;
+use super::PlannedPoint;
 use super::compose::Composer;
 use super::container::Contained;
 use super::subject::Subject;
@@ -12,7 +12,7 @@ use crate::binary::Loader;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result};
 use crate::host::Word;
-use crate::job::{Host, Profiler, Profiling, RUN_STEP};
+use crate::job::{Profiler, Profiling, RUN_STEP};
 use crate::recipe::ProfilerArgs;
 
 impl Composer<'_> {
@@ -23,7 +23,7 @@ impl Composer<'_> {
         program: &Word,
         container: Option<&Contained>,
     ) -> Result<Option<Profiling>> {
-        let Planned { job, target, profilers, .. } = subject.planned;
+        let PlannedPoint { job, target, profilers, .. } = subject.planned;
         let Some((profiler, tool)) = self.installed_profiler(subject, container)? else {
             return Ok(None);
         };
@@ -85,7 +85,7 @@ impl Composer<'_> {
         subject: &'s Subject,
         container: Option<&Contained>,
     ) -> Result<Option<(&'s Profiler, &'s str)>> {
-        let Planned { job, profilers, .. } = subject.planned;
+        let PlannedPoint { job, profilers, .. } = subject.planned;
         let names = profilers.names(self.order);
         let (Some(first), Some(mut environment)) =
             (names.first(), subject.stack.environment.clone())
@@ -115,7 +115,7 @@ impl Composer<'_> {
             return Ok(Some(*first));
         };
         match found.0.denial(&environment) {
-            Some(denial) if self.host() == Host::Local && !self.builder.dry_run => {
+            Some(denial) if !self.host().is_under_slurm() && !self.builder.dry_run => {
                 return Err(denial);
             }
             // Compute nodes may allow what a login node does not.

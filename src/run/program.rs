@@ -28,7 +28,7 @@ impl Linkage {
         else {
             return Self { is_script: true, ..Self::default() };
         };
-        let kind = |mpi: &binary::Mpi| mpi.abi.parse().ok();
+        let kind = |mpi: &binary::LinkedMpi| mpi.abi.parse().ok();
         Self {
             mpi: report.mpi.first().and_then(kind),
             has_gpu_mpi: report.gpu_mpi.is_some(),
@@ -46,7 +46,7 @@ impl Linkage {
     }
 }
 
-pub enum Whereabouts {
+pub enum ProgramLocation {
     /// The job finds it at this path, or finds its copy.
     At(PathBuf),
     /// A relative path that means nothing in the run's folder, for a built program.
@@ -63,16 +63,16 @@ pub fn locate(
     software: &Software,
     environment: &Environment,
     base: &Path,
-) -> Whereabouts {
+) -> ProgramLocation {
     let path = Path::new(name);
     if !name.contains('/') || path.is_absolute() {
-        return environment.which(name).map_or(Whereabouts::Nowhere, Whereabouts::At);
+        return environment.which(name).map_or(ProgramLocation::Nowhere, ProgramLocation::At);
     }
     let plain = path.strip_prefix(".").unwrap_or(path);
     if let Some((input, rest)) =
         inputs.iter().find_map(|input| Some((input, plain.strip_prefix(&input.to).ok()?)))
     {
-        return Whereabouts::At(input.from.join(rest).components().collect());
+        return ProgramLocation::At(input.from.join(rest).components().collect());
     }
     // The frozen build comes before a copy that was once compiled by hand in the checkout.
     let built = software.project().zip(path.file_name()).and_then(|(project, file)| {
@@ -82,9 +82,9 @@ pub fn locate(
     });
     let beside = Some(base.join(plain)).filter(|path| path.is_file());
     built
-        .map(Whereabouts::Built)
-        .or(beside.map(Whereabouts::Beside))
-        .unwrap_or(Whereabouts::Nowhere)
+        .map(ProgramLocation::Built)
+        .or(beside.map(ProgramLocation::Beside))
+        .unwrap_or(ProgramLocation::Nowhere)
 }
 
 /// The message for a program that was not found, and whether a built one was surely meant.

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::Planned;
+use super::PlannedPoint;
 use super::compose::Composer;
 use crate::check::COMMANDS;
 use crate::host::{Environment, Word, files, glob};
@@ -38,12 +38,15 @@ impl Composer<'_> {
     /// Any command may start Python, so those that `environment` leads to always count.
     pub(super) fn python_folders(
         &self,
-        point: &Planned,
+        point: &PlannedPoint,
         command: &[Word],
         environment: &Environment,
     ) -> Vec<PythonFolder> {
         let (job, root) = (&point.job, self.builder.real_root());
-        if job.image().is_some() || self.workspace.recipe.errand.is_some() || command.is_empty() {
+        if job.image().is_some()
+            || self.workspace.recipe.builtin_job.is_some()
+            || command.is_empty()
+        {
             return Vec::new();
         }
         // The source of a package that is built would hide the one that was installed.

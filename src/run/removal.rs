@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::frozen_inputs;
 use crate::execute;
 use crate::host::{Environment, Lock, files, glob, mark};
-use crate::record::{Run, Runs, State};
+use crate::record::{Run, RunState, Runs};
 use crate::site::Config;
 
 /// Splits `chosen`, which are among the project's runs `own`, into those that can go and those that must stay.
@@ -36,7 +36,7 @@ pub fn removable<'r>(
         .collect();
     let still_queued = execute::still_queued(&ended, environment);
     let is_over = |(run, is_queued): &(&Run, crate::diagnostic::Result<bool>)| {
-        !is_queued.as_ref().map_or(run.state() == State::Lost, |it| *it)
+        !is_queued.as_ref().map_or(run.state() == RunState::Lost, |it| *it)
     };
     let mut doomed: Vec<&Run> =
         ended.into_iter().zip(still_queued).filter(is_over).map(|(run, _)| run).collect();

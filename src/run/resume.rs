@@ -11,7 +11,7 @@ use crate::execute;
 use crate::host::shell::{quote, quote_path};
 use crate::host::{Environment, files};
 use crate::job::names;
-use crate::record::{Note, Run, Runs, SchedulerChoice, State};
+use crate::record::{Note, Run, RunState, Runs};
 use crate::site::Config;
 
 /// Resumes those of `chosen`, places in `runs`, that can be, and returns their places.
@@ -40,7 +40,7 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
         .collect();
     execute::refresh(runs, environment);
     let has_failed = |run: &Run| {
-        run.record.outcome.alone.as_ref().is_some_and(|alone| alone.state != State::Passed)
+        run.record.outcome.alone.as_ref().is_some_and(|alone| alone.state != RunState::Passed)
     };
     let resumed: Vec<usize> = chosen
         .iter()
@@ -117,7 +117,7 @@ fn check(run: &Run, all: &[Run]) -> Result<()> {
         Err(Error::new(format!("{} cannot be resumed: {why}", run.id())).hint(hint))
     };
     let anew = format!("`sortie run {}` starts it anew", quote(&run.record.job));
-    if run.record.scheduler == SchedulerChoice::Allocation {
+    if run.record.scheduler.is_allocation() {
         return refuse("it was made inside an allocation".into(), &anew);
     }
     // A downloaded package's build folder goes as soon as it is installed, and is seldom needed.

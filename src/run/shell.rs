@@ -1,8 +1,8 @@
 //! The project's environment, for a person's own shell.
 
-use super::{Order, Planned, Workspace};
+use super::{PlannedPoint, RunOptions, Workspace};
 use crate::diagnostic::text::quoted_list;
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::host::Word;
 use crate::job::Setup;
 use crate::recipe::Sweep;
@@ -12,10 +12,10 @@ impl Workspace<'_> {
     /// The modules, paths, compilers and variables of the build, or of `job`. Nothing is built.
     pub fn shell_setup(&self, job: Option<&str>, shape: Shape) -> Result<Setup> {
         let planned = match (job, self.job_names()?.first()) {
-            (Some(job), _) => self.plan(&Order::of(vec![job.to_owned()], shape))?,
+            (Some(job), _) => self.plan(&RunOptions::of(vec![job.to_owned()], shape))?,
             (None, first) => self.plan_job(first.map(String::as_str), &Sweep::of(shape))?,
         };
-        let Planned { job: first, target, .. } = &planned[0];
+        let PlannedPoint { job: first, target, .. } = &planned[0];
         let mut builder = self.builder(true)?;
         (builder.only_looks, builder.gives_live_source) = (true, true);
         let mut software = match job {
@@ -29,7 +29,7 @@ impl Workspace<'_> {
             .map(|package| package.node.name.as_str())
             .collect();
         if !unbuilt.is_empty() {
-            talk::note(format!(
+            console::note(format!(
                 "{} will be on the paths after `sortie build`",
                 quoted_list(unbuilt)
             ));

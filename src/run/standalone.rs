@@ -4,14 +4,14 @@ use std::path::Path;
 
 use super::compose::Composer;
 use super::inputs::{Input, Kind};
-use super::{Order, Workspace};
+use super::{RunOptions, Workspace};
 use crate::diagnostic::text::slug;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::shell::{quote, quote_path};
 
 impl Workspace<'_> {
     /// On the site itself, what is stale is built first: the script names the result.
-    pub fn script(mut self, order: &Order) -> Result<String> {
+    pub fn script(mut self, order: &RunOptions) -> Result<String> {
         self.allocation = None;
         let planned = self.plan(order)?;
         let [point] = planned.as_slice() else {
@@ -28,7 +28,7 @@ impl Workspace<'_> {
             .hint(format!("pick one, as with{example}")));
         };
         if let Err(missing) = self.require_accounts(&planned) {
-            talk::warn(&missing);
+            console::warn(&missing);
         }
         let mut builder = self.builder(!self.site.is_recognised())?;
         builder.gives_live_source = true;

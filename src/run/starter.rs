@@ -2,14 +2,14 @@
 
 use std::rc::Rc;
 
-use super::Planned;
+use super::PlannedPoint;
 use super::compose::Composer;
 use super::inputs::{self, Input, Kind};
-use super::program::{self, Linkage, Whereabouts};
+use super::program::{self, Linkage, ProgramLocation};
 use super::subject::Subject;
 use crate::diagnostic::Result;
 use crate::host::Word;
-use crate::job::{Host, Launch, MpiInUse};
+use crate::job::{Launch, MpiInUse};
 use crate::slurm::Client;
 
 impl Composer<'_> {
@@ -30,19 +30,19 @@ impl Composer<'_> {
         let is_ad_hoc = self.order.is_ad_hoc();
         let base = &self.base_of_command().to_owned();
         let path = match program::locate(name, inputs, software, environment, base) {
-            Whereabouts::At(path) => path,
-            Whereabouts::Built(path) => {
+            ProgramLocation::At(path) => path,
+            ProgramLocation::Built(path) => {
                 command[0] = Word::path(&path);
                 path
             }
-            Whereabouts::Beside(path) if self.is_standalone => {
+            ProgramLocation::Beside(path) if self.is_standalone => {
                 if !is_ad_hoc {
                     command[0] = Word::path(&path);
                 }
                 path
             }
             // A program may find its libraries by its own place; a script is frozen as a copy.
-            Whereabouts::Beside(path) => {
+            ProgramLocation::Beside(path) => {
                 let script = Input::new(path.clone(), Default::default(), Kind::Copy);
                 let copy = inputs::arrange(vec![script], &self.workspace.recipe.root)
                     .ok()
@@ -58,20 +58,20 @@ impl Composer<'_> {
                 }
                 path
             }
-            Whereabouts::Nowhere
+            ProgramLocation::Nowhere
                 if is_unbuilt || job.before.is_some() || job.env.0.contains_key("PATH") =>
             {
                 return Ok(Rc::default());
             }
             // A dry run does not fill the store.
-            Whereabouts::Nowhere
+            ProgramLocation::Nowhere
                 if self.builder.dry_run
                     && std::path::Path::new(name).starts_with(&self.builder.store.root) =>
             {
                 return Ok(Rc::default());
             }
             // Compute nodes may have programs that a login node lacks.
-            Whereabouts::Nowhere => {
+            ProgramLocation::Nowhere => {
                 let (error, is_certain) = program::not_found(name, software, base);
                 let error = error.at(job.document.locate(&["command"]).filter(|_| !is_ad_hoc));
                 if is_certain && !self.builder.dry_run {
@@ -91,8 +91,9 @@ impl Composer<'_> {
 
     /// The MPI that the program is linked to counts for more than the one that is first on the path.
     pub fn launcher(&mut self, subject: &Subject, linkage: &Linkage) -> Result<Vec<Word>> {
-        let (Planned { job, target, .. }, software) = (subject.planned, &subject.stack.software);
-        let under_slurm = self.host() != Host::Local;
+        let (PlannedPoint { job, target, .. }, software) =
+            (subject.planned, &subject.stack.software);
+        let under_slurm = self.host().is_under_slurm();
         let is_wanted = job.launches() || job.placeholders().any(|name| name == "launcher");
         if !is_wanted || (!under_slurm && target.request.ranks == 1) {
             return Ok(Vec::new());

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, tee};
 
 use crate::check::COMMANDS;
-use crate::diagnostic::{Context, Error, Result, talk};
+use crate::diagnostic::{Context, Error, Result, console};
 use crate::snapshot;
 
 /// A CI job or `ssh` may hand on a pipe that stays silent for ever.
@@ -76,7 +76,7 @@ impl Stdin {
                     let warning = Error::new(
                         "the command will not get the standard input, which is still being written",
                     );
-                    talk::warn(&warning.hint("save it in a file, and give that with `<`"));
+                    console::warn(&warning.hint("save it in a file, and give that with `<`"));
                     return Ok(None);
                 }
             },
@@ -85,7 +85,7 @@ impl Stdin {
         let length = io::copy(&mut source.take(snapshot::MOST_BYTES + 1), &mut copy)?;
         snapshot::check_size("the standard input", 1, length)?;
         if length == 0 && !is_inherited && is_started_by_shell {
-            talk::note("nothing came through the pipe on the standard input");
+            console::note("nothing came through the pipe on the standard input");
         }
         Ok((length > 0).then(|| Self {
             path: copy.path().to_owned(),
@@ -109,9 +109,9 @@ fn caller() -> Option<(String, String)> {
 }
 
 /// With no `events`, it waits for the pipe's last writer to leave.
-fn is_ready(pipe: &File, events: PollFlags, patience: Duration) -> bool {
-    let patience = Timespec::try_from(patience).ok();
-    poll(&mut [PollFd::new(pipe, events)], patience.as_ref()).is_ok_and(|ready| ready > 0)
+fn is_ready(pipe: &File, events: PollFlags, timeout: Duration) -> bool {
+    let timeout = Timespec::try_from(timeout).ok();
+    poll(&mut [PollFd::new(pipe, events)], timeout.as_ref()).is_ok_and(|ready| ready > 0)
 }
 
 /// The stdout of each process in this one's group, as the parts of a shell's pipeline are.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 
 use super::program::Linkage;
-use super::{Draft, Planned, chain};
+use super::{Draft, PlannedPoint, chain};
 use crate::build::Software;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Environment, Word, shell};
@@ -24,7 +24,7 @@ pub struct Stack {
 }
 
 pub struct Subject<'a> {
-    pub planned: &'a Planned,
+    pub planned: &'a PlannedPoint,
     pub stack: &'a Stack,
     pub dir: PathBuf,
     pub placeholders: Placeholders,
@@ -37,7 +37,7 @@ pub struct Subject<'a> {
 impl<'a> Subject<'a> {
     /// `earlier` are the drafts of the jobs before this one.
     pub fn new(
-        planned: &'a Planned,
+        planned: &'a PlannedPoint,
         stack: &'a Stack,
         dir: PathBuf,
         arguments: &'a [String],
@@ -90,7 +90,7 @@ impl<'a> Subject<'a> {
     }
 
     pub fn add_variables(&self, linkage: &Linkage, setup: &mut Setup) -> Result<()> {
-        let (Planned { job, target, .. }, software) = (self.planned, &self.stack.software);
+        let (PlannedPoint { job, target, .. }, software) = (self.planned, &self.stack.software);
         let mut defaults =
             vec![("OMP_NUM_THREADS", Word::literal(target.request.cpus_per_rank().to_string()))];
         // Switched on for a program that is not linked for it, GPU-aware MPI aborts at once.
@@ -167,7 +167,7 @@ impl<'a> Subject<'a> {
 
 /// An input can be taken from the job `earlier` only if the point has one run there, of `count`.
 fn refuse_path_in_several(
-    Planned { job, .. }: &Planned,
+    PlannedPoint { job, .. }: &PlannedPoint,
     earlier: &str,
     count: usize,
 ) -> Result<()> {
@@ -188,7 +188,7 @@ fn refuse_path_in_several(
 
 /// Adds those of a job to `placeholders`, which are those of its software.
 pub fn job_placeholders(
-    Planned { job, target, .. }: &Planned,
+    PlannedPoint { job, target, .. }: &PlannedPoint,
     mut placeholders: Placeholders,
     dir: &Path,
 ) -> Result<Placeholders> {

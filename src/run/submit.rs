@@ -4,12 +4,14 @@ use indexmap::IndexMap;
 
 use super::Workspace;
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::execute::{self, Refusal};
 use crate::explain;
 use crate::host::files;
-use crate::record::{Record, Run, SchedulerChoice};
+use crate::record::{Record, Run};
+use crate::shape::JobHost;
 use crate::shape::{Cost, Memory, Request};
+use crate::slurm::variable;
 
 /// More shapes than this are not listed one by one.
 const MOST_LISTED: usize = 8;
@@ -22,12 +24,12 @@ pub fn announce<'a>(
 ) {
     if let Some(silence) = workspace.site.silence() {
         let consequence = "the request is made without knowing the cluster's nodes and limits";
-        talk::warn(&silence.clone().within(consequence));
+        console::warn(&silence.clone().within(consequence));
     }
     let runs = Vec::from_iter(runs);
     announce_shapes(&runs, &workspace.site.name, is_dry_run);
     if let Some(allocation) = &workspace.allocation {
-        talk::note(format!("using allocation {}, which you already hold", allocation.id));
+        console::note(format!("using allocation {}, which you already hold", allocation.id));
     }
     announce_cost(&runs);
 }
@@ -40,19 +42,19 @@ fn announce_shapes(runs: &[&Record], site: &str, is_dry_run: bool) {
     for ((job, shape), runs) in shapes.iter().take(MOST_LISTED) {
         let times = if *runs > 1 { format!(", {}", count(*runs, "run")) } else { String::new() };
         match is_dry_run {
-            true => talk::step("Would", format!("run {job}{times}: {shape}")),
-            false => talk::step("Job", format!("{job}{times}: {shape}")),
+            true => console::step("Would", format!("run {job}{times}: {shape}")),
+            false => console::step("Job", format!("{job}{times}: {shape}")),
         }
     }
     if shapes.len() > MOST_LISTED {
-        talk::step("", format!("and {} more", count(shapes.len() - MOST_LISTED, "shape")));
+        console::step("", format!("and {} more", count(shapes.len() - MOST_LISTED, "shape")));
     }
 }
 
 fn announce_cost(runs: &[&Record]) {
-    let batch_jobs = || runs.iter().filter(|run| run.scheduler == SchedulerChoice::Slurm);
+    let batch_jobs = || runs.iter().filter(|run| run.scheduler.is_batch());
     if batch_jobs().any(|run| run.request.is_overruled) {
-        return talk::step(
+        return console::step(
             "Cost",
             "unknown, since an option for sbatch changes what the job holds",
         );
@@ -82,7 +84,7 @@ fn announce_cost(runs: &[&Record]) {
         false if continues => ", if every attempt is used",
         false => "",
     };
-    talk::step("Cost", format!("at most {}{scope}{condition}", totals.join(" and ")));
+    console::step("Cost", format!("at most {}{scope}{condition}", totals.join(" and ")));
 }
 
 fn describe(request: &Request, site: &str) -> String {
@@ -113,10 +115,10 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
     let ignored: Vec<&str> = workspace
         .environment
         .names()
-        .filter(|name| name.starts_with("SBATCH_") && *name != "SBATCH_ACCOUNT")
+        .filter(|name| name.starts_with("SBATCH_") && *name != variable::SBATCH_ACCOUNT)
         .collect();
-    if choice == SchedulerChoice::Slurm && !ignored.is_empty() {
-        talk::note(format!(
+    if choice.is_batch() && !ignored.is_empty() {
+        console::note(format!(
             "ignoring {}, which would overrule the script; use `--sbatch` instead",
             ignored.join(", ")
         ));
@@ -134,16 +136,16 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
         [] if deferred > 0 => {}
         [] => return error.map_or(Ok((runs, None)), Err),
         [run] => match (choice, &run.record.outcome.scheduler_id) {
-            (SchedulerChoice::Slurm, Some(id)) => talk::step(
+            (JobHost::Batch, Some(id)) => console::step(
                 "Submitted",
                 format!("{} as job {id}, in {}", run.id(), run.dir.display()),
             ),
-            (SchedulerChoice::Slurm, None) => {}
-            _ => talk::step("Started", format!("{}, in {}", run.id(), run.dir.display())),
+            (JobHost::Batch, None) => {}
+            _ => console::step("Started", format!("{}, in {}", run.id(), run.dir.display())),
         },
         [first, .., last] => {
-            let verb = if choice == SchedulerChoice::Slurm { "Submitted" } else { "Started" };
-            talk::step(
+            let verb = if choice.is_batch() { "Submitted" } else { "Started" };
+            console::step(
                 verb,
                 format!(
                     "{} to {}, in {}",
@@ -156,7 +158,7 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
     }
     if deferred > 0 {
         execute::refresh(&mut runs, workspace.environment);
-        talk::note(format!(
+        console::note(format!(
             "the site's limit on queued jobs holds back {}, for sortie to submit while it follows, or for `sortie resume`",
             count(deferred, "run")
         ));

@@ -1,15 +1,15 @@
 //! Runs the job that tests a package, for the builder that is waiting to use it.
 
-use super::{Order, Workspace, watch};
-use crate::build::Trial;
+use super::{RunOptions, Workspace, watch};
+use crate::build::PackageTest;
 use crate::diagnostic::{Error, Result};
 use crate::execute::{self, Interrupt, Sink};
 use crate::recipe::Sweep;
-use crate::record::{Run, State};
+use crate::record::{Run, RunState};
 use crate::shape::Shape;
 
 impl Workspace<'_> {
-    pub(super) fn run_trial(&self, trial: &Trial) -> Result<()> {
+    pub(super) fn run_trial(&self, trial: &PackageTest) -> Result<()> {
         let (job, package) = (trial.job, &trial.package.node.name);
         if self.open_trials.borrow().iter().any(|open| open == job) {
             return Err(Error::new(format!(
@@ -19,7 +19,7 @@ impl Workspace<'_> {
         }
         let mut runs = self.earlier_trial(trial);
         if runs.is_empty() {
-            let order = Order::of(vec![job.to_owned()], self.shape_for(trial)?);
+            let order = RunOptions::of(vec![job.to_owned()], self.shape_for(trial)?);
             self.open_trials.borrow_mut().push(job.to_owned());
             let started = self.start(&order);
             self.open_trials.borrow_mut().pop();
@@ -36,7 +36,7 @@ impl Workspace<'_> {
                 Sink::Stderr,
                 Interrupt::catch()?,
             )?;
-        let failed = runs.iter().find(|run| run.state() != State::Passed);
+        let failed = runs.iter().find(|run| run.state() != RunState::Passed);
         match failed {
             Some(_) if !is_over => {
                 Err(Error::new(format!("the test of {package} has not ended yet"))
@@ -55,7 +55,7 @@ impl Workspace<'_> {
     }
 
     /// The last runs of the test with this very build, unless they have failed.
-    fn earlier_trial(&self, trial: &Trial) -> Vec<Run> {
+    fn earlier_trial(&self, trial: &PackageTest) -> Vec<Run> {
         let mut runs = super::runs_of(&self.recipe.root, &self.config, None).all();
         runs.retain(|run| run.record.job == trial.job && run.record.site == self.site.name);
         let batch = runs.iter().rfind(|run| uses(run, trial)).map(|run| run.record.batch.clone());
@@ -64,12 +64,12 @@ impl Workspace<'_> {
         let may_pass = runs.iter().any(|run| run.state().is_active())
             || runs
                 .iter()
-                .all(|run| run.state() == State::Passed && run.record.batch_size == runs.len());
+                .all(|run| run.state() == RunState::Passed && run.record.batch_size == runs.len());
         if may_pass { runs } else { Vec::new() }
     }
 
     /// What the test leaves open follows the job that wants the package, so that both get one build.
-    fn shape_for(&self, trial: &Trial) -> Result<Shape> {
+    fn shape_for(&self, trial: &PackageTest) -> Result<Shape> {
         let (view, request) = (&trial.target.view, &trial.target.request);
         let points = view.points(Some(trial.job), &Sweep::default())?;
         let own = points.into_iter().next().map(|(_, job)| job.shape).unwrap_or_default();
@@ -90,6 +90,6 @@ impl Workspace<'_> {
     }
 }
 
-fn uses(run: &Run, trial: &Trial) -> bool {
+fn uses(run: &Run, trial: &PackageTest) -> bool {
     run.record.packages.iter().any(|used| used.prefix == trial.package.prefix)
 }

@@ -12,7 +12,7 @@ use super::program::Linkage;
 use super::subject::Subject;
 use crate::build::clean::is_unfinished;
 use crate::build::is_passing;
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::host::{Digest, Environment, Word, files, look, secrets};
 use crate::job::Setup;
 use crate::record::{Events, Note, Record, Run, WatchKind, Watched};
@@ -76,7 +76,7 @@ impl Composer<'_> {
         let (sources, folders) = self.watch_sources(&text.join("\n"))?;
         record.holds.extend(folders);
         record.watched.extend(sources.into_iter().chain(self.watch_data(inputs)));
-        if self.workspace.recipe.errand.is_none() {
+        if self.workspace.recipe.builtin_job.is_none() {
             record.watched.extend(self.watch_programs(subject, uses, linkage));
         }
         let words = commands.iter().copied().flatten().chain(setup.values());
@@ -249,7 +249,7 @@ pub fn verify(dir: &Path, at_end: bool, environment: &Environment) -> Result<boo
         crate::execute::steps::note_checkpoint(&run)?;
     }
     let Some(change) = change else { return Ok(true) };
-    talk::rendered(&format!("sortie: {}", crate::diagnostic::text::one_line(&change)));
+    console::rendered(&format!("sortie: {}", crate::diagnostic::text::one_line(&change)));
     Note::Changed(&change).append(dir).map(|()| false)
 }
 

@@ -1,12 +1,12 @@
 //! What the user sees while runs wait, run and end.
 
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::execute::{self, Interrupt, Relay, Sink, Watcher};
 use crate::explain;
 use crate::host::Environment;
-use crate::place::Verdict;
-use crate::record::{Events, Outcome, Run, SchedulerChoice, State};
+use crate::place::PlacementVerdict;
+use crate::record::{Events, Outcome, Run, RunState};
 use crate::shape::Memory;
 use crate::site::Site;
 
@@ -17,7 +17,7 @@ const MOST_EXPLAINED: usize = 3;
 /// More would push the verdict off the screen.
 const MOST_METRICS: usize = 20;
 
-struct Audience<'a> {
+struct Follower<'a> {
     environment: &'a Environment,
     site: Option<&'a Site>,
     sink: Sink,
@@ -41,7 +41,7 @@ pub fn watch(
     sink: Sink,
     interrupt: Interrupt,
 ) -> Result<bool> {
-    let mut audience = Audience {
+    let mut audience = Follower {
         environment,
         site,
         sink,
@@ -62,17 +62,18 @@ pub fn watch(
             "from {}, still with Slurm; see `sortie logs -f {name}` or `sortie cancel {name}`",
             count(active, "run")
         );
-        talk::styled_step(talk::DOUBTFUL, "Detached", text);
+        console::styled_step(console::DOUBTFUL, "Detached", text);
     } else if runs.len() > 1 {
-        let passed = runs.iter().filter(|run| run.state() == State::Passed).count();
-        let style = if passed == runs.len() { talk::GOOD } else { talk::BAD };
-        let is_unchecked = |run: &&Run| run.state() == State::Passed && run.record.checked() == 0;
+        let passed = runs.iter().filter(|run| run.state() == RunState::Passed).count();
+        let style = if passed == runs.len() { console::GOOD } else { console::BAD };
+        let is_unchecked =
+            |run: &&Run| run.state() == RunState::Passed && run.record.checked() == 0;
         let unchecked = match runs.iter().filter(is_unchecked).count() {
             0 => String::new(),
             all if all == passed => ", with no value checked".into(),
             some => format!(", {some} with no value checked"),
         };
-        talk::styled_step(
+        console::styled_step(
             style,
             "Finished",
             format!("{passed} of {} passed{unchecked}", count(runs.len(), "run")),
@@ -85,10 +86,10 @@ fn earlier_output(run: &Run) -> u64 {
     Events::read(&run.dir).earlier.attempts.last().map_or(0, |attempt| attempt.output.end)
 }
 
-impl Watcher for Audience<'_> {
+impl Watcher for Follower<'_> {
     fn look(&mut self, runs: &mut [Run], is_news: bool) -> Result<bool> {
         if self.interrupt.is_pressed() && !self.is_cancelling {
-            if runs[0].record.scheduler == SchedulerChoice::Slurm {
+            if runs[0].record.scheduler.is_batch() {
                 return Ok(false);
             }
             self.is_cancelling = true;
@@ -132,7 +133,7 @@ impl Watcher for Audience<'_> {
     }
 }
 
-impl Audience<'_> {
+impl Follower<'_> {
     fn announce_ended(&mut self, runs: &[Run]) {
         let shows_profiles = self.announced.len() <= MOST_RELAYED;
         for (run, announced) in runs.iter().zip(&mut self.announced) {
@@ -141,12 +142,12 @@ impl Audience<'_> {
             }
             show_verdict(run);
             if shows_profiles && let Some(profile) = run.profile() {
-                talk::styled_step(talk::STRONG, "Profiled", profile.text());
+                console::styled_step(console::STRONG, "Profiled", profile.text());
             }
-            if run.state_alone() == State::Failed && self.explained < MOST_EXPLAINED {
+            if run.state_alone() == RunState::Failed && self.explained < MOST_EXPLAINED {
                 self.explained += 1;
                 let causes = explain::run(run, self.site).unwrap_or_default().causes;
-                causes.iter().take(1).for_each(|cause| talk::rendered(&cause.render()));
+                causes.iter().take(1).for_each(|cause| console::rendered(&cause.render()));
             }
         }
     }
@@ -154,12 +155,12 @@ impl Audience<'_> {
     fn say_why_it_waits(&mut self, run: &Run) {
         let Outcome { state, reason, host, attempt, .. } = &run.record.outcome;
         let now = match (state, reason) {
-            _ if run.record.scheduler != SchedulerChoice::Slurm => return,
+            _ if !run.record.scheduler.is_batch() => return,
             // Slurm's estimate moves all the time, which is no news.
             (_, Some(reason)) => {
                 reason.split("; Slurm expects").next().unwrap_or_default().to_owned()
             }
-            (State::Running, None) => format!("attempt {attempt}"),
+            (RunState::Running, None) => format!("attempt {attempt}"),
             _ => return,
         };
         if self.last_reason.replace(now.clone()) == Some(now) {
@@ -167,11 +168,12 @@ impl Audience<'_> {
         }
         match (reason, host) {
             (Some(reason), _) => {
-                talk::styled_step(talk::STRONG, "Waiting", format!("{}: {reason}", run.id()))
+                console::styled_step(console::STRONG, "Waiting", format!("{}: {reason}", run.id()))
             }
-            (None, Some(host)) if *attempt > 1 => {
-                talk::step("Running", format!("{} again (attempt {attempt}), on {host}", run.id()))
-            }
+            (None, Some(host)) if *attempt > 1 => console::step(
+                "Running",
+                format!("{} again (attempt {attempt}), on {host}", run.id()),
+            ),
             _ => {}
         }
     }
@@ -181,7 +183,7 @@ impl Audience<'_> {
 pub fn show_verdict(run: &Run) {
     let (outcome, request) = (&run.record.outcome, &run.record.request);
 
-    let has_passed = outcome.state == State::Passed;
+    let has_passed = outcome.state == RunState::Passed;
     let checked = has_passed.then(|| match run.record.checked() {
         0 => format!("it ran to its end, with {}", run.record.checked_label()),
         _ => run.record.checked_label(),
@@ -193,7 +195,7 @@ pub fn show_verdict(run: &Run) {
         0..=MOST_METRICS => lines.extend(run.record.metric_labels()),
         many => lines.push(format!("{many} metrics, which `sortie status {}` lists", run.id())),
     }
-    let time = run.record.time_label().filter(|_| run.record.scheduler == SchedulerChoice::Slurm);
+    let time = run.record.time_label().filter(|_| run.record.scheduler.is_batch());
     let memory = outcome.peak_memory.map(|peak| {
         let asked = request.memory.filter(|asked| *asked != Memory::ALL);
         let asked = asked.map(|asked| {
@@ -208,7 +210,7 @@ pub fn show_verdict(run: &Run) {
         .collect();
     lines.extend((!used.is_empty()).then(|| format!("used {}", used.join("; "))));
     if let Some(placement) =
-        outcome.placement.as_ref().filter(|found| found.verdict == Verdict::Faulty)
+        outcome.placement.as_ref().filter(|found| found.verdict == PlacementVerdict::Faulty)
     {
         let rules: Vec<&str> = placement.findings.iter().map(|found| found.rule.as_str()).collect();
         lines.push(format!(
@@ -217,7 +219,7 @@ pub fn show_verdict(run: &Run) {
             run.id()
         ));
     }
-    talk::styled_step(
+    console::styled_step(
         run.record.style(),
         &format!("{}{rest}", initial.to_uppercase()),
         lines.join("\n"),

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use super::detect::{Machine, Signs};
-use super::{Binding, Config, Presence, SchedulerKind, Site, inherit};
+use super::detect::{DetectionRules, Machine};
+use super::{BindingPolicy, Config, Presence, SchedulerKind, Site, inherit};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, own_program, shipped};
 
@@ -84,7 +84,7 @@ impl Catalogue {
     }
 
     /// The `[binding]` of that site and no more of it, since each rank of a job asks.
-    pub fn binding(mut self, choice: Option<&str>) -> Result<Binding> {
+    pub fn binding(mut self, choice: Option<&str>) -> Result<BindingPolicy> {
         let name = self.name_of(choice, &Machine::observe(&self.environment))?;
         let document = inherit::flatten("site", &name, |name| self.with_table(name, "[binding]"))?;
         Ok(document.value("binding")?.unwrap_or_default())
@@ -126,14 +126,14 @@ impl Catalogue {
         let (mut files, mut lineage, mut signs) = (Vec::new(), Vec::new(), Vec::new());
         let document = inherit::flatten("site", name, |name| {
             let document = self.document(name)?;
-            signs.extend(document.value::<Signs>("detect")?);
+            signs.extend(document.value::<DetectionRules>("detect")?);
             lineage.insert(0, name.to_owned());
             files.splice(0..0, self.layers(name)?.iter().map(Layer::name));
             Ok(document)
         })?;
         let mut site = Site::decode(name, &document, &self.environment)?;
         (site.files, site.lineage) = (files, lineage);
-        site.presence = if site.scheduler == SchedulerKind::Local
+        site.presence = if !site.has_slurm()
             || signs.iter().any(|signs| signs.fit(machine))
             || (signs.is_empty() && machine.has_slurm)
         {
@@ -164,7 +164,7 @@ impl Catalogue {
         Ok(None)
     }
 
-    fn signs(&self, name: &str) -> Result<Signs> {
+    fn signs(&self, name: &str) -> Result<DetectionRules> {
         Ok(self.with_table(name, "[detect]")?.value("detect")?.unwrap_or_default())
     }
 

@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, Word, Words, keys_of};
+use crate::slurm::variable;
 
 #[derive(Debug, Clone, Default)]
 pub struct Config {
@@ -157,7 +158,7 @@ impl Config {
             [by_partition, by_kind, &values.account].into_iter().find_map(Option::clone)
         };
         self.scopes(site).find_map(narrowest).or_else(|| {
-            let variables = ["SBATCH_ACCOUNT", "SLURM_ACCOUNT"];
+            let variables = [variable::SBATCH_ACCOUNT, variable::ACCOUNT];
             variables.iter().find_map(|name| self.environment.get(name)).map(str::to_owned)
         })
     }

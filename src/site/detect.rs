@@ -7,12 +7,14 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::host::{self, Environment};
+use crate::slurm::SBATCH;
+use crate::slurm::variable;
 use crate::slurm::{self, Client};
 
 /// A profile's `[detect]`. Any one sign is enough.
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Signs {
+pub struct DetectionRules {
     /// Values of Slurm's `ClusterName`; by default, the profile's name.
     pub cluster_names: Vec<String>,
     /// How the names of its machines begin.
@@ -36,12 +38,14 @@ impl Machine {
     pub fn observe(environment: &Environment) -> Self {
         let cluster_name = slurm::name_on_record(environment);
         let is_configured = || {
-            ["SLURM_CONF_SERVER", "SLURM_JOB_ID"].iter().any(|name| environment.get(name).is_some())
+            [variable::CONF_SERVER, variable::JOB_ID]
+                .iter()
+                .any(|name| environment.get(name).is_some())
                 || slurm::configuration_file(environment).is_some()
         };
         Self {
             hostname: host::hostname().to_lowercase(),
-            has_slurm: environment.which("sbatch").is_some()
+            has_slurm: environment.which(SBATCH).is_some()
                 && (cluster_name.is_some() || is_configured()),
             cluster_name,
         }
@@ -51,10 +55,10 @@ impl Machine {
     /// through DNS leaves no trace on a login node but the socket that authenticates its users.
     pub fn ask_controller(&mut self, environment: &Environment) {
         const SOCKETS: [&str; 2] = ["/run/munge/munge.socket.2", "/run/slurm/sack.socket"];
-        const PATIENCE: Duration = Duration::from_secs(5);
+        const TIMEOUT: Duration = Duration::from_secs(5);
         if self.cluster_name.is_none()
             && (self.has_slurm || SOCKETS.iter().any(|socket| Path::new(socket).exists()))
-            && let Ok(settings) = Client::new(environment).settings_within(PATIENCE)
+            && let Ok(settings) = Client::new(environment).settings_within(TIMEOUT)
         {
             self.cluster_name = settings.get("ClusterName").map(str::to_owned);
             self.has_slurm = true;
@@ -62,7 +66,7 @@ impl Machine {
     }
 }
 
-impl Signs {
+impl DetectionRules {
     pub fn fit(&self, machine: &Machine) -> bool {
         let is_cluster = |name: &String| {
             machine.cluster_name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name))
@@ -86,7 +90,7 @@ mod tests {
         let cluster_name = cluster_name.map(str::to_owned);
         let machine = Machine { hostname: hostname.into(), cluster_name, has_slurm: true };
         let fits = |file: &&shipped::File| {
-            let signs = file.document().unwrap().value::<Signs>("detect").unwrap();
+            let signs = file.document().unwrap().value::<DetectionRules>("detect").unwrap();
             signs.is_some_and(|signs| signs.fit(&machine))
         };
         shipped::files("sites").filter(fits).map(shipped::File::name).collect()

@@ -5,7 +5,7 @@ use std::fmt;
 use super::Site;
 use crate::diagnostic::{Error, Result};
 use crate::shape::{Shape, TimeLimit};
-use crate::slurm::options::{Meaning, Tool};
+use crate::slurm::options::{OptionMeaning, Tool};
 
 /// With these a run could not be followed and judged.
 const TAKEN: [&str; 6] = ["array", "chdir", "output", "test-only", "wait", "wrap"];
@@ -43,17 +43,17 @@ impl LongOption {
             for argument in Tool::Sbatch.read(&words, next) {
                 next = argument.words.end;
                 match argument.meaning {
-                    Meaning::Option { name, value } => {
+                    OptionMeaning::Option { name, value } => {
                         let is_given = !value.is_empty() || word.ends_with('=');
                         options.push(Self { name: name.into(), value: is_given.then_some(value) });
                     }
                     // A site's plugin may add options, so Slurm is left to judge this one.
-                    Meaning::Unknown(name) => {
+                    OptionMeaning::Unknown(name) => {
                         let value = word.split_once('=').map(|(_, value)| value.to_owned());
                         options.push(Self { name, value });
                     }
-                    Meaning::Refused(reason) => return Err(unreadable(reason)),
-                    Meaning::Plain => match options.last_mut() {
+                    OptionMeaning::Refused(reason) => return Err(unreadable(reason)),
+                    OptionMeaning::Plain => match options.last_mut() {
                         Some(last) if last.value.is_none() => last.value = Some(word.to_owned()),
                         _ => {
                             return Err(unreadable(format!("`{word}` is not an option of sbatch")));

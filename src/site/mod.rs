@@ -27,12 +27,12 @@ use std::sync::OnceLock;
 pub use catalogue::Catalogue;
 pub use config::Config;
 #[cfg(test)]
-pub use detect::Signs;
+pub use detect::DetectionRules;
 pub use hardware::{GpuPlace, NodeType};
 pub use partition::{Partition, Sharing};
-pub use profile::{Binding, NicPolicy, Profile, SchedulerKind};
-pub use settings::Key;
-pub use toolchain::{ModuleReset, Mpi, MpiKind, Toolchain, ToolchainKeys};
+pub use profile::{BindingPolicy, NicPolicy, Profile, SchedulerKind};
+pub use settings::ConfigKey;
+pub use toolchain::{ModuleReset, MpiKind, MpiSettings, Toolchain, ToolchainKeys};
 pub use validation::Validation;
 
 use crate::diagnostic::{Error, Result};
@@ -140,6 +140,13 @@ impl Site {
         lower.chain([format!("--site={}", top.unwrap_or(&self.name))]).collect()
     }
 
+    pub fn has_slurm(&self) -> bool {
+        match self.scheduler {
+            SchedulerKind::Slurm => true,
+            SchedulerKind::Local => false,
+        }
+    }
+
     /// Whether jobs can be started from this machine: it is recognised as the site's, or it has a
     /// working Slurm that no other profile claims. False for another cluster's profile on a laptop.
     pub fn is_here(&self) -> bool {
@@ -153,7 +160,7 @@ impl Site {
 
     /// In order of preference. Asks the cluster, once, where the profile leaves them to it.
     pub fn partitions(&self) -> &[Partition] {
-        if self.scheduler == SchedulerKind::Slurm
+        if self.has_slurm()
             && (self.ask_cluster || self.partitions.is_empty())
             && let Some(cluster) = self.cluster()
         {
@@ -212,7 +219,7 @@ impl Site {
     }
 
     fn cluster(&self) -> Option<&live::Cluster> {
-        if self.scheduler != SchedulerKind::Slurm || !self.is_here() {
+        if !self.has_slurm() || !self.is_here() {
             return None;
         }
         self.live.get_or_init(|| live::Cluster::ask(self)).as_ref().ok()

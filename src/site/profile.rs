@@ -57,7 +57,7 @@ pub struct Profile {
     pub account: AccountRule,
     pub rules: Rules,
     pub build: BuildRules,
-    pub binding: Binding,
+    pub binding: BindingPolicy,
     pub file_system: IndexMap<String, FileSystem>,
     pub container: Option<Container>,
     /// What else a newcomer should know.
@@ -124,7 +124,7 @@ pub struct BuildRules {
 /// What goes with a placement on this site.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Binding {
+pub struct BindingPolicy {
     /// The centre advises taking memory from the NUMA domain of the rank's cores.
     pub local_memory: bool,
     /// The centre's own launch lines let Slurm bind GPUs to tasks, also with GPU-aware MPI.

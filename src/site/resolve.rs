@@ -6,7 +6,7 @@ use super::choose::{Found, Search};
 use super::extras::Extras;
 use super::fit::Fit;
 use super::options::{self, GpuSelector};
-use super::{Config, SchedulerKind, Site, local};
+use super::{Config, Site, local};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result};
 use crate::host::Document;
@@ -31,7 +31,7 @@ impl Site {
     ) -> Result<Request> {
         let backend = self.backend_of(shape.toolchain.as_deref(), recipe_toolchains);
         check_counts(shape)?;
-        if self.scheduler == SchedulerKind::Local {
+        if !self.has_slurm() {
             return Ok(local::resolve(shape, backend, &self.environment));
         }
         let (shape, extras) = Extras::separate(shape, self)?;

@@ -20,9 +20,9 @@ const KEYS: [(&str, &str); 9] = [
 ];
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Key(Vec<String>);
+pub struct ConfigKey(Vec<String>);
 
-impl Key {
+impl ConfigKey {
     pub fn all() -> impl Iterator<Item = (&'static str, &'static str)> {
         KEYS.into_iter()
     }
@@ -89,7 +89,7 @@ impl Key {
     }
 }
 
-impl std::fmt::Display for Key {
+impl std::fmt::Display for ConfigKey {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.0.join("."))
     }
@@ -132,7 +132,7 @@ impl Config {
     }
 
     /// For one site, or for all.
-    pub fn set(&self, site: Option<&str>, key: &Key, typed: &[String]) -> Result<()> {
+    pub fn set(&self, site: Option<&str>, key: &ConfigKey, typed: &[String]) -> Result<()> {
         let mut value = key.value(typed)?;
         self.edit(key.tables(site), |table| match table.get_mut(key.leaf()) {
             Some(old) => {
@@ -144,7 +144,7 @@ impl Config {
     }
 
     /// Tells whether it was set.
-    pub fn unset(&self, site: Option<&str>, key: &Key) -> Result<bool> {
+    pub fn unset(&self, site: Option<&str>, key: &ConfigKey) -> Result<bool> {
         self.edit(key.tables(site), |table| table.remove(key.leaf()).is_some())
     }
 

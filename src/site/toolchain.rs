@@ -47,7 +47,7 @@ pub struct Toolchain {
     pub cxx: Option<String>,
     pub fc: Option<String>,
     /// `None` leaves it to be found out from `mpicc`.
-    pub mpi: Option<Mpi>,
+    pub mpi: Option<MpiSettings>,
     pub launcher: Option<Words>,
     /// Values may hold `$VAR`.
     pub env: IndexMap<String, String>,
@@ -89,7 +89,7 @@ pub struct ToolchainKeys {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Mpi {
+pub struct MpiSettings {
     /// Which MPI it is.
     pub kind: MpiKind,
     /// Its wrapper for C.
@@ -128,7 +128,7 @@ pub struct Provided {
     pub env: IndexMap<String, String>,
 }
 
-impl From<MpiKind> for Mpi {
+impl From<MpiKind> for MpiSettings {
     fn from(kind: MpiKind) -> Self {
         Self {
             kind,
@@ -149,7 +149,7 @@ impl From<MpiKind> for Mpi {
 #[serde(untagged)]
 enum WordOrTable {
     Word(MpiKind),
-    Table(Box<Mpi>),
+    Table(Box<MpiSettings>),
 }
 
 /// By hand, since an untagged enum would lose the place and the nearest key of a mistake.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::profile::Status;
 use super::{Config, Site};
 use crate::diagnostic::text::slug;
-use crate::diagnostic::{Result, talk};
+use crate::diagnostic::{Result, console};
 use crate::host::files;
 
 /// Kept apart from the run, which `clean` may remove.
@@ -46,7 +46,7 @@ impl Site {
     /// Marks the site as tested if a run of this user's has passed there, and tells which.
     pub fn recall_validation(&mut self, config: &Config) -> Option<Validation> {
         let file = Some(Validation::file(&self.name, config)).filter(|file| file.exists())?;
-        let validation = files::read_json(&file).inspect_err(talk::warn).ok()?;
+        let validation = files::read_json(&file).inspect_err(console::warn).ok()?;
         self.profile.status = Status::Tested;
         Some(validation)
     }

@@ -7,12 +7,12 @@ use crate::diagnostic::Result;
 use crate::host::{Command, Environment};
 
 /// Slurm's own retries against a silent controller last about a minute.
-const PATIENCE: Duration = Duration::from_secs(45);
+const TIMEOUT: Duration = Duration::from_secs(45);
 
 #[derive(Clone)]
 pub struct Client {
     environment: Environment,
-    patience: Duration,
+    timeout: Duration,
     /// The name of this machine's cluster.
     home: Option<String>,
     other_cluster: Option<String>,
@@ -40,7 +40,7 @@ impl Client {
             environment.get("SORTIE_SLURM_TIMEOUT").and_then(|text| text.parse::<u32>().ok());
         Self {
             environment: environment.without(reformats_or_filters),
-            patience: seconds.map_or(PATIENCE, |seconds| Duration::from_secs(seconds.into())),
+            timeout: seconds.map_or(TIMEOUT, |seconds| Duration::from_secs(seconds.into())),
             home: None,
             other_cluster: None,
         }
@@ -60,7 +60,7 @@ impl Client {
             |name: &str| name == "SLURM_CLUSTERS" && self.environment.get(name) != Some(cluster);
         Self {
             environment: self.environment.without(is_outdated),
-            patience: self.patience,
+            timeout: self.timeout,
             home: self.home.clone(),
             other_cluster: (!is_home).then(|| cluster.to_owned()),
         }
@@ -80,12 +80,12 @@ impl Client {
     }
 
     /// How long one call may take.
-    pub fn patience(&self) -> Duration {
-        self.patience
+    pub fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     /// What `program` prints, or an error that quotes its complaint.
     pub fn ask(&self, program: &str, arguments: &[&str]) -> Result<String> {
-        self.command(program).args(self.cluster_option()).args(arguments).read(self.patience)
+        self.command(program).args(self.cluster_option()).args(arguments).read(self.timeout)
     }
 }

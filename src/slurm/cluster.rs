@@ -103,7 +103,7 @@ const NODE_FORMAT: &str = "%N|%R|%X|%Y|%c|%m|%G|%f";
 impl Client {
     /// The lines of `scontrol show config`.
     pub fn settings(&self) -> Result<Fields> {
-        self.settings_within(self.patience())
+        self.settings_within(self.timeout())
     }
 
     pub fn settings_within(&self, limit: Duration) -> Result<Fields> {
@@ -135,7 +135,7 @@ impl Client {
 
     /// The values that `srun --mpi` takes here.
     pub fn mpi_plugins(&self) -> Result<Vec<String>> {
-        let output = self.command("srun").arg("--mpi=list").output(self.patience())?;
+        let output = self.command("srun").arg("--mpi=list").output(self.timeout())?;
         if !output.succeeded() {
             return Err(Error::new("`srun --mpi=list` failed").quoting(output.stderr));
         }

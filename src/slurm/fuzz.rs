@@ -1,6 +1,6 @@
 //! The target of `dev/fuzz` for what Slurm's commands print.
 
-use super::gpus::{GpuListing, Tally, without_padding};
+use super::gpus::{GpuCount, GpuListing, without_padding};
 use super::{Fields, cluster, in_plain_words, jobs, submitted_id};
 
 /// Reads `input` as the reply of each command.
@@ -13,7 +13,7 @@ pub fn replies(input: &[u8]) -> bool {
     assert!(cluster::plugin_names(&text).iter().all(|name| !name.is_empty()));
 
     let listing = GpuListing(String::from_utf8_lossy(&without_padding(input).unwrap()).into());
-    let mut tally = Tally::default();
+    let mut tally = GpuCount::default();
     for node in listing.census().unwrap_or_default().nodes {
         node.gpus.iter().for_each(|stock| tally.add(&node, stock, node.partitions[0].is_up));
     }

@@ -85,7 +85,7 @@ pub struct Stock<'a> {
 
 /// Each GPU is free, used or unavailable.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
-pub struct Tally {
+pub struct GpuCount {
     pub free: u64,
     pub used: u64,
     pub unavailable: u64,
@@ -97,7 +97,7 @@ pub struct Tally {
     pub empty_nodes: u64,
 }
 
-impl Tally {
+impl GpuCount {
     /// Counts `stock` of `node`, which is reached through a partition that is up or not.
     pub fn add(&mut self, node: &GpuNode, stock: &Stock, partition_is_up: bool) {
         let unused = stock.total - stock.used;
@@ -129,7 +129,7 @@ impl Client {
         let (reader, writer) = io::pipe()?;
         let rows = std::thread::spawn(|| without_padding(reader));
         let sinfo = self.command("sinfo").args(["-h", "-N", "-O", &format]).stdout(writer);
-        let ended = sinfo.read(self.patience());
+        let ended = sinfo.read(self.timeout());
         // A reader that gives up breaks the pipe, so its reason comes first.
         let rows = rows.join().expect("the reader does not panic");
         let rows = rows.context(|| "cannot read from `sinfo`".into())?;

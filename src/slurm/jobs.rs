@@ -69,6 +69,14 @@ impl Client {
         }
     }
 
+    pub fn requeue(&self, id: &str) -> Result<()> {
+        self.ask("scontrol", &["requeue", id]).map(drop)
+    }
+
+    pub fn forbid_requeue(&self, id: &str) -> Result<()> {
+        self.ask("scontrol", &["update", &format!("JobId={id}"), "Requeue=0"]).map(drop)
+    }
+
     pub fn cancel_jobs(&self, ids: &[String]) -> Result<()> {
         let ids: Vec<&str> = ids.iter().map(String::as_str).collect();
         if ids.is_empty() { Ok(()) } else { self.ask("scancel", &ids).map(drop) }

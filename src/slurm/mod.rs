@@ -12,6 +12,7 @@ mod jobs;
 pub mod options;
 mod reasons;
 mod submission;
+pub mod variable;
 
 pub use client::{Client, default_cluster};
 pub use cluster::{Fields, NodeGroup, Version, configuration_file, name_on_record};
@@ -19,3 +20,7 @@ pub use gres::Gres;
 pub use jobs::{AccountedJob, QueuedJob, submitted_id};
 pub use reasons::in_plain_words;
 pub use submission::{directive, overrides_a_script};
+
+pub const SALLOC: &str = "salloc";
+pub const SBATCH: &str = "sbatch";
+pub const SRUN: &str = "srun";

@@ -70,11 +70,11 @@ struct Known {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Argument {
     pub words: Range<usize>,
-    pub meaning: Meaning,
+    pub meaning: OptionMeaning,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Meaning {
+pub enum OptionMeaning {
     /// Under its present long name. The value is empty where none is given.
     Option { name: &'static str, value: String },
     /// A long option that only a site's plugin could know.
@@ -113,15 +113,19 @@ impl Tool {
         let with_value = |known: Known, attached: Option<&str>| {
             let name = present_name(known.name);
             match (known.value, attached, words.get(start + 1)) {
-                (None, Some(_), _) => alone(Meaning::Refused(format!("`--{name}` takes no value"))),
+                (None, Some(_), _) => {
+                    alone(OptionMeaning::Refused(format!("`--{name}` takes no value")))
+                }
                 (Some('='), None, None) => {
-                    alone(Meaning::Refused(format!("`--{name}` needs a value")))
+                    alone(OptionMeaning::Refused(format!("`--{name}` needs a value")))
                 }
                 (Some('='), None, Some(next)) => Argument {
                     words: start..start + 2,
-                    meaning: Meaning::Option { name, value: next.as_ref().to_owned() },
+                    meaning: OptionMeaning::Option { name, value: next.as_ref().to_owned() },
                 },
-                _ => alone(Meaning::Option { name, value: attached.unwrap_or("").to_owned() }),
+                _ => {
+                    alone(OptionMeaning::Option { name, value: attached.unwrap_or("").to_owned() })
+                }
             }
         };
         if let Some(long) = word.strip_prefix("--").filter(|long| !long.is_empty()) {
@@ -133,12 +137,14 @@ impl Tool {
             }];
         }
         let Some(letters) = word.strip_prefix('-').filter(|it| !["", "-"].contains(it)) else {
-            return vec![alone(Meaning::Plain)];
+            return vec![alone(OptionMeaning::Plain)];
         };
         let mut arguments = Vec::new();
         for (offset, letter) in letters.char_indices() {
             let Some(known) = self.known().find(|known| known.short == Some(letter)) else {
-                return vec![alone(Meaning::Refused(format!("there is no option `-{letter}`")))];
+                return vec![alone(OptionMeaning::Refused(format!(
+                    "there is no option `-{letter}`"
+                )))];
             };
             let rest =
                 Some(&letters[offset + 1..]).filter(|it| !it.is_empty() && known.value.is_some());
@@ -150,18 +156,21 @@ impl Tool {
         arguments
     }
 
-    fn find(self, written: &str) -> Result<Known, Meaning> {
+    fn find(self, written: &str) -> Result<Known, OptionMeaning> {
         if let Some(exact) = self.known().find(|known| known.name == written) {
             return Ok(exact);
         }
         let fitting: Vec<Known> = self.known().filter(|it| it.name.starts_with(written)).collect();
         match fitting[..] {
-            [] => Err(Meaning::Unknown(written.to_owned())),
+            [] => Err(OptionMeaning::Unknown(written.to_owned())),
             [only] => Ok(only),
             _ => {
                 let names: Vec<String> =
                     fitting.iter().map(|it| format!("`--{}`", it.name)).collect();
-                Err(Meaning::Refused(format!("`--{written}` could be {}", names.join(" or "))))
+                Err(OptionMeaning::Refused(format!(
+                    "`--{written}` could be {}",
+                    names.join(" or ")
+                )))
             }
         }
     }
@@ -261,13 +270,13 @@ pub fn wanted_instead(name: &str, value: &str) -> Option<&'static str> {
 mod tests {
     use super::*;
 
-    fn first(tool: Tool, line: &str) -> Vec<Meaning> {
+    fn first(tool: Tool, line: &str) -> Vec<OptionMeaning> {
         let words: Vec<&str> = line.split(' ').collect();
         tool.read(&words, 0).into_iter().map(|argument| argument.meaning).collect()
     }
 
-    fn option(name: &'static str, value: &str) -> Meaning {
-        Meaning::Option { name, value: value.into() }
+    fn option(name: &'static str, value: &str) -> OptionMeaning {
+        OptionMeaning::Option { name, value: value.into() }
     }
 
     #[test]
@@ -284,9 +293,9 @@ mod tests {
 
     #[test]
     fn tells_refused_options_from_those_of_plugins() {
-        assert_eq!(first(Tool::Sbatch, "--uenv=x"), [Meaning::Unknown("uenv".into())]);
+        assert_eq!(first(Tool::Sbatch, "--uenv=x"), [OptionMeaning::Unknown("uenv".into())]);
         for line in ["--node=1", "--hold=1", "--time", "-Y"] {
-            assert!(matches!(first(Tool::Sbatch, line)[..], [Meaning::Refused(_)]), "{line}");
+            assert!(matches!(first(Tool::Sbatch, line)[..], [OptionMeaning::Refused(_)]), "{line}");
         }
     }
 

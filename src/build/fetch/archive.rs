@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Command, Environment, files};
 
-const PATIENCE: Duration = Duration::from_secs(3600);
+const TIMEOUT: Duration = Duration::from_secs(3600);
 const MOST_ENTRIES: usize = 500_000;
 /// What any archive may unpack to, and how many times its own size a larger one may.
 const ALWAYS_ALLOWED: u64 = 1 << 30;
@@ -123,14 +123,14 @@ impl Unpacker {
     /// `unzip` makes links last, so it never writes through one.
     fn zip(&mut self, archive: &Path, environment: &Environment) -> Result<()> {
         let unzip = |option: &str| Command::new("unzip", environment).arg(option).arg(archive);
-        for name in unzip("-Z1").read(PATIENCE)?.lines() {
+        for name in unzip("-Z1").read(TIMEOUT)?.lines() {
             check_name(Path::new(name))?;
             self.count(0)?;
         }
         // As in `3 files, 120 bytes uncompressed, 80 bytes compressed`.
-        let totals = unzip("-Zt").read(PATIENCE)?;
+        let totals = unzip("-Zt").read(TIMEOUT)?;
         self.count(totals.split(' ').nth(2).and_then(|bytes| bytes.parse().ok()).unwrap_or(0))?;
-        unzip("-qo").arg("-d").arg(&self.root).read(PATIENCE).map(drop)
+        unzip("-qo").arg("-d").arg(&self.root).read(TIMEOUT).map(drop)
     }
 
     fn count(&mut self, bytes: u64) -> Result<()> {

@@ -7,6 +7,7 @@ use crate::build::progress;
 use crate::diagnostic::{Error, Result, suggestion};
 use crate::host::git::OTHER_REPOSITORY;
 use crate::host::{Command, Environment, Lock, files, secrets};
+use crate::slurm::variable;
 
 const LARGEST_ARCHIVE: u64 = 16 << 30;
 
@@ -135,7 +136,7 @@ impl Download<'_> {
 
     fn unreachable(&self, said: &str) -> Error {
         let error = Error::new(format!("cannot download {}", self.remote.written)).quoting(said);
-        match self.environment.get("SLURMD_NODENAME") {
+        match self.environment.get(variable::NODE_NAME) {
             Some(_) => {
                 error.hint("compute nodes may be offline: run `sortie fetch` on a login node")
             }

@@ -16,8 +16,8 @@ pub(super) use wheels::WheelOrder;
 use super::graph::Node;
 use super::manifest::Manifest;
 use super::outside::Examined;
-use super::{Builder, Wish};
-use crate::diagnostic::{Error, Result, talk};
+use super::{Builder, Requirements};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::{Digest, Lock, files, mark};
 use download::Download;
 use origin::Kind;
@@ -41,7 +41,7 @@ impl Builder<'_> {
     /// Fetches all that `wishes` lead to. For the packages that are `renewed`, no pin of `sortie.lock` holds.
     pub fn fetch_all(
         &mut self,
-        wishes: &[Wish],
+        wishes: &[Requirements],
         renewed: impl Fn(&str) -> bool,
     ) -> Result<Vec<Fetched>> {
         let mut fetched = Vec::new();
@@ -151,7 +151,7 @@ impl Builder<'_> {
         let (pin, path) = match (pin, at_hand) {
             (Some(pin), Some(path)) => (pin, path),
             (pin, _) => {
-                talk::step("Fetching", format!("{} from {remote}", node.name));
+                console::step("Fetching", format!("{} from {remote}", node.name));
                 files::remove(&scratch)?;
                 mark::create_private(&scratch)?;
                 let got = self.download(node, remote, pin.as_deref(), &scratch, &lock);
@@ -162,7 +162,10 @@ impl Builder<'_> {
             }
         };
         if let Some(old) = known.filter(|old| *old != pin && renew) {
-            talk::step("Updated", format!("{} from {} to {}", node.name, &old[..12], &pin[..12]));
+            console::step(
+                "Updated",
+                format!("{} from {} to {}", node.name, &old[..12], &pin[..12]),
+            );
         }
         self.record_pin(node, remote, &pin)?;
         let key = format!("{} {}", node.name, self.site.name);
@@ -228,7 +231,7 @@ impl Builder<'_> {
         let name = Some(node.name.as_str()).filter(|_| !node.is_project);
         file.set(&node.name, remote, pin, self.recipe.has_other_sources_of(name));
         if let Err(error) = file.write(project) {
-            talk::warn(&error.within(format!("the source of {} is not pinned", node.name)));
+            console::warn(&error.within(format!("the source of {} is not pinned", node.name)));
         }
         self.lock_file = Some(file);
         Ok(())

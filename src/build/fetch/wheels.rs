@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use crate::build::commands::WHEELHOUSE;
 use crate::build::step::Step;
 use crate::build::tools::PYTHON;
-use crate::build::{Builder, Software, Wish, progress};
-use crate::diagnostic::{Error, Result, talk};
+use crate::build::{Builder, Requirements, Software, progress};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::files;
 
 #[derive(Debug, serde::Serialize)]
@@ -54,7 +54,11 @@ impl Builder<'_> {
 
     /// A failure is only a warning, since the build may yet reach an index. With `renew`, all
     /// that was fetched before is replaced.
-    pub fn fetch_wheels(&mut self, wishes: &[Wish], renew: bool) -> Result<Vec<FetchedWheels>> {
+    pub fn fetch_wheels(
+        &mut self,
+        wishes: &[Requirements],
+        renew: bool,
+    ) -> Result<Vec<FetchedWheels>> {
         let mut survey = Builder::new(self.recipe, self.site, self.config, self.environment, true)?;
         survey.only_looks = true;
         survey.testing.clone_from(&self.testing);
@@ -63,7 +67,7 @@ impl Builder<'_> {
             if survey.chain_of(wish)?.iter().any(|node| node.is_wheel())
                 && let Err(error) = survey.attempt(wish)
             {
-                talk::warn(&error.within("pip's downloads are not all fetched"));
+                console::warn(&error.within("pip's downloads are not all fetched"));
             }
         }
         let orders = survey.wheel_orders.unwrap_or_default();
@@ -76,7 +80,7 @@ impl Builder<'_> {
             let name = order.name.clone();
             match self.download_wheels(order) {
                 Ok(wheels) => fetched.push(wheels),
-                Err(error) => talk::warn(
+                Err(error) => console::warn(
                     &error
                         .within(format!("pip's downloads for {name} are not fetched"))
                         .hint("its build will need the internet"),
@@ -97,7 +101,7 @@ impl Builder<'_> {
         let (before, script, log) = (count(), folder.join("fetch.sh"), folder.join("fetch.log"));
         crate::host::mark::create_private(&folder)?;
         files::write_script(&script, &text)?;
-        talk::step("Fetching", format!("what pip lacks for {name}"));
+        console::step("Fetching", format!("what pip lacks for {name}"));
         if progress::run_logged(&script, &log, self.environment, &lock)? != 0 {
             let tail = files::tail(&log).unwrap_or_default();
             return Err(Error::new(format!("pip failed; see {}", log.display()))

@@ -9,12 +9,13 @@ use super::order::Report;
 use crate::build::store::JOBS;
 use crate::build::{Store, progress};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::execute::{self, Interrupt, Relay, Sink};
 use crate::explain;
 use crate::host::{Environment, files, shell, unique_token};
 use crate::job::names;
-use crate::record::{Ending, Record, Run, SchedulerChoice, Sighting};
+use crate::record::{Ending, JobStatus, Record, Run};
+use crate::shape::JobHost;
 use crate::shape::Request;
 use crate::site::Site;
 
@@ -39,8 +40,9 @@ impl<'a> BuildJob<'a> {
     /// The job of `folder`, unless it has certainly ended.
     pub fn active_at(folder: &Path, environment: &'a Environment) -> Option<Self> {
         let mut job = Self { run: Run::open(folder).ok()?, environment };
-        let is_over =
-            execute::is_deferred(&job.run) || job.success().is_some() || has_ended(&job.sight());
+        let is_over = execute::is_deferred(&job.run)
+            || job.success().is_some()
+            || has_ended(&job.job_status());
         (!is_over).then_some(job)
     }
 
@@ -55,7 +57,7 @@ impl<'a> BuildJob<'a> {
         let record = Record {
             id: name.to_owned(),
             created: jiff::Timestamp::now(),
-            scheduler: SchedulerChoice::Slurm,
+            scheduler: JobHost::Batch,
             cluster: crate::slurm::default_cluster(environment),
             scheduler_name: name.to_owned(),
             token: format!("sortie:{}", unique_token()),
@@ -65,7 +67,7 @@ impl<'a> BuildJob<'a> {
         files::write_script(&folder.join(names::SCRIPT), &script(&record, command, environment))?;
         files::write_json(&folder.join(names::RECORD), &record)?;
         let mut job = Self { run: Run { dir: folder.to_owned(), record }, environment };
-        let slurm = execute::scheduler(SchedulerChoice::Slurm, environment);
+        let slurm = execute::scheduler(JobHost::Batch, environment);
         slurm.submit(&mut [&mut job.run]).map_err(|refusal| {
             let error = explain::with_causes(refusal.error, site);
             let script = folder.join(names::SCRIPT);
@@ -80,12 +82,12 @@ impl<'a> BuildJob<'a> {
         shape.extend(request.partition.iter().map(|partition| format!(" on {partition}")));
         shape.extend(request.time.map(|time| format!(", for up to {time}")));
         shape.extend(request.cost.iter().map(|cost| format!(" and at most {cost}")));
-        talk::step("Submitted", format!("{}: {shape}", job.name()));
+        console::step("Submitted", format!("{}: {shape}", job.name()));
         Ok(job)
     }
 
     pub fn rejoin(self) -> Result<Report> {
-        talk::step("Following", format!("{}, which is already with Slurm", self.name()));
+        console::step("Following", format!("{}, which is already with Slurm", self.name()));
         self.follow()
     }
 
@@ -112,14 +114,14 @@ impl<'a> BuildJob<'a> {
                 _ => {}
             }
             if asked.elapsed() >= pause {
-                match self.sight() {
-                    Sighting::Running => reason = None,
-                    Sighting::Waiting(why) | Sighting::Unknown(why) => {
+                match self.job_status() {
+                    JobStatus::Running => reason = None,
+                    JobStatus::Waiting(why) | JobStatus::Unknown(why) => {
                         self.say_once(&why, &mut reason)
                     }
                     _ => {
                         let report = Report::awaited(&self.run.dir);
-                        match self.sight() {
+                        match self.job_status() {
                             last if has_ended(&last) => break self.conclude(report, last),
                             _ => {}
                         }
@@ -147,11 +149,11 @@ impl<'a> BuildJob<'a> {
         Report::read(&self.run.dir).filter(|report| report.failure.is_none())
     }
 
-    fn sight(&mut self) -> Sighting {
-        let slurm = execute::scheduler(SchedulerChoice::Slurm, self.environment);
-        let (id, sighting) = slurm.sight(&[&self.run]).remove(0);
+    fn job_status(&mut self) -> JobStatus {
+        let slurm = execute::scheduler(JobHost::Batch, self.environment);
+        let (id, status) = slurm.job_status(&[&self.run]).remove(0);
         self.run.record.outcome.scheduler_id = id;
-        sighting
+        status
     }
 
     fn name(&self) -> String {
@@ -165,7 +167,7 @@ impl<'a> BuildJob<'a> {
         // Slurm's estimate of the start moves all the time, which is no news.
         let gist = why.split(';').next().map(str::to_owned);
         if std::mem::replace(said, gist) != *said {
-            talk::styled_step(talk::STRONG, "Waiting", format!("{}: {why}", self.name()));
+            console::styled_step(console::STRONG, "Waiting", format!("{}: {why}", self.name()));
         }
     }
 
@@ -176,8 +178,8 @@ impl<'a> BuildJob<'a> {
         id.fold(error, |error, id| error.hint(format!("`scancel {id}` stops it")))
     }
 
-    fn conclude(&self, report: Option<Report>, last: Sighting) -> Result<Report> {
-        let ending = if let Sighting::Ended { ending, .. } = last { Some(ending) } else { None };
+    fn conclude(&self, report: Option<Report>, last: JobStatus) -> Result<Report> {
+        let ending = if let JobStatus::Ended { ending, .. } = last { Some(ending) } else { None };
         let (what, advice) = match (ending, report) {
             (_, Some(report)) if report.failure.is_none() => return Ok(report),
             (Some(Ending::TimeLimit), _) => {
@@ -200,8 +202,8 @@ impl<'a> BuildJob<'a> {
     }
 }
 
-fn has_ended(sighting: &Sighting) -> bool {
-    matches!(sighting, Sighting::Ended { .. } | Sighting::Gone(_))
+fn has_ended(status: &JobStatus) -> bool {
+    matches!(status, JobStatus::Ended { .. } | JobStatus::Gone(_))
 }
 
 fn script(record: &Record, command: &[String], environment: &Environment) -> String {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::build::{Builder, encoding};
 use crate::diagnostic::Result;
 use crate::host::{Digest, shell};
-use crate::modules::{Loaded, Plan};
+use crate::modules::{LoadedModules, ModuleList};
 
 /// Each build adds a few, and the oldest go.
 const MOST_FACTS: usize = 2000;
@@ -58,7 +58,11 @@ impl Builder<'_> {
         Digest::default().add(&self.site.name).add(subject).short()
     }
 
-    pub(in crate::build) fn learn_modules(&mut self, plan: &Plan, loaded: &Loaded) -> Result<()> {
+    pub(in crate::build) fn learn_modules(
+        &mut self,
+        plan: &ModuleList,
+        loaded: &LoadedModules,
+    ) -> Result<()> {
         let is_telling = |name: &&str| {
             shell::is_variable_name(name)
                 && !name.starts_with('_')
@@ -81,11 +85,12 @@ impl Builder<'_> {
     }
 
     /// Gives a list that no job has loaded yet the versions that the last build had.
-    pub(in crate::build) fn pin_known_modules(&self, plan: &mut Plan) {
+    pub(in crate::build) fn pin_known_modules(&self, plan: &mut ModuleList) {
         let known =
             self.loaded.iter().rev().find_map(|(asked, loaded)| Some((asked, loaded.as_ref()?)));
-        let is_paired =
-            |(asked, loaded): &(&Plan, &Rc<Loaded>)| asked.names.len() == loaded.pinned.names.len();
+        let is_paired = |(asked, loaded): &(&ModuleList, &Rc<LoadedModules>)| {
+            asked.names.len() == loaded.pinned.names.len()
+        };
         let Some((asked, loaded)) = known.filter(is_paired) else { return };
         for name in &mut plan.names {
             let mut pairs = asked.names.iter().zip(&loaded.pinned.names);
@@ -96,14 +101,14 @@ impl Builder<'_> {
         }
     }
 
-    pub(in crate::build) fn recall_modules(&self, plan: &Plan) -> Option<Rc<Loaded>> {
+    pub(in crate::build) fn recall_modules(&self, plan: &ModuleList) -> Option<Rc<LoadedModules>> {
         let Effect { names, inherited, all, variables } = self.recall(&encoding::modules(plan))?;
         let mut environment = self.environment.clone();
         for (name, pieces) in variables {
             environment.set(&name, pieces.join(self.environment.get(&name).unwrap_or_default()));
         }
-        Some(Rc::new(Loaded {
-            pinned: Plan { reset: plan.reset, inherited, names },
+        Some(Rc::new(LoadedModules {
+            pinned: ModuleList { reset: plan.reset, inherited, names },
             all,
             environment,
         }))

@@ -13,16 +13,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use batch::active_in;
-pub use order::Order;
+pub use order::BuildOrder;
 
 use super::graph::{Needs, Node};
 use super::history::History;
 use super::step::Step;
-use super::{Builder, Software, Wish};
-use crate::diagnostic::{Error, Result, talk};
+use super::{Builder, Requirements, Software};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::{Command, files, mark, shell};
 use crate::recipe::BuildPlace;
-use crate::site::SchedulerKind;
+use crate::slurm::SBATCH;
+use crate::slurm::SRUN;
+use crate::slurm::variable;
 use batch::BuildJob;
 use order::Report;
 
@@ -88,12 +90,12 @@ impl Venue {
 impl Builder<'_> {
     /// `salloc` may leave the shell on the login node, where Slurm names no node.
     fn is_on_compute_node(&self) -> bool {
-        let is_in_step = self.environment.get("SLURMD_NODENAME").is_some();
+        let is_in_step = self.environment.get(variable::NODE_NAME).is_some();
         self.venue.is_build_job() || (self.venue.allocation.is_some() && is_in_step)
     }
 
     fn can_hand_over(&self) -> bool {
-        self.site.scheduler == SchedulerKind::Slurm && !self.is_on_compute_node()
+        self.site.has_slurm() && !self.is_on_compute_node()
     }
 
     /// Whether this is a login node on which modules and compilers do not work.
@@ -148,12 +150,12 @@ impl Builder<'_> {
     }
 
     /// Lets one job build for all of `wishes`, where `provide` would take one for each.
-    pub fn prepare(&mut self, wishes: &[Wish]) -> Result<()> {
+    pub fn prepare(&mut self, wishes: &[Requirements]) -> Result<()> {
         let may_save_jobs = wishes.len() > 1 && self.can_hand_over() && !self.dry_run;
         if may_save_jobs { self.fulfil(wishes).map(drop) } else { Ok(()) }
     }
 
-    pub(super) fn fulfil(&mut self, wishes: &[Wish]) -> Result<Vec<Software>> {
+    pub(super) fn fulfil(&mut self, wishes: &[Requirements]) -> Result<Vec<Software>> {
         let mut handed_over = Vec::new();
         loop {
             let (mut ready, mut stopped) = (Vec::new(), Vec::new());
@@ -186,7 +188,7 @@ impl Builder<'_> {
                 self.describe_job(&wishes[stopped[0].0], &pending)?;
                 return Ok(ready);
             }
-            let open: Vec<Wish> = stopped.iter().map(|(index, _)| wishes[*index]).collect();
+            let open: Vec<Requirements> = stopped.iter().map(|(index, _)| wishes[*index]).collect();
             if self.hand_over(&open, &pending)? {
                 handed_over = stopped;
             }
@@ -194,7 +196,7 @@ impl Builder<'_> {
         }
     }
 
-    fn describe_job(&self, wish: &Wish, pending: &[Rc<Node>]) -> Result<()> {
+    fn describe_job(&self, wish: &Requirements, pending: &[Rc<Node>]) -> Result<()> {
         let place = match &self.venue.allocation {
             Some(id) => format!("in allocation {id}"),
             None => format!(
@@ -202,13 +204,13 @@ impl Builder<'_> {
                 shell::join(&self.request_for(wish.target, pending)?.options)
             ),
         };
-        talk::step("Would", format!("build {place}"));
+        console::step("Would", format!("build {place}"));
         Ok(())
     }
 
     /// Returns false if it only saw an earlier call's job to its end.
-    fn hand_over(&mut self, wishes: &[Wish], pending: &[Rc<Node>]) -> Result<bool> {
-        if self.environment.which("sbatch").is_none() || !self.site.is_here() {
+    fn hand_over(&mut self, wishes: &[Requirements], pending: &[Rc<Node>]) -> Result<bool> {
+        if self.environment.which(SBATCH).is_none() || !self.site.is_here() {
             return Err(Error::new(format!(
                 "site `{}` builds in a job, and this machine is not on it",
                 self.site.name
@@ -233,12 +235,12 @@ impl Builder<'_> {
                 }
                 files::remove(&folder)?;
                 mark::create_private(&folder)?;
-                let order = Order {
+                let order = BuildOrder {
                     snapshots: self.keep_for_job(&folder)?,
                     data: self.data.clone(),
                     fresh: self.fresh.clone(),
                     seen_to: self.venue.seen_to.clone(),
-                    ..Order::of(wishes, &self.testing, self.recipe)?
+                    ..BuildOrder::of(wishes, &self.testing, self.recipe)?
                 };
                 order.write(&folder)?;
                 (self.start_job(&folder, wishes[0], pending)?, true)
@@ -256,7 +258,12 @@ impl Builder<'_> {
         Ok(is_own)
     }
 
-    fn start_job(&mut self, folder: &Path, wish: Wish, pending: &[Rc<Node>]) -> Result<Report> {
+    fn start_job(
+        &mut self,
+        folder: &Path,
+        wish: Requirements,
+        pending: &[Rc<Node>],
+    ) -> Result<Report> {
         let sortie = self.store.frozen_sortie(false)?;
         self.note_held([&sortie].into_iter())?;
         let mut command = [
@@ -284,12 +291,12 @@ impl Builder<'_> {
             )?
             .follow();
         };
-        talk::note(format!("building in allocation {id}, which you already hold"));
+        console::note(format!("building in allocation {id}, which you already hold"));
         // What `salloc` exports would shape the step as the user's ranks, and not as one build.
         let environment = self.environment.without(|name| {
             crate::slurm::overrides_a_script(name) && !name.starts_with("SLURM_MEM_PER_")
         });
-        let status = Command::new("srun", &environment)
+        let status = Command::new(SRUN, &environment)
             .args([&format!("--jobid={id}"), "--nodes=1", "--ntasks=1", "--mpi=none"])
             .args(["--cpu-bind=none", "--quit-on-interrupt"])
             .args(&command)
@@ -302,7 +309,7 @@ impl Builder<'_> {
     }
 
     /// The work of the build job whose folder is `folder`. Returns whether it went well.
-    pub fn carry_out(&mut self, order: Order, folder: &Path) -> Result<bool> {
+    pub fn carry_out(&mut self, order: BuildOrder, folder: &Path) -> Result<bool> {
         self.venue.own_job = Some(folder.to_owned());
         // Slurm signals the compilers too. By outliving them, this gives back its locks, which another
         // node could take only after minutes of silence.

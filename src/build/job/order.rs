@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::build::{Fresh, Target, Wish};
+use crate::build::{BuildTarget, Fresh, Requirements};
 use crate::diagnostic::{Error, Location, Result};
 use crate::host::{Document, files};
 use crate::node::Backend;
@@ -20,10 +20,10 @@ const REPORT: &str = "report.json";
 
 /// What to build. It holds the targets as they were resolved, which a compute node might do otherwise.
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct BuildOrder {
     pub testing: Option<String>,
     /// The recipe's, which no file holds.
-    pub(super) errand: Option<toml::Table>,
+    pub(super) builtin_job: Option<toml::Table>,
     #[serde(default)]
     pub wants_debug_info: bool,
     pub(super) wishes: Vec<WrittenWish>,
@@ -68,9 +68,9 @@ pub struct Failure {
     hints: Vec<String>,
 }
 
-impl Order {
-    pub fn of(wishes: &[Wish], testing: &Option<String>, recipe: &Recipe) -> Result<Self> {
-        let written = |wish: &Wish| WrittenWish {
+impl BuildOrder {
+    pub fn of(wishes: &[Requirements], testing: &Option<String>, recipe: &Recipe) -> Result<Self> {
+        let written = |wish: &Requirements| WrittenWish {
             backend: wish.target.view.backend,
             toolchain: wish.target.toolchain.clone(),
             request: wish.target.request.clone(),
@@ -78,10 +78,10 @@ impl Order {
             modules: wish.modules.to_vec(),
             with_project: wish.with_project,
         };
-        let errand = recipe.errand.as_ref().map(Document::decode).transpose()?;
+        let builtin_job = recipe.builtin_job.as_ref().map(Document::decode).transpose()?;
         Ok(Self {
             testing: testing.clone(),
-            errand,
+            builtin_job,
             wants_debug_info: recipe.wants_debug_info,
             wishes: wishes.iter().map(written).collect(),
             snapshots: Vec::new(),
@@ -91,8 +91,11 @@ impl Order {
         })
     }
 
-    pub fn errand(&self) -> Result<Option<Document>> {
-        self.errand.as_ref().map(|table| Document::parse(ORDER, &table.to_string())).transpose()
+    pub fn builtin_job(&self) -> Result<Option<Document>> {
+        self.builtin_job
+            .as_ref()
+            .map(|table| Document::parse(ORDER, &table.to_string()))
+            .transpose()
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
@@ -107,13 +110,20 @@ impl Order {
         self,
         recipe: &Recipe,
         site: &Site,
-        mut fulfil: impl FnMut(&Wish) -> Result<()>,
+        mut fulfil: impl FnMut(&Requirements) -> Result<()>,
     ) -> Result<()> {
         for WrittenWish { backend, toolchain, request, needs, modules, with_project } in self.wishes
         {
-            let target = &Target { view: recipe.view(backend, &site.lineage)?, toolchain, request };
+            let target =
+                &BuildTarget { view: recipe.view(backend, &site.lineage)?, toolchain, request };
             let written = &target.view.document;
-            fulfil(&Wish { target, needs: &needs, modules: &modules, written, with_project })?;
+            fulfil(&Requirements {
+                target,
+                needs: &needs,
+                modules: &modules,
+                written,
+                with_project,
+            })?;
         }
         Ok(())
     }

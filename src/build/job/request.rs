@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 
 use crate::build::builder::MEBIBYTES_PER_JOB;
 use crate::build::graph::Node;
-use crate::build::{Builder, Target};
+use crate::build::{BuildTarget, Builder};
 use crate::diagnostic::Result;
 use crate::recipe::BuildRequest;
 use crate::shape::{Memory, Request, Shape, TimeLimit};
@@ -17,7 +17,11 @@ const USUAL_SIZES: [(u32, u64); 5] = [(8, 120), (8, 30), (4, 120), (2, 30), (1, 
 
 impl Builder<'_> {
     /// The most cores and memory that any of `pending` asks for, and their times together.
-    pub(super) fn request_for(&self, target: &Target, pending: &[Rc<Node>]) -> Result<Request> {
+    pub(super) fn request_for(
+        &self,
+        target: &BuildTarget,
+        pending: &[Rc<Node>],
+    ) -> Result<Request> {
         let asked: Vec<&BuildRequest> =
             pending.iter().filter_map(|node| node.package.request.as_ref()).collect();
         let first = |value: fn(&BuildRequest) -> &Option<String>| {

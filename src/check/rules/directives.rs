@@ -4,6 +4,7 @@ use super::{Case, Findings, Rule, unless};
 use crate::check::bash::Place;
 use crate::diagnostic::Severity::{Error, Warning};
 use crate::slurm::directives::MARKER;
+use crate::slurm::variable;
 
 const MOST_COMMENTS: usize = 10_000;
 
@@ -69,11 +70,11 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
 /// A file name with Slurm's patterns for its variables, if they all have one.
 fn with_patterns(path: &str) -> Option<String> {
     let patterns = [
-        ("SLURM_JOB_ID", "%j"),
-        ("SLURM_JOBID", "%j"),
-        ("SLURM_JOB_NAME", "%x"),
-        ("SLURM_ARRAY_JOB_ID", "%A"),
-        ("SLURM_ARRAY_TASK_ID", "%a"),
+        (variable::JOB_ID, "%j"),
+        (variable::JOBID, "%j"),
+        (variable::JOB_NAME, "%x"),
+        (variable::ARRAY_JOB_ID, "%A"),
+        (variable::ARRAY_TASK_ID, "%a"),
         ("USER", "%u"),
     ];
     let replace = |path: String, (name, pattern)| {

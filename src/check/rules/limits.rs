@@ -1,7 +1,7 @@
 //! Whether the request keeps to its partition's limits and fits its nodes.
 
 use super::{Case, Findings, Rule};
-use crate::check::job::{Job, selector, times};
+use crate::check::job::{SlurmRequest, selector, times};
 use crate::check::options::GPU_OPTIONS;
 use crate::diagnostic::Severity::{Error, Note, Warning};
 use crate::diagnostic::suggestion;
@@ -20,8 +20,8 @@ struct Excess {
     most: Option<String>,
 }
 
-type Limit = fn(&Job, &Partition) -> Option<Excess>;
-type Fit = fn(&Job, &Partition, &NodeType) -> Option<Excess>;
+type Limit = fn(&SlurmRequest, &Partition) -> Option<Excess>;
+type Fit = fn(&SlurmRequest, &Partition, &NodeType) -> Option<Excess>;
 
 pub(super) fn check(case: &Case, found: &mut Findings) {
     let is_accepted = matches!(&case.facts.trial, Some(Ok(output)) if output.succeeded());
@@ -46,7 +46,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
 /// An excess counts when no partition that is open to the job is free of it.
 fn report<'a>(
     case: &Case<'a>,
-    job: &Job<'a>,
+    job: &SlurmRequest<'a>,
     rule: Rule,
     excess: &dyn Fn(&'a Partition) -> Option<Excess>,
     found: &mut Findings,
@@ -98,7 +98,7 @@ fn report<'a>(
         .and_then(|((place, written), most)| place.rewritten(written, &most));
 }
 
-fn time(job: &Job, partition: &Partition) -> Option<Excess> {
+fn time(job: &SlurmRequest, partition: &Partition) -> Option<Excess> {
     let asked = job.options.time().filter(|_| !job.options.has("time-min"))?;
     let nodes = job.options.node_range().map(|(_, most)| most).or(job.nodes);
     let limit = partition
@@ -119,7 +119,7 @@ fn time(job: &Job, partition: &Partition) -> Option<Excess> {
     })
 }
 
-fn nodes(job: &Job, partition: &Partition) -> Option<Excess> {
+fn nodes(job: &SlurmRequest, partition: &Partition) -> Option<Excess> {
     let given = job.options.node_range().or(job.nodes.map(|nodes| (nodes, nodes)));
     let (fewest, most) = given.or_else(|| Some((fewest_nodes(job, partition)?, u32::MAX)))?;
     let (bound, limit) = match (partition.min_nodes, partition.max_nodes) {
@@ -140,7 +140,7 @@ fn nodes(job: &Job, partition: &Partition) -> Option<Excess> {
 }
 
 /// The nodes that the job's GPUs and tasks take at the least, with every hardware thread in use.
-fn fewest_nodes(job: &Job, partition: &Partition) -> Option<u32> {
+fn fewest_nodes(job: &SlurmRequest, partition: &Partition) -> Option<u32> {
     let gpus = job.options.gpus("gpus").or(times(job.options.gpus("gpus-per-task"), job.tasks));
     let cpus = times(job.tasks, job.cpus_per_task().or(Some(1)))
         .filter(|_| !job.options.has("overcommit"));
@@ -154,7 +154,7 @@ fn fewest_nodes(job: &Job, partition: &Partition) -> Option<u32> {
     job.node_types_in(partition).iter().map(on).min()
 }
 
-fn gpus_in_all(job: &Job, partition: &Partition) -> Option<Excess> {
+fn gpus_in_all(job: &SlurmRequest, partition: &Partition) -> Option<Excess> {
     let options = &job.options;
     let asked = options
         .gpus("gpus")
@@ -173,7 +173,7 @@ fn gpus_in_all(job: &Job, partition: &Partition) -> Option<Excess> {
     })
 }
 
-fn cores(job: &Job, partition: &Partition, node: &NodeType) -> Option<Excess> {
+fn cores(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<Excess> {
     let cores =
         [job.usable_cores(node), partition.max_cores_per_node].into_iter().flatten().min()?;
     let room = cores * job.threads(node);
@@ -204,7 +204,7 @@ fn cores(job: &Job, partition: &Partition, node: &NodeType) -> Option<Excess> {
     })
 }
 
-fn gpus(job: &Job, partition: &Partition, node: &NodeType) -> Option<Excess> {
+fn gpus(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<Excess> {
     let options = &job.options;
     let asked = job
         .gpus_per_node
@@ -242,7 +242,7 @@ fn gpus(job: &Job, partition: &Partition, node: &NodeType) -> Option<Excess> {
     })
 }
 
-fn memory(job: &Job, partition: &Partition, node: &NodeType) -> Option<Excess> {
+fn memory(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<Excess> {
     let room = partition.usable_memory(node)?;
     let scaled = |name, count: Option<u32>| {
         Some(job.options.memory(name)?.mebibytes().saturating_mul(count.unwrap_or(1).into()))

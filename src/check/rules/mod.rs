@@ -17,7 +17,7 @@ use super::bash::{Certainty, Place, shown};
 use super::facts::Facts;
 use super::launch::Launch;
 use super::seats::Step;
-use super::view::View;
+use super::view::JobView;
 use crate::diagnostic::{Finding, Severity, keywords};
 use crate::site::{NodeType, Site};
 
@@ -67,7 +67,7 @@ keywords! {
 }
 
 pub struct Case<'a> {
-    pub view: &'a View<'a>,
+    pub view: &'a JobView<'a>,
     pub site: &'a Site,
     pub facts: &'a Facts,
 }
@@ -75,7 +75,7 @@ pub struct Case<'a> {
 #[derive(Default)]
 struct Findings(Vec<(Finding, Option<Place>)>);
 
-pub fn apply(view: &View, site: &Site, facts: &Facts) -> Vec<Finding> {
+pub fn apply(view: &JobView, site: &Site, facts: &Facts) -> Vec<Finding> {
     let case = Case { view, site, facts };
     let mut found = Findings::default();
     let groups = [

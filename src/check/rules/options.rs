@@ -3,13 +3,14 @@
 use super::text::has_typographic;
 use super::{Case, Findings, Rule, unless};
 use crate::check::bash::{Text, is_known};
-use crate::check::job::{Job, times};
+use crate::check::job::{SlurmRequest, times};
 use crate::check::launch::{Launch, Launcher};
 use crate::check::options::Options;
 use crate::diagnostic::Severity::{self, Error, Note, Warning};
 use crate::diagnostic::nearest;
 use crate::shape::{Memory, TimeLimit};
-use crate::slurm::options::{Meaning, Tool, wanted_instead};
+use crate::slurm::options::{OptionMeaning, Tool, wanted_instead};
+use crate::slurm::variable;
 
 /// Options of which Slurm takes only one.
 const RIVALS: [[&str; 2]; 10] = [
@@ -26,11 +27,11 @@ const RIVALS: [[&str; 2]; 10] = [
 ];
 /// An option of the job, the variable through which srun inherits it, and what srun then refuses.
 const INHERITED_RIVALS: [[&str; 3]; 5] = [
-    ["ntasks-per-gpu", "SLURM_NTASKS_PER_GPU", "ntasks-per-node"],
-    ["ntasks-per-gpu", "SLURM_NTASKS_PER_GPU", "gpus-per-task"],
-    ["ntasks-per-node", "SLURM_NTASKS_PER_NODE", "ntasks-per-gpu"],
-    ["gpus-per-task", "SLURM_GPUS_PER_TASK", "ntasks-per-gpu"],
-    ["gpus-per-node", "SLURM_GPUS_PER_NODE", "gres"],
+    ["ntasks-per-gpu", variable::NTASKS_PER_GPU, "ntasks-per-node"],
+    ["ntasks-per-gpu", variable::NTASKS_PER_GPU, "gpus-per-task"],
+    ["ntasks-per-node", variable::NTASKS_PER_NODE, "ntasks-per-gpu"],
+    ["gpus-per-task", variable::GPUS_PER_TASK, "ntasks-per-gpu"],
+    ["gpus-per-node", variable::GPUS_PER_NODE, "gres"],
 ];
 /// What people and other schedulers call an option, and what Slurm does.
 const OTHER_NAMES: [(&str, &str); 7] = [
@@ -71,10 +72,15 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
             );
         }
         let job_cpus = case.view.job().and_then(|job| job.options.count("cpus-per-task"));
-        if let Some((edited, cpus)) = step.call.state.exported("SLURM_CPUS_PER_TASK").zip(job_cpus)
+        if let Some((edited, cpus)) =
+            step.call.state.exported(variable::CPUS_PER_TASK).zip(job_cpus)
             && edited.known().is_some_and(|value| value != cpus.to_string())
             && !step.options.has("cpus-per-task")
-            && step.call.state.exported("SLURM_TRES_PER_TASK").is_some_and(|it| it.place.is_none())
+            && step
+                .call
+                .state
+                .exported(variable::TRES_PER_TASK)
+                .is_some_and(|it| it.place.is_none())
             && case.slurm_is_from(23, 11) == Some(true)
         {
             let message =
@@ -169,7 +175,7 @@ fn one_command_line(
 fn report_fault(
     tool: Tool,
     word: &Text,
-    fault: &Meaning,
+    fault: &OptionMeaning,
     severity: Severity,
     found: &mut Findings,
 ) {
@@ -177,7 +183,7 @@ fn report_fault(
     let rule = if tool == Tool::Sbatch { Rule::DirectiveIgnored } else { Rule::InvalidOption };
     let name = tool.name();
     match fault {
-        Meaning::Unknown(written) => {
+        OptionMeaning::Unknown(written) => {
             let other = if tool == Tool::Sbatch { Tool::Srun } else { Tool::Sbatch };
             let plain = written.to_lowercase().replace('_', "-");
             let slack = ((written.len() + 1) / 4).min(2);
@@ -214,7 +220,7 @@ fn report_fault(
                 );
             }
         }
-        Meaning::Refused(reason) => {
+        OptionMeaning::Refused(reason) => {
             found.add(
                 rule,
                 severity,
@@ -232,7 +238,7 @@ fn report_fault(
 }
 
 /// Counts of nodes, tasks and GPUs that contradict each other.
-fn counts(job: &Job, found: &mut Findings) {
+fn counts(job: &SlurmRequest, found: &mut Findings) {
     let options = &job.options;
     let (fewest, most) = options.node_range().unzip();
     let (tasks, per_node) = (options.count("ntasks"), options.count("ntasks-per-node"));

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{Case, Findings, Rule, if_meant, unless};
-use crate::binary::{Fit, Report};
+use crate::binary::{BinaryReport, GpuFit};
 use crate::check::bash::{Call, Certainty, Place, is_known};
 use crate::check::built::BuiltWith;
 use crate::check::commands::COMMANDS;
@@ -13,7 +13,7 @@ use crate::check::outside::Loading;
 use crate::diagnostic::Severity::{self, Error, Note, Warning};
 use crate::diagnostic::text::quoted_list;
 use crate::modules::{family, loaded_in};
-use crate::site::{Mpi, NodeType};
+use crate::site::{MpiSettings, NodeType};
 
 /// Switches GPU-aware MPI on, where that takes a separate library.
 pub const SWITCH: &str = "MPICH_GPU_SUPPORT_ENABLED";
@@ -85,7 +85,7 @@ fn switch_place(launch: &Launch) -> Option<&Place> {
 }
 
 /// The site's MPI, where GPU buffers need a library linked beside it.
-fn mpi_with_library(case: &Case) -> Option<Mpi> {
+fn mpi_with_library(case: &Case) -> Option<MpiSettings> {
     let toolchains = case.site.toolchains().ok()?;
     toolchains
         .into_iter()
@@ -93,7 +93,7 @@ fn mpi_with_library(case: &Case) -> Option<Mpi> {
         .find(|mpi| mpi.gpu_library.is_some())
 }
 
-fn link_advice(mpi: Option<&Mpi>) -> String {
+fn link_advice(mpi: Option<&MpiSettings>) -> String {
     let flags = mpi.map(|mpi| mpi.libs.join(" ")).filter(|flags| flags.contains("GTL"));
     let by_flags =
         flags.map(|flags| format!(", or add `{flags}` to the link line")).unwrap_or_default();
@@ -154,7 +154,7 @@ fn built_in_script(case: &Case, launch: &Launch, found: &mut Findings) {
 struct Binary<'a> {
     case: &'a Case<'a>,
     launch: &'a Launch,
-    report: &'a Report,
+    report: &'a BinaryReport,
     place: &'a Place,
 }
 
@@ -190,13 +190,13 @@ impl Binary<'_> {
         }
         let fits = || models.iter().flatten().map(|model| (model, self.report.fit(&model.arch)));
         let failing: Vec<_> =
-            fits().filter(|(_, fit)| matches!(fit, Fit::No(_) | Fit::Partly)).collect();
+            fits().filter(|(_, fit)| matches!(fit, GpuFit::No(_) | GpuFit::Partly)).collect();
         let Some((first, fit)) = failing.first() else { return };
         let gpus: Vec<String> =
             failing.iter().map(|(model, _)| format!("{} ({})", model.title, model.arch)).collect();
         let severity = self.severity(failing.len(), models.len());
         let (severity, message) = match fit {
-            Fit::No(file) => (
+            GpuFit::No(file) => (
                 severity,
                 format!(
                     "{} has GPU code for {}, and none that runs on {}",
@@ -223,7 +223,7 @@ impl Binary<'_> {
     }
 
     fn cpu_code(&self, found: &mut Findings) {
-        let Report { machine, cpu_level, file, .. } = self.report;
+        let BinaryReport { machine, cpu_level, file, .. } = self.report;
         let types = self.node_types();
         let fault = |node: &&NodeType| {
             let name = node.cpu.as_deref()?;
@@ -337,7 +337,7 @@ impl Binary<'_> {
     fn mpi(&self, launcher: &Found, found: &mut Findings) {
         let (launch, name) = (self.launch, name_of(&self.report.file));
         if let Some((one, other)) = self.report.mixed_mpi() {
-            let describe = |mpi: &crate::binary::Mpi| {
+            let describe = |mpi: &crate::binary::LinkedMpi| {
                 format!("{} ({}, for {})", mpi.name, mpi.library, name_of(&mpi.needed_by))
             };
             let message =

@@ -2,7 +2,7 @@
 
 use super::text::has_typographic;
 use super::{Case, Findings, Rule, unless};
-use crate::check::job::{Job, features, selector, selects, times};
+use crate::check::job::{SlurmRequest, features, selector, selects, times};
 use crate::diagnostic::Severity::{Error, Note, Warning};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{nearest, suggestion};
@@ -19,7 +19,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
     }
 }
 
-fn unknown_names(case: &Case, job: &Job, found: &mut Findings) {
+fn unknown_names(case: &Case, job: &SlurmRequest, found: &mut Findings) {
     let site = case.site;
     let is_accepted = matches!(&case.facts.trial, Some(Ok(output)) if output.succeeded());
     for (option, kind) in [("partition", "partition"), ("qos", "QOS"), ("constraint", "constraint")]
@@ -70,7 +70,7 @@ fn unknown_names(case: &Case, job: &Job, found: &mut Findings) {
     }
 }
 
-fn options(case: &Case, job: &Job, found: &mut Findings) {
+fn options(case: &Case, job: &SlurmRequest, found: &mut Findings) {
     let (name, rules, options) = (&case.site.name, &case.site.rules, &job.options);
     let required = rules.required_options.iter().map(String::as_str);
     for option in required.chain(case.site.account.required.then_some("account")) {
@@ -143,7 +143,7 @@ fn options(case: &Case, job: &Job, found: &mut Findings) {
     }
 }
 
-fn account(case: &Case, job: &Job, found: &mut Findings) {
+fn account(case: &Case, job: &SlurmRequest, found: &mut Findings) {
     let rule = &case.site.account;
     // Compiling a pattern is slow beside the rest, and a job of sortie's own has a settled account.
     if let Some(given) =
@@ -166,7 +166,7 @@ fn account(case: &Case, job: &Job, found: &mut Findings) {
 }
 
 /// What a partition demands of each GPU's share of a node.
-fn shares(job: &Job, found: &mut Findings) {
+fn shares(job: &SlurmRequest, found: &mut Findings) {
     let ([partition], true, options) = (job.partitions.as_slice(), job.is_placed, &job.options)
     else {
         return;

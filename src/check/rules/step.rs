@@ -11,6 +11,7 @@ use crate::check::seats::Step;
 use crate::diagnostic::Severity::{self, Error, Note, Warning};
 use crate::diagnostic::text::count;
 use crate::site::MpiKind;
+use crate::slurm::SRUN;
 
 type Excess = (Severity, &'static [&'static str], String);
 
@@ -212,7 +213,7 @@ fn launcher(case: &Case, launch: &Launch, located: &Found, found: &mut Findings)
         && launch.call.words.len() - launch.command.len() <= 3;
     let corrected = launch
         .place()
-        .rewritten(name, "srun")
+        .rewritten(name, SRUN)
         .filter(|_| is_simple)
         .map(|line| line.replacen("srun -np ", "srun -n ", 1));
     found.add(Rule::WrongLauncher, severity, launch.place(), message, fix).corrected = corrected;
@@ -239,7 +240,7 @@ fn pmi(case: &Case, launch: &Launch, found: &mut Findings) {
     }
     let Ok(toolchains) = case.site.toolchains() else { return };
     let mut kinds = toolchains.iter().filter_map(|toolchain| toolchain.mpi.as_ref()).peekable();
-    let suits = |mpi: &crate::site::Mpi| match (mpi.kind, mpi.pmi.as_deref()) {
+    let suits = |mpi: &crate::site::MpiSettings| match (mpi.kind, mpi.pmi.as_deref()) {
         (_, Some(own)) if wanted.starts_with(own) => true,
         (MpiKind::CrayMpich, _) => !wanted.starts_with("pmix"),
         (MpiKind::OpenMpi, _) => {
@@ -291,7 +292,7 @@ fn cpus_not_inherited(case: &Case, launch: &Launch, found: &mut Findings) {
     let message = format!(
         "on Slurm {version}, srun does not take `--cpus-per-task={cpus}` from the job, so the ranks do not get {cpus} CPUs each"
     );
-    let corrected = launch.place().rewritten("srun", "srun --cpus-per-task=$SLURM_CPUS_PER_TASK");
+    let corrected = launch.place().rewritten(SRUN, "srun --cpus-per-task=$SLURM_CPUS_PER_TASK");
     found
         .add(
             Rule::CpusNotInherited,

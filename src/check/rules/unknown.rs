@@ -5,7 +5,6 @@ use crate::check::facts::Program;
 use crate::check::launch::Launcher;
 use crate::check::outside::Loading;
 use crate::diagnostic::Severity::Note;
-use crate::site::SchedulerKind;
 
 pub(super) fn check(case: &Case, found: &mut Findings) {
     let Case { view, site, facts } = case;
@@ -40,7 +39,7 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
     let mut note = |place, message: &str, fix: &str| {
         found.add(Rule::NotChecked, Note, place, message, fix);
     };
-    if site.scheduler == SchedulerKind::Local && view.has_directives() {
+    if !site.has_slurm() && view.has_directives() {
         note(
             None,
             "this machine is no cluster, so partitions, limits and nodes were not checked",

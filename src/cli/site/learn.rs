@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::cli::{Context, Status};
 use crate::diagnostic::text::{count, slug};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::{Document, files, shell, shipped};
 use crate::learn::{Layout, Learnt, Visits};
 use crate::report::Table;
@@ -78,16 +78,16 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             environment,
             folder: &context.folder,
             shape: Shape { account, sbatch: args.sbatch, ..Shape::default() },
-            patience: args.wait,
+            timeout: args.wait,
         })?;
     }
     let profile = learnt.profile(&bare, environment);
     install(&profile, &file, context)?;
     let (partitions, nodes) =
         (count(learnt.partitions.len(), "partition"), count(learnt.nodes.len(), "node type"));
-    talk::step("Learnt", format!("{name}: {partitions} and {nodes}, in {}", file.display()));
+    console::step("Learnt", format!("{name}: {partitions} and {nodes}, in {}", file.display()));
     let choice = args.output.map(|_| format!(" --site {}", shell::quote_path(&file)));
-    talk::note(format!(
+    console::note(format!(
         "check the lines marked \"guessed\"; `sortie{} doctor` tries the toolchain",
         choice.unwrap_or_default()
     ));
@@ -147,7 +147,10 @@ fn compare(learnt: &Learnt, site: &Site, context: &Context) -> Result<Status> {
             true => "`sortie site learn NAME` writes a new profile",
             false => "`--force` learns it afresh",
         };
-        talk::note(format!("nothing was changed; correct keys in {}, or {afresh}", own.display()));
+        console::note(format!(
+            "nothing was changed; correct keys in {}, or {afresh}",
+            own.display()
+        ));
     }
     Ok(Status::failed_if(context.strict && !differences.is_empty()))
 }

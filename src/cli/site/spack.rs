@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use crate::cli::{Context, Status};
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::{files, shell};
 use crate::recipe::Sweep;
 use crate::shape::Shape;
@@ -34,7 +34,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let planned = workspace.plan_job(None, &Sweep::of(shape))?;
     let settings = workspace.builder(true)?.spack_settings_for(&planned[0].target)?;
     if !settings.has_prefixes {
-        talk::note(format!(
+        console::note(format!(
             "the modules of {} cannot be loaded here, so the files name them but not their folders, \
              which Spack needs of a compiler; run this on a node that has them, as in `sortie alloc`",
             workspace.site.name
@@ -55,11 +55,11 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         for (name, text) in settings.files() {
             let path = folder.join(name);
             files::write_atomic(&path, text)?;
-            talk::step("Wrote", path.to_string_lossy());
+            console::step("Wrote", path.to_string_lossy());
             written.push(path);
         }
     }
-    talk::note(format!(
+    console::note(format!(
         "to keep Spack's own downloads out of your home folder: export SPACK_USER_CACHE_PATH={}",
         shell::quote_path(&settings.user_cache)
     ));

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use super::submission::Submission;
-use super::trail::Trail;
-use crate::diagnostic::{Error, Result, talk};
+use super::trail::JobLookup;
+use crate::diagnostic::{Error, Result, console};
 use crate::host::files;
-use crate::record::{Ending, Events, Note, Outcome, Run, State};
+use crate::record::{Ending, Events, Note, Outcome, Run, RunState};
 use crate::slurm::{Client, QueuedJob};
 
 /// Slurm's name for each limit on queued jobs holds one of these.
@@ -14,7 +14,7 @@ const QUEUE_IS_FULL: [&str; 2] = ["MaxSubmit", "GrpSubmit"];
 /// What `sbatch` says when no job of anyone's can be submitted just now.
 const TRY_LATER: [&str; 2] = ["connect failure", "Resource temporarily unavailable"];
 
-pub struct Handover<'a> {
+pub struct Submitter<'a> {
     client: &'a Client,
     /// The user's jobs that have not ended, asked for once and only when a limit matters.
     queue: Option<Vec<QueuedJob>>,
@@ -29,7 +29,7 @@ enum Dependencies {
     Failed,
 }
 
-impl<'a> Handover<'a> {
+impl<'a> Submitter<'a> {
     pub fn new(client: &'a Client) -> Self {
         Self { client, queue: None, room: HashMap::new() }
     }
@@ -112,7 +112,7 @@ impl<'a> Handover<'a> {
     }
 
     fn look_for(&self, run: &Run) -> Result<Option<Submission>> {
-        let trail = Trail::of(run);
+        let trail = JobLookup::of(run);
         let id = match trail.id.clone() {
             None => {
                 self.client.queued_jobs()?.into_iter().find(|job| trail.owns(job)).map(|job| job.id)
@@ -151,7 +151,7 @@ impl<'a> Handover<'a> {
 }
 
 fn in_doubt(run: &Run) -> Submission {
-    talk::warn(
+    console::warn(
         &Error::new(format!(
             "sbatch gave no clear answer for {}, so the job may or may not be queued",
             run.id()
@@ -174,7 +174,7 @@ fn dependencies(run: &Run) -> Result<Dependencies> {
             Submission::of(&earlier, &events).id(&earlier, &events),
         ) {
             (Some(alone), _)
-                if alone.state == State::Passed && earlier.state() != State::Failed => {}
+                if alone.state == RunState::Passed && earlier.state() != RunState::Failed => {}
             (Some(_), _) => return Ok(Dependencies::Failed),
             (None, Some(id)) => {
                 let runs =

@@ -11,10 +11,10 @@ use indexmap::{IndexMap, IndexSet};
 use super::{Refusal, Scheduler, pack};
 use crate::diagnostic::{Error, Result};
 use crate::host::Environment;
-use crate::record::{Attempt, Ending, Note, Run, Sighting, State};
+use crate::record::{Attempt, Ending, JobStatus, Note, Run, RunState};
 use crate::slurm::{AccountedJob, Client, QueuedJob};
-use handover::Handover;
-use trail::Trail;
+use handover::Submitter;
+use trail::JobLookup;
 
 pub struct Slurm {
     client: Client,
@@ -30,10 +30,10 @@ impl Slurm {
     fn on_each_cluster<T>(
         &self,
         runs: &[&Run],
-        ask: impl Fn(&Client, Vec<Trail>) -> Vec<T>,
+        ask: impl Fn(&Client, Vec<JobLookup>) -> Vec<T>,
     ) -> Vec<T> {
-        let mut clusters: IndexMap<Option<String>, (Vec<usize>, Vec<Trail>)> = IndexMap::new();
-        for (place, trail) in runs.iter().map(|run| Trail::of(run)).enumerate() {
+        let mut clusters: IndexMap<Option<String>, (Vec<usize>, Vec<JobLookup>)> = IndexMap::new();
+        for (place, trail) in runs.iter().map(|run| JobLookup::of(run)).enumerate() {
             let (places, trails) = clusters.entry(trail.cluster().map(str::to_owned)).or_default();
             places.push(place);
             trails.push(trail);
@@ -55,7 +55,7 @@ impl Slurm {
                 Err(error) => return trails.iter().map(|_| Err(error.clone())).collect(),
             };
             let listed = find(&mut trails, &queue);
-            let has = |(trail, job): (&Trail, Option<&QueuedJob>)| {
+            let has = |(trail, job): (&JobLookup, Option<&QueuedJob>)| {
                 // A pack goes on without the runs that have had their turn.
                 if trail.run.record.pack.is_some() && trail.events.ending().is_some() {
                     return Ok(false);
@@ -73,17 +73,17 @@ impl Slurm {
 }
 
 /// Whether the verdict may rest on no more than the job's absence from a listing.
-fn is_in_doubt(trail: &Trail) -> bool {
+fn is_in_doubt(trail: &JobLookup) -> bool {
     let last = trail.events.attempts.last();
-    trail.run.state() == State::Lost
-        || (trail.run.state() == State::Failed && !last.is_some_and(Attempt::ended_by_itself))
+    trail.run.state() == RunState::Lost
+        || (trail.run.state() == RunState::Failed && !last.is_some_and(Attempt::ended_by_itself))
 }
 
 /// The job of each trail, which learns its id if it lacked it.
-fn find<'q>(trails: &mut [Trail], queue: &'q [QueuedJob]) -> Vec<Option<&'q QueuedJob>> {
+fn find<'q>(trails: &mut [JobLookup], queue: &'q [QueuedJob]) -> Vec<Option<&'q QueuedJob>> {
     let mut by_id: HashMap<&str, Vec<&QueuedJob>> = HashMap::new();
     queue.iter().for_each(|job| by_id.entry(&job.id).or_default().push(job));
-    let find_one = |trail: &mut Trail| {
+    let find_one = |trail: &mut JobLookup| {
         let job = match &trail.id {
             Some(id) => by_id.get(id.as_str())?.iter().copied().find(|job| trail.owns(job)),
             None if trail.was_tried() => queue.iter().find(|job| trail.owns(job)),
@@ -98,7 +98,7 @@ fn find<'q>(trails: &mut [Trail], queue: &'q [QueuedJob]) -> Vec<Option<&'q Queu
 /// Empty where Slurm keeps no accounts, or does not answer: the events then decide.
 fn accounts(
     client: &Client,
-    trails: &[Trail],
+    trails: &[JobLookup],
     queued: &[Option<&QueuedJob>],
 ) -> HashMap<String, AccountedJob> {
     let has_left = |job: &Option<&QueuedJob>| {
@@ -120,9 +120,9 @@ fn accounts(
 }
 
 /// Cancels the jobs that turned up only after their runs were cancelled.
-fn cancel_latecomers(client: &Client, trails: &[Trail], queued: &[Option<&QueuedJob>]) {
+fn cancel_latecomers(client: &Client, trails: &[JobLookup], queued: &[Option<&QueuedJob>]) {
     let mut late: IndexMap<&String, &Run> = IndexMap::new();
-    for (Trail { run, events, .. }, job) in trails.iter().zip(queued) {
+    for (JobLookup { run, events, .. }, job) in trails.iter().zip(queued) {
         if let Some(job) = job.filter(|job| ["PENDING", "RUNNING"].contains(&job.state.as_str()))
             && events.cancel_requested
             && run.record.outcome.alone.is_none()
@@ -137,7 +137,7 @@ fn cancel_latecomers(client: &Client, trails: &[Trail], queued: &[Option<&Queued
 }
 
 /// Whether the listing may be older than the newest job, as where a site answers from a cache.
-fn is_stale(client: &Client, trails: &[Trail], queued: &[Option<&QueuedJob>]) -> bool {
+fn is_stale(client: &Client, trails: &[JobLookup], queued: &[Option<&QueuedJob>]) -> bool {
     let mut newest_first = trails.iter().zip(queued).rev();
     let missed = newest_first.find(|(trail, job)| job.is_none() && trail.is_new());
     missed.is_some_and(|(trail, _)| match trail.id.as_ref().map(|id| client.shown_job(id)) {
@@ -147,17 +147,17 @@ fn is_stale(client: &Client, trails: &[Trail], queued: &[Option<&QueuedJob>]) ->
     })
 }
 
-fn sight_on(client: &Client, mut trails: Vec<Trail>) -> Vec<(Option<String>, Sighting)> {
+fn sight_on(client: &Client, mut trails: Vec<JobLookup>) -> Vec<(Option<String>, JobStatus)> {
     let queue = match client.queued_jobs() {
         Ok(queue) => queue,
         Err(error) => {
             let said = error.quoted().unwrap_or(error.message());
-            let unheard = |trail: Trail| {
-                let sighting = match client.other_cluster() {
+            let unheard = |trail: JobLookup| {
+                let status = match client.other_cluster() {
                     Some(cluster) => trail.seen_from_afar(cluster),
-                    None => Sighting::Unknown(format!("Slurm does not answer: {said}")),
+                    None => JobStatus::Unknown(format!("Slurm does not answer: {said}")),
                 };
-                (trail.id, sighting)
+                (trail.id, status)
             };
             return trails.into_iter().map(unheard).collect();
         }
@@ -166,20 +166,20 @@ fn sight_on(client: &Client, mut trails: Vec<Trail>) -> Vec<(Option<String>, Sig
     cancel_latecomers(client, &trails, &queued);
     let accounts = accounts(client, &trails, &queued);
     let is_stale = is_stale(client, &trails, &queued);
-    let sight = |(trail, job): (Trail, Option<&QueuedJob>)| {
+    let job_status = |(trail, job): (JobLookup, Option<&QueuedJob>)| {
         let accounted = trail.id.as_ref().and_then(|id| accounts.get(id));
-        let sighting = match trail.sighting(job, accounted) {
-            Sighting::Gone(_) if is_stale && trail.is_new() => {
-                Sighting::Unknown("Slurm has just accepted it, but squeue does not list it".into())
+        let status = match trail.status(job, accounted) {
+            JobStatus::Gone(_) if is_stale && trail.is_new() => {
+                JobStatus::Unknown("Slurm has just accepted it, but squeue does not list it".into())
             }
-            sighting => sighting,
+            status => status,
         };
         match trail.run.record.pack {
-            Some(_) => (trail.id, pack::sighting_of_member(trail.run, sighting)),
-            None => (trail.id, sighting),
+            Some(_) => (trail.id, pack::sighting_of_member(trail.run, status)),
+            None => (trail.id, status),
         }
     };
-    trails.into_iter().zip(queued).map(sight).collect()
+    trails.into_iter().zip(queued).map(job_status).collect()
 }
 
 impl Scheduler for Slurm {
@@ -187,7 +187,7 @@ impl Scheduler for Slurm {
         let mut before = 0;
         for same in runs.chunk_by_mut(|a, b| a.record.destination() == b.record.destination()) {
             let client = self.client.on(same[0].record.destination());
-            let mut handover = Handover::new(&client);
+            let mut handover = Submitter::new(&client);
             for run in same {
                 handover.submit(run).map_err(|error| Refusal { first_refused: before, error })?;
                 before += 1;
@@ -196,7 +196,7 @@ impl Scheduler for Slurm {
         Ok(())
     }
 
-    fn sight(&self, runs: &[&Run]) -> Vec<(Option<String>, Sighting)> {
+    fn job_status(&self, runs: &[&Run]) -> Vec<(Option<String>, JobStatus)> {
         self.on_each_cluster(runs, sight_on)
     }
 

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::diagnostic::{Error, Result};
-use crate::host::{files, wait_for};
+use crate::host::files;
 use crate::job::names;
 use crate::record::{Events, Run};
 use crate::slurm::{Client, submitted_id};
@@ -110,8 +110,7 @@ impl Submission {
             .args(options)
             .stderr(std::process::Stdio::null());
         let has_ended =
-            wait_for(&mut shell.dir(dir).in_own_session().spawn()?, client.patience() * 2)?
-                .is_some();
+            shell.dir(dir).in_own_session().status_within(client.timeout() * 2)?.is_some();
         match Self::of(run, events) {
             Self::NotTried if has_ended => {
                 Err(Error::new(format!("cannot write in {}", dir.display()))

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::submission::Submission;
 use crate::execute::not_submitted;
-use crate::record::{Attempt, Ending, Events, Run, Sighting};
+use crate::record::{Attempt, Ending, Events, JobStatus, Run};
 use crate::slurm::{AccountedJob, QueuedJob, in_plain_words};
 
 const WAITING: [&str; 7] = [
@@ -22,9 +22,9 @@ const NEW: Duration = Duration::from_secs(120);
 
 /// It is read before the queue is, so that a job which is accepted in between does not seem to have
 /// left it.
-pub struct Trail<'a> {
+pub struct JobLookup<'a> {
     pub run: &'a Run,
-    untried: Sighting,
+    untried: JobStatus,
     pub events: Events,
     submission: Submission,
     pub id: Option<String>,
@@ -37,7 +37,7 @@ fn is_folder_of(run: &Run, fits: impl Fn(&str) -> bool) -> bool {
     fits(dir) || dir.canonicalize().is_ok_and(|real| fits(&real))
 }
 
-impl<'a> Trail<'a> {
+impl<'a> JobLookup<'a> {
     pub fn of(run: &'a Run) -> Self {
         let events = Events::read(&run.dir);
         let untried = not_submitted(run, &events);
@@ -87,12 +87,12 @@ impl<'a> Trail<'a> {
     }
 
     /// For when the job's cluster cannot be asked from here.
-    pub fn seen_from_afar(&self, cluster: &str) -> Sighting {
+    pub fn seen_from_afar(&self, cluster: &str) -> JobStatus {
         let why = format!("it is on the cluster {cluster}, which does not answer from here");
-        if self.has_finished() { Sighting::Gone(why) } else { Sighting::Unknown(why) }
+        if self.has_finished() { JobStatus::Gone(why) } else { JobStatus::Unknown(why) }
     }
 
-    pub fn sighting(&self, job: Option<&QueuedJob>, accounted: Option<&AccountedJob>) -> Sighting {
+    pub fn status(&self, job: Option<&QueuedJob>, accounted: Option<&AccountedJob>) -> JobStatus {
         let accounted = accounted.filter(|accounted| {
             job.is_none_or(|job| job.state == accounted.state) && self.owns_account(accounted)
         });
@@ -105,7 +105,7 @@ impl<'a> Trail<'a> {
             let step = accounted.and_then(|job| job.step_out_of_memory.clone());
             let is_own = matches!(ending, Ending::Completed | Ending::Failed | Ending::OutOfMemory);
             let ending = step.filter(|_| is_own).map_or(ending, Ending::StepOutOfMemory);
-            return Sighting::Ended { ending, seconds, peak_memory };
+            return JobStatus::Ended { ending, seconds, peak_memory };
         }
         match (job, &self.submission) {
             (Some(job), _) if WAITING.contains(&job.state.as_str()) => {
@@ -113,20 +113,20 @@ impl<'a> Trail<'a> {
                     .start
                     .as_ref()
                     .map(|start| format!("; Slurm expects to start it at {start}"));
-                Sighting::Waiting(in_plain_words(&job.reason) + &estimate.unwrap_or_default())
+                JobStatus::Waiting(in_plain_words(&job.reason) + &estimate.unwrap_or_default())
             }
             // All that the first cluster of a federation says of a job that another has taken.
             (Some(job), _) if job.state == "REVOKED" => self.seen_from_afar("that took it over"),
-            (Some(_), _) => Sighting::Running,
+            (Some(_), _) => JobStatus::Running,
             _ if self.id.is_some() => self.unlisted(accounted.is_some()),
-            (_, Submission::Unanswered { recently: true }) => Sighting::Waiting(
+            (_, Submission::Unanswered { recently: true }) => JobStatus::Waiting(
                 "sbatch has not answered, and the job is not in the queue yet".into(),
             ),
             (_, Submission::Refused(said)) => {
-                Sighting::Gone(format!("Slurm refused it: {}", said.trim()))
+                JobStatus::Gone(format!("Slurm refused it: {}", said.trim()))
             }
             (_, Submission::NotTried) => self.untried.clone(),
-            _ => Sighting::Gone("sbatch never answered, and Slurm does not know the job".into()),
+            _ => JobStatus::Gone("sbatch never answered, and Slurm does not know the job".into()),
         }
     }
 
@@ -142,12 +142,12 @@ impl<'a> Trail<'a> {
             && Submission::age(self.run).is_some_and(|age| age < NEW)
     }
 
-    fn unlisted(&self, is_open_in_accounts: bool) -> Sighting {
-        let gone = |why: &str| Sighting::Gone(format!("Slurm no longer knows the job, and {why}"));
+    fn unlisted(&self, is_open_in_accounts: bool) -> JobStatus {
+        let gone = |why: &str| JobStatus::Gone(format!("Slurm no longer knows the job, and {why}"));
         if self.has_exited() {
             gone("did not tell it as it ended whether it was being stopped")
         } else if is_open_in_accounts && !self.events.cancel_requested {
-            Sighting::Unknown("squeue does not list it, but sacct says it has not ended".into())
+            JobStatus::Unknown("squeue does not list it, but sacct says it has not ended".into())
         } else {
             gone("its events do not say how it ended")
         }

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::{Serialize, Serializer};
 
 use super::scaling;
-use crate::record::{Record, Run, State};
+use crate::record::{Record, Run, RunState};
 
 pub struct Configuration<'a> {
     /// What sets it apart from the others. No two are the same.
@@ -24,7 +24,7 @@ impl<'a> Configuration<'a> {
     }
 
     pub fn passed(&self) -> impl Iterator<Item = &'a Run> {
-        self.runs.iter().copied().filter(|run| run.state() == State::Passed)
+        self.runs.iter().copied().filter(|run| run.state() == RunState::Passed)
     }
 
     /// Its point, with only the keys that are `kept`, in a form that can be compared.

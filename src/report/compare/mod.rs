@@ -20,9 +20,9 @@ pub use timing::{Measured, Timing, Trend};
 pub use values::{Agreement, Values};
 
 use crate::diagnostic::text::count;
-use crate::place::Verdict;
+use crate::place::PlacementVerdict;
 use crate::recipe::ScalingKind;
-use crate::record::{Run, State};
+use crate::record::{Run, RunState};
 
 #[derive(Serialize)]
 pub struct Comparison<'a> {
@@ -80,20 +80,20 @@ impl<'a> Comparison<'a> {
 
     /// Values that should agree do not, or a configuration has nothing but failures to show.
     pub fn has_failed(&self) -> bool {
-        let is_failure = |run: &&Run| !run.state().is_active() && run.state() != State::Passed;
+        let is_failure = |run: &&Run| !run.state().is_active() && run.state() != RunState::Passed;
         self.values.iter().any(|values| values.verdict == Agreement::Differs)
             || self.configurations.iter().any(|own| own.runs.iter().all(is_failure))
     }
 
     fn doubts(&self, runs: &[&Run]) -> Vec<String> {
         let mut doubts = Vec::new();
-        let left_out = runs.iter().filter(|run| run.state() != State::Passed);
+        let left_out = runs.iter().filter(|run| run.state() != RunState::Passed);
         let left_out = left_out.map(|run| format!("{} ({})", run.id(), run.state()));
         doubts.extend(
             some_of(left_out).map(|runs| format!("only passed runs count as timings, not {runs}")),
         );
         let mut name_runs = |fits: &dyn Fn(&Run) -> bool, doubt: &str| {
-            let named = runs.iter().filter(|run| run.state() == State::Passed && fits(run));
+            let named = runs.iter().filter(|run| run.state() == RunState::Passed && fits(run));
             doubts.extend(
                 some_of(named.map(|run| run.id().to_owned()))
                     .map(|runs| format!("{doubt}: {runs}")),
@@ -111,7 +111,7 @@ impl<'a> Comparison<'a> {
                     .outcome
                     .placement
                     .as_ref()
-                    .is_some_and(|it| it.verdict == Verdict::Faulty)
+                    .is_some_and(|it| it.verdict == PlacementVerdict::Faulty)
             },
             "these ran with a faulty placement, which `sortie status RUN` shows",
         );
@@ -140,7 +140,7 @@ impl<'a> Comparison<'a> {
         let timed = timing::timed_profiler(&self.configurations);
         let profiled = runs
             .iter()
-            .filter(|run| run.state() == State::Passed && run.record.profiler_name() != timed);
+            .filter(|run| run.state() == RunState::Passed && run.record.profiler_name() != timed);
         doubts.extend(some_of(profiled.map(|run| run.id().to_owned())).map(|runs| {
             format!("a profiler slows a run, so these are left out of the timings: {runs}")
         }));

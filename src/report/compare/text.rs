@@ -3,7 +3,7 @@
 use anstyle::Style;
 
 use super::{Agreement, Comparison, Timing, Trend, Values, figure, some_of};
-use crate::diagnostic::talk::{BAD, DOUBTFUL, GOOD, STRONG};
+use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD, STRONG};
 use crate::diagnostic::text::{count, one_line};
 use crate::report::Table;
 

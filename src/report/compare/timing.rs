@@ -102,7 +102,7 @@ impl Measured {
 pub(super) fn was_continued(run: &Run) -> bool {
     let has_checkpoint = run.record.continuation.as_ref().is_some_and(|it| it.checkpoint.is_some());
     let outcome = &run.record.outcome;
-    run.state() == crate::record::State::Passed
+    run.state() == crate::record::RunState::Passed
         && outcome.attempt > 1
         && outcome.went_on.unwrap_or(has_checkpoint)
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::Configuration;
 use crate::diagnostic::keywords;
 use crate::recipe::{Metric, Scalar};
-use crate::record::{Run, State};
+use crate::record::{Run, RunState};
 
 /// One metric that is not a timing.
 #[derive(Serialize)]
@@ -172,7 +172,7 @@ fn judge<'a>(
 
 /// A wrong answer is worth showing. What a cancelled run had printed so far is not.
 fn has_ended_by_itself(run: &Run) -> bool {
-    matches!(run.state_alone(), State::Passed | State::Failed)
+    matches!(run.state_alone(), RunState::Passed | RunState::Failed)
 }
 
 /// The same for configurations that must agree on the metric.

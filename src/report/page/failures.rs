@@ -7,7 +7,7 @@ use super::{job, left_out};
 use crate::diagnostic::text::count;
 use crate::explain::{self, Explanation};
 use crate::host::secrets::mask;
-use crate::record::{Run, State};
+use crate::record::{Run, RunState};
 use crate::report::compare::some_of;
 
 /// Reading a log takes time.
@@ -16,7 +16,8 @@ const MOST_SHOWN: usize = 20;
 const MOST_OPEN: usize = 4;
 
 pub fn section(runs: &[&Run]) -> Html {
-    let failed = runs.iter().rev().filter(|run| matches!(run.state(), State::Failed | State::Lost));
+    let failed =
+        runs.iter().rev().filter(|run| matches!(run.state(), RunState::Failed | RunState::Lost));
     let mut kinds: IndexMap<_, Vec<&Run>> = IndexMap::new();
     for run in failed {
         // Wrong answers differ only in their digits.

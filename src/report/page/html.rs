@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::diagnostic::text::shortened;
-use crate::record::State;
+use crate::record::RunState;
 use crate::report::markup::escape;
 
 /// A program can print anything, and one cell must not take over the page.
@@ -32,16 +32,16 @@ pub fn badge(tone: &'static str, label: impl AsRef<str>) -> Html {
     Html(format!("<span class=\"badge {tone}\">{}</span>", text(label)))
 }
 
-pub fn tone(state: State) -> &'static str {
+pub fn tone(state: RunState) -> &'static str {
     match state {
-        State::Passed => "good",
-        State::Failed | State::Lost => "bad",
-        State::Cancelled => "doubtful",
-        State::Pending | State::Running => "plain",
+        RunState::Passed => "good",
+        RunState::Failed | RunState::Lost => "bad",
+        RunState::Cancelled => "doubtful",
+        RunState::Pending | RunState::Running => "plain",
     }
 }
 
-pub fn state(state: State) -> Html {
+pub fn state(state: RunState) -> Html {
     badge(tone(state), state.as_str())
 }
 

@@ -15,7 +15,7 @@ use super::compare::some_of;
 use super::standing::{Standing, standings};
 use crate::diagnostic::text::{count, shortened};
 use crate::recipe::ScalingKind;
-use crate::record::{Run, State};
+use crate::record::{Run, RunState};
 use crate::shape::{Cost, TimeLimit};
 
 const MOST_STANDINGS: usize = 200;
@@ -80,7 +80,7 @@ fn header(project: Html, runs: &[&Run]) -> Html {
     let tile = |tone, figure: String, label: &str| {
         Html(format!("<div class=\"tile {tone}\"><b>{}</b>{}</div>", text(figure), text(label)))
     };
-    let mut states = State::ALL.to_vec();
+    let mut states = RunState::ALL.to_vec();
     states.sort_by_key(|state| state.is_active());
     let tallies = states.into_iter().filter_map(|state| {
         let number = runs.iter().filter(|run| run.state() == state).count();
@@ -109,7 +109,7 @@ fn costs<'a>(runs: impl Iterator<Item = &'a Run>) -> Vec<(&'a str, Cost)> {
 fn verdicts(jobs: &[&[Standing]]) -> Html {
     let all = || jobs.iter().enumerate().flat_map(|(at, job)| job.iter().map(move |own| (at, own)));
     let mut shown: Vec<_> = all().collect();
-    shown.sort_by_key(|(_, standing)| standing.latest().state() == State::Passed);
+    shown.sort_by_key(|(_, standing)| standing.latest().state() == RunState::Passed);
     let rows = shown.into_iter().take(MOST_STANDINGS).map(|(at, standing)| {
         let latest = standing.latest();
         let name = text(&latest.record().job);
@@ -151,7 +151,7 @@ fn run_list(runs: &[&Run]) -> Html {
         ]
     });
     let names = ["Run", "State", "Point", "Result", "Site and job id", "Made", "Time", "Cost"];
-    let passed = runs.iter().filter(|run| run.state() == State::Passed).count();
+    let passed = runs.iter().filter(|run| run.state() == RunState::Passed).count();
     let filter = match passed > 0 && passed < runs.len() && runs.len() > 10 {
         true => "<label><input type=checkbox> Hide those that passed</label>",
         false => "",

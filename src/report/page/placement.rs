@@ -9,7 +9,7 @@ use super::left_out;
 use crate::diagnostic::text::count;
 use crate::job::names;
 use crate::node::{CpuSet, Gpu, Topology, ranges};
-use crate::place::{NodeGroup, Observation, Placed, Survey, Verdict};
+use crate::place::{Observation, Placed, PlacementVerdict, Survey, SurveyedNodes};
 use crate::record::Run;
 use crate::report::NodePicture;
 use crate::report::compare::{Configuration, some_of};
@@ -23,7 +23,7 @@ const MOST_CORES: usize = 1024;
 struct Example<'a> {
     run: &'a Run,
     survey: &'a Survey,
-    node: &'a NodeGroup,
+    node: &'a SurveyedNodes,
     labels: Vec<&'a str>,
 }
 
@@ -53,11 +53,11 @@ pub fn pictures(configurations: &[Configuration]) -> Html {
         + left_out(kinds.len(), MOST_PICTURES, "placement", "`sortie status RUN` shows each")
 }
 
-fn picture(run: &Run, survey: &Survey, node: &NodeGroup) -> Html {
+fn picture(run: &Run, survey: &Survey, node: &SurveyedNodes) -> Html {
     let tone = match survey.verdict {
-        Verdict::Fine => "good",
-        Verdict::Unknown => "doubtful",
-        Verdict::Faulty => "bad",
+        PlacementVerdict::Fine => "good",
+        PlacementVerdict::Unknown => "doubtful",
+        PlacementVerdict::Faulty => "bad",
     };
     let nodes = survey.nodes.iter().map(|group| group.count).fold(0, usize::saturating_add);
     let scope = format!("{} on {}", count(survey.ranks_reported, "rank"), count(nodes, "node"));
@@ -84,7 +84,7 @@ fn picture(run: &Run, survey: &Survey, node: &NodeGroup) -> Html {
         + details("Rank by rank", !is_drawn, figures)
 }
 
-fn drawing(run: &Run, node: &NodeGroup) -> Option<Html> {
+fn drawing(run: &Run, node: &SurveyedNodes) -> Option<Html> {
     let file = std::fs::File::open(run.dir.join(names::PLACEMENT)).ok()?;
     let lines = BufReader::new(file.take(64 << 20)).split(b'\n').map_while(Result::ok);
     let observations = lines.filter_map(|line| Observation::in_line(&line));

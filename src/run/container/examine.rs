@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::graft::{Graft, HostMpi};
+use super::graft::{HostMpi, MpiSwap};
 use super::inside::Inside;
 use super::start::Start;
 use super::survey::{Loading, MpiInside, Question};
@@ -12,7 +12,7 @@ use crate::diagnostic::{Error, Finding, Result};
 use crate::host::Environment;
 use crate::job::MpiInUse;
 use crate::node::Vendor;
-use crate::run::Planned;
+use crate::run::PlannedPoint;
 use crate::run::compose::Composer;
 use crate::run::program::Linkage;
 use crate::run::subject::Subject;
@@ -79,7 +79,7 @@ impl Composer<'_> {
         contained.profiler = self.profiler_in(subject, &mut inside, environment)?;
 
         let mut lacking = None;
-        if let Some(Graft { library, binds, variables, loaded }) = graft {
+        if let Some(MpiSwap { library, binds, variables, loaded }) = graft {
             start.binds.extend(binds);
             start.variables.extend(variables);
             inside = look(start)?;
@@ -131,7 +131,7 @@ impl Composer<'_> {
         loading: &Loading,
         inside: &mut Inside,
     ) -> Result<Vec<Finding>> {
-        let Subject { planned: Planned { target, .. }, stack, .. } = subject;
+        let Subject { planned: PlannedPoint { target, .. }, stack, .. } = subject;
         let host = stack.environment.as_ref().unwrap_or(self.workspace.environment);
         let mut findings = Vec::new();
         for gpu in gpus_of(&target.request) {

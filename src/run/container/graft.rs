@@ -17,7 +17,7 @@ use crate::job::MpiInUse;
 const FOLDER: &str = "/.sortie-mpi";
 
 #[derive(Default)]
-pub struct Graft {
+pub struct MpiSwap {
     /// The host's MPI library.
     pub library: PathBuf,
     pub binds: Binds,
@@ -69,10 +69,11 @@ impl HostMpi {
         inside: &mut Inside,
         linked: &IndexMap<String, Option<PathBuf>>,
         has_gpus: bool,
-    ) -> Result<Option<Graft>> {
+    ) -> Result<Option<MpiSwap>> {
         let main_names = &KNOWLEDGE.replaced[0];
         let Some(library) = self.find(main_names) else { return Ok(None) };
-        let mut graft = Graft { library, loaded: vec![main_names[0].clone()], ..Graft::default() };
+        let mut graft =
+            MpiSwap { library, loaded: vec![main_names[0].clone()], ..MpiSwap::default() };
         let mut starts = Vec::new();
         for names in &KNOWLEDGE.replaced {
             let Some(library) = self.find(names) else { continue };

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use super::start::is_for_runtime;
 use super::{KNOWLEDGE, definition};
 use crate::build::Builder;
-use crate::diagnostic::{Error, Result, talk};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::{Command, Digest, Environment, Lock, Readers, Word, files, readers};
-use crate::run::{Planned, Workspace};
+use crate::run::{PlannedPoint, Workspace};
 
 /// In the store.
 const IMAGES: &str = "images";
@@ -121,7 +121,7 @@ impl Image {
 }
 
 fn make_file(file: &Path, origin: &str, runtime: &str, environment: &Environment) -> Result<()> {
-    talk::note(format!("making an image of {origin}"));
+    console::note(format!("making an image of {origin}"));
     let command = Command::new(runtime, environment);
     let (command, hint) = match Path::new(origin).parent().filter(|folder| folder.is_absolute()) {
         // A definition names its files from its own folder.
@@ -164,10 +164,10 @@ impl Workspace<'_> {
 
     /// Pulls or builds the images of the recipe's jobs. Returns each one's origin and file, and
     /// whether it is new.
-    pub fn fetch_images(&self, planned: &[Planned]) -> Result<Vec<(String, PathBuf, bool)>> {
+    pub fn fetch_images(&self, planned: &[PlannedPoint]) -> Result<Vec<(String, PathBuf, bool)>> {
         let mut fetched: Vec<(String, PathBuf, bool)> = Vec::new();
         let builder = self.builder(true)?;
-        for Planned { job, .. } in planned {
+        for PlannedPoint { job, .. } in planned {
             // One that is named by a placeholder is known only to a run.
             let Some(written) = job.image().filter(|it| !it.contains('{')) else { continue };
             let image = Image::named(&Word::parse(written), self, &builder)?;
@@ -175,8 +175,10 @@ impl Workspace<'_> {
             let Some(origin) = image.origin.as_ref().filter(|_| is_unseen) else { continue };
             let is_new = !image.path.exists();
             if is_new {
-                let modules =
-                    crate::modules::Plan { names: job.modules.0.clone(), ..Default::default() };
+                let modules = crate::modules::ModuleList {
+                    names: job.modules.0.clone(),
+                    ..Default::default()
+                };
                 let mut environment = modules.load(self.environment, &job.document)?.environment;
                 for (name, value) in job.env.0.iter().filter(|(name, _)| is_for_runtime(name)) {
                     environment.set(name, Word::parse(&value.to_string()).expand(&environment));

@@ -11,14 +11,14 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::lent::Lent;
+use super::lent::HostFiles;
 use super::start::{Start, is_for_runtime};
 use super::survey::{MARK, Question};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Command, Environment, wait_for};
 
 /// Without FUSE or setuid, the runtime unpacks the whole image first.
-const PATIENCE: Duration = Duration::from_secs(1800);
+const TIMEOUT: Duration = Duration::from_secs(1800);
 const SIGN: &str = "SORTIE_SURVEY";
 
 /// What was asked of each container and answered, so that a sweep starts it once.
@@ -49,7 +49,7 @@ impl<'a> Inside<'a> {
         answers: &Answers,
     ) -> Result<Self> {
         let sortie = std::env::current_exe()?;
-        let lent = Lent::of("sortie", &sortie, &Environment::of_this_process())?;
+        let lent = HostFiles::of("sortie", &sortie, &Environment::of_this_process())?;
         let mut start = start.clone();
         start.binds.extend(lent.binds);
         // A library that the image preloads may need a newer C library than the lent one.
@@ -98,7 +98,7 @@ impl<'a> Inside<'a> {
         // If the container is gone, what it printed says why.
         let _ = child.stdin.as_mut().map(|pipe| writeln!(pipe, "{question}"));
         let mut said = String::new();
-        while let Ok(line) = lines.recv_timeout(PATIENCE) {
+        while let Ok(line) = lines.recv_timeout(TIMEOUT) {
             if let Some(answer) = line.strip_prefix(MARK) {
                 return Ok(answer.into());
             }
@@ -136,7 +136,7 @@ impl Drop for Inside<'_> {
     fn drop(&mut self) {
         if let Some((child, _)) = &mut self.running {
             drop(child.stdin.take());
-            let _ = wait_for(child, PATIENCE);
+            let _ = wait_for(child, TIMEOUT);
         }
     }
 }

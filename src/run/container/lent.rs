@@ -8,13 +8,13 @@ use crate::binary::Loader;
 use crate::diagnostic::Result;
 use crate::host::Environment;
 
-pub struct Lent {
+pub struct HostFiles {
     pub binds: Binds,
     /// What starts it in the container.
     pub words: Vec<String>,
 }
 
-impl Lent {
+impl HostFiles {
     pub fn of(name: &str, program: &Path, environment: &Environment) -> Result<Self> {
         let folder = PathBuf::from(format!("/.sortie-{name}"));
         let text = |path: &Path| path.display().to_string();

@@ -22,14 +22,15 @@ use super::compose::Composer;
 use super::inputs::{Input, Kind};
 use super::program::Linkage;
 use super::subject::{Stack, Subject};
-use super::{Planned, Workspace};
-use crate::build::Target;
-use crate::diagnostic::{Error, Finding, Result, talk};
+use super::{PlannedPoint, Workspace};
+use crate::build::BuildTarget;
+use crate::diagnostic::{Error, Finding, Result, console};
 use crate::host::{Environment, Word};
-use crate::job::{Host, Setup};
+use crate::job::Setup;
 use crate::node::GpuModel;
 use crate::record::ImageUsed;
 use crate::shape::Request;
+use crate::slurm::SRUN;
 use image::Image;
 use profiler::ProfilerInside;
 use start::Start;
@@ -68,7 +69,7 @@ pub struct Containers {
 struct Wish {
     job: String,
     stack: *const Stack,
-    target: *const Target,
+    target: *const BuildTarget,
     image: Word,
     program: Word,
     host_mpi: Option<bool>,
@@ -111,7 +112,7 @@ impl Contained {
     }
 
     pub fn adapt(&self, launcher: &mut Vec<Word>) {
-        let is_srun = launcher.first().is_some_and(|word| word.to_string().ends_with("srun"));
+        let is_srun = launcher.first().is_some_and(|word| word.to_string().ends_with(SRUN));
         let keeps_its_mpi = self.image.host_mpi.is_none();
         if let Some(pmi) = self.pmi.as_ref().filter(|_| is_srun && keeps_its_mpi) {
             launcher.retain(|word| !word.to_string().starts_with("--mpi="));
@@ -143,7 +144,7 @@ impl Composer<'_> {
         program: &Word,
         inputs: &[Input],
     ) -> Result<Option<Rc<Contained>>> {
-        let Planned { job, target, .. } = subject.planned;
+        let PlannedPoint { job, target, .. } = subject.planned;
         let Some(written) = job.image() else { return Ok(None) };
         let place = || job.document.locate(&["container"]);
         let filled =
@@ -181,7 +182,7 @@ impl Composer<'_> {
         for (name, value) in &wish.variables {
             environment.iter_mut().for_each(|all| all.set(name, value.expand(all)));
         }
-        let can_start = !(settings.compute_nodes_only && self.host() == Host::Batch);
+        let can_start = !(settings.compute_nodes_only && self.host().is_batch());
         let runtime = workspace.runtime(environment.as_ref().filter(|_| can_start))?;
         let image = self.image(&wish.image, &runtime, environment.as_ref())?;
         let sha256 = if dry_run { None } else { image.digest(&self.builder.store.root)? };
@@ -200,7 +201,7 @@ impl Composer<'_> {
         };
         self.folders_to_share(subject, &settings.binds).iter().for_each(|it| start.share(it));
         match &environment {
-            None => talk::note(format!(
+            None => console::note(format!(
                 "only on {} can the image be checked and the host's MPI bound in",
                 site.name
             )),

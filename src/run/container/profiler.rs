@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 
 use super::inside::Inside;
-use super::lent::Lent;
+use super::lent::HostFiles;
 use super::survey::Question;
 use super::{Contained, KNOWLEDGE};
 use crate::diagnostic::text::quoted_list;
@@ -24,7 +24,7 @@ pub struct ProfilerInside {
     /// `None` without a profiler, or where the image was not examined.
     pub program: Option<String>,
     /// Those of the program and the shell that the image lacks.
-    pub lent: IndexMap<String, Lent>,
+    pub lent: IndexMap<String, HostFiles>,
 }
 
 impl Composer<'_> {
@@ -44,7 +44,7 @@ impl Composer<'_> {
             }
             let path =
                 host.which(program).filter(|_| KNOWLEDGE.lent.iter().any(|it| it == program));
-            let loan = path.and_then(|path| Lent::of(program, &path, host).ok());
+            let loan = path.and_then(|path| HostFiles::of(program, &path, host).ok());
             Ok(loan.map(|loan| lent.insert(program.to_owned(), loan)).is_some())
         };
         for program in &programs {

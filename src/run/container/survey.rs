@@ -13,7 +13,7 @@ use serde_json::json;
 use walkdir::WalkDir;
 
 use super::KNOWLEDGE;
-use crate::binary::{Fit, Loader, Report};
+use crate::binary::{BinaryReport, GpuFit, Loader};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Environment, glob};
 
@@ -103,7 +103,7 @@ pub fn answer(questions: impl BufRead, environment: &Environment) -> Result<()> 
 }
 
 impl Loading {
-    fn of(report: Report) -> Self {
+    fn of(report: BinaryReport) -> Self {
         let name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
         let unmet = report.unmet_versions.first().map(|unmet| {
             format!(
@@ -129,16 +129,16 @@ impl Loading {
 }
 
 fn misfit(loader: &Loader, program: &Path, arch: &str) -> Option<Misfit> {
-    let of = |report: &Report, file: &Path, is_fatal| Misfit {
+    let of = |report: &BinaryReport, file: &Path, is_fatal| Misfit {
         file: file.into(),
         targets: report.targets_of(file),
         is_fatal,
     };
     let report = loader.inspect(program).ok()?;
     match report.fit(arch) {
-        Fit::No(file) => return Some(of(&report, file, true)),
-        Fit::Partly => return Some(of(&report, &report.file, false)),
-        Fit::NoGpuCode => {}
+        GpuFit::No(file) => return Some(of(&report, file, true)),
+        GpuFit::Partly => return Some(of(&report, &report.file, false)),
+        GpuFit::NoGpuCode => {}
         _ => return None,
     }
     // Which modules a script will load is not known, so one that suits clears them all.
@@ -147,8 +147,8 @@ fn misfit(loader: &Loader, program: &Path, arch: &str) -> Option<Misfit> {
         let Ok(report) = loader.inspect(&module) else { continue };
         match report.fit(arch) {
             _ if began.elapsed() > SEARCH_TIME => return None,
-            Fit::NoGpuCode => {}
-            Fit::No(file) => first = first.or_else(|| Some(of(&report, file, false))),
+            GpuFit::NoGpuCode => {}
+            GpuFit::No(file) => first = first.or_else(|| Some(of(&report, file, false))),
             _ => return None,
         }
     }
