@@ -2,20 +2,26 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Finding, Location, Severity, render, suggestion};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Debug, Clone)]
+/// A failure as the user sees it. It can be stored, to pass it from one process to another.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Error(Box<Parts>);
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 struct Parts {
     message: String,
     location: Option<Location>,
+    #[serde(rename = "output")]
     quoted: Option<String>,
     hints: Vec<String>,
+    #[serde(skip)]
     rule: Option<&'static str>,
+    #[serde(skip)]
     findings: Vec<Finding>,
 }
 
