@@ -4,6 +4,7 @@
 mod current;
 mod examples;
 mod generated;
+mod limits;
 mod links;
 
 use std::path::PathBuf;
