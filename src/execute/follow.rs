@@ -16,7 +16,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const MOST_WATCHED: usize = 16;
 /// NFS may show a job's files up to a minute later than Slurm shows its end.
 const LATE_FILES: Duration = Duration::from_secs(70);
-/// A job whose script was killed has left all that it will, and most do not keep the user waiting.
+/// The shorter wait for a job whose script was killed, and which has most likely written all that it will.
 const LATE_LINES: Duration = Duration::from_secs(4);
 
 /// Whether Ctrl-C has been pressed. A second one ends sortie at once.
@@ -48,13 +48,14 @@ impl Drop for Interrupt {
     }
 }
 
+/// Shows the progress of the runs that `follow` waits for.
 pub trait Watcher {
     /// Called many times a second, with `is_news` set after the records were brought up to date.
     /// Returns whether to go on.
     fn look(&mut self, runs: &mut [Run], is_news: bool) -> Result<bool>;
 }
 
-/// Returns when all `runs` have ended, or `watcher` has had enough. `runs` must hold whole batches.
+/// Returns when all `runs` have ended, or `watcher` has had enough. `runs` must hold whole sweeps.
 pub fn follow(
     runs: &mut [Run],
     environment: &Environment,
@@ -71,7 +72,7 @@ pub fn follow(
         let asked = Instant::now();
         let mut in_doubt = false;
         for (run, since) in runs.iter().zip(&mut awaited_since) {
-            let timeout = patience_for_files(run);
+            let timeout = wait_for_files(run);
             *since = since.or(Some(asked)).filter(|_| !timeout.is_zero());
             in_doubt |= since.is_some_and(|since| since.elapsed() < timeout);
         }
@@ -106,7 +107,7 @@ pub fn follow(
 }
 
 /// For how long the verdict on `run` is held back, in case its files are only late.
-fn patience_for_files(run: &Run) -> Duration {
+fn wait_for_files(run: &Run) -> Duration {
     let outcome = &run.record.outcome;
     match (outcome.awaits_files, outcome.state) {
         (true, RunState::Failed) if outcome.host.is_some() => LATE_LINES,
@@ -120,7 +121,7 @@ fn watched(runs: &[Run]) -> impl Iterator<Item = &Run> {
     runs.iter().filter(|run| !run.has_ended()).take(MOST_WATCHED)
 }
 
-/// Changes when a job starts, ends or is cancelled.
+/// A value that changes when a job starts, ends or is cancelled.
 fn progress(runs: &[Run]) -> Vec<(usize, bool, bool, bool)> {
     let of = |run: &Run| {
         let events = Events::read(&run.dir);

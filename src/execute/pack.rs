@@ -1,27 +1,26 @@
 //! Runs that take turns in one Slurm job, under the supervisor.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use super::{Submission, SubmissionKind};
+use crate::diagnostic::OkOrLog;
 use crate::host::files;
 use crate::job::names;
-use crate::record::{Events, JobStatus, Run};
+use crate::record::{Events, JobStatus};
 
-/// The runs of the pack that is kept in the folder `leader`, in their order.
-pub fn members(leader: &Path) -> Vec<PathBuf> {
-    let list = files::read_bytes(&leader.join(names::PACK_LIST), 64 << 20).unwrap_or_default();
-    serde_json::from_slice(&list).unwrap_or_default()
+/// Whether Slurm's job can be cancelled along with `job`, because no other run in it is still to come.
+pub fn has_nothing_else_to_run(job: &Submission) -> bool {
+    let SubmissionKind::Pack { leader } = &job.kind else { return true };
+    let list = files::read_bytes(&leader.join(names::PACK_LIST), 64 << 20).ok_or_log();
+    let members: Vec<PathBuf> =
+        serde_json::from_slice(&list.unwrap_or_default()).unwrap_or_default();
+    let mut events = members.iter().map(|folder| Events::read(folder));
+    events.all(|events| events.cancel_requested || events.ending().is_some())
 }
 
-pub fn has_nothing_left(leader: &Path) -> bool {
-    members(leader)
-        .iter()
-        .map(|dir| Events::read(dir))
-        .all(|events| events.cancel_requested || events.ending().is_some())
-}
-
-/// A run that has had its turn does not share in what happens to the job afterwards.
-pub fn sighting_of_member(run: &Run, of_job: JobStatus) -> JobStatus {
-    let events = Events::read(&run.dir);
+/// The status of one run of a pack. A run that has had its turn does not share the job's later fate.
+pub fn status_of_member(member: &Submission, of_job: JobStatus) -> JobStatus {
+    let events = Events::read(&member.folder);
     if let Some(ending) = events.ending() {
         return JobStatus::Ended { ending: ending.clone(), seconds: None, peak_memory: None };
     }

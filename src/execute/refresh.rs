@@ -1,40 +1,40 @@
 //! Brings the records of runs up to date.
 
-use super::scheduler;
+use crate::diagnostic::OkOrLog;
 use crate::host::Environment;
 use crate::record::{Events, JobStatus, Outcome, Run, RunState, Verdict, settle_siblings};
 use crate::shape::JobHost;
 use crate::site::{Config, Validation};
 
-/// Asks each scheduler once, and only when a run may have changed. `runs` must hold whole batches.
+/// Asks each scheduler once, and only when a run may have changed. `runs` must hold whole sweeps.
 pub fn refresh(runs: &mut [Run], environment: &Environment) {
     let open: Vec<usize> =
         (0..runs.len()).filter(|index| runs[*index].may_have_changed()).collect();
-    for choice in [JobHost::Local, JobHost::Allocation, JobHost::Batch] {
+    for host in [JobHost::Local, JobHost::Allocation, JobHost::Batch] {
         let chosen: Vec<usize> =
-            open.iter().copied().filter(|index| runs[*index].record.scheduler == choice).collect();
+            open.iter().copied().filter(|index| runs[*index].record.scheduler == host).collect();
         if chosen.is_empty() {
             continue;
         }
         let resumes: Vec<usize> =
             chosen.iter().map(|index| Events::read(&runs[*index].dir).earlier.jobs.len()).collect();
-        let sightings = scheduler(choice, environment)
-            .job_status(&chosen.iter().map(|index| &runs[*index]).collect::<Vec<_>>());
-        for ((index, resumes), (id, status)) in chosen.into_iter().zip(resumes).zip(sightings) {
+        let jobs = super::submissions_of(chosen.iter().map(|index| &runs[*index]));
+        let statuses = super::status(host, &jobs, environment);
+        for ((index, resumes), (id, status)) in chosen.into_iter().zip(resumes).zip(statuses) {
             let events = Events::read(&runs[index].dir).of_job(id.as_deref());
-            // A run that was resumed meanwhile has another job than the one that was sighted.
+            // A run that was resumed meanwhile has another job than the one that was asked about.
             if events.earlier.jobs.len() == resumes {
                 apply(&mut runs[index], id, &status, &events);
             }
         }
     }
     settle_siblings(runs);
-    open.iter().for_each(|index| vouch_for_site(&runs[*index], environment));
-    open.into_iter().for_each(|index| blame_dependency(&mut runs[index]));
+    open.iter().for_each(|index| note_site_as_validated(&runs[*index], environment));
+    open.into_iter().for_each(|index| name_failed_dependency(&mut runs[index]));
 }
 
 /// A run that passes on a site's own cluster shows that its profile works.
-fn vouch_for_site(Run { record, .. }: &Run, environment: &Environment) {
+fn note_site_as_validated(Run { record, .. }: &Run, environment: &Environment) {
     if record.outcome.state == RunState::Passed
         && record.site_recognised
         && record.scheduler.is_under_slurm()
@@ -42,7 +42,9 @@ fn vouch_for_site(Run { record, .. }: &Run, environment: &Environment) {
         let (run, project) = (record.id.clone(), record.project.clone());
         let validation = Validation { date: record.created, run, project };
         // A full disk must not spoil a verdict, and the next run that passes tries again.
-        let _ = Config::load(environment).and_then(|config| validation.note(&record.site, &config));
+        Config::load(environment)
+            .and_then(|config| validation.note(&record.site, &config))
+            .ok_or_log();
     }
 }
 
@@ -68,7 +70,7 @@ fn apply(run: &mut Run, id: Option<String>, status: &JobStatus, events: &Events)
 }
 
 /// Slurm says only that it cancelled a job whose dependency failed, and later not even that.
-fn blame_dependency(run: &mut Run) {
+fn name_failed_dependency(run: &mut Run) {
     let outcome = &run.record.outcome;
     if !matches!(outcome.state, RunState::Cancelled | RunState::Lost) || outcome.host.is_some() {
         return;

@@ -14,9 +14,9 @@ use crate::slurm::Client;
 
 /// A larger file of a checkpoint is told by its size and time, which spares the nodes reading it.
 const LARGEST_READ: u64 = 64 << 20;
-/// For a program that writes its checkpoint on Slurm's TERM. Slurm usually allows 30 seconds.
+/// The wait for a program that writes its checkpoint on Slurm's TERM. Slurm usually allows 30 seconds.
 const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(20);
-/// For a shared file system to show this node how the earlier jobs ended.
+/// The pauses, in seconds, for a shared file system to show this node how the earlier jobs ended.
 const DEPENDENCY_PAUSES: [u64; 6] = [1, 2, 4, 8, 15, 30];
 
 /// Whether the attempt that has just started may run its command. If not, the events say why.

@@ -8,13 +8,13 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::local::Processes;
 use super::steps;
-use crate::diagnostic::Result;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, ProcessId, files, wait_for};
 use crate::job::names;
 use crate::record::{Attempt, Ending, Events, Note, Run};
 
 const TICK: Duration = Duration::from_millis(200);
-/// Between TERM and KILL, for the program to write a checkpoint.
+/// The time between TERM and KILL, in which the program can write a checkpoint.
 const GRACE: Duration = Duration::from_secs(10);
 
 /// Runs the job scripts in the folders that `list` names, as JSON, unless they have had their turn.
@@ -24,11 +24,11 @@ pub fn supervise(list: impl std::io::Read, environment: &Environment) -> Result<
     let mut succeeded = true;
     for dir in dirs.iter().filter(|dir| Events::read(dir).ending().is_none()) {
         let ending = run_to_its_end(dir, environment).unwrap_or_else(|error| {
-            let _ = files::append_line(&dir.join(names::OUTPUT), &format!("sortie: {error}"));
+            files::append_line(&dir.join(names::OUTPUT), &format!("sortie: {error}")).ok_or_log();
             Ending::Failed
         });
         // A folder that has been removed must not stop the runs after it.
-        let _ = Note::Ended(&ending).append(dir);
+        Note::Ended(&ending).append(dir).ok_or_log();
         succeeded &= ending == Ending::Completed;
         if Events::read(dir).attempts.last().is_some_and(Attempt::was_being_ended) {
             return Ok(false);
@@ -71,12 +71,12 @@ fn attempt(run: &Run, environment: &Environment) -> Result<Ending> {
             supervisor: ProcessId::current(),
             script: Some(ProcessId::of(script.id())),
         };
-        // Without it the run is still supervised; it only shows as pending meanwhile.
-        let _ = files::write_json(&run.submission_file(), &processes);
+        // If this file cannot be written, the run only shows as pending while it runs.
+        files::write_json(&run.submission_file(), &processes).ok_or_log();
     }
     let ending = watch(run, &mut script)?;
     let group = Pid::from_child(&script);
-    // Also for whatever a script that has ended left running.
+    // The signal also ends whatever a finished script has left running.
     let _ = kill_process_group(group, Signal::TERM);
     if wait_for(&mut script, GRACE)?.is_none() {
         let _ = kill_process_group(group, Signal::KILL);
@@ -85,7 +85,7 @@ fn attempt(run: &Run, environment: &Environment) -> Result<Ending> {
     Ok(ending)
 }
 
-/// Returns when the script has ended, or must.
+/// Returns when the script has ended, or must be stopped.
 fn watch(run: &Run, script: &mut Child) -> Result<Ending> {
     let (began, limit) = (Instant::now(), run.record.request.time);
     let mut warning =

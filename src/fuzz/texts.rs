@@ -15,7 +15,7 @@ use crate::shape::{Memory, Shape, TimeLimit};
 use crate::site::{Catalogue, Config, Site};
 use crate::slurm::directives::Directives;
 use crate::slurm::options::{self, OptionMeaning, Tool};
-use crate::slurm::{Version, directive, hostlist};
+use crate::slurm::{Version, directives, hostlist};
 
 thread_local! {
     static SITES: [Site; 4] = {
@@ -49,7 +49,7 @@ pub fn script(input: &[u8]) -> bool {
 pub fn options(input: &[u8]) -> bool {
     let text = String::from_utf8_lossy(input);
     let option = format!("--comment={}", text.lines().next().unwrap_or_default());
-    let written = Directives::read(&directive(&option));
+    let written = Directives::read(&directives(std::slice::from_ref(&option)));
     assert_eq!(Vec::from_iter(written.groups.concat().iter().map(|it| &it.text)), [&option]);
 
     let directives = Directives::read(&text);

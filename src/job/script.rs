@@ -12,7 +12,7 @@ use crate::host::shell::{comment, quote, quote_path};
 use crate::recipe::StopSignal;
 use crate::shape::JobHost;
 use crate::slurm::SRUN;
-use crate::slurm::directive;
+use crate::slurm::directives;
 use crate::slurm::variable;
 
 /// A launch on thousands of nodes takes well under this.
@@ -70,7 +70,7 @@ pub struct Supervision<'a> {
 
 /// The script of a job in which the runs that `leader` lists take turns.
 pub fn pack_script(title: &str, options: &[String], leader: &Path, sortie: &Path) -> String {
-    let directives: String = options.iter().map(|option| directive(option) + "\n").collect();
+    let directives = directives(options);
     format!(
         "#!/bin/bash\n{}\n{directives}\nsortie_dir={}\n{}cd \"$sortie_dir\" || exit\n\n\
          # Runs {} in each folder of the list, within that run's own time limit.\n\
@@ -135,7 +135,7 @@ impl Script<'_> {
     fn header(&self, work: &str) -> String {
         let mut script = format!("#!/bin/bash\n{}\n", comment(&self.title));
         if self.host.is_batch() {
-            script.extend(self.options.iter().map(|option| directive(option) + "\n"));
+            script += &directives(&self.options);
         }
         if work.lines().any(|line| {
             line.split('\'').skip(1).step_by(2).any(|quoted| quoted.contains(['$', '`']))

@@ -11,13 +11,11 @@ use crate::diagnostic::Result;
 use crate::diagnostic::text::one_line;
 use crate::host::{Digest, files};
 use crate::job::names;
+use crate::slurm::JobState;
 
 const SIZE_LIMIT: u64 = 64 << 20;
 pub const FULL_AT_END: &str =
     "the disk or quota was full as it ended, so its output may be cut short";
-/// What `squeue` shows for a job that has started and is not being ended.
-const UNDISTURBED: [&str; 6] =
-    ["RUNNING", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED", "SUSPENDED"];
 
 /// All but `earlier` and `length` describe the time since the run was last resumed.
 #[derive(Debug, Default)]
@@ -151,7 +149,7 @@ impl Note<'_> {
 impl Attempt {
     /// Whether Slurm was already ending the job as the script ended.
     pub fn was_being_ended(&self) -> bool {
-        self.slurm.first().is_some_and(|state| !UNDISTURBED.contains(&state.as_str()))
+        self.slurm.first().is_some_and(|state| !JobState::parse(state).is_undisturbed())
     }
 
     /// Whether it found a checkpoint as it started.
@@ -287,7 +285,7 @@ impl Events {
         match event {
             "cancel" => self.cancel_requested = true,
             "deferred" => self.deferred = true,
-            "ended" => self.ending = Ending::from_slurm_state(&detail),
+            "ended" => self.ending = JobState::parse(&detail).ending(),
             "resumed" => {
                 let Self { mut earlier, attempts, .. } = std::mem::take(self);
                 earlier.attempts.extend(attempts);

@@ -22,6 +22,7 @@ mod table;
 mod untouched;
 mod verdict;
 
+pub use crate::slurm::Ending;
 pub use abort::Abort;
 pub use agreement::{meets_other_point, note_siblings, settle_siblings};
 pub use checkouts::Checkouts;
@@ -36,4 +37,4 @@ pub use number::is_not_finite;
 pub use project::Runs;
 pub use provenance::{GitState, Provenance};
 pub use run::{Run, Summary};
-pub use verdict::{Ending, JobStatus};
+pub use verdict::JobStatus;

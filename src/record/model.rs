@@ -296,11 +296,6 @@ impl Record {
         })
     }
 
-    /// The cluster, or the list of them, that its job is submitted to.
-    pub fn destination(&self) -> Option<&str> {
-        self.request.option("clusters").or(self.cluster.as_deref())
-    }
-
     pub fn profiler_name(&self) -> Option<&str> {
         self.profiler.as_ref().map(|used| used.tool.as_str())
     }

@@ -5,7 +5,7 @@
 
 use super::output::Interruptions;
 use super::reading::Reading;
-use super::{Attempt, Events, Outcome, Run, RunState, Verdict};
+use super::{Attempt, Ending, Events, Outcome, Run, RunState, Verdict};
 use crate::shape::{Cost, Memory, TimeLimit};
 use crate::slurm::SRUN;
 
@@ -25,51 +25,7 @@ pub enum JobStatus {
     Unknown(String),
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub enum Ending {
-    Completed,
-    Failed,
-    Cancelled,
-    TimeLimit,
-    Preempted,
-    OutOfMemory,
-    /// The job itself completed or failed, after this step of it was killed for its memory.
-    StepOutOfMemory(String),
-    NodeFailure,
-    Other(String),
-}
-
-const SLURM_STATES: [(&str, Ending); 7] = [
-    ("COMPLETED", Ending::Completed),
-    ("FAILED", Ending::Failed),
-    ("CANCELLED", Ending::Cancelled),
-    ("TIMEOUT", Ending::TimeLimit),
-    ("PREEMPTED", Ending::Preempted),
-    ("OUT_OF_MEMORY", Ending::OutOfMemory),
-    ("NODE_FAIL", Ending::NodeFailure),
-];
-
 impl Ending {
-    /// `None` for a job that has not ended, which is also the safe reading of an unknown state.
-    pub fn from_slurm_state(state: &str) -> Option<Self> {
-        match SLURM_STATES.into_iter().find(|(name, _)| *name == state) {
-            Some((_, ending)) => Some(ending),
-            None => {
-                ["BOOT_FAIL", "DEADLINE"].contains(&state).then(|| Self::Other(state.to_owned()))
-            }
-        }
-    }
-
-    pub fn as_slurm_state(&self) -> &str {
-        match self {
-            Self::Other(state) => state,
-            known => SLURM_STATES
-                .into_iter()
-                .find(|(_, ending)| ending == known)
-                .map_or("", |(name, _)| name),
-        }
-    }
-
     /// `None` for a job that ended by itself.
     fn as_interruption(&self, limit: Option<TimeLimit>) -> Option<Verdict> {
         let failed = |reason: &str| Some(Verdict::new(RunState::Failed, reason));

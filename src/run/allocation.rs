@@ -8,7 +8,7 @@ use crate::host::Environment;
 use crate::shape::{Request, Shape};
 use crate::site::Site;
 use crate::slurm::variable;
-use crate::slurm::{Client, Fields};
+use crate::slurm::{Client, Fields, JobState};
 
 #[derive(Debug)]
 pub struct Allocation {
@@ -30,7 +30,7 @@ impl Allocation {
             .ask("scontrol", &["-o", "-d", "show", "job", id])
             .unwrap_or_default();
         let job = Fields::of_line(&described);
-        if job.get("JobState") != Some("RUNNING") {
+        if !JobState::parse(job.get("JobState").unwrap_or_default()).is_running() {
             console::note(format!(
                 "SLURM_JOB_ID names job {id}, which is not running, so it is ignored"
             ));

@@ -330,7 +330,7 @@ impl<'a> Composer<'a> {
 
         let filling = subject.filling();
         let host = self.host();
-        let token = format!("sortie:{}", unique_token());
+        let token = crate::execute::Submission::new_token();
         let site = &self.workspace.site;
         let given_name = request.option("job-name");
         let scheduler_name = given_name.map_or_else(

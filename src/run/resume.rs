@@ -88,9 +88,7 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
         .map(|(_, run)| run)
         .collect();
     for same in again.chunk_by_mut(|a, b| a.record.scheduler == b.record.scheduler) {
-        execute::scheduler(same[0].record.scheduler, environment)
-            .submit(same)
-            .map_err(|refusal| refusal.error)?;
+        execute::submit(same, environment).map_err(|refused| refused.error)?;
     }
     execute::refresh(runs, environment);
     Ok(resumed)

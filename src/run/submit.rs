@@ -5,7 +5,7 @@ use indexmap::IndexMap;
 use super::Workspace;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, console};
-use crate::execute::{self, Refusal};
+use crate::execute::{self, Refused};
 use crate::explain;
 use crate::host::files;
 use crate::record::{Record, Run};
@@ -123,10 +123,8 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
             ignored.join(", ")
         ));
     }
-    let refusal = execute::scheduler(choice, workspace.environment)
-        .submit(&mut Vec::from_iter(&mut runs))
-        .err();
-    let error = refusal.map(|Refusal { first_refused, error }| {
+    let refusal = execute::submit(&mut Vec::from_iter(&mut runs), workspace.environment).err();
+    let error = refusal.map(|Refused { first_refused, error }| {
         runs.drain(first_refused..).for_each(|run| drop(files::discard(&run.dir)));
         explain::with_causes(error, &workspace.site)
             .hint("`--dry-run` shows the script that was refused")

@@ -116,11 +116,7 @@ impl Watcher for Follower<'_> {
         if is_news {
             let mut deferred: Vec<&mut Run> =
                 runs.iter_mut().filter(|run| execute::is_deferred(run)).collect();
-            if let Some(choice) = deferred.first().map(|run| run.record.scheduler) {
-                execute::scheduler(choice, self.environment)
-                    .submit(&mut deferred)
-                    .map_err(|refusal| refusal.error)?;
-            }
+            execute::submit(&mut deferred, self.environment).map_err(|refused| refused.error)?;
             // A verdict must not cut into the output of a run before it.
             self.announce_ended(if runs.len() <= MOST_RELAYED {
                 &runs[..self.current]

@@ -1,7 +1,7 @@
 //! The target of `dev/fuzz` for what Slurm's commands print.
 
 use super::gpus::{GpuCount, GpuListing, without_padding};
-use super::{Fields, cluster, in_plain_words, jobs, submitted_id};
+use super::{Fields, SbatchAnswer, cluster, in_plain_words, jobs};
 
 /// Reads `input` as the reply of each command.
 pub fn replies(input: &[u8]) -> bool {
@@ -28,7 +28,7 @@ pub fn replies(input: &[u8]) -> bool {
         !reasons.is_empty(),
         !jobs::parse_accounted(&text).is_empty(),
         jobs::parse_shown("7", &text).is_some(),
-        submitted_id(&text).is_some(),
+        matches!(SbatchAnswer::parse(&text), SbatchAnswer::Accepted { .. }),
     ];
     understood.contains(&true)
 }

@@ -2,17 +2,18 @@
 
 use std::collections::HashMap;
 
-use super::Client;
+use super::{Client, JobState};
 use crate::diagnostic::Result;
 use crate::shape::Memory;
 
 /// One argument may hold 128 KiB. Above this many ids, `sacct` is asked by date.
 const MOST_IDS: usize = 8000;
 
+/// A job as `squeue` lists it.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct QueuedJob {
     pub id: String,
-    pub state: String,
+    pub state: JobState,
     pub reason: String,
     /// Slurm's estimate for a pending job.
     pub start: Option<String>,
@@ -22,9 +23,10 @@ pub struct QueuedJob {
     pub labels: String,
 }
 
+/// A job as `sacct` lists it.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct AccountedJob {
-    pub state: String,
+    pub state: JobState,
     /// `NAME|FOLDER`.
     pub labels: String,
     pub seconds: Option<u64>,
@@ -83,7 +85,7 @@ impl Client {
     }
 }
 
-fn is_id(text: &str) -> bool {
+pub(super) fn is_id(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
@@ -95,7 +97,7 @@ pub(super) fn parse_queued(line: &str) -> Option<QueuedJob> {
     };
     is_id(id.trim()).then(|| QueuedJob {
         id: id.trim().to_owned(),
-        state: state.to_owned(),
+        state: JobState::parse(state),
         reason: reason.to_owned(),
         start: start.starts_with(|c: char| c.is_ascii_digit()).then(|| start.replace('T', " ")),
         partition: partition.to_owned(),
@@ -118,7 +120,7 @@ pub(super) fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
         let job = jobs.entry(id.to_owned()).or_default();
         if step.is_none() {
             // As in `CANCELLED by 1000`.
-            job.state = state.split([' ', '+']).next().unwrap_or_default().to_owned();
+            job.state = JobState::parse(state.split([' ', '+']).next().unwrap_or_default());
             job.labels = labels.to_owned();
             job.seconds = seconds.parse().ok();
         }
@@ -143,35 +145,15 @@ pub(super) fn parse_shown(id: &str, shown: &str) -> Option<QueuedJob> {
     let labels = [" JobName=", " Comment=", " WorkDir="].map(|key| value(key).unwrap_or_default());
     Some(QueuedJob {
         id: id.to_owned(),
-        state: value(" JobState=")?.split(' ').next()?.to_owned(),
+        state: JobState::parse(value(" JobState=")?.split(' ').next()?),
         labels: labels.join("|"),
         ..QueuedJob::default()
     })
 }
 
-/// The id in what `sbatch --parsable` printed, among whatever the site's filters add, and the
-/// cluster if it is named.
-pub fn submitted_id(printed: &str) -> Option<(&str, Option<&str>)> {
-    let mut ids = printed.split_inclusive('\n').filter(|line| line.ends_with('\n')).map(|line| {
-        let line = line.trim().trim_start_matches("Submitted batch job ");
-        let named = line.split_once(';').or(line.split_once(" on cluster "));
-        named.map_or((line, None), |(id, cluster)| (id, Some(cluster).filter(|it| !it.is_empty())))
-    });
-    ids.rfind(|(id, _)| is_id(id))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn reads_the_id_among_a_site_s_messages() {
-        let on_alpha = Some(("4711", Some("alpha")));
-        assert_eq!(submitted_id("sbatch: cost 12\n4711;alpha\nINFO: 3 nodes\n"), on_alpha);
-        assert_eq!(submitted_id("Submitted batch job 4711 on cluster alpha\n"), on_alpha);
-        assert_eq!(submitted_id("sbatch: error: 12\n"), None);
-        assert_eq!(submitted_id("47"), None, "the rest of the id may not be written yet");
-    }
 
     #[test]
     fn steps_give_the_memory_and_the_job_gives_the_state() {
@@ -182,7 +164,7 @@ mod tests {
         assert_eq!(
             jobs["7"],
             AccountedJob {
-                state: "CANCELLED".into(),
+                state: JobState::parse("CANCELLED"),
                 labels: "a|b".into(),
                 seconds: Some(12),
                 memory,

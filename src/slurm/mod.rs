@@ -11,16 +11,19 @@ pub mod hostlist;
 mod jobs;
 pub mod options;
 mod reasons;
-mod submission;
+mod sbatch;
+mod state;
 pub mod variable;
 
 pub use client::{Client, default_cluster};
 pub use cluster::{Fields, NodeGroup, Version, configuration_file, name_on_record};
 pub use gres::Gres;
-pub use jobs::{AccountedJob, QueuedJob, submitted_id};
+pub use jobs::{AccountedJob, QueuedJob};
 pub use reasons::in_plain_words;
-pub use submission::{directive, overrides_a_script};
+pub use sbatch::{SbatchAnswer, directives, escaped_output, overrides_a_script};
+pub use state::{Ending, JobState};
 
 pub const SALLOC: &str = "salloc";
 pub const SBATCH: &str = "sbatch";
+pub const SCANCEL: &str = "scancel";
 pub const SRUN: &str = "srun";

@@ -1,5 +1,4 @@
-//! A build job in Slurm's queue. It is submitted and found again as a run is, so that it is never
-//! submitted twice, whenever sortie is killed.
+//! A build job in Slurm's queue. It is never submitted twice, whenever sortie is killed.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -10,25 +9,26 @@ use crate::build::store::JOBS;
 use crate::build::{Store, progress};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, console};
-use crate::execute::{self, Interrupt, Relay, Sink};
+use crate::execute::{Interrupt, Relay, Sink, Submission, batch};
 use crate::explain;
-use crate::host::{Environment, files, shell, unique_token};
+use crate::host::{Environment, files, shell};
 use crate::job::names;
-use crate::record::{Ending, JobStatus, Record, Run};
-use crate::shape::JobHost;
+use crate::record::{Ending, JobStatus};
 use crate::shape::Request;
 use crate::site::Site;
+use crate::slurm::SCANCEL;
 
-/// Between two questions to Slurm. The job's own files are watched more closely.
+/// The pause between two questions to Slurm. The job's own files are watched more closely.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
+/// A job that builds packages on a compute node.
 pub struct BuildJob<'a> {
-    run: Run,
+    submission: Submission,
     environment: &'a Environment,
 }
 
-/// A build job that may still use `store`, by its name for people.
+/// The name of a build job that may still use `store`, if there is one.
 pub fn active_in(store: &Store, environment: &Environment) -> Option<String> {
     let mut folders = store.root.join(JOBS).read_dir().ok()?.flatten();
     folders
@@ -39,10 +39,11 @@ pub fn active_in(store: &Store, environment: &Environment) -> Option<String> {
 impl<'a> BuildJob<'a> {
     /// The job of `folder`, unless it has certainly ended.
     pub fn active_at(folder: &Path, environment: &'a Environment) -> Option<Self> {
-        let mut job = Self { run: Run::open(folder).ok()?, environment };
-        let is_over = execute::is_deferred(&job.run)
-            || job.success().is_some()
-            || has_ended(&job.job_status());
+        let stored = files::read_json(&folder.join(names::RECORD)).ok()?;
+        let mut job =
+            Self { submission: Submission { folder: folder.to_owned(), ..stored }, environment };
+        let is_over =
+            job.submission.is_deferred() || job.success().is_some() || has_ended(&job.job_status());
         (!is_over).then_some(job)
     }
 
@@ -54,30 +55,21 @@ impl<'a> BuildJob<'a> {
         site: &Site,
         environment: &'a Environment,
     ) -> Result<Self> {
-        let record = Record {
-            id: name.to_owned(),
-            created: jiff::Timestamp::now(),
-            scheduler: JobHost::Batch,
-            cluster: crate::slurm::default_cluster(environment),
-            scheduler_name: name.to_owned(),
-            token: format!("sortie:{}", unique_token()),
-            request,
-            ..Record::default()
-        };
-        files::write_script(&folder.join(names::SCRIPT), &script(&record, command, environment))?;
-        files::write_json(&folder.join(names::RECORD), &record)?;
-        let mut job = Self { run: Run { dir: folder.to_owned(), record }, environment };
-        let slurm = execute::scheduler(JobHost::Batch, environment);
-        slurm.submit(&mut [&mut job.run]).map_err(|refusal| {
+        let mut jobs = [Submission::new(folder, name, request, environment)];
+        files::write_script(&folder.join(names::SCRIPT), &script(&jobs[0], command, environment))?;
+        files::write_json(&folder.join(names::RECORD), &jobs[0])?;
+        batch::submit(&mut jobs, environment).map_err(|refusal| {
             let error = explain::with_causes(refusal.error, site);
             let script = folder.join(names::SCRIPT);
             error.hint(format!("a package's `request` sets what {} asks for", script.display()))
         })?;
-        if execute::is_deferred(&job.run) {
+        let [submission] = jobs;
+        let job = Self { submission, environment };
+        if job.submission.is_deferred() {
             return Err(Error::new("cannot build: the queue has no room for another job of yours")
                 .hint("try again when one has ended"));
         }
-        let request = &job.run.record.request;
+        let request = &job.submission.request;
         let mut shape = count(request.cores_per_rank, "core");
         shape.extend(request.partition.iter().map(|partition| format!(" on {partition}")));
         shape.extend(request.time.map(|time| format!(", for up to {time}")));
@@ -94,7 +86,7 @@ impl<'a> BuildJob<'a> {
     /// Shows what the job says until it ends.
     pub fn follow(mut self) -> Result<Report> {
         let interrupt = Interrupt::catch()?;
-        let mut relay = Relay::new(self.run.output(), Sink::Stderr);
+        let mut relay = Relay::new(self.submission.folder.join(names::OUTPUT), Sink::Stderr);
         let began = Instant::now();
         let (mut asked, mut pause, mut reason, mut has_failed) =
             (began, SHORTEST_PAUSE, None, false);
@@ -106,7 +98,7 @@ impl<'a> BuildJob<'a> {
                 break Err(self.detached());
             }
             // A failure may be the first sign of a preemption, so then Slurm has the last word.
-            match Report::read(&self.run.dir) {
+            match Report::read(&self.submission.folder) {
                 Some(report) if report.failure.is_none() => break Ok(report),
                 report if std::mem::replace(&mut has_failed, report.is_some()) != has_failed => {
                     pause = SHORTEST_PAUSE
@@ -120,7 +112,7 @@ impl<'a> BuildJob<'a> {
                         self.say_once(&why, &mut reason)
                     }
                     _ => {
-                        let report = Report::awaited(&self.run.dir);
+                        let report = Report::awaited(&self.submission.folder);
                         match self.job_status() {
                             last if has_ended(&last) => break self.conclude(report, last),
                             _ => {}
@@ -129,7 +121,9 @@ impl<'a> BuildJob<'a> {
                 }
                 (asked, pause) = (Instant::now(), pause.mul_f32(1.6).min(LONGEST_PAUSE));
             }
-            let log = std::fs::read_to_string(self.run.dir.join(UNDER_WAY)).ok().map(PathBuf::from);
+            let log = std::fs::read_to_string(self.submission.folder.join(UNDER_WAY))
+                .ok()
+                .map(PathBuf::from);
             if log != under_way.0 {
                 under_way = (log, Instant::now());
             }
@@ -146,18 +140,18 @@ impl<'a> BuildJob<'a> {
     }
 
     fn success(&self) -> Option<Report> {
-        Report::read(&self.run.dir).filter(|report| report.failure.is_none())
+        Report::read(&self.submission.folder).filter(|report| report.failure.is_none())
     }
 
     fn job_status(&mut self) -> JobStatus {
-        let slurm = execute::scheduler(JobHost::Batch, self.environment);
-        let (id, status) = slurm.job_status(&[&self.run]).remove(0);
-        self.run.record.outcome.scheduler_id = id;
+        let (id, status) =
+            batch::status(std::slice::from_ref(&self.submission), self.environment).remove(0);
+        self.submission.job_id = id;
         status
     }
 
     fn name(&self) -> String {
-        match &self.run.record.outcome.scheduler_id {
+        match &self.submission.job_id {
             Some(id) => format!("build job {id}"),
             None => "the build job".to_owned(),
         }
@@ -174,8 +168,8 @@ impl<'a> BuildJob<'a> {
     fn detached(&self) -> Error {
         let error = Error::new(format!("detached from {}, which goes on", self.name()))
             .hint("the same command follows it again, and submits no other");
-        let id = self.run.record.outcome.scheduler_id.iter();
-        id.fold(error, |error, id| error.hint(format!("`scancel {id}` stops it")))
+        let id = self.submission.job_id.iter();
+        id.fold(error, |error, id| error.hint(format!("`{SCANCEL} {id}` stops it")))
     }
 
     fn conclude(&self, report: Option<Report>, last: JobStatus) -> Result<Report> {
@@ -198,7 +192,10 @@ impl<'a> BuildJob<'a> {
         };
         Err(Error::new(format!("{} {what}", self.name()))
             .hint(format!("the next build goes on from where it was{advice}"))
-            .hint(format!("its output is {}", self.run.output().display())))
+            .hint(format!(
+                "its output is {}",
+                self.submission.folder.join(names::OUTPUT).display()
+            )))
     }
 }
 
@@ -206,17 +203,17 @@ fn has_ended(status: &JobStatus) -> bool {
     matches!(status, JobStatus::Ended { .. } | JobStatus::Gone(_))
 }
 
-fn script(record: &Record, command: &[String], environment: &Environment) -> String {
+fn script(job: &Submission, command: &[String], environment: &Environment) -> String {
     let own = [
         format!("--output={}", names::OUTPUT),
         "--open-mode=append".to_owned(),
-        format!("--comment={}", record.token),
-        format!("--job-name={}", record.scheduler_name),
+        format!("--comment={}", job.token),
+        format!("--job-name={}", job.job_name),
     ];
-    let mut text = "#!/bin/bash\n".to_owned();
-    for option in own.iter().chain(&record.request.options) {
-        text += &format!("{}\n", crate::slurm::directive(option));
-    }
+    let mut text = format!(
+        "#!/bin/bash\n{}",
+        crate::slurm::directives(&[&own[..], &job.request.options].concat())
+    );
     text += "# Builds what order.json lists. Written by sortie.\n";
     // A site may keep the submitter's variables from its jobs.
     let home = environment.get("SORTIE_HOME");

@@ -1,0 +1,157 @@
+//! What a submission's folder says of its job, and which of Slurm's jobs that is.
+
+use std::path::Path;
+use std::time::Duration;
+
+use crate::execute::Submission;
+use crate::host::files;
+use crate::record::{Attempt, Events, JobStatus};
+use crate::slurm::{AccountedJob, Ending, QueuedJob, SbatchAnswer, in_plain_words};
+
+/// For how long a job counts as new. This is longer than a site keeps a copy of the queue for `squeue`.
+const NEW: Duration = Duration::from_secs(120);
+/// For how long a job whose `sbatch` gave no clear answer may still turn up in the queue.
+const IN_FLIGHT: Duration = Duration::from_secs(600);
+
+/// The files of one submission. They are read before the queue is, so that a job which is accepted
+/// in between does not seem to have left the queue.
+pub struct JobLookup<'a> {
+    pub job: &'a Submission,
+    pub events: Events,
+    status_if_untried: JobStatus,
+    /// This is `None` if `sbatch` has not been called since the run was last resumed.
+    pub answer: Option<SbatchAnswer>,
+    pub id: Option<String>,
+}
+
+impl<'a> JobLookup<'a> {
+    pub fn of(job: &'a Submission) -> Self {
+        let events = Events::read(&job.folder);
+        let status_if_untried = job.status_if_untried(&events);
+        let is_earlier = |id: &String| events.earlier.jobs.contains(id);
+        let answer = (files::read_bytes(&job.answer_file(), 1 << 20).ok())
+            .map(|printed| SbatchAnswer::parse(&String::from_utf8_lossy(&printed)))
+            .filter(|it| !matches!(it, SbatchAnswer::Accepted { id, .. } if is_earlier(id)));
+        let recorded = job.job_id.clone().filter(|id| !is_earlier(id));
+        let id = match &answer {
+            Some(SbatchAnswer::Accepted { id, .. }) => Some(id.clone()),
+            // The job notes its own id as it starts.
+            Some(_) => recorded.or_else(|| events.attempts.first().map(|first| first.job.clone())),
+            None => recorded,
+        };
+        Self { job, events, status_if_untried, answer, id }
+    }
+
+    /// The cluster, or the list of clusters, that has the job.
+    pub fn cluster(&self) -> Option<&str> {
+        match &self.answer {
+            Some(SbatchAnswer::Accepted { cluster: Some(cluster), .. }) => Some(cluster),
+            _ => self.job.destination(),
+        }
+    }
+
+    /// The time since `sbatch` last wrote.
+    fn age(&self) -> Option<Duration> {
+        let written = self.job.answer_file().metadata().ok()?.modified().ok()?;
+        Some(written.elapsed().unwrap_or_default())
+    }
+
+    /// Whether `test` holds for the job's folder, which Slurm gives without symbolic links.
+    fn is_folder(&self, test: impl Fn(&str) -> bool) -> bool {
+        let (folder, test) = (self.job.files().0, |path: &Path| test(&path.to_string_lossy()));
+        test(folder) || folder.canonicalize().is_ok_and(|real| test(&real))
+    }
+
+    /// Whether `queued` is this submission's job. Slurm reuses ids, and `clean` frees folders for reuse,
+    /// so the token decides, unless the user or the site has put another comment in its place.
+    pub fn owns(&self, queued: &QueuedJob) -> bool {
+        let QueuedJob { id, labels, state, .. } = queued;
+        let is_in_folder = || self.is_folder(|folder| labels.ends_with(folder));
+        match &self.id {
+            _ if self.events.earlier.jobs.contains(id) => false,
+            Some(own) if own != id => false,
+            _ if labels.contains(&self.job.token) => true,
+            _ if labels.contains("|sortie:") => false,
+            Some(_) => labels.starts_with(&format!("{}|", self.job.job_name)) || is_in_folder(),
+            None => !state.has_ended() && is_in_folder(),
+        }
+    }
+
+    fn owns_account(&self, accounted: &AccountedJob) -> bool {
+        let folder = accounted.labels.strip_prefix(&format!("{}|", self.job.job_name));
+        folder.is_some_and(|folder| self.is_folder(|own| folder == own))
+    }
+
+    /// Whether the script got to its end, with nothing to start it again.
+    pub fn has_finished(&self) -> bool {
+        self.events.attempts.last().is_some_and(Attempt::ended_by_itself)
+    }
+
+    fn has_exited(&self) -> bool {
+        self.events.attempts.last().is_some_and(|last| last.status.is_some())
+    }
+
+    /// Whether the job was accepted a moment ago, and nothing says that it has ended.
+    pub fn is_new(&self) -> bool {
+        self.id.is_some()
+            && !self.has_exited()
+            && !self.events.cancel_requested
+            && self.age().is_some_and(|age| age < NEW)
+    }
+
+    /// The status of a job on `cluster`, which cannot be asked from here.
+    pub fn status_on_other_cluster(&self, cluster: &str) -> JobStatus {
+        let why = format!("it is on the cluster {cluster}, which does not answer from here");
+        if self.has_finished() { JobStatus::Gone(why) } else { JobStatus::Unknown(why) }
+    }
+
+    pub fn status(
+        &self,
+        queued: Option<&QueuedJob>,
+        accounted: Option<&AccountedJob>,
+    ) -> JobStatus {
+        let accounted = accounted.filter(|accounted| {
+            queued.is_none_or(|job| job.state == accounted.state) && self.owns_account(accounted)
+        });
+        let state = queued.map(|job| &job.state).or(accounted.map(|job| &job.state));
+        if let Some(ending) = state.and_then(|state| state.ending()) {
+            let (seconds, peak_memory) =
+                accounted.map_or((None, None), |job| (job.seconds, job.memory));
+            let step = accounted.and_then(|job| job.step_out_of_memory.clone());
+            let is_own = matches!(ending, Ending::Completed | Ending::Failed | Ending::OutOfMemory);
+            let ending = step.filter(|_| is_own).map_or(ending, Ending::StepOutOfMemory);
+            return JobStatus::Ended { ending, seconds, peak_memory };
+        }
+        match (queued, &self.answer) {
+            (Some(job), _) if job.state.is_waiting() => {
+                let start =
+                    job.start.iter().map(|at| format!("; Slurm expects to start it at {at}"));
+                JobStatus::Waiting(in_plain_words(&job.reason) + &String::from_iter(start))
+            }
+            (Some(job), _) if job.state.is_revoked() => {
+                self.status_on_other_cluster("that took it over")
+            }
+            (Some(_), _) => JobStatus::Running,
+            _ if self.id.is_some() => self.status_if_unlisted(accounted.is_some()),
+            (_, None) => self.status_if_untried.clone(),
+            (_, Some(SbatchAnswer::Refused(refusal))) => {
+                JobStatus::Gone(format!("Slurm refused it: {}", refusal.0.trim()))
+            }
+            _ if self.age().is_none_or(|age| age <= IN_FLIGHT) => JobStatus::Waiting(
+                "sbatch has not answered, and the job is not in the queue yet".into(),
+            ),
+            _ => JobStatus::Gone("sbatch never answered, and Slurm does not know the job".into()),
+        }
+    }
+
+    fn status_if_unlisted(&self, is_open_in_accounts: bool) -> JobStatus {
+        let gone = |why: &str| JobStatus::Gone(format!("Slurm no longer knows the job, and {why}"));
+        if self.has_exited() {
+            gone("did not tell it as it ended whether it was being stopped")
+        } else if is_open_in_accounts && !self.events.cancel_requested {
+            JobStatus::Unknown("squeue does not list it, but sacct says it has not ended".into())
+        } else {
+            gone("its events do not say how it ended")
+        }
+    }
+}

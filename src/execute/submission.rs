@@ -1,0 +1,136 @@
+//! A job as the scheduler sees it, apart from what it is for.
+
+use std::path::{Path, PathBuf};
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::host::{Environment, ProcessId, unique_token};
+use crate::job::names;
+use crate::record::{Events, JobStatus, Run, RunState};
+use crate::shape::Request;
+
+/// For how long another machine's sortie is trusted to be about to submit a job that it has prepared.
+const SUBMISSION_TIMEOUT: SignedDuration = SignedDuration::from_mins(30);
+
+/// All that is needed to submit a script exactly once, and to find its job again.
+///
+/// A run's record holds these values under the same keys. A build job stores them alone.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Submission {
+    /// What messages call the job.
+    #[serde(rename = "id")]
+    pub label: String,
+    /// The folder that holds the job's events.
+    #[serde(skip)]
+    pub folder: PathBuf,
+    #[serde(skip)]
+    pub kind: SubmissionKind,
+    /// The job's comment, by which it is found if its id was never written down.
+    pub token: String,
+    #[serde(rename = "scheduler_name")]
+    pub job_name: String,
+    #[serde(rename = "scheduler_id")]
+    pub job_id: Option<String>,
+    pub request: Request,
+    /// The cluster that Slurm's commands reached when the job was prepared.
+    pub cluster: Option<String>,
+    pub created: Timestamp,
+    pub submitter: Option<ProcessId>,
+    /// The most jobs that the site lets a user have queued in the job's partition.
+    pub queue_limit: Option<u32>,
+    /// The folders of the runs that must pass first.
+    #[serde(skip)]
+    pub dependencies: Vec<PathBuf>,
+    /// The state that sortie gave the job when it saw it end.
+    #[serde(skip)]
+    pub verdict: Option<RunState>,
+}
+
+/// Whether a submission has a Slurm job to itself.
+#[derive(Debug, Clone, Default)]
+pub enum SubmissionKind {
+    #[default]
+    Single,
+    /// It takes turns with others in one job, whose files lie in the folder `leader`.
+    Pack { leader: PathBuf },
+}
+
+impl Submission {
+    /// A new submission of the script in `folder`.
+    pub fn new(folder: &Path, name: &str, request: Request, environment: &Environment) -> Self {
+        Self {
+            label: name.to_owned(),
+            folder: folder.to_owned(),
+            token: Self::new_token(),
+            job_name: name.to_owned(),
+            request,
+            cluster: crate::slurm::default_cluster(environment),
+            created: Timestamp::now(),
+            ..Self::default()
+        }
+    }
+
+    pub fn new_token() -> String {
+        format!("sortie:{}", unique_token())
+    }
+
+    pub fn of_run(run: &Run) -> Self {
+        let record = &run.record;
+        let pack = record.pack.clone().map(|leader| SubmissionKind::Pack { leader });
+        Self {
+            label: record.id.clone(),
+            folder: run.dir.clone(),
+            kind: pack.unwrap_or_default(),
+            token: record.token.clone(),
+            job_name: record.scheduler_name.clone(),
+            job_id: record.outcome.scheduler_id.clone(),
+            request: record.request.clone(),
+            cluster: record.cluster.clone(),
+            created: record.created,
+            submitter: record.submitter.clone(),
+            queue_limit: record.queue_limit,
+            dependencies: record.dependencies.clone(),
+            verdict: run.has_ended().then(|| run.state()),
+        }
+    }
+
+    /// The folder that the job is submitted from, and the names of its script and its output there.
+    pub fn files(&self) -> (&Path, &str, &str) {
+        match &self.kind {
+            SubmissionKind::Single => (&self.folder, names::SCRIPT, names::OUTPUT),
+            SubmissionKind::Pack { leader } => (leader, names::PACK_SCRIPT, names::PACK_OUTPUT),
+        }
+    }
+
+    /// The file of `sbatch`'s answer, or of the processes of a job without a scheduler.
+    pub fn answer_file(&self) -> PathBuf {
+        self.files().0.join(names::SUBMISSION)
+    }
+
+    /// The cluster, or the list of clusters, that the job is submitted to.
+    pub fn destination(&self) -> Option<&str> {
+        self.request.option("clusters").or(self.cluster.as_deref())
+    }
+
+    /// Whether the job still waits for a client to submit it.
+    pub fn is_deferred(&self) -> bool {
+        self.verdict.is_none() && self.job_id.is_none() && !self.answer_file().exists()
+    }
+
+    /// The status of the job, given that nothing has tried to start it.
+    pub(super) fn status_if_untried(&self, events: &Events) -> JobStatus {
+        let is_recent = || Timestamp::now().duration_since(self.created) < SUBMISSION_TIMEOUT;
+        let is_at_work = |sortie: &ProcessId| sortie.is_alive().unwrap_or_else(is_recent);
+        if events.cancel_requested {
+            JobStatus::Gone(String::new())
+        } else if events.deferred {
+            let why = "it is not submitted yet; `sortie resume` submits it once the queue has room";
+            JobStatus::Waiting(why.into())
+        } else if self.submitter.as_ref().is_some_and(is_at_work) {
+            JobStatus::Waiting("sortie is about to submit it".into())
+        } else {
+            JobStatus::Gone("it was never submitted, because sortie was stopped first".into())
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Calls `sbatch`, and reads what it answered.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use super::Client;
+use super::jobs::is_id;
+use crate::diagnostic::Result;
+
+/// The shell around `sbatch` ends the file of its answer with this and the exit status.
+const STATUS_LINE: &str = "sbatch ended with status ";
+/// After these errors, the controller may have accepted the job although `sbatch` failed.
+const DOUBTFUL: &[&str] = &[
+    "timed out",
+    "Zero Bytes were transmitted",
+    "Unexpected message",
+    "receive failure",
+    "shutdown failure",
+    "Connection reset",
+    "Transport endpoint is not connected",
+    "Insane message length",
+    "missing socket",
+];
+/// `sbatch` is killed after this time. Its own retries take two minutes.
+const LONGEST_CALL: Duration = Duration::from_secs(280);
+
+/// What one call of `sbatch` answered.
+#[derive(Debug, Clone, PartialEq)]
+pub enum SbatchAnswer {
+    Accepted {
+        id: String,
+        cluster: Option<String>,
+    },
+    Refused(Refusal),
+    /// The call has not ended, or failed in a way that leaves open whether the job is queued.
+    Unclear,
+}
+
+/// The words with which `sbatch` refused a job.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Refusal(pub String);
+
+impl Refusal {
+    /// Whether the user has reached a limit on queued jobs.
+    pub fn is_queue_full(&self) -> bool {
+        self.0.contains("MaxSubmit") || self.0.contains("GrpSubmit")
+    }
+
+    /// Whether Slurm takes no job from anyone just now.
+    pub fn is_temporary(&self) -> bool {
+        self.0.contains("connect failure") || self.0.contains("Resource temporarily unavailable")
+    }
+}
+
+impl SbatchAnswer {
+    /// Reads the file that `Client::submit` wrote. A site's filters may have added lines of their own.
+    pub fn parse(printed: &str) -> Self {
+        let whole_lines = printed.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        let mut ids = whole_lines.map(|line| {
+            let line = line.trim().trim_start_matches("Submitted batch job ");
+            line.split_once(';').or(line.split_once(" on cluster ")).unwrap_or((line, ""))
+        });
+        if let Some((id, cluster)) = ids.rfind(|(id, _)| is_id(id)) {
+            let cluster = (!cluster.is_empty()).then(|| cluster.to_owned());
+            return Self::Accepted { id: id.to_owned(), cluster };
+        }
+        let (text, status) = printed.rsplit_once(STATUS_LINE).unwrap_or_default();
+        let is_clear = !text.trim().is_empty() && !DOUBTFUL.iter().any(|it| text.contains(it));
+        match status.trim().parse() {
+            Ok(1..=127u8) if is_clear => Self::Refused(Refusal(text.to_owned())),
+            _ => Self::Unclear,
+        }
+    }
+}
+
+impl Client {
+    /// Submits `script` from `folder`, unless the file `answer` exists there. Returns whether the call
+    /// ended in time.
+    ///
+    /// sortie can be killed at any moment, and must still find the job and never submit it twice. So
+    /// `sbatch` runs in its own session, and writes straight to `answer`, which only one shell can create.
+    pub fn submit(
+        &self,
+        folder: &Path,
+        script: &str,
+        options: &[String],
+        answer: &str,
+    ) -> Result<bool> {
+        let lines = format!(
+            "set -C; exec >{answer} 2>&1 || exit; command -p timeout -s KILL {} sbatch --parsable \"$@\" {script}; \
+             echo \"{STATUS_LINE}$?\"",
+            LONGEST_CALL.as_secs()
+        );
+        let shell = self.command("bash").args(["-c", &lines, "sortie"]).args(options);
+        let shell = shell.args(self.cluster_option()).stderr(Stdio::null()).dir(folder);
+        Ok(shell.in_own_session().status_within(self.timeout() * 2)?.is_some())
+    }
+}
+
+/// The option that sends a job's output to `path`, if Slurm would misread that path.
+///
+/// Slurm reads `%` and `\` in the whole path, also in the working folder's part. One backslash
+/// anywhere switches `%` off.
+pub fn escaped_output(path: &Path) -> Option<String> {
+    let path = path.to_string_lossy();
+    let special = ['\\', '%'].into_iter().find(|special| path.contains(*special))?;
+    Some(format!("--output={}", path.replace(special, &format!("{special}{special}"))))
+}
+
+/// The `#SBATCH` lines for `options`, whose values hold no line break.
+pub fn directives(options: &[String]) -> String {
+    let is_special = |c: char| c.is_whitespace() || "\"'\\#".contains(c);
+    let line = |option: &String| match option.split_once('=') {
+        Some((name, value)) if value.contains(is_special) && !name.contains(is_special) => {
+            format!("#SBATCH {name}=\"{}\"\n", value.replace('\\', r"\\").replace('"', "\\\""))
+        }
+        _ => format!("#SBATCH {option}\n"),
+    };
+    options.iter().map(line).collect()
+}
+
+/// Whether the variable `name` silently beats a script's own options, or describes another job.
+pub fn overrides_a_script(name: &str) -> bool {
+    const HOW_TO_REACH_SLURM: [&str; 6] = [
+        "SLURM_CONF",
+        "SLURM_CONF_SERVER",
+        "SLURM_CLUSTERS",
+        "SLURM_JWT",
+        "SLURM_SACK_SOCKET",
+        "SLURM_MPI_TYPE",
+    ];
+    ["SBATCH_", "SRUN_", "SLURM_"].iter().any(|prefix| name.starts_with(prefix))
+        && !HOW_TO_REACH_SLURM.contains(&name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_the_id_among_a_site_s_messages() {
+        let on_alpha = SbatchAnswer::Accepted { id: "4711".into(), cluster: Some("alpha".into()) };
+        assert_eq!(SbatchAnswer::parse("sbatch: cost 12\n4711;alpha\nINFO: 3 nodes\n"), on_alpha);
+        assert_eq!(SbatchAnswer::parse("Submitted batch job 4711 on cluster alpha\n"), on_alpha);
+        assert_eq!(SbatchAnswer::parse("sbatch: error: 12\n"), SbatchAnswer::Unclear);
+        assert_eq!(SbatchAnswer::parse("47"), SbatchAnswer::Unclear, "the id may be cut short");
+    }
+}

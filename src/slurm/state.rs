@@ -1,0 +1,85 @@
+//! The states of a job, as `squeue`, `scontrol` and `sacct` name them.
+
+/// A job's state, such as `PENDING`. New versions of Slurm add states, so any name is accepted.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct JobState(String);
+
+/// How a job ended.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Ending {
+    Completed,
+    Failed,
+    Cancelled,
+    TimeLimit,
+    Preempted,
+    OutOfMemory,
+    /// The job itself completed or failed, after this step of it was killed for its memory.
+    StepOutOfMemory(String),
+    NodeFailure,
+    Other(String),
+}
+
+const ENDINGS: [(&str, Ending); 7] = [
+    ("COMPLETED", Ending::Completed),
+    ("FAILED", Ending::Failed),
+    ("CANCELLED", Ending::Cancelled),
+    ("TIMEOUT", Ending::TimeLimit),
+    ("PREEMPTED", Ending::Preempted),
+    ("OUT_OF_MEMORY", Ending::OutOfMemory),
+    ("NODE_FAIL", Ending::NodeFailure),
+];
+
+impl JobState {
+    pub fn parse(name: &str) -> Self {
+        Self(name.to_owned())
+    }
+
+    fn is_one_of(&self, names: &str) -> bool {
+        names.split(' ').any(|name| name == self.0)
+    }
+
+    /// Returns `None` for a job that has not ended, which is also the safe reading of an unknown state.
+    pub fn ending(&self) -> Option<Ending> {
+        let known = ENDINGS.into_iter().find(|(name, _)| *name == self.0).map(|(_, ending)| ending);
+        known
+            .or_else(|| self.is_one_of("BOOT_FAIL DEADLINE").then(|| Ending::Other(self.0.clone())))
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ending().is_some()
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.0 == "RUNNING"
+    }
+
+    pub fn is_pending_or_running(&self) -> bool {
+        self.is_one_of("PENDING RUNNING")
+    }
+
+    /// Whether the job waits to start, or to start again.
+    pub fn is_waiting(&self) -> bool {
+        self.is_one_of(
+            "PENDING REQUEUED REQUEUE_HOLD REQUEUE_FED RESV_DEL_HOLD SPECIAL_EXIT EXPEDITING",
+        )
+    }
+
+    /// Whether the job has started, and Slurm is not ending it.
+    pub fn is_undisturbed(&self) -> bool {
+        self.is_one_of("RUNNING CONFIGURING RESIZING SIGNALING STOPPED SUSPENDED")
+    }
+
+    /// Whether another cluster of the federation has taken the job.
+    pub fn is_revoked(&self) -> bool {
+        self.0 == "REVOKED"
+    }
+}
+
+impl Ending {
+    pub fn as_slurm_state(&self) -> &str {
+        match self {
+            Self::Other(state) => state,
+            known => ENDINGS.into_iter().find(|(_, it)| it == known).map_or("", |(name, _)| name),
+        }
+    }
+}
