@@ -54,6 +54,18 @@ pub enum Fresh {
     Only(String),
 }
 
+/// Whether a builder builds, and what it prints if it does not.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BuildMode {
+    Build,
+    /// Prints what would be built, with the commands.
+    DryRun,
+    /// Names what would be built, without the commands.
+    Check,
+    /// Prints nothing, and takes the last build of a package that is out of date.
+    Inspect,
+}
+
 pub struct Builder<'a> {
     pub recipe: &'a Recipe,
     pub site: &'a Site,
@@ -110,8 +122,9 @@ impl<'a> Builder<'a> {
         site: &'a Site,
         config: &'a Config,
         environment: &'a Environment,
-        dry_run: bool,
+        mode: BuildMode,
     ) -> Result<Self> {
+        let dry_run = mode != BuildMode::Build;
         let store = Store::new(config.store_dir(&site.name))?;
         let own_folders = [store.root.clone(), config.runs_dir(&site.name), config.state_dir()];
         let own_folders =
@@ -126,8 +139,8 @@ impl<'a> Builder<'a> {
                 .collect::<Result<_>>()?,
             lock_file: None,
             sources_in_use: HashSet::new(),
-            only_looks: false,
-            is_brief: false,
+            only_looks: mode == BuildMode::Inspect,
+            is_brief: mode == BuildMode::Check,
             fresh: Fresh::Nothing,
             records_git: false,
             gives_live_source: false,
@@ -151,6 +164,26 @@ impl<'a> Builder<'a> {
             wheel_orders: None,
             warned: Vec::new(),
         })
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        self.dry_run
+    }
+
+    pub fn site(&self) -> &'a Site {
+        self.site
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub fn own_folders(&self) -> &[PathBuf] {
+        &self.own_folders
+    }
+
+    pub fn has_warned(&self) -> bool {
+        !self.warned.is_empty()
     }
 
     /// Builds the project and `needs`, which `written` lists, and returns their environment with

@@ -33,7 +33,7 @@ mod tree;
 mod trial;
 mod unused_options;
 
-pub use builder::{BuildTarget, Builder, Fresh, Requirements};
+pub use builder::{BuildMode, BuildTarget, Builder, Fresh, Requirements};
 pub use freeze::programs_in;
 pub use frozen::Frozen;
 pub use gpus::without_dated_gpus;

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::build::Fresh;
+use crate::build::{BuildMode, Fresh};
 use crate::diagnostic::{Result, console};
 use crate::report::Table;
 use crate::shape::Shape;
@@ -35,12 +35,13 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         let order = crate::build::BuildOrder::read(folder)?;
         workspace.recipe.builtin_job = order.builtin_job()?;
         workspace.recipe.wants_debug_info = order.wants_debug_info;
-        let went_well = workspace.builder(false)?.carry_out(order, folder)?;
+        let went_well = workspace.builder(BuildMode::Build)?.carry_out(order, folder)?;
         return Ok(if went_well { Status::Fine } else { Status::Unable });
     }
     let planned = workspace.plan_builds(args.shape)?;
     let wishes = workspace.wishes(&planned, args.package.as_slice())?;
-    let mut builder = workspace.builder(args.dry_run)?;
+    let mode = if args.dry_run { BuildMode::DryRun } else { BuildMode::Build };
+    let mut builder = workspace.builder(mode)?;
     builder.venue.insists_on_job = args.as_job;
     if args.fresh {
         builder.fresh = args.package.clone().map_or(Fresh::All, Fresh::Only);
@@ -66,5 +67,5 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         }
         if packages.is_empty() { String::new() } else { table.to_string() }
     })?;
-    Ok(Status::failed_if(context.strict && !builder.warned.is_empty()))
+    Ok(Status::failed_if(context.strict && builder.has_warned()))
 }

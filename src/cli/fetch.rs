@@ -1,6 +1,7 @@
 use serde_json::json;
 
 use super::{Context, Status};
+use crate::build::BuildMode;
 use crate::diagnostic::{Result, console};
 use crate::recipe::Sweep;
 use crate::report::Table;
@@ -25,7 +26,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let is_renewed = |name: &str| {
         args.update && args.package.as_ref().is_none_or(|named| named.eq_ignore_ascii_case(name))
     };
-    let mut builder = workspace.builder(false)?;
+    let mut builder = workspace.builder(BuildMode::Build)?;
     let sources = builder.fetch_all(&wishes, is_renewed)?;
     let wheels = builder.fetch_wheels(&wishes, args.update && args.package.is_none())?;
     let state = |fetched| if fetched { "fetched" } else { "at hand" };

@@ -10,13 +10,13 @@ use toml::{Table, Value, toml};
 use super::inside::SCRIPTS;
 use super::report::FILE;
 use super::{DoctorReport, Line, Probe, ProbeState, judge};
-use crate::build::{BuildTarget, Builder, Software, Store};
+use crate::build::{BuildMode, BuildTarget, Software, Store};
 use crate::diagnostic::{Context, Error, Result};
 use crate::host::{self, Digest, Document, Word, files, shell, shipped};
 use crate::job::MpiInUse;
 use crate::node::Backend;
 use crate::recipe::{Job, Package, Sweep};
-use crate::run::{PlannedPoint, RunOptions, Workspace};
+use crate::run::{PlannedPoint, ProjectBuilder, RunOptions, Workspace};
 use crate::shape::{Shape, TimeLimit};
 use crate::site::MpiKind;
 
@@ -106,11 +106,12 @@ impl<'a> Doctor<'a> {
             unpack_sources(&self.sources)?;
         }
         let (mut report, mut needs) = (self.report.clone(), IndexSet::new());
-        let mut inspector = self.workspace.builder(!builds || site.builds_need_job())?;
-        inspector.only_looks = true;
+        let builds_here = builds && !site.builds_need_job();
+        let mode = if builds_here { BuildMode::Build } else { BuildMode::Inspect };
+        let mut inspector = self.workspace.builder(mode)?;
         let software = self.provide(&mut inspector, &[]);
         drop(inspector);
-        let mut builder = builds.then(|| self.workspace.builder(false)).transpose()?;
+        let mut builder = builds.then(|| self.workspace.builder(BuildMode::Build)).transpose()?;
         let mut outcomes = IndexMap::new();
         for &probe in Probe::ALL {
             let not_tried = |why: &str| Line::new(probe, ProbeState::NotTried, why);
@@ -168,7 +169,7 @@ impl<'a> Doctor<'a> {
     fn ready(
         &self,
         probe: Probe,
-        builder: Option<&mut Builder>,
+        builder: Option<&mut ProjectBuilder>,
         outcomes: &mut IndexMap<Vec<String>, Result<Software>>,
         needs: &mut IndexSet<String>,
     ) -> Line {
@@ -209,7 +210,7 @@ impl<'a> Doctor<'a> {
         }
     }
 
-    fn provide(&self, builder: &mut Builder, needs: &[String]) -> Result<Software> {
+    fn provide(&self, builder: &mut ProjectBuilder, needs: &[String]) -> Result<Software> {
         builder.provide(&self.target, needs, &self.modules, &Document::default())
     }
 
@@ -329,8 +330,7 @@ fn choose_shape(
 
 /// Whether the project gets `package` through another one.
 fn builds_on(workspace: &Workspace, target: &BuildTarget, package: &str) -> bool {
-    let Ok(mut builder) = workspace.builder(true) else { return false };
-    builder.only_looks = true;
+    let Ok(mut builder) = workspace.builder(BuildMode::Inspect) else { return false };
     target.view.document.has("build")
         && (builder.provide(target, &[], &[], &Document::default()))
             .is_ok_and(|software| software.packages.iter().any(|own| own.node.name == package))

@@ -33,7 +33,7 @@ impl Bound {
         builder: &Builder,
         standalone: bool,
     ) -> Result<Self> {
-        let (job, request, site) = (&planned.job, &planned.target.request, builder.site);
+        let (job, request, site) = (&planned.job, &planned.target.request, builder.site());
         if !job.launches() && job.placeholders().all(|name| name != "launcher") {
             return Ok(Self::default());
         }
@@ -66,7 +66,7 @@ impl Bound {
             });
         }
         // The checks before the submission judge the lists of a run.
-        let sortie = builder.store.frozen_sortie(builder.dry_run)?;
+        let sortie = builder.store().frozen_sortie(builder.is_dry_run())?;
         Ok(Self {
             words: binding.through(&sortie, site_for_ranks(site)),
             probe: binding.probe(&sortie).filter(|_| job.launches()),

@@ -1,14 +1,48 @@
 //! What the builder is asked for, and what it is given to work with.
 
+use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::sync::LazyLock;
 
 use super::{PlannedPoint, RunOptions, Workspace};
-use crate::build::{Builder, Requirements};
+use crate::build::{BuildMode, Builder, Requirements};
 use crate::diagnostic::Result;
 use crate::host::Document;
 use crate::recipe::Sweep;
 use crate::shape::Shape;
+
+/// The builder of a workspace, which also runs the jobs that test packages.
+pub struct ProjectBuilder<'a> {
+    builder: Builder<'a>,
+}
+
+impl<'a> Deref for ProjectBuilder<'a> {
+    type Target = Builder<'a>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.builder
+    }
+}
+
+impl DerefMut for ProjectBuilder<'_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.builder
+    }
+}
+
+impl ProjectBuilder<'_> {
+    /// Asks git about each source folder as it is frozen, for the records of runs.
+    pub fn with_git_state(mut self) -> Self {
+        self.builder.records_git = true;
+        self
+    }
+
+    /// Gives jobs the source folders themselves, for a script that is only checked or printed.
+    pub fn with_live_source(mut self) -> Self {
+        self.builder.gives_live_source = true;
+        self
+    }
+}
 
 impl PlannedPoint {
     fn wish(&self) -> Requirements<'_> {
@@ -29,13 +63,13 @@ impl PlannedPoint {
 }
 
 impl Workspace<'_> {
-    pub fn builder(&self, dry_run: bool) -> Result<Builder<'_>> {
+    pub fn builder(&self, mode: BuildMode) -> Result<ProjectBuilder<'_>> {
         let mut builder =
-            Builder::new(&self.recipe, &self.site, &self.config, self.environment, dry_run)?;
+            Builder::new(&self.recipe, &self.site, &self.config, self.environment, mode)?;
         builder.venue.allocation = self.allocation.as_ref().map(|held| held.id.clone());
         builder.data = self.listed_data();
         builder.tester = Some(Box::new(|trial| self.run_trial(trial)));
-        Ok(builder)
+        Ok(ProjectBuilder { builder })
     }
 
     /// A point for each set of software that the recipe's jobs use. A package's test is run by the
@@ -83,7 +117,7 @@ impl Workspace<'_> {
 
 /// Lets one build job serve all of `planned`.
 pub(super) fn prepare(
-    builder: &mut Builder,
+    builder: &mut ProjectBuilder,
     order: &RunOptions,
     planned: &[PlannedPoint],
 ) -> Result<()> {

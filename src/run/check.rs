@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use super::compose::Composer;
 use super::{Draft, PlannedPoint, RunOptions, Workspace};
+use crate::build::BuildMode;
 use crate::check::{self, COMMANDS, CheckContext, Checked, Rule};
 use crate::diagnostic::{Error, Finding, Location, Result, Severity, console};
 use crate::host::{Digest, Word};
@@ -16,8 +17,7 @@ impl Workspace<'_> {
     /// What `check` finds in each distinct script of `order`. Nothing is changed.
     pub fn check(&self, order: &RunOptions) -> Result<Vec<Checked>> {
         let planned = self.plan(order)?;
-        let mut builder = self.builder(true)?;
-        (builder.is_brief, builder.gives_live_source) = (true, true);
+        let builder = self.builder(BuildMode::Check)?.with_live_source();
         let mut composer = Composer::new(self, order, builder);
         composer.build(&planned)?;
         let drafts = composer
@@ -117,7 +117,7 @@ fn allowed_by(job: &Job) -> Result<Vec<Rule>> {
 
 /// The warnings that have no rule count under `--strict` too.
 fn refuse_if_strict(composer: &Composer, order: &RunOptions) -> Result<()> {
-    match order.strict && !(composer.said.is_empty() && composer.builder.warned.is_empty()) {
+    match order.strict && (!composer.said.is_empty() || composer.builder.has_warned()) {
         true => Err(Error::new(
             "`--strict` counts the warnings above as errors, so nothing was started",
         )),

@@ -13,8 +13,8 @@ use super::inputs::{self, Finder, Input, Kind};
 use super::program::Linkage;
 use super::subject::{Stack, Subject};
 use super::unchanged::{States, Uses};
-use super::{PlannedPoint, RunOptions, Stdin, Workspace, options, standalone};
-use crate::build::{BuildTarget, Builder};
+use super::{PlannedPoint, ProjectBuilder, RunOptions, Stdin, Workspace, options, standalone};
+use crate::build::BuildTarget;
 use crate::check::{command_with_checked_pipes, with_checked_pipes};
 use crate::diagnostic::{Error, Finding, Result, console};
 use crate::host::{Environment, Word, unique_token};
@@ -40,7 +40,7 @@ pub struct Draft {
 pub(super) struct Composer<'a> {
     pub workspace: &'a Workspace<'a>,
     pub order: &'a RunOptions,
-    pub builder: Builder<'a>,
+    pub builder: ProjectBuilder<'a>,
     /// For each planned point.
     pub stacks: Vec<Rc<Stack>>,
     pub inputs: FrozenInputs,
@@ -72,14 +72,18 @@ pub(super) struct Composer<'a> {
 type BindingKey = (*const BuildTarget, Bind, Vec<Word>, bool);
 
 impl<'a> Composer<'a> {
-    pub fn new(workspace: &'a Workspace<'a>, order: &'a RunOptions, builder: Builder<'a>) -> Self {
+    pub fn new(
+        workspace: &'a Workspace<'a>,
+        order: &'a RunOptions,
+        builder: ProjectBuilder<'a>,
+    ) -> Self {
         Self {
             workspace,
             order,
             inputs: FrozenInputs::new(
                 &workspace.runs_folder(),
-                &builder.own_folders,
-                builder.dry_run,
+                builder.own_folders(),
+                builder.is_dry_run(),
             ),
             builder,
             stacks: Vec::new(),
@@ -233,14 +237,15 @@ impl<'a> Composer<'a> {
         if let Some(known) = self.sortie.get() {
             return Ok(known.clone());
         }
-        let copy = self.builder.store.frozen_sortie(self.builder.dry_run)?;
+        let copy = self.builder.store().frozen_sortie(self.builder.is_dry_run())?;
         Ok(self.sortie.get_or_init(|| copy).clone())
     }
 
     /// The script of the one point that was built, to run in `dir` without sortie.
     pub fn standalone(mut self, planned: &PlannedPoint, dir: PathBuf) -> Result<String> {
         let stack = Rc::clone(&self.stacks[0]);
-        if self.builder.dry_run && stack.software.packages.iter().any(|package| package.built) {
+        if self.builder.is_dry_run() && stack.software.packages.iter().any(|package| package.built)
+        {
             console::warn(
                 &Error::new("the script names builds that do not exist yet")
                     .hint("run `sortie build` on the cluster, and print the script there"),
@@ -281,11 +286,11 @@ impl<'a> Composer<'a> {
             environment,
             &mut self.inputs,
         );
-        let mut inputs = finder.all(self.builder.dry_run)?;
+        let mut inputs = finder.all(self.builder.is_dry_run())?;
         let stdin = match stdin {
             // A script of its own reads the user's file where it lies.
             Some(given) if self.is_standalone => Some(given.path.clone()),
-            given => finder.stdin_or(given, &mut inputs, self.builder.dry_run)?,
+            given => finder.stdin_or(given, &mut inputs, self.builder.is_dry_run())?,
         };
         let mut command = subject.command("command", own_command)?;
         let mut setup = software.setup.clone();

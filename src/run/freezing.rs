@@ -123,7 +123,7 @@ impl Composer<'_> {
             point.and_then(|it| it.job.document.locate(&[key])).filter(|_| !self.order.is_ad_hoc());
         let error = error.at(place);
         let Some(finding) = error.as_finding() else { return Err(error) };
-        if !self.builder.dry_run {
+        if !self.builder.is_dry_run() {
             return super::check::stop_for(vec![finding], false);
         }
         self.findings.push(finding);
@@ -215,7 +215,7 @@ impl Composer<'_> {
 
     /// Makes the read-only copies that `{source}` means in the jobs.
     pub(super) fn make_sources(&self) -> Result<()> {
-        if !self.uses_source || self.builder.dry_run {
+        if !self.uses_source || self.builder.is_dry_run() {
             return Ok(());
         }
         self.project_source().iter().try_for_each(|frozen| frozen.source.make())

@@ -37,6 +37,7 @@ mod watch;
 
 use std::path::Path;
 
+pub use building::ProjectBuilder;
 pub use compose::Draft;
 pub use container::answer as survey_container;
 pub use finding::{mention_strays, runs_of};
@@ -47,6 +48,7 @@ pub use stdin::Stdin;
 pub use unchanged::verify;
 pub use watch::{show_verdict, watch};
 
+use crate::build::BuildMode;
 use crate::diagnostic::{Error, Result, console};
 use crate::host::Environment;
 use crate::recipe::{Recipe, Sweep};
@@ -130,7 +132,7 @@ impl<'a> Workspace<'a> {
         if let Err(missing) = self.require_accounts(&planned) {
             console::warn(&missing);
         }
-        let mut composer = Composer::new(self, order, self.builder(true)?);
+        let mut composer = Composer::new(self, order, self.builder(BuildMode::DryRun)?);
         composer.build(&planned)?;
         let drafts =
             composer.drafts(&planned, &finding::runs_as_noted(&self.recipe.root, &self.config))?;
@@ -153,8 +155,7 @@ impl<'a> Workspace<'a> {
         }
         self.require_profilers(order, &planned)?;
         let folder = self.runs_folder();
-        let mut builder = self.builder(false)?;
-        builder.records_git = true;
+        let mut builder = self.builder(BuildMode::Build)?.with_git_state();
         builder.note_runs_folder(&folder)?;
         let project = runs_of(&self.recipe.root, &self.config, Some(&folder));
         let mut composer = Composer::new(self, order, builder);

@@ -19,7 +19,7 @@ impl Composer<'_> {
         let (job, software) = (&subject.planned.job, &subject.stack.software);
         let ranks = subject.planned.target.request.ranks;
         let is_unbuilt =
-            self.builder.dry_run && software.packages.iter().any(|package| package.built);
+            self.builder.is_dry_run() && software.packages.iter().any(|package| package.built);
         if ranks == 1 || !job.launches() || job.image().is_some() || is_unbuilt {
             return None;
         }

@@ -2,8 +2,9 @@
 
 use std::rc::Rc;
 
+use super::ProjectBuilder;
 use super::{PlannedPoint, RunOptions, Workspace};
-use crate::build::{BuildTarget, Builder, Software};
+use crate::build::{BuildMode, BuildTarget, Software};
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{Error, Result, console};
 use crate::host::Environment;
@@ -140,15 +141,13 @@ impl Workspace<'_> {
         Ok(())
     }
 
-    fn inspector(&self) -> Result<Builder<'_>> {
-        let mut inspector = self.builder(true)?;
-        inspector.only_looks = true;
-        Ok(inspector)
+    fn inspector(&self) -> Result<ProjectBuilder<'_>> {
+        self.builder(BuildMode::Inspect)
     }
 }
 
 /// The job's software as far as it is built. What goes wrong here is for the build to report.
-fn look(inspector: &mut Builder, job: &Job, target: &BuildTarget) -> Option<Software> {
+fn look(inspector: &mut ProjectBuilder, job: &Job, target: &BuildTarget) -> Option<Software> {
     inspector.provide(target, &job.needs, &job.modules, &job.document).ok()
 }
 

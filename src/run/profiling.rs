@@ -108,14 +108,14 @@ impl Composer<'_> {
         let Some(found) = on_host else {
             let missing = profilers.missing(self.order);
             // A dry run has not built the package that may bring it.
-            if !self.builder.dry_run {
+            if !self.builder.is_dry_run() {
                 return Err(missing);
             }
             self.warn_once(&missing);
             return Ok(Some(*first));
         };
         match found.0.denial(&environment) {
-            Some(denial) if !self.host().is_under_slurm() && !self.builder.dry_run => {
+            Some(denial) if !self.host().is_under_slurm() && !self.builder.is_dry_run() => {
                 return Err(denial);
             }
             // Compute nodes may allow what a login node does not.

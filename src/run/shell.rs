@@ -1,6 +1,7 @@
 //! The project's environment, for a person's own shell.
 
 use super::{PlannedPoint, RunOptions, Workspace};
+use crate::build::BuildMode;
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{Result, console};
 use crate::host::Word;
@@ -16,8 +17,7 @@ impl Workspace<'_> {
             (None, first) => self.plan_job(first.map(String::as_str), &Sweep::of(shape))?,
         };
         let PlannedPoint { job: first, target, .. } = &planned[0];
-        let mut builder = self.builder(true)?;
-        (builder.only_looks, builder.gives_live_source) = (true, true);
+        let mut builder = self.builder(BuildMode::Inspect)?.with_live_source();
         let mut software = match job {
             Some(_) => builder.provide(target, &first.needs, &first.modules, &first.document)?,
             None => builder.provide(target, &[], &[], &first.document)?,

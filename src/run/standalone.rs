@@ -5,6 +5,7 @@ use std::path::Path;
 use super::compose::Composer;
 use super::inputs::{Input, Kind};
 use super::{RunOptions, Workspace};
+use crate::build::BuildMode;
 use crate::diagnostic::text::slug;
 use crate::diagnostic::{Error, Result, console};
 use crate::host::shell::{quote, quote_path};
@@ -30,8 +31,8 @@ impl Workspace<'_> {
         if let Err(missing) = self.require_accounts(&planned) {
             console::warn(&missing);
         }
-        let mut builder = self.builder(!self.site.is_recognised())?;
-        builder.gives_live_source = true;
+        let mode = if self.site.is_recognised() { BuildMode::Build } else { BuildMode::DryRun };
+        let builder = self.builder(mode)?.with_live_source();
         let mut composer = Composer::new(&self, order, builder);
         composer.is_standalone = true;
         composer.build(&planned)?;

@@ -22,7 +22,7 @@ impl Composer<'_> {
     ) -> Result<Rc<Linkage>> {
         let (job, software) = (&subject.planned.job, &subject.stack.software);
         let is_unbuilt =
-            self.builder.dry_run && software.packages.iter().any(|package| package.built);
+            self.builder.is_dry_run() && software.packages.iter().any(|package| package.built);
         let (Some(environment), Some(name)) = (&subject.stack.environment, command[0].as_literal())
         else {
             return Ok(Rc::default());
@@ -65,8 +65,8 @@ impl Composer<'_> {
             }
             // A dry run does not fill the store.
             ProgramLocation::Nowhere
-                if self.builder.dry_run
-                    && std::path::Path::new(name).starts_with(&self.builder.store.root) =>
+                if self.builder.is_dry_run()
+                    && std::path::Path::new(name).starts_with(&self.builder.store().root) =>
             {
                 return Ok(Rc::default());
             }
@@ -74,7 +74,7 @@ impl Composer<'_> {
             ProgramLocation::Nowhere => {
                 let (error, is_certain) = program::not_found(name, software, base);
                 let error = error.at(job.document.locate(&["command"]).filter(|_| !is_ad_hoc));
-                if is_certain && !self.builder.dry_run {
+                if is_certain && !self.builder.is_dry_run() {
                     return Err(error);
                 }
                 self.warn_once(&error);

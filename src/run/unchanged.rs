@@ -54,7 +54,7 @@ fn state_of(path: &Path, kind: WatchKind) -> Option<String> {
 
 impl Composer<'_> {
     fn watch(&mut self, path: &Path, kind: WatchKind, name: Option<&str>) -> Watched {
-        let is_wanted = !self.builder.dry_run && kind != WatchKind::Awaited;
+        let is_wanted = !self.builder.is_dry_run() && kind != WatchKind::Awaited;
         let known = self.states.known.entry((path.to_owned(), kind));
         let state = known.or_insert_with(|| is_wanted.then(|| state_of(path, kind)).flatten());
         Watched { kind, path: path.to_owned(), state: state.clone(), name: name.map(str::to_owned) }
@@ -104,7 +104,7 @@ impl Composer<'_> {
         let job = &subject.planned.job;
         let loaded = subject.stack.software.loaded.as_ref().filter(|_| job.image().is_none());
         let environment = loaded.map(|loaded| setup.applied_to(&loaded.environment));
-        let (store, runs) = (self.builder.store.clone(), subject.dir.with_file_name(""));
+        let (store, runs) = (self.builder.store().clone(), subject.dir.with_file_name(""));
         let stamp = subject.stack.software.project().and_then(|it| it.stamp.0.parent());
         let is_in_build_folder = |path: &Path| stamp.is_some_and(|tree| path.starts_with(tree));
         let mut watched = Vec::new();
@@ -173,7 +173,7 @@ impl Composer<'_> {
             if !text.contains(&*name) {
                 continue;
             }
-            if !self.builder.dry_run && !self.states.named_links.contains_key(&source.folder) {
+            if !self.builder.is_dry_run() && !self.states.named_links.contains_key(&source.folder) {
                 source.make()?;
                 self.states.named_links.insert(source.folder.clone(), source.links_named_inside()?);
             }

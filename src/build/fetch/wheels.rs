@@ -59,8 +59,13 @@ impl Builder<'_> {
         wishes: &[Requirements],
         renew: bool,
     ) -> Result<Vec<FetchedWheels>> {
-        let mut survey = Builder::new(self.recipe, self.site, self.config, self.environment, true)?;
-        survey.only_looks = true;
+        let mut survey = Builder::new(
+            self.recipe,
+            self.site,
+            self.config,
+            self.environment,
+            crate::build::BuildMode::Inspect,
+        )?;
         survey.testing.clone_from(&self.testing);
         survey.wheel_orders = Some(Vec::new());
         for wish in wishes {

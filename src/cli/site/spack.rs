@@ -2,6 +2,7 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
+use crate::build::BuildMode;
 use crate::cli::{Context, Status};
 use crate::diagnostic::{Error, Result, console};
 use crate::host::{files, shell};
@@ -32,7 +33,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let workspace = context.workspace(false)?;
     let shape = Shape { toolchain, gpu, partition, ..Shape::default() };
     let planned = workspace.plan_job(None, &Sweep::of(shape))?;
-    let settings = workspace.builder(true)?.spack_settings_for(&planned[0].target)?;
+    let settings = workspace.builder(BuildMode::DryRun)?.spack_settings_for(&planned[0].target)?;
     if !settings.has_prefixes {
         console::note(format!(
             "the modules of {} cannot be loaded here, so the files name them but not their folders, \

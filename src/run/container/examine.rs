@@ -39,7 +39,8 @@ impl Composer<'_> {
         contained.would_lose_carried = !inside.takes_variables()?;
         let program: Option<PathBuf> = inside.ask(Question::Program(name.into()))?;
         // A path may be one of the run's inputs, or come of a build that a dry run does without.
-        let may_come_later = name.contains('/') && (self.builder.dry_run || !name.starts_with('/'));
+        let may_come_later =
+            name.contains('/') && (self.builder.is_dry_run() || !name.starts_with('/'));
         if program.is_none() && !may_come_later && subject.planned.job.before.is_none() {
             return Err(Error::new(format!("the image has no program `{name}`"))
                 .hint("give its path in the image, or a relative path for a file of the project"));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::start::is_for_runtime;
 use super::{KNOWLEDGE, definition};
-use crate::build::Builder;
+use crate::build::{BuildMode, Builder};
 use crate::diagnostic::{Error, Result, console};
 use crate::host::{Command, Digest, Environment, Lock, Readers, Word, files, readers};
 use crate::run::{PlannedPoint, Workspace};
@@ -42,7 +42,7 @@ impl Image {
                 digest.add(state_of(source, builder)?);
             }
             let readers = sources.iter().map(|it| Readers::of(it)).fold(Readers::All, Readers::and);
-            let path = builder.store.root.join(IMAGES).join(digest.short() + ".sif");
+            let path = builder.store().root.join(IMAGES).join(digest.short() + ".sif");
             Ok(Self { path, origin: Some(origin), readers })
         };
         let text = written.expand(environment);
@@ -166,7 +166,7 @@ impl Workspace<'_> {
     /// whether it is new.
     pub fn fetch_images(&self, planned: &[PlannedPoint]) -> Result<Vec<(String, PathBuf, bool)>> {
         let mut fetched: Vec<(String, PathBuf, bool)> = Vec::new();
-        let builder = self.builder(true)?;
+        let builder = self.builder(BuildMode::DryRun)?;
         for PlannedPoint { job, .. } in planned {
             // One that is named by a placeholder is known only to a run.
             let Some(written) = job.image().filter(|it| !it.contains('{')) else { continue };

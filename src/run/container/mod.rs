@@ -175,7 +175,7 @@ impl Composer<'_> {
     }
 
     fn plan_container(&mut self, subject: &Subject, wish: &Wish) -> Result<Contained> {
-        let (workspace, dry_run) = (self.workspace, self.builder.dry_run);
+        let (workspace, dry_run) = (self.workspace, self.builder.is_dry_run());
         let site = &workspace.site;
         let settings = site.container.clone().unwrap_or_default();
         let mut environment = subject.stack.environment.clone().filter(|_| site.is_here());
@@ -185,7 +185,7 @@ impl Composer<'_> {
         let can_start = !(settings.compute_nodes_only && self.host().is_batch());
         let runtime = workspace.runtime(environment.as_ref().filter(|_| can_start))?;
         let image = self.image(&wish.image, &runtime, environment.as_ref())?;
-        let sha256 = if dry_run { None } else { image.digest(&self.builder.store.root)? };
+        let sha256 = if dry_run { None } else { image.digest(&self.builder.store().root)? };
         let mut contained = Contained {
             image: ImageUsed { path: image.path.clone(), sha256, host_mpi: None },
             stamp: image.stamp(),
@@ -230,7 +230,7 @@ impl Composer<'_> {
         runtime: &str,
         environment: Option<&Environment>,
     ) -> Result<Image> {
-        let dry_run = self.builder.dry_run;
+        let dry_run = self.builder.is_dry_run();
         let image = Image::named(written, self.workspace, &self.builder)?;
         match (&image.origin, environment) {
             _ if image.path.exists() => {}
@@ -261,13 +261,13 @@ impl Composer<'_> {
         }
         folders.push(recipe.root.clone());
         let packages = subject.stack.software.packages.iter().map(|it| it.prefix.clone());
-        let store: &Path = &self.builder.store.root;
+        let store: &Path = &self.builder.store().root;
         folders.extend(packages.filter(|it| it.starts_with(store) && it.exists()));
         folders.extend(
             self.builder
                 .frozen()
                 .map(|it| it.path())
-                .filter(|it| self.uses_source && (it.exists() || self.builder.dry_run)),
+                .filter(|it| self.uses_source && (it.exists() || self.builder.is_dry_run())),
         );
         folders
     }
