@@ -1,14 +1,14 @@
 //! Unpacks tar and zip archives, within limits and never outside their folder.
 
-use std::io::{BufRead, BufReader, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader, Read, Seek};
+use std::os::unix::{ffi::OsStringExt, fs::OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use crate::diagnostic::{Error, Result};
-use crate::host::{Command, Environment, files};
+use crate::host::files;
 
-const TIMEOUT: Duration = Duration::from_secs(3600);
 const MOST_ENTRIES: usize = 500_000;
 /// What any archive may unpack to, and how many times its own size a larger one may.
 const ALWAYS_ALLOWED: u64 = 1 << 30;
@@ -31,7 +31,7 @@ struct Unpacker {
 }
 
 /// Unpacks `archive` into the new folder `into`. Returns its single top folder, or else `into`.
-pub fn unpack(archive: &Path, into: &Path, environment: &Environment) -> Result<PathBuf> {
+pub fn unpack(archive: &Path, into: &Path) -> Result<PathBuf> {
     fs_err::create_dir_all(into)?;
     let size = fs_err::metadata(archive)?.len();
     let mut unpacker = Unpacker {
@@ -43,7 +43,7 @@ pub fn unpack(archive: &Path, into: &Path, environment: &Environment) -> Result<
     };
     let mut file = BufReader::new(fs_err::File::open(archive)?);
     match file.fill_buf()? {
-        [b'P', b'K', ..] => unpacker.zip(archive, environment)?,
+        [b'P', b'K', ..] => unpacker.zip(file)?,
         [0x1f, 0x8b, ..] => unpacker.tar(flate2::bufread::MultiGzDecoder::new(file))?,
         [b'B', b'Z', b'h', ..] => unpacker.tar(bzip2::bufread::MultiBzDecoder::new(file))?,
         [0xfd, b'7', b'z', b'X', b'Z', ..] => {
@@ -88,6 +88,19 @@ fn escapes(name: &Path) -> Error {
         .hint("do not trust this archive; get the source from elsewhere")
 }
 
+/// Prefers an entry's Unix time to its DOS time, which is local and has steps of two seconds.
+fn zip_time(entry: &zip::read::ZipFile<impl Read>) -> Option<SystemTime> {
+    for field in entry.extra_data_fields() {
+        if let zip::ExtraField::ExtendedTimestamp(times) = field
+            && let Some(seconds) = times.mod_time()
+        {
+            return Some(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into()));
+        }
+    }
+    let local = jiff::civil::DateTime::try_from(entry.last_modified()?).ok()?;
+    jiff::tz::TimeZone::system().to_timestamp(local).ok()?.try_into().ok()
+}
+
 impl Unpacker {
     fn tar(&mut self, stream: impl Read) -> Result<()> {
         let mut archive = tar::Archive::new(stream.take(self.most_bytes.saturating_mul(2)));
@@ -106,8 +119,7 @@ impl Unpacker {
                     Entry::File {
                         size: entry.size(),
                         is_executable,
-                        // The order in time stays, which autotools relies on.
-                        time: (SystemTime::UNIX_EPOCH + seconds).min(SystemTime::now()),
+                        time: SystemTime::UNIX_EPOCH + seconds,
                         contents: &mut entry,
                     }
                 }
@@ -120,17 +132,34 @@ impl Unpacker {
         std::io::copy(&mut archive.into_inner(), &mut std::io::sink()).map(drop).map_err(damaged)
     }
 
-    /// `unzip` makes links last, so it never writes through one.
-    fn zip(&mut self, archive: &Path, environment: &Environment) -> Result<()> {
-        let unzip = |option: &str| Command::new("unzip", environment).arg(option).arg(archive);
-        for name in unzip("-Z1").read(TIMEOUT)?.lines() {
-            check_name(Path::new(name))?;
-            self.count(0)?;
+    fn zip(&mut self, file: impl Read + Seek) -> Result<()> {
+        let mut archive = zip::ZipArchive::new(file).map_err(damaged)?;
+        for index in 0..archive.len() {
+            let mut entry = archive.by_index(index).map_err(|error| {
+                Error::new(format!("an entry of the archive cannot be read ({error})"))
+                    .hint("unpack it yourself, and name the folder with `path`")
+            })?;
+            let mut name = entry.name_raw().to_vec();
+            if entry.system() == zip::System::Dos {
+                name.iter_mut().filter(|byte| **byte == b'\\').for_each(|byte| *byte = b'/');
+            }
+            let described = if entry.is_dir() {
+                Entry::Folder
+            } else if entry.is_symlink() {
+                let mut target = Vec::new();
+                entry.take(libc::PATH_MAX as u64).read_to_end(&mut target).map_err(damaged)?;
+                Entry::Link(OsString::from_vec(target).into())
+            } else {
+                Entry::File {
+                    size: entry.size(),
+                    is_executable: entry.unix_mode().is_some_and(|mode| mode & 0o100 != 0),
+                    time: zip_time(&entry).unwrap_or(SystemTime::UNIX_EPOCH),
+                    contents: &mut entry,
+                }
+            };
+            self.write(OsString::from_vec(name).as_ref(), described)?;
         }
-        // As in `3 files, 120 bytes uncompressed, 80 bytes compressed`.
-        let totals = unzip("-Zt").read(TIMEOUT)?;
-        self.count(totals.split(' ').nth(2).and_then(|bytes| bytes.parse().ok()).unwrap_or(0))?;
-        unzip("-qo").arg("-d").arg(&self.root).read(TIMEOUT).map(drop)
+        Ok(())
     }
 
     fn count(&mut self, bytes: u64) -> Result<()> {
@@ -178,7 +207,10 @@ impl Unpacker {
                 });
                 let mut file = options.open(&path)?;
                 match std::io::copy(&mut contents.take(size.saturating_add(1)), &mut file) {
-                    Ok(written) if written == size => file.set_modified(time)?,
+                    // Files keep their order in time, which autotools relies on.
+                    Ok(written) if written == size => {
+                        file.set_modified(time.min(SystemTime::now()))?
+                    }
                     Ok(_) => return Err(damaged(name.display())),
                     Err(error) if error.raw_os_error().is_some() => return Err(error.into()),
                     Err(error) => return Err(damaged(error)),
@@ -209,7 +241,9 @@ impl Unpacker {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::io::Write;
     use tar::EntryType::{self, Link, Regular, Symlink};
+    use zip::write::SimpleFileOptions;
 
     /// Each entry is a name, a kind, and a link's target. The names are written unchecked.
     fn unpacked(
@@ -230,7 +264,7 @@ mod tests {
         }
         let archive = scratch.path().join("archive");
         fs_err::write(&archive, builder.into_inner().unwrap()).unwrap();
-        let result = unpack(&archive, &scratch.path().join("into"), &Environment::default());
+        let result = unpack(&archive, &scratch.path().join("into"));
         assert_eq!(fs_err::read_to_string(scratch.path().join("precious")).unwrap(), "kept");
         assert_eq!(scratch.path().read_dir().unwrap().count(), 3);
         (scratch, result)
@@ -267,6 +301,69 @@ mod tests {
         );
         let top = top.unwrap();
         assert!(top.join("lib64/b").is_file() && !top.join("c").is_symlink());
+    }
+
+    type ZipWriter = zip::ZipWriter<std::io::Cursor<Vec<u8>>>;
+
+    fn zipped(fill: impl Fn(&mut ZipWriter) -> zip::result::ZipResult<()>) -> Vec<u8> {
+        let mut writer = ZipWriter::new(Default::default());
+        fill(&mut writer).unwrap();
+        writer.finish().unwrap().into_inner()
+    }
+
+    fn unzipped(bytes: &[u8]) -> (tempfile::TempDir, Result<PathBuf>) {
+        let scratch = tempfile::tempdir().unwrap();
+        fs_err::write(scratch.path().join("archive"), bytes).unwrap();
+        let result = unpack(&scratch.path().join("archive"), &scratch.path().join("into"));
+        assert_eq!(scratch.path().read_dir().unwrap().count(), 2);
+        (scratch, result)
+    }
+
+    #[test]
+    fn a_zip_keeps_its_modes_times_and_links() {
+        use std::os::unix::fs::MetadataExt;
+        use zip::CompressionMethod::{Bzip2, Deflated, Stored};
+        let files = [("top/é", Stored, 0o644), ("top/b", Deflated, 0o755), ("top/c", Bzip2, 0o644)];
+        let (_scratch, top) = unzipped(&zipped(|writer| {
+            for (minute, (name, method, mode)) in (0..).zip(files) {
+                let time = zip::DateTime::from_date_and_time(2020, 1, 2, 3, minute, 0).unwrap();
+                let options = SimpleFileOptions::default().compression_method(method);
+                writer.start_file(name, options.unix_permissions(mode).last_modified_time(time))?;
+                writer.write_all(name.as_bytes())?;
+            }
+            writer.add_symlink("top/link", "c", SimpleFileOptions::default())
+        }));
+        let top = top.unwrap();
+        let [first, second] = ["é", "b"].map(|name| top.join(name).metadata().unwrap());
+        assert_eq!([first.mode() & 0o100, second.mode() & 0o100], [0, 0o100]);
+        assert_eq!(second.mtime() - first.mtime(), 60);
+        assert_eq!(fs_err::read_to_string(top.join("link")).unwrap(), "top/c");
+    }
+
+    #[test]
+    fn a_zip_that_escapes_or_is_damaged_is_refused() {
+        let options =
+            SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
+        let with_file = |name: &str| {
+            zipped(|writer| {
+                writer.add_symlink("up", "..", options)?;
+                writer.start_file(name, options)?;
+                Ok(writer.write_all(b"contents")?)
+            })
+        };
+        let mut changed = with_file("file");
+        let cut = changed[..changed.len() - 30].to_vec();
+        let start = memchr::memmem::find(&changed, b"contents").unwrap();
+        changed[start] = b'C';
+        for (bytes, words) in [
+            (with_file("../file"), "outside"),
+            (with_file("up/file"), "outside"),
+            (changed, "damaged"),
+            (cut, "damaged"),
+        ] {
+            let error = unzipped(&bytes).1.unwrap_err();
+            assert!(error.message().contains(words), "{error}");
+        }
     }
 
     #[test]

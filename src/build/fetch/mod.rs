@@ -199,7 +199,7 @@ impl Builder<'_> {
                 if let Some(pin) = pin.filter(|pin| *pin != sum) {
                     return Err(wrong_checksum(node, remote, pin, &sum));
                 }
-                let top = archive::unpack(&file, &scratch.join("unpacked"), self.environment)
+                let top = archive::unpack(&file, &scratch.join("unpacked"))
                     .map_err(|error| error.within(format!("cannot unpack {}", remote.written)))?;
                 fs_err::rename(top, whole.join(CONTENTS))?;
                 sum
