@@ -11,7 +11,7 @@ use super::software::set_all;
 use super::{BuildTarget, Software};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, Word, files};
-use crate::job::{Launch, MpiInUse};
+use crate::job::{LauncherChoice, MpiInUse};
 use crate::node::Backend;
 use crate::recipe::{CommandLine, GpuTargets, System};
 use crate::shape::Request;
@@ -262,7 +262,7 @@ impl Software {
 
     /// For the tests that start their own ranks.
     fn add_launcher(&self, compilers: &mut Compilers, site: &Site) {
-        let launch = Launch {
+        let launch = LauncherChoice {
             request: &Request { ranks: 2, ..compilers.request.clone() },
             under_slurm: site.has_slurm(),
             configured: self.toolchain.launcher.as_ref().map(|words| words.as_slice()),
@@ -272,7 +272,7 @@ impl Software {
             plugins: None,
             as_root: false,
         };
-        let words = launch.words().unwrap_or_default();
+        let words = launch.launcher().map(|it| it.words()).unwrap_or_default();
         let Some(program) = words.first() else { return };
         let path = self.environment().and_then(|known| known.which(&program.expand(&known)));
         let program = path.map_or(program.clone(), |path| Word::path(&path));

@@ -1,12 +1,11 @@
 //! Comments that allow a rule: `# sortie: allow far-gpu, shared-core`.
 
 use super::Rule;
-use super::view::JobView;
+use super::bash::Source;
 use crate::diagnostic::{Finding, Severity};
 
 /// Alone on its line, a comment holds for the whole script; after other text, for that line.
-pub fn by_comments(view: &JobView, findings: &mut Vec<Finding>) {
-    let source = &view.source;
+pub fn by_comments(source: &std::rc::Rc<Source>, findings: &mut Vec<Finding>) {
     for (offset, _) in source.text.match_indices("sortie").take(1000) {
         let line = source.line_around(offset);
         let Some(before) = source.text[line.start..offset].trim_end().strip_suffix('#') else {

@@ -3,6 +3,7 @@
 use super::bash::{SOMETHING, State, Text};
 use super::options::Options;
 use crate::site::{NodeType, Partition, Site};
+use crate::slurm::variable;
 
 const SELECTORS: [&str; 3] = ["partition", "constraint", "qos"];
 
@@ -169,9 +170,9 @@ impl<'a> SlurmRequest<'a> {
     pub fn export_to(&self, state: &mut State) {
         let number = |count: Option<u32>| count.map_or(SOMETHING.into(), |count| count.to_string());
         let mut export = |names: &str, value: &str| {
-            names
-                .split(' ')
-                .for_each(|name| state.export(&format!("SLURM_{name}"), Text::new(value)));
+            names.split(' ').for_each(|name| {
+                state.export(&format!("{}{name}", variable::PREFIX), Text::new(value))
+            });
         };
         export("JOB_ID JOBID JOB_NODELIST NODELIST JOB_NAME CPUS_ON_NODE", &SOMETHING.to_string());
         export("PROCID LOCALID NODEID", "0");

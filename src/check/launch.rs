@@ -5,6 +5,7 @@ use super::commands::COMMANDS;
 use super::job::{SlurmRequest, times};
 use super::options::Options;
 use super::rank::Rank;
+use crate::job::names::PER_RANK;
 use crate::slurm::SRUN;
 use crate::slurm::options::Tool;
 use crate::slurm::variable;
@@ -14,19 +15,6 @@ const MOST_RANKS: u32 = 512;
 
 pub const VISIBILITY: [&str; 3] =
     ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
-/// Those that MPI launchers set come last.
-pub const PER_RANK: [&str; 10] = [
-    variable::PROCID,
-    variable::LOCALID,
-    variable::NODEID,
-    "PMI_RANK",
-    "PMIX_RANK",
-    "OMPI_COMM_WORLD_RANK",
-    "OMPI_COMM_WORLD_LOCAL_RANK",
-    "OMPI_COMM_WORLD_NODE_RANK",
-    "MV2_COMM_WORLD_LOCAL_RANK",
-    "MPI_LOCALRANKID",
-];
 /// Options of srun that variables also set.
 const SRUN_VARIABLES: [(&str, &str); 7] = [
     (variable::SRUN_CPUS_PER_TASK, "cpus-per-task"),
@@ -144,7 +132,7 @@ impl Launch {
             |count: Option<u32>| Text::new(count.map_or(SOMETHING.into(), |it| it.to_string()));
         let in_order = self.nodes == Some(1) || !self.options.has("distribution");
         for name in PER_RANK {
-            let by_slurm = name.starts_with("SLURM_");
+            let by_slurm = name.starts_with(variable::PREFIX);
             match name {
                 variable::NODEID => {
                     state.export(name, number((self.nodes == Some(1)).then_some(0)))

@@ -15,6 +15,7 @@ mod options;
 mod outside;
 mod pipes;
 mod placeholder;
+mod plan;
 mod rank;
 mod rules;
 mod seats;
@@ -27,11 +28,13 @@ use serde::Serialize;
 pub use built::BuiltWith;
 pub use commands::COMMANDS;
 pub use manual::manual;
-pub use pipes::{command_with_checked_pipes, with_checked_pipes};
+pub use pipes::with_checked_pipes;
+pub use plan::{PlanPart, plan};
 pub use rules::Rule;
 
 use crate::diagnostic::Finding;
 use crate::host::Environment;
+use crate::job::JobPlan;
 use crate::site::Site;
 use facts::Facts;
 use outside::Outside;
@@ -121,8 +124,20 @@ pub fn script(name: &str, text: &str, setting: &CheckContext) -> Checked {
     let view = JobView::read(name, text, setting, &outside);
     let facts = Facts::gather(&view, setting, outside);
     let mut findings = rules::apply(&view, setting.site, &facts);
-    allow::by_comments(&view, &mut findings);
+    allow::by_comments(&view.source, &mut findings);
     Checked { findings, reading: ScriptSummary::of(&view) }
+}
+
+/// `plan`, changed so that the job fails with any part of a pipe in the user's own bash.
+pub fn with_checked_pipes_in(plan: &JobPlan) -> JobPlan {
+    let mut plan = plan.clone();
+    for bash in plan.before.iter_mut().chain(&mut plan.after) {
+        *bash = with_checked_pipes(bash);
+    }
+    for command in plan.launch.restart.iter_mut().chain([&mut plan.launch.command]) {
+        *command = pipes::command_with_checked_pipes(command);
+    }
+    plan
 }
 
 impl Checked {

@@ -6,14 +6,16 @@ use std::rc::Rc;
 use super::bash::{Call, Certainty, Host, Place, Reader, Script, Source, State, Text, UNKNOWN};
 use super::commands::COMMANDS;
 use super::job::SlurmRequest;
-use super::launch::{Launch, Launcher, PER_RANK};
+use super::launch::{Launch, Launcher};
 use super::options::Options;
 use super::rank::{DEEPEST, Rank, is_shell_script};
 use super::{CheckContext, placeholder};
+use crate::job::names::PER_RANK;
 use crate::slurm::SALLOC;
 use crate::slurm::SRUN;
-use crate::slurm::directives::Directives;
+use crate::slurm::directives::{Directives, Word as DirectiveWord};
 use crate::slurm::options::{SBATCH_VARIABLES, Tool};
+use crate::slurm::variable;
 
 /// The launches of a parameter sweep beyond this are like those before.
 const MOST_LAUNCHES: usize = 200;
@@ -21,13 +23,15 @@ const MOST_LAUNCHES: usize = 200;
 const MOST_DIRECTIVE_WORDS: usize = 2000;
 const MOST_DIRECTIVE_BYTES: usize = 64 << 10;
 
+/// What the rules know of a job. It is made from a person's script, or from a plan.
 pub struct JobView<'a> {
-    /// As it is on disk.
+    /// The script as it is on disk.
     pub original: &'a str,
-    /// Without a byte-order mark and carriage returns.
+    /// The script without a byte-order mark and carriage returns.
     pub source: Rc<Source>,
     pub directives: Directives,
-    /// One for each component of a heterogeneous job. Never empty.
+    has_directives: bool,
+    /// The request, or one for each component of a heterogeneous job.
     pub jobs: Vec<SlurmRequest<'a>>,
     /// Directives that hold a template's blank or a shell variable, whose values are unknown.
     pub blanks: Vec<Place>,
@@ -40,7 +44,7 @@ pub struct JobView<'a> {
     pub calls: Vec<Call>,
     pub launches: Vec<Launch>,
     pub unread: Vec<Text>,
-    /// The script leaves before the text that could not be parsed.
+    /// Whether the script leaves before the text that could not be parsed.
     pub exits: bool,
     pub is_cut_short: bool,
 }
@@ -59,22 +63,16 @@ impl<'a> JobView<'a> {
         let source = Source::with_blanks(name, placeholder::hide(&text, &blanks), text);
         let mut directives = Directives::read(&source.text);
         let is_cut_short = drop_excess(&mut directives);
-        let mut view = Self {
-            original,
-            source,
-            directives,
-            jobs: Vec::new(),
-            blanks: Vec::new(),
-            unexpanded: Vec::new(),
-            script: None,
-            scripts: Vec::new(),
-            calls: Vec::new(),
-            launches: Vec::new(),
-            unread: Vec::new(),
-            exits: false,
-            is_cut_short,
+        let word = |it: &DirectiveWord| Text {
+            place: Some(source.place(it.span.clone())),
+            ..Text::new(&it.text)
         };
-        view.read_request(setting);
+        let groups =
+            directives.groups.iter().map(|group| group.iter().map(word).collect()).collect();
+        let mut view = Self {
+            directives,
+            ..Self::of_request(original, source, groups, is_cut_short, setting)
+        };
         if is_shell_script(&view.source.text) {
             view.read_commands(setting, &Reader::new(host));
             let in_command = |blank: &std::ops::Range<usize>| {
@@ -101,7 +99,7 @@ impl<'a> JobView<'a> {
     }
 
     pub fn has_directives(&self) -> bool {
-        self.directives.groups.iter().any(|group| !group.is_empty())
+        self.has_directives
     }
 
     /// The launches that have a launcher.
@@ -115,13 +113,36 @@ impl<'a> JobView<'a> {
         commands.flat_map(|call| &call.words[1..]).map(|word| word.value.as_str())
     }
 
-    fn read_request(&mut self, setting: &CheckContext<'a>) {
-        for group in &self.directives.groups {
-            let place = |span: &std::ops::Range<usize>| Some(self.source.place(span.clone()));
-            let words: Vec<Text> = group
-                .iter()
-                .map(|it| Text { place: place(&it.span), ..Text::new(&it.text) })
-                .collect();
+    /// A view with no commands yet. `groups` hold the options for `sbatch`, and `source` their places.
+    pub fn of_request(
+        original: &'a str,
+        source: Rc<Source>,
+        groups: Vec<Vec<Text>>,
+        is_cut_short: bool,
+        setting: &CheckContext<'a>,
+    ) -> Self {
+        let mut view = Self {
+            original,
+            source,
+            directives: Directives::read(""),
+            has_directives: groups.iter().any(|group| !group.is_empty()),
+            jobs: Vec::new(),
+            blanks: Vec::new(),
+            unexpanded: Vec::new(),
+            script: None,
+            scripts: Vec::new(),
+            calls: Vec::new(),
+            launches: Vec::new(),
+            unread: Vec::new(),
+            exits: false,
+            is_cut_short,
+        };
+        view.read_request(groups, setting);
+        view
+    }
+
+    fn read_request(&mut self, groups: Vec<Vec<Text>>, setting: &CheckContext<'a>) {
+        for words in groups {
             let (mut options, _) = Options::read(Tool::Sbatch, &words);
             if self.is_cut_short {
                 // The last word may have lost its value.
@@ -154,8 +175,8 @@ impl<'a> JobView<'a> {
             options.faults.retain(|(word, _)| {
                 word.place.as_ref().is_none_or(|it| !open.contains(&line_of(it)))
             });
-            for (variable, name) in SBATCH_VARIABLES {
-                if let Some(value) = setting.submitted_from().and_then(|it| it.raw(variable)) {
+            for (source, name) in SBATCH_VARIABLES {
+                if let Some(value) = setting.submitted_from().and_then(|it| it.raw(source)) {
                     options.add(name, Text::new(value));
                 }
             }
@@ -167,12 +188,13 @@ impl<'a> JobView<'a> {
         }
     }
 
-    fn read_commands(&mut self, setting: &CheckContext<'a>, reader: &Reader) {
+    /// The variables and the folder with which the job's script starts.
+    pub fn initial_state(&self, setting: &CheckContext) -> State {
         let mut state = State::default();
         state.per_rank = &PER_RANK;
         if let Some(environment) = setting.submitted_from() {
             let is_passed = |name: &&str| {
-                !name.starts_with("SLURM_")
+                !name.starts_with(variable::PREFIX)
                     && !name.ends_with("_VISIBLE_DEVICES")
                     && !name.starts_with("BASH_FUNC_")
             };
@@ -185,10 +207,19 @@ impl<'a> JobView<'a> {
             state.folder =
                 job.options.get("chdir").map_or(String::new(), |it| state.resolve(&it.value));
         }
+        state
+    }
+
+    fn read_commands(&mut self, setting: &CheckContext<'a>, reader: &Reader) {
         let script = reader.parse(self.source.clone());
-        let trace = reader.run(&script, state, Certainty::Sure);
+        let trace = reader.run(&script, self.initial_state(setting), Certainty::Sure);
         (self.script, self.exits, self.unread) = (Some(script), trace.exits, trace.unread);
-        self.read_calls(trace.calls, reader, setting, &mut HashSet::new(), 0);
+        self.add_calls(trace.calls, reader, setting);
+    }
+
+    /// Follows the batch shell's `calls` into the scripts that they start, and finds the launches.
+    pub fn add_calls(&mut self, calls: Vec<Call>, reader: &Reader, setting: &CheckContext<'a>) {
+        self.read_calls(calls, reader, setting, &mut HashSet::new(), 0);
         self.scripts = reader.scripts();
         self.is_cut_short |= reader.is_exhausted() || self.scripts.iter().any(|it| it.is_too_long);
     }

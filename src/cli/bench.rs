@@ -52,7 +52,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         bench::prepare(&options, shape, place, &context.environment, &context.folder, dry_run)?;
     (order.sweep.repeat, order.strict) = (repeat.map(u32::from), context.strict);
     if dry_run {
-        return show_scripts(&workspace.rehearse(&order)?, context).map(|()| Status::Fine);
+        return show_scripts(&workspace.dry_run(&order)?, context).map(|()| Status::Fine);
     }
     // The job's own lines are only progress here.
     let sink = (!detach).then_some(Sink::Stderr);

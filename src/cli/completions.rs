@@ -6,7 +6,7 @@ use super::{CommandLine, Context, Status};
 use crate::check::Rule;
 use crate::diagnostic::Result;
 use crate::host::shipped;
-use crate::job::Profiler;
+use crate::profiler::Profiler;
 
 /// Print the completion script for a shell
 #[derive(clap::Args)]

@@ -9,7 +9,7 @@ use crate::check::Rule;
 use crate::diagnostic::{Error, Result, console};
 use crate::execute::{Interrupt, Sink};
 use crate::host::Environment;
-use crate::job::RankRange;
+use crate::profiler::RankRange;
 use crate::recipe::Sweep;
 use crate::record::{Run, RunState};
 use crate::run::{Draft, RunOptions, Stdin, Workspace, watch};
@@ -102,7 +102,7 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
         profiled_ranks: args.profiler_ranks,
     };
     if args.dry_run {
-        show_scripts(&workspace.rehearse(&order)?, context)?;
+        show_scripts(&workspace.dry_run(&order)?, context)?;
         return Ok(Status::Fine);
     }
     let (runs, status) = carry_out(&workspace, &order, (!args.detach).then(|| sink(context)))?;
@@ -152,18 +152,16 @@ pub(super) fn follow(
 
 pub(super) fn show_scripts(drafts: &[Draft], context: &Context) -> Result<()> {
     if !context.json {
-        let scripts: Vec<&str> = drafts
-            .iter()
-            .flat_map(|draft| draft.pack_script.iter().chain([&draft.script]))
-            .map(String::as_str)
-            .collect();
+        let of_draft =
+            |draft: &Draft| draft.pack_script.clone().into_iter().chain([draft.script()]);
+        let scripts = Vec::from_iter(drafts.iter().flat_map(of_draft));
         return print_verbatim(scripts.join("\n").as_bytes());
     }
-    let describe = |Draft { record, dir, script, .. }: &Draft| {
+    let describe = |draft @ Draft { record, dir, .. }: &Draft| {
         json!({
             "id": record.id, "job": record.job, "point": record.point, "state": RunState::Pending,
             "reason": "this is a dry run", "attempt": 1, "scheduler_id": null, "dir": dir, "metrics": {}, "checked": record.checked(),
-            "request": record.request, "script": script,
+            "request": record.request, "script": draft.script(),
         })
     };
     context.show(

@@ -6,7 +6,7 @@ use crate::diagnostic::Result;
 use crate::execute;
 use crate::host::Command;
 use crate::monitor::{self, MonitorRequest};
-use crate::run::{survey_container, verify};
+use crate::run::verify;
 
 /// What jobs ask of sortie; their scripts call this
 #[derive(clap::Args)]
@@ -63,7 +63,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         }
         Step::Pace { run } => monitor::pace(&run).map(|()| true),
         Step::Survey => {
-            survey_container(std::io::stdin().lock(), &context.environment).map(|()| true)
+            crate::container::answer(std::io::stdin().lock(), &context.environment).map(|()| true)
         }
     }?;
     Ok(Status::failed_if(!is_fine))

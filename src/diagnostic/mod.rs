@@ -8,9 +8,11 @@ mod location;
 mod render;
 mod spelling;
 pub mod text;
+mod warnings;
 
 pub use error::{Context, Error, OkOrLog, Result};
 pub use finding::{Finding, Severity};
 pub(crate) use keyword::{FromText, keywords, serde_as_text};
 pub use location::Location;
 pub use spelling::{nearest, suggestion};
+pub use warnings::Warnings;

@@ -16,6 +16,7 @@ pub mod readers;
 pub mod secrets;
 pub mod shell;
 pub mod shipped;
+mod statx;
 mod word;
 mod words;
 

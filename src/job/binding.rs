@@ -2,86 +2,76 @@
 
 use std::path::Path;
 
-use super::mpi::file_name;
+use super::{Launcher, LauncherKind};
 use crate::diagnostic::{Error, Finding, Result};
 use crate::host::Word;
 use crate::node::{CpuSet, Topology};
 use crate::place::{Demand, Grant, Seat, judge};
 use crate::recipe::Bind;
 use crate::shape::Request;
-use crate::slurm::SRUN;
 use crate::slurm::variable;
 
-pub struct Binding<'a> {
+/// A launcher, with all that gives each rank its cores and GPUs.
+#[derive(Clone, Default)]
+pub struct Binding {
+    pub launcher: Launcher,
+    /// The wrapper that binds each rank, if the launcher does not.
+    pub binder: Vec<Word>,
+    /// The command whose ranks report their placement. It is started as the job's own command is.
+    pub probe: Option<Vec<Word>>,
+    /// Bash that must run before the launch.
+    pub lines: String,
+}
+
+impl Binding {
+    /// The words that stand in front of a command.
+    pub fn words(&self) -> Vec<Word> {
+        [self.launcher.words(), self.binder.clone()].concat()
+    }
+}
+
+/// The facts that decide a job's `Binding`.
+pub struct BindingChoice<'a> {
     pub bind: &'a Bind,
     pub request: &'a Request,
-    /// Where the profile describes the one kind of node that the job can get.
+    /// The layout of the job's nodes, if the profile describes the one kind that the job can get.
     pub node: Option<Topology>,
-    /// As `Launch` gives it.
-    pub launcher: &'a [Word],
-    /// Slurm can bind GPUs to tasks and still let each reach the others', as GPU-aware MPI needs.
+    pub launcher: &'a Launcher,
+    /// Whether Slurm can bind GPUs to tasks and still let each reach the others', as GPU-aware MPI needs.
     pub can_share_gpus: bool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Starter {
-    /// One process, with no launcher.
-    Shell,
-    Srun,
-    Mpiexec,
-    /// Its ranks cannot be told apart, so they are left as it starts them.
-    Other,
-}
-
-impl Starter {
-    pub(super) fn of(program: &Word) -> Self {
-        match file_name(&program.to_string()) {
-            SRUN => Self::Srun,
-            name if name.starts_with("mpirun") || name.starts_with("mpiexec") => Self::Mpiexec,
-            _ => Self::Other,
-        }
-    }
 }
 
 pub(super) fn literals<S: AsRef<str>>(words: impl IntoIterator<Item = S>) -> Vec<Word> {
     words.into_iter().map(Word::literal).collect()
 }
 
-impl Binding<'_> {
-    /// The words in front of the command, with `sortie bind` among them where that binds. `site` is
-    /// what it needs as `--site` to find the centre's policies.
-    pub fn through(&self, sortie: &Path, site_flags: Vec<String>) -> Vec<Word> {
-        let Request { cores_per_rank, gpus_per_rank, threads_per_core, .. } = self.request;
+impl BindingChoice<'_> {
+    /// The binding of a job that can call `sortie`. With `site_flags`, `sortie bind` finds the
+    /// centre's policies.
+    pub fn through(&self, sortie: &Path, site_flags: Vec<String>) -> Binding {
+        let Request { cores_per_rank, gpus_per_rank, threads_per_core, .. } = *self.request;
+        if self.launcher.kind == LauncherKind::Other {
+            return Binding { launcher: self.launcher.clone(), ..Binding::default() };
+        }
+        let call = |arguments: Vec<Word>| [vec![Word::path(sortie)], arguments].concat();
+        let no_gpus = (gpus_per_rank == 0).then_some("--no-gpus");
+        let probe = Some(call(literals(["where", "--raw"].into_iter().chain(no_gpus))));
         let cores = match self.bind {
-            _ if self.starter() == Starter::Other => return self.launcher.to_vec(),
-            Bind::Slurm | Bind::None => return self.left_to_launcher(),
+            Bind::Slurm | Bind::None => {
+                return Binding { launcher: self.left_to_launcher(), probe, ..Binding::default() };
+            }
             Bind::Auto => format!("--cores-per-rank={cores_per_rank}"),
             Bind::Cores(_) => format!("--cores={}", self.bind),
         };
-        let needs_node = *self.bind != Bind::Auto || *gpus_per_rank > 0;
-        let mut words = self.launcher_with(&["--cpu-bind=none".into()], needs_node);
-        words.push(Word::path(sortie));
-        words.extend(literals([
-            "bind",
-            "--quiet",
-            &cores,
-            &format!("--gpus-per-rank={gpus_per_rank}"),
-        ]));
-        words.extend(literals(
-            (*threads_per_core > 1).then(|| format!("--threads-per-core={threads_per_core}")),
-        ));
-        words.extend(literals(site_flags));
-        words.push(Word::literal("--"));
-        words
-    }
-
-    /// The command whose ranks report their placement, to be started as the job's own is.
-    pub fn probe(&self, sortie: &Path) -> Option<Vec<Word>> {
-        let options = ["where", "--raw"]
-            .into_iter()
-            .chain((self.request.gpus_per_rank == 0).then_some("--no-gpus"));
-        (self.starter() != Starter::Other)
-            .then(|| [vec![Word::path(sortie)], literals(options)].concat())
+        let mut options = vec!["bind".into(), "--quiet".into(), cores];
+        options.push(format!("--gpus-per-rank={gpus_per_rank}"));
+        options.extend(
+            (threads_per_core > 1).then(|| format!("--threads-per-core={threads_per_core}")),
+        );
+        options.extend(site_flags.into_iter().chain(["--".into()]));
+        let needs_node = *self.bind != Bind::Auto || gpus_per_rank > 0;
+        let launcher = self.launcher_with(literals(["--cpu-bind=none"]), needs_node);
+        Binding { launcher, binder: call(literals(options)), probe, lines: String::new() }
     }
 
     /// Refuses core lists that leave a rank out, and judges the others on the profile's node.
@@ -116,11 +106,7 @@ impl Binding<'_> {
         grant
     }
 
-    pub(super) fn starter(&self) -> Starter {
-        self.launcher.first().map_or(Starter::Shell, Starter::of)
-    }
-
-    pub(super) fn left_to_launcher(&self) -> Vec<Word> {
+    pub(super) fn left_to_launcher(&self) -> Launcher {
         let options: &[&str] = match self.bind {
             Bind::None => &["--cpu-bind=none"],
             _ if self.request.gpus_per_rank == 0 => &["--cpu-bind=cores"],
@@ -129,23 +115,20 @@ impl Binding<'_> {
             }
             _ => &["--cpu-bind=cores", "--gpu-bind=closest"],
         };
-        self.launcher_with(
-            &options.iter().map(|option| option.to_string()).collect::<Vec<_>>(),
-            false,
-        )
+        self.launcher_with(literals(options), false)
     }
 
-    /// The launcher, with `options` if it is srun; a toolchain's own come later and win.
+    /// The launcher, with `options` if it is srun. A toolchain's own options come later, and win.
     ///
     /// With `needs_node`, a job that has whole nodes gives all their cores to the step. Under
     /// `--cpus-per-task`, given or inherited, Slurm would pick the step's cores with no regard to
     /// the GPUs, and ignore `--whole`.
-    pub(super) fn launcher_with(&self, options: &[String], needs_node: bool) -> Vec<Word> {
-        let mut words = self.launcher.to_vec();
-        if self.starter() != Starter::Srun {
-            return words;
+    pub(super) fn launcher_with(&self, options: Vec<Word>, needs_node: bool) -> Launcher {
+        let mut launcher = self.launcher.clone();
+        if launcher.kind != LauncherKind::Srun {
+            return launcher;
         }
-        words.splice(1..1, literals(options));
+        launcher.options.splice(..0, options);
         let Request { nodes, ranks, cores_per_rank, whole_nodes, .. } = *self.request;
         let cores =
             self.node.as_ref().map(|node| node.cores_of(&node.usable_cpus()).count() as u64);
@@ -154,20 +137,12 @@ impl Binding<'_> {
         });
         if needs_node && whole_nodes && !is_full {
             let is_size = |word: &&mut Word| word.to_string().starts_with("--cpus-per-task=");
-            words
-                .iter_mut()
-                .find(is_size)
-                .into_iter()
-                .for_each(|word| *word = Word::literal("--whole"));
-            let inherited =
-                [variable::CPUS_PER_TASK, variable::TRES_PER_TASK, variable::SRUN_CPUS_PER_TASK];
-            words.splice(
-                0..0,
-                literals(
-                    ["env"].into_iter().chain(inherited.into_iter().flat_map(|name| ["-u", name])),
-                ),
-            );
+            if let Some(size) = launcher.options.iter_mut().find(is_size) {
+                *size = Word::literal("--whole");
+            }
+            launcher.unset =
+                &[variable::CPUS_PER_TASK, variable::TRES_PER_TASK, variable::SRUN_CPUS_PER_TASK];
         }
-        words
+        launcher
     }
 }

@@ -1,6 +1,7 @@
 //! A binding written out in full, for a script that must run without sortie.
 
-use super::binding::{Binding, Starter, literals};
+use super::binding::literals;
+use super::{Binding, BindingChoice, LauncherKind};
 use crate::diagnostic::Result;
 use crate::host::Word;
 use crate::host::shell::{comment, is_variable_name, quote};
@@ -8,28 +9,19 @@ use crate::node::{CpuSet, GpuModel, Topology, Vendor};
 use crate::place::{Demand, plan};
 use crate::recipe::Bind;
 use crate::site;
+use crate::slurm::{script, variable};
 
-#[derive(Default)]
-pub struct Fixed {
-    /// Bash to come before the launch.
-    pub lines: String,
-    /// In front of the command.
-    pub words: Vec<Word>,
-    /// Why there are no masks, where the job wanted them.
-    pub shortcoming: Option<String>,
-}
-
-impl Binding<'_> {
-    pub fn fixed(&self, policies: &site::BindingPolicy) -> Result<Fixed> {
-        let starter = self.starter();
-        let mut fixed = Fixed::default();
-        if starter == Starter::Srun {
-            fixed.lines += "export SLURM_EXPORT_ENV=ALL # or after --export=NONE the ranks lack what is set here\n";
+impl BindingChoice<'_> {
+    /// The binding, and why it has no CPU masks if the job wanted them.
+    pub fn fixed(&self, policies: &site::BindingPolicy) -> Result<(Binding, Option<String>)> {
+        let (kind, mut fixed, mut shortcoming) = (self.launcher.kind, Binding::default(), None);
+        if kind == LauncherKind::Srun {
+            fixed.lines += script::EXPORT_ALL;
         }
-        if matches!(starter, Starter::Shell | Starter::Other)
+        if matches!(kind, LauncherKind::None | LauncherKind::Other)
             || matches!(self.bind, Bind::Slurm | Bind::None)
         {
-            return Ok(Fixed { words: self.left_to_launcher(), ..fixed });
+            return Ok((Binding { launcher: self.left_to_launcher(), ..fixed }, None));
         }
         let mut in_rank = Vec::new();
         let mut start = r#"exec "$@""#.to_owned();
@@ -44,35 +36,35 @@ impl Binding<'_> {
                 let masks = lists.iter().map(CpuSet::to_mask).collect::<Vec<_>>().join(",");
                 let mut options = vec![format!("--cpu-bind=mask_cpu:{masks}")];
                 options.extend(policies.local_memory.then(|| "--mem-bind=local".into()));
-                fixed.words = self.launcher_with(&options, true);
-                if starter == Starter::Mpiexec {
+                fixed.launcher = self.launcher_with(literals(options), true);
+                if kind == LauncherKind::Mpiexec {
                     in_rank.push(format!("cpus=({listed})"));
                     start = r#"exec taskset -c "${cpus[rank]}" "$@""#.into();
                 }
             }
             Err(reason) => {
-                let binder = if starter == Starter::Srun { "Slurm" } else { "the kernel" };
-                let shortcoming =
+                let binder = if kind == LauncherKind::Srun { "Slurm" } else { "the kernel" };
+                let why =
                     format!("{reason}, so there are no CPU masks: binding is left to {binder}");
-                fixed.lines += &format!("{}\n", comment(&format!("Note: {shortcoming}.")));
-                fixed.words = self.launcher_with(&["--cpu-bind=cores".into()], false);
-                fixed.shortcoming = Some(shortcoming);
+                fixed.lines += &format!("{}\n", comment(&format!("Note: {why}.")));
+                fixed.launcher = self.launcher_with(literals(["--cpu-bind=cores"]), false);
+                shortcoming = Some(why);
             }
         }
         in_rank.extend(self.gpu_choice());
         if !in_rank.is_empty() {
-            let rank = match starter {
-                Starter::Srun => "$SLURM_LOCALID",
+            let rank = match kind {
+                LauncherKind::Srun => &format!("${}", variable::LOCALID),
                 _ => "${OMPI_COMM_WORLD_LOCAL_RANK:-$MPI_LOCALRANKID}",
             };
             let wrapper = format!("\nrank={rank}\n{}\n{start}", in_rank.join("\n"));
             fixed.lines += &format!(
                 "# Each rank runs this first, and then becomes the program.\n# shellcheck disable=SC2016\nin_each_rank='{wrapper}'\n"
             );
-            fixed.words.extend(literals(["bash", "-c"]));
-            fixed.words.extend([Word::parse("$in_each_rank"), Word::literal("rank")]);
+            fixed.binder.extend(literals(["bash", "-c"]));
+            fixed.binder.extend([Word::parse("$in_each_rank"), Word::literal("rank")]);
         }
-        Ok(fixed)
+        Ok((fixed, shortcoming))
     }
 
     /// The CPUs of each local rank, or why they cannot be fixed.
@@ -82,12 +74,12 @@ impl Binding<'_> {
             request.gpus_per_rank == 0 || node.gpus.iter().all(|gpu| !gpu.near.is_empty())
         };
         Ok(match (self.bind, self.node.as_ref().filter(is_located)) {
-            // With no options there is no scheduler to grant other CPUs.
+            // A request without options has no scheduler that could grant other CPUs.
             (Bind::Cores(lists), _) if request.whole_nodes || request.options.is_empty() => {
                 Ok(lists.iter().take(request.ranks_per_node as usize).cloned().collect())
             }
             _ if !request.whole_nodes => Err("the job shares its nodes"),
-            // Without its domains, a profile has most likely not recorded how CPUs are numbered.
+            // A profile without NUMA domains has most likely not recorded how CPUs are numbered.
             (_, Some(node)) if !node.numa.is_empty() => {
                 let planned = plan(node, &self.grant(node), Demand::of(request))?;
                 Ok(planned.into_iter().map(|rank| rank.cpus).collect())

@@ -6,29 +6,33 @@ use super::names;
 use crate::diagnostic::text::one_line;
 use crate::host::shell::{quote, quote_path};
 
-#[derive(Debug, Default)]
-pub struct Inputs<'a> {
+/// How a job gets its inputs.
+#[derive(Debug, Clone, Default)]
+pub struct InputPlan {
     pub copies: Vec<InputCopy>,
     /// What the jobs before this one are to write: each path, and its name in this run.
-    pub awaited: Vec<(&'a Path, &'a Path)>,
-    /// The pattern of the job's checkpoint, from which an attempt goes on with its inputs as they are.
-    pub checkpoint: Option<&'a str>,
+    pub awaited: Vec<(PathBuf, PathBuf)>,
+    /// The pattern of the job's checkpoint. An attempt that finds one keeps its inputs as they are.
+    pub checkpoint: Option<String>,
+    /// For a script without sortie, the bash that makes its folder and puts the inputs there.
+    pub staging: String,
 }
 
-#[derive(Debug)]
+/// A file or a folder that the job copies as it starts.
+#[derive(Debug, Clone)]
 pub struct InputCopy {
     pub from: PathBuf,
-    /// From the run's folder. It is empty where `from` is a folder of many inputs.
+    /// The path in the run's folder. It is empty where `from` is a folder of many inputs.
     pub to: PathBuf,
-    /// It lies in a folder that is another input.
+    /// Whether it lies in a folder that is another input.
     pub is_inside_another: bool,
-    /// It is an earlier job's, and may hold links, which are followed.
+    /// Whether an earlier job writes it. It may then hold links, which are followed.
     pub is_awaited: bool,
 }
 
-impl Inputs<'_> {
+impl InputPlan {
     pub(super) fn lines(&self) -> String {
-        let require = |(from, to): &(&Path, &Path)| {
+        let require = |(from, to): &(PathBuf, PathBuf)| {
             let name = one_line(&to.to_string_lossy()).into_owned();
             format!(
                 "[[ -e {} ]] || {{ sortie_note missing {}; exit 1; }}\n",
@@ -64,7 +68,7 @@ impl Inputs<'_> {
         copies.sort_by_key(|copy| copy.to.components().count());
         lines.extend(copies.into_iter().map(InputCopy::lines));
         let lines = format!("(\n{lines})\n");
-        match self.checkpoint {
+        match &self.checkpoint {
             None => required + &lines,
             Some(pattern) => format!(
                 "if [[ ! -e {0} ]] || ! compgen -G {1} >/dev/null; then # there is no checkpoint to go on from\n\
@@ -90,7 +94,7 @@ impl InputCopy {
         mkdir
             + &match self.is_awaited {
                 false => format!("cp -RP {options} -- {from} {to}\n"),
-                // The folders above the original may have kept others from it.
+                // The copy is private, since the folders above the original may have kept others out.
                 true => format!(
                     "(umask 077 && cp -RL {options} -- {from} {to})\nchmod -R -- u+w {to}\n"
                 ),

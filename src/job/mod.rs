@@ -1,21 +1,24 @@
-//! A job as a script: its environment, its launcher, and the notes that it leaves.
+//! A job as a value (`JobPlan`), and the script that is rendered from it.
 
 mod binding;
 mod fixed;
 mod inputs;
-mod launch;
+mod launcher;
+mod linkage;
 mod mpi;
 pub mod names;
-mod profiler;
-mod script;
+mod plan;
+mod render;
 mod setup;
+#[cfg(test)]
+pub mod tests;
+mod wrapper;
 
-pub use binding::Binding;
-pub use inputs::{InputCopy, Inputs};
-pub use launch::Launch;
+pub use binding::{Binding, BindingChoice};
+pub use inputs::{InputCopy, InputPlan};
+pub use launcher::{Launcher, LauncherChoice, LauncherKind};
+pub use linkage::ProgramLinkage;
 pub use mpi::MpiInUse;
-pub use profiler::{
-    Profiler, ProfilerUsed, Profiling, RUN_STEP, RankRange, STEPS_LOG, TableLayout,
-};
-pub use script::{Script, Supervision, pack_script};
+pub use plan::{ContainerStart, JobPlan, Launch, Supervision};
+pub use render::pack_script;
 pub use setup::Setup;

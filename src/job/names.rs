@@ -12,7 +12,7 @@ pub const SUBMISSION: &str = "job.submit";
 pub const CHANGES: &str = "job.diff";
 /// The recipe, with its secrets masked.
 pub const RECIPE: &str = "job.recipe";
-/// Present once a job with a checkpoint has copied its inputs.
+/// This exists once a job with a checkpoint has copied its inputs.
 pub const COPIED: &str = "job.copied";
 /// The inputs that an earlier attempt changed, as it left them.
 pub const EARLIER: &str = "job.earlier";
@@ -49,13 +49,26 @@ pub fn is_own(path: &std::path::Path) -> bool {
     ALL.iter().any(|own| path.starts_with(own))
 }
 
-/// Holds a word that is this attempt's alone, by which its processes find its monitor.
+/// This variable holds a word that is this attempt's alone, by which its processes find its monitor.
 pub const MONITOR: &str = "SORTIE_MONITOR";
 
 pub const SRUN_RANK: &str = variable::PROCID;
 pub const OPEN_MPI_RANK: &str = "OMPI_COMM_WORLD_RANK";
 pub const PMI_RANK: &str = "PMI_RANK";
-/// Hydra's, where it talks to the ranks through a port.
+/// Hydra sets this one where it talks to the ranks through a port.
 pub const PMI_ID: &str = "PMI_ID";
 /// A process with one of these is not alone on its node, whatever started it.
 pub const OTHER_RANKS: [&str; 4] = [PMI_RANK, "PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK"];
+/// The variables whose values differ between the ranks of a launch, those of srun first.
+pub const PER_RANK: [&str; 10] = [
+    SRUN_RANK,
+    variable::LOCALID,
+    variable::NODEID,
+    PMI_RANK,
+    "PMIX_RANK",
+    OPEN_MPI_RANK,
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_NODE_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+];

@@ -7,16 +7,17 @@ use indexmap::IndexMap;
 use crate::host::{Environment, Word};
 use crate::modules::ModuleList;
 
+/// The modules, search paths and variables of a build or a job.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Setup {
     pub modules: ModuleList,
-    /// They are as the user wrote them, since they could not be loaded.
+    /// Whether the modules could not be loaded here, and so are as the user wrote them.
     pub has_untried_modules: bool,
     /// The folders that go in front of each search path.
     paths: IndexMap<&'static str, Vec<PathBuf>>,
     /// The folders that go in front of `PYTHONPATH`, once the variables are set.
     pub python_path: Vec<PathBuf>,
-    /// In order, since a value may use an earlier one, its own included.
+    /// The order matters, since a value may use an earlier one, its own included.
     variables: Vec<(String, Word)>,
 }
 
@@ -42,8 +43,17 @@ impl Setup {
         &self.paths
     }
 
-    pub fn values(&self) -> impl Iterator<Item = &Word> {
-        self.variables.iter().map(|(_, value)| value)
+    /// Each search path, and the folders that go in front of it.
+    pub fn search_paths(&self) -> impl Iterator<Item = (&str, &[PathBuf])> {
+        let paths = self.paths.iter().map(|(name, folders)| (*name, &folders[..]));
+        paths
+            .chain([("PYTHONPATH", &self.python_path[..])])
+            .filter(|(_, folders)| !folders.is_empty())
+    }
+
+    /// The variables and their values, in the order in which they are set.
+    pub fn assignments(&self) -> &[(String, Word)] {
+        &self.variables
     }
 
     /// The last value of each variable, unexpanded, so that no secret reaches a record.
@@ -51,14 +61,14 @@ impl Setup {
         self.variables.iter().map(|(name, value)| (name.clone(), value.to_string())).collect()
     }
 
-    /// For a script under `set -e`, which stops unless the modules really load.
+    /// Bash for a script under `set -e`, which stops unless the modules really load.
     pub fn for_script(&self) -> String {
         self.modules.loading()
             + &self.modules.confirmation(self.has_untried_modules)
             + &self.exports()
     }
 
-    /// For `eval` in a person's own shell, which must never exit.
+    /// Bash for `eval` in a person's own shell, which must never exit.
     pub fn for_shell(&self) -> String {
         let mut loading = self.modules.loading();
         if self.modules.reset.is_some() {

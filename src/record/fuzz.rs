@@ -5,7 +5,7 @@ use std::path::Path;
 use super::output::Interruptions;
 use super::{Events, metrics, table};
 use crate::host::Document;
-use crate::job::TableLayout;
+use crate::profiler::TableLayout;
 use crate::recipe::Metric;
 
 const READERS: &str = r#"

@@ -13,7 +13,7 @@ use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Error, Result};
 use crate::host::shell::quote;
 use crate::host::{glob, hostname};
-use crate::job::{ProfilerUsed, STEPS_LOG, TableLayout};
+use crate::profiler::{ProfilerUsed, STEPS_LOG, TableLayout};
 
 const MOST_FUNCTIONS: usize = 10;
 const MOST_PROBLEMS: usize = 3;

@@ -9,7 +9,7 @@ use regex::Regex;
 
 use crate::diagnostic::{Error, Result};
 use crate::host::{Words, files};
-use crate::job::TableLayout;
+use crate::profiler::TableLayout;
 
 const LONGEST_ROW: u64 = 4 << 20;
 const MOST_NAMES: usize = 200_000;

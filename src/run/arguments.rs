@@ -9,7 +9,7 @@ use super::{PlannedPoint, Workspace};
 use crate::check::COMMANDS;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Word, files, look};
-use crate::job::names;
+use crate::job::{Launcher, LauncherKind, names};
 
 /// A larger file that is named by its absolute path, and lies outside the project, is `data`.
 const LARGEST_ELSEWHERE: u64 = 1 << 30;
@@ -19,7 +19,7 @@ impl Composer<'_> {
     pub fn adapt_command(
         &mut self,
         subject: &Subject,
-        launcher: &[Word],
+        launcher: &Launcher,
         command: &mut Vec<Word>,
         inputs: &mut Vec<Input>,
     ) -> Result<()> {
@@ -43,7 +43,7 @@ impl Composer<'_> {
                 command.insert(1, Word::literal(option));
             }
         }
-        if subject.planned.job.launches() && !launcher.is_empty() {
+        if launcher.kind != LauncherKind::None {
             self.object_to_second_launcher(subject.planned, &program)?;
         }
         Ok(())
@@ -57,7 +57,7 @@ impl Composer<'_> {
         let mention = Mention::of(word, root, planned, inputs).filter(|_| !may_come);
         if let Some(Mention { path, .. }) = mention {
             let path = path.display();
-            self.warn_once(
+            self.warnings.warn_once(
                 &Error::new(format!("`{path}` is in the project, but not in the run's folder"))
                     .at(job.document.locate(&["command"]))
                     .hint("if the program reads it, add it to the job's `inputs`")
@@ -83,9 +83,9 @@ impl Composer<'_> {
                 if is_multiplied {
                     return Err(error);
                 }
-                self.warn_once(&error);
+                self.warnings.warn_once(&error);
             }
-            (false, true) => self.warn_once(&error.hint(once)),
+            (false, true) => self.warnings.warn_once(&error.hint(once)),
             (false, false) => {}
         }
         Ok(())

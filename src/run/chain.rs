@@ -7,7 +7,7 @@ use crate::diagnostic::{Error, Result};
 use crate::recipe::{Point, Sweep};
 use crate::shape::Shape;
 
-/// Far above any real chain, and far below the depth at which recursion fails.
+/// The most jobs in a chain. This is far above any real chain, and far below the depth at which recursion fails.
 const LONGEST: usize = 200;
 
 /// Plans jobs so that each comes after those that it depends on.
@@ -73,7 +73,8 @@ impl<'a> Chain<'a> {
         Ok(())
     }
 
-    /// A job that only comes along keeps its own size, and takes the flags that say who pays and how.
+    /// A dependency keeps its own shape. Of the command line it gets only the account, the
+    /// reservation, the toolchain and `--sbatch`.
     fn sweep_for(&self, name: &String) -> Sweep {
         if self.named.contains(name) {
             return self.order.sweep.clone();

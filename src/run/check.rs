@@ -1,93 +1,109 @@
-//! Checks the scripts of drafts as any other script, and shows each finding in the recipe.
+//! Checks the plans of drafts, and shows each finding at its key in the recipe.
 
 use std::collections::HashSet;
 
 use super::compose::Composer;
 use super::{Draft, PlannedPoint, RunOptions, Workspace};
 use crate::build::BuildMode;
-use crate::check::{self, COMMANDS, CheckContext, Checked, Rule};
+use crate::check::{self, COMMANDS, CheckContext, Checked, PlanPart, Rule};
 use crate::diagnostic::{Error, Finding, Location, Result, Severity, console};
 use crate::host::{Digest, Word};
-use crate::job::Script;
 use crate::recipe::Job;
 use crate::record::Record;
 use crate::slurm::overrides_a_script;
 
 impl Workspace<'_> {
-    /// What `check` finds in each distinct script of `order`. Nothing is changed.
+    /// What `check` finds in each distinct plan of `order`. Nothing is changed.
     pub fn check(&self, order: &RunOptions) -> Result<Vec<Checked>> {
         let planned = self.plan(order)?;
-        let builder = self.builder(BuildMode::Check)?.with_live_source();
-        let mut composer = Composer::new(self, order, builder);
+        let mut composer =
+            Composer::new(self, order, self.builder(BuildMode::Check)?.with_live_source());
         composer.build(&planned)?;
-        let drafts = composer
-            .drafts(&planned, &super::finding::runs_as_noted(&self.recipe.root, &self.config))?;
-        let checked = self.check_drafts(&drafts, &planned, &composer, order, true)?;
-        refuse_if_strict(&composer, order).map(|()| checked)
+        let drafts = composer.drafts(&planned, self.next_number_in_dry_run())?;
+        let checked = composer.check(&drafts, &planned, true)?;
+        composer.refuse_if_strict().map(|()| checked)
     }
+}
 
+impl Composer<'_> {
     /// Says what is wrong with the drafts, notes aside, and fails if that stops the run.
-    pub(super) fn vet(
-        &self,
+    pub(super) fn require_sound(
+        &mut self,
         drafts: &[Draft],
         planned: &[PlannedPoint],
-        composer: &Composer,
-        order: &RunOptions,
     ) -> Result<()> {
-        let checked = self.check_drafts(drafts, planned, composer, order, false)?;
-        stop_for(checked.into_iter().flat_map(|checked| checked.findings).collect(), order.strict)?;
-        refuse_if_strict(composer, order)
+        let checked = self.check(drafts, planned, false)?;
+        stop_for(
+            checked.into_iter().flat_map(|checked| checked.findings).collect(),
+            self.order.strict,
+        )?;
+        self.refuse_if_strict()
     }
 
-    fn check_drafts(
-        &self,
+    /// With `asks_slurm`, Slurm is asked whether it would accept each request.
+    fn check(
+        &mut self,
         drafts: &[Draft],
         planned: &[PlannedPoint],
-        composer: &Composer,
-        order: &RunOptions,
-        tries: bool,
+        asks_slurm: bool,
     ) -> Result<Vec<Checked>> {
-        let mut said = HashSet::new();
-        let mut all = Vec::new();
+        self.warn_of_doubts(planned, drafts)?;
+        let Workspace { site, recipe, folder, environment: of_caller, .. } = self.workspace;
+        let (mut seen, mut reported, mut all) =
+            (HashSet::new(), HashSet::new(), Vec::<Checked>::new());
         // The first repeats come in the order of the points.
-        for (position, draft) in drafts.iter().filter(|draft| draft.record.repeat == 1).enumerate()
-        {
-            let Draft { record, plain_script: Some(script), dir, findings, .. } = draft else {
+        let firsts = drafts.iter().filter(|draft| draft.record.repeat == 1);
+        for ((draft, PlannedPoint { job, .. }), stack) in firsts.zip(planned).zip(&self.stacks) {
+            let Draft { record, plan, dir, .. } = draft;
+            if !seen.insert(what_rules_see(draft, job)) {
                 continue;
-            };
-            let (job, environment) = (&planned[position].job, composer.environment_of(position));
-            let setting = CheckContext {
-                site: &self.site,
-                environment: &environment.unwrap_or(self.environment).without(overrides_a_script),
-                folders: vec![self.recipe.root.clone(), self.folder.to_owned()],
-                // Inside an allocation the script has no directives.
+            }
+            let context = CheckContext {
+                site,
+                environment: &stack
+                    .environment
+                    .as_ref()
+                    .unwrap_or(of_caller)
+                    .without(overrides_a_script),
+                folders: vec![recipe.root.clone(), folder.to_path_buf()],
                 sbatch: if record.scheduler.is_allocation() {
                     &record.request.options
                 } else {
                     &[]
                 },
-                is_here: environment.is_some() && self.site.is_here(),
+                is_here: stack.environment.is_some() && site.is_here(),
                 run_folder: Some(dir),
-                tries_submission: tries && self.site.require_account(&record.request).is_ok(),
+                tries_submission: asks_slurm && site.require_account(&record.request).is_ok(),
             };
-            let mut checked = check::script("job.sh", script, &setting);
-            checked.findings.extend(findings.iter().cloned());
-            let allowed = allowed_by(job)?;
-            let is_allowed = |finding: &Finding| {
-                order.allow.iter().chain(&allowed).any(|rule| rule.as_str() == finding.rule)
+            let (mut findings, reading) = check::plan(plan, &context);
+            let part_of = |it: &Finding| {
+                if it.file.is_some() { PlanPart::OtherFile } else { PlanPart::Whole }
             };
-            let findings = checked.findings.into_iter().filter(|finding| !is_allowed(finding));
-            // The launch that reports the placement repeats the job's own.
-            let findings = findings
-                .filter(|it| said.insert((job.name.clone(), it.rule.clone(), it.message.clone())));
-            checked.findings =
-                findings.map(|finding| in_recipe(finding, script, job, record)).collect();
-            all.push(checked);
+            findings
+                .extend(draft.findings.iter().map(|finding| (finding.clone(), part_of(finding))));
+            let allowed = [allowed_by(job)?, self.order.allow.clone()].concat();
+            findings.retain(|(it, _)| {
+                allowed.iter().all(|rule| rule.as_str() != it.rule)
+                    && reported.insert((&job.name, it.rule.clone(), it.message.clone()))
+            });
+            let findings =
+                findings.into_iter().map(|(finding, part)| in_recipe(finding, part, job, record));
+            all.push(Checked { findings: findings.collect(), reading });
         }
         all.iter_mut()
             .take(1)
-            .for_each(|first| first.findings.extend(composer.findings.first().cloned()));
+            .for_each(|first| first.findings.extend(self.findings.first().cloned()));
         Ok(all)
+    }
+
+    /// The warnings that have no rule count under `--strict` too.
+    fn refuse_if_strict(&self) -> Result<()> {
+        match self.order.strict && (!self.warnings.is_empty() || self.builder.has_warned()) {
+            true => Err(Error::new(
+                "`--strict` counts the warnings above as errors, so nothing was started",
+            )),
+            false => Ok(()),
+        }
     }
 }
 
@@ -115,76 +131,47 @@ fn allowed_by(job: &Job) -> Result<Vec<Rule>> {
     job.allow.iter().map(rule).collect()
 }
 
-/// The warnings that have no rule count under `--strict` too.
-fn refuse_if_strict(composer: &Composer, order: &RunOptions) -> Result<()> {
-    match order.strict && (!composer.said.is_empty() || composer.builder.has_warned()) {
-        true => Err(Error::new(
-            "`--strict` counts the warnings above as errors, so nothing was started",
-        )),
-        false => Ok(()),
-    }
-}
-
-/// All of a run that a rule can see. Points that are alike in it are checked once.
-pub(super) fn likeness(
-    script: &Script,
-    record: &Record,
-    job: &Job,
-    findings: &[Finding],
-    may_be_script: bool,
-) -> String {
-    let mut digest = Digest::default();
-    let restart = script.supervision.restart.map(|(_, words)| words);
-    for command in [script.command].into_iter().chain(restart) {
+/// A digest of all that a rule can see of a run. Points that are alike in it are checked once.
+fn what_rules_see(draft: &Draft, job: &Job) -> String {
+    let (Draft { plan, record, .. }, mut digest) = (draft, Digest::default());
+    let launch = &plan.launch;
+    for command in [&launch.command].into_iter().chain(&launch.restart) {
         let words = Vec::from_iter(command.iter().map(Word::to_string));
         // The rules read the arguments of wrappers and interpreters, and of no other program.
-        let is_read = may_be_script
-            || restart.is_some()
-            || COMMANDS.reads_arguments_of(&words[0])
-            || record.container.is_some();
+        let is_read = draft.may_be_script
+            || launch.restart.is_some()
+            || launch.container.is_some()
+            || COMMANDS.reads_arguments_of(&words[0]);
         digest.add_all(&words[..if is_read { words.len() } else { 1 }]).add("");
     }
-    let texts = [script.setup.for_script(), Word::command_line(script.launcher)];
-    let texts = texts.iter().chain(&script.before).chain(&script.after);
+    let texts = [plan.setup.for_script(), Word::command_line(&launch.binding.words())];
+    let texts = texts.iter().chain(&plan.before).chain(&plan.after);
     digest.add_all(texts.map(|text| text.replace(&record.id, "")));
     digest.add_all(record.request.options.iter().chain(job.allow.iter()).chain([&record.job]));
-    digest.add(format!("{:?}", (&record.container, record.request.ranks, script.probe.is_some())));
-    digest.add_all(findings.iter().map(|finding| &finding.message)).hex()
+    digest.add(format!("{:?}", (&record.container, launch.ranks)));
+    digest.add_all(draft.findings.iter().map(|finding| &finding.message)).hex()
 }
 
-/// Moves a finding from the script, which is not on disk yet, to the key that it came of.
-fn in_recipe(mut finding: Finding, script: &str, job: &Job, record: &Record) -> Finding {
-    if finding.file.as_deref().is_some_and(|file| file != "job.sh") {
-        return finding;
-    }
-    let line =
-        finding.line.and_then(|line| script.lines().nth(line - 1)).unwrap_or_default().trim();
+/// Moves a finding from `part` of a plan to the key of the recipe that the part came from.
+fn in_recipe(mut finding: Finding, part: PlanPart, job: &Job, record: &Record) -> Finding {
     let document = &job.document;
     let at = |path: &[&str]| document.has(path[0]).then(|| document.locate(path)).flatten();
-    let in_bash = || {
-        let scripts = document.strings().into_iter();
-        scripts.filter(|(key, _)| ["before", "after"].contains(key)).find_map(|(key, bash)| {
-            let (row, text) =
-                bash.lines().enumerate().find(|(_, own)| !line.is_empty() && own.trim() == line)?;
-            let start = at(&[key])?;
-            // A string of several lines may start on the line after its quotes.
-            let row = row + usize::from(start.text.trim_end().ends_with(['"', '\'']));
-            let within = Location {
-                line: start.line + row,
-                text: text.into(),
-                columns: 0..text.len(),
-                ..start.clone()
-            };
-            Some(if start.text.contains(line) { start } else { within })
-        })
+    let place = match part {
+        PlanPart::OtherFile => return finding,
+        PlanPart::Bash { key, line } => line_of_bash(job, key, line),
+        PlanPart::Variable(name) => {
+            job.env.0.contains_key(&name).then(|| at(&["env", &name])).flatten()
+        }
+        PlanPart::Option(option) => {
+            let name = option.split('=').next().unwrap_or(&option);
+            job.shape
+                .sbatch
+                .iter()
+                .find(|own| own.contains(name))
+                .and_then(|own| at(&["sbatch", own]))
+        }
+        PlanPart::Whole => None,
     };
-    let variable = line
-        .strip_prefix("export ")
-        .and_then(|rest| rest.split('=').next())
-        .filter(|name| job.env.0.contains_key(*name));
-    let option = line.strip_prefix("#SBATCH ").and_then(|option| {
-        job.shape.sbatch.iter().find(|own| own.contains(option.split('=').next().unwrap_or(option)))
-    });
     let keys: &[&str] = match finding.rule.parse() {
         Ok(Rule::WrongGpuArch) => &["gpu", "partition", "command"],
         Ok(Rule::EnvironmentDrift) => &["modules", "env", "command"],
@@ -200,15 +187,24 @@ fn in_recipe(mut finding: Finding, script: &str, job: &Job, record: &Record) -> 
         }
         _ => &["command"],
     };
-    let place: Option<Location> = in_bash()
-        .or_else(|| at(&["env", variable?]))
-        .or_else(|| at(&["sbatch", option?]))
-        .or_else(|| keys.iter().find_map(|key| at(&[key])))
-        .or_else(|| document.locate(&[]));
     let point = record.point_label();
     if !point.is_empty() {
         finding.message += &format!(" (with {point})");
     }
     finding.corrected = None;
-    finding.at(place)
+    finding.at(place
+        .or_else(|| keys.iter().find_map(|key| at(&[key])))
+        .or_else(|| document.locate(&[])))
+}
+
+/// The place in the recipe of the `line` of the job's `key`, counted from 1.
+fn line_of_bash(job: &Job, key: &str, line: usize) -> Option<Location> {
+    let (_, bash) = job.document.strings().into_iter().find(|(own, _)| *own == key)?;
+    let (text, start) = (bash.lines().nth(line - 1)?, job.document.locate(&[key])?);
+    if start.text.contains(text.trim()) {
+        return Some(start);
+    }
+    // A string of several lines may start on the line after its quotes.
+    let first = start.line + usize::from(start.text.trim_end().ends_with(['"', '\'']));
+    Some(Location { line: first + line - 1, text: text.into(), columns: 0..text.len(), ..start })
 }

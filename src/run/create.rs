@@ -53,7 +53,9 @@ fn stage_and_publish(
     }
     let looks = composer.inputs.publish(drafts.iter().flat_map(|draft| &draft.record.holds))?;
     let mut runs = Vec::new();
-    for Draft { dir, mut record, script, inputs, .. } in drafts {
+    for draft in drafts {
+        let script = draft.script();
+        let Draft { dir, mut record, inputs, .. } = draft;
         let staged = staging.join(&record.id);
         fs_err::create_dir(&staged)?;
         // The script and the record quote the recipe.

@@ -10,23 +10,33 @@ use crate::recipe::near_misses_in;
 use crate::record::meets_other_point;
 
 impl Composer<'_> {
-    /// `points` are those of one job, `batch` its runs, and `all` the points of the whole call.
     pub(super) fn warn_of_doubts(
+        &mut self,
+        planned: &[PlannedPoint],
+        drafts: &[Draft],
+    ) -> Result<()> {
+        if self.workspace.recipe.builtin_job.is_some() {
+            return Ok(());
+        }
+        let sweeps = drafts.chunk_by(|a, b| a.record.job == b.record.job);
+        let mut jobs = planned.chunk_by(|a, b| a.job.name == b.job.name).zip(sweeps);
+        jobs.try_for_each(|(points, batch)| self.warn_of_job(points, batch, planned))
+    }
+
+    /// `points` are those of one job, `batch` its runs, and `all` the points of the whole call.
+    fn warn_of_job(
         &mut self,
         points: &[PlannedPoint],
         batch: &[Draft],
         all: &[PlannedPoint],
     ) -> Result<()> {
-        if self.workspace.recipe.builtin_job.is_some() {
-            return Ok(());
-        }
         let mut doubts = idle_comparisons(&points[0], batch, self.order.is_ad_hoc());
         doubts.extend(misspelt_placeholders(&batch[0]));
         doubts.extend(points.iter().zip(batch).find_map(unlaunched_ranks));
         doubts.extend(checkpoint_among_inputs(&points[0], &batch[0]));
         doubts.extend(unused_variables(&points[0]));
         doubts.extend(unvaried_earlier_jobs(&points[0], all));
-        doubts.iter().for_each(|doubt| self.warn_once(doubt));
+        doubts.iter().for_each(|doubt| self.warnings.warn_once(doubt));
         let point = &points[0];
         if self.order.stdin.is_some()
             && self.is_named(&point.job, all)
@@ -38,9 +48,9 @@ impl Composer<'_> {
             ));
         }
         let mut lacks = points.iter().filter_map(|point| Some((point, absent_gpus(point)?)));
-        match lacks.next().filter(|_| !self.host().is_batch()) {
+        match lacks.next().filter(|_| !self.workspace.host().is_batch()) {
             Some((point, lack))
-                if point.point.contains_key("gpu") && self.host().is_allocation() =>
+                if point.point.contains_key("gpu") && self.workspace.host().is_allocation() =>
             {
                 return Err(Error::new(lack)
                     .hint("leave the allocation, so that each point gets a job of its own"));

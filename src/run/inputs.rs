@@ -318,6 +318,13 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
     Ok(inputs)
 }
 
+/// The texts of the templates among `inputs`.
+pub fn templates(inputs: &[Input]) -> impl Iterator<Item = &str> {
+    inputs
+        .iter()
+        .filter_map(|it| if let Kind::Template(text) = &it.kind { Some(&**text) } else { None })
+}
+
 /// Whether sortie has a file of that name in a run's folder.
 fn is_reserved(name: &std::ffi::OsStr) -> bool {
     names::is_own(Path::new(name))

@@ -2,24 +2,23 @@
 
 mod allocation;
 mod arguments;
-mod binding;
 mod building;
 mod chain;
 mod check;
 mod compose;
-mod container;
+mod containers;
 mod create;
 mod doubts;
+mod draft;
 mod finding;
 mod freezing;
 mod frozen_inputs;
+mod gather;
 mod inputs;
 mod interactive;
 mod no_mpi;
-mod options;
 mod pack;
 mod plan;
-mod profiler_choice;
 mod profiling;
 mod program;
 mod python;
@@ -27,7 +26,6 @@ pub mod removal;
 mod resume;
 mod shell;
 mod standalone;
-mod starter;
 mod stdin;
 mod subject;
 mod submit;
@@ -38,8 +36,7 @@ mod watch;
 use std::path::Path;
 
 pub use building::ProjectBuilder;
-pub use compose::Draft;
-pub use container::answer as survey_container;
+pub use draft::Draft;
 pub use finding::{mention_strays, runs_of};
 pub use interactive::{AllocOptions, Interactive};
 pub use plan::PlannedPoint;
@@ -53,7 +50,7 @@ use crate::diagnostic::{Error, Result, console};
 use crate::host::Environment;
 use crate::recipe::{Recipe, Sweep};
 use crate::record::{Run, Runs};
-use crate::shape::Shape;
+use crate::shape::{JobHost, Shape};
 use crate::site::{Config, Site};
 use crate::slurm::SBATCH;
 use allocation::Allocation;
@@ -76,22 +73,22 @@ pub struct Workspace<'a> {
 #[derive(Debug, Default)]
 pub struct RunOptions {
     pub jobs: Vec<String>,
-    /// Added to each job's command; with no job, the command itself.
+    /// These are added to each job's command. With no job, they are the command itself.
     pub arguments: Vec<String>,
     /// What the call itself has on its standard input.
     pub stdin: Option<Stdin>,
     pub sweep: Sweep,
     /// Rules whose findings do not count.
     pub allow: Vec<crate::check::Rule>,
-    /// A warning stops the run, as an error does.
+    /// Whether a warning stops the run, as an error does.
     pub strict: bool,
     pub profiler: Option<String>,
-    /// Empty for all.
-    pub profiled_ranks: Vec<crate::job::RankRange>,
+    /// The ranks to profile. An empty list means all of them.
+    pub profiled_ranks: Vec<crate::profiler::RankRange>,
 }
 
 impl RunOptions {
-    /// With no flags but those of `shape`.
+    /// The options of a call with no flags but those of `shape`.
     pub fn of(jobs: Vec<String>, shape: Shape) -> Self {
         Self { jobs, sweep: Sweep::of(shape), ..Self::default() }
     }
@@ -126,23 +123,34 @@ impl<'a> Workspace<'a> {
         Runs::folder(&self.recipe.root, &self.config.runs_dir(&self.site.name))
     }
 
+    fn host(&self) -> JobHost {
+        match (self.site.has_slurm(), &self.allocation) {
+            (false, _) => JobHost::Local,
+            (true, None) => JobHost::Batch,
+            (true, Some(_)) => JobHost::Allocation,
+        }
+    }
+
+    fn next_number_in_dry_run(&self) -> u64 {
+        finding::runs_as_noted(&self.recipe.root, &self.config).next_number(&self.runs_folder())
+    }
+
     /// The runs that `order` would make. Nothing is changed.
-    pub fn rehearse(&self, order: &RunOptions) -> Result<Vec<Draft>> {
+    pub fn dry_run(&self, order: &RunOptions) -> Result<Vec<Draft>> {
         let planned = self.plan(order)?;
         if let Err(missing) = self.require_accounts(&planned) {
             console::warn(&missing);
         }
         let mut composer = Composer::new(self, order, self.builder(BuildMode::DryRun)?);
         composer.build(&planned)?;
-        let drafts =
-            composer.drafts(&planned, &finding::runs_as_noted(&self.recipe.root, &self.config))?;
-        self.vet(&drafts, &planned, &composer, order)?;
+        let drafts = composer.drafts(&planned, self.next_number_in_dry_run())?;
+        composer.require_sound(&drafts, &planned)?;
         submit::announce(self, drafts.iter().map(|draft| &draft.record), true);
         Ok(drafts)
     }
 
-    /// Builds what is stale, makes the runs and hands them over. An error after the first has been
-    /// handed over comes with those that were.
+    /// Builds what is stale, makes the runs and submits them. If Slurm refuses a run after the first,
+    /// the error comes with the runs that were submitted.
     pub fn start(&self, order: &RunOptions) -> Result<(Vec<Run>, Option<Error>)> {
         let planned = self.plan(order)?;
         self.require_accounts(&planned)?;
@@ -153,17 +161,23 @@ impl<'a> Workspace<'a> {
             ))
             .hint("run this on the cluster, or add `--dry-run` to see the script"));
         }
-        self.require_profilers(order, &planned)?;
+        self.require_profilers(&planned)?;
         let folder = self.runs_folder();
         let mut builder = self.builder(BuildMode::Build)?.with_git_state();
         builder.note_runs_folder(&folder)?;
         let project = runs_of(&self.recipe.root, &self.config, Some(&folder));
         let mut composer = Composer::new(self, order, builder);
         composer.build(&planned)?;
-        let lock = Runs::lock(&folder)?;
-        let drafts = composer.drafts(&planned, &project)?;
-        self.vet(&drafts, &planned, &composer, order)?;
+        let first_number = project.next_number(&folder);
+        let mut drafts = composer.drafts(&planned, first_number)?;
+        composer.require_sound(&drafts, &planned)?;
         submit::announce(self, drafts.iter().map(|draft| &draft.record), false);
+        let lock = Runs::lock(&folder)?;
+        // Another call may have taken the numbers. Drafting again is quick, since nothing is looked up twice.
+        let free_number = project.next_number(&folder);
+        if free_number != first_number {
+            drafts = composer.drafts(&planned, free_number)?;
+        }
         composer.builder.note_held(drafts.iter().flat_map(|draft| &draft.record.holds))?;
         let runs = create::create(&composer, drafts, project.checkout)?;
         drop((lock, composer));

@@ -8,7 +8,6 @@ use super::{Draft, PlannedPoint, Workspace};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Context, Error, Result};
 use crate::job::{names, pack_script};
-use crate::record::Record;
 use crate::shape::{Cost, Request, Shape, TimeLimit};
 
 impl Workspace<'_> {
@@ -45,10 +44,8 @@ impl Workspace<'_> {
             drafts[drafts.len() - 1].record.id,
             self.recipe.name
         );
-        let options = super::options::for_batch(
-            &Record { request, ..drafts[0].record.clone() },
-            Some(names::PACK_OUTPUT),
-        );
+        let options =
+            super::draft::batch_options(&drafts[0].record, &request, Some(names::PACK_OUTPUT));
         let script = pack_script(&title, &options, &leader, sortie);
         let file = |name: &str, text| Input::new(leader.join(name), name.into(), Kind::Own(text));
         drafts[0]

@@ -3,19 +3,20 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::profiler_choice::Candidates;
 use super::{RunOptions, Workspace};
 use crate::build::{BuildTarget, without_dated_gpus};
 use crate::diagnostic::text::{count, quoted_list};
 use crate::diagnostic::{Error, Result, console};
 use crate::node::Backend;
+use crate::profiler::Candidates;
 use crate::recipe::{Job, Point, RecipeView, Sweep};
 use crate::shape::{Request, Shape};
 
+/// One point of a job, with the request and the toolchain that the site gives it.
 pub struct PlannedPoint {
     pub point: Point,
     pub job: Job,
-    /// Shared by the points that have one shape.
+    /// The points that have one shape share this.
     pub target: Rc<BuildTarget>,
     pub profilers: Candidates,
 }
@@ -25,7 +26,7 @@ impl Workspace<'_> {
         self.recipe.view(backend, &self.site.lineage)
     }
 
-    /// Also those that only the default backend's `[on.*]` table has.
+    /// The recipe's jobs, with those that only the default backend's `[on.*]` table has.
     pub fn job_names(&self) -> Result<Vec<String>> {
         let view = self.view(None)?;
         let default = || {

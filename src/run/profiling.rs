@@ -1,34 +1,123 @@
-//! `run --profiler`: the options and the ranks that a job's tool gets.
+//! `run --profiler`: finds the tool that each job gets, and the software that brings it.
 
 use std::path::Path;
 
-use indexmap::IndexMap;
-
-use super::PlannedPoint;
 use super::compose::Composer;
-use super::container::Contained;
 use super::subject::Subject;
+use super::{PlannedPoint, ProjectBuilder, RunOptions, Workspace};
 use crate::binary::Loader;
-use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result};
+use crate::build::{BuildMode, BuildTarget, Software};
+use crate::container::Container;
+use crate::diagnostic::text::{count, quoted_list};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::Word;
-use crate::job::{Profiler, Profiling, RUN_STEP};
-use crate::recipe::ProfilerArgs;
+use crate::job::Launcher;
+use crate::profiler::{Candidates, Profiler, ProfilerCall, Profiling};
+use crate::recipe::Job;
+
+impl Workspace<'_> {
+    /// Gives the jobs that were asked for their profilers, and the software that those come with.
+    pub(super) fn add_profilers(
+        &self,
+        order: &RunOptions,
+        planned: &mut [PlannedPoint],
+    ) -> Result<()> {
+        let Some(wanted) = &order.profiler else { return Ok(()) };
+        let folders = [
+            self.config.sites_dir().with_file_name("profilers"),
+            self.recipe.root.join("profilers"),
+        ];
+        let all = Candidates::among(Profiler::all(&folders)?, wanted)?;
+        let last = planned.last().map(|point| point.job.name.clone());
+        let mut inspector = self.builder(BuildMode::Inspect)?;
+        for PlannedPoint { job, target, profilers, .. } in planned {
+            if !order.jobs.contains(&job.name) && last.as_ref() != Some(&job.name) {
+                continue;
+            }
+            let gpus = Vec::from_iter(target.gpus().into_iter().filter(|_| target.uses_gpus()));
+            *profilers = all.for_job(&job.name, target.toolchain.backend, &gpus)?;
+            let (best, packages) = (&profilers.suitable[0], target.view.packages()?);
+            let is_offered = |name: &&String| {
+                packages.has(name) || target.toolchain.provides.contains_key(*name)
+            };
+            let offered = profilers.suitable.iter().flat_map(|it| &it.names).find(is_offered);
+            job.also_use(offered, &best.modules);
+            // A toolchain's own copy is likelier to suit it than the site's module is.
+            if offered.is_none()
+                && job.image().is_none()
+                && let Some(modules) =
+                    self.site.lineage.iter().rev().find_map(|site| best.modules_at.get(site))
+                && (built_so_far(&mut inspector, job, target)
+                    .and_then(|software| software.environment()))
+                .is_none_or(|environment| profilers.installed(&environment).is_none())
+            {
+                job.also_use(None, modules);
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a tool that is missing or may not measure, before a long build.
+    pub(super) fn require_profilers(&self, planned: &[PlannedPoint]) -> Result<()> {
+        let profiled = planned.iter().filter(|point| !point.profilers.suitable.is_empty());
+        // Where a job with an image or a PATH of its own finds the tool is known only later.
+        let mut profiled = Vec::from_iter(
+            profiled.filter(|it| it.job.image().is_none() && !it.job.env.0.contains_key("PATH")),
+        );
+        if profiled.is_empty() {
+            return Ok(());
+        }
+        profiled.dedup_by(|a, b| a.has_software_of(b));
+        let (mut inspector, mut doubt) = (self.builder(BuildMode::Inspect)?, None);
+        for PlannedPoint { job, target, profilers, .. } in profiled {
+            let Some(software) = built_so_far(&mut inspector, job, target) else { continue };
+            let Some(environment) = software.environment() else { continue };
+            let is_packaged =
+                profilers.names().iter().any(|(_, name)| job.needs.iter().any(|it| it == name));
+            let unbuilt = software.packages.iter().filter(|it| it.built && !it.node.is_project);
+            let unbuilt = Vec::from_iter(unbuilt.map(|package| &package.node.name));
+            match profilers.installed(&environment) {
+                // Compute nodes may allow what a login node does not.
+                Some(_) if self.site.has_slurm() => {}
+                Some((profiler, _)) => profiler.denial(&environment).map_or(Ok(()), Err)?,
+                None if is_packaged => {}
+                None if unbuilt.is_empty() => return Err(profilers.missing()),
+                None => {
+                    let unbuilt = quoted_list(unbuilt);
+                    let hint = format!("the run stops after the build, unless {unbuilt} brings it");
+                    doubt = Some(profilers.missing().hint(hint));
+                }
+            }
+        }
+        doubt.iter().for_each(console::warn);
+        Ok(())
+    }
+}
+
+/// The job's software as far as it is built. An error here is left for the build to report.
+fn built_so_far(
+    inspector: &mut ProjectBuilder,
+    job: &Job,
+    target: &BuildTarget,
+) -> Option<Software> {
+    inspector.provide(target, &job.needs, &job.modules, &job.document).ok_or_log()
+}
 
 impl Composer<'_> {
+    /// `launcher` starts the command, whose first word is `program`.
     pub(super) fn profiling(
         &mut self,
         subject: &Subject,
-        launcher: &[Word],
+        launcher: &Launcher,
         program: &Word,
-        container: Option<&Contained>,
+        container: Option<&Container>,
     ) -> Result<Option<Profiling>> {
         let PlannedPoint { job, target, profilers, .. } = subject.planned;
         let Some((profiler, tool)) = self.installed_profiler(subject, container)? else {
             return Ok(None);
         };
-        let (chosen, ranks) = (&self.order.profiled_ranks, target.request.ranks);
-        let ranks = if job.launches() { ranks } else { 1 };
+        let chosen = &self.order.profiled_ranks;
+        let ranks = if job.launches() { target.request.ranks } else { 1 };
         if let Some(absent) = chosen.iter().find(|range| range.first >= ranks) {
             let has = count(ranks, "rank");
             return Err(Error::new(format!("a job of {has} has no rank {}", absent.first))
@@ -42,28 +131,24 @@ impl Composer<'_> {
             .hint("leave `--profiler-ranks` out, or use `--ranks 1`"));
         }
         if profiler.reruns && ranks > 1 {
-            self.warn_once(
-                &Error::new(format!(
-                    "`{tool}` may run each rank several times, which MPI may refuse"
-                ))
-                .hint("if the job hangs or fails in MPI_Init, use `--ranks 1`"),
-            );
+            let message = format!("`{tool}` may run each rank several times, which MPI may refuse");
+            let hint = "if the job hangs or fails in MPI_Init, use `--ranks 1`";
+            self.warnings.warn_once(&Error::new(message).hint(hint));
         }
         self.warn_of_missing_lines(subject, program);
-        let mut args = profiler.usual_args(target.toolchain.backend);
+        let mut call = ProfilerCall::new(profiler, tool, target.toolchain.backend);
         if let Some(own) = &job.profiler_args {
-            let reading = ArgsReading { subject, profiler, known_names: &profilers.known_names };
-            reading
-                .apply(own, RUN_STEP, &mut args)
+            call.use_args(own, subject.filling(), profilers)
                 .map_err(|error| error.at(job.document.locate(&["profiler_args"])))?;
         }
-        let launcher = if job.launches() { launcher } else { &[] };
-        let mut profiling = profiler.profiling(tool, &args, chosen, launcher);
-        container.inspect(|container| container.take_in(&mut profiling));
-        Ok(Some(profiling))
+        Ok(Some(call.profiling(
+            chosen,
+            &launcher.rank_variables(),
+            container.map(|it| &it.profiler),
+        )))
     }
 
-    /// A build with flags of its own may not have taken the `-g`.
+    /// A build with flags of its own may have left out the `-g`.
     fn warn_of_missing_lines(&mut self, subject: &Subject, program: &Word) {
         let (environment, software) = (&subject.stack.environment, &subject.stack.software);
         if let Some((environment, project)) = environment.as_ref().zip(software.project())
@@ -72,21 +157,21 @@ impl Composer<'_> {
             && Loader::new(Path::new("/"), environment).lacks_debug_info(&path)
         {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            self.warn_once(
+            self.warnings.warn_once(
                 &Error::new(format!("`{name}` has no debug information, so its profile has no source lines"))
                     .hint("let the build use $CFLAGS, $CXXFLAGS or $FFLAGS, which hold `-g`, and not strip the program"),
             );
         }
     }
 
-    /// The first candidate that is there, and the name that it has here.
+    /// The first candidate that is installed, and the name that it has here.
     fn installed_profiler<'s>(
         &mut self,
         subject: &'s Subject,
-        container: Option<&Contained>,
+        container: Option<&Container>,
     ) -> Result<Option<(&'s Profiler, &'s str)>> {
         let PlannedPoint { job, profilers, .. } = subject.planned;
-        let names = profilers.names(self.order);
+        let names = profilers.names();
         let (Some(first), Some(mut environment)) =
             (names.first(), subject.stack.environment.clone())
         else {
@@ -95,69 +180,31 @@ impl Composer<'_> {
         if let Some(path) = job.env.0.get("PATH") {
             environment.set("PATH", subject.filling().scalar(path)?.expand(&environment));
         }
-        let on_host = profilers.installed(self.order, &environment);
+        let on_host = profilers.installed(&environment);
         if let Some(container) = container {
             let is_inside =
-                |it: &&(&Profiler, &str)| container.profiler() == Some(&it.0.program(it.1));
+                |it: &&(&Profiler, &str)| container.profiler.program == Some(it.0.program(it.1));
             let found = *names.iter().find(is_inside).unwrap_or(first);
-            // Whether it may measure can be asked only of the host's.
+            // Only the host's own profiler can be asked whether it may measure.
             if on_host.is_none_or(|(_, name)| name != found.1) {
                 return Ok(Some(found));
             }
         }
-        let Some(found) = on_host else {
-            let missing = profilers.missing(self.order);
-            // A dry run has not built the package that may bring it.
-            if !self.builder.is_dry_run() {
-                return Err(missing);
-            }
-            self.warn_once(&missing);
-            return Ok(Some(*first));
+        let is_real = !self.builder.is_dry_run();
+        let (found, obstacle) = match on_host {
+            None if is_real => return Err(profilers.missing()),
+            // A dry run has not built the package that may bring the profiler.
+            None => (*first, Some(profilers.missing())),
+            Some(found) => (found, found.0.denial(&environment)),
         };
-        match found.0.denial(&environment) {
-            Some(denial) if !self.host().is_under_slurm() && !self.builder.is_dry_run() => {
+        match obstacle {
+            // Under Slurm, compute nodes may allow what a login node does not.
+            Some(denial) if is_real && !self.workspace.host().is_under_slurm() => {
                 return Err(denial);
             }
-            // Compute nodes may allow what a login node does not.
-            Some(denial) => self.warn_once(&denial),
+            Some(warning) => self.warnings.warn_once(&warning),
             None => {}
         }
         Ok(Some(found))
-    }
-}
-
-struct ArgsReading<'a> {
-    subject: &'a Subject<'a>,
-    profiler: &'a Profiler,
-    known_names: &'a [String],
-}
-
-impl ArgsReading<'_> {
-    /// Puts `own` in the place of the usual options of `step`, or of the steps that it names.
-    fn apply(
-        &self,
-        own: &ProfilerArgs,
-        step: &str,
-        args: &mut IndexMap<String, String>,
-    ) -> Result<()> {
-        match own {
-            ProfilerArgs::Options(options) => {
-                let words = options.split(self.subject.filling())?;
-                args.insert(step.into(), Vec::from_iter(words.iter().map(Word::quoted)).join(" "));
-            }
-            ProfilerArgs::ByName(table) => {
-                for (key, own) in table {
-                    if args.contains_key(key) {
-                        self.apply(own, key, args)?;
-                    } else if self.profiler.is_named(key) {
-                        self.apply(own, RUN_STEP, args)?;
-                    } else if !self.known_names.contains(key) {
-                        let valid = Vec::from_iter(args.keys().chain(self.known_names));
-                        return Err(Error::unknown("step or profiler", key, valid));
-                    }
-                }
-            }
-        }
-        Ok(())
     }
 }

@@ -1,57 +1,101 @@
-//! The program that a command starts: where it is, and which MPI it is linked to.
+//! Finds the program that a command starts.
 
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
-use indexmap::IndexMap;
-
-use super::inputs::Input;
-use crate::binary;
+use super::compose::Composer;
+use super::inputs::{self, Input, Kind};
+use super::subject::Subject;
 use crate::build::{Software, programs_in};
 use crate::diagnostic::text::quoted_list;
-use crate::diagnostic::{Error, nearest};
-use crate::host::Environment;
-use crate::site::MpiKind;
+use crate::diagnostic::{Error, Result, nearest};
+use crate::host::{Environment, Word};
+use crate::job::ProgramLinkage;
 
-#[derive(Debug, Default)]
-pub struct Linkage {
-    pub libraries: IndexMap<String, Option<PathBuf>>,
-    pub mpi: Option<MpiKind>,
-    pub has_gpu_mpi: bool,
-    /// The program was found, and is no binary.
-    pub is_script: bool,
-}
-
-impl Linkage {
-    /// Empty for a script, or for anything else that cannot be read as a binary.
-    pub fn of(program: &Path, environment: &Environment) -> Self {
-        let Ok(report) = binary::Loader::new(Path::new("/"), environment).inspect_linking(program)
+impl Composer<'_> {
+    /// Makes sure that the job will find the command's program, and reads what that is linked to.
+    pub(super) fn find_program(
+        &mut self,
+        subject: &Subject,
+        command: &mut [Word],
+        inputs: &mut Vec<Input>,
+    ) -> Result<Rc<ProgramLinkage>> {
+        let (job, software) = (&subject.planned.job, &subject.stack.software);
+        let (Some(environment), Some(name)) = (&subject.stack.environment, command[0].as_literal())
         else {
-            return Self { is_script: true, ..Self::default() };
+            return Ok(Rc::default());
         };
-        let kind = |mpi: &binary::LinkedMpi| mpi.abi.parse().ok();
-        Self {
-            mpi: report.mpi.first().and_then(kind),
-            has_gpu_mpi: report.gpu_mpi.is_some(),
-            is_script: false,
-            libraries: report
-                .libraries
-                .into_iter()
-                .map(|library| (library.name, library.path))
-                .collect(),
+        // In a container, only a relative path means a file of the host.
+        if job.image().is_some() && (name.starts_with('/') || !name.contains('/')) {
+            return Ok(Rc::default());
+        }
+        let path = match locate(name, inputs, software, environment, self.base_of_command()) {
+            ProgramLocation::Nowhere => {
+                return self.report_missing(subject, name).map(|()| Rc::default());
+            }
+            ProgramLocation::At(path) => path,
+            ProgramLocation::Beside(path) if self.is_standalone && self.order.is_ad_hoc() => path,
+            ProgramLocation::Beside(path) if !self.is_standalone => {
+                command[0] = self.take_along(&path, inputs);
+                path
+            }
+            ProgramLocation::Built(path) | ProgramLocation::Beside(path) => {
+                command[0] = Word::path(&path);
+                path
+            }
+        };
+        let key = (path, environment.get("LD_LIBRARY_PATH").map(str::to_owned));
+        let read = |(path, _): &(PathBuf, _)| Rc::new(ProgramLinkage::of(path, environment));
+        Ok(Rc::clone(self.linkages.entry(key).or_insert_with_key(read)))
+    }
+
+    /// The name by which the job finds the user's file `program`. A script becomes one of `inputs`.
+    /// A binary stays where it is, since it may find its libraries by its own place.
+    fn take_along(&self, program: &Path, inputs: &mut Vec<Input>) -> Word {
+        let script = Input::new(program.to_owned(), PathBuf::new(), Kind::Copy);
+        let copy = inputs::arrange(vec![script], &self.workspace.recipe.root)
+            .ok()
+            .map(|mut it| it.remove(0));
+        match copy.filter(|copy| {
+            !crate::binary::is_elf(program) && inputs.iter().all(|it| it.to != copy.to)
+        }) {
+            Some(copy) => {
+                let name = Word::path(&copy.to).prefixed("./");
+                inputs.push(copy);
+                name
+            }
+            None => Word::path(program),
         }
     }
 
-    pub fn links_pmix(&self) -> bool {
-        self.libraries.keys().any(|name| name.starts_with("libpmix.so"))
+    /// Fails or warns for the program `name`, unless the job may still find it.
+    fn report_missing(&mut self, subject: &Subject, name: &str) -> Result<()> {
+        let (job, software, is_dry_run) =
+            (&subject.planned.job, &subject.stack.software, self.builder.is_dry_run());
+        // A dry run neither builds nor fills the store.
+        let is_unbuilt = software.packages.iter().any(|package| package.built)
+            || Path::new(name).starts_with(&self.builder.store().root);
+        if (is_dry_run && is_unbuilt) || job.before.is_some() || job.env.0.contains_key("PATH") {
+            return Ok(());
+        }
+        let (error, is_certain) = not_found(name, software, self.base_of_command());
+        let error = error.at(job.document.locate(&["command"]).filter(|_| !self.order.is_ad_hoc()));
+        if is_certain && !is_dry_run {
+            return Err(error);
+        }
+        // Compute nodes may have programs that a login node lacks.
+        self.warnings.warn_once(&error);
+        Ok(())
     }
 }
 
+/// Where the program of a command is.
 pub enum ProgramLocation {
     /// The job finds it at this path, or finds its copy.
     At(PathBuf),
-    /// A relative path that means nothing in the run's folder, for a built program.
+    /// It is built, and the command names it by a relative path that means nothing in the run's folder.
     Built(PathBuf),
-    /// The same, for a file of the user's, which must become an input.
+    /// It is a file of the user's, which the command names by such a path.
     Beside(PathBuf),
     Nowhere,
 }
@@ -88,7 +132,7 @@ pub fn locate(
 }
 
 /// The message for a program that was not found, and whether a built one was surely meant.
-pub fn not_found(name: &str, software: &Software, base: &Path) -> (Error, bool) {
+fn not_found(name: &str, software: &Software, base: &Path) -> (Error, bool) {
     let folders = software
         .project()
         .into_iter()

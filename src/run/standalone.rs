@@ -1,10 +1,12 @@
 //! A job as a script that needs no sortie.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use super::compose::Composer;
 use super::inputs::{Input, Kind};
-use super::{RunOptions, Workspace};
+use super::subject::Subject;
+use super::{PlannedPoint, RunOptions, Workspace};
 use crate::build::BuildMode;
 use crate::diagnostic::text::slug;
 use crate::diagnostic::{Error, Result, console};
@@ -45,6 +47,32 @@ impl Workspace<'_> {
             false => self.folder.to_owned(),
         };
         composer.standalone(point, dir)
+    }
+}
+
+impl Composer<'_> {
+    /// The script of the one point that was built, to run in `dir` without sortie.
+    fn standalone(mut self, planned: &PlannedPoint, dir: PathBuf) -> Result<String> {
+        let stack = Rc::clone(&self.stacks[0]);
+        if self.builder.is_dry_run() && stack.software.packages.iter().any(|package| package.built)
+        {
+            console::warn(
+                &Error::new("the script names builds that do not exist yet")
+                    .hint("run `sortie build` on the cluster, and print the script there"),
+            );
+        }
+        if let Some(earlier) = planned.job.depends_on.first() {
+            return Err(Error::new(format!("a script of its own cannot wait for job `{earlier}`"))
+                .at(planned.job.document.locate(&["depends_on"]))
+                .hint("use `sortie run` for a chain"));
+        }
+        let stdin = self.given_stdin(planned, std::slice::from_ref(planned));
+        if stdin.is_some_and(|it| it.is_copy() && !it.is_inherited) {
+            return Err(Error::new("a script cannot read what came through a pipe")
+                .hint("save it in a file, and give that with `<`"));
+        }
+        let subject = Subject::new(planned, &stack, dir, &self.order.arguments, &[])?;
+        Ok(self.draft(subject, self.blank_record(), stdin.filter(|it| !it.is_copy()))?.script())
     }
 }
 

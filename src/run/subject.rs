@@ -4,25 +4,27 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use super::program::Linkage;
 use super::{Draft, PlannedPoint, chain};
 use crate::build::Software;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Environment, Word, shell};
-use crate::job::Setup;
+use crate::job::{ProgramLinkage, Setup};
 use crate::recipe::{CommandLine, Count, Filling, Metric, Placeholders, Scalar};
 use crate::record::Continuation;
 
-/// For a job with a checkpoint that gives no `attempts`.
+/// The attempts of a job with a checkpoint that gives no `attempts`.
 const USUAL_ATTEMPTS: u32 = 10;
 
 /// The software of the points that share a target and its needs.
 pub struct Stack {
+    /// Tells it from the others of the same call.
+    pub number: usize,
     pub software: Software,
-    /// `None` where the modules cannot be loaded.
+    /// The job's variables. This is `None` where the modules cannot be loaded.
     pub environment: Option<Environment>,
 }
 
+/// A run that is being drafted: its point, its software, its folder and its placeholders.
 pub struct Subject<'a> {
     pub planned: &'a PlannedPoint,
     pub stack: &'a Stack,
@@ -30,7 +32,7 @@ pub struct Subject<'a> {
     pub placeholders: Placeholders,
     /// The folders of the runs that must pass first.
     pub dependencies: Vec<PathBuf>,
-    /// From the command line.
+    /// The words after `--` on the command line.
     pub arguments: &'a [String],
 }
 
@@ -89,7 +91,7 @@ impl<'a> Subject<'a> {
         Ok(words)
     }
 
-    pub fn add_variables(&self, linkage: &Linkage, setup: &mut Setup) -> Result<()> {
+    pub fn add_variables(&self, linkage: &ProgramLinkage, setup: &mut Setup) -> Result<()> {
         let (PlannedPoint { job, target, .. }, software) = (self.planned, &self.stack.software);
         let mut defaults =
             vec![("OMP_NUM_THREADS", Word::literal(target.request.cpus_per_rank().to_string()))];

@@ -8,13 +8,12 @@ use indexmap::IndexMap;
 
 use super::compose::Composer;
 use super::inputs::{Input, Kind};
-use super::program::Linkage;
 use super::subject::Subject;
 use crate::build::clean::is_unfinished;
 use crate::build::is_passing;
 use crate::diagnostic::{Result, console};
 use crate::host::{Digest, Environment, Word, files, look, secrets};
-use crate::job::Setup;
+use crate::job::{ProgramLinkage, Setup};
 use crate::record::{Events, Note, Record, Run, WatchKind, Watched};
 
 /// These end a word in a line of bash.
@@ -37,7 +36,6 @@ pub(super) struct Uses<'a> {
     pub commands: &'a [&'a [Word]],
     /// `before` and `after`.
     pub bash: &'a [&'a str],
-    pub templates: &'a str,
     pub setup: &'a Setup,
 }
 
@@ -66,20 +64,26 @@ impl Composer<'_> {
         subject: &Subject,
         uses: &Uses,
         inputs: &[Input],
-        linkage: &Linkage,
+        linkage: &ProgramLinkage,
         record: &mut Record,
     ) -> Result<()> {
-        let Uses { commands, bash, templates, setup } = *uses;
+        let Uses { commands, bash, setup } = *uses;
         let lines = commands.iter().map(|words| Word::command_line(*words));
-        let mut text = Vec::from_iter(lines.chain([setup.for_script(), templates.to_owned()]));
-        text.extend(bash.iter().map(|it| it.to_string()));
+        let mut text = Vec::from_iter(lines.chain([setup.for_script()]));
+        text.extend(
+            bash.iter().copied().chain(super::inputs::templates(inputs)).map(str::to_owned),
+        );
         let (sources, folders) = self.watch_sources(&text.join("\n"))?;
         record.holds.extend(folders);
         record.watched.extend(sources.into_iter().chain(self.watch_data(inputs)));
         if self.workspace.recipe.builtin_job.is_none() {
             record.watched.extend(self.watch_programs(subject, uses, linkage));
         }
-        let words = commands.iter().copied().flatten().chain(setup.values());
+        let words = commands
+            .iter()
+            .copied()
+            .flatten()
+            .chain(setup.assignments().iter().map(|(_, value)| value));
         record.shell_variables = shell_variables(words, self.workspace.environment);
         Ok(())
     }
@@ -98,7 +102,7 @@ impl Composer<'_> {
         &mut self,
         subject: &Subject,
         uses: &Uses,
-        linkage: &Linkage,
+        linkage: &ProgramLinkage,
     ) -> Vec<Watched> {
         let Uses { commands, bash, setup, .. } = *uses;
         let job = &subject.planned.job;

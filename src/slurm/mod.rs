@@ -12,6 +12,7 @@ mod jobs;
 pub mod options;
 mod reasons;
 mod sbatch;
+pub mod script;
 mod state;
 pub mod variable;
 

@@ -1,6 +1,9 @@
 //! The names of the environment variables that Slurm sets or reads, as the manual pages of `sbatch`
 //! and `srun` describe them.
 
+/// The start of the name of most of them.
+pub const PREFIX: &str = "SLURM_";
+
 pub const ACCOUNT: &str = "SLURM_ACCOUNT";
 pub const ARRAY_JOB_ID: &str = "SLURM_ARRAY_JOB_ID";
 pub const ARRAY_TASK_ID: &str = "SLURM_ARRAY_TASK_ID";

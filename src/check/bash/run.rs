@@ -55,6 +55,8 @@ pub struct Trace {
     pub unread: Vec<Text>,
     /// It ends with `exit` or `exec`, before any text that could not be parsed.
     pub exits: bool,
+    /// The shell's state after the last command.
+    pub state: State,
 }
 
 /// Reads a script and those that it starts, within one budget.
@@ -84,7 +86,7 @@ impl<'a> Reader<'a> {
         shell.list(&script.commands);
         let exits = shell.flow == Flow::Exit && !self.is_exhausted();
         shell.run_exit_trap();
-        Trace { exits, ..shell.trace }
+        Trace { exits, state: shell.state, ..shell.trace }
     }
 
     /// The script that the job has written to `path`, or else the one that is there now.

@@ -4,20 +4,21 @@ use std::path::{Component, Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use super::KNOWLEDGE;
+use super::DATA;
 use crate::host::Word;
 use crate::node::Vendor;
 
 /// For each place in the container, what the host puts there.
 pub type Binds = IndexMap<PathBuf, PathBuf>;
 
-/// The image keeps its own: the host's would hide the image's programs and libraries.
+/// The image keeps its own values of these, since the host's would hide the image's programs and libraries.
 const NEVER_CARRIED: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "HOME"];
 /// The kernel's limit on the links in one path.
 const MOST_LINKS: usize = 40;
 
+/// A call of `apptainer exec` or `singularity exec`, up to the image.
 #[derive(Clone)]
-pub struct Start {
+pub struct RuntimeCall {
     pub runtime: String,
     pub gpu: Option<Vendor>,
     pub binds: Binds,
@@ -25,7 +26,7 @@ pub struct Start {
     pub image: PathBuf,
 }
 
-impl Start {
+impl RuntimeCall {
     pub fn words(&self) -> Vec<String> {
         let mut words = vec![self.runtime.clone(), "exec".into()];
         words.extend(match self.gpu {
@@ -91,12 +92,12 @@ pub fn is_for_runtime(variable: &str) -> bool {
     ["APPTAINER", "SINGULARITY"].iter().any(|start| variable.starts_with(start))
 }
 
-/// To stand in front of the runtime in each rank, after the binding has set the rank's variables.
+/// The wrapper in front of the runtime in each rank, after the binding has set the rank's variables.
 ///
 /// A plain variable loses to the image's value, and to `APPTAINER_CLEANENV`; one with the runtime's
 /// prefix does not. But its value is read by a shell, so one that is not plain text stays as it is.
 pub fn carrier<'a>(of_job: impl Iterator<Item = &'a str>) -> Vec<Word> {
-    let starts = &KNOWLEDGE.carried;
+    let starts = &DATA.carried;
     let is_wanted = |name: &&str| {
         !NEVER_CARRIED.contains(name)
             && !is_for_runtime(name)

@@ -11,28 +11,29 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::lent::HostFiles;
-use super::start::{Start, is_for_runtime};
+use super::host_program::HostProgram;
+use super::start::{RuntimeCall, is_for_runtime};
 use super::survey::{MARK, Question};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Command, Environment, wait_for};
 
 /// Without FUSE or setuid, the runtime unpacks the whole image first.
 const TIMEOUT: Duration = Duration::from_secs(1800);
-const SIGN: &str = "SORTIE_SURVEY";
+const TEST_VARIABLE: &str = "SORTIE_SURVEY";
 
 /// What was asked of each container and answered, so that a sweep starts it once.
-pub type Answers = Rc<RefCell<HashMap<(Rc<Setting>, String), String>>>;
+pub type Answers = Rc<RefCell<HashMap<(Rc<ContainerKey>, String), String>>>;
 
 /// All that decides what a container holds.
 #[derive(PartialEq, Eq, Hash)]
-pub struct Setting {
+pub struct ContainerKey {
     words: Vec<String>,
     runtime_variables: Vec<(String, String)>,
 }
 
-pub struct Inside<'a> {
-    setting: Rc<Setting>,
+/// A copy of sortie in a container, which answers questions about its files.
+pub struct ContainerProbe<'a> {
+    container: Rc<ContainerKey>,
     environment: &'a Environment,
     folder: &'a Path,
     image: PathBuf,
@@ -40,26 +41,26 @@ pub struct Inside<'a> {
     running: Option<(Child, Receiver<String>)>,
 }
 
-impl<'a> Inside<'a> {
+impl<'a> ContainerProbe<'a> {
     /// The container starts in `folder`, at the first question that has no answer yet.
     pub fn new(
-        start: &Start,
+        start: &RuntimeCall,
         environment: &'a Environment,
         folder: &'a Path,
         answers: &Answers,
     ) -> Result<Self> {
         let sortie = std::env::current_exe()?;
-        let lent = HostFiles::of("sortie", &sortie, &Environment::of_this_process())?;
+        let own = HostProgram::of("sortie", &sortie, &Environment::of_this_process())?;
         let mut start = start.clone();
-        start.binds.extend(lent.binds);
-        // A library that the image preloads may need a newer C library than the lent one.
+        start.binds.extend(own.binds);
+        // A library that the image preloads may need a newer C library than the host's.
         start.variables.insert("LD_PRELOAD", String::new());
-        start.variables.insert(SIGN, "1".into());
-        let words = [start.words(), lent.words, vec!["supervise".into(), "survey".into()]].concat();
+        start.variables.insert(TEST_VARIABLE, "1".into());
+        let words = [start.words(), own.words, vec!["supervise".into(), "survey".into()]].concat();
         let names = environment.names().filter(|name| is_for_runtime(name));
         let pair = |name: &str| Some((name.to_owned(), environment.raw(name)?.to_owned()));
         Ok(Self {
-            setting: Rc::new(Setting {
+            container: Rc::new(ContainerKey {
                 words,
                 runtime_variables: names.filter_map(pair).collect(),
             }),
@@ -74,7 +75,7 @@ impl<'a> Inside<'a> {
     /// `Question` says which `T` goes with each.
     pub fn ask<T: DeserializeOwned>(&mut self, question: Question) -> Result<Option<T>> {
         let garbled = |error| Error::new(format!("cannot examine the image: {error}"));
-        let key = (Rc::clone(&self.setting), serde_json::to_string(&question).map_err(garbled)?);
+        let key = (Rc::clone(&self.container), serde_json::to_string(&question).map_err(garbled)?);
         let known = self.answers.borrow().get(&key).cloned();
         let answer = known.map_or_else(|| self.exchange(&key.1), Ok)?;
         let read = serde_json::from_str(&answer).map_err(garbled);
@@ -89,7 +90,7 @@ impl<'a> Inside<'a> {
     /// The runtime sets variables right after the image's `99-base.sh`, which a sandbox folder that
     /// was put together by hand may lack.
     pub fn takes_variables(&mut self) -> Result<bool> {
-        Ok(self.ask::<String>(Question::Variable(SIGN.into()))?.is_some())
+        Ok(self.ask::<String>(Question::Variable(TEST_VARIABLE.into()))?.is_some())
     }
 
     fn exchange(&mut self, question: &str) -> Result<String> {
@@ -97,24 +98,24 @@ impl<'a> Inside<'a> {
         let (child, lines) = self.running.insert(running);
         // If the container is gone, what it printed says why.
         let _ = child.stdin.as_mut().map(|pipe| writeln!(pipe, "{question}"));
-        let mut said = String::new();
+        let mut printed = String::new();
         while let Ok(line) = lines.recv_timeout(TIMEOUT) {
             if let Some(answer) = line.strip_prefix(MARK) {
                 return Ok(answer.into());
             }
-            said += &(line + "\n");
+            printed += &(line + "\n");
         }
         let _ = child.kill();
-        let (runtime, image) = (&self.setting.words[0], self.image.display());
+        let (runtime, image) = (&self.container.words[0], self.image.display());
         Err(Error::new(format!("`{runtime}` cannot start {image}"))
-            .quoting(said)
+            .quoting(printed)
             .hint("check that it is an image, and that each folder to be bound exists")
             .hint("if only compute nodes may start containers, set `container.compute_nodes_only` in the site's profile"))
     }
 
     fn start(&self) -> Result<(Child, Receiver<String>)> {
         let (reader, writer) = std::io::pipe()?;
-        let words = &self.setting.words;
+        let words = &self.container.words;
         let child = Command::new(&words[0], self.environment)
             .args(&words[1..])
             .dir(self.folder)
@@ -132,7 +133,7 @@ impl<'a> Inside<'a> {
     }
 }
 
-impl Drop for Inside<'_> {
+impl Drop for ContainerProbe<'_> {
     fn drop(&mut self) {
         if let Some((child, _)) = &mut self.running {
             drop(child.stdin.take());

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::KNOWLEDGE;
-use super::survey::{Loading, Misfit, MpiInside};
+use super::DATA;
+use super::survey::{LoadedProgram, MpiInside, UnsuitedCode};
 use crate::binary::Loader;
 use crate::check::Rule;
 use crate::diagnostic::{Finding, Severity};
@@ -42,15 +42,15 @@ pub fn other_series(mpi: &MpiInside, of_host: &Path) -> Option<Finding> {
         .then(|| finding(Rule::MixedMpi, false, message, fix.into()))
 }
 
-pub fn libraries(loading: &Loading, is_grafted: bool, has_gpus: bool) -> Option<Finding> {
+pub fn libraries(loading: &LoadedProgram, has_host_mpi: bool, has_gpus: bool) -> Option<Finding> {
     // Another loader has other rules, and the host's MPI cannot run under it.
-    let is_foreign = |name: &&String| KNOWLEDGE.other_loaders.iter().any(|it| name.contains(it));
+    let is_foreign = |name: &&String| DATA.other_loaders.iter().any(|it| name.contains(it));
     if let Some(loader) = loading.libraries.keys().find(is_foreign) {
         let message = format!("the program is loaded by {loader}, and the host's MPI needs glibc");
         let fix = format!("build the image on a system with glibc, or {OWN_MPI}");
-        return is_grafted.then(|| finding(Rule::MissingLibrary, true, message, fix));
+        return has_host_mpi.then(|| finding(Rule::MissingLibrary, true, message, fix));
     }
-    let fix = match is_grafted {
+    let fix = match has_host_mpi {
         true => format!("build the image on a system as new as the host's, or {OWN_MPI}"),
         false => "add it to the image, or build the program on the image's system".into(),
     };
@@ -60,18 +60,18 @@ pub fn libraries(loading: &Loading, is_grafted: bool, has_gpus: bool) -> Option<
     Some(finding(Rule::MissingLibrary, is_fatal, message, fix))
 }
 
-pub fn gpu_code(misfit: Misfit, gpu: &GpuModel) -> Finding {
+pub fn gpu_code(unsuited: UnsuitedCode, gpu: &GpuModel) -> Finding {
     let message = format!(
         "{} in the image has code for {}, and {} kernels of it cannot run on the {} ({})",
-        misfit.file.display(),
-        misfit.targets,
-        if misfit.is_fatal { "the" } else { "some or all" },
+        unsuited.file.display(),
+        unsuited.targets,
+        if unsuited.is_fatal { "the" } else { "some or all" },
         gpu.title,
         gpu.arch
     );
     finding(
         Rule::WrongGpuArch,
-        misfit.is_fatal,
+        unsuited.is_fatal,
         message,
         format!("build the image for {}", gpu.arch),
     )

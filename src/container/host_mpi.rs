@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use super::KNOWLEDGE;
-use super::inside::Inside;
+use super::DATA;
+use super::inside::ContainerProbe;
 use super::start::Binds;
 use super::survey::Question;
 use crate::binary::Loader;
@@ -16,6 +16,7 @@ use crate::job::MpiInUse;
 /// Where the host's libraries appear in the container.
 const FOLDER: &str = "/.sortie-mpi";
 
+/// What it takes to put the host's MPI in the place of the image's.
 #[derive(Default)]
 pub struct MpiSwap {
     /// The host's MPI library.
@@ -26,8 +27,9 @@ pub struct MpiSwap {
     pub loaded: Vec<String>,
 }
 
+/// The host's MPI, as its libraries are found.
 pub struct HostMpi {
-    /// With the MPI's folders on the library path.
+    /// The job's environment, with the MPI's folders on the library path.
     environment: Environment,
     /// What its wrapper links, each as `libNAME.so`.
     linked: Vec<String>,
@@ -37,7 +39,7 @@ impl HostMpi {
     pub fn of(mpi: &MpiInUse, host: &Environment) -> Self {
         let flags = Word::join(&mpi.libs, " ").expand(host);
         let after = |start| flags.split_whitespace().filter_map(move |it| it.strip_prefix(start));
-        let known = KNOWLEDGE.host_folders.iter().map(|folder| Word::parse(folder));
+        let known = DATA.host_folders.iter().map(|folder| Word::parse(folder));
         let folders: Vec<String> = (known.filter(|it| it.unset_variable(host).is_none()))
             .map(|folder| folder.expand(host))
             .chain(after("-L").chain(host.get("LD_LIBRARY_PATH")).map(str::to_owned))
@@ -51,7 +53,7 @@ impl HostMpi {
         Loader::new(Path::new("/"), &self.environment)
     }
 
-    /// The file of one of `names`. That which its wrapper links comes first: another may belong to
+    /// The file of one of `names`. The one that the wrapper links comes first, since another may belong to
     /// another MPI.
     pub fn any_of(&self, names: &[String]) -> Option<PathBuf> {
         self.find(names)?.canonicalize().ok()
@@ -62,27 +64,27 @@ impl HostMpi {
         names.iter().filter(is_linked).chain(names).find_map(|name| self.loader().find(name))
     }
 
-    /// `linked` are the program's libraries in the image. `None` if the host has no library of
+    /// `linked` are the program's libraries in the image. Returns `None` if the host has no library of
     /// MPICH's ABI.
-    pub fn graft(
+    pub fn swap(
         &self,
-        inside: &mut Inside,
+        inside: &mut ContainerProbe,
         linked: &IndexMap<String, Option<PathBuf>>,
         has_gpus: bool,
     ) -> Result<Option<MpiSwap>> {
-        let main_names = &KNOWLEDGE.replaced[0];
+        let main_names = &DATA.replaced[0];
         let Some(library) = self.find(main_names) else { return Ok(None) };
-        let mut graft =
+        let mut swap =
             MpiSwap { library, loaded: vec![main_names[0].clone()], ..MpiSwap::default() };
         let mut starts = Vec::new();
-        for names in &KNOWLEDGE.replaced {
+        for names in &DATA.replaced {
             let Some(library) = self.find(names) else { continue };
             for name in names {
-                graft.binds.insert(Path::new(FOLDER).join(name), library.clone());
-                // Also over the image's file, which an RPATH would find first.
+                swap.binds.insert(Path::new(FOLDER).join(name), library.clone());
+                // It is also bound over the image's file, which an RPATH would find first.
                 if let Some(own) = linked.get(name).cloned().flatten().or(inside.library(name)?) {
                     let own: Option<PathBuf> = inside.ask(Question::Real(own))?;
-                    graft.binds.extend(own.map(|own| (own, library.clone())));
+                    swap.binds.extend(own.map(|own| (own, library.clone())));
                 }
             }
             starts.push(library);
@@ -94,22 +96,22 @@ impl HostMpi {
             && let Some(library) = self.loader().find(&name)
         {
             let own = format!("{FOLDER}/{name}");
-            graft.variables.push(("LD_PRELOAD", before(&own, self.environment.get("LD_PRELOAD"))));
-            graft.binds.insert(own.into(), library.clone());
-            graft.loaded.push(name);
+            swap.variables.push(("LD_PRELOAD", before(&own, self.environment.get("LD_PRELOAD"))));
+            swap.binds.insert(own.into(), library.clone());
+            swap.loaded.push(name);
             starts.push(library);
         }
-        self.add_dependencies(starts, &mut graft.binds, inside)?;
+        self.add_dependencies(starts, &mut swap.binds, inside)?;
         let own: Option<String> = inside.ask(Question::Variable("LD_LIBRARY_PATH".into()))?;
-        graft.variables.push(("LD_LIBRARY_PATH", before(FOLDER, own.as_deref())));
-        Ok(Some(graft))
+        swap.variables.push(("LD_LIBRARY_PATH", before(FOLDER, own.as_deref())));
+        Ok(Some(swap))
     }
 
     fn add_dependencies(
         &self,
         mut files: Vec<PathBuf>,
         binds: &mut Binds,
-        inside: &mut Inside,
+        inside: &mut ContainerProbe,
     ) -> Result<()> {
         while let Some(file) = files.pop() {
             let mut left_out = Vec::new();
@@ -120,14 +122,14 @@ impl HostMpi {
                     continue;
                 }
                 let is_among = |starts: &[String]| starts.iter().any(|it| name.starts_with(it));
-                if is_among(&KNOWLEDGE.never_bound)
+                if is_among(&DATA.never_bound)
                     || left_out.contains(&library.needed_by)
-                    || (is_among(&KNOWLEDGE.image_first) && inside.library(&name)?.is_some())
+                    || (is_among(&DATA.image_first) && inside.library(&name)?.is_some())
                 {
                     left_out.push(path);
                     continue;
                 }
-                let companions = KNOWLEDGE.companions.iter().filter(|it| name.starts_with(it.0));
+                let companions = DATA.companions.iter().filter(|it| name.starts_with(it.0));
                 for companion in companions.flat_map(|(_, all)| all) {
                     let Ok(folder) = path.with_file_name("").join(companion).canonicalize() else {
                         continue;

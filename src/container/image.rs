@@ -3,17 +3,18 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::start::is_for_runtime;
-use super::{KNOWLEDGE, definition};
-use crate::build::{BuildMode, Builder};
+use super::{DATA, definition};
+use crate::build::Builder;
 use crate::diagnostic::{Error, Result, console};
 use crate::host::{Command, Digest, Environment, Lock, Readers, Word, files, readers};
-use crate::run::{PlannedPoint, Workspace};
+use crate::recipe::Recipe;
+use crate::site::Site;
 
-/// In the store.
+/// The folder of the store that holds the images which sortie makes.
 const IMAGES: &str = "images";
 const LARGEST_DEFINITION: u64 = 1 << 20;
 
+/// An image on disk, or the place where it will be once it is made.
 pub struct Image {
     pub path: PathBuf,
     /// The address or definition file that it is made from.
@@ -22,10 +23,30 @@ pub struct Image {
     readers: Readers,
 }
 
-impl Image {
-    /// A bare name may also be one of the centre's images.
-    pub fn named(written: &Word, workspace: &Workspace, builder: &Builder) -> Result<Self> {
-        let Workspace { recipe, site, environment, folder, .. } = workspace;
+/// The places from which a job's image may be named.
+pub struct ImageSearch<'a> {
+    pub recipe: &'a Recipe,
+    pub site: &'a Site,
+    pub environment: &'a Environment,
+    /// The user's working folder.
+    pub folder: &'a Path,
+}
+
+impl ImageSearch<'_> {
+    /// The site's runtime, or else the one that is installed.
+    pub fn runtime(&self, environment: Option<&Environment>) -> Result<String> {
+        let named = self.site.container.as_ref().and_then(|own| own.runtime.as_deref());
+        let mut names = named.into_iter().chain(["apptainer", "singularity"]);
+        let found = names.find(|name| environment.is_none_or(|it| it.which(name).is_some()));
+        found.map(str::to_owned).ok_or_else(|| {
+            Error::new("neither `apptainer` nor `singularity` is on the path")
+                .hint("install one, or add its module to the job's `modules`")
+        })
+    }
+
+    /// The image that `written` names. A bare name may also be one of the centre's images.
+    pub fn image(&self, written: &Word, builder: &Builder) -> Result<Image> {
+        let Self { recipe, site, environment, folder } = self;
         let locate = |written: &Word| {
             let (own, text) =
                 (recipe.resolve_path(written, environment), written.expand(environment));
@@ -43,18 +64,18 @@ impl Image {
             }
             let readers = sources.iter().map(|it| Readers::of(it)).fold(Readers::All, Readers::and);
             let path = builder.store().root.join(IMAGES).join(digest.short() + ".sif");
-            Ok(Self { path, origin: Some(origin), readers })
+            Ok(Image { path, origin: Some(origin), readers })
         };
         let text = written.expand(environment);
         let (transport, rest) = text.split_once(':').unwrap_or_default();
-        if KNOWLEDGE.archives.iter().any(|known| known == transport) {
+        if DATA.archives.iter().any(|known| known == transport) {
             let rest = rest.strip_prefix("//").unwrap_or(rest);
             // A tag may follow the path.
             let (path, tag) = rest.split_at(rest.find(':').unwrap_or(rest.len()));
             let path = locate(&Word::literal(path));
             return match path.exists() {
                 true => made(format!("{transport}:{}{tag}", path.display()), &[path]),
-                false => Ok(Self { path, origin: None, readers: Readers::All }),
+                false => Ok(Image { path, origin: None, readers: Readers::All }),
             };
         }
         if rest.starts_with("//") {
@@ -68,9 +89,11 @@ impl Image {
             sources.push(path.clone());
             return made(path.display().to_string(), &sources);
         }
-        Ok(Self { path, origin: None, readers: Readers::All })
+        Ok(Image { path, origin: None, readers: Readers::All })
     }
+}
 
+impl Image {
     pub fn missing(&self) -> Error {
         match &self.origin {
             Some(origin) => Error::new(format!("no image has been made of {origin} yet"))
@@ -86,7 +109,7 @@ impl Image {
         let work = self.path.with_extension("making");
         let _lock = Lock::acquire(&self.path.with_extension("lock"), origin)?;
         if !self.path.exists() {
-            // Whatever is there, an interrupted attempt left.
+            // An interrupted attempt may have left files there.
             files::remove(&work)?;
             readers::create_private(&work)?;
             let unfinished = files::temporary_beside(&work.join("image"));
@@ -147,46 +170,5 @@ fn state_of(source: &Path, builder: &Builder) -> Result<String> {
         _ if file.is_dir() => builder.fingerprint(source),
         ..=LARGEST_DEFINITION if file.is_file() => Digest::of_file(source),
         length => Ok(format!("{length} {} {}", file.mtime(), file.mtime_nsec())),
-    }
-}
-
-impl Workspace<'_> {
-    /// The site's runtime, or else the one that is installed.
-    pub(super) fn runtime(&self, environment: Option<&Environment>) -> Result<String> {
-        let named = self.site.container.as_ref().and_then(|own| own.runtime.as_deref());
-        let mut names = named.into_iter().chain(["apptainer", "singularity"]);
-        let found = names.find(|name| environment.is_none_or(|it| it.which(name).is_some()));
-        found.map(str::to_owned).ok_or_else(|| {
-            Error::new("neither `apptainer` nor `singularity` is on the path")
-                .hint("install one, or add its module to the job's `modules`")
-        })
-    }
-
-    /// Pulls or builds the images of the recipe's jobs. Returns each one's origin and file, and
-    /// whether it is new.
-    pub fn fetch_images(&self, planned: &[PlannedPoint]) -> Result<Vec<(String, PathBuf, bool)>> {
-        let mut fetched: Vec<(String, PathBuf, bool)> = Vec::new();
-        let builder = self.builder(BuildMode::DryRun)?;
-        for PlannedPoint { job, .. } in planned {
-            // One that is named by a placeholder is known only to a run.
-            let Some(written) = job.image().filter(|it| !it.contains('{')) else { continue };
-            let image = Image::named(&Word::parse(written), self, &builder)?;
-            let is_unseen = fetched.iter().all(|(_, path, _)| *path != image.path);
-            let Some(origin) = image.origin.as_ref().filter(|_| is_unseen) else { continue };
-            let is_new = !image.path.exists();
-            if is_new {
-                let modules = crate::modules::ModuleList {
-                    names: job.modules.0.clone(),
-                    ..Default::default()
-                };
-                let mut environment = modules.load(self.environment, &job.document)?.environment;
-                for (name, value) in job.env.0.iter().filter(|(name, _)| is_for_runtime(name)) {
-                    environment.set(name, Word::parse(&value.to_string()).expand(&environment));
-                }
-                image.make(origin, &self.runtime(Some(&environment))?, &environment)?;
-            }
-            fetched.push((origin.clone(), image.path.clone(), is_new));
-        }
-        Ok(fetched)
     }
 }

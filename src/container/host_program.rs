@@ -8,29 +8,30 @@ use crate::binary::Loader;
 use crate::diagnostic::Result;
 use crate::host::Environment;
 
-pub struct HostFiles {
+/// A program of the host, as the container gets it.
+pub struct HostProgram {
     pub binds: Binds,
     /// What starts it in the container.
     pub words: Vec<String>,
 }
 
-impl HostFiles {
+impl HostProgram {
     pub fn of(name: &str, program: &Path, environment: &Environment) -> Result<Self> {
         let folder = PathBuf::from(format!("/.sortie-{name}"));
         let text = |path: &Path| path.display().to_string();
-        let mut lent = Self { binds: Binds::new(), words: Vec::new() };
+        let mut own = Self { binds: Binds::new(), words: Vec::new() };
         let environment = environment.without(|name| name == "LD_PRELOAD");
         for library in Loader::new(Path::new("/"), &environment).libraries(program)? {
             let Some(path) = library.path else { continue };
             let place = folder.join(Path::new(&library.name).file_name().unwrap_or_default());
             // The loader is asked for by its path, and is the last in the list.
             if library.name.starts_with('/') {
-                lent.words = vec![text(&place), "--library-path".into(), text(&folder)];
+                own.words = vec![text(&place), "--library-path".into(), text(&folder)];
             }
-            lent.binds.insert(place, path);
+            own.binds.insert(place, path);
         }
-        lent.words.push(text(&folder.join(name)));
-        lent.binds.insert(folder.join(name), program.into());
-        Ok(lent)
+        own.words.push(text(&folder.join(name)));
+        own.binds.insert(folder.join(name), program.into());
+        Ok(own)
     }
 }

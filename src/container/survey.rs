@@ -2,7 +2,6 @@
 //!
 //! It sees what the job will see, whichever runtime mounted whichever kind of image.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io::{BufRead, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -12,17 +11,18 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use walkdir::WalkDir;
 
-use super::KNOWLEDGE;
+use super::DATA;
 use crate::binary::{BinaryReport, GpuFit, Loader};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Environment, glob};
 
 /// Starts the line of an answer. The runtime and the image's start-up scripts print lines too.
 pub const MARK: &str = "sortie-answer ";
-/// For an interpreter's modules, of which an image may have thousands.
+/// The time for searching an interpreter's modules, of which an image may have thousands.
 const SEARCH_TIME: Duration = Duration::from_secs(20);
 const NEWEST_SONAME: u32 = 20;
 
+/// A question about the image. Each comment gives the type of the answer.
 #[derive(Serialize, Deserialize)]
 pub enum Question {
     /// `Option<String>`
@@ -35,17 +35,17 @@ pub enum Question {
     AnyVersion(String),
     /// `Option<PathBuf>`, without links.
     Real(PathBuf),
-    /// `Option<Loading>` of a program, if it is a binary.
+    /// `Option<LoadedProgram>` of a program, if it is a binary.
     Linked(PathBuf),
-    /// `Option<Loading>` of those of these libraries that the image has.
+    /// `Option<LoadedProgram>` of those of these libraries that the image has.
     Named(Vec<String>),
-    /// `Option<Misfit>`
+    /// `Option<UnsuitedCode>`
     GpuCode { program: PathBuf, arch: String },
 }
 
 /// What the image's loader would do.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Loading {
+pub struct LoadedProgram {
     pub libraries: IndexMap<String, Option<PathBuf>>,
     pub mpi: Option<MpiInside>,
     pub has_gpu_mpi: bool,
@@ -55,18 +55,19 @@ pub struct Loading {
     pub missing: Option<String>,
 }
 
+/// The MPI library of an image.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct MpiInside {
     pub name: String,
     pub abi: String,
     pub library: String,
-    /// Without links.
+    /// The real path of the library.
     pub file: Option<PathBuf>,
 }
 
 /// A file whose GPU code does not suit a GPU.
 #[derive(Serialize, Deserialize)]
-pub struct Misfit {
+pub struct UnsuitedCode {
     pub file: PathBuf,
     pub targets: String,
     /// False where only some kernels lack it, or the program may never load the file.
@@ -89,20 +90,20 @@ pub fn answer(questions: impl BufRead, environment: &Environment) -> Result<()> 
             }
             Question::Real(path) => json!(path.canonicalize().ok()),
             Question::Linked(program) => {
-                json!(loader.inspect_linking(&program).ok().map(Loading::of))
+                json!(loader.inspect_linking(&program).ok().map(LoadedProgram::of))
             }
             Question::Named(mut names) => {
                 names.retain(|name| loader.find(name).is_some());
-                json!(loader.inspect_named(&names).ok().map(Loading::of))
+                json!(loader.inspect_named(&names).ok().map(LoadedProgram::of))
             }
-            Question::GpuCode { program, arch } => json!(misfit(&loader, &program, &arch)),
+            Question::GpuCode { program, arch } => json!(unsuited(&loader, &program, &arch)),
         };
         std::io::stdout().write_all(format!("\n{MARK}{answer}\n").as_bytes())?;
     }
     Ok(())
 }
 
-impl Loading {
+impl LoadedProgram {
     fn of(report: BinaryReport) -> Self {
         let name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
         let unmet = report.unmet_versions.first().map(|unmet| {
@@ -128,8 +129,8 @@ impl Loading {
     }
 }
 
-fn misfit(loader: &Loader, program: &Path, arch: &str) -> Option<Misfit> {
-    let of = |report: &BinaryReport, file: &Path, is_fatal| Misfit {
+fn unsuited(loader: &Loader, program: &Path, arch: &str) -> Option<UnsuitedCode> {
+    let of = |report: &BinaryReport, file: &Path, is_fatal| UnsuitedCode {
         file: file.into(),
         targets: report.targets_of(file),
         is_fatal,
@@ -159,26 +160,10 @@ fn misfit(loader: &Loader, program: &Path, arch: &str) -> Option<Misfit> {
 fn modules_of(program: &Path) -> impl Iterator<Item = PathBuf> {
     let name = program.file_name().unwrap_or_default().to_string_lossy();
     let prefix = program.ancestors().nth(2).unwrap_or(program);
-    let known = KNOWLEDGE.modules.iter().filter(|(interpreter, _)| name.starts_with(*interpreter));
+    let known = DATA.modules.iter().filter(|(interpreter, _)| name.starts_with(*interpreter));
     let patterns = known.flat_map(|(_, patterns)| patterns);
     let folders = Vec::from_iter(patterns.flat_map(|it| glob::matching(&prefix.join(it))));
     (folders.into_iter().flat_map(WalkDir::new).flatten())
         .map(walkdir::DirEntry::into_path)
         .filter(|path| path.extension().is_some_and(|ending| ending == "so"))
-}
-
-/// Takes the place of the C library's for the standard library, which asks for a file's time of
-/// birth with all its other facts. Some builds of squashfuse, which mounts images without setuid,
-/// never answer that question.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn statx(
-    folder: c_int,
-    path: *const c_char,
-    flags: c_int,
-    wanted: c_uint,
-    facts: *mut c_void,
-) -> c_int {
-    let wanted = wanted & !rustix::fs::StatxFlags::BTIME.bits();
-    // SAFETY: the caller's pointers go to the kernel as they came, which is all that libc does.
-    unsafe { libc::syscall(libc::SYS_statx, folder, path, flags, wanted, facts) as c_int }
 }

@@ -1,0 +1,183 @@
+//! Makes the view that the rules read from a `JobPlan`. Only `before` and `after` are read as bash.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use super::bash::{Call, Certainty, Host, Place, Reader, Source, State, Text, UNKNOWN};
+use super::view::JobView;
+use super::{CheckContext, Facts, Outside, ScriptSummary, allow, rules};
+use crate::diagnostic::Finding;
+use crate::host::{Word, WordPart};
+use crate::job::names::PER_RANK;
+use crate::job::{JobPlan, Setup};
+use crate::slurm::directives;
+
+/// The part of a plan that a finding is about.
+#[derive(Debug, Clone, PartialEq)]
+pub enum PlanPart {
+    /// One of the options for `sbatch`.
+    Option(String),
+    Variable(String),
+    /// A line of `before` or `after`, counted from 1.
+    Bash {
+        key: &'static str,
+        line: usize,
+    },
+    /// The command, its launch, or the job as a whole.
+    Whole,
+    /// A file that the job uses, which the finding names.
+    OtherFile,
+}
+
+/// What the rules find in `plan`, each with the part that it is about.
+pub fn plan(plan: &JobPlan, context: &CheckContext) -> (Vec<(Finding, PlanPart)>, ScriptSummary) {
+    let outside = Outside::new(context);
+    let mut reading = PlanReader {
+        context,
+        reader: Reader::new(&outside),
+        parts: HashMap::new(),
+        calls: Vec::new(),
+        bash: Vec::new(),
+    };
+    let view = reading.view(plan, &outside);
+    let PlanReader { parts, bash, .. } = reading;
+    let facts = Facts::gather(&view, context, outside);
+    let mut findings = rules::apply(&view, context.site, &facts);
+    bash.iter().for_each(|source| allow::by_comments(source, &mut findings));
+    let with_part = |finding: Finding| {
+        let (line, part) =
+            (finding.line.unwrap_or_default(), finding.file.as_ref().map(|name| parts.get(name)));
+        let part = match part {
+            None => PlanPart::Whole,
+            Some(None) => PlanPart::OtherFile,
+            Some(Some(PlanPart::Bash { key, .. })) => PlanPart::Bash { key, line },
+            Some(Some(PlanPart::Option(_))) => {
+                let option = line.checked_sub(2).and_then(|index| plan.options.get(index));
+                option.cloned().map_or(PlanPart::Whole, PlanPart::Option)
+            }
+            Some(Some(part)) => part.clone(),
+        };
+        (finding, part)
+    };
+    (findings.into_iter().map(with_part).collect(), ScriptSummary::of(&view))
+}
+
+struct PlanReader<'a, 'r> {
+    context: &'a CheckContext<'a>,
+    reader: Reader<'r>,
+    /// The rules place their findings in sources, so each part has one. This is by the source's name.
+    parts: HashMap<String, PlanPart>,
+    calls: Vec<Call>,
+    bash: Vec<Rc<Source>>,
+}
+
+impl<'a> PlanReader<'a, '_> {
+    fn place(&mut self, part: PlanPart, text: String) -> Place {
+        let (name, length) = (format!("<part {}>", self.parts.len()), text.len());
+        self.parts.insert(name.clone(), part);
+        Source::file(&name, text).place(0..length)
+    }
+
+    fn view(&mut self, plan: &JobPlan, host: &dyn Host) -> JobView<'a> {
+        let options = if plan.host.is_batch() { &plan.options[..] } else { &[] };
+        // Slurm is shown this header when it is asked whether it would accept the job.
+        let header = self
+            .place(PlanPart::Option(String::new()), format!("#!/bin/bash\n{}", directives(options)))
+            .source;
+        let lines = header
+            .text
+            .match_indices('\n')
+            .map(|(end, _)| header.place(header.line_around(end + 1)));
+        let words = options
+            .iter()
+            .zip(lines)
+            .map(|(option, line)| Text { place: Some(line), ..Text::new(option) });
+        let mut view =
+            JobView::of_request("", Rc::clone(&header), vec![words.collect()], false, self.context);
+        let mut state = view.initial_state(self.context);
+        state.folder = plan.dir.to_string_lossy().into_owned();
+        self.apply(&plan.setup, &mut state, host);
+        if let Some(before) = &plan.before {
+            let folder = state.folder.clone();
+            state = self.run("before", before, state, &mut view);
+            state.folder = folder;
+        }
+        let restart = plan.launch.restart.as_ref().filter(|_| plan.inputs.checkpoint.is_some());
+        let certainty = restart.map_or(Certainty::Sure, |_| Certainty::Alternative);
+        for command in restart.into_iter().chain([&plan.launch.command]) {
+            self.call(&plan.words_to_check(command), &state, certainty);
+        }
+        if let Some(after) = &plan.after {
+            self.run("after", after, state, &mut view);
+        }
+        view.script = Some(self.reader.parse(header));
+        view.add_calls(std::mem::take(&mut self.calls), &self.reader, self.context);
+        view
+    }
+
+    /// Loads the modules and sets the variables of `setup`. The context's environment has the modules' effects.
+    fn apply(&mut self, setup: &Setup, state: &mut State, host: &dyn Host) {
+        for name in setup.modules.inherited.iter().chain(&setup.modules.names) {
+            let words = name
+                .strip_prefix('-')
+                .map_or(["module", "load", name], |name| ["module", "unload", name]);
+            host.after_module(self.call(&words.map(Word::literal), state, Certainty::Sure));
+        }
+        let search_path = |(name, folders): (&str, &[std::path::PathBuf])| {
+            let mut words = Vec::from_iter(folders.iter().map(|folder| Word::path(folder)));
+            words.extend(state.get(name).map(|_| Word::parse(&format!("${name}"))));
+            (name.to_owned(), Word::join(&words, ":"))
+        };
+        let paths = Vec::from_iter(setup.search_paths().map(search_path));
+        for (name, value) in paths.iter().chain(setup.assignments()) {
+            let place = self.place(PlanPart::Variable(name.clone()), format!("{name}={value}"));
+            state.export(name, expand(value, state, &place));
+        }
+    }
+
+    fn call(&mut self, words: &[Word], state: &State, certainty: Certainty) -> &Call {
+        let place = self.place(PlanPart::Whole, Word::command_line(words));
+        let words = words.iter().map(|word| expand(word, state, &place)).collect();
+        let state = state.clone();
+        self.calls.push(Call {
+            words,
+            place,
+            state,
+            certainty,
+            background: false,
+            piped: false,
+            polls: false,
+        });
+        &self.calls[self.calls.len() - 1]
+    }
+
+    /// Follows the bash of the recipe's `key`, and returns the state that it leaves.
+    fn run(&mut self, key: &'static str, bash: &str, state: State, view: &mut JobView) -> State {
+        let source = self.place(PlanPart::Bash { key, line: 0 }, bash.to_owned()).source;
+        let trace = self.reader.run(&self.reader.parse(Rc::clone(&source)), state, Certainty::Sure);
+        self.bash.push(source);
+        self.calls.extend(trace.calls);
+        view.unread.extend(trace.unread);
+        trace.state
+    }
+}
+
+/// The value of `word` in the batch shell.
+fn expand(word: &Word, state: &State, place: &Place) -> Text {
+    let value = |part: &WordPart| match part {
+        WordPart::Text(text) => text.clone(),
+        WordPart::Variable { name, default } => {
+            let known = state
+                .get(name)
+                .map(|text| text.value.clone())
+                .filter(|it| !it.is_empty() || default.is_none());
+            known.or(default.clone().filter(|_| !state.open)).unwrap_or(UNKNOWN.into())
+        }
+    };
+    let is_early = word.variables().any(|name| PER_RANK.contains(&name));
+    Text {
+        value: word.parts().iter().map(value).collect(),
+        place: Some(place.clone()),
+        early: is_early.then(|| place.clone()),
+    }
+}

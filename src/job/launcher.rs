@@ -1,0 +1,186 @@
+//! The program that starts a job's ranks, and its options.
+
+use super::mpi::file_name;
+use super::{MpiInUse, names};
+use crate::diagnostic::{Error, Result};
+use crate::host::Word;
+use crate::shape::Request;
+use crate::site::MpiKind;
+use crate::slurm::{SRUN, variable};
+
+/// What starts the ranks. The default is no launcher at all.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Launcher {
+    pub kind: LauncherKind,
+    /// The variables that it must not inherit.
+    pub(super) unset: &'static [&'static str],
+    pub(super) program: Option<Word>,
+    pub(super) options: Vec<Word>,
+}
+
+/// The families of launchers that sortie treats differently.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum LauncherKind {
+    /// The script starts one process itself.
+    #[default]
+    None,
+    Srun,
+    Mpiexec,
+    /// sortie cannot tell its ranks apart, so it leaves them as they are started.
+    Other,
+}
+
+impl LauncherKind {
+    fn of(program: &str) -> Self {
+        match file_name(program) {
+            SRUN => Self::Srun,
+            name if name.starts_with("mpirun") || name.starts_with("mpiexec") => Self::Mpiexec,
+            _ => Self::Other,
+        }
+    }
+}
+
+impl Launcher {
+    fn new(program: &str, options: Vec<String>) -> Self {
+        let options = options.into_iter().map(Word::literal).collect();
+        Self {
+            kind: LauncherKind::of(program),
+            unset: &[],
+            program: Some(Word::parse(program)),
+            options,
+        }
+    }
+
+    pub fn words(&self) -> Vec<Word> {
+        let unset = self.unset.iter().flat_map(|name| ["-u", name]);
+        let env = self.unset.first().map(|_| "env").into_iter().chain(unset).map(Word::literal);
+        env.chain(self.program.clone()).chain(self.options.iter().cloned()).collect()
+    }
+
+    /// Makes srun use the MPI plugin `plugin`. Other launchers have no such choice.
+    pub fn use_plugin(&mut self, plugin: &str) {
+        if self.kind == LauncherKind::Srun {
+            self.options.retain(|option| !option.to_string().starts_with("--mpi="));
+            self.options.push(Word::literal(format!("--mpi={plugin}")));
+        }
+    }
+
+    /// The variables that may hold a rank's number, the most reliable first. Under `mpiexec`, the
+    /// number that srun has set is that of the node's daemon.
+    pub fn rank_variables(&self) -> Vec<&'static str> {
+        match self.kind {
+            LauncherKind::None => Vec::new(),
+            LauncherKind::Srun => vec![variable::PROCID],
+            LauncherKind::Mpiexec | LauncherKind::Other => [
+                &[names::OPEN_MPI_RANK, names::PMI_ID][..],
+                &names::OTHER_RANKS,
+                &[variable::PROCID],
+            ]
+            .concat(),
+        }
+    }
+}
+
+/// The facts that decide the launcher.
+pub struct LauncherChoice<'a> {
+    pub request: &'a Request,
+    pub under_slurm: bool,
+    /// The toolchain's `launcher`.
+    pub configured: Option<&'a [String]>,
+    pub mpi: Option<&'a MpiInUse>,
+    /// Whether the program is known to use MPI. Otherwise `mpi` only happens to be installed.
+    pub needs_mpi: bool,
+    /// Whether the program's MPICH was built for PMIx, and not for its own PMI.
+    pub links_pmix: bool,
+    /// The MPI plugins of srun, where it can be asked.
+    pub plugins: Option<&'a [String]>,
+    pub as_root: bool,
+}
+
+impl LauncherChoice<'_> {
+    pub fn launcher(&self) -> Result<Launcher> {
+        if !self.under_slurm && self.request.ranks == 1 {
+            return Ok(Launcher::default());
+        }
+        let Some((program, options)) = self.configured.and_then(<[String]>::split_first) else {
+            return self.by_default();
+        };
+        let is_parallel = self.needs_mpi || self.request.ranks > 1;
+        let mut launcher = match (LauncherKind::of(program), self.mpi) {
+            (LauncherKind::Srun, _) if self.under_slurm => self.srun(program, options),
+            (kind, _) if kind == LauncherKind::Srun || !is_parallel => return self.by_default(),
+            (LauncherKind::Mpiexec, Some(mpi)) => {
+                // The MPI's own launcher may have an ending or a folder that the bare name lacks.
+                let is_bare = matches!(program.as_str(), "mpirun" | "mpiexec");
+                let prefers_own = is_bare && mpi.launcher.contains(['.', '/']);
+                self.mpiexec(if prefers_own { &mpi.launcher } else { program }, mpi.kind)
+            }
+            _ => Launcher::new(program, vec!["-n".into(), self.request.ranks.to_string()]),
+        };
+        launcher.options.extend(options.iter().map(|option| Word::parse(option)));
+        Ok(launcher)
+    }
+
+    fn by_default(&self) -> Result<Launcher> {
+        let is_beyond_srun = |mpi: &MpiInUse| {
+            self.needs_mpi && mpi.kind != MpiKind::CrayMpich && self.plugin(mpi).is_none()
+        };
+        match self.mpi {
+            Some(mpi) if !self.under_slurm || is_beyond_srun(mpi) => {
+                Ok(self.mpiexec(&mpi.launcher, mpi.kind))
+            }
+            _ if self.under_slurm => Ok(self.srun(SRUN, &[])),
+            _ => Err(Error::new(format!(
+                "{} ranks need a launcher, and no MPI is installed here",
+                self.request.ranks
+            ))
+            .hint("install Open MPI or MPICH, or run one rank with `--ranks 1`")),
+        }
+    }
+
+    /// The plugin of srun that suits `mpi`. Under a wrong one, MPICH starts each rank as a world of
+    /// its own, and succeeds.
+    fn plugin(&self, mpi: &MpiInUse) -> Option<String> {
+        let suited = match mpi.kind {
+            _ if mpi.pmi.is_some() => return mpi.pmi.clone(),
+            MpiKind::OpenMpi => "pmix",
+            MpiKind::Mpich if self.links_pmix => "pmix",
+            MpiKind::Mpich => "pmi2",
+            MpiKind::CrayMpich | MpiKind::IntelMpi | MpiKind::None => return None,
+        };
+        self.plugins
+            .is_none_or(|plugins| plugins.iter().any(|plugin| plugin == suited))
+            .then(|| suited.to_owned())
+    }
+
+    fn srun(&self, program: &str, configured: &[String]) -> Launcher {
+        let mut options = self.request.step_options.clone();
+        if !configured.iter().any(|option| option.starts_with("--mpi")) {
+            let plugin = self.mpi.and_then(|mpi| self.plugin(mpi));
+            options.extend(plugin.map(|plugin| format!("--mpi={plugin}")));
+        }
+        // Without this, the other ranks of a crashed program wait, and are billed, until the time limit.
+        options.push("--kill-on-bad-exit=1".into());
+        Launcher::new(program, options)
+    }
+
+    fn mpiexec(&self, program: &str, kind: MpiKind) -> Launcher {
+        let Request { ranks, ranks_per_node, nodes, .. } = self.request;
+        let mut options = vec!["-n".into(), ranks.to_string()];
+        if kind == MpiKind::OpenMpi {
+            // Open MPI's own binding ignores what Slurm granted, and gives a threaded rank one core.
+            options.extend(["--bind-to".into(), "none".into()]);
+            match self.under_slurm {
+                true if ranks_per_node * nodes == *ranks => {
+                    options.extend(["--map-by".into(), format!("ppr:{ranks_per_node}:node")])
+                }
+                true => options.extend(["--map-by".into(), "node".into()]),
+                false => options.push("--oversubscribe".into()),
+            }
+            options.extend(self.as_root.then(|| "--allow-run-as-root".into()));
+        } else if self.under_slurm {
+            options.extend(["-ppn".into(), ranks_per_node.to_string()]);
+        }
+        Launcher::new(program, options)
+    }
+}

@@ -1,0 +1,209 @@
+//! Makes a run's plan and record of the facts that were gathered. Nothing here does I/O.
+
+use std::path::{Path, PathBuf};
+
+use super::PlannedPoint;
+use super::gather::RunFacts;
+use super::inputs::{self, Input};
+use super::subject::Subject;
+use crate::check::with_checked_pipes_in;
+use crate::diagnostic::{Finding, Result};
+use crate::host::Word;
+use crate::job::{InputPlan, JobPlan, Launch, Supervision, names};
+use crate::record::{Abort, Record, WatchKind};
+use crate::shape::Request;
+use crate::site::Site;
+
+/// A run that exists only in memory.
+pub struct Draft {
+    pub dir: PathBuf,
+    pub record: Record,
+    pub(super) plan: JobPlan,
+    /// For the first run of a pack, the script of the job that the runs share.
+    pub pack_script: Option<String>,
+    pub(super) inputs: Vec<Input>,
+    /// What is wrong with its container or its program, and does not show in the plan.
+    pub(super) findings: Vec<Finding>,
+    /// Whether its program may be a script, whose arguments the checks then have to read.
+    pub(super) may_be_script: bool,
+}
+
+impl Draft {
+    /// `record` holds what the call's runs share, and what `gather` has noted.
+    pub(super) fn new(
+        subject: Subject,
+        facts: RunFacts,
+        record: Record,
+        site: &Site,
+    ) -> Result<Self> {
+        let record = complete(record, &subject, &facts, site)?;
+        let supervision =
+            facts.sortie.as_deref().map(|sortie| supervision(sortie, &subject, &facts, &record));
+        let RunFacts { inputs, command, setup, linkage, .. } = facts;
+        let (job, software) = (&subject.planned.job, &subject.stack.software);
+        let of_mpi = software.toolchain.mpi.iter().flat_map(|mpi| mpi.env.keys());
+        let carried =
+            job.env.0.keys().chain(of_mpi).map(String::as_str).filter(|name| setup.sets(name));
+        let awaited = inputs.iter().filter(|it| it.is_awaited);
+        let may_be_script = linkage.is_script
+            || command[0]
+                .as_literal()
+                .is_none_or(|name| name.contains('/') && linkage.libraries.is_empty());
+        let plan = JobPlan {
+            title: title(&record),
+            host: record.scheduler,
+            options: batch_options(
+                &record,
+                &record.request,
+                supervision.as_ref().map(|_| names::OUTPUT),
+            ),
+            dir: subject.dir.clone(),
+            inputs: InputPlan {
+                copies: facts.copies,
+                awaited: awaited.map(|it| (it.from.clone(), it.to.clone())).collect(),
+                checkpoint: record.continuation.as_ref().and_then(|it| it.checkpoint.clone()),
+                staging: match supervision {
+                    Some(_) => String::new(),
+                    None => super::standalone::staging(&subject.dir, &inputs),
+                },
+            },
+            before: facts.before,
+            launch: Launch {
+                binding: facts.binding,
+                ranks: record.request.ranks,
+                container: facts.container.map(|container| container.start(carried)),
+                profiling: facts.profiling,
+                command,
+                restart: facts.restart,
+                stdin: facts.stdin,
+            },
+            after: facts.after,
+            setup,
+            supervision,
+        };
+        Ok(Self {
+            dir: subject.dir,
+            record,
+            plan,
+            pack_script: None,
+            inputs,
+            findings: facts.findings,
+            may_be_script,
+        })
+    }
+
+    pub fn script(&self) -> String {
+        with_checked_pipes_in(&self.plan).render()
+    }
+}
+
+fn complete(
+    mut record: Record,
+    subject: &Subject,
+    facts: &RunFacts,
+    site: &Site,
+) -> Result<Record> {
+    let (PlannedPoint { point, job, target, .. }, software) =
+        (subject.planned, &subject.stack.software);
+    let (request, texts) =
+        (&target.request, |words: &[Word]| words.iter().map(Word::to_string).collect());
+    let usual_name =
+        || site.job_name(&format!("{}-{}", record.project, job.name).replace('$', "_"));
+    let scheduler_name = request.option("job-name").map_or_else(usual_name, str::to_owned);
+    record.holds.extend(software.packages.iter().flat_map(|package| package.folders_in_store()));
+    record.holds.extend(facts.sortie.as_deref().and_then(Path::parent).map(Path::to_owned));
+    Ok(Record {
+        job: job.name.clone(),
+        point: point.clone(),
+        case: job.case.clone(),
+        command: texts(&facts.command),
+        restart: texts(facts.restart.as_deref().unwrap_or_default()),
+        launcher: texts(&facts.launcher.words()),
+        request: request.clone(),
+        toolchain: software.toolchain.name.clone(),
+        modules: software
+            .loaded
+            .as_ref()
+            .map_or(&facts.setup.modules.names, |it| &it.all)
+            .clone()
+            .into(),
+        variables: facts.setup.variables(),
+        vars: job.vars.clone(),
+        libraries: facts.linkage.libraries.clone().into(),
+        expectations: subject.expectations()?,
+        launches_itself: !job.launches(),
+        stdin: facts.stdin.clone(),
+        scaling: job.scaling,
+        dependencies: subject.dependencies.clone(),
+        queue_limit: request.partition.as_deref().and_then(|name| site.partition(name)?.max_jobs),
+        continuation: subject.continuation()?,
+        container: facts.container.as_ref().map(|container| container.image.clone()),
+        profiler: facts.profiling.as_ref().map(|profiling| profiling.used.clone()),
+        scheduler_name,
+        ..record
+    })
+}
+
+fn supervision(sortie: &Path, subject: &Subject, facts: &RunFacts, record: &Record) -> Supervision {
+    let (job, dir) = (&subject.planned.job, subject.dir.to_string_lossy());
+    // Outside a batch job, the supervisor sees to chains and to the next attempt.
+    let (is_batch, continues) = (record.scheduler.is_batch(), record.continuation.is_some());
+    let project =
+        subject.stack.software.project().filter(|_| job.placeholders().any(|name| name == "build"));
+    Supervision {
+        sortie: sortie.to_owned(),
+        asks_at_start: continues || (is_batch && !record.dependencies.is_empty()),
+        asks_at_end: is_batch && (continues || record.is_depended_on),
+        verifies_at_start: continues
+            || !record.watched.is_empty()
+            || !record.packages.is_empty()
+            || record.inputs.iter().any(|input| input.digest.is_none()),
+        verifies_at_end: record
+            .watched
+            .iter()
+            .any(|it| matches!(it.kind, WatchKind::Data | WatchKind::Awaited)),
+        build_stamp: project.map(|project| project.stamp.clone()),
+        is_tied_to_dir: inputs::templates(&facts.inputs).any(|text| text.contains(&*dir)),
+        signal: job.signal,
+        abort_variables: Abort::variables().collect(),
+    }
+}
+
+/// The options for `sbatch`: those of `request`, and sortie's own. A script that sortie will not
+/// follow has no `output`.
+pub(super) fn batch_options(
+    record: &Record,
+    request: &Request,
+    output: Option<&str>,
+) -> Vec<String> {
+    let mut options = Vec::new();
+    if request.option("job-name").is_none() {
+        options.push(format!("--job-name={}", record.scheduler_name));
+    }
+    options.extend_from_slice(&request.options);
+    let Some(output) = output else { return options };
+    options.extend([format!("--output={output}"), "--open-mode=append".into()]);
+    // The user's own comment stays, since a site may want it. The job is then found by its folder.
+    if request.option("comment").is_none() {
+        options.push(format!("--comment={}", record.token));
+    }
+    let Some(continuation) = &record.continuation else { return options };
+    if let Some((stop, limit)) = continuation.signal.zip(request.time) {
+        options.push(format!("--signal=B:{}@{}", stop.signal_for_script(), stop.lead(limit)));
+    }
+    if !request.options.iter().any(|option| option == "--requeue" || option == "--no-requeue") {
+        options.push(if continuation.attempts > 1 { "--requeue" } else { "--no-requeue" }.into());
+    }
+    options
+}
+
+fn title(record: &Record) -> String {
+    let Record { job, project, site, .. } = record;
+    match record.id.is_empty() {
+        true => format!("Job {job} of {project}, for {site}."),
+        false => format!(
+            "Run {} of {project}, on {site}. Written by sortie; it can be run again by hand.",
+            record.label()
+        ),
+    }
+}

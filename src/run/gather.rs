@@ -1,0 +1,231 @@
+//! Finds out all that a run's plan depends on: its files, its program, and how that is launched.
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use super::PlannedPoint;
+use super::compose::Composer;
+use super::inputs::{Finder, Input};
+use super::stdin::Stdin;
+use super::subject::Subject;
+use super::unchanged::Uses;
+use crate::container::Container;
+use crate::diagnostic::{Error, Finding, OkOrLog, Result, Severity};
+use crate::host::Word;
+use crate::job::{
+    Binding, BindingChoice, InputCopy, Launcher, LauncherChoice, MpiInUse, ProgramLinkage, Setup,
+};
+use crate::node::Topology;
+use crate::profiler::Profiling;
+use crate::recipe::{Bash, Bind};
+use crate::record::Record;
+use crate::shape::Request;
+use crate::site::Site;
+use crate::slurm::Client;
+
+/// What `gather` has found out about one run. Its plan follows from these without any further I/O.
+pub struct RunFacts {
+    pub inputs: Vec<Input>,
+    pub copies: Vec<InputCopy>,
+    pub stdin: Option<PathBuf>,
+    pub command: Vec<Word>,
+    pub restart: Option<Vec<Word>>,
+    pub before: Option<String>,
+    pub after: Option<String>,
+    pub setup: Setup,
+    pub linkage: Rc<ProgramLinkage>,
+    /// The launcher of the command, before the binding has added its options.
+    pub launcher: Launcher,
+    pub binding: Rc<Binding>,
+    pub container: Option<Rc<Container>>,
+    pub profiling: Option<Profiling>,
+    /// The store's copy of sortie. A script that must run without sortie has none.
+    pub sortie: Option<PathBuf>,
+    /// What is wrong with the container or the program, and does not show in the plan.
+    pub findings: Vec<Finding>,
+}
+
+/// All that a binding depends on: the number of the job's software, its `bind` and its launcher.
+pub type BindingKey = (usize, Bind, Launcher);
+
+impl Composer<'_> {
+    /// `stdin` is the call's own standard input, if the run is to get it. `record` is told of the
+    /// files and packages that the run uses.
+    pub(super) fn gather(
+        &mut self,
+        subject: &mut Subject,
+        stdin: Option<&Stdin>,
+        record: &mut Record,
+    ) -> Result<RunFacts> {
+        let (planned, stack, job) = (subject.planned, subject.stack, &subject.planned.job);
+        let (mut inputs, stdin) = self.find_inputs(subject, stdin)?;
+        let written = job.command.as_ref().filter(|_| !self.order.is_ad_hoc());
+        let mut command = subject.command("command", written)?;
+        let linkage = self.find_program(subject, &mut command, &mut inputs)?;
+        let container = self.container(subject, &command[0], &inputs)?;
+        let linkage = container.as_ref().map_or(linkage, |it| Rc::clone(&it.linkage));
+        let names_launcher = job.placeholders().any(|name| name == "launcher");
+        let (mut launcher, mut binding) = (Launcher::default(), Rc::default());
+        if job.launches() || names_launcher {
+            launcher = self.launcher(subject, &linkage)?;
+            container
+                .iter()
+                .flat_map(|it| &it.plugin)
+                .for_each(|plugin| launcher.use_plugin(plugin));
+            binding = self.binding(subject, &launcher)?;
+        }
+        // `{launcher}` depends on the program, and may still be one of its arguments.
+        if names_launcher {
+            subject.placeholders.set_words("launcher", Binding::words(&binding));
+            command = subject.command("command", written)?;
+            self.find_program(subject, &mut command, &mut inputs)?;
+        }
+        if !job.launches() {
+            (launcher, binding) = (
+                Launcher::default(),
+                Rc::new(Binding { lines: binding.lines.clone(), ..Binding::default() }),
+            );
+        }
+        let environment = stack.environment.as_ref().unwrap_or(self.workspace.environment);
+        let python_folders = self.python_folders(planned, &command, environment);
+        self.adapt_command(subject, &launcher, &mut command, &mut inputs)?;
+        let restart = job.restart.as_ref().map(|restart| subject.command("restart", Some(restart)));
+        let mut restart = restart.transpose()?;
+        if let Some(restart) = &mut restart {
+            self.find_program(subject, restart, &mut inputs)?;
+        }
+        let mut setup = stack.software.setup.clone();
+        subject.add_variables(&linkage, &mut setup)?;
+        let profiling = self.profiling(subject, &launcher, &command[0], container.as_deref())?;
+        let fill =
+            |bash: &Option<Bash>| bash.as_ref().map(|it| it.fill(subject.filling())).transpose();
+        let (before, after) = (fill(&job.before)?, fill(&job.after)?);
+        record.packages =
+            stack.software.packages.iter().map(|it| self.describe_package(it)).collect();
+        let (mut copies, mut sortie) = (Vec::new(), None);
+        if !self.is_standalone {
+            setup.python_path =
+                python_folders.into_iter().filter_map(|it| self.path_of(it)).collect();
+            sortie = Some(self.frozen_sortie()?);
+            copies = self.copies_of(planned, &inputs, record)?;
+            let commands =
+                Vec::from_iter([&command].into_iter().chain(&restart).map(Vec::as_slice));
+            let bash = Vec::from_iter(before.iter().chain(&after).map(String::as_str));
+            let uses = Uses { commands: &commands, bash: &bash, setup: &setup };
+            self.watch_all(subject, &uses, &inputs, &linkage, record)?;
+        }
+        let mut findings = Vec::from_iter(container.iter().flat_map(|it| it.findings.clone()));
+        findings.extend(self.missing_mpi(subject, &command, &inputs));
+        Ok(RunFacts {
+            inputs,
+            copies,
+            stdin,
+            command,
+            restart,
+            before,
+            after,
+            setup,
+            linkage,
+            launcher,
+            binding,
+            container,
+            profiling,
+            sortie,
+            findings,
+        })
+    }
+
+    /// The run's inputs, and the name of the one that its command reads on the standard input.
+    fn find_inputs(
+        &mut self,
+        subject: &Subject,
+        stdin: Option<&Stdin>,
+    ) -> Result<(Vec<Input>, Option<PathBuf>)> {
+        let (Subject { planned, placeholders, stack, .. }, is_dry_run) =
+            (subject, self.builder.is_dry_run());
+        let environment = stack.environment.as_ref();
+        let mut finder =
+            Finder::new(self.workspace, planned, placeholders, environment, &mut self.inputs);
+        let mut inputs = finder.all(is_dry_run)?;
+        let stdin = match stdin {
+            // A script without sortie reads the user's file where it lies.
+            Some(given) if self.is_standalone => Some(given.path.clone()),
+            given => finder.stdin_or(given, &mut inputs, is_dry_run)?,
+        };
+        Ok((inputs, stdin))
+    }
+
+    /// The MPI that the program is linked to counts for more than the one that is first on the path.
+    fn launcher(&mut self, subject: &Subject, linkage: &ProgramLinkage) -> Result<Launcher> {
+        let (request, software) = (&subject.planned.target.request, &subject.stack.software);
+        let under_slurm = self.workspace.host().is_under_slurm();
+        let environment = subject.stack.environment.as_ref();
+        let mpi = match environment {
+            _ if !under_slurm && request.ranks == 1 => None,
+            Some(environment) => {
+                self.builder.find_mpi(&software.toolchain, linkage.mpi, environment)?
+            }
+            None => MpiInUse::declared(&software.toolchain),
+        };
+        let can_ask = under_slurm && environment.is_some() && mpi.is_some();
+        let ask = || Client::new(self.workspace.environment).mpi_plugins().ok_or_log();
+        LauncherChoice {
+            request,
+            under_slurm,
+            configured: software.toolchain.launcher.as_ref().map(|words| words.as_slice()),
+            mpi: mpi.as_ref(),
+            needs_mpi: software.needs_mpi || linkage.mpi.is_some(),
+            links_pmix: linkage.links_pmix(),
+            plugins: can_ask.then(|| self.plugins.get_or_init(ask).as_deref()).flatten(),
+            as_root: environment.is_some() && rustix::process::geteuid().is_root(),
+        }
+        .launcher()
+    }
+
+    fn binding(&mut self, subject: &Subject, launcher: &Launcher) -> Result<Rc<Binding>> {
+        let (PlannedPoint { job, target, .. }, site) = (subject.planned, &self.workspace.site);
+        let key = (subject.stack.number, job.bind.clone(), launcher.clone());
+        if let Some((_, binding)) = self.last_binding.as_ref().filter(|(last, _)| *last == key) {
+            return Ok(Rc::clone(binding));
+        }
+        let version = || site.running_slurm_version().map(|it| (it.year, it.month, it.patch));
+        let choice = BindingChoice {
+            bind: &job.bind,
+            request: &target.request,
+            node: node_of(site, &target.request),
+            launcher,
+            can_share_gpus: job.bind == Bind::Slurm && version() >= Some((23, 11, 4)),
+        };
+        let placed = |error: Error| error.at(job.document.locate(&["bind"]));
+        let findings = choice.judge_lists().map_err(placed)?;
+        let binding = if self.is_standalone {
+            // For a run, the checks before its submission report these findings.
+            for finding in findings.into_iter().filter(|it| it.severity > Severity::Note) {
+                let warning =
+                    Error::new(finding.message).hint(r#"`bind = "auto"` computes the lists"#);
+                self.warnings.warn_once(&placed(warning));
+            }
+            let (binding, shortcoming) = choice.fixed(&site.binding)?;
+            let hint = "`sortie run` and `sortie bind` place the ranks on any node";
+            shortcoming
+                .into_iter()
+                .for_each(|why| self.warnings.warn_once(&Error::new(why).hint(hint)));
+            binding
+        } else {
+            // A rank is told the site only where that has policies for it.
+            let has_policies = site.binding.local_memory || site.binding.nic_policy.is_some();
+            choice.through(
+                Path::new(&self.frozen_sortie()?),
+                if has_policies { site.flags() } else { Vec::new() },
+            )
+        };
+        Ok(Rc::clone(&self.last_binding.insert((key, Rc::new(binding))).1))
+    }
+}
+
+/// The layout of the job's nodes, if all that it can land on have the same.
+fn node_of(site: &Site, request: &Request) -> Option<Topology> {
+    let mut layouts = site.node_types(request).into_iter().map(|node| node.topology());
+    let first = layouts.next()??;
+    layouts.all(|other| other.as_ref() == Some(&first)).then_some(first)
+}
