@@ -151,12 +151,6 @@ fn retold(message: &str, quoted: Option<&str>, hints: &[String]) -> Error {
 
 /// Asks a child process, so that a driver that crashes or hangs takes only that with it.
 fn find_device(options: &Options, environment: &Environment) -> Result<()> {
-    #[derive(serde::Deserialize)]
-    struct Complaint {
-        message: String,
-        output: Option<String>,
-        hints: Vec<String>,
-    }
     let child = Command::new(own_program()?, environment);
     let limit = Duration::from_secs(u64::from(options.patience) + 30);
     let output = child.args(options.arguments(Task::Find)).arg("--json").output(limit)?;
@@ -165,7 +159,7 @@ fn find_device(options: &Options, environment: &Environment) -> Result<()> {
     }
     let document: Value = serde_json::from_str(&output.stdout).unwrap_or_default();
     Err(match serde_json::from_value(document["error"].clone()) {
-        Ok(Complaint { message, output, hints }) => retold(&message, output.as_deref(), &hints),
+        Ok(error) => error,
         Err(_) => {
             Error::new(format!("the search for OpenCL devices ended with status {}", output.status))
                 .quoting(output.stderr)

@@ -15,10 +15,8 @@ use super::outside::{Loading, Outside};
 use super::rank::interpreter;
 use super::view::JobView;
 use crate::binary::{self, BinaryReport};
-use crate::diagnostic::Result;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, Output};
-use crate::slurm::SBATCH;
-use crate::slurm::SRUN;
 use crate::slurm::{Client, Version};
 
 pub struct Facts {
@@ -68,8 +66,6 @@ impl Facts {
         let names_pmi = setting.is_hand_written()
             && setting.is_on_cluster()
             && view.steps().any(|step| step.options.has("mpi"));
-        let listed =
-            names_pmi.then(|| client.command(SRUN).arg("--mpi=list").output(client.timeout()).ok());
         let is_complete = view.has_directives() && view.blanks.is_empty();
         Self {
             is_here: setting.is_here,
@@ -82,13 +78,9 @@ impl Facts {
                 true => setting.site.running_slurm_version(),
                 false => setting.site.slurm_version,
             },
-            trial: (setting.is_on_cluster() && setting.tries_submission && is_complete).then(
-                || {
-                    let command = client.command(SBATCH).args(setting.flags()).arg("--test-only");
-                    command.stdin(as_input(&view.source.text)?).output(client.timeout())
-                },
-            ),
-            pmi_list: listed.flatten().filter(Output::succeeded).map(|it| it.stdout + &it.stderr),
+            trial: (setting.is_on_cluster() && setting.tries_submission && is_complete)
+                .then(|| client.test_submission(setting.flags(), as_input(&view.source.text)?)),
+            pmi_list: names_pmi.then(|| client.mpi_list().ok_or_log()).flatten(),
             programs,
             launchers: view.launches.iter().map(|launch| launcher(launch, setting)).collect(),
             modules: outside.modules.into_inner(),

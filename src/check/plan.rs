@@ -181,3 +181,64 @@ fn expand(word: &Word, state: &State, place: &Place) -> Text {
         early: is_early.then(|| place.clone()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::diagnostic::Severity;
+    use crate::host::Environment;
+    use crate::job::tests;
+
+    #[test]
+    fn a_plan_and_the_script_rendered_from_it_are_read_alike() {
+        let (site, environment) = (tests::site("lumi"), Environment::default());
+        let gpus = "nodes = 1; gpus_per_rank = 1";
+        let far = r#"["1-7", "9-15", "17-23", "25-31", "33-39", "41-47", "49-55", "57-63"]"#;
+        let mut found = Vec::new();
+        for (shape, bind, variable, before) in [
+            (gpus, "\"auto\"", "A=1", "true\n"),
+            (gpus, far, "A=1", "true\n"),
+            (gpus, "\"none\"", "ROCR_VISIBLE_DEVICES=$SLURM_LOCALID", "true\n"),
+            ("ranks = 4; gpus_per_rank = 0", "\"slurm\"", "A=1", "true\nsrun -N 9 mesh\n"),
+        ] {
+            let mut job = tests::plan(&site, shape, bind, "heat $CASE", false);
+            let (name, value) = variable.split_once('=').unwrap();
+            job.setup.set(name, Word::parse(value));
+            job.before = Some(before.into());
+            let context = CheckContext {
+                site: &site,
+                environment: &environment,
+                folders: Vec::new(),
+                sbatch: &[],
+                is_here: false,
+                run_folder: Some(&job.dir),
+                tries_submission: false,
+            };
+            let (findings, summary) = plan(&job, &context);
+            let read_back = crate::check::script("job.sh", &job.render(), &context);
+            let gist = |all: Vec<&Finding>| {
+                let serious = all.into_iter().filter(|it| it.severity > Severity::Note);
+                std::collections::BTreeSet::from_iter(
+                    serious.map(|it| (it.rule.clone(), it.message.clone())),
+                )
+            };
+            assert_eq!(
+                gist(findings.iter().map(|it| &it.0).collect()),
+                gist(read_back.findings.iter().collect())
+            );
+            let requests = [&summary, &read_back.reading]
+                .map(|it| serde_json::to_value(&it.requests).unwrap());
+            assert_eq!(requests[0], requests[1]);
+            let ranks = |of: &ScriptSummary| {
+                of.launches.iter().find(|it| it.program == "heat").unwrap().ranks
+            };
+            assert_eq!(ranks(&summary), ranks(&read_back.reading));
+            let serious = findings.iter().filter(|it| it.0.severity > Severity::Note);
+            found.push(
+                Vec::from_iter(serious.map(|(it, part)| format!("{} at {part:?}", it.rule)))
+                    .join(", "),
+            );
+        }
+        insta::assert_snapshot!(found.join("\n--\n"));
+    }
+}

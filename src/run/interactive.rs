@@ -10,10 +10,7 @@ use crate::recipe::Sweep;
 use crate::record::Record;
 use crate::shape::JobHost;
 use crate::shape::{Request, Shape};
-use crate::slurm::SALLOC;
-use crate::slurm::SRUN;
-use crate::slurm::variable;
-use crate::slurm::{Client, overrides_a_script};
+use crate::slurm::{Allocation, variable};
 
 /// What `sortie alloc` was asked for.
 pub struct AllocOptions {
@@ -27,6 +24,7 @@ pub struct AllocOptions {
     pub has_terminal: bool,
 }
 
+/// The command that gives the user a shell on a compute node.
 pub struct Interactive {
     pub request: Request,
     /// The program, and its arguments up to the script.
@@ -54,19 +52,11 @@ impl Workspace<'_> {
             Err(error) if session.job.is_none() => self.shell_setup(None, for_build).or(Err(error)),
             setup => setup,
         }?;
-        let mut words = Vec::new();
-        let mut script = String::new();
+        let (mut words, mut script) = (Vec::new(), String::new());
         if self.site.has_slurm() {
-            words.push(SALLOC.to_owned());
-            words.extend(self.salloc_options(&request, session));
-            // The step that Slurm itself makes for a shell: it takes nothing from later steps.
-            words.extend([SRUN, "--interactive", "--preserve-env"].map(String::from));
-            words.extend(session.has_terminal.then(|| "--pty".into()));
-            // That step sets the variable to `none`, which a later srun would follow.
-            script += &match self.environment.get(variable::MPI_TYPE) {
-                Some(own) => format!("export SLURM_MPI_TYPE={}\n", quote(own)),
-                None => "unset SLURM_MPI_TYPE\n".into(),
-            };
+            let options = self.salloc_options(&request, session);
+            (words, script) =
+                Allocation::interactive(options, session.has_terminal, self.environment);
             script.extend(session.ssh_through.as_deref().map(|login| self.ssh_entry(login)));
         }
         words.extend(["bash", "-c"].map(String::from));
@@ -111,8 +101,9 @@ impl Workspace<'_> {
         let after = user.map(|user| format!("    User {user}"));
         let after = after.into_iter().chain([format!("    ProxyJump {jump}")]);
         format!(
-            "printf '%s\\n' {} \"    HostName $SLURMD_NODENAME\" {}\n",
+            "printf '%s\\n' {} \"    HostName ${}\" {}\n",
             join(before),
+            variable::NODE_NAME,
             join(after)
         )
     }
@@ -154,9 +145,7 @@ impl Workspace<'_> {
             return Err(Error::new("`--x11` needs a display, and DISPLAY is not set")
                 .hint("log in to the cluster with `ssh -X` or `ssh -Y`"));
         }
-        let client = Client::new(&self.environment.without(overrides_a_script));
-        let trial = client.command(SRUN).arg("--test-only").args(&request.options).arg("true");
-        let answer = trial.output(client.timeout())?;
+        let answer = Allocation::test(&request.options, self.environment)?;
         let causes = explain::text(&answer.stderr, Some(&self.site));
         match causes.first().filter(|_| !answer.succeeded()) {
             None => Ok(()),

@@ -52,8 +52,7 @@ use crate::recipe::{Recipe, Sweep};
 use crate::record::{Run, Runs};
 use crate::shape::{JobHost, Shape};
 use crate::site::{Config, Site};
-use crate::slurm::SBATCH;
-use allocation::Allocation;
+use crate::slurm::{Allocation, SBATCH};
 use compose::Composer;
 
 /// A project on a site.
@@ -107,7 +106,7 @@ impl<'a> Workspace<'a> {
         environment: &'a Environment,
         folder: &'a Path,
     ) -> Self {
-        let allocation = Allocation::around(&site, environment);
+        let allocation = allocation::around(&site, environment);
         Self {
             recipe,
             site,

@@ -193,7 +193,7 @@ impl Workspace<'_> {
             }
         };
         let request = match &self.allocation {
-            Some(allocation) => allocation.fit(&shape, resolve),
+            Some(allocation) => super::allocation::fit(allocation, &shape, resolve),
             None => resolve(&shape),
         };
         let request = request.map_err(placed)?;

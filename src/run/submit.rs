@@ -115,7 +115,9 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
     let ignored: Vec<&str> = workspace
         .environment
         .names()
-        .filter(|name| name.starts_with("SBATCH_") && *name != variable::SBATCH_ACCOUNT)
+        .filter(|name| {
+            name.starts_with(variable::SBATCH_PREFIX) && *name != variable::SBATCH_ACCOUNT
+        })
         .collect();
     if choice.is_batch() && !ignored.is_empty() {
         console::note(format!(

@@ -135,11 +135,16 @@ impl Client {
 
     /// The values that `srun --mpi` takes here.
     pub fn mpi_plugins(&self) -> Result<Vec<String>> {
+        self.mpi_list().map(|listing| plugin_names(&listing))
+    }
+
+    /// What `srun --mpi=list` prints.
+    pub fn mpi_list(&self) -> Result<String> {
         let output = self.command("srun").arg("--mpi=list").output(self.timeout())?;
         if !output.succeeded() {
             return Err(Error::new("`srun --mpi=list` failed").quoting(output.stderr));
         }
-        Ok(plugin_names(&(output.stdout + &output.stderr)))
+        Ok(output.stdout + &output.stderr)
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::Client;
 use super::jobs::is_id;
 use crate::diagnostic::Result;
+use crate::host::Output;
 
 /// The shell around `sbatch` ends the file of its answer with this and the exit status.
 const STATUS_LINE: &str = "sbatch ended with status ";
@@ -75,6 +76,15 @@ impl SbatchAnswer {
 }
 
 impl Client {
+    /// Asks whether `sbatch` would accept `script` with `options`, and submits nothing.
+    pub fn test_submission<'a>(
+        &self,
+        options: impl Iterator<Item = &'a str>,
+        script: std::fs::File,
+    ) -> Result<Output> {
+        self.command("sbatch").args(options).arg("--test-only").stdin(script).output(self.timeout())
+    }
+
     /// Submits `script` from `folder`, unless the file `answer` exists there. Returns whether the call
     /// ended in time.
     ///

@@ -3,6 +3,8 @@
 
 /// The start of the name of most of them.
 pub const PREFIX: &str = "SLURM_";
+/// The start of the names of those that set an option of `sbatch`.
+pub const SBATCH_PREFIX: &str = "SBATCH_";
 
 pub const ACCOUNT: &str = "SLURM_ACCOUNT";
 pub const ARRAY_JOB_ID: &str = "SLURM_ARRAY_JOB_ID";
