@@ -1,31 +1,21 @@
 //! The shell's integer arithmetic. `None` is a number that cannot be worked out.
 
 use super::run::Shell;
-use super::state::Key;
+use super::state::ArrayKey;
 use super::{Text, UNKNOWN, is_known};
 
-/// With their precedence. Longer signs come first.
-const BINARY: [(&str, u8); 19] = [
-    ("**", 11),
-    ("||", 1),
-    ("&&", 2),
-    ("==", 6),
-    ("!=", 6),
-    ("<=", 7),
-    (">=", 7),
-    ("<<", 8),
-    (">>", 8),
-    ("|", 3),
-    ("^", 4),
-    ("&", 5),
-    ("<", 7),
-    (">", 7),
-    ("+", 9),
-    ("-", 9),
-    ("*", 10),
-    ("/", 10),
-    ("%", 10),
-];
+/// The binary operators, in groups of equal precedence from the weakest to the strongest.
+const BINARY: [&str; 11] =
+    ["||", "&&", "|", "^", "&", "== !=", "<= >= < >", "<< >>", "+ -", "* / %", "**"];
+
+/// The longest binary operator that `text` starts with, and its precedence from 1.
+fn binary_operator(text: &str) -> Option<(&'static str, u8)> {
+    let all = BINARY
+        .iter()
+        .zip(1..)
+        .flat_map(|(group, level)| group.split(' ').map(move |it| (it, level)));
+    all.filter(|(sign, _)| text.starts_with(sign)).max_by_key(|(sign, _)| sign.len())
+}
 
 impl Shell<'_> {
     pub(super) fn calculate(&mut self, expression: &str) -> Option<i64> {
@@ -41,7 +31,7 @@ impl Shell<'_> {
 struct Calculator<'a, 'b> {
     shell: &'a mut Shell<'b>,
     rest: &'a str,
-    /// False in the half of `?:`, `&&` or `||` that is not taken, where nothing is assigned.
+    /// This is false in the half of `?:`, `&&` or `||` that is not taken, where nothing is assigned.
     live: bool,
 }
 
@@ -91,9 +81,8 @@ impl Calculator<'_, '_> {
     fn binary(&mut self, weakest: u8) -> Option<i64> {
         let mut left = self.deeper(Self::unary);
         loop {
-            let rest = self.rest.trim_start();
-            let next = BINARY.iter().find(|(sign, _)| rest.starts_with(sign));
-            let Some(&(sign, strength)) = next.filter(|(_, strength)| *strength >= weakest) else {
+            let next = binary_operator(self.rest.trim_start());
+            let Some((sign, strength)) = next.filter(|(_, strength)| *strength >= weakest) else {
                 return left;
             };
             self.eat(sign);
@@ -141,15 +130,15 @@ impl Calculator<'_, '_> {
         token
     }
 
-    fn target(&mut self) -> (String, Option<Key>) {
+    fn target(&mut self) -> (String, Option<ArrayKey>) {
         let name = self.token().to_owned();
         if !self.eat("[") {
-            return (name, Some(Key::Index(0)));
+            return (name, Some(ArrayKey::Index(0)));
         }
         let index = self.sequence();
         self.eat("]");
         let associative = self.shell.state.variables.get(&*name).is_some_and(|it| it.associative);
-        (name, index.filter(|_| !associative).map(Key::Index))
+        (name, index.filter(|_| !associative).map(ArrayKey::Index))
     }
 
     fn variable(&mut self) -> Option<i64> {
@@ -169,7 +158,7 @@ impl Calculator<'_, '_> {
         self.store(target, updated)
     }
 
-    fn read(&mut self, (name, key): &(String, Option<Key>)) -> Option<i64> {
+    fn read(&mut self, (name, key): &(String, Option<ArrayKey>)) -> Option<i64> {
         let Shell { state, source, statement, early, .. } = &mut *self.shell;
         if state.is_per_rank(name)
             && let Some(offset) = source.text.get(statement.clone()).and_then(|it| it.find(name))
@@ -182,7 +171,11 @@ impl Calculator<'_, '_> {
         self.deeper(|inner| inner.shell.calculate(&text.value))
     }
 
-    fn store(&mut self, (name, key): (String, Option<Key>), value: Option<i64>) -> Option<i64> {
+    fn store(
+        &mut self,
+        (name, key): (String, Option<ArrayKey>),
+        value: Option<i64>,
+    ) -> Option<i64> {
         if self.live && is_known(&name) {
             let value = value.map_or(UNKNOWN.into(), |value| value.to_string());
             let text = Text { value, place: None, early: self.shell.early.clone() };

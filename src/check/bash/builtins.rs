@@ -2,40 +2,41 @@
 
 use std::rc::Rc;
 
-use super::run::{Call, Flow, Shell, Status};
-use super::state::{Key, Variable};
-use super::syntax::{Assigned, Assignment, Item};
+use super::run::{Call, Enclosing, Flow, Shell, Success};
+use super::state::{ArrayKey, Variable};
+use super::syntax::{Assigned, Assignment, CommandItem};
 use super::{Certainty, Place, Source, Text, UNKNOWN, is_known};
 use crate::host::shell::is_variable_name;
 
-const DECLARING: [&str; 5] = ["export", "local", "declare", "typeset", "readonly"];
+pub(super) const DECLARING: [&str; 5] = ["export", "local", "declare", "typeset", "readonly"];
 /// Builtins that do nothing that matters here.
-const IDLE: [&str; 10] =
+const IGNORED: [&str; 10] =
     [":", "true", "ulimit", "umask", "shopt", "alias", "unalias", "hash", "times", "disown"];
 
 /// The variables that a function's `local` hides.
 pub(super) type Frame = Vec<(String, Option<Rc<Variable>>)>;
 
 impl Shell<'_> {
-    pub(super) fn simple(&mut self, items: &[Item]) -> Status {
+    pub(super) fn simple(&mut self, items: &[CommandItem]) -> Success {
         self.early = None;
-        let span = |item: &Item| match item {
-            Item::Word(word) => word.span.clone(),
-            Item::Assignment(assignment) => assignment.span.clone(),
+        let span = |item: &CommandItem| match item {
+            CommandItem::Word(word) => word.span.clone(),
+            CommandItem::Assignment(assignment) => assignment.span.clone(),
         };
         if let Some((first, last)) = items.first().zip(items.last()) {
             self.statement = span(first).start..span(last).end;
         }
-        let leading = items.iter().take_while(|item| matches!(item, Item::Assignment(_))).count();
+        let leading =
+            items.iter().take_while(|item| matches!(item, CommandItem::Assignment(_))).count();
         let assignments = |items| {
-            <[Item]>::iter(items).filter_map(|item| match item {
-                Item::Assignment(assignment) => Some(assignment),
-                Item::Word(_) => None,
+            <[CommandItem]>::iter(items).filter_map(|item| match item {
+                CommandItem::Assignment(assignment) => Some(assignment),
+                CommandItem::Word(_) => None,
             })
         };
         let words = self.fields(items.iter().filter_map(|item| match item {
-            Item::Word(word) => Some(word),
-            Item::Assignment(_) => None,
+            CommandItem::Word(word) => Some(word),
+            CommandItem::Assignment(_) => None,
         }));
         self.spend(self.state.variables.len() / 32);
         let Some(first) = words.first() else {
@@ -84,7 +85,7 @@ impl Shell<'_> {
         }
     }
 
-    fn with_arguments(&mut self, arguments: &[Text], run: impl FnOnce(&mut Self) -> Status) {
+    fn with_arguments(&mut self, arguments: &[Text], run: impl FnOnce(&mut Self) -> Success) {
         let outer = self.state.arguments.replace(arguments.into());
         run(self);
         self.state.arguments = outer;
@@ -98,10 +99,10 @@ impl Shell<'_> {
     }
 
     /// Sets one item. With an unknown key, any of them may have changed.
-    pub(super) fn store(&mut self, name: &str, key: Option<Key>, text: Text) {
+    pub(super) fn store(&mut self, name: &str, key: Option<ArrayKey>, text: Text) {
         self.spend(self.state.variables.get(name).map_or(0, |array| array.items.len() / 64));
         match key {
-            Some(Key::Index(0)) => self.state.set(name, text),
+            Some(ArrayKey::Index(0)) => self.state.set(name, text),
             Some(key) => drop(self.state.variable(name).items.insert(key, text)),
             None => self.state.forget(name),
         }
@@ -119,7 +120,7 @@ impl Shell<'_> {
         };
         let mut text = Text { place, ..self.text(word) };
         let index = index.as_ref().map(|parts| self.string(parts));
-        let key = index.map_or(Some(Key::Index(0)), |index| self.key(name, &index));
+        let key = index.map_or(Some(ArrayKey::Index(0)), |index| self.key(name, &index));
         let integer = self.state.variables.get(name.as_str()).is_some_and(|it| it.integer);
         if let Some(old) = key.as_ref().and_then(|key| self.item(name, key)).filter(|_| *appends) {
             self.spend(old.value.len() / 64);
@@ -135,34 +136,29 @@ impl Shell<'_> {
     pub(super) fn assign_list(&mut self, name: &str, items: Vec<Text>, appends: bool) {
         let variable = self.state.variable(name);
         if !appends {
-            (variable.items, variable.vague) = Default::default();
+            (variable.items, variable.is_uncertain) = Default::default();
         }
         let next = |shell: &mut Self| match shell.state.variable(name).items.last_key_value() {
-            Some((Key::Index(last), _)) => Key::Index(last.saturating_add(1)),
-            _ => Key::Index(0),
+            Some((ArrayKey::Index(last), _)) => ArrayKey::Index(last.saturating_add(1)),
+            _ => ArrayKey::Index(0),
         };
-        // Text that is wholly unknown may be any number of items, which moves the later ones.
-        let uncounted = items
-            .iter()
-            .any(|item| item.value.chars().all(|c| c == UNKNOWN) && !item.value.is_empty());
+        // Text that is wholly unknown may be any number of items, which shifts the later ones.
+        let is_unknown = |text: &str| !text.is_empty() && text.chars().all(|c| c == UNKNOWN);
+        let is_uncounted = items.iter().any(|item| is_unknown(&item.value));
         for item in items {
-            match item.value.strip_prefix('[').and_then(|rest| rest.split_once("]=")) {
-                Some((index, value)) => {
-                    let key = self.key(name, index);
-                    self.store(name, key, item.with(value));
-                }
-                None => {
-                    let key = next(self);
-                    self.store(name, Some(key), item);
-                }
-            }
+            let (key, item) = match item.value.strip_prefix('[').and_then(|it| it.split_once("]="))
+            {
+                Some((index, value)) => (self.key(name, index), item.with(value)),
+                None => (Some(next(self)), item),
+            };
+            self.store(name, key, item);
         }
-        if uncounted {
+        if is_uncounted {
             self.state.forget(name);
         }
     }
 
-    fn declare(&mut self, words: &[Text], assignments: Vec<&Assignment>) -> Status {
+    fn declare(&mut self, words: &[Text], assignments: Vec<&Assignment>) -> Success {
         let command = words[0].value.as_str();
         let (flags, named): (Vec<&Text>, Vec<&Text>) =
             words[1..].iter().partition(|word| word.value.starts_with('-'));
@@ -212,18 +208,18 @@ impl Shell<'_> {
         Some(true)
     }
 
-    fn builtin(&mut self, words: &[Text], place: Place) -> Status {
+    fn builtin(&mut self, words: &[Text], place: Place) -> Success {
         let (first, rest) = words.split_first()?;
         let values: Vec<&str> = rest.iter().map(|word| word.value.as_str()).collect();
         match (first.value.as_str(), values.as_slice()) {
-            (name, _) if IDLE.contains(&name) => {}
+            (name, _) if IGNORED.contains(&name) => {}
             ("false", _) => return Some(false),
             ("[", [inside @ .., "]"]) | ("test", inside) => return self.test(inside, false),
-            // A guard that is sure to refuse the job wants a value from outside, which it will get.
+            // A check that would surely exit lacks a value from outside, which the real job will get.
             ("exit", [status])
                 if *status != "0"
-                    && self.setting.is_conditional
-                    && self.setting.certainty == Certainty::Sure =>
+                    && self.enclosing.is_conditional
+                    && self.enclosing.certainty == Certainty::Sure =>
             {
                 self.state.forget_empty();
             }
@@ -291,21 +287,14 @@ impl Shell<'_> {
 
     fn call(&mut self, words: &[Text], place: Place) {
         self.spend(self.trace.calls.last().map_or(0, |last| self.state.steps_beside(&last.state)));
-        let setting = &self.setting;
-        self.trace.calls.push(Call {
-            words: words.to_vec(),
-            place,
-            state: self.state.clone(),
-            certainty: setting.certainty,
-            background: setting.background,
-            piped: setting.piped,
-            polls: setting.polls,
-        });
+        let Enclosing { certainty, background, piped, polls, .. } = self.enclosing;
+        let (words, state) = (words.to_vec(), self.state.clone());
+        self.trace.calls.push(Call { words, place, state, certainty, background, piped, polls });
         self.spend(4);
         self.print(Text::new(UNKNOWN));
     }
 
-    fn module(&mut self, words: &[Text], place: Place) -> Status {
+    fn module(&mut self, words: &[Text], place: Place) -> Success {
         self.call(words, place);
         let call = self.trace.calls.last()?;
         let after = self.reader.after_module(call)?;
@@ -345,7 +334,7 @@ impl Shell<'_> {
         }
     }
 
-    fn eval(&mut self, words: &[Text], place: Place) -> Status {
+    fn eval(&mut self, words: &[Text], place: Place) -> Success {
         let text = words.iter().map(|word| word.value.as_str()).collect::<Vec<_>>().join(" ");
         self.state.open |= text.starts_with(UNKNOWN);
         let known = self.trace.calls.len();
@@ -359,7 +348,7 @@ impl Shell<'_> {
         status
     }
 
-    fn source_file(&mut self, path: &Text, arguments: &[Text]) -> Status {
+    fn source_file(&mut self, path: &Text, arguments: &[Text]) -> Success {
         let Some(source) = self.reader.file(&self.state, &path.value) else {
             self.state.open = true;
             self.trace.unread.push(path.clone());
@@ -374,10 +363,10 @@ impl Shell<'_> {
         None
     }
 
-    fn read(&mut self, command: &str, words: &[&str]) -> Status {
+    fn read(&mut self, command: &str, words: &[&str]) -> Success {
         let names: Vec<&str> =
             words.iter().copied().filter(|word| is_variable_name(word)).collect();
-        let input = self.setting.input.clone().filter(|text| is_known(&text.value));
+        let input = self.enclosing.input.clone().filter(|text| is_known(&text.value));
         let plain =
             words.iter().all(|it| names.contains(it) || it.chars().all(|c| "-ra".contains(c)));
         let line =

@@ -1,14 +1,14 @@
-//! `test`, `[` and `[[`. `None` is an answer that cannot be worked out.
+//! Evaluates `test`, `[` and `[[`. `None` is an answer that cannot be worked out.
 
-use super::run::{Shell, Status};
-use super::syntax::Word;
+use super::run::{Shell, Success};
+use super::syntax::RawWord;
 use super::{UNKNOWN, is_known, pattern};
 
 /// Longer conditions are not worked out.
 const MOST_WORDS: usize = 128;
 
 impl Shell<'_> {
-    pub(super) fn double_brackets(&mut self, words: &[Word]) -> Status {
+    pub(super) fn double_brackets(&mut self, words: &[RawWord]) -> Success {
         let mut expanded: Vec<String> = Vec::new();
         for word in words {
             expanded.push(match expanded.last().map(String::as_str) {
@@ -21,7 +21,7 @@ impl Shell<'_> {
     }
 
     /// With `extended`, the right side of `==` is a pattern.
-    pub(super) fn test(&mut self, words: &[&str], extended: bool) -> Status {
+    pub(super) fn test(&mut self, words: &[&str], extended: bool) -> Success {
         if words.len() > MOST_WORDS {
             return None;
         }
@@ -55,7 +55,7 @@ impl Shell<'_> {
         }
     }
 
-    fn compare(&mut self, left: &str, sign: &str, right: &str, extended: bool) -> Status {
+    fn compare(&mut self, left: &str, sign: &str, right: &str, extended: bool) -> Success {
         if sign == "=~" {
             self.state.forget("BASH_REMATCH");
         }
@@ -92,6 +92,6 @@ impl Shell<'_> {
     }
 }
 
-fn is_filled(text: &str) -> Status {
+fn is_filled(text: &str) -> Success {
     if text.chars().any(|c| c != UNKNOWN) { Some(true) } else { text.is_empty().then_some(false) }
 }

@@ -1,8 +1,8 @@
 //! Turns words into text, as the shell's expansions do.
 
 use super::run::Shell;
-use super::state::{Key, steps_for};
-use super::syntax::{Parameter, Part, Word};
+use super::state::{ArrayKey, steps_for};
+use super::syntax::{Parameter, Part, RawWord};
 use super::{SOMETHING, Text, UNKNOWN, is_known, pattern};
 
 /// A longer value becomes unknown, so that one which doubles in a loop stays small.
@@ -16,17 +16,17 @@ enum Piece {
     Bare(String),
     Quoted(String),
     /// The result of an expansion outside quotes.
-    Loose(String),
+    Unquoted(String),
     /// Between the items of `"$@"`.
-    Gap,
+    Separator,
 }
 
 impl Shell<'_> {
     /// The fields that the words become.
-    pub(super) fn fields<'w>(&mut self, words: impl IntoIterator<Item = &'w Word>) -> Vec<Text> {
+    pub(super) fn fields<'w>(&mut self, words: impl IntoIterator<Item = &'w RawWord>) -> Vec<Text> {
         let mut fields = Vec::new();
         for word in words {
-            if let Some(arguments) = self.passed_on(word) {
+            if let Some(arguments) = self.forwarded_arguments(word) {
                 self.spend(arguments.iter().map(|text| steps_for(&text.value)).sum());
                 fields.extend(arguments);
                 continue;
@@ -36,16 +36,17 @@ impl Shell<'_> {
             self.expand(&word.parts, false, &mut pieces);
             let early = self.early.take();
             let place = self.source.place(word.span.clone());
-            for (value, early) in self.split(pieces, early.as_ref()) {
-                fields.push(Text { value, place: Some(place.clone()), early });
+            for value in self.split(pieces) {
+                fields.push(Text { value, place: Some(place.clone()), early: early.clone() });
             }
             self.early = outer.or(early);
         }
         fields
     }
 
-    /// The arguments with their own places, for `"$@"` and its careless cousins.
-    fn passed_on(&self, word: &Word) -> Option<Vec<Text>> {
+    /// Returns the arguments, each with its own place, if `word` is `"$@"` or an unquoted form that acts
+    /// alike.
+    fn forwarded_arguments(&self, word: &RawWord) -> Option<Vec<Text>> {
         let arguments = self.state.arguments.as_ref().filter(|_| !self.reader.is_exhausted())?;
         let intact =
             |text: &Text| !text.value.is_empty() && !text.value.contains([' ', '\t', '\n']);
@@ -59,7 +60,7 @@ impl Shell<'_> {
     }
 
     /// The word as one text, as in an assignment.
-    pub(super) fn text(&mut self, word: &Word) -> Text {
+    pub(super) fn text(&mut self, word: &RawWord) -> Text {
         let outer = self.early.take();
         let value = self.string(&word.parts);
         let early = self.early.take();
@@ -81,19 +82,15 @@ impl Shell<'_> {
         let mut joined = String::new();
         for piece in pieces {
             match piece {
-                Piece::Bare(text) | Piece::Loose(text) => joined += &text,
+                Piece::Bare(text) | Piece::Unquoted(text) => joined += &text,
                 Piece::Quoted(text) => joined += &quote(&text),
-                Piece::Gap => joined.push(' '),
+                Piece::Separator => joined.push(' '),
             }
         }
         if joined.len() > LONGEST_VALUE { UNKNOWN.into() } else { joined }
     }
 
-    fn split(
-        &self,
-        pieces: Vec<Piece>,
-        early: Option<&super::Place>,
-    ) -> Vec<(String, Option<super::Place>)> {
+    fn split(&self, pieces: Vec<Piece>) -> Vec<String> {
         let separators = self.state.get("IFS").map_or(" \t\n", |text| &text.value);
         let has_braces =
             pieces.iter().any(|it| matches!(it, Piece::Bare(text) if text.contains('{')));
@@ -106,8 +103,8 @@ impl Shell<'_> {
                     // What a pattern matches is up to the files of the cluster.
                     *field.get_or_insert_default() += &text.replace('*', &format!("*{UNKNOWN}"));
                 }
-                Piece::Gap => fields.extend(field.take()),
-                Piece::Loose(text) => {
+                Piece::Separator => fields.extend(field.take()),
+                Piece::Unquoted(text) => {
                     for c in text.chars() {
                         match separators.contains(c) {
                             true => fields.extend(field.take()),
@@ -127,11 +124,11 @@ impl Shell<'_> {
         } else {
             self.spend(fields.len());
         }
-        fields.into_iter().map(|field| (field, early.cloned())).collect()
+        fields
     }
 
     fn expand(&mut self, parts: &[Part], quoted: bool, pieces: &mut Vec<Piece>) {
-        let result = if quoted { Piece::Quoted } else { Piece::Loose };
+        let result = if quoted { Piece::Quoted } else { Piece::Unquoted };
         if !self.enter() {
             return pieces.push(result(UNKNOWN.into()));
         }
@@ -180,25 +177,29 @@ impl Shell<'_> {
         self.calculate(&expression)
     }
 
-    pub(super) fn key(&mut self, name: &str, index: &str) -> Option<Key> {
+    pub(super) fn key(&mut self, name: &str, index: &str) -> Option<ArrayKey> {
         match self.state.variables.get(name) {
-            Some(array) if array.associative => is_known(index).then(|| Key::Name(index.into())),
+            Some(array) if array.associative => {
+                is_known(index).then(|| ArrayKey::Name(index.into()))
+            }
             array => {
                 let length = array.map_or(0, |array| array.items.len() as i64);
                 let index = self.calculate(index)?;
-                Some(Key::Index(if index < 0 { index + length } else { index }))
+                Some(ArrayKey::Index(if index < 0 { index + length } else { index }))
             }
         }
     }
 
-    /// An item of a variable. `None` where the script has not said what it is.
-    pub(super) fn item(&self, name: &str, key: &Key) -> Option<Text> {
+    /// Returns an item of a variable, or `None` if the script has not set the variable.
+    pub(super) fn item(&self, name: &str, key: &ArrayKey) -> Option<Text> {
         let variable = self.state.variables.get(name)?;
-        let absent = || Text::new(if variable.vague { UNKNOWN.into() } else { String::new() });
+        let absent =
+            || Text::new(if variable.is_uncertain { UNKNOWN.into() } else { String::new() });
         Some(variable.items.get(key).cloned().unwrap_or_else(absent))
     }
 
-    /// The values of a parameter, and whether it is a list. `None` where the script does not set it.
+    /// Returns the values of a parameter, or `None` if the script does not set it, and whether it is a
+    /// list.
     fn look_up(&mut self, name: &str, parameter: &Parameter) -> (Option<Vec<Text>>, bool) {
         let one = |text: Text| (Some(vec![text]), false);
         let arguments = self.state.arguments.clone();
@@ -216,26 +217,27 @@ impl Shell<'_> {
                 (arguments.map(|all| all.get(position - 1).cloned().into_iter().collect()), false)
             }
             (_, _, Some("@" | "*")) => {
-                let array = self.state.variables.get(name).filter(|array| !array.vague);
-                let listed = |(key, text): (&Key, &Text)| match (parameter.prefix, key) {
-                    (Some('!'), Key::Index(index)) => Text::new(index.to_string()),
-                    (Some('!'), Key::Name(name)) => Text::new(name),
+                let array = self.state.variables.get(name).filter(|array| !array.is_uncertain);
+                let listed = |(key, text): (&ArrayKey, &Text)| match (parameter.prefix, key) {
+                    (Some('!'), ArrayKey::Index(index)) => Text::new(index.to_string()),
+                    (Some('!'), ArrayKey::Name(name)) => Text::new(name),
                     _ => text.clone(),
                 };
                 (array.map(|array| array.items.iter().map(listed).collect()), true)
             }
             (_, _, index) => {
-                let key = index.map_or(Some(Key::Index(0)), |index| self.key(name, index));
+                let key = index.map_or(Some(ArrayKey::Index(0)), |index| self.key(name, index));
                 let Some(key) = key else { return one(Text::new(UNKNOWN)) };
                 let variable = self.state.variables.get(name);
-                let unset = variable.is_some_and(|it| !it.vague && !it.items.contains_key(&key));
+                let unset =
+                    variable.is_some_and(|it| !it.is_uncertain && !it.items.contains_key(&key));
                 (if unset { Some(vec![]) } else { self.item(name, &key).map(|it| vec![it]) }, false)
             }
         }
     }
 
     fn parameter(&mut self, parameter: &Parameter, quoted: bool, pieces: &mut Vec<Piece>) {
-        let result = if quoted { Piece::Quoted } else { Piece::Loose };
+        let result = if quoted { Piece::Quoted } else { Piece::Unquoted };
         let Parameter { name, operator, operands, .. } = parameter;
         let (mut found, is_list) = self.look_up(name, parameter);
         if parameter.prefix == Some('!') && !is_list {
@@ -250,7 +252,7 @@ impl Shell<'_> {
         self.early = self.early.take().or_else(|| texts.iter().find_map(|it| it.early.clone()));
         let mut values: Vec<String> = texts.iter().map(|text| text.value.clone()).collect();
         self.spend(values.iter().map(|value| steps_for(value)).sum());
-        let doubtful = !values.is_empty() && values.concat().chars().all(|c| c == UNKNOWN);
+        let is_unknown = !values.is_empty() && values.concat().chars().all(|c| c == UNKNOWN);
         // A variable that nothing sets takes its default, as when the script is submitted as it is.
         let lacking =
             values.is_empty() || (operator.starts_with(':') && values.concat().is_empty());
@@ -262,7 +264,7 @@ impl Shell<'_> {
                 self.state.set(name, Text { place, ..Text::new(&values[0]) });
             }
             "+" if lacking && found.is_some() => values.clear(),
-            "+" if !lacking && !doubtful => return self.operand(&operands[0], quoted, pieces),
+            "+" if !lacking && !is_unknown => return self.operand(&operands[0], quoted, pieces),
             "+" => values = vec![UNKNOWN.into()],
             _ if found.is_none() => values = vec![UNKNOWN.into()],
             "-" | "=" | "?" => {}
@@ -284,7 +286,7 @@ impl Shell<'_> {
             values = vec![values.join(&separators[..separators.ceil_char_boundary(1)])];
         }
         for (position, value) in values.into_iter().enumerate() {
-            pieces.extend((position > 0).then_some(Piece::Gap));
+            pieces.extend((position > 0).then_some(Piece::Separator));
             pieces.push(result(value));
         }
     }
@@ -294,7 +296,7 @@ impl Shell<'_> {
         self.expand(parts, quoted, &mut inner);
         pieces.extend(quoted.then(|| Piece::Quoted(String::new())));
         pieces.extend(inner.into_iter().map(|piece| match piece {
-            Piece::Bare(text) => Piece::Loose(text),
+            Piece::Bare(text) => Piece::Unquoted(text),
             other => other,
         }));
     }

@@ -1,43 +1,44 @@
-//! Parses commands. It accepts a little more than bash, whose own verdict is asked separately.
+//! Parses commands. It accepts a little more than bash, which is asked separately for syntax errors.
 
 use std::cell::OnceCell;
 use std::rc::Rc;
 
 use super::Source;
+use super::builtins::DECLARING;
 use super::syntax::*;
-use super::words::Quoting;
+use super::words::WordMode;
 
-/// Far deeper than any script that a person writes, and shallow enough for the stack.
+/// This nesting is far deeper than any script that a person writes, and shallow enough for the stack.
 const DEEPEST: usize = 64;
-/// Of commands and parts of words. The reader has not the steps to run more.
+/// The most commands and parts of words in a script. The budget of steps would not run more.
 const MOST_PARTS: usize = 200_000;
-/// It bounds the search for the `]` of what may be an assignment.
+/// This length bounds the search for the `]` of what may be an assignment.
 const LONGEST_SUBSCRIPT: usize = 1024;
 const CLOSERS: [&str; 8] = ["then", "elif", "else", "fi", "do", "done", "esac", "}"];
 
-/// Every method returns `None` on text that it cannot parse.
+/// A recursive descent parser. Every method returns `None` on text that it cannot parse.
 pub(super) struct Parser<'a> {
-    /// Cut short while a here-document or backquotes are parsed.
+    /// The text, which is cut short while a here-document or backquotes are parsed.
     pub text: &'a str,
     pub at: usize,
     pub marks: Marks,
     depth: usize,
     parts: usize,
-    awaited: Vec<HereDocument>,
+    pending: Vec<PendingBody>,
 }
 
-struct HereDocument {
+struct PendingBody {
     delimiter: String,
     quoted: bool,
     strips_tabs: bool,
-    body: Rc<OnceCell<Word>>,
+    body: Rc<OnceCell<RawWord>>,
 }
 
 impl Script {
     pub fn parse(source: Rc<Source>) -> Self {
         let text = source.text.as_str();
         let mut parser =
-            Parser { text, at: 0, marks: Marks::default(), depth: 0, parts: 0, awaited: vec![] };
+            Parser { text, at: 0, marks: Marks::default(), depth: 0, parts: 0, pending: vec![] };
         let mut commands = Vec::new();
         let unparsed = loop {
             parser.skip_lines();
@@ -82,13 +83,13 @@ impl<'a> Parser<'a> {
     }
 
     /// Counts one more part of the tree, if there is room for it.
-    pub fn grow(&mut self) -> Option<()> {
+    pub fn count_part(&mut self) -> Option<()> {
         self.parts += 1;
         (self.parts <= MOST_PARTS).then_some(())
     }
 
     pub fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
-        self.grow()?;
+        self.count_part()?;
         self.depth += 1;
         let parsed = if self.depth > DEEPEST { None } else { parse(self) };
         self.depth -= 1;
@@ -132,14 +133,14 @@ impl<'a> Parser<'a> {
     fn skip_lines(&mut self) {
         self.skip_blanks();
         while self.eat("\n") {
-            for document in std::mem::take(&mut self.awaited) {
+            for document in std::mem::take(&mut self.pending) {
                 self.here_document(document);
             }
             self.skip_blanks();
         }
     }
 
-    fn here_document(&mut self, document: HereDocument) {
+    fn here_document(&mut self, document: PendingBody) {
         let start = self.at;
         let (mut end, mut after) = (start, self.text.len());
         for line in self.rest().split_inclusive('\n') {
@@ -152,15 +153,15 @@ impl<'a> Parser<'a> {
         }
         let parts = match document.quoted {
             true => Some(vec![Part::Quoted(self.text[start..end].to_owned())]),
-            false => self.up_to(end, |parser| parser.parts(Quoting::HereDocument, |_| false)),
+            false => self.up_to(end, |parser| parser.parts(WordMode::HereDocument, |_| false)),
         };
         let parts = vec![Part::DoubleQuoted(parts.unwrap_or_else(|| vec![Part::Unknown]))];
-        document.body.get_or_init(|| Word { parts, span: start..end });
+        document.body.get_or_init(|| RawWord { parts, span: start..end });
         self.at = after;
     }
 
-    /// Commands up to a closing keyword, a parenthesis or the end of a `case` arm.
-    pub fn list(&mut self) -> Option<Vec<Command>> {
+    /// Parses commands up to a closing keyword, a parenthesis or the end of a `case` arm.
+    pub fn list(&mut self) -> Option<Vec<ShellCommand>> {
         let mut commands = Vec::new();
         loop {
             self.skip_lines();
@@ -173,13 +174,13 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn list_until(&mut self, closer: &str) -> Option<Vec<Command>> {
+    fn list_until(&mut self, closer: &str) -> Option<Vec<ShellCommand>> {
         let commands = self.list()?;
         self.expect(closer).map(|()| commands)
     }
 
     /// The list that decides an `if` or a loop.
-    fn condition_until(&mut self, closer: &str) -> Option<Vec<Command>> {
+    fn condition_until(&mut self, closer: &str) -> Option<Vec<ShellCommand>> {
         self.as_condition(|parser| parser.list_until(closer))
     }
 
@@ -190,7 +191,7 @@ impl<'a> Parser<'a> {
         parsed
     }
 
-    fn statement(&mut self) -> Option<Command> {
+    fn statement(&mut self) -> Option<ShellCommand> {
         let (earlier, start) = (self.marks.pipes.len(), self.at);
         let mut command = self.pipeline()?;
         let mut rest = Vec::new();
@@ -199,13 +200,13 @@ impl<'a> Parser<'a> {
             rest.push((joint == "&&", self.pipeline()?));
         }
         if !rest.is_empty() {
-            command = Kind::Chain(Box::new(command), rest).into();
+            command = CommandKind::Chain(Box::new(command), rest).into();
         }
         if self.eat("&") {
             self.marks.pipes.iter_mut().skip(earlier).for_each(|pipe| pipe.is_in_background = true);
-            return Some(Kind::Background(Box::new(command)).into());
+            return Some(CommandKind::Background(Box::new(command)).into());
         }
-        if matches!(command.kind, Kind::Not(_)) {
+        if matches!(command.kind, CommandKind::Not(_)) {
             self.marks.negations.push(start..self.end_of_command());
         }
         if !self.rest().starts_with(";;") && !self.rest().starts_with(";&") {
@@ -214,19 +215,17 @@ impl<'a> Parser<'a> {
         Some(command)
     }
 
-    fn pipeline(&mut self) -> Option<Command> {
+    fn pipeline(&mut self) -> Option<ShellCommand> {
         if self.keyword("time") {
             self.keyword("-p");
             self.skip_blanks();
             if self.peek().is_none_or(|c| c == '\n' || c == ';') {
-                return Some(Kind::Group(Vec::new()).into());
+                return Some(CommandKind::Group(Vec::new()).into());
             }
         }
         if self.keyword("!") {
-            return Some(
-                Kind::Not(Box::new(self.as_condition(|parser| parser.nested(Self::pipeline))?))
-                    .into(),
-            );
+            let negated = self.as_condition(|parser| parser.nested(Self::pipeline))?;
+            return Some(CommandKind::Not(Box::new(negated)).into());
         }
         let (mut stages, mut parts) = (Vec::new(), Vec::new());
         loop {
@@ -243,7 +242,7 @@ impl<'a> Parser<'a> {
             return stages.pop();
         }
         self.marks.pipes.push(Pipe { parts, is_condition: false, is_in_background: false });
-        Some(Kind::Pipeline(stages).into())
+        Some(CommandKind::Pipeline(stages).into())
     }
 
     /// Where the command that was just parsed ends, without the comment after it.
@@ -251,18 +250,18 @@ impl<'a> Parser<'a> {
         self.marks.comments.last().filter(|it| it.end == self.at).map_or(self.at, |it| it.start)
     }
 
-    fn command(&mut self) -> Option<Command> {
+    fn command(&mut self) -> Option<ShellCommand> {
         let kind = if self.keyword("if") {
             self.conditional()?
         } else if self.keyword("for") || self.keyword("select") {
             self.for_loop()?
         } else if let Some(word) = ["while", "until"].into_iter().find(|word| self.keyword(word)) {
             let (condition, body) = (self.condition_until("do")?, self.list_until("done")?);
-            Kind::Loop { condition, until: word == "until", body, step: Vec::new() }
+            CommandKind::Loop { condition, until: word == "until", body, step: Vec::new() }
         } else if self.keyword("case") {
             self.case()?
         } else if self.keyword("{") {
-            Kind::Group(self.list_until("}")?)
+            CommandKind::Group(self.list_until("}")?)
         } else if self.keyword("[[") {
             self.test()?
         } else if self.keyword("function") {
@@ -270,15 +269,15 @@ impl<'a> Parser<'a> {
             let name = self.take_while(|c| !ends_word(c));
             self.function(name)?
         } else if let Some(parts) = self.double_parentheses() {
-            Kind::Arithmetic(parts)
+            CommandKind::Arithmetic(parts)
         } else if self.eat("(") {
-            Kind::Subshell(self.list().filter(|_| self.eat(")"))?)
+            CommandKind::Subshell(self.list().filter(|_| self.eat(")"))?)
         } else if CLOSERS.iter().any(|closer| self.sees(closer)) {
             return None;
         } else {
             return self.simple();
         };
-        let mut command = Command::from(kind);
+        let mut command = ShellCommand::from(kind);
         loop {
             self.skip_blanks();
             match self.redirect()? {
@@ -288,36 +287,40 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn conditional(&mut self) -> Option<Kind> {
+    fn conditional(&mut self) -> Option<CommandKind> {
         let mut arms = vec![(self.condition_until("then")?, self.list()?)];
         while self.keyword("elif") {
             arms.push((self.condition_until("then")?, self.list()?));
         }
         let otherwise = if self.keyword("else") { self.list()? } else { Vec::new() };
-        self.expect("fi").map(|()| Kind::If(arms, otherwise))
+        self.expect("fi").map(|()| CommandKind::If(arms, otherwise))
     }
 
-    fn for_loop(&mut self) -> Option<Kind> {
+    fn for_loop(&mut self) -> Option<CommandKind> {
         self.skip_blanks();
         if self.eat("((") {
             let mut clause = |end| {
-                self.parts(Quoting::Arithmetic, |c| c == ';' || c == ')').filter(|_| self.eat(end))
+                self.parts(WordMode::Arithmetic, |c| c == ';' || c == ')').filter(|_| self.eat(end))
             };
             let (first, mut condition, step) = (clause(";")?, clause(";")?, clause("))")?);
             if condition.is_empty() {
                 condition.push(Part::Bare("1".into()));
             }
-            let condition = vec![Kind::Arithmetic(condition).into()];
-            let repeated = Kind::Loop { condition, until: false, body: self.loop_body()?, step };
-            return Some(Kind::Group(vec![Kind::Arithmetic(first).into(), repeated.into()]));
+            let condition = vec![CommandKind::Arithmetic(condition).into()];
+            let repeated =
+                CommandKind::Loop { condition, until: false, body: self.loop_body()?, step };
+            return Some(CommandKind::Group(vec![
+                CommandKind::Arithmetic(first).into(),
+                repeated.into(),
+            ]));
         }
         let name = self.take_while(|c| !ends_word(c)).to_owned();
         self.skip_lines();
         let words = if self.keyword("in") { Some(self.words(Self::skip_blanks)?) } else { None };
-        Some(Kind::For { name, words, body: self.loop_body()? })
+        Some(CommandKind::For { name, words, body: self.loop_body()? })
     }
 
-    fn loop_body(&mut self) -> Option<Vec<Command>> {
+    fn loop_body(&mut self) -> Option<Vec<ShellCommand>> {
         self.skip_blanks();
         self.eat(";");
         if self.expect("{").is_some() {
@@ -327,7 +330,7 @@ impl<'a> Parser<'a> {
         self.list_until("done")
     }
 
-    fn words(&mut self, skip: fn(&mut Self)) -> Option<Vec<Word>> {
+    fn words(&mut self, skip: fn(&mut Self)) -> Option<Vec<RawWord>> {
         let mut words = Vec::new();
         loop {
             skip(self);
@@ -338,7 +341,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn case(&mut self) -> Option<Kind> {
+    fn case(&mut self) -> Option<CommandKind> {
         self.skip_blanks();
         let subject = self.word()?;
         self.expect("in")?;
@@ -353,28 +356,28 @@ impl<'a> Parser<'a> {
             arms.push((patterns, self.list()?));
             let _ = self.eat(";;&") || self.eat(";;") || self.eat(";&");
         }
-        Some(Kind::Case(subject, arms))
+        Some(CommandKind::Case(subject, arms))
     }
 
-    fn test(&mut self) -> Option<Kind> {
-        let mut words: Vec<Word> = Vec::new();
+    fn test(&mut self) -> Option<CommandKind> {
+        let mut words: Vec<RawWord> = Vec::new();
         while self.expect("]]").is_none() {
-            self.grow()?;
+            self.count_part()?;
             let start = self.at;
-            let parts = if words.last().and_then(Word::bare) == Some("=~") {
-                self.parts(Quoting::Regex, |c| " \t\n)".contains(c))?
+            let parts = if words.last().and_then(RawWord::bare) == Some("=~") {
+                self.parts(WordMode::Regex, |c| " \t\n)".contains(c))?
             } else if let Some(sign) = ["&&", "||", "(", ")", "<", ">"].iter().find(|s| self.eat(s))
             {
                 vec![Part::Bare((*sign).to_owned())]
             } else {
                 self.word()?.parts
             };
-            words.push(Word { parts, span: start..self.at });
+            words.push(RawWord { parts, span: start..self.at });
         }
-        Some(Kind::Test(words))
+        Some(CommandKind::Test(words))
     }
 
-    fn function(&mut self, name: &str) -> Option<Kind> {
+    fn function(&mut self, name: &str) -> Option<CommandKind> {
         self.skip_blanks();
         let start = self.at;
         if self.eat("(") {
@@ -384,10 +387,10 @@ impl<'a> Parser<'a> {
             }
         }
         self.skip_lines();
-        Some(Kind::Function(name.to_owned(), Rc::new(self.nested(Self::command)?)))
+        Some(CommandKind::Function(name.to_owned(), Rc::new(self.nested(Self::command)?)))
     }
 
-    fn simple(&mut self) -> Option<Command> {
+    fn simple(&mut self) -> Option<ShellCommand> {
         let start = self.at;
         let (mut items, mut redirects) = (Vec::new(), Vec::new());
         let mut may_assign = true;
@@ -398,21 +401,21 @@ impl<'a> Parser<'a> {
             if let Some(redirect) = self.redirect()? {
                 redirects.push(redirect);
             } else if self.peek().is_none_or(ends_word) && !self.sees_process_substitution() {
-                if let ([Item::Word(name)], Some('(')) = (items.as_slice(), self.peek()) {
+                if let ([CommandItem::Word(name)], Some('(')) = (items.as_slice(), self.peek()) {
                     self.rest()[1..].trim_start().starts_with(')').then_some(())?;
                     return Some(self.function(name.bare()?)?.into());
                 }
                 (end > start && self.peek() != Some('(')).then_some(())?;
                 self.marks.simple_commands.push(start..end);
-                return Some(Command { kind: Kind::Simple(items), redirects });
+                return Some(ShellCommand { kind: CommandKind::Simple(items), redirects });
             } else if (may_assign || declares) && self.sees_assignment() {
-                items.push(Item::Assignment(self.assignment()?));
+                items.push(CommandItem::Assignment(self.assignment()?));
             } else {
                 let word = self.word()?;
-                let declaring = ["export", "local", "declare", "typeset", "readonly"];
-                declares |= may_assign && word.bare().is_some_and(|name| declaring.contains(&name));
+
+                declares |= may_assign && word.bare().is_some_and(|name| DECLARING.contains(&name));
                 may_assign = false;
-                items.push(Item::Word(word));
+                items.push(CommandItem::Word(word));
             }
         }
     }
@@ -435,7 +438,7 @@ impl<'a> Parser<'a> {
     }
 
     fn assignment(&mut self) -> Option<Assignment> {
-        self.grow()?;
+        self.count_part()?;
         let start = self.at;
         let name = self.name().to_owned();
         let index = self.index()?;
@@ -445,8 +448,8 @@ impl<'a> Parser<'a> {
             Assigned::List(self.words(Self::skip_lines).filter(|_| self.eat(")"))?)
         } else {
             let start = self.at;
-            let parts = self.parts(Quoting::None, ends_word)?;
-            Assigned::Word(Word { parts, span: start..self.at })
+            let parts = self.parts(WordMode::None, ends_word)?;
+            Assigned::Word(RawWord { parts, span: start..self.at })
         };
         Some(Assignment { name, index, appends, value, span: start..self.at })
     }
@@ -455,7 +458,7 @@ impl<'a> Parser<'a> {
         self.rest().starts_with("<(") || self.rest().starts_with(">(")
     }
 
-    /// `Some(None)` where no redirection stands.
+    /// Returns `Some(None)` if no redirection comes next.
     fn redirect(&mut self) -> Option<Option<Redirect>> {
         const SIGNS: [&str; 12] =
             ["<<<", "<<-", "<<", "<&", "<>", "<", "&>>", "&>", ">>", ">&", ">|", ">"];
@@ -476,7 +479,7 @@ impl<'a> Parser<'a> {
                 let written = &self.text[target.span];
                 let delimiter = written.replace(['\'', '"', '\\'], "");
                 let body = Rc::new(OnceCell::new());
-                self.awaited.push(HereDocument {
+                self.pending.push(PendingBody {
                     quoted: delimiter != written,
                     delimiter,
                     strips_tabs: sign == "<<-",
@@ -487,7 +490,7 @@ impl<'a> Parser<'a> {
             ("" | "0", "<<<") => Redirect::Text(Rc::new(target.into())),
             ("" | "0", "<") => Redirect::Input(target),
             ("" | "1", ">" | ">|" | ">>" | "&>" | "&>>" | ">&") => {
-                Redirect::Output { target, appends: sign.ends_with(">>") }
+                Redirect::Output(target, sign.ends_with(">>"))
             }
             _ => Redirect::Other,
         }))

@@ -48,7 +48,7 @@ pub fn quote(text: &str) -> String {
     text.chars().flat_map(|c| "*?[\\".contains(c).then_some('\\').into_iter().chain([c])).collect()
 }
 
-/// `a{1..3}` and `{x,y}`. `None` where they make too many words.
+/// Expands braces, as in `a{1..3}` and `{x,y}`. Returns `None` if they make too many words.
 pub fn expand_braces(word: &str) -> Option<Vec<String>> {
     let mut words = vec![String::new()];
     let mut rest = word;

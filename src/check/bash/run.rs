@@ -1,21 +1,21 @@
-//! Follows a script's control flow. Where a condition is unknown, it follows every way.
+//! Follows a script's control flow. Where a condition is unknown, it follows every branch.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::builtins::Frame;
-use super::syntax::{Command, Kind, Part, Redirect, Word};
+use super::syntax::{CommandKind, IfArm, Part, RawWord, Redirect, ShellCommand};
 use super::{Place, Script, Source, State, Text, UNKNOWN, is_known, pattern};
 use crate::host::Environment;
 
-/// For a script together with all its wrappers and ranks. Real ones take a few thousand.
+/// The budget of steps for a script with all its wrappers and ranks. Real scripts take a few thousand.
 const MOST_STEPS: usize = 400_000;
 const DEEPEST: usize = 100;
 /// After so many rounds a loop is left, and what it changes is unknown.
 const MOST_ROUNDS: usize = 300;
 
-/// What lies outside the script.
+/// Answers the reader's questions about the machine outside the script.
 pub trait Host {
     /// The script at `path`, which `State::resolve` gave, if it can be read.
     fn script(&self, path: &str) -> Option<Rc<Source>>;
@@ -26,7 +26,7 @@ pub trait Host {
 /// A command that the shell would hand to something else.
 #[derive(Debug, Clone)]
 pub struct Call {
-    /// Never empty.
+    /// The expanded words, of which there is at least one.
     pub words: Vec<Text>,
     pub place: Place,
     pub state: State,
@@ -38,6 +38,7 @@ pub struct Call {
     pub polls: bool,
 }
 
+/// How sure it is that a command runs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Certainty {
     #[default]
@@ -48,12 +49,13 @@ pub enum Certainty {
     Alternative,
 }
 
+/// What following a script has found.
 #[derive(Default)]
 pub struct Trace {
     pub calls: Vec<Call>,
     /// Sourced files that could not be read.
     pub unread: Vec<Text>,
-    /// It ends with `exit` or `exec`, before any text that could not be parsed.
+    /// The script ends with `exit` or `exec`, before any text that could not be parsed.
     pub exits: bool,
     /// The shell's state after the last command.
     pub state: State,
@@ -82,7 +84,7 @@ impl<'a> Reader<'a> {
 
     pub fn run(&self, script: &Script, state: State, certainty: Certainty) -> Trace {
         let mut shell = Shell::new(self, script.source.clone(), state);
-        shell.setting.certainty = certainty;
+        shell.enclosing.certainty = certainty;
         shell.list(&script.commands);
         let exits = shell.flow == Flow::Exit && !self.is_exhausted();
         shell.run_exit_trap();
@@ -117,7 +119,7 @@ impl<'a> Reader<'a> {
 }
 
 /// Whether a command succeeded, if that is known.
-pub(super) type Status = Option<bool>;
+pub(super) type Success = Option<bool>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Flow {
@@ -130,7 +132,7 @@ pub(super) enum Flow {
 
 /// What the enclosing commands mean for those inside.
 #[derive(Clone, Default)]
-pub(super) struct Setting {
+pub(super) struct Enclosing {
     pub certainty: Certainty,
     pub background: bool,
     pub piped: bool,
@@ -146,7 +148,7 @@ pub(super) struct Shell<'a> {
     pub state: State,
     pub trace: Trace,
     pub flow: Flow,
-    pub setting: Setting,
+    pub enclosing: Enclosing,
     /// What has been printed, while something collects it.
     pub output: Option<Text>,
     /// Where the word being expanded met a per-rank variable.
@@ -159,26 +161,23 @@ pub(super) struct Shell<'a> {
     may_have_left: bool,
 }
 
-type Way<'w, 'a> = Box<dyn FnOnce(&mut Shell<'a>) -> Status + 'w>;
+type Branch<'w, 'a> = Box<dyn FnOnce(&mut Shell<'a>) -> Success + 'w>;
 
 impl<'a> Shell<'a> {
     fn new(reader: &'a Reader<'a>, source: Rc<Source>, state: State) -> Self {
-        let (trace, setting, output, early, statement, frames, exit_trap, may_have_left) =
-            Default::default();
-        let flow = Flow::Next;
         Self {
             reader,
             source,
             state,
-            trace,
-            flow,
-            setting,
-            output,
-            early,
-            statement,
-            frames,
-            exit_trap,
-            may_have_left,
+            trace: Trace::default(),
+            flow: Flow::Next,
+            enclosing: Enclosing::default(),
+            output: None,
+            early: None,
+            statement: 0..0,
+            frames: Vec::new(),
+            exit_trap: None,
+            may_have_left: false,
         }
     }
 
@@ -199,7 +198,7 @@ impl<'a> Shell<'a> {
         self.reader.spend(steps);
     }
 
-    pub fn list(&mut self, commands: &[Command]) -> Status {
+    pub fn list(&mut self, commands: &[ShellCommand]) -> Success {
         let mut status = Some(true);
         for command in commands {
             if self.flow != Flow::Next {
@@ -210,24 +209,24 @@ impl<'a> Shell<'a> {
         status
     }
 
-    pub fn command(&mut self, command: &Command) -> Status {
+    pub fn command(&mut self, command: &ShellCommand) -> Success {
         if !self.enter() {
             self.flow = Flow::Exit;
             return None;
         }
-        let outer = self.setting.clone();
+        let outer = self.enclosing.clone();
         self.spend(outer.input.as_ref().map_or(0, |text| text.value.len() / 4096));
         let mut output = None;
         for redirect in &command.redirects {
             match redirect {
-                Redirect::Text(body) => self.setting.input = body.get().map(|body| self.text(body)),
+                Redirect::Text(body) => {
+                    self.enclosing.input = body.get().map(|body| self.text(body))
+                }
                 Redirect::Input(path) => {
                     let path = self.text(path);
-                    self.setting.input = self.state.written(&path.value).cloned();
+                    self.enclosing.input = self.state.written(&path.value).cloned();
                 }
-                Redirect::Output { target, appends } => {
-                    output = Some((self.text(target), *appends))
-                }
+                Redirect::Output(target, appends) => output = Some((self.text(target), *appends)),
                 Redirect::Other => {}
             }
         }
@@ -242,18 +241,18 @@ impl<'a> Shell<'a> {
             }
             None => status = self.kind(&command.kind),
         }
-        self.setting = outer;
+        self.enclosing = outer;
         self.leave();
         status
     }
 
-    pub fn printed_by(&mut self, run: impl FnOnce(&mut Self) -> Status) -> Text {
+    pub fn printed_by(&mut self, run: impl FnOnce(&mut Self) -> Success) -> Text {
         let outer = self.output.replace(Text::new(""));
         run(self);
         std::mem::replace(&mut self.output, outer).unwrap_or(Text::new(UNKNOWN))
     }
 
-    pub fn subshell(&mut self, commands: &[Command]) -> Status {
+    pub fn subshell(&mut self, commands: &[ShellCommand]) -> Success {
         let (outer, trap) = (self.state.clone(), self.exit_trap.take());
         let status = self.list(commands);
         self.state = State { files: self.state.files.clone(), ..outer };
@@ -261,33 +260,37 @@ impl<'a> Shell<'a> {
         status
     }
 
-    fn kind(&mut self, kind: &Kind) -> Status {
-        self.setting.is_conditional |=
-            matches!(kind, Kind::Chain(..) | Kind::If(..) | Kind::Case(..));
+    fn kind(&mut self, kind: &CommandKind) -> Success {
+        self.enclosing.is_conditional |=
+            matches!(kind, CommandKind::Chain(..) | CommandKind::If(..) | CommandKind::Case(..));
         match kind {
-            Kind::Simple(items) => self.simple(items),
-            Kind::Group(commands) => self.list(commands),
-            Kind::Subshell(commands) => self.subshell(commands),
-            Kind::Not(command) => self.command(command).map(|succeeded| !succeeded),
-            Kind::Test(words) => self.double_brackets(words),
-            Kind::Arithmetic(parts) => {
+            CommandKind::Simple(items) => self.simple(items),
+            CommandKind::Group(commands) => self.list(commands),
+            CommandKind::Subshell(commands) => self.subshell(commands),
+            CommandKind::Not(command) => self.command(command).map(|succeeded| !succeeded),
+            CommandKind::Test(words) => self.double_brackets(words),
+            CommandKind::Arithmetic(parts) => {
                 self.early = None;
                 self.number(parts).map(|value| value != 0)
             }
-            Kind::Pipeline(stages) => self.pipeline(stages),
-            Kind::Chain(first, rest) => self.chain(first, rest),
-            Kind::If(arms, otherwise) => self.conditional(arms, otherwise),
-            Kind::Case(subject, arms) => self.case(subject, arms),
-            Kind::For { name, words, body } => self.for_loop(name, words.as_deref(), body),
-            Kind::Loop { condition, until, body, step } => {
-                self.repeat(condition, *until, body, step)
+            CommandKind::Pipeline(stages) => self.pipeline(stages),
+            CommandKind::Chain(first, rest) => self.chain(first, rest),
+            CommandKind::If(arms, otherwise) => self.conditional(arms, otherwise),
+            CommandKind::Case(subject, arms) => self.case(subject, arms),
+            CommandKind::For { name, words, body } => self.for_loop(name, words.as_deref(), body),
+            CommandKind::Loop { condition, until, body, step } => {
+                self.run_loop(body, step, |shell| {
+                    let continues = shell.list(condition).map(|holds| holds != *until);
+                    shell.enclosing.polls |= continues.is_none() || shell.may_have_left;
+                    continues
+                })
             }
-            Kind::Background(command) => {
-                self.setting.background = true;
+            CommandKind::Background(command) => {
+                self.enclosing.background = true;
                 self.subshell(std::slice::from_ref(command));
                 Some(true)
             }
-            Kind::Function(name, body) => {
+            CommandKind::Function(name, body) => {
                 let function = (self.source.clone(), body.clone());
                 Rc::make_mut(&mut self.state.functions).insert(name.clone(), function);
                 Some(true)
@@ -295,18 +298,18 @@ impl<'a> Shell<'a> {
         }
     }
 
-    fn pipeline(&mut self, stages: &[Command]) -> Status {
+    fn pipeline(&mut self, stages: &[ShellCommand]) -> Success {
         let (last, earlier) = stages.split_last()?;
-        let was_piped = std::mem::replace(&mut self.setting.piped, true);
+        let was_piped = std::mem::replace(&mut self.enclosing.piped, true);
         for stage in earlier {
             let printed = self.printed_by(|shell| shell.subshell(std::slice::from_ref(stage)));
-            self.setting.input = Some(printed);
+            self.enclosing.input = Some(printed);
         }
-        self.setting.piped = was_piped;
+        self.enclosing.piped = was_piped;
         self.subshell(std::slice::from_ref(last)).filter(|_| !self.state.pipefail)
     }
 
-    fn chain(&mut self, first: &Command, rest: &[(bool, Command)]) -> Status {
+    fn chain(&mut self, first: &ShellCommand, rest: &[(bool, ShellCommand)]) -> Success {
         let mut status = self.command(first);
         for (needs_success, command) in rest {
             if self.flow != Flow::Next {
@@ -315,32 +318,29 @@ impl<'a> Shell<'a> {
             match status {
                 Some(succeeded) if succeeded == *needs_success => status = self.command(command),
                 Some(_) => {}
-                None if *needs_success => self.perhaps(|shell| shell.command(command)),
-                None => {
-                    let ways: Vec<Way> =
-                        vec![Box::new(|it| it.command(command)), Box::new(|_| None)];
-                    self.either(Certainty::Alternative, ways);
+                None if *needs_success => {
+                    self.run_or_skip(Certainty::Guarded, |it| it.command(command))
                 }
+                None => self.run_or_skip(Certainty::Alternative, |it| it.command(command)),
             }
         }
         status
     }
 
-    fn perhaps(&mut self, run: impl FnOnce(&mut Self) -> Status) {
-        let ways: Vec<Way<'_, 'a>> = vec![Box::new(run), Box::new(|_| None)];
-        self.either(Certainty::Guarded, ways);
+    fn run_or_skip(&mut self, certainty: Certainty, run: impl FnOnce(&mut Self) -> Success) {
+        self.run_branches(certainty, vec![Box::new(run), Box::new(|_| None)]);
     }
 
-    /// Follows each way from the present state, and keeps what holds after all that go on.
-    fn either(&mut self, certainty: Certainty, ways: Vec<Way<'_, 'a>>) {
+    /// Follows each branch from the present state, and merges the states of those that do not exit.
+    fn run_branches(&mut self, certainty: Certainty, branches: Vec<Branch<'_, 'a>>) {
         let before = self.state.clone();
         let printed = self.output.as_ref().map(|text| text.value.len());
-        let outer = self.setting.certainty;
-        self.setting.certainty = outer.max(certainty);
+        let outer = self.enclosing.certainty;
+        self.enclosing.certainty = outer.max(certainty);
         let mut merged: Option<(State, Flow)> = None;
-        for way in ways {
+        for branch in branches {
             (self.state, self.flow) = (before.clone(), Flow::Next);
-            way(self);
+            branch(self);
             self.spend(self.state.variables.len() / 8);
             match &mut merged {
                 _ if self.flow == Flow::Exit => {}
@@ -348,26 +348,21 @@ impl<'a> Shell<'a> {
                 Some((state, flow)) => {
                     state.merge(&self.state);
                     if *flow != self.flow {
-                        self.may_have_left |= [*flow, self.flow]
-                            .iter()
-                            .any(|it| matches!(it, Flow::Break | Flow::Return));
+                        let leaves = |flow| matches!(flow, Flow::Break | Flow::Return);
+                        self.may_have_left |= leaves(*flow) || leaves(self.flow);
                         *flow = Flow::Next;
                     }
                 }
             }
         }
         (self.state, self.flow) = merged.unwrap_or((before, Flow::Exit));
-        self.setting.certainty = outer;
+        self.enclosing.certainty = outer;
         if self.output.as_ref().map(|text| text.value.len()) != printed {
             self.output = Some(Text::new(UNKNOWN));
         }
     }
 
-    fn conditional(
-        &mut self,
-        arms: &[(Vec<Command>, Vec<Command>)],
-        otherwise: &[Command],
-    ) -> Status {
+    fn conditional(&mut self, arms: &[IfArm], otherwise: &[ShellCommand]) -> Success {
         let mut open = Vec::new();
         let mut last = otherwise;
         for (condition, body) in arms {
@@ -384,25 +379,28 @@ impl<'a> Shell<'a> {
     }
 
     /// Runs one of the bodies in `open`, or else `last`.
-    fn one_of<'c>(&mut self, mut open: Vec<&'c [Command]>, last: &'c [Command]) -> Status {
+    fn one_of<'c>(
+        &mut self,
+        mut open: Vec<&'c [ShellCommand]>,
+        last: &'c [ShellCommand],
+    ) -> Success {
         if open.is_empty() || self.flow != Flow::Next {
             return self.list(last);
         }
         let alone = open.len() == 1 && last.is_empty();
         open.push(last);
-        let ways = open.into_iter().map(|body| Box::new(move |it: &mut Self| it.list(body)) as Way);
-        self.either(
-            if alone { Certainty::Guarded } else { Certainty::Alternative },
-            ways.collect(),
-        );
+        let branches =
+            open.into_iter().map(|body| Box::new(move |it: &mut Self| it.list(body)) as Branch);
+        let certainty = if alone { Certainty::Guarded } else { Certainty::Alternative };
+        self.run_branches(certainty, branches.collect());
         None
     }
 
-    fn case(&mut self, subject: &Word, arms: &[(Vec<Word>, Vec<Command>)]) -> Status {
+    fn case(&mut self, subject: &RawWord, arms: &[(Vec<RawWord>, Vec<ShellCommand>)]) -> Success {
         let subject = self.text(subject).value;
         let mut open = Vec::new();
         for (patterns, body) in arms {
-            let mut doubtful = false;
+            let mut is_unknown = false;
             for word in patterns {
                 let pattern = self.pattern(&word.parts);
                 let clear =
@@ -410,21 +408,26 @@ impl<'a> Shell<'a> {
                 if pattern == "*" || (clear && pattern::matches(&pattern, &subject)) {
                     return self.one_of(open, body);
                 }
-                doubtful |= !clear;
+                is_unknown |= !clear;
             }
-            open.extend(doubtful.then_some(body.as_slice()));
+            open.extend(is_unknown.then_some(body.as_slice()));
         }
         self.one_of(open, &[])
     }
 
-    fn for_loop(&mut self, name: &str, words: Option<&[Word]>, body: &[Command]) -> Status {
+    fn for_loop(
+        &mut self,
+        name: &str,
+        words: Option<&[RawWord]>,
+        body: &[ShellCommand],
+    ) -> Success {
         let items = match (words, &self.state.arguments) {
             (Some(words), _) => self.fields(words),
             (None, Some(arguments)) => arguments.to_vec(),
             (None, None) => vec![Text::new(UNKNOWN)],
         };
         let mut items = items.into_iter();
-        self.rounds(body, &[], |shell| {
+        self.run_loop(body, &[], |shell| {
             let Some(item) = items.next() else { return Some(false) };
             let counted = !item.value.contains(UNKNOWN);
             shell.state.set(name, item);
@@ -432,26 +435,12 @@ impl<'a> Shell<'a> {
         })
     }
 
-    fn repeat(
+    fn run_loop(
         &mut self,
-        condition: &[Command],
-        until: bool,
-        body: &[Command],
+        body: &[ShellCommand],
         step: &[Part],
-    ) -> Status {
-        self.rounds(body, step, |shell| {
-            let goes_on = shell.list(condition).map(|holds| holds != until);
-            shell.setting.polls |= goes_on.is_none() || shell.may_have_left;
-            goes_on
-        })
-    }
-
-    fn rounds(
-        &mut self,
-        body: &[Command],
-        step: &[Part],
-        mut goes_on: impl FnMut(&mut Self) -> Status,
-    ) -> Status {
+        mut continues: impl FnMut(&mut Self) -> Success,
+    ) -> Success {
         let outer = std::mem::take(&mut self.may_have_left);
         let round = |shell: &mut Self| {
             shell.list(body);
@@ -461,12 +450,12 @@ impl<'a> Shell<'a> {
             shell.number(step).map(|_| true)
         };
         for count in 0.. {
-            let answer = goes_on(self);
+            let answer = continues(self);
             if answer == Some(false) || self.flow != Flow::Next {
                 break;
             }
             if answer.is_none() || count == MOST_ROUNDS || self.may_have_left {
-                self.perhaps(round);
+                self.run_or_skip(Certainty::Guarded, round);
                 break;
             }
             round(self);
@@ -482,7 +471,7 @@ impl<'a> Shell<'a> {
     }
 
     /// Runs another script in this shell, as `source` and `eval` do.
-    pub fn include(&mut self, source: Rc<Source>) -> Status {
+    pub fn include(&mut self, source: Rc<Source>) -> Success {
         let script = self.reader.parse(source);
         let outer = std::mem::replace(&mut self.source, script.source.clone());
         let status = self.list(&script.commands);

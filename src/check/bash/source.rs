@@ -5,20 +5,22 @@ use std::rc::Rc;
 
 use crate::diagnostic::Location;
 
+/// The text of a script, and where it came from.
 #[derive(Debug)]
 pub struct Source {
     pub text: String,
-    origin: Origin,
+    origin: SourceOrigin,
 }
 
 #[derive(Debug)]
-enum Origin {
-    /// Its name, and the text to show where that differs from the text to read.
+enum SourceOrigin {
+    /// A file's name, and the text to show where that differs from the text to read.
     File(String, Option<String>),
-    /// Made by another script, as by a here-document, `eval` or `bash -c`.
+    /// Text that another script made, as by a here-document, `eval` or `bash -c`.
     MadeAt(Place),
 }
 
+/// A range of bytes in a `Source`.
 #[derive(Debug, Clone)]
 pub struct Place {
     pub source: Rc<Source>,
@@ -27,16 +29,16 @@ pub struct Place {
 
 impl Source {
     pub fn file(name: &str, text: String) -> Rc<Self> {
-        Rc::new(Self { text, origin: Origin::File(name.to_owned(), None) })
+        Rc::new(Self { text, origin: SourceOrigin::File(name.to_owned(), None) })
     }
 
-    /// `text` is `shown` with some parts hidden, byte for byte.
+    /// A file that is read as `text` but quoted as `shown`. The two must have the same offsets.
     pub fn with_blanks(name: &str, text: String, shown: String) -> Rc<Self> {
-        Rc::new(Self { text, origin: Origin::File(name.to_owned(), Some(shown)) })
+        Rc::new(Self { text, origin: SourceOrigin::File(name.to_owned(), Some(shown)) })
     }
 
     pub fn made_at(place: Place, text: String) -> Rc<Self> {
-        Rc::new(Self { text, origin: Origin::MadeAt(place) })
+        Rc::new(Self { text, origin: SourceOrigin::MadeAt(place) })
     }
 
     pub fn place(self: &Rc<Self>, span: Range<usize>) -> Place {
@@ -64,29 +66,27 @@ impl Place {
     /// The place in a file that a person wrote.
     pub fn location(&self) -> Location {
         match &self.source.origin {
-            Origin::File(name, shown) => Location::in_source(
-                name,
-                shown.as_ref().unwrap_or(&self.source.text),
-                self.span.clone(),
-            ),
-            Origin::MadeAt(maker) => self.within(maker).location(),
+            SourceOrigin::File(name, shown) => {
+                let text = shown.as_ref().unwrap_or(&self.source.text);
+                Location::in_source(name, text, self.span.clone())
+            }
+            SourceOrigin::MadeAt(maker) => self.within(maker).location(),
         }
     }
 
-    /// Made text mostly keeps the lines of its maker, so the same line there is the best guess.
+    /// Guesses this place in the script that made the text, which mostly keeps the lines of that script.
     fn within(&self, maker: &Self) -> Self {
         let row = self.source.text[..self.span.start].matches('\n').count();
         let start = maker.text().split_inclusive('\n').take(row).map(str::len).sum::<usize>();
         let Some(line) = maker.text()[start..].lines().next() else { return maker.clone() };
-        let (offset, length) = match line.find(self.text()) {
-            Some(offset) => (offset, self.text().len()),
-            None => (0, line.len()),
-        };
+        let found = line.find(self.text());
+        let (offset, length) = found.map_or((0, line.len()), |at| (at, self.text().len()));
         let start = maker.span.start + start + offset;
         maker.source.place(start..start + length)
     }
 
-    /// The written line, with `old` in this place replaced. `None` where it is not spelt out there.
+    /// Returns the written line with `old` in this place replaced, or `None` if `old` is not spelt out
+    /// there.
     pub fn rewritten(&self, old: &str, new: &str) -> Option<String> {
         let Location { mut text, columns, .. } = self.location();
         let start = columns.start + text[columns].rfind(old).filter(|_| !old.is_empty())?;

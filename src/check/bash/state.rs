@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use super::syntax::Command;
+use super::syntax::ShellCommand;
 use super::{Place, Source};
 use crate::host::Environment;
 
@@ -21,17 +21,18 @@ pub(super) fn steps_for(text: &str) -> usize {
     1 + text.len() / 64
 }
 
-/// For messages.
+/// Writes the unknown parts of `text` as three dots, for a message.
 pub fn shown(text: &str) -> String {
     text.replace([UNKNOWN, SOMETHING], "...")
 }
 
+/// An expanded value, parts of which may be unknown.
 #[derive(Debug, Clone)]
 pub struct Text {
     pub value: String,
     /// Where it was written, unless it came from outside the script.
     pub place: Option<Place>,
-    /// Where the batch shell put a per-rank variable into it.
+    /// Where the batch shell expanded a per-rank variable into it, before any rank had started.
     pub early: Option<Place>,
 }
 
@@ -62,7 +63,7 @@ impl AsRef<str> for Text {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Key {
+pub(super) enum ArrayKey {
     Index(i64),
     Name(String),
 }
@@ -70,17 +71,17 @@ pub(super) enum Key {
 /// A plain variable is an array with the one index 0, as in bash. One without items is unset.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Variable {
-    pub items: BTreeMap<Key, Text>,
+    pub items: BTreeMap<ArrayKey, Text>,
     pub exported: bool,
     pub associative: bool,
     pub integer: bool,
-    /// It may have other items, and these may have other values.
-    pub vague: bool,
+    /// The variable may have more items than these, and these may have other values.
+    pub is_uncertain: bool,
 }
 
-type Function = (Rc<Source>, Rc<Command>);
+type Function = (Rc<Source>, Rc<ShellCommand>);
 
-/// Cheap to copy, so each branch and each command gets its own.
+/// The state of a shell. It is cheap to copy, so each branch and each command gets its own.
 #[derive(Debug, Clone, Default)]
 pub struct State {
     pub(super) variables: Rc<BTreeMap<Rc<str>, Rc<Variable>>>,
@@ -100,7 +101,7 @@ pub struct State {
 
 impl State {
     pub fn get(&self, name: &str) -> Option<&Text> {
-        self.variables.get(name)?.items.get(&Key::Index(0))
+        self.variables.get(name)?.items.get(&ArrayKey::Index(0))
     }
 
     /// The value that a program started now would see.
@@ -115,7 +116,9 @@ impl State {
 
     pub fn exports(&self) -> impl Iterator<Item = (&str, &Text)> {
         let exported = self.variables.iter().filter(|(_, variable)| variable.exported);
-        exported.filter_map(|(name, variable)| Some((&**name, variable.items.get(&Key::Index(0))?)))
+        exported.filter_map(|(name, variable)| {
+            Some((&**name, variable.items.get(&ArrayKey::Index(0))?))
+        })
     }
 
     pub fn environment(&self) -> Environment {
@@ -130,7 +133,7 @@ impl State {
         let exports_all = self.exports_all;
         let variable = self.variable(name);
         variable.exported |= exports_all;
-        variable.items.insert(Key::Index(0), text);
+        variable.items.insert(ArrayKey::Index(0), text);
     }
 
     pub fn export(&mut self, name: &str, text: Text) {
@@ -144,8 +147,8 @@ impl State {
 
     pub(super) fn forget(&mut self, name: &str) {
         let variable = self.variable(name);
-        variable.items = [(Key::Index(0), Text::new(UNKNOWN))].into();
-        variable.vague = true;
+        variable.items = [(ArrayKey::Index(0), Text::new(UNKNOWN))].into();
+        variable.is_uncertain = true;
     }
 
     pub(super) fn forget_empty(&mut self) {
@@ -184,7 +187,7 @@ impl State {
         Rc::make_mut(&mut self.files).insert(path, text);
     }
 
-    /// What it costs of the reader's budget to keep this beside `kept`, with which it shares the rest.
+    /// The steps of the reader's budget that keeping this state costs, beyond what it shares with `kept`.
     pub(super) fn steps_beside(&self, kept: &Self) -> usize {
         let mut steps = 0;
         if !Rc::ptr_eq(&self.variables, &kept.variables) {
@@ -206,7 +209,7 @@ impl State {
         steps
     }
 
-    /// Keeps what holds both here and in `other`.
+    /// Joins two branches: a value that differs between this state and `other` becomes unknown.
     pub(super) fn merge(&mut self, other: &Self) {
         if !Rc::ptr_eq(&self.variables, &other.variables) {
             let names: BTreeSet<_> =
@@ -233,9 +236,8 @@ impl State {
                 Rc::make_mut(&mut self.functions).entry(name.clone()).or_insert(function.clone());
             }
         }
-        if self.arguments.as_ref().map(|all| all.len())
-            != other.arguments.as_ref().map(|all| all.len())
-        {
+        let count = |state: &Self| state.arguments.as_ref().map(|all| all.len());
+        if count(self) != count(other) {
             self.arguments = None;
         }
         if self.folder != other.folder {
@@ -248,11 +250,11 @@ impl State {
 
 impl Variable {
     fn agrees_with(&self, other: &Self) -> bool {
-        fn values(variable: &Variable) -> impl Iterator<Item = (&Key, &str)> {
+        fn values(variable: &Variable) -> impl Iterator<Item = (&ArrayKey, &str)> {
             variable.items.iter().map(|(key, text)| (key, text.value.as_str()))
         }
         std::ptr::eq(self, other)
-            || ((self.exported, self.vague) == (other.exported, other.vague)
+            || ((self.exported, self.is_uncertain) == (other.exported, other.is_uncertain)
                 && values(self).eq(values(other)))
     }
 }

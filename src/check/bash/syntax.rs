@@ -6,20 +6,22 @@ use std::rc::Rc;
 
 use super::Source;
 
+/// A range of bytes in a script's text.
 pub type Span = Range<usize>;
 
+/// A parsed script.
 #[derive(Debug)]
 pub struct Script {
     pub source: Rc<Source>,
-    pub(super) commands: Vec<Command>,
+    pub(super) commands: Vec<ShellCommand>,
     pub marks: Marks,
     /// Where the first command starts that could not be parsed. Those before it still count.
     pub unparsed: Option<usize>,
-    /// That command is the first beyond the limit, and may well be sound.
+    /// The parser stopped at its limit of size, so the unparsed command may well be valid.
     pub is_too_long: bool,
 }
 
-/// What the parser saw on its way that is no part of the tree.
+/// The positions of things that the rules ask about, and that the tree does not keep.
 #[derive(Debug, Default)]
 pub struct Marks {
     pub comments: Vec<Span>,
@@ -42,55 +44,62 @@ pub struct Pipe {
     pub is_in_background: bool,
 }
 
+/// A simple or compound command, with its redirections.
 #[derive(Debug)]
-pub struct Command {
-    pub kind: Kind,
+pub struct ShellCommand {
+    pub kind: CommandKind,
     pub redirects: Vec<Redirect>,
 }
 
+/// The forms of command in bash's grammar.
 #[derive(Debug)]
-pub enum Kind {
-    Simple(Vec<Item>),
-    Pipeline(Vec<Command>),
-    Not(Box<Command>),
+pub enum CommandKind {
+    Simple(Vec<CommandItem>),
+    Pipeline(Vec<ShellCommand>),
+    Not(Box<ShellCommand>),
     /// The first command, then each with whether `&&` (true) or `||` joins it.
-    Chain(Box<Command>, Vec<(bool, Command)>),
-    Background(Box<Command>),
-    Group(Vec<Command>),
-    Subshell(Vec<Command>),
-    /// Conditions with their bodies, then the `else` body.
-    If(Vec<(Vec<Command>, Vec<Command>)>, Vec<Command>),
+    Chain(Box<ShellCommand>, Vec<(bool, ShellCommand)>),
+    Background(Box<ShellCommand>),
+    Group(Vec<ShellCommand>),
+    Subshell(Vec<ShellCommand>),
+    /// The arms of `if` and `elif`, then the `else` body.
+    If(Vec<IfArm>, Vec<ShellCommand>),
     For {
         name: String,
-        words: Option<Vec<Word>>,
-        body: Vec<Command>,
+        words: Option<Vec<RawWord>>,
+        body: Vec<ShellCommand>,
     },
     /// `while`, `until` and `for ((;;))`, whose third part is `step`.
     Loop {
-        condition: Vec<Command>,
+        condition: Vec<ShellCommand>,
         until: bool,
-        body: Vec<Command>,
+        body: Vec<ShellCommand>,
         step: Vec<Part>,
     },
-    Case(Word, Vec<(Vec<Word>, Vec<Command>)>),
-    Function(String, Rc<Command>),
+    Case(RawWord, Vec<(Vec<RawWord>, Vec<ShellCommand>)>),
+    Function(String, Rc<ShellCommand>),
     /// `[[ ... ]]`, with its operators as words.
-    Test(Vec<Word>),
+    Test(Vec<RawWord>),
     Arithmetic(Vec<Part>),
 }
 
-impl From<Kind> for Command {
-    fn from(kind: Kind) -> Self {
+/// A condition and its body.
+pub type IfArm = (Vec<ShellCommand>, Vec<ShellCommand>);
+
+impl From<CommandKind> for ShellCommand {
+    fn from(kind: CommandKind) -> Self {
         Self { kind, redirects: Vec::new() }
     }
 }
 
+/// One item of a simple command.
 #[derive(Debug)]
-pub enum Item {
-    Word(Word),
+pub enum CommandItem {
+    Word(RawWord),
     Assignment(Assignment),
 }
 
+/// An assignment such as `NAME=value`, `NAME[index]+=value` or `NAME=(a b)`.
 #[derive(Debug)]
 pub struct Assignment {
     pub name: String,
@@ -100,31 +109,32 @@ pub struct Assignment {
     pub span: Span,
 }
 
+/// The right side of an assignment.
 #[derive(Debug)]
 pub enum Assigned {
-    Word(Word),
-    List(Vec<Word>),
+    Word(RawWord),
+    List(Vec<RawWord>),
 }
 
+/// A redirection. Only those of stdin and stdout are told apart.
 #[derive(Debug)]
 pub enum Redirect {
-    Output {
-        target: Word,
-        appends: bool,
-    },
-    Input(Word),
+    /// The target, and whether the output is appended to it.
+    Output(RawWord, bool),
+    Input(RawWord),
     /// A here-document or a here-string. The body is parsed once its line has ended.
-    Text(Rc<OnceCell<Word>>),
+    Text(Rc<OnceCell<RawWord>>),
     Other,
 }
 
+/// One word as it was written, before any expansion.
 #[derive(Debug)]
-pub struct Word {
+pub struct RawWord {
     pub parts: Vec<Part>,
     pub span: Span,
 }
 
-impl Word {
+impl RawWord {
     /// The word's text, if it has no quotes and no expansions.
     pub fn bare(&self) -> Option<&str> {
         match self.parts.as_slice() {
@@ -134,17 +144,19 @@ impl Word {
     }
 }
 
+/// A piece of a word: text, or one expansion.
 #[derive(Debug)]
 pub enum Part {
     Bare(String),
     Quoted(String),
     DoubleQuoted(Vec<Part>),
     Parameter(Box<Parameter>),
-    Command(Vec<Command>),
+    Command(Vec<ShellCommand>),
     Arithmetic(Vec<Part>),
     Unknown,
 }
 
+/// A parameter expansion, such as `$NAME` or `${NAME[index]:-default}`.
 #[derive(Debug, Default)]
 pub struct Parameter {
     pub name: String,

@@ -1,6 +1,6 @@
 //! The commands that scripts print and compute with, as far as job sizes and wrappers need them.
 
-use super::run::{Shell, Status};
+use super::run::{Shell, Success};
 use super::words::unescape;
 use super::{Text, UNKNOWN, is_known, pattern};
 
@@ -28,11 +28,11 @@ impl Shell<'_> {
         if self.state.folder.is_empty() { ".".into() } else { self.state.folder.clone() }
     }
 
-    /// `None` for any other command.
-    pub(super) fn utility(&mut self, words: &[Text]) -> Option<Status> {
+    /// Imitates a common utility. Returns `None` if `words` must be recorded as a call instead.
+    pub(super) fn utility(&mut self, words: &[Text]) -> Option<Success> {
         let (first, rest) = words.split_first()?;
         let values: Vec<&str> = rest.iter().map(|word| word.value.as_str()).collect();
-        let input = self.setting.input.clone().unwrap_or(Text::new(UNKNOWN));
+        let input = self.enclosing.input.clone().unwrap_or(Text::new(UNKNOWN));
         let line = |text: Option<String>| text.map(|text| text + "\n");
         let printed = match (first.file_name(), values.as_slice()) {
             ("echo", _) => Some(echo(&values)),

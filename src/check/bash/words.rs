@@ -1,7 +1,7 @@
 //! Parses words: quotes and the expansions inside them.
 
 use super::parser::{Parser, ends_word};
-use super::syntax::{Parameter, Part, Word};
+use super::syntax::{Parameter, Part, RawWord};
 
 /// Longer operators come first.
 const OPERATORS: [&str; 22] = [
@@ -10,7 +10,7 @@ const OPERATORS: [&str; 22] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Quoting {
+pub(super) enum WordMode {
     None,
     Double,
     HereDocument,
@@ -21,41 +21,41 @@ pub(super) enum Quoting {
 }
 
 impl<'a> Parser<'a> {
-    pub fn word(&mut self) -> Option<Word> {
+    pub fn word(&mut self) -> Option<RawWord> {
         let start = self.at;
         let parts = if self.sees_process_substitution() {
             self.at += 2;
             let commands = self.nested(Self::list).filter(|_| self.eat(")"))?;
             vec![Part::DoubleQuoted(vec![Part::Command(commands), Part::Unknown])]
         } else {
-            self.parts(Quoting::None, ends_word)?
+            self.parts(WordMode::None, ends_word)?
         };
-        (self.at > start).then_some(Word { parts, span: start..self.at })
+        (self.at > start).then_some(RawWord { parts, span: start..self.at })
     }
 
     pub fn name(&mut self) -> &'a str {
         self.take_while(|c| c.is_ascii_alphanumeric() || c == '_')
     }
 
-    /// `Some(None)` where no subscript stands.
+    /// Parses a subscript. Returns `Some(None)` if none comes next.
     pub fn index(&mut self) -> Option<Option<Vec<Part>>> {
         if !self.eat("[") {
             return Some(None);
         }
-        self.parts(Quoting::Arithmetic, |c| c == ']').filter(|_| self.eat("]")).map(Some)
+        self.parts(WordMode::Arithmetic, |c| c == ']').filter(|_| self.eat("]")).map(Some)
     }
 
     /// The parts up to the first character outside quotes that `ends` accepts.
-    pub fn parts(&mut self, quoting: Quoting, ends: fn(char) -> bool) -> Option<Vec<Part>> {
-        let in_quotes = matches!(quoting, Quoting::Double | Quoting::HereDocument);
+    pub fn parts(&mut self, quoting: WordMode, ends: fn(char) -> bool) -> Option<Vec<Part>> {
+        let in_quotes = matches!(quoting, WordMode::Double | WordMode::HereDocument);
         let mut parts = Vec::new();
         let mut open = 0usize;
         while let Some(c) = self.peek() {
             let opens = match quoting {
-                Quoting::Arithmetic => c == '(' || c == '[',
-                Quoting::Regex => c == '(',
+                WordMode::Arithmetic => c == '(' || c == '[',
+                WordMode::Regex => c == '(',
                 // An extended pattern, such as `!(*.log)`.
-                Quoting::None => {
+                WordMode::None => {
                     c == '('
                         && matches!(parts.last(), Some(Part::Bare(text)) if text.ends_with(['?', '*', '+', '@', '!']))
                 }
@@ -72,11 +72,11 @@ impl<'a> Parser<'a> {
                 '$' => self.nested(|parser| parser.dollar(start, in_quotes))?,
                 '`' => Some(self.backquotes()?),
                 '\'' if !in_quotes => Some(Part::Quoted(self.single_quoted()?.to_owned())),
-                '"' if quoting != Quoting::HereDocument => Some(self.nested(Self::double_quoted)?),
+                '"' if quoting != WordMode::HereDocument => Some(self.nested(Self::double_quoted)?),
                 _ => {
-                    let closes = c == ')' || (c == ']' && quoting == Quoting::Arithmetic);
+                    let closes = c == ')' || (c == ']' && quoting == WordMode::Arithmetic);
                     open = (open + usize::from(opens)).saturating_sub(usize::from(closes));
-                    if !c.is_ascii() && quoting != Quoting::HereDocument {
+                    if !c.is_ascii() && quoting != WordMode::HereDocument {
                         self.marks.foreign.push((start, in_quotes));
                     }
                     match parts.last_mut() {
@@ -88,16 +88,16 @@ impl<'a> Parser<'a> {
             };
             parts.extend(part);
             if parts.len() > known {
-                self.grow()?;
+                self.count_part()?;
             }
         }
         Some(parts)
     }
 
-    fn escape(&mut self, quoting: Quoting) -> Option<Part> {
+    fn escape(&mut self, quoting: WordMode) -> Option<Part> {
         let escaped = self.peek().filter(|&c| match quoting {
-            Quoting::Double => "$`\\\n\"".contains(c),
-            Quoting::HereDocument => "$`\\\n".contains(c),
+            WordMode::Double => "$`\\\n\"".contains(c),
+            WordMode::HereDocument => "$`\\\n".contains(c),
             _ => true,
         });
         let Some(c) = escaped else { return Some(Part::Quoted("\\".into())) };
@@ -117,7 +117,9 @@ impl<'a> Parser<'a> {
     }
 
     fn double_quoted(&mut self) -> Option<Part> {
-        self.parts(Quoting::Double, |c| c == '"').filter(|_| self.eat("\"")).map(Part::DoubleQuoted)
+        self.parts(WordMode::Double, |c| c == '"')
+            .filter(|_| self.eat("\""))
+            .map(Part::DoubleQuoted)
     }
 
     /// Where the first `quote` without a backslash before it stands.
@@ -140,7 +142,7 @@ impl<'a> Parser<'a> {
         Some(commands.filter(|_| plain).map_or(Part::Unknown, Part::Command))
     }
 
-    /// The inside of `(( ))`. Two subshells that open together are left unread.
+    /// Parses the inside of `(( ))`. Two subshells that open together are left unread.
     pub fn double_parentheses(&mut self) -> Option<Vec<Part>> {
         let inside = self.rest().strip_prefix("((")?;
         let mut open = 1;
@@ -151,12 +153,12 @@ impl<'a> Parser<'a> {
         inside[close..].starts_with("))").then_some(())?;
         self.at += 2;
         let end = self.at + close;
-        let parts = self.up_to(end, |parser| parser.parts(Quoting::Arithmetic, |_| false));
+        let parts = self.up_to(end, |parser| parser.parts(WordMode::Arithmetic, |_| false));
         self.at += 2;
         Some(parts.unwrap_or_else(|| vec![Part::Unknown]))
     }
 
-    /// What follows a dollar sign at `start`. `Some(None)` where the sign only marks a quote.
+    /// Parses what follows the `$` at `start`. Returns `Some(None)` if the sign only opens a `$"..."`.
     fn dollar(&mut self, start: usize, in_quotes: bool) -> Option<Option<Part>> {
         let part = if let Some(parts) = self.double_parentheses() {
             Part::Arithmetic(parts)
@@ -207,12 +209,12 @@ impl<'a> Parser<'a> {
         let index = self.index()?;
         let operator = OPERATORS.into_iter().find(|operator| self.eat(operator)).unwrap_or("");
         let (quoting, ends): (_, fn(char) -> bool) = match operator {
-            ":" => (Quoting::Arithmetic, |c| c == ':' || c == '}'),
-            "/" | "//" | "/#" | "/%" => (Quoting::None, |c| c == '/' || c == '}'),
+            ":" => (WordMode::Arithmetic, |c| c == ':' || c == '}'),
+            "/" | "//" | "/#" | "/%" => (WordMode::None, |c| c == '/' || c == '}'),
             _ if in_quotes && operator.ends_with(['-', '=', '+', '?']) => {
-                (Quoting::Double, |c| c == '}')
+                (WordMode::Double, |c| c == '}')
             }
-            _ => (Quoting::None, |c| c == '}'),
+            _ => (WordMode::None, |c| c == '}'),
         };
         let first = self.parts(quoting, ends)?;
         let _ = self.eat("/") || self.eat(":");
@@ -226,7 +228,7 @@ impl<'a> Parser<'a> {
     }
 }
 
-/// The backslash escapes of `$'...'`, `printf` and `echo -e`.
+/// Replaces the backslash escapes of `$'...'`, `printf` and `echo -e`.
 pub(super) fn unescape(text: &str) -> String {
     let mut plain = String::new();
     let mut characters = text.chars();
