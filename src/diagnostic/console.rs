@@ -1,4 +1,4 @@
-//! Talk and progress, which go to stderr. Colour is dropped off a terminal and under `NO_COLOR`.
+//! Messages and progress, on stderr. They have colour only on a terminal, and none under `NO_COLOR`.
 
 use std::io::Write;
 
@@ -12,7 +12,7 @@ pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default().bold();
 pub const STRONG: Style = Style::new().bold();
 
-/// One step of progress, such as "  Building heat".
+/// Prints one step of progress, such as "  Building heat".
 pub fn step(verb: &str, text: impl AsRef<str>) {
     styled_step(GOOD, verb, text);
 }
@@ -34,7 +34,7 @@ pub fn warn(warning: &Error) {
     rendered(&warning.render(Severity::Warning));
 }
 
-/// Text that is already safe for a terminal. A closed stderr must not end a run.
+/// Prints text that is already safe for a terminal. A closed stderr must not end a run.
 pub fn rendered(text: &str) {
     let _ = writeln!(anstream::stderr(), "{text}");
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Finding, Location, Severity, render, suggestion};
 
+/// The result of anything in sortie that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure as the user sees it. It can be stored, to pass it from one process to another.
@@ -30,7 +31,7 @@ impl Error {
         Self(Box::new(Parts { message: message.into(), ..Parts::default() }))
     }
 
-    /// "unknown KIND `name`", with the nearest valid name or the list of them.
+    /// Makes the error "unknown KIND `name`", with the nearest valid name or the list of them.
     pub fn unknown<S: AsRef<str>>(
         kind: &str,
         name: &str,
@@ -41,7 +42,7 @@ impl Error {
         error
     }
 
-    /// Adds a next step.
+    /// Adds advice on what to do next.
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.0.hints.push(hint.into());
         self
@@ -53,7 +54,7 @@ impl Error {
         self
     }
 
-    /// Attaches another program's own words.
+    /// Attaches the output of another program.
     pub fn quoting(mut self, output: impl AsRef<str>) -> Self {
         let output = output.as_ref().trim();
         self.0.quoted = (!output.is_empty()).then(|| output.to_owned());
@@ -66,7 +67,7 @@ impl Error {
         self
     }
 
-    /// Names the rule of `check` under which this is a finding.
+    /// Names the rule under which `check` reports this error as a finding.
     pub fn breaking(mut self, rule: &'static str) -> Self {
         self.0.rule = Some(rule);
         self
@@ -104,9 +105,9 @@ impl Error {
         &self.0.hints
     }
 
-    /// The message as a compiler would show it, with colour codes.
+    /// Renders the error as a compiler would show it, with colour codes.
     pub fn render(&self, severity: Severity) -> String {
-        render::Message {
+        render::Diagnostic {
             severity,
             id: None,
             title: self.message(),
@@ -119,8 +120,8 @@ impl Error {
     }
 }
 
-/// One line, for places where the full rendering does not fit. Serde carries errors this way,
-/// and `host::Document` splits the hints off again.
+/// The error on one line. Serde's errors can hold only text, so `host::Document` splits the hints off
+/// this line again.
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.message())?;
@@ -144,7 +145,7 @@ impl From<std::io::Error> for Error {
     }
 }
 
-/// For an error that the caller can do without.
+/// Drops an error that the caller can do without.
 pub trait OkOrLog<T> {
     /// As `Result::ok`, but `-v` shows the error and the place that ignored it.
     fn ok_or_log(self) -> Option<T>;
@@ -160,7 +161,6 @@ impl<T, E: fmt::Display> OkOrLog<T> for Result<T, E> {
 
 /// Adds to an error what was being attempted.
 pub trait Context<T> {
-    /// Says what was being attempted when this failed.
     fn context(self, attempt: impl FnOnce() -> String) -> Result<T>;
 }
 

@@ -1,11 +1,11 @@
-//! What a rule found.
+//! The findings of the rules of `check`.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Location, keywords, render};
 
 keywords! {
-    /// Ordered from the mildest.
+    /// How serious a finding is, ordered from the mildest.
     pub enum Severity as "severity" {
         Note = "note",
         Warning = "warning",
@@ -13,6 +13,7 @@ keywords! {
     }
 }
 
+/// One problem that a rule found in a script or a recipe, and how to fix it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
     pub rule: String,
@@ -54,9 +55,9 @@ impl Finding {
         self
     }
 
-    /// The finding as a compiler would show it, with colour codes.
+    /// Renders the finding as a compiler would show it, with colour codes.
     pub fn render(&self) -> String {
-        render::Message {
+        render::Diagnostic {
             severity: self.severity,
             id: Some(&self.rule),
             title: &self.message,

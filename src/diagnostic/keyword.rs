@@ -1,4 +1,4 @@
-//! Values that people write as words.
+//! Macros for types that are written as words in files and on the command line.
 
 /// Declares an enum whose values are written as words, in any letter case.
 macro_rules! keywords {
@@ -53,17 +53,17 @@ macro_rules! serde_as_text {
         impl serde::Serialize for $name {
             fn serialize<S: serde::Serializer>(
                 &self,
-                serializer: S,
+                to: S,
             ) -> std::result::Result<S::Ok, S::Error> {
-                serializer.collect_str(self)
+                to.collect_str(self)
             }
         }
 
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(
-                deserializer: D,
+                from: D,
             ) -> std::result::Result<Self, D::Error> {
-                deserializer.deserialize_any($crate::diagnostic::FromText(std::marker::PhantomData))
+                from.deserialize_any($crate::diagnostic::FromText(std::marker::PhantomData))
             }
         }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Location {
     pub file: String,
-    /// Counted from 1.
+    /// The number of the line, counted from 1.
     pub line: usize,
     /// That line, without its ending.
     pub text: String,
@@ -15,7 +15,7 @@ pub struct Location {
 }
 
 impl Location {
-    /// The place of the bytes `span` of `source`. A span of several lines keeps its first.
+    /// Locates the bytes `span` of `source`. A span of several lines is cut to its first line.
     pub fn in_source(file: &str, source: &str, span: Range<usize>) -> Self {
         let start = source.floor_char_boundary(span.start);
         let line_start = source[..start].rfind('\n').map_or(0, |newline| newline + 1);

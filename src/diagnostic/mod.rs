@@ -1,4 +1,4 @@
-//! What sortie tells people: errors, findings and talk, with their places.
+//! What sortie tells people: errors, findings and progress, with their places in files.
 
 pub mod console;
 mod error;

@@ -5,7 +5,7 @@ use annotate_snippets::{AnnotationKind, Group, Level, Patch, Renderer, Snippet};
 use super::text::printable;
 use super::{Location, Severity};
 
-pub(super) struct Message<'a> {
+pub(super) struct Diagnostic<'a> {
     pub severity: Severity,
     pub id: Option<&'a str>,
     pub title: &'a str,
@@ -15,7 +15,7 @@ pub(super) struct Message<'a> {
     pub corrected: Option<&'a str>,
 }
 
-impl Message<'_> {
+impl Diagnostic<'_> {
     pub fn render(&self) -> String {
         let level = match self.severity {
             Severity::Error => Level::ERROR,
@@ -28,12 +28,8 @@ impl Message<'_> {
         }
         let mut group = Group::with_title(title);
         if let Some(place) = self.location {
-            group = group.element(
-                Snippet::source(&place.text)
-                    .line_start(place.line)
-                    .path(printable(&place.file))
-                    .annotation(AnnotationKind::Primary.span(place.columns.clone())),
-            );
+            let span = AnnotationKind::Primary.span(place.columns.clone());
+            group = group.element(line_of(place).path(printable(&place.file)).annotation(span));
         }
         if let Some(quoted) = self.quoted {
             group = group.element(Level::NOTE.with_name("output").message(printable(quoted)));
@@ -42,14 +38,13 @@ impl Message<'_> {
         let mut groups =
             vec![group.elements(hints.map(|hint| Level::HELP.message(printable(hint))))];
         if let (Some(place), Some(corrected)) = (self.location, self.corrected) {
-            groups.push(
-                Level::HELP.secondary_title("write it as").element(
-                    Snippet::source(&place.text)
-                        .line_start(place.line)
-                        .patch(Patch::new(0..place.text.len(), corrected)),
-                ),
-            );
+            let patched = line_of(place).patch(Patch::new(0..place.text.len(), corrected));
+            groups.push(Level::HELP.secondary_title("write it as").element(patched));
         }
         Renderer::styled().render(&groups)
     }
+}
+
+fn line_of<T: Clone>(place: &Location) -> Snippet<'_, T> {
+    Snippet::source(&place.text).line_start(place.line)
 }

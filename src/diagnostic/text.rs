@@ -2,8 +2,7 @@
 
 use std::borrow::Cow;
 
-/// `text` with control characters spelt out, so that it cannot drive a terminal.
-/// Line breaks and tabs stay.
+/// Escapes control characters except line breaks and tabs, so that `text` cannot drive a terminal.
 pub fn printable(text: &str) -> Cow<'_, str> {
     escape(text, |c| c.is_control() && c != '\n' && c != '\t')
 }
@@ -19,16 +18,15 @@ fn escape(text: &str, must_escape: impl Fn(char) -> bool) -> Cow<'_, str> {
     }
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
-        if must_escape(c) {
-            escaped.extend(c.escape_default());
-        } else {
-            escaped.push(c);
+        match must_escape(c) {
+            true => escaped.extend(c.escape_default()),
+            false => escaped.push(c),
         }
     }
     Cow::Owned(escaped)
 }
 
-/// The first `most` characters.
+/// Cuts `text` after `most` characters, and marks the cut with three dots.
 pub fn shortened(text: &str, most: usize) -> String {
     match text.char_indices().nth(most) {
         Some((cut, _)) => format!("{}...", &text[..cut]),
@@ -36,13 +34,13 @@ pub fn shortened(text: &str, most: usize) -> String {
     }
 }
 
-/// "1 rank", "8 ranks".
+/// Puts a number before its noun, as in "1 rank" and "8 ranks".
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     let number = number.try_into().unwrap_or(u64::MAX);
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// "`a`, `b`, `c`".
+/// Joins the items as in "`a`, `b`, `c`".
 pub fn quoted_list<S: AsRef<str>>(items: impl IntoIterator<Item = S>) -> String {
     items.into_iter().map(|item| format!("`{}`", item.as_ref())).collect::<Vec<_>>().join(", ")
 }

@@ -1,4 +1,4 @@
-//! SHA-256 over named parts.
+//! SHA-256 digests of files and of lists of values.
 
 use std::io::Read;
 use std::path::Path;
@@ -7,6 +7,7 @@ use sha2::{Digest as _, Sha256};
 
 use crate::diagnostic::Result;
 
+/// A SHA-256 hash to which parts are added one by one.
 #[derive(Default, Clone)]
 pub struct Digest(Sha256);
 
@@ -27,7 +28,7 @@ impl Digest {
         self.0.clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
-    /// Enough of `hex` for a folder's name.
+    /// The first 12 digits of `hex`, which are enough for a folder's name.
     pub fn short(&self) -> String {
         self.hex()[..12].to_owned()
     }

@@ -1,5 +1,4 @@
-//! TOML that people write: tables can be laid over each other, across files, and each value
-//! still knows its line.
+//! TOML that people write. Tables can be merged across files, and each value keeps its file and line.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -17,26 +16,29 @@ use crate::diagnostic::{Error, Location, Result};
 /// In a list that replaces another, this item stands for the one replaced.
 const SPLICE: &str = "...";
 
-/// Each takes some hundred bytes, so a file's size alone would not bound the memory.
+/// The most keys and values in a file. Each takes some hundred bytes, so size alone is no bound on
+/// memory.
 const MOST_ITEMS: usize = 250_000;
 
 /// Each file gets its own range of offsets, so that a span also tells which file it is from.
 static NEXT_OFFSET: AtomicUsize = AtomicUsize::new(1);
 
+/// A TOML table that is not yet decoded, with the files that its values came from.
 #[derive(Debug, Clone, Default)]
 pub struct Document {
-    table: DeTable<'static>,
+    table: Table,
     span: Range<usize>,
-    sources: Vec<Arc<Source>>,
+    sources: Vec<Arc<SourceFile>>,
 }
 
 #[derive(Debug)]
-struct Source {
+struct SourceFile {
     name: String,
     text: &'static str,
     offset: usize,
 }
 
+type Table = DeTable<'static>;
 type Value = Spanned<DeValue<'static>>;
 
 impl Document {
@@ -46,16 +48,14 @@ impl Document {
         Self::parse(&path.to_string_lossy(), &files::read_text(path, Self::SIZE_LIMIT)?)
     }
 
-    /// Also refuses a `format` that is newer than this release.
+    /// Parses `text`, and refuses a `format` that is newer than this release.
     pub fn parse(name: &str, text: &str) -> Result<Self> {
-        // An upper bound, which also counts these marks in texts and comments.
+        // This count is an upper bound, since it includes these characters in strings and comments.
         if text.bytes().filter(|byte| b",=[{.".contains(byte)).count() > MOST_ITEMS {
-            return Err(Error::new(format!(
-                "{name} is above the limit of {MOST_ITEMS} keys and values"
-            ))
-            .hint("keep long lists of data in files of their own"));
+            let problem = format!("{name} is above the limit of {MOST_ITEMS} keys and values");
+            return Err(Error::new(problem).hint("keep long lists of data in files of their own"));
         }
-        // Values borrow from the text. The few files that one command reads live as long as it.
+        // Values borrow from the text. A command reads few files, so leaking their text costs little.
         let text: &'static str = text.trim_start_matches('\u{feff}').to_owned().leak();
         let parsed = DeTable::parse(text).map_err(|error| {
             Error::new(format!("this is not valid TOML: {}", error.message()))
@@ -65,7 +65,7 @@ impl Document {
         let document = Self {
             table: shift_table(parsed.into_inner(), offset),
             span: offset..offset,
-            sources: vec![Arc::new(Source { name: name.into(), text, offset })],
+            sources: vec![Arc::new(SourceFile { name: name.into(), text, offset })],
         };
         if let Some(format) = document.value("format")? {
             files::check_format(format).map_err(|error| error.at(document.locate(&["format"])))?;
@@ -111,7 +111,7 @@ impl Document {
         self.with_table(table, self.span.clone())
     }
 
-    /// With a key in quotes such as `"env.X"` taken as `env.X`.
+    /// Returns a copy in which a quoted key such as `"env.X"` is read as the dotted key `env.X`.
     pub fn with_dotted_keys(&self) -> Self {
         let mut table = DeTable::new();
         for (key, value) in self.table.iter() {
@@ -119,10 +119,10 @@ impl Document {
                 DeTable::from_iter([(Spanned::new(key.span(), Cow::Owned(name.into())), value)])
             };
             let entry = match key.get_ref().split_once('.') {
-                Some((outer, inner)) => only(
-                    outer,
-                    Spanned::new(key.span(), DeValue::Table(only(inner, value.clone()))),
-                ),
+                Some((outer, inner)) => {
+                    let nested = DeValue::Table(only(inner, value.clone()));
+                    only(outer, Spanned::new(key.span(), nested))
+                }
                 None => only(key.get_ref(), value.clone()),
             };
             merge_tables(&mut table, &entry);
@@ -130,15 +130,16 @@ impl Document {
         self.with_table(table, self.span.clone())
     }
 
-    /// `over` merged deeply over this. A list replaces the inherited one, and its item `"..."`
-    /// splices that in.
+    /// Merges `over` deeply over this document. A list replaces the inherited one, unless its item
+    /// `"..."` splices that in.
     pub fn under(&self, over: &Self) -> Self {
         let mut merged = self.clone();
         merge_tables(&mut merged.table, &over.table);
         if !over.table.is_empty() {
             merged.span = over.span.clone();
         }
-        let is_new = |source: &&Arc<Source>| self.sources.iter().all(|s| s.offset != source.offset);
+        let is_new =
+            |source: &&Arc<SourceFile>| self.sources.iter().all(|s| s.offset != source.offset);
         merged.sources.extend(over.sources.iter().filter(is_new).cloned());
         merged
     }
@@ -153,27 +154,21 @@ impl Document {
 
     /// Refuses the first key that is not among `valid`.
     pub fn allow_only(&self, valid: &[&str]) -> Result<()> {
-        match self.table.keys().find(|key| !valid.contains(&key.get_ref().as_ref())) {
-            Some(key) => {
-                Err(Error::unknown("key", key.get_ref(), valid).at(self.place(key.span())))
-            }
-            None => Ok(()),
-        }
+        let is_unknown = |key: &&Spanned<Cow<str>>| !valid.contains(&key.get_ref().as_ref());
+        let Some(key) = self.table.keys().find(is_unknown) else { return Ok(()) };
+        Err(Error::unknown("key", key.get_ref(), valid).at(self.place(key.span())))
     }
 
-    /// Where the value at `path` was written, or as much of the path as exists. In a list, a step
-    /// names the item.
+    /// Locates the value at `path`, or as much of the path as exists. In a list, a step is the value of
+    /// an item.
     pub fn locate(&self, path: &[&str]) -> Option<Location> {
         let mut found = path.first().and_then(|key| self.table.get(*key));
         for step in path.iter().skip(1) {
             let inner = found.and_then(|value| match value.get_ref() {
                 DeValue::Array(items) => {
-                    let is_it = |item: &Value| item.get_ref().as_str() == Some(step);
-                    let inner = items
-                        .iter()
-                        .filter_map(|item| item.get_ref().as_table())
-                        .flat_map(DeTable::values);
-                    items.iter().chain(inner).find(|item| is_it(item))
+                    let is_named = |item: &Value| item.get_ref().as_str() == Some(step);
+                    let tables = items.iter().filter_map(|item| item.get_ref().as_table());
+                    items.iter().chain(tables.flat_map(DeTable::values)).find(|item| is_named(item))
                 }
                 other => other.as_table()?.get(*step),
             });
@@ -188,7 +183,7 @@ impl Document {
         self.spanned_strings().into_iter().map(|(key, text, _)| (key, text)).collect()
     }
 
-    /// Where the first string that contains `text` was written.
+    /// Locates the first string that contains `text`.
     pub fn locate_text(&self, text: &str) -> Option<Location> {
         let (.., span) = self.spanned_strings().into_iter().find(|found| found.1.contains(text))?;
         let source = self.source_of(&span)?;
@@ -197,7 +192,8 @@ impl Document {
         self.place(exact.unwrap_or(span))
     }
 
-    /// Each list at any depth, by its dotted key, as one document per item that sets the key to it.
+    /// Returns each list at any depth by its dotted key, as one document per item that sets the key to
+    /// it.
     pub fn alternatives(&self) -> Result<Vec<(String, Vec<Self>)>> {
         let mut found = Vec::new();
         for (key, value) in self.table.iter() {
@@ -215,10 +211,8 @@ impl Document {
                         let nest = |choice: Self| {
                             only(Spanned::new(value.span(), DeValue::Table(choice.table)))
                         };
-                        found.push((
-                            format!("{name}.{inner}"),
-                            choices.into_iter().map(nest).collect(),
-                        ));
+                        let choices = choices.into_iter().map(nest).collect();
+                        found.push((format!("{name}.{inner}"), choices));
                     }
                 }
                 _ => {
@@ -237,14 +231,13 @@ impl Document {
             match value.get_ref() {
                 DeValue::String(text) => found.push((key, text.as_ref(), value.span())),
                 DeValue::Array(items) => pending.extend(items.iter().rev().map(|item| (key, item))),
-                // The source of a renamed input belongs to the key of its list.
+                // The `from` of an input `{ from, to }` counts as a value of the list that holds it.
                 DeValue::Table(table) => {
-                    let is_entry = table.len() == 2
+                    let is_input = table.len() == 2
                         && table.contains_key("to")
-                        && key != "vars"
-                        && key != "env";
+                        && !["vars", "env"].contains(&key);
                     let owned =
-                        |(own, value)| (if is_entry && own == "from" { key } else { own }, value);
+                        |(own, value)| (if is_input && own == "from" { key } else { own }, value);
                     pending.extend(entries(table).rev().map(owned))
                 }
                 _ => {}
@@ -261,7 +254,7 @@ impl Document {
         }
     }
 
-    fn with_table(&self, table: DeTable<'static>, span: Range<usize>) -> Self {
+    fn with_table(&self, table: Table, span: Range<usize>) -> Self {
         Self { table, span, sources: self.sources.clone() }
     }
 
@@ -272,24 +265,22 @@ impl Document {
             .map_err(|error| reword(error.message()).at(self.place(error.span().unwrap_or(whole))))
     }
 
-    fn source_of(&self, span: &Range<usize>) -> Option<&Source> {
-        let holds = |s: &&Source| (s.offset..=s.offset + s.text.len()).contains(&span.start);
+    fn source_of(&self, span: &Range<usize>) -> Option<&SourceFile> {
+        let holds = |s: &&SourceFile| (s.offset..=s.offset + s.text.len()).contains(&span.start);
         self.sources.iter().map(Arc::as_ref).find(holds)
     }
 
     fn place(&self, span: Range<usize>) -> Option<Location> {
-        let Source { name, text, offset } = self.source_of(&span)?;
+        let SourceFile { name, text, offset } = self.source_of(&span)?;
         Some(Location::in_source(name, text, span.start - offset..span.end - offset))
     }
 }
 
-fn entries<'a>(
-    table: &'a DeTable<'static>,
-) -> impl DoubleEndedIterator<Item = (&'a str, &'a Value)> {
+fn entries(table: &Table) -> impl DoubleEndedIterator<Item = (&str, &Value)> {
     table.iter().map(|(key, value)| (key.get_ref().as_ref(), value))
 }
 
-/// Serde's complaint in the words of a person who wrote TOML.
+/// Rewords serde's error for a person who wrote TOML, and recovers the hints of an `Error` from its text.
 fn reword(message: &str) -> Error {
     for (opening, kind) in [("unknown field `", "key"), ("unknown variant `", "value")] {
         if let Some((name, valid)) =
@@ -316,7 +307,7 @@ fn reword(message: &str) -> Error {
     parts.fold(error, Error::hint)
 }
 
-fn shift_table(table: DeTable<'static>, offset: usize) -> DeTable<'static> {
+fn shift_table(table: Table, offset: usize) -> Table {
     let entry = |(key, value): (Spanned<Cow<'static, str>>, _)| {
         let span = key.span().start + offset..key.span().end + offset;
         (Spanned::new(span, key.into_inner()), shift(value, offset))
@@ -340,7 +331,7 @@ fn is_splice(item: &Value) -> bool {
     item.get_ref().as_str() == Some(SPLICE)
 }
 
-fn merge_tables(base: &mut DeTable<'static>, over: &DeTable<'static>) {
+fn merge_tables(base: &mut Table, over: &Table) {
     for (key, value) in over.iter() {
         let Some(inherited) = base.get_mut(key.get_ref().as_ref()) else {
             base.insert(key.clone(), value.clone());
@@ -365,7 +356,8 @@ fn merge_tables(base: &mut DeTable<'static>, over: &DeTable<'static>) {
     }
 }
 
-/// A splice with nothing under it stays until decoding, since a lower layer may still come.
+/// Removes the splices that had no list to inherit. They stay until decoding, as a lower layer may still
+/// come.
 fn drop_splices(value: &mut DeValue<'static>) {
     match value {
         DeValue::Table(table) => table.iter_mut().for_each(|(_, v)| drop_splices(v.get_mut())),
@@ -378,9 +370,9 @@ fn drop_splices(value: &mut DeValue<'static>) {
 
 /// The keys of a struct that derives `Deserialize`, for tables that fill several structs.
 pub fn keys_of<T: DeserializeOwned>() -> &'static [&'static str] {
-    struct Spy<'a>(&'a mut &'static [&'static str]);
+    struct KeyRecorder<'a>(&'a mut &'static [&'static str]);
 
-    impl<'de> Deserializer<'de> for Spy<'_> {
+    impl<'de> Deserializer<'de> for KeyRecorder<'_> {
         type Error = serde::de::value::Error;
 
         fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Self::Error> {
@@ -404,7 +396,7 @@ pub fn keys_of<T: DeserializeOwned>() -> &'static [&'static str] {
     }
 
     let mut keys: &[&str] = &[];
-    let _ = T::deserialize(Spy(&mut keys));
+    let _ = T::deserialize(KeyRecorder(&mut keys));
     keys
 }
 

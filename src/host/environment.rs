@@ -1,4 +1,4 @@
-//! A set of environment variables, passed around as a value.
+//! The environment as a parameter, so that no code depends on that of the process.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 
+/// A set of environment variables.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Environment(BTreeMap<OsString, OsString>);
 
@@ -41,7 +42,7 @@ impl Environment {
         self.iter().filter(|(name, _)| !name.to_str().is_some_and(&unwanted)).collect()
     }
 
-    /// Where the shell would find `program`.
+    /// Finds `program` as the shell would.
     pub fn which(&self, program: &str) -> Option<PathBuf> {
         if program.contains('/') {
             return is_program(Path::new(program)).then(|| program.into());

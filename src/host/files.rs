@@ -1,7 +1,7 @@
 //! Reading and writing whole files, so that a crash leaves the old or the new and nothing between.
 
 use std::io::{ErrorKind, IsTerminal, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -9,14 +9,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{is_token, unique_token};
-use crate::diagnostic::{Context, Error, Result};
+use crate::diagnostic::{Context, Error, OkOrLog, Result};
 
 /// The format of every file that this release writes.
 pub const FORMAT: u32 = 1;
 const TEMPORARY: &str = ".partial-";
 const LARGEST_JSON: u64 = 256 << 20;
 
-/// Opens a file, a pipe or a terminal to read it. Refuses what might never end or never start.
+/// Opens a file, a pipe or a terminal for reading. Refuses a device or a pipe that could block for ever.
 pub fn open(path: &Path) -> Result<fs_err::File> {
     let refuse = |what: &str| {
         Error::new(format!("{} is {what}", path.display()))
@@ -43,7 +43,7 @@ pub fn open(path: &Path) -> Result<fs_err::File> {
     }
 }
 
-/// The bytes of a file of at most `limit` bytes.
+/// Reads a file, and refuses one of more than `limit` bytes.
 pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let file = open(path)?;
@@ -57,7 +57,7 @@ pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The text of a UTF-8 file of at most `limit` bytes.
+/// As `read_bytes`, for UTF-8 text.
 pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     String::from_utf8(read_bytes(path, limit)?).map_err(|error| {
         let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
@@ -67,9 +67,9 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     })
 }
 
-/// The last few lines of `log`.
+/// The last 1000 bytes or so of `log`.
 pub fn tail(log: &Path) -> Option<String> {
-    let mut file = std::fs::File::open(log).ok()?;
+    let mut file = fs_err::File::open(log).ok_or_log()?;
     file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(1000))).ok()?;
     let mut tail = Vec::new();
     file.take(2000).read_to_end(&mut tail).ok()?;
@@ -89,17 +89,12 @@ pub fn write_script(path: &Path, contents: &str) -> Result<()> {
 }
 
 fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
-    use std::os::unix::fs::OpenOptionsExt;
     let temporary = temporary_beside(path);
-    let written = std::fs::File::options()
-        .write(true)
-        .create_new(true)
-        .mode(mode)
-        .open(&temporary)
-        .and_then(|mut file| file.write_all(contents))
-        .and_then(|()| std::fs::rename(&temporary, path));
+    let file = std::fs::File::options().write(true).create_new(true).mode(mode).open(&temporary);
+    let written = file.and_then(|mut file| file.write_all(contents));
+    let written = written.and_then(|()| std::fs::rename(&temporary, path));
     if written.is_err() {
-        let _ = std::fs::remove_file(&temporary);
+        fs_err::remove_file(&temporary).ok_or_log();
     }
     written.context(|| format!("cannot write {}", path.display()))
 }
@@ -113,7 +108,7 @@ pub fn copy_contents(from: &mut std::fs::File, to: &mut std::fs::File) -> Result
     }
 }
 
-/// Gives `from` a second name, since quotas count files. Not every file system has hard links.
+/// Makes a hard link, since quotas count files, or a copy where the file system has no hard links.
 pub fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
     Ok(fs_err::hard_link(from, to).or_else(|_| fs_err::copy(from, to).map(drop))?)
 }
@@ -123,7 +118,7 @@ pub fn temporary_beside(path: &Path) -> PathBuf {
     path.with_file_name(format!("{TEMPORARY}{}", unique_token()))
 }
 
-/// Whether `path` is a temporary that a killed process left: no live one keeps its own for an hour.
+/// Whether `path` is a temporary file that a killed process left. No live process keeps one for an hour.
 pub fn is_abandoned(path: &Path) -> bool {
     let age = || path.symlink_metadata().ok()?.modified().ok()?.elapsed().ok();
     is_temporary(path) && age().is_some_and(|age| age.as_secs() > 3600)
@@ -134,7 +129,7 @@ pub fn is_temporary(path: &Path) -> bool {
     path.file_name().and_then(|name| name.to_str()?.strip_prefix(TEMPORARY)).is_some_and(is_token)
 }
 
-/// Removes a folder so that it is whole or gone, whenever this is killed.
+/// Removes a folder so that it is either whole or gone, even if this process is killed meanwhile.
 pub fn discard(folder: &Path) -> Result<()> {
     let hidden = temporary_beside(folder);
     match fs_err::rename(folder, &hidden) {
@@ -159,12 +154,9 @@ pub fn remove(path: &Path) -> Result<()> {
     match attempt() {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            for entry in walkdir::WalkDir::new(path).follow_root_links(false).into_iter().flatten()
-            {
-                if entry.file_type().is_dir() {
-                    let _ =
-                        std::fs::set_permissions(entry.path(), PermissionsExt::from_mode(0o700));
-                }
+            let entries = walkdir::WalkDir::new(path).follow_root_links(false).into_iter();
+            for folder in entries.flatten().filter(|entry| entry.file_type().is_dir()) {
+                super::readers::set_mode(folder.path(), 0o700).ok_or_log();
             }
             Ok(attempt()?)
         }
@@ -172,7 +164,7 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
-/// `body` under the `format` number that every stored file and every JSON document carries.
+/// A value together with the `format` number that every stored file and every JSON document carries.
 #[derive(Serialize)]
 pub struct Versioned<T> {
     format: u32,
@@ -187,7 +179,7 @@ impl<T: Serialize> Versioned<T> {
     }
 }
 
-/// Refuses to replace a file of a newer format.
+/// Stores `body` as JSON, but refuses to replace a file of a newer format.
 pub fn write_json(path: &Path, body: &impl Serialize) -> Result<()> {
     refuse_newer(path)?;
     write_atomic(path, Versioned::json(body)? + "\n")
@@ -205,13 +197,13 @@ struct Header {
     format: u32,
 }
 
-/// Whether `bytes` start as this release starts its files, which spares a pass over a long one.
+/// Whether `bytes` start with this release's format, which saves parsing a long file twice.
 fn starts_with_own_format(bytes: &[u8]) -> bool {
     let start: Vec<u8> = bytes.iter().take(32).copied().filter(u8::is_ascii_graphic).collect();
     start.starts_with(format!("{{\"format\":{FORMAT},").as_bytes())
 }
 
-/// An error if a newer release wrote the JSON file `path`, which must then stay as it is.
+/// Fails if a newer release wrote the JSON file `path`, which must then stay as it is.
 pub fn refuse_newer(path: &Path) -> Result<()> {
     let mut start = [0; 32];
     let Ok(length) = std::fs::File::open(path).and_then(|mut file| file.read(&mut start)) else {

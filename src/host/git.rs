@@ -1,12 +1,13 @@
-//! Questions to the git repository that a folder lies in.
+//! Runs read-only git commands in the repository that a folder lies in.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Command, Environment};
+use crate::diagnostic::OkOrLog;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
-/// Set inside a git hook, these would turn every command on another repository.
+/// Git sets these variables inside a hook, where they would point every command at another repository.
 pub const OTHER_REPOSITORY: [&str; 6] = [
     "GIT_DIR",
     "GIT_WORK_TREE",
@@ -16,13 +17,14 @@ pub const OTHER_REPOSITORY: [&str; 6] = [
     "GIT_PREFIX",
 ];
 
+/// A folder inside a git repository, in which git can be run.
 pub struct Git {
     folder: PathBuf,
     environment: Environment,
 }
 
 impl Git {
-    /// `None` outside a repository.
+    /// Returns `None` if `folder` is in no repository.
     pub fn around(folder: &Path, environment: &Environment) -> Option<Self> {
         folder.ancestors().any(|above| above.join(".git").exists()).then(|| Self {
             folder: folder.to_owned(),
@@ -35,10 +37,10 @@ impl Git {
         self.environment.set("GIT_INDEX_FILE", index);
     }
 
-    /// What git prints, or `None` if it fails. It is told to leave the index as it is.
+    /// Returns what git prints, or `None` if it fails. Git is told to leave the index as it is.
     pub fn ask(&self, arguments: &[&str]) -> Option<String> {
         let git = Command::new("git", &self.environment).dir(&self.folder);
-        git.arg("--no-optional-locks").args(arguments).read(TIMEOUT).ok()
+        git.arg("--no-optional-locks").args(arguments).read(TIMEOUT).ok_or_log()
     }
 
     /// As `ask`, for a command that ends each name with a zero byte.

@@ -16,10 +16,14 @@ pub fn matching_in(folder: &Path, pattern: &Path) -> Vec<PathBuf> {
         let wildcard = part.contains(['*', '?']).then(|| as_regex(&part)).flatten();
         let children = |folder: &PathBuf| match &wildcard {
             Some(regex) if !folder.join(&*part).exists() => {
-                let fits = |name: &String| {
+                let is_wanted = |name: &String| {
                     regex.is_match(name) && (part.starts_with('.') || !name.starts_with('.'))
                 };
-                names_in(folder).into_iter().filter(fits).map(|name| folder.join(name)).collect()
+                names_in(folder)
+                    .into_iter()
+                    .filter(is_wanted)
+                    .map(|name| folder.join(name))
+                    .collect()
             }
             _ => vec![folder.join(&*part)],
         };

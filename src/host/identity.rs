@@ -12,7 +12,7 @@ pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// The file that this code was loaded from. Started as `ld.so sortie`, `current_exe` is the loader.
+/// The path of sortie's own program. `current_exe` would name the loader when started as `ld.so sortie`.
 pub fn own_program() -> std::io::Result<PathBuf> {
     let here = own_program as *const () as usize;
     let file_of = |mapping: &[u8]| {
@@ -35,7 +35,7 @@ pub fn is_token(name: &str) -> bool {
     name.len() == 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// One process, told apart from a later one with the same number.
+/// Identifies one process, and tells it from a later one with the same number.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessId {
     pub host: String,
@@ -55,20 +55,15 @@ static NAMESPACE: LazyLock<String> = LazyLock::new(|| {
 
 impl ProcessId {
     pub fn of(pid: u32) -> Self {
-        Self {
-            host: hostname(),
-            pid,
-            boot: BOOT.clone(),
-            namespace: NAMESPACE.clone(),
-            started: start_time(pid),
-        }
+        let (boot, namespace) = (BOOT.clone(), NAMESPACE.clone());
+        Self { host: hostname(), pid, boot, namespace, started: start_time(pid) }
     }
 
     pub fn current() -> Self {
         Self::of(std::process::id())
     }
 
-    /// `None` when the process is on a machine, or in a container, that cannot be seen from here.
+    /// Returns `None` when the process is on a machine, or in a container, that cannot be seen from here.
     pub fn is_alive(&self) -> Option<bool> {
         if self.boot != *BOOT {
             return (self.host == hostname()).then_some(false);
@@ -78,7 +73,8 @@ impl ProcessId {
     }
 }
 
-/// In clock ticks since boot; `None` for a process that has ended. See proc_pid_stat(5).
+/// The start time in clock ticks since boot, or `None` for a process that has ended. See
+/// proc_pid_stat(5).
 fn start_time(pid: u32) -> Option<u64> {
     let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);

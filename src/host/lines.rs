@@ -1,10 +1,11 @@
-//! Reads text of any size in bounded memory, as blocks of whole lines.
+//! Reads text of any size in bounded memory.
 
 use std::io::{self, Read};
 
-/// A longer line comes in pieces.
+/// A line with more bytes than this is handed out in pieces.
 pub const LONGEST_LINE: usize = 1 << 20;
 
+/// A reader that hands out its text in blocks of whole lines.
 pub struct Blocks<R> {
     reader: R,
     buffer: Vec<u8>,

@@ -4,7 +4,7 @@
 //! succeeds only where no holder's file is. That file's name is unique, so removing a dead
 //! holder's file can never take a live holder's lock.
 
-use std::io::ErrorKind;
+use std::io::ErrorKind::{AlreadyExists, DirectoryNotEmpty};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, SystemTime};
@@ -12,12 +12,13 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::{ProcessId, files, is_token, unique_token};
-use crate::diagnostic::{Context, Result, console};
+use crate::diagnostic::{Context, OkOrLog, Result, console};
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// A holder on another machine is dead once its heartbeat is this old.
-const SILENCE: Duration = Duration::from_secs(180);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(180);
 
+/// A lock that this process holds until the value is dropped.
 pub struct Lock {
     folder: PathBuf,
     holder_file: PathBuf,
@@ -46,7 +47,7 @@ impl Lock {
         unreachable!("the rounds outlast any wait")
     }
 
-    /// `None` while a live process holds the lock.
+    /// Returns `None` while a live process holds the lock.
     pub fn try_acquire(folder: &Path) -> Result<Option<Self>> {
         for file in holders(folder) {
             if !(is_holder_file(&file) || files::is_temporary(&file)) || !is_dead(&file) {
@@ -55,19 +56,15 @@ impl Lock {
             files::remove(&file)?;
         }
         let name = unique_token();
-        let offer = files::temporary_beside(folder);
-        fs_err::create_dir_all(&offer)?;
+        let staging = files::temporary_beside(folder);
+        fs_err::create_dir_all(&staging)?;
         let holder = Holder { processes: vec![ProcessId::current()] };
-        let taken = files::write_json(&offer.join(&name), &holder).and_then(|()| {
-            match std::fs::rename(&offer, folder) {
-                Ok(()) => Ok(true),
-                Err(error) => match error.kind() {
-                    ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists => Ok(false),
-                    _ => Err(error).context(|| format!("cannot lock {}", folder.display())),
-                },
-            }
-        });
-        files::remove(&offer)?;
+        let rename = |()| match std::fs::rename(&staging, folder) {
+            Err(error) if [DirectoryNotEmpty, AlreadyExists].contains(&error.kind()) => Ok(false),
+            other => other.map(|()| true).context(|| format!("cannot lock {}", folder.display())),
+        };
+        let taken = files::write_json(&staging.join(&name), &holder).and_then(rename);
+        files::remove(&staging)?;
         let holder_file = folder.join(name);
         Ok(taken?.then(|| Self {
             folder: folder.to_owned(),
@@ -96,8 +93,8 @@ impl Lock {
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.holder_file);
-        let _ = std::fs::remove_dir(&self.folder);
+        fs_err::remove_file(&self.holder_file).ok_or_log();
+        fs_err::remove_dir(&self.folder).ok_or_log();
     }
 }
 
@@ -105,13 +102,13 @@ fn holders(folder: &Path) -> impl Iterator<Item = PathBuf> {
     std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// A dead holder's file is removed, so no other file may pass for one.
+/// The name is checked strictly, because a file that passes for a dead holder's is removed.
 fn is_holder_file(file: &Path) -> bool {
     file.file_name().and_then(|name| name.to_str()).is_some_and(is_token)
 }
 
 fn read_holder(file: &Path) -> Option<Holder> {
-    files::read_json(file).ok()
+    files::read_json(file).ok_or_log()
 }
 
 fn is_dead(holder_file: &Path) -> bool {
@@ -121,7 +118,7 @@ fn is_dead(holder_file: &Path) -> bool {
         Some(alive) => !alive.contains(&true),
         None => std::fs::metadata(holder_file)
             .and_then(|metadata| metadata.modified())
-            .is_ok_and(|beat| beat.elapsed().is_ok_and(|age| age > SILENCE)),
+            .is_ok_and(|beat| beat.elapsed().is_ok_and(|age| age > HEARTBEAT_TIMEOUT)),
     }
 }
 
@@ -130,8 +127,8 @@ fn start_heartbeat(holder_file: PathBuf) -> Sender<()> {
     let (sender, stopped) = mpsc::channel();
     std::thread::spawn(move || {
         while stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout) {
-            let file = std::fs::File::options().write(true).open(&holder_file);
-            let _ = file.and_then(|file| file.set_modified(SystemTime::now()));
+            let file = fs_err::OpenOptions::new().write(true).open(&holder_file);
+            file.and_then(|file| file.file().set_modified(SystemTime::now())).ok_or_log();
         }
     });
     sender

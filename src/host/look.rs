@@ -1,4 +1,5 @@
-//! A bounded look at the sizes and times of a file or a folder, to tell later whether it changed.
+//! Digests of the names, sizes and modification times in a file tree. Comparing two of them tells whether
+//! the tree has changed, without reading any contents.
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
@@ -6,12 +7,12 @@ use std::path::Path;
 
 use super::Digest;
 
-/// A look at a larger folder takes the entries nearest its top, in the order of their names.
+/// The digest of a larger tree covers only the entries nearest its top, in the order of their names.
 const MOST_ENTRIES: usize = 10_000;
-/// They belong to the operating system, of which each kind of node may have its own.
+/// The folders of the operating system, which may differ between kinds of node.
 const SYSTEM_FOLDERS: [&str; 11] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/proc", "/sys", "/dev", "/run"];
-/// People keep their own files in these, although they lie in a folder of the system.
+/// These folders hold the files of users, although they lie in a folder of the system.
 const USERS_FOLDERS: [&str; 2] = ["/usr/local", "/dev/shm"];
 
 pub fn is_of_the_system(path: &Path) -> bool {
@@ -33,45 +34,44 @@ fn nanoseconds(seconds: i64, rest: i64) -> i64 {
     seconds.saturating_mul(1_000_000_000).saturating_add(rest)
 }
 
-/// A digest of the names, sizes and times under `path`, through links. `None` if it is absent.
+/// Returns the digest of the tree at `path`, following symbolic links, or `None` if it is absent.
 pub fn at(path: &Path) -> Option<String> {
-    look(path, MOST_ENTRIES, Path::metadata)
+    digest_metadata(path, MOST_ENTRIES, Path::metadata)
 }
 
-/// As `at`, without what the links in `path` lead to.
+/// As `at`, but does not follow symbolic links.
 pub fn inside(path: &Path) -> Option<String> {
-    look(path, MOST_ENTRIES, Path::symlink_metadata)
+    digest_metadata(path, MOST_ENTRIES, Path::symlink_metadata)
 }
 
-/// As `inside`, without a bound.
+/// As `inside`, but covers every entry of a tree of any size.
 pub fn at_all_of(path: &Path) -> Option<String> {
-    look(path, usize::MAX, Path::symlink_metadata)
+    digest_metadata(path, usize::MAX, Path::symlink_metadata)
 }
 
-fn look(
-    path: &Path,
-    mut room: usize,
-    examine: fn(&Path) -> std::io::Result<Metadata>,
-) -> Option<String> {
-    examine(path).ok()?;
+type Stat = fn(&Path) -> std::io::Result<Metadata>;
+
+fn digest_metadata(path: &Path, mut entries_left: usize, stat: Stat) -> Option<String> {
+    stat(path).ok()?;
     let mut digest = Digest::default();
-    let mut waiting = std::collections::VecDeque::from([path.to_owned()]);
-    while let Some(entry) = waiting.pop_front() {
+    let mut queue = std::collections::VecDeque::from([path.to_owned()]);
+    while let Some(entry) = queue.pop_front() {
         digest.add(entry.strip_prefix(path).unwrap_or(&entry).as_os_str().as_encoded_bytes());
-        let Ok(file) = examine(&entry) else { continue };
+        let Ok(file) = stat(&entry) else { continue };
         if !file.is_dir() {
             digest.add(format!("{} {} {}", file.len(), file.mtime(), file.mtime_nsec()));
             continue;
         }
-        let listed = (room > 0).then(|| entry.read_dir()).into_iter().flatten().flatten().flatten();
+        let listed =
+            (entries_left > 0).then(|| entry.read_dir()).into_iter().flatten().flatten().flatten();
         // Python writes its caches beside whatever it imports.
         let mut names: Vec<_> =
             listed.map(|it| it.file_name()).filter(|name| name != "__pycache__").collect();
         names.sort();
         digest.add(names.len().to_le_bytes());
-        names.truncate(room);
-        room -= names.len();
-        waiting.extend(names.into_iter().map(|name| entry.join(name)));
+        names.truncate(entries_left);
+        entries_left -= names.len();
+        queue.extend(names.into_iter().map(|name| entry.join(name)));
     }
     Some(digest.short())
 }

@@ -1,4 +1,5 @@
-//! The mark by which sortie knows a folder of its own. A name proves nothing.
+//! The marker file `.made-by-sortie`. sortie removes a folder only if it has this marker, since a
+//! folder's name does not prove who made it.
 
 use std::path::{Path, PathBuf};
 
@@ -9,9 +10,9 @@ use crate::diagnostic::{Error, Result};
 
 const FILE: &str = ".made-by-sortie";
 
-/// It names its folder, so that a person's copy of the folder does not count as sortie's.
+/// The marker holds its folder's name, so that a person's copy of the folder does not count as sortie's.
 #[derive(Serialize, Deserialize)]
-struct Mark {
+struct Marker {
     folder: String,
 }
 
@@ -19,13 +20,13 @@ fn name_of(folder: &Path) -> String {
     folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn names(file: &Path, folder: &Path) -> bool {
-    files::read_json::<Mark>(file).is_ok_and(|mark| mark.folder == name_of(folder))
+fn is_marker_of(file: &Path, folder: &Path) -> bool {
+    files::read_json::<Marker>(file).is_ok_and(|mark| mark.folder == name_of(folder))
 }
 
-/// Makes `folder`, for its owner alone, and marks it. One that a newer release marked is refused.
+/// Makes `folder` for its owner alone, and marks it. Fails if a newer release has marked it.
 pub fn create_private(folder: &Path) -> Result<()> {
-    if names(&folder.join(FILE), folder) {
+    if is_marker_of(&folder.join(FILE), folder) {
         return Ok(());
     }
     readers::create_private(folder)?;
@@ -35,23 +36,23 @@ pub fn create_private(folder: &Path) -> Result<()> {
 
 /// Marks `staging`, which is to be renamed to `folder` or is that folder itself.
 pub fn put_in(staging: &Path, folder: &Path) -> Result<()> {
-    files::write_json(&staging.join(FILE), &Mark { folder: name_of(folder) })
+    files::write_json(&staging.join(FILE), &Marker { folder: name_of(folder) })
 }
 
-/// Where the mark lies while `folder` must hold nothing of sortie's.
+/// The path of a marker beside `folder`, for use while the folder must hold no file of sortie's.
 pub fn beside(folder: &Path) -> PathBuf {
     folder.with_file_name(format!("{FILE}-{}", name_of(folder)))
 }
 
 pub fn put_beside(folder: &Path) -> Result<()> {
-    files::write_json(&beside(folder), &Mark { folder: name_of(folder) })
+    files::write_json(&beside(folder), &Marker { folder: name_of(folder) })
 }
 
 pub fn is_on(folder: &Path) -> bool {
-    names(&folder.join(FILE), folder) || names(&beside(folder), folder)
+    is_marker_of(&folder.join(FILE), folder) || is_marker_of(&beside(folder), folder)
 }
 
-/// Whether `folder` holds a mark of any kind: its own, a newer release's or another folder's.
+/// Whether `folder` holds any marker: its own, a newer release's or another folder's.
 pub fn has_any(folder: &Path) -> bool {
     folder.join(FILE).symlink_metadata().is_ok()
 }

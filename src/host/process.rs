@@ -12,20 +12,22 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::Environment;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 
-/// Of what one program prints. A listing of 100,000 nodes takes about a tenth of it.
+/// The most bytes that one program may print. A listing of 100,000 nodes takes about a tenth of that.
 const LARGEST_REPLY: usize = 128 << 20;
 
+/// A program to start, with its arguments and environment. Each start is logged under `-v`.
 pub struct Command {
     inner: std::process::Command,
     stdout_redirected: bool,
     stderr_redirected: bool,
 }
 
+/// The exit status of a program that has ended, and what it printed.
 #[derive(Debug)]
 pub struct Output {
-    /// As the shell gives it: 128 plus the signal for a process that was killed.
+    /// The status as the shell gives it, so 128 plus the signal for a process that was killed.
     pub status: i32,
     pub stdout: String,
     pub stderr: String,
@@ -38,7 +40,7 @@ impl Output {
 }
 
 impl Command {
-    /// A command that gets exactly `environment`, is looked up on its `PATH`, and reads nothing.
+    /// Makes a command that gets exactly `environment`, is looked up on its `PATH`, and has no stdin.
     pub fn new(program: impl AsRef<OsStr>, environment: &Environment) -> Self {
         #[expect(clippy::disallowed_methods, reason = "this is the one runner")]
         let mut inner = std::process::Command::new(program);
@@ -83,7 +85,7 @@ impl Command {
         self
     }
 
-    /// Starts it in a session of its own, out of reach of Ctrl-C and of a logout.
+    /// Starts the program in a session of its own, out of reach of Ctrl-C and of a logout.
     pub fn in_own_session(mut self) -> Self {
         // SAFETY: setsid is async-signal-safe, and the closure allocates nothing.
         unsafe {
@@ -100,7 +102,7 @@ impl Command {
         mut self,
         prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
-        // SAFETY: the caller vouches for `prepare`.
+        // SAFETY: the caller guarantees that `prepare` is async-signal-safe.
         unsafe { self.inner.pre_exec(prepare) };
         self
     }
@@ -110,7 +112,7 @@ impl Command {
         self.inner.spawn().map_err(|error| self.not_started(&error))
     }
 
-    /// Runs it to its end, and returns its status as the shell would give it.
+    /// Runs the program to its end, and returns its status as the shell would give it.
     pub fn status(self) -> Result<i32> {
         let (program, began) = (self.program(), Instant::now());
         Ok(logged_status(&program, self.spawn()?.wait()?, began))
@@ -123,15 +125,15 @@ impl Command {
         Ok(status.map(|status| logged_status(&program, status, began)))
     }
 
-    /// Replaces this process with it. Returns only when that fails.
+    /// Replaces this process with the program. Returns only when that fails.
     pub fn exec(mut self) -> Error {
         log::debug!("becoming {}", self.shown());
         let error = self.inner.stdin(Stdio::inherit()).exec();
         self.not_started(&error)
     }
 
-    /// Runs it and collects what it prints, whatever its status. After `limit` it is killed with
-    /// all its children, which is an error.
+    /// Runs the program and collects what it prints, whatever its status. After `limit` the program is
+    /// killed with all its children, which is an error.
     pub fn output(mut self, limit: Duration) -> Result<Output> {
         let (program, began) = (self.program(), Instant::now());
         let deadline = began + limit;
@@ -151,22 +153,19 @@ impl Command {
                 if let Some([stdout, stderr]) = printed
                     && let Some(status) = wait_until(&mut child, deadline)?
                 {
-                    return Ok(Output {
-                        status: logged_status(&program, status, began),
-                        stdout,
-                        stderr,
-                    });
+                    let status = logged_status(&program, status, began);
+                    return Ok(Output { status, stdout, stderr });
                 }
                 Error::new(format!("`{program}` gave no answer within {} s", limit.as_secs()))
             }
         };
         log::debug!("{failure}");
-        let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+        kill_process_group(Pid::from_child(&child), Signal::KILL).ok_or_log();
         child.wait()?;
         Err(failure)
     }
 
-    /// Its standard output, or an error that quotes its complaint.
+    /// Returns the program's stdout or, if the program fails, an error that quotes its stderr.
     pub fn read(self, limit: Duration) -> Result<String> {
         let program = self.program();
         let output = self.output(limit)?;
@@ -192,12 +191,8 @@ impl Command {
     fn not_started(&self, error: &io::Error) -> Error {
         let program = self.program();
         let failure = Error::new(format!("cannot start `{program}`: {error}"));
-        match error.kind() {
-            io::ErrorKind::NotFound => {
-                failure.hint(format!("install `{program}`, or load the module that provides it"))
-            }
-            _ => failure,
-        }
+        let hint = format!("install `{program}`, or load the module that provides it");
+        if error.kind() == io::ErrorKind::NotFound { failure.hint(hint) } else { failure }
     }
 }
 
@@ -216,7 +211,7 @@ pub fn check_reply_size(bytes: usize) -> io::Result<()> {
     if bytes > LARGEST_REPLY { Err(io::Error::other(excess())) } else { Ok(()) }
 }
 
-/// Reads both pipes to their ends. `None` when the deadline comes first.
+/// Reads both pipes to their ends. Returns `None` when the deadline comes first.
 fn drain(pipes: [Option<OwnedFd>; 2], deadline: Instant) -> io::Result<Option<[String; 2]>> {
     let mut pipes = pipes.map(|pipe| pipe.map(std::fs::File::from));
     let mut collected = [Vec::new(), Vec::new()];
@@ -245,9 +240,10 @@ fn drain(pipes: [Option<OwnedFd>; 2], deadline: Instant) -> io::Result<Option<[S
     Ok(Some(collected.map(|bytes| String::from_utf8_lossy(&bytes).into_owned())))
 }
 
-/// The child's status as the shell gives it, or `None` if it is still running after `limit`.
+/// Returns the child's status as the shell gives it, or `None` if it is still running after `limit`.
 pub fn wait_for(child: &mut Child, limit: Duration) -> Result<Option<i32>> {
-    Ok(wait_until(child, Instant::now() + limit)?.map(shell_status))
+    let status = wait_until(child, Instant::now() + limit)?.map(shell_status);
+    Ok(status.inspect(|status| log::debug!("process {} ended with status {status}", child.id())))
 }
 
 fn wait_until(child: &mut Child, deadline: Instant) -> io::Result<Option<ExitStatus>> {

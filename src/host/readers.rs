@@ -1,4 +1,4 @@
-//! Who may read a file, so that a copy of it is no more readable than it is.
+//! File permissions. A copy that sortie makes must be readable by no one who cannot read the original.
 
 use std::fs::Metadata;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::diagnostic::{Context, Result};
 
-/// The users who can reach and read a file. Root always can.
+/// The users who can read a file: everyone, the group with this id, or only its owner. Root always can.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Readers {
@@ -19,14 +19,15 @@ pub enum Readers {
 }
 
 impl Readers {
-    /// Those of `path`, counting the folders above it. A path that cannot be examined is private.
+    /// The readers of `path`, as the folders above it restrict them. A path that cannot be examined is
+    /// private.
     pub fn of(path: &Path) -> Self {
         let Ok(real) = path.canonicalize() else { return Self::Owner };
         let own = |step: &Path| step.metadata().map_or(Self::Owner, |it| Self::alone(step, &it));
         real.ancestors().map(own).fold(Self::All, Self::and)
     }
 
-    /// Those of one file or folder, whatever lies above it.
+    /// The readers of one file or folder by its own permissions, whatever lies above it.
     pub fn alone(path: &Path, metadata: &Metadata) -> Self {
         // With an access control list, the group's bits are a mask and say nothing of the group.
         let has_list =
@@ -47,7 +48,7 @@ impl Readers {
         }
     }
 
-    /// Those who are among both.
+    /// The users who are in both sets.
     pub fn and(self, other: Self) -> Self {
         match (self, other) {
             (Self::All, narrower) | (narrower, Self::All) => narrower,
@@ -56,7 +57,7 @@ impl Readers {
         }
     }
 
-    /// `mode` without the rights of anyone else, for a file whose group is `group`.
+    /// Removes from `mode` the rights of everyone but these readers, for a file whose group is `group`.
     pub fn limit(self, mode: u32, group: u32) -> u32 {
         match self {
             Self::All => mode,
@@ -65,7 +66,7 @@ impl Readers {
         }
     }
 
-    /// Takes from `path` the rights of anyone else.
+    /// Changes the mode of `path` so that no one but these readers has rights to it.
     pub fn restrict(self, path: &Path) -> Result<()> {
         if self == Self::All {
             return Ok(());
@@ -79,7 +80,7 @@ pub fn set_mode(path: &Path, mode: u32) -> Result<()> {
     Ok(fs_err::set_permissions(path, PermissionsExt::from_mode(mode & 0o7777))?)
 }
 
-/// Makes a folder that only its owner can enter. Those above it get the usual rights.
+/// Makes a folder that only its owner can enter. Its parents get the usual permissions.
 pub fn create_private(folder: &Path) -> Result<()> {
     fs_err::create_dir_all(folder.parent().unwrap_or(folder))?;
     match std::fs::DirBuilder::new().mode(0o700).create(folder) {

@@ -17,13 +17,13 @@ struct Patterns {
 static PATTERNS: LazyLock<Patterns> = LazyLock::new(|| {
     #[derive(serde::Deserialize)]
     #[serde(deny_unknown_fields)]
-    struct Written {
+    struct PatternFile {
         addresses: Vec<String>,
         names: String,
         values: Vec<String>,
         harmless: String,
     }
-    let Written { addresses, names, values, harmless } =
+    let PatternFile { addresses, names, values, harmless } =
         toml::from_str(include_str!("../../data/secrets.toml")).expect("the tests read this file");
     // Unicode's classes take milliseconds to compile, and every `status` needs these patterns.
     let compile = |pattern: &String| {
@@ -50,14 +50,10 @@ fn replace<'t, 'p>(text: &'t str, patterns: impl Iterator<Item = &'p Regex>) -> 
     let masked = |found: &Captures| {
         let whole = found.get_match();
         let secret = found.iter().skip(1).flatten().next();
-        match secret.filter(|secret| !PATTERNS.harmless.is_match(secret.as_str())) {
-            None => whole.as_str().to_owned(),
-            Some(secret) => {
-                let (before, after) =
-                    (secret.start() - whole.start(), secret.end() - whole.start());
-                format!("{}{MASK}{}", &whole.as_str()[..before], &whole.as_str()[after..])
-            }
-        }
+        let secret = secret.filter(|secret| !PATTERNS.harmless.is_match(secret.as_str()));
+        let Some(secret) = secret else { return whole.as_str().to_owned() };
+        let (before, after) = (secret.start() - whole.start(), secret.end() - whole.start());
+        format!("{}{MASK}{}", &whole.as_str()[..before], &whole.as_str()[after..])
     };
     patterns.fold(Cow::Borrowed(text), |text, pattern| match pattern.replace_all(&text, masked) {
         Cow::Owned(changed) if changed != text => Cow::Owned(changed),
@@ -65,12 +61,12 @@ fn replace<'t, 'p>(text: &'t str, patterns: impl Iterator<Item = &'p Regex>) -> 
     })
 }
 
-/// `text` without the passwords and tokens of the addresses in it.
+/// Masks the passwords and tokens of the URLs in `text`.
 pub fn mask_addresses(text: &str) -> Cow<'_, str> {
     replace(text, PATTERNS.addresses.iter())
 }
 
-/// `text` without anything that looks like a secret. It is borrowed if it holds none.
+/// Masks anything that looks like a secret. The result is borrowed if `text` holds none.
 pub fn mask(text: &str) -> Cow<'_, str> {
     replace(text, PATTERNS.addresses.iter().chain(&PATTERNS.others))
 }

@@ -5,13 +5,13 @@ use std::path::Path;
 
 use crate::diagnostic::text::one_line;
 
-/// `word` as bash must read it to get that one word back.
+/// Quotes `word`, if it needs quotes, so that bash reads it back as that one word.
 pub fn quote(word: &str) -> Cow<'_, str> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-+=.,:/@%".contains(c);
     if !word.is_empty() && word.chars().all(is_plain) {
         return Cow::Borrowed(word);
     }
-    // Written out, a line break would let text pose as a directive, and sbatch refuses CRLF.
+    // A literal line break would let text pass for a directive, and sbatch refuses CRLF.
     if word.contains(|c: char| c.is_ascii_control()) {
         let mut quoted = String::from("$'");
         for c in word.chars() {
@@ -31,12 +31,12 @@ pub fn quote_path(path: &Path) -> String {
     quote(&path.to_string_lossy()).into_owned()
 }
 
-/// The words as one command line.
+/// Quotes the words and joins them into one command line.
 pub fn join<S: AsRef<str>>(words: impl IntoIterator<Item = S>) -> String {
     words.into_iter().map(|word| quote(word.as_ref()).into_owned()).collect::<Vec<_>>().join(" ")
 }
 
-/// `text` for a place where only `$`, a backquote and a backslash are special.
+/// Escapes `text` for a place where only `$`, a backquote and a backslash are special.
 pub fn escape_expansions(text: &str) -> String {
     text.replace('\\', r"\\").replace('$', r"\$").replace('`', r"\`")
 }

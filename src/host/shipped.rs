@@ -5,15 +5,16 @@ use crate::diagnostic::Result;
 
 static FILES: &[File] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"));
 
+/// One file of `data/` that is compiled into the program.
 #[derive(Debug)]
 pub struct File {
-    /// As in the repository: `data/FOLDER/NAME.EXTENSION`.
+    /// The path in the repository: `data/FOLDER/NAME.EXTENSION`.
     pub path: &'static str,
     pub text: &'static str,
 }
 
 impl File {
-    /// Without the folder and the extension.
+    /// The file's name without its extension.
     pub fn name(&self) -> &'static str {
         let name = self.path.rsplit('/').next().unwrap_or_default();
         name.rsplit_once('.').map_or(name, |(stem, _)| stem)

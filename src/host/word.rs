@@ -1,16 +1,18 @@
-//! One shell word in which variables are still to be expanded.
+//! Shell words that hold variables, and how to write them so that bash expands only those.
 
 use std::fmt;
 use std::path::Path;
 
 use super::{Environment, shell};
 
-/// In braces, with its default: as long as a path can be. It bounds the search for the `}`.
+/// The most bytes of a `${NAME:-default}`, as many as a path can have. It bounds the search for the `}`.
 const LONGEST_VARIABLE: usize = 4096;
 
+/// One shell word in which variables are still to be expanded.
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Word(Vec<WordPart>);
 
+/// A piece of a `Word`: literal text, or a variable.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum WordPart {
     Text(String),
@@ -18,7 +20,7 @@ pub enum WordPart {
 }
 
 impl Word {
-    /// Text in which nothing is special.
+    /// Makes a word of text in which nothing is special.
     pub fn literal(text: impl AsRef<str>) -> Self {
         let mut word = Self::default();
         word.push_text(text.as_ref());
@@ -33,7 +35,8 @@ impl Word {
         Self::literal(path.to_string_lossy())
     }
 
-    /// Text in which `$NAME`, `${NAME}` and `${NAME:-default}` are variables and `$$` is a dollar sign.
+    /// Reads text in which `$NAME`, `${NAME}` and `${NAME:-default}` are variables and `$$` is a dollar
+    /// sign.
     pub fn parse(text: &str) -> Self {
         let mut word = Self::default();
         let mut rest = text;
@@ -45,7 +48,7 @@ impl Word {
         word
     }
 
-    /// What `parse` reads as `text` itself.
+    /// Escapes `text` so that `parse` finds no variable in it.
     pub fn escape(text: &str) -> String {
         text.replace('$', "$$")
     }
@@ -66,10 +69,8 @@ impl Word {
             self.push_text("$");
             return after.strip_prefix('$').unwrap_or(after);
         }
-        self.0.push(WordPart::Variable {
-            name: name.to_owned(),
-            default: default.map(str::to_owned),
-        });
+        let default = default.map(str::to_owned);
+        self.0.push(WordPart::Variable { name: name.to_owned(), default });
         rest
     }
 
@@ -96,7 +97,7 @@ impl Word {
         word
     }
 
-    /// The words as one, with `separator` between them.
+    /// Joins the words into one, with `separator` between them.
     pub fn join<'a>(words: impl IntoIterator<Item = &'a Self>, separator: &str) -> Self {
         let mut joined = Self::default();
         for (index, word) in words.into_iter().enumerate() {
@@ -142,7 +143,7 @@ impl Word {
         })
     }
 
-    /// As bash must read it: one word, whatever the variables hold.
+    /// Quotes the word so that bash reads it as one word, whatever the variables hold.
     pub fn quoted(&self) -> String {
         match self.as_literal() {
             Some(text) => shell::quote(text).into_owned(),
@@ -166,14 +167,14 @@ impl Word {
         self.0.iter().map(part).collect()
     }
 
-    /// For the body of a here-document whose delimiter is not quoted.
+    /// Escapes the word for the body of a here-document whose delimiter is not quoted.
     pub fn inside_here_document(&self) -> String {
         let part = |part: &WordPart| match part {
             WordPart::Text(text) => shell::escape_expansions(text),
             WordPart::Variable { default: Some(default), .. }
                 if shell::quote(default) != *default =>
             {
-                // No quoting of a default holds there, but it starts afresh inside `$( )`.
+                // Quotes in a default have no effect in a here-document, but they do inside `$( )`.
                 format!("$(printf %s {})", Self(vec![part.clone()]).quoted())
             }
             variable => Self(vec![variable.clone()]).to_string(),
@@ -181,13 +182,13 @@ impl Word {
         self.0.iter().map(part).collect()
     }
 
-    /// The words as one command line.
+    /// Quotes the words and joins them into one command line.
     pub fn command_line<'a>(words: impl IntoIterator<Item = &'a Self>) -> String {
         words.into_iter().map(Self::quoted).collect::<Vec<_>>().join(" ")
     }
 }
 
-/// One character of the default in `"${NAME:-default}"`, where even a single quote is special.
+/// Escapes one character of the default in `"${NAME:-default}"`, where even a single quote is special.
 fn inside_default(c: char) -> String {
     match c {
         '"' | '$' | '`' | '\\' => format!("\\{c}"),
@@ -197,7 +198,7 @@ fn inside_default(c: char) -> String {
     }
 }
 
-/// For people to read; the shell gets `quoted`.
+/// This form is for people to read. The shell must get `quoted`.
 impl fmt::Display for Word {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().try_for_each(|part| match part {

@@ -1,4 +1,4 @@
-//! A list of words that may be written as one string when it has one item.
+//! A setting that takes one word or several.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -6,6 +6,7 @@ use std::fmt;
 use serde::de::{Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
+/// A list of words that may be written as one string when it has one item.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 pub struct Words(pub Vec<String>);
 
@@ -18,7 +19,7 @@ impl std::ops::Deref for Words {
 }
 
 impl Words {
-    /// For `#[serde(deserialize_with)]` on a plain list.
+    /// Reads a plain list in the same way, for `#[serde(deserialize_with)]`.
     pub fn into_list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
         Self::deserialize(deserializer).map(|words| words.0)
     }

@@ -1,39 +1,31 @@
 //! Tries one `module` or `ml` command of someone's script, in a shell of its own.
 
-use super::load::listed_in;
-use super::load::{TIMEOUT, bash, not_loaded, resolve};
+use super::load::{TIMEOUT, bash, listed_in, not_loaded, parse_env, resolve};
 use super::plan::FIND_MODULE;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::{Environment, shell};
 
-/// The environment after the command. `None` where that cannot be told, as without a module system.
+/// The subcommands after which no particular module has to be loaded.
+const NEED_NO_MODULE: [&str; 9] =
+    ["try-load", "unload", "rm", "del", "purge", "reset", "restore", "use", "unuse"];
+
+/// Returns the environment after the command, or `None` if it is unknown, as without a module system.
 pub fn try_command(words: &[&str], environment: &Environment) -> Result<Option<Environment>> {
     let script = format!(
         "{FIND_MODULE}type {} &>/dev/null || exit\n{} >&2\nstatus=$?\nenv -0\nexit $status",
         words[0],
         shell::join(words)
     );
-    let Some(output) =
-        bash(&script, environment).output(TIMEOUT).ok().filter(|it| !it.stdout.is_empty())
-    else {
-        return Ok(None);
-    };
-    let after: Environment =
-        output.stdout.split_terminator('\0').filter_map(|entry| entry.split_once('=')).collect();
+    let output = bash(&script, environment).output(TIMEOUT).ok_or_log();
+    let Some(output) = output.filter(|it| !it.stdout.is_empty()) else { return Ok(None) };
+    let after = parse_env(&output.stdout);
     let plain: Vec<&str> =
         words[1..].iter().copied().filter(|word| !word.starts_with('-')).collect();
-    let wanted = match (words[0], plain.as_slice()) {
-        (_, ["load" | "add", names @ ..]) => names,
-        (_, ["swap" | "switch" | "sw", .., last]) => std::slice::from_ref(last),
-        (
-            _,
-            [
-                "try-load" | "unload" | "rm" | "del" | "purge" | "reset" | "restore" | "use"
-                | "unuse",
-                ..,
-            ],
-        ) => &[],
-        (_, names) => names,
+    let wanted = match plain.as_slice() {
+        ["load" | "add", names @ ..] => names,
+        ["swap" | "switch" | "sw", .., last] => std::slice::from_ref(last),
+        [subcommand, ..] if NEED_NO_MODULE.contains(subcommand) => &[],
+        names => names,
     };
     // Lmod loads none of a list when one fails, so each is tried alone to find which.
     let loaded = listed_in(&after);

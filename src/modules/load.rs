@@ -1,26 +1,27 @@
-//! Loads modules in a shell of their own, and checks what came of it.
+//! Loads modules in a shell of their own, and checks that the right ones ended up loaded.
 
 use std::time::Duration;
 
 use super::ModuleList;
 use super::plan::{FIND_MODULE, family, is_versioned, stem};
 use crate::diagnostic::text::quoted_list;
-use crate::diagnostic::{Error, Result, nearest};
+use crate::diagnostic::{Error, OkOrLog, Result, nearest};
 use crate::host::{Command, Document, Environment, shell};
 
-/// A cold cache on a busy file system can take minutes.
+/// Loading modules with a cold cache on a busy file system can take minutes.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(300);
 
+/// The result of loading a `ModuleList`.
 #[derive(Debug, Clone)]
 pub struct LoadedModules {
-    /// The plan with each name as it resolved, so that a job gets the same versions.
+    /// The list with each name as it resolved, so that a job gets the same versions.
     pub pinned: ModuleList,
     /// Every module that is loaded, also those that others brought in.
     pub all: Vec<String>,
     pub environment: Environment,
 }
 
-/// The modules that can bear on a build. sortie's own cannot, so its upgrade rebuilds nothing.
+/// The loaded modules that can affect a build. sortie's own is left out, so an upgrade rebuilds nothing.
 pub fn loaded_in(environment: &Environment) -> Vec<String> {
     let mut names = listed_in(environment);
     names.retain(|name| !family(name).eq_ignore_ascii_case(env!("CARGO_PKG_NAME")));
@@ -39,21 +40,18 @@ impl ModuleList {
             let (shorter, replacing) = self.with_siblings_replaced();
             let retried =
                 (!replacing.is_empty()).then(|| shorter.load_as_listed(environment, written));
-            // A name that has versions below it is no version itself.
+            // The retry counts only if the name is loaded as written, and so is a version and not a
+            // folder.
             let are_versions =
                 |loaded: &LoadedModules| replacing.last().is_some_and(|it| loaded.all.contains(it));
-            retried.and_then(Result::ok).filter(are_versions).ok_or(error)
+            retried.and_then(|it| it.ok_or_log()).filter(are_versions).ok_or(error)
         })
     }
 
-    fn load_as_listed(
-        &self,
-        environment: &Environment,
-        written: &Document,
-    ) -> Result<LoadedModules> {
-        let (after, complaints, succeeded) = match self.changes_nothing() {
-            true => (environment.clone(), String::new(), true),
-            false => self.run(environment)?,
+    fn load_as_listed(&self, base: &Environment, written: &Document) -> Result<LoadedModules> {
+        let (after, stderr, succeeded) = match self.changes_nothing() {
+            true => (base.clone(), String::new(), true),
+            false => self.run(base)?,
         };
         let (all, listed) = (loaded_in(&after), listed_in(&after));
         let mut pinned = Self { reset: self.reset, ..Self::default() };
@@ -67,17 +65,17 @@ impl ModuleList {
                 Ok(resolved) => pinned.names.push(resolved.to_owned()),
                 Err(error) => pinned.names.push(behind_alias(name, &after).ok_or_else(|| {
                     let error = error.unwrap_or_else(|| not_loaded(name, succeeded, &after));
-                    error.at(place()).quoting(&complaints)
+                    error.at(place()).quoting(&stderr)
                 })?),
             }
         }
         if !succeeded {
             return Err(Error::new(format!("loading {} failed", quoted_list(&self.names)))
-                .quoting(complaints)
+                .quoting(stderr)
                 .hint("try the same `module load` commands by hand"));
         }
         if self.reset.is_none() {
-            let kept = loaded_in(environment).into_iter().filter(|name| all.contains(name));
+            let kept = loaded_in(base).into_iter().filter(|name| all.contains(name));
             pinned.inherited = kept.filter(|name| !pinned.names.contains(name)).collect();
         }
         Ok(LoadedModules { pinned, all, environment: after })
@@ -86,53 +84,55 @@ impl ModuleList {
     fn run(&self, environment: &Environment) -> Result<(Environment, String, bool)> {
         let script = format!("exec 3>&1 1>&2\ntrap 'env -0 >&3' EXIT\nset -e\n{}", self.loading());
         let output = bash(&script, environment).output(TIMEOUT)?;
-        let variables =
-            output.stdout.split_terminator('\0').filter_map(|entry| entry.split_once('='));
-        Ok((variables.collect(), output.stderr.clone(), output.succeeded()))
+        Ok((parse_env(&output.stdout), output.stderr.clone(), output.succeeded()))
     }
+}
+
+/// Reads the output of `env -0`.
+pub(super) fn parse_env(text: &str) -> Environment {
+    text.split_terminator('\0').filter_map(|entry| entry.split_once('=')).collect()
 }
 
 pub(super) fn bash(script: &str, environment: &Environment) -> Command {
     Command::new("bash", environment).env("LMOD_PAGER", "None").args(["-c", script])
 }
 
-/// The loaded module that answers `name`. The error is empty when nothing like it is loaded.
+/// Finds the loaded module that `name` means. The error is `None` when nothing like it is loaded.
 pub(super) fn resolve<'a>(name: &str, loaded: &'a [String]) -> Result<&'a str, Option<Error>> {
     let stem = stem(name);
-    let answers = |module: &&String| match module.strip_prefix(stem) {
-        Some(rest) => {
-            rest.is_empty()
-                || rest.starts_with('/')
-                || (stem.contains('/') && rest.starts_with(['.', '-']))
-        }
-        None => false,
+    let is_suffix = |rest: &str| {
+        rest.is_empty()
+            || rest.starts_with('/')
+            || (stem.contains('/') && rest.starts_with(['.', '-']))
     };
-    let found = loaded.iter().rfind(answers);
-    let rival =
+    let matches_name = |module: &&String| module.strip_prefix(stem).is_some_and(is_suffix);
+    let found = loaded.iter().rfind(matches_name);
+    let other =
         loaded.iter().find(|module| Some(*module) != found && family(module) == family(name));
-    match (found, rival) {
+    match (found, other) {
         (Some(found), None) => Ok(found),
         // Folders such as `tools/a` and `tools/b` hold unrelated modules; versions start with a digit.
-        (Some(found), Some(rival)) if !is_versioned(rival) => Ok(found),
-        (Some(found), Some(rival)) => {
-            Err(Some(Error::new(format!("modules `{found}` and `{rival}` are both loaded")).hint(
-                format!("unload one first, with `module unload {rival}` or the entry `-{rival}`"),
+        (Some(found), Some(other)) if !is_versioned(other) => Ok(found),
+        (Some(found), Some(other)) => {
+            Err(Some(Error::new(format!("modules `{found}` and `{other}` are both loaded")).hint(
+                format!("unload one first, with `module unload {other}` or the entry `-{other}`"),
             )))
         }
-        (None, Some(rival)) => Err(Some(
-            Error::new(format!("module `{name}` was asked for, but `{rival}` was loaded")).hint(
-                format!("name `{rival}` if it will do, or see `module avail {}`", family(name)),
+        (None, Some(other)) => Err(Some(
+            Error::new(format!("module `{name}` was asked for, but `{other}` was loaded")).hint(
+                format!("name `{other}` if it will do, or see `module avail {}`", family(name)),
             ),
         )),
         (None, None) => Err(None),
     }
 }
 
-/// The loaded module that a name such as `gcc/stable` stands for. A version number that leads to
-/// another is no alias but a surprise.
+/// Finds the loaded module that an alias such as `gcc/stable` stands for. A version number that loads
+/// another version does not count as an alias.
 fn behind_alias(name: &str, environment: &Environment) -> Option<String> {
     let show = format!("{FIND_MODULE}module show {} 2>&1", shell::quote(name));
-    let shown = (!is_versioned(name)).then(|| bash(&show, environment).read(TIMEOUT))?.ok()?;
+    let shown =
+        (!is_versioned(name)).then(|| bash(&show, environment).read(TIMEOUT))?.ok_or_log()?;
     let is_shown =
         |file: &str| shown.lines().any(|line| line.trim().strip_suffix(':') == Some(file));
     let list = |variable| environment.get(variable).unwrap_or_default().split(':');
@@ -143,7 +143,7 @@ fn behind_alias(name: &str, environment: &Environment) -> Option<String> {
 
 pub(super) fn not_loaded(name: &str, succeeded: bool, environment: &Environment) -> Error {
     let listing = format!("{FIND_MODULE}type module >/dev/null && module -t avail 2>&1");
-    let Ok(available) = bash(&listing, environment).read(TIMEOUT) else {
+    let Some(available) = bash(&listing, environment).read(TIMEOUT).ok_or_log() else {
         return Error::new(format!(
             "module `{name}` is needed, but this machine has no `module` command"
         ))
@@ -169,10 +169,8 @@ pub(super) fn not_loaded(name: &str, succeeded: bool, environment: &Environment)
     } else if let Some(near) = nearest(name, available.iter().copied().chain(families)) {
         error.hint(format!("did you mean `{near}`?"))
     } else {
-        error.hint(format!(
-            "look for it with `module spider {0}` or `module avail {0}`",
-            family(name)
-        ))
+        let family = family(name);
+        error.hint(format!("look for it with `module spider {family}` or `module avail {family}`"))
     }
 }
 

@@ -13,22 +13,23 @@ pub(super) const FIND_MODULE: &str = r#"if ! type module &>/dev/null; then
 fi
 "#;
 
+/// The modules that a build or a job asks for, and what it starts from.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ModuleList {
-    /// The subcommand that gives a known start. Without one, what is loaded stays.
+    /// The subcommand of `module` that clears the environment first. Without one, what is loaded stays.
     pub reset: Option<&'static str>,
     /// Modules that the caller's shell had loaded, and that a job inherits from it.
     pub inherited: Vec<String>,
-    /// In order. `-NAME` unloads.
+    /// The modules to load, in order. An entry `-NAME` unloads one.
     pub names: Vec<String>,
 }
 
-/// `gcc` of `gcc/13.2.0`.
+/// The name without its version: `gcc` for `gcc/13.2.0`.
 pub fn family(name: &str) -> &str {
     name.rsplit_once('/').map_or(name, |(family, _)| family)
 }
 
-/// Without an ending that only asks for a default.
+/// The name without an ending that only asks for the default version.
 pub(super) fn stem(name: &str) -> &str {
     name.trim_end_matches("/default").trim_end_matches("/latest").trim_end_matches('/')
 }
@@ -37,8 +38,8 @@ pub(super) fn is_versioned(module: &str) -> bool {
     module.rsplit_once('/').is_some_and(|(_, last)| last.starts_with(|c: char| c.is_ascii_digit()))
 }
 
-/// Two modules in one folder, as `devel/cmake` and `devel/cuda` are, or two versions of one, as
-/// `partition/C` and `partition/G` are. Only loading them tells.
+/// Whether the names differ only in a last part that is a word. They may be two modules, as `devel/cmake`
+/// and `devel/cuda`, or two versions, as `partition/C` and `partition/G`. Only loading tells which.
 fn are_siblings(one: &str, other: &str) -> bool {
     let has_word_below = |name: &str| name.contains('/') && !is_versioned(name);
     one != other && family(one) == family(other) && has_word_below(one) && has_word_below(other)
@@ -61,7 +62,8 @@ impl ModuleList {
         }
     }
 
-    /// The plan if siblings are versions of one module, and the names that then replace others.
+    /// Returns the list as it is if siblings are versions of one module, and the names that replace
+    /// others.
     pub(super) fn with_siblings_replaced(&self) -> (Self, Vec<&String>) {
         let (mut names, mut replacing) = (Vec::<String>::new(), Vec::new());
         for name in &self.names {
@@ -97,16 +99,13 @@ impl ModuleList {
         }
         let mut lines = FIND_MODULE.to_owned();
         if let Some(reset) = self.reset {
-            lines += &format!(
-                "module {reset} || true # sticky modules stay, which can count as an error\n"
-            );
+            let remark = "sticky modules stay, which can count as an error";
+            lines += &format!("module {reset} || true # {remark}\n");
         }
         for name in &self.inherited {
-            let pattern = quote(&format!(":{name}:")).into_owned();
-            lines += &format!(
-                "[[ :${{LOADEDMODULES:-}}: == *{pattern}* ]] || module load {}\n",
-                quote(name)
-            );
+            let (pattern, name) = (quote(&format!(":{name}:")).into_owned(), quote(name));
+            lines +=
+                &format!("[[ :${{LOADEDMODULES:-}}: == *{pattern}* ]] || module load {name}\n");
         }
         for name in &self.names {
             lines += &match name.strip_prefix('-') {
@@ -117,8 +116,9 @@ impl ModuleList {
         lines
     }
 
-    /// The lines that exit unless each module is loaded, since `module` can succeed after loading another.
-    /// Names that `are_untried` may give only the start of a version, as `rocm/6.3` does of `rocm/6.3.4`.
+    /// The lines that exit unless each module is loaded, since `module` can succeed after loading
+    /// another. With `are_untried`, a name may give only the start of a version, as `rocm/6.3` does of
+    /// `rocm/6.3.4`.
     pub fn confirmation(&self, are_untried: bool) -> String {
         let (plan, ends) = match are_untried {
             true => (&self.with_siblings_replaced().0, "[:/.-]"),

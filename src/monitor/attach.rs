@@ -1,4 +1,4 @@
-//! Gives a rank of `mpiexec` streams of its own to the monitor, before it becomes the program.
+//! Connects the stdout and stderr of a rank of `mpiexec` to the monitor, before the program starts.
 //!
 //! Programs write their output in blocks that end inside a line, and `mpiexec` passes on each
 //! rank's blocks as they come. Only a reader with one stream for each writer can keep lines whole.
@@ -14,15 +14,15 @@ use rustix::termios::{self, OptionalActions};
 
 use super::socket::{MonitorRequest, ask};
 use super::streams::Streams;
-use crate::diagnostic::Result;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, own_program};
 use crate::record::{Abort, Note};
 
-/// Open MPI's daemons read so much at a time, and Hydra's more.
+/// Open MPI's daemons read this many bytes at a time, and Hydra's read more.
 const LAUNCHER_READ: usize = 4096;
 
-/// The two ends of a new stream. C's stdio holds lines back unless it writes to a terminal, so a
-/// terminal is replaced by another.
+/// Returns the reading and writing ends of a new stream. C's stdio holds lines back unless it writes to a
+/// terminal, so a terminal is replaced by another.
 fn stream_like(old: BorrowedFd) -> io::Result<(OwnedFd, OwnedFd)> {
     let Ok(mut settings) = termios::tcgetattr(old) else {
         return io::pipe().map(|(reader, writer)| (reader.into(), writer.into()));
@@ -41,25 +41,19 @@ fn stream_like(old: BorrowedFd) -> io::Result<(OwnedFd, OwnedFd)> {
 pub fn attach(dir: &Path, environment: &Environment) -> Result<()> {
     let (out_reader, out) = stream_like(io::stdout().as_fd())?;
     let (error_reader, error) = stream_like(io::stderr().as_fd())?;
-    if ask(MonitorRequest::Rank, &[out_reader.as_fd(), error_reader.as_fd()], environment).is_err()
-    {
+    let readers = [out_reader.as_fd(), error_reader.as_fd()];
+    if ask(MonitorRequest::Rank, &readers, environment).ok_or_log().is_none() {
         // The helper has its own session, so that it outlives a rank that the launcher kills.
         let helper = Command::new(own_program()?, environment).args(["supervise", "pace"]).arg(dir);
-        helper
-            .stdin(out_reader)
-            .stdout(error_reader)
-            .stderr(io::stderr())
-            .in_own_session()
-            .spawn()?;
+        let helper = helper.stdin(out_reader).stdout(error_reader).stderr(io::stderr());
+        helper.in_own_session().spawn()?;
     }
-    rustix::stdio::dup2_stdout(out)
-        .and_then(|()| rustix::stdio::dup2_stderr(error))
-        .map_err(io::Error::from)?;
-    Ok(())
+    rustix::stdio::dup2_stdout(out).map_err(io::Error::from)?;
+    Ok(rustix::stdio::dup2_stderr(error).map_err(io::Error::from)?)
 }
 
-/// For a rank on another node than the monitor's. It reads the rank's streams, which are its own stdin
-/// and stdout, and writes whole lines to stderr, one read of the launcher at a time.
+/// Stands in for the monitor on other nodes. It reads a rank's streams, which are its own stdin and
+/// stdout, and writes whole lines to stderr, no more at once than the launcher reads.
 pub fn pace(dir: &Path) -> Result<()> {
     super::ignore_signals();
     let mut streams = Streams::new()?;
@@ -68,9 +62,9 @@ pub fn pace(dir: &Path) -> Result<()> {
     while streams.count() > 0 {
         streams.wait(Duration::from_secs(3600), &mut |_, text| {
             // Hydra may end before it has passed this message on.
-            Abort::in_text(text)
-                .into_iter()
-                .for_each(|abort| drop(Note::Aborted(&abort).append(dir)));
+            if let Some(abort) = Abort::in_text(text) {
+                Note::Aborted(&abort).append(dir).ok_or_log();
+            }
             let _ = write_paced(text);
         })?;
     }

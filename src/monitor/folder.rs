@@ -1,4 +1,4 @@
-//! The job's own files in the run's folder, as they are at one moment.
+//! Lists the files that a job has in its run's folder.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs::{File, Metadata};
@@ -6,29 +6,30 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use crate::diagnostic::OkOrLog;
 use crate::job::names;
 
-/// The job pays for the time, so only the entries nearest the top are looked at.
+/// Listing uses the job's time, so only this many entries nearest the top are listed.
 const MOST_ENTRIES: usize = 10_000;
 const TAIL_BYTES: u64 = 8192;
 
-/// Stays the same when a file is renamed or linked, and changes when it is written.
+/// Identifies the contents of a file. It changes when the file is written, but not when it is renamed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Version {
+pub struct FileVersion {
     inode: u64,
     length: u64,
     modified: (i64, i64),
 }
 
-impl Version {
+impl FileVersion {
     pub fn of(file: &Metadata) -> Self {
         Self { inode: file.ino(), length: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
     }
 }
 
-/// Each file by its path from the run's folder. Links are not followed.
+/// The files of a run's folder at one moment, by their paths from there. Links are not followed.
 #[derive(Default, Clone)]
-pub struct Listing(pub Vec<(PathBuf, Metadata)>);
+pub struct FileList(pub Vec<(PathBuf, Metadata)>);
 
 /// Whether the content of `file` is from before `time`: its time is earlier by more than the file
 /// system's clock can be off, or was set by hand, as `tar` sets it.
@@ -42,14 +43,13 @@ pub fn is_older(file: &Metadata, time: SystemTime) -> bool {
     was_set || age.is_some_and(|age| age > tick)
 }
 
-impl Listing {
+impl FileList {
     pub fn of(dir: &Path) -> Self {
         let (mut files, mut folders) = (Vec::new(), VecDeque::from([PathBuf::new()]));
         let mut left = MOST_ENTRIES;
         while let Some(folder) = folders.pop_front().filter(|_| left > 0) {
-            for entry in
-                std::fs::read_dir(dir.join(&folder)).into_iter().flatten().flatten().take(left)
-            {
+            let entries = fs_err::read_dir(dir.join(&folder)).ok_or_log();
+            for entry in entries.into_iter().flatten().flatten().take(left) {
                 left -= 1;
                 let name = folder.join(entry.file_name());
                 match entry.metadata() {
@@ -63,21 +63,21 @@ impl Listing {
         Self(files)
     }
 
-    pub fn versions(&self) -> HashSet<Version> {
-        self.0.iter().map(|(_, file)| Version::of(file)).collect()
+    pub fn versions(&self) -> HashSet<FileVersion> {
+        self.0.iter().map(|(_, file)| FileVersion::of(file)).collect()
     }
 
     pub fn written_since(self, time: SystemTime) -> Option<PathBuf> {
         self.0.into_iter().find(|(_, file)| !is_older(file, time)).map(|(name, _)| name)
     }
 
-    /// The end of what each file in `dir` has gained since `earlier`, of the one written last first.
+    /// Reads the end of what each file in `dir` has gained since `earlier`, the newest file first.
     pub fn new_tails(mut self, dir: &Path, earlier: &Self) -> impl Iterator<Item = Vec<u8>> {
         let versions = earlier.versions();
         let lengths: HashMap<u64, u64> =
             earlier.0.iter().map(|(_, it)| (it.ino(), it.len())).collect();
-        self.0.retain(|(_, file)| !versions.contains(&Version::of(file)));
-        self.0.sort_by_key(|(_, file)| std::cmp::Reverse(Version::of(file).modified));
+        self.0.retain(|(_, file)| !versions.contains(&FileVersion::of(file)));
+        self.0.sort_by_key(|(_, file)| std::cmp::Reverse(FileVersion::of(file).modified));
         self.0.into_iter().filter_map(move |(name, file)| {
             let old = lengths.get(&file.ino()).copied().filter(|old| *old < file.len());
             let start = file.len().saturating_sub(TAIL_BYTES).max(old.unwrap_or(0));

@@ -7,22 +7,23 @@ use crate::host::lines::LONGEST_LINE;
 /// srun sends a longer line in pieces of this length, each of which it labels and ends like a line.
 const SRUN_PIECE: usize = 1024;
 
-pub struct Lines {
+/// Holds back the unfinished lines of one stream.
+pub struct LineBuffer {
     /// What has come since the last line's end.
     open: Vec<u8>,
     /// For a labelled stream, the start of each rank's long line.
-    of_ranks: Option<BTreeMap<u32, Vec<u8>>>,
+    by_rank: Option<BTreeMap<u32, Vec<u8>>>,
 }
 
-impl Lines {
+impl LineBuffer {
     /// A stream that `is_labelled` comes from `srun --label`, and loses its labels here.
     pub fn new(is_labelled: bool) -> Self {
-        Self { open: Vec::new(), of_ranks: is_labelled.then(BTreeMap::new) }
+        Self { open: Vec::new(), by_rank: is_labelled.then(BTreeMap::new) }
     }
 
-    /// The lines that `piece` completes. A carriage return counts as an end, for progress bars.
+    /// Returns the lines that `piece` completes. A carriage return ends a line too, for progress bars.
     pub fn push(&mut self, piece: &[u8]) -> Vec<u8> {
-        let last = match self.of_ranks {
+        let last = match self.by_rank {
             Some(_) => memchr::memrchr(b'\n', piece),
             None => memchr::memrchr2(b'\n', b'\r', piece),
         };
@@ -33,32 +34,32 @@ impl Lines {
         };
         let mut whole = std::mem::replace(&mut self.open, piece[end..].to_vec());
         whole.extend_from_slice(&piece[..end]);
-        match &mut self.of_ranks {
-            Some(of_ranks) => without_labels(&whole, of_ranks),
+        match &mut self.by_rank {
+            Some(by_rank) => without_labels(&whole, by_rank),
             None => whole,
         }
     }
 
-    /// What has not been handed out yet.
+    /// Takes all the text that is still held back.
     pub fn rest(&mut self) -> Vec<u8> {
-        let of_ranks = self.of_ranks.as_mut().map(std::mem::take).unwrap_or_default();
-        let mut rest: Vec<Vec<u8>> = of_ranks.into_values().collect();
+        let by_rank = self.by_rank.as_mut().map(std::mem::take).unwrap_or_default();
+        let mut rest: Vec<Vec<u8>> = by_rank.into_values().collect();
         rest.push(std::mem::take(&mut self.open));
         rest.join(&b'\n')
     }
 }
 
-fn without_labels(labelled: &[u8], of_ranks: &mut BTreeMap<u32, Vec<u8>>) -> Vec<u8> {
+fn without_labels(labelled: &[u8], by_rank: &mut BTreeMap<u32, Vec<u8>>) -> Vec<u8> {
     let mut plain = Vec::with_capacity(labelled.len());
     for line in labelled.split_inclusive(|byte| *byte == b'\n') {
         let Some((rank, text)) = split_label(line) else {
             plain.extend_from_slice(line);
             continue;
         };
-        let mut start = of_ranks.remove(&rank).unwrap_or_default();
+        let mut start = by_rank.remove(&rank).unwrap_or_default();
         if text.len() == SRUN_PIECE + 1 && start.len() < LONGEST_LINE {
             start.extend_from_slice(&text[..SRUN_PIECE]);
-            of_ranks.insert(rank, start);
+            by_rank.insert(rank, start);
         } else {
             plain.append(&mut start);
             plain.extend_from_slice(text);
@@ -79,7 +80,7 @@ mod tests {
     use super::*;
 
     fn in_pieces(text: &str, size: usize, is_labelled: bool) -> String {
-        let mut lines = Lines::new(is_labelled);
+        let mut lines = LineBuffer::new(is_labelled);
         let mut all = Vec::new();
         for piece in text.as_bytes().chunks(size) {
             all.extend(lines.push(piece));

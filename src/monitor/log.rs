@@ -1,4 +1,4 @@
-//! Writes the job's output, and knows whether all of it has arrived.
+//! Writes the job's output.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -8,10 +8,12 @@ use std::path::{Path, PathBuf};
 
 use crate::job::names;
 
-pub struct Log {
+/// The writer of `job.out`, which knows whether all the output has reached the file.
+pub struct JobLog {
     /// The script's own stdout.
     file: File,
-    /// `job.out`, and its least length by now. A script that is run by hand may print elsewhere.
+    /// The path of `job.out` and its least length by now. `None` if a script run by hand prints
+    /// elsewhere.
     expected: Option<(PathBuf, u64)>,
     /// The stream whose last line has no end yet.
     unfinished: Option<u64>,
@@ -20,12 +22,12 @@ pub struct Log {
 
 fn is_same_file(file: &File, path: &Path) -> bool {
     let identity = |file: std::fs::Metadata| (file.dev(), file.ino());
-    // Opening the path makes NFS look at it afresh.
+    // Opening the path makes NFS refresh its cached attributes.
     let by_path = File::open(path).and_then(|file| file.metadata());
     by_path.is_ok_and(|other| file.metadata().map(identity).ok() == Some(identity(other)))
 }
 
-impl Log {
+impl JobLog {
     pub fn new(dir: &Path) -> io::Result<Self> {
         let file = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let (path, length) = (dir.join(names::OUTPUT), file.metadata()?.len());
@@ -33,7 +35,8 @@ impl Log {
         Ok(Self { file, expected, unfinished: None, first_error: None })
     }
 
-    /// After an error it goes on, so that the program is not held up and later lines may still arrive.
+    /// Writing goes on after an error, so that the program is not held up and later lines may still
+    /// arrive.
     pub fn write(&mut self, stream: u64, text: &[u8]) {
         let Some(last) = text.last() else { return };
         let is_inside_other = self.unfinished.is_some_and(|other| other != stream);
@@ -46,19 +49,16 @@ impl Log {
         }
     }
 
-    /// Why the output is not whole, if it is not.
-    pub fn doubt(&mut self) -> Option<String> {
+    /// Returns why the output is incomplete, or `None` if it is complete.
+    pub fn problem(&mut self) -> Option<String> {
         let (path, length) = self.expected.as_ref()?;
         // A network file system reports a full disk only when the data is sent.
         let unsent =
             self.file.sync_data().err().filter(|it| it.kind() != io::ErrorKind::InvalidInput);
         if let Some(error) = self.first_error.as_ref().or(unsent.as_ref()) {
-            return Some(match super::disk::is_full(error) {
-                true => {
-                    "the disk or quota was full while it ran, so part of its output is lost".into()
-                }
-                false => format!("part of its output could not be written: {}", error.kind()),
-            });
+            let lost = "the disk or quota was full while it ran, so part of its output is lost";
+            let other = || format!("part of its output could not be written: {}", error.kind());
+            return Some(if super::disk::is_full(error) { lost.into() } else { other() });
         }
         let is_whole = is_same_file(&self.file, path)
             && self.file.metadata().is_ok_and(|file| file.len() >= *length);

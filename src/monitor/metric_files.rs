@@ -6,24 +6,25 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::folder::{Listing, Version, is_older};
-use super::old_file::{Allowance, OldFile, Touches};
-use crate::diagnostic::Result;
+use super::folder::{FileList, FileVersion, is_older};
+use super::old_file::{Budget, OldFile, TouchWatcher};
+use crate::diagnostic::{OkOrLog, Result};
 use crate::record::{FilePart, FileParts, Note, Run, WatchKind, fingerprint};
 
 /// The search for the original of a file stops after so many entries of the source and the data.
 const MOST_ORIGINALS: usize = 50_000;
 
+/// The files that the metrics of a run read, and what they held before its command started.
 pub struct MetricFiles<'a> {
     run: &'a Run,
-    /// By device and inode, so that a file which is renamed stays old.
+    /// The old files by device and inode, so that a file which is renamed stays old.
     old: HashMap<(u64, u64), OldFile>,
     /// All that the folder held once the inputs were in place, and the file system's time then.
-    inputs: Listing,
+    inputs: FileList,
     inputs_time: Option<SystemTime>,
-    old_versions: HashSet<Version>,
-    touches: Touches,
-    allowance: Allowance,
+    old_versions: HashSet<FileVersion>,
+    touches: TouchWatcher,
+    budget: Budget,
 }
 
 fn identity(file: &Metadata) -> (u64, u64) {
@@ -32,60 +33,53 @@ fn identity(file: &Metadata) -> (u64, u64) {
 
 impl<'a> MetricFiles<'a> {
     pub fn new(run: &'a Run) -> Self {
-        let (old, inputs, old_versions, allowance) = Default::default();
-        Self {
-            run,
-            old,
-            inputs,
-            inputs_time: None,
-            old_versions,
-            allowance,
-            touches: Touches::new(),
-        }
+        let (old, inputs, inputs_time, old_versions, budget) = Default::default();
+        Self { run, old, inputs, inputs_time, old_versions, budget, touches: TouchWatcher::new() }
     }
 
-    /// The metrics' files that exist, each with its path from the run's folder.
+    /// Opens the metrics' files that exist. Each comes with its path from the run's folder.
     fn open_all(&self) -> impl Iterator<Item = (PathBuf, File, Metadata)> + use<'a> {
         let run = self.run;
         let patterns = run.record.expectations.values().filter_map(|metric| metric.file.as_deref());
         let names: indexmap::IndexSet<PathBuf> =
             patterns.flat_map(|it| run.files_named(it)).collect();
         names.into_iter().filter(|name| run.dir.join(name).is_file()).filter_map(|name| {
-            let file = File::open(run.dir.join(&name)).ok()?;
+            let file = fs_err::File::open(run.dir.join(&name)).ok_or_log()?.into_file();
             let metadata = file.metadata().ok()?;
             Some((name, file, metadata))
         })
     }
 
-    pub fn note_inputs(&mut self, listing: &Listing) -> Result<()> {
+    pub fn note_inputs(&mut self, listing: &FileList) -> Result<()> {
         self.inputs = listing.clone();
         self.old_versions = self.inputs.versions();
         self.inputs_time = self.run.dir.join(crate::job::names::EVENTS).metadata()?.modified().ok();
         self.note_old(|_| true)
     }
 
-    /// What `before` computes counts. What it unpacks, links or copies does not.
-    pub fn note_before(&mut self, listing: &Listing) -> Result<()> {
+    /// Notes as old the files that the recipe's `before` unpacked, linked or copied. What it computed is
+    /// new.
+    pub fn note_before(&mut self, listing: &FileList) -> Result<()> {
         let renewed = self.open_all().filter(|(_, file, now)| self.old_bytes(file, now) == 0);
         let renewed: Vec<_> = renewed.map(|(_, _, now)| identity(&now)).collect();
         self.old.retain(|identity, _| !renewed.contains(identity));
+        let inputs_time = self.inputs_time;
+        let is_unpacked = |file: &Metadata| inputs_time.is_some_and(|time| is_older(file, time));
         let originals = std::cell::LazyCell::new(|| self.originals());
-        let is_brought = |(_, file, now): &(PathBuf, File, Metadata)| {
+        let is_copied = |(_, file, now): &(PathBuf, File, Metadata)| {
             let is_copy_of = |path: &&PathBuf| {
                 let other = File::open(path).and_then(|other| fingerprint(&other, now.len()));
                 path.metadata().is_ok_and(|other| identity(&other) != identity(now))
                     && other.is_ok_and(|other| fingerprint(file, now.len()).ok() == Some(other))
             };
-            self.inputs_time.is_some_and(|time| is_older(now, time))
+            is_unpacked(now)
                 || originals.get(&now.len()).into_iter().flatten().any(|it| is_copy_of(&it))
         };
-        let brought: HashSet<PathBuf> = self.open_all().filter(is_brought).map(|it| it.0).collect();
+        let copied: HashSet<PathBuf> = self.open_all().filter(is_copied).map(|it| it.0).collect();
         drop(originals);
-        let is_unpacked =
-            |file: &&Metadata| self.inputs_time.is_some_and(|time| is_older(file, time));
-        self.old_versions
-            .extend(listing.0.iter().map(|(_, file)| file).filter(is_unpacked).map(Version::of));
-        self.note_old(|name| brought.contains(name))
+        let unpacked = listing.0.iter().map(|(_, file)| file).filter(|file| is_unpacked(file));
+        self.old_versions.extend(unpacked.map(FileVersion::of));
+        self.note_old(|name| copied.contains(name))
     }
 
     /// The files from which `before` may have copied, by their lengths.
@@ -110,10 +104,8 @@ impl<'a> MetricFiles<'a> {
         for (name, file, metadata) in self.open_all() {
             if is_old(&name) && !self.old.contains_key(&identity(&metadata)) {
                 let key = identity(&metadata);
-                self.old.insert(
-                    key,
-                    OldFile::new(&file, metadata, &mut self.allowance, &self.touches)?,
-                );
+                let old = OldFile::new(&file, metadata, &mut self.budget, &self.touches)?;
+                self.old.insert(key, old);
             }
         }
         self.note(false)
@@ -122,12 +114,13 @@ impl<'a> MetricFiles<'a> {
     fn old_bytes(&self, file: &File, now: &Metadata) -> u64 {
         match self.old.get(&identity(now)) {
             Some(old) => old.bytes_left(file, now, &self.touches),
-            None if self.old_versions.contains(&Version::of(now)) => now.len(),
+            None if self.old_versions.contains(&FileVersion::of(now)) => now.len(),
             None => 0,
         }
     }
 
-    /// Writes in the events which part of each file is this attempt's. Only `at_end` is its end known.
+    /// Appends an event that says which part of each file this attempt wrote, and `at_end` also its
+    /// length.
     pub fn note(&self, at_end: bool) -> Result<()> {
         let mut parts = FileParts::default();
         for (name, file, now) in self.open_all() {

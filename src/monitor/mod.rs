@@ -1,8 +1,8 @@
 //! The process that runs beside each attempt of a job, and the calls by which the job talks to it.
 //!
-//! All output passes through the monitor on its way to `job.out`. Programs seldom check their writes,
-//! so only a writer of sortie's own knows that the output is whole. It also tells what the attempt
-//! wrote in the metrics' files from what was there before.
+//! All output passes through the monitor on its way to `job.out`. Programs seldom check their writes, so
+//! only a writer of sortie's own knows that the output is complete. In the files that metrics read, the
+//! monitor also tells what the attempt wrote from what was there before.
 
 mod attach;
 mod disk;
@@ -19,7 +19,7 @@ pub use attach::{attach, pace};
 pub use server::serve;
 pub use socket::{MonitorRequest, ask};
 
-/// Keeps a helper alive through the signals that stop a job, whose last words it must still pass on.
+/// Keeps this process alive through the signals that stop a job, so that it can pass on the last output.
 fn ignore_signals() {
     use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ};
     for signal in [SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ] {

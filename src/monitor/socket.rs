@@ -19,25 +19,26 @@ use crate::job::names;
 /// The monitor's program may have to be read from a busy file system first.
 const LONGEST_START: Duration = Duration::from_secs(120);
 /// A client sends its request as soon as it has connected.
-const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 keywords! {
+    /// What the job script or a rank can ask of the monitor.
     pub enum MonitorRequest as "request" {
-        /// Answered once the monitor listens.
+        /// Waits until the monitor listens.
         Start = "start",
         /// The inputs are in place, and none of the recipe's commands has run.
         Inputs = "inputs",
         /// The recipe's `before` has run.
         Before = "before",
-        /// Answered once all that has been printed is in `job.out`.
+        /// Waits until all that has been printed is in `job.out`.
         Flush = "flush",
-        /// Answered with why the attempt's output cannot be trusted, if it cannot.
+        /// Asks why the attempt's output cannot be trusted. The answer is empty if it can.
         End = "end",
-        /// Answered with the paths of two new pipes, for the command's stdout and stderr.
+        /// Asks for the paths of two new pipes, for the command's stdout and stderr.
         Streams = "streams",
         /// As `Streams`, for an srun that puts the rank in front of each line.
         Labelled = "labelled",
-        /// Comes with the reading ends of a rank's stdout and stderr.
+        /// Hands over the reading ends of a rank's stdout and stderr.
         Rank = "rank",
     }
 }
@@ -61,11 +62,11 @@ pub fn listen(environment: &Environment) -> io::Result<UnixListener> {
     UnixListener::bind_addr(&address(environment)?)
 }
 
-/// The next request, its files, and the stream on which to answer with one line.
+/// Returns the next request, its files, and the stream on which to answer with one line.
 pub fn accept(listener: &UnixListener) -> io::Result<(MonitorRequest, Vec<OwnedFd>, UnixStream)> {
     let (stream, _) = listener.accept()?;
     require_same_user(&stream)?;
-    stream.set_read_timeout(Some(LONGEST_SILENCE))?;
+    stream.set_read_timeout(Some(REQUEST_TIMEOUT))?;
     let (mut word, mut space) =
         ([0; 16], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
     let mut extra = RecvAncillaryBuffer::new(&mut space);
@@ -86,17 +87,14 @@ pub fn ask(
     files: &[BorrowedFd],
     environment: &Environment,
 ) -> Result<String> {
-    exchange(request, files, environment).context(|| "the job's monitor does not answer".to_owned())
+    let answer = address(environment).and_then(|address| exchange(request, files, address));
+    answer.context(|| "the job's monitor does not answer".to_owned())
 }
 
-fn exchange(
-    request: MonitorRequest,
-    files: &[BorrowedFd],
-    environment: &Environment,
-) -> Result<String> {
-    let (address, began) = (address(environment)?, Instant::now());
+fn exchange(request: MonitorRequest, files: &[BorrowedFd], to: SocketAddr) -> io::Result<String> {
+    let began = Instant::now();
     let mut stream = loop {
-        match UnixStream::connect_addr(&address) {
+        match UnixStream::connect_addr(&to) {
             Err(_) if request == MonitorRequest::Start && began.elapsed() < LONGEST_START => {
                 std::thread::sleep(Duration::from_millis(1) + began.elapsed() / 10)
             }
@@ -108,9 +106,8 @@ fn exchange(
     let mut extra = SendAncillaryBuffer::new(&mut space);
     extra.push(SendAncillaryMessage::ScmRights(files));
     let word = [IoSlice::new(request.as_str().as_bytes())];
-    sendmsg(&stream, &word, &mut extra, SendFlags::NOSIGNAL).map_err(io::Error::from)?;
+    sendmsg(&stream, &word, &mut extra, SendFlags::NOSIGNAL)?;
     let mut answer = String::new();
     stream.read_to_string(&mut answer)?;
-    let line = answer.strip_suffix('\n').ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?;
-    Ok(line.to_owned())
+    Ok(answer.strip_suffix('\n').ok_or(io::ErrorKind::UnexpectedEof)?.to_owned())
 }

@@ -9,20 +9,21 @@ use std::time::Duration;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 
-use super::lines::Lines;
+use super::lines::LineBuffer;
 
-/// More than a pipe holds, so that one turn takes all that was written before it began.
+/// This is more than a pipe holds, so that one turn reads all that was written before it began.
 const MOST_IN_ONE_TURN: usize = 2 << 20;
 /// Stands for the file that `wake_for` names. No stream has this number.
 const OTHER_FILE: u64 = u64::MAX;
 
-/// Takes the number of a stream, and text of it.
-pub type Sink<'a> = &'a mut dyn FnMut(u64, &[u8]);
+/// A function that receives the number of a stream and some of its text.
+pub type LineSink<'a> = &'a mut dyn FnMut(u64, &[u8]);
 
+/// A set of open streams, each with a number.
 pub struct Streams {
     /// epoll lists files in the order in which they became ready, which is about that of the writes.
     epoll: OwnedFd,
-    open: BTreeMap<u64, (OwnedFd, Lines)>,
+    open: BTreeMap<u64, (OwnedFd, LineBuffer)>,
     added: u64,
     buffer: Vec<u8>,
 }
@@ -36,7 +37,7 @@ impl Streams {
     pub fn add(&mut self, file: OwnedFd, is_labelled: bool) -> io::Result<()> {
         rustix::io::ioctl_fionbio(&file, true)?;
         self.watch(&file, self.added)?;
-        self.open.insert(self.added, (file, Lines::new(is_labelled)));
+        self.open.insert(self.added, (file, LineBuffer::new(is_labelled)));
         self.added += 1;
         Ok(())
     }
@@ -51,16 +52,16 @@ impl Streams {
         Ok(epoll::add(&self.epoll, file, number, epoll::EventFlags::IN)?)
     }
 
-    /// How many have not ended.
+    /// Counts the streams that have not ended.
     pub fn count(&self) -> usize {
         self.open.len()
     }
 
-    /// Passes on what is there or comes within `patience`. Returns whether the file of `wake_for` is ready.
-    pub fn wait(&mut self, timeout: Duration, sink: Sink) -> io::Result<bool> {
-        let mut room = [MaybeUninit::uninit(); 256];
+    /// Passes on the text that comes within `timeout`. Returns whether the file of `wake_for` is ready.
+    pub fn wait(&mut self, timeout: Duration, sink: LineSink) -> io::Result<bool> {
+        let mut events = [MaybeUninit::uninit(); 256];
         let timeout = Timespec::try_from(timeout).ok();
-        let ready = match epoll::wait(&self.epoll, &mut room, timeout.as_ref()) {
+        let ready = match epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
             Err(Errno::INTR) => return Ok(false),
             other => other?.0,
         };
@@ -70,17 +71,16 @@ impl Streams {
     }
 
     /// Passes on all that has been written, unfinished lines included.
-    pub fn flush(&mut self, sink: Sink) {
+    pub fn flush(&mut self, sink: LineSink) {
         for number in Vec::from_iter(self.open.keys().copied()) {
             self.read(number, sink);
-            self.open
-                .get_mut(&number)
-                .into_iter()
-                .for_each(|(_, lines)| sink(number, &lines.rest()));
+            if let Some((_, lines)) = self.open.get_mut(&number) {
+                sink(number, &lines.rest());
+            }
         }
     }
 
-    fn read(&mut self, number: u64, sink: Sink) {
+    fn read(&mut self, number: u64, sink: LineSink) {
         let Some((file, lines)) = self.open.get_mut(&number) else { return };
         let mut taken = 0;
         while taken < MOST_IN_ONE_TURN {

@@ -1,9 +1,9 @@
-//! Decides this rank's placement from the live node and grant, and applies it.
+//! Decides this rank's placement from the node's hardware and what the job was granted, and applies it.
 
 use std::num::NonZeroU32;
 
 use super::cpus::CpuGrant;
-use super::gpus::{self, Reach};
+use super::gpus::{self, GpuAccess};
 use super::observe::RankContext;
 use super::{RankIdentity, kernel};
 use crate::diagnostic::text::count;
@@ -14,6 +14,7 @@ use crate::place::{Demand, Grant, plan};
 use crate::site::{BindingPolicy, NicPolicy};
 use crate::slurm::variable;
 
+/// The options of `sortie bind`.
 #[derive(Debug, Clone, Default, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct BindOptions {
@@ -34,7 +35,7 @@ pub struct BindOptions {
     pub quiet: bool,
 }
 
-/// What one rank is to change. No `cpus` keeps the inherited affinity.
+/// What one rank is to change. Without `cpus`, it keeps the inherited affinity.
 #[derive(Debug, Default)]
 struct Decision {
     cpus: Option<CpuSet>,
@@ -42,17 +43,17 @@ struct Decision {
     remarks: Vec<Error>,
 }
 
-/// Carries what a quiet `bind` left undone to `where`, and so into a run's record.
+/// This variable passes the warning of `bind --quiet` to `where`, and so into a run's record.
 pub(super) const REMARK: &str = "SORTIE_BIND_REMARK";
 
-/// Sets this process's affinity and memory policy, and returns the environment for its program.
-/// Whatever goes wrong, the program is to run: the first rank says what was left undone.
-pub fn bind(wishes: &BindOptions, site: &BindingPolicy, inherited: &Environment) -> Environment {
+/// Sets this process's affinity and memory policy, and returns the environment for its program. The
+/// program must run whatever goes wrong, so the first rank only warns of what could not be done.
+pub fn bind(options: &BindOptions, site: &BindingPolicy, inherited: &Environment) -> Environment {
     let mut environment = inherited.without(|name| name == REMARK);
-    let remarks = apply(wishes, site, &mut environment)
+    let remarks = apply(options, site, &mut environment)
         .unwrap_or_else(|reason| vec![reason.within("sortie bind changes nothing")]);
     match remarks.first() {
-        Some(remark) if wishes.quiet => environment.set(REMARK, remark.to_string()),
+        Some(remark) if options.quiet => environment.set(REMARK, remark.to_string()),
         Some(_) if RankIdentity::rank_in(inherited) == 0 => remarks.iter().for_each(console::warn),
         _ => {}
     }
@@ -60,23 +61,22 @@ pub fn bind(wishes: &BindOptions, site: &BindingPolicy, inherited: &Environment)
 }
 
 fn apply(
-    wishes: &BindOptions,
+    options: &BindOptions,
     site: &BindingPolicy,
     environment: &mut Environment,
 ) -> Result<Vec<Error>> {
-    let RankContext { launch, topology, cpus, reach, shortfall, .. } =
+    let RankContext { launch, topology, cpus, access, shortfall, .. } =
         RankContext::of(environment)?;
     if let Some(reason) = shortfall {
         return Err(Error::new(reason));
     }
-    let rank = Rank { topology: &topology, launch, reach, wishes, environment };
+    let rank = Binder { topology: &topology, launch, access, options, environment };
     let Decision { cpus, mut variables, remarks } = rank.decide(cpus);
     if let Some(cpus) = cpus {
         match kernel::set_affinity(&cpus) {
             Ok(()) => {
                 variables.extend(rank.openmp(&cpus));
-                variables
-                    .extend(site.nic_policy.iter().filter_map(|policy| rank.nic(policy, &cpus)));
+                variables.extend(site.nic_policy.iter().filter_map(|it| rank.nic(it, &cpus)));
                 if site.local_memory {
                     kernel::allocate_locally();
                 }
@@ -90,38 +90,34 @@ fn apply(
     Ok(remarks)
 }
 
-struct Rank<'a> {
+struct Binder<'a> {
     topology: &'a Topology,
     launch: RankIdentity,
-    reach: Reach,
-    wishes: &'a BindOptions,
+    access: GpuAccess,
+    options: &'a BindOptions,
     environment: &'a Environment,
 }
 
-impl Rank<'_> {
+impl Binder<'_> {
     fn decide(&self, cpus: CpuGrant) -> Decision {
         let mut decision = Decision::default();
-        let granted = self.reach.granted(&self.launch, self.environment);
+        let granted = self.access.granted(&self.launch, self.environment);
         let is_per_rank = gpus::is_per_rank(granted.len(), &self.launch, self.environment);
         let gpus_per_rank =
             if is_per_rank { 0 } else { self.gpus_per_rank(granted.len(), &mut decision) };
-        let demand = Demand {
-            ranks: self.launch.local_ranks,
-            gpus_per_rank,
-            cores_per_rank: None,
-            threads_per_core: 1,
-        };
+        let ranks = self.launch.local_ranks;
+        let demand = Demand { ranks, gpus_per_rank, cores_per_rank: None, threads_per_core: 1 };
         let own = &granted[demand.gpu_positions(self.launch.local_rank, granted.len())];
         if !own.is_empty() {
             let tokens: Vec<&GpuToken> = own.iter().map(|(token, _)| token).collect();
-            let narrowing = self.reach.narrowing(&tokens, self.environment).into_iter();
-            decision.variables.extend(narrowing.map(|(name, value)| (name.to_owned(), value)));
+            let visibility = self.access.visibility(&tokens, self.environment).into_iter();
+            decision.variables.extend(visibility.map(|(name, value)| (name.to_owned(), value)));
         }
         let chosen = match cpus {
-            CpuGrant::Untold(reason) => Err(reason),
+            CpuGrant::Unknown(reason) => Err(reason),
             CpuGrant::Common(cpus, remark) => {
                 decision.remarks.extend(remark);
-                match self.wishes.cores.is_empty() {
+                match self.options.cores.is_empty() {
                     false => self.listed(&cpus),
                     true if is_per_rank && self.is_bound_by_slurm() => {
                         Err(Error::new(PER_RANK).hint(PER_NODE))
@@ -130,19 +126,15 @@ impl Rank<'_> {
                 }
             }
         };
-        match chosen {
-            Ok(cpus) => {
-                decision.cpus = Some(cpus);
-                decision.remarks.extend(is_per_rank.then(|| {
-                    Error::new(format!("{PER_RANK}, so their cores may be far from them"))
-                        .hint(PER_NODE)
-                }));
-            }
-            Err(reason) => {
-                decision.remarks.push(reason.within("sortie bind keeps the inherited CPUs"))
+        let far = || Error::new(format!("{PER_RANK}, so their cores may be far from them"));
+        match &chosen {
+            Ok(_) if is_per_rank => decision.remarks.push(far().hint(PER_NODE)),
+            Ok(_) => {}
+            Err(why) => {
+                decision.remarks.push(why.clone().within("sortie bind keeps the inherited CPUs"))
             }
         }
-        decision
+        Decision { cpus: chosen.ok(), ..decision }
     }
 
     fn is_bound_by_slurm(&self) -> bool {
@@ -152,9 +144,9 @@ impl Rank<'_> {
     fn gpus_per_rank(&self, granted: usize, decision: &mut Decision) -> u32 {
         let per_task =
             || self.environment.get(variable::GPUS_PER_TASK)?.rsplit(':').next()?.parse().ok();
-        let wanted: u32 = self.wishes.gpus_per_rank.or_else(per_task).unwrap_or(1);
+        let wanted: u32 = self.options.gpus_per_rank.or_else(per_task).unwrap_or(1);
         let fitting = (granted as u32 / self.launch.local_ranks).max(1).min(granted as u32);
-        if wanted > fitting && self.wishes.gpus_per_rank.is_some() {
+        if wanted > fitting && self.options.gpus_per_rank.is_some() {
             let (ranks, granted) = (count(self.launch.local_ranks, "rank"), count(granted, "GPU"));
             let problem =
                 format!("{ranks} with {} each cannot fit on {granted}", count(wanted, "GPU"));
@@ -164,39 +156,27 @@ impl Rank<'_> {
     }
 
     fn listed(&self, granted: &CpuSet) -> Result<CpuSet> {
-        let (lists, ranks) = (&self.wishes.cores, self.launch.local_ranks as usize);
+        let (lists, ranks) = (&self.options.cores, self.launch.local_ranks as usize);
         let lists: Vec<_> = lists.iter().filter(|list| !list.is_empty()).take(ranks).collect();
         if lists.len() < ranks {
-            let problem = format!(
-                "there are {} for {}",
-                count(lists.len(), "core list"),
-                count(ranks, "rank")
-            );
+            let (lists, ranks) = (count(lists.len(), "core list"), count(ranks, "rank"));
+            let problem = format!("there are {lists} for {ranks}");
             return Err(Error::new(problem).hint("give one list for each rank of a node"));
         }
         let outside = lists.iter().copied().collect::<CpuSet>().difference(granted);
         if !outside.is_empty() {
-            return Err(Error::new(format!(
-                "the core lists name CPUs that were not granted: {outside}"
-            ))
-            .hint(format!("the ranks hold CPUs {granted}; fixed lists need whole nodes")));
+            let problem = format!("the core lists name CPUs that were not granted: {outside}");
+            let hint = format!("the ranks hold CPUs {granted}; fixed lists need whole nodes");
+            return Err(Error::new(problem).hint(hint));
         }
         let own = lists[self.launch.local_rank as usize];
-        let threads = self.wishes.threads_per_core.map_or(1, |threads| threads.get() as usize);
+        let threads = self.options.threads_per_core.map_or(1, |threads| threads.get() as usize);
         let siblings = self.topology.cores_of(own).flat_map(|core| core.iter().take(threads));
-        Ok(if threads > 1 {
-            own.union(&siblings.collect()).intersection(granted)
-        } else {
-            own.clone()
-        })
+        let with_siblings = own.union(&siblings.collect()).intersection(granted);
+        Ok(if threads > 1 { with_siblings } else { own.clone() })
     }
 
-    fn planned(
-        &self,
-        cpus: CpuSet,
-        granted: Vec<(GpuToken, Gpu)>,
-        demand: Demand,
-    ) -> Result<CpuSet> {
+    fn planned(&self, cpus: CpuSet, gpus: Vec<(GpuToken, Gpu)>, demand: Demand) -> Result<CpuSet> {
         let mut topology = self.topology.clone();
         // A slice of a GPU is planned for as one more GPU in the same place.
         let mut index_of = |gpu: Gpu| {
@@ -207,18 +187,17 @@ impl Rank<'_> {
             topology.gpus.push(Gpu { index, ..gpu });
             index
         };
-        let grant =
-            Grant { cpus, gpus: granted.into_iter().map(|(_, gpu)| index_of(gpu)).collect() };
+        let grant = Grant { cpus, gpus: gpus.into_iter().map(|(_, gpu)| index_of(gpu)).collect() };
         let own = |topology: &Topology, cores_per_rank, threads_per_core| -> Result<CpuSet> {
             let demand = Demand { cores_per_rank, threads_per_core, ..demand };
             Ok(plan(topology, &grant, demand)?.swap_remove(self.launch.local_rank as usize).cpus)
         };
         let most_threads = topology.threads_per_core() as u32;
-        let threads = self.wishes.threads_per_core.map(|threads| threads.get().min(most_threads));
-        if let Some(cores) = self.wishes.cores_per_rank {
+        let threads = self.options.threads_per_core.map(|threads| threads.get().min(most_threads));
+        if let Some(cores) = self.options.cores_per_rank {
             return own(&topology, Some(cores.get()), threads.unwrap_or(1));
         }
-        // Slurm and OpenMP count threads: those go on as many cores as there are.
+        // Slurm and OpenMP count threads, which are spread over as many cores as are available.
         let with_cpus = |cpus: u32| {
             let mut choices = threads.unwrap_or(1)..=threads.unwrap_or(most_threads);
             choices.find_map(|threads| own(&topology, Some(cpus.div_ceil(threads)), threads).ok())
@@ -232,17 +211,17 @@ impl Rank<'_> {
             let cores = topology.cores_of(&share).count() as u32 * threads.unwrap_or(1);
             Ok(wanted.filter(|wanted| *wanted > cores).and_then(with_cpus).unwrap_or(share))
         };
-        per_task.and_then(with_cpus).map_or_else(share, Ok).or_else(|misfit: Error| {
-            // More ranks than cores: each takes hardware threads instead.
+        per_task.and_then(with_cpus).map_or_else(share, Ok).or_else(|error: Error| {
+            // With more ranks than cores, each rank takes hardware threads instead.
             let cores =
                 topology.cores.iter().flat_map(CpuSet::iter).map(|cpu| CpuSet::from_iter([cpu]));
             let by_thread = Topology { cores: cores.collect(), ..topology.clone() };
-            own(&by_thread, None, 1).map_err(|_| misfit)
+            own(&by_thread, None, 1).map_err(|_| error)
         })
     }
 
-    /// Only for CPUs that are the rank's alone: otherwise every rank's first thread would be
-    /// pinned to the same one.
+    /// The OpenMP settings for `cpus`, which must be this rank's alone: otherwise every rank's first
+    /// thread would be pinned to the same CPU.
     fn openmp(&self, cpus: &CpuSet) -> Vec<(String, String)> {
         let is_unset = |name: &str| self.environment.get(name).is_none();
         let mut settings = vec![("OMP_NUM_THREADS", cpus.len().to_string())];
@@ -257,15 +236,16 @@ impl Rank<'_> {
         settings.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
-    /// A policy that does not hold makes MPI abort, so without one that does there is none.
+    /// The setting that chooses the rank's NIC. MPI aborts on a policy that it cannot meet, so none is
+    /// set then.
     fn nic(&self, policy: &NicPolicy, cpus: &CpuSet) -> Option<(String, String)> {
         if self.environment.get(&policy.variable).is_some() {
             return None;
         }
         let is_switched_on = |switch: &String| self.environment.get(switch) == Some("1");
         let by_gpu = policy.gpu_switch.as_ref().is_none_or(is_switched_on)
-            && self.wishes.gpus_per_rank != Some(0)
-            && !self.reach.granted(&self.launch, self.environment).is_empty();
+            && self.options.gpus_per_rank != Some(0)
+            && !self.access.granted(&self.launch, self.environment).is_empty();
         let by_cores = || (self.topology.numa_of(cpus).count() == 1).then_some(&policy.near_cores);
         let value = policy.near_gpu.as_ref().filter(|_| by_gpu).or_else(by_cores)?;
         Some((policy.variable.clone(), value.clone()))

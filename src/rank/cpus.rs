@@ -1,43 +1,44 @@
 //! Which CPUs the ranks of this node hold between them.
 //!
-//! Neither the cpuset nor the kernel's answer to a wider request will do: without Slurm's cgroup
-//! plugin both include other jobs' cores.
+//! The cpuset does not tell, nor does asking the kernel for all CPUs: without Slurm's cgroup plugin both
+//! include other jobs' cores.
 
 use super::kernel;
 use super::launch::{ParentLauncher, RankIdentity};
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::Environment;
 use crate::node::{CpuSet, Topology};
 use crate::slurm::variable;
 
-/// What the kernel says, apart from the decision.
+/// The sets of CPUs that the kernel reports for this rank.
 #[derive(Debug, Clone, Default)]
-pub struct Evidence {
+pub struct Affinities {
     pub affinity: CpuSet,
     /// The affinity of the daemon of Open MPI or Hydra.
     pub daemon: Option<CpuSet>,
-    /// Only where it lies in the cgroup of this step.
+    /// The cpuset, if this process is in the cgroup of its Slurm step.
     pub cpuset: Option<CpuSet>,
 }
 
-impl Evidence {
+impl Affinities {
     pub fn gather(launch: &RankIdentity, environment: &Environment) -> Result<Self> {
         let daemon = launch.launcher.and_then(ParentLauncher::daemon);
         let step = environment.get(variable::STEP_ID).filter(|_| launch.is_srun());
         Ok(Self {
             affinity: kernel::affinity(None)?,
-            daemon: daemon.and_then(|daemon| kernel::affinity(Some(daemon)).ok()),
+            daemon: daemon.and_then(|daemon| kernel::affinity(Some(daemon)).ok_or_log()),
             cpuset: step.and_then(kernel::step_cpuset),
         })
     }
 }
 
+/// The CPUs that the ranks of this node may divide, if they are known.
 #[derive(Debug, Clone)]
 pub enum CpuGrant {
-    /// The same set in every local rank, with a remark if it is not all that Slurm granted.
+    /// Every local rank finds this same set. The warning is there if Slurm granted more.
     Common(CpuSet, Option<Error>),
     /// The rank must keep its affinity, for this reason.
-    Untold(Error),
+    Unknown(Error),
 }
 
 impl CpuGrant {
@@ -46,7 +47,7 @@ impl CpuGrant {
     }
 }
 
-/// Says so when Slurm granted more CPUs than the node has, as a simulated cluster does.
+/// Returns a message if Slurm granted more CPUs than the node has, as a simulated cluster does.
 pub fn shortfall(topology: &Topology, environment: &Environment) -> Option<String> {
     let (granted, present) = (slurm_count(environment)?, topology.cpus().len());
     (granted > present)
@@ -60,23 +61,18 @@ fn slurm_count(environment: &Environment) -> Option<usize> {
 pub fn grant(
     topology: &Topology,
     launch: &RankIdentity,
-    evidence: &Evidence,
+    affinities: &Affinities,
     environment: &Environment,
 ) -> CpuGrant {
-    let Evidence { affinity, daemon, cpuset } = evidence;
+    let Affinities { affinity, daemon, cpuset } = affinities;
     let unbind = || match launch.launcher {
-        Some(launcher) => format!("launch with `{}`", launcher.unbinding()),
+        Some(launcher) => format!("launch with `{}`", launcher.no_binding_option()),
         None => "start the program with srun".into(),
     };
-    let bound = || CpuGrant::Untold(Error::new("the launcher has bound the ranks").hint(unbind()));
-    let is_bound = match daemon {
-        Some(daemon) => daemon != affinity,
-        None => {
-            launch.launcher == Some(ParentLauncher::OpenMpi)
-                && environment.get("OMPI_MCA_orte_bound_at_launch").is_some()
-        }
-    };
-    if is_bound {
+    let bound = || CpuGrant::Unknown(Error::new("the launcher has bound the ranks").hint(unbind()));
+    let says_bound = launch.launcher == Some(ParentLauncher::OpenMpi)
+        && environment.get("OMPI_MCA_orte_bound_at_launch").is_some();
+    if daemon.as_ref().map_or(says_bound, |daemon| daemon != affinity) {
         return bound();
     }
     let masks = slurm_masks(launch, environment);
@@ -97,11 +93,11 @@ pub fn grant(
         return CpuGrant::Common(cpuset.clone(), None);
     }
     if *span(cpus).start() > granted {
+        let all = cpus.len();
         let reason = format!(
-            "Slurm granted {granted} of the {} CPUs within reach, and does not say which",
-            cpus.len()
+            "Slurm granted {granted} of the {all} CPUs within reach, and does not say which"
         );
-        return CpuGrant::Untold(Error::new(reason).hint("ask for whole nodes"));
+        return CpuGrant::Unknown(Error::new(reason).hint("ask for whole nodes"));
     }
     if common.is_none() && launch.local_ranks > 1 {
         return bound();
@@ -135,8 +131,8 @@ mod tests {
     use super::*;
     use crate::rank::variables;
 
-    /// On 32 cores with 2 threads each, as the first of two ranks.
-    fn told(
+    /// The grant of the first of two ranks, on 32 cores with 2 threads each.
+    fn granted(
         environment: &str,
         affinity: &str,
         daemon: Option<&str>,
@@ -146,35 +142,40 @@ mod tests {
         let cores = (0..32).map(|core| set(&format!("{core},{}", core + 32))).collect();
         let step = "SLURM_STEP_TASKS_PER_NODE=2 SLURM_LOCALID=0 SLURM_CPUS_ON_NODE=8";
         let environment = variables(&format!("{step} {environment}"));
-        let evidence =
-            Evidence { affinity: set(affinity), daemon: daemon.map(set), cpuset: cpuset.map(set) };
+        let affinities = Affinities {
+            affinity: set(affinity),
+            daemon: daemon.map(set),
+            cpuset: cpuset.map(set),
+        };
         let topology = Topology { cores, ..Topology::default() };
-        match grant(&topology, &RankIdentity::of(&environment).unwrap(), &evidence, &environment) {
+        match grant(&topology, &RankIdentity::of(&environment).unwrap(), &affinities, &environment)
+        {
             CpuGrant::Common(cpus, remark) => {
                 format!("{cpus}{}", if remark.is_some() { "?" } else { "" })
             }
-            CpuGrant::Untold(reason) => reason.to_string(),
+            CpuGrant::Unknown(reason) => reason.to_string(),
         }
     }
 
     #[test]
     fn the_grant_is_never_guessed() {
-        assert_eq!(told("", "4-7,36-39", None, None), "4-7,36-39");
-        assert_eq!(told("SLURM_CPU_BIND_LIST=0xF0,0xF00", "4-7", None, None), "4-11");
-        assert_eq!(told("SLURM_CPU_BIND_LIST=0x10,0x100,0x1", "4", None, None), "4,8?");
-        assert_eq!(told("SLURM_CPU_BIND_LIST=0x10,0x100", "4", None, Some("4-11")), "4-11");
-        assert_eq!(told("SLURM_CPU_BIND_LIST=0x10,0x100", "4", None, Some("0-63")), "4,8?");
+        assert_eq!(granted("", "4-7,36-39", None, None), "4-7,36-39");
+        assert_eq!(granted("SLURM_CPU_BIND_LIST=0xF0,0xF00", "4-7", None, None), "4-11");
+        assert_eq!(granted("SLURM_CPU_BIND_LIST=0x10,0x100,0x1", "4", None, None), "4,8?");
+        assert_eq!(granted("SLURM_CPU_BIND_LIST=0x10,0x100", "4", None, Some("4-11")), "4-11");
+        assert_eq!(granted("SLURM_CPU_BIND_LIST=0x10,0x100", "4", None, Some("0-63")), "4,8?");
         assert_eq!(
-            told("SLURM_CPU_BIND_TYPE=map_cpu: SLURM_CPU_BIND_LIST=10,0x10", "10", None, None),
+            granted("SLURM_CPU_BIND_TYPE=map_cpu: SLURM_CPU_BIND_LIST=10,0x10", "10", None, None),
             "10,16?"
         );
         assert!(
-            told("SLURM_CPU_BIND_LIST=0xF0,0xF00", "0-1", None, None).contains("--cpu-bind=none")
+            granted("SLURM_CPU_BIND_LIST=0xF0,0xF00", "0-1", None, None)
+                .contains("--cpu-bind=none")
         );
-        assert!(told("", "0-63", None, None).contains("does not say which"));
+        assert!(granted("", "0-63", None, None).contains("does not say which"));
         let open_mpi =
             "OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=2 SLURM_CPU_BIND_LIST=0xFFFF";
-        assert_eq!(told(open_mpi, "4-11", Some("4-11"), None), "4-11");
-        assert!(told(open_mpi, "0-7", Some("4-11"), None).contains("--bind-to none"));
+        assert_eq!(granted(open_mpi, "4-11", Some("4-11"), None), "4-11");
+        assert!(granted(open_mpi, "0-7", Some("4-11"), None).contains("--bind-to none"));
     }
 }

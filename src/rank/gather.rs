@@ -5,32 +5,31 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAdd
 use std::time::{Duration, Instant};
 
 use super::launch::{ParentLauncher, RankIdentity};
-use crate::diagnostic::Result;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{self, Digest, Environment};
 use crate::place::{Observation, RankCount, Survey};
-use crate::slurm::hostlist;
-use crate::slurm::variable;
+use crate::slurm::{hostlist, variable};
 
-/// Below the ports that the kernel hands to outgoing connections.
+/// These ports are below those that the kernel hands to outgoing connections.
 const PORTS: std::ops::Range<u16> = 20000..30000;
-/// Tried in turn, in case one is taken.
+/// This many ports are tried in turn, in case one is taken.
 const SPARE_PORTS: u16 = 3;
 const LONGEST_MESSAGE: usize = 1 << 15;
 const MOST_CONNECTIONS: usize = 512;
-/// For one message over one connection.
+/// The time limit for one message over one connection.
 const TIMEOUT: Duration = Duration::from_secs(2);
 const RECEIPT: &[u8] = b"sortie\n";
 
-/// Where the ranks of one launch meet.
-struct Meeting {
-    /// Known to the ranks of this launch alone. It starts each message and picks the port.
+/// The address at which one rank of a launch collects the messages of the others.
+struct Rendezvous {
+    /// A digest that only the ranks of this launch know. It starts each message and picks the port.
     token: String,
     /// The collector's node, where other nodes must find it by name.
     host: Option<String>,
 }
 
-/// The survey, in the rank that collects. Another rank gets `None`, having delivered its
-/// observation or else handed its line to `undelivered`.
+/// Returns the survey in the rank that collects, and `None` in the others. A rank that cannot deliver its
+/// observation passes the line to `undelivered`.
 pub fn gather(
     own: Observation,
     environment: &Environment,
@@ -38,7 +37,7 @@ pub fn gather(
     undelivered: impl FnOnce(&str) -> Result<()>,
 ) -> Result<Option<Survey>> {
     let launch = RankIdentity::of(environment)?;
-    let meeting = Meeting::of(&launch, environment);
+    let rendezvous = Rendezvous::of(&launch, environment);
     // Slurm's first node need not hold rank 0.
     let on_first_node = match launch.is_srun() {
         true => environment.get(variable::NODEID).is_none_or(|node| node == "0"),
@@ -48,30 +47,29 @@ pub fn gather(
         let mut tally = RankCount::default();
         tally.add(own)?;
         if launch.ranks > 1 {
-            meeting.collect(&mut tally, launch.ranks as usize, wait)?;
+            rendezvous.collect(&mut tally, launch.ranks as usize, wait)?;
         }
         return tally.survey().map(Some);
     }
     let line = own.line()?;
-    if !meeting.deliver(&line, wait) {
+    if !rendezvous.deliver(&line, wait) {
         undelivered(&line)?;
     }
     Ok(None)
 }
 
-impl Meeting {
+impl Rendezvous {
     fn of(launch: &RankIdentity, environment: &Environment) -> Self {
-        let signs: &[&str] = match launch.launcher {
+        let step_variables: &[&str] = match launch.launcher {
             Some(ParentLauncher::Srun) => {
                 &[variable::STEP_ID, variable::SRUN_COMM_HOST, variable::SRUN_COMM_PORT]
             }
             _ => &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports", "PMI_PORT"],
         };
         let mut digest = Digest::default();
-        digest
-            .add(rustix::process::getuid().as_raw().to_le_bytes())
-            .add(launch.ranks.to_le_bytes());
-        for name in signs.iter().chain(&[variable::JOB_ID]) {
+        digest.add(rustix::process::getuid().as_raw().to_le_bytes());
+        digest.add(launch.ranks.to_le_bytes());
+        for name in step_variables.iter().chain(&[variable::JOB_ID]) {
             digest.add(environment.get(name).unwrap_or_default());
         }
         let is_one_node = launch.local_ranks == launch.ranks;
@@ -80,7 +78,8 @@ impl Meeting {
         }
         let list = if launch.is_srun() { variable::STEP_NODELIST } else { variable::JOB_NODELIST };
         let nodes = environment.get(list).filter(|_| !is_one_node);
-        let nodes = || nodes.and_then(|list| hostlist::expand(list).ok()).into_iter().flatten();
+        let nodes =
+            || nodes.and_then(|list| hostlist::expand(list).ok_or_log()).into_iter().flatten();
         // Slurm's names for nodes are not always host names, and then they are not looked up.
         let own = host::hostname();
         let short = |name: &str| name.split('.').next().map(str::to_ascii_lowercase);
@@ -98,23 +97,21 @@ impl Meeting {
     /// each connection is bounded in size and time and none can hold up the rest.
     fn collect(&self, tally: &mut RankCount, ranks: usize, wait: Duration) -> Result<()> {
         let address = if self.host.is_some() { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
-        let Some(listener) = self.ports().find_map(|port| TcpListener::bind((address, port)).ok())
-        else {
-            return Ok(());
-        };
+        let bind = |port| TcpListener::bind((address, port)).ok_or_log();
+        let Some(listener) = self.ports().find_map(bind) else { return Ok(()) };
         listener.set_nonblocking(true)?;
         let mut open: Vec<(TcpStream, Vec<u8>, Instant)> = Vec::new();
-        let mut heard = std::collections::HashSet::new();
-        let mut last_news = Instant::now();
-        while tally.reported() < ranks && last_news.elapsed() < wait {
-            let room = MOST_CONNECTIONS - open.len();
-            let accepted = listener.incoming().map_while(Result::ok).take(room);
+        let mut received = std::collections::HashSet::new();
+        let mut last_message = Instant::now();
+        while tally.reported() < ranks && last_message.elapsed() < wait {
+            let capacity = MOST_CONNECTIONS - open.len();
+            let accepted = listener.incoming().map_while(Result::ok).take(capacity);
             let accepted = accepted.filter(|stream| stream.set_nonblocking(true).is_ok());
             open.extend(accepted.map(|stream| (stream, Vec::new(), Instant::now())));
             let mut lines = Vec::new();
             open.retain_mut(|(stream, message, since)| {
-                let room = (LONGEST_MESSAGE - message.len()) as u64;
-                let read = Read::by_ref(stream).take(room).read_to_end(message);
+                let capacity = (LONGEST_MESSAGE - message.len()) as u64;
+                let read = Read::by_ref(stream).take(capacity).read_to_end(message);
                 if message.ends_with(b"\n")
                     && let Some(line) = message.strip_prefix(self.token.as_bytes())
                 {
@@ -130,9 +127,9 @@ impl Meeting {
             }
             for line in lines {
                 // A rank that missed its receipt sends again.
-                if heard.insert(Digest::default().add(&line).short()) {
+                if received.insert(Digest::default().add(&line).short()) {
                     tally.add_line(&line)?;
-                    last_news = Instant::now();
+                    last_message = Instant::now();
                 }
             }
         }
@@ -142,8 +139,8 @@ impl Meeting {
     fn deliver(&self, line: &str, wait: Duration) -> bool {
         let addresses: Vec<IpAddr> = match &self.host {
             Some(host) => {
-                let found = (host.as_str(), 0).to_socket_addrs().into_iter().flatten();
-                found.map(|address| address.ip()).filter(IpAddr::is_ipv4).collect()
+                let found = (host.as_str(), 0).to_socket_addrs().ok_or_log();
+                found.into_iter().flatten().map(|it| it.ip()).filter(IpAddr::is_ipv4).collect()
             }
             None => vec![Ipv4Addr::LOCALHOST.into()],
         };

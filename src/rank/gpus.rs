@@ -9,12 +9,14 @@ use crate::host::Environment;
 use crate::node::{Gpu, GpuIndex, GpuToken, Sysfs, Topology, Vendor};
 use crate::slurm::variable;
 
+/// The GPUs of the node that this process can open.
 #[derive(Debug, Clone, Default)]
-pub struct Reach {
+pub struct GpuAccess {
     pub vendor: Option<Vendor>,
-    /// The GPUs that the process can open, in the runtime's order: what numeric tokens count.
+    /// The GPUs in the runtime's order, which the numbers in a variable such as `CUDA_VISIBLE_DEVICES`
+    /// follow.
     pub gpus: Vec<Gpu>,
-    /// False where the node's GPUs are someone else's, though they can be opened.
+    /// This is false where the GPUs belong to another job, although they can be opened.
     pub is_granted: bool,
 }
 
@@ -30,7 +32,7 @@ fn slurm_count(launch: &RankIdentity, environment: &Environment) -> usize {
     on_node.or(slurm_indices(launch, environment).map(|indices| indices.len())).unwrap_or(0)
 }
 
-impl Reach {
+impl GpuAccess {
     /// `holds_node` tells whether the job has all the CPUs, and so the node to itself.
     pub fn of(
         topology: &Topology,
@@ -46,11 +48,8 @@ impl Reach {
                 answer => Some(answer.is_ok()),
             };
         let answers: Vec<Option<bool>> = topology.gpus.iter().map(opens).collect();
-        let within = topology
-            .gpus
-            .iter()
-            .zip(&answers)
-            .filter(|(_, opens)| opens.unwrap_or(!sysfs.is_live()));
+        let within = topology.gpus.iter().zip(&answers);
+        let within = within.filter(|(_, opens)| opens.unwrap_or(!sysfs.is_live()));
         let mut gpus: Vec<Gpu> = within.map(|(gpu, _)| gpu.clone()).collect();
         let vendor = topology.gpus.first().and_then(|gpu| gpu.vendor);
         let filters = vendor.map(|vendor| vendor.filters_in(environment)).unwrap_or_default();
@@ -69,7 +68,7 @@ impl Reach {
         Self { vendor, gpus, is_granted }
     }
 
-    /// Says so when Slurm granted GPUs that are not there, as a simulated cluster does.
+    /// Returns a message if Slurm granted GPUs that are not there, as a simulated cluster does.
     pub fn shortfall(
         &self,
         topology: &Topology,
@@ -85,7 +84,7 @@ impl Reach {
         })
     }
 
-    /// What the runtime will show: all within reach, through each of its filters.
+    /// The GPUs that the runtime will show, once each of the vendor's variables has filtered them.
     pub fn visible(&self, environment: &Environment) -> Vec<Gpu> {
         let filters = self.vendor.map(|vendor| vendor.filters_in(environment)).unwrap_or_default();
         filters.iter().fold(self.gpus.clone(), |left, (_, tokens)| {
@@ -93,7 +92,8 @@ impl Reach {
         })
     }
 
-    /// What there is to divide, each with the token that selects it in `variable`.
+    /// The GPUs that the local ranks may divide, each with the token that selects it in the vendor's
+    /// variable.
     pub fn granted(
         &self,
         launch: &RankIdentity,
@@ -108,13 +108,13 @@ impl Reach {
         };
         let selected = GpuToken::select(outer, &self.gpus);
         match filters.get(1) {
-            // Slurm can write one list into the variables of every maker. That is no choice.
+            // Slurm can write the same list into every vendor's variables, which is then no second
+            // filter.
             Some((_, inner)) if inner != outer => {
                 let offered: Vec<Gpu> = selected.iter().map(|(_, gpu)| gpu.clone()).collect();
                 let chosen = GpuToken::select(inner, &offered).into_iter();
-                chosen
-                    .filter_map(|(_, gpu)| selected.iter().find(|(_, own)| *own == gpu).cloned())
-                    .collect()
+                let with_token = |gpu| selected.iter().find(|(_, own)| *own == gpu).cloned();
+                chosen.filter_map(|(_, gpu)| with_token(gpu)).collect()
             }
             _ => selected,
         }
@@ -132,7 +132,7 @@ impl Reach {
     }
 
     /// The settings that show a rank only the GPUs of `tokens`.
-    pub fn narrowing(
+    pub fn visibility(
         &self,
         tokens: &[&GpuToken],
         environment: &Environment,
@@ -165,17 +165,17 @@ pub fn is_per_rank(granted: usize, launch: &RankIdentity, environment: &Environm
     let has =
         |name: &str, word: &str| environment.get(name).is_some_and(|value| value.contains(word));
     let is_set = |name: &str| environment.get(name).is_some();
-    let binds = (is_set(variable::GPU_BIND)
+    let binds = [variable::GPU_BIND, variable::GPUS_PER_TASK, variable::NTASKS_PER_GPU]
+        .into_iter()
+        .any(is_set)
         || has(variable::TRES_BIND, "gpu")
-        || has(variable::TRES_PER_TASK, "gpu"))
-        || is_set(variable::GPUS_PER_TASK)
-        || is_set(variable::NTASKS_PER_GPU);
+        || has(variable::TRES_PER_TASK, "gpu");
     let unbinds = has(variable::GPU_BIND, "none") || has(variable::TRES_BIND, "none");
     let is_narrowed = granted < slurm_count(launch, environment);
     launch.is_srun() && launch.local_ranks > 1 && granted > 0 && (binds && !unbinds || is_narrowed)
 }
 
-/// `0,1,2`.
+/// Lists the numbers below `gpus`, as in `0,1,2`.
 fn counted(gpus: usize) -> String {
     (0..gpus).map(|position| position.to_string()).collect::<Vec<_>>().join(",")
 }

@@ -1,14 +1,12 @@
 //! What the kernel knows and enforces of a process's CPUs and memory.
 
-use std::path::Path;
-
 use rustix::process::Pid;
 use rustix::thread::{self, sched_getaffinity, sched_setaffinity};
 
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::node::{CpuId, CpuSet};
 
-/// Of the calling thread, or of a process.
+/// The affinity of `process`, or else of the calling thread.
 pub fn affinity(process: Option<Pid>) -> Result<CpuSet> {
     let mask = sched_getaffinity(process).map_err(std::io::Error::from)?;
     let set = (0..thread::CpuSet::MAX_CPU).filter(|cpu| mask.is_set(*cpu));
@@ -50,7 +48,7 @@ pub fn allocate_locally() {
 
 /// The cpuset of this process, if it lies in the cgroup of that Slurm step.
 pub fn step_cpuset(step: &str) -> Option<CpuSet> {
-    let groups = std::fs::read_to_string("/proc/self/cgroup").ok()?;
+    let groups = fs_err::read_to_string("/proc/self/cgroup").ok_or_log()?;
     let step = format!("step_{step}");
     groups.lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
@@ -60,18 +58,17 @@ pub fn step_cpuset(step: &str) -> Option<CpuSet> {
             "cpuset" => format!("/cpuset{path}/cpuset.effective_cpus"),
             _ => return None,
         };
-        std::fs::read_to_string(format!("/sys/fs/cgroup{file}")).ok()?.parse().ok()
+        fs_err::read_to_string(format!("/sys/fs/cgroup{file}")).ok_or_log()?.parse().ok()
     })
 }
 
-/// The nearest ancestor that has one of these names.
+/// Finds the nearest ancestor process whose name starts with one of `names`.
 pub fn ancestor(names: &[&str]) -> Option<Pid> {
-    /// Room for the wrappers, shells and profilers between a launcher and its rank.
+    /// This allows for the wrappers, shells and profilers between a launcher and its rank.
     const GENERATIONS: usize = 8;
     let mut process = rustix::process::getppid()?;
     for _ in 0..GENERATIONS {
-        let stat = Path::new("/proc").join(process.as_raw_nonzero().to_string()).join("stat");
-        let stat = std::fs::read_to_string(stat).ok()?;
+        let stat = fs_err::read_to_string(format!("/proc/{process}/stat")).ok_or_log()?;
         let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
         if names.iter().any(|known| name.starts_with(known)) {
             return Some(process);

@@ -8,6 +8,7 @@ use crate::host::Environment;
 use crate::job::names::{OPEN_MPI_RANK, OTHER_RANKS, PMI_ID, PMI_RANK, SRUN_RANK};
 use crate::slurm::variable;
 
+/// The launcher that started this process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ParentLauncher {
     OpenMpi,
@@ -15,9 +16,10 @@ pub enum ParentLauncher {
     Srun,
 }
 
+/// This process's rank and the number of ranks, in the whole launch and on its node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct RankIdentity {
-    /// `None` for a process on its own.
+    /// This is `None` for a process that no launcher started.
     pub launcher: Option<ParentLauncher>,
     pub rank: u32,
     pub ranks: u32,
@@ -26,21 +28,21 @@ pub struct RankIdentity {
 }
 
 impl ParentLauncher {
-    /// Slurm comes last: under the others, its variables describe their daemons. A batch script
-    /// has a local id too, but no step layout.
+    /// Slurm is tried last, because under the other launchers its variables describe their daemons. A
+    /// batch script has a local id too, but no step layout.
     fn of(environment: &Environment) -> Option<Self> {
-        let signs = [
+        let markers = [
             (Self::OpenMpi, "OMPI_COMM_WORLD_LOCAL_RANK"),
             (Self::Hydra, "MPI_LOCALRANKID"),
             (Self::Srun, variable::STEP_TASKS_PER_NODE),
         ];
-        let found = signs.into_iter().find(|(_, sign)| environment.get(sign).is_some());
+        let found = markers.into_iter().find(|(_, name)| environment.get(name).is_some());
         let has_peers = environment.get(variable::GTIDS).is_some_and(|ranks| ranks != "0");
         found.map(|(launcher, _)| launcher).or(has_peers.then_some(Self::Srun))
     }
 
-    /// The option that stops it from binding the ranks itself.
-    pub fn unbinding(self) -> &'static str {
+    /// The option that stops the launcher from binding the ranks itself.
+    pub fn no_binding_option(self) -> &'static str {
         match self {
             Self::OpenMpi => "--bind-to none",
             Self::Hydra => "-bind-to none",
@@ -48,7 +50,8 @@ impl ParentLauncher {
         }
     }
 
-    /// The process that forked this node's ranks. Slurm's tells nothing of their CPUs.
+    /// The process that forked this node's ranks. Slurm's daemon is of no use: its CPUs are not the
+    /// ranks'.
     pub fn daemon(self) -> Option<Pid> {
         match self {
             Self::OpenMpi => kernel::ancestor(&["mpirun", "mpiexec", "orte", "prte"]),
@@ -87,7 +90,10 @@ impl RankIdentity {
                 let listed =
                     environment.get(variable::GTIDS).map(|ranks| ranks.split(',').count() as u32);
                 let here = counts.map(|(here, _)| here).or(listed).ok_or_else(|| {
-                    Error::new("SLURM_STEP_TASKS_PER_NODE does not give this node's tasks")
+                    Error::new(format!(
+                        "{} does not give this node's tasks",
+                        variable::STEP_TASKS_PER_NODE
+                    ))
                 })?;
                 let all = counts.map(|(_, all)| all).or(number(variable::STEP_NUM_TASKS));
                 (needed(variable::LOCALID)?, here, all)
@@ -101,7 +107,7 @@ impl RankIdentity {
         Ok(Self { launcher: Some(launcher), rank, ranks, local_rank, local_ranks })
     }
 
-    /// The rank alone, which decides who speaks even when the rest makes no sense.
+    /// Reads only the rank, which decides who prints a warning even when the other variables are invalid.
     pub fn rank_in(environment: &Environment) -> u32 {
         let names: &[&str] = match ParentLauncher::of(environment) {
             Some(ParentLauncher::OpenMpi) => &[OPEN_MPI_RANK, "OMPI_COMM_WORLD_LOCAL_RANK"],
@@ -117,7 +123,7 @@ impl RankIdentity {
     }
 }
 
-/// The tasks on that node and in all, from a layout such as `5,2(x3)`.
+/// Counts the tasks on `node` and on all nodes, from a layout such as `5,2(x3)`.
 fn tasks(layout: &str, node: u32) -> Option<(u32, u32)> {
     let (mut here, mut nodes, mut all) = (None, 0u32, 0u32);
     for run in layout.split(',') {

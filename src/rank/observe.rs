@@ -2,8 +2,8 @@
 
 use super::RankIdentity;
 use super::bind::REMARK;
-use super::cpus::{self, CpuGrant, Evidence};
-use super::gpus::Reach;
+use super::cpus::{self, Affinities, CpuGrant};
+use super::gpus::GpuAccess;
 use crate::diagnostic::Result;
 use crate::host::{self, Environment, files};
 use crate::node::{Gpu, Sysfs, Topology};
@@ -14,10 +14,10 @@ use crate::slurm::variable;
 pub(super) struct RankContext {
     pub launch: RankIdentity,
     pub topology: Topology,
-    pub evidence: Evidence,
+    pub affinities: Affinities,
     pub cpus: CpuGrant,
-    pub reach: Reach,
-    /// How the node has less than Slurm granted.
+    pub access: GpuAccess,
+    /// A message if the node has fewer CPUs or GPUs than Slurm granted.
     pub shortfall: Option<String>,
 }
 
@@ -26,37 +26,38 @@ impl RankContext {
         let launch = RankIdentity::of(environment)?;
         let sysfs = Sysfs::of(environment);
         let topology = sysfs.topology()?;
-        let evidence = Evidence::gather(&launch, environment)?;
-        let cpus = cpus::grant(&topology, &launch, &evidence, environment);
-        let reach = Reach::of(&topology, &sysfs, &launch, cpus.is_whole(&topology), environment);
+        let affinities = Affinities::gather(&launch, environment)?;
+        let cpus = cpus::grant(&topology, &launch, &affinities, environment);
+        let access =
+            GpuAccess::of(&topology, &sysfs, &launch, cpus.is_whole(&topology), environment);
         let shortfall = cpus::shortfall(&topology, environment)
-            .or_else(|| reach.shortfall(&topology, &launch, environment));
-        Ok(Self { launch, topology, evidence, cpus, reach, shortfall })
+            .or_else(|| access.shortfall(&topology, &launch, environment));
+        Ok(Self { launch, topology, affinities, cpus, access, shortfall })
     }
 }
 
-/// `uses_gpus` is false for a program that leaves its node's GPUs alone.
+/// Observes this rank's placement. `uses_gpus` is false for a program that leaves the node's GPUs alone.
 pub fn observe(environment: &Environment, uses_gpus: bool) -> Result<Observation> {
-    let RankContext { launch, topology, evidence, cpus, mut reach, shortfall } =
+    let RankContext { launch, topology, affinities, cpus, mut access, shortfall } =
         RankContext::of(environment)?;
-    if !(uses_gpus && reach.is_granted) {
-        reach = Reach::default();
+    if !(uses_gpus && access.is_granted) {
+        access = GpuAccess::default();
     }
-    let visible = reach.visible(environment);
+    let visible = access.visible(environment);
     let seen = |gpu: &Gpu| SeenGpu {
         index: gpu.index,
         pci: gpu.pci.clone(),
         numa: topology.numa_ids(&gpu.near),
         part: gpu.uuid.clone().filter(|_| !topology.gpus.contains(gpu)),
     };
-    let Evidence { affinity, daemon, cpuset } = evidence;
+    let Affinities { affinity, daemon, cpuset } = affinities;
     let granted_cpus = match cpus {
         CpuGrant::Common(cpus, _) => cpus,
-        CpuGrant::Untold(_) => daemon.or(cpuset).unwrap_or(affinity.clone()),
+        CpuGrant::Unknown(_) => daemon.or(cpuset).unwrap_or(affinity.clone()),
     };
     let node = NodeView {
         granted_cpus,
-        granted_gpus: reach.held(&launch, environment),
+        granted_gpus: access.held(&launch, environment),
         remark: environment.get(REMARK).filter(|_| shortfall.is_none()).map(str::to_owned),
         doubt: shortfall,
         ..NodeView::of(&topology)
@@ -73,12 +74,6 @@ pub fn observe(environment: &Environment, uses_gpus: bool) -> Result<Observation
     // The other launchers hand the first node's variables to all.
     let slurm_name = environment.get(variable::NODE_NAME).filter(|_| launch.is_srun());
     let host = slurm_name.map_or_else(host::hostname, str::to_owned);
-    Ok(Observation {
-        format: files::FORMAT,
-        host,
-        rank: launch.rank,
-        ranks: launch.ranks,
-        has,
-        node,
-    })
+    let RankIdentity { rank, ranks, .. } = launch;
+    Ok(Observation { format: files::FORMAT, host, rank, ranks, has, node })
 }

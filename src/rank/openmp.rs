@@ -6,11 +6,11 @@ use std::sync::Mutex;
 use libloading::Library;
 
 use super::kernel;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::Environment;
 use crate::node::CpuSet;
 
-/// Those of GCC, LLVM and Intel, which all have GCC's entry points.
+/// The OpenMP runtimes of GCC, LLVM and Intel, which all have GCC's entry points.
 const RUNTIMES: [&str; 4] = ["libgomp.so.1", "libomp.so", "libomp.so.5", "libiomp5.so"];
 
 type Parallel = unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
@@ -26,7 +26,7 @@ pub fn threads(environment: &Environment) -> Option<u32> {
     environment.get("OMP_NUM_THREADS")?.split(',').next()?.trim().parse().ok()
 }
 
-/// The affinity of each thread of a parallel region. The runtime may narrow the caller's.
+/// Returns the affinity of each thread of a parallel region. The runtime may narrow the calling thread's.
 pub fn thread_cpus(runtime: Option<&str>) -> Result<Vec<CpuSet>> {
     let names = runtime.map_or(RUNTIMES.to_vec(), |name| vec![name]);
     let missing = |problem: String| {
@@ -34,17 +34,14 @@ pub fn thread_cpus(runtime: Option<&str>) -> Result<Vec<CpuSet>> {
             .hint("load your compiler's module, or name its library with --threads=LIBRARY")
     };
     // SAFETY: an OpenMP runtime is made to be loaded into any program.
-    let library = names.iter().find_map(|name| unsafe { Library::new(*name) }.ok());
+    let library = names.iter().find_map(|name| unsafe { Library::new(*name) }.ok_or_log());
     let library = library.ok_or_else(|| missing(format!("cannot load {}", names.join(" or "))))?;
-    // Its threads outlive the region, so it is never unloaded.
+    // The runtime's threads outlive the region, so the library is never unloaded.
     let library: &Library = Box::leak(Box::new(library));
     // SAFETY: the types are those of the libgomp ABI and of the OpenMP standard.
-    let (Ok(parallel), Ok(thread_number)) = (unsafe {
-        (
-            library.get::<Parallel>(b"GOMP_parallel"),
-            library.get::<ThreadNumber>(b"omp_get_thread_num"),
-        )
-    }) else {
+    let (parallel, thread_number) =
+        unsafe { (library.get::<Parallel>(b"GOMP_parallel"), library.get(b"omp_get_thread_num")) };
+    let (Ok(parallel), Ok(thread_number)) = (parallel, thread_number) else {
         return Err(missing("the library is not an OpenMP runtime that sortie can call".into()));
     };
     let team = Team { thread_number: *thread_number, found: Mutex::default() };

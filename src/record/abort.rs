@@ -1,4 +1,5 @@
-//! `MPI_Abort`, which may end a job with any status, and the other words of `data/endings.toml`.
+//! Finds a call of `MPI_Abort`, which may end a job with any status, by the patterns of
+//! `data/endings.toml`.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -7,6 +8,7 @@ use memchr::memmem;
 use regex::bytes::Regex;
 use serde::Deserialize;
 
+/// The contents of `data/endings.toml`.
 #[derive(Deserialize)]
 pub(super) struct Endings {
     aborts: Vec<String>,
@@ -23,6 +25,7 @@ static ABORTS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     ENDINGS.aborts.iter().map(|it| Regex::new(it).expect("the tests read this file")).collect()
 });
 
+/// A call of `MPI_Abort`, with its rank and error code where the MPI reports them.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Abort {
     rank: Option<i64>,
@@ -30,14 +33,14 @@ pub struct Abort {
 }
 
 impl Abort {
-    /// The variables under which every MPI reports an abort.
+    /// The environment variables that make every MPI report an abort.
     pub fn variables() -> impl Iterator<Item = (&'static str, &'static str)> {
         ENDINGS.variables.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
-    /// The first that an MPI reports in `text`.
+    /// Finds the first abort that an MPI reports in `text`.
     pub fn in_text(text: &[u8]) -> Option<Self> {
-        // Most output has none, and is spared the compiling of the patterns.
+        // Most output has no abort, and this test saves compiling the patterns for it.
         memmem::find(text, b"MPI_A").or_else(|| memmem::find(text, b"mpi_abort"))?;
         let found = ABORTS.iter().find_map(|pattern| pattern.captures(text))?;
         let number = |name| std::str::from_utf8(found.name(name)?.as_bytes()).ok()?.parse().ok();

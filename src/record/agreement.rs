@@ -35,29 +35,27 @@ pub fn settle_siblings(runs: &mut [Run]) {
 }
 
 fn judge_batch(runs: &[Run], members: &[usize], is_whole: bool) -> Vec<(usize, Verdict)> {
-    let mut objections: HashMap<usize, Verdict> = HashMap::new();
+    let mut verdicts: HashMap<usize, Verdict> = HashMap::new();
     let mut groups: indexmap::IndexMap<(&str, String), Vec<usize>> = Default::default();
     for index in members {
         let record = &runs[*index].record;
-        for (name, metric) in
-            record.expectations.iter().filter(|(_, metric)| !metric.same_across.is_empty())
-        {
+        let compared = record.expectations.iter().filter(|(_, it)| !it.same_across.is_empty());
+        for (name, metric) in compared {
             groups.entry((name, shared_with_siblings(record, metric))).or_default().push(*index);
         }
     }
     for ((name, _), group) in &groups {
         let siblings: Vec<&Run> = group.iter().map(|index| &runs[*index]).collect();
-        let Some(objection) = object(name, &siblings, is_whole) else { continue };
+        let Some(verdict) = compare(name, &siblings, is_whole) else { continue };
         for index in group {
-            let standing = objections.entry(*index).or_insert_with(|| objection.clone());
-            if standing.state.is_active() {
-                *standing = objection.clone();
+            let earlier = verdicts.entry(*index).or_insert_with(|| verdict.clone());
+            if earlier.state.is_active() {
+                *earlier = verdict.clone();
             }
         }
     }
     let passed_alone = |index: &&usize| runs[**index].record.outcome.alone == Some(Verdict::PASSED);
-    let final_verdict =
-        |index: &usize| (*index, objections.remove(index).unwrap_or(Verdict::PASSED));
+    let final_verdict = |index: &usize| (*index, verdicts.remove(index).unwrap_or(Verdict::PASSED));
     members.iter().filter(passed_alone).map(final_verdict).collect()
 }
 
@@ -79,7 +77,7 @@ fn shared_with_siblings(Record { point, case, .. }: &Record, metric: &Metric) ->
     format!("{:?}", axes.chain(settings).collect::<BTreeMap<_, _>>())
 }
 
-/// The runs of `batch` that must agree on the metric `name`, by their places.
+/// Groups the indices of the runs of `batch` that must agree on the metric `name`.
 fn sibling_groups(name: &str, batch: &[&Record]) -> Vec<Vec<usize>> {
     let mut groups: indexmap::IndexMap<String, Vec<usize>> = Default::default();
     for (at, record) in batch.iter().enumerate() {
@@ -102,7 +100,8 @@ fn really_differ(a: &Record, b: &Record) -> bool {
     (&a.request, &a.toolchain) != (&b.request, &b.toolchain) || settings(a) != settings(b)
 }
 
-/// For each run of `batch` that has `same_across` in the metric `name`: whether it meets another point.
+/// For each run of `batch` whose metric `name` has `same_across`, says whether it is compared with a run
+/// that really differs.
 pub fn meets_other_point(name: &str, batch: &[&Record]) -> Vec<(usize, bool)> {
     let of_group = |group: Vec<usize>| {
         let meets = group.iter().any(|at| really_differ(batch[group[0]], batch[*at]));
@@ -111,7 +110,7 @@ pub fn meets_other_point(name: &str, batch: &[&Record]) -> Vec<(usize, bool)> {
     sibling_groups(name, batch).into_iter().flat_map(of_group).collect()
 }
 
-/// Tells each new run of one batch the metrics in which it has no other run to agree with.
+/// Records in each new run of one batch the metrics for which it has no other run to agree with.
 pub fn note_siblings(batch: &mut [&mut Record]) {
     let names: indexmap::IndexSet<String> =
         batch.iter().flat_map(|it| it.expectations.keys().cloned()).collect();
@@ -122,8 +121,8 @@ pub fn note_siblings(batch: &mut [&mut Record]) {
     }
 }
 
-/// Why `siblings` cannot pass yet, or at all, on the metric `name`.
-fn object(name: &str, siblings: &[&Run], is_whole: bool) -> Option<Verdict> {
+/// Compares `siblings` on the metric `name`. Returns `None` if they agree, and else why they cannot pass.
+fn compare(name: &str, siblings: &[&Run], is_whole: bool) -> Option<Verdict> {
     let metric = &siblings[0].record.expectations[name];
     let unfinished = siblings.iter().filter(|run| !run.has_ended()).count();
     if unfinished > 0 {
@@ -138,23 +137,18 @@ fn object(name: &str, siblings: &[&Run], is_whole: bool) -> Option<Verdict> {
     let values: Vec<Scalar> = siblings.iter().filter_map(|run| value(run)).collect();
     if !agree(metric, &values) {
         let shown = siblings.iter().filter_map(|run| {
-            let label = if run.record.point.is_empty() {
-                run.id().to_owned()
-            } else {
-                run.record.point_label()
-            };
+            let label = run.record.point_label();
+            let label = if label.is_empty() { run.id() } else { &label };
             Some(format!("{} at {label}", value(run)?.brief()))
         });
         let more = if values.len() > MOST_SHOWN { ", ..." } else { "" };
         let shown = shown.take(MOST_SHOWN).collect::<Vec<_>>().join(", ");
-        return failed(format!(
-            "{name} differs across {}: {shown}{more}",
-            metric.same_across.join(", ")
-        ));
+        let across = metric.same_across.join(", ");
+        return failed(format!("{name} differs across {across}: {shown}{more}"));
     }
     // What a run printed before it failed or was cut short is no evidence.
-    let unsound = siblings.iter().find(|run| run.state_alone() != RunState::Passed)?;
-    failed(format!("{name} cannot be compared, because {} did not pass", unsound.id()))
+    let not_passed = siblings.iter().find(|run| run.state_alone() != RunState::Passed)?;
+    failed(format!("{name} cannot be compared, because {} did not pass", not_passed.id()))
 }
 
 /// Numbers agree when the two furthest apart do.

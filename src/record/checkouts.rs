@@ -1,5 +1,5 @@
-//! Where each checkout's runs are, so that none is lost from view when the checkout is moved or
-//! another folder for runs is configured. Nothing is written in a checkout to know it by.
+//! Remembers where each checkout's runs are, so that they are found after the checkout is moved or
+//! another folder for runs is configured. Nothing is written into a checkout to identify it.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -7,15 +7,16 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use serde::{Deserialize, Serialize};
 
-use crate::diagnostic::Result;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, Lock, files, unique_token};
 
 const FILE: &str = "checkouts.json";
-/// Of the checkouts that have stood at one path, one after another.
+/// The most checkouts that are remembered of those that have stood at one path, one after another.
 const MOST_AT_ONE_PATH: usize = 8;
 /// How the identity of a folder ends on a file system that keeps no time of birth.
 const NO_BIRTH: &str = " 0.0";
 
+/// The contents of `checkouts.json`: every checkout that has made runs.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Checkouts {
     checkouts: Vec<Checkout>,
@@ -23,17 +24,17 @@ pub struct Checkouts {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct Checkout {
-    /// As the records of its runs have it.
+    /// The id that the records of its runs hold.
     id: String,
     /// Where it was last seen.
     path: PathBuf,
-    identity: Identity,
+    identity: CheckoutIdentity,
     folders: Vec<PathBuf>,
 }
 
 /// What a checkout keeps when it is moved, and a new clone does not have.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-struct Identity {
+struct CheckoutIdentity {
     /// The inode and the time of birth, which survive a move within one file system.
     folder: String,
     /// The times and contents of the recipe and of one of git's files, which survive any move.
@@ -47,7 +48,7 @@ fn identity_of_folder(path: &Path) -> Option<String> {
     Some(format!("{} {seconds}.{rest}", path.metadata().ok()?.ino()))
 }
 
-impl Identity {
+impl CheckoutIdentity {
     fn of(root: &Path) -> Self {
         let of_file = |name: &str| {
             let (path, mut digest) = (root.join(name), Digest::default());
@@ -64,8 +65,8 @@ impl Identity {
 }
 
 impl Checkout {
-    /// Whether it is what now stands at `root`.
-    fn is(&self, root: &Path, now: &Identity) -> bool {
+    /// Whether this checkout is the one that now stands at `root`.
+    fn is(&self, root: &Path, now: &CheckoutIdentity) -> bool {
         let is_same_folder = self.identity.folder == now.folder;
         let shares_file = self.identity.files.iter().any(|it| now.files.contains(it));
         // Without a time of birth, a new folder can have the inode of a removed one.
@@ -84,12 +85,12 @@ impl Checkout {
 impl Checkouts {
     /// `state` is the folder for what sortie remembers.
     pub fn read(state: &Path) -> Self {
-        files::read_json(&state.join(FILE)).unwrap_or_default()
+        files::read_json(&state.join(FILE)).ok_or_log().unwrap_or_default()
     }
 
-    /// As `read`, once the checkout at `root` is noted there with `folders` among its own.
+    /// As `read`, but first records the checkout at `root`, and that it has runs in `folders`.
     pub fn noting(state: &Path, root: &Path, folders: &[PathBuf]) -> Self {
-        let (read, identity) = (Self::read(state), Identity::of(root));
+        let (read, identity) = (Self::read(state), CheckoutIdentity::of(root));
         let noted = read.clone().with(root, &identity, folders);
         let save = || -> Result<Self> {
             let _lock = Lock::acquire(&state.join("checkouts.lock"), "the list of checkouts")?;
@@ -97,23 +98,18 @@ impl Checkouts {
             files::write_json(&state.join(FILE), &noted).map(|()| noted)
         };
         // A home that is full or read-only must not stop a command, and the next one tries again.
-        if noted == read { noted } else { save().unwrap_or(noted) }
+        if noted == read { noted } else { save().ok_or_log().unwrap_or(noted) }
     }
 
-    fn with(mut self, root: &Path, identity: &Identity, folders: &[PathBuf]) -> Self {
+    fn with(mut self, root: &Path, identity: &CheckoutIdentity, folders: &[PathBuf]) -> Self {
         let mut is_known = false;
         for checkout in self.checkouts.iter_mut().filter(|it| it.is(root, identity)) {
             (checkout.path, checkout.identity) = (root.to_owned(), identity.clone());
             is_known = true;
         }
         if !is_known && !folders.is_empty() {
-            let (id, path) = (unique_token(), root.to_owned());
-            self.checkouts.push(Checkout {
-                id,
-                path,
-                identity: identity.clone(),
-                folders: Vec::new(),
-            });
+            let (id, path, identity) = (unique_token(), root.to_owned(), identity.clone());
+            self.checkouts.push(Checkout { id, path, identity, folders: Vec::new() });
         }
         let mut all = self.folders_of(root);
         all.extend(folders.iter().filter(|it| !all.contains(it)).cloned().collect::<Vec<_>>());
@@ -129,7 +125,7 @@ impl Checkouts {
         self
     }
 
-    /// The id of the checkout that `noting` was told of.
+    /// The id of the checkout at `root`, once `noting` has recorded it.
     pub fn id_of(&self, root: &Path) -> Option<String> {
         let folder = identity_of_folder(root)?;
         Some(self.checkouts.iter().rfind(|it| it.identity.folder == folder)?.id.clone())

@@ -9,9 +9,10 @@ use super::Run;
 use crate::host::{Digest, glob};
 use crate::job::names;
 
-/// A fingerprint covers so many bytes at each end, so that a large file costs no more than a small one.
+/// A fingerprint covers this many bytes at each end, so that a large file costs no more than a small one.
 const FINGERPRINT_BYTES: u64 = 1 << 20;
 
+/// The range of one file that an attempt wrote.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct FilePart {
     /// The bytes before this were there when the attempt began.
@@ -20,7 +21,7 @@ pub struct FilePart {
     pub end: Option<(u64, String)>,
 }
 
-/// By a digest of each file's name, which may hold any character.
+/// The part of each file, keyed by a digest of the file's name, which may hold any character.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct FileParts(BTreeMap<String, FilePart>);
 
@@ -41,7 +42,7 @@ impl FileParts {
         self.0.len()
     }
 
-    /// The reverse of `Display`: words of the form `NAME:START` or `NAME:START:END:FINGERPRINT`.
+    /// Reads what `Display` writes: words of the form `NAME:START` or `NAME:START:END:FINGERPRINT`.
     pub(super) fn parse(text: &str) -> Self {
         let entry = |word: &str| {
             let mut fields = word.split(':');
@@ -64,7 +65,7 @@ impl std::fmt::Display for FileParts {
     }
 }
 
-/// A digest of both ends of the first `length` bytes of `file`. An error if it is shorter.
+/// Returns a digest of both ends of the first `length` bytes of `file`, or an error if it is shorter.
 pub fn fingerprint(file: &File, length: u64) -> std::io::Result<String> {
     let (mut digest, size) = (Digest::default(), length.min(FINGERPRINT_BYTES));
     let mut bytes = vec![0; size as usize];

@@ -39,10 +39,10 @@ pub fn leftovers(file: &Path, input: &[u8]) -> bool {
             amounts.extend(ranks.into_values().flat_map(table::Amounts::into_values));
         }
         for (name, metric) in metrics {
-            let mut reader = metrics::Reader::new(name, metric).unwrap();
+            let mut reader = metrics::MetricReader::new(name, metric).unwrap();
             reader.read(input);
-            let (value, objection) = reader.finish("");
-            assert!(value.is_some() || objection.is_some(), "a run without its metric would pass");
+            let (value, failure) = reader.finish("");
+            assert!(value.is_some() || failure.is_some(), "a run without its metric would pass");
             has_metric |= value.is_some();
         }
     });

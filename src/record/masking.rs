@@ -8,11 +8,11 @@ use super::Record;
 use crate::host::{Digest, secrets};
 use crate::recipe::Scalar;
 
-/// A shorter value is as likely to be a part of an ordinary word.
+/// A shorter secret is not searched for, since it could be a part of an ordinary word.
 const SHORTEST_SOUGHT: usize = 4;
 
 impl Record {
-    /// Returns whether there was any secret.
+    /// Masks the secrets in this record, and returns whether there was any.
     pub fn mask_secrets(&mut self) -> bool {
         let mut has_secret = self.mask_named_values();
         for words in
@@ -41,20 +41,16 @@ impl Record {
             value.len() >= SHORTEST_SOUGHT && secrets::mask_value(name, value) == secrets::MASK
         };
         let found: Vec<String> = values.filter(is_secret).map(|(_, value)| value).collect();
-        let words = self
-            .command
-            .iter_mut()
-            .chain(&mut self.restart)
-            .chain(&mut self.launcher)
-            .chain(&mut self.request.options);
-        for text in words.chain(self.variables.values_mut()) {
+        let lists =
+            [&mut self.command, &mut self.restart, &mut self.launcher, &mut self.request.options];
+        for text in lists.into_iter().flatten().chain(self.variables.values_mut()) {
             found.iter().for_each(|secret| *text = text.replace(secret, secrets::MASK));
         }
         !found.is_empty()
     }
 }
 
-/// Two digits of a digest stay, so that the points of a sweep can still be told apart.
+/// Masks each secret but adds two digits of its digest, so that the points of a sweep can be told apart.
 fn mask_values(values: &mut IndexMap<String, Scalar>) -> bool {
     let mut has_secret = false;
     for (name, value) in values {

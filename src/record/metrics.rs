@@ -14,22 +14,23 @@ use crate::recipe::{Count, Metric, Scalar, Take};
 const MOST_VALUES: usize = 100_000;
 /// A longer value is cut, and ends with a digest of the whole.
 const LONGEST_VALUE: usize = 4096;
-/// With `MOST_VALUES`, bounds the memory and the size of a record.
+/// The most bytes that `take = "all"` keeps, which bounds the memory and the size of a record.
 const MOST_BYTES: usize = 8 << 20;
 
-pub(super) struct Reader<'a> {
+/// Collects the matches of one metric from blocks of text.
+pub(super) struct MetricReader<'a> {
     name: &'a str,
     metric: &'a Metric,
     regex: Regex,
-    /// Matches where `regex` would, had the program printed a number and not NaN.
-    twin: OnceCell<Option<Regex>>,
+    /// The pattern widened to match NaN where it asks for a number.
+    nan_regex: OnceCell<Option<Regex>>,
     matches: u64,
     kept: Vec<String>,
     kept_bytes: usize,
     /// The first match that is NaN or an infinity.
     not_finite: Option<String>,
-    /// The first reason to fail that a match gives, although it is not taken.
-    objection: Option<String>,
+    /// The first failure of a match that counts even if `take` does not pick that match.
+    failure: Option<String>,
 }
 
 /// The lines of `block` in which `regex` finds a match, or the start of one. Searching a block at
@@ -49,7 +50,7 @@ fn lines_with<'b>(regex: &Regex, block: &'b [u8]) -> impl Iterator<Item = (&'b [
     })
 }
 
-/// The first group that took part, for patterns with alternatives; else the whole match.
+/// The value of a match: the first group that took part in it, or else the whole match.
 fn value_of(found: &Captures) -> String {
     let value = found.iter().skip(1).flatten().next().unwrap_or(found.get_match());
     String::from_utf8_lossy(value.as_bytes()).trim().to_owned()
@@ -63,18 +64,18 @@ fn within_limit(value: String) -> String {
     format!("{}... {digest}", &value[..value.floor_char_boundary(LONGEST_VALUE)])
 }
 
-impl<'a> Reader<'a> {
+impl<'a> MetricReader<'a> {
     pub fn new(name: &'a str, metric: &'a Metric) -> Result<Self> {
         Ok(Self {
             name,
             metric,
             regex: metric.regex()?,
-            twin: OnceCell::new(),
+            nan_regex: OnceCell::new(),
             matches: 0,
             kept: Vec::new(),
             kept_bytes: 0,
             not_finite: None,
-            objection: None,
+            failure: None,
         })
     }
 
@@ -82,7 +83,7 @@ impl<'a> Reader<'a> {
         self.matches > 0 || self.not_finite.is_some()
     }
 
-    /// `block` holds whole lines.
+    /// Reads the next `block`, which must hold whole lines.
     pub fn read(&mut self, block: &[u8]) {
         let plain;
         let block = if memchr::memchr(0x1b, block).is_some() {
@@ -111,9 +112,9 @@ impl<'a> Reader<'a> {
 
     fn first_not_finite(&self, block: &[u8]) -> Option<String> {
         lines_with(&MAY_BE_NOT_FINITE, block).find_map(|(line, _)| {
-            let twin = self.twin.get_or_init(|| self.metric.regex_with_nan());
+            let nan_regex = self.nan_regex.get_or_init(|| self.metric.regex_with_nan());
             let mut found =
-                [&self.regex].into_iter().chain(twin).flat_map(|it| it.captures_iter(line));
+                [&self.regex].into_iter().chain(nan_regex).flat_map(|it| it.captures_iter(line));
             found.find_map(|found| Some(value_of(&found)).filter(|value| self.is_not_finite(value)))
         })
     }
@@ -130,8 +131,8 @@ impl<'a> Reader<'a> {
     fn add(&mut self, value: String) {
         let value = within_limit(value);
         self.matches += 1;
-        if self.metric.is_from_each_rank && self.objection.is_none() {
-            self.objection = self.object_to(&value, self.metric.expect.as_ref());
+        if self.metric.is_from_each_rank && self.failure.is_none() {
+            self.failure = self.check_value(&value, self.metric.expect.as_ref());
         }
         match self.metric.take {
             Take::Last => self.kept = vec![value],
@@ -149,25 +150,24 @@ impl<'a> Reader<'a> {
                     (None, Some(_)) => self.note_unordered(&value),
                     _ => {
                         let earlier = std::mem::replace(&mut self.kept, vec![value]).pop();
-                        earlier
-                            .filter(|_| best.is_none())
-                            .iter()
-                            .for_each(|it| self.note_unordered(it));
+                        if let Some(earlier) = earlier.filter(|_| best.is_none()) {
+                            self.note_unordered(&earlier);
+                        }
                     }
                 }
             }
         }
     }
 
-    /// Text among the values leaves the least and the greatest unknown. NaN is judged apart.
+    /// A value that is no number leaves the least and the greatest unknown. NaN has its own message.
     fn note_unordered(&mut self, text: &str) {
         if !is_not_finite(text) {
-            self.objection.get_or_insert(not_a_number(self.name, text));
+            self.failure.get_or_insert(not_a_number(self.name, text));
         }
     }
 
-    /// The first rule for every match that the text so far breaks. More text cannot mend that.
-    pub fn lasting_objection(&self) -> Option<String> {
+    /// Returns the first failure that more text cannot mend, which is that of a rule for every match.
+    pub fn lasting_failure(&self) -> Option<String> {
         let (name, metric) = (self.name, self.metric);
         let forbidden = (metric.count == Some(Count::Exactly(0)) && self.matches > 0)
             .then(|| format!("{name} appears {}, expected 0", count(self.matches, "time")));
@@ -175,24 +175,24 @@ impl<'a> Reader<'a> {
         let mut values =
             self.kept.iter().filter(|_| metric.take == Take::All && !metric.counts_matches());
         forbidden
-            .or_else(|| values.find_map(|text| self.object_to(text, expected)))
-            .or(self.not_finite_objection())
+            .or_else(|| values.find_map(|text| self.check_value(text, expected)))
+            .or(self.not_finite_failure())
     }
 
-    fn not_finite_objection(&self) -> Option<String> {
+    fn not_finite_failure(&self) -> Option<String> {
         let (name, shown) = (self.name, shortened(self.not_finite.as_ref()?, Scalar::BRIEF));
         Some(format!(
             "{name} is {shown} in one match, which is not a finite number; `finite = false` in the metric allows that"
         ))
     }
 
-    /// The value, if there is one, and why the run must fail, if it must. `place` is what was read.
-    pub fn finish(self, place: &str) -> (Option<Scalar>, Option<String>) {
+    /// Returns the value, if any, and the reason to fail the run, if any. `source` names what was read.
+    pub fn finish(self, source: &str) -> (Option<Scalar>, Option<String>) {
         let Self { name, metric, matches, .. } = self;
         if metric.counts_matches() && (matches > 0 || metric.has_expectation()) {
             let text = matches.to_string();
-            let objection = self.object_to(&text, metric.expect.as_ref());
-            return (Some(read_value(&text)), objection.or(self.not_finite_objection()));
+            let failure = self.check_value(&text, metric.expect.as_ref());
+            return (Some(read_value(&text)), failure.or(self.not_finite_failure()));
         }
         let mut values: Vec<Scalar> = self.kept.iter().map(|text| read_value(text)).collect();
         let value = match metric.take {
@@ -204,27 +204,27 @@ impl<'a> Reader<'a> {
             (_, Some(Scalar::List(expected))) => Some(expected.len() as u64),
             _ => None,
         };
-        let objection = if matches == 0 && wanted != Some(0) {
+        let failure = if matches == 0 && wanted != Some(0) {
             let absence =
-                format!("{name} never appears: nothing in {place} matches `{}`", metric.pattern);
-            self.not_finite_objection().or(Some(absence))
+                format!("{name} never appears: nothing in {source} matches `{}`", metric.pattern);
+            self.not_finite_failure().or(Some(absence))
         } else if let Some(wanted) = wanted.filter(|wanted| *wanted != matches) {
             Some(format!("{name} appears {}, expected {wanted}", count(matches, "time")))
         } else if metric.take == Take::All && matches > self.kept.len() as u64 {
+            let kept = self.kept.len();
             Some(format!(
-                "{name} has {matches} values, more than the {} that `take = \"all\"` keeps",
-                self.kept.len()
+                "{name} has {matches} values, more than the {kept} that `take = \"all\"` keeps"
             ))
         } else {
             self.kept.iter().enumerate().find_map(|(index, text)| match &metric.expect {
-                Some(Scalar::List(expected)) => self.object_to(text, expected.get(index)),
-                expected => self.object_to(text, expected.as_ref()),
+                Some(Scalar::List(expected)) => self.check_value(text, expected.get(index)),
+                expected => self.check_value(text, expected.as_ref()),
             })
         };
-        (value, objection.or(self.not_finite_objection()).or(self.objection))
+        (value, failure.or(self.not_finite_failure()).or(self.failure))
     }
 
-    fn object_to(&self, text: &str, expected: Option<&Scalar>) -> Option<String> {
+    fn check_value(&self, text: &str, expected: Option<&Scalar>) -> Option<String> {
         let (name, metric, value) = (self.name, self.metric, read_value(text));
         let shown = || shortened(text, Scalar::BRIEF);
         if self.is_not_finite(text) {
@@ -278,10 +278,10 @@ mod tests {
 
     fn read(metric: &str, text: &str) -> (String, Option<String>) {
         let metric: Metric = toml::from_str(metric).unwrap();
-        let mut reader = Reader::new("e", &metric).unwrap();
+        let mut reader = MetricReader::new("e", &metric).unwrap();
         reader.read(text.as_bytes());
-        let (value, objection) = reader.finish("the output");
-        (serde_json::to_string(&value).unwrap(), objection)
+        let (value, failure) = reader.finish("the output");
+        (serde_json::to_string(&value).unwrap(), failure)
     }
 
     #[test]

@@ -13,7 +13,7 @@ mod metrics;
 mod model;
 mod number;
 mod output;
-mod profile;
+mod profiler_summary;
 mod project;
 mod provenance;
 mod reading;

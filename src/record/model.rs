@@ -1,4 +1,4 @@
-//! `run.json`.
+//! The contents of `run.json`: what a run was asked to do, and how it ended.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,10 +13,9 @@ use crate::host::ProcessId;
 use crate::place::Survey;
 use crate::profiler::ProfilerUsed;
 use crate::recipe::{Metric, Point, Scalar, ScalingKind, StopSignal};
-use crate::shape::JobHost;
-use crate::shape::{Cost, Memory, Request, TimeLimit};
+use crate::shape::{Cost, JobHost, Memory, Request, TimeLimit};
 
-/// Keys may be added, each with a default, so that older records stay readable.
+/// All that is stored of one run. A new key needs a default, so that older records stay readable.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub id: String,
@@ -31,12 +30,12 @@ pub struct Record {
     pub outcome: Outcome,
     pub project: String,
     pub site: String,
-    /// Made on the site's own machine, and not under a profile that was forced onto another.
+    /// The run was made on the site's own machine, and not under a profile forced onto another.
     #[serde(default)]
     pub site_recognised: bool,
     pub created: Timestamp,
     pub sortie_version: String,
-    /// Shared by the runs that one call made of this job.
+    /// An id that the runs share which one call made of this job.
     pub batch: String,
     pub batch_size: usize,
     pub scheduler: JobHost,
@@ -54,7 +53,7 @@ pub struct Record {
     pub request: Request,
     pub toolchain: String,
     pub modules: Arc<Vec<String>>,
-    /// Only those that the recipe and the site name: the whole environment holds secrets.
+    /// Only the variables that the recipe and the site name, since the whole environment holds secrets.
     pub variables: IndexMap<String, String>,
     #[serde(default)]
     pub vars: IndexMap<String, Scalar>,
@@ -62,12 +61,12 @@ pub struct Record {
     /// The program's shared libraries, by name, as they resolved at submission.
     pub libraries: Arc<IndexMap<String, Option<PathBuf>>>,
     pub source: Provenance,
-    /// Of the recipe as `job.recipe` has it.
+    /// The digest of the recipe as `job.recipe` has it.
     #[serde(default)]
     pub recipe_digest: Option<String>,
     #[serde(default)]
     pub inputs: Vec<InputUsed>,
-    /// What the job checks as it starts, since it has no copy of its own.
+    /// The files that the job checks for changes as it starts.
     #[serde(default)]
     pub watched: Vec<Watched>,
     /// A digest of each variable that its command or `env` takes from the caller's shell.
@@ -76,7 +75,7 @@ pub struct Record {
     /// Where the run was made, which tells it from a copy of its folder.
     #[serde(default)]
     pub folder: Option<PathBuf>,
-    /// The checkout that it was made from, whatever that is called now.
+    /// The id of the checkout that the run was made from, which survives a move.
     #[serde(default)]
     pub checkout: Option<String>,
     /// The builds and the frozen copies that the job needs, which `clean` must spare.
@@ -110,24 +109,27 @@ pub struct Record {
     pub container: Option<ImageUsed>,
 }
 
+/// The container image that a run used.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ImageUsed {
     pub path: PathBuf,
-    /// A sandbox folder has none.
+    /// The digest of the image. A sandbox folder has none.
     pub sha256: Option<String>,
     /// The host's library that took the place of the image's MPI.
     pub host_mpi: Option<PathBuf>,
 }
 
+/// One input of a run, and where it came from.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct InputUsed {
     /// Its path in the run's folder.
     pub name: PathBuf,
     pub from: PathBuf,
-    /// The SHA-256 of a file, or one over a folder. What an earlier job is to write has none.
+    /// The SHA-256 of a file, or one over a folder. An input that an earlier job is to write has none.
     pub digest: Option<String>,
 }
 
+/// A file or folder that must not change between the submission of a run and its start.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Watched {
     pub kind: WatchKind,
@@ -139,11 +141,12 @@ pub struct Watched {
 }
 
 keywords! {
+    /// What a watched file is to the run.
     pub enum WatchKind as "kind of file" {
         Data = "data",
         /// Data that an earlier job is to write.
         Awaited = "awaited",
-        /// Outside the store.
+        /// A program outside the store.
         Program = "program",
         Library = "library",
         /// A program in the store.
@@ -153,31 +156,33 @@ keywords! {
     }
 }
 
-/// How a run goes on after a time limit or a preemption.
+/// How a run continues after a time limit or a preemption.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Continuation {
-    /// A pattern, from the run's folder.
+    /// A pattern for the checkpoint files, from the run's folder.
     pub checkpoint: Option<String>,
     pub signal: Option<StopSignal>,
     pub attempts: u32,
 }
 
+/// One package that a run used, as it was built.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PackageUsed {
     pub name: String,
     pub prefix: PathBuf,
     pub options: IndexMap<String, Scalar>,
-    /// For a package that is built from a folder which the record's own `source` does not cover.
+    /// The source of a package that is built from a folder which the record's own `source` does not
+    /// cover.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<Provenance>,
 }
 
-/// The part that changes after submission. It is always derived afresh, never updated.
+/// The part of a record that changes after submission. It is always derived afresh, never updated.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
     pub state: RunState,
     pub reason: Option<String>,
-    /// Counted from 1, also before the first has started.
+    /// The number of the last attempt. It is 1 also before the first has started.
     pub attempt: u32,
     /// Whether the last attempt found a checkpoint, and so ran `restart` if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -188,10 +193,10 @@ pub struct Outcome {
     pub alone: Option<Verdict>,
     pub host: Option<String>,
     pub seconds: Option<u64>,
-    /// Of those, the seconds of the last attempt's command.
+    /// The part of `seconds` that the last attempt's command took.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub command_seconds: Option<u64>,
-    /// Of the task that used most.
+    /// The memory of the task that used most.
     pub peak_memory: Option<Memory>,
     pub cost: Option<Cost>,
     /// Where the ranks were just before the command started. It has no part in the verdict.
@@ -209,6 +214,7 @@ pub struct Outcome {
     pub resumes: usize,
 }
 
+/// The state of a run, with the reason for it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
     pub state: RunState,
@@ -216,6 +222,7 @@ pub struct Verdict {
 }
 
 keywords! {
+    /// How far a run has come, or how it ended.
     #[derive(Default)]
     pub enum RunState as "state" {
         #[default]
@@ -267,7 +274,7 @@ impl Record {
         checked.count()
     }
 
-    /// A pass that rests on no value is not green.
+    /// The colour of the state. A pass for which no value was checked is not green.
     pub fn style(&self) -> anstyle::Style {
         match self.outcome.state {
             RunState::Passed if self.checked() == 0 => crate::diagnostic::console::STRONG,
@@ -317,14 +324,11 @@ impl Record {
     pub fn metric_labels(&self) -> impl Iterator<Item = String> {
         self.outcome.metrics.iter().map(|(name, value)| {
             let unit = self.expectations.get(name).and_then(|metric| metric.unit.as_deref());
-            // Such as "not supported".
+            // A phrase such as "not supported" takes no unit.
             let is_phrase = matches!(value, Scalar::Text(text) if text.contains(' '));
-            let unit = unit.filter(|_| !is_phrase);
-            format!(
-                "{name} = {}{}",
-                value.brief(),
-                unit.map(|unit| format!(" {unit}")).unwrap_or_default()
-            )
+
+            let unit = unit.filter(|_| !is_phrase).map(|unit| format!(" {unit}"));
+            format!("{name} = {}{}", value.brief(), unit.unwrap_or_default())
         })
     }
 }

@@ -6,7 +6,7 @@ use regex::Regex;
 
 use crate::recipe::Scalar;
 
-/// A word that is NaN or an infinity: with a sign, Julia's or C's suffix, a unit of time, or as a
+/// Matches a word that is NaN or an infinity: with a sign, Julia's or C's suffix, a unit of time, or as a
 /// part of a complex number.
 static NOT_FINITE: LazyLock<Regex> = LazyLock::new(|| {
     let special =
@@ -18,7 +18,7 @@ static NOT_FINITE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"(?i)^[+\-−±]*(?:{forms}){unit}[.!]*$")).expect("this pattern is valid")
 });
 
-/// Is in each text that `is_not_finite`, and in little else.
+/// A fast first filter. It matches every text that `is_not_finite` accepts, and little else.
 pub(super) static MAY_BE_NOT_FINITE: LazyLock<regex::bytes::Regex> = LazyLock::new(|| {
     let signs =
         r"(?i-u)nan|inf(?:[^o]|$)|\xE2\x88\x9E|1\.#|\*\*\*|[edq+]\+?0*[3-9]\d\d|[edq]\+?\d{4}";
@@ -56,7 +56,7 @@ fn is_overflow(word: &str) -> bool {
     is_number && word.len() < 32 && read_number(word).is_some_and(f64::is_infinite)
 }
 
-/// A number if it reads as a finite one, else text.
+/// Reads `text` as a number if it is a finite one, and else keeps it as text.
 pub(super) fn read_value(text: &str) -> Scalar {
     // An integer too long to hold exactly, such as a checksum, must not be rounded.
     if text.trim_start_matches(['+', '-']).bytes().all(|byte| byte.is_ascii_digit()) {
@@ -69,7 +69,7 @@ pub(super) fn read_finite(text: &str) -> Option<f64> {
     read_number(text).filter(|number| number.is_finite())
 }
 
-/// Also Fortran's `1.0D+03` and its `0.1234-105`.
+/// Reads a number, also in Fortran's forms `1.0D+03` and `0.1234-105`.
 fn read_number(text: &str) -> Option<f64> {
     text.parse().ok().or_else(|| {
         let text = text.to_ascii_lowercase();

@@ -1,4 +1,4 @@
-//! One pass over a job's output, for its metrics and for Slurm's word that it was interrupted.
+//! One pass over a job's output, for its metrics and for the messages that say it was interrupted.
 
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
@@ -38,12 +38,13 @@ pub(super) fn scan(
 #[derive(Debug, Default)]
 pub(super) struct Interruptions {
     pub job: Option<Ending>,
-    /// The command's step got a signal. So does one whose other rank has died.
+    /// The command's step got a signal, which also happens when one of its ranks dies.
     pub step_signalled: bool,
     /// A node could not start the command's tasks, after which srun can still exit with 0.
     pub launch_failed: bool,
-    /// Where Slurm says that the step got a signal, and where srun says that a rank has died of one.
+    /// The offset of Slurm's message that the step got a signal.
     signal_at: Option<u64>,
+    /// The offset of srun's first message that a rank has died.
     death_at: Option<u64>,
     /// A rank ended the step, or something other than KILL or TERM ended a rank.
     rank_failed: bool,
@@ -54,7 +55,7 @@ pub(super) struct Interruptions {
     pub out_of_memory: Option<String>,
 }
 
-/// What srun says of ranks that have ended: `srun: error: n1: tasks 0-1: Killed`.
+/// Matches srun's message about ranks that have ended: `srun: error: n1: tasks 0-1: Killed`.
 static DEATH: LazyLock<Regex> = LazyLock::new(|| {
     let pattern =
         r"srun: error: \S+: tasks? ([0-9,-]+): (?:Exited with exit code (\d+)|(\w+(?: \w+)*))";
@@ -101,11 +102,9 @@ impl Interruptions {
         }
         self.abort = self.abort.or_else(|| Abort::in_text(block));
         if self.out_of_memory.is_none() && memmem::find(block, b"kill event").is_some() {
-            let steps = OUT_OF_MEMORY
-                .captures_iter(block)
-                .map(|it| String::from_utf8_lossy(&it[1]).into_owned());
-            self.out_of_memory =
-                { steps }.find(|step| step.starts_with(&format!("{}.", attempt.job)));
+            let found = OUT_OF_MEMORY.captures_iter(block);
+            let mut steps = found.map(|it| String::from_utf8_lossy(&it[1]).into_owned());
+            self.out_of_memory = steps.find(|step| step.starts_with(&format!("{}.", attempt.job)));
         }
     }
 
@@ -118,11 +117,9 @@ impl Interruptions {
         for at in memmem::find_iter(block, b" CANCELLED AT ") {
             let position = offset + at as u64;
             let start = memchr::memrchr(b'\n', &block[..at]).map_or(0, |newline| newline + 1);
-            let end =
-                memchr::memchr(b'\n', &block[at..]).map_or(block.len(), |newline| at + newline);
-            let line = String::from_utf8_lossy(
-                &block[start.max(at.saturating_sub(400))..end.min(at + 200)],
-            );
+            let end = memchr::memchr(b'\n', &block[at..]).map_or(block.len(), |length| at + length);
+            let near = start.max(at.saturating_sub(400))..end.min(at + 200);
+            let line = String::from_utf8_lossy(&block[near]);
             let is_job = line.contains(&format!("*** JOB {} ON ", attempt.job));
             let is_step = line.contains(&format!("*** STEP {}.", attempt.job));
             if position < attempt.output.start || !(is_job || is_step) {

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::table::{self, Amounts};
 use super::{Run, RunState};
-use crate::diagnostic::text::{count, one_line};
+use crate::diagnostic::text::{self, count, one_line};
 use crate::diagnostic::{Error, Result};
 use crate::host::shell::quote;
 use crate::host::{glob, hostname};
@@ -17,25 +17,26 @@ use crate::profiler::{ProfilerUsed, STEPS_LOG, TableLayout};
 
 const MOST_FUNCTIONS: usize = 10;
 const MOST_PROBLEMS: usize = 3;
-/// Of a name in the terminal. Templates make some a page long.
+/// The most characters of a name in the terminal. Templates make some names a page long.
 const LONGEST_NAME: usize = 100;
 
+/// Where a profiled run spent its time, and how to see the whole profile.
 #[derive(Debug, Default, Serialize)]
-pub struct Profile {
+pub struct ProfilerSummary {
     pub tool: String,
     /// How many ranks' tables were read.
     pub ranks: usize,
-    /// The largest first.
-    pub top: Vec<Cost>,
-    pub total: Option<Cost>,
+    /// The costliest kernels or functions, the largest first.
+    pub top: Vec<FunctionCost>,
+    pub total: Option<FunctionCost>,
     pub problems: Vec<String>,
     pub copy: Option<String>,
     pub open: String,
 }
 
-/// Of one kernel or function, or of all.
+/// The cost of one kernel or function, or of all together.
 #[derive(Debug, Serialize)]
-pub struct Cost {
+pub struct FunctionCost {
     pub name: String,
     pub share: f64,
     /// The mean of the ranks, where the tool measures time.
@@ -46,13 +47,13 @@ pub struct Cost {
 }
 
 #[derive(Default, Clone, Copy)]
-struct Spread {
+struct RankTotals {
     sum: f64,
     most: f64,
     busiest_rank: u32,
 }
 
-impl Spread {
+impl RankTotals {
     fn add(&mut self, rank: u32, amount: f64) {
         self.sum += amount;
         if amount > self.most {
@@ -62,11 +63,11 @@ impl Spread {
 }
 
 impl Run {
-    /// `None` for a run with no profiler, and until it has ended.
-    pub fn profile(&self) -> Option<Profile> {
+    /// Summarises the profiler's tables. Returns `None` for a run that has no profiler or has not ended.
+    pub fn profile(&self) -> Option<ProfilerSummary> {
         let used = self.record.profiler.as_ref().filter(|_| !self.state().is_active())?;
         let folder = self.dir.join("profile");
-        let mut profile = Profile { tool: used.tool.clone(), ..Profile::default() };
+        let mut profile = ProfilerSummary { tool: used.tool.clone(), ..ProfilerSummary::default() };
         if glob::names_in(&folder).iter().all(|name| name.starts_with('.')) {
             profile.problems.push("it wrote nothing".into());
             return Some(profile);
@@ -74,7 +75,7 @@ impl Run {
         let log = self.dir.join(STEPS_LOG);
         let mut readings = used.tables.iter().filter_map(|layout| {
             let files = files_by_rank(&self.dir, layout);
-            (!files.is_empty()).then(|| Profile::read(layout, files))
+            (!files.is_empty()).then(|| ProfilerSummary::read(layout, files))
         });
         match readings.next() {
             Some(first) if first.ranks > 0 => profile = first,
@@ -93,7 +94,7 @@ impl Run {
         let copy = (self.record.scheduler.is_under_slurm()).then(|| {
             format!("scp -r {} .", quote(&format!("{}:{}", hostname(), folder.display())))
         });
-        Some(Profile { tool: used.tool.clone(), open: used.open.clone(), copy, ..profile })
+        Some(ProfilerSummary { tool: used.tool.clone(), open: used.open.clone(), copy, ..profile })
     }
 }
 
@@ -110,7 +111,7 @@ fn files_by_rank(dir: &Path, layout: &TableLayout) -> BTreeMap<u32, Vec<PathBuf>
     files
 }
 
-/// The sum of the files of `rank`, into which the tool may have gathered other ranks.
+/// Adds up the files of `rank`, by rank, since the tool may have gathered other ranks into them.
 fn read_rank(rank: u32, files: &[PathBuf], layout: &TableLayout) -> Result<BTreeMap<u32, Amounts>> {
     let mut ranks: BTreeMap<u32, Amounts> = BTreeMap::new();
     for file in files {
@@ -119,20 +120,15 @@ fn read_rank(rank: u32, files: &[PathBuf], layout: &TableLayout) -> Result<BTree
             amounts.into_iter().for_each(|(name, sum)| *sums.entry(name).or_default() += sum);
         }
     }
-    match ranks.is_empty() {
-        true => Err(Error::new(format!(
-            "{}: it has no heading with the expected columns",
-            files[0].display()
-        ))),
-        false => Ok(ranks),
-    }
+    let problem = format!("{}: it has no heading with the expected columns", files[0].display());
+    if ranks.is_empty() { Err(Error::new(problem)) } else { Ok(ranks) }
 }
 
-impl Profile {
+impl ProfilerSummary {
     fn read(layout: &TableLayout, files: BTreeMap<u32, Vec<PathBuf>>) -> Self {
         let mut profile = Self::default();
-        let mut spreads: HashMap<String, Spread> = HashMap::new();
-        let mut total = Spread::default();
+        let mut by_name: HashMap<String, RankTotals> = HashMap::new();
+        let mut total = RankTotals::default();
         let mut unread: Vec<Error> = Vec::new();
         for (rank, files) in files {
             let ranks = read_rank(rank, &files, layout).unwrap_or_else(|error| {
@@ -143,7 +139,7 @@ impl Profile {
                 profile.ranks += 1;
                 total.add(rank, amounts.values().sum());
                 for (name, amount) in amounts {
-                    spreads.entry(name).or_default().add(rank, amount);
+                    by_name.entry(name).or_default().add(rank, amount);
                 }
             }
         }
@@ -158,16 +154,16 @@ impl Profile {
             return profile;
         }
         let ranks = profile.ranks as f64;
-        let cost = |(name, spread): (String, Spread)| Cost {
+        let cost = |(name, sums): (String, RankTotals)| FunctionCost {
             name,
-            share: spread.sum / total.sum,
-            seconds: layout.amount.is_empty().then_some(spread.sum / ranks / 1e9),
-            imbalance: spread.most * ranks / spread.sum,
-            busiest_rank: spread.busiest_rank,
+            share: sums.sum / total.sum,
+            seconds: layout.amount.is_empty().then_some(sums.sum / ranks / 1e9),
+            imbalance: sums.most * ranks / sums.sum,
+            busiest_rank: sums.busiest_rank,
         };
-        let mut spreads = Vec::from_iter(spreads.into_iter().filter(|(_, it)| it.sum > 0.0));
-        spreads.sort_by(|a, b| b.1.sum.total_cmp(&a.1.sum).then_with(|| a.0.cmp(&b.0)));
-        profile.top = spreads.into_iter().take(MOST_FUNCTIONS).map(cost).collect();
+        let mut by_name = Vec::from_iter(by_name.into_iter().filter(|(_, it)| it.sum > 0.0));
+        by_name.sort_by(|a, b| b.1.sum.total_cmp(&a.1.sum).then_with(|| a.0.cmp(&b.0)));
+        profile.top = by_name.into_iter().take(MOST_FUNCTIONS).map(cost).collect();
         profile.total = Some(cost(("(all)".into(), total)));
         profile
     }
@@ -213,16 +209,13 @@ impl Profile {
     }
 }
 
-/// Kernels of one library start alike, and say which they are somewhere in their arguments.
+/// Shortens a long name, first by its namespaces: the kernels of one library all start alike, and differ
+/// only in their arguments.
 fn shortened(name: &str) -> String {
     static SCOPES: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"^void |\b\w+::").expect("a valid pattern"));
     if name.chars().count() <= LONGEST_NAME {
         return name.to_owned();
     }
-    let bare = SCOPES.replace_all(name, "");
-    match bare.char_indices().nth(LONGEST_NAME) {
-        Some((end, _)) => format!("{}...", &bare[..end]),
-        None => bare.into_owned(),
-    }
+    text::shortened(&SCOPES.replace_all(name, ""), LONGEST_NAME)
 }

@@ -9,11 +9,13 @@ use crate::diagnostic::{Error, Result, console};
 use crate::host::{Digest, Lock};
 use crate::job::names;
 
+/// The folders that hold the runs of one checkout of a project.
 pub struct Runs {
     /// Each folder in which the project has made runs, since sites may have their own.
     folders: Vec<PathBuf>,
-    /// The id of its checkout, and those of the others, which may once have stood at its path.
+    /// The id of this checkout.
     pub checkout: Option<String>,
+    /// The ids of the other checkouts, which may once have stood at the same path.
     others: Vec<String>,
 }
 
@@ -27,14 +29,14 @@ impl Runs {
         Self { folders, checkout: checkouts.id_of(root), others: checkouts.others_than(root) }
     }
 
-    /// Two checkouts of one project keep their runs apart.
+    /// The project's folder in `runs_dir`. Each checkout gets its own, named by a digest of its path.
     pub fn folder(project_root: &Path, runs_dir: &Path) -> PathBuf {
         let name = slug(&project_root.file_name().unwrap_or_default().to_string_lossy());
         let digest = Digest::default().add(project_root.as_os_str().as_encoded_bytes()).short();
         runs_dir.join(format!("{name}-{}", &digest[..8]))
     }
 
-    /// Held while runs are made in, or removed from, the project's `folder`.
+    /// Takes the lock that is held while runs are made in, or removed from, the project's `folder`.
     pub fn lock(folder: &Path) -> Result<Lock> {
         Lock::acquire(&folder.join(".lock"), "another sortie that is making runs")
     }
@@ -62,7 +64,7 @@ impl Runs {
             .map(|entry| entry.path())
     }
 
-    /// The oldest first. A record that cannot be read is named and skipped.
+    /// Opens all the runs, the oldest first. A record that cannot be read is skipped with a warning.
     pub fn all(&self) -> Vec<Run> {
         let dirs = self.folders.iter().flat_map(|folder| Self::dirs_in(folder));
         let (mut modules, mut libraries) = (Vec::new(), Vec::new());
@@ -97,7 +99,8 @@ impl Runs {
     }
 }
 
-/// The long lists are half of a record, and thousands of runs have the same ones.
+/// Replaces `list` by an equal one seen before. Such lists are half of a record, and thousands of runs
+/// have the same ones.
 fn share<T: PartialEq>(list: &mut Arc<T>, seen: &mut Vec<Arc<T>>) {
     const MOST_SEEN: usize = 64;
     match seen.iter().find(|other| *other == list) {
@@ -112,8 +115,8 @@ fn number_of(dir: &Path) -> Option<u64> {
 }
 
 impl Run {
-    /// The places in `runs` of those that `name` means: an id, a job's name (all its runs), `last`
-    /// (all that the last call made) or the scheduler's id.
+    /// The indices of the runs that `name` means: an id, a job's name (all its runs), `last` (all that
+    /// the last call made) or the scheduler's id.
     pub fn named(runs: &[Run], name: &str) -> Result<Vec<usize>> {
         let last_call = runs.last().map(|run| run.record.created);
         let meanings: [&dyn Fn(&Run) -> bool; 4] = [
@@ -125,29 +128,27 @@ impl Run {
         let found = meanings
             .iter()
             .map(|means| (0..runs.len()).filter(|at| means(&runs[*at])).collect::<Vec<_>>());
-        found.into_iter().find(|places| !places.is_empty()).ok_or_else(|| match runs {
+        found.into_iter().find(|indices| !indices.is_empty()).ok_or_else(|| match runs {
             [] => Error::new("this project has no runs yet").hint("`sortie run` makes one"),
             _ => Error::unknown("run", name, runs.iter().map(Run::id))
                 .hint("`sortie status` lists the runs"),
         })
     }
 
-    /// The places that any of `names` means, in order and each once.
+    /// The indices of the runs that any of `names` means, in order and each once.
     pub fn all_named(runs: &[Run], names: &[String]) -> Result<Vec<usize>> {
         let named = names.iter().map(|name| Self::named(runs, name));
-        let mut places = named.collect::<Result<Vec<_>>>()?.concat();
-        places.sort_unstable();
-        places.dedup();
-        Ok(places)
+        let mut indices = named.collect::<Result<Vec<_>>>()?.concat();
+        indices.sort_unstable();
+        indices.dedup();
+        Ok(indices)
     }
 
-    /// As `is_at`, and also true where that cannot be seen.
+    /// As `is_at`, but also true if `path` cannot be examined.
     pub fn may_be_at(path: &Path) -> bool {
         use std::io::ErrorKind::{NotADirectory, NotFound};
-        !path
-            .join(names::RECORD)
-            .metadata()
-            .is_err_and(|it| matches!(it.kind(), NotFound | NotADirectory))
+        let record = path.join(names::RECORD).metadata();
+        !record.is_err_and(|it| matches!(it.kind(), NotFound | NotADirectory))
     }
 
     /// Whether `path` is a run's folder, perhaps copied from another machine.

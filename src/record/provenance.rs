@@ -1,31 +1,33 @@
-//! Which code a run ran: the commit, and the changes that were not committed.
+//! Asks git which code a run ran.
 
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use crate::diagnostic::OkOrLog;
 use crate::host::git::Git;
 use crate::host::{Digest, Environment, Readers, secrets};
 
 /// A larger difference is data rather than code; its files are still named.
 const LARGEST_DIFF: usize = 1 << 20;
 const MOST_NAMES: usize = 100;
-/// In place of the names, so that the checkout does not pass for a clean one.
+/// These two stand in for the names of changed files, so that the checkout does not pass for a clean one.
 const UNKNOWN: &str = "(unknown, as `git diff` failed)";
 const UNSTEADY: &str = "(files that were being edited)";
 
+/// The version of a source folder: its commit, and the changes that were not committed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Provenance {
-    /// `None` outside a git repository.
+    /// The commit, or `None` outside a git repository.
     pub commit: Option<String>,
     /// The files that differ from the commit, the untracked ones last.
     pub changed: Vec<String>,
     /// The files that the run got and that git neither tracks nor ignores.
     #[serde(default)]
     pub untracked: Vec<String>,
-    /// Tells one set of uncommitted changes from another.
+    /// A digest that tells one set of uncommitted changes from another.
     pub diff_digest: Option<String>,
-    /// Of the frozen source, where the run has one.
+    /// The digest of the frozen source, where the run has one.
     #[serde(default)]
     pub digest: Option<String>,
 }
@@ -42,7 +44,7 @@ pub struct GitState {
 }
 
 impl GitState {
-    /// Covers only `root`, which may be one folder of a larger repository.
+    /// Asks git about `root` only, which may be one folder of a larger repository.
     pub fn of(root: &Path, environment: &Environment) -> Self {
         Git::around(root, environment).and_then(|git| Self::ask(git, root)).unwrap_or_default()
     }
@@ -50,7 +52,8 @@ impl GitState {
     fn ask(mut git: Git, root: &Path) -> Option<Self> {
         let commit = git.ask(&["rev-parse", "HEAD"])?.trim().to_owned();
         let tracked = git.names(&["ls-files", "-z", "-v"]);
-        // The commit of a repository around the project, such as a home's, says nothing of it.
+        // A repository that tracks nothing in the project, such as a home folder's, says nothing about
+        // it.
         if tracked.as_ref().is_some_and(Vec::is_empty) && !root.join(".git").exists() {
             return None;
         }
@@ -82,7 +85,7 @@ impl GitState {
             == (&earlier.commit, &earlier.changed, &earlier.diff)
     }
 
-    /// For a folder that kept changing, so that no difference describes its copy.
+    /// Drops the diff of a folder that kept changing as it was copied, since no diff describes the copy.
     pub fn into_unsteady(mut self) -> Self {
         self.changed.insert(0, UNSTEADY.into());
         Self { diff: None, ..self }
@@ -94,7 +97,7 @@ impl GitState {
         Some(secrets::mask_addresses(diff).into_owned())
     }
 
-    /// `version_of` tells the contents of each untracked path that the run got, and `None` for others.
+    /// `version_of` returns a digest of each untracked path that the run got, and `None` for other paths.
     pub fn provenance(&self, version_of: impl Fn(&str) -> Option<String>) -> Provenance {
         let untracked = self.untracked.iter().map(|name| name.trim_end_matches('/'));
         let untracked: Vec<_> =
@@ -124,10 +127,10 @@ fn reveal_hidden_edits(git: &mut Git, root: &Path, tagged: &[String]) -> Option<
     let marked: Vec<&str> =
         marked.map(|(_, name)| name).filter(|name| root.join(name).exists()).collect();
     marked.first()?;
-    let scratch = tempfile::tempdir().ok()?;
+    let scratch = tempfile::tempdir().ok_or_log()?;
     let index = scratch.path().join("index");
-    std::fs::copy(root.join(git.ask(&["rev-parse", "--git-path", "index"])?.trim_end()), &index)
-        .ok()?;
+    let original = git.ask(&["rev-parse", "--git-path", "index"])?;
+    fs_err::copy(root.join(original.trim_end()), &index).ok_or_log()?;
     git.use_index(&index);
     for option in ["--no-assume-unchanged", "--no-skip-worktree"] {
         for names in marked.chunks(500) {

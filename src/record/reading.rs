@@ -6,18 +6,20 @@ use std::path::Path;
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::metrics::Reader;
+use super::metrics::MetricReader;
 use super::output::{Interruptions, scan};
 use super::{Attempt, Events, FilePart, Run, fingerprint};
+use crate::diagnostic::OkOrLog;
 use crate::job::names;
 use crate::recipe::{Metric, Scalar};
 
+/// All that was read from a run's output and from its metrics' files.
 #[derive(Default)]
 pub(super) struct Reading {
     pub values: IndexMap<String, Scalar>,
-    /// The reasons to fail.
+    /// The reasons for which the metrics fail the run.
     pub objections: Vec<String>,
-    /// Why this machine does not see what the job left, if it does not.
+    /// Says which of the job's files this machine sees only in part, or not at all.
     pub gap: Option<String>,
     pub interruptions: Interruptions,
     pub has_matched: bool,
@@ -25,13 +27,13 @@ pub(super) struct Reading {
 
 /// The attempts whose output is read: the last, or also the one before it.
 #[derive(Clone, Copy)]
-struct Span<'a> {
+struct AttemptRange<'a> {
     first: &'a Attempt,
     last: &'a Attempt,
     events: &'a Events,
 }
 
-/// `None` for a metric of the job's output.
+/// The pattern of the files that `metric` reads, or `None` if it reads the job's output.
 fn file_of(metric: &Metric) -> Option<&str> {
     metric.file.as_deref().filter(|file| file.trim_start_matches("./") != names::OUTPUT)
 }
@@ -39,27 +41,28 @@ fn file_of(metric: &Metric) -> Option<&str> {
 impl Run {
     pub(super) fn read_metrics(&self, events: &Events) -> Reading {
         let Some(last) = events.attempts.last() else { return Reading::default() };
-        let mut reading = self.read_span(Span { first: last, last, events });
-        // A program that finishes although it got the recipe's `signal` leaves the next attempt nothing to do.
+        let mut reading = self.read_attempts(AttemptRange { first: last, last, events });
+        // A program that finishes although it got the recipe's `signal` leaves the next attempt nothing
+        // to do, so the attempt before is read too.
         let previous = events.all_attempts().rev().nth(1).filter(|it| it.succeeded_after_warning());
         let expects = self.record.expectations.values().any(Metric::has_expectation);
         if let Some(first) = previous.filter(|it| expects && !reading.has_matched && is_sound(it)) {
-            let both = self.read_span(Span { first, last, events });
+            let both = self.read_attempts(AttemptRange { first, last, events });
             reading.interruptions.abort = both.interruptions.abort;
             reading = Reading { interruptions: reading.interruptions, ..both };
         }
         if reading.objections.is_empty() {
-            let objection = self.objection_to_going_on(events);
-            reading
-                .objections
-                .extend(objection.map(|why| format!("in an attempt that it went on from, {why}")));
+            let failure = self.inherited_failure(events);
+            let explain = |why| format!("in an attempt that it went on from, {why}");
+            reading.objections.extend(failure.map(explain));
         }
         reading
     }
 
-    /// An attempt that goes on from a checkpoint inherits the state of those before it, and so their
-    /// breach of a rule for every match. What one printed as it crashed or was stopped does not count.
-    fn objection_to_going_on(&self, events: &Events) -> Option<String> {
+    /// An attempt that continues from a checkpoint inherits the state of those before it, so it fails if
+    /// one of them broke a rule that holds for every match. What one printed as it crashed or was stopped
+    /// does not count.
+    fn inherited_failure(&self, events: &Events) -> Option<String> {
         let all: Vec<&Attempt> =
             events.all_attempts().filter(|it| it.command_time.start > 0).collect();
         let (last, earlier) = all.split_last().filter(|(last, _)| last.went_on())?;
@@ -81,25 +84,25 @@ impl Run {
                 }
             }
         }
-        readers.iter().find_map(|(.., reader)| reader.lasting_objection())
+        readers.iter().find_map(|(.., reader)| reader.lasting_failure())
     }
 
-    fn readers(&self, objections: &mut Vec<String>) -> Vec<(&String, &Metric, Reader<'_>)> {
-        let reader = |(name, metric)| {
-            let reader = Reader::new(name as &String, metric);
-            let failed = |error: crate::diagnostic::Error| {
-                objections.push(format!("{name}: {}", error.message()))
-            };
-            Some((name, metric, reader.map_err(failed).ok()?))
-        };
-        self.record.expectations.iter().filter_map(reader).collect()
+    fn readers(&self, objections: &mut Vec<String>) -> Vec<(&String, &Metric, MetricReader<'_>)> {
+        let mut readers = Vec::new();
+        for (name, metric) in &self.record.expectations {
+            match MetricReader::new(name, metric) {
+                Ok(reader) => readers.push((name, metric, reader)),
+                Err(error) => objections.push(format!("{name}: {}", error.message())),
+            }
+        }
+        readers
     }
 
-    fn read_span(&self, span: Span) -> Reading {
+    fn read_attempts(&self, range: AttemptRange) -> Reading {
         let mut reading = Reading::default();
         let mut readers = self.readers(&mut reading.objections);
-        let read = scan(&self.output(), span.first.output.start..u64::MAX, |block, offset| {
-            reading.interruptions.read(block, offset, span.last);
+        let read = scan(&self.output(), range.first.output.start..u64::MAX, |block, offset| {
+            reading.interruptions.read(block, offset, range.last);
             let of_output = readers.iter_mut().filter(|(_, metric, _)| file_of(metric).is_none());
             of_output.for_each(|(.., reader)| reader.read(block));
         });
@@ -108,35 +111,36 @@ impl Run {
         let length =
             File::open(self.output()).and_then(|file| file.metadata()).map_or(0, |it| it.len());
         reading.gap =
-            (length < span.last.output.end).then(|| "part of its output is missing".into());
+            (length < range.last.output.end).then(|| "part of its output is missing".into());
         let mut seen = IndexSet::new();
         for (name, metric, mut reader) in readers {
             let place = match file_of(metric) {
                 Some(pattern) => {
-                    self.read_files(pattern, span, &mut reader, &mut seen, &mut reading.gap)
+                    self.read_files(pattern, range, &mut reader, &mut seen, &mut reading.gap)
                 }
                 None => Ok("the output".into()),
             };
             reading.has_matched |= reader.has_matched();
-            let (value, objection) = match place {
+            let (value, failure) = match place {
                 Ok(place) => reader.finish(&place),
                 Err(why) => (None, Some(format!("{name} cannot be read: {why}"))),
             };
             reading.values.extend(value.map(|value| (name.clone(), value)));
-            reading.objections.extend(objection);
+            reading.objections.extend(failure);
         }
-        if span.last.files.as_ref().is_some_and(|parts| seen.len() < parts.len()) {
+        if range.last.files.as_ref().is_some_and(|parts| seen.len() < parts.len()) {
             reading.gap.get_or_insert("a file that it wrote is missing".into());
         }
         reading
     }
 
-    /// Returns what to call the text that `reader` was given. `seen` gains the files that the job noted.
+    /// Gives `reader` the files of `pattern`, and returns how a message names that text. `seen` gains
+    /// those of the files that the attempt's events list.
     fn read_files(
         &self,
         pattern: &str,
-        span: Span,
-        reader: &mut Reader,
+        range: AttemptRange,
+        reader: &mut MetricReader,
         seen: &mut IndexSet<std::path::PathBuf>,
         gap: &mut Option<String>,
     ) -> Result<String, String> {
@@ -144,9 +148,9 @@ impl Run {
         let names = self.files_named(pattern);
         for name in &names {
             let path = self.dir.join(name);
-            let noted = span.last.files.as_ref().and_then(|parts| parts.get(name));
+            let noted = range.last.files.as_ref().and_then(|parts| parts.get(name));
             seen.extend(noted.map(|_| name.clone()));
-            let bytes = self.own_bytes(name, span);
+            let bytes = self.own_bytes(name, range);
             if let Some(FilePart { end: Some((length, then)), .. }) = noted
                 && File::open(&path).and_then(|file| fingerprint(&file, *length)).ok().as_ref()
                     != Some(then)
@@ -162,7 +166,7 @@ impl Run {
         }
         match (names.is_empty(), has_new_file, has_old_text) {
             (true, ..) => Err(format!("no file matches `{pattern}`")),
-            (_, false, _) if span.events.started() > 1 => Err(format!(
+            (_, false, _) if range.events.started() > 1 => Err(format!(
                 "`{pattern}` is from an earlier attempt or an input, and this attempt did not write it"
             )),
             (_, false, _) => Err(format!("`{pattern}` is an input that the job did not write")),
@@ -171,8 +175,12 @@ impl Run {
         }
     }
 
-    /// The bytes of the file `name` that the attempts of `span` wrote.
-    fn own_bytes(&self, name: &Path, Span { first, last, events }: Span) -> Range<u64> {
+    /// The bytes of the file `name` that the attempts of `range` wrote.
+    fn own_bytes(
+        &self,
+        name: &Path,
+        AttemptRange { first, last, events }: AttemptRange,
+    ) -> Range<u64> {
         let part = |attempt: &Attempt| attempt.files.as_ref()?.get(name).cloned();
         let FilePart { start, end } = part(last).unwrap_or_default();
         let start = match &last.files {
@@ -186,16 +194,17 @@ impl Run {
     }
 }
 
-/// Gives `reader` the whole lines among `bytes` of a file, up to Slurm's word that it stops the job.
-fn read_undisturbed(file: &Path, bytes: Range<u64>, reader: &mut Reader) {
+/// Gives `reader` the whole lines among `bytes` of a file, up to Slurm's message that it stops the job.
+fn read_undisturbed(file: &Path, bytes: Range<u64>, reader: &mut MetricReader) {
     let mut is_stopped = false;
-    // A file that cannot be read has failed the last attempt already.
-    let _ = scan(file, bytes, |block, _| {
+    let scanned = scan(file, bytes, |block, _| {
         let stop = memchr::memmem::find(block, b" CANCELLED AT ");
         let end = memchr::memrchr(b'\n', &block[..stop.unwrap_or(block.len())]);
         end.filter(|_| !is_stopped).into_iter().for_each(|end| reader.read(&block[..=end]));
         is_stopped |= stop.is_some();
     });
+    // A file that cannot be read has failed the last attempt already.
+    scanned.ok_or_log();
 }
 
 fn is_sound(attempt: &Attempt) -> bool {

@@ -1,4 +1,4 @@
-//! One run: a folder and the record in it.
+//! Opens, updates and summarises one run.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use super::profile::Profile;
+use super::profiler_summary::ProfilerSummary;
 use super::{Outcome, Record, RunState, WatchKind};
-use crate::diagnostic::Result;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::files;
 use crate::host::shell::quote_path;
 use crate::job::names;
@@ -16,6 +16,7 @@ use crate::place::Survey;
 use crate::recipe::{Point, Scalar};
 use crate::shape::{Cost, Memory};
 
+/// One run: its folder, and the record in it.
 #[derive(Debug, Clone)]
 pub struct Run {
     pub dir: PathBuf,
@@ -40,7 +41,7 @@ impl Run {
     /// Whether its folder is the one that its script, its pack and its chain name.
     pub fn is_where_it_was_made(&self) -> bool {
         let in_script = || {
-            let script = files::read_text(&self.dir.join(names::SCRIPT), 64 << 20).ok()?;
+            let script = files::read_text(&self.dir.join(names::SCRIPT), 64 << 20).ok_or_log()?;
             let quoted = script.lines().find_map(|line| line.strip_prefix("sortie_dir="))?;
             // A name with a control character is quoted in a way that only bash reads.
             let own = (quoted == quote_path(&self.dir)).then(|| self.dir.clone());
@@ -65,7 +66,7 @@ impl Run {
         self.record.outcome.state
     }
 
-    /// Its own job is over. Its state may still wait for its siblings.
+    /// Whether the run's own job is over. Its state may still wait for its siblings.
     pub fn has_ended(&self) -> bool {
         self.record.outcome.alone.is_some()
     }
@@ -79,12 +80,12 @@ impl Run {
         self.dir.join(names::OUTPUT)
     }
 
-    /// `None` until the probe has reported, and when it failed.
+    /// Reads where the ranks were. Returns `None` until the probe has reported, and when it failed.
     pub(super) fn placement(&self) -> Option<Survey> {
-        Survey::read(BufReader::new(File::open(self.dir.join(names::PLACEMENT)).ok()?)).ok()
+        Survey::read(BufReader::new(File::open(self.dir.join(names::PLACEMENT)).ok()?)).ok_or_log()
     }
 
-    /// What `sbatch` printed, or the processes of a run without a scheduler.
+    /// The file that holds what `sbatch` printed, or the processes of a run without a scheduler.
     pub fn submission_file(&self) -> PathBuf {
         self.record.pack.as_ref().unwrap_or(&self.dir).join(names::SUBMISSION)
     }
@@ -98,7 +99,7 @@ impl Run {
         std::fs::metadata(self.dir.join(names::EVENTS)).map_or(0, |metadata| metadata.len())
     }
 
-    /// Whether the scheduler or the events may have news. A job can be requeued after it has ended.
+    /// Whether the outcome may be out of date. A job can be requeued even after it has ended.
     pub fn may_have_changed(&self) -> bool {
         let outcome = &self.record.outcome;
         match outcome.alone.as_ref().map(|verdict| verdict.state) {
@@ -107,7 +108,7 @@ impl Run {
         }
     }
 
-    /// A record that cannot be saved is derived again next time, so the failure loses nothing.
+    /// Stores `outcome`. If that fails nothing is lost, since the outcome is derived again next time.
     pub fn update(&mut self, outcome: Outcome) {
         if outcome != self.record.outcome {
             self.record.outcome = outcome;
@@ -116,71 +117,49 @@ impl Run {
             let is_own = |stored: Vec<u8>| {
                 memchr::memmem::find(&stored, self.record.token.as_bytes()).is_some()
             };
-            if files::read_bytes(&file, 256 << 20).is_ok_and(is_own) {
-                let _ = files::write_json(&file, &self.record);
+            if files::read_bytes(&file, 256 << 20).ok_or_log().is_some_and(is_own) {
+                files::write_json(&file, &self.record).ok_or_log();
             }
         }
     }
 
     /// Whether this run reads from `other`, or is compared with it.
     pub fn needs(&self, other: &Self) -> bool {
+        let record = &self.record;
         let is_inside = |path: &Path| {
-            path.starts_with(&other.dir)
-                || other
-                    .dir
-                    .canonicalize()
-                    .is_ok_and(|dir| path.canonicalize().is_ok_and(|it| it.starts_with(dir)))
+            let really = |dir: PathBuf| path.canonicalize().is_ok_and(|it| it.starts_with(dir));
+            path.starts_with(&other.dir) || other.dir.canonicalize().is_ok_and(really)
         };
         let named = format!("{}/", other.dir.display());
+        let mut words = record.command.iter().chain(record.variables.values());
         self.dir == other.dir
-            || self.record.dependencies.contains(&other.dir)
-            || self
-                .record
-                .watched
-                .iter()
-                .any(|it| it.kind == WatchKind::Data && is_inside(&it.path))
-            || self
-                .record
-                .command
-                .iter()
-                .chain(self.record.variables.values())
-                .any(|it| format!("{it}/").contains(&named))
-            || self.record.pack.as_ref() == Some(&other.dir)
-            || (self.record.batch == other.record.batch && self.record.compares_with_siblings())
+            || record.dependencies.contains(&other.dir)
+            || record.watched.iter().any(|it| it.kind == WatchKind::Data && is_inside(&it.path))
+            || words.any(|it| format!("{it}/").contains(&named))
+            || record.pack.as_ref() == Some(&other.dir)
+            || (record.batch == other.record.batch && record.compares_with_siblings())
     }
 
     pub fn summary(&self) -> Summary<'_> {
         let Record { id, job, point, repeat, outcome, site, created, request, .. } = &self.record;
-        let Outcome {
-            state,
-            reason,
-            attempt,
-            scheduler_id,
-            metrics,
-            seconds,
-            peak_memory,
-            cost,
-            ..
-        } = outcome;
-        let (dir, most_cost) = (&self.dir, &request.cost);
         Summary {
             id,
             job,
             point,
             repeat,
-            state,
-            reason,
-            attempt,
-            scheduler_id,
-            dir,
-            metrics,
+            state: &outcome.state,
+            reason: &outcome.reason,
+            attempt: &outcome.attempt,
+            scheduler_id: &outcome.scheduler_id,
+            dir: &self.dir,
+            metrics: &outcome.metrics,
             checked: self.record.checked(),
             site,
             created,
-            seconds,
-            peak_memory,
-            cost,
-            most_cost,
+            seconds: &outcome.seconds,
+            peak_memory: &outcome.peak_memory,
+            cost: &outcome.cost,
+            most_cost: &request.cost,
             placement: &outcome.placement,
             profile: self.profile().map(Box::new),
         }
@@ -209,5 +188,5 @@ pub struct Summary<'a> {
     most_cost: &'a Option<Cost>,
     placement: &'a Option<Survey>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    profile: Option<Box<Profile>>,
+    profile: Option<Box<ProfilerSummary>>,
 }

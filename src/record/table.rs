@@ -14,7 +14,7 @@ use crate::profiler::TableLayout;
 const LONGEST_ROW: u64 = 4 << 20;
 const MOST_NAMES: usize = 200_000;
 
-/// By kernel or function.
+/// The time or count of each kernel or function, by its name.
 pub type Amounts = HashMap<String, f64>;
 
 struct Columns<'a> {
@@ -22,7 +22,7 @@ struct Columns<'a> {
     /// The amount, or the end of an interval.
     value: usize,
     start: Option<usize>,
-    /// Nanoseconds to the unit of `value`.
+    /// The nanoseconds in one unit of `value`.
     scale: f64,
     percent: Option<usize>,
     width: usize,
@@ -30,7 +30,7 @@ struct Columns<'a> {
 }
 
 impl<'a> Columns<'a> {
-    /// `None` if `row` is not the heading.
+    /// Finds the columns in `row`, or returns `None` if it is not the heading.
     fn of(row: &ByteRecord, layout: &'a TableLayout) -> Option<Self> {
         let find = |names: &[String]| {
             row.iter().position(|cell| {
@@ -40,16 +40,12 @@ impl<'a> Columns<'a> {
         };
         let only = layout.only.iter();
         let only = only.map(|(name, kept)| Some((find(std::slice::from_ref(name))?, kept)));
+        let values = [&layout.nanoseconds, &layout.seconds, &layout.amount, &layout.end];
+        let is_in_seconds = find(&layout.nanoseconds).is_none() && !layout.seconds.is_empty();
         Some(Self {
             name: find(&layout.name)?,
-            value: [&layout.nanoseconds, &layout.seconds, &layout.amount, &layout.end]
-                .into_iter()
-                .find_map(|names| find(names))?,
-            scale: if find(&layout.nanoseconds).is_none() && !layout.seconds.is_empty() {
-                1e9
-            } else {
-                1.0
-            },
+            value: values.into_iter().find_map(|names| find(names))?,
+            scale: if is_in_seconds { 1e9 } else { 1.0 },
             percent: if layout.percent.is_empty() { None } else { Some(find(&layout.percent)?) },
             width: row.len(),
             start: if layout.end.is_empty() { None } else { Some(find(&layout.start)?) },
@@ -62,7 +58,8 @@ impl<'a> Columns<'a> {
         self.only.iter().all(|(at, kept)| kept.iter().any(|it| cell(*at) == Some(it.as_bytes())))
     }
 
-    /// A row of a drawn box, whose name may hold bars. `None` for a rule or a title.
+    /// Mends a row of a table drawn with bars, whose name may hold bars too. Returns `None` for a rule or
+    /// a title.
     fn unboxed(&self, row: &ByteRecord) -> Option<ByteRecord> {
         let cells = Vec::from_iter(row);
         let end = self.name + cells.len().checked_sub(self.width)? + 1;
@@ -82,7 +79,7 @@ impl<'a> Columns<'a> {
         let amount = match self.start {
             Some(start) => match timestamp(self.value).zip(timestamp(start)) {
                 Some((end, start)) => end.saturating_sub(start) as f64,
-                // The means of several passes.
+                // The mean of several passes is no whole number.
                 None => (number(self.value)? - number(start)?).max(0.0),
             },
             None => number(self.value)? * self.scale,
@@ -92,8 +89,8 @@ impl<'a> Columns<'a> {
     }
 }
 
-/// The amounts in `file` by rank, which is `rank` unless a name gives another. `None` if it holds
-/// some other table. It has tabs and no quotes if its name ends in `.tsv`.
+/// Reads the amounts in `file` by rank, which is `rank` unless a name gives another. Returns `None` if
+/// the file holds some other table. A `.tsv` file has tabs and no quotes.
 pub fn read(
     file: &Path,
     rank: u32,
