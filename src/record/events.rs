@@ -7,8 +7,8 @@ use std::path::Path;
 use indexmap::IndexMap;
 
 use super::{Abort, Ending, FileParts};
-use crate::diagnostic::Result;
 use crate::diagnostic::text::one_line;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, files};
 use crate::job::names;
 use crate::slurm::JobState;
@@ -17,20 +17,21 @@ const SIZE_LIMIT: u64 = 64 << 20;
 pub const FULL_AT_END: &str =
     "the disk or quota was full as it ended, so its output may be cut short";
 
-/// All but `earlier` and `length` describe the time since the run was last resumed.
+/// What a run's events say. All but `earlier` and `length` describe the time since it was last resumed.
 #[derive(Debug, Default)]
 pub struct Events {
     pub attempts: Vec<Attempt>,
     pub cancel_requested: bool,
-    /// It is to be submitted later.
+    /// The run is to be submitted later.
     pub deferred: bool,
     ending: Option<Ending>,
-    pub earlier: Earlier,
+    pub earlier: BeforeResume,
     pub length: u64,
 }
 
+/// What happened before the run was last resumed.
 #[derive(Debug, Default)]
-pub struct Earlier {
+pub struct BeforeResume {
     pub attempts: Vec<Attempt>,
     /// The scheduler's id, or `-`, for each time that the run was resumed.
     pub jobs: Vec<String>,
@@ -44,7 +45,7 @@ pub struct Attempt {
     pub host: String,
     /// From its first event to its last, in seconds since 1970.
     pub time: Range<u64>,
-    /// The same, in bytes of the job's output.
+    /// From its first event to its last, in bytes of the job's output.
     pub output: Range<u64>,
     /// The output of the command alone.
     pub command_output: Range<u64>,
@@ -57,11 +58,10 @@ pub struct Attempt {
     /// The script ran to its last line.
     pub finished: bool,
     pub signalled: bool,
-    /// It got the recipe's `signal`.
+    /// The script got the recipe's `signal`.
     pub warned: bool,
     pub status: Option<i32>,
-    /// Slurm's state, reason and time of preemption as the script ended.
-    pub slurm: Vec<String>,
+    pub slurm: Option<JobAtExit>,
     /// A digest of the checkpoint that it started from.
     pub checkpoint: Option<String>,
     /// It ran the recipe's `restart` in place of its `command`.
@@ -78,13 +78,13 @@ pub struct Attempt {
     pub missing_input: Option<String>,
     /// What it found to be no longer as it was submitted.
     pub changed: Option<String>,
-    /// A look at the data that the jobs before it wrote, as it started.
+    /// A digest of the data that the jobs before it wrote, as it started.
     pub awaited_data: Option<String>,
     /// The digests of the inputs that the jobs before it wrote, by their names.
     pub awaited_inputs: IndexMap<String, String>,
     /// Why its output cannot be trusted.
-    pub doubt: Option<String>,
-    /// Its own part of each metric's file. `None` where no monitor has looked at them.
+    pub output_problem: Option<String>,
+    /// The part of each metric's file that it wrote, or `None` if no monitor has examined them.
     pub files: Option<FileParts>,
     /// A call of `MPI_Abort` that the output may not show.
     pub abort: Option<Abort>,
@@ -94,13 +94,34 @@ pub struct Attempt {
     pub overlapped: bool,
 }
 
-/// What sortie itself adds.
+/// What Slurm said of the job as the script ended.
+#[derive(Debug, Clone)]
+pub struct JobAtExit {
+    state: JobState,
+    hit_time_limit: bool,
+    pub was_preempted: bool,
+}
+
+impl JobAtExit {
+    /// Reads the job's state, its reason, and the time of preemption, which is a word if there was none.
+    fn parse(words: &[&str]) -> Option<Self> {
+        Some(Self {
+            state: JobState::parse(words.first()?),
+            hit_time_limit: words.get(1) == Some(&"TimeLimit"),
+            was_preempted: words
+                .get(2)
+                .is_some_and(|time| time.starts_with(|c: char| c.is_ascii_digit())),
+        })
+    }
+}
+
+/// An event that sortie itself appends, as opposed to those of the job script.
 pub enum Note<'a> {
     Cancel,
     Deferred,
-    /// With the scheduler's id for the job that has ended.
+    /// The run is resumed. This holds the scheduler's id for the job that has ended.
     Resumed(Option<&'a str>),
-    /// How it ended, for a job that sortie supervised.
+    /// How a job that sortie supervised has ended.
     Ended(&'a Ending),
     Checkpoint(&'a str),
     Unmet(&'a str),
@@ -116,8 +137,7 @@ pub enum Note<'a> {
 
 impl Note<'_> {
     pub fn append(&self, dir: &Path) -> Result<()> {
-        let text;
-        let (event, detail) = match *self {
+        let (event, detail): (_, &str) = match *self {
             Self::Cancel => ("cancel", ""),
             Self::Deferred => ("deferred", ""),
             Self::Resumed(job) => ("resumed", job.unwrap_or("-")),
@@ -126,30 +146,22 @@ impl Note<'_> {
             Self::Unmet(why) => ("unmet", why),
             Self::Last(why) => ("last", why),
             Self::Changed(what) => ("changed", what),
-            Self::AwaitedData(look) => ("data", look),
+            Self::AwaitedData(digest) => ("data", digest),
             Self::Input(digest) => ("input", digest),
             Self::Rejected => ("rejected", ""),
-            Self::Files(parts) => {
-                text = parts.to_string();
-                ("files", text.as_str())
-            }
-            Self::Aborted(abort) => {
-                text = abort.as_note();
-                ("aborted", text.as_str())
-            }
+            Self::Files(parts) => ("files", &parts.to_string()),
+            Self::Aborted(abort) => ("aborted", &abort.as_note()),
         };
         let now = jiff::Timestamp::now().as_second();
-        files::append_line(
-            &dir.join(names::EVENTS),
-            format!("{now} - 0 0 {event} {}", one_line(detail)).trim_end(),
-        )
+        let line = format!("{now} - 0 0 {event} {}", one_line(detail));
+        files::append_line(&dir.join(names::EVENTS), line.trim_end())
     }
 }
 
 impl Attempt {
     /// Whether Slurm was already ending the job as the script ended.
     pub fn was_being_ended(&self) -> bool {
-        self.slurm.first().is_some_and(|state| !JobState::parse(state).is_undisturbed())
+        self.slurm.as_ref().is_some_and(|job| !job.state.is_undisturbed())
     }
 
     /// Whether it found a checkpoint as it started.
@@ -180,22 +192,27 @@ impl Attempt {
     }
 
     pub fn ran_out_of_time(&self) -> bool {
-        self.slurm.get(1).is_some_and(|reason| reason == "TimeLimit")
+        self.slurm.as_ref().is_some_and(|job| job.hit_time_limit)
             || (self.warned && !self.was_being_ended())
     }
 }
 
 impl Events {
+    /// A file that cannot be read counts as empty. That is safe, since a run with no attempt never passes.
     pub fn read(dir: &Path) -> Self {
-        Self::parse(&files::read_bytes(&dir.join(names::EVENTS), SIZE_LIMIT).unwrap_or_default())
+        let file = dir.join(names::EVENTS);
+        match files::read_bytes(&file, SIZE_LIMIT) {
+            Err(_) if matches!(file.try_exists(), Ok(false)) => Self::default(),
+            read => Self::parse(&read.ok_or_log().unwrap_or_default()),
+        }
     }
 
-    /// How the supervisor saw it end, unless the Slurm job around it was ending, which then decides.
+    /// How the supervisor saw the run end, unless the Slurm job around it was ending, which then decides.
     pub fn ending(&self) -> Option<&Ending> {
         self.ending.as_ref().filter(|_| !self.attempts.last().is_some_and(Attempt::was_being_ended))
     }
 
-    /// Also those from before the run was resumed, the first first.
+    /// Every attempt in order, also those from before the run was resumed.
     pub fn all_attempts(&self) -> impl DoubleEndedIterator<Item = &Attempt> {
         self.earlier.attempts.iter().chain(&self.attempts)
     }
@@ -213,9 +230,8 @@ impl Events {
     pub(super) fn parse(bytes: &[u8]) -> Self {
         let mut events = Self::default();
         // A line without its ending is still being written, or was cut by a full disk.
-        for line in
-            String::from_utf8_lossy(bytes).split_inclusive('\n').filter(|line| line.ends_with('\n'))
-        {
+        let text = String::from_utf8_lossy(bytes);
+        for line in text.split_inclusive('\n').filter(|line| line.ends_with('\n')) {
             events.add(&line.split_whitespace().collect::<Vec<_>>());
         }
         Self { length: bytes.len() as u64, ..events }
@@ -243,10 +259,8 @@ impl Events {
         if let Some(last) = self.attempts.last_mut() {
             last.overlapped |= last.job == *job && last.restarts != *restarts;
         }
-        let attempt = self
-            .attempts
-            .iter_mut()
-            .rfind(|attempt| attempt.job == *job && attempt.restarts == *restarts)?;
+        let attempt =
+            self.attempts.iter_mut().rfind(|it| it.job == *job && it.restarts == *restarts)?;
         attempt.time.end = time;
         attempt.output.end = bytes;
         if attempt.stage == "command" && !attempt.finished {
@@ -266,16 +280,16 @@ impl Events {
             "finished" => attempt.finished = true,
             "signalled" => attempt.signalled = true,
             "missing" => attempt.missing_input = Some(detail.join(" ")),
-            "full" => attempt.doubt = Some(FULL_AT_END.into()),
+            "full" => attempt.output_problem = Some(FULL_AT_END.into()),
             "stopped" => attempt.status_when_stopped = first.parse().ok(),
             "warned" => attempt.warned = true,
             "exited" => {
                 attempt.status = first.parse().ok();
-                let doubt =
+                let words =
                     detail.get(1..).map(|words| words.join(" ")).filter(|it| !it.is_empty());
-                attempt.doubt = doubt.or(attempt.doubt.take());
+                attempt.output_problem = words.or(attempt.output_problem.take());
             }
-            "slurm" => attempt.slurm = detail.iter().map(|word| word.to_string()).collect(),
+            "slurm" => attempt.slurm = JobAtExit::parse(detail),
             _ => {}
         }
         Some(())

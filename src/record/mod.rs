@@ -12,6 +12,7 @@ mod masking;
 mod metrics;
 mod model;
 mod number;
+mod outcome;
 mod output;
 mod profiler_summary;
 mod project;
@@ -34,7 +35,7 @@ pub use model::{
     Watched,
 };
 pub use number::is_not_finite;
+pub use outcome::JobStatus;
 pub use project::Runs;
 pub use provenance::{GitState, Provenance};
 pub use run::{Run, Summary};
-pub use verdict::JobStatus;

@@ -15,12 +15,12 @@ use crate::recipe::{Metric, Scalar};
 
 /// All that was read from a run's output and from its metrics' files.
 #[derive(Default)]
-pub(super) struct Reading {
+pub(super) struct FileEvidence {
     pub values: IndexMap<String, Scalar>,
     /// The reasons for which the metrics fail the run.
-    pub objections: Vec<String>,
+    pub failures: Vec<String>,
     /// Says which of the job's files this machine sees only in part, or not at all.
-    pub gap: Option<String>,
+    pub missing: Option<String>,
     pub interruptions: Interruptions,
     pub has_matched: bool,
 }
@@ -39,24 +39,24 @@ fn file_of(metric: &Metric) -> Option<&str> {
 }
 
 impl Run {
-    pub(super) fn read_metrics(&self, events: &Events) -> Reading {
-        let Some(last) = events.attempts.last() else { return Reading::default() };
-        let mut reading = self.read_attempts(AttemptRange { first: last, last, events });
+    pub(super) fn read_metrics(&self, events: &Events) -> FileEvidence {
+        let Some(last) = events.attempts.last() else { return FileEvidence::default() };
+        let mut found = self.read_attempts(AttemptRange { first: last, last, events });
         // A program that finishes although it got the recipe's `signal` leaves the next attempt nothing
         // to do, so the attempt before is read too.
         let previous = events.all_attempts().rev().nth(1).filter(|it| it.succeeded_after_warning());
         let expects = self.record.expectations.values().any(Metric::has_expectation);
-        if let Some(first) = previous.filter(|it| expects && !reading.has_matched && is_sound(it)) {
+        if let Some(first) = previous.filter(|it| expects && !found.has_matched && is_sound(it)) {
             let both = self.read_attempts(AttemptRange { first, last, events });
-            reading.interruptions.abort = both.interruptions.abort;
-            reading = Reading { interruptions: reading.interruptions, ..both };
+            found.interruptions.abort = both.interruptions.abort;
+            found = FileEvidence { interruptions: found.interruptions, ..both };
         }
-        if reading.objections.is_empty() {
+        if found.failures.is_empty() {
             let failure = self.inherited_failure(events);
             let explain = |why| format!("in an attempt that it went on from, {why}");
-            reading.objections.extend(failure.map(explain));
+            found.failures.extend(failure.map(explain));
         }
-        reading
+        found
     }
 
     /// An attempt that continues from a checkpoint inherits the state of those before it, so it fails if
@@ -87,51 +87,51 @@ impl Run {
         readers.iter().find_map(|(.., reader)| reader.lasting_failure())
     }
 
-    fn readers(&self, objections: &mut Vec<String>) -> Vec<(&String, &Metric, MetricReader<'_>)> {
+    fn readers(&self, failures: &mut Vec<String>) -> Vec<(&String, &Metric, MetricReader<'_>)> {
         let mut readers = Vec::new();
         for (name, metric) in &self.record.expectations {
             match MetricReader::new(name, metric) {
                 Ok(reader) => readers.push((name, metric, reader)),
-                Err(error) => objections.push(format!("{name}: {}", error.message())),
+                Err(error) => failures.push(format!("{name}: {}", error.message())),
             }
         }
         readers
     }
 
-    fn read_attempts(&self, range: AttemptRange) -> Reading {
-        let mut reading = Reading::default();
-        let mut readers = self.readers(&mut reading.objections);
+    fn read_attempts(&self, range: AttemptRange) -> FileEvidence {
+        let mut found = FileEvidence::default();
+        let mut readers = self.readers(&mut found.failures);
         let read = scan(&self.output(), range.first.output.start..u64::MAX, |block, offset| {
-            reading.interruptions.read(block, offset, range.last);
+            found.interruptions.read(block, offset, range.last);
             let of_output = readers.iter_mut().filter(|(_, metric, _)| file_of(metric).is_none());
             of_output.for_each(|(.., reader)| reader.read(block));
         });
-        reading.objections.extend(read.err().map(|error| error.message().to_owned()));
+        found.failures.extend(read.err().map(|error| error.message().to_owned()));
         // A shared file system can show the end of a job before all of its output.
         let length =
             File::open(self.output()).and_then(|file| file.metadata()).map_or(0, |it| it.len());
-        reading.gap =
+        found.missing =
             (length < range.last.output.end).then(|| "part of its output is missing".into());
         let mut seen = IndexSet::new();
         for (name, metric, mut reader) in readers {
             let place = match file_of(metric) {
                 Some(pattern) => {
-                    self.read_files(pattern, range, &mut reader, &mut seen, &mut reading.gap)
+                    self.read_files(pattern, range, &mut reader, &mut seen, &mut found.missing)
                 }
                 None => Ok("the output".into()),
             };
-            reading.has_matched |= reader.has_matched();
+            found.has_matched |= reader.has_matched();
             let (value, failure) = match place {
                 Ok(place) => reader.finish(&place),
                 Err(why) => (None, Some(format!("{name} cannot be read: {why}"))),
             };
-            reading.values.extend(value.map(|value| (name.clone(), value)));
-            reading.objections.extend(failure);
+            found.values.extend(value.map(|value| (name.clone(), value)));
+            found.failures.extend(failure);
         }
         if range.last.files.as_ref().is_some_and(|parts| seen.len() < parts.len()) {
-            reading.gap.get_or_insert("a file that it wrote is missing".into());
+            found.missing.get_or_insert("a file that it wrote is missing".into());
         }
-        reading
+        found
     }
 
     /// Gives `reader` the files of `pattern`, and returns how a message names that text. `seen` gains
@@ -142,7 +142,7 @@ impl Run {
         range: AttemptRange,
         reader: &mut MetricReader,
         seen: &mut IndexSet<std::path::PathBuf>,
-        gap: &mut Option<String>,
+        missing: &mut Option<String>,
     ) -> Result<String, String> {
         let (mut has_old_text, mut has_new_file) = (false, false);
         let names = self.files_named(pattern);
@@ -155,7 +155,7 @@ impl Run {
                 && File::open(&path).and_then(|file| fingerprint(&file, *length)).ok().as_ref()
                     != Some(then)
             {
-                *gap = Some(format!("`{}` is not as the job left it", name.display()));
+                *missing = Some(format!("`{}` is not as the job left it", name.display()));
             }
             has_old_text |= bytes.start > 0;
             has_new_file |= bytes.start == 0 || !bytes.is_empty();
@@ -208,7 +208,7 @@ fn read_undisturbed(file: &Path, bytes: Range<u64>, reader: &mut MetricReader) {
 }
 
 fn is_sound(attempt: &Attempt) -> bool {
-    attempt.doubt.is_none()
+    attempt.output_problem.is_none()
         && attempt.changed.is_none()
         && attempt.abort.is_none()
         && !attempt.overlapped

@@ -1,32 +1,15 @@
-//! From the scheduler's word, the events and the output to an outcome.
+//! The verdict on one run, as a pure function of the scheduler's answer, the events and the output.
 //!
 //! Exit status 0 proves little: `srun` returns it when the program catches Slurm's signal, often
 //! before the script itself gets one. A run passes only on positive evidence from every side.
 
-use super::output::Interruptions;
-use super::reading::Reading;
-use super::{Attempt, Ending, Events, Outcome, Run, RunState, Verdict};
-use crate::shape::{Cost, Memory, TimeLimit};
+use super::reading::FileEvidence;
+use super::{Attempt, Ending, Events, Record, RunState, Verdict};
+use crate::shape::TimeLimit;
 use crate::slurm::SRUN;
 
-/// What the scheduler says of a run's job.
-#[derive(Debug, Clone, PartialEq)]
-pub enum JobStatus {
-    Waiting(String),
-    Running,
-    Ended {
-        ending: Ending,
-        seconds: Option<u64>,
-        peak_memory: Option<Memory>,
-    },
-    /// The scheduler answered, and does not know the job. The text is the reason if nothing else tells.
-    Gone(String),
-    /// The scheduler did not answer.
-    Unknown(String),
-}
-
 impl Ending {
-    /// `None` for a job that ended by itself.
+    /// The verdict on a job that ended in this way, or `None` if it ended by itself.
     fn as_interruption(&self, limit: Option<TimeLimit>) -> Option<Verdict> {
         let failed = |reason: &str| Some(Verdict::new(RunState::Failed, reason));
         match self {
@@ -50,42 +33,68 @@ impl Ending {
 }
 
 /// Everything that bears on a job that is no longer in the queue.
-struct Evidence<'a> {
-    /// `None` when the scheduler has forgotten the job.
-    ending: Option<&'a Ending>,
-    attempt: Option<&'a Attempt>,
-    interruptions: &'a Interruptions,
-    cancel_requested: bool,
-    under_slurm: bool,
-    limit: Option<TimeLimit>,
-    /// The words with which sortie started the command's ranks, if it did.
-    launcher: &'a [String],
+pub(super) struct Evidence<'a> {
+    pub record: &'a Record,
+    /// This is `None` when the scheduler has forgotten the job.
+    pub ending: Option<&'a Ending>,
+    /// The reason to give if nothing tells how the job ended.
+    pub reason_if_lost: &'a str,
+    pub events: &'a Events,
+    pub files: FileEvidence,
+    pub has_folder: bool,
 }
 
 impl Evidence<'_> {
-    /// Whether the script ran undisturbed to a good end. `None` when nothing tells.
-    fn verdict(&self) -> Option<Verdict> {
-        let interrupted = |ending: &Ending| ending.as_interruption(self.limit);
-        let cancelled = || interrupted(&Ending::Cancelled).filter(|_| self.cancel_requested);
+    pub fn verdict(&self) -> Verdict {
+        let FileEvidence { missing, failures, .. } = &self.files;
+        match (self.script_verdict(), missing) {
+            (None, _) if !self.has_folder => {
+                Verdict::new(RunState::Lost, "its folder has been removed")
+            }
+            (None, _) => Verdict::new(RunState::Lost, self.reason_if_lost),
+            (Some(verdict), _) if verdict.state != RunState::Passed => {
+                with_why_it_is_last(verdict, self.events.attempts.last())
+            }
+            (Some(_), Some(missing)) => Verdict::new(RunState::Lost, missing),
+            (Some(_), None) if !failures.is_empty() => {
+                Verdict::new(RunState::Failed, failures.join("; "))
+            }
+            (Some(passed), None) => passed,
+        }
+    }
+
+    /// Slurm can report a job's end a minute before a shared file system shows the job's files.
+    pub fn may_lack_files(&self, verdict: &Verdict) -> bool {
+        let lacks_events = self.events.attempts.last().is_none_or(|it| it.status.is_none())
+            && self.ending == Some(&Ending::Failed);
+        self.record.scheduler.is_batch()
+            && (lacks_events || (verdict.state == RunState::Lost && self.has_folder))
+    }
+
+    /// Judges whether the script ran undisturbed to a good end, or returns `None` when nothing tells.
+    /// The order of the tests matters: a cause comes before its effects, and a pass after them all.
+    fn script_verdict(&self) -> Option<Verdict> {
+        let interruptions = &self.files.interruptions;
+        let under_slurm = self.record.scheduler.is_under_slurm();
+        let interrupted = |ending: &Ending| ending.as_interruption(self.record.request.time);
+        let cancelled = || interrupted(&Ending::Cancelled).filter(|_| self.events.cancel_requested);
         let failed = |reason: String| Some(Verdict::new(RunState::Failed, reason));
         if let Some(verdict) = self.ending.and_then(interrupted) {
             return Some(verdict);
         }
-        let Some(attempt) = self.attempt else {
+        let Some(attempt) = self.events.attempts.last() else {
             return match self.ending {
                 Some(Ending::Failed) => failed("its script never started; the run's folder may not be visible or writable from the node".into()),
                 _ => cancelled(),
             };
         };
-        let slurm = |index: usize| attempt.slurm.get(index).map(String::as_str);
         // With a grace time, Slurm signals only the steps, and the job goes on running.
-        if slurm(2)
-            .is_some_and(|preempted_at| preempted_at.starts_with(|c: char| c.is_ascii_digit()))
-            && (self.interruptions.step_signalled || attempt.signalled)
+        if attempt.slurm.as_ref().is_some_and(|job| job.was_preempted)
+            && (interruptions.step_signalled || attempt.signalled)
         {
             return interrupted(&Ending::Preempted);
         }
-        if attempt.ran_out_of_time() && self.interruptions.job.is_none() {
+        if attempt.ran_out_of_time() && interruptions.job.is_none() {
             return interrupted(&Ending::TimeLimit);
         }
         if attempt.overlapped {
@@ -93,7 +102,7 @@ impl Evidence<'_> {
                 "an earlier attempt outlived its node and ran beside it; run it again".into(),
             );
         }
-        if let Some(ending) = &self.interruptions.job {
+        if let Some(ending) = &interruptions.job {
             return cancelled().or(interrupted(ending));
         }
         if attempt.signalled || attempt.was_being_ended() {
@@ -108,33 +117,31 @@ impl Evidence<'_> {
         if let Some(change) = &attempt.changed {
             return failed(change.clone());
         }
-        if let Some(step) = &self.interruptions.out_of_memory {
+        if let Some(step) = &interruptions.out_of_memory {
             return interrupted(&Ending::StepOutOfMemory(step.clone()));
         }
-        if let Some(abort) = self.interruptions.abort.or(attempt.abort) {
+        if let Some(abort) = interruptions.abort.or(attempt.abort) {
             return failed(abort.to_string());
         }
-        if let Some(doubt) = &attempt.doubt {
-            return failed(doubt.clone());
+        if let Some(output_problem) = &attempt.output_problem {
+            return failed(output_problem.clone());
         }
         match (attempt.status, self.ending) {
             (None, Some(Ending::Failed)) => cancelled().or(failed("its script was killed".into())),
             (None, _) => cancelled(),
-            (Some(0), _) if self.interruptions.launch_failed => {
+            (Some(0), _) if interruptions.launch_failed => {
                 failed("Slurm could not start its ranks".into())
             }
-            (Some(0), _) if self.interruptions.step_signalled => interrupted(&Ending::Cancelled),
+            (Some(0), _) if interruptions.step_signalled => interrupted(&Ending::Cancelled),
             (Some(0), _) if !attempt.finished => {
                 failed(format!("{} ended the script early", stage(attempt)))
             }
             (Some(0), Some(Ending::Failed)) if !attempt.rejected => {
                 failed("the scheduler counts it as failed".into())
             }
-            (Some(0), None) if self.under_slurm && slurm(0).is_none() => None,
+            (Some(0), None) if under_slurm && attempt.slurm.is_none() => None,
             (Some(0), _) => Some(Verdict::PASSED),
-            (Some(_), _) if self.interruptions.step_was_cancelled() => {
-                interrupted(&Ending::Cancelled)
-            }
+            (Some(_), _) if interruptions.step_was_cancelled() => interrupted(&Ending::Cancelled),
             (Some(_), _) if attempt.stage == "build" => {
                 failed("the build folder has changed since it was submitted".into())
             }
@@ -147,13 +154,14 @@ impl Evidence<'_> {
 
     /// srun ends with the highest status of its ranks, which is often that of the ones that it killed.
     fn describe_failure(&self, attempt: &Attempt, status: i32) -> String {
-        let is_srun_s = match self.launcher.first().filter(|_| attempt.stage == "command") {
+        let launcher = self.record.launcher.first().filter(|_| attempt.stage == "command");
+        let is_from_srun = match launcher {
             // Under mpiexec, the tasks that srun reports are mpiexec's daemons and not the ranks.
             Some(launcher) => launcher.ends_with(SRUN),
             None => matches!(status, 137 | 143),
         };
-        let (ranks, status) = match self.interruptions.first_failure.as_ref().filter(|_| is_srun_s)
-        {
+        let first_failure = self.files.interruptions.first_failure.as_ref();
+        let (ranks, status) = match first_failure.filter(|_| is_from_srun) {
             Some((ranks, own)) if *own != status => {
                 let noun = if ranks.contains([',', '-']) { "ranks" } else { "rank" };
                 (format!(" in {noun} {ranks}"), *own)
@@ -164,17 +172,15 @@ impl Evidence<'_> {
     }
 }
 
+/// Rewords the failure of a run that could have had another attempt, to say why it gets none.
 fn with_why_it_is_last(verdict: Verdict, attempt: Option<&Attempt>) -> Verdict {
-    match attempt
-        .and_then(|attempt| Some((attempt.last_because.as_ref()?, attempt.stage.is_empty())))
-    {
-        Some((why, true)) if verdict.state == RunState::Failed => {
-            Verdict::new(RunState::Failed, why)
-        }
-        Some((why, _)) if verdict.state == RunState::Failed => {
+    let failed = attempt.filter(|_| verdict.state == RunState::Failed);
+    match failed.and_then(|it| Some((it.last_because.as_ref()?, it.stage.is_empty()))) {
+        Some((why, true)) => Verdict::new(RunState::Failed, why),
+        Some((why, false)) => {
             Verdict::new(RunState::Failed, format!("it reached its time limit, and {why}"))
         }
-        _ => verdict,
+        None => verdict,
     }
 }
 
@@ -203,106 +209,11 @@ fn describe_status(status: i32) -> String {
     format!("exit status {status} ({meaning})")
 }
 
-impl Run {
-    /// The outcome of this run alone. `events` must have been read after the scheduler was asked.
-    pub fn judge(
-        &self,
-        scheduler_id: Option<String>,
-        status: &JobStatus,
-        events: &Events,
-    ) -> Outcome {
-        let attempt = events.attempts.last();
-        let started = events.started();
-        let mut outcome = Outcome {
-            scheduler_id,
-            attempt: started.max(1),
-            went_on: attempt.filter(|_| self.record.continuation.is_some()).map(Attempt::went_on),
-            host: attempt.map(|attempt| attempt.host.clone()),
-            placement: attempt.and_then(|_| self.placement()),
-            awaited_inputs: attempt.map(|it| it.awaited_inputs.clone()).unwrap_or_default(),
-            events_read: events.length,
-            resumes: events.earlier.jobs.len(),
-            ..Outcome::default()
-        };
-        let (ending, doubt) = match status {
-            JobStatus::Waiting(reason) => {
-                return Outcome { reason: Some(reason.clone()), ..outcome };
-            }
-            JobStatus::Running => return Outcome { state: RunState::Running, ..outcome },
-            JobStatus::Unknown(why) => {
-                let state = if attempt.is_some() { RunState::Running } else { RunState::Pending };
-                return Outcome { state, reason: Some(why.clone()), ..outcome };
-            }
-            JobStatus::Gone(doubt) => (None, doubt.as_str()),
-            JobStatus::Ended { ending, seconds, peak_memory } => {
-                (outcome.seconds, outcome.peak_memory) = (*seconds, *peak_memory);
-                (
-                    Some(ending),
-                    "the job has ended, but its events do not say how; the disk may have been full",
-                )
-            }
-        };
-        let Reading { values: metrics, objections, gap, interruptions, .. } =
-            self.read_metrics(events);
-        let request = &self.record.request;
-        let evidence = Evidence {
-            ending,
-            attempt,
-            interruptions: &interruptions,
-            cancel_requested: events.cancel_requested,
-            under_slurm: self.record.scheduler.is_under_slurm(),
-            limit: request.time,
-            launcher: &self.record.launcher,
-        };
-        let verdict = match evidence.verdict() {
-            None if !self.dir.exists() => {
-                Verdict::new(RunState::Lost, "its folder has been removed")
-            }
-            None => Verdict::new(RunState::Lost, doubt),
-            Some(verdict) if verdict.state != RunState::Passed => {
-                with_why_it_is_last(verdict, attempt)
-            }
-            Some(_) if gap.is_some() => Verdict::new(RunState::Lost, gap.unwrap_or_default()),
-            Some(_) if !objections.is_empty() => {
-                Verdict::new(RunState::Failed, objections.join("; "))
-            }
-            Some(passed) => passed,
-        };
-        // Slurm's word on the end can come a minute before a shared file system shows the job's files.
-        let lacks_events =
-            attempt.is_none_or(|it| it.status.is_none()) && ending == Some(&Ending::Failed);
-        outcome.awaits_files = outcome.scheduler_id.is_some()
-            && self.record.scheduler.is_batch()
-            && (lacks_events || (verdict.state == RunState::Lost && self.dir.exists()));
-        outcome.command_seconds = attempt
-            .filter(|it| it.finished)
-            .map(|it| it.command_time.end.saturating_sub(it.command_time.start));
-        let lasted = |attempt: &Attempt| attempt.time.end.saturating_sub(attempt.time.start);
-        let earlier: u64 =
-            events.all_attempts().rev().skip(usize::from(attempt.is_some())).map(lasted).sum();
-        let seconds = outcome.seconds.or(attempt.map(lasted)).map(|last| last + earlier);
-        let cost =
-            request.cost.as_ref().zip(request.time).zip(seconds).map(|((most, limit), seconds)| {
-                Cost {
-                    amount: most.amount * seconds as f64 / (limit.minutes().max(1) * 60) as f64,
-                    unit: most.unit.clone(),
-                }
-            });
-        Outcome {
-            state: verdict.state,
-            reason: verdict.reason.clone(),
-            alone: Some(verdict),
-            metrics,
-            seconds,
-            cost,
-            ..outcome
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::record::output::Interruptions;
+    use crate::shape::JobHost;
 
     const CLEAN: &str = "started n1,stage command,finished,exited 0,slurm RUNNING None N/A";
 
@@ -319,15 +230,14 @@ mod tests {
             .iter()
             .for_each(|attempt| interruptions.read(output.as_bytes(), 0, attempt));
         let evidence = Evidence {
+            record: &Record { scheduler: JobHost::Batch, ..Record::default() },
             ending: ending.as_ref(),
-            attempt: events.attempts.last(),
-            interruptions: &interruptions,
-            cancel_requested: events.cancel_requested,
-            under_slurm: true,
-            limit: None,
-            launcher: &[],
+            reason_if_lost: "",
+            events: &events,
+            files: FileEvidence { interruptions, ..FileEvidence::default() },
+            has_folder: true,
         };
-        evidence.verdict().map(|verdict| verdict.state)
+        evidence.script_verdict().map(|verdict| verdict.state)
     }
 
     #[test]

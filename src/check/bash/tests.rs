@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::host::{Environment, Command};
+use crate::host::{Command, Environment};
 
 /// Its one file sources itself.
 struct Bare;

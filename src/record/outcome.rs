@@ -1,0 +1,135 @@
+//! Derives a run's outcome: gathers the evidence from its folder, has it judged, and adds time and cost.
+
+use super::verdict::Evidence;
+use super::{Attempt, Ending, Events, Outcome, Run, RunState};
+use crate::shape::{Cost, Memory, Request};
+
+/// What the scheduler says of a run's job.
+#[derive(Debug, Clone, PartialEq)]
+pub enum JobStatus {
+    Waiting(String),
+    Running,
+    Ended {
+        ending: Ending,
+        seconds: Option<u64>,
+        peak_memory: Option<Memory>,
+    },
+    /// The scheduler does not know the job. The text is the run's reason if its files tell nothing either.
+    Gone(String),
+    /// The scheduler did not answer.
+    Unknown(String),
+}
+
+const ENDED_WITHOUT_EVENTS: &str =
+    "the job has ended, but its events do not say how; the disk may have been full";
+
+impl Run {
+    /// The outcome of this run alone. `events` must have been read after the scheduler was asked.
+    pub fn judge(
+        &self,
+        scheduler_id: Option<String>,
+        status: &JobStatus,
+        events: &Events,
+    ) -> Outcome {
+        let attempt = events.attempts.last();
+        let outcome = Outcome {
+            scheduler_id,
+            attempt: events.started().max(1),
+            went_on: attempt.filter(|_| self.record.continuation.is_some()).map(Attempt::went_on),
+            host: attempt.map(|attempt| attempt.host.clone()),
+            placement: attempt.and_then(|_| self.placement()),
+            awaited_inputs: attempt.map(|it| it.awaited_inputs.clone()).unwrap_or_default(),
+            events_read: events.length,
+            resumes: events.earlier.jobs.len(),
+            ..Outcome::default()
+        };
+        match status {
+            JobStatus::Waiting(reason) => Outcome { reason: Some(reason.clone()), ..outcome },
+            JobStatus::Running => Outcome { state: RunState::Running, ..outcome },
+            JobStatus::Unknown(why) => {
+                let state = if attempt.is_some() { RunState::Running } else { RunState::Pending };
+                Outcome { state, reason: Some(why.clone()), ..outcome }
+            }
+            JobStatus::Gone(why) => self.conclude(outcome, self.evidence(None, why, events)),
+            JobStatus::Ended { ending, seconds, peak_memory } => {
+                let outcome = Outcome { seconds: *seconds, peak_memory: *peak_memory, ..outcome };
+                self.conclude(outcome, self.evidence(Some(ending), ENDED_WITHOUT_EVENTS, events))
+            }
+        }
+    }
+
+    /// Reads all that the verdict needs from the run's folder.
+    fn evidence<'a>(
+        &'a self,
+        ending: Option<&'a Ending>,
+        reason_if_lost: &'a str,
+        events: &'a Events,
+    ) -> Evidence<'a> {
+        let files = self.read_metrics(events);
+        let has_folder = self.dir.exists();
+        Evidence { record: &self.record, ending, reason_if_lost, events, files, has_folder }
+    }
+
+    /// Completes the `outcome` of a job that has left the queue.
+    fn conclude(&self, outcome: Outcome, evidence: Evidence) -> Outcome {
+        let (verdict, events) = (evidence.verdict(), evidence.events);
+        let finished = events.attempts.last().filter(|attempt| attempt.finished);
+        let seconds = total_seconds(outcome.seconds, events);
+        Outcome {
+            state: verdict.state,
+            reason: verdict.reason.clone(),
+            awaits_files: outcome.scheduler_id.is_some() && evidence.may_lack_files(&verdict),
+            alone: Some(verdict),
+            metrics: evidence.files.values,
+            command_seconds: finished
+                .map(|it| it.command_time.end.saturating_sub(it.command_time.start)),
+            seconds,
+            cost: seconds.and_then(|seconds| cost(&self.record.request, seconds)),
+            ..outcome
+        }
+    }
+}
+
+/// The time of all attempts. For the last one, the scheduler's figure `reported` goes before the events.
+fn total_seconds(reported: Option<u64>, events: &Events) -> Option<u64> {
+    let lasted = |attempt: &Attempt| attempt.time.end.saturating_sub(attempt.time.start);
+    let last = events.attempts.last();
+    let earlier: u64 =
+        events.all_attempts().rev().skip(usize::from(last.is_some())).map(lasted).sum();
+    Some(reported.or(last.map(lasted))? + earlier)
+}
+
+/// The cost of `seconds`, as a share of what the whole time limit would cost.
+fn cost(request: &Request, seconds: u64) -> Option<Cost> {
+    let (most, limit) = (request.cost.as_ref()?, request.time?.minutes().max(1) * 60);
+    Some(Cost { amount: most.amount * seconds as f64 / limit as f64, unit: most.unit.clone() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::names;
+
+    #[test]
+    fn a_run_whose_events_cannot_be_read_never_passes() {
+        let folder = tempfile::tempdir().unwrap();
+        let run = Run { dir: folder.path().to_owned(), record: Default::default() };
+        let file = run.dir.join(names::EVENTS);
+        let clean =
+            ["started n1", "stage command", "finished", "exited 0", "slurm RUNNING None N/A"];
+        std::fs::write(&file, clean.map(|event| format!("1 7 0 0 {event}\n")).concat()).unwrap();
+        std::fs::write(run.output(), "").unwrap();
+        let completed =
+            JobStatus::Ended { ending: Ending::Completed, seconds: None, peak_memory: None };
+        let statuses = [completed, JobStatus::Gone(String::new())];
+        let states =
+            || statuses.each_ref().map(|it| run.judge(None, it, &Events::read(&run.dir)).state);
+        assert_eq!(states(), [RunState::Passed; 2]);
+        // The same events, in a file that is above the limit.
+        std::fs::File::options().write(true).open(&file).unwrap().set_len(1 << 30).unwrap();
+        assert_eq!(states(), [RunState::Lost; 2]);
+        std::fs::remove_file(&file).unwrap();
+        std::fs::create_dir(&file).unwrap();
+        assert_eq!(states(), [RunState::Lost; 2]);
+    }
+}
