@@ -5,6 +5,7 @@ use annotate_snippets::{AnnotationKind, Group, Level, Patch, Renderer, Snippet};
 use super::text::printable;
 use super::{Location, Severity};
 
+/// The parts of an error or a finding that are shown.
 pub(super) struct Diagnostic<'a> {
     pub severity: Severity,
     pub id: Option<&'a str>,

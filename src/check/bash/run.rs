@@ -121,6 +121,7 @@ impl<'a> Reader<'a> {
 /// Whether a command succeeded, if that is known.
 pub(super) type Success = Option<bool>;
 
+/// Where the shell goes after a command.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Flow {
     Next,
@@ -142,6 +143,7 @@ pub(super) struct Enclosing {
     pub input: Option<Text>,
 }
 
+/// One imitated shell, as it follows a script.
 pub(super) struct Shell<'a> {
     pub reader: &'a Reader<'a>,
     pub source: Rc<Source>,

@@ -62,6 +62,7 @@ impl AsRef<str> for Text {
     }
 }
 
+/// The subscript of an item in an indexed or an associative array.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum ArrayKey {
     Index(i64),

@@ -9,6 +9,7 @@ const OPERATORS: [&str; 22] = [
     "/", "^", ",", ":", "@",
 ];
 
+/// Where a word stands, which decides the characters that are special in it.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum WordMode {
     None,
