@@ -123,8 +123,8 @@ impl<'a> JobView<'a> {
     ) -> Self {
         let mut view = Self {
             original,
+            directives: Directives { end: source.text.len(), ..Directives::read("") },
             source,
-            directives: Directives::read(""),
             has_directives: groups.iter().any(|group| !group.is_empty()),
             jobs: Vec::new(),
             blanks: Vec::new(),
