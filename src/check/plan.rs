@@ -174,12 +174,12 @@ fn expand(word: &Word, state: &State, place: &Place) -> Text {
             known.or(default.clone().filter(|_| !state.open)).unwrap_or(UNKNOWN.into())
         }
     };
-    let is_early = word.variables().any(|name| PER_RANK.contains(&name));
-    Text {
-        value: word.parts().iter().map(value).collect(),
-        place: Some(place.clone()),
-        early: is_early.then(|| place.clone()),
-    }
+    let early = word.variables().find(|name| PER_RANK.contains(name)).map(|name| {
+        let (text, name) = (place.text(), format!("${{{name}}}"));
+        text.find(&name)
+            .map_or(place.clone(), |start| place.source.place(start..start + name.len()))
+    });
+    Text { value: word.parts().iter().map(value).collect(), place: Some(place.clone()), early }
 }
 
 #[cfg(test)]
