@@ -4,7 +4,8 @@ use super::Rule;
 use super::bash::Source;
 use crate::diagnostic::{Finding, Severity};
 
-/// Alone on its line, a comment holds for the whole script; after other text, for that line.
+/// Removes the findings that comments allow. A comment alone on its line holds for the whole script, and
+/// one after other text for that line.
 pub fn by_comments(source: &std::rc::Rc<Source>, findings: &mut Vec<Finding>) {
     for (offset, _) in source.text.match_indices("sortie").take(1000) {
         let line = source.line_around(offset);
@@ -24,15 +25,11 @@ pub fn by_comments(source: &std::rc::Rc<Source>, findings: &mut Vec<Finding>) {
                         && finding.file.as_ref() == Some(&here.file);
                     finding.rule != rule.as_str() || !(everywhere || is_here)
                 }),
-                // What follows the rules is the reason.
+                // Words after the names of the rules are free text that gives the reason.
                 Err(_) if position > 0 => break,
                 Err(error) => {
-                    let finding = Finding::new(
-                        Rule::NotChecked.as_str(),
-                        Severity::Note,
-                        error.message(),
-                        error.hints().concat(),
-                    );
+                    let (rule, fix) = (Rule::NotChecked.as_str(), error.hints().concat());
+                    let finding = Finding::new(rule, Severity::Note, error.message(), fix);
                     findings.push(finding.at(here.clone()));
                 }
             }

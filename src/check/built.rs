@@ -1,4 +1,4 @@
-//! What a prefix was built with, kept in it so that a later job's environment can be compared.
+//! Records in a prefix what it was built with, so that the environment of a later job can be compared.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -6,18 +6,20 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::binary::{Library, Loader};
-use crate::diagnostic::Result;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Environment, files};
 use crate::modules::loaded_in;
 
 const FILE: &str = ".sortie/built-with.json";
-/// The programs of one package link much the same libraries.
+/// A few programs are enough to read, since those of one package link much the same libraries.
 const MOST_PROGRAMS: usize = 8;
 
+/// The modules and libraries that a build had.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct BuiltWith {
     pub modules: Vec<String>,
-    /// The folder that each library really lies in. A patched library stays in its folder.
+    /// The folder of each library, with links resolved. Only the folder counts, since a patch release
+    /// stays in it.
     libraries: BTreeMap<String, PathBuf>,
 }
 
@@ -29,10 +31,8 @@ impl BuiltWith {
         environment: &Environment,
     ) -> Result<()> {
         let loader = Loader::new(Path::new("/"), environment);
-        let found = programs
-            .filter_map(|program| loader.libraries(&program).ok())
-            .take(MOST_PROGRAMS)
-            .flatten();
+        let found = programs.filter_map(|program| loader.libraries(&program).ok());
+        let found = found.take(MOST_PROGRAMS).flatten();
         let own = prefix.canonicalize()?;
         let libraries =
             found.filter_map(|library| Some((library.name.clone(), folder_of(&library)?)));
@@ -43,14 +43,11 @@ impl BuiltWith {
     /// The record of the prefix that holds `program`, if sortie built it.
     pub(super) fn of(program: &Path) -> Option<Self> {
         let program = program.canonicalize().ok()?;
-        program
-            .ancestors()
-            .skip(1)
-            .take(3)
-            .find_map(|prefix| files::read_json(&prefix.join(FILE)).ok())
+        let mut files = program.ancestors().skip(1).take(3).map(|prefix| prefix.join(FILE));
+        files.find_map(|file| file.exists().then(|| files::read_json(&file).ok_or_log())?)
     }
 
-    /// The libraries that now come from elsewhere: each name, with the folders of then and now.
+    /// Returns the libraries that now load from elsewhere: the name, the old folder and the new one.
     pub(super) fn moved<'a>(&'a self, now: &'a [Library]) -> Vec<(&'a str, &'a Path, PathBuf)> {
         let moved = |library: &'a Library| {
             let (then, now) = (self.libraries.get(&library.name)?, folder_of(library)?);

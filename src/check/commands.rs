@@ -1,18 +1,20 @@
 //! `data/commands.toml`: what is known of the commands in job scripts.
 
-use crate::slurm::SRUN;
 use std::sync::LazyLock;
 
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-pub static COMMANDS: LazyLock<Commands> = LazyLock::new(|| {
+use crate::slurm::SRUN;
+
+pub static COMMANDS: LazyLock<KnownCommands> = LazyLock::new(|| {
     toml::from_str(include_str!("../../data/commands.toml")).expect("the tests read this file")
 });
 
+/// The contents of `data/commands.toml`, whose comments explain each key.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Commands {
+pub struct KnownCommands {
     pub utilities: Names,
     pub shells: Names,
     pythons: Names,
@@ -22,24 +24,27 @@ pub struct Commands {
     pub wrapped_compilers: Names,
     pub spawners: Names,
     pub rendezvous: String,
-    pub prefixes: IndexMap<String, Prefix>,
+    pub prefixes: IndexMap<String, PrefixCommand>,
     pub mpi_launchers: MpiLaunchers,
     pub mpi_modules: MpiModules,
-    pub cpus: IndexMap<String, Cpu>,
+    pub cpus: IndexMap<String, CpuFamily>,
 }
 
+/// A list of names, written as the words of one string.
 #[derive(Default, Deserialize)]
 pub struct Names(String);
 
+/// A command that runs the rest of its line, such as `env` or `timeout`.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Prefix {
+pub struct PrefixCommand {
     pub values: Names,
     pub skip: Names,
     pub operands: usize,
     pub container: bool,
 }
 
+/// The launchers other than `srun`, and their options.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MpiLaunchers {
@@ -50,6 +55,7 @@ pub struct MpiLaunchers {
     pub two_values: Names,
 }
 
+/// Parts of the names of modules that bring their own MPI.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MpiModules {
@@ -58,9 +64,10 @@ pub struct MpiModules {
     pub mpich: Names,
 }
 
+/// A CPU's instruction set, and N of x86-64-vN.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Cpu {
+pub struct CpuFamily {
     pub machine: String,
     pub level: Option<u8>,
 }
@@ -70,14 +77,14 @@ impl Names {
         self.0.split_ascii_whitespace().any(|known| known == name)
     }
 
-    /// Whether one is a part of `text`, in any letter case.
+    /// Whether one of the names occurs in `text`, in any letter case.
     pub fn occur_in(&self, text: &str) -> bool {
         let text = text.to_lowercase();
         self.0.split_ascii_whitespace().any(|known| text.contains(known))
     }
 }
 
-impl Commands {
+impl KnownCommands {
     pub fn is_launcher(&self, name: &str) -> bool {
         name == SRUN || self.mpi_launchers.names.has(name)
     }
@@ -113,7 +120,8 @@ impl Commands {
         (!reports && at < 256).then_some(at + prefix.operands)
     }
 
-    /// The program that `command` ends in, after prefixes such as `env` and `time`. `None` in a container.
+    /// Returns the program that `command` runs after prefixes such as `env` and `time`, or `None` if it
+    /// runs in a container.
     pub fn program_of<'w>(&self, mut command: &'w [String]) -> Option<&'w str> {
         loop {
             let name = command.first()?.rsplit('/').next()?;

@@ -1,20 +1,20 @@
 //! The manual page of the rules, from `data/rules.toml`.
 
 use std::collections::HashMap;
-use std::fmt::Write;
 
 use serde::Deserialize;
 
 use super::Rule;
 use crate::diagnostic::Severity;
 
+/// One rule's entry in `data/rules.toml`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct RuleDescription {
     severity: Severity,
     when: String,
     why: String,
-    /// Where the examples are checked.
+    /// The site that the examples are checked against.
     site: Option<String>,
     /// Commands that make the files which the examples name.
     given: Option<String>,
@@ -37,33 +37,30 @@ Each example is a script without its first line, `#!/bin/bash`. The tests check 
 |---|---|---|
 ";
 
-/// In Markdown.
+/// Returns the page in Markdown.
 pub fn manual() -> String {
-    let entries: HashMap<Rule, Entry> =
+    let entries: HashMap<Rule, RuleDescription> =
         toml::from_str(include_str!("../../data/rules.toml")).expect("the tests read this file");
-    let entries: Vec<(&str, &Entry)> = Rule::WORDS
-        .iter()
-        .map(|name| (*name, &entries[&name.parse().expect("it is one of its words")]))
-        .collect();
-    let mut page = INTRODUCTION.to_owned();
-    for (name, entry) in &entries {
-        let _ = writeln!(page, "| [`{name}`](#{name}) | {} | {} |", entry.severity, entry.when);
-    }
-    for (name, entry) in &entries {
-        let _ = writeln!(page, "\n## {name}\n\n{}", entry.why.trim());
-        let site = entry.site.as_ref().map(|site| format!(" on `{site}`")).unwrap_or_default();
-        let wrong = format!("Wrong{site}");
-        for (title, example) in
-            [("Given", &entry.given), (&wrong, &entry.wrong), ("Right", &entry.right)]
-        {
-            if let Some(example) = example {
-                let _ = writeln!(
-                    page,
-                    "\n{title}:\n\n```bash\n{}\n```",
-                    example.trim_end().replace('\r', "^M")
-                );
-            }
+    let (mut index, mut sections) = (String::new(), String::new());
+    for rule in Rule::ALL {
+        let entry = entries.get(rule).expect("each rule has an entry in data/rules.toml");
+        index += &format!("| [`{rule}`](#{rule}) | {} | {} |\n", entry.severity, entry.when);
+        sections += &format!("\n## {rule}\n\n{}\n", entry.why.trim());
+        let wrong = entry.site.as_ref().map_or("Wrong".into(), |site| format!("Wrong on `{site}`"));
+        let examples = [("Given", &entry.given), (&wrong, &entry.wrong), ("Right", &entry.right)];
+        for (title, example) in examples {
+            let Some(example) = example else { continue };
+            let example = example.trim_end().replace('\r', "^M");
+            sections += &format!("\n{title}:\n\n```bash\n{example}\n```\n");
         }
     }
-    page
+    format!("{INTRODUCTION}{index}{sections}")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_rule_has_an_entry_in_rules_toml() {
+        assert_eq!(super::manual().matches("\n## ").count(), super::Rule::ALL.len());
+    }
 }

@@ -7,8 +7,8 @@ use super::COMMANDS;
 use super::bash::{Pipe, Script, Source};
 use crate::host::Word;
 
-/// `sortie_pass` stands in front of a reader that may leave early. Its status then excuses the writer,
-/// which need not die of SIGPIPE: Python ends with status 1 or 120.
+/// `sortie_pass` is inserted before a reader that may exit early, and returns 241 when it does. That
+/// excuses the writer, which need not die of SIGPIPE: Python ends with status 1 or 120.
 const FUNCTIONS: &str = r#"sortie_pass() { cat 2>/dev/null || return 241; }
 sortie_piped() { # fails with any part of the pipe before it, unless that part's reader had left
     set -- "${PIPESTATUS[@]}"
@@ -20,7 +20,7 @@ sortie_piped() { # fails with any part of the pipe before it, unless that part's
 }
 "#;
 
-/// `bash` with a check after each pipe. From where it names `pipefail`, the choice is the recipe's.
+/// Returns `bash` with a check after each pipe, up to where the recipe itself names `pipefail`.
 pub fn with_checked_pipes(bash: &str) -> String {
     if bash.lines().all(|line| line.trim().is_empty() || line.trim_start().starts_with('#')) {
         return format!("{bash}:\n");
@@ -28,7 +28,7 @@ pub fn with_checked_pipes(bash: &str) -> String {
     check_pipes(&with_checked_negations(bash), |_| true)
 }
 
-/// `set -e` ignores `! grep -q NaN log`, which is written for no other purpose than to fail.
+/// Makes a line such as `! grep -q NaN log` stop the script, as its author means. `set -e` ignores it.
 fn with_checked_negations(bash: &str) -> String {
     let mut checked = bash.to_owned();
     if bash.contains('!') && bash.contains("grep") {
@@ -40,7 +40,8 @@ fn with_checked_negations(bash: &str) -> String {
     checked
 }
 
-/// `command`, with a check after each pipe in a `bash -c` of it that filters or logs a program's output.
+/// Returns `command` with a check after each pipe in its `bash -c` that filters or logs a program's
+/// output.
 pub fn command_with_checked_pipes(command: &[Word]) -> Vec<Word> {
     let is_of_program = |parts: &[&str]| {
         let program = |part: &&str| part.split_whitespace().next().unwrap_or_default().to_owned();
@@ -67,18 +68,18 @@ fn check_pipes(bash: &str, is_chosen: impl Fn(&[&str]) -> bool) -> String {
     }
     let script = Script::parse(Source::file("", bash.to_owned()));
     let is_code = |at: &usize| !script.marks.comments.iter().any(|comment| comment.contains(at));
-    let own_choice = bash.match_indices("pipefail").map(|(at, _)| at).find(is_code);
-    let end = own_choice.or(script.unparsed).unwrap_or(bash.len());
+    let pipefail = bash.match_indices("pipefail").map(|(at, _)| at).find(is_code);
+    let end = pipefail.or(script.unparsed).unwrap_or(bash.len());
     let pipes = script.marks.pipes.iter().filter(|pipe| {
         pipe.parts[0].start < end
             && is_chosen(&Vec::from_iter(pipe.parts.iter().map(|part| &bash[part.clone()])))
     });
     let mut insertions: Vec<(usize, &str)> =
         pipes.flat_map(|pipe| insertions(pipe, bash)).collect();
-    if let (None, Some(unparsed)) = (own_choice, script.unparsed) {
+    if let (None, Some(unparsed)) = (pipefail, script.unparsed) {
         insertions.push((unparsed, "set -o pipefail; "));
     }
-    // The parser may read a stretch twice, once for each thing that it could be.
+    // The parser may backtrack and so report one pipe twice.
     insertions.sort_unstable();
     insertions.dedup();
     let mut checked = if insertions.is_empty() { String::new() } else { FUNCTIONS.to_owned() };
@@ -95,7 +96,7 @@ fn insertions(pipe: &Pipe, bash: &str) -> Vec<(usize, &'static str)> {
         pipe.parts.iter().map(|part| bash[part.clone()].split_whitespace().collect()).collect();
     let runs = |words: &Vec<&str>, program: &str| words.first() == Some(&program);
     let (start, end) = (pipe.parts[0].start, pipe.parts[pipe.parts.len() - 1].end);
-    // The answer to a question about the text must not depend on how its writer ended.
+    // A condition that greps the text must not depend on the exit status of the text's writer.
     let is_question = pipe.is_condition && words.last().is_some_and(|last| runs(last, "grep"));
     let reads_statuses = bash[end..].lines().take(2).any(|line| line.contains("PIPESTATUS"));
     if is_question || reads_statuses || pipe.is_in_background {

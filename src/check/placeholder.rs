@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::bash::{SOMETHING, is_known};
 
-/// Blanks that would not be read as one word: `<project id>`, `{{ nodes }}` and `{% if gpu %}`.
+/// Finds the blanks that bash would not read as one word: `<project id>`, `{{ nodes }}` and `{% if gpu
+/// %}`.
 pub fn in_brackets(script: &str) -> Vec<Range<usize>> {
     let blank = |(start, _)| {
         let inside = script[start + 1..].split(['>', '<', '\n']).next()?;
@@ -29,17 +30,14 @@ pub fn in_brackets(script: &str) -> Vec<Range<usize>> {
             near.lines().next()?[2..].find(close).filter(|_| !script[..start].ends_with('$'))?;
         Some(start..start + length + 4)
     };
-    let mut blanks: Vec<_> = script
-        .match_indices('<')
-        .filter_map(blank)
-        .chain(script.match_indices('{').filter_map(braced))
-        .collect();
+    let mut blanks: Vec<_> = script.match_indices('<').filter_map(blank).collect();
+    blanks.extend(script.match_indices('{').filter_map(braced));
     blanks.sort_by_key(|blank| blank.start);
     blanks.dedup_by(|later, earlier| later.start < earlier.end);
     blanks
 }
 
-/// `script` with each blank made an unknown word of the same length in bytes.
+/// Returns `script` with each blank replaced by an unknown word of the same length in bytes.
 pub fn hide(script: &str, blanks: &[Range<usize>]) -> String {
     let mut hidden = script.to_owned();
     for blank in blanks {
@@ -60,11 +58,10 @@ pub fn hide(script: &str, blanks: &[Range<usize>]) -> String {
 pub fn is_blank(option: &str, value: &str) -> bool {
     let lower = value.to_lowercase();
     let is_enclosed = |open: &str, close: &str| {
-        value
-            .split_once(open)
-            .is_some_and(|(before, rest)| !before.ends_with('$') && rest.contains(close))
+        let parts = value.split_once(open);
+        parts.is_some_and(|(before, rest)| !before.ends_with('$') && rest.contains(close))
     };
-    let is_name = [
+    let free_text = [
         "job-name",
         "output",
         "error",
@@ -73,32 +70,28 @@ pub fn is_blank(option: &str, value: &str) -> bool {
         "nodelist",
         "exclude",
         "constraint",
-    ]
-    .contains(&option);
+    ];
+    let words = ["xxx", "your", "???", "...", "%s", "%d", "%(", "todo", "changeme", "placeholder"];
+    let delimiters = [("@", "@"), ("__", "__"), ("%", "%"), ("[", "]")];
+    let looks_unfilled = words.iter().any(|word| lower.contains(word))
+        || delimiters
+            .iter()
+            .any(|(open, close)| value.starts_with(open) && is_enclosed(open, close))
+        || is_in_capitals(option, value);
     !is_known(value)
         || is_enclosed("{", "}")
         || is_enclosed("<", ">")
-        || !is_name
-            && (["xxx", "your", "???", "...", "%s", "%d", "%(", "todo", "changeme", "placeholder"]
-                .iter()
-                .any(|sign| lower.contains(sign))
-                || [("@", "@"), ("__", "__"), ("%", "%"), ("[", "]")]
-                    .iter()
-                    .any(|(a, b)| value.starts_with(a) && is_enclosed(a, b))
-                || is_shouted(option, value))
+        || (looks_unfilled && !free_text.contains(&option))
 }
 
-/// A word in capitals where a number or a partition belongs, as a `sed` script would replace.
-fn is_shouted(option: &str, value: &str) -> bool {
-    let shouted =
-        value.chars().all(|c| c.is_ascii_uppercase() || "_:".contains(c)) && !value.is_empty();
+/// Whether `value` is a word in capitals where a number or a partition belongs, for `sed` to replace.
+fn is_in_capitals(option: &str, value: &str) -> bool {
+    if value.is_empty() || !value.chars().all(|c| c.is_ascii_uppercase() || "_:".contains(c)) {
+        return false;
+    }
+    let words = ["PARTITION", "QUEUE", "QOS", "ACCOUNT", "PROJECT"];
     match option {
-        "partition" | "qos" | "account" => {
-            shouted
-                && ["PARTITION", "QUEUE", "QOS", "ACCOUNT", "PROJECT"]
-                    .iter()
-                    .any(|it| value.contains(it))
-        }
-        _ => shouted && crate::slurm::options::wanted_instead(option, value).is_some(),
+        "partition" | "qos" | "account" => words.iter().any(|word| value.contains(word)),
+        _ => crate::slurm::options::wanted_instead(option, value).is_some(),
     }
 }

@@ -9,8 +9,8 @@ use crate::place::{Demand, Grant, Seat};
 use crate::site::NodeType;
 use crate::slurm::variable;
 
-/// One launch on one type of node.
-pub struct Step<'a> {
+/// One launch on one type of node, which is `None` where the profile does not describe the nodes.
+pub struct StepOnNode<'a> {
     pub launch: &'a Launch,
     pub job: &'a SlurmRequest<'a>,
     pub node: Option<&'a NodeType>,
@@ -20,7 +20,7 @@ pub struct Step<'a> {
     pub confines_tasks: bool,
 }
 
-impl Step<'_> {
+impl StepOnNode<'_> {
     pub fn cpus_per_task(&self) -> Option<u32> {
         match self.launch.options.has("cpus-per-task") {
             true => self.launch.options.count("cpus-per-task"),
@@ -40,11 +40,15 @@ impl Step<'_> {
         }
     }
 
+    /// The CPUs of a whole node, as the step counts them.
+    pub fn cpus_of_node(&self) -> Option<u32> {
+        times(self.job.usable_cores(self.node?), Some(self.threads(self.node?)))
+    }
+
     /// Whether the job has every usable core of its nodes.
     pub fn holds_all_cores(&self) -> Option<bool> {
-        let all = self
-            .node
-            .and_then(|node| times(self.job.usable_cores(node), Some(self.job.threads(node))));
+        let cpus = |node| times(self.job.usable_cores(node), Some(self.job.threads(node)));
+        let all = self.node.and_then(cpus);
         match (self.job.is_exclusive(), self.job.cpus_per_node().zip(all)) {
             (Some(true), _) => Some(true),
             (_, Some((asked, all))) if asked >= all => Some(true),
@@ -93,7 +97,7 @@ impl Step<'_> {
         })
     }
 
-    /// The node as far as it is known, what the step holds of it, and each rank's part.
+    /// Returns the node's topology as far as it is known, the step's part of it, and each rank's part.
     pub fn predict(&self) -> (Topology, Grant, Vec<Seat>) {
         let mut topology = self.node.and_then(NodeType::topology).unwrap_or_default();
         if self.job.frees_reserved_cores() {
@@ -171,7 +175,7 @@ impl Step<'_> {
             return (!own.is_empty()).then(|| own.to_vec());
         }
         let vendor = self.node.and_then(NodeType::gpu_model).map(|model| model.vendor);
-        // Slurm's own setting has no place, and selects all.
+        // A value that Slurm itself sets has no place in the script, and selects all the GPUs.
         let chosen = |name| {
             rank.state.exported(name).filter(|it| it.place.is_some() || it.value.contains(UNKNOWN))
         };
@@ -202,16 +206,15 @@ impl Step<'_> {
         if let Some(own) = own {
             return select(own, &filters);
         }
-        // Slurm chooses which GPUs, so all that can be told is that none is left.
-        let each = self
-            .launch
-            .inherited(self.job, "gpus-per-task")
-            .and_then(|it| it.value.rsplit(':').next()?.parse().ok());
+        // Slurm chooses which GPUs the rank gets, so the only certain result is that the filters leave
+        // none.
+        let per_task = self.launch.inherited(self.job, "gpus-per-task");
+        let each = per_task.and_then(|it| it.value.rsplit(':').next()?.parse().ok());
         let each = each.or(binding.value.contains("single:").then_some(1))?;
         select((0..u32::min(each, 64)).map(GpuIndex).collect(), &filters).filter(Vec::is_empty)
     }
 
-    /// What a `--gpu-bind` list gives a rank.
+    /// Returns the GPUs that a `--gpu-bind` list gives the rank.
     fn bound_gpus(&self, binding: &Text, index: usize, grant: &Grant) -> Option<Vec<GpuIndex>> {
         let (kind, items) =
             list(without_verbosity(&binding.value).trim_start_matches("gres/gpu:"))?;
@@ -228,20 +231,17 @@ impl Step<'_> {
     }
 }
 
-/// What a visibility variable leaves of `among`. The runtimes stop at the first entry that is wrong.
+/// Returns the GPUs of `among` that a visibility variable selects. The GPU runtimes stop reading it at
+/// the first invalid entry.
 fn select(among: &[GpuIndex], filter: &Text) -> Option<Vec<GpuIndex>> {
     let value = filter.known()?;
     let is_spelt_out = filter.place.as_ref().is_none_or(|place| !place.text().contains('$'));
     if value.contains(char::is_alphabetic) || (is_spelt_out && ["", "-1"].contains(&value)) {
-        // A UUID, or GPUs hidden on purpose.
+        // The value is a UUID, or hides the GPUs on purpose.
         return None;
     }
-    Some(
-        value
-            .split(',')
-            .map_while(|token| among.get(token.trim().parse::<usize>().ok()?).copied())
-            .collect(),
-    )
+    let gpu = |token: &str| among.get(token.trim().parse::<usize>().ok()?).copied();
+    Some(value.split(',').map_while(gpu).collect())
 }
 
 pub fn threads_of(rank: &Rank) -> Option<u32> {

@@ -1,28 +1,23 @@
 //! Mistakes in how the batch shell hands work to the ranks and waits for it.
 
-use super::{Case, Findings, Rule};
+use super::{Findings, Rule, RuleInput};
 use crate::check::bash::{Call, Place};
 use crate::check::commands::COMMANDS;
 use crate::check::launch::{Launch, Launcher, VISIBILITY};
 use crate::check::rank::Rank;
 use crate::diagnostic::Severity::{Error, Note, Warning};
 
-pub(super) fn check(case: &Case, found: &mut Findings) {
-    for launch in &case.view.launches {
+pub(super) fn check(input: &RuleInput, found: &mut Findings) {
+    for launch in &input.view.launches {
         if launch.launcher != Launcher::None {
             expanded_early(launch, found);
         }
-        hidden_failure(case, launch, found);
+        hidden_failure(input, launch, found);
         let name = &launch.call.words[0].value;
         if name.starts_with("--") && !found.has_error(&[Rule::BrokenContinuation]) {
             let fix = "end the line above with a backslash, with no blank line between";
-            found.add(
-                Rule::BrokenContinuation,
-                Warning,
-                launch.place(),
-                format!("`{name}` runs as a command of its own"),
-                fix,
-            );
+            let message = format!("`{name}` runs as a command of its own");
+            found.add(Rule::BrokenContinuation, Warning, launch.place(), message, fix);
         }
     }
 }
@@ -42,20 +37,15 @@ fn expanded_early(launch: &Launch, found: &mut Findings) {
     let spawns = has_word(&|word| COMMANDS.spawners.has(word));
     let finds_own_rank = spawns && has_word(&|word| word.contains(&COMMANDS.rendezvous));
     // With no count in the script, the job is one rank unless the command line says otherwise.
-    let is_lone =
+    let is_single_rank =
         launch.tasks.is_none() && launch.nodes.is_none() && launch.tasks_per_node == Some(1);
     let mut report = |early: &Place, severity, fix: &str| {
         let name = early.text();
         let message = format!(
             "the batch shell expands `{name}` once, before the ranks start, so they all get the same value"
         );
-        let finding = found.add(
-            Rule::RankVariableExpandedEarly,
-            if is_lone { Warning.min(severity) } else { severity },
-            early,
-            message,
-            fix,
-        );
+        let severity = if is_single_rank { Warning.min(severity) } else { severity };
+        let finding = found.add(Rule::RankVariableExpandedEarly, severity, early, message, fix);
         if fix.contains("backslash") && name.starts_with('$') {
             finding.corrected = early.rewritten(name, &format!("\\{name}"));
         }
@@ -81,7 +71,6 @@ fn expanded_early(launch: &Launch, found: &mut Findings) {
         report(early, if is_harmless { Note } else { Error }, fix);
     }
     for (name, text) in first.state.exports() {
-        // What a wrapper exports came from the wrapper's own text, and has been reported there.
         let Some(early) = text.early.as_ref().filter(matters) else { continue };
         let severity = match name {
             _ if VISIBILITY.contains(&name) || name == "ZE_AFFINITY_MASK" => Error,
@@ -96,12 +85,12 @@ fn expanded_early(launch: &Launch, found: &mut Findings) {
     }
 }
 
-fn hidden_failure(case: &Case, launch: &Launch, found: &mut Findings) {
-    let view = case.view;
+fn hidden_failure(input: &RuleInput, launch: &Launch, found: &mut Findings) {
+    let view = input.view;
     let is_job = view.has_directives() && !launch.first().is_utility();
     let Some(later) = view.calls.get(launch.position + 1..).filter(|_| is_job) else { return };
     let does_work = |call: &Call| !Rank::new(&call.words, Default::default()).is_utility();
-    let outlasts = |call: &Call| {
+    let keeps_job_alive = |call: &Call| {
         let words: Vec<&str> = call.words.iter().map(|word| word.value.as_str()).collect();
         let sleeps_long = || !matches!(words[..], [_, time] if time.trim_end_matches('s').parse::<f64>().is_ok_and(|it| it <= 600.0));
         !call.background
@@ -111,18 +100,13 @@ fn hidden_failure(case: &Case, launch: &Launch, found: &mut Findings) {
                 _ => call.polls || does_work(call),
             }
     };
-    let is_whole =
+    let is_fully_read =
         !view.is_cut_short && view.script.as_ref().is_some_and(|it| it.unparsed.is_none());
-    if launch.call.background && is_whole && !later.iter().any(outlasts) {
+    if launch.call.background && is_fully_read && !later.iter().any(keeps_job_alive) {
         let message =
             "nothing waits for this background launch: the job ends, kills it, and reports success";
-        found.add(
-            Rule::HiddenFailure,
-            Warning,
-            launch.place(),
-            message,
-            "put `wait` after it; `wait $!` also gives its status",
-        );
+        let fix = "put `wait` after it; `wait $!` also gives its status";
+        found.add(Rule::HiddenFailure, Warning, launch.place(), message, fix);
     }
     let awaits = |call: &Call| {
         let name = call.words[0].file_name();
@@ -132,28 +116,18 @@ fn hidden_failure(case: &Case, launch: &Launch, found: &mut Findings) {
     };
     if launch.call.background
         && launch.launcher != Launcher::None
-        && later.iter().any(outlasts)
+        && later.iter().any(keeps_job_alive)
         && !later.iter().any(awaits)
     {
         let message =
             "nothing waits for this background launch, so it is killed when the later commands end";
-        found.add(
-            Rule::HiddenFailure,
-            Note,
-            launch.place(),
-            message,
-            "unless it only serves them, put `wait` after it",
-        );
+        let fix = "unless it only serves them, put `wait` after it";
+        found.add(Rule::HiddenFailure, Note, launch.place(), message, fix);
     }
     if launch.call.piped && !launch.call.state.pipefail && launch.launcher != Launcher::None {
         let message =
             "the pipe hides this launch's exit status, so a failed run can look completed";
-        found.add(
-            Rule::HiddenFailure,
-            Note,
-            launch.place(),
-            message,
-            "put `set -o pipefail` above it",
-        );
+        let fix = "put `set -o pipefail` above it";
+        found.add(Rule::HiddenFailure, Note, launch.place(), message, fix);
     }
 }

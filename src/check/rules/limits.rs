@@ -1,6 +1,6 @@
 //! Whether the request keeps to its partition's limits and fits its nodes.
 
-use super::{Case, Findings, Rule};
+use super::{Findings, Rule, RuleInput};
 use crate::check::job::{SlurmRequest, selector, times};
 use crate::check::options::GPU_OPTIONS;
 use crate::diagnostic::Severity::{Error, Note, Warning};
@@ -8,53 +8,54 @@ use crate::diagnostic::suggestion;
 use crate::diagnostic::text::{count, quoted_list};
 use crate::shape::Memory;
 use crate::site::{NodeType, Partition};
+use crate::slurm::SBATCH;
 
 const CPU_OPTIONS: [&str; 4] = ["cpus-per-task", "cpus-per-gpu", "ntasks-per-node", "ntasks"];
 
-struct Excess {
+/// A request for more than a partition allows or a node has.
+struct JobExcess {
     /// The options that could be to blame, the likeliest first.
     options: &'static [&'static str],
     message: String,
     fix: String,
-    /// The most that the first option could be.
+    /// The largest value that the first option may have.
     most: Option<String>,
 }
 
-type Limit = fn(&SlurmRequest, &Partition) -> Option<Excess>;
-type Fit = fn(&SlurmRequest, &Partition, &NodeType) -> Option<Excess>;
+type PartitionCheck = fn(&SlurmRequest, &Partition) -> Option<JobExcess>;
+type NodeCheck = fn(&SlurmRequest, &Partition, &NodeType) -> Option<JobExcess>;
 
-pub(super) fn check(case: &Case, found: &mut Findings) {
-    let is_accepted = matches!(&case.facts.trial, Some(Ok(output)) if output.succeeded());
-    for job in &case.view.jobs {
-        for limit in [time as Limit, nodes, gpus_in_all] {
-            report(case, job, Rule::OverLimit, &|partition| limit(job, partition), found);
+pub(super) fn check(input: &RuleInput, found: &mut Findings) {
+    for job in &input.view.jobs {
+        for limit in [time as PartitionCheck, nodes, gpus_in_all] {
+            report(input, job, Rule::OverLimit, &|partition| limit(job, partition), found);
         }
         // Slurm accepts a job that is over a limit and leaves it pending, but not one that cannot fit.
-        for fit in [cores as Fit, gpus, memory].into_iter().filter(|_| !is_accepted) {
+        for check in
+            [cores as NodeCheck, gpus, memory].into_iter().filter(|_| !input.is_accepted_by_slurm())
+        {
             let on_every_node = |partition| {
                 let types = job.node_types_in(partition);
-                let excesses: Option<Vec<Excess>> =
-                    types.iter().map(|node| fit(job, partition, node)).collect();
+                let excesses: Option<Vec<JobExcess>> =
+                    types.iter().map(|node| check(job, partition, node)).collect();
                 excesses?.pop()
             };
-            report(case, job, Rule::DoesNotFit, &on_every_node, found);
+            report(input, job, Rule::DoesNotFit, &on_every_node, found);
         }
     }
-    refusal(case, found);
+    refusal(input, found);
 }
 
-/// An excess counts when no partition that is open to the job is free of it.
+/// Reports an excess if every partition that the job may land in has it, or if the default one does.
 fn report<'a>(
-    case: &Case<'a>,
+    input: &RuleInput<'a>,
     job: &SlurmRequest<'a>,
     rule: Rule,
-    excess: &dyn Fn(&'a Partition) -> Option<Excess>,
+    excess: &dyn Fn(&'a Partition) -> Option<JobExcess>,
     found: &mut Findings,
 ) {
-    let default = job
-        .partitions
-        .iter()
-        .find(|it| it.slurm_default && !job.is_placed && !job.options.has("partition"));
+    let names_none = !job.is_placed && !job.options.has("partition");
+    let default = job.partitions.iter().find(|it| it.slurm_default && names_none);
     let Some((partition, mut first)) =
         default.or(job.partitions.first()).and_then(|it| Some((it, excess(it)?)))
     else {
@@ -67,7 +68,7 @@ fn report<'a>(
     let severity = match (everywhere, default) {
         _ if has_other_qos && rule == Rule::OverLimit && everywhere => Note,
         (true, _) => Error,
-        (false, Some(_)) if job.options.has("account") || case.facts.is_here => Warning,
+        (false, Some(_)) if job.options.has("account") || input.facts.is_here => Warning,
         (false, Some(_)) => Note,
         (false, None) => return,
     };
@@ -78,48 +79,37 @@ fn report<'a>(
         other.nodes == partition.nodes
             || rule == Rule::DoesNotFit && other.node_types.iter().all(NodeType::is_described)
     };
-    let others: Vec<&str> = case
-        .site
-        .partitions()
-        .iter()
-        .filter(same_nodes)
-        .filter(|it| excess(it).is_none())
-        .map(|it| it.name.as_str())
-        .take(4)
-        .collect();
+    let alike = input.site.partitions().iter().filter(same_nodes);
+    let others: Vec<_> =
+        alike.filter(|it| excess(it).is_none()).map(|it| &it.name).take(4).collect();
     if !others.is_empty() && (rule == Rule::OverLimit || first.options == GPU_OPTIONS) {
         first.fix += &format!(", or use {}", quoted_list(others));
     }
     let place = job.options.place(first.options);
     let written = job.options.known(first.options[0]);
-    found.add(rule, severity, place, first.message, first.fix).corrected = place
-        .zip(written)
-        .zip(first.most)
-        .and_then(|((place, written), most)| place.rewritten(written, &most));
+    let finding = found.add(rule, severity, place, first.message, first.fix);
+    if let (Some(place), Some(written), Some(most)) = (place, written, first.most) {
+        finding.corrected = place.rewritten(written, &most);
+    }
 }
 
-fn time(job: &SlurmRequest, partition: &Partition) -> Option<Excess> {
+fn time(job: &SlurmRequest, partition: &Partition) -> Option<JobExcess> {
     let asked = job.options.time().filter(|_| !job.options.has("time-min"))?;
     let nodes = job.options.node_range().map(|(_, most)| most).or(job.nodes);
     let limit = partition
         .time_limit(nodes.unwrap_or(u32::MAX))
         .filter(|limit| asked.minutes() > limit.minutes())?;
-    let size = nodes
-        .filter(|_| Some(limit) != partition.max_time)
-        .map(|it| format!(" on {}", count(it, "node")));
-    Some(Excess {
+    let size = nodes.filter(|_| Some(limit) != partition.max_time);
+    let size = size.map(|it| format!(" on {}", count(it, "node"))).unwrap_or_default();
+    Some(JobExcess {
         options: &["time"],
-        message: format!(
-            "the job asks for {asked}, and `{}` allows {limit}{}",
-            partition.name,
-            size.unwrap_or_default()
-        ),
+        message: format!("the job asks for {asked}, and `{}` allows {limit}{size}", partition.name),
         fix: format!("ask for at most {limit}"),
         most: Some(limit.to_slurm()),
     })
 }
 
-fn nodes(job: &SlurmRequest, partition: &Partition) -> Option<Excess> {
+fn nodes(job: &SlurmRequest, partition: &Partition) -> Option<JobExcess> {
     let given = job.options.node_range().or(job.nodes.map(|nodes| (nodes, nodes)));
     let (fewest, most) = given.or_else(|| Some((fewest_nodes(job, partition)?, u32::MAX)))?;
     let (bound, limit) = match (partition.min_nodes, partition.max_nodes) {
@@ -127,19 +117,16 @@ fn nodes(job: &SlurmRequest, partition: &Partition) -> Option<Excess> {
         (Some(limit), _) if most < limit => ("at least", limit),
         _ => return None,
     };
-    Some(Excess {
+    let (asked, name) = (count(fewest, "node"), &partition.name);
+    Some(JobExcess {
         options: if given.is_some() { &["nodes", "ntasks"] } else { &["gpus", "ntasks"] },
-        message: format!(
-            "the job asks for {}, and `{}` allows {bound} {limit}",
-            count(fewest, "node"),
-            partition.name
-        ),
+        message: format!("the job asks for {asked}, and `{name}` allows {bound} {limit}"),
         fix: format!("ask for {bound} {}", count(limit, "node")),
         most: given.map(|_| limit.to_string()),
     })
 }
 
-/// The nodes that the job's GPUs and tasks take at the least, with every hardware thread in use.
+/// The fewest nodes that can hold the job's GPUs and tasks, with every hardware thread in use.
 fn fewest_nodes(job: &SlurmRequest, partition: &Partition) -> Option<u32> {
     let gpus = job.options.gpus("gpus").or(times(job.options.gpus("gpus-per-task"), job.tasks));
     let cpus = times(job.tasks, job.cpus_per_task().or(Some(1)))
@@ -154,26 +141,22 @@ fn fewest_nodes(job: &SlurmRequest, partition: &Partition) -> Option<u32> {
     job.node_types_in(partition).iter().map(on).min()
 }
 
-fn gpus_in_all(job: &SlurmRequest, partition: &Partition) -> Option<Excess> {
-    let options = &job.options;
+fn gpus_in_all(job: &SlurmRequest, partition: &Partition) -> Option<JobExcess> {
+    let (options, name) = (&job.options, &partition.name);
     let asked = options
         .gpus("gpus")
         .or(times(options.gpus("gpus-per-task"), job.tasks))
         .or(times(job.gpus_per_node, job.nodes.or(Some(1))))?;
     let limit = partition.max_gpus.filter(|limit| asked > *limit)?;
-    Some(Excess {
+    Some(JobExcess {
         options: &GPU_OPTIONS,
-        message: format!(
-            "the job asks for {}, and `{}` allows {limit}",
-            count(asked, "GPU"),
-            partition.name
-        ),
+        message: format!("the job asks for {}, and `{name}` allows {limit}", count(asked, "GPU")),
         fix: format!("ask for at most {}", count(limit, "GPU")),
         most: None,
     })
 }
 
-fn cores(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<Excess> {
+fn cores(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<JobExcess> {
     let cores =
         [job.usable_cores(node), partition.max_cores_per_node].into_iter().flatten().min()?;
     let room = cores * job.threads(node);
@@ -191,7 +174,7 @@ fn cores(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<E
         .tasks_per_node
         .map(|tasks| room / tasks)
         .filter(|each| *each > 0 && job.options.has("cpus-per-task"));
-    Some(Excess {
+    Some(JobExcess {
         options: &CPU_OPTIONS,
         message: format!(
             "the job asks for {asked} CPUs on a node, and one of `{}` has {room}{why}",
@@ -204,7 +187,7 @@ fn cores(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<E
     })
 }
 
-fn gpus(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<Excess> {
+fn gpus(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<JobExcess> {
     let options = &job.options;
     let asked = job
         .gpus_per_node
@@ -219,10 +202,8 @@ fn gpus(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<Ex
         ),
         Some(wanted) if node.gres.is_some() && !node.has_gpu(wanted) => {
             let types = partition.node_types.iter().filter_map(|node| node.gres.as_deref());
-            (
-                format!("`{name}` has no GPU of type `{wanted}`"),
-                suggestion(wanted, types).unwrap_or_default(),
-            )
+            let fix = suggestion(wanted, types).unwrap_or_default();
+            (format!("`{name}` has no GPU of type `{wanted}`"), fix)
         }
         _ if asked > node.gpus => (
             format!(
@@ -233,16 +214,12 @@ fn gpus(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<Ex
         ),
         _ => return None,
     };
-    Some(Excess {
-        options: &GPU_OPTIONS,
-        message,
-        fix,
-        most: (asked > node.gpus && node.gpus > 0 && options.gpu_type().is_none())
-            .then(|| node.gpus.to_string()),
-    })
+    let is_too_many = asked > node.gpus && node.gpus > 0 && options.gpu_type().is_none();
+    let most = is_too_many.then(|| node.gpus.to_string());
+    Some(JobExcess { options: &GPU_OPTIONS, message, fix, most })
 }
 
-fn memory(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<Excess> {
+fn memory(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<JobExcess> {
     let room = partition.usable_memory(node)?;
     let scaled = |name, count: Option<u32>| {
         Some(job.options.memory(name)?.mebibytes().saturating_mul(count.unwrap_or(1).into()))
@@ -251,7 +228,7 @@ fn memory(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<
         .or(scaled("mem-per-cpu", job.cpus_per_node()))
         .or(scaled("mem-per-gpu", job.gpus_per_node));
     let asked = Memory::from_mebibytes(asked.filter(|asked| *asked > room.mebibytes())?);
-    Some(Excess {
+    Some(JobExcess {
         options: &["mem", "mem-per-cpu", "mem-per-gpu"],
         message: format!(
             "the job asks for {asked} of memory on a node, and one of `{}` offers {room}",
@@ -262,8 +239,8 @@ fn memory(job: &SlurmRequest, partition: &Partition, node: &NodeType) -> Option<
     })
 }
 
-/// What `sbatch --test-only` refuses, and no rule has explained.
-fn refusal(case: &Case, found: &mut Findings) {
+/// Reports a refusal by `sbatch --test-only` that no other rule has explained.
+fn refusal(input: &RuleInput, found: &mut Findings) {
     use Rule::*;
     let explained = [
         DirectiveIgnored,
@@ -277,20 +254,21 @@ fn refusal(case: &Case, found: &mut Findings) {
         ConflictingOptions,
         SiteRule,
     ];
-    let said = match &case.facts.trial {
+    let complaint = match &input.facts.trial {
         Some(Ok(output)) if !output.succeeded() && !found.has_error(&explained) => {
             output.stderr.as_str()
         }
         Some(Err(error)) => error.message(),
         _ => return,
     };
-    let lines: Vec<&str> = said
+    let lines: Vec<&str> = complaint
         .lines()
         .map(|line| line.trim_start_matches("sbatch: ").trim_start_matches("error: ").trim())
         .filter(|it| !it.is_empty())
         .take(4)
         .collect();
-    let (said, lower) = (lines.join("; "), said.to_lowercase());
+    let (complaint, lower) = (lines.join("; "), complaint.to_lowercase());
+    // Each row has words of Slurm's complaint, the rule that they mean, and the options to blame.
     let kinds: [(&[&str], Rule, &[&str]); 9] = [
         (
             &[
@@ -321,18 +299,14 @@ fn refusal(case: &Case, found: &mut Findings) {
         (&["unrecognized option", "specification"], InvalidOption, &[]),
         (&["mutually exclusive"], ConflictingOptions, &[]),
     ];
-    let kind = kinds.into_iter().find(|(signs, ..)| signs.iter().any(|sign| lower.contains(sign)));
+    let kind =
+        kinds.into_iter().find(|(phrases, ..)| phrases.iter().any(|phrase| lower.contains(phrase)));
     let (rule, blamed) = kind
         .map_or((SiteRule, &["reservation", "account"][..]), |(_, rule, blamed)| (rule, blamed));
-    let Some(options) = case.view.jobs.first().map(|job| &job.options) else { return };
+    let Some(options) = input.view.jobs.first().map(|job| &job.options) else { return };
     if rule == NotChecked {
-        found.add(
-            rule,
-            Note,
-            None,
-            format!("Slurm could not try the request: {said}"),
-            "check again later",
-        );
+        let message = format!("Slurm could not try the request: {complaint}");
+        found.add(rule, Note, None, message, "check again later");
         return;
     }
     let lacks_account = !options.has("account") && lower.contains("account");
@@ -349,11 +323,6 @@ fn refusal(case: &Case, found: &mut Findings) {
         ),
         _ => (Error, "compare the request with `sortie site show`"),
     };
-    found.add(
-        rule,
-        severity,
-        options.place(blamed),
-        format!("`sbatch --test-only` refuses the request: {said}"),
-        fix,
-    );
+    let message = format!("`{SBATCH} --test-only` refuses the request: {complaint}");
+    found.add(rule, severity, options.place(blamed), message, fix);
 }

@@ -1,4 +1,12 @@
-//! The rules: pure functions of the view, the site and the facts.
+//! The rules of `sortie check`. Each is a pure function of the job, the site and the gathered facts.
+//!
+//! To add a rule:
+//! 1. Add its name to `Rule`. The manual lists the rules in that order.
+//! 2. Report it with `Findings::add`, from the `check` function of the file that fits its topic. A new
+//!    file needs its `mod` line and an entry in `CHECKS`.
+//! 3. Describe it in `data/rules.toml`, with a wrong and a right example, and run `dev/manual`.
+//!
+//! `--allow`, the comments that allow a rule, the completions and the test of the examples then know it.
 
 mod directives;
 mod flow;
@@ -16,17 +24,33 @@ use std::collections::HashMap;
 use super::bash::{Certainty, Place, shown};
 use super::facts::Facts;
 use super::launch::Launch;
-use super::seats::Step;
+use super::seats::StepOnNode;
 use super::view::JobView;
 use crate::diagnostic::{Finding, Severity, keywords};
 use crate::site::{NodeType, Site};
 
-/// One mistake repeated down a long script is one lesson.
+/// The most findings of one rule that are shown, since a long script may repeat one mistake many times.
 const MOST_OF_A_RULE: usize = 50;
-/// Locating a finding reads the script up to it, also where it then proves to be a repeat.
+/// The most findings of one rule that are located. Locating one reads the script up to it, which is
+/// slow.
 const MOST_LOCATED: usize = 1000;
 
+/// The checks run in this order, and a later one may keep quiet about what an earlier one has reported.
+const CHECKS: &[fn(&RuleInput, &mut Findings)] = &[
+    text::check,
+    directives::check,
+    options::check,
+    site::check,
+    limits::check,
+    flow::check,
+    step::check,
+    placement::check,
+    program::check,
+    unknown::check,
+];
+
 keywords! {
+    /// A kind of mistake, by the name that findings show and `--allow` takes.
     pub enum Rule as "rule" {
         LineEndings = "line-endings",
         SyntaxError = "syntax-error",
@@ -66,61 +90,43 @@ keywords! {
     }
 }
 
-pub struct Case<'a> {
-    pub view: &'a JobView<'a>,
-    pub site: &'a Site,
-    pub facts: &'a Facts,
+/// All that a rule may read.
+struct RuleInput<'a> {
+    /// The job's options (`jobs`), the commands of its script (`calls`) and its `launches`.
+    view: &'a JobView<'a>,
+    site: &'a Site,
+    /// What bash, Slurm, the module system and the binaries reported.
+    facts: &'a Facts,
 }
 
+/// What the rules have reported so far, each finding with its place in the script.
 #[derive(Default)]
 struct Findings(Vec<(Finding, Option<Place>)>);
 
+/// Runs every rule, and returns the findings in the order of their lines.
 pub fn apply(view: &JobView, site: &Site, facts: &Facts) -> Vec<Finding> {
-    let case = Case { view, site, facts };
+    let input = RuleInput { view, site, facts };
     let mut found = Findings::default();
-    let groups = [
-        text::check,
-        directives::check,
-        options::check,
-        site::check,
-        limits::check,
-        flow::check,
-        step::check,
-        placement::check,
-        program::check,
-        unknown::check,
-    ];
-    groups.iter().for_each(|check| check(&case, &mut found));
+    CHECKS.iter().for_each(|check| check(&input, &mut found));
     let mut findings: Vec<Finding> = Vec::new();
     let mut located: HashMap<String, usize> = HashMap::new();
     for (finding, place) in found.0 {
-        let tries =
-            located.entry(finding.rule.clone()).and_modify(|tries| *tries += 1).or_default();
-        if *tries < MOST_LOCATED
-            && findings.iter().filter(|other| other.rule == finding.rule).count() < MOST_OF_A_RULE
-        {
-            // What is wrong with the request as a whole is shown at its start.
-            let start =
-                view.directives.groups[0].first().filter(|_| finding.severity > Severity::Note);
-            let place = place
-                .or_else(|| Some(view.source.place(view.source.line_around(start?.span.start))));
-            let finding = finding.at(place.map(|place| place.location()));
-            // A loop meets the same mistake in each round.
-            let is_same = |other: &Finding| {
-                (&other.rule, other.line, &other.file, other.severity)
-                    == (&finding.rule, finding.line, &finding.file, finding.severity)
-                    && other
-                        .message
-                        .split(char::is_numeric)
-                        .filter(|it| !it.is_empty())
-                        .eq(finding.message.split(char::is_numeric).filter(|it| !it.is_empty()))
-            };
-            if !findings.iter().any(is_same) {
-                findings.push(finding);
-            }
+        let tries = located.entry(finding.rule.clone()).or_default();
+        *tries += 1;
+        let kept = || findings.iter().filter(|other| other.rule == finding.rule).count();
+        if *tries > MOST_LOCATED || kept() >= MOST_OF_A_RULE {
+            continue;
+        }
+        // A problem with the request as a whole is shown at the first directive.
+        let start = view.directives.groups[0].first().filter(|_| finding.severity > Severity::Note);
+        let first_directive =
+            || Some(view.source.place(view.source.line_around(start?.span.start)));
+        let finding = finding.at(place.or_else(first_directive).map(|place| place.location()));
+        if !findings.iter().any(|earlier| is_repeat(earlier, &finding)) {
+            findings.push(finding);
         }
     }
-    // A broken line leaves much unknown, which is no news.
+    // On a line that has an error, a note that something was not checked adds nothing.
     let broken: Vec<_> =
         findings.iter().filter(|it| it.severity == Severity::Error).map(|it| it.line).collect();
     findings.retain(|it| {
@@ -130,7 +136,16 @@ pub fn apply(view: &JobView, site: &Site, facts: &Facts) -> Vec<Finding> {
     findings
 }
 
+/// Whether two findings differ only in their numbers, as one mistake does in each round of a loop.
+fn is_repeat(a: &Finding, b: &Finding) -> bool {
+    let [a_text, b_text] =
+        [a, b].map(|it| it.message.split(char::is_numeric).filter(|part| !part.is_empty()));
+    (&a.rule, a.line, &a.file, a.severity) == (&b.rule, b.line, &b.file, b.severity)
+        && a_text.eq(b_text)
+}
+
 impl Findings {
+    /// Reports a finding, and returns it so that the caller can set its `corrected` line.
     fn add<'p>(
         &mut self,
         rule: Rule,
@@ -152,9 +167,9 @@ impl Findings {
     }
 }
 
-impl<'a> Case<'a> {
-    /// `launch` on each type of node that it may land on, or on an unknown one.
-    fn steps(&self, launch: &'a Launch) -> Vec<Step<'a>> {
+impl<'a> RuleInput<'a> {
+    /// Returns `launch` on each node type that it may land on, or on one unknown node.
+    fn steps(&self, launch: &'a Launch) -> Vec<StepOnNode<'a>> {
         let Some(job) = self.view.job().filter(|_| !launch.options.has("jobid")) else {
             return Vec::new();
         };
@@ -167,25 +182,27 @@ impl<'a> Case<'a> {
             (self.srun_inherits_cpus(), !self.site.binding.gpus_per_task);
         nodes
             .into_iter()
-            .map(|node| Step { launch, job, node, inherits_cpus, confines_tasks })
+            .map(|node| StepOnNode { launch, job, node, inherits_cpus, confines_tasks })
             .collect()
     }
 
-    fn slurm_is_from(&self, year: u32, month: u32) -> Option<bool> {
+    /// Whether `sbatch --test-only` was asked and accepted the request.
+    fn is_accepted_by_slurm(&self) -> bool {
+        matches!(&self.facts.trial, Some(Ok(output)) if output.succeeded())
+    }
+
+    /// Returns `None` when Slurm's version is unknown.
+    fn slurm_is_at_least(&self, year: u32, month: u32) -> Option<bool> {
         self.facts.slurm_version.map(|version| (version.year, version.month) >= (year, month))
     }
 
     fn srun_inherits_cpus(&self) -> bool {
-        self.slurm_is_from(22, 5) != Some(true) || self.slurm_is_from(23, 11) == Some(true)
+        self.slurm_is_at_least(22, 5) != Some(true) || self.slurm_is_at_least(23, 11) == Some(true)
     }
 }
 
-/// A launch that an unknown condition chooses may be meant for another job or cluster.
-fn if_meant(launch: &Launch, severity: Severity) -> Severity {
+/// Lowers `severity` to a note for a launch behind a condition that cannot be evaluated, since that
+/// branch may be meant for another job or cluster.
+fn severity_for(launch: &Launch, severity: Severity) -> Severity {
     if launch.call.certainty == Certainty::Alternative { Severity::Note } else { severity }
-}
-
-/// `severity` where the harm is certain, and otherwise `lower`.
-fn unless(doubt: bool, severity: Severity, lower: Severity) -> Severity {
-    if doubt { lower } else { severity }
 }

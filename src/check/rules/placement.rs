@@ -1,82 +1,79 @@
-//! Where the ranks will run: predicted here, and judged as an observed placement is.
+//! Predicts where the ranks will run, and judges that placement as an observed one is judged.
 
 use super::step::held_cpus;
-use super::{Case, Findings, Rule, if_meant, unless};
+use super::{Findings, Rule, RuleInput, severity_for};
 use crate::check::bash::Place;
 use crate::check::job::times;
 use crate::check::launch::{Launch, Launcher, VISIBILITY};
 use crate::check::rank::{Pin, Rank};
-use crate::check::seats::{Step, threads_of};
+use crate::check::seats::{StepOnNode, threads_of};
 use crate::diagnostic::Finding;
 use crate::diagnostic::Severity::{Error, Note, Warning};
 use crate::diagnostic::text::count;
 use crate::node::CpuSet;
 use crate::place::judge;
+use crate::slurm::directives::MARKER;
+use crate::slurm::variable::LOCALID;
 
-pub(super) fn check(case: &Case, found: &mut Findings) {
-    for launch in case
-        .view
-        .launches
-        .iter()
-        .filter(|launch| !launch.first().is_utility() || launch.launcher != Launcher::None)
-    {
-        let steps = case.steps(launch);
+pub(super) fn check(input: &RuleInput, found: &mut Findings) {
+    let is_work = |it: &&Launch| !it.first().is_utility() || it.launcher != Launcher::None;
+    for launch in input.view.launches.iter().filter(is_work) {
+        let steps = input.steps(launch);
         let Some(step) = steps.first() else { continue };
         shared_node(&steps, found);
-        ipc(case, step, found);
+        ipc(input, step, found);
         no_gpus_asked(step, found);
         global_rank_as_gpu(&steps, found);
-        let mut verdicts: Vec<Vec<Finding>> = steps.iter().map(verdict).collect();
-        let first = verdicts.remove(0);
+        let mut by_node_type: Vec<Vec<Finding>> = steps.iter().map(judge_predicted).collect();
+        let first = by_node_type.remove(0);
         if !first.iter().any(|finding| finding.rule == Rule::SharedCore.as_str()) {
-            crowded(&steps, found);
+            too_many_threads(&steps, found);
         }
         for finding in first {
             // Where the script leaves the type of node open, only what holds on them all counts.
             let everywhere =
-                verdicts.iter().all(|others| others.iter().any(|it| it.rule == finding.rule));
+                by_node_type.iter().all(|others| others.iter().any(|it| it.rule == finding.rule));
             let Ok(rule) = finding.rule.parse::<Rule>() else { continue };
-            let by_batch_shell = launch.launcher == Launcher::Srun
-                && visibility(launch).is_some_and(|place| {
-                    VISIBILITY
-                        .iter()
-                        .filter_map(|name| launch.call.state.exported(name)?.place.as_ref())
-                        .any(|it| it.span == place.span)
-                });
-            let is_reported = launch.first().early.is_some()
-                || VISIBILITY.iter().any(|name| {
-                    launch.first().state.exported(name).is_some_and(|it| it.early.is_some())
-                });
             let is_gpu = [Rule::NoVisibleGpu, Rule::SharedGpu, Rule::FarGpu].contains(&rule);
-            if is_gpu && is_reported {
+            if is_gpu && expands_gpu_choice_early(launch) {
                 continue;
             }
             let severity = match rule {
                 _ if !everywhere => Note,
                 // Slurm may set the variable again for each step.
-                Rule::NoVisibleGpu if by_batch_shell => Warning,
+                Rule::NoVisibleGpu if batch_shell_sets_visibility(launch) => Warning,
                 _ => finding.severity,
             };
             let place = match rule {
                 Rule::NoVisibleGpu | Rule::SharedGpu => {
-                    visibility(launch).or(launch.options.place(&["gpu-bind"]))
+                    visibility_place(launch).or(launch.options.place(&["gpu-bind"]))
                 }
                 Rule::SharedCore if finding.fix.contains("OMP_") => threads_place(launch),
-                _ => binding(launch),
+                _ => binding_place(launch),
             };
-            found.add(
-                rule,
-                if_meant(launch, severity),
-                place.or(Some(launch.place())),
-                finding.message,
-                finding.fix,
-            );
+            let place = place.unwrap_or(launch.place());
+            found.add(rule, severity_for(launch, severity), place, finding.message, finding.fix);
         }
     }
 }
 
-/// The judge sees the first node, where a rank's global number still names a GPU.
-fn global_rank_as_gpu(steps: &[Step], found: &mut Findings) {
+/// Whether `rank-variable-expanded-early` already explains why the ranks get the wrong GPUs.
+fn expands_gpu_choice_early(launch: &Launch) -> bool {
+    let rank = launch.first();
+    let is_early = |name: &&str| rank.state.exported(name).is_some_and(|it| it.early.is_some());
+    rank.early.is_some() || VISIBILITY.iter().any(is_early)
+}
+
+fn batch_shell_sets_visibility(launch: &Launch) -> bool {
+    let mut places =
+        VISIBILITY.iter().filter_map(|name| launch.call.state.exported(name)?.place.as_ref());
+    launch.launcher == Launcher::Srun
+        && visibility_place(launch).is_some_and(|place| places.any(|it| it.span == place.span))
+}
+
+/// Reports a GPU that is chosen by the global rank. The placement judge misses that, because it sees
+/// only the first node, where the global rank is still a valid index.
+fn global_rank_as_gpu(steps: &[StepOnNode], found: &mut Findings) {
     let launch = steps[0].launch;
     let Some(later) = launch.on_second_node.as_ref().filter(|rank| !rank.is_lost) else { return };
     let most: Option<Vec<u32>> = steps.iter().map(|step| step.node.map(|node| node.gpus)).collect();
@@ -93,19 +90,20 @@ fn global_rank_as_gpu(steps: &[Step], found: &mut Findings) {
                 "on the second node `{name}` starts from {second}, and a node has {}",
                 count(gpus, "GPU")
             );
-            let place = visibility(launch).or(Some(launch.place()));
-            let fix = "choose the GPU by the rank's number on its node, such as `SLURM_LOCALID`";
-            found.add(Rule::NoVisibleGpu, if_meant(launch, Error), place, message, fix);
+            let place = visibility_place(launch).or(Some(launch.place()));
+            let fix =
+                format!("choose the GPU by the rank's number on its node, such as `{LOCALID}`");
+            found.add(Rule::NoVisibleGpu, severity_for(launch, Error), place, message, fix);
         }
     }
 }
 
-fn verdict(step: &Step) -> Vec<Finding> {
+fn judge_predicted(step: &StepOnNode) -> Vec<Finding> {
     let launch = step.launch;
-    let (topology, grant, seats) = step.predict();
+    let (topology, grant, ranks) = step.predict();
     let by_domain = launch.ranks.iter().any(|rank| matches!(rank.pin, Some(Pin::Domains(_))))
         || launch.cpu_list().is_some_and(|(kind, _)| kind.ends_with("ldom"));
-    let mut findings = judge(&topology, &grant, &seats);
+    let mut findings = judge(&topology, &grant, &ranks);
     findings.retain(|finding| match finding.rule.parse() {
         // Ranks that are bound to NUMA domains are meant to share them.
         Ok(Rule::SharedCore) => {
@@ -116,11 +114,11 @@ fn verdict(step: &Step) -> Vec<Finding> {
         Ok(Rule::FarGpu) => launch.launcher != Launcher::None,
         _ => true,
     });
-    let named: CpuSet = seats.iter().filter_map(|seat| seat.cpus.as_ref()).collect();
+    let named: CpuSet = ranks.iter().filter_map(|rank| rank.cpus.as_ref()).collect();
     let beyond = named.difference(&topology.cpus());
     let is_outside = |cpus: &CpuSet| !cpus.is_empty() && cpus.is_subset(&beyond);
     if !topology.cores.is_empty()
-        && seats.iter().filter_map(|seat| seat.cpus.as_ref()).any(is_outside)
+        && ranks.iter().filter_map(|rank| rank.cpus.as_ref()).any(is_outside)
     {
         let message =
             format!("the binding names CPUs {beyond}, and the node has only {}", topology.cpus());
@@ -140,11 +138,11 @@ fn pin_place(launch: &Launch) -> Option<&Place> {
     }
 }
 
-fn binding(launch: &Launch) -> Option<&Place> {
-    pin_place(launch).or(launch.options.place(&["cpu-bind"])).or(visibility(launch))
+fn binding_place(launch: &Launch) -> Option<&Place> {
+    pin_place(launch).or(launch.options.place(&["cpu-bind"])).or(visibility_place(launch))
 }
 
-fn visibility(launch: &Launch) -> Option<&Place> {
+fn visibility_place(launch: &Launch) -> Option<&Place> {
     let state = &launch.ranks.last()?.state;
     VISIBILITY.iter().rev().find_map(|name| state.exported(name)?.place.as_ref())
 }
@@ -153,11 +151,11 @@ fn threads_place(launch: &Launch) -> Option<&Place> {
     launch.first().state.exported("OMP_NUM_THREADS")?.place.as_ref()
 }
 
-fn shared_node(steps: &[Step], found: &mut Findings) {
-    let Step { launch, job, node, .. } = &steps[0];
+fn shared_node(steps: &[StepOnNode], found: &mut Findings) {
+    let StepOnNode { launch, job, .. } = &steps[0];
     let by_launcher =
         launch.cpu_bind().is_some_and(|bind| bind.starts_with("ma") && bind.contains([':', '=']));
-    let is_fixed = match &launch.first().pin {
+    let has_fixed_cpus = match &launch.first().pin {
         Some(Pin::Cpus(cpus) | Pin::Mask(cpus) | Pin::Domains(cpus)) => cpus
             .known()
             .is_some_and(|it| it.starts_with(|c: char| c.is_ascii_hexdigit()) && it != "all"),
@@ -165,13 +163,13 @@ fn shared_node(steps: &[Step], found: &mut Findings) {
         // A list that the script computes may well fit what the job got.
         _ => launch.cpu_list().is_some(),
     };
-    let holds: Vec<Option<bool>> = steps.iter().map(Step::holds_all_cores).collect();
+    let holds: Vec<Option<bool>> = steps.iter().map(StepOnNode::holds_all_cores).collect();
     let place = pin_place(launch).unwrap_or(launch.place_of(&["cpu-bind"]));
-    if !is_fixed {
+    if !has_fixed_cpus {
         return;
     }
     if holds.contains(&Some(true)) && job.is_placed || holds.iter().all(|it| *it == Some(true)) {
-        let all = node.and_then(|node| times(job.usable_cores(node), Some(steps[0].threads(node))));
+        let all = steps[0].cpus_of_node();
         if let Some((taken, all)) = times(steps[0].cpus_per_task(), launch.tasks_per_node).zip(all)
             && taken < all
             && by_launcher
@@ -179,13 +177,8 @@ fn shared_node(steps: &[Step], found: &mut Findings) {
             let message = format!(
                 "`--cpus-per-task` leaves the step {taken} of the node's {all} CPUs, and srun fails if a mask lies outside them"
             );
-            found.add(
-                Rule::MaskOnSharedNode,
-                Note,
-                place,
-                message,
-                "leave `--cpus-per-task` out where masks choose the CPUs",
-            );
+            let fix = "leave `--cpus-per-task` out where masks choose the CPUs";
+            found.add(Rule::MaskOnSharedNode, Note, place, message, fix);
         }
         return;
     }
@@ -197,21 +190,19 @@ fn shared_node(steps: &[Step], found: &mut Findings) {
         ),
         _ => "fixed CPUs need the whole node, and nothing here says that the job gets it".into(),
     };
-    let fix = "add `#SBATCH --exclusive`, or drop the fixed CPUs and start the program with `sortie bind --`";
-    found.add(
-        Rule::MaskOnSharedNode,
-        if_meant(
-            launch,
-            unless(!is_sure, unless(launch.launcher == Launcher::None, Error, Warning), Note),
-        ),
-        place,
-        message,
-        fix,
+    let fix = format!(
+        "add `{MARKER} --exclusive`, or drop the fixed CPUs and start the program with `sortie bind --`"
     );
+    let severity = match launch.launcher {
+        _ if !is_sure => Note,
+        Launcher::None => Warning,
+        _ => Error,
+    };
+    found.add(Rule::MaskOnSharedNode, severity_for(launch, severity), place, message, fix);
 }
 
-/// More threads than CPUs, where it is known how many CPUs the ranks get but not which.
-fn crowded(steps: &[Step], found: &mut Findings) {
+/// Reports more threads than CPUs, where it is known how many CPUs the ranks get but not which.
+fn too_many_threads(steps: &[StepOnNode], found: &mut Findings) {
     let launch = steps[0].launch;
     let rank = launch.first();
     let is_free = launch.cpu_bind().is_some_and(|bind| bind.starts_with("ma"))
@@ -222,7 +213,7 @@ fn crowded(steps: &[Step], found: &mut Findings) {
     else {
         return;
     };
-    let cpus_each = |step: &Step| match (launch.launcher, step.cpus_per_task()) {
+    let cpus_each = |step: &StepOnNode| match (launch.launcher, step.cpus_per_task()) {
         _ if !matches!(rank.pin, None | Some(Pin::Automatic)) => None,
         (Launcher::Srun, Some(cpus))
             if launch.cpu_bind() != Some("none") || step.job.is_exclusive() != Some(true) =>
@@ -235,47 +226,37 @@ fn crowded(steps: &[Step], found: &mut Findings) {
             held_cpus(step).filter(|(_, per_node)| *per_node)?.0.checked_div(launch.tasks_per_node?)
         }
     };
-    let most = steps
-        .iter()
-        .map(cpus_each)
-        .collect::<Option<Vec<u32>>>()
-        .and_then(|all| all.into_iter().max());
+    let all: Option<Vec<u32>> = steps.iter().map(cpus_each).collect();
+    let most = all.and_then(|all| all.into_iter().max());
     if let Some(cpus) = most.filter(|cpus| (1..threads).contains(cpus)) {
         let message =
             format!("each rank starts {} on {}", count(threads, "thread"), count(cpus, "CPU"));
         let fix = format!(
             "set OMP_NUM_THREADS={cpus}, or give each rank {threads} CPUs with `--cpus-per-task`"
         );
-        found.add(Rule::SharedCore, if_meant(launch, Warning), place, message, fix).corrected =
+        found.add(Rule::SharedCore, severity_for(launch, Warning), place, message, fix).corrected =
             place.rewritten(&format!("={threads}"), &format!("={cpus}"));
     }
 }
 
-fn no_gpus_asked(Step { launch, job, node, .. }: &Step, found: &mut Findings) {
+fn no_gpus_asked(StepOnNode { launch, job, node, .. }: &StepOnNode, found: &mut Findings) {
     let lacks = job.is_placed
         && job.is_exclusive() == Some(false)
         && !job.options.may_want_gpus()
         && node.is_some_and(|it| it.gpus > 0);
     let is_chosen = |name: &&str| {
-        launch
-            .first()
-            .state
-            .exported(name)
-            .is_some_and(|it| it.place.is_some() && it.value.starts_with(char::is_numeric))
+        let value = launch.first().state.exported(name);
+        value.is_some_and(|it| it.place.is_some() && it.value.starts_with(char::is_numeric))
     };
     if lacks && VISIBILITY.iter().any(is_chosen) {
         let message = "the script chooses a GPU, and the job asks for none";
-        found.add(
-            Rule::NoVisibleGpu,
-            if_meant(launch, Error),
-            visibility(launch),
-            message,
-            "add `#SBATCH --gpus-per-node=N`",
-        );
+        let place = visibility_place(launch);
+        let fix = format!("add `{MARKER} --gpus-per-node=N`");
+        found.add(Rule::NoVisibleGpu, severity_for(launch, Error), place, message, fix);
     }
 }
 
-fn ipc(case: &Case, step: &Step, found: &mut Findings) {
+fn ipc(input: &RuleInput, step: &StepOnNode, found: &mut Findings) {
     let state = &step.launch.first().state;
     let is = |name, value| state.exported(name).is_some_and(|it| it.value == value);
     let is_avoided = is("MPICH_GPU_IPC_ENABLED", "0")
@@ -288,16 +269,11 @@ fn ipc(case: &Case, step: &Step, found: &mut Findings) {
     let Some(binding) = binding else { return };
     let message = "GPU-aware MPI is on, and binding GPUs to tasks can hide each rank's GPU from the others on its node: transfers between them then fail or crawl";
     let mut fix = "ask for `--gpus-per-node`, give srun `--gpu-bind=none`, and start the program with `sortie bind --`".to_owned();
-    if case.facts.slurm_version.is_none_or(|it| (it.year, it.month, it.patch) >= (23, 11, 4)) {
+    if input.facts.slurm_version.is_none_or(|it| (it.year, it.month, it.patch) >= (23, 11, 4)) {
         fix += "; from Slurm 23.11.4, `--gres-flags=allow-task-sharing` on srun also works";
     }
-    let severity =
-        unless(case.site.binding.gpus_per_task || step.launch.options.open, Warning, Note);
-    found.add(
-        Rule::GpuIpcBroken,
-        if_meant(step.launch, severity),
-        binding.place.as_ref().or(Some(step.launch.place())),
-        message,
-        fix,
-    );
+    let may_work = input.site.binding.gpus_per_task || step.launch.options.open;
+    let severity = if may_work { Note } else { Warning };
+    let place = binding.place.as_ref().unwrap_or(step.launch.place());
+    found.add(Rule::GpuIpcBroken, severity_for(step.launch, severity), place, message, fix);
 }

@@ -2,32 +2,34 @@
 
 use std::path::Path;
 
-use super::{Case, Findings, Rule, if_meant, unless};
-use crate::binary::{BinaryReport, GpuFit};
-use crate::check::bash::{Call, Certainty, Place, is_known};
+use super::{Findings, Rule, RuleInput, severity_for};
+use crate::binary::{BinaryReport, GpuFit, LinkedMpi};
+use crate::check::bash::{Call, Certainty, Place, Text, is_known};
 use crate::check::built::BuiltWith;
 use crate::check::commands::COMMANDS;
 use crate::check::facts::{Found, Program};
 use crate::check::launch::{Launch, Launcher};
 use crate::check::outside::Loading;
+use crate::diagnostic::OkOrLog;
 use crate::diagnostic::Severity::{self, Error, Note, Warning};
 use crate::diagnostic::text::quoted_list;
 use crate::modules::{family, loaded_in};
 use crate::site::{MpiSettings, NodeType};
+use crate::slurm::SRUN;
 
-/// Switches GPU-aware MPI on, where that takes a separate library.
+/// The variable that switches GPU-aware MPI on, for an MPI whose GPU support is a separate library.
 pub const SWITCH: &str = "MPICH_GPU_SUPPORT_ENABLED";
 
-pub(super) fn check(case: &Case, found: &mut Findings) {
-    modules(case, found);
-    let facts = case.facts.programs.iter().zip(&case.facts.launchers);
-    for (launch, (program, launcher)) in case.view.launches.iter().zip(facts) {
+pub(super) fn check(input: &RuleInput, found: &mut Findings) {
+    modules(input, found);
+    let facts = input.facts.programs.iter().zip(&input.facts.launchers);
+    for (launch, (program, launcher)) in input.view.launches.iter().zip(facts) {
         let Some(word) = launch.first().words.first() else { continue };
         let place = word.place.as_ref().unwrap_or(launch.place());
         match program {
             Program::Read(report, built) => match report.as_ref() {
                 Ok(report) => {
-                    let binary = Binary { case, launch, report, place };
+                    let binary = LaunchedBinary { input, launch, report, place };
                     binary.gpu_code(found);
                     binary.cpu_code(found);
                     binary.libraries(found);
@@ -36,42 +38,37 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
                     built.iter().for_each(|built| binary.drift(built, found));
                 }
                 Err(error) => {
-                    found.add(
-                        Rule::NotChecked,
-                        Note,
-                        place,
-                        error.message(),
-                        error.hints().join("; "),
-                    );
+                    let message = error.message();
+                    found.add(Rule::NotChecked, Note, place, message, error.hints().join("; "));
                 }
             },
-            _ if launch.launcher != Launcher::None => built_in_script(case, launch, found),
+            _ if launch.launcher != Launcher::None => built_in_script(input, launch, found),
             _ => {}
         }
     }
 }
 
-fn modules(case: &Case, found: &mut Findings) {
+fn modules(input: &RuleInput, found: &mut Findings) {
     let mut is_sure = true;
-    for (call, loading) in &case.facts.modules {
+    for (call, loading) in &input.facts.modules {
         if let Loading::Failed(error) = loading {
-            let is_named = |word: &&crate::check::bash::Text| {
-                error.message().contains(&format!("`{}`", word.value))
-            };
+            let is_named = |word: &&Text| error.message().contains(&format!("`{}`", word.value));
             let place = call.words.iter().find(is_named).and_then(|word| word.place.as_ref());
             let severity = match call.certainty {
-                Certainty::Sure if is_sure => unless(call.state.open, Error, Warning),
+                Certainty::Sure if is_sure => {
+                    if call.state.open {
+                        Warning
+                    } else {
+                        Error
+                    }
+                }
                 _ => Note,
             };
-            found.add(
-                Rule::MissingModule,
-                severity,
-                place.unwrap_or(&call.place),
-                error.message(),
-                error.hints().join("; "),
-            );
+            let message = error.message();
+            let fix = error.hints().join("; ");
+            found.add(Rule::MissingModule, severity, place.unwrap_or(&call.place), message, fix);
         }
-        // Later modules may lie under one that was not tried.
+        // A module that was not tried may be the one that makes the later ones available.
         is_sure &= !matches!(loading, Loading::NotTried);
     }
 }
@@ -84,13 +81,10 @@ fn switch_place(launch: &Launch) -> Option<&Place> {
     launch.first().state.exported(SWITCH)?.place.as_ref()
 }
 
-/// The site's MPI, where GPU buffers need a library linked beside it.
-fn mpi_with_library(case: &Case) -> Option<MpiSettings> {
-    let toolchains = case.site.toolchains().ok()?;
-    toolchains
-        .into_iter()
-        .filter_map(|toolchain| toolchain.mpi)
-        .find(|mpi| mpi.gpu_library.is_some())
+/// Returns the site's MPI if it needs an extra library linked to handle GPU buffers.
+fn mpi_with_library(input: &RuleInput) -> Option<MpiSettings> {
+    let toolchains = input.site.toolchains().ok_or_log()?;
+    toolchains.into_iter().filter_map(|it| it.mpi).find(|mpi| mpi.gpu_library.is_some())
 }
 
 fn link_advice(mpi: Option<&MpiSettings>) -> String {
@@ -102,17 +96,14 @@ fn link_advice(mpi: Option<&MpiSettings>) -> String {
     )
 }
 
-/// The script's own build links the program with a compiler that leaves the GPU library out.
-fn built_in_script(case: &Case, launch: &Launch, found: &mut Findings) {
+/// Reports a script that builds its program with a compiler that leaves the MPI's GPU library out.
+fn built_in_script(input: &RuleInput, launch: &Launch, found: &mut Findings) {
     let rank = launch.first();
-    let earlier = &case.view.calls[..launch.position];
+    let earlier = &input.view.calls[..launch.position];
     let is_plain =
         |path: &str| COMMANDS.plain_compilers.has(path.rsplit('/').next().unwrap_or(path));
-    let makes_it = |call: &&Call| {
-        call.words
-            .windows(2)
-            .any(|pair| pair[0].value == "-o" && pair[1].file_name() == rank.name())
-    };
+    let names_it = |pair: &[Text]| pair[0].value == "-o" && pair[1].file_name() == rank.name();
+    let makes_it = |call: &&Call| call.words.windows(2).any(names_it);
     let compiler =
         rank.state.exported("CXX").filter(|it| is_plain(&it.value) && it.place.is_some());
     let by_option = earlier
@@ -124,25 +115,21 @@ fn built_in_script(case: &Case, launch: &Launch, found: &mut Findings) {
         _ if !is_switched_on(launch) || rank.in_container => return,
         (Some(call), _) if is_plain(&call.words[0].value) => {
             let links_mpi = call.words.iter().any(|word| word.value.starts_with("-lmpi"));
-            let may_hold_it = |word: &crate::check::bash::Text| {
-                !is_known(&word.value) && !word.value.starts_with(['-', '.', '/'])
-            };
+            let may_hold_it =
+                |word: &Text| !is_known(&word.value) && !word.value.starts_with(['-', '.', '/']);
             if !links_mpi {
                 return;
             }
-            (unless(call.words.iter().any(may_hold_it), Error, Warning), Some(&call.place))
+            (if call.words.iter().any(may_hold_it) { Warning } else { Error }, Some(&call.place))
         }
-        (None, Some(word)) => (unless(!builds, Warning, Note), word.place.as_ref()),
+        (None, Some(word)) => (if builds { Warning } else { Note }, word.place.as_ref()),
         _ => return,
     };
-    let mentions_library = case.view.scripts.iter().any(|script| {
-        script
-            .marks
-            .simple_commands
-            .iter()
-            .any(|span| script.source.text[span.clone()].to_lowercase().contains("gtl"))
+    let mentions_library = input.view.scripts.iter().any(|script| {
+        let mut commands = script.marks.simple_commands.iter();
+        commands.any(|span| script.source.text[span.clone()].to_lowercase().contains("gtl"))
     });
-    if let Some(mpi) = mpi_with_library(case).filter(|_| !mentions_library) {
+    if let Some(mpi) = mpi_with_library(input).filter(|_| !mentions_library) {
         let library = mpi.gpu_library.as_deref().unwrap_or_default();
         let message = format!(
             "{SWITCH}=1 needs {library} in the program, and this compiler does not add it: MPI will abort at start-up"
@@ -151,8 +138,9 @@ fn built_in_script(case: &Case, launch: &Launch, found: &mut Findings) {
     }
 }
 
-struct Binary<'a> {
-    case: &'a Case<'a>,
+/// The program of one launch, with what was read from its file.
+struct LaunchedBinary<'a> {
+    input: &'a RuleInput<'a>,
     launch: &'a Launch,
     report: &'a BinaryReport,
     place: &'a Place,
@@ -162,26 +150,22 @@ fn name_of(file: &Path) -> String {
     file.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-impl Binary<'_> {
+impl LaunchedBinary<'_> {
     fn node_types(&self) -> Vec<&NodeType> {
-        self.case.view.job().map(|job| job.node_types()).unwrap_or_default()
+        self.input.view.job().map(|job| job.node_types()).unwrap_or_default()
     }
 
-    /// An error where every type of node fails, and a warning where the job may land on one.
+    /// Gives an error if every node type fails, and less if the job may land on one that works.
     fn severity(&self, failing: usize, types: usize) -> Severity {
-        let is_placed = self.case.view.job().is_some_and(|job| job.is_placed);
-        if_meant(
-            self.launch,
-            if failing == types { Error } else { unless(!is_placed, Warning, Note) },
-        )
+        let is_placed = self.input.view.job().is_some_and(|job| job.is_placed);
+        let on_some = if is_placed { Warning } else { Note };
+        severity_for(self.launch, if failing == types { Error } else { on_some })
     }
 
     fn gpu_code(&self, found: &mut Findings) {
-        let uses_gpus = self
-            .case
-            .view
-            .job()
-            .is_some_and(|job| job.options.may_want_gpus() || job.is_exclusive() == Some(true));
+        let job = self.input.view.job();
+        let uses_gpus =
+            job.is_some_and(|it| it.options.may_want_gpus() || it.is_exclusive() == Some(true));
         let mut models = Vec::new();
         for node in self.node_types().into_iter().filter(|node| uses_gpus && node.gpus > 0) {
             if !models.contains(&node.gpu_model()) {
@@ -195,24 +179,20 @@ impl Binary<'_> {
         let gpus: Vec<String> =
             failing.iter().map(|(model, _)| format!("{} ({})", model.title, model.arch)).collect();
         let severity = self.severity(failing.len(), models.len());
+        let gpus = gpus.join(" or ");
         let (severity, message) = match fit {
-            GpuFit::No(file) => (
-                severity,
-                format!(
-                    "{} has GPU code for {}, and none that runs on {}",
-                    name_of(file),
-                    self.report.targets_of(file),
-                    gpus.join(" or ")
-                ),
-            ),
-            _ => (
-                severity.min(Warning),
-                format!(
-                    "some kernels of {} have no code that runs on {}",
-                    name_of(&self.report.file),
-                    gpus.join(" or ")
-                ),
-            ),
+            GpuFit::No(file) => {
+                let (name, targets) = (name_of(file), self.report.targets_of(file));
+                (
+                    severity,
+                    format!("{name} has GPU code for {targets}, and none that runs on {gpus}"),
+                )
+            }
+            _ => {
+                let name = name_of(&self.report.file);
+                let message = format!("some kernels of {name} have no code that runs on {gpus}");
+                (severity.min(Warning), message)
+            }
         };
         let fix = format!(
             "build it for {}, or ask for GPUs that it was built for; `sortie inspect {}` lists them",
@@ -241,7 +221,7 @@ impl Binary<'_> {
         let faults: Vec<String> = types.iter().filter_map(fault).collect();
         let own = std::env::consts::ARCH;
         let is_foreign =
-            self.case.facts.is_here && machine != own && ["x86_64", "aarch64"].contains(&own);
+            self.input.facts.is_here && machine != own && ["x86_64", "aarch64"].contains(&own);
         let (severity, fault) = match faults.first() {
             Some(fault) => (self.severity(faults.len(), types.len()), fault.clone()),
             None if is_foreign && types.iter().all(|node| node.cpu.is_none()) => {
@@ -249,48 +229,34 @@ impl Binary<'_> {
             }
             None => return,
         };
-        found.add(
-            Rule::WrongCpuArch,
-            severity,
-            self.place,
-            format!("{} {fault}", name_of(file)),
-            "build it for the compute nodes' CPU, without `-march=native`",
-        );
+        let message = format!("{} {fault}", name_of(file));
+        let fix = "build it for the compute nodes' CPU, without `-march=native`";
+        found.add(Rule::WrongCpuArch, severity, self.place, message, fix);
     }
 
     fn libraries(&self, found: &mut Findings) {
-        let is_sure = self.case.facts.knows_environment(self.launch);
-        let severity = if_meant(self.launch, unless(!is_sure, Error, Note));
+        let is_sure = self.input.facts.knows_environment(self.launch);
+        let severity = severity_for(self.launch, if is_sure { Error } else { Note });
         let doubt = if is_sure { "" } else { " here; the job's own environment may have it" };
         let missing = self.report.missing().filter(|library| !library.awaits_driver());
         let missing: Vec<&str> = missing.map(|library| library.name.as_str()).collect();
         if !missing.is_empty() {
-            let message = format!(
-                "{} needs {}, which the loader does not find{doubt}",
-                name_of(&self.report.file),
-                quoted_list(missing)
-            );
-            found.add(Rule::MissingLibrary, severity, self.place, message, "load the modules that it was built with, or add the library's folder to LD_LIBRARY_PATH");
+            let (name, missing) = (name_of(&self.report.file), quoted_list(missing));
+            let message = format!("{name} needs {missing}, which the loader does not find{doubt}");
+            let fix = "load the modules that it was built with, or add the library's folder to LD_LIBRARY_PATH";
+            found.add(Rule::MissingLibrary, severity, self.place, message, fix);
         }
         if let Some(unmet) = self.report.unmet_versions.first() {
-            let message = format!(
-                "{} needs {}, which {} lacks{doubt}",
-                name_of(&unmet.needed_by),
-                unmet.version,
-                unmet.library.display()
-            );
-            found.add(
-                Rule::MissingLibrary,
-                severity,
-                self.place,
-                message,
-                "load the compiler's module that it was built with, or build it on this cluster",
-            );
+            let (name, library) = (name_of(&unmet.needed_by), unmet.library.display());
+            let message = format!("{name} needs {}, which {library} lacks{doubt}", unmet.version);
+            let fix =
+                "load the compiler's module that it was built with, or build it on this cluster";
+            found.add(Rule::MissingLibrary, severity, self.place, message, fix);
         }
     }
 
     fn drift(&self, built: &BuiltWith, found: &mut Findings) {
-        if !self.case.facts.knows_environment(self.launch) {
+        if !self.input.facts.knows_environment(self.launch) {
             return;
         }
         let loaded = loaded_in(&self.launch.first().state.environment());
@@ -301,10 +267,9 @@ impl Binary<'_> {
         };
         let (mut replaced, mut absent) = (Vec::new(), Vec::new());
         for module in built.modules.iter().filter(|module| !loaded.contains(module)) {
-            match loaded
-                .iter()
-                .find(|other| family(other) == family(module) && !built.modules.contains(other))
-            {
+            let replaces =
+                |it: &&String| family(it) == family(module) && !built.modules.contains(it);
+            match loaded.iter().find(replaces) {
                 Some(other) => replaced.push(format!("`{module}`, now `{other}`")),
                 None => absent.push(module),
             }
@@ -313,42 +278,29 @@ impl Binary<'_> {
             add(Warning, format!("{name} was built with other modules: {}", replaced.join("; ")));
         }
         if let Some((library, then, now)) = built.moved(&self.report.libraries).first() {
-            add(
-                Warning,
-                format!(
-                    "{name} was built with {library} from {}, and will load the one in {}",
-                    then.display(),
-                    now.display()
-                ),
+            let (then, now) = (then.display(), now.display());
+            let message = format!(
+                "{name} was built with {library} from {then}, and will load the one in {now}"
             );
+            add(Warning, message);
         }
         // Some modules serve only the build.
         if !absent.is_empty() {
-            add(
-                Note,
-                format!(
-                    "{name} was built with {}, which the job does not load",
-                    quoted_list(absent)
-                ),
-            );
+            let absent = quoted_list(absent);
+            add(Note, format!("{name} was built with {absent}, which the job does not load"));
         }
     }
 
     fn mpi(&self, launcher: &Found, found: &mut Findings) {
         let (launch, name) = (self.launch, name_of(&self.report.file));
         if let Some((one, other)) = self.report.mixed_mpi() {
-            let describe = |mpi: &crate::binary::LinkedMpi| {
+            let describe = |mpi: &LinkedMpi| {
                 format!("{} ({}, for {})", mpi.name, mpi.library, name_of(&mpi.needed_by))
             };
             let message =
                 format!("{name} loads two MPIs: {} and {}", describe(one), describe(other));
-            found.add(
-                Rule::MixedMpi,
-                Error,
-                self.place,
-                message,
-                "build the program and its libraries with the same MPI",
-            );
+            let fix = "build the program and its libraries with the same MPI";
+            found.add(Rule::MixedMpi, Error, self.place, message, fix);
         }
         let ([mpi], true) = (self.report.mpi.as_slice(), launch.tasks != Some(1)) else { return };
         let family = match (launcher, launch.options.known("mpi")) {
@@ -370,20 +322,15 @@ impl Binary<'_> {
         {
             // An MPI can be built to speak either of Slurm's interfaces.
             let is_sure = family == Some("none")
-                || (launch.launcher == Launcher::Mpi && self.case.facts.knows_environment(launch));
+                || (launch.launcher == Launcher::Mpi && self.input.facts.knows_environment(launch));
             let own = if mpi.abi == "openmpi" { "pmix" } else { "pmi2" };
             let message = format!(
                 "{name} uses {}, which this launch does not suit: its ranks may fail to start, or each run alone",
                 mpi.name
             );
-            let fix = format!("use `srun --mpi={own}`, or the `mpirun` of {}", mpi.name);
-            found.add(
-                Rule::WrongLauncher,
-                if_meant(launch, unless(!is_sure, Error, Warning)),
-                launch.place_of(&["mpi"]),
-                message,
-                fix,
-            );
+            let fix = format!("use `{SRUN} --mpi={own}`, or the `mpirun` of {}", mpi.name);
+            let severity = severity_for(launch, if is_sure { Error } else { Warning });
+            found.add(Rule::WrongLauncher, severity, launch.place_of(&["mpi"]), message, fix);
         }
     }
 
@@ -396,7 +343,7 @@ impl Binary<'_> {
                 || state.exported(SWITCH).is_some() && switch_place(launch).is_some()
                 || launch.tasks == Some(1);
             let is_unknown = state.exported(SWITCH).is_some_and(|value| value.known().is_none());
-            let has_gpus = self.case.view.job().is_none_or(|job| {
+            let has_gpus = self.input.view.job().is_none_or(|job| {
                 job.options.may_want_gpus()
                     || job.held_gpus() != Some(0) && job.is_exclusive() != Some(false)
             });
@@ -408,13 +355,9 @@ impl Binary<'_> {
                 let is_off = state.exported(SWITCH).is_some_and(|value| value.value == "0")
                     && !state.open
                     && launch.tasks != Some(1);
-                found.add(
-                    Rule::GpuMpiOff,
-                    unless(is_doubtful && !is_off, Warning, Note),
-                    self.place,
-                    message,
-                    format!("put `export {SWITCH}=1` above the launch"),
-                );
+                let severity = if is_doubtful && !is_off { Note } else { Warning };
+                let fix = format!("put `export {SWITCH}=1` above the launch");
+                found.add(Rule::GpuMpiOff, severity, self.place, message, fix);
             }
             return;
         }
@@ -425,26 +368,20 @@ impl Binary<'_> {
         else {
             return;
         };
-        let of_site = mpi_with_library(self.case);
+        let of_site = mpi_with_library(self.input);
         if mpi.gpu_switch.is_some() || of_site.is_some() {
-            // A library that is not found here could bring it along.
+            // A library that is not found here might itself link the GPU library.
             let is_open = report
                 .missing()
                 .any(|it| !it.name.starts_with("libmpi") && !it.name.contains(".so."));
-            let library = of_site
-                .as_ref()
-                .and_then(|mpi| mpi.gpu_library.as_deref())
-                .unwrap_or("the GTL library");
+            let library = of_site.as_ref().and_then(|mpi| mpi.gpu_library.as_deref());
+            let library = library.unwrap_or("the GTL library");
             let message = format!(
                 "{SWITCH}=1, but {name} does not link {library}: MPI will abort at start-up"
             );
-            found.add(
-                Rule::GpuMpiNotLinked,
-                if_meant(launch, unless(is_open, Error, Warning)),
-                self.place,
-                message,
-                link_advice(of_site.as_ref()),
-            );
+            let severity = severity_for(launch, if is_open { Warning } else { Error });
+            let fix = link_advice(of_site.as_ref());
+            found.add(Rule::GpuMpiNotLinked, severity, self.place, message, fix);
         }
     }
 }

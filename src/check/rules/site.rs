@@ -1,48 +1,44 @@
 //! What the site has and what its centre demands.
 
+use indexmap::IndexSet;
+
 use super::text::has_typographic;
-use super::{Case, Findings, Rule, unless};
+use super::{Findings, Rule, RuleInput};
 use crate::check::job::{SlurmRequest, features, selector, selects, times};
 use crate::diagnostic::Severity::{Error, Note, Warning};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{nearest, suggestion};
+use crate::slurm::directives::MARKER;
 
-/// People often give these when they submit.
+/// Options that people often give on sbatch's command line, so that a script may well lack them.
 const OFTEN_ON_COMMAND_LINE: [&str; 4] = ["account", "partition", "constraint", "nodes"];
 
-pub(super) fn check(case: &Case, found: &mut Findings) {
-    for job in case.view.jobs.iter().filter(|job| !job.options.given.is_empty()) {
-        unknown_names(case, job, found);
-        options(case, job, found);
-        account(case, job, found);
-        shares(job, found);
+pub(super) fn check(input: &RuleInput, found: &mut Findings) {
+    for job in input.view.jobs.iter().filter(|job| !job.options.given.is_empty()) {
+        unknown_names(input, job, found);
+        options(input, job, found);
+        account(input, job, found);
+        per_gpu_limits(job, found);
     }
 }
 
-fn unknown_names(case: &Case, job: &SlurmRequest, found: &mut Findings) {
-    let site = case.site;
-    let is_accepted = matches!(&case.facts.trial, Some(Ok(output)) if output.succeeded());
+fn unknown_names(input: &RuleInput, job: &SlurmRequest, found: &mut Findings) {
+    let site = input.site;
+    if input.is_accepted_by_slurm() {
+        return;
+    }
     for (option, kind) in [("partition", "partition"), ("qos", "QOS"), ("constraint", "constraint")]
     {
-        let Some(written) =
-            job.options.known(option).filter(|it| !has_typographic(it) && !is_accepted)
-        else {
+        let Some(written) = job.options.known(option).filter(|it| !has_typographic(it)) else {
             continue;
         };
-        let mut known: Vec<&str> = Vec::new();
+        let mut known = IndexSet::new();
         for partition in site.partitions().iter().chain(job.partitions.iter().copied()) {
+            known.extend(selector(partition, option).into_iter().flat_map(features));
             let of_nodes = partition.node_types.iter().filter_map(|node| node.feature.as_deref());
-            for name in selector(partition, option)
-                .into_iter()
-                .flat_map(features)
-                .chain(of_nodes.filter(|_| option == "constraint"))
-            {
-                if !known.contains(&name) {
-                    known.push(name);
-                }
-            }
+            known.extend(of_nodes.filter(|_| option == "constraint"));
         }
-        // A profile lists all the names only of the option that selects its partitions.
+        // A profile's list of names is complete only for the option that selects its partitions.
         let is_complete =
             site.partitions().iter().all(|partition| selector(partition, option).is_some());
         let names = features(written);
@@ -58,115 +54,84 @@ fn unknown_names(case: &Case, job: &SlurmRequest, found: &mut Findings) {
             }
             let place = job.options.place(&[option]);
             let fix = suggestion(name, &known).unwrap_or_else(|| "see `sortie site show`".into());
-            let message = format!(
-                "{} has no {kind} `{name}`{}",
-                site.name,
-                if is_complete { "" } else { " that its profile knows" }
-            );
-            found
-                .add(Rule::UnknownPartition, unless(!is_complete, Error, Note), place, message, fix)
-                .corrected = place.zip(near).and_then(|(place, near)| place.rewritten(name, near));
+            let doubt = if is_complete { "" } else { " that its profile knows" };
+            let message = format!("{} has no {kind} `{name}`{doubt}", site.name);
+            let severity = if is_complete { Error } else { Note };
+            let finding = found.add(Rule::UnknownPartition, severity, place, message, fix);
+            finding.corrected =
+                place.zip(near).and_then(|(place, near)| place.rewritten(name, near));
         }
     }
 }
 
-fn options(case: &Case, job: &SlurmRequest, found: &mut Findings) {
-    let (name, rules, options) = (&case.site.name, &case.site.rules, &job.options);
+fn options(input: &RuleInput, job: &SlurmRequest, found: &mut Findings) {
+    let (name, rules, options) = (&input.site.name, &input.site.rules, &job.options);
     let required = rules.required_options.iter().map(String::as_str);
-    for option in required.chain(case.site.account.required.then_some("account")) {
+    for option in required.chain(input.site.account.required.then_some("account")) {
         let is_given = options.has(option) || (option == "nodes" && job.nodes.is_some());
         if !is_given && !options.open {
-            // A partition in the place of a constraint is the habit of another cluster.
+            // A partition in place of a constraint suggests a script from another cluster.
             let is_replaced = option == "constraint" && options.has("partition");
-            let severity =
-                unless(OFTEN_ON_COMMAND_LINE.contains(&option) && !is_replaced, Warning, Note);
+            let may_come_later = OFTEN_ON_COMMAND_LINE.contains(&option) && !is_replaced;
+            let severity = if may_come_later { Note } else { Warning };
             let fix = format!(
-                "add `#SBATCH --{option}=...`, unless you give it on sbatch's command line"
+                "add `{MARKER} --{option}=...`, unless you give it on sbatch's command line"
             );
-            found.add(
-                Rule::SiteRule,
-                severity,
-                None,
-                format!("a job on {name} needs `--{option}`, and the script gives none"),
-                fix,
-            );
+            let message = format!("a job on {name} needs `--{option}`, and the script gives none");
+            found.add(Rule::SiteRule, severity, None, message, fix);
         }
     }
     for (option, reason) in rules.refused_options.iter().filter(|(option, _)| options.has(option)) {
-        found.add(
-            Rule::SiteRule,
-            Error,
-            options.place(&[option]),
-            format!("{name} refuses `--{option}`: {reason}"),
-            "leave it out",
-        );
+        let message = format!("{name} refuses `--{option}`: {reason}");
+        found.add(Rule::SiteRule, Error, options.place(&[option]), message, "leave it out");
     }
     for (option, reason) in rules.step_only_options.iter().filter(|(option, _)| options.has(option))
     {
-        let severity = unless(job.is_exclusive() != Some(true), Warning, Note);
-        found.add(
-            Rule::SiteRule,
-            severity,
-            options.place(&[option]),
-            format!("on {name}, `--{option}` belongs on srun: {reason}"),
-            "move it to the srun line",
-        );
+        let severity = if job.is_exclusive() == Some(true) { Warning } else { Note };
+        let message = format!("on {name}, `--{option}` belongs on srun: {reason}");
+        let fix = "move it to the srun line";
+        found.add(Rule::SiteRule, severity, options.place(&[option]), message, fix);
     }
     if let Some(given) = options.known("job-name").filter(|_| rules.job_name_characters.is_some())
-        && let allowed = case.site.job_name(given)
+        && let allowed = input.site.job_name(given)
         && !given.starts_with(&allowed)
     {
         let place = options.place(&["job-name"]);
         let others = rules.job_name_characters.as_deref().unwrap_or_default();
         let message = format!("{name} takes only letters, digits and `{others}` in a job's name");
-        found
-            .add(Rule::SiteRule, Error, place, message, format!("call it `{allowed}`"))
-            .corrected = place.and_then(|it| it.rewritten(given, &allowed));
+        let fix = format!("call it `{allowed}`");
+        let finding = found.add(Rule::SiteRule, Error, place, message, fix);
+        finding.corrected = place.and_then(|it| it.rewritten(given, &allowed));
     }
     if rules.one_partition && options.known("partition").is_some_and(|names| names.contains(',')) {
-        found.add(
-            Rule::SiteRule,
-            Warning,
-            options.place(&["partition"]),
-            format!("{name} takes one partition for each job"),
-            "name one",
-        );
+        let message = format!("{name} takes one partition for each job");
+        found.add(Rule::SiteRule, Warning, options.place(&["partition"]), message, "name one");
     }
     if rules.whole_nodes_by_count && options.has("exclusive") {
-        found.add(
-            Rule::SiteRule,
-            Note,
-            options.place(&["exclusive"]),
-            format!("{name} gives whole nodes by count, not by `--exclusive`"),
-            "ask for all the GPUs of each node",
-        );
+        let message = format!("{name} gives whole nodes by count, not by `--exclusive`");
+        let fix = "ask for all the GPUs of each node";
+        found.add(Rule::SiteRule, Note, options.place(&["exclusive"]), message, fix);
     }
 }
 
-fn account(case: &Case, job: &SlurmRequest, found: &mut Findings) {
-    let rule = &case.site.account;
-    // Compiling a pattern is slow beside the rest, and a job of sortie's own has a settled account.
+fn account(input: &RuleInput, job: &SlurmRequest, found: &mut Findings) {
+    let rule = &input.site.account;
+    // Compiling the pattern is slow, so only hand-written scripts are checked against it.
     if let Some(given) =
-        job.options.known("account").filter(|it| case.facts.is_hand_written && !rule.is_usual(it))
+        job.options.known("account").filter(|it| input.facts.is_hand_written && !rule.is_usual(it))
     {
         let example =
             rule.example.as_ref().map(|it| format!(", such as `{it}`")).unwrap_or_default();
-        let fix = rule
-            .command
-            .as_ref()
-            .map_or("check it".into(), |it| format!("`{it}` lists your accounts"));
-        found.add(
-            Rule::SiteRule,
-            Note,
-            job.options.place(&["account"]),
-            format!("`{given}` does not look like an account on {}{example}", case.site.name),
-            fix,
-        );
+        let lister = rule.command.as_ref();
+        let fix = lister.map_or("check it".into(), |it| format!("`{it}` lists your accounts"));
+        let message =
+            format!("`{given}` does not look like an account on {}{example}", input.site.name);
+        found.add(Rule::SiteRule, Note, job.options.place(&["account"]), message, fix);
     }
 }
 
-/// What a partition demands of each GPU's share of a node.
-fn shares(job: &SlurmRequest, found: &mut Findings) {
+/// Checks a partition's minimum of GPUs, and its limits on the cores and memory for each GPU.
+fn per_gpu_limits(job: &SlurmRequest, found: &mut Findings) {
     let ([partition], true, options) = (job.partitions.as_slice(), job.is_placed, &job.options)
     else {
         return;
@@ -175,14 +140,9 @@ fn shares(job: &SlurmRequest, found: &mut Findings) {
     if partition.min_gpus > 0 && !options.may_want_gpus() {
         let message =
             format!("a job in `{name}` must ask for at least {}", count(partition.min_gpus, "GPU"));
-        let fix = format!("add `#SBATCH --gpus-per-node={}`", partition.min_gpus);
-        found.add(
-            Rule::SiteRule,
-            unless(options.has("exclusive"), Error, Note),
-            options.place(&["partition", "qos"]),
-            message,
-            fix,
-        );
+        let fix = format!("add `{MARKER} --gpus-per-node={}`", partition.min_gpus);
+        let severity = if options.has("exclusive") { Note } else { Error };
+        found.add(Rule::SiteRule, severity, options.place(&["partition", "qos"]), message, fix);
     }
     let Some(gpus) = job.gpus_per_node.or(options.gpus("gpus")) else { return };
     let cpus = job
@@ -196,13 +156,9 @@ fn shares(job: &SlurmRequest, found: &mut Findings) {
             "`{name}` allows {each} cores for each GPU, and the job asks for {cpus} with {}",
             count(gpus, "GPU")
         );
-        found.add(
-            Rule::SiteRule,
-            Error,
-            options.place(&["cpus-per-task", "cpus-per-gpu", "ntasks-per-node", "ntasks"]),
-            message,
-            "ask for fewer cores or more GPUs",
-        );
+        let place = options.place(&["cpus-per-task", "cpus-per-gpu", "ntasks-per-node", "ntasks"]);
+        let fix = "ask for fewer cores or more GPUs";
+        found.add(Rule::SiteRule, Error, place, message, fix);
     }
     if let Some((asked, each)) = options.memory("mem").zip(partition.max_memory_per_gpu)
         && asked.mebibytes() > each.mebibytes() * u64::from(gpus)
@@ -211,12 +167,7 @@ fn shares(job: &SlurmRequest, found: &mut Findings) {
             "`{name}` allows about {each} for each GPU, and the job asks for {asked} with {}",
             count(gpus, "GPU")
         );
-        found.add(
-            Rule::SiteRule,
-            Warning,
-            options.place(&["mem"]),
-            message,
-            "ask for less memory or more GPUs",
-        );
+        let fix = "ask for less memory or more GPUs";
+        found.add(Rule::SiteRule, Warning, options.place(&["mem"]), message, fix);
     }
 }

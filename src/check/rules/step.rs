@@ -1,61 +1,56 @@
 //! Whether a launch suits its job, its Slurm and its site.
 
-use super::{Case, Findings, Rule, if_meant, unless};
+use super::{Findings, Rule, RuleInput, severity_for};
 use crate::check::bash::Certainty;
 use crate::check::commands::COMMANDS;
 use crate::check::facts::Found;
 use crate::check::job::times;
 use crate::check::launch::{Launch, Launcher};
 use crate::check::options::GPU_OPTIONS;
-use crate::check::seats::Step;
+use crate::check::seats::StepOnNode;
+use crate::diagnostic::OkOrLog;
 use crate::diagnostic::Severity::{self, Error, Note, Warning};
 use crate::diagnostic::text::count;
-use crate::site::MpiKind;
-use crate::slurm::SRUN;
+use crate::site::{MpiKind, MpiSettings};
+use crate::slurm::{SRUN, variable};
 
-type Excess = (Severity, &'static [&'static str], String);
+/// A step that asks for more than its job has: the severity, the options to blame, and the message.
+type StepExcess = (Severity, &'static [&'static str], String);
 
-pub(super) fn check(case: &Case, found: &mut Findings) {
-    let job_fits = !found.has_error(&[Rule::DoesNotFit, Rule::ConflictingOptions]);
-    for (launch, located) in case.view.launches.iter().zip(&case.facts.launchers) {
+pub(super) fn check(input: &RuleInput, found: &mut Findings) {
+    let job_fits = input.view.has_directives()
+        && !found.has_error(&[Rule::DoesNotFit, Rule::ConflictingOptions]);
+    for (launch, located) in input.view.launches.iter().zip(&input.facts.launchers) {
         if launch.launcher == Launcher::None {
             continue;
         }
-        launcher(case, launch, located, found);
-        pmi(case, launch, found);
-        cpus_not_inherited(case, launch, found);
-        let steps = case.steps(launch);
-        for exceeds in [nodes, cpus, tasks, gpus, memory]
-            .into_iter()
-            .filter(|_| job_fits && case.view.has_directives())
-        {
-            let excesses: Option<Vec<Excess>> = steps.iter().map(exceeds).collect();
+        launcher(input, launch, located, found);
+        pmi(input, launch, found);
+        cpus_not_inherited(input, launch, found);
+        let steps = input.steps(launch);
+        for exceeds in [nodes, cpus, tasks, gpus, memory].into_iter().filter(|_| job_fits) {
+            let excesses: Option<Vec<StepExcess>> = steps.iter().map(exceeds).collect();
             if let Some((severity, options, message)) = excesses.and_then(|mut all| all.pop()) {
                 let fix = "ask for less in the step, or for more in the directives";
-                found.add(
-                    Rule::DoesNotFit,
-                    if_meant(launch, severity),
-                    launch.place_of(options),
-                    message,
-                    fix,
-                );
+                let place = launch.place_of(options);
+                found.add(Rule::DoesNotFit, severity_for(launch, severity), place, message, fix);
             }
         }
     }
 }
 
-fn nodes(Step { launch, job, .. }: &Step) -> Option<Excess> {
+fn nodes(StepOnNode { launch, job, .. }: &StepOnNode) -> Option<StepExcess> {
     let held = job.options.node_range().map(|(_, most)| most).or(job.nodes)?;
     let asked = launch.options.node_range()?.0;
-    (asked > held).then(|| {
-        (Error, &["nodes"][..], format!("the step asks for {asked} nodes, and the job has {held}"))
-    })
+    let message = format!("the step asks for {asked} nodes, and the job has {held}");
+    (asked > held).then_some((Error, &["nodes"], message))
 }
 
-/// The most CPUs that the job can hold on one node, or in all where its nodes are left open.
-pub(super) fn held_cpus(step: &Step) -> Option<(u32, bool)> {
-    let Step { job, node, .. } = step;
-    let whole = node.and_then(|node| times(job.usable_cores(node), Some(step.threads(node))));
+/// Returns the most CPUs that the job can hold, with `true` if that is for each node. The count is for
+/// the whole job where it leaves the number of nodes open.
+pub(super) fn held_cpus(step: &StepOnNode) -> Option<(u32, bool)> {
+    let StepOnNode { job, node, .. } = step;
+    let whole = step.cpus_of_node();
     if job.is_exclusive() == Some(true) || (job.is_exclusive().is_none() && whole.is_some()) {
         return Some((whole?, true));
     }
@@ -80,8 +75,8 @@ pub(super) fn held_cpus(step: &Step) -> Option<(u32, bool)> {
     }
 }
 
-fn cpus(step: &Step) -> Option<Excess> {
-    let Step { launch, job, .. } = step;
+fn cpus(step: &StepOnNode) -> Option<StepExcess> {
+    let StepOnNode { launch, job, .. } = step;
     let by_srun = launch.launcher == Launcher::Srun;
     if launch.options.has("overcommit") || job.options.has("overcommit") || launch.options.open {
         return None;
@@ -90,7 +85,7 @@ fn cpus(step: &Step) -> Option<Excess> {
     let (held, per_node) = held_cpus(step)?;
     let (tasks, scope) =
         if per_node { (launch.tasks_per_node?, " on a node") } else { (launch.tasks?, "") };
-    // Tasks that are not given for each node may lie unevenly.
+    // Without `--ntasks-per-node`, Slurm may spread the tasks unevenly.
     let is_uneven = job.options.has("ntasks")
         && job.nodes > Some(1)
         && !job.options.has("ntasks-per-node")
@@ -112,65 +107,48 @@ fn cpus(step: &Step) -> Option<Excess> {
 }
 
 /// Slurm lets a step have more tasks than its job asked for, as long as there are CPUs.
-fn tasks(step: &Step) -> Option<Excess> {
-    let Step { launch, job, .. } = step;
+fn tasks(step: &StepOnNode) -> Option<StepExcess> {
+    let StepOnNode { launch, job, .. } = step;
     let is_given = job.options.has_any(&["ntasks", "ntasks-per-node"]) && cpus(step).is_none();
     let (asked, held) =
         launch.tasks.zip(job.tasks).filter(|(asked, held)| is_given && asked > held)?;
-    Some((
-        Note,
-        &["ntasks", "ntasks-per-node"],
-        format!("the step starts {asked} tasks, and the job asks for {held}"),
-    ))
+    let message = format!("the step starts {asked} tasks, and the job asks for {held}");
+    Some((Note, &["ntasks", "ntasks-per-node"], message))
 }
 
-fn gpus(step: &Step) -> Option<Excess> {
-    let Step { launch, job, .. } = step;
+fn gpus(step: &StepOnNode) -> Option<StepExcess> {
+    let StepOnNode { launch, job, .. } = step;
     let is_own = launch.options.may_want_gpus() || job.options.has("gpus-per-task");
     let asked = step.gpus().filter(|_| is_own && launch.launcher == Launcher::Srun)?;
     let none = (job.is_exclusive() == Some(false) && !job.options.may_want_gpus()).then_some(0);
-    let uneven = job
-        .options
-        .gpus("gpus")
-        .filter(|_| job.is_exclusive() != Some(true) && launch.nodes != job.nodes);
+    let is_uneven = job.is_exclusive() != Some(true) && launch.nodes != job.nodes;
+    let uneven = job.options.gpus("gpus").filter(|_| is_uneven);
     let held = uneven.or(job.held_gpus()).or(none).filter(|held| asked > *held)?;
     let message =
         format!("the step asks for {} on a node, and the job has {held}", count(asked, "GPU"));
-    Some((
-        unless(
-            job.is_exclusive().is_none()
-                && launch.options.has("gpus-per-task")
-                && !job.options.has("gpus-per-task"),
-            Error,
-            Warning,
-        ),
-        &GPU_OPTIONS,
-        message,
-    ))
+    let may_fit = job.is_exclusive().is_none()
+        && launch.options.has("gpus-per-task")
+        && !job.options.has("gpus-per-task");
+    Some((if may_fit { Warning } else { Error }, &GPU_OPTIONS, message))
 }
 
-fn memory(Step { launch, job, .. }: &Step) -> Option<Excess> {
+fn memory(StepOnNode { launch, job, .. }: &StepOnNode) -> Option<StepExcess> {
     let (asked, held) = launch.options.memory("mem").zip(job.options.memory("mem"))?;
-    (held.mebibytes() > 0 && asked > held).then(|| {
-        (
-            Error,
-            &["mem"][..],
-            format!("the step asks for {asked} of memory, and the job has {held}"),
-        )
-    })
+    let message = format!("the step asks for {asked} of memory, and the job has {held}");
+    (held.mebibytes() > 0 && asked > held).then_some((Error, &["mem"], message))
 }
 
 /// Whether the script brings an MPI other than the site's own.
-fn has_own_mpi(case: &Case, launch: &Launch) -> bool {
+fn has_own_mpi(input: &RuleInput, launch: &Launch) -> bool {
     let modules = &COMMANDS.mpi_modules;
     let is_mpi = |name: &str| modules.any.occur_in(name) && !modules.but.occur_in(name);
     let path = launch.call.state.exported("PATH").and_then(|path| path.place.as_ref());
     launch.first().in_container
-        || case.view.modules_before(launch).any(is_mpi)
+        || input.view.modules_before(launch).any(is_mpi)
         || path.is_some_and(|it| is_mpi(it.text()))
 }
 
-fn launcher(case: &Case, launch: &Launch, located: &Found, found: &mut Findings) {
+fn launcher(input: &RuleInput, launch: &Launch, located: &Found, found: &mut Findings) {
     let name = launch.call.words[0].value.as_str();
     let inner = launch.command.first().map_or("", |word| word.file_name());
     if launch.launcher == Launcher::Srun
@@ -180,28 +158,23 @@ fn launcher(case: &Case, launch: &Launch, located: &Found, found: &mut Findings)
         let message = format!(
             "srun starts a copy of `{inner}` in each task, and each copy starts all the ranks"
         );
-        found.add(
-            Rule::WrongLauncher,
-            Warning,
-            launch.place(),
-            message,
-            "use one launcher or the other",
-        );
+        let fix = "use one launcher or the other";
+        found.add(Rule::WrongLauncher, Warning, launch.place(), message, fix);
     }
-    let is_listed = case.site.rules.absent_launchers.iter().any(|absent| absent == name);
+    let is_listed = input.site.rules.absent_launchers.iter().any(|absent| absent == name);
     let is_sure = launch.call.certainty == Certainty::Sure;
     let (severity, message) = match located {
         Found::At(_) => return,
-        Found::Absent if case.facts.knows_environment(launch) => {
-            (unless(!is_sure, Error, Note), format!("there is no `{name}` on the job's PATH"))
+        Found::Absent if input.facts.knows_environment(launch) => {
+            (if is_sure { Error } else { Note }, format!("there is no `{name}` on the job's PATH"))
         }
         _ if !is_listed => return,
-        _ if has_own_mpi(case, launch) => {
-            (Note, format!("{} has no `{name}` of its own", case.site.name))
+        _ if has_own_mpi(input, launch) => {
+            (Note, format!("{} has no `{name}` of its own", input.site.name))
         }
         _ => (
-            if_meant(launch, unless(launch.call.state.open || !is_sure, Error, Warning)),
-            format!("{} has no `{name}`", case.site.name),
+            severity_for(launch, if is_sure && !launch.call.state.open { Error } else { Warning }),
+            format!("{} has no `{name}`", input.site.name),
         ),
     };
     let fix = if is_listed {
@@ -211,46 +184,39 @@ fn launcher(case: &Case, launch: &Launch, located: &Found, found: &mut Findings)
     };
     let is_simple = launch.options.given.iter().all(|given| given.name == "ntasks")
         && launch.call.words.len() - launch.command.len() <= 3;
-    let corrected = launch
-        .place()
-        .rewritten(name, SRUN)
-        .filter(|_| is_simple)
-        .map(|line| line.replacen("srun -np ", "srun -n ", 1));
+    let corrected = launch.place().rewritten(name, SRUN).filter(|_| is_simple);
+    let corrected =
+        corrected.map(|line| line.replacen(&format!("{SRUN} -np "), &format!("{SRUN} -n "), 1));
     found.add(Rule::WrongLauncher, severity, launch.place(), message, fix).corrected = corrected;
 }
 
-fn pmi(case: &Case, launch: &Launch, found: &mut Findings) {
+fn pmi(input: &RuleInput, launch: &Launch, found: &mut Findings) {
     let Some(wanted) = launch.options.known("mpi").filter(|it| *it != "list") else { return };
     let place = launch.place_of(&["mpi"]);
-    let offered =
-        case.facts.pmi_list.as_ref().map(|list| {
-            list.split(|c: char| !c.is_alphanumeric() && c != '_').any(|it| it == wanted)
-        });
+    let lists_it =
+        |list: &str| list.split(|c: char| !c.is_alphanumeric() && c != '_').any(|it| it == wanted);
+    let offered = input.facts.pmi_list.as_deref().map(lists_it);
     let is_plugin = ["none", "pmi2", "cray_shasta"].contains(&wanted) || wanted.starts_with("pmix");
     // Slurm lists no `openmpi`, and takes it for `none`.
     if !offered.unwrap_or(is_plugin) && wanted != "openmpi" {
-        found.add(
-            Rule::WrongLauncher,
-            if_meant(launch, Error),
-            place,
-            format!("Slurm has no `--mpi={wanted}`"),
-            "choose from `srun --mpi=list`",
-        );
+        let message = format!("Slurm has no `--mpi={wanted}`");
+        let fix = format!("choose from `{SRUN} --mpi=list`");
+        found.add(Rule::WrongLauncher, severity_for(launch, Error), place, message, fix);
         return;
     }
-    let Ok(toolchains) = case.site.toolchains() else { return };
+    let Some(toolchains) = input.site.toolchains().ok_or_log() else { return };
     let mut kinds = toolchains.iter().filter_map(|toolchain| toolchain.mpi.as_ref()).peekable();
-    let suits = |mpi: &crate::site::MpiSettings| match (mpi.kind, mpi.pmi.as_deref()) {
+    let suits = |mpi: &MpiSettings| match (mpi.kind, mpi.pmi.as_deref()) {
         (_, Some(own)) if wanted.starts_with(own) => true,
         (MpiKind::CrayMpich, _) => !wanted.starts_with("pmix"),
         (MpiKind::OpenMpi, _) => {
             let is_mpich = |name| COMMANDS.mpi_modules.mpich.occur_in(name);
-            wanted.starts_with("pmix") || case.view.modules_before(launch).any(is_mpich)
+            wanted.starts_with("pmix") || input.view.modules_before(launch).any(is_mpich)
         }
         _ => true,
     };
     let is_own = launch.first().in_container
-        || (has_own_mpi(case, launch)
+        || (has_own_mpi(input, launch)
             && kinds.peek().is_some_and(|it| it.kind == MpiKind::CrayMpich));
     if let Some(mpi) =
         kinds.peek().copied().filter(|_| wanted != "none" && !is_own && launch.tasks != Some(1))
@@ -260,16 +226,19 @@ fn pmi(case: &Case, launch: &Launch, found: &mut Findings) {
             mpi.pmi.as_ref().map_or("leave `--mpi` out".into(), |own| format!("use `--mpi={own}`"));
         let message = format!(
             "`--mpi={wanted}` does not suit {}, the MPI of {}: its ranks may fail to start, or each run alone",
-            mpi.kind, case.site.name
+            mpi.kind, input.site.name
         );
-        found.add(Rule::WrongLauncher, if_meant(launch, Warning), place, message, fix);
+        found.add(Rule::WrongLauncher, severity_for(launch, Warning), place, message, fix);
     }
 }
 
-fn cpus_not_inherited(case: &Case, launch: &Launch, found: &mut Findings) {
-    let asked =
-        case.view.job().and_then(|job| job.options.count("cpus-per-task")).filter(|cpus| *cpus > 1);
-    let (Some(cpus), Some(version), rank) = (asked, case.facts.slurm_version, launch.first())
+fn cpus_not_inherited(input: &RuleInput, launch: &Launch, found: &mut Findings) {
+    let asked = input
+        .view
+        .job()
+        .and_then(|job| job.options.count("cpus-per-task"))
+        .filter(|cpus| *cpus > 1);
+    let (Some(cpus), Some(version), rank) = (asked, input.facts.slurm_version, launch.first())
     else {
         return;
     };
@@ -277,7 +246,7 @@ fn cpus_not_inherited(case: &Case, launch: &Launch, found: &mut Findings) {
         || rank.pin.is_some()
         || launch.cpu_bind().is_some_and(|it| it.starts_with("ma"));
     let has_own = launch.options.has_any(&["cpus-per-task", "cpus-per-gpu", "whole"]);
-    if case.srun_inherits_cpus()
+    if input.srun_inherits_cpus()
         || launch.launcher != Launcher::Srun
         || has_own
         || is_bound
@@ -292,14 +261,9 @@ fn cpus_not_inherited(case: &Case, launch: &Launch, found: &mut Findings) {
     let message = format!(
         "on Slurm {version}, srun does not take `--cpus-per-task={cpus}` from the job, so the ranks do not get {cpus} CPUs each"
     );
-    let corrected = launch.place().rewritten(SRUN, "srun --cpus-per-task=$SLURM_CPUS_PER_TASK");
-    found
-        .add(
-            Rule::CpusNotInherited,
-            unless(may_bind || launch.call.state.open, Warning, Note),
-            launch.place(),
-            message,
-            "repeat it on the srun line",
-        )
-        .corrected = corrected;
+    let severity = if may_bind || launch.call.state.open { Note } else { Warning };
+    let fix = "repeat it on the srun line";
+    let with_option = format!("{SRUN} --cpus-per-task=${}", variable::CPUS_PER_TASK);
+    let finding = found.add(Rule::CpusNotInherited, severity, launch.place(), message, fix);
+    finding.corrected = launch.place().rewritten(SRUN, &with_option);
 }

@@ -1,26 +1,28 @@
 //! Mistakes in the characters of a script.
 
-use super::{Case, Findings, Rule, unless};
-use crate::check::bash::{Script, is_known};
+use std::rc::Rc;
+
+use super::{Findings, Rule, RuleInput};
+use crate::check::bash::{Script, Source, is_known};
 use crate::check::view::is_message;
 use crate::diagnostic::Severity::{Error, Note, Warning};
 use crate::slurm::directives::MARKER;
 
-/// Locating a finding reads the script up to it, so only so many marks are looked at.
+/// The most marks of one kind that are examined. Locating one reads the script up to it, which is slow.
 const MOST_MARKS: usize = 2000;
 
-pub(super) fn check(case: &Case, found: &mut Findings) {
-    line_endings(case, found);
-    syntax(case, found);
-    for script in &case.view.scripts {
+pub(super) fn check(input: &RuleInput, found: &mut Findings) {
+    line_endings(input, found);
+    syntax(input, found);
+    for script in &input.view.scripts {
         continuations(script, found);
         typographic_words(script, found);
     }
-    typographic_directives(case, found);
+    typographic_directives(input, found);
 }
 
-fn line_endings(case: &Case, found: &mut Findings) {
-    let (original, source) = (case.view.original, &case.view.source);
+fn line_endings(input: &RuleInput, found: &mut Findings) {
+    let (original, source) = (input.view.original, &input.view.source);
     let fix = "save it as plain UTF-8 with Unix line endings, or run `dos2unix` on it";
     if original.starts_with('\u{feff}') {
         let message =
@@ -34,7 +36,7 @@ fn line_endings(case: &Case, found: &mut Findings) {
         let message = "lines end in a carriage return, as on Windows, which sbatch refuses";
         found.add(Rule::LineEndings, Error, &source.place(source.line_around(start)), message, fix);
     }
-    for script in case.view.scripts.iter().filter(|it| it.source.text.starts_with("#!")) {
+    for script in input.view.scripts.iter().filter(|it| it.source.text.starts_with("#!")) {
         let first = script.source.place(script.source.line_around(0));
         if first.text().ends_with('\r') {
             let message =
@@ -44,20 +46,15 @@ fn line_endings(case: &Case, found: &mut Findings) {
     }
 }
 
-fn syntax(case: &Case, found: &mut Findings) {
-    let (view, source) = (case.view, &case.view.source);
+fn syntax(input: &RuleInput, found: &mut Findings) {
+    let (view, source) = (input.view, &input.view.source);
     if view.has_directives() && !source.text.starts_with("#!") {
         let first = source.place(source.line_around(0));
         let message = "the script does not start with `#!`, so sbatch refuses it";
-        found.add(
-            Rule::SyntaxError,
-            Error,
-            &first,
-            message,
-            "make `#!/bin/bash` its very first line",
-        );
+        let fix = "make `#!/bin/bash` its very first line";
+        found.add(Rule::SyntaxError, Error, &first, message, fix);
     }
-    let Some((line, complaint)) = &case.facts.syntax_error else { return };
+    let Some((line, complaint)) = &input.facts.syntax_error else { return };
     let lines = source.text.trim_end().split_inclusive('\n').take(*line);
     let end = lines.map(str::len).sum::<usize>();
     let place =
@@ -68,13 +65,9 @@ fn syntax(case: &Case, found: &mut Findings) {
         !is_known(place.text()) || ["{{", "{%"].iter().any(|it| place.text().contains(it));
     let fix =
         "mend this line, or the quote, bracket or block that is still open when bash gets here";
-    found.add(
-        Rule::SyntaxError,
-        unless(is_unreached || is_template, Error, Note),
-        &place,
-        format!("bash rejects the script: {complaint}"),
-        fix,
-    );
+    let severity = if is_unreached || is_template { Note } else { Error };
+    let message = format!("bash rejects the script: {complaint}");
+    found.add(Rule::SyntaxError, severity, &place, message, fix);
 }
 
 fn indent(line: &str) -> usize {
@@ -115,35 +108,28 @@ fn continuations(script: &Script, found: &mut Findings) {
             text[..line.start].strip_suffix("\\\n").map(|before| before.trim_end().len());
         let interrupts = match (is_alone, continued) {
             (true, Some(end)) => command_at(end),
-            // `--option # why \`: the comment swallows the backslash.
+            // In `--option # why \`, the comment swallows the backslash.
             (false, _) if text[comment.clone()].ends_with('\\') => {
                 command_at(text[..comment.start].trim_end().len())
             }
             _ => None,
         };
         let Some(command) = interrupts else { continue };
-        let next = text[line.end..]
-            .lines()
-            .skip(1)
-            .find(|next| !next.trim_start().starts_with('#'))
-            .unwrap_or_default();
+        let mut later = text[line.end..].lines().skip(1);
+        let next = later.find(|next| !next.trim_start().starts_with('#')).unwrap_or_default();
         let first = &text[source.line_around(command.start)];
         if next.trim_start().starts_with('-')
             || (!next.trim().is_empty() && indent(next) > indent(first))
         {
             let message = "a comment interrupts the continued command, so the lines after it run by themselves";
-            found.add(
-                Rule::BrokenContinuation,
-                Error,
-                &source.place(comment.clone()),
-                message,
-                "move the comment above the command",
-            );
+            let place = &source.place(comment.clone());
+            let fix = "move the comment above the command";
+            found.add(Rule::BrokenContinuation, Error, place, message, fix);
         }
     }
 }
 
-/// What a pasted character is called, and the plain one that it stands for.
+/// For a typographic character, returns its name and the plain character that it stands for.
 fn plain(c: char) -> Option<(&'static str, &'static str)> {
     Some(match c {
         '\u{2010}'..='\u{2015}' | '\u{2212}' | '\u{fe63}' | '\u{ff0d}' => ("dash", "-"),
@@ -159,7 +145,7 @@ pub(super) fn has_typographic(text: &str) -> bool {
     text.chars().any(|c| plain(c).is_some())
 }
 
-/// `line` with plain characters. One long dash before a long option was two hyphens.
+/// Returns `line` with plain characters. One long dash before a long option becomes two hyphens.
 fn retyped(line: &str) -> String {
     let mut retyped = String::new();
     for (offset, c) in line.char_indices() {
@@ -167,14 +153,9 @@ fn retyped(line: &str) -> String {
         let name =
             after.split(|c: char| !c.is_ascii_alphabetic() && c != '-').next().unwrap_or_default();
         let starts_word = retyped.ends_with([' ', '\t', '"', '\'', '=']);
+        let is_long_option = name.len() > 2 && name.starts_with(|c: char| c.is_ascii_lowercase());
         match plain(c) {
-            Some(("dash", _))
-                if starts_word
-                    && name.len() > 2
-                    && name.starts_with(|c: char| c.is_ascii_lowercase()) =>
-            {
-                retyped += "--"
-            }
+            Some(("dash", _)) if starts_word && is_long_option => retyped += "--",
             Some((_, plain)) => retyped += plain,
             None => retyped.push(c),
         }
@@ -182,35 +163,29 @@ fn retyped(line: &str) -> String {
     retyped
 }
 
-fn report(
-    source: &std::rc::Rc<crate::check::bash::Source>,
-    offset: usize,
-    is_sure: bool,
-    found: &mut Findings,
-) {
-    let Some((c, (name, _))) =
-        source.text[offset..].chars().next().and_then(|c| Some((c, plain(c)?)))
-    else {
-        return;
-    };
+/// Returns the typographic character that `text` starts with, and its name.
+fn typographic_start(text: &str) -> Option<(char, &'static str)> {
+    let c = text.chars().next()?;
+    Some((c, plain(c)?.0))
+}
+
+fn report(source: &Rc<Source>, offset: usize, is_sure: bool, found: &mut Findings) {
+    let Some((c, name)) = typographic_start(&source.text[offset..]) else { return };
     let place = source.place(offset..offset + c.len_utf8());
     let message =
         format!("a pasted {name} (U+{:04X}) stands where the plain character is needed", c as u32);
     let corrected = retyped(&place.location().text);
     let fix = "type it again; web pages and word processors replace such characters";
-    found
-        .add(Rule::TypographicCharacter, unless(!is_sure, Error, Warning), &place, message, fix)
-        .corrected = Some(corrected);
+    let severity = if is_sure { Error } else { Warning };
+    let finding = found.add(Rule::TypographicCharacter, severity, &place, message, fix);
+    finding.corrected = Some(corrected);
 }
 
 fn typographic_words(script: &Script, found: &mut Findings) {
     let text = script.source.text.as_str();
     let mut reported = 0;
     for &(offset, quoted) in script.marks.foreign.iter().take(MOST_MARKS) {
-        let Some((c, (name, _))) = text[offset..].chars().next().and_then(|c| Some((c, plain(c)?)))
-        else {
-            continue;
-        };
+        let Some((c, name)) = typographic_start(&text[offset..]) else { continue };
         let (before, after) = (&text[..offset], &text[offset + c.len_utf8()..]);
         let starts_word = before.ends_with([' ', '\t', '\n', '"', '\'', '=', '-']);
         let is_option = name == "dash"
@@ -218,48 +193,39 @@ fn typographic_words(script: &Script, found: &mut Findings) {
             && after.starts_with(|c: char| c.is_ascii_alphabetic() || c == '-' || c == '\u{2013}');
         let command = script.marks.simple_commands.iter().find(|span| span.contains(&offset));
         let line = script.source.line_around(offset);
+        let is_inside_word =
+            before.ends_with(char::is_alphabetic) && after.starts_with(char::is_alphabetic);
         let breaks = match name {
             _ if command.is_some_and(|span| is_message(&text[span.clone()])) => false,
             "dash" => {
-                is_option
-                    || (!quoted
-                        && before
-                            .rsplit([' ', '\t', '\n'])
-                            .next()
-                            .is_some_and(|it| it.starts_with('-') && !it.contains('=')))
+                let word = before.rsplit([' ', '\t', '\n']).next().unwrap_or_default();
+                is_option || (!quoted && word.starts_with('-') && !word.contains('='))
             }
             // An apostrophe inside a word belongs to a name.
-            "quote"
-                if before.ends_with(char::is_alphabetic)
-                    && after.starts_with(char::is_alphabetic) =>
-            {
-                false
-            }
+            "quote" if is_inside_word => false,
             _ => !quoted,
         };
         if breaks && offset >= reported {
             reported = line.end;
-            // On a line of its own it is a command that is not found, which stops only `set -e`.
+            // Alone on a line, the character is a command that is not found, which stops a script only
+            // under `set -e`.
             let is_alone = text[line].chars().all(|c| c.is_whitespace() || plain(c).is_some());
             report(&script.source, offset, !is_alone, found);
         }
     }
 }
 
-fn typographic_directives(case: &Case, found: &mut Findings) {
-    let source = &case.view.source;
-    let options = case.view.jobs.iter().map(|job| &job.options);
+fn typographic_directives(input: &RuleInput, found: &mut Findings) {
+    let source = &input.view.source;
+    let options = input.view.jobs.iter().map(|job| &job.options);
     let is_free_text = |name| ["job-name", "comment", "output", "error"].contains(&name);
-    let values = options
-        .clone()
-        .flat_map(|it| &it.given)
-        .filter(|given| !is_free_text(given.name))
-        .map(|given| &given.value);
+    let given = options.clone().flat_map(|it| &it.given);
+    let values = given.filter(|given| !is_free_text(given.name)).map(|given| &given.value);
     let words = options.flat_map(|it| &it.faults).map(|(word, _)| word).chain(values);
     for place in words.filter_map(|word| word.place.as_ref()).take(MOST_MARKS) {
         let line = source.line_around(place.span.start.min(source.text.len()));
-        let is_directive = std::rc::Rc::ptr_eq(source, &place.source)
-            && source.text[line.clone()].starts_with(MARKER);
+        let is_directive =
+            Rc::ptr_eq(source, &place.source) && source.text[line.clone()].starts_with(MARKER);
         if is_directive && has_typographic(place.text()) {
             let first = source.text[line.clone()].find(|c| plain(c).is_some());
             report(source, line.start + first.unwrap_or(0), true, found);

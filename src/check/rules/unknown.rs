@@ -1,50 +1,33 @@
 //! Notes on what could not be worked out, so that silence is not taken for approval.
 
-use super::{Case, Findings, Rule};
+use super::{Findings, Rule, RuleInput};
 use crate::check::facts::Program;
 use crate::check::launch::Launcher;
 use crate::check::outside::Loading;
 use crate::diagnostic::Severity::Note;
 
-pub(super) fn check(case: &Case, found: &mut Findings) {
-    let Case { view, site, facts } = case;
+pub(super) fn check(input: &RuleInput, found: &mut Findings) {
+    let RuleInput { view, site, facts } = input;
     if !facts.is_hand_written {
-        if !view
-            .launches
-            .iter()
-            .zip(&facts.programs)
-            .any(|(_, it)| matches!(it, Program::Read(..) | Program::Other))
-            || !facts.is_here
-        {
+        let is_found = |program| matches!(program, &Program::Read(..) | &Program::Other);
+        if !facts.is_here || !facts.programs.iter().any(is_found) {
             let message = "the job's modules or its program are not here yet, so GPU code, libraries and MPI may be unchecked";
-            found.add(
-                Rule::NotChecked,
-                Note,
-                None,
-                message,
-                "`sortie run` checks them on the cluster, once it has built",
-            );
+            let fix = "`sortie run` checks them on the cluster, once it has built";
+            found.add(Rule::NotChecked, Note, None, message, fix);
         }
         return;
     }
     for place in &view.blanks {
-        found.add(
-            Rule::Placeholder,
-            Note,
-            place,
-            "this looks like a blank in a template, so its value is unknown",
-            "fill it in before you submit",
-        );
+        let message = "this looks like a blank in a template, so its value is unknown";
+        found.add(Rule::Placeholder, Note, place, message, "fill it in before you submit");
     }
     let mut note = |place, message: &str, fix: &str| {
         found.add(Rule::NotChecked, Note, place, message, fix);
     };
     if !site.has_slurm() && view.has_directives() {
-        note(
-            None,
-            "this machine is no cluster, so partitions, limits and nodes were not checked",
-            "name the cluster with `--site`; `sortie site list` shows the choices",
-        );
+        let message =
+            "this machine is no cluster, so partitions, limits and nodes were not checked";
+        note(None, message, "name the cluster with `--site`; `sortie site list` shows the choices");
     }
     let Some(script) = &view.script else {
         return note(None, "the script is not in bash, so only its directives were checked", "");
@@ -55,33 +38,21 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
     let unparsed =
         unparsed.map(|start| view.source.place(start..view.source.line_around(start).end));
     if let Some(place) = &unparsed {
-        note(
-            Some(place),
-            "sortie cannot read this command, so it and what follows were not checked",
-            "",
-        );
+        let message = "sortie cannot read this command, so it and what follows were not checked";
+        note(Some(place), message, "");
     }
     if view.is_cut_short {
-        note(
-            None,
-            "the script is too long, or loops or nests too much, to be read to its end, so only its start was checked",
-            "",
-        );
+        let message = "the script is too long, or loops or nests too much, to be read to its end, so only its start was checked";
+        note(None, message, "");
     }
     if view.jobs.len() > 1 {
-        note(
-            None,
-            "the job is heterogeneous, so its launches were not compared with its nodes",
-            "",
-        );
+        let message = "the job is heterogeneous, so its launches were not compared with its nodes";
+        note(None, message, "");
     }
     let on_cluster = if facts.is_here { "" } else { "run `sortie check` on the cluster" };
     if let Some((call, _)) = facts.modules.iter().find(|(_, it)| matches!(it, Loading::NotTried)) {
-        note(
-            Some(&call.place),
-            "modules cannot be tried here, so they were not checked",
-            on_cluster,
-        );
+        let message = "modules cannot be tried here, so they were not checked";
+        note(Some(&call.place), message, on_cluster);
     }
     for path in &view.unread {
         note(path.place.as_ref(), "this file was not read, so what it sets is unknown", on_cluster);
@@ -93,11 +64,9 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
             "`{}` was not found here, so its GPU code, libraries and MPI were not checked",
             word.value
         );
-        note(
-            word.place.as_ref(),
-            &message,
-            if facts.is_here { "check its path, unless the job makes it" } else { on_cluster },
-        );
+        let fix =
+            if facts.is_here { "check its path, unless the job makes it" } else { on_cluster };
+        note(word.place.as_ref(), &message, fix);
     }
     for launch in view.launches.iter().filter(|launch| launch.launcher != Launcher::None) {
         if launch.options.open
@@ -105,11 +74,8 @@ pub(super) fn check(case: &Case, found: &mut Findings) {
             || launch.ranks.iter().any(|rank| rank.is_lost)
         {
             let fix = "where options come from sbatch's command line, give them with `--sbatch`; `sortie where` shows a real placement";
-            note(
-                Some(launch.place()),
-                "the ranks of this launch cannot all be worked out without running it",
-                fix,
-            );
+            let message = "the ranks of this launch cannot all be worked out without running it";
+            note(Some(launch.place()), message, fix);
         }
     }
 }
