@@ -8,13 +8,13 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::judge::ProbeRun;
 use super::report::FILE;
 use super::{DoctorReport, Line, Probe, ProbeState};
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::{self, Command, Environment, files, shell, wait_for};
 use crate::modules::loaded_in;
 use crate::node::{Backend, Sysfs};
 use crate::slurm::variable;
 
-/// A launcher takes its ranks down with it on TERM, and leaves them behind on KILL.
+/// How long a launcher gets to end after TERM. TERM stops its ranks too, but KILL leaves them behind.
 const GRACE: Duration = Duration::from_secs(15);
 /// The files of `data/probes/` that the job needs in its folder.
 pub(super) const SCRIPTS: [&str; 2] = ["folders.sh", "world.py"];
@@ -27,8 +27,8 @@ pub fn try_probes(
 ) -> Result<DoctorReport> {
     let mut report = DoctorReport::read(dir)?;
     let nodes = environment.get(variable::JOB_NODELIST).map_or_else(host::hostname, str::to_owned);
-    let starter = launcher.iter().take_while(|word| !word.ends_with("/sortie"));
-    report.facts.insert("launcher".into(), shell::join(starter));
+    let launcher_alone = launcher.iter().take_while(|word| !word.ends_with("/sortie"));
+    report.facts.insert("launcher".into(), shell::join(launcher_alone));
     for probe in report.awaited() {
         let line = match (probe, report.missing_base(probe)) {
             (_, Some(line)) => line,
@@ -69,19 +69,19 @@ fn launch(
     let status = wait_for(&mut child, Duration::from_secs(report.time_limit.seconds()))?;
     for signal in [Signal::TERM, Signal::KILL] {
         if child.try_wait()?.is_none() {
-            let _ = kill_process(Pid::from_child(&child), signal);
+            kill_process(Pid::from_child(&child), signal).ok_or_log();
             wait_for(&mut child, GRACE)?;
         }
     }
     let output = files::read_bytes(&log, 64 << 20)?;
-    let trial = ProbeRun {
+    let finished = ProbeRun {
         probe,
         report,
         status,
         output: &String::from_utf8_lossy(&output),
         has_fast_network: Sysfs::of(environment).has_fast_network(),
     };
-    Ok(Line { log: Some(log), ..trial.judge() })
+    Ok(Line { log: Some(log), ..finished.judge() })
 }
 
 fn command(probe: Probe, report: &DoctorReport, dir: &Path) -> Result<Vec<String>> {

@@ -1,4 +1,4 @@
-//! From what a probe's ranks printed to its line of the report.
+//! Turns what a probe's ranks printed into its line of the report.
 
 use indexmap::{IndexMap, IndexSet};
 use regex::Regex;
@@ -7,21 +7,23 @@ use super::{DoctorReport, Line, Probe, ProbeState};
 use crate::diagnostic::text::count;
 use crate::node::Backend;
 use crate::place::{PlacementVerdict, Survey};
+use crate::slurm::SRUN;
 
 /// What NCCL calls plain TCP, and libfabric's providers that are no better.
 const SLOW_NETWORKS: [&str; 4] = ["socket", "sockets", "tcp", "udp"];
 
+/// A probe that has been launched, with its exit status and output.
 pub struct ProbeRun<'a> {
     pub probe: Probe,
     pub report: &'a DoctorReport,
-    /// `None` when it had to be stopped.
+    /// The exit status, or `None` when the probe hung and was stopped.
     pub status: Option<i32>,
     pub output: &'a str,
     pub has_fast_network: bool,
 }
 
 /// One line that a rank printed, as `data/probes/probe.h` describes it.
-type Said<'a> = IndexMap<&'a str, &'a str>;
+type RankLine<'a> = IndexMap<&'a str, &'a str>;
 
 pub fn modules(loaded: &[String]) -> Line {
     match loaded {
@@ -45,7 +47,7 @@ impl<'a> ProbeRun<'a> {
         if let Some(line) = self.other_mpi() {
             return line;
         }
-        if let Some(error) = self.said().find(|said| said.contains_key("error")) {
+        if let Some(error) = self.lines().find(|line| line.contains_key("error")) {
             return self.failed(format!("on {}: {}", host(&error), error["error"]));
         }
         let Some(status) = self.status else { return self.hung() };
@@ -60,56 +62,56 @@ impl<'a> ProbeRun<'a> {
         }
         let request = &self.report.request;
         let (done, hosts) = (self.done().count(), self.hosts().len());
-        let reach = format!("{} on {}", count(done, "rank"), count(hosts, "node"));
+        let extent = format!("{} on {}", count(done, "rank"), count(hosts, "node"));
         if done != request.ranks as usize || hosts < request.nodes as usize {
             let wanted = format!("{} on {}", request.ranks, request.nodes);
-            return self.failed(format!("{reach} answered, and not {wanted}")).because(
+            return self.failed(format!("{extent} answered, and not {wanted}")).because(
                 "The launcher did not start the ranks that the job has.",
                 "Check the toolchain's `launcher`.",
             );
         }
-        let mut worlds = self.done().filter_map(|said| said.get("ranks")?.parse::<u32>().ok());
+        let mut worlds = self.done().filter_map(|line| line.get("ranks")?.parse::<u32>().ok());
         if let Some(size) = worlds.find(|size| *size != request.ranks) {
-            return self.failed(format!("{reach} are in worlds of {size}, and not in one")).because(
+            return self.failed(format!("{extent} are in worlds of {size}, and not in one")).because(
                 "The launcher does not suit this MPI, as under a wrong `--mpi`: each rank would \
                  run the whole problem alone, and exit 0.",
-                "Set the toolchain's `mpi.pmi` to one of `srun --mpi=list`: `pmi2` for MPICH, \
-                 `pmix` for Open MPI. Take `--mpi` out of its `launcher`.",
+                format!("Set the toolchain's `mpi.pmi` to one of `{SRUN} --mpi=list`: `pmi2` for MPICH, \
+                 `pmix` for Open MPI. Take `--mpi` out of its `launcher`."),
             );
         }
         let name = self.first("name").unwrap_or_default();
         match self.probe {
             Probe::Folders => {
-                self.passed(format!("the store and the runs are writable from {reach}"))
+                self.passed(format!("the store and the runs are writable from {extent}"))
             }
-            Probe::Gpu => self.gpu(&reach),
-            Probe::Kokkos => self.kokkos(&reach),
-            Probe::Mpi => self.mpi(&reach),
-            Probe::GpuMpi => self.passed(format!("the right sum of GPU buffers, over {reach}")),
-            Probe::Nccl => self.nccl(&reach),
+            Probe::Gpu => self.gpu(&extent),
+            Probe::Kokkos => self.kokkos(&extent),
+            Probe::Mpi => self.mpi(&extent),
+            Probe::GpuMpi => self.passed(format!("the right sum of GPU buffers, over {extent}")),
+            Probe::Nccl => self.nccl(&extent),
             Probe::Mpi4py => {
                 let library = self.library().unwrap_or_default();
-                self.passed(format!("{name} on {}: one world of {reach}", brief(&library)))
+                self.passed(format!("{name} on {}: one world of {extent}", brief(&library)))
             }
-            _ => self.passed(format!("the right answer from {reach}")),
+            _ => self.passed(format!("the right answer from {extent}")),
         }
     }
 
-    fn said(&self) -> impl Iterator<Item = Said<'a>> + use<'a> {
+    fn lines(&self) -> impl Iterator<Item = RankLine<'a>> + use<'a> {
         let lines = self.output.lines().filter_map(|line| line.split_once("probe|"));
         lines.map(|(_, fields)| fields.split('|').filter_map(|own| own.split_once('=')).collect())
     }
 
-    fn done(&self) -> impl Iterator<Item = Said<'a>> + use<'a> {
-        self.said().filter(|said| said.contains_key("done"))
+    fn done(&self) -> impl Iterator<Item = RankLine<'a>> + use<'a> {
+        self.lines().filter(|line| line.contains_key("done"))
     }
 
     fn first(&self, key: &str) -> Option<&'a str> {
-        self.said().find_map(|said| said.get(key).copied())
+        self.lines().find_map(|line| line.get(key).copied())
     }
 
     fn hosts(&self) -> IndexSet<&'a str> {
-        self.done().map(|said| host(&said)).collect()
+        self.done().map(|line| host(&line)).collect()
     }
 
     fn library(&self) -> Option<String> {
@@ -138,7 +140,7 @@ impl<'a> ProbeRun<'a> {
         line
     }
 
-    /// It explains whatever else went wrong, so it is looked for first.
+    /// Reports an mpi4py that uses another MPI. That explains any other failure, so it is checked first.
     fn other_mpi(&self) -> Option<Line> {
         let own = self.library().filter(|_| self.probe == Probe::Mpi4py)?;
         let compilers = self.report.line(Probe::Mpi)?.values.get("library")?.as_str()?;
@@ -179,17 +181,17 @@ impl<'a> ProbeRun<'a> {
         }
     }
 
-    fn gpu(&self, reach: &str) -> Line {
+    fn gpu(&self, extent: &str) -> Line {
         let names: IndexSet<&str> =
-            self.done().filter_map(|said| said.get("name").copied()).collect();
-        let right = format!("{}: the right answer from {reach}", Vec::from_iter(names).join(", "));
+            self.done().filter_map(|line| line.get("name").copied()).collect();
+        let right = format!("{}: the right answer from {extent}", Vec::from_iter(names).join(", "));
         if self.first("device").is_none_or(str::is_empty) {
             return self.passed(format!("{right}; whether on distinct devices is unknown"));
         }
         let mut all = 0;
         for name in self.hosts() {
-            let on_host = self.done().filter(|said| host(said) == name);
-            let used: Vec<&str> = on_host.filter_map(|said| said.get("device").copied()).collect();
+            let on_host = self.done().filter(|line| host(line) == name);
+            let used: Vec<&str> = on_host.filter_map(|line| line.get("device").copied()).collect();
             let distinct = used.iter().collect::<IndexSet<_>>().len();
             if distinct < used.len().min(self.report.request.gpus_per_node as usize) {
                 let (ranks, devices) = (count(used.len(), "rank"), count(distinct, "device"));
@@ -204,7 +206,7 @@ impl<'a> ProbeRun<'a> {
         self.passed(format!("{right}, on {}", count(all, "distinct device")))
     }
 
-    fn kokkos(&self, reach: &str) -> Line {
+    fn kokkos(&self, extent: &str) -> Line {
         let space = self.first("name").unwrap_or_default();
         if self.report.backend != Backend::Cpu && self.first("on_host") == Some("1") {
             return self.failed(format!("its kernels run on the CPU, through {space}")).because(
@@ -212,21 +214,21 @@ impl<'a> ProbeRun<'a> {
                 "Check the `options` or the `prefix` of its package.",
             );
         }
-        self.passed(format!("{space}: the right answer from {reach}"))
+        self.passed(format!("{space}: the right answer from {extent}"))
     }
 
-    fn mpi(&self, reach: &str) -> Line {
+    fn mpi(&self, extent: &str) -> Line {
         let library = self.library().unwrap_or_default();
-        let way = if self.hosts().len() > 1 { "between nodes" } else { "within the node" };
+        let route = if self.hosts().len() > 1 { "between nodes" } else { "within the node" };
         let figures = self.first("latency_us").zip(self.first("bandwidth_gb_s"));
         let figures =
-            figures.map(|(latency, rate)| format!("; {latency} us and {rate} GB/s {way}"));
+            figures.map(|(latency, rate)| format!("; {latency} us and {rate} GB/s {route}"));
         let figures = figures.unwrap_or_default();
-        self.passed(format!("{}: one world of {reach}{figures}", brief(&library)))
+        self.passed(format!("{}: one world of {extent}{figures}", brief(&library)))
     }
 
-    fn nccl(&self, reach: &str) -> Line {
-        let right = format!("the right sum over {reach}");
+    fn nccl(&self, extent: &str) -> Line {
+        let right = format!("the right sum over {extent}");
         if self.hosts().len() < 2 {
             return self.passed(format!("{right}, so with no network"));
         }
@@ -256,11 +258,11 @@ impl<'a> ProbeRun<'a> {
     }
 }
 
-fn host<'a>(said: &Said<'a>) -> &'a str {
-    said.get("host").copied().unwrap_or_default()
+fn host<'a>(line: &RankLine<'a>) -> &'a str {
+    line.get("host").copied().unwrap_or_default()
 }
 
-/// Open MPI follows its version with the details of its build.
+/// Cuts off the details of the build, which Open MPI prints after its version.
 fn brief(library: &str) -> &str {
     library.split(',').next().unwrap_or(library)
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use crate::diagnostic::{Error, Result, keywords};
+use crate::diagnostic::{Error, OkOrLog, Result, keywords};
 use crate::explain;
 use crate::host::files;
 use crate::node::Backend;
@@ -16,6 +16,7 @@ use crate::site::Site;
 pub(super) const FILE: &str = "doctor.json";
 
 keywords! {
+    /// One thing that the doctor tries, in the order of the report.
     pub enum Probe as "probe" {
         Modules = "modules",
         Compilers = "compilers",
@@ -33,6 +34,7 @@ keywords! {
 }
 
 keywords! {
+    /// How a probe ended.
     pub enum ProbeState as "state" {
         Passed = "passed",
         Failed = "failed",
@@ -40,6 +42,7 @@ keywords! {
     }
 }
 
+/// The result of one probe.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Line {
     pub name: Probe,
@@ -52,10 +55,11 @@ pub struct Line {
     pub log: Option<PathBuf>,
     /// Figures and names, such as `latency_us`.
     pub values: IndexMap<String, serde_json::Value>,
-    /// It is ready, and the job has yet to try it.
+    /// Whether the probe is ready, and the job has yet to try it.
     pub awaits_job: bool,
 }
 
+/// The contents of `doctor.json`: each probe's result, and what the job needs to try the rest.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DoctorReport {
     /// What a support ticket should say of the circumstances.
@@ -64,20 +68,20 @@ pub struct DoctorReport {
     pub backend: Backend,
     pub request: Request,
     pub store: PathBuf,
-    /// For each probe.
+    /// How long each probe may run.
     pub time_limit: TimeLimit,
 }
 
 impl Probe {
-    /// Those that must work for it to mean anything.
-    pub(super) fn rests_on(self) -> &'static [Self] {
+    /// The probes that must pass before this one means anything.
+    fn prerequisites(self) -> &'static [Self] {
         match self {
             Self::GpuMpi | Self::Nccl => &[Self::Gpu, Self::Mpi],
             _ => &[],
         }
     }
 
-    /// The package that holds its program, of the same name.
+    /// The package that builds this probe's program, which has the package's name.
     pub(super) fn package(self) -> Option<String> {
         let own = match self {
             Self::Compilers => Self::Cpu,
@@ -106,17 +110,14 @@ impl Line {
 
     pub(super) fn of_error(name: Probe, error: &Error) -> Self {
         let place = error.location().map(|place| format!(" ({}:{})", place.file, place.line));
-        // That is advice for `run`: the report shows the request itself.
+        // A hint about `--dry-run` is meant for `sortie run`. The report shows the request itself.
         let mut hints = error.hints().to_vec();
         hints.retain(|hint| !hint.contains("--dry-run"));
+        let detail = error.message().to_owned() + &place.unwrap_or_default();
         Self {
             output: error.quoted().map(str::to_owned),
             fix: Some(hints.join("\n")).filter(|hints| !hints.is_empty()),
-            ..Self::new(
-                name,
-                ProbeState::Failed,
-                error.message().to_owned() + &place.unwrap_or_default(),
-            )
+            ..Self::new(name, ProbeState::Failed, detail)
         }
     }
 
@@ -124,11 +125,11 @@ impl Line {
         Self { cause: Some(cause.into()), fix: Some(fix.into()), ..self }
     }
 
-    /// Takes the cause from its log, unless it is known already.
+    /// Looks for the cause of a failure in the log, unless the cause is known already.
     fn explain(&mut self, site: Option<&Site>) {
         let log =
             self.log.as_ref().filter(|_| self.state == ProbeState::Failed && self.cause.is_none());
-        let Some(found) = log.and_then(|log| explain::file(log, site).ok()) else { return };
+        let Some(found) = log.and_then(|log| explain::file(log, site).ok_or_log()) else { return };
         match found.causes.into_iter().next() {
             Some(known) => {
                 (self.output, self.cause) = (Some(known.text), Some(known.cause));
@@ -154,9 +155,10 @@ impl DoctorReport {
         self.probes.iter().filter(|line| line.awaits_job).map(|line| line.name).collect()
     }
 
-    /// The first probe under `name` that has neither passed nor is still to be tried.
+    /// Returns a "not tried" line for `name` if a prerequisite has neither passed nor is still to be
+    /// tried.
     pub(super) fn missing_base(&self, name: Probe) -> Option<Line> {
-        let mut bases = name.rests_on().iter().filter_map(|base| self.line(*base));
+        let mut bases = name.prerequisites().iter().filter_map(|base| self.line(*base));
         let base = bases.find(|base| base.state != ProbeState::Passed && !base.awaits_job)?;
         let why = match base.state {
             ProbeState::Failed => format!("it needs {}, which failed", base.name),
@@ -201,21 +203,21 @@ impl DoctorReport {
     fn note_early_end(&mut self, run: &Run) {
         let reason = run.record.outcome.reason.as_deref().unwrap_or("it ended early");
         let log = Some(run.output()).filter(|log| log.metadata().is_ok_and(|it| it.len() > 0));
-        let said = log.as_ref().and_then(|log| files::read_text(log, 1 << 20).ok());
+        let output = log.as_ref().and_then(|log| files::read_text(log, 1 << 20).ok_or_log());
         let store = self.store.to_string_lossy().into_owned();
         let misses_store = |line: &str| line.contains(&store) && line.contains("No such file");
-        let unseen = match said {
+        let unseen = match output {
             _ if run.state() == record::RunState::Cancelled => None,
             None if log.is_none() => Some(("runs", "The job left no output, as when".to_owned())),
-            Some(said) if said.lines().any(misses_store) => {
+            Some(output) if output.lines().any(misses_store) => {
                 Some(("store", format!("A program in {store} was not found, so")))
             }
             _ => None,
         };
-        if let Some((key, sign)) = unseen {
+        if let Some((key, evidence)) = unseen {
             self.set(
                 Line::new(Probe::Folders, ProbeState::Failed, "the job could not start").because(
-                    format!("{sign} the compute node does not see sortie's `{key}` folder."),
+                    format!("{evidence} the compute node does not see sortie's `{key}` folder."),
                     format!("Put it on a shared file system with `sortie config {key} FOLDER`."),
                 ),
             );

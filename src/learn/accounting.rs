@@ -2,7 +2,7 @@
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::Queue;
+use super::LearntPartition;
 use crate::host::Environment;
 use crate::shape::TimeLimit;
 use crate::site::Partition;
@@ -13,6 +13,7 @@ const QOS_FORMAT: &str = "format=Name,Flags,MaxWall,MaxTRES,MaxJobsPU,MaxSubmitP
 const ASSOCIATION_FORMAT: &str =
     "format=Account,Partition,QOS,DefaultQOS,MaxWall,MaxTRES,MaxJobs,MaxSubmit";
 
+/// What Slurm's accounting database holds for this user.
 #[derive(Debug, Default)]
 pub struct Accounting {
     pub default_account: Option<String>,
@@ -22,6 +23,7 @@ pub struct Accounting {
     enforced: Vec<String>,
 }
 
+/// The user's right to charge an account, perhaps in one partition only.
 #[derive(Debug)]
 pub struct Association {
     pub account: String,
@@ -31,12 +33,14 @@ pub struct Association {
     limits: Limits,
 }
 
+/// One of Slurm's qualities of service.
 #[derive(Debug)]
 pub struct Qos {
     flags: String,
     pub limits: Limits,
 }
 
+/// The limits that a QOS or an association sets.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Limits {
     time: Option<TimeLimit>,
@@ -47,7 +51,8 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// The time, the resources of a job, running jobs, all jobs, and perhaps a user's resources.
+    /// Reads the columns: the time, a job's resources, running jobs, all jobs, and perhaps a user's
+    /// resources.
     fn read(columns: &[&str]) -> Self {
         let column = |index: usize| columns.get(index).copied().unwrap_or_default();
         let resource = |name| {
@@ -89,7 +94,7 @@ impl Limits {
 }
 
 impl Accounting {
-    /// `Err` says why nothing is known.
+    /// Asks `sacctmgr`. The error is the reason to give for leaving accounts and QOS out.
     pub fn ask(
         client: &Client,
         settings: &Fields,
@@ -152,7 +157,7 @@ impl Accounting {
         self.associations.iter().flat_map(|own| &own.qos).map(String::as_str).collect()
     }
 
-    /// The one that a job in `partition` is under if it names no account.
+    /// The association that a job in `partition` runs under if it names no account.
     fn association(&self, partition: &str) -> Option<&Association> {
         let fitting = (self.associations.iter())
             .filter(|own| own.partition.as_deref().is_none_or(|name| name == partition));
@@ -161,20 +166,21 @@ impl Accounting {
         })
     }
 
-    /// Each partition with the limits of a job that names no QOS, and then once for each QOS that
-    /// changes any.
-    pub fn apply(&self, queues: &[Queue]) -> Vec<Queue> {
-        let mut all: Vec<Queue> = queues.iter().map(|queue| self.by_default(queue)).collect();
+    /// Returns each partition with the limits of a job that names no QOS, and then once more for each
+    /// QOS that changes any limit.
+    pub fn apply(&self, partitions: &[LearntPartition]) -> Vec<LearntPartition> {
+        let mut all: Vec<LearntPartition> =
+            partitions.iter().map(|learnt| self.under_default_qos(learnt)).collect();
         for qos in self.usable_qos() {
-            let open = queues.iter().zip(&all).filter(|(queue, _)| allows(queue, qos));
+            let open = partitions.iter().zip(&all).filter(|(learnt, _)| allows(learnt, qos));
             let pairs: Vec<_> =
-                open.map(|(queue, plain)| (self.under(queue, qos), plain)).collect();
+                open.map(|(learnt, plain)| (self.under_qos(learnt, qos), plain)).collect();
             if pairs.iter().all(|(own, plain)| own.partition == plain.partition) {
                 continue;
             }
             let others =
                 pairs.into_iter().filter(|(_, plain)| plain.partition.qos.as_deref() != Some(qos));
-            let others: Vec<Queue> = others.map(|(own, _)| own).collect();
+            let others: Vec<LearntPartition> = others.map(|(own, _)| own).collect();
             for mut own in others {
                 let partition = &mut own.partition;
                 partition.name = format!("{}+{qos}", partition.name);
@@ -187,17 +193,17 @@ impl Accounting {
         all
     }
 
-    fn by_default(&self, queue: &Queue) -> Queue {
-        let association = self.association(&queue.partition.name);
+    fn under_default_qos(&self, learnt: &LearntPartition) -> LearntPartition {
+        let association = self.association(&learnt.partition.name);
         let listed = association.map_or(&[][..], |own| &own.qos);
-        // As Slurm does it: the default, else the only one, else `normal`.
+        // Slurm takes the association's default QOS, or else its only one, or else `normal`.
         let only = listed.first().filter(|_| listed.len() == 1);
         let default = association.and_then(|own| own.default_qos.as_ref()).or(only);
         let default = default.map_or("normal", String::as_str);
-        match listed.iter().find(|qos| allows(queue, qos)).filter(|_| !allows(queue, default)) {
-            None => self.under(queue, default),
+        match listed.iter().find(|qos| allows(learnt, qos)).filter(|_| !allows(learnt, default)) {
+            None => self.under_qos(learnt, default),
             Some(qos) => {
-                let mut own = self.under(queue, qos);
+                let mut own = self.under_qos(learnt, qos);
                 own.partition.qos = Some(qos.clone());
                 own.remarks.insert("qos", format!("guessed: it refuses your default, {default}"));
                 own
@@ -205,8 +211,8 @@ impl Accounting {
         }
     }
 
-    fn under(&self, queue: &Queue, qos: &str) -> Queue {
-        let Queue { partition, reported, remarks } = queue;
+    fn under_qos(&self, learnt: &LearntPartition, qos: &str) -> LearntPartition {
+        let LearntPartition { partition, reported, remarks } = learnt;
         let mut remarks = remarks.clone();
         let of_job = self.qos.get(qos);
         let has_flag = |flag| of_job.is_some_and(|qos| qos.flags.split(',').any(|own| own == flag));
@@ -238,13 +244,13 @@ impl Accounting {
                 remarks.insert(key, "from a QOS or your account".into());
             }
         }
-        Queue { partition: limited, reported: reported.clone(), remarks }
+        LearntPartition { partition: limited, reported: reported.clone(), remarks }
     }
 }
 
-fn allows(queue: &Queue, qos: &str) -> bool {
+fn allows(learnt: &LearntPartition, qos: &str) -> bool {
     let lists =
-        |key| Some(queue.reported.get(key)?.split(',').any(|own| own == qos || own == "ALL"));
+        |key| Some(learnt.reported.get(key)?.split(',').any(|own| own == qos || own == "ALL"));
     lists("AllowQos").unwrap_or(lists("DenyQos") != Some(true))
 }
 
@@ -262,11 +268,15 @@ mod tests {
         let reported = Fields::of_line(line);
         let max_time = reported.time("MaxTime");
         let partition = Partition { name: "gpu".into(), max_time, ..Partition::default() };
-        let describe = |Queue { partition: p, .. }: &Queue| {
+        let describe = |LearntPartition { partition: p, .. }: &LearntPartition| {
             let time = p.max_time.unwrap();
             format!("{} {:?} {time} {:?} {:?}", p.name, p.qos, p.max_gpus, p.max_jobs)
         };
-        accounting.apply(&[Queue::new(partition, reported)]).iter().map(describe).collect()
+        accounting
+            .apply(&[LearntPartition::new(partition, reported)])
+            .iter()
+            .map(describe)
+            .collect()
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Where a cluster is no longer as its profile says.
+//! Finds where a cluster is no longer as its profile says.
 
 use indexmap::IndexSet;
 use serde::Serialize;
@@ -8,9 +8,10 @@ use crate::diagnostic::text::count;
 use crate::site::{NodeType, Partition, Site};
 use crate::slurm::Version;
 
+/// A key whose value in the profile is not what the cluster reports.
 #[derive(Debug, Serialize)]
 pub struct Difference {
-    /// As the profile would write it, such as `partition.small.max_time`.
+    /// The key as the profile would write it, such as `partition.small.max_time`.
     pub key: String,
     pub profile: String,
     pub cluster: String,
@@ -58,14 +59,15 @@ impl Differences {
         };
         self.add(format!("partition.{} (GPUs)", written.name), gpus(written), gpus(live));
         for node in &written.node_types {
-            let is_kin = |other: &&NodeType| {
+            let has_same_gpus = |other: &&NodeType| {
                 (other.gpus > 0) == (node.gpus > 0) && other.gpu_name() == node.gpu_name()
             };
-            let kin = live.node_types.iter().filter(|other| other.is_described()).filter(is_kin);
+            let alike =
+                live.node_types.iter().filter(|other| other.is_described()).filter(has_same_gpus);
             let distance = |other: &&NodeType| {
                 (other.gpus != node.gpus, other.cores != node.cores, other.memory != node.memory)
             };
-            let Some(real) = kin.min_by_key(distance) else { continue };
+            let Some(real) = alike.min_by_key(distance) else { continue };
             let key = |name: &str| format!("node.{}.{name}", node.name);
             self.limit(key("cores"), node.cores, real.cores);
             self.limit(key("threads_per_core"), node.threads_per_core, real.threads_per_core);
@@ -83,7 +85,7 @@ impl Learnt {
         let release = |version: Version| format!("{}.{:02}", version.year, version.month);
         let running = self.settings.read("SLURM_VERSION").filter(|_| site.slurm_version.is_some());
         found.limit("slurm_version".into(), site.slurm_version.map(release), running.map(release));
-        let live = || self.partitions.iter().map(|queue| &queue.partition);
+        let live = || self.partitions.iter().map(|learnt| &learnt.partition);
         let written = site.written_partitions();
         for own in written.iter().filter(|own| own.partition.is_some()) {
             let same = live().filter(|live| live.partition == own.partition);
@@ -97,7 +99,8 @@ impl Learnt {
                 found.nodes(own, same);
             }
         }
-        // Where a constraint or a QOS selects the nodes, Slurm's partitions are the centre's affair.
+        // Where a constraint or a QOS selects the nodes, users name no partition, so a new one is not
+        // reported.
         if !written.is_empty() && written.iter().all(|own| own.partition.is_some()) {
             let is_new =
                 |live: &&Partition| written.iter().all(|own| own.partition != live.partition);

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::diagnostic::Result;
 use crate::diagnostic::text::count;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{self, Command, Environment};
 use crate::node::{CpuSet, Gpu, GpuModel, Sysfs, Topology};
 use crate::site::{GpuPlace, NodeType};
@@ -13,6 +13,7 @@ use crate::slurm::variable;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
+/// What a job on a node reports about its cores, GPUs and network cards.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Layout {
     pub host: String,
@@ -20,12 +21,13 @@ pub struct Layout {
     gpus: u32,
     cpu: Option<String>,
     gpu: Option<String>,
-    /// `None` where the CPUs are not numbered as a profile assumes.
-    regular: Option<Regular>,
+    /// This is `None` where the CPUs are not numbered as a profile assumes.
+    regular: Option<RegularLayout>,
 }
 
+/// The layout of a node whose CPUs are numbered domain by domain.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Regular {
+struct RegularLayout {
     numa_domains: Option<u32>,
     cores_per_cache: Option<u32>,
     gpu_places: Vec<GpuPlace>,
@@ -35,7 +37,8 @@ struct Regular {
 impl Layout {
     pub fn of_this_node(environment: &Environment) -> Result<Self> {
         let ask = |program, arguments: &[&str]| {
-            Command::new(program, environment).args(arguments).read(TIMEOUT).unwrap_or_default()
+            let output = Command::new(program, environment).args(arguments).read(TIMEOUT);
+            output.ok_or_log().unwrap_or_default()
         };
         let target = ask("gcc", &["-march=native", "-Q", "--help=target"]);
         let cpu = target.lines().find_map(|line| line.trim().strip_prefix("-march="));
@@ -55,11 +58,11 @@ impl Layout {
             gpus: node.gpus.len() as u32,
             cpu: None,
             gpu: None,
-            regular: Regular::of(node),
+            regular: RegularLayout::of(node),
         }
     }
 
-    /// `slurm` with what the node adds to it, and a sentence on each thing that was left out.
+    /// Returns Slurm's node type with this layout added, and a sentence on each thing that was left out.
     pub fn added_to(&self, slurm: &NodeType) -> (NodeType, Vec<String>) {
         let (mut node, mut remarks) = (slurm.clone(), Vec::new());
         node.cpu.clone_from(&self.cpu);
@@ -78,7 +81,7 @@ impl Layout {
                 "Its CPUs are not numbered domain by domain, so ranks are placed as they start."
                     .into(),
             ),
-            Some(Regular { numa_domains, cores_per_cache, gpu_places, nic_domains }) => {
+            Some(RegularLayout { numa_domains, cores_per_cache, gpu_places, nic_domains }) => {
                 let gpu_places = if self.gpus == node.gpus { gpu_places } else { Vec::new() };
                 node = NodeType {
                     numa_domains,
@@ -94,7 +97,7 @@ impl Layout {
     }
 }
 
-impl Regular {
+impl RegularLayout {
     fn of(node: &Topology) -> Option<Self> {
         let cores = node.cores.len() as u32;
         let domains = |node: &Topology| -> Vec<CpuSet> {

@@ -1,4 +1,4 @@
-//! Writes a profile from what the cluster says of itself, and holds a profile against it.
+//! Writes a profile from what the cluster reports, or compares a profile with that.
 
 mod accounting;
 mod differences;
@@ -22,26 +22,26 @@ use accounting::Accounting;
 pub struct Learnt {
     pub cluster_name: String,
     settings: Fields,
-    /// `Err` says why there is none.
+    /// The user's accounts and QOS, or why they are unknown.
     accounting: Result<Accounting, String>,
-    pub nodes: IndexMap<String, Node>,
-    pub partitions: Vec<Queue>,
+    pub nodes: IndexMap<String, LearntNode>,
+    pub partitions: Vec<LearntPartition>,
 }
 
-/// A type of node.
-pub struct Node {
-    /// Its name is that of one such node.
+/// A type of node, as Slurm describes it and as a job found it.
+pub struct LearntNode {
+    /// Slurm's description, whose `name` is that of one such node.
     pub known: NodeType,
     features: Vec<String>,
-    /// What a job saw there, or why none did.
+    /// The layout that a job reported from such a node, or why there is none.
     seen: Result<Layout, String>,
 }
 
-/// A partition, perhaps under a QOS, whose `nodes` are keys of `Learnt::nodes`.
-pub struct Queue {
+/// A partition, perhaps under a QOS. The names in its `nodes` are keys of `Learnt::nodes`.
+pub struct LearntPartition {
     pub partition: Partition,
     reported: Fields,
-    /// A comment for each key that has one.
+    /// The comments to write beside its keys in the profile.
     remarks: IndexMap<&'static str, String>,
 }
 
@@ -55,8 +55,8 @@ impl Learnt {
             .hint("run this on a login node of the cluster"));
         }
         let found = live.partitions();
-        if let Some(silence) = live.silence() {
-            return Err(silence.clone().within("cannot ask the cluster"));
+        if let Some(error) = live.silence() {
+            return Err(error.clone().within("cannot ask the cluster"));
         }
         if found.is_empty() {
             return Err(Error::new("Slurm shows you no partition")
@@ -83,7 +83,7 @@ impl Learnt {
                 described.map(|node| learnt.name_for(node, &groups)).collect();
             let partition = Partition { nodes: names.into_iter().collect(), ..partition.clone() };
             let reported = reported.iter().find(is_own).cloned().unwrap_or_default();
-            learnt.partitions.push(Queue::new(partition, reported));
+            learnt.partitions.push(LearntPartition::new(partition, reported));
         }
         if let Ok(accounting) = &learnt.accounting {
             learnt.partitions = accounting.apply(&learnt.partitions);
@@ -91,11 +91,11 @@ impl Learnt {
         Ok(learnt)
     }
 
-    /// Partitions share nodes, so each type is named once.
+    /// Returns the name of the type of `node`, and adds the type if no other partition has it already.
     fn name_for(&mut self, node: &NodeType, groups: &[NodeGroup]) -> String {
         let features = groups.iter().find(|group| group.sample == node.name);
         let features = features.map(|group| group.features.clone()).unwrap_or_default();
-        let is_alike = |other: &Node| {
+        let is_alike = |other: &LearntNode| {
             other.known == NodeType { name: other.known.name.clone(), ..node.clone() }
         };
         if let Some((name, same)) = self.nodes.iter_mut().find(|(_, other)| is_alike(other)) {
@@ -111,12 +111,12 @@ impl Learnt {
         let mut names = [stem.clone()].into_iter().chain(numbered);
         let name = names.find(|name| !self.nodes.contains_key(name)).unwrap_or_default();
         let seen = Err("no job was run there".into());
-        self.nodes.insert(name.clone(), Node { known: node.clone(), features, seen });
+        self.nodes.insert(name.clone(), LearntNode { known: node.clone(), features, seen });
         name
     }
 }
 
-impl Queue {
+impl LearntPartition {
     fn new(partition: Partition, reported: Fields) -> Self {
         let mut remarks = IndexMap::new();
         if reported.read::<u32>("MaxNodes") != partition.max_nodes {

@@ -1,10 +1,11 @@
-//! What was learnt, as the text of a profile.
+//! Writes what was learnt as the text of a profile.
 
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 use toml::Value;
 
-use super::{Learnt, Node, Queue};
+use super::{Learnt, LearntNode, LearntPartition};
+use crate::diagnostic::OkOrLog;
 use crate::host::Environment;
 use crate::host::shell::comment;
 use crate::job::MpiInUse;
@@ -12,10 +13,11 @@ use crate::modules::loaded_in;
 use crate::node::Backend;
 use crate::site::{NodeType, Partition, Toolchain};
 
+/// TOML with comments, as it is being written.
 #[derive(Default)]
-struct Text(String);
+struct ProfileText(String);
 
-impl Text {
+impl ProfileText {
     fn comment(&mut self, text: impl AsRef<str>) {
         self.0 += &(comment(text.as_ref()) + "\n");
     }
@@ -27,14 +29,12 @@ impl Text {
     }
 
     fn key(&mut self, key: &str, value: impl Into<Value>, remark: &str) {
+        let width =
+            |items: &[Value]| items.iter().map(|it| it.to_string().len() + 2).sum::<usize>();
         let value = match value.into() {
-            Value::Array(items)
-                if items.iter().map(|item| item.to_string().len() + 2).sum::<usize>() > 90 =>
-            {
-                format!(
-                    "[\n{}]",
-                    items.iter().map(|item| format!("    {item},\n")).collect::<String>()
-                )
+            Value::Array(items) if width(&items) > 90 => {
+                let lines: String = items.iter().map(|item| format!("    {item},\n")).collect();
+                format!("[\n{lines}]")
             }
             value => value.to_string(),
         };
@@ -43,7 +43,7 @@ impl Text {
         self.0 += &format!("{key} = {value}{remark}\n");
     }
 
-    /// The keys of `value` that differ from the default's.
+    /// Writes the keys of `value` that differ from the default's.
     fn keys<T: Serialize + Default>(&mut self, value: &T, remarks: &IndexMap<&str, String>) {
         let table = |value: &T| toml::Table::try_from(value).unwrap_or_default();
         let usual = table(&T::default());
@@ -56,9 +56,9 @@ impl Text {
 }
 
 impl Learnt {
-    /// `bare` is the toolchain of a job on a cluster with no profile.
+    /// Returns the text of the profile. `bare` is the toolchain of a job on a cluster with no profile.
     pub fn profile(&self, bare: &Toolchain, environment: &Environment) -> String {
-        let mut text = Text::default();
+        let mut text = ProfileText::default();
         let modules = loaded_in(environment);
         let backends: IndexSet<Backend> =
             self.nodes.values().filter_map(|node| node.described().0.backend()).collect();
@@ -82,7 +82,7 @@ impl Learnt {
         text.key("cluster_names", vec![self.cluster_name.as_str()], "");
         self.write_accounts(&mut text);
         self.nodes.iter().for_each(|(name, node)| node.write(name, &mut text));
-        self.partitions.iter().for_each(|queue| queue.write(&mut text));
+        self.partitions.iter().for_each(|learnt| learnt.write(&mut text));
         match modules.is_empty() {
             true => {
                 text.0.push('\n');
@@ -96,7 +96,7 @@ impl Learnt {
         text.0
     }
 
-    fn write_accounts(&self, text: &mut Text) {
+    fn write_accounts(&self, text: &mut ProfileText) {
         text.heading(&["account"]);
         let accounting = match &self.accounting {
             Ok(accounting) => accounting,
@@ -132,8 +132,8 @@ impl Learnt {
     }
 }
 
-impl Node {
-    /// With the sentences that go above its keys.
+impl LearntNode {
+    /// Returns the node type, and the comments that go above its keys.
     fn described(&self) -> (NodeType, Vec<String>) {
         match &self.seen {
             Ok(layout) => layout.added_to(&self.known),
@@ -141,7 +141,7 @@ impl Node {
         }
     }
 
-    fn write(&self, name: &str, text: &mut Text) {
+    fn write(&self, name: &str, text: &mut ProfileText) {
         let (node, sentences) = self.described();
         text.heading(&["node", name]);
         text.comment(match &self.features[..] {
@@ -166,8 +166,8 @@ impl Node {
     }
 }
 
-impl Queue {
-    fn write(&self, text: &mut Text) {
+impl LearntPartition {
+    fn write(&self, text: &mut ProfileText) {
         let Partition { name, partition, qos, .. } = &self.partition;
         text.heading(&["partition", name]);
         if let Some(weights) = self.reported.get("TRESBillingWeights") {
@@ -180,7 +180,7 @@ impl Queue {
 }
 
 fn write_toolchains(
-    text: &mut Text,
+    text: &mut ProfileText,
     modules: Vec<String>,
     backends: &IndexSet<Backend>,
     bare: &Toolchain,
@@ -190,7 +190,7 @@ fn write_toolchains(
     text.comment("`sortie doctor` tries a toolchain.");
     text.key("backend", Backend::Cpu.as_str(), "");
     text.key("modules", modules, "guessed: all that were loaded");
-    if let Ok(Some(mpi)) = MpiInUse::find(bare, None, environment) {
+    if let Some(mpi) = MpiInUse::find(bare, None, environment).ok_or_log().flatten() {
         text.key("mpi", mpi.kind.as_str(), &format!("guessed from `{}`", mpi.wrappers[0]));
     }
     for backend in backends {

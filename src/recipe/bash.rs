@@ -1,4 +1,6 @@
 //! Bash in a recipe (`script`, `before`, `after`), with placeholders quoted for where they land.
+//!
+//! The text is never split into words: it is copied as it is, while the quotes that are open are tracked.
 
 use std::time::Duration;
 
@@ -10,7 +12,7 @@ use super::placeholder::leading;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Command, Environment, Word, Words};
 
-/// Written as one string or as a list of lines.
+/// Bash, written as one string or as a list of lines.
 #[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
 pub struct Bash(#[schemars(with = "Words")] String);
 
@@ -20,13 +22,14 @@ impl<'de> Deserialize<'de> for Bash {
     }
 }
 
+/// The kind of quotes that a point of the text is inside.
 #[derive(Clone, Copy, PartialEq)]
-enum Quoting {
-    /// Also inside `$( )`, where quoting starts afresh.
+enum Quotes {
+    /// No quotes are open. This also holds inside `$( )`, where quoting starts afresh.
     None,
     Single,
     Double,
-    /// As `None`, but bash takes a layer of backslashes off first.
+    /// Inside backquotes, bash reads as with `None` once it has taken off a layer of backslashes.
     Backquotes,
     /// The body of a here-document.
     Here {
@@ -34,45 +37,45 @@ enum Quoting {
     },
 }
 
-struct HereDocument {
+/// A here-document whose delimiter has not been reached yet.
+struct OpenHereDocument {
     delimiter: String,
-    nesting: Vec<Quoting>,
+    nesting: Vec<Quotes>,
 }
 
 impl Bash {
     /// Asks bash whether the text is complete and valid, without running it.
     pub fn check_syntax(&self, environment: &Environment) -> Result<()> {
-        let verdict = Command::new("bash", environment)
+        let output = Command::new("bash", environment)
             .args(["-O", "extglob", "-n", "-c", &self.0])
             .output(Duration::from_secs(30))?;
         // An unfinished here-document is only a warning to bash, but it would swallow the script.
-        if verdict.succeeded() && !verdict.stderr.contains("here-document") {
+        if output.succeeded() && !output.stderr.contains("here-document") {
             return Ok(());
         }
-        Err(Error::new("bash cannot read this").quoting(verdict.stderr))
+        Err(Error::new("bash cannot read this").quoting(output.stderr))
     }
 
     /// Whether each line only sets a variable or a limit, loads a module or makes a folder.
     pub fn only_sets_up(&self) -> bool {
-        let firsts =
-            self.0.split(['\n', ';', '&']).filter_map(|line| line.split_whitespace().next());
-        { firsts }.all(|word| {
-            ["export", "unset", "ulimit", "module", "ml", "mkdir", "set", "#"].contains(&word)
-        })
+        let commands = self.0.split(['\n', ';', '&']);
+        let mut names = commands.filter_map(|command| command.split_whitespace().next());
+        let harmless = ["export", "unset", "ulimit", "module", "ml", "mkdir", "set", "#"];
+        names.all(|name| harmless.contains(&name))
     }
 
     pub fn fill(&self, filling: Filling) -> Result<String> {
         let mut filled = String::new();
-        let mut nesting = vec![Quoting::None];
-        let mut awaited: Vec<HereDocument> = Vec::new();
+        let mut nesting = vec![Quotes::None];
+        let mut here_documents: Vec<OpenHereDocument> = Vec::new();
         for line in self.0.trim_end().lines() {
-            match awaited.first_mut() {
+            match here_documents.first_mut() {
                 Some(here) if line.trim_start_matches('\t') == here.delimiter => {
-                    awaited.remove(0);
+                    here_documents.remove(0);
                     filled.push_str(line);
                 }
                 Some(here) => here.fill_line(line, filling, &mut filled)?,
-                None => fill_line(line, &mut nesting, &mut awaited, filling, &mut filled)?,
+                None => fill_line(line, &mut nesting, &mut here_documents, filling, &mut filled)?,
             }
             filled.push('\n');
         }
@@ -80,7 +83,7 @@ impl Bash {
     }
 }
 
-impl HereDocument {
+impl OpenHereDocument {
     fn fill_line(&mut self, line: &str, filling: Filling, filled: &mut String) -> Result<()> {
         let start = filled.len();
         fill_line(line, &mut self.nesting, &mut Vec::new(), filling, filled)?;
@@ -97,14 +100,14 @@ impl HereDocument {
 
 fn fill_line(
     line: &str,
-    nesting: &mut Vec<Quoting>,
-    awaited: &mut Vec<HereDocument>,
+    nesting: &mut Vec<Quotes>,
+    here_documents: &mut Vec<OpenHereDocument>,
     filling: Filling,
     filled: &mut String,
 ) -> Result<()> {
     let mut rest = line;
     while let Some(c) = rest.chars().next() {
-        let quoting = nesting.last().copied().unwrap_or(Quoting::None);
+        let quoting = nesting.last().copied().unwrap_or(Quotes::None);
         if let Some((name, after)) = leading(rest) {
             filled.push_str(&quoted_for(nesting, filling.value(name)?));
             rest = after;
@@ -114,28 +117,28 @@ fn fill_line(
         let starts_word = filled.is_empty() || filled.ends_with([' ', '\t', '\n', ';']);
         match (c, quoting) {
             ('$', _) if rest.starts_with("${") => length = 2,
-            ('\'', Quoting::Single) | ('"', Quoting::Double) | (')', Quoting::None) => {
+            ('\'', Quotes::Single) | ('"', Quotes::Double) | (')', Quotes::None) => {
                 nesting.pop();
             }
-            (_, Quoting::Single | Quoting::Here { expands: false }) => {}
-            ('\\', Quoting::Here { .. })
+            (_, Quotes::Single | Quotes::Here { expands: false }) => {}
+            ('\\', Quotes::Here { .. })
                 if rest[1..].starts_with('{') || rest[1..].starts_with("${") => {}
             ('\\', _) => length = rest.ceil_char_boundary(2),
             ('$', _) if rest.starts_with("$(") => {
-                nesting.push(Quoting::None);
+                nesting.push(Quotes::None);
                 length = 2;
             }
-            ('`', _) => match nesting.iter().position(|open| *open == Quoting::Backquotes) {
+            ('`', _) => match nesting.iter().position(|open| *open == Quotes::Backquotes) {
                 Some(opening) => nesting.truncate(opening),
-                None => nesting.push(Quoting::Backquotes),
+                None => nesting.push(Quotes::Backquotes),
             },
-            (_, Quoting::Double | Quoting::Here { .. }) => {}
-            ('(', _) => nesting.push(Quoting::None),
-            ('\'', _) => nesting.push(Quoting::Single),
-            ('"', _) => nesting.push(Quoting::Double),
+            (_, Quotes::Double | Quotes::Here { .. }) => {}
+            ('(', _) => nesting.push(Quotes::None),
+            ('\'', _) => nesting.push(Quotes::Single),
+            ('"', _) => nesting.push(Quotes::Double),
             ('#', _) if starts_word => length = rest.len(),
             ('<', _) if rest.starts_with("<<<") => length = 3,
-            ('<', _) => awaited.extend(rest.strip_prefix("<<").and_then(here_document)),
+            ('<', _) => here_documents.extend(rest.strip_prefix("<<").and_then(here_document)),
             _ => {}
         }
         filled.push_str(&rest[..length]);
@@ -144,31 +147,31 @@ fn fill_line(
     Ok(())
 }
 
-/// `words` as bash must read them inside all of `nesting`.
-fn quoted_for(nesting: &[Quoting], words: &[Word]) -> String {
+/// Quotes `words` so that bash reads them unchanged inside all of `nesting`.
+fn quoted_for(nesting: &[Quotes], words: &[Word]) -> String {
     let joined = Word::join(words, " ");
-    let quoted = match nesting.last().copied().unwrap_or(Quoting::None) {
-        Quoting::None | Quoting::Backquotes => Word::command_line(words),
-        Quoting::Double => joined.inside_double_quotes(),
-        Quoting::Single => format!("'{}'", joined.quoted()),
-        Quoting::Here { expands: true } => joined.inside_here_document(),
-        Quoting::Here { expands: false } => joined.to_string(),
+    let quoted = match nesting.last().copied().unwrap_or(Quotes::None) {
+        Quotes::None | Quotes::Backquotes => Word::command_line(words),
+        Quotes::Double => joined.inside_double_quotes(),
+        Quotes::Single => format!("'{}'", joined.quoted()),
+        Quotes::Here { expands: true } => joined.inside_here_document(),
+        Quotes::Here { expands: false } => joined.to_string(),
     };
-    match nesting.contains(&Quoting::Backquotes) {
+    match nesting.contains(&Quotes::Backquotes) {
         true => quoted.replace('\\', r"\\").replace('`', r"\`"),
         false => quoted,
     }
 }
 
-/// The here-document that `text`, which follows a `<<`, opens. A number there is a shift.
-fn here_document(text: &str) -> Option<HereDocument> {
+/// Returns the here-document that `text`, which follows a `<<`, opens. Before a number, `<<` is a shift.
+fn here_document(text: &str) -> Option<OpenHereDocument> {
     let word =
         text.trim_start_matches('-').trim_start().split([' ', ';', '>', '|', '&', ')']).next()?;
     let delimiter = word.replace(['\'', '"', '\\'], "");
-    let nesting = vec![Quoting::Here { expands: delimiter == word }];
+    let nesting = vec![Quotes::Here { expands: delimiter == word }];
     delimiter
         .starts_with(|c: char| !c.is_ascii_digit() && !"${=".contains(c))
-        .then_some(HereDocument { delimiter, nesting })
+        .then_some(OpenHereDocument { delimiter, nesting })
 }
 
 #[cfg(test)]

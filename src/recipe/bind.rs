@@ -9,9 +9,10 @@ use super::Scalar;
 use crate::diagnostic::{Error, Result};
 use crate::node::CpuSet;
 
+/// Who binds a job's ranks to cores and GPUs.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub enum Bind {
-    /// The planner, in each rank.
+    /// `sortie bind` plans the placement, in each rank.
     #[default]
     Auto,
     Slurm,
@@ -29,17 +30,15 @@ impl FromStr for Bind {
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
         if text.starts_with(|c: char| c.is_ascii_digit()) {
-            let lists: Vec<CpuSet> = text
-                .replace(", ", ",")
-                .split_whitespace()
-                .map(str::parse)
-                .collect::<Result<_>>()?;
-            return match lists.iter().any(CpuSet::is_empty) {
-                true => {
-                    Err(Error::new("a core list is empty").hint("give each rank at least one CPU"))
-                }
-                false => Ok(Self::Cores(lists)),
-            };
+            let text = text.replace(", ", ",");
+            let lists: Vec<CpuSet> =
+                text.split_whitespace().map(str::parse).collect::<Result<_>>()?;
+            if lists.iter().any(CpuSet::is_empty) {
+                return Err(
+                    Error::new("a core list is empty").hint("give each rank at least one CPU")
+                );
+            }
+            return Ok(Self::Cores(lists));
         }
         let found = WORDS.into_iter().find(|(word, _)| text.eq_ignore_ascii_case(word));
         found.map(|(_, bind)| bind).ok_or_else(|| {

@@ -1,5 +1,8 @@
 //! A job's `command`: a list of words, or a string split as a shell splits words.
 
+use std::sync::LazyLock;
+
+use regex::Regex;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -8,6 +11,7 @@ use super::{Filling, Scalar};
 use crate::diagnostic::{Error, Result};
 use crate::host::Word;
 
+/// A command: text that is split as a shell splits it, or a list of words.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a command, as text in quotes or as a list of words")]
 pub enum CommandLine {
@@ -16,6 +20,10 @@ pub enum CommandLine {
 }
 
 const OPERATORS: &[&str] = &["|", "||", "&&", "&", ";", "<", ">", ">>", "2>", "2>&1", "&>"];
+/// Matches what a shell takes literally: an escaped character other than a space, or text in quotes.
+static QUOTED: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"\\[^ ]|'[^']*'?|"(?:\\.|[^"\\])*"?"#).expect("the pattern is valid")
+});
 
 impl CommandLine {
     pub fn split(&self, filling: Filling) -> Result<Vec<Word>> {
@@ -28,7 +36,7 @@ impl CommandLine {
         })
     }
 
-    /// As `split`, with a program first.
+    /// As `split`, but the first word must name a program.
     pub fn words(&self, filling: Filling) -> Result<Vec<Word>> {
         let words = self.split(filling)?;
         match words.first() {
@@ -37,7 +45,7 @@ impl CommandLine {
         }
     }
 
-    /// What is wrong with the text, whatever its placeholders hold.
+    /// Refuses text that cannot be split, whatever its placeholders hold.
     pub(super) fn validate(&self) -> Result<()> {
         match self {
             Self::Text(text) if shlex::split(text).is_none() => Err(open_quote()),
@@ -45,7 +53,8 @@ impl CommandLine {
         }
     }
 
-    /// A program that ignores its arguments would pass without the work that an operator asks for.
+    /// Refuses `|`, `>` and the like. The program would get them as arguments, and if it ignored those,
+    /// the run would pass without the work that they ask for.
     pub fn refuse_shell_operators(&self) -> Result<()> {
         let Some(operator) = self.shell_operator() else { return Ok(()) };
         let hint = match operator {
@@ -59,38 +68,20 @@ impl CommandLine {
         .hint("if that is meant, put it in quotes"))
     }
 
-    /// A word such as `|` or `<`, which looks meant for a shell.
+    /// Returns the first unquoted word, such as `|` or `<`, that looks meant for a shell.
     fn shell_operator(&self) -> Option<&'static str> {
         let Self::Text(text) = self else { return None };
-        let (mut quote, mut is_escaped, mut bare) = (None, false, String::new());
-        // What is quoted or escaped becomes `_`, so that only the shell's own signs are left.
-        for c in text
-            .lines()
-            .map(|line| line.trim_start())
-            .filter(|it| !it.starts_with('#'))
-            .flat_map(|it| it.chars().chain([' ']))
-        {
-            let is_literal = std::mem::take(&mut is_escaped);
-            match (c, quote) {
-                _ if is_literal => {}
-                ('\\', None | Some('"')) => is_escaped = true,
-                ('\'' | '"', None) => quote = Some(c),
-                _ => quote = quote.filter(|open| *open != c),
-            }
-            bare.push(if (is_literal && c != ' ') || quote.is_some() || "'\"".contains(c) {
-                '_'
-            } else {
-                c
-            });
-        }
-        let words = bare.split_whitespace().take_while(|word| !word.starts_with('#'));
+        let lines = text.lines().map(str::trim_start).filter(|line| !line.starts_with('#'));
+        let joined = Vec::from_iter(lines).join(" ");
+        let bare = QUOTED.replace_all(&joined, "_");
+        let mut words = bare.split_whitespace().take_while(|word| !word.starts_with('#'));
         let is_operator = |word: &str, sign: &str| {
-            // As in `<in.melt`. A number or a second bracket makes it a condition or a tag.
+            // `<in.melt` is a redirection, but `<3` is a condition and `<name>` a tag.
             let file = word.strip_prefix(sign).filter(|_| sign == "<");
             word == sign
                 || file.is_some_and(|it| it.starts_with(char::is_alphabetic) && !it.contains('>'))
         };
-        { words }.find_map(|word| OPERATORS.iter().copied().find(|sign| is_operator(word, sign)))
+        words.find_map(|word| OPERATORS.iter().copied().find(|sign| is_operator(word, sign)))
     }
 }
 
@@ -99,6 +90,8 @@ fn open_quote() -> Error {
         .hint("close it, or write the command as a list of words")
 }
 
+/// Splits as `shlex` does. That cannot be used here, since it would lose which parts were quoted, and
+/// quotes decide what becomes of a `$VAR` and of a placeholder that holds several words.
 fn split(text: &str, filling: Filling) -> Result<Vec<Word>> {
     let mut words = Vec::new();
     let mut current: Option<Word> = None;
@@ -173,6 +166,17 @@ mod tests {
             words("{launcher} {source}/in '{launcher}' $X '$X' \"$X\" $$X \\$X ''").unwrap(),
             ["srun", "-n 1", &path, "srun -n 1", "x y", "$X", "x y", "$X", "$X", ""]
         );
+    }
+
+    #[test]
+    fn only_an_unquoted_operator_is_meant_for_a_shell() {
+        let operator = |text: &str| CommandLine::Text(text.into()).shell_operator();
+        for (text, found) in [("a 'b' | c", "|"), ("a \\\n> b", ">"), ("# it's\na <in.melt", "<")] {
+            assert_eq!(operator(text), Some(found), "{text}");
+        }
+        for text in ["a '|' \\> \"b \\\" ; c\"", "a <3 <tag>", "a # | b"] {
+            assert_eq!(operator(text), None, "{text}");
+        }
     }
 
     proptest! {

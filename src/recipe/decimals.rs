@@ -7,7 +7,7 @@ use regex_syntax::ast::parse::Parser;
 
 const NOT_FINITE: &str = r"\s*[-+]?\b(?i:nan|inf|infinity)\b";
 
-/// `pattern` with NaN and infinity allowed in each such part. `None` if it has none.
+/// Returns `pattern` with NaN and infinity allowed in each such part, or `None` if it has no such part.
 pub fn with_nan(pattern: &str) -> Option<String> {
     let mut parts = Vec::new();
     find_decimals(&Parser::new().parse(pattern).ok()?, pattern, &mut parts);
@@ -23,14 +23,15 @@ fn span(tree: &Ast) -> Range<usize> {
     tree.span().start.offset..tree.span().end.offset
 }
 
-/// Adds them to `parts` from left to right.
+/// Adds the ranges of the decimal numbers in `tree` to `parts`, from left to right.
 fn find_decimals(tree: &Ast, pattern: &str, parts: &mut Vec<Range<usize>>) {
     let items = match tree {
         Ast::Concat(items) => items.asts.as_slice(),
         single => std::slice::from_ref(single),
     };
     let text = |item: &Ast| &pattern[span(item)];
-    // A capturing group is a part of a number only where it holds no number itself, as an exponent's.
+    // A group belongs to a number only if it holds no decimal number itself. An exponent's group does
+    // not.
     let is_numeric = |item: &Ast| {
         let has_only_signs =
             text(item).chars().all(|c| c.is_ascii_digit() || r"\.+-eEdD[]{},?*()|:".contains(c));

@@ -7,20 +7,21 @@ use serde::Deserialize;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 
+/// A file, a folder or a pattern that a job takes, and the name that it gets.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct InputEntry {
     pub from: String,
     /// Its path in the run's folder, where that is not its own name.
-    #[serde(deserialize_with = "given")]
+    #[serde(deserialize_with = "required")]
     pub to: Option<String>,
 }
 
-fn given<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+fn required<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
     String::deserialize(deserializer).map(Some)
 }
 
-/// One entry may be written without the list around it.
+/// A list of entries. A single one may be written without the list around it.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Entries(Vec<InputEntry>);
 
@@ -34,13 +35,13 @@ impl std::ops::Deref for Entries {
 
 impl<'de> Deserialize<'de> for Entries {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Forms)
+        deserializer.deserialize_any(EntriesVisitor)
     }
 }
 
-struct Forms;
+struct EntriesVisitor;
 
-impl<'de> Visitor<'de> for Forms {
+impl<'de> Visitor<'de> for EntriesVisitor {
     type Value = Entries;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

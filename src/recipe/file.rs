@@ -9,12 +9,13 @@ use crate::node::Backend;
 use crate::shape::Shape;
 
 pub const FILE_NAME: &str = "sortie.toml";
-/// The job of a command that is given on the command line.
+/// The name of the job that runs a command given on the command line.
 const AD_HOC: &str = "command";
 const TABLES: &[&str] = &["build", "package", "toolchain", "defaults", "job"];
-/// Of the tables under `[on]`, with each of which the whole recipe is checked.
+/// The most tables under `[on]`, since the whole recipe is checked once with each.
 const MOST_OVERLAYS: usize = 100;
 
+/// A project's `sortie.toml`, checked for every site.
 #[derive(Debug)]
 pub struct Recipe {
     pub name: String,
@@ -22,9 +23,9 @@ pub struct Recipe {
     pub root: PathBuf,
     /// A job of sortie's own, which takes the place of the project's build and jobs.
     pub builtin_job: Option<Document>,
-    /// The project is built for a profiler.
+    /// Whether to build the project with `-g`, for a profiler.
     pub wants_debug_info: bool,
-    /// As it was read. Empty for a folder that has no recipe.
+    /// The text of the file, which is empty for a folder that has no recipe.
     pub text: String,
     document: Document,
     warnings: Vec<Error>,
@@ -88,11 +89,10 @@ impl Recipe {
             RecipeView { document: document.under(&overlay), backend: None }.validate()?;
         }
         for layer in document.tables("on")?.iter().map(|(_, overlay)| overlay).chain([&document]) {
-            Package::check_places(&layer.table("build")?)?;
-            layer
-                .tables("package")?
-                .iter()
-                .try_for_each(|(_, table)| Package::check_places(table))?;
+            Package::check_one_source(&layer.table("build")?)?;
+            for (_, table) in layer.tables("package")? {
+                Package::check_one_source(&table)?;
+            }
         }
         let folder_name = root.file_name().map_or("project".into(), |name| name.to_string_lossy());
         let name: Option<String> = document.value("name")?;
@@ -108,7 +108,8 @@ impl Recipe {
         })
     }
 
-    /// Who may read the recipe, and so what is made of its text. Without a file, its folder counts.
+    /// Who may read the recipe, and so whatever is made from its text. Without a file, the folder
+    /// decides.
     pub fn readers(&self) -> Readers {
         match (self.text.is_empty(), &self.builtin_job) {
             (false, _) => Readers::of(&self.root.join(FILE_NAME)),
@@ -117,36 +118,36 @@ impl Recipe {
         }
     }
 
-    /// What is doubtful but does not stop a run. `sites` are the names that `[on.*]` could mean.
+    /// Returns the doubts that do not stop a run. `sites` gives the names that `[on.*]` could mean.
     pub fn warnings(&self, sites: impl FnOnce() -> Vec<String>) -> Vec<Error> {
         let mut warnings = self.warnings.clone();
         let targets = self.document.table("on").unwrap_or_default();
-        if targets.keys().next().is_some() {
-            let mut known = sites();
-            known.extend(Backend::WORDS.iter().map(|word| word.to_string()));
-            for name in
-                targets.keys().filter(|name| !known.iter().any(|k| k.eq_ignore_ascii_case(name)))
-            {
-                warnings.extend(nearest(name, &known).map(|near| {
-                    Error::new(format!("`{name}` is neither a backend nor a known site, so `[on.{name}]` is not used"))
-                        .at(targets.locate(&[name]))
-                        .hint(format!("did you mean `{near}`?"))
-                }));
-            }
+        if targets.keys().next().is_none() {
+            return warnings;
+        }
+        let mut known = sites();
+        known.extend(Backend::WORDS.iter().map(|word| word.to_string()));
+        let is_unknown = |name: &&str| !known.iter().any(|known| known.eq_ignore_ascii_case(name));
+        for name in targets.keys().filter(is_unknown) {
+            let Some(near) = nearest(name, &known) else { continue };
+            let message = format!(
+                "`{name}` is neither a backend nor a known site, so `[on.{name}]` is not used"
+            );
+            let hint = format!("did you mean `{near}`?");
+            warnings.push(Error::new(message).at(targets.locate(&[name])).hint(hint));
         }
         warnings
     }
 
-    /// `sites` are the site's name and those of the profiles that it extends, the most general first.
+    /// Applies the `[on.*]` tables of `backend` and `sites`. The latter are the site's name and those of
+    /// the profiles that it extends, the most general first.
     pub fn view(&self, backend: Option<Backend>, sites: &[String]) -> Result<RecipeView> {
         let overlays = self.document.tables("on")?;
         let mut document = self.document.without(&["on"]);
-        for wanted in
-            backend.map(Backend::as_str).into_iter().chain(sites.iter().map(String::as_str))
-        {
-            for (_, overlay) in
-                overlays.iter().filter(|(name, _)| name.eq_ignore_ascii_case(wanted))
-            {
+        let names =
+            backend.map(Backend::as_str).into_iter().chain(sites.iter().map(String::as_str));
+        for wanted in names {
+            for (_, overlay) in overlays.iter().filter(|(it, _)| it.eq_ignore_ascii_case(wanted)) {
                 document = document.under(overlay);
             }
         }
@@ -159,7 +160,7 @@ impl Recipe {
         Ok(RecipeView { document, backend })
     }
 
-    /// A path that the recipe names, which starts from the recipe's folder or from `~`.
+    /// Resolves a path of the recipe, which starts from the recipe's folder or from `~`.
     pub fn resolve_path(&self, written: &Word, environment: &Environment) -> PathBuf {
         let path = PathBuf::from(written.expand(environment));
         let from_home = path.strip_prefix("~").ok().zip(environment.get("HOME"));
@@ -203,7 +204,7 @@ impl RecipeView {
         Ok(self.document.table("job")?.keys().map(str::to_owned).collect())
     }
 
-    /// The job at each of its points. With no name, a job that has `[defaults]` alone.
+    /// Returns the job at each of its points. With no name, the job consists of `[defaults]` alone.
     pub fn points(&self, name: Option<&str>, sweep: &Sweep) -> Result<Vec<(Point, Job)>> {
         let jobs = self.document.table("job")?;
         let own = name.map(|name| jobs.table(name)).transpose()?.unwrap_or_default();
@@ -225,11 +226,8 @@ impl RecipeView {
 
     fn validate(&self) -> Result<Vec<Error>> {
         let mut warnings = Vec::new();
-        for package in self
-            .build()?
-            .iter()
-            .chain(self.document.tables("package")?.iter().map(|(_, table)| table))
-        {
+        let (build, packages) = (self.build()?, self.document.tables("package")?);
+        for package in build.iter().chain(packages.iter().map(|(_, table)| table)) {
             warnings.extend(package.decode::<Package>()?.stray_installation(package));
         }
         for (_, toolchain) in self.document.tables("toolchain")? {

@@ -1,23 +1,24 @@
-//! A first recipe, from what a checkout holds.
+//! Proposes a first recipe from what a checkout holds.
 
 use std::path::Path;
 
 use regex::Regex;
 
 use super::System;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::{files, shell};
 
-/// Enough to see what a project is made of, without reading all of a large one.
+/// So many files show what a project is made of, without reading all of a large one.
 const MOST_FILES: usize = 2000;
 const LARGEST_FILE: u64 = 1 << 20;
 const SOURCE_ENDINGS: &[&str] =
     &["c", "cc", "cpp", "cxx", "cu", "hip", "h", "hpp", "f", "f90", "f03"];
 
+/// The text of a first recipe, and what was guessed to write it.
 pub struct ProposedRecipe {
     pub text: String,
     pub system: System,
-    /// `None` when no program could be told, and the job is left commented out.
+    /// This is `None` when no program was found, and the job is then commented out.
     pub program: Option<String>,
 }
 
@@ -35,10 +36,9 @@ pub fn draft(folder: &Path) -> Result<ProposedRecipe> {
         })?;
     let (build_files, sources) = read_project(&folder.join(subdir), system);
     let folder_name = folder.file_name().unwrap_or_default().to_string_lossy();
-    let name =
-        first_group(r#"(?im)^\s*(?:project\s*\(\s*"?|AC_INIT\(\[?)([\w.+-]+)"#, &build_files)
-            .next()
-            .unwrap_or(folder_name.into_owned());
+    let names =
+        first_groups(r#"(?im)^\s*(?:project\s*\(\s*"?|AC_INIT\(\[?)([\w.+-]+)"#, &build_files);
+    let name = names.into_iter().next().unwrap_or(folder_name.into_owned());
     let programs = programs(system, &build_files, &name);
     let is_test = |program: &&String| program.to_lowercase().contains("test");
     let program = (programs.iter().find(|program| program.eq_ignore_ascii_case(&name)))
@@ -69,7 +69,8 @@ pub fn draft(folder: &Path) -> Result<ProposedRecipe> {
     Ok(ProposedRecipe { text, system, program })
 }
 
-/// The text of the build files, without comments and the topmost first, and that of the sources.
+/// Returns the text of the build files, without comments and the topmost first, and the text of the
+/// sources.
 fn read_project(folder: &Path, system: System) -> (String, String) {
     let top_file = system.sign_in(folder).unwrap_or_default();
     let is_own = |entry: &walkdir::DirEntry| {
@@ -90,7 +91,7 @@ fn read_project(folder: &Path, system: System) -> (String, String) {
         };
         if entry.file_type().is_file()
             && (is_build_file || SOURCE_ENDINGS.contains(&ending.as_str()))
-            && let Ok(bytes) = files::read_bytes(entry.path(), LARGEST_FILE)
+            && let Some(bytes) = files::read_bytes(entry.path(), LARGEST_FILE).ok_or_log()
         {
             let text = String::from_utf8_lossy(&bytes);
             for line in text.trim_start_matches('\u{feff}').lines() {
@@ -133,7 +134,7 @@ fn programs(system: System, build_files: &str, project: &str) -> Vec<String> {
         };
         reference.replace_all(&text, value).into_owned()
     };
-    (targets.iter().flat_map(|pattern| first_group(pattern, build_files)))
+    (targets.iter().flat_map(|pattern| first_groups(pattern, build_files)))
         .map(|target| (0..3).fold(target, expand))
         .filter_map(|target| target.rsplit('/').next().map(str::to_owned))
         .filter(|target| !target.contains(['$', '%']) && !target.is_empty())
@@ -151,10 +152,6 @@ fn matches(pattern: &str, text: &str) -> bool {
     regex(pattern).is_match(text)
 }
 
-fn first_group(pattern: &str, text: &str) -> std::vec::IntoIter<String> {
-    regex(pattern)
-        .captures_iter(text)
-        .map(|found| found[1].to_owned())
-        .collect::<Vec<_>>()
-        .into_iter()
+fn first_groups(pattern: &str, text: &str) -> Vec<String> {
+    regex(pattern).captures_iter(text).map(|found| found[1].to_owned()).collect()
 }

@@ -1,4 +1,4 @@
-//! `[job.NAME]`, over `[defaults]`.
+//! A recipe's job: its `[job.NAME]` table, laid over `[defaults]`.
 
 use std::num::NonZeroU32;
 
@@ -15,7 +15,7 @@ use crate::host::{Document, Words, keys_of};
 use crate::shape::Shape;
 use crate::slurm::options::Tool;
 
-/// The keys beside the shape, `vary` and `cases`.
+/// A job's keys, apart from those of the shape, `vary` and `cases`.
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct JobKeys {
@@ -98,10 +98,11 @@ impl Job {
         [keys_of::<Shape>(), keys_of::<JobKeys>(), &["vary", "cases"]].concat()
     }
 
-    /// Refuses an unknown key. The nearest word to one of `sbatch`'s would be a wrong one.
+    /// Refuses an unknown key. For an option of `sbatch` the nearest key would be a wrong guess, so the
+    /// hint says how to pass the option.
     pub(super) fn check_keys(table: &Document) -> Result<()> {
         let valid = Self::valid_keys();
-        // Such as `input`, which sbatch has too.
+        // A key such as `input` is more likely a slip for `inputs` than sbatch's option of that name.
         let is_slip = |key: &str| valid.iter().any(|own| strsim::osa_distance(key, own) <= 2);
         let translated = table.keys().filter(|key| !valid.contains(key)).find_map(|key| {
             let option = key.replace('_', "-");
@@ -117,7 +118,7 @@ impl Job {
         translated.map_or_else(|| table.allow_only(&valid), Err)
     }
 
-    /// The job that `layers` make, from the lowest, with `flags` over them all.
+    /// Makes a job from `layers`, the lowest first, with `flags` over them all.
     pub(super) fn from_layers(name: &str, layers: &[&Document], flags: &Shape) -> Result<Self> {
         let mut document = Document::default();
         let mut shape = Shape::default();
@@ -137,7 +138,7 @@ impl Job {
         })
     }
 
-    /// `None` for a native job.
+    /// The container image, or `None` for a native job.
     pub fn image(&self) -> Option<&str> {
         self.container.as_deref().filter(|image| !["", "none"].contains(image))
     }
@@ -173,34 +174,22 @@ impl Job {
         let keys = point::keys_of_points(&self.document)?;
         for (name, metric) in &self.metric {
             metric.validate(&metrics.table(name)?)?;
-            if let Some(key) = metric
-                .same_across
-                .iter()
-                .find(|key| !keys.contains(key) && !key.starts_with("env."))
-            {
-                return Err(Error::unknown("key of a sweep", key, &keys).at(metrics.locate(&[
-                    name,
-                    "same_across",
-                    key,
-                ])));
+            let is_unknown = |key: &&String| !keys.contains(key) && !key.starts_with("env.");
+            if let Some(key) = metric.same_across.iter().find(is_unknown) {
+                let place = metrics.locate(&[name, "same_across", key]);
+                return Err(Error::unknown("key of a sweep", key, &keys).at(place));
             }
         }
         let refuse = |key, message: &str, hint: &str| {
             Err(Error::new(message).at(self.document.locate(&[key])).hint(hint))
         };
         if self.restart.is_some() && self.checkpoint.is_none() {
-            return refuse(
-                "restart",
-                "`restart` is used once `checkpoint` exists, and the job has none",
-                "name the file that the program saves its state in",
-            );
+            let message = "`restart` is used once `checkpoint` exists, and the job has none";
+            return refuse("restart", message, "name the file that the program saves its state in");
         }
         if self.pack && self.checkpoint.is_some() {
-            return refuse(
-                "pack",
-                "packed runs cannot go on from a checkpoint",
-                "leave `pack` out",
-            );
+            let message = "packed runs cannot go on from a checkpoint";
+            return refuse("pack", message, "leave `pack` out");
         }
         for (key, command) in [("command", &self.command), ("restart", &self.restart)] {
             let validated = command.iter().try_for_each(CommandLine::validate);

@@ -8,6 +8,7 @@ use super::Scalar;
 use crate::diagnostic::{Error, Result, keywords};
 use crate::host::{Document, Words};
 
+/// A value to read from a run's output, and what it must be.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Metric {
@@ -42,13 +43,14 @@ pub struct Metric {
     pub unit: Option<String>,
     /// Marks a timing, a rate or a score, and says which way is good
     pub better: Option<Better>,
-    /// Set as the run is made, for `count = "{ranks}"` with no `take`: every match must be as expected.
+    /// Whether every match must be as expected. sortie sets this for `count = "{ranks}"` with no `take`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     #[schemars(skip)]
     pub is_from_each_rank: bool,
 }
 
 keywords! {
+    /// Which of a pattern's matches gives a metric's value.
     pub enum Take as "value for `take`" {
         Last = "last",
         First = "first",
@@ -65,6 +67,7 @@ impl Take {
 }
 
 keywords! {
+    /// The direction in which a metric improves.
     pub enum Better as "value for `better`" {
         Higher = "higher",
         Lower = "lower",
@@ -72,6 +75,7 @@ keywords! {
 }
 
 keywords! {
+    /// How a job's problem changes as the job grows.
     pub enum ScalingKind as "kind of scaling" {
         /// One problem on more and more of the machine.
         Strong = "strong",
@@ -80,6 +84,7 @@ keywords! {
     }
 }
 
+/// How many matches there must be, or `true` to make their number the value.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     untagged,
@@ -112,7 +117,7 @@ impl Metric {
         self.count == Some(Count::IsTheValue(true))
     }
 
-    /// Whether it can be wrong by itself, and not only absent.
+    /// Whether the metric can fail by having a wrong value, and not only by being absent.
     pub fn has_expectation(&self) -> bool {
         let is_counted = matches!(self.count, Some(Count::Exactly(_) | Count::Placeholder(_)));
         self.expect.is_some() || self.min.is_some() || self.max.is_some() || is_counted
@@ -127,7 +132,7 @@ impl Metric {
         self.rtol.is_some() || self.atol.is_some()
     }
 
-    /// Such as "rtol 1e-6, atol 1e-9". `None` where values must be equal.
+    /// Returns text such as "rtol 1e-6, atol 1e-9", or `None` if values must be equal.
     pub fn tolerances(&self) -> Option<String> {
         let bounds = [("rtol", self.rtol), ("atol", self.atol)].into_iter();
         let bounds = bounds.filter_map(|(key, bound)| Some(format!("{key} {:e}", bound?)));
@@ -156,7 +161,7 @@ impl Metric {
         }
     }
 
-    /// `document` is this metric's table.
+    /// Refuses keys that make no sense. `document` is this metric's table.
     pub(super) fn validate(&self, document: &Document) -> Result<()> {
         let refuse = |key, message: &str, hint: &str| {
             Err(Error::new(message).at(document.locate(&[key])).hint(hint))
@@ -169,31 +174,20 @@ impl Metric {
         }
         for (key, tolerance) in [("rtol", self.rtol), ("atol", self.atol)] {
             if tolerance.is_some_and(|tolerance| !tolerance.is_finite() || tolerance < 0.0) {
-                return refuse(
-                    key,
-                    "a tolerance is a finite number, 0 or more",
-                    "write it as `1e-6`",
-                );
+                let hint = "write it as `1e-6`";
+                return refuse(key, "a tolerance is a finite number, 0 or more", hint);
             }
         }
         if document.has("is_from_each_rank") {
-            return refuse(
-                "is_from_each_rank",
-                "this key is sortie's own",
-                "write `count = \"{ranks}\"`",
-            );
+            let hint = "write `count = \"{ranks}\"`";
+            return refuse("is_from_each_rank", "this key is sortie's own", hint);
         }
         for (key, bound) in [("min", &self.min), ("max", &self.max)] {
             let is_placeholder = matches!(bound, Some(Scalar::Text(text)) if text.contains('{'));
-            if bound
-                .as_ref()
-                .is_some_and(|it| !is_placeholder && !it.as_f64().is_some_and(f64::is_finite))
-            {
-                return refuse(
-                    key,
-                    "a bound is a finite number",
-                    "write it without quotes, as in `0.8`",
-                );
+            let is_finite = |bound: &Scalar| bound.as_f64().is_some_and(f64::is_finite);
+            if !is_placeholder && !bound.as_ref().is_none_or(is_finite) {
+                let hint = "write it without quotes, as in `0.8`";
+                return refuse(key, "a bound is a finite number", hint);
             }
         }
         let [least, most] = [&self.min, &self.max].map(|bound| bound.as_ref()?.as_f64());
@@ -216,7 +210,7 @@ impl Metric {
     }
 }
 
-/// The keys for an `expect` such as `">0.8"` or `"41.7 +- 0.1"`.
+/// Returns the keys to write in place of an `expect` such as `">0.8"` or `"41.7 +- 0.1"`.
 fn keys_meant_by(expected: &Scalar) -> Option<String> {
     let Scalar::Text(text) = expected else { return None };
     let number = |text: &str| {

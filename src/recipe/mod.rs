@@ -29,5 +29,4 @@ pub use placeholder::{Filling, Placeholders, near_misses_in};
 pub use point::{Point, Sweep};
 pub use profiler_args::ProfilerArgs;
 pub use scalar::{Scalar, Variables};
-
 pub use stop_signal::StopSignal;

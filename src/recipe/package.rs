@@ -11,6 +11,7 @@ use crate::diagnostic::{Error, Result, keywords};
 use crate::host::{Document, Words};
 use crate::shape::{Memory, TimeLimit};
 
+/// One piece of software: where it comes from, and how it is built.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Package {
@@ -82,6 +83,7 @@ pub struct Package {
     pub dependents: Dependents,
 }
 
+/// How the packages that need this one are compiled.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Dependents {
@@ -96,6 +98,7 @@ pub struct Dependents {
 }
 
 keywords! {
+    /// For how many GPU models a package can be compiled at once.
     pub enum GpuTargets as "number of GPU targets" {
         All = "all",
         One = "one",
@@ -103,6 +106,7 @@ keywords! {
     }
 }
 
+/// Where a package builds, and what its build asks for as a job.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BuildRequest {
@@ -134,10 +138,10 @@ pub struct BuildRequest {
 impl Package {
     /// The keys that say where a package comes from. It has one of them.
     pub const PLACES: [&str; 5] = ["git", "url", "path", "spack", "prefix"];
-    /// Stands for `version` in the keys of the source.
+    /// The placeholder for `version` in `url` and `ref`.
     pub const VERSION: &str = "{version}";
 
-    /// A warning if an option, as copied from a build by hand, moves the installation.
+    /// Returns a warning if an option, perhaps copied from a build by hand, moves the installation.
     pub(super) fn stray_installation(&self, table: &Document) -> Option<Error> {
         let (name, _) = self.options.iter().find(|(name, value)| {
             let bare = name.trim_start_matches("-D").trim_start_matches('-');
@@ -150,7 +154,7 @@ impl Package {
     }
 
     /// Refuses one table that names two sources. A `prefix` may stand beside one, and overrules it.
-    pub(super) fn check_places(table: &Document) -> Result<()> {
+    pub(super) fn check_one_source(table: &Document) -> Result<()> {
         let mut places = table.keys().filter(|key| Self::PLACES[..4].contains(key));
         match (places.next(), places.next()) {
             (Some(first), Some(second)) => Err(Error::new(format!(
@@ -164,6 +168,7 @@ impl Package {
 }
 
 keywords! {
+    /// Whether a package builds in a job or where sortie runs.
     pub enum BuildPlace as "place to build" {
         Job = "job",
         Login = "login",
@@ -171,6 +176,7 @@ keywords! {
 }
 
 keywords! {
+    /// A package's build system.
     pub enum System as "build system" {
         CMake = "cmake",
         Make = "make",
@@ -183,7 +189,7 @@ keywords! {
 
 impl System {
     /// The files by which each system is known, the likeliest first.
-    pub const SIGNS: &[(Self, &[&str])] = &[
+    const BUILD_FILES: &[(Self, &[&str])] = &[
         (Self::CMake, &["CMakeLists.txt"]),
         (Self::Autotools, &["configure", "configure.ac"]),
         (Self::Make, &["GNUmakefile", "makefile", "Makefile"]),
@@ -192,7 +198,7 @@ impl System {
 
     /// The first of this system's files that `folder` holds.
     pub fn sign_in(self, folder: &std::path::Path) -> Option<&'static str> {
-        let (_, names) = Self::SIGNS.iter().find(|(system, _)| *system == self)?;
+        let (_, names) = Self::BUILD_FILES.iter().find(|(system, _)| *system == self)?;
         names.iter().copied().find(|name| folder.join(name).is_file())
     }
 
@@ -202,7 +208,7 @@ impl System {
     }
 
     pub fn detect(folder: &std::path::Path) -> Option<Self> {
-        Self::SIGNS
+        Self::BUILD_FILES
             .iter()
             .map(|(system, _)| *system)
             .find(|system| system.sign_in(folder).is_some())

@@ -22,7 +22,7 @@ const PLAIN: &[&str] = &[
     "mpi_libs",
     "launcher",
 ];
-/// Each is followed by a dot and a name.
+/// These placeholders are followed by a dot and a name, as in `{vars.size}`.
 const FAMILIES: &[&str] = &["vars", "package", "run"];
 const MOST_WARNINGS: usize = 20;
 
@@ -58,7 +58,7 @@ pub(super) fn used_in(document: &Document) -> impl Iterator<Item = &str> {
     texts.flat_map(|(_, text)| braced_names(text)).filter(|name| is_placeholder(name))
 }
 
-/// A warning for each name in braces that is nearly a placeholder.
+/// Returns a warning for each name in braces that is nearly a placeholder.
 pub(super) fn near_misses(document: &Document) -> Vec<Error> {
     let texts = document.strings().into_iter().filter(|(key, _)| *key != "pattern");
     let warning = |(written, meant): (String, String)| {
@@ -101,12 +101,13 @@ impl Placeholders {
         self.0.insert(name.to_owned(), Err(why));
     }
 
-    /// For filling in the values of `document`, where a missing placeholder is then shown.
+    /// Returns a filler for the values of `document`, whose errors point into that document.
     pub fn filling<'a>(&'a self, document: &'a Document) -> Filling<'a> {
         Filling { placeholders: self, document }
     }
 }
 
+/// Fills placeholders into the values of one document.
 #[derive(Clone, Copy)]
 pub struct Filling<'a> {
     placeholders: &'a Placeholders,
@@ -134,7 +135,7 @@ impl Filling<'_> {
         Err(error.at(self.document.locate_text(&format!("{{{name}}}"))))
     }
 
-    /// `text` with its placeholders filled in and `$VAR` left for the shell. A list joins with spaces.
+    /// Returns `text` with its placeholders filled in and `$VAR` left for the shell. Spaces join a list.
     pub fn word(&self, text: &str) -> Result<Word> {
         self.fill(text, true)
     }

@@ -25,18 +25,19 @@ pub struct Sweep {
     pub repeat: Option<u32>,
 }
 
-struct Axis {
+/// A key that varies, and each of its values with the settings that it brings.
+struct SweepAxis {
     key: String,
     choices: Vec<(Scalar, Document)>,
 }
 
 impl Sweep {
-    /// Flags that give a shape and vary nothing.
+    /// A sweep that sets `shape` and varies nothing.
     pub fn of(shape: Shape) -> Self {
         Self { shape, ..Self::default() }
     }
 
-    /// The job `name`, whose table is `own`, at each of its points.
+    /// Returns the job `name`, whose table is `own`, at each of its points.
     pub(super) fn points(
         &self,
         name: &str,
@@ -50,10 +51,8 @@ impl Sweep {
             axes.iter().fold(1usize, |product, axis| product.saturating_mul(axis.choices.len()));
         if points.saturating_mul(repeat) > MOST_RUNS {
             let size = format!("{} of {}", count(points, "point"), count(repeat, "run"));
-            return Err(Error::new(format!(
-                "`{name}` has {size}, above the limit of {MOST_RUNS} runs"
-            ))
-            .hint("split the sweep into several jobs"));
+            let message = format!("`{name}` has {size}, above the limit of {MOST_RUNS} runs");
+            return Err(Error::new(message).hint("split the sweep into several jobs"));
         }
         let (defaults, own) =
             (defaults.without(&["vary", "cases"]), own.without(&["vary", "cases"]));
@@ -79,8 +78,8 @@ impl Sweep {
             .collect()
     }
 
-    /// A flag that fixes a key takes the place of the recipe's list for it, as `--vary` does.
-    fn axes(&self, job: &Document) -> Result<Vec<Axis>> {
+    /// Returns what varies. A flag that fixes a key replaces the recipe's list for it, as `--vary` does.
+    fn axes(&self, job: &Document) -> Result<Vec<SweepAxis>> {
         let flags = serde_json::to_value(&self.shape).unwrap_or_default();
         let is_fixed = |key: &str| {
             flags.get(key).is_some_and(|value| !value.is_null() && value != &serde_json::json!([]))
@@ -90,11 +89,8 @@ impl Sweep {
         for flag in &self.vary {
             for axis in varied(&vary_flag(flag)?)? {
                 if is_fixed(&axis.key) {
-                    return Err(Error::new(format!(
-                        "`{}` is both varied and fixed by a flag",
-                        axis.key
-                    ))
-                    .hint("leave one of the two out"));
+                    let message = format!("`{}` is both varied and fixed by a flag", axis.key);
+                    return Err(Error::new(message).hint("leave one of the two out"));
                 }
                 axes.retain(|other| other.key != axis.key);
                 axes.push(axis);
@@ -116,7 +112,8 @@ fn flatten(prefix: &str, table: toml::Table, into: &mut Point) {
     }
 }
 
-/// What the points of a job can differ in, apart from variables that only `--vary` names.
+/// Returns the keys in which the points of a job can differ, apart from variables that only `--vary`
+/// names.
 pub(super) fn keys_of_points(job: &Document) -> Result<Vec<String>> {
     let mut keys: Vec<String> =
         variable_keys().into_iter().chain([CASE]).map(str::to_owned).collect();
@@ -144,7 +141,7 @@ pub(super) fn validate(job: &Document) -> Result<()> {
     Ok(())
 }
 
-fn cases(job: &Document) -> Result<Option<Axis>> {
+fn cases(job: &Document) -> Result<Option<SweepAxis>> {
     let mut keys = Job::valid_keys();
     keys.retain(|key| !["vary", "cases", "repeat", "pack"].contains(key));
     keys.push("name");
@@ -161,10 +158,10 @@ fn cases(job: &Document) -> Result<Option<Axis>> {
         }
         choices.push((name, case.without(&["name"])));
     }
-    Ok((!choices.is_empty()).then(|| Axis { key: CASE.to_owned(), choices }))
+    Ok((!choices.is_empty()).then(|| SweepAxis { key: CASE.to_owned(), choices }))
 }
 
-fn varied(vary: &Document) -> Result<Vec<Axis>> {
+fn varied(vary: &Document) -> Result<Vec<SweepAxis>> {
     let vary = vary.with_dotted_keys();
     vary.allow_only(&variable_keys())?;
     let mut axes = Vec::new();
@@ -186,7 +183,7 @@ fn varied(vary: &Document) -> Result<Vec<Axis>> {
             Ok((value.ok_or_else(nested)?, setting))
         };
         let choices = settings.into_iter().map(choice).collect::<Result<_>>()?;
-        axes.push(Axis { key, choices });
+        axes.push(SweepAxis { key, choices });
     }
     Ok(axes)
 }
@@ -199,7 +196,7 @@ fn check_length(key: &str, values: usize) -> Result<()> {
     Ok(())
 }
 
-/// `KEY=A,B` as the TOML that a recipe would hold.
+/// Turns `KEY=A,B` into the TOML that a recipe would hold.
 fn vary_flag(flag: &str) -> Result<Document> {
     let (key, values) = flag.split_once('=').ok_or_else(|| {
         Error::new(format!("`--vary {flag}` gives no values"))

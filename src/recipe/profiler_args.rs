@@ -6,6 +6,7 @@ use serde::Deserialize;
 
 use super::CommandLine;
 
+/// A profiler's options, or a table of them by profiler or by step.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected options, or a table of them by profiler or by step")]
 pub enum ProfilerArgs {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::diagnostic::text::shortened;
 use crate::host::shell::is_variable_name;
 
+/// Text, a number, true or false, or a list of those.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected text, a number, true or false, or a list of those")]
 pub enum Scalar {
@@ -31,7 +32,7 @@ impl Scalar {
         }
     }
 
-    /// For a message: a long list or text is cut short.
+    /// The value for a message, with a long list or text cut short.
     pub fn brief(&self) -> String {
         let whole = self.to_string();
         let brief = shortened(&whole, Self::BRIEF);

@@ -6,13 +6,14 @@ use std::str::FromStr;
 use crate::diagnostic::{Error, serde_as_text};
 use crate::shape::TimeLimit;
 
-/// Those that a program can catch, and that mean nothing else to a job.
+/// The signals that a program can catch, and that mean nothing else to a job.
 const SIGNALS: [&str; 9] = ["USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "ALRM", "URG", "XCPU"];
-/// As in Slurm.
+/// Slurm's default for the seconds between the signal and the time limit.
 const USUAL_LEAD: u64 = 60;
-/// The most that Slurm takes.
+/// The most seconds that Slurm accepts there.
 const LONGEST_LEAD: u64 = 65_535;
 
+/// The signal that warns a program of its time limit, and how long before.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct StopSignal {
     pub signal: &'static str,
@@ -20,12 +21,12 @@ pub struct StopSignal {
 }
 
 impl StopSignal {
-    /// In seconds. One that is not given leaves a short job half its time.
+    /// The seconds between the signal and `limit`. By default, a short job keeps at least half its time.
     pub fn lead(self, limit: TimeLimit) -> u64 {
         self.lead.unwrap_or(USUAL_LEAD.min(limit.seconds() / 2))
     }
 
-    /// What the job script itself is sent, to pass on as `signal`.
+    /// The signal that the job script itself gets, and passes on as `signal`.
     pub fn signal_for_script(self) -> &'static str {
         if self.signal == "USR2" { "USR2" } else { "USR1" }
     }

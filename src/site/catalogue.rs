@@ -1,4 +1,4 @@
-//! The profiles that this user has, and which of them is meant.
+//! Finds the profiles that this user has, and chooses the one for a command.
 
 use std::path::{Path, PathBuf};
 
@@ -6,16 +6,17 @@ use indexmap::IndexMap;
 
 use super::detect::{DetectionRules, Machine};
 use super::{BindingPolicy, Config, Presence, SchedulerKind, Site, inherit};
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::{Document, Environment, own_program, shipped};
 
-/// The files of one name are laid over each other: the shipped one, the centre's, the user's and
-/// the project's.
+/// All known profiles. Files of one name are layered: the shipped one, the centre's, the user's, the
+/// project's.
 pub struct Catalogue {
     profiles: IndexMap<String, Vec<Layer>>,
     environment: Environment,
 }
 
+/// One file of a profile.
 #[derive(Clone)]
 enum Layer {
     Shipped(&'static shipped::File),
@@ -23,24 +24,24 @@ enum Layer {
 }
 
 impl Catalogue {
-    /// Lists the folders and reads no profile. `folder` is where the search for a project starts,
-    /// and `handed` are the files that the submitter of a job found.
+    /// Lists the folders and reads no profile. The search for a project starts at `folder`. In a job,
+    /// `from_submitter` are the files that the submitting sortie found.
     pub fn open(
         config: &Config,
         environment: &Environment,
         folder: &Path,
-        handed: &[PathBuf],
+        from_submitter: &[PathBuf],
     ) -> Self {
         let shipped = shipped::files("sites");
         let profiles = shipped.map(|file| (file.name().into(), vec![Layer::Shipped(file)]));
         let mut catalogue = Self { profiles: profiles.collect(), environment: environment.clone() };
-        let mut places = handed.to_vec();
-        if let Ok(program) = own_program() {
-            places
-                .extend(program.ancestors().nth(2).map(|prefix| prefix.join("share/sortie/sites")));
+        let mut places = from_submitter.to_vec();
+        if let Some(program) = own_program().ok_or_log() {
+            let prefix = program.ancestors().nth(2);
+            places.extend(prefix.map(|prefix| prefix.join("share/sortie/sites")));
             places.push(program.with_file_name("sortie-sites"));
         }
-        // As in PATH, the first wins.
+        // As in PATH, the first entry wins, so it must be the last layer.
         let listed = environment.get("SORTIE_SITES").unwrap_or_default().rsplit(':');
         places.extend(listed.flat_map(std::path::absolute));
         places.push(config.sites_dir());
@@ -67,11 +68,11 @@ impl Catalogue {
     /// The site that `choice` names, by name or as a file, or else the one that this machine is in.
     pub fn site(self, choice: Option<&str>) -> Result<Site> {
         let mut machine = Machine::observe(&self.environment);
-        let is_in_doubt = match choice {
+        let must_ask_controller = match choice {
             None => self.recognise(&machine)?.is_none(),
             Some(name) => !machine.has_slurm && name != SchedulerKind::Local.as_str(),
         };
-        if is_in_doubt {
+        if must_ask_controller {
             machine.ask_controller(&self.environment);
         }
         self.choose(choice, &machine)
@@ -83,10 +84,11 @@ impl Catalogue {
         self.choose(choice, &machine)
     }
 
-    /// The `[binding]` of that site and no more of it, since each rank of a job asks.
+    /// Reads only the site's `[binding]` table, which is quick enough for each rank of a job.
     pub fn binding(mut self, choice: Option<&str>) -> Result<BindingPolicy> {
         let name = self.name_of(choice, &Machine::observe(&self.environment))?;
-        let document = inherit::flatten("site", &name, |name| self.with_table(name, "[binding]"))?;
+        let document =
+            inherit::flatten("site", &name, |name| self.read_for_table(name, "[binding]"))?;
         Ok(document.value("binding")?.unwrap_or_default())
     }
 
@@ -123,10 +125,10 @@ impl Catalogue {
     }
 
     fn load_on(&self, name: &str, machine: &Machine) -> Result<Site> {
-        let (mut files, mut lineage, mut signs) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut files, mut lineage, mut rules) = (Vec::new(), Vec::new(), Vec::new());
         let document = inherit::flatten("site", name, |name| {
             let document = self.document(name)?;
-            signs.extend(document.value::<DetectionRules>("detect")?);
+            rules.extend(document.value::<DetectionRules>("detect")?);
             lineage.insert(0, name.to_owned());
             files.splice(0..0, self.layers(name)?.iter().map(Layer::name));
             Ok(document)
@@ -134,13 +136,13 @@ impl Catalogue {
         let mut site = Site::decode(name, &document, &self.environment)?;
         (site.files, site.lineage) = (files, lineage);
         site.presence = if !site.has_slurm()
-            || signs.iter().any(|signs| signs.fit(machine))
-            || (signs.is_empty() && machine.has_slurm)
+            || rules.iter().any(|rules| rules.matches(machine))
+            || (rules.is_empty() && machine.has_slurm)
         {
             Presence::Recognised
         } else if machine.has_slurm {
-            match self.recognise(machine).ok().flatten() {
-                Some(claimant) if claimant == name => Presence::Recognised,
+            match self.recognise(machine).ok_or_log().flatten() {
+                Some(matching) if matching == name => Presence::Recognised,
                 Some(_) => Presence::Elsewhere,
                 None => Presence::Possible,
             }
@@ -150,27 +152,27 @@ impl Catalogue {
         Ok(site)
     }
 
-    /// The profile that claims `machine`. People's own come before the shipped ones.
+    /// Returns the profile that matches `machine`. People's own profiles come before the shipped ones.
     fn recognise(&self, machine: &Machine) -> Result<Option<&str>> {
         for name in self.profiles.keys().rev() {
-            let mut signs = self.signs(name)?;
-            if signs.cluster_names.is_empty() && name.parse::<SchedulerKind>().is_err() {
-                signs.cluster_names.push(name.clone());
+            let mut rules = self.detection_rules(name)?;
+            if rules.cluster_names.is_empty() && name.parse::<SchedulerKind>().is_err() {
+                rules.cluster_names.push(name.clone());
             }
-            if signs.fit(machine) {
+            if rules.matches(machine) {
                 return Ok(Some(name));
             }
         }
         Ok(None)
     }
 
-    fn signs(&self, name: &str) -> Result<DetectionRules> {
-        Ok(self.with_table(name, "[detect]")?.value("detect")?.unwrap_or_default())
+    fn detection_rules(&self, name: &str) -> Result<DetectionRules> {
+        Ok(self.read_for_table(name, "[detect]")?.value("detect")?.unwrap_or_default())
     }
 
-    /// Each rank of a job comes here, so of a shipped profile only the table under `heading` is
-    /// parsed. No shipped profile extends another.
-    fn with_table(&self, name: &str, heading: &str) -> Result<Document> {
+    /// Reads a profile for the sake of its table `heading`. Each rank of a job does this, so of a
+    /// shipped profile only that table is parsed. No shipped profile extends another.
+    fn read_for_table(&self, name: &str, heading: &str) -> Result<Document> {
         match self.layers(name)? {
             [Layer::Shipped(file)] => {
                 let table = file.text.split("\n\n").find(|part| part.starts_with(heading));

@@ -1,10 +1,10 @@
-//! The first partition that suits a shape, or why none does.
+//! Chooses the first partition that suits a shape, or says why none does.
 
 use std::borrow::Cow;
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::fit::{self, Fit, Misfit, Trial};
+use super::sizing::{self, Rejection, SizedRequest, Sizing};
 use super::{NodeType, Partition, Site};
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{Error, Result};
@@ -12,23 +12,28 @@ use crate::node::{Backend, GpuModel};
 use crate::shape::Shape;
 
 /// One search for a partition.
-pub struct Search<'a> {
+pub struct PartitionSearch<'a> {
     pub site: &'a Site,
     pub shape: &'a Shape,
-    /// That of the toolchain, where it has one of its own.
+    /// The toolchain's backend, if the toolchain fixes one.
     pub backend: Option<Backend>,
 }
 
-pub struct Found<'a> {
+/// The partition that was chosen, and the request that the job makes there.
+pub struct PartitionChoice<'a> {
     pub partition: &'a Partition,
     /// The node types that the job may land on, the main one first.
     pub nodes: Vec<&'a NodeType>,
-    pub fit: Fit,
+    pub sized: SizedRequest,
 }
 
-type Rejections<'a> = Vec<(&'a str, Misfit)>;
+type Rejections<'a> = Vec<(&'a str, Rejection)>;
 
-impl<'a> Search<'a> {
+impl<'a> PartitionSearch<'a> {
+    fn all_node_types(&self) -> impl Iterator<Item = &NodeType> {
+        self.site.partitions().iter().flat_map(|partition| &partition.node_types)
+    }
+
     /// Whether the job itself says that it uses GPUs, or that it does not.
     fn asks_for_gpus(&self) -> Option<bool> {
         let Shape { gpus_per_rank, gpus_per_node, gpu, .. } = self.shape;
@@ -36,54 +41,61 @@ impl<'a> Search<'a> {
         counts.map(|gpus| *gpus > 0).or((!gpu.is_empty()).then_some(true))
     }
 
-    pub fn run<'p>(&self, named: &'p [Cow<'a, Partition>]) -> Result<Found<'p>>
+    /// Chooses among the `named` partitions, or among all that are open if the job names none.
+    pub fn run<'p>(&self, named: &'p [Cow<'a, Partition>]) -> Result<PartitionChoice<'p>>
     where
         'a: 'p,
     {
         let all = self.site.partitions();
-        let mut pool: Vec<&Partition> = match named {
+        let mut partitions: Vec<&Partition> = match named {
             [] => all.iter().filter(|partition| !partition.by_request).collect(),
             _ => named.iter().map(Cow::as_ref).collect(),
         };
-        let has_some =
-            |pool: &[&Partition], gpus| pool.iter().any(|p| !self.nodes(p, gpus).is_empty());
+        let has_some = |partitions: &[&Partition], gpus| {
+            partitions.iter().any(|p| !self.nodes(p, gpus).is_empty())
+        };
         // A GPU toolchain also serves a job that names a CPU partition, such as a build.
         let by_toolchain = self.backend.map(|backend| backend != Backend::Cpu);
-        let has_gpus = pool.iter().flat_map(|p| &p.node_types).any(|node| node.gpus > 0);
-        let wish = self.asks_for_gpus().or(by_toolchain.filter(|gpus| !gpus || has_gpus));
-        let uses_gpus = wish.unwrap_or(pool.first().is_some_and(|p| p.node_types[0].gpus > 0));
-        if named.is_empty() && !has_some(&pool, uses_gpus) && !self.shape.gpu.is_empty() {
-            // The model is as good as a name for the partitions that alone have it.
-            pool = all.iter().filter(|partition| partition.node_types[0].is_described()).collect();
+        let has_gpus = partitions.iter().flat_map(|p| &p.node_types).any(|node| node.gpus > 0);
+        let wants_gpus = self.asks_for_gpus().or(by_toolchain.filter(|gpus| !gpus || has_gpus));
+        let uses_gpus =
+            wants_gpus.unwrap_or(partitions.first().is_some_and(|p| p.node_types[0].gpus > 0));
+        if named.is_empty() && !has_some(&partitions, uses_gpus) && !self.shape.gpu.is_empty() {
+            // Asking for a GPU model that only `by_request` partitions have counts as naming them.
+            partitions =
+                all.iter().filter(|partition| partition.node_types[0].is_described()).collect();
         }
-        if named.is_empty() && !uses_gpus && pool.iter().any(|partition| has_cpu_nodes(partition)) {
-            pool.retain(|partition| has_cpu_nodes(partition));
+        if named.is_empty()
+            && !uses_gpus
+            && partitions.iter().any(|partition| has_cpu_nodes(partition))
+        {
+            partitions.retain(|partition| has_cpu_nodes(partition));
         }
-        self.check_models(&pool)?;
+        self.check_models(&partitions)?;
 
         let mut rejections = Rejections::new();
-        let mut found = self.first_fit(&pool, uses_gpus, &mut rejections);
+        let mut found = self.first_fit(&partitions, uses_gpus, &mut rejections);
         // A job too large for a GPU node may be meant for CPUs. One that is over a limit is not.
         if found.is_none()
-            && wish.is_none()
+            && wants_gpus.is_none()
             && uses_gpus
             && rejections.iter().all(|(_, m)| !m.is_limit)
         {
-            pool.retain(|partition| has_cpu_nodes(partition));
-            found = self.first_fit(&pool, false, &mut rejections);
+            partitions.retain(|partition| has_cpu_nodes(partition));
+            found = self.first_fit(&partitions, false, &mut rejections);
         }
         found.ok_or_else(|| self.refusal(rejections, named, uses_gpus))
     }
 
-    fn check_models(&self, pool: &[&Partition]) -> Result<()> {
+    fn check_models(&self, partitions: &[&Partition]) -> Result<()> {
         self.shape.gpu.iter().try_for_each(|gpu| check_is_one_model(gpu))?;
-        let nodes = || {
-            self.site.partitions().iter().chain(pool.iter().copied()).flat_map(|p| &p.node_types)
-        };
+        let nodes = || self.all_node_types().chain(partitions.iter().flat_map(|p| &p.node_types));
         let is_unknown =
             |gpu: &&String| GpuModel::find(gpu).is_none() && !nodes().any(|node| node.has_gpu(gpu));
         match self.shape.gpu.iter().find(is_unknown) {
-            Some(gpu) if pool.iter().all(|partition| partition.node_types[0].is_described()) => {
+            Some(gpu)
+                if partitions.iter().all(|partition| partition.node_types[0].is_described()) =>
+            {
                 let known: IndexSet<_> = nodes().filter_map(NodeType::gpu_name).collect();
                 Err(Error::unknown("GPU model", gpu, known))
             }
@@ -91,19 +103,21 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// A partition that hands out whole nodes is the last resort of a job that needs less.
+    /// Returns the first partition that can take the job. One that hands out whole nodes is the last
+    /// resort for a job that needs less.
     fn first_fit<'p>(
         &self,
-        pool: &[&'p Partition],
+        partitions: &[&'p Partition],
         uses_gpus: bool,
         rejections: &mut Rejections<'p>,
-    ) -> Option<Found<'p>> {
-        let mut wasteful: Option<Found> = None;
-        for partition in pool {
+    ) -> Option<PartitionChoice<'p>> {
+        let mut wasteful: Option<PartitionChoice> = None;
+        for partition in partitions {
             match self.try_partition(partition, uses_gpus) {
                 Some(Ok(found)) => {
-                    let is_oversized = partition.gives_whole_nodes(1) && !found.fit.fills_nodes;
-                    let is_substitute = |first: &Found| first.nodes[0].gpu == found.nodes[0].gpu;
+                    let is_oversized = partition.gives_whole_nodes(1) && !found.sized.fills_nodes;
+                    let is_substitute =
+                        |first: &PartitionChoice| first.nodes[0].gpu == found.nodes[0].gpu;
                     if !wasteful.as_ref().is_none_or(is_substitute) {
                         continue;
                     }
@@ -112,39 +126,46 @@ impl<'a> Search<'a> {
                     }
                     wasteful.get_or_insert(found);
                 }
-                Some(Err(misfit)) => rejections.push((&partition.name, misfit)),
+                Some(Err(rejection)) => rejections.push((&partition.name, rejection)),
                 None => {}
             }
         }
         wasteful
     }
 
-    /// `None` when the partition has no node of the right kind.
+    /// Returns `None` when the partition has no node of the right kind.
     fn try_partition<'p>(
         &self,
         partition: &'p Partition,
         uses_gpus: bool,
-    ) -> Option<Result<Found<'p>, Misfit>> {
-        let peers = self.nodes(partition, uses_gpus);
-        let whole_by_count = self.site.rules.whole_nodes_by_count;
+    ) -> Option<Result<PartitionChoice<'p>, Rejection>> {
+        let candidates = self.nodes(partition, uses_gpus);
+        let (shape, whole_by_count) = (self.shape, self.site.rules.whole_nodes_by_count);
         let mut worst = None;
-        for (index, node) in peers.iter().enumerate() {
-            let shape = self.shape;
-            match (Trial { shape, partition, node, peers: &peers, uses_gpus, whole_by_count }).fit()
-            {
-                Ok(fit) => {
-                    let mut nodes = peers.clone();
+        for (index, node) in candidates.iter().enumerate() {
+            let sizing = Sizing {
+                shape,
+                partition,
+                node,
+                candidates: &candidates,
+                uses_gpus,
+                whole_by_count,
+            };
+            match sizing.size() {
+                Ok(sized) => {
+                    let mut nodes = candidates.clone();
                     nodes[..=index].rotate_right(1);
                     // One program cannot run on the GPUs of two vendors.
                     nodes.retain(|other| {
-                        fit::holds(partition, other, &fit.request)
+                        sizing::can_run_on(partition, other, &sized.request)
                             && other.backend().zip(node.backend()).is_none_or(|(a, b)| a == b)
                     });
-                    return Some(Ok(Found { partition, nodes, fit }));
+                    return Some(Ok(PartitionChoice { partition, nodes, sized }));
                 }
-                // Later types are mostly the larger ones, so their shortfall is the one to tell.
-                Err(misfit) if worst.as_ref().is_none_or(|last: &Misfit| !last.is_limit) => {
-                    worst = Some(misfit);
+                // Later node types are mostly the larger ones, so the last rejection is the one to
+                // report.
+                Err(rejection) if worst.as_ref().is_none_or(|last: &Rejection| !last.is_limit) => {
+                    worst = Some(rejection);
                 }
                 Err(_) => {}
             }
@@ -164,25 +185,19 @@ impl<'a> Search<'a> {
         }
         let suits_toolchain = |node: &NodeType| {
             let is_for = |node: &NodeType| toolchain.is_some() && node.toolchain == *toolchain;
-            let mut all = self.site.partitions().iter().flat_map(|p| &p.node_types);
+            let mut all = self.all_node_types();
             let vendor_bound = self.backend.filter(|b| [Backend::Cuda, Backend::Hip].contains(b));
             vendor_bound.zip(node.backend()).is_none_or(|(wanted, own)| wanted == own)
                 && (named.is_some() || !models.is_empty() || is_for(node) || !all.any(is_for))
         };
-        let site_has = |model: &String| {
-            self.site
-                .partitions()
-                .iter()
-                .flat_map(|p| &p.node_types)
-                .any(|node| node.has_gpu(model))
-        };
+        let site_has = |model: &String| self.all_node_types().any(|node| node.has_gpu(model));
         // A gres type, as written, is narrower than the model that it names.
         let is_meant = |node: &NodeType, model: &String| {
             let has_type = |node: &NodeType| node.gres.as_ref() == Some(model);
             if partition.node_types.iter().any(has_type) {
                 has_type(node)
             } else {
-                // Where a cluster does not say what its GPUs are, the job's word is all there is.
+                // Where a cluster does not say what its GPUs are, the job's model is taken on trust.
                 node.has_gpu(model) || (node.gpu_name().is_none() && !site_has(model))
             }
         };
@@ -204,8 +219,8 @@ impl<'a> Search<'a> {
             _ => site.name.clone(),
         };
         let mut by_reason: IndexMap<&str, Vec<&str>> = IndexMap::new();
-        for (name, misfit) in &rejections {
-            by_reason.entry(&misfit.reason).or_default().push(name);
+        for (name, rejection) in &rejections {
+            by_reason.entry(&rejection.reason).or_default().push(name);
         }
         let mut error = match Vec::from_iter(by_reason.keys().copied())[..] {
             [] => Error::new(format!("{place} has no {}", self.wanted_kind(uses_gpus))),
@@ -227,7 +242,7 @@ impl<'a> Search<'a> {
         } else if rejections.is_empty() {
             error = error.hint("`--gpus-per-rank 0` runs the job without GPUs");
         }
-        let is_limit = rejections.iter().any(|(_, misfit)| misfit.is_limit);
+        let is_limit = rejections.iter().any(|(_, rejection)| rejection.is_limit);
         error
             .hint(format!("`sortie site show {}` lists the nodes and limits", site.name))
             .breaking(if is_limit { "over-limit" } else { "does-not-fit" })
@@ -243,7 +258,8 @@ impl<'a> Search<'a> {
     }
 }
 
-/// A model is also found inside a longer name, which would drop the rest of a constraint or a gres.
+/// Refuses a constraint or a gres given as a model. `GpuModel::find` would find one model inside it, and
+/// the rest would be dropped in silence.
 fn check_is_one_model(gpu: &str) -> Result<()> {
     let parts = gpu.split(['|', '&', ' ', ';']);
     let models: IndexMap<&str, &str> =

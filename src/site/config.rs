@@ -9,14 +9,15 @@ use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, Word, Words, keys_of};
 use crate::slurm::variable;
 
+/// The user's `config.toml`, and the folders in which sortie keeps its files.
 #[derive(Debug, Clone, Default)]
 pub struct Config {
     folders: Folders,
     environment: Environment,
     document: Document,
     default_site: Option<String>,
-    everywhere: Values,
-    by_site: IndexMap<String, Values>,
+    everywhere: ConfigValues,
+    by_site: IndexMap<String, ConfigValues>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -26,10 +27,10 @@ struct Folders {
     state: PathBuf,
 }
 
-/// Written at the top for all sites, and under `[sites.NAME]` for one.
+/// The keys that may be written at the top for all sites, or under `[sites.NAME]` for one.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Values {
+struct ConfigValues {
     account: Option<String>,
     gpu_account: Option<String>,
     cpu_account: Option<String>,
@@ -56,11 +57,7 @@ impl Folders {
     fn of(environment: &Environment) -> Result<Self> {
         if let Some(home) = environment.get("SORTIE_HOME") {
             let home = std::path::absolute(home)?;
-            return Ok(Self {
-                config: home.clone(),
-                data: home.clone(),
-                state: home.join("state"),
-            });
+            return Ok(Self { state: home.join("state"), config: home.clone(), data: home });
         }
         let folder = |variable, usual| {
             let named =
@@ -90,8 +87,8 @@ impl Config {
 
     pub(super) fn with(self, document: Document) -> Result<Self> {
         const TOP_ONLY: [&str; 3] = ["format", "site", "sites"];
-        document.allow_only(&[keys_of::<Values>(), &TOP_ONLY].concat())?;
-        let by_site: IndexMap<String, Values> = document.value("sites")?.unwrap_or_default();
+        document.allow_only(&[keys_of::<ConfigValues>(), &TOP_ONLY].concat())?;
+        let by_site: IndexMap<String, ConfigValues> = document.value("sites")?.unwrap_or_default();
         Ok(Self {
             default_site: document.value("site")?,
             everywhere: document.without(&TOP_ONLY).decode()?,
@@ -105,12 +102,12 @@ impl Config {
         self.folders.config.join("config.toml")
     }
 
-    /// The user's own profiles.
+    /// The folder of the user's own profiles.
     pub fn sites_dir(&self) -> PathBuf {
         self.folders.config.join("sites")
     }
 
-    /// For what sortie remembers between commands.
+    /// The folder for what sortie remembers between commands.
     pub fn state_dir(&self) -> PathBuf {
         self.folders.state.clone()
     }
@@ -152,7 +149,7 @@ impl Config {
 
     /// The narrowest account that is set, else the one that Slurm's own variables name.
     pub fn account(&self, site: &str, partition: &str, on_gpu_nodes: bool) -> Option<String> {
-        let narrowest = |values: &Values| {
+        let narrowest = |values: &ConfigValues| {
             let by_partition = values.partition.get(partition).map_or(&None, |own| &own.account);
             let by_kind = if on_gpu_nodes { &values.gpu_account } else { &values.cpu_account };
             [by_partition, by_kind, &values.account].into_iter().find_map(Option::clone)
@@ -166,33 +163,38 @@ impl Config {
     /// Refuses a store or runs folder that names an unset variable, which would put it elsewhere.
     pub fn check_folders(&self, site: &str) -> Result<()> {
         for key in ["store", "runs"] {
-            let value = |own: &Values| if key == "store" { &own.store } else { &own.runs }.clone();
+            let value =
+                |own: &ConfigValues| if key == "store" { &own.store } else { &own.runs }.clone();
             let Some(word) = self.scopes(site).find_map(value).map(|text| with_home(&text)) else {
                 continue;
             };
             if let Some(name) = word.unset_variable(&self.environment) {
                 let is_own = self.by_site.get(site).and_then(value).is_some();
                 let path = ["sites", site, key];
+                let hint =
+                    format!("set it, or choose another folder with `sortie config {key} DIR`");
                 return Err(Error::new(format!("`{key}` needs ${name}, which is not set"))
                     .at(self.document.locate(&path[if is_own { 0 } else { 2 }..]))
-                    .hint(format!(
-                        "set it, or choose another folder with `sortie config {key} DIR`"
-                    )));
+                    .hint(hint));
             }
         }
         Ok(())
     }
 
-    /// The narrower first.
-    fn scopes(&self, site: &str) -> impl Iterator<Item = &Values> {
+    /// The site's own values, and then those for all sites.
+    fn scopes(&self, site: &str) -> impl Iterator<Item = &ConfigValues> {
         self.by_site.get(site).into_iter().chain([&self.everywhere])
     }
 
-    fn folder(&self, site: &str, value: impl Fn(&Values) -> Option<&String>) -> Option<PathBuf> {
+    fn folder(
+        &self,
+        site: &str,
+        value: impl Fn(&ConfigValues) -> Option<&String>,
+    ) -> Option<PathBuf> {
         self.scopes(site).find_map(value).map(|text| self.expand(text))
     }
 
-    /// A relative path starts from the folder of the file.
+    /// Expands `~` and variables. A relative path starts from the folder of `config.toml`.
     fn expand(&self, text: &str) -> PathBuf {
         self.folders.config.join(with_home(text).expand(&self.environment))
     }

@@ -6,12 +6,11 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::diagnostic::OkOrLog;
 use crate::host::{self, Environment};
-use crate::slurm::SBATCH;
-use crate::slurm::variable;
-use crate::slurm::{self, Client};
+use crate::slurm::{self, Client, SBATCH, variable};
 
-/// A profile's `[detect]`. Any one sign is enough.
+/// A profile's `[detect]` table. A machine belongs to the cluster if any one key matches.
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct DetectionRules {
@@ -19,12 +18,13 @@ pub struct DetectionRules {
     pub cluster_names: Vec<String>,
     /// How the names of its machines begin.
     host_prefixes: Vec<String>,
-    /// How they end.
+    /// How the names of its machines end.
     domains: Vec<String>,
     /// Folders that must all exist.
     folders: Vec<String>,
 }
 
+/// What is known of the machine that sortie runs on, for matching against `DetectionRules`.
 #[derive(Debug, Clone)]
 pub struct Machine {
     hostname: String,
@@ -34,7 +34,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Starts no process.
+    /// Reads only files and variables, and starts no process.
     pub fn observe(environment: &Environment) -> Self {
         let cluster_name = slurm::name_on_record(environment);
         let is_configured = || {
@@ -58,7 +58,7 @@ impl Machine {
         const TIMEOUT: Duration = Duration::from_secs(5);
         if self.cluster_name.is_none()
             && (self.has_slurm || SOCKETS.iter().any(|socket| Path::new(socket).exists()))
-            && let Ok(settings) = Client::new(environment).settings_within(TIMEOUT)
+            && let Some(settings) = Client::new(environment).settings_within(TIMEOUT).ok_or_log()
         {
             self.cluster_name = settings.get("ClusterName").map(str::to_owned);
             self.has_slurm = true;
@@ -67,7 +67,7 @@ impl Machine {
 }
 
 impl DetectionRules {
-    pub fn fit(&self, machine: &Machine) -> bool {
+    pub fn matches(&self, machine: &Machine) -> bool {
         let is_cluster = |name: &String| {
             machine.cluster_name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name))
         };
@@ -90,8 +90,8 @@ mod tests {
         let cluster_name = cluster_name.map(str::to_owned);
         let machine = Machine { hostname: hostname.into(), cluster_name, has_slurm: true };
         let fits = |file: &&shipped::File| {
-            let signs = file.document().unwrap().value::<DetectionRules>("detect").unwrap();
-            signs.is_some_and(|signs| signs.fit(&machine))
+            let rules = file.document().unwrap().value::<DetectionRules>("detect").unwrap();
+            rules.is_some_and(|rules| rules.matches(&machine))
         };
         shipped::files("sites").filter(fits).map(shipped::File::name).collect()
     }

@@ -7,11 +7,11 @@ use crate::diagnostic::{Error, Result};
 use crate::shape::{Shape, TimeLimit};
 use crate::slurm::options::{OptionMeaning, Tool};
 
-/// With these a run could not be followed and judged.
-const TAKEN: [&str; 6] = ["array", "chdir", "output", "test-only", "wait", "wrap"];
+/// Options that are refused, because sortie could not follow and judge a run that has them.
+const UNSUPPORTED: [&str; 6] = ["array", "chdir", "output", "test-only", "wait", "wrap"];
 
-/// Each derived option, with those that Slurm refuses or ignores beside it.
-const RIVALS: [(&str, &[&str]); 5] = [
+/// Each option that sortie derives from a shape, with those that Slurm refuses or ignores beside it.
+const CONFLICTS: [(&str, &[&str]); 5] = [
     ("mem", &["mem-per-cpu", "mem-per-gpu"]),
     ("cpus-per-task", &["cpus-per-gpu"]),
     ("gpus-per-node", &["gpus", "gpus-per-task", "gpus-per-socket"]),
@@ -19,6 +19,7 @@ const RIVALS: [(&str, &[&str]); 5] = [
     ("threads-per-core", &["hint"]),
 ];
 
+/// An option of `sbatch` or `srun`, under its long name.
 #[derive(Debug, Clone, PartialEq)]
 pub struct LongOption {
     pub name: String,
@@ -30,7 +31,7 @@ impl LongOption {
         Some(Self { name: name.to_owned(), value: Some(value?.to_string()) })
     }
 
-    /// As sbatch reads them, under their long names.
+    /// Reads `texts` as sbatch would.
     fn read_all(texts: &[String]) -> Result<Vec<Self>> {
         let pieces = texts.iter().flat_map(|text| split_options(text));
         let words: Vec<&str> = pieces.flat_map(split_value).collect();
@@ -65,15 +66,15 @@ impl LongOption {
         Ok(options)
     }
 
-    /// Whether it takes the place of the derived option `name`.
-    fn displaces(&self, name: &str) -> bool {
+    /// Whether this option replaces the derived option `name`.
+    fn replaces(&self, name: &str) -> bool {
         let names_gpus =
             self.name == "gres" && self.value.as_ref().is_some_and(|v| v.contains("gpu"));
         self.name == name
             || (names_gpus && name == "gpus-per-node")
-            || RIVALS
+            || CONFLICTS
                 .iter()
-                .any(|(own, rivals)| *own == name && rivals.contains(&self.name.as_str()))
+                .any(|(own, others)| *own == name && others.contains(&self.name.as_str()))
     }
 
     /// Sets the key of `shape` that means the same, if there is one and it can take the value.
@@ -113,21 +114,20 @@ impl fmt::Display for LongOption {
     }
 }
 
-pub struct Extras(Vec<LongOption>);
+/// The options of `--sbatch` that no key of a shape stands for.
+pub struct ExtraOptions(Vec<LongOption>);
 
-impl Extras {
-    /// Options that say what a key of the shape says become that key, so that the limits, the
-    /// launch and the cost follow them. The others are the extras.
+impl ExtraOptions {
+    /// Moves each option that means the same as a key into the shape, so that the limits, the launch and
+    /// the cost follow it. Returns that shape and the other options.
     pub fn separate(shape: &Shape, site: &Site) -> Result<(Shape, Self)> {
         let mut folded = Shape { threads_per_core: shape.threads_per_core, ..Shape::default() };
         let mut extras: Vec<LongOption> = Vec::new();
         for option in LongOption::read_all(&shape.sbatch)? {
-            if TAKEN.contains(&option.name.as_str()) {
-                return Err(Error::new(format!(
-                    "sortie cannot follow a job with `--{}`",
-                    option.name
-                ))
-                .hint("leave it out: each run is one job, with its output in its own folder"));
+            if UNSUPPORTED.contains(&option.name.as_str()) {
+                let message = format!("sortie cannot follow a job with `--{}`", option.name);
+                return Err(Error::new(message)
+                    .hint("leave it out: each run is one job, with its output in its own folder"));
             }
             extras.retain(|earlier| earlier.name != option.name);
             if option.fold_into(&mut folded, site).is_none() {
@@ -137,10 +137,10 @@ impl Extras {
         Ok((shape.under(&folded), Self(extras)))
     }
 
-    /// Adds them to `job`. A derived option that they replace leaves the step too, which then
-    /// inherits the job's.
-    pub fn lay_over(&self, job: &mut Vec<LongOption>, step: &mut Vec<LongOption>) {
-        let stays = |derived: &LongOption| !self.0.iter().any(|own| own.displaces(&derived.name));
+    /// Adds these options to `job`. A derived option that they replace is also removed from `step`,
+    /// which then inherits the job's.
+    pub fn apply(&self, job: &mut Vec<LongOption>, step: &mut Vec<LongOption>) {
+        let stays = |derived: &LongOption| !self.0.iter().any(|own| own.replaces(&derived.name));
         job.retain(stays);
         step.retain(stays);
         job.extend(self.0.iter().cloned());
@@ -153,11 +153,11 @@ impl Extras {
     /// Whether the job may hold more than its request says.
     pub fn changes_resources(&self) -> bool {
         let billed = ["nodes", "time", "exclusive", "mem", "cpus-per-task", "gpus-per-node"];
-        self.0.iter().any(|option| billed.iter().any(|name| option.displaces(name)))
+        self.0.iter().any(|option| billed.iter().any(|name| option.replaces(name)))
     }
 }
 
-/// People also write several long options as one piece of text.
+/// Splits a text that holds several long options, as people often write it.
 fn split_options(text: &str) -> impl Iterator<Item = &str> {
     let mut rest = text.trim_start();
     std::iter::from_fn(move || {
@@ -167,7 +167,7 @@ fn split_options(text: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// `--name value` or `-n value` as two words.
+/// Splits `--name value` or `-n value` into two words.
 fn split_value(text: &str) -> Vec<&str> {
     match text.split_once(' ') {
         Some((option, value)) if option.starts_with('-') && !option.contains('=') => {

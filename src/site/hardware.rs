@@ -10,6 +10,7 @@ use crate::node::hwloc::MOST_DEVICES;
 use crate::node::{Backend, CpuSet, GpuModel};
 use crate::shape::Memory;
 
+/// The hardware of one type of node.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NodeType {
@@ -55,6 +56,7 @@ pub struct NodeType {
     pub toolchain: Option<String>,
 }
 
+/// Where one GPU sits in its node.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GpuPlace {
@@ -84,7 +86,7 @@ impl NodeType {
         }
     }
 
-    /// A key that disagrees with the others, and how.
+    /// Returns a key that disagrees with the others, and how.
     fn contradiction(&self) -> Option<(&'static str, String)> {
         let cores = self.cores.unwrap_or(0);
         let threads = self.threads_per_core.unwrap_or(1);
@@ -118,7 +120,7 @@ impl NodeType {
             .then(|| ("gpu", "needs `gpus`, the number on each node".into()))
     }
 
-    /// What Slurm does not report, from the description of a node with the same counts.
+    /// Takes what Slurm does not report from `known`, the profile's node type with the same counts.
     pub(super) fn take_layout_of(&mut self, known: &Self) {
         let has_same_reserve = known.reserved_cores.len() == self.reserved_cores.len();
         *self = Self {
@@ -134,7 +136,7 @@ impl NodeType {
         };
     }
 
-    /// False for the stand-in of a partition whose nodes are unknown, which may hold anything.
+    /// Returns false for the placeholder in a partition whose nodes are unknown, which accepts any job.
     pub fn is_described(&self) -> bool {
         !self.name.is_empty()
     }
@@ -160,7 +162,7 @@ impl NodeType {
                 || self.gpu_model().is_some_and(|own| GpuModel::find(wanted) == Some(own)))
     }
 
-    /// What to call its GPUs before a person.
+    /// The name of its GPUs in messages.
     pub fn gpu_name(&self) -> Option<&str> {
         self.gpu.as_deref().or(self.gres.as_deref())
     }

@@ -6,7 +6,7 @@ use crate::host::Document;
 /// The longest chain of `extends`.
 const DEEPEST: usize = 32;
 
-/// The table called `name` laid over all that it extends. `find` gives one table by its name.
+/// Returns the table `name` laid over all that it extends. `find` looks up one table by its name.
 pub fn flatten(
     kind: &str,
     name: &str,
@@ -35,7 +35,7 @@ pub fn flatten(
     Ok(layers.iter().rfold(base, |base, layer| base.under(layer)).without(&["extends"]))
 }
 
-/// The entry `name` of `tables`, laid over the other entries that it extends.
+/// Returns the entry `name` of `tables`, laid over the other entries that it extends.
 pub fn entry(kind: &str, name: &str, tables: &Document) -> Result<Document> {
     flatten(kind, name, |name| match tables.has(name) {
         true => tables.table(name),

@@ -6,16 +6,17 @@ use crate::node::GpuModel;
 use crate::shape::Memory;
 use crate::slurm::{Client, Fields, NodeGroup, Version};
 
-/// A default below this much for each core starves most programs.
+/// A default memory below this much for each core is too little for most programs.
 const SCANT_MEBIBYTES_PER_CORE: u64 = 1000;
 
+/// Slurm's version and partitions, merged with the profile's.
 #[derive(Debug, Clone)]
-pub struct Cluster {
+pub struct LiveCluster {
     pub version: Option<Version>,
     pub partitions: Vec<Partition>,
 }
 
-impl Cluster {
+impl LiveCluster {
     pub fn ask(site: &Site) -> Result<Self> {
         let client = Client::new(&site.environment);
         let reported = client.partitions()?;
@@ -29,7 +30,7 @@ impl Cluster {
         for written in &site.partitions {
             let same = found.iter().find(|live| live.partition == written.partition);
             partitions.push(match same {
-                Some(live) if written.constraint.is_none() => correct(written, live),
+                Some(live) if written.constraint.is_none() => merge(written, live),
                 _ => written.clone(),
             });
         }
@@ -45,18 +46,19 @@ impl Cluster {
     }
 }
 
-/// Slurm's counts stand. The profile keeps what Slurm does not know, such as the price.
-fn correct(written: &Partition, live: &Partition) -> Partition {
-    let likeness = |node: &NodeType| {
+/// Merges two descriptions of a partition. Slurm's counts win, and the profile adds what Slurm does not
+/// know, such as the price.
+fn merge(written: &Partition, live: &Partition) -> Partition {
+    let written_index = |node: &NodeType| {
         let is_alike =
             |known: &NodeType| known.gpu == node.gpu && (known.gpus > 0) == (node.gpus > 0);
         written.node_types.iter().position(is_alike)
     };
     let mut nodes: Vec<NodeType> =
         live.node_types.iter().filter(|node| node.is_described()).cloned().collect();
-    nodes.sort_by_key(|node| likeness(node).unwrap_or(usize::MAX));
+    nodes.sort_by_key(|node| written_index(node).unwrap_or(usize::MAX));
     for node in &mut nodes {
-        if let Some(known) = likeness(node).map(|index| &written.node_types[index]) {
+        if let Some(known) = written_index(node).map(|index| &written.node_types[index]) {
             node.gpu_memory = known.gpu_memory;
             node.toolchain.clone_from(&known.toolchain);
             if known.cores == node.cores && known.gpus == node.gpus {
@@ -76,7 +78,7 @@ fn correct(written: &Partition, live: &Partition) -> Partition {
 fn partition(fields: &Fields, groups: &[NodeGroup], settings: &Fields) -> Partition {
     let name = fields.get("PartitionName").unwrap_or_default();
     let mut own: Vec<&NodeGroup> = groups.iter().filter(|group| group.partition == name).collect();
-    // A job that asks for no GPU gets none where some nodes have none.
+    // Nodes without GPUs come first, so that a job which asks for no GPU gets none.
     own.sort_by_key(|group| (!group.gpus.is_empty(), std::cmp::Reverse(group.count)));
     let is = |key, value| fields.get(key) == Some(value);
     let is_open = ["AllowGroups", "AllowAccounts"]
@@ -111,7 +113,7 @@ fn partition(fields: &Fields, groups: &[NodeGroup], settings: &Fields) -> Partit
     .with_node_types(own.iter().flat_map(|group| node_types(group, &own)).collect())
 }
 
-/// A core's share of its node's memory, where the cluster's own default is scant.
+/// Returns a core's share of its node's memory, if the cluster's own default is too small.
 fn fair_memory(fields: &Fields, groups: &[&NodeGroup], settings: &Fields) -> Option<Memory> {
     let per_cpu = |key| fields.read::<u64>(key).or(settings.read(key));
     if fields.get("DefMemPerNode").is_some() {
@@ -124,7 +126,7 @@ fn fair_memory(fields: &Fields, groups: &[&NodeGroup], settings: &Fields) -> Opt
     (default < SCANT_MEBIBYTES_PER_CORE && default < share).then(|| Memory::from_mebibytes(share))
 }
 
-/// One for each kind of GPU in the nodes of `group`.
+/// Returns a node type for each kind of GPU in the nodes of `group`.
 fn node_types(group: &NodeGroup, neighbours: &[&NodeGroup]) -> Vec<NodeType> {
     let plain = NodeType {
         name: group.sample.clone(),

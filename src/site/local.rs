@@ -2,11 +2,12 @@
 
 use std::num::NonZeroU32;
 
+use crate::diagnostic::OkOrLog;
 use crate::host::Environment;
 use crate::node::{Backend, GpuModel, Sysfs};
 use crate::shape::{Request, Shape};
 
-/// A cluster's keys never stop a local run: the ranks of all its nodes run here, on what there is.
+/// Never fails, whatever the shape asks of a cluster: the ranks of all its nodes run on this machine.
 pub fn resolve(shape: &Shape, backend: Option<Backend>, environment: &Environment) -> Request {
     let mut gpus = Sysfs::of(environment).gpus_with_driver();
     let is_asked = shape.gpus_per_rank.or(shape.gpus_per_node).is_some() || !shape.gpu.is_empty();
@@ -60,7 +61,8 @@ fn compiler(backend: Backend) -> &'static str {
 
 fn cores(environment: &Environment) -> u32 {
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-    let threads = Sysfs::of(environment).topology().map_or(1, |node| node.threads_per_core());
+    let threads =
+        Sysfs::of(environment).topology().ok_or_log().map_or(1, |node| node.threads_per_core());
     (cpus / threads.max(1)).max(1) as u32
 }
 

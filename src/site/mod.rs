@@ -5,7 +5,6 @@ mod choose;
 mod config;
 mod detect;
 mod extras;
-mod fit;
 mod hardware;
 mod inherit;
 mod live;
@@ -16,6 +15,7 @@ mod partition;
 mod profile;
 mod resolve;
 mod settings;
+mod sizing;
 #[cfg(test)]
 mod tests;
 mod toolchain;
@@ -44,7 +44,7 @@ use crate::slurm::Version;
 const OTHER_KEYS: [&str; 7] =
     ["format", "name", "extends", "detect", "node", "partition", "toolchain"];
 
-/// Also gives the fields of its `Profile`, such as `scheduler` and `rules`.
+/// A cluster, or the local machine, as its profile describes it. It dereferences to its `Profile`.
 #[derive(Debug, Clone)]
 pub struct Site {
     pub name: String,
@@ -57,8 +57,8 @@ pub struct Site {
     toolchains: Document,
     presence: Presence,
     environment: Environment,
-    /// Asked for once, and only when the profile does not say enough.
-    live: OnceLock<Result<live::Cluster>>,
+    /// Slurm's own description, which is requested once and only when the profile does not say enough.
+    live: OnceLock<Result<live::LiveCluster>>,
 }
 
 /// Whether this machine is a part of the site.
@@ -130,8 +130,9 @@ impl Site {
         })
     }
 
-    /// The flags that give this site to the copy of sortie in a job. That copy may see neither the
-    /// project, nor the folders beside the original, nor the variables of an unloaded module.
+    /// The flags that pass this site to the copy of sortie in a job. That copy may not find the profile
+    /// by itself: it may see neither the project, nor the folders beside the original, nor
+    /// `SORTIE_SITES`.
     pub fn flags(&self) -> Vec<String> {
         let is_file = |layer: &&String| std::path::Path::new(layer).is_absolute();
         let top = self.files.last().filter(is_file);
@@ -153,12 +154,12 @@ impl Site {
         self.presence != Presence::Elsewhere
     }
 
-    /// Stricter than `is_here`: the machine bears the signs that the profile lists, if it lists any.
+    /// Stricter than `is_here`: the machine matches the profile's `[detect]` table, if there is one.
     pub fn is_recognised(&self) -> bool {
         self.presence == Presence::Recognised
     }
 
-    /// In order of preference. Asks the cluster, once, where the profile leaves them to it.
+    /// The partitions in order of preference. Slurm is asked, once, if the profile leaves them to it.
     pub fn partitions(&self) -> &[Partition] {
         if self.has_slurm()
             && (self.ask_cluster || self.partitions.is_empty())
@@ -169,12 +170,12 @@ impl Site {
         &self.partitions
     }
 
-    /// As the profile has them, whatever the cluster says.
+    /// The partitions as the profile has them, whatever Slurm says.
     pub fn written_partitions(&self) -> &[Partition] {
         &self.partitions
     }
 
-    /// By the site's name for it. One that the profile lacks is looked for on the cluster.
+    /// Finds a partition by the site's name for it, and asks Slurm for one that the profile lacks.
     pub fn partition(&self, name: &str) -> Option<&Partition> {
         let is_named = |partition: &&Partition| partition.name == name;
         let on_cluster = || self.cluster()?.partitions.iter().find(is_named);
@@ -187,7 +188,7 @@ impl Site {
         let mut found: Vec<&NodeType> = Vec::new();
         for partition in names.filter_map(|name| self.partition(name)) {
             let described = partition.node_types.iter().filter(|node| node.is_described());
-            found.extend(described.filter(|node| fit::holds(partition, node, request)));
+            found.extend(described.filter(|node| sizing::can_run_on(partition, node, request)));
         }
         if request.gpus_per_node == 0 && found.iter().any(|node| node.gpus == 0) {
             found.retain(|node| node.gpus == 0);
@@ -213,23 +214,24 @@ impl Site {
         self.cluster().and_then(|cluster| cluster.version).or(self.slurm_version)
     }
 
-    /// Why the cluster told nothing, if it has been asked and did not.
+    /// The error with which asking Slurm failed, if it has been asked.
     pub fn silence(&self) -> Option<&Error> {
         self.live.get()?.as_ref().err()
     }
 
-    fn cluster(&self) -> Option<&live::Cluster> {
+    fn cluster(&self) -> Option<&live::LiveCluster> {
         if !self.has_slurm() || !self.is_here() {
             return None;
         }
-        self.live.get_or_init(|| live::Cluster::ask(self)).as_ref().ok()
+        let log = |error: &Error| log::debug!("cannot ask Slurm about {}: {error}", self.name);
+        self.live.get_or_init(|| live::LiveCluster::ask(self).inspect_err(log)).as_ref().ok()
     }
 
     pub fn builds_need_job(&self) -> bool {
         self.build.in_job
     }
 
-    /// `wanted`, with `_` for each character that the site or an `#SBATCH` line cannot take.
+    /// Returns `wanted` with `_` for each character that the site or an `#SBATCH` line cannot take.
     pub fn job_name(&self, wanted: &str) -> String {
         /// Slurm's accounting refuses no name of this length.
         const LONGEST: usize = 100;

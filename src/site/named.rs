@@ -3,16 +3,17 @@
 use std::borrow::Cow;
 
 use super::Partition;
-use super::choose::Search;
+use super::choose::PartitionSearch;
 use crate::diagnostic::{Error, Result};
 
-impl<'a> Search<'a> {
-    /// The partitions that the shape's partition and QOS leave, if they say anything.
+impl<'a> PartitionSearch<'a> {
+    /// Returns the partitions that the shape's `partition` and `qos` select, or none if they select
+    /// nothing.
     pub fn named_partitions(&self) -> Result<Vec<Cow<'a, Partition>>> {
         let all = self.site.partitions();
         let mut named = match &self.shape.partition {
             Some(list) if list.contains(',') => return Ok(vec![Cow::Owned(self.joined(list)?)]),
-            Some(name) => self.called(name)?,
+            Some(name) => self.by_name(name)?,
             None if all.is_empty() => vec![Cow::Owned(unknown_partition(None))],
             None => Vec::new(),
         };
@@ -31,8 +32,8 @@ impl<'a> Search<'a> {
         Ok(named)
     }
 
-    /// By the site's name, else by Slurm's, which several may share.
-    fn called(&self, name: &str) -> Result<Vec<Cow<'a, Partition>>> {
+    /// Finds partitions by the site's name, or else by Slurm's, which several may share.
+    fn by_name(&self, name: &str) -> Result<Vec<Cow<'a, Partition>>> {
         let all = self.site.partitions();
         let exact = all.iter().find(|partition| partition.name == name);
         let is_alias = |partition: &&Partition| {
@@ -56,11 +57,11 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Slurm takes a list, and starts the job in whichever partition has room first.
+    /// Makes one partition of a list. Slurm starts such a job in whichever of them has room first.
     fn joined(&self, list: &str) -> Result<Partition> {
         let mut parts = Vec::new();
         for name in list.split(',') {
-            parts.push(self.called(name.trim())?.swap_remove(0).into_owned());
+            parts.push(self.by_name(name.trim())?.swap_remove(0).into_owned());
         }
         let selects_alike = |p: &Partition| p.partition.is_some() && p.qos == parts[0].qos;
         if self.site.rules.one_partition || !parts.iter().all(selects_alike) {
@@ -78,7 +79,8 @@ impl<'a> Search<'a> {
             sharing: parts.iter().map(|p| p.sharing).min().unwrap_or_default(),
             max_nodes: parts.iter().filter_map(|p| p.max_nodes).min(),
             max_time: parts.iter().filter_map(|p| p.max_time).min(),
-            // A bound for the dearest would not hold where another has its nodes to itself.
+            // The dearest partition's price is no upper bound if another one shares its nodes
+            // differently.
             billing: dearest
                 .billing
                 .clone()
@@ -89,7 +91,7 @@ impl<'a> Search<'a> {
     }
 }
 
-/// For a cluster that could not be asked.
+/// Stands in for a partition of a cluster that could not be asked.
 fn unknown_partition(name: Option<&str>) -> Partition {
     let partition = name.map(str::to_owned);
     Partition { name: name.unwrap_or_default().to_owned(), partition, ..Partition::default() }

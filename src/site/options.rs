@@ -1,13 +1,14 @@
-//! A request as options of `sbatch` and `srun`.
+//! Writes a request as options of `sbatch` and `srun`.
 
 use indexmap::IndexSet;
 
-use super::extras::{Extras, LongOption};
-use super::profile::Rules;
-use super::{NodeType, Partition, fit};
+use super::extras::{ExtraOptions, LongOption};
+use super::profile::SubmissionRules;
+use super::{NodeType, Partition, sizing};
 use crate::diagnostic::text::one_line;
 use crate::diagnostic::{Error, Result};
 use crate::shape::{Request, Shape};
+use crate::slurm::directives::MARKER;
 
 /// How a job is kept off the other GPU models of its partition.
 pub enum GpuSelector {
@@ -17,7 +18,7 @@ pub enum GpuSelector {
 }
 
 impl GpuSelector {
-    /// The selector for `wanted`, and the node types that Slurm may then choose from.
+    /// Returns the selector for `wanted`, and the node types that Slurm may then choose from.
     pub fn pick<'a>(
         partition: &'a Partition,
         wanted: Vec<&'a NodeType>,
@@ -36,10 +37,11 @@ impl GpuSelector {
             };
             return (selector, wanted);
         }
-        let is_rival =
-            |node: &&NodeType| fit::holds(partition, node, request) && !wanted.contains(node);
-        let rivals: Vec<&NodeType> = partition.node_types.iter().filter(is_rival).collect();
-        if rivals.is_empty() {
+        let is_unwanted = |node: &&NodeType| {
+            sizing::can_run_on(partition, node, request) && !wanted.contains(node)
+        };
+        let unwanted: Vec<&NodeType> = partition.node_types.iter().filter(is_unwanted).collect();
+        if unwanted.is_empty() {
             return (Self::Any, wanted);
         }
         let features: Option<IndexSet<_>> =
@@ -52,29 +54,30 @@ impl GpuSelector {
             }
             (_, Some(features)) => (Self::AnyFeature(features.into_iter().collect()), wanted),
             // Nothing tells the models apart, so the request says that the job may land on any.
-            (_, None) => (Self::Any, [wanted, rivals].concat()),
+            (_, None) => (Self::Any, [wanted, unwanted].concat()),
         }
     }
 }
 
-pub struct Job<'a> {
-    pub rules: &'a Rules,
+/// What decides a job's options, besides the counts in its request.
+pub struct OptionWriter<'a> {
+    pub rules: &'a SubmissionRules,
     pub shape: &'a Shape,
     pub partition: &'a Partition,
     pub nodes: &'a [&'a NodeType],
 }
 
-impl Job<'_> {
+impl OptionWriter<'_> {
     /// Fills in the options of `request`.
     pub fn write(
         &self,
         request: &mut Request,
         selector: &GpuSelector,
-        extras: &Extras,
+        extras: &ExtraOptions,
     ) -> Result<()> {
         let mut job = self.job_options(request, selector);
         let mut step = self.step_options(request);
-        extras.lay_over(&mut job, &mut step);
+        extras.apply(&mut job, &mut step);
         if extras.changes_resources() {
             (request.cost, request.is_overruled) = (None, true);
         }
@@ -86,7 +89,7 @@ impl Job<'_> {
             let text = option.to_string();
             if text.contains(['\n', '\r', '\0']) {
                 let text = one_line(&text);
-                return Err(Error::new(format!("an #SBATCH line cannot hold `{text}`"))
+                return Err(Error::new(format!("an {MARKER} line cannot hold `{text}`"))
                     .hint("take the line break out of the value"));
             }
         }
@@ -157,7 +160,7 @@ impl Job<'_> {
         .collect()
     }
 
-    /// Left unsaid where no core has a second thread.
+    /// Returns `None` where no core has a second thread, so that the option is left out.
     fn threads_per_core(&self, request: &Request) -> Option<u32> {
         let may_have_more =
             |node: &&NodeType| node.is_described() && node.threads_per_core != Some(1);

@@ -9,6 +9,7 @@ use crate::host::Document;
 use crate::shape::{Cost, Memory, Request, TimeLimit};
 
 keywords! {
+    /// Whether jobs share a partition's nodes.
     #[derive(Default)]
     pub enum Sharing as "sharing" {
         #[default]
@@ -19,6 +20,7 @@ keywords! {
     }
 }
 
+/// A set of nodes that a job can ask for, with its limits and its price.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Partition {
@@ -38,7 +40,7 @@ pub struct Partition {
     pub by_request: bool,
     /// The names of its node types, the main one first.
     pub nodes: Vec<String>,
-    /// Those types. There is always one, which may be undescribed.
+    /// The node types that `nodes` names. There is always at least one, which may be undescribed.
     #[serde(skip)]
     pub node_types: Vec<NodeType>,
     /// Whether jobs share its nodes; under `single-node`, only jobs of one node do.
@@ -73,9 +75,10 @@ pub struct Partition {
     pub max_running_jobs: Option<u32>,
     /// What a job that names no memory asks for, for each GPU.
     pub memory_per_gpu: Option<Memory>,
-    /// The same for each core. With neither, Slurm's default stands.
+    /// What a job that names no memory asks for, for each core. Without this or `memory_per_gpu`,
+    /// Slurm's default stands.
     pub memory_per_core: Option<Memory>,
-    /// The same for whole nodes, where it is not the sum of their shares.
+    /// What a job that names no memory asks for on a whole node, if not the sum of its shares.
     pub whole_node_memory: Option<Memory>,
     /// A job pays for shares of each node: as many as its GPUs, cores or memory take, whichever is
     /// most.
@@ -86,6 +89,7 @@ pub struct Partition {
     pub note: Option<String>,
 }
 
+/// A time limit for jobs up to some size.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TimeStep {
@@ -95,6 +99,7 @@ pub struct TimeStep {
     pub time: TimeLimit,
 }
 
+/// What a centre charges for a partition's nodes.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Billing {

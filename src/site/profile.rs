@@ -7,11 +7,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::ModuleReset;
-use crate::diagnostic::keywords;
+use crate::diagnostic::{OkOrLog, keywords};
 use crate::node::Backend;
 use crate::slurm::Version;
 
 keywords! {
+    /// What starts a site's jobs.
     #[derive(Default)]
     pub enum SchedulerKind as "scheduler" {
         #[default]
@@ -21,15 +22,16 @@ keywords! {
 }
 
 keywords! {
-    /// Whether the profile has met its cluster.
+    /// Whether the profile has been tested on its cluster.
     #[derive(Default)]
-    pub enum Status as "status" {
+    pub enum ProfileStatus as "status" {
         #[default]
         Untested = "untested",
         Tested = "tested",
     }
 }
 
+/// The keys at the top of a profile.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Profile {
@@ -37,8 +39,8 @@ pub struct Profile {
     pub description: String,
     /// What starts its jobs; `slurm` by default.
     pub scheduler: SchedulerKind,
-    /// Whether the profile has met its cluster.
-    pub status: Status,
+    /// Whether the profile has been tested on its cluster.
+    pub status: ProfileStatus,
     /// Where the facts come from.
     pub source: Option<String>,
     /// When that source was written.
@@ -55,15 +57,16 @@ pub struct Profile {
     /// What happens to the loaded modules, for the toolchains that do not say.
     pub module_reset: ModuleReset,
     pub account: AccountRule,
-    pub rules: Rules,
+    pub rules: SubmissionRules,
     pub build: BuildRules,
     pub binding: BindingPolicy,
     pub file_system: IndexMap<String, FileSystem>,
-    pub container: Option<Container>,
+    pub container: Option<ContainerSettings>,
     /// What else a newcomer should know.
     pub notes: Vec<String>,
 }
 
+/// What the centre demands of the account that a job charges.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AccountRule {
@@ -78,18 +81,18 @@ pub struct AccountRule {
 }
 
 impl AccountRule {
-    /// False only where there is a pattern and `account` does not match it.
+    /// Returns false only if there is a pattern and `account` does not match it.
     pub fn is_usual(&self, account: &str) -> bool {
         let whole =
             self.pattern.as_ref().map(|pattern| regex::Regex::new(&format!("^(?:{pattern})$")));
-        whole.and_then(Result::ok).is_none_or(|pattern| pattern.is_match(account))
+        whole.and_then(OkOrLog::ok_or_log).is_none_or(|pattern| pattern.is_match(account))
     }
 }
 
 /// What the centre demands of every job.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Rules {
+pub struct SubmissionRules {
     /// Options of sbatch that a job must have, by their long names.
     pub required_options: Vec<String>,
     /// Options that a job must not have, each with the reason.
@@ -108,6 +111,7 @@ pub struct Rules {
     pub absent_launchers: Vec<String>,
 }
 
+/// Where and how the centre lets people build.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BuildRules {
@@ -121,7 +125,7 @@ pub struct BuildRules {
     pub compute_nodes_online: Option<bool>,
 }
 
-/// What goes with a placement on this site.
+/// The memory and network settings that go with a placement on this site.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BindingPolicy {
@@ -146,6 +150,7 @@ pub struct NicPolicy {
     pub gpu_switch: Option<String>,
 }
 
+/// One of the centre's file systems.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FileSystem {
@@ -163,9 +168,10 @@ pub struct FileSystem {
     pub login_only: bool,
 }
 
+/// How containers run on this site.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Container {
+pub struct ContainerSettings {
     /// `apptainer` or `singularity`.
     pub runtime: Option<String>,
     /// Loaded to get the runtime.
@@ -180,11 +186,11 @@ pub struct Container {
     pub pmi: Option<String>,
     /// The oldest GPU toolkit that the driver accepts in an image.
     pub oldest_toolkit: Option<String>,
-    /// The newest.
+    /// The newest GPU toolkit that the driver accepts in an image.
     pub newest_toolkit: Option<String>,
 }
 
-/// TOML has bare dates, and people write them.
+/// Accepts text or one of TOML's bare dates.
 fn date_or_text<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
     Ok(Some(match toml::Value::deserialize(from)? {
         toml::Value::String(text) => text,

@@ -1,11 +1,10 @@
-//! From a shape to a request.
+//! Turns a shape into the request that the site makes of its scheduler.
 
 use indexmap::IndexSet;
 
-use super::choose::{Found, Search};
-use super::extras::Extras;
-use super::fit::Fit;
-use super::options::{self, GpuSelector};
+use super::choose::{PartitionChoice, PartitionSearch};
+use super::extras::ExtraOptions;
+use super::options::{GpuSelector, OptionWriter};
 use super::{Config, Site, local};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result};
@@ -13,11 +12,11 @@ use crate::host::Document;
 use crate::node::GpuModel;
 use crate::shape::{Request, Shape};
 
-/// Far above the largest machine, and far from overflow.
+/// This limit is far above the largest machine, and far below an overflow.
 const MOST_RANKS: u64 = 1 << 26;
 
 impl Site {
-    /// What to ask of the scheduler for `shape`. A missing account is for `require_account`.
+    /// Returns what to ask of the scheduler for `shape`. `require_account` checks the account later.
     pub fn resolve(&self, shape: &Shape, config: &Config) -> Result<Request> {
         self.resolve_with(shape, config, &Document::default())
     }
@@ -34,11 +33,12 @@ impl Site {
         if !self.has_slurm() {
             return Ok(local::resolve(shape, backend, &self.environment));
         }
-        let (shape, extras) = Extras::separate(shape, self)?;
+        let (shape, extras) = ExtraOptions::separate(shape, self)?;
         check_counts(&shape)?;
-        let search = Search { site: self, shape: &shape, backend };
+        let search = PartitionSearch { site: self, shape: &shape, backend };
         let named = search.named_partitions()?;
-        let Found { partition, nodes, fit: Fit { mut request, .. } } = search.run(&named)?;
+        let PartitionChoice { partition, nodes, sized } = search.run(&named)?;
+        let mut request = sized.request;
 
         let (selector, nodes) = GpuSelector::pick(partition, nodes, &shape, &request);
         if request.gpus_per_node > 0 {
@@ -58,8 +58,8 @@ impl Site {
         request.is_preemptible = partition.preemptible;
         let costs = nodes.iter().filter_map(|node| partition.cost(&request, node));
         request.cost = costs.max_by(|a, b| a.amount.total_cmp(&b.amount));
-        let job = options::Job { rules: &self.rules, shape: &shape, partition, nodes: &nodes };
-        job.write(&mut request, &selector, &extras)?;
+        let writer = OptionWriter { rules: &self.rules, shape: &shape, partition, nodes: &nodes };
+        writer.write(&mut request, &selector, &extras)?;
         Ok(request)
     }
 }
@@ -69,11 +69,8 @@ fn check_counts(shape: &Shape) -> Result<()> {
     let (nodes, each) = (number(shape.nodes), number(shape.ranks_per_node));
     let room = nodes.zip(each).map(|(nodes, each)| nodes * each);
     let by_gpus = shape.gpus_per_node.map(|gpus| u64::from(gpus) * nodes.unwrap_or(1));
-    if [nodes, each, room, number(shape.ranks), by_gpus]
-        .into_iter()
-        .flatten()
-        .any(|n| n > MOST_RANKS)
-    {
+    let counts = [nodes, each, room, number(shape.ranks), by_gpus];
+    if counts.into_iter().flatten().any(|count| count > MOST_RANKS) {
         return Err(Error::new(format!("a job can have at most {MOST_RANKS} ranks or GPUs")));
     }
     if let (Some(nodes), Some(ranks)) = (nodes, number(shape.ranks)) {

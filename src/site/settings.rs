@@ -19,6 +19,7 @@ const KEYS: [(&str, &str); 9] = [
     ("package.NAME.prefix", "where a package is already installed"),
 ];
 
+/// A valid key of `config.toml`, split at its dots.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ConfigKey(Vec<String>);
 
@@ -44,7 +45,7 @@ impl ConfigKey {
         }
     }
 
-    /// Whether it holds for all sites alike.
+    /// Whether the key can only be set for all sites alike.
     pub fn is_global(&self) -> bool {
         self.0 == ["site"]
     }
@@ -57,14 +58,14 @@ impl ConfigKey {
         self.0.last().map_or("", String::as_str)
     }
 
-    /// The tables above its value.
+    /// The names of the tables that lead to the key.
     fn tables<'a>(&'a self, site: Option<&'a str>) -> impl Iterator<Item = &'a str> {
         let scope = site.filter(|_| !self.is_global()).into_iter().flat_map(|site| ["sites", site]);
         scope.chain(self.0[..self.0.len() - 1].iter().map(String::as_str))
     }
 
-    /// What a person typed, as the file holds it. A path is made absolute, since the file is read
-    /// from anywhere.
+    /// Turns what a person typed into the value to store. A path is made absolute, since the file is
+    /// read from any folder.
     fn value(&self, typed: &[String]) -> Result<Value> {
         let one = |text: &String| -> Result<String> {
             if text.trim().is_empty() || text.contains(char::is_control) {
@@ -97,16 +98,16 @@ impl std::fmt::Display for ConfigKey {
 
 /// One value as it is written in the file.
 #[derive(Debug, serde::Serialize)]
-pub struct Setting {
+pub struct ConfigEntry {
     pub key: String,
-    /// `None` for all sites.
+    /// The site that the value holds for, or `None` for all sites.
     pub site: Option<String>,
     pub values: Vec<String>,
 }
 
 impl Config {
-    pub fn settings(&self) -> Result<Vec<Setting>> {
-        fn collect(table: &dyn TableLike, path: &[&str], found: &mut Vec<Setting>) {
+    pub fn settings(&self) -> Result<Vec<ConfigEntry>> {
+        fn collect(table: &dyn TableLike, path: &[&str], found: &mut Vec<ConfigEntry>) {
             for (name, item) in table.iter() {
                 let path = [path, &[name]].concat();
                 let text = |value: &Value| value.as_str().map(str::to_owned);
@@ -123,7 +124,7 @@ impl Config {
                     ["sites", site, key @ ..] => (Some((*site).to_owned()), key),
                     key => (None, key),
                 };
-                found.push(Setting { key: key.join("."), site, values });
+                found.push(ConfigEntry { key: key.join("."), site, values });
             }
         }
         let mut found = Vec::new();
@@ -131,7 +132,7 @@ impl Config {
         Ok(found)
     }
 
-    /// For one site, or for all.
+    /// Sets `key` for one site, or for all with `None`.
     pub fn set(&self, site: Option<&str>, key: &ConfigKey, typed: &[String]) -> Result<()> {
         let mut value = key.value(typed)?;
         self.edit(key.tables(site), |table| match table.get_mut(key.leaf()) {
@@ -143,7 +144,7 @@ impl Config {
         })
     }
 
-    /// Tells whether it was set.
+    /// Removes `key`, and returns whether it was set.
     pub fn unset(&self, site: Option<&str>, key: &ConfigKey) -> Result<bool> {
         self.edit(key.tables(site), |table| table.remove(key.leaf()).is_some())
     }
@@ -164,7 +165,7 @@ impl Config {
         tables: impl Iterator<Item = &'a str>,
         change: impl FnOnce(&mut dyn TableLike) -> T,
     ) -> Result<T> {
-        // People keep this file elsewhere and link to it.
+        // The file may be a link, whose target is then the one to replace.
         let file = self.file().canonicalize().unwrap_or(self.file());
         fs_err::create_dir_all(file.parent().unwrap_or(&file))?;
         let _lock = Lock::acquire(&self.file().with_extension("lock"), "the configuration")?;
@@ -191,7 +192,7 @@ impl Config {
     }
 }
 
-/// One with a comment above it stays, for the comment's sake.
+/// Removes empty tables, except those with a comment above them.
 fn drop_empty_tables(table: &mut Table) {
     table.retain(|_, item| {
         let Some(inner) = item.as_table_mut() else { return true };

@@ -11,7 +11,7 @@ use crate::host::{Document, Words, shell};
 use crate::node::{Backend, GpuModel};
 use crate::shape::Request;
 
-/// Stands for whichever toolchain the job would get by naming none.
+/// This name stands for whichever toolchain the job would get by naming none.
 const DEFAULT: &str = "default";
 
 keywords! {
@@ -26,6 +26,7 @@ keywords! {
 }
 
 keywords! {
+    /// The MPI library that a toolchain declares.
     pub enum MpiKind as "MPI" {
         OpenMpi = "openmpi",
         Mpich = "mpich",
@@ -35,18 +36,18 @@ keywords! {
     }
 }
 
+/// A toolchain with all that it extends merged in. `ToolchainKeys` explains the fields.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Toolchain {
     pub name: String,
     pub backend: Backend,
-    /// In the order of loading.
     pub modules: Vec<String>,
     pub module_reset: ModuleReset,
     pub needs: Vec<String>,
     pub cc: Option<String>,
     pub cxx: Option<String>,
     pub fc: Option<String>,
-    /// `None` leaves it to be found out from `mpicc`.
+    /// When this is `None`, the MPI is found out from `mpicc`.
     pub mpi: Option<MpiSettings>,
     pub launcher: Option<Words>,
     /// Values may hold `$VAR`.
@@ -87,6 +88,7 @@ pub struct ToolchainKeys {
     provides: IndexMap<String, Provided>,
 }
 
+/// How to compile for and launch with an MPI library.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MpiSettings {
@@ -103,7 +105,7 @@ pub struct MpiSettings {
     #[serde(default, deserialize_with = "Words::into_list")]
     #[schemars(with = "Words")]
     pub cflags: Vec<String>,
-    /// The same for linking.
+    /// Flags for linkers that bypass the wrappers.
     #[serde(default, deserialize_with = "Words::into_list")]
     #[schemars(with = "Words")]
     pub libs: Vec<String>,
@@ -116,6 +118,7 @@ pub struct MpiSettings {
     pub pmi: Option<String>,
 }
 
+/// Software that the site has installed, and that stands in for a package.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Provided {
@@ -152,7 +155,8 @@ enum WordOrTable {
     Table(Box<MpiSettings>),
 }
 
-/// By hand, since an untagged enum would lose the place and the nearest key of a mistake.
+/// This is written by hand, since an untagged enum would lose the place of a mistake and the nearest
+/// key.
 impl<'de> Deserialize<'de> for WordOrTable {
     fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         struct Visitor;
@@ -180,7 +184,7 @@ impl<'de> Deserialize<'de> for WordOrTable {
     }
 }
 
-/// A table of variables, whose values may be written as bare numbers.
+/// Reads a table of variables, whose values may be written as bare numbers.
 fn variables<'de, D: serde::Deserializer<'de>>(
     from: D,
 ) -> Result<IndexMap<String, String>, D::Error> {
@@ -236,7 +240,8 @@ impl Site {
         self.toolchains.keys().map(|name| self.toolchain(Some(name), &request, &recipe)).collect()
     }
 
-    /// The backend that a toolchain fixes before the partition is known.
+    /// The backend that a toolchain fixes before the partition is known. `toolchain` reports any mistake
+    /// later.
     pub(super) fn backend_of(&self, name: Option<&str>, recipe: &Document) -> Option<Backend> {
         self.written_toolchain(name.unwrap_or(DEFAULT), None, recipe).ok()?.backend
     }

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::profile::Status;
+use super::profile::ProfileStatus;
 use super::{Config, Site};
 use crate::diagnostic::text::slug;
 use crate::diagnostic::{Result, console};
 use crate::host::files;
 
-/// Kept apart from the run, which `clean` may remove.
+/// The latest run that passed on a site. It is stored apart from the run, which `clean` may remove.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Validation {
     pub date: Timestamp,
@@ -24,7 +24,7 @@ impl Validation {
         config.state_dir().join("validated").join(slug(site) + ".json")
     }
 
-    /// Unless a later run has been noted.
+    /// Stores this validation, unless a later one is stored already.
     pub fn note(&self, site: &str, config: &Config) -> Result<()> {
         let file = Self::file(site, config);
         if files::read_json::<Self>(&file).is_ok_and(|noted| noted.date >= self.date) {
@@ -43,11 +43,11 @@ impl std::fmt::Display for Validation {
 }
 
 impl Site {
-    /// Marks the site as tested if a run of this user's has passed there, and tells which.
+    /// Marks the site as tested if a run of this user's has passed there, and returns that run.
     pub fn recall_validation(&mut self, config: &Config) -> Option<Validation> {
         let file = Some(Validation::file(&self.name, config)).filter(|file| file.exists())?;
         let validation = files::read_json(&file).inspect_err(console::warn).ok()?;
-        self.profile.status = Status::Tested;
+        self.profile.status = ProfileStatus::Tested;
         Some(validation)
     }
 }

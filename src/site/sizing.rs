@@ -1,4 +1,5 @@
-//! A shape on one type of node in one partition: every count, or the reason why it does not fit.
+//! Works out every count of a request for one node type in one partition, or says why the job cannot run
+//! there.
 
 use std::num::NonZeroU32;
 
@@ -6,48 +7,48 @@ use super::{NodeType, Partition};
 use crate::diagnostic::text::count;
 use crate::shape::{Memory, Request, Shape, TimeLimit};
 
-/// Long enough for a trial, and short enough to start soon and cost little.
+/// The time limit of a job that gives none: enough for a trial, and short enough to start soon.
 const DEFAULT_TIME: TimeLimit = TimeLimit::from_seconds(30 * 60);
 
+/// Why a job cannot run on a node type.
 #[derive(Debug, Clone)]
-pub struct Misfit {
+pub struct Rejection {
     pub reason: String,
-    /// The hardware would do, and a limit of the partition forbids it.
+    /// True if the hardware would do, but a limit of the partition forbids the job.
     pub is_limit: bool,
 }
 
-pub struct Fit {
-    /// Without its options, account, models and cost.
+/// A request whose counts, memory and time are settled.
+pub struct SizedRequest {
+    /// Its options, account, GPU models and cost are still to be filled in.
     pub request: Request,
-    /// The job takes whole nodes by its own wish, and not only because it is given them.
+    /// Whether the job needs whole nodes, as opposed to merely being given them.
     pub fills_nodes: bool,
 }
 
-pub struct Trial<'a> {
+/// A shape, and the node type and partition to size it for.
+pub struct Sizing<'a> {
     pub shape: &'a Shape,
     pub partition: &'a Partition,
     pub node: &'a NodeType,
     /// All the node types that the job could land on, `node` included.
-    pub peers: &'a [&'a NodeType],
+    pub candidates: &'a [&'a NodeType],
     pub uses_gpus: bool,
     /// Whole nodes must be asked for with all their GPUs.
     pub whole_by_count: bool,
 }
 
 /// Whether Slurm could put `request` on `node`.
-pub fn holds(partition: &Partition, node: &NodeType, request: &Request) -> bool {
+pub fn can_run_on(partition: &Partition, node: &NodeType, request: &Request) -> bool {
     let is_wanted = |model| request.gpu_models.is_empty() || request.gpu_models.contains(model);
     shortfall(partition, node, request).is_none() && node.gpu.as_ref().is_none_or(is_wanted)
 }
 
-/// What `node` has too little of.
+/// Says what `node` has too little of for `request`, if anything.
 fn shortfall(partition: &Partition, node: &NodeType, request: &Request) -> Option<String> {
     if node.is_described() && request.gpus_per_node > node.gpus {
-        return Some(format!(
-            "a node has {}, not {}",
-            count(node.gpus, "GPU"),
-            request.gpus_per_node
-        ));
+        let present = count(node.gpus, "GPU");
+        return Some(format!("a node has {present}, not {}", request.gpus_per_node));
     }
     if let Some(usable) =
         partition.usable_cores(node).filter(|usable| request.cores_per_node() > *usable)
@@ -72,12 +73,12 @@ fn times(memory: Memory, factor: u32) -> Memory {
     Memory::from_mebibytes(memory.mebibytes().saturating_mul(factor.into()))
 }
 
-impl Trial<'_> {
-    pub fn fit(&self) -> Result<Fit, Misfit> {
+impl Sizing<'_> {
+    pub fn size(&self) -> Result<SizedRequest, Rejection> {
         let Self { shape, partition, node, .. } = *self;
         let (nodes, ranks, ranks_per_node) = self.ranks();
         let (gpus_per_node, gpus_per_rank) = self.gpus(ranks_per_node)?;
-        let wants_whole = shape.exclusive.unwrap_or(self.has_nodes_alone());
+        let wants_whole = shape.exclusive.unwrap_or(self.gives_only_nodes());
         let mut request = Request {
             partition: Some(partition.name.clone()).filter(|name| !name.is_empty()),
             nodes,
@@ -101,24 +102,24 @@ impl Trial<'_> {
         request.time = Some(shape.time.unwrap_or(DEFAULT_TIME.min(limit)));
 
         if let Some(reason) = shortfall(partition, node, &request) {
-            return Err(Misfit { reason, is_limit: false });
+            return Err(Rejection { reason, is_limit: false });
         }
         if let Some(reason) = self.broken_limit(&request) {
-            return Err(Misfit { reason, is_limit: true });
+            return Err(Rejection { reason, is_limit: true });
         }
-        // Cores that a rank was merely given do not count.
+        // Only the cores that the job asked for count here, and not those of its default share.
         let needed = ranks_per_node.saturating_mul(number(shape.cores_per_rank).unwrap_or(1));
         let has_all_cores = Some(needed) == node.usable_cores();
         let fills_nodes = shape.exclusive.unwrap_or(wants_whole || has_all_gpus || has_all_cores);
-        Ok(Fit { request, fills_nodes })
+        Ok(SizedRequest { request, fills_nodes })
     }
 
-    fn has_nodes_alone(&self) -> bool {
+    fn gives_only_nodes(&self) -> bool {
         let Shape { nodes, ranks, ranks_per_node, gpus_per_node, .. } = self.shape;
         nodes.is_some() && ranks.or(*ranks_per_node).is_none() && gpus_per_node.unwrap_or(0) == 0
     }
 
-    /// Nodes, ranks, and ranks on the fullest node.
+    /// Returns the nodes, the ranks, and the ranks on the fullest node.
     fn ranks(&self) -> (u32, u32, u32) {
         let shape = self.shape;
         let (nodes, each) = (number(shape.nodes), number(shape.ranks_per_node));
@@ -128,7 +129,8 @@ impl Trial<'_> {
             let nodes = nodes.unwrap_or(1);
             return (nodes, nodes.saturating_mul(each), each);
         };
-        // A part of a node's GPUs, with no number for each rank, is for all the ranks to share.
+        // If the job asks for some of a node's GPUs and gives no number for each rank, all ranks share
+        // them.
         let shares_gpus = shape.gpus_per_rank.is_none()
             && shape.gpus_per_node.is_some_and(|gpus| gpus > 0 && gpus != self.node.gpus);
         let capacity = if shares_gpus { self.capacity_by_cores() } else { self.capacity() };
@@ -141,7 +143,8 @@ impl Trial<'_> {
         let gpus = self.shape.gpus_per_node.or(self.node.is_described().then_some(self.node.gpus));
         let each = self.shape.gpus_per_rank.unwrap_or(1);
         let by_gpus = gpus.filter(|_| self.uses_gpus).map(|gpus| (gpus / each.max(1)).max(1));
-        // GPUs that were asked for must not idle for lack of cores: that shape does not fit.
+        // Each requested GPU gets a rank. If the cores are too few for that, the shape is rejected
+        // later.
         if self.shape.gpus_per_node.is_some() && by_gpus.is_some() {
             return by_gpus;
         }
@@ -153,8 +156,8 @@ impl Trial<'_> {
         Some((self.partition.usable_cores(self.node)? / each).max(1))
     }
 
-    /// GPUs on each node and for each rank.
-    fn gpus(&self, ranks: u32) -> Result<(u32, u32), Misfit> {
+    /// Returns the GPUs on each node and the GPUs for each rank.
+    fn gpus(&self, ranks: u32) -> Result<(u32, u32), Rejection> {
         if !self.uses_gpus {
             return Ok((self.shape.gpus_per_node.unwrap_or(0), 0));
         }
@@ -167,7 +170,7 @@ impl Trial<'_> {
         if each > 1 && ranks.saturating_mul(each) > on_node {
             let ranks = count(ranks, "rank");
             let reason = format!("{ranks} of {each} GPUs need more than {on_node} on each node");
-            return Err(Misfit { reason, is_limit: true });
+            return Err(Rejection { reason, is_limit: true });
         }
         Ok((on_node, each))
     }
@@ -178,8 +181,8 @@ impl Trial<'_> {
         let (partition, ranks) = (self.partition, request.ranks_per_node);
         let on_node = if self.uses_gpus {
             let gpus = u64::from(request.gpus_per_node);
-            // The smallest share keeps the job welcome on every type of node.
-            let shares = self.peers.iter().filter(|node| node.gpus >= request.gpus_per_node);
+            // With the smallest share, the job can run on every candidate node type.
+            let shares = self.candidates.iter().filter(|node| node.gpus >= request.gpus_per_node);
             let shares = shares.filter_map(|node| {
                 (u64::from(partition.usable_cores(node)?) * gpus).checked_div(node.gpus.into())
             });
