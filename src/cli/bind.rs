@@ -5,25 +5,26 @@ use crate::diagnostic::{Result, console};
 use crate::host::Command;
 use crate::rank::{self, BindOptions, RankIdentity};
 use crate::site::BindingPolicy;
-use crate::slurm::variable;
+use crate::slurm::{SRUN, variable};
 
 /// Inside srun, mpirun or mpiexec: give this rank its cores and GPUs, then become the program
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  srun --cpu-bind=none sortie bind -- ./solver input")]
+#[command(after_help = format!("Example:\n  {SRUN} --cpu-bind=none sortie bind -- ./solver input"))]
 pub struct Args {
     #[command(flatten)]
-    wishes: BindOptions,
+    options: BindOptions,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    let environment = rank::bind(&args.wishes, &policies(context), &context.environment);
+    let environment = rank::bind(&args.options, &policies(context), &context.environment);
     Err(Command::new(&args.command[0], &environment).args(&args.command[1..]).exec())
 }
 
-/// A site's policies hold in its jobs, so outside one no profile is read unless it is named.
+/// A site's policies hold only in its jobs, so outside a job no profile is read unless `--site` names
+/// one.
 fn policies(context: &Context) -> BindingPolicy {
     if context.site_choice.is_none() && context.environment.get(variable::JOB_ID).is_none() {
         return BindingPolicy::default();

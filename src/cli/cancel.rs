@@ -6,7 +6,7 @@ use crate::diagnostic::{Result, console};
 use crate::execute::{self, Watcher};
 use crate::record::{Run, RunState};
 
-/// A program may take longer to stop; `status` then tells when it has.
+/// How long to wait for the runs to end. A program may take longer to stop, which `status` then shows.
 const TIMEOUT: Duration = Duration::from_secs(12);
 
 /// Cancel runs
@@ -24,7 +24,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let mut runs = context.runs(&[])?;
     let named =
         if args.all { (0..runs.len()).collect() } else { Run::all_named(&runs, &args.runs)? };
-    // The last first, so that none starts in the place of one that was just cancelled.
+    // The newest run is cancelled first, so that no waiting run starts in the place of a cancelled one.
     let unfinished: Vec<usize> =
         named.iter().rev().copied().filter(|index| !runs[*index].has_ended()).collect();
     if unfinished.is_empty() {
@@ -41,13 +41,13 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             &unfinished.iter().map(|index| &runs[*index]).collect::<Vec<_>>(),
             &context.environment,
         )?;
-        let mut waiter = Waiter { unfinished: &unfinished, deadline: Instant::now() + TIMEOUT };
+        let mut waiter =
+            CancelWaiter { unfinished: &unfinished, deadline: Instant::now() + TIMEOUT };
         execute::follow(&mut runs, &context.environment, &mut waiter)?;
     }
     let stopping = unfinished.iter().filter(|index| runs[**index].state().is_active()).count();
-    for run in
-        unfinished.iter().rev().map(|index| &runs[*index]).filter(|run| !run.state().is_active())
-    {
+    let stopped = unfinished.iter().rev().map(|index| &runs[*index]);
+    for run in stopped.filter(|run| !run.state().is_active()) {
         match run.state() {
             RunState::Cancelled => {
                 console::styled_step(RunState::Cancelled.style(), "Cancelled", run.id())
@@ -68,12 +68,12 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     Ok(Status::Fine)
 }
 
-struct Waiter<'a> {
+struct CancelWaiter<'a> {
     unfinished: &'a [usize],
     deadline: Instant,
 }
 
-impl Watcher for Waiter<'_> {
+impl Watcher for CancelWaiter<'_> {
     fn look(&mut self, runs: &mut [Run], _: bool) -> Result<bool> {
         Ok(Instant::now() < self.deadline
             && self.unfinished.iter().any(|index| !runs[*index].has_ended()))

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use super::context::print_verbatim;
-use super::selection::Breadth;
+use super::selection::JobNameScope;
 use super::{Context, Status};
 use crate::diagnostic::{Error, Result, console};
 use crate::recipe::ScalingKind;
@@ -29,6 +29,7 @@ pub struct Args {
     scaling: Scaling,
 }
 
+/// The option `--scaling`, which `report` takes too.
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
 pub(super) struct Scaling {
@@ -58,7 +59,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         .hint("end the name in `.csv`; `sortie report` writes the other formats"));
     }
     let scaling = args.scaling.kind()?;
-    let selection = context.select(&args.runs, Breadth::LatestSweep)?;
+    let selection = context.select(&args.runs, JobNameScope::LatestSweep)?;
     let comparison =
         Comparison::of(&selection.runs(), Premises { scaling, names: args.runs.len() });
     if let Some(file) = &args.output {
@@ -69,7 +70,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         true => print_verbatim(csv::comparison(&comparison)?.as_bytes())?,
         false => context.show(&comparison, || comparison.text())?,
     }
-    comparison.warnings.iter().for_each(|doubt| console::warn(&Error::new(doubt)));
+    comparison.warnings.iter().for_each(|warning| console::warn(&Error::new(warning)));
     if comparison.configurations.len() == 1 {
         console::note(
             "this is one configuration; name another, such as `JOB~1` for the sweep before",

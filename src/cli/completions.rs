@@ -2,7 +2,7 @@ use clap::CommandFactory;
 use clap::builder::PossibleValuesParser;
 use serde_json::json;
 
-use super::{CommandLine, Context, Status};
+use super::{Cli, Context, Status};
 use crate::check::Rule;
 use crate::diagnostic::Result;
 use crate::host::shipped;
@@ -27,7 +27,8 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     Ok(Status::Fine)
 }
 
-/// The parser takes more than these, such as a user's own site, so only the shell is told of them.
+/// Returns the command line with the values to offer. The real parser also takes others, such as a
+/// user's own site.
 fn with_known_values() -> Result<clap::Command> {
     let offer = |words: Vec<&'static str>| {
         move |option: clap::Arg| option.value_parser(PossibleValuesParser::new(words))
@@ -37,7 +38,7 @@ fn with_known_values() -> Result<clap::Command> {
     // clap keeps only text that lives as long as the program.
     let profilers = profilers.map(|name| &*name.leak()).chain(["auto"]).collect();
     let allow = |command: clap::Command| command.mut_arg("allow", offer(Rule::WORDS.to_vec()));
-    Ok(CommandLine::command()
+    Ok(Cli::command()
         .mut_arg("site", offer(sites.collect()))
         .mut_subcommand("check", allow)
         .mut_subcommand("run", |run| allow(run).mut_arg("profiler", offer(profilers))))

@@ -53,7 +53,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         true => None,
         false => Some(context.site_in(&config)?),
     };
-    // A laptop has no account, so one that is given there is for the clusters.
+    // The local machine has no accounts, so one that is set there holds for all sites.
     let site = site.filter(|site| !key.is_account() || site.has_slurm());
     let scope = site.as_ref().map(|site| site.name.as_str());
     let place = scope.map_or("for all sites".into(), |site| format!("for {site}"));

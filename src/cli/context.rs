@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use crate::diagnostic::text::printable;
-use crate::diagnostic::{Context as _, Error, Finding, Result, Severity, console};
+use crate::diagnostic::{Context as _, Error, Finding, OkOrLog, Result, Severity, console};
 use crate::host::files::Versioned;
 use crate::host::{Environment, secrets};
 use crate::site::{Catalogue, Config, Site};
 
+// The options of every command. A doc comment here would replace the help text of `bind`.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Everywhere")]
 pub struct Globals {
@@ -50,6 +51,7 @@ impl Status {
     }
 }
 
+/// What every command is given: the global options, the environment and the working folder.
 pub struct Context {
     pub environment: Environment,
     /// The working folder, after `-C`.
@@ -128,7 +130,7 @@ impl Context {
         if self.json { self.show(data, String::new) } else { print_verbatim(text.as_bytes()) }
     }
 
-    /// `Failed` when a finding is an error, or a warning under `--strict`.
+    /// Returns `Failed` when a finding is an error, or a warning under `--strict`.
     pub fn status_of<'a>(&self, findings: impl IntoIterator<Item = &'a Finding>) -> Status {
         let fatal = if self.strict { Severity::Warning } else { Severity::Error };
         Status::failed_if(findings.into_iter().any(|finding| finding.severity >= fatal))
@@ -164,6 +166,6 @@ pub fn show_error(error: &Error, json: bool) {
             "output": error.quoted(),
             "hints": error.hints(),
         }});
-        let _ = Versioned::json(document).and_then(|text| print(&(text + "\n")));
+        Versioned::json(document).and_then(|text| print(&(text + "\n"))).ok_or_log();
     }
 }

@@ -17,11 +17,11 @@ Examples:
 pub struct Args {
     /// A log file, `-` for standard input, or a run: its id, its job's name, its folder or `last`
     #[arg(value_name = "LOG or RUN", default_value = "last")]
-    subject: PathBuf,
+    log_or_run: PathBuf,
 }
 
 #[derive(Serialize)]
-struct Shown<'a> {
+struct ExplainOutput<'a> {
     #[serde(flatten)]
     explanation: &'a Explanation,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -30,35 +30,36 @@ struct Shown<'a> {
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let site = context.site()?;
-    let run = find_run(&args.subject, context)?;
+    let run = find_run(&args.log_or_run, context)?;
     let explanation = match &run {
         Some(run) => explain::run(run, Some(&site)),
-        None if args.subject == Path::new("-") => {
+        None if args.log_or_run == Path::new("-") => {
             explain::stream("standard input", std::io::stdin().lock(), Some(&site))
         }
-        None => explain::file(&args.subject, Some(&site)),
+        None => explain::file(&args.log_or_run, Some(&site)),
     }?;
-    let shown = Shown { explanation: &explanation, run: run.as_ref().map(Run::summary) };
+    let shown = ExplainOutput { explanation: &explanation, run: run.as_ref().map(Run::summary) };
     context.show(shown, || text(&explanation, run.as_ref()))?;
     Ok(Status::Fine)
 }
 
-/// `None` for a log. A folder or a program often has the name of a job, and is no log.
-fn find_run(subject: &Path, context: &Context) -> Result<Option<Run>> {
-    if Run::is_at(subject) {
-        return Run::open(subject).map(Some);
+/// Returns `None` for a log file. A folder or a program often has a job's name, and is not taken for a
+/// log.
+fn find_run(log_or_run: &Path, context: &Context) -> Result<Option<Run>> {
+    if Run::is_at(log_or_run) {
+        return Run::open(log_or_run).map(Some);
     }
-    let name = subject.to_string_lossy();
-    let is_log = subject.exists() && !subject.is_dir() && !crate::binary::is_elf(subject);
+    let name = log_or_run.to_string_lossy();
+    let is_log = log_or_run.exists() && !log_or_run.is_dir() && !crate::binary::is_elf(log_or_run);
     if is_log || name == "-" || name.contains('/') {
         return Ok(None);
     }
     let mut runs = match context.runs(&[name.to_string()]) {
         Ok(runs) => runs,
-        Err(_) if subject.exists() => return Ok(None),
+        Err(_) if log_or_run.exists() => return Ok(None),
         Err(error) => return Err(error.within(format!("there is no file `{name}`"))),
     };
-    // A job's name means all its runs; the earlier calls are history.
+    // A job's name means all its runs, but only those of the latest call are of interest.
     let batch = runs.last().map(|run| run.record.batch.clone());
     runs.retain(|run| Some(&run.record.batch) == batch.as_ref());
     let has_failed = |run: &Run| matches!(run.state(), RunState::Failed | RunState::Lost);
@@ -69,7 +70,7 @@ fn find_run(subject: &Path, context: &Context) -> Result<Option<Run>> {
             count(failures, "run")
         ));
     }
-    // One that failed only because its sibling did has nothing to tell.
+    // A run that failed only because a sibling did has no cause in its own output.
     let failed_alone = |run: &Run| run.state_alone() == RunState::Failed;
     Ok(runs
         .into_iter()

@@ -22,21 +22,12 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let draft = init::draft(&context.folder)?;
     files::write_atomic(&path, &draft.text)?;
     console::step("Wrote", format!("{FILE_NAME}, for a {} project", draft.system));
-    console::step(
-        "Next",
-        match &draft.program {
-            Some(program) => {
-                format!("give `{program}` its arguments and a metric there, then `sortie run`")
-            }
-            None => {
-                "no program could be told from the build files: name it there, then `sortie run`"
-                    .into()
-            }
-        },
-    );
-    context.show(
-        json!({ "file": path, "system": draft.system, "program": draft.program }),
-        String::new,
-    )?;
+    let next = match &draft.program {
+        Some(program) => format!("give `{program}` its arguments and a metric there"),
+        None => "no program could be told from the build files: name it there".into(),
+    };
+    console::step("Next", format!("{next}, then `sortie run`"));
+    let data = json!({ "file": path, "system": draft.system, "program": draft.program });
+    context.show(data, String::new)?;
     Ok(Status::Fine)
 }

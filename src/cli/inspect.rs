@@ -2,7 +2,6 @@ use std::path::PathBuf;
 
 use super::{Context, Status};
 use crate::binary;
-
 use crate::diagnostic::{Result, console};
 use crate::report::binary::{Inspection, problems};
 

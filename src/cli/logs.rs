@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::diagnostic::{Result, console};
+use crate::diagnostic::{OkOrLog, Result, console};
 use crate::execute::{self, Relay, Sink, Watcher};
 use crate::host::files;
 use crate::record::Run;
@@ -28,12 +28,12 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     runs.retain(|run| run.record.batch == batch);
     let index = runs.iter().position(|run| run.dir == id).unwrap_or_default();
     let relay = (!context.json).then(|| Relay::new(runs[index].output(), Sink::Stdout));
-    let mut reader = Reader { index, relay };
+    let mut follower = LogFollower { index, relay };
     let follows = args.follow && !runs[index].has_ended();
     if follows {
-        execute::follow(&mut runs, &context.environment, &mut reader)?;
+        execute::follow(&mut runs, &context.environment, &mut follower)?;
     }
-    reader.relay.iter_mut().for_each(Relay::finish);
+    follower.relay.iter_mut().for_each(Relay::finish);
     let run = &runs[index];
     if follows && !run.state().is_active() {
         show_verdict(run);
@@ -41,22 +41,20 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         console::note(format!("{} is {}, and has no output", run.id(), run.state()));
     }
     if context.json {
-        let output = files::read_bytes(&run.output(), LARGEST_QUOTED).ok();
+        let output = files::read_bytes(&run.output(), LARGEST_QUOTED).ok_or_log();
         let output = output.as_deref().map(String::from_utf8_lossy);
-        context.show(
-            json!({ "run": run.summary(), "file": run.output(), "output": output }),
-            String::new,
-        )?;
+        let data = json!({ "run": run.summary(), "file": run.output(), "output": output });
+        context.show(data, String::new)?;
     }
     Ok(Status::Fine)
 }
 
-struct Reader {
+struct LogFollower {
     index: usize,
     relay: Option<Relay>,
 }
 
-impl Watcher for Reader {
+impl Watcher for LogFollower {
     fn look(&mut self, runs: &mut [Run], _: bool) -> Result<bool> {
         if let Some(relay) = &mut self.relay {
             relay.copy();

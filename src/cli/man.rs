@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use clap::CommandFactory;
 use serde_json::json;
 
-use super::{CommandLine, Context, Status};
+use super::{Cli, Context, Status};
 use crate::diagnostic::{Context as _, Error, Result};
 use crate::host::{files, glob};
 
@@ -19,15 +19,12 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let folder = context.folder.join(args.folder);
     fs_err::create_dir_all(&folder)?;
-    let command = CommandLine::command();
+    let command = Cli::command();
     let pages = command.get_subcommands().map(|it| format!("sortie-{}*.1", it.get_name()));
     for page in pages.chain(["sortie.1".into()]).flat_map(|it| glob::matching(&folder.join(it))) {
         if !files::read_text(&page, 1 << 20).is_ok_and(|text| text.contains("\n.TH sortie")) {
-            return Err(Error::new(format!(
-                "{} holds text that sortie did not write",
-                page.display()
-            ))
-            .hint("name another folder, or remove this file first"));
+            let message = format!("{} holds text that sortie did not write", page.display());
+            return Err(Error::new(message).hint("name another folder, or remove this file first"));
         }
     }
     clap_mangen::generate_to(command, &folder)

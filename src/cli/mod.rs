@@ -1,8 +1,6 @@
 //! The command line: a file per command, which parses, calls and prints.
 
 mod context;
-#[cfg(test)]
-mod generated;
 mod help;
 mod output_file;
 mod project;
@@ -20,14 +18,14 @@ use crate::diagnostic::Result;
 /// Takes a scientific code from a checkout to a verified run on a Slurm GPU cluster
 #[derive(Parser)]
 #[command(name = "sortie", version, max_term_width = 100, after_help = help::EPILOGUE)]
-struct CommandLine {
+struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
     #[command(flatten)]
     globals: Globals,
 }
 
-// Every rank of a job starts with `bind`, which is spared the setting up of all the other commands.
+// Every rank of a job starts with `bind`, so that is parsed without setting up all the other commands.
 #[derive(Parser)]
 #[command(bin_name = "sortie bind", max_term_width = 100)]
 struct BindLine {
@@ -41,11 +39,11 @@ struct BindLine {
 macro_rules! commands {
     ($($variant:ident => $module:ident,)+) => {
         #[derive(clap::Subcommand)]
-        enum Command {
+        enum CliCommand {
             $($variant(Box<$module::Args>),)+
         }
 
-        impl Command {
+        impl CliCommand {
             fn run(self, context: &Context) -> Result<Status> {
                 match self {
                     $(Self::$variant(args) => $module::run(*args, context),)+
@@ -136,12 +134,12 @@ commands! {
 }
 
 pub fn main() -> ExitCode {
-    let CommandLine { command, globals } = match std::env::args_os().nth(1) {
+    let Cli { command, globals } = match std::env::args_os().nth(1) {
         Some(first) if first == "bind" => {
             let BindLine { args, globals } = BindLine::parse_from(std::env::args_os().skip(1));
-            CommandLine { command: Command::Bind(Box::new(args)), globals }
+            Cli { command: CliCommand::Bind(Box::new(args)), globals }
         }
-        _ => match CommandLine::try_parse() {
+        _ => match Cli::try_parse() {
             Ok(line) => line,
             Err(refusal) => {
                 let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
@@ -163,4 +161,9 @@ pub fn main() -> ExitCode {
             ExitCode::from(2)
         }
     }
+}
+
+#[cfg(test)]
+mod tests {
+    mod generated;
 }

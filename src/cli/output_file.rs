@@ -1,4 +1,4 @@
-//! The files that a command writes among the user's own. It replaces only those that it wrote.
+//! Writes a command's output among the user's own files, and replaces only files that sortie wrote.
 
 use std::path::{Path, PathBuf};
 
@@ -6,21 +6,21 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::Context;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::{Digest, files, readers};
 
 const MOST_REMEMBERED: usize = 1000;
 const LARGEST_FILE: u64 = 1 << 30;
 
-/// The digest of each file that was written, by which a later edit shows.
+/// The digest of each file that sortie wrote, which shows whether someone has edited it since.
 #[derive(Default, Serialize, Deserialize)]
-struct Written {
+struct WrittenFiles {
     files: IndexMap<PathBuf, String>,
 }
 
 impl Context {
-    /// Writes `text` to `path`. A file that was written elsewhere, as before a checkout was cloned,
-    /// is replaced only if `has_our_form` accepts it.
+    /// Writes `text` to `path`. An existing file of which there is no record, as in a fresh clone, is
+    /// replaced only if `has_our_form` accepts it.
     pub fn write_output(
         &self,
         path: &Path,
@@ -28,12 +28,12 @@ impl Context {
         has_our_form: impl Fn(&str) -> bool,
     ) -> Result<()> {
         let notes = self.config()?.state_dir().join("written.json");
-        let mut written: Written = files::read_json(&notes).unwrap_or_default();
+        let mut written: WrittenFiles = files::read_json(&notes).ok_or_log().unwrap_or_default();
         let digest = |bytes: &[u8]| Digest::default().add(bytes).short();
         let real = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let mut mode = None;
         if path.symlink_metadata().is_ok() {
-            let old = files::read_bytes(&real, LARGEST_FILE).ok().filter(|_| real.is_file());
+            let old = files::read_bytes(&real, LARGEST_FILE).ok_or_log().filter(|_| real.is_file());
             let is_ours = old.is_some_and(|old| match written.files.get(&real) {
                 _ if old.is_empty() || old == text.as_bytes() => true,
                 Some(known) => *known == digest(&old),
@@ -52,9 +52,10 @@ impl Context {
         written.files.shift_remove(&real);
         written.files.insert(real, digest(text.as_bytes()));
         written.files.drain(..written.files.len().saturating_sub(MOST_REMEMBERED));
-        // Without the note, as in a home that is full, the file is still known by its form.
-        let _ = fs_err::create_dir_all(notes.with_file_name(""));
-        let _ = files::write_json(&notes, &written);
+        // If the record cannot be written, as in a full home folder, `has_our_form` still recognises the
+        // file.
+        fs_err::create_dir_all(notes.with_file_name("")).ok_or_log();
+        files::write_json(&notes, &written).ok_or_log();
         Ok(())
     }
 }

@@ -34,18 +34,21 @@ pub struct Args {
     shape: Shape,
 }
 
-struct Node {
+/// The node to place the ranks on.
+struct TargetNode {
     title: String,
     topology: Topology,
-    /// What the site makes of the shape, with the GPUs that it would request.
+    /// The ranks and the GPUs for each node that the site would request for the shape.
     resolved: Option<(Demand, u32)>,
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    let Node { title, topology, resolved } = match &args.topology {
-        Some(file) => {
-            Node { title: file.display().to_string(), topology: hwloc::read(file)?, resolved: None }
-        }
+    let TargetNode { title, topology, resolved } = match &args.topology {
+        Some(file) => TargetNode {
+            title: file.display().to_string(),
+            topology: hwloc::read(file)?,
+            resolved: None,
+        },
         None => node_of(&context.site()?, &args, context)?,
     };
     let grant = grant(&args, &topology, resolved.map(|(_, gpus)| gpus))?;
@@ -86,10 +89,10 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     Ok(context.status_of(&findings))
 }
 
-fn node_of(site: &Site, args: &Args, context: &Context) -> Result<Node> {
+fn node_of(site: &Site, args: &Args, context: &Context) -> Result<TargetNode> {
     if !site.has_slurm() {
         let topology = Sysfs::of(&context.environment).topology()?;
-        return Ok(Node { title: "This machine".into(), topology, resolved: None });
+        return Ok(TargetNode { title: "This machine".into(), topology, resolved: None });
     }
     let mut shape = args.shape.clone();
     if shape.ranks.or(shape.ranks_per_node).is_none() && shape.gpus_per_node.is_none() {
@@ -106,7 +109,7 @@ fn node_of(site: &Site, args: &Args, context: &Context) -> Result<Node> {
     })?;
     let is_part = args.granted_cpus.is_some() || args.granted_gpus.is_some();
     let resolved = (!is_part).then(|| (Demand::of(&request), request.gpus_per_node));
-    Ok(Node { title: format!("{}, node type {}", site.name, node.name), topology, resolved })
+    Ok(TargetNode { title: format!("{}, node type {}", site.name, node.name), topology, resolved })
 }
 
 fn grant(args: &Args, topology: &Topology, requested_gpus: Option<u32>) -> Result<Grant> {
@@ -138,7 +141,7 @@ fn grant(args: &Args, topology: &Topology, requested_gpus: Option<u32>) -> Resul
     Ok(grant)
 }
 
-/// What the plan could not know, and what it chose to leave unused.
+/// Returns a note on what the plan could not know, or prints one on the cores that it left unused.
 fn remarks(
     topology: &Topology,
     grant: &Grant,

@@ -25,12 +25,13 @@ impl Context {
         Ok(Workspace::new(recipe, self.site()?, config, &self.environment, &self.folder))
     }
 
-    /// Neither the recipe nor the site is read, so that a mistake in them cannot hide a job.
+    /// Finds the project's runs without reading the recipe or the site, so that a mistake there hides no
+    /// job.
     pub fn project_runs(&self) -> Result<Runs> {
         Ok(runs_of(Recipe::project_of(&self.folder), &self.config()?, None))
     }
 
-    /// The runs that `names` mean, or all the project's, up to date and the oldest first.
+    /// Returns the runs that `names` mean, or all the project's, refreshed and the oldest first.
     pub fn runs(&self, names: &[String]) -> Result<Vec<Run>> {
         let mut runs = self.project_runs()?.all();
         execute::refresh(&mut runs, &self.environment);
@@ -45,9 +46,9 @@ impl Context {
     /// Prints `runs` under `--json`, and else `text`.
     pub fn show_runs(&self, runs: &[Run], text: impl FnOnce() -> String) -> Result<()> {
         #[derive(serde::Serialize)]
-        struct Listing<'a> {
+        struct RunList<'a> {
             runs: Vec<crate::record::Summary<'a>>,
         }
-        self.show(Listing { runs: runs.iter().map(Run::summary).collect() }, text)
+        self.show(RunList { runs: runs.iter().map(Run::summary).collect() }, text)
     }
 }

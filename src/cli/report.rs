@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use super::selection::Breadth;
+use super::selection::JobNameScope;
 use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, console};
@@ -35,7 +35,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
                 .hint("end it in `.html`, `.md`, `.xml` (JUnit) or `.csv`"));
         }
     };
-    let selection = context.select(&args.runs, Breadth::AllRuns)?;
+    let selection = context.select(&args.runs, JobNameScope::AllRuns)?;
     let mut runs = selection.runs();
     runs.sort_by_key(|run| run.record.created);
     context.write_output(&args.output, &render(&runs)?, has_our_form)?;

@@ -3,17 +3,17 @@
 use clap::CommandFactory;
 use clap::error::{ContextKind, ErrorKind};
 
-use super::{CommandLine, Context};
+use super::{Cli, Context};
 use crate::diagnostic::Error;
 use crate::host::shell::quote;
 use crate::recipe::Recipe;
 use crate::shape::Shape;
 use crate::slurm::options::{OptionMeaning, Tool};
 
-/// In place of clap's refusal, whose advice is to hand the option to the program.
+/// Returns an error to show in place of clap's, which would advise handing the option to the program.
 pub fn translate(refusal: &clap::Error, words: &[String]) -> Option<Error> {
     let option = refusal.get(ContextKind::InvalidArg)?.to_string();
-    let sortie = CommandLine::command();
+    let sortie = Cli::command();
     let command = words.iter().skip(1).find_map(|word| sortie.find_subcommand(word))?;
     let takes_shape = command.get_arguments().any(|argument| argument.get_id() == "ranks");
     if refusal.kind() != ErrorKind::UnknownArgument || !takes_shape {
@@ -39,7 +39,7 @@ pub fn translate(refusal: &clap::Error, words: &[String]) -> Option<Error> {
     })
 }
 
-/// The word among `jobs` that looks like a file or a program, and the error if no job has its name.
+/// Returns the word among `jobs` that names a file or a program, with the error to show if it is no job.
 pub fn mistaken_job<'a>(jobs: &'a [String], context: &Context) -> Option<(&'a String, Error)> {
     let has_recipe = Recipe::root_of(&context.folder).is_some();
     let name = jobs.iter().find(|name| {

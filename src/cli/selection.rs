@@ -7,33 +7,33 @@ use indexmap::{IndexMap, IndexSet};
 use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result};
-
 use crate::record::{Run, runs_under};
 
-/// What a job's name means.
+/// Which of a job's runs its name stands for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Breadth {
+pub enum JobNameScope {
     LatestSweep,
     AllRuns,
 }
 
+/// The runs that the names on a command line stand for.
 pub struct Selection {
     known: Vec<Run>,
     chosen: IndexSet<usize>,
-    /// `Unable` when a folder that was named gave nothing.
+    /// This is `Unable` when a folder that was named holds no readable run.
     pub status: Status,
 }
 
 impl Selection {
-    /// At least one, in the order in which they were named.
+    /// Returns at least one run, in the order in which they were named.
     pub fn runs(&self) -> Vec<&Run> {
         self.chosen.iter().map(|at| &self.known[*at]).collect()
     }
 }
 
 impl Context {
-    /// No name means all the project's runs.
-    pub fn select(&self, names: &[String], breadth: Breadth) -> Result<Selection> {
+    /// Finds the runs that `names` stand for. With no names, those are all the project's runs.
+    pub fn select(&self, names: &[String], scope: JobNameScope) -> Result<Selection> {
         let is_path = |name: &String| name.contains('/') && Path::new(name).exists();
         let needs_project = names.is_empty() || !names.iter().all(is_path);
         let mut known = if needs_project { self.runs(&[])? } else { Vec::new() };
@@ -41,8 +41,8 @@ impl Context {
         let mut chosen: IndexSet<usize> = (0..if names.is_empty() { own } else { 0 }).collect();
         let mut status = Status::Fine;
         for name in names {
-            match places_of(&known[..own], name, breadth) {
-                Ok(places) => chosen.extend(places),
+            match indices_of(&known[..own], name, scope) {
+                Ok(indices) => chosen.extend(indices),
                 Err(_) if Path::new(name).exists() => {
                     let found = runs_under(Path::new(name))?;
                     status = if found.is_empty() { Status::Unable } else { status };
@@ -71,11 +71,13 @@ impl Context {
     }
 }
 
-fn places_of(runs: &[Run], name: &str, breadth: Breadth) -> Result<Vec<usize>> {
+fn indices_of(runs: &[Run], name: &str, scope: JobNameScope) -> Result<Vec<usize>> {
     let earlier = name.rsplit_once('~').and_then(|(job, back)| Some((job, back.parse().ok()?)));
     let (job, back): (&str, usize) = match (Run::named(runs, name), earlier) {
-        (Ok(places), _) if breadth == Breadth::AllRuns || runs[places[0]].record.job != name => {
-            return Ok(places);
+        (Ok(indices), _)
+            if scope == JobNameScope::AllRuns || runs[indices[0]].record.job != name =>
+        {
+            return Ok(indices);
         }
         (Ok(_), _) => (name, 0),
         (Err(_), Some(earlier)) => earlier,

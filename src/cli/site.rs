@@ -11,11 +11,11 @@ use crate::report::{Table, site as page};
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
-    action: Option<Action>,
+    action: Option<SiteCommand>,
 }
 
 #[derive(clap::Subcommand)]
-enum Action {
+enum SiteCommand {
     /// List the profiles, and mark the one in use
     List,
     /// Describe a site's partitions, nodes, toolchains and rules
@@ -31,11 +31,11 @@ enum Action {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    match args.action.unwrap_or(Action::List) {
-        Action::List => list(context),
-        Action::Show { name } => show(name.as_deref(), context),
-        Action::Learn(args) => learn::run(args, context),
-        Action::Spack(args) => spack::run(args, context),
+    match args.action.unwrap_or(SiteCommand::List) {
+        SiteCommand::List => list(context),
+        SiteCommand::Show { name } => show(name.as_deref(), context),
+        SiteCommand::Learn(args) => learn::run(args, context),
+        SiteCommand::Spack(args) => spack::run(args, context),
     }
 }
 
@@ -85,8 +85,8 @@ fn show(name: Option<&str>, context: &Context) -> Result<Status> {
     let validation = site.recall_validation(&config);
     let toolchains = site.toolchains()?;
     let data = page::Data::of(&site, &toolchains, validation.as_ref());
-    if let Some(silence) = site.silence() {
-        console::warn(silence);
+    if let Some(error) = site.silence() {
+        console::warn(error);
     } else if site.partitions().is_empty() && !site.is_here() {
         console::note("its partitions come from the cluster, and this machine is not on one");
     }

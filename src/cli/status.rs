@@ -4,7 +4,7 @@ use crate::diagnostic::{Result, console};
 use crate::record::Run;
 use crate::report;
 
-/// With no name given, older runs that have ended are left out of the table.
+/// How many of the latest runs the table shows by default. Older ones appear only while they are active.
 const RECENT: usize = 20;
 
 /// Show the runs of this project

@@ -54,7 +54,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     Ok(context.status_of(&survey.findings))
 }
 
-/// The survey, in the one rank that is to show it.
+/// Observes this rank. Returns the survey of all ranks in the one that is to show it, and else `None`.
 fn in_a_rank(args: &Args, context: &Context) -> Result<Option<Survey>> {
     let mut own = rank::observe(&context.environment, !args.no_gpus)?;
     if let Some(runtime) = &args.threads {

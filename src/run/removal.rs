@@ -1,71 +1,125 @@
-//! Which of a project's runs and frozen inputs `clean` may remove.
+//! What `clean` removes: runs that have ended, frozen inputs that no run needs, and unused builds.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::frozen_inputs;
+use crate::build::Store;
+use crate::build::clean::{Cleaning, clean, size_of};
+use crate::diagnostic::{OkOrLog, Result};
 use crate::execute;
 use crate::host::{Environment, Lock, files, glob, mark};
 use crate::record::{Run, RunState, Runs};
 use crate::site::Config;
 
-/// Splits `chosen`, which are among the project's runs `own`, into those that can go and those that must stay.
-pub fn removable<'r>(
-    chosen: &[&'r Run],
-    own: &[Run],
-    project: &Runs,
-    config: &Config,
-    environment: &Environment,
-) -> (Vec<&'r Run>, Vec<&'r Run>) {
-    if chosen.is_empty() {
-        return Default::default();
-    }
-    // Another project may have named a run's output as its `data`.
-    let folders = super::finding::all_folders(config).into_iter().map(|(folder, _)| folder);
-    let folders: HashSet<PathBuf> = folders.chain(project.folders().iter().cloned()).collect();
-    let known: HashSet<&PathBuf> = own.iter().map(|run| &run.dir).collect();
-    let dirs =
-        folders.iter().flat_map(|folder| Runs::dirs_in(folder)).filter(|dir| !known.contains(dir));
-    let others: Vec<Run> =
-        dirs.filter_map(|dir| Run::open(&dir).ok()).filter(Run::may_run_again).collect();
+/// One call of `clean` in one project.
+pub struct Cleanup<'a> {
+    pub project: Runs,
+    pub config: Config,
+    pub environment: &'a Environment,
+    /// The runs to remove, by id or by the name of their job. `None` means all.
+    pub run_names: Option<&'a [String]>,
+    /// The checkout whose current builds are to be removed too.
+    pub builds_of: Option<&'a Path>,
+    pub dry_run: bool,
+}
 
-    let ended: Vec<&Run> = chosen
-        .iter()
-        .copied()
-        .filter(|run| !run.state().is_active() && run.has_its_own_name())
-        .collect();
-    let still_queued = execute::still_queued(&ended, environment);
-    let is_over = |(run, is_queued): &(&Run, crate::diagnostic::Result<bool>)| {
-        !is_queued.as_ref().map_or(run.state() == RunState::Lost, |it| *it)
-    };
-    let mut doomed: Vec<&Run> =
-        ended.into_iter().zip(still_queued).filter(is_over).map(|(run, _)| run).collect();
+/// What was removed, or would be in a dry run.
+pub struct Removed {
+    /// Each folder with its size in bytes.
+    pub folders: Vec<(PathBuf, u64)>,
+    /// How many of the runs that were asked for had to stay.
+    pub kept_runs: usize,
+}
+
+impl Cleanup<'_> {
+    /// Returns the folders of the runs that can be removed now, and how many others were asked for.
+    pub fn removable_runs(&self) -> Result<(Vec<PathBuf>, usize)> {
+        let mut own = self.project.all();
+        execute::refresh(&mut own, self.environment);
+        let chosen: Vec<&Run> = match self.run_names {
+            Some(names) => Run::all_named(&own, names)?.into_iter().map(|at| &own[at]).collect(),
+            None => own.iter().collect(),
+        };
+        if chosen.is_empty() {
+            return Ok(Default::default());
+        }
+        let others = self.runs_of_other_projects(&own);
+        let is_candidate = |run: &&Run| !run.state().is_active() && run.has_its_own_name();
+        let ended: Vec<&Run> = chosen.iter().copied().filter(is_candidate).collect();
+        let answers = execute::still_queued(&ended, self.environment);
+        let ended = ended.into_iter().zip(answers.into_iter().map(OkOrLog::ok_or_log));
+        let runs = removable(ended, &Vec::from_iter(own.iter().chain(&others)));
+        Ok((runs.iter().map(|run| run.dir.clone()).collect(), chosen.len() - runs.len()))
+    }
+
+    /// Removes what can go. If the user was asked, only the `agreed` runs are removed.
+    pub fn remove(&self, agreed: Option<&HashSet<PathBuf>>) -> Result<Removed> {
+        let roots: Vec<_> = self.project.folders().iter().filter(|it| it.is_dir()).collect();
+        // The locks come first, so that no run is resumed between its verdict and its removal.
+        let locks = roots.iter().filter(|_| !self.dry_run).map(|root| Runs::lock(root));
+        let locks = locks.collect::<Result<Vec<_>>>()?;
+        let (mut dirs, kept_runs) = self.removable_runs()?;
+        dirs.retain(|dir| agreed.is_none_or(|agreed| agreed.contains(dir)));
+        let removed_runs = &dirs.iter().cloned().collect();
+        dirs.extend(roots.iter().flat_map(|root| leftovers(root, removed_runs)));
+        let mut folders = Vec::from_iter(dirs.iter().map(|dir| (dir.clone(), size_of(dir))));
+        if !self.dry_run {
+            dirs.iter().try_for_each(|dir| files::discard(dir))?;
+        }
+        drop(locks);
+        let cleaning = Cleaning { forsaken: self.builds_of, removed_runs, dry_run: self.dry_run };
+        for root in self.config.store_dirs() {
+            folders.extend(clean(&Store::new(root)?, &cleaning, self.environment)?);
+        }
+        Ok(Removed { folders, kept_runs })
+    }
+
+    /// Another project may have named the output of one of this project's runs as its `data`.
+    fn runs_of_other_projects(&self, own: &[Run]) -> Vec<Run> {
+        let roots = super::finding::all_folders(&self.config).into_iter().map(|(root, _)| root);
+        let roots: HashSet<PathBuf> = roots.chain(self.project.folders().iter().cloned()).collect();
+        let known: HashSet<&PathBuf> = own.iter().map(|run| &run.dir).collect();
+        let dirs = roots.iter().flat_map(|it| Runs::dirs_in(it)).filter(|dir| !known.contains(dir));
+        dirs.filter_map(|dir| Run::open(&dir).ok_or_log()).filter(Run::may_run_again).collect()
+    }
+}
+
+/// The retention policy for runs. Each of the `ended` runs comes with whether the scheduler still has its
+/// job, which is `None` if the scheduler did not answer. A run stays while its job may still be there,
+/// or while it is needed by one of `all` runs that stays and may run again.
+fn removable<'r>(
+    ended: impl Iterator<Item = (&'r Run, Option<bool>)>,
+    all: &[&Run],
+) -> Vec<&'r Run> {
+    let over = ended.filter(|(run, is_queued)| !is_queued.unwrap_or(run.state() == RunState::Lost));
+    let mut runs: Vec<&Run> = over.map(|(run, _)| run).collect();
+    // A run that has to stay may need further runs, so this repeats until nothing changes.
     loop {
-        let going: HashSet<&PathBuf> = doomed.iter().map(|run| &run.dir).collect();
-        let staying = own.iter().filter(|run| !going.contains(&run.dir) && run.may_run_again());
-        let users: Vec<&Run> = staying.chain(&others).collect();
-        let before = doomed.len();
-        doomed.retain(|run| !users.iter().any(|user| user.needs(run)));
-        if doomed.len() == before {
-            let kept = chosen.iter().copied().filter(|run| !going.contains(&run.dir)).collect();
-            return (doomed, kept);
+        let going: HashSet<&PathBuf> = runs.iter().map(|run| &run.dir).collect();
+        let staying = all.iter().filter(|run| !going.contains(&run.dir) && run.may_run_again());
+        let staying: Vec<_> = staying.collect();
+        let before = runs.len();
+        runs.retain(|run| !staying.iter().any(|other| other.needs(run)));
+        if runs.len() == before {
+            return runs;
         }
     }
 }
 
-/// What is left over in the project's `folder` of runs once those in `doomed` are gone: frozen inputs
-/// that no run needs, and what a killed sortie left.
-pub fn leftovers(folder: &Path, doomed: &HashSet<PathBuf>) -> Vec<PathBuf> {
+/// Returns what is left over in a `folder` of runs once the `removed` runs are gone: frozen inputs that
+/// no run needs, and the temporary files of a sortie that was killed.
+fn leftovers(folder: &Path, removed: &HashSet<PathBuf>) -> Vec<PathBuf> {
     let entries = |folder: &Path| {
         Vec::from_iter(glob::names_in(folder).into_iter().map(|name| folder.join(name)))
     };
     let mut found: Vec<PathBuf> =
         entries(folder).into_iter().filter(|it| files::is_abandoned(it)).collect();
     let inputs = folder.join(frozen_inputs::FOLDER);
-    let dirs = Runs::dirs_in(folder).filter(|dir| !doomed.contains(dir) && Run::may_be_at(dir));
-    // A record that cannot be read may need any of them.
+    let dirs = Runs::dirs_in(folder).filter(|dir| !removed.contains(dir) && Run::may_be_at(dir));
+    // A run whose record cannot be read may need any of the frozen inputs, so then they all stay.
     let runs = mark::is_on(&inputs)
-        .then(|| dirs.map(|dir| Run::open(&dir).ok()).collect::<Option<Vec<_>>>());
+        .then(|| dirs.map(|dir| Run::open(&dir).ok_or_log()).collect::<Option<Vec<_>>>());
     let Some(runs) = runs.flatten() else { return found };
     let held = runs.iter().filter(|run| run.may_run_again()).flat_map(|run| &run.record.holds);
     let held: HashSet<_> = held.filter_map(|path| path.file_name()).collect();

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::cli::{Context, Status};
 use crate::diagnostic::text::{count, slug};
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::{Document, files, shell, shipped};
 use crate::learn::{Layout, Learnt, Visits};
 use crate::report::Table;
@@ -58,7 +58,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     }
     // A profile that is to be replaced may well be broken.
     let wants_file = args.force || args.name.is_some() || args.output.is_some();
-    let current = if wants_file { context.site().ok() } else { Some(context.site()?) };
+    let current = if wants_file { context.site().ok_or_log() } else { Some(context.site()?) };
     let known = current.filter(|site| site.name.parse::<SchedulerKind>().is_err());
     if let Some(site) = known.as_ref().filter(|_| !wants_file) {
         return compare(&learnt, site, context);
@@ -108,7 +108,7 @@ fn check_free(name: &str, file: &Path, replaces: bool) -> Result<()> {
     Ok(())
 }
 
-/// A profile that cannot be read would stop every command, so it is tried first.
+/// Writes the profile. One that cannot be read would stop every command, so a copy is read first.
 fn install(profile: &str, file: &Path, context: &Context) -> Result<()> {
     let trial = files::temporary_beside(file);
     files::write_atomic(&trial, profile)?;
@@ -118,10 +118,8 @@ fn install(profile: &str, file: &Path, context: &Context) -> Result<()> {
     if file.exists() {
         let numbered = (2..).map(|number| file.with_added_extension(format!("old{number}")));
         let mut names = [file.with_added_extension("old")].into_iter().chain(numbered);
-        fs_err::copy(
-            file,
-            names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default(),
-        )?;
+        let backup = names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
+        fs_err::copy(file, backup)?;
     }
     files::write_atomic(file, profile)
 }

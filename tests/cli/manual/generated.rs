@@ -1,4 +1,4 @@
-//! The pages that are made from what sortie prints. `src/cli/generated.rs` makes the others.
+//! The pages that are made from what sortie prints. `src/cli/tests/generated.rs` makes the others.
 
 use indexmap::{IndexMap, IndexSet};
 use regex::Regex;

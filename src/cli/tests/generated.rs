@@ -1,6 +1,6 @@
-//! The parts of the manual's reference that are made from the command line and from the types.
+//! Tests that the manual's reference matches the command line and the types. `dev/manual` rewrites it.
 
-#[path = "../../tests/cli/manual/current.rs"]
+#[path = "../../../tests/cli/manual/current.rs"]
 mod current;
 
 use std::collections::BTreeSet;
@@ -10,12 +10,12 @@ use regex::Regex;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
-use super::CommandLine;
+use crate::cli::Cli;
 use crate::site::{DetectionRules, NodeType, Partition, Profile};
 
 #[test]
 fn the_commands() {
-    let sortie = CommandLine::command();
+    let sortie = Cli::command();
     let under = |command: &Command, heading| {
         options(command.get_arguments().filter(|arg| arg.get_help_heading() == Some(heading)))
     };
@@ -47,7 +47,7 @@ fn the_help_names_the_variables_that_are_read() {
     let files = walkdir::WalkDir::new(concat!(env!("CARGO_MANIFEST_DIR"), "/src")).into_iter();
     let source: String =
         files.filter_map(|it| std::fs::read_to_string(it.ok()?.path()).ok()).collect();
-    let help = CommandLine::command().get_after_help().unwrap().to_string();
+    let help = Cli::command().get_after_help().unwrap().to_string();
     assert_eq!(names(r"(SORTIE_\w+)", &help), names(r#"\("(SORTIE_\w+)"\)"#, &source));
 }
 
