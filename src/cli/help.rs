@@ -1,5 +1,41 @@
-//! What `sortie --help` says after the commands. The manual's reference is made from it.
+//! The text of `sortie --help`: the commands under their headings, and what follows them.
 
+use clap::Command;
+
+/// The most columns that the help takes.
+pub const WIDTH: usize = 100;
+
+/// A heading, and the names of the commands under it in any letter case.
+pub type CommandGroup = (&'static str, &'static [&'static str]);
+
+/// Returns `sortie` with a help that lists its commands in `groups`.
+///
+/// clap has only one heading for commands. So it keeps the last group, with its own `help` command, and
+/// the other groups are rendered beforehand and hidden. Man pages and completions must not be made from
+/// the result, since they leave hidden commands out.
+pub fn with_headings(mut sortie: Command, groups: &[CommandGroup]) -> Command {
+    let Some(((last_heading, _), others)) = groups.split_last() else { return sortie };
+    let mut sections = Vec::new();
+    for (heading, names) in others {
+        let is_member =
+            |it: &Command| names.iter().any(|name| name.eq_ignore_ascii_case(it.get_name()));
+        let mut group = Command::new("sortie")
+            .subcommands(sortie.get_subcommands().filter(|it| is_member(it)).cloned())
+            .subcommand_help_heading(heading)
+            .disable_help_subcommand(true)
+            .disable_help_flag(true)
+            .max_term_width(WIDTH)
+            .help_template("{all-args}");
+        sections.push(group.render_help().ansi().to_string());
+        sortie = sortie.mut_subcommands(|it| if is_member(&it) { it.hide(true) } else { it });
+    }
+    let sections = sections.join("\n");
+    sortie.subcommand_help_heading(last_heading).help_template(format!(
+        "{{about-with-newline}}\n{{usage-heading}} {{usage}}\n\n{sections}\n{{all-args}}{{after-help}}"
+    ))
+}
+
+/// The manual's reference is made from this text too.
 pub const EPILOGUE: &str = "\
 To begin:
   sortie check job.sh  With a job script: find its mistakes

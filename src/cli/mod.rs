@@ -7,9 +7,40 @@ mod project;
 mod sbatch_habits;
 mod selection;
 
+// One module for each command.
+mod alloc;
+mod bench;
+mod bind;
+mod build;
+mod cancel;
+mod check;
+mod clean;
+mod compare;
+mod completions;
+mod config;
+mod doctor;
+mod env;
+mod explain;
+mod fetch;
+mod gpus;
+mod init;
+mod inspect;
+mod logs;
+mod man;
+mod place;
+mod report;
+mod resume;
+mod run;
+mod schema;
+mod script;
+mod site;
+mod status;
+mod supervise;
+mod where_;
+
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use context::{Context, Globals, Status};
 
@@ -17,7 +48,7 @@ use crate::diagnostic::Result;
 
 /// Takes a scientific code from a checkout to a verified run on a Slurm GPU cluster
 #[derive(Parser)]
-#[command(name = "sortie", version, max_term_width = 100, after_help = help::EPILOGUE)]
+#[command(name = "sortie", version, max_term_width = help::WIDTH, after_help = help::EPILOGUE)]
 struct Cli {
     #[command(subcommand)]
     command: CliCommand,
@@ -27,7 +58,7 @@ struct Cli {
 
 // Every rank of a job starts with `bind`, so that is parsed without setting up all the other commands.
 #[derive(Parser)]
-#[command(bin_name = "sortie bind", max_term_width = 100)]
+#[command(bin_name = "sortie bind", max_term_width = help::WIDTH)]
 struct BindLine {
     #[command(flatten)]
     args: bind::Args,
@@ -35,102 +66,69 @@ struct BindLine {
     globals: Globals,
 }
 
-/// Each command's module has `Args`, whose doc comment is the help, and `run`.
+/// Declares the commands, under their headings in `sortie --help`. Each command's module has `Args`,
+/// whose doc comment is the help, and `run`.
 macro_rules! commands {
-    ($($variant:ident => $module:ident,)+) => {
+    ($($heading:literal { $($variant:ident => $module:ident,)+ })+) => {
+        const GROUPS: &[help::CommandGroup] = &[$(($heading, &[$(stringify!($variant)),+])),+];
+
         #[derive(clap::Subcommand)]
         enum CliCommand {
-            $($variant(Box<$module::Args>),)+
+            $($($variant(Box<$module::Args>),)+)+
         }
 
         impl CliCommand {
             fn run(self, context: &Context) -> Result<Status> {
                 match self {
-                    $(Self::$variant(args) => $module::run(*args, context),)+
+                    $($(Self::$variant(args) => $module::run(*args, context),)+)+
                 }
             }
         }
     };
 }
 
-// Work
-mod alloc;
-mod build;
-mod cancel;
-mod env;
-mod fetch;
-mod init;
-mod logs;
-mod resume;
-mod run;
-mod script;
-mod status;
-mod supervise;
-
-// Understand
-mod bind;
-mod check;
-mod explain;
-mod inspect;
-mod place;
-mod where_;
-
-// Cluster
-mod bench;
-mod doctor;
-mod gpus;
-mod site;
-
-// Evidence
-mod compare;
-mod report;
-
-// Upkeep
-mod clean;
-mod completions;
-mod config;
-mod man;
-mod schema;
-
 commands! {
-    // Work
-    Init => init,
-    Run => run,
-    Build => build,
-    Fetch => fetch,
-    Status => status,
-    Logs => logs,
-    Cancel => cancel,
-    Resume => resume,
-    Script => script,
-    Alloc => alloc,
-    Env => env,
-    Supervise => supervise,
-
-    // Understand
-    Check => check,
-    Explain => explain,
-    Inspect => inspect,
-    Place => place,
-    Bind => bind,
-    Where => where_,
-
-    // Cluster
-    Site => site,
-    Doctor => doctor,
-    Gpus => gpus,
-    Bench => bench,
-
-    // Evidence
-    Compare => compare,
-    Report => report,
-
-    // Upkeep
-    Config => config,
-    Clean => clean,
-    Schema => schema,
-    Completions => completions,
-    Man => man,
+    "Every day" {
+        Run => run,
+        Status => status,
+        Logs => logs,
+        Cancel => cancel,
+        Resume => resume,
+        Build => build,
+        Alloc => alloc,
+        Supervise => supervise,
+    }
+    "Set up a project" {
+        Init => init,
+        Fetch => fetch,
+        Env => env,
+        Script => script,
+    }
+    "Understand a job" {
+        Check => check,
+        Explain => explain,
+        Inspect => inspect,
+        Place => place,
+        Bind => bind,
+        Where => where_,
+    }
+    "Compare and report" {
+        Compare => compare,
+        Report => report,
+    }
+    "The cluster" {
+        Site => site,
+        Doctor => doctor,
+        Gpus => gpus,
+        Bench => bench,
+    }
+    "Upkeep" {
+        Config => config,
+        Clean => clean,
+        Schema => schema,
+        Completions => completions,
+        Man => man,
+    }
 }
 
 pub fn main() -> ExitCode {
@@ -144,7 +142,9 @@ pub fn main() -> ExitCode {
             Err(refusal) => {
                 let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
                 let Some(error) = sbatch_habits::translate(&refusal, &Vec::from_iter(words)) else {
-                    refusal.exit()
+                    // The headings are rendered only now, when the help may have been asked for.
+                    let with_headings = help::with_headings(Cli::command(), GROUPS);
+                    with_headings.try_get_matches().err().unwrap_or(refusal).exit()
                 };
                 context::show_error(&error, false);
                 return ExitCode::from(2);

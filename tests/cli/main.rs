@@ -12,6 +12,7 @@ mod explain;
 mod gpus;
 mod guarantees;
 mod heat;
+mod help;
 mod inspect;
 mod installed;
 mod layers;
