@@ -10,6 +10,7 @@ use super::history::History;
 use super::manifest::Manifest;
 use super::store::{
     FROZEN, JOBS, PROJECTS, SNAPSHOTS, SOURCES, TREES, ends_in_hash, is_hash, is_name_of,
+    names_in_paths,
 };
 use super::tree::Tree;
 use crate::diagnostic::{Context, Result, console};
@@ -84,9 +85,9 @@ fn names_in_use(store: &Store, cleaning: &Cleaning) -> Result<BTreeSet<String>> 
         let is_gone = history.project.try_exists().is_ok_and(|exists| !exists);
         if !is_mine(&file) || (Some(history.project.as_path()) != cleaning.forsaken && !is_gone) {
             let built = history.builds.values().flat_map(|build| &build.folders);
-            used.extend(store.names_of(built.chain(history.sources.values())));
+            used.extend(names_in_paths(built.chain(history.sources.values())));
         }
-        match (held_by_runs(store, &history, cleaning), &history.held) {
+        match (held_by_runs(&history, cleaning), &history.held) {
             (found, Some(held)) if !is_mine(&file) => {
                 used.extend(found.unwrap_or_default().union(held).cloned())
             }
@@ -104,7 +105,7 @@ fn names_in_use(store: &Store, cleaning: &Cleaning) -> Result<BTreeSet<String>> 
     Ok(used)
 }
 
-fn held_by_runs(store: &Store, history: &History, cleaning: &Cleaning) -> Result<BTreeSet<String>> {
+fn held_by_runs(history: &History, cleaning: &Cleaning) -> Result<BTreeSet<String>> {
     let mut held = BTreeSet::new();
     for folder in &history.runs {
         for dir in listed(folder)?.into_iter().filter(|dir| !cleaning.removed_runs.contains(dir)) {
@@ -117,7 +118,7 @@ fn held_by_runs(store: &Store, history: &History, cleaning: &Cleaning) -> Result
                 it.hint(format!("if that run has ended, remove {}", dir.display()))
             })?;
             if run.may_run_again() {
-                held.extend(store.names_of(run.record.holds.iter()));
+                held.extend(names_in_paths(run.record.holds.iter()));
             }
         }
     }

@@ -6,9 +6,8 @@ use std::rc::Rc;
 use indexmap::{IndexMap, IndexSet};
 
 use super::gpus::{self, Gpus, Targeting, note_once};
-use super::graph::Node;
 use super::software::set_all;
-use super::{BuildTarget, Software};
+use super::{BuildTarget, PackageNode, Software};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, Word, files};
 use crate::job::{LauncherChoice, MpiInUse};
@@ -68,7 +67,7 @@ impl Software {
     /// Names the compilers and their targets in the environment, and returns them.
     pub fn add_compilers(
         &mut self,
-        node: &Node,
+        node: &PackageNode,
         target: &BuildTarget,
         site: &Site,
     ) -> Result<Compilers> {
@@ -120,10 +119,10 @@ impl Software {
     }
 
     /// What depends on the build system, which is known once the source is. `source` has its top file.
-    pub fn fit_compilers(
+    pub fn add_system_flags(
         &mut self,
         compilers: &mut Compilers,
-        node: &Node,
+        node: &PackageNode,
         system: System,
         source: &Path,
     ) {
@@ -160,7 +159,7 @@ impl Software {
     }
 
     /// Applies the `dependents` table of each package that this one is built on.
-    fn follow_dependencies(&mut self, compilers: &mut Compilers, node: &Node) -> Result<()> {
+    fn follow_dependencies(&mut self, compilers: &mut Compilers, node: &PackageNode) -> Result<()> {
         let has_gpu_code = node.package.gpu_targets != Some(GpuTargets::None);
         for package in &self.packages {
             let (wishes, document) = (&package.node.package.dependents, &package.node.document);
@@ -183,7 +182,7 @@ impl Software {
     }
 
     /// The compilers that the package hands to its build system itself, which then ignores ours.
-    fn compilers_in_options(&self, node: &Node) -> [Option<Word>; 3] {
+    fn compilers_in_options(&self, node: &PackageNode) -> [Option<Word>; 3] {
         LANGUAGES.each_ref().map(|language| {
             let setting = format!("CMAKE_{}_COMPILER", language.cmake_name);
             let (_, value) = node.package.options.iter().find(|(name, _)| {
@@ -309,7 +308,7 @@ impl Cpu {
 }
 
 impl Compilers {
-    fn notice_native(&mut self, node: &Node, system: System, source: &Path) {
+    fn notice_native(&mut self, node: &PackageNode, system: System, source: &Path) {
         let Some(Cpu { name: cpu, why }) = &self.cpu else { return };
         let top = system.sign_in(source).map(|name| source.join(name));
         let top = top.and_then(|file| files::read_text(&file, Document::SIZE_LIMIT).ok());
@@ -334,7 +333,7 @@ impl Compilers {
     }
 
     /// Refuses, before a build starts, a compiler that is absent or cannot serve the GPUs.
-    pub fn check(&self, software: &Software, node: &Node) -> Result<()> {
+    pub fn check(&self, software: &Software, node: &PackageNode) -> Result<()> {
         let Some(environment) = software.environment() else { return Ok(()) };
         let compiles = node.package.system != Some(System::None) && !node.is_python_environment;
         for program in self.named.iter().filter(|_| compiles) {

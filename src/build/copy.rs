@@ -5,23 +5,39 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::incremental::{Changes, Recording, Trace};
-use super::tree::{Tree, copy_name};
+use super::step::BuildStep;
+use super::tree::{NOTES, Tree, copy_name};
 use crate::diagnostic::Result;
 use crate::host::{Digest, Environment, files, look};
 use crate::recipe::System;
-use crate::snapshot::{Entry, Repository, Snapshot, Unpacker, key_of, path_of};
+use crate::snapshot::{Repository, Snapshot, SourceEntry, Unpacker, key_of, path_of};
 
 /// The version of each entry of a copy, by its path from the tree's folder.
 pub type Versions = BTreeMap<String, String>;
 
-pub struct Copy<'a> {
+/// What a tree's copy holds, and what the builds there have done with it.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct TreeNotes {
+    pub versions: Versions,
+    /// Absent where the build could not be traced.
+    pub trace: Option<Trace>,
+    /// A digest of the names of the copied files that the build removes.
+    pub removed: String,
+}
+
+/// Makes and updates the copy of `snapshot` in `tree`.
+pub struct TreeCopy<'a> {
     pub tree: &'a Tree,
     pub system: System,
     pub snapshot: &'a Snapshot,
     pub environment: &'a Environment,
 }
 
-impl Copy<'_> {
+impl<'a> TreeCopy<'a> {
+    pub fn of(step: &'a BuildStep, snapshot: &'a Snapshot, environment: &'a Environment) -> Self {
+        Self { tree: &step.tree, system: step.system, snapshot, environment }
+    }
+
     fn repository(&self) -> Option<&Repository> {
         self.snapshot.listing.repository.as_ref().filter(|_| self.system != System::None)
     }
@@ -37,7 +53,7 @@ impl Copy<'_> {
         path.strip_prefix(copy_name(self.system))?.strip_prefix('/')
     }
 
-    pub fn entry(&self, path: &str) -> Option<&Entry> {
+    pub fn entry(&self, path: &str) -> Option<&SourceEntry> {
         self.snapshot.listing.entries.get(self.name_of(path)?)
     }
 
@@ -75,6 +91,7 @@ impl Copy<'_> {
         changes: &Changes,
         reset: impl Iterator<Item = &'p str>,
     ) -> Result<()> {
+        changes.left_by_jobs.iter().try_for_each(|file| files::remove(file))?;
         let mut unpacker = self.snapshot.unpacker();
         let mut renew = |path: &str, time| {
             files::remove(&self.tree.folder.join(path_of(path)))?;
@@ -87,16 +104,11 @@ impl Copy<'_> {
         self.add_repository()
     }
 
-    /// Removes the files that jobs have added to the tree since the build that `trace` describes, and
-    /// adds to `changes` those that they changed. `versions` are what the copy held then.
-    pub fn undo_jobs(
-        &self,
-        versions: &Versions,
-        trace: &Trace,
-        changes: &mut Changes,
-    ) -> Result<()> {
+    /// Adds to `changes` what jobs have done in the tree since the build that `trace` describes.
+    /// `versions` are what the copy held then.
+    pub fn find_changes_by_jobs(&self, versions: &Versions, trace: &Trace, changes: &mut Changes) {
         let changed = |path: &Path| path.symlink_metadata().ok().map(|it| look::changed(&it));
-        let built_at = changed(&self.tree.notes());
+        let built_at = changed(&self.tree.folder.join(NOTES));
         let built: HashSet<&str> = trace.written_paths().collect();
         for path in self.tree.files() {
             let file = self.tree.folder.join(path_of(&path));
@@ -105,15 +117,14 @@ impl Copy<'_> {
                 (true, _) => changes.edited.push(path),
                 (false, true) => changes.replaced.push(path),
                 (false, false) if trace.is_bookkeeping(&path) => {}
-                (false, false) => files::remove(&file)?,
+                (false, false) => changes.left_by_jobs.push(file),
             }
         }
-        Ok(())
     }
 
     /// A file of the original that `recording` read by its absolute path, and that is no longer as
     /// the snapshot has it.
-    pub fn read_past(&self, recording: &Recording) -> Option<PathBuf> {
+    pub fn edited_original(&self, recording: &Recording) -> Option<PathBuf> {
         let has_changed = |real: &PathBuf| {
             let name = real.strip_prefix(&self.snapshot.root).ok().map(key_of);
             name.and_then(|name| self.snapshot.listing.file(&name)).is_some_and(|file| {

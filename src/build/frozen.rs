@@ -1,27 +1,60 @@
 //! The source folders of one call. Each is frozen once, before anything is built from it.
 
 use std::cell::OnceCell;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::Builder;
+use indexmap::IndexMap;
+
+use super::fetch::Origin;
+use super::graph::Needs;
 use super::store::FROZEN;
+use super::{BuildContext, BuildTarget, PackageNode};
 use crate::diagnostic::Result;
+use crate::host::Document;
 use crate::record::{GitState, Provenance};
-use crate::snapshot::{self, JobSource, Purpose, Rules, Snapshot};
+use crate::snapshot::{JobSource, Purpose, ScanRules, Snapshot};
 
 /// How often a folder is frozen, at most, while its tracked files keep changing.
 const MOST_TRIES: usize = 3;
 
+/// A source folder as it was when the call began.
 #[derive(Debug)]
 pub struct Frozen {
     pub source: JobSource,
-    /// What git says of exactly the files in the snapshot. Empty unless the builder `records_git`.
+    /// What git says of exactly the files in the snapshot. It is empty unless they are `Recorded`.
     pub git: GitState,
-    /// Jobs are given the folder itself, as where a script is only checked or printed.
+    /// Jobs are given the folder itself, and not its copy.
     pub is_live: bool,
     purpose: Purpose,
     provenance: OnceCell<Provenance>,
+}
+
+/// How the frozen folders are used, beyond building from them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SourceUse {
+    Plain,
+    /// Runs record what git says of each folder.
+    Recorded,
+    /// Jobs are given the folders themselves, for a script that is only checked or printed.
+    Live,
+}
+
+/// Freezes source folders, and keeps those that it has frozen.
+pub struct SourceFolders<'a> {
+    context: Rc<BuildContext<'a>>,
+    pub usage: SourceUse,
+    /// What jobs list under `data`, of which a snapshot needs no copy.
+    pub data: BTreeSet<PathBuf>,
+    /// The recipe's folder, without links in its path.
+    pub(super) real_root: PathBuf,
+    /// What `{source}` means in the jobs of a project that has no build.
+    pub(super) for_jobs: PathBuf,
+    /// The frozen folders, by their real paths.
+    pub(super) frozen: IndexMap<PathBuf, Rc<Frozen>>,
+    /// The names of the packages whose source is used after their build.
+    pub(super) used: HashSet<String>,
 }
 
 impl Frozen {
@@ -31,89 +64,90 @@ impl Frozen {
     }
 
     pub fn provenance(&self) -> &Provenance {
-        self.provenance.get_or_init(|| self.find_provenance())
-    }
-
-    fn find_provenance(&self) -> Provenance {
         let listing = &self.source.snapshot.listing;
         let version_of = |name: &str| {
             let versions: String = listing.under(name).map(|(_, entry)| entry.version()).collect();
             (!versions.is_empty()).then_some(versions)
         };
-        Provenance { digest: Some(listing.fingerprint()), ..self.git.provenance(version_of) }
+        self.provenance.get_or_init(|| Provenance {
+            digest: Some(listing.fingerprint()),
+            ..self.git.provenance(version_of)
+        })
     }
 }
 
-impl Builder<'_> {
-    /// `root` has no link in its path.
+impl<'a> SourceFolders<'a> {
+    pub(super) fn new(context: &Rc<BuildContext<'a>>) -> Self {
+        let root = &context.recipe.root;
+        Self {
+            context: Rc::clone(context),
+            usage: SourceUse::Plain,
+            data: BTreeSet::new(),
+            real_root: root.canonicalize().unwrap_or(root.clone()),
+            for_jobs: root.clone(),
+            frozen: IndexMap::new(),
+            used: HashSet::new(),
+        }
+    }
+
+    /// `root` must have no link in its path.
     pub fn freeze_for_build(&mut self, root: &Path) -> Result<Rc<Frozen>> {
         self.freeze(root, Purpose::Build)
     }
 
     /// Freezes the recipe's folder for jobs that use it without a build of it.
-    pub fn freeze_for_jobs(&mut self, allows_large: bool) -> Result<Rc<Frozen>> {
-        let frozen = self.freeze(&self.real_root(), Purpose::Jobs { allows_large })?;
-        self.job_source = Some(frozen.path());
-        Ok(frozen)
+    pub fn freeze_for_jobs(&mut self, allows_large: bool) -> Result<()> {
+        self.for_jobs =
+            self.freeze(&self.real_root.clone(), Purpose::Jobs { allows_large })?.path();
+        Ok(())
     }
 
-    pub fn real_root(&self) -> PathBuf {
-        let root = &self.recipe.root;
-        self.real_root.get_or_init(|| root.canonicalize().unwrap_or(root.clone())).clone()
-    }
-
-    /// All that this call has frozen.
-    pub fn frozen(&self) -> impl Iterator<Item = &Rc<Frozen>> {
-        self.frozen.values()
+    /// Freezes the source folders of `nodes` now, since the builds before theirs may take hours.
+    pub(super) fn freeze_all(&mut self, nodes: &[Rc<PackageNode>]) -> Result<()> {
+        for node in nodes {
+            if matches!(node.origin(&self.context)?, Origin::Folder)
+                && let Ok(root) = node.folder(&self.context)?.canonicalize()
+            {
+                self.freeze_for_build(&root)?;
+            }
+        }
+        Ok(())
     }
 
     fn freeze(&mut self, root: &Path, purpose: Purpose) -> Result<Rc<Frozen>> {
-        // A snapshot for a build holds all that one for jobs does.
-        let suits =
-            |known: &&Rc<Frozen>| known.purpose == Purpose::Build || purpose != Purpose::Build;
+        // A snapshot for a build holds all that a snapshot for jobs does.
+        let suits = |it: &&Rc<Frozen>| it.purpose == Purpose::Build || purpose != Purpose::Build;
         if let Some(known) = self.frozen.get(root).filter(suits) {
             return Ok(Rc::clone(known));
         }
-        let rules = Rules { purpose, own_folders: &self.own_folders, data: &self.data };
-        let folder = self.store.snapshots_of(root);
-        if self.dry_run {
-            let snapshot = Snapshot::preview(root, &folder, &rules, self.environment)?;
+        let BuildContext { environment, own_folders, store, .. } = &*self.context;
+        let rules = ScanRules { purpose, own_folders, data: &self.data };
+        let folder = store.snapshots_of(root);
+        if self.context.is_dry_run() {
+            let snapshot = Snapshot::preview(root, &folder, &rules, environment)?;
             return Ok(self.keep(snapshot, GitState::default(), purpose));
         }
-        let key = format!("snapshots of {}", root.display());
-        self.history.update(&self.store, |history| {
-            history.sources.insert(key.clone(), folder.clone()).as_ref() != Some(&folder)
-        })?;
-        // git looks at the folder itself, so it describes the copy if it says the same before and after.
-        let ask = || match self.records_git {
-            true => GitState::of(root, self.environment),
-            false => GitState::default(),
-        };
-        let mut before = ask();
-        for tries in 1.. {
-            let snapshot = Snapshot::take(root, &folder, &rules, self.environment)?;
-            let after = ask();
+        self.context.note_source(&format!("snapshots of {}", root.display()), &folder)?;
+        // git reads the live folder, so its answer fits the copy only if it is the same before and after.
+        let is_recorded = self.usage == SourceUse::Recorded;
+        let ask =
+            || if is_recorded { GitState::of(root, environment) } else { GitState::default() };
+        let (mut before, mut tries) = (ask(), 1);
+        loop {
+            let (snapshot, after) = (Snapshot::take(root, &folder, &rules, environment)?, ask());
             match (after.is_as(&before), tries) {
                 (true, _) => return Ok(self.keep(snapshot, after, purpose)),
-                (false, MOST_TRIES) => {
-                    return Ok(self.keep(snapshot, after.into_unsteady(), purpose));
-                }
-                (false, _) => before = after,
+                (_, MOST_TRIES) => return Ok(self.keep(snapshot, after.into_unsteady(), purpose)),
+                _ => (before, tries) = (after, tries + 1),
             }
         }
-        unreachable!("the last try returns")
     }
 
     fn keep(&mut self, snapshot: Snapshot, git: GitState, purpose: Purpose) -> Rc<Frozen> {
-        let root = snapshot.root.clone();
-        let source = JobSource::of(Rc::new(snapshot), &self.store.root.join(FROZEN), &self.data);
-        let frozen = Rc::new(Frozen {
-            source,
-            git,
-            is_live: self.gives_live_source,
-            purpose,
-            provenance: OnceCell::new(),
-        });
+        let (root, parent) = (snapshot.root.clone(), self.context.store.root.join(FROZEN));
+        let source = JobSource::of(snapshot, &parent, &self.data);
+        let is_live = self.usage == SourceUse::Live;
+        let frozen = Rc::new(Frozen { source, git, is_live, purpose, provenance: OnceCell::new() });
         self.frozen.insert(root, Rc::clone(&frozen));
         frozen
     }
@@ -125,7 +159,7 @@ impl Builder<'_> {
         built.map(|(root, it)| Ok((root.clone(), it.source.snapshot.keep_as(&name)?))).collect()
     }
 
-    /// In a build job: takes the snapshots that `keep_for_job` kept.
+    /// In a build job, takes the snapshots that `keep_for_job` kept.
     pub(super) fn take_kept(&mut self, kept: &[(PathBuf, PathBuf)]) -> Result<()> {
         for (root, file) in kept {
             self.keep(Snapshot::kept_in(root, file)?, GitState::default(), Purpose::Build);
@@ -133,14 +167,20 @@ impl Builder<'_> {
         Ok(())
     }
 
-    /// Text that changes when a file in `folder` does, sortie's own aside.
-    pub fn fingerprint(&self, folder: &Path) -> Result<String> {
-        let rules = Rules {
-            purpose: Purpose::Look,
-            own_folders: &self.own_folders,
-            data: &Default::default(),
-        };
-        Ok(snapshot::scan(&folder.canonicalize()?, &rules, self.environment)?
-            .fingerprint_of_times())
+    /// Notes the packages whose source the recipe names, or that export it in a variable.
+    pub(super) fn note_uses(&mut self, target: &BuildTarget, needs: &Needs) {
+        let documents = needs.packages.iter().map(|node| &node.document);
+        for (_, text) in documents.chain([&target.view.document]).flat_map(Document::strings) {
+            let named = text.split("{package.").skip(1).filter_map(|it| it.split_once(".source}"));
+            self.used.extend(named.map(|(name, _)| name.to_owned()));
+        }
+        for node in &needs.packages {
+            let tables =
+                ["env", "dependents"].map(|key| node.document.table(key).unwrap_or_default());
+            if tables.iter().flat_map(Document::strings).any(|(_, text)| text.contains("{source}"))
+            {
+                self.used.insert(node.name.clone());
+            }
+        }
     }
 }

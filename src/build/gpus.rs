@@ -3,8 +3,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use super::graph::Node;
-use super::{BuildTarget, Installed};
+use super::{BuildTarget, Installed, PackageNode};
 use crate::binary::{self, CodeKind};
 use crate::diagnostic::{Error, Result, console};
 use crate::host::{Command, Environment, Word};
@@ -47,7 +46,7 @@ impl BuildTarget {
         }
     }
 
-    pub(super) fn gpus_for(&self, node: &Node, built_on: &[Installed]) -> Result<Gpus> {
+    pub(super) fn gpus_for(&self, node: &PackageNode, built_on: &[Installed]) -> Result<Gpus> {
         let all = self.gpus();
         let inherits = built_on.iter().any(|package| package.node.passes_on_one_gpu());
         let only_one = match node.package.gpu_targets.or(inherits.then_some(GpuTargets::One)) {

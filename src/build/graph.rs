@@ -1,15 +1,15 @@
 //! The packages that a list of `needs` leads to, each after those that it is built on.
 
-use std::path::PathBuf;
 use std::rc::Rc;
 
-use super::fetch::Origin;
+use super::fetch::{Downloads, Origin};
 use super::gpus::note_once;
+use super::probe::Prober;
 use super::shipped::Shipped;
-use super::software::module_plan;
-use super::{BuildTarget, Builder, tools};
+use super::software::module_list;
+use super::{BuildContext, BuildTarget, PackageNode, encoding, tools};
 use crate::diagnostic::{Error, Result};
-use crate::host::{Document, Environment, Word};
+use crate::host::{Document, Word};
 use crate::recipe::{GpuTargets, Package, System};
 use crate::site::Toolchain;
 
@@ -19,53 +19,24 @@ const DEEPEST: usize = 200;
 const MPI: &str = "mpi";
 const PYTHON_ENVIRONMENT: &str = "python-environment";
 
-#[derive(Debug, Clone, Default)]
-pub struct Node {
-    pub name: String,
-    pub package: Package,
-    pub document: Document,
-    pub is_project: bool,
-    /// sortie's own package, into which the wheels of its needs are installed.
-    pub is_python_environment: bool,
-    pub needs: Needs,
-}
-
-impl Node {
-    pub fn uses_pip(&self) -> bool {
-        self.is_wheel() || self.is_python_environment
-    }
-
-    pub fn is_wheel(&self) -> bool {
-        self.package.system == Some(System::Pip)
-    }
-
-    /// Whether what is built on it must be for its one GPU target too.
-    pub fn passes_on_one_gpu(&self) -> bool {
-        self.package.gpu_targets == Some(GpuTargets::One)
-            || self.package.dependents.cxxflags.iter().any(|flag| flag.contains("{gpu_"))
-    }
-
-    /// Whether it has a GPU's placeholder anywhere but in one of CMake's lists of targets.
-    pub fn names_one_gpu(&self) -> bool {
-        let is_list = |key: &str| key.ends_with("_ARCHITECTURES") || key.ends_with("GPU_TARGETS");
-        self.document.strings().iter().any(|(key, text)| text.contains("{gpu_") && !is_list(key))
-    }
-}
-
 /// All that something needs, also through its packages.
 #[derive(Debug, Clone, Default)]
 pub struct Needs {
     /// In the order of building.
-    pub packages: Vec<Rc<Node>>,
+    pub packages: Vec<Rc<PackageNode>>,
     pub mpi: bool,
     /// Names that the toolchain provides.
     pub provided: Vec<String>,
 }
 
 impl Needs {
-    fn add(&mut self, node: &Rc<Node>) {
+    pub fn contains(&self, node: &Rc<PackageNode>) -> bool {
+        self.packages.iter().any(|listed| Rc::ptr_eq(listed, node))
+    }
+
+    fn add(&mut self, node: &Rc<PackageNode>) {
         for package in node.needs.packages.iter().chain([node]) {
-            if !self.packages.iter().any(|listed| Rc::ptr_eq(listed, package)) {
+            if !self.contains(package) {
                 self.packages.push(Rc::clone(package));
             }
         }
@@ -78,7 +49,7 @@ impl Needs {
         names.any(|own| own.eq_ignore_ascii_case(name))
     }
 
-    fn wheels(&self) -> impl Iterator<Item = &Rc<Node>> {
+    fn wheels(&self) -> impl Iterator<Item = &Rc<PackageNode>> {
         self.packages.iter().filter(|node| node.is_wheel())
     }
 
@@ -89,8 +60,15 @@ impl Needs {
     }
 }
 
-impl Builder<'_> {
-    /// What `names`, which `written` lists, need; `with_project`, also `[build]`.
+/// Turns names into packages. It loads modules and reads sources, to see which tools are missing.
+pub struct Resolver<'r, 'a> {
+    pub context: &'r BuildContext<'a>,
+    pub prober: &'r mut Prober<'a>,
+    pub downloads: &'r mut Downloads<'a>,
+}
+
+impl Resolver<'_, '_> {
+    /// What `names` need, and `[build]` too if `with_project`. `written` is the table that lists them.
     pub(super) fn needs(
         &mut self,
         target: &BuildTarget,
@@ -98,9 +76,9 @@ impl Builder<'_> {
         written: &Document,
         with_project: bool,
     ) -> Result<Needs> {
-        let (packages, project) = (target.view.packages()?, &self.recipe.name);
+        let (packages, project) = (target.view.packages()?, &self.context.recipe.name);
         let mut graph =
-            Graph { builder: self, target, packages, finished: Vec::new(), open: Vec::new() };
+            Graph { resolver: self, target, packages, finished: Vec::new(), open: Vec::new() };
         let mut needs = graph.needs(names, written)?;
         if let Some(document) = target.view.build()?.filter(|_| with_project) {
             needs.add(&graph.node(project, document, true)?);
@@ -119,20 +97,20 @@ impl Builder<'_> {
     ) -> Result<Needs> {
         let needs = self.needs(target, names, written, with_project)?;
         // What a colleague has built needs no source.
-        if self.dry_run || self.stores().count() > 1 {
+        if self.context.is_dry_run() || self.context.stores().count() > 1 {
             return Ok(needs);
         }
-        let mut has_news = false;
+        let mut has_fetched = false;
         for node in &needs.packages {
             if matches!(node.declared_system(), None | Some(System::CMake | System::Pip))
-                && !self.history.builds.values().any(|build| build.name == node.name)
-                && let Origin::Fixed(Some(remote)) = self.origin_of(node)?
+                && !self.context.history().builds.values().any(|build| build.name == node.name)
+                && let Origin::Fixed(Some(remote)) = node.origin(self.context)?
             {
-                self.fetch(node, &remote, false)?;
-                has_news = true;
+                self.downloads.fetch(node, &remote, false)?;
+                has_fetched = true;
             }
         }
-        if has_news { self.needs(target, names, written, with_project) } else { Ok(needs) }
+        if has_fetched { self.needs(target, names, written, with_project) } else { Ok(needs) }
     }
 
     /// The project's own choice is already the target's, unless the job has overruled it.
@@ -145,28 +123,22 @@ impl Builder<'_> {
         let BuildTarget { view, toolchain, request } = target;
         match package.value::<String>("toolchain")?.filter(|_| !is_project) {
             None => Ok(toolchain.clone()),
-            name => (self.site.toolchain(name.as_deref(), request, &view.toolchains()?))
+            name => (self.context.site.toolchain(name.as_deref(), request, &view.toolchains()?))
                 .map_err(|error| error.at(package.locate(&["toolchain"]))),
         }
     }
-
-    /// Where `path` leads, as far as that is known before anything is built.
-    pub(super) fn folder_of(&self, node: &Node) -> Result<PathBuf> {
-        let path = node.with_version(node.package.path.as_deref().unwrap_or("."))?;
-        Ok(self.recipe.resolve_path(&Word::parse(&path.replace("{source}", ".")), self.environment))
-    }
 }
 
-struct Graph<'a, 'b> {
-    builder: &'a mut Builder<'b>,
-    target: &'a BuildTarget,
+struct Graph<'g, 'r, 'a> {
+    resolver: &'g mut Resolver<'r, 'a>,
+    target: &'g BuildTarget,
     packages: Document,
-    finished: Vec<Rc<Node>>,
+    finished: Vec<Rc<PackageNode>>,
     /// The packages whose needs are being followed, the outermost first.
     open: Vec<String>,
 }
 
-impl Graph<'_, '_> {
+impl Graph<'_, '_, '_> {
     /// Each name is the recipe's package, else what the toolchain provides, else a shipped package.
     fn needs(&mut self, names: &[String], document: &Document) -> Result<Needs> {
         let toolchain = &self.target.toolchain;
@@ -204,7 +176,7 @@ impl Graph<'_, '_> {
         exact.or(self.packages.keys().find(|key| key.eq_ignore_ascii_case(name))).map(str::to_owned)
     }
 
-    fn package(&mut self, name: &str) -> Result<Rc<Node>> {
+    fn package(&mut self, name: &str) -> Result<Rc<PackageNode>> {
         let (own, shipped) = (self.own_name(name), Shipped::named(name));
         let name = own.as_deref().or(shipped.map(Shipped::name)).unwrap_or(name);
         if let Some(node) = self.finished.iter().find(|node| node.name == name) {
@@ -224,9 +196,9 @@ impl Graph<'_, '_> {
         }
         let mut document = self.packages.table(name)?;
         if let Some(shipped) = shipped {
-            let Builder { config, site, .. } = self.builder;
+            let BuildContext { config, site, .. } = self.resolver.context;
             let is_installed = config.package_prefix(&site.name, name).is_some();
-            let backend = self.builder.toolchain_of(&document, false, self.target)?.backend;
+            let backend = self.resolver.toolchain_of(&document, false, self.target)?.backend;
             document = shipped.under(&document, is_installed, self.target, backend)?;
         }
         self.open.push(name.to_owned());
@@ -236,17 +208,30 @@ impl Graph<'_, '_> {
         Ok(node)
     }
 
-    fn node(&mut self, name: &str, document: Document, is_project: bool) -> Result<Rc<Node>> {
+    fn node(
+        &mut self,
+        name: &str,
+        document: Document,
+        is_project: bool,
+    ) -> Result<Rc<PackageNode>> {
         let package: Package = document.decode()?;
         let needs = self.needs(&package.needs, &document)?;
         let name = name.to_owned();
-        let mut node =
-            Node { name, package, document, is_project, is_python_environment: false, needs };
-        let source = match self.builder.origin_of(&node)? {
+        let mut node = PackageNode {
+            name,
+            package,
+            document,
+            is_project,
+            is_python_environment: false,
+            needs,
+        };
+        let source = match node.origin(self.resolver.context)? {
             Origin::Prefix(_) => return Ok(Rc::new(node)),
-            Origin::Folder => Some(self.builder.folder_of(&node)?),
+            Origin::Folder => Some(node.folder(self.resolver.context)?),
             Origin::Fixed(None) => None,
-            Origin::Fixed(Some(remote)) => self.builder.unchecked_source(&node, &remote)?,
+            Origin::Fixed(Some(remote)) => {
+                self.resolver.downloads.unchecked_source(&node, &remote)?
+            }
         };
         let subdir = node.subdir()?;
         let source = source.map(|root| root.join(subdir));
@@ -259,7 +244,7 @@ impl Graph<'_, '_> {
         } else if seen.spack.is_some() {
             node.package.system = Some(System::None);
         }
-        let toolchain = self.builder.toolchain_of(&node.document, is_project, self.target)?;
+        let toolchain = self.resolver.toolchain_of(&node.document, is_project, self.target)?;
         for (tool, oldest) in tools::needed_by(&seen, source.as_deref()) {
             self.add_tool(&mut node.needs, &tool, &oldest, &toolchain, &seen.modules)
                 .map_err(|error| error.at(node.document.locate(&["tools", &tool])))?;
@@ -286,25 +271,21 @@ impl Graph<'_, '_> {
         if toolchain.provides.contains_key(name) && !needs.has(name) {
             needs.provide(name);
         }
-        let plan = module_plan(toolchain, &needs.provided, &needs.packages, modules);
+        let list = module_list(toolchain, &needs.provided, &needs.packages, modules);
         // Where the modules cannot be loaded, the site is taken to have it.
-        let Some(loaded) = self.builder.load(&plan, &self.target.view.document)? else {
+        let Some(loaded) = self.resolver.prober.load(&list, &self.target.view.document)? else {
             return Ok(());
         };
-        let mut environment: Environment = loaded.environment.clone();
+        let mut environment = loaded.environment.clone();
         if let Some(path) = toolchain.env.get("PATH") {
             environment.set("PATH", Word::parse(path).expand(&environment));
         }
         let shipped = Shipped::named(name);
         let program = shipped.map(Shipped::program).transpose()?.flatten();
         let program = Word::parse(program.as_deref().unwrap_or(name)).expand(&environment);
-        let look = || Ok(tools::shortfall(&program, oldest, &environment));
-        let Some(shortfall) = self
-            .builder
-            .remember(&format!("{} {program} {oldest:?}", super::encoding::modules(&plan)), look)?
-        else {
-            return Ok(());
-        };
+        let question = format!("{} {program} {oldest:?}", encoding::modules(&list));
+        let ask = || Ok(tools::shortfall(&program, oldest, &environment));
+        let Some(shortfall) = self.resolver.prober.remember(&question, ask)? else { return Ok(()) };
         let wanted = match oldest {
             [] => name.to_owned(),
             _ => format!("{name} {} or newer", tools::dotted(oldest)),
@@ -321,10 +302,8 @@ impl Graph<'_, '_> {
 
     /// Adds a Python environment with all the wheels among `needs`, unless there is one.
     fn install_wheels(&mut self, needs: &mut Needs) {
-        let holds_all = |node: &Rc<Node>| {
-            let holds = |wheel: &Rc<Node>| {
-                node.needs.wheels().chain([node]).any(|own| Rc::ptr_eq(own, wheel))
-            };
+        let holds_all = |node: &Rc<PackageNode>| {
+            let holds = |wheel| node.needs.contains(wheel) || Rc::ptr_eq(node, wheel);
             (node.is_python_environment || (node.is_project && node.is_wheel()))
                 && needs.wheels().all(holds)
         };
@@ -335,17 +314,13 @@ impl Graph<'_, '_> {
         needs.wheels().for_each(|wheel| own.add(wheel));
         let node = self.finished.iter().find(|node| holds_all(node)).cloned();
         let node = node.unwrap_or_else(|| {
-            Rc::new(Node {
+            let (system, gpu_targets) = (Some(System::None), Some(GpuTargets::None));
+            Rc::new(PackageNode {
                 name: PYTHON_ENVIRONMENT.into(),
-                package: Package {
-                    system: Some(System::None),
-                    gpu_targets: Some(GpuTargets::None),
-                    ..Package::default()
-                },
-                document: Document::default(),
-                is_project: false,
+                package: Package { system, gpu_targets, ..Package::default() },
                 is_python_environment: true,
                 needs: own,
+                ..PackageNode::default()
             })
         });
         self.finished.push(Rc::clone(&node));

@@ -7,9 +7,10 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
+use super::inputs::{BuildInputs, REVISION};
 use super::store::PROJECTS;
 use crate::diagnostic::Result;
-use crate::host::{Digest, files};
+use crate::host::{Digest, Lock, files};
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -20,7 +21,7 @@ pub struct History {
     /// The names of the store's folders that those runs may need. `None` if that is not known.
     pub held: Option<BTreeSet<String>>,
     /// By package, site, toolchain and GPUs.
-    pub builds: IndexMap<String, Build>,
+    pub builds: IndexMap<String, LatestBuild>,
     /// The sources that it fetched last, by package and site.
     pub sources: IndexMap<String, PathBuf>,
     /// Each test that has passed, with the site and the prefix.
@@ -30,24 +31,28 @@ pub struct History {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Build {
+pub struct LatestBuild {
     pub name: String,
-    pub inputs: IndexMap<String, String>,
+    pub inputs: BuildInputs,
     /// Its prefix first, and then the other folders of the store that it uses.
     pub folders: Vec<PathBuf>,
 }
 
 impl History {
-    pub fn file(store: &Store, project: &Path) -> PathBuf {
+    fn file(store: &Store, project: &Path) -> PathBuf {
         let hash = Digest::default().add(project.as_os_str().as_encoded_bytes()).short();
         store.root.join(PROJECTS).join(format!("{hash}.json"))
     }
 
-    /// One that is damaged counts as empty, and one of a newer format is refused.
+    pub fn lock(store: &Store, project: &Path) -> Result<Lock> {
+        store.lock(&Self::file(store, project), "another build of this project")
+    }
+
+    /// A file that is damaged counts as empty, and one of a newer format is refused.
     pub fn read(store: &Store, project: &Path) -> Result<Self> {
         let file = Self::file(store, project);
         let empty = || Self { project: project.to_owned(), ..Self::default() };
-        files::read_json(&file).or_else(|_| files::refuse_newer(&file).map(|()| empty()))
+        super::read_stored(&file).map_or_else(|| files::refuse_newer(&file).map(|()| empty()), Ok)
     }
 
     /// Applies `change`, which says whether it changed anything, here and in the file.
@@ -55,16 +60,38 @@ impl History {
         if !change(self) {
             return Ok(());
         }
-        let file = Self::file(store, &self.project);
-        let _lock = store.lock(&file, "another build of this project")?;
+        let _lock = Self::lock(store, &self.project)?;
         *self = Self::read(store, &self.project)?;
         change(self);
         fs_err::create_dir_all(store.root.join(PROJECTS))?;
-        files::write_json(&file, self)
+        files::write_json(&Self::file(store, &self.project), self)
+    }
+
+    /// Returns whether `folder` is new.
+    pub fn add_runs_folder(&mut self, folder: &Path) -> bool {
+        self.add_held(&BTreeSet::new());
+        let is_new = !self.runs.iter().any(|known| known == folder);
+        self.runs.extend(is_new.then(|| folder.to_owned()));
+        is_new
+    }
+
+    /// Returns whether any of `names` is new.
+    pub fn add_held(&mut self, names: &BTreeSet<String>) -> bool {
+        // The list can be complete only if it starts before the project's first run.
+        if self.runs.is_empty() {
+            self.held.get_or_insert_default();
+        }
+        let held = self.held.as_mut().filter(|held| !names.is_subset(held));
+        held.map(|held| held.extend(names.iter().cloned())).is_some()
+    }
+
+    /// The revision of the last build under `key`, unless that was the first revision.
+    pub fn revision(&self, key: &str) -> Option<u32> {
+        self.builds.get(key)?.inputs.get(REVISION)?.parse().ok()
     }
 
     /// How `inputs` differ from those of the last build under `key`, or of the same package.
-    pub fn reason(&self, key: &str, name: &str, inputs: &IndexMap<String, String>) -> String {
+    pub fn reason(&self, key: &str, name: &str, inputs: &BuildInputs) -> String {
         let Some(last) =
             self.builds.get(key).or(self.builds.values().rfind(|build| build.name == name))
         else {
@@ -74,7 +101,7 @@ impl History {
         let changed: Vec<&str> = names
             .into_iter()
             .filter(|name| inputs.get(*name) != last.inputs.get(*name))
-            .filter(|name| *name != super::fixed::REVISION)
+            .filter(|name| *name != REVISION)
             .map(String::as_str)
             .collect();
         match changed.is_empty() {

@@ -1,26 +1,35 @@
 //! Builds the project and what it needs into the store.
+//!
+//! `builder` walks the packages in order. For each, `package` calls `gather` to read the stores,
+//! `plan` to decide, and `execute` to build. `job` moves the rest of the walk to a compute node.
 
-mod attempt;
 mod builder;
 pub mod clean;
 mod commands;
 mod compilers;
+mod context;
 mod copy;
-mod edited;
 mod encoding;
+mod execute;
 mod external;
 mod failure;
 mod fetch;
-mod fixed;
 mod freeze;
 mod frozen;
+mod gather;
 mod gpus;
 mod graph;
 mod history;
 mod incremental;
+mod inputs;
 mod job;
 mod manifest;
+mod node;
 mod outside;
+mod package;
+mod package_test;
+mod plan;
+mod probe;
 mod progress;
 mod shipped;
 mod software;
@@ -30,16 +39,29 @@ mod store;
 mod toolchain;
 mod tools;
 mod tree;
-mod trial;
 mod unused_options;
 
-pub use builder::{BuildMode, BuildTarget, Builder, Fresh, Requirements};
+pub use builder::{BuildTarget, Builder, Requirements};
+pub use context::{BuildContext, BuildMode, RunningIn};
 pub use freeze::programs_in;
-pub use frozen::Frozen;
+pub use frozen::{Frozen, SourceFolders, SourceUse};
+pub use gather::Fresh;
 pub use gpus::without_dated_gpus;
 pub use incremental::is_passing;
-pub use job::BuildOrder;
+pub use job::{BuildOrder, BuildOutcome};
+pub use node::PackageNode;
+pub use package_test::PackageTest;
 pub use software::{Installed, Software};
 pub use spack::SpackSettings;
 pub use store::Store;
-pub use trial::PackageTest;
+
+/// Reads a stored file that may be absent. A damaged file counts as absent, and `-v` shows why.
+fn read_stored<T: serde::de::DeserializeOwned>(file: &std::path::Path) -> Option<T> {
+    match crate::host::files::read_json(file) {
+        Err(error) if log::log_enabled!(log::Level::Debug) && file.exists() => {
+            log::debug!("ignored: {error}");
+            None
+        }
+        read => read.ok(),
+    }
+}

@@ -24,7 +24,7 @@ pub fn can_be_input(path: &Path) -> bool {
 
 /// What one look at a path shows. The times are in nanoseconds.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Examined {
+pub struct FileStatus {
     pub is_folder: bool,
     inode: u64,
     size: u64,
@@ -34,9 +34,9 @@ pub struct Examined {
 
 /// What a build did with one path.
 #[derive(Debug, Default)]
-pub struct Seen {
+pub struct PathUse {
     /// As it was when the build first came to it.
-    pub first: Option<Examined>,
+    pub first: Option<FileStatus>,
     pub is_read: bool,
     pub is_read_by_make: bool,
     pub is_listed: bool,
@@ -45,9 +45,9 @@ pub struct Seen {
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Outside {
+pub struct OutsideInputs {
     /// With a digest of the contents where those are small. Another node's copy has other times.
-    files: BTreeMap<PathBuf, (Examined, Option<String>)>,
+    files: BTreeMap<PathBuf, (FileStatus, Option<String>)>,
     /// By folder: its time, and the names that were looked for there in vain.
     absent: BTreeMap<PathBuf, (Option<i64>, BTreeSet<String>)>,
     /// A digest of the names in each folder that was listed, or of those that the wildcards match.
@@ -71,7 +71,7 @@ pub struct Environments<'a> {
     pub whole: Environment,
 }
 
-impl Examined {
+impl FileStatus {
     pub fn of(path: &Path) -> Option<Self> {
         Self::try_of(path).ok()
     }
@@ -108,7 +108,7 @@ fn digest_of_value(environment: &Environment, name: &str) -> Option<String> {
     Some(if secrets::mask_value(name, value) == value { digest } else { digest[..4].to_owned() })
 }
 
-impl Outside {
+impl OutsideInputs {
     /// Adds what `recording` saw. `with_system` is false where the operating system's own files
     /// are not to count, as when another kind of node will compare them.
     pub fn add(
@@ -126,7 +126,7 @@ impl Outside {
             if self.files.contains_key(path) || !(seen.is_read || is_own) {
                 continue;
             }
-            match (seen.first, Examined::of(path)) {
+            match (seen.first, FileStatus::of(path)) {
                 (Some(_), None) => {}
                 (None, None) if is_own => self.add_absent(path),
                 (None, None) => {}
@@ -173,7 +173,7 @@ impl Outside {
         // One look at the nearest folder that exists stands for all that is absent below it.
         let top = path.ancestors().take_while(|above| !above.exists()).last().unwrap_or(path);
         let Some((folder, name)) = top.parent().zip(top.file_name()) else { return };
-        let time = Examined::of(folder).map(|it| it.changed);
+        let time = FileStatus::of(folder).map(|it| it.changed);
         let (noted, names) =
             self.absent.entry(folder.to_owned()).or_insert((time, BTreeSet::new()));
         let rest = path.strip_prefix(folder).unwrap_or(Path::new(name));
@@ -182,7 +182,7 @@ impl Outside {
     }
 
     /// For a build that was not traced.
-    pub fn add_looks(&mut self, folders: impl Iterator<Item = PathBuf>) {
+    pub fn add_folders(&mut self, folders: impl Iterator<Item = PathBuf>) {
         let folders = folders
             .filter(|it| it.is_absolute() && it.parent().is_some() && !look::is_of_the_system(it));
         self.looks.extend(folders.map(|folder| (folder.clone(), look::at(&folder))));
@@ -229,8 +229,8 @@ impl Outside {
     }
 
     fn changed_path(&self, environments: &Environments) -> Option<PathBuf> {
-        let has_changed =
-            |path: &Path, then: &Examined, digest: &Option<String>| match Examined::try_of(path) {
+        let has_changed = |path: &Path, then: &FileStatus, digest: &Option<String>| {
+            match FileStatus::try_of(path) {
                 // A colleague's build has read files in that colleague's home.
                 Err(error) => error.kind() != ErrorKind::PermissionDenied,
                 Ok(now) if now == *then => false,
@@ -238,12 +238,13 @@ impl Outside {
                     now.size != then.size || digest_of_file(path) != *digest
                 }
                 Ok(now) => (now.size, now.modified) != (then.size, then.modified),
-            };
+            }
+        };
         let file =
             || self.files.iter().find(|(path, (then, digest))| has_changed(path, then, digest));
         let new = || {
             let is_touched = |folder: &Path, time: &Option<i64>| {
-                Examined::of(folder).map(|it| it.changed) != *time
+                FileStatus::of(folder).map(|it| it.changed) != *time
             };
             let touched = self.absent.iter().filter(|(folder, (time, _))| is_touched(folder, time));
             let mut paths =

@@ -3,14 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::graph::{Needs, Node};
-use super::{BuildTarget, Builder, Frozen, SpackSettings, gpus};
-use crate::diagnostic::{Error, Result, console};
+use super::graph::Needs;
+use super::probe::Prober;
+use super::{BuildTarget, Frozen, PackageNode, SpackSettings, gpus};
+use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, Word};
 use crate::job::{MpiInUse, Setup};
 use crate::modules::{LoadedModules, ModuleList};
 use crate::recipe::{Placeholders, Variables};
-use crate::site::{ModuleReset, MpiKind, Toolchain};
+use crate::site::{ModuleReset, Toolchain};
 use crate::slurm::SRUN;
 
 /// Each folder that a prefix may have, and the search paths that it joins; the last for builds only.
@@ -27,7 +28,7 @@ pub(super) const SEARCHED: [(&str, Option<&str>, Option<&str>); 8] = [
 
 #[derive(Debug, Clone)]
 pub struct Installed {
-    pub node: Rc<Node>,
+    pub node: Rc<PackageNode>,
     pub prefix: PathBuf,
     /// Those of `SEARCHED` that it has.
     pub folders: Vec<String>,
@@ -114,29 +115,29 @@ pub(super) fn set_all(
 }
 
 /// The toolchain's modules, those that it has for `provided`, those of `packages`, and `modules`.
-pub(super) fn module_plan<'a>(
+pub(super) fn module_list<'a>(
     toolchain: &Toolchain,
     provided: &[String],
-    packages: impl IntoIterator<Item = &'a Rc<Node>>,
+    packages: impl IntoIterator<Item = &'a Rc<PackageNode>>,
     modules: &[String],
 ) -> ModuleList {
     let reset = match toolchain.module_reset {
         ModuleReset::Keep => None,
         reset => Some(reset.as_str()),
     };
-    let mut plan = ModuleList { reset, ..ModuleList::default() };
-    plan.add(&toolchain.modules);
+    let mut list = ModuleList { reset, ..ModuleList::default() };
+    list.add(&toolchain.modules);
     let provided = provided.iter().filter_map(|name| toolchain.provides.get(name));
-    provided.for_each(|provided| plan.add(&provided.modules));
-    packages.into_iter().for_each(|node| plan.add(node.package.modules.iter()));
-    plan.add(modules);
-    plan
+    provided.for_each(|provided| list.add(&provided.modules));
+    packages.into_iter().for_each(|node| list.add(node.package.modules.iter()));
+    list.add(modules);
+    list
 }
 
-impl Builder<'_> {
+impl Prober<'_> {
     /// The environment with `packages`, which are those of `needs`, and then `modules`.
     /// `source` is what `{source}` means, unless the project is among them.
-    pub(super) fn assemble(
+    pub(super) fn software(
         &mut self,
         target: &BuildTarget,
         toolchain: &Toolchain,
@@ -148,11 +149,11 @@ impl Builder<'_> {
         let provided: Vec<_> =
             needs.provided.iter().filter_map(|name| toolchain.provides.get(name)).collect();
         let nodes = packages.iter().map(|package| &package.node);
-        let plan = module_plan(toolchain, &needs.provided, nodes, modules);
-        let loaded = self.load(&plan, &target.view.document)?;
+        let list = module_list(toolchain, &needs.provided, nodes, modules);
+        let loaded = self.load(&list, &target.view.document)?;
 
         let mut setup = Setup::default();
-        setup.modules = loaded.as_ref().map_or(plan, |loaded| loaded.pinned.clone());
+        setup.modules = loaded.as_ref().map_or(list, |loaded| loaded.pinned.clone());
         setup.has_untried_modules = loaded.is_none();
         let mut placeholders = self.placeholders(target, &packages, source);
         for (name, value) in
@@ -176,26 +177,19 @@ impl Builder<'_> {
                 found => found,
             },
         };
-        match &mpi {
-            Some(mpi) => {
-                placeholders.set_words("mpi_cflags", mpi.cflags.clone());
-                placeholders.set_words("mpi_libs", mpi.libs.clone());
+        let flags = mpi.as_ref().map(|mpi| [mpi.cflags.clone(), mpi.libs.clone()]);
+        for (name, words) in ["mpi_cflags", "mpi_libs"].into_iter().zip(flags.unwrap_or_default()) {
+            match mpi.is_some() || needs.mpi {
+                true => placeholders.set_words(name, words),
+                false => placeholders.set_absent(name, "add \"mpi\" to `needs`"),
             }
-            None if needs.mpi => ["mpi_cflags", "mpi_libs"]
-                .into_iter()
-                .for_each(|name| placeholders.set_words(name, Vec::new())),
-            None => ["mpi_cflags", "mpi_libs"]
-                .into_iter()
-                .for_each(|name| placeholders.set_absent(name, "add \"mpi\" to `needs`")),
         }
-        let launcher =
-            toolchain.launcher.as_ref().and_then(|words| words.first().map(String::as_str));
-        let usual = if self.site.has_slurm() {
-            SRUN
-        } else {
-            mpi.as_ref().map_or("mpiexec", |mpi| &mpi.launcher)
+        let launcher = match (toolchain.launcher.as_ref().and_then(|words| words.first()), &mpi) {
+            (Some(configured), _) => configured,
+            _ if self.context.site.has_slurm() => SRUN,
+            (None, mpi) => mpi.as_ref().map_or("mpiexec", |mpi| &mpi.launcher),
         };
-        placeholders.set_words("launcher", vec![Word::parse(launcher.unwrap_or(usual))]);
+        placeholders.set_words("launcher", vec![Word::parse(launcher)]);
         for package in &packages {
             let mut own = placeholders.clone();
             package.describe_in(&mut own);
@@ -232,58 +226,9 @@ impl Builder<'_> {
             placeholders
                 .set_path(&format!("package.{}.source", package.node.name), &package.source);
         }
-        placeholders.set("jobs", self.compile_jobs);
+        placeholders.set("jobs", self.context.compile_jobs);
         gpus::describe(&target.gpus(), &mut placeholders);
         placeholders
-    }
-
-    /// Loads each list of modules once.
-    pub(super) fn load(
-        &mut self,
-        plan: &ModuleList,
-        written: &Document,
-    ) -> Result<Option<Rc<LoadedModules>>> {
-        if let Some((_, loaded)) = self.loaded.iter().find(|(other, _)| other == plan) {
-            return Ok(loaded.clone());
-        }
-        let is_out_of_reach = self.lacks_modules() || (self.dry_run && !self.site.is_here());
-        let loaded = match is_out_of_reach {
-            true => self.recall_modules(plan),
-            false => match plan.load(self.environment, written) {
-                Ok(loaded) => self.learn_modules(plan, &loaded).map(|()| Some(Rc::new(loaded)))?,
-                // This may be another cluster than the profile's, which a dry run must allow.
-                Err(error) if self.dry_run && !self.site.is_recognised() => {
-                    console::warn(&error);
-                    None
-                }
-                Err(error) => return Err(error),
-            },
-        };
-        self.loaded.push((plan.clone(), loaded.clone()));
-        Ok(loaded)
-    }
-
-    /// Asks each environment's MPI once.
-    pub fn find_mpi(
-        &mut self,
-        toolchain: &Toolchain,
-        kind: Option<MpiKind>,
-        environment: &Environment,
-    ) -> Result<Option<MpiInUse>> {
-        let wrappers = ["mpicc", "mpiexec"].map(|name| environment.which(name));
-        let key = format!("{:?}", (&toolchain.mpi, &toolchain.cc, kind, wrappers));
-        if let Some(found) = self.mpis.get(&key) {
-            return Ok(found.clone());
-        }
-        let subject =
-            |kind| super::encoding::mpi_search(toolchain, kind, environment.get("LOADEDMODULES"));
-        let find = || MpiInUse::find(toolchain, kind, environment);
-        let found = match self.recall::<MpiInUse>(&subject(None)) {
-            Some(known) if kind == Some(known.kind) => Some(known),
-            _ => self.remember(&subject(kind), find)?,
-        };
-        self.mpis.insert(key, found.clone());
-        Ok(found)
     }
 }
 

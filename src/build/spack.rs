@@ -7,7 +7,8 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{BuildTarget, Builder, Software, tools};
+use super::probe::Prober;
+use super::{BuildTarget, Software, tools};
 use crate::diagnostic::Result;
 use crate::host::shell::quote_path;
 use crate::host::{Document, Environment, Word};
@@ -39,20 +40,7 @@ pub struct SpackSettings {
     pub has_prefixes: bool,
 }
 
-impl Builder<'_> {
-    /// For the toolchain alone.
-    pub fn spack_settings_for(&mut self, target: &BuildTarget) -> Result<SpackSettings> {
-        let software = self.assemble(
-            target,
-            &target.toolchain,
-            &Default::default(),
-            Vec::new(),
-            &[],
-            &self.recipe.root,
-        )?;
-        self.spack_settings(target, &software)
-    }
-
+impl Prober<'_> {
     pub(super) fn spack_settings(
         &mut self,
         target: &BuildTarget,
@@ -95,11 +83,11 @@ impl Builder<'_> {
             all.insert("variants".into(), format!("amdgpu_target={architectures}").into());
         }
         // Spack would otherwise build for the CPU of the node that it runs on.
-        if self.site.has_slurm() && cfg!(target_arch = "x86_64") {
+        if self.context.site.has_slurm() && cfg!(target_arch = "x86_64") {
             all.insert("target".into(), json!(["x86_64_v3"]));
         }
         packages.shift_insert(0, "all".into(), all.into());
-        let root = self.store.root.join("spack");
+        let root = self.context.store.root.join("spack");
         let sections = [
             (
                 "config",

@@ -43,6 +43,13 @@ pub(super) fn is_hash(text: &str) -> bool {
     text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
+/// Each part of `paths` that may be the name of a folder in a store. Names are compared, and not
+/// paths, since one store may be reached by several paths.
+pub(super) fn names_in_paths<'p>(paths: impl Iterator<Item = &'p PathBuf>) -> BTreeSet<String> {
+    let parts = paths.flat_map(|path| path.iter()).filter_map(|part| part.to_str());
+    parts.filter(|part| ends_in_hash(part)).map(str::to_owned).collect()
+}
+
 impl Store {
     pub fn new(root: PathBuf) -> Result<Self> {
         if root.to_str().is_none_or(|root| root.contains(':')) {
@@ -85,16 +92,6 @@ impl Store {
     pub(super) fn remove_prefix(&self, prefix: &Path) -> Result<()> {
         files::remove(prefix)?;
         files::remove(&mark::beside(prefix))
-    }
-
-    /// Each part of each of `paths` that may be the name of a folder of a store. Names are compared,
-    /// and not paths, since one store may be reached by several.
-    pub(super) fn names_of<'p>(
-        &self,
-        paths: impl Iterator<Item = &'p PathBuf>,
-    ) -> BTreeSet<String> {
-        let parts = paths.flat_map(|path| path.iter()).filter_map(|part| part.to_str());
-        parts.filter(|part| ends_in_hash(part)).map(str::to_owned).collect()
     }
 
     /// The folder for the snapshots of the source folder `root`.

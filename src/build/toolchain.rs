@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use super::graph::{Needs, Node};
-use super::{BuildTarget, Builder, Installed};
+use super::graph::{Needs, Resolver};
+use super::{BuildTarget, Installed, PackageNode};
 use crate::diagnostic::{Error, Result};
 use crate::host::Words;
 use crate::site::Toolchain;
@@ -12,15 +12,23 @@ use crate::site::Toolchain;
 const DEEPEST: usize = 8;
 
 /// What a toolchain adds to all that is built or run with it.
-#[derive(Default, Clone)]
-pub(super) struct Tools {
+#[derive(Default)]
+pub struct ToolchainPackages {
     packages: Vec<Installed>,
     /// The MPI and the toolchain's own libraries, where its `needs` name them.
     others: Needs,
 }
 
-impl Tools {
-    /// `needs` and their `packages`, with the tools before them.
+impl ToolchainPackages {
+    pub fn add(&mut self, package: Installed) {
+        // The package finds its libraries by its run paths, and its modules may clash with its users'.
+        let mut node = PackageNode::clone(&package.node);
+        node.package.modules = Words::default();
+        self.packages.retain(|tool| tool.node.name != node.name);
+        self.packages.push(Installed { node: Rc::new(node), ..package });
+    }
+
+    /// Returns `needs` and their `packages`, with those of the toolchain before them.
     pub fn before(&self, needs: &Needs, packages: Vec<Installed>) -> (Needs, Vec<Installed>) {
         let mut needs = needs.clone();
         needs.mpi |= self.others.mpi;
@@ -33,34 +41,49 @@ impl Tools {
     }
 }
 
-impl Builder<'_> {
-    /// Builds what the toolchain of `target` needs. `depth` counts the toolchains that wait for it.
-    pub(super) fn tools_of(&mut self, target: &BuildTarget, depth: usize) -> Result<Tools> {
-        let (stages, others) = self.stages(target, depth)?;
-        let mut tools = Tools { packages: Vec::new(), others };
-        for (earlier, needs) in stages {
-            let (_, built) = self.build_all(&earlier, &needs, target, depth + 1)?;
-            for package in built {
-                // It finds its own libraries by its run paths, and its modules may clash with its users'.
-                let mut node = Node::clone(&package.node);
-                node.package.modules = Words::default();
-                tools.packages.retain(|tool| tool.node.name != node.name);
-                tools.packages.push(Installed { node: Rc::new(node), ..package });
+impl Resolver<'_, '_> {
+    /// The packages of `needs`, after those of their toolchains. `depth` is as for `stages`.
+    pub fn chain(
+        &mut self,
+        target: &BuildTarget,
+        needs: &Needs,
+        depth: usize,
+    ) -> Result<Vec<Rc<PackageNode>>> {
+        let (mut nodes, mut targets) = (Vec::new(), vec![target.clone()]);
+        for node in &needs.packages {
+            targets.extend(self.own_target(node, target)?);
+        }
+        for target in &targets {
+            for (earlier, needs) in self.stages(target, depth)?.0 {
+                nodes.extend(self.chain(&earlier, &needs, depth + 1)?);
             }
         }
-        Ok(tools)
+        Ok([nodes, needs.packages.clone()].concat())
     }
 
-    /// Each package that the toolchain needs, with the target that builds it; and its other needs.
+    /// The target of a package that names another toolchain than that of `target`.
+    pub fn own_target(
+        &self,
+        node: &PackageNode,
+        target: &BuildTarget,
+    ) -> Result<Option<BuildTarget>> {
+        let toolchain = self.toolchain_of(&node.document, node.is_project, target)?;
+        let is_own = toolchain != target.toolchain && !target.toolchain.needs.contains(&node.name);
+        Ok(is_own.then(|| BuildTarget { toolchain, ..target.clone() }))
+    }
+
+    /// Each package that the toolchain needs, with the target that builds it, and then the
+    /// toolchain's other needs. `depth` counts the toolchains that wait for this one.
     pub(super) fn stages(
         &mut self,
         target: &BuildTarget,
         depth: usize,
-    ) -> Result<(Vec<(BuildTarget, Needs)>, Needs)> {
+    ) -> Result<(Vec<(BuildTarget, Needs)>, ToolchainPackages)> {
         let (mut stages, mut others) = (Vec::new(), Needs::default());
         for name in &target.toolchain.needs {
             let names = std::slice::from_ref(name);
-            let written = target.view.toolchains()?.table(&target.toolchain.name)?;
+            let toolchains = target.view.toolchains()?;
+            let written = toolchains.table(&target.toolchain.name)?;
             let needs = self.needs(target, names, &written, false)?;
             let Some(node) =
                 needs.packages.iter().find(|node| node.name.eq_ignore_ascii_case(name))
@@ -79,14 +102,14 @@ impl Builder<'_> {
                 .hint("build the package with a `toolchain` that is there already"));
             }
             let own = node.package.toolchain.as_deref();
-            let toolchain = self.site.toolchain(own, &target.request, &target.view.toolchains()?);
+            let toolchain = self.context.site.toolchain(own, &target.request, &toolchains);
             let toolchain = toolchain.map_err(|error| error.at(place))?;
             let toolchain = if own.is_some() { toolchain } else { without_needs(toolchain) };
             let earlier = BuildTarget { toolchain, ..target.clone() };
             let needs = self.needs_with_sources(&earlier, names, &written, false)?;
             stages.push((earlier, needs));
         }
-        Ok((stages, others))
+        Ok((stages, ToolchainPackages { packages: Vec::new(), others }))
     }
 }
 

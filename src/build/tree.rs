@@ -6,7 +6,11 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
-use super::outside::{self, Outside};
+use super::copy::TreeNotes;
+use super::outside::{self, OutsideInputs};
+use super::plan::FinishedBuild;
+use super::read_stored;
+use super::step::BuildStep;
 use crate::diagnostic::Result;
 use crate::host::{Command, Digest, Environment, files};
 use crate::recipe::System;
@@ -18,6 +22,10 @@ const LONGEST_COPY: Duration = Duration::from_secs(4 * 3600);
 pub const WORK: &str = "work";
 const SOURCE: &str = "source";
 const STATE: &str = "state.json";
+/// Holds `TreeNotes`. It is absent while the copy or the build is being changed.
+pub const NOTES: &str = "notes.json";
+/// Present while the script runs.
+const RUNNING: &str = "running";
 
 pub struct Tree {
     pub folder: PathBuf,
@@ -25,15 +33,23 @@ pub struct Tree {
 
 /// The last build that succeeded.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct State {
+pub struct TreeState {
     pub source: String,
     pub products: String,
     pub prefix: PathBuf,
 }
 
-impl State {
+impl TreeState {
+    pub fn of(step: &BuildStep, products: String, prefix: &Path) -> Self {
+        Self { source: step.inputs["source"].clone(), products, prefix: prefix.to_owned() }
+    }
+
+    pub fn finished(&self, searched: Vec<String>) -> FinishedBuild {
+        FinishedBuild { prefix: self.prefix.clone(), searched, stamp: Some(self.stamp()) }
+    }
+
     /// What the stamp holds. Tests that run in a build folder read the copy of the source too.
-    pub fn stamp(&self) -> String {
+    fn stamp(&self) -> String {
         Digest::default().add(&self.products).add(&self.source).short()
     }
 }
@@ -66,45 +82,48 @@ impl Tree {
         self.folder.join("stamp")
     }
 
-    /// What the copy holds and what was built from it. Absent while either is being changed.
-    pub fn notes(&self) -> PathBuf {
-        self.folder.join("notes.json")
+    pub fn state(&self) -> Option<TreeState> {
+        read_stored(&self.folder.join(STATE))
     }
 
-    /// Present while the script runs.
-    fn running_mark(&self) -> PathBuf {
-        self.folder.join("running")
+    pub fn notes(&self) -> Option<TreeNotes> {
+        read_stored(&self.folder.join(NOTES))
     }
 
-    pub fn state(&self) -> Option<State> {
-        files::read_json(&self.folder.join(STATE)).ok()
+    pub fn write_notes(&self, notes: &TreeNotes) -> Result<()> {
+        files::write_compact_json(&self.folder.join(NOTES), notes)
     }
 
-    pub fn outside(&self) -> Option<Outside> {
-        files::read_json(&self.folder.join(outside::FILE)).ok()
+    pub fn outside(&self) -> Option<OutsideInputs> {
+        read_stored(&self.folder.join(outside::FILE))
     }
 
-    pub fn note_outside(&self, outside: &Outside) -> Result<()> {
+    pub fn note_outside(&self, outside: &OutsideInputs) -> Result<()> {
         files::write_compact_json(&self.folder.join(outside::FILE), outside)
     }
 
     /// An error if a newer release has built here.
     pub fn refuse_newer(&self) -> Result<()> {
-        let own = [STATE, outside::FILE].map(|name| self.folder.join(name));
-        own.iter().chain([&self.notes()]).try_for_each(|file| files::refuse_newer(file))
+        let own = [STATE, outside::FILE, NOTES].map(|name| self.folder.join(name));
+        own.iter().try_for_each(|file| files::refuse_newer(file))
     }
 
-    pub fn note_success(&self, state: &State) -> Result<()> {
+    /// Removes the stamp and the notes, before the tree is changed.
+    pub fn forget_success(&self) -> Result<()> {
+        files::remove(&self.stamp()).and_then(|()| files::remove(&self.folder.join(NOTES)))
+    }
+
+    pub fn note_success(&self, state: &TreeState) -> Result<()> {
         files::write_json(&self.folder.join(STATE), state)?;
         files::write_atomic(&self.stamp(), state.stamp())
     }
 
     /// Runs `build`, and leaves a mark if sortie or the script is killed meanwhile.
     pub fn marked(&self, build: impl FnOnce() -> Result<i32>) -> Result<i32> {
-        files::write_atomic(&self.running_mark(), "")?;
+        files::write_atomic(&self.folder.join(RUNNING), "")?;
         let status = build()?;
         if status < 128 {
-            files::remove(&self.running_mark())?;
+            files::remove(&self.folder.join(RUNNING))?;
         }
         Ok(status)
     }
@@ -134,9 +153,8 @@ impl Tree {
 
     /// Removes all but the script, the log, and the note of the last success.
     pub fn clear(&self) -> Result<()> {
-        let names = ["stamp", "copied", "prepared.json", outside::FILE, WORK, SOURCE];
-        let mut paths = [self.notes()].into_iter().chain(names.map(|name| self.folder.join(name)));
-        paths.try_for_each(|path| files::remove(&path))
+        let names = [NOTES, "stamp", "copied", "prepared.json", outside::FILE, WORK, SOURCE];
+        names.iter().try_for_each(|name| files::remove(&self.folder.join(name)))
     }
 
     /// All but the folders, by their paths from the tree's folder. No file is examined.
@@ -154,7 +172,7 @@ impl Tree {
     }
 
     fn remove_unfinished(&self) -> Result<()> {
-        let Some(began) = modified(&self.running_mark()) else { return Ok(()) };
+        let Some(began) = modified(&self.folder.join(RUNNING)) else { return Ok(()) };
         let files = WalkDir::new(self.work()).into_iter().flatten();
         let written: Vec<_> = (files.filter(|entry| entry.file_type().is_file()))
             .map(walkdir::DirEntry::into_path)

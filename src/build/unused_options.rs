@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::manifest::OWN;
-use super::step::Step;
+use super::step::BuildStep;
 use crate::diagnostic::{Error, Result, nearest};
 use crate::host::files;
+use crate::recipe::FILE_NAME;
 
 const FILE: &str = "unused-options.json";
 const HEADING: &str = "Manually-specified variables were not used by the project:";
@@ -31,7 +32,7 @@ fn start_of(file: &Path) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-impl Step {
+impl BuildStep {
     /// Notes what the log of the attempt that has just ended says. `is_fresh` if it configured anew.
     pub(super) fn note_unused_options(&self, is_fresh: bool) -> Result<()> {
         if !is_fresh || self.node.package.options.is_empty() {
@@ -64,8 +65,8 @@ impl Step {
         Ok(())
     }
 
-    /// A warning for each unused option that the file `recipe` sets.
-    pub(super) fn unused_options(&self, prefix: &Path, recipe: &str) -> Vec<Error> {
+    /// A warning for each unused option that the recipe itself sets.
+    pub(super) fn unused_options(&self, prefix: &Path) -> Vec<Error> {
         let node = &self.node;
         let lists = [self.tree.folder.join(FILE), prefix.join(OWN).join(FILE)];
         let read = || lists.iter().find_map(|file| files::read_json::<Unused>(file).ok());
@@ -77,7 +78,7 @@ impl Step {
             let place = node
                 .document
                 .locate(&["options", written])
-                .filter(|it| it.file.ends_with(recipe))?;
+                .filter(|it| it.file.ends_with(FILE_NAME))?;
             let hint = near
                 .as_ref()
                 .map_or("check its name against the project's, or leave it out".into(), |near| {

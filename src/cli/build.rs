@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::build::{BuildMode, Fresh};
+use crate::build::{BuildMode, BuildOrder, Fresh, Installed, RunningIn};
 use crate::diagnostic::{Result, console};
 use crate::report::Table;
 use crate::shape::Shape;
@@ -32,24 +32,25 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let mut workspace = context.workspace(args.order.is_none())?;
     if let Some(folder) = &args.order {
-        let order = crate::build::BuildOrder::read(folder)?;
-        workspace.recipe.builtin_job = order.builtin_job()?;
-        workspace.recipe.wants_debug_info = order.wants_debug_info;
-        let went_well = workspace.builder(BuildMode::Build)?.carry_out(order, folder)?;
+        let order = BuildOrder::read(folder, &mut workspace.recipe)?;
+        let running_in = RunningIn::BuildJob(folder.clone());
+        let went_well =
+            workspace.builder_in(BuildMode::Build, running_in)?.carry_out(order, folder)?;
         return Ok(if went_well { Status::Fine } else { Status::Unable });
     }
     let planned = workspace.plan_builds(args.shape)?;
-    let wishes = workspace.wishes(&planned, args.package.as_slice())?;
+    let wanted = workspace.requirements(&planned, args.package.as_slice())?;
     let mode = if args.dry_run { BuildMode::DryRun } else { BuildMode::Build };
     let mut builder = workspace.builder(mode)?;
-    builder.venue.insists_on_job = args.as_job;
+    builder.job_policy.forces_job = args.as_job;
     if args.fresh {
-        builder.fresh = args.package.clone().map_or(Fresh::All, Fresh::Only);
+        builder.completed.fresh = args.package.clone().map_or(Fresh::All, Fresh::Only);
     }
-    builder.prepare(&wishes)?;
-    wishes.into_iter().try_for_each(|wish| builder.grant(wish).map(drop))?;
-    let describe = |package: &crate::build::Installed| json!({ "name": package.node.name, "prefix": package.prefix, "built": package.built });
-    let packages: Vec<_> = builder.packages().map(describe).collect();
+    builder.share_job(&wanted)?;
+    wanted.iter().try_for_each(|required| builder.provide_all(&[*required]).map(drop))?;
+    let describe =
+        |it: &Installed| json!({ "name": it.node.name, "prefix": it.prefix, "built": it.built });
+    let packages: Vec<_> = builder.completed.packages.values().map(describe).collect();
     if packages.is_empty() {
         console::note(
             "there is nothing to build: the recipe has no `[build]`, and its jobs need no package",
@@ -57,7 +58,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     }
     context.show(json!({ "packages": packages }), || {
         let mut table = Table::new(["PACKAGE", "STATE", "PREFIX"]);
-        for package in builder.packages() {
+        for package in builder.completed.packages.values() {
             let state = match (package.built, args.dry_run) {
                 (false, _) => "up to date",
                 (true, false) => "built",

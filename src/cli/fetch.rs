@@ -22,13 +22,13 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let workspace = context.workspace(true)?;
     let planned = workspace.plan_builds(args.shape.clone())?;
-    let wishes = workspace.wishes(&planned, args.package.as_slice())?;
+    let wanted = workspace.requirements(&planned, args.package.as_slice())?;
     let is_renewed = |name: &str| {
         args.update && args.package.as_ref().is_none_or(|named| named.eq_ignore_ascii_case(name))
     };
     let mut builder = workspace.builder(BuildMode::Build)?;
-    let sources = builder.fetch_all(&wishes, is_renewed)?;
-    let wheels = builder.fetch_wheels(&wishes, args.update && args.package.is_none())?;
+    let sources = builder.fetch_all(&wanted, is_renewed)?;
+    let wheels = builder.fetch_wheels(&wanted, args.update && args.package.is_none())?;
     let state = |fetched| if fetched { "fetched" } else { "at hand" };
     let mut table = Table::new(["PACKAGE", "STATE", "PIN", "SOURCE"]);
     for source in &sources {

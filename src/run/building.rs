@@ -1,11 +1,14 @@
-//! What the builder is asked for, and what it is given to work with.
+//! Asks the builder for the software of jobs, and runs the tests of packages that it asks for.
 
 use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::sync::LazyLock;
 
 use super::{PlannedPoint, RunOptions, Workspace};
-use crate::build::{BuildMode, Builder, Requirements};
+use crate::build::{
+    BuildContext, BuildMode, BuildOutcome, BuildTarget, Builder, Requirements, RunningIn, Software,
+    SourceUse,
+};
 use crate::diagnostic::Result;
 use crate::host::Document;
 use crate::recipe::Sweep;
@@ -14,6 +17,7 @@ use crate::shape::Shape;
 /// The builder of a workspace, which also runs the jobs that test packages.
 pub struct ProjectBuilder<'a> {
     builder: Builder<'a>,
+    workspace: &'a Workspace<'a>,
 }
 
 impl<'a> Deref for ProjectBuilder<'a> {
@@ -33,19 +37,52 @@ impl DerefMut for ProjectBuilder<'_> {
 impl ProjectBuilder<'_> {
     /// Asks git about each source folder as it is frozen, for the records of runs.
     pub fn with_git_state(mut self) -> Self {
-        self.builder.records_git = true;
+        self.sources.usage = SourceUse::Recorded;
         self
     }
 
     /// Gives jobs the source folders themselves, for a script that is only checked or printed.
     pub fn with_live_source(mut self) -> Self {
-        self.builder.gives_live_source = true;
+        self.sources.usage = SourceUse::Live;
         self
+    }
+
+    /// Builds the project and `needs`, which `written` lists, and returns their environment with
+    /// `modules` loaded last.
+    pub fn provide(
+        &mut self,
+        target: &BuildTarget,
+        needs: &[String],
+        modules: &[String],
+        written: &Document,
+    ) -> Result<Software> {
+        let required = Requirements { target, needs, modules, written, with_project: true };
+        Ok(self.provide_all(&[required])?.remove(0))
+    }
+
+    pub fn provide_all(&mut self, wanted: &[Requirements]) -> Result<Vec<Software>> {
+        loop {
+            match self.builder.build(wanted)? {
+                BuildOutcome::Built(software) => return Ok(software),
+                BuildOutcome::NeedsTest(test) => {
+                    self.workspace.run_package_test(&test)?;
+                    self.builder.note_passed(&test)?;
+                }
+            }
+        }
+    }
+
+    /// Lets one build job serve all that is `wanted`, where `provide` would submit one for each.
+    pub fn share_job(&mut self, wanted: &[Requirements]) -> Result<()> {
+        if wanted.len() > 1 && self.may_submit_job() {
+            self.provide_all(wanted)?;
+        }
+        Ok(())
     }
 }
 
 impl PlannedPoint {
-    fn wish(&self) -> Requirements<'_> {
+    fn requirements(&self) -> Requirements<'_> {
         let Self { job, target, .. } = self;
         Requirements {
             target,
@@ -64,12 +101,16 @@ impl PlannedPoint {
 
 impl Workspace<'_> {
     pub fn builder(&self, mode: BuildMode) -> Result<ProjectBuilder<'_>> {
+        let allocation = self.allocation.as_ref().map(|held| held.id.clone());
         let mut builder =
-            Builder::new(&self.recipe, &self.site, &self.config, self.environment, mode)?;
-        builder.venue.allocation = self.allocation.as_ref().map(|held| held.id.clone());
-        builder.data = self.listed_data();
-        builder.tester = Some(Box::new(|trial| self.run_trial(trial)));
-        Ok(ProjectBuilder { builder })
+            self.builder_in(mode, allocation.map_or(RunningIn::Shell, RunningIn::Allocation))?;
+        builder.sources.data = self.listed_data();
+        Ok(ProjectBuilder { builder, workspace: self })
+    }
+
+    pub fn builder_in(&self, mode: BuildMode, running_in: RunningIn) -> Result<Builder<'_>> {
+        let Self { recipe, site, config, environment, .. } = self;
+        Builder::new(BuildContext::new(recipe, site, config, environment, mode, running_in)?)
     }
 
     /// A point for each set of software that the recipe's jobs use. A package's test is run by the
@@ -89,15 +130,15 @@ impl Workspace<'_> {
         Ok(planned)
     }
 
-    /// What `planned` want or, with `packages`, those alone.
-    pub fn wishes<'w>(
+    /// The software that `planned` need or, if any `packages` are named, those alone.
+    pub fn requirements<'w>(
         &self,
         planned: &'w [PlannedPoint],
         packages: &'w [String],
     ) -> Result<Vec<Requirements<'w>>> {
         static NOWHERE: LazyLock<Document> = LazyLock::new(Document::default);
-        let wish = |point: &'w PlannedPoint| {
-            let whole = Requirements { modules: &[], ..point.wish() };
+        let of_point = |point: &'w PlannedPoint| {
+            let whole = Requirements { modules: &[], ..point.requirements() };
             Ok(match packages {
                 [] => whole,
                 [name] if *name == self.recipe.name && !point.target.view.packages()?.has(name) => {
@@ -111,7 +152,7 @@ impl Workspace<'_> {
                 },
             })
         };
-        planned.iter().map(wish).collect()
+        planned.iter().map(of_point).collect()
     }
 }
 
@@ -121,9 +162,9 @@ pub(super) fn prepare(
     order: &RunOptions,
     planned: &[PlannedPoint],
 ) -> Result<()> {
-    // The jobs that it depends on come first.
+    // The job that was asked for comes last, after the jobs that it depends on.
     let last = planned.last().map(|point| point.job.name.clone());
-    builder.testing = last.filter(|_| order.jobs.len() <= 1 && !order.is_ad_hoc());
+    builder.tests.own_job = last.filter(|_| order.jobs.len() <= 1 && !order.is_ad_hoc());
     let distinct = planned.chunk_by(PlannedPoint::has_software_of);
-    builder.prepare(&distinct.map(|same| same[0].wish()).collect::<Vec<_>>())
+    builder.share_job(&distinct.map(|same| same[0].requirements()).collect::<Vec<_>>())
 }

@@ -9,6 +9,7 @@ use super::inputs::{Finder, Input, Kind};
 use super::python::PythonFolder;
 use super::subject::job_placeholders;
 use super::{PlannedPoint, Workspace, arguments};
+use crate::build::{Frozen, Installed, SourceUse};
 use crate::diagnostic::Result;
 use crate::host::{Document, Word, glob};
 use crate::job::InputCopy;
@@ -79,7 +80,7 @@ impl Composer<'_> {
         for point in planned {
             let (inputs, uses_source) = self.early_inputs(point, planned);
             let data = inputs.iter().filter(|it| matches!(it.kind, Kind::Data));
-            self.builder.data.extend(data.map(|it| in_real_folder(&it.from)));
+            self.builder.sources.data.extend(data.map(|it| in_real_folder(&it.from)));
             self.watch_data(&inputs);
             users_of_source.extend(uses_source.then_some(point));
             lists[usize::from(self.allows_large_copy(point))].push(inputs);
@@ -93,19 +94,19 @@ impl Composer<'_> {
             let build = point.target.view.build()?;
             let root = build.as_ref().and_then(|build| self.workspace.live_source(Some(build)));
             if let Some(root) = root.and_then(|(root, _)| root.canonicalize().ok()) {
-                self.builder.freeze_for_build(&root)?;
+                self.builder.sources.freeze_for_build(&root)?;
             }
         }
         self.uses_source = !users_of_source.is_empty();
         if let Some(point) = users_of_source.iter().find(|it| !it.target.view.document.has("build"))
         {
             let allows_large = users_of_source.iter().all(|it| self.allows_large_copy(it));
-            let frozen = self.builder.freeze_for_jobs(allows_large).map(drop);
+            let frozen = self.builder.sources.freeze_for_jobs(allows_large);
             self.note_finding(frozen, Some(point), "command")?;
         }
         let root = self.builder.real_root();
         let is_covered = self.builder.frozen().any(|it| root.starts_with(&it.source.snapshot.root));
-        if !is_covered && self.builder.records_git {
+        if !is_covered && self.builder.sources.usage == SourceUse::Recorded {
             self.git = GitState::of(&root, self.workspace.environment);
         }
         Ok(())
@@ -200,7 +201,7 @@ impl Composer<'_> {
         self.inputs.copies_for(inputs, record)
     }
 
-    pub(super) fn describe_package(&self, package: &crate::build::Installed) -> PackageUsed {
+    pub(super) fn describe_package(&self, package: &Installed) -> PackageUsed {
         let (node, root) = (&package.node, self.builder.real_root());
         // The record's own `source` covers the recipe's folder, and one around it that is built.
         let elsewhere =
@@ -222,7 +223,7 @@ impl Composer<'_> {
     }
 
     /// The frozen folder that the project is built from, or else that holds the recipe.
-    pub(super) fn project_source(&self) -> Option<&crate::build::Frozen> {
+    pub(super) fn project_source(&self) -> Option<&Frozen> {
         let built =
             self.stacks.iter().find_map(|stack| stack.software.project()?.frozen.as_deref());
         let root = self.builder.real_root();

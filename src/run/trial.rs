@@ -2,24 +2,31 @@
 
 use super::{RunOptions, Workspace, watch};
 use crate::build::PackageTest;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, Result, console};
 use crate::execute::{self, Interrupt, Sink};
 use crate::recipe::Sweep;
 use crate::record::{Run, RunState};
 use crate::shape::Shape;
 
 impl Workspace<'_> {
-    pub(super) fn run_trial(&self, trial: &PackageTest) -> Result<()> {
-        let (job, package) = (trial.job, &trial.package.node.name);
+    /// Runs the job of `test`, and returns an error unless it passes.
+    pub(super) fn run_package_test(&self, test: &PackageTest) -> Result<()> {
+        let node = &test.package.node;
+        console::step("Testing", format!("{} with job {}", node.name, test.job));
+        self.run_until_passed(test).map_err(|error| error.at(node.document.locate(&["test"])))
+    }
+
+    fn run_until_passed(&self, test: &PackageTest) -> Result<()> {
+        let (job, package) = (&test.job, &test.package.node.name);
         if self.open_trials.borrow().iter().any(|open| open == job) {
             return Err(Error::new(format!(
                 "the tests of packages need each other in a cycle, through job `{job}`"
             ))
             .hint("let each test need only its own package and what that is built on"));
         }
-        let mut runs = self.earlier_trial(trial);
+        let mut runs = self.earlier_runs(test);
         if runs.is_empty() {
-            let order = RunOptions::of(vec![job.to_owned()], self.shape_for(trial)?);
+            let order = RunOptions::of(vec![job.to_owned()], self.shape_for(test)?);
             self.open_trials.borrow_mut().push(job.to_owned());
             let started = self.start(&order);
             self.open_trials.borrow_mut().pop();
@@ -46,7 +53,7 @@ impl Workspace<'_> {
                 Err(Error::new(format!("{package} did not pass its test, so it is not used"))
                     .hint(format!("see `sortie logs {}`", run.id())))
             }
-            None if runs.iter().any(|run| uses(run, trial)) => Ok(()),
+            None if runs.iter().any(|run| uses(run, test)) => Ok(()),
             None => Err(Error::new(format!(
                 "job `{job}` passed with another build of {package} than the one to be used"
             ))
@@ -54,11 +61,11 @@ impl Workspace<'_> {
         }
     }
 
-    /// The last runs of the test with this very build, unless they have failed.
-    fn earlier_trial(&self, trial: &PackageTest) -> Vec<Run> {
+    /// The last runs of the test with this same build. Returns none if they have failed.
+    fn earlier_runs(&self, test: &PackageTest) -> Vec<Run> {
         let mut runs = super::runs_of(&self.recipe.root, &self.config, None).all();
-        runs.retain(|run| run.record.job == trial.job && run.record.site == self.site.name);
-        let batch = runs.iter().rfind(|run| uses(run, trial)).map(|run| run.record.batch.clone());
+        runs.retain(|run| run.record.job == test.job && run.record.site == self.site.name);
+        let batch = runs.iter().rfind(|run| uses(run, test)).map(|run| run.record.batch.clone());
         runs.retain(|run| Some(&run.record.batch) == batch.as_ref());
         execute::refresh(&mut runs, self.environment);
         let may_pass = runs.iter().any(|run| run.state().is_active())
@@ -68,16 +75,16 @@ impl Workspace<'_> {
         if may_pass { runs } else { Vec::new() }
     }
 
-    /// What the test leaves open follows the job that wants the package, so that both get one build.
-    fn shape_for(&self, trial: &PackageTest) -> Result<Shape> {
-        let (view, request) = (&trial.target.view, &trial.target.request);
-        let points = view.points(Some(trial.job), &Sweep::default())?;
+    /// Fills in what the test leaves open from the job that needs the package, so that both get one build.
+    fn shape_for(&self, test: &PackageTest) -> Result<Shape> {
+        let (view, request) = (&test.target.view, &test.target.request);
+        let points = view.points(Some(&test.job), &Sweep::default())?;
         let own = points.into_iter().next().map(|(_, job)| job.shape).unwrap_or_default();
         let has_place = own.partition.is_some()
             || !own.gpu.is_empty()
             || own.gpus_per_rank.or(own.gpus_per_node).is_some();
         let mut shape = Shape {
-            toolchain: own.toolchain.is_none().then(|| trial.target.toolchain.name.clone()),
+            toolchain: own.toolchain.is_none().then(|| test.target.toolchain.name.clone()),
             account: request.account.clone().filter(|_| own.account.is_none()),
             ..Shape::default()
         };
@@ -90,6 +97,6 @@ impl Workspace<'_> {
     }
 }
 
-fn uses(run: &Run, trial: &PackageTest) -> bool {
-    run.record.packages.iter().any(|used| used.prefix == trial.package.prefix)
+fn uses(run: &Run, test: &PackageTest) -> bool {
+    run.record.packages.iter().any(|used| used.prefix == test.package.prefix)
 }

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 
 use super::listing::{LeftOut, key_of, path_of};
 use super::scan::{LARGEST_EXTRA, MOST_EXTRA_BYTES, MOST_EXTRA_FILES};
-use super::{Entry, Snapshot};
+use super::{Snapshot, SourceEntry};
 use crate::diagnostic::Result;
 use crate::diagnostic::text::slug;
 use crate::host::{Digest, Lock, files, look, mark, readers};
@@ -17,7 +16,7 @@ const LOOK: &str = ".look";
 
 #[derive(Debug)]
 pub struct JobSource {
-    pub snapshot: Rc<Snapshot>,
+    pub snapshot: Snapshot,
     /// The folder of the store that holds the copy.
     pub folder: PathBuf,
     /// What the copy has a link to, in place of its contents.
@@ -26,7 +25,7 @@ pub struct JobSource {
 
 impl JobSource {
     /// Names the copy by its contents, in `parent`. Nothing is written.
-    pub fn of(snapshot: Rc<Snapshot>, parent: &Path, data: &BTreeSet<PathBuf>) -> Self {
+    pub fn of(snapshot: Snapshot, parent: &Path, data: &BTreeSet<PathBuf>) -> Self {
         let listing = &snapshot.listing;
         let mut linked = listing.left_out.clone();
         for top in &listing.extras {
@@ -71,7 +70,7 @@ impl JobSource {
         self.folder.join(self.name())
     }
 
-    fn entries(&self) -> impl Iterator<Item = (&String, &Entry)> {
+    fn entries(&self) -> impl Iterator<Item = (&String, &SourceEntry)> {
         self.snapshot.listing.entries.iter().filter(|(name, _)| {
             !folders_above(name).chain([name.as_str()]).any(|top| self.linked.contains_key(top))
         })

@@ -15,7 +15,7 @@ const STRAY_BYTES: u32 = 0x10_F700;
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Listing {
-    pub entries: BTreeMap<String, Entry>,
+    pub entries: BTreeMap<String, SourceEntry>,
     /// The files and folders that are not among the entries, and why.
     pub left_out: BTreeMap<String, LeftOut>,
     /// The topmost entries that are not the project's own: git ignores them, or they lie elsewhere.
@@ -28,7 +28,7 @@ pub struct Listing {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Entry {
+pub enum SourceEntry {
     Folder,
     /// A relative link that stays inside the source.
     Link(String),
@@ -69,7 +69,7 @@ pub enum LeftOut {
     MadeByTool,
 }
 
-impl Entry {
+impl SourceEntry {
     /// Text that differs between two entries exactly if a copy of them would, times aside. For a
     /// file, what comes before the blank tells whether it is executable and whether it is empty.
     pub fn version(&self) -> String {
@@ -100,22 +100,12 @@ impl Listing {
         digest.short()
     }
 
-    /// A digest of the names, sizes and times, for a listing whose files have not been read.
-    pub fn fingerprint_of_times(&self) -> String {
-        let mut digest = Digest::default();
-        for (name, entry) in &self.entries {
-            let (size, changed) = entry.file().map_or((0, 0), |file| (file.size, file.changed));
-            digest.add(name).add(size.to_le_bytes()).add(changed.to_le_bytes());
-        }
-        digest.short()
-    }
-
     pub fn file(&self, name: &str) -> Option<&File> {
         self.entries.get(name)?.file()
     }
 
     /// The entry `top`, and all that lies under it.
-    pub fn under(&self, top: &str) -> impl Iterator<Item = (&String, &Entry)> + use<'_> {
+    pub fn under(&self, top: &str) -> impl Iterator<Item = (&String, &SourceEntry)> + use<'_> {
         // `0` is the character after `/`.
         let below = self.entries.range(format!("{top}/")..format!("{top}0"));
         self.entries.get_key_value(top).into_iter().chain(below)

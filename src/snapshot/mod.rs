@@ -11,12 +11,13 @@ use std::path::{Path, PathBuf};
 
 pub use git::Repository;
 pub use job_source::{JobSource, make_read_only};
-pub use listing::{Entry, LeftOut, Listing, key_of, path_of};
+pub use listing::{LeftOut, Listing, SourceEntry, key_of, path_of};
 pub use packs::{INDEX, Unpacker, release_all};
-pub use scan::{Purpose, Rules, scan};
+pub use scan::{Purpose, ScanRules, fingerprint_of_times};
 
 use crate::diagnostic::{Error, Result};
 use crate::host::{Environment, Lock, files, mark, unique_token};
+use scan::scan;
 
 /// The limits of the rule `large-copy`.
 pub const MOST_BYTES: u64 = 10 << 30;
@@ -48,7 +49,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// Packs what has changed in `root` since the last snapshot in `folder`.
-    pub fn take(root: &Path, folder: &Path, rules: &Rules, env: &Environment) -> Result<Self> {
+    pub fn take(root: &Path, folder: &Path, rules: &ScanRules, env: &Environment) -> Result<Self> {
         mark::create_private(folder)?;
         let waiting = format!("another copy of {}", root.display());
         let _lock = Lock::acquire(&folder.join("lock"), &waiting)?;
@@ -72,7 +73,12 @@ impl Snapshot {
     }
 
     /// What `take` would return, without writing anything. It cannot be unpacked.
-    pub fn preview(root: &Path, folder: &Path, rules: &Rules, env: &Environment) -> Result<Self> {
+    pub fn preview(
+        root: &Path,
+        folder: &Path,
+        rules: &ScanRules,
+        env: &Environment,
+    ) -> Result<Self> {
         let mut listing = scan(root, rules, env)?;
         if let Ok(earlier) = files::read_json(&folder.join(packs::INDEX)) {
             packs::fill(&mut listing, &earlier, root, folder, false)?;

@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::listing::{Contents, Entry, File, LeftOut, Listing, path_of};
+use super::listing::{Contents, File, LeftOut, Listing, SourceEntry, path_of};
 use super::scan::describe;
 use crate::diagnostic::{Context, Error, Result};
 use crate::host::{Digest, files, unique_token};
@@ -41,7 +41,7 @@ pub fn fill(
     let mut lengths: HashMap<&str, u64> = HashMap::new();
     let mut unreadable = Vec::new();
     for (name, entry) in &mut listing.entries {
-        let Entry::File(file) = entry else { continue };
+        let SourceEntry::File(file) = entry else { continue };
         // A purge of the scratch space may have taken a pack.
         let known = earlier.file(name).filter(|File { contents, size, .. }| {
             let length = || pack_file(folder, &contents.pack).metadata().map_or(0, |it| it.len());
@@ -239,13 +239,18 @@ impl<'a> Unpacker<'a> {
     }
 
     /// Makes `path`, which must not exist. A file gets `time` in place of its own, if one is given.
-    pub fn unpack(&mut self, entry: &Entry, path: &Path, time: Option<SystemTime>) -> Result<()> {
+    pub fn unpack(
+        &mut self,
+        entry: &SourceEntry,
+        path: &Path,
+        time: Option<SystemTime>,
+    ) -> Result<()> {
         let file = match entry {
-            Entry::Folder => return Ok(fs_err::create_dir(path)?),
-            Entry::Link(target) => {
+            SourceEntry::Folder => return Ok(fs_err::create_dir(path)?),
+            SourceEntry::Link(target) => {
                 return Ok(fs_err::os::unix::fs::symlink(path_of(target), path)?);
             }
-            Entry::File(file) => file,
+            SourceEntry::File(file) => file,
         };
         let mut attempt = || {
             let mode = file.mode | 0o600;

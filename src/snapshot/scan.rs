@@ -5,10 +5,10 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use super::listing::{Entry, File, LeftOut, Listing, key_of};
+use super::listing::{File, LeftOut, Listing, SourceEntry, key_of};
 use super::{MOST_BYTES, MOST_FILES, Repository, check_size, git};
 use crate::diagnostic::{Context, Error, Result};
-use crate::host::{Environment, Readers, look};
+use crate::host::{Digest, Environment, Readers, look};
 
 const MOST_ENTRIES: usize = 500_000;
 /// A build gets no copy of a larger file, unless git tracks it.
@@ -33,10 +33,10 @@ pub enum Purpose {
         allows_large: bool,
     },
     /// A look at whether anything has changed, which leaves nothing out for its size.
-    Look,
+    Fingerprint,
 }
 
-pub struct Rules<'a> {
+pub struct ScanRules<'a> {
     pub purpose: Purpose,
     /// sortie's own folders, which may lie inside the source.
     pub own_folders: &'a [PathBuf],
@@ -52,7 +52,7 @@ struct Size {
 
 struct Scanner<'a> {
     root: &'a Path,
-    rules: &'a Rules<'a>,
+    rules: &'a ScanRules<'a>,
     ignored: HashSet<String>,
     listing: Listing,
     /// Of all that is listed, and of the extras among it.
@@ -65,8 +65,8 @@ struct Scanner<'a> {
 }
 
 /// The files are listed without their contents. `root` has no link in it.
-pub fn scan(root: &Path, rules: &Rules, environment: &Environment) -> Result<Listing> {
-    let ignored = (rules.purpose != Purpose::Look).then(|| git::ignored(root, environment));
+pub fn scan(root: &Path, rules: &ScanRules, environment: &Environment) -> Result<Listing> {
+    let ignored = (rules.purpose != Purpose::Fingerprint).then(|| git::ignored(root, environment));
     let mut scanner = Scanner {
         root,
         rules,
@@ -88,6 +88,21 @@ pub fn scan(root: &Path, rules: &Rules, environment: &Environment) -> Result<Lis
         listing.repository = Repository::around(root, &listing, environment);
     }
     Ok(listing)
+}
+
+/// A digest of the names, sizes and times in `folder`, without those in sortie's `own_folders`.
+pub fn fingerprint_of_times(
+    folder: &Path,
+    own_folders: &[PathBuf],
+    environment: &Environment,
+) -> Result<String> {
+    let rules = ScanRules { purpose: Purpose::Fingerprint, own_folders, data: &BTreeSet::new() };
+    let mut digest = Digest::default();
+    for (name, entry) in &scan(&folder.canonicalize()?, &rules, environment)?.entries {
+        let (size, changed) = entry.file().map_or((0, 0), |file| (file.size, file.changed));
+        digest.add(name).add(size.to_le_bytes()).add(changed.to_le_bytes());
+    }
+    Ok(digest.short())
 }
 
 pub(super) fn is_never_copied(name: &str) -> bool {
@@ -135,7 +150,9 @@ impl Scanner<'_> {
         let (Ok(real), Ok(metadata)) = (path.canonicalize(), path.metadata()) else {
             // The build may make the file that the link names.
             let target = path.read_link().ok().filter(|target| stays_inside(&key, target));
-            self.listing.entries.extend(target.map(|target| (key, Entry::Link(key_of(&target)))));
+            self.listing
+                .entries
+                .extend(target.map(|target| (key, SourceEntry::Link(key_of(&target)))));
             return Ok(());
         };
         if let Ok(inner) = real.strip_prefix(self.root)
@@ -145,7 +162,7 @@ impl Scanner<'_> {
             let written = path.read_link().ok().filter(|it| it.iter().count() == 1);
             let up = "../".repeat(key.matches('/').count());
             let target = written.map_or(format!("{up}./{}", key_of(inner)), |it| key_of(&it));
-            self.listing.entries.insert(key, Entry::Link(target));
+            self.listing.entries.insert(key, SourceEntry::Link(target));
             return Ok(());
         }
         let is_loop = |open: &Path| open.starts_with(&real);
@@ -179,7 +196,7 @@ impl Scanner<'_> {
         is_data: bool,
     ) -> Result<()> {
         let (files, bytes) = match (self.rules.purpose, is_data) {
-            (Purpose::Look, _) => return self.add_plain(key, path, metadata, above),
+            (Purpose::Fingerprint, _) => return self.add_plain(key, path, metadata, above),
             _ if !is_extra => return self.add_plain(key, path, metadata, above),
             (Purpose::Jobs { .. }, true) => {
                 self.listing.leave_out(&key, LeftOut::Data);
@@ -219,7 +236,7 @@ impl Scanner<'_> {
                 && !path.ancestors().any(|above| self.rules.data.contains(above));
             self.size.files += 1;
             self.size.bytes += if is_apart { 0 } else { it.len() };
-            self.listing.entries.insert(key, Entry::File(describe(it, above)));
+            self.listing.entries.insert(key, SourceEntry::File(describe(it, above)));
             return self.check_limits();
         }
         if !it.is_dir() || self.rules.own_folders.iter().any(|own| own == path) {
@@ -231,7 +248,7 @@ impl Scanner<'_> {
             Err(_) => self.listing.leave_out(&key, LeftOut::Unreadable),
             Ok(all) if all.iter().any(is_sign) => self.listing.leave_out(&key, LeftOut::MadeByTool),
             Ok(all) => {
-                self.listing.entries.insert(key.clone(), Entry::Folder);
+                self.listing.entries.insert(key.clone(), SourceEntry::Folder);
                 self.add_all(&key, all, above.and(Readers::alone(path, it)))?;
             }
         }

@@ -24,7 +24,7 @@ impl Commands<'_> {
         }
         settings.extend(self.cmake_settings()?);
         let mut lines = self.cmake_exports()?;
-        lines += &format!("cmake -S {} -B .", quote_path(self.copy));
+        lines += &format!("cmake -S {} -B .", quote_path(&self.copy));
         lines.extend(package.generator.iter().map(|generator| format!(" -G {}", quote(generator))));
         for (name, value) in &settings {
             lines += &format!(" \\\n    {}", value.prefixed(&format!("-D{name}=")).quoted());

@@ -24,7 +24,7 @@ impl Commands<'_> {
                     .iter()
                     .map(|(name, line)| format!("export SORTIE_{name}={}\n", line.quoted())),
             );
-            let makefile = match System::Make.sign_in(self.source) {
+            let makefile = match System::Make.sign_in(&self.source) {
                 Some(name) if self.node.package.before.is_none() => Word::literal(name),
                 _ => {
                     lines += "for makefile in GNUmakefile makefile Makefile; do [[ ! -f $makefile ]] || break; done\n";

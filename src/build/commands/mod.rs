@@ -5,15 +5,15 @@ mod make;
 mod pip;
 mod pyproject;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
 pub use pip::WHEELHOUSE;
 
+use super::PackageNode;
 use super::Software;
 use super::compilers::{Compilers, LANGUAGES, NATIVE};
-use super::graph::Node;
 use crate::check::with_checked_pipes;
 use crate::diagnostic::{Error, Result};
 use crate::host::shell::{comment, quote, quote_path};
@@ -21,16 +21,15 @@ use crate::host::{Word, Words};
 use crate::recipe::{Bash, CommandLine, Filling, Scalar, System};
 
 pub struct Commands<'a> {
-    pub node: &'a Node,
+    pub node: &'a PackageNode,
     pub system: System,
-    pub software: &'a Software,
+    pub software: Software,
     pub compilers: &'a Compilers,
-    pub filling: Filling<'a>,
     /// Where the top build file can be looked at, and where the commands find it.
-    pub source: &'a Path,
-    pub copy: &'a Path,
+    pub source: PathBuf,
+    pub copy: PathBuf,
     /// Where the commands run: CMake's build folder, or that place in the copy of the source.
-    pub folder: &'a Path,
+    pub folder: PathBuf,
     pub prefix: &'a Path,
     /// For what pip downloads.
     pub downloads: &'a Path,
@@ -39,19 +38,14 @@ pub struct Commands<'a> {
 
 impl Commands<'_> {
     pub fn script(&self) -> Result<String> {
-        Ok(self.opening() + &self.steps()?)
+        let name = &self.node.name;
+        let title = comment(&format!("Builds {name}. Written by sortie; it can be run by hand."));
+        let (setup, folder) = (self.software.setup.for_script(), quote_path(&self.folder));
+        Ok(format!("#!/bin/bash\n{title}\nset -e\n{setup}cd {folder}\n{}", self.steps()?))
     }
 
-    fn opening(&self) -> String {
-        let title = comment(&format!(
-            "Builds {}. Written by sortie; it can be run by hand.",
-            self.node.name
-        ));
-        format!(
-            "#!/bin/bash\n{title}\nset -e\n{}cd {}\n",
-            self.software.setup.for_script(),
-            quote_path(self.folder)
-        )
+    fn filling(&self) -> Filling<'_> {
+        self.software.placeholders.filling(&self.node.document)
     }
 
     /// What follows the environment.
@@ -59,9 +53,9 @@ impl Commands<'_> {
         let package = &self.node.package;
         // Each in a shell of its own, so that a `cd` or an `exit 0` stays there.
         let subshell = |bash: &Option<Bash>| match bash {
-            Some(bash) => {
-                bash.fill(self.filling).map(|lines| format!("(\n{})\n", with_checked_pipes(&lines)))
-            }
+            Some(bash) => bash
+                .fill(self.filling())
+                .map(|lines| format!("(\n{})\n", with_checked_pipes(&lines))),
             None => Ok(String::new()),
         };
         let building = match self.system {
@@ -92,7 +86,7 @@ impl Commands<'_> {
     }
 
     fn spack(&self) -> Result<String> {
-        let spec = self.filling.word(self.node.package.spack.as_deref().unwrap_or_default())?;
+        let spec = self.filling().word(self.node.package.spack.as_deref().unwrap_or_default())?;
         Ok(self
             .software
             .spack
@@ -143,7 +137,7 @@ impl Commands<'_> {
     fn flag_line(&self, derived: &[Word], own: &Words) -> Result<Word> {
         let mut flags = derived.to_vec();
         for text in own.iter().filter(|text| !text.trim().is_empty()) {
-            flags.extend(CommandLine::Text(text.clone()).split(self.filling)?);
+            flags.extend(CommandLine::Text(text.clone()).split(self.filling())?);
         }
         let requoted =
             |flag: &Word| flag.as_literal().map_or(flag.clone(), |text| Word::literal(quote(text)));
@@ -176,11 +170,12 @@ impl Commands<'_> {
                     Scalar::Boolean(truth) => {
                         items.push(Word::literal(booleans[usize::from(*truth)]))
                     }
-                    other => items.extend(self.filling.words(&other.to_string())?),
+                    other => items.extend(self.filling().words(&other.to_string())?),
                 }
             }
             let separator = if name.contains("FLAGS") { " " } else { separator };
-            options.insert(self.filling.verbatim(name)?.to_string(), Word::join(&items, separator));
+            options
+                .insert(self.filling().verbatim(name)?.to_string(), Word::join(&items, separator));
         }
         Ok(options)
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::pyproject::{Pyproject, project_of};
 use super::{Commands, flag_export};
-use crate::build::graph::Node;
+use crate::build::PackageNode;
 use crate::diagnostic::Result;
 use crate::host::Word;
 use crate::host::shell::{join, quote_path};
@@ -29,7 +29,7 @@ impl Commands<'_> {
             lines += &format!("{INSTALL_WHEELS}{earlier}\n");
         }
         lines += INSTALL_BUILD_REQUIREMENTS;
-        if self.source.is_dir() && Pyproject::of(self.source)?.uses_setuptools() {
+        if self.source.is_dir() && Pyproject::of(&self.source)?.uses_setuptools() {
             lines += INSTALL_WHEEL_COMMAND;
         }
         let requirements = self.requirements(self.node)?;
@@ -75,7 +75,7 @@ impl Commands<'_> {
 
     /// Whether the build backend is scikit-build-core, as a dry run without the source assumes.
     fn takes_cmake_settings(&self) -> Result<bool> {
-        let backend = Pyproject::of(self.source)?.backend;
+        let backend = Pyproject::of(&self.source)?.backend;
         Ok(!self.source.is_dir() || backend.is_some_and(|it| it == "scikit_build_core.build"))
     }
 
@@ -101,7 +101,7 @@ pip_install() {{
     pub fn fetching_script(&self) -> Result<String> {
         let packages = self.software.packages.iter().filter(|package| package.node.is_wheel());
         let family = packages.map(|package| (&*package.node, package.source.as_path()));
-        let family = family.chain(self.node.is_wheel().then_some((self.node, self.source)));
+        let family = family.chain(self.node.is_wheel().then_some((self.node, &*self.source)));
         let (mut to_build, mut to_run, mut own_names) = (Vec::new(), Vec::new(), Vec::new());
         for (node, source) in family {
             let project = Pyproject::of(source)?;
@@ -152,8 +152,8 @@ pip_install() {{
         packages.map(|package| wheels_in(&package.prefix)).collect()
     }
 
-    fn requirements(&self, node: &Node) -> Result<String> {
-        let word = |text: &String| Ok(format!(" {}", self.filling.word(text)?.quoted()));
+    fn requirements(&self, node: &PackageNode) -> Result<String> {
+        let word = |text: &String| Ok(format!(" {}", self.filling().word(text)?.quoted()));
         node.package.requirements.iter().map(word).collect()
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::origin::{Kind, Remote, is_hash};
+use super::origin::{Remote, RemoteKind, is_hash};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, files, secrets};
 
@@ -34,7 +34,7 @@ struct Entry {
 
 impl Entry {
     fn new(package: &str, remote: &Remote, pin: &str) -> Self {
-        let is_git = matches!(remote.kind, Kind::Git { .. });
+        let is_git = matches!(remote.kind, RemoteKind::Git { .. });
         let only = |applies: bool, text: &str| applies.then(|| text.to_owned());
         Self {
             package: package.to_owned(),

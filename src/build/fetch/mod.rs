@@ -1,26 +1,26 @@
 //! Downloaded sources: each is pinned in `sortie.lock`, and kept unchanged in a store.
 
+mod ahead;
 mod archive;
 mod download;
 mod lockfile;
 mod origin;
-mod wheels;
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-pub use lockfile::LockFile;
+pub use ahead::WheelOrder;
+use lockfile::LockFile;
 pub use origin::{Origin, Remote};
-pub(super) use wheels::WheelOrder;
 
-use super::graph::Node;
+use super::history::History;
 use super::manifest::Manifest;
-use super::outside::Examined;
-use super::{Builder, Requirements};
-use crate::diagnostic::{Error, Result, console};
+use super::outside::FileStatus;
+use super::{BuildContext, PackageNode, Software};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::{Digest, Lock, files, mark};
 use download::Download;
-use origin::Kind;
+use origin::RemoteKind;
 
 /// The source itself, beside the manifest.
 pub const CONTENTS: &str = "src";
@@ -37,37 +37,37 @@ pub struct Fetched {
     pub fetched: bool,
 }
 
-impl Builder<'_> {
-    /// Fetches all that `wishes` lead to. For the packages that are `renewed`, no pin of `sortie.lock` holds.
-    pub fn fetch_all(
-        &mut self,
-        wishes: &[Requirements],
-        renewed: impl Fn(&str) -> bool,
-    ) -> Result<Vec<Fetched>> {
-        let mut fetched = Vec::new();
-        // A source may show that it needs a tool, which has a source too.
-        loop {
-            // As in a dry run, modules that cannot be loaded here are no obstacle.
-            self.dry_run = true;
-            let chains: Result<Vec<_>> = wishes.iter().map(|wish| self.chain_of(wish)).collect();
-            self.dry_run = false;
-            let known = fetched.len();
-            self.fetch_nodes(&chains?.concat(), &renewed, &mut fetched)?;
-            if fetched.len() == known {
-                return Ok(fetched);
-            }
-        }
+/// Fetches and pins the sources that come from `git` or `url`.
+pub struct Downloads<'a> {
+    context: Rc<BuildContext<'a>>,
+    /// The file is read when the first pin is asked for.
+    lock_file: Option<LockFile>,
+}
+
+impl<'a> Downloads<'a> {
+    pub fn new(context: &Rc<BuildContext<'a>>) -> Self {
+        Self { context: Rc::clone(context), lock_file: None }
+    }
+
+    /// The folder of pip's downloads. Some are compiled, so each environment has its own.
+    pub fn folder_for_pip(&self, software: &Software) -> PathBuf {
+        let Software { toolchain, loaded, mpi, .. } = software;
+        let modules = loaded.iter().flat_map(|loaded| &loaded.all);
+        let wrappers = mpi.iter().flat_map(|mpi| &mpi.wrappers);
+        let names = modules.chain(wrappers).chain([&toolchain.name, &self.context.site.name]);
+        let project = self.context.recipe.root.display().to_string();
+        self.context.store.source("pip", &names.fold(project, |all, name| all + " " + name))
     }
 
     /// Adds the sources of `nodes` that `fetched` lacks.
-    pub(super) fn fetch_nodes(
+    pub fn fetch_nodes(
         &mut self,
-        nodes: &[Rc<Node>],
+        nodes: &[Rc<PackageNode>],
         renewed: impl Fn(&str) -> bool,
         fetched: &mut Vec<Fetched>,
     ) -> Result<()> {
         for node in nodes {
-            if let Origin::Fixed(Some(remote)) = self.origin_of(node)?
+            if let Origin::Fixed(Some(remote)) = node.origin(&self.context)?
                 && !fetched
                     .iter()
                     .any(|done| done.name == node.name && done.from == remote.to_string())
@@ -79,22 +79,27 @@ impl Builder<'_> {
     }
 
     /// What the source is held to. One that nothing pins yet is fetched, except in a dry run.
-    pub(super) fn pin(&mut self, node: &Node, remote: &Remote) -> Result<Option<String>> {
+    pub fn pin(&mut self, node: &PackageNode, remote: &Remote) -> Result<Option<String>> {
         match self.known_pin(node, remote)? {
             Some(pin) => self.check_local_archive(node, remote, &pin).map(|()| Some(pin)),
-            None if self.dry_run => Ok(None),
+            None if self.context.is_dry_run() => Ok(None),
             None => Ok(Some(self.fetch(node, remote, false)?.pin)),
         }
     }
 
     /// An archive on this machine is at hand, so one that has been replaced must not go unnoticed.
-    fn check_local_archive(&mut self, node: &Node, remote: &Remote, pin: &str) -> Result<()> {
-        let path = remote.local_path().filter(|_| matches!(remote.kind, Kind::Archive));
-        let Some((path, state)) = path.and_then(|it| Some((it, Examined::of(it)?))) else {
+    fn check_local_archive(
+        &mut self,
+        node: &PackageNode,
+        remote: &Remote,
+        pin: &str,
+    ) -> Result<()> {
+        let path = remote.local_path().filter(|_| matches!(remote.kind, RemoteKind::Archive));
+        let Some((path, state)) = path.and_then(|it| Some((it, FileStatus::of(it)?))) else {
             return Ok(());
         };
         let (key, fact) = (format!("archive {}", path.display()), serde_json::json!([state, pin]));
-        if self.history.facts.get(&key) == Some(&fact) || !path.is_file() {
+        if self.context.history().facts.get(&key) == Some(&fact) || !path.is_file() {
             return Ok(());
         }
         let sum = Digest::of_file(path)?;
@@ -102,60 +107,62 @@ impl Builder<'_> {
             let error = wrong_checksum(node, remote, pin, &sum).within(&node.name);
             return Err(error.at(node.document.locate(&[remote.key()])));
         }
-        match self.dry_run {
-            true => Ok(()),
-            false => self.history.update(&self.store, |history| {
-                history.facts.insert(key.clone(), fact.clone());
-                true
-            }),
+        if self.context.is_dry_run() {
+            return Ok(());
         }
+        self.context.update_history(|history| {
+            history.facts.insert(key.clone(), fact.clone()).as_ref() != Some(&fact)
+        })
     }
 
-    fn known_pin(&mut self, node: &Node, remote: &Remote) -> Result<Option<String>> {
+    fn known_pin(&mut self, node: &PackageNode, remote: &Remote) -> Result<Option<String>> {
         let lock_file = match &mut self.lock_file {
             Some(read) => read,
-            unread => unread.insert(LockFile::read(&self.recipe.root)?),
+            unread => unread.insert(LockFile::read(&self.context.recipe.root)?),
         };
         Ok(remote.given_pin.clone().or(lock_file.pin(&node.name, remote)))
     }
 
     /// The top of the source, if this store or a colleague's has all of it.
-    pub(super) fn source_at_hand(&self, name: &str, pin: &str) -> Option<PathBuf> {
-        let mut folders = self.stores().map(|store| store.source(name, pin));
+    pub fn in_store(&self, name: &str, pin: &str) -> Option<PathBuf> {
+        let mut folders = self.context.stores().map(|store| store.source(name, pin));
         Some(folders.find(|folder| Manifest::of_whole(folder).is_some())?.join(CONTENTS))
     }
 
     /// The top of the source, if a store has it, without a look at whether it is whole.
-    pub(super) fn unchecked_source(
+    pub fn unchecked_source(
         &mut self,
-        node: &Node,
+        node: &PackageNode,
         remote: &Remote,
     ) -> Result<Option<PathBuf>> {
         let Some(pin) = self.known_pin(node, remote)? else { return Ok(None) };
-        let mut tops = self.stores().map(|store| store.source(&node.name, &pin).join(CONTENTS));
+        let mut tops =
+            self.context.stores().map(|store| store.source(&node.name, &pin).join(CONTENTS));
         Ok(tops.find(|top| top.is_dir()))
     }
 
     /// Brings the source into the store. With `renew`, the pin in `sortie.lock` does not hold.
-    pub(super) fn fetch(&mut self, node: &Node, remote: &Remote, renew: bool) -> Result<Fetched> {
-        let scratch = self.store.source("fetching", &format!("{} {}", node.name, remote.address));
-        let lock = self.store.lock(&scratch, &format!("another download of {}", node.name))?;
+    pub fn fetch(&mut self, node: &PackageNode, remote: &Remote, renew: bool) -> Result<Fetched> {
+        let scratch =
+            self.context.store.source("fetching", &format!("{} {}", node.name, remote.address));
+        let lock =
+            self.context.store.lock(&scratch, &format!("another download of {}", node.name))?;
         // Whoever held the lock may have pinned it.
-        if LockFile::path(&self.recipe.root).exists() {
+        if LockFile::path(&self.context.recipe.root).exists() {
             self.lock_file = None;
         }
         let known = self.known_pin(node, remote)?;
         let pin = if renew { remote.given_pin.clone() } else { known.clone() };
-        let at_hand = pin.as_ref().and_then(|pin| self.source_at_hand(&node.name, pin));
-        let fetched = at_hand.is_none();
-        let (pin, path) = match (pin, at_hand) {
+        let stored = pin.as_ref().and_then(|pin| self.in_store(&node.name, pin));
+        let fetched = stored.is_none();
+        let (pin, path) = match (pin, stored) {
             (Some(pin), Some(path)) => (pin, path),
             (pin, _) => {
                 console::step("Fetching", format!("{} from {remote}", node.name));
                 files::remove(&scratch)?;
                 mark::create_private(&scratch)?;
                 let got = self.download(node, remote, pin.as_deref(), &scratch, &lock);
-                let _ = files::remove(&scratch);
+                files::remove(&scratch).ok_or_log();
                 got.map_err(|error| {
                     error.within(&node.name).at(node.document.locate(&[remote.key()]))
                 })?
@@ -168,17 +175,14 @@ impl Builder<'_> {
             );
         }
         self.record_pin(node, remote, &pin)?;
-        let key = format!("{} {}", node.name, self.site.name);
-        self.history.update(&self.store, |history| {
-            history.sources.insert(key.clone(), path.clone()).as_ref() != Some(&path)
-        })?;
+        self.context.note_source(&format!("{} {}", node.name, self.context.site.name), &path)?;
         Ok(Fetched { name: node.name.clone(), from: remote.to_string(), pin, path, fetched })
     }
 
     /// Returns the pin of what came, and the top of the source.
     fn download(
         &self,
-        node: &Node,
+        node: &PackageNode,
         remote: &Remote,
         pin: Option<&str>,
         scratch: &Path,
@@ -186,14 +190,14 @@ impl Builder<'_> {
     ) -> Result<(String, PathBuf)> {
         let whole = scratch.join("whole");
         fs_err::create_dir_all(&whole)?;
-        let download = Download { remote, scratch, environment: self.environment, lock };
+        let download = Download { remote, scratch, environment: self.context.environment, lock };
         let found = match remote.kind {
-            Kind::Git { .. } => {
+            RemoteKind::Git { .. } => {
                 let commit = download.checkout(pin, &whole.join(CONTENTS))?;
                 // A pin may name an annotated tag's own object.
                 pin.map_or(commit, str::to_owned)
             }
-            Kind::Archive => {
+            RemoteKind::Archive => {
                 let file = download.archive()?;
                 let sum = Digest::of_file(&file)?;
                 if let Some(pin) = pin.filter(|pin| *pin != sum) {
@@ -205,8 +209,9 @@ impl Builder<'_> {
                 sum
             }
         };
-        let folder = self.store.source(&node.name, &found);
-        let _alone = self.store.lock(&folder, &format!("another download of {}", node.name))?;
+        let folder = self.context.store.source(&node.name, &found);
+        let _alone =
+            self.context.store.lock(&folder, &format!("another download of {}", node.name))?;
         if Manifest::of_whole(&folder).is_none() {
             Manifest::refuse_newer(&folder)?;
             crate::snapshot::make_read_only(&whole.join(CONTENTS))?;
@@ -219,31 +224,26 @@ impl Builder<'_> {
     }
 
     /// Leaves the file untouched where it already says so.
-    pub(super) fn record_pin(&mut self, node: &Node, remote: &Remote, pin: &str) -> Result<()> {
+    pub fn record_pin(&mut self, node: &PackageNode, remote: &Remote, pin: &str) -> Result<()> {
         let is_recorded = |file: &LockFile| file.pin(&node.name, remote).as_deref() == Some(pin);
-        if self.dry_run || self.lock_file.as_ref().is_some_and(is_recorded) {
+        if self.context.is_dry_run() || self.lock_file.as_ref().is_some_and(is_recorded) {
             return Ok(());
         }
-        let project = &self.recipe.root;
-        let _lock = self.lock_project()?;
+        let project = &self.context.recipe.root;
+        let _lock = History::lock(&self.context.store, project)?;
         let on_disk = LockFile::path(project).exists().then(|| LockFile::read(project));
         let mut file = on_disk.transpose()?.or(self.lock_file.take()).unwrap_or_default();
         let name = Some(node.name.as_str()).filter(|_| !node.is_project);
-        file.set(&node.name, remote, pin, self.recipe.has_other_sources_of(name));
+        file.set(&node.name, remote, pin, self.context.recipe.has_other_sources_of(name));
         if let Err(error) = file.write(project) {
             console::warn(&error.within(format!("the source of {} is not pinned", node.name)));
         }
         self.lock_file = Some(file);
         Ok(())
     }
-
-    fn lock_project(&self) -> Result<Lock> {
-        let history = super::history::History::file(&self.store, &self.recipe.root);
-        self.store.lock(&history, "another build of this project")
-    }
 }
 
-fn wrong_checksum(node: &Node, remote: &Remote, expected: &str, found: &str) -> Error {
+fn wrong_checksum(node: &PackageNode, remote: &Remote, expected: &str, found: &str) -> Error {
     let error = Error::new(format!("{} has the wrong checksum", remote.written))
         .quoting(format!("expected sha256 {expected}\n   found sha256 {found}"));
     match remote.given_pin {

@@ -2,8 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::build::Builder;
-use crate::build::graph::Node;
+use crate::build::{BuildContext, PackageNode};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Readers, Word, secrets};
 use crate::recipe::{Package, Placeholders};
@@ -18,7 +17,7 @@ pub enum Origin {
 }
 
 pub struct Remote {
-    pub kind: Kind,
+    pub kind: RemoteKind,
     /// With its variables unexpanded, since they may hold a password, and any written one masked.
     pub written: String,
     pub address: String,
@@ -26,7 +25,7 @@ pub struct Remote {
     pub given_pin: Option<String>,
 }
 
-pub enum Kind {
+pub enum RemoteKind {
     Git { reference: Option<String> },
     Archive,
 }
@@ -34,15 +33,15 @@ pub enum Kind {
 impl Remote {
     pub fn key(&self) -> &'static str {
         match self.kind {
-            Kind::Git { .. } => "git",
-            Kind::Archive => "url",
+            RemoteKind::Git { .. } => "git",
+            RemoteKind::Archive => "url",
         }
     }
 
     pub fn reference(&self) -> Option<&str> {
         match &self.kind {
-            Kind::Git { reference } => reference.as_deref(),
-            Kind::Archive => None,
+            RemoteKind::Git { reference } => reference.as_deref(),
+            RemoteKind::Archive => None,
         }
     }
 
@@ -83,35 +82,31 @@ pub fn is_hash(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-impl Builder<'_> {
-    pub(in crate::build) fn origin_of(&self, node: &Node) -> Result<Origin> {
-        let package = &node.package;
+impl PackageNode {
+    pub fn origin(&self, context: &BuildContext) -> Result<Origin> {
+        let package = &self.package;
         let refuse = |key, message: &str, hint: &str| {
-            Err(Error::new(message).at(node.document.locate(&[key])).hint(hint))
+            Err(Error::new(message).at(self.document.locate(&[key])).hint(hint))
         };
-        let configured = self.config.package_prefix(&self.site.name, &node.name);
-        if let Some(prefix) = configured.filter(|_| !node.is_project) {
+        let configured = context.config.package_prefix(&context.site.name, &self.name);
+        if let Some(prefix) = configured.filter(|_| !self.is_project) {
             return Ok(Origin::Prefix(Some(prefix)));
         }
         // Of several, the last was laid over the others by an `[on.*]` table.
-        let place = node.document.keys().filter(|key| Package::PLACES.contains(key)).last();
+        let place = self.document.keys().filter(|key| Package::PLACES.contains(key)).last();
         let place = if package.prefix.is_some() { Some("prefix") } else { place };
         let origin = match (place, &package.git, &package.url) {
             (Some("prefix"), ..) => return Ok(Origin::Prefix(None)),
             (Some("git"), Some(repository), _) => {
                 let reference =
-                    package.git_ref.as_deref().map(|text| node.with_version(text)).transpose()?;
+                    package.git_ref.as_deref().map(|text| self.with_version(text)).transpose()?;
                 if reference.as_ref().is_some_and(|name| !is_reference(name)) {
                     let hint = "leave `ref` out for the repository's main branch";
                     return refuse("ref", "this is not a branch, a tag or a commit", hint);
                 }
                 let commit = reference.clone().filter(|name| is_hash(name));
-                Origin::Fixed(Some(self.remote(
-                    node,
-                    Kind::Git { reference },
-                    repository,
-                    commit,
-                )?))
+                let kind = RemoteKind::Git { reference };
+                Origin::Fixed(Some(self.remote(context, kind, repository, commit)?))
             }
             (Some("url"), _, Some(url)) => {
                 let sum = package.sha256.as_deref().map(|sum| sum.trim().to_lowercase());
@@ -121,47 +116,47 @@ impl Builder<'_> {
                         "give what `sha256sum` prints, or leave it out to pin the first download";
                     return refuse("sha256", "a SHA-256 checksum is 64 hexadecimal digits", hint);
                 }
-                Origin::Fixed(Some(self.remote(node, Kind::Archive, url, sum)?))
+                Origin::Fixed(Some(self.remote(context, RemoteKind::Archive, url, sum)?))
             }
             (Some("spack"), ..) => Origin::Fixed(None),
-            _ if package.path.is_some() || node.is_project => Origin::Folder,
-            _ if package.script.is_some() || node.is_python_environment => Origin::Fixed(None),
+            _ if package.path.is_some() || self.is_project => Origin::Folder,
+            _ if package.script.is_some() || self.is_python_environment => Origin::Fixed(None),
             _ => {
-                return Err(Error::new(format!("package `{}` has no source", node.name))
-                    .at(node.document.locate(&[]))
+                return Err(Error::new(format!("package `{}` has no source", self.name))
+                    .at(self.document.locate(&[]))
                     .hint("give `git`, `url` or `path`, or `prefix` if it is already installed"));
             }
         };
         for (key, owner) in [("ref", "git"), ("sha256", "url")] {
-            if node.document.has(key) && !node.document.has(owner) {
-                return Err(Error::new(format!(
-                    "`{key}` goes with `{owner}`, which {} lacks",
-                    node.name
-                ))
-                .at(node.document.locate(&[key]))
-                .hint(format!("add `{owner}`, or remove `{key}`")));
+            if self.document.has(key) && !self.document.has(owner) {
+                let message = format!("`{key}` goes with `{owner}`, which {} lacks", self.name);
+                return refuse(key, &message, &format!("add `{owner}`, or remove `{key}`"));
             }
         }
         Ok(origin)
     }
 
-    fn remote(&self, node: &Node, kind: Kind, text: &str, pin: Option<String>) -> Result<Remote> {
-        let written = node.with_version(text.trim())?;
+    fn remote(
+        &self,
+        context: &BuildContext,
+        kind: RemoteKind,
+        text: &str,
+        pin: Option<String>,
+    ) -> Result<Remote> {
+        let written = self.with_version(text.trim())?;
         let mut placeholders = Placeholders::default();
-        placeholders.set_path("source", &self.recipe.root);
-        let word = placeholders.filling(&node.document).word(&written)?;
-        if let Some(name) = word.unset_variable(self.environment) {
-            return Err(Error::new(format!(
-                "the source of {} needs ${name}, which is not set",
-                node.name
-            ))
-            .at(node.document.locate_text(text))
-            .hint("set it in your shell: sources are fetched before any module is loaded"));
+        placeholders.set_path("source", &context.recipe.root);
+        let word = placeholders.filling(&self.document).word(&written)?;
+        if let Some(name) = word.unset_variable(context.environment) {
+            let message = format!("the source of {} needs ${name}, which is not set", self.name);
+            return Err(Error::new(message)
+                .at(self.document.locate_text(text))
+                .hint("set it in your shell: sources are fetched before any module is loaded"));
         }
-        let mut address = word.expand(self.environment);
+        let mut address = word.expand(context.environment);
         // As git tells `host:path` and `scheme://` from a folder.
         if !address.split('/').next().is_some_and(|first| first.contains(':')) {
-            let path = self.recipe.resolve_path(&Word::literal(&address), self.environment);
+            let path = context.recipe.resolve_path(&Word::literal(&address), context.environment);
             address = path.to_string_lossy().into_owned();
         }
         let written = secrets::mask_addresses(&written).into_owned();
@@ -172,16 +167,4 @@ impl Builder<'_> {
 /// Nothing that git would take for an option or a mapping of names.
 fn is_reference(name: &str) -> bool {
     !name.is_empty() && !name.starts_with(['-', '+']) && !name.contains([':', '*', ' ', '\n'])
-}
-
-impl Node {
-    pub(in crate::build) fn with_version(&self, text: &str) -> Result<String> {
-        match &self.package.version {
-            Some(version) => Ok(text.replace(Package::VERSION, version)),
-            None if !text.contains(Package::VERSION) => Ok(text.to_owned()),
-            None => Err(Error::new(format!("`{}` has no value here", Package::VERSION))
-                .at(self.document.locate_text(Package::VERSION))
-                .hint("set the package's `version`")),
-        }
-    }
 }

@@ -17,8 +17,8 @@ use std::sync::LazyLock;
 use indexmap::{IndexMap, IndexSet};
 use serde::{Deserialize, Serialize};
 
-pub use plan::{Changes, Plan, Redo};
-pub use recorder::{Places, Recorder, Recording};
+pub use plan::{Changes, Rebuild, Redo};
+pub use recorder::{BuildFolders, Recorder, Recording};
 pub use variables::{is_passing, named_in};
 pub use wildcards::{Wildcards, matcher};
 

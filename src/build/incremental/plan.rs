@@ -1,7 +1,7 @@
 //! Decides, from the trace of earlier builds, what a change of the source needs. It does no I/O.
 
 use std::collections::{BTreeSet, HashMap};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{KNOWLEDGE, PathId, Paths, Trace, shown, wildcards};
 
@@ -15,9 +15,11 @@ pub struct Changes {
     pub replaced: Vec<String>,
     /// Those of `edited` that became empty or executable, or ceased to be, as a script may ask.
     pub altered: Vec<String>,
+    /// The files that jobs have added to the tree, by their whole paths.
+    pub left_by_jobs: Vec<PathBuf>,
 }
 
-pub enum Plan {
+pub enum Rebuild {
     /// The build never looked at any of the changed files.
     Nothing,
     Incremental(Redo),
@@ -42,11 +44,11 @@ impl Redo {
 
 impl Trace {
     /// With `must_run`, the answer is never `Nothing`.
-    pub fn plan(&self, changes: &Changes, must_run: bool) -> Plan {
-        self.try_plan(changes, must_run).unwrap_or_else(Plan::Afresh)
+    pub fn plan(&self, changes: &Changes, must_run: bool) -> Rebuild {
+        self.try_plan(changes, must_run).unwrap_or_else(Rebuild::Afresh)
     }
 
-    fn try_plan(&self, changes: &Changes, must_run: bool) -> Result<Plan, String> {
+    fn try_plan(&self, changes: &Changes, must_run: bool) -> Result<Rebuild, String> {
         if let Some(doubt) = &self.doubt {
             return Err(doubt.clone());
         }
@@ -104,10 +106,10 @@ impl Trace {
             }
         }
         match affected.first() {
-            None if self.has_succeeded && !must_run => Ok(Plan::Nothing),
+            None if self.has_succeeded && !must_run => Ok(Rebuild::Nothing),
             Some(id) if self.tasks.is_empty() => Err(format!("{} changed", self.name(*id))),
             _ if self.tasks.is_empty() => Err("nothing of the last build can be kept".into()),
-            _ => Ok(Plan::Incremental(self.redo(affected))),
+            _ => Ok(Rebuild::Incremental(self.redo(affected))),
         }
     }
 

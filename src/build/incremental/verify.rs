@@ -48,7 +48,7 @@ impl Trace {
     }
 
     /// Notes that no trace tells who made those of the tree's `files` that the build used.
-    pub fn note_strangers<'a>(&mut self, files: impl Iterator<Item = &'a str>) {
+    pub fn note_unexplained<'a>(&mut self, files: impl Iterator<Item = &'a str>) {
         let written = &self.all(|did| &did.writes) | &self.bookkeeping;
         let used = &self.all(|did| &did.reads) | &self.absent;
         let mut ids = files.filter_map(|path| self.paths.get_index_of(path));

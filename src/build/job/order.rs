@@ -1,46 +1,40 @@
 //! The two files by which the login node and its build job talk.
 
 use std::collections::{BTreeSet, HashSet};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::build::{BuildTarget, Fresh, Requirements};
-use crate::diagnostic::{Error, Location, Result};
+use crate::build::{BuildContext, BuildTarget, Fresh, Requirements, read_stored};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::{Document, files};
 use crate::node::Backend;
 use crate::recipe::Recipe;
 use crate::shape::Request;
-use crate::site::{Site, Toolchain};
+use crate::site::Toolchain;
 
 const ORDER: &str = "order.json";
 const REPORT: &str = "report.json";
 
-/// What to build. It holds the targets as they were resolved, which a compute node might do otherwise.
+/// What a build job is to build, with the state of the login node's builder.
 #[derive(Serialize, Deserialize)]
 pub struct BuildOrder {
-    pub testing: Option<String>,
-    /// The recipe's, which no file holds.
+    pub(super) wanted: Vec<StoredRequirements>,
+    /// The part of the recipe that was made in memory, which the build job cannot read from a file.
     pub(super) builtin_job: Option<toml::Table>,
-    #[serde(default)]
-    pub wants_debug_info: bool,
-    pub(super) wishes: Vec<WrittenWish>,
+    pub(super) wants_debug_info: bool,
     /// Each source folder, and the file that lists it as it was when the job was submitted.
-    #[serde(default)]
     pub(super) snapshots: Vec<(PathBuf, PathBuf)>,
-    /// These three are the builder's.
-    #[serde(default)]
     pub(super) data: BTreeSet<PathBuf>,
-    #[serde(default)]
+    pub(super) own_job: Option<String>,
     pub(super) fresh: Fresh,
-    #[serde(default)]
-    pub(super) seen_to: HashSet<String>,
+    pub(super) updated_keys: HashSet<String>,
 }
 
+/// `Requirements` as the login node resolved them, which a compute node might do differently.
 #[derive(Serialize, Deserialize)]
-pub(super) struct WrittenWish {
+pub(super) struct StoredRequirements {
     backend: Option<Backend>,
     toolchain: Toolchain,
     request: Request,
@@ -49,83 +43,51 @@ pub(super) struct WrittenWish {
     with_project: bool,
 }
 
+/// What a build job has done.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Report {
     /// The new prefixes, and the tree of each package that is up to date.
     pub built: Vec<PathBuf>,
     pub trees: Vec<PathBuf>,
-    #[serde(default)]
-    pub seen_to: HashSet<String>,
-    pub failure: Option<Failure>,
-}
-
-/// An `Error`, in a file.
-#[derive(Serialize, Deserialize)]
-pub struct Failure {
-    message: String,
-    place: Option<(String, usize, String, Range<usize>)>,
-    quoted: Option<String>,
-    hints: Vec<String>,
+    #[serde(default, rename = "seen_to")]
+    pub updated_keys: HashSet<String>,
+    pub failure: Option<Error>,
 }
 
 impl BuildOrder {
-    pub fn of(wishes: &[Requirements], testing: &Option<String>, recipe: &Recipe) -> Result<Self> {
-        let written = |wish: &Requirements| WrittenWish {
-            backend: wish.target.view.backend,
-            toolchain: wish.target.toolchain.clone(),
-            request: wish.target.request.clone(),
-            needs: wish.needs.to_vec(),
-            modules: wish.modules.to_vec(),
-            with_project: wish.with_project,
-        };
-        let builtin_job = recipe.builtin_job.as_ref().map(Document::decode).transpose()?;
-        Ok(Self {
-            testing: testing.clone(),
-            builtin_job,
-            wants_debug_info: recipe.wants_debug_info,
-            wishes: wishes.iter().map(written).collect(),
-            snapshots: Vec::new(),
-            data: BTreeSet::new(),
-            fresh: Fresh::Nothing,
-            seen_to: HashSet::new(),
-        })
-    }
-
-    pub fn builtin_job(&self) -> Result<Option<Document>> {
-        self.builtin_job
-            .as_ref()
-            .map(|table| Document::parse(ORDER, &table.to_string()))
-            .transpose()
-    }
-
     pub fn write(&self, folder: &Path) -> Result<()> {
         files::write_json(&folder.join(ORDER), self)
     }
 
-    pub fn read(folder: &Path) -> Result<Self> {
-        files::read_json(&folder.join(ORDER))
+    /// Reads the order in `folder`, and gives `recipe` what the login node had added to it.
+    pub fn read(folder: &Path, recipe: &mut Recipe) -> Result<Self> {
+        let order: Self = files::read_json(&folder.join(ORDER))?;
+        let job = order.builtin_job.as_ref().map(|it| Document::parse(ORDER, &it.to_string()));
+        (recipe.builtin_job, recipe.wants_debug_info) = (job.transpose()?, order.wants_debug_info);
+        Ok(order)
+    }
+}
+
+impl StoredRequirements {
+    pub fn of(required: &Requirements) -> Self {
+        Self {
+            backend: required.target.view.backend,
+            toolchain: required.target.toolchain.clone(),
+            request: required.target.request.clone(),
+            needs: required.needs.to_vec(),
+            modules: required.modules.to_vec(),
+            with_project: required.with_project,
+        }
     }
 
-    pub fn for_each_wish(
-        self,
-        recipe: &Recipe,
-        site: &Site,
-        mut fulfil: impl FnMut(&Requirements) -> Result<()>,
-    ) -> Result<()> {
-        for WrittenWish { backend, toolchain, request, needs, modules, with_project } in self.wishes
-        {
-            let target =
-                &BuildTarget { view: recipe.view(backend, &site.lineage)?, toolchain, request };
-            let written = &target.view.document;
-            fulfil(&Requirements {
-                target,
-                needs: &needs,
-                modules: &modules,
-                written,
-                with_project,
-            })?;
-        }
-        Ok(())
+    pub fn target(&self, context: &BuildContext) -> Result<BuildTarget> {
+        let view = context.recipe.view(self.backend, &context.site.lineage)?;
+        Ok(BuildTarget { view, toolchain: self.toolchain.clone(), request: self.request.clone() })
+    }
+
+    pub fn requirements<'a>(&'a self, target: &'a BuildTarget) -> Requirements<'a> {
+        let (Self { needs, modules, .. }, written) = (self, &target.view.document);
+        Requirements { target, needs, modules, written, with_project: self.with_project }
     }
 }
 
@@ -134,41 +96,22 @@ impl Report {
         files::write_json(&folder.join(REPORT), self)
     }
 
-    /// For a job that Slurm has started again.
+    /// Removes the report that an earlier start of a requeued job has left.
     pub fn forget(folder: &Path) -> Result<()> {
         files::remove(&folder.join(REPORT))
     }
 
     pub fn read(folder: &Path) -> Option<Self> {
-        files::read_json(&folder.join(REPORT)).ok()
+        read_stored(&folder.join(REPORT))
     }
 
-    /// A shared file system can show a job's last file later than Slurm shows its end.
+    /// Waits a little, since a shared file system can show the report later than Slurm shows the end.
     pub fn awaited(folder: &Path) -> Option<Self> {
         [0, 100, 400, 1500].into_iter().find_map(|milliseconds| {
             std::thread::sleep(Duration::from_millis(milliseconds));
             // Listing the folder makes NFS forget that the file was absent.
-            let _ = folder.read_dir().map(Iterator::count);
+            fs_err::read_dir(folder).map(Iterator::count).ok_or_log();
             Self::read(folder)
         })
-    }
-}
-
-impl From<&Error> for Failure {
-    fn from(error: &Error) -> Self {
-        Self {
-            message: error.message().to_owned(),
-            place: error.location().cloned().map(|at| (at.file, at.line, at.text, at.columns)),
-            quoted: error.quoted().map(str::to_owned),
-            hints: error.hints().to_vec(),
-        }
-    }
-}
-
-impl From<Failure> for Error {
-    fn from(Failure { message, place, quoted, hints }: Failure) -> Self {
-        let place = place.map(|(file, line, text, columns)| Location { file, line, text, columns });
-        let error = Self::new(message).at(place).quoting(quoted.unwrap_or_default());
-        hints.into_iter().fold(error, Self::hint)
     }
 }

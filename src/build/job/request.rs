@@ -5,9 +5,8 @@ use std::rc::Rc;
 
 use indexmap::IndexSet;
 
-use crate::build::builder::MEBIBYTES_PER_JOB;
-use crate::build::graph::Node;
-use crate::build::{BuildTarget, Builder};
+use crate::build::context::MEBIBYTES_PER_JOB;
+use crate::build::{BuildContext, BuildTarget, PackageNode};
 use crate::diagnostic::Result;
 use crate::recipe::BuildRequest;
 use crate::shape::{Memory, Request, Shape, TimeLimit};
@@ -15,71 +14,69 @@ use crate::shape::{Memory, Request, Shape, TimeLimit};
 /// Where no package says: the cores and the minutes to try, until the partition allows them.
 const USUAL_SIZES: [(u32, u64); 5] = [(8, 120), (8, 30), (4, 120), (2, 30), (1, 10)];
 
-impl Builder<'_> {
-    /// The most cores and memory that any of `pending` asks for, and their times together.
-    pub(super) fn request_for(
-        &self,
-        target: &BuildTarget,
-        pending: &[Rc<Node>],
-    ) -> Result<Request> {
-        let asked: Vec<&BuildRequest> =
-            pending.iter().filter_map(|node| node.package.request.as_ref()).collect();
-        let first = |value: fn(&BuildRequest) -> &Option<String>| {
-            asked.iter().find_map(|request| value(request).clone())
-        };
-        let times = asked.iter().filter_map(|request| Some(request.time?.seconds()));
-        let options: IndexSet<_> = asked.iter().map(|request| &request.sbatch.0).collect();
-        let gpus = asked.iter().filter_map(|request| request.gpus).max().unwrap_or(0);
-        let shape = Shape {
-            ranks: Some(NonZeroU32::MIN),
-            gpus_per_rank: Some(gpus),
-            gpu: if gpus > 0 { target.request.gpu_models.clone() } else { Vec::new() },
-            cores_per_rank: asked.iter().filter_map(|request| request.cores).max(),
-            memory: asked.iter().filter_map(|request| request.memory).max(),
-            time: times.reduce(u64::saturating_add).map(TimeLimit::from_seconds),
-            partition: first(|request| &request.partition).or(self.site.build.partition.clone()),
-            qos: first(|request| &request.qos),
-            account: first(|request| &request.account),
-            reservation: first(|request| &request.reservation),
-            sbatch: options.into_iter().flatten().cloned().collect(),
-            ..Shape::default()
-        };
-        // The user can use the partition of their job, but a build should not pay for a whole node.
-        let beside = Shape {
-            partition: target.request.partition.clone(),
-            account: target.request.account.clone(),
-            ..Shape::default()
-        };
-        let beside = shape.partition.is_none().then(|| self.sized(&beside.under(&shape)).ok());
-        if let Some(request) = beside.flatten().filter(|request| !request.whole_nodes) {
-            return Ok(request);
+/// The most cores and memory that any of `pending` asks for, and their times together.
+pub fn request_for(
+    context: &BuildContext,
+    target: &BuildTarget,
+    pending: &[Rc<PackageNode>],
+) -> Result<Request> {
+    let asked: Vec<&BuildRequest> =
+        pending.iter().filter_map(|node| node.package.request.as_ref()).collect();
+    let first = |value: fn(&BuildRequest) -> &Option<String>| {
+        asked.iter().find_map(|request| value(request).clone())
+    };
+    let times = asked.iter().filter_map(|request| Some(request.time?.seconds()));
+    let options: IndexSet<_> = asked.iter().map(|request| &request.sbatch.0).collect();
+    let gpus = asked.iter().filter_map(|request| request.gpus).max().unwrap_or(0);
+    let shape = Shape {
+        ranks: Some(NonZeroU32::MIN),
+        gpus_per_rank: Some(gpus),
+        gpu: if gpus > 0 { target.request.gpu_models.clone() } else { Vec::new() },
+        cores_per_rank: asked.iter().filter_map(|request| request.cores).max(),
+        memory: asked.iter().filter_map(|request| request.memory).max(),
+        time: times.reduce(u64::saturating_add).map(TimeLimit::from_seconds),
+        partition: first(|request| &request.partition).or(context.site.build.partition.clone()),
+        qos: first(|request| &request.qos),
+        account: first(|request| &request.account),
+        reservation: first(|request| &request.reservation),
+        sbatch: options.into_iter().flatten().cloned().collect(),
+        ..Shape::default()
+    };
+    // The user can use the partition of their job, but a build should not pay for a whole node.
+    let beside = Shape {
+        partition: target.request.partition.clone(),
+        account: target.request.account.clone(),
+        ..Shape::default()
+    };
+    let beside = shape.partition.is_none().then(|| sized(context, &beside.under(&shape)).ok());
+    if let Some(request) = beside.flatten().filter(|request| !request.whole_nodes) {
+        return Ok(request);
+    }
+    let request = match sized(context, &shape) {
+        Ok(own) if own.account.is_none() && target.request.account.is_some() => {
+            sized(context, &Shape { account: target.request.account.clone(), ..shape })
         }
-        let request = match self.sized(&shape) {
-            Ok(own) if own.account.is_none() && target.request.account.is_some() => {
-                self.sized(&Shape { account: target.request.account.clone(), ..shape })
-            }
-            other => other,
-        };
-        let asking = pending.iter().find(|node| node.package.request.is_some());
-        let place = asking.and_then(|node| node.document.locate(&["request"]));
-        request.map_err(|error| error.within("cannot make a build job").at(place))
-    }
+        other => other,
+    };
+    let asking = pending.iter().find(|node| node.package.request.is_some());
+    let place = asking.and_then(|node| node.document.locate(&["request"]));
+    request.map_err(|error| error.within("cannot make a build job").at(place))
+}
 
-    /// With the usual size, and memory for each compiler, where `shape` leaves them open.
-    fn sized(&self, shape: &Shape) -> Result<Request> {
-        let resolve = |(cores, minutes): (u32, u64), with_memory: bool| {
-            let cores = shape.cores_per_rank.map_or(cores, u32::from);
-            let memory = Memory::from_mebibytes(u64::from(cores) * MEBIBYTES_PER_JOB);
-            let usual = Shape {
-                cores_per_rank: NonZeroU32::new(cores),
-                time: Some(TimeLimit::from_seconds(minutes * 60)),
-                memory: with_memory.then_some(memory),
-                ..Shape::default()
-            };
-            self.site.resolve(&usual.under(shape), self.config)
+/// With the usual size, and memory for each compiler, where `shape` leaves them open.
+fn sized(context: &BuildContext, shape: &Shape) -> Result<Request> {
+    let resolve = |(cores, minutes): (u32, u64), with_memory: bool| {
+        let cores = shape.cores_per_rank.map_or(cores, u32::from);
+        let memory = Memory::from_mebibytes(u64::from(cores) * MEBIBYTES_PER_JOB);
+        let usual = Shape {
+            cores_per_rank: NonZeroU32::new(cores),
+            time: Some(TimeLimit::from_seconds(minutes * 60)),
+            memory: with_memory.then_some(memory),
+            ..Shape::default()
         };
-        let mut sizes = USUAL_SIZES.into_iter().flat_map(|size| [(size, true), (size, false)]);
-        let fitting = sizes.find_map(|(size, with_memory)| resolve(size, with_memory).ok());
-        fitting.map_or_else(|| resolve(USUAL_SIZES[USUAL_SIZES.len() - 1], false), Ok)
-    }
+        context.site.resolve(&usual.under(shape), context.config)
+    };
+    let mut sizes = USUAL_SIZES.into_iter().flat_map(|size| [(size, true), (size, false)]);
+    let fitting = sizes.find_map(|(size, with_memory)| resolve(size, with_memory).ok());
+    fitting.map_or_else(|| resolve(USUAL_SIZES[USUAL_SIZES.len() - 1], false), Ok)
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::{PathId, Place, Places, Process, Recorder, Role};
-use crate::build::outside::{Examined, Seen};
+use super::{BuildFolders, PathId, Place, Process, Recorder, Role};
+use crate::build::outside::{FileStatus, PathUse};
 use crate::snapshot::{Repository, key_of};
 use crate::trace::Access;
 
@@ -36,7 +36,7 @@ impl Recorder<'_> {
     }
 
     fn place_of(&mut self, real: &Path) -> Place {
-        let Places { tree, prefix, stores, .. } = &self.places;
+        let BuildFolders { tree, prefix, stores, .. } = &self.places;
         match real.strip_prefix(tree).map(key_of) {
             // The copy of a repository counts as one file.
             Ok(key) if key.starts_with(&format!("{}/", self.repository)) => {
@@ -58,7 +58,7 @@ impl Recorder<'_> {
         Place::Tree(self.recording.trace.paths.insert_full(key).0)
     }
 
-    pub(super) fn look_up(&mut self, path: &Path) -> (Place, Option<Examined>) {
+    pub(super) fn look_up(&mut self, path: &Path) -> (Place, Option<FileStatus>) {
         // A file that was absent may have been written since, under any of its names.
         match self.known.get(path) {
             Some((Place::Tree(id), None)) if self.written.contains(id) => {}
@@ -68,7 +68,7 @@ impl Recorder<'_> {
         let real = self.real(path, true);
         let place = self.place_of(&real);
         let is_important = !matches!(place, Place::Prefix | Place::Unimportant);
-        let found = (place, is_important.then(|| Examined::of(&real)).flatten());
+        let found = (place, is_important.then(|| FileStatus::of(&real)).flatten());
         if matches!(place, Place::Unimportant) && self.recording.above_copy.len() < MOST_ABOVE {
             let tops = self.places.tree.ancestors().zip(1..=3);
             let mut inside =
@@ -127,7 +127,7 @@ impl Recorder<'_> {
                     let reader = self.sole_readers.entry(path.to_owned()).or_insert(Some(role));
                     reader.take_if(|first| *first != role);
                     let seen = self.recording.outside.entry(path.to_owned());
-                    let seen = seen.or_insert(Seen { first: found, ..Seen::default() });
+                    let seen = seen.or_insert(PathUse { first: found, ..PathUse::default() });
                     seen.is_read |= access == Access::Read;
                     seen.is_read_by_make |= access == Access::Read && process.is_make;
                     seen.is_listed |= access == Access::List && !process.is_make;

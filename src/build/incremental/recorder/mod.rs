@@ -7,13 +7,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 
 use super::{Accesses, PathId, Paths, Trace};
-use crate::build::outside::{Examined, Seen};
+use crate::build::outside::{FileStatus, PathUse};
 use crate::snapshot::Repository;
 use crate::trace::{Access, Call, Observer, Thread};
 
 /// The folders that matter to one build, each without links in its path.
 #[derive(Clone)]
-pub struct Places {
+pub struct BuildFolders {
     pub tree: PathBuf,
     pub prefix: PathBuf,
     pub log: PathBuf,
@@ -39,7 +39,7 @@ pub struct Recording {
     pub(super) makefiles: Paths,
     /// The programs in the tree that it ran.
     pub(super) executed: Paths,
-    pub outside: BTreeMap<PathBuf, Seen>,
+    pub outside: BTreeMap<PathBuf, PathUse>,
     pub programs: BTreeSet<PathBuf>,
     /// The first write in the checkout that was refused.
     pub refused: Option<PathBuf>,
@@ -93,7 +93,7 @@ enum Place {
 }
 
 pub struct Recorder<'a> {
-    places: Places,
+    places: BuildFolders,
     /// The copy's own `.git`, from the tree's folder.
     repository: String,
     tick: Box<dyn FnMut() -> bool + Send + 'a>,
@@ -110,7 +110,7 @@ pub struct Recorder<'a> {
     written_earlier: Paths,
     written: HashSet<PathId>,
     /// Each path as it was named: where it is, and what is there. Lustre takes long to say.
-    known: BTreeMap<PathBuf, (Place, Option<Examined>)>,
+    known: BTreeMap<PathBuf, (Place, Option<FileStatus>)>,
     real_folders: BTreeMap<PathBuf, PathBuf>,
     written_outside: HashMap<PathBuf, Role>,
     /// For each path outside, who looked at it, unless several did.
@@ -118,7 +118,11 @@ pub struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(places: Places, earlier: &Trace, tick: impl FnMut() -> bool + Send + 'a) -> Self {
+    pub fn new(
+        places: BuildFolders,
+        earlier: &Trace,
+        tick: impl FnMut() -> bool + Send + 'a,
+    ) -> Self {
         let trace = Trace { paths: earlier.paths.clone(), ..Trace::default() };
         Self {
             repository: format!("{}/{}", places.copy, Repository::FOLDER),

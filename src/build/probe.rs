@@ -1,0 +1,169 @@
+//! Loads modules and asks MPI, each once in a call. Where only compute nodes have modules and
+//! compilers, a build job stores the answers in the history, and the login node reads them there.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{BuildContext, encoding};
+use crate::diagnostic::{OkOrLog, Result, console};
+use crate::host::{Digest, Document, Environment, shell};
+use crate::job::MpiInUse;
+use crate::modules::{LoadedModules, ModuleList};
+use crate::site::{MpiKind, Toolchain};
+
+/// Each build adds a few answers to the history, and the oldest are dropped.
+const MOST_FACTS: usize = 2000;
+
+/// Finds out what the site's modules, compilers and MPI are.
+pub struct Prober<'a> {
+    pub(super) context: Rc<BuildContext<'a>>,
+    loaded: Vec<(ModuleList, Option<Rc<LoadedModules>>)>,
+    mpis: HashMap<String, Option<MpiInUse>>,
+}
+
+/// What loading a list of modules changes. It holds no other variable, since those may be secret.
+#[derive(Serialize, Deserialize)]
+struct ModuleEffect {
+    names: Vec<String>,
+    inherited: Vec<String>,
+    all: Vec<String>,
+    /// Each variable's new value, cut where its old value stood.
+    variables: Vec<(String, Vec<String>)>,
+}
+
+impl<'a> Prober<'a> {
+    pub(super) fn new(context: &Rc<BuildContext<'a>>) -> Self {
+        Self { context: Rc::clone(context), loaded: Vec::new(), mpis: HashMap::new() }
+    }
+
+    /// Returns `None` where the modules cannot be loaded, and no build job has loaded them yet.
+    pub(super) fn load(
+        &mut self,
+        list: &ModuleList,
+        written: &Document,
+    ) -> Result<Option<Rc<LoadedModules>>> {
+        if let Some((_, loaded)) = self.loaded.iter().find(|(other, _)| other == list) {
+            return Ok(loaded.clone());
+        }
+        let (site, is_dry_run) = (self.context.site, self.context.is_dry_run());
+        let loaded = match self.context.lacks_modules() || (is_dry_run && !site.is_here()) {
+            true => self.recall_modules(list),
+            false => match list.load(self.context.environment, written) {
+                Ok(loaded) => self.store_modules(list, &loaded).map(|()| Some(Rc::new(loaded)))?,
+                // This may be another cluster than the profile's, which a dry run must allow.
+                Err(error) if is_dry_run && !site.is_recognised() => {
+                    console::warn(&error);
+                    None
+                }
+                Err(error) => return Err(error),
+            },
+        };
+        self.loaded.push((list.clone(), loaded.clone()));
+        Ok(loaded)
+    }
+
+    pub(super) fn find_mpi(
+        &mut self,
+        toolchain: &Toolchain,
+        kind: Option<MpiKind>,
+        environment: &Environment,
+    ) -> Result<Option<MpiInUse>> {
+        let wrappers = ["mpicc", "mpiexec"].map(|name| environment.which(name));
+        let key = format!("{:?}", (&toolchain.mpi, &toolchain.cc, kind, wrappers));
+        if let Some(found) = self.mpis.get(&key) {
+            return Ok(found.clone());
+        }
+        let question =
+            |kind| encoding::mpi_search(toolchain, kind, environment.get("LOADEDMODULES"));
+        let found = match self.recall::<MpiInUse>(&question(None)) {
+            Some(known) if kind == Some(known.kind) => Some(known),
+            _ => self.remember(&question(kind), || MpiInUse::find(toolchain, kind, environment))?,
+        };
+        self.mpis.insert(key, found.clone());
+        Ok(found)
+    }
+
+    /// Returns what `find` gives, or what it gave on a compute node where only those can tell.
+    /// `question` must name all that the answer depends on.
+    pub(super) fn remember<T: Serialize + DeserializeOwned>(
+        &self,
+        question: &str,
+        find: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        match self.recall(question) {
+            Some(known) => Ok(known),
+            None => find().and_then(|found| self.store(question, &found).map(|()| found)),
+        }
+    }
+
+    fn recall<T: DeserializeOwned>(&self, question: &str) -> Option<T> {
+        let history = self.context.lacks_modules().then(|| self.context.history())?;
+        T::deserialize(history.facts.get(&self.key(question))?).ok_or_log()
+    }
+
+    fn store(&self, question: &str, answer: &impl Serialize) -> Result<()> {
+        let context = &self.context;
+        if context.is_dry_run() || !context.site.builds_need_job() || context.lacks_modules() {
+            return Ok(());
+        }
+        let (key, fact) = (self.key(question), serde_json::to_value(answer).unwrap_or_default());
+        context.update_history(|history| {
+            let is_new = history.facts.insert(key.clone(), fact.clone()).as_ref() != Some(&fact);
+            history.facts.drain(..history.facts.len().saturating_sub(MOST_FACTS));
+            is_new
+        })
+    }
+
+    fn key(&self, question: &str) -> String {
+        Digest::default().add(&self.context.site.name).add(question).short()
+    }
+
+    fn store_modules(&self, list: &ModuleList, loaded: &LoadedModules) -> Result<()> {
+        let before = self.context.environment;
+        let is_stored = |name: &&str| {
+            shell::is_variable_name(name)
+                && !name.starts_with('_')
+                && !["PWD", "OLDPWD", "SHLVL"].contains(name)
+        };
+        let change = |name: &str| {
+            let (old, new) = (before.get(name), loaded.environment.raw(name)?);
+            let cut = old.filter(|_| name.ends_with("PATH")).and_then(|old| new.split_once(old));
+            let pieces = cut.map_or(vec![new.into()], |(a, b)| vec![a.into(), b.into()]);
+            (before.raw(name) != Some(new)).then(|| (name.to_owned(), pieces))
+        };
+        let effect = ModuleEffect {
+            names: loaded.pinned.names.clone(),
+            inherited: loaded.pinned.inherited.clone(),
+            all: loaded.all.clone(),
+            variables: loaded.environment.names().filter(is_stored).filter_map(change).collect(),
+        };
+        self.store(&encoding::modules(list), &effect)
+    }
+
+    fn recall_modules(&self, list: &ModuleList) -> Option<Rc<LoadedModules>> {
+        let effect: ModuleEffect = self.recall(&encoding::modules(list))?;
+        let mut environment = self.context.environment.clone();
+        for (name, pieces) in effect.variables {
+            let value = pieces.join(self.context.environment.get(&name).unwrap_or_default());
+            environment.set(&name, value);
+        }
+        let pinned =
+            ModuleList { reset: list.reset, inherited: effect.inherited, names: effect.names };
+        Some(Rc::new(LoadedModules { pinned, all: effect.all, environment }))
+    }
+
+    /// Gives a list that no job has loaded yet the versions that the last build had.
+    pub(super) fn pin_known_modules(&self, list: &mut ModuleList) {
+        let mut known = self.loaded.iter().filter_map(|(asked, it)| Some((asked, it.as_ref()?)));
+        let Some((asked, loaded)) = known.next_back() else { return };
+        let (asked, pinned) = (&asked.names, &loaded.pinned.names);
+        for name in list.names.iter_mut().filter(|_| asked.len() == pinned.len()) {
+            if let Some(index) = asked.iter().position(|it| it == name) {
+                name.clone_from(&pinned[index]);
+            }
+        }
+    }
+}
