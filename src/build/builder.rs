@@ -41,20 +41,20 @@ pub struct Requirements<'a> {
 }
 
 /// How far this process got with a chain of packages.
-pub(super) enum Progress<T> {
+pub(super) enum BuildProgress<T> {
     Built(T),
     /// The package of this name must be built on another kind of node.
     NeedsJob(String),
     NeedsTest(Box<PackageTest>),
 }
 
-/// Takes the value of `Progress::Built`, and returns any other progress from the calling function.
+/// Takes the value of `BuildProgress::Built`, and returns any other progress from the calling function.
 macro_rules! built {
     ($progress:expr) => {
         match $progress {
-            Progress::Built(value) => value,
-            Progress::NeedsJob(name) => return Ok(Progress::NeedsJob(name)),
-            Progress::NeedsTest(test) => return Ok(Progress::NeedsTest(test)),
+            BuildProgress::Built(value) => value,
+            BuildProgress::NeedsJob(name) => return Ok(BuildProgress::NeedsJob(name)),
+            BuildProgress::NeedsTest(test) => return Ok(BuildProgress::NeedsTest(test)),
         }
     };
 }
@@ -166,7 +166,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Builds what is `required`, as far as that is possible on this node.
-    pub(super) fn attempt(&mut self, required: &Requirements) -> Result<Progress<Software>> {
+    pub(super) fn attempt(&mut self, required: &Requirements) -> Result<BuildProgress<Software>> {
         let Requirements { target, modules, .. } = *required;
         let needs = self.needs_of(required)?;
         let (tools, packages) = built!(self.build_all(target, &needs, target, 0)?);
@@ -177,7 +177,7 @@ impl<'a> Builder<'a> {
         if software.loaded.is_none() {
             self.prober.pin_known_modules(&mut software.setup.modules);
         }
-        Ok(Progress::Built(software))
+        Ok(BuildProgress::Built(software))
     }
 
     /// A job that tests packages is given those packages in place of the project.
@@ -204,7 +204,7 @@ impl<'a> Builder<'a> {
         needs: &Needs,
         job_target: &BuildTarget,
         depth: usize,
-    ) -> Result<Progress<(ToolchainPackages, Vec<Installed>)>> {
+    ) -> Result<BuildProgress<(ToolchainPackages, Vec<Installed>)>> {
         self.sources.note_uses(target, needs);
         self.job_policy.note_requests(needs);
         self.sources.freeze_all(&needs.packages)?;
@@ -222,27 +222,27 @@ impl<'a> Builder<'a> {
             let software =
                 self.prober.software(target, toolchain, &needs, packages, modules, source)?;
             if software.loaded.is_none() && !self.is_dry_run() {
-                return Ok(Progress::NeedsJob(node.name.clone()));
+                return Ok(BuildProgress::NeedsJob(node.name.clone()));
             }
             let package = built!(self.bring_up_to_date(node, target, software)?);
             if let Some(test) = self.tests.due(&self.context, &package, job_target)? {
-                return Ok(Progress::NeedsTest(Box::new(test)));
+                return Ok(BuildProgress::NeedsTest(Box::new(test)));
             }
             installed.push(package);
         }
-        Ok(Progress::Built((tools, installed)))
+        Ok(BuildProgress::Built((tools, installed)))
     }
 
     fn build_toolchain(
         &mut self,
         target: &BuildTarget,
         depth: usize,
-    ) -> Result<Progress<ToolchainPackages>> {
+    ) -> Result<BuildProgress<ToolchainPackages>> {
         let (stages, mut tools) = self.resolver().stages(target, depth)?;
         for (earlier, needs) in stages {
             let (_, packages) = built!(self.build_all(&earlier, &needs, target, depth + 1)?);
             packages.into_iter().for_each(|package| tools.add(package));
         }
-        Ok(Progress::Built(tools))
+        Ok(BuildProgress::Built(tools))
     }
 }

@@ -1,4 +1,4 @@
-//! Removes from the store what is provably sortie's, and what no project uses and no run needs.
+//! Removes the folders of a store that sortie provably made, and that no project or run needs.
 
 use std::collections::{BTreeSet, HashSet};
 use std::io::ErrorKind;
@@ -13,11 +13,12 @@ use super::store::{
     names_in_paths,
 };
 use super::tree::Tree;
-use crate::diagnostic::{Context, Result, console};
+use crate::diagnostic::{Context, OkOrLog, Result, console};
 use crate::host::{Environment, files, mark};
 use crate::record::Run;
 use crate::snapshot;
 
+/// What one `sortie clean` is to remove.
 pub struct Cleaning<'a> {
     /// The folder of a project whose builds count as unused.
     pub forsaken: Option<&'a Path>,
@@ -35,7 +36,7 @@ pub fn clean(
     let leave = |why: String| {
         console::note(format!("leaving {} as it is, since {why}", store.root.display()))
     };
-    // What such a job will use is known only once it runs.
+    // What a queued build job will use is known only once it runs.
     let has_build_job = || {
         let job = super::job::active_in(store, environment);
         job.inspect(|job| leave(format!("{job} has not ended"))).is_some()
@@ -76,7 +77,7 @@ pub fn clean(
     Ok(removed)
 }
 
-/// The names of the folders that some project or run needs. An error where that cannot be told.
+/// The names of the folders that some project or run needs. Fails where that cannot be told.
 fn names_in_use(store: &Store, cleaning: &Cleaning) -> Result<BTreeSet<String>> {
     let mut used = BTreeSet::new();
     for file in history_files(store)? {
@@ -89,7 +90,7 @@ fn names_in_use(store: &Store, cleaning: &Cleaning) -> Result<BTreeSet<String>> 
         }
         match (held_by_runs(&history, cleaning), &history.held) {
             (found, Some(held)) if !is_mine(&file) => {
-                used.extend(found.unwrap_or_default().union(held).cloned())
+                used.extend(found.ok_or_log().unwrap_or_default().union(held).cloned())
             }
             (Err(error), _) => return Err(error),
             (Ok(held), noted) => {
@@ -97,7 +98,7 @@ fn names_in_use(store: &Store, cleaning: &Cleaning) -> Result<BTreeSet<String>> 
                 if is_mine(&file) && !cleaning.dry_run && noted.as_ref() != Some(&held) {
                     history.held = Some(held);
                     // The old note holds more than is needed, which does no harm on a full disk.
-                    let _ = files::write_json(&file, &history);
+                    files::write_json(&file, &history).ok_or_log();
                 }
             }
         }
@@ -125,7 +126,7 @@ fn held_by_runs(history: &History, cleaning: &Cleaning) -> Result<BTreeSet<Strin
     Ok(held)
 }
 
-/// The entries of a folder that is absent or can be read.
+/// The entries of `folder`. A folder that is absent has none, and one that cannot be read is an error.
 fn listed(folder: &Path) -> Result<Vec<PathBuf>> {
     match std::fs::read_dir(folder) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
@@ -137,7 +138,7 @@ fn listed(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    listed(folder).unwrap_or_default().into_iter()
+    listed(folder).ok_or_log().into_iter().flatten()
 }
 
 fn history_files(store: &Store) -> Result<Vec<PathBuf>> {
@@ -149,13 +150,13 @@ fn history_files(store: &Store) -> Result<Vec<PathBuf>> {
 
 /// The folders in which the project at `root` has made runs that use `store`.
 pub fn runs_folders_of(store: &Store, root: &Path) -> Vec<PathBuf> {
-    History::read(store, root).map(|history| history.runs).unwrap_or_default()
+    History::read(store, root).ok_or_log().unwrap_or_default().runs
 }
 
 /// This user's folders of runs that use `store`, each with the folder of its project.
 pub fn own_runs_folders(store: &Store) -> Vec<(PathBuf, PathBuf)> {
-    let own = history_files(store).unwrap_or_default().into_iter().filter(|file| is_mine(file));
-    let histories = own.filter_map(|file| files::read_json::<History>(&file).ok());
+    let own = history_files(store).ok_or_log().into_iter().flatten().filter(|it| is_mine(it));
+    let histories = own.filter_map(|file| files::read_json::<History>(&file).ok_or_log());
     histories
         .flat_map(|it| it.runs.into_iter().map(move |runs| (runs, it.project.clone())))
         .collect()
@@ -200,12 +201,9 @@ pub fn is_unfinished(prefix: &Path) -> bool {
         && Manifest::of_whole(prefix).is_none()
 }
 
-/// In bytes.
+/// The size of all the files in `folder`, in bytes.
 pub fn size_of(folder: &Path) -> u64 {
     let entries = walkdir::WalkDir::new(folder).follow_root_links(false).into_iter().flatten();
-    entries
-        .filter_map(|entry| entry.metadata().ok())
-        .filter(|file| file.is_file())
-        .map(|file| file.len())
-        .sum()
+    let files = entries.filter_map(|entry| entry.metadata().ok()).filter(|file| file.is_file());
+    files.map(|file| file.len()).sum()
 }

@@ -8,7 +8,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::gpus::{self, Gpus, Targeting, note_once};
 use super::software::set_all;
 use super::{BuildTarget, PackageNode, Software};
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::{Document, Environment, Word, files};
 use crate::job::{LauncherChoice, MpiInUse};
 use crate::node::Backend;
@@ -18,11 +18,12 @@ use crate::site::{MpiKind, Site};
 
 pub const NATIVE: &str = "-march=native";
 
+/// The names by which build systems know one programming language.
 pub struct Language {
     pub compiler_variable: &'static str,
     pub flags_variable: &'static str,
     pub cmake_name: &'static str,
-    /// What build systems take when nothing is set.
+    /// The compiler that build systems take when nothing is set.
     usual: &'static str,
 }
 
@@ -44,22 +45,22 @@ pub const LANGUAGES: [Language; 3] = [
 const CXX: usize = 1;
 const FORTRAN: usize = 2;
 
-/// Each array is in the order of `LANGUAGES`.
+/// The compilers and flags of one build. Each array is in the order of `LANGUAGES`.
 #[derive(Debug, Default)]
 pub struct Compilers {
     /// `None` leaves the choice to the build system.
     programs: [Option<Word>; 3],
-    /// Those behind MPI's wrappers, and the interpreter.
+    /// The compilers behind MPI's wrappers, and the Python interpreter.
     others: Vec<Word>,
     pub flags: [Vec<Word>; 3],
-    /// They go after the objects on the link line.
+    /// The libraries go after the objects on the link line.
     pub libraries: [Vec<Word>; 3],
     pub cmake_settings: IndexMap<String, Word>,
     pub gpus: Gpus,
-    /// What stands in for `-march=native`, on a cluster.
-    pub cpu: Option<Cpu>,
+    /// On a cluster, the CPU that replaces `native` in `-march=native`.
+    pub cpu: Option<TargetCpu>,
     request: Request,
-    /// Those that the toolchain or a package names.
+    /// The compilers that the toolchain or a package names, and that must therefore exist.
     named: Vec<Word>,
 }
 
@@ -73,7 +74,7 @@ impl Software {
     ) -> Result<Compilers> {
         let mut compilers = Compilers {
             gpus: target.gpus_for(node, &self.packages)?,
-            cpu: Cpu::of(site, &target.request),
+            cpu: TargetCpu::of(site, &target.request),
             request: target.request.clone(),
             ..Compilers::default()
         };
@@ -112,13 +113,13 @@ impl Software {
         Ok(compilers)
     }
 
-    /// For a person who builds by hand what the project would build.
+    /// Sets the project's compilers for a person who builds it by hand.
     pub fn add_compilers_for_shell(&mut self, target: &BuildTarget, site: &Site) -> Result<()> {
         let node = self.project().map(|project| Rc::clone(&project.node)).unwrap_or_default();
         self.add_compilers(&node, target, site).map(drop)
     }
 
-    /// What depends on the build system, which is known once the source is. `source` has its top file.
+    /// Adds the flags that depend on the build system. `source` holds the top build file.
     pub fn add_system_flags(
         &mut self,
         compilers: &mut Compilers,
@@ -162,21 +163,23 @@ impl Software {
     fn follow_dependencies(&mut self, compilers: &mut Compilers, node: &PackageNode) -> Result<()> {
         let has_gpu_code = node.package.gpu_targets != Some(GpuTargets::None);
         for package in &self.packages {
-            let (wishes, document) = (&package.node.package.dependents, &package.node.document);
-            if *wishes == Default::default() {
+            let (dependents, document) = (&package.node.package.dependents, &package.node.document);
+            if *dependents == Default::default() {
                 continue;
             }
             let mut placeholders = self.placeholders.clone();
             package.describe_in(&mut placeholders);
             let filling = placeholders.filling(document);
-            for (program, name) in compilers.programs.iter_mut().zip([&wishes.cc, &wishes.cxx]) {
+            for (program, name) in
+                compilers.programs.iter_mut().zip([&dependents.cc, &dependents.cxx])
+            {
                 *program =
                     name.as_deref().map(|name| filling.word(name)).transpose()?.or(program.take());
             }
-            for text in wishes.cxxflags.iter().filter(|_| has_gpu_code) {
+            for text in dependents.cxxflags.iter().filter(|_| has_gpu_code) {
                 compilers.flags[CXX].extend(CommandLine::Text(text.clone()).split(filling)?);
             }
-            set_all(&mut self.setup, &wishes.env, &placeholders, document)?;
+            set_all(&mut self.setup, &dependents.env, &placeholders, document)?;
         }
         Ok(())
     }
@@ -189,7 +192,7 @@ impl Software {
                 let name = name.trim_start_matches("-D").split(':').next();
                 name == Some(&setting) || name == Some(language.compiler_variable)
             })?;
-            // One that cannot be filled in yet, as with `{source}`, is for the build to find.
+            // A name that cannot be filled in yet, as with `{source}`, is left for the build to find.
             let is_known = !["{source}", "{build}", "{prefix}"]
                 .iter()
                 .any(|own| value.to_string().contains(own));
@@ -259,7 +262,7 @@ impl Software {
         }
     }
 
-    /// For the tests that start their own ranks.
+    /// Tells CMake the launcher, for tests that start their own ranks.
     fn add_launcher(&self, compilers: &mut Compilers, site: &Site) {
         let launch = LauncherChoice {
             request: &Request { ranks: 2, ..compilers.request.clone() },
@@ -289,12 +292,12 @@ fn is_mpi_wrapper(program: &Word) -> bool {
 
 /// The compute nodes' CPU, which need not be that of the machine that compiles.
 #[derive(Debug)]
-pub struct Cpu {
+pub struct TargetCpu {
     pub name: String,
     why: &'static str,
 }
 
-impl Cpu {
+impl TargetCpu {
     fn of(site: &Site, request: &Request) -> Option<Self> {
         let nodes = (site.has_slurm()).then(|| site.node_types(request))?;
         let cpus: IndexSet<_> = nodes.iter().map(|node| node.cpu.as_deref()).collect();
@@ -309,9 +312,9 @@ impl Cpu {
 
 impl Compilers {
     fn notice_native(&mut self, node: &PackageNode, system: System, source: &Path) {
-        let Some(Cpu { name: cpu, why }) = &self.cpu else { return };
+        let Some(TargetCpu { name: cpu, why }) = &self.cpu else { return };
         let top = system.sign_in(source).map(|name| source.join(name));
-        let top = top.and_then(|file| files::read_text(&file, Document::SIZE_LIMIT).ok());
+        let top = top.and_then(|file| files::read_text(&file, Document::SIZE_LIMIT).ok_or_log());
         let is_used = |line: &str| line.split('#').next().is_some_and(|code| code.contains(NATIVE));
         let in_source = top.is_some_and(|text| text.lines().any(is_used));
         let in_recipe = node.document.strings().iter().any(|(_, text)| text.contains(NATIVE));
@@ -357,7 +360,7 @@ impl Compilers {
         }
     }
 
-    /// Changes when a compiler is replaced, or when the user's shell sets other flags.
+    /// Text that changes when a compiler is replaced, or when the user's shell sets other flags.
     pub fn identity(&self, environment: &Environment) -> String {
         let programs =
             LANGUAGES.iter().zip(&self.programs).map(|(language, program)| match program {

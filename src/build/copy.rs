@@ -57,7 +57,7 @@ impl<'a> TreeCopy<'a> {
         self.snapshot.listing.entries.get(self.name_of(path)?)
     }
 
-    /// Changes whenever the copy would.
+    /// Text that changes whenever the copy would.
     pub fn fingerprint(&self) -> String {
         self.snapshot.listing.fingerprint()
             + &self.repository().map(Repository::version).unwrap_or_default()
@@ -98,7 +98,7 @@ impl<'a> TreeCopy<'a> {
             self.name_of(path).map_or(Ok(()), |name| self.put(&mut unpacker, name, time))
         };
         reset.into_iter().try_for_each(|path| renew(path, None))?;
-        // The build tool's own scan for dependencies goes by the time.
+        // Changed files get the present time, by which the build tool sees that they are new.
         let mut changed = changes.removed.iter().chain(&changes.added).chain(&changes.edited);
         changed.try_for_each(|path| renew(path, Some(SystemTime::now())))?;
         self.add_repository()
@@ -139,7 +139,7 @@ impl<'a> TreeCopy<'a> {
     /// Without a `time`, files keep their order in time, which autotools relies on.
     fn put(&self, unpacker: &mut Unpacker, name: &str, time: Option<SystemTime>) -> Result<()> {
         let Some(entry) = self.snapshot.listing.entries.get(name) else { return Ok(()) };
-        // What was compiled by hand, perhaps elsewhere, looks old, so make builds it again if it can.
+        // A file that was compiled by hand gets an old time, so that make builds it again if it can.
         let is_product =
             entry.file().is_some_and(|it| it.contents.is_compiled || name.ends_with(".mod"));
         let old = is_product.then(|| SystemTime::UNIX_EPOCH + Duration::from_secs(86_400));

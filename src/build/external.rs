@@ -7,7 +7,7 @@ use super::{BuildContext, Installed, PackageNode, Software, manifest};
 use crate::diagnostic::{Error, Result, console};
 use crate::host::shell::quote;
 
-/// Every tool searches these already. Put first, they would hide what the modules provide.
+/// Every tool searches these prefixes already. At the front of a path, they would hide the modules.
 const SYSTEM_PREFIXES: [&str; 2] = ["/", "/usr"];
 
 /// `configured` overrules the package's own `prefix`, which may use what its modules set.

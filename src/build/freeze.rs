@@ -1,4 +1,4 @@
-//! For a project that installs nothing: copies its programs and libraries into the prefix.
+//! Copies the programs and libraries of a project that installs nothing into its prefix.
 
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -15,7 +15,7 @@ use crate::snapshot::path_of;
 /// The copies keep their places under this folder, so that run paths from `$ORIGIN` still hold.
 const FROZEN: &str = "built";
 
-/// An object, a library, a program or a Fortran module.
+/// Whether `path` is an object, a library, a program or a Fortran module.
 pub fn is_compiled(path: &Path) -> bool {
     let mut start = [0; 4];
     path.extension().is_some_and(|ending| ending == "mod")
@@ -28,7 +28,7 @@ pub fn programs_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     entries.map(|entry| entry.path()).filter(|path| is_executable(path))
 }
 
-/// Replaces each link in `prefix` that leads into `tree` by a copy, since the next build changes the tree.
+/// Replaces each link in `prefix` that leads into `tree` by a copy, as the next build changes the tree.
 pub fn replace_links_into(tree: &Path, prefix: &Path) -> Result<()> {
     let tree = fs_err::canonicalize(tree)?;
     let links =
@@ -81,7 +81,7 @@ impl Products {
         Self { folder, paths }
     }
 
-    /// Changes when any of them is built again.
+    /// Text that changes when any of the products is built again.
     pub fn fingerprint(&self) -> String {
         let mut digest = Digest::default();
         for path in &self.paths {
@@ -94,7 +94,7 @@ impl Products {
         digest.short()
     }
 
-    /// Copies them into `prefix`, and links each from `bin` or `lib` unless that name is taken.
+    /// Copies the products into `prefix`, and links each from `bin` or `lib` unless that name is taken.
     pub fn freeze(&self, prefix: &Path) -> Result<()> {
         for path in &self.paths {
             let (from, to) = (self.folder.join(path), prefix.join(FROZEN).join(path));

@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use super::{BuildTarget, Installed, PackageNode};
 use crate::binary::{self, CodeKind};
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::{Command, Environment, Word};
 use crate::node::{Backend, GpuModel, Vendor};
 use crate::recipe::{GpuTargets, Placeholders};
 use crate::shape::Request;
 
-/// Libraries of today need this compute capability.
+/// Today's libraries need this compute capability, so a job gets older GPUs only if it asks.
 const OLDEST_UNASKED: u32 = 70;
 const TIMEOUT: Duration = Duration::from_secs(120);
 
+/// A list of GPU models.
 pub type Gpus = Vec<&'static GpuModel>;
 
 impl BuildTarget {
@@ -26,7 +27,7 @@ impl BuildTarget {
         gpus
     }
 
-    /// The compilers' names for them, such as `sm_75`.
+    /// The compilers' names for the job's GPUs, such as `sm_75`.
     pub fn architectures(&self) -> Vec<&'static str> {
         architectures(&self.gpus())
     }
@@ -35,7 +36,7 @@ impl BuildTarget {
         self.toolchain.backend != Backend::Cpu
     }
 
-    /// For `--gpu` on a machine that has the model's compiler and no GPU, as a laptop may.
+    /// Lets `--gpu` choose the backend on a machine that has the compiler and no GPU, as a laptop may.
     pub fn take_backend_of_gpus(&mut self, environment: &Environment) {
         let has_compiler =
             |gpu: &&GpuModel| compiler(gpu).is_some_and(|name| environment.which(name).is_some());
@@ -106,7 +107,7 @@ fn capability(gpu: &GpuModel) -> Option<u32> {
     gpu.arch.strip_prefix("sm_")?.parse().ok()
 }
 
-/// For a job that names no model: its models without the oldest, if it may land on both kinds.
+/// The models of `request` without the dated ones, if it has both dated and newer models.
 pub fn without_dated_gpus(request: &Request) -> Option<Vec<String>> {
     let is_dated = |gpu: &&GpuModel| capability(gpu).is_some_and(|own| own < OLDEST_UNASKED);
     let (dated, kept): (Gpus, Gpus) = models(request).into_iter().partition(is_dated);
@@ -120,12 +121,12 @@ pub fn without_dated_gpus(request: &Request) -> Option<Vec<String>> {
     })
 }
 
-/// Each job and each package would say the same again.
+/// Prints a note only once, since each job and each package would repeat it.
 pub(super) fn note_once(text: String) {
-    static SAID: Mutex<Vec<String>> = Mutex::new(Vec::new());
-    if let Some(mut said) = SAID.lock().ok().filter(|said| !said.contains(&text)) {
+    static PRINTED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    if let Some(mut printed) = PRINTED.lock().ok().filter(|printed| !printed.contains(&text)) {
         console::note(&text);
-        said.push(text);
+        printed.push(text);
     }
 }
 
@@ -183,7 +184,7 @@ impl Targeting {
                 variables: vec![
                     // hipcc reads it when its command line names no target.
                     ("HCC_AMDGPU_TARGET", each(&str::to_owned, ",")),
-                    // Or it turns into nvcc where it finds one.
+                    // Without this, hipcc calls nvcc where it finds one.
                     ("HIP_PLATFORM", "amd".into()),
                 ],
                 flags: Some(("HIPFLAGS", each(&|arch| format!("--offload-arch={arch}"), " "))),
@@ -201,11 +202,11 @@ pub(super) fn check_toolkit(
 ) -> Result<()> {
     let refusals: Vec<_> =
         gpus.iter().filter_map(|gpu| Some((gpu, refusal(gpu, environment)?))).collect();
-    let Some((gpu, (compiler, said))) = refusals.first() else { return Ok(()) };
+    let Some((gpu, (compiler, printed))) = refusals.first() else { return Ok(()) };
     let is_refused = |model: &&GpuModel| refusals.iter().any(|(gpu, _)| gpu.arch == model.arch);
     let others: Gpus = models(request).into_iter().filter(|model| !is_refused(model)).collect();
     let error = Error::new(format!("{compiler} cannot compile for {} ({})", gpu.arch, gpu.title))
-        .quoting(said)
+        .quoting(printed)
         .hint("list another version of the toolkit in the toolchain's `modules`");
     Err(match others.is_empty() {
         true => error,
@@ -213,7 +214,7 @@ pub(super) fn check_toolkit(
     })
 }
 
-/// The compiler and what it said. One that is absent, or fails otherwise, is for the build to show.
+/// The compiler, and the line in which it refuses `gpu`. Other failures are left for the build.
 fn refusal(gpu: &GpuModel, environment: &Environment) -> Option<(String, String)> {
     let path = environment.which(compiler(gpu)?)?;
     let arguments = match gpu.vendor {
@@ -221,7 +222,7 @@ fn refusal(gpu: &GpuModel, environment: &Environment) -> Option<(String, String)
         _ => format!("--offload-arch={} -### -x hip -c /dev/null", gpu.arch),
     };
     let output =
-        Command::new(&path, environment).args(arguments.split(' ')).output(TIMEOUT).ok()?;
+        Command::new(&path, environment).args(arguments.split(' ')).output(TIMEOUT).ok_or_log()?;
     let number = gpu.arch.trim_start_matches("sm");
     let is_refusal = |line: &&str| {
         line.contains(number) && (line.contains("error:") || line.starts_with("nvcc fatal"))

@@ -13,16 +13,16 @@ use crate::host::{Document, Word};
 use crate::recipe::{GpuTargets, Package, System};
 use crate::site::Toolchain;
 
-/// Far above any real stack, and far below the depth at which recursion fails.
+/// The longest chain of needs. No real one comes near it, and recursion goes much deeper.
 const DEEPEST: usize = 200;
-/// In `needs`, the toolchain's MPI.
+/// In `needs`, this name means the toolchain's MPI.
 const MPI: &str = "mpi";
 const PYTHON_ENVIRONMENT: &str = "python-environment";
 
 /// All that something needs, also through its packages.
 #[derive(Debug, Clone, Default)]
 pub struct Needs {
-    /// In the order of building.
+    /// The packages, in the order of building.
     pub packages: Vec<Rc<PackageNode>>,
     pub mpi: bool,
     /// Names that the toolchain provides.
@@ -87,7 +87,7 @@ impl Resolver<'_, '_> {
         Ok(needs)
     }
 
-    /// As `needs`, once the sources are here that may still say what builds them.
+    /// Like `needs`, but first fetches the sources that may show which tools they need.
     pub(super) fn needs_with_sources(
         &mut self,
         target: &BuildTarget,
@@ -96,7 +96,7 @@ impl Resolver<'_, '_> {
         with_project: bool,
     ) -> Result<Needs> {
         let needs = self.needs(target, names, written, with_project)?;
-        // What a colleague has built needs no source.
+        // A package that a colleague has built needs no source.
         if self.context.is_dry_run() || self.context.stores().count() > 1 {
             return Ok(needs);
         }
@@ -113,7 +113,7 @@ impl Resolver<'_, '_> {
         if has_fetched { self.needs(target, names, written, with_project) } else { Ok(needs) }
     }
 
-    /// The project's own choice is already the target's, unless the job has overruled it.
+    /// The toolchain that builds a package. For the project, the target already has the right one.
     pub(super) fn toolchain_of(
         &self,
         package: &Document,
@@ -170,7 +170,7 @@ impl Graph<'_, '_, '_> {
         Ok(needs)
     }
 
-    /// As the recipe spells it.
+    /// The name of one of the recipe's packages, as the recipe spells it.
     fn own_name(&self, name: &str) -> Option<String> {
         let exact = self.packages.keys().find(|key| *key == name);
         exact.or(self.packages.keys().find(|key| key.eq_ignore_ascii_case(name))).map(str::to_owned)
@@ -272,7 +272,7 @@ impl Graph<'_, '_, '_> {
             needs.provide(name);
         }
         let list = module_list(toolchain, &needs.provided, &needs.packages, modules);
-        // Where the modules cannot be loaded, the site is taken to have it.
+        // Where the modules cannot be loaded, the site is taken to have the tool.
         let Some(loaded) = self.resolver.prober.load(&list, &self.target.view.document)? else {
             return Ok(());
         };

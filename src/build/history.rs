@@ -1,4 +1,4 @@
-//! What a project built last. It tells why a package is built again, and `clean` what is in use.
+//! What a project built last. It explains each rebuild, and tells `clean` what is in use.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -12,17 +12,18 @@ use super::store::PROJECTS;
 use crate::diagnostic::Result;
 use crate::host::{Digest, Lock, files};
 
+/// The stored record of one project in one store.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct History {
     pub project: PathBuf,
-    /// The folders that hold its runs.
+    /// The folders that hold the project's runs.
     pub runs: Vec<PathBuf>,
-    /// The names of the store's folders that those runs may need. `None` if that is not known.
+    /// The names of the store's folders that those runs may need, or `None` if that is not known.
     pub held: Option<BTreeSet<String>>,
-    /// By package, site, toolchain and GPUs.
+    /// The keys name the package, the site, the toolchain and the GPUs.
     pub builds: IndexMap<String, LatestBuild>,
-    /// The sources that it fetched last, by package and site.
+    /// The sources that were fetched last, by package and site.
     pub sources: IndexMap<String, PathBuf>,
     /// Each test that has passed, with the site and the prefix.
     pub passed: Vec<String>,
@@ -30,11 +31,12 @@ pub struct History {
     pub facts: IndexMap<String, serde_json::Value>,
 }
 
+/// The last build of a package for one site, toolchain and set of GPUs.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct LatestBuild {
     pub name: String,
     pub inputs: BuildInputs,
-    /// Its prefix first, and then the other folders of the store that it uses.
+    /// The prefix, and then the other folders of the store that the build uses.
     pub folders: Vec<PathBuf>,
 }
 

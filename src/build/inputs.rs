@@ -2,9 +2,10 @@
 
 use indexmap::IndexMap;
 
-use super::compilers::{Compilers, LANGUAGES};
+use super::compilers::LANGUAGES;
 use super::probe::Prober;
-use super::{PackageNode, Software, SourceFolders, Store, encoding};
+use super::step::{BuildStep, StepSource};
+use super::{SourceFolders, encoding};
 use crate::diagnostic::Result;
 use crate::host::{Digest, Word};
 use crate::recipe::Package;
@@ -18,16 +19,28 @@ const IGNORED_KEYS: [&str; 8] =
 /// A digest of each thing that goes into a build, by the name that a person knows it by.
 pub type BuildInputs = IndexMap<String, String>;
 
-/// The name and the text of each input, but for those that depend on the kind of source.
-pub fn texts(
-    node: &PackageNode,
-    software: &Software,
-    compilers: &Compilers,
-    prober: &Prober,
-    sources: &SourceFolders,
-) -> Result<Vec<(String, String)>> {
-    let mut texts = Vec::new();
-    let mut add = |name: &str, text: String| texts.push((name.to_owned(), text));
+/// The inputs of `step`, but for the contents of a source folder, which leave its tree the same.
+pub fn of(step: &BuildStep, prober: &Prober, sources: &SourceFolders) -> Result<BuildInputs> {
+    let BuildStep { node, software, compilers, .. } = step;
+    // A fixed source gives the same build in any store, so the paths of the stores are left out.
+    let stores = prober.context.stores().filter(|_| step.frozen().is_none());
+    let stores: Vec<String> = stores.map(|store| format!("{}/", store.root.display())).collect();
+    let mut inputs = BuildInputs::new();
+    let mut add = |name: &str, text: String| {
+        let text = stores.iter().fold(text, |text, store| text.replace(store, ""));
+        inputs.insert(name.to_owned(), Digest::default().add(text).short());
+    };
+    match &step.source {
+        StepSource::Folder(_) => {
+            add("source folder", step.root.to_string_lossy().into_owned());
+            add("build system", step.system.as_str().into());
+        }
+        StepSource::Download(_, pin) => add("source", pin.clone().unwrap_or_default()),
+        StepSource::Empty => add("source", String::new()),
+    }
+    if step.jobs_use_tree && step.frozen().is_none() {
+        add("use of `{build}`", "kept".into());
+    }
     if let Ok(serde_json::Value::Object(keys)) = serde_json::to_value(&node.package) {
         let defaults = serde_json::to_value(Package::default()).unwrap_or_default();
         // Keys that are not set stay out, so that a release with new keys rebuilds nothing.
@@ -69,14 +82,7 @@ pub fn texts(
             add(&format!("the source of {name}"), frozen.source.snapshot.listing.fingerprint());
         }
     }
-    Ok(texts)
-}
-
-/// Digests each of `texts`, without the paths of `stores`.
-pub fn digests(texts: Vec<(String, String)>, stores: &[&Store]) -> BuildInputs {
-    let strip = |text: String, it: &&Store| text.replace(&format!("{}/", it.root.display()), "");
-    let digest = |text| Digest::default().add(stores.iter().fold(text, strip)).short();
-    texts.into_iter().map(|(name, text)| (name, digest(text))).collect()
+    Ok(inputs)
 }
 
 /// The part of a tree's name that follows the package's name.

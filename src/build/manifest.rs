@@ -9,17 +9,20 @@ use walkdir::WalkDir;
 
 use super::freeze::programs_in;
 use super::software::SEARCHED;
+use super::{outside, read_stored};
 use crate::diagnostic::Result;
 use crate::host::{Digest, files, look};
 
 /// sortie's own folder in a prefix.
 pub const OWN: &str = ".sortie";
+const MANIFEST: &str = ".sortie/manifest.json";
+const FILE_LIST: &str = ".sortie/files.json";
 
-/// Written last, so a prefix without one is unfinished.
+/// Describes a prefix. It is written last, so a prefix without one is unfinished.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub name: String,
-    /// The name of its folder, so that a person's copy of that does not count as sortie's.
+    /// The name of the prefix, so that a person's copy of the folder does not count as sortie's.
     #[serde(default)]
     pub folder: Option<String>,
     /// A digest of each thing that went into the build.
@@ -30,22 +33,19 @@ pub struct Manifest {
     pub built_on: Vec<PathBuf>,
     /// The folders that join search paths.
     pub searched: Vec<String>,
-    /// Each folder with its time. Deleting a file changes that, so the files need no look.
+    /// Each folder with its time. Deleting a file changes that time, so the files need no check.
     pub(super) folders: Vec<(String, i64)>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Contents {
+struct FileList {
     files: Vec<String>,
 }
 
 fn entries(prefix: &Path) -> impl Iterator<Item = (PathBuf, walkdir::DirEntry)> {
-    let walk = WalkDir::new(prefix)
-        .sort_by_file_name()
-        .into_iter()
-        .filter_entry(|entry| entry.file_name() != OWN);
-    walk.flatten()
-        .filter_map(move |entry| Some((entry.path().strip_prefix(prefix).ok()?.to_owned(), entry)))
+    let walk = WalkDir::new(prefix).sort_by_file_name().into_iter();
+    let walk = walk.filter_entry(|entry| entry.file_name() != OWN).flatten();
+    walk.filter_map(move |it| Some((it.path().strip_prefix(prefix).ok()?.to_owned(), it)))
 }
 
 fn time_of(folder: &Path) -> Option<i64> {
@@ -58,19 +58,17 @@ impl Manifest {
         Self { name: name.to_owned(), folder, ..Self::default() }
     }
 
-    /// An error if a newer release made `prefix`, which must then stay as it is.
+    /// Fails if a newer release made `prefix`, which must then stay as it is.
     pub fn refuse_newer(prefix: &Path) -> Result<()> {
-        let own = ["manifest.json", "files.json", super::outside::FILE]
-            .map(|name| prefix.join(OWN).join(name));
+        let own =
+            [prefix.join(MANIFEST), prefix.join(FILE_LIST), prefix.join(OWN).join(outside::FILE)];
         own.iter().try_for_each(|file| files::refuse_newer(file))
     }
 
     /// Whether `prefix` holds the manifest that sortie wrote for that very folder.
     pub fn is_in(prefix: &Path) -> bool {
         let own = prefix.file_name().unwrap_or_default().to_string_lossy();
-        let Ok(manifest) = files::read_json::<Self>(&prefix.join(OWN).join("manifest.json")) else {
-            return false;
-        };
+        let Some(manifest) = read_stored::<Self>(&prefix.join(MANIFEST)) else { return false };
         Self::refuse_newer(prefix).is_ok()
             && match manifest.folder {
                 Some(folder) => folder == own,
@@ -90,24 +88,19 @@ impl Manifest {
             }
         }
         let manifest = Self { searched: searched_in(prefix), folders, ..self };
-        files::write_json(&prefix.join(OWN).join("files.json"), &Contents { files })?;
-        files::write_json(&prefix.join(OWN).join("manifest.json"), &manifest)?;
+        files::write_json(&prefix.join(FILE_LIST), &FileList { files })?;
+        files::write_json(&prefix.join(MANIFEST), &manifest)?;
         Ok(manifest)
     }
 
-    /// `None` for a prefix that is absent, unfinished, or has lost a file, as to a scratch purge.
+    /// Returns `None` if the prefix is absent or unfinished, or has lost a file, as in a scratch purge.
     pub fn of_whole(prefix: &Path) -> Option<Self> {
-        let manifest: Self = files::read_json(&prefix.join(OWN).join("manifest.json")).ok()?;
+        let manifest: Self = read_stored(&prefix.join(MANIFEST))?;
         let is_untouched =
             manifest.folders.iter().all(|(name, time)| time_of(&prefix.join(name)) == Some(*time));
-        let has_all_files = || {
-            files::read_json::<Contents>(&prefix.join(OWN).join("files.json")).is_ok_and(
-                |contents| {
-                    contents.files.iter().all(|name| prefix.join(name).symlink_metadata().is_ok())
-                },
-            )
-        };
-        (is_untouched || has_all_files()).then_some(manifest)
+        let is_there = |name: &String| prefix.join(name).symlink_metadata().is_ok();
+        let list = || read_stored::<FileList>(&prefix.join(FILE_LIST));
+        (is_untouched || list()?.files.iter().all(is_there)).then_some(manifest)
     }
 }
 
@@ -126,19 +119,13 @@ pub fn is_empty(prefix: &Path) -> bool {
 
 /// Whether two prefixes hold the same files with the same contents.
 pub fn hold_the_same(a: &Path, b: &Path) -> bool {
-    let describe = |(path, entry): &(PathBuf, walkdir::DirEntry)| {
-        let file = entry
-            .path()
-            .symlink_metadata()
-            .ok()
-            .filter(|file| file.is_file())
-            .map(|file| (file.len(), file.mode()));
-        (path.clone(), file, std::fs::read_link(entry.path()).ok())
+    let describe = |(path, entry): (PathBuf, walkdir::DirEntry)| {
+        let file = entry.path().symlink_metadata().ok().filter(|file| file.is_file());
+        (path, file.map(|file| (file.len(), file.mode())), entry.path().read_link().ok())
     };
     let same_contents = |(path, entry): (PathBuf, walkdir::DirEntry)| {
         !entry.file_type().is_file()
             || matches!((Digest::of_file(entry.path()), Digest::of_file(&b.join(path))), (Ok(a), Ok(b)) if a == b)
     };
-    entries(a).map(|entry| describe(&entry)).eq(entries(b).map(|entry| describe(&entry)))
-        && entries(a).all(same_contents)
+    entries(a).map(describe).eq(entries(b).map(describe)) && entries(a).all(same_contents)
 }

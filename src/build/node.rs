@@ -46,10 +46,8 @@ impl PackageNode {
     /// Whether `{build}` may be used once the build is over.
     pub fn is_tree_used(&self, target: &BuildTarget) -> Result<bool> {
         let names_it = |table: Document| {
-            table
-                .strings()
-                .iter()
-                .any(|(key, text)| *key == "templates" || text.contains("{build}"))
+            let strings = table.strings();
+            strings.iter().any(|(key, text)| *key == "templates" || text.contains("{build}"))
         };
         Ok(names_it(self.document.table("env")?)
             || (self.is_project && names_it(target.view.document.without(&["build", "package"]))))

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::incremental::{Recording, Wildcards, matcher};
+use crate::diagnostic::OkOrLog;
 use crate::host::{Digest, Environment, Readers, glob, look, secrets};
 
 /// The name of the file, in a tree or in the `.sortie` of a prefix.
@@ -22,7 +23,7 @@ pub fn can_be_input(path: &Path) -> bool {
     path.starts_with("/dev/shm") || !NEVER_INPUTS.iter().any(|folder| path.starts_with(folder))
 }
 
-/// What one look at a path shows. The times are in nanoseconds.
+/// What `stat` says of a path. The times are in nanoseconds.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct FileStatus {
     pub is_folder: bool,
@@ -35,7 +36,7 @@ pub struct FileStatus {
 /// What a build did with one path.
 #[derive(Debug, Default)]
 pub struct PathUse {
-    /// As it was when the build first came to it.
+    /// The status of the path when the build first used it.
     pub first: Option<FileStatus>,
     pub is_read: bool,
     pub is_read_by_make: bool,
@@ -43,22 +44,23 @@ pub struct PathUse {
     pub is_listed_by_make: bool,
 }
 
+/// All that one build read outside its source and the store, as it was then.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct OutsideInputs {
-    /// With a digest of the contents where those are small. Another node's copy has other times.
+    /// A small file also has a digest of its contents, since another node's copy has other times.
     files: BTreeMap<PathBuf, (FileStatus, Option<String>)>,
-    /// By folder: its time, and the names that were looked for there in vain.
+    /// For each folder, its time and the names that the build did not find there.
     absent: BTreeMap<PathBuf, (Option<i64>, BTreeSet<String>)>,
     /// A digest of the names in each folder that was listed, or of those that the wildcards match.
     listed: BTreeMap<PathBuf, (String, Option<Wildcards>)>,
-    /// For a build that was not traced, a look at each folder that it is likely to have read.
+    /// For a build that was not traced, a fingerprint of each folder that it is likely to have read.
     looks: BTreeMap<PathBuf, Option<String>>,
     /// The programs that were found on `PATH`.
     programs: BTreeSet<PathBuf>,
-    /// A digest of the `PATH` under which they were.
+    /// A digest of the `PATH` on which the programs were found.
     search_path: String,
-    /// The variables that it may have read, and a digest of each that was set.
+    /// The variables that the build may have read, and a digest of each that was set.
     variables: BTreeSet<String>,
     values: BTreeMap<String, String>,
     /// A file that changed while the build ran.
@@ -89,7 +91,7 @@ impl FileStatus {
 }
 
 fn digest_of_file(path: &Path) -> Option<String> {
-    let digest = Digest::of_file(path).ok().filter(|_| path.is_file())?;
+    let digest = Digest::of_file(path).ok_or_log().filter(|_| path.is_file())?;
     Some(digest[..32].to_owned())
 }
 
@@ -133,44 +135,34 @@ impl OutsideInputs {
                 (_, Some(now)) if now.is_folder => {
                     // make lists the folder of every file that it is told of.
                     let patterns = (!seen.is_listed).then(|| wildcards.clone());
-                    if is_own
-                        && (seen.is_listed || (seen.is_listed_by_make && !wildcards.is_empty()))
-                    {
-                        self.listed
-                            .insert(path.clone(), (digest_of_names(path, &patterns), patterns));
+                    let counts =
+                        seen.is_listed || (seen.is_listed_by_make && !wildcards.is_empty());
+                    if is_own && counts {
+                        let digest = digest_of_names(path, &patterns);
+                        self.listed.insert(path.clone(), (digest, patterns));
                     }
                 }
                 (first, Some(now)) => {
-                    if seen.is_read
-                        && first.is_some_and(|first| {
-                            (first.size, first.modified) != (now.size, now.modified)
-                        })
-                    {
+                    let differs =
+                        |it: FileStatus| (it.size, it.modified) != (now.size, now.modified);
+                    if seen.is_read && first.is_some_and(differs) {
                         self.unsteady = Some(path.clone());
                     }
                     let is_small = seen.is_read && is_own && now.size <= LARGEST_DIGESTED;
-                    self.files.insert(
-                        path.clone(),
-                        (now, is_small.then(|| digest_of_file(path)).flatten()),
-                    );
+                    let digest = is_small.then(|| digest_of_file(path)).flatten();
+                    self.files.insert(path.clone(), (now, digest));
                 }
             }
         }
         let is_found =
             |path: &&PathBuf| found_for(path, &environments.whole).as_ref() == Some(*path);
-        self.programs.extend(
-            recording
-                .programs
-                .iter()
-                .filter(|path| path.to_str().is_some())
-                .filter(is_found)
-                .cloned(),
-        );
+        let programs = recording.programs.iter().filter(|path| path.to_str().is_some());
+        self.programs.extend(programs.filter(is_found).cloned());
         self.search_path = digest_of_value(environments.loaded, "PATH").unwrap_or_default();
     }
 
     fn add_absent(&mut self, path: &Path) {
-        // One look at the nearest folder that exists stands for all that is absent below it.
+        // The time of the nearest folder that exists covers all that is absent below it.
         let top = path.ancestors().take_while(|above| !above.exists()).last().unwrap_or(path);
         let Some((folder, name)) = top.parent().zip(top.file_name()) else { return };
         let time = FileStatus::of(folder).map(|it| it.changed);
@@ -181,7 +173,7 @@ impl OutsideInputs {
         noted.take_if(|noted| Some(*noted) != time);
     }
 
-    /// For a build that was not traced.
+    /// Notes whole folders, for a build that was not traced.
     pub fn add_folders(&mut self, folders: impl Iterator<Item = PathBuf>) {
         let folders = folders
             .filter(|it| it.is_absolute() && it.parent().is_some() && !look::is_of_the_system(it));
@@ -190,18 +182,15 @@ impl OutsideInputs {
 
     pub fn add_variables(&mut self, names: BTreeSet<String>, environments: &Environments) {
         self.variables.extend(names);
-        self.note_values(environments.loaded);
-    }
-
-    fn note_values(&mut self, environment: &Environment) {
+        let environment = environments.loaded;
         let value = |name: &String| Some((name.clone(), digest_of_value(environment, name)?));
         self.values = self.variables.iter().filter_map(value).collect();
     }
 
-    /// Takes this node's view for that of the compute node which has just found the build up to
+    /// Replaces what a compute node saw by what this node sees, once a job has found the build up to
     /// date. A login node may have other variables, and lack some files.
     pub fn adopt(&mut self, environments: &Environments) {
-        self.note_values(environments.loaded);
+        self.add_variables(BTreeSet::new(), environments);
         self.search_path = digest_of_value(environments.loaded, "PATH").unwrap_or_default();
         self.files.retain(|path, _| path.exists());
         self.listed.retain(|path, _| path.exists());

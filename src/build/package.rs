@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use super::builder::{Progress, built};
+use super::builder::{BuildProgress, built};
 use super::execute::{self, Executor};
-use super::fetch::{CONTENTS, Origin, Remote, WheelOrder};
+use super::fetch::{CONTENTS, Origin, WheelOrder};
 use super::gather::Gatherer;
 use super::history::LatestBuild;
 use super::plan::{BuildPlan, PackagePlan};
@@ -22,76 +22,52 @@ impl Builder<'_> {
         node: &Rc<PackageNode>,
         target: &BuildTarget,
         software: Software,
-    ) -> Result<Progress<Installed>> {
-        let mut step = match node.origin(&self.context)? {
-            Origin::Folder => self.step_for_folder(node, target, software)?,
-            Origin::Fixed(remote) => self.step_for_fixed(node, remote, target, software)?,
+    ) -> Result<BuildProgress<Installed>> {
+        let (source, root, system) = match node.origin(&self.context)? {
             Origin::Prefix(configured) => {
                 let found = external::find(&self.context, node, configured, &software)?;
                 self.completed.packages.insert(found.prefix.join(&node.name), found.clone());
-                return Ok(Progress::Built(found));
+                return Ok(BuildProgress::Built(found));
+            }
+            Origin::Folder => {
+                let root = self.source_folder(node, &software)?;
+                let system = node.system_in(&root, self.is_dry_run())?;
+                (StepSource::Folder(self.sources.freeze_for_build(&root)?), root, system)
+            }
+            Origin::Fixed(remote) => {
+                let pin =
+                    remote.as_ref().map(|it| self.downloads.pin(node, it)).transpose()?.flatten();
+                let folder = self.store().source(&node.name, pin.as_deref().unwrap_or_default());
+                let source = remote.map_or(StepSource::Empty, |it| StepSource::Download(it, pin));
+                (source, folder.join(CONTENTS), System::None)
             }
         };
+        let mut step = self.step(node, (source, root, system), target, software)?;
         let (context, completed) = (&*self.context, &self.completed);
         let belongs_elsewhere = self.job_policy.belongs_elsewhere(context, node);
-        let installed = match (Gatherer { context, completed, belongs_elsewhere })
-            .gather(&mut step)?
-        {
-            None => {
-                Installed { node: Rc::clone(node), ..completed.packages[&step.tree.folder].clone() }
-            }
+        let gathered = Gatherer { context, completed, belongs_elsewhere }.gather(&mut step)?;
+        let installed = match gathered {
+            None => completed.packages[&step.tree.folder].clone(),
             Some((facts, _)) if self.is_dry_run() => self.print(&mut step, facts.plan())?,
             Some((facts, lock)) => built!(self.execute(&mut step, facts.plan(), lock)?),
         };
-        self.record(step, installed).map(Progress::Built)
+        self.record(step, Installed { node: Rc::clone(node), ..installed })
+            .map(BuildProgress::Built)
     }
 
-    fn step_for_folder(
-        &mut self,
-        node: &Rc<PackageNode>,
-        target: &BuildTarget,
-        software: Software,
-    ) -> Result<BuildStep> {
-        let (recipe, filling) =
-            (self.context.recipe, software.placeholders.filling(&node.document));
-        let root = match &node.package.path {
-            Some(path) => {
-                let path = filling.word(&node.with_version(path)?)?;
-                recipe.resolve_path(&path, self.context.environment)
-            }
-            None => recipe.root.clone(),
-        };
-        let root = root.canonicalize().unwrap_or(root);
-        let system = node.system_in(&root, self.is_dry_run())?;
-        let source = StepSource::Folder(self.sources.freeze_for_build(&root)?);
-        let own = [("source folder", &*root.to_string_lossy()), ("build system", system.as_str())];
-        let mut step = self.step(node, (source, root.clone()), &own, target, software)?;
-        step.set_system(system);
-        Ok(step)
+    /// The real path of the package's source folder, whose name may use what `software` provides.
+    fn source_folder(&self, node: &PackageNode, software: &Software) -> Result<PathBuf> {
+        let Some(path) = &node.package.path else { return Ok(self.real_root()) };
+        let path = software.placeholders.filling(&node.document).word(&node.with_version(path)?)?;
+        let root = self.context.recipe.resolve_path(&path, self.context.environment);
+        Ok(root.canonicalize().unwrap_or(root))
     }
 
-    fn step_for_fixed(
-        &mut self,
-        node: &Rc<PackageNode>,
-        remote: Option<Remote>,
-        target: &BuildTarget,
-        software: Software,
-    ) -> Result<BuildStep> {
-        let pin = remote.as_ref().map(|it| self.downloads.pin(node, it)).transpose()?.flatten();
-        let source = remote.map_or(StepSource::Empty, |it| StepSource::Download(it, pin.clone()));
-        let pin = pin.unwrap_or_default();
-        let root = self.store().source(&node.name, &pin).join(CONTENTS);
-        let mut own = vec![("source", &*pin)];
-        own.extend(node.is_tree_used(target)?.then_some(("use of `{build}`", "kept")));
-        self.step(node, (source, root), &own, target, software)
-    }
-
-    /// `own_inputs` are those that depend on the kind of source.
+    /// Chooses the compilers, and finds the inputs and so the tree.
     fn step(
         &mut self,
         node: &Rc<PackageNode>,
-        (source, root): (StepSource, PathBuf),
-        own_inputs: &[(&str, &str)],
+        (source, root, system): (StepSource, PathBuf, System),
         target: &BuildTarget,
         mut software: Software,
     ) -> Result<BuildStep> {
@@ -102,27 +78,28 @@ impl Builder<'_> {
         software.add_build_paths();
         let jobs = node.compile_jobs(self.context.compile_jobs);
         software.placeholders.set("jobs", jobs);
-        let mut texts = Vec::from_iter(own_inputs.iter().map(|&(k, v)| (k.into(), v.into())));
-        texts.extend(inputs::texts(node, &software, &compilers, &self.prober, &self.sources)?);
-        // A fixed source gives the same build in any store, so the stores' paths are left out.
-        let stores = self.context.stores().filter(|_| !matches!(source, StepSource::Folder(_)));
-        let inputs = inputs::digests(texts, &Vec::from_iter(stores));
         let (toolchain, gpus) = (&software.toolchain.name, target.architectures().join(","));
-        Ok(BuildStep {
+        let mut step = BuildStep {
             node: Rc::clone(node),
-            system: System::None,
+            system,
             source,
             root,
             subdir: node.subdir()?,
-            tree: self.store().tree(&node.name, &inputs::hash_of(&inputs)),
             jobs_use_tree: node.is_tree_used(target)?,
             key: format!("{} {} {toolchain} {gpus}", node.name, self.site().name),
             downloads: self.downloads.folder_for_pip(&software),
             software,
             compilers,
-            inputs,
             jobs,
-        })
+            inputs: Default::default(),
+            tree: Default::default(),
+        };
+        step.inputs = inputs::of(&step, &self.prober, &self.sources)?;
+        step.tree = self.store().tree(&node.name, &inputs::hash_of(&step.inputs));
+        if step.frozen().is_some() {
+            step.set_system(system);
+        }
+        Ok(step)
     }
 
     /// Whether the source is used even if the package needs no build.
@@ -201,8 +178,8 @@ impl Builder<'_> {
         step: &mut BuildStep,
         plan: PackagePlan,
         lock: Option<Lock>,
-    ) -> Result<Progress<Installed>> {
-        Ok(Progress::Built(match plan {
+    ) -> Result<BuildProgress<Installed>> {
+        Ok(BuildProgress::Built(match plan {
             PackagePlan::UpToDate(build) => {
                 if self.is_source_used(step) {
                     self.fetch_source(step)?;
@@ -210,7 +187,7 @@ impl Builder<'_> {
                 step.installed_as(build)
             }
             PackagePlan::Reuse(build, edits) => execute::reuse(&self.context, step, build, *edits)?,
-            PackagePlan::NeedsJob(_) => return Ok(Progress::NeedsJob(step.node.name.clone())),
+            PackagePlan::NeedsJob(_) => return Ok(BuildProgress::NeedsJob(step.node.name.clone())),
             PackagePlan::Build(plan) => {
                 self.job_policy.note_start(&self.context, &step.tree.log())?;
                 self.fetch_source(step)?;
@@ -223,14 +200,11 @@ impl Builder<'_> {
     /// Notes the package in the history and in `completed`, and warns of options that it ignores.
     fn record(&mut self, step: BuildStep, mut installed: Installed) -> Result<Installed> {
         let (node, is_dry_run) = (&step.node, self.is_dry_run());
+        let is_used = self.sources.used.contains(&node.name);
         match &step.source {
             _ if is_dry_run => {}
-            StepSource::Folder(frozen) if self.sources.used.contains(&node.name) => {
-                frozen.source.make()?
-            }
-            StepSource::Download(remote, Some(pin)) => {
-                self.downloads.record_pin(node, remote, pin)?
-            }
+            StepSource::Folder(frozen) if is_used => frozen.source.make()?,
+            StepSource::Download(from, Some(pin)) => self.downloads.record_pin(node, from, pin)?,
             _ => {}
         }
         let is_new = !self.completed.packages.contains_key(&step.tree.folder);

@@ -1,4 +1,4 @@
-//! Runs a build script into its log, and shows on a terminal that it is getting on.
+//! Runs a build script into its log, and shows its progress on a terminal.
 
 use std::io::{IsTerminal, Write};
 use std::path::Path;
@@ -35,18 +35,18 @@ pub fn gated(script: &Path, environment: &Environment) -> Command {
 pub fn let_through(child: &mut Child, lock: &Lock) -> Result<()> {
     let gate = child.stdin.take();
     lock.share_with(child.id())?;
-    // A script that has died tells by its status.
+    // The write fails only if the script has died, which its status will show.
     gate.into_iter().for_each(|mut gate| drop(gate.write_all(b"\n")));
     Ok(())
 }
 
-/// `command` with all its output going to a new `log`.
+/// Returns `command` with all its output going to a new `log`.
 pub fn logged(command: Command, log: &Path) -> Result<Command> {
     let file = fs_err::File::create(log)?.into_file();
     Ok(command.stdout(file.try_clone()?).stderr(file))
 }
 
-/// As `run_logged`, for any command.
+/// Like `run_logged`, for any command.
 pub fn watch(command: Command, log: &Path, environment: &Environment, lock: &Lock) -> Result<i32> {
     let mut child = logged(command, log)?.spawn()?;
     let shared = let_through(&mut child, lock);

@@ -7,10 +7,11 @@ use crate::node::Backend;
 use crate::recipe::Package;
 
 const SOURCE_KEYS: [&str; 7] = ["git", "ref", "url", "sha256", "path", "subdir", "version"];
-/// They mean something only to the build system that the shipped file names.
+/// These keys mean something only to the build system that the shipped file names.
 const SYSTEM_KEYS: [&str; 8] =
     ["system", "script", "options", "generator", "targets", "before", "after", "tools"];
 
+/// A package that sortie knows by name.
 #[derive(Clone, Copy)]
 pub struct Shipped(&'static shipped::File);
 
@@ -27,12 +28,12 @@ impl Shipped {
         self.0.name()
     }
 
-    /// For a tool, which is built only where the site lacks it: the program to look for.
+    /// The program to look for, if the package is a tool that is built only where the site lacks it.
     pub fn program(self) -> Result<Option<String>> {
         self.0.document()?.value("program")
     }
 
-    /// With its `[on.*]` tables for this machine, the GPUs' vendor and `backend`, then `own`.
+    /// Lays over the file its `[on.*]` tables for this CPU, the GPUs and `backend`, and then `own`.
     pub fn under(
         self,
         own: &Document,

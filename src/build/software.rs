@@ -14,7 +14,7 @@ use crate::recipe::{Placeholders, Variables};
 use crate::site::{ModuleReset, Toolchain};
 use crate::slurm::SRUN;
 
-/// Each folder that a prefix may have, and the search paths that it joins; the last for builds only.
+/// Each folder that a prefix may have, the search path that it always joins, and the one for builds.
 pub(super) const SEARCHED: [(&str, Option<&str>, Option<&str>); 8] = [
     (".", Some("PATH"), None),
     ("bin", Some("PATH"), None),
@@ -26,35 +26,37 @@ pub(super) const SEARCHED: [(&str, Option<&str>, Option<&str>); 8] = [
     ("lib/pkgconfig", None, Some("PKG_CONFIG_PATH")),
 ];
 
+/// A package in its prefix, or in a dry run as it would be.
 #[derive(Debug, Clone)]
 pub struct Installed {
     pub node: Rc<PackageNode>,
     pub prefix: PathBuf,
-    /// Those of `SEARCHED` that it has.
+    /// The folders of `SEARCHED` that the prefix has.
     pub folders: Vec<String>,
     pub source: PathBuf,
-    /// Where it was compiled.
+    /// Where the package was compiled.
     pub build_folder: PathBuf,
     /// A file, and what it holds until `build_folder` changes.
     pub stamp: (PathBuf, String),
-    /// False when it was up to date.
+    /// False when the package was up to date.
     pub built: bool,
-    /// It was installed by the site or by hand.
+    /// The package was installed by the site or by hand.
     pub is_external: bool,
     /// Present for a source folder that a person edits.
     pub frozen: Option<Rc<Frozen>>,
 }
 
+/// The toolchain, modules and packages with which a build or a job runs.
 #[derive(Debug, Clone)]
 pub struct Software {
     pub toolchain: Toolchain,
     pub setup: Setup,
-    /// `None` where the modules cannot be loaded, as in a dry run for another cluster.
+    /// Absent where the modules cannot be loaded, as in a dry run for another cluster.
     pub loaded: Option<Rc<LoadedModules>>,
-    /// Present when it is needed, or when the toolchain names one.
+    /// Present when MPI is needed, or when the toolchain names one.
     pub mpi: Option<MpiInUse>,
     pub needs_mpi: bool,
-    /// In the order of building.
+    /// The packages, in the order of building.
     pub packages: Vec<Installed>,
     pub placeholders: Placeholders,
     /// Present in the build of a package that Spack installs.
@@ -89,7 +91,7 @@ impl Installed {
         self.folders.iter().any(|own| own == folder)
     }
 
-    /// Its prefix, the tree that it was built in, and its source, which may have been downloaded.
+    /// The prefix, the tree that it was built in, and the source, which may have been downloaded.
     pub fn folders_in_store(&self) -> [PathBuf; 3] {
         let tree = self.stamp.0.with_file_name("").components().collect();
         [self.prefix.clone(), tree, self.source.clone()]

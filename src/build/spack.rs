@@ -25,16 +25,17 @@ struct External {
     prefix_variable: Option<String>,
     #[serde(default)]
     compilers: IndexMap<String, String>,
-    /// It has `+cuda`, which a toolchain for CUDA is taken to be built with.
+    /// The package has the variant `+cuda`, which is assumed to be on in a toolchain for CUDA.
     #[serde(default)]
     cuda_variant: bool,
 }
 
+/// The configuration that lets Spack use a toolchain and the store.
 #[derive(Debug, Clone)]
 pub struct SpackSettings {
     /// The contents of each of Spack's files, by the name of its section.
     pub sections: Map<String, Value>,
-    /// For `SPACK_USER_CACHE_PATH`, which is otherwise in the small home folder.
+    /// The value of `SPACK_USER_CACHE_PATH`, which is otherwise in the small home folder.
     pub user_cache: PathBuf,
     /// False where the modules cannot be loaded, so that the externals have no prefixes.
     pub has_prefixes: bool,
@@ -117,7 +118,7 @@ impl Prober<'_> {
 }
 
 impl External {
-    /// Its spec, and the other keys of its entry under `externals`.
+    /// Returns the package's spec, and the other keys of its entry under `externals`.
     fn find(
         &self,
         modules: &[String],
@@ -177,7 +178,7 @@ impl SpackSettings {
     }
 }
 
-/// Tables as blocks, and the rest as JSON, which is YAML too.
+/// Writes tables as blocks, and the rest as JSON, which is YAML too.
 fn yaml(table: &Value, depth: usize) -> String {
     let mut text = String::new();
     let indent = "  ".repeat(depth);

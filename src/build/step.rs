@@ -21,7 +21,7 @@ const USUAL_FOLDERS: [&str; 3] = ["bin", "lib", "include"];
 /// A package with all that it is built from and with.
 pub struct BuildStep {
     pub node: Rc<PackageNode>,
-    /// `System::None` until `set_system` is called, which may have to wait for a download.
+    /// For a fixed source, this is `System::None` until the source has been fetched.
     pub system: System,
     pub source: StepSource,
     /// The top of the source, and the path in it where the build starts.

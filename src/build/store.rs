@@ -11,10 +11,11 @@ use rustix::process::geteuid;
 use super::manifest::Manifest;
 use super::tree::Tree;
 use crate::diagnostic::text::slug;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::{Digest, Lock, files, mark, own_program, readers, unique_token};
 use crate::recipe::Recipe;
 
+/// A folder that holds built packages, their trees and their sources.
 #[derive(Debug, Clone)]
 pub struct Store {
     pub root: PathBuf,
@@ -109,7 +110,7 @@ impl Store {
         self.root.join(tree.folder.file_name().unwrap_or_default())
     }
 
-    /// For a downloaded source, which `pin` identifies.
+    /// The folder for a downloaded source, which `pin` identifies.
     pub(super) fn source(&self, name: &str, pin: &str) -> PathBuf {
         let hash = Digest::default().add(pin).short();
         self.usable(&[SOURCES], name, &hash)
@@ -146,14 +147,14 @@ impl Store {
                     && matches!(Lock::try_acquire(&entry.path()), Ok(None))
             };
             let Some(held) = entries.into_iter().find(is_held) else { return Ok(lock) };
-            // That build may start another, for its job or its test.
+            // The build that holds it may start another, for its job or its test, which needs this lock.
             drop(lock);
             self.lock(&held.path(), "a build to end")?;
         }
     }
 
     /// A copy of this program that compute nodes can see and that an upgrade leaves alone.
-    /// In a dry run, only where it would be.
+    /// A dry run only returns where the copy would be.
     pub fn frozen_sortie(&self, dry_run: bool) -> Result<PathBuf> {
         // Unlike the program's path, this link still opens after the file has been replaced.
         let (link, program) = (Path::new("/proc/self/exe"), own_program()?);
@@ -170,7 +171,7 @@ impl Store {
             let partial = files::temporary_beside(&copy);
             fs_err::copy(running, &partial)
                 .and_then(|_| fs_err::rename(&partial, &copy))
-                .inspect_err(|_| drop(files::remove(&partial)))?;
+                .inspect_err(|_| _ = files::remove(&partial).ok_or_log())?;
         }
         Ok(copy)
     }

@@ -8,7 +8,7 @@ use crate::diagnostic::{Error, Result};
 use crate::host::Words;
 use crate::site::Toolchain;
 
-/// Above any real chain of compilers that build each other.
+/// No real chain of compilers that build each other is this long.
 const DEEPEST: usize = 8;
 
 /// What a toolchain adds to all that is built or run with it.
@@ -113,7 +113,7 @@ impl Resolver<'_, '_> {
     }
 }
 
-/// The default toolchain may be the very one that is being built.
+/// Drops all that `toolchain` builds, since the default toolchain may be the one that is being built.
 fn without_needs(mut toolchain: Toolchain) -> Toolchain {
     let is_built = |text: &String| text.contains("{package.");
     toolchain.needs.clear();

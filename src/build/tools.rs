@@ -8,12 +8,13 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use regex::Regex;
 
+use crate::diagnostic::OkOrLog;
 use crate::host::{Command, Document, Environment, files};
 use crate::recipe::{Package, System};
 
 pub const PYTHON: &str = "python";
 pub const SPACK: &str = "spack";
-/// The first with `cmake --install`.
+/// The first version that has `cmake --install`.
 const OLDEST_CMAKE: &str = "3.15";
 const OLDEST_PYTHON: &str = "3.8";
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -79,13 +80,13 @@ pub fn shortfall(program: &str, oldest: &[u32], environment: &Environment) -> Op
     (found.as_slice() < oldest).then(|| format!("{} {told}", path.display()))
 }
 
-/// Asks each program once.
+/// The version of the program at `path`. Each program is asked only once.
 pub fn version_of(path: &Path, environment: &Environment) -> Vec<u32> {
     static KNOWN: Mutex<BTreeMap<PathBuf, Vec<u32>>> = Mutex::new(BTreeMap::new());
     let ask = || {
-        let said = Command::new(path, environment).arg("--version").output(TIMEOUT).ok();
-        let said = said.filter(|said| said.succeeded()).map(|said| said.stdout + &said.stderr);
-        version_in(&said.unwrap_or_default())
+        let output = Command::new(path, environment).arg("--version").output(TIMEOUT).ok_or_log();
+        let printed = output.filter(|it| it.succeeded()).map(|it| it.stdout + &it.stderr);
+        version_in(&printed.unwrap_or_default())
     };
     let Ok(mut known) = KNOWN.lock() else { return ask() };
     known.entry(path.to_owned()).or_insert_with(ask).clone()

@@ -27,6 +27,8 @@ pub const NOTES: &str = "notes.json";
 /// Present while the script runs.
 const RUNNING: &str = "running";
 
+/// The folder with a package's copy of the source, its build files, its script and its log.
+#[derive(Default)]
 pub struct Tree {
     pub folder: PathBuf,
 }
@@ -77,7 +79,7 @@ impl Tree {
         self.folder.join("build.log")
     }
 
-    /// Absent while a build is under way, and after one has failed.
+    /// The stamp is absent while a build is under way, and after one has failed.
     pub fn stamp(&self) -> PathBuf {
         self.folder.join("stamp")
     }
@@ -102,7 +104,7 @@ impl Tree {
         files::write_compact_json(&self.folder.join(outside::FILE), outside)
     }
 
-    /// An error if a newer release has built here.
+    /// Fails if a newer release has built here.
     pub fn refuse_newer(&self) -> Result<()> {
         let own = [STATE, outside::FILE, NOTES].map(|name| self.folder.join(name));
         own.iter().try_for_each(|file| files::refuse_newer(file))
@@ -157,7 +159,7 @@ impl Tree {
         names.iter().try_for_each(|name| files::remove(&self.folder.join(name)))
     }
 
-    /// All but the folders, by their paths from the tree's folder. No file is examined.
+    /// The files of the copy and the build, by their paths from the tree's folder. None is opened.
     pub fn files(&self) -> Vec<String> {
         let walk = |top| {
             let is_repository =

@@ -3,37 +3,37 @@
 //! CMake names them only when it first configures a folder, so the list is kept with the build.
 
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::path::Path;
 
 use super::manifest::OWN;
+use super::read_stored;
 use super::step::BuildStep;
-use crate::diagnostic::{Error, Result, nearest};
+use crate::diagnostic::{Error, OkOrLog, Result, nearest};
 use crate::host::files;
 use crate::recipe::FILE_NAME;
 
 const FILE: &str = "unused-options.json";
 const HEADING: &str = "Manually-specified variables were not used by the project:";
-/// The start of a log, where the configuring is.
+/// How much of a log is read. The output of configuring is at its start.
 const LOG_BYTES: u64 = 16 << 20;
-/// A recipe for several backends sets these for languages that not each of its builds uses.
+/// A recipe for several backends sets `CMAKE_NAME_*` for these names, and no build uses them all.
 const PER_LANGUAGE: [&str; 6] = ["C", "CXX", "CUDA", "HIP", "Fortran", "POLICY"];
 
-/// Each unused option, with the project's own whose name is nearest.
+/// Each unused option, with the project's option whose name is nearest.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
-struct Unused {
+struct UnusedOptions {
     options: BTreeMap<String, Option<String>>,
 }
 
 fn start_of(file: &Path) -> String {
     let mut bytes = Vec::new();
-    let read =
-        |file| std::io::Read::read_to_end(&mut std::io::Read::take(file, LOG_BYTES), &mut bytes);
-    let _ = std::fs::File::open(file).and_then(read);
+    fs_err::File::open(file).and_then(|it| it.take(LOG_BYTES).read_to_end(&mut bytes)).ok_or_log();
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
 impl BuildStep {
-    /// Notes what the log of the attempt that has just ended says. `is_fresh` if it configured anew.
+    /// Reads the unused options from the log, if CMake has configured a fresh folder.
     pub(super) fn note_unused_options(&self, is_fresh: bool) -> Result<()> {
         if !is_fresh || self.node.package.options.is_empty() {
             return Ok(());
@@ -53,7 +53,7 @@ impl BuildStep {
             nearest(name, offered.map(|(name, _)| name)).map(|near| near.to_string())
         };
         let options = lines.map(|name| (name.to_owned(), near(name))).collect();
-        files::write_json(&self.tree.folder.join(FILE), &Unused { options })
+        files::write_json(&self.tree.folder.join(FILE), &UnusedOptions { options })
     }
 
     /// A downloaded package's build folder is removed, so `own`, in its prefix, gets the list too.
@@ -69,16 +69,14 @@ impl BuildStep {
     pub(super) fn unused_options(&self, prefix: &Path) -> Vec<Error> {
         let node = &self.node;
         let lists = [self.tree.folder.join(FILE), prefix.join(OWN).join(FILE)];
-        let read = || lists.iter().find_map(|file| files::read_json::<Unused>(file).ok());
+        let read = || lists.iter().find_map(|file| read_stored::<UnusedOptions>(file));
         let unused = (!node.package.options.is_empty()).then(read).flatten().unwrap_or_default();
         let warning = |written: &String| {
             let name = written.trim_start_matches("-D").split(':').next()?;
             let near = unused.options.get(name)?;
             let language = name.strip_prefix("CMAKE_").and_then(|rest| rest.split('_').next());
-            let place = node
-                .document
-                .locate(&["options", written])
-                .filter(|it| it.file.ends_with(FILE_NAME))?;
+            let place = node.document.locate(&["options", written]);
+            let place = place.filter(|place| place.file.ends_with(FILE_NAME))?;
             let hint = near
                 .as_ref()
                 .map_or("check its name against the project's, or leave it out".into(), |near| {

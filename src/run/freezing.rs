@@ -10,7 +10,7 @@ use super::python::PythonFolder;
 use super::subject::job_placeholders;
 use super::{PlannedPoint, Workspace, arguments};
 use crate::build::{Frozen, Installed, SourceUse};
-use crate::diagnostic::Result;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Document, Word, glob};
 use crate::job::InputCopy;
 use crate::recipe::{Package, Placeholders};
@@ -32,7 +32,7 @@ impl Workspace<'_> {
             .collect()
     }
 
-    /// `placeholders` with `{source}` as the folder itself, and not its frozen copy.
+    /// Returns `placeholders` with `{source}` as the folder itself, and not its frozen copy.
     pub(super) fn with_live_source(
         &self,
         planned: &PlannedPoint,
@@ -58,7 +58,7 @@ impl Workspace<'_> {
     }
 }
 
-/// `path` without links in the folders above it, as a scan of the source comes to it.
+/// Resolves the links in the folders above `path`, so that it matches what a scan of the source finds.
 fn in_real_folder(path: &Path) -> PathBuf {
     let real = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
     real().unwrap_or(path.to_owned())
@@ -142,7 +142,7 @@ impl Composer<'_> {
         let given = self.given_stdin(point, all);
         let mut finder = Finder::new(workspace, point, &placeholders, None, &mut self.inputs);
         // A mistake is reported as the run is drafted.
-        let _ = finder.stdin_or(given, &mut inputs, true);
+        finder.stdin_or(given, &mut inputs, true).ok_or_log();
         let typed = if self.is_named(job, all) { self.order.arguments.as_slice() } else { &[] };
         let own = job.command.as_ref().filter(|_| !self.order.is_ad_hoc());
         let own = own

@@ -1,5 +1,6 @@
 //! The project's environment, for a person's own shell.
 
+use super::subject::job_placeholders;
 use super::{PlannedPoint, RunOptions, Workspace};
 use crate::build::BuildMode;
 use crate::diagnostic::text::quoted_list;
@@ -22,17 +23,11 @@ impl Workspace<'_> {
             Some(_) => builder.provide(target, &first.needs, &first.modules, &first.document)?,
             None => builder.provide(target, &[], &[], &first.document)?,
         };
-        let unbuilt: Vec<&str> = software
-            .packages
-            .iter()
-            .filter(|package| package.built)
-            .map(|package| package.node.name.as_str())
-            .collect();
+        let unbuilt = software.packages.iter().filter(|package| package.built);
+        let unbuilt: Vec<&str> = unbuilt.map(|package| package.node.name.as_str()).collect();
         if !unbuilt.is_empty() {
-            console::note(format!(
-                "{} will be on the paths after `sortie build`",
-                quoted_list(unbuilt)
-            ));
+            let names = quoted_list(unbuilt);
+            console::note(format!("{names} will be on the paths after `sortie build`"));
         }
         software.add_build_paths();
         software.add_compilers_for_shell(target, &self.site)?;
@@ -40,11 +35,8 @@ impl Workspace<'_> {
             software.toolchain.mpi.iter().filter(|_| target.uses_gpus()).flat_map(|mpi| &mpi.env);
         gpu_mpi.for_each(|(name, value)| software.setup.set(name, Word::parse(value)));
         if job.is_some() {
-            let placeholders = super::subject::job_placeholders(
-                &planned[0],
-                software.placeholders.clone(),
-                self.folder,
-            )?;
+            let placeholders = software.placeholders.clone();
+            let placeholders = job_placeholders(&planned[0], placeholders, self.folder)?;
             for (name, value) in &first.env.0 {
                 software.setup.set(name, placeholders.filling(&first.document).scalar(value)?);
             }

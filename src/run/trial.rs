@@ -35,14 +35,9 @@ impl Workspace<'_> {
                 (_, Some(refusal)) => return Err(refusal),
             };
         }
+        let (site, environment) = (Some(&self.site), self.environment);
         let is_over = runs.iter().all(|run| !run.state().is_active())
-            || watch(
-                &mut runs,
-                Some(&self.site),
-                self.environment,
-                Sink::Stderr,
-                Interrupt::catch()?,
-            )?;
+            || watch(&mut runs, site, environment, Sink::Stderr, Interrupt::catch()?)?;
         let failed = runs.iter().find(|run| run.state() != RunState::Passed);
         match failed {
             Some(_) if !is_over => {

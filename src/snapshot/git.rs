@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Listing;
+use super::SourceListing;
 use crate::diagnostic::Result;
 use crate::host::git::Git;
 use crate::host::{Digest, Environment, files};
@@ -28,14 +28,14 @@ pub fn tracked(root: &Path, environment: &Environment) -> HashSet<String> {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Repository {
     commit: String,
-    /// Such as `refs/heads/main`, or `HEAD` if no branch is checked out.
+    /// A name such as `refs/heads/main`, or `HEAD` if no branch is checked out.
     branch: String,
     /// The path of the source in the repository: empty, or ending in `/`.
     subfolder: String,
     objects: PathBuf,
     /// The commits whose parents a shallow clone lacks.
     shallow: String,
-    /// As `git show-ref` prints them.
+    /// The tags, as `git show-ref` prints them.
     tags: String,
     /// A tracked file differs from the commit.
     pub is_dirty: bool,
@@ -48,7 +48,7 @@ impl Repository {
 
     pub(super) fn around(
         root: &Path,
-        listing: &Listing,
+        listing: &SourceListing,
         environment: &Environment,
     ) -> Option<Self> {
         let git = Git::around(root, environment)?;
@@ -77,7 +77,12 @@ impl Repository {
 
     /// Makes `copy` a repository of its own at this commit. It only reads the original's objects.
     /// `listing` is what the copy holds.
-    pub fn recreate_in(&self, copy: &Path, listing: &Listing, env: &Environment) -> Result<()> {
+    pub fn recreate_in(
+        &self,
+        copy: &Path,
+        listing: &SourceListing,
+        env: &Environment,
+    ) -> Result<()> {
         let own = copy.join(Self::FOLDER);
         files::remove(&own)?;
         let (commit, branch) = (&self.commit, &self.branch);
@@ -93,7 +98,7 @@ impl Repository {
         config.extend(headings.map(|heading| format!("{heading}\nupdate = none\n")));
         let mut texts = vec![
             ("HEAD", format!("ref: {branch}\n")),
-            // Without a branch, this one takes the place of the first.
+            // Without a branch, `branch` is `HEAD`, so this file replaces the first.
             (branch, format!("{commit}\n")),
             ("config", config),
             ("packed-refs", self.tags.clone()),

@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use super::listing::{LeftOut, key_of, path_of};
 use super::scan::{LARGEST_EXTRA, MOST_EXTRA_BYTES, MOST_EXTRA_FILES};
 use super::{Snapshot, SourceEntry};
-use crate::diagnostic::Result;
 use crate::diagnostic::text::slug;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, Lock, files, look, mark, readers};
 
-/// Beside the copy: a look at all of it, as it was made.
-const LOOK: &str = ".look";
+/// The file beside the copy that holds its fingerprint, to show whether it has been changed.
+const FINGERPRINT: &str = ".look";
 
+/// The copy of a snapshot that jobs get, which is made only if one uses it.
 #[derive(Debug)]
 pub struct JobSource {
     pub snapshot: Snapshot,
@@ -80,7 +81,7 @@ impl JobSource {
     pub fn make(&self) -> Result<()> {
         let _lock =
             Lock::acquire(&self.snapshot.folder.join("lock"), "another copy of the source")?;
-        let noted = std::fs::read_to_string(self.folder.join(LOOK)).ok();
+        let noted = std::fs::read_to_string(self.folder.join(FINGERPRINT)).ok();
         if noted.is_some() && noted == look::at_all_of(&self.path()) {
             return Ok(());
         }
@@ -92,7 +93,7 @@ impl JobSource {
             files::discard(&self.folder)?;
             Ok(fs_err::rename(&staging, &self.folder)?)
         });
-        made.inspect_err(|_| drop(files::remove(&staging)))
+        made.inspect_err(|_| _ = files::remove(&staging).ok_or_log())
     }
 
     fn make_in(&self, staging: &Path) -> Result<()> {
@@ -108,7 +109,7 @@ impl JobSource {
             fs_err::os::unix::fs::symlink(self.snapshot.root.join(&name), top.join(name))?;
         }
         make_read_only(&top)?;
-        files::write_atomic(&staging.join(LOOK), look::at_all_of(&top).unwrap_or_default())
+        files::write_atomic(&staging.join(FINGERPRINT), look::at_all_of(&top).unwrap_or_default())
     }
 
     /// The originals of the links that the copy's own files name, and so that any job may read.
@@ -178,7 +179,7 @@ fn folders_above(name: &str) -> impl Iterator<Item = &str> {
     name.match_indices('/').map(|(at, _)| &name[..at])
 }
 
-/// Takes the right to write from all under `top`.
+/// Makes `top` and all that is under it read-only.
 pub fn make_read_only(top: &Path) -> Result<()> {
     for entry in walkdir::WalkDir::new(top).into_iter().flatten() {
         if !entry.path_is_symlink() {

@@ -13,8 +13,9 @@ use crate::host::{Digest, Readers};
 /// A byte of a name that is not UTF-8 is written as a private character, this far above its value.
 const STRAY_BYTES: u32 = 0x10_F700;
 
+/// What a snapshot holds, and what it leaves out.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Listing {
+pub struct SourceListing {
     pub entries: BTreeMap<String, SourceEntry>,
     /// The files and folders that are not among the entries, and why.
     pub left_out: BTreeMap<String, LeftOut>,
@@ -26,17 +27,19 @@ pub struct Listing {
     pub repository: Option<Repository>,
 }
 
+/// A folder, a link or a file in a snapshot.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SourceEntry {
     Folder,
     /// A relative link that stays inside the source.
     Link(String),
-    File(File),
+    File(SourceFile),
 }
 
+/// The status and the contents of a file, as it was read.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct File {
+pub struct SourceFile {
     pub size: u64,
     /// The times of the last write and of the last change of any kind, in nanoseconds.
     pub modified: i64,
@@ -44,7 +47,7 @@ pub struct File {
     pub inode: u64,
     pub mode: u32,
     pub readers: Readers,
-    /// It was read so soon after a change that another could have left its times as they are.
+    /// The file was read so soon after a change that a second change may have left its times alone.
     pub was_recent: bool,
     pub contents: Contents,
 }
@@ -55,10 +58,11 @@ pub struct Contents {
     pub digest: String,
     pub pack: String,
     pub offset: u64,
-    /// An object, a library, a program or a Fortran module.
+    /// The file is an object, a library or a program.
     pub is_compiled: bool,
 }
 
+/// Why a snapshot has no copy of a file or a folder.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LeftOut {
@@ -85,12 +89,12 @@ impl SourceEntry {
         }
     }
 
-    pub fn file(&self) -> Option<&File> {
+    pub fn file(&self) -> Option<&SourceFile> {
         if let Self::File(file) = self { Some(file) } else { None }
     }
 }
 
-impl Listing {
+impl SourceListing {
     /// A digest of the names and the contents.
     pub fn fingerprint(&self) -> String {
         let mut digest = Digest::default();
@@ -100,7 +104,7 @@ impl Listing {
         digest.short()
     }
 
-    pub fn file(&self, name: &str) -> Option<&File> {
+    pub fn file(&self, name: &str) -> Option<&SourceFile> {
         self.entries.get(name)?.file()
     }
 
@@ -126,7 +130,7 @@ impl Listing {
     }
 }
 
-/// `path` as text from which `path_of` gets it back, whatever its bytes.
+/// Returns `path` as text from which `path_of` gets it back, whatever its bytes.
 pub fn key_of(path: &Path) -> String {
     let mut key = String::new();
     for chunk in path.as_os_str().as_encoded_bytes().utf8_chunks() {

@@ -11,11 +11,11 @@ use std::path::{Path, PathBuf};
 
 pub use git::Repository;
 pub use job_source::{JobSource, make_read_only};
-pub use listing::{LeftOut, Listing, SourceEntry, key_of, path_of};
+pub use listing::{LeftOut, SourceEntry, SourceListing, key_of, path_of};
 pub use packs::{INDEX, Unpacker, release_all};
 pub use scan::{Purpose, ScanRules, fingerprint_of_times};
 
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::{Environment, Lock, files, mark, unique_token};
 use scan::scan;
 
@@ -24,7 +24,7 @@ pub const MOST_BYTES: u64 = 10 << 30;
 pub const MOST_FILES: usize = 50_000;
 pub const LARGE_COPY: &str = "large-copy";
 
-/// The error of the rule `large-copy`, if `what` is above its limits.
+/// Fails with the rule `large-copy` if `what` is above its limits.
 pub fn check_size(what: &str, files: usize, bytes: u64) -> Result<()> {
     let excess = match (files > MOST_FILES, bytes > MOST_BYTES) {
         (true, _) => format!("{MOST_FILES} files"),
@@ -37,10 +37,11 @@ pub fn check_size(what: &str, files: usize, bytes: u64) -> Result<()> {
         .breaking(LARGE_COPY))
 }
 
+/// The files of a source folder at one moment.
 pub struct Snapshot {
-    /// The folder that it was taken of.
+    /// The folder that the snapshot was taken of.
     pub root: PathBuf,
-    pub listing: Listing,
+    pub listing: SourceListing,
     /// The folder of the store whose packs hold the files' contents.
     pub folder: PathBuf,
     /// A copy of the listing, which keeps later snapshots from removing the packs.
@@ -56,14 +57,9 @@ impl Snapshot {
         let mut listing = scan(root, rules, env)?;
         let index = folder.join(packs::INDEX);
         files::refuse_newer(&index)?;
-        let earlier: Option<Listing> = files::read_json(&index).ok();
-        packs::fill(
-            &mut listing,
-            earlier.as_ref().unwrap_or(&Listing::default()),
-            root,
-            folder,
-            true,
-        )?;
+        let earlier: Option<SourceListing> = files::read_json(&index).ok_or_log();
+        let none = SourceListing::default();
+        packs::fill(&mut listing, earlier.as_ref().unwrap_or(&none), root, folder, true)?;
         if Some(&listing) != earlier.as_ref() {
             files::write_compact_json(&index, &listing)?;
             packs::remove_unused(folder, &listing);
@@ -80,13 +76,13 @@ impl Snapshot {
         env: &Environment,
     ) -> Result<Self> {
         let mut listing = scan(root, rules, env)?;
-        if let Ok(earlier) = files::read_json(&folder.join(packs::INDEX)) {
+        if let Some(earlier) = files::read_json(&folder.join(packs::INDEX)).ok_or_log() {
             packs::fill(&mut listing, &earlier, root, folder, false)?;
         }
         Ok(Self { root: root.to_owned(), listing, folder: folder.to_owned(), hold: None })
     }
 
-    /// Keeps it under `name`, in place of the one that was there, for a job that outlives this process.
+    /// Keeps the snapshot under `name`, in place of an earlier one, for a job that outlives this process.
     pub fn keep_as(&self, name: &str) -> Result<PathBuf> {
         let hold = self.hold.as_ref().ok_or_else(|| Error::new("a dry run keeps no copy"))?;
         packs::hold(&self.folder, hold, name)
@@ -106,7 +102,7 @@ impl Snapshot {
 impl Drop for Snapshot {
     fn drop(&mut self) {
         // `clean` removes a hold that stays.
-        self.hold.iter().for_each(|hold| drop(std::fs::remove_file(hold)));
+        self.hold.as_ref().and_then(|hold| fs_err::remove_file(hold).ok_or_log());
     }
 }
 

@@ -2,14 +2,15 @@
 //! quotas count files. A large file is a pack by itself, so that its copies can share its blocks.
 
 use std::collections::{HashMap, HashSet};
+use std::fs;
 use std::io::{BufWriter, ErrorKind, Read, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::listing::{Contents, File, LeftOut, Listing, SourceEntry, path_of};
+use super::listing::{Contents, LeftOut, SourceEntry, SourceFile, SourceListing, path_of};
 use super::scan::describe;
-use crate::diagnostic::{Context, Error, Result};
+use crate::diagnostic::{Context, Error, OkOrLog, Result};
 use crate::host::{Digest, files, unique_token};
 
 /// The listing of the latest snapshot.
@@ -29,21 +30,21 @@ struct Packer<'a> {
     length: u64,
 }
 
-/// Gives each file of `listing` its contents: those in `earlier` if it has not changed since.
+/// Reads and packs each file of `listing`, unless `earlier` has it and it has not changed since.
 pub fn fill(
-    listing: &mut Listing,
-    earlier: &Listing,
+    listing: &mut SourceListing,
+    earlier: &SourceListing,
     root: &Path,
     folder: &Path,
     writes: bool,
 ) -> Result<()> {
     let mut packer = Packer { folder, writes, name: unique_token(), pack: None, length: 0 };
     let mut lengths: HashMap<&str, u64> = HashMap::new();
-    let mut unreadable = Vec::new();
+    let (mut gone, mut denied) = (Vec::new(), Vec::new());
     for (name, entry) in &mut listing.entries {
         let SourceEntry::File(file) = entry else { continue };
         // A purge of the scratch space may have taken a pack.
-        let known = earlier.file(name).filter(|File { contents, size, .. }| {
+        let known = earlier.file(name).filter(|SourceFile { contents, size, .. }| {
             let length = || pack_file(folder, &contents.pack).metadata().map_or(0, |it| it.len());
             *lengths.entry(&contents.pack).or_insert_with(length) >= contents.offset + size
         });
@@ -52,24 +53,17 @@ pub fn fill(
             continue;
         }
         let path = root.join(path_of(name));
-        match std::fs::File::open(&path) {
+        match fs::File::open(&path) {
             Ok(source) => packer
                 .add(source, file, known)
                 .context(|| format!("cannot copy {} into the store", path.display()))?,
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) =>
-            {
-                unreadable.push((name.clone(), error.kind()))
-            }
+            Err(error) if error.kind() == ErrorKind::NotFound => gone.push(name.clone()),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => denied.push(name.clone()),
             Err(error) => return Err(error).context(|| format!("cannot read {}", path.display())),
         }
     }
-    for (name, kind) in unreadable {
-        match kind {
-            ErrorKind::NotFound => drop(listing.entries.remove(&name)),
-            _ => listing.leave_out(&name, LeftOut::Unreadable),
-        }
-    }
+    gone.iter().for_each(|name| drop(listing.entries.remove(name)));
+    denied.iter().for_each(|name| listing.leave_out(name, LeftOut::Unreadable));
     Ok(packer.pack.iter_mut().try_for_each(Write::flush)?)
 }
 
@@ -77,7 +71,7 @@ fn pack_file(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("{name}{PACK}"))
 }
 
-fn is_same_state(a: &File, b: &File) -> bool {
+fn is_same_state(a: &SourceFile, b: &SourceFile) -> bool {
     (a.size, a.modified, a.changed, a.inode) == (b.size, b.modified, b.changed, b.inode)
 }
 
@@ -95,9 +89,9 @@ fn is_compiled(start: &[u8]) -> bool {
 impl Packer<'_> {
     fn add(
         &mut self,
-        mut source: std::fs::File,
-        file: &mut File,
-        known: Option<&File>,
+        mut source: fs::File,
+        file: &mut SourceFile,
+        known: Option<&SourceFile>,
     ) -> Result<()> {
         for reads in 1..=MOST_READS {
             let was_recent = is_recent(file.changed);
@@ -107,7 +101,7 @@ impl Packer<'_> {
             };
             let after = describe(&source.metadata()?, file.readers);
             let is_steady = is_same_state(&after, file);
-            *file = File { size, was_recent: was_recent || !is_steady, contents, ..after };
+            *file = SourceFile { size, was_recent: was_recent || !is_steady, contents, ..after };
             if is_steady || reads == MOST_READS {
                 break;
             }
@@ -118,8 +112,8 @@ impl Packer<'_> {
 
     fn add_small(
         &mut self,
-        source: &mut std::fs::File,
-        known: Option<&File>,
+        source: &mut fs::File,
+        known: Option<&SourceFile>,
     ) -> Result<(Contents, u64)> {
         let mut bytes = Vec::new();
         source.read_to_end(&mut bytes)?;
@@ -144,8 +138,8 @@ impl Packer<'_> {
 
     fn add_large(
         &mut self,
-        source: &mut std::fs::File,
-        known: Option<&File>,
+        source: &mut fs::File,
+        known: Option<&SourceFile>,
     ) -> Result<(Contents, u64)> {
         let (pack, mut start) = (unique_token(), [0; 4]);
         let copy = pack_file(self.folder, &pack);
@@ -174,28 +168,26 @@ pub fn hold(folder: &Path, file: &Path, name: &str) -> Result<PathBuf> {
     files::link_or_copy(file, &hold).map(|()| hold)
 }
 
-/// Removes the packs that neither `latest` nor a held listing uses. One that stays does no harm.
-pub fn remove_unused(folder: &Path, latest: &Listing) {
-    let packs_of = |listing: &Listing| -> HashSet<String> {
+/// Removes the packs that neither `latest` nor a held listing uses. A pack that stays does no harm.
+pub fn remove_unused(folder: &Path, latest: &SourceListing) {
+    let packs_of = |listing: &SourceListing| -> HashSet<String> {
         listing.entries.values().filter_map(|it| Some(it.file()?.contents.pack.clone())).collect()
     };
     let names = crate::host::glob::names_in(folder);
     let mut used = packs_of(latest);
     for name in names.iter().filter(|name| name.starts_with(HOLD)) {
-        match files::read_json(&folder.join(name)) {
-            Ok(held) => used.extend(packs_of(&held)),
-            Err(_) => return,
-        }
+        let Some(held) = files::read_json(&folder.join(name)).ok_or_log() else { return };
+        used.extend(packs_of(&held));
     }
     let packs = names.iter().filter_map(|name| name.strip_suffix(PACK));
     for pack in packs.filter(|pack| !used.contains(*pack)) {
-        let _ = std::fs::remove_file(pack_file(folder, pack));
+        fs_err::remove_file(pack_file(folder, pack)).ok_or_log();
     }
 }
 
 /// Drops the holds in `folder` and their packs. The caller knows that nothing is being built.
 pub fn release_all(folder: &Path) -> Result<()> {
-    let Ok(latest) = files::read_json(&folder.join(INDEX)) else { return Ok(()) };
+    let Some(latest) = files::read_json(&folder.join(INDEX)).ok_or_log() else { return Ok(()) };
     let names = crate::host::glob::names_in(folder).into_iter();
     (names.filter(|name| name.starts_with(HOLD)))
         .try_for_each(|name| files::remove(&folder.join(name)))?;
@@ -216,7 +208,7 @@ impl<'a> Unpacker<'a> {
     }
 
     /// The contents of `file`, unless it is large.
-    pub fn read(&mut self, file: &File) -> Result<Option<Vec<u8>>> {
+    pub fn read(&mut self, file: &SourceFile) -> Result<Option<Vec<u8>>> {
         let Contents { pack, offset, digest, .. } = &file.contents;
         if file.size > LARGEST_PACKED {
             return Ok(None);
@@ -255,7 +247,7 @@ impl<'a> Unpacker<'a> {
         let mut attempt = || {
             let mode = file.mode | 0o600;
             let mut copy =
-                std::fs::File::options().write(true).create_new(true).mode(mode).open(path)?;
+                fs::File::options().write(true).create_new(true).mode(mode).open(path)?;
             match self.read(file)? {
                 Some(bytes) => copy.write_all(&bytes)?,
                 None => {

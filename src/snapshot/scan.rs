@@ -5,7 +5,7 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use super::listing::{File, LeftOut, Listing, SourceEntry, key_of};
+use super::listing::{LeftOut, SourceEntry, SourceFile, SourceListing, key_of};
 use super::{MOST_BYTES, MOST_FILES, Repository, check_size, git};
 use crate::diagnostic::{Context, Error, Result};
 use crate::host::{Digest, Environment, Readers, look};
@@ -25,17 +25,19 @@ const NEVER_COPIED: [&str; 7] =
 /// A folder that holds one of these was made by a tool.
 const MADE_BY_TOOLS: [&str; 3] = ["CMakeCache.txt", "CACHEDIR.TAG", "pyvenv.cfg"];
 
+/// What a folder is listed for, which decides what is left out.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Purpose {
     Build,
-    /// Only jobs use it. Unless `allows_large`, the limits of `large-copy` hold.
+    /// Only jobs use the source. Unless `allows_large`, the limits of `large-copy` hold.
     Jobs {
         allows_large: bool,
     },
-    /// A look at whether anything has changed, which leaves nothing out for its size.
+    /// The listing only shows whether anything has changed, so nothing is left out for its size.
     Fingerprint,
 }
 
+/// What a scan leaves out.
 pub struct ScanRules<'a> {
     pub purpose: Purpose,
     /// sortie's own folders, which may lie inside the source.
@@ -54,24 +56,24 @@ struct Scanner<'a> {
     root: &'a Path,
     rules: &'a ScanRules<'a>,
     ignored: HashSet<String>,
-    listing: Listing,
-    /// Of all that is listed, and of the extras among it.
+    listing: SourceListing,
+    /// The size of all that is listed, and of the extras among it.
     size: Size,
     extras: Size,
-    /// Inside an extra: the size at which it is left out.
+    /// While an extra is being listed, the total size at which that extra is left out.
     ceiling: Option<Size>,
     /// The folders outside the source that are being listed through a link.
     followed: Vec<PathBuf>,
 }
 
-/// The files are listed without their contents. `root` has no link in it.
-pub fn scan(root: &Path, rules: &ScanRules, environment: &Environment) -> Result<Listing> {
+/// Lists the files without their contents. `root` must have no link in its path.
+pub fn scan(root: &Path, rules: &ScanRules, environment: &Environment) -> Result<SourceListing> {
     let ignored = (rules.purpose != Purpose::Fingerprint).then(|| git::ignored(root, environment));
     let mut scanner = Scanner {
         root,
         rules,
         ignored: ignored.unwrap_or_default(),
-        listing: Listing { readers: Readers::of(root), ..Listing::default() },
+        listing: SourceListing { readers: Readers::of(root), ..SourceListing::default() },
         size: Size::default(),
         extras: Size::default(),
         ceiling: None,
@@ -107,11 +109,11 @@ pub fn fingerprint_of_times(
 
 pub(super) fn is_never_copied(name: &str) -> bool {
     // These come and go while a file is open in an editor, or was removed while open on NFS.
-    let is_passing = name.starts_with(".#")
+    let is_temporary = name.starts_with(".#")
         || name.starts_with(".nfs0")
         || (name.starts_with('#') && name.ends_with('#'))
         || (name.starts_with('.') && [".swp", ".swo", ".swx"].iter().any(|it| name.ends_with(it)));
-    is_passing || NEVER_COPIED.contains(&name)
+    is_temporary || NEVER_COPIED.contains(&name)
 }
 
 fn entries_of(folder: &Path) -> std::io::Result<Vec<std::fs::DirEntry>> {
@@ -274,20 +276,20 @@ fn stays_inside(key: &str, target: &Path) -> bool {
     target.is_relative() && ups <= key.matches('/').count()
 }
 
-pub(super) fn describe(metadata: &Metadata, above: Readers) -> File {
-    File {
+pub(super) fn describe(metadata: &Metadata, above: Readers) -> SourceFile {
+    SourceFile {
         size: metadata.len(),
         modified: look::modified(metadata),
         changed: look::changed(metadata),
         inode: metadata.ino(),
         mode: metadata.mode() & 0o777,
         readers: above.and(Readers::by_mode(metadata)),
-        ..File::default()
+        ..SourceFile::default()
     }
 }
 
 /// Leaves out the largest files that git does not track, until the rest can be copied.
-fn leave_out_largest(listing: &mut Listing, tracked: impl FnOnce() -> HashSet<String>) {
+fn leave_out_largest(listing: &mut SourceListing, tracked: impl FnOnce() -> HashSet<String>) {
     let sizes = || listing.entries.iter().filter_map(|(name, it)| Some((it.file()?.size, name)));
     let mut total = sizes().fold(0, |total: u64, (size, _)| total.saturating_add(size));
     if total <= LARGEST_UNTRACKED {

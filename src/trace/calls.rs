@@ -16,6 +16,7 @@ const MOST_ARGUMENTS: u64 = 1 << 16;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Thread(pub i32);
 
+/// What a system call does to a path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     Read,
@@ -36,26 +37,28 @@ pub enum Access {
     Alter,
 }
 
+/// A traced system call, with its paths made absolute.
 pub enum Call {
     File(Access, PathBuf),
-    /// With the address of its arguments.
+    /// Runs a program, whose arguments are at this address.
     Execute(PathBuf, u64),
     ChangeFolder,
     /// The whole process ends, with this status.
     Exit(i32),
 }
 
-/// Where a call has a path: the places of the folder that it starts from, if any, and of the path.
+/// The indexes of two arguments of a call: the folder that a path starts from, if any, and the path.
 type PathAt = (Option<usize>, usize);
 
+/// How to read the arguments of a system call.
 #[derive(Clone, Copy)]
 pub(super) enum Meaning {
-    /// With the place of its flags.
+    /// Opens a path, with the flags in the argument of this index.
     Open(PathAt, usize),
     /// The flags are at the start of a structure.
     OpenHow,
     Plain(Access, PathAt),
-    /// A probe, unless the flags at this place make it a question about an open file.
+    /// A probe, unless the flags in this argument make it a question about an open file.
     Stat(usize),
     /// A rename, or a hard link, through which a later write would reach the first name.
     NewName(PathAt, PathAt),

@@ -12,7 +12,7 @@ pub const ARCHITECTURE: Option<u32> = match () {
     _ if cfg!(all(target_arch = "aarch64", target_endian = "little")) => Some(0xC000_00B7),
     _ => None,
 };
-/// Places in `struct seccomp_data`.
+/// Offsets in `struct seccomp_data`.
 const NUMBER: u32 = 0;
 const ARCH: u32 = 4;
 const ARGUMENTS: u32 = 16;
@@ -27,7 +27,7 @@ pub fn program(action: u32) -> Vec<sock_filter> {
     let mut program = vec![load(ARCH), jump(BPF_JEQ, own, 1, 0), allow, load(NUMBER)];
     for (number, meaning) in CALLS.iter().chain(OLDER_CALLS) {
         let answer = match meaning {
-            // The C library asks this way about every file that it has open.
+            // The C library uses `AT_EMPTY_PATH` for every `fstat`, which needs no tracing.
             Meaning::Stat(flags) => vec![
                 load(ARGUMENTS + 8 * *flags as u32),
                 jump(BPF_JSET, libc::AT_EMPTY_PATH as u32, 0, 1),

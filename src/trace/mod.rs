@@ -20,6 +20,7 @@ use crate::host::Command;
 const TICK: Duration = Duration::from_millis(250);
 
 keywords! {
+    /// How the seccomp filter reports to sortie.
     pub enum Method as "way to trace" {
         Listener = "listener",
         Ptrace = "ptrace",
@@ -27,11 +28,12 @@ keywords! {
     }
 }
 
+/// Receives the system calls of a traced command.
 pub trait Observer: Send {
-    /// Told of a call before it is made. Returns false to make it fail, as on a read-only disk.
+    /// Receives a call before it is made. Returns false to make it fail, as on a read-only disk.
     fn call(&mut self, thread: Thread, call: Call) -> bool;
 
-    /// Told of a call whose arguments cannot be read, as those of a program that guards its memory.
+    /// Is called where the arguments of a call cannot be read, as in a program that guards its memory.
     fn missed(&mut self);
 
     /// Returns false to kill the command.

@@ -20,7 +20,7 @@ const OPTIONS: i32 = libc::PTRACE_O_TRACESECCOMP
 const NT_PRSTATUS: usize = 1;
 const NT_ARM_SYSTEM_CALL: usize = 0x404;
 const IS_X86: bool = cfg!(target_arch = "x86_64");
-/// Places in `user_regs_struct`: its length, a call's number, its result and its arguments.
+/// The length of `user_regs_struct`, and the indexes there of a call's number, result and arguments.
 const REGISTERS: usize = if IS_X86 { 27 } else { 34 };
 const NUMBER: usize = if IS_X86 { 15 } else { 8 };
 const RESULT: usize = if IS_X86 { 10 } else { 0 };
@@ -97,7 +97,7 @@ fn follow(root: i32, observer: &mut impl Observer) -> Option<i32> {
             examine(id, observer);
         }
         match event {
-            // Ctrl-Z has stopped it, and it stays so.
+            // Ctrl-Z has stopped the process, which must stay stopped.
             libc::PTRACE_EVENT_STOP if signal != libc::SIGTRAP => {
                 request(libc::PTRACE_LISTEN, id, 0, 0)
             }

@@ -17,7 +17,7 @@ impl Commands<'_> {
         set("CMAKE_INSTALL_PREFIX", Word::path(self.prefix));
         set("CMAKE_INSTALL_RPATH", Word::literal("$ORIGIN/../lib;$ORIGIN/../lib64"));
         set("CMAKE_INSTALL_RPATH_USE_LINK_PATH", Word::literal("ON"));
-        // So that a frozen program never loads a library from the build folder.
+        // A program that is copied into the prefix must never load a library from the build folder.
         set("CMAKE_BUILD_RPATH_USE_ORIGIN", Word::literal("ON"));
         if !self.node.is_project {
             set("CMAKE_POSITION_INDEPENDENT_CODE", Word::literal("ON"));
@@ -30,7 +30,9 @@ impl Commands<'_> {
             lines += &format!(" \\\n    {}", value.prefixed(&format!("-D{name}=")).quoted());
         }
         lines += "\n";
-        lines += &self.cmake_build();
+        let (configuration, jobs) = (quote(self.build_type()), self.jobs);
+        let build = format!("cmake --build . --config {configuration} --parallel {jobs}");
+        lines += &self.each_target(&build, "--target ");
         Ok(match (self.installs(), package.targets.is_empty() || package.install.is_some()) {
             (false, _) => lines,
             (true, true) => lines + "cmake --install .\n",
@@ -55,11 +57,8 @@ impl Commands<'_> {
         // CMake reads CFLAGS and its like only where the option is not given.
         for (variable, line) in self.flags()? {
             let language = LANGUAGES.iter().find(|language| language.flags_variable == variable);
-            let name = format!(
-                "CMAKE_{}_FLAGS",
-                language.map_or("EXE_LINKER", |language| language.cmake_name)
-            );
-            if let Some(given) = settings.get_mut(&name) {
+            let name = language.map_or("EXE_LINKER", |language| language.cmake_name);
+            if let Some(given) = settings.get_mut(&format!("CMAKE_{name}_FLAGS")) {
                 *given = Word::join([&line, &*given], " ");
             }
         }
@@ -71,14 +70,6 @@ impl Commands<'_> {
             }
         }
         Ok(settings)
-    }
-
-    fn cmake_build(&self) -> String {
-        let configuration = quote(self.build_type());
-        self.each_target(
-            &format!("cmake --build . --config {configuration} --parallel {}", self.jobs),
-            "--target ",
-        )
     }
 
     fn build_type(&self) -> &str {

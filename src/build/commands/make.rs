@@ -13,17 +13,15 @@ impl Commands<'_> {
         let mut flags = self.flags()?;
         flags.extend(self.libraries().map(|libraries| ("LDLIBS", libraries)));
         if !flags.is_empty() {
-            // Read after the makefile, these add to its flags, where the environment would lose or replace them.
+            // make reads this file last, so it adds to the makefile's flags. Variables could not do that.
             lines += "cat >.sortie.mk <<'END'\n";
             for (name, _) in &flags {
                 lines += &format!("override {name} += $(value SORTIE_{name})\nexport {name}\n");
             }
             lines += "END\n";
-            lines.extend(
-                flags
-                    .iter()
-                    .map(|(name, line)| format!("export SORTIE_{name}={}\n", line.quoted())),
-            );
+            for (name, line) in &flags {
+                lines += &format!("export SORTIE_{name}={}\n", line.quoted());
+            }
             let makefile = match System::Make.sign_in(&self.source) {
                 Some(name) if self.node.package.before.is_none() => Word::literal(name),
                 _ => {
@@ -31,19 +29,12 @@ impl Commands<'_> {
                     Word::parse("$makefile")
                 }
             };
-            words.extend([
-                Word::literal("-f"),
-                makefile,
-                Word::literal("-f"),
-                Word::literal(".sortie.mk"),
-            ]);
+            let option = Word::literal("-f");
+            words.extend([option.clone(), makefile, option, Word::literal(".sortie.mk")]);
         }
         words.extend(["PREFIX=", "prefix="].map(|name| Word::path(self.prefix).prefixed(name)));
-        words.extend(
-            self.options(["0", "1"], " ")?
-                .iter()
-                .map(|(name, value)| value.prefixed(&format!("{name}="))),
-        );
+        let options = self.options(["0", "1"], " ")?;
+        words.extend(options.iter().map(|(name, value)| value.prefixed(&format!("{name}="))));
         lines += &format!("options=({})\n", Word::command_line(&words));
         lines += &self.each_target(&format!("make -j {} \"${{options[@]}}\"", self.jobs), "");
         if self.installs() {
@@ -68,9 +59,7 @@ impl Commands<'_> {
         if self.software.setup.sets("FC") {
             lines += "export F77=${F77:-$FC}\n";
         }
-        lines.extend(
-            self.libraries().map(|libraries| format!("export LIBS={}\n", libraries.quoted())),
-        );
+        lines.extend(self.libraries().map(|it| format!("export LIBS={}\n", it.quoted())));
         match (self.source.join("configure").exists(), &self.node.package.before) {
             (true, _) => {}
             (false, None) => lines += "autoreconf --install\n",
@@ -79,10 +68,8 @@ impl Commands<'_> {
         lines += &format!("./configure {}", Word::path(self.prefix).prefixed("--prefix=").quoted());
         let options = self.options(["no", "yes"], " ")?;
         for ((name, word), value) in options.iter().zip(self.node.package.options.values()) {
-            lines.extend(
-                configure_option(name, word, value)
-                    .map(|option| format!(" \\\n    {}", option.quoted())),
-            );
+            let option = configure_option(name, word, value);
+            lines.extend(option.map(|option| format!(" \\\n    {}", option.quoted())));
         }
         lines += "\n";
         lines += &self.each_target(&format!("make -j {}", self.jobs), "");
@@ -107,13 +94,10 @@ fn configure_option(name: &str, word: &Word, value: &Scalar) -> Option<Word> {
         (None, Scalar::Boolean(_)) if bare == name => format!("--enable-{bare}"),
         (None, _) => format!("--{bare}"),
     };
+    let can_be_negated = option.starts_with("--enable-") || option.starts_with("--with-");
     match value {
         Scalar::Boolean(true) => Some(Word::literal(option)),
-        Scalar::Boolean(false)
-            if !option.starts_with("--enable-") && !option.starts_with("--with-") =>
-        {
-            None
-        }
+        Scalar::Boolean(false) if !can_be_negated => None,
         _ => Some(word.prefixed(&format!("{option}="))),
     }
 }

@@ -20,18 +20,19 @@ use crate::host::shell::{comment, quote, quote_path};
 use crate::host::{Word, Words};
 use crate::recipe::{Bash, CommandLine, Filling, Scalar, System};
 
+/// Writes the script that builds one package into one prefix.
 pub struct Commands<'a> {
     pub node: &'a PackageNode,
     pub system: System,
     pub software: Software,
     pub compilers: &'a Compilers,
-    /// Where the top build file can be looked at, and where the commands find it.
+    /// Where sortie can read the top build file now, and where the commands will find it.
     pub source: PathBuf,
     pub copy: PathBuf,
     /// Where the commands run: CMake's build folder, or that place in the copy of the source.
     pub folder: PathBuf,
     pub prefix: &'a Path,
-    /// For what pip downloads.
+    /// The folder for what pip downloads.
     pub downloads: &'a Path,
     pub jobs: u32,
 }
@@ -48,10 +49,10 @@ impl Commands<'_> {
         self.software.placeholders.filling(&self.node.document)
     }
 
-    /// What follows the environment.
+    /// The commands of the script, without the lines that set up its environment.
     pub fn steps(&self) -> Result<String> {
         let package = &self.node.package;
-        // Each in a shell of its own, so that a `cd` or an `exit 0` stays there.
+        // Each of the user's scripts runs in a subshell, so that a `cd` or an `exit 0` stays there.
         let subshell = |bash: &Option<Bash>| match bash {
             Some(bash) => bash
                 .fill(self.filling())
@@ -87,28 +88,19 @@ impl Commands<'_> {
 
     fn spack(&self) -> Result<String> {
         let spec = self.filling().word(self.node.package.spack.as_deref().unwrap_or_default())?;
-        Ok(self
-            .software
-            .spack
-            .iter()
-            .map(|spack| spack.install(&spec, self.prefix, self.jobs))
-            .collect())
+        let settings = self.software.spack.iter();
+        Ok(settings.map(|spack| spack.install(&spec, self.prefix, self.jobs)).collect())
     }
 
     fn installs(&self) -> bool {
         self.node.package.install != Some(false)
     }
 
-    /// For makefiles that name `mpicc` themselves, where that name is another MPI's.
+    /// Points `mpicc` and its like at this MPI's wrappers, for makefiles that use those names.
     fn mpi_names(&self) -> String {
-        let Some(mpi) = self
-            .software
-            .mpi
-            .as_ref()
-            .filter(|mpi| mpi.wrappers[0].contains("mpicc") && mpi.wrappers[0] != "mpicc")
-        else {
-            return String::new();
-        };
+        let is_renamed = |cc: &str| cc.contains("mpicc") && cc != "mpicc";
+        let mpi = self.software.mpi.as_ref().filter(|mpi| is_renamed(&mpi.wrappers[0]));
+        let Some(mpi) = mpi else { return String::new() };
         let mut lines = "mkdir -p .mpi\n".to_owned();
         for (name, index) in
             [("mpicc", 0), ("mpicxx", 1), ("mpic++", 1), ("mpif90", 2), ("mpifort", 2)]
@@ -153,11 +145,8 @@ impl Commands<'_> {
     }
 
     fn libraries(&self) -> Option<Word> {
-        self.compilers
-            .libraries
-            .iter()
-            .find(|libraries| !libraries.is_empty())
-            .map(|libraries| Word::join(libraries, " "))
+        let libraries = self.compilers.libraries.iter().find(|libraries| !libraries.is_empty())?;
+        Some(Word::join(libraries, " "))
     }
 
     /// The options with their placeholders filled in, `booleans` for false and true, and lists joined.
@@ -182,21 +171,15 @@ impl Commands<'_> {
 
     fn option_exports(&self) -> Result<String> {
         let options = self.options(["0", "1"], " ")?;
-        Ok(options
-            .iter()
-            .map(|(name, value)| {
-                format!("export {}\n", value.prefixed(&format!("{name}=")).quoted())
-            })
-            .collect())
+        let settings = options.iter().map(|(name, value)| value.prefixed(&format!("{name}=")));
+        Ok(settings.map(|setting| format!("export {}\n", setting.quoted())).collect())
     }
 
     fn each_target(&self, command: &str, option: &str) -> String {
+        let line = |target: &String| format!("{command} {option}{}\n", quote(target));
         match self.node.package.targets.as_slice() {
             [] => format!("{command}\n"),
-            targets => targets
-                .iter()
-                .map(|target| format!("{command} {option}{}\n", quote(target)))
-                .collect(),
+            targets => targets.iter().map(line).collect(),
         }
     }
 }

@@ -23,7 +23,7 @@ impl Commands<'_> {
         lines += &self.pip_setup();
 
         // pip's own isolation would hide the site's modules and the wheels built before this one.
-        lines += &format!("(\n{}", passing_environment());
+        lines += &format!("(\n{}", temporary_environment());
         let earlier = self.wheels();
         if !earlier.is_empty() {
             lines += &format!("{INSTALL_WHEELS}{earlier}\n");
@@ -123,7 +123,7 @@ pip_install() {{
             "#!/bin/bash\nset -e\n{}{}{}wheels=$downloads/{WHEELHOUSE}\n{FETCH}",
             self.software.setup.for_script(),
             self.pip_setup(),
-            passing_environment()
+            temporary_environment()
         );
         for mut wanted in [to_build, to_run] {
             // Paths and addresses are not asked of an index.
@@ -146,7 +146,7 @@ pip_install() {{
         Ok(lines + &self.requirements(self.node)? + "\n")
     }
 
-    /// Those of the packages that this one is built on, as further words of a command.
+    /// The wheels of the packages that this one is built on, as further words of a command.
     fn wheels(&self) -> String {
         let packages = self.software.packages.iter().filter(|package| package.node.is_wheel());
         packages.map(|package| wheels_in(&package.prefix)).collect()
@@ -162,8 +162,8 @@ fn wheels_in(prefix: &Path) -> String {
     format!(" \\\n    {}/*.whl", quote_path(&prefix.join(WHEELHOUSE)))
 }
 
-/// One in `$tools`, which goes when the shell ends.
-fn passing_environment() -> String {
+/// Makes a Python environment in `$tools`, which is removed when the shell ends.
+fn temporary_environment() -> String {
     "tools=$(mktemp -d)\ntrap 'rm -rf \"$tools\"' EXIT\n".to_owned()
         + &new_environment("\"$tools\"")
 }

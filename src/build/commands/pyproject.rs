@@ -5,6 +5,7 @@ use std::path::Path;
 use crate::diagnostic::Result;
 use crate::host::Document;
 
+/// The keys of a `pyproject.toml` that decide what pip needs.
 #[derive(Default)]
 pub struct Pyproject {
     pub name: Option<String>,
@@ -14,7 +15,7 @@ pub struct Pyproject {
 }
 
 impl Pyproject {
-    /// Empty where `folder` has no such file.
+    /// Returns an empty value where `folder` has no such file.
     pub fn of(folder: &Path) -> Result<Self> {
         let file = folder.join("pyproject.toml");
         if !file.is_file() {

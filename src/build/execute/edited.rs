@@ -89,11 +89,8 @@ impl Executor<'_> {
             None => (self.run_afresh(copy)?, OutsideInputs::default()),
         };
         let trace = notes.trace.as_ref();
-        self.note_reads(
-            &run,
-            &trace.map(|it| it.wildcards.clone()).unwrap_or_default(),
-            &mut outside,
-        );
+        let wildcards = trace.map(|trace| trace.wildcards.clone()).unwrap_or_default();
+        self.note_reads(&run, &wildcards, &mut outside);
         let saved = tree.note_outside(&outside).and_then(|()| tree.write_notes(&notes));
         self.require_success(&run).map_err(|error| with_left_out(error, &run, copy)).and(saved)?;
         if let Some(path) = run.recording.as_ref().and_then(|it| copy.edited_original(it)) {

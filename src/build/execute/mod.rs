@@ -92,16 +92,11 @@ impl<'a> Executor<'a> {
 
     /// Fills the prefix, and returns the fingerprint of the products.
     fn install_fixed(&self, method: BuildMethod) -> Result<String> {
-        let (step, tree) = (self.step, &self.step.tree);
+        let (step, tree, environment) = (self.step, &self.step.tree, self.context.environment);
         let mut resumed =
             if let BuildMethod::Resume(outside) = method { Some(*outside) } else { None };
         let run = loop {
-            tree.prepare_fixed(
-                step.system,
-                &step.root,
-                resumed.is_some(),
-                self.context.environment,
-            )?;
+            tree.prepare_fixed(step.system, &step.root, resumed.is_some(), environment)?;
             let run = self.run_script(&Trace::default())?;
             if !self.retries_untraced(&run) {
                 break run;

@@ -14,14 +14,14 @@ const MOST_ENTRIES: usize = 500_000;
 const ALWAYS_ALLOWED: u64 = 1 << 30;
 const LARGEST_RATIO: u64 = 100;
 
-enum Entry<'a> {
+enum Member<'a> {
     Folder,
     File { size: u64, is_executable: bool, time: SystemTime, contents: &'a mut dyn Read },
     Link(PathBuf),
     HardLink(PathBuf),
 }
 
-struct Unpacker {
+struct Extractor {
     root: PathBuf,
     entries: usize,
     bytes: u64,
@@ -34,7 +34,7 @@ struct Unpacker {
 pub fn unpack(archive: &Path, into: &Path) -> Result<PathBuf> {
     fs_err::create_dir_all(into)?;
     let size = fs_err::metadata(archive)?.len();
-    let mut unpacker = Unpacker {
+    let mut extractor = Extractor {
         root: fs_err::canonicalize(into)?,
         entries: 0,
         bytes: 0,
@@ -43,16 +43,16 @@ pub fn unpack(archive: &Path, into: &Path) -> Result<PathBuf> {
     };
     let mut file = BufReader::new(fs_err::File::open(archive)?);
     match file.fill_buf()? {
-        [b'P', b'K', ..] => unpacker.zip(file)?,
-        [0x1f, 0x8b, ..] => unpacker.tar(flate2::bufread::MultiGzDecoder::new(file))?,
-        [b'B', b'Z', b'h', ..] => unpacker.tar(bzip2::bufread::MultiBzDecoder::new(file))?,
+        [b'P', b'K', ..] => extractor.zip(file)?,
+        [0x1f, 0x8b, ..] => extractor.tar(flate2::bufread::MultiGzDecoder::new(file))?,
+        [b'B', b'Z', b'h', ..] => extractor.tar(bzip2::bufread::MultiBzDecoder::new(file))?,
         [0xfd, b'7', b'z', b'X', b'Z', ..] => {
-            unpacker.tar(lzma_rust2::XzReader::new(file, true))?
+            extractor.tar(lzma_rust2::XzReader::new(file, true))?
         }
         [0x28, 0xb5, 0x2f, 0xfd, ..] => {
-            unpacker.tar(ruzstd::decoding::StreamingDecoder::new(file).map_err(damaged)?)?
+            extractor.tar(ruzstd::decoding::StreamingDecoder::new(file).map_err(damaged)?)?
         }
-        start if start.get(257..262) == Some(b"ustar") => unpacker.tar(file)?,
+        start if start.get(257..262) == Some(b"ustar") => extractor.tar(file)?,
         start => {
             let start = String::from_utf8_lossy(&start[..start.len().min(60)]).into_owned();
             return Err(Error::new("it is neither a tar nor a zip archive")
@@ -101,7 +101,7 @@ fn zip_time(entry: &zip::read::ZipFile<impl Read>) -> Option<SystemTime> {
     jiff::tz::TimeZone::system().to_timestamp(local).ok()?.try_into().ok()
 }
 
-impl Unpacker {
+impl Extractor {
     fn tar(&mut self, stream: impl Read) -> Result<()> {
         let mut archive = tar::Archive::new(stream.take(self.most_bytes.saturating_mul(2)));
         for entry in archive.entries().map_err(damaged)? {
@@ -112,18 +112,18 @@ impl Unpacker {
             let seconds = Duration::from_secs(header.mtime().unwrap_or(0).min(u32::MAX.into()));
             let is_executable = header.mode().is_ok_and(|mode| mode & 0o100 != 0);
             let described = match kind {
-                tar::EntryType::Directory => Entry::Folder,
-                tar::EntryType::Symlink => Entry::Link(target),
-                tar::EntryType::Link => Entry::HardLink(target),
+                tar::EntryType::Directory => Member::Folder,
+                tar::EntryType::Symlink => Member::Link(target),
+                tar::EntryType::Link => Member::HardLink(target),
                 _ if kind.is_file() || kind.is_contiguous() || kind.is_gnu_sparse() => {
-                    Entry::File {
+                    Member::File {
                         size: entry.size(),
                         is_executable,
                         time: SystemTime::UNIX_EPOCH + seconds,
                         contents: &mut entry,
                     }
                 }
-                // Devices, pipes, and the note of its commit that `git archive` adds.
+                // This skips devices, pipes, and the header in which `git archive` names its commit.
                 _ => continue,
             };
             self.write(&name, described)?;
@@ -144,13 +144,13 @@ impl Unpacker {
                 name.iter_mut().filter(|byte| **byte == b'\\').for_each(|byte| *byte = b'/');
             }
             let described = if entry.is_dir() {
-                Entry::Folder
+                Member::Folder
             } else if entry.is_symlink() {
                 let mut target = Vec::new();
                 entry.take(libc::PATH_MAX as u64).read_to_end(&mut target).map_err(damaged)?;
-                Entry::Link(OsString::from_vec(target).into())
+                Member::Link(OsString::from_vec(target).into())
             } else {
-                Entry::File {
+                Member::File {
                     size: entry.size(),
                     is_executable: entry.unix_mode().is_some_and(|mode| mode & 0o100 != 0),
                     time: zip_time(&entry).unwrap_or(SystemTime::UNIX_EPOCH),
@@ -175,12 +175,12 @@ impl Unpacker {
         Ok(())
     }
 
-    fn write(&mut self, name: &Path, entry: Entry) -> Result<()> {
-        self.count(if let Entry::File { size, .. } = entry { size } else { 0 })?;
+    fn write(&mut self, name: &Path, entry: Member) -> Result<()> {
+        self.count(if let Member::File { size, .. } = entry { size } else { 0 })?;
         let path = self.place_for(name)?;
         let is_folder = path.symlink_metadata().is_ok_and(|old| old.is_dir());
         match entry {
-            Entry::Folder if is_folder => return Ok(()),
+            Member::Folder if is_folder => return Ok(()),
             _ if path == self.root => return Err(escapes(name)),
             // A later entry replaces an earlier one, and is never written through it.
             _ => files::remove(&path)?,
@@ -189,23 +189,19 @@ impl Unpacker {
             self.checked = None;
         }
         match entry {
-            Entry::Folder => fs_err::create_dir(&path)?,
-            Entry::Link(target) => {
+            Member::Folder => fs_err::create_dir(&path)?,
+            Member::Link(target) => {
                 self.checked = None;
                 fs_err::os::unix::fs::symlink(target, &path)?;
             }
-            Entry::HardLink(target) => {
+            Member::HardLink(target) => {
                 fs_err::hard_link(self.place_for(&target).map_err(|_| escapes(name))?, &path)?;
                 self.checked = None;
             }
-            Entry::File { size, is_executable, time, contents } => {
+            Member::File { size, is_executable, time, contents } => {
                 let mut options = std::fs::File::options();
-                options.write(true).create_new(true).mode(if is_executable {
-                    0o777
-                } else {
-                    0o666
-                });
-                let mut file = options.open(&path)?;
+                let mode = if is_executable { 0o777 } else { 0o666 };
+                let mut file = options.write(true).create_new(true).mode(mode).open(&path)?;
                 match std::io::copy(&mut contents.take(size.saturating_add(1)), &mut file) {
                     // Files keep their order in time, which autotools relies on.
                     Ok(written) if written == size => {

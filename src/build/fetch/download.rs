@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 
 use super::origin::Remote;
 use crate::build::progress;
-use crate::diagnostic::{Error, Result, suggestion};
+use crate::diagnostic::{Error, OkOrLog, Result, suggestion};
 use crate::host::git::OTHER_REPOSITORY;
 use crate::host::{Command, Environment, Lock, files, secrets};
 use crate::slurm::variable;
 
 const LARGEST_ARCHIVE: u64 = 16 << 30;
 
+/// One download of one source.
 pub struct Download<'a> {
     pub remote: &'a Remote,
     /// An empty folder to work in.
@@ -43,7 +44,7 @@ impl Download<'_> {
             .args(["--max-filesize", &LARGEST_ARCHIVE.to_string(), "--output"])
             .arg(&file)
             .args(["--url", &self.remote.address]);
-        self.run(curl)?.map_err(|said| self.unreachable(&said))?;
+        self.run(curl)?.map_err(|printed| self.unreachable(&printed))?;
         Ok(file)
     }
 
@@ -52,8 +53,9 @@ impl Download<'_> {
         fs_err::create_dir_all(folder)?;
         let git = |words: &[&str]| self.run(self.git(folder).args(words));
         let must = |words: &[&str]| {
-            git(words)?
-                .map_err(|said| Error::new(format!("`git {}` failed", words[0])).quoting(said))
+            git(words)?.map_err(|printed| {
+                Error::new(format!("`git {}` failed", words[0])).quoting(printed)
+            })
         };
         must(&["init", "--quiet", "--template="])?;
         // git stores this address, so each call is given the password apart from it.
@@ -65,12 +67,12 @@ impl Download<'_> {
         let wanted = pin.or(self.remote.reference()).unwrap_or("HEAD");
         let name = match git(&["fetch", "--quiet", "--depth=1", "origin", wanted])? {
             Ok(_) => "FETCH_HEAD",
-            // Not every server gives a shallow history or a commit by name, and none a short one.
+            // Not every server gives a shallow history or a commit by name, and none takes a short hash.
             Err(_) => {
                 let all = ["+refs/heads/*:refs/remotes/*", "+HEAD:refs/remotes/default-branch"];
                 let all = if wanted == "HEAD" { &all[1..] } else { &all[..1] };
                 git(&[&["fetch", "--quiet", "--tags", "origin"], all].concat())?
-                    .map_err(|said| self.unreachable(&said))?;
+                    .map_err(|printed| self.unreachable(&printed))?;
                 if wanted == "HEAD" { "default-branch" } else { wanted }
             }
         };
@@ -84,16 +86,16 @@ impl Download<'_> {
         if folder.join(".gitmodules").exists() {
             let update = ["submodule", "--quiet", "update", "--init", "--recursive", "--depth=1"];
             if git(&update)?.is_err() {
-                let _ = git(&["submodule", "--quiet", "deinit", "--force", "."])?;
+                git(&["submodule", "--quiet", "deinit", "--force", "."])?.ok_or_log();
                 files::remove(&folder.join(".git/modules"))?;
-                git(&update[..5])?.map_err(|said| {
+                git(&update[..5])?.map_err(|printed| {
                     Error::new(format!("cannot get the submodules of {}", self.remote.written))
-                        .quoting(said)
+                        .quoting(printed)
                         .hint("check the addresses in its .gitmodules, and that this machine can reach them")
                 })?;
             }
         }
-        // These two would keep a token that stands in the query of the address.
+        // git's configuration and FETCH_HEAD would keep a token from the query of the address.
         must(&["config", "remote.origin.url", &secrets::mask_addresses(&address)])?;
         files::remove(&folder.join(".git/FETCH_HEAD"))?;
         Ok(commit)
@@ -101,7 +103,7 @@ impl Download<'_> {
 
     fn git(&self, folder: &Path) -> Command {
         let environment = self.environment.without(|name| OTHER_REPOSITORY.contains(&name));
-        // One pack in place of a file for each object, and nothing left running.
+        // These settings keep one pack in place of a file for each object, and leave nothing running.
         let settings =
             ["core.autocrlf=false", "fetch.unpackLimit=1", "gc.auto=0", "maintenance.auto=false"];
         // A repository on this machine may have its submodules here too.
@@ -109,20 +111,16 @@ impl Download<'_> {
         // git ends the name of a setting at its first `=`.
         let login = (self.remote.login())
             .map(|(with, without)| format!("url.{}.insteadOf={without}", with.replace('=', "%3D")));
-        let git = Command::new("git", &environment).dir(folder).args(
-            settings
-                .into_iter()
-                .chain(local)
-                .chain(login.as_deref())
-                .flat_map(|setting| ["-c", setting]),
-        );
+        let settings = settings.into_iter().chain(local).chain(login.as_deref());
+        let settings = settings.flat_map(|setting| ["-c", setting]);
+        let git = Command::new("git", &environment).dir(folder).args(settings);
         match std::io::IsTerminal::is_terminal(&std::io::stdin()) {
             true => git,
             false => git.env("GIT_TERMINAL_PROMPT", "0"),
         }
     }
 
-    /// What the command printed, as `Err` if it failed.
+    /// Returns what the command printed, as the inner `Err` if it failed.
     fn run(&self, command: Command) -> Result<Result<String, String>> {
         let log = self.scratch.join("log");
         let status = progress::watch(command, &log, self.environment, self.lock)?;
@@ -134,8 +132,8 @@ impl Download<'_> {
         })
     }
 
-    fn unreachable(&self, said: &str) -> Error {
-        let error = Error::new(format!("cannot download {}", self.remote.written)).quoting(said);
+    fn unreachable(&self, printed: &str) -> Error {
+        let error = Error::new(format!("cannot download {}", self.remote.written)).quoting(printed);
         match self.environment.get(variable::NODE_NAME) {
             Some(_) => {
                 error.hint("compute nodes may be offline: run `sortie fetch` on a login node")

@@ -12,17 +12,18 @@ const FILE_NAME: &str = "sortie.lock";
 const HEADING: &str =
     "# Pins the sources. Written by sortie; commit it. `sortie fetch --update` moves the pins.\n";
 
+/// The contents of `sortie.lock`.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LockFile {
     format: u32,
     #[serde(rename = "source")]
-    entries: Vec<Entry>,
+    entries: Vec<PinnedSource>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct PinnedSource {
     package: String,
     git: Option<String>,
     #[serde(rename = "ref")]
@@ -32,7 +33,7 @@ struct Entry {
     sha256: Option<String>,
 }
 
-impl Entry {
+impl PinnedSource {
     fn new(package: &str, remote: &Remote, pin: &str) -> Self {
         let is_git = matches!(remote.kind, RemoteKind::Git { .. });
         let only = |applies: bool, text: &str| applies.then(|| text.to_owned());
@@ -83,14 +84,14 @@ impl LockFile {
     }
 
     pub fn pin(&self, package: &str, remote: &Remote) -> Option<String> {
-        let wanted = Entry::new(package, remote, "");
+        let wanted = PinnedSource::new(package, remote, "");
         let entry = self.entries.iter().find(|entry| entry.subject() == wanted.subject())?;
         entry.pin().map(str::to_lowercase)
     }
 
     /// With `keeps_others`, the package's other sources stay, as another site may use them.
     pub fn set(&mut self, package: &str, remote: &Remote, pin: &str, keeps_others: bool) {
-        let new = Entry::new(package, remote, pin);
+        let new = PinnedSource::new(package, remote, pin);
         self.entries.retain(|old| {
             old.package != package || (keeps_others && old.subject() != new.subject())
         });

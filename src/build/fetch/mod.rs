@@ -22,9 +22,10 @@ use crate::host::{Digest, Lock, files, mark};
 use download::Download;
 use origin::RemoteKind;
 
-/// The source itself, beside the manifest.
+/// The folder of a download that holds the source itself, beside the manifest.
 pub const CONTENTS: &str = "src";
 
+/// A downloaded source in a store, as `sortie fetch` shows it.
 #[derive(Debug, Clone, serde::Serialize)]
 pub struct Fetched {
     pub name: String,
@@ -67,18 +68,15 @@ impl<'a> Downloads<'a> {
         fetched: &mut Vec<Fetched>,
     ) -> Result<()> {
         for node in nodes {
-            if let Origin::Fixed(Some(remote)) = node.origin(&self.context)?
-                && !fetched
-                    .iter()
-                    .any(|done| done.name == node.name && done.from == remote.to_string())
-            {
+            let Origin::Fixed(Some(remote)) = node.origin(&self.context)? else { continue };
+            if !fetched.iter().any(|it| it.name == node.name && it.from == remote.to_string()) {
                 fetched.push(self.fetch(node, &remote, renewed(&node.name))?);
             }
         }
         Ok(())
     }
 
-    /// What the source is held to. One that nothing pins yet is fetched, except in a dry run.
+    /// The source's commit or checksum. A source without a pin is fetched, except in a dry run.
     pub fn pin(&mut self, node: &PackageNode, remote: &Remote) -> Result<Option<String>> {
         match self.known_pin(node, remote)? {
             Some(pin) => self.check_local_archive(node, remote, &pin).map(|()| Some(pin)),
@@ -87,13 +85,8 @@ impl<'a> Downloads<'a> {
         }
     }
 
-    /// An archive on this machine is at hand, so one that has been replaced must not go unnoticed.
-    fn check_local_archive(
-        &mut self,
-        node: &PackageNode,
-        remote: &Remote,
-        pin: &str,
-    ) -> Result<()> {
+    /// Refuses an archive on this machine that has been replaced since it was pinned.
+    fn check_local_archive(&self, node: &PackageNode, remote: &Remote, pin: &str) -> Result<()> {
         let path = remote.local_path().filter(|_| matches!(remote.kind, RemoteKind::Archive));
         let Some((path, state)) = path.and_then(|it| Some((it, FileStatus::of(it)?))) else {
             return Ok(());
@@ -129,7 +122,7 @@ impl<'a> Downloads<'a> {
         Some(folders.find(|folder| Manifest::of_whole(folder).is_some())?.join(CONTENTS))
     }
 
-    /// The top of the source, if a store has it, without a look at whether it is whole.
+    /// The top of the source, if a store has it. Some of its files may be missing.
     pub fn unchecked_source(
         &mut self,
         node: &PackageNode,
@@ -143,11 +136,10 @@ impl<'a> Downloads<'a> {
 
     /// Brings the source into the store. With `renew`, the pin in `sortie.lock` does not hold.
     pub fn fetch(&mut self, node: &PackageNode, remote: &Remote, renew: bool) -> Result<Fetched> {
-        let scratch =
-            self.context.store.source("fetching", &format!("{} {}", node.name, remote.address));
-        let lock =
-            self.context.store.lock(&scratch, &format!("another download of {}", node.name))?;
-        // Whoever held the lock may have pinned it.
+        let (store, name) = (&self.context.store, &node.name);
+        let scratch = store.source("fetching", &format!("{name} {}", remote.address));
+        let lock = store.lock(&scratch, &format!("another download of {name}"))?;
+        // Whoever held the lock may have pinned the source.
         if LockFile::path(&self.context.recipe.root).exists() {
             self.lock_file = None;
         }
@@ -163,23 +155,18 @@ impl<'a> Downloads<'a> {
                 mark::create_private(&scratch)?;
                 let got = self.download(node, remote, pin.as_deref(), &scratch, &lock);
                 files::remove(&scratch).ok_or_log();
-                got.map_err(|error| {
-                    error.within(&node.name).at(node.document.locate(&[remote.key()]))
-                })?
+                got.map_err(|it| it.within(name).at(node.document.locate(&[remote.key()])))?
             }
         };
         if let Some(old) = known.filter(|old| *old != pin && renew) {
-            console::step(
-                "Updated",
-                format!("{} from {} to {}", node.name, &old[..12], &pin[..12]),
-            );
+            console::step("Updated", format!("{name} from {} to {}", &old[..12], &pin[..12]));
         }
         self.record_pin(node, remote, &pin)?;
         self.context.note_source(&format!("{} {}", node.name, self.context.site.name), &path)?;
         Ok(Fetched { name: node.name.clone(), from: remote.to_string(), pin, path, fetched })
     }
 
-    /// Returns the pin of what came, and the top of the source.
+    /// Returns the pin of what was downloaded, and the top of the source.
     fn download(
         &self,
         node: &PackageNode,
@@ -190,7 +177,8 @@ impl<'a> Downloads<'a> {
     ) -> Result<(String, PathBuf)> {
         let whole = scratch.join("whole");
         fs_err::create_dir_all(&whole)?;
-        let download = Download { remote, scratch, environment: self.context.environment, lock };
+        let BuildContext { environment, store, .. } = &*self.context;
+        let download = Download { remote, scratch, environment, lock };
         let found = match remote.kind {
             RemoteKind::Git { .. } => {
                 let commit = download.checkout(pin, &whole.join(CONTENTS))?;
@@ -209,9 +197,8 @@ impl<'a> Downloads<'a> {
                 sum
             }
         };
-        let folder = self.context.store.source(&node.name, &found);
-        let _alone =
-            self.context.store.lock(&folder, &format!("another download of {}", node.name))?;
+        let folder = store.source(&node.name, &found);
+        let _alone = store.lock(&folder, &format!("another download of {}", node.name))?;
         if Manifest::of_whole(&folder).is_none() {
             Manifest::refuse_newer(&folder)?;
             crate::snapshot::make_read_only(&whole.join(CONTENTS))?;
@@ -223,7 +210,7 @@ impl<'a> Downloads<'a> {
         Ok((found, folder.join(CONTENTS)))
     }
 
-    /// Leaves the file untouched where it already says so.
+    /// Writes the pin to `sortie.lock`, unless the file already has it.
     pub fn record_pin(&mut self, node: &PackageNode, remote: &Remote, pin: &str) -> Result<()> {
         let is_recorded = |file: &LockFile| file.pin(&node.name, remote).as_deref() == Some(pin);
         if self.context.is_dry_run() || self.lock_file.as_ref().is_some_and(is_recorded) {

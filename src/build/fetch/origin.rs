@@ -7,24 +7,27 @@ use crate::diagnostic::{Error, Result};
 use crate::host::{Readers, Word, secrets};
 use crate::recipe::{Package, Placeholders};
 
+/// Where a package comes from.
 pub enum Origin {
     /// A folder that a person edits.
     Folder,
     /// A source that never changes once it is pinned. A script may do without one.
     Fixed(Option<Remote>),
-    /// It is already installed: where the user's configuration says, or else at its `prefix`.
+    /// The package is already installed: where the user's configuration says, or else at its `prefix`.
     Prefix(Option<PathBuf>),
 }
 
+/// The address of a source that is downloaded.
 pub struct Remote {
     pub kind: RemoteKind,
-    /// With its variables unexpanded, since they may hold a password, and any written one masked.
+    /// The address for display: its variables are not expanded, and any password is masked.
     pub written: String,
     pub address: String,
     /// The checksum or the whole commit, where the recipe itself gives it.
     pub given_pin: Option<String>,
 }
 
+/// How a source is downloaded.
 pub enum RemoteKind {
     Git { reference: Option<String> },
     Archive,
@@ -45,7 +48,7 @@ impl Remote {
         }
     }
 
-    /// Who may read a copy of it. What took a password to download is for its owner alone.
+    /// Who may read a copy of the source. One that took a password is for its owner alone.
     pub fn readers(&self) -> Readers {
         match self.local_path() {
             Some(path) if path.exists() || !self.address.contains('%') => Readers::of(path),
@@ -55,7 +58,7 @@ impl Remote {
         }
     }
 
-    /// For an address with a user's name or a password: its start with those, and without.
+    /// If the address has a user's name or a password, returns its start with them and without.
     pub fn login(&self) -> Option<(String, String)> {
         let (scheme, rest) =
             self.address.split_once("://").filter(|(it, _)| !it.contains("ssh"))?;
@@ -63,7 +66,7 @@ impl Remote {
         Some((format!("{scheme}://{user}@{host}/"), format!("{scheme}://{host}/")))
     }
 
-    /// Where it lies, if on this machine.
+    /// The path of the source, if it is on this machine.
     pub fn local_path(&self) -> Option<&Path> {
         let path = self.address.strip_prefix("file://").unwrap_or(&self.address);
         path.starts_with('/').then(|| Path::new(path))
@@ -92,7 +95,7 @@ impl PackageNode {
         if let Some(prefix) = configured.filter(|_| !self.is_project) {
             return Ok(Origin::Prefix(Some(prefix)));
         }
-        // Of several, the last was laid over the others by an `[on.*]` table.
+        // The last of several such keys wins, since an `[on.*]` table laid it over the others.
         let place = self.document.keys().filter(|key| Package::PLACES.contains(key)).last();
         let place = if package.prefix.is_some() { Some("prefix") } else { place };
         let origin = match (place, &package.git, &package.url) {
@@ -154,7 +157,7 @@ impl PackageNode {
                 .hint("set it in your shell: sources are fetched before any module is loaded"));
         }
         let mut address = word.expand(context.environment);
-        // As git tells `host:path` and `scheme://` from a folder.
+        // As for git, a colon before the first slash tells `host:path` and `scheme://` from a folder.
         if !address.split('/').next().is_some_and(|first| first.contains(':')) {
             let path = context.recipe.resolve_path(&Word::literal(&address), context.environment);
             address = path.to_string_lossy().into_owned();
@@ -164,7 +167,7 @@ impl PackageNode {
     }
 }
 
-/// Nothing that git would take for an option or a mapping of names.
+/// Refuses what git would take for an option or a refspec.
 fn is_reference(name: &str) -> bool {
     !name.is_empty() && !name.starts_with(['-', '+']) && !name.contains([':', '*', ' ', '\n'])
 }

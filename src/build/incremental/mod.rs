@@ -25,13 +25,13 @@ pub use wildcards::{Wildcards, matcher};
 /// `data/builds.toml`, which explains each key.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Knowledge {
+struct BuildTools {
     makes: Vec<String>,
     ninjas: Vec<String>,
     makefiles: Vec<String>,
     version_control: String,
     bookkeeping: Bookkeeping,
-    variables: variables::Knowledge,
+    variables: variables::VariablePatterns,
 }
 
 #[derive(Deserialize)]
@@ -42,11 +42,11 @@ struct Bookkeeping {
     lines: String,
 }
 
-static KNOWLEDGE: LazyLock<Knowledge> = LazyLock::new(|| {
+static BUILD_TOOLS: LazyLock<BuildTools> = LazyLock::new(|| {
     toml::from_str(include_str!("../../../data/builds.toml")).expect("the tests read this file")
 });
 
-/// A place in `Trace::paths`.
+/// An index into `Trace::paths`.
 type PathId = usize;
 type Paths = BTreeSet<PathId>;
 
@@ -65,7 +65,7 @@ struct Task {
     did: Accesses,
     /// Its outputs are whole, and made from today's inputs.
     is_done: bool,
-    /// It has been done at some time, so `did` is complete.
+    /// The task has succeeded at some time, so `did` is complete.
     was_done: bool,
     /// Its command names the prefix or writes there, and each build has a new prefix.
     uses_prefix: bool,
@@ -75,38 +75,39 @@ struct Task {
 
 /// A file that the build wrote.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-struct Output {
-    /// Of its contents without the name of the prefix.
+struct Artifact {
+    /// A digest of the contents without the name of the prefix.
     digest: String,
     names_prefix: bool,
-    /// It only lists which file needs which, as a compiler writes it for make.
+    /// The file only lists dependencies, as a compiler writes them for make.
     lists_dependencies: bool,
 }
 
 /// All that is known of the builds in one tree since it was last cleared.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct Trace {
-    /// From the tree's folder. One outside it is here only if one task wrote it for another.
+    /// Paths start from the tree's folder. An outside file is here only if a task wrote it for another.
     paths: IndexSet<String>,
-    /// By a digest of the command and its folder.
+    /// The key of a task is a digest of its command and its folder.
     tasks: IndexMap<String, Task>,
-    /// By make and ninja themselves.
+    /// What make and ninja did themselves.
     tool: Accesses,
-    /// By all else that came before a task: `before`, configuring, and make's `$(shell ...)`.
+    /// What else was done before the last task: `before`, configuring, and make's `$(shell ...)`.
     script: Accesses,
-    /// By what came after the last task: installing, and `after`.
+    /// What was done after the last task: installing, and `after`.
     closing: Accesses,
-    /// What was asked about without being read, and what was looked for in vain.
+    /// The paths that were checked without being read, and those that were looked for and not found.
     probed: Paths,
     absent: Paths,
     /// The build tool's notes for itself.
     bookkeeping: Paths,
-    outputs: BTreeMap<PathId, Output>,
+    outputs: BTreeMap<PathId, Artifact>,
     /// The outputs that were removed for an incremental build, and are still to be made again.
     missing: Paths,
     pub wildcards: Wildcards,
     /// Why no build in this tree can be incremental.
-    doubt: Option<String>,
+    #[serde(rename = "doubt")]
+    obstacle: Option<String>,
     has_succeeded: bool,
 }
 
@@ -146,12 +147,7 @@ impl Trace {
         self.paths.get_index_of(path).is_some_and(|id| self.bookkeeping.contains(&id))
     }
 
-    /// The paths that the build looked for in vain.
-    pub fn absent_paths(&self) -> impl Iterator<Item = &str> {
-        self.absent.iter().map(|id| self.paths[*id].as_str())
-    }
-
-    /// A path for a person: without the tree's own folder in front.
+    /// The path as a person knows it, without the tree's own folder in front.
     fn name(&self, id: PathId) -> &str {
         shown(&self.paths[id])
     }

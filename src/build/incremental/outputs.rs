@@ -6,27 +6,27 @@ use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-use super::{KNOWLEDGE, Output};
+use super::{Artifact, BUILD_TOOLS};
 use crate::host::Digest;
 
 /// A file is read in pieces of this size.
 const PIECE: u64 = 64 << 20;
 
-/// `None` for a file that is gone, or is no file.
-pub fn describe(file: &Path, prefix: &Path) -> Option<Output> {
+/// Returns `None` if `file` is gone, or is neither a file nor a link.
+pub fn describe(file: &Path, prefix: &Path) -> Option<Artifact> {
     static OF_BOOKKEEPING: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(&KNOWLEDGE.bookkeeping.lines).expect("the tests use it"));
+        LazyLock::new(|| Regex::new(&BUILD_TOOLS.bookkeeping.lines).expect("the tests use it"));
     let prefix = prefix.file_name().unwrap_or_default().as_encoded_bytes();
     if let Ok(target) = file.read_link() {
         let names_prefix =
             memchr::memmem::find(target.as_os_str().as_encoded_bytes(), prefix).is_some();
         let digest = Digest::default().add(target.as_os_str().as_encoded_bytes()).short();
-        return Some(Output { digest, names_prefix, lists_dependencies: false });
+        return Some(Artifact { digest, names_prefix, lists_dependencies: false });
     }
     let mut opened = file.is_file().then(|| std::fs::File::open(file))?.ok()?;
     let (mut digest, mut piece) = (Digest::default(), Vec::new());
     let mut output =
-        Output { digest: String::new(), names_prefix: false, lists_dependencies: false };
+        Artifact { digest: String::new(), names_prefix: false, lists_dependencies: false };
     for index in 0.. {
         // The name of the prefix may lie across two pieces.
         piece.drain(..piece.len().saturating_sub(prefix.len()));
@@ -45,7 +45,7 @@ pub fn describe(file: &Path, prefix: &Path) -> Option<Output> {
         }
         digest.add(&text[start..]);
     }
-    Some(Output { digest: digest.short(), ..output })
+    Some(Artifact { digest: digest.short(), ..output })
 }
 
 /// Whether `text` has only lines of the form `target: file...`, which set nothing and run nothing.

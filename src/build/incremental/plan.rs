@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-use super::{KNOWLEDGE, PathId, Paths, Trace, shown, wildcards};
+use super::{BUILD_TOOLS, PathId, Paths, Trace, shown, wildcards};
 
-/// By their paths from the tree's folder.
+/// How a source differs from the copy in a tree. Paths start from the tree's folder.
 #[derive(Debug, Default)]
 pub struct Changes {
     pub edited: Vec<String>,
@@ -19,11 +19,12 @@ pub struct Changes {
     pub left_by_jobs: Vec<PathBuf>,
 }
 
+/// How much of a build a change makes necessary.
 pub enum Rebuild {
     /// The build never looked at any of the changed files.
     Nothing,
     Incremental(Redo),
-    /// With the reason.
+    /// Nothing can be kept, for this reason.
     Afresh(String),
 }
 
@@ -32,7 +33,7 @@ pub enum Rebuild {
 pub struct Redo {
     /// The files that are first put as they are in a fresh copy, which mostly means removed.
     pub(super) reset: Paths,
-    /// By their keys.
+    /// The keys of the tasks that must run again.
     pub(super) tasks: BTreeSet<String>,
 }
 
@@ -49,8 +50,8 @@ impl Trace {
     }
 
     fn try_plan(&self, changes: &Changes, must_run: bool) -> Result<Rebuild, String> {
-        if let Some(doubt) = &self.doubt {
-            return Err(doubt.clone());
+        if let Some(obstacle) = &self.obstacle {
+            return Err(obstacle.clone());
         }
         if let Some(path) = changes.replaced.first() {
             return Err(format!("{} was replaced", shown(path)));
@@ -85,7 +86,7 @@ impl Trace {
                 // make finds the sources for its built-in rules in its list of the folder.
                 let is_for_make = || {
                     may_matter_to_make(name)
-                        || KNOWLEDGE.makefiles.iter().any(|own| own == name)
+                        || BUILD_TOOLS.makefiles.iter().any(|own| own == name)
                         || (!name.ends_with('~')
                             && Path::new(name).file_stem().is_some_and(|it| stems.contains(it)))
                 };

@@ -6,11 +6,12 @@ use std::sync::LazyLock;
 
 use regex::bytes::{Regex, RegexBuilder};
 
-use super::KNOWLEDGE;
+use super::BUILD_TOOLS;
 
+/// The table `variables` of `data/builds.toml`.
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Knowledge {
+pub(super) struct VariablePatterns {
     uses: Vec<String>,
     uses_in_programs: Vec<String>,
     packages: String,
@@ -25,14 +26,14 @@ fn compile(pattern: impl AsRef<str>) -> Regex {
 
 /// Whether a variable differs from one login or node to the next, and leaves a build as it is.
 pub fn is_passing(name: &str) -> bool {
-    static PASSING: LazyLock<Regex> = LazyLock::new(|| compile(&KNOWLEDGE.variables.passing));
-    PASSING.is_match(name.as_bytes())
+    static VOLATILE: LazyLock<Regex> = LazyLock::new(|| compile(&BUILD_TOOLS.variables.passing));
+    VOLATILE.is_match(name.as_bytes())
 }
 
 /// The variables that `texts` name, and those that the tools read by themselves. With
 /// `in_programs`, also those that a program compiled from them would read.
 pub fn named_in(texts: impl Iterator<Item = Vec<u8>>, in_programs: bool) -> BTreeSet<String> {
-    let known = &KNOWLEDGE.variables;
+    let known = &BUILD_TOOLS.variables;
     let uses = known.uses.iter().chain(known.uses_in_programs.iter().filter(|_| in_programs));
     let (uses, packages) = (Vec::from_iter(uses.map(compile)), compile(&known.packages));
     let mut names = BTreeSet::from_iter(known.of_tools.iter().cloned());

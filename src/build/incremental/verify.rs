@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Output, PathId, Paths, Recording, Redo, Trace, outputs, wildcards};
+use super::{Artifact, PathId, Paths, Recording, Redo, Trace, outputs, wildcards};
 use crate::snapshot::path_of;
 
 impl Trace {
@@ -20,7 +20,7 @@ impl Trace {
         let written = new.all(|did| &did.writes);
         let can_be_kept = !self.tasks.is_empty() || !new.tasks.is_empty();
         let made = written.iter().filter(|id| can_be_kept && !new.paths[**id].starts_with('/'));
-        let made: Vec<(PathId, Output)> =
+        let made: Vec<(PathId, Artifact)> =
             made.filter_map(|id| Some((*id, outputs::describe(&file(*id), prefix)?))).collect();
         let mut joined = self.joined(redo, new, &written);
         joined.outputs.extend(made.iter().cloned());
@@ -33,38 +33,33 @@ impl Trace {
         let outside = recording.outside.iter().filter(|(_, seen)| seen.is_read_by_make);
         joined.wildcards.extend(outside.flat_map(|(path, _)| wildcards::in_makefile(path)));
         if !self.paths.is_empty() {
-            if let Some(doubt) = &joined.doubt {
-                return Err(doubt.clone());
+            if let Some(obstacle) = &joined.obstacle {
+                return Err(obstacle.clone());
             }
             self.check_tasks(redo, recording, &joined)?;
-            let changed = made
-                .iter()
-                .filter(|(id, now)| self.outputs.get(id).is_none_or(|it| it.digest != now.digest));
-            changed
-                .into_iter()
-                .try_for_each(|(id, now)| self.check_output(*id, now, redo, recording, &joined))?;
+            for (id, now) in &made {
+                if self.outputs.get(id).is_none_or(|earlier| earlier.digest != now.digest) {
+                    self.check_output(*id, now, redo, recording, &joined)?;
+                }
+            }
         }
         Ok(joined)
     }
 
-    /// Notes that no trace tells who made those of the tree's `files` that the build used.
+    /// Rules out incremental builds if the build used one of `files` that no traced command made.
     pub fn note_unexplained<'a>(&mut self, files: impl Iterator<Item = &'a str>) {
         let written = &self.all(|did| &did.writes) | &self.bookkeeping;
         let used = &self.all(|did| &did.reads) | &self.absent;
         let mut ids = files.filter_map(|path| self.paths.get_index_of(path));
         // Configuring may unpack a download elsewhere, and then rename its folder.
         let is_in_folder_of_script = |id: &PathId| {
-            let mut above = Path::new(&self.paths[*id]).ancestors();
-            above.any(|it| {
-                self.paths
-                    .get_index_of(&*it.to_string_lossy())
-                    .is_some_and(|id| self.script.writes.contains(&id))
-            })
+            let above = Path::new(&self.paths[*id]).ancestors();
+            let id_of = |folder: &Path| self.paths.get_index_of(&*folder.to_string_lossy());
+            above.filter_map(id_of).any(|id| self.script.writes.contains(&id))
         };
-        if let Some(id) =
-            ids.find(|id| used.contains(id) && !written.contains(id) && !is_in_folder_of_script(id))
-        {
-            self.doubt = Some(format!("it is not known what {} is made from", self.name(id)));
+        let is_unexplained = |id: &PathId| used.contains(id) && !written.contains(id);
+        if let Some(id) = ids.find(|id| is_unexplained(id) && !is_in_folder_of_script(id)) {
+            self.obstacle = Some(format!("it is not known what {} is made from", self.name(id)));
         }
     }
 
@@ -104,30 +99,22 @@ impl Trace {
     fn check_tasks(&self, redo: &Redo, recording: &Recording, joined: &Self) -> Result<(), String> {
         let new = &recording.trace;
         let subject = |did: &super::Accesses| {
-            let id = did
-                .writes
-                .iter()
-                .find(|id| self.outputs.contains_key(id))
-                .or(did.writes.last())
-                .or(did.reads.last());
+            let output = did.writes.iter().find(|id| self.outputs.contains_key(id));
+            let id = output.or(did.writes.last()).or(did.reads.last());
             id.map_or("a part of the build", |id| joined.name(*id)).to_owned()
         };
         if new.has_succeeded {
             if let Some(key) = redo.tasks.iter().find(|key| !new.tasks.contains_key(*key)) {
-                return Err(format!(
-                    "the build tool did not make {} again",
-                    subject(&self.tasks[key].did)
-                ));
+                let output = subject(&self.tasks[key].did);
+                return Err(format!("the build tool did not make {output} again"));
             }
             if let Some(id) = joined.missing.first() {
                 return Err(format!("{} was not made again", joined.name(*id)));
             }
         } else {
-            let own: Paths = (new.tasks.iter().filter(|(_, task)| !task.is_done))
-                .flat_map(|(key, _)| {
-                    joined.tasks.get(key).into_iter().flat_map(|it| it.did.writes.iter().copied())
-                })
-                .collect();
+            let failed = new.tasks.iter().filter(|(_, task)| !task.is_done);
+            let failed = failed.filter_map(|(key, _)| joined.tasks.get(key));
+            let own: Paths = failed.flat_map(|task| task.did.writes.iter().copied()).collect();
             let missed = recording.failures.iter().flatten().find(|id| !own.contains(id));
             let has_skipped_work = new.tasks.iter().any(|(key, task)| {
                 self.tasks.get(key).is_some_and(|old| !old.folders.is_subset(&task.folders))
@@ -159,11 +146,11 @@ impl Trace {
         Ok(())
     }
 
-    /// For a file that this build left with other contents than the last did.
+    /// Checks that all the readers of a file ran again, now that its contents have changed.
     fn check_output(
         &self,
         id: PathId,
-        now: &Output,
+        now: &Artifact,
         redo: &Redo,
         recording: &Recording,
         joined: &Self,
@@ -208,6 +195,6 @@ impl Recording {
     }
 
     pub fn absent_paths(&self) -> impl Iterator<Item = &str> {
-        self.trace.absent_paths()
+        self.trace.absent.iter().map(|id| self.trace.paths[*id].as_str())
     }
 }

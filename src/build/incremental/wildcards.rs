@@ -24,7 +24,7 @@ fn in_text(text: &str) -> Wildcards {
     });
     let mut patterns = BTreeSet::new();
     for line in text.replace("\\\n", " ").lines().filter(|line| line.contains(['*', '?', '['])) {
-        // The shell expands those of a recipe, and is traced as it does.
+        // The shell expands the wildcards in a rule's commands, and the trace shows that.
         if line.starts_with('\t') && !line.contains("wildcard") && !line.contains('=') {
             continue;
         }
@@ -39,7 +39,7 @@ fn in_text(text: &str) -> Wildcards {
     patterns
 }
 
-/// A variable, written as a zero byte, may be anything. One that stands alone is a folder's name.
+/// A zero byte in `part` stands for a variable, which matches anything. Alone, it names a folder.
 fn as_regex(part: &str) -> Option<String> {
     static CLASS: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"\[[^\]]+\]").expect("the pattern is valid"));

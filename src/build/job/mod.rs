@@ -14,7 +14,7 @@ pub use batch::active_in;
 pub use order::BuildOrder;
 pub use policy::JobPolicy;
 
-use super::builder::Progress;
+use super::builder::BuildProgress;
 use super::probe::Prober;
 use super::{BuildMode, Builder, PackageNode, PackageTest, Requirements, RunningIn, Software};
 use crate::diagnostic::{Error, Result, console};
@@ -51,9 +51,9 @@ impl Builder<'_> {
                 let progress = self.attempt(required);
                 stops.extend(self.job_policy.first_planned.take().map(|name| (index, name)));
                 match progress? {
-                    Progress::Built(software) => ready.push(software),
-                    Progress::NeedsJob(name) => stops.push((index, name)),
-                    Progress::NeedsTest(test) => return Ok(BuildOutcome::NeedsTest(test)),
+                    BuildProgress::Built(software) => ready.push(software),
+                    BuildProgress::NeedsJob(name) => stops.push((index, name)),
+                    BuildProgress::NeedsTest(test) => return Ok(BuildOutcome::NeedsTest(test)),
                 }
             }
             // A job with nothing to build still renews what the login node knows of the modules.

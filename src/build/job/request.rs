@@ -7,14 +7,14 @@ use indexmap::IndexSet;
 
 use crate::build::context::MEBIBYTES_PER_JOB;
 use crate::build::{BuildContext, BuildTarget, PackageNode};
-use crate::diagnostic::Result;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::recipe::BuildRequest;
 use crate::shape::{Memory, Request, Shape, TimeLimit};
 
-/// Where no package says: the cores and the minutes to try, until the partition allows them.
+/// The cores and the minutes to try where no package gives any, until the partition allows them.
 const USUAL_SIZES: [(u32, u64); 5] = [(8, 120), (8, 30), (4, 120), (2, 30), (1, 10)];
 
-/// The most cores and memory that any of `pending` asks for, and their times together.
+/// Asks for the most cores and memory that any of `pending` needs, and for the sum of their times.
 pub fn request_for(
     context: &BuildContext,
     target: &BuildTarget,
@@ -42,13 +42,14 @@ pub fn request_for(
         sbatch: options.into_iter().flatten().cloned().collect(),
         ..Shape::default()
     };
-    // The user can use the partition of their job, but a build should not pay for a whole node.
+    // The user has access to the job's partition, so it is taken unless it bills whole nodes.
     let beside = Shape {
         partition: target.request.partition.clone(),
         account: target.request.account.clone(),
         ..Shape::default()
     };
-    let beside = shape.partition.is_none().then(|| sized(context, &beside.under(&shape)).ok());
+    let beside =
+        shape.partition.is_none().then(|| sized(context, &beside.under(&shape)).ok_or_log());
     if let Some(request) = beside.flatten().filter(|request| !request.whole_nodes) {
         return Ok(request);
     }
@@ -63,7 +64,7 @@ pub fn request_for(
     request.map_err(|error| error.within("cannot make a build job").at(place))
 }
 
-/// With the usual size, and memory for each compiler, where `shape` leaves them open.
+/// Resolves `shape`, with the usual size and memory for each compiler where it leaves them open.
 fn sized(context: &BuildContext, shape: &Shape) -> Result<Request> {
     let resolve = |(cores, minutes): (u32, u64), with_memory: bool| {
         let cores = shape.cores_per_rank.map_or(cores, u32::from);

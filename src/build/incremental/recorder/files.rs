@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::{BuildFolders, PathId, Place, Process, Recorder, Role};
+use super::{BuildFolders, PathId, PathKind, Recorder, Role, Tracee};
 use crate::build::outside::{FileStatus, PathUse};
 use crate::snapshot::{Repository, key_of};
 use crate::trace::Access;
 
-/// Enough of `Recording::above_copy` for a hint.
+/// This many entries of `Recording::above_copy` are enough for a hint.
 const MOST_ABOVE: usize = 1000;
 
 impl Recorder<'_> {
@@ -35,42 +35,42 @@ impl Recorder<'_> {
         if follows && real.is_symlink() { real.canonicalize().unwrap_or(real) } else { real }
     }
 
-    fn place_of(&mut self, real: &Path) -> Place {
-        let BuildFolders { tree, prefix, stores, .. } = &self.places;
+    fn place_of(&mut self, real: &Path) -> PathKind {
+        let BuildFolders { tree, prefix, stores, .. } = &self.folders;
         match real.strip_prefix(tree).map(key_of) {
             // The copy of a repository counts as one file.
             Ok(key) if key.starts_with(&format!("{}/", self.repository)) => {
                 self.intern(self.repository.clone())
             }
             Ok(key) if matches!(key.split('/').next(), Some("work" | "source")) => self.intern(key),
-            _ if real.starts_with(prefix) => Place::Prefix,
-            _ if stores.iter().any(|store| real.starts_with(store)) => Place::Unimportant,
+            _ if real.starts_with(prefix) => PathKind::Prefix,
+            _ if stores.iter().any(|store| real.starts_with(store)) => PathKind::Unimportant,
             _ if key_of(real).contains("/.git/objects/")
                 || !crate::build::outside::can_be_input(real) =>
             {
-                Place::Unimportant
+                PathKind::Unimportant
             }
-            _ => Place::Outside,
+            _ => PathKind::Outside,
         }
     }
 
-    fn intern(&mut self, key: String) -> Place {
-        Place::Tree(self.recording.trace.paths.insert_full(key).0)
+    fn intern(&mut self, key: String) -> PathKind {
+        PathKind::Tree(self.recording.trace.paths.insert_full(key).0)
     }
 
-    pub(super) fn look_up(&mut self, path: &Path) -> (Place, Option<FileStatus>) {
+    pub(super) fn look_up(&mut self, path: &Path) -> (PathKind, Option<FileStatus>) {
         // A file that was absent may have been written since, under any of its names.
         match self.known.get(path) {
-            Some((Place::Tree(id), None)) if self.written.contains(id) => {}
+            Some((PathKind::Tree(id), None)) if self.written.contains(id) => {}
             Some(known) => return *known,
             None => {}
         }
         let real = self.real(path, true);
         let place = self.place_of(&real);
-        let is_important = !matches!(place, Place::Prefix | Place::Unimportant);
+        let is_important = !matches!(place, PathKind::Prefix | PathKind::Unimportant);
         let found = (place, is_important.then(|| FileStatus::of(&real)).flatten());
-        if matches!(place, Place::Unimportant) && self.recording.above_copy.len() < MOST_ABOVE {
-            let tops = self.places.tree.ancestors().zip(1..=3);
+        if matches!(place, PathKind::Unimportant) && self.recording.above_copy.len() < MOST_ABOVE {
+            let tops = self.folders.tree.ancestors().zip(1..=3);
             let mut inside =
                 tops.filter_map(|(top, levels)| Some((levels, real.strip_prefix(top).ok()?)));
             let above = inside.next().filter(|_| !real.ends_with(".git") && !real.exists());
@@ -80,34 +80,36 @@ impl Recorder<'_> {
         found
     }
 
-    pub(super) fn read(&mut self, process: Process, access: Access, path: &Path) {
+    pub(super) fn read(&mut self, process: Tracee, access: Access, path: &Path) {
         let (role, (place, found)) = (process.role, self.look_up(path));
-        if let (Place::Tree(id), Some(_), Access::Read, true) =
+        if let (PathKind::Tree(id), Some(_), Access::Read, true) =
             (place, found, access, process.is_make)
         {
             self.recording.makefiles.insert(id);
         }
-        let is_source_of_task = matches!((role, place), (Role::Task(_), Place::Tree(id))
+        let is_source_of_task = matches!((role, place), (Role::Task(_), PathKind::Tree(id))
             if !self.written.contains(&id) && !self.written_earlier.contains(&id));
         match (place, found) {
-            (Place::Tree(id), found) if process.is_version_control && !self.is_repository(id) => {
+            (PathKind::Tree(id), found)
+                if process.is_version_control && !self.is_repository(id) =>
+            {
                 let is_its_own = self.recording.trace.paths[id].contains("/.git");
                 if found.is_some_and(|it| !it.is_folder) && !is_its_own {
-                    let state = format!("{}/{}", self.places.copy, Repository::STATE);
+                    let state = format!("{}/{}", self.folders.copy, Repository::STATE);
                     let id = self.recording.trace.paths.insert_full(state).0;
                     self.accesses(role).map(|did| did.reads.insert(id));
                 }
             }
-            (Place::Tree(id), None) => {
+            (PathKind::Tree(id), None) => {
                 self.recording.trace.absent.insert(id);
                 if let (Role::Task(index), Access::Read) = (role, access) {
                     self.tasks[index].missed.extend(self.expected.get(&id));
                 }
             }
-            (Place::Tree(id), Some(_)) if process.is_make && access == Access::List => {
+            (PathKind::Tree(id), Some(_)) if process.is_make && access == Access::List => {
                 self.recording.trace.tool.listed.insert(id);
             }
-            (Place::Tree(id), Some(found)) => match (access, self.accesses(role)) {
+            (PathKind::Tree(id), Some(found)) => match (access, self.accesses(role)) {
                 (Access::List, Some(did)) => drop(did.listed.insert(id)),
                 (Access::Read, Some(did)) if !found.is_folder || process.is_version_control => {
                     did.reads.extend([id])
@@ -116,7 +118,7 @@ impl Recorder<'_> {
                 (_, Some(did)) if is_source_of_task && !found.is_folder => did.reads.extend([id]),
                 _ => drop(self.recording.trace.probed.insert(id)),
             },
-            (Place::Outside, found) => match self.written_outside.get(path).copied() {
+            (PathKind::Outside, found) => match self.written_outside.get(path).copied() {
                 Some(writer) if writer != role && access == Access::Read => {
                     let id = self.recording.trace.paths.insert_full(key_of(path)).0;
                     self.accesses(writer).map(|did| did.writes.insert(id));
@@ -134,7 +136,7 @@ impl Recorder<'_> {
                     seen.is_listed_by_make |= access == Access::List && process.is_make;
                 }
             },
-            (Place::Prefix | Place::Unimportant, _) => {}
+            (PathKind::Prefix | PathKind::Unimportant, _) => {}
         }
     }
 
@@ -143,16 +145,16 @@ impl Recorder<'_> {
     }
 
     /// Returns whether the write is allowed.
-    pub(super) fn write(&mut self, process: Process, access: Access, path: &Path) -> bool {
+    pub(super) fn write(&mut self, process: Tracee, access: Access, path: &Path) -> bool {
         let is_of_name = matches!(access, Access::Replace | Access::Alter | Access::MakeFolder);
         let real = self.real(path, !is_of_name);
         let is_in = |folders: &[PathBuf]| folders.iter().any(|folder| real.starts_with(folder));
-        if is_in(&self.places.guarded) && !is_in(&self.places.unguarded) {
+        if is_in(&self.folders.guarded) && !is_in(&self.folders.unguarded) {
             // `mkdir -p` tries each folder of a path, and Python writes caches wherever it can.
             let is_harmless = real.is_dir() || key_of(&real).contains("/__pycache__");
             self.recording.refused =
                 self.recording.refused.take().or((!is_harmless).then_some(real.clone()));
-            return self.places.unguarded.iter().any(|inner| inner.starts_with(&real));
+            return self.folders.unguarded.iter().any(|inner| inner.starts_with(&real));
         }
         if access == Access::Update {
             self.read(process, Access::Read, path);
@@ -165,13 +167,13 @@ impl Recorder<'_> {
             }
         }
         match (self.place_of(&real), process.role) {
-            (Place::Prefix, Role::Task(index)) => self.tasks[index].uses_prefix = true,
-            (Place::Tree(id), _) if self.is_repository(id) => {}
-            (Place::Tree(id), Role::Task(index)) if access == Access::MakeFolder => {
+            (PathKind::Prefix, Role::Task(index)) => self.tasks[index].uses_prefix = true,
+            (PathKind::Tree(id), _) if self.is_repository(id) => {}
+            (PathKind::Tree(id), Role::Task(index)) if access == Access::MakeFolder => {
                 self.tasks[index].folders.insert(id);
             }
-            (Place::Tree(_), _) if matches!(access, Access::Alter | Access::MakeFolder) => {}
-            (Place::Tree(id), role) => {
+            (PathKind::Tree(_), _) if matches!(access, Access::Alter | Access::MakeFolder) => {}
+            (PathKind::Tree(id), role) => {
                 if self.written.insert(id)
                     && matches!(access, Access::Append | Access::Update)
                     && real.exists()
@@ -183,12 +185,12 @@ impl Recorder<'_> {
                     None => self.recording.trace.bookkeeping.insert(id),
                 };
             }
-            // Of the folders outside, only one that the build makes is its own.
-            (Place::Outside, _) if real.is_dir() => {}
-            (Place::Outside, role) => {
+            // A folder outside the tree counts as written only if the build makes it.
+            (PathKind::Outside, _) if real.is_dir() => {}
+            (PathKind::Outside, role) => {
                 self.written_outside.extend([(path.to_owned(), role), (real, role)]);
             }
-            (Place::Prefix | Place::Unimportant, _) => {}
+            (PathKind::Prefix | PathKind::Unimportant, _) => {}
         }
         true
     }

@@ -29,29 +29,29 @@ pub struct BuildFolders {
 /// What one run of the build script did.
 #[derive(Default)]
 pub struct Recording {
-    /// Its paths start with those of the earlier trace.
+    /// The list of paths starts with that of the earlier trace.
     pub(super) trace: Trace,
-    /// The files that it added to, or changed in place, without first writing them from nothing.
+    /// The files that the script appended to or changed in place, without first writing them anew.
     pub(super) extended: Paths,
-    /// The tasks that failed by themselves, each with the earlier outputs that it looked for in vain.
+    /// The tasks that failed by themselves, each with the earlier outputs that it did not find.
     pub(super) failures: Vec<Paths>,
     /// The files in the tree that make read.
     pub(super) makefiles: Paths,
-    /// The programs in the tree that it ran.
+    /// The programs in the tree that the script ran.
     pub(super) executed: Paths,
     pub outside: BTreeMap<PathBuf, PathUse>,
     pub programs: BTreeSet<PathBuf>,
     /// The first write in the checkout that was refused.
     pub refused: Option<PathBuf>,
-    /// What it looked for in vain above its copy: how many folders up, and the path from there.
+    /// What the script did not find above its copy: how many folders up, and the path from there.
     pub above_copy: Vec<(usize, PathBuf)>,
     /// Some calls could not be read.
     pub is_incomplete: bool,
-    /// It ran a setuid program, which gains no rights while it is traced.
+    /// The script ran a setuid program, which gains no rights while it is traced.
     pub needs_privilege: bool,
 }
 
-/// On whose account a process acts.
+/// The part of the build that a process belongs to.
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Script,
@@ -62,12 +62,12 @@ enum Role {
 }
 
 #[derive(Clone, Copy)]
-struct Process {
+struct Tracee {
     id: Thread,
     parent: Thread,
     role: Role,
     is_version_control: bool,
-    /// It runs make, whatever its role.
+    /// The process runs make, whatever its role.
     is_make: bool,
 }
 
@@ -80,20 +80,21 @@ struct StartedTask {
     folders: Paths,
     status: Option<i32>,
     uses_prefix: bool,
-    /// It started another make, whose failure is then its own too.
+    /// The task started another make, and fails if that make does.
     runs_tool: bool,
 }
 
 #[derive(Clone, Copy)]
-enum Place {
+enum PathKind {
     Tree(PathId),
     Prefix,
     Outside,
     Unimportant,
 }
 
+/// Observes the system calls of one run of the build script.
 pub struct Recorder<'a> {
-    places: BuildFolders,
+    folders: BuildFolders,
     /// The copy's own `.git`, from the tree's folder.
     repository: String,
     tick: Box<dyn FnMut() -> bool + Send + 'a>,
@@ -101,7 +102,7 @@ pub struct Recorder<'a> {
     /// The script loads its modules first, and then enters the tree.
     has_begun: bool,
     root: Option<Thread>,
-    threads: HashMap<Thread, Process>,
+    threads: HashMap<Thread, Tracee>,
     tasks: Vec<StartedTask>,
     /// What the script has done since the last task began.
     pending: Accesses,
@@ -109,24 +110,24 @@ pub struct Recorder<'a> {
     expected: Paths,
     written_earlier: Paths,
     written: HashSet<PathId>,
-    /// Each path as it was named: where it is, and what is there. Lustre takes long to say.
-    known: BTreeMap<PathBuf, (Place, Option<FileStatus>)>,
+    /// Where each path leads and what is there. This is cached because Lustre is slow to answer.
+    known: BTreeMap<PathBuf, (PathKind, Option<FileStatus>)>,
     real_folders: BTreeMap<PathBuf, PathBuf>,
     written_outside: HashMap<PathBuf, Role>,
-    /// For each path outside, who looked at it, unless several did.
+    /// For each path outside the tree, the one role that read it, or `None` if several did.
     sole_readers: HashMap<PathBuf, Option<Role>>,
 }
 
 impl<'a> Recorder<'a> {
     pub fn new(
-        places: BuildFolders,
+        folders: BuildFolders,
         earlier: &Trace,
         tick: impl FnMut() -> bool + Send + 'a,
     ) -> Self {
         let trace = Trace { paths: earlier.paths.clone(), ..Trace::default() };
         Self {
-            repository: format!("{}/{}", places.copy, Repository::FOLDER),
-            places,
+            repository: format!("{}/{}", folders.copy, Repository::FOLDER),
+            folders,
             tick: Box::new(tick),
             recording: Recording { trace, ..Recording::default() },
             has_begun: false,
@@ -144,7 +145,7 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    /// `has_succeeded` is said of the whole build, in which a task may be allowed to fail.
+    /// `has_succeeded` is about the whole build, which may allow a task to fail.
     pub fn finish(mut self, has_succeeded: bool) -> Recording {
         let Recording { trace, failures, outside, .. } = &mut self.recording;
         trace.closing = self.pending;

@@ -1,28 +1,28 @@
-//! Follows the processes of a build, to tell on whose account each acts.
+//! Follows the processes of a build, to tell which part of the build each belongs to.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::{Place, Process, Recorder, Role, StartedTask};
-use crate::build::incremental::KNOWLEDGE;
+use super::{PathKind, Recorder, Role, StartedTask, Tracee};
+use crate::build::incremental::BUILD_TOOLS;
 use crate::host::Digest;
 use crate::snapshot::key_of;
 use crate::trace::{Access, Thread};
 
 impl Recorder<'_> {
-    pub(super) fn process_of(&mut self, thread: Thread, depth: usize) -> Process {
+    pub(super) fn process_of(&mut self, thread: Thread, depth: usize) -> Tracee {
         if let Some(known) = self.threads.get(&thread) {
             return *known;
         }
         let (id, parent) = thread.process_and_parent().unwrap_or((thread, thread));
         let of_script =
-            Process { id, parent, role: Role::Script, is_version_control: false, is_make: false };
+            Tracee { id, parent, role: Role::Script, is_version_control: false, is_make: false };
         let is_top = parent == thread || parent.0 <= 1 || parent.0 as u32 == std::process::id();
         let process = match id == thread {
             false => self.process_of(id, depth),
             true if is_top || depth > 256 => of_script,
-            true => Process { id, parent, ..self.process_of(parent, depth + 1) },
+            true => Tracee { id, parent, ..self.process_of(parent, depth + 1) },
         };
         self.threads.insert(thread, process);
         process
@@ -36,7 +36,7 @@ impl Recorder<'_> {
         };
         self.recording.needs_privilege |=
             file.mode() & libc::S_ISUID != 0 && file.uid() != rustix::process::geteuid().as_raw();
-        // A process that was killed has left its number for this one.
+        // This process may have the id of an earlier one that was killed.
         let parent = thread.process_and_parent().map(|(_, parent)| parent);
         if self.threads.get(&thread).is_some_and(|known| Some(known.parent) != parent) {
             self.threads.remove(&thread);
@@ -50,31 +50,31 @@ impl Recorder<'_> {
             let names_it = |word: &OsString| word.to_string_lossy().contains(&prefix);
             self.tasks[index].uses_prefix |= thread.arguments_at(address).iter().any(names_it);
         }
-        process.is_version_control |= name == KNOWLEDGE.version_control;
-        process.is_make = KNOWLEDGE.makes.iter().any(|make| make == name);
+        process.is_version_control |= name == BUILD_TOOLS.version_control;
+        process.is_make = BUILD_TOOLS.makes.iter().any(|make| make == name);
         self.threads.insert(process.id, process);
         self.read(process, Access::Read, path);
         match self.look_up(path).0 {
-            Place::Tree(id) => drop(self.recording.executed.insert(id)),
-            Place::Outside => drop(self.recording.programs.insert(path.to_owned())),
-            Place::Prefix | Place::Unimportant => {}
+            PathKind::Tree(id) => drop(self.recording.executed.insert(id)),
+            PathKind::Outside => drop(self.recording.programs.insert(path.to_owned())),
+            PathKind::Prefix | PathKind::Unimportant => {}
         }
     }
 
     /// The role of `process` once it runs the program `name`.
-    fn role_after(&mut self, process: Process, thread: Thread, name: &str, address: u64) -> Role {
+    fn role_after(&mut self, process: Tracee, thread: Thread, name: &str, address: u64) -> Role {
         // Output that does not go to the log is read by the parent, which may do anything with it.
-        let is_logged = || thread.open_file(1).is_ok_and(|file| file == self.places.log);
+        let is_logged = || thread.open_file(1).is_ok_and(|file| file == self.folders.log);
         let is_one_of = |names: &[String]| names.iter().any(|own| own == name);
         let is_bookkeeping = || {
-            let own = &KNOWLEDGE.bookkeeping;
+            let own = &BUILD_TOOLS.bookkeeping;
             name == own.program
                 && (thread.arguments_at(address).iter())
                     .any(|word| own.arguments.iter().any(|known| word == known.as_str()))
         };
         let tool = match () {
-            _ if is_one_of(&KNOWLEDGE.makes) => Some(Role::Make),
-            _ => is_one_of(&KNOWLEDGE.ninjas).then_some(Role::Ninja),
+            _ if is_one_of(&BUILD_TOOLS.makes) => Some(Role::Make),
+            _ => is_one_of(&BUILD_TOOLS.ninjas).then_some(Role::Ninja),
         };
         match (process.role, tool.filter(|_| is_logged())) {
             (Role::Task(index), Some(tool)) => {
@@ -92,7 +92,7 @@ impl Recorder<'_> {
     }
 
     fn prefix_name(&self) -> String {
-        self.places.prefix.file_name().unwrap_or_default().to_string_lossy().into_owned()
+        self.folders.prefix.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     fn start_task(&mut self, thread: Thread, address: u64) -> Role {

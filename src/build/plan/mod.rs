@@ -45,7 +45,6 @@ pub enum TreeContents {
 }
 
 /// The trace of the builds in a tree, and how the source has been edited since.
-#[derive(Default)]
 pub struct Edits {
     pub trace: Trace,
     pub changes: Changes,
@@ -114,3 +113,6 @@ impl PackageFacts {
         if belongs_elsewhere { PackagePlan::NeedsJob(build) } else { PackagePlan::Build(build) }
     }
 }
+
+#[cfg(test)]
+mod tests;
