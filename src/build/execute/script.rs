@@ -60,7 +60,7 @@ impl Executor<'_> {
                     !is_pressed()
                 };
                 let command = progress::logged(progress::gated(&tree.script(), environment), &log)?;
-                let mut recorder = Recorder::new(self.folders()?, earlier, tick);
+                let mut recorder = Recorder::new(self.folders()?, earlier, &tick);
                 let mut shared = Ok(());
                 let started = |child: &mut _| shared = progress::let_through(child, lock);
                 if let Some(status) = trace::run(method, command, started, &mut recorder)? {

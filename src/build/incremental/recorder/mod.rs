@@ -97,7 +97,8 @@ pub struct Recorder<'a> {
     folders: BuildFolders,
     /// The copy's own `.git`, from the tree's folder.
     repository: String,
-    tick: Box<dyn FnMut() -> bool + Send + 'a>,
+    /// Shows the build's progress, and returns false to stop it.
+    tick: &'a (dyn Fn() -> bool + Sync),
     recording: Recording,
     /// The script loads its modules first, and then enters the tree.
     has_begun: bool,
@@ -122,13 +123,13 @@ impl<'a> Recorder<'a> {
     pub fn new(
         folders: BuildFolders,
         earlier: &Trace,
-        tick: impl FnMut() -> bool + Send + 'a,
+        tick: &'a (dyn Fn() -> bool + Sync),
     ) -> Self {
         let trace = Trace { paths: earlier.paths.clone(), ..Trace::default() };
         Self {
             repository: format!("{}/{}", folders.copy, Repository::FOLDER),
             folders,
-            tick: Box::new(tick),
+            tick,
             recording: Recording { trace, ..Recording::default() },
             has_begun: false,
             root: None,
