@@ -102,6 +102,19 @@ impl<'a> JobView<'a> {
         self.has_directives
     }
 
+    /// Whether a command of the job, or a variable that it sets, holds `word` in any letter case.
+    pub fn mentions(&self, word: &str) -> bool {
+        let in_scripts = self.scripts.iter().flat_map(|script| {
+            script.marks.simple_commands.iter().map(|span| &script.source.text[span.clone()])
+        });
+        let texts = self
+            .calls
+            .iter()
+            .flat_map(|call| call.words.iter().chain(call.state.exports().map(|it| it.1)));
+        let own = texts.filter_map(|text| Some(text.place.as_ref()?.text()));
+        in_scripts.chain(own).any(|text| text.to_lowercase().contains(word))
+    }
+
     /// The launches that have a launcher.
     pub fn steps(&self) -> impl Iterator<Item = &Launch> {
         self.launches.iter().filter(|launch| launch.launcher != Launcher::None)

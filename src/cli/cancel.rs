@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Result, console};
-use crate::execute::{self, Watcher};
+use crate::execute::{self, Follower};
 use crate::record::{Run, RunState};
 
 /// How long to wait for the runs to end. A program may take longer to stop, which `status` then shows.
@@ -41,9 +41,12 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             &unfinished.iter().map(|index| &runs[*index]).collect::<Vec<_>>(),
             &context.environment,
         )?;
-        let mut waiter =
-            CancelWaiter { unfinished: &unfinished, deadline: Instant::now() + TIMEOUT };
-        execute::follow(&mut runs, &context.environment, &mut waiter)?;
+        let (mut follower, deadline) =
+            (Follower::new(&context.environment), Instant::now() + TIMEOUT);
+        while follower.next(&mut runs).is_some()
+            && Instant::now() < deadline
+            && unfinished.iter().any(|index| !runs[*index].has_ended())
+        {}
     }
     let stopping = unfinished.iter().filter(|index| runs[**index].state().is_active()).count();
     let stopped = unfinished.iter().rev().map(|index| &runs[*index]);
@@ -66,16 +69,4 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         String::new,
     )?;
     Ok(Status::Fine)
-}
-
-struct CancelWaiter<'a> {
-    unfinished: &'a [usize],
-    deadline: Instant,
-}
-
-impl Watcher for CancelWaiter<'_> {
-    fn look(&mut self, runs: &mut [Run], _: bool) -> Result<bool> {
-        Ok(Instant::now() < self.deadline
-            && self.unfinished.iter().any(|index| !runs[*index].has_ended()))
-    }
 }

@@ -6,6 +6,7 @@ use crate::diagnostic::{Error, Result, console};
 use crate::node::GpuModel;
 use crate::report::gpus::{Counts, Grouping};
 use crate::slurm::Client;
+use crate::slurm::SCONTROL;
 use crate::slurm::gpus::{Availability, GpuCensus, GpuNode};
 
 /// Count the cluster's free, used and unavailable GPUs
@@ -82,6 +83,6 @@ fn warn_of_unknown_states(nodes: &[GpuNode]) {
     if let Some(first) = names.first() {
         let (states, nodes) = (quoted_list(states), count(names.len(), "node"));
         let message = format!("unknown state {states} on {nodes}: idle GPUs count as unavailable");
-        console::warn(&Error::new(message).hint(format!("see `scontrol show node {first}`")));
+        console::warn(&Error::new(message).hint(format!("see `{SCONTROL} show node {first}`")));
     }
 }

@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::{Context, Status};
 use crate::diagnostic::{OkOrLog, Result, console};
-use crate::execute::{self, Relay, Sink, Watcher};
+use crate::execute::{Follower, Relay, Sink};
 use crate::host::files;
 use crate::record::Run;
 use crate::run::show_verdict;
@@ -27,13 +27,13 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let (batch, id) = (runs[index].record.batch.clone(), runs[index].dir.clone());
     runs.retain(|run| run.record.batch == batch);
     let index = runs.iter().position(|run| run.dir == id).unwrap_or_default();
-    let relay = (!context.json).then(|| Relay::new(runs[index].output(), Sink::Stdout));
-    let mut follower = LogFollower { index, relay };
+    let mut relay = (!context.json).then(|| Relay::new(runs[index].output(), Sink::Stdout));
+    let mut follower = Follower::new(&context.environment);
     let follows = args.follow && !runs[index].has_ended();
-    if follows {
-        execute::follow(&mut runs, &context.environment, &mut follower)?;
+    while follows && follower.next(&mut runs).is_some() && !runs[index].has_ended() {
+        relay.as_mut().map(Relay::copy);
     }
-    follower.relay.iter_mut().for_each(Relay::finish);
+    relay.iter_mut().for_each(Relay::finish);
     let run = &runs[index];
     if follows && !run.state().is_active() {
         show_verdict(run);
@@ -47,18 +47,4 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         context.show(data, String::new)?;
     }
     Ok(Status::Fine)
-}
-
-struct LogFollower {
-    index: usize,
-    relay: Option<Relay>,
-}
-
-impl Watcher for LogFollower {
-    fn look(&mut self, runs: &mut [Run], _: bool) -> Result<bool> {
-        if let Some(relay) = &mut self.relay {
-            relay.copy();
-        }
-        Ok(!runs[self.index].has_ended())
-    }
 }

@@ -24,6 +24,8 @@ struct Parts {
     rule: Option<&'static str>,
     #[serde(skip)]
     findings: Vec<Finding>,
+    #[serde(skip)]
+    value: Option<String>,
 }
 
 impl Error {
@@ -37,7 +39,7 @@ impl Error {
         name: &str,
         valid: impl IntoIterator<Item = S>,
     ) -> Self {
-        let mut error = Self::new(format!("unknown {kind} `{name}`"));
+        let mut error = Self::new(format!("unknown {kind} `{name}`")).about(name);
         error.0.hints.extend(suggestion(name, valid));
         error
     }
@@ -87,6 +89,16 @@ impl Error {
 
     pub fn findings(&self) -> &[Finding] {
         &self.0.findings
+    }
+
+    /// Names the value that is refused, so that a caller can find where the user wrote it.
+    pub fn about(mut self, value: impl Into<String>) -> Self {
+        self.0.value = Some(value.into());
+        self
+    }
+
+    pub fn value(&self) -> Option<&str> {
+        self.0.value.as_deref()
     }
 
     pub fn message(&self) -> &str {

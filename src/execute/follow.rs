@@ -48,61 +48,92 @@ impl Drop for Interrupt {
     }
 }
 
-/// Shows the progress of the runs that `follow` waits for.
-pub trait Watcher {
-    /// Called many times a second, with `is_news` set after the records were brought up to date.
-    /// Returns whether to go on.
-    fn look(&mut self, runs: &mut [Run], is_news: bool) -> Result<bool>;
+/// Waits for runs to end, a moment at a time, so that its caller can show their progress.
+pub struct Follower<'a> {
+    environment: &'a Environment,
+    began: Instant,
+    /// When the scheduler was last asked, and how long to wait before asking again.
+    asked: Option<Instant>,
+    pause: Duration,
+    /// For each run, since when its verdict has been held back for late files.
+    awaited_since: Vec<Option<Instant>>,
+    /// The lengths of the watched runs' events, and their `progress`, when they were last looked at.
+    lengths: Vec<u64>,
+    progress: Vec<Progress>,
+    is_over: bool,
 }
 
-/// Returns when all `runs` have ended, or `watcher` has had enough. `runs` must hold whole sweeps.
-pub fn follow(
-    runs: &mut [Run],
-    environment: &Environment,
-    watcher: &mut dyn Watcher,
-) -> Result<()> {
-    let asks_slurm = runs.iter().any(|run| run.record.scheduler.is_batch());
-    let longest = if asks_slurm { LONGEST_PAUSE } else { Duration::from_secs(2) };
-    let began = Instant::now();
-    let mut pause = SHORTEST_PAUSE;
-    let mut awaited_since: Vec<Option<Instant>> = vec![None; runs.len()];
-    loop {
-        let progress_before = progress(runs);
-        refresh(runs, environment);
-        let asked = Instant::now();
-        let mut in_doubt = false;
-        for (run, since) in runs.iter().zip(&mut awaited_since) {
+/// What `Follower::next` has done.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Moment {
+    Waited,
+    /// The records have been brought up to date.
+    Refreshed,
+}
+
+impl<'a> Follower<'a> {
+    pub fn new(environment: &'a Environment) -> Self {
+        Self {
+            environment,
+            began: Instant::now(),
+            asked: None,
+            pause: SHORTEST_PAUSE,
+            awaited_since: Vec::new(),
+            lengths: Vec::new(),
+            progress: Vec::new(),
+            is_over: false,
+        }
+    }
+
+    /// Returns within half a second, or `None` once all `runs` have ended. `runs` must hold whole
+    /// sweeps, and be the same in each call.
+    pub fn next(&mut self, runs: &mut [Run]) -> Option<Moment> {
+        if self.is_over {
+            return None;
+        }
+        let asks_slurm = runs.iter().any(|run| run.record.scheduler.is_batch());
+        if self.asked.is_some_and(|asked| asked.elapsed() < self.pause) {
+            let moment = self.began.elapsed() / 20;
+            std::thread::sleep(moment.clamp(Duration::from_millis(10), Duration::from_millis(500)));
+            if self.has_progressed(runs) {
+                // With many runs, one of them is always starting or ending.
+                let active = runs.iter().filter(|run| run.state().is_active()).count().min(30);
+                self.pause =
+                    if asks_slurm { SHORTEST_PAUSE * active as u32 } else { Duration::ZERO };
+            }
+            return Some(Moment::Waited);
+        }
+        if self.asked.is_some() {
+            let longest = if asks_slurm { LONGEST_PAUSE } else { Duration::from_secs(2) };
+            self.pause = self.pause.mul_f32(1.6).clamp(SHORTEST_PAUSE, longest);
+        }
+        (self.progress, self.lengths) = (progress(runs), Vec::new());
+        refresh(runs, self.environment);
+        self.asked = Some(Instant::now());
+        if let Some(waited) = self.wait_for_late_files(runs) {
+            self.pause = waited.clamp(SHORTEST_PAUSE, LONGEST_PAUSE / 3);
+            return Some(Moment::Waited);
+        }
+        self.is_over = runs.iter().all(|run| !run.state().is_active());
+        Some(Moment::Refreshed)
+    }
+
+    fn has_progressed(&mut self, runs: &[Run]) -> bool {
+        let lengths = Vec::from_iter(watched(runs).map(Run::events_length));
+        std::mem::replace(&mut self.lengths, lengths) != self.lengths
+            && std::mem::replace(&mut self.progress, progress(runs)) != self.progress
+    }
+
+    /// The shortest time for which a verdict has been held back, if one still is.
+    fn wait_for_late_files(&mut self, runs: &[Run]) -> Option<Duration> {
+        self.awaited_since.resize(runs.len(), None);
+        let mut is_in_doubt = false;
+        for (run, since) in runs.iter().zip(&mut self.awaited_since) {
             let timeout = wait_for_files(run);
-            *since = since.or(Some(asked)).filter(|_| !timeout.is_zero());
-            in_doubt |= since.is_some_and(|since| since.elapsed() < timeout);
+            *since = since.or(self.asked).filter(|_| !timeout.is_zero());
+            is_in_doubt |= since.is_some_and(|since| since.elapsed() < timeout);
         }
-        if in_doubt {
-            let waited = awaited_since.iter().flatten().map(Instant::elapsed).min();
-            pause = waited.unwrap_or_default().clamp(SHORTEST_PAUSE, LONGEST_PAUSE / 3);
-        } else if !watcher.look(runs, true)? || runs.iter().all(|run| !run.state().is_active()) {
-            return Ok(());
-        }
-        let mut seen = progress_before;
-        let mut lengths = Vec::new();
-        while asked.elapsed() < pause {
-            std::thread::sleep(
-                (began.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_millis(500)),
-            );
-            if !watcher.look(runs, false)? {
-                return Ok(());
-            }
-            let now: Vec<u64> = watched(runs).map(Run::events_length).collect();
-            if std::mem::replace(&mut lengths, now) != lengths {
-                let now = progress(runs);
-                if std::mem::replace(&mut seen, now) != seen {
-                    // With many runs, one of them is always starting or ending.
-                    let floor = SHORTEST_PAUSE
-                        * runs.iter().filter(|run| run.state().is_active()).count().min(30) as u32;
-                    pause = if asks_slurm { floor } else { Duration::ZERO };
-                }
-            }
-        }
-        pause = pause.mul_f32(1.6).clamp(SHORTEST_PAUSE, longest);
+        self.awaited_since.iter().flatten().map(Instant::elapsed).min().filter(|_| is_in_doubt)
     }
 }
 
@@ -122,7 +153,9 @@ fn watched(runs: &[Run]) -> impl Iterator<Item = &Run> {
 }
 
 /// A value that changes when a job starts, ends or is cancelled.
-fn progress(runs: &[Run]) -> Vec<(usize, bool, bool, bool)> {
+type Progress = (usize, bool, bool, bool);
+
+fn progress(runs: &[Run]) -> Vec<Progress> {
     let of = |run: &Run| {
         let events = Events::read(&run.dir);
         let has_exited = events.attempts.last().is_some_and(|attempt| attempt.status.is_some());

@@ -10,7 +10,7 @@ pub mod steps;
 mod submission;
 mod supervisor;
 
-pub use follow::{Interrupt, Watcher, follow};
+pub use follow::{Follower, Interrupt, Moment};
 pub use refresh::refresh;
 pub use relay::{Relay, Sink};
 pub use submission::{Submission, SubmissionKind};

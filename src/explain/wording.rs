@@ -44,7 +44,7 @@ pub fn site_fact(site: &Site, name: &str) -> Option<String> {
             let toolchain = main_toolchain(site)?;
             let launcher = toolchain.launcher?.join(" ");
             Some(match toolchain.mpi.and_then(|mpi| mpi.pmi) {
-                Some(pmi) if launcher == SRUN => format!("`srun --mpi={pmi}`"),
+                Some(pmi) if launcher == SRUN => format!("`{SRUN} --mpi={pmi}`"),
                 _ => format!("`{launcher}`"),
             })
         }

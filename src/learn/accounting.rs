@@ -107,7 +107,7 @@ impl Accounting {
         let user = user.ok_or("the variable USER is not set")?;
         let cluster = format!("cluster={}", settings.get("ClusterName").unwrap_or_default());
         let show = |words: &[&str]| {
-            let answer = client.ask("sacctmgr", &[&["-n", "-P", "show"], words].concat());
+            let answer = client.accounting_table(words);
             answer.map_err(|error| error.message().to_owned())
         };
         Ok(Self::read(

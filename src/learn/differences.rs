@@ -83,7 +83,7 @@ impl Learnt {
     pub fn differences(&self, site: &Site) -> Vec<Difference> {
         let mut found = Differences::default();
         let release = |version: Version| format!("{}.{:02}", version.year, version.month);
-        let running = self.settings.read("SLURM_VERSION").filter(|_| site.slurm_version.is_some());
+        let running = self.settings.version().filter(|_| site.slurm_version.is_some());
         found.limit("slurm_version".into(), site.slurm_version.map(release), running.map(release));
         let live = || self.partitions.iter().map(|learnt| &learnt.partition);
         let written = site.written_partitions();

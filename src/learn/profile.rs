@@ -70,7 +70,7 @@ impl Learnt {
         text.key("description", format!("The cluster {}, as learnt", self.cluster_name), "");
         text.key("source", "sortie site learn", "");
         text.key("date", jiff::Timestamp::now().strftime("%F").to_string(), "");
-        if let Some(version) = self.settings.read::<crate::slurm::Version>("SLURM_VERSION") {
+        if let Some(version) = self.settings.version() {
             text.key("slurm_version", version.to_string(), "");
         }
         if !modules.is_empty() {
@@ -120,7 +120,11 @@ impl Learnt {
         if let Some(example) = default.or(accounts.first().copied()) {
             text.key("example", example, "");
         }
-        text.key("command", "sacctmgr show associations user=$USER format=account%30", "");
+        text.key(
+            "command",
+            format!("{} show associations user=$USER format=account%30", crate::slurm::SACCTMGR),
+            "",
+        );
         for name in accounting.usable_qos() {
             if let Some(qos) = accounting.qos.get(name) {
                 text.comment(format!("QOS {name}: {}.", qos.limits.in_words()));

@@ -9,7 +9,7 @@ use super::{Layout, Learnt};
 use crate::build::Store;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, console};
-use crate::execute::{self, Interrupt, Watcher};
+use crate::execute::{self, Follower, Interrupt};
 use crate::host::{Document, Environment, Word, files};
 use crate::recipe::Recipe;
 use crate::record::{Run, RunState};
@@ -30,17 +30,6 @@ pub struct Visits<'a> {
     pub shape: Shape,
     /// Jobs that have not ended by then are cancelled.
     pub timeout: TimeLimit,
-}
-
-struct Deadline {
-    end: Instant,
-    interrupt: Interrupt,
-}
-
-impl Watcher for Deadline {
-    fn look(&mut self, _: &mut [Run], _: bool) -> Result<bool> {
-        Ok(Instant::now() < self.end && !self.interrupt.is_pressed())
-    }
 }
 
 impl Learnt {
@@ -64,12 +53,14 @@ impl Learnt {
             format!("up to {timeout} for {jobs}; Ctrl-C goes on without them"),
         );
         let end = Instant::now() + std::time::Duration::from_secs(timeout.seconds());
-        let followed = execute::follow(&mut runs, &environment, &mut Deadline { end, interrupt });
+        let mut follower = Follower::new(&environment);
+        while follower.next(&mut runs).is_some() && Instant::now() < end && !interrupt.is_pressed()
+        {
+        }
         let late: Vec<&Run> = runs.iter().filter(|run| run.state().is_active()).collect();
         if let Err(error) = execute::cancel(&late, &environment) {
             console::warn(&error.hint("`sortie status` lists the jobs that are left"));
         }
-        followed?;
         for run in &runs {
             let seen = match (run.state(), &run.record.outcome.reason) {
                 (RunState::Passed, _) => {

@@ -72,9 +72,11 @@ impl CommandLine {
     fn shell_operator(&self) -> Option<&'static str> {
         let Self::Text(text) = self else { return None };
         let lines = text.lines().map(str::trim_start).filter(|line| !line.starts_with('#'));
-        let joined = Vec::from_iter(lines).join(" ");
+        let joined = Vec::from_iter(lines).join(" \n");
         let bare = QUOTED.replace_all(&joined, "_");
-        let mut words = bare.split_whitespace().take_while(|word| !word.starts_with('#'));
+        let uncommented =
+            |line| str::split_whitespace(line).take_while(|word| !word.starts_with('#'));
+        let mut words = bare.lines().flat_map(uncommented);
         let is_operator = |word: &str, sign: &str| {
             // `<in.melt` is a redirection, but `<3` is a condition and `<name>` a tag.
             let file = word.strip_prefix(sign).filter(|_| sign == "<");

@@ -107,7 +107,7 @@ impl JobAtExit {
     fn parse(words: &[&str]) -> Option<Self> {
         Some(Self {
             state: JobState::parse(words.first()?),
-            hit_time_limit: words.get(1) == Some(&"TimeLimit"),
+            hit_time_limit: words.get(1) == Some(&crate::slurm::TIME_LIMIT_REASON),
             was_preempted: words
                 .get(2)
                 .is_some_and(|time| time.starts_with(|c: char| c.is_ascii_digit())),

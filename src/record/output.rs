@@ -129,7 +129,7 @@ impl Interruptions {
                 ("DUE TO TIME LIMIT", Ending::TimeLimit),
                 ("DUE TO PREEMPTION", Ending::Preempted),
                 ("DUE TO NODE FAILURE", Ending::NodeFailure),
-                ("DUE TO JOB REQUEUE", Ending::Other("REQUEUED".into())),
+                ("DUE TO JOB REQUEUE", Ending::requeued()),
             ];
             match named.into_iter().find(|(words, _)| line.contains(words)) {
                 Some((_, ending)) if is_job || attempt.command_output.contains(&position) => {

@@ -166,9 +166,9 @@ impl Workspace<'_> {
         let build = view.build()?.unwrap_or_default();
         shape.toolchain = shape.toolchain.or(build.value("toolchain")?);
         let toolchains = view.toolchains()?;
-        // The site does not know the recipe, but its message names the value that it refuses.
+        // The site does not know the recipe, but its error names the value that it refuses.
         let placed = |error: Error| {
-            let named = error.message().split('`').nth(1).unwrap_or_default();
+            let named = error.value().unwrap_or_default();
             let mut documents = job.map(|job| &job.document).into_iter().chain([&build]);
             let place = documents.find_map(|document| {
                 let (key, _) = document

@@ -2,7 +2,7 @@
 
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Result, console};
-use crate::execute::{self, Interrupt, Relay, Sink, Watcher};
+use crate::execute::{self, Follower, Interrupt, Moment, Relay, Sink};
 use crate::explain;
 use crate::host::Environment;
 use crate::place::PlacementVerdict;
@@ -17,7 +17,8 @@ const MOST_EXPLAINED: usize = 3;
 /// More would push the verdict off the screen.
 const MOST_METRICS: usize = 20;
 
-struct Follower<'a> {
+/// Shows the output and the verdicts of runs as they come.
+struct RunDisplay<'a> {
     environment: &'a Environment,
     site: Option<&'a Site>,
     sink: Sink,
@@ -41,7 +42,7 @@ pub fn watch(
     sink: Sink,
     interrupt: Interrupt,
 ) -> Result<bool> {
-    let mut audience = Follower {
+    let mut display = RunDisplay {
         environment,
         site,
         sink,
@@ -54,7 +55,10 @@ pub fn watch(
         explained: 0,
         last_reason: None,
     };
-    execute::follow(runs, environment, &mut audience)?;
+    let mut follower = Follower::new(environment);
+    while let Some(moment) = follower.next(runs)
+        && display.update(runs, moment == Moment::Refreshed)?
+    {}
     let active = runs.iter().filter(|run| run.state().is_active()).count();
     if active > 0 {
         let name = if runs.len() == 1 { runs[0].id() } else { "last" };
@@ -86,8 +90,9 @@ fn earlier_output(run: &Run) -> u64 {
     Events::read(&run.dir).earlier.attempts.last().map_or(0, |attempt| attempt.output.end)
 }
 
-impl Watcher for Follower<'_> {
-    fn look(&mut self, runs: &mut [Run], is_news: bool) -> Result<bool> {
+impl RunDisplay<'_> {
+    /// `is_news` says that the records have just been brought up to date. Returns whether to go on.
+    fn update(&mut self, runs: &mut [Run], is_news: bool) -> Result<bool> {
         if self.interrupt.is_pressed() && !self.is_cancelling {
             if runs[0].record.scheduler.is_batch() {
                 return Ok(false);
@@ -127,9 +132,7 @@ impl Watcher for Follower<'_> {
         }
         Ok(true)
     }
-}
 
-impl Follower<'_> {
     fn announce_ended(&mut self, runs: &[Run]) {
         let shows_profiles = self.announced.len() <= MOST_RELAYED;
         for (run, announced) in runs.iter().zip(&mut self.announced) {

@@ -230,6 +230,9 @@ impl<'a> PartitionSearch<'a> {
                 |error, (reason, names)| error.hint(format!("in {}, {reason}", quoted_list(names))),
             ),
         };
+        if let [only] = named {
+            error = error.about(&only.name);
+        }
         let fits = |partition: &&Partition| {
             partition.node_types[0].is_described()
                 && (uses_gpus || has_cpu_nodes(partition))
@@ -267,11 +270,13 @@ fn check_is_one_model(gpu: &str) -> Result<()> {
     if models.len() > 1 {
         let list = Vec::from_iter(models.into_values()).join(",");
         return Err(Error::new(format!("`{gpu}` is more than one GPU model"))
+            .about(gpu)
             .hint(format!("separate them with commas: `{list}`")));
     }
     match gpu.rsplit_once(':') {
         Some((model, count)) if count.parse::<u32>().is_ok_and(|count| count != 1) => {
             Err(Error::new(format!("`{gpu}` is a GPU model and a count"))
+                .about(gpu)
                 .hint(format!("give them apart: `--gpu {model} --gpus-per-node {count}`")))
         }
         _ => Ok(()),

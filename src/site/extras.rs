@@ -57,7 +57,8 @@ impl LongOption {
                     OptionMeaning::Plain => match options.last_mut() {
                         Some(last) if last.value.is_none() => last.value = Some(word.to_owned()),
                         _ => {
-                            return Err(unreadable(format!("`{word}` is not an option of sbatch")));
+                            return Err(unreadable(format!("`{word}` is not an option of sbatch"))
+                                .about(word.to_string()));
                         }
                     },
                 }
@@ -127,6 +128,7 @@ impl ExtraOptions {
             if UNSUPPORTED.contains(&option.name.as_str()) {
                 let message = format!("sortie cannot follow a job with `--{}`", option.name);
                 return Err(Error::new(message)
+                    .about(format!("--{}", option.name))
                     .hint("leave it out: each run is one job, with its output in its own folder"));
             }
             extras.retain(|earlier| earlier.name != option.name);

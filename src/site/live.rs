@@ -42,7 +42,7 @@ impl LiveCluster {
             }
         }
         site.put_preferred_first(&mut partitions);
-        Ok(Self { version: settings.read("SLURM_VERSION"), partitions })
+        Ok(Self { version: settings.version(), partitions })
     }
 }
 

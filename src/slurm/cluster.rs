@@ -72,6 +72,11 @@ impl Fields {
         self.get(key)?.parse().ok()
     }
 
+    /// The version, among the settings of a cluster.
+    pub fn version(&self) -> Option<Version> {
+        self.read("SLURM_VERSION")
+    }
+
     pub fn time(&self, key: &str) -> Option<TimeLimit> {
         TimeLimit::from_slurm(self.get(key)?)
     }
@@ -109,6 +114,11 @@ impl Client {
     pub fn settings_within(&self, limit: Duration) -> Result<Fields> {
         let text = self.command("scontrol").args(["show", "config"]).read(limit)?;
         Ok(Fields::from_pairs(text.lines()))
+    }
+
+    /// The rows that `sacctmgr show` prints for `words`, with `|` between the columns.
+    pub fn accounting_table(&self, words: &[&str]) -> Result<String> {
+        self.ask(super::SACCTMGR, &[&["-n", "-P", "show"], words].concat())
     }
 
     /// The partitions that this user can see.

@@ -24,9 +24,11 @@ pub use gres::Gres;
 pub use jobs::{AccountedJob, QueuedJob};
 pub use reasons::in_plain_words;
 pub use sbatch::{SbatchAnswer, directives, escaped_output, overrides_a_script};
-pub use state::{Ending, JobState};
+pub use state::{Ending, JobState, TIME_LIMIT_REASON};
 
+pub const SACCTMGR: &str = "sacctmgr";
 pub const SALLOC: &str = "salloc";
 pub const SBATCH: &str = "sbatch";
 pub const SCANCEL: &str = "scancel";
+pub const SCONTROL: &str = "scontrol";
 pub const SRUN: &str = "srun";

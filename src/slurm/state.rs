@@ -19,6 +19,9 @@ pub enum Ending {
     Other(String),
 }
 
+/// The reason that `squeue` gives for a job which is being ended for its time.
+pub const TIME_LIMIT_REASON: &str = "TimeLimit";
+
 const ENDINGS: [(&str, Ending); 7] = [
     ("COMPLETED", Ending::Completed),
     ("FAILED", Ending::Failed),
@@ -76,6 +79,10 @@ impl JobState {
 }
 
 impl Ending {
+    pub fn requeued() -> Self {
+        Self::Other("REQUEUED".into())
+    }
+
     pub fn as_slurm_state(&self) -> &str {
         match self {
             Self::Other(state) => state,

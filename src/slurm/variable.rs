@@ -3,8 +3,9 @@
 
 /// The start of the name of most of them.
 pub const PREFIX: &str = "SLURM_";
-/// The start of the names of those that set an option of `sbatch`.
+/// The starts of the names of those that set an option of `sbatch` or of `srun`.
 pub const SBATCH_PREFIX: &str = "SBATCH_";
+pub const SRUN_PREFIX: &str = "SRUN_";
 
 pub const ACCOUNT: &str = "SLURM_ACCOUNT";
 pub const ARRAY_JOB_ID: &str = "SLURM_ARRAY_JOB_ID";

@@ -145,9 +145,9 @@ fn one_command_line(
     ];
     for pair in CONFLICTS.into_iter().chain(by_version.into_iter().flatten()) {
         // An option from the environment gives way to one on the command line, without conflict.
-        let [Some(first), Some(second)] =
-            pair.map(|name| options.place(&[name]).filter(|it| !it.text().contains("SRUN_")))
-        else {
+        let [Some(first), Some(second)] = pair.map(|name| {
+            options.place(&[name]).filter(|it| !it.text().contains(variable::SRUN_PREFIX))
+        }) else {
             continue;
         };
         let later = if first.span.start > second.span.start { first } else { second };

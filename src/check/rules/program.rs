@@ -125,10 +125,7 @@ fn built_in_script(input: &RuleInput, launch: &Launch, found: &mut Findings) {
         (None, Some(word)) => (if builds { Warning } else { Note }, word.place.as_ref()),
         _ => return,
     };
-    let mentions_library = input.view.scripts.iter().any(|script| {
-        let mut commands = script.marks.simple_commands.iter();
-        commands.any(|span| script.source.text[span.clone()].to_lowercase().contains("gtl"))
-    });
+    let mentions_library = input.view.mentions("gtl");
     if let Some(mpi) = mpi_with_library(input).filter(|_| !mentions_library) {
         let library = mpi.gpu_library.as_deref().unwrap_or_default();
         let message = format!(
