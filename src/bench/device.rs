@@ -1,35 +1,19 @@
-//! What a device says of itself, and choosing one.
+//! Reads the properties of OpenCL devices, and chooses one.
 
 use std::collections::HashMap;
 
-use super::opencl::{Api, Device};
+use opencl3::device::{self as cl, Device};
+
 use crate::diagnostic::{Error, Result, keywords};
 use crate::node::GpuModel;
 
-// The questions of CL/cl.h and CL/cl_ext.h.
-const TYPE: u32 = 0x1000;
-const COMPUTE_UNITS: u32 = 0x1002;
-const LARGEST_GROUP: u32 = 0x1004;
-const CLOCK: u32 = 0x100C;
-const LARGEST_BUFFER: u32 = 0x1010;
-const CACHE: u32 = 0x101E;
-const MEMORY: u32 = 0x101F;
-const NAME: u32 = 0x102B;
-const DRIVER: u32 = 0x102D;
-const EXTENSIONS: u32 = 0x1030;
-const NV_CAPABILITY: [u32; 2] = [0x4000, 0x4001];
-const NV_BUS_SLOT_DOMAIN: [u32; 3] = [0x4008, 0x4009, 0x400A];
-const AMD_TOPOLOGY: u32 = 0x4037;
-const AMD_BOARD_NAME: u32 = 0x4038;
-const PCI_BUS_INFO: u32 = 0x410F;
-
-const CPU_BIT: usize = 1 << 1;
-const GPU_BIT: usize = 1 << 2;
+/// NVIDIA's driver answers this query, but Khronos's headers do not name it.
+const CL_DEVICE_PCI_DOMAIN_ID_NV: u32 = 0x400A;
 /// Every GPU's driver allows work-groups of this size.
 const USUAL_GROUP: usize = 256;
 
 keywords! {
-    /// In order of preference.
+    /// The types of OpenCL device, in order of preference.
     pub enum Kind as "type of device" {
         Gpu = "gpu",
         Other = "other",
@@ -37,7 +21,8 @@ keywords! {
     }
 }
 
-pub struct Facts {
+/// What the driver reports of a device. An amount that it does not report is 0.
+pub struct DeviceInfo {
     pub name: String,
     pub kind: Kind,
     pub driver: String,
@@ -51,46 +36,59 @@ pub struct Facts {
     pub group: usize,
     pub largest_group: usize,
     pub extensions: String,
-    /// As sysfs writes it, without the domain where the driver gives none.
+    /// The PCI address as sysfs writes it, without the domain if the driver gives none.
     pub pci_address: Option<String>,
 }
 
-impl Facts {
+impl DeviceInfo {
     fn of(device: Device) -> Self {
-        let number = |question| device.number(question).unwrap_or(0);
-        // AMD's driver gives the target as the name, and the product as the name of the board.
-        let (own_name, board) = (device.text(NAME), device.text(AMD_BOARD_NAME));
-        let arch = match NV_CAPABILITY.map(|question| device.number(question)) {
-            [Some(major), Some(minor)] => format!("sm_{major}{minor}"),
-            _ => own_name.split(':').next().unwrap_or_default().to_owned(),
+        let number = |query| query_number(device, query);
+        let amount = |query| number(query).unwrap_or(0);
+        let text = |query| {
+            let bytes = device.get_data(query).unwrap_or_default();
+            String::from_utf8_lossy(&bytes).trim_end_matches('\0').trim().to_owned()
         };
-        let compute_units = number(COMPUTE_UNITS).max(1);
+        // AMD's driver gives the target as the name, and the product as the name of the board.
+        let (own_name, board) = (text(cl::CL_DEVICE_NAME), text(cl::CL_DEVICE_BOARD_NAME_AMD));
+        let major = number(cl::CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV);
+        let arch = match major.zip(number(cl::CL_DEVICE_COMPUTE_CAPABILITY_MINOR_NV)) {
+            Some((major, minor)) => format!("sm_{major}{minor}"),
+            None => own_name.split(':').next().unwrap_or_default().to_owned(),
+        };
+        let compute_units = amount(cl::CL_DEVICE_MAX_COMPUTE_UNITS).max(1);
         Self {
             name: if board.is_empty() { own_name } else { board },
-            kind: match number(TYPE) {
-                bits if bits & GPU_BIT != 0 => Kind::Gpu,
-                bits if bits & CPU_BIT != 0 => Kind::Cpu,
+            kind: match amount(cl::CL_DEVICE_TYPE) as u64 {
+                bits if bits & cl::CL_DEVICE_TYPE_GPU != 0 => Kind::Gpu,
+                bits if bits & cl::CL_DEVICE_TYPE_CPU != 0 => Kind::Cpu,
                 _ => Kind::Other,
             },
-            driver: device.text(DRIVER),
+            driver: text(cl::CL_DRIVER_VERSION),
             compute_units,
-            megahertz: number(CLOCK),
+            megahertz: amount(cl::CL_DEVICE_MAX_CLOCK_FREQUENCY),
             cores: cores_per_unit(&arch).map(|each| each * compute_units),
-            memory: number(MEMORY),
-            cache: number(CACHE),
-            largest_buffer: number(LARGEST_BUFFER),
-            group: 1 << number(LARGEST_GROUP).clamp(1, USUAL_GROUP).ilog2(),
-            largest_group: 1 << number(LARGEST_GROUP).clamp(1, 4096).ilog2(),
-            extensions: device.text(EXTENSIONS),
+            memory: amount(cl::CL_DEVICE_GLOBAL_MEM_SIZE),
+            cache: amount(cl::CL_DEVICE_GLOBAL_MEM_CACHE_SIZE),
+            largest_buffer: amount(cl::CL_DEVICE_MAX_MEM_ALLOC_SIZE),
+            group: 1 << amount(cl::CL_DEVICE_MAX_WORK_GROUP_SIZE).clamp(1, USUAL_GROUP).ilog2(),
+            largest_group: 1 << amount(cl::CL_DEVICE_MAX_WORK_GROUP_SIZE).clamp(1, 4096).ilog2(),
+            extensions: text(cl::CL_DEVICE_EXTENSIONS),
             pci_address: pci_address(device),
         }
     }
 
-    /// `wanted` bytes, halved until two such buffers leave most of the memory free.
+    /// Caps `wanted` at a power of two such that two buffers leave most of the memory free.
     pub fn buffer_size(&self, wanted: usize) -> usize {
         let most = self.largest_buffer.min(self.memory / 8).max(1 << 20);
         wanted.min(1 << most.ilog2())
     }
+}
+
+/// Asks for a number of 32 or 64 bits. Returns `None` when the driver does not know the query.
+pub fn query_number(device: Device, query: u32) -> Option<usize> {
+    let bytes = device.get_data(query).ok()?;
+    let narrow = bytes[..].try_into().map(|bytes| u32::from_ne_bytes(bytes) as usize);
+    narrow.or(bytes[..].try_into().map(usize::from_ne_bytes)).ok()
 }
 
 fn cores_per_unit(arch: &str) -> Option<usize> {
@@ -101,27 +99,30 @@ fn cores_per_unit(arch: &str) -> Option<usize> {
 fn pci_address(device: Device) -> Option<String> {
     let on_bus =
         |bus: usize, slot: usize, function: usize| format!("{bus:02x}:{slot:02x}.{function}");
-    if let Some(bytes) = device.bytes(PCI_BUS_INFO)
+    if let Ok(bytes) = device.get_data(cl::CL_DEVICE_PCI_BUS_INFO_KHR)
         && let Ok(fields) = <[[u8; 4]; 4]>::try_from(bytes.as_chunks().0)
     {
         let [domain, bus, slot, function] = fields.map(|field| u32::from_ne_bytes(field) as usize);
         return Some(format!("{domain:04x}:{}", on_bus(bus, slot, function)));
     }
-    if let [Some(bus), Some(slot), domain] = NV_BUS_SLOT_DOMAIN.map(|ask| device.number(ask)) {
+    let queries =
+        [cl::CL_DEVICE_PCI_BUS_ID_NV, cl::CL_DEVICE_PCI_SLOT_ID_NV, CL_DEVICE_PCI_DOMAIN_ID_NV];
+    if let [Some(bus), Some(slot), domain] = queries.map(|query| query_number(device, query)) {
         let domain = domain.map(|domain| format!("{domain:04x}:")).unwrap_or_default();
         return Some(domain + &on_bus(bus, slot >> 3, slot & 7));
     }
-    let &[bus, slot, function] = device.bytes(AMD_TOPOLOGY)?.get(21..)? else { return None };
+    let topology = device.get_data(cl::CL_DEVICE_TOPOLOGY_AMD).ok()?;
+    let &[bus, slot, function] = topology.get(21..)? else { return None };
     Some(on_bus(bus.into(), slot.into(), function.into()))
 }
 
-/// The device that `wanted` means or, with none, the first GPU if there is one.
-pub fn choose<'a>(api: &'a Api, wanted: Option<&str>) -> Result<(Device<'a>, Facts)> {
-    let devices = api.devices();
-    let mut facts: Vec<Facts> = devices.iter().copied().map(Facts::of).collect();
-    let offered: Vec<_> = facts.iter().map(|facts| (facts.kind, facts.name.as_str())).collect();
+/// Chooses the device that `wanted` names, or else the first GPU, or else any device.
+pub fn choose(wanted: Option<&str>) -> Result<(Device, DeviceInfo)> {
+    let devices = super::opencl::devices()?;
+    let mut info: Vec<DeviceInfo> = devices.iter().copied().map(DeviceInfo::of).collect();
+    let offered: Vec<_> = info.iter().map(|info| (info.kind, info.name.as_str())).collect();
     let index = position(&offered, wanted)?;
-    Ok((devices[index], facts.swap_remove(index)))
+    Ok((devices[index], info.swap_remove(index)))
 }
 
 fn position(offered: &[(Kind, &str)], wanted: Option<&str>) -> Result<usize> {
@@ -131,13 +132,13 @@ fn position(offered: &[(Kind, &str)], wanted: Option<&str>) -> Result<usize> {
     })?;
     let Some(wanted) = wanted else { return Ok(best) };
     let index = wanted.parse().ok().filter(|index| *index < offered.len());
-    let is_meant = |(kind, name): &(Kind, &str)| match (wanted.parse(), GpuModel::named(wanted)) {
+    let is_match = |(kind, name): &(Kind, &str)| match (wanted.parse(), GpuModel::named(wanted)) {
         (Ok::<Kind, _>(wanted), _) => *kind == wanted,
-        // By its letters alone, `l40` would also find an L40S.
+        // Models are compared whole, because as a substring `l40` would also find an L40S.
         (_, Some(model)) => GpuModel::find(name) == Some(model),
         _ => wanted.len() > 2 && name.to_lowercase().contains(&wanted.to_lowercase()),
     };
-    index.or_else(|| offered.iter().position(is_meant)).ok_or_else(|| {
+    index.or_else(|| offered.iter().position(is_match)).ok_or_else(|| {
         let listed = (0..).zip(offered).map(|(at, (kind, name))| format!("{at}: {name} ({kind})"));
         Error::new(format!("no OpenCL device on this machine matches `{wanted}`"))
             .quoting(listed.collect::<Vec<_>>().join("\n"))

@@ -2,13 +2,15 @@
 
 use std::path::Path;
 
+use crate::diagnostic::OkOrLog;
+
 /// Gigatransfers a second, for each generation from the first.
 const SPEEDS: [f64; 7] = [2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0];
 
-/// Such as `Gen4 x16`: the slowest link on the way, since a card may have a fast bridge of its own
+/// Names the slowest link on the way, such as `Gen4 x16`: a card may have a fast bridge of its own
 /// behind a slow slot. `devices` is sysfs's folder of PCI devices, and `address` may lack a domain.
 pub fn describe(devices: &Path, address: &str) -> Option<String> {
-    let mut found = (std::fs::read_dir(devices).ok()?.flatten())
+    let mut found = (fs_err::read_dir(devices).ok_or_log()?.flatten())
         .filter(|entry| entry.file_name().to_string_lossy().ends_with(address));
     let (Some(only), None) = (found.next(), found.next()) else { return None };
     let links = only.path().canonicalize().ok()?.ancestors().filter_map(link).collect::<Vec<_>>();
@@ -16,7 +18,7 @@ pub fn describe(devices: &Path, address: &str) -> Option<String> {
     Some(format!("Gen{} x{lanes}", index + 1))
 }
 
-/// The place of its speed in `SPEEDS`, and its lanes.
+/// Returns the index of the link's speed in `SPEEDS`, and its number of lanes.
 fn link(device: &Path) -> Option<(usize, u64)> {
     let first_word = |file| {
         let text = std::fs::read_to_string(device.join(file)).ok()?;

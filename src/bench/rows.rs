@@ -4,13 +4,14 @@ use std::fmt::Display;
 
 use serde_json::{Value, json};
 
-use super::timing::Figure;
+use super::timing::Rate;
 use crate::diagnostic::text::one_line;
 
 pub const NOT_SUPPORTED: &str = "not supported";
-/// Worked out from two rates, so it varies as they do.
+/// The key of the FP64/FP32 ratio, which varies between runs as those two rates do.
 pub const RATIO: &str = "fp64_to_fp32";
 
+/// One row of the benchmark's table: a property of the device, or a measured rate.
 pub struct Row {
     /// The name of the metric.
     pub key: &'static str,
@@ -73,14 +74,14 @@ impl Row {
         format!("{} = {}", self.key, one_line(&value.to_string()))
     }
 
-    /// Such as `fp32 = 35.40 TFLOP/s ± 0.2%`.
-    pub(super) fn rate_line(&self, figure: Option<Figure>) -> String {
-        let (Some(Figure { rate, spread }), Some(scale), Some(unit)) =
-            (figure, self.scale, self.unit)
+    /// Formats a line such as `fp32 = 35.40 TFLOP/s ± 0.2%`.
+    pub(super) fn rate_line(&self, rate: Option<Rate>) -> String {
+        let (Some(Rate { median, spread }), Some(scale), Some(unit)) =
+            (rate, self.scale, self.unit)
         else {
             return self.line(NOT_SUPPORTED);
         };
-        self.line(with_spread(rate / scale, &format!(" {unit}"), spread * 100.0))
+        self.line(with_spread(median / scale, &format!(" {unit}"), spread * 100.0))
     }
 
     /// The metrics that read this row's line, as a recipe has them.
@@ -110,7 +111,7 @@ pub fn with_spread(rate: f64, unit: &str, percent: f64) -> String {
     format!("{}{unit} ± {percent:.1}%", significant(rate, 4))
 }
 
-/// With at least this many significant digits, and no exponent.
+/// Formats `number` with at least `digits` significant digits, and no exponent.
 pub fn significant(number: f64, digits: i32) -> String {
     let decimals = (f64::from(digits - 1) - number.log10().floor()).clamp(0.0, 12.0) as usize;
     format!("{number:.decimals$}")

@@ -4,20 +4,20 @@ use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::diagnostic::OkOrLog;
 use crate::host::files;
 
 const MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
 const HEADER: usize = 48;
 const ENTRY: usize = 24;
 
-/// The file from its header on, since offsets count from there.
-#[derive(Default)]
-pub struct Cache(Vec<u8>);
+/// The bytes of `ld.so.cache` from its header on, since its offsets count from there.
+pub struct LoaderCache(Vec<u8>);
 
-impl Cache {
-    /// The loader does without a cache that it cannot read.
+impl LoaderCache {
+    /// An unreadable cache counts as empty, as it does for the loader.
     pub fn read(path: &Path) -> Self {
-        let mut bytes = files::read_bytes(path, 16 << 20).unwrap_or_default();
+        let mut bytes = files::read_bytes(path, 16 << 20).ok_or_log().unwrap_or_default();
         // Up to glibc 2.31, a table in an older format comes first.
         let start = memchr::memmem::find(&bytes, MAGIC).unwrap_or(bytes.len());
         Self(bytes.split_off(start))

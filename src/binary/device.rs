@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::io::Read;
 
-use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
+use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder, errors::FrameDecoderError};
 
-use super::elf::Elf;
-use super::span::Span;
 use super::target::{CodeKind, GpuTarget};
+use super::{elf::Elf, span::FileSpan};
 use crate::diagnostic::{Error, Result};
 
 const FATBIN: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
@@ -24,9 +23,9 @@ pub struct DeviceCode {
     pub targets: BTreeSet<GpuTarget>,
     /// The targets that have kernels.
     pub runnable: BTreeSet<GpuTarget>,
-    /// The different sets of targets among its source files, those without a kernel aside.
+    /// The distinct sets of targets among its source files, leaving out files without a kernel.
     pub units: BTreeSet<BTreeSet<GpuTarget>>,
-    /// What it holds, or may hold, that is not among the targets.
+    /// Descriptions of code that the file holds, or may hold, and that could not be read.
     pub unread: BTreeSet<String>,
 }
 
@@ -35,10 +34,12 @@ impl DeviceCode {
         let mut relocatable = Self::default();
         let listed = elf.sections(|name, section| {
             let read = match name {
-                ".nv_fatbin" => self.each(section, &[FATBIN], Self::fatbin),
-                "__nv_relfatbin" => relocatable.each(section, &[FATBIN], Self::fatbin),
-                ".hip_fatbin" => self.each(section, &[BUNDLE, COMPRESSED_BUNDLE], Self::bundle),
-                ".llvm.offloading" => self.each(section, &[OFFLOAD_BINARY], Self::offload_binary),
+                ".nv_fatbin" => self.read_all(section, &[FATBIN], Self::fatbin),
+                "__nv_relfatbin" => relocatable.read_all(section, &[FATBIN], Self::fatbin),
+                ".hip_fatbin" => self.read_all(section, &[BUNDLE, COMPRESSED_BUNDLE], Self::bundle),
+                ".llvm.offloading" => {
+                    self.read_all(section, &[OFFLOAD_BINARY], Self::offload_binary)
+                }
                 _ => return self.bundle_section(name),
             };
             if let Err(error) = read {
@@ -79,11 +80,11 @@ impl DeviceCode {
 
     /// A section is a padded run of containers, one for each source file. `read` returns the
     /// length of one.
-    fn each(
+    fn read_all(
         &mut self,
-        section: Span,
+        section: FileSpan,
         marks: &[&[u8]],
-        read: fn(&mut Self, Span) -> Result<u64>,
+        read: fn(&mut Self, FileSpan) -> Result<u64>,
     ) -> Result<()> {
         let mut next = section.seek(marks)?;
         if next.is_none() {
@@ -95,8 +96,8 @@ impl DeviceCode {
         Ok(())
     }
 
-    /// NVIDIA's container. Its layout is not published; the tests compare with `cuobjdump`.
-    fn fatbin(&mut self, container: Span) -> Result<u64> {
+    /// Reads NVIDIA's container. Its layout is not published; the tests compare with `cuobjdump`.
+    fn fatbin(&mut self, container: FileSpan) -> Result<u64> {
         const PTX: u16 = 1;
         const MACHINE_CODE: u16 = 2;
         const SMALLEST_HEADER: u64 = 48;
@@ -132,8 +133,8 @@ impl DeviceCode {
         Ok(header + all.length)
     }
 
-    /// Clang's offload bundle, plain or compressed.
-    fn bundle(&mut self, container: Span) -> Result<u64> {
+    /// Reads Clang's offload bundle, plain or compressed.
+    fn bundle(&mut self, container: FileSpan) -> Result<u64> {
         if container.bytes::<4>(0)? != COMPRESSED_BUNDLE {
             return self.bundle_list(&container.head(BUNDLE_LIST)?);
         }
@@ -145,11 +146,10 @@ impl DeviceCode {
         };
         let packed = container.part(0, length.unwrap_or(container.length))?.after(header)?;
         let mut list = Vec::new();
-        match container.u16(6)? {
-            0 => drop(
-                flate2::read::ZlibDecoder::new(packed).take(BUNDLE_LIST).read_to_end(&mut list)?,
-            ),
-            _ => list = zstd_start(packed).map_err(|error| Error::new(error.to_string()))?,
+        if container.u16(6)? == 0 {
+            flate2::read::ZlibDecoder::new(packed).take(BUNDLE_LIST).read_to_end(&mut list)?;
+        } else {
+            list = zstd_start(packed).map_err(|error| Error::new(error.to_string()))?;
         }
         self.bundle_list(&list)?;
         // Version 1 gives no length, so the search for the next bundle starts inside this one.
@@ -181,8 +181,8 @@ impl DeviceCode {
         }
     }
 
-    /// LLVM's container for OpenMP offloading: one image, and a map of texts that describes it.
-    fn offload_binary(&mut self, container: Span) -> Result<u64> {
+    /// Reads LLVM's container for OpenMP offloading: one image, and a map of texts that describes it.
+    fn offload_binary(&mut self, container: FileSpan) -> Result<u64> {
         const BITCODE: u16 = 2;
         const PTX: u16 = 5;
         let binary = container.part(0, container.u64(8)?)?;
@@ -214,12 +214,12 @@ impl DeviceCode {
 }
 
 /// nvcc's link step adds a cubin without code, for its default GPU unless it is told another.
-fn is_empty_cubin(payload: Span) -> bool {
+fn is_empty_cubin(payload: FileSpan) -> bool {
     const LARGEST: u64 = 16 << 10;
     let mut has_code = false;
-    let look = |name: &str, _| has_code |= name.starts_with(".text");
+    let note_code = |name: &str, _| has_code |= name.starts_with(".text");
     payload.length <= LARGEST
-        && Elf::new(payload).and_then(|cubin| cubin.sections(look)).is_ok()
+        && Elf::new(payload).and_then(|cubin| cubin.sections(note_code)).is_ok()
         && !has_code
 }
 
@@ -237,10 +237,10 @@ fn bundle_entries(list: &[u8]) -> Option<(Vec<String>, u64)> {
     Some((names, end))
 }
 
-/// The start of a zstd frame. The decoder holds its whole window back until the frame ends, and
-/// clang makes the window as large as the bundle; so the frame is ended early, with an empty last
-/// block and room for a checksum.
-fn zstd_start(mut packed: Span) -> Result<Vec<u8>, ruzstd::decoding::errors::FrameDecoderError> {
+/// Decodes the start of a zstd frame. The decoder holds its whole window back until the frame ends, and
+/// clang makes the window as large as the bundle; so the frame is ended early, with an empty last block
+/// and room for a checksum.
+fn zstd_start(mut packed: FileSpan) -> Result<Vec<u8>, FrameDecoderError> {
     const END: &[u8] = &[1, 0, 0, 0, 0, 0, 0];
     let mut decoder = FrameDecoder::new();
     decoder.set_max_window_size(u64::MAX);

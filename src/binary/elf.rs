@@ -9,33 +9,34 @@ use object::pod::Pod;
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader};
 
 use super::Loader;
-use super::span::Span;
+use super::span::{FileReader, FileSpan};
 use crate::diagnostic::{Error, Result};
 
 pub const MAGIC: &[u8] = b"\x7fELF";
-/// The magic, then the bytes that mean 64-bit and little-endian.
+/// The start of an ELF file that sortie can read: the magic, then 64-bit and little-endian.
 pub const READABLE: &[u8] = b"\x7fELF\x02\x01";
-/// Of needed libraries, symbol versions and notes: real files have at most a few hundred.
+/// A limit on needed libraries, symbol versions and notes. Real files have at most a few hundred.
 const MOST_ENTRIES: u64 = 4096;
-/// Of a library or a version. Each of thousands of entries could name the same long text.
+/// A limit on a library's or version's name, since thousands of entries could share one long text.
 const LONGEST_NAME: u64 = 4096;
 
+/// An ELF file whose header has been read.
 pub struct Elf<'a> {
-    file: Span<'a>,
+    file: FileSpan<'a>,
     header: FileHeader64<LE>,
 }
 
 /// What a file asks of the loader, and offers to other files.
 #[derive(Debug, Default)]
-pub struct Linkage {
+pub struct LinkInfo {
     pub interpreter: Option<String>,
     pub soname: Option<String>,
     pub needed: Vec<String>,
     pub rpath: Option<String>,
     pub runpath: Option<String>,
-    /// Linked with `-z nodefaultlib`.
-    pub shuns_system_folders: bool,
-    /// Linked as a program, though it may be placed at any address as a library is.
+    /// Whether the file was linked with `-z nodefaultlib`.
+    pub skips_system_folders: bool,
+    /// Whether the file was linked as a program, even a position-independent one.
     pub is_program: bool,
     /// Pairs of a library and a symbol version of it.
     pub versions_needed: Vec<(String, String)>,
@@ -48,7 +49,7 @@ impl Loader<'_> {
     /// Whether `path` is a compiled program without source lines, in itself or in a file beside it.
     pub fn lacks_debug_info(&self, path: &Path) -> bool {
         let mut has_lines = false;
-        let read = self.open(&self.absolute(path)).and_then(|(file, _)| {
+        let read = FileReader::open(&self.absolute(path)).and_then(|file| {
             Elf::new(file.whole())?.sections(|name, _| {
                 has_lines |= matches!(name, ".debug_line" | ".zdebug_line" | ".gnu_debuglink");
             })
@@ -58,14 +59,14 @@ impl Loader<'_> {
 }
 
 impl<'a> Elf<'a> {
-    pub fn new(file: Span<'a>) -> Result<Self> {
+    pub fn new(file: FileSpan<'a>) -> Result<Self> {
         if file.head(READABLE.len() as u64)? != READABLE {
             return Err(Error::new("it has no ELF header"));
         }
         Ok(Self { file, header: record(file, 0)? })
     }
 
-    /// As `uname -m` spells it.
+    /// The CPU architecture, as `uname -m` spells it.
     pub fn machine(&self) -> String {
         match self.header.e_machine(LE) {
             elf::EM_X86_64 => "x86_64".into(),
@@ -86,7 +87,7 @@ impl<'a> Elf<'a> {
 
     /// Hands each section that has contents to `visit`, with its name. Returns whether the file
     /// lists its sections at all.
-    pub fn sections(&self, mut visit: impl FnMut(&str, Span<'a>)) -> Result<bool> {
+    pub fn sections(&self, mut visit: impl FnMut(&str, FileSpan<'a>)) -> Result<bool> {
         if self.header.e_shoff(LE) == 0 {
             return Ok(false);
         }
@@ -114,19 +115,19 @@ impl<'a> Elf<'a> {
         Ok(true)
     }
 
-    /// Read from the segments, as the loader does: the sections may have been stripped.
-    pub fn linkage(&self) -> Result<Linkage> {
+    /// Reads the segments, as the loader does, because the sections may have been stripped.
+    pub fn linkage(&self) -> Result<LinkInfo> {
         let table = self.file.after(self.header.e_phoff(LE))?;
         let segments = (0..self.header.e_phnum(LE).into())
             .map(|index| record(table, index))
             .collect::<Result<Vec<ProgramHeader64<LE>>>>()?;
         let is_program = self.header.e_type(LE) == elf::ET_EXEC;
-        let mut linkage = Linkage { is_program, ..Linkage::default() };
+        let mut linkage = LinkInfo { is_program, ..LinkInfo::default() };
         let mut kinds = BTreeSet::new();
         for segment in segments.iter().filter(|segment| segment.p_filesz(LE) > 0) {
             let contents = self.file.part(segment.p_offset(LE), segment.p_filesz(LE))?;
             match segment.p_type(LE) {
-                // A sound file has one of each of these.
+                // A valid file has one segment of each of these kinds, so repeats are ignored.
                 kind if !kinds.insert(kind.0) => {}
                 elf::PT_INTERP => linkage.interpreter = Some(contents.text(0)?),
                 elf::PT_DYNAMIC => self.read_dynamic(contents, &segments, &mut linkage)?,
@@ -142,9 +143,9 @@ impl<'a> Elf<'a> {
 
     fn read_dynamic(
         &self,
-        table: Span,
+        table: FileSpan,
         segments: &[ProgramHeader64<LE>],
-        linkage: &mut Linkage,
+        linkage: &mut LinkInfo,
     ) -> Result<()> {
         let mut needed = Vec::new();
         let mut values = BTreeMap::new();
@@ -169,7 +170,7 @@ impl<'a> Elf<'a> {
         linkage.runpath = text(elf::DT_RUNPATH)?;
         linkage.rpath = text(elf::DT_RPATH)?.filter(|_| linkage.runpath.is_none());
         let flags = value(elf::DT_FLAGS_1).unwrap_or(0);
-        linkage.shuns_system_folders = flags & elf::DF_1_NODEFLIB.0 != 0;
+        linkage.skips_system_folders = flags & elf::DF_1_NODEFLIB.0 != 0;
         linkage.is_program |= flags & elf::DF_1_PIE.0 != 0;
         if let Some(first) = place(elf::DT_VERNEED)? {
             for (library, version) in versions_needed(first)? {
@@ -184,7 +185,7 @@ impl<'a> Elf<'a> {
         Ok(())
     }
 
-    fn at_address(&self, address: u64, segments: &[ProgramHeader64<LE>]) -> Result<Span<'a>> {
+    fn at_address(&self, address: u64, segments: &[ProgramHeader64<LE>]) -> Result<FileSpan<'a>> {
         for segment in segments.iter().filter(|segment| segment.p_type(LE) == elf::PT_LOAD) {
             let inside = address.wrapping_sub(segment.p_vaddr(LE));
             if inside < segment.p_filesz(LE) {
@@ -195,7 +196,7 @@ impl<'a> Elf<'a> {
     }
 }
 
-fn record<T: Pod>(table: Span, index: u64) -> Result<T> {
+fn record<T: Pod>(table: FileSpan, index: u64) -> Result<T> {
     let size = size_of::<T>() as u64;
     let bytes = table.part(index.saturating_mul(size), size)?.head(size)?;
     let (record, _) =
@@ -203,8 +204,11 @@ fn record<T: Pod>(table: Span, index: u64) -> Result<T> {
     Ok(*record)
 }
 
-/// The records of a list in which each says how far on the next one is.
-fn chain<'a, T: Pod>(mut at: Span<'a>, next: impl Fn(&T) -> u32) -> Result<Vec<(Span<'a>, T)>> {
+/// Reads a linked list, in which each record gives the distance to the next.
+fn chain<'a, T: Pod>(
+    mut at: FileSpan<'a>,
+    next: impl Fn(&T) -> u32,
+) -> Result<Vec<(FileSpan<'a>, T)>> {
     let mut records = Vec::new();
     while (records.len() as u64) < MOST_ENTRIES {
         let entry = record(at, 0)?;
@@ -217,8 +221,8 @@ fn chain<'a, T: Pod>(mut at: Span<'a>, next: impl Fn(&T) -> u32) -> Result<Vec<(
     Err(Error::new("a list of symbol versions in it has no end"))
 }
 
-/// Offsets of the names of libraries and their versions. The loader lets weak ones go unmet.
-fn versions_needed(first: Span) -> Result<Vec<(u64, u64)>> {
+/// Returns the offsets of each library's and version's name. Weak versions are optional, so are skipped.
+fn versions_needed(first: FileSpan) -> Result<Vec<(u64, u64)>> {
     let mut names = Vec::new();
     for (at, library) in chain(first, |need: &elf::Verneed<LE>| need.vn_next.get(LE))? {
         let first = at.after(library.vn_aux.get(LE).into())?;
@@ -234,13 +238,13 @@ fn versions_needed(first: Span) -> Result<Vec<(u64, u64)>> {
     Ok(names)
 }
 
-fn versions_defined(first: Span) -> Result<Vec<u64>> {
+fn versions_defined(first: FileSpan) -> Result<Vec<u64>> {
     let versions = chain(first, |version: &elf::Verdef<LE>| version.vd_next.get(LE))?;
     versions.iter().map(|(at, version)| at.u32(version.vd_aux.get(LE).into())).collect()
 }
 
 /// The note holds a 16-byte header, then properties: a type, a size, and data padded to 8 bytes.
-fn cpu_level(note: Span) -> Option<u8> {
+fn cpu_level(note: FileSpan) -> Option<u8> {
     let mut property = note.after(16).ok()?;
     for _ in 0..MOST_ENTRIES {
         if property.u32(0).ok()? == u64::from(elf::GNU_PROPERTY_X86_ISA_1_NEEDED.0) {

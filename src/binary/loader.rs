@@ -2,25 +2,22 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::cache::Cache;
-use super::elf::{self, Elf, Linkage};
-use super::knowledge::KNOWLEDGE;
-use super::root::Root;
-use super::span::Source;
-use crate::diagnostic::{Error, Result, keywords};
+use super::cache::LoaderCache;
+use super::elf::{self, Elf, LinkInfo};
+use super::{names::KNOWN_NAMES, span::FileReader};
+use crate::diagnostic::{Error, OkOrLog, Result, keywords};
 use crate::host::{Environment, files};
 
 const MOST_LIBRARIES: usize = 4096;
 const HWCAPS: &str = "glibc-hwcaps";
 
 keywords! {
-    /// What led the loader to a library.
-    pub enum Via as "search step" {
+    /// The step of the loader's search that found a library.
+    pub enum SearchStep as "search step" {
         Path = "path",
         Rpath = "RPATH",
         LibraryPath = "LD_LIBRARY_PATH",
@@ -29,13 +26,14 @@ keywords! {
     }
 }
 
+/// A shared library that a binary needs, and where the loader finds it.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Library {
-    /// As it is asked for.
+    /// The name under which it is requested.
     pub name: String,
-    /// As seen from inside the root. `None` when the loader would fail on it.
+    /// The path is `None` when the loader would fail to load the library.
     pub path: Option<PathBuf>,
-    pub via: Option<Via>,
+    pub via: Option<SearchStep>,
     /// The first file that asks for it.
     pub needed_by: PathBuf,
     /// Why the file that the loader would take is of no use.
@@ -44,57 +42,53 @@ pub struct Library {
 }
 
 impl Library {
-    /// Not here, and of a kind that only nodes with a GPU have.
+    /// Whether the library is absent here and belongs to a GPU's driver, which only GPU nodes have.
     pub fn awaits_driver(&self) -> bool {
         self.path.is_none()
             && self.damage.is_none()
-            && KNOWLEDGE.driver_libraries.contains(&self.name)
+            && KNOWN_NAMES.driver_libraries.contains(&self.name)
     }
 }
 
-/// A file in the process.
+/// An ELF file that the loader maps into the process.
 #[derive(Default)]
-pub(super) struct Loaded {
+pub(super) struct LoadedFile {
     pub path: PathBuf,
-    pub linkage: Linkage,
+    pub linkage: LinkInfo,
     /// The names under which it has been asked for.
     pub names: Vec<String>,
     identity: (u64, u64),
     /// The value of `$ORIGIN`.
     origin: PathBuf,
-    /// The file that first asked for it.
+    /// The index of the file that first asked for it.
     parent: usize,
 }
 
-impl Loaded {
-    pub fn answers_to(&self, name: &str) -> bool {
+impl LoadedFile {
+    pub fn has_name(&self, name: &str) -> bool {
         self.linkage.soname.as_deref() == Some(name) || self.names.iter().any(|own| own == name)
     }
 }
 
-pub(super) struct Process {
+/// All that the loader would load, or fail to load, for one file.
+pub(super) struct LoadedProgram {
     /// The file itself, then its libraries in the order of loading.
-    pub files: Vec<Loaded>,
+    pub files: Vec<LoadedFile>,
     pub libraries: Vec<Library>,
 }
 
-/// The setting in which a file is loaded.
+/// Simulates the dynamic loader, with a given environment and this process's working folder.
 pub struct Loader<'a> {
     environment: &'a Environment,
-    pub(super) root: Root,
+    root: PathBuf,
     folder: PathBuf,
 }
 
 impl<'a> Loader<'a> {
-    /// `root` is `/` or an unpacked image; all other paths are as seen from inside it. Relative
-    /// paths start at the environment's `PWD` in an image, and at the working folder otherwise.
+    /// The files that callers name are taken to lie under `root`, which is `/` except in a fuzz target.
     pub fn new(root: &Path, environment: &'a Environment) -> Self {
-        let folder = match root == Path::new("/") {
-            true => std::env::current_dir().ok(),
-            false => environment.get("PWD").map(PathBuf::from),
-        };
-        let folder = folder.unwrap_or_else(|| "/".into());
-        Self { environment, root: Root(root.to_owned()), folder }
+        let folder = std::env::current_dir().ok_or_log().unwrap_or_else(|| "/".into());
+        Self { environment, root: root.into(), folder }
     }
 
     /// The libraries that `path` loads, directly or not, in the loader's order. Reads only headers.
@@ -103,38 +97,32 @@ impl<'a> Loader<'a> {
     }
 
     pub(super) fn absolute(&self, path: &Path) -> PathBuf {
-        self.folder.join(path).components().collect()
+        self.root.components().chain(self.folder.join(path).components().skip(1)).collect()
     }
 
-    /// Opens a regular file only: a pipe would wait for ever.
-    pub(super) fn open(&self, path: &Path) -> Result<(Source, (u64, u64))> {
-        let reached = self.root.reach(path).ok_or_else(|| Error::new("there is no such file"))?;
-        let metadata = std::fs::metadata(&reached)?;
-        if !metadata.is_file() {
-            let what = if metadata.is_dir() { "a folder" } else { "not a regular file" };
-            return Err(Error::new(format!("it is {what}")));
-        }
-        Ok((Source::new(std::fs::File::open(reached)?)?, (metadata.dev(), metadata.ino())))
-    }
-
-    pub(super) fn load(&self, path: &Path, elf: &Elf, identity: (u64, u64)) -> Result<Process> {
+    pub(super) fn load(
+        &self,
+        path: &Path,
+        elf: &Elf,
+        identity: (u64, u64),
+    ) -> Result<LoadedProgram> {
         let linkage = elf.linkage()?;
         // The kernel tells a program its real path; a library keeps the one it was opened by.
-        let real = self.root.real(path).filter(|_| linkage.is_program);
+        let real = path.canonicalize().ok().filter(|_| linkage.is_program);
         let origin = folder_of(real.as_deref().unwrap_or(path));
         let first =
-            Loaded { path: path.into(), linkage, names: Vec::new(), identity, origin, parent: 0 };
+            LoadedFile { path: path.into(), linkage, identity, origin, ..LoadedFile::default() };
         self.search(first, elf.machine())
     }
 
-    /// The process of a program of this machine that needs `names` and nothing else.
-    pub(super) fn load_named(&self, names: &[String]) -> Result<Process> {
-        let linkage = Linkage { needed: names.into(), ..Linkage::default() };
-        self.search(Loaded { linkage, ..Loaded::default() }, std::env::consts::ARCH.into())
+    /// Loads an imagined program for this machine that needs `names` and nothing else.
+    pub(super) fn load_named(&self, names: &[String]) -> Result<LoadedProgram> {
+        let linkage = LinkInfo { needed: names.into(), ..LinkInfo::default() };
+        self.search(LoadedFile { linkage, ..LoadedFile::default() }, std::env::consts::ARCH.into())
     }
 
-    fn search(&self, first: Loaded, machine: String) -> Result<Process> {
-        let search = Search {
+    fn search(&self, first: LoadedFile, machine: String) -> Result<LoadedProgram> {
+        let search = LibrarySearch {
             loader: self,
             machine,
             prefix: system_prefix(first.linkage.interpreter.as_deref()),
@@ -158,21 +146,21 @@ fn folder_of(path: &Path) -> PathBuf {
     path.parent().unwrap_or(path).into()
 }
 
-struct Search<'a> {
+struct LibrarySearch<'a> {
     loader: &'a Loader<'a>,
     machine: String,
     prefix: PathBuf,
-    cache: OnceCell<Cache>,
-    /// For each folder, those of it and its subfolders that exist: a failed look-up is slow on a
-    /// parallel file system.
+    cache: OnceCell<LoaderCache>,
+    /// For each folder, which of it and its hwcaps subfolders exist. They are remembered because a
+    /// failed look-up is slow on a parallel file system.
     folders: RefCell<HashMap<PathBuf, Vec<PathBuf>>>,
 }
 
-impl Search<'_> {
-    fn run(&self, first: Loaded) -> Result<Process> {
+impl LibrarySearch<'_> {
+    fn run(&self, first: LoadedFile) -> Result<LoadedProgram> {
         let interpreter = first.linkage.interpreter.clone();
         let is_dynamic = interpreter.is_some() || !first.linkage.needed.is_empty();
-        let mut process = Process { files: vec![first], libraries: Vec::new() };
+        let mut process = LoadedProgram { files: vec![first], libraries: Vec::new() };
         if let Some(interpreter) = interpreter {
             self.add(&mut process, &interpreter, 0);
         }
@@ -197,17 +185,16 @@ impl Search<'_> {
     }
 
     fn preloaded(&self) -> Vec<String> {
-        let list = self.loader.root.reach(&self.prefix.join("etc/ld.so.preload"));
-        let listed = list.and_then(|list| files::read_text(&list, 1 << 20).ok());
+        let listed = files::read_text(&self.prefix.join("etc/ld.so.preload"), 1 << 20).ok();
         let named = self.loader.environment.get("LD_PRELOAD");
         let names = named.into_iter().chain(listed.as_deref());
         let names = names.flat_map(|names| names.split([':', ' ', '\t', '\n']));
         names.filter(|name| !name.is_empty()).map(String::from).collect()
     }
 
-    fn add(&self, process: &mut Process, name: &str, parent: usize) {
-        let Process { files, libraries } = process;
-        if files.iter().any(|file| file.answers_to(name))
+    fn add(&self, process: &mut LoadedProgram, name: &str, parent: usize) {
+        let LoadedProgram { files, libraries } = process;
+        if files.iter().any(|file| file.has_name(name))
             || libraries.iter().any(|library| library.name == name)
         {
             return;
@@ -230,50 +217,55 @@ impl Search<'_> {
         libraries.push(library);
     }
 
-    fn find(&self, name: &str, files: &[Loaded], asker: usize) -> Option<(Via, Result<Loaded>)> {
-        let file = &files[asker];
+    fn find(
+        &self,
+        name: &str,
+        files: &[LoadedFile],
+        requester: usize,
+    ) -> Option<(SearchStep, Result<LoadedFile>)> {
+        let file = &files[requester];
         if name.contains('/') {
             let found = self.expand(name, file).iter().find_map(|path| self.try_file(path));
-            return Some((Via::Path, found?));
+            return Some((SearchStep::Path, found?));
         }
-        let along = |via, list: Option<&str>, owner: &Loaded| {
-            let separators: &[char] = if via == Via::LibraryPath { &[':', ';'] } else { &[':'] };
+        let along = |via, list: Option<&str>, owner: &LoadedFile| {
+            let separators: &[char] =
+                if via == SearchStep::LibraryPath { &[':', ';'] } else { &[':'] };
             let entries = list.filter(|list| !list.is_empty())?.split(separators);
             let mut folders = entries.flat_map(|entry| self.expand(entry, owner));
             Some((via, folders.find_map(|folder| self.try_folder(&folder, name))?))
         };
-        // RPATH is handed down to the libraries that a file loads. RUNPATH is not, and ends that.
+        // A file's libraries inherit its RPATH but not its RUNPATH. A file with a RUNPATH ignores all
+        // RPATHs.
         let ancestors =
-            std::iter::successors(Some(asker), |&at| (at > 0).then(|| files[at].parent));
+            std::iter::successors(Some(requester), |&at| (at > 0).then(|| files[at].parent));
         ancestors
             .filter(|_| file.linkage.runpath.is_none())
-            .find_map(|at| along(Via::Rpath, files[at].linkage.rpath.as_deref(), &files[at]))
+            .find_map(|at| along(SearchStep::Rpath, files[at].linkage.rpath.as_deref(), &files[at]))
             .or_else(|| {
-                along(Via::LibraryPath, self.loader.environment.get("LD_LIBRARY_PATH"), &files[0])
+                along(
+                    SearchStep::LibraryPath,
+                    self.loader.environment.get("LD_LIBRARY_PATH"),
+                    &files[0],
+                )
             })
-            .or_else(|| along(Via::Runpath, file.linkage.runpath.as_deref(), file))
-            .or_else(|| Some((Via::System, self.in_system(name, &file.linkage)?)))
+            .or_else(|| along(SearchStep::Runpath, file.linkage.runpath.as_deref(), file))
+            .or_else(|| Some((SearchStep::System, self.in_system(name, &file.linkage)?)))
     }
 
-    fn in_system(&self, name: &str, asker: &Linkage) -> Option<Result<Loaded>> {
-        let folders = self.library_folders().map(|lib| [format!("usr/{lib}"), lib]);
-        let folders: Vec<PathBuf> = folders
-            .iter()
-            .flat_map(|[usr, lib]| [lib, usr])
-            .map(|to| self.prefix.join(to))
-            .collect();
-        let cache = self.cache.get_or_init(|| {
-            let path = self.loader.root.reach(&self.prefix.join("etc/ld.so.cache"));
-            path.map(|path| Cache::read(&path)).unwrap_or_default()
-        });
+    fn in_system(&self, name: &str, requester: &LinkInfo) -> Option<Result<LoadedFile>> {
+        let folders = self.library_folders().map(|lib| [lib.clone(), format!("usr/{lib}")]);
+        let folders: Vec<_> = folders.iter().flatten().map(|to| self.prefix.join(to)).collect();
+        let cache =
+            self.cache.get_or_init(|| LoaderCache::read(&self.prefix.join("etc/ld.so.cache")));
         let mut listed = cache.paths(name);
         listed.retain(|path| self.preference(path).is_some());
         listed.sort_by_key(|path| self.preference(path));
-        if asker.shuns_system_folders {
+        if requester.skips_system_folders {
             listed.retain(|path| !folders.iter().any(|folder| path.starts_with(folder)));
         }
         listed.iter().find_map(|path| self.try_file(path)).or_else(|| {
-            let mut folders = folders.iter().filter(|_| !asker.shuns_system_folders);
+            let mut folders = folders.iter().filter(|_| !requester.skips_system_folders);
             folders.find_map(|folder| self.try_folder(folder, name))
         })
     }
@@ -284,7 +276,7 @@ impl Search<'_> {
         [format!("lib/{machine}-linux-gnu"), "lib64".into(), "lib".into()]
     }
 
-    /// The subfolders for this machine's CPU, best first.
+    /// The `glibc-hwcaps` subfolders that this machine's CPU can use, best first.
     fn hwcaps(&self) -> &'static [&'static str] {
         #[cfg(target_arch = "x86_64")]
         if self.machine == "x86_64" {
@@ -299,7 +291,7 @@ impl Search<'_> {
         &[]
     }
 
-    /// Lower is better; `None` for a variant that this CPU cannot run.
+    /// Ranks a library by its hwcaps level, lowest best. Returns `None` if this CPU cannot run it.
     fn preference(&self, path: &Path) -> Option<usize> {
         match path.iter().skip_while(|part| *part != HWCAPS).nth(1) {
             Some(level) => self.hwcaps().iter().position(|known| level == *known),
@@ -308,7 +300,7 @@ impl Search<'_> {
     }
 
     /// The paths that an entry of a search path may mean.
-    fn expand(&self, entry: &str, owner: &Loaded) -> Vec<PathBuf> {
+    fn expand(&self, entry: &str, owner: &LoadedFile) -> Vec<PathBuf> {
         let put = |text: &str, name: &str, value: &str| {
             text.replace(&format!("${{{name}}}"), value).replace(&format!("${name}"), value)
         };
@@ -320,21 +312,20 @@ impl Search<'_> {
         entries.iter().map(path).collect()
     }
 
-    fn try_folder(&self, folder: &Path, name: &str) -> Option<Result<Loaded>> {
-        let exists = |path: &PathBuf| self.loader.root.reach(path).is_some_and(|at| at.is_dir());
+    fn try_folder(&self, folder: &Path, name: &str) -> Option<Result<LoadedFile>> {
         let mut known = self.folders.borrow_mut();
         let folders = known.entry(folder.into()).or_insert_with(|| {
             let variants = self.hwcaps().iter().map(|level| folder.join(HWCAPS).join(level));
-            let variants = variants.take(if exists(&folder.join(HWCAPS)) { usize::MAX } else { 0 });
-            variants.chain([folder.into()]).filter(exists).collect()
+            let variants = variants.take(if folder.join(HWCAPS).is_dir() { usize::MAX } else { 0 });
+            variants.chain([folder.into()]).filter(|path| path.is_dir()).collect()
         });
         folders.iter().find_map(|folder| self.try_file(&folder.join(name)))
     }
 
     /// The loader passes over a file for another machine, and stops at one that is damaged.
-    fn try_file(&self, path: &Path) -> Option<Result<Loaded>> {
-        let (source, identity) = self.loader.open(path).ok()?;
-        let start = source.whole().head(elf::READABLE.len() as u64).ok()?;
+    fn try_file(&self, path: &Path) -> Option<Result<LoadedFile>> {
+        let source = FileReader::open(path).ok()?;
+        let start = source.whole().head(elf::READABLE.len() as u64).ok_or_log()?;
         if start.starts_with(elf::MAGIC) && start != elf::READABLE {
             return None;
         }
@@ -342,15 +333,18 @@ impl Search<'_> {
             Ok(elf) if elf.machine() != self.machine => return None,
             elf => elf.and_then(|elf| elf.linkage()),
         };
-        let linkage =
-            linkage.map_err(|error| error.within(format!("{} is damaged", path.display())));
-        Some(linkage.map(|linkage| Loaded {
+        let (identity, origin) = (source.identity, folder_of(path));
+        let loaded = |linkage| LoadedFile {
             path: path.into(),
             linkage,
-            names: Vec::new(),
             identity,
-            origin: folder_of(path),
-            parent: 0,
-        }))
+            origin,
+            ..LoadedFile::default()
+        };
+        Some(
+            linkage
+                .map(loaded)
+                .map_err(|error| error.within(format!("{} is damaged", path.display()))),
+        )
     }
 }

@@ -3,22 +3,19 @@
 mod cache;
 mod device;
 mod elf;
-mod knowledge;
 mod loader;
 mod mpi;
+mod names;
 mod report;
-mod root;
 mod serial;
 mod span;
 mod target;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use object::read::ReadCache;
-use object::read::archive::ArchiveFile;
+use object::read::{ReadCache, archive::ArchiveFile};
 
 pub use loader::{Library, Loader};
 pub use mpi::LinkedMpi;
@@ -26,12 +23,11 @@ pub use report::{BinaryReport, FileKind, GpuFit};
 pub use serial::lacks_mpi;
 pub use target::{CodeKind, GpuTarget};
 
-use crate::diagnostic::{Context, Error, Result};
+use crate::diagnostic::{Context, Error, OkOrLog, Result};
 use crate::host::Environment;
 use device::DeviceCode;
 use elf::Elf;
-use loader::Process;
-use span::Span;
+use span::{FileReader, FileSpan};
 
 const ARCHIVE: &[u8] = b"!<arch>\n";
 
@@ -42,10 +38,7 @@ pub fn inspect(path: &Path, environment: &Environment) -> Result<BinaryReport> {
 
 /// Whether `path` starts as a program or shared library does, and so is no script.
 pub fn is_elf(path: &Path) -> bool {
-    let environment = Environment::default();
-    let loader = Loader::new(Path::new("/"), &environment);
-    let start =
-        loader.open(&loader.absolute(path)).and_then(|(file, _)| file.whole().bytes::<4>(0));
+    let start = FileReader::open(path).and_then(|file| file.whole().bytes::<4>(0));
     start.is_ok_and(|start| start == elf::MAGIC)
 }
 
@@ -54,7 +47,7 @@ impl Loader<'_> {
         let mut report = self.inspect_linking(path)?;
         let libraries = report.libraries.iter().filter_map(|library| library.path.as_ref());
         for file in [&report.file].into_iter().chain(libraries) {
-            let code = self.device_code(file).context(|| cannot_inspect(file))?;
+            let code = device_code(file).context(|| cannot_inspect(file))?;
             if !code.targets.is_empty() || !code.unread.is_empty() {
                 report.devices.push((file.clone(), code));
             }
@@ -63,25 +56,26 @@ impl Loader<'_> {
         Ok(report)
     }
 
-    /// A report without the GPU code.
+    /// Reports on `path` without reading its GPU code.
     pub fn inspect_linking(&self, path: &Path) -> Result<BinaryReport> {
         self.read_linking(&self.absolute(path)).context(|| cannot_inspect(path))
     }
 
     fn read_linking(&self, path: &Path) -> Result<BinaryReport> {
-        let (source, identity) = self.open(path)?;
-        let objects = self.objects(path, source.whole())?;
+        let source = FileReader::open(path)?;
+        let objects = objects(path, source.whole())?;
         let Some(first) = objects.first() else {
             return Err(Error::new("it is a static library without object files"));
         };
-        let mut report = BinaryReport::empty(path, FileKind::Archive, first.machine());
+        let mut report =
+            BinaryReport { file: path.into(), machine: first.machine(), ..Default::default() };
         if source.whole().head(ARCHIVE.len() as u64)? == ARCHIVE {
-            return Ok(report);
+            return Ok(BinaryReport { kind: FileKind::Archive, ..report });
         }
         if first.is_core_dump() {
             return Err(Error::new("it is a core dump").hint("name the program that left it"));
         }
-        let process = self.load(path, first, identity).map_err(damaged)?;
+        let process = self.load(path, first, source.identity).map_err(damaged)?;
         let own = &process.files[0].linkage;
         report.kind = match (own.is_program, &own.interpreter) {
             _ if first.is_object_file() => FileKind::Object,
@@ -89,73 +83,46 @@ impl Loader<'_> {
             (true, None) => FileKind::StaticProgram,
             (false, _) => FileKind::SharedLibrary,
         };
-        Ok(self.describe(process, report))
+        Ok(report.with_libraries(process))
     }
 
-    /// A report, without the GPU code, of a program that would need just the libraries `names`.
+    /// Reports, without GPU code, on an imagined program that needs just the libraries `names`.
     pub fn inspect_named(&self, names: &[String]) -> Result<BinaryReport> {
         let machine = std::env::consts::ARCH.into();
-        let report = BinaryReport::empty(Path::new(""), FileKind::Program, machine);
-        Ok(self.describe(self.load_named(names)?, report))
+        let report = BinaryReport { kind: FileKind::Program, machine, ..Default::default() };
+        Ok(report.with_libraries(self.load_named(names)?))
     }
 
     /// Where the loader finds the library `name`.
     pub fn find(&self, name: &str) -> Option<PathBuf> {
-        self.load_named(&[name.into()]).ok()?.libraries.into_iter().next()?.path
-    }
-
-    fn describe(&self, process: Process, mut report: BinaryReport) -> BinaryReport {
-        report.cpu_level = process.files.iter().filter_map(|file| file.linkage.cpu_level).max();
-        report.unmet_versions = report::unmet_versions(&process);
-        report.needs = report::needs(&process);
-        (report.mpi, report.gpu_mpi) = mpi::identify(&process, &self.root);
-        report.libraries = process.libraries;
-        report
-    }
-
-    fn device_code(&self, path: &Path) -> Result<DeviceCode> {
-        let (source, _) = self.open(path)?;
-        let mut code = DeviceCode::default();
-        self.objects(path, source.whole())?.iter().for_each(|object| code.read(object));
-        Ok(code)
-    }
-
-    /// The file itself, or the members of a static library.
-    fn objects<'a>(&self, path: &Path, file: Span<'a>) -> Result<Vec<Elf<'a>>> {
-        let start = file.head(256)?;
-        if start.starts_with(elf::READABLE) {
-            return Ok(vec![Elf::new(file).map_err(damaged)?]);
-        }
-        let Some(reached) = self.root.reach(path).filter(|_| start.starts_with(ARCHIVE)) else {
-            return Err(not_a_binary(&start));
-        };
-        let unreadable = |error: object::Error| damaged(Error::new(error.to_string()));
-        let archive = ReadCache::new(std::fs::File::open(reached)?);
-        let mut objects = Vec::new();
-        for member in ArchiveFile::parse(&archive).map_err(unreadable)?.members() {
-            let (offset, length) = member.map_err(unreadable)?.file_range();
-            objects.extend(Elf::new(file.part(offset, length).map_err(damaged)?));
-        }
-        Ok(objects)
+        self.load_named(&[name.into()]).ok_or_log()?.libraries.into_iter().next()?.path
     }
 }
 
-impl BinaryReport {
-    fn empty(file: &Path, kind: FileKind, machine: String) -> Self {
-        Self {
-            file: file.into(),
-            kind,
-            machine,
-            cpu_level: None,
-            gpu_code: Vec::new(),
-            libraries: Vec::new(),
-            unmet_versions: Vec::new(),
-            needs: BTreeMap::new(),
-            mpi: Vec::new(),
-            gpu_mpi: None,
-            devices: Vec::new(),
-        }
+fn device_code(path: &Path) -> Result<DeviceCode> {
+    let source = FileReader::open(path)?;
+    let mut code = DeviceCode::default();
+    objects(path, source.whole())?.iter().for_each(|object| code.read(object));
+    Ok(code)
+}
+
+/// Returns the ELF file itself, or the members of a static library.
+fn objects<'a>(path: &Path, file: FileSpan<'a>) -> Result<Vec<Elf<'a>>> {
+    let start = file.head(256)?;
+    if start.starts_with(elf::READABLE) {
+        return Ok(vec![Elf::new(file).map_err(damaged)?]);
     }
+    if !start.starts_with(ARCHIVE) {
+        return Err(not_a_binary(&start));
+    }
+    let unreadable = |error: object::Error| damaged(Error::new(error.to_string()));
+    let archive = ReadCache::new(std::fs::File::open(path)?);
+    let mut objects = Vec::new();
+    for member in ArchiveFile::parse(&archive).map_err(unreadable)?.members() {
+        let (offset, length) = member.map_err(unreadable)?.file_range();
+        objects.extend(Elf::new(file.part(offset, length).map_err(damaged)?));
+    }
+    Ok(objects)
 }
 
 fn cannot_inspect(path: &Path) -> String {

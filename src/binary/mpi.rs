@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::knowledge::{KNOWLEDGE, MpiKind};
-use super::loader::{Library, Process};
-use super::root::Root;
+use super::loader::{Library, LoadedProgram};
+use super::names::{KNOWN_NAMES, KnownMpi};
 
+/// An MPI library that a binary loads.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct LinkedMpi {
     /// The implementation, such as "Open MPI".
@@ -17,7 +17,7 @@ pub struct LinkedMpi {
     pub library: String,
     pub path: Option<PathBuf>,
     pub needed_by: PathBuf,
-    /// Set when GPU support lies in a separate library, which this variable turns on.
+    /// The variable that turns on GPU support, where that lies in a separate library.
     pub gpu_switch: Option<String>,
     /// The command that tells whether it was built with GPU support.
     #[serde(skip)]
@@ -34,25 +34,25 @@ pub struct GpuMpi {
     pub switch: Option<String>,
 }
 
-/// The MPI libraries, found or not, and the GPU support among them.
-pub(super) fn identify(process: &Process, root: &Root) -> (Vec<LinkedMpi>, Option<GpuMpi>) {
+/// Returns the MPI libraries that are needed, whether found or not, and their GPU support.
+pub(super) fn identify(process: &LoadedProgram) -> (Vec<LinkedMpi>, Option<GpuMpi>) {
     let mut all = Vec::new();
     let mut gpu = process.libraries.iter().find_map(separate_support);
     for library in &process.libraries {
-        let file = process.files.iter().find(|file| file.answers_to(&library.name));
+        let file = process.files.iter().find(|file| file.has_name(&library.name));
         let needed = file.map_or(&[][..], |file| &file.linkage.needed);
         let soname = file.and_then(|file| file.linkage.soname.as_deref());
         let names = [soname.map(plain_name), Some(plain_name(&library.name))];
         let is_in = |folder: &String| {
-            let real = library.path.as_ref().and_then(|path| root.real(path));
+            let real = library.path.as_ref().and_then(|path| path.canonicalize().ok());
             real.is_some_and(|real| real.to_string_lossy().to_lowercase().contains(folder))
         };
-        let fits = |kind: &&MpiKind| {
+        let matches = |kind: &&KnownMpi| {
             names.iter().flatten().any(|name| starts_with_any(name, &kind.libraries))
                 && kind.links.iter().all(|own| needed.iter().any(|name| name.starts_with(own)))
                 && (kind.folders.is_empty() || kind.folders.iter().any(is_in))
         };
-        let Some(kind) = KNOWLEDGE.mpi.iter().find(fits) else { continue };
+        let Some(kind) = KNOWN_NAMES.mpi.iter().find(matches) else { continue };
         if kind.gpu_switch.is_none() && gpu.is_none() {
             gpu = needed.iter().find_map(|name| gpu_runtime(name)).map(|backend| GpuMpi {
                 library: library.name.clone(),
@@ -74,15 +74,15 @@ pub(super) fn identify(process: &Process, root: &Root) -> (Vec<LinkedMpi>, Optio
 }
 
 /// The backend whose run-time library this is.
-pub(super) fn gpu_runtime(library: &str) -> Option<&'static str> {
+fn gpu_runtime(library: &str) -> Option<&'static str> {
     let name = plain_name(library);
-    let mut backends = KNOWLEDGE.gpu_runtimes.iter();
+    let mut backends = KNOWN_NAMES.gpu_runtimes.iter();
     backends.find(|(_, starts)| starts_with_any(&name, starts)).map(|(backend, _)| &**backend)
 }
 
 fn separate_support(library: &Library) -> Option<GpuMpi> {
     let name = plain_name(&library.name);
-    let known = KNOWLEDGE.gpu_transport.iter().find(|known| name.starts_with(&known.library))?;
+    let known = KNOWN_NAMES.gpu_transport.iter().find(|known| name.starts_with(&known.library))?;
     Some(GpuMpi {
         library: library.name.clone(),
         backend: known.backend.clone(),
@@ -90,11 +90,11 @@ fn separate_support(library: &Library) -> Option<GpuMpi> {
     })
 }
 
-fn starts_with_any(name: &str, starts: &[String]) -> bool {
+pub(super) fn starts_with_any(name: &str, starts: &[String]) -> bool {
     starts.iter().any(|start| name.starts_with(start))
 }
 
-/// Without its folder, and without the hash that a library gets when it is copied into a wheel.
+/// Strips a library's folder, and the hash that its name gets when it is copied into a wheel.
 fn plain_name(library: &str) -> String {
     let name = library.rsplit('/').next().unwrap_or(library);
     let hashed = name.split_once(".so").and_then(|(stem, rest)| {

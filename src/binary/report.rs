@@ -6,13 +6,16 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::device::DeviceCode;
-use super::loader::{Library, Process};
+use super::loader::{Library, LoadedProgram};
 use super::mpi::{GpuMpi, LinkedMpi};
 use super::target::{CodeKind, GpuTarget};
 use crate::diagnostic::keywords;
 
 keywords! {
+    /// What a binary file is.
+    #[derive(Default)]
     pub enum FileKind as "kind of binary" {
+        #[default]
         Program = "program",
         StaticProgram = "static program",
         SharedLibrary = "shared library",
@@ -21,11 +24,12 @@ keywords! {
     }
 }
 
-#[derive(Debug, Clone, Serialize)]
+/// What a binary holds and needs, as `sortie inspect` reports it.
+#[derive(Debug, Clone, Default, Serialize)]
 pub struct BinaryReport {
     pub file: PathBuf,
     pub kind: FileKind,
-    /// As `uname -m` spells it.
+    /// The CPU architecture, as `uname -m` spells it.
     pub machine: String,
     /// N of x86-64-vN, where the file or one of its libraries states it. Few do.
     pub cpu_level: Option<u8>,
@@ -34,14 +38,15 @@ pub struct BinaryReport {
     pub libraries: Vec<Library>,
     pub unmet_versions: Vec<UnmetVersion>,
     /// The newest symbol version that is needed of `GLIBC`, `GLIBCXX` and `CXXABI`.
-    pub needs: BTreeMap<String, Need>,
+    pub needs: BTreeMap<String, NeededVersion>,
     pub mpi: Vec<LinkedMpi>,
     pub gpu_mpi: Option<GpuMpi>,
-    /// The file itself comes first.
+    /// The GPU code of each file that has any. The inspected file comes first.
     #[serde(skip)]
     pub devices: Vec<(PathBuf, DeviceCode)>,
 }
 
+/// One GPU target, and the files that hold code for it.
 #[derive(Debug, Clone, Serialize)]
 pub struct GpuCode {
     #[serde(flatten)]
@@ -52,17 +57,17 @@ pub struct GpuCode {
 /// A symbol version that the library found lacks, so that the loader stops.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct UnmetVersion {
-    /// Such as `GLIBCXX_3.4.32`.
+    /// The version's full name, such as `GLIBCXX_3.4.32`.
     pub version: String,
     pub library: PathBuf,
     pub needed_by: PathBuf,
-    /// The newest of that series that the library has.
+    /// The newest version of that series which the library has.
     pub newest: Option<String>,
 }
 
+/// A symbol version, such as `2.34`, and a file that needs it.
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Need {
-    /// Such as `2.34`.
+pub struct NeededVersion {
     pub version: String,
     pub needed_by: PathBuf,
 }
@@ -75,16 +80,24 @@ pub enum GpuFit<'a> {
     Native,
     /// The driver compiles this PTX at start-up, if it is no older than the toolkit.
     Ptx(&'a GpuTarget),
-    /// Some source files of the binary itself have no code for it; their kernels will fail.
+    /// Some of the binary's own source files have no code for the GPU, so their kernels will fail.
     Partly,
-    /// This file has none for it among what could be read, and holds more.
+    /// No readable code in this file suits the GPU, but some of its code could not be read.
     Unknown(&'a Path),
-    /// This file has GPU code, and none for it.
+    /// This file has GPU code, but none for this GPU.
     No(&'a Path),
 }
 
 impl BinaryReport {
-    /// Whether it can run on a GPU such as `sm_80` or `gfx90a`. Each file answers for itself: a
+    pub(super) fn with_libraries(mut self, process: LoadedProgram) -> Self {
+        self.cpu_level = process.files.iter().filter_map(|file| file.linkage.cpu_level).max();
+        self.unmet_versions = unmet_versions(&process);
+        self.needs = needs(&process);
+        (self.mpi, self.gpu_mpi) = super::mpi::identify(&process);
+        Self { libraries: process.libraries, ..self }
+    }
+
+    /// Tells whether the binary can run on a GPU such as `sm_80` or `gfx90a`. The worst file decides: a
     /// vendor's library with code for every GPU does not make up for the program.
     pub fn fit(&self, arch: &str) -> GpuFit<'_> {
         let gpu = GpuTarget::new(arch, CodeKind::Native);
@@ -97,8 +110,8 @@ impl BinaryReport {
             let is_own = *file == self.file;
             // A library for the other vendor is a backend that goes unused.
             if is_own || is_for_vendor(code) || !any_for_vendor {
-                let fit = fit_of_file(file, code, &gpu, is_own);
-                worst = std::cmp::max_by_key(fit, worst, GpuFit::badness);
+                let fit = support_in_file(file, code, &gpu, is_own);
+                worst = std::cmp::max_by_key(fit, worst, GpuFit::severity);
             }
         }
         worst
@@ -113,7 +126,7 @@ impl BinaryReport {
         names.join(", ")
     }
 
-    /// The libraries on which the loader would stop, but for those that a GPU node brings.
+    /// The libraries that the loader would fail on, except those that come with a GPU's driver.
     pub fn missing(&self) -> impl Iterator<Item = &Library> {
         self.libraries.iter().filter(|library| library.path.is_none() && !library.awaits_driver())
     }
@@ -138,7 +151,7 @@ impl BinaryReport {
 }
 
 impl GpuFit<'_> {
-    fn badness(&self) -> u8 {
+    fn severity(&self) -> u8 {
         match self {
             Self::NoGpuCode => 0,
             Self::Native => 1,
@@ -150,7 +163,7 @@ impl GpuFit<'_> {
     }
 }
 
-fn fit_of_file<'a>(
+fn support_in_file<'a>(
     file: &'a Path,
     code: &'a DeviceCode,
     gpu: &GpuTarget,
@@ -171,17 +184,17 @@ fn fit_of_file<'a>(
     }
 }
 
-/// `GLIBC` and [2, 34] for `GLIBC_2.34`.
+/// Splits a version such as `GLIBC_2.34` into `GLIBC` and [2, 34].
 fn series_and_number(version: &str) -> Option<(&str, Vec<u32>)> {
     let (series, number) = version.rsplit_once('_')?;
     Some((series, number.split('.').map(|part| part.parse().ok()).collect::<Option<_>>()?))
 }
 
-pub(super) fn unmet_versions(process: &Process) -> Vec<UnmetVersion> {
+fn unmet_versions(process: &LoadedProgram) -> Vec<UnmetVersion> {
     let mut unmet = Vec::new();
     for file in &process.files {
         for (name, version) in &file.linkage.versions_needed {
-            let Some(library) = process.files.iter().find(|file| file.answers_to(name)) else {
+            let Some(library) = process.files.iter().find(|file| file.has_name(name)) else {
                 continue;
             };
             // The loader only warns of a library that has no versions at all.
@@ -202,17 +215,15 @@ pub(super) fn unmet_versions(process: &Process) -> Vec<UnmetVersion> {
     unmet
 }
 
-/// What the file and the libraries that travel with it need. The system's own libraries are left
-/// out: on another system they are other files.
-pub(super) fn needs(process: &Process) -> BTreeMap<String, Need> {
+/// Finds the newest versions that the file and its own libraries need. The system's libraries are left
+/// out, because another system has its own.
+fn needs(process: &LoadedProgram) -> BTreeMap<String, NeededVersion> {
+    const SYSTEM: [&str; 4] = ["/lib", "/lib64", "/usr/lib", "/usr/lib64"];
     let of_system = |path: &PathBuf| {
-        let library = process.libraries.iter().find(|known| known.path.as_ref() == Some(path));
-        library.is_some()
-            && ["/lib", "/lib64", "/usr/lib", "/usr/lib64"]
-                .iter()
-                .any(|system| path.starts_with(system))
+        process.libraries.iter().any(|library| library.path.as_ref() == Some(path))
+            && SYSTEM.iter().any(|folder| path.starts_with(folder))
     };
-    let mut newest: BTreeMap<&str, (Vec<u32>, Need)> = BTreeMap::new();
+    let mut newest: BTreeMap<&str, (Vec<u32>, NeededVersion)> = BTreeMap::new();
     for file in process.files.iter().filter(|file| !of_system(&file.path)) {
         for (_, version) in &file.linkage.versions_needed {
             if let Some((series @ ("GLIBC" | "GLIBCXX" | "CXXABI"), number)) =
@@ -220,7 +231,10 @@ pub(super) fn needs(process: &Process) -> BTreeMap<String, Need> {
                 && newest.get(series).is_none_or(|(known, _)| *known < number)
             {
                 let version = version[series.len() + 1..].to_owned();
-                newest.insert(series, (number, Need { version, needed_by: file.path.clone() }));
+                newest.insert(
+                    series,
+                    (number, NeededVersion { version, needed_by: file.path.clone() }),
+                );
             }
         }
     }

@@ -1,32 +1,40 @@
 //! A stretch of a file, read piecemeal so that a library of any size costs little memory.
 
 use std::cell::RefCell;
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::{fs::File, io, path::Path};
 
 use crate::diagnostic::{Error, Result};
 
 /// Headers and names lie close together, so small reads are served from a few blocks.
 const BLOCK: u64 = 4096;
 const BLOCKS: usize = 4;
-/// The longest text, which in practice is a search path of a few hundred folders.
+/// A limit on a text's length. The longest real ones are search paths of a few hundred folders.
 const LONGEST_TEXT: usize = 1 << 20;
 
 /// An open file and the blocks of it that were used last, with their offsets.
-pub struct Source {
+pub struct FileReader {
     file: File,
     length: u64,
+    /// The device and the inode, which are the same under all of the file's names.
+    pub identity: (u64, u64),
     blocks: RefCell<[(u64, Vec<u8>); BLOCKS]>,
 }
 
-impl Source {
-    pub fn new(file: File) -> io::Result<Self> {
-        Ok(Self { length: file.metadata()?.len(), file, blocks: RefCell::default() })
+impl FileReader {
+    /// Opens a regular file only: a pipe would wait for ever.
+    pub fn open(path: &Path) -> Result<Self> {
+        let metadata = std::fs::metadata(path)?;
+        if !metadata.is_file() {
+            let what = if metadata.is_dir() { "a folder" } else { "not a regular file" };
+            return Err(Error::new(format!("it is {what}")));
+        }
+        let (file, identity) = (File::open(path)?, (metadata.dev(), metadata.ino()));
+        Ok(Self { length: file.metadata()?.len(), file, identity, blocks: RefCell::default() })
     }
 
-    pub fn whole(&self) -> Span<'_> {
-        Span { source: self, start: 0, length: self.length }
+    pub fn whole(&self) -> FileSpan<'_> {
+        FileSpan { source: self, start: 0, length: self.length }
     }
 
     fn fill(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
@@ -51,15 +59,15 @@ impl Source {
     }
 }
 
-/// Every read is checked against the span's end. Numbers are little-endian.
+/// A span of bytes in a file. Every read is checked against its end, and numbers are little-endian.
 #[derive(Clone, Copy)]
-pub struct Span<'a> {
-    source: &'a Source,
+pub struct FileSpan<'a> {
+    source: &'a FileReader,
     start: u64,
     pub length: u64,
 }
 
-impl<'a> Span<'a> {
+impl<'a> FileSpan<'a> {
     pub fn part(self, offset: u64, length: u64) -> Result<Self> {
         match offset.checked_add(length) {
             Some(end) if end <= self.length => {
@@ -90,7 +98,7 @@ impl<'a> Span<'a> {
         self.bytes(offset).map(u16::from_le_bytes)
     }
 
-    /// Widened, since nearly all are sizes and offsets.
+    /// Returns a `u64`, since nearly all such numbers are sizes and offsets.
     pub fn u32(self, offset: u64) -> Result<u64> {
         self.bytes(offset).map(|bytes| u32::from_le_bytes(bytes).into())
     }
@@ -114,7 +122,7 @@ impl<'a> Span<'a> {
         Err(Error::new("a name in it has no end"))
     }
 
-    /// The rest of the span from the first of `marks`.
+    /// Returns the rest of the span, starting at the first of `marks` that occurs in it.
     pub fn seek(mut self, marks: &[&[u8]]) -> Result<Option<Self>> {
         let longest = marks.iter().map(|mark| mark.len() as u64).max().unwrap_or(0);
         // The mark usually follows at once, or after some padding.
@@ -133,7 +141,7 @@ impl<'a> Span<'a> {
 }
 
 /// Reading consumes the span from its front.
-impl io::Read for Span<'_> {
+impl io::Read for FileSpan<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let length = self.length.min(into.len() as u64);
         self.source.fill(self.start, &mut into[..length as usize])?;

@@ -2,22 +2,24 @@
 
 use serde::Serialize;
 
-use super::knowledge::KNOWLEDGE;
+use super::names::KNOWN_NAMES;
 use crate::diagnostic::keywords;
 
 keywords! {
+    /// Whether GPU code is machine code, or PTX that the driver compiles at start-up.
     pub enum CodeKind as "kind of GPU code" {
         Native = "native",
         Ptx = "ptx",
     }
 }
 
+/// The GPU architecture and features that a piece of code was compiled for.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct GpuTarget {
-    /// Sorts `sm_90` before `sm_100`.
+    /// This key sorts `sm_90` before `sm_100`.
     #[serde(skip)]
     pub(super) order: (CodeKind, Option<u32>, usize),
-    /// Such as `sm_75`, `sm_90a` or `gfx90a`.
+    /// The architecture, such as `sm_75`, `sm_90a` or `gfx90a`.
     pub arch: String,
     pub kind: CodeKind,
     /// Settings that the GPU must have, such as `xnack-`.
@@ -29,7 +31,7 @@ pub struct GpuTarget {
 }
 
 impl GpuTarget {
-    /// From a name such as `gfx90a:xnack-`.
+    /// Parses a name such as `gfx90a:xnack-`.
     pub fn new(name: &str, kind: CodeKind) -> Self {
         let mut parts = name.split(':').map(String::from);
         let arch = parts.next().unwrap_or_default();
@@ -37,7 +39,6 @@ impl GpuTarget {
         Self { order, arch, kind, features: parts.collect(), ptx_version: None }
     }
 
-    /// `cuda` or `hip`.
     pub fn backend(&self) -> Option<&'static str> {
         let known = [("sm_", "cuda"), ("gfx", "hip")];
         known.into_iter().find(|(start, _)| self.arch.starts_with(start)).map(|(_, name)| name)
@@ -47,7 +48,7 @@ impl GpuTarget {
         let (Some((code, suffix)), Some((device, _))) =
             (capability(&self.arch), capability(&gpu.arch))
         else {
-            let members = KNOWLEDGE.generic_targets.get(&self.arch);
+            let members = KNOWN_NAMES.generic_targets.get(&self.arch);
             let contradicts = |own: &String| {
                 let feature = own.trim_end_matches(['+', '-']);
                 gpu.features.iter().any(|its| its != own && its.starts_with(feature))
@@ -74,7 +75,7 @@ impl std::fmt::Display for GpuTarget {
     }
 }
 
-/// 90 and "a" for `sm_90a`.
+/// Splits an NVIDIA architecture such as `sm_90a` into 90 and "a".
 fn capability(arch: &str) -> Option<(u32, &str)> {
     let rest = arch.strip_prefix("sm_")?;
     let digits = rest.trim_end_matches(char::is_alphabetic);

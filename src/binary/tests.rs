@@ -1,5 +1,4 @@
 use std::io::Write;
-use std::os::unix::fs::symlink;
 use std::time::Duration;
 
 use proptest::prelude::*;
@@ -87,32 +86,17 @@ fn code_that_cannot_be_read_is_never_a_mismatch() {
 }
 
 #[test]
-fn an_image_is_searched_by_its_own_links_and_cache() {
-    let image = TempDir::new().unwrap();
-    let root = image.path();
+fn the_cache_that_ldconfig_writes_is_read() {
+    let root = TempDir::new().unwrap();
     bash(
-        root,
-        "mkdir -p etc opt/real bin; echo 'int f() {}' >f.c; echo /opt/mpi >etc/ld.so.conf
-         gcc -shared -nostdlib f.c -Wl,-soname,libmpi.so.12 -o opt/real/libmpi.so.12
-         gcc -shared f.c -Wl,--no-as-needed opt/real/libmpi.so.12 -o bin/libio.so",
+        root.path(),
+        "mkdir -p etc opt/mpi; echo 'int f() {}' >f.c; echo /opt/mpi >etc/ld.so.conf
+         gcc -shared -nostdlib f.c -Wl,-soname,libmpi.so.12 -o opt/mpi/libmpi.so.12
+         unshare -r /sbin/ldconfig -r . || /sbin/ldconfig -r .",
     );
-    symlink("/opt/../../opt/real", root.join("opt/mpi")).unwrap();
-    symlink("/loop", root.join("loop")).unwrap();
-    let found = |variables: &[(&str, &str)]| {
-        let environment = variables.iter().copied().collect();
-        let libraries =
-            Loader::new(root, &environment).libraries("/bin/libio.so".as_ref()).unwrap();
-        libraries.into_iter().map(|library| library.path).collect::<Vec<_>>()
-    };
-    // This machine's libc is not the image's.
-    assert_eq!(found(&[]), [None, None]);
-    let expected = [Some("/opt/mpi/libmpi.so.12".into()), None];
-    assert_eq!(found(&[("LD_LIBRARY_PATH", "/loop:mpi"), ("PWD", "/opt")]), expected);
-    bash(
-        root,
-        "rm opt/mpi; mv opt/real opt/mpi; unshare -r /sbin/ldconfig -r . || /sbin/ldconfig -r .",
-    );
-    assert_eq!(found(&[]), expected);
+    let cache = cache::LoaderCache::read(&root.path().join("etc/ld.so.cache"));
+    assert_eq!(cache.paths("libmpi.so.12"), [Path::new("/opt/mpi/libmpi.so.12")]);
+    assert!(cache.paths("libmpi.so").is_empty());
 }
 
 #[test]

@@ -1,12 +1,12 @@
 //! The known failures of `data/failures/`, and the patterns that find them.
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use indexmap::IndexMap;
 use regex::bytes::{Regex, RegexBuilder, RegexSet, RegexSetBuilder};
 use serde::Deserialize;
 
-/// Where several entries fit a line, the first wins; so the particular comes before the general.
+/// Where several entries match a line, the first wins, so the particular ones come first.
 pub const FILES: [&str; 9] = [
     include_str!("../../data/failures/harmless.toml"),
     include_str!("../../data/failures/modules.toml"),
@@ -19,53 +19,53 @@ pub const FILES: [&str; 9] = [
     include_str!("../../data/failures/aftermath.toml"),
 ];
 /// The memory for each automaton. With less, a varied log would keep rebuilding it.
-const AUTOMATON: usize = 6 << 20;
+const DFA_BYTES: usize = 6 << 20;
 pub const TESTED: &str = "the tests read the whole catalogue";
 
-pub static CATALOGUE: LazyLock<Catalogue> = LazyLock::new(Catalogue::load);
+pub static CATALOGUE: LazyLock<FailureCatalogue> = LazyLock::new(FailureCatalogue::load);
 
-/// In the order of their claim on a line.
+/// What a matching line says about a failure. When several entries match, the earlier role wins.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Role {
-    /// Looks like a failure and is none.
+pub enum LineRole {
+    /// The line looks like a failure and is none.
     Harmless,
     #[default]
     Cause,
     /// The scheduler ended the job. A symptom before it may be the reason.
     Ending,
-    /// Named only when no cause is known.
+    /// The line is reported only when no cause is known.
     Symptom,
-    /// May also stand in a healthy log; named only when nothing else is known.
+    /// The line may also appear in a healthy log, so it is reported only when nothing else is known.
     Doubt,
-    /// Only ever follows another failure.
+    /// The line only ever follows another failure.
     Consequence,
-    /// Has the form of an error, and no more is known.
+    /// The line has the form of an error, and no more is known.
     Suspect,
 }
 
 /// Which of the following lines belong to a message.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Continuation {
+pub enum MultiLine {
     Indented,
     Paragraph,
 }
 
-/// Each also has `samples` and a `source`, which only the tests read.
+/// One entry of the catalogue. The files also give `samples` and a `source`, which only tests read.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Entry {
+pub struct KnownFailure {
     #[serde(skip)]
     pub name: String,
-    pub role: Role,
+    pub role: LineRole,
     pub patterns: Vec<String>,
-    pub continues: Option<Continuation>,
-    /// A later line that fits this shows that all went well after all.
+    pub continues: Option<MultiLine>,
+    /// A later line that matches this pattern shows that all went well after all.
     pub undone_by: Option<String>,
-    /// Counts only where it stands on two lines in a row.
+    /// Whether the entry counts only when it matches two lines in a row.
     pub repeated: bool,
-    /// Scripts often carry on after it.
+    /// Whether scripts often carry on after this failure.
     pub survivable: bool,
     pub cause: String,
     pub fix: String,
@@ -73,56 +73,58 @@ pub struct Entry {
     pub rule: Option<String>,
 }
 
-pub struct Pattern {
+/// One regular expression, which either detects the entry with this index or cancels it.
+pub struct FailurePattern {
     pub text: String,
     pub entry: usize,
     pub undoes: bool,
 }
 
-impl Pattern {
-    pub fn entry(&self) -> &'static Entry {
+impl FailurePattern {
+    pub fn entry(&self) -> &'static KnownFailure {
         &CATALOGUE.entries[self.entry]
     }
 }
 
-pub struct Catalogue {
-    pub entries: Vec<Entry>,
-    pub patterns: Vec<Pattern>,
-    /// Finds the lines worth a closer look, in one pass over a whole block.
-    pub sieve: Regex,
-    /// Compiled only when the sieve has found something.
-    set: std::sync::OnceLock<RegexSet>,
+/// All known failures, sorted by role, and the means to search for them.
+pub struct FailureCatalogue {
+    pub entries: Vec<KnownFailure>,
+    pub patterns: Vec<FailurePattern>,
+    /// This finds the lines that may match a pattern, in one pass over a whole block.
+    pub prefilter: Regex,
+    /// The set of all patterns is compiled only when the prefilter has found a line.
+    set: OnceLock<RegexSet>,
 }
 
-impl Catalogue {
+impl FailureCatalogue {
     fn load() -> Self {
         let files =
-            FILES.map(|file| toml::from_str::<IndexMap<String, Entry>>(file).expect(TESTED));
-        let named = |(name, entry)| Entry { name, ..entry };
-        let mut entries: Vec<Entry> = files.into_iter().flatten().map(named).collect();
+            FILES.map(|file| toml::from_str::<IndexMap<String, KnownFailure>>(file).expect(TESTED));
+        let named = |(name, entry)| KnownFailure { name, ..entry };
+        let mut entries: Vec<KnownFailure> = files.into_iter().flatten().map(named).collect();
         entries.sort_by_key(|entry| entry.role);
         let mut patterns = Vec::new();
         for (index, entry) in entries.iter().enumerate() {
             let pattern =
-                |text: &String, undoes| Pattern { text: text.clone(), entry: index, undoes };
+                |text: &String, undoes| FailurePattern { text: text.clone(), entry: index, undoes };
             patterns.extend(entry.patterns.iter().map(|text| pattern(text, false)));
             patterns.extend(entry.undone_by.iter().map(|text| pattern(text, true)));
         }
-        let is_sought = |pattern: &&Pattern| {
+        let is_sought = |pattern: &&FailurePattern| {
             let entry = &entries[pattern.entry];
-            entry.role != Role::Harmless || entry.continues.is_some()
+            entry.role != LineRole::Harmless || entry.continues.is_some()
         };
-        let sieve =
-            super::sieve::sieve(patterns.iter().filter(is_sought).map(|pattern| &*pattern.text));
-        Self { entries, patterns, sieve, set: Default::default() }
+        let sought = patterns.iter().filter(is_sought).map(|pattern| &*pattern.text);
+        let prefilter = super::prefilter::build(sought);
+        Self { entries, patterns, prefilter, set: Default::default() }
     }
 
-    /// The patterns that fit `line`, the strongest claim first.
-    pub fn fitting(&self, line: &[u8]) -> impl Iterator<Item = &Pattern> + use<'_> {
+    /// Yields the patterns that match `line`, in order of precedence.
+    pub fn matching(&self, line: &[u8]) -> impl Iterator<Item = &FailurePattern> + use<'_> {
         let set = self.set.get_or_init(|| {
             RegexSetBuilder::new(self.patterns.iter().map(|pattern| &pattern.text))
                 .unicode(false)
-                .dfa_size_limit(AUTOMATON)
+                .dfa_size_limit(DFA_BYTES)
                 .build()
                 .expect(TESTED)
         });
@@ -133,6 +135,6 @@ impl Catalogue {
 /// Patterns work on bytes, so that noise and other encodings do not stop them.
 pub fn compile(pattern: &str) -> Regex {
     let mut builder = RegexBuilder::new(pattern);
-    builder.unicode(false).multi_line(true).crlf(true).dfa_size_limit(AUTOMATON);
+    builder.unicode(false).multi_line(true).crlf(true).dfa_size_limit(DFA_BYTES);
     builder.build().expect(TESTED)
 }

@@ -2,9 +2,9 @@
 
 mod catalogue;
 mod choose;
+mod prefilter;
 mod run;
 mod scan;
-mod sieve;
 #[cfg(test)]
 mod tests;
 mod wording;
@@ -22,6 +22,7 @@ use crate::site::Site;
 pub use run::run;
 use scan::Hit;
 
+/// A known failure that a log shows, with its fix.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Cause {
     /// The log, as it was named; empty for text that is in no file.
@@ -33,11 +34,11 @@ pub struct Cause {
     pub text: String,
     #[serde(skip)]
     columns: Range<usize>,
-    /// The entry of the catalogue.
+    /// The name of its entry in the catalogue.
     pub name: String,
     pub cause: String,
     pub fix: String,
-    /// The lines that show it, as when every rank says the same.
+    /// How many lines show it, as when every rank prints the same.
     pub count: u64,
     /// The rule of `sortie check` that can find it before the queue.
     pub rule: Option<String>,
@@ -49,7 +50,7 @@ pub struct Excerpt {
     pub file: String,
     pub line: usize,
     pub text: String,
-    /// Numbered lines, its own among them.
+    /// The surrounding lines with their numbers, the error's own line among them.
     #[serde(skip)]
     pub lines: Vec<(usize, String)>,
 }
@@ -57,7 +58,7 @@ pub struct Excerpt {
 /// What one pass over a log has found.
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Explanation {
-    /// The likeliest first; empty when none is known.
+    /// The known causes, the likeliest first.
     pub causes: Vec<Cause>,
     /// The first real error, whether or not the catalogue knows it.
     pub first_error: Option<Excerpt>,
@@ -84,7 +85,7 @@ pub fn stream(name: &str, mut log: impl Read, site: Option<&Site>) -> Result<Exp
     Ok(explanation(name, &read().context(|| format!("cannot read {name}"))?, site))
 }
 
-/// In these no line would fit, and the log would pass for a healthy one.
+/// Refuses formats in which no pattern could match, so that the log would look healthy.
 fn refuse_other_formats(start: &[u8]) -> Result<()> {
     let (what, command) = match start {
         [0x1f, 0x8b, ..] => ("compressed", "zcat"),
@@ -115,14 +116,14 @@ fn explanation(file: &str, hits: &[Hit], site: Option<&Site>) -> Explanation {
     }
 }
 
-/// `error` with a hint for each known cause in the words that it quotes.
+/// Adds to `error` a hint for each known cause in the output that it quotes.
 pub fn with_causes(error: Error, site: &Site) -> Error {
     let causes = text(error.quoted().unwrap_or_default(), Some(site));
     causes.iter().map(Cause::as_hint).fold(error, Error::hint)
 }
 
 impl Cause {
-    /// The cause and its fix, for under an error.
+    /// Joins the cause and its fix into a hint for an error.
     pub fn as_hint(&self) -> String {
         format!("{}: {}", self.cause.trim_end_matches('.'), self.fix)
     }
@@ -149,7 +150,7 @@ impl Cause {
         }
     }
 
-    /// As a compiler shows an error, with colour codes and without a last line break.
+    /// Renders the cause as a compiler shows an error, in colour and without a last line break.
     pub fn render(&self) -> String {
         self.render_as(Severity::Error, &self.cause)
     }
@@ -170,7 +171,7 @@ impl Cause {
 }
 
 impl Excerpt {
-    /// With colour codes and without a last line break.
+    /// Renders the lines in colour, without a last line break.
     pub fn render(&self) -> String {
         let width = self.lines.last().map_or(0, |(number, _)| number.to_string().len());
         let lines = self.lines.iter().map(|(number, line)| {
@@ -185,8 +186,8 @@ impl Excerpt {
 }
 
 impl Explanation {
-    /// The causes, or else the first error; `None` when the log shows neither. With colour codes
-    /// and without a last line break.
+    /// Renders the causes or else the first error, in colour and without a last line break. Returns
+    /// `None` when the log shows neither.
     pub fn render(&self) -> Option<String> {
         let Some((first, others)) = self.causes.split_first() else {
             let excerpt = self.first_error.as_ref()?.render();

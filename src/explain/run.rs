@@ -8,7 +8,7 @@ use crate::host::lines::Blocks;
 use crate::record::{Events, Run, RunState};
 use crate::site::Site;
 
-/// What a run that passed has printed was no failure, and neither is an attempt before the last.
+/// Explains only the last attempt, and finds nothing in a run that passed.
 pub fn run(run: &Run, site: Option<&Site>) -> Result<Explanation> {
     if run.state() == RunState::Passed {
         return Ok(Explanation::default());

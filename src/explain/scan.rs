@@ -9,24 +9,25 @@ use std::sync::LazyLock;
 use memchr::{memchr, memchr_iter, memchr2, memrchr, memrchr2};
 use regex::bytes::Regex;
 
-use super::catalogue::{CATALOGUE, Continuation, Entry, Pattern, Role, compile};
+use super::catalogue::{CATALOGUE, FailurePattern, KnownFailure, LineRole, MultiLine, compile};
 use crate::host::lines::Blocks;
 
-/// Of a message that goes on over several lines.
+/// A limit on the further lines of a message that goes on over several.
 const MOST_LINES: usize = 40;
 const RECENT_LINES: usize = 32;
 /// What is kept of a line, in bytes.
 const WIDTH: usize = 400;
-/// The lines kept around a hit. What led to a consequence stands above it.
+/// The lines kept before and after a hit. What led to a consequence stands above it.
 const CONTEXT: (usize, usize) = (2, 6);
 const CONTEXT_OF_CONSEQUENCE: (usize, usize) = (8, 1);
 
+/// The first match of one catalogue entry in a log, and how often the entry matched.
 pub struct Hit {
-    pub entry: &'static Entry,
-    /// Counted from 1.
+    pub entry: &'static KnownFailure,
+    /// The line's number, counted from 1.
     pub line: usize,
     pub text: String,
-    /// The bytes of `text` that the pattern fits.
+    /// The bytes of `text` that the pattern matches.
     pub columns: Range<usize>,
     /// The pattern's named groups.
     pub captured: Vec<(String, String)>,
@@ -37,7 +38,7 @@ pub struct Hit {
     seen_in_a_row: bool,
 }
 
-/// The hits, in the order of their first lines. `line` is the number of the log's first.
+/// Returns the hits in the order of their first lines. `line` is the number of the log's first line.
 pub fn scan(log: impl Read, line: usize) -> io::Result<Vec<Hit>> {
     let mut scan = Scan { hits: BTreeMap::new(), line, recent: VecDeque::new() };
     let mut blocks = Blocks::new(log);
@@ -65,20 +66,20 @@ struct Scan {
     hits: BTreeMap<usize, Hit>,
     /// The number of the line that is being read.
     line: usize,
-    recent: VecDeque<(Vec<u8>, Claims)>,
+    recent: VecDeque<(Vec<u8>, LineMatch)>,
 }
 
 /// What the catalogue makes of one line.
 #[derive(Clone, Copy, Default)]
-struct Claims {
-    best: Option<&'static Pattern>,
-    continues: Option<Continuation>,
-    /// The entry that it takes back.
+struct LineMatch {
+    best: Option<&'static FailurePattern>,
+    continues: Option<MultiLine>,
+    /// The index of the entry that this line cancels.
     undone: Option<usize>,
 }
 
 /// A line, or several joined into one.
-struct Message<'a> {
+struct LogMessage<'a> {
     text: Cow<'a, [u8]>,
     /// For each line, where it starts in `text` and where it lies in the block.
     lines: &'a [(usize, Range<usize>)],
@@ -87,65 +88,65 @@ struct Message<'a> {
 impl Scan {
     fn block(&mut self, block: &[u8]) {
         let (mut from, mut counted) = (0, 0);
-        while let Some(end) = CATALOGUE.sieve.shortest_match_at(block, from) {
+        while let Some(end) = CATALOGUE.prefilter.shortest_match_at(block, from) {
             let line = line_around(block, end - 1);
             self.line += memchr_iter(b'\n', &block[counted..line.start]).count();
             counted = line.start;
-            from = self.look_at(block, line).max(end);
+            from = self.examine(block, line).max(end);
         }
         self.line += memchr_iter(b'\n', &block[counted..]).count();
     }
 
-    /// Returns where to read on.
-    fn look_at(&mut self, block: &[u8], line: Range<usize>) -> usize {
-        let Claims { best, continues, undone } = self.claims(&block[line.clone()]);
+    /// Records any hit in `line`, and returns the offset at which to go on reading.
+    fn examine(&mut self, block: &[u8], line: Range<usize>) -> usize {
+        let LineMatch { best, continues, undone } = self.classify(&block[line.clone()]);
         if let Some(entry) = undone {
             self.hits.remove(&entry);
         }
         let Some(mut best) = best else { return line.end };
-        let is_harmless = best.entry().role == Role::Harmless;
+        let is_harmless = best.entry().role == LineRole::Harmless;
         let Some(continuation) = continues else {
             if !is_harmless {
                 let text = Cow::Borrowed(&block[line.clone()]);
-                self.record(best, block, &Message { text, lines: &[(0, line.clone())] });
+                self.record(best, block, &LogMessage { text, lines: &[(0, line.clone())] });
             }
             return line.end;
         };
         let (text, lines) = join(block, line, continuation);
         if !is_harmless {
-            let names_failure = |pattern: &&Pattern| pattern.entry().role != Role::Harmless;
-            best = CATALOGUE.fitting(&text).find(names_failure).unwrap_or(best);
-            self.record(best, block, &Message { text: text.into(), lines: &lines });
+            let names_failure =
+                |pattern: &&FailurePattern| pattern.entry().role != LineRole::Harmless;
+            best = CATALOGUE.matching(&text).find(names_failure).unwrap_or(best);
+            self.record(best, block, &LogMessage { text: text.into(), lines: &lines });
         }
         // A paragraph may run on into another program's output.
-        let last = if continuation == Continuation::Indented { lines.len() - 1 } else { 0 };
+        let last = if continuation == MultiLine::Indented { lines.len() - 1 } else { 0 };
         lines[last].1.end
     }
 
     /// Thousands of ranks repeat a few lines, which then need no second search.
-    fn claims(&mut self, line: &[u8]) -> Claims {
-        if let Some((_, claims)) =
-            self.recent.iter().find(|(seen, _)| differ_in_numbers_only(seen, line))
-        {
-            return *claims;
+    fn classify(&mut self, line: &[u8]) -> LineMatch {
+        let recent = self.recent.iter().find(|(seen, _)| differ_in_numbers_only(seen, line));
+        if let Some((_, matched)) = recent {
+            return *matched;
         }
-        let mut claims = Claims::default();
-        for pattern in CATALOGUE.fitting(line) {
+        let mut matched = LineMatch::default();
+        for pattern in CATALOGUE.matching(line) {
             if pattern.undoes {
-                claims.undone = Some(pattern.entry);
+                matched.undone = Some(pattern.entry);
             } else {
-                claims.best = claims.best.or(Some(pattern));
-                claims.continues = claims.continues.or(pattern.entry().continues);
+                matched.best = matched.best.or(Some(pattern));
+                matched.continues = matched.continues.or(pattern.entry().continues);
             }
         }
         if line.len() <= WIDTH {
             self.recent.truncate(RECENT_LINES - 1);
-            self.recent.push_front((line.to_vec(), claims));
+            self.recent.push_front((line.to_vec(), matched));
         }
-        claims
+        matched
     }
 
-    fn record(&mut self, pattern: &Pattern, block: &[u8], message: &Message) {
+    fn record(&mut self, pattern: &FailurePattern, block: &[u8], message: &LogMessage) {
         if let Some(hit) = self.hits.get_mut(&pattern.entry) {
             if self.line >= hit.last_line {
                 hit.count += 1;
@@ -166,12 +167,10 @@ impl Scan {
         let captured = regex.capture_names().flatten().filter_map(|name| {
             Some((name.into(), window(groups.name(name)?.as_bytes(), 0..0).0.trim().into()))
         });
-        let room = if entry.role == Role::Consequence { CONTEXT_OF_CONSEQUENCE } else { CONTEXT };
+        let room =
+            if entry.role == LineRole::Consequence { CONTEXT_OF_CONSEQUENCE } else { CONTEXT };
         let mut context = context(block, place.start, line, room);
-        context
-            .iter_mut()
-            .filter(|(number, _)| *number == line)
-            .for_each(|own| own.1 = text.clone());
+        context.iter_mut().filter(|own| own.0 == line).for_each(|own| own.1 = text.clone());
         let hit = Hit {
             entry,
             line,
@@ -187,7 +186,7 @@ impl Scan {
     }
 }
 
-/// Ranks, nodes and addresses aside, with their padding.
+/// Whether two lines are equal but for ranks, nodes and addresses, and the padding of those.
 fn differ_in_numbers_only(mut one: &[u8], mut other: &[u8]) -> bool {
     let number = |text: &[u8]| {
         text.iter().take_while(|byte| byte.is_ascii_hexdigit() || **byte == b' ').count()
@@ -212,7 +211,7 @@ fn line_around(block: &[u8], at: usize) -> Range<usize> {
 fn join(
     block: &[u8],
     first: Range<usize>,
-    continuation: Continuation,
+    continuation: MultiLine,
 ) -> (Vec<u8>, Vec<(usize, Range<usize>)>) {
     let indent = |line: &[u8]| line.len() - line.trim_ascii_start().len();
     let depth = indent(&block[first.clone()]);
@@ -225,9 +224,9 @@ fn join(
         let line = &block[place.clone()];
         at = place.end;
         match (continuation, line.trim_ascii()) {
-            (Continuation::Indented, []) => {}
-            (Continuation::Paragraph, []) => break,
-            (Continuation::Indented, _) if indent(line) <= depth => break,
+            (MultiLine::Indented, []) => {}
+            (MultiLine::Paragraph, []) => break,
+            (MultiLine::Indented, _) if indent(line) <= depth => break,
             (_, words) => {
                 text.push(b' ');
                 lines.push((text.len(), place.start + indent(line)..place.end));
@@ -238,7 +237,7 @@ fn join(
     (text, lines)
 }
 
-/// What can be shown of `line` around the bytes `found`, and where those lie in it.
+/// Cuts `line` to a width around the bytes `found`, and returns where those lie in the result.
 fn window(line: &[u8], found: Range<usize>) -> (String, Range<usize>) {
     let start = found.start.min(line.len());
     let from = if line.len() <= WIDTH { 0 } else { start.saturating_sub(WIDTH / 4) };
@@ -252,12 +251,8 @@ fn window(line: &[u8], found: Range<usize>) -> (String, Range<usize>) {
     (format!("{before}{within}{after}{}", dots(to < line.len())), columns)
 }
 
-fn context(
-    block: &[u8],
-    at: usize,
-    line: usize,
-    (before, after): (usize, usize),
-) -> Vec<(usize, String)> {
+fn context(block: &[u8], at: usize, line: usize, room: (usize, usize)) -> Vec<(usize, String)> {
+    let (before, after) = room;
     let start_of = |at: usize| memrchr(b'\n', &block[..at]).map_or(0, |end| end + 1);
     let starts = std::iter::successors(Some(start_of(at)), |at| at.checked_sub(1).map(start_of));
     let (above, start) = starts.take(before + 1).enumerate().last().unwrap_or_default();

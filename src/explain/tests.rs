@@ -2,12 +2,12 @@ use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
 
-use super::catalogue::{CATALOGUE, Entry, FILES, Role, compile};
+use super::catalogue::{CATALOGUE, FILES, KnownFailure, LineRole, compile};
 use super::*;
 
 /// Each entry with its samples.
-fn entries() -> Vec<(&'static Entry, Vec<String>)> {
-    let known = [crate::host::keys_of::<Entry>(), &["samples", "source"]].concat();
+fn entries() -> Vec<(&'static KnownFailure, Vec<String>)> {
+    let known = [crate::host::keys_of::<KnownFailure>(), &["samples", "source"]].concat();
     let tables = FILES.map(|file| toml::from_str::<IndexMap<String, toml::Table>>(file).unwrap());
     let with_samples = |(name, table): (String, toml::Table)| {
         assert!(table.keys().all(|key| known.contains(&key.as_str())), "{name} has an unknown key");
@@ -50,12 +50,12 @@ fn each_sample_gives_its_own_entry_and_each_pattern_has_a_sample() {
             let hits = scan::scan(sample.as_bytes(), 1).unwrap();
             let names: BTreeSet<&str> = hits.iter().map(|hit| &*hit.entry.name).collect();
             if names
-                != [&*entry.name].into_iter().filter(|_| entry.role != Role::Harmless).collect()
+                != [&*entry.name].into_iter().filter(|_| entry.role != LineRole::Harmless).collect()
             {
                 faults.push(format!("{}: {names:?} for {sample}", entry.name));
             }
         }
-        let is_named = (Role::Cause..=Role::Doubt).contains(&entry.role);
+        let is_named = (LineRole::Cause..=LineRole::Doubt).contains(&entry.role);
         assert_eq!(is_named, !entry.cause.is_empty() && !entry.fix.is_empty(), "{}", entry.name);
         assert!(wording::fill(&entry.fix, |_| None).is_some(), "{}", entry.name);
     }
@@ -67,9 +67,12 @@ fn each_failure_is_found_among_noise_behind_a_rank_label_and_with_crlf() {
     let all = entries();
     let of = |role| all.iter().filter(move |(entry, _)| entry.role == role);
     let lines = |role| of(role).flat_map(|(_, samples)| samples.clone()).collect::<Vec<_>>();
-    let (before, after) = (lines(Role::Harmless).join("\n"), lines(Role::Consequence).join("\n"));
+    let (before, after) =
+        (lines(LineRole::Harmless).join("\n"), lines(LineRole::Consequence).join("\n"));
     assert_found(&format!("{before}\n{after}"), &[]);
-    for (entry, samples) in of(Role::Cause).chain(of(Role::Ending)).chain(of(Role::Symptom)) {
+    for (entry, samples) in
+        of(LineRole::Cause).chain(of(LineRole::Ending)).chain(of(LineRole::Symptom))
+    {
         let label = if samples[0].contains('\n') { "" } else { " 12: " };
         let log = format!("{before}\n{label}{}\n\n{after}\n", samples[0]).replace('\n', "\r\n");
         let found = found(&log);

@@ -9,8 +9,7 @@ use crate::slurm::SRUN;
 /// Longer lists end with "and more".
 const MOST_ITEMS: usize = 12;
 
-/// `template` with each `{name}` replaced. `None` when `value` does not know one.
-/// A shell's `${NAME}` stays.
+/// Replaces each `{name}` but not a shell's `${NAME}`. Returns `None` when `value` lacks a name.
 pub fn fill(template: &str, value: impl Fn(&str) -> Option<String>) -> Option<String> {
     let mut filled = String::new();
     let mut rest = template;
@@ -23,7 +22,7 @@ pub fn fill(template: &str, value: impl Fn(&str) -> Option<String>) -> Option<St
     Some(filled + rest)
 }
 
-/// What `site_fix` may name. `None` where the site does not say.
+/// Returns the value of a `{name}` in `site_fix`, or `None` where the site does not say.
 pub fn site_fact(site: &Site, name: &str) -> Option<String> {
     let partitions = || site.partitions().iter();
     let nodes = || partitions().flat_map(|partition| &partition.node_types);
@@ -57,7 +56,7 @@ pub fn site_fact(site: &Site, name: &str) -> Option<String> {
     }
 }
 
-/// That of a job on the site's main GPUs.
+/// The toolchain that a job on the site's main GPUs gets.
 fn main_toolchain(site: &Site) -> Option<Toolchain> {
     let mut nodes = site.partitions().iter().flat_map(|partition| &partition.node_types);
     let default =

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use super::CpuId;
 use crate::diagnostic::{Error, Result, serde_as_text};
 
-/// A bit for each CPU. The last word is never zero, so that equal sets compare equal.
+/// A set of CPUs, with a bit for each. The last word is never zero, so equal sets compare equal.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct CpuSet(Vec<u64>);
 
@@ -41,7 +41,7 @@ impl CpuSet {
         Ok(set)
     }
 
-    /// As `--cpu-bind=mask_cpu` takes it.
+    /// Formats the set as `--cpu-bind=mask_cpu` takes it.
     pub fn to_mask(&self) -> String {
         let mut words = self.0.iter().rev();
         let highest = format!("{:#x}", words.next().unwrap_or(&0));
@@ -80,7 +80,7 @@ impl CpuSet {
         self.iter().next()
     }
 
-    /// From the lowest.
+    /// Yields the CPUs in rising order.
     pub fn iter(&self) -> impl Iterator<Item = CpuId> + '_ {
         self.0.iter().zip((0..).step_by(64)).flat_map(|(&word, base)| {
             let unless_zero = |rest: u64| (rest != 0).then_some(rest);
@@ -153,8 +153,8 @@ impl<'a> FromIterator<&'a CpuSet> for CpuSet {
     }
 }
 
-/// Reads `1-7,9`, `0-56:8` for every eighth CPU as `taskset` does, and a mask that starts with
-/// `0x`. No text is no CPU.
+/// Reads `1-7,9`, `0-56:8` for every eighth CPU as `taskset` does, and a mask that starts with `0x`. An
+/// empty text is the empty set.
 impl FromStr for CpuSet {
     type Err = Error;
 
@@ -195,13 +195,13 @@ impl fmt::Debug for CpuSet {
 
 serde_as_text!(CpuSet, { "type": ["string", "integer"], "description": "CPUs, such as 1-7,9" });
 
-/// One number, or a rising range such as `4-7`.
+/// Parses one number, or a rising range such as `4-7`.
 pub fn number_range<T: FromStr + PartialOrd>(text: &str) -> Option<RangeInclusive<T>> {
     let (low, high) = text.split_once('-').unwrap_or((text, text));
     Some(low.trim().parse().ok()?..=high.trim().parse().ok()?).filter(|range| !range.is_empty())
 }
 
-/// Rising numbers of any kind as `1-7,9`.
+/// Formats rising numbers of any kind as `1-7,9`.
 pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
     let mut runs: Vec<(u32, u32)> = Vec::new();
     for number in numbers {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use roxmltree::{Document, Node, ParsingOptions};
 
-use super::pci::{self, Identity};
+use super::pci::{self, PciId};
 use super::{CpuSet, Gpu, Nic, NumaDomain, Topology, Vendor};
 use crate::diagnostic::{Error, Location, Result};
 use crate::host::files;
@@ -15,10 +15,7 @@ const MOST_LEVELS: usize = 64;
 const MOST_ELEMENTS: usize = 100_000;
 pub const MOST_DEVICES: usize = 1024;
 
-const HOW_TO_WRITE: &str = "write the file on a compute node with `lstopo --of xml node.xml`";
-
-/// The names that the runtimes' devices have, each followed by its number. The first that a
-/// device has gives its order.
+/// The prefixes of the runtimes' device names, each followed by a number that gives the GPU's order.
 const RUNTIMES: [(&str, Vendor); 4] = [
     ("nvml", Vendor::Nvidia),
     ("cuda", Vendor::Nvidia),
@@ -28,15 +25,15 @@ const RUNTIMES: [(&str, Vendor); 4] = [
 
 pub fn read(path: &Path) -> Result<Topology> {
     let text = files::read_text(path, MOST_BYTES)?;
-    Source { file: &path.to_string_lossy(), text: &text }.topology()
+    XmlFile { file: &path.to_string_lossy(), text: &text }.topology()
 }
 
-struct Source<'a> {
+struct XmlFile<'a> {
     file: &'a str,
     text: &'a str,
 }
 
-impl Source<'_> {
+impl XmlFile<'_> {
     fn topology(&self) -> Result<Topology> {
         let document = self.document()?;
         let root = document.root_element();
@@ -59,7 +56,7 @@ impl Source<'_> {
                     let id = number(object, "os_index").unwrap_or(0);
                     topology.numa.push(NumaDomain { id, cpus: own });
                 }
-                // `depth` is the level, in every version.
+                // The attribute `depth` is the cache's level, in every version of hwloc.
                 kind if kind.ends_with("Cache") && kind != "MemCache" => {
                     let level = number(object, "depth").unwrap_or(0);
                     if level > last_level {
@@ -90,7 +87,7 @@ impl Source<'_> {
     }
 
     fn document(&self) -> Result<Document<'_>> {
-        self.refuse_excess()?;
+        self.check_limits()?;
         let options = ParsingOptions { allow_dtd: true, ..ParsingOptions::default() };
         Document::parse_with_options(self.text, options).map_err(|error| {
             use roxmltree::Error::{UnclosedRootNode, UnexpectedEndOfStream};
@@ -105,7 +102,7 @@ impl Source<'_> {
     }
 
     /// The parser recurses, so depth is measured before it starts.
-    fn refuse_excess(&self) -> Result<()> {
+    fn check_limits(&self) -> Result<()> {
         if let Some(offset) = self.text.find("<!ENTITY") {
             return Err(self.error(offset, "hwloc declares no entities"));
         }
@@ -140,18 +137,7 @@ impl Source<'_> {
         for object in objects(root) {
             let address = object.attribute("pci_busid").filter(|_| kind(object) == "PCIDev");
             let by_class = address.and_then(|address| identity(object).gpu_vendor(address));
-            // A runtime's device lies under its PCI device, or anywhere if hwloc found none.
-            let mut units: Vec<_> = (RUNTIMES.iter())
-                .map(|&(prefix, vendor)| {
-                    let numbers = object.children().filter_map(|child| {
-                        let name = child.attribute("name").filter(|_| kind(child) == "OSDev")?;
-                        name.strip_prefix(prefix)?.parse::<u32>().ok()
-                    });
-                    numbers.map(|number| (Some(number), vendor)).collect::<Vec<_>>()
-                })
-                .rev()
-                .max_by_key(Vec::len)
-                .unwrap_or_default();
+            let mut units = runtime_devices(object);
             if units.is_empty() {
                 units.extend(by_class.map(|vendor| (None, vendor)));
             }
@@ -181,7 +167,7 @@ impl Source<'_> {
             let name = named.filter_map(|device| device.attribute("name")).next();
             let name = name.or(object.attribute("pci_busid")).unwrap_or_default().to_owned();
             let nic = Nic { name, near: self.locality(object)? };
-            found.push((identity(object).nic_merit(rdma.is_some()), nic));
+            found.push((identity(object).nic_priority(rdma.is_some()), nic));
             self.check_count(found.len(), object)?;
         }
         Ok(pci::best_nics(found))
@@ -195,7 +181,7 @@ impl Source<'_> {
 
     fn cpus(&self, object: Node, name: &str) -> Result<Option<CpuSet>> {
         let Some(attribute) = object.attribute_node(name) else { return Ok(None) };
-        // An endless run of set bits; the machine's own set bounds it.
+        // hwloc writes `0xf...f` for an endless run of set bits, which the machine's own set bounds.
         let mask = attribute.value().replace("0xf...f", "0xffffffff");
         let refuse = |error: Error| self.error(attribute.range().start, error.message());
         CpuSet::from_mask(&mask).map(Some).map_err(refuse)
@@ -204,8 +190,19 @@ impl Source<'_> {
     fn error(&self, offset: usize, problem: &str) -> Error {
         Error::new(format!("cannot read {} as hwloc XML: {problem}", self.file))
             .at(Location::in_source(self.file, self.text, offset..offset + 1))
-            .hint(HOW_TO_WRITE)
+            .hint("write the file on a compute node with `lstopo --of xml node.xml`")
     }
+}
+
+/// The numbers and vendor of the GPUs directly under `object`, by the runtime that lists the most.
+/// A runtime's device lies under its PCI device, or anywhere if hwloc found none.
+fn runtime_devices(object: Node) -> Vec<(Option<u32>, Vendor)> {
+    let devices = || object.children().filter(|child| kind(*child) == "OSDev");
+    let lists = RUNTIMES.map(|(prefix, vendor)| {
+        let number = |child: Node| child.attribute("name")?.strip_prefix(prefix)?.parse().ok();
+        Vec::from_iter(devices().filter_map(number).map(|number| (Some(number), vendor)))
+    });
+    lists.into_iter().rev().max_by_key(Vec::len).unwrap_or_default()
 }
 
 /// The bytes before the `>` that ends the tag at the start of `text`.
@@ -233,13 +230,13 @@ fn number(object: Node, name: &str) -> Option<u32> {
     object.attribute(name)?.parse().ok()
 }
 
-/// From `pci_type="0302 [10de:1db8] ..."`.
-fn identity(object: Node) -> Identity {
+/// Parses an attribute such as `pci_type="0302 [10de:1db8] ..."`.
+fn identity(object: Node) -> PciId {
     let text = object.attribute("pci_type").unwrap_or_default();
     let fields = text.split([' ', '[', ':', ']']).filter(|field| !field.is_empty());
     let mut fields = fields.map(|field| u16::from_str_radix(field, 16).unwrap_or(0));
     let mut next = || fields.next().unwrap_or(0);
-    Identity { class: next(), vendor: next(), device: next() }
+    PciId { class: next(), vendor: next(), device: next() }
 }
 
 #[cfg(test)]
@@ -249,7 +246,7 @@ mod tests {
     use super::*;
 
     fn parsed(text: &str) -> Result<Topology> {
-        Source { file: "node.xml", text }.topology()
+        XmlFile { file: "node.xml", text }.topology()
     }
 
     #[test]
@@ -297,8 +294,8 @@ mod tests {
 
     #[test]
     fn real_files_read_as_hwloc_reads_them() {
-        let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/cases/topologies");
-        let Ok(expected) = std::fs::read(cases.join("expected.json")) else { return };
+        let Some(cases) = crate::node::tests::outside_case("topologies") else { return };
+        let expected = std::fs::read(cases.join("expected.json")).unwrap();
         let expected: serde_json::Map<String, Value> = serde_json::from_slice(&expected).unwrap();
         for (file, expected) in expected {
             let topology = read(&cases.join(&file)).unwrap();

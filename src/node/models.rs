@@ -18,6 +18,7 @@ keywords! {
 }
 
 keywords! {
+    /// The maker of a GPU.
     pub enum Vendor as "vendor" {
         Nvidia = "nvidia",
         Amd = "amd",
@@ -33,6 +34,7 @@ keywords! {
     }
 }
 
+/// A model of GPU, as `data/gpus.toml` describes it.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct GpuModel {
@@ -45,7 +47,7 @@ pub struct GpuModel {
     pub arch: String,
     /// What follows `Kokkos_ARCH_`.
     pub kokkos: String,
-    /// Of the smallest variant.
+    /// The memory of the model's smallest variant.
     pub memory: Option<Memory>,
     pub fp64: Option<Fp64>,
 }
@@ -56,22 +58,22 @@ const MOST_WORDS: usize = 3;
 impl GpuModel {
     pub fn all() -> &'static [Self] {
         #[derive(Deserialize)]
-        struct Table {
+        struct ModelFile {
             gpu: Vec<GpuModel>,
         }
-        static TABLE: LazyLock<Table> = LazyLock::new(|| {
+        static TABLE: LazyLock<ModelFile> = LazyLock::new(|| {
             toml::from_str(include_str!("../../data/gpus.toml")).expect("a test reads this table")
         });
         &TABLE.gpu
     }
 
-    /// By name or alias alone, whatever the letter case and punctuation.
+    /// Finds a model by its exact name or alias, ignoring letter case and punctuation.
     pub fn named(name: &str) -> Option<&'static Self> {
         let name = words(name).concat();
         Self::all().iter().find(|model| model.names().any(|known| known == name))
     }
 
-    /// Also by a gres type or product name that holds the name, such as `nvidia_a100-sxm4-80gb`.
+    /// Finds a model within a gres type or a product name, such as `nvidia_a100-sxm4-80gb`.
     pub fn find(text: &str) -> Option<&'static Self> {
         let words = words(text);
         let phrases = || {
@@ -83,9 +85,8 @@ impl GpuModel {
         };
         phrases().find_map(|phrase| Self::named(&phrase)).or_else(|| {
             phrases().find_map(|phrase| {
-                Self::all()
-                    .iter()
-                    .rfind(|model| model.names().any(|name| is_variant(&phrase, name)))
+                let mut models = Self::all().iter();
+                models.rfind(|model| model.names().any(|name| is_variant(&phrase, name)))
             })
         })
     }

@@ -4,7 +4,7 @@ use super::{Gpu, GpuIndex, Nic, Vendor};
 
 /// What the bus says of a device, without any driver.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Identity {
+pub struct PciId {
     /// Class and subclass, such as 0x0302.
     pub class: u16,
     pub vendor: u16,
@@ -15,13 +15,12 @@ const ETHERNET: u16 = 0x0200;
 const VGA: u16 = 0x0300;
 const ACCELERATOR: u16 = 0x1200;
 
-impl Identity {
-    /// Whether the class alone leaves room for a GPU or a NIC.
-    pub fn is_of_interest(self) -> bool {
+impl PciId {
+    pub fn may_be_gpu_or_nic(self) -> bool {
         matches!(self.class >> 8, 0x02 | 0x03) || matches!(self.class, ACCELERATOR | 0x0c06)
     }
 
-    /// The maker, if this is a GPU that computes: a server's management VGA is none.
+    /// Returns the vendor if this GPU can compute, which a server's management VGA cannot.
     pub fn gpu_vendor(self, address: &str) -> Option<Vendor> {
         let is_display = self.class >> 8 == 0x03;
         match self.vendor {
@@ -40,19 +39,19 @@ impl Identity {
     }
 
     /// How likely MPI is to use this NIC. Cray's fabric calls itself Ethernet.
-    pub fn nic_merit(self, has_rdma: bool) -> u8 {
+    pub fn nic_priority(self, has_rdma: bool) -> u8 {
         if self.class != ETHERNET || self.vendor == 0x17db { 2 } else { u8::from(has_rdma) }
     }
 }
 
 /// The NICs of the highest merit, which leaves out the management network beside a fabric.
 pub fn best_nics(found: Vec<(u8, Nic)>) -> Vec<Nic> {
-    let best = found.iter().map(|(merit, _)| *merit).max();
-    found.into_iter().filter(|(merit, _)| Some(*merit) == best).map(|(_, nic)| nic).collect()
+    let best = found.iter().map(|(priority, _)| *priority).max();
+    found.into_iter().filter(|(priority, _)| Some(*priority) == best).map(|(_, nic)| nic).collect()
 }
 
-/// The GPUs of the maker that has most, numbered in the order given. Each runtime counts only its
-/// own, and a stray GPU of another make is there to drive a screen.
+/// Keeps the GPUs of the vendor that has the most, and numbers them in the order given. Each runtime
+/// counts only its own GPUs, and a stray one of another make is there to drive a screen.
 pub fn numbered_gpus(mut gpus: Vec<Gpu>) -> Vec<Gpu> {
     let share = |vendor: &Vendor| gpus.iter().filter(|gpu| gpu.vendor == Some(*vendor)).count();
     let main = [Vendor::Intel, Vendor::Amd, Vendor::Nvidia].into_iter().max_by_key(share);

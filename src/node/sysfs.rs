@@ -3,22 +3,25 @@
 
 use std::path::{Path, PathBuf};
 
-use super::pci::{self, Identity};
+use super::pci::{self, PciId};
 use super::{Backend, CpuId, CpuSet, Gpu, GpuModel, Nic, NumaDomain, Topology, Vendor};
 use crate::diagnostic::{Error, Result};
 use crate::host::Environment;
 
+const KFD_NODES: &str = "class/kfd/kfd/topology/nodes";
+
+/// The kernel's description of this node's hardware.
 pub struct Sysfs {
     root: PathBuf,
 }
 
 impl Sysfs {
-    /// `/sys`, or the root that `SORTIE_SYSFS` names.
+    /// Uses `/sys`, or the root that `SORTIE_SYSFS` names.
     pub fn of(environment: &Environment) -> Self {
         Self { root: environment.get("SORTIE_SYSFS").unwrap_or("/sys").into() }
     }
 
-    /// False for a tree that describes devices which need not be in `/dev`.
+    /// Whether this is the real sysfs. The devices of any other tree need not exist in `/dev`.
     pub fn is_live(&self) -> bool {
         self.root == Path::new("/sys")
     }
@@ -64,22 +67,18 @@ impl Sysfs {
     /// The GPUs that NVIDIA's driver and AMD's compute driver list.
     pub fn gpus_with_driver(&self) -> Vec<(Backend, Option<&'static GpuModel>)> {
         let values = |folder: PathBuf, file: &'static str, key: &'static str| {
-            std::fs::read_dir(folder).into_iter().flatten().flatten().filter_map(move |entry| {
-                let text = std::fs::read_to_string(entry.path().join(file)).ok()?;
-                text.lines().find_map(|line| Some(line.strip_prefix(key)?.trim().to_owned()))
-            })
+            let value = move |(_, path): (_, PathBuf)| {
+                Some(field(&text(path.join(file))?, key)?.to_owned())
+            };
+            entries(&folder).into_iter().filter_map(value)
         };
         let nvidia = values("/proc/driver/nvidia/gpus".into(), "information", "Model:")
             .map(|name| (Backend::Cuda, GpuModel::find(&name)));
-        // 90010 is gfx90a, and 0 is a CPU.
-        let amd = values(
-            self.root.join("class/kfd/kfd/topology/nodes"),
-            "properties",
-            "gfx_target_version",
-        )
-        .filter_map(|version| version.parse::<u32>().ok().filter(|version| *version > 0))
-        .map(|v| format!("gfx{}{:x}{:x}", v / 10_000, v / 100 % 100, v % 100))
-        .map(|arch| (Backend::Hip, GpuModel::all().iter().rfind(|model| model.arch == arch)));
+        // Version 90010 is gfx90a, and 0 is a CPU.
+        let amd = values(self.root.join(KFD_NODES), "properties", "gfx_target_version")
+            .filter_map(|version| version.parse::<u32>().ok().filter(|version| *version > 0))
+            .map(|v| format!("gfx{}{:x}{:x}", v / 10_000, v / 100 % 100, v % 100))
+            .map(|arch| (Backend::Hip, GpuModel::all().iter().rfind(|model| model.arch == arch)));
         nvidia.chain(amd).collect()
     }
 
@@ -96,22 +95,22 @@ impl Sysfs {
                 let text = text(folder.join(file)).unwrap_or_default();
                 u32::from_str_radix(text.trim().trim_start_matches("0x"), 16).unwrap_or(0)
             };
-            let mut identity = Identity { class: (id("class") >> 8) as u16, ..Identity::default() };
-            if !identity.is_of_interest() {
+            let mut identity = PciId { class: (id("class") >> 8) as u16, ..PciId::default() };
+            if !identity.may_be_gpu_or_nic() {
                 continue;
             }
             (identity.vendor, identity.device) = (id("vendor") as u16, id("device") as u16);
             let near = || locality(&folder, &topology.numa);
             if let Some(vendor) = identity.gpu_vendor(&address) {
-                let (device, uuid) = self.driver_view(vendor, &address, &folder);
+                let (device, uuid) = self.device_and_uuid(vendor, &address);
                 let (vendor, pci) = (Some(vendor), Some(address));
                 gpus.push(Gpu { vendor, pci, uuid, near: near(), device, ..Gpu::default() });
             } else if identity.is_nic() {
                 let named = |kind: &str| Some(entries(&folder.join(kind)).into_iter().next()?.0);
                 let rdma = named("infiniband").or_else(|| named("cxi"));
-                let merit = identity.nic_merit(rdma.is_some());
+                let priority = identity.nic_priority(rdma.is_some());
                 let name = rdma.or_else(|| named("net")).unwrap_or(address);
-                nics.push((merit, Nic { name, near: near() }));
+                nics.push((priority, Nic { name, near: near() }));
             }
         }
         let gpus = pci::numbered_gpus(gpus);
@@ -123,14 +122,9 @@ impl Sysfs {
     }
 
     /// The device file and the UUID, where a driver has taken the GPU.
-    fn driver_view(
-        &self,
-        vendor: Vendor,
-        address: &str,
-        folder: &Path,
-    ) -> (Option<PathBuf>, Option<String>) {
+    fn device_and_uuid(&self, vendor: Vendor, address: &str) -> (Option<PathBuf>, Option<String>) {
         if vendor != Vendor::Nvidia {
-            let render = numbered(&folder.join("drm"), "renderD");
+            let render = numbered(&self.pci_devices().join(address).join("drm"), "renderD");
             return (render.first().map(|(minor, _)| render_node(*minor)), None);
         }
         let file = self.root.join("../proc/driver/nvidia/gpus").join(address).join("information");
@@ -146,7 +140,7 @@ impl Sysfs {
     /// node for each partition of a device.
     fn as_rocm_lists(&self, on_bus: Vec<Gpu>) -> Vec<Gpu> {
         let mut listed = Vec::new();
-        for (_, folder) in numbered(&self.root.join("class/kfd/kfd/topology/nodes"), "") {
+        for (_, folder) in numbered(&self.root.join(KFD_NODES), "") {
             // A device cgroup hides the properties of the GPUs that it denies.
             let Some(properties) = text(folder.join("properties")) else {
                 listed.push(None);
@@ -181,7 +175,7 @@ impl Sysfs {
     }
 }
 
-/// Divides `online` into the groups that `group_of` names. None if it cannot name one.
+/// Divides `online` into the groups that `group_of` returns. Gives no groups if any CPU lacks one.
 fn groups(online: &CpuSet, group_of: impl Fn(CpuId) -> Option<CpuSet>) -> Vec<CpuSet> {
     let mut left = online.clone();
     let mut groups = Vec::new();

@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use super::{CpuSet, GpuIndex, Vendor};
 
-/// Every set holds hardware threads. A source that knows no sockets, domains or caches leaves
-/// that list empty.
+/// The parts of a node, as sets of hardware threads. A list is empty if the source does not know it.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Topology {
     pub cores: Vec<CpuSet>,
@@ -13,25 +12,26 @@ pub struct Topology {
     pub numa: Vec<NumaDomain>,
     /// The CPUs behind each last-level cache.
     pub caches: Vec<CpuSet>,
-    /// Kept from jobs.
+    /// The CPUs that jobs may not use.
     pub reserved: CpuSet,
-    /// In the order of their runtime.
+    /// The GPUs, in the order in which their runtime numbers them.
     pub gpus: Vec<Gpu>,
     pub nics: Vec<Nic>,
 }
 
+/// A NUMA domain. A domain with memory only has no CPUs.
 #[derive(Debug, Clone, PartialEq)]
 pub struct NumaDomain {
     pub id: u32,
-    /// Empty where the domain is memory only.
     pub cpus: CpuSet,
 }
 
+/// One GPU of a node, or one partition of a GPU that its runtime shows as a device.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Gpu {
     pub index: GpuIndex,
     pub vendor: Option<Vendor>,
-    /// Such as `0000:c1:00.0`. The partitions of one device share it.
+    /// The PCI address, such as `0000:c1:00.0`. The partitions of one device share it.
     pub pci: Option<String>,
     pub uuid: Option<String>,
     /// The closest CPUs; empty where that is unknown.
@@ -42,6 +42,7 @@ pub struct Gpu {
     pub nic: Option<String>,
 }
 
+/// A network card that MPI may use.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Nic {
     pub name: String,
@@ -56,12 +57,12 @@ impl Topology {
         for sets in [&mut self.cores, &mut self.sockets, &mut self.caches] {
             let mut taken = CpuSet::default();
             sets.sort_by_key(CpuSet::first);
-            sets.iter_mut().for_each(|set| claim(set, &mut taken));
+            sets.iter_mut().for_each(|set| remove_taken(set, &mut taken));
             sets.retain(|set| !set.is_empty());
         }
         let mut taken = CpuSet::default();
         self.numa.sort_by_key(|domain| (domain.cpus.len(), domain.id));
-        self.numa.iter_mut().for_each(|domain| claim(&mut domain.cpus, &mut taken));
+        self.numa.iter_mut().for_each(|domain| remove_taken(&mut domain.cpus, &mut taken));
         self.numa.sort_by_key(|domain| domain.id);
         self
     }
@@ -93,12 +94,12 @@ impl Topology {
         self.numa_of(cpus).map(|domain| domain.id).collect()
     }
 
-    /// `cpus` with the rest of their NUMA domains.
+    /// Returns `cpus` with the rest of their NUMA domains.
     pub fn widened_to_numa(&self, cpus: &CpuSet) -> CpuSet {
         self.numa_of(cpus).map(|domain| &domain.cpus).chain([cpus]).collect()
     }
 
-    /// `cpus` with the rest of their sockets.
+    /// Returns `cpus` with the rest of their sockets.
     pub fn widened_to_sockets(&self, cpus: &CpuSet) -> CpuSet {
         self.sockets.iter().filter(|socket| socket.intersects(cpus)).chain([cpus]).collect()
     }
@@ -107,27 +108,27 @@ impl Topology {
         self.gpus.iter().find(|gpu| gpu.index == index)
     }
 
-    /// The NIC closest to a rank's first GPU, or else to its CPUs. GPUs that are equally close to
-    /// several divide them in order.
+    /// Names the NIC closest to a rank's first GPU, or else to its CPUs. GPUs that are equally close to
+    /// several NICs share those out in order.
     pub fn nic_for(&self, gpu: Option<&Gpu>, cpus: &CpuSet) -> Option<String> {
         if let Some(paired) = gpu.and_then(|gpu| gpu.nic.clone()) {
             return Some(paired);
         }
         let gpu = gpu.filter(|gpu| !gpu.near.is_empty());
         let from = gpu.map_or(cpus, |gpu| &gpu.near);
-        let reaches = [from.clone(), self.widened_to_numa(from), self.widened_to_sockets(from)];
-        let nearest = reaches.iter().find_map(|reach| {
-            let nics: Vec<_> = self.nics.iter().filter(|nic| nic.near.intersects(reach)).collect();
-            let rivals: Vec<_> =
-                self.gpus.iter().filter(|gpu| gpu.near.intersects(reach)).collect();
-            let turn = rivals.iter().position(|rival| Some(*rival) == gpu).unwrap_or(0);
-            nics.get(turn * nics.len() / rivals.len().max(1)).copied()
+        let regions = [from.clone(), self.widened_to_numa(from), self.widened_to_sockets(from)];
+        let nearest = regions.iter().find_map(|region| {
+            let nics: Vec<_> = self.nics.iter().filter(|nic| nic.near.intersects(region)).collect();
+            let nearby_gpus: Vec<_> =
+                self.gpus.iter().filter(|gpu| gpu.near.intersects(region)).collect();
+            let position = nearby_gpus.iter().position(|other| Some(*other) == gpu).unwrap_or(0);
+            nics.get(position * nics.len() / nearby_gpus.len().max(1)).copied()
         });
         nearest.or(self.nics.first()).map(|nic| nic.name.clone())
     }
 }
 
-fn claim(set: &mut CpuSet, taken: &mut CpuSet) {
+fn remove_taken(set: &mut CpuSet, taken: &mut CpuSet) {
     *set = set.difference(taken);
     *taken = taken.union(set);
 }

@@ -3,7 +3,7 @@
 use super::{Gpu, GpuToken, Vendor};
 use crate::host::Environment;
 
-/// AMD's OpenCL obeys it where HIP obeys its own two. HIP never does.
+/// AMD's OpenCL obeys this variable in the place of HIP's two. HIP itself ignores it.
 const OPENCL_ONLY: &str = "GPU_DEVICE_ORDINAL";
 
 impl Vendor {
@@ -45,7 +45,7 @@ impl Vendor {
 
 impl GpuToken {
     /// The GPUs that a variable's value selects among `offered`, each with the token that names it.
-    /// As in the runtimes, the list ends at the first token that names none.
+    /// As in the runtimes, the list ends at the first token that names no GPU.
     pub fn select(value: &str, offered: &[Gpu]) -> Vec<(Self, Gpu)> {
         let mut selected: Vec<(Self, Gpu)> = Vec::new();
         for token in value.split(',').map(|token| Self(token.trim().to_owned())) {

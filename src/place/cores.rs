@@ -1,4 +1,4 @@
-//! Deals out a node's cores: first those near each rank's GPUs, then the nearest that are left.
+//! Assigns a node's cores to ranks: first those near each rank's GPUs, then the nearest that are left.
 
 use std::collections::VecDeque;
 
@@ -6,23 +6,23 @@ use indexmap::IndexMap;
 
 use crate::node::{CpuSet, Gpu, GpuIndex, Topology};
 
-/// The granted cores, ordered so that each socket, NUMA domain and cache group is one run.
-pub(super) struct Pool<'a> {
+/// The granted cores, sorted so that those of each socket, NUMA domain and cache group are adjacent.
+pub(super) struct CorePool<'a> {
     topology: &'a Topology,
     cores: Vec<Core>,
 }
 
 struct Core {
-    /// Its granted threads.
+    /// The core's granted threads.
     threads: CpuSet,
-    /// Its socket, NUMA domain and cache group.
+    /// The indexes of the core's socket, NUMA domain and cache group.
     groups: [Option<usize>; 3],
 }
 
 /// The rank that holds each core of the pool.
 type Owners = Vec<Option<usize>>;
 
-impl<'a> Pool<'a> {
+impl<'a> CorePool<'a> {
     pub fn new(topology: &'a Topology, granted: &CpuSet) -> Self {
         let granted = granted.difference(&topology.reserved);
         let core = |core: &CpuSet| Core {
@@ -42,45 +42,45 @@ impl<'a> Pool<'a> {
         self.cores.len()
     }
 
-    /// The equal share of cores, cut to what every rank can have near its GPUs if that is any.
+    /// Returns an equal share of the cores, reduced to what every rank can have near its GPUs, if any.
     pub fn near_share(&self, gpus: &[Vec<GpuIndex>]) -> usize {
-        let homes: Vec<_> = gpus.iter().map(|gpus| home(self.topology, gpus)).collect();
-        let share = |(home, _): (&CpuSet, _)| {
-            let rivals = homes.iter().filter(|other| other.is_subset(home)).count();
-            self.within(home).count() / rivals
+        let near: Vec<_> = gpus.iter().map(|gpus| near_cpus(self.topology, gpus)).collect();
+        let share = |(cpus, _): (&CpuSet, _)| {
+            let competitors = near.iter().filter(|other| other.is_subset(cpus)).count();
+            self.within(cpus).count() / competitors
         };
-        let shares = grouped(&homes, 0..homes.len()).into_iter().map(share);
+        let shares = grouped(&near, 0..near.len()).into_iter().map(share);
         shares.filter(|share| *share > 0).fold(self.len() / gpus.len(), usize::min)
     }
 
-    /// The CPUs of each rank, given its GPUs. The pool must hold `each` cores for every rank.
+    /// Returns the CPUs of each rank, given its GPUs. The pool must hold `each` cores for every rank.
     pub fn assign(&self, gpus: &[Vec<GpuIndex>], each: usize, threads: usize) -> Vec<CpuSet> {
-        let homes: Vec<_> = gpus.iter().map(|gpus| home(self.topology, gpus)).collect();
+        let near: Vec<_> = gpus.iter().map(|gpus| near_cpus(self.topology, gpus)).collect();
         let closest: Vec<CpuSet> = gpus.iter().map(|gpus| self.closest(gpus)).collect();
         let mut owners: Owners = vec![None; self.len()];
-        let mut by_home = grouped(&homes, 0..gpus.len());
-        by_home.sort_by_cached_key(|home, _| home.len());
-        for (home, mut ranks) in by_home {
+        let mut by_near_cpus = grouped(&near, 0..gpus.len());
+        by_near_cpus.sort_by_cached_key(|cpus, _| cpus.len());
+        for (region, mut ranks) in by_near_cpus {
             ranks.sort_by_key(|&rank| (closest[rank].first(), gpus[rank].first()));
             let mut by_closest = owners.clone();
             let all_served = grouped(&closest, ranks.iter().copied())
                 .into_iter()
-                .all(|(cpus, ranks)| self.deal(cpus, &ranks, each, &mut by_closest));
+                .all(|(cpus, ranks)| self.distribute(cpus, &ranks, each, &mut by_closest));
             if all_served {
                 owners = by_closest;
             } else {
-                self.deal(home, &ranks, each, &mut owners);
+                self.distribute(region, &ranks, each, &mut owners);
             }
         }
         let lacking =
             |rank, owners: &Owners| each - owners.iter().filter(|o| **o == Some(rank)).count();
         for rank in 0..gpus.len() {
-            while lacking(rank, &owners) > 0 && self.trade(rank, &homes, &mut owners) {}
+            while lacking(rank, &owners) > 0 && self.swap_for_near_core(rank, &near, &mut owners) {}
         }
-        let sockets = homes.iter().map(|home| self.topology.widened_to_sockets(home));
+        let sockets = near.iter().map(|cpus| self.topology.widened_to_sockets(cpus));
         let anywhere = std::iter::repeat_n(self.topology.cpus(), gpus.len());
-        for (rank, reach) in sockets.enumerate().chain(anywhere.enumerate()) {
-            let free = self.within(&reach).filter(|&core| owners[core].is_none());
+        for (rank, region) in sockets.enumerate().chain(anywhere.enumerate()) {
+            let free = self.within(&region).filter(|&core| owners[core].is_none());
             for core in free.take(lacking(rank, &owners)).collect::<Vec<_>>() {
                 owners[core] = Some(rank);
             }
@@ -104,11 +104,11 @@ impl<'a> Pool<'a> {
         let Topology { caches, gpus: all, .. } = self.topology;
         let of = |gpu: &Gpu| {
             let peers: Vec<_> = all.iter().filter(|peer| peer.near == gpu.near).collect();
-            let turn = peers.iter().position(|peer| peer.index == gpu.index).unwrap_or(0);
+            let position = peers.iter().position(|peer| peer.index == gpu.index).unwrap_or(0);
             let caches: Vec<_> = caches.iter().filter(|cache| cache.is_subset(&gpu.near)).collect();
             match caches.len() / peers.len() {
                 each if each > 0 && caches.len().is_multiple_of(peers.len()) => {
-                    caches[turn * each..][..each].iter().copied().collect()
+                    caches[position * each..][..each].iter().copied().collect()
                 }
                 _ => gpu.near.clone(),
             }
@@ -118,8 +118,8 @@ impl<'a> Pool<'a> {
         sets.iter().collect()
     }
 
-    /// Divides the free cores among `cpus` between `ranks`. False if they fall short.
-    fn deal(&self, cpus: &CpuSet, ranks: &[usize], each: usize, owners: &mut Owners) -> bool {
+    /// Divides the free cores among `cpus` between `ranks`. Returns false if there are too few.
+    fn distribute(&self, cpus: &CpuSet, ranks: &[usize], each: usize, owners: &mut Owners) -> bool {
         let free: Vec<usize> = self.within(cpus).filter(|&core| owners[core].is_none()).collect();
         for (&rank, share) in ranks.iter().zip(self.divide(&free, ranks.len(), each, 0)) {
             share.iter().take(each).for_each(|&core| owners[core] = Some(rank));
@@ -127,8 +127,8 @@ impl<'a> Pool<'a> {
         free.len() >= ranks.len() * each
     }
 
-    /// A run of `cores` for each rank, cut along the borders of the groups from `level` down
-    /// wherever that leaves every rank its `each` cores.
+    /// Returns a slice of `cores` for each rank. The cuts follow the borders of the groups from `level`
+    /// down, wherever that leaves every rank its `each` cores.
     fn divide<'c>(
         &self,
         cores: &'c [usize],
@@ -160,12 +160,12 @@ impl<'a> Pool<'a> {
 
     /// Gets `rank` one more near core by moving other ranks to near cores of their own that are
     /// free. That is possible only where ranks with several GPUs overlap in part.
-    fn trade(&self, rank: usize, homes: &[CpuSet], owners: &mut Owners) -> bool {
+    fn swap_for_near_core(&self, rank: usize, near: &[CpuSet], owners: &mut Owners) -> bool {
         // For each rank reached: the rank that wants one of its cores, and that core.
-        let mut wanted_by: Vec<Option<(usize, usize)>> = vec![None; homes.len()];
+        let mut wanted_by: Vec<Option<(usize, usize)>> = vec![None; near.len()];
         let mut queue = VecDeque::from([rank]);
         while let Some(mover) = queue.pop_front() {
-            for core in self.within(&homes[mover]) {
+            for core in self.within(&near[mover]) {
                 match owners[core] {
                     None => {
                         let mut step = Some((mover, core));
@@ -176,7 +176,7 @@ impl<'a> Pool<'a> {
                         return true;
                     }
                     Some(owner)
-                        if homes[owner] != homes[mover]
+                        if near[owner] != near[mover]
                             && owner != rank
                             && wanted_by[owner].is_none() =>
                     {
@@ -192,7 +192,7 @@ impl<'a> Pool<'a> {
 }
 
 /// The CPUs that count as near `gpus`: their NUMA domains, or every CPU where none is known.
-pub(super) fn home(topology: &Topology, gpus: &[GpuIndex]) -> CpuSet {
+pub(super) fn near_cpus(topology: &Topology, gpus: &[GpuIndex]) -> CpuSet {
     let near =
         |gpu: &GpuIndex| topology.gpu(*gpu).map(|gpu| &gpu.near).filter(|near| !near.is_empty());
     match gpus.iter().map(near).collect::<Option<CpuSet>>() {

@@ -1,14 +1,13 @@
-//! The one judge of a node's placement, predicted or observed.
+//! Finds the faults in a node's placement, whether that is predicted or observed.
 
 use std::collections::HashMap;
 
 use super::Grant;
-use super::cores::{Pool, home};
-use crate::diagnostic::text::count;
-use crate::diagnostic::{Finding, Severity};
+use super::cores::{CorePool, near_cpus};
+use crate::diagnostic::{Finding, Severity, text::count};
 use crate::node::{CpuSet, GpuIndex, Topology, ranges};
 
-/// What one rank has. `None` is unknown, and draws no finding.
+/// One rank's CPUs, GPUs and threads. A field that is `None` is unknown, and causes no finding.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Seat {
     /// The number by which findings name it.
@@ -22,12 +21,12 @@ pub struct Seat {
 
 const USE_BIND: &str = "turn the launcher's binding off (srun --cpu-bind=none, mpirun --bind-to none) and start the program with `sortie bind --`";
 
-/// The ranks spelt out in one finding; the rest are named only.
+/// A finding describes this many ranks in full, and only lists the rest.
 const EXAMPLES: usize = 3;
 
-/// What is wrong with the ranks of one node. The findings have no place in a file.
-pub fn judge(topology: &Topology, grant: &Grant, seats: &[Seat]) -> Vec<Finding> {
-    let node = Node { topology, grant, seats };
+/// Returns what is wrong with the ranks of one node. The findings have no location in a file.
+pub fn judge(topology: &Topology, grant: &Grant, ranks: &[Seat]) -> Vec<Finding> {
+    let node = NodePlacement { topology, grant, ranks };
     let findings = [
         node.reserved_core(),
         node.no_visible_gpu(),
@@ -39,57 +38,55 @@ pub fn judge(topology: &Topology, grant: &Grant, seats: &[Seat]) -> Vec<Finding>
     findings.into_iter().flatten().collect()
 }
 
-struct Node<'a> {
+struct NodePlacement<'a> {
     topology: &'a Topology,
     grant: &'a Grant,
-    seats: &'a [Seat],
+    ranks: &'a [Seat],
 }
 
 /// A rank whose CPUs and GPUs are both known.
-struct Located<'a> {
-    seat: &'a Seat,
+struct KnownRank<'a> {
+    rank: u32,
     cpus: &'a CpuSet,
     gpus: &'a [GpuIndex],
     /// The CPUs that are near its GPUs.
-    home: CpuSet,
+    near: CpuSet,
 }
 
-impl<'a> Located<'a> {
-    fn of(seat: &'a Seat, topology: &Topology) -> Option<Self> {
-        let (cpus, gpus) = (seat.cpus.as_ref()?, seat.gpus.as_deref()?);
-        Some(Self { seat, cpus, gpus, home: home(topology, gpus) })
+impl<'a> KnownRank<'a> {
+    fn of(own: &'a Seat, topology: &Topology) -> Option<Self> {
+        let (cpus, gpus) = (own.cpus.as_ref()?, own.gpus.as_deref()?);
+        Some(Self { rank: own.rank, cpus, gpus, near: near_cpus(topology, gpus) })
     }
 
     fn has_near_cpus(&self) -> bool {
-        self.cpus.intersects(&self.home)
+        self.cpus.intersects(&self.near)
     }
 }
 
-impl Node<'_> {
-    fn with_cpus(&self) -> impl Iterator<Item = (&Seat, &CpuSet)> {
-        self.seats.iter().filter_map(|seat| Some((seat, seat.cpus.as_ref()?)))
+impl NodePlacement<'_> {
+    fn with_cpus(&self) -> impl Iterator<Item = (u32, &CpuSet)> {
+        self.ranks.iter().filter_map(|own| Some((own.rank, own.cpus.as_ref()?)))
     }
 
     fn reserved_core(&self) -> Option<Finding> {
         let reserved = &self.topology.reserved;
-        let (seats, cpus): (Vec<_>, Vec<_>) =
+        let (ranks, cpus): (Vec<_>, Vec<_>) =
             self.with_cpus().filter(|(_, cpus)| cpus.intersects(reserved)).unzip();
         let named = cpus.into_iter().collect::<CpuSet>().intersection(reserved);
-        let message = format!(
-            "{} bound to CPUs that jobs cannot have: {named}",
-            subject(&seats, "is", "are")?
-        );
+        let ranks = name_ranks(ranks, "is", "are")?;
+        let message = format!("{ranks} bound to CPUs that jobs cannot have: {named}");
         let fix = format!("leave those CPUs out; or {USE_BIND}");
         Some(Finding::new("reserved-core", Severity::Error, message, fix))
     }
 
     fn no_visible_gpu(&self) -> Option<Finding> {
         let granted = self.grant.gpus.len();
-        let is_blind = |seat: &&Seat| granted > 0 && seat.gpus.as_ref().is_some_and(Vec::is_empty);
-        let seats: Vec<_> = self.seats.iter().filter(is_blind).collect();
+        let sees_none = |own: &&Seat| granted > 0 && own.gpus.as_ref().is_some_and(Vec::is_empty);
+        let ranks = self.ranks.iter().filter(sees_none).map(|own| own.rank);
         let message = format!(
             "{} no GPU: the visibility variables select none of the {} granted on the node",
-            subject(&seats, "sees", "see")?,
+            name_ranks(ranks, "sees", "see")?,
             count(granted, "GPU")
         );
         let fix = "set only one of ROCR_, HIP_ and CUDA_VISIBLE_DEVICES, to an entry of the list that \
@@ -98,47 +95,42 @@ impl Node<'_> {
     }
 
     fn far_gpu(&self) -> Option<Finding> {
-        let known: Vec<Located> =
-            self.seats.iter().filter_map(|seat| Located::of(seat, self.topology)).collect();
-        let shared = twice_used(known.iter().map(|own| own.cpus));
-        // A rank that roams over the node with the others is a matter for `shared-core`.
-        let roams = |own: &Located| own.has_near_cpus() && own.cpus.is_subset(&shared);
+        let known: Vec<KnownRank> =
+            self.ranks.iter().filter_map(|own| KnownRank::of(own, self.topology)).collect();
+        let shared = used_twice(known.iter().map(|own| own.cpus));
+        // The rule `shared-core` reports a rank that shares all its CPUs with other ranks.
+        let is_unbound = |own: &KnownRank| own.has_near_cpus() && own.cpus.is_subset(&shared);
         let all = self.topology.cpus();
         let is_far =
-            |own: &Located| !roams(own) && !own.cpus.intersection(&all).is_subset(&own.home);
+            |own: &KnownRank| !is_unbound(own) && !own.cpus.intersection(&all).is_subset(&own.near);
         let far: Vec<usize> = (0..known.len()).filter(|&at| is_far(&known[at])).collect();
         let is_partly = far.iter().all(|&at| known[at].has_near_cpus());
         let examples = first_few(&far, |&at| {
-            let Located { seat, cpus, gpus, home } = &known[at];
+            let KnownRank { rank, cpus, gpus, near } = &known[at];
             let domains = |cpus| ranges(self.topology.numa_ids(cpus));
-            let (own, its) = (domains(cpus), domains(home));
-            format!(
-                "rank {} has CPUs {cpus} in NUMA {own} and {} in NUMA {its}",
-                seat.rank,
-                gpu_names(gpus)
-            )
+            let (own, its, gpus) = (domains(cpus), domains(near), gpu_names(gpus));
+            format!("rank {rank} has CPUs {cpus} in NUMA {own} and {gpus} in NUMA {its}")
         });
-        let seats: Vec<_> = far.iter().map(|&at| known[at].seat).collect();
         let message = format!(
             "{} {}in another NUMA domain than {} GPU: {examples}",
-            subject(&seats, "runs", "run")?,
+            name_ranks(far.iter().map(|&at| known[at].rank), "runs", "run")?,
             if is_partly { "partly " } else { "" },
-            if seats.len() == 1 { "its" } else { "their" },
+            if far.len() == 1 { "its" } else { "their" },
         );
         let (can_move, fix) = self.advice_for_far(&known, &far);
         let severity = if is_partly && !can_move { Severity::Note } else { Severity::Warning };
         Some(Finding::new("far-gpu", severity, message, fix))
     }
 
-    /// Whether the planner would do better by the `far` ones among `known`, and what to do.
-    fn advice_for_far(&self, known: &[Located], far: &[usize]) -> (bool, String) {
+    /// Returns whether the planner would place the `far` ranks among `known` better, and the advice.
+    fn advice_for_far(&self, known: &[KnownRank], far: &[usize]) -> (bool, String) {
         let cores = |cpus: &CpuSet| self.topology.cores_of(cpus).count();
-        let pool = Pool::new(self.topology, &self.grant.cpus);
+        let pool = CorePool::new(self.topology, &self.grant.cpus);
         let sample = known[far[0]].cpus;
         let each = cores(sample).min(pool.len() / known.len());
         let gpus: Vec<_> = known.iter().map(|own| own.gpus.to_vec()).collect();
         let distant =
-            |(cpus, own): (&CpuSet, &Located)| cores(&cpus.difference(&own.home)).min(each);
+            |(cpus, own): (&CpuSet, &KnownRank)| cores(&cpus.difference(&own.near)).min(each);
         let now: usize = known.iter().map(|own| distant((own.cpus, own))).sum();
         let best =
             (each > 0).then(|| pool.assign(&gpus, each, sample.len().div_ceil(cores(sample))));
@@ -146,7 +138,7 @@ impl Node<'_> {
             best.filter(|best| best.iter().zip(known).map(distant).sum::<usize>() < now)
         {
             let moves =
-                first_few(far, |&at| format!("rank {} on CPUs {}", known[at].seat.rank, best[at]));
+                first_few(far, |&at| format!("rank {} on CPUs {}", known[at].rank, best[at]));
             return (true, format!("a better placement exists ({moves}): {USE_BIND}"));
         }
         let advice = if pool.len() < cores(&self.topology.usable_cpus()) {
@@ -164,7 +156,7 @@ impl Node<'_> {
 
     fn shared_gpu(&self) -> Option<Finding> {
         let seen: Vec<&Vec<GpuIndex>> =
-            self.seats.iter().map(|seat| seat.gpus.as_ref()).collect::<Option<_>>()?;
+            self.ranks.iter().map(|own| own.gpus.as_ref()).collect::<Option<_>>()?;
         let users = |gpu: &GpuIndex| seen.iter().filter(|gpus| gpus.contains(gpu)).count();
         let having = |wanted: fn(usize) -> bool| -> Vec<GpuIndex> {
             self.grant.gpus.iter().copied().filter(|gpu| wanted(users(gpu))).collect()
@@ -175,10 +167,10 @@ impl Node<'_> {
         if idle.is_empty() || seen.iter().filter(|gpus| !gpus.is_empty()).count() <= used {
             return None;
         }
-        let shares = |seat: &&Seat| seat.gpus.iter().flatten().any(|gpu| shared.contains(gpu));
+        let shares = |own: &&Seat| own.gpus.iter().flatten().any(|gpu| shared.contains(gpu));
         let message = format!(
             "{} {} while {} {}",
-            subject(&self.seats.iter().filter(shares).collect::<Vec<_>>(), "shares", "share")?,
+            name_ranks(self.ranks.iter().filter(shares).map(|own| own.rank), "shares", "share")?,
             gpu_names(&shared),
             gpu_names(&idle),
             if idle.len() == 1 { "idles" } else { "idle" },
@@ -189,7 +181,7 @@ impl Node<'_> {
     }
 
     fn overlap(&self) -> Option<Finding> {
-        let mut shared = twice_used(self.with_cpus().map(|(_, cpus)| cpus));
+        let mut shared = used_twice(self.with_cpus().map(|(_, cpus)| cpus));
         let mut what = "CPUs";
         let granted_cores = self.topology.cores_of(&self.grant.cpus).count();
         if shared.is_empty() {
@@ -201,19 +193,16 @@ impl Node<'_> {
                 |cpus: &CpuSet| cpus.iter().filter_map(|cpu| core_of.get(&cpu).copied()).collect();
             let cores: Vec<CpuSet> = self.with_cpus().map(|(_, cpus)| whole(cpus)).collect();
             let used: CpuSet = cores.iter().collect();
-            if cores.len() == self.seats.len()
+            if cores.len() == self.ranks.len()
                 && self.topology.cores_of(&used).count() < granted_cores
             {
-                (shared, what) = (twice_used(cores.iter()), "cores while others idle, as CPUs");
+                (shared, what) = (used_twice(cores.iter()), "cores while others idle, as CPUs");
             }
         }
-        let seats: Vec<_> = self
-            .with_cpus()
-            .filter(|(_, cpus)| cpus.intersects(&shared))
-            .map(|(seat, _)| seat)
-            .collect();
-        let message = format!("{} {what} {shared}", subject(&seats, "shares", "share")?);
-        let fix = match self.seats.len() > self.grant.cpus.len() && !self.grant.cpus.is_empty() {
+        let sharing = self.with_cpus().filter(|(_, cpus)| cpus.intersects(&shared));
+        let ranks = name_ranks(sharing.map(|(rank, _)| rank), "shares", "share")?;
+        let message = format!("{ranks} {what} {shared}");
+        let fix = match self.ranks.len() > self.grant.cpus.len() && !self.grant.cpus.is_empty() {
             true => "start fewer ranks on each node, or ask for more cores",
             false => USE_BIND,
         };
@@ -221,16 +210,13 @@ impl Node<'_> {
     }
 
     fn too_many_threads(&self) -> Option<Finding> {
-        let is_crowded =
-            |(seat, cpus): &(&Seat, &CpuSet)| seat.threads.unwrap_or(0) as usize > cpus.len();
-        let (seats, cpus): (Vec<_>, Vec<_>) = self.with_cpus().filter(is_crowded).unzip();
-        let (threads, cpus) = (seats.first()?.threads?, cpus[0].len());
-        let message = format!(
-            "{} {} on {}",
-            subject(&seats, "starts", "start")?,
-            count(threads, "thread"),
-            count(cpus, "CPU")
-        );
+        let crowded = self.ranks.iter().filter_map(|own| {
+            let (threads, cpus) = (own.threads?, own.cpus.as_ref()?.len());
+            (threads as usize > cpus).then_some((own.rank, threads, cpus))
+        });
+        let (_, threads, cpus) = crowded.clone().next()?;
+        let ranks = name_ranks(crowded.map(|(rank, ..)| rank), "starts", "start")?;
+        let message = format!("{ranks} {} on {}", count(threads, "thread"), count(cpus, "CPU"));
         let fix =
             format!("set OMP_NUM_THREADS={cpus}, or give each rank {}", count(threads, "CPU"));
         Some(Finding::new("shared-core", Severity::Warning, message, fix))
@@ -238,16 +224,20 @@ impl Node<'_> {
 }
 
 /// The CPUs that are in more than one of the sets.
-fn twice_used<'a>(sets: impl Iterator<Item = &'a CpuSet>) -> CpuSet {
+fn used_twice<'a>(sets: impl Iterator<Item = &'a CpuSet>) -> CpuSet {
     let add = |(once, twice): (CpuSet, CpuSet), set| {
         (once.union(set), twice.union(&once.intersection(set)))
     };
     sets.fold(Default::default(), add).1
 }
 
-/// "rank 3 runs", "ranks 0, 7 run", "ranks 0-63 run"; `None` for no rank.
-fn subject(seats: &[&Seat], singular: &str, plural: &str) -> Option<String> {
-    let mut ranks: Vec<u32> = seats.iter().map(|seat| seat.rank).collect();
+/// Words such as "rank 3 runs", "ranks 0, 7 run" or "ranks 0-63 run". Returns `None` for no rank.
+fn name_ranks(
+    ranks: impl IntoIterator<Item = u32>,
+    singular: &str,
+    plural: &str,
+) -> Option<String> {
+    let mut ranks = Vec::from_iter(ranks);
     ranks.sort_unstable();
     let named = match ranks.len() {
         0 => return None,
@@ -272,14 +262,12 @@ fn first_few<T>(items: &[T], describe: impl Fn(&T) -> String) -> String {
 }
 
 impl Seat {
-    /// The seats of a plan, to be judged like any other.
+    /// Converts a plan, so that it can be judged like an observed placement.
     pub fn of_plan(plan: &[super::Placed]) -> Vec<Self> {
-        let seat = |(placed, rank): (&super::Placed, u32)| Self {
-            rank,
-            cpus: Some(placed.cpus.clone()),
-            gpus: (!placed.gpus.is_empty()).then(|| placed.gpus.clone()),
-            threads: None,
-        };
-        plan.iter().zip(0..).map(seat).collect()
+        let ranks = plan.iter().zip(0..).map(|(placed, rank)| {
+            let gpus = (!placed.gpus.is_empty()).then(|| placed.gpus.clone());
+            Self { rank, cpus: Some(placed.cpus.clone()), gpus, threads: None }
+        });
+        ranks.collect()
     }
 }

@@ -1,34 +1,35 @@
-//! What one rank found when it looked at itself: a line of `sortie where --raw`.
+//! The CPUs and GPUs that one rank observes for itself: a line of `sortie where --raw`.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::diagnostic::Result;
-use crate::node::{CpuSet, GpuIndex, NumaDomain, Topology};
+use crate::node::{CpuSet, Gpu, GpuIndex, NumaDomain, Topology};
 
-/// It stands alone, so that any lines can be judged together. It is also short: srun breaks a line
-/// of more than 1024 bytes, and may put another rank's output between the parts.
+/// One rank's report. It is self-contained, so that any lines can be judged together. It is short,
+/// because srun breaks a line of more than 1024 bytes and may put other output between the parts.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Observation {
     pub format: u32,
     pub host: String,
     pub rank: u32,
-    /// In the whole launch.
+    /// The number of ranks in the whole launch.
     pub ranks: u32,
     pub has: Holding,
     pub node: NodeView,
 }
 
+/// The CPUs, GPUs and threads that one rank has.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Holding {
     pub local_rank: u32,
     pub cpus: CpuSet,
     pub numa: Vec<u32>,
-    /// Those that its runtime will show it.
+    /// The GPUs that the rank's runtime will show it.
     pub gpus: Vec<SeenGpu>,
-    /// The closest one, which MPI is not bound to use.
+    /// The closest NIC, which MPI is not bound to use.
     pub nic: Option<String>,
     /// How many OpenMP threads it is set to start.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -38,13 +39,14 @@ pub struct Holding {
     pub thread_cpus: Vec<CpuSet>,
 }
 
+/// A GPU that a rank can see.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SeenGpu {
     pub index: GpuIndex,
     pub pci: Option<String>,
-    /// Empty where unknown.
+    /// The NUMA domains near the GPU; empty where they are unknown.
     pub numa: Vec<u32>,
-    /// The token of a slice of that GPU, or of a GPU that is known by nothing else.
+    /// The visibility token, if it names a slice of the GPU or nothing else identifies the GPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub part: Option<String>,
 }
@@ -57,7 +59,7 @@ pub struct NodeView {
     pub cpus: CpuSet,
     #[serde(serialize_with = "each_briefly")]
     pub numa: BTreeMap<u32, CpuSet>,
-    /// The further threads of the cores, by how far their numbers lie above the first thread's.
+    /// Each core's threads after the first, keyed by how far their numbers lie above the first thread's.
     #[serde(serialize_with = "each_briefly")]
     pub siblings: BTreeMap<u32, CpuSet>,
     #[serde(serialize_with = "briefly")]
@@ -77,14 +79,14 @@ impl Observation {
         serde_json::from_slice(&line[memchr::memchr(b'{', line)?..]).ok()
     }
 
-    /// With its line break.
+    /// Returns the JSON line, with its line break.
     pub fn line(&self) -> Result<String> {
         Ok(serde_json::to_string(self).map_err(std::io::Error::from)? + "\n")
     }
 }
 
 impl NodeView {
-    /// With no grant yet.
+    /// Describes the node, and leaves the grant empty.
     pub fn of(topology: &Topology) -> Self {
         let mut view = Self { cpus: topology.cpus(), ..Self::default() };
         let with_cpus = topology.numa.iter().filter(|domain| !domain.cpus.is_empty());
@@ -97,7 +99,13 @@ impl NodeView {
         view
     }
 
-    /// Its cores and NUMA domains.
+    /// Describes a GPU that a rank has seen as a part of this node.
+    pub fn gpu(&self, seen: &SeenGpu) -> Gpu {
+        let near = seen.numa.iter().filter_map(|id| self.numa.get(id)).collect();
+        Gpu { index: seen.index, pci: seen.pci.clone(), near, ..Gpu::default() }
+    }
+
+    /// Rebuilds the node's cores and NUMA domains.
     pub fn topology(&self) -> Topology {
         let mut cores: BTreeMap<u32, CpuSet> = BTreeMap::new();
         for cpu in self.cpus.iter() {
@@ -106,15 +114,12 @@ impl NodeView {
             cores.entry(first).or_default().insert(cpu);
         }
         let numa = self.numa.iter().map(|(&id, cpus)| NumaDomain { id, cpus: cpus.clone() });
-        Topology {
-            cores: cores.into_values().collect(),
-            numa: numa.collect(),
-            ..Topology::default()
-        }
+        let cores = cores.into_values().collect();
+        Topology { cores, numa: numa.collect(), ..Topology::default() }
     }
 }
 
-/// A list, or a mask where the list is long, as it is when sockets take turns in the numbering.
+/// Formats a list, or a mask where the list is long, as it is when sockets take turns in the numbering.
 fn brief(cpus: &CpuSet) -> String {
     let list = cpus.to_string();
     if list.len() > 40 { std::cmp::min_by_key(list, cpus.to_mask(), String::len) } else { list }

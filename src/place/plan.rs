@@ -2,9 +2,8 @@
 
 use std::num::NonZeroU32;
 
-use super::cores::Pool;
-use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result};
+use super::cores::CorePool;
+use crate::diagnostic::{Error, Result, text::count};
 use crate::node::{CpuSet, GpuIndex, Topology};
 use crate::shape::{Request, Shape};
 
@@ -12,7 +11,7 @@ use crate::shape::{Request, Shape};
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Grant {
     pub cpus: CpuSet,
-    /// In the order in which ranks take them.
+    /// The GPUs, in the order in which ranks take them.
     pub gpus: Vec<GpuIndex>,
 }
 
@@ -20,9 +19,9 @@ pub struct Grant {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Demand {
     pub ranks: u32,
-    /// With 1, ranks that outnumber the GPUs share them.
+    /// If this is 1 and the ranks outnumber the GPUs, they share them.
     pub gpus_per_rank: u32,
-    /// `None` for an equal share, which on a whole node is no more than lies near each GPU.
+    /// `None` asks for an equal share, which on a whole node is limited to the cores near each GPU.
     pub cores_per_rank: Option<u32>,
     pub threads_per_core: u32,
 }
@@ -44,7 +43,7 @@ impl Grant {
 }
 
 impl Demand {
-    /// That of the request's fullest node.
+    /// The demand on the request's fullest node.
     pub fn of(request: &Request) -> Self {
         Self {
             ranks: request.ranks_per_node,
@@ -54,8 +53,8 @@ impl Demand {
         }
     }
 
-    /// That of a shape on a node that no site describes. What it leaves open fills the grant: a
-    /// rank for each GPU, or else for each core.
+    /// The demand of a shape on a node that no site describes. Counts that the shape leaves open are
+    /// chosen to fill the grant: a rank for each GPU, or else for each core.
     pub fn filling(shape: &Shape, topology: &Topology, grant: &Grant) -> Self {
         let number = |count: Option<NonZeroU32>| count.map(NonZeroU32::get);
         let spread =
@@ -83,11 +82,12 @@ impl Demand {
     }
 }
 
-/// A placement for each local rank in order, or an error that says what would fit.
+/// Returns a placement for each local rank in order, or an error that says what would fit.
 pub fn plan(topology: &Topology, grant: &Grant, demand: Demand) -> Result<Vec<Placed>> {
-    let pool = Pool::new(topology, &grant.cpus);
-    refuse_misfit(topology, grant, &pool, demand)?;
-    let gpus = gpus_by_rank(&grant.gpus, demand);
+    let pool = CorePool::new(topology, &grant.cpus);
+    check_capacity(topology, grant, &pool, demand)?;
+    let gpus_of = |rank| grant.gpus[demand.gpu_positions(rank, grant.gpus.len())].to_vec();
+    let gpus: Vec<_> = (0..demand.ranks).map(gpus_of).collect();
     let cores = match demand.cores_per_rank {
         Some(cores) => cores as usize,
         None if topology.cores_of(&topology.usable_cpus()).count() == pool.len() => {
@@ -105,13 +105,12 @@ pub fn plan(topology: &Topology, grant: &Grant, demand: Demand) -> Result<Vec<Pl
     Ok(cpus.into_iter().zip(gpus).map(placed).collect())
 }
 
-fn gpus_by_rank(granted: &[GpuIndex], demand: Demand) -> Vec<Vec<GpuIndex>> {
-    (0..demand.ranks)
-        .map(|rank| granted[demand.gpu_positions(rank, granted.len())].into())
-        .collect()
-}
-
-fn refuse_misfit(topology: &Topology, grant: &Grant, pool: &Pool, demand: Demand) -> Result<()> {
+fn check_capacity(
+    topology: &Topology,
+    grant: &Grant,
+    pool: &CorePool,
+    demand: Demand,
+) -> Result<()> {
     let (ranks, gpus_each) = (demand.ranks as usize, demand.gpus_per_rank as usize);
     let (cores, gpus) = (pool.len(), grant.gpus.len());
     let cores_each = demand.cores_per_rank.unwrap_or(1) as usize;
@@ -123,20 +122,15 @@ fn refuse_misfit(topology: &Topology, grant: &Grant, pool: &Pool, demand: Demand
         return Err(Error::new(format!("a core of this node has {}", count(threads, "thread")))
             .hint(format!("use --threads-per-core {threads}")));
     }
-    let misfit = |noun: &str, each: usize, there: usize| {
+    let too_few = |noun: &str, each: usize, available: usize| {
         let wanted = format!("{} with {} each", count(ranks, "rank"), count(each, noun));
-        let with_fewer = [(ranks, there / ranks), (there / each, each)]
-            .into_iter()
-            .filter(|(ranks, each)| ranks * each > 0)
-            .map(|(ranks, each)| {
-                format!("--ranks-per-node {ranks} --{}s-per-rank {each}", noun.to_lowercase())
-            })
-            .collect::<Vec<_>>();
-        let fitting = match with_fewer.is_empty() {
-            true => format!("--ranks-per-node 1 --{}s-per-rank {there}", noun.to_lowercase()),
-            false => with_fewer.join(", or "),
-        };
-        Error::new(format!("{wanted} cannot fit on a node that offers {}", count(there, noun)))
+        let option = noun.to_lowercase();
+        let flags = |(ranks, each)| format!("--ranks-per-node {ranks} --{option}s-per-rank {each}");
+        let mut smaller = vec![(ranks, available / ranks), (available / each, each)];
+        smaller.retain(|(ranks, each)| ranks * each > 0);
+        smaller.extend(smaller.is_empty().then_some((1, available)));
+        let fitting = Vec::from_iter(smaller.into_iter().map(flags)).join(", or ");
+        Error::new(format!("{wanted} cannot fit on a node that offers {}", count(available, noun)))
             .hint(format!("what fits: {fitting}"))
     };
     if cores == 0 {
@@ -144,10 +138,10 @@ fn refuse_misfit(topology: &Topology, grant: &Grant, pool: &Pool, demand: Demand
             .hint(format!("jobs can use CPUs {}", topology.usable_cpus())));
     }
     if ranks * cores_each > cores {
-        return Err(misfit("core", cores_each, cores));
+        return Err(too_few("core", cores_each, cores));
     }
     if (gpus_each > 1 && ranks * gpus_each > gpus) || gpus_each > gpus {
-        return Err(misfit("GPU", gpus_each, gpus));
+        return Err(too_few("GPU", gpus_each, gpus));
     }
     Ok(())
 }

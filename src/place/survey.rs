@@ -6,18 +6,18 @@ use indexmap::{IndexMap, IndexSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Grant, Holding, NodeView, Observation, Seat, SeenGpu, judge};
-use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Finding, Result, Severity, keywords};
+use crate::diagnostic::{Error, Finding, Result, Severity, keywords, text::count};
 use crate::host::files;
 use crate::node::{CpuSet, Gpu, GpuIndex};
 use crate::slurm::hostlist;
 
-/// Over ten times the ranks of the largest machine with one on each GPU.
+/// This is over ten times the ranks of the largest machine, with one rank on each GPU.
 const MOST_RANKS: usize = 1 << 21;
 const MOST_RANKS_ON_A_NODE: usize = 8192;
 const LONGEST_LINE: u64 = 1 << 16;
 
 keywords! {
+    /// The overall verdict on a placement, from the best to the worst.
     pub enum PlacementVerdict as "verdict" {
         Fine = "fine",
         Unknown = "unknown",
@@ -25,6 +25,7 @@ keywords! {
     }
 }
 
+/// The placement of all the ranks of a launch, with the findings about it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Survey {
     pub verdict: PlacementVerdict,
@@ -32,7 +33,7 @@ pub struct Survey {
     pub ranks_expected: usize,
     /// Each kind of node, in the order of their first ranks.
     pub nodes: Vec<SurveyedNodes>,
-    /// One for each rule that fired, from the first node where it did.
+    /// One finding for each rule that fired, from the first node where it did.
     pub findings: Vec<Finding>,
     /// What could not be judged.
     pub unknown: Vec<String>,
@@ -43,7 +44,7 @@ pub struct Survey {
 /// Nodes whose ranks are placed alike.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SurveyedNodes {
-    /// As a Slurm host list.
+    /// The nodes' names, as a Slurm host list.
     pub hosts: String,
     pub count: usize,
     /// The host whose ranks are listed and named.
@@ -52,6 +53,7 @@ pub struct SurveyedNodes {
     pub findings: Vec<Finding>,
 }
 
+/// A rank's number and what it has.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RankRow {
     pub rank: u32,
@@ -64,14 +66,14 @@ pub struct RankRow {
 pub struct RankCount {
     holdings: IndexSet<Holding>,
     views: IndexSet<NodeView>,
-    hosts: IndexMap<String, Vec<Entry>>,
+    hosts: IndexMap<String, Vec<RankIndexes>>,
     reported: usize,
     expected: usize,
     damaged: usize,
 }
 
 #[derive(Clone, Copy)]
-struct Entry {
+struct RankIndexes {
     rank: u32,
     holding: usize,
     view: usize,
@@ -95,13 +97,13 @@ impl RankCount {
         self.reported
     }
 
-    /// Takes a line that may start with a launcher's label, or be something else altogether.
+    /// Adds a line, which may start with a launcher's label or be other output altogether.
     pub fn add_line(&mut self, line: &[u8]) -> Result<()> {
         if let Some(observation) = Observation::in_line(line) {
             return self.add(observation);
         }
-        let was_one = line.contains(&b'{') && memchr::memmem::find(line, b"\"host\":").is_some();
-        self.damaged += usize::from(was_one);
+        let is_damaged = line.contains(&b'{') && memchr::memmem::find(line, b"\"host\":").is_some();
+        self.damaged += usize::from(is_damaged);
         Ok(())
     }
 
@@ -110,7 +112,7 @@ impl RankCount {
         files::check_format(format)?;
         let (holding, view) = (self.holdings.insert_full(has).0, self.views.insert_full(node).0);
         let entries = self.hosts.entry(host).or_default();
-        entries.push(Entry { rank, holding, view });
+        entries.push(RankIndexes { rank, holding, view });
         self.reported += 1;
         self.expected = self.expected.max(ranks as usize);
         if self.reported > MOST_RANKS || entries.len() > MOST_RANKS_ON_A_NODE {
@@ -167,8 +169,10 @@ impl RankCount {
 
     fn group(&self, hosts: &[&String], unknown: &mut IndexSet<String>) -> SurveyedNodes {
         let entries = &self.hosts[hosts[0]];
-        let row =
-            |entry: &Entry| RankRow { rank: entry.rank, has: self.holdings[entry.holding].clone() };
+        let row = |entry: &RankIndexes| RankRow {
+            rank: entry.rank,
+            has: self.holdings[entry.holding].clone(),
+        };
         let ranks: Vec<RankRow> = entries.iter().map(row).collect();
         let views: Vec<&NodeView> = entries.iter().map(|entry| &self.views[entry.view]).collect();
         let findings = match views.iter().find_map(|view| view.doubt.clone()) {
@@ -197,8 +201,7 @@ fn judge_node(
         _ => gpu.index,
     };
     for gpu in &seen {
-        let near = gpu.numa.iter().filter_map(|id| views[0].numa.get(id)).collect();
-        topology.gpus.push(Gpu { index: index(gpu), near, ..Gpu::default() });
+        topology.gpus.push(Gpu { index: index(gpu), ..views[0].gpu(gpu) });
         if gpu.numa.is_empty() && topology.numa.len() > 1 {
             unknown.insert("the node does not tell which cores are near its GPUs".into());
         }
@@ -211,49 +214,43 @@ fn judge_node(
     if seen.len() >= granted.len() || has_parts && !seen.is_empty() {
         granted = topology.gpus.iter().map(|gpu| gpu.index).collect();
     }
-    let is_open = ranks.len() > 1
+    let all_see_same_gpus = ranks.len() > 1
         && ranks.iter().all(|row| row.has.gpus.len() > 1 && row.has.gpus == ranks[0].has.gpus);
-    if is_open {
+    if all_see_same_gpus {
         unknown.insert(format!(
             "every rank of a node sees the same {}, so the program decides which it drives; \
              `sortie bind --` gives each its own",
             count(seen.len(), "GPU")
         ));
     }
-    let seat = |row: &RankRow| Seat {
+    let placement = |row: &RankRow| Seat {
         rank: row.rank,
         cpus: Some(row.has.cpus.clone()),
         gpus: Some(row.has.gpus.iter().map(index).collect()),
         threads: row.has.threads,
     };
     let cpus = views.iter().map(|view| &view.granted_cpus).collect();
-    let seats: Vec<Seat> = ranks.iter().map(seat).collect();
-    let mut findings = judge(&topology, &Grant { cpus, gpus: granted }, &seats);
-    findings.extend(ranks.iter().find_map(piled_threads));
+    let placements: Vec<Seat> = ranks.iter().map(placement).collect();
+    let mut findings = judge(&topology, &Grant { cpus, gpus: granted }, &placements);
+    findings.extend(ranks.iter().find_map(crowded_threads));
     findings
 }
 
-/// Threads that the OpenMP runtime has put on fewer CPUs than the rank could give them.
-fn piled_threads(row: &RankRow) -> Option<Finding> {
+/// Reports threads that the OpenMP runtime has put on fewer CPUs than the rank could give them.
+fn crowded_threads(row: &RankRow) -> Option<Finding> {
     let threads = &row.has.thread_cpus;
     let used: CpuSet = threads.iter().collect();
-    (used.len() < threads.len() && used.len() < row.has.cpus.len()).then(|| {
+    let (number, rank, cpus) = (threads.len(), row.rank, &row.has.cpus);
+    (used.len() < number && used.len() < cpus.len()).then(|| {
         let message = format!(
-            "OpenMP puts the {} threads of rank {} on CPUs {used}, out of {}",
-            threads.len(),
-            row.rank,
-            row.has.cpus
+            "OpenMP puts the {number} threads of rank {rank} on CPUs {used}, out of {cpus}"
         );
-        Finding::new(
-            "shared-core",
-            Severity::Warning,
-            message,
-            "set OMP_PLACES=cores and OMP_PROC_BIND=close",
-        )
+        let fix = "set OMP_PLACES=cores and OMP_PROC_BIND=close";
+        Finding::new("shared-core", Severity::Warning, message, fix)
     })
 }
 
-/// The first finding of each rule and severity, with the hosts where the like was found.
+/// Returns the first finding of each rule and severity, with the other hosts that have such a finding.
 fn summary<'a>(
     groups: &[SurveyedNodes],
     hosts: impl Iterator<Item = &'a Vec<&'a String>>,

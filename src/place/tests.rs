@@ -4,8 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::Value;
 
-use super::cores::home;
-use super::*;
+use super::{cores::near_cpus, *};
 use crate::diagnostic::Severity;
 use crate::node::{CpuId, CpuSet, Gpu, GpuIndex, NumaDomain, Topology};
 
@@ -140,8 +139,8 @@ fn the_judge_says_when_the_grant_allows_nothing_better() {
 
 #[test]
 fn published_placements_are_planned_and_judged() {
-    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/../shared/cases/bindings.json");
-    let Ok(cases) = std::fs::read(file) else { return };
+    let Some(file) = crate::node::tests::outside_case("bindings.json") else { return };
+    let cases = std::fs::read(file).unwrap();
     for case in serde_json::from_slice::<Vec<Value>>(&cases).unwrap() {
         let (id, layout) = (&case["id"], &case["node_layout"]);
         let number = |value: &Value| value.as_u64().map(|number| number as u32);
@@ -247,12 +246,12 @@ proptest! {
         prop_assert_eq!(cores(&taken), planned.len() as u32 * each);
 
         // Hall's theorem: all can be near unless some set of ranks has too few near cores between them.
-        let homes: Vec<_> = planned.iter().map(|placed| home(&topology, &placed.gpus)).collect();
+        let homes: Vec<_> = planned.iter().map(|placed| near_cpus(&topology, &placed.gpus)).collect();
         let near_is_possible = (0..1u32 << homes.len()).all(|chosen| {
             let reach = homes.iter().zip(0..).filter(|(_, rank)| chosen >> rank & 1 == 1);
-            cores(&reach.map(|(home, _)| home).collect::<CpuSet>().intersection(&usable)) >= chosen.count_ones() * each
+            cores(&reach.map(|(near_cpus, _)| near_cpus).collect::<CpuSet>().intersection(&usable)) >= chosen.count_ones() * each
         });
-        let is_near = planned.iter().zip(&homes).all(|(placed, home)| placed.cpus.is_subset(home));
+        let is_near = planned.iter().zip(&homes).all(|(placed, near_cpus)| placed.cpus.is_subset(near_cpus));
         prop_assert_eq!(is_near, near_is_possible);
         let findings = judge(&topology, &grant, &Seat::of_plan(&planned));
         prop_assert_eq!(findings.is_empty(), is_near, "{:?}", findings);

@@ -1,12 +1,11 @@
-//! A binary, as `inspect` tells it.
+//! The output of `sortie inspect`.
 
-use std::fmt::Write;
 use std::path::Path;
 
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
-use super::Table;
+use super::{Table, joined, or_dash};
 use crate::binary::{BinaryReport, CodeKind, FileKind, GpuFit};
 use crate::diagnostic::Error;
 use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD, STRONG};
@@ -14,17 +13,18 @@ use crate::diagnostic::text::one_line;
 use crate::node::GpuModel;
 use crate::site::{NodeType, Site};
 
+/// The report on a binary, with the GPUs of a site that it can run on.
 #[derive(Serialize)]
 pub struct Inspection<'a> {
     #[serde(flatten)]
     report: &'a BinaryReport,
     /// The site's GPU models, when the binary has GPU code.
-    gpus: Vec<Gpu<'a>>,
+    gpus: Vec<GpuSupportRow<'a>>,
     pub notes: Vec<String>,
 }
 
 #[derive(Serialize)]
-struct Gpu<'a> {
+struct GpuSupportRow<'a> {
     model: &'a str,
     arch: &'a str,
     /// `native`, `ptx`, `partly`, `unknown` or `no`.
@@ -44,7 +44,7 @@ impl<'a> Inspection<'a> {
         let mut section = |title: &str, body: String| {
             for (index, line) in body.lines().enumerate() {
                 let title = if index == 0 { title } else { "" };
-                let _ = writeln!(text, "{STRONG}{title:<10}{STRONG:#} {line}");
+                text += &format!("{STRONG}{title:<10}{STRONG:#} {line}\n");
             }
         };
         let level = report.cpu_level.map(|level| format!(", needs an x86-64-v{level} CPU"));
@@ -68,7 +68,7 @@ fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn gpus<'a>(report: &BinaryReport, site: &'a Site) -> Vec<Gpu<'a>> {
+fn gpus<'a>(report: &BinaryReport, site: &'a Site) -> Vec<GpuSupportRow<'a>> {
     if report.gpu_code.is_empty() {
         return Vec::new();
     }
@@ -90,7 +90,7 @@ fn gpus<'a>(report: &BinaryReport, site: &'a Site) -> Vec<Gpu<'a>> {
             GpuFit::No(file) => ("no", format!("no, because of {}", name_of(file))),
         };
         let partitions = partitions.into_iter().collect();
-        Some(Gpu { model: &model.name, arch: &model.arch, runs, reason, partitions })
+        Some(GpuSupportRow { model: &model.name, arch: &model.arch, runs, reason, partitions })
     };
     models.into_values().filter_map(gpu).collect()
 }
@@ -106,21 +106,21 @@ fn notes(report: &BinaryReport) -> Vec<String> {
     unread.chain(of_driver).collect()
 }
 
-/// What would keep it from starting.
+/// Lists what would keep the binary from starting.
 pub fn problems(report: &BinaryReport) -> Vec<Error> {
     let missing = report.missing().map(|library| {
-        let (name, asker) = (&library.name, name_of(&library.needed_by));
+        let (name, needed_by) = (&library.name, name_of(&library.needed_by));
         match &library.damage {
-            Some(damage) => Error::new(format!("{asker} needs {name}, and {damage}"))
+            Some(damage) => Error::new(format!("{needed_by} needs {name}, and {damage}"))
                 .hint("install that library again"),
-            None => Error::new(format!("{asker} needs {name}, which is not found"))
+            None => Error::new(format!("{needed_by} needs {name}, which is not found"))
                 .hint("load the modules of the build, or add its folder to LD_LIBRARY_PATH"),
         }
     });
     let unmet = report.unmet_versions.iter().map(|unmet| {
         let has = unmet.newest.as_ref().map_or("lacks it".into(), |it| format!("ends at {it}"));
-        let (asker, library) = (name_of(&unmet.needed_by), unmet.library.display());
-        Error::new(format!("{asker} needs {}, and {library} {has}", unmet.version))
+        let (needed_by, library) = (name_of(&unmet.needed_by), unmet.library.display());
+        Error::new(format!("{needed_by} needs {}, and {library} {has}", unmet.version))
             .hint("load the compiler module of the build, or build it again on this system")
     });
     let mixed = report.mixed_mpi().map(|(one, other)| {
@@ -144,20 +144,17 @@ fn gpu_code(report: &BinaryReport) -> String {
                 Some(version) => format!("{} (ISA {version})", target.arch),
                 None => target.to_string(),
             });
-            Some(names.collect::<Vec<_>>().join(", ")).filter(|names| !names.is_empty())
+            or_dash(Some(joined(names, ", ")))
         };
-        let [native, ptx] = [CodeKind::Native, CodeKind::Ptx].map(of_kind);
-        table.row([name_of(file), native.unwrap_or("-".into()), ptx.unwrap_or("-".into())]);
+        table.row([name_of(file), of_kind(CodeKind::Native), of_kind(CodeKind::Ptx)]);
     }
     table.to_string()
 }
 
-fn runs_on(gpus: &[Gpu], site: &str) -> String {
+fn runs_on(gpus: &[GpuSupportRow], site: &str) -> String {
     if gpus.is_empty() {
-        return format!(
-            "no GPU of site {} is known to compare with; name one with --site",
-            one_line(site)
-        );
+        let site = one_line(site);
+        return format!("no GPU of site {site} is known to compare with; name one with --site");
     }
     let mut table = Table::new(["GPU", "ARCH", "RUNS", &format!("PARTITIONS OF {site}")]);
     for gpu in gpus {
@@ -166,9 +163,8 @@ fn runs_on(gpus: &[Gpu], site: &str) -> String {
             "no" => BAD,
             _ => DOUBTFUL,
         };
-        table
-            .row([gpu.model, gpu.arch, &gpu.reason, &gpu.partitions.join(", ")])
-            .highlight(2, style);
+        let partitions = gpu.partitions.join(", ");
+        table.row([gpu.model, gpu.arch, &gpu.reason, &partitions]).highlight(2, style);
     }
     let mut text = table.to_string();
     if gpus.iter().any(|gpu| gpu.runs == "ptx") {
@@ -196,11 +192,11 @@ fn mpi(report: &BinaryReport) -> String {
 
 fn needs(report: &BinaryReport) -> String {
     let needs = report.needs.iter().map(|(series, need)| {
-        let asker = format!(" (for {})", name_of(&need.needed_by));
-        let asker = if need.needed_by == report.file { "" } else { &asker };
-        format!("{series}_{}{asker}", need.version)
+        let needed_by = format!(" (for {})", name_of(&need.needed_by));
+        let needed_by = if need.needed_by == report.file { "" } else { &needed_by };
+        format!("{series}_{}{needed_by}", need.version)
     });
-    one_line(&needs.collect::<Vec<_>>().join(", ")).into_owned()
+    one_line(&joined(needs, ", ")).into_owned()
 }
 
 fn libraries(report: &BinaryReport) -> String {

@@ -2,9 +2,8 @@
 
 use indexmap::IndexSet;
 
-use super::compare::Comparison;
-use crate::diagnostic::Result;
-use crate::diagnostic::text::one_line;
+use super::{compare::Comparison, or_empty};
+use crate::diagnostic::{Result, text::one_line};
 use crate::record::Run;
 
 const COMPARISON_HEADINGS: &str = "configuration,job,point,site,commit,runs,passed,metric,unit,value,\
@@ -104,10 +103,6 @@ pub fn runs(runs: &[&Run]) -> Result<String> {
     write(headings.collect(), rows)
 }
 
-fn or_empty(value: Option<impl ToString>) -> String {
-    value.map(|value| value.to_string()).unwrap_or_default()
-}
-
 fn write(headings: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> Result<String> {
     let (width, mut bytes) = (headings.len(), Vec::new());
     let mut writer = csv::Writer::from_writer(&mut bytes);
@@ -120,7 +115,7 @@ fn write(headings: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> Resu
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// An apostrophe keeps a spreadsheet from running text as a formula. A negative number is no text.
+/// An apostrophe keeps a spreadsheet from running text as a formula. Negative numbers need none.
 fn cell(text: &str) -> String {
     let text = one_line(text);
     let is_number = text.parse::<f64>().is_ok_and(f64::is_finite);

@@ -1,8 +1,7 @@
 //! The doctor's report, for a terminal and a support ticket.
 
 use super::Table;
-use crate::diagnostic::console;
-use crate::diagnostic::text::printable;
+use crate::diagnostic::{console, text::printable};
 use crate::doctor::{DoctorReport, Line, ProbeState};
 
 pub fn doctor_text(report: &DoctorReport) -> String {
@@ -17,20 +16,16 @@ pub fn doctor_text(report: &DoctorReport) -> String {
         };
         table.row([name.as_str(), state.as_str(), detail]).highlight(1, style);
     }
-    let failures =
-        report.probes.iter().filter(|line| line.state == ProbeState::Failed).map(|line| {
-            let log = line.log.as_ref().map(|log| log.display().to_string());
-            let parts = [
-                ("output", &line.output),
-                ("cause", &line.cause),
-                ("fix", &line.fix),
-                ("log", &log),
-            ];
-            let parts =
-                parts.into_iter().filter_map(|(key, value)| Some(labelled(key, value.as_ref()?)));
-            format!("\n{}{}", labelled(line.name.as_str(), &line.detail), parts.collect::<String>())
-        });
-    format!("{facts}\n{table}{}", failures.collect::<String>())
+    let failures = report.probes.iter().filter(|line| line.state == ProbeState::Failed);
+    format!("{facts}\n{table}{}", failures.map(failure).collect::<String>())
+}
+
+fn failure(line: &Line) -> String {
+    let log = line.log.as_ref().map(|log| log.display().to_string());
+    let parts =
+        [("output", &line.output), ("cause", &line.cause), ("fix", &line.fix), ("log", &log)];
+    let parts = parts.into_iter().filter_map(|(key, value)| Some(labelled(key, value.as_ref()?)));
+    format!("\n{}{}", labelled(line.name.as_str(), &line.detail), parts.collect::<String>())
 }
 
 fn labelled(label: &str, text: &str) -> String {

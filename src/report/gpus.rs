@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::Table;
+use super::{Table, or_unknown};
 use crate::diagnostic::text::{count, printable};
 use crate::host::shell;
 use crate::node::{Fp64, GpuModel};
@@ -12,12 +12,14 @@ use crate::shape::Memory;
 use crate::site::{NodeType, Site};
 use crate::slurm::gpus::{GpuCensus, GpuCount, GpuNode, Membership, UNTYPED};
 
+/// What GPUs are counted by, beside their type.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Grouping {
     Partition,
     Node,
 }
 
+/// The tables of `sortie gpus`.
 #[derive(Serialize)]
 pub struct Counts<'a> {
     types: Vec<TypeRow<'a>>,
@@ -36,7 +38,7 @@ struct TypeRow<'a> {
     memory: Option<Memory>,
     arch: Option<&'static str>,
     fp64: Option<Fp64>,
-    /// Slurm's options that ask for one, where one can be had now or later.
+    /// Slurm's options that ask for one such GPU, if one can be had now or later.
     flags: Option<[String; 2]>,
 }
 
@@ -48,7 +50,7 @@ struct PartitionRow<'a> {
     #[serde(flatten)]
     tally: GpuCount,
     #[serde(skip)]
-    traits: Membership<'a>,
+    membership: Membership<'a>,
 }
 
 #[derive(Serialize)]
@@ -78,20 +80,22 @@ fn type_rows<'a>(
         }
     }
     // Of partitions with as many free GPUs, the widest is the likeliest to be open to all users.
-    let promise = |row: &&PartitionRow| {
+    let preference = |row: &&PartitionRow| {
         let GpuCount { free, stranded, used, .. } = row.tally;
         let size = census.partition_sizes[row.partition];
-        // The sinfo of Slurm 26.05 no longer tells.
-        let is_exclusive = row.traits.is_exclusive
+        // The sinfo of Slurm 26.05 no longer says that a partition is exclusive, so the profile is asked
+        // too.
+        let is_exclusive = row.membership.is_exclusive
             || (site.is_here() && site.is_written_as_exclusive(row.partition));
-        (!is_exclusive, free - stranded, free + used, row.traits.is_default, size)
+        (!is_exclusive, free - stranded, free + used, row.membership.is_default, size)
     };
     let row = |(kind, tally)| {
         let described = site.node_type_with_gres(kind).filter(|_| site.is_here());
         let model = described.and_then(NodeType::gpu_model).or_else(|| GpuModel::find(kind));
         let memory = described.and_then(|node| node.gpu_memory).or_else(|| memory_in_name(kind));
-        let offers = partitions.iter().filter(|row| row.kind == kind && row.traits.is_up);
-        let best = offers.filter(|row| row.tally.unavailable < row.tally.total).max_by_key(promise);
+        let offers = partitions.iter().filter(|row| row.kind == kind && row.membership.is_up);
+        let best =
+            offers.filter(|row| row.tally.unavailable < row.tally.total).max_by_key(preference);
         let one = if kind == UNTYPED { "1".into() } else { format!("{kind}:1") };
         TypeRow {
             kind,
@@ -122,7 +126,7 @@ fn partition_rows<'a>(nodes: &[GpuNode<'a>]) -> Vec<PartitionRow<'a>> {
                     partition: member.name,
                     kind: stock.kind,
                     tally: GpuCount::default(),
-                    traits: *member,
+                    membership: *member,
                 });
                 row.tally.add(node, stock, member.is_up);
             }
@@ -166,10 +170,8 @@ impl<'a> Counts<'a> {
         if let Some(rows) = &self.nodes {
             let mut table = table(format!("NODE {COUNTS} STATE PARTITIONS"));
             for row in rows {
-                let last = [row.state.into(), row.partitions.join(",")];
-                table.row(
-                    [row.node.into()].into_iter().chain(cells(row.kind, row.tally)).chain(last),
-                );
+                let first = [row.node.into()].into_iter().chain(cells(row.kind, row.tally));
+                table.row(first.chain([row.state.into(), row.partitions.join(",")]));
             }
             return table;
         }
@@ -186,12 +188,7 @@ impl<'a> Counts<'a> {
         }
         let mut table = table(format!("{COUNTS} NODES EMPTY MEMORY ARCH FP64"));
         for row in &self.types {
-            let facts = [
-                row.memory.map(|memory| memory.to_string()),
-                row.arch.map(String::from),
-                row.fp64.map(|class| class.to_string()),
-            ];
-            let facts = facts.map(|fact| fact.unwrap_or_else(|| "?".into()));
+            let facts = [or_unknown(row.memory), or_unknown(row.arch), or_unknown(row.fp64)];
             table.row(with_nodes(row.kind, row.tally).chain(facts));
         }
         if self.types.len() > 1 {

@@ -1,7 +1,7 @@
 //! JUnit XML: a suite for each job at each site, and a case for each run.
 
-use super::markup::escape;
-use super::standing::standings;
+use super::{markup::escape, standing::standings};
+use crate::diagnostic::OkOrLog;
 use crate::explain;
 use crate::record::{Run, RunState};
 
@@ -37,7 +37,7 @@ pub fn document(runs: &[&Run]) -> String {
     xml + "</testsuites>\n" + SIGNATURE
 }
 
-/// Other programs write the same elements, so only the signature tells a `document`.
+/// Whether sortie wrote `text`. Other programs write the same elements, so only the signature tells.
 pub fn is_document(text: &str) -> bool {
     text.ends_with(SIGNATURE)
 }
@@ -75,7 +75,7 @@ fn case(run: &Run, may_explain: bool) -> String {
         let reason = record.outcome.reason.as_ref().map(|reason| format!(": {reason}"));
         let message = escape(&format!("{state}{}", reason.unwrap_or_default()));
         let explanation = (may_explain && state == RunState::Failed)
-            .then(|| explain::run(run, None).ok()?.render())
+            .then(|| explain::run(run, None).ok_or_log()?.render())
             .flatten()
             .map(|text| anstream::adapter::strip_str(&text).to_string())
             .map(|text| format!("\n{}", escape(&crate::host::secrets::mask(&text))));

@@ -1,8 +1,8 @@
-//! Text that stays text in HTML, SVG, XML and Markdown.
+//! Escapes text for HTML, SVG, XML and Markdown.
 
 use crate::diagnostic::text::{one_line, printable};
 
-/// For an element's content or a quoted attribute. XML cannot hold control characters at all.
+/// Escapes an element's content or a quoted attribute. XML cannot hold control characters at all.
 pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in printable(text).chars() {
@@ -18,7 +18,7 @@ pub fn escape(text: &str) -> String {
     escaped
 }
 
-/// For a cell of a Markdown table.
+/// Escapes a cell of a Markdown table.
 pub fn markdown(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in escape(&one_line(text)).chars() {

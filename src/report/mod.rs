@@ -22,3 +22,20 @@ pub use node::{NodePicture, plan_table};
 pub use runs::{run_details, run_table};
 pub use survey::survey_text;
 pub use table::Table;
+
+fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(separator)
+}
+
+fn or_empty(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+/// Returns a dash for a value that is absent or empty.
+fn or_dash(value: Option<impl ToString>) -> String {
+    Some(or_empty(value)).filter(|text| !text.is_empty()).unwrap_or("-".into())
+}
+
+fn or_unknown(value: Option<impl ToString>) -> String {
+    value.map_or("?".into(), |value| value.to_string())
+}

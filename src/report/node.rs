@@ -1,46 +1,48 @@
 //! A node with its ranks on their cores, drawn for a terminal and as SVG.
 
-use anstyle::{AnsiColor, Style};
+use anstyle::AnsiColor::{self, Blue, Cyan, Green, Magenta, Red, Yellow};
+use anstyle::Style;
 
-use super::Table;
+use super::{Table, joined, or_dash};
 use crate::diagnostic::text::{count, one_line};
-use crate::node::{CpuSet, Gpu, Topology, ranges};
+use crate::node::{CpuSet, NumaDomain, Topology, ranges};
 use crate::place::Placed;
 
 const CORES_IN_A_ROW: usize = 16;
+const SVG_STYLE: &str = r##"role="img" font-family="monospace" font-size="13" fill="#111">"##;
 
 /// The node as rows of cores, with each device beside the cores that are closest to it.
 pub struct NodePicture {
     summary: String,
     knows_caches: bool,
-    rows: Vec<Row>,
+    rows: Vec<CoreRow>,
     /// The digits of the highest rank.
     width: usize,
 }
 
 #[derive(Default)]
-struct Row {
-    /// Only on the first row of a NUMA domain.
+struct CoreRow {
+    /// The NUMA domain's name, which only its first row has.
     domain: Option<String>,
     cpus: CpuSet,
     /// The number of each core's first thread.
     label: String,
     /// The cores, by cache group.
-    groups: Vec<Vec<Use>>,
-    devices: Vec<Device>,
+    groups: Vec<Vec<CoreUse>>,
+    devices: Vec<DeviceLabel>,
 }
 
 #[derive(Clone, Copy)]
-enum Use {
+enum CoreUse {
     Rank(usize),
     Idle,
     Reserved,
     NotGranted,
 }
 
-struct Device {
+struct DeviceLabel {
     label: String,
-    /// The first that drives it.
+    /// The first rank that uses the device.
     rank: Option<usize>,
 }
 
@@ -48,10 +50,10 @@ impl NodePicture {
     pub fn new(topology: &Topology, granted: &CpuSet, ranks: &[Placed]) -> Self {
         let use_of = |core: &CpuSet| match ranks.iter().position(|rank| rank.cpus.intersects(core))
         {
-            Some(rank) => Use::Rank(rank),
-            None if core.is_subset(&topology.reserved) => Use::Reserved,
-            None if core.intersects(granted) => Use::Idle,
-            None => Use::NotGranted,
+            Some(rank) => CoreUse::Rank(rank),
+            None if core.is_subset(&topology.reserved) => CoreUse::Reserved,
+            None if core.intersects(granted) => CoreUse::Idle,
+            None => CoreUse::NotGranted,
         };
         let mut rows = Vec::new();
         for (name, cpus) in domains(topology) {
@@ -67,14 +69,12 @@ impl NodePicture {
                 groups.iter().flat_map(|group| group.chunks(even_width(group.len()))).collect();
             for pieces in pieces.chunks((CORES_IN_A_ROW / 2 / size).max(1)) {
                 let cores = || pieces.iter().flat_map(|piece| piece.iter().copied());
-                rows.push(Row {
+                let uses = |piece: &&[&CpuSet]| piece.iter().copied().map(use_of).collect();
+                rows.push(CoreRow {
                     cpus: cores().collect(),
                     label: cores().filter_map(CpuSet::first).collect::<CpuSet>().to_string(),
-                    groups: pieces
-                        .iter()
-                        .map(|piece| piece.iter().copied().map(use_of).collect())
-                        .collect(),
-                    ..Row::default()
+                    groups: pieces.iter().map(uses).collect(),
+                    ..CoreRow::default()
                 });
             }
             if let Some(row) = rows.get_mut(first) {
@@ -89,78 +89,70 @@ impl NodePicture {
         };
         for gpu in &topology.gpus {
             let rank = ranks.iter().position(|rank| rank.gpus.contains(&gpu.index));
-            picture.attach(
-                Device { label: gpu_label(gpu), rank },
-                &gpu.near,
-                rank.map(|rank| &ranks[rank].cpus),
-            );
+            let cpus = rank.map(|rank| &ranks[rank].cpus);
+            let label = format!("GPU {}", gpu_cell(vec![(gpu.index.0, gpu.pci.as_deref())]));
+            picture.attach(DeviceLabel { label, rank }, &gpu.near, cpus);
         }
         let mut nics = topology.nics.iter().collect::<Vec<_>>();
         nics.sort_by_key(|nic| nic.near.first());
         for alike in nics.chunk_by(|a, b| a.near == b.near) {
             let label = match alike {
                 [first, _, _, _, ..] => format!("{} NICs ({}, ...)", alike.len(), first.name),
-                _ => format!(
-                    "NIC {}",
-                    alike.iter().map(|nic| &*nic.name).collect::<Vec<_>>().join(", ")
-                ),
+                _ => format!("NIC {}", joined(alike.iter().map(|nic| &nic.name), ", ")),
             };
-            picture.attach(Device { label, rank: None }, &alike[0].near, None);
+            picture.attach(DeviceLabel { label, rank: None }, &alike[0].near, None);
         }
         picture
     }
 
-    /// Puts a device on the emptiest row near it, and if it can beside the rank that drives it.
-    fn attach(&mut self, device: Device, near: &CpuSet, driver: Option<&CpuSet>) {
-        let is_elsewhere = |row: &Row| driver.is_some_and(|cpus| !cpus.intersects(&row.cpus));
-        let is_near = |row: &&mut Row| row.cpus.intersects(near);
+    /// Puts a device on the emptiest row near it, if possible beside the rank that uses it.
+    fn attach(&mut self, device: DeviceLabel, near: &CpuSet, rank_cpus: Option<&CpuSet>) {
+        let is_elsewhere =
+            |row: &CoreRow| rank_cpus.is_some_and(|cpus| !cpus.intersects(&row.cpus));
+        let is_near = |row: &&mut CoreRow| row.cpus.intersects(near);
         let rows = self.rows.iter_mut().filter(is_near);
         if let Some(row) = rows.min_by_key(|row| (is_elsewhere(row), row.devices.len())) {
             row.devices.push(device);
         } else if let Some(row) = self.rows.last_mut().filter(|row| row.groups.is_empty()) {
             row.devices.push(device);
         } else {
-            self.rows.push(Row {
-                domain: Some("Unknown".into()),
-                devices: vec![device],
-                ..Row::default()
-            });
+            let domain = Some("Unknown".into());
+            self.rows.push(CoreRow { domain, devices: vec![device], ..CoreRow::default() });
         }
     }
 
+    fn widest(&self, width: impl Fn(&CoreRow) -> usize) -> usize {
+        self.rows.iter().map(width).max().unwrap_or(0)
+    }
+
+    /// The widths of the column of domains and of the column of CPU numbers, in characters.
+    fn label_widths(&self) -> (usize, usize) {
+        let domains = self.widest(|row| row.domain.as_ref().map_or(0, String::len));
+        (domains, self.widest(|row| row.label.len()))
+    }
+
     pub fn text(&self) -> String {
-        const COLOURS: [AnsiColor; 6] = {
-            use AnsiColor::*;
-            [Blue, Green, Magenta, Cyan, Yellow, Red]
-        };
+        const COLOURS: [AnsiColor; 6] = [Blue, Green, Magenta, Cyan, Yellow, Red];
         let style = |rank: Option<usize>| {
             rank.map_or(Style::new(), |rank| COLOURS[rank % COLOURS.len()].on_default().bold())
         };
         let width = self.width;
-        let drawn = |row: &Row, styled: bool| {
-            let cell = |core: &Use| {
+        let drawn = |row: &CoreRow, styled: bool| {
+            let cell = |core: &CoreUse| {
                 let style = style(core.rank().filter(|_| styled));
                 format!("{style}{:>width$}{style:#}", core.symbol())
             };
-            let group = |cores: &Vec<Use>| {
-                format!("[{}]", cores.iter().map(cell).collect::<Vec<_>>().join(" "))
-            };
+            let group = |cores: &Vec<CoreUse>| format!("[{}]", joined(cores.iter().map(cell), " "));
             row.groups.iter().map(group).collect::<String>()
         };
-        let widest = |width: &dyn Fn(&Row) -> usize| self.rows.iter().map(width).max().unwrap_or(0);
-        let domains = widest(&|row| row.domain.as_ref().map_or(0, String::len));
-        let (labels, cores) =
-            (widest(&|row| row.label.len()), widest(&|row| drawn(row, false).len()));
+        let (domains, labels) = self.label_widths();
+        let cores = self.widest(|row| drawn(row, false).len());
         let mut text = format!("{}\n\n", self.summary);
         for row in &self.rows {
-            let (domain, gap) =
-                (row.domain.as_deref().unwrap_or(""), cores - drawn(row, false).len());
-            let mut line = format!(
-                "{domain:domains$}  {:>labels$}  {}{:gap$}",
-                row.label,
-                drawn(row, true),
-                ""
-            );
+            let (domain, label) = (row.domain.as_deref().unwrap_or(""), &row.label);
+            let gap = " ".repeat(cores - drawn(row, false).len());
+            let mut line =
+                format!("{domain:domains$}  {label:>labels$}  {}{gap}", drawn(row, true));
             for (at, device) in row.devices.iter().enumerate() {
                 if at > 0 && at % 2 == 0 {
                     line += &format!("\n{:1$}", "", domains + labels + cores + 4);
@@ -174,7 +166,7 @@ impl NodePicture {
         format!("{text}\n{}\n", self.legend())
     }
 
-    /// A whole image, which can also stand inside a page.
+    /// Draws a complete SVG image, which can also be embedded in a page.
     pub fn svg(&self, title: &str) -> String {
         const CELL: usize = 26;
         const LETTER: usize = 8;
@@ -196,15 +188,14 @@ impl NodePicture {
             frame(x, y, width, CELL - 2, fill) + &text(x + width / 2, y, "middle", label)
         };
         let cell = CELL.max(self.width * LETTER + 6);
-        let widest = |width: &dyn Fn(&Row) -> usize| self.rows.iter().map(width).max().unwrap_or(0);
-        let domain_width = widest(&|row| row.domain.as_ref().map_or(0, String::len));
-        let cores_at = 4 * MARGIN + LETTER * (domain_width + widest(&|row| row.label.len()));
-        let group_width = |cores: &Vec<Use>| cores.len() * cell + MARGIN;
+        let (domains, labels) = self.label_widths();
+        let cores_at = 4 * MARGIN + LETTER * (domains + labels);
+        let group_width = |cores: &Vec<CoreUse>| cores.len() * cell + MARGIN;
         let devices_at =
-            cores_at + widest(&|row| row.groups.iter().map(group_width).sum()) + MARGIN;
-        let device_width = |device: &Device| device.label.chars().count() * LETTER + MARGIN;
+            cores_at + self.widest(|row| row.groups.iter().map(group_width).sum()) + MARGIN;
+        let device_width = |device: &DeviceLabel| device.label.chars().count() * LETTER + MARGIN;
         let devices =
-            widest(&|row| row.devices.iter().map(|device| device_width(device) + 6).sum());
+            self.widest(|row| row.devices.iter().map(|device| device_width(device) + 6).sum());
         let lines = [title, &self.summary, &self.legend()].map(str::to_owned);
         let longest = lines.iter().map(|line| line.chars().count()).max().unwrap_or(0);
         let width = (devices_at + devices).max(longest * LETTER) + 2 * MARGIN;
@@ -239,27 +230,20 @@ impl NodePicture {
         let height = y + CELL + 6;
         format!(
             "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
-             viewBox=\"0 0 {width} {height}\" role=\"img\" font-family=\"monospace\" font-size=\"13\" fill=\"#111\">\n\
+             viewBox=\"0 0 {width} {height}\" {SVG_STYLE}\n\
              <rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n{body}</svg>\n"
         )
     }
 
-    /// Whether `text` starts as `svg` starts its pictures.
+    /// Whether `text` starts like a picture that `svg` has drawn.
     pub fn is_svg(text: &str) -> bool {
-        const START: &str =
-            "role=\"img\" font-family=\"monospace\" font-size=\"13\" fill=\"#111\">";
-        text.lines()
-            .next()
-            .is_some_and(|first| first.starts_with("<svg ") && first.ends_with(START))
+        let first = text.lines().next().unwrap_or_default();
+        first.starts_with("<svg ") && first.ends_with(SVG_STYLE)
     }
 
     fn legend(&self) -> String {
-        let has = |symbol: &str| {
-            self.rows
-                .iter()
-                .flat_map(|row| row.groups.iter().flatten())
-                .any(|core| core.symbol() == symbol)
-        };
+        let cores = || self.rows.iter().flat_map(|row| row.groups.iter().flatten());
+        let has = |symbol: &str| cores().any(|core| core.symbol() == symbol);
         let others = [(".", "idle"), ("x", "reserved"), ("-", "not granted")];
         let others = others.iter().filter(|(symbol, _)| has(symbol));
         let others: String =
@@ -269,7 +253,7 @@ impl NodePicture {
     }
 }
 
-impl Use {
+impl CoreUse {
     fn rank(self) -> Option<usize> {
         if let Self::Rank(rank) = self { Some(rank) } else { None }
     }
@@ -284,7 +268,7 @@ impl Use {
     }
 }
 
-/// Each rank's part of the node, in figures.
+/// Tabulates each rank's part of the node.
 pub fn plan_table(topology: &Topology, ranks: &[Placed]) -> Table {
     let mut table = Table::new(["RANK", "CPUS", "NUMA", "GPU", "NIC"]);
     for (rank, placed) in ranks.iter().enumerate() {
@@ -292,38 +276,27 @@ pub fn plan_table(topology: &Topology, ranks: &[Placed]) -> Table {
         table.row([
             rank.to_string(),
             placed.cpus.to_string(),
-            or_dash(ranges(placed.numa.iter().copied())),
+            or_dash(Some(ranges(placed.numa.iter().copied()))),
             gpu_cell(gpus.map(|gpu| (gpu.index.0, gpu.pci.as_deref())).collect()),
-            or_dash(placed.nic.clone().unwrap_or_default()),
+            or_dash(placed.nic.as_ref()),
         ]);
     }
     table
 }
 
-/// GPUs by index and address, or by index alone where they are many.
+/// Names GPUs by index and address, or by index alone where they are many.
 pub(super) fn gpu_cell(gpus: Vec<(u32, Option<&str>)>) -> String {
     if gpus.len() > 2 {
         return ranges(gpus.iter().map(|(index, _)| *index));
     }
     let named = gpus.iter().map(|(index, address)| format!("{index} {}", address.unwrap_or("")));
-    or_dash(named.map(|name| name.trim_end().to_owned()).collect::<Vec<_>>().join(", "))
+    or_dash(Some(joined(named.map(|name| name.trim_end().to_owned()), ", ")))
 }
 
-pub(super) fn or_dash(text: String) -> String {
-    if text.is_empty() { "-".into() } else { text }
-}
-
-fn gpu_label(gpu: &Gpu) -> String {
-    format!("GPU {}", gpu_cell(vec![(gpu.index.0, gpu.pci.as_deref())]))
-}
-
-/// The NUMA domains, then by socket the CPUs that are in none.
+/// Lists the NUMA domains, and then by socket the CPUs that are in no domain.
 fn domains(topology: &Topology) -> Vec<(String, CpuSet)> {
-    let mut domains: Vec<_> = topology
-        .numa
-        .iter()
-        .map(|domain| (format!("NUMA {}", domain.id), domain.cpus.clone()))
-        .collect();
+    let named = |domain: &NumaDomain| (format!("NUMA {}", domain.id), domain.cpus.clone());
+    let mut domains: Vec<_> = topology.numa.iter().map(named).collect();
     let rest = topology.cpus().difference(&domains.iter().map(|(_, cpus)| cpus).collect());
     let sockets = topology.sockets.iter().enumerate();
     domains
@@ -349,5 +322,5 @@ fn summary(topology: &Topology) -> String {
         (topology.nics.len(), "NIC"),
     ];
     let known = counts.into_iter().filter(|(number, _)| *number > 0);
-    known.map(|(number, noun)| count(number, noun)).collect::<Vec<_>>().join(", ")
+    joined(known.map(|(number, noun)| count(number, noun)), ", ")
 }

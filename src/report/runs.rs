@@ -1,44 +1,38 @@
 //! Runs, for a terminal.
 
-use super::Table;
+use super::{Table, joined, or_dash};
 use crate::diagnostic::text::{one_line, shortened};
+use crate::host::shell;
 use crate::recipe::Scalar;
-use crate::record::{Run, RunState};
+use crate::record::{Record, Run, RunState};
 use crate::shape::TimeLimit;
 
 pub fn run_table(runs: &[&Run]) -> Table {
     let has_points = runs.iter().any(|run| !run.record.point.is_empty());
-    let point = |text: String| has_points.then_some(text);
-    let headings =
-        [Some("RUN".into()), Some("STATE".into()), point("POINT".into())].into_iter().flatten();
-    let mut table =
-        Table::new(headings.chain(["SITE", "JOB ID", "MADE", "TIME", "RESULT"].map(String::from)));
+    let headings = ["RUN", "STATE", "POINT", "SITE", "JOB ID", "MADE", "TIME", "RESULT"];
+    let mut table = Table::new(headings.into_iter().filter(|name| has_points || *name != "POINT"));
     let zone = jiff::tz::TimeZone::system();
-    for run in runs {
-        let (record, outcome) = (&run.record, &run.record.outcome);
-        let first =
-            [Some(record.id.clone()), Some(outcome.state.to_string()), point(record.point_label())];
-        table.row(
-            first.into_iter().flatten().chain([
-                record.site.clone(),
-                outcome.scheduler_id.clone().unwrap_or("-".into()),
-                record.created.to_zoned_datetime(zone.clone()).strftime("%m-%d %H:%M").to_string(),
-                outcome
-                    .seconds
-                    .map_or("-".into(), |seconds| TimeLimit::from_seconds(seconds).to_string()),
-                outcome.reason.clone().unwrap_or_else(|| {
-                    let checked =
-                        (outcome.state == RunState::Passed).then(|| record.checked_label());
-                    let values = Vec::from_iter(record.metric_labels()).join(", ");
-                    let values =
-                        Some(shortened(&values, Scalar::BRIEF)).filter(|it| !it.is_empty());
-                    Vec::from_iter(values.into_iter().chain(checked)).join("; ")
-                }),
-            ]),
-        );
-        table.highlight(1, record.style());
+    for Run { record, .. } in runs {
+        let outcome = &record.outcome;
+        let mut row = vec![record.id.clone(), outcome.state.to_string()];
+        row.extend(has_points.then(|| record.point_label()));
+        row.extend([
+            record.site.clone(),
+            or_dash(outcome.scheduler_id.as_ref()),
+            record.created.to_zoned_datetime(zone.clone()).strftime("%m-%d %H:%M").to_string(),
+            or_dash(outcome.seconds.map(TimeLimit::from_seconds)),
+            outcome.reason.clone().unwrap_or_else(|| results(record)),
+        ]);
+        table.row(row).highlight(1, record.style());
     }
     table
+}
+
+/// The run's metrics in brief and, if it passed, how many of them were checked.
+fn results(record: &Record) -> String {
+    let metrics = shortened(&joined(record.metric_labels(), ", "), Scalar::BRIEF);
+    let checked = (record.outcome.state == RunState::Passed).then(|| record.checked_label());
+    joined([metrics].into_iter().filter(|it| !it.is_empty()).chain(checked), "; ")
 }
 
 pub fn run_details(run: &Run) -> String {
@@ -52,24 +46,11 @@ pub fn run_details(run: &Run) -> String {
     let facts = [
         ("reason", outcome.reason.clone()),
         ("point", Some(record.point_label())),
-        ("metrics", Some(record.metric_labels().collect::<Vec<_>>().join(", "))),
+        ("metrics", Some(joined(record.metric_labels(), ", "))),
         ("checked", (outcome.state == RunState::Passed).then(|| record.checked_label())),
-        ("command", Some(crate::host::shell::join(&record.command))),
-        (
-            "restart",
-            (outcome.went_on == Some(true)).then(|| crate::host::shell::join(&record.restart)),
-        ),
-        (
-            "site",
-            Some(
-                [Some(&record.site), record.request.partition.as_ref()]
-                    .into_iter()
-                    .flatten()
-                    .cloned()
-                    .collect::<Vec<_>>()
-                    .join(", "),
-            ),
-        ),
+        ("command", Some(shell::join(&record.command))),
+        ("restart", (outcome.went_on == Some(true)).then(|| shell::join(&record.restart))),
+        ("site", Some(joined([&record.site].into_iter().chain(&record.request.partition), ", "))),
         ("job id", outcome.scheduler_id.clone()),
         ("attempt", (outcome.attempt > 1).then(|| outcome.attempt.to_string())),
         ("time", record.time_label()),
@@ -80,11 +61,8 @@ pub fn run_details(run: &Run) -> String {
         ("folder", Some(run.dir.to_string_lossy().into_owned())),
     ];
     for (name, value) in facts {
-        text.extend(
-            value
-                .filter(|value| !value.is_empty())
-                .map(|value| format!("  {name:<10}{}\n", one_line(&value))),
-        );
+        let value = value.filter(|value| !value.is_empty());
+        text.extend(value.map(|value| format!("  {name:<10}{}\n", one_line(&value))));
     }
     text.extend(run.profile().map(|profile| format!("\nProfiled {}\n", profile.text())));
     if let Some(placement) = &outcome.placement {

@@ -1,12 +1,13 @@
-//! A site, as `site show` tells it.
+//! The output of `sortie site show`.
 
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::Table;
+use super::{Table, joined, or_dash, or_unknown};
 use crate::diagnostic::text::count;
 use crate::site::{NodeType, Partition, Profile, Sharing, Site, Toolchain, Validation};
 
+/// All that is shown of a site, as text or as JSON.
 #[derive(Serialize)]
 pub struct Data<'a> {
     name: &'a str,
@@ -61,7 +62,7 @@ impl<'a> Data<'a> {
             table(["FILE SYSTEM", "PATH", "QUOTA", "NOTES"], self.file_system_rows()),
             table(["RULES AND NOTES"], self.rules().into_iter().map(|rule| [rule])),
         ];
-        Vec::from_iter(sections.iter().flatten().map(Table::to_string)).join("\n")
+        joined(sections.iter().flatten(), "\n")
     }
 
     fn summary(&self) -> Table {
@@ -81,10 +82,8 @@ impl<'a> Data<'a> {
             ("account", Some(listed(account))),
             ("container", self.profile.container.as_ref().and_then(|own| own.runtime.clone())),
         ];
-        for (name, value) in facts {
-            if let Some(value) = value {
-                table.row([name, &value]);
-            }
+        for (name, value) in facts.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+            table.row([name, &value]);
         }
         table
     }
@@ -95,7 +94,7 @@ impl<'a> Data<'a> {
         [
             format!("{}{}", toolchain.name, if is_default { " (default)" } else { "" }),
             toolchain.backend.to_string(),
-            known(toolchain.mpi.as_ref().map(|mpi| mpi.kind)),
+            or_unknown(toolchain.mpi.as_ref().map(|mpi| mpi.kind)),
             toolchain.modules.join(" "),
         ]
     }
@@ -132,7 +131,7 @@ impl<'a> Data<'a> {
     }
 }
 
-/// Such as "untested", or "tested on 2026-01-31 by run smoke-1 of heat".
+/// Returns a text such as "untested", or "tested on 2026-01-31 by run smoke-1 of heat".
 pub fn status(profile: &Profile, validation: Option<&Validation>) -> String {
     validation.map_or(profile.status.to_string(), |own| format!("{} {own}", profile.status))
 }
@@ -143,7 +142,7 @@ fn partition_row(partition: &Partition) -> [String; 7] {
     let steps = partition.max_time_by_nodes.iter();
     let steps = steps.map(|step| Some(format!("{} up to {} nodes", step.time, step.up_to_nodes)));
     let notes = [
-        is_renamed.then(|| Vec::from_iter(selectors).join(" ")),
+        is_renamed.then(|| joined(selectors, " ")),
         partition.slurm_default.then(|| "Slurm's default".into()),
         partition.by_request.then(|| "only when named".into()),
         partition.preemptible.then(|| "preemptible".into()),
@@ -172,15 +171,15 @@ fn partition_row(partition: &Partition) -> [String; 7] {
         partition.name.clone(),
         match &partition.nodes[..] {
             [] => "?".into(),
-            [first, second, _, _, ..] => {
-                format!("{first}, {second} and {} more", partition.nodes.len() - 2)
+            [first, second, rest @ ..] if rest.len() > 1 => {
+                format!("{first}, {second} and {} more", rest.len())
             }
             names => names.join(", "),
         },
         sharing.into(),
-        partition.max_nodes.map_or("-".into(), |nodes| nodes.to_string()),
-        partition.max_time.map_or("-".into(), |time| time.to_string()),
-        known(price),
+        or_dash(partition.max_nodes),
+        or_dash(partition.max_time),
+        or_unknown(price),
         listed(notes.into_iter().chain(steps)),
     ]
 }
@@ -188,21 +187,22 @@ fn partition_row(partition: &Partition) -> [String; 7] {
 fn node_row(node: &NodeType) -> [String; 7] {
     let cores = match (node.usable_cores(), node.cores) {
         (Some(usable), Some(all)) if usable < all => format!("{usable} of {all}"),
-        (usable, _) => known(usable),
+        (usable, _) => or_unknown(usable),
     };
     let gpus = match (node.gpus, node.gpu_model()) {
         (0, _) => String::new(),
-        (gpus, None) => format!("{gpus} x {}", known(node.gpu_name())),
+        (gpus, None) => format!("{gpus} x {}", or_unknown(node.gpu_name())),
         (gpus, Some(model)) => {
             let memory = node.gpu_memory.or(model.memory).map(|memory| memory.to_string());
             format!("{gpus} x {} ({})", model.name, listed([Some(model.arch.clone()), memory]))
         }
     };
-    let (threads, domains) = (known(node.threads_per_core), known(node.numa_domains));
-    [node.name.clone(), cores, threads, domains, known(node.memory), known(node.cpu.as_ref()), gpus]
+    let (threads, domains) = (or_unknown(node.threads_per_core), or_unknown(node.numa_domains));
+    let (memory, cpu) = (or_unknown(node.memory), or_unknown(node.cpu.as_ref()));
+    [node.name.clone(), cores, threads, domains, memory, cpu, gpus]
 }
 
-/// `None` when there are no rows.
+/// Returns `None` when there are no rows.
 fn table<const N: usize>(
     headings: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
@@ -214,10 +214,6 @@ fn table<const N: usize>(
     Some(table)
 }
 
-fn known(value: Option<impl ToString>) -> String {
-    value.map_or("?".into(), |value| value.to_string())
-}
-
 fn listed(items: impl IntoIterator<Item = Option<String>>) -> String {
-    Vec::from_iter(items.into_iter().flatten()).join(", ")
+    joined(items.into_iter().flatten(), ", ")
 }

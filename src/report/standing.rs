@@ -1,22 +1,22 @@
-//! What is validated where: the latest word on each job at each site.
+//! The latest result of each job at each site.
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::compare::some_of;
-use super::markup::markdown;
+use super::{compare::some_of, joined, markup::markdown};
 use crate::diagnostic::text::count;
 use crate::recipe::{Count, Metric};
 use crate::record::{Record, Run, RunState, meets_other_point};
 
-/// The runs that one call made of one job. At least one.
+/// The runs that one invocation of sortie made of one job. It is never empty.
 pub struct Batch<'a>(pub Vec<&'a Run>);
 
+/// The history of one job at one site.
 pub struct Standing<'a> {
-    /// The oldest first. At least one.
+    /// The batches, oldest first. There is at least one.
     pub batches: Vec<Batch<'a>>,
 }
 
-/// By job, then by site, in the order of their first runs.
+/// Groups runs by job and then by site, in the order of their first runs.
 pub fn standings<'a>(runs: &[&'a Run]) -> Vec<Standing<'a>> {
     let mut jobs: IndexMap<&str, IndexMap<&str, IndexMap<&str, Vec<&Run>>>> = IndexMap::new();
     for run in runs {
@@ -36,7 +36,8 @@ impl<'a> Standing<'a> {
         &self.batches[self.batches.len() - 1]
     }
 
-    /// Such as "last passed at 1a2b3c4d on 2026-01-31", where the latest runs have not.
+    /// Returns a text such as "last passed at 1a2b3c4d on 2026-01-31", if the latest runs have not
+    /// passed.
     pub fn earlier_pass(&self) -> Option<String> {
         let passed = self.batches.iter().rfind(|batch| batch.state() == RunState::Passed)?;
         let commit = passed.commit().map(|commit| format!(" at {commit}")).unwrap_or_default();
@@ -50,14 +51,14 @@ impl<'a> Batch<'a> {
         &self.0[0].record
     }
 
-    /// Passed only if every run has.
+    /// A batch has passed only if every run in it has.
     pub fn state(&self) -> RunState {
         use RunState::*;
         let has = |state: &RunState| self.0.iter().any(|run| run.state() == *state);
         [Failed, Lost, Running, Pending, Cancelled].into_iter().find(has).unwrap_or(Passed)
     }
 
-    /// Such as "3 of 4". A part of a sweep must not pass for the whole.
+    /// Counts the passed runs, as in "3 of 4", and says so when a part of the sweep is not included.
     pub fn score(&self) -> String {
         let passed = self.0.iter().filter(|run| run.state() == RunState::Passed).count();
         match self.record().batch_size.saturating_sub(self.0.len()) {
@@ -80,7 +81,7 @@ impl<'a> Batch<'a> {
     pub fn scope(&self) -> String {
         let mut axes: IndexMap<&str, IndexSet<String>> = IndexMap::new();
         for Run { record, .. } in &self.0 {
-            // Without a GPU here, the models only said what to build for.
+            // In a run without GPUs, the models only said what to build for.
             let models =
                 record.request.gpu_models.iter().filter(|_| record.request.gpus_per_node > 0);
             axes.entry("GPU").or_default().extend(models.cloned());
@@ -92,24 +93,22 @@ impl<'a> Batch<'a> {
             axes.entry("ranks").or_default().insert(self.record().request.ranks.to_string());
         }
         let axes = axes.into_iter().filter_map(|(key, values)| match values.len() {
-            ..=8 if !values.is_empty() => {
-                Some(format!("{key} {}", Vec::from_iter(values).join(", ")))
-            }
-            _ => Some(format!("{key} {}", some_of(values.into_iter())?)),
+            1..=8 => Some(format!("{key} {}", joined(values, ", "))),
+            _ => Some(format!("{key} {}", some_of(values)?)),
         });
-        Vec::from_iter(axes).join("; ")
+        joined(axes, "; ")
     }
 
-    /// What a pass vouches for.
+    /// Describes what was checked for the runs to pass.
     pub fn checks(&self) -> String {
+        let batch = Vec::from_iter(self.0.iter().map(|run| &run.record));
         let checks = self.record().expectations.iter().filter_map(|(name, metric)| {
-            let expects_alike = self.0.iter().all(|run| {
-                let claim = |it: &Metric| {
-                    (it.expect.clone(), it.min.clone(), it.max.clone(), it.count.clone())
-                };
-                run.record.expectations.get(name).is_some_and(|own| claim(own) == claim(metric))
-            });
-            let batch = Vec::from_iter(self.0.iter().map(|run| &run.record));
+            let is_alike = |own: &Metric| {
+                (&own.expect, &own.min, &own.max, &own.count)
+                    == (&metric.expect, &metric.min, &metric.max, &metric.count)
+            };
+            let expects_alike =
+                batch.iter().all(|it| it.expectations.get(name).is_some_and(is_alike));
             let compared = meets_other_point(name, &batch).iter().any(|(_, meets)| *meets);
             check(name, metric, expects_alike, compared)
         });

@@ -1,21 +1,20 @@
 //! An observed placement: one table, with identical nodes folded together, and its verdict.
 
-use super::Table;
-use super::node::{gpu_cell, or_dash};
+use super::{Table, joined, node::gpu_cell, or_dash};
 use crate::diagnostic::Severity;
 use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD};
 use crate::diagnostic::text::{count, one_line};
 use crate::node::ranges;
 use crate::place::{PlacementVerdict, Survey, SurveyedNodes};
 
-/// A table up to this long is shown whole. A longer one is cut to `SHORT`, faulty nodes first.
+/// A table of up to `LONG` rows is shown whole. A longer one is cut to `SHORT`, faulty nodes first.
 const LONG: usize = 64;
 const SHORT: usize = 16;
 const LONGEST_HOST_LIST: usize = 50;
 
 /// With `in_full`, every kind of node is listed however many there are.
 pub fn survey_text(survey: &Survey, in_full: bool) -> String {
-    let shown = if in_full { survey.nodes.iter().collect() } else { telling(&survey.nodes) };
+    let shown = if in_full { survey.nodes.iter().collect() } else { groups_to_show(&survey.nodes) };
     let has_threads =
         shown.iter().flat_map(|group| &group.ranks).any(|row| !row.has.thread_cpus.is_empty());
     let headings = ["HOST", "RANK", "CPUS", "NUMA", "GPU", "NIC"];
@@ -31,10 +30,10 @@ pub fn survey_text(survey: &Survey, in_full: bool) -> String {
                 group.host.clone(),
                 row.rank.to_string(),
                 row.has.cpus.to_string(),
-                or_dash(ranges(row.has.numa.iter().copied())),
+                or_dash(Some(ranges(row.has.numa.iter().copied()))),
                 gpu_cell(gpus.collect()),
-                or_dash(row.has.nic.clone().unwrap_or_default()),
-                row.has.thread_cpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "),
+                or_dash(row.has.nic.as_ref()),
+                joined(&row.has.thread_cpus, " "),
             ]);
         }
     }
@@ -53,28 +52,29 @@ pub fn survey_text(survey: &Survey, in_full: bool) -> String {
         text += &format!("and {}, which `sortie where --all` lists\n", count(hidden, "more node"));
     }
     text.push('\n');
-    survey.findings.iter().for_each(|finding| text += &(finding.render() + "\n"));
-    survey
-        .unknown
-        .iter()
-        .for_each(|gap| text += &format!("{DOUBTFUL}unknown{DOUBTFUL:#}: {}\n", one_line(gap)));
+    text.extend(survey.findings.iter().map(|finding| finding.render() + "\n"));
+    let unknown = |gap: &String| format!("{DOUBTFUL}unknown{DOUBTFUL:#}: {}\n", one_line(gap));
+    text.extend(survey.unknown.iter().map(unknown));
     text.extend(survey.remark.iter().map(|remark| format!("{}\n", one_line(remark))));
-    let style = match survey.verdict {
-        PlacementVerdict::Fine => GOOD,
-        PlacementVerdict::Unknown => DOUBTFUL,
-        PlacementVerdict::Faulty => BAD,
-    };
+    let style = verdict_style(survey.verdict);
     let (ranks, nodes) = (count(survey.ranks_reported, "rank"), count(nodes, "node"));
     text + &format!("Placement of {ranks} on {nodes}: {style}{}{style:#}\n", survey.verdict)
 }
 
-fn telling(groups: &[SurveyedNodes]) -> Vec<&SurveyedNodes> {
+pub(super) fn verdict_style(verdict: PlacementVerdict) -> anstyle::Style {
+    match verdict {
+        PlacementVerdict::Fine => GOOD,
+        PlacementVerdict::Unknown => DOUBTFUL,
+        PlacementVerdict::Faulty => BAD,
+    }
+}
+
+fn groups_to_show(groups: &[SurveyedNodes]) -> Vec<&SurveyedNodes> {
     let mut chosen: Vec<&SurveyedNodes> = groups.iter().collect();
     if groups.iter().map(|group| group.ranks.len()).sum::<usize>() > LONG {
-        let worst =
-            |group: &SurveyedNodes| group.findings.iter().map(|finding| finding.severity).max();
         chosen.sort_by_key(|group| {
-            std::cmp::Reverse(worst(group).filter(|worst| *worst > Severity::Note))
+            let severities = group.findings.iter().map(|finding| finding.severity);
+            std::cmp::Reverse(severities.max().filter(|worst| *worst > Severity::Note))
         });
         let mut rows = 0;
         let fitting = chosen.iter().take_while(|group| {

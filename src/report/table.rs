@@ -5,9 +5,9 @@ use std::fmt;
 use anstyle::Style;
 use unicode_width::UnicodeWidthStr;
 
-use crate::diagnostic::console::STRONG;
-use crate::diagnostic::text::one_line;
+use crate::diagnostic::{console::STRONG, text::one_line};
 
+/// Rows of text under a row of headings, which display as aligned columns.
 pub struct Table {
     rows: Vec<Vec<Cell>>,
 }

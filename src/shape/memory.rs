@@ -5,9 +5,10 @@ use std::str::FromStr;
 
 use crate::diagnostic::{Error, serde_as_text};
 
-/// An exbibyte: far above any node, and far from overflow.
+/// The limit is an exbibyte: far above any node's memory, and far from overflow.
 const MOST_MEBIBYTES: f64 = (1u64 << 40) as f64;
 
+/// An amount of memory, in whole mebibytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Memory {
     mebibytes: u64,
@@ -54,7 +55,7 @@ impl FromStr for Memory {
     }
 }
 
-/// Also the value for `--mem`.
+/// The text is also valid as the value of `--mem`.
 impl fmt::Display for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.mebibytes {

@@ -1,9 +1,10 @@
-//! A shape with nothing left open: what is asked of the scheduler.
+//! What is asked of the scheduler, and what that may cost.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Memory, TimeLimit};
 
+/// A job's shape after the site has decided everything that the user left open.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Request {
@@ -12,13 +13,13 @@ pub struct Request {
     pub account: Option<String>,
     pub nodes: u32,
     pub ranks: u32,
-    /// On the fullest node.
+    /// The ranks on the fullest node.
     pub ranks_per_node: u32,
     pub gpus_per_node: u32,
-    /// Those that a job with whole nodes holds beside them.
+    /// The further GPUs that a job with whole nodes holds on each node, and does not use.
     #[serde(skip)]
     pub spare_gpus_per_node: u32,
-    /// 1 also where ranks share a GPU.
+    /// This is also 1 where ranks share a GPU.
     pub gpus_per_rank: u32,
     /// The models that the job may land on, by their names in the table of GPUs.
     pub gpu_models: Vec<String>,
@@ -26,22 +27,24 @@ pub struct Request {
     pub threads_per_core: u32,
     pub whole_nodes: bool,
     pub time: Option<TimeLimit>,
-    /// On each node.
+    /// The memory on each node.
     pub memory: Option<Memory>,
-    /// For `sbatch` and `salloc`, each one unquoted word such as `--nodes=2`.
+    /// The options for `sbatch` and `salloc`, each one unquoted word such as `--nodes=2`.
     pub options: Vec<String>,
-    /// For `srun` inside the allocation, in the same form. Binding and `--mpi` are not among them.
+    /// The options for `srun` inside the allocation, in the same form, without binding and `--mpi`.
     pub step_options: Vec<String>,
     /// The most that the job can cost. `None` where the site's billing is unknown.
     pub cost: Option<Cost>,
-    /// An option of `--sbatch` changes what the job holds, so the fields above are no bound.
+    /// Whether an option of `--sbatch` changes what the job holds, so that it may exceed the fields
+    /// above.
     #[serde(skip)]
     pub is_overruled: bool,
-    /// Slurm may start it again after a preemption, and charge for both starts.
+    /// Whether Slurm may start the job again after a preemption, and charge for both starts.
     #[serde(skip)]
     pub is_preemptible: bool,
 }
 
+/// An amount of a site's billing unit.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Cost {
     pub amount: f64,
@@ -52,9 +55,8 @@ pub struct Cost {
 impl Request {
     /// The value of sbatch's long option `name`.
     pub fn option(&self, name: &str) -> Option<&str> {
-        self.options
-            .iter()
-            .find_map(|option| option.strip_prefix("--")?.strip_prefix(name)?.strip_prefix('='))
+        let prefix = format!("--{name}=");
+        self.options.iter().find_map(|option| option.strip_prefix(&prefix))
     }
 
     /// Hardware threads for each rank, which Slurm calls CPUs.
@@ -62,24 +64,23 @@ impl Request {
         self.cores_per_rank.saturating_mul(self.threads_per_core)
     }
 
-    /// On the fullest node.
+    /// The cores on the fullest node.
     pub fn cores_per_node(&self) -> u32 {
         self.ranks_per_node.saturating_mul(self.cores_per_rank)
     }
 
-    /// `cost` or, where the site's billing is unknown, what the job can hold.
+    /// Returns `cost` or, where the site's billing is unknown, the most hours that the job can hold.
     pub fn most_cost(&self) -> Option<Cost> {
         if self.is_overruled {
             return None;
         }
         self.cost.clone().or_else(|| {
             let node_hours = f64::from(self.nodes) * self.time?.minutes() as f64 / 60.0;
-            let (each, unit) =
-                match (self.gpus_per_node + self.spare_gpus_per_node, self.whole_nodes) {
-                    (0, true) => (1, "node-hours"),
-                    (0, false) => (self.cores_per_node(), "core-hours"),
-                    (gpus, _) => (gpus, "GPU-hours"),
-                };
+            let (each, unit) = match self.gpus_per_node + self.spare_gpus_per_node {
+                0 if self.whole_nodes => (1, "node-hours"),
+                0 => (self.cores_per_node(), "core-hours"),
+                gpus => (gpus, "GPU-hours"),
+            };
             Some(Cost { amount: node_hours * f64::from(each), unit: unit.to_owned() })
         })
     }
@@ -87,7 +88,7 @@ impl Request {
 
 impl std::fmt::Display for Cost {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        // Rounded up, because it is shown as a bound.
+        // The amount is rounded up, because it is shown as an upper bound.
         write!(f, "{} {}", (self.amount * 100.0 - 1e-9).ceil().abs() / 100.0, self.unit)
     }
 }

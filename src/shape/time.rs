@@ -11,9 +11,10 @@ const UNITS: [(u64, &[&str]); 4] = [
     (60, &["m", "min", "mins", "minute", "minutes"]),
     (1, &["s", "sec", "second", "seconds"]),
 ];
-/// Ten years: above any partition's limit, and far from overflow.
+/// The limit is ten years: above any partition's, and far from overflow.
 const LONGEST: u64 = 3650 * 86_400;
 
+/// A time limit or another duration, in whole seconds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TimeLimit {
     seconds: u64,

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Memory, TimeLimit};
 use crate::host::Words;
 
+/// The size and resources that a person asks for. The site decides whatever is left open.
 #[derive(
     Debug, Clone, Default, PartialEq, Eq, Hash, clap::Args, Serialize, Deserialize, JsonSchema,
 )]
@@ -90,7 +91,7 @@ impl Shape {
         })
     }
 
-    /// `over` laid over this. A count inherited from here gives way where it contradicts `over`.
+    /// Merges two shapes, with `over` winning. A count from `self` is dropped if it contradicts `over`.
     pub fn under(&self, over: &Self) -> Self {
         let text = |over: &Option<String>, base: &Option<String>| over.clone().or(base.clone());
         let mut shape = Self {
@@ -126,7 +127,7 @@ impl Shape {
         shape
     }
 
-    /// What a person would tell `sbatch` for the same, on no site in particular.
+    /// Returns the `sbatch` options that ask for this shape, without any site's rules.
     pub fn as_sbatch_options(&self) -> Vec<String> {
         fn option(name: &str, value: Option<impl std::fmt::Display>) -> Option<String> {
             Some(format!("--{name}={}", value?))

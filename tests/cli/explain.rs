@@ -305,11 +305,8 @@ fn says_when_it_does_not_know_and_refuses_what_is_no_log() {
 /// The collected messages are mostly fragments, and each gets a cause all the same.
 #[test]
 fn collected_failures_are_known_and_their_aftermath_is_not_a_cause() {
-    let Some(list) = shared_folder()
-        .and_then(|folder| std::fs::read_to_string(folder.join("cases/failures.md")).ok())
-    else {
-        return;
-    };
+    let Some(shared) = shared_folder() else { return };
+    let list = std::fs::read_to_string(shared.join("cases/failures.md")).unwrap();
     let sandbox = Sandbox::new();
     let (failures, aftermath) = list.split_once("## Alarming").unwrap();
     let row = regex::Regex::new(r"(?m)^\| \d+ \| (?:``(.+?)``|`(.+?)`(?: then `(.+?)`)?)").unwrap();

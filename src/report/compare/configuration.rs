@@ -8,17 +8,18 @@ use serde::{Serialize, Serializer};
 use super::scaling;
 use crate::record::{Record, Run, RunState};
 
+/// The repeats of one point of a job, made by one command at one site.
 pub struct Configuration<'a> {
-    /// What sets it apart from the others. No two are the same.
+    /// A unique label, which names what sets this configuration apart from the others.
     pub label: String,
-    /// At least one.
+    /// There is at least one run.
     pub runs: Vec<&'a Run>,
-    /// The place of the earlier configuration that is most like it.
+    /// The index of the earlier configuration that is most like this one.
     pub(super) baseline: Option<usize>,
 }
 
 impl<'a> Configuration<'a> {
-    /// Of a run that passed if there is one, since that has also been observed.
+    /// Prefers the record of a run that passed, since that also holds what was observed in the job.
     pub fn record(&self) -> &'a Record {
         &self.passed().next().unwrap_or(self.runs[0]).record
     }
@@ -27,7 +28,7 @@ impl<'a> Configuration<'a> {
         self.runs.iter().copied().filter(|run| run.state() == RunState::Passed)
     }
 
-    /// Its point, with only the keys that are `kept`, in a form that can be compared.
+    /// Returns the point with only the keys that are `kept`, in a form that can be compared.
     pub(super) fn point_with(&self, kept: impl Fn(&str) -> bool) -> String {
         let point = self.runs[0].record.point.iter().filter(|(key, _)| kept(key));
         let mut settings: Vec<String> =
@@ -92,21 +93,22 @@ fn label(configurations: &mut [Configuration]) {
             1 => plain,
             _ => format!("{plain} ({id})"),
         };
-        configuration.label = match taken.entry(label.clone()).and_modify(|n| *n += 1).or_insert(1)
-        {
+        let nth = taken.entry(label.clone()).and_modify(|nth| *nth += 1).or_insert(1);
+        configuration.label = match nth {
             1 => label,
             nth => format!("{label} #{nth}"),
         };
     }
 }
 
-/// The first with the same point, else the first that differs in one key only, else the very first.
+/// A baseline is the first configuration with the same point, else the first that differs in one key
+/// only, else the very first.
 fn choose_baselines(configurations: &mut [Configuration]) {
     let mut firsts: HashMap<(Option<&str>, String), usize> = HashMap::new();
     for (at, configuration) in configurations.iter_mut().enumerate() {
         let run = configuration.runs[0];
         let mut keys: Vec<&str> = run.record.point.keys().rev().map(String::as_str).collect();
-        // Another size is the scaling's business; here, like is set against like.
+        // A baseline of the same size is preferred, since the scaling figures compare sizes.
         keys.sort_by_key(|key| scaling::sets_size(key));
         for left_out in [None].into_iter().chain(keys.into_iter().map(Some)) {
             let rest = configuration.point_with(|key| Some(key) != left_out);

@@ -16,17 +16,18 @@ pub struct Change {
     pub values: Vec<Variant>,
 }
 
+/// One value of a fact that changed, and the configurations that have it.
 #[derive(Serialize)]
 pub struct Variant {
-    /// `None` where there was no such thing.
+    /// The value is `None` in configurations that lack the fact.
     pub value: Option<String>,
     pub configurations: Vec<String>,
 }
 
 impl Variant {
-    /// Its value, and where it holds.
+    /// Formats the value, and the configurations that have it.
     pub fn cells(&self) -> [String; 2] {
-        let labels = some_of(self.configurations.iter().cloned());
+        let labels = some_of(&self.configurations);
         [self.value.clone().unwrap_or("(none)".into()), labels.unwrap_or_default()]
     }
 }
@@ -35,14 +36,11 @@ impl Variant {
 pub fn facts(record: &Record) -> IndexMap<String, String> {
     let Record { request, source, .. } = record;
     let uncommitted = source.diff_digest.as_ref().map(|digest| {
-        let files = some_of(source.changed.iter().cloned()).unwrap_or_default();
+        let files = some_of(&source.changed).unwrap_or_default();
         format!("{files} (patch {})", digest.get(..8).unwrap_or(digest))
     });
     let number = |number: u32| (number > 0).then(|| number.to_string());
-    let words = |words: &[String]| {
-        Some(Vec::from_iter(words.iter().map(|word| portable(word, record))))
-            .map(|words| shell::join(&words))
-    };
+    let words = |words: &[String]| Some(shell::join(words.iter().map(|it| portable(it, record))));
     let plain = [
         ("site", Some(record.site.clone())),
         ("partition", request.partition.clone()),
@@ -113,7 +111,7 @@ fn short(digest: &str) -> String {
     digest.chars().take(12).collect()
 }
 
-/// `text` without the run's folder and the prefixes, which would make every two runs differ.
+/// Replaces the run's folder and the prefixes in `text`, which would make any two runs differ.
 fn portable(text: &str, record: &Record) -> String {
     let mut text = text.to_owned();
     if !text.contains('/') {

@@ -15,23 +15,24 @@ pub use configuration::Configuration;
 use facts::Change;
 pub use facts::facts;
 pub use quantity::Quantity;
-pub use scaling::Scaled;
-pub use timing::{Measured, Timing, Trend};
-pub use values::{Agreement, Values};
+pub use scaling::ScalingPoint;
+pub use timing::{ConfigurationTiming, Timing, Trend};
+pub use values::{Agreement, ComparedMetric};
 
 use crate::diagnostic::text::count;
 use crate::place::PlacementVerdict;
 use crate::recipe::ScalingKind;
 use crate::record::{Run, RunState};
 
+/// The result of comparing runs, as `sortie compare` and the HTML report show it.
 #[derive(Serialize)]
 pub struct Comparison<'a> {
     pub configurations: Vec<Configuration<'a>>,
-    pub values: Vec<Values<'a>>,
+    pub values: Vec<ComparedMetric<'a>>,
     pub timings: Vec<Timing<'a>>,
     pub changes: Vec<Change>,
     pub warnings: Vec<String>,
-    /// How to get more out of these runs.
+    /// Advice on how to get more out of these runs.
     pub notes: Vec<String>,
 }
 
@@ -39,8 +40,8 @@ pub struct Comparison<'a> {
 #[derive(Default, Clone, Copy)]
 pub struct Premises {
     pub scaling: Option<ScalingKind>,
-    /// How many names chose the runs. Configurations that were named one by one are meant to agree,
-    /// whatever their points.
+    /// How many names on the command line selected the runs. Configurations that were named one by one
+    /// are meant to agree, whatever their points.
     pub names: usize,
 }
 
@@ -57,11 +58,11 @@ impl<'a> Comparison<'a> {
             notes: Vec::new(),
             configurations,
         };
-        comparison.warnings = comparison.doubts(runs);
+        comparison.warnings = comparison.find_warnings(runs);
         if series.iter().any(|series| series.divides_cores(&comparison.configurations)) {
-            let doubt = "the points differ in their cores for each rank too, so the speed-up is not that of the \
+            let warning = "the points differ in their cores for each rank too, so the speed-up is not that of the \
                          ranks alone; set `cores_per_rank`";
-            comparison.warnings.push(doubt.into());
+            comparison.warnings.push(warning.into());
         }
         let has_speed = comparison.timings.iter().any(|timing| timing.quantity != Quantity::Score);
         let note = match has_speed {
@@ -78,25 +79,23 @@ impl<'a> Comparison<'a> {
         comparison
     }
 
-    /// Values that should agree do not, or a configuration has nothing but failures to show.
+    /// Whether values that should agree do not, or all the runs of a configuration have failed.
     pub fn has_failed(&self) -> bool {
         let is_failure = |run: &&Run| !run.state().is_active() && run.state() != RunState::Passed;
         self.values.iter().any(|values| values.verdict == Agreement::Differs)
             || self.configurations.iter().any(|own| own.runs.iter().all(is_failure))
     }
 
-    fn doubts(&self, runs: &[&Run]) -> Vec<String> {
-        let mut doubts = Vec::new();
+    fn find_warnings(&self, runs: &[&Run]) -> Vec<String> {
+        let mut warnings = Vec::new();
         let left_out = runs.iter().filter(|run| run.state() != RunState::Passed);
-        let left_out = left_out.map(|run| format!("{} ({})", run.id(), run.state()));
-        doubts.extend(
-            some_of(left_out).map(|runs| format!("only passed runs count as timings, not {runs}")),
-        );
-        let mut name_runs = |fits: &dyn Fn(&Run) -> bool, doubt: &str| {
-            let named = runs.iter().filter(|run| run.state() == RunState::Passed && fits(run));
-            doubts.extend(
-                some_of(named.map(|run| run.id().to_owned()))
-                    .map(|runs| format!("{doubt}: {runs}")),
+        let left_out = some_of(left_out.map(|run| format!("{} ({})", run.id(), run.state())));
+        warnings
+            .extend(left_out.map(|runs| format!("only passed runs count as timings, not {runs}")));
+        let mut name_runs = |applies: &dyn Fn(&Run) -> bool, warning: &str| {
+            let named = runs.iter().filter(|run| run.state() == RunState::Passed && applies(run));
+            warnings.extend(
+                some_of(named.map(|run| run.id())).map(|runs| format!("{warning}: {runs}")),
             );
         };
         if self.timings.iter().any(|timing| timing.measured.iter().any(|own| own.is_partial)) {
@@ -107,67 +106,58 @@ impl<'a> Comparison<'a> {
         }
         name_runs(
             &|run| {
-                run.record
-                    .outcome
-                    .placement
-                    .as_ref()
-                    .is_some_and(|it| it.verdict == PlacementVerdict::Faulty)
+                run.record.outcome.placement.iter().any(|it| it.verdict == PlacementVerdict::Faulty)
             },
             "these ran with a faulty placement, which `sortie status RUN` shows",
         );
         name_runs(
-            &|run| {
-                run.record.request.gpu_models.len() > 1
-                    && run.record.request.gpus_per_node > 0
-                    && run.record.pack.is_none()
-            },
+            &has_unknown_gpu_model,
             "each of these may have had another GPU model, unless `--gpu` names one",
         );
         name_runs(
-            &|Run { record, .. }| {
-                let mut rated =
-                    record.expectations.iter().filter(|(_, metric)| metric.better.is_some());
-                rated.any(|(name, _)| {
-                    record
-                        .outcome
-                        .metrics
-                        .get(name)
-                        .is_some_and(|it| it.items().iter().any(|it| it.as_f64().is_none()))
-                })
-            },
+            &has_text_for_timing,
             "a metric with `better` is text in these, so leave its unit out of the pattern's group",
         );
         let timed = timing::timed_profiler(&self.configurations);
-        let profiled = runs
-            .iter()
-            .filter(|run| run.state() == RunState::Passed && run.record.profiler_name() != timed);
-        doubts.extend(some_of(profiled.map(|run| run.id().to_owned())).map(|runs| {
-            format!("a profiler slows a run, so these are left out of the timings: {runs}")
-        }));
+        name_runs(
+            &|run| run.record.profiler_name() != timed,
+            "a profiler slows a run, so these are left out of the timings",
+        );
         let single = self.timings.iter().flat_map(|timing| &timing.measured);
         let single: indexmap::IndexSet<&String> =
             single.filter(|own| own.samples.len() == 1).map(|own| &own.configuration).collect();
-        doubts.extend(some_of(single.into_iter().cloned()).map(|labels| {
+        warnings.extend(some_of(single).map(|labels| {
             format!(
                 "only one run was timed of {labels}, so a difference cannot be told from noise; \
                  run with `--repeat 5`"
             )
         }));
         let varying = self.values.iter().filter(|values| values.verdict == Agreement::Varies);
-        doubts.extend(varying.map(|values| {
+        warnings.extend(varying.map(|values| {
             format!(
                 "{} varies between repeats, so it is not judged; give it `rtol`, or `better` if it \
                  is a timing",
                 values.name
             )
         }));
-        doubts
+        warnings
     }
 }
 
-/// The first few, and how many more there are. `None` when there are none.
-pub fn some_of(mut items: impl Iterator<Item = String>) -> Option<String> {
-    let first: Vec<String> = items.by_ref().take(4).collect();
+fn has_unknown_gpu_model(Run { record, .. }: &Run) -> bool {
+    record.request.gpu_models.len() > 1 && record.request.gpus_per_node > 0 && record.pack.is_none()
+}
+
+fn has_text_for_timing(Run { record, .. }: &Run) -> bool {
+    let timings = record.expectations.iter().filter(|(_, metric)| metric.better.is_some());
+    let values = timings.filter_map(|(name, _)| record.outcome.metrics.get(name));
+    values.flat_map(|value| value.items()).any(|item| item.as_f64().is_none())
+}
+
+/// Lists the first few items, and how many more there are. Returns `None` when there are none.
+pub fn some_of(items: impl IntoIterator<Item = impl ToString>) -> Option<String> {
+    let mut items = items.into_iter();
+    let first: Vec<String> = items.by_ref().take(4).map(|item| item.to_string()).collect();
     match items.count() {
         _ if first.is_empty() => None,
         0 => Some(first.join(", ")),
@@ -175,7 +165,7 @@ pub fn some_of(mut items: impl Iterator<Item = String>) -> Option<String> {
     }
 }
 
-/// Four significant digits.
+/// Formats a number with four significant digits.
 pub fn figure(number: f64) -> String {
     match number.abs() {
         size if size < 1e6 && number.fract() == 0.0 => format!("{number}"),

@@ -2,44 +2,41 @@
 
 use std::sync::LazyLock;
 
-use regex::{Regex, RegexBuilder};
+use regex::Regex;
 use serde::Deserialize;
 
 use crate::diagnostic::keywords;
 use crate::recipe::Better;
 
 keywords! {
+    /// What a metric with `better` measures.
     pub enum Quantity as "quantity" {
         Time = "time",
         Rate = "rate",
-        /// Such as an accuracy or a loss.
+        /// A quantity that is no speed, such as an accuracy or a loss.
         Score = "score",
     }
 }
 
 #[derive(Deserialize)]
-struct Signs {
+struct UnitPatterns {
     unit: String,
     name: String,
 }
 
 #[derive(Deserialize)]
 struct Units {
-    time: Signs,
-    rate: Signs,
+    time: UnitPatterns,
+    rate: UnitPatterns,
 }
 
 /// For a time and for a rate: the pattern of its unit, and that of its name.
 static PATTERNS: LazyLock<[[Regex; 2]; 2]> = LazyLock::new(|| {
     let Units { time, rate } =
         toml::from_str(include_str!("../../../data/units.toml")).expect("the tests read this file");
-    let compile = |pattern: String| {
-        RegexBuilder::new(&pattern)
-            .case_insensitive(true)
-            .build()
-            .expect("the tests read this file")
-    };
-    [time, rate].map(|signs| [signs.unit, signs.name].map(compile))
+    let compile =
+        |text: String| Regex::new(&format!("(?i){text}")).expect("the tests read this file");
+    [time, rate].map(|patterns| [patterns.unit, patterns.name].map(compile))
 });
 
 impl Quantity {
@@ -48,9 +45,9 @@ impl Quantity {
             Better::Lower => (Self::Time, &PATTERNS[0]),
             Better::Higher => (Self::Rate, &PATTERNS[1]),
         };
-        let fits = unit.is_some_and(|unit| of_unit.is_match(unit.trim()))
+        let is_speed = unit.is_some_and(|unit| of_unit.is_match(unit.trim()))
             || (of_name.is_match(name) && unit != Some("%"));
-        if fits { quantity } else { Self::Score }
+        if is_speed { quantity } else { Self::Score }
     }
 }
 

@@ -3,13 +3,13 @@
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::{Configuration, Measured};
+use super::{Configuration, ConfigurationTiming};
 use crate::recipe::{Better, ScalingKind};
 use crate::record::Record;
 
 /// A configuration's place in its series. The smallest has speed-up 1 and efficiency 1.
 #[derive(Serialize, Clone)]
-pub struct Scaled {
+pub struct ScalingPoint {
     /// The label of the smallest configuration.
     pub from: String,
     pub kind: ScalingKind,
@@ -22,23 +22,24 @@ pub struct Scaled {
     pub speedup_range: [f64; 2],
 }
 
-impl Scaled {
+impl ScalingPoint {
     pub fn title(&self) -> String {
         format!("{} scaling over {}s", self.kind, self.unit)
     }
 
-    /// Its speed-up and its efficiency.
+    /// Formats the speed-up and the efficiency.
     pub fn figures(&self) -> [String; 2] {
         [format!("{:.2}", self.speedup), format!("{:.0}%", self.efficiency * 100.0)]
     }
 }
 
+/// Configurations that differ only in their size.
 pub(super) struct Series {
-    /// `None` unless the user has said it. A command or a variable that changes with the size may
-    /// as well name the grid of ranks as a larger problem.
+    /// The kind is never guessed: a command or a variable that changes with the size may name the grid
+    /// of ranks as well as a larger problem.
     pub kind: Option<ScalingKind>,
     unit: &'static str,
-    /// Sizes and the places of their configurations, the smallest first.
+    /// Each size with the index of its configuration, the smallest first.
     members: Vec<(u64, usize)>,
 }
 
@@ -60,7 +61,7 @@ pub(super) fn series(configurations: &[Configuration], kind: Option<ScalingKind>
     let mut groups: IndexMap<_, Vec<usize>> = IndexMap::new();
     for (at, configuration) in configurations.iter().enumerate() {
         let Record { job, site, batch, point, source, .. } = configuration.record();
-        // Sizes that were run call by call belong together while the code stays the same.
+        // Sizes that were run by separate commands belong together while the code stays the same.
         let sweep = point.keys().any(|key| sets_size(key)).then_some(batch);
         let code = (&source.commit, &source.diff_digest);
         let rest = configuration.point_with(|key| !sets_size(key));
@@ -78,7 +79,7 @@ pub(super) fn series(configurations: &[Configuration], kind: Option<ScalingKind>
     series.collect()
 }
 
-/// The first measure in which no two are alike; in nodes, where that comes to the same.
+/// Picks the first measure of size in which all records differ, or nodes where those are proportional.
 fn sizes(records: &[&Record]) -> Option<(&'static str, Vec<u64>)> {
     let each = |size: fn(&Record) -> u64| Vec::from_iter(records.iter().copied().map(size));
     let nodes = each(|record| record.request.nodes.into());
@@ -124,7 +125,7 @@ impl Series {
     }
 
     /// A rate is taken to be that of the whole job, so it should grow with the size in both kinds.
-    pub fn apply(&self, measured: &mut [Option<Measured>], better: Better) {
+    pub fn apply(&self, measured: &mut [Option<ConfigurationTiming>], better: Better) {
         let Some(kind) = self.kind else { return };
         let timed = self.members.iter().filter_map(|(size, at)| {
             let own = measured[*at].as_ref().filter(|own| own.lowest > 0.0 && !own.is_partial)?;
@@ -141,7 +142,7 @@ impl Series {
                 (Better::Lower, ScalingKind::Weak) => base / value * growth,
             };
             let (one, other) = (speedup(own.lowest), speedup(own.highest));
-            own.scaling = Some(Scaled {
+            own.scaling = Some(ScalingPoint {
                 from: from.clone(),
                 kind,
                 size: *size,

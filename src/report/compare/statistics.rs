@@ -1,22 +1,22 @@
 //! Whether repeated timings tell two configurations apart.
 
-use std::f64::consts::FRAC_PI_2;
+use statrs::distribution::{ContinuousCDF, StudentsT};
 
 /// How often equal configurations may be called different.
-const RISK: f64 = 0.05;
+const SIGNIFICANCE: f64 = 0.05;
 
 /// `sorted` must not be empty.
 pub fn median(sorted: &[f64]) -> f64 {
     sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
 }
 
-/// The chance that noise alone sets two sorted samples so far apart, by Welch's test. `None` where
-/// one has no repeat. `resolution` is the tick of the clock, or 0.
-pub fn chance(a: &[f64], b: &[f64], resolution: f64) -> Option<f64> {
+/// Returns the p-value of Welch's test on two sorted samples, or `None` when one has a single value.
+/// `resolution` is the tick of the clock, or 0.
+pub fn p_value(a: &[f64], b: &[f64], resolution: f64) -> Option<f64> {
     if a.len() < 2 || b.len() < 2 {
         return None;
     }
-    // The noise of a timing grows with it, and a rate must be judged as its time would be.
+    // Logarithms suit timings, whose noise grows with them, and give a rate the verdict of its time.
     let in_logarithms = resolution == 0.0 && a[0] > 0.0 && b[0] > 0.0;
     let moments = |sample: &[f64]| {
         let values = || sample.iter().map(|x| if in_logarithms { x.ln() } else { *x });
@@ -27,7 +27,7 @@ pub fn chance(a: &[f64], b: &[f64], resolution: f64) -> Option<f64> {
         (mean, variance.max(resolution.powi(2) / 6.0) / size, size - 1.0)
     };
     let ((mean_a, error_a, free_a), (mean_b, error_b, free_b)) = (moments(a), moments(b));
-    // The medians are what is shown, so they must bear the verdict out.
+    // Reports show medians, so a difference counts only if the medians agree with the means.
     let gap = median(b) - median(a);
     if gap.abs() <= resolution || gap.signum() != (mean_b - mean_a).signum() {
         return Some(1.0);
@@ -37,34 +37,22 @@ pub fn chance(a: &[f64], b: &[f64], resolution: f64) -> Option<f64> {
         return Some(0.0);
     }
     let freedom = 1.0 / ((error_a / error).powi(2) / free_a + (error_b / error).powi(2) / free_b);
-    let chance = student_tails((mean_b - mean_a).abs() / error.sqrt(), freedom);
-    Some(if chance.is_nan() { 1.0 } else { chance })
+    Some(student_tails((mean_b - mean_a).abs() / error.sqrt(), freedom))
 }
 
-/// The largest of `chances` that counts as a difference, by the rule of Benjamini and Hochberg: a
-/// sweep of equal configurations then shows one no more often than a single pair does.
-pub fn threshold(chances: impl Iterator<Item = f64>) -> f64 {
-    let mut chances: Vec<f64> = chances.collect();
-    chances.sort_by(f64::total_cmp);
-    let bound = |rank: usize| RISK * (rank + 1) as f64 / chances.len() as f64;
-    (0..chances.len()).rfind(|rank| chances[*rank] <= bound(*rank)).map_or(0.0, bound)
+/// Returns the largest p-value that counts as a difference, by the rule of Benjamini and Hochberg. A
+/// sweep of equal configurations then shows a difference no more often than a single pair does.
+pub fn threshold(p_values: impl Iterator<Item = f64>) -> f64 {
+    let mut p_values: Vec<f64> = p_values.collect();
+    p_values.sort_by(f64::total_cmp);
+    let bound = |rank: usize| SIGNIFICANCE * (rank + 1) as f64 / p_values.len() as f64;
+    (0..p_values.len()).rfind(|rank| p_values[*rank] <= bound(*rank)).map_or(0.0, bound)
 }
 
-/// Both tails of Student's distribution. With t = sqrt(freedom) tan(angle), its density is
-/// cos(angle)^(freedom - 1), which Simpson's rule integrates.
+/// The probability in both tails of Student's distribution. It is 1 when an argument is not a number.
 fn student_tails(t: f64, freedom: f64) -> f64 {
-    const STEPS: u32 = 64;
-    // Beyond this the distribution hardly changes, and its peak would slip between the steps.
-    let freedom = freedom.clamp(1.0, 200.0);
-    let area = |from: f64| {
-        let step = (FRAC_PI_2 - from) / f64::from(STEPS);
-        let weighted = (0..=STEPS).map(|at| {
-            let weight = if at % STEPS == 0 { 1 } else { 2 + 2 * (at % 2) };
-            f64::from(weight) * (from + f64::from(at) * step).cos().abs().powf(freedom - 1.0)
-        });
-        weighted.sum::<f64>() * step
-    };
-    area((t / freedom.sqrt()).atan()) / area(0.0)
+    let Ok(student) = StudentsT::new(0.0, 1.0, freedom) else { return 1.0 };
+    if t.is_nan() { 1.0 } else { 2.0 * student.sf(t) }
 }
 
 #[cfg(test)]
@@ -110,11 +98,11 @@ mod tests {
         };
         let found = (0..TRIALS).filter(|_| {
             let first = sample(100.0);
-            let chances: Vec<f64> = (0..others)
-                .map(|_| chance(&first, &sample(100.0 * (1.0 + difference)), 0.0).unwrap())
+            let p_values: Vec<f64> = (0..others)
+                .map(|_| p_value(&first, &sample(100.0 * (1.0 + difference)), 0.0).unwrap())
                 .collect();
-            let threshold = threshold(chances.iter().copied());
-            chances.iter().any(|chance| *chance <= threshold)
+            let threshold = threshold(p_values.iter().copied());
+            p_values.iter().any(|p_value| *p_value <= threshold)
         });
         let share = found.count() as f64 / f64::from(TRIALS);
         println!("noise {noise}, {repeats} repeats, {others} at {difference:+}: {share}");
@@ -148,6 +136,7 @@ mod tests {
     fn the_tails_are_those_of_the_printed_tables() {
         for (t, freedom, tails) in [
             (12.706, 1.0, 0.05),
+            (10.0, 1.5, 0.02366),
             (4.303, 2.0, 0.05),
             (2.306, 8.0, 0.05),
             (3.169, 10.0, 0.01),
@@ -159,9 +148,10 @@ mod tests {
 
     #[test]
     fn one_tick_of_the_clock_is_no_difference() {
-        assert_eq!(chance(&[3.0; 9], &[4.0; 9], 1.0), Some(1.0));
-        assert!(chance(&[3.0; 3], &[9.0; 3], 1.0).unwrap() < RISK);
-        assert_eq!(chance(&[3.0; 3], &[3.0; 5], 0.0), Some(1.0));
-        assert_eq!(chance(&[3.0], &[9.0; 5], 0.0), None);
+        assert_eq!(p_value(&[3.0; 9], &[4.0; 9], 1.0), Some(1.0));
+        assert!(p_value(&[3.0; 3], &[9.0; 3], 1.0).unwrap() < SIGNIFICANCE);
+        assert_eq!(p_value(&[3.0; 3], &[3.0; 5], 0.0), Some(1.0));
+        assert_eq!(p_value(&[3.0], &[9.0; 5], 0.0), None);
+        assert_eq!(p_value(&[-1e300, 1e300], &[1e300, 1.5e300], 0.0), Some(1.0));
     }
 }

@@ -2,12 +2,12 @@
 
 use anstyle::Style;
 
-use super::{Agreement, Comparison, Timing, Trend, Values, figure, some_of};
+use super::{Agreement, ComparedMetric, Comparison, Timing, Trend, figure, some_of};
 use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD, STRONG};
 use crate::diagnostic::text::{count, one_line};
-use crate::report::Table;
+use crate::report::{Table, or_empty};
 
-/// Another cluster has other libraries and modules throughout.
+/// Changes are limited, because on another cluster every library and module differs.
 const MOST_CHANGES: usize = 40;
 const MOST_VARIANTS: usize = 8;
 
@@ -16,13 +16,9 @@ impl Comparison<'_> {
         let mut table = Table::new(["CONFIGURATION", "SITE", "PASSED", "RUNS"]);
         for configuration in &self.configurations {
             let (passed, all) = (configuration.passed().count(), configuration.runs.len());
-            let ids = some_of(configuration.runs.iter().map(|run| run.id().to_owned()));
-            table.row([
-                &configuration.label,
-                &configuration.record().site,
-                &format!("{passed} of {all}"),
-                &ids.unwrap_or_default(),
-            ]);
+            let ids = or_empty(some_of(configuration.runs.iter().map(|run| run.id())));
+            let score = format!("{passed} of {all}");
+            table.row([&configuration.label, &configuration.record().site, &score, &ids]);
             table.highlight(2, if passed == all { GOOD } else { BAD });
         }
         let mut sections = vec![table.to_string()];
@@ -54,17 +50,19 @@ impl Comparison<'_> {
     }
 }
 
-fn agreement_style(agreement: Agreement) -> Style {
-    match agreement {
-        Agreement::Identical | Agreement::WithinTolerance => GOOD,
-        Agreement::Differs => BAD,
-        Agreement::Varies => DOUBTFUL,
-        Agreement::NotCompared | Agreement::FollowsPoint => Style::new(),
+impl Agreement {
+    pub fn style(self) -> Style {
+        match self {
+            Agreement::Identical | Agreement::WithinTolerance => GOOD,
+            Agreement::Differs => BAD,
+            Agreement::Varies => DOUBTFUL,
+            Agreement::NotCompared | Agreement::FollowsPoint => Style::new(),
+        }
     }
 }
 
-fn values_text(values: &Values) -> String {
-    let style = agreement_style(values.verdict);
+fn values_text(values: &ComparedMetric) -> String {
+    let style = values.verdict.style();
     let unit = values.unit.map(|unit| format!(" ({unit})")).unwrap_or_default();
     let name = one_line(&format!("{}{unit}", values.name)).into_owned();
     let title = format!("{STRONG}{name}{STRONG:#}: {style}{}{style:#}", values.conclusion());
@@ -79,7 +77,7 @@ fn values_text(values: &Values) -> String {
     for found in &values.found {
         let against = found.against.clone().unwrap_or_default();
         table.row([&found.configuration, &found.shown(), &against, &found.remark()]);
-        table.highlight(3, found.verdict.map_or(Style::new(), agreement_style));
+        table.highlight(3, found.verdict.map_or(Style::new(), Agreement::style));
     }
     format!("{title}\n{table}")
 }
@@ -95,12 +93,12 @@ fn timing_text(timing: &Timing) -> String {
         let mut cells = vec![own.configuration.clone(), runs, figure(own.median), own.spread()];
         let figures = own.scaling.as_ref().map(|scaled| scaled.figures()).unwrap_or_default();
         cells.extend(figures.into_iter().filter(|_| scaling.is_some()));
-        let verdict = own.verdict.map(|verdict| verdict.to_string()).unwrap_or_default();
-        cells.extend([own.change_in_percent(), own.against.clone().unwrap_or_default(), verdict]);
-        let style = own
-            .verdict
-            .and_then(Trend::is_good)
-            .map_or(Style::new(), |it| if it { GOOD } else { BAD });
+        cells.extend([
+            own.change_in_percent(),
+            or_empty(own.against.as_ref()),
+            or_empty(own.verdict),
+        ]);
+        let style = own.verdict.map_or(Style::new(), Trend::style);
         table.row(cells).highlight(headings.len() - 1, style);
     }
     let scaling = scaling.map(|title| format!(": {title}")).unwrap_or_default();

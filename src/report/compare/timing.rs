@@ -1,14 +1,16 @@
 //! Timings, rates and scores, as the median and spread of their repeats.
 
+use anstyle::Style;
 use indexmap::IndexSet;
 use serde::Serialize;
 
-use super::scaling::Series;
-use super::{Configuration, Quantity, Scaled, figure, statistics};
+use super::{Configuration, Quantity, ScalingPoint, figure, scaling::Series, statistics};
+use crate::diagnostic::console::{BAD, GOOD};
 use crate::diagnostic::keywords;
 use crate::recipe::Better;
 use crate::record::Run;
 
+/// One metric with `better`, with its samples in each configuration.
 #[derive(Serialize)]
 pub struct Timing<'a> {
     pub name: &'a str,
@@ -16,31 +18,34 @@ pub struct Timing<'a> {
     pub better: Better,
     pub quantity: Quantity,
     #[serde(rename = "configurations")]
-    pub measured: Vec<Measured>,
+    pub measured: Vec<ConfigurationTiming>,
 }
 
-#[derive(Serialize)]
-pub struct Measured {
+/// One configuration's samples of a timing, and how they compare with another's.
+#[derive(Default, Serialize)]
+pub struct ConfigurationTiming {
     #[serde(skip)]
     pub at: usize,
     pub configuration: String,
     pub median: f64,
     pub lowest: f64,
     pub highest: f64,
-    /// One from each run that passed, sorted.
+    /// One sample from each run that passed, sorted.
     pub samples: Vec<f64>,
-    /// A time of a run that went on from a checkpoint, which covers a part of the work or some of it twice.
+    /// Whether a run went on from a checkpoint, so that its time covers too little or too much of the
+    /// work.
     pub is_partial: bool,
     pub against: Option<String>,
-    /// Of the median, as a share of the other's.
+    /// The change of the median, as a share of the other configuration's.
     pub change: Option<f64>,
-    /// That noise alone would give so large a difference.
+    /// The probability that noise alone would give so large a difference.
     pub p_value: Option<f64>,
     pub verdict: Option<Trend>,
-    pub scaling: Option<Scaled>,
+    pub scaling: Option<ScalingPoint>,
 }
 
 keywords! {
+    /// The verdict on a timing, against that of another configuration.
     pub enum Trend as "trend" {
         Faster = "faster",
         Slower = "slower",
@@ -53,28 +58,26 @@ keywords! {
 }
 
 impl Trend {
-    /// `None` where it cannot be told.
-    pub fn is_good(self) -> Option<bool> {
+    pub fn style(self) -> Style {
         match self {
-            Self::Faster | Self::Better => Some(true),
-            Self::Slower | Self::Worse => Some(false),
-            Self::Partial | Self::Unclear | Self::Unrepeated => None,
+            Self::Faster | Self::Better => GOOD,
+            Self::Slower | Self::Worse => BAD,
+            Self::Partial | Self::Unclear | Self::Unrepeated => Style::new(),
         }
     }
 }
 
 impl Timing<'_> {
-    /// Such as "cells/s, higher is better".
+    /// Returns a text such as "cells/s, higher is better".
     pub fn legend(&self) -> String {
         let unit = self.unit.map(|unit| format!("{unit}, ")).unwrap_or_default();
         format!("{unit}{} is better", self.better)
     }
 
-    /// Such as "strong scaling over nodes". `None` where the sizes do not differ.
+    /// Returns a title such as "strong scaling over nodes", or `None` where the sizes do not differ.
     pub fn scaling_title(&self) -> Option<String> {
         let scaled = self.measured.iter().filter_map(|own| own.scaling.as_ref());
-        let titles: IndexSet<String> = scaled.map(Scaled::title).collect();
-        super::some_of(titles.into_iter())
+        super::some_of(scaled.map(ScalingPoint::title).collect::<IndexSet<_>>())
     }
 
     /// The configuration that all are measured against, if it is the same one.
@@ -85,7 +88,7 @@ impl Timing<'_> {
     }
 }
 
-impl Measured {
+impl ConfigurationTiming {
     pub fn spread(&self) -> String {
         match self.samples.len() {
             1 => "-".into(),
@@ -98,7 +101,7 @@ impl Measured {
     }
 }
 
-/// Its last attempt did only a part of the work, and the earlier ones did some of it twice.
+/// Whether the run went on from a checkpoint, so that no attempt did all the work exactly once.
 pub(super) fn was_continued(run: &Run) -> bool {
     let has_checkpoint = run.record.continuation.as_ref().is_some_and(|it| it.checkpoint.is_some());
     let outcome = &run.record.outcome;
@@ -118,7 +121,7 @@ pub(super) fn compare<'a>(
     series: &[Series],
 ) -> Vec<Timing<'a>> {
     let metrics = configurations.iter().flat_map(|own| &own.record().expectations);
-    // Seconds are never set against milliseconds.
+    // The unit is a part of the key, so that seconds are never compared with milliseconds.
     let metrics: IndexSet<(&str, Option<&str>, Better)> = metrics
         .filter_map(|(name, metric)| Some((name.as_str(), metric.unit.as_deref(), metric.better?)))
         .collect();
@@ -133,7 +136,7 @@ pub(super) fn compare<'a>(
     let of_metric = |(name, unit, better): (&'a str, Option<&'a str>, Better)| {
         timing(name, unit, better, 0.0, &|run| {
             run.record.expectations.get(name).filter(|own| own.unit.as_deref() == unit)?;
-            // The steps of one run share its luck, so together they are one sample.
+            // The steps of one run share its noise, so together they are one sample.
             let items = run.record.outcome.metrics.get(name)?.items().iter();
             let items = sorted(items.filter_map(|item| item.as_f64()));
             (!items.is_empty()).then(|| statistics::median(&items))
@@ -144,11 +147,8 @@ pub(super) fn compare<'a>(
         // Copying inputs and loading modules take as long on any number of ranks.
         let seconds = |run: &Run| {
             let outcome = &run.record.outcome;
-            outcome
-                .command_seconds
-                .filter(|_| !was_continued(run))
-                .or(outcome.seconds)
-                .map(|it| it as f64)
+            let of_command = outcome.command_seconds.filter(|_| !was_continued(run));
+            of_command.or(outcome.seconds).map(|it| it as f64)
         };
         timings.push(timing("elapsed", Some("s"), Better::Lower, 1.0, &seconds));
     }
@@ -162,17 +162,17 @@ fn sorted(numbers: impl Iterator<Item = f64>) -> Vec<f64> {
     numbers
 }
 
-/// In the places of `configurations`.
+/// Returns an item for each of `configurations`, which is `None` for one without samples.
 fn measure(
     configurations: &[Configuration],
     quantity: Quantity,
     sample: &dyn Fn(&Run) -> Option<f64>,
-) -> Vec<Option<Measured>> {
+) -> Vec<Option<ConfigurationTiming>> {
     let profiler = timed_profiler(configurations);
     let counts = |run: &&Run| quantity == Quantity::Score || run.record.profiler_name() == profiler;
     let measured = configurations.iter().enumerate().map(|(at, configuration)| {
         let samples = sorted(configuration.passed().filter(counts).filter_map(sample));
-        Some(Measured {
+        Some(ConfigurationTiming {
             at,
             configuration: configuration.label.clone(),
             lowest: *samples.first()?,
@@ -180,18 +180,14 @@ fn measure(
             median: statistics::median(&samples),
             samples,
             is_partial: quantity == Quantity::Time && configuration.passed().any(was_continued),
-            against: None,
-            change: None,
-            p_value: None,
-            verdict: None,
-            scaling: None,
+            ..ConfigurationTiming::default()
         })
     });
     measured.collect()
 }
 
 fn set_against_baselines(
-    measured: &mut [Option<Measured>],
+    measured: &mut [Option<ConfigurationTiming>],
     configurations: &[Configuration],
     (quantity, better): (Quantity, Better),
     resolution: f64,
@@ -208,7 +204,7 @@ fn set_against_baselines(
             .filter(|change| change.is_finite());
         let is_partial = own.is_partial || other.is_partial;
         own.p_value =
-            statistics::chance(&other.samples, &own.samples, resolution).filter(|_| !is_partial);
+            statistics::p_value(&other.samples, &own.samples, resolution).filter(|_| !is_partial);
         let is_better = (own.median > other.median) == (better == Better::Higher);
         own.verdict = Some(match (own.p_value, quantity, is_better) {
             _ if is_partial => Trend::Partial,
@@ -221,7 +217,7 @@ fn set_against_baselines(
     }
     let threshold = statistics::threshold(measured.iter().flatten().filter_map(|own| own.p_value));
     for own in measured.iter_mut().flatten() {
-        if own.p_value.is_some_and(|chance| chance > threshold) {
+        if own.p_value.is_some_and(|p_value| p_value > threshold) {
             own.verdict = Some(Trend::Unclear);
         }
     }

@@ -2,58 +2,60 @@
 
 use std::collections::HashMap;
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
 use super::Configuration;
 use crate::diagnostic::keywords;
 use crate::recipe::{Metric, Scalar};
-use crate::record::{Run, RunState};
+use crate::record::{Run, RunState, is_not_finite};
+use crate::report::or_empty;
 
-/// One metric that is not a timing.
+/// One metric that is not a timing, with its values in each configuration.
 #[derive(Serialize)]
-pub struct Values<'a> {
+pub struct ComparedMetric<'a> {
     pub name: &'a str,
     pub unit: Option<&'a str>,
     pub tolerance: Option<String>,
-    /// The gravest among configurations that should agree.
+    /// The worst verdict among the configurations that should agree.
     pub verdict: Agreement,
     #[serde(rename = "configurations")]
-    pub found: Vec<Found<'a>>,
+    pub found: Vec<ConfigurationValues<'a>>,
 }
 
+/// One configuration's values of a metric, and how they compare with another's.
 #[derive(Serialize)]
-pub struct Found<'a> {
+pub struct ConfigurationValues<'a> {
     #[serde(skip)]
     pub at: usize,
-    /// An earlier configuration had the same problem.
+    /// Whether an earlier configuration solved the same problem.
     #[serde(skip)]
     has_peer: bool,
     pub configuration: String,
-    /// Of each repeat.
+    /// The value from each repeat.
     pub values: Vec<&'a Scalar>,
     pub against: Option<String>,
-    /// The largest from the value that it is set against, as a share of that.
+    /// The largest relative deviation from the value that these are compared with.
     pub deviation: Option<f64>,
-    /// `None` for the only value of its kind.
+    /// The verdict is `None` when there is no other value to compare with.
     pub verdict: Option<Agreement>,
 }
 
 keywords! {
-    /// From the mildest.
+    /// How well values agree, from the best case to the worst.
     pub enum Agreement as "agreement" {
         NotCompared = "not compared",
         Identical = "identical",
         WithinTolerance = "within tolerance",
-        /// It differs, and nothing in the recipe says that it should not.
+        /// The value differs, and nothing in the recipe says that it should not.
         FollowsPoint = "differs with the point",
         Varies = "varies between repeats",
         Differs = "differs",
     }
 }
 
-impl Values<'_> {
-    /// Such as "within tolerance (rtol 1e-6)".
+impl ComparedMetric<'_> {
+    /// Returns a text such as "within tolerance (rtol 1e-6)".
     pub fn conclusion(&self) -> String {
         let has_others = self.found.iter().any(|own| own.verdict == Some(Agreement::FollowsPoint));
         let scope = if has_others { " for the same problem" } else { "" };
@@ -70,21 +72,18 @@ impl Values<'_> {
     }
 }
 
-impl Found<'_> {
+impl ConfigurationValues<'_> {
     /// The values of its repeats, each once.
     pub fn shown(&self) -> String {
-        let distinct: indexmap::IndexSet<String> =
-            self.values.iter().map(|value| value.brief()).collect();
-        super::some_of(distinct.into_iter()).unwrap_or_default()
+        let distinct: IndexSet<String> = self.values.iter().map(|value| value.brief()).collect();
+        super::some_of(distinct).unwrap_or_default()
     }
 
-    /// Such as "differs, off by 2.1e-4 (relative)".
+    /// Returns a text such as "differs, off by 2.1e-4 (relative)".
     pub fn remark(&self) -> String {
         let by = self.deviation.filter(|deviation| *deviation > 0.0);
         let by = by.map(|deviation| format!(", off by {deviation:.1e} (relative)"));
-        self.verdict
-            .map(|verdict| format!("{verdict}{}", by.unwrap_or_default()))
-            .unwrap_or_default()
+        or_empty(self.verdict) + &or_empty(by)
     }
 }
 
@@ -96,7 +95,7 @@ fn is_answer(metric: &Metric) -> bool {
 pub(super) fn compare<'a>(
     configurations: &[Configuration<'a>],
     named_singly: bool,
-) -> Vec<Values<'a>> {
+) -> Vec<ComparedMetric<'a>> {
     let mut metrics: IndexMap<&str, &Metric> = IndexMap::new();
     for (name, metric) in configurations.iter().flat_map(|own| &own.record().expectations) {
         if metric.better.is_none() || !metric.same_across.is_empty() {
@@ -109,23 +108,18 @@ pub(super) fn compare<'a>(
     }
     let compared = metrics.into_iter().map(|(name, metric)| {
         let found = judge(name, metric, configurations, named_singly);
-        let gravest = |counts: fn(&Found) -> bool| {
+        let worst = |counts: fn(&ConfigurationValues) -> bool| {
             found.iter().filter(|found| counts(found)).filter_map(|found| found.verdict).max()
         };
-        // That different problems have different answers must not hide that like ones agree.
-        let among_peers = gravest(|found| found.has_peer).filter(|_| is_answer(metric));
-        let verdict = match gravest(|_| true) {
+        // Different problems have different answers, which must not hide that equal problems agree.
+        let among_peers = worst(|found| found.has_peer).filter(|_| is_answer(metric));
+        let verdict = match worst(|_| true) {
             Some(Agreement::FollowsPoint) if among_peers.is_some() => among_peers,
             verdict => verdict,
         };
         let verdict = verdict.unwrap_or(Agreement::NotCompared);
-        Values {
-            name,
-            unit: metric.unit.as_deref(),
-            tolerance: metric.tolerances(),
-            verdict,
-            found,
-        }
+        let (unit, tolerance) = (metric.unit.as_deref(), metric.tolerances());
+        ComparedMetric { name, unit, tolerance, verdict, found }
     });
     compared.filter(|values| !values.found.is_empty()).collect()
 }
@@ -135,8 +129,8 @@ fn judge<'a>(
     metric: &Metric,
     configurations: &[Configuration<'a>],
     named_singly: bool,
-) -> Vec<Found<'a>> {
-    let mut found: Vec<Found> = Vec::new();
+) -> Vec<ConfigurationValues<'a>> {
+    let mut found: Vec<ConfigurationValues> = Vec::new();
     let mut firsts: HashMap<String, usize> = HashMap::new();
     for (at, configuration) in configurations.iter().enumerate() {
         let runs = configuration.runs.iter().copied().filter(|run| has_ended_by_itself(run));
@@ -151,13 +145,13 @@ fn judge<'a>(
         let is_unsteady = among_repeats == Agreement::Differs
             || peer.is_some_and(|peer| peer.verdict == Some(Agreement::Varies));
         let verdict = match agreement(metric, &values, reference) {
-            _ if is_unsteady && !is_answer(metric) && is_sound(own) => Agreement::Varies,
+            _ if is_unsteady && !is_answer(metric) && is_valid(own) => Agreement::Varies,
             Agreement::Differs if peer.is_none() && !is_unsteady => Agreement::FollowsPoint,
             verdict => verdict,
         };
         let is_compared = other.is_some() || values.len() > 1 || verdict == Agreement::Differs;
         let deviations = values.iter().filter_map(|value| deviation(value, reference));
-        found.push(Found {
+        found.push(ConfigurationValues {
             at,
             has_peer: peer.is_some(),
             configuration: configuration.label.clone(),
@@ -175,7 +169,7 @@ fn has_ended_by_itself(run: &Run) -> bool {
     matches!(run.state_alone(), RunState::Passed | RunState::Failed)
 }
 
-/// The same for configurations that must agree on the metric.
+/// Returns a key that is the same for configurations that must agree on the metric.
 fn problem(name: &str, metric: &Metric, configuration: &Configuration, named: bool) -> String {
     let record = configuration.record();
     if !is_answer(metric) {
@@ -200,7 +194,7 @@ fn agreement(metric: &Metric, values: &[&Scalar], reference: &Scalar) -> Agreeme
         })
     };
     let of_one = |value: &&Scalar| match *value {
-        value if !is_sound(value) => Agreement::Differs,
+        value if !is_valid(value) => Agreement::Differs,
         value if exact.accepts(value, reference) => Agreement::Identical,
         value if metric.accepts(value, reference) || metric.accepts(reference, value) => {
             Agreement::WithinTolerance
@@ -211,12 +205,10 @@ fn agreement(metric: &Metric, values: &[&Scalar], reference: &Scalar) -> Agreeme
     values.iter().map(of_one).max().unwrap_or(Agreement::NotCompared)
 }
 
-/// A record holds NaN as text, and two of them are not an agreement.
-fn is_sound(value: &Scalar) -> bool {
-    !value
-        .items()
-        .iter()
-        .any(|item| matches!(item, Scalar::Text(text) if crate::record::is_not_finite(text)))
+/// Whether the value is free of NaN and infinity. A record holds those as text, which would compare
+/// equal.
+fn is_valid(value: &Scalar) -> bool {
+    !value.items().iter().any(|item| matches!(item, Scalar::Text(text) if is_not_finite(text)))
 }
 
 fn deviation(value: &Scalar, reference: &Scalar) -> Option<f64> {

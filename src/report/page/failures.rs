@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 
 use super::html::{self, Html, details, note, prose, text};
 use super::{job, left_out};
-use crate::diagnostic::text::count;
+use crate::diagnostic::{OkOrLog, text::count};
 use crate::explain::{self, Explanation};
 use crate::host::secrets::mask;
 use crate::record::{Run, RunState};
@@ -25,14 +25,14 @@ pub fn section(runs: &[&Run]) -> Html {
         let wording = reason.replace(|c: char| c.is_ascii_digit(), "");
         kinds.entry((&run.record.job, &run.record.site, wording)).or_default().push(run);
     }
-    // One exit status has many causes, so as many logs as can be afforded are told apart.
+    // One exit status has many causes, so each group is split by the logs that there is time to read.
     let share = (MOST_READ / kinds.len().max(1)).max(1);
     let mut groups: Vec<(Vec<&Run>, Option<Explanation>)> = Vec::new();
     for (at, runs) in kinds.into_values().enumerate() {
         let (read, unread) = runs.split_at(if at < MOST_READ { share.min(runs.len()) } else { 0 });
         let mut by_cause: IndexMap<_, (Vec<&Run>, _)> = IndexMap::new();
         for run in read {
-            let explanation = explain::run(run, None).unwrap_or_default();
+            let explanation = explain::run(run, None).ok_or_log().unwrap_or_default();
             let cause = explanation.causes.first().map(|cause| cause.name.clone());
             by_cause.entry(cause).or_insert((Vec::new(), Some(explanation))).0.push(run);
         }
@@ -53,9 +53,8 @@ pub fn section(runs: &[&Run]) -> Html {
 
 fn card(runs: &[&Run], explanation: Option<&Explanation>, is_open: bool) -> Html {
     let (run, record) = (runs[0], &runs[0].record);
-
     let title = html::state(run.state()) + text(format!("{} on {}", record.label(), record.site));
-    let others = some_of(runs[1..].iter().map(|run| run.id().to_owned()));
+    let others = some_of(runs[1..].iter().map(|run| run.id()));
     let others = others
         .map(|ids| note(format!("A like reason in {}: {ids}.", count(runs.len() - 1, "more run"))));
     let causes =
@@ -81,11 +80,8 @@ fn card(runs: &[&Run], explanation: Option<&Explanation>, is_open: bool) -> Html
         Some(tail) if tail.trim().is_empty() => note("It printed nothing."),
         Some(tail) => {
             let tail = anstream::adapter::strip_str(&tail).to_string().replace("\r\n", "\n");
-            details(
-                "The end of its output",
-                is_open && is_unexplained,
-                text(mask(&tail)).within("pre"),
-            )
+            let shown = text(mask(&tail)).within("pre");
+            details("The end of its output", is_open && is_unexplained, shown)
         }
         None => note("Its output cannot be read."),
     };

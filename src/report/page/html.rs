@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use anstyle::Style;
+
+use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD};
 use crate::diagnostic::text::shortened;
 use crate::record::RunState;
 use crate::report::markup::escape;
@@ -9,11 +12,17 @@ use crate::report::markup::escape;
 /// A program can print anything, and one cell must not take over the page.
 const LONGEST_TEXT: usize = 1200;
 
+/// Markup that is safe to put in the page as it is.
 #[derive(Default, Clone)]
 pub struct Html(pub String);
 
 pub fn text(text: impl AsRef<str>) -> Html {
     Html(escape(&shortened(text.as_ref(), LONGEST_TEXT)))
+}
+
+/// A figure, which the style sheet sets as a number.
+pub fn number(figure: impl ToString) -> Html {
+    text(figure.to_string()).within("span class=number")
 }
 
 /// Text in which backquotes mark code, as in sortie's messages.
@@ -27,30 +36,24 @@ pub fn note(message: impl AsRef<str>) -> Html {
     prose(message.as_ref()).within("p class=note")
 }
 
-/// `tone` is `good`, `bad`, `doubtful` or `plain`.
-pub fn badge(tone: &'static str, label: impl AsRef<str>) -> Html {
-    Html(format!("<span class=\"badge {tone}\">{}</span>", text(label)))
+/// A label in the colour that `style` gives it on a terminal.
+pub fn badge(style: Style, label: impl AsRef<str>) -> Html {
+    Html(format!("<span class=\"badge {}\">{}</span>", class(style), text(label)))
 }
 
-pub fn tone(state: RunState) -> &'static str {
-    match state {
-        RunState::Passed => "good",
-        RunState::Failed | RunState::Lost => "bad",
-        RunState::Cancelled => "doubtful",
-        RunState::Pending | RunState::Running => "plain",
-    }
+/// The CSS class with the meaning of a terminal's style.
+pub fn class(style: Style) -> &'static str {
+    let classes = [(GOOD, "good"), (BAD, "bad"), (DOUBTFUL, "doubtful")];
+    classes.into_iter().find(|(own, _)| *own == style).map_or("plain", |(_, class)| class)
 }
 
 pub fn state(state: RunState) -> Html {
-    badge(tone(state), state.as_str())
+    badge(state.style(), state.as_str())
 }
 
 pub fn details(summary: &str, is_open: bool, body: Html) -> Html {
-    (text(summary).within("summary") + body).within(if is_open {
-        "details open"
-    } else {
-        "details"
-    })
+    let opening = if is_open { "details open" } else { "details" };
+    (text(summary).within("summary") + body).within(opening)
 }
 
 pub fn table(headings: Vec<Html>, rows: impl IntoIterator<Item = Vec<Html>>) -> Html {
@@ -65,9 +68,8 @@ pub fn table(headings: Vec<Html>, rows: impl IntoIterator<Item = Vec<Html>>) -> 
     };
     rows.iter_mut().for_each(|row| row.resize(used.len(), Html::default()));
     let body: Html = rows.into_iter().map(|row| line(row, "td")).collect();
-    (line(headings, "th").within("thead") + body.within("tbody"))
-        .within("table")
-        .within("div class=wide")
+    let head = line(headings, "th").within("thead");
+    (head + body.within("tbody")).within("table").within("div class=wide")
 }
 
 pub fn headings<const N: usize>(names: [&str; N]) -> Vec<Html> {
@@ -80,7 +82,8 @@ pub fn definitions<N: AsRef<str>>(facts: impl IntoIterator<Item = (N, String)>) 
 }
 
 impl Html {
-    /// `opening` is a tag with its attributes. Nothing stays nothing, except in a table.
+    /// Wraps this in `opening`, a tag with its attributes. Empty markup stays empty, except in a table
+    /// cell.
     pub fn within(self, opening: &'static str) -> Self {
         let tag = opening.split(' ').next().unwrap_or(opening);
         match tag {
@@ -91,7 +94,7 @@ impl Html {
         }
     }
 
-    /// Under a heading, unless there is nothing.
+    /// Puts a heading before this, unless it is empty.
     pub fn titled(self, tag: &'static str, title: Self) -> Self {
         if self.0.is_empty() { self } else { title.within(tag) + self }
     }

@@ -2,17 +2,18 @@
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::html::{Html, badge, definitions, details, headings, note, prose, table, text};
+use super::html::{Html, badge, definitions, details, headings, note, number, prose, table, text};
 use super::{left_out, placement, plot, profile};
 use crate::diagnostic::text::count;
 use crate::recipe::ScalingKind;
 use crate::record::Run;
 use crate::report::compare::{
-    Agreement, Comparison, Measured, Premises, Timing, Values, facts, figure, some_of,
+    Agreement, ComparedMetric, Comparison, ConfigurationTiming, Premises, Timing, facts, figure,
+    some_of,
 };
 use crate::report::standing::{Batch, Standing};
 
-/// Earlier calls are shown beside the latest while all of them have no more configurations.
+/// Earlier batches are shown beside the latest, up to this many configurations in all.
 const HISTORY: usize = 12;
 const MOST_ROWS: usize = 64;
 const MOST_METRICS: usize = 12;
@@ -32,12 +33,8 @@ pub fn section(standings: &[Standing], scaling: Option<ScalingKind>) -> Html {
     if all > runs.len() {
         summary += &format!(", without {}", count(all - runs.len(), "earlier run"));
     }
-    let doubts = comparison
-        .warnings
-        .iter()
-        .chain(&comparison.notes)
-        .filter(|_| runs.len() > 1)
-        .map(|doubt| prose(doubt).within("li"));
+    let warnings = comparison.warnings.iter().chain(&comparison.notes).filter(|_| runs.len() > 1);
+    let warnings = warnings.map(|warning| prose(warning).within("li"));
     let timings = comparison.timings.iter().take(MOST_METRICS).map(timing);
     let elsewhere = "`sortie compare` has them all";
     let latest = batches.last().and_then(|batch| batch.0.first());
@@ -48,14 +45,14 @@ pub fn section(standings: &[Standing], scaling: Option<ScalingKind>) -> Html {
         + left_out(comparison.values.len(), MOST_METRICS, "metric", elsewhere)
         + timings.collect()
         + left_out(comparison.timings.len(), MOST_METRICS, "timing", elsewhere)
-        + doubts.collect::<Html>().within("ul class=doubts")
+        + warnings.collect::<Html>().within("ul class=doubts")
         + profile::summaries(&runs).titled("h3", text("Profiles"))
         + placement::pictures(&comparison.configurations).titled("h3", text("Placement"))
         + (latest.map(|run| provenance(run)).unwrap_or_default() + changes(&comparison))
             .titled("h3", text("Provenance"))
 }
 
-/// The latest call at each site, and as many before them as there is room for. The oldest first.
+/// Returns the latest batch at each site and as many earlier ones as fit, the oldest first.
 fn recent<'s, 'a>(standings: &'s [Standing<'a>]) -> Vec<&'s Batch<'a>> {
     let points = |batch: &Batch| {
         batch.0.iter().map(|run| run.record.point_label()).collect::<IndexSet<_>>().len()
@@ -86,8 +83,7 @@ fn values(comparison: &Comparison) -> Html {
     let rows = comparison.configurations.iter().enumerate().take(MOST_ROWS).map(|(at, own)| {
         let (passed, all) = (own.passed().count(), own.runs.len());
         let state = Batch(own.runs.clone()).state();
-        let mut row =
-            vec![text(&own.label), badge(super::html::tone(state), format!("{passed} of {all}"))];
+        let mut row = vec![text(&own.label), badge(state.style(), format!("{passed} of {all}"))];
         row.extend(metrics.iter().map(|values| {
             let Some(found) = values.found.iter().find(|found| found.at == at) else {
                 return text("-");
@@ -109,41 +105,34 @@ fn values(comparison: &Comparison) -> Html {
     // A long table in which nothing is amiss would bury the plots.
     let summary = metrics.iter().map(|values| {
         let distinct: IndexSet<String> = values.found.iter().map(|found| found.shown()).collect();
-        let shown = some_of(distinct.into_iter()).unwrap_or_default();
+        let shown = some_of(distinct).unwrap_or_default();
         vec![text(values.name), verdict(values), text(shown).within("code")]
     });
     table(headings(["Metric", "Verdict", "Values"]), summary)
         + details(&format!("Each of the {all} configurations"), false, table(names, rows))
 }
 
-fn verdict(values: &Values) -> Html {
+fn verdict(values: &ComparedMetric) -> Html {
     match values.verdict {
         Agreement::NotCompared => Html::default(),
-        Agreement::Identical | Agreement::WithinTolerance => badge("good", values.conclusion()),
-        Agreement::FollowsPoint => badge("plain", values.verdict.as_str()),
-        Agreement::Varies => badge("doubtful", values.conclusion()),
-        Agreement::Differs => badge("bad", values.conclusion()),
+        verdict @ Agreement::FollowsPoint => badge(verdict.style(), verdict.as_str()),
+        verdict => badge(verdict.style(), values.conclusion()),
     }
 }
 
 fn timing(timing: &Timing) -> Html {
     let shown = &timing.measured[..timing.measured.len().min(MOST_ROWS)];
-    let axis = plot::Axis::linear(shown.iter().flat_map(|own| [own.lowest, own.highest]));
+    let axis = plot::PlotAxis::linear(shown.iter().flat_map(|own| [own.lowest, own.highest]));
     // A scaling study has its own plots.
     let is_plotted = (shown.len() > 1 || shown[0].samples.len() > 1)
         && shown.iter().any(|own| own.scaling.is_none());
     let baseline = timing.common_baseline();
-    let number = |figure: String| text(figure).within("span class=number");
-    let row = |own: &Measured| {
+    let row = |own: &ConfigurationTiming| {
         let [speedup, efficiency] =
             own.scaling.as_ref().map(|scaled| scaled.figures()).unwrap_or_default();
         let against = own.against.as_ref().filter(|_| baseline.is_none());
         let against = text(against.map(|label| format!("against {label}")).unwrap_or_default());
-        let verdict = own.verdict.map(|verdict| {
-            let style =
-                verdict.is_good().map_or("plain", |is_good| if is_good { "good" } else { "bad" });
-            badge(style, verdict.as_str())
-        });
+        let verdict = own.verdict.map(|verdict| badge(verdict.style(), verdict.as_str()));
         let spread = match own.samples.len() {
             1 => "1 run".into(),
             runs => format!("{}, {runs} runs", own.spread()),
@@ -182,11 +171,8 @@ fn changes(comparison: &Comparison) -> Html {
     });
     let list = table(headings(["What", "Value, and where"]), rows)
         + left_out(changes.len(), MOST_CHANGES, "change", "see `sortie compare --json`");
-    details(
-        &format!("What changed between the configurations ({})", changes.len()),
-        changes.len() <= 5,
-        list,
-    )
+    let summary = format!("What changed between the configurations ({})", changes.len());
+    details(&summary, changes.len() <= 5, list)
 }
 
 /// How `run` was made: the main facts, and the long lists folded away.

@@ -9,10 +9,10 @@ mod profile;
 
 use indexmap::{IndexMap, IndexSet};
 
-use html::{Html, details, headings, note, table, text};
+use html::{Html, details, headings, note, number, table, text};
 
-use super::compare::some_of;
 use super::standing::{Standing, standings};
+use super::{compare::some_of, or_empty};
 use crate::diagnostic::text::{count, shortened};
 use crate::recipe::ScalingKind;
 use crate::record::{Run, RunState};
@@ -22,10 +22,10 @@ const MOST_STANDINGS: usize = 200;
 const MOST_JOBS: usize = 30;
 const MOST_RUNS: usize = 500;
 
-/// `runs` holds at least one, the oldest first.
+/// Renders the page. `runs` holds at least one run, the oldest first.
 pub fn document(runs: &[&Run], scaling: Option<ScalingKind>) -> String {
     let projects: IndexSet<String> = runs.iter().map(|run| run.record.project.clone()).collect();
-    let project = text(some_of(projects.into_iter()).unwrap_or_default());
+    let project = text(some_of(projects).unwrap_or_default());
     let standings = standings(runs);
     let same_job = |a: &Standing, b: &Standing| a.latest().record().job == b.latest().record().job;
     let jobs: Vec<&[Standing]> = standings.chunk_by(same_job).collect();
@@ -74,17 +74,17 @@ fn header(project: Html, runs: &[&Run]) -> Html {
     let summary = format!(
         "{} on {}, {}",
         count(runs.len(), "run"),
-        some_of(sites.into_iter()).unwrap_or_default(),
+        some_of(sites).unwrap_or_default(),
         Vec::from_iter(days).join(" to ")
     );
-    let tile = |tone, figure: String, label: &str| {
-        Html(format!("<div class=\"tile {tone}\"><b>{}</b>{}</div>", text(figure), text(label)))
+    let tile = |class, figure: String, label: &str| {
+        Html(format!("<div class=\"tile {class}\"><b>{}</b>{}</div>", text(figure), text(label)))
     };
     let mut states = RunState::ALL.to_vec();
     states.sort_by_key(|state| state.is_active());
     let tallies = states.into_iter().filter_map(|state| {
         let number = runs.iter().filter(|run| run.state() == state).count();
-        (number > 0).then(|| tile(html::tone(state), number.to_string(), state.as_str()))
+        (number > 0).then(|| tile(html::class(state.style()), number.to_string(), state.as_str()))
     });
     let costs = costs(runs.iter().copied()).into_iter().take(6).map(|(site, cost)| {
         let amount = Cost { unit: String::new(), ..cost }.to_string();
@@ -94,7 +94,7 @@ fn header(project: Html, runs: &[&Run]) -> Html {
     (project.within("h1") + text(summary).within("p") + tiles).within("header")
 }
 
-/// By site, since the hours of two machines cannot be added.
+/// Sums the costs by site, since the hours of two machines cannot be added.
 fn costs<'a>(runs: impl Iterator<Item = &'a Run>) -> Vec<(&'a str, Cost)> {
     let mut sums: IndexMap<(&str, &str), f64> = IndexMap::new();
     for Run { record, .. } in runs {
@@ -118,12 +118,10 @@ fn verdicts(jobs: &[&[Standing]]) -> Html {
         vec![
             if at < MOST_JOBS { Html(format!("<a href=#job-{at}>{name}</a>")) } else { name },
             text(&latest.record().site),
-            html::state(latest.state())
-                + text(latest.score()).within("span class=number")
-                + earlier,
+            html::state(latest.state()) + number(latest.score()) + earlier,
             text(latest.checks()) + text(latest.scope()).within("small"),
             text(latest.commit().unwrap_or_default()).within("code"),
-            text(latest.date()).within("span class=number"),
+            number(latest.date()),
             costs(runs).iter().map(|(_, cost)| text(cost.to_string()).within("div")).collect(),
         ]
     });
@@ -138,16 +136,15 @@ fn run_list(runs: &[&Run]) -> Html {
         let metrics = some_of(record.metric_labels()).unwrap_or_default();
         let reason = shortened(outcome.reason.as_deref().unwrap_or_default(), 200);
         let job_id = outcome.scheduler_id.clone().unwrap_or_default();
-        let time = outcome.seconds.map(|seconds| TimeLimit::from_seconds(seconds).to_string());
         vec![
-            text(&record.id).within("span class=number"),
+            number(&record.id),
             html::state(outcome.state),
             text(record.point_label()),
             text(metrics) + text(reason).within("small"),
             text(format!("{} {job_id}", record.site)),
-            text(record.created.strftime("%Y-%m-%d %H:%M").to_string()).within("span class=number"),
-            text(time.unwrap_or_default()).within("span class=number"),
-            text(outcome.cost.as_ref().map(Cost::to_string).unwrap_or_default()),
+            number(record.created.strftime("%Y-%m-%d %H:%M")),
+            number(or_empty(outcome.seconds.map(TimeLimit::from_seconds))),
+            text(or_empty(outcome.cost.as_ref())),
         ]
     });
     let names = ["Run", "State", "Point", "Result", "Site and job id", "Made", "Time", "Cost"];

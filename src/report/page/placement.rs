@@ -6,17 +6,16 @@ use indexmap::IndexMap;
 
 use super::html::{Html, badge, details, headings, note, prose, table, text};
 use super::left_out;
-use crate::diagnostic::text::count;
+use crate::diagnostic::{OkOrLog, text::count};
 use crate::job::names;
-use crate::node::{CpuSet, Gpu, Topology, ranges};
-use crate::place::{Observation, Placed, PlacementVerdict, Survey, SurveyedNodes};
+use crate::node::{CpuSet, Topology, ranges};
+use crate::place::{Observation, Placed, Survey, SurveyedNodes};
 use crate::record::Run;
-use crate::report::NodePicture;
 use crate::report::compare::{Configuration, some_of};
-use crate::report::node::gpu_cell;
+use crate::report::{NodePicture, node::gpu_cell, survey::verdict_style};
 
 const MOST_PICTURES: usize = 6;
-/// Above any node so far.
+/// No node so far has this many cores.
 const MOST_CORES: usize = 1024;
 
 /// One run's placement, which stands for that of all the configurations in `labels`.
@@ -27,7 +26,7 @@ struct Example<'a> {
     labels: Vec<&'a str>,
 }
 
-/// One for each distinct placement. A faulty one comes first, and else the fullest.
+/// Draws each distinct placement: the worst verdict first, and then the one with the most ranks.
 pub fn pictures(configurations: &[Configuration]) -> Html {
     let mut kinds: IndexMap<_, Example> = IndexMap::new();
     for configuration in configurations {
@@ -38,15 +37,15 @@ pub fn pictures(configurations: &[Configuration]) -> Html {
         });
         if let Some(worst) = observed.rev().max_by_key(|own| own.survey.verdict) {
             let Example { run, survey, node, .. } = worst;
-            let seats = Vec::from_iter(node.ranks.iter().map(|row| (&row.has.cpus, &row.has.gpus)));
-            let kind = kinds.entry((&run.record.site, survey.verdict, seats));
+            let ranks = Vec::from_iter(node.ranks.iter().map(|row| (&row.has.cpus, &row.has.gpus)));
+            let kind = kinds.entry((&run.record.site, survey.verdict, ranks));
             kind.or_insert(worst).labels.push(&configuration.label);
         }
     }
-    kinds.sort_by_cached_key(|(_, verdict, seats), _| std::cmp::Reverse((*verdict, seats.len())));
+    kinds.sort_by_cached_key(|(_, verdict, ranks), _| std::cmp::Reverse((*verdict, ranks.len())));
     let shown = kinds.values().take(MOST_PICTURES).enumerate().map(|(at, example)| {
         let Example { run, survey, node, labels } = example;
-        let labels = some_of(labels.iter().map(|label| label.to_string())).unwrap_or_default();
+        let labels = some_of(labels).unwrap_or_default();
         details(&format!("{labels}: {}", survey.verdict), at == 0, picture(run, survey, node))
     });
     shown.collect::<Html>()
@@ -54,11 +53,6 @@ pub fn pictures(configurations: &[Configuration]) -> Html {
 }
 
 fn picture(run: &Run, survey: &Survey, node: &SurveyedNodes) -> Html {
-    let tone = match survey.verdict {
-        PlacementVerdict::Fine => "good",
-        PlacementVerdict::Unknown => "doubtful",
-        PlacementVerdict::Faulty => "bad",
-    };
     let nodes = survey.nodes.iter().map(|group| group.count).fold(0, usize::saturating_add);
     let scope = format!("{} on {}", count(survey.ranks_reported, "rank"), count(nodes, "node"));
     let findings =
@@ -78,28 +72,22 @@ fn picture(run: &Run, survey: &Survey, node: &SurveyedNodes) -> Html {
     let figures = table(headings(["Rank", "CPUs", "NUMA domain", "GPU", "NIC"]), rows);
     let drawing = drawing(run, node);
     let is_drawn = drawing.is_some();
-    (badge(tone, survey.verdict.as_str()) + text(scope)).within("p")
+    (badge(verdict_style(survey.verdict), survey.verdict.as_str()) + text(scope)).within("p")
         + remarks.within("ul class=doubts")
         + drawing.unwrap_or_else(|| note("The run's folder does not describe the node."))
         + details("Rank by rank", !is_drawn, figures)
 }
 
 fn drawing(run: &Run, node: &SurveyedNodes) -> Option<Html> {
-    let file = std::fs::File::open(run.dir.join(names::PLACEMENT)).ok()?;
-    let lines = BufReader::new(file.take(64 << 20)).split(b'\n').map_while(Result::ok);
+    let file = fs_err::File::open(run.dir.join(names::PLACEMENT)).ok_or_log()?;
+    let lines = BufReader::new(file.take(64 << 20)).split(b'\n').map_while(Result::ok_or_log);
     let observations = lines.filter_map(|line| Observation::in_line(&line));
     let views = observations.filter(|seen| seen.host == node.host).take(node.ranks.len());
     let views: Vec<_> = views.map(|seen| seen.node).collect();
     let mut topology: Topology = views.first()?.topology();
     for gpu in node.ranks.iter().flat_map(|row| &row.has.gpus) {
         if topology.gpu(gpu.index).is_none() {
-            let near = gpu.numa.iter().filter_map(|id| views[0].numa.get(id)).collect();
-            topology.gpus.push(Gpu {
-                index: gpu.index,
-                pci: gpu.pci.clone(),
-                near,
-                ..Gpu::default()
-            });
+            topology.gpus.push(views[0].gpu(gpu));
         }
     }
     let placed = node.ranks.iter().map(|row| Placed {

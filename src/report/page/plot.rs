@@ -4,14 +4,15 @@ use indexmap::IndexMap;
 
 use super::html::{Html, text};
 use super::left_out;
-use crate::report::compare::{Measured, Scaled, Timing, figure};
+use crate::report::compare::{ConfigurationTiming, ScalingPoint, Timing, figure};
 
-/// As many as the style sheet has colours.
+/// The style sheet has this many colours.
 const MOST_SERIES: usize = 8;
 const MOST_POINTS: usize = 64;
 const MOST_DOTS: usize = 20;
 
-pub struct Axis {
+/// The range and the ticks of one axis of a plot.
+pub struct PlotAxis {
     low: f64,
     high: f64,
     is_logarithmic: bool,
@@ -22,8 +23,8 @@ fn extremes(values: impl Iterator<Item = f64>) -> (f64, f64) {
     values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)))
 }
 
-impl Axis {
-    /// From one round number to another.
+impl PlotAxis {
+    /// Makes an axis that covers `values`, from one round number to another.
     pub fn linear(values: impl Iterator<Item = f64>) -> Self {
         let (low, high) = extremes(values);
         // A hundredth of a per cent must not fill the width.
@@ -39,7 +40,7 @@ impl Axis {
         Self { low: first * step, high: last * step, is_logarithmic: false, ticks: ticks.collect() }
     }
 
-    /// `marks` ascend. Those that would crowd the one before are dropped.
+    /// `marks` must ascend. A mark that would crowd the one before it is dropped.
     fn logarithmic((low, high): (f64, f64), marks: impl Iterator<Item = f64>) -> Self {
         let mut axis = Self { low, high, is_logarithmic: true, ticks: Vec::new() };
         for mark in marks {
@@ -50,7 +51,7 @@ impl Axis {
         axis
     }
 
-    /// From 0 to 1.
+    /// The position of `value` along the axis, from 0 to 1.
     fn share(&self, value: f64) -> f64 {
         let warp = |value: f64| if self.is_logarithmic { value.ln() } else { value };
         let share = (warp(value) - warp(self.low)) / (warp(self.high) - warp(self.low));
@@ -62,7 +63,7 @@ impl Axis {
     }
 }
 
-/// Without the zeros that a round number does not need.
+/// Formats a tick without the trailing zeros that a round number does not need.
 fn tick_label(value: f64) -> String {
     let shown = figure(value);
     let (digits, exponent) = shown.split_at(shown.find('e').unwrap_or(shown.len()));
@@ -73,7 +74,7 @@ fn tick_label(value: f64) -> String {
 }
 
 /// The figures that stand above a column of strips.
-pub fn scale(axis: &Axis) -> Html {
+pub fn scale(axis: &PlotAxis) -> Html {
     let label = |tick: &f64| {
         Html(format!("<text x=\"{}\" y=12>{}</text>", axis.percent(*tick), tick_label(*tick)))
     };
@@ -81,16 +82,16 @@ pub fn scale(axis: &Axis) -> Html {
 }
 
 /// One configuration's repeats as dots on their range, with a bar at the median.
-pub fn strip(axis: &Axis, own: &Measured) -> Html {
+pub fn strip(axis: &PlotAxis, own: &ConfigurationTiming) -> Html {
     let upright = |class: &str, value: f64, from: u32| {
         let x = axis.percent(value);
         format!("<line class={class} x1=\"{x}\" x2=\"{x}\" y1=\"{from}%\" y2=\"{}%\"/>", 100 - from)
     };
     let grid: String = axis.ticks.iter().map(|tick| upright("grid", *tick, 0)).collect();
     let dots = own.samples.iter().step_by(own.samples.len().div_ceil(MOST_DOTS));
-    let dots: String = dots
-        .map(|value| format!("<circle cx=\"{}\" cy=\"50%\" r=\"3.5\"/>", axis.percent(*value)))
-        .collect();
+    let dot =
+        |value: &f64| format!("<circle cx=\"{}\" cy=\"50%\" r=\"3.5\"/>", axis.percent(*value));
+    let dots: String = dots.map(dot).collect();
     Html(format!(
         "<svg class=strip role=img><title>median {}, spread {}</title>{grid}\
          <line class=range x1=\"{}\" x2=\"{}\" y1=\"50%\" y2=\"50%\"/>{dots}{}</svg>",
@@ -104,7 +105,7 @@ pub fn strip(axis: &Axis, own: &Measured) -> Html {
 
 /// Speed-up and efficiency side by side, for each kind of scaling that `timing` holds.
 pub fn scaling(timing: &Timing) -> Html {
-    let mut studies: IndexMap<String, IndexMap<&str, Vec<&Scaled>>> = IndexMap::new();
+    let mut studies: IndexMap<String, IndexMap<&str, Vec<&ScalingPoint>>> = IndexMap::new();
     for scaled in timing.measured.iter().filter_map(|own| own.scaling.as_ref()) {
         studies.entry(scaled.title()).or_default().entry(&scaled.from).or_default().push(scaled);
     }
@@ -116,7 +117,7 @@ pub fn scaling(timing: &Timing) -> Html {
             points.sort_by_key(|point| point.size);
             *points = points.iter().copied().step_by(points.len().div_ceil(MOST_POINTS)).collect();
         }
-        let curves: Vec<&[&Scaled]> = series.values().map(Vec::as_slice).collect();
+        let curves: Vec<&[&ScalingPoint]> = series.values().map(Vec::as_slice).collect();
         let keys = series.keys().enumerate().map(|(at, from)| {
             Html(format!("<span class=\"key s{at}\">from {}</span>", text(from)))
         });
@@ -130,33 +131,31 @@ pub fn scaling(timing: &Timing) -> Html {
     figures.collect()
 }
 
-fn chart(curves: &[&[&Scaled]], of_efficiency: bool) -> Html {
+fn chart(curves: &[&[&ScalingPoint]], of_efficiency: bool) -> Html {
     const LEFT: f64 = 52.0;
     const RIGHT: f64 = 460.0;
     const TOP: f64 = 30.0;
     const BOTTOM: f64 = 200.0;
     let points = || curves.iter().flat_map(|curve| curve.iter().copied());
-    let height = |point: &Scaled, speedup: f64| match of_efficiency {
+    let height = |point: &ScalingPoint, speedup: f64| match of_efficiency {
         true => 100.0 * speedup * point.efficiency / point.speedup,
         false => speedup,
     };
-    let ideal = |point: &Scaled| height(point, point.speedup / point.efficiency);
+    let ideal = |point: &ScalingPoint| height(point, point.speedup / point.efficiency);
     let heights = points().flat_map(|point| {
         let [worst, best] = point.speedup_range.map(|speedup| height(point, speedup));
         [worst, best, ideal(point)]
     });
     let mut sizes: Vec<f64> = points().map(|point| point.size as f64).collect();
     sizes.sort_by(f64::total_cmp);
-    let across = Axis::logarithmic(extremes(sizes.iter().copied()), sizes.iter().copied());
+    let across = PlotAxis::logarithmic(extremes(sizes.iter().copied()), sizes.iter().copied());
     let up = if of_efficiency {
-        Axis::linear(heights.chain([0.0]))
+        PlotAxis::linear(heights.chain([0.0]))
     } else {
         let (low, high) = extremes(heights);
         let powers = (-64..64).map(|power| 2f64.powi(power));
-        Axis::logarithmic(
-            (low, high),
-            powers.filter(|mark| (low * 0.999..high * 1.001).contains(mark)),
-        )
+        let marks = powers.filter(|mark| (low * 0.999..high * 1.001).contains(mark));
+        PlotAxis::logarithmic((low, high), marks)
     };
     let x = |size: f64| LEFT + 10.0 + (RIGHT - LEFT - 20.0) * across.share(size);
     let y = |value: f64| BOTTOM - (BOTTOM - TOP) * up.share(value);
@@ -184,9 +183,10 @@ fn chart(curves: &[&[&Scaled]], of_efficiency: bool) -> Html {
         );
     }
     for (at, curve) in curves.iter().enumerate() {
-        let line = |value: &dyn Fn(&Scaled) -> f64| {
-            let corner =
-                |point: &&Scaled| format!("{:.1},{:.1} ", x(point.size as f64), y(value(point)));
+        let line = |value: &dyn Fn(&ScalingPoint) -> f64| {
+            let corner = |point: &&ScalingPoint| {
+                format!("{:.1},{:.1} ", x(point.size as f64), y(value(point)))
+            };
             curve.iter().map(corner).collect::<String>()
         };
         svg += &format!(

@@ -5,6 +5,7 @@ mod guard;
 mod process;
 mod sandbox;
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -22,8 +23,18 @@ pub fn repository() -> &'static Path {
 }
 
 /// Captured files from other projects, which may lie beside the checkout.
+/// When they are absent, says that the calling test is skipped.
 pub fn shared_folder() -> Option<PathBuf> {
-    repository().join("../shared").canonicalize().ok()
+    let folder = repository().join("../shared");
+    if !folder.join("cases").is_dir() {
+        let test = std::thread::current();
+        let name = test.name().unwrap_or("");
+        let line = format!("skipped {name}: {}/cases is absent\n", folder.display());
+        // The test harness captures `eprintln!`, but not a direct write.
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
+        return None;
+    }
+    Some(folder.canonicalize().unwrap())
 }
 
 /// Where `dev/install` puts what is not a system package.

@@ -1,7 +1,7 @@
-//! One expression that finds every line which a pattern may fit, in one pass over a block.
+//! One regular expression that finds every line which a pattern may match, in one pass over a block.
 //!
-//! The patterns themselves, joined, have more states than memory may hold, and varied text then
-//! runs a hundred times slower. So each is replaced by words that it cannot do without.
+//! Joining the patterns themselves gives more states than memory may hold, and varied text then runs a
+//! hundred times slower. So each pattern is replaced by literal words that its matches must contain.
 
 use regex::bytes::Regex;
 use regex_syntax::ParserBuilder;
@@ -9,10 +9,10 @@ use regex_syntax::hir::{Hir, HirKind};
 
 use super::catalogue::{TESTED, compile};
 
-/// Shorter words stand in too many healthy lines, so their patterns stay as they are.
+/// Shorter words occur in too many healthy lines, so their patterns stay as they are.
 const SHORTEST: usize = 7;
 
-pub fn sieve<'a>(patterns: impl Iterator<Item = &'a str>) -> Regex {
+pub fn build<'a>(patterns: impl Iterator<Item = &'a str>) -> Regex {
     let mut parser = ParserBuilder::new();
     parser.unicode(false).utf8(false).multi_line(true).crlf(true);
     let (mut words, mut whole) = (Vec::new(), Vec::new());
@@ -29,12 +29,12 @@ pub fn sieve<'a>(patterns: impl Iterator<Item = &'a str>) -> Regex {
             }
         }
     }
-    // In a group of their own, the words are compiled as a tree. What is printed marks its own
-    // classes of bytes.
+    // In a group of their own, the words are compiled as a trie. Unicode mode can be on, because a
+    // printed `Hir` marks its own classes of bytes.
     compile(&format!("(?u)({})|{}", Hir::alternation(words), Hir::alternation(whole)))
 }
 
-/// Words of which every match holds one; empty when there are none such.
+/// Returns words of which every match contains one, or nothing when there are no such words.
 fn required(pattern: &Hir) -> Vec<&[u8]> {
     match pattern.kind() {
         HirKind::Literal(word) => vec![&word.0],
@@ -55,7 +55,7 @@ fn shortest(words: &[&[u8]]) -> usize {
     words.iter().map(|word| word.len()).min().unwrap_or(0)
 }
 
-/// One expression may not name two groups alike.
+/// Removes the names of groups, since one expression may not use a name twice.
 fn without_names(pattern: &str) -> String {
     let mut pieces = pattern.split("(?<");
     let first = pieces.next().unwrap_or_default().to_owned();

@@ -5,26 +5,28 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
-pub static KNOWLEDGE: LazyLock<Knowledge> = LazyLock::new(|| {
+pub static KNOWN_NAMES: LazyLock<KnownNames> = LazyLock::new(|| {
     toml::from_str(include_str!("../../data/binaries.toml")).expect("the tests read this file")
 });
 
+/// The contents of `data/binaries.toml`, which explains each key.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Knowledge {
+pub struct KnownNames {
     pub driver_libraries: Vec<String>,
     pub runtimes: Vec<String>,
     pub interpreters: Vec<String>,
-    pub mpi: Vec<MpiKind>,
+    pub mpi: Vec<KnownMpi>,
     pub gpu_transport: Vec<GpuTransport>,
     /// The beginnings of the names of each backend's run-time libraries.
     pub gpu_runtimes: BTreeMap<String, Vec<String>>,
     pub generic_targets: BTreeMap<String, Vec<String>>,
 }
 
+/// How to recognise one implementation of MPI by its libraries.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct MpiKind {
+pub struct KnownMpi {
     pub name: String,
     pub abi: String,
     pub libraries: Vec<String>,
@@ -35,6 +37,7 @@ pub struct MpiKind {
     pub gpu_query: Option<String>,
 }
 
+/// A separate library that lets an MPI take GPU buffers.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct GpuTransport {
