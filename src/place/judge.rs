@@ -6,6 +6,7 @@ use super::Grant;
 use super::cores::{CorePool, near_cpus};
 use crate::diagnostic::{Finding, Severity, text::count};
 use crate::node::{CpuSet, GpuIndex, Topology, ranges};
+use crate::slurm::SRUN;
 
 /// One rank's CPUs, GPUs and threads. A field that is `None` is unknown, and causes no finding.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -18,8 +19,6 @@ pub struct Seat {
     /// The OpenMP threads that it will start.
     pub threads: Option<u32>,
 }
-
-const USE_BIND: &str = "turn the launcher's binding off (srun --cpu-bind=none, mpirun --bind-to none) and start the program with `sortie bind --`";
 
 /// A finding describes this many ranks in full, and only lists the rest.
 const EXAMPLES: usize = 3;
@@ -76,7 +75,7 @@ impl NodePlacement<'_> {
         let named = cpus.into_iter().collect::<CpuSet>().intersection(reserved);
         let ranks = name_ranks(ranks, "is", "are")?;
         let message = format!("{ranks} bound to CPUs that jobs cannot have: {named}");
-        let fix = format!("leave those CPUs out; or {USE_BIND}");
+        let fix = format!("leave those CPUs out; or {}", use_bind());
         Some(Finding::new("reserved-core", Severity::Error, message, fix))
     }
 
@@ -139,7 +138,7 @@ impl NodePlacement<'_> {
         {
             let moves =
                 first_few(far, |&at| format!("rank {} on CPUs {}", known[at].rank, best[at]));
-            return (true, format!("a better placement exists ({moves}): {USE_BIND}"));
+            return (true, format!("a better placement exists ({moves}): {}", use_bind()));
         }
         let advice = if pool.len() < cores(&self.topology.usable_cpus()) {
             "on the cores that the job was granted: request --gres-flags=enforce-binding, or whole nodes".into()
@@ -204,7 +203,7 @@ impl NodePlacement<'_> {
         let message = format!("{ranks} {what} {shared}");
         let fix = match self.ranks.len() > self.grant.cpus.len() && !self.grant.cpus.is_empty() {
             true => "start fewer ranks on each node, or ask for more cores",
-            false => USE_BIND,
+            false => &use_bind(),
         };
         Some(Finding::new("shared-core", Severity::Warning, message, fix))
     }
@@ -221,6 +220,13 @@ impl NodePlacement<'_> {
             format!("set OMP_NUM_THREADS={cpus}, or give each rank {}", count(threads, "CPU"));
         Some(Finding::new("shared-core", Severity::Warning, message, fix))
     }
+}
+
+fn use_bind() -> String {
+    format!(
+        "turn the launcher's binding off ({SRUN} --cpu-bind=none, mpirun --bind-to none) \
+         and start the program with `sortie bind --`"
+    )
 }
 
 /// The CPUs that are in more than one of the sets.
