@@ -32,6 +32,7 @@ pub const JOB_NODELIST: &str = "SLURM_JOB_NODELIST";
 pub const LABELIO: &str = "SLURM_LABELIO";
 pub const LOCALID: &str = "SLURM_LOCALID";
 pub const MEM_PER_CPU: &str = "SLURM_MEM_PER_CPU";
+pub const MEM_PREFIX: &str = "SLURM_MEM_PER_";
 pub const MEM_PER_NODE: &str = "SLURM_MEM_PER_NODE";
 pub const MPI_TYPE: &str = "SLURM_MPI_TYPE";
 pub const NNODES: &str = "SLURM_NNODES";

@@ -19,7 +19,7 @@ use super::probe::Prober;
 use super::{BuildMode, Builder, PackageNode, PackageTest, Requirements, RunningIn, Software};
 use crate::diagnostic::{Error, Result, console};
 use crate::host::{Command, Document, Environment, files, mark, shell};
-use crate::slurm::{SBATCH, SRUN};
+use crate::slurm::{SBATCH, SRUN, variable};
 use batch::BuildJob;
 use order::{Report, StoredRequirements};
 use request::request_for;
@@ -228,7 +228,7 @@ fn build_in_allocation(
     console::note(format!("building in allocation {id}, which you already hold"));
     // What `salloc` exports would shape the step as the user's ranks, and not as one build.
     let environment = environment.without(|name| {
-        crate::slurm::overrides_a_script(name) && !name.starts_with("SLURM_MEM_PER_")
+        crate::slurm::overrides_a_script(name) && !name.starts_with(variable::MEM_PREFIX)
     });
     let status = Command::new(SRUN, &environment)
         .args([&format!("--jobid={id}"), "--nodes=1", "--ntasks=1", "--mpi=none"])

@@ -102,7 +102,7 @@ fn submodules_come_at_their_recorded_commits() {
 
 #[test]
 fn every_kind_of_archive_is_unpacked() {
-    if !["xz", "bzip2", "zstd", "zip", "unzip"].into_iter().all(require) {
+    if !["xz", "bzip2", "zstd", "zip"].into_iter().all(require) {
         return;
     }
     let sandbox = Sandbox::new();
