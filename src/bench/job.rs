@@ -19,11 +19,11 @@ use crate::shape::{Memory, Request, Shape};
 use crate::site::{Config, Site};
 
 const JOB: &str = "bench";
-/// A job of its own, so that its figures are not compared with real ones.
+/// The quick benchmark is a job of its own, so that its figures are not compared with real ones.
 const QUICK_JOB: &str = "bench-quick";
-/// Many times what it takes, and short enough for the scheduler to fit it into a gap.
+/// The time limit is many times what the job takes, and short enough for the scheduler to fit it into a gap.
 const TIME: &str = "10m";
-/// For the transfers' buffers and the driver.
+/// The memory for the transfers' buffers and the driver.
 const HOST_MEMORY: Memory = Memory::from_mebibytes(4096);
 
 /// What the user and the worker are both told.
@@ -51,12 +51,12 @@ impl Options {
     }
 }
 
-/// A project may have its own job of the same name.
+/// Whether `record` is of a benchmark. Its name does not tell, since a project may have a job of that name.
 pub fn is_benchmark(record: &Record) -> bool {
     record.command.get(2) == Some(&format!("--worker={}", Task::Measure))
 }
 
-/// What to run. Its runs are kept with those of the project that `folder` is in, if any.
+/// The benchmark's workspace and options. Its runs are kept with those of the project around `folder`.
 pub fn prepare<'a>(
     options: &Options,
     mut shape: Shape,
@@ -104,20 +104,18 @@ pub fn prepare<'a>(
     };
 
     let mut workspace = Workspace::new(recipe(&job)?, site, config, environment, folder);
-    let order = |shape| RunOptions::of(Vec::new(), shape);
-    // Each is asked for if the site can give it. The default partition may be one without GPUs.
+    let run_options = |shape| RunOptions::of(Vec::new(), shape);
+    // A GPU and memory are each asked for if the site can give them. The default partition may have no GPUs.
     let gpu =
         Shape { gpus_per_rank: shape.gpus_per_node.is_none().then_some(1), ..Shape::default() };
-    for wish in [gpu, Shape { memory: Some(HOST_MEMORY), ..Shape::default() }] {
-        if workspace.plan(&order(wish.under(&shape))).is_ok() {
-            shape = wish.under(&shape);
+    for extra in [gpu, Shape { memory: Some(HOST_MEMORY), ..Shape::default() }] {
+        if workspace.plan(&run_options(extra.under(&shape))).is_ok() {
+            shape = extra.under(&shape);
         }
     }
-    let order = order(shape);
-    let planned = workspace.plan(&order).map_err(|error| {
-        // Its place would be in a recipe that the user has never seen.
-        retold(error.message(), error.quoted(), error.hints())
-    })?;
+    let run_options = run_options(shape);
+    // The error's place would be in a recipe that the user has never seen.
+    let planned = workspace.plan(&run_options).map_err(without_place)?;
     if planned.iter().any(|point| point.target.request.ranks > 1) {
         return Err(Error::new("`bench` measures one device, with one rank")
             .hint("leave out the counts of ranks and nodes; `--gpu A,B` measures several models"));
@@ -132,7 +130,7 @@ pub fn prepare<'a>(
         job["metric"]["device_type"]["expect"] = Kind::Gpu.as_str().into();
         workspace.recipe = recipe(&job)?;
     }
-    Ok((workspace, order))
+    Ok((workspace, run_options))
 }
 
 /// Inside an allocation a job gets the GPUs that are held, whatever it asks for.
@@ -145,8 +143,9 @@ fn require_model(model: &str, request: &Request) -> Result<()> {
     Ok(())
 }
 
-fn retold(message: &str, quoted: Option<&str>, hints: &[String]) -> Error {
-    hints.iter().fold(Error::new(message).quoting(quoted.unwrap_or_default()), Error::hint)
+fn without_place(error: Error) -> Error {
+    let bare = Error::new(error.message()).quoting(error.quoted().unwrap_or_default());
+    error.hints().iter().fold(bare, Error::hint)
 }
 
 /// Asks a child process, so that a driver that crashes or hangs takes only that with it.
@@ -158,12 +157,9 @@ fn find_device(options: &Options, environment: &Environment) -> Result<()> {
         return Ok(());
     }
     let document: Value = serde_json::from_str(&output.stdout).unwrap_or_default();
-    Err(match serde_json::from_value(document["error"].clone()) {
-        Ok(error) => error,
-        Err(_) => {
-            Error::new(format!("the search for OpenCL devices ended with status {}", output.status))
-                .quoting(output.stderr)
-                .hint("the driver may be broken; see whether `clinfo` works here")
-        }
-    })
+    Err(serde_json::from_value(document["error"].clone()).unwrap_or_else(|_| {
+        Error::new(format!("the search for OpenCL devices ended with status {}", output.status))
+            .quoting(output.stderr)
+            .hint("the driver may be broken; see whether `clinfo` works here")
+    }))
 }

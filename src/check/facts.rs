@@ -1,4 +1,4 @@
-//! What bash, Slurm, the module system and the binaries say. Gathered before any rule runs.
+//! What bash, Slurm, the module system and the binaries say. These facts are gathered before any rule runs.
 
 use std::collections::HashMap;
 use std::io::{Seek, Write};
@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::CheckContext;
-use super::bash::{Call, is_known};
+use super::bash::{Call, Text, is_known};
 use super::built::BuiltWith;
 use super::commands::COMMANDS;
 use super::launch::{Launch, Launcher};
@@ -19,10 +19,11 @@ use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, Output};
 use crate::slurm::{Client, Version};
 
+/// What the rules know beyond the job's own text.
 pub struct Facts {
-    /// The job will see this machine's files and environment.
+    /// Whether the job will see this machine's files and environment.
     pub is_here: bool,
-    /// False for a script that sortie wrote, whose gaps are no news to anyone.
+    /// This is false for a script that sortie wrote, whose unknown parts need no mention.
     pub is_hand_written: bool,
     /// The line and the words with which bash rejects the script.
     pub syntax_error: Option<(usize, String)>,
@@ -32,13 +33,14 @@ pub struct Facts {
     pub trial: Option<Result<Output>>,
     /// What `srun --mpi=list` printed, if it was asked.
     pub pmi_list: Option<String>,
-    /// One for each launch.
+    /// The program and the launcher of each launch.
     pub programs: Vec<Program>,
     pub launchers: Vec<Found>,
 }
 
+/// What is known of the program of a launch.
 pub enum Program {
-    /// Not a binary, or not one that the job is about.
+    /// It is no binary, or not one that the job is about.
     Other,
     NotFound,
     /// The job makes it itself.
@@ -50,39 +52,37 @@ pub enum Program {
 pub enum Found {
     NotSought,
     Absent,
-    /// With its links followed.
+    /// The launcher's path, with its links followed.
     At(PathBuf),
 }
 
 impl Facts {
-    pub fn gather(view: &JobView, setting: &CheckContext, outside: Outside) -> Self {
+    pub fn gather(view: &JobView, context: &CheckContext, outside: Outside) -> Self {
         let mut reports = HashMap::new();
-        let programs = view
-            .launches
-            .iter()
-            .map(|it| program(view, it, setting, &outside, &mut reports))
-            .collect();
-        let client = Client::new(setting.environment);
-        let names_pmi = setting.is_hand_written()
-            && setting.is_on_cluster()
+        let read = |launch| program(view, launch, context, &outside, &mut reports);
+        let programs = view.launches.iter().map(read).collect();
+        let client = Client::new(context.environment);
+        let names_pmi = context.is_hand_written()
+            && context.is_on_cluster()
             && view.steps().any(|step| step.options.has("mpi"));
         let is_complete = view.has_directives() && view.blanks.is_empty();
+        let (is_hand_written, environment) = (context.is_hand_written(), context.environment);
+        let asks_slurm = context.is_on_cluster() && context.tries_submission;
+        let site = context.site;
         Self {
-            is_here: setting.is_here,
-            is_hand_written: setting.is_hand_written(),
-            syntax_error: setting
-                .is_hand_written()
-                .then(|| syntax_error(view, setting.environment))
-                .flatten(),
-            slurm_version: match setting.is_on_cluster() && setting.tries_submission {
-                true => setting.site.running_slurm_version(),
-                false => setting.site.slurm_version,
+            is_here: context.is_here,
+            is_hand_written,
+            syntax_error: is_hand_written.then(|| syntax_error(view, environment)).flatten(),
+            slurm_version: if asks_slurm {
+                site.running_slurm_version()
+            } else {
+                site.slurm_version
             },
-            trial: (setting.is_on_cluster() && setting.tries_submission && is_complete)
-                .then(|| client.test_submission(setting.flags(), as_input(&view.source.text)?)),
+            trial: (asks_slurm && is_complete)
+                .then(|| client.test_submission(context.flags(), as_input(&view.source.text)?)),
             pmi_list: names_pmi.then(|| client.mpi_list().ok_or_log()).flatten(),
             programs,
-            launchers: view.launches.iter().map(|launch| launcher(launch, setting)).collect(),
+            launchers: view.launches.iter().map(|launch| launcher(launch, context)).collect(),
             modules: outside.modules.into_inner(),
         }
     }
@@ -113,22 +113,19 @@ fn syntax_error(view: &JobView, environment: &Environment) -> Option<(usize, Str
     view.script.as_ref().filter(|script| is_bash && !script.is_too_long)?;
     // A bare environment keeps start-up files and translations out of it.
     let bash = Command::new(environment.which("bash")?, &Environment::default());
-    let output = bash.args(["-n", "-O", "extglob"]).stdin(as_input(text).ok()?);
-    let output = output.output(Duration::from_secs(20)).ok().filter(|it| it.status == 2)?;
+    let output = bash.args(["-n", "-O", "extglob"]).stdin(as_input(text).ok_or_log()?);
+    let output = output.output(Duration::from_secs(20)).ok_or_log().filter(|it| it.status == 2)?;
     let complaint = output.stderr.lines().find(|line| !line.contains(": warning: "))?;
     let (line, message) = complaint.split_once(": line ")?.1.split_once(": ")?;
     Some((line.parse().ok()?, message.to_owned()))
 }
 
-fn launcher(launch: &Launch, setting: &CheckContext) -> Found {
+fn launcher(launch: &Launch, context: &CheckContext) -> Found {
     let name = launch.call.words[0].known().filter(|name| !name.contains('/'));
-    match name.filter(|_| launch.launcher == Launcher::Mpi && setting.is_here) {
-        None => Found::NotSought,
-        Some(name) => {
-            let path = launch.call.state.environment().which(name);
-            path.and_then(|path| path.canonicalize().ok()).map_or(Found::Absent, Found::At)
-        }
-    }
+    let is_sought = launch.launcher == Launcher::Mpi && context.is_here;
+    let Some(name) = name.filter(|_| is_sought) else { return Found::NotSought };
+    let path = launch.call.state.environment().which(name);
+    path.and_then(|path| path.canonicalize().ok()).map_or(Found::Absent, Found::At)
 }
 
 type Reports = HashMap<(PathBuf, Vec<String>), Rc<Result<BinaryReport>>>;
@@ -136,7 +133,7 @@ type Reports = HashMap<(PathBuf, Vec<String>), Rc<Result<BinaryReport>>>;
 fn program(
     view: &JobView,
     launch: &Launch,
-    setting: &CheckContext,
+    context: &CheckContext,
     outside: &Outside,
     reports: &mut Reports,
 ) -> Program {
@@ -144,13 +141,10 @@ fn program(
     let Some(word) = rank.words.first().filter(|_| !rank.in_container && !rank.is_utility()) else {
         return Program::Other;
     };
-    let builds = |call: &Call| {
-        call.words
-            .iter()
-            .take(if COMMANDS.is_launcher(call.words[0].file_name()) { usize::MAX } else { 1 })
-            .any(|word| {
-                COMMANDS.builders.has(word.file_name()) || COMMANDS.compiles(word.file_name())
-            })
+    let builds = |Call { words, .. }: &Call| {
+        let count = if COMMANDS.is_launcher(words[0].file_name()) { words.len() } else { 1 };
+        let mut names = words[..count].iter().map(Text::file_name);
+        names.any(|name| COMMANDS.builders.has(name) || COMMANDS.compiles(name))
     };
     let is_path = word.value.contains('/');
     if (is_path && view.calls[..launch.position].iter().any(builds))
@@ -165,12 +159,9 @@ fn program(
         (false, Launcher::None) => environment.which(&word.value),
         (false, _) => in_folder().or_else(|| environment.which(&word.value)),
     };
+    let is_required = is_path || launch.launcher != Launcher::None;
     let Some(path) = path else {
-        return if is_path || launch.launcher != Launcher::None {
-            Program::NotFound
-        } else {
-            Program::Other
-        };
+        return if is_required { Program::NotFound } else { Program::Other };
     };
     let is_system_tool =
         !is_path && ["/usr/bin", "/bin"].iter().any(|folder| path.starts_with(folder));
@@ -179,24 +170,15 @@ fn program(
     }
     // The loader takes a relative folder from where the program runs.
     if let Some(folders) = environment.get("LD_LIBRARY_PATH") {
-        let base = setting
-            .folders
-            .iter()
-            .rfind(|folder| path.starts_with(folder))
-            .or(setting.folders.first());
-        let absolute = |folder| {
-            base.into_iter()
-                .fold(PathBuf::from(rank.state.resolve(folder)), |it, base| base.join(it))
-        };
+        let holder = context.folders.iter().rfind(|folder| path.starts_with(folder));
+        let base = holder.or(context.folders.first()).cloned().unwrap_or_default();
+        let absolute = |folder| base.join(rank.state.resolve(folder));
         let folders: Vec<String> =
             folders.split(':').map(|it| absolute(it).to_string_lossy().into_owned()).collect();
         environment.set("LD_LIBRARY_PATH", folders.join(":"));
     }
-    let steering = ["LD_LIBRARY_PATH", "LD_PRELOAD"]
-        .map(|name| environment.get(name).unwrap_or("").to_owned());
-    let report = reports.entry((path.clone(), steering.into()));
-    Program::Read(
-        report.or_insert_with(|| Rc::new(binary::inspect(&path, &environment))).clone(),
-        BuiltWith::of(&path),
-    )
+    let of_loader = ["LD_LIBRARY_PATH", "LD_PRELOAD"].map(|it| environment.get(it).unwrap_or(""));
+    let report = reports.entry((path.clone(), of_loader.map(str::to_owned).into()));
+    let report = report.or_insert_with(|| Rc::new(binary::inspect(&path, &environment)));
+    Program::Read(Rc::clone(report), BuiltWith::of(&path))
 }

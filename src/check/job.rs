@@ -7,18 +7,18 @@ use crate::slurm::variable;
 
 const SELECTORS: [&str; 3] = ["partition", "constraint", "qos"];
 
-/// Every number is `None` where the options leave it open.
+/// What a job's options ask of Slurm. A number is `None` where the options leave it open.
 pub struct SlurmRequest<'a> {
     pub options: Options,
     /// The partitions that its options do not rule out.
     pub partitions: Vec<&'a Partition>,
-    /// The options choose among the partitions; none is left to the command line.
+    /// Whether the options choose among the partitions, so that none is left to the command line.
     pub is_placed: bool,
     pub nodes: Option<u32>,
     pub tasks: Option<u32>,
-    /// On the fullest node, which may have more.
+    /// The tasks on the fullest node, which may have more.
     pub tasks_per_node: Option<u32>,
-    /// What it asks for on the fullest node.
+    /// The GPUs that the job asks for on the fullest node.
     pub gpus_per_node: Option<u32>,
     site: &'a Site,
 }
@@ -75,7 +75,8 @@ impl<'a> SlurmRequest<'a> {
         types
     }
 
-    /// Where it may land. Of partitions that it does not name, only those that can hold its GPUs.
+    /// The node types on which the job may land. Of partitions that it does not name, only those count
+    /// that can hold its GPUs.
     pub fn node_types(&self) -> Vec<&'a NodeType> {
         let mut types: Vec<&NodeType> = Vec::new();
         for node in self.partitions.iter().flat_map(|partition| self.node_types_in(partition)) {
@@ -93,10 +94,7 @@ impl<'a> SlurmRequest<'a> {
     }
 
     /// The one answer that all its node types give.
-    pub fn of_every_node<T: PartialEq>(
-        &self,
-        ask: impl Fn(&'a NodeType) -> Option<T>,
-    ) -> Option<T> {
+    pub fn of_every_node<T: PartialEq>(&self, ask: impl Fn(&NodeType) -> Option<T>) -> Option<T> {
         let mut answers = self.node_types().into_iter().map(ask);
         let first = answers.next()??;
         answers.all(|answer| answer.as_ref() == Some(&first)).then_some(first)
@@ -125,10 +123,7 @@ impl<'a> SlurmRequest<'a> {
 
     /// The cores of `node` that the job can have.
     pub fn usable_cores(&self, node: &NodeType) -> Option<u32> {
-        match self.frees_reserved_cores() {
-            true => node.cores,
-            false => node.usable_cores(),
-        }
+        if self.frees_reserved_cores() { node.cores } else { node.usable_cores() }
     }
 
     pub fn frees_reserved_cores(&self) -> bool {
@@ -144,9 +139,10 @@ impl<'a> SlurmRequest<'a> {
     }
 
     pub fn cpus_per_task(&self) -> Option<u32> {
-        match self.options.has("cpus-per-task") {
-            true => self.options.count("cpus-per-task"),
-            false => Some(1),
+        if self.options.has("cpus-per-task") {
+            self.options.count("cpus-per-task")
+        } else {
+            Some(1)
         }
     }
 
@@ -185,12 +181,8 @@ impl<'a> SlurmRequest<'a> {
             export("TRES_PER_TASK", &SOMETHING.to_string());
         }
         if self.options.may_want_gpus() {
-            export(
-                "GPUS_ON_NODE",
-                &number(
-                    self.held_gpus().filter(|_| !self.options.has("gpus") || self.nodes == Some(1)),
-                ),
-            );
+            let is_per_node = !self.options.has("gpus") || self.nodes == Some(1);
+            export("GPUS_ON_NODE", &number(self.held_gpus().filter(|_| is_per_node)));
         }
         for (name, option) in [
             ("NTASKS_PER_NODE", "ntasks-per-node"),
@@ -227,12 +219,8 @@ pub fn selector<'p>(partition: &'p Partition, option: &str) -> Option<&'p str> {
 /// Whether `written`, the value of a selecting option, picks what a partition calls `own`.
 pub fn selects(option: &str, written: &str, own: &str) -> bool {
     let names = features(written);
-    let is_named = |part: &&str| {
-        names
-            .iter()
-            .any(|name| name == part || (option != "partition" && name.eq_ignore_ascii_case(part)))
-    };
-    features(own).iter().all(is_named)
+    let is_same = |a: &str, b: &str| a == b || (option != "partition" && a.eq_ignore_ascii_case(b));
+    features(own).iter().all(|part| names.iter().any(|name| is_same(name, part)))
 }
 
 fn partitions<'a>(options: &Options, site: &'a Site) -> (Vec<&'a Partition>, bool) {
@@ -243,9 +231,7 @@ fn partitions<'a>(options: &Options, site: &'a Site) -> (Vec<&'a Partition>, boo
     let mut left: Vec<&Partition> = site.partitions().iter().collect();
     for name in features(options.known("partition").unwrap_or_default()) {
         if !left.iter().any(|known| selector(known, "partition") == Some(name)) {
-            left.extend(
-                site.partition(name).filter(|found| found.partition.as_deref() == Some(name)),
-            );
+            left.extend(site.partition(name).filter(|it| it.partition.as_deref() == Some(name)));
         }
     }
     let mut is_placed = false;

@@ -3,12 +3,11 @@
 use super::bash::{Call, Place, Reader, SOMETHING, State, Text, UNKNOWN, is_known};
 use super::commands::COMMANDS;
 use super::job::{SlurmRequest, times};
-use super::options::Options;
+use super::options::{Options, may_be_options};
 use super::rank::Rank;
 use crate::job::names::PER_RANK;
-use crate::slurm::SRUN;
 use crate::slurm::options::Tool;
-use crate::slurm::variable;
+use crate::slurm::{SRUN, variable};
 
 /// More ranks on a node than this are not followed one by one.
 const MOST_RANKS: u32 = 512;
@@ -26,30 +25,32 @@ const SRUN_VARIABLES: [(&str, &str); 7] = [
     (variable::OVERCOMMIT, "overcommit"),
 ];
 
+/// The kind of program that starts a launch's ranks.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Launcher {
     Srun,
-    /// `mpirun` or one of its kin.
+    /// `mpirun`, `mpiexec` or the like.
     Mpi,
     /// The batch shell starts the program itself.
     None,
 }
 
+/// One start of a program in a job.
 pub struct Launch {
     pub launcher: Launcher,
-    /// From the launcher's name on.
+    /// The call, from the launcher's name on.
     pub call: Call,
-    /// Its place among the script's calls.
+    /// The index among the script's calls.
     pub position: usize,
-    /// Those of an MPI launcher have srun's names.
+    /// The launcher's options. Those of an MPI launcher are given srun's names.
     pub options: Options,
     /// The words after the launcher's own.
     pub command: Vec<Text>,
     pub nodes: Option<u32>,
     pub tasks: Option<u32>,
-    /// On the fullest node.
+    /// The tasks on the fullest node.
     pub tasks_per_node: Option<u32>,
-    /// Never empty. Where their number is unknown, as many as a list of masks has.
+    /// The first node's ranks, at least one. If their number is unknown, a list of masks gives it.
     pub ranks: Vec<Rank>,
     /// The first rank of the second node, where wrappers could set it apart.
     pub on_second_node: Option<Rank>,
@@ -131,16 +132,15 @@ impl Launch {
         let number =
             |count: Option<u32>| Text::new(count.map_or(SOMETHING.into(), |it| it.to_string()));
         let in_order = self.nodes == Some(1) || !self.options.has("distribution");
+        let node = (self.nodes == Some(1)).then_some(0);
         for name in PER_RANK {
             let by_slurm = name.starts_with(variable::PREFIX);
             match name {
-                variable::NODEID => {
-                    state.export(name, number((self.nodes == Some(1)).then_some(0)))
-                }
+                variable::NODEID => state.export(name, number(node)),
                 "PMI_RANK" | "PMIX_RANK" => state.export(name, Text::new(UNKNOWN)),
                 // Under another launcher, Slurm's variables describe that launcher's daemons.
                 _ if by_slurm && self.launcher == Launcher::Mpi => {
-                    state.export(name, Text::new("0"))
+                    state.export(name, number(Some(0)))
                 }
                 _ if !by_slurm && self.launcher == Launcher::Srun => state.unset(name),
                 variable::PROCID => state.export(name, number(in_order.then_some(global))),
@@ -156,9 +156,7 @@ impl Launch {
                 (variable::CPUS_PER_TASK, "cpus-per-task"),
                 (variable::NTASKS_PER_NODE, "ntasks-per-node"),
             ] {
-                self.options
-                    .get(option)
-                    .inspect(|given| state.export(name, Text::new(&given.value)));
+                self.options.get(option).inspect(|it| state.export(name, Text::new(&it.value)));
             }
         }
         // Under device cgroups, the GPUs of a step are numbered from 0.
@@ -202,8 +200,7 @@ impl Launch {
 
     /// `--cpu-bind` without `verbose` or `quiet` in front.
     pub fn cpu_bind(&self) -> Option<&str> {
-        Some(without_verbosity(&self.options.get("cpu-bind")?.value))
-            .filter(|bind| !bind.is_empty())
+        Some(without_verbosity(&self.options.get("cpu-bind")?.value)).filter(|it| !it.is_empty())
     }
 
     /// The kind of a `--cpu-bind` list, such as `mask_cpu`, and an item for each rank.
@@ -247,9 +244,8 @@ fn srun_options<'w>(words: &'w [Text], state: &mut State) -> (Options, &'w [Text
     }
     // Slurm's own value has no place, and is the job's count.
     let edited = state.exported(variable::NTASKS).filter(|tasks| tasks.place.is_some());
-    if let Some(tasks) =
-        edited.filter(|_| !options.has_any(&["ntasks", "nodes", "ntasks-per-node"]))
-    {
+    let is_sized = options.has_any(&["ntasks", "nodes", "ntasks-per-node"]);
+    if let Some(tasks) = edited.filter(|_| !is_sized) {
         options.add("ntasks", tasks.clone());
     }
     if let Some(exports) = options.get("export") {
@@ -275,37 +271,31 @@ fn mpi_options<'w>(mut words: &'w [Text], state: &mut State) -> (Options, &'w [T
             written.split_once('=').map_or((written, None), |(a, b)| (a, Some(word.with(b))));
         let takes_one =
             [&known.ranks, &known.ranks_per_node, &known.one_value].iter().any(|it| it.has(name));
-        let taken = if known.two_values.has(name) {
-            2
-        } else {
-            usize::from(takes_one && attached.is_none())
-        };
+        let has_next = takes_one && attached.is_none();
+        let taken = if known.two_values.has(name) { 2 } else { usize::from(has_next) };
         words = rest.get(taken..).unwrap_or_default();
         let Some(value) = attached.as_ref().or(rest.first()) else { break };
         let per_node = value.value.strip_prefix("ppr:").and_then(|rest| rest.split_once(":node"));
+        let per_node = per_node.map_or(UNKNOWN.into(), |(count, _)| count.to_owned());
         match (name, rest) {
             _ if known.ranks.has(name) => options.add("ntasks", value.clone()),
             _ if known.ranks_per_node.has(name) => options.add("ntasks-per-node", value.clone()),
-            ("map-by", _) => options.add(
-                "ntasks-per-node",
-                value.with(per_node.map_or(UNKNOWN.into(), |it| it.0.to_owned())),
-            ),
+            ("map-by", _) => options.add("ntasks-per-node", value.with(per_node)),
             ("H" | "host" | "hosts" | "hostfile" | "machinefile" | "f" | "npersocket", _) => {
                 options.add("nodes", value.with(UNKNOWN))
             }
             ("oversubscribe" | "use-hwthread-cpus", _) => options.add("overcommit", word.clone()),
-            ("x", _) => value
-                .value
-                .split_once('=')
-                .into_iter()
-                .for_each(|(name, text)| state.export(name, value.with(text))),
+            ("x", _) => {
+                value
+                    .value
+                    .split_once('=')
+                    .inspect(|(name, text)| state.export(name, value.with(*text)));
+            }
             ("env" | "genv", [name, value, ..]) => state.export(&name.value, value.clone()),
             _ => {}
         }
     }
-    options.open = words
-        .first()
-        .is_some_and(|word| word.value.starts_with(UNKNOWN) && !word.value.contains('/'));
+    options.open = words.first().is_some_and(may_be_options);
     (options, words)
 }
 
@@ -329,10 +319,8 @@ fn size(step: &Options, job: Option<&SlurmRequest>) -> (Option<u32>, Option<u32>
     let per_node = if step.has("ntasks-per-node") {
         per_node
     } else if step.has("ntasks-per-gpu") {
-        times(
-            step.count("ntasks-per-gpu"),
-            step.gpus("gpus-per-node").or(job.and_then(SlurmRequest::held_gpus)),
-        )
+        let gpus = step.gpus("gpus-per-node").or(job.and_then(SlurmRequest::held_gpus));
+        times(step.count("ntasks-per-gpu"), gpus)
     } else if step.open
         || step.has_any(&["ntasks-per-socket", "ntasks-per-core"])
         || (step.has("gpus-per-task") && step.has("gpus"))

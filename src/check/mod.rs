@@ -52,7 +52,7 @@ pub struct CheckContext<'a> {
     pub folders: Vec<PathBuf>,
     /// Options on `sbatch`'s command line.
     pub sbatch: &'a [String],
-    /// The job will see this machine's files and environment.
+    /// Whether the job will see this machine's files and environment.
     pub is_here: bool,
     /// For a script that sortie wrote, the folder that it will run in. Its modules are loaded in
     /// `environment` already, and its syntax is known to be sound.
@@ -84,23 +84,25 @@ impl<'a> CheckContext<'a> {
     }
 }
 
+/// The findings about a job, and what was read of it.
 #[derive(Default)]
 pub struct Checked {
-    /// In the order of their lines.
+    /// The findings, in the order of their lines.
     pub findings: Vec<Finding>,
     pub reading: ScriptSummary,
 }
 
-/// What was made of a script. `None` is unknown.
+/// What was read of a script. A value that is `None` is unknown.
 #[derive(Debug, Default, Serialize)]
 pub struct ScriptSummary {
     pub requests: Vec<RequestRead>,
     pub launches: Vec<LaunchRead>,
 }
 
+/// A request to Slurm, as `check --json` shows it.
 #[derive(Debug, Serialize)]
 pub struct RequestRead {
-    /// By their long names.
+    /// The options, by their long names.
     pub options: indexmap::IndexMap<&'static str, Option<String>>,
     pub nodes: Option<u32>,
     pub ranks: Option<u32>,
@@ -108,6 +110,7 @@ pub struct RequestRead {
     pub minutes: Option<u64>,
 }
 
+/// A launch, as `check --json` shows it.
 #[derive(Debug, Serialize)]
 pub struct LaunchRead {
     pub line: usize,
@@ -119,11 +122,11 @@ pub struct LaunchRead {
 }
 
 /// Checks the script `text`, which findings call `name`.
-pub fn script(name: &str, text: &str, setting: &CheckContext) -> Checked {
-    let outside = Outside::new(setting);
-    let view = JobView::read(name, text, setting, &outside);
-    let facts = Facts::gather(&view, setting, outside);
-    let mut findings = rules::apply(&view, setting.site, &facts);
+pub fn script(name: &str, text: &str, context: &CheckContext) -> Checked {
+    let outside = Outside::new(context);
+    let view = JobView::read(name, text, context, &outside);
+    let facts = Facts::gather(&view, context, outside);
+    let mut findings = rules::apply(&view, context.site, &facts);
     allow::by_comments(&view.source, &mut findings);
     Checked { findings, reading: ScriptSummary::of(&view) }
 }

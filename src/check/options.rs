@@ -4,32 +4,32 @@ use super::bash::{Place, Text, UNKNOWN, is_known};
 use crate::shape::{Memory, TimeLimit};
 use crate::slurm::options::{self, OptionMeaning, Tool};
 
+/// One option, by its long name.
 #[derive(Debug, Clone)]
 pub struct Given {
     pub name: &'static str,
-    /// Its place covers the whole option.
+    /// The value, whose place covers the whole option.
     pub value: Text,
 }
 
+/// The options of one job or one step.
 #[derive(Debug, Clone, Default)]
 pub struct Options {
     pub given: Vec<Given>,
     /// The words that are no valid option.
     pub faults: Vec<(Text, OptionMeaning)>,
-    /// Text that could not be worked out may hold more options.
+    /// Whether there is text that could not be worked out, and so may hold more options.
     pub open: bool,
 }
 
 impl Options {
-    /// Reads all of `words` for `sbatch`, and up to the command for `srun`. Also gives the rest.
+    /// Reads all of `words` for `sbatch`, and up to the command for `srun`. Also returns the rest.
     pub fn read(tool: Tool, words: &[Text]) -> (Self, &[Text]) {
         let mut options = Self::default();
         let mut at = 0;
         while let Some(word) = words.get(at) {
-            if word.value.starts_with('-')
-                && !is_known(word.value.split('=').next().unwrap_or(""))
-                && word.value.starts_with("--")
-            {
+            let name = word.value.split('=').next().unwrap_or("");
+            if name.starts_with("--") && !is_known(name) {
                 (options.open, at) = (true, at + 1);
                 continue;
             }
@@ -44,8 +44,7 @@ impl Options {
                         options.add(name, value);
                     }
                     OptionMeaning::Plain if tool == Tool::Srun => {
-                        options.open |=
-                            word.value.starts_with(UNKNOWN) && !word.value.contains('/');
+                        options.open |= may_be_options(word);
                         return (options, &words[at - usize::from(word.value != "--")..]);
                     }
                     // A template's blank may stand for options, or for the rest of a value.
@@ -78,7 +77,7 @@ impl Options {
         self.given.push(Given { name, value });
     }
 
-    /// The last one wins.
+    /// The value of the option `name`. If it is given twice, the last one wins.
     pub fn get(&self, name: &str) -> Option<&Text> {
         self.given.iter().rfind(|given| given.name == name).map(|given| &given.value)
     }
@@ -144,20 +143,18 @@ impl Options {
 
     /// How many threads of each core count as CPUs, where an option says so.
     pub fn threads_per_core(&self) -> Option<u32> {
+        let related = ["hint", "threads-per-core", "ntasks-per-core", "extra-node-info"];
         self.count("threads-per-core").or(match self.known("hint") {
             Some("nomultithread" | "compute_bound" | "memory_bound") => Some(1),
-            None if !self.has_any(&[
-                "hint",
-                "threads-per-core",
-                "ntasks-per-core",
-                "extra-node-info",
-            ]) =>
-            {
-                None
-            }
+            None if !self.has_any(&related) => None,
             _ => Some(u32::MAX),
         })
     }
+}
+
+/// Whether `word` starts with unknown text, and is no path, so that it may hold options.
+pub fn may_be_options(word: &Text) -> bool {
+    word.value.starts_with(UNKNOWN) && !word.value.contains('/')
 }
 
 pub const GPU_OPTIONS: [&str; 4] = ["gpus-per-node", "gres", "gpus", "gpus-per-task"];

@@ -45,9 +45,8 @@ pub fn plan(plan: &JobPlan, context: &CheckContext) -> (Vec<(Finding, PlanPart)>
     let mut findings = rules::apply(&view, context.site, &facts);
     bash.iter().for_each(|source| allow::by_comments(source, &mut findings));
     let with_part = |finding: Finding| {
-        let (line, part) =
-            (finding.line.unwrap_or_default(), finding.file.as_ref().map(|name| parts.get(name)));
-        let part = match part {
+        let line = finding.line.unwrap_or_default();
+        let part = match finding.file.as_ref().map(|name| parts.get(name)) {
             None => PlanPart::Whole,
             Some(None) => PlanPart::OtherFile,
             Some(Some(PlanPart::Bash { key, .. })) => PlanPart::Bash { key, line },
@@ -65,7 +64,7 @@ pub fn plan(plan: &JobPlan, context: &CheckContext) -> (Vec<(Finding, PlanPart)>
 struct PlanReader<'a, 'r> {
     context: &'a CheckContext<'a>,
     reader: Reader<'r>,
-    /// The rules place their findings in sources, so each part has one. This is by the source's name.
+    /// The rules place their findings in sources, so each part gets a source. The key is that source's name.
     parts: HashMap<String, PlanPart>,
     calls: Vec<Call>,
     bash: Vec<Rc<Source>>,
@@ -81,17 +80,11 @@ impl<'a> PlanReader<'a, '_> {
     fn view(&mut self, plan: &JobPlan, host: &dyn Host) -> JobView<'a> {
         let options = if plan.host.is_batch() { &plan.options[..] } else { &[] };
         // Slurm is shown this header when it is asked whether it would accept the job.
-        let header = self
-            .place(PlanPart::Option(String::new()), format!("#!/bin/bash\n{}", directives(options)))
-            .source;
-        let lines = header
-            .text
-            .match_indices('\n')
-            .map(|(end, _)| header.place(header.line_around(end + 1)));
-        let words = options
-            .iter()
-            .zip(lines)
-            .map(|(option, line)| Text { place: Some(line), ..Text::new(option) });
+        let text = format!("#!/bin/bash\n{}", directives(options));
+        let header = self.place(PlanPart::Option(String::new()), text).source;
+        let line_ends = header.text.match_indices('\n').map(|(end, _)| end);
+        let lines = line_ends.map(|end| Some(header.place(header.line_around(end + 1))));
+        let words = options.iter().zip(lines).map(|(it, place)| Text { place, ..Text::new(it) });
         let mut view =
             JobView::of_request("", Rc::clone(&header), vec![words.collect()], false, self.context);
         let mut state = view.initial_state(self.context);
@@ -118,9 +111,8 @@ impl<'a> PlanReader<'a, '_> {
     /// Loads the modules and sets the variables of `setup`. The context's environment has the modules' effects.
     fn apply(&mut self, setup: &Setup, state: &mut State, host: &dyn Host) {
         for name in setup.modules.inherited.iter().chain(&setup.modules.names) {
-            let words = name
-                .strip_prefix('-')
-                .map_or(["module", "load", name], |name| ["module", "unload", name]);
+            let unload = name.strip_prefix('-').map(|name| ["module", "unload", name]);
+            let words = unload.unwrap_or(["module", "load", name]);
             host.after_module(self.call(&words.map(Word::literal), state, Certainty::Sure));
         }
         let search_path = |(name, folders): (&str, &[std::path::PathBuf])| {
@@ -138,16 +130,8 @@ impl<'a> PlanReader<'a, '_> {
     fn call(&mut self, words: &[Word], state: &State, certainty: Certainty) -> &Call {
         let place = self.place(PlanPart::Whole, Word::command_line(words));
         let words = words.iter().map(|word| expand(word, state, &place)).collect();
-        let state = state.clone();
-        self.calls.push(Call {
-            words,
-            place,
-            state,
-            certainty,
-            background: false,
-            piped: false,
-            polls: false,
-        });
+        let (state, background, piped, polls) = (state.clone(), false, false, false);
+        self.calls.push(Call { words, place, state, certainty, background, piped, polls });
         &self.calls[self.calls.len() - 1]
     }
 
@@ -167,10 +151,8 @@ fn expand(word: &Word, state: &State, place: &Place) -> Text {
     let value = |part: &WordPart| match part {
         WordPart::Text(text) => text.clone(),
         WordPart::Variable { name, default } => {
-            let known = state
-                .get(name)
-                .map(|text| text.value.clone())
-                .filter(|it| !it.is_empty() || default.is_none());
+            let known = state.get(name).map(|text| text.value.clone());
+            let known = known.filter(|it| !it.is_empty() || default.is_none());
             known.or(default.clone().filter(|_| !state.open)).unwrap_or(UNKNOWN.into())
         }
     };

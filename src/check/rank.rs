@@ -1,25 +1,25 @@
 //! Follows a command through prefixes and wrapper scripts to the program that it ends in.
 
-use super::bash::{Call, Place, Reader, Source, State, Text, Trace, UNKNOWN};
+use super::bash::{Call, Certainty, Place, Reader, Source, State, Text, Trace, UNKNOWN};
 use super::commands::COMMANDS;
 use crate::host::shell::is_variable_name;
 
-/// Wrappers within wrappers, beyond which the rest is unknown.
+/// The most wrappers within wrappers that are followed.
 pub const DEEPEST: usize = 8;
 
 /// A process of the job, as it starts.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Rank {
-    /// The program and its arguments. Empty where there is none.
+    /// The program and its arguments. This is empty where there is no program.
     pub words: Vec<Text>,
     pub state: State,
     pub pin: Option<Pin>,
     pub in_container: bool,
     /// The first use of a per-rank variable that the batch shell had already expanded.
     pub early: Option<Place>,
-    /// It went through a script, so ranks may differ.
+    /// Whether the command went through a script, so that ranks may differ.
     pub is_scripted: bool,
-    /// A wrapper could not be read to its end.
+    /// Whether a wrapper could not be read to its end.
     pub is_lost: bool,
 }
 
@@ -29,9 +29,9 @@ pub enum Pin {
     Cpus(Text),
     Mask(Text),
     Domains(Text),
-    /// By `sortie bind`, which fits the node that it finds.
+    /// The binding of `sortie bind`, which adapts to the node that it finds.
     Automatic,
-    /// By `sortie bind --cores`, with a list for each rank.
+    /// The binding of `sortie bind --cores`, with a list for each rank.
     Listed {
         lists: Text,
         gpus_per_rank: u32,
@@ -40,16 +40,7 @@ pub enum Pin {
 
 impl Rank {
     pub fn new(words: &[Text], state: State) -> Self {
-        let (pin, early) = (None, None);
-        Self {
-            words: words.to_vec(),
-            state,
-            pin,
-            in_container: false,
-            early,
-            is_scripted: false,
-            is_lost: false,
-        }
+        Self { words: words.to_vec(), state, ..Self::default() }
     }
 
     pub fn name(&self) -> &str {
@@ -80,17 +71,12 @@ impl Rank {
                 self.words.last().filter(|_| self.words.len() > 1).map(|it| &it.value)
                     == call.words.last().map(|it| &it.value)
             };
-            let Some(call) = programs
-                .iter()
-                .rfind(is_handed)
-                .or(programs.last())
-                .copied()
-                .or(trace.calls.last())
-            else {
+            let program = programs.iter().rfind(is_handed).or(programs.last());
+            let Some(call) = program.copied().or(trace.calls.last()) else {
                 self.words = vec![Text::new("true")];
                 return self;
             };
-            // Several ways to start it, chosen by something unknown.
+            // Something unknown may choose among several ways to start the program.
             self.is_lost |= call.certainty != Default::default() && programs.len() > 1;
             (self.words, self.state) = (call.words.clone(), call.state.clone());
         }
@@ -98,11 +84,7 @@ impl Rank {
     }
 
     /// Reads the script that the words run, if they run one. Also says whether all of it was read.
-    pub fn run_script(
-        &mut self,
-        reader: &Reader,
-        certainty: super::bash::Certainty,
-    ) -> Option<(Trace, bool)> {
+    pub fn run_script(&mut self, reader: &Reader, certainty: Certainty) -> Option<(Trace, bool)> {
         let (first, mut rest) = self.words.split_first()?;
         let (path, source) = if COMMANDS.shells.has(first.file_name()) {
             let mut inline = false;
@@ -151,13 +133,10 @@ impl Rank {
 
     fn apply(&mut self, prefix: &[Text]) {
         let value_of = |names: [&str; 2]| {
-            prefix.iter().enumerate().find_map(|(at, word)| {
-                let attached = word
-                    .value
-                    .strip_prefix(names[1])
-                    .or(word.value.strip_prefix(names[0]))
-                    .filter(|rest| !rest.starts_with('-'))?;
+            prefix.iter().enumerate().find_map(|(at, word @ Text { value, .. })| {
+                let attached = value.strip_prefix(names[1]).or(value.strip_prefix(names[0]))?;
                 match attached {
+                    _ if attached.starts_with('-') => None,
                     "" => prefix.get(at + 1).cloned(),
                     value => Some(word.with(value.trim_start_matches('='))),
                 }
@@ -165,17 +144,13 @@ impl Rank {
         };
         match prefix[0].file_name() {
             "env" => {
-                for pair in
-                    prefix.windows(2).filter(|pair| ["-u", "--unset"].contains(&pair[0].as_ref()))
+                for pair in prefix.windows(2).filter(|it| matches!(&*it[0].value, "-u" | "--unset"))
                 {
                     self.state.unset(&pair[1].value);
                 }
                 for word in prefix {
-                    if let Some((name, value)) =
-                        word.value.split_once('=').filter(|it| is_variable_name(it.0))
-                    {
-                        self.state.export(name, word.with(value));
-                    }
+                    let assignment = word.value.split_once('=').filter(|it| is_variable_name(it.0));
+                    assignment.inspect(|(name, value)| self.state.export(name, word.with(*value)));
                 }
             }
             "numactl" => {
@@ -185,9 +160,8 @@ impl Rank {
             }
             "taskset" => {
                 let operand = prefix.last().cloned().unwrap_or(Text::new(UNKNOWN));
-                let is_list = prefix
-                    .iter()
-                    .any(|word| word.value.starts_with('-') && word.value.contains('c'));
+                let is_list =
+                    prefix.iter().any(|it| it.value.starts_with('-') && it.value.contains('c'));
                 self.pin = Some(if is_list { Pin::Cpus(operand) } else { Pin::Mask(operand) });
             }
             name => match COMMANDS.prefixes.get(name) {
@@ -198,10 +172,8 @@ impl Rank {
                         value_of(["--gpus-per-rank"; 2]).and_then(|it| it.value.parse().ok());
                     let lists = value_of(["--cores"; 2])
                         .filter(|it| it.value.starts_with(char::is_numeric));
-                    self.pin = Some(lists.map_or(Pin::Automatic, |lists| Pin::Listed {
-                        lists,
-                        gpus_per_rank: gpus.unwrap_or(1),
-                    }));
+                    let listed = |lists| Pin::Listed { lists, gpus_per_rank: gpus.unwrap_or(1) };
+                    self.pin = Some(lists.map_or(Pin::Automatic, listed));
                 }
             },
         }

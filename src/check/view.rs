@@ -11,15 +11,13 @@ use super::options::Options;
 use super::rank::{DEEPEST, Rank, is_shell_script};
 use super::{CheckContext, placeholder};
 use crate::job::names::PER_RANK;
-use crate::slurm::SALLOC;
-use crate::slurm::SRUN;
 use crate::slurm::directives::{Directives, Word as DirectiveWord};
 use crate::slurm::options::{SBATCH_VARIABLES, Tool};
-use crate::slurm::variable;
+use crate::slurm::{SALLOC, SRUN, variable};
 
 /// The launches of a parameter sweep beyond this are like those before.
 const MOST_LAUNCHES: usize = 200;
-/// Of all the directives together.
+/// The limits for all the directives together.
 const MOST_DIRECTIVE_WORDS: usize = 2000;
 const MOST_DIRECTIVE_BYTES: usize = 64 << 10;
 
@@ -53,7 +51,7 @@ impl<'a> JobView<'a> {
     pub fn read(
         name: &str,
         original: &'a str,
-        setting: &CheckContext<'a>,
+        context: &CheckContext<'a>,
         host: &dyn Host,
     ) -> Self {
         let text = original.trim_start_matches('\u{feff}');
@@ -69,12 +67,10 @@ impl<'a> JobView<'a> {
         };
         let groups =
             directives.groups.iter().map(|group| group.iter().map(word).collect()).collect();
-        let mut view = Self {
-            directives,
-            ..Self::of_request(original, source, groups, is_cut_short, setting)
-        };
+        let mut view = Self::of_request(original, source, groups, is_cut_short, context);
+        view.directives = directives;
         if is_shell_script(&view.source.text) {
-            view.read_commands(setting, &Reader::new(host));
+            view.read_commands(context, &Reader::new(host));
             let in_command = |blank: &std::ops::Range<usize>| {
                 let commands = view.script.iter().flat_map(|script| &script.marks.simple_commands);
                 commands.into_iter().any(|command| {
@@ -82,12 +78,8 @@ impl<'a> JobView<'a> {
                         && !is_message(&view.source.text[command.clone()])
                 })
             };
-            let found: Vec<_> = blanks
-                .into_iter()
-                .take(64)
-                .filter(in_command)
-                .map(|it| view.source.place(it))
-                .collect();
+            let found = blanks.into_iter().take(64).filter(in_command);
+            let found = Vec::from_iter(found.map(|it| view.source.place(it)));
             view.blanks.extend(found);
         }
         view
@@ -107,10 +99,8 @@ impl<'a> JobView<'a> {
         let in_scripts = self.scripts.iter().flat_map(|script| {
             script.marks.simple_commands.iter().map(|span| &script.source.text[span.clone()])
         });
-        let texts = self
-            .calls
-            .iter()
-            .flat_map(|call| call.words.iter().chain(call.state.exports().map(|it| it.1)));
+        let calls = self.calls.iter();
+        let texts = calls.flat_map(|it| it.words.iter().chain(it.state.exports().map(|it| it.1)));
         let own = texts.filter_map(|text| Some(text.place.as_ref()?.text()));
         in_scripts.chain(own).any(|text| text.to_lowercase().contains(word))
     }
@@ -132,7 +122,7 @@ impl<'a> JobView<'a> {
         source: Rc<Source>,
         groups: Vec<Vec<Text>>,
         is_cut_short: bool,
-        setting: &CheckContext<'a>,
+        context: &CheckContext<'a>,
     ) -> Self {
         let mut view = Self {
             original,
@@ -150,11 +140,11 @@ impl<'a> JobView<'a> {
             exits: false,
             is_cut_short,
         };
-        view.read_request(groups, setting);
+        view.read_request(groups, context);
         view
     }
 
-    fn read_request(&mut self, groups: Vec<Vec<Text>>, setting: &CheckContext<'a>) {
+    fn read_request(&mut self, groups: Vec<Vec<Text>>, context: &CheckContext<'a>) {
         for words in groups {
             let (mut options, _) = Options::read(Tool::Sbatch, &words);
             if self.is_cut_short {
@@ -174,38 +164,31 @@ impl<'a> JobView<'a> {
             }
             // The words after a blank or a variable are the rest of it.
             let line_of = |place: &Place| self.source.line_around(place.span.start).start;
-            for (word, _) in
-                options.faults.iter().filter(|(word, _)| holds_variable(&word.value)).take(1)
-            {
-                self.unexpanded.push(("", word.clone()));
-            }
-            let open = self
-                .unexpanded
-                .iter()
-                .filter_map(|(_, value)| value.place.as_ref())
-                .chain(&self.blanks);
-            let open: HashSet<usize> = open.map(line_of).collect();
+            let unexpanded = options.faults.iter().find(|(word, _)| holds_variable(&word.value));
+            self.unexpanded.extend(unexpanded.map(|(word, _)| ("", word.clone())));
+            let open = self.unexpanded.iter().filter_map(|(_, value)| value.place.as_ref());
+            let open: HashSet<usize> = open.chain(&self.blanks).map(line_of).collect();
             options.faults.retain(|(word, _)| {
                 word.place.as_ref().is_none_or(|it| !open.contains(&line_of(it)))
             });
             for (source, name) in SBATCH_VARIABLES {
-                if let Some(value) = setting.submitted_from().and_then(|it| it.raw(source)) {
+                if let Some(value) = context.submitted_from().and_then(|it| it.raw(source)) {
                     options.add(name, Text::new(value));
                 }
             }
-            let flags: Vec<Text> = setting.flags().map(Text::new).collect();
+            let flags: Vec<Text> = context.flags().map(Text::new).collect();
             let (flags, _) = Options::read(Tool::Sbatch, &flags);
             options.given.extend(flags.given);
             options.faults.extend(flags.faults);
-            self.jobs.push(SlurmRequest::new(options, setting.site));
+            self.jobs.push(SlurmRequest::new(options, context.site));
         }
     }
 
     /// The variables and the folder with which the job's script starts.
-    pub fn initial_state(&self, setting: &CheckContext) -> State {
+    pub fn initial_state(&self, context: &CheckContext) -> State {
         let mut state = State::default();
         state.per_rank = &PER_RANK;
-        if let Some(environment) = setting.submitted_from() {
+        if let Some(environment) = context.submitted_from() {
             let is_passed = |name: &&str| {
                 !name.starts_with(variable::PREFIX)
                     && !name.ends_with("_VISIBLE_DEVICES")
@@ -223,16 +206,16 @@ impl<'a> JobView<'a> {
         state
     }
 
-    fn read_commands(&mut self, setting: &CheckContext<'a>, reader: &Reader) {
+    fn read_commands(&mut self, context: &CheckContext<'a>, reader: &Reader) {
         let script = reader.parse(self.source.clone());
-        let trace = reader.run(&script, self.initial_state(setting), Certainty::Sure);
+        let trace = reader.run(&script, self.initial_state(context), Certainty::Sure);
         (self.script, self.exits, self.unread) = (Some(script), trace.exits, trace.unread);
-        self.add_calls(trace.calls, reader, setting);
+        self.add_calls(trace.calls, reader, context);
     }
 
     /// Follows the batch shell's `calls` into the scripts that they start, and finds the launches.
-    pub fn add_calls(&mut self, calls: Vec<Call>, reader: &Reader, setting: &CheckContext<'a>) {
-        self.read_calls(calls, reader, setting, &mut HashSet::new(), 0);
+    pub fn add_calls(&mut self, calls: Vec<Call>, reader: &Reader, context: &CheckContext<'a>) {
+        self.read_calls(calls, reader, context, &mut HashSet::new(), 0);
         self.scripts = reader.scripts();
         self.is_cut_short |= reader.is_exhausted() || self.scripts.iter().any(|it| it.is_too_long);
     }
@@ -241,7 +224,7 @@ impl<'a> JobView<'a> {
         &mut self,
         calls: Vec<Call>,
         reader: &Reader,
-        setting: &CheckContext<'a>,
+        context: &CheckContext<'a>,
         seen: &mut HashSet<String>,
         depth: usize,
     ) {
@@ -258,25 +241,21 @@ impl<'a> JobView<'a> {
                     inner.polls |= call.polls;
                 }
                 self.unread.append(&mut inner.unread);
-                self.read_calls(inner.calls, reader, setting, seen, depth + 1);
+                self.read_calls(inner.calls, reader, context, seen, depth + 1);
                 continue;
             }
             call.words.clone_from(&start.words);
             let position = self.calls.len();
             let values: Vec<&str> = call.words.iter().map(|word| word.value.as_str()).collect();
-            let settings: Vec<&str> = start
-                .state
-                .exports()
-                .filter(|(_, it)| it.place.is_some())
-                .map(|(_, it)| it.value.as_str())
-                .collect();
+            let own = start.state.exports().filter(|(_, it)| it.place.is_some());
+            let settings = Vec::from_iter(own.map(|(_, it)| it.value.as_str()));
             let is_contained = start.in_container && COMMANDS.is_launcher(start.name());
             let is_launch = !start.is_utility() && !is_contained;
             if is_launch
                 && self.launches.len() < MOST_LAUNCHES
                 && seen.insert(format!("{:?} {values:?} {settings:?}", call.place.span))
             {
-                self.adopt_request(&start, setting);
+                self.adopt_request(&start, context);
                 let launch = Launch::read(start, &call, position, self.job(), reader);
                 self.launches.push(launch);
             }
@@ -285,7 +264,7 @@ impl<'a> JobView<'a> {
     }
 
     /// Without directives, an `srun` or `salloc` that names a partition makes the request itself.
-    fn adopt_request(&mut self, start: &Rank, setting: &CheckContext<'a>) {
+    fn adopt_request(&mut self, start: &Rank, context: &CheckContext<'a>) {
         if [SRUN, SALLOC].contains(&start.name())
             && self.jobs.iter().all(|job| job.options.given.is_empty())
             && self.steps().next().is_none()
@@ -293,7 +272,7 @@ impl<'a> JobView<'a> {
             let (mut options, _) = Options::read(Tool::Srun, &start.words[1..]);
             if options.has_any(&["partition", "constraint", "qos"]) {
                 options.faults.clear();
-                self.jobs = vec![SlurmRequest::new(options, setting.site)];
+                self.jobs = vec![SlurmRequest::new(options, context.site)];
             }
         }
     }

@@ -46,14 +46,10 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let Interactive { request, words, script } = workspace.interactive(&session)?;
     let data = json!({ "request": request, "command": words, "script": script });
     if args.dry_run {
-        if let Err(missing) = workspace.site.require_account(&request) {
-            console::warn(&missing);
-        }
+        workspace.site.require_account(&request).unwrap_or_else(|missing| console::warn(&missing));
         workspace.announce_request("alloc", &request, true);
-        let line = format!(
-            "{} \"$(cat <<'SORTIE_SCRIPT'\n{script}SORTIE_SCRIPT\n)\"\n",
-            shell::join(&words)
-        );
+        let words = shell::join(&words);
+        let line = format!("{words} \"$(cat <<'SORTIE_SCRIPT'\n{script}SORTIE_SCRIPT\n)\"\n");
         context.show_verbatim(data, &line)?;
         return Ok(Status::Fine);
     }

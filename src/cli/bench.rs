@@ -1,7 +1,7 @@
 use std::num::NonZeroU32;
 
 use super::context::print;
-use super::run::{carry_out, show_scripts};
+use super::run::{show_scripts, start_and_follow};
 use super::{Context, Status};
 use crate::bench::worker::{self, Task};
 use crate::bench::{self, Options};
@@ -48,15 +48,15 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         return show_table(&earlier(&names, context)?, context).map(|()| Status::Fine);
     }
     let place = (context.site()?, context.config()?);
-    let (workspace, mut order) =
+    let (workspace, mut run_options) =
         bench::prepare(&options, shape, place, &context.environment, &context.folder, dry_run)?;
-    (order.sweep.repeat, order.strict) = (repeat.map(u32::from), context.strict);
+    (run_options.sweep.repeat, run_options.strict) = (repeat.map(u32::from), context.strict);
     if dry_run {
-        return show_scripts(&workspace.dry_run(&order)?, context).map(|()| Status::Fine);
+        return show_scripts(&workspace.dry_run(&run_options)?, context).map(|()| Status::Fine);
     }
     // The job's own lines are only progress here.
     let sink = (!detach).then_some(Sink::Stderr);
-    let (runs, status) = carry_out(&workspace, &order, sink)?;
+    let (runs, status) = start_and_follow(&workspace, &run_options, sink)?;
     show_table(&runs, context).map(|()| status)
 }
 

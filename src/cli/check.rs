@@ -38,8 +38,9 @@ pub struct Args {
     shape: Shape,
 }
 
+/// A script or a job, and what its check found.
 #[derive(Serialize)]
-struct Subject {
+struct CheckedItem {
     name: String,
     #[serde(skip)]
     findings: Vec<Finding>,
@@ -58,10 +59,9 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         name.is_file() || text == "-" || text.contains('/') || !has_recipe(context)
     };
     let (scripts, jobs): (Vec<&PathBuf>, Vec<&PathBuf>) = args.names.iter().partition(is_script);
-    let mut outcomes: Vec<_> = scripts
-        .into_iter()
-        .map(|path| Ok((path.display().to_string(), script(path, &args, &site, context)?)))
-        .collect();
+    let check =
+        |path: &PathBuf| Ok((path.display().to_string(), script(path, &args, &site, context)?));
+    let mut outcomes = Vec::from_iter(scripts.into_iter().map(check));
     if !jobs.is_empty() || args.names.is_empty() {
         outcomes.extend(check_jobs(&jobs, &args, context)?);
     }
@@ -72,9 +72,8 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     for outcome in outcomes {
         match outcome {
             Ok((name, Checked { mut findings, reading })) => {
-                findings
-                    .retain(|finding| args.allow.iter().all(|rule| rule.as_str() != finding.rule));
-                subjects.push(Subject { name, findings, reading });
+                findings.retain(|it| args.allow.iter().all(|rule| rule.as_str() != it.rule));
+                subjects.push(CheckedItem { name, findings, reading });
             }
             Err(error) => errors.push(error),
         }
@@ -116,14 +115,12 @@ fn check_jobs(
         if !known.contains(name) {
             return Err(Error::unknown("script or job", name, &known));
         }
-        let order = RunOptions::of(vec![name.clone()], args.shape.clone());
-        let mut whole = Checked::default();
-        match workspace.check(&order) {
-            Ok(points) => points.into_iter().for_each(|checked| whole.absorb(checked)),
-            // What stops a job from being planned at all is a finding too.
-            Err(error) => whole.findings.push(error.as_finding().ok_or(error)?),
-        }
-        Ok((format!("job {name}"), whole))
+        let options = RunOptions::of(vec![name.clone()], args.shape.clone());
+        // What stops a job from being planned at all is a finding too.
+        let as_finding = |error: Error| -> Result<Checked> {
+            Ok(Checked { findings: vec![error.as_finding().ok_or(error)?], ..Checked::default() })
+        };
+        Ok((format!("job {name}"), workspace.check(&options).or_else(as_finding)?))
     };
     Ok(if names.is_empty() { &known } else { &names }.iter().map(check).collect())
 }
@@ -140,7 +137,7 @@ fn script(path: &Path, args: &Args, site: &Site, context: &Context) -> Result<Ch
         return Err(Error::new(format!("{} is empty", path.display())));
     }
     let beside = context.folder.join(path.parent().unwrap_or(path));
-    let setting = CheckContext {
+    let check_context = CheckContext {
         site,
         environment: &context.environment,
         folders: vec![context.folder.clone(), beside],
@@ -153,16 +150,15 @@ fn script(path: &Path, args: &Args, site: &Site, context: &Context) -> Result<Ch
         tries_submission: true,
     };
     let name = path.display().to_string();
-    let mut checked = check::script(&name, &text, &setting);
+    let mut checked = check::script(&name, &text, &check_context);
     for finding in &mut checked.findings {
         finding.file.get_or_insert_with(|| name.clone());
     }
     Ok(checked)
 }
 
-fn report(subject: &Subject, site: &str) -> String {
-    let mut text: String =
-        subject.findings.iter().map(|finding| finding.render() + "\n\n").collect();
+fn report(subject: &CheckedItem, site: &str) -> String {
+    let text = String::from_iter(subject.findings.iter().map(|it| it.render() + "\n\n"));
     let number = |severity| subject.findings.iter().filter(|it| it.severity == severity).count();
     let mut verdict: Vec<String> = [Severity::Error, Severity::Warning, Severity::Note]
         .into_iter()
@@ -172,6 +168,5 @@ fn report(subject: &Subject, site: &str) -> String {
     if number(Severity::Error) + number(Severity::Warning) == 0 {
         verdict.insert(0, "no problems found".into());
     }
-    text += &format!("{} on {}: {}\n", one_line(&subject.name), one_line(site), verdict.join(", "));
-    text
+    format!("{text}{} on {}: {}\n", one_line(&subject.name), one_line(site), verdict.join(", "))
 }

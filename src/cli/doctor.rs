@@ -1,6 +1,6 @@
-use super::run::carry_out;
+use super::run::start_and_follow;
 use super::{Context, Status};
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::doctor::{self, Depth, Doctor, DoctorReport, Probe};
 use crate::execute::Sink;
 use crate::record::Run;
@@ -37,22 +37,19 @@ pub struct Args {
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     if args.inside {
-        return Ok(status(&doctor::try_probes(
-            &context.folder,
-            &args.launcher,
-            &context.environment,
-        )?));
+        let report = doctor::try_probes(&context.folder, &args.launcher, &context.environment)?;
+        return Ok(Status::failed_if(report.has_failure()));
     }
     if let Some(name) = args.earlier {
         let run = context.runs(&[name])?.pop().ok_or(Error::new("there is no such run"))?;
-        return show_run(&run, context.site().ok().as_ref(), context);
+        return show_run(&run, context.site().ok_or_log().as_ref(), context);
     }
     if let Some(own) = args.skip.iter().find(|own| [Probe::Modules, Probe::Job].contains(own)) {
         return Err(Error::new(format!("the other probes cannot do without `{own}`"))
             .hint("`--no-job` submits nothing"));
     }
     let depth = match (args.dry_run, args.no_job) {
-        (true, _) => Depth::Look,
+        (true, _) => Depth::DryRun,
         (_, true) => Depth::Build,
         _ => Depth::Job,
     };
@@ -66,8 +63,10 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         return show(&doctor.report, context);
     }
     let staging = tempfile::tempdir()?;
-    let order = doctor.order_job(staging.path());
-    match order.and_then(|order| carry_out(&doctor.workspace, &order, Some(Sink::Stderr))) {
+    let options = doctor.prepare_job(staging.path());
+    match options
+        .and_then(|options| start_and_follow(&doctor.workspace, &options, Some(Sink::Stderr)))
+    {
         Ok((runs, _)) => show_run(&runs[0], Some(&doctor.workspace.site), context),
         Err(refusal) => {
             doctor.note_refusal(&refusal);
@@ -85,11 +84,7 @@ fn show_run(run: &Run, site: Option<&Site>, context: &Context) -> Result<Status>
     Ok(shown)
 }
 
-fn status(report: &DoctorReport) -> Status {
-    Status::failed_if(report.has_failure())
-}
-
 fn show(report: &DoctorReport, context: &Context) -> Result<Status> {
     context.show(report, || doctor_text(report))?;
-    Ok(status(report))
+    Ok(Status::failed_if(report.has_failure()))
 }

@@ -1,7 +1,7 @@
 use super::run::{follow, sink};
 use super::{Context, Status};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Result, console};
+use crate::diagnostic::{OkOrLog, Result, console};
 use crate::record::Run;
 
 /// Submit again the runs that did not pass, from their checkpoints, and those not yet submitted
@@ -21,8 +21,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     for name in &args.runs {
         let named = Run::named(&runs, name)?;
         let latest = named.last().map(|index| runs[*index].record.created);
-        chosen
-            .extend(named.into_iter().filter(|index| Some(runs[*index].record.created) == latest));
+        chosen.extend(named.into_iter().filter(|it| Some(runs[*it].record.created) == latest));
     }
     chosen.sort_unstable();
     chosen.dedup();
@@ -31,12 +30,11 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         0 => console::note(
             "there is nothing to resume: each of those runs has passed on its own, or is with its scheduler",
         ),
-        number => console::step("Resumed", format!("{} of {}", number, count(chosen.len(), "run"))),
+        number => console::step("Resumed", format!("{number} of {}", count(chosen.len(), "run"))),
     }
-    let batches: Vec<String> =
-        chosen.iter().map(|index| runs[*index].record.batch.clone()).collect();
+    let batches = Vec::from_iter(chosen.iter().map(|index| runs[*index].record.batch.clone()));
     runs.retain(|run| batches.contains(&run.record.batch));
-    let site = context.site_without_asking().ok();
+    let site = context.site_without_asking().ok_or_log();
     let status = match args.detach {
         true => Status::Fine,
         false => follow(&mut runs, site.as_ref(), &context.environment, sink(context))?,

@@ -78,7 +78,7 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
             return Err(Error::new("`container` is both varied and fixed by a flag")
                 .hint("leave one of the two out"));
         }
-        // As a point of its own, so that its runs are never taken for native ones.
+        // The image becomes a point of a sweep, so that its runs are never taken for native ones.
         args.vary.push(format!("container={image}"));
     }
     let mistaken = mistaken_job(&args.jobs, context);
@@ -91,7 +91,7 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
     }
     workspace.recipe.wants_debug_info = args.profiler.is_some();
     let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: args.repeat.map(u32::from) };
-    let order = RunOptions {
+    let options = RunOptions {
         jobs: args.jobs,
         arguments: args.arguments,
         stdin: Stdin::of_this_process()?,
@@ -102,10 +102,11 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
         profiled_ranks: args.profiler_ranks,
     };
     if args.dry_run {
-        show_scripts(&workspace.dry_run(&order)?, context)?;
+        show_scripts(&workspace.dry_run(&options)?, context)?;
         return Ok(Status::Fine);
     }
-    let (runs, status) = carry_out(&workspace, &order, (!args.detach).then(|| sink(context)))?;
+    let (runs, status) =
+        start_and_follow(&workspace, &options, (!args.detach).then(|| sink(context)))?;
     context.show_runs(&runs, String::new)?;
     Ok(status)
 }
@@ -116,25 +117,21 @@ pub(super) fn sink(context: &Context) -> Sink {
 }
 
 /// Starts the runs and, given a `sink` for their output, follows them.
-pub(super) fn carry_out(
+pub(super) fn start_and_follow(
     workspace: &Workspace,
-    order: &RunOptions,
+    options: &RunOptions,
     sink: Option<Sink>,
 ) -> Result<(Vec<Run>, Status)> {
-    let (mut runs, refusal) = workspace.start(order)?;
-    let status = match (refusal, sink) {
-        (Some(error), _) => {
-            console::error(&error);
-            console::note(
-                "the runs before it were submitted; see `sortie status`, or `sortie cancel last`",
-            );
-            Status::Unable
-        }
-        (None, Some(sink)) => {
-            follow(&mut runs, Some(&workspace.site), workspace.environment, sink)?
-        }
-        (None, None) => Status::Fine,
-    };
+    let (mut runs, refusal) = workspace.start(options)?;
+    if let Some(error) = refusal {
+        console::error(&error);
+        let note =
+            "the runs before it were submitted; see `sortie status`, or `sortie cancel last`";
+        console::note(note);
+        return Ok((runs, Status::Unable));
+    }
+    let follow = |sink| follow(&mut runs, Some(&workspace.site), workspace.environment, sink);
+    let status = sink.map_or(Ok(Status::Fine), follow)?;
     Ok((runs, status))
 }
 
@@ -164,8 +161,6 @@ pub(super) fn show_scripts(drafts: &[Draft], context: &Context) -> Result<()> {
             "request": record.request, "script": draft.script(),
         })
     };
-    context.show(
-        json!({ "dry_run": true, "runs": drafts.iter().map(describe).collect::<Vec<_>>() }),
-        String::new,
-    )
+    let runs = Vec::from_iter(drafts.iter().map(describe));
+    context.show(json!({ "dry_run": true, "runs": runs }), String::new)
 }

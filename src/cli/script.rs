@@ -28,14 +28,14 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let workspace = context.workspace(args.arguments.is_empty() || args.job.is_some())?;
     let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: Some(1) };
-    let order = RunOptions {
+    let options = RunOptions {
         jobs: args.job.into_iter().collect(),
         arguments: args.arguments,
         stdin: Stdin::of_this_process()?,
         sweep,
         ..RunOptions::default()
     };
-    let script = workspace.script(&order)?;
+    let script = workspace.script(&options)?;
     context.show_verbatim(json!({ "script": script }), &script)?;
     Ok(Status::Fine)
 }

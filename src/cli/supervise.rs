@@ -3,21 +3,21 @@ use std::path::PathBuf;
 
 use super::{Context, Status};
 use crate::diagnostic::Result;
-use crate::execute;
 use crate::host::Command;
 use crate::monitor::{self, MonitorRequest};
 use crate::run::verify;
+use crate::{container, execute};
 
 /// What jobs ask of sortie; their scripts call this
 #[derive(clap::Args)]
 #[command(hide = true)]
 pub struct Args {
     #[command(subcommand)]
-    step: Step,
+    step: JobStep,
 }
 
 #[derive(clap::Subcommand)]
-enum Step {
+enum JobStep {
     /// Run in turn the runs that stdin lists
     Queue,
     /// Fail unless the attempt that has just started may go on
@@ -48,23 +48,22 @@ enum Step {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
+    let environment = &context.environment;
     let is_fine = match args.step {
-        Step::Queue => execute::supervise(std::io::stdin(), &context.environment),
-        Step::Begin { run } => execute::steps::begin(&run, &context.environment),
-        Step::Verify { at_end, run } => verify(&run, at_end, &context.environment),
-        Step::End { run } => execute::steps::end(&run, &context.environment),
-        Step::Monitor { run } => monitor::serve(&run, &context.environment).map(|()| true),
-        Step::Ask { request } => monitor::ask(request, &[], &context.environment)
+        JobStep::Queue => execute::supervise(std::io::stdin(), environment),
+        JobStep::Begin { run } => execute::steps::begin(&run, environment),
+        JobStep::Verify { at_end, run } => verify(&run, at_end, environment),
+        JobStep::End { run } => execute::steps::end(&run, environment),
+        JobStep::Monitor { run } => monitor::serve(&run, environment).map(|()| true),
+        JobStep::Ask { request } => monitor::ask(request, &[], environment)
             .and_then(|answer| super::context::print_verbatim(answer.as_bytes()))
             .map(|()| true),
-        Step::Attach { run, command } => {
-            monitor::attach(&run, &context.environment)?;
-            Err(Command::new(&command[0], &context.environment).args(&command[1..]).exec())
+        JobStep::Attach { run, command } => {
+            monitor::attach(&run, environment)?;
+            Err(Command::new(&command[0], environment).args(&command[1..]).exec())
         }
-        Step::Pace { run } => monitor::pace(&run).map(|()| true),
-        Step::Survey => {
-            crate::container::answer(std::io::stdin().lock(), &context.environment).map(|()| true)
-        }
+        JobStep::Pace { run } => monitor::pace(&run).map(|()| true),
+        JobStep::Survey => container::answer(std::io::stdin().lock(), environment).map(|()| true),
     }?;
     Ok(Status::failed_if(!is_fine))
 }

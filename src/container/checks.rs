@@ -27,7 +27,7 @@ pub fn other_abi(mpi: &MpiInside, host: MpiKind, is_linked: bool) -> Finding {
     finding(Rule::MixedMpi, is_linked, message, fix)
 }
 
-/// For an MPI that the image keeps, and that the host's launcher starts. Open MPI numbers its
+/// Checks an MPI that the image keeps, and that the host's launcher starts. Open MPI numbers its
 /// library anew for each series of releases.
 pub fn other_series(mpi: &MpiInside, of_host: &Path) -> Option<Finding> {
     let files = [mpi.file.as_deref()?, of_host];
@@ -69,12 +69,8 @@ pub fn gpu_code(unsuited: UnsuitedCode, gpu: &GpuModel) -> Finding {
         gpu.title,
         gpu.arch
     );
-    finding(
-        Rule::WrongGpuArch,
-        unsuited.is_fatal,
-        message,
-        format!("build the image for {}", gpu.arch),
-    )
+    let fix = format!("build the image for {}", gpu.arch);
+    finding(Rule::WrongGpuArch, unsuited.is_fatal, message, fix)
 }
 
 /// What a GPU's run-time library is called, and what it asks of the driver.

@@ -176,7 +176,7 @@ fn find_profiler(
         if inside.ask::<PathBuf>(Question::Program(program.into()))?.is_some() {
             return Ok(true);
         }
-        let path = host.which(program).filter(|_| DATA.lent.iter().any(|it| it == program));
+        let path = host.which(program).filter(|_| DATA.from_host.iter().any(|it| it == program));
         let Some(own) = path.and_then(|path| HostProgram::of(program, &path, host).ok_or_log())
         else {
             return Ok(false);

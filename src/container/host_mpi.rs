@@ -9,7 +9,7 @@ use super::inside::ContainerProbe;
 use super::start::Binds;
 use super::survey::Question;
 use crate::binary::Loader;
-use crate::diagnostic::Result;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Environment, Word};
 use crate::job::MpiInUse;
 
@@ -115,7 +115,7 @@ impl HostMpi {
     ) -> Result<()> {
         while let Some(file) = files.pop() {
             let mut left_out = Vec::new();
-            for library in self.loader().libraries(&file).unwrap_or_default() {
+            for library in self.loader().libraries(&file).ok_or_log().unwrap_or_default() {
                 let (name, Some(path)) = (library.name, library.path) else { continue };
                 let place = Path::new(FOLDER).join(&name);
                 if name.contains('/') || binds.contains_key(&place) {
@@ -136,9 +136,8 @@ impl HostMpi {
                     };
                     binds.insert(Path::new(FOLDER).join(companion), folder.clone());
                     if Path::new(companion).is_relative() {
-                        files.extend(
-                            folder.read_dir().into_iter().flatten().flatten().map(|it| it.path()),
-                        );
+                        let entries = folder.read_dir().ok_or_log().into_iter().flatten().flatten();
+                        files.extend(entries.map(|it| it.path()));
                         binds.insert(folder.clone(), folder);
                     }
                 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{DATA, definition};
 use crate::build::Builder;
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::{Command, Digest, Environment, Lock, Readers, Word, files, readers};
 use crate::recipe::Recipe;
 use crate::site::Site;
@@ -104,7 +104,7 @@ impl Image {
         }
     }
 
-    /// Pulls or builds it, so that it is whole or absent.
+    /// Pulls or builds the image, so that it appears whole or not at all.
     pub fn make(&self, origin: &str, runtime: &str, environment: &Environment) -> Result<()> {
         let work = self.path.with_extension("making");
         let _lock = Lock::acquire(&self.path.with_extension("lock"), origin)?;
@@ -113,8 +113,9 @@ impl Image {
             files::remove(&work)?;
             readers::create_private(&work)?;
             let unfinished = files::temporary_beside(&work.join("image"));
-            make_file(&unfinished, origin, runtime, environment)
-                .inspect_err(|_| drop(files::remove(&work)))?;
+            make_file(&unfinished, origin, runtime, environment).inspect_err(|_| {
+                files::remove(&work).ok_or_log();
+            })?;
             self.readers.restrict(&unfinished)?;
             fs_err::rename(unfinished, &self.path)?;
         }

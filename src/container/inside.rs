@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use super::host_program::HostProgram;
 use super::start::{RuntimeCall, is_for_runtime};
 use super::survey::{MARK, Question};
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::{Command, Environment, wait_for};
 
 /// Without FUSE or setuid, the runtime unpacks the whole image first.
@@ -59,11 +59,9 @@ impl<'a> ContainerProbe<'a> {
         let words = [start.words(), own.words, vec!["supervise".into(), "survey".into()]].concat();
         let names = environment.names().filter(|name| is_for_runtime(name));
         let pair = |name: &str| Some((name.to_owned(), environment.raw(name)?.to_owned()));
+        let runtime_variables = names.filter_map(pair).collect();
         Ok(Self {
-            container: Rc::new(ContainerKey {
-                words,
-                runtime_variables: names.filter_map(pair).collect(),
-            }),
+            container: Rc::new(ContainerKey { words, runtime_variables }),
             environment,
             folder,
             image: start.image,
@@ -97,7 +95,7 @@ impl<'a> ContainerProbe<'a> {
         let running = self.running.take().map_or_else(|| self.start(), Ok)?;
         let (child, lines) = self.running.insert(running);
         // If the container is gone, what it printed says why.
-        let _ = child.stdin.as_mut().map(|pipe| writeln!(pipe, "{question}"));
+        child.stdin.as_mut().map(|pipe| writeln!(pipe, "{question}").ok_or_log());
         let mut printed = String::new();
         while let Ok(line) = lines.recv_timeout(TIMEOUT) {
             if let Some(answer) = line.strip_prefix(MARK) {
@@ -105,7 +103,7 @@ impl<'a> ContainerProbe<'a> {
             }
             printed += &(line + "\n");
         }
-        let _ = child.kill();
+        child.kill().ok_or_log();
         let (runtime, image) = (&self.container.words[0], self.image.display());
         Err(Error::new(format!("`{runtime}` cannot start {image}"))
             .quoting(printed)
@@ -137,7 +135,7 @@ impl Drop for ContainerProbe<'_> {
     fn drop(&mut self) {
         if let Some((child, _)) = &mut self.running {
             drop(child.stdin.take());
-            let _ = wait_for(child, TIMEOUT);
+            wait_for(child, TIMEOUT).ok_or_log();
         }
     }
 }

@@ -38,7 +38,8 @@ use start::RuntimeCall;
 struct ContainerData {
     archives: Vec<String>,
     carried: Vec<String>,
-    lent: Vec<String>,
+    #[serde(rename = "lent")]
+    from_host: Vec<String>,
     replaced: Vec<Vec<String>>,
     other_mpis: Vec<String>,
     host_folders: Vec<String>,

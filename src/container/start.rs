@@ -65,9 +65,8 @@ fn through_link(path: &Path, folder: &Path) -> Option<PathBuf> {
     let below = path.ancestors().take_while(|above| *above != folder);
     let link = below.filter(|above| above.is_symlink()).last()?;
     let mut followed = link.parent()?.to_owned();
-    for part in
-        link.read_link().ok()?.components().chain(path.strip_prefix(link).ok()?.components())
-    {
+    let target = link.read_link().ok()?;
+    for part in target.components().chain(path.strip_prefix(link).ok()?.components()) {
         match part {
             Component::ParentDir => drop(followed.pop()),
             part => followed.push(part),

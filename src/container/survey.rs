@@ -51,7 +51,7 @@ pub struct LoadedProgram {
     pub has_gpu_mpi: bool,
     /// The first symbol version that is lacking, in a sentence.
     pub unmet: Option<String>,
-    /// The same for a library.
+    /// The first library that is lacking, in a sentence.
     pub missing: Option<String>,
 }
 
@@ -70,7 +70,7 @@ pub struct MpiInside {
 pub struct UnsuitedCode {
     pub file: PathBuf,
     pub targets: String,
-    /// False where only some kernels lack it, or the program may never load the file.
+    /// This is false where only some kernels lack the code, or the program may never load the file.
     pub is_fatal: bool,
 }
 

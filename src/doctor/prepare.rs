@@ -11,31 +11,32 @@ use super::inside::SCRIPTS;
 use super::report::FILE;
 use super::{DoctorReport, Line, Probe, ProbeState, judge};
 use crate::build::{BuildMode, BuildTarget, Software, Store};
-use crate::diagnostic::{Context, Error, Result};
+use crate::diagnostic::{Context, Error, OkOrLog, Result};
 use crate::host::{self, Digest, Document, Word, files, shell, shipped};
 use crate::job::MpiInUse;
 use crate::node::Backend;
 use crate::recipe::{Job, Package, Sweep};
 use crate::run::{PlannedPoint, ProjectBuilder, RunOptions, Workspace};
-use crate::shape::{Shape, TimeLimit};
+use crate::shape::{Request, Shape, TimeLimit};
 use crate::site::MpiKind;
 
 const JOB: &str = "doctor";
-/// Nodes, and ranks on each. The first that fits is taken.
+/// The sizes to try, as nodes and ranks on each. The first that fits is taken.
 const SIZES: [(u32, u32); 4] = [(2, 2), (2, 1), (1, 2), (1, 1)];
-/// The job's time limit, in those of a probe: one for each, and one for the launchers to stop.
+/// The job's time limit, in time limits of a probe: one for each probe, and one for the launchers to stop.
 const TURNS: u64 = 10;
 
+/// How far the doctor goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Depth {
-    /// Nothing is built.
-    Look,
+    DryRun,
     Build,
     Job,
 }
 
+/// Builds the probes, and prepares the job that tries them.
 pub struct Doctor<'a> {
-    /// The project's, with the probes in place of its build and its jobs.
+    /// The project's workspace, with the probes in place of its build and its jobs.
     pub workspace: Workspace<'a>,
     pub report: DoctorReport,
     target: Rc<BuildTarget>,
@@ -90,7 +91,7 @@ impl<'a> Doctor<'a> {
             workspace,
         };
         doctor.install_recipe(Table::new())?;
-        doctor.target = doctor.workspace.plan(&doctor.order())?.remove(0).target;
+        doctor.target = doctor.workspace.plan(&doctor.run_options())?.remove(0).target;
         Ok(doctor)
     }
 
@@ -98,7 +99,7 @@ impl<'a> Doctor<'a> {
     pub fn prepare(&mut self, depth: Depth, skipped: &[Probe]) -> Result<()> {
         let site = &self.workspace.site;
         let builds = match depth {
-            Depth::Look => false,
+            Depth::DryRun => false,
             Depth::Build => site.is_here() && !site.builds_need_job(),
             Depth::Job => true,
         };
@@ -200,8 +201,8 @@ impl<'a> Doctor<'a> {
         needs.extend(own);
         let package = probe.package();
         let built = software.packages.iter().find(|own| Some(&own.node.name) == package.as_ref());
-        let versions = built.map(|own| files::read_text(&own.prefix.join("compilers"), 1 << 20));
-        let versions = versions.and_then(Result::ok).unwrap_or_default();
+        let read = |prefix: &Path| files::read_text(&prefix.join("compilers"), 1 << 20).ok();
+        let versions = built.and_then(|own| read(&own.prefix)).unwrap_or_default();
         let versions = versions.lines().collect::<Vec<_>>().join("; ");
         match probe {
             Probe::Compilers => Line::new(probe, ProbeState::Passed, versions),
@@ -223,8 +224,8 @@ impl<'a> Doctor<'a> {
         self.report.give_up("there was no job");
     }
 
-    /// The order for the job. `staging` holds one of its inputs, until the run has been made.
-    pub fn order_job(&mut self, staging: &Path) -> Result<RunOptions> {
+    /// The options for the job's run. `staging` holds one of its inputs, until the run has been made.
+    pub fn prepare_job(&mut self, staging: &Path) -> Result<RunOptions> {
         let scripts = SCRIPTS.map(|name| self.sources.join(name));
         let inputs = scripts.into_iter().chain([staging.join(FILE)]);
         let sortie = Store::new(self.report.store.clone())?.frozen_sortie(false)?;
@@ -233,13 +234,10 @@ impl<'a> Doctor<'a> {
         let mpi = self.report.line(Probe::Mpi).filter(|line| line.awaits_job);
         if is_local && mpi.is_none() {
             // Only an MPI brings a launcher here.
-            self.shape = Shape {
-                ranks: NonZeroU32::new(1),
-                nodes: None,
-                ranks_per_node: None,
-                ..self.shape.clone()
-            };
-            self.report.request = self.workspace.plan(&self.order())?[0].target.request.clone();
+            let shape = &mut self.shape;
+            (shape.ranks, shape.nodes, shape.ranks_per_node) = (NonZeroU32::new(1), None, None);
+            self.report.request =
+                self.workspace.plan(&self.run_options())?[0].target.request.clone();
         }
         files::write_json(&staging.join(FILE), &self.report)?;
         self.install_recipe(toml! {
@@ -250,10 +248,10 @@ impl<'a> Doctor<'a> {
             modules = (self.modules.clone())
             env = (self.variables.clone())
         })?;
-        Ok(self.order())
+        Ok(self.run_options())
     }
 
-    fn order(&self) -> RunOptions {
+    fn run_options(&self) -> RunOptions {
         RunOptions::of(vec![JOB.into()], self.shape.clone())
     }
 
@@ -304,19 +302,16 @@ fn choose_shape(
     };
     let sizes = SIZES.into_iter().filter(|(nodes, _)| !is_local || *nodes == 1);
     let mut attempts: Vec<Result<(Shape, PlannedPoint)>> = sizes.map(attempt).collect();
-    // A job that is too large for the GPU nodes may be sent to CPUs, which is not the stack in doubt.
-    let gpus = |(_, planned): &(Shape, PlannedPoint)| planned.target.request.gpus_per_node;
-    let has_gpus = attempts.iter().flatten().any(|fit| gpus(fit) > 0);
-    let suits =
-        |fit: &(Shape, PlannedPoint)| !has_gpus || gpus(fit) >= fit.1.target.request.ranks_per_node;
+    let request = |index: usize| Some(&attempts[index].as_ref().ok()?.1.target.request);
+    // A job that is too large for the GPU nodes may be sent to CPUs, which are not what is to be tried.
+    let has_gpus = (0..attempts.len()).filter_map(request).any(|it| it.gpus_per_node > 0);
+    let suits = |it: &Request| !has_gpus || it.gpus_per_node >= it.ranks_per_node;
     let suited = |nodes: u32| {
-        let fits = |fit: &(Shape, PlannedPoint)| suits(fit) && fit.1.target.request.nodes <= nodes;
-        attempts.iter().position(|fit| fit.as_ref().is_ok_and(fits))
+        (0..attempts.len()).find(|at| request(*at).is_some_and(|it| suits(it) && it.nodes <= nodes))
     };
     // Only Slurm knows whether the partition has two nodes of the kind.
     let is_refused = |index: &usize| {
-        let Ok((_, planned)) = &attempts[*index] else { return true };
-        let request = &planned.target.request;
+        let Some(request) = request(*index) else { return true };
         workspace.require_cluster(request).is_ok()
             && !request.options.is_empty()
             && workspace.try_allocation(request, false).is_err_and(|error| error.quoted().is_some())
@@ -330,20 +325,20 @@ fn choose_shape(
 
 /// Whether the project gets `package` through another one.
 fn builds_on(workspace: &Workspace, target: &BuildTarget, package: &str) -> bool {
-    let Ok(mut builder) = workspace.builder(BuildMode::Inspect) else { return false };
+    let Some(mut builder) = workspace.builder(BuildMode::Inspect).ok_or_log() else { return false };
     target.view.document.has("build")
-        && (builder.provide(target, &[], &[], &Document::default()))
-            .is_ok_and(|software| software.packages.iter().any(|own| own.node.name == package))
+        && (builder.provide(target, &[], &[], &Document::default()).ok_or_log())
+            .is_some_and(|software| software.packages.iter().any(|own| own.node.name == package))
 }
 
-/// Those that mean the same without the project's build.
+/// The job's variables that mean the same without the project's build.
 fn plain_variables(job: &Job) -> Table {
     let all = job.env.0.iter().map(|(name, value)| (name.clone(), value.to_string()));
     let plain = all.filter(|(_, value)| !value.replace("${", "").contains('{'));
     plain.map(|(name, value)| (name, value.into())).collect()
 }
 
-/// Another release's probes go elsewhere.
+/// The name of the folder of the probes' sources. Another release's probes get another name.
 fn sources_name() -> String {
     let mut digest = Digest::default();
     for file in shipped::files("probes") {

@@ -8,8 +8,7 @@ use crate::site::{Config, Validation};
 
 /// Asks each scheduler once, and only when a run may have changed. `runs` must hold whole sweeps.
 pub fn refresh(runs: &mut [Run], environment: &Environment) {
-    let open: Vec<usize> =
-        (0..runs.len()).filter(|index| runs[*index].may_have_changed()).collect();
+    let open = Vec::from_iter((0..runs.len()).filter(|index| runs[*index].may_have_changed()));
     for host in [JobHost::Local, JobHost::Allocation, JobHost::Batch] {
         let chosen: Vec<usize> =
             open.iter().copied().filter(|index| runs[*index].record.scheduler == host).collect();
@@ -42,23 +41,21 @@ fn note_site_as_validated(Run { record, .. }: &Run, environment: &Environment) {
         let (run, project) = (record.id.clone(), record.project.clone());
         let validation = Validation { date: record.created, run, project };
         // A full disk must not spoil a verdict, and the next run that passes tries again.
-        Config::load(environment)
-            .and_then(|config| validation.note(&record.site, &config))
-            .ok_or_log();
+        let config = Config::load(environment);
+        config.and_then(|config| validation.note(&record.site, &config)).ok_or_log();
     }
 }
 
 fn apply(run: &mut Run, id: Option<String>, status: &JobStatus, events: &Events) {
     let before = &run.record.outcome;
     // Only a new attempt reopens a verdict, not a person who reruns `job.sh` in the folder.
-    if let Some(verdict) =
-        before.alone.as_ref().filter(|_| before.resumes == events.earlier.jobs.len())
-    {
+    let is_same_job = before.resumes == events.earlier.jobs.len();
+    if let Some(verdict) = before.alone.as_ref().filter(|_| is_same_job) {
         let is_requeued = run.record.scheduler.is_batch() && events.started() > before.attempt;
         let has_late_notes = before.awaits_files && !events.attempts.is_empty();
-        let has_news = (verdict.state == RunState::Lost || has_late_notes)
+        let has_new_evidence = (verdict.state == RunState::Lost || has_late_notes)
             && !matches!(status, JobStatus::Unknown(_));
-        if !is_requeued && !has_news {
+        if !is_requeued && !has_new_evidence {
             return run.update(Outcome { events_read: events.length, ..before.clone() });
         }
     }
@@ -75,16 +72,11 @@ fn name_failed_dependency(run: &mut Run) {
     if !matches!(outcome.state, RunState::Cancelled | RunState::Lost) || outcome.host.is_some() {
         return;
     }
-    let mut earlier = run.record.dependencies.iter().filter_map(|dir| Run::open(dir).ok());
-    if let Some(failed) =
-        earlier.find(|earlier| matches!(earlier.state(), RunState::Failed | RunState::Cancelled))
-    {
+    let mut earlier = run.record.dependencies.iter().filter_map(|dir| Run::open(dir).ok_or_log());
+    let has_failed = |it: &Run| matches!(it.state(), RunState::Failed | RunState::Cancelled);
+    if let Some(failed) = earlier.find(has_failed) {
         let verdict = Verdict::new(RunState::Cancelled, failed.as_unmet_dependency());
-        run.update(Outcome {
-            state: verdict.state,
-            reason: verdict.reason.clone(),
-            alone: Some(verdict),
-            ..outcome.clone()
-        });
+        let (state, reason) = (verdict.state, verdict.reason.clone());
+        run.update(Outcome { state, reason, alone: Some(verdict), ..outcome.clone() });
     }
 }

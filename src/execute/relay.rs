@@ -1,18 +1,20 @@
 //! Copies a job's output to the user as it grows.
 
-use std::io::{IsTerminal, Read, Write};
+use std::io::{IsTerminal, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use regex::bytes::{Captures, Regex};
 
+/// The stream that gets a job's output.
 #[derive(Clone, Copy)]
 pub enum Sink {
     Stdout,
-    /// For when stdout holds JSON.
+    /// This is used when stdout holds JSON.
     Stderr,
 }
 
+/// Copies a file that grows to a `Sink`.
 pub struct Relay {
     path: PathBuf,
     sink: Sink,
@@ -20,7 +22,7 @@ pub struct Relay {
     line_is_open: bool,
 }
 
-/// Control codes, and first those that only colour text or clear a line.
+/// Matches control codes. Its first group holds those that only colour text or clear a line.
 static CONTROL: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(\x1b\[[0-9;]*[mK])|[\x00-\x07\x0b\x0c\x0e-\x1f]").expect("this pattern is valid")
 });
@@ -36,7 +38,6 @@ impl Relay {
 
     /// Copies what is new, and says whether there was any. A reader that has left is no error.
     pub fn copy(&mut self) -> bool {
-        use std::io::{Seek, SeekFrom};
         let before = self.copied;
         // Opening it each time is what makes NFS show new data.
         let Ok(mut file) = std::fs::File::open(&self.path) else { return false };

@@ -1,13 +1,12 @@
 //! What a job asks of sortie at its start and its end, so that chains and long runs need no client.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::refresh;
-use crate::diagnostic::OkOrLog;
-use crate::diagnostic::Result;
 use crate::diagnostic::text::count;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, Environment, glob};
 use crate::record::{Events, JobStatus, Note, Run, RunState};
 use crate::slurm::Client;
@@ -73,11 +72,8 @@ pub fn end(dir: &Path, environment: &Environment) -> Result<bool> {
 
 /// Whether an attempt that ran out of time should be followed by another. If not, the events say why.
 pub(super) fn may_continue(run: &Run, events: &Events, timeout: Duration) -> Result<bool> {
-    let Some(continuation) =
-        run.record.continuation.as_ref().filter(|continuation| continuation.checkpoint.is_some())
-    else {
-        return Ok(false);
-    };
+    let continuation = run.record.continuation.as_ref().filter(|it| it.checkpoint.is_some());
+    let Some(continuation) = continuation else { return Ok(false) };
     if events.attempts.len() as u32 >= continuation.attempts {
         return Note::Last(&attempts_spent(continuation.attempts)).append(&run.dir).map(|()| false);
     }
@@ -109,35 +105,31 @@ fn slurm_job<'a>(run: &Run, events: &'a Events) -> Option<&'a str> {
 }
 
 fn checkpoint_digest(run: &Run) -> String {
-    let pattern =
-        run.record.continuation.as_ref().and_then(|continuation| continuation.checkpoint.as_ref());
+    let pattern = run.record.continuation.as_ref().and_then(|it| it.checkpoint.as_ref());
     let tops = pattern.map(|pattern| glob::matching(&run.dir.join(pattern))).unwrap_or_default();
     let entries =
         tops.iter().flat_map(|top| walkdir::WalkDir::new(top).sort_by_file_name()).flatten();
     let mut digest = Digest::default();
     for path in entries.map(walkdir::DirEntry::into_path) {
         let Some(file) = path.metadata().ok().filter(|file| file.is_file()) else { continue };
-        let contents = (file.len() <= LARGEST_READ).then(|| Digest::of_file(&path).ok()).flatten();
-        digest.add(path.as_os_str().as_encoded_bytes());
-        digest.add(
-            contents
-                .unwrap_or_else(|| format!("{:?}", (file.len(), file.mtime(), file.mtime_nsec()))),
-        );
+        let contents = (file.len() <= LARGEST_READ).then(|| Digest::of_file(&path).ok_or_log());
+        let stamp = || format!("{:?}", (file.len(), file.mtime(), file.mtime_nsec()));
+        digest
+            .add(path.as_os_str().as_encoded_bytes())
+            .add(contents.flatten().unwrap_or_else(stamp));
     }
     digest.short()
 }
 
 /// Why `run` must not start, if a run that it depends on has not passed.
 pub(super) fn unmet_dependency(run: &Run, environment: &Environment) -> Option<String> {
-    let open = |dir: &PathBuf| {
-        Run::open(dir)
-            .map_err(|error| format!("a run that it depends on is gone: {}", error.message()))
+    let opened = run.record.dependencies.iter().map(|dir| Run::open(dir));
+    let mut earlier = match opened.collect::<Result<Vec<Run>>>() {
+        Ok(earlier) => earlier,
+        Err(error) => {
+            return Some(format!("a run that it depends on is gone: {}", error.message()));
+        }
     };
-    let mut earlier =
-        match run.record.dependencies.iter().map(open).collect::<Result<Vec<Run>, String>>() {
-            Ok(earlier) => earlier,
-            Err(why) => return Some(why),
-        };
     let mut pauses = DEPENDENCY_PAUSES.iter().filter(|_| run.record.scheduler.is_batch());
     loop {
         refresh(&mut earlier, environment);

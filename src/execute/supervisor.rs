@@ -67,19 +67,17 @@ fn attempt(run: &Run, environment: &Environment) -> Result<Ending> {
         .in_own_session()
         .spawn()?;
     if run.record.pack.is_none() {
-        let processes = Processes {
-            supervisor: ProcessId::current(),
-            script: Some(ProcessId::of(script.id())),
-        };
+        let script = Some(ProcessId::of(script.id()));
+        let processes = Processes { supervisor: ProcessId::current(), script };
         // If this file cannot be written, the run only shows as pending while it runs.
         files::write_json(&run.submission_file(), &processes).ok_or_log();
     }
     let ending = watch(run, &mut script)?;
     let group = Pid::from_child(&script);
     // The signal also ends whatever a finished script has left running.
-    let _ = kill_process_group(group, Signal::TERM);
+    kill_process_group(group, Signal::TERM).ok_or_log();
     if wait_for(&mut script, GRACE)?.is_none() {
-        let _ = kill_process_group(group, Signal::KILL);
+        kill_process_group(group, Signal::KILL).ok_or_log();
         script.wait()?;
     }
     Ok(ending)
@@ -88,8 +86,7 @@ fn attempt(run: &Run, environment: &Environment) -> Result<Ending> {
 /// Returns when the script has ended, or must be stopped.
 fn watch(run: &Run, script: &mut Child) -> Result<Ending> {
     let (began, limit) = (Instant::now(), run.record.request.time);
-    let mut warning =
-        run.record.continuation.as_ref().and_then(|continuation| continuation.signal).zip(limit);
+    let mut warning = run.record.continuation.as_ref().and_then(|it| it.signal).zip(limit);
     let mut events_read = 0;
     loop {
         if let Some(status) = wait_for(script, TICK)? {
@@ -101,7 +98,7 @@ fn watch(run: &Run, script: &mut Child) -> Result<Ending> {
         {
             let signal =
                 if warning.signal_for_script() == "USR2" { Signal::USR2 } else { Signal::USR1 };
-            let _ = kill_process(Pid::from_child(script), signal);
+            kill_process(Pid::from_child(script), signal).ok_or_log();
         } else if limit.is_some_and(|limit| elapsed >= limit.seconds()) {
             return Ok(Ending::TimeLimit);
         }

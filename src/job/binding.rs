@@ -79,11 +79,12 @@ impl BindingChoice<'_> {
         let Bind::Cores(lists) = self.bind else { return Ok(Vec::new()) };
         let ranks = self.request.ranks_per_node;
         if lists.len() < ranks as usize {
-            return Err(Error::new(format!(
-                "`bind` gives the CPUs of {} of the {ranks} ranks on a node",
-                lists.len()
-            ))
-            .hint(r#"give one list for each, as in ["0-7", "8-15"]"#));
+            let given = lists.len();
+            let message =
+                format!("`bind` gives the CPUs of {given} of the {ranks} ranks on a node");
+            return Err(
+                Error::new(message).hint(r#"give one list for each, as in ["0-7", "8-15"]"#)
+            );
         }
         let Some(node) = self.node.as_ref().filter(|_| self.request.whole_nodes) else {
             return Ok(Vec::new());

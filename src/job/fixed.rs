@@ -8,6 +8,7 @@ use crate::host::shell::{comment, is_variable_name, quote};
 use crate::node::{CpuSet, GpuModel, Topology, Vendor};
 use crate::place::{Demand, plan};
 use crate::recipe::Bind;
+use crate::shape::Request;
 use crate::site;
 use crate::slurm::{script, variable};
 
@@ -28,10 +29,9 @@ impl BindingChoice<'_> {
         match self.cpu_lists()? {
             Ok(lists) => {
                 let listed = lists.iter().map(CpuSet::to_string).collect::<Vec<_>>().join(" ");
-                fixed.lines += &format!(
-                    "{}\n",
-                    comment(&format!("The ranks of each node get, in turn, CPUs {listed}."))
-                );
+                fixed.lines +=
+                    &comment(&format!("The ranks of each node get, in turn, CPUs {listed}."));
+                fixed.lines += "\n";
                 fixed.lines += &self.settings(policies, &lists);
                 let masks = lists.iter().map(CpuSet::to_mask).collect::<Vec<_>>().join(",");
                 let mut options = vec![format!("--cpu-bind=mask_cpu:{masks}")];
@@ -101,19 +101,14 @@ impl BindingChoice<'_> {
         let switch = policy.gpu_switch.as_ref().filter(|name| is_variable_name(name));
         match (policy.near_gpu.as_ref().filter(|_| self.request.gpus_per_rank > 0), switch) {
             (Some(value), Some(switch)) => {
-                lines += &format!(
-                    "if [[ ${{{switch}:-}} == 1 ]]; then\n    {}fi\n",
-                    default(&policy.variable, value)
-                );
+                let export = default(&policy.variable, value);
+                lines += &format!("if [[ ${{{switch}:-}} == 1 ]]; then\n    {export}fi\n");
             }
             (Some(value), None) => return lines + &default(&policy.variable, value),
             (None, _) => {}
         }
-        if self
-            .node
-            .as_ref()
-            .is_some_and(|node| lists.iter().all(|cpus| node.numa_of(cpus).count() == 1))
-        {
+        let is_local = |node: &Topology| lists.iter().all(|cpus| node.numa_of(cpus).count() == 1);
+        if self.node.as_ref().is_some_and(is_local) {
             lines += &default(&policy.variable, &policy.near_cores);
         }
         lines
@@ -121,9 +116,8 @@ impl BindingChoice<'_> {
 
     /// Bash that narrows a rank to its own among the GPUs that Slurm lists for it.
     fn gpu_choice(&self) -> Vec<String> {
-        let request = self.request;
-        let (ranks, gpus, each) =
-            (request.ranks_per_node, request.gpus_per_node, request.gpus_per_rank);
+        let Request { ranks_per_node: ranks, gpus_per_node: gpus, gpus_per_rank: each, .. } =
+            *self.request;
         if each == 0 || each == gpus {
             return Vec::new();
         }
@@ -142,7 +136,7 @@ impl BindingChoice<'_> {
                 },
             ]
         };
-        let model = request.gpu_models.first().and_then(|name| GpuModel::named(name));
+        let model = self.request.gpu_models.first().and_then(|name| GpuModel::named(name));
         let Some(vendor) = model.map(|model| model.vendor) else {
             // The maker is unknown, so the variable that Slurm sets will tell.
             let [amd, nvidia] = [Vendor::Amd, Vendor::Nvidia].map(Vendor::variable);

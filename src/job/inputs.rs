@@ -33,12 +33,8 @@ pub struct InputCopy {
 impl InputPlan {
     pub(super) fn lines(&self) -> String {
         let require = |(from, to): &(PathBuf, PathBuf)| {
-            let name = one_line(&to.to_string_lossy()).into_owned();
-            format!(
-                "[[ -e {} ]] || {{ sortie_note missing {}; exit 1; }}\n",
-                quote_path(from),
-                quote(&name)
-            )
+            let (from, name) = (quote_path(from), one_line(&to.to_string_lossy()).into_owned());
+            format!("[[ -e {from} ]] || {{ sortie_note missing {}; exit 1; }}\n", quote(&name))
         };
         let required: String = self.awaited.iter().map(require).collect();
         if self.copies.is_empty() {
@@ -53,14 +49,13 @@ impl InputPlan {
              }}\n",
             names::EARLIER
         );
-        for InputCopy { from, to, .. } in self.copies.iter().filter(|copy| !copy.is_inside_another)
-        {
+        for InputCopy { from, to, .. } in self.copies.iter().filter(|it| !it.is_inside_another) {
+            let from = quote_path(from);
             lines += &match to.as_os_str().is_empty() {
                 true => format!(
-                    "shopt -s dotglob\nfor file in {}/*; do sortie_keep \"$file\" \"${{file##*/}}\"; done\n",
-                    quote_path(from)
+                    "shopt -s dotglob\nfor file in {from}/*; do sortie_keep \"$file\" \"${{file##*/}}\"; done\n"
                 ),
-                false => format!("sortie_keep {} {}\n", quote_path(from), quote_path(to)),
+                false => format!("sortie_keep {from} {}\n", quote_path(to)),
             };
         }
         // A folder comes before the inputs that lie inside it.
@@ -82,22 +77,18 @@ impl InputPlan {
 
 impl InputCopy {
     fn lines(&self) -> String {
-        let (from, to) = (
-            quote_path(&self.from),
-            quote_path(if self.to.as_os_str().is_empty() { Path::new(".") } else { &self.to }),
-        );
+        let to = if self.to.as_os_str().is_empty() { Path::new(".") } else { &self.to };
+        let (from, to) = (quote_path(&self.from), quote_path(to));
         let folder = self.to.parent().filter(|folder| !folder.as_os_str().is_empty());
-        let mkdir = folder
-            .map(|folder| format!("mkdir -p -- {}\n", quote_path(folder)))
-            .unwrap_or_default();
+        let mkdir = folder.map(|folder| format!("mkdir -p -- {}\n", quote_path(folder)));
         let options = "-T --reflink=auto --remove-destination";
-        mkdir
-            + &match self.is_awaited {
-                false => format!("cp -RP {options} -- {from} {to}\n"),
-                // The copy is private, since the folders above the original may have kept others out.
-                true => format!(
-                    "(umask 077 && cp -RL {options} -- {from} {to})\nchmod -R -- u+w {to}\n"
-                ),
+        let copy = match self.is_awaited {
+            false => format!("cp -RP {options} -- {from} {to}\n"),
+            // The copy is private, since the folders above the original may have kept others out.
+            true => {
+                format!("(umask 077 && cp -RL {options} -- {from} {to})\nchmod -R -- u+w {to}\n")
             }
+        };
+        mkdir.unwrap_or_default() + &copy
     }
 }

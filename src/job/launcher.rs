@@ -43,12 +43,8 @@ impl LauncherKind {
 impl Launcher {
     fn new(program: &str, options: Vec<String>) -> Self {
         let options = options.into_iter().map(Word::literal).collect();
-        Self {
-            kind: LauncherKind::of(program),
-            unset: &[],
-            program: Some(Word::parse(program)),
-            options,
-        }
+        let kind = LauncherKind::of(program);
+        Self { kind, unset: &[], program: Some(Word::parse(program)), options }
     }
 
     pub fn words(&self) -> Vec<Word> {
@@ -71,12 +67,10 @@ impl Launcher {
         match self.kind {
             LauncherKind::None => Vec::new(),
             LauncherKind::Srun => vec![variable::PROCID],
-            LauncherKind::Mpiexec | LauncherKind::Other => [
-                &[names::OPEN_MPI_RANK, names::PMI_ID][..],
-                &names::OTHER_RANKS,
-                &[variable::PROCID],
-            ]
-            .concat(),
+            LauncherKind::Mpiexec | LauncherKind::Other => {
+                let first = [names::OPEN_MPI_RANK, names::PMI_ID];
+                [&first[..], &names::OTHER_RANKS, &[variable::PROCID]].concat()
+            }
         }
     }
 }
@@ -148,9 +142,8 @@ impl LauncherChoice<'_> {
             MpiKind::Mpich => "pmi2",
             MpiKind::CrayMpich | MpiKind::IntelMpi | MpiKind::None => return None,
         };
-        self.plugins
-            .is_none_or(|plugins| plugins.iter().any(|plugin| plugin == suited))
-            .then(|| suited.to_owned())
+        let is_there = self.plugins.is_none_or(|plugins| plugins.iter().any(|it| it == suited));
+        is_there.then(|| suited.to_owned())
     }
 
     fn srun(&self, program: &str, configured: &[String]) -> Launcher {

@@ -3,19 +3,20 @@
 use std::path::Path;
 use std::time::Duration;
 
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::{Command, Environment, Word};
 use crate::site::{MpiKind, MpiSettings, Toolchain};
 use crate::slurm::SRUN;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The MPI with which a package is built or a job is launched.
 #[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct MpiInUse {
     pub kind: MpiKind,
-    /// For C, C++ and Fortran.
+    /// The compiler wrappers for C, C++ and Fortran.
     pub wrappers: [String; 3],
-    /// False where only the launcher is installed.
+    /// This is false where only the launcher is installed.
     pub can_compile: bool,
     pub launcher: String,
     pub cflags: Vec<Word>,
@@ -37,10 +38,7 @@ impl MpiInUse {
         wanted: Option<MpiKind>,
         environment: &Environment,
     ) -> Result<Option<Self>> {
-        let declared = toolchain
-            .mpi
-            .as_ref()
-            .filter(|mpi| wanted.is_none_or(|kind| is_compatible(kind, mpi.kind)));
+        let declared = toolchain.mpi.as_ref().filter(|mpi| suits(wanted, mpi.kind));
         let wanted = declared.map(|mpi| mpi.kind).or(wanted);
         let is_cray = environment.get("CRAY_MPICH_DIR").is_some()
             && wanted.is_none_or(|kind| kind == MpiKind::Mpich);
@@ -61,7 +59,7 @@ impl MpiInUse {
         let mut other_kind = None;
         for wrapper in named.chain(usual).filter(|name| environment.which(name).is_some()) {
             let Some((kind, flags)) = ask_wrapper(&wrapper, environment) else { continue };
-            if wanted.is_some_and(|wanted| !is_compatible(wanted, kind)) {
+            if !suits(wanted, kind) {
                 other_kind.get_or_insert((wrapper, kind));
                 continue;
             }
@@ -72,21 +70,14 @@ impl MpiInUse {
                     ["-L", "-l", "-Wl,"].iter().any(|start| flag.starts_with(start))
                 };
                 mpi.cflags = flags.iter().filter(|flag| !links(flag)).map(Word::literal).collect();
-                mpi.libs = flags
-                    .iter()
-                    .filter(|flag| links(flag) || *flag == "-pthread")
-                    .map(Word::literal)
-                    .collect();
+                let libs = flags.iter().filter(|flag| links(flag) || *flag == "-pthread");
+                mpi.libs = libs.map(Word::literal).collect();
             }
             return Ok(Some(mpi));
         }
-        if let Some(kind) = ask_launcher("mpiexec", environment)
-            .filter(|kind| wanted.is_none_or(|wanted| is_compatible(wanted, *kind)))
-        {
-            return Ok(Some(Self {
-                can_compile: false,
-                ..Self::around(None, declared.unwrap_or(&kind.into()))
-            }));
+        if let Some(kind) = ask_launcher("mpiexec", environment).filter(|it| suits(wanted, *it)) {
+            let mpi = Self::around(None, declared.unwrap_or(&kind.into()));
+            return Ok(Some(Self { can_compile: false, ..mpi }));
         }
         match (declared, other_kind) {
             (Some(declared), Some((wrapper, kind))) => Err(Error::new(format!(
@@ -103,21 +94,16 @@ impl MpiInUse {
         let usual = if is_cray { ["cc", "CC", "ftn"] } else { ["mpicc", "mpicxx", "mpif90"] };
         let c_wrapper = c_wrapper.unwrap_or(usual[0]);
         let beside = |given: &Option<String>, name: &str| {
-            given
-                .clone()
-                .or_else(|| sibling(c_wrapper, name).filter(|_| !is_cray))
-                .unwrap_or(name.to_owned())
+            let sibling = sibling(c_wrapper, name).filter(|_| !is_cray);
+            given.clone().or(sibling).unwrap_or(name.to_owned())
         };
         let words = |flags: &[String]| {
             flags.iter().flat_map(|flag| flag.split_whitespace()).map(Word::parse).collect()
         };
+        let (cxx, fortran) = (beside(&declared.cxx, usual[1]), beside(&declared.fc, usual[2]));
         Self {
             kind: declared.kind,
-            wrappers: [
-                c_wrapper.to_owned(),
-                beside(&declared.cxx, usual[1]),
-                beside(&declared.fc, usual[2]),
-            ],
+            wrappers: [c_wrapper.to_owned(), cxx, fortran],
             can_compile: true,
             launcher: if is_cray { SRUN } else { "mpiexec" }.to_owned(),
             cflags: words(&declared.cflags),
@@ -127,9 +113,9 @@ impl MpiInUse {
     }
 }
 
-/// Whether the two share a binary interface.
-fn is_compatible(a: MpiKind, b: MpiKind) -> bool {
-    (a == MpiKind::OpenMpi) == (b == MpiKind::OpenMpi)
+/// Whether `kind` has the binary interface of `wanted`. Any kind suits if none is wanted.
+fn suits(wanted: Option<MpiKind>, kind: MpiKind) -> bool {
+    wanted.is_none_or(|wanted| (wanted == MpiKind::OpenMpi) == (kind == MpiKind::OpenMpi))
 }
 
 pub(super) fn file_name(program: &str) -> &str {
@@ -139,53 +125,44 @@ pub(super) fn file_name(program: &str) -> &str {
 /// `/opt/mpicxx.mpich` for `/opt/mpicc.mpich` and `mpicxx`.
 fn sibling(c_wrapper: &str, name: &str) -> Option<String> {
     let own = file_name(c_wrapper);
-    Some(format!(
-        "{}{name}{}",
-        &c_wrapper[..c_wrapper.len() - own.len()],
-        own.strip_prefix("mpicc")?
-    ))
+    let (folder, ending) = (c_wrapper.strip_suffix(own)?, own.strip_prefix("mpicc")?);
+    Some(format!("{folder}{name}{ending}"))
 }
 
-/// By name where the path finds the right one, so that the script stays plain.
+/// The launcher beside `wrapper`. It is a bare name if the path finds it, so that the script stays plain.
 fn launcher_beside(wrapper: &str, environment: &Environment) -> Option<String> {
     let wrapper = environment.which(wrapper)?;
     ["mpiexec", "mpirun"].into_iter().find_map(|name| {
         let path = sibling(wrapper.to_str()?, name).filter(|path| Path::new(path).is_file())?;
         let name = file_name(&path);
-        Some(if environment.which(name).is_some_and(|found| found == Path::new(&path)) {
-            name.to_owned()
-        } else {
-            path
-        })
+        let is_on_path = environment.which(name).is_some_and(|found| found == Path::new(&path));
+        Some(if is_on_path { name.to_owned() } else { path })
     })
 }
 
 /// The kind of a compiler wrapper, and the flags that it adds.
 fn ask_wrapper(wrapper: &str, environment: &Environment) -> Option<(MpiKind, Vec<String>)> {
-    let ask = |option: &str| Command::new(wrapper, environment).arg(option).output(TIMEOUT).ok();
+    let ask = |it: &str| Command::new(wrapper, environment).arg(it).output(TIMEOUT).ok_or_log();
     let shown = ask("-show").filter(|shown| shown.succeeded())?.stdout;
     let is_open_mpi = ask("--showme:version")
-        .is_some_and(|said| said.succeeded() && (said.stdout + &said.stderr).contains("Open MPI"));
+        .is_some_and(|it| it.succeeded() && (it.stdout + &it.stderr).contains("Open MPI"));
     let kind = match environment.get("I_MPI_ROOT") {
         _ if is_open_mpi => MpiKind::OpenMpi,
         Some(root) if shown.contains(root) => MpiKind::IntelMpi,
         _ => MpiKind::Mpich,
     };
-    let line = shown.replace("-Xlinker ", "-Wl,");
-    Some((
-        kind,
-        shlex::split(&line)?.into_iter().skip_while(|word| !word.starts_with('-')).collect(),
-    ))
+    let words = shlex::split(&shown.replace("-Xlinker ", "-Wl,"))?;
+    Some((kind, words.into_iter().skip_while(|word| !word.starts_with('-')).collect()))
 }
 
 fn ask_launcher(program: &str, environment: &Environment) -> Option<MpiKind> {
-    let said = Command::new(program, environment).arg("--version").output(TIMEOUT).ok()?;
-    let said = said.stdout + &said.stderr;
+    let output = Command::new(program, environment).arg("--version").output(TIMEOUT).ok_or_log()?;
+    let version = output.stdout + &output.stderr;
     let signs = [
         ("Open MPI", MpiKind::OpenMpi),
         ("OpenRTE", MpiKind::OpenMpi),
         ("Intel", MpiKind::IntelMpi),
         ("HYDRA", MpiKind::Mpich),
     ];
-    signs.into_iter().find(|(sign, _)| said.contains(sign)).map(|(_, kind)| kind)
+    signs.into_iter().find(|(sign, _)| version.contains(sign)).map(|(_, kind)| kind)
 }

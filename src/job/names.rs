@@ -27,26 +27,13 @@ pub const PACK_LIST: &str = "pack.json";
 /// What `sortie run` had on its own standard input. It is one of the run's inputs.
 pub const STDIN: &str = "job.stdin";
 
-const ALL: &[&str] = &[
-    STDIN,
-    RECORD,
-    SCRIPT,
-    OUTPUT,
-    EVENTS,
-    SUBMISSION,
-    CHANGES,
-    RECIPE,
-    COPIED,
-    EARLIER,
-    PLACEMENT,
-    PACK_SCRIPT,
-    PACK_OUTPUT,
-    PACK_LIST,
-];
-
 /// Whether `path`, from a run's folder, is one of sortie's own files or lies inside one.
 pub fn is_own(path: &std::path::Path) -> bool {
-    ALL.iter().any(|own| path.starts_with(own))
+    let of_run = [
+        STDIN, RECORD, SCRIPT, OUTPUT, EVENTS, SUBMISSION, CHANGES, RECIPE, COPIED, EARLIER,
+        PLACEMENT,
+    ];
+    of_run.iter().chain(&[PACK_SCRIPT, PACK_OUTPUT, PACK_LIST]).any(|own| path.starts_with(own))
 }
 
 /// This variable holds a word that is this attempt's alone, by which its processes find its monitor.

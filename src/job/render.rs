@@ -84,9 +84,9 @@ impl JobPlan {
         if self.host.is_batch() {
             script += &directives(&self.options);
         }
-        if work.lines().any(|line| {
-            line.split('\'').skip(1).step_by(2).any(|quoted| quoted.contains(['$', '`']))
-        }) {
+        let has_quoted_dollar =
+            |line: &str| line.split('\'').skip(1).step_by(2).any(|it| it.contains(['$', '`']));
+        if work.lines().any(has_quoted_dollar) {
             script +=
                 "# shellcheck disable=SC2016 # single quotes keep a $ from this shell on purpose\n";
         }
@@ -97,9 +97,8 @@ impl JobPlan {
         // The folder's own name could occur anywhere by chance, so the search includes the one above it.
         let name: PathBuf =
             self.dir.iter().skip(self.dir.iter().count().saturating_sub(2)).collect();
-        let guard = guard_against_copies(
-            !supervision.is_tied_to_dir && !work.contains(&*name.to_string_lossy()),
-        );
+        let is_tied = supervision.is_tied_to_dir || work.contains(&*name.to_string_lossy());
+        let guard = guard_against_copies(!is_tied);
         let attempt = if self.host.is_under_slurm() { slurm::script::ATTEMPT } else { "$$ 0" };
         let own_output = match self.dir.to_string_lossy().contains('\\') && self.host.is_batch() {
             true => slurm::script::redirect_output(names::OUTPUT),

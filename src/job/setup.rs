@@ -46,9 +46,7 @@ impl Setup {
     /// Each search path, and the folders that go in front of it.
     pub fn search_paths(&self) -> impl Iterator<Item = (&str, &[PathBuf])> {
         let paths = self.paths.iter().map(|(name, folders)| (*name, &folders[..]));
-        paths
-            .chain([("PYTHONPATH", &self.python_path[..])])
-            .filter(|(_, folders)| !folders.is_empty())
+        paths.chain([("PYTHONPATH", &self.python_path[..])]).filter(|(_, it)| !it.is_empty())
     }
 
     /// The variables and their values, in the order in which they are set.
@@ -63,9 +61,8 @@ impl Setup {
 
     /// Bash for a script under `set -e`, which stops unless the modules really load.
     pub fn for_script(&self) -> String {
-        self.modules.loading()
-            + &self.modules.confirmation(self.has_untried_modules)
-            + &self.exports()
+        let confirmation = self.modules.confirmation(self.has_untried_modules);
+        self.modules.loading() + &confirmation + &self.exports()
     }
 
     /// Bash for `eval` in a person's own shell, which must never exit.
@@ -84,10 +81,8 @@ impl Setup {
     pub fn summary(&self) -> String {
         let modules = Some(&self.modules.names).filter(|names| !names.is_empty());
         let variables = Self { variables: self.variables.clone(), ..Self::default() };
-        modules
-            .map(|names| format!("module load {}\n", crate::host::shell::join(names)))
-            .unwrap_or_default()
-            + &variables.exports()
+        let load = modules.map(|it| format!("module load {}\n", crate::host::shell::join(it)));
+        load.unwrap_or_default() + &variables.exports()
     }
 
     fn exports(&self) -> String {
@@ -96,17 +91,11 @@ impl Setup {
             let folders = Word::join(&folders, ":").inside_double_quotes();
             format!("export {name}=\"{folders}${{{name}:+:${name}}}\"\n")
         };
-        let variables = self
-            .variables
-            .iter()
-            .map(|(name, value)| format!("export {name}={}\n", value.quoted()));
+        let export = |(name, value): &(String, Word)| format!("export {name}={}\n", value.quoted());
         let python_path = Some((&"PYTHONPATH", &self.python_path)).filter(|(_, it)| !it.is_empty());
-        self.paths
-            .iter()
-            .map(put_first)
-            .chain(variables)
-            .chain(python_path.map(put_first))
-            .collect()
+        let (paths, variables) =
+            (self.paths.iter().map(put_first), self.variables.iter().map(export));
+        paths.chain(variables).chain(python_path.map(put_first)).collect()
     }
 
     /// What the exports make of `with_modules`, in which the modules are already loaded.

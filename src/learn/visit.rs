@@ -21,6 +21,7 @@ use crate::slurm::variable;
 const PREFIX: &str = "learn-";
 const REPORT: &str = "layout.json";
 
+/// Where and how the jobs of `site learn` are submitted.
 pub struct Visits<'a> {
     pub site: Site,
     pub config: Config,
@@ -33,7 +34,7 @@ pub struct Visits<'a> {
 }
 
 impl Learnt {
-    /// A type that cannot be visited stays as Slurm describes it.
+    /// Runs a job on each type of node. A type that cannot be visited stays as Slurm describes it.
     pub fn visit_nodes(&mut self, visits: Visits) -> Result<()> {
         let Visits { site, config, environment, folder, shape, timeout } = visits;
         // An allocation around us holds one type of node at best.
@@ -48,15 +49,12 @@ impl Learnt {
             return Ok(());
         }
         let jobs = count(runs.len(), "job");
-        console::step(
-            "Waiting",
-            format!("up to {timeout} for {jobs}; Ctrl-C goes on without them"),
-        );
+        let message = format!("up to {timeout} for {jobs}; Ctrl-C goes on without them");
+        console::step("Waiting", message);
         let end = Instant::now() + std::time::Duration::from_secs(timeout.seconds());
         let mut follower = Follower::new(&environment);
-        while follower.next(&mut runs).is_some() && Instant::now() < end && !interrupt.is_pressed()
-        {
-        }
+        let is_waiting = || Instant::now() < end && !interrupt.is_pressed();
+        while follower.next(&mut runs).is_some() && is_waiting() {}
         let late: Vec<&Run> = runs.iter().filter(|run| run.state().is_active()).collect();
         if let Err(error) = execute::cancel(&late, &environment) {
             console::warn(&error.hint("`sortie status` lists the jobs that are left"));
@@ -64,7 +62,7 @@ impl Learnt {
         for run in &runs {
             let seen = match (run.state(), &run.record.outcome.reason) {
                 (RunState::Passed, _) => {
-                    files::read_json(&run.dir.join(REPORT)).map_err(|error| error.to_string())
+                    files::read_json(&run.dir.join(REPORT)).map_err(|it| it.to_string())
                 }
                 (state, _) if state.is_active() => Err("its job had not run in time".into()),
                 (state, reason) => {
@@ -78,21 +76,21 @@ impl Learnt {
 
     /// One refusal does not keep the jobs after it out of the queue.
     fn submit(&mut self, workspace: &Workspace, shape: &Shape) -> Result<Vec<Run>> {
-        let order = |jobs: &[String]| RunOptions::of(jobs.to_vec(), shape.clone());
+        let options = |jobs: &[String]| RunOptions::of(jobs.to_vec(), shape.clone());
         let mut jobs = workspace.job_names()?;
         jobs.retain(|job| {
-            let planned = workspace.plan(&order(std::slice::from_ref(job)));
+            let planned = workspace.plan(&options(std::slice::from_ref(job)));
             planned.map_err(|error| self.note(job, Err(error.message().into()))).is_ok()
         });
         let mut runs = Vec::new();
         while !jobs.is_empty() {
             let (started, refusal) =
-                workspace.start(&order(&jobs)).unwrap_or_else(|error| (Vec::new(), Some(error)));
+                workspace.start(&options(&jobs)).unwrap_or_else(|error| (Vec::new(), Some(error)));
             jobs.drain(..started.len());
             runs.extend(started);
             if let Some(error) = refusal {
-                let said = error.quoted().and_then(|said| said.lines().last());
-                self.note(&jobs.remove(0), Err(said.unwrap_or(error.message()).into()));
+                let last_line = error.quoted().and_then(|output| output.lines().last());
+                self.note(&jobs.remove(0), Err(last_line.unwrap_or(error.message()).into()));
             }
         }
         Ok(runs)
@@ -111,7 +109,7 @@ impl Learnt {
     fn recipe(&self, sortie: &Path) -> Result<Document> {
         let sortie = Word::escape(&sortie.to_string_lossy());
         let job = |name: &String| {
-            let mut job = self.way_to(name)?;
+            let mut job = self.job_keys(name)?;
             let command = [&sortie, "site", "learn", "--this-node", REPORT];
             job.insert("command".into(), command.to_vec().into());
             Some((format!("{PREFIX}{name}"), toml::Value::from(job)))
@@ -126,7 +124,7 @@ impl Learnt {
     }
 
     /// The keys of the cheapest job that lands on the node type `name`.
-    fn way_to(&self, name: &str) -> Option<Table> {
+    fn job_keys(&self, name: &str) -> Option<Table> {
         let node = &self.nodes[name].known;
         let partitions = self.partitions.iter().map(|queue| &queue.partition);
         let partition = (partitions.filter(|own| own.nodes.iter().any(|own| own == name)))

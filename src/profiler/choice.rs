@@ -49,10 +49,9 @@ impl Candidates {
         for gpu @ GpuModel { title, arch, .. } in gpus {
             suitable.retain(|profiler| profiler.measures(gpu));
             if suitable.is_empty() {
-                return Err(Error::new(format!(
-                    "{unsuited}: it cannot measure the {title} ({arch})"
-                ))
-                .hint("choose another model with `--gpu`, or another profiler"));
+                let message = format!("{unsuited}: it cannot measure the {title} ({arch})");
+                let hint = "choose another model with `--gpu`, or another profiler";
+                return Err(Error::new(message).hint(hint));
             }
         }
         Ok(Self { suitable, ..self.clone() })

@@ -86,10 +86,8 @@ impl InContainer {
         }
         let (enter, name) = (shell::join(&self.enter), self.program.as_deref().unwrap_or_default());
         let function = self.program.iter().map(|name| {
-            format!(
-                "{name}() {{ command_not_found_handle {} \"$@\"; }}\n",
-                shell::join(self.words_for(name))
-            )
+            let words = shell::join(self.words_for(name));
+            format!("{name}() {{ command_not_found_handle {words} \"$@\"; }}\n")
         });
         format!(
             "# All but the system's own programs run in the image.\n\
@@ -180,10 +178,8 @@ impl<'a> ProfilerCall<'a> {
         let start = match profiler.hides_status {
             true => {
                 before += &format!("cat >{WATCH} <<'END'\n{}END\n", include_str!("watch.sh"));
-                format!(
-                    "SORTIE_COMMAND=$(printf \"%q \" \"$@\") exec {} {WATCH} {run}",
-                    shell::join(&bash)
-                )
+                let bash = shell::join(&bash);
+                format!("SORTIE_COMMAND=$(printf \"%q \" \"$@\") exec {bash} {WATCH} {run}")
             }
             false => format!("exec {run} \"$@\""),
         };
@@ -195,7 +191,7 @@ impl<'a> ProfilerCall<'a> {
         // Each rank has a shell of its own, in which these variables hold that rank's number.
         let rank = rank_variables
             .iter()
-            .rfold("0".to_owned(), |other, name| format!("${{{name}:-{other}}}"));
+            .rfold("0".into(), |other: String, it| format!("${{{it}:-{other}}}"));
         let script = ["-c".into(), format!("rank={rank}; {others}{start}"), tool.into()];
         let after = match self.fill(&profiler.after).as_str() {
             "" => String::new(),

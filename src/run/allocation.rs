@@ -13,10 +13,8 @@ use crate::slurm::{Allocation, variable};
 pub fn around(site: &Site, environment: &Environment) -> Option<Allocation> {
     let id = environment.get(variable::JOB_ID).filter(|_| site.has_slurm() && site.is_here())?;
     let Some(mut held) = Allocation::of(id, environment) else {
-        console::note(format!(
-            "{} names job {id}, which is not running, so it is ignored",
-            variable::JOB_ID
-        ));
+        let name = variable::JOB_ID;
+        console::note(format!("{name} names job {id}, which is not running, so it is ignored"));
         return None;
     };
     held.partition.take_if(|name| site.partitions().iter().all(|known| known.name != *name));
@@ -50,10 +48,8 @@ pub fn fit(
     let fills_nodes = shape.nodes.is_some() && shape.ranks.or(shape.ranks_per_node).is_none();
     let mut ranks_per_node = whole.ranks_per_node;
     if fills_nodes {
-        let room = held
-            .gpus
-            .checked_div(whole.gpus_per_rank)
-            .unwrap_or(held.cpus / whole.cpus_per_rank().max(1));
+        let by_cores = held.cpus / whole.cpus_per_rank().max(1);
+        let room = held.gpus.checked_div(whole.gpus_per_rank).unwrap_or(by_cores);
         ranks_per_node = ranks_per_node.min(room).max(1);
         shape.ranks_per_node = NonZeroU32::new(ranks_per_node);
     }
@@ -74,12 +70,10 @@ pub fn fit(
     ] {
         if wanted > has {
             let each = if what == "node" { "" } else { " on each node" };
-            return Err(Error::new(format!(
-                "the job needs {}{each}, and allocation {} has {has}",
-                count(wanted, what),
-                held.id
-            ))
-            .hint("ask for less, or leave the allocation to submit it as a job of its own"));
+            let (needed, id) = (count(wanted, what), &held.id);
+            let message = format!("the job needs {needed}{each}, and allocation {id} has {has}");
+            let hint = "ask for less, or leave the allocation to submit it as a job of its own";
+            return Err(Error::new(message).hint(hint));
         }
     }
     Ok(Request { options: Vec::new(), cost: None, time: None, memory: None, ..request })

@@ -1,9 +1,9 @@
-//! A command written as in a job script, which runs where it was submitted and starts its own ranks.
+//! Adapts a command that was written for the user's folder, so that it works in the run's folder.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use super::compose::Composer;
-use super::inputs::{Input, Kind};
+use super::inputs::{Input, Kind, is_downward, without_dots};
 use super::subject::Subject;
 use super::{PlannedPoint, Workspace};
 use crate::check::COMMANDS;
@@ -26,14 +26,13 @@ impl Composer<'_> {
         if self.workspace.recipe.builtin_job.is_some() {
             return Ok(());
         }
-        // A script of its own with no inputs stays among the user's files.
-        if subject.dir != self.workspace.folder {
-            let first_typed = (command.len() - subject.arguments.len()).max(1);
+        let Subject { planned, dir, arguments, .. } = subject;
+        // A standalone script with no inputs runs among the user's files, and needs no copies.
+        if dir != self.workspace.folder {
+            let first_typed = (command.len() - arguments.len()).max(1);
             let (written, typed) = command.split_at_mut(first_typed);
-            typed
-                .iter_mut()
-                .for_each(|word| bring_along(self.workspace, subject.planned, word, inputs));
-            written[1..].iter().for_each(|word| self.warn_if_left(subject.planned, word, inputs));
+            typed.iter_mut().for_each(|word| bring_along(self.workspace, planned, word, inputs));
+            written[1..].iter().for_each(|word| self.warn_if_left(planned, word, inputs));
         }
         let program = command[0].as_literal().unwrap_or_default();
         let program = program.rsplit('/').next().unwrap_or_default().to_owned();
@@ -49,7 +48,7 @@ impl Composer<'_> {
         Ok(())
     }
 
-    /// A recipe's word may name an output, whose stale copy could pass for the result.
+    /// Only warns, since a word of the recipe may name an output, whose stale copy could pass for the result.
     fn warn_if_left(&mut self, planned: &PlannedPoint, word: &Word, inputs: &[Input]) {
         let (job, root) = (&planned.job, &self.workspace.recipe.root);
         // `before` may bring the file, unless all that it does is to set the shell up.
@@ -71,10 +70,9 @@ impl Composer<'_> {
             return Ok(());
         }
         let place = planned.job.document.locate(&["command"]).filter(|_| !self.order.is_ad_hoc());
-        let error = Error::new(format!(
-            "sortie starts the ranks itself, so each of them would run `{program}`"
-        ))
-        .at(place);
+        let message =
+            format!("sortie starts the ranks itself, so each of them would run `{program}`");
+        let error = Error::new(message).at(place);
         let once = "`launch = false` in the job runs its command once, with no launcher";
         match (COMMANDS.is_launcher(program), planned.target.request.ranks > 1) {
             (true, is_multiplied) => {
@@ -107,10 +105,10 @@ pub(super) fn bring_along(
         return;
     };
     let from = folder.join(&path);
-    if path.components().all(|part| matches!(part, Component::Normal(_))) && !names::is_own(&path) {
+    if is_downward(&path) && !names::is_own(&path) {
         return inputs.push(Input::new(from, path, Kind::Copy));
     }
-    // It has no place of its own in the run's folder, so it arrives under its name alone.
+    // The file has no place of its own in the run's folder, so it arrives under its name alone.
     let real = from.canonicalize().ok();
     let holder = inputs.iter().filter(|it| !matches!(it.kind, Kind::Link)).find_map(|input| {
         let rest = real.as_ref()?.strip_prefix(input.from.canonicalize().ok()?).ok()?;
@@ -140,7 +138,7 @@ pub(super) fn bring_along(
 
 /// A word that names something in a folder of the user's, which the run's folder will lack.
 struct Mention {
-    /// Such as `--input=`.
+    /// The text in front of the path, such as `--input=`.
     before: String,
     path: PathBuf,
 }
@@ -177,8 +175,7 @@ impl Mention {
         };
         let starts = [0].into_iter().chain(text.find('=').map(|sign| sign + 1));
         let (before, name) = starts.map(|at| text.split_at(at)).find(|(_, name)| exists(name))?;
-        let path: PathBuf =
-            Path::new(name).components().filter(|part| *part != Component::CurDir).collect();
+        let path = without_dots(name);
         let job = &planned.job;
         let results = job.metric.values().filter_map(|metric| metric.file.as_ref());
         let mut taken = (results.chain(&job.checkpoint).map(Path::new))

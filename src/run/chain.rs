@@ -13,7 +13,7 @@ const LONGEST: usize = 200;
 /// Plans jobs so that each comes after those that it depends on.
 pub struct Chain<'a> {
     workspace: &'a Workspace<'a>,
-    order: &'a RunOptions,
+    options: &'a RunOptions,
     known: &'a [String],
     named: &'a [String],
     /// The jobs whose dependencies are being followed, the outermost first.
@@ -25,12 +25,12 @@ impl<'a> Chain<'a> {
     /// The points of the jobs `named`, and of all that they depend on.
     pub fn plan(
         workspace: &'a Workspace<'a>,
-        order: &'a RunOptions,
+        options: &'a RunOptions,
         known: &'a [String],
         named: &'a [String],
     ) -> Result<Vec<PlannedPoint>> {
         let mut chain =
-            Self { workspace, order, known, named, open: Vec::new(), planned: Vec::new() };
+            Self { workspace, options, known, named, open: Vec::new(), planned: Vec::new() };
         named.iter().try_for_each(|name| chain.add(name))?;
         Ok(chain.planned)
     }
@@ -48,17 +48,14 @@ impl<'a> Chain<'a> {
             });
         }
         if self.open.len() == LONGEST {
-            return Err(Error::new(format!(
-                "`depends_on` chains more than the limit of {LONGEST} jobs"
-            ))
-            .hint("for one long computation, use `checkpoint` and `attempts`"));
+            let message = format!("`depends_on` chains more than the limit of {LONGEST} jobs");
+            let hint = "for one long computation, use `checkpoint` and `attempts`";
+            return Err(Error::new(message).hint(hint));
         }
         if let Some(start) = self.open.iter().position(|open| open == name) {
-            return Err(Error::new(format!(
-                "jobs depend on each other without end: {} -> {name}",
-                self.open[start..].join(" -> ")
-            ))
-            .hint("remove one of these dependencies"));
+            let cycle = self.open[start..].join(" -> ");
+            let message = format!("jobs depend on each other without end: {cycle} -> {name}");
+            return Err(Error::new(message).hint("remove one of these dependencies"));
         }
         let points = self.workspace.plan_job(Some(name), &self.sweep_for(name))?;
         self.open.push(name.clone());
@@ -77,9 +74,10 @@ impl<'a> Chain<'a> {
     /// reservation, the toolchain and `--sbatch`.
     fn sweep_for(&self, name: &String) -> Sweep {
         if self.named.contains(name) {
-            return self.order.sweep.clone();
+            return self.options.sweep.clone();
         }
-        let Shape { account, reservation, toolchain, sbatch, .. } = self.order.sweep.shape.clone();
+        let Shape { account, reservation, toolchain, sbatch, .. } =
+            self.options.sweep.shape.clone();
         Sweep::of(Shape { account, reservation, toolchain, sbatch, ..Shape::default() })
     }
 }
@@ -87,30 +85,24 @@ impl<'a> Chain<'a> {
 /// The runs of the job `name` among `drafts` that agree with `point` on the keys that both vary.
 pub fn counterparts<'d>(drafts: &'d [Draft], name: &str, point: &Point) -> Result<Vec<&'d Draft>> {
     let agrees = |draft: &&Draft| {
-        point
-            .iter()
-            .all(|(key, value)| draft.record.point.get(key).is_none_or(|other| other == value))
+        point.iter().all(|(key, own)| draft.record.point.get(key).is_none_or(|it| it == own))
     };
-    let found: Vec<&Draft> =
-        drafts.iter().filter(|draft| draft.record.job == name).filter(agrees).collect();
+    let found = Vec::from_iter(drafts.iter().filter(|it| it.record.job == name).filter(agrees));
     if found.is_empty() {
-        let point: Vec<String> =
-            point.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        return Err(Error::new(format!("job `{name}` has no run at {}", point.join(" "))).hint(
-            "a key that both jobs vary pairs their runs, so give it the same values in both",
-        ));
+        let point = Vec::from_iter(point.iter().map(|(key, value)| format!("{key}={value}")));
+        let hint = "a key that both jobs vary pairs their runs, so give it the same values in both";
+        return Err(
+            Error::new(format!("job `{name}` has no run at {}", point.join(" "))).hint(hint)
+        );
     }
     Ok(found)
 }
 
 /// The folders of the runs that must pass before those of `counterparts` can: they and their siblings.
 pub fn to_wait_for(drafts: &[Draft], counterparts: &[&Draft]) -> Vec<PathBuf> {
-    match counterparts.first().filter(|first| first.record.compares_with_siblings()) {
-        Some(first) => drafts
-            .iter()
-            .filter(|draft| draft.record.batch == first.record.batch)
-            .map(|draft| draft.dir.clone())
-            .collect(),
-        None => counterparts.iter().map(|draft| draft.dir.clone()).collect(),
-    }
+    let Some(first) = counterparts.first().filter(|it| it.record.compares_with_siblings()) else {
+        return counterparts.iter().map(|draft| draft.dir.clone()).collect();
+    };
+    let siblings = drafts.iter().filter(|draft| draft.record.batch == first.record.batch);
+    siblings.map(|draft| draft.dir.clone()).collect()
 }

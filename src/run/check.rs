@@ -13,11 +13,11 @@ use crate::record::Record;
 use crate::slurm::overrides_a_script;
 
 impl Workspace<'_> {
-    /// What `check` finds in each distinct plan of `order`. Nothing is changed.
-    pub fn check(&self, order: &RunOptions) -> Result<Vec<Checked>> {
-        let planned = self.plan(order)?;
+    /// What `check` finds in the distinct plans of `options`. Nothing is changed.
+    pub fn check(&self, options: &RunOptions) -> Result<Checked> {
+        let planned = self.plan(options)?;
         let mut composer =
-            Composer::new(self, order, self.builder(BuildMode::Check)?.with_live_source());
+            Composer::new(self, options, self.builder(BuildMode::Check)?.with_live_source());
         composer.build(&planned)?;
         let drafts = composer.drafts(&planned, self.next_number_in_dry_run())?;
         let checked = composer.check(&drafts, &planned, true)?;
@@ -33,10 +33,7 @@ impl Composer<'_> {
         planned: &[PlannedPoint],
     ) -> Result<()> {
         let checked = self.check(drafts, planned, false)?;
-        stop_for(
-            checked.into_iter().flat_map(|checked| checked.findings).collect(),
-            self.order.strict,
-        )?;
+        stop_for(checked.findings, self.order.strict)?;
         self.refuse_if_strict()
     }
 
@@ -46,64 +43,51 @@ impl Composer<'_> {
         drafts: &[Draft],
         planned: &[PlannedPoint],
         asks_slurm: bool,
-    ) -> Result<Vec<Checked>> {
-        self.warn_of_doubts(planned, drafts)?;
+    ) -> Result<Checked> {
+        self.warn_of_likely_mistakes(planned, drafts)?;
         let Workspace { site, recipe, folder, environment: of_caller, .. } = self.workspace;
         let (mut seen, mut reported, mut all) =
-            (HashSet::new(), HashSet::new(), Vec::<Checked>::new());
+            (HashSet::new(), HashSet::new(), Checked::default());
+        // What a dry run has found beside the plans is shown once, with the first of them.
+        let mut beside_plans = self.findings.first().cloned();
         // The first repeats come in the order of the points.
         let firsts = drafts.iter().filter(|draft| draft.record.repeat == 1);
-        for ((draft, PlannedPoint { job, .. }), stack) in firsts.zip(planned).zip(&self.stacks) {
+        for ((draft, PlannedPoint { job, .. }), provided) in firsts.zip(planned).zip(&self.stacks) {
             let Draft { record, plan, dir, .. } = draft;
             if !seen.insert(what_rules_see(draft, job)) {
                 continue;
             }
+            let environment = provided.environment.as_ref().unwrap_or(of_caller);
+            let is_allocation = record.scheduler.is_allocation();
             let context = CheckContext {
                 site,
-                environment: &stack
-                    .environment
-                    .as_ref()
-                    .unwrap_or(of_caller)
-                    .without(overrides_a_script),
+                environment: &environment.without(overrides_a_script),
                 folders: vec![recipe.root.clone(), folder.to_path_buf()],
-                sbatch: if record.scheduler.is_allocation() {
-                    &record.request.options
-                } else {
-                    &[]
-                },
-                is_here: stack.environment.is_some() && site.is_here(),
+                sbatch: if is_allocation { &record.request.options } else { &[] },
+                is_here: provided.environment.is_some() && site.is_here(),
                 run_folder: Some(dir),
                 tries_submission: asks_slurm && site.require_account(&record.request).is_ok(),
             };
             let (mut findings, reading) = check::plan(plan, &context);
-            let part_of = |it: &Finding| {
-                if it.file.is_some() { PlanPart::OtherFile } else { PlanPart::Whole }
-            };
-            findings
-                .extend(draft.findings.iter().map(|finding| (finding.clone(), part_of(finding))));
+            findings.extend(draft.findings.iter().map(|it| {
+                (it.clone(), if it.file.is_some() { PlanPart::OtherFile } else { PlanPart::Whole })
+            }));
             let allowed = [allowed_by(job)?, self.order.allow.clone()].concat();
             findings.retain(|(it, _)| {
                 allowed.iter().all(|rule| rule.as_str() != it.rule)
                     && reported.insert((&job.name, it.rule.clone(), it.message.clone()))
             });
-            let findings =
-                findings.into_iter().map(|(finding, part)| in_recipe(finding, part, job, record));
-            all.push(Checked { findings: findings.collect(), reading });
+            let placed = findings.into_iter().map(|(it, part)| in_recipe(it, part, job, record));
+            all.absorb(Checked { findings: placed.chain(beside_plans.take()).collect(), reading });
         }
-        all.iter_mut()
-            .take(1)
-            .for_each(|first| first.findings.extend(self.findings.first().cloned()));
         Ok(all)
     }
 
     /// The warnings that have no rule count under `--strict` too.
     fn refuse_if_strict(&self) -> Result<()> {
-        match self.order.strict && (!self.warnings.is_empty() || self.builder.has_warned()) {
-            true => Err(Error::new(
-                "`--strict` counts the warnings above as errors, so nothing was started",
-            )),
-            false => Ok(()),
-        }
+        let message = "`--strict` counts the warnings above as errors, so nothing was started";
+        let has_warned = !self.warnings.is_empty() || self.builder.has_warned();
+        if self.order.strict && has_warned { Err(Error::new(message)) } else { Ok(()) }
     }
 }
 
@@ -111,17 +95,13 @@ impl Composer<'_> {
 pub(super) fn stop_for(mut findings: Vec<Finding>, strict: bool) -> Result<()> {
     findings.retain(|finding| finding.severity > Severity::Note);
     findings.iter().for_each(|finding| console::rendered(&(finding.render() + "\n")));
-    let Some(Finding { rule, .. }) =
-        findings.iter().find(|it| strict || it.severity == Severity::Error)
-    else {
-        return Ok(());
-    };
+    let stops = |it: &&Finding| strict || it.severity == Severity::Error;
+    let Some(Finding { rule, .. }) = findings.iter().find(stops) else { return Ok(()) };
     let hint = format!(
         "to run all the same, pass `--allow {rule}`, or add `allow = [\"{rule}\"]` to the job"
     );
-    Err(Error::new("the checks stop this run, so nothing was started")
-        .hint(hint)
-        .for_findings(findings))
+    let error = Error::new("the checks stop this run, so nothing was started");
+    Err(error.hint(hint).for_findings(findings))
 }
 
 fn allowed_by(job: &Job) -> Result<Vec<Rule>> {
@@ -164,25 +144,19 @@ fn in_recipe(mut finding: Finding, part: PlanPart, job: &Job, record: &Record) -
         }
         PlanPart::Option(option) => {
             let name = option.split('=').next().unwrap_or(&option);
-            job.shape
-                .sbatch
-                .iter()
-                .find(|own| own.contains(name))
-                .and_then(|own| at(&["sbatch", own]))
+            let written = job.shape.sbatch.iter().find(|own| own.contains(name));
+            written.and_then(|own| at(&["sbatch", own]))
         }
         PlanPart::Whole => None,
     };
+    use Rule::*;
     let keys: &[&str] = match finding.rule.parse() {
-        Ok(Rule::WrongGpuArch) => &["gpu", "partition", "command"],
-        Ok(Rule::EnvironmentDrift) => &["modules", "env", "command"],
-        Ok(
-            Rule::ReservedCore
-            | Rule::MaskOnSharedNode
-            | Rule::FarGpu
-            | Rule::SharedCore
-            | Rule::GpuIpcBroken,
-        ) => &["bind", "cores_per_rank"],
-        Ok(Rule::OverLimit | Rule::DoesNotFit | Rule::SiteRule | Rule::UnknownPartition) => {
+        Ok(WrongGpuArch) => &["gpu", "partition", "command"],
+        Ok(EnvironmentDrift) => &["modules", "env", "command"],
+        Ok(ReservedCore | MaskOnSharedNode | FarGpu | SharedCore | GpuIpcBroken) => {
+            &["bind", "cores_per_rank"]
+        }
+        Ok(OverLimit | DoesNotFit | SiteRule | UnknownPartition) => {
             &["sbatch", "partition", "nodes"]
         }
         _ => &["command"],
@@ -192,9 +166,8 @@ fn in_recipe(mut finding: Finding, part: PlanPart, job: &Job, record: &Record) -
         finding.message += &format!(" (with {point})");
     }
     finding.corrected = None;
-    finding.at(place
-        .or_else(|| keys.iter().find_map(|key| at(&[key])))
-        .or_else(|| document.locate(&[])))
+    let place = place.or_else(|| keys.iter().find_map(|key| at(&[key])));
+    finding.at(place.or_else(|| document.locate(&[])))
 }
 
 /// The place in the recipe of the `line` of the job's `key`, counted from 1.

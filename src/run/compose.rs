@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::containers::Containers;
 use super::frozen_inputs::FrozenInputs;
 use super::gather::BindingKey;
-use super::subject::{Stack, Subject};
+use super::subject::{JobSoftware, Subject};
 use super::unchanged::States;
 use super::{Draft, PlannedPoint, ProjectBuilder, RunOptions, Stdin, Workspace, inputs};
 use crate::diagnostic::{Error, Finding, Result, Warnings};
@@ -26,7 +26,7 @@ pub(super) struct Composer<'a> {
     /// Whether the script must run without sortie.
     pub is_standalone: bool,
     /// The software of each planned point.
-    pub stacks: Vec<Rc<Stack>>,
+    pub stacks: Vec<Rc<JobSoftware>>,
     pub inputs: FrozenInputs,
     /// Whether a job is given the frozen source.
     pub uses_source: bool,
@@ -35,6 +35,12 @@ pub(super) struct Composer<'a> {
     /// What a dry run has found wrong beside the plans.
     pub findings: Vec<Finding>,
     pub warnings: Warnings,
+    pub cache: LookupCache,
+}
+
+/// What a `Composer` has looked up so far.
+#[derive(Default)]
+pub(super) struct LookupCache {
     pub states: States,
     /// Each program's linkage, by its path and its `LD_LIBRARY_PATH`.
     pub linkages: HashMap<(PathBuf, Option<String>), Rc<ProgramLinkage>>,
@@ -44,7 +50,7 @@ pub(super) struct Composer<'a> {
     pub containers: Containers,
     /// The MPI plugins of srun.
     pub plugins: OnceCell<Option<Vec<String>>>,
-    /// Neighbouring points of a sweep are mostly bound alike.
+    /// The last binding is kept, since neighbouring points of a sweep are mostly bound alike.
     pub last_binding: Option<(BindingKey, Rc<Binding>)>,
     sortie: OnceCell<PathBuf>,
 }
@@ -55,14 +61,11 @@ impl<'a> Composer<'a> {
         order: &'a RunOptions,
         builder: ProjectBuilder<'a>,
     ) -> Self {
+        let runs = workspace.runs_folder();
         Self {
             workspace,
             order,
-            inputs: FrozenInputs::new(
-                &workspace.runs_folder(),
-                builder.own_folders(),
-                builder.is_dry_run(),
-            ),
+            inputs: FrozenInputs::new(&runs, builder.own_folders(), builder.is_dry_run()),
             builder,
             is_standalone: false,
             stacks: Vec::new(),
@@ -70,14 +73,7 @@ impl<'a> Composer<'a> {
             git: GitState::default(),
             findings: Vec::new(),
             warnings: Warnings::default(),
-            states: States::default(),
-            linkages: HashMap::new(),
-            lacks_mpi: HashMap::new(),
-            python_installs: RefCell::default(),
-            containers: Containers::default(),
-            plugins: OnceCell::new(),
-            last_binding: None,
-            sortie: OnceCell::new(),
+            cache: LookupCache::default(),
         }
     }
 
@@ -91,19 +87,15 @@ impl<'a> Composer<'a> {
         planned.chunk_by(is_written_alike).try_for_each(|same| self.check_early(&same[0].job))?;
         self.freeze(planned)?;
         super::building::prepare(&mut self.builder, self.order, planned)?;
-        let mut known: Vec<(&PlannedPoint, Rc<Stack>)> = Vec::new();
+        let mut known: Vec<(&PlannedPoint, Rc<JobSoftware>)> = Vec::new();
         for point @ PlannedPoint { job, target, .. } in planned {
-            let number = known
-                .iter()
-                .rposition(|(other, _)| other.has_software_of(point))
-                .unwrap_or(known.len());
-            if number == known.len() {
+            let alike = known.iter().rposition(|(other, _)| other.has_software_of(point));
+            let number = alike.unwrap_or(known.len());
+            if alike.is_none() {
                 let software =
                     self.builder.provide(target, &job.needs, &job.modules, &job.document)?;
-                known.push((
-                    point,
-                    Rc::new(Stack { number, environment: software.environment(), software }),
-                ));
+                let environment = software.environment();
+                known.push((point, Rc::new(JobSoftware { number, environment, software })));
             }
             self.stacks.push(Rc::clone(&known[number].1));
         }
@@ -145,7 +137,7 @@ impl<'a> Composer<'a> {
         let mut stacks = self.stacks.clone().into_iter();
         for points in planned.chunk_by(|a, b| a.job.name == b.job.name) {
             let (job, first) = (&points[0].job, drafts.len());
-            let stacks: Vec<Rc<Stack>> = stacks.by_ref().take(points.len()).collect();
+            let stacks: Vec<Rc<JobSoftware>> = stacks.by_ref().take(points.len()).collect();
             let is_named = self.is_named(job, planned);
             let asked = self.order.sweep.repeat.filter(|_| is_named);
             let repeats = asked.or(job.repeat.map(u32::from)).unwrap_or(1);
@@ -154,16 +146,19 @@ impl<'a> Composer<'a> {
                 created,
                 batch: unique_token(),
                 batch_size: points.len() * repeats as usize,
-                is_depended_on: planned
-                    .iter()
-                    .any(|later| later.job.depends_on.contains(&job.name)),
+                is_depended_on: planned.iter().any(|it| it.job.depends_on.contains(&job.name)),
                 ..self.blank_record()
             };
             for repeat in 1..=repeats {
-                for ((point, stack), number) in points.iter().zip(&stacks).zip(&mut numbers) {
+                for ((point, provided), number) in points.iter().zip(&stacks).zip(&mut numbers) {
                     let id = Runs::id(&job.name, number);
-                    let subject =
-                        Subject::new(point, stack, folder.join(&id), arguments, &drafts[..first])?;
+                    let subject = Subject::new(
+                        point,
+                        provided,
+                        folder.join(&id),
+                        arguments,
+                        &drafts[..first],
+                    )?;
                     let record =
                         Record { id, repeat, token: Submission::new_token(), ..shared.clone() };
                     drafts.push(self.draft(subject, record, self.given_stdin(point, planned))?);
@@ -221,10 +216,10 @@ impl<'a> Composer<'a> {
 
     /// The store's copy of this program, which jobs call.
     pub fn frozen_sortie(&self) -> Result<PathBuf> {
-        if let Some(known) = self.sortie.get() {
+        if let Some(known) = self.cache.sortie.get() {
             return Ok(known.clone());
         }
         let copy = self.builder.store().frozen_sortie(self.builder.is_dry_run())?;
-        Ok(self.sortie.get_or_init(|| copy).clone())
+        Ok(self.cache.sortie.get_or_init(|| copy).clone())
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::compose::Composer;
-use super::inputs::{Input, Kind};
+use super::inputs::Input;
 use super::subject::Subject;
 use super::{PlannedPoint, Workspace};
 use crate::build::BuildMode;
@@ -31,15 +31,14 @@ impl Composer<'_> {
         program: &Word,
         inputs: &[Input],
     ) -> Result<Option<Rc<Container>>> {
-        let (PlannedPoint { job, target, profilers, .. }, stack) = (subject.planned, subject.stack);
+        let PlannedPoint { job, target, profilers, .. } = subject.planned;
         let Some(written) = job.image() else { return Ok(None) };
         let place = || job.document.locate(&["container"]);
         let filled =
             |(name, value): (&String, _)| Ok((name.clone(), subject.filling().scalar(value)?));
         let of_paths = self.workspace.with_live_source(subject.planned, &subject.placeholders);
         let runs = subject.dir.parent().filter(|_| !self.is_standalone).unwrap_or(&subject.dir);
-        let data =
-            inputs.iter().filter(|it| matches!(it.kind, Kind::Data)).map(|it| it.from.clone());
+        let data = inputs.iter().filter(|it| it.is_data()).map(|it| it.from.clone());
         let asked = ContainerRequest {
             image: of_paths.filling(&job.document).word(written).map_err(|it| it.at(place()))?,
             program: program.clone(),
@@ -49,8 +48,8 @@ impl Composer<'_> {
             later_folders: [runs.to_owned()].into_iter().chain(data).collect(),
             profilers: profilers.programs(),
         };
-        let key = (job.name.clone(), stack.number, asked);
-        if let Some((_, known)) = self.containers.known.iter().rfind(|(own, _)| *own == key) {
+        let key = (job.name.clone(), subject.software_number, asked);
+        if let Some((_, known)) = self.cache.containers.known.iter().rfind(|(own, _)| *own == key) {
             return Ok(Some(Rc::clone(known)));
         }
         let mut examiner = Examiner {
@@ -58,22 +57,22 @@ impl Composer<'_> {
             job,
             host: self.workspace.host(),
             request: &target.request,
-            toolchain: &stack.software.toolchain,
-            environment: stack.environment.as_ref(),
+            toolchain: &subject.software.toolchain,
+            environment: subject.environment,
             builder: &mut self.builder,
-            answers: &self.containers.answers,
+            answers: &self.cache.containers.answers,
             warnings: &mut self.warnings,
         };
         let mut container = examiner.container(&key.2).map_err(|it| it.at(place()))?;
         container.findings = container.findings.into_iter().map(|it| it.at(place())).collect();
         let container = Rc::new(container);
-        self.containers.known.push((key, Rc::clone(&container)));
+        self.cache.containers.known.push((key, Rc::clone(&container)));
         Ok(Some(container))
     }
 
     /// The project's folder, its packages and its frozen sources.
     fn folders_of_project(&self, subject: &Subject) -> Vec<PathBuf> {
-        let packages = subject.stack.software.packages.iter().map(|it| it.prefix.clone());
+        let packages = subject.software.packages.iter().map(|it| it.prefix.clone());
         let packages =
             packages.filter(|it| it.starts_with(&self.builder.store().root) && it.exists());
         let is_used = |it: &PathBuf| self.uses_source && (it.exists() || self.builder.is_dry_run());

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::Draft;
 use super::compose::Composer;
 use super::inputs::Places;
-use crate::diagnostic::Result;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, ProcessId, Readers, files, readers, secrets};
 use crate::job::names;
 use crate::record::{GitState, Provenance, Run, WatchKind};
@@ -19,7 +19,7 @@ pub fn create(
     let Some(first) = drafts.first() else { return Ok(Vec::new()) };
     let staging = files::temporary_beside(&first.dir);
     let created = stage_and_publish(composer, drafts, checkout, &staging);
-    let _ = files::remove(&staging);
+    files::remove(&staging).ok_or_log();
     created
 }
 
@@ -38,20 +38,17 @@ fn stage_and_publish(
     let recipe_digest = recipe.as_ref().map(|text| Digest::of_bytes(text.as_bytes()));
     readers::create_private(staging)?;
     let mut shared: Vec<&str> = Vec::new();
-    for (name, text, readers) in [
-        (
-            names::CHANGES,
-            git.patch().map(|patch| (patch.clone(), secrets::mask(&patch) != patch)),
-            git.readers,
-        ),
-        (names::RECIPE, recipe.map(|text| (text, false)), of_recipe),
-    ] {
+    let patch = git.patch().map(|patch| (patch.clone(), secrets::mask(&patch) != patch));
+    let recipe = recipe.map(|text| (text, false));
+    for (name, text, readers) in
+        [(names::CHANGES, patch, git.readers), (names::RECIPE, recipe, of_recipe)]
+    {
         let Some((text, has_secret)) = text else { continue };
         files::write_atomic(&staging.join(name), text)?;
         if has_secret { Readers::Owner } else { readers }.restrict(&staging.join(name))?;
         shared.push(name);
     }
-    let looks = composer.inputs.publish(drafts.iter().flat_map(|draft| &draft.record.holds))?;
+    let states = composer.inputs.publish(drafts.iter().flat_map(|draft| &draft.record.holds))?;
     let mut runs = Vec::new();
     for draft in drafts {
         let script = draft.script();
@@ -63,14 +60,13 @@ fn stage_and_publish(
         let places = Places::of(&inputs);
         inputs.iter().try_for_each(|input| input.put_in(&staged, &places))?;
         // NFS remembers for up to a minute that a file was absent, so these are there from the start.
-        [names::EVENTS, names::OUTPUT]
-            .iter()
-            .try_for_each(|name| fs_err::write(staged.join(name), ""))?;
+        fs_err::write(staged.join(names::EVENTS), "")?;
+        fs_err::write(staged.join(names::OUTPUT), "")?;
         shared
             .iter()
-            .try_for_each(|name| files::link_or_copy(&staging.join(name), &staged.join(name)))?;
+            .try_for_each(|it| files::link_or_copy(&staging.join(it), &staged.join(it)))?;
         for watched in record.watched.iter_mut().filter(|it| it.kind == WatchKind::Frozen) {
-            watched.state = looks.get(&watched.path).cloned().unwrap_or(watched.state.take());
+            watched.state = states.get(&watched.path).cloned().unwrap_or(watched.state.take());
         }
         (record.source, record.submitter) = (source.clone(), Some(submitter.clone()));
         (record.folder, record.checkout) = (Some(dir.clone()), checkout.clone());
@@ -84,10 +80,17 @@ fn stage_and_publish(
         runs.push(Run { dir, record });
     }
     for (published, run) in runs.iter().enumerate() {
-        let undo = |_: &_| runs[..published].iter().for_each(|run| drop(files::discard(&run.dir)));
-        fs_err::rename(staging.join(run.id()), &run.dir).inspect_err(undo)?;
+        fs_err::rename(staging.join(run.id()), &run.dir)
+            .inspect_err(|_| discard(&runs[..published]))?;
     }
     Ok(runs)
+}
+
+/// Removes the folders of runs that were never submitted.
+pub fn discard(runs: &[Run]) {
+    for run in runs {
+        files::discard(&run.dir).ok_or_log();
+    }
 }
 
 impl Composer<'_> {
@@ -105,15 +108,13 @@ impl Composer<'_> {
             inputs.filter_map(|input| Some((&input.from, input.digest.as_ref()?))).collect();
         let digest_of = |name: &str| {
             let path = self.workspace.recipe.root.join(name);
-            path.ancestors()
-                .find_map(|above| digests.get(&above.to_owned()).map(|it| it.to_string()))
+            path.ancestors().find_map(|it| digests.get(&it.to_owned()).map(|it| it.to_string()))
         };
         let is_program = |name: &str| {
             let mut watched = drafts.iter().take(1).flat_map(|draft| &draft.record.watched);
-            watched
-                .find(|it| it.kind == WatchKind::Program && it.path == root.join(name))?
-                .state
-                .clone()
+            let file =
+                watched.find(|it| it.kind == WatchKind::Program && it.path == root.join(name));
+            file?.state.clone()
         };
         (&self.git, self.git.provenance(|name| digest_of(name).or_else(|| is_program(name))))
     }

@@ -40,23 +40,18 @@ impl Draft {
         let supervision =
             facts.sortie.as_deref().map(|sortie| supervision(sortie, &subject, &facts, &record));
         let RunFacts { inputs, command, setup, linkage, .. } = facts;
-        let (job, software) = (&subject.planned.job, &subject.stack.software);
+        let (job, software) = (&subject.planned.job, subject.software);
         let of_mpi = software.toolchain.mpi.iter().flat_map(|mpi| mpi.env.keys());
         let carried =
             job.env.0.keys().chain(of_mpi).map(String::as_str).filter(|name| setup.sets(name));
         let awaited = inputs.iter().filter(|it| it.is_awaited);
-        let may_be_script = linkage.is_script
-            || command[0]
-                .as_literal()
-                .is_none_or(|name| name.contains('/') && linkage.libraries.is_empty());
+        let is_unread = |name: &str| name.contains('/') && linkage.libraries.is_empty();
+        let may_be_script = linkage.is_script || command[0].as_literal().is_none_or(is_unread);
+        let output = supervision.as_ref().map(|_| names::OUTPUT);
         let plan = JobPlan {
             title: title(&record),
             host: record.scheduler,
-            options: batch_options(
-                &record,
-                &record.request,
-                supervision.as_ref().map(|_| names::OUTPUT),
-            ),
+            options: batch_options(&record, &record.request, output),
             dir: subject.dir.clone(),
             inputs: InputPlan {
                 copies: facts.copies,
@@ -81,15 +76,8 @@ impl Draft {
             setup,
             supervision,
         };
-        Ok(Self {
-            dir: subject.dir,
-            record,
-            plan,
-            pack_script: None,
-            inputs,
-            findings: facts.findings,
-            may_be_script,
-        })
+        let (dir, findings) = (subject.dir, facts.findings);
+        Ok(Self { dir, record, plan, pack_script: None, inputs, findings, may_be_script })
     }
 
     pub fn script(&self) -> String {
@@ -103,10 +91,10 @@ fn complete(
     facts: &RunFacts,
     site: &Site,
 ) -> Result<Record> {
-    let (PlannedPoint { point, job, target, .. }, software) =
-        (subject.planned, &subject.stack.software);
-    let (request, texts) =
-        (&target.request, |words: &[Word]| words.iter().map(Word::to_string).collect());
+    let PlannedPoint { point, job, target, .. } = subject.planned;
+    let (software, request) = (subject.software, &target.request);
+    let texts = |words: &[Word]| words.iter().map(Word::to_string).collect();
+    let modules = software.loaded.as_ref().map_or(&facts.setup.modules.names, |it| &it.all);
     let usual_name =
         || site.job_name(&format!("{}-{}", record.project, job.name).replace('$', "_"));
     let scheduler_name = request.option("job-name").map_or_else(usual_name, str::to_owned);
@@ -121,12 +109,7 @@ fn complete(
         launcher: texts(&facts.launcher.words()),
         request: request.clone(),
         toolchain: software.toolchain.name.clone(),
-        modules: software
-            .loaded
-            .as_ref()
-            .map_or(&facts.setup.modules.names, |it| &it.all)
-            .clone()
-            .into(),
+        modules: modules.clone().into(),
         variables: facts.setup.variables(),
         vars: job.vars.clone(),
         libraries: facts.linkage.libraries.clone().into(),
@@ -146,10 +129,11 @@ fn complete(
 
 fn supervision(sortie: &Path, subject: &Subject, facts: &RunFacts, record: &Record) -> Supervision {
     let (job, dir) = (&subject.planned.job, subject.dir.to_string_lossy());
-    // Outside a batch job, the supervisor sees to chains and to the next attempt.
+    // Outside a batch job, the supervisor handles dependencies and starts the next attempt.
     let (is_batch, continues) = (record.scheduler.is_batch(), record.continuation.is_some());
     let project =
-        subject.stack.software.project().filter(|_| job.placeholders().any(|name| name == "build"));
+        subject.software.project().filter(|_| job.placeholders().any(|name| name == "build"));
+    let is_data = |kind| matches!(kind, WatchKind::Data | WatchKind::Awaited);
     Supervision {
         sortie: sortie.to_owned(),
         asks_at_start: continues || (is_batch && !record.dependencies.is_empty()),
@@ -158,10 +142,7 @@ fn supervision(sortie: &Path, subject: &Subject, facts: &RunFacts, record: &Reco
             || !record.watched.is_empty()
             || !record.packages.is_empty()
             || record.inputs.iter().any(|input| input.digest.is_none()),
-        verifies_at_end: record
-            .watched
-            .iter()
-            .any(|it| matches!(it.kind, WatchKind::Data | WatchKind::Awaited)),
+        verifies_at_end: record.watched.iter().any(|it| is_data(it.kind)),
         build_stamp: project.map(|project| project.stamp.clone()),
         is_tied_to_dir: inputs::templates(&facts.inputs).any(|text| text.contains(&*dir)),
         signal: job.signal,
@@ -171,11 +152,7 @@ fn supervision(sortie: &Path, subject: &Subject, facts: &RunFacts, record: &Reco
 
 /// The options for `sbatch`: those of `request`, and sortie's own. A script that sortie will not
 /// follow has no `output`.
-pub(super) fn batch_options(
-    record: &Record,
-    request: &Request,
-    output: Option<&str>,
-) -> Vec<String> {
+pub fn batch_options(record: &Record, request: &Request, output: Option<&str>) -> Vec<String> {
     let mut options = Vec::new();
     if request.option("job-name").is_none() {
         options.push(format!("--job-name={}", record.scheduler_name));

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use crate::build::{Store, clean};
-use crate::diagnostic::console;
 use crate::diagnostic::text::count;
+use crate::diagnostic::{OkOrLog, console};
 use crate::execute;
 use crate::host::Environment;
 use crate::host::shell::quote_path;
@@ -12,7 +12,7 @@ use crate::record::{Checkouts, Run, Runs};
 use crate::site::Config;
 
 fn stores(config: &Config) -> impl Iterator<Item = Store> {
-    config.store_dirs().into_iter().filter_map(|root| Store::new(root).ok())
+    config.store_dirs().into_iter().filter_map(|root| Store::new(root).ok_or_log())
 }
 
 /// The runs of the checkout at `root`. `new` is the folder in which more are about to be made.
@@ -32,13 +32,11 @@ pub fn runs_as_noted(root: &Path, config: &Config) -> Runs {
 /// Every folder of runs that is known, with the last path of its checkout.
 pub fn all_folders(config: &Config) -> Vec<(PathBuf, PathBuf)> {
     let checkouts = Checkouts::read(&config.state_dir());
-    let pairs = checkouts
-        .all()
-        .flat_map(|(root, folders)| folders.iter().map(|it| (it.clone(), root.to_owned())));
+    let pairs =
+        checkouts.all().flat_map(|(root, all)| all.iter().map(|it| (it.clone(), root.into())));
+    let in_stores = stores(config).flat_map(|store| clean::own_runs_folders(&store));
     let mut known: indexmap::IndexMap<PathBuf, PathBuf> = Default::default();
-    for (folder, root) in
-        pairs.chain(stores(config).flat_map(|store| clean::own_runs_folders(&store)))
-    {
+    for (folder, root) in pairs.chain(in_stores) {
         // A folder stays with a checkout that is still there.
         let owner = known.entry(folder).or_insert(root.clone());
         if !owner.exists() && root.exists() {
@@ -50,11 +48,10 @@ pub fn all_folders(config: &Config) -> Vec<(PathBuf, PathBuf)> {
 
 /// Names the unfinished runs of checkouts that are gone, which no `status` would list.
 pub fn mention_strays(config: &Config, environment: &Environment) {
-    for (folder, root) in
-        all_folders(config).iter().filter(|(_, root)| root.try_exists().is_ok_and(|it| !it))
-    {
-        let mut runs: Vec<Run> =
-            Runs::dirs_in(folder).filter_map(|dir| Run::open(&dir).ok()).collect();
+    let is_gone = |root: &Path| root.try_exists().is_ok_and(|it| !it);
+    for (folder, root) in all_folders(config).iter().filter(|(_, root)| is_gone(root)) {
+        let mut runs =
+            Vec::from_iter(Runs::dirs_in(folder).filter_map(|it| Run::open(&it).ok_or_log()));
         if runs.iter().any(|run| run.state().is_active()) {
             execute::refresh(&mut runs, environment);
         }

@@ -8,15 +8,15 @@ use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 
 use super::inputs::{self, Input, Kind, Places};
-use crate::diagnostic::{Context, Error, Result};
+use crate::diagnostic::{Context, Error, OkOrLog, Result};
 use crate::host::{Digest, Lock, Readers, files, look, mark, readers, secrets};
 use crate::job::InputCopy;
 use crate::record::{InputUsed, Record, WatchKind, Watched};
 use crate::snapshot;
 
-/// In a project's folder of runs.
+/// The folder of frozen inputs, inside a project's folder of runs.
 pub const FOLDER: &str = ".inputs";
-/// In the folder where a call gathers its copies. It is held until the runs are made.
+/// The lock in the folder where a call gathers its copies. It is held until the runs are made.
 pub const LOCK: &str = "lock";
 const LARGEST_TEMPLATE: u64 = 16 << 20;
 /// A job copies this many files one by one, and more from one folder.
@@ -24,7 +24,7 @@ const MOST_LOOSE_FILES: usize = 16;
 
 #[derive(Debug, Clone)]
 struct FrozenInput {
-    /// Named by its contents, so that calls with the same input share one copy.
+    /// The copy is named by its contents, so that calls with the same input share it.
     path: PathBuf,
     /// For a file, what `sha256sum` prints. A dry run takes none.
     digest: Option<String>,
@@ -37,17 +37,25 @@ type Key = (PathBuf, Vec<PathBuf>);
 /// One entry of an input, through its links.
 struct Item {
     path: PathBuf,
-    /// `None` for `data`, which is linked.
+    /// This is `None` for `data`, which is linked and not copied.
     metadata: Option<std::fs::Metadata>,
 }
 
+/// The folder where a call gathers its copies, which goes when the call is done.
+struct Staging {
+    folder: PathBuf,
+    _lock: Lock,
+}
+
+/// The copies that one call makes of its inputs.
+#[derive(Default)]
 pub struct FrozenInputs {
     folder: PathBuf,
     dry_run: bool,
     /// Whether the rule `large-copy` is waived for the inputs that are frozen next.
     pub allows_large: bool,
     own_folders: Vec<PathBuf>,
-    staging: Option<(PathBuf, Lock)>,
+    staging: Option<Staging>,
     copies: HashMap<Key, FrozenInput>,
     /// What each pattern matched and each template held, when this call first asked.
     matches: HashMap<PathBuf, Vec<PathBuf>>,
@@ -60,18 +68,8 @@ pub struct FrozenInputs {
 impl FrozenInputs {
     /// `runs` is the project's folder of runs. No input gets a copy of `own_folders`.
     pub fn new(runs: &Path, own_folders: &[PathBuf], dry_run: bool) -> Self {
-        Self {
-            folder: runs.join(FOLDER),
-            dry_run,
-            allows_large: false,
-            own_folders: own_folders.to_vec(),
-            staging: None,
-            copies: HashMap::new(),
-            matches: HashMap::new(),
-            templates: HashMap::new(),
-            counted: HashSet::new(),
-            bytes: 0,
-        }
+        let (folder, own_folders) = (runs.join(FOLDER), own_folders.to_vec());
+        Self { folder, dry_run, own_folders, ..Self::default() }
     }
 
     pub fn find(&mut self, pattern: &Path) -> Result<Vec<PathBuf>> {
@@ -90,16 +88,12 @@ impl FrozenInputs {
 
     /// Each of `inputs` that is frozen as a copy of a file or a folder, with its key.
     fn keys(inputs: &[Input]) -> impl Iterator<Item = (&Input, Key)> {
-        let data: BTreeSet<&PathBuf> =
-            inputs.iter().filter(|it| matches!(it.kind, Kind::Data)).map(|it| &it.from).collect();
-        inputs.iter().filter(|it| matches!(it.kind, Kind::Copy) && !it.is_awaited).map(
-            move |input| {
-                let inside = data
-                    .range::<&PathBuf, _>(&input.from..)
-                    .take_while(|it| it.starts_with(&input.from));
-                (input, (input.from.clone(), inside.map(|it| it.to_path_buf()).collect()))
-            },
-        )
+        let data = BTreeSet::from_iter(inputs.iter().filter(|it| it.is_data()).map(|it| &it.from));
+        let copied = inputs.iter().filter(|it| matches!(it.kind, Kind::Copy) && !it.is_awaited);
+        copied.map(move |input @ Input { from, .. }| {
+            let inside = data.range::<&PathBuf, _>(from..).take_while(|it| it.starts_with(from));
+            (input, (from.clone(), inside.map(|it| it.to_path_buf()).collect()))
+        })
     }
 
     /// Freezes what `lists`, the inputs of some runs, name. All is measured before anything is copied.
@@ -112,9 +106,8 @@ impl FrozenInputs {
             }
         }
         for (key, items) in new {
-            let copy = self
-                .copy(&key.0, &items)
-                .context(|| format!("cannot copy the input {}", key.0.display()))?;
+            let attempt = || format!("cannot copy the input {}", key.0.display());
+            let copy = self.copy(&key.0, &items).context(attempt)?;
             self.copies.insert(key, copy);
         }
         Ok(())
@@ -147,12 +140,8 @@ impl FrozenInputs {
         }
         for path in copies.iter().map(|it| &it.from).filter(|it| it.starts_with(&self.folder)) {
             record.holds.push(path.clone());
-            record.watched.push(Watched {
-                kind: WatchKind::Frozen,
-                path: path.clone(),
-                state: None,
-                name: None,
-            });
+            let (kind, path) = (WatchKind::Frozen, path.clone());
+            record.watched.push(Watched { kind, path, state: None, name: None });
         }
         Ok(copies)
     }
@@ -160,12 +149,8 @@ impl FrozenInputs {
     /// Puts the frozen `files` in one folder, so that the job needs one `cp` for them all.
     fn gather(&mut self, files: &[InputCopy]) -> Result<InputCopy> {
         let mut identity = Digest::default();
-        identity.add_all(
-            files
-                .iter()
-                .flat_map(|it| [&it.from, &it.to])
-                .map(|it| it.as_os_str().as_encoded_bytes()),
-        );
+        let paths = files.iter().flat_map(|it| [&it.from, &it.to]);
+        identity.add_all(paths.map(|it| it.as_os_str().as_encoded_bytes()));
         let from = self.folder.join(&identity.hex()[..32]);
         if !self.dry_run {
             let place = self.next_place()?;
@@ -184,18 +169,14 @@ impl FrozenInputs {
     fn list(&mut self, (top, data): &Key) -> Result<Vec<Item>> {
         let mut items = Vec::new();
         let mut walk = WalkDir::new(top).follow_links(true).sort_by_file_name().into_iter();
+        // A link in a circle, or to nothing, has no contents to copy.
+        let is_broken_link = |error: &walkdir::Error| {
+            error.path().is_none_or(|it| error.loop_ancestor().is_some() || !it.exists())
+        };
         while let Some(entry) = walk.next() {
             let entry = match entry {
                 Ok(entry) => entry,
-                // A link in a circle, or to nothing, has no contents to copy.
-                Err(error)
-                    if error.depth() > 0
-                        && error
-                            .path()
-                            .is_none_or(|it| error.loop_ancestor().is_some() || !it.exists()) =>
-                {
-                    continue;
-                }
+                Err(error) if error.depth() > 0 && is_broken_link(&error) => continue,
                 Err(error) => return Err(Error::new(format!("cannot read the input: {error}"))),
             };
             let (path, kind) = (entry.path().to_owned(), entry.file_type());
@@ -213,7 +194,7 @@ impl FrozenInputs {
                 }
                 items.push(Item { path, metadata: Some(metadata) });
             } else if entry.depth() == 0 {
-                // A device or a pipe, such as /dev/null.
+                // The input is a device or a pipe, such as /dev/null.
                 items.push(Item { path, metadata: None });
             }
             if !self.allows_large {
@@ -228,19 +209,16 @@ impl FrozenInputs {
     fn next_place(&mut self) -> Result<PathBuf> {
         if self.staging.is_none() {
             mark::create_private(&self.folder)?;
-            let staging = files::temporary_beside(&self.folder.join(LOCK));
-            let lock = Lock::acquire(&staging.join(LOCK), "the inputs")?;
-            self.staging = Some((staging, lock));
+            let folder = files::temporary_beside(&self.folder.join(LOCK));
+            let _lock = Lock::acquire(&folder.join(LOCK), "the inputs")?;
+            self.staging = Some(Staging { folder, _lock });
         }
-        Ok(self.staging.as_ref().map(|(folder, _)| folder.join("next")).unwrap_or_default())
+        Ok(self.staging.as_ref().map(|staging| staging.folder.join("next")).unwrap_or_default())
     }
 
     fn in_dry_run(&self, from: &Path) -> FrozenInput {
-        FrozenInput {
-            path: self.folder.join(from.file_name().unwrap_or_default()),
-            digest: None,
-            is_file: from.is_file(),
-        }
+        let path = self.folder.join(from.file_name().unwrap_or_default());
+        FrozenInput { path, digest: None, is_file: from.is_file() }
     }
 
     fn copy(&mut self, top: &Path, items: &[Item]) -> Result<FrozenInput> {
@@ -271,10 +249,8 @@ impl FrozenInputs {
                 readers.insert(path, own);
                 fs_err::create_dir(&copy)?;
             } else {
-                files::copy_contents(
-                    fs_err::File::open(path)?.file_mut(),
-                    fs_err::File::create(&copy)?.file_mut(),
-                )?;
+                let mut original = fs_err::File::open(path)?;
+                files::copy_contents(original.file_mut(), fs_err::File::create(&copy)?.file_mut())?;
                 let digest = Digest::of_file(&copy)?;
                 contents.add(&digest);
                 of_file = (path == top).then_some(digest);
@@ -315,13 +291,13 @@ impl FrozenInputs {
     }
 
     /// Puts each copy among `used` in its place, unless an earlier call's is there and whole. Returns
-    /// a look at each. The caller holds the lock on the project's runs.
+    /// the state of each. The caller holds the lock on the project's runs.
     pub fn publish<'p>(
         &self,
         used: impl Iterator<Item = &'p PathBuf>,
     ) -> Result<HashMap<PathBuf, Option<String>>> {
-        let mut looks = HashMap::new();
-        let Some((staging, _)) = &self.staging else { return Ok(looks) };
+        let mut states = HashMap::new();
+        let Some(Staging { folder: staging, .. }) = &self.staging else { return Ok(states) };
         let names: HashSet<&Path> =
             used.filter_map(|path| path.strip_prefix(&self.folder).ok()).collect();
         for name in names {
@@ -330,16 +306,16 @@ impl FrozenInputs {
                 files::discard(&place)?;
                 fs_err::rename(new, &place)?;
             }
-            looks.insert(place.clone(), look::inside(&place));
+            states.insert(place.clone(), look::inside(&place));
         }
-        Ok(looks)
+        Ok(states)
     }
 }
 
-impl Drop for FrozenInputs {
+impl Drop for Staging {
     fn drop(&mut self) {
-        // `clean` removes what stays.
-        self.staging.iter().for_each(|(folder, _)| drop(files::remove(folder)));
+        // If this fails, `clean` removes the folder.
+        files::remove(&self.folder).ok_or_log();
     }
 }
 
@@ -348,9 +324,8 @@ pub fn is_name_of_copy(name: &str) -> bool {
 }
 
 fn sizes_under(top: &Path) -> impl Iterator<Item = (PathBuf, Option<u64>)> {
-    let entries =
-        WalkDir::new(top).follow_root_links(false).sort_by_file_name().into_iter().flatten();
-    entries.map(move |entry| {
+    let walk = WalkDir::new(top).follow_root_links(false).sort_by_file_name();
+    walk.into_iter().flatten().map(move |entry| {
         let size = entry.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
         (entry.path().strip_prefix(top).unwrap_or(top).to_owned(), size)
     })

@@ -1,6 +1,6 @@
 //! Finds out all that a run's plan depends on: its files, its program, and how that is launched.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::PlannedPoint;
@@ -57,7 +57,7 @@ impl Composer<'_> {
         stdin: Option<&Stdin>,
         record: &mut Record,
     ) -> Result<RunFacts> {
-        let (planned, stack, job) = (subject.planned, subject.stack, &subject.planned.job);
+        let (planned, software, job) = (subject.planned, subject.software, &subject.planned.job);
         let (mut inputs, stdin) = self.find_inputs(subject, stdin)?;
         let written = job.command.as_ref().filter(|_| !self.order.is_ad_hoc());
         let mut command = subject.command("command", written)?;
@@ -68,10 +68,9 @@ impl Composer<'_> {
         let (mut launcher, mut binding) = (Launcher::default(), Rc::default());
         if job.launches() || names_launcher {
             launcher = self.launcher(subject, &linkage)?;
-            container
-                .iter()
-                .flat_map(|it| &it.plugin)
-                .for_each(|plugin| launcher.use_plugin(plugin));
+            if let Some(plugin) = container.as_ref().and_then(|it| it.plugin.as_ref()) {
+                launcher.use_plugin(plugin);
+            }
             binding = self.binding(subject, &launcher)?;
         }
         // `{launcher}` depends on the program, and may still be one of its arguments.
@@ -81,12 +80,10 @@ impl Composer<'_> {
             self.find_program(subject, &mut command, &mut inputs)?;
         }
         if !job.launches() {
-            (launcher, binding) = (
-                Launcher::default(),
-                Rc::new(Binding { lines: binding.lines.clone(), ..Binding::default() }),
-            );
+            launcher = Launcher::default();
+            binding = Rc::new(Binding { lines: binding.lines.clone(), ..Binding::default() });
         }
-        let environment = stack.environment.as_ref().unwrap_or(self.workspace.environment);
+        let environment = subject.environment.unwrap_or(self.workspace.environment);
         let python_folders = self.python_folders(planned, &command, environment);
         self.adapt_command(subject, &launcher, &mut command, &mut inputs)?;
         let restart = job.restart.as_ref().map(|restart| subject.command("restart", Some(restart)));
@@ -94,14 +91,13 @@ impl Composer<'_> {
         if let Some(restart) = &mut restart {
             self.find_program(subject, restart, &mut inputs)?;
         }
-        let mut setup = stack.software.setup.clone();
+        let mut setup = software.setup.clone();
         subject.add_variables(&linkage, &mut setup)?;
         let profiling = self.profiling(subject, &launcher, &command[0], container.as_deref())?;
         let fill =
             |bash: &Option<Bash>| bash.as_ref().map(|it| it.fill(subject.filling())).transpose();
         let (before, after) = (fill(&job.before)?, fill(&job.after)?);
-        record.packages =
-            stack.software.packages.iter().map(|it| self.describe_package(it)).collect();
+        record.packages = software.packages.iter().map(|it| self.describe_package(it)).collect();
         let (mut copies, mut sortie) = (Vec::new(), None);
         if !self.is_standalone {
             setup.python_path =
@@ -141,9 +137,8 @@ impl Composer<'_> {
         subject: &Subject,
         stdin: Option<&Stdin>,
     ) -> Result<(Vec<Input>, Option<PathBuf>)> {
-        let (Subject { planned, placeholders, stack, .. }, is_dry_run) =
-            (subject, self.builder.is_dry_run());
-        let environment = stack.environment.as_ref();
+        let Subject { planned, ref placeholders, environment, .. } = *subject;
+        let is_dry_run = self.builder.is_dry_run();
         let mut finder =
             Finder::new(self.workspace, planned, placeholders, environment, &mut self.inputs);
         let mut inputs = finder.all(is_dry_run)?;
@@ -157,9 +152,9 @@ impl Composer<'_> {
 
     /// The MPI that the program is linked to counts for more than the one that is first on the path.
     fn launcher(&mut self, subject: &Subject, linkage: &ProgramLinkage) -> Result<Launcher> {
-        let (request, software) = (&subject.planned.target.request, &subject.stack.software);
+        let (request, software) = (&subject.planned.target.request, subject.software);
         let under_slurm = self.workspace.host().is_under_slurm();
-        let environment = subject.stack.environment.as_ref();
+        let environment = subject.environment;
         let mpi = match environment {
             _ if !under_slurm && request.ranks == 1 => None,
             Some(environment) => {
@@ -176,7 +171,7 @@ impl Composer<'_> {
             mpi: mpi.as_ref(),
             needs_mpi: software.needs_mpi || linkage.mpi.is_some(),
             links_pmix: linkage.links_pmix(),
-            plugins: can_ask.then(|| self.plugins.get_or_init(ask).as_deref()).flatten(),
+            plugins: can_ask.then(|| self.cache.plugins.get_or_init(ask).as_deref()).flatten(),
             as_root: environment.is_some() && rustix::process::geteuid().is_root(),
         }
         .launcher()
@@ -184,8 +179,10 @@ impl Composer<'_> {
 
     fn binding(&mut self, subject: &Subject, launcher: &Launcher) -> Result<Rc<Binding>> {
         let (PlannedPoint { job, target, .. }, site) = (subject.planned, &self.workspace.site);
-        let key = (subject.stack.number, job.bind.clone(), launcher.clone());
-        if let Some((_, binding)) = self.last_binding.as_ref().filter(|(last, _)| *last == key) {
+        let key = (subject.software_number, job.bind.clone(), launcher.clone());
+        if let Some((_, binding)) =
+            self.cache.last_binding.as_ref().filter(|(last, _)| *last == key)
+        {
             return Ok(Rc::clone(binding));
         }
         let version = || site.running_slurm_version().map(|it| (it.year, it.month, it.patch));
@@ -207,19 +204,15 @@ impl Composer<'_> {
             }
             let (binding, shortcoming) = choice.fixed(&site.binding)?;
             let hint = "`sortie run` and `sortie bind` place the ranks on any node";
-            shortcoming
-                .into_iter()
-                .for_each(|why| self.warnings.warn_once(&Error::new(why).hint(hint)));
+            shortcoming.inspect(|why| self.warnings.warn_once(&Error::new(why).hint(hint)));
             binding
         } else {
             // A rank is told the site only where that has policies for it.
             let has_policies = site.binding.local_memory || site.binding.nic_policy.is_some();
-            choice.through(
-                Path::new(&self.frozen_sortie()?),
-                if has_policies { site.flags() } else { Vec::new() },
-            )
+            let site_flags = if has_policies { site.flags() } else { Vec::new() };
+            choice.through(&self.frozen_sortie()?, site_flags)
         };
-        Ok(Rc::clone(&self.last_binding.insert((key, Rc::new(binding))).1))
+        Ok(Rc::clone(&self.cache.last_binding.insert((key, Rc::new(binding))).1))
     }
 }
 

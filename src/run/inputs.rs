@@ -1,6 +1,6 @@
 //! The files that a job wants in its run's folder.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
 use super::frozen_inputs::FrozenInputs;
@@ -11,16 +11,18 @@ use crate::host::{Environment, Readers, Word, files, secrets};
 use crate::job::names;
 use crate::recipe::{InputEntry, Placeholders};
 
+/// A file or a folder that a run gets.
 #[derive(Debug, Clone)]
 pub struct Input {
     pub from: PathBuf,
-    /// From the run's folder.
+    /// The path in the run's folder.
     pub to: PathBuf,
     pub kind: Kind,
-    /// An earlier job has yet to write it.
+    /// Whether an earlier job has yet to write the file.
     pub is_awaited: bool,
 }
 
+/// How an input reaches the run's folder.
 #[derive(Debug, Clone)]
 pub enum Kind {
     /// The run gets a copy of its own as it starts.
@@ -39,9 +41,9 @@ pub enum Kind {
 pub struct Finder<'a> {
     workspace: &'a Workspace<'a>,
     planned: &'a PlannedPoint,
-    /// The job's own, for the text of templates.
+    /// The job's placeholders, which fill the text of templates.
     placeholders: &'a Placeholders,
-    /// For the paths. Each input is frozen by itself, so there `{source}` is the folder as it stands.
+    /// The placeholders in paths. Each input is frozen by itself, so here `{source}` is the live folder.
     of_paths: Placeholders,
     environment: &'a Environment,
     frozen: &'a mut FrozenInputs,
@@ -73,10 +75,7 @@ impl<'a> Finder<'a> {
         let Some(written) = &job.stdin else { return Ok(None) };
         let name = self.of_paths.filling(&job.document).word(written)?;
         let path = self.workspace.recipe.resolve_path(&name, self.environment);
-        let name: PathBuf = Path::new(&name.expand(self.environment))
-            .components()
-            .filter(|it| *it != Component::CurDir)
-            .collect();
+        let name = without_dots(&name.expand(self.environment));
         let inside = |top: &Path, whole: &Path, input: &Input| {
             Some(PathBuf::from_iter(input.to.join(whole.strip_prefix(top).ok()?).components()))
         };
@@ -118,7 +117,7 @@ impl<'a> Finder<'a> {
         Ok(Some(names::STDIN.into()))
     }
 
-    /// A dry run does without what may come of a build or a module.
+    /// Finds all the job's inputs. A dry run skips those that a build or a module would provide.
     pub fn all(&mut self, dry_run: bool) -> Result<Vec<Input>> {
         let (document, mut sources) = (&self.planned.job.document, Vec::new());
         for (key, entry) in self.entries() {
@@ -129,9 +128,8 @@ impl<'a> Finder<'a> {
             for mut input in self.named_by(key, entry, may_lack).map_err(placed)? {
                 if let Kind::Template(text) = &mut input.kind {
                     let filled = self.placeholders.filling(document).verbatim(text);
-                    *text = filled
-                        .map_err(|error| placed(error.within(input.from.display())))?
-                        .to_string();
+                    let within = |error: Error| placed(error.within(input.from.display()));
+                    *text = filled.map_err(within)?.to_string();
                 }
                 sources.push(input);
             }
@@ -140,20 +138,15 @@ impl<'a> Finder<'a> {
             .map_err(|error| error.at(document.locate(&["inputs"])))
     }
 
-    /// Those that can be found before the build, and whether a template names `{source}`. A mistake
+    /// The inputs that can be found before the build, and whether a template names `{source}`. A mistake
     /// is left for `all` to report.
     pub fn early(&mut self) -> (Vec<Input>, bool) {
         let root = &self.workspace.recipe.root;
-        let entries = self
-            .entries()
-            .into_iter()
-            .filter(|(_, it)| !it.from.contains('$') || root.join(&it.from).exists());
-        let sources: Vec<Input> = entries
-            .flat_map(|(key, entry)| self.named_by(key, entry, true).unwrap_or_default())
-            .collect();
-        let uses_source = sources
-            .iter()
-            .any(|it| matches!(&it.kind, Kind::Template(text) if text.contains("{source}")));
+        let mut entries = self.entries();
+        entries.retain(|(_, it)| !it.from.contains('$') || root.join(&it.from).exists());
+        let found = entries.into_iter().flat_map(|(key, entry)| self.named_by(key, entry, true));
+        let sources = Vec::from_iter(found.flatten());
+        let uses_source = templates(&sources).any(|text| text.contains("{source}"));
         (arrange(sources, root).unwrap_or_default(), uses_source)
     }
 
@@ -176,10 +169,8 @@ impl<'a> Finder<'a> {
         for pattern in words.iter().map(|word| recipe.resolve_path(word, self.environment)) {
             let paths = match is_awaited {
                 true => vec![pattern],
-                false => self
-                    .frozen
-                    .find(&pattern)
-                    .or_else(|error| may_lack.then(Vec::new).ok_or(error))?,
+                false if may_lack => self.frozen.find(&pattern).unwrap_or_default(),
+                false => self.frozen.find(&pattern)?,
             };
             for path in paths {
                 let kind = match key {
@@ -200,10 +191,9 @@ impl<'a> Finder<'a> {
 
 /// Gives the inputs of one entry the place `to`, which is a folder for them if it ends with `/`.
 fn rename(inputs: &mut [Input], to: &str) -> Result<()> {
-    let place: PathBuf = Path::new(to).components().filter(|it| *it != Component::CurDir).collect();
-    let is_folder = to.ends_with('/');
-    let is_inside = place.components().all(|part| matches!(part, Component::Normal(_)));
-    if !is_inside || names::is_own(&place) || (place.as_os_str().is_empty() && !is_folder) {
+    let (place, is_folder) = (without_dots(to), to.ends_with('/'));
+    let is_unnamed = place.as_os_str().is_empty() && !is_folder;
+    if !is_downward(&place) || names::is_own(&place) || is_unnamed {
         return Err(Error::new(format!("an input cannot arrive as `{to}`"))
             .hint("give `to` a path inside the run's folder that is none of sortie's own files"));
     }
@@ -216,6 +206,16 @@ fn rename(inputs: &mut [Input], to: &str) -> Result<()> {
         input.to = name.map_or(place.clone(), |name| place.join(name));
     }
     Ok(())
+}
+
+/// `path` without its `.` components.
+pub fn without_dots(path: &str) -> PathBuf {
+    Path::new(path).components().filter(|part| *part != Component::CurDir).collect()
+}
+
+/// Whether `path` is relative, and has neither `..` nor a leading `.` in it.
+pub fn is_downward(path: &Path) -> bool {
+    path.components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 /// The paths that `pattern` names. `*` and `?` match within one name.
@@ -241,29 +241,19 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
         sources.into_iter().partition(|it| it.to.as_os_str().is_empty());
     let mut by_path: indexmap::IndexMap<PathBuf, Input> = Default::default();
     for source in sources {
-        let is_data = by_path.get(&source.from).is_some_and(|it| matches!(it.kind, Kind::Data));
+        let is_data = by_path.get(&source.from).is_some_and(Input::is_data);
         if !(is_data && matches!(source.kind, Kind::Copy)) {
             by_path.insert(source.from.clone(), source);
         }
     }
-    let sources = by_path;
-    let mut bearers = std::collections::HashMap::new();
-    sources
-        .keys()
-        .for_each(|from| *bearers.entry(from.file_name().map(ToOwned::to_owned)).or_insert(0) += 1);
+    let mut uses = HashMap::new();
+    by_path.keys().for_each(|from| *uses.entry(from.file_name()).or_insert(0) += 1);
     let (mut inputs, mut links) = (Vec::new(), Vec::new());
-    for (from, source) in sources {
-        let is_plain =
-            |path: &&Path| path.components().all(|part| matches!(part, Component::Normal(_)));
-        let nested = from
-            .strip_prefix(root)
-            .ok()
-            .filter(is_plain)
-            .filter(|path| path.components().count() > 1);
-        let name = from.file_name().map(ToOwned::to_owned);
-        let is_free =
-            |name: &&std::ffi::OsString| bearers[&Some((*name).clone())] == 1 && !is_reserved(name);
-        let to = match (name.as_ref().filter(is_free), nested) {
+    for (from, source) in &by_path {
+        let inside = from.strip_prefix(root).ok().filter(|path| is_downward(path));
+        let nested = inside.filter(|path| path.components().count() > 1);
+        let name = from.file_name().filter(|name| !names::is_own(Path::new(name)));
+        let to = match (name.filter(|_| uses[&from.file_name()] == 1), nested) {
             (Some(name), Some(nested)) => {
                 let up: PathBuf = nested.iter().skip(1).map(|_| "..").collect();
                 links.push(Input::new(up.join(name), nested.to_owned(), Kind::Link));
@@ -271,10 +261,7 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
             }
             (Some(name), None) => name.into(),
             (None, Some(nested)) => nested.to_owned(),
-            (None, None)
-                if from.parent() == Some(root)
-                    && name.as_ref().is_some_and(|name| !is_reserved(name)) =>
-            {
+            (None, None) if from.parent() == Some(root) && name.is_some() => {
                 name.unwrap_or_default().into()
             }
             (None, None) => {
@@ -285,29 +272,26 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
                 .hint("rename it, or link it under another name in `before`"));
             }
         };
-        inputs.push(Input { to, ..source });
+        inputs.push(Input { to, ..source.clone() });
     }
     // A name that the recipe gives outranks one that a pattern such as `*` happens to bring.
     let mut by_place: indexmap::IndexMap<PathBuf, Input> = Default::default();
     for input in renamed {
-        if let Some(other) =
-            by_place.insert(input.to.clone(), input.clone()).filter(|it| it.from != input.from)
-        {
+        let replaced = by_place.insert(input.to.clone(), input.clone());
+        if let Some(other) = replaced.filter(|it| it.from != input.from) {
             let (to, one, other) = (input.to.display(), other.from.display(), input.from.display());
             return Err(Error::new(format!("both {one} and {other} would arrive as `{to}`"))
                 .hint("give one of them another `to`"));
         }
     }
     inputs.retain(|input| !by_place.contains_key(&input.to));
-    links.retain(|link: &Input| {
-        !by_place.contains_key(Path::new(link.to.file_name().unwrap_or_default()))
-    });
+    links.retain(|it| !by_place.contains_key(Path::new(it.to.file_name().unwrap_or_default())));
     inputs.extend(by_place.into_values());
-    let linked = Places::of(inputs.iter().filter(|it| matches!(it.kind, Kind::Data)));
+    let linked = Places::of(inputs.iter().filter(|it| it.is_data()));
     if let Some(input) = inputs.iter().find(|it| it.is_copied() && linked.lie_above(&it.to)) {
+        let from = input.from.display();
         return Err(Error::new(format!(
-            "the input {} would be written into a folder of `data`",
-            input.from.display()
+            "the input {from} would be written into a folder of `data`"
         ))
         .hint("list that folder under `inputs`, and only its large files under `data`"));
     }
@@ -323,11 +307,6 @@ pub fn templates(inputs: &[Input]) -> impl Iterator<Item = &str> {
     inputs
         .iter()
         .filter_map(|it| if let Kind::Template(text) = &it.kind { Some(&**text) } else { None })
-}
-
-/// Whether sortie has a file of that name in a run's folder.
-fn is_reserved(name: &std::ffi::OsStr) -> bool {
-    names::is_own(Path::new(name))
 }
 
 /// The places of some inputs in a run's folder.
@@ -349,11 +328,15 @@ impl Input {
         Self { from, to, kind, is_awaited: false }
     }
 
+    pub fn is_data(&self) -> bool {
+        matches!(self.kind, Kind::Data)
+    }
+
     pub fn is_copied(&self) -> bool {
         matches!(self.kind, Kind::Copy | Kind::Template(_))
     }
 
-    /// Makes it in the new run's folder `dir`, unless the job does. `all` are that run's inputs.
+    /// Makes the input in the new run's folder `dir`, unless the job does. `all` are that run's inputs.
     pub fn put_in(&self, dir: &Path, all: &Places) -> Result<()> {
         // What lies in another input comes with that.
         if self.is_copied() || all.lie_above(&self.to) {

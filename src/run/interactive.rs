@@ -8,15 +8,14 @@ use crate::host::shell::{join, quote};
 use crate::job::Setup;
 use crate::recipe::Sweep;
 use crate::record::Record;
-use crate::shape::JobHost;
-use crate::shape::{Request, Shape};
+use crate::shape::{JobHost, Request, Shape};
 use crate::slurm::{Allocation, variable};
 
 /// What `sortie alloc` was asked for.
 pub struct AllocOptions {
     pub job: Option<String>,
     pub shape: Shape,
-    /// Empty for a shell.
+    /// The command to run. It is empty for a shell.
     pub command: Vec<String>,
     pub x11: bool,
     /// The login node, for an entry of `~/.ssh/config`.
@@ -29,65 +28,62 @@ pub struct Interactive {
     pub request: Request,
     /// The program, and its arguments up to the script.
     pub words: Vec<String>,
-    /// Bash, for the compute node.
+    /// The bash that runs on the compute node.
     pub script: String,
 }
 
 impl Workspace<'_> {
-    pub fn interactive(&self, session: &AllocOptions) -> Result<Interactive> {
+    pub fn interactive(&self, asked: &AllocOptions) -> Result<Interactive> {
         if let Some(allocation) = &self.allocation {
-            return Err(Error::new(format!("you are inside allocation {} already", allocation.id))
-                .hint(
-                    "`eval \"$(sortie env)\"` loads the environment, and `sortie run` runs in it",
-                ));
+            let message = format!("you are inside allocation {} already", allocation.id);
+            let hint =
+                "`eval \"$(sortie env)\"` loads the environment, and `sortie run` runs in it";
+            return Err(Error::new(message).hint(hint));
         }
-        let planned = match &session.job {
-            Some(job) => self.plan(&RunOptions::of(vec![job.clone()], session.shape.clone()))?,
-            None => self.plan_job(None, &Sweep::of(session.shape.clone()))?,
+        let planned = match &asked.job {
+            Some(job) => self.plan(&RunOptions::of(vec![job.clone()], asked.shape.clone()))?,
+            None => self.plan_job(None, &Sweep::of(asked.shape.clone()))?,
         };
         let request = planned[0].target.request.clone();
         // The first job tells what to build for, and need not fit the nodes that one builds on.
-        let for_build = Shape { toolchain: session.shape.toolchain.clone(), ..Shape::default() };
-        let setup = match self.shell_setup(session.job.as_deref(), session.shape.clone()) {
-            Err(error) if session.job.is_none() => self.shell_setup(None, for_build).or(Err(error)),
+        let for_build = Shape { toolchain: asked.shape.toolchain.clone(), ..Shape::default() };
+        let setup = match self.shell_setup(asked.job.as_deref(), asked.shape.clone()) {
+            Err(error) if asked.job.is_none() => self.shell_setup(None, for_build).or(Err(error)),
             setup => setup,
         }?;
         let (mut words, mut script) = (Vec::new(), String::new());
         if self.site.has_slurm() {
-            let options = self.salloc_options(&request, session);
+            let options = self.salloc_options(&request, asked);
             (words, script) =
-                Allocation::interactive(options, session.has_terminal, self.environment);
-            script.extend(session.ssh_through.as_deref().map(|login| self.ssh_entry(login)));
+                Allocation::interactive(options, asked.has_terminal, self.environment);
+            script.extend(asked.ssh_through.as_deref().map(|login| self.ssh_entry(login)));
         }
         words.extend(["bash", "-c"].map(String::from));
-        script += &self.session_script(&setup, session);
+        script += &self.session_script(&setup, asked);
         Ok(Interactive { request, words, script })
     }
 
-    fn salloc_options(&self, request: &Request, session: &AllocOptions) -> Vec<String> {
-        let is_named = request.option("job-name").is_some();
+    fn salloc_options(&self, request: &Request, asked: &AllocOptions) -> Vec<String> {
         let name = self.site.job_name(&format!("{}-alloc", self.recipe.name));
-        let own = [
-            (!is_named).then(|| format!("--job-name={name}")),
-            session.x11.then(|| "--x11".into()),
-        ];
-        own.into_iter().flatten().chain(request.options.iter().cloned()).collect()
+        let name = request.option("job-name").is_none().then(|| format!("--job-name={name}"));
+        let x11 = asked.x11.then(|| "--x11".into());
+        name.into_iter().chain(x11).chain(request.options.iter().cloned()).collect()
     }
 
-    fn session_script(&self, setup: &Setup, session: &AllocOptions) -> String {
-        if !session.command.is_empty() {
-            return format!("set -e\n{}exec -- {}\n", setup.for_script(), join(&session.command));
+    fn session_script(&self, setup: &Setup, asked: &AllocOptions) -> String {
+        if !asked.command.is_empty() {
+            return format!("set -e\n{}exec -- {}\n", setup.for_script(), join(&asked.command));
         }
         let shell = self.environment.get("SHELL").unwrap_or("bash");
-        if !session.has_terminal || shell.rsplit('/').next() != Some("bash") {
+        if !asked.has_terminal || shell.rsplit('/').next() != Some("bash") {
             return format!("{}exec {}\n", setup.for_shell(), quote(shell));
         }
-        // After the user's own file, which may load other modules or set PATH afresh.
+        // The setup comes after the user's own file, which may load other modules or set PATH afresh.
         let start = format!("[[ ! -r ~/.bashrc ]] || source ~/.bashrc\n{}", setup.for_shell());
         format!("exec {} --rcfile <(cat <<'SORTIE_END'\n{start}SORTIE_END\n) -i\n", quote(shell))
     }
 
-    /// Bash that prints it, since only the job knows its node.
+    /// Bash that prints an entry for `~/.ssh/config`. Only the job knows the name of its node.
     fn ssh_entry(&self, login: &str) -> String {
         let user = self.environment.get("USER");
         let jump = match user.filter(|_| !login.contains('@')) {
@@ -100,12 +96,8 @@ impl Workspace<'_> {
         ];
         let after = user.map(|user| format!("    User {user}"));
         let after = after.into_iter().chain([format!("    ProxyJump {jump}")]);
-        format!(
-            "printf '%s\\n' {} \"    HostName ${}\" {}\n",
-            join(before),
-            variable::NODE_NAME,
-            join(after)
-        )
+        let (before, node, after) = (join(before), variable::NODE_NAME, join(after));
+        format!("printf '%s\\n' {before} \"    HostName ${node}\" {after}\n")
     }
 
     /// Says what `request` takes and can cost, as for a run called `name`.
@@ -123,11 +115,10 @@ impl Workspace<'_> {
             return Ok(());
         }
         if !self.site.is_here() {
-            return Err(Error::new(format!(
-                "this machine is not a part of site `{}`, or has no working Slurm",
-                self.site.name
-            ))
-            .hint("run this on the cluster, or add `--dry-run`"));
+            let site = &self.site.name;
+            let message =
+                format!("this machine is not a part of site `{site}`, or has no working Slurm");
+            return Err(Error::new(message).hint("run this on the cluster, or add `--dry-run`"));
         }
         if let Some(silence) = self.site.silence() {
             return Err(silence.clone().within("cannot ask the cluster"));
@@ -147,11 +138,8 @@ impl Workspace<'_> {
         }
         let answer = Allocation::test(&request.options, self.environment)?;
         let causes = explain::text(&answer.stderr, Some(&self.site));
-        match causes.first().filter(|_| !answer.succeeded()) {
-            None => Ok(()),
-            Some(known) => Err(Error::new("Slurm gives no such allocation")
-                .quoting(&answer.stderr)
-                .hint(known.as_hint())),
-        }
+        let refusal = Error::new("Slurm gives no such allocation").quoting(&answer.stderr);
+        let cause = causes.first().filter(|_| !answer.succeeded());
+        cause.map_or(Ok(()), |cause| Err(refusal.hint(cause.as_hint())))
     }
 }

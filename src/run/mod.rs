@@ -8,7 +8,6 @@ mod check;
 mod compose;
 mod containers;
 mod create;
-mod doubts;
 mod draft;
 mod finding;
 mod freezing;
@@ -31,6 +30,7 @@ mod subject;
 mod submit;
 mod trial;
 mod unchanged;
+mod warnings;
 mod watch;
 
 use std::path::Path;
@@ -92,7 +92,7 @@ impl RunOptions {
         Self { jobs, sweep: Sweep::of(shape), ..Self::default() }
     }
 
-    /// Whether it is for a command of its own, rather than for the recipe's jobs.
+    /// Whether the call gives a command of its own, rather than naming the recipe's jobs.
     pub fn is_ad_hoc(&self) -> bool {
         self.jobs.is_empty() && !self.arguments.is_empty()
     }
@@ -106,16 +106,9 @@ impl<'a> Workspace<'a> {
         environment: &'a Environment,
         folder: &'a Path,
     ) -> Self {
-        let allocation = allocation::around(&site, environment);
-        Self {
-            recipe,
-            site,
-            config,
-            environment,
-            folder,
-            allocation,
-            open_trials: Default::default(),
-        }
+        let (allocation, open_trials) =
+            (allocation::around(&site, environment), Default::default());
+        Self { recipe, site, config, environment, folder, allocation, open_trials }
     }
 
     fn runs_folder(&self) -> std::path::PathBuf {
@@ -134,13 +127,11 @@ impl<'a> Workspace<'a> {
         finding::runs_as_noted(&self.recipe.root, &self.config).next_number(&self.runs_folder())
     }
 
-    /// The runs that `order` would make. Nothing is changed.
-    pub fn dry_run(&self, order: &RunOptions) -> Result<Vec<Draft>> {
-        let planned = self.plan(order)?;
-        if let Err(missing) = self.require_accounts(&planned) {
-            console::warn(&missing);
-        }
-        let mut composer = Composer::new(self, order, self.builder(BuildMode::DryRun)?);
+    /// The runs that `options` would make. Nothing is changed.
+    pub fn dry_run(&self, options: &RunOptions) -> Result<Vec<Draft>> {
+        let planned = self.plan(options)?;
+        self.require_accounts(&planned).unwrap_or_else(|missing| console::warn(&missing));
+        let mut composer = Composer::new(self, options, self.builder(BuildMode::DryRun)?);
         composer.build(&planned)?;
         let drafts = composer.drafts(&planned, self.next_number_in_dry_run())?;
         composer.require_sound(&drafts, &planned)?;
@@ -150,13 +141,13 @@ impl<'a> Workspace<'a> {
 
     /// Builds what is stale, makes the runs and submits them. If Slurm refuses a run after the first,
     /// the error comes with the runs that were submitted.
-    pub fn start(&self, order: &RunOptions) -> Result<(Vec<Run>, Option<Error>)> {
-        let planned = self.plan(order)?;
+    pub fn start(&self, options: &RunOptions) -> Result<(Vec<Run>, Option<Error>)> {
+        let planned = self.plan(options)?;
         self.require_accounts(&planned)?;
         if self.site.has_slurm() && self.environment.which(SBATCH).is_none() {
+            let site = &self.site.name;
             return Err(Error::new(format!(
-                "site `{}` uses Slurm, and this machine has no `sbatch`",
-                self.site.name
+                "site `{site}` uses Slurm, and this machine has no `sbatch`"
             ))
             .hint("run this on the cluster, or add `--dry-run` to see the script"));
         }
@@ -165,7 +156,7 @@ impl<'a> Workspace<'a> {
         let mut builder = self.builder(BuildMode::Build)?.with_git_state();
         builder.note_runs_folder(&folder)?;
         let project = runs_of(&self.recipe.root, &self.config, Some(&folder));
-        let mut composer = Composer::new(self, order, builder);
+        let mut composer = Composer::new(self, options, builder);
         composer.build(&planned)?;
         let first_number = project.next_number(&folder);
         let mut drafts = composer.drafts(&planned, first_number)?;

@@ -2,7 +2,7 @@
 
 use super::compose::Composer;
 use super::inputs::Input;
-use super::program::{self, ProgramLocation};
+use super::program;
 use super::subject::Subject;
 use crate::binary;
 use crate::check::{COMMANDS, Rule};
@@ -16,34 +16,27 @@ impl Composer<'_> {
         command: &[Word],
         inputs: &[Input],
     ) -> Option<Finding> {
-        let (job, software) = (&subject.planned.job, &subject.stack.software);
+        let (job, software) = (&subject.planned.job, subject.software);
         let ranks = subject.planned.target.request.ranks;
         let is_unbuilt =
             self.builder.is_dry_run() && software.packages.iter().any(|package| package.built);
         if ranks == 1 || !job.launches() || job.image().is_some() || is_unbuilt {
             return None;
         }
-        let environment = subject.stack.environment.as_ref()?;
-        let name =
-            COMMANDS.program_of(&Vec::from_iter(command.iter().map(Word::to_string)))?.to_owned();
-        let path =
-            match program::locate(&name, inputs, software, environment, self.base_of_command()) {
-                ProgramLocation::At(path)
-                | ProgramLocation::Built(path)
-                | ProgramLocation::Beside(path) => path,
-                ProgramLocation::Nowhere => return None,
-            };
+        let environment = subject.environment?;
+        let words = Vec::from_iter(command.iter().map(Word::to_string));
+        let name = COMMANDS.program_of(&words)?;
+        let (path, _) =
+            program::locate(name, inputs, software, environment, self.base_of_command())?;
         if COMMANDS.utilities.has(&path.file_name()?.to_string_lossy()) {
             return None;
         }
         // A project's need for MPI says nothing of the system's programs.
         let needs_mpi = job.needs.iter().any(|it| it == "mpi")
             || (software.needs_mpi && !look::is_of_the_system(&path.canonicalize().ok()?));
-        let is_new = !self.lacks_mpi.contains_key(&path);
-        let lacks = *self
-            .lacks_mpi
-            .entry(path)
-            .or_insert_with_key(|path| binary::lacks_mpi(path, environment));
+        let known = &mut self.cache.lacks_mpi;
+        let is_new = !known.contains_key(&path);
+        let lacks = *known.entry(path).or_insert_with_key(|it| binary::lacks_mpi(it, environment));
         let message = format!(
             "`{name}` has no MPI in it, so {ranks} ranks are {ranks} separate copies of it"
         );

@@ -18,10 +18,8 @@ impl Workspace<'_> {
         drafts: &mut [Draft],
         sortie: &Path,
     ) -> Result<()> {
-        let job = &points[0].job;
-        let request = self
-            .request_for_pack(points, drafts)
-            .map_err(|error| error.at(job.document.locate(&["pack"])))?;
+        let place = points[0].job.document.locate(&["pack"]);
+        let request = self.request_for_pack(points, drafts).map_err(|error| error.at(place))?;
         let (leader, token) = (drafts[0].dir.clone(), drafts[0].record.token.clone());
         let dependencies: indexmap::IndexSet<_> =
             drafts.iter().flat_map(|draft| draft.record.dependencies.clone()).collect();
@@ -35,22 +33,17 @@ impl Workspace<'_> {
             record.holds.extend(sortie.parent().map(Path::to_owned));
             (record.pack, record.token) = (Some(leader.clone()), token.clone());
         }
-        let list =
-            serde_json::to_string(&drafts.iter().map(|draft| &draft.dir).collect::<Vec<_>>())
-                .map_err(std::io::Error::other)?;
-        let title = format!(
-            "Runs {} to {} of {}, in turn. Written by sortie.",
-            drafts[0].record.id,
-            drafts[drafts.len() - 1].record.id,
-            self.recipe.name
-        );
+        let folders = Vec::from_iter(drafts.iter().map(|draft| &draft.dir));
+        let list = serde_json::to_string(&folders).map_err(std::io::Error::other)?;
+        let (first, last) = (&drafts[0].record.id, &drafts[drafts.len() - 1].record.id);
+        let project = &self.recipe.name;
+        let title = format!("Runs {first} to {last} of {project}, in turn. Written by sortie.");
         let options =
             super::draft::batch_options(&drafts[0].record, &request, Some(names::PACK_OUTPUT));
         let script = pack_script(&title, &options, &leader, sortie);
         let file = |name: &str, text| Input::new(leader.join(name), name.into(), Kind::Own(text));
-        drafts[0]
-            .inputs
-            .extend([file(names::PACK_LIST, list), file(names::PACK_SCRIPT, script.clone())]);
+        let files = [file(names::PACK_LIST, list), file(names::PACK_SCRIPT, script.clone())];
+        drafts[0].inputs.extend(files);
         drafts[0].pack_script = Some(script);
         Ok(())
     }
@@ -68,11 +61,9 @@ impl Workspace<'_> {
         let most = |of: &dyn Fn(&Request) -> u32| requests().map(of).max().unwrap_or(1);
         let cores = most(&Request::cores_per_node);
         let gpus = most(&|request| request.gpus_per_node);
-        let seconds = drafts
-            .iter()
-            .filter_map(|draft| draft.record.request.time)
-            .map(TimeLimit::seconds)
-            .sum();
+        let times = drafts.iter().filter_map(|draft| draft.record.request.time);
+        let seconds = times.map(TimeLimit::seconds).sum();
+        let asks_memory = points.iter().any(|point| point.job.shape.memory.is_some());
         let with_ranks = |each: u32| Shape {
             nodes: NonZeroU32::new(most(&|request| request.nodes)),
             ranks: None,
@@ -82,10 +73,7 @@ impl Workspace<'_> {
             gpus_per_node: Some(gpus),
             gpus_per_rank: (gpus == 0).then_some(0),
             time: Some(TimeLimit::from_seconds(seconds)),
-            memory: requests()
-                .filter_map(|request| request.memory)
-                .max()
-                .filter(|_| points.iter().any(|point| point.job.shape.memory.is_some())),
+            memory: requests().filter_map(|request| request.memory).max().filter(|_| asks_memory),
             exclusive: requests().any(|request| request.whole_nodes).then_some(true),
             ..first.clone()
         };

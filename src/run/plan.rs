@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::{RunOptions, Workspace};
 use crate::build::{BuildTarget, without_dated_gpus};
 use crate::diagnostic::text::{count, quoted_list};
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::node::Backend;
 use crate::profiler::Candidates;
 use crate::recipe::{Job, Point, RecipeView, Sweep};
@@ -29,43 +29,37 @@ impl Workspace<'_> {
     /// The recipe's jobs, with those that only the default backend's `[on.*]` table has.
     pub fn job_names(&self) -> Result<Vec<String>> {
         let view = self.view(None)?;
-        let default = || {
-            self.target(&view, &Shape::default(), None).ok().map(|target| target.toolchain.backend)
-        };
+        let default =
+            || Some(self.target(&view, &Shape::default(), None).ok_or_log()?.toolchain.backend);
         self.view(self.recipe.has_backend_tables().then(default).flatten())?.job_names()
     }
 
-    pub fn plan(&self, order: &RunOptions) -> Result<Vec<PlannedPoint>> {
-        let mut planned = self.plan_jobs(order)?;
-        self.add_profilers(order, &mut planned)?;
+    pub fn plan(&self, options: &RunOptions) -> Result<Vec<PlannedPoint>> {
+        let mut planned = self.plan_jobs(options)?;
+        self.add_profilers(options, &mut planned)?;
         Ok(planned)
     }
 
-    fn plan_jobs(&self, order: &RunOptions) -> Result<Vec<PlannedPoint>> {
+    fn plan_jobs(&self, options: &RunOptions) -> Result<Vec<PlannedPoint>> {
         let known = self.job_names()?;
-        if order.is_ad_hoc() {
-            return self.plan_job(None, &order.sweep);
+        if options.is_ad_hoc() {
+            return self.plan_job(None, &options.sweep);
         }
-        let named = match (order.jobs.as_slice(), known.as_slice()) {
+        let named = match (options.jobs.as_slice(), known.as_slice()) {
             ([], [_]) => &known,
             ([], []) => {
                 return Err(Error::new("the recipe has no jobs").hint(
                     "add a `[job.NAME]` with a `command`, or give one: `sortie run -- COMMAND`",
                 ));
             }
-            ([], _) => {
-                return Err(Error::new(format!(
-                    "the recipe has several jobs: {}",
-                    quoted_list(&known)
-                ))
-                .hint(format!(
-                    "name the ones to run, as in `sortie run {}`",
-                    crate::host::shell::quote(&known[0])
-                )));
+            ([], [first, ..]) => {
+                let (all, first) = (quoted_list(&known), crate::host::shell::quote(first));
+                return Err(Error::new(format!("the recipe has several jobs: {all}"))
+                    .hint(format!("name the ones to run, as in `sortie run {first}`")));
             }
-            _ => &order.jobs,
+            _ => &options.jobs,
         };
-        super::chain::Chain::plan(self, order, &known, named)
+        super::chain::Chain::plan(self, options, &known, named)
     }
 
     /// The points of all the recipe's jobs or, if it has none, of a job with the defaults.
@@ -91,13 +85,11 @@ impl Workspace<'_> {
             plain.iter().map(|point| (format!("{:?}", point.point), backend(point))).collect();
         let mut planned = Vec::new();
         for own in &backends {
-            let belongs = |point: &PlannedPoint| {
-                first_seen.get(&format!("{:?}", point.point)).copied().unwrap_or(backend(point))
-                    == *own
+            let belongs = |it: &PlannedPoint| {
+                *own == first_seen.get(&format!("{:?}", it.point)).copied().unwrap_or(backend(it))
             };
             let points = self.plan_in(&self.view(Some(*own))?, name, sweep)?;
-            planned
-                .extend(points.into_iter().filter(|point| backends.len() == 1 || belongs(point)));
+            planned.extend(points.into_iter().filter(|it| backends.len() == 1 || belongs(it)));
         }
         Ok(planned)
     }
@@ -139,25 +131,16 @@ impl Workspace<'_> {
         if is_derived
             && self.allocation.is_none()
             && request.gpus_per_node > 0
-            && let Some(node) = self
-                .site
-                .node_types(request)
-                .first()
-                .filter(|node| node.gpus > request.gpus_per_node)
+            && let Some(node) = self.site.node_types(request).first()
+            && node.gpus > request.gpus_per_node
             && let Some(cores) = node.usable_cores()
         {
-            let fits = format!(
-                "a node has room for {} of {} cores",
-                count(request.ranks_per_node, "rank"),
-                request.cores_per_rank
-            );
-            console::warn(
-                &Error::new(format!(
-                    "{fits}, which leaves {} idle",
-                    count(node.gpus - request.gpus_per_node, "GPU")
-                ))
-                .hint(format!("`--cores-per-rank {}` gives each GPU a rank", cores / node.gpus)),
-            );
+            let (ranks, each) = (count(request.ranks_per_node, "rank"), request.cores_per_rank);
+            let idle = count(node.gpus - request.gpus_per_node, "GPU");
+            let message =
+                format!("a node has room for {ranks} of {each} cores, which leaves {idle} idle");
+            let hint = format!("`--cores-per-rank {}` gives each GPU a rank", cores / node.gpus);
+            console::warn(&Error::new(message).hint(hint));
         }
     }
 
@@ -171,24 +154,19 @@ impl Workspace<'_> {
             let named = error.value().unwrap_or_default();
             let mut documents = job.map(|job| &job.document).into_iter().chain([&build]);
             let place = documents.find_map(|document| {
-                let (key, _) = document
-                    .strings()
-                    .into_iter()
-                    .find(|(key, text)| *text == named && *key != "command")?;
+                let mut strings = document.strings().into_iter();
+                let (key, _) = strings.find(|(key, text)| *text == named && *key != "command")?;
                 document.has(key).then(|| document.locate(&[key, named]))?
             });
             error.at(place)
         };
         let compiles = job.is_some_and(|job| view.document.has("build") || !job.needs.is_empty());
+        let ask_site = |shape: &Shape| self.site.resolve_with(shape, &self.config, &toolchains);
         let resolve = |shape: &Shape| {
-            let request = self.site.resolve_with(shape, &self.config, &toolchains)?;
+            let request = ask_site(shape)?;
             let may_choose = compiles && shape.gpu.is_empty() && request.partition.is_some();
             match may_choose.then(|| without_dated_gpus(&request)).flatten() {
-                Some(gpu) => self.site.resolve_with(
-                    &Shape { gpu, ..shape.clone() },
-                    &self.config,
-                    &toolchains,
-                ),
+                Some(gpu) => ask_site(&Shape { gpu, ..shape.clone() }),
                 None => Ok(request),
             }
         };
@@ -198,10 +176,7 @@ impl Workspace<'_> {
         };
         let request = request.map_err(placed)?;
         self.note_idle_gpus(&shape, &request);
-        let toolchain = self
-            .site
-            .toolchain(shape.toolchain.as_deref(), &request, &toolchains)
-            .map_err(placed)?;
-        Ok(BuildTarget { view: view.clone(), toolchain, request })
+        let toolchain = self.site.toolchain(shape.toolchain.as_deref(), &request, &toolchains);
+        Ok(BuildTarget { view: view.clone(), toolchain: toolchain.map_err(placed)?, request })
     }
 }

@@ -19,27 +19,24 @@ impl Workspace<'_> {
     /// Gives the jobs that were asked for their profilers, and the software that those come with.
     pub(super) fn add_profilers(
         &self,
-        order: &RunOptions,
+        options: &RunOptions,
         planned: &mut [PlannedPoint],
     ) -> Result<()> {
-        let Some(wanted) = &order.profiler else { return Ok(()) };
-        let folders = [
-            self.config.sites_dir().with_file_name("profilers"),
-            self.recipe.root.join("profilers"),
-        ];
+        let Some(wanted) = &options.profiler else { return Ok(()) };
+        let of_user = self.config.sites_dir().with_file_name("profilers");
+        let folders = [of_user, self.recipe.root.join("profilers")];
         let all = Candidates::among(Profiler::all(&folders)?, wanted)?;
         let last = planned.last().map(|point| point.job.name.clone());
         let mut inspector = self.builder(BuildMode::Inspect)?;
         for PlannedPoint { job, target, profilers, .. } in planned {
-            if !order.jobs.contains(&job.name) && last.as_ref() != Some(&job.name) {
+            if !options.jobs.contains(&job.name) && last.as_ref() != Some(&job.name) {
                 continue;
             }
             let gpus = Vec::from_iter(target.gpus().into_iter().filter(|_| target.uses_gpus()));
             *profilers = all.for_job(&job.name, target.toolchain.backend, &gpus)?;
             let (best, packages) = (&profilers.suitable[0], target.view.packages()?);
-            let is_offered = |name: &&String| {
-                packages.has(name) || target.toolchain.provides.contains_key(*name)
-            };
+            let is_offered =
+                |it: &&String| packages.has(it) || target.toolchain.provides.contains_key(*it);
             let offered = profilers.suitable.iter().flat_map(|it| &it.names).find(is_offered);
             job.also_use(offered, &best.modules);
             // A toolchain's own copy is likelier to suit it than the site's module is.
@@ -59,16 +56,15 @@ impl Workspace<'_> {
 
     /// Refuses a tool that is missing or may not measure, before a long build.
     pub(super) fn require_profilers(&self, planned: &[PlannedPoint]) -> Result<()> {
-        let profiled = planned.iter().filter(|point| !point.profilers.suitable.is_empty());
+        let mut profiled =
+            Vec::from_iter(planned.iter().filter(|it| !it.profilers.suitable.is_empty()));
         // Where a job with an image or a PATH of its own finds the tool is known only later.
-        let mut profiled = Vec::from_iter(
-            profiled.filter(|it| it.job.image().is_none() && !it.job.env.0.contains_key("PATH")),
-        );
+        profiled.retain(|it| it.job.image().is_none() && !it.job.env.0.contains_key("PATH"));
         if profiled.is_empty() {
             return Ok(());
         }
         profiled.dedup_by(|a, b| a.has_software_of(b));
-        let (mut inspector, mut doubt) = (self.builder(BuildMode::Inspect)?, None);
+        let (mut inspector, mut warning) = (self.builder(BuildMode::Inspect)?, None);
         for PlannedPoint { job, target, profilers, .. } in profiled {
             let Some(software) = built_so_far(&mut inspector, job, target) else { continue };
             let Some(environment) = software.environment() else { continue };
@@ -85,22 +81,18 @@ impl Workspace<'_> {
                 None => {
                     let unbuilt = quoted_list(unbuilt);
                     let hint = format!("the run stops after the build, unless {unbuilt} brings it");
-                    doubt = Some(profilers.missing().hint(hint));
+                    warning = Some(profilers.missing().hint(hint));
                 }
             }
         }
-        doubt.iter().for_each(console::warn);
+        warning.iter().for_each(console::warn);
         Ok(())
     }
 }
 
 /// The job's software as far as it is built. An error here is left for the build to report.
-fn built_so_far(
-    inspector: &mut ProjectBuilder,
-    job: &Job,
-    target: &BuildTarget,
-) -> Option<Software> {
-    inspector.provide(target, &job.needs, &job.modules, &job.document).ok_or_log()
+fn built_so_far(builder: &mut ProjectBuilder, job: &Job, target: &BuildTarget) -> Option<Software> {
+    builder.provide(target, &job.needs, &job.modules, &job.document).ok_or_log()
 }
 
 impl Composer<'_> {
@@ -141,17 +133,13 @@ impl Composer<'_> {
             call.use_args(own, subject.filling(), profilers)
                 .map_err(|error| error.at(job.document.locate(&["profiler_args"])))?;
         }
-        Ok(Some(call.profiling(
-            chosen,
-            &launcher.rank_variables(),
-            container.map(|it| &it.profiler),
-        )))
+        let in_container = container.map(|it| &it.profiler);
+        Ok(Some(call.profiling(chosen, &launcher.rank_variables(), in_container)))
     }
 
     /// A build with flags of its own may have left out the `-g`.
     fn warn_of_missing_lines(&mut self, subject: &Subject, program: &Word) {
-        let (environment, software) = (&subject.stack.environment, &subject.stack.software);
-        if let Some((environment, project)) = environment.as_ref().zip(software.project())
+        if let Some((environment, project)) = subject.environment.zip(subject.software.project())
             && let Some(path) = environment.which(&program.to_string())
             && [&project.prefix, &project.build_folder].iter().any(|own| path.starts_with(own))
             && Loader::new(Path::new("/"), environment).lacks_debug_info(&path)
@@ -172,10 +160,9 @@ impl Composer<'_> {
     ) -> Result<Option<(&'s Profiler, &'s str)>> {
         let PlannedPoint { job, profilers, .. } = subject.planned;
         let names = profilers.names();
-        let (Some(first), Some(mut environment)) =
-            (names.first(), subject.stack.environment.clone())
-        else {
-            return Ok(names.first().copied());
+        let Some(first) = names.first() else { return Ok(None) };
+        let Some(mut environment) = subject.environment.cloned() else {
+            return Ok(Some(*first));
         };
         if let Some(path) = job.env.0.get("PATH") {
             environment.set("PATH", subject.filling().scalar(path)?.expand(&environment));

@@ -20,58 +20,51 @@ impl Composer<'_> {
         command: &mut [Word],
         inputs: &mut Vec<Input>,
     ) -> Result<Rc<ProgramLinkage>> {
-        let (job, software) = (&subject.planned.job, &subject.stack.software);
-        let (Some(environment), Some(name)) = (&subject.stack.environment, command[0].as_literal())
-        else {
+        let (job, software) = (&subject.planned.job, subject.software);
+        let (Some(environment), Some(name)) = (subject.environment, command[0].as_literal()) else {
             return Ok(Rc::default());
         };
         // In a container, only a relative path means a file of the host.
         if job.image().is_some() && (name.starts_with('/') || !name.contains('/')) {
             return Ok(Rc::default());
         }
-        let path = match locate(name, inputs, software, environment, self.base_of_command()) {
-            ProgramLocation::Nowhere => {
-                return self.report_missing(subject, name).map(|()| Rc::default());
-            }
-            ProgramLocation::At(path) => path,
-            ProgramLocation::Beside(path) if self.is_standalone && self.order.is_ad_hoc() => path,
-            ProgramLocation::Beside(path) if !self.is_standalone => {
-                command[0] = self.take_along(&path, inputs);
-                path
-            }
-            ProgramLocation::Built(path) | ProgramLocation::Beside(path) => {
-                command[0] = Word::path(&path);
-                path
-            }
+        let Some((path, origin)) =
+            locate(name, inputs, software, environment, self.base_of_command())
+        else {
+            return self.report_missing(subject, name).map(|()| Rc::default());
         };
+        match origin {
+            ProgramOrigin::AsNamed => {}
+            ProgramOrigin::UserFile if self.is_standalone && self.order.is_ad_hoc() => {}
+            ProgramOrigin::UserFile if !self.is_standalone => {
+                command[0] = self.take_along(&path, inputs)
+            }
+            ProgramOrigin::Built | ProgramOrigin::UserFile => command[0] = Word::path(&path),
+        }
         let key = (path, environment.get("LD_LIBRARY_PATH").map(str::to_owned));
         let read = |(path, _): &(PathBuf, _)| Rc::new(ProgramLinkage::of(path, environment));
-        Ok(Rc::clone(self.linkages.entry(key).or_insert_with_key(read)))
+        Ok(Rc::clone(self.cache.linkages.entry(key).or_insert_with_key(read)))
     }
 
     /// The name by which the job finds the user's file `program`. A script becomes one of `inputs`.
     /// A binary stays where it is, since it may find its libraries by its own place.
     fn take_along(&self, program: &Path, inputs: &mut Vec<Input>) -> Word {
         let script = Input::new(program.to_owned(), PathBuf::new(), Kind::Copy);
-        let copy = inputs::arrange(vec![script], &self.workspace.recipe.root)
-            .ok()
-            .map(|mut it| it.remove(0));
-        match copy.filter(|copy| {
-            !crate::binary::is_elf(program) && inputs.iter().all(|it| it.to != copy.to)
-        }) {
-            Some(copy) => {
-                let name = Word::path(&copy.to).prefixed("./");
-                inputs.push(copy);
-                name
-            }
-            None => Word::path(program),
-        }
+        let arranged = inputs::arrange(vec![script], &self.workspace.recipe.root);
+        let copy = arranged.ok().map(|mut all| all.remove(0));
+        let is_free = |copy: &Input| inputs.iter().all(|it| it.to != copy.to);
+        let Some(copy) = copy.filter(|it| !crate::binary::is_elf(program) && is_free(it)) else {
+            return Word::path(program);
+        };
+        let name = Word::path(&copy.to).prefixed("./");
+        inputs.push(copy);
+        name
     }
 
     /// Fails or warns for the program `name`, unless the job may still find it.
     fn report_missing(&mut self, subject: &Subject, name: &str) -> Result<()> {
         let (job, software, is_dry_run) =
-            (&subject.planned.job, &subject.stack.software, self.builder.is_dry_run());
+            (&subject.planned.job, subject.software, self.builder.is_dry_run());
         // A dry run neither builds nor fills the store.
         let is_unbuilt = software.packages.iter().any(|package| package.built)
             || Path::new(name).starts_with(&self.builder.store().root);
@@ -89,58 +82,48 @@ impl Composer<'_> {
     }
 }
 
-/// Where the program of a command is.
-pub enum ProgramLocation {
-    /// The job finds it at this path, or finds its copy.
-    At(PathBuf),
-    /// It is built, and the command names it by a relative path that means nothing in the run's folder.
-    Built(PathBuf),
-    /// It is a file of the user's, which the command names by such a path.
-    Beside(PathBuf),
-    Nowhere,
+/// How a command's first word leads to its program.
+pub enum ProgramOrigin {
+    /// The job finds the program, or its copy, under the name that the command gives.
+    AsNamed,
+    /// The program is built, and is named by a relative path that means nothing in the run's folder.
+    Built,
+    /// The program is a file of the user's, and is named by such a path.
+    UserFile,
 }
 
-/// `base` is where a relative path was meant to start.
+/// Finds the program `name`. `base` is where a relative path was meant to start.
 pub fn locate(
     name: &str,
     inputs: &[Input],
     software: &Software,
     environment: &Environment,
     base: &Path,
-) -> ProgramLocation {
+) -> Option<(PathBuf, ProgramOrigin)> {
     let path = Path::new(name);
     if !name.contains('/') || path.is_absolute() {
-        return environment.which(name).map_or(ProgramLocation::Nowhere, ProgramLocation::At);
+        return Some((environment.which(name)?, ProgramOrigin::AsNamed));
     }
     let plain = path.strip_prefix(".").unwrap_or(path);
-    if let Some((input, rest)) =
-        inputs.iter().find_map(|input| Some((input, plain.strip_prefix(&input.to).ok()?)))
-    {
-        return ProgramLocation::At(input.from.join(rest).components().collect());
+    let in_input = |input: &Input| Some(input.from.join(plain.strip_prefix(&input.to).ok()?));
+    if let Some(found) = inputs.iter().find_map(in_input) {
+        return Some((found.components().collect(), ProgramOrigin::AsNamed));
     }
     // The frozen build comes before a copy that was once compiled by hand in the checkout.
-    let built = software.project().zip(path.file_name()).and_then(|(project, file)| {
-        [project.prefix.join(plain), project.prefix.join("bin").join(file)]
-            .into_iter()
-            .find(|path| path.is_file())
-    });
-    let beside = Some(base.join(plain)).filter(|path| path.is_file());
-    built
-        .map(ProgramLocation::Built)
-        .or(beside.map(ProgramLocation::Beside))
-        .unwrap_or(ProgramLocation::Nowhere)
+    let project = software.project().zip(path.file_name()).into_iter();
+    let built =
+        project.flat_map(|(it, file)| [it.prefix.join(plain), it.prefix.join("bin").join(file)]);
+    let built = built.map(|path| (path, ProgramOrigin::Built));
+    built.chain([(base.join(plain), ProgramOrigin::UserFile)]).find(|(path, _)| path.is_file())
 }
 
 /// The message for a program that was not found, and whether a built one was surely meant.
 fn not_found(name: &str, software: &Software, base: &Path) -> (Error, bool) {
-    let folders = software
-        .project()
-        .into_iter()
-        .flat_map(|project| [project.prefix.join("bin"), project.prefix.clone()]);
-    let mut built: Vec<String> = folders
-        .flat_map(|folder| programs_in(&folder))
-        .filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()))
-        .collect();
+    let folders =
+        software.project().into_iter().flat_map(|it| [it.prefix.join("bin"), it.prefix.clone()]);
+    let files = folders.flat_map(|folder| programs_in(&folder));
+    let mut built =
+        Vec::from_iter(files.filter_map(|it| Some(it.file_name()?.to_str()?.to_owned())));
     built.sort();
     let error = Error::new(format!("the program `{name}` is neither built nor on the path"));
     match nearest(name.trim_start_matches("./"), &built) {

@@ -10,6 +10,7 @@ use regex::Regex;
 use super::PlannedPoint;
 use super::compose::Composer;
 use crate::check::COMMANDS;
+use crate::diagnostic::OkOrLog;
 use crate::host::{Environment, Word, files, glob};
 
 const SITE_PACKAGES: &str = "lib/python3*/site-packages";
@@ -20,12 +21,13 @@ const LARGEST_PATH_FILE: u64 = 1 << 20;
 /// What has been found of Python's installations, for all the runs of a call.
 #[derive(Default)]
 pub(super) struct Installs {
-    /// By `PATH`, and by whether the job has a build.
+    /// The prefixes to search, by `PATH` and by whether the job has a build.
     prefixes: HashMap<(String, bool), Vec<PathBuf>>,
     /// The editable installs under each prefix.
     folders: HashMap<PathBuf, Vec<PathBuf>>,
 }
 
+/// A folder that goes on a job's `PYTHONPATH`.
 #[derive(PartialEq)]
 pub(super) enum PythonFolder {
     /// A folder of the project, without links in its path.
@@ -34,7 +36,7 @@ pub(super) enum PythonFolder {
 }
 
 impl Composer<'_> {
-    /// In the order in which Python would search them, were `command` typed where its author was.
+    /// The folders that Python would search, in order, if `command` were typed in its author's folder.
     /// Any command may start Python, so those that `environment` leads to always count.
     pub(super) fn python_folders(
         &self,
@@ -43,10 +45,8 @@ impl Composer<'_> {
         environment: &Environment,
     ) -> Vec<PythonFolder> {
         let (job, root) = (&point.job, self.builder.real_root());
-        if job.image().is_some()
-            || self.workspace.recipe.builtin_job.is_some()
-            || command.is_empty()
-        {
+        let is_builtin = self.workspace.recipe.builtin_job.is_some();
+        if job.image().is_some() || is_builtin || command.is_empty() {
             return Vec::new();
         }
         // The source of a package that is built would hide the one that was installed.
@@ -71,13 +71,10 @@ impl Composer<'_> {
         let texts =
             texts.map(|(_, text)| text.to_owned()).chain(command.iter().map(Word::to_string));
         let mut prefixes: Vec<PathBuf> = texts.flat_map(|text| prefixes_named_in(&text)).collect();
-        let mut known = self.python_installs.borrow_mut();
+        let mut known = self.cache.python_installs.borrow_mut();
         let key = (environment.get("PATH").unwrap_or_default().to_owned(), is_built);
-        let usual = known
-            .prefixes
-            .entry(key)
-            .or_insert_with(|| usual_prefixes(environment, (!is_built).then_some(&root)));
-        prefixes.extend(usual.iter().cloned());
+        let find = || usual_prefixes(environment, (!is_built).then_some(&root));
+        prefixes.extend(known.prefixes.entry(key).or_insert_with(find).iter().cloned());
         let installed = prefixes.into_iter().flat_map(|prefix| {
             known.folders.entry(prefix).or_insert_with_key(|it| editable_installs(it)).clone()
         });
@@ -124,7 +121,7 @@ fn prefixes_named_in(text: &str) -> Vec<PathBuf> {
     prefixes.map(|(prefix, _)| prefix.into()).collect()
 }
 
-/// Those of the Python on `PATH`, and the virtual environments in `project`, which a script may enter.
+/// The prefixes of the Python on `PATH`, and the virtual environments in `project`.
 fn usual_prefixes(environment: &Environment, project: Option<&PathBuf>) -> Vec<PathBuf> {
     let found = ["python", "python3"].into_iter().filter_map(|name| environment.which(name));
     let mut prefixes: Vec<PathBuf> =
@@ -145,7 +142,7 @@ fn editable_installs(prefix: &Path) -> Vec<PathBuf> {
         LazyLock::new(|| Regex::new(r"': '(/[^']+)/[^/']+'").expect("the pattern is valid"));
     let texts = |pattern: &str| {
         let found = glob::matching(&prefix.join(SITE_PACKAGES).join(pattern)).into_iter();
-        found.filter_map(|file| files::read_text(&file, LARGEST_PATH_FILE).ok())
+        found.filter_map(|file| files::read_text(&file, LARGEST_PATH_FILE).ok_or_log())
     };
     let mut folders = Vec::new();
     for text in texts("*.pth") {

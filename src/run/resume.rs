@@ -14,9 +14,9 @@ use crate::job::names;
 use crate::record::{Note, Run, RunState, Runs};
 use crate::site::Config;
 
-/// Resumes those of `chosen`, places in `runs`, that can be, and returns their places.
+/// Resumes the runs at the indices `chosen` that can be resumed, and returns their indices.
 pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> Result<Vec<usize>> {
-    // `clean` must not remove what the runs need between the look at it and their submission.
+    // `clean` must not remove what the runs need between the check of it and their submission.
     let stores = Config::load(environment)?.store_dirs().into_iter();
     let is_used = |store: &PathBuf| {
         let mut held = chosen.iter().flat_map(|index| &runs[*index].record.holds);
@@ -32,61 +32,41 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
     for index in chosen {
         runs[*index] = Run::open(&runs[*index].dir)?;
     }
-    // One that appears later is from an `sbatch` that outlived its sortie, and must stay.
-    let submissions: HashSet<PathBuf> = chosen
-        .iter()
-        .map(|index| runs[*index].submission_file())
-        .filter(|file| file.exists())
-        .collect();
+    // An answer file that appears later is from an `sbatch` that outlived its sortie, and must stay.
+    let answer_files = chosen.iter().map(|index| runs[*index].submission_file());
+    let submissions: HashSet<PathBuf> = answer_files.filter(|file| file.exists()).collect();
     execute::refresh(runs, environment);
     let has_failed = |run: &Run| {
         run.record.outcome.alone.as_ref().is_some_and(|alone| alone.state != RunState::Passed)
     };
-    let resumed: Vec<usize> = chosen
-        .iter()
-        .copied()
-        .filter(|index| has_failed(&runs[*index]) || execute::is_deferred(&runs[*index]))
-        .collect();
-    let failed = || resumed.iter().map(|index| &runs[*index]).filter(|run| has_failed(run));
-    if let Some(copy) =
-        resumed.iter().map(|index| &runs[*index]).find(|run| !run.is_where_it_was_made())
-    {
-        return Err(Error::new(format!(
-            "{} cannot be resumed: its folder was copied or moved to {}",
-            copy.id(),
-            copy.dir.display()
-        ))
-        .hint("resume the original, or move the folder back"));
+    let mut resumed = chosen.to_vec();
+    resumed.retain(|index| has_failed(&runs[*index]) || execute::is_deferred(&runs[*index]));
+    let resumed_runs = || resumed.iter().map(|index| &runs[*index]);
+    let failed = || resumed_runs().filter(|run| has_failed(run));
+    if let Some(copy) = resumed_runs().find(|run| !run.is_where_it_was_made()) {
+        let why = format!("its folder was copied or moved to {}", copy.dir.display());
+        return refuse(copy, why, "resume the original, or move the folder back");
     }
     failed().try_for_each(|run| check(run, runs))?;
-    for run in resumed.iter().map(|index| &runs[*index]) {
+    for run in resumed_runs() {
         if let Some(name) = changed_variable(&run.record, environment) {
-            return Err(Error::new(format!(
-                "{} cannot be resumed: it uses `${name}`, which is not as it was at the submission",
-                run.id()
-            ))
-            .hint(format!(
-                "set it as before; `sortie run {}` starts anew with this value",
-                quote(&run.record.job)
-            )));
+            let why = format!("it uses `${name}`, which is not as it was at the submission");
+            let job = quote(&run.record.job);
+            let hint = format!("set it as before; `sortie run {job}` starts anew with this value");
+            return refuse(run, why, &hint);
         }
     }
     require_no_jobs(&failed().collect::<Vec<_>>(), environment)?;
     // In this order, a kill leaves each run either ended or ready to be submitted.
-    failed()
-        .map(Run::submission_file)
-        .filter(|file| submissions.contains(file))
-        .try_for_each(|file| files::remove(&file))?;
+    for file in failed().map(Run::submission_file).filter(|file| submissions.contains(file)) {
+        files::remove(&file)?;
+    }
     for run in failed() {
         Note::Resumed(run.record.outcome.scheduler_id.as_deref()).append(&run.dir)?;
     }
     execute::refresh(runs, environment);
-    let mut again: Vec<&mut Run> = runs
-        .iter_mut()
-        .enumerate()
-        .filter(|(index, _)| resumed.binary_search(index).is_ok())
-        .map(|(_, run)| run)
-        .collect();
+    let again = runs.iter_mut().enumerate().filter(|(at, _)| resumed.binary_search(at).is_ok());
+    let mut again = Vec::from_iter(again.map(|(_, run)| run));
     for same in again.chunk_by_mut(|a, b| a.record.scheduler == b.record.scheduler) {
         execute::submit(same, environment).map_err(|refused| refused.error)?;
     }
@@ -100,44 +80,37 @@ fn require_no_jobs(runs: &[&Run], environment: &Environment) -> Result<()> {
         if is_queued.context(unsure)? {
             let id = run.record.outcome.scheduler_id.as_ref().map(|id| format!(" {id}"));
             let id = id.unwrap_or_default();
-            return Err(Error::new(format!(
-                "{} cannot be resumed: Slurm still has its job{id}",
-                run.id()
-            ))
-            .hint(format!("wait for it, or end it with `scancel{id}`")));
+            let hint = format!("wait for it, or end it with `scancel{id}`");
+            return refuse(run, format!("Slurm still has its job{id}"), &hint);
         }
     }
     Ok(())
 }
 
+fn refuse<T>(run: &Run, why: String, hint: &str) -> Result<T> {
+    Err(Error::new(format!("{} cannot be resumed: {why}", run.id())).hint(hint))
+}
+
 fn check(run: &Run, all: &[Run]) -> Result<()> {
-    let refuse = |why: String, hint: &str| {
-        Err(Error::new(format!("{} cannot be resumed: {why}", run.id())).hint(hint))
-    };
     let anew = format!("`sortie run {}` starts it anew", quote(&run.record.job));
     if run.record.scheduler.is_allocation() {
-        return refuse("it was made inside an allocation".into(), &anew);
+        return refuse(run, "it was made inside an allocation".into(), &anew);
+    }
+    let mut scripts = files::read_text(&run.dir.join(names::SCRIPT), 64 << 20)?;
+    if let Some(leader) = &run.record.pack {
+        scripts += &files::read_text(&leader.join(names::PACK_SCRIPT), 64 << 20)?;
     }
     // A downloaded package's build folder goes as soon as it is installed, and is seldom needed.
-    let scripts = [
-        Some(run.dir.join(names::SCRIPT)),
-        run.record.pack.as_ref().map(|leader| leader.join(names::PACK_SCRIPT)),
-    ];
-    let scripts: String = scripts
-        .iter()
-        .flatten()
-        .map(|file| files::read_text(file, 64 << 20))
-        .collect::<Result<_>>()?;
     let is_used = |folder: &&PathBuf| {
         run.record.packages.iter().any(|package| package.prefix == **folder)
             || scripts.contains(quote_path(folder).trim_matches('\''))
     };
     if let Some(gone) = run.record.holds.iter().filter(is_used).find(|folder| !folder.exists()) {
-        return refuse(format!("{} has been removed", gone.display()), &anew);
+        return refuse(run, format!("{} has been removed", gone.display()), &anew);
     }
     let mut prefixes = run.record.packages.iter().map(|package| &package.prefix);
     if let Some(prefix) = prefixes.find(|prefix| is_unfinished(prefix)) {
-        return refuse(format!("{} is no longer whole", prefix.display()), &anew);
+        return refuse(run, format!("{} is no longer whole", prefix.display()), &anew);
     }
     let is_running_beside = |other: &&Run| {
         run.record.pack.is_some()
@@ -145,11 +118,7 @@ fn check(run: &Run, all: &[Run]) -> Result<()> {
             && !other.has_ended()
             && !execute::is_deferred(other)
     };
-    match all.iter().find(is_running_beside) {
-        Some(other) => refuse(
-            format!("{} is in the same pack, and has not ended", other.id()),
-            "wait for it, or cancel it",
-        ),
-        None => Ok(()),
-    }
+    let Some(other) = all.iter().find(is_running_beside) else { return Ok(()) };
+    let why = format!("{} is in the same pack, and has not ended", other.id());
+    refuse(run, why, "wait for it, or cancel it")
 }

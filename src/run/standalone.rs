@@ -14,34 +14,25 @@ use crate::host::shell::{quote, quote_path};
 
 impl Workspace<'_> {
     /// On the site itself, what is stale is built first: the script names the result.
-    pub fn script(mut self, order: &RunOptions) -> Result<String> {
+    pub fn script(mut self, options: &RunOptions) -> Result<String> {
         self.allocation = None;
-        let planned = self.plan(order)?;
+        let planned = self.plan(options)?;
         let [point] = planned.as_slice() else {
-            let example = planned
-                .iter()
-                .flat_map(|first| &first.point)
-                .map(|(key, value)| format!(" --vary {}", quote(&format!("{key}={value}"))));
-            let example: String =
-                example.take(planned.first().map_or(0, |first| first.point.len())).collect();
-            return Err(Error::new(format!(
-                "the job has {} points, and a script runs one",
-                planned.len()
-            ))
-            .hint(format!("pick one, as with{example}")));
+            let first = planned.iter().take(1).flat_map(|first| &first.point);
+            let flags =
+                first.map(|(key, value)| format!(" --vary {}", quote(&format!("{key}={value}"))));
+            let hint = format!("pick one, as with{}", String::from_iter(flags));
+            let message = format!("the job has {} points, and a script runs one", planned.len());
+            return Err(Error::new(message).hint(hint));
         };
-        if let Err(missing) = self.require_accounts(&planned) {
-            console::warn(&missing);
-        }
+        self.require_accounts(&planned).unwrap_or_else(|missing| console::warn(&missing));
         let mode = if self.site.is_recognised() { BuildMode::Build } else { BuildMode::DryRun };
         let builder = self.builder(mode)?.with_live_source();
-        let mut composer = Composer::new(&self, order, builder);
+        let mut composer = Composer::new(&self, options, builder);
         composer.is_standalone = true;
         composer.build(&planned)?;
         // Among the sources, a filled template would replace its own original.
-        let has_inputs = [&point.job.inputs, &point.job.templates, &point.job.data]
-            .iter()
-            .any(|it| !it.is_empty());
+        let has_inputs = point.job.files().into_iter().any(|(_, list)| !list.is_empty());
         let dir = match has_inputs {
             true => self.folder.join(format!("{}.run", slug(&point.job.name))),
             false => self.folder.to_owned(),
@@ -53,13 +44,10 @@ impl Workspace<'_> {
 impl Composer<'_> {
     /// The script of the one point that was built, to run in `dir` without sortie.
     fn standalone(mut self, planned: &PlannedPoint, dir: PathBuf) -> Result<String> {
-        let stack = Rc::clone(&self.stacks[0]);
-        if self.builder.is_dry_run() && stack.software.packages.iter().any(|package| package.built)
-        {
-            console::warn(
-                &Error::new("the script names builds that do not exist yet")
-                    .hint("run `sortie build` on the cluster, and print the script there"),
-            );
+        let provided = Rc::clone(&self.stacks[0]);
+        if self.builder.is_dry_run() && provided.software.packages.iter().any(|it| it.built) {
+            let hint = "run `sortie build` on the cluster, and print the script there";
+            console::warn(&Error::new("the script names builds that do not exist yet").hint(hint));
         }
         if let Some(earlier) = planned.job.depends_on.first() {
             return Err(Error::new(format!("a script of its own cannot wait for job `{earlier}`"))
@@ -71,7 +59,7 @@ impl Composer<'_> {
             return Err(Error::new("a script cannot read what came through a pipe")
                 .hint("save it in a file, and give that with `<`"));
         }
-        let subject = Subject::new(planned, &stack, dir, &self.order.arguments, &[])?;
+        let subject = Subject::new(planned, &provided, dir, &self.order.arguments, &[])?;
         Ok(self.draft(subject, self.blank_record(), stdin.filter(|it| !it.is_copy()))?.script())
     }
 }

@@ -11,27 +11,28 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, tee};
 
 use crate::check::COMMANDS;
-use crate::diagnostic::{Context, Error, Result, console};
+use crate::diagnostic::{Context, Error, OkOrLog, Result, console};
 use crate::snapshot;
 
 /// A CI job or `ssh` may hand on a pipe that stays silent for ever.
 const FIRST_BYTE: Duration = Duration::from_millis(100);
-/// For the writer of an inherited pipe to finish.
+/// The wait for the writer of an inherited pipe to finish.
 const LAST_BYTE: Duration = Duration::from_secs(2);
 /// The most that Linux lets a user's pipe hold by default.
 const LARGEST_PIPE: usize = 1 << 20;
 
+/// The file, or the copy of a pipe, that the call has on its standard input.
 #[derive(Debug)]
 pub struct Stdin {
     pub path: PathBuf,
-    /// The calling script has it too, so it may be the list of that script's loop, or its own text.
+    /// Whether the calling script has the same input, which may then be its loop's list, or its own text.
     pub is_inherited: bool,
     /// Holds what came through a pipe, until the call has frozen it.
     copy: Option<tempfile::NamedTempFile>,
 }
 
 impl Stdin {
-    /// `None` for a terminal, an empty or silent input, and a file that another program is reading.
+    /// Returns `None` for a terminal, an empty or silent input, and a file that another program is reading.
     pub fn of_this_process() -> Result<Option<Self>> {
         let Ok(stdin) = io::stdin().as_fd().try_clone_to_owned().map(File::from) else {
             return Ok(None);
@@ -87,11 +88,8 @@ impl Stdin {
         if length == 0 && !is_inherited && is_started_by_shell {
             console::note("nothing came through the pipe on the standard input");
         }
-        Ok((length > 0).then(|| Self {
-            path: copy.path().to_owned(),
-            is_inherited,
-            copy: Some(copy),
-        }))
+        let path = copy.path().to_owned();
+        Ok((length > 0).then_some(Self { path, is_inherited, copy: Some(copy) }))
     }
 }
 
@@ -128,7 +126,7 @@ fn writers_in_pipeline() -> impl Iterator<Item = PathBuf> {
 fn peek(pipe: &File) -> io::Result<Option<File>> {
     let (reader, writer) = io::pipe()?;
     if fcntl_setpipe_size(&writer, LARGEST_PIPE).is_ok() {
-        let _ = fcntl_setpipe_size(pipe, LARGEST_PIPE);
+        fcntl_setpipe_size(pipe, LARGEST_PIPE).ok_or_log();
     }
     if !is_ready(pipe, PollFlags::empty(), LAST_BYTE) {
         return Ok(None);

@@ -9,15 +9,15 @@ use crate::build::Software;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Environment, Word, shell};
 use crate::job::{ProgramLinkage, Setup};
-use crate::recipe::{CommandLine, Count, Filling, Metric, Placeholders, Scalar};
+use crate::recipe::{CommandLine, Count, Filling, Job, Metric, Placeholders, Scalar};
 use crate::record::Continuation;
 
 /// The attempts of a job with a checkpoint that gives no `attempts`.
 const USUAL_ATTEMPTS: u32 = 10;
 
 /// The software of the points that share a target and its needs.
-pub struct Stack {
-    /// Tells it from the others of the same call.
+pub struct JobSoftware {
+    /// The number that tells this software from the others of the same call.
     pub number: usize,
     pub software: Software,
     /// The job's variables. This is `None` where the modules cannot be loaded.
@@ -27,7 +27,10 @@ pub struct Stack {
 /// A run that is being drafted: its point, its software, its folder and its placeholders.
 pub struct Subject<'a> {
     pub planned: &'a PlannedPoint,
-    pub stack: &'a Stack,
+    /// The next three are those of the run's `JobSoftware`.
+    pub software: &'a Software,
+    pub software_number: usize,
+    pub environment: Option<&'a Environment>,
     pub dir: PathBuf,
     pub placeholders: Placeholders,
     /// The folders of the runs that must pass first.
@@ -40,25 +43,32 @@ impl<'a> Subject<'a> {
     /// `earlier` are the drafts of the jobs before this one.
     pub fn new(
         planned: &'a PlannedPoint,
-        stack: &'a Stack,
+        JobSoftware { number, software, environment }: &'a JobSoftware,
         dir: PathBuf,
         arguments: &'a [String],
         earlier: &[Draft],
     ) -> Result<Self> {
-        let mut placeholders = stack.software.placeholders.clone();
+        let mut placeholders = software.placeholders.clone();
         let mut dependencies = Vec::new();
         for name in planned.job.depends_on.iter() {
             let counterparts = chain::counterparts(earlier, name, &planned.point)
                 .map_err(|error| error.at(planned.job.document.locate(&["depends_on", name])))?;
-            refuse_path_in_several(planned, name, counterparts.len())?;
-            placeholders.set_words(
-                &format!("run.{name}"),
-                counterparts.iter().map(|draft| Word::path(&draft.dir)).collect(),
-            );
+            refuse_path_in_several(&planned.job, name, counterparts.len())?;
+            let folders = counterparts.iter().map(|draft| Word::path(&draft.dir));
+            placeholders.set_words(&format!("run.{name}"), folders.collect());
             dependencies.extend(chain::to_wait_for(earlier, &counterparts));
         }
         let placeholders = job_placeholders(planned, placeholders, &dir)?;
-        Ok(Self { planned, stack, dir, placeholders, dependencies, arguments })
+        Ok(Self {
+            planned,
+            software,
+            software_number: *number,
+            environment: environment.as_ref(),
+            dir,
+            placeholders,
+            dependencies,
+            arguments,
+        })
     }
 
     pub fn filling(&self) -> Filling<'_> {
@@ -71,41 +81,30 @@ impl<'a> Subject<'a> {
 
     /// The words of `written`, which is the job's `key`, and then the arguments.
     pub fn command(&self, key: &str, written: Option<&CommandLine>) -> Result<Vec<Word>> {
-        let words = written.map(|command| command.words(self.filling())).transpose();
-        let mut words = words
-            .map_err(|error| error.at(self.planned.job.document.locate(&[key])))?
-            .unwrap_or_default();
+        let job = &self.planned.job;
+        let words = written.map_or(Ok(Vec::new()), |command| command.words(self.filling()));
+        let mut words = words.map_err(|error| error.at(job.document.locate(&[key])))?;
         for argument in self.arguments {
             words.push(self.filling().verbatim(argument)?);
         }
-        let program = words.first().ok_or_else(|| {
-            Error::new(format!("job `{}` has no `command`", self.planned.job.name))
-        })?;
-        if program
-            .to_string()
-            .split_once('=')
-            .is_some_and(|(name, _)| shell::is_variable_name(name))
-        {
+        let missing = || Error::new(format!("job `{}` has no `command`", job.name));
+        let program = words.first().ok_or_else(missing)?.to_string();
+        if program.split_once('=').is_some_and(|(name, _)| shell::is_variable_name(name)) {
             words.insert(0, Word::literal("env"));
         }
         Ok(words)
     }
 
     pub fn add_variables(&self, linkage: &ProgramLinkage, setup: &mut Setup) -> Result<()> {
-        let (PlannedPoint { job, target, .. }, software) = (self.planned, &self.stack.software);
+        let (PlannedPoint { job, target, .. }, software) = (self.planned, self.software);
         let mut defaults =
             vec![("OMP_NUM_THREADS", Word::literal(target.request.cpus_per_rank().to_string()))];
         // Switched on for a program that is not linked for it, GPU-aware MPI aborts at once.
         let is_linked_without =
             !software.needs_mpi && linkage.mpi.is_some() && !linkage.has_gpu_mpi;
-        if let Some(mpi) = software
-            .toolchain
-            .mpi
-            .as_ref()
-            .filter(|_| target.request.gpus_per_node > 0 && !is_linked_without)
-        {
-            defaults
-                .extend(mpi.env.iter().map(|(name, value)| (name.as_str(), Word::parse(value))));
+        let wants_gpu_mpi = target.request.gpus_per_node > 0 && !is_linked_without;
+        if let Some(mpi) = software.toolchain.mpi.as_ref().filter(|_| wants_gpu_mpi) {
+            defaults.extend(mpi.env.iter().map(|(name, it)| (name.as_str(), Word::parse(it))));
         }
         for (name, value) in defaults {
             if !setup.sets(name) && !job.env.0.contains_key(name) {
@@ -123,12 +122,11 @@ impl<'a> Subject<'a> {
         if job.checkpoint.is_none() && job.signal.is_none() && job.attempts.is_none() {
             return Ok(None);
         }
+        let usual_attempts = if job.checkpoint.is_some() { USUAL_ATTEMPTS } else { 1 };
         Ok(Some(Continuation {
             checkpoint: job.checkpoint.as_deref().map(|pattern| self.text(pattern)).transpose()?,
             signal: job.signal,
-            attempts: job
-                .attempts
-                .map_or(if job.checkpoint.is_some() { USUAL_ATTEMPTS } else { 1 }, u32::from),
+            attempts: job.attempts.map_or(usual_attempts, u32::from),
         }))
     }
 
@@ -168,43 +166,33 @@ impl<'a> Subject<'a> {
 }
 
 /// An input can be taken from the job `earlier` only if the point has one run there, of `count`.
-fn refuse_path_in_several(
-    PlannedPoint { job, .. }: &PlannedPoint,
-    earlier: &str,
-    count: usize,
-) -> Result<()> {
+fn refuse_path_in_several(job: &Job, earlier: &str, count: usize) -> Result<()> {
     let folder = format!("{{run.{earlier}}}/");
     for (key, list) in [("inputs", &job.inputs), ("data", &job.data)] {
-        if let Some(written) =
-            list.iter().map(|it| &it.from).find(|it| count > 1 && it.contains(&folder))
-        {
-            return Err(Error::new(format!(
-                "`{written}` could be in any of {count} runs of `{earlier}`"
-            ))
-            .at(job.document.locate(&[key, written]))
+        let mut paths = list.iter().map(|it| &it.from);
+        if let Some(written) = paths.find(|it| count > 1 && it.contains(&folder)) {
+            let message = format!("`{written}` could be in any of {count} runs of `{earlier}`");
+            return Err(Error::new(message).at(job.document.locate(&[key, written]))
             .hint(format!("vary the same keys in both jobs, or list `{{run.{earlier}}}` alone to get each run's folder")));
         }
     }
     Ok(())
 }
 
-/// Adds those of a job to `placeholders`, which are those of its software.
+/// Adds a job's placeholders to `placeholders`, which are those of its software.
 pub fn job_placeholders(
     PlannedPoint { job, target, .. }: &PlannedPoint,
     mut placeholders: Placeholders,
     dir: &Path,
 ) -> Result<Placeholders> {
+    let request = &target.request;
     placeholders.set_path("run", dir);
-    placeholders.set("nodes", target.request.nodes);
-    placeholders.set("ranks", target.request.ranks);
-    placeholders
-        .set("jobs", target.request.cpus_per_rank().saturating_mul(target.request.ranks_per_node));
+    placeholders.set("nodes", request.nodes);
+    placeholders.set("ranks", request.ranks);
+    placeholders.set("jobs", request.cpus_per_rank().saturating_mul(request.ranks_per_node));
     for (name, value) in &job.vars {
-        let items = value
-            .items()
-            .iter()
-            .map(|item| placeholders.filling(&job.document).word(&item.to_string()));
-        let words = items.collect::<Result<_>>()?;
+        let fill = |item: &Scalar| placeholders.filling(&job.document).word(&item.to_string());
+        let words = value.items().iter().map(fill).collect::<Result<_>>()?;
         placeholders.set_words(&format!("vars.{name}"), words);
     }
     Ok(placeholders)

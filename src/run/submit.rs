@@ -7,10 +7,8 @@ use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, console};
 use crate::execute::{self, Refused};
 use crate::explain;
-use crate::host::files;
 use crate::record::{Record, Run};
-use crate::shape::JobHost;
-use crate::shape::{Cost, Memory, Request};
+use crate::shape::{Cost, JobHost, Memory, Request};
 use crate::slurm::variable;
 
 /// More shapes than this are not listed one by one.
@@ -54,10 +52,8 @@ fn announce_shapes(runs: &[&Record], site: &str, is_dry_run: bool) {
 fn announce_cost(runs: &[&Record]) {
     let batch_jobs = || runs.iter().filter(|run| run.scheduler.is_batch());
     if batch_jobs().any(|run| run.request.is_overruled) {
-        return console::step(
-            "Cost",
-            "unknown, since an option for sbatch changes what the job holds",
-        );
+        let cost = "unknown, since an option for sbatch changes what the job holds";
+        return console::step("Cost", cost);
     }
     let attempts = |run: &Record| run.continuation.as_ref().map_or(1, |it| it.attempts);
     let mut totals: IndexMap<String, f64> = IndexMap::new();
@@ -97,63 +93,43 @@ fn describe(request: &Request, site: &str) -> String {
         Some(partition) => format!(", on {} of {partition} ({site})", count(request.nodes, "node")),
         None => format!(", on {site}"),
     };
-    text.extend(
-        request
-            .memory
-            .filter(|memory| *memory != Memory::ALL && !request.is_overruled)
-            .map(|memory| format!(", {memory} a node")),
-    );
+    let memory = request.memory.filter(|memory| *memory != Memory::ALL && !request.is_overruled);
+    text.extend(memory.map(|memory| format!(", {memory} a node")));
     text.extend(request.time.map(|time| format!(", for up to {time}")));
     text
 }
 
-/// Runs that are refused are removed. When some went before them, those come with the error.
+/// Submits `runs`, and removes those that are refused. Any that went before them come with the error.
 pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Option<Error>)> {
-    let Some(choice) = runs.first().map(|run| run.record.scheduler) else {
-        return Ok((runs, None));
-    };
-    let ignored: Vec<&str> = workspace
-        .environment
-        .names()
-        .filter(|name| {
-            name.starts_with(variable::SBATCH_PREFIX) && *name != variable::SBATCH_ACCOUNT
-        })
-        .collect();
-    if choice.is_batch() && !ignored.is_empty() {
+    let Some(host) = runs.first().map(|run| run.record.scheduler) else { return Ok((runs, None)) };
+    let names = workspace.environment.names().filter(|it| it.starts_with(variable::SBATCH_PREFIX));
+    let ignored = Vec::from_iter(names.filter(|it| *it != variable::SBATCH_ACCOUNT)).join(", ");
+    if host.is_batch() && !ignored.is_empty() {
         console::note(format!(
-            "ignoring {}, which would overrule the script; use `--sbatch` instead",
-            ignored.join(", ")
+            "ignoring {ignored}, which would overrule the script; use `--sbatch` instead"
         ));
     }
     let refusal = execute::submit(&mut Vec::from_iter(&mut runs), workspace.environment).err();
     let error = refusal.map(|Refused { first_refused, error }| {
-        runs.drain(first_refused..).for_each(|run| drop(files::discard(&run.dir)));
+        super::create::discard(&runs.split_off(first_refused));
         explain::with_causes(error, &workspace.site)
             .hint("`--dry-run` shows the script that was refused")
     });
     let deferred = runs.iter().filter(|run| execute::is_deferred(run)).count();
+    let verb = if host.is_batch() { "Submitted" } else { "Started" };
     match &runs[..runs.len() - deferred] {
         [] if deferred > 0 => {}
         [] => return error.map_or(Ok((runs, None)), Err),
-        [run] => match (choice, &run.record.outcome.scheduler_id) {
-            (JobHost::Batch, Some(id)) => console::step(
-                "Submitted",
-                format!("{} as job {id}, in {}", run.id(), run.dir.display()),
-            ),
+        [run @ Run { dir, .. }] => match (host, &run.record.outcome.scheduler_id) {
+            (JobHost::Batch, Some(id)) => {
+                console::step(verb, format!("{} as job {id}, in {}", run.id(), dir.display()))
+            }
             (JobHost::Batch, None) => {}
-            _ => console::step("Started", format!("{}, in {}", run.id(), run.dir.display())),
+            _ => console::step(verb, format!("{}, in {}", run.id(), dir.display())),
         },
         [first, .., last] => {
-            let verb = if choice.is_batch() { "Submitted" } else { "Started" };
-            console::step(
-                verb,
-                format!(
-                    "{} to {}, in {}",
-                    first.id(),
-                    last.id(),
-                    first.dir.parent().unwrap_or(&first.dir).display()
-                ),
-            );
+            let folder = first.dir.parent().unwrap_or(&first.dir).display();
+            console::step(verb, format!("{} to {}, in {folder}", first.id(), last.id()));
         }
     }
     if deferred > 0 {

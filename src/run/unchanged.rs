@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 
 use super::compose::Composer;
-use super::inputs::{Input, Kind};
+use super::inputs::{Input, templates};
 use super::subject::Subject;
 use crate::build::clean::is_unfinished;
 use crate::build::is_passing;
-use crate::diagnostic::{Result, console};
+use crate::diagnostic::{OkOrLog, Result, console};
 use crate::host::{Digest, Environment, Word, files, look, secrets};
 use crate::job::{ProgramLinkage, Setup};
 use crate::record::{Events, Note, Record, Run, WatchKind, Watched};
@@ -34,26 +34,24 @@ pub struct States {
 /// The parts of a run through which it may reach a file or a variable.
 pub(super) struct Uses<'a> {
     pub commands: &'a [&'a [Word]],
-    /// `before` and `after`.
+    /// The texts of `before` and `after`.
     pub bash: &'a [&'a str],
     pub setup: &'a Setup,
 }
 
 fn state_of(path: &Path, kind: WatchKind) -> Option<String> {
     match kind {
-        // Its contents count, so that neither `touch` nor another node's copy raises an alarm.
-        WatchKind::Program => Digest::of_file(path).ok().filter(|_| path.is_file()),
-        WatchKind::Data | WatchKind::Awaited | WatchKind::Library | WatchKind::Built => {
-            look::at(path)
-        }
+        // A program's contents count, so that neither `touch` nor another node's copy raises an alarm.
+        WatchKind::Program => Digest::of_file(path).ok_or_log().filter(|_| path.is_file()),
         WatchKind::Frozen => look::inside(path),
+        _ => look::at(path),
     }
 }
 
 impl Composer<'_> {
     fn watch(&mut self, path: &Path, kind: WatchKind, name: Option<&str>) -> Watched {
         let is_wanted = !self.builder.is_dry_run() && kind != WatchKind::Awaited;
-        let known = self.states.known.entry((path.to_owned(), kind));
+        let known = self.cache.states.known.entry((path.to_owned(), kind));
         let state = known.or_insert_with(|| is_wanted.then(|| state_of(path, kind)).flatten());
         Watched { kind, path: path.to_owned(), state: state.clone(), name: name.map(str::to_owned) }
     }
@@ -70,30 +68,27 @@ impl Composer<'_> {
         let Uses { commands, bash, setup } = *uses;
         let lines = commands.iter().map(|words| Word::command_line(*words));
         let mut text = Vec::from_iter(lines.chain([setup.for_script()]));
-        text.extend(
-            bash.iter().copied().chain(super::inputs::templates(inputs)).map(str::to_owned),
-        );
+        text.extend(bash.iter().copied().chain(templates(inputs)).map(str::to_owned));
         let (sources, folders) = self.watch_sources(&text.join("\n"))?;
         record.holds.extend(folders);
         record.watched.extend(sources.into_iter().chain(self.watch_data(inputs)));
         if self.workspace.recipe.builtin_job.is_none() {
             record.watched.extend(self.watch_programs(subject, uses, linkage));
         }
-        let words = commands
-            .iter()
-            .copied()
-            .flatten()
-            .chain(setup.assignments().iter().map(|(_, value)| value));
+        let values = setup.assignments().iter().map(|(_, value)| value);
+        let words = commands.iter().copied().flatten().chain(values);
         record.shell_variables = shell_variables(words, self.workspace.environment);
         Ok(())
     }
 
     /// Takes the state of `data` now, before a build that may take hours.
     pub(super) fn watch_data(&mut self, inputs: &[Input]) -> Vec<Watched> {
-        let data = inputs.iter().filter(|input| matches!(input.kind, Kind::Data));
-        let kind =
-            |input: &Input| if input.is_awaited { WatchKind::Awaited } else { WatchKind::Data };
-        data.map(|input| self.watch(&input.from, kind(input), None)).collect()
+        let kind = |it: &Input| if it.is_awaited { WatchKind::Awaited } else { WatchKind::Data };
+        inputs
+            .iter()
+            .filter(|it| it.is_data())
+            .map(|it| self.watch(&it.from, kind(it), None))
+            .collect()
     }
 
     /// The programs and scripts that `commands` start or name, those that `bash` names by their
@@ -106,20 +101,18 @@ impl Composer<'_> {
     ) -> Vec<Watched> {
         let Uses { commands, bash, setup, .. } = *uses;
         let job = &subject.planned.job;
-        let loaded = subject.stack.software.loaded.as_ref().filter(|_| job.image().is_none());
+        let loaded = subject.software.loaded.as_ref().filter(|_| job.image().is_none());
         let environment = loaded.map(|loaded| setup.applied_to(&loaded.environment));
         let (store, runs) = (self.builder.store().clone(), subject.dir.with_file_name(""));
-        let stamp = subject.stack.software.project().and_then(|it| it.stamp.0.parent());
+        let stamp = subject.software.project().and_then(|it| it.stamp.0.parent());
         let is_in_build_folder = |path: &Path| stamp.is_some_and(|tree| path.starts_with(tree));
+        let is_own = |it: &Path| is_mine(it) && !store.keeps(it) && !look::is_of_the_system(it);
         let mut watched = Vec::new();
         for (at, word) in commands.iter().flat_map(|command| command.iter().enumerate()) {
             let text = environment.as_ref().map_or(word.to_string(), |it| word.expand(it));
             // A wrapper such as `env` or `bash -c` names the program among its arguments.
-            let names: Vec<&str> =
-                if at == 0 { vec![&text] } else { text.split(SEPARATORS).collect() };
-            for name in
-                names.into_iter().filter(|name| name.starts_with('/') || !name.contains('/'))
-            {
+            let names = if at == 0 { vec![&*text] } else { text.split(SEPARATORS).collect() };
+            for name in names.into_iter().filter(|it| it.starts_with('/') || !it.contains('/')) {
                 let found = match &environment {
                     Some(environment) => environment.which(name).filter(|path| path.is_absolute()),
                     // An image is given the programs of the project by their paths.
@@ -130,15 +123,15 @@ impl Composer<'_> {
                 let Some((path, real)) = found.zip(real) else { continue };
                 // `before` may choose another, as by entering a virtual environment.
                 let is_searched = !name.contains('/') && job.before.is_none();
-                let kind =
-                    match store.root.canonicalize().is_ok_and(|store| real.starts_with(store)) {
-                        _ if look::is_of_the_system(&real) || path.starts_with(&runs) => continue,
-                        // The script has its own check of `{build}`.
-                        true if is_in_build_folder(&path) => continue,
-                        true => WatchKind::Built,
-                        false if at > 0 && !is_mine(&real) => continue,
-                        false => WatchKind::Program,
-                    };
+                let is_in_store = store.root.canonicalize().is_ok_and(|it| real.starts_with(it));
+                let kind = match is_in_store {
+                    _ if look::is_of_the_system(&real) || path.starts_with(&runs) => continue,
+                    // The script has its own check of `{build}`.
+                    true if is_in_build_folder(&path) => continue,
+                    true => WatchKind::Built,
+                    false if at > 0 && !is_mine(&real) => continue,
+                    false => WatchKind::Program,
+                };
                 watched.push(self.watch(&path, kind, is_searched.then_some(name)));
             }
         }
@@ -147,11 +140,10 @@ impl Composer<'_> {
         for name in arguments.chain(bash.iter().copied()).flat_map(|text| text.split(SEPARATORS)) {
             let path = Path::new(name);
             let is_script = path.extension().is_some_and(|it| SCRIPTS.iter().any(|own| it == *own));
-            let is_own = || is_mine(path) && !store.keeps(path) && !look::is_of_the_system(path);
             if path.is_absolute()
                 && (is_script || files::is_executable(path))
                 && path.is_file()
-                && is_own()
+                && is_own(path)
                 && !path.starts_with(&runs)
                 && watched.iter().all(|it| it.path != path)
             {
@@ -159,11 +151,9 @@ impl Composer<'_> {
             }
         }
         let libraries = linkage.libraries.values().flatten().filter(|_| job.image().is_none());
-        for path in
-            libraries.filter(|it| !store.keeps(it) && !look::is_of_the_system(it) && is_mine(it))
-        {
-            watched.push(self.watch(path, WatchKind::Library, None));
-        }
+        watched.extend(
+            libraries.filter(|it| is_own(it)).map(|it| self.watch(it, WatchKind::Library, None)),
+        );
         watched.dedup();
         watched
     }
@@ -177,11 +167,17 @@ impl Composer<'_> {
             if !text.contains(&*name) {
                 continue;
             }
-            if !self.builder.is_dry_run() && !self.states.named_links.contains_key(&source.folder) {
+            if !self.builder.is_dry_run()
+                && !self.cache.states.named_links.contains_key(&source.folder)
+            {
                 source.make()?;
-                self.states.named_links.insert(source.folder.clone(), source.links_named_inside()?);
+                self.cache
+                    .states
+                    .named_links
+                    .insert(source.folder.clone(), source.links_named_inside()?);
             }
-            let inside = self.states.named_links.get(&source.folder).cloned().unwrap_or_default();
+            let inside =
+                self.cache.states.named_links.get(&source.folder).cloned().unwrap_or_default();
             let linked: indexmap::IndexSet<PathBuf> =
                 source.links_named_in(text).chain(inside).collect();
             watched.extend(linked.iter().map(|path| self.watch(path, WatchKind::Data, None)));
@@ -222,8 +218,8 @@ fn is_mine(path: &Path) -> bool {
     path.metadata().is_ok_and(|file| file.uid() == rustix::process::geteuid().as_raw())
 }
 
-/// Whether the run in `dir` finds all as it was submitted. If not, its events and output say why.
-/// `environment` is the job's own. `at_end`, only its data is looked at.
+/// Whether the run in `dir` finds its files as they were submitted. If not, its events and output say why.
+/// `environment` is the job's own. With `at_end`, only the run's data is compared.
 pub fn verify(dir: &Path, at_end: bool, environment: &Environment) -> Result<bool> {
     let run = Run::open(dir)?;
     let (awaited, others): (Vec<&Watched>, Vec<&Watched>) =
@@ -271,13 +267,8 @@ fn change_of(watched: &Watched, at_end: bool, environment: &Environment) -> Opti
         None => return Some(format!("its {what} {} has been removed {when}", path.display())),
         Some(_) => return Some(format!("its {what} {} has changed {when}", path.display())),
     }
-    let found = environment.which(name.as_ref()?)?;
-    (found.canonicalize().ok() != path.canonicalize().ok()).then(|| {
-        format!(
-            "`{}` is now {}, and no longer {}",
-            name.as_deref().unwrap_or_default(),
-            found.display(),
-            path.display()
-        )
-    })
+    let name = name.as_ref()?;
+    let found = environment.which(name)?;
+    (found.canonicalize().ok() != path.canonicalize().ok())
+        .then(|| format!("`{name}` is now {}, and no longer {}", found.display(), path.display()))
 }

@@ -1,7 +1,7 @@
 //! What the user sees while runs wait, run and end.
 
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Result, console};
+use crate::diagnostic::{OkOrLog, Result, console};
 use crate::execute::{self, Follower, Interrupt, Moment, Relay, Sink};
 use crate::explain;
 use crate::host::Environment;
@@ -77,11 +77,8 @@ pub fn watch(
             all if all == passed => ", with no value checked".into(),
             some => format!(", {some} with no value checked"),
         };
-        console::styled_step(
-            style,
-            "Finished",
-            format!("{passed} of {} passed{unchecked}", count(runs.len(), "run")),
-        );
+        let summary = format!("{passed} of {} passed{unchecked}", count(runs.len(), "run"));
+        console::styled_step(style, "Finished", summary);
     }
     Ok(active == 0)
 }
@@ -91,8 +88,9 @@ fn earlier_output(run: &Run) -> u64 {
 }
 
 impl RunDisplay<'_> {
-    /// `is_news` says that the records have just been brought up to date. Returns whether to go on.
-    fn update(&mut self, runs: &mut [Run], is_news: bool) -> Result<bool> {
+    /// `is_refreshed` says that the records have just been brought up to date. Returns whether to go on.
+    fn update(&mut self, runs: &mut [Run], is_refreshed: bool) -> Result<bool> {
+        let relays = runs.len() <= MOST_RELAYED;
         if self.interrupt.is_pressed() && !self.is_cancelling {
             if runs[0].record.scheduler.is_batch() {
                 return Ok(false);
@@ -102,32 +100,25 @@ impl RunDisplay<'_> {
             execute::cancel(&unfinished, self.environment)?;
         }
         while let Some(run) = runs.get(self.current) {
-            if runs.len() <= MOST_RELAYED {
-                self.relay
-                    .get_or_insert_with(|| {
-                        Relay::new(run.output(), self.sink)
-                            .skipping(self.shown_before[self.current])
-                    })
-                    .copy();
+            if relays {
+                let shown = self.shown_before[self.current];
+                let start = || Relay::new(run.output(), self.sink).skipping(shown);
+                self.relay.get_or_insert_with(start).copy();
             }
-            // Between two looks at the records, a verdict may still be held back for late files.
-            if !run.has_ended() || (run.record.outcome.awaits_files && !is_news) {
+            // Between two refreshes of the records, a verdict may still be held back for late files.
+            if !run.has_ended() || (run.record.outcome.awaits_files && !is_refreshed) {
                 break;
             }
             self.relay.take().iter_mut().for_each(Relay::finish);
             self.announce_ended(&runs[..=self.current]);
             self.current += 1;
         }
-        if is_news {
-            let mut deferred: Vec<&mut Run> =
-                runs.iter_mut().filter(|run| execute::is_deferred(run)).collect();
+        if is_refreshed {
+            let mut deferred =
+                Vec::from_iter(runs.iter_mut().filter(|it| execute::is_deferred(it)));
             execute::submit(&mut deferred, self.environment).map_err(|refused| refused.error)?;
             // A verdict must not cut into the output of a run before it.
-            self.announce_ended(if runs.len() <= MOST_RELAYED {
-                &runs[..self.current]
-            } else {
-                runs
-            });
+            self.announce_ended(if relays { &runs[..self.current] } else { runs });
             runs.get(self.current).into_iter().for_each(|run| self.say_why_it_waits(run));
         }
         Ok(true)
@@ -145,7 +136,7 @@ impl RunDisplay<'_> {
             }
             if run.state_alone() == RunState::Failed && self.explained < MOST_EXPLAINED {
                 self.explained += 1;
-                let causes = explain::run(run, self.site).unwrap_or_default().causes;
+                let causes = explain::run(run, self.site).ok_or_log().unwrap_or_default().causes;
                 causes.iter().take(1).for_each(|cause| console::rendered(&cause.render()));
             }
         }
@@ -155,24 +146,22 @@ impl RunDisplay<'_> {
         let Outcome { state, reason, host, attempt, .. } = &run.record.outcome;
         let now = match (state, reason) {
             _ if !run.record.scheduler.is_batch() => return,
-            // Slurm's estimate moves all the time, which is no news.
-            (_, Some(reason)) => {
-                reason.split("; Slurm expects").next().unwrap_or_default().to_owned()
-            }
+            // Slurm's estimate of the start moves all the time, so a change in it is not shown.
+            (_, Some(reason)) => reason.split("; Slurm expects").next().unwrap_or(reason).into(),
             (RunState::Running, None) => format!("attempt {attempt}"),
             _ => return,
         };
         if self.last_reason.replace(now.clone()) == Some(now) {
             return;
         }
+        let id = run.id();
         match (reason, host) {
-            (Some(reason), _) => {
-                console::styled_step(console::STRONG, "Waiting", format!("{}: {reason}", run.id()))
+            (Some(why), _) => {
+                console::styled_step(console::STRONG, "Waiting", format!("{id}: {why}"))
             }
-            (None, Some(host)) if *attempt > 1 => console::step(
-                "Running",
-                format!("{} again (attempt {attempt}), on {host}", run.id()),
-            ),
+            (None, Some(host)) if *attempt > 1 => {
+                console::step("Running", format!("{id} again (attempt {attempt}), on {host}"))
+            }
             _ => {}
         }
     }
@@ -181,7 +170,6 @@ impl RunDisplay<'_> {
 /// The verdict on a run that has ended, its metrics, and what it used of what it asked for.
 pub fn show_verdict(run: &Run) {
     let (outcome, request) = (&run.record.outcome, &run.record.request);
-
     let has_passed = outcome.state == RunState::Passed;
     let checked = has_passed.then(|| match run.record.checked() {
         0 => format!("it ran to its end, with {}", run.record.checked_label()),
@@ -202,25 +190,14 @@ pub fn show_verdict(run: &Run) {
         });
         format!("{peak} of memory in the largest rank{}", asked.unwrap_or_default())
     });
-    let used: Vec<String> = time
-        .into_iter()
-        .chain(memory)
-        .chain(outcome.cost.as_ref().map(|cost| format!("about {cost}")))
-        .collect();
+    let cost = outcome.cost.as_ref().map(|cost| format!("about {cost}"));
+    let used = Vec::from_iter([time, memory, cost].into_iter().flatten());
     lines.extend((!used.is_empty()).then(|| format!("used {}", used.join("; "))));
-    if let Some(placement) =
-        outcome.placement.as_ref().filter(|found| found.verdict == PlacementVerdict::Faulty)
+    if let Some(found) =
+        outcome.placement.as_ref().filter(|it| it.verdict == PlacementVerdict::Faulty)
     {
-        let rules: Vec<&str> = placement.findings.iter().map(|found| found.rule.as_str()).collect();
-        lines.push(format!(
-            "its placement was faulty ({}); see `sortie status {}`",
-            rules.join(", "),
-            run.id()
-        ));
+        let rules = Vec::from_iter(found.findings.iter().map(|it| it.rule.as_str())).join(", ");
+        lines.push(format!("its placement was faulty ({rules}); see `sortie status {}`", run.id()));
     }
-    console::styled_step(
-        run.record.style(),
-        &format!("{}{rest}", initial.to_uppercase()),
-        lines.join("\n"),
-    );
+    console::styled_step(run.record.style(), &(initial.to_uppercase() + rest), lines.join("\n"));
 }

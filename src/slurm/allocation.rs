@@ -29,12 +29,8 @@ impl Allocation {
         }
         let nodes = job.read::<u32>("NumNodes").unwrap_or(1).max(1);
         // The value is such as `gpu:a40:2`, or `gpu:2`.
-        let gpus = job
-            .get("JOB_GRES")
-            .unwrap_or_default()
-            .split(',')
-            .find_map(|it| it.strip_prefix("gpu:"));
-        let gpus = gpus.unwrap_or("0");
+        let mut resources = job.get("JOB_GRES").unwrap_or_default().split(',');
+        let gpus = resources.find_map(|it| it.strip_prefix("gpu:")).unwrap_or("0");
         let (gpu_type, gpus) =
             gpus.rsplit_once(':').map_or((None, gpus), |(kind, n)| (Some(kind), n));
         // The value is such as `56(x2),8`.
@@ -58,18 +54,14 @@ impl Allocation {
         environment: &Environment,
     ) -> (Vec<String>, String) {
         // An interactive step is the kind that Slurm makes for a shell. It takes nothing from later steps.
-        let step = [SRUN, "--interactive", "--preserve-env"]
-            .into_iter()
-            .chain(has_terminal.then_some("--pty"));
+        let step = [SRUN, "--interactive", "--preserve-env"].into_iter();
+        let step = step.chain(has_terminal.then_some("--pty")).map(String::from);
         // That step sets the MPI plugin to `none`, which a later srun would follow.
         let restore = match environment.get(variable::MPI_TYPE) {
             Some(own) => format!("export SLURM_MPI_TYPE={}\n", quote(own)),
             None => "unset SLURM_MPI_TYPE\n".into(),
         };
-        (
-            [SALLOC.into()].into_iter().chain(options).chain(step.map(String::from)).collect(),
-            restore,
-        )
+        ([SALLOC.into()].into_iter().chain(options).chain(step).collect(), restore)
     }
 
     /// Asks Slurm whether it would grant an allocation with `options`.

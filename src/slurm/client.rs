@@ -9,6 +9,7 @@ use crate::host::{Command, Environment};
 /// Slurm's own retries against a silent controller last about a minute.
 const TIMEOUT: Duration = Duration::from_secs(45);
 
+/// Runs Slurm's commands against one cluster.
 #[derive(Clone)]
 pub struct Client {
     environment: Environment,
@@ -46,13 +47,13 @@ impl Client {
         }
     }
 
-    /// For submitting and following jobs, which must not take after one that the user is in.
+    /// A client that submits and follows jobs, which must not take after a job that the user is in.
     pub fn for_jobs(environment: &Environment) -> Self {
         let home = home_cluster(environment);
         Self { home, ..Self::new(&environment.without(overrides_a_script)) }
     }
 
-    /// One that asks `cluster`, whichever this machine is on and `SLURM_CLUSTERS` names by now.
+    /// A client that asks `cluster`, whatever cluster this machine is on and `SLURM_CLUSTERS` now names.
     pub fn on(&self, cluster: Option<&str>) -> Self {
         let Some(cluster) = cluster else { return self.clone() };
         let is_home = self.home.as_ref().is_some_and(|home| home.eq_ignore_ascii_case(cluster));
@@ -70,7 +71,7 @@ impl Client {
         self.other_cluster.as_deref()
     }
 
-    /// What sends a command to the other cluster.
+    /// The option that sends a command to the other cluster.
     pub fn cluster_option(&self) -> Option<String> {
         self.other_cluster().map(|cluster| format!("--clusters={cluster}"))
     }

@@ -13,6 +13,7 @@ use crate::host::{Environment, files};
 use crate::node::{CpuId, CpuSet, GpuModel};
 use crate::shape::{Memory, TimeLimit};
 
+/// A release of Slurm.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version {
     pub year: u32,
@@ -62,7 +63,7 @@ impl Fields {
         Self(fields)
     }
 
-    /// `None` also for Slurm's words for "not set".
+    /// Returns `None` also for Slurm's words for "not set".
     pub fn get(&self, key: &str) -> Option<&str> {
         let value = self.0.get(key)?.as_str();
         (!["", "(null)", "N/A", "NONE", "UNLIMITED"].contains(&value)).then_some(value)
@@ -91,7 +92,7 @@ pub struct NodeGroup {
     pub count: u32,
     pub sockets: u32,
     pub cores: u32,
-    /// 1 where Slurm hands out whole cores as its CPUs.
+    /// This is 1 where Slurm hands out whole cores as its CPUs.
     pub threads_per_core: u32,
     /// Cores that jobs cannot have, as Slurm numbers them.
     pub reserved_cores: CpuSet,
@@ -161,13 +162,10 @@ impl Client {
 impl NodeGroup {
     pub(super) fn set_aside(&mut self, node: &Fields) {
         let core_of = |cpu: CpuId| CpuId(cpu.0 / self.threads_per_core);
+        let from_the_top = (0..self.cores).rev().take(node.read("CoreSpecCount").unwrap_or(0));
         self.reserved_cores = match node.read::<CpuSet>("CPUSpecList") {
             Some(cpus) => cpus.iter().map(core_of).collect(),
-            None => (0..self.cores)
-                .rev()
-                .take(node.read("CoreSpecCount").unwrap_or(0))
-                .map(CpuId)
-                .collect(),
+            None => from_the_top.map(CpuId).collect(),
         };
         let memory = self.memory.mebibytes().saturating_sub(node.read("MemSpecLimit").unwrap_or(0));
         self.memory = Memory::from_mebibytes(memory);
@@ -199,7 +197,7 @@ impl NodeGroup {
     }
 }
 
-/// Rows of `NODE_FORMAT`. Alike nodes differ a little in memory, and in features such as the rack.
+/// Groups rows of `NODE_FORMAT`. Alike nodes differ a little in memory, and in features such as the rack.
 pub(super) fn group_nodes(rows: &str) -> Vec<NodeGroup> {
     const MEMORY_STEP: u64 = 32 << 10;
     let mut groups = IndexMap::new();

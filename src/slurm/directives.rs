@@ -4,6 +4,7 @@ use std::ops::Range;
 
 pub const MARKER: &str = "#SBATCH";
 
+/// One word of a directive, without its quotes.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Word {
     pub text: String,
@@ -17,6 +18,7 @@ impl AsRef<str> for Word {
     }
 }
 
+/// The `#SBATCH` lines of a script, as `sbatch` reads them.
 #[derive(Debug, Default)]
 pub struct Directives {
     /// One command line for each component of a heterogeneous job, and otherwise just one.
@@ -73,7 +75,7 @@ fn is_space(c: char) -> bool {
     c.is_ascii_whitespace() || c == '\x0b'
 }
 
-/// The word and how many bytes it takes. `None` where a quote stays open.
+/// The first word and its length in bytes. Returns `None` where a quote stays open.
 fn first_word(line: &str) -> Option<(String, usize)> {
     let mut text = String::new();
     let (mut quote, mut escaped) = (None, false);

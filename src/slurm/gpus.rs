@@ -46,14 +46,16 @@ const CLOSING_MARKS: [char; 6] = ['*', '$', '@', '^', '!', '%'];
 /// Gres that are parts of a GPU. A GPU with one of them taken cannot be had whole.
 const SHARES: [&str; 2] = ["shard", "mps"];
 
+/// Whether Slurm gives a node work.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Availability {
     Open,
     Closed,
-    /// In a state that this version has never heard of.
+    /// The node is in a state that sortie does not know.
     Unknown,
 }
 
+/// A node that has GPUs.
 #[derive(Debug)]
 pub struct GpuNode<'a> {
     pub name: &'a str,
@@ -61,17 +63,18 @@ pub struct GpuNode<'a> {
     pub availability: Availability,
     pub partitions: Vec<Membership<'a>>,
     pub gpus: Vec<Stock<'a>>,
-    /// Jobs hold all of its cores or all of its memory.
+    /// Whether jobs hold all of the node's cores or all of its memory.
     pub is_full: bool,
 }
 
+/// A partition that a node belongs to.
 #[derive(Debug, Clone, Copy)]
 pub struct Membership<'a> {
     pub name: &'a str,
     pub is_default: bool,
-    /// The partition starts jobs.
+    /// Whether the partition starts jobs.
     pub is_up: bool,
-    /// It gives whole nodes, even to a job that asks for one GPU.
+    /// Whether it gives whole nodes, even to a job that asks for one GPU.
     pub is_exclusive: bool,
 }
 
@@ -83,17 +86,17 @@ pub struct Stock<'a> {
     pub used: u64,
 }
 
-/// Each GPU is free, used or unavailable.
+/// A count of GPUs, each of which is free, used or unavailable.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 pub struct GpuCount {
     pub free: u64,
     pub used: u64,
     pub unavailable: u64,
     pub total: u64,
-    /// Those of the free ones that have no free core or memory beside them.
+    /// The free GPUs that have no free core or memory beside them.
     pub stranded: u64,
     pub nodes: u64,
-    /// Nodes on which all of them are free.
+    /// The nodes on which all these GPUs are free.
     pub empty_nodes: u64,
 }
 
@@ -247,7 +250,7 @@ fn is_full(state: &str, cpus: &str, memory: &str, taken: &str) -> bool {
 fn stocks<'a>(gres: &'a str, in_use: &str) -> Vec<Stock<'a>> {
     let mut stocks: Vec<Stock> = Vec::new();
     for gpu in Gres::gpus(gres).filter(|gpu| gpu.count > 0) {
-        // Far above any node, and low enough that no sum overflows.
+        // The limit is far above any node's count, and low enough that no sum overflows.
         let (kind, count) = (gpu.kind.unwrap_or(UNTYPED), gpu.count.min(u32::MAX.into()));
         match stocks.iter_mut().find(|stock| stock.kind == kind) {
             Some(stock) => stock.total += count,
@@ -287,7 +290,7 @@ fn gpus_shared(used: Gres, gres: &str, stocks: &[Stock]) -> u64 {
         }
         // Later versions give each GPU's share, with `-` for one that is taken whole: `1/4,-/4,0/4`.
         Some((shares, None)) => items(shares).filter(|s| !s.starts_with(['0', '-'])).count() as u64,
-        // With a bare count, the fewest GPUs that can hold it.
+        // With a bare count, this takes the fewest GPUs that can hold it.
         None => {
             let offered = Gres::list(gres).filter(|offer| offer.name == used.name);
             let offered = offered.map(|offer| offer.count).fold(0, u64::saturating_add);

@@ -35,10 +35,8 @@ impl<'a> Gres<'a> {
             Some(at) => (&text[..at], Some(text[at + 1..].trim_end_matches(')'))),
             None => (text, None),
         };
-        let mut parts: Vec<&str> = body
-            .split([':', '='])
-            .filter(|part| !["no_consume", "(null)"].contains(part))
-            .collect();
+        let parts = body.split([':', '=']).filter(|part| !["no_consume", "(null)"].contains(part));
+        let mut parts = Vec::from_iter(parts);
         let count = parts[parts.len().min(1)..].last().and_then(|last| count(last));
         parts.truncate(parts.len() - usize::from(count.is_some()));
         let name = parts.first().filter(|name| !["", "N/A"].contains(name))?;

@@ -7,7 +7,7 @@ use crate::node::number_range;
 
 /// Several times the nodes of the largest machine.
 const MOST_HOSTS: usize = 1 << 20;
-/// In digits, with its padding: a whole host name has no more.
+/// The most digits in a number, with its padding. A whole host name has no more characters.
 const LONGEST_NUMBER: usize = 255;
 
 /// Every host of the list, in its order. A name is made only when it is asked for.

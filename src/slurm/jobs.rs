@@ -37,16 +37,14 @@ pub struct AccountedJob {
 }
 
 impl Client {
-    /// Also the jobs that ended in the last minutes, and those on hidden partitions.
+    /// The user's jobs, with those that ended in the last minutes and those on hidden partitions.
     pub fn queued_jobs(&self) -> Result<Vec<QueuedJob>> {
-        let listing = self.ask(
-            "squeue",
-            &["--me", "-a", "-h", "-t", "all", "-o", "%i|%T|%r|%S|%P|%q|%j|%k|%Z"],
-        )?;
+        let format = "%i|%T|%r|%S|%P|%q|%j|%k|%Z";
+        let listing = self.ask("squeue", &["--me", "-a", "-h", "-t", "all", "-o", format])?;
         Ok(listing.lines().filter_map(parse_queued).collect())
     }
 
-    /// By job id. An error on a cluster that keeps no accounts. `since` is a date before any of them began.
+    /// The accounts of `ids`, none of which began before `since`. It fails where Slurm keeps none.
     pub fn accounted_jobs(
         &self,
         ids: &[&str],
@@ -64,7 +62,7 @@ impl Client {
     pub fn shown_job(&self, id: &str) -> Result<Option<QueuedJob>> {
         match self.ask("scontrol", &["-a", "show", "job", id]) {
             Ok(shown) => Ok(parse_shown(id, &shown)),
-            Err(error) if error.quoted().is_some_and(|said| said.contains("Invalid job id")) => {
+            Err(error) if error.quoted().is_some_and(|it| it.contains("Invalid job id")) => {
                 Ok(None)
             }
             Err(error) => Err(error),
@@ -90,11 +88,8 @@ pub(super) fn is_id(text: &str) -> bool {
 }
 
 pub(super) fn parse_queued(line: &str) -> Option<QueuedJob> {
-    let [id, state, reason, start, partition, qos, labels] =
-        line.splitn(7, '|').collect::<Vec<_>>()[..]
-    else {
-        return None;
-    };
+    let columns = Vec::from_iter(line.splitn(7, '|'));
+    let [id, state, reason, start, partition, qos, labels] = columns[..] else { return None };
     is_id(id.trim()).then(|| QueuedJob {
         id: id.trim().to_owned(),
         state: JobState::parse(state),
@@ -109,10 +104,8 @@ pub(super) fn parse_queued(line: &str) -> Option<QueuedJob> {
 pub(super) fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
     let mut jobs: HashMap<String, AccountedJob> = HashMap::new();
     for line in listing.lines() {
-        let [id, state, seconds, memory, labels] = line.splitn(5, '|').collect::<Vec<_>>()[..]
-        else {
-            continue;
-        };
+        let columns = Vec::from_iter(line.splitn(5, '|'));
+        let [id, state, seconds, memory, labels] = columns[..] else { continue };
         let (id, step) = id.split_once('.').map_or((id, None), |(id, step)| (id, Some(step)));
         if !is_id(id) {
             continue;
@@ -139,7 +132,7 @@ pub(super) fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
     jobs
 }
 
-/// Each of the labels ends its line.
+/// Reads the output of `scontrol show job`, in which each of the labels ends its line.
 pub(super) fn parse_shown(id: &str, shown: &str) -> Option<QueuedJob> {
     let value = |key: &str| Some(shown.split_once(key)?.1.lines().next()?.trim_end());
     let labels = [" JobName=", " Comment=", " WorkDir="].map(|key| value(key).unwrap_or_default());

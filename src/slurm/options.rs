@@ -52,6 +52,7 @@ pub const SBATCH_VARIABLES: [(&str, &str); 14] = [
     ("SBATCH_TIMELIMIT", "time"),
 ];
 
+/// The command whose options are read.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Tool {
     Sbatch,
@@ -59,7 +60,7 @@ pub enum Tool {
 }
 
 #[derive(Clone, Copy)]
-struct Known {
+struct KnownOption {
     name: &'static str,
     short: Option<char>,
     /// `=`, `?` or neither.
@@ -73,15 +74,16 @@ pub struct Argument {
     pub meaning: OptionMeaning,
 }
 
+/// What Slurm makes of one option.
 #[derive(Debug, Clone, PartialEq)]
 pub enum OptionMeaning {
-    /// Under its present long name. The value is empty where none is given.
+    /// An option, under its present long name. The value is empty where none is given.
     Option { name: &'static str, value: String },
     /// A long option that only a site's plugin could know.
     Unknown(String),
     /// What Slurm refuses whatever its plugins, with the reason.
     Refused(String),
-    /// No option: the start of the command, for `srun`.
+    /// The word is no option. For `srun` it starts the command.
     Plain,
 }
 
@@ -93,12 +95,13 @@ impl Tool {
         }
     }
 
-    fn known(self) -> impl Iterator<Item = Known> {
+    fn known(self) -> impl Iterator<Item = KnownOption> {
         let own = if self == Self::Sbatch { SBATCH } else { SRUN };
         COMMON.split(' ').chain(own.split(' ')).map(|entry| {
             let (long, short) = entry.split_once('/').unwrap_or((entry, ""));
             let name = long.trim_end_matches(['=', '?']);
-            Known { name, short: short.chars().next(), value: long[name.len()..].chars().next() }
+            let value = long[name.len()..].chars().next();
+            KnownOption { name, short: short.chars().next(), value }
         })
     }
 
@@ -110,31 +113,25 @@ impl Tool {
     pub fn read(self, words: &[impl AsRef<str>], start: usize) -> Vec<Argument> {
         let word = words[start].as_ref();
         let alone = |meaning| Argument { words: start..start + 1, meaning };
-        let with_value = |known: Known, attached: Option<&str>| {
+        let refused = |why: String| alone(OptionMeaning::Refused(why));
+        let with_value = |known: KnownOption, attached: Option<&str>| {
             let name = present_name(known.name);
+            let option = |value: &str| OptionMeaning::Option { name, value: value.to_owned() };
             match (known.value, attached, words.get(start + 1)) {
-                (None, Some(_), _) => {
-                    alone(OptionMeaning::Refused(format!("`--{name}` takes no value")))
+                (None, Some(_), _) => refused(format!("`--{name}` takes no value")),
+                (Some('='), None, None) => refused(format!("`--{name}` needs a value")),
+                (Some('='), None, Some(next)) => {
+                    Argument { words: start..start + 2, meaning: option(next.as_ref()) }
                 }
-                (Some('='), None, None) => {
-                    alone(OptionMeaning::Refused(format!("`--{name}` needs a value")))
-                }
-                (Some('='), None, Some(next)) => Argument {
-                    words: start..start + 2,
-                    meaning: OptionMeaning::Option { name, value: next.as_ref().to_owned() },
-                },
-                _ => {
-                    alone(OptionMeaning::Option { name, value: attached.unwrap_or("").to_owned() })
-                }
+                _ => alone(option(attached.unwrap_or(""))),
             }
         };
         if let Some(long) = word.strip_prefix("--").filter(|long| !long.is_empty()) {
             let (written, attached) =
                 long.split_once('=').map_or((long, None), |(a, b)| (a, Some(b)));
-            return vec![match self.find(written) {
-                Ok(known) => with_value(known, attached),
-                Err(meaning) => alone(meaning),
-            }];
+            return vec![
+                self.find(written).map_or_else(alone, |known| with_value(known, attached)),
+            ];
         }
         let Some(letters) = word.strip_prefix('-').filter(|it| !["", "-"].contains(it)) else {
             return vec![alone(OptionMeaning::Plain)];
@@ -142,9 +139,7 @@ impl Tool {
         let mut arguments = Vec::new();
         for (offset, letter) in letters.char_indices() {
             let Some(known) = self.known().find(|known| known.short == Some(letter)) else {
-                return vec![alone(OptionMeaning::Refused(format!(
-                    "there is no option `-{letter}`"
-                )))];
+                return vec![refused(format!("there is no option `-{letter}`"))];
             };
             let rest =
                 Some(&letters[offset + 1..]).filter(|it| !it.is_empty() && known.value.is_some());
@@ -156,21 +151,18 @@ impl Tool {
         arguments
     }
 
-    fn find(self, written: &str) -> Result<Known, OptionMeaning> {
+    fn find(self, written: &str) -> Result<KnownOption, OptionMeaning> {
         if let Some(exact) = self.known().find(|known| known.name == written) {
             return Ok(exact);
         }
-        let fitting: Vec<Known> = self.known().filter(|it| it.name.starts_with(written)).collect();
+        let fitting = Vec::from_iter(self.known().filter(|it| it.name.starts_with(written)));
         match fitting[..] {
             [] => Err(OptionMeaning::Unknown(written.to_owned())),
             [only] => Ok(only),
             _ => {
-                let names: Vec<String> =
-                    fitting.iter().map(|it| format!("`--{}`", it.name)).collect();
-                Err(OptionMeaning::Refused(format!(
-                    "`--{written}` could be {}",
-                    names.join(" or ")
-                )))
+                let names = Vec::from_iter(fitting.iter().map(|it| format!("`--{}`", it.name)));
+                let why = format!("`--{written}` could be {}", names.join(" or "));
+                Err(OptionMeaning::Refused(why))
             }
         }
     }
@@ -207,7 +199,7 @@ pub fn memory(value: &str) -> Option<Memory> {
     units.contains(&unit.as_str()).then(|| value.parse().ok())?
 }
 
-/// The type and the number in `--gpus` and its kin, such as `4`, `a100:4`, `a100=4` or `a40:1,l40:1`.
+/// The type and the number in a GPU option, such as `4`, `a100:4`, `a100=4` or `a40:1,l40:1`.
 pub fn gpus(value: &str) -> Option<(Option<&str>, u32)> {
     let mut found = (None, 0u32);
     for part in value.split(',') {

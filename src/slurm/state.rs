@@ -44,8 +44,8 @@ impl JobState {
     /// Returns `None` for a job that has not ended, which is also the safe reading of an unknown state.
     pub fn ending(&self) -> Option<Ending> {
         let known = ENDINGS.into_iter().find(|(name, _)| *name == self.0).map(|(_, ending)| ending);
-        known
-            .or_else(|| self.is_one_of("BOOT_FAIL DEADLINE").then(|| Ending::Other(self.0.clone())))
+        let is_other = self.is_one_of("BOOT_FAIL DEADLINE");
+        known.or_else(|| is_other.then(|| Ending::Other(self.0.clone())))
     }
 
     pub fn has_ended(&self) -> bool {

@@ -1,6 +1,6 @@
 //! A build job in Slurm's queue. It is never submitted twice, whenever sortie is killed.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::UNDER_WAY;
@@ -8,7 +8,7 @@ use super::order::Report;
 use crate::build::store::JOBS;
 use crate::build::{Store, progress};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::execute::{Interrupt, Relay, Sink, Submission, batch};
 use crate::explain;
 use crate::host::{Environment, files, shell};
@@ -31,15 +31,13 @@ pub struct BuildJob<'a> {
 /// The name of a build job that may still use `store`, if there is one.
 pub fn active_in(store: &Store, environment: &Environment) -> Option<String> {
     let mut folders = store.root.join(JOBS).read_dir().ok()?.flatten();
-    folders
-        .find_map(|folder| BuildJob::active_at(&folder.path(), environment))
-        .map(|job| job.name())
+    folders.find_map(|it| Some(BuildJob::active_at(&it.path(), environment)?.name()))
 }
 
 impl<'a> BuildJob<'a> {
     /// The job of `folder`, unless it has certainly ended.
     pub fn active_at(folder: &Path, environment: &'a Environment) -> Option<Self> {
-        let stored = files::read_json(&folder.join(names::RECORD)).ok()?;
+        let stored = files::read_json(&folder.join(names::RECORD)).ok_or_log()?;
         let mut job =
             Self { submission: Submission { folder: folder.to_owned(), ..stored }, environment };
         let is_over =
@@ -78,6 +76,7 @@ impl<'a> BuildJob<'a> {
         Ok(job)
     }
 
+    /// Follows a job that an earlier call submitted.
     pub fn rejoin(self) -> Result<Report> {
         console::step("Following", format!("{}, which is already with Slurm", self.name()));
         self.follow()
@@ -88,9 +87,8 @@ impl<'a> BuildJob<'a> {
         let interrupt = Interrupt::catch()?;
         let mut relay = Relay::new(self.submission.folder.join(names::OUTPUT), Sink::Stderr);
         let began = Instant::now();
-        let (mut asked, mut pause, mut reason, mut has_failed) =
-            (began, SHORTEST_PAUSE, None, false);
-        let mut under_way = (None, began);
+        let (mut asked, mut pause) = (began, SHORTEST_PAUSE);
+        let (mut reason, mut has_failed, mut under_way) = (None, false, (None, began));
         let outcome = loop {
             progress::show(self.environment, "");
             relay.copy();
@@ -109,7 +107,7 @@ impl<'a> BuildJob<'a> {
                 match self.job_status() {
                     JobStatus::Running => reason = None,
                     JobStatus::Waiting(why) | JobStatus::Unknown(why) => {
-                        self.say_once(&why, &mut reason)
+                        self.note_wait(&why, &mut reason)
                     }
                     _ => {
                         let report = Report::awaited(&self.submission.folder);
@@ -121,19 +119,15 @@ impl<'a> BuildJob<'a> {
                 }
                 (asked, pause) = (Instant::now(), pause.mul_f32(1.6).min(LONGEST_PAUSE));
             }
-            let log = std::fs::read_to_string(self.submission.folder.join(UNDER_WAY))
-                .ok()
-                .map(PathBuf::from);
+            let log = std::fs::read_to_string(self.submission.folder.join(UNDER_WAY)).ok();
             if log != under_way.0 {
                 under_way = (log, Instant::now());
             }
-            under_way
-                .0
-                .iter()
-                .for_each(|log| progress::show_last_line(self.environment, under_way.1, log));
-            std::thread::sleep(
-                (began.elapsed() / 20).clamp(Duration::from_millis(20), SHORTEST_PAUSE),
-            );
+            if let (Some(log), since) = &under_way {
+                progress::show_last_line(self.environment, *since, Path::new(log));
+            }
+            let moment = began.elapsed() / 20;
+            std::thread::sleep(moment.clamp(Duration::from_millis(20), SHORTEST_PAUSE));
         };
         relay.finish();
         outcome
@@ -151,16 +145,15 @@ impl<'a> BuildJob<'a> {
     }
 
     fn name(&self) -> String {
-        match &self.submission.job_id {
-            Some(id) => format!("build job {id}"),
-            None => "the build job".to_owned(),
-        }
+        let id = self.submission.job_id.as_ref();
+        id.map_or("the build job".into(), |id| format!("build job {id}"))
     }
 
-    fn say_once(&self, why: &str, said: &mut Option<String>) {
-        // Slurm's estimate of the start moves all the time, which is no news.
-        let gist = why.split(';').next().map(str::to_owned);
-        if std::mem::replace(said, gist) != *said {
+    /// Says why the job waits, unless `shown` holds that reason already.
+    fn note_wait(&self, why: &str, shown: &mut Option<String>) {
+        // Slurm's estimate of the start moves all the time, so a change in it is not shown.
+        let reason = why.split(';').next().map(str::to_owned);
+        if std::mem::replace(shown, reason) != *shown {
             console::styled_step(console::STRONG, "Waiting", format!("{}: {why}", self.name()));
         }
     }
@@ -190,12 +183,10 @@ impl<'a> BuildJob<'a> {
                 ("ended before its work did", "; compute nodes must see the project and the store")
             }
         };
+        let output = self.submission.folder.join(names::OUTPUT);
         Err(Error::new(format!("{} {what}", self.name()))
             .hint(format!("the next build goes on from where it was{advice}"))
-            .hint(format!(
-                "its output is {}",
-                self.submission.folder.join(names::OUTPUT).display()
-            )))
+            .hint(format!("its output is {}", output.display())))
     }
 }
 
@@ -210,11 +201,9 @@ fn script(job: &Submission, command: &[String], environment: &Environment) -> St
         format!("--comment={}", job.token),
         format!("--job-name={}", job.job_name),
     ];
-    let mut text = format!(
-        "#!/bin/bash\n{}",
-        crate::slurm::directives(&[&own[..], &job.request.options].concat())
-    );
-    text += "# Builds what order.json lists. Written by sortie.\n";
+    let directives = crate::slurm::directives(&[&own[..], &job.request.options].concat());
+    let mut text =
+        format!("#!/bin/bash\n{directives}# Builds what order.json lists. Written by sortie.\n");
     // A site may keep the submitter's variables from its jobs.
     let home = environment.get("SORTIE_HOME");
     text.extend(home.map(|home| format!("export SORTIE_HOME={}\n", shell::quote(home))));

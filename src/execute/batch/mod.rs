@@ -42,10 +42,10 @@ pub fn cancel(jobs: Vec<Submission>, environment: &Environment) -> Result<()> {
     packed.iter().try_for_each(note)?;
     packed.dedup_by(|a, b| a.files() == b.files());
     packed.retain(pack::has_nothing_else_to_run);
-    let results =
-        on_each_cluster(&[&single[..], &packed].concat(), environment, |client, lookups| {
-            vec![client.cancel_jobs(&Vec::from_iter(lookups.into_iter().filter_map(|it| it.id)))]
-        });
+    let cancel = |client: &Client, lookups: Vec<JobLookup>| {
+        vec![client.cancel_jobs(&Vec::from_iter(lookups.into_iter().filter_map(|it| it.id)))]
+    };
+    let results = on_each_cluster(&[&single[..], &packed].concat(), environment, cancel);
     results.into_iter().collect::<Result<()>>()?;
     single.iter().try_for_each(note)
 }
@@ -141,12 +141,9 @@ fn status_on(client: &Client, mut lookups: Vec<JobLookup>) -> Vec<(Option<String
             }
             status => status,
         };
-        match lookup.job.kind {
-            SubmissionKind::Single => (lookup.id.clone(), status),
-            SubmissionKind::Pack { .. } => {
-                (lookup.id.clone(), pack::status_of_member(lookup.job, status))
-            }
-        }
+        let is_packed = matches!(lookup.job.kind, SubmissionKind::Pack { .. });
+        let status = if is_packed { pack::status_of_member(lookup.job, status) } else { status };
+        (lookup.id.clone(), status)
     };
     pairs.into_iter().map(status).collect()
 }

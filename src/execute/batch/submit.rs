@@ -158,11 +158,10 @@ impl<'a> Submitter<'a> {
 }
 
 fn warn_of_unclear_answer(Submission { label, .. }: &Submission) {
-    let doubt =
+    let message =
         format!("sbatch gave no clear answer for {label}, so the job may or may not be queued");
-    console::warn(
-        &Error::new(doubt).hint("`sortie status` finds it if it is; it is never submitted twice"),
-    );
+    let hint = "`sortie status` finds it if it is; it is never submitted twice";
+    console::warn(&Error::new(message).hint(hint));
 }
 
 /// The jobs of the runs in `folders`. Those that have passed are left out, since Slurm refuses to

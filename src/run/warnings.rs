@@ -1,16 +1,16 @@
 //! Warnings that a job will compute or check less than its recipe seems to say.
 
 use super::compose::Composer;
-use super::inputs::Kind;
+use super::inputs::{Input, Kind};
 use super::{Draft, PlannedPoint};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, console};
 use crate::host::glob;
-use crate::recipe::near_misses_in;
+use crate::recipe::{Job, near_misses_in};
 use crate::record::meets_other_point;
 
 impl Composer<'_> {
-    pub(super) fn warn_of_doubts(
+    pub(super) fn warn_of_likely_mistakes(
         &mut self,
         planned: &[PlannedPoint],
         drafts: &[Draft],
@@ -30,28 +30,27 @@ impl Composer<'_> {
         batch: &[Draft],
         all: &[PlannedPoint],
     ) -> Result<()> {
-        let mut doubts = idle_comparisons(&points[0], batch, self.order.is_ad_hoc());
-        doubts.extend(misspelt_placeholders(&batch[0]));
-        doubts.extend(points.iter().zip(batch).find_map(unlaunched_ranks));
-        doubts.extend(checkpoint_among_inputs(&points[0], &batch[0]));
-        doubts.extend(unused_variables(&points[0]));
-        doubts.extend(unvaried_earlier_jobs(&points[0], all));
-        doubts.iter().for_each(|doubt| self.warnings.warn_once(doubt));
-        let point = &points[0];
-        if self.order.stdin.is_some()
-            && self.is_named(&point.job, all)
-            && self.given_stdin(point, all).is_none()
-        {
+        let first @ PlannedPoint { job, .. } = &points[0];
+        let mut warnings = idle_comparisons(first, batch, self.order.is_ad_hoc());
+        warnings.extend(batch[0].inputs.iter().filter_map(misspelt_placeholder));
+        warnings
+            .extend(points.iter().zip(batch).find_map(|(it, run)| unlaunched_ranks(&it.job, run)));
+        warnings.extend(checkpoint_among_inputs(job, &batch[0]));
+        warnings.extend(unused_variables(first));
+        warnings
+            .extend(job.depends_on.iter().filter_map(|it| unvaried_earlier_job(first, it, all)));
+        warnings.iter().for_each(|warning| self.warnings.warn_once(warning));
+        let is_offered = self.order.stdin.is_some() && self.is_named(job, all);
+        if is_offered && self.given_stdin(first, all).is_none() {
             console::note(format!(
                 "job `{}` does not get the standard input, since the calling script has that too",
-                point.job.name
+                job.name
             ));
         }
+        let host = self.workspace.host();
         let mut lacks = points.iter().filter_map(|point| Some((point, absent_gpus(point)?)));
-        match lacks.next().filter(|_| !self.workspace.host().is_batch()) {
-            Some((point, lack))
-                if point.point.contains_key("gpu") && self.workspace.host().is_allocation() =>
-            {
+        match lacks.next().filter(|_| !host.is_batch()) {
+            Some((point, lack)) if point.point.contains_key("gpu") && host.is_allocation() => {
                 return Err(Error::new(lack)
                     .hint("leave the allocation, so that each point gets a job of its own"));
             }
@@ -62,11 +61,8 @@ impl Composer<'_> {
     }
 }
 
-fn idle_comparisons(
-    PlannedPoint { job, .. }: &PlannedPoint,
-    batch: &[Draft],
-    is_ad_hoc: bool,
-) -> Vec<Error> {
+fn idle_comparisons(point: &PlannedPoint, batch: &[Draft], is_ad_hoc: bool) -> Vec<Error> {
+    let document = &point.job.document;
     let records = Vec::from_iter(batch.iter().map(|draft| &draft.record));
     let names: indexmap::IndexSet<&String> =
         records.iter().flat_map(|it| it.expectations.keys()).collect();
@@ -87,53 +83,34 @@ fn idle_comparisons(
         let hint = format!(
             "run at least two values of {keys} in one call, and list in `same_across` each other key in which they differ"
         );
-        let place = job.document.locate(&["metric", name, "same_across"]).filter(|_| !is_ad_hoc);
+        let place = document.locate(&["metric", name, "same_across"]).filter(|_| !is_ad_hoc);
         Some(Error::new(message).at(place).hint(hint))
     };
     names.into_iter().filter_map(warning).collect()
 }
 
 /// A program with a lenient parser reads `{var.cells}` as 0, or keeps its default.
-fn misspelt_placeholders(draft: &Draft) -> Vec<Error> {
-    let templates = draft.inputs.iter().filter_map(|input| match &input.kind {
-        Kind::Template(text) => Some((input, text)),
-        _ => None,
-    });
-    let of_one = |(input, text): (&super::inputs::Input, &String)| {
-        // Decks have braces of their own, so only a slip in a name with a dot is likely to be one.
-        let (written, meant) = near_misses_in(text).find(|(written, _)| written.contains('.'))?;
-        let message = format!(
-            "`{written}` in the template {} is not a placeholder, so it stays as it is",
-            input.from.display()
-        );
-        Some(Error::new(message).hint(format!("did you mean `{meant}`?")))
-    };
-    templates.filter_map(of_one).collect()
+fn misspelt_placeholder(input: &Input) -> Option<Error> {
+    let Kind::Template(text) = &input.kind else { return None };
+    // Input files have braces of their own, so only a name with a dot is likely to be a placeholder.
+    let (written, meant) = near_misses_in(text).find(|(written, _)| written.contains('.'))?;
+    let file = input.from.display();
+    let message =
+        format!("`{written}` in the template {file} is not a placeholder, so it stays as it is");
+    Some(Error::new(message).hint(format!("did you mean `{meant}`?")))
 }
 
-fn checkpoint_among_inputs(
-    PlannedPoint { job, .. }: &PlannedPoint,
-    draft: &Draft,
-) -> Option<Error> {
-    let pattern = draft
-        .record
-        .continuation
-        .as_ref()?
-        .checkpoint
-        .as_ref()
-        .filter(|_| job.restart.is_some())?;
-    let input =
-        draft.inputs.iter().find(|input| glob::is_match(pattern, &input.to.to_string_lossy()))?;
+fn checkpoint_among_inputs(job: &Job, Draft { record, inputs, .. }: &Draft) -> Option<Error> {
+    let continuation = record.continuation.as_ref().filter(|_| job.restart.is_some())?;
+    let pattern = continuation.checkpoint.as_ref()?;
+    let input = inputs.iter().find(|input| glob::is_match(pattern, &input.to.to_string_lossy()))?;
     let message = format!(
         "the input `{}` is a checkpoint, so job `{}` starts with `restart`, and not with `command`",
         input.to.display(),
         job.name
     );
-    Some(
-        Error::new(message)
-            .at(job.document.locate(&["checkpoint"]))
-            .hint("leave it out of the inputs, unless that is meant"),
-    )
+    let error = Error::new(message).at(job.document.locate(&["checkpoint"]));
+    Some(error.hint("leave it out of the inputs, unless that is meant"))
 }
 
 /// Runs that differ only in a variable which nothing reads agree whatever they compute.
@@ -144,23 +121,17 @@ fn unused_variables(PlannedPoint { job, point, .. }: &PlannedPoint) -> Option<Er
     let is_unused = |key: &&String| {
         key.starts_with("vars.") && is_compared(key) && job.placeholders().all(|it| it != *key)
     };
-    let key = point
-        .keys()
-        .find(is_unused)
-        .filter(|_| job.templates.is_empty() && job.depends_on.is_empty())?;
+    let has_no_other_use = job.templates.is_empty() && job.depends_on.is_empty();
+    let key = point.keys().find(is_unused).filter(|_| has_no_other_use)?;
     let message = format!(
         "job `{}` does not use `{key}`, so its runs are compared with nothing but their repeats",
         job.name
     );
-    Some(
-        Error::new(message)
-            .hint(format!("write `{{{key}}}` in its command, or in a file under `templates`")),
-    )
+    let hint = format!("write `{{{key}}}` in its command, or in a file under `templates`");
+    Some(Error::new(message).hint(hint))
 }
 
-fn unlaunched_ranks(
-    (PlannedPoint { job, .. }, Draft { record, .. }): (&PlannedPoint, &Draft),
-) -> Option<Error> {
+fn unlaunched_ranks(job: &Job, Draft { record, .. }: &Draft) -> Option<Error> {
     let is_unlaunched = !job.launches() && job.placeholders().all(|name| name != "launcher");
     let has_mpi = record.libraries.keys().any(|name| name.starts_with("libmpi"));
     (is_unlaunched && has_mpi && record.request.ranks > 1).then(|| {
@@ -174,25 +145,18 @@ fn unlaunched_ranks(
 }
 
 /// `run solve --vary vars.n=64,512` would solve one mesh twice, under two labels.
-fn unvaried_earlier_jobs(later: &PlannedPoint, all: &[PlannedPoint]) -> Vec<Error> {
-    let of_one = |name: &String| {
-        let earlier = all.iter().find(|point| point.job.name == *name)?;
-        let is_shared = |key: &&String| {
-            key.starts_with("vars.")
-                && !earlier.point.contains_key(*key)
-                && earlier.job.placeholders().any(|it| it == *key)
-        };
-        let key = later.point.keys().find(is_shared)?;
-        let message = format!(
-            "job `{}` varies `{key}`, but job `{name}` before it keeps one value of that",
-            later.job.name
-        );
-        Some(Error::new(message).hint(format!(
-            "vary it in both jobs, or name both: `sortie run {name} {}`",
-            later.job.name
-        )))
+fn unvaried_earlier_job(later: &PlannedPoint, name: &str, all: &[PlannedPoint]) -> Option<Error> {
+    let earlier = all.iter().find(|point| point.job.name == name)?;
+    let is_shared = |key: &&String| {
+        key.starts_with("vars.")
+            && !earlier.point.contains_key(*key)
+            && earlier.job.placeholders().any(|it| it == *key)
     };
-    later.job.depends_on.iter().filter_map(of_one).collect()
+    let (key, job) = (later.point.keys().find(is_shared)?, &later.job.name);
+    let message =
+        format!("job `{job}` varies `{key}`, but job `{name}` before it keeps one value of that");
+    let hint = format!("vary it in both jobs, or name both: `sortie run {name} {job}`");
+    Some(Error::new(message).hint(hint))
 }
 
 /// Outside a batch job, a run takes the GPUs that there are.
@@ -204,7 +168,7 @@ fn absent_gpus(PlannedPoint { job, target, .. }: &PlannedPoint) -> Option<String
         shape
             .gpu
             .iter()
-            .any(|name| crate::node::GpuModel::find(name).is_none_or(|model| model.name == *own))
+            .any(|name| crate::node::GpuModel::find(name).is_none_or(|it| it.name == *own))
     };
     let other_model =
         request.gpu_models.first().filter(|own| !shape.gpu.is_empty() && !is_asked_model(own));
