@@ -12,7 +12,7 @@ use super::rank::{DEEPEST, Rank, is_shell_script};
 use super::{CheckContext, placeholder};
 use crate::job::names::PER_RANK;
 use crate::slurm::directives::{Directives, Word as DirectiveWord};
-use crate::slurm::options::{SBATCH_VARIABLES, Tool};
+use crate::slurm::options::{OPTION_VARIABLES, Tool};
 use crate::slurm::{SALLOC, SRUN, variable};
 
 /// The launches of a parameter sweep beyond this are like those before.
@@ -171,7 +171,7 @@ impl<'a> JobView<'a> {
             options.faults.retain(|(word, _)| {
                 word.place.as_ref().is_none_or(|it| !open.contains(&line_of(it)))
             });
-            for (source, name) in SBATCH_VARIABLES {
+            for (source, name) in OPTION_VARIABLES {
                 if let Some(value) = context.submitted_from().and_then(|it| it.raw(source)) {
                     options.add(name, Text::new(value));
                 }

@@ -3,10 +3,10 @@ use std::path::PathBuf;
 
 use super::{Context, Status};
 use crate::diagnostic::Result;
+use crate::execute;
 use crate::host::Command;
 use crate::monitor::{self, MonitorRequest};
 use crate::run::verify;
-use crate::{container, execute};
 
 /// What jobs ask of sortie; their scripts call this
 #[derive(clap::Args)]
@@ -63,7 +63,9 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             Err(Command::new(&command[0], environment).args(&command[1..]).exec())
         }
         JobStep::Pace { run } => monitor::pace(&run).map(|()| true),
-        JobStep::Survey => container::answer(std::io::stdin().lock(), environment).map(|()| true),
+        JobStep::Survey => {
+            crate::container::answer(std::io::stdin().lock(), environment).map(|()| true)
+        }
     }?;
     Ok(Status::failed_if(!is_fine))
 }

@@ -35,7 +35,7 @@ const OLD_NAMES: [(&str, &str); 4] = [
 ];
 
 /// The variables that beat a script's directives, of those that shape a job.
-pub const SBATCH_VARIABLES: [(&str, &str); 14] = [
+pub const OPTION_VARIABLES: [(&str, &str); 14] = [
     ("SBATCH_ACCOUNT", "account"),
     ("SBATCH_CONSTRAINT", "constraint"),
     ("SBATCH_CPUS_PER_GPU", "cpus-per-gpu"),
