@@ -83,6 +83,8 @@ pub(super) struct Variable {
 type Function = (Rc<Source>, Rc<ShellCommand>);
 
 /// The state of a shell. It is cheap to copy, so each branch and each command gets its own.
+///
+/// A new field needs a line in `merge`, and in `child` unless a new shell inherits it.
 #[derive(Debug, Clone, Default)]
 pub struct State {
     pub(super) variables: Rc<BTreeMap<Rc<str>, Rc<Variable>>>,

@@ -7,6 +7,9 @@
 //! 3. Describe it in `data/rules.toml`, with a wrong and a right example, and run `dev/manual`.
 //!
 //! `--allow`, the comments that allow a rule, the completions and the test of the examples then know it.
+//!
+//! A builtin of bash, such as `set` or `ulimit`, is not among `JobView::calls`. To see one, give its
+//! effect a field of the shell's state in `check/bash`, as `pipefail` has, and read `launch.call.state`.
 
 mod directives;
 mod flow;
