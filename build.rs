@@ -12,7 +12,7 @@ fn main() -> io::Result<()> {
         for file in visible_entries(folder)?.iter().filter(|path| path.is_file()) {
             let _ = writeln!(
                 table,
-                "File {{ path: {file:?}, \
+                "ShippedFile {{ path: {file:?}, \
                  text: include_str!(concat!(env!(\"CARGO_MANIFEST_DIR\"), \"/\", {file:?})) }},"
             );
         }

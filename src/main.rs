@@ -5,13 +5,15 @@
 // Under `dev/fuzz`, libFuzzer brings its own.
 #![cfg_attr(fuzzing, no_main)]
 
+#[macro_use]
+mod diagnostic;
+
 mod bench;
 mod binary;
 mod build;
 mod check;
 mod cli;
 mod container;
-mod diagnostic;
 mod doctor;
 mod execute;
 mod explain;

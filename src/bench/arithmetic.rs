@@ -4,7 +4,7 @@ use std::num::Wrapping;
 
 use opencl3::device as cl;
 
-use super::device::{Kind, query_number};
+use super::device::{DeviceType, query_number};
 use super::opencl::BoundKernel;
 use super::timing::{OpenDevice, Rate};
 use crate::diagnostic::{Error, Result};
@@ -81,7 +81,7 @@ fn variants(device: &OpenDevice, number: NumberType) -> Vec<ArithmeticKernel> {
         && number.bytes != 4
         && !device.info.extensions.contains(&format!("cl_khr_{}", number.key));
     // Some GPUs' drivers compile half precision without listing the extension.
-    if is_optional && device.info.kind == Kind::Cpu {
+    if is_optional && device.info.kind == DeviceType::Cpu {
         return Vec::new();
     }
     let preferred = query_number(device.handle, number.width_query).unwrap_or(1);
@@ -108,7 +108,7 @@ impl ArithmeticKernel {
         // These are enough groups to fill each compute unit of a GPU several times over.
         let groups_per_unit = match info.kind {
             _ if device.quick => 1,
-            Kind::Cpu => 16,
+            DeviceType::Cpu => 16,
             _ => 64,
         };
         let items = (info.compute_units * groups_per_unit * info.group).next_multiple_of(STARTS);

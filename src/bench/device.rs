@@ -14,7 +14,7 @@ const USUAL_GROUP: usize = 256;
 
 keywords! {
     /// The types of OpenCL device, in order of preference.
-    pub enum Kind as "type of device" {
+    pub enum DeviceType as "type of device" {
         Gpu = "gpu",
         Other = "other",
         Cpu = "cpu",
@@ -24,7 +24,7 @@ keywords! {
 /// What the driver reports of a device. An amount that it does not report is 0.
 pub struct DeviceInfo {
     pub name: String,
-    pub kind: Kind,
+    pub kind: DeviceType,
     pub driver: String,
     pub compute_units: usize,
     pub megahertz: usize,
@@ -59,9 +59,9 @@ impl DeviceInfo {
         Self {
             name: if board.is_empty() { own_name } else { board },
             kind: match amount(cl::CL_DEVICE_TYPE) as u64 {
-                bits if bits & cl::CL_DEVICE_TYPE_GPU != 0 => Kind::Gpu,
-                bits if bits & cl::CL_DEVICE_TYPE_CPU != 0 => Kind::Cpu,
-                _ => Kind::Other,
+                bits if bits & cl::CL_DEVICE_TYPE_GPU != 0 => DeviceType::Gpu,
+                bits if bits & cl::CL_DEVICE_TYPE_CPU != 0 => DeviceType::Cpu,
+                _ => DeviceType::Other,
             },
             driver: text(cl::CL_DRIVER_VERSION),
             compute_units,
@@ -125,22 +125,23 @@ pub fn choose(wanted: Option<&str>) -> Result<(Device, DeviceInfo)> {
     Ok((devices[index], info.swap_remove(index)))
 }
 
-fn position(offered: &[(Kind, &str)], wanted: Option<&str>) -> Result<usize> {
+fn position(offered: &[(DeviceType, &str)], wanted: Option<&str>) -> Result<usize> {
     let best = (0..offered.len()).min_by_key(|index| offered[*index].0).ok_or_else(|| {
         Error::new("OpenCL finds no device on this machine")
             .hint("a GPU's driver must have a file in /etc/OpenCL/vendors, or in the folder that OCL_ICD_VENDORS names")
     })?;
     let Some(wanted) = wanted else { return Ok(best) };
     let index = wanted.parse().ok().filter(|index| *index < offered.len());
-    let is_match = |(kind, name): &(Kind, &str)| match (wanted.parse(), GpuModel::named(wanted)) {
-        (Ok::<Kind, _>(wanted), _) => *kind == wanted,
-        // Models are compared whole, because as a substring `l40` would also find an L40S.
-        (_, Some(model)) => GpuModel::find(name) == Some(model),
-        _ => wanted.len() > 2 && name.to_lowercase().contains(&wanted.to_lowercase()),
-    };
+    let is_match =
+        |(kind, name): &(DeviceType, &str)| match (wanted.parse(), GpuModel::named(wanted)) {
+            (Ok::<DeviceType, _>(wanted), _) => *kind == wanted,
+            // Models are compared whole, because as a substring `l40` would also find an L40S.
+            (_, Some(model)) => GpuModel::find(name) == Some(model),
+            _ => wanted.len() > 2 && name.to_lowercase().contains(&wanted.to_lowercase()),
+        };
     index.or_else(|| offered.iter().position(is_match)).ok_or_else(|| {
         let listed = (0..).zip(offered).map(|(at, (kind, name))| format!("{at}: {name} ({kind})"));
-        Error::new(format!("no OpenCL device on this machine matches `{wanted}`"))
+        error!("no OpenCL device on this machine matches `{wanted}`")
             .quoting(listed.collect::<Vec<_>>().join("\n"))
             .hint("give `--device` one of these numbers, types or names")
     })
@@ -152,8 +153,11 @@ mod tests {
 
     #[test]
     fn a_device_is_chosen_by_number_type_model_or_name() {
-        let offered =
-            [(Kind::Cpu, "pthread-EPYC"), (Kind::Gpu, "NVIDIA L40S"), (Kind::Gpu, "NVIDIA L40")];
+        let offered = [
+            (DeviceType::Cpu, "pthread-EPYC"),
+            (DeviceType::Gpu, "NVIDIA L40S"),
+            (DeviceType::Gpu, "NVIDIA L40"),
+        ];
         let chosen = |wanted| position(&offered, wanted).ok();
         assert_eq!(chosen(None), Some(1));
         let wanted = ["2", "CPU", "l40", "epyc", "4", "a40", ""].map(|word| chosen(Some(word)));

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
-use super::device::Kind;
+use super::device::DeviceType;
 use super::rows::{ROWS, Row};
-use super::worker::Task;
+use super::worker::WorkerTask;
 use crate::build::Store;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Command, Document, Environment, Word, own_program};
@@ -42,7 +42,7 @@ pub struct Options {
 }
 
 impl Options {
-    fn arguments(&self, task: Task) -> Vec<String> {
+    fn arguments(&self, task: WorkerTask) -> Vec<String> {
         let mut words = vec![JOB.to_owned(), format!("--worker={task}")];
         words.push(format!("--patience={}", self.patience));
         words.extend(self.device.iter().map(|device| format!("--device={device}")));
@@ -53,7 +53,7 @@ impl Options {
 
 /// Whether `record` is of a benchmark. Its name does not tell, since a project may have a job of that name.
 pub fn is_benchmark(record: &Record) -> bool {
-    record.command.get(2) == Some(&format!("--worker={}", Task::Measure))
+    record.command.get(2) == Some(&format!("--worker={}", WorkerTask::Measure))
 }
 
 /// The benchmark's workspace and options. Its runs are kept with those of the project around `folder`.
@@ -82,7 +82,7 @@ pub fn prepare<'a>(
     let sortie = Store::new(config.store_dir(&site.name))?.frozen_sortie(dry_run)?;
     let command = |model| {
         let program = sortie.to_string_lossy().into_owned();
-        let words = [program].into_iter().chain(options_for(model).arguments(Task::Measure));
+        let words = [program].into_iter().chain(options_for(model).arguments(WorkerTask::Measure));
         words.map(|word| Word::escape(&word)).collect::<Vec<_>>()
     };
     let metrics: Map<String, Value> = ROWS.iter().flat_map(Row::metrics).collect();
@@ -127,7 +127,7 @@ pub fn prepare<'a>(
     // A CPU's figures must not pass for those of a GPU that OpenCL cannot see.
     let has_gpu = planned.iter().any(|point| point.target.request.gpus_per_node > 0);
     if has_gpu && options.device.is_none() {
-        job["metric"]["device_type"]["expect"] = Kind::Gpu.as_str().into();
+        job["metric"]["device_type"]["expect"] = DeviceType::Gpu.as_str().into();
         workspace.recipe = recipe(&job)?;
     }
     Ok((workspace, run_options))
@@ -137,7 +137,7 @@ pub fn prepare<'a>(
 fn require_model(model: &str, request: &Request) -> Result<()> {
     let is_other = |other: &String| GpuModel::find(model).is_some_and(|own| own.name != *other);
     if request.gpus_per_node == 0 || request.gpu_models.first().is_some_and(is_other) {
-        return Err(Error::new(format!("the job for `{model}` would not get a GPU of that model"))
+        return Err(error!("the job for `{model}` would not get a GPU of that model")
             .hint("inside an allocation, leave out `--gpu` to measure the one that you hold"));
     }
     Ok(())
@@ -152,13 +152,13 @@ fn without_place(error: Error) -> Error {
 fn find_device(options: &Options, environment: &Environment) -> Result<()> {
     let child = Command::new(own_program()?, environment);
     let limit = Duration::from_secs(u64::from(options.patience) + 30);
-    let output = child.args(options.arguments(Task::Find)).arg("--json").output(limit)?;
+    let output = child.args(options.arguments(WorkerTask::Find)).arg("--json").output(limit)?;
     if output.succeeded() {
         return Ok(());
     }
     let document: Value = serde_json::from_str(&output.stdout).unwrap_or_default();
     Err(serde_json::from_value(document["error"].clone()).unwrap_or_else(|_| {
-        Error::new(format!("the search for OpenCL devices ended with status {}", output.status))
+        error!("the search for OpenCL devices ended with status {}", output.status)
             .quoting(output.stderr)
             .hint("the driver may be broken; see whether `clinfo` works here")
     }))

@@ -3,7 +3,7 @@
 use opencl3::memory::Buffer;
 
 use super::timing::{OpenDevice, Rate};
-use super::{device::Kind, opencl::BoundKernel};
+use super::{device::DeviceType, opencl::BoundKernel};
 use crate::diagnostic::{Error, Result};
 
 const WORD: usize = size_of::<u32>();
@@ -38,7 +38,7 @@ fn best(device: &OpenDevice, patterns: &[AccessPattern]) -> Result<[Rate; 2]> {
     // The buffer is several times the size of the largest cache.
     let size = device.info.buffer_size(match device.info.kind {
         _ if device.quick => 4 << 20,
-        Kind::Cpu => 512 << 20,
+        DeviceType::Cpu => 512 << 20,
         _ => 2 << 30,
     });
     let words = device.session.buffer(size)?;
@@ -54,7 +54,9 @@ impl AccessPattern {
         let Self { width, turns, is_misaligned } = self;
         // A CPU's prefetcher needs the long stretches that a large group reads.
         let group = match info.kind {
-            Kind::Cpu if !is_misaligned => info.largest_group.min(size / WORD / width / turns),
+            DeviceType::Cpu if !is_misaligned => {
+                info.largest_group.min(size / WORD / width / turns)
+            }
             _ => info.group,
         };
         let options = format!(

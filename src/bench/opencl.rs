@@ -32,13 +32,13 @@ fn load_error() -> Error {
     let reason = loaded.err().map_or("it lacks clGetPlatformIDs".into(), |error| {
         std::error::Error::source(&error).unwrap_or(&error).to_string()
     });
-    Error::new(format!("OpenCL cannot be loaded on this machine: {reason}"))
+    error!("OpenCL cannot be loaded on this machine: {reason}")
         .hint("the library comes with the GPU's driver or toolkit; load that module, or name a `--toolchain` that does")
 }
 
 fn check<T>(attempt: &str, result: opencl3::Result<T>) -> Result<T> {
     result.map_err(|ClError(status)| {
-        let error = Error::new(format!("OpenCL could not {attempt} (error {status})"));
+        let error = error!("OpenCL could not {attempt} (error {status})");
         match status {
             codes::CL_DEVICE_NOT_AVAILABLE
             | codes::CL_MEM_OBJECT_ALLOCATION_FAILURE

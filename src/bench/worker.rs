@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use super::arithmetic::{self, NUMBER_TYPES};
-use super::device::{self, DeviceInfo, Kind};
+use super::device::{self, DeviceInfo, DeviceType};
 use super::opencl::Session;
 use super::rows::{NOT_SUPPORTED, RATIO, Row, significant};
 use super::timing::{OpenDevice, Rate};
@@ -15,7 +15,7 @@ use crate::node::Sysfs;
 
 keywords! {
     /// What the worker process is asked to do.
-    pub enum Task as "task" {
+    pub enum WorkerTask as "task" {
         /// Only check that the device exists.
         Find = "find",
         Measure = "measure",
@@ -31,7 +31,7 @@ enum WorkerEvent {
 
 /// Returns whether every row was measured. `print` is given each line as it is known.
 pub fn work(
-    task: Task,
+    task: WorkerTask,
     options: &Options,
     environment: &Environment,
     print: impl Fn(&str) -> Result<()>,
@@ -53,13 +53,13 @@ pub fn work(
             }
             Ok(WorkerEvent::Ended(outcome)) => return outcome.map(|()| is_complete),
             Err(RecvTimeoutError::Disconnected) => return Ok(false),
-            Err(RecvTimeoutError::Timeout) => give_up(options.patience),
+            Err(RecvTimeoutError::Timeout) => mark_untried(options.patience),
         }
     }
 }
 
-fn give_up(seconds: u32) -> ! {
-    let error = Error::new(format!("the OpenCL driver has not answered for {seconds} s"))
+fn mark_untried(seconds: u32) -> ! {
+    let error = error!("the OpenCL driver has not answered for {seconds} s")
         .hint("the device may be stuck, so try another node; `--patience` waits longer");
     console::error(&error);
     // SAFETY: always safe. An ordinary exit would run the driver's handlers, which may hang too.
@@ -87,10 +87,15 @@ impl Reporter<'_> {
     }
 }
 
-fn find_and_measure(task: Task, options: &Options, sysfs: &Sysfs, report: &Reporter) -> Result<()> {
+fn find_and_measure(
+    task: WorkerTask,
+    options: &Options,
+    sysfs: &Sysfs,
+    report: &Reporter,
+) -> Result<()> {
     let (handle, info) = device::choose(options.device.as_deref())?;
     describe(&info, report);
-    if task == Task::Find {
+    if task == WorkerTask::Find {
         return Ok(());
     }
     let session = Session::open(handle)?;
@@ -103,7 +108,7 @@ fn find_and_measure(task: Task, options: &Options, sysfs: &Sysfs, report: &Repor
     // An idle link slows down to save power, so it is read straight after the transfers.
     let link = match &info.pci_address {
         Some(address) => link::describe(&sysfs.pci_devices(), address),
-        None => (info.kind == Kind::Cpu).then(|| "none".to_owned()),
+        None => (info.kind == DeviceType::Cpu).then(|| "none".to_owned()),
     };
     report.rates(["send", "receive", "bidirectional"], transfers);
     report.fact("pcie", link);

@@ -73,7 +73,7 @@ impl DeviceCode {
             self.units.insert(unit);
         }
         match self.targets.len().max(self.units.len()) > MOST_TARGETS {
-            true => Err(Error::new(format!("it names more than {MOST_TARGETS} targets"))),
+            true => Err(error!("it names more than {MOST_TARGETS} targets")),
             false => Ok(()),
         }
     }
@@ -142,7 +142,7 @@ impl DeviceCode {
             1 => (20, None),
             2 => (24, Some(container.u32(8)?)),
             3 => (32, Some(container.u64(8)?)),
-            version => return Err(Error::new(format!("bundles of version {version} are unknown"))),
+            version => return Err(error!("bundles of version {version} are unknown")),
         };
         let packed = container.part(0, length.unwrap_or(container.length))?.after(header)?;
         let mut list = Vec::new();

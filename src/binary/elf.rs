@@ -232,7 +232,7 @@ fn versions_needed(first: FileSpan) -> Result<Vec<(u64, u64)>> {
             }
         }
         if names.len() as u64 > MOST_ENTRIES {
-            return Err(Error::new(format!("it needs more than {MOST_ENTRIES} symbol versions")));
+            return Err(error!("it needs more than {MOST_ENTRIES} symbol versions"));
         }
     }
     Ok(names)

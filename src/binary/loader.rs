@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::cache::LoaderCache;
 use super::elf::{self, Elf, LinkInfo};
 use super::{names::KNOWN_NAMES, span::FileReader};
-use crate::diagnostic::{Error, OkOrLog, Result, keywords};
+use crate::diagnostic::{OkOrLog, Result, keywords};
 use crate::host::{Environment, files};
 
 const MOST_LIBRARIES: usize = 4096;
@@ -43,7 +43,7 @@ pub struct Library {
 
 impl Library {
     /// Whether the library is absent here and belongs to a GPU's driver, which only GPU nodes have.
-    pub fn awaits_driver(&self) -> bool {
+    pub fn needs_gpu_driver(&self) -> bool {
         self.path.is_none()
             && self.damage.is_none()
             && KNOWN_NAMES.driver_libraries.contains(&self.name)
@@ -71,7 +71,7 @@ impl LoadedFile {
 }
 
 /// All that the loader would load, or fail to load, for one file.
-pub(super) struct LoadedProgram {
+pub(super) struct LoadedFiles {
     /// The file itself, then its libraries in the order of loading.
     pub files: Vec<LoadedFile>,
     pub libraries: Vec<Library>,
@@ -80,15 +80,15 @@ pub(super) struct LoadedProgram {
 /// Simulates the dynamic loader, with a given environment and this process's working folder.
 pub struct Loader<'a> {
     environment: &'a Environment,
-    root: PathBuf,
+    /// The files that callers name are taken to lie under this, which is `/` except in a fuzz target.
+    pub root: PathBuf,
     folder: PathBuf,
 }
 
 impl<'a> Loader<'a> {
-    /// The files that callers name are taken to lie under `root`, which is `/` except in a fuzz target.
-    pub fn new(root: &Path, environment: &'a Environment) -> Self {
+    pub fn new(environment: &'a Environment) -> Self {
         let folder = std::env::current_dir().ok_or_log().unwrap_or_else(|| "/".into());
-        Self { environment, root: root.into(), folder }
+        Self { environment, root: "/".into(), folder }
     }
 
     /// The libraries that `path` loads, directly or not, in the loader's order. Reads only headers.
@@ -100,12 +100,7 @@ impl<'a> Loader<'a> {
         self.root.components().chain(self.folder.join(path).components().skip(1)).collect()
     }
 
-    pub(super) fn load(
-        &self,
-        path: &Path,
-        elf: &Elf,
-        identity: (u64, u64),
-    ) -> Result<LoadedProgram> {
+    pub(super) fn load(&self, path: &Path, elf: &Elf, identity: (u64, u64)) -> Result<LoadedFiles> {
         let linkage = elf.linkage()?;
         // The kernel tells a program its real path; a library keeps the one it was opened by.
         let real = path.canonicalize().ok().filter(|_| linkage.is_program);
@@ -116,12 +111,12 @@ impl<'a> Loader<'a> {
     }
 
     /// Loads an imagined program for this machine that needs `names` and nothing else.
-    pub(super) fn load_named(&self, names: &[String]) -> Result<LoadedProgram> {
+    pub(super) fn load_named(&self, names: &[String]) -> Result<LoadedFiles> {
         let linkage = LinkInfo { needed: names.into(), ..LinkInfo::default() };
         self.search(LoadedFile { linkage, ..LoadedFile::default() }, std::env::consts::ARCH.into())
     }
 
-    fn search(&self, first: LoadedFile, machine: String) -> Result<LoadedProgram> {
+    fn search(&self, first: LoadedFile, machine: String) -> Result<LoadedFiles> {
         let search = LibrarySearch {
             loader: self,
             machine,
@@ -157,10 +152,10 @@ struct LibrarySearch<'a> {
 }
 
 impl LibrarySearch<'_> {
-    fn run(&self, first: LoadedFile) -> Result<LoadedProgram> {
+    fn run(&self, first: LoadedFile) -> Result<LoadedFiles> {
         let interpreter = first.linkage.interpreter.clone();
         let is_dynamic = interpreter.is_some() || !first.linkage.needed.is_empty();
-        let mut process = LoadedProgram { files: vec![first], libraries: Vec::new() };
+        let mut process = LoadedFiles { files: vec![first], libraries: Vec::new() };
         if let Some(interpreter) = interpreter {
             self.add(&mut process, &interpreter, 0);
         }
@@ -176,7 +171,7 @@ impl LibrarySearch<'_> {
                 self.add(&mut process, &name, next);
             }
             if process.libraries.len() > MOST_LIBRARIES {
-                return Err(Error::new(format!("it loads more than {MOST_LIBRARIES} libraries")));
+                return Err(error!("it loads more than {MOST_LIBRARIES} libraries"));
             }
             next += 1;
         }
@@ -192,8 +187,8 @@ impl LibrarySearch<'_> {
         names.filter(|name| !name.is_empty()).map(String::from).collect()
     }
 
-    fn add(&self, process: &mut LoadedProgram, name: &str, parent: usize) {
-        let LoadedProgram { files, libraries } = process;
+    fn add(&self, process: &mut LoadedFiles, name: &str, parent: usize) {
+        let LoadedFiles { files, libraries } = process;
         if files.iter().any(|file| file.has_name(name))
             || libraries.iter().any(|library| library.name == name)
         {

@@ -19,7 +19,7 @@ use object::read::{ReadCache, archive::ArchiveFile};
 
 pub use loader::{Library, Loader};
 pub use mpi::LinkedMpi;
-pub use report::{BinaryReport, FileKind, GpuFit};
+pub use report::{BinaryReport, FileKind, GpuSupport};
 pub use serial::lacks_mpi;
 pub use target::{CodeKind, GpuTarget};
 
@@ -33,7 +33,7 @@ const ARCHIVE: &[u8] = b"!<arch>\n";
 
 /// Reads `path` and the libraries that it would load on this machine under `environment`.
 pub fn inspect(path: &Path, environment: &Environment) -> Result<BinaryReport> {
-    Loader::new(Path::new("/"), environment).inspect(path)
+    Loader::new(environment).inspect(path)
 }
 
 /// Whether `path` starts as a program or shared library does, and so is no script.

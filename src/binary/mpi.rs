@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::loader::{Library, LoadedProgram};
+use super::loader::{Library, LoadedFiles};
 use super::names::{KNOWN_NAMES, KnownMpi};
 
 /// An MPI library that a binary loads.
@@ -35,7 +35,7 @@ pub struct GpuMpi {
 }
 
 /// Returns the MPI libraries that are needed, whether found or not, and their GPU support.
-pub(super) fn identify(process: &LoadedProgram) -> (Vec<LinkedMpi>, Option<GpuMpi>) {
+pub(super) fn identify(process: &LoadedFiles) -> (Vec<LinkedMpi>, Option<GpuMpi>) {
     let mut all = Vec::new();
     let mut gpu = process.libraries.iter().find_map(separate_support);
     for library in &process.libraries {

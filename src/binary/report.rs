@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::device::DeviceCode;
-use super::loader::{Library, LoadedProgram};
+use super::loader::{Library, LoadedFiles};
 use super::mpi::{GpuMpi, LinkedMpi};
 use super::target::{CodeKind, GpuTarget};
 use crate::diagnostic::keywords;
@@ -74,7 +74,7 @@ pub struct NeededVersion {
 
 /// Whether a binary can use a GPU, from the best case to the worst.
 #[derive(Debug, Clone, PartialEq)]
-pub enum GpuFit<'a> {
+pub enum GpuSupport<'a> {
     /// No GPU code was found, which does not prove that it uses no GPU.
     NoGpuCode,
     Native,
@@ -89,7 +89,7 @@ pub enum GpuFit<'a> {
 }
 
 impl BinaryReport {
-    pub(super) fn with_libraries(mut self, process: LoadedProgram) -> Self {
+    pub(super) fn with_libraries(mut self, process: LoadedFiles) -> Self {
         self.cpu_level = process.files.iter().filter_map(|file| file.linkage.cpu_level).max();
         self.unmet_versions = unmet_versions(&process);
         self.needs = needs(&process);
@@ -99,19 +99,19 @@ impl BinaryReport {
 
     /// Tells whether the binary can run on a GPU such as `sm_80` or `gfx90a`. The worst file decides: a
     /// vendor's library with code for every GPU does not make up for the program.
-    pub fn fit(&self, arch: &str) -> GpuFit<'_> {
+    pub fn fit(&self, arch: &str) -> GpuSupport<'_> {
         let gpu = GpuTarget::new(arch, CodeKind::Native);
         let is_for_vendor =
             |code: &DeviceCode| code.runnable.iter().any(|own| own.backend() == gpu.backend());
         let files: Vec<_> = self.devices.iter().filter(|(file, _)| !self.is_mpi(file)).collect();
         let any_for_vendor = files.iter().any(|(_, code)| is_for_vendor(code));
-        let mut worst = GpuFit::NoGpuCode;
+        let mut worst = GpuSupport::NoGpuCode;
         for (file, code) in files {
             let is_own = *file == self.file;
             // A library for the other vendor is a backend that goes unused.
             if is_own || is_for_vendor(code) || !any_for_vendor {
                 let fit = support_in_file(file, code, &gpu, is_own);
-                worst = std::cmp::max_by_key(fit, worst, GpuFit::severity);
+                worst = std::cmp::max_by_key(fit, worst, GpuSupport::severity);
             }
         }
         worst
@@ -128,7 +128,9 @@ impl BinaryReport {
 
     /// The libraries that the loader would fail on, except those that come with a GPU's driver.
     pub fn missing(&self) -> impl Iterator<Item = &Library> {
-        self.libraries.iter().filter(|library| library.path.is_none() && !library.awaits_driver())
+        self.libraries
+            .iter()
+            .filter(|library| library.path.is_none() && !library.needs_gpu_driver())
     }
 
     /// Two MPI libraries of different ABIs. One that wraps another does not count.
@@ -150,7 +152,7 @@ impl BinaryReport {
     }
 }
 
-impl GpuFit<'_> {
+impl GpuSupport<'_> {
     fn severity(&self) -> u8 {
         match self {
             Self::NoGpuCode => 0,
@@ -168,19 +170,19 @@ fn support_in_file<'a>(
     code: &'a DeviceCode,
     gpu: &GpuTarget,
     is_own: bool,
-) -> GpuFit<'a> {
+) -> GpuSupport<'a> {
     let runs = |target: &&GpuTarget| target.runs_on(gpu);
     // Vendors' libraries keep kernels for each GPU in source files of their own.
     let in_part = is_own && code.units.iter().any(|unit| !unit.iter().any(|target| runs(&target)));
     let mut usable = code.runnable.iter().filter(runs);
     let native = usable.clone().find(|target| target.kind == CodeKind::Native);
     match native.or(usable.next_back()) {
-        Some(_) if in_part => GpuFit::Partly,
-        Some(_) if native.is_some() => GpuFit::Native,
-        Some(ptx) => GpuFit::Ptx(ptx),
-        None if !code.unread.is_empty() => GpuFit::Unknown(file),
-        None if code.runnable.is_empty() => GpuFit::NoGpuCode,
-        None => GpuFit::No(file),
+        Some(_) if in_part => GpuSupport::Partly,
+        Some(_) if native.is_some() => GpuSupport::Native,
+        Some(ptx) => GpuSupport::Ptx(ptx),
+        None if !code.unread.is_empty() => GpuSupport::Unknown(file),
+        None if code.runnable.is_empty() => GpuSupport::NoGpuCode,
+        None => GpuSupport::No(file),
     }
 }
 
@@ -190,7 +192,7 @@ fn series_and_number(version: &str) -> Option<(&str, Vec<u32>)> {
     Some((series, number.split('.').map(|part| part.parse().ok()).collect::<Option<_>>()?))
 }
 
-fn unmet_versions(process: &LoadedProgram) -> Vec<UnmetVersion> {
+fn unmet_versions(process: &LoadedFiles) -> Vec<UnmetVersion> {
     let mut unmet = Vec::new();
     for file in &process.files {
         for (name, version) in &file.linkage.versions_needed {
@@ -217,7 +219,7 @@ fn unmet_versions(process: &LoadedProgram) -> Vec<UnmetVersion> {
 
 /// Finds the newest versions that the file and its own libraries need. The system's libraries are left
 /// out, because another system has its own.
-fn needs(process: &LoadedProgram) -> BTreeMap<String, NeededVersion> {
+fn needs(process: &LoadedFiles) -> BTreeMap<String, NeededVersion> {
     const SYSTEM: [&str; 4] = ["/lib", "/lib64", "/usr/lib", "/usr/lib64"];
     let of_system = |path: &PathBuf| {
         process.libraries.iter().any(|library| library.path.as_ref() == Some(path))

@@ -21,12 +21,12 @@ const OVERLAP: usize = 32;
 
 /// Returns false in any doubt: for a script, a static program, or a program with a missing library.
 pub fn lacks_mpi(program: &Path, environment: &Environment) -> bool {
-    let loader = Loader::new(Path::new("/"), environment);
+    let loader = Loader::new(environment);
     let Some(report) = loader.inspect_linking(program).ok_or_log() else { return false };
     // Compilers' and GPUs' run-time libraries load plugins of their own, and none of those is MPI.
     let is_runtime = |name: &str| starts_with_any(name, &KNOWN_NAMES.runtimes);
     let mut libraries =
-        report.libraries.iter().filter(|it| !is_runtime(&it.name) && !it.awaits_driver());
+        report.libraries.iter().filter(|it| !is_runtime(&it.name) && !it.needs_gpu_driver());
     let is_clean = |path: &Path| has_mpi_symbol(path).ok_or_log() == Some(false);
     // An interpreter's program may be no more than a call of its library.
     let is_plain = |path: &Path| {

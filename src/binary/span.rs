@@ -27,7 +27,7 @@ impl FileReader {
         let metadata = std::fs::metadata(path)?;
         if !metadata.is_file() {
             let what = if metadata.is_dir() { "a folder" } else { "not a regular file" };
-            return Err(Error::new(format!("it is {what}")));
+            return Err(error!("it is {what}"));
         }
         let (file, identity) = (File::open(path)?, (metadata.dev(), metadata.ino()));
         Ok(Self { length: file.metadata()?.len(), file, identity, blocks: RefCell::default() })

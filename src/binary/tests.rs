@@ -66,7 +66,7 @@ fn reads_each_version_of_compressed_bundles() {
         .map(|(version, arch)| [compressed(version, &bundle(arch)), vec![0; 999]].concat());
     let report = report_of(".hip_fatbin", all.concat());
     assert_eq!(report.targets_of(&report.file), "gfx906, gfx908, gfx90a");
-    assert!(matches!(report.fit("gfx942"), GpuFit::No(_)));
+    assert!(matches!(report.fit("gfx942"), GpuSupport::No(_)));
 }
 
 #[test]
@@ -81,7 +81,10 @@ fn code_that_cannot_be_read_is_never_a_mismatch() {
         (".hip_fatbin", newer, "gfx90a"),
         ("__CLANG_OFFLOAD_BUNDLE__sycl-spir64", vec![1], "gfx90a"),
     ] {
-        assert!(matches!(report_of(section, contents).fit(arch), GpuFit::Unknown(_)), "{section}");
+        assert!(
+            matches!(report_of(section, contents).fit(arch), GpuSupport::Unknown(_)),
+            "{section}"
+        );
     }
 }
 
@@ -118,7 +121,9 @@ fn a_damaged_file_gets_an_answer_or_a_refusal() {
         std::fs::write(&path, bytes).unwrap();
         match inspect(&path, &Environment::default()) {
             Ok(report) => {
-                prop_assert!(report.fit("sm_0") != GpuFit::Native || !report.gpu_code.is_empty())
+                prop_assert!(
+                    report.fit("sm_0") != GpuSupport::Native || !report.gpu_code.is_empty()
+                )
             }
             Err(error) => prop_assert!(error.message().starts_with("cannot inspect")),
         }

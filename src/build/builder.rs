@@ -11,7 +11,8 @@ use super::package_test::{PackageTest, PackageTests};
 use super::probe::Prober;
 use super::toolchain::ToolchainPackages;
 use super::{
-    BuildContext, Frozen, Installed, PackageNode, Software, SourceFolders, SpackSettings, Store,
+    BuildContext, FrozenSource, Installed, PackageNode, Software, SourceFolders, SpackSettings,
+    Store,
 };
 use crate::diagnostic::Result;
 use crate::host::{Document, Environment, Lock};
@@ -116,7 +117,7 @@ impl<'a> Builder<'a> {
     }
 
     /// The source folders that this call has frozen.
-    pub fn frozen(&self) -> impl Iterator<Item = &Rc<Frozen>> {
+    pub fn frozen(&self) -> impl Iterator<Item = &Rc<FrozenSource>> {
         self.sources.frozen.values()
     }
 

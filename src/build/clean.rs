@@ -21,7 +21,7 @@ use crate::snapshot;
 /// What one `sortie clean` is to remove.
 pub struct Cleaning<'a> {
     /// The folder of a project whose builds count as unused.
-    pub forsaken: Option<&'a Path>,
+    pub abandoned_project: Option<&'a Path>,
     /// The runs that are gone, or in a dry run would be.
     pub removed_runs: &'a HashSet<PathBuf>,
     pub dry_run: bool,
@@ -84,7 +84,9 @@ fn names_in_use(store: &Store, cleaning: &Cleaning) -> Result<BTreeSet<String>> 
         let mut history: History = files::read_json(&file)?;
         // A colleague's project may lie where this user cannot see it.
         let is_gone = history.project.try_exists().is_ok_and(|exists| !exists);
-        if !is_mine(&file) || (Some(history.project.as_path()) != cleaning.forsaken && !is_gone) {
+        if !is_mine(&file)
+            || (Some(history.project.as_path()) != cleaning.abandoned_project && !is_gone)
+        {
             let built = history.builds.values().flat_map(|build| &build.folders);
             used.extend(names_in_paths(built.chain(history.sources.values())));
         }

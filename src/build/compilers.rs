@@ -8,7 +8,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::gpus::{self, Gpus, Targeting, note_once};
 use super::software::set_all;
 use super::{BuildTarget, PackageNode, Software};
-use crate::diagnostic::{Error, OkOrLog, Result};
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Document, Environment, Word, files};
 use crate::job::{LauncherChoice, MpiInUse};
 use crate::node::Backend;
@@ -313,7 +313,7 @@ impl TargetCpu {
 impl Compilers {
     fn notice_native(&mut self, node: &PackageNode, system: System, source: &Path) {
         let Some(TargetCpu { name: cpu, why }) = &self.cpu else { return };
-        let top = system.sign_in(source).map(|name| source.join(name));
+        let top = system.build_file_in(source).map(|name| source.join(name));
         let top = top.and_then(|file| files::read_text(&file, Document::SIZE_LIMIT).ok_or_log());
         let is_used = |line: &str| line.split('#').next().is_some_and(|code| code.contains(NATIVE));
         let in_source = top.is_some_and(|text| text.lines().any(is_used));
@@ -343,10 +343,10 @@ impl Compilers {
             let line = program.expand(&environment);
             let first = line.split(' ').next().unwrap_or_default();
             if environment.which(&line).or_else(|| environment.which(first)).is_none() {
-                return Err(Error::new(format!(
+                return Err(error!(
                     "{} is to be compiled by `{program}`, and with toolchain `{}` there is no such program",
                     node.name, software.toolchain.name
-                ))
+                )
                 .at(node.document.locate_text(&program.to_string()))
                 .hint("install it, or list its module in the toolchain's `modules`")
                 .hint("if only a cluster has it, move that setting under `[on.SITE]`"));

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::{BuildContext, Installed, PackageNode, Software, manifest};
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Result, console};
 use crate::host::shell::quote;
 
 /// Every tool searches these prefixes already. At the front of a path, they would hide the modules.
@@ -30,14 +30,11 @@ pub fn find(
     if unset.is_some() || !prefix.is_dir() {
         let name = &node.name;
         let error = match unset {
-            Some(variable) => {
-                Error::new(format!("the prefix of {name} needs ${variable}, which is not set"))
-                    .hint("list the module that sets it in the package's `modules`")
+            Some(variable) => error!("the prefix of {name} needs ${variable}, which is not set")
+                .hint("list the module that sets it in the package's `modules`"),
+            None => {
+                error!("{name} is not installed at {}: there is no such folder", prefix.display())
             }
-            None => Error::new(format!(
-                "{name} is not installed at {}: there is no such folder",
-                prefix.display()
-            )),
         };
         let error = match configured {
             Some(_) => error.hint(format!(

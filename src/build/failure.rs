@@ -13,7 +13,7 @@ pub fn describe(name: &str, status: i32, log: &Path, site: &Site) -> Error {
     let excerpt = explanation.as_ref().and_then(|it| it.first_error.as_ref());
     let lines =
         excerpt.map(|it| Vec::from_iter(it.lines.iter().map(|(_, text)| &**text)).join("\n"));
-    let error = Error::new(format!("the build of {name} failed with status {status}"))
+    let error = error!("the build of {name} failed with status {status}")
         .quoting(lines.or_else(|| files::tail(log)).unwrap_or_default());
     let cause = explanation.iter().filter_map(|it| Some(it.causes.first()?.as_hint()));
     cause.fold(error, Error::hint).hint(format!("the whole log is {}", log.display()))

@@ -21,7 +21,7 @@ const MOST_TRIES: usize = 3;
 
 /// A source folder as it was when the call began.
 #[derive(Debug)]
-pub struct Frozen {
+pub struct FrozenSource {
     pub source: JobSource,
     /// What git says of exactly the files in the snapshot. It is empty unless they are `Recorded`.
     pub git: GitState,
@@ -52,12 +52,12 @@ pub struct SourceFolders<'a> {
     /// What `{source}` means in the jobs of a project that has no build.
     pub(super) for_jobs: PathBuf,
     /// The frozen folders, by their real paths.
-    pub(super) frozen: IndexMap<PathBuf, Rc<Frozen>>,
+    pub(super) frozen: IndexMap<PathBuf, Rc<FrozenSource>>,
     /// The names of the packages whose source is used after their build.
     pub(super) used: HashSet<String>,
 }
 
-impl Frozen {
+impl FrozenSource {
     /// What `{source}` means outside the package's own build.
     pub fn path(&self) -> PathBuf {
         if self.is_live { self.source.snapshot.root.clone() } else { self.source.path() }
@@ -91,7 +91,7 @@ impl<'a> SourceFolders<'a> {
     }
 
     /// `root` must have no link in its path.
-    pub fn freeze_for_build(&mut self, root: &Path) -> Result<Rc<Frozen>> {
+    pub fn freeze_for_build(&mut self, root: &Path) -> Result<Rc<FrozenSource>> {
         self.freeze(root, Purpose::Build)
     }
 
@@ -114,9 +114,10 @@ impl<'a> SourceFolders<'a> {
         Ok(())
     }
 
-    fn freeze(&mut self, root: &Path, purpose: Purpose) -> Result<Rc<Frozen>> {
+    fn freeze(&mut self, root: &Path, purpose: Purpose) -> Result<Rc<FrozenSource>> {
         // A snapshot for a build holds all that a snapshot for jobs does.
-        let suits = |it: &&Rc<Frozen>| it.purpose == Purpose::Build || purpose != Purpose::Build;
+        let suits =
+            |it: &&Rc<FrozenSource>| it.purpose == Purpose::Build || purpose != Purpose::Build;
         if let Some(known) = self.frozen.get(root).filter(suits) {
             return Ok(Rc::clone(known));
         }
@@ -135,19 +136,20 @@ impl<'a> SourceFolders<'a> {
         let (mut before, mut tries) = (ask(), 1);
         loop {
             let (snapshot, after) = (Snapshot::take(root, &folder, &rules, environment)?, ask());
-            match (after.is_as(&before), tries) {
+            match (after.has_same_changes(&before), tries) {
                 (true, _) => return Ok(self.keep(snapshot, after, purpose)),
-                (_, MOST_TRIES) => return Ok(self.keep(snapshot, after.into_unsteady(), purpose)),
+                (_, MOST_TRIES) => return Ok(self.keep(snapshot, after.without_diff(), purpose)),
                 _ => (before, tries) = (after, tries + 1),
             }
         }
     }
 
-    fn keep(&mut self, snapshot: Snapshot, git: GitState, purpose: Purpose) -> Rc<Frozen> {
+    fn keep(&mut self, snapshot: Snapshot, git: GitState, purpose: Purpose) -> Rc<FrozenSource> {
         let (root, parent) = (snapshot.root.clone(), self.context.store.root.join(FROZEN));
         let source = JobSource::of(snapshot, &parent, &self.data);
         let is_live = self.usage == SourceUse::Live;
-        let frozen = Rc::new(Frozen { source, git, is_live, purpose, provenance: OnceCell::new() });
+        let frozen =
+            Rc::new(FrozenSource { source, git, is_live, purpose, provenance: OnceCell::new() });
         self.frozen.insert(root, Rc::clone(&frozen));
         frozen
     }

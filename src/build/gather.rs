@@ -129,7 +129,7 @@ impl Gatherer<'_> {
             if step.jobs_use_tree {
                 copy.find_changes_by_jobs(&versions, &trace, &mut changes);
             }
-            let can_be_incremental = step.system.keeps_its_work();
+            let can_be_incremental = step.system.is_incremental();
             let products = state.map(|state| state.products).unwrap_or_default();
             let edits = Edits { trace, changes, can_be_incremental, outside, removed, products };
             facts.tree = TreeContents::Traced(Box::new(edits));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{BuildTarget, Installed, PackageNode};
 use crate::binary::{self, CodeKind};
-use crate::diagnostic::{Error, OkOrLog, Result, console};
+use crate::diagnostic::{OkOrLog, Result, console};
 use crate::host::{Command, Environment, Word};
 use crate::node::{Backend, GpuModel, Vendor};
 use crate::recipe::{GpuTargets, Placeholders};
@@ -74,10 +74,10 @@ impl BuildTarget {
         }
         match only_one {
             false => Ok(all),
-            true => Err(Error::new(format!(
+            true => Err(error!(
                 "{} is built for one GPU target, and none runs on all of {cards}",
                 node.name
-            ))
+            )
             .hint(format!("choose one, as in `--gpu {}`", all[0].name))),
         }
     }
@@ -205,7 +205,7 @@ pub(super) fn check_toolkit(
     let Some((gpu, (compiler, printed))) = refusals.first() else { return Ok(()) };
     let is_refused = |model: &&GpuModel| refusals.iter().any(|(gpu, _)| gpu.arch == model.arch);
     let others: Gpus = models(request).into_iter().filter(|model| !is_refused(model)).collect();
-    let error = Error::new(format!("{compiler} cannot compile for {} ({})", gpu.arch, gpu.title))
+    let error = error!("{compiler} cannot compile for {} ({})", gpu.arch, gpu.title)
         .quoting(printed)
         .hint("list another version of the toolkit in the toolchain's `modules`");
     Err(match others.is_empty() {

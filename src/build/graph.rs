@@ -184,15 +184,11 @@ impl Graph<'_, '_, '_> {
         }
         if let Some(start) = self.open.iter().position(|open| open == name) {
             let cycle = self.open[start..].join(" -> ");
-            return Err(Error::new(format!(
-                "packages need each other in a cycle: {cycle} -> {name}"
-            ))
-            .hint("remove one of these needs"));
+            return Err(error!("packages need each other in a cycle: {cycle} -> {name}")
+                .hint("remove one of these needs"));
         }
         if self.open.len() == DEEPEST {
-            return Err(Error::new(format!(
-                "the chain of needs is above the limit of {DEEPEST} packages"
-            )));
+            return Err(error!("the chain of needs is above the limit of {DEEPEST} packages"));
         }
         let mut document = self.packages.table(name)?;
         if let Some(shipped) = shipped {
@@ -291,9 +287,9 @@ impl Graph<'_, '_, '_> {
             _ => format!("{name} {} or newer", tools::dotted(oldest)),
         };
         if shipped.is_none() && self.own_name(name).is_none() {
-            return Err(Error::new(format!("the build needs {wanted}, and {shortfall}")).hint(
-                format!("list its module in `modules`, or describe it in `[package.{name}]`"),
-            ));
+            return Err(error!("the build needs {wanted}, and {shortfall}").hint(format!(
+                "list its module in `modules`, or describe it in `[package.{name}]`"
+            )));
         }
         note_once(format!("{wanted} is needed and {shortfall}, so package `{name}` is used"));
         needs.add(&self.package(name)?);

@@ -65,7 +65,7 @@ impl PackageNode {
         match &self.package.version {
             Some(version) => Ok(text.replace(Package::VERSION, version)),
             None if !text.contains(Package::VERSION) => Ok(text.to_owned()),
-            None => Err(Error::new(format!("`{}` has no value here", Package::VERSION))
+            None => Err(error!("`{}` has no value here", Package::VERSION)
                 .at(self.document.locate_text(Package::VERSION))
                 .hint("set the package's `version`")),
         }
@@ -122,7 +122,7 @@ impl PackageNode {
             }
             Some(system @ (System::Script | System::None)) => return Ok(system),
             // `before` may make the build file, as by copying one of several.
-            Some(system) if system.sign_in(&top).is_some() || package.before.is_some() => {
+            Some(system) if system.build_file_in(&top).is_some() || package.before.is_some() => {
                 return Ok(system);
             }
             Some(system) => {

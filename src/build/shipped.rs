@@ -1,7 +1,7 @@
 //! The packages of `data/packages/`, and a recipe's tables laid over them.
 
 use super::BuildTarget;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::Result;
 use crate::host::{Document, shipped};
 use crate::node::Backend;
 use crate::recipe::Package;
@@ -13,7 +13,7 @@ const SYSTEM_KEYS: [&str; 8] =
 
 /// A package that sortie knows by name.
 #[derive(Clone, Copy)]
-pub struct Shipped(&'static shipped::File);
+pub struct Shipped(&'static shipped::ShippedFile);
 
 impl Shipped {
     pub fn all() -> impl Iterator<Item = Self> {
@@ -67,7 +67,7 @@ impl Shipped {
             base = base.without(&Vec::from_iter(SOURCE_KEYS.into_iter().filter(|key| !stays(key))));
         } else if own.has("version") && own.value::<String>("version")? != base.value("version")? {
             if base.has("ref") && !own.has("ref") && !names_version(&base) {
-                return Err(Error::new(format!("{} has no releases to choose from", self.name()))
+                return Err(error!("{} has no releases to choose from", self.name())
                     .at(own.locate(&["version"]))
                     .hint("name a commit with `ref`"));
             }

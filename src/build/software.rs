@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::graph::Needs;
 use super::probe::Prober;
-use super::{BuildTarget, Frozen, PackageNode, SpackSettings, gpus};
+use super::{BuildTarget, FrozenSource, PackageNode, SpackSettings, gpus};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, Word};
 use crate::job::{MpiInUse, Setup};
@@ -43,7 +43,7 @@ pub struct Installed {
     /// The package was installed by the site or by hand.
     pub is_external: bool,
     /// Present for a source folder that a person edits.
-    pub frozen: Option<Rc<Frozen>>,
+    pub frozen: Option<Rc<FrozenSource>>,
 }
 
 /// The toolchain, modules and packages with which a build or a job runs.
@@ -235,7 +235,7 @@ impl Prober<'_> {
 }
 
 fn no_mpi(toolchain: &Toolchain, recipe: &Document) -> Error {
-    Error::new(format!("the recipe needs MPI, and toolchain `{}` has no `mpicc`", toolchain.name))
+    error!("the recipe needs MPI, and toolchain `{}` has no `mpicc`", toolchain.name)
         .at(recipe.locate(&["build", "needs", "mpi"]).filter(|place| place.text.contains("mpi")))
         .hint("load an MPI's module or list it in the toolchain's `modules`; on a laptop, install Open MPI or MPICH")
 }

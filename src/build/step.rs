@@ -11,7 +11,7 @@ use super::outside::Environments;
 use super::plan::FinishedBuild;
 use super::software::set_all;
 use super::tree::Tree;
-use super::{Frozen, Installed, PackageNode, Software};
+use super::{FrozenSource, Installed, PackageNode, Software};
 use crate::diagnostic::Result;
 use crate::recipe::System;
 
@@ -44,7 +44,7 @@ pub struct BuildStep {
 /// What a package is built from. Every source but a folder is called fixed, as it never changes.
 pub enum StepSource {
     /// A folder that a person edits.
-    Folder(Rc<Frozen>),
+    Folder(Rc<FrozenSource>),
     /// A download with its commit or checksum, which a dry run may not know.
     Download(Remote, Option<String>),
     /// A script, a Spack spec or a Python environment, which need no source.
@@ -52,7 +52,7 @@ pub enum StepSource {
 }
 
 impl BuildStep {
-    pub fn frozen(&self) -> Option<&Rc<Frozen>> {
+    pub fn frozen(&self) -> Option<&Rc<FrozenSource>> {
         if let StepSource::Folder(frozen) = &self.source { Some(frozen) } else { None }
     }
 

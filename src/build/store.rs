@@ -11,7 +11,7 @@ use rustix::process::geteuid;
 use super::manifest::Manifest;
 use super::tree::Tree;
 use crate::diagnostic::text::slug;
-use crate::diagnostic::{Error, OkOrLog, Result};
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, Lock, files, mark, own_program, readers, unique_token};
 use crate::recipe::Recipe;
 
@@ -54,7 +54,7 @@ pub(super) fn names_in_paths<'p>(paths: impl Iterator<Item = &'p PathBuf>) -> BT
 impl Store {
     pub fn new(root: PathBuf) -> Result<Self> {
         if root.to_str().is_none_or(|root| root.contains(':')) {
-            return Err(Error::new(format!("the store {} cannot go on a search path", root.display()))
+            return Err(error!("the store {} cannot go on a search path", root.display())
                 .hint("choose a folder whose name is UTF-8 and has no colon, with `sortie config store DIR`"));
         }
         Ok(Self { root })

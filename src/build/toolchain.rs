@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::graph::{Needs, Resolver};
 use super::{BuildTarget, Installed, PackageNode};
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::Result;
 use crate::host::Words;
 use crate::site::Toolchain;
 
@@ -94,10 +94,10 @@ impl Resolver<'_, '_> {
             };
             let place = node.document.locate(&["toolchain"]);
             if depth > DEEPEST {
-                return Err(Error::new(format!(
+                return Err(error!(
                     "toolchain `{}` needs {name}, which needs that toolchain: a cycle",
                     target.toolchain.name
-                ))
+                )
                 .at(place)
                 .hint("build the package with a `toolchain` that is there already"));
             }

@@ -140,7 +140,7 @@ impl Tree {
         environment: &Environment,
     ) -> Result<()> {
         let mark = self.folder.join("copied");
-        let resumes = may_resume && mark.exists() && system.keeps_its_work();
+        let resumes = may_resume && mark.exists() && system.is_incremental();
         files::remove(&self.stamp())?;
         files::remove(&mark)?;
         if resumes { self.remove_unfinished() } else { self.clear() }?;

@@ -30,7 +30,7 @@ impl BuiltWith {
         programs: impl Iterator<Item = PathBuf>,
         environment: &Environment,
     ) -> Result<()> {
-        let loader = Loader::new(Path::new("/"), environment);
+        let loader = Loader::new(environment);
         let found = programs.filter_map(|program| loader.libraries(&program).ok());
         let found = found.take(MOST_PROGRAMS).flatten();
         let own = prefix.canonicalize()?;

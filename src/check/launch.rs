@@ -1,6 +1,6 @@
 //! One start of a program: its launcher, its size, and the ranks of its first node.
 
-use super::bash::{Call, Place, Reader, SOMETHING, State, Text, UNKNOWN, is_known};
+use super::bash::{Call, Place, SOMETHING, ScriptReader, State, Text, UNKNOWN, is_known};
 use super::commands::COMMANDS;
 use super::job::{SlurmRequest, times};
 use super::options::{Options, may_be_options};
@@ -35,7 +35,7 @@ pub enum Launcher {
     None,
 }
 
-/// One start of a program in a job.
+/// One start of a program in a job, with or without a launcher. A count is `None` if it is unknown.
 pub struct Launch {
     pub launcher: Launcher,
     /// The call, from the launcher's name on.
@@ -63,7 +63,7 @@ impl Launch {
         call: &Call,
         position: usize,
         job: Option<&SlurmRequest>,
-        reader: &Reader,
+        reader: &ScriptReader,
     ) -> Self {
         let launcher = match start.name() {
             SRUN => Launcher::Srun,

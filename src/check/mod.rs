@@ -16,9 +16,9 @@ mod outside;
 mod pipes;
 mod placeholder;
 mod plan;
+mod prediction;
 mod rank;
 mod rules;
-mod seats;
 mod view;
 
 use std::path::{Path, PathBuf};

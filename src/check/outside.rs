@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::CheckContext;
-use super::bash::{Call, Host, Source, is_known};
+use super::bash::{Call, ScriptEnvironment, Source, is_known};
 use crate::diagnostic::{Error, OkOrLog};
 use crate::host::{Environment, files};
 use crate::modules;
@@ -97,7 +97,7 @@ impl<'a> Outside<'a> {
     }
 }
 
-impl Host for Outside<'_> {
+impl ScriptEnvironment for Outside<'_> {
     fn script(&self, path: &str) -> Option<Rc<Source>> {
         self.scripts.borrow_mut().entry(path.to_owned()).or_insert_with(|| self.read(path)).clone()
     }

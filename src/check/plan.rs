@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::bash::{Call, Certainty, Host, Place, Reader, Source, State, Text, UNKNOWN};
+use super::bash::{
+    Call, Certainty, Place, ScriptEnvironment, ScriptReader, Source, State, Text, UNKNOWN,
+};
 use super::view::JobView;
 use super::{CheckContext, Facts, Outside, ScriptSummary, allow, rules};
 use crate::diagnostic::Finding;
@@ -34,7 +36,7 @@ pub fn plan(plan: &JobPlan, context: &CheckContext) -> (Vec<(Finding, PlanPart)>
     let outside = Outside::new(context);
     let mut reading = PlanReader {
         context,
-        reader: Reader::new(&outside),
+        reader: ScriptReader::new(&outside),
         parts: HashMap::new(),
         calls: Vec::new(),
         bash: Vec::new(),
@@ -63,7 +65,7 @@ pub fn plan(plan: &JobPlan, context: &CheckContext) -> (Vec<(Finding, PlanPart)>
 
 struct PlanReader<'a, 'r> {
     context: &'a CheckContext<'a>,
-    reader: Reader<'r>,
+    reader: ScriptReader<'r>,
     /// The rules place their findings in sources, so each part gets a source. The key is that source's name.
     parts: HashMap<String, PlanPart>,
     calls: Vec<Call>,
@@ -77,7 +79,7 @@ impl<'a> PlanReader<'a, '_> {
         Source::file(&name, text).place(0..length)
     }
 
-    fn view(&mut self, plan: &JobPlan, host: &dyn Host) -> JobView<'a> {
+    fn view(&mut self, plan: &JobPlan, host: &dyn ScriptEnvironment) -> JobView<'a> {
         let options = if plan.host.is_batch() { &plan.options[..] } else { &[] };
         // Slurm is shown this header when it is asked whether it would accept the job.
         let text = format!("#!/bin/bash\n{}", directives(options));
@@ -109,7 +111,7 @@ impl<'a> PlanReader<'a, '_> {
     }
 
     /// Loads the modules and sets the variables of `setup`. The context's environment has the modules' effects.
-    fn apply(&mut self, setup: &Setup, state: &mut State, host: &dyn Host) {
+    fn apply(&mut self, setup: &Setup, state: &mut State, host: &dyn ScriptEnvironment) {
         for name in setup.modules.inherited.iter().chain(&setup.modules.names) {
             let unload = name.strip_prefix('-').map(|name| ["module", "unload", name]);
             let words = unload.unwrap_or(["module", "load", name]);

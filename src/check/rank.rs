@@ -1,6 +1,8 @@
 //! Follows a command through prefixes and wrapper scripts to the program that it ends in.
 
-use super::bash::{Call, Certainty, Place, Reader, Source, State, Text, Trace, UNKNOWN};
+use super::bash::{
+    Call, Certainty, Place, ScriptReader, ScriptTrace, Source, State, Text, UNKNOWN,
+};
 use super::commands::COMMANDS;
 use crate::host::shell::is_variable_name;
 
@@ -52,7 +54,7 @@ impl Rank {
     }
 
     /// Goes on to the program, through every wrapper that can be read.
-    pub fn follow(mut self, reader: &Reader) -> Self {
+    pub fn follow(mut self, reader: &ScriptReader) -> Self {
         for _ in 0..DEEPEST {
             self.strip_prefixes();
             let Some((trace, is_whole)) = self.run_script(reader, Default::default()) else {
@@ -84,7 +86,11 @@ impl Rank {
     }
 
     /// Reads the script that the words run, if they run one. Also says whether all of it was read.
-    pub fn run_script(&mut self, reader: &Reader, certainty: Certainty) -> Option<(Trace, bool)> {
+    pub fn run_script(
+        &mut self,
+        reader: &ScriptReader,
+        certainty: Certainty,
+    ) -> Option<(ScriptTrace, bool)> {
         let (first, mut rest) = self.words.split_first()?;
         let (path, source) = if COMMANDS.shells.has(first.file_name()) {
             let mut inline = false;

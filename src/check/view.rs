@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use super::bash::{Call, Certainty, Host, Place, Reader, Script, Source, State, Text, UNKNOWN};
+use super::bash::{
+    Call, Certainty, Place, Script, ScriptEnvironment, ScriptReader, Source, State, Text, UNKNOWN,
+};
 use super::commands::COMMANDS;
 use super::job::SlurmRequest;
 use super::launch::{Launch, Launcher};
@@ -38,9 +40,10 @@ pub struct JobView<'a> {
     pub script: Option<Rc<Script>>,
     /// That script and all that it reads or writes.
     pub scripts: Vec<Rc<Script>>,
-    /// What the batch shell and its scripts run, in order, without their prefixes.
+    /// What the batch shell and its scripts run, in order, without builtins or prefixes such as `env`.
     pub calls: Vec<Call>,
     pub launches: Vec<Launch>,
+    /// The sourced files that could not be read.
     pub unread: Vec<Text>,
     /// Whether the script leaves before the text that could not be parsed.
     pub exits: bool,
@@ -52,7 +55,7 @@ impl<'a> JobView<'a> {
         name: &str,
         original: &'a str,
         context: &CheckContext<'a>,
-        host: &dyn Host,
+        host: &dyn ScriptEnvironment,
     ) -> Self {
         let text = original.trim_start_matches('\u{feff}');
         let text =
@@ -70,7 +73,7 @@ impl<'a> JobView<'a> {
         let mut view = Self::of_request(original, source, groups, is_cut_short, context);
         view.directives = directives;
         if is_shell_script(&view.source.text) {
-            view.read_commands(context, &Reader::new(host));
+            view.read_commands(context, &ScriptReader::new(host));
             let in_command = |blank: &std::ops::Range<usize>| {
                 let commands = view.script.iter().flat_map(|script| &script.marks.simple_commands);
                 commands.into_iter().any(|command| {
@@ -206,7 +209,7 @@ impl<'a> JobView<'a> {
         state
     }
 
-    fn read_commands(&mut self, context: &CheckContext<'a>, reader: &Reader) {
+    fn read_commands(&mut self, context: &CheckContext<'a>, reader: &ScriptReader) {
         let script = reader.parse(self.source.clone());
         let trace = reader.run(&script, self.initial_state(context), Certainty::Sure);
         (self.script, self.exits, self.unread) = (Some(script), trace.exits, trace.unread);
@@ -214,7 +217,12 @@ impl<'a> JobView<'a> {
     }
 
     /// Follows the batch shell's `calls` into the scripts that they start, and finds the launches.
-    pub fn add_calls(&mut self, calls: Vec<Call>, reader: &Reader, context: &CheckContext<'a>) {
+    pub fn add_calls(
+        &mut self,
+        calls: Vec<Call>,
+        reader: &ScriptReader,
+        context: &CheckContext<'a>,
+    ) {
         self.read_calls(calls, reader, context, &mut HashSet::new(), 0);
         self.scripts = reader.scripts();
         self.is_cut_short |= reader.is_exhausted() || self.scripts.iter().any(|it| it.is_too_long);
@@ -223,7 +231,7 @@ impl<'a> JobView<'a> {
     fn read_calls(
         &mut self,
         calls: Vec<Call>,
-        reader: &Reader,
+        reader: &ScriptReader,
         context: &CheckContext<'a>,
         seen: &mut HashSet<String>,
         depth: usize,

@@ -3,7 +3,7 @@ use std::num::NonZeroU32;
 use super::context::print;
 use super::run::{show_scripts, start_and_follow};
 use super::{Context, Status};
-use crate::bench::worker::{self, Task};
+use crate::bench::worker::{self, WorkerTask};
 use crate::bench::{self, Options};
 use crate::diagnostic::{Error, Result, console};
 use crate::execute::Sink;
@@ -33,7 +33,7 @@ pub struct Args {
     show: Option<Vec<String>>,
     /// Be the process that loads OpenCL; the job runs this
     #[arg(long, hide = true)]
-    worker: Option<Task>,
+    worker: Option<WorkerTask>,
     #[command(flatten)]
     shape: Shape,
 }
@@ -63,11 +63,11 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
 fn earlier(names: &[String], context: &Context) -> Result<Vec<Run>> {
     let mut runs = context.runs(names)?;
     runs.retain(|run| bench::is_benchmark(&run.record));
-    let latest = runs.last().map(|run| run.record.batch.clone()).ok_or_else(|| {
+    let latest = runs.last().map(|run| run.record.sweep.clone()).ok_or_else(|| {
         Error::new("there is no such benchmark to show")
             .hint("`sortie bench` makes one; its runs belong to the project or folder that it is called in")
     })?;
-    runs.retain(|run| !names.is_empty() || run.record.batch == latest);
+    runs.retain(|run| !names.is_empty() || run.record.sweep == latest);
     Ok(runs)
 }
 

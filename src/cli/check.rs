@@ -129,12 +129,12 @@ fn script(path: &Path, args: &Args, site: &Site, context: &Context) -> Result<Ch
     let file = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
     let bytes = files::read_bytes(file, check::LARGEST_SCRIPT)?;
     if bytes.contains(&0) {
-        return Err(Error::new(format!("{} is not a script in plain text", path.display()))
+        return Err(error!("{} is not a script in plain text", path.display())
             .hint("save a script as UTF-8, not UTF-16; for a program, use `sortie inspect`"));
     }
     let text = String::from_utf8_lossy(&bytes);
     if text.trim().is_empty() {
-        return Err(Error::new(format!("{} is empty", path.display())));
+        return Err(error!("{} is empty", path.display()));
     }
     let beside = context.folder.join(path.parent().unwrap_or(path));
     let check_context = CheckContext {

@@ -5,7 +5,7 @@ use super::selection::JobNameScope;
 use super::{Context, Status};
 use crate::diagnostic::{Error, Result, console};
 use crate::recipe::ScalingKind;
-use crate::report::compare::{Comparison, Premises};
+use crate::report::compare::{CompareOptions, Comparison};
 use crate::report::csv;
 
 /// Set runs side by side: their values, their timings, and what changed between them
@@ -52,16 +52,13 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let is_csv =
         |file: &&PathBuf| file.extension().is_some_and(|end| end.eq_ignore_ascii_case("csv"));
     if let Some(file) = args.output.as_ref().filter(|file| !is_csv(file)) {
-        return Err(Error::new(format!(
-            "`compare` writes CSV, and {} is not named so",
-            file.display()
-        ))
-        .hint("end the name in `.csv`; `sortie report` writes the other formats"));
+        return Err(error!("`compare` writes CSV, and {} is not named so", file.display())
+            .hint("end the name in `.csv`; `sortie report` writes the other formats"));
     }
     let scaling = args.scaling.kind()?;
     let selection = context.select(&args.runs, JobNameScope::LatestSweep)?;
     let comparison =
-        Comparison::of(&selection.runs(), Premises { scaling, names: args.runs.len() });
+        Comparison::of(&selection.runs(), CompareOptions { scaling, names: args.runs.len() });
     if let Some(file) = &args.output {
         context.write_output(file, &csv::comparison(&comparison)?, csv::is_table)?;
         console::step("Wrote", file.to_string_lossy());

@@ -33,7 +33,7 @@ fn with_known_values() -> Result<clap::Command> {
     let offer = |words: Vec<&'static str>| {
         move |option: clap::Arg| option.value_parser(PossibleValuesParser::new(words))
     };
-    let sites = shipped::files("sites").map(shipped::File::name).chain(["local", "slurm"]);
+    let sites = shipped::files("sites").map(shipped::ShippedFile::name).chain(["local", "slurm"]);
     let profilers = Profiler::all(&[])?.into_iter().flat_map(|profiler| profiler.names);
     // clap keeps only text that lives as long as the program.
     let profilers = profilers.map(|name| &*name.leak()).chain(["auto"]).collect();

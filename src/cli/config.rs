@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Result, console};
 use crate::report::Table;
 use crate::site::{Config, ConfigKey, Site};
 
@@ -39,9 +39,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let Some((key, values)) = words.split_first() else {
         return match verb {
             "" | "list" => show_all(&config, context),
-            _ => {
-                Err(Error::new(format!("`config {verb}` needs a key")).hint("`--help` lists them"))
-            }
+            _ => Err(error!("`config {verb}` needs a key").hint("`--help` lists them")),
         };
     };
     let (key, values) = match key.split_once('=') {
@@ -73,8 +71,8 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
                 note_unusual_account(site, value);
             }
         }
-        ("set", _) => return Err(Error::new(format!("`config set {key}` needs a value"))),
-        _ => return Err(Error::new(format!("`config {verb}` takes no value"))),
+        ("set", _) => return Err(error!("`config set {key}` needs a value")),
+        _ => return Err(error!("`config {verb}` takes no value")),
     }
     context.show(json!({ "file": config.file(), "settings": config.settings()? }), String::new)?;
     Ok(Status::Fine)

@@ -9,7 +9,7 @@ use crate::diagnostic::text::printable;
 use crate::diagnostic::{Context as _, Error, Finding, OkOrLog, Result, Severity, console};
 use crate::host::files::Versioned;
 use crate::host::{Environment, secrets};
-use crate::site::{Catalogue, Config, Site};
+use crate::site::{Config, Site, SiteCatalogue};
 
 // The options of every command. A doc comment here would replace the help text of `bind`.
 #[derive(clap::Args)]
@@ -111,8 +111,8 @@ impl Context {
         self.catalogue(&config).site_without_asking(self.chosen_site(&config))
     }
 
-    pub fn catalogue(&self, config: &Config) -> Catalogue {
-        Catalogue::open(config, &self.environment, &self.folder, &self.site_layers)
+    pub fn catalogue(&self, config: &Config) -> SiteCatalogue {
+        SiteCatalogue::open(config, &self.environment, &self.folder, &self.site_layers)
     }
 
     pub fn chosen_site<'a>(&'a self, config: &'a Config) -> Option<&'a str> {

@@ -45,8 +45,9 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         return show_run(&run, context.site().ok_or_log().as_ref(), context);
     }
     if let Some(own) = args.skip.iter().find(|own| [Probe::Modules, Probe::Job].contains(own)) {
-        return Err(Error::new(format!("the other probes cannot do without `{own}`"))
-            .hint("`--no-job` submits nothing"));
+        return Err(
+            error!("the other probes cannot do without `{own}`").hint("`--no-job` submits nothing")
+        );
     }
     let depth = match (args.dry_run, args.no_job) {
         (true, _) => Depth::DryRun,

@@ -60,8 +60,8 @@ fn find_run(log_or_run: &Path, context: &Context) -> Result<Option<Run>> {
         Err(error) => return Err(error.within(format!("there is no file `{name}`"))),
     };
     // A job's name means all its runs, but only those of the latest call are of interest.
-    let batch = runs.last().map(|run| run.record.batch.clone());
-    runs.retain(|run| Some(&run.record.batch) == batch.as_ref());
+    let batch = runs.last().map(|run| run.record.sweep.clone());
+    runs.retain(|run| Some(&run.record.sweep) == batch.as_ref());
     let has_failed = |run: &Run| matches!(run.state(), RunState::Failed | RunState::Lost);
     let failures = runs.iter().filter(|run| has_failed(run)).count();
     if failures > 1 {

@@ -4,7 +4,7 @@ use super::{Context, Status};
 use crate::diagnostic::text::{count, quoted_list};
 use crate::diagnostic::{Error, Result, console};
 use crate::node::GpuModel;
-use crate::report::gpus::{Counts, Grouping};
+use crate::report::gpus::{GpuTables, Grouping};
 use crate::slurm::Client;
 use crate::slurm::SCONTROL;
 use crate::slurm::gpus::{Availability, GpuCensus, GpuNode};
@@ -32,7 +32,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     select(&mut census, &args)?;
     warn_of_unknown_states(&census.nodes);
 
-    let counts = Counts::of(&census, &site, args.by);
+    let counts = GpuTables::of(&census, &site, args.by);
     context.show(&counts, || match census.nodes.is_empty() {
         true if args.partition.is_empty() => "Slurm lists no GPUs on this cluster.\n".into(),
         true => format!("Slurm lists no such GPUs in {}.\n", quoted_list(&args.partition)),

@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Result, console};
 use crate::host::files;
 use crate::recipe::{FILE_NAME, init};
 
@@ -16,8 +16,9 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let path = context.folder.join(FILE_NAME);
     if path.exists() && !args.force {
-        return Err(Error::new(format!("{} exists", path.display()))
-            .hint("edit it, or replace it with `--force`"));
+        return Err(
+            error!("{} exists", path.display()).hint("edit it, or replace it with `--force`")
+        );
     }
     let draft = init::draft(&context.folder)?;
     files::write_atomic(&path, &draft.text)?;

@@ -24,8 +24,8 @@ pub struct Args {
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let mut runs = context.runs(&[])?;
     let index = Run::named(&runs, &args.run)?.pop().unwrap_or_default();
-    let (batch, id) = (runs[index].record.batch.clone(), runs[index].dir.clone());
-    runs.retain(|run| run.record.batch == batch);
+    let (sweep, id) = (runs[index].record.sweep.clone(), runs[index].dir.clone());
+    runs.retain(|run| run.record.sweep == sweep);
     let index = runs.iter().position(|run| run.dir == id).unwrap_or_default();
     let mut relay = (!context.json).then(|| Relay::new(runs[index].output(), Sink::Stdout));
     let mut follower = Follower::new(&context.environment);

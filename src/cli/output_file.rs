@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::Context;
-use crate::diagnostic::{Error, OkOrLog, Result};
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, files, readers};
 
 const MOST_REMEMBERED: usize = 1000;
@@ -41,7 +41,7 @@ impl Context {
             });
             if !is_ours {
                 let name = path.display();
-                return Err(Error::new(format!("{name} holds text that sortie did not write"))
+                return Err(error!("{name} holds text that sortie did not write")
                     .hint("name another file, or remove this one first"));
             }
             mode = Some(std::os::unix::fs::MetadataExt::mode(&fs_err::metadata(&real)?));

@@ -7,7 +7,7 @@ use super::{Context, Status};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Error, Finding, Result, Severity, console};
 use crate::node::{CpuSet, GpuIndex, Sysfs, Topology, hwloc};
-use crate::place::{Demand, Grant, Placed, Seat, judge, plan};
+use crate::place::{Demand, Grant, PlannedRank, RankPlacement, judge, plan};
 use crate::report::{NodePicture, plan_table};
 use crate::shape::Shape;
 use crate::site::Site;
@@ -55,7 +55,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let demand = resolved
         .map_or_else(|| Demand::filling(&args.shape, &topology, &grant), |(demand, _)| demand);
     let ranks = plan(&topology, &grant, demand)?;
-    let mut findings = judge(&topology, &grant, &Seat::of_plan(&ranks));
+    let mut findings = judge(&topology, &grant, &RankPlacement::of_plan(&ranks));
     findings.extend(remarks(&topology, &grant, demand, &ranks));
 
     let picture = NodePicture::new(&topology, &grant.cpus, &ranks);
@@ -63,7 +63,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         context.write_output(file, &picture.svg(&title), NodePicture::is_svg)?;
         console::step("Wrote", file.display().to_string());
     }
-    let as_json = |(local_rank, placed): (usize, &Placed)| {
+    let as_json = |(local_rank, placed): (usize, &PlannedRank)| {
         let gpus = placed.gpus.iter().filter_map(|gpu| topology.gpu(*gpu));
         let gpus: Vec<_> = gpus.map(|gpu| json!({ "index": gpu.index, "pci": gpu.pci })).collect();
         json!({
@@ -102,10 +102,9 @@ fn node_of(site: &Site, args: &Args, context: &Context) -> Result<TargetNode> {
     let described =
         site.node_types(&request).into_iter().find_map(|node| Some((node, node.topology()?)));
     let (node, topology) = described.ok_or_else(|| {
-        Error::new(format!("the profile of {} does not describe the nodes of this job", site.name))
-            .hint(
-                "describe one with `srun lstopo --of xml node.xml`, and pass `--topology node.xml`",
-            )
+        error!("the profile of {} does not describe the nodes of this job", site.name).hint(
+            "describe one with `srun lstopo --of xml node.xml`, and pass `--topology node.xml`",
+        )
     })?;
     let is_part = args.granted_cpus.is_some() || args.granted_gpus.is_some();
     let resolved = (!is_part).then(|| (Demand::of(&request), request.gpus_per_node));
@@ -121,8 +120,9 @@ fn grant(args: &Args, topology: &Topology, requested_gpus: Option<u32>) -> Resul
     if let Some(cpus) = &args.granted_cpus {
         let absent = cpus.difference(&topology.cpus());
         if !absent.is_empty() {
-            return Err(Error::new(format!("the node has no CPUs {absent}"))
-                .hint(format!("it has {}", topology.cpus())));
+            return Err(
+                error!("the node has no CPUs {absent}").hint(format!("it has {}", topology.cpus()))
+            );
         }
         grant.cpus = grant.cpus.intersection(cpus);
     }
@@ -146,7 +146,7 @@ fn remarks(
     topology: &Topology,
     grant: &Grant,
     demand: Demand,
-    ranks: &[Placed],
+    ranks: &[PlannedRank],
 ) -> Option<Finding> {
     let note =
         |message: String, fix: String| Some(Finding::new("far-gpu", Severity::Note, message, fix));

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use super::selection::JobNameScope;
 use super::{Context, Status};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Result, console};
 use crate::record::{Run, RunState};
 use crate::report::{csv, junit, page, standing};
 
@@ -31,7 +31,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         Some("xml") => (&|runs| Ok(junit::document(runs)), junit::is_document),
         Some("csv") => (&csv::runs, csv::is_table),
         _ => {
-            return Err(Error::new(format!("the name {file} does not tell the report's format"))
+            return Err(error!("the name {file} does not tell the report's format")
                 .hint("end it in `.html`, `.md`, `.xml` (JUnit) or `.csv`"));
         }
     };

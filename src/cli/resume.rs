@@ -32,8 +32,8 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         ),
         number => console::step("Resumed", format!("{number} of {}", count(chosen.len(), "run"))),
     }
-    let batches = Vec::from_iter(chosen.iter().map(|index| runs[*index].record.batch.clone()));
-    runs.retain(|run| batches.contains(&run.record.batch));
+    let batches = Vec::from_iter(chosen.iter().map(|index| runs[*index].record.sweep.clone()));
+    runs.retain(|run| batches.contains(&run.record.sweep));
     let site = context.site_without_asking().ok_or_log();
     let status = match args.detach {
         true => Status::Fine,

@@ -28,7 +28,7 @@ pub fn translate(refusal: &clap::Error, words: &[String]) -> Option<Error> {
     if option.starts_with("--") && option[2..] != *name {
         return None;
     }
-    let error = Error::new(format!("`{option}` is an option of sbatch, and not of sortie"));
+    let error = error!("`{option}` is an option of sbatch, and not of sortie");
     let whole = format!("--{name}{}{value}", if value.is_empty() { "" } else { "=" });
     let as_it_is = format!("`--sbatch={}` hands it to sbatch as it is", quote(&whole));
     Some(match Shape::key_for_sbatch_option(name) {
@@ -47,7 +47,7 @@ pub fn mistaken_job<'a>(jobs: &'a [String], context: &Context) -> Option<(&'a St
             || (!has_recipe && context.environment.which(name).is_some())
     })?;
     let word = quote(name);
-    let error = Error::new(format!("`{name}` is not a job of a sortie.toml"))
+    let error = error!("`{name}` is not a job of a sortie.toml")
         .hint(format!("a program goes after `--`, as in `sortie run -- {word}`"))
         .hint(format!("for a job script, use `sortie check {word}`, and then `sbatch`"));
     Some((name, error))

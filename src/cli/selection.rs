@@ -50,7 +50,7 @@ impl Context {
                     known.extend(found);
                 }
                 Err(_) if name.contains('/') => {
-                    return Err(Error::new(format!("there is no folder {name}"))
+                    return Err(error!("there is no folder {name}")
                         .hint("name a run's folder, or a folder of runs"));
                 }
                 Err(error) => return Err(error),
@@ -86,11 +86,11 @@ fn indices_of(runs: &[Run], name: &str, scope: JobNameScope) -> Result<Vec<usize
     let job = &runs[Run::named(runs, job)?[0]].record.job;
     let mut sweeps: IndexMap<&str, Vec<usize>> = IndexMap::new();
     for (at, run) in runs.iter().enumerate().filter(|(_, run)| run.record.job == *job) {
-        sweeps.entry(&run.record.batch).or_default().push(at);
+        sweeps.entry(&run.record.sweep).or_default().push(at);
     }
     let calls = count(sweeps.len(), "time");
     sweeps.into_values().rev().nth(back).ok_or_else(|| {
-        Error::new(format!("`{name}` goes back too far: `{job}` has been run {calls}"))
+        error!("`{name}` goes back too far: `{job}` has been run {calls}")
             .hint("`sortie status --all` lists the runs")
     })
 }

@@ -84,8 +84,8 @@ fn show(name: Option<&str>, context: &Context) -> Result<Status> {
     let mut site = context.catalogue(&config).site(name.or(context.chosen_site(&config)))?;
     let validation = site.recall_validation(&config);
     let toolchains = site.toolchains()?;
-    let data = page::Data::of(&site, &toolchains, validation.as_ref());
-    if let Some(error) = site.silence() {
+    let data = page::SiteReport::of(&site, &toolchains, validation.as_ref());
+    if let Some(error) = site.cluster_error() {
         console::warn(error);
     } else if site.partitions().is_empty() && !site.is_here() {
         console::note("its partitions come from the cluster, and this machine is not on one");

@@ -110,7 +110,7 @@ impl Toolkit {
     }
 
     fn newest_for_driver(&self, host: &Environment) -> Option<Vec<u32>> {
-        let file = Loader::new(Path::new("/"), host).find(self.driver.as_ref()?)?;
+        let file = Loader::new(host).find(self.driver.as_ref()?)?;
         let driver = *version_of(&file.canonicalize().ok()?)?.first()?;
         let too_new = self.oldest_drivers.iter().find(|(_, oldest)| driver < *oldest)?;
         // A stub for linking has no driver's version in its name.

@@ -40,7 +40,7 @@ impl Examiner<'_, '_> {
         let may_come_later =
             name.contains('/') && (self.builder.is_dry_run() || !name.starts_with('/'));
         if program.is_none() && !may_come_later && self.job.before.is_none() {
-            return Err(Error::new(format!("the image has no program `{name}`"))
+            return Err(error!("the image has no program `{name}`")
                 .hint("give its path in the image, or a relative path for a file of the project"));
         }
         let read = |inside: &mut ContainerProbe| -> Result<LoadedProgram> {
@@ -194,7 +194,7 @@ fn find_profiler(
     if programs.is_empty() {
         return Ok(binds);
     }
-    Err(Error::new(format!("the image has no profiler {}", quoted_list(programs))).hint(
+    Err(error!("the image has no profiler {}", quoted_list(programs)).hint(
         "install it there, or bring the host's in with APPTAINER_BIND and APPTAINERENV_APPEND_PATH in `env`",
     ))
 }

@@ -50,7 +50,7 @@ impl HostMpi {
     }
 
     fn loader(&self) -> Loader<'_> {
-        Loader::new(Path::new("/"), &self.environment)
+        Loader::new(&self.environment)
     }
 
     /// The file of one of `names`. The one that the wrapper links comes first, since another may belong to

@@ -21,7 +21,7 @@ impl HostProgram {
         let text = |path: &Path| path.display().to_string();
         let mut own = Self { binds: Binds::new(), words: Vec::new() };
         let environment = environment.without(|name| name == "LD_PRELOAD");
-        for library in Loader::new(Path::new("/"), &environment).libraries(program)? {
+        for library in Loader::new(&environment).libraries(program)? {
             let Some(path) = library.path else { continue };
             let place = folder.join(Path::new(&library.name).file_name().unwrap_or_default());
             // The loader is asked for by its path, and is the last in the list.

@@ -96,9 +96,9 @@ impl ImageSearch<'_> {
 impl Image {
     pub fn missing(&self) -> Error {
         match &self.origin {
-            Some(origin) => Error::new(format!("no image has been made of {origin} yet"))
+            Some(origin) => error!("no image has been made of {origin} yet")
                 .hint("`sortie fetch` makes it, and so does a real run"),
-            None => Error::new(format!("there is no image {}", self.path.display())).hint(
+            None => error!("there is no image {}", self.path.display()).hint(
                 "name a SIF file, a sandbox folder, a `.def` file or an address such as docker://ubuntu",
             ),
         }
@@ -160,7 +160,7 @@ fn make_file(file: &Path, origin: &str, runtime: &str, environment: &Environment
     };
     match command.arg(file).arg(origin).stdout(std::io::stderr()).status()? {
         0 => Ok(()),
-        _ => Err(Error::new(format!("`{runtime}` could not make an image of {origin}")).hint(hint)),
+        _ => Err(error!("`{runtime}` could not make an image of {origin}").hint(hint)),
     }
 }
 

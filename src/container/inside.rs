@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use super::host_program::HostProgram;
 use super::start::{RuntimeCall, is_for_runtime};
 use super::survey::{MARK, Question};
-use crate::diagnostic::{Error, OkOrLog, Result};
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, wait_for};
 
 /// Without FUSE or setuid, the runtime unpacks the whole image first.
@@ -72,7 +72,7 @@ impl<'a> ContainerProbe<'a> {
 
     /// `Question` says which `T` goes with each.
     pub fn ask<T: DeserializeOwned>(&mut self, question: Question) -> Result<Option<T>> {
-        let garbled = |error| Error::new(format!("cannot examine the image: {error}"));
+        let garbled = |error| error!("cannot examine the image: {error}");
         let key = (Rc::clone(&self.container), serde_json::to_string(&question).map_err(garbled)?);
         let known = self.answers.borrow().get(&key).cloned();
         let answer = known.map_or_else(|| self.exchange(&key.1), Ok)?;
@@ -105,7 +105,7 @@ impl<'a> ContainerProbe<'a> {
         }
         child.kill().ok_or_log();
         let (runtime, image) = (&self.container.words[0], self.image.display());
-        Err(Error::new(format!("`{runtime}` cannot start {image}"))
+        Err(error!("`{runtime}` cannot start {image}")
             .quoting(printed)
             .hint("check that it is an image, and that each folder to be bound exists")
             .hint("if only compute nodes may start containers, set `container.compute_nodes_only` in the site's profile"))

@@ -12,8 +12,8 @@ use serde_json::json;
 use walkdir::WalkDir;
 
 use super::DATA;
-use crate::binary::{BinaryReport, GpuFit, Loader};
-use crate::diagnostic::{Error, Result};
+use crate::binary::{BinaryReport, GpuSupport, Loader};
+use crate::diagnostic::Result;
 use crate::host::{Environment, glob};
 
 /// Starts the line of an answer. The runtime and the image's start-up scripts print lines too.
@@ -76,10 +76,10 @@ pub struct UnsuitedCode {
 
 /// Answers each line of `questions`.
 pub fn answer(questions: impl BufRead, environment: &Environment) -> Result<()> {
-    let loader = Loader::new(Path::new("/"), environment);
+    let loader = Loader::new(environment);
     for line in questions.lines() {
-        let question = serde_json::from_str(&line?)
-            .map_err(|error| Error::new(format!("that is no question: {error}")))?;
+        let question =
+            serde_json::from_str(&line?).map_err(|error| error!("that is no question: {error}"))?;
         let answer = match question {
             Question::Variable(name) => json!(environment.get(&name)),
             Question::Program(name) => json!(environment.which(&name)),
@@ -137,9 +137,9 @@ fn unsuited(loader: &Loader, program: &Path, arch: &str) -> Option<UnsuitedCode>
     };
     let report = loader.inspect(program).ok()?;
     match report.fit(arch) {
-        GpuFit::No(file) => return Some(of(&report, file, true)),
-        GpuFit::Partly => return Some(of(&report, &report.file, false)),
-        GpuFit::NoGpuCode => {}
+        GpuSupport::No(file) => return Some(of(&report, file, true)),
+        GpuSupport::Partly => return Some(of(&report, &report.file, false)),
+        GpuSupport::NoGpuCode => {}
         _ => return None,
     }
     // Which modules a script will load is not known, so one that suits clears them all.
@@ -148,8 +148,8 @@ fn unsuited(loader: &Loader, program: &Path, arch: &str) -> Option<UnsuitedCode>
         let Ok(report) = loader.inspect(&module) else { continue };
         match report.fit(arch) {
             _ if began.elapsed() > SEARCH_TIME => return None,
-            GpuFit::NoGpuCode => {}
-            GpuFit::No(file) => first = first.or_else(|| Some(of(&report, file, false))),
+            GpuSupport::NoGpuCode => {}
+            GpuSupport::No(file) => first = first.or_else(|| Some(of(&report, file, false))),
             _ => return None,
         }
     }

@@ -6,6 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Finding, Location, Severity, render, suggestion};
 
+/// Makes an `Error` whose message is formatted as by `format!`.
+macro_rules! error {
+    ($($message:tt)+) => { $crate::diagnostic::Error::new(format!($($message)+)) };
+}
+
 /// The result of anything in sortie that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

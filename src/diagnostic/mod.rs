@@ -1,6 +1,7 @@
 //! What sortie tells people: errors, findings and progress, with their places in files.
 
 pub mod console;
+#[macro_use]
 mod error;
 mod finding;
 mod keyword;

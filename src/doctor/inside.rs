@@ -7,7 +7,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::judge::ProbeRun;
 use super::report::FILE;
-use super::{DoctorReport, Line, Probe, ProbeState};
+use super::{DoctorReport, Probe, ProbeResult, ProbeState};
 use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::{self, Command, Environment, files, shell, wait_for};
 use crate::modules::loaded_in;
@@ -30,15 +30,17 @@ pub fn try_probes(
     let launcher_alone = launcher.iter().take_while(|word| !word.ends_with("/sortie"));
     report.facts.insert("launcher".into(), shell::join(launcher_alone));
     for probe in report.awaited() {
-        let line = match (probe, report.missing_base(probe)) {
+        let line = match (probe, report.missing_prerequisite(probe)) {
             (_, Some(line)) => line,
-            (Probe::Job, _) => Line::new(probe, ProbeState::Passed, format!("ran on {nodes}")),
+            (Probe::Job, _) => {
+                ProbeResult::new(probe, ProbeState::Passed, format!("ran on {nodes}"))
+            }
             // The job's script has checked that they loaded.
             (Probe::Modules, _) => super::judge::modules(&loaded_in(environment)),
             _ => {
                 console::step("Trying", probe.as_str());
                 launch(probe, &report, dir, launcher, environment)
-                    .unwrap_or_else(|error| Line::of_error(probe, &error))
+                    .unwrap_or_else(|error| ProbeResult::of_error(probe, &error))
             }
         };
         report.set(line);
@@ -53,9 +55,9 @@ fn launch(
     dir: &Path,
     launcher: &[String],
     environment: &Environment,
-) -> Result<Line> {
+) -> Result<ProbeResult> {
     if probe == Probe::Mpi4py && environment.which("python3").is_none() {
-        return Ok(Line::new(probe, ProbeState::NotTried, "the node has no python3"));
+        return Ok(ProbeResult::new(probe, ProbeState::NotTried, "the node has no python3"));
     }
     let words = [launcher, &command(probe, report, dir)?].concat();
     let (program, arguments) = words.split_first().ok_or(Error::new("there is no command"))?;
@@ -81,7 +83,7 @@ fn launch(
         output: &String::from_utf8_lossy(&output),
         has_fast_network: Sysfs::of(environment).has_fast_network(),
     };
-    Ok(Line { log: Some(log), ..finished.judge() })
+    Ok(ProbeResult { log: Some(log), ..finished.judge() })
 }
 
 fn command(probe: Probe, report: &DoctorReport, dir: &Path) -> Result<Vec<String>> {

@@ -3,7 +3,7 @@
 use indexmap::{IndexMap, IndexSet};
 use regex::Regex;
 
-use super::{DoctorReport, Line, Probe, ProbeState};
+use super::{DoctorReport, Probe, ProbeResult, ProbeState};
 use crate::diagnostic::text::count;
 use crate::node::Backend;
 use crate::place::{PlacementVerdict, Survey};
@@ -25,15 +25,15 @@ pub struct ProbeRun<'a> {
 /// One line that a rank printed, as `data/probes/probe.h` describes it.
 type RankLine<'a> = IndexMap<&'a str, &'a str>;
 
-pub fn modules(loaded: &[String]) -> Line {
+pub fn modules(loaded: &[String]) -> ProbeResult {
     match loaded {
-        [] => Line::new(Probe::Modules, ProbeState::NotTried, "none is loaded or asked for"),
-        _ => Line::new(Probe::Modules, ProbeState::Passed, loaded.join(" ")),
+        [] => ProbeResult::new(Probe::Modules, ProbeState::NotTried, "none is loaded or asked for"),
+        _ => ProbeResult::new(Probe::Modules, ProbeState::Passed, loaded.join(" ")),
     }
 }
 
 impl<'a> ProbeRun<'a> {
-    pub fn judge(&self) -> Line {
+    pub fn judge(&self) -> ProbeResult {
         let mut line = self.verdict();
         for key in ["latency_us", "bandwidth_gb_s"] {
             let number = self.first(key).and_then(|text| text.parse::<f64>().ok());
@@ -43,7 +43,7 @@ impl<'a> ProbeRun<'a> {
         line
     }
 
-    fn verdict(&self) -> Line {
+    fn verdict(&self) -> ProbeResult {
         if let Some(line) = self.other_mpi() {
             return line;
         }
@@ -52,7 +52,7 @@ impl<'a> ProbeRun<'a> {
         }
         let Some(status) = self.status else { return self.hung() };
         if let Some(why) = self.first("absent") {
-            return Line::new(self.probe, ProbeState::NotTried, why);
+            return ProbeResult::new(self.probe, ProbeState::NotTried, why);
         }
         if status != 0 {
             return self.failed(format!("it ended with status {status}"));
@@ -118,15 +118,15 @@ impl<'a> ProbeRun<'a> {
         Some(self.first("library")?.split_whitespace().collect::<Vec<_>>().join(" "))
     }
 
-    fn passed(&self, detail: String) -> Line {
-        Line::new(self.probe, ProbeState::Passed, detail)
+    fn passed(&self, detail: String) -> ProbeResult {
+        ProbeResult::new(self.probe, ProbeState::Passed, detail)
     }
 
-    fn failed(&self, detail: String) -> Line {
-        Line::new(self.probe, ProbeState::Failed, detail)
+    fn failed(&self, detail: String) -> ProbeResult {
+        ProbeResult::new(self.probe, ProbeState::Failed, detail)
     }
 
-    fn hung(&self) -> Line {
+    fn hung(&self) -> ProbeResult {
         let (done, DoctorReport { request, time_limit, .. }) = (self.done().count(), self.report);
         let mut line = self.failed(format!(
             "it hung, and was stopped after {time_limit}; {done} of {} had finished",
@@ -141,7 +141,7 @@ impl<'a> ProbeRun<'a> {
     }
 
     /// Reports an mpi4py that uses another MPI. That explains any other failure, so it is checked first.
-    fn other_mpi(&self) -> Option<Line> {
+    fn other_mpi(&self) -> Option<ProbeResult> {
         let own = self.library().filter(|_| self.probe == Probe::Mpi4py)?;
         let compilers = self.report.line(Probe::Mpi)?.values.get("library")?.as_str()?;
         let alike_in_brief = brief(&own) == brief(compilers);
@@ -157,10 +157,10 @@ impl<'a> ProbeRun<'a> {
         })
     }
 
-    fn placement(&self) -> Line {
+    fn placement(&self) -> ProbeResult {
         let survey = match Survey::read(self.output.as_bytes()) {
             Ok(survey) => survey,
-            Err(error) => return Line::of_error(self.probe, &error),
+            Err(error) => return ProbeResult::of_error(self.probe, &error),
         };
         let worst = survey.findings.iter().max_by_key(|finding| finding.severity);
         match (survey.verdict, worst) {
@@ -171,17 +171,21 @@ impl<'a> ProbeRun<'a> {
                 self.passed(format!("each of {ranks} has cores of its own{gpus}"))
             }
             (PlacementVerdict::Faulty, Some(found)) => {
-                Line { fix: Some(found.fix.clone()), ..self.failed(found.message.clone()) }
+                ProbeResult { fix: Some(found.fix.clone()), ..self.failed(found.message.clone()) }
             }
             _ => {
                 let why =
                     survey.unknown.first().map_or("some ranks did not report", String::as_str);
-                Line::new(self.probe, ProbeState::NotTried, format!("it cannot be judged: {why}"))
+                ProbeResult::new(
+                    self.probe,
+                    ProbeState::NotTried,
+                    format!("it cannot be judged: {why}"),
+                )
             }
         }
     }
 
-    fn gpu(&self, extent: &str) -> Line {
+    fn gpu(&self, extent: &str) -> ProbeResult {
         let names: IndexSet<&str> =
             self.done().filter_map(|line| line.get("name").copied()).collect();
         let right = format!("{}: the right answer from {extent}", Vec::from_iter(names).join(", "));
@@ -206,7 +210,7 @@ impl<'a> ProbeRun<'a> {
         self.passed(format!("{right}, on {}", count(all, "distinct device")))
     }
 
-    fn kokkos(&self, extent: &str) -> Line {
+    fn kokkos(&self, extent: &str) -> ProbeResult {
         let space = self.first("name").unwrap_or_default();
         if self.report.backend != Backend::Cpu && self.first("on_host") == Some("1") {
             return self.failed(format!("its kernels run on the CPU, through {space}")).because(
@@ -217,7 +221,7 @@ impl<'a> ProbeRun<'a> {
         self.passed(format!("{space}: the right answer from {extent}"))
     }
 
-    fn mpi(&self, extent: &str) -> Line {
+    fn mpi(&self, extent: &str) -> ProbeResult {
         let library = self.library().unwrap_or_default();
         let route = if self.hosts().len() > 1 { "between nodes" } else { "within the node" };
         let figures = self.first("latency_us").zip(self.first("bandwidth_gb_s"));
@@ -227,7 +231,7 @@ impl<'a> ProbeRun<'a> {
         self.passed(format!("{}: one world of {extent}{figures}", brief(&library)))
     }
 
-    fn nccl(&self, extent: &str) -> Line {
+    fn nccl(&self, extent: &str) -> ProbeResult {
         let right = format!("the right sum over {extent}");
         if self.hosts().len() < 2 {
             return self.passed(format!("{right}, so with no network"));

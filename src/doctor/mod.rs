@@ -10,4 +10,4 @@ mod report;
 
 pub use inside::try_probes;
 pub use prepare::{Depth, Doctor};
-pub use report::{DoctorReport, Line, Probe, ProbeState};
+pub use report::{DoctorReport, Probe, ProbeResult, ProbeState};

@@ -9,7 +9,7 @@ use toml::{Table, Value, toml};
 
 use super::inside::SCRIPTS;
 use super::report::FILE;
-use super::{DoctorReport, Line, Probe, ProbeState, judge};
+use super::{DoctorReport, Probe, ProbeResult, ProbeState, judge};
 use crate::build::{BuildMode, BuildTarget, Software, Store};
 use crate::diagnostic::{Context, Error, OkOrLog, Result};
 use crate::host::{self, Digest, Document, Word, files, shell, shipped};
@@ -115,10 +115,10 @@ impl<'a> Doctor<'a> {
         let mut builder = builds.then(|| self.workspace.builder(BuildMode::Build)).transpose()?;
         let mut outcomes = IndexMap::new();
         for &probe in Probe::ALL {
-            let not_tried = |why: &str| Line::new(probe, ProbeState::NotTried, why);
+            let not_tried = |why: &str| ProbeResult::new(probe, ProbeState::NotTried, why);
             let obstacle = software.as_ref().ok().and_then(|own| self.obstacle(probe, own));
-            let line = match (&software, probe, obstacle, report.missing_base(probe)) {
-                (Err(error), Probe::Modules, ..) => Line::of_error(probe, error),
+            let line = match (&software, probe, obstacle, report.missing_prerequisite(probe)) {
+                (Err(error), Probe::Modules, ..) => ProbeResult::of_error(probe, error),
                 (Err(_), ..) => not_tried("it needs modules, which failed"),
                 (Ok(Software { loaded: Some(loaded), .. }), Probe::Modules, ..) => {
                     judge::modules(&loaded.all)
@@ -134,9 +134,9 @@ impl<'a> Doctor<'a> {
         match depth {
             Depth::Job => {}
             _ if !site.is_here() => {
-                report.give_up(&format!("this machine is not on {}", site.name))
+                report.mark_untried(&format!("this machine is not on {}", site.name))
             }
-            _ => report.give_up("no job was submitted"),
+            _ => report.mark_untried("no job was submitted"),
         }
         (self.report, self.needs) = (report, needs);
         Ok(())
@@ -173,9 +173,11 @@ impl<'a> Doctor<'a> {
         builder: Option<&mut ProjectBuilder>,
         outcomes: &mut IndexMap<Vec<String>, Result<Software>>,
         needs: &mut IndexSet<String>,
-    ) -> Line {
-        let awaiting =
-            |detail| Line { awaits_job: true, ..Line::new(probe, ProbeState::NotTried, detail) };
+    ) -> ProbeResult {
+        let awaiting = |detail| ProbeResult {
+            awaits_job: true,
+            ..ProbeResult::new(probe, ProbeState::NotTried, detail)
+        };
         let provided = match probe {
             Probe::Nccl => self.target.toolchain.provides.get_key_value("nccl"),
             Probe::Mpi4py => self.target.toolchain.provides.get_key_value("python"),
@@ -185,7 +187,9 @@ impl<'a> Doctor<'a> {
             probe.package().into_iter().chain(provided.map(|(name, _)| name.clone())).collect();
         let Some(builder) = builder.filter(|_| !own.is_empty()) else {
             return match probe {
-                Probe::Compilers => Line::new(probe, ProbeState::NotTried, "nothing was built"),
+                Probe::Compilers => {
+                    ProbeResult::new(probe, ProbeState::NotTried, "nothing was built")
+                }
                 _ => awaiting(String::new()),
             };
         };
@@ -194,9 +198,9 @@ impl<'a> Doctor<'a> {
             match outcomes.entry(own.clone()).or_insert_with(|| self.provide(builder, &own)) {
                 Ok(software) => software,
                 Err(_) if is_known => {
-                    return Line::new(probe, ProbeState::NotTried, "it could not be built");
+                    return ProbeResult::new(probe, ProbeState::NotTried, "it could not be built");
                 }
-                Err(error) => return Line::of_error(probe, error),
+                Err(error) => return ProbeResult::of_error(probe, error),
             };
         needs.extend(own);
         let package = probe.package();
@@ -205,7 +209,7 @@ impl<'a> Doctor<'a> {
         let versions = built.and_then(|own| read(&own.prefix)).unwrap_or_default();
         let versions = versions.lines().collect::<Vec<_>>().join("; ");
         match probe {
-            Probe::Compilers => Line::new(probe, ProbeState::Passed, versions),
+            Probe::Compilers => ProbeResult::new(probe, ProbeState::Passed, versions),
             Probe::Gpu if !versions.is_empty() => awaiting(format!("built by {versions}")),
             _ => awaiting(built.map_or("", |_| "built").into()),
         }
@@ -220,8 +224,8 @@ impl<'a> Doctor<'a> {
     }
 
     pub fn note_refusal(&mut self, refusal: &Error) {
-        self.report.set(Line::of_error(Probe::Job, refusal));
-        self.report.give_up("there was no job");
+        self.report.set(ProbeResult::of_error(Probe::Job, refusal));
+        self.report.mark_untried("there was no job");
     }
 
     /// The options for the job's run. `staging` holds one of its inputs, until the run has been made.

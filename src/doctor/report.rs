@@ -44,7 +44,7 @@ keywords! {
 
 /// The result of one probe.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Line {
+pub struct ProbeResult {
     pub name: Probe,
     pub state: ProbeState,
     pub detail: String,
@@ -64,7 +64,7 @@ pub struct Line {
 pub struct DoctorReport {
     /// What a support ticket should say of the circumstances.
     pub facts: IndexMap<String, String>,
-    pub probes: Vec<Line>,
+    pub probes: Vec<ProbeResult>,
     pub backend: Backend,
     pub request: Request,
     pub store: PathBuf,
@@ -93,7 +93,7 @@ impl Probe {
     }
 }
 
-impl Line {
+impl ProbeResult {
     pub(super) fn new(name: Probe, state: ProbeState, detail: impl Into<String>) -> Self {
         Self {
             name,
@@ -141,11 +141,11 @@ impl Line {
 }
 
 impl DoctorReport {
-    pub(super) fn line(&self, name: Probe) -> Option<&Line> {
+    pub(super) fn line(&self, name: Probe) -> Option<&ProbeResult> {
         self.probes.iter().find(|line| line.name == name)
     }
 
-    pub(super) fn set(&mut self, line: Line) {
+    pub(super) fn set(&mut self, line: ProbeResult) {
         self.probes.retain(|old| old.name != line.name);
         self.probes.push(line);
         self.probes.sort_by_key(|line| line.name);
@@ -157,18 +157,18 @@ impl DoctorReport {
 
     /// Returns a "not tried" line for `name` if a prerequisite has neither passed nor is still to be
     /// tried.
-    pub(super) fn missing_base(&self, name: Probe) -> Option<Line> {
+    pub(super) fn missing_prerequisite(&self, name: Probe) -> Option<ProbeResult> {
         let mut bases = name.prerequisites().iter().filter_map(|base| self.line(*base));
         let base = bases.find(|base| base.state != ProbeState::Passed && !base.awaits_job)?;
         let why = match base.state {
             ProbeState::Failed => format!("it needs {}, which failed", base.name),
             _ => base.detail.clone(),
         };
-        Some(Line::new(name, ProbeState::NotTried, why))
+        Some(ProbeResult::new(name, ProbeState::NotTried, why))
     }
 
     /// Says why the probes that were left to the job were not tried.
-    pub(super) fn give_up(&mut self, why: &str) {
+    pub(super) fn mark_untried(&mut self, why: &str) {
         for line in self.probes.iter_mut().filter(|line| line.awaits_job) {
             line.detail = [line.detail.as_str(), why].join("; ").trim_start_matches("; ").into();
         }
@@ -185,14 +185,14 @@ impl DoctorReport {
     /// The report in the folder of `run`, with the causes of its failures.
     pub fn of_run(run: &Run, site: Option<&Site>) -> Result<Self> {
         if !run.dir.join(FILE).exists() {
-            return Err(Error::new(format!("run {} was not made by `sortie doctor`", run.id())));
+            return Err(error!("run {} was not made by `sortie doctor`", run.id()));
         }
         let mut report = Self::read(&run.dir)?;
         let outcome = &run.record.outcome;
         report.facts.extend(outcome.scheduler_id.clone().map(|id| ("job id".into(), id)));
         report.facts.insert("run".into(), run.dir.display().to_string());
         if run.state().is_active() {
-            report.give_up(&format!("the job is still {}", run.state()));
+            report.mark_untried(&format!("the job is still {}", run.state()));
         } else if !report.awaited().is_empty() {
             report.note_early_end(run);
         }
@@ -216,14 +216,19 @@ impl DoctorReport {
         };
         if let Some((key, evidence)) = unseen {
             self.set(
-                Line::new(Probe::Folders, ProbeState::Failed, "the job could not start").because(
-                    format!("{evidence} the compute node does not see sortie's `{key}` folder."),
-                    format!("Put it on a shared file system with `sortie config {key} FOLDER`."),
-                ),
+                ProbeResult::new(Probe::Folders, ProbeState::Failed, "the job could not start")
+                    .because(
+                        format!(
+                            "{evidence} the compute node does not see sortie's `{key}` folder."
+                        ),
+                        format!(
+                            "Put it on a shared file system with `sortie config {key} FOLDER`."
+                        ),
+                    ),
             );
         }
         let detail = format!("run {} {}: {reason}", run.id(), run.state());
-        self.set(Line { log, ..Line::new(Probe::Job, ProbeState::Failed, detail) });
-        self.give_up("the job ended before it");
+        self.set(ProbeResult { log, ..ProbeResult::new(Probe::Job, ProbeState::Failed, detail) });
+        self.mark_untried("the job ended before it");
     }
 }

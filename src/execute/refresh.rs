@@ -2,7 +2,7 @@
 
 use crate::diagnostic::OkOrLog;
 use crate::host::Environment;
-use crate::record::{Events, JobStatus, Outcome, Run, RunState, Verdict, settle_siblings};
+use crate::record::{Events, JobStatus, Outcome, Run, RunState, Verdict, compare_siblings};
 use crate::shape::JobHost;
 use crate::site::{Config, Validation};
 
@@ -27,7 +27,7 @@ pub fn refresh(runs: &mut [Run], environment: &Environment) {
             }
         }
     }
-    settle_siblings(runs);
+    compare_siblings(runs);
     open.iter().for_each(|index| note_site_as_validated(&runs[*index], environment));
     open.into_iter().for_each(|index| name_failed_dependency(&mut runs[index]));
 }

@@ -99,8 +99,7 @@ fn refuse_other_formats(start: &[u8]) -> Result<()> {
         }
         _ => return Ok(()),
     };
-    Err(Error::new(format!("it is {what}"))
-        .hint(format!("run `{command} FILE | sortie explain -`")))
+    Err(error!("it is {what}").hint(format!("run `{command} FILE | sortie explain -`")))
 }
 
 fn explanation(file: &str, hits: &[Hit], site: Option<&Site>) -> Explanation {

@@ -12,7 +12,8 @@ pub fn binary(input: &[u8]) -> bool {
     as_file("binary", &if is_whole { input.to_vec() } else { wrapped(input) });
     // With its folder for a root, the only library that it can find is itself.
     let environment = Environment::default();
-    let loader = SCRATCH.with(|root| Loader::new(root.path(), &environment));
+    let mut loader = Loader::new(&environment);
+    loader.root = SCRATCH.with(|root| root.path().into());
     let Some(report) = accepted(loader.inspect("/binary".as_ref())) else { return false };
     let _ = ["sm_80", "gfx90a:xnack+"].map(|gpu| report.fit(gpu));
     serde_json::to_string(&report).is_ok() && !report.gpu_code.is_empty()

@@ -7,19 +7,19 @@ use super::{SCRATCH, accepted, as_file};
 use crate::check::{self, CheckContext};
 use crate::host::Environment;
 use crate::node::{CpuSet, hwloc};
-use crate::place::{Demand, Grant, Seat, Survey, judge, plan};
+use crate::place::{Demand, Grant, RankPlacement, Survey, judge, plan};
 use crate::profiler::RankRange;
 use crate::recipe::{Bind, StopSignal};
 use crate::report::{NodePicture, survey_text};
 use crate::shape::{Memory, Shape, TimeLimit};
-use crate::site::{Catalogue, Config, Site};
+use crate::site::{Config, Site, SiteCatalogue};
 use crate::slurm::directives::Directives;
 use crate::slurm::options::{self, OptionMeaning, Tool};
 use crate::slurm::{Version, directives, hostlist};
 
 thread_local! {
     static SITES: [Site; 4] = {
-        let catalogue = Catalogue::open(&Config::default(), &Environment::default(), "/".as_ref(), &[]);
+        let catalogue = SiteCatalogue::open(&Config::default(), &Environment::default(), "/".as_ref(), &[]);
         ["lumi", "klone", "delta", "adastra"].map(|name| catalogue.load(name).unwrap())
     };
 }
@@ -122,7 +122,7 @@ pub fn topology(input: &[u8]) -> bool {
     let demand = Demand::filling(&Shape::default(), &node, &grant);
     let Some(ranks) = accepted(plan(&node, &grant, demand)) else { return false };
     assert!(ranks.iter().all(|rank| !rank.cpus.is_empty() && rank.cpus.is_subset(&grant.cpus)));
-    let findings = judge(&node, &grant, &Seat::of_plan(&ranks));
+    let findings = judge(&node, &grant, &RankPlacement::of_plan(&ranks));
     assert!(findings.iter().all(|finding| finding.rule != "shared-core"), "{findings:?}");
     let picture = NodePicture::new(&node, &grant.cpus, &ranks);
     !picture.text().is_empty() && !picture.svg("node").is_empty()

@@ -58,8 +58,11 @@ impl Document {
         // Values borrow from the text. A command reads few files, so leaking their text costs little.
         let text: &'static str = text.trim_start_matches('\u{feff}').to_owned().leak();
         let parsed = DeTable::parse(text).map_err(|error| {
-            Error::new(format!("this is not valid TOML: {}", error.message()))
-                .at(Location::in_source(name, text, error.span().unwrap_or_default()))
+            error!("this is not valid TOML: {}", error.message()).at(Location::in_source(
+                name,
+                text,
+                error.span().unwrap_or_default(),
+            ))
         })?;
         let offset = NEXT_OFFSET.fetch_add(text.len() + 1, Ordering::Relaxed);
         let document = Self {
@@ -99,7 +102,7 @@ impl Document {
     pub fn list_of_tables(&self, key: &str) -> Result<Vec<Self>> {
         let Some(value) = self.table.get(key) else { return Ok(Vec::new()) };
         let items = value.get_ref().as_array().ok_or_else(|| {
-            Error::new(format!("`{key}` must be a list of tables")).at(self.place(value.span()))
+            error!("`{key}` must be a list of tables").at(self.place(value.span()))
         })?;
         let items = items.iter().filter(|item| !is_splice(item));
         items.map(|item| self.as_table(key, item)).collect()
@@ -216,8 +219,9 @@ impl Document {
                     }
                 }
                 _ => {
-                    return Err(Error::new(format!("`{name}` must be a list of values"))
-                        .at(self.place(value.span())));
+                    return Err(
+                        error!("`{name}` must be a list of values").at(self.place(value.span()))
+                    );
                 }
             }
         }
@@ -249,7 +253,7 @@ impl Document {
     fn as_table(&self, key: &str, value: &Value) -> Result<Self> {
         match value.get_ref() {
             DeValue::Table(table) => Ok(self.with_table(table.clone(), value.span())),
-            other => Err(Error::new(format!("`{key}` must be a table, not {}", other.type_str()))
+            other => Err(error!("`{key}` must be a table, not {}", other.type_str())
                 .at(self.place(value.span()))),
         }
     }

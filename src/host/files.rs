@@ -19,8 +19,7 @@ const LARGEST_JSON: u64 = 256 << 20;
 /// Opens a file, a pipe or a terminal for reading. Refuses a device or a pipe that could block for ever.
 pub fn open(path: &Path) -> Result<fs_err::File> {
     let refuse = |what: &str| {
-        Error::new(format!("{} is {what}", path.display()))
-            .hint("check that this is the file that you meant")
+        error!("{} is {what}", path.display()).hint("check that this is the file that you meant")
     };
     let kind = path.metadata().map(|metadata| metadata.file_type()).ok();
     if kind.is_some_and(|kind| kind.is_fifo()) {
@@ -51,7 +50,7 @@ pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
         || file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit
     {
         let limit = limit.div_ceil(1 << 20);
-        return Err(Error::new(format!("{} is above the limit of {limit} MiB", path.display()))
+        return Err(error!("{} is above the limit of {limit} MiB", path.display())
             .hint("check that this is the file that you meant"));
     }
     Ok(bytes)
@@ -62,8 +61,7 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     String::from_utf8(read_bytes(path, limit)?).map_err(|error| {
         let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
         let line = memchr::memchr_iter(b'\n', valid).count() + 1;
-        Error::new(format!("{} is not UTF-8 text, from line {line}", path.display()))
-            .hint("save it as UTF-8")
+        error!("{} is not UTF-8 text, from line {line}", path.display()).hint("save it as UTF-8")
     })
 }
 
@@ -175,7 +173,7 @@ pub struct Versioned<T> {
 impl<T: Serialize> Versioned<T> {
     pub fn json(body: T) -> Result<String> {
         serde_json::to_string_pretty(&Self { format: FORMAT, body })
-            .map_err(|error| Error::new(format!("cannot write JSON: {error}")))
+            .map_err(|error| error!("cannot write JSON: {error}"))
     }
 }
 
@@ -223,7 +221,7 @@ pub fn refuse_newer(path: &Path) -> Result<()> {
 /// Reads what `write_json` wrote, and refuses a newer format.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let bytes = read_bytes(path, LARGEST_JSON)?;
-    let damaged = |error| Error::new(format!("{} is damaged: {error}", path.display()));
+    let damaged = |error| error!("{} is damaged: {error}", path.display());
     if !starts_with_own_format(&bytes) {
         let header: Header = serde_json::from_slice(&bytes).map_err(damaged)?;
         check_format(header.format).context(|| path.display().to_string())?;
@@ -235,7 +233,7 @@ pub fn check_format(format: u32) -> Result<()> {
     match format {
         1..=FORMAT => Ok(()),
         0 => Err(Error::new("there is no format 0").hint("write `format = 1`, or leave it out")),
-        _ => Err(Error::new(format!("format {format} is newer than this sortie reads ({FORMAT})"))
+        _ => Err(error!("format {format} is newer than this sortie reads ({FORMAT})")
             .hint("use a newer release of sortie")),
     }
 }

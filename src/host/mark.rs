@@ -58,7 +58,7 @@ pub fn has_any(folder: &Path) -> bool {
 }
 
 /// The error for a folder that stands where sortie needs its own.
-pub fn in_the_way(folder: &Path) -> Error {
-    Error::new(format!("{} is in the way, and sortie did not make it", folder.display()))
+pub fn foreign_folder_error(folder: &Path) -> Error {
+    error!("{} is in the way, and sortie did not make it", folder.display())
         .hint("move it elsewhere, or choose another store with `sortie config store DIR`")
 }

@@ -156,7 +156,7 @@ impl Command {
                     let status = logged_status(&program, status, began);
                     return Ok(Output { status, stdout, stderr });
                 }
-                Error::new(format!("`{program}` gave no answer within {} s", limit.as_secs()))
+                error!("`{program}` gave no answer within {} s", limit.as_secs())
             }
         };
         log::debug!("{failure}");
@@ -172,8 +172,7 @@ impl Command {
         if output.succeeded() {
             return Ok(output.stdout);
         }
-        Err(Error::new(format!("`{program}` failed with status {}", output.status))
-            .quoting(output.stderr))
+        Err(error!("`{program}` failed with status {}", output.status).quoting(output.stderr))
     }
 
     fn program(&self) -> String {
@@ -190,7 +189,7 @@ impl Command {
 
     fn not_started(&self, error: &io::Error) -> Error {
         let program = self.program();
-        let failure = Error::new(format!("cannot start `{program}`: {error}"));
+        let failure = error!("cannot start `{program}`: {error}");
         let hint = format!("install `{program}`, or load the module that provides it");
         if error.kind() == io::ErrorKind::NotFound { failure.hint(hint) } else { failure }
     }

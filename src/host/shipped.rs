@@ -3,17 +3,17 @@
 use super::Document;
 use crate::diagnostic::Result;
 
-static FILES: &[File] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"));
+static FILES: &[ShippedFile] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"));
 
 /// One file of `data/` that is compiled into the program.
 #[derive(Debug)]
-pub struct File {
+pub struct ShippedFile {
     /// The path in the repository: `data/FOLDER/NAME.EXTENSION`.
     pub path: &'static str,
     pub text: &'static str,
 }
 
-impl File {
+impl ShippedFile {
     /// The file's name without its extension.
     pub fn name(&self) -> &'static str {
         let name = self.path.rsplit('/').next().unwrap_or_default();
@@ -26,10 +26,10 @@ impl File {
 }
 
 /// The files of `data/FOLDER`, in order of name.
-pub fn files(folder: &str) -> impl Iterator<Item = &'static File> {
+pub fn files(folder: &str) -> impl Iterator<Item = &'static ShippedFile> {
     FILES.iter().filter(move |file| file.path.split('/').nth(1) == Some(folder))
 }
 
-pub fn file(folder: &str, name: &str) -> Option<&'static File> {
+pub fn file(folder: &str, name: &str) -> Option<&'static ShippedFile> {
     files(folder).find(|file| file.name() == name)
 }

@@ -6,7 +6,7 @@ use super::{Launcher, LauncherKind};
 use crate::diagnostic::{Error, Finding, Result};
 use crate::host::Word;
 use crate::node::{CpuSet, Topology};
-use crate::place::{Demand, Grant, Seat, judge};
+use crate::place::{Demand, Grant, RankPlacement, judge};
 use crate::recipe::Bind;
 use crate::shape::Request;
 use crate::slurm::variable;
@@ -90,7 +90,7 @@ impl BindingChoice<'_> {
             return Ok(Vec::new());
         };
         let (grant, demand) = (self.grant(node), Demand::of(self.request));
-        let seat = |(rank, cpus): (u32, &CpuSet)| Seat {
+        let seat = |(rank, cpus): (u32, &CpuSet)| RankPlacement {
             rank,
             cpus: Some(cpus.clone()),
             gpus: Some(grant.gpus[demand.gpu_positions(rank, grant.gpus.len())].to_vec())

@@ -2,7 +2,7 @@
 
 use super::mpi::file_name;
 use super::{MpiInUse, names};
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::Result;
 use crate::host::Word;
 use crate::shape::Request;
 use crate::site::MpiKind;
@@ -124,10 +124,10 @@ impl LauncherChoice<'_> {
                 Ok(self.mpiexec(&mpi.launcher, mpi.kind))
             }
             _ if self.under_slurm => Ok(self.srun(SRUN, &[])),
-            _ => Err(Error::new(format!(
+            _ => Err(error!(
                 "{} ranks need a launcher, and no MPI is installed here",
                 self.request.ranks
-            ))
+            )
             .hint("install Open MPI or MPICH, or run one rank with `--ranks 1`")),
         }
     }

@@ -20,7 +20,7 @@ pub struct ProgramLinkage {
 
 impl ProgramLinkage {
     pub fn of(program: &Path, environment: &Environment) -> Self {
-        let Ok(report) = Loader::new(Path::new("/"), environment).inspect_linking(program) else {
+        let Ok(report) = Loader::new(environment).inspect_linking(program) else {
             return Self { is_script: true, ..Self::default() };
         };
         Self {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use crate::diagnostic::{Error, OkOrLog, Result};
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, Word};
 use crate::site::{MpiKind, MpiSettings, Toolchain};
 use crate::slurm::SRUN;
@@ -80,10 +80,10 @@ impl MpiInUse {
             return Ok(Some(Self { can_compile: false, ..mpi }));
         }
         match (declared, other_kind) {
-            (Some(declared), Some((wrapper, kind))) => Err(Error::new(format!(
+            (Some(declared), Some((wrapper, kind))) => Err(error!(
                 "toolchain `{}` has {}, but `{wrapper}` belongs to {kind}",
                 toolchain.name, declared.kind
-            ))
+            )
             .hint("list that MPI's module in the toolchain's `modules`, or change its `mpi`")),
             _ => Ok(None),
         }

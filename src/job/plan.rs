@@ -20,10 +20,11 @@ pub struct JobPlan {
     /// The folder that the job works in.
     pub dir: PathBuf,
     pub inputs: InputPlan,
+    /// The modules and the variables, with the job's `env` among them.
     pub setup: Setup,
     /// The recipe's `before`, as bash with its placeholders filled in.
     pub before: Option<String>,
-    pub launch: Launch,
+    pub launch: LaunchPlan,
     pub after: Option<String>,
     /// This is `None` for a script that must run without sortie.
     pub supervision: Option<Supervision>,
@@ -31,7 +32,7 @@ pub struct JobPlan {
 
 /// The job's command, and all that stands in front of it.
 #[derive(Clone, Default)]
-pub struct Launch {
+pub struct LaunchPlan {
     /// The launcher, and what gives each rank its cores and GPUs.
     pub binding: Rc<Binding>,
     pub ranks: u32,

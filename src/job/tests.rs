@@ -8,14 +8,14 @@ use crate::host::{Environment, Word};
 use crate::profiler::{Profiler, ProfilerCall};
 use crate::recipe::Bind;
 use crate::shape::{JobHost, Shape};
-use crate::site::{Catalogue, Config, Site};
+use crate::site::{Config, Site, SiteCatalogue};
 
 const SORTIE: &str = "/store/sortie";
 
 /// A shipped site as it is on a laptop, whatever machine the tests run on.
 pub fn site(name: &str) -> Site {
     let catalogue =
-        Catalogue::open(&Config::default(), &Environment::default(), Path::new("/"), &[]);
+        SiteCatalogue::open(&Config::default(), &Environment::default(), Path::new("/"), &[]);
     catalogue.site_without_asking(Some(name)).unwrap()
 }
 
@@ -57,11 +57,11 @@ pub fn plan(site: &Site, shape: &str, bind: &str, command: &str, is_standalone: 
         host: JobHost::Batch,
         options: request.options.clone(),
         dir: "/runs/heat/solve-1".into(),
-        launch: Launch {
+        launch: LaunchPlan {
             binding: Rc::new(binding),
             ranks: request.ranks,
             command: words(command),
-            ..Launch::default()
+            ..LaunchPlan::default()
         },
         supervision: (!is_standalone)
             .then(|| Supervision { sortie: SORTIE.into(), ..Supervision::default() }),

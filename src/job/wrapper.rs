@@ -2,6 +2,7 @@
 //! and then runs the rest of the line.
 //!
 //! To add one, give it a variant, say in `Wrapper::all` when it is used, and give its `words`.
+//! One that comes after `Container` runs inside the image, which must then have its program.
 
 use super::{ContainerStart, JobPlan, LauncherKind};
 use crate::host::Word;
@@ -43,7 +44,7 @@ impl<'a> Wrapper<'a> {
         }
     }
 
-    /// Whether the job's script expands the variables in its words. Otherwise each rank does.
+    /// Whether the job's script expands the variables in its words, which puts it before all others.
     fn is_expanded_by_script(&self) -> bool {
         matches!(self, Self::Bind(_) | Self::Monitor)
     }

@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 use serde::Serialize;
 
-use super::Learnt;
+use super::LearntCluster;
 use crate::diagnostic::text::count;
 use crate::site::{NodeType, Partition, Site};
 use crate::slurm::Version;
@@ -79,7 +79,7 @@ impl Differences {
     }
 }
 
-impl Learnt {
+impl LearntCluster {
     pub fn differences(&self, site: &Site) -> Vec<Difference> {
         let mut found = Differences::default();
         let release = |version: Version| format!("{}.{:02}", version.year, version.month);

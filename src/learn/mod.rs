@@ -19,7 +19,7 @@ use crate::slurm::{Client, Fields, NodeGroup};
 use accounting::Accounting;
 
 /// What has been found out about a cluster.
-pub struct Learnt {
+pub struct LearntCluster {
     pub cluster_name: String,
     settings: Fields,
     /// The user's accounts and QOS, or why they are unknown.
@@ -37,7 +37,7 @@ pub struct LearntNode {
     seen: Result<Layout, String>,
 }
 
-/// A partition, perhaps under a QOS. The names in its `nodes` are keys of `Learnt::nodes`.
+/// A partition, perhaps under a QOS. The names in its `nodes` are keys of `LearntCluster::nodes`.
 pub struct LearntPartition {
     pub partition: Partition,
     reported: Fields,
@@ -45,7 +45,7 @@ pub struct LearntPartition {
     remarks: IndexMap<&'static str, String>,
 }
 
-impl Learnt {
+impl LearntCluster {
     /// `live` is the site that takes all its partitions from the cluster.
     pub fn from_slurm(live: &Site, environment: &Environment) -> Result<Self> {
         if !live.is_here() {
@@ -55,7 +55,7 @@ impl Learnt {
             .hint("run this on a login node of the cluster"));
         }
         let found = live.partitions();
-        if let Some(error) = live.silence() {
+        if let Some(error) = live.cluster_error() {
             return Err(error.clone().within("cannot ask the cluster"));
         }
         if found.is_empty() {

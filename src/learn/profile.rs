@@ -4,7 +4,7 @@ use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 use toml::Value;
 
-use super::{Learnt, LearntNode, LearntPartition};
+use super::{LearntCluster, LearntNode, LearntPartition};
 use crate::diagnostic::OkOrLog;
 use crate::host::Environment;
 use crate::host::shell::comment;
@@ -55,7 +55,7 @@ impl ProfileText {
     }
 }
 
-impl Learnt {
+impl LearntCluster {
     /// Returns the text of the profile. `bare` is the toolchain of a job on a cluster with no profile.
     pub fn profile(&self, bare: &Toolchain, environment: &Environment) -> String {
         let mut text = ProfileText::default();

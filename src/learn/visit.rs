@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use toml::{Table, toml};
 
-use super::{Layout, Learnt};
+use super::{Layout, LearntCluster};
 use crate::build::Store;
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Result, console};
 use crate::execute::{self, Follower, Interrupt};
 use crate::host::{Document, Environment, Word, files};
 use crate::recipe::Recipe;
@@ -33,7 +33,7 @@ pub struct Visits<'a> {
     pub timeout: TimeLimit,
 }
 
-impl Learnt {
+impl LearntCluster {
     /// Runs a job on each type of node. A type that cannot be visited stays as Slurm describes it.
     pub fn visit_nodes(&mut self, visits: Visits) -> Result<()> {
         let Visits { site, config, environment, folder, shape, timeout } = visits;
@@ -99,7 +99,7 @@ impl Learnt {
     fn note(&mut self, job: &str, seen: Result<Layout, String>) {
         let name = job.strip_prefix(PREFIX).unwrap_or(job);
         if let Err(why) = &seen {
-            console::warn(&Error::new(format!("the layout of the {name} nodes is unknown: {why}")));
+            console::warn(&error!("the layout of the {name} nodes is unknown: {why}"));
         }
         if let Some(node) = self.nodes.get_mut(name) {
             node.seen = seen;

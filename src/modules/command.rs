@@ -2,7 +2,7 @@
 
 use super::load::{TIMEOUT, bash, listed_in, not_loaded, parse_env, resolve};
 use super::plan::FIND_MODULE;
-use crate::diagnostic::{Error, OkOrLog, Result};
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Environment, shell};
 
 /// The subcommands after which no particular module has to be loaded.
@@ -38,5 +38,5 @@ pub fn try_command(words: &[&str], environment: &Environment) -> Result<Option<E
     for name in wanted {
         so_far = try_command(&["module", "load", name], &so_far)?.unwrap_or(so_far);
     }
-    Err(Error::new(format!("`{}` fails", words.join(" "))).hint(output.stderr.trim()))
+    Err(error!("`{}` fails", words.join(" ")).hint(output.stderr.trim()))
 }

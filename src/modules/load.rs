@@ -70,7 +70,7 @@ impl ModuleList {
             }
         }
         if !succeeded {
-            return Err(Error::new(format!("loading {} failed", quoted_list(&self.names)))
+            return Err(error!("loading {} failed", quoted_list(&self.names))
                 .quoting(stderr)
                 .hint("try the same `module load` commands by hand"));
         }
@@ -114,15 +114,15 @@ pub(super) fn resolve<'a>(name: &str, loaded: &'a [String]) -> Result<&'a str, O
         // Folders such as `tools/a` and `tools/b` hold unrelated modules; versions start with a digit.
         (Some(found), Some(other)) if !is_versioned(other) => Ok(found),
         (Some(found), Some(other)) => {
-            Err(Some(Error::new(format!("modules `{found}` and `{other}` are both loaded")).hint(
-                format!("unload one first, with `module unload {other}` or the entry `-{other}`"),
+            Err(Some(error!("modules `{found}` and `{other}` are both loaded").hint(format!(
+                "unload one first, with `module unload {other}` or the entry `-{other}`"
+            ))))
+        }
+        (None, Some(other)) => {
+            Err(Some(error!("module `{name}` was asked for, but `{other}` was loaded").hint(
+                format!("name `{other}` if it will do, or see `module avail {}`", family(name)),
             )))
         }
-        (None, Some(other)) => Err(Some(
-            Error::new(format!("module `{name}` was asked for, but `{other}` was loaded")).hint(
-                format!("name `{other}` if it will do, or see `module avail {}`", family(name)),
-            ),
-        )),
         (None, None) => Err(None),
     }
 }
@@ -144,21 +144,19 @@ fn behind_alias(name: &str, environment: &Environment) -> Option<String> {
 pub(super) fn not_loaded(name: &str, succeeded: bool, environment: &Environment) -> Error {
     let listing = format!("{FIND_MODULE}type module >/dev/null && module -t avail 2>&1");
     let Some(available) = bash(&listing, environment).read(TIMEOUT).ok_or_log() else {
-        return Error::new(format!(
-            "module `{name}` is needed, but this machine has no `module` command"
-        ))
-        .hint("put modules under `[on.SITE]`, so that they apply only on that cluster")
-        .hint("to see what would run on a cluster that you are not on, add `--dry-run`");
+        return error!("module `{name}` is needed, but this machine has no `module` command")
+            .hint("put modules under `[on.SITE]`, so that they apply only on that cluster")
+            .hint("to see what would run on a cluster that you are not on, add `--dry-run`");
     };
     if succeeded {
-        return Error::new(format!("module `{name}` is not loaded in the end, although `module` succeeded"))
+        return error!("module `{name}` is not loaded in the end, although `module` succeeded")
             .hint("a later module may have replaced it or made it inactive: check their order and versions");
     }
     let available: Vec<&str> = (available.lines())
         .filter(|line| !line.ends_with([':', '/']))
         .filter_map(|line| line.split(['(', ' ']).next())
         .collect();
-    let error = Error::new(format!("cannot load module `{name}`")).breaking("missing-module");
+    let error = error!("cannot load module `{name}`").breaking("missing-module");
     let versions: Vec<&str> =
         available.iter().copied().filter(|other| family(other) == family(name)).collect();
     let families = available.iter().map(|other| family(other));

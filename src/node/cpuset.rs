@@ -21,7 +21,7 @@ impl CpuSet {
     pub fn from_mask(text: &str) -> Result<Self> {
         let text = text.trim();
         let malformed = || {
-            Error::new(format!("`{}` is not a CPU mask", shortened(text)))
+            error!("`{}` is not a CPU mask", shortened(text))
                 .hint("write hexadecimal digits, such as 0xfe00")
         };
         let in_words = text.contains(',');
@@ -124,7 +124,7 @@ impl CpuSet {
 
 fn within_limit(cpu: usize) -> Result<CpuId> {
     u32::try_from(cpu).ok().filter(|cpu| *cpu < CpuSet::LIMIT).map(CpuId).ok_or_else(|| {
-        Error::new(format!("there is no CPU {cpu}"))
+        error!("there is no CPU {cpu}")
             .hint(format!("CPUs are numbered from 0 to at most {}", CpuSet::LIMIT - 1))
     })
 }
@@ -163,7 +163,7 @@ impl FromStr for CpuSet {
             return Self::from_mask(text);
         }
         let malformed = || {
-            Error::new(format!("`{}` is not a list of CPUs", shortened(text.trim())))
+            error!("`{}` is not a list of CPUs", shortened(text.trim()))
                 .hint("write numbers and rising ranges, such as 1-7,9")
         };
         let mut set = Self::default();

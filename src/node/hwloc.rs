@@ -75,7 +75,7 @@ impl XmlFile<'_> {
         topology.gpus = self.gpus(root)?;
         topology.nics = self.nics(root)?;
         self.check_count(topology.numa.len(), machine)?;
-        Ok(topology.tidied())
+        Ok(topology.normalized())
     }
 
     fn check_count(&self, devices: usize, object: Node) -> Result<()> {
@@ -188,7 +188,7 @@ impl XmlFile<'_> {
     }
 
     fn error(&self, offset: usize, problem: &str) -> Error {
-        Error::new(format!("cannot read {} as hwloc XML: {problem}", self.file))
+        error!("cannot read {} as hwloc XML: {problem}", self.file)
             .at(Location::in_source(self.file, self.text, offset..offset + 1))
             .hint("write the file on a compute node with `lstopo --of xml node.xml`")
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::pci::{self, PciId};
 use super::{Backend, CpuId, CpuSet, Gpu, GpuModel, Nic, NumaDomain, Topology, Vendor};
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::Result;
 use crate::host::Environment;
 
 const KFD_NODES: &str = "class/kfd/kfd/topology/nodes";
@@ -35,7 +35,7 @@ impl Sysfs {
         let system = self.root.join("devices/system");
         let online = cpus(system.join("cpu/online")).filter(|cpus| !cpus.is_empty());
         let online = online.ok_or_else(|| {
-            Error::new(format!("{} lists no CPUs", system.join("cpu/online").display()))
+            error!("{} lists no CPUs", system.join("cpu/online").display())
                 .hint("sysfs must be mounted at /sys, or at the folder that SORTIE_SYSFS names")
         })?;
         let of_cpu = |cpu: CpuId, file: &str| system.join(format!("cpu/cpu{cpu}/{file}"));
@@ -61,7 +61,7 @@ impl Sysfs {
             ..Topology::default()
         };
         self.add_devices(&mut topology);
-        Ok(topology.tidied())
+        Ok(topology.normalized())
     }
 
     /// The GPUs that NVIDIA's driver and AMD's compute driver list.

@@ -53,7 +53,7 @@ pub struct Nic {
 impl Topology {
     /// Puts the parts in order, and gives each CPU to one NUMA domain: a second kind of memory
     /// beside the same CPUs becomes a domain with memory only.
-    pub fn tidied(mut self) -> Self {
+    pub fn normalized(mut self) -> Self {
         for sets in [&mut self.cores, &mut self.sockets, &mut self.caches] {
             let mut taken = CpuSet::default();
             sets.sort_by_key(CpuSet::first);

@@ -10,7 +10,7 @@ use crate::slurm::SRUN;
 
 /// One rank's CPUs, GPUs and threads. A field that is `None` is unknown, and causes no finding.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Seat {
+pub struct RankPlacement {
     /// The number by which findings name it.
     pub rank: u32,
     pub cpus: Option<CpuSet>,
@@ -24,7 +24,7 @@ pub struct Seat {
 const EXAMPLES: usize = 3;
 
 /// Returns what is wrong with the ranks of one node. The findings have no location in a file.
-pub fn judge(topology: &Topology, grant: &Grant, ranks: &[Seat]) -> Vec<Finding> {
+pub fn judge(topology: &Topology, grant: &Grant, ranks: &[RankPlacement]) -> Vec<Finding> {
     let node = NodePlacement { topology, grant, ranks };
     let findings = [
         node.reserved_core(),
@@ -40,7 +40,7 @@ pub fn judge(topology: &Topology, grant: &Grant, ranks: &[Seat]) -> Vec<Finding>
 struct NodePlacement<'a> {
     topology: &'a Topology,
     grant: &'a Grant,
-    ranks: &'a [Seat],
+    ranks: &'a [RankPlacement],
 }
 
 /// A rank whose CPUs and GPUs are both known.
@@ -53,7 +53,7 @@ struct KnownRank<'a> {
 }
 
 impl<'a> KnownRank<'a> {
-    fn of(own: &'a Seat, topology: &Topology) -> Option<Self> {
+    fn of(own: &'a RankPlacement, topology: &Topology) -> Option<Self> {
         let (cpus, gpus) = (own.cpus.as_ref()?, own.gpus.as_deref()?);
         Some(Self { rank: own.rank, cpus, gpus, near: near_cpus(topology, gpus) })
     }
@@ -81,7 +81,8 @@ impl NodePlacement<'_> {
 
     fn no_visible_gpu(&self) -> Option<Finding> {
         let granted = self.grant.gpus.len();
-        let sees_none = |own: &&Seat| granted > 0 && own.gpus.as_ref().is_some_and(Vec::is_empty);
+        let sees_none =
+            |own: &&RankPlacement| granted > 0 && own.gpus.as_ref().is_some_and(Vec::is_empty);
         let ranks = self.ranks.iter().filter(sees_none).map(|own| own.rank);
         let message = format!(
             "{} no GPU: the visibility variables select none of the {} granted on the node",
@@ -166,7 +167,8 @@ impl NodePlacement<'_> {
         if idle.is_empty() || seen.iter().filter(|gpus| !gpus.is_empty()).count() <= used {
             return None;
         }
-        let shares = |own: &&Seat| own.gpus.iter().flatten().any(|gpu| shared.contains(gpu));
+        let shares =
+            |own: &&RankPlacement| own.gpus.iter().flatten().any(|gpu| shared.contains(gpu));
         let message = format!(
             "{} {} while {} {}",
             name_ranks(self.ranks.iter().filter(shares).map(|own| own.rank), "shares", "share")?,
@@ -267,9 +269,9 @@ fn first_few<T>(items: &[T], describe: impl Fn(&T) -> String) -> String {
     parts.join("; ")
 }
 
-impl Seat {
+impl RankPlacement {
     /// Converts a plan, so that it can be judged like an observed placement.
-    pub fn of_plan(plan: &[super::Placed]) -> Vec<Self> {
+    pub fn of_plan(plan: &[super::PlannedRank]) -> Vec<Self> {
         let ranks = plan.iter().zip(0..).map(|(placed, rank)| {
             let gpus = (!placed.gpus.is_empty()).then(|| placed.gpus.clone());
             Self { rank, cpus: Some(placed.cpus.clone()), gpus, threads: None }

@@ -8,7 +8,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
-pub use judge::{Seat, judge};
-pub use observed::{Holding, NodeView, Observation, SeenGpu};
-pub use plan::{Demand, Grant, Placed, plan};
-pub use survey::{PlacementVerdict, RankCount, Survey, SurveyedNodes};
+pub use judge::{RankPlacement, judge};
+pub use observed::{NodeView, Observation, RankResources, VisibleGpu};
+pub use plan::{Demand, Grant, PlannedRank, plan};
+pub use survey::{PlacementVerdict, Survey, SurveyBuilder, SurveyedNodes};

@@ -16,19 +16,19 @@ pub struct Observation {
     pub rank: u32,
     /// The number of ranks in the whole launch.
     pub ranks: u32,
-    pub has: Holding,
+    pub has: RankResources,
     pub node: NodeView,
 }
 
 /// The CPUs, GPUs and threads that one rank has.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Holding {
+pub struct RankResources {
     pub local_rank: u32,
     pub cpus: CpuSet,
     pub numa: Vec<u32>,
     /// The GPUs that the rank's runtime will show it.
-    pub gpus: Vec<SeenGpu>,
+    pub gpus: Vec<VisibleGpu>,
     /// The closest NIC, which MPI is not bound to use.
     pub nic: Option<String>,
     /// How many OpenMP threads it is set to start.
@@ -41,7 +41,7 @@ pub struct Holding {
 
 /// A GPU that a rank can see.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct SeenGpu {
+pub struct VisibleGpu {
     pub index: GpuIndex,
     pub pci: Option<String>,
     /// The NUMA domains near the GPU; empty where they are unknown.
@@ -100,7 +100,7 @@ impl NodeView {
     }
 
     /// Describes a GPU that a rank has seen as a part of this node.
-    pub fn gpu(&self, seen: &SeenGpu) -> Gpu {
+    pub fn gpu(&self, seen: &VisibleGpu) -> Gpu {
         let near = seen.numa.iter().filter_map(|id| self.numa.get(id)).collect();
         Gpu { index: seen.index, pci: seen.pci.clone(), near, ..Gpu::default() }
     }

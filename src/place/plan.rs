@@ -28,7 +28,7 @@ pub struct Demand {
 
 /// One local rank's part of the node.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Placed {
+pub struct PlannedRank {
     pub cpus: CpuSet,
     pub gpus: Vec<GpuIndex>,
     pub nic: Option<String>,
@@ -83,7 +83,7 @@ impl Demand {
 }
 
 /// Returns a placement for each local rank in order, or an error that says what would fit.
-pub fn plan(topology: &Topology, grant: &Grant, demand: Demand) -> Result<Vec<Placed>> {
+pub fn plan(topology: &Topology, grant: &Grant, demand: Demand) -> Result<Vec<PlannedRank>> {
     let pool = CorePool::new(topology, &grant.cpus);
     check_capacity(topology, grant, &pool, demand)?;
     let gpus_of = |rank| grant.gpus[demand.gpu_positions(rank, grant.gpus.len())].to_vec();
@@ -96,7 +96,7 @@ pub fn plan(topology: &Topology, grant: &Grant, demand: Demand) -> Result<Vec<Pl
         None => pool.len() / gpus.len(),
     };
     let cpus = pool.assign(&gpus, cores, demand.threads_per_core as usize);
-    let placed = |(cpus, gpus): (CpuSet, Vec<GpuIndex>)| Placed {
+    let placed = |(cpus, gpus): (CpuSet, Vec<GpuIndex>)| PlannedRank {
         nic: topology.nic_for(gpus.first().and_then(|gpu| topology.gpu(*gpu)), &cpus),
         numa: topology.numa_ids(&cpus),
         cpus,
@@ -119,7 +119,7 @@ fn check_capacity(
     }
     let threads = topology.threads_per_core();
     if demand.threads_per_core as usize > threads {
-        return Err(Error::new(format!("a core of this node has {}", count(threads, "thread")))
+        return Err(error!("a core of this node has {}", count(threads, "thread"))
             .hint(format!("use --threads-per-core {threads}")));
     }
     let too_few = |noun: &str, each: usize, available: usize| {
@@ -130,7 +130,7 @@ fn check_capacity(
         smaller.retain(|(ranks, each)| ranks * each > 0);
         smaller.extend(smaller.is_empty().then_some((1, available)));
         let fitting = Vec::from_iter(smaller.into_iter().map(flags)).join(", or ");
-        Error::new(format!("{wanted} cannot fit on a node that offers {}", count(available, noun)))
+        error!("{wanted} cannot fit on a node that offers {}", count(available, noun))
             .hint(format!("what fits: {fitting}"))
     };
     if cores == 0 {

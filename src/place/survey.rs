@@ -5,7 +5,7 @@ use std::io::{BufRead, Read};
 use indexmap::{IndexMap, IndexSet};
 use serde::{Deserialize, Serialize};
 
-use super::{Grant, Holding, NodeView, Observation, Seat, SeenGpu, judge};
+use super::{Grant, NodeView, Observation, RankPlacement, RankResources, VisibleGpu, judge};
 use crate::diagnostic::{Error, Finding, Result, Severity, keywords, text::count};
 use crate::host::files;
 use crate::node::{CpuSet, Gpu, GpuIndex};
@@ -58,13 +58,13 @@ pub struct SurveyedNodes {
 pub struct RankRow {
     pub rank: u32,
     #[serde(flatten)]
-    pub has: Holding,
+    pub has: RankResources,
 }
 
 /// Collects observations, keeping one copy of what ranks have in common.
 #[derive(Default)]
-pub struct RankCount {
-    holdings: IndexSet<Holding>,
+pub struct SurveyBuilder {
+    holdings: IndexSet<RankResources>,
     views: IndexSet<NodeView>,
     hosts: IndexMap<String, Vec<RankIndexes>>,
     reported: usize,
@@ -82,7 +82,7 @@ struct RankIndexes {
 impl Survey {
     /// Judges the lines of `sortie where --raw`, among any other output.
     pub fn read(mut input: impl BufRead) -> Result<Self> {
-        let mut tally = RankCount::default();
+        let mut tally = SurveyBuilder::default();
         let mut line = Vec::new();
         while input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? > 0 {
             tally.add_line(&line)?;
@@ -92,7 +92,7 @@ impl Survey {
     }
 }
 
-impl RankCount {
+impl SurveyBuilder {
     pub fn reported(&self) -> usize {
         self.reported
     }
@@ -117,7 +117,7 @@ impl RankCount {
         self.expected = self.expected.max(ranks as usize);
         if self.reported > MOST_RANKS || entries.len() > MOST_RANKS_ON_A_NODE {
             let limits = format!("{MOST_RANKS} ranks, or {MOST_RANKS_ON_A_NODE} on one node");
-            return Err(Error::new(format!("the placement is above the limit of {limits}"))
+            return Err(error!("the placement is above the limit of {limits}")
                 .hint("judge the output of one launch at a time"));
         }
         Ok(())
@@ -131,7 +131,7 @@ impl RankCount {
         let mut numbers: Vec<u32> = self.hosts.values().flatten().map(|entry| entry.rank).collect();
         numbers.sort_unstable();
         if let Some(twice) = numbers.windows(2).find(|pair| pair[0] == pair[1]) {
-            return Err(Error::new(format!("rank {} reported more than once", twice[0]))
+            return Err(error!("rank {} reported more than once", twice[0])
                 .hint("judge the output of one launch at a time, under srun, Open MPI or Hydra"));
         }
         self.hosts.values_mut().for_each(|entries| entries.sort_by_key(|entry| entry.rank));
@@ -193,10 +193,10 @@ fn judge_node(
     unknown: &mut IndexSet<String>,
 ) -> Vec<Finding> {
     let mut topology = views[0].topology();
-    let seen: IndexSet<&SeenGpu> = ranks.iter().flat_map(|row| &row.has.gpus).collect();
+    let seen: IndexSet<&VisibleGpu> = ranks.iter().flat_map(|row| &row.has.gpus).collect();
     // Slices share their device's index, so they are numbered afresh.
     let has_parts = seen.iter().any(|gpu| gpu.part.is_some());
-    let index = |gpu: &SeenGpu| match seen.get_index_of(gpu) {
+    let index = |gpu: &VisibleGpu| match seen.get_index_of(gpu) {
         Some(position) if has_parts => GpuIndex(position as u32),
         _ => gpu.index,
     };
@@ -223,14 +223,14 @@ fn judge_node(
             count(seen.len(), "GPU")
         ));
     }
-    let placement = |row: &RankRow| Seat {
+    let placement = |row: &RankRow| RankPlacement {
         rank: row.rank,
         cpus: Some(row.has.cpus.clone()),
         gpus: Some(row.has.gpus.iter().map(index).collect()),
         threads: row.has.threads,
     };
     let cpus = views.iter().map(|view| &view.granted_cpus).collect();
-    let placements: Vec<Seat> = ranks.iter().map(placement).collect();
+    let placements: Vec<RankPlacement> = ranks.iter().map(placement).collect();
     let mut findings = judge(&topology, &Grant { cpus, gpus: granted }, &placements);
     findings.extend(ranks.iter().find_map(crowded_threads));
     findings

@@ -51,8 +51,8 @@ fn lists(topology: &Topology, grant: &Grant, demand: Demand) -> String {
     plan.iter().map(|placed| placed.cpus.to_string()).collect::<Vec<_>>().join(" ")
 }
 
-fn seats(ranks: &[(&str, &[u32])]) -> Vec<Seat> {
-    let seat = |((cpus, gpus), rank): (&(&str, &[u32]), u32)| Seat {
+fn seats(ranks: &[(&str, &[u32])]) -> Vec<RankPlacement> {
+    let seat = |((cpus, gpus), rank): (&(&str, &[u32]), u32)| RankPlacement {
         rank,
         cpus: Some(set(cpus)),
         gpus: Some(gpus.iter().copied().map(GpuIndex).collect()),
@@ -90,8 +90,11 @@ fn a_share_stays_near_the_gpu_unless_more_is_asked() {
     let whole = Grant::whole(&node);
     assert_eq!(lists(&node, &whole, demand(4, 1, None)), "0-3 4-7 16-19 20-23");
     assert_eq!(lists(&node, &whole, demand(4, 1, 6)), "0-3,8-9 4-7,10-11 16-19,24-25 20-23,26-27");
-    let findings =
-        judge(&node, &whole, &Seat::of_plan(&plan(&node, &whole, demand(4, 1, 6)).unwrap()));
+    let findings = judge(
+        &node,
+        &whole,
+        &RankPlacement::of_plan(&plan(&node, &whole, demand(4, 1, 6)).unwrap()),
+    );
     assert_eq!(findings.iter().map(|found| found.severity).collect::<Vec<_>>(), [Severity::Note]);
     assert!(findings[0].fix.contains("--cores-per-rank 4"));
 }
@@ -111,7 +114,7 @@ fn the_judge_names_the_ranks() {
     let grant = Grant { gpus: [0, 2, 7].map(GpuIndex).into(), ..Grant::whole(&node) };
     let mut crowded = seats(&[("49-50", &[0]), ("17", &[2])]);
     crowded[1].threads = Some(4);
-    let unknown = vec![Seat::default(); 3];
+    let unknown = vec![RankPlacement::default(); 3];
     let cases = [
         seats(&[("41-47", &[0]), ("17-23", &[2]), ("49-55", &[7])]),
         seats(&[("48-55", &[0]), ("17-23", &[]), ("49-55", &[0])]),
@@ -120,7 +123,7 @@ fn the_judge_names_the_ranks() {
         crowded,
         unknown,
     ];
-    let verdict = |seats: &Vec<Seat>| {
+    let verdict = |seats: &Vec<RankPlacement>| {
         let findings = judge(&node, &grant, seats).into_iter();
         findings
             .map(|f| format!("{} {}: {}\n  {}\n", f.severity, f.rule, f.message, f.fix))
@@ -157,13 +160,13 @@ fn published_placements_are_planned_and_judged() {
         topology.reserved = topology.cores_of(&reserved.collect()).collect();
         let grant = Grant::whole(&topology);
         let expected = list(&case["expected"]);
-        let published = expected.iter().zip(0..).map(|(rank, number_in_node)| Seat {
+        let published = expected.iter().zip(0..).map(|(rank, number_in_node)| RankPlacement {
             rank: number_in_node,
             cpus: Some(set(rank["cpus"].as_str().unwrap())),
             gpus: Some(list(&rank["gpus"]).iter().filter_map(number).map(GpuIndex).collect()),
             threads: None,
         });
-        let published: Vec<Seat> = published.collect();
+        let published: Vec<RankPlacement> = published.collect();
         let findings = judge(&topology, &grant, &published);
         if case["aligned"] == false {
             let far = expected.iter().filter(|rank| rank["gpu_is_closest"] == false);
@@ -184,7 +187,7 @@ fn published_placements_are_planned_and_judged() {
             plan(&topology, &grant, Demand { threads_per_core: cpus.len() as u32 / each, ..shape });
         let planned = planned.unwrap();
         for seat in published {
-            let is_it = |placed: &Placed| {
+            let is_it = |placed: &PlannedRank| {
                 Some(&placed.cpus) == seat.cpus.as_ref() && Some(&placed.gpus) == seat.gpus.as_ref()
             };
             assert!(planned.iter().any(is_it), "{id}: {seat:?}");
@@ -214,7 +217,7 @@ prop_compose! {
             cpus: topology.cpus().iter().filter(|cpu| granted[cpu.0 as usize]).collect(),
             gpus: (0..).zip(gpus).filter(|(_, gpu)| gpu.1).map(|(index, _)| GpuIndex(index)).collect(),
         };
-        (topology.tidied(), grant)
+        (topology.normalized(), grant)
     }
 }
 
@@ -253,7 +256,7 @@ proptest! {
         });
         let is_near = planned.iter().zip(&homes).all(|(placed, near_cpus)| placed.cpus.is_subset(near_cpus));
         prop_assert_eq!(is_near, near_is_possible);
-        let findings = judge(&topology, &grant, &Seat::of_plan(&planned));
+        let findings = judge(&topology, &grant, &RankPlacement::of_plan(&planned));
         prop_assert_eq!(findings.is_empty(), is_near, "{:?}", findings);
         prop_assert!(findings.iter().all(|found| found.fix.starts_with("no better")), "{:?}", findings);
     }

@@ -43,7 +43,7 @@ impl Candidates {
         });
         let unsuited = format!("profiler `{wanted}` does not suit job `{job}`");
         if suitable.is_empty() {
-            return Err(Error::new(format!("{unsuited}, whose backend is {backend}"))
+            return Err(error!("{unsuited}, whose backend is {backend}")
                 .hint("`--profiler auto` picks one that does"));
         }
         for gpu @ GpuModel { title, arch, .. } in gpus {
@@ -78,7 +78,7 @@ impl Candidates {
     /// The error for a job that has none of the candidates.
     pub fn missing(&self) -> Error {
         let (programs, name) = (quoted_list(self.programs()), self.names()[0].1);
-        Error::new(format!("the job's PATH has no profiler {programs}")).hint(format!(
+        error!("the job's PATH has no profiler {programs}").hint(format!(
             "add its module to the job's `modules`, or a `[package.{name}]` to the recipe"
         ))
     }

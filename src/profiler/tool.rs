@@ -87,12 +87,12 @@ impl Profiler {
         document.allow_only(keys_of::<Self>())?;
         let mut profiler: Self = document.decode()?;
         if profiler.run.trim().is_empty() {
-            return Err(Error::new(format!("profiler `{name}` has no `run`"))
+            return Err(error!("profiler `{name}` has no `run`")
                 .at(document.locate(&[]))
                 .hint("give the words that stand in front of each rank's command"));
         }
         if let Err(error) = Regex::new(&profiler.gpus) {
-            return Err(Error::new(format!("`gpus` of profiler `{name}` is no pattern"))
+            return Err(error!("`gpus` of profiler `{name}` is no pattern")
                 .at(document.locate(&["gpus"]))
                 .quoting(error.to_string()));
         }
@@ -124,7 +124,7 @@ impl Profiler {
             Some(failure.quoted().unwrap_or_default().to_owned())
         };
         let answer = self.refusal.get_or_init(ask).as_ref()?;
-        let error = Error::new(format!("`{}` cannot measure on this machine", self.names[0]));
+        let error = error!("`{}` cannot measure on this machine", self.names[0]);
         Some(self.denied.iter().fold(error.quoting(answer), Error::hint))
     }
 }

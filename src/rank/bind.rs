@@ -126,7 +126,7 @@ impl Binder<'_> {
                 }
             }
         };
-        let far = || Error::new(format!("{PER_RANK}, so their cores may be far from them"));
+        let far = || error!("{PER_RANK}, so their cores may be far from them");
         match &chosen {
             Ok(_) if is_per_rank => decision.remarks.push(far().hint(PER_NODE)),
             Ok(_) => {}

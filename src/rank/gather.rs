@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::launch::{ParentLauncher, RankIdentity};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{self, Digest, Environment};
-use crate::place::{Observation, RankCount, Survey};
+use crate::place::{Observation, Survey, SurveyBuilder};
 use crate::slurm::{hostlist, variable};
 
 /// These ports are below those that the kernel hands to outgoing connections.
@@ -44,7 +44,7 @@ pub fn gather(
         false => launch.rank == launch.local_rank,
     };
     if on_first_node && launch.local_rank == 0 {
-        let mut tally = RankCount::default();
+        let mut tally = SurveyBuilder::default();
         tally.add(own)?;
         if launch.ranks > 1 {
             rendezvous.collect(&mut tally, launch.ranks as usize, wait)?;
@@ -95,7 +95,7 @@ impl Rendezvous {
 
     /// Takes messages until all have come, or none has for `wait`. Other users can connect too, so
     /// each connection is bounded in size and time and none can hold up the rest.
-    fn collect(&self, tally: &mut RankCount, ranks: usize, wait: Duration) -> Result<()> {
+    fn collect(&self, tally: &mut SurveyBuilder, ranks: usize, wait: Duration) -> Result<()> {
         let address = if self.host.is_some() { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
         let bind = |port| TcpListener::bind((address, port)).ok_or_log();
         let Some(listener) = self.ports().find_map(bind) else { return Ok(()) };

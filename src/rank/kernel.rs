@@ -3,7 +3,7 @@
 use rustix::process::Pid;
 use rustix::thread::{self, sched_getaffinity, sched_setaffinity};
 
-use crate::diagnostic::{Error, OkOrLog, Result};
+use crate::diagnostic::{OkOrLog, Result};
 use crate::node::{CpuId, CpuSet};
 
 /// The affinity of `process`, or else of the calling thread.
@@ -20,7 +20,7 @@ pub fn set_affinity(cpus: &CpuSet) -> Result<()> {
     let got = affinity(None)?;
     if got != *cpus {
         request_affinity(&before)?;
-        return Err(Error::new(format!("the kernel allows only {got}")));
+        return Err(error!("the kernel allows only {got}"));
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use rustix::process::Pid;
 
 use super::kernel;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::Result;
 use crate::host::Environment;
 use crate::job::names::{OPEN_MPI_RANK, OTHER_RANKS, PMI_ID, PMI_RANK, SRUN_RANK};
 use crate::slurm::variable;
@@ -65,14 +65,14 @@ impl RankIdentity {
     pub fn of(environment: &Environment) -> Result<Self> {
         let Some(launcher) = ParentLauncher::of(environment) else {
             if let Some(name) = OTHER_RANKS.iter().find(|name| environment.get(name).is_some()) {
-                return Err(Error::new(format!("{name} is set, by a launcher that is unknown"))
+                return Err(error!("{name} is set, by a launcher that is unknown")
                     .hint("sortie works under srun, Open MPI and Hydra"));
             }
             return Ok(Self { launcher: None, rank: 0, ranks: 1, local_rank: 0, local_ranks: 1 });
         };
         let number = |name: &str| environment.get(name)?.trim().parse::<u32>().ok();
         let needed = |name: &str| {
-            number(name).ok_or_else(|| Error::new(format!("the launcher's {name} is not a number")))
+            number(name).ok_or_else(|| error!("the launcher's {name} is not a number"))
         };
         let (local_rank, local_ranks, ranks) = match launcher {
             ParentLauncher::OpenMpi => (
@@ -90,10 +90,7 @@ impl RankIdentity {
                 let listed =
                     environment.get(variable::GTIDS).map(|ranks| ranks.split(',').count() as u32);
                 let here = counts.map(|(here, _)| here).or(listed).ok_or_else(|| {
-                    Error::new(format!(
-                        "{} does not give this node's tasks",
-                        variable::STEP_TASKS_PER_NODE
-                    ))
+                    error!("{} does not give this node's tasks", variable::STEP_TASKS_PER_NODE)
                 })?;
                 let all = counts.map(|(_, all)| all).or(number(variable::STEP_NUM_TASKS));
                 (needed(variable::LOCALID)?, here, all)
@@ -101,7 +98,7 @@ impl RankIdentity {
         };
         if local_rank >= local_ranks {
             let numbers = format!("local rank {local_rank} of {local_ranks}");
-            return Err(Error::new(format!("the launcher calls this {numbers}")));
+            return Err(error!("the launcher calls this {numbers}"));
         }
         let (rank, ranks) = (Self::rank_in(environment), ranks.unwrap_or(local_ranks));
         Ok(Self { launcher: Some(launcher), rank, ranks, local_rank, local_ranks })

@@ -7,7 +7,7 @@ use super::gpus::GpuAccess;
 use crate::diagnostic::Result;
 use crate::host::{self, Environment, files};
 use crate::node::{Gpu, Sysfs, Topology};
-use crate::place::{Holding, NodeView, Observation, SeenGpu};
+use crate::place::{NodeView, Observation, RankResources, VisibleGpu};
 use crate::slurm::variable;
 
 /// The facts that binding and observing start from.
@@ -44,7 +44,7 @@ pub fn observe(environment: &Environment, uses_gpus: bool) -> Result<Observation
         access = GpuAccess::default();
     }
     let visible = access.visible(environment);
-    let seen = |gpu: &Gpu| SeenGpu {
+    let seen = |gpu: &Gpu| VisibleGpu {
         index: gpu.index,
         pci: gpu.pci.clone(),
         numa: topology.numa_ids(&gpu.near),
@@ -62,7 +62,7 @@ pub fn observe(environment: &Environment, uses_gpus: bool) -> Result<Observation
         doubt: shortfall,
         ..NodeView::of(&topology)
     };
-    let has = Holding {
+    let has = RankResources {
         local_rank: launch.local_rank,
         numa: topology.numa_ids(&affinity),
         gpus: visible.iter().map(seen).collect(),

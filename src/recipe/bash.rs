@@ -88,10 +88,10 @@ impl OpenHereDocument {
         let start = filled.len();
         fill_line(line, &mut self.nesting, &mut Vec::new(), filling, filled)?;
         if filled[start..].lines().any(|line| line.trim_start_matches('\t') == self.delimiter) {
-            return Err(Error::new(format!(
+            return Err(error!(
                 "a value has the line `{}`, which would end its here-document",
                 self.delimiter
-            ))
+            )
             .hint("end the here-document with another word"));
         }
         Ok(())

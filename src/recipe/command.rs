@@ -61,9 +61,9 @@ impl CommandLine {
             "<" => "name the file with the job's key `stdin`",
             _ => "move that part to `after`, or write `bash -c '...'`",
         };
-        Err(Error::new(format!(
+        Err(error!(
             "no shell reads the command, so the program would get `{operator}` as an argument"
-        ))
+        )
         .hint(hint)
         .hint("if that is meant, put it in quotes"))
     }

@@ -51,7 +51,7 @@ impl Recipe {
 
     pub fn find(folder: &Path) -> Result<Self> {
         let root = Self::root_of(folder).ok_or_else(|| {
-            Error::new(format!("there is no {FILE_NAME} in {} or above it", folder.display()))
+            error!("there is no {FILE_NAME} in {} or above it", folder.display())
                 .hint("`sortie init` writes one")
         })?;
         let path = if root == folder { FILE_NAME.into() } else { root.join(FILE_NAME) };
@@ -71,16 +71,15 @@ impl Recipe {
     /// Checks the tables for every site, so that a mistake shows on the laptop too.
     pub fn new(root: &Path, document: Document) -> Result<Self> {
         if root.to_str().is_none() {
-            return Err(Error::new(format!("the name of {} is not UTF-8", root.display()))
-                .hint("rename that folder"));
+            return Err(
+                error!("the name of {} is not UTF-8", root.display()).hint("rename that folder")
+            );
         }
         document.allow_only(&[&["format", "name", "on"], TABLES].concat())?;
         if document.table("on")?.keys().count() > MOST_OVERLAYS {
-            return Err(Error::new(format!(
-                "`[on]` is above the limit of {MOST_OVERLAYS} sites and backends"
-            ))
-            .at(document.locate(&["on"]))
-            .hint("name the profile that the sites extend, or their backend"));
+            return Err(error!("`[on]` is above the limit of {MOST_OVERLAYS} sites and backends")
+                .at(document.locate(&["on"]))
+                .hint("name the profile that the sites extend, or their backend"));
         }
         let mut warnings = placeholder::near_misses(&document);
         warnings.extend(RecipeView { document: document.clone(), backend: None }.validate()?);

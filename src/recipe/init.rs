@@ -5,7 +5,7 @@ use std::path::Path;
 use regex::Regex;
 
 use super::System;
-use crate::diagnostic::{Error, OkOrLog, Result};
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{files, shell};
 
 /// So many files show what a project is made of, without reading all of a large one.
@@ -27,10 +27,10 @@ pub fn draft(folder: &Path) -> Result<ProposedRecipe> {
         .into_iter()
         .find_map(|subdir| Some((subdir, System::detect(&folder.join(subdir))?)))
         .ok_or_else(|| {
-            Error::new(format!(
+            error!(
                 "{} has no CMakeLists.txt, configure, Makefile or pyproject.toml",
                 folder.display()
-            ))
+            )
             .hint("for another build system, write `[build]` with a `script` in sortie.toml")
             .hint("a program that needs no build runs without a recipe: `sortie run -- COMMAND`")
         })?;
@@ -72,7 +72,7 @@ pub fn draft(folder: &Path) -> Result<ProposedRecipe> {
 /// Returns the text of the build files, without comments and the topmost first, and the text of the
 /// sources.
 fn read_project(folder: &Path, system: System) -> (String, String) {
-    let top_file = system.sign_in(folder).unwrap_or_default();
+    let top_file = system.build_file_in(folder).unwrap_or_default();
     let is_own = |entry: &walkdir::DirEntry| {
         entry.depth() == 0
             || !(entry.file_name().as_encoded_bytes().starts_with(b".")

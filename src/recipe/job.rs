@@ -113,7 +113,7 @@ impl Job {
                 }
                 None => return None,
             };
-            Some(Error::new(format!("unknown key `{key}`")).at(table.locate(&[key])).hint(hint))
+            Some(error!("unknown key `{key}`").at(table.locate(&[key])).hint(hint))
         });
         translated.map_or_else(|| table.allow_only(&valid), Err)
     }

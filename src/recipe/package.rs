@@ -157,11 +157,11 @@ impl Package {
     pub(super) fn check_one_source(table: &Document) -> Result<()> {
         let mut places = table.keys().filter(|key| Self::PLACES[..4].contains(key));
         match (places.next(), places.next()) {
-            (Some(first), Some(second)) => Err(Error::new(format!(
-                "a package has one source, not both `{first}` and `{second}`"
-            ))
-            .at(table.locate(&[second]))
-            .hint("remove one; a folder inside the source is `subdir`")),
+            (Some(first), Some(second)) => {
+                Err(error!("a package has one source, not both `{first}` and `{second}`")
+                    .at(table.locate(&[second]))
+                    .hint("remove one; a folder inside the source is `subdir`"))
+            }
             _ => Ok(()),
         }
     }
@@ -197,13 +197,13 @@ impl System {
     ];
 
     /// The first of this system's files that `folder` holds.
-    pub fn sign_in(self, folder: &std::path::Path) -> Option<&'static str> {
+    pub fn build_file_in(self, folder: &std::path::Path) -> Option<&'static str> {
         let (_, names) = Self::BUILD_FILES.iter().find(|(system, _)| *system == self)?;
         names.iter().copied().find(|name| folder.join(name).is_file())
     }
 
     /// Whether a build can go on from what an earlier one left in its folder.
-    pub fn keeps_its_work(self) -> bool {
+    pub fn is_incremental(self) -> bool {
         matches!(self, Self::CMake | Self::Make | Self::Autotools)
     }
 
@@ -211,6 +211,6 @@ impl System {
         Self::BUILD_FILES
             .iter()
             .map(|(system, _)| *system)
-            .find(|system| system.sign_in(folder).is_some())
+            .find(|system| system.build_file_in(folder).is_some())
     }
 }

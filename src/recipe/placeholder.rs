@@ -62,7 +62,7 @@ pub(super) fn used_in(document: &Document) -> impl Iterator<Item = &str> {
 pub(super) fn near_misses(document: &Document) -> Vec<Error> {
     let texts = document.strings().into_iter().filter(|(key, _)| *key != "pattern");
     let warning = |(written, meant): (String, String)| {
-        Error::new(format!("`{written}` is not a placeholder, so it stays as it is"))
+        error!("`{written}` is not a placeholder, so it stays as it is")
             .at(document.locate_text(&written))
             .hint(format!("did you mean `{meant}`?"))
     };
@@ -116,7 +116,7 @@ pub struct Filling<'a> {
 
 impl Filling<'_> {
     pub(super) fn value(&self, name: &str) -> Result<&[Word]> {
-        let error = |why: &str| Error::new(format!("`{{{name}}}` has no value here{why}"));
+        let error = |why: &str| error!("`{{{name}}}` has no value here{why}");
         let error = match (self.placeholders.0.get(name), name.split_once('.')) {
             (Some(Ok(words)), _) => return Ok(words),
             (Some(Err(why)), _) => error(&format!(": {why}")),

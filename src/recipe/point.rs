@@ -152,7 +152,7 @@ fn cases(job: &Document) -> Result<Option<SweepAxis>> {
         case.allow_only(&keys)?;
         let name: Scalar = case.value("name")?.unwrap_or(Scalar::Integer(index as i64 + 1));
         if choices.iter().any(|(other, _)| *other == name) {
-            return Err(Error::new(format!("two cases are named `{name}`"))
+            return Err(error!("two cases are named `{name}`")
                 .at(case.locate(&["name"]))
                 .hint("give each its own name"));
         }
@@ -169,7 +169,7 @@ fn varied(vary: &Document) -> Result<Vec<SweepAxis>> {
         let path: Vec<&str> = key.splitn(2, '.').collect();
         check_length(&key, settings.len()).map_err(|error| error.at(vary.locate(&path)))?;
         if settings.is_empty() {
-            return Err(Error::new(format!("`{key}` has no values to take"))
+            return Err(error!("`{key}` has no values to take")
                 .at(vary.locate(&path))
                 .hint("list at least one"));
         }
@@ -178,8 +178,7 @@ fn varied(vary: &Document) -> Result<Vec<SweepAxis>> {
                 [table, name] => setting.table(table)?.value(name)?,
                 _ => setting.value(&key)?,
             };
-            let nested =
-                || Error::new(format!("`{key}` is nested too deeply")).at(vary.locate(&path));
+            let nested = || error!("`{key}` is nested too deeply").at(vary.locate(&path));
             Ok((value.ok_or_else(nested)?, setting))
         };
         let choices = settings.into_iter().map(choice).collect::<Result<_>>()?;
@@ -199,8 +198,7 @@ fn check_length(key: &str, values: usize) -> Result<()> {
 /// Turns `KEY=A,B` into the TOML that a recipe would hold.
 fn vary_flag(flag: &str) -> Result<Document> {
     let (key, values) = flag.split_once('=').ok_or_else(|| {
-        Error::new(format!("`--vary {flag}` gives no values"))
-            .hint("write it as `--vary ranks=1,2,4`")
+        error!("`--vary {flag}` gives no values").hint("write it as `--vary ranks=1,2,4`")
     })?;
     let quoted = |text: &str| toml::Value::from(text).to_string();
     let key = match key.trim().split_once('.') {

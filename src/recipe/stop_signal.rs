@@ -48,7 +48,7 @@ impl FromStr for StopSignal {
         let seconds = |lead: &str| {
             let seconds = lead.parse().ok().or_else(|| lead.parse().ok().map(TimeLimit::seconds));
             seconds.filter(|seconds| *seconds <= LONGEST_LEAD).ok_or_else(|| {
-                Error::new(format!("`{text}` does not say when to signal"))
+                error!("`{text}` does not say when to signal")
                     .hint("write it as `USR1@120`, in seconds, or `USR1@5m`; at most 18 hours")
             })
         };

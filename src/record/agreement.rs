@@ -12,20 +12,20 @@ use crate::shape::Shape;
 const MOST_SHOWN: usize = 16;
 const SIZES: [&str; 4] = ["nodes", "ranks", "ranks_per_node", "gpus_per_node"];
 
-/// Turns the verdict that each of `runs` has alone into its final one. `runs` must hold whole batches.
-pub fn settle_siblings(runs: &mut [Run]) {
-    let mut batches: HashMap<&str, Vec<usize>> = HashMap::new();
+/// Turns the verdict that each of `runs` has alone into its final one. `runs` must hold whole sweeps.
+pub fn compare_siblings(runs: &mut [Run]) {
+    let mut sweeps: HashMap<&str, Vec<usize>> = HashMap::new();
     for (index, run) in runs.iter().enumerate() {
         if run.record.compares_with_siblings() {
-            batches.entry(&run.record.batch).or_default().push(index);
+            sweeps.entry(&run.record.sweep).or_default().push(index);
         }
     }
     let mut verdicts = Vec::new();
-    for members in batches.values() {
-        // A settled batch stays as it is when `clean` removes some of it.
-        let is_whole = members.len() >= runs[members[0]].record.batch_size;
+    for members in sweeps.values() {
+        // A settled sweep stays as it is when `clean` removes some of it.
+        let is_whole = members.len() >= runs[members[0]].record.sweep_size;
         if is_whole || members.iter().any(|index| runs[*index].state().is_active()) {
-            verdicts.extend(judge_batch(runs, members, is_whole));
+            verdicts.extend(judge_sweep(runs, members, is_whole));
         }
     }
     for (index, Verdict { state, reason }) in verdicts {
@@ -34,7 +34,7 @@ pub fn settle_siblings(runs: &mut [Run]) {
     }
 }
 
-fn judge_batch(runs: &[Run], members: &[usize], is_whole: bool) -> Vec<(usize, Verdict)> {
+fn judge_sweep(runs: &[Run], members: &[usize], is_whole: bool) -> Vec<(usize, Verdict)> {
     let mut verdicts: HashMap<usize, Verdict> = HashMap::new();
     let mut groups: indexmap::IndexMap<(&str, String), Vec<usize>> = Default::default();
     for index in members {
@@ -77,10 +77,10 @@ fn shared_with_siblings(Record { point, case, .. }: &Record, metric: &Metric) ->
     format!("{:?}", axes.chain(settings).collect::<BTreeMap<_, _>>())
 }
 
-/// Groups the indices of the runs of `batch` that must agree on the metric `name`.
-fn sibling_groups(name: &str, batch: &[&Record]) -> Vec<Vec<usize>> {
+/// Groups the indices of the runs of `sweep` that must agree on the metric `name`.
+fn sibling_groups(name: &str, sweep: &[&Record]) -> Vec<Vec<usize>> {
     let mut groups: indexmap::IndexMap<String, Vec<usize>> = Default::default();
-    for (at, record) in batch.iter().enumerate() {
+    for (at, record) in sweep.iter().enumerate() {
         if let Some(metric) = record.expectations.get(name).filter(|it| !it.same_across.is_empty())
         {
             groups.entry(shared_with_siblings(record, metric)).or_default().push(at);
@@ -100,24 +100,24 @@ fn really_differ(a: &Record, b: &Record) -> bool {
     (&a.request, &a.toolchain) != (&b.request, &b.toolchain) || settings(a) != settings(b)
 }
 
-/// For each run of `batch` whose metric `name` has `same_across`, says whether it is compared with a run
+/// For each run of `sweep` whose metric `name` has `same_across`, says whether it is compared with a run
 /// that really differs.
-pub fn meets_other_point(name: &str, batch: &[&Record]) -> Vec<(usize, bool)> {
+pub fn meets_other_point(name: &str, sweep: &[&Record]) -> Vec<(usize, bool)> {
     let of_group = |group: Vec<usize>| {
-        let meets = group.iter().any(|at| really_differ(batch[group[0]], batch[*at]));
+        let meets = group.iter().any(|at| really_differ(sweep[group[0]], sweep[*at]));
         group.into_iter().map(move |at| (at, meets))
     };
-    sibling_groups(name, batch).into_iter().flat_map(of_group).collect()
+    sibling_groups(name, sweep).into_iter().flat_map(of_group).collect()
 }
 
-/// Records in each new run of one batch the metrics for which it has no other run to agree with.
-pub fn note_siblings(batch: &mut [&mut Record]) {
+/// Records in each new run of one sweep the metrics for which it has no other run to agree with.
+pub fn note_siblings(sweep: &mut [&mut Record]) {
     let names: indexmap::IndexSet<String> =
-        batch.iter().flat_map(|it| it.expectations.keys().cloned()).collect();
+        sweep.iter().flat_map(|it| it.expectations.keys().cloned()).collect();
     for name in names {
-        let groups = sibling_groups(&name, &Vec::from_iter(batch.iter().map(|record| &**record)));
+        let groups = sibling_groups(&name, &Vec::from_iter(sweep.iter().map(|record| &**record)));
         let alone = groups.iter().filter(|group| group.len() == 1);
-        alone.for_each(|group| batch[group[0]].without_siblings.push(name.clone()));
+        alone.for_each(|group| sweep[group[0]].without_siblings.push(name.clone()));
     }
 }
 

@@ -89,7 +89,7 @@ impl Checkouts {
     }
 
     /// As `read`, but first records the checkout at `root`, and that it has runs in `folders`.
-    pub fn noting(state: &Path, root: &Path, folders: &[PathBuf]) -> Self {
+    pub fn read_and_register(state: &Path, root: &Path, folders: &[PathBuf]) -> Self {
         let (read, identity) = (Self::read(state), CheckoutIdentity::of(root));
         let noted = read.clone().with(root, &identity, folders);
         let save = || -> Result<Self> {
@@ -125,7 +125,7 @@ impl Checkouts {
         self
     }
 
-    /// The id of the checkout at `root`, once `noting` has recorded it.
+    /// The id of the checkout at `root`, once `read_and_register` has recorded it.
     pub fn id_of(&self, root: &Path) -> Option<String> {
         let folder = identity_of_folder(root)?;
         Some(self.checkouts.iter().rfind(|it| it.identity.folder == folder)?.id.clone())

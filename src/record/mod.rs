@@ -25,7 +25,7 @@ mod verdict;
 
 pub use crate::slurm::Ending;
 pub use abort::Abort;
-pub use agreement::{meets_other_point, note_siblings, settle_siblings};
+pub use agreement::{compare_siblings, meets_other_point, note_siblings};
 pub use checkouts::Checkouts;
 pub use elsewhere::runs_under;
 pub use events::{Attempt, Events, FULL_AT_END, Note};

@@ -36,8 +36,10 @@ pub struct Record {
     pub created: Timestamp,
     pub sortie_version: String,
     /// An id that the runs share which one call made of this job.
-    pub batch: String,
-    pub batch_size: usize,
+    #[serde(rename = "batch")]
+    pub sweep: String,
+    #[serde(rename = "batch_size")]
+    pub sweep_size: usize,
     pub scheduler: JobHost,
     /// The cluster that Slurm's commands reached when the run was made.
     pub cluster: Option<String>,
@@ -81,7 +83,7 @@ pub struct Record {
     /// The builds and the frozen copies that the job needs, which `clean` must spare.
     pub holds: Vec<PathBuf>,
     pub expectations: IndexMap<String, Metric>,
-    /// The metrics with `same_across` for which its batch has no other run to compare it with.
+    /// The metrics with `same_across` for which its sweep has no other run to compare it with.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub without_siblings: Vec<String>,
     /// The job has `launch = false`.
@@ -267,7 +269,7 @@ impl Record {
 
     /// How many metrics have an expectation or a sibling to meet.
     pub fn checked(&self) -> usize {
-        let has_sibling = |name| self.batch_size > 1 && !self.without_siblings.contains(name);
+        let has_sibling = |name| self.sweep_size > 1 && !self.without_siblings.contains(name);
         let checked = self.expectations.iter().filter(|(name, metric)| {
             metric.has_expectation() || (!metric.same_across.is_empty() && has_sibling(*name))
         });

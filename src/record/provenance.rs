@@ -80,13 +80,13 @@ impl GitState {
     }
 
     /// Whether the tracked files are as they were in `earlier`.
-    pub fn is_as(&self, earlier: &Self) -> bool {
+    pub fn has_same_changes(&self, earlier: &Self) -> bool {
         (&self.commit, &self.changed, &self.diff)
             == (&earlier.commit, &earlier.changed, &earlier.diff)
     }
 
     /// Drops the diff of a folder that kept changing as it was copied, since no diff describes the copy.
-    pub fn into_unsteady(mut self) -> Self {
+    pub fn without_diff(mut self) -> Self {
         self.changed.insert(0, UNSTEADY.into());
         Self { diff: None, ..self }
     }

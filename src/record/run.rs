@@ -137,7 +137,7 @@ impl Run {
             || record.watched.iter().any(|it| it.kind == WatchKind::Data && is_inside(&it.path))
             || words.any(|it| format!("{it}/").contains(&named))
             || record.pack.as_ref() == Some(&other.dir)
-            || (record.batch == other.record.batch && record.compares_with_siblings())
+            || (record.sweep == other.record.sweep && record.compares_with_siblings())
     }
 
     pub fn summary(&self) -> Summary<'_> {

@@ -7,7 +7,7 @@ use std::path::Path;
 use csv::ByteRecord;
 use regex::Regex;
 
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::Result;
 use crate::host::{Words, files};
 use crate::profiler::TableLayout;
 
@@ -98,7 +98,7 @@ pub fn read(
 ) -> Result<Option<BTreeMap<u32, Amounts>>> {
     let pattern = |key: &str, text: &Option<String>| {
         (text.as_deref().map(Regex::new).transpose())
-            .map_err(|error| Error::new(format!("`{key}` is no pattern: {error}")))
+            .map_err(|error| error!("`{key}` is no pattern: {error}"))
     };
     let (strip, own_rank) = (pattern("strip", &layout.strip)?, pattern("rank", &layout.rank)?);
     let Some(sums) = sums(file, layout)? else { return Ok(None) };
@@ -116,7 +116,7 @@ pub fn read(
 }
 
 fn sums(file: &Path, layout: &TableLayout) -> Result<Option<Amounts>> {
-    let unreadable = |why: String| Error::new(format!("{}: {why}", file.display()));
+    let unreadable = |why: String| error!("{}: {why}", file.display());
     let delimiter = match file.extension() {
         _ if layout.boxed => b'|',
         Some(end) if end == "tsv" => b'\t',

@@ -6,7 +6,7 @@ use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
 use super::{Table, joined, or_dash};
-use crate::binary::{BinaryReport, CodeKind, FileKind, GpuFit};
+use crate::binary::{BinaryReport, CodeKind, FileKind, GpuSupport};
 use crate::diagnostic::Error;
 use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD, STRONG};
 use crate::diagnostic::text::one_line;
@@ -81,13 +81,13 @@ fn gpus<'a>(report: &BinaryReport, site: &'a Site) -> Vec<GpuSupportRow<'a>> {
     }
     let gpu = |(model, partitions): (&'a GpuModel, IndexSet<&'a str>)| {
         let (runs, reason) = match report.fit(&model.arch) {
-            GpuFit::NoGpuCode => return None,
-            GpuFit::Native => ("native", "yes".into()),
-            GpuFit::Ptx(code) => ("ptx", format!("yes, from {code}")),
-            GpuFit::Partly => ("partly", "only some of its kernels".into()),
-            GpuFit::Unknown(file) => ("unknown", format!("unknown for {}", name_of(file))),
-            GpuFit::No(file) if file == report.file => ("no", "no".into()),
-            GpuFit::No(file) => ("no", format!("no, because of {}", name_of(file))),
+            GpuSupport::NoGpuCode => return None,
+            GpuSupport::Native => ("native", "yes".into()),
+            GpuSupport::Ptx(code) => ("ptx", format!("yes, from {code}")),
+            GpuSupport::Partly => ("partly", "only some of its kernels".into()),
+            GpuSupport::Unknown(file) => ("unknown", format!("unknown for {}", name_of(file))),
+            GpuSupport::No(file) if file == report.file => ("no", "no".into()),
+            GpuSupport::No(file) => ("no", format!("no, because of {}", name_of(file))),
         };
         let partitions = partitions.into_iter().collect();
         Some(GpuSupportRow { model: &model.name, arch: &model.arch, runs, reason, partitions })
@@ -99,7 +99,7 @@ fn notes(report: &BinaryReport) -> Vec<String> {
     let unread = report.devices.iter().flat_map(|(file, code)| {
         code.unread.iter().map(|what| format!("{}: {what}", name_of(file)))
     });
-    let of_driver = report.libraries.iter().filter(|library| library.awaits_driver());
+    let of_driver = report.libraries.iter().filter(|library| library.needs_gpu_driver());
     let of_driver = of_driver.map(|library| {
         format!("{} comes with the GPU's driver, so only GPU nodes need have it", library.name)
     });
@@ -111,22 +111,23 @@ pub fn problems(report: &BinaryReport) -> Vec<Error> {
     let missing = report.missing().map(|library| {
         let (name, needed_by) = (&library.name, name_of(&library.needed_by));
         match &library.damage {
-            Some(damage) => Error::new(format!("{needed_by} needs {name}, and {damage}"))
-                .hint("install that library again"),
-            None => Error::new(format!("{needed_by} needs {name}, which is not found"))
+            Some(damage) => {
+                error!("{needed_by} needs {name}, and {damage}").hint("install that library again")
+            }
+            None => error!("{needed_by} needs {name}, which is not found")
                 .hint("load the modules of the build, or add its folder to LD_LIBRARY_PATH"),
         }
     });
     let unmet = report.unmet_versions.iter().map(|unmet| {
         let has = unmet.newest.as_ref().map_or("lacks it".into(), |it| format!("ends at {it}"));
         let (needed_by, library) = (name_of(&unmet.needed_by), unmet.library.display());
-        Error::new(format!("{needed_by} needs {}, and {library} {has}", unmet.version))
+        error!("{needed_by} needs {}, and {library} {has}", unmet.version)
             .hint("load the compiler module of the build, or build it again on this system")
     });
     let mixed = report.mixed_mpi().map(|(one, other)| {
         let [one, other] =
             [one, other].map(|mpi| format!("{} (through {})", mpi.name, name_of(&mpi.needed_by)));
-        Error::new(format!("it loads two incompatible MPIs: {one} and {other}"))
+        error!("it loads two incompatible MPIs: {one} and {other}")
             .hint("build the program and all its libraries with one MPI")
     });
     missing.chain(unmet).chain(mixed).collect()

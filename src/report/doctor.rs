@@ -2,13 +2,13 @@
 
 use super::Table;
 use crate::diagnostic::{console, text::printable};
-use crate::doctor::{DoctorReport, Line, ProbeState};
+use crate::doctor::{DoctorReport, ProbeResult, ProbeState};
 
 pub fn doctor_text(report: &DoctorReport) -> String {
     let facts = report.facts.iter().filter(|(_, value)| !value.is_empty());
     let facts: String = facts.map(|(key, value)| labelled(key, value)).collect();
     let mut table = Table::new(["PROBE", "RESULT", "DETAIL"]);
-    for Line { name, state, detail, .. } in &report.probes {
+    for ProbeResult { name, state, detail, .. } in &report.probes {
         let style = match state {
             ProbeState::Passed => console::GOOD,
             ProbeState::Failed => console::BAD,
@@ -20,7 +20,7 @@ pub fn doctor_text(report: &DoctorReport) -> String {
     format!("{facts}\n{table}{}", failures.map(failure).collect::<String>())
 }
 
-fn failure(line: &Line) -> String {
+fn failure(line: &ProbeResult) -> String {
     let log = line.log.as_ref().map(|log| log.display().to_string());
     let parts =
         [("output", &line.output), ("cause", &line.cause), ("fix", &line.fix), ("log", &log)];

@@ -21,7 +21,7 @@ pub enum Grouping {
 
 /// The tables of `sortie gpus`.
 #[derive(Serialize)]
-pub struct Counts<'a> {
+pub struct GpuTables<'a> {
     types: Vec<TypeRow<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     partitions: Option<Vec<PartitionRow<'a>>>,
@@ -150,7 +150,7 @@ fn node_rows<'a>(nodes: &[GpuNode<'a>]) -> Vec<NodeRow<'a>> {
     rows
 }
 
-impl<'a> Counts<'a> {
+impl<'a> GpuTables<'a> {
     pub fn of(census: &GpuCensus<'a>, site: &Site, by: Option<Grouping>) -> Self {
         let partitions = partition_rows(&census.nodes);
         Self {

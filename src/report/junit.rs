@@ -20,7 +20,7 @@ pub fn document(runs: &[&Run]) -> String {
     let mut explained = 0;
     for standing in standings(runs) {
         let record = standing.latest().record();
-        let runs: Vec<&Run> = standing.batches.iter().flat_map(|batch| batch.0.clone()).collect();
+        let runs: Vec<&Run> = standing.sweeps.iter().flat_map(|sweep| sweep.0.clone()).collect();
         xml += &format!(
             "  <testsuite name=\"{} on {}\" {} timestamp=\"{}\">\n",
             escape(&record.job),

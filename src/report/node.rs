@@ -6,7 +6,7 @@ use anstyle::Style;
 use super::{Table, joined, or_dash};
 use crate::diagnostic::text::{count, one_line};
 use crate::node::{CpuSet, NumaDomain, Topology, ranges};
-use crate::place::Placed;
+use crate::place::PlannedRank;
 
 const CORES_IN_A_ROW: usize = 16;
 const SVG_STYLE: &str = r##"role="img" font-family="monospace" font-size="13" fill="#111">"##;
@@ -47,7 +47,7 @@ struct DeviceLabel {
 }
 
 impl NodePicture {
-    pub fn new(topology: &Topology, granted: &CpuSet, ranks: &[Placed]) -> Self {
+    pub fn new(topology: &Topology, granted: &CpuSet, ranks: &[PlannedRank]) -> Self {
         let use_of = |core: &CpuSet| match ranks.iter().position(|rank| rank.cpus.intersects(core))
         {
             Some(rank) => CoreUse::Rank(rank),
@@ -269,7 +269,7 @@ impl CoreUse {
 }
 
 /// Tabulates each rank's part of the node.
-pub fn plan_table(topology: &Topology, ranks: &[Placed]) -> Table {
+pub fn plan_table(topology: &Topology, ranks: &[PlannedRank]) -> Table {
     let mut table = Table::new(["RANK", "CPUS", "NUMA", "GPU", "NIC"]);
     for (rank, placed) in ranks.iter().enumerate() {
         let gpus = placed.gpus.iter().filter_map(|gpu| topology.gpu(*gpu));

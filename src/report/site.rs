@@ -5,23 +5,23 @@ use serde::Serialize;
 
 use super::{Table, joined, or_dash, or_unknown};
 use crate::diagnostic::text::count;
-use crate::site::{NodeType, Partition, Profile, Sharing, Site, Toolchain, Validation};
+use crate::site::{NodeType, Partition, Sharing, Site, SiteProfile, Toolchain, Validation};
 
 /// All that is shown of a site, as text or as JSON.
 #[derive(Serialize)]
-pub struct Data<'a> {
+pub struct SiteReport<'a> {
     name: &'a str,
     files: &'a [String],
     here: bool,
     validated: Option<&'a Validation>,
     #[serde(flatten)]
-    profile: &'a Profile,
+    profile: &'a SiteProfile,
     partitions: &'a [Partition],
     node_types: Vec<&'a NodeType>,
     toolchains: &'a [Toolchain],
 }
 
-impl<'a> Data<'a> {
+impl<'a> SiteReport<'a> {
     pub fn of(
         site: &'a Site,
         toolchains: &'a [Toolchain],
@@ -66,7 +66,7 @@ impl<'a> Data<'a> {
     }
 
     fn summary(&self) -> Table {
-        let Profile { description, source, date, account, .. } = self.profile;
+        let SiteProfile { description, source, date, account, .. } = self.profile;
         let mut table = Table::new([self.name, description]);
         let account = [
             Some(if account.required { "required" } else { "optional" }.to_owned()),
@@ -112,7 +112,7 @@ impl<'a> Data<'a> {
     }
 
     fn rules(&self) -> Vec<String> {
-        let Profile { rules, build, notes, .. } = self.profile;
+        let SiteProfile { rules, build, notes, .. } = self.profile;
         let refused =
             rules.refused_options.iter().map(|(name, why)| format!("No --{name}: {why}."));
         let step_only = rules.step_only_options.iter();
@@ -132,7 +132,7 @@ impl<'a> Data<'a> {
 }
 
 /// Returns a text such as "untested", or "tested on 2026-01-31 by run smoke-1 of heat".
-pub fn status(profile: &Profile, validation: Option<&Validation>) -> String {
+pub fn status(profile: &SiteProfile, validation: Option<&Validation>) -> String {
     validation.map_or(profile.status.to_string(), |own| format!("{} {own}", profile.status))
 }
 

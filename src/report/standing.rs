@@ -8,50 +8,50 @@ use crate::recipe::{Count, Metric};
 use crate::record::{Record, Run, RunState, meets_other_point};
 
 /// The runs that one invocation of sortie made of one job. It is never empty.
-pub struct Batch<'a>(pub Vec<&'a Run>);
+pub struct SweepRuns<'a>(pub Vec<&'a Run>);
 
 /// The history of one job at one site.
 pub struct Standing<'a> {
-    /// The batches, oldest first. There is at least one.
-    pub batches: Vec<Batch<'a>>,
+    /// The sweeps, oldest first. There is at least one.
+    pub sweeps: Vec<SweepRuns<'a>>,
 }
 
 /// Groups runs by job and then by site, in the order of their first runs.
 pub fn standings<'a>(runs: &[&'a Run]) -> Vec<Standing<'a>> {
     let mut jobs: IndexMap<&str, IndexMap<&str, IndexMap<&str, Vec<&Run>>>> = IndexMap::new();
     for run in runs {
-        let Record { job, site, batch, .. } = &run.record;
-        jobs.entry(job).or_default().entry(site).or_default().entry(batch).or_default().push(run);
+        let Record { job, site, sweep, .. } = &run.record;
+        jobs.entry(job).or_default().entry(site).or_default().entry(sweep).or_default().push(run);
     }
-    let standings = jobs.into_values().flat_map(IndexMap::into_values).map(|batches| {
-        let mut batches: Vec<Batch> = batches.into_values().map(Batch).collect();
-        batches.sort_by_key(|batch| batch.record().created);
-        Standing { batches }
+    let standings = jobs.into_values().flat_map(IndexMap::into_values).map(|sweeps| {
+        let mut sweeps: Vec<SweepRuns> = sweeps.into_values().map(SweepRuns).collect();
+        sweeps.sort_by_key(|sweep| sweep.record().created);
+        Standing { sweeps }
     });
     standings.collect()
 }
 
 impl<'a> Standing<'a> {
-    pub fn latest(&self) -> &Batch<'a> {
-        &self.batches[self.batches.len() - 1]
+    pub fn latest(&self) -> &SweepRuns<'a> {
+        &self.sweeps[self.sweeps.len() - 1]
     }
 
     /// Returns a text such as "last passed at 1a2b3c4d on 2026-01-31", if the latest runs have not
     /// passed.
     pub fn earlier_pass(&self) -> Option<String> {
-        let passed = self.batches.iter().rfind(|batch| batch.state() == RunState::Passed)?;
+        let passed = self.sweeps.iter().rfind(|sweep| sweep.state() == RunState::Passed)?;
         let commit = passed.commit().map(|commit| format!(" at {commit}")).unwrap_or_default();
         (self.latest().state() != RunState::Passed)
             .then(|| format!("last passed{commit} on {}", passed.date()))
     }
 }
 
-impl<'a> Batch<'a> {
+impl<'a> SweepRuns<'a> {
     pub fn record(&self) -> &'a Record {
         &self.0[0].record
     }
 
-    /// A batch has passed only if every run in it has.
+    /// A sweep has passed only if every run in it has.
     pub fn state(&self) -> RunState {
         use RunState::*;
         let has = |state: &RunState| self.0.iter().any(|run| run.state() == *state);
@@ -61,7 +61,7 @@ impl<'a> Batch<'a> {
     /// Counts the passed runs, as in "3 of 4", and says so when a part of the sweep is not included.
     pub fn score(&self) -> String {
         let passed = self.0.iter().filter(|run| run.state() == RunState::Passed).count();
-        match self.record().batch_size.saturating_sub(self.0.len()) {
+        match self.record().sweep_size.saturating_sub(self.0.len()) {
             0 => format!("{passed} of {}", self.0.len()),
             absent => format!("{passed} of {} ({absent} more not included)", self.0.len()),
         }
@@ -101,15 +101,15 @@ impl<'a> Batch<'a> {
 
     /// Describes what was checked for the runs to pass.
     pub fn checks(&self) -> String {
-        let batch = Vec::from_iter(self.0.iter().map(|run| &run.record));
+        let sweep = Vec::from_iter(self.0.iter().map(|run| &run.record));
         let checks = self.record().expectations.iter().filter_map(|(name, metric)| {
             let is_alike = |own: &Metric| {
                 (&own.expect, &own.min, &own.max, &own.count)
                     == (&metric.expect, &metric.min, &metric.max, &metric.count)
             };
             let expects_alike =
-                batch.iter().all(|it| it.expectations.get(name).is_some_and(is_alike));
-            let compared = meets_other_point(name, &batch).iter().any(|(_, meets)| *meets);
+                sweep.iter().all(|it| it.expectations.get(name).is_some_and(is_alike));
+            let compared = meets_other_point(name, &sweep).iter().any(|(_, meets)| *meets);
             check(name, metric, expects_alike, compared)
         });
         some_of(checks).unwrap_or("only that it runs to its end".into())

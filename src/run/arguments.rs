@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::compose::Composer;
-use super::inputs::{Input, Kind, is_downward, without_dots};
+use super::inputs::{Input, InputKind, is_downward, without_dots};
 use super::subject::Subject;
 use super::{PlannedPoint, Workspace};
 use crate::check::COMMANDS;
@@ -57,7 +57,7 @@ impl Composer<'_> {
         if let Some(Mention { path, .. }) = mention {
             let path = path.display();
             self.warnings.warn_once(
-                &Error::new(format!("`{path}` is in the project, but not in the run's folder"))
+                &error!("`{path}` is in the project, but not in the run's folder")
                     .at(job.document.locate(&["command"]))
                     .hint("if the program reads it, add it to the job's `inputs`")
                     .hint(format!("if the program writes it, name it as `{{run}}/{path}`")),
@@ -69,7 +69,7 @@ impl Composer<'_> {
         if !COMMANDS.is_launcher(program) && !COMMANDS.test_drivers.contains_key(program) {
             return Ok(());
         }
-        let place = planned.job.document.locate(&["command"]).filter(|_| !self.order.is_ad_hoc());
+        let place = planned.job.document.locate(&["command"]).filter(|_| !self.options.is_ad_hoc());
         let message =
             format!("sortie starts the ranks itself, so each of them would run `{program}`");
         let error = Error::new(message).at(place);
@@ -106,11 +106,11 @@ pub(super) fn bring_along(
     };
     let from = folder.join(&path);
     if is_downward(&path) && !names::is_own(&path) {
-        return inputs.push(Input::new(from, path, Kind::Copy));
+        return inputs.push(Input::new(from, path, InputKind::Copy));
     }
     // The file has no place of its own in the run's folder, so it arrives under its name alone.
     let real = from.canonicalize().ok();
-    let holder = inputs.iter().filter(|it| !matches!(it.kind, Kind::Link)).find_map(|input| {
+    let holder = inputs.iter().filter(|it| !matches!(it.kind, InputKind::Link)).find_map(|input| {
         let rest = real.as_ref()?.strip_prefix(input.from.canonicalize().ok()?).ok()?;
         Some(PathBuf::from_iter(input.to.join(rest).components()))
     });
@@ -127,7 +127,11 @@ pub(super) fn bring_along(
         let is_dataset = path.is_absolute()
             && !from.starts_with(&workspace.recipe.root)
             && from.metadata().is_ok_and(|it| it.len() > LARGEST_ELSEWHERE);
-        inputs.push(Input::new(from, to.clone(), if is_dataset { Kind::Data } else { Kind::Copy }));
+        inputs.push(Input::new(
+            from,
+            to.clone(),
+            if is_dataset { InputKind::Data } else { InputKind::Copy },
+        ));
         to
     });
     // A name that starts with a dash would read as an option.

@@ -159,12 +159,12 @@ impl Workspace<'_> {
 /// Lets one build job serve all of `planned`.
 pub(super) fn prepare(
     builder: &mut ProjectBuilder,
-    order: &RunOptions,
+    options: &RunOptions,
     planned: &[PlannedPoint],
 ) -> Result<()> {
     // The job that was asked for comes last, after the jobs that it depends on.
     let last = planned.last().map(|point| point.job.name.clone());
-    builder.tests.own_job = last.filter(|_| order.jobs.len() <= 1 && !order.is_ad_hoc());
+    builder.tests.own_job = last.filter(|_| options.jobs.len() <= 1 && !options.is_ad_hoc());
     let distinct = planned.chunk_by(PlannedPoint::has_software_of);
     builder.share_job(&distinct.map(|same| same[0].requirements()).collect::<Vec<_>>())
 }

@@ -91,9 +91,7 @@ pub fn counterparts<'d>(drafts: &'d [Draft], name: &str, point: &Point) -> Resul
     if found.is_empty() {
         let point = Vec::from_iter(point.iter().map(|(key, value)| format!("{key}={value}")));
         let hint = "a key that both jobs vary pairs their runs, so give it the same values in both";
-        return Err(
-            Error::new(format!("job `{name}` has no run at {}", point.join(" "))).hint(hint)
-        );
+        return Err(error!("job `{name}` has no run at {}", point.join(" ")).hint(hint));
     }
     Ok(found)
 }
@@ -103,6 +101,6 @@ pub fn to_wait_for(drafts: &[Draft], counterparts: &[&Draft]) -> Vec<PathBuf> {
     let Some(first) = counterparts.first().filter(|it| it.record.compares_with_siblings()) else {
         return counterparts.iter().map(|draft| draft.dir.clone()).collect();
     };
-    let siblings = drafts.iter().filter(|draft| draft.record.batch == first.record.batch);
+    let siblings = drafts.iter().filter(|draft| draft.record.sweep == first.record.sweep);
     siblings.map(|draft| draft.dir.clone()).collect()
 }

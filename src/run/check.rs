@@ -33,7 +33,7 @@ impl Composer<'_> {
         planned: &[PlannedPoint],
     ) -> Result<()> {
         let checked = self.check(drafts, planned, false)?;
-        stop_for(checked.findings, self.order.strict)?;
+        stop_for(checked.findings, self.options.strict)?;
         self.refuse_if_strict()
     }
 
@@ -52,7 +52,9 @@ impl Composer<'_> {
         let mut beside_plans = self.findings.first().cloned();
         // The first repeats come in the order of the points.
         let firsts = drafts.iter().filter(|draft| draft.record.repeat == 1);
-        for ((draft, PlannedPoint { job, .. }), provided) in firsts.zip(planned).zip(&self.stacks) {
+        for ((draft, PlannedPoint { job, .. }), provided) in
+            firsts.zip(planned).zip(&self.job_software)
+        {
             let Draft { record, plan, dir, .. } = draft;
             if !seen.insert(what_rules_see(draft, job)) {
                 continue;
@@ -72,7 +74,7 @@ impl Composer<'_> {
             findings.extend(draft.findings.iter().map(|it| {
                 (it.clone(), if it.file.is_some() { PlanPart::OtherFile } else { PlanPart::Whole })
             }));
-            let allowed = [allowed_by(job)?, self.order.allow.clone()].concat();
+            let allowed = [allowed_by(job)?, self.options.allow.clone()].concat();
             findings.retain(|(it, _)| {
                 allowed.iter().all(|rule| rule.as_str() != it.rule)
                     && reported.insert((&job.name, it.rule.clone(), it.message.clone()))
@@ -87,7 +89,7 @@ impl Composer<'_> {
     fn refuse_if_strict(&self) -> Result<()> {
         let message = "`--strict` counts the warnings above as errors, so nothing was started";
         let has_warned = !self.warnings.is_empty() || self.builder.has_warned();
-        if self.order.strict && has_warned { Err(Error::new(message)) } else { Ok(()) }
+        if self.options.strict && has_warned { Err(Error::new(message)) } else { Ok(()) }
     }
 }
 

@@ -11,7 +11,7 @@ use super::gather::BindingKey;
 use super::subject::{JobSoftware, Subject};
 use super::unchanged::States;
 use super::{Draft, PlannedPoint, ProjectBuilder, RunOptions, Stdin, Workspace, inputs};
-use crate::diagnostic::{Error, Finding, Result, Warnings};
+use crate::diagnostic::{Finding, Result, Warnings};
 use crate::execute::Submission;
 use crate::host::{Word, unique_token};
 use crate::job::{Binding, ProgramLinkage};
@@ -21,12 +21,12 @@ use crate::record::{GitState, Outcome, Record, Runs, note_siblings};
 /// Drafts the runs of one call. It remembers what it has looked up, so that a sweep looks once.
 pub(super) struct Composer<'a> {
     pub workspace: &'a Workspace<'a>,
-    pub order: &'a RunOptions,
+    pub options: &'a RunOptions,
     pub builder: ProjectBuilder<'a>,
     /// Whether the script must run without sortie.
     pub is_standalone: bool,
     /// The software of each planned point.
-    pub stacks: Vec<Rc<JobSoftware>>,
+    pub job_software: Vec<Rc<JobSoftware>>,
     pub inputs: FrozenInputs,
     /// Whether a job is given the frozen source.
     pub uses_source: bool,
@@ -58,17 +58,17 @@ pub(super) struct LookupCache {
 impl<'a> Composer<'a> {
     pub fn new(
         workspace: &'a Workspace<'a>,
-        order: &'a RunOptions,
+        options: &'a RunOptions,
         builder: ProjectBuilder<'a>,
     ) -> Self {
         let runs = workspace.runs_folder();
         Self {
             workspace,
-            order,
+            options,
             inputs: FrozenInputs::new(&runs, builder.own_folders(), builder.is_dry_run()),
             builder,
             is_standalone: false,
-            stacks: Vec::new(),
+            job_software: Vec::new(),
             uses_source: false,
             git: GitState::default(),
             findings: Vec::new(),
@@ -86,7 +86,7 @@ impl<'a> Composer<'a> {
         };
         planned.chunk_by(is_written_alike).try_for_each(|same| self.check_early(&same[0].job))?;
         self.freeze(planned)?;
-        super::building::prepare(&mut self.builder, self.order, planned)?;
+        super::building::prepare(&mut self.builder, self.options, planned)?;
         let mut known: Vec<(&PlannedPoint, Rc<JobSoftware>)> = Vec::new();
         for point @ PlannedPoint { job, target, .. } in planned {
             let alike = known.iter().rposition(|(other, _)| other.has_software_of(point));
@@ -97,20 +97,20 @@ impl<'a> Composer<'a> {
                 let environment = software.environment();
                 known.push((point, Rc::new(JobSoftware { number, environment, software })));
             }
-            self.stacks.push(Rc::clone(&known[number].1));
+            self.job_software.push(Rc::clone(&known[number].1));
         }
         self.make_sources()
     }
 
     fn check_early(&self, job: &Job) -> Result<()> {
         let Workspace { recipe, environment, .. } = self.workspace;
-        if job.command.is_none() && self.order.arguments.is_empty() {
-            return Err(Error::new(format!("job `{}` has no `command`", job.name))
+        if job.command.is_none() && self.options.arguments.is_empty() {
+            return Err(error!("job `{}` has no `command`", job.name)
                 .at(job.document.locate(&[]))
                 .hint("add one, or give it after `--`"));
         }
         for (key, command) in [("command", &job.command), ("restart", &job.restart)] {
-            let mut own = command.iter().filter(|_| !self.order.is_ad_hoc());
+            let mut own = command.iter().filter(|_| !self.options.is_ad_hoc());
             own.try_for_each(CommandLine::refuse_shell_operators)
                 .map_err(|error| error.at(job.document.locate(&[key])))?;
         }
@@ -134,23 +134,26 @@ impl<'a> Composer<'a> {
     pub fn drafts(&mut self, planned: &[PlannedPoint], first_number: u64) -> Result<Vec<Draft>> {
         let (folder, created) = (self.workspace.runs_folder(), jiff::Timestamp::now());
         let (mut drafts, mut numbers) = (Vec::<Draft>::new(), first_number..);
-        let mut stacks = self.stacks.clone().into_iter();
+        let mut job_software = self.job_software.clone().into_iter();
         for points in planned.chunk_by(|a, b| a.job.name == b.job.name) {
             let (job, first) = (&points[0].job, drafts.len());
-            let stacks: Vec<Rc<JobSoftware>> = stacks.by_ref().take(points.len()).collect();
+            let job_software: Vec<Rc<JobSoftware>> =
+                job_software.by_ref().take(points.len()).collect();
             let is_named = self.is_named(job, planned);
-            let asked = self.order.sweep.repeat.filter(|_| is_named);
+            let asked = self.options.sweep.repeat.filter(|_| is_named);
             let repeats = asked.or(job.repeat.map(u32::from)).unwrap_or(1);
-            let arguments = if is_named { self.order.arguments.as_slice() } else { &[] };
+            let arguments = if is_named { self.options.arguments.as_slice() } else { &[] };
             let shared = Record {
                 created,
-                batch: unique_token(),
-                batch_size: points.len() * repeats as usize,
+                sweep: unique_token(),
+                sweep_size: points.len() * repeats as usize,
                 is_depended_on: planned.iter().any(|it| it.job.depends_on.contains(&job.name)),
                 ..self.blank_record()
             };
             for repeat in 1..=repeats {
-                for ((point, provided), number) in points.iter().zip(&stacks).zip(&mut numbers) {
+                for ((point, provided), number) in
+                    points.iter().zip(&job_software).zip(&mut numbers)
+                {
                     let id = Runs::id(&job.name, number);
                     let subject = Subject::new(
                         point,
@@ -165,7 +168,7 @@ impl<'a> Composer<'a> {
                 }
             }
             note_siblings(&mut Vec::from_iter(drafts[first..].iter_mut().map(|it| &mut it.record)));
-            if job.pack && shared.scheduler.is_batch() && shared.batch_size > 1 {
+            if job.pack && shared.scheduler.is_batch() && shared.sweep_size > 1 {
                 self.workspace.pack(points, &mut drafts[first..], &self.frozen_sortie()?)?;
             }
         }
@@ -199,19 +202,19 @@ impl<'a> Composer<'a> {
 
     /// Whether the user asked for `job`, rather than for one that depends on it.
     pub fn is_named(&self, job: &Job, planned: &[PlannedPoint]) -> bool {
-        self.order.jobs.contains(&job.name)
+        self.options.jobs.contains(&job.name)
             || planned.last().is_some_and(|last| last.job.name == job.name)
     }
 
     /// The call's standard input, if `point` is to get it. An input that the calling script has too may
     /// be that script's own, so it replaces no `stdin`, and reaches a recipe's job only as a file.
     pub fn given_stdin(&self, point: &PlannedPoint, planned: &[PlannedPoint]) -> Option<&'a Stdin> {
-        let order: &'a RunOptions = self.order;
+        let options: &'a RunOptions = self.options;
         let is_meant = |given: &&Stdin| {
             !given.is_inherited
-                || (point.job.stdin.is_none() && (order.is_ad_hoc() || !given.is_copy()))
+                || (point.job.stdin.is_none() && (options.is_ad_hoc() || !given.is_copy()))
         };
-        order.stdin.as_ref().filter(is_meant).filter(|_| self.is_named(&point.job, planned))
+        options.stdin.as_ref().filter(is_meant).filter(|_| self.is_named(&point.job, planned))
     }
 
     /// The store's copy of this program, which jobs call.

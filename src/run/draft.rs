@@ -9,7 +9,7 @@ use super::subject::Subject;
 use crate::check::with_checked_pipes_in;
 use crate::diagnostic::{Finding, Result};
 use crate::host::Word;
-use crate::job::{InputPlan, JobPlan, Launch, Supervision, names};
+use crate::job::{InputPlan, JobPlan, LaunchPlan, Supervision, names};
 use crate::record::{Abort, Record, WatchKind};
 use crate::shape::Request;
 use crate::site::Site;
@@ -63,7 +63,7 @@ impl Draft {
                 },
             },
             before: facts.before,
-            launch: Launch {
+            launch: LaunchPlan {
                 binding: facts.binding,
                 ranks: record.request.ranks,
                 container: facts.container.map(|container| container.start(carried)),

@@ -21,7 +21,7 @@ pub fn runs_of(root: &Path, config: &Config, new: Option<&Path>) -> Runs {
     let noted = stores(config).flat_map(|store| clean::runs_folders_of(&store, root));
     let mut folders: Vec<PathBuf> = configured.chain(noted).filter(|it| it.is_dir()).collect();
     folders.extend(new.map(Path::to_owned));
-    Runs::of(root, &Checkouts::noting(&config.state_dir(), root, &folders))
+    Runs::of(root, &Checkouts::read_and_register(&config.state_dir(), root, &folders))
 }
 
 /// As `runs_of`, for a command that must change nothing.

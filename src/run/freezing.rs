@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::compose::Composer;
-use super::inputs::{Finder, Input, Kind};
+use super::inputs::{Finder, Input, InputKind};
 use super::python::PythonFolder;
 use super::subject::job_placeholders;
 use super::{PlannedPoint, Workspace, arguments};
-use crate::build::{Frozen, Installed, SourceUse};
+use crate::build::{FrozenSource, Installed, SourceUse};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Document, Word, glob};
 use crate::job::InputCopy;
@@ -66,7 +66,7 @@ fn in_real_folder(path: &Path) -> PathBuf {
 
 impl Composer<'_> {
     pub(super) fn allows_large_copy(&self, planned: &PlannedPoint) -> bool {
-        self.order.allow.iter().any(|rule| rule.as_str() == LARGE_COPY)
+        self.options.allow.iter().any(|rule| rule.as_str() == LARGE_COPY)
             || planned.job.allow.iter().any(|rule| rule == LARGE_COPY)
     }
 
@@ -79,7 +79,7 @@ impl Composer<'_> {
         let mut users_of_source = Vec::new();
         for point in planned {
             let (inputs, uses_source) = self.early_inputs(point, planned);
-            let data = inputs.iter().filter(|it| matches!(it.kind, Kind::Data));
+            let data = inputs.iter().filter(|it| matches!(it.kind, InputKind::Data));
             self.builder.sources.data.extend(data.map(|it| in_real_folder(&it.from)));
             self.watch_data(&inputs);
             users_of_source.extend(uses_source.then_some(point));
@@ -120,8 +120,9 @@ impl Composer<'_> {
         key: &str,
     ) -> Result<()> {
         let Err(error) = outcome else { return Ok(()) };
-        let place =
-            point.and_then(|it| it.job.document.locate(&[key])).filter(|_| !self.order.is_ad_hoc());
+        let place = point
+            .and_then(|it| it.job.document.locate(&[key]))
+            .filter(|_| !self.options.is_ad_hoc());
         let error = error.at(place);
         let Some(finding) = error.as_finding() else { return Err(error) };
         if !self.builder.is_dry_run() {
@@ -143,8 +144,8 @@ impl Composer<'_> {
         let mut finder = Finder::new(workspace, point, &placeholders, None, &mut self.inputs);
         // A mistake is reported as the run is drafted.
         finder.stdin_or(given, &mut inputs, true).ok_or_log();
-        let typed = if self.is_named(job, all) { self.order.arguments.as_slice() } else { &[] };
-        let own = job.command.as_ref().filter(|_| !self.order.is_ad_hoc());
+        let typed = if self.is_named(job, all) { self.options.arguments.as_slice() } else { &[] };
+        let own = job.command.as_ref().filter(|_| !self.options.is_ad_hoc());
         let own = own
             .and_then(|it| it.words(placeholders.filling(&job.document)).ok())
             .unwrap_or_default();
@@ -180,12 +181,12 @@ impl Composer<'_> {
         let path = self.base_of_command().join(name.strip_prefix("./").unwrap_or(name));
         let is_script = path.is_file() && !crate::binary::is_elf(&path);
         let is_new = inputs.iter().all(|input| !path.starts_with(&input.from));
-        (is_script && is_new).then(|| Input::new(path, name.into(), Kind::Copy))
+        (is_script && is_new).then(|| Input::new(path, name.into(), InputKind::Copy))
     }
 
     /// Where a relative path in the command was meant to start.
     pub(super) fn base_of_command(&self) -> &Path {
-        if self.order.is_ad_hoc() { self.workspace.folder } else { &self.workspace.recipe.root }
+        if self.options.is_ad_hoc() { self.workspace.folder } else { &self.workspace.recipe.root }
     }
 
     /// Freezes those of `inputs` that are not frozen yet, and notes them in `record`.
@@ -223,9 +224,9 @@ impl Composer<'_> {
     }
 
     /// The frozen folder that the project is built from, or else that holds the recipe.
-    pub(super) fn project_source(&self) -> Option<&Frozen> {
+    pub(super) fn project_source(&self) -> Option<&FrozenSource> {
         let built =
-            self.stacks.iter().find_map(|stack| stack.software.project()?.frozen.as_deref());
+            self.job_software.iter().find_map(|stack| stack.software.project()?.frozen.as_deref());
         let root = self.builder.real_root();
         built.or_else(|| {
             self.builder.frozen().find(|it| it.source.snapshot.root == root).map(|it| &**it)

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use super::inputs::{self, Input, Kind, Places};
-use crate::diagnostic::{Context, Error, OkOrLog, Result};
+use super::inputs::{self, Input, InputKind, Places};
+use crate::diagnostic::{Context, OkOrLog, Result};
 use crate::host::{Digest, Lock, Readers, files, look, mark, readers, secrets};
 use crate::job::InputCopy;
 use crate::record::{InputUsed, Record, WatchKind, Watched};
@@ -89,7 +89,8 @@ impl FrozenInputs {
     /// Each of `inputs` that is frozen as a copy of a file or a folder, with its key.
     fn keys(inputs: &[Input]) -> impl Iterator<Item = (&Input, Key)> {
         let data = BTreeSet::from_iter(inputs.iter().filter(|it| it.is_data()).map(|it| &it.from));
-        let copied = inputs.iter().filter(|it| matches!(it.kind, Kind::Copy) && !it.is_awaited);
+        let copied =
+            inputs.iter().filter(|it| matches!(it.kind, InputKind::Copy) && !it.is_awaited);
         copied.map(move |input @ Input { from, .. }| {
             let inside = data.range::<&PathBuf, _>(from..).take_while(|it| it.starts_with(from));
             (input, (from.clone(), inside.map(|it| it.to_path_buf()).collect()))
@@ -121,7 +122,7 @@ impl FrozenInputs {
         let (mut copies, mut loose) = (Vec::new(), Vec::new());
         for Input { from, to, kind, is_awaited } in inputs.iter().filter(|it| it.is_copied()) {
             let frozen = match kind {
-                Kind::Template(text) => Some(self.copy_template(from, text)?),
+                InputKind::Template(text) => Some(self.copy_template(from, text)?),
                 _ => known.get(to).cloned(),
             };
             let digest = frozen.as_ref().and_then(|it| it.digest.clone());
@@ -177,7 +178,7 @@ impl FrozenInputs {
             let entry = match entry {
                 Ok(entry) => entry,
                 Err(error) if error.depth() > 0 && is_broken_link(&error) => continue,
-                Err(error) => return Err(Error::new(format!("cannot read the input: {error}"))),
+                Err(error) => return Err(error!("cannot read the input: {error}")),
             };
             let (path, kind) = (entry.path().to_owned(), entry.file_type());
             let is_own = || {

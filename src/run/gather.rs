@@ -59,7 +59,7 @@ impl Composer<'_> {
     ) -> Result<RunFacts> {
         let (planned, software, job) = (subject.planned, subject.software, &subject.planned.job);
         let (mut inputs, stdin) = self.find_inputs(subject, stdin)?;
-        let written = job.command.as_ref().filter(|_| !self.order.is_ad_hoc());
+        let written = job.command.as_ref().filter(|_| !self.options.is_ad_hoc());
         let mut command = subject.command("command", written)?;
         let linkage = self.find_program(subject, &mut command, &mut inputs)?;
         let container = self.container(subject, &command[0], &inputs)?;

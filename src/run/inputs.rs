@@ -17,14 +17,14 @@ pub struct Input {
     pub from: PathBuf,
     /// The path in the run's folder.
     pub to: PathBuf,
-    pub kind: Kind,
+    pub kind: InputKind,
     /// Whether an earlier job has yet to write the file.
     pub is_awaited: bool,
 }
 
 /// How an input reaches the run's folder.
 #[derive(Debug, Clone)]
-pub enum Kind {
+pub enum InputKind {
     /// The run gets a copy of its own as it starts.
     Copy,
     /// As `Copy`, with this text in place of the file's.
@@ -79,7 +79,7 @@ impl<'a> Finder<'a> {
         let inside = |top: &Path, whole: &Path, input: &Input| {
             Some(PathBuf::from_iter(input.to.join(whole.strip_prefix(top).ok()?).components()))
         };
-        let files = || inputs.iter().filter(|it| !matches!(it.kind, Kind::Link));
+        let files = || inputs.iter().filter(|it| !matches!(it.kind, InputKind::Link));
         let by_place = files().find_map(|it| inside(&it.to, &name, it));
         if let Some(known) = by_place.or_else(|| files().find_map(|it| inside(&it.from, &path, it)))
         {
@@ -113,7 +113,7 @@ impl<'a> Finder<'a> {
             let place = self.planned.job.document.locate(&["stdin"]);
             return self.stdin(inputs, may_lack).map_err(|error| error.at(place));
         };
-        inputs.push(Input::new(given.path.clone(), names::STDIN.into(), Kind::Copy));
+        inputs.push(Input::new(given.path.clone(), names::STDIN.into(), InputKind::Copy));
         Ok(Some(names::STDIN.into()))
     }
 
@@ -126,7 +126,7 @@ impl<'a> Finder<'a> {
                 && ["{package", "{prefix", "{build", "$"].iter().any(|it| written.contains(it));
             let placed = |error: Error| error.at(document.locate(&[key, written]));
             for mut input in self.named_by(key, entry, may_lack).map_err(placed)? {
-                if let Kind::Template(text) = &mut input.kind {
+                if let InputKind::Template(text) = &mut input.kind {
                     let filled = self.placeholders.filling(document).verbatim(text);
                     let within = |error: Error| placed(error.within(input.from.display()));
                     *text = filled.map_err(within)?.to_string();
@@ -174,9 +174,9 @@ impl<'a> Finder<'a> {
             };
             for path in paths {
                 let kind = match key {
-                    "templates" => Kind::Template(self.frozen.template(&path)?.to_owned()),
-                    "data" => Kind::Data,
-                    _ => Kind::Copy,
+                    "templates" => InputKind::Template(self.frozen.template(&path)?.to_owned()),
+                    "data" => InputKind::Data,
+                    _ => InputKind::Copy,
                 };
                 inputs.push(Input { is_awaited, ..Input::new(path, PathBuf::new(), kind) });
             }
@@ -194,11 +194,11 @@ fn rename(inputs: &mut [Input], to: &str) -> Result<()> {
     let (place, is_folder) = (without_dots(to), to.ends_with('/'));
     let is_unnamed = place.as_os_str().is_empty() && !is_folder;
     if !is_downward(&place) || names::is_own(&place) || is_unnamed {
-        return Err(Error::new(format!("an input cannot arrive as `{to}`"))
+        return Err(error!("an input cannot arrive as `{to}`")
             .hint("give `to` a path inside the run's folder that is none of sortie's own files"));
     }
     if inputs.len() > 1 && !is_folder {
-        return Err(Error::new(format!("{} files would all arrive as `{to}`", inputs.len()))
+        return Err(error!("{} files would all arrive as `{to}`", inputs.len())
             .hint("name one file, or end `to` with `/` to put them in a folder"));
     }
     for input in inputs {
@@ -224,7 +224,7 @@ pub fn find(pattern: &Path) -> Result<Vec<PathBuf>> {
     if !found.is_empty() {
         return Ok(found);
     }
-    let error = Error::new(format!("the input {} does not exist", pattern.display()));
+    let error = error!("the input {} does not exist", pattern.display());
     let beside = pattern.parent().map(names_in).unwrap_or_default();
     Err(match nearest(&pattern.file_name().unwrap_or_default().to_string_lossy(), &beside) {
         Some(near) => error.hint(format!("did you mean `{near}`?")),
@@ -242,7 +242,7 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
     let mut by_path: indexmap::IndexMap<PathBuf, Input> = Default::default();
     for source in sources {
         let is_data = by_path.get(&source.from).is_some_and(Input::is_data);
-        if !(is_data && matches!(source.kind, Kind::Copy)) {
+        if !(is_data && matches!(source.kind, InputKind::Copy)) {
             by_path.insert(source.from.clone(), source);
         }
     }
@@ -256,7 +256,7 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
         let to = match (name.filter(|_| uses[&from.file_name()] == 1), nested) {
             (Some(name), Some(nested)) => {
                 let up: PathBuf = nested.iter().skip(1).map(|_| "..").collect();
-                links.push(Input::new(up.join(name), nested.to_owned(), Kind::Link));
+                links.push(Input::new(up.join(name), nested.to_owned(), InputKind::Link));
                 PathBuf::from(name)
             }
             (Some(name), None) => name.into(),
@@ -265,10 +265,10 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
                 name.unwrap_or_default().into()
             }
             (None, None) => {
-                return Err(Error::new(format!(
+                return Err(error!(
                     "the input {} has a name that is taken in the run's folder",
                     from.display()
-                ))
+                )
                 .hint("rename it, or link it under another name in `before`"));
             }
         };
@@ -280,7 +280,7 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
         let replaced = by_place.insert(input.to.clone(), input.clone());
         if let Some(other) = replaced.filter(|it| it.from != input.from) {
             let (to, one, other) = (input.to.display(), other.from.display(), input.from.display());
-            return Err(Error::new(format!("both {one} and {other} would arrive as `{to}`"))
+            return Err(error!("both {one} and {other} would arrive as `{to}`")
                 .hint("give one of them another `to`"));
         }
     }
@@ -290,10 +290,8 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
     let linked = Places::of(inputs.iter().filter(|it| it.is_data()));
     if let Some(input) = inputs.iter().find(|it| it.is_copied() && linked.lie_above(&it.to)) {
         let from = input.from.display();
-        return Err(Error::new(format!(
-            "the input {from} would be written into a folder of `data`"
-        ))
-        .hint("list that folder under `inputs`, and only its large files under `data`"));
+        return Err(error!("the input {from} would be written into a folder of `data`")
+            .hint("list that folder under `inputs`, and only its large files under `data`"));
     }
     // A link's folder must not be another input, which could itself be a link into the project.
     let taken = Places::of(&inputs);
@@ -304,9 +302,9 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
 
 /// The texts of the templates among `inputs`.
 pub fn templates(inputs: &[Input]) -> impl Iterator<Item = &str> {
-    inputs
-        .iter()
-        .filter_map(|it| if let Kind::Template(text) = &it.kind { Some(&**text) } else { None })
+    inputs.iter().filter_map(|it| {
+        if let InputKind::Template(text) = &it.kind { Some(&**text) } else { None }
+    })
 }
 
 /// The places of some inputs in a run's folder.
@@ -324,16 +322,16 @@ impl<'a> Places<'a> {
 }
 
 impl Input {
-    pub fn new(from: PathBuf, to: PathBuf, kind: Kind) -> Self {
+    pub fn new(from: PathBuf, to: PathBuf, kind: InputKind) -> Self {
         Self { from, to, kind, is_awaited: false }
     }
 
     pub fn is_data(&self) -> bool {
-        matches!(self.kind, Kind::Data)
+        matches!(self.kind, InputKind::Data)
     }
 
     pub fn is_copied(&self) -> bool {
-        matches!(self.kind, Kind::Copy | Kind::Template(_))
+        matches!(self.kind, InputKind::Copy | InputKind::Template(_))
     }
 
     /// Makes the input in the new run's folder `dir`, unless the job does. `all` are that run's inputs.
@@ -344,7 +342,7 @@ impl Input {
         }
         let to = dir.join(&self.to);
         fs_err::create_dir_all(to.parent().unwrap_or(dir))?;
-        let Kind::Own(text) = &self.kind else {
+        let InputKind::Own(text) = &self.kind else {
             return Ok(fs_err::os::unix::fs::symlink(&self.from, to)?);
         };
         files::write_atomic(&to, text)?;

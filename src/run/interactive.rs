@@ -120,7 +120,7 @@ impl Workspace<'_> {
                 format!("this machine is not a part of site `{site}`, or has no working Slurm");
             return Err(Error::new(message).hint("run this on the cluster, or add `--dry-run`"));
         }
-        if let Some(silence) = self.site.silence() {
+        if let Some(silence) = self.site.cluster_error() {
             return Err(silence.clone().within("cannot ask the cluster"));
         }
         self.site.require_account(request)

@@ -17,6 +17,7 @@ mod inputs;
 mod interactive;
 mod no_mpi;
 mod pack;
+mod package_test;
 mod plan;
 mod profiling;
 mod program;
@@ -28,7 +29,6 @@ mod standalone;
 mod stdin;
 mod subject;
 mod submit;
-mod trial;
 mod unchanged;
 mod warnings;
 mod watch;
@@ -65,7 +65,7 @@ pub struct Workspace<'a> {
     pub folder: &'a Path,
     allocation: Option<Allocation>,
     /// The tests of packages whose software is being built.
-    open_trials: std::cell::RefCell<Vec<String>>,
+    open_tests: std::cell::RefCell<Vec<String>>,
 }
 
 /// What `sortie run` was asked for.
@@ -106,9 +106,8 @@ impl<'a> Workspace<'a> {
         environment: &'a Environment,
         folder: &'a Path,
     ) -> Self {
-        let (allocation, open_trials) =
-            (allocation::around(&site, environment), Default::default());
-        Self { recipe, site, config, environment, folder, allocation, open_trials }
+        let (allocation, open_tests) = (allocation::around(&site, environment), Default::default());
+        Self { recipe, site, config, environment, folder, allocation, open_tests }
     }
 
     fn runs_folder(&self) -> std::path::PathBuf {
@@ -146,10 +145,8 @@ impl<'a> Workspace<'a> {
         self.require_accounts(&planned)?;
         if self.site.has_slurm() && self.environment.which(SBATCH).is_none() {
             let site = &self.site.name;
-            return Err(Error::new(format!(
-                "site `{site}` uses Slurm, and this machine has no `sbatch`"
-            ))
-            .hint("run this on the cluster, or add `--dry-run` to see the script"));
+            return Err(error!("site `{site}` uses Slurm, and this machine has no `sbatch`")
+                .hint("run this on the cluster, or add `--dry-run` to see the script"));
         }
         self.require_profilers(&planned)?;
         let folder = self.runs_folder();

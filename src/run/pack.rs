@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::path::Path;
 
-use super::inputs::{Input, Kind};
+use super::inputs::{Input, InputKind};
 use super::{Draft, PlannedPoint, Workspace};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Context, Error, Result};
@@ -41,7 +41,8 @@ impl Workspace<'_> {
         let options =
             super::draft::batch_options(&drafts[0].record, &request, Some(names::PACK_OUTPUT));
         let script = pack_script(&title, &options, &leader, sortie);
-        let file = |name: &str, text| Input::new(leader.join(name), name.into(), Kind::Own(text));
+        let file =
+            |name: &str, text| Input::new(leader.join(name), name.into(), InputKind::Own(text));
         let files = [file(names::PACK_LIST, list), file(names::PACK_SCRIPT, script.clone())];
         drafts[0].inputs.extend(files);
         drafts[0].pack_script = Some(script);

@@ -54,7 +54,7 @@ impl Workspace<'_> {
             }
             ([], [first, ..]) => {
                 let (all, first) = (quoted_list(&known), crate::host::shell::quote(first));
-                return Err(Error::new(format!("the recipe has several jobs: {all}"))
+                return Err(error!("the recipe has several jobs: {all}")
                     .hint(format!("name the ones to run, as in `sortie run {first}`")));
             }
             _ => &options.jobs,

@@ -1,7 +1,5 @@
 //! `run --profiler`: finds the tool that each job gets, and the software that brings it.
 
-use std::path::Path;
-
 use super::compose::Composer;
 use super::subject::Subject;
 use super::{PlannedPoint, ProjectBuilder, RunOptions, Workspace};
@@ -108,18 +106,18 @@ impl Composer<'_> {
         let Some((profiler, tool)) = self.installed_profiler(subject, container)? else {
             return Ok(None);
         };
-        let chosen = &self.order.profiled_ranks;
+        let chosen = &self.options.profiled_ranks;
         let ranks = if job.launches() { target.request.ranks } else { 1 };
         if let Some(absent) = chosen.iter().find(|range| range.first >= ranks) {
             let has = count(ranks, "rank");
-            return Err(Error::new(format!("a job of {has} has no rank {}", absent.first))
+            return Err(error!("a job of {has} has no rank {}", absent.first)
                 .hint("`--profiler-ranks` counts from 0"));
         }
         let is_chosen = |rank| chosen.is_empty() || chosen.iter().any(|it| it.contains(rank));
         if profiler.reruns && !(0..ranks).all(is_chosen) {
-            return Err(Error::new(format!(
+            return Err(error!(
                 "`{tool}` runs the program several times, and the other ranks would run it once"
-            ))
+            )
             .hint("leave `--profiler-ranks` out, or use `--ranks 1`"));
         }
         if profiler.reruns && ranks > 1 {
@@ -142,11 +140,11 @@ impl Composer<'_> {
         if let Some((environment, project)) = subject.environment.zip(subject.software.project())
             && let Some(path) = environment.which(&program.to_string())
             && [&project.prefix, &project.build_folder].iter().any(|own| path.starts_with(own))
-            && Loader::new(Path::new("/"), environment).lacks_debug_info(&path)
+            && Loader::new(environment).lacks_debug_info(&path)
         {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             self.warnings.warn_once(
-                &Error::new(format!("`{name}` has no debug information, so its profile has no source lines"))
+                &error!("`{name}` has no debug information, so its profile has no source lines")
                     .hint("let the build use $CFLAGS, $CXXFLAGS or $FFLAGS, which hold `-g`, and not strip the program"),
             );
         }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::compose::Composer;
-use super::inputs::{self, Input, Kind};
+use super::inputs::{self, Input, InputKind};
 use super::subject::Subject;
 use crate::build::{Software, programs_in};
 use crate::diagnostic::text::quoted_list;
@@ -35,7 +35,7 @@ impl Composer<'_> {
         };
         match origin {
             ProgramOrigin::AsNamed => {}
-            ProgramOrigin::UserFile if self.is_standalone && self.order.is_ad_hoc() => {}
+            ProgramOrigin::UserFile if self.is_standalone && self.options.is_ad_hoc() => {}
             ProgramOrigin::UserFile if !self.is_standalone => {
                 command[0] = self.take_along(&path, inputs)
             }
@@ -49,7 +49,7 @@ impl Composer<'_> {
     /// The name by which the job finds the user's file `program`. A script becomes one of `inputs`.
     /// A binary stays where it is, since it may find its libraries by its own place.
     fn take_along(&self, program: &Path, inputs: &mut Vec<Input>) -> Word {
-        let script = Input::new(program.to_owned(), PathBuf::new(), Kind::Copy);
+        let script = Input::new(program.to_owned(), PathBuf::new(), InputKind::Copy);
         let arranged = inputs::arrange(vec![script], &self.workspace.recipe.root);
         let copy = arranged.ok().map(|mut all| all.remove(0));
         let is_free = |copy: &Input| inputs.iter().all(|it| it.to != copy.to);
@@ -72,7 +72,8 @@ impl Composer<'_> {
             return Ok(());
         }
         let (error, is_certain) = not_found(name, software, self.base_of_command());
-        let error = error.at(job.document.locate(&["command"]).filter(|_| !self.order.is_ad_hoc()));
+        let error =
+            error.at(job.document.locate(&["command"]).filter(|_| !self.options.is_ad_hoc()));
         if is_certain && !is_dry_run {
             return Err(error);
         }
@@ -125,7 +126,7 @@ fn not_found(name: &str, software: &Software, base: &Path) -> (Error, bool) {
     let mut built =
         Vec::from_iter(files.filter_map(|it| Some(it.file_name()?.to_str()?.to_owned())));
     built.sort();
-    let error = Error::new(format!("the program `{name}` is neither built nor on the path"));
+    let error = error!("the program `{name}` is neither built nor on the path");
     match nearest(name.trim_start_matches("./"), &built) {
         Some(near) => (error.hint(format!("did you mean `{near}`?")), true),
         None if base.join(name).is_file() => (error.hint(format!("write it as `./{name}`")), true),

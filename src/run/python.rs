@@ -61,7 +61,7 @@ impl Composer<'_> {
         let of_script =
             python.filter(|_| !is_built).and_then(|at| self.folder_of_script(&command[at + 1..]));
         let first = of_script.and_then(|folder| {
-            let is_elsewhere = self.order.is_ad_hoc() && !folder.starts_with(&root);
+            let is_elsewhere = self.options.is_ad_hoc() && !folder.starts_with(&root);
             in_source(&folder).or(is_elsewhere.then_some(PythonFolder::Elsewhere(folder)))
         });
         let searched = environment.get("PYTHONPATH").into_iter().flat_map(std::env::split_paths);
@@ -97,7 +97,7 @@ impl Composer<'_> {
                 names.iter().any(|it| base.join(it).exists()).then(|| base.canonicalize().ok())?
             }
             // A script in the source itself is run where it lies.
-            script if Path::new(script).starts_with(root) && !self.order.is_ad_hoc() => None,
+            script if Path::new(script).starts_with(root) && !self.options.is_ad_hoc() => None,
             script => Some(base.join(script).canonicalize().ok()?.parent()?.to_owned()),
         }
     }

@@ -68,7 +68,8 @@ impl Cleanup<'_> {
             dirs.iter().try_for_each(|dir| files::discard(dir))?;
         }
         drop(locks);
-        let cleaning = Cleaning { forsaken: self.builds_of, removed_runs, dry_run: self.dry_run };
+        let cleaning =
+            Cleaning { abandoned_project: self.builds_of, removed_runs, dry_run: self.dry_run };
         for root in self.config.store_dirs() {
             folders.extend(clean(&Store::new(root)?, &cleaning, self.environment)?);
         }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::unchanged::changed_variable;
 use crate::build::Store;
 use crate::build::clean::is_unfinished;
-use crate::diagnostic::{Context, Error, Result};
+use crate::diagnostic::{Context, Result};
 use crate::execute;
 use crate::host::shell::{quote, quote_path};
 use crate::host::{Environment, files};
@@ -88,7 +88,7 @@ fn require_no_jobs(runs: &[&Run], environment: &Environment) -> Result<()> {
 }
 
 fn refuse<T>(run: &Run, why: String, hint: &str) -> Result<T> {
-    Err(Error::new(format!("{} cannot be resumed: {why}", run.id())).hint(hint))
+    Err(error!("{} cannot be resumed: {why}", run.id()).hint(hint))
 }
 
 fn check(run: &Run, all: &[Run]) -> Result<()> {

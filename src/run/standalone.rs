@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::compose::Composer;
-use super::inputs::{Input, Kind};
+use super::inputs::{Input, InputKind};
 use super::subject::Subject;
 use super::{PlannedPoint, RunOptions, Workspace};
 use crate::build::BuildMode;
@@ -44,13 +44,13 @@ impl Workspace<'_> {
 impl Composer<'_> {
     /// The script of the one point that was built, to run in `dir` without sortie.
     fn standalone(mut self, planned: &PlannedPoint, dir: PathBuf) -> Result<String> {
-        let provided = Rc::clone(&self.stacks[0]);
+        let provided = Rc::clone(&self.job_software[0]);
         if self.builder.is_dry_run() && provided.software.packages.iter().any(|it| it.built) {
             let hint = "run `sortie build` on the cluster, and print the script there";
             console::warn(&Error::new("the script names builds that do not exist yet").hint(hint));
         }
         if let Some(earlier) = planned.job.depends_on.first() {
-            return Err(Error::new(format!("a script of its own cannot wait for job `{earlier}`"))
+            return Err(error!("a script of its own cannot wait for job `{earlier}`")
                 .at(planned.job.document.locate(&["depends_on"]))
                 .hint("use `sortie run` for a chain"));
         }
@@ -59,7 +59,7 @@ impl Composer<'_> {
             return Err(Error::new("a script cannot read what came through a pipe")
                 .hint("save it in a file, and give that with `<`"));
         }
-        let subject = Subject::new(planned, &provided, dir, &self.order.arguments, &[])?;
+        let subject = Subject::new(planned, &provided, dir, &self.options.arguments, &[])?;
         Ok(self.draft(subject, self.blank_record(), stdin.filter(|it| !it.is_copy()))?.script())
     }
 }
@@ -75,9 +75,9 @@ pub fn staging(dir: &Path, inputs: &[Input]) -> String {
         lines.extend(folder.map(|folder| format!("mkdir -p -- {}\n", quote_path(folder))));
         let (from, to) = (quote_path(from), quote_path(to));
         lines += &match kind {
-            Kind::Link | Kind::Data => format!("ln -sfT -- {from} {to}\n"),
-            Kind::Copy => format!("cp -RLT --remove-destination -- {from} {to}\n"),
-            Kind::Template(text) | Kind::Own(text) => {
+            InputKind::Link | InputKind::Data => format!("ln -sfT -- {from} {to}\n"),
+            InputKind::Copy => format!("cp -RLT --remove-destination -- {from} {to}\n"),
+            InputKind::Template(text) | InputKind::Own(text) => {
                 format!("install -T -- {from} {to}\nprintf %s {} >{to}\n", quote(text))
             }
         };

@@ -87,7 +87,7 @@ impl<'a> Subject<'a> {
         for argument in self.arguments {
             words.push(self.filling().verbatim(argument)?);
         }
-        let missing = || Error::new(format!("job `{}` has no `command`", job.name));
+        let missing = || error!("job `{}` has no `command`", job.name);
         let program = words.first().ok_or_else(missing)?.to_string();
         if program.split_once('=').is_some_and(|(name, _)| shell::is_variable_name(name)) {
             words.insert(0, Word::literal("env"));
@@ -145,7 +145,7 @@ impl<'a> Subject<'a> {
                 if let Some(Scalar::Text(written)) = bound {
                     let number = self.text(written)?.parse().ok().filter(|it: &f64| it.is_finite());
                     let refusal = || {
-                        Error::new(format!("`{written}` is not a number"))
+                        error!("`{written}` is not a number")
                             .at(job.document.locate(&["metric", name, key]))
                     };
                     *bound = Some(Scalar::Float(number.ok_or_else(refusal)?));
@@ -155,7 +155,7 @@ impl<'a> Subject<'a> {
                 metric.is_from_each_rank =
                     written == "{ranks}" && !job.document.table("metric")?.table(name)?.has("take");
                 let number = self.text(written)?.parse().map_err(|_| {
-                    Error::new(format!("`{written}` is not a whole number"))
+                    error!("`{written}` is not a whole number")
                         .at(job.document.locate(&["metric", name, "count"]))
                 })?;
                 metric.count = Some(Count::Exactly(number));

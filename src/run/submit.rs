@@ -20,7 +20,7 @@ pub fn announce<'a>(
     runs: impl IntoIterator<Item = &'a Record>,
     is_dry_run: bool,
 ) {
-    if let Some(silence) = workspace.site.silence() {
+    if let Some(silence) = workspace.site.cluster_error() {
         let consequence = "the request is made without knowing the cluster's nodes and limits";
         console::warn(&silence.clone().within(consequence));
     }

@@ -10,7 +10,7 @@ use super::compose::Composer;
 use super::inputs::{Input, templates};
 use super::subject::Subject;
 use crate::build::clean::is_unfinished;
-use crate::build::is_passing;
+use crate::build::is_volatile;
 use crate::diagnostic::{OkOrLog, Result, console};
 use crate::host::{Digest, Environment, Word, files, look, secrets};
 use crate::job::{ProgramLinkage, Setup};
@@ -197,7 +197,7 @@ fn shell_variables<'a>(
         // A token may be renewed, and search paths differ from one login to the next.
         let is_secret = |value: &&str| secrets::mask_value(name, value) != **value;
         let value = environment.get(name).filter(|value| !is_secret(value))?;
-        (!is_passing(name) && !name.ends_with("PATH"))
+        (!is_volatile(name) && !name.ends_with("PATH"))
             .then(|| (name.to_owned(), Digest::default().add(value).short()))
     };
     words.flat_map(Word::variables).filter_map(digest).collect()

@@ -1,7 +1,7 @@
 //! Warnings that a job will compute or check less than its recipe seems to say.
 
 use super::compose::Composer;
-use super::inputs::{Input, Kind};
+use super::inputs::{Input, InputKind};
 use super::{Draft, PlannedPoint};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, console};
@@ -20,27 +20,27 @@ impl Composer<'_> {
         }
         let sweeps = drafts.chunk_by(|a, b| a.record.job == b.record.job);
         let mut jobs = planned.chunk_by(|a, b| a.job.name == b.job.name).zip(sweeps);
-        jobs.try_for_each(|(points, batch)| self.warn_of_job(points, batch, planned))
+        jobs.try_for_each(|(points, sweep)| self.warn_of_job(points, sweep, planned))
     }
 
-    /// `points` are those of one job, `batch` its runs, and `all` the points of the whole call.
+    /// `points` are those of one job, `sweep` its runs, and `all` the points of the whole call.
     fn warn_of_job(
         &mut self,
         points: &[PlannedPoint],
-        batch: &[Draft],
+        sweep: &[Draft],
         all: &[PlannedPoint],
     ) -> Result<()> {
         let first @ PlannedPoint { job, .. } = &points[0];
-        let mut warnings = idle_comparisons(first, batch, self.order.is_ad_hoc());
-        warnings.extend(batch[0].inputs.iter().filter_map(misspelt_placeholder));
+        let mut warnings = idle_comparisons(first, sweep, self.options.is_ad_hoc());
+        warnings.extend(sweep[0].inputs.iter().filter_map(misspelt_placeholder));
         warnings
-            .extend(points.iter().zip(batch).find_map(|(it, run)| unlaunched_ranks(&it.job, run)));
-        warnings.extend(checkpoint_among_inputs(job, &batch[0]));
+            .extend(points.iter().zip(sweep).find_map(|(it, run)| unlaunched_ranks(&it.job, run)));
+        warnings.extend(checkpoint_among_inputs(job, &sweep[0]));
         warnings.extend(unused_variables(first));
         warnings
             .extend(job.depends_on.iter().filter_map(|it| unvaried_earlier_job(first, it, all)));
         warnings.iter().for_each(|warning| self.warnings.warn_once(warning));
-        let is_offered = self.order.stdin.is_some() && self.is_named(job, all);
+        let is_offered = self.options.stdin.is_some() && self.is_named(job, all);
         if is_offered && self.given_stdin(first, all).is_none() {
             console::note(format!(
                 "job `{}` does not get the standard input, since the calling script has that too",
@@ -61,9 +61,9 @@ impl Composer<'_> {
     }
 }
 
-fn idle_comparisons(point: &PlannedPoint, batch: &[Draft], is_ad_hoc: bool) -> Vec<Error> {
+fn idle_comparisons(point: &PlannedPoint, sweep: &[Draft], is_ad_hoc: bool) -> Vec<Error> {
     let document = &point.job.document;
-    let records = Vec::from_iter(batch.iter().map(|draft| &draft.record));
+    let records = Vec::from_iter(sweep.iter().map(|draft| &draft.record));
     let names: indexmap::IndexSet<&String> =
         records.iter().flat_map(|it| it.expectations.keys()).collect();
     let warning = |name: &String| {
@@ -91,7 +91,7 @@ fn idle_comparisons(point: &PlannedPoint, batch: &[Draft], is_ad_hoc: bool) -> V
 
 /// A program with a lenient parser reads `{var.cells}` as 0, or keeps its default.
 fn misspelt_placeholder(input: &Input) -> Option<Error> {
-    let Kind::Template(text) = &input.kind else { return None };
+    let InputKind::Template(text) = &input.kind else { return None };
     // Input files have braces of their own, so only a name with a dot is likely to be a placeholder.
     let (written, meant) = near_misses_in(text).find(|(written, _)| written.contains('.'))?;
     let file = input.from.display();
@@ -135,10 +135,10 @@ fn unlaunched_ranks(job: &Job, Draft { record, .. }: &Draft) -> Option<Error> {
     let is_unlaunched = !job.launches() && job.placeholders().all(|name| name != "launcher");
     let has_mpi = record.libraries.keys().any(|name| name.starts_with("libmpi"));
     (is_unlaunched && has_mpi && record.request.ranks > 1).then(|| {
-        Error::new(format!(
+        error!(
             "job `{}` asks for several ranks, but `launch = false` starts its MPI program once",
             job.name
-        ))
+        )
         .at(job.document.locate(&["launch"]))
         .hint("leave `launch` out, or put `{launcher}` in front of the program")
     })

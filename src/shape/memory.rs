@@ -49,7 +49,7 @@ impl FromStr for Memory {
             .filter(|mebibytes| (0.0..=MOST_MEBIBYTES).contains(mebibytes))
             .map(|mebibytes| Self { mebibytes: mebibytes.ceil() as u64 })
             .ok_or_else(|| {
-                Error::new(format!("`{text}` is not an amount of memory"))
+                error!("`{text}` is not an amount of memory")
                     .hint("write it as `500M`, `24G`, `1.5T`, or `all`")
             })
     }

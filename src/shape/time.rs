@@ -89,7 +89,7 @@ impl FromStr for TimeLimit {
             .or_else(|| Self::from_units(text))
             .filter(|limit| (1..=LONGEST).contains(&limit.seconds))
             .ok_or_else(|| {
-                Error::new(format!("`{text}` is not a time limit"))
+                error!("`{text}` is not a time limit")
                     .hint("write it as `90s`, `10m`, `1h30m`, `2d`, or Slurm's `1-12:00:00`")
             })
     }

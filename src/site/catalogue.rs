@@ -11,7 +11,7 @@ use crate::host::{Document, Environment, own_program, shipped};
 
 /// All known profiles. Files of one name are layered: the shipped one, the centre's, the user's, the
 /// project's.
-pub struct Catalogue {
+pub struct SiteCatalogue {
     profiles: IndexMap<String, Vec<Layer>>,
     environment: Environment,
 }
@@ -19,11 +19,11 @@ pub struct Catalogue {
 /// One file of a profile.
 #[derive(Clone)]
 enum Layer {
-    Shipped(&'static shipped::File),
+    Shipped(&'static shipped::ShippedFile),
     File(PathBuf),
 }
 
-impl Catalogue {
+impl SiteCatalogue {
     /// Lists the folders and reads no profile. The search for a project starts at `folder`. In a job,
     /// `from_submitter` are the files that the submitting sortie found.
     pub fn open(
@@ -107,7 +107,7 @@ impl Catalogue {
             Some(choice) if is_file(choice) => {
                 let file = std::path::absolute(choice)?;
                 if !file.is_file() {
-                    return Err(Error::new(format!("there is no profile at {}", file.display()))
+                    return Err(error!("there is no profile at {}", file.display())
                         .hint("give the path of a TOML file, or a name from `sortie site list`"));
                 }
                 let written = Document::read(&file)?.value::<String>("name")?;
@@ -250,7 +250,7 @@ mod tests {
     #[test]
     fn a_rank_reads_the_binding_that_the_whole_profile_has() {
         for file in shipped::files("sites") {
-            let catalogue = || Catalogue {
+            let catalogue = || SiteCatalogue {
                 profiles: [(file.name().to_owned(), vec![Layer::Shipped(file)])].into(),
                 environment: Environment::default(),
             };

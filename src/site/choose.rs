@@ -223,10 +223,10 @@ impl<'a> PartitionSearch<'a> {
             by_reason.entry(&rejection.reason).or_default().push(name);
         }
         let mut error = match Vec::from_iter(by_reason.keys().copied())[..] {
-            [] => Error::new(format!("{place} has no {}", self.wanted_kind(uses_gpus))),
-            [reason] => Error::new(format!("the job does not fit {place}: {reason}")),
+            [] => error!("{place} has no {}", self.wanted_kind(uses_gpus)),
+            [reason] => error!("the job does not fit {place}: {reason}"),
             _ => by_reason.iter().fold(
-                Error::new(format!("the job fits no partition of {}", site.name)),
+                error!("the job fits no partition of {}", site.name),
                 |error, (reason, names)| error.hint(format!("in {}, {reason}", quoted_list(names))),
             ),
         };
@@ -269,13 +269,13 @@ fn check_is_one_model(gpu: &str) -> Result<()> {
         parts.filter_map(|part| Some((GpuModel::find(part)?.name.as_str(), part))).collect();
     if models.len() > 1 {
         let list = Vec::from_iter(models.into_values()).join(",");
-        return Err(Error::new(format!("`{gpu}` is more than one GPU model"))
+        return Err(error!("`{gpu}` is more than one GPU model")
             .about(gpu)
             .hint(format!("separate them with commas: `{list}`")));
     }
     match gpu.rsplit_once(':') {
         Some((model, count)) if count.parse::<u32>().is_ok_and(|count| count != 1) => {
-            Err(Error::new(format!("`{gpu}` is a GPU model and a count"))
+            Err(error!("`{gpu}` is a GPU model and a count")
                 .about(gpu)
                 .hint(format!("give them apart: `--gpu {model} --gpus-per-node {count}`")))
         }

@@ -173,7 +173,7 @@ impl Config {
                 let path = ["sites", site, key];
                 let hint =
                     format!("set it, or choose another folder with `sortie config {key} DIR`");
-                return Err(Error::new(format!("`{key}` needs ${name}, which is not set"))
+                return Err(error!("`{key}` needs ${name}, which is not set")
                     .at(self.document.locate(&path[if is_own { 0 } else { 2 }..]))
                     .hint(hint));
             }

@@ -89,11 +89,11 @@ mod tests {
     fn recognised(hostname: &str, cluster_name: Option<&str>) -> Vec<&'static str> {
         let cluster_name = cluster_name.map(str::to_owned);
         let machine = Machine { hostname: hostname.into(), cluster_name, has_slurm: true };
-        let fits = |file: &&shipped::File| {
+        let fits = |file: &&shipped::ShippedFile| {
             let rules = file.document().unwrap().value::<DetectionRules>("detect").unwrap();
             rules.is_some_and(|rules| rules.matches(&machine))
         };
-        shipped::files("sites").filter(fits).map(shipped::File::name).collect()
+        shipped::files("sites").filter(fits).map(shipped::ShippedFile::name).collect()
     }
 
     #[test]

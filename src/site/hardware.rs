@@ -80,8 +80,9 @@ impl NodeType {
             node.gpu = Some(model.name.clone());
         }
         match node.contradiction() {
-            Some((key, fault)) => Err(Error::new(format!("`{key}` of node type `{name}` {fault}"))
-                .at(document.locate(&[key]))),
+            Some((key, fault)) => {
+                Err(error!("`{key}` of node type `{name}` {fault}").at(document.locate(&[key])))
+            }
             None => Ok(node),
         }
     }

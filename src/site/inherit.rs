@@ -25,9 +25,7 @@ pub fn flatten(
                 true => format!("extends itself: {}", chain.join(" -> ")),
                 false => format!("extends more than {DEEPEST} others"),
             };
-            return Err(Error::new(format!("{kind} `{name}` {fault}"))
-                .at(place)
-                .hint("remove one `extends`"));
+            return Err(error!("{kind} `{name}` {fault}").at(place).hint("remove one `extends`"));
         }
         layers.push(find(&parent).map_err(|error| error.at(place))?);
     }

@@ -24,13 +24,13 @@ mod validation;
 
 use std::sync::OnceLock;
 
-pub use catalogue::Catalogue;
+pub use catalogue::SiteCatalogue;
 pub use config::Config;
 #[cfg(test)]
 pub use detect::DetectionRules;
 pub use hardware::{GpuPlace, NodeType};
 pub use partition::{Partition, Sharing};
-pub use profile::{BindingPolicy, NicPolicy, Profile, SchedulerKind};
+pub use profile::{BindingPolicy, NicPolicy, SchedulerKind, SiteProfile};
 pub use settings::ConfigKey;
 pub use toolchain::{ModuleReset, MpiKind, MpiSettings, Toolchain, ToolchainKeys};
 pub use validation::Validation;
@@ -40,11 +40,11 @@ use crate::host::{Document, Environment, keys_of, shell};
 use crate::shape::Request;
 use crate::slurm::Version;
 
-/// Keys of a profile that are read apart from `Profile`.
+/// Keys of a profile that are read apart from `SiteProfile`.
 const OTHER_KEYS: [&str; 7] =
     ["format", "name", "extends", "detect", "node", "partition", "toolchain"];
 
-/// A cluster, or the local machine, as its profile describes it. It dereferences to its `Profile`.
+/// A cluster, or the local machine, as its profile describes it. It dereferences to its `SiteProfile`.
 #[derive(Debug, Clone)]
 pub struct Site {
     pub name: String,
@@ -52,7 +52,7 @@ pub struct Site {
     pub files: Vec<String>,
     /// The profiles that it extends, the most general first, and its own name.
     pub lineage: Vec<String>,
-    profile: Profile,
+    profile: SiteProfile,
     partitions: Vec<Partition>,
     toolchains: Document,
     presence: Presence,
@@ -71,17 +71,17 @@ enum Presence {
 }
 
 impl std::ops::Deref for Site {
-    type Target = Profile;
+    type Target = SiteProfile;
 
-    fn deref(&self) -> &Profile {
+    fn deref(&self) -> &SiteProfile {
         &self.profile
     }
 }
 
 impl Site {
     fn decode(name: &str, document: &Document, environment: &Environment) -> Result<Self> {
-        document.allow_only(&[keys_of::<Profile>(), &OTHER_KEYS].concat())?;
-        let profile: Profile = document.without(&OTHER_KEYS).decode()?;
+        document.allow_only(&[keys_of::<SiteProfile>(), &OTHER_KEYS].concat())?;
+        let profile: SiteProfile = document.without(&OTHER_KEYS).decode()?;
         let (nodes, tables) = (document.table("node")?, document.table("partition")?);
         let toolchains = document.table("toolchain")?;
         let check_toolchain = |name: Option<&String>, within: &Document, path: &[&str]| match name {
@@ -215,7 +215,7 @@ impl Site {
     }
 
     /// The error with which asking Slurm failed, if it has been asked.
-    pub fn silence(&self) -> Option<&Error> {
+    pub fn cluster_error(&self) -> Option<&Error> {
         self.live.get()?.as_ref().err()
     }
 
@@ -249,7 +249,7 @@ impl Site {
             return Ok(());
         }
         let example = rule.example.as_ref().map(|name| format!(" (such as {name})"));
-        let error = Error::new(format!("a job on {} needs an account", self.name)).hint(format!(
+        let error = error!("a job on {} needs an account", self.name).hint(format!(
             "set yours{} once with `sortie config --site {} account NAME`, or pass `--account`",
             example.unwrap_or_default(),
             shell::quote(&self.name),
@@ -261,7 +261,7 @@ impl Site {
     }
 }
 
-impl Profile {
+impl SiteProfile {
     fn put_preferred_first(&self, partitions: &mut [Partition]) {
         let place = |name: &String| self.prefer.iter().position(|preferred| preferred == name);
         partitions.sort_by_key(|partition| place(&partition.name).unwrap_or(usize::MAX));

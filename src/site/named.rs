@@ -65,7 +65,7 @@ impl<'a> PartitionSearch<'a> {
         }
         let selects_alike = |p: &Partition| p.partition.is_some() && p.qos == parts[0].qos;
         if self.site.rules.one_partition || !parts.iter().all(selects_alike) {
-            return Err(Error::new(format!("a job on {} names one partition", self.site.name))
+            return Err(error!("a job on {} names one partition", self.site.name)
                 .hint(format!("choose one of `{list}`")));
         }
         let join = |name: fn(&Partition) -> &str| Vec::from_iter(parts.iter().map(name)).join(",");

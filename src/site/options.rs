@@ -5,8 +5,8 @@ use indexmap::IndexSet;
 use super::extras::{ExtraOptions, LongOption};
 use super::profile::SubmissionRules;
 use super::{NodeType, Partition, sizing};
+use crate::diagnostic::Result;
 use crate::diagnostic::text::one_line;
-use crate::diagnostic::{Error, Result};
 use crate::shape::{Request, Shape};
 use crate::slurm::directives::MARKER;
 
@@ -83,14 +83,14 @@ impl OptionWriter<'_> {
         }
         for option in &job {
             if let Some(reason) = self.rules.refused_options.get(&option.name) {
-                return Err(Error::new(format!("this site refuses `--{}`: {reason}", option.name))
+                return Err(error!("this site refuses `--{}`: {reason}", option.name)
                     .about(format!("--{}", option.name))
                     .hint("leave it out, or set it for other sites only under `[on.SITE]`"));
             }
             let text = option.to_string();
             if text.contains(['\n', '\r', '\0']) {
                 let text = one_line(&text);
-                return Err(Error::new(format!("an {MARKER} line cannot hold `{text}`"))
+                return Err(error!("an {MARKER} line cannot hold `{text}`")
                     .about(text.to_string())
                     .hint("take the line break out of the value"));
             }

@@ -34,7 +34,7 @@ keywords! {
 /// The keys at the top of a profile.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Profile {
+pub struct SiteProfile {
     /// The cluster's name and its centre, for people.
     pub description: String,
     /// What starts its jobs; `slurm` by default.

@@ -71,7 +71,7 @@ fn check_counts(shape: &Shape) -> Result<()> {
     let by_gpus = shape.gpus_per_node.map(|gpus| u64::from(gpus) * nodes.unwrap_or(1));
     let counts = [nodes, each, room, number(shape.ranks), by_gpus];
     if counts.into_iter().flatten().any(|count| count > MOST_RANKS) {
-        return Err(Error::new(format!("a job can have at most {MOST_RANKS} ranks or GPUs")));
+        return Err(error!("a job can have at most {MOST_RANKS} ranks or GPUs"));
     }
     if let (Some(nodes), Some(ranks)) = (nodes, number(shape.ranks)) {
         let (all, on) = (count(ranks, "rank"), count(nodes, "node"));

@@ -69,7 +69,7 @@ impl ConfigKey {
     fn value(&self, typed: &[String]) -> Result<Value> {
         let one = |text: &String| -> Result<String> {
             if text.trim().is_empty() || text.contains(char::is_control) {
-                return Err(Error::new(format!("`{self}` needs a value of one line"))
+                return Err(error!("`{self}` needs a value of one line")
                     .hint(format!("`sortie config unset {self}` removes it")));
             }
             let is_name =
@@ -82,10 +82,7 @@ impl ConfigKey {
         match typed {
             _ if self.leaf() == "shared_stores" => typed.iter().map(one).collect(),
             [text] => Ok(one(text)?.into()),
-            _ => {
-                Err(Error::new(format!("`{self}` takes one value"))
-                    .hint("quote a value with spaces"))
-            }
+            _ => Err(error!("`{self}` takes one value").hint("quote a value with spaces")),
         }
     }
 }
@@ -157,7 +154,7 @@ impl Config {
             String::new()
         };
         Document::parse(&file.to_string_lossy(), &text)?;
-        text.parse().map_err(|error| Error::new(format!("cannot edit {}: {error}", file.display())))
+        text.parse().map_err(|error| error!("cannot edit {}: {error}", file.display()))
     }
 
     fn edit<'a, T>(
@@ -177,9 +174,10 @@ impl Config {
                 new.set_implicit(true);
                 table.insert(name, Item::Table(new));
             }
-            table = table.get_mut(name).and_then(Item::as_table_like_mut).ok_or_else(|| {
-                Error::new(format!("`{name}` in {} must be a table", file.display()))
-            })?;
+            table = table
+                .get_mut(name)
+                .and_then(Item::as_table_like_mut)
+                .ok_or_else(|| error!("`{name}` in {} must be a table", file.display()))?;
         }
         let outcome = change(table);
         drop_empty_tables(document.as_table_mut());

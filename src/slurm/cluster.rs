@@ -31,7 +31,7 @@ impl FromStr for Version {
             (Some(year), Some(month)) => {
                 Ok(Self { year, month, patch: numbers.next().unwrap_or(0) })
             }
-            _ => Err(Error::new(format!("`{text}` is not a version of Slurm"))
+            _ => Err(error!("`{text}` is not a version of Slurm")
                 .hint("write it as `sinfo --version` does, such as `24.05.8`")),
         }
     }

@@ -199,7 +199,7 @@ fn columns(row: &str) -> Result<[&str; FIELDS.len()]> {
     }
     for ((column, value), (field, width)) in columns.iter_mut().zip(row.split('|')).zip(FIELDS) {
         if value.len() == width {
-            return Err(Error::new(format!("a node's `{field}` is {width} characters or longer"))
+            return Err(error!("a node's `{field}` is {width} characters or longer")
                 .hint("`scontrol show node` shows it whole"));
         }
         *column = value;

@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::Result;
 use crate::node::number_range;
 
 /// Several times the nodes of the largest machine.
@@ -22,7 +22,7 @@ pub fn expand(list: &str) -> Result<impl Iterator<Item = String>> {
     for text in list.split(ends_a_name).filter(|text| !text.is_empty()) {
         let pattern = Pattern::read(text, room).ok_or_else(|| {
             let shown = &text[..text.floor_char_boundary(80)];
-            Error::new(format!("`{shown}` is not a list of at most {MOST_HOSTS} hosts"))
+            error!("`{shown}` is not a list of at most {MOST_HOSTS} hosts")
                 .hint("write it as Slurm does, such as nid[001-003,007]")
         })?;
         room -= pattern.hosts;

@@ -86,7 +86,7 @@ impl JobSource {
             return Ok(());
         }
         if self.folder.exists() && mark::has_any(&self.folder) && !mark::is_on(&self.folder) {
-            return Err(mark::in_the_way(&self.folder));
+            return Err(mark::foreign_folder_error(&self.folder));
         }
         let staging = files::temporary_beside(&self.folder);
         let made = self.make_in(&staging).and_then(|()| {

@@ -31,7 +31,7 @@ pub fn check_size(what: &str, files: usize, bytes: u64) -> Result<()> {
         (false, true) => format!("{} GiB", MOST_BYTES >> 30),
         (false, false) => return Ok(()),
     };
-    Err(Error::new(format!("a copy of {what} would be above the limit of {excess}"))
+    Err(error!("a copy of {what} would be above the limit of {excess}")
         .hint("list what the job only reads under `data`, which is linked and not copied")
         .hint(format!("for what the job writes, pass `--allow {LARGE_COPY}`"))
         .breaking(LARGE_COPY))

@@ -226,8 +226,7 @@ impl<'a> Unpacker<'a> {
             return Ok(Some(bytes));
         }
         files::remove(&path)?;
-        Err(Error::new(format!("{} was damaged, and has been removed", path.display()))
-            .hint("run this again"))
+        Err(error!("{} was damaged, and has been removed", path.display()).hint("run this again"))
     }
 
     /// Makes `path`, which must not exist. A file gets `time` in place of its own, if one is given.

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use super::listing::{LeftOut, SourceEntry, SourceFile, SourceListing, key_of};
 use super::{MOST_BYTES, MOST_FILES, Repository, check_size, git};
-use crate::diagnostic::{Context, Error, Result};
+use crate::diagnostic::{Context, Result};
 use crate::host::{Digest, Environment, Readers, look};
 
 const MOST_ENTRIES: usize = 500_000;
@@ -265,7 +265,7 @@ impl Scanner<'_> {
         if self.listing.entries.len() <= MOST_ENTRIES {
             return Ok(());
         }
-        Err(Error::new(format!("{} holds more than {MOST_ENTRIES} files", self.root.display()))
+        Err(error!("{} holds more than {MOST_ENTRIES} files", self.root.display())
             .hint("move data out of the source, or name a smaller folder with `path`"))
     }
 }

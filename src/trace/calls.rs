@@ -38,7 +38,7 @@ pub enum Access {
 }
 
 /// A traced system call, with its paths made absolute.
-pub enum Call {
+pub enum Syscall {
     File(Access, PathBuf),
     /// Runs a program, whose arguments are at this address.
     Execute(PathBuf, u64),
@@ -140,7 +140,7 @@ pub(super) fn report(
     }
 }
 
-fn decode(thread: Thread, meaning: Meaning, arguments: [u64; 6]) -> io::Result<Vec<Call>> {
+fn decode(thread: Thread, meaning: Meaning, arguments: [u64; 6]) -> io::Result<Vec<Syscall>> {
     let path = |(folder, at): PathAt| {
         let path = PathBuf::from(thread.text_at(arguments[at])?);
         let start = match folder.map(|at| arguments[at] as i32) {
@@ -150,7 +150,7 @@ fn decode(thread: Thread, meaning: Meaning, arguments: [u64; 6]) -> io::Result<V
         };
         start.map(|start| start.join(path))
     };
-    let file = |access, at| Ok::<_, io::Error>(Call::File(access, path(at)?));
+    let file = |access, at| Ok::<_, io::Error>(Syscall::File(access, path(at)?));
     Ok(match meaning {
         Meaning::Open(at, flags) => vec![file(access_of(arguments[flags] as i32), at)?],
         Meaning::OpenHow => vec![file(access_of(thread.word_at(arguments[2])? as i32), AT)?],
@@ -159,10 +159,10 @@ fn decode(thread: Thread, meaning: Meaning, arguments: [u64; 6]) -> io::Result<V
         Meaning::NewName(from, to) => {
             vec![file(Access::Alter, from)?, file(Access::Read, from)?, file(Access::Replace, to)?]
         }
-        Meaning::List => vec![Call::File(Access::List, thread.open_file(arguments[0] as i32)?)],
-        Meaning::Execute(at) => vec![Call::Execute(path(at)?, arguments[at.1 + 1])],
-        Meaning::ChangeFolder => vec![Call::ChangeFolder],
-        Meaning::Exit => vec![Call::Exit(arguments[0] as i32)],
+        Meaning::List => vec![Syscall::File(Access::List, thread.open_file(arguments[0] as i32)?)],
+        Meaning::Execute(at) => vec![Syscall::Execute(path(at)?, arguments[at.1 + 1])],
+        Meaning::ChangeFolder => vec![Syscall::ChangeFolder],
+        Meaning::Exit => vec![Syscall::Exit(arguments[0] as i32)],
     })
 }
 
@@ -208,7 +208,7 @@ impl Thread {
         Ok(OsString::from_vec(text))
     }
 
-    /// The arguments of a `Call::Execute`.
+    /// The arguments of a `Syscall::Execute`.
     pub fn arguments_at(self, address: u64) -> Vec<OsString> {
         let argument = |index: u64| {
             let start = self.word_at(address + 8 * index).ok().filter(|start| *start != 0)?;

@@ -11,7 +11,7 @@ mod ptrace;
 use std::process::Child;
 use std::time::Duration;
 
-pub use calls::{Access, Call, Thread};
+pub use calls::{Access, Syscall, Thread};
 
 use crate::diagnostic::{Result, keywords};
 use crate::host::Command;
@@ -31,7 +31,7 @@ keywords! {
 /// Receives the system calls of a traced command.
 pub trait Observer: Send {
     /// Receives a call before it is made. Returns false to make it fail, as on a read-only disk.
-    fn call(&mut self, thread: Thread, call: Call) -> bool;
+    fn call(&mut self, thread: Thread, call: Syscall) -> bool;
 
     /// Is called where the arguments of a call cannot be read, as in a program that guards its memory.
     fn missed(&mut self);
@@ -67,8 +67,8 @@ mod tests {
     struct Seen(Vec<(Access, PathBuf)>);
 
     impl Observer for Seen {
-        fn call(&mut self, _: Thread, call: Call) -> bool {
-            let Call::File(access, path) = call else { return true };
+        fn call(&mut self, _: Thread, call: Syscall) -> bool {
+            let Syscall::File(access, path) = call else { return true };
             let is_allowed = !path.ends_with("guarded");
             self.0.push((access, path));
             is_allowed

@@ -22,7 +22,7 @@ impl Commands<'_> {
             for (name, line) in &flags {
                 lines += &format!("export SORTIE_{name}={}\n", line.quoted());
             }
-            let makefile = match System::Make.sign_in(&self.source) {
+            let makefile = match System::Make.build_file_in(&self.source) {
                 Some(name) if self.node.package.before.is_none() => Word::literal(name),
                 _ => {
                     lines += "for makefile in GNUmakefile makefile Makefile; do [[ ! -f $makefile ]] || break; done\n";

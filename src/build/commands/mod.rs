@@ -15,7 +15,7 @@ use super::PackageNode;
 use super::Software;
 use super::compilers::{Compilers, LANGUAGES, NATIVE};
 use crate::check::with_checked_pipes;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::Result;
 use crate::host::shell::{comment, quote, quote_path};
 use crate::host::{Word, Words};
 use crate::recipe::{Bash, CommandLine, Filling, Scalar, System};
@@ -64,7 +64,7 @@ impl Commands<'_> {
             _ if package.spack.is_some() => self.spack()?,
             System::Pip if self.node.is_wheel() => self.wheel()?,
             System::Pip => {
-                return Err(Error::new(format!("{} is a Python project", self.node.name))
+                return Err(error!("{} is a Python project", self.node.name)
                     .at(self.node.document.locate(&[]))
                     .hint("say so with `system = \"pip\"`"));
             }

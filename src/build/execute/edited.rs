@@ -95,9 +95,9 @@ impl Executor<'_> {
         self.require_success(&run).map_err(|error| with_left_out(error, &run, copy)).and(saved)?;
         if let Some(path) = run.recording.as_ref().and_then(|it| copy.edited_original(it)) {
             let path = path.display();
-            return Err(Error::new(format!(
+            return Err(error!(
                 "the build of {name} read {path} by its absolute path, and it has been edited since the call began"
-            ))
+            )
             .hint("run the command again; a relative path or `{source}` leads to the build's own copy"));
         }
         let written: Option<HashSet<&str>> = trace.map(|it| it.written_paths().collect());

@@ -132,7 +132,7 @@ impl Executor<'_> {
             format!("it was kept from writing {}, which is in your source; `{{source}}` is its own copy", path.display())
         });
         if run.was_interrupted {
-            return Err(Error::new(format!("the build of {name} was interrupted"))
+            return Err(error!("the build of {name} was interrupted")
                 .hint("the same command goes on with it"));
         }
         if run.status != 0 {
@@ -190,7 +190,7 @@ impl Executor<'_> {
         let mut names = incremental::named_in(texts.chain(bash.map(|it| it.1.into())), in_programs);
         // A compiler wrapper reads whatever its modules set.
         let of_modules = loaded.names().filter(|it| loaded.raw(it) != context.environment.raw(it));
-        names.extend(of_modules.filter(|name| !incremental::is_passing(name)).map(str::to_owned));
+        names.extend(of_modules.filter(|name| !incremental::is_volatile(name)).map(str::to_owned));
         outside.add_variables(names, &environments);
     }
 }

@@ -54,7 +54,7 @@ impl WheelOrder {
         console::step("Fetching", format!("what pip lacks for {name}"));
         if progress::run_logged(&script, &log, context.environment, &lock)? != 0 {
             let tail = files::tail(&log).unwrap_or_default();
-            return Err(Error::new(format!("pip failed; see {}", log.display()))
+            return Err(error!("pip failed; see {}", log.display())
                 .quoting(tail.trim().rsplit('\n').next().unwrap_or_default()));
         }
         Ok(FetchedWheels { name, fetched: count() > before, path })

@@ -73,7 +73,7 @@ pub fn unpack(archive: &Path, into: &Path) -> Result<PathBuf> {
 }
 
 fn damaged(error: impl std::fmt::Display) -> Error {
-    Error::new(format!("the archive is damaged or cut short ({error})")).hint("download it again")
+    error!("the archive is damaged or cut short ({error})").hint("download it again")
 }
 
 fn check_name(name: &Path) -> Result<()> {
@@ -84,7 +84,7 @@ fn check_name(name: &Path) -> Result<()> {
 }
 
 fn escapes(name: &Path) -> Error {
-    Error::new(format!("`{}` would be written outside the archive's folder", name.display()))
+    error!("`{}` would be written outside the archive's folder", name.display())
         .hint("do not trust this archive; get the source from elsewhere")
 }
 
@@ -136,7 +136,7 @@ impl Extractor {
         let mut archive = zip::ZipArchive::new(file).map_err(damaged)?;
         for index in 0..archive.len() {
             let mut entry = archive.by_index(index).map_err(|error| {
-                Error::new(format!("an entry of the archive cannot be read ({error})"))
+                error!("an entry of the archive cannot be read ({error})")
                     .hint("unpack it yourself, and name the folder with `path`")
             })?;
             let mut name = entry.name_raw().to_vec();
@@ -167,9 +167,9 @@ impl Extractor {
         self.bytes = self.bytes.saturating_add(bytes);
         if self.entries > MOST_ENTRIES || self.bytes > self.most_bytes {
             let mebibytes = self.most_bytes >> 20;
-            return Err(Error::new(format!(
+            return Err(error!(
                 "the archive unpacks to more than the limit of {MOST_ENTRIES} files or {mebibytes} MiB"
-            ))
+            )
             .hint("unpack it yourself, and name the folder with `path`"));
         }
         Ok(())

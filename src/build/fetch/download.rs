@@ -26,12 +26,12 @@ impl Download<'_> {
         match self.remote.local_path() {
             Some(path) if path.is_file() => return Ok(path.to_owned()),
             Some(path) if path.is_dir() => {
-                return Err(Error::new(format!("{} is a folder, not an archive", path.display()))
+                return Err(error!("{} is a folder, not an archive", path.display())
                     .hint("name it with `path` in place of `url`"));
             }
             // curl decodes the escapes of an address.
             Some(path) if !self.remote.address.contains('%') => {
-                return Err(Error::new(format!("there is no file {}", path.display())).hint(
+                return Err(error!("there is no file {}", path.display()).hint(
                     "a path starts from the recipe's folder, and an address with `https://`",
                 ));
             }
@@ -53,9 +53,7 @@ impl Download<'_> {
         fs_err::create_dir_all(folder)?;
         let git = |words: &[&str]| self.run(self.git(folder).args(words));
         let must = |words: &[&str]| {
-            git(words)?.map_err(|printed| {
-                Error::new(format!("`git {}` failed", words[0])).quoting(printed)
-            })
+            git(words)?.map_err(|printed| error!("`git {}` failed", words[0]).quoting(printed))
         };
         must(&["init", "--quiet", "--template="])?;
         // git stores this address, so each call is given the password apart from it.
@@ -89,7 +87,7 @@ impl Download<'_> {
                 git(&["submodule", "--quiet", "deinit", "--force", "."])?.ok_or_log();
                 files::remove(&folder.join(".git/modules"))?;
                 git(&update[..5])?.map_err(|printed| {
-                    Error::new(format!("cannot get the submodules of {}", self.remote.written))
+                    error!("cannot get the submodules of {}", self.remote.written)
                         .quoting(printed)
                         .hint("check the addresses in its .gitmodules, and that this machine can reach them")
                 })?;
@@ -133,7 +131,7 @@ impl Download<'_> {
     }
 
     fn unreachable(&self, printed: &str) -> Error {
-        let error = Error::new(format!("cannot download {}", self.remote.written)).quoting(printed);
+        let error = error!("cannot download {}", self.remote.written).quoting(printed);
         match self.environment.get(variable::NODE_NAME) {
             Some(_) => {
                 error.hint("compute nodes may be offline: run `sortie fetch` on a login node")
@@ -145,10 +143,10 @@ impl Download<'_> {
     fn unknown_reference(&self, wanted: &str, names: &str) -> Error {
         let repository = &self.remote.written;
         if Some(wanted) != self.remote.reference() && wanted != "HEAD" {
-            return Error::new(format!("{repository} no longer has the pinned commit {wanted}"))
+            return error!("{repository} no longer has the pinned commit {wanted}")
                 .hint("`sortie fetch --update` pins what it has now");
         }
-        let error = Error::new(format!("{repository} has no branch, tag or commit `{wanted}`"));
+        let error = error!("{repository} has no branch, tag or commit `{wanted}`");
         let hint = suggestion(wanted, names.lines());
         error.hint(hint.unwrap_or("`git ls-remote` lists its branches and tags".into()))
     }

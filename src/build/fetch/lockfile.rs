@@ -77,7 +77,7 @@ impl LockFile {
         match file.entries.iter().find(|entry| !entry.pin().is_some_and(is_hash)) {
             None => Ok(file),
             Some(entry) => Err(advised(
-                Error::new(format!("`{}` has no whole commit or checksum", entry.package))
+                error!("`{}` has no whole commit or checksum", entry.package)
                     .at(document.locate_text(entry.pin().unwrap_or(&entry.package))),
             )),
         }
@@ -101,8 +101,8 @@ impl LockFile {
 
     pub fn write(&mut self, project: &Path) -> Result<()> {
         self.format = files::FORMAT;
-        let text = toml::to_string(self)
-            .map_err(|error| Error::new(format!("cannot write {FILE_NAME}: {error}")))?;
+        let text =
+            toml::to_string(self).map_err(|error| error!("cannot write {FILE_NAME}: {error}"))?;
         files::write_atomic(&Self::path(project), format!("{HEADING}{text}"))
     }
 }

@@ -231,7 +231,7 @@ impl<'a> Downloads<'a> {
 }
 
 fn wrong_checksum(node: &PackageNode, remote: &Remote, expected: &str, found: &str) -> Error {
-    let error = Error::new(format!("{} has the wrong checksum", remote.written))
+    let error = error!("{} has the wrong checksum", remote.written)
         .quoting(format!("expected sha256 {expected}\n   found sha256 {found}"));
     match remote.given_pin {
         Some(_) => error

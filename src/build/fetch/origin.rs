@@ -125,7 +125,7 @@ impl PackageNode {
             _ if package.path.is_some() || self.is_project => Origin::Folder,
             _ if package.script.is_some() || self.is_python_environment => Origin::Fixed(None),
             _ => {
-                return Err(Error::new(format!("package `{}` has no source", self.name))
+                return Err(error!("package `{}` has no source", self.name)
                     .at(self.document.locate(&[]))
                     .hint("give `git`, `url` or `path`, or `prefix` if it is already installed"));
             }

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use plan::{Changes, Rebuild, Redo};
 pub use recorder::{BuildFolders, Recorder, Recording};
-pub use variables::{is_passing, named_in};
+pub use variables::{is_volatile, named_in};
 pub use wildcards::{Wildcards, matcher};
 
 /// `data/builds.toml`, which explains each key.

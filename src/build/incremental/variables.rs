@@ -25,7 +25,7 @@ fn compile(pattern: impl AsRef<str>) -> Regex {
 }
 
 /// Whether a variable differs from one login or node to the next, and leaves a build as it is.
-pub fn is_passing(name: &str) -> bool {
+pub fn is_volatile(name: &str) -> bool {
     static VOLATILE: LazyLock<Regex> = LazyLock::new(|| compile(&BUILD_TOOLS.variables.passing));
     VOLATILE.is_match(name.as_bytes())
 }
@@ -47,7 +47,7 @@ pub fn named_in(texts: impl Iterator<Item = Vec<u8>>, in_programs: bool) -> BTre
             names.extend(known.package_endings.iter().map(|ending| format!("{name}{ending}")));
         }
     }
-    names.retain(|name| !is_passing(name));
+    names.retain(|name| !is_volatile(name));
     names
 }
 

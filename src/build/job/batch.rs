@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::UNDER_WAY;
-use super::order::Report;
+use super::order::BuildReport;
 use crate::build::store::JOBS;
 use crate::build::{Store, progress};
 use crate::diagnostic::text::count;
@@ -77,13 +77,13 @@ impl<'a> BuildJob<'a> {
     }
 
     /// Follows a job that an earlier call submitted.
-    pub fn rejoin(self) -> Result<Report> {
+    pub fn rejoin(self) -> Result<BuildReport> {
         console::step("Following", format!("{}, which is already with Slurm", self.name()));
         self.follow()
     }
 
     /// Shows what the job says until it ends.
-    pub fn follow(mut self) -> Result<Report> {
+    pub fn follow(mut self) -> Result<BuildReport> {
         let interrupt = Interrupt::catch()?;
         let mut relay = Relay::new(self.submission.folder.join(names::OUTPUT), Sink::Stderr);
         let began = Instant::now();
@@ -96,7 +96,7 @@ impl<'a> BuildJob<'a> {
                 break Err(self.detached());
             }
             // A failure may be the first sign of a preemption, so then Slurm has the last word.
-            match Report::read(&self.submission.folder) {
+            match BuildReport::read(&self.submission.folder) {
                 Some(report) if report.failure.is_none() => break Ok(report),
                 report if std::mem::replace(&mut has_failed, report.is_some()) != has_failed => {
                     pause = SHORTEST_PAUSE
@@ -110,7 +110,7 @@ impl<'a> BuildJob<'a> {
                         self.note_wait(&why, &mut reason)
                     }
                     _ => {
-                        let report = Report::awaited(&self.submission.folder);
+                        let report = BuildReport::awaited(&self.submission.folder);
                         match self.job_status() {
                             last if has_ended(&last) => break self.conclude(report, last),
                             _ => {}
@@ -133,8 +133,8 @@ impl<'a> BuildJob<'a> {
         outcome
     }
 
-    fn success(&self) -> Option<Report> {
-        Report::read(&self.submission.folder).filter(|report| report.failure.is_none())
+    fn success(&self) -> Option<BuildReport> {
+        BuildReport::read(&self.submission.folder).filter(|report| report.failure.is_none())
     }
 
     fn job_status(&mut self) -> JobStatus {
@@ -159,13 +159,13 @@ impl<'a> BuildJob<'a> {
     }
 
     fn detached(&self) -> Error {
-        let error = Error::new(format!("detached from {}, which goes on", self.name()))
+        let error = error!("detached from {}, which goes on", self.name())
             .hint("the same command follows it again, and submits no other");
         let id = self.submission.job_id.iter();
         id.fold(error, |error, id| error.hint(format!("`{SCANCEL} {id}` stops it")))
     }
 
-    fn conclude(&self, report: Option<Report>, last: JobStatus) -> Result<Report> {
+    fn conclude(&self, report: Option<BuildReport>, last: JobStatus) -> Result<BuildReport> {
         let ending = if let JobStatus::Ended { ending, .. } = last { Some(ending) } else { None };
         let (what, advice) = match (ending, report) {
             (_, Some(report)) if report.failure.is_none() => return Ok(report),
@@ -184,7 +184,7 @@ impl<'a> BuildJob<'a> {
             }
         };
         let output = self.submission.folder.join(names::OUTPUT);
-        Err(Error::new(format!("{} {what}", self.name()))
+        Err(error!("{} {what}", self.name())
             .hint(format!("the next build goes on from where it was{advice}"))
             .hint(format!("its output is {}", output.display())))
     }

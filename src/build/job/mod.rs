@@ -21,7 +21,7 @@ use crate::diagnostic::{Error, Result, console};
 use crate::host::{Command, Document, Environment, files, mark, shell};
 use crate::slurm::{SBATCH, SRUN, variable};
 use batch::BuildJob;
-use order::{Report, StoredRequirements};
+use order::{BuildReport, StoredRequirements};
 use request::request_for;
 
 /// The file in the job's folder that names the log of the build under way.
@@ -64,7 +64,7 @@ impl Builder<'_> {
                 return Ok(BuildOutcome::Built(ready));
             }
             if stops == left_to_last_job {
-                return Err(Error::new(format!("{} is still out of date after its build job", stops[0].1))
+                return Err(error!("{} is still out of date after its build job", stops[0].1)
                     .hint("if the recipe was edited meanwhile, run this again")
                     .hint("otherwise a variable that its options use differs between login and compute nodes"));
             }
@@ -115,7 +115,7 @@ impl Builder<'_> {
         let is_overtaken = context.reload_history()?;
         let (report, is_own) = match BuildJob::active_at(&folder, context.environment) {
             Some(earlier) => (earlier.rejoin()?, false),
-            None if is_overtaken => (Report::default(), false),
+            None if is_overtaken => (BuildReport::default(), false),
             None => {
                 self.write_order(&folder, wanted, pending)?;
                 (self.start_job(&folder, wanted[0], pending)?, true)
@@ -170,7 +170,7 @@ impl Builder<'_> {
         folder: &Path,
         required: Requirements,
         pending: &[Rc<PackageNode>],
-    ) -> Result<Report> {
+    ) -> Result<BuildReport> {
         let sortie = self.store().frozen_sortie(false)?;
         self.note_held([&sortie].into_iter())?;
         let (context, site, here) = (&self.context, self.site(), std::env::current_dir()?);
@@ -193,10 +193,10 @@ impl Builder<'_> {
         for signal in [libc::SIGTERM, libc::SIGINT] {
             signal_hook::flag::register(signal, Arc::clone(&self.job_policy.is_stopping))?;
         }
-        Report::forget(folder)?;
+        BuildReport::forget(folder)?;
         let failure = self.build_order(order).err();
         let packages = &self.completed.packages;
-        let report = Report {
+        let report = BuildReport {
             built: packages.values().filter(|it| it.built).map(|it| it.prefix.clone()).collect(),
             trees: packages.keys().cloned().collect(),
             updated_keys: self.completed.updated_keys.clone(),
@@ -224,7 +224,7 @@ fn build_in_allocation(
     command: &[String],
     folder: &Path,
     environment: &Environment,
-) -> Result<Report> {
+) -> Result<BuildReport> {
     console::note(format!("building in allocation {id}, which you already hold"));
     // What `salloc` exports would shape the step as the user's ranks, and not as one build.
     let environment = environment.without(|name| {
@@ -236,8 +236,8 @@ fn build_in_allocation(
         .args(command)
         .stdout(std::io::stderr())
         .status()?;
-    Report::awaited(folder).ok_or_else(|| {
-        Error::new(format!("the build in allocation {id} was stopped, with status {status}"))
+    BuildReport::awaited(folder).ok_or_else(|| {
+        error!("the build in allocation {id} was stopped, with status {status}")
             .hint("the next build goes on from where it was")
     })
 }

@@ -45,7 +45,7 @@ pub(super) struct StoredRequirements {
 
 /// What a build job has done.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Report {
+pub struct BuildReport {
     /// The new prefixes, and the tree of each package that is up to date.
     pub built: Vec<PathBuf>,
     pub trees: Vec<PathBuf>,
@@ -91,7 +91,7 @@ impl StoredRequirements {
     }
 }
 
-impl Report {
+impl BuildReport {
     pub fn write(&self, folder: &Path) -> Result<()> {
         files::write_json(&folder.join(REPORT), self)
     }

@@ -16,7 +16,7 @@ mod syntax;
 mod utilities;
 mod words;
 
-pub use run::{Call, Certainty, Host, Reader, Trace};
+pub use run::{Call, Certainty, ScriptEnvironment, ScriptReader, ScriptTrace};
 pub use source::{Place, Source};
 pub use state::{SOMETHING, State, Text, UNKNOWN, is_known, shown};
 pub use syntax::{Pipe, Script};

@@ -16,7 +16,7 @@ const DEEPEST: usize = 100;
 const MOST_ROUNDS: usize = 300;
 
 /// Answers the reader's questions about the machine outside the script.
-pub trait Host {
+pub trait ScriptEnvironment {
     /// The script at `path`, which `State::resolve` gave, if it can be read.
     fn script(&self, path: &str) -> Option<Rc<Source>>;
     /// The environment after a `module` command, where that can be tried.
@@ -51,7 +51,7 @@ pub enum Certainty {
 
 /// What following a script has found.
 #[derive(Default)]
-pub struct Trace {
+pub struct ScriptTrace {
     pub calls: Vec<Call>,
     /// Sourced files that could not be read.
     pub unread: Vec<Text>,
@@ -62,16 +62,16 @@ pub struct Trace {
 }
 
 /// Reads a script and those that it starts, within one budget.
-pub struct Reader<'a> {
-    host: &'a dyn Host,
+pub struct ScriptReader<'a> {
+    host: &'a dyn ScriptEnvironment,
     steps: Cell<usize>,
     depth: Cell<usize>,
     too_deep: Cell<bool>,
     parsed: RefCell<HashMap<String, Rc<Script>>>,
 }
 
-impl<'a> Reader<'a> {
-    pub fn new(host: &'a dyn Host) -> Self {
+impl<'a> ScriptReader<'a> {
+    pub fn new(host: &'a dyn ScriptEnvironment) -> Self {
         let (steps, depth, too_deep, parsed) = Default::default();
         Self { host, steps, depth, too_deep, parsed }
     }
@@ -82,13 +82,13 @@ impl<'a> Reader<'a> {
         parsed.entry(source.text.clone()).or_insert_with(|| Rc::new(Script::parse(source))).clone()
     }
 
-    pub fn run(&self, script: &Script, state: State, certainty: Certainty) -> Trace {
+    pub fn run(&self, script: &Script, state: State, certainty: Certainty) -> ScriptTrace {
         let mut shell = Shell::new(self, script.source.clone(), state);
         shell.enclosing.certainty = certainty;
         shell.list(&script.commands);
         let exits = shell.flow == Flow::Exit && !self.is_exhausted();
         shell.run_exit_trap();
-        Trace { exits, state: shell.state, ..shell.trace }
+        ScriptTrace { exits, state: shell.state, ..shell.trace }
     }
 
     /// The script that the job has written to `path`, or else the one that is there now.
@@ -145,10 +145,10 @@ pub(super) struct Enclosing {
 
 /// One imitated shell, as it follows a script.
 pub(super) struct Shell<'a> {
-    pub reader: &'a Reader<'a>,
+    pub reader: &'a ScriptReader<'a>,
     pub source: Rc<Source>,
     pub state: State,
-    pub trace: Trace,
+    pub trace: ScriptTrace,
     pub flow: Flow,
     pub enclosing: Enclosing,
     /// What has been printed, while something collects it.
@@ -166,12 +166,12 @@ pub(super) struct Shell<'a> {
 type Branch<'w, 'a> = Box<dyn FnOnce(&mut Shell<'a>) -> Success + 'w>;
 
 impl<'a> Shell<'a> {
-    fn new(reader: &'a Reader<'a>, source: Rc<Source>, state: State) -> Self {
+    fn new(reader: &'a ScriptReader<'a>, source: Rc<Source>, state: State) -> Self {
         Self {
             reader,
             source,
             state,
-            trace: Trace::default(),
+            trace: ScriptTrace::default(),
             flow: Flow::Next,
             enclosing: Enclosing::default(),
             output: None,

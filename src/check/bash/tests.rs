@@ -12,7 +12,7 @@ use crate::host::{Command, Environment};
 /// Its one file sources itself.
 struct Bare;
 
-impl Host for Bare {
+impl ScriptEnvironment for Bare {
     fn script(&self, path: &str) -> Option<Rc<Source>> {
         (path == "self.sh").then(|| Source::file(path, ". self.sh; . self.sh".into()))
     }
@@ -24,7 +24,7 @@ impl Host for Bare {
 
 /// The arguments of each `show`, a line for each, and whether the budget ran out.
 fn shows(script: &str) -> (String, bool) {
-    let reader = Reader::new(&Bare);
+    let reader = ScriptReader::new(&Bare);
     let parsed = reader.parse(Source::file("test", script.into()));
     let calls = reader.run(&parsed, State::default(), Certainty::Sure).calls;
     let line = |call: &Call| {

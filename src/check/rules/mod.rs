@@ -27,7 +27,7 @@ use std::collections::HashMap;
 use super::bash::{Certainty, Place, shown};
 use super::facts::Facts;
 use super::launch::Launch;
-use super::seats::StepOnNode;
+use super::prediction::StepOnNode;
 use super::view::JobView;
 use crate::diagnostic::{Finding, Severity, keywords};
 use crate::site::{NodeType, Site};

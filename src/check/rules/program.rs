@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{Findings, Rule, RuleInput, severity_for};
-use crate::binary::{BinaryReport, GpuFit, LinkedMpi};
+use crate::binary::{BinaryReport, GpuSupport, LinkedMpi};
 use crate::check::bash::{Call, Certainty, Place, Text, is_known};
 use crate::check::built::BuiltWith;
 use crate::check::commands::COMMANDS;
@@ -170,15 +170,16 @@ impl LaunchedBinary<'_> {
             }
         }
         let fits = || models.iter().flatten().map(|model| (model, self.report.fit(&model.arch)));
-        let failing: Vec<_> =
-            fits().filter(|(_, fit)| matches!(fit, GpuFit::No(_) | GpuFit::Partly)).collect();
+        let failing: Vec<_> = fits()
+            .filter(|(_, fit)| matches!(fit, GpuSupport::No(_) | GpuSupport::Partly))
+            .collect();
         let Some((first, fit)) = failing.first() else { return };
         let gpus: Vec<String> =
             failing.iter().map(|(model, _)| format!("{} ({})", model.title, model.arch)).collect();
         let severity = self.severity(failing.len(), models.len());
         let gpus = gpus.join(" or ");
         let (severity, message) = match fit {
-            GpuFit::No(file) => {
+            GpuSupport::No(file) => {
                 let (name, targets) = (name_of(file), self.report.targets_of(file));
                 (
                     severity,
@@ -235,7 +236,7 @@ impl LaunchedBinary<'_> {
         let is_sure = self.input.facts.knows_environment(self.launch);
         let severity = severity_for(self.launch, if is_sure { Error } else { Note });
         let doubt = if is_sure { "" } else { " here; the job's own environment may have it" };
-        let missing = self.report.missing().filter(|library| !library.awaits_driver());
+        let missing = self.report.missing().filter(|library| !library.needs_gpu_driver());
         let missing: Vec<&str> = missing.map(|library| library.name.as_str()).collect();
         if !missing.is_empty() {
             let (name, missing) = (name_of(&self.report.file), quoted_list(missing));

@@ -7,7 +7,7 @@ use crate::check::facts::Found;
 use crate::check::job::times;
 use crate::check::launch::{Launch, Launcher};
 use crate::check::options::GPU_OPTIONS;
-use crate::check::seats::StepOnNode;
+use crate::check::prediction::StepOnNode;
 use crate::diagnostic::OkOrLog;
 use crate::diagnostic::Severity::{self, Error, Note, Warning};
 use crate::diagnostic::text::count;

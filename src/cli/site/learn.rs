@@ -4,9 +4,9 @@ use serde_json::json;
 
 use crate::cli::{Context, Status};
 use crate::diagnostic::text::{count, slug};
-use crate::diagnostic::{Error, OkOrLog, Result, console};
+use crate::diagnostic::{OkOrLog, Result, console};
 use crate::host::{Document, files, shell, shipped};
-use crate::learn::{Layout, Learnt, Visits};
+use crate::learn::{Layout, LearntCluster, Visits};
 use crate::report::Table;
 use crate::shape::{Request, Shape, TimeLimit};
 use crate::site::{SchedulerKind, Site};
@@ -49,7 +49,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     }
     let config = context.config()?;
     let live = context.catalogue(&config).site(Some(SchedulerKind::Slurm.as_str()))?;
-    let mut learnt = Learnt::from_slurm(&live, environment)?;
+    let mut learnt = LearntCluster::from_slurm(&live, environment)?;
     let bare = live.toolchain(None, &Request::default(), &Document::default())?;
     if args.dry_run {
         let profile = learnt.profile(&bare, environment);
@@ -97,11 +97,11 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
 
 fn check_free(name: &str, file: &Path, replaces: bool) -> Result<()> {
     if shipped::file("sites", name).is_some() {
-        return Err(Error::new(format!("sortie has a site called `{name}` of its own"))
+        return Err(error!("sortie has a site called `{name}` of its own")
             .hint(format!("give yours another name, as in `sortie site learn my-{name}`")));
     }
     if file.is_dir() || (file.exists() && !replaces) {
-        return Err(Error::new(format!("{} exists already", file.display())).hint(
+        return Err(error!("{} exists already", file.display()).hint(
             "`--force` replaces a profile; `sortie site learn` alone shows what has changed",
         ));
     }
@@ -124,7 +124,7 @@ fn install(profile: &str, file: &Path, context: &Context) -> Result<()> {
     files::write_atomic(file, profile)
 }
 
-fn compare(learnt: &Learnt, site: &Site, context: &Context) -> Result<Status> {
+fn compare(learnt: &LearntCluster, site: &Site, context: &Context) -> Result<Status> {
     let differences = learnt.differences(site);
     context.show(json!({ "site": site.name, "differences": differences }), || {
         if differences.is_empty() {

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::build::BuildMode;
 use crate::cli::{Context, Status};
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Result, console};
 use crate::host::{files, shell};
 use crate::recipe::Sweep;
 use crate::shape::Shape;
@@ -47,7 +47,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         for (name, text) in settings.files().filter(|_| !force) {
             let path = folder.join(name);
             if path.exists() && fs_err::read(&path)? != text.as_bytes() {
-                return Err(Error::new(format!("{} holds other settings", path.display())).hint(
+                return Err(error!("{} holds other settings", path.display()).hint(
                     "replace it with `--force`, or write to another folder and use `spack -C DIR`",
                 ));
             }

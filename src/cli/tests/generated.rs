@@ -11,7 +11,7 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
 use crate::cli::Cli;
-use crate::site::{DetectionRules, NodeType, Partition, Profile};
+use crate::site::{DetectionRules, NodeType, Partition, SiteProfile};
 
 #[test]
 fn the_commands() {
@@ -140,7 +140,7 @@ fn the_keys_of_a_profile() {
     current::parts(
         "reference/profile.md",
         &[
-            ("the site", table::<Profile>()),
+            ("the site", table::<SiteProfile>()),
             ("the signs", table::<DetectionRules>()),
             ("a node type", table::<NodeType>()),
             ("a partition", table::<Partition>()),

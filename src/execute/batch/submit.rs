@@ -91,7 +91,7 @@ impl<'a> Submitter<'a> {
             Some(SbatchAnswer::Accepted { .. }) => return Ok(Progress::Submitted(lookup.id)),
             Some(SbatchAnswer::Refused(refusal)) => refusal,
             None if has_ended => {
-                return Err(Error::new(format!("cannot write in {}", folder.display()))
+                return Err(error!("cannot write in {}", folder.display())
                     .hint("check the space and your quota there"));
             }
             None | Some(SbatchAnswer::Unclear) => {
@@ -122,7 +122,7 @@ impl<'a> Submitter<'a> {
             files::remove(&job.answer_file())?;
             return self.call_sbatch(job, options, was_deferred, false);
         }
-        Err(Error::new(format!("Slurm refused {}", job.label)).quoting(&refusal.0))
+        Err(error!("Slurm refused {}", job.label).quoting(&refusal.0))
     }
 
     fn find_id(&self, lookup: &JobLookup) -> Option<String> {
@@ -179,7 +179,7 @@ fn dependencies(folders: &[PathBuf]) -> Result<Dependencies> {
                 if alone.state == RunState::Passed && earlier.state() != RunState::Failed => {}
             (Some(_), _) => return Ok(Dependencies::Failed),
             (None, Some(id)) => {
-                let runs = if record.pack.is_some() { record.batch_size } else { 1 };
+                let runs = if record.pack.is_some() { record.sweep_size } else { 1 };
                 let others = ids.entry(id).or_insert(runs);
                 *others = others.saturating_sub(1);
             }

@@ -57,10 +57,10 @@ pub(super) fn group<'a>(runs: &[&'a Run]) -> Vec<Configuration<'a>> {
     let mut copies: HashMap<_, usize> = HashMap::new();
     let mut groups: IndexMap<_, Vec<&Run>> = IndexMap::new();
     for run in runs {
-        let Record { id, batch, site, .. } = &run.record;
+        let Record { id, sweep, site, .. } = &run.record;
         // A copy of a run is not a repeat of it.
-        let copy = *copies.entry((site, batch, id)).and_modify(|copy| *copy += 1).or_default();
-        groups.entry((site, batch, run.record.point_label(), copy)).or_default().push(run);
+        let copy = *copies.entry((site, sweep, id)).and_modify(|copy| *copy += 1).or_default();
+        groups.entry((site, sweep, run.record.point_label(), copy)).or_default().push(run);
     }
     let unlabelled = |runs| Configuration { label: String::new(), runs, baseline: None };
     let mut configurations: Vec<_> = groups.into_values().map(unlabelled).collect();

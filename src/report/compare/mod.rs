@@ -38,7 +38,7 @@ pub struct Comparison<'a> {
 
 /// What the user has said about the runs.
 #[derive(Default, Clone, Copy)]
-pub struct Premises {
+pub struct CompareOptions {
     pub scaling: Option<ScalingKind>,
     /// How many names on the command line selected the runs. Configurations that were named one by one
     /// are meant to agree, whatever their points.
@@ -47,7 +47,7 @@ pub struct Premises {
 
 impl<'a> Comparison<'a> {
     /// Later runs are measured against earlier ones.
-    pub fn of(runs: &[&'a Run], premises: Premises) -> Self {
+    pub fn of(runs: &[&'a Run], premises: CompareOptions) -> Self {
         let configurations = configuration::group(runs);
         let series = scaling::series(&configurations, premises.scaling);
         let mut comparison = Self {

@@ -60,9 +60,9 @@ pub(super) fn sets_size(key: &str) -> bool {
 pub(super) fn series(configurations: &[Configuration], kind: Option<ScalingKind>) -> Vec<Series> {
     let mut groups: IndexMap<_, Vec<usize>> = IndexMap::new();
     for (at, configuration) in configurations.iter().enumerate() {
-        let Record { job, site, batch, point, source, .. } = configuration.record();
+        let Record { job, site, sweep, point, source, .. } = configuration.record();
         // Sizes that were run by separate commands belong together while the code stays the same.
-        let sweep = point.keys().any(|key| sets_size(key)).then_some(batch);
+        let sweep = point.keys().any(|key| sets_size(key)).then_some(sweep);
         let code = (&source.commit, &source.diff_digest);
         let rest = configuration.point_with(|key| !sets_size(key));
         groups.entry((job, site, sweep, code, rest)).or_default().push(at);

@@ -8,12 +8,12 @@ use crate::diagnostic::text::count;
 use crate::recipe::ScalingKind;
 use crate::record::Run;
 use crate::report::compare::{
-    Agreement, ComparedMetric, Comparison, ConfigurationTiming, Premises, Timing, facts, figure,
-    some_of,
+    Agreement, CompareOptions, ComparedMetric, Comparison, ConfigurationTiming, Timing, facts,
+    figure, some_of,
 };
-use crate::report::standing::{Batch, Standing};
+use crate::report::standing::{Standing, SweepRuns};
 
-/// Earlier batches are shown beside the latest, up to this many configurations in all.
+/// Earlier sweeps are shown beside the latest, up to this many configurations in all.
 const HISTORY: usize = 12;
 const MOST_ROWS: usize = 64;
 const MOST_METRICS: usize = 12;
@@ -23,10 +23,10 @@ const MOST_FACTS: usize = 300;
 
 /// `standings` are those of one job.
 pub fn section(standings: &[Standing], scaling: Option<ScalingKind>) -> Html {
-    let batches = recent(standings);
-    let runs: Vec<&Run> = batches.iter().flat_map(|batch| batch.0.iter().copied()).collect();
-    let comparison = Comparison::of(&runs, Premises { scaling, names: 0 });
-    let all: usize = standings.iter().flat_map(|own| &own.batches).map(|batch| batch.0.len()).sum();
+    let sweeps = recent(standings);
+    let runs: Vec<&Run> = sweeps.iter().flat_map(|sweep| sweep.0.iter().copied()).collect();
+    let comparison = Comparison::of(&runs, CompareOptions { scaling, names: 0 });
+    let all: usize = standings.iter().flat_map(|own| &own.sweeps).map(|sweep| sweep.0.len()).sum();
     let configurations = comparison.configurations.len();
     let mut summary =
         format!("{} in {}", count(runs.len(), "run"), count(configurations, "configuration"));
@@ -37,7 +37,7 @@ pub fn section(standings: &[Standing], scaling: Option<ScalingKind>) -> Html {
     let warnings = warnings.map(|warning| prose(warning).within("li"));
     let timings = comparison.timings.iter().take(MOST_METRICS).map(timing);
     let elsewhere = "`sortie compare` has them all";
-    let latest = batches.last().and_then(|batch| batch.0.first());
+    let latest = sweeps.last().and_then(|sweep| sweep.0.first());
     text(&runs[0].record.job).within("h2")
         + note(summary + ".")
         + left_out(configurations, MOST_ROWS, "configuration", elsewhere)
@@ -52,21 +52,21 @@ pub fn section(standings: &[Standing], scaling: Option<ScalingKind>) -> Html {
             .titled("h3", text("Provenance"))
 }
 
-/// Returns the latest batch at each site and as many earlier ones as fit, the oldest first.
-fn recent<'s, 'a>(standings: &'s [Standing<'a>]) -> Vec<&'s Batch<'a>> {
-    let points = |batch: &Batch| {
-        batch.0.iter().map(|run| run.record.point_label()).collect::<IndexSet<_>>().len()
+/// Returns the latest sweep at each site and as many earlier ones as fit, the oldest first.
+fn recent<'s, 'a>(standings: &'s [Standing<'a>]) -> Vec<&'s SweepRuns<'a>> {
+    let points = |sweep: &SweepRuns| {
+        sweep.0.iter().map(|run| run.record.point_label()).collect::<IndexSet<_>>().len()
     };
-    let mut chosen: Vec<&Batch> = standings.iter().map(Standing::latest).collect();
-    let mut earlier: Vec<&Batch> =
-        standings.iter().flat_map(|own| own.batches.iter().rev().skip(1)).collect();
-    earlier.sort_by_key(|batch| std::cmp::Reverse(batch.record().created));
-    let mut shown: usize = chosen.iter().map(|batch| points(batch)).sum();
-    chosen.extend(earlier.into_iter().take_while(|batch| {
-        shown += points(batch);
+    let mut chosen: Vec<&SweepRuns> = standings.iter().map(Standing::latest).collect();
+    let mut earlier: Vec<&SweepRuns> =
+        standings.iter().flat_map(|own| own.sweeps.iter().rev().skip(1)).collect();
+    earlier.sort_by_key(|sweep| std::cmp::Reverse(sweep.record().created));
+    let mut shown: usize = chosen.iter().map(|sweep| points(sweep)).sum();
+    chosen.extend(earlier.into_iter().take_while(|sweep| {
+        shown += points(sweep);
         shown <= HISTORY
     }));
-    chosen.sort_by_key(|batch| batch.record().created);
+    chosen.sort_by_key(|sweep| sweep.record().created);
     chosen
 }
 
@@ -82,7 +82,7 @@ fn values(comparison: &Comparison) -> Html {
     }));
     let rows = comparison.configurations.iter().enumerate().take(MOST_ROWS).map(|(at, own)| {
         let (passed, all) = (own.passed().count(), own.runs.len());
-        let state = Batch(own.runs.clone()).state();
+        let state = SweepRuns(own.runs.clone()).state();
         let mut row = vec![text(&own.label), badge(state.style(), format!("{passed} of {all}"))];
         row.extend(metrics.iter().map(|values| {
             let Some(found) = values.found.iter().find(|found| found.at == at) else {

@@ -113,7 +113,7 @@ fn verdicts(jobs: &[&[Standing]]) -> Html {
     let rows = shown.into_iter().take(MOST_STANDINGS).map(|(at, standing)| {
         let latest = standing.latest();
         let name = text(&latest.record().job);
-        let runs = standing.batches.iter().flat_map(|batch| batch.0.iter().copied());
+        let runs = standing.sweeps.iter().flat_map(|sweep| sweep.0.iter().copied());
         let earlier = text(standing.earlier_pass().unwrap_or_default()).within("small");
         vec![
             if at < MOST_JOBS { Html(format!("<a href=#job-{at}>{name}</a>")) } else { name },

@@ -9,7 +9,7 @@ use super::left_out;
 use crate::diagnostic::{OkOrLog, text::count};
 use crate::job::names;
 use crate::node::{CpuSet, Topology, ranges};
-use crate::place::{Observation, Placed, Survey, SurveyedNodes};
+use crate::place::{Observation, PlannedRank, Survey, SurveyedNodes};
 use crate::record::Run;
 use crate::report::compare::{Configuration, some_of};
 use crate::report::{NodePicture, node::gpu_cell, survey::verdict_style};
@@ -90,7 +90,7 @@ fn drawing(run: &Run, node: &SurveyedNodes) -> Option<Html> {
             topology.gpus.push(views[0].gpu(gpu));
         }
     }
-    let placed = node.ranks.iter().map(|row| Placed {
+    let placed = node.ranks.iter().map(|row| PlannedRank {
         cpus: row.has.cpus.clone(),
         gpus: row.has.gpus.iter().map(|gpu| gpu.index).collect(),
         nic: row.has.nic.clone(),

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use super::{Accesses, PathId, Paths, Trace};
 use crate::build::outside::{FileStatus, PathUse};
 use crate::snapshot::Repository;
-use crate::trace::{Access, Call, Observer, Thread};
+use crate::trace::{Access, Observer, Syscall, Thread};
 
 /// The folders that matter to one build, each without links in its path.
 #[derive(Clone)]
@@ -193,14 +193,14 @@ impl<'a> Recorder<'a> {
 }
 
 impl Observer for Recorder<'_> {
-    fn call(&mut self, thread: Thread, call: Call) -> bool {
+    fn call(&mut self, thread: Thread, call: Syscall) -> bool {
         let root = *self.root.get_or_insert(thread);
         match call {
-            Call::ChangeFolder => self.has_begun |= thread == root,
+            Syscall::ChangeFolder => self.has_begun |= thread == root,
             _ if !self.has_begun => {}
-            Call::Exit(status) => self.exit(thread, status),
-            Call::Execute(path, address) => self.execute(thread, &path, address),
-            Call::File(access, path) => {
+            Syscall::Exit(status) => self.exit(thread, status),
+            Syscall::Execute(path, address) => self.execute(thread, &path, address),
+            Syscall::File(access, path) => {
                 let process = self.process_of(thread, 0);
                 match access {
                     Access::Read | Access::Probe | Access::List => {

@@ -5,7 +5,7 @@ use super::job::{SlurmRequest, times};
 use super::launch::{Launch, Launcher, VISIBILITY, list, without_verbosity};
 use super::rank::{Pin, Rank};
 use crate::node::{CpuId, CpuSet, GpuIndex, Topology, Vendor};
-use crate::place::{Demand, Grant, Seat};
+use crate::place::{Demand, Grant, RankPlacement};
 use crate::site::NodeType;
 use crate::slurm::variable;
 
@@ -98,7 +98,7 @@ impl StepOnNode<'_> {
     }
 
     /// Returns the node's topology as far as it is known, the step's part of it, and each rank's part.
-    pub fn predict(&self) -> (Topology, Grant, Vec<Seat>) {
+    pub fn predict(&self) -> (Topology, Grant, Vec<RankPlacement>) {
         let mut topology = self.node.and_then(NodeType::topology).unwrap_or_default();
         if self.job.frees_reserved_cores() {
             topology.reserved = CpuSet::default();
@@ -109,7 +109,7 @@ impl StepOnNode<'_> {
             topology.gpus.clear();
         }
         let grant = Grant { cpus: topology.usable_cpus(), gpus: (0..gpus).map(GpuIndex).collect() };
-        let seat = |(rank, index): (&Rank, u32)| Seat {
+        let seat = |(rank, index): (&Rank, u32)| RankPlacement {
             rank: index,
             cpus: self.cpus_of(rank, index as usize, &topology).filter(|_| !rank.is_lost),
             gpus: self.gpus_of(rank, index as usize, &grant).filter(|_| !rank.is_lost && gpus > 0),

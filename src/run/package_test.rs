@@ -2,7 +2,7 @@
 
 use super::{RunOptions, Workspace, watch};
 use crate::build::PackageTest;
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Result, console};
 use crate::execute::{self, Interrupt, Sink};
 use crate::recipe::Sweep;
 use crate::record::{Run, RunState};
@@ -18,18 +18,18 @@ impl Workspace<'_> {
 
     fn run_until_passed(&self, test: &PackageTest) -> Result<()> {
         let (job, package) = (&test.job, &test.package.node.name);
-        if self.open_trials.borrow().iter().any(|open| open == job) {
-            return Err(Error::new(format!(
+        if self.open_tests.borrow().iter().any(|open| open == job) {
+            return Err(error!(
                 "the tests of packages need each other in a cycle, through job `{job}`"
-            ))
+            )
             .hint("let each test need only its own package and what that is built on"));
         }
         let mut runs = self.earlier_runs(test);
         if runs.is_empty() {
-            let order = RunOptions::of(vec![job.to_owned()], self.shape_for(test)?);
-            self.open_trials.borrow_mut().push(job.to_owned());
-            let started = self.start(&order);
-            self.open_trials.borrow_mut().pop();
+            let options = RunOptions::of(vec![job.to_owned()], self.shape_for(test)?);
+            self.open_tests.borrow_mut().push(job.to_owned());
+            let started = self.start(&options);
+            self.open_tests.borrow_mut().pop();
             runs = match started? {
                 (runs, None) => runs,
                 (_, Some(refusal)) => return Err(refusal),
@@ -40,18 +40,14 @@ impl Workspace<'_> {
             || watch(&mut runs, site, environment, Sink::Stderr, Interrupt::catch()?)?;
         let failed = runs.iter().find(|run| run.state() != RunState::Passed);
         match failed {
-            Some(_) if !is_over => {
-                Err(Error::new(format!("the test of {package} has not ended yet"))
-                    .hint("the same command follows it again, and submits no other"))
-            }
-            Some(run) => {
-                Err(Error::new(format!("{package} did not pass its test, so it is not used"))
-                    .hint(format!("see `sortie logs {}`", run.id())))
-            }
+            Some(_) if !is_over => Err(error!("the test of {package} has not ended yet")
+                .hint("the same command follows it again, and submits no other")),
+            Some(run) => Err(error!("{package} did not pass its test, so it is not used")
+                .hint(format!("see `sortie logs {}`", run.id()))),
             None if runs.iter().any(|run| uses(run, test)) => Ok(()),
-            None => Err(Error::new(format!(
+            None => Err(error!(
                 "job `{job}` passed with another build of {package} than the one to be used"
-            ))
+            )
             .hint("give it the toolchain and the GPUs of the jobs that use the package")),
         }
     }
@@ -60,13 +56,13 @@ impl Workspace<'_> {
     fn earlier_runs(&self, test: &PackageTest) -> Vec<Run> {
         let mut runs = super::runs_of(&self.recipe.root, &self.config, None).all();
         runs.retain(|run| run.record.job == test.job && run.record.site == self.site.name);
-        let batch = runs.iter().rfind(|run| uses(run, test)).map(|run| run.record.batch.clone());
-        runs.retain(|run| Some(&run.record.batch) == batch.as_ref());
+        let sweep = runs.iter().rfind(|run| uses(run, test)).map(|run| run.record.sweep.clone());
+        runs.retain(|run| Some(&run.record.sweep) == sweep.as_ref());
         execute::refresh(&mut runs, self.environment);
         let may_pass = runs.iter().any(|run| run.state().is_active())
             || runs
                 .iter()
-                .all(|run| run.state() == RunState::Passed && run.record.batch_size == runs.len());
+                .all(|run| run.state() == RunState::Passed && run.record.sweep_size == runs.len());
         if may_pass { runs } else { Vec::new() }
     }
 
