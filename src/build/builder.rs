@@ -19,7 +19,7 @@ use crate::host::{Document, Environment, Lock};
 use crate::job::MpiInUse;
 use crate::recipe::RecipeView;
 use crate::shape::Request;
-use crate::site::{MpiKind, Site, Toolchain};
+use crate::site::{MpiKind, Toolchain};
 
 /// What a build is for: the recipe as it reads there, the toolchain, and the job's request.
 #[derive(Debug, Clone)]
@@ -93,10 +93,6 @@ impl<'a> Builder<'a> {
 
     pub fn is_dry_run(&self) -> bool {
         self.context.is_dry_run()
-    }
-
-    pub fn site(&self) -> &'a Site {
-        self.context.site
     }
 
     pub fn store(&self) -> &Store {

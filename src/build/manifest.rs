@@ -23,7 +23,6 @@ const FILE_LIST: &str = ".sortie/files.json";
 pub struct Manifest {
     pub name: String,
     /// The name of the prefix, so that a person's copy of the folder does not count as sortie's.
-    #[serde(default)]
     pub folder: Option<String>,
     /// A digest of each thing that went into the build.
     pub inputs: IndexMap<String, String>,

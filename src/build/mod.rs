@@ -50,7 +50,7 @@ pub use gpus::without_dated_gpus;
 pub use incremental::is_volatile;
 pub use job::{BuildOrder, BuildOutcome};
 pub use node::PackageNode;
-pub use package_test::PackageTest;
+pub use package_test::{PackageTest, test_definition};
 pub use software::{Installed, Software};
 pub use spack::SpackSettings;
 pub use store::Store;

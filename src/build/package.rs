@@ -71,7 +71,7 @@ impl Builder<'_> {
         target: &BuildTarget,
         mut software: Software,
     ) -> Result<BuildStep> {
-        let compilers = software.add_compilers(node, target, self.site())?;
+        let compilers = software.add_compilers(node, target, self.context.site)?;
         if node.package.spack.is_some() {
             software.spack = Some(self.prober.spack_settings(target, &software)?);
         }
@@ -86,7 +86,7 @@ impl Builder<'_> {
             root,
             subdir: node.subdir()?,
             jobs_use_tree: node.is_tree_used(target)?,
-            key: format!("{} {} {toolchain} {gpus}", node.name, self.site().name),
+            key: format!("{} {} {toolchain} {gpus}", node.name, self.context.site.name),
             downloads: self.downloads.folder_for_pip(&software),
             software,
             compilers,

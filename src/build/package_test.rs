@@ -1,9 +1,12 @@
 //! A package's `test`: a job that must pass before anything uses the package.
 
 use std::collections::HashSet;
+use std::path::Path;
 
 use super::{BuildContext, BuildMode, BuildTarget, Installed};
 use crate::diagnostic::{Error, Result, console};
+use crate::host::{Digest, glob, look};
+use crate::recipe::RecipeView;
 
 /// A test that the builder's caller must run before the build can go on.
 pub struct PackageTest {
@@ -11,6 +14,8 @@ pub struct PackageTest {
     pub package: Installed,
     /// The target of the job that needs the package.
     pub target: BuildTarget,
+    /// The job's `test_definition`, which a run must have to count as this test.
+    pub definition: String,
     /// What the history lists once the test has passed.
     pub(super) key: String,
 }
@@ -41,13 +46,14 @@ impl PackageTests {
         if !jobs.contains(&job) {
             return Err(Error::unknown("job", &job, jobs).at(node.document.locate(&["test"])));
         }
-        let key = format!("{job} {} {}", context.site.name, package.prefix.display());
+        let definition = test_definition(&target.view, &context.recipe.root, &job)?;
+        let key = format!("{job} {} {} {definition}", context.site.name, package.prefix.display());
         if self.own_job.as_ref() == Some(&job) || context.history().passed.contains(&key) {
             return Ok(None);
         }
         if !context.is_dry_run() {
             let (package, target) = (package.clone(), target.clone());
-            return Ok(Some(PackageTest { job, package, target, key }));
+            return Ok(Some(PackageTest { job, package, target, definition, key }));
         }
         if context.mode != BuildMode::Inspect && self.announced.insert(key) {
             console::step("Would", format!("test {} with job {job}", node.name));
@@ -64,4 +70,18 @@ impl PackageTests {
         }
         Ok(names)
     }
+}
+
+/// A digest of what the recipe says of `job`, and of the files in `root` that it names.
+pub fn test_definition(view: &RecipeView, root: &Path, job: &str) -> Result<String> {
+    let mut digest = Digest::default();
+    for table in [view.document.table("defaults")?, view.document.table("job")?.table(job)?] {
+        digest.add(table.decode::<toml::Table>()?.to_string());
+        let is_file = |key: &str| ["inputs", "templates", "data", "stdin"].contains(&key);
+        let named = table.strings().into_iter().filter(|(key, _)| is_file(key));
+        let paths =
+            named.flat_map(|(_, it)| glob::matching(&root.join(it.replace("{source}", "."))));
+        digest.add_all(paths.filter_map(|path| look::at(&path)));
+    }
+    Ok(digest.short())
 }

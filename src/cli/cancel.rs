@@ -41,9 +41,8 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             &unfinished.iter().map(|index| &runs[*index]).collect::<Vec<_>>(),
             &context.environment,
         )?;
-        let (mut follower, deadline) =
-            (Follower::new(&context.environment), Instant::now() + TIMEOUT);
-        while follower.next(&mut runs).is_some()
+        let (mut follower, deadline) = (Follower::default(), Instant::now() + TIMEOUT);
+        while follower.next(&mut runs, &context.environment).is_some()
             && Instant::now() < deadline
             && unfinished.iter().any(|index| !runs[*index].has_ended())
         {}

@@ -67,8 +67,9 @@ impl Context {
         if globals.verbose {
             let mut logger = env_logger::Builder::new();
             logger.filter_module(env!("CARGO_CRATE_NAME"), log::LevelFilter::Debug);
-            logger.format(|to, entry| {
-                let text = entry.args().to_string();
+            let began = std::time::Instant::now();
+            logger.format(move |to, entry| {
+                let text = format!("[{:.3} s] {}", began.elapsed().as_secs_f64(), entry.args());
                 writeln!(to, "{:>10} {}", "Debug", printable(&secrets::mask(&text)))
             });
             logger.init();

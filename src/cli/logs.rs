@@ -28,9 +28,12 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     runs.retain(|run| run.record.sweep == sweep);
     let index = runs.iter().position(|run| run.dir == id).unwrap_or_default();
     let mut relay = (!context.json).then(|| Relay::new(runs[index].output(), Sink::Stdout));
-    let mut follower = Follower::new(&context.environment);
+    let mut follower = Follower::default();
     let follows = args.follow && !runs[index].has_ended();
-    while follows && follower.next(&mut runs).is_some() && !runs[index].has_ended() {
+    while follows
+        && follower.next(&mut runs, &context.environment).is_some()
+        && !runs[index].has_ended()
+    {
         relay.as_mut().map(Relay::copy);
     }
     relay.iter_mut().for_each(Relay::finish);

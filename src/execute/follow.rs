@@ -49,9 +49,9 @@ impl Drop for Interrupt {
 }
 
 /// Waits for runs to end, a moment at a time, so that its caller can show their progress.
-pub struct Follower<'a> {
-    environment: &'a Environment,
-    began: Instant,
+#[derive(Default)]
+pub struct Follower {
+    began: Option<Instant>,
     /// When the scheduler was last asked, and how long to wait before asking again.
     asked: Option<Instant>,
     pause: Duration,
@@ -71,29 +71,16 @@ pub enum Moment {
     Refreshed,
 }
 
-impl<'a> Follower<'a> {
-    pub fn new(environment: &'a Environment) -> Self {
-        Self {
-            environment,
-            began: Instant::now(),
-            asked: None,
-            pause: SHORTEST_PAUSE,
-            awaited_since: Vec::new(),
-            lengths: Vec::new(),
-            progress: Vec::new(),
-            is_over: false,
-        }
-    }
-
+impl Follower {
     /// Returns within half a second, or `None` once all `runs` have ended. `runs` must hold whole
     /// sweeps, and be the same in each call.
-    pub fn next(&mut self, runs: &mut [Run]) -> Option<Moment> {
+    pub fn next(&mut self, runs: &mut [Run], environment: &Environment) -> Option<Moment> {
         if self.is_over {
             return None;
         }
         let asks_slurm = runs.iter().any(|run| run.record.scheduler.is_batch());
         if self.asked.is_some_and(|asked| asked.elapsed() < self.pause) {
-            let moment = self.began.elapsed() / 20;
+            let moment = self.began.get_or_insert_with(Instant::now).elapsed() / 20;
             std::thread::sleep(moment.clamp(Duration::from_millis(10), Duration::from_millis(500)));
             if self.has_progressed(runs) {
                 // With many runs, one of them is always starting or ending.
@@ -103,12 +90,10 @@ impl<'a> Follower<'a> {
             }
             return Some(Moment::Waited);
         }
-        if self.asked.is_some() {
-            let longest = if asks_slurm { LONGEST_PAUSE } else { Duration::from_secs(2) };
-            self.pause = self.pause.mul_f32(1.6).clamp(SHORTEST_PAUSE, longest);
-        }
+        let longest = if asks_slurm { LONGEST_PAUSE } else { Duration::from_secs(2) };
+        self.pause = self.pause.mul_f32(1.6).clamp(SHORTEST_PAUSE, longest);
         (self.progress, self.lengths) = (progress(runs), Vec::new());
-        refresh(runs, self.environment);
+        refresh(runs, environment);
         self.asked = Some(Instant::now());
         if let Some(waited) = self.wait_for_late_files(runs) {
             self.pause = waited.clamp(SHORTEST_PAUSE, LONGEST_PAUSE / 3);

@@ -70,7 +70,7 @@ fn attempt(run: &Run, environment: &Environment) -> Result<Ending> {
         let script = Some(ProcessId::of(script.id()));
         let processes = Processes { supervisor: ProcessId::current(), script };
         // If this file cannot be written, the run only shows as pending while it runs.
-        files::write_json(&run.submission_file(), &processes).ok_or_log();
+        files::write_json(&run.dir.join(names::SUBMISSION), &processes).ok_or_log();
     }
     let ending = watch(run, &mut script)?;
     let group = Pid::from_child(&script);

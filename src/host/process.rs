@@ -108,8 +108,9 @@ impl Command {
     }
 
     pub fn spawn(mut self) -> Result<Child> {
-        log::debug!("starting {}", self.shown());
-        self.inner.spawn().map_err(|error| self.not_started(&error))
+        let child = self.inner.spawn().map_err(|error| self.not_started(&error))?;
+        log::debug!("started process {}: {}", child.id(), self.shown());
+        Ok(child)
     }
 
     /// Runs the program to its end, and returns its status as the shell would give it.

@@ -31,12 +31,11 @@ static PATTERNS: LazyLock<Patterns> = LazyLock::new(|| {
         RegexBuilder::new(&ascii.replace(r"\b", r"(?-u:\b)")).build().expect("the tests use it")
     };
     let value = r#"(?:\\?"([^"\\]+)|'([^']+)|\[([^\]]+)|([^\s"'&,;]+))"#;
+    let gap = r#"(?:(?:[ \t]|\\\r?\n)+|["'],\s*)"#;
     let named = [
         format!(r#"(?:{names})["']?(?: *= *|: +){value}"#),
-        format!(r#"(?:^|[\s"'])--?[\w.-]*(?:{names})(?: +|["'],\s*){value}"#),
-        format!(
-            r#"(?:^|[\s"'])--?(?:v|var|set)(?: +|["'],\s*["'])\w*(?:{names})(?: +|["'],\s*){value}"#
-        ),
+        format!(r#"(?:^|[\s"'])--?[\w.-]*(?:{names}){gap}{value}"#),
+        format!(r#"(?:^|[\s"'])--?(?:v|var|set)(?: +|["'],\s*["'])\w*(?:{names}){gap}{value}"#),
     ];
     Patterns {
         addresses: addresses.iter().map(compile).collect(),
@@ -102,6 +101,7 @@ mod tests {
     #[test]
     fn secrets_are_masked_in_each_usual_form() {
         for (text, masked) in [
+            ("a --token \\\n  x7 --password\ty8", "a --token \\\n  *** --password\t***"),
             ("https://oauth2:hunter2@example.org/a.git", "https://oauth2:***@example.org/a.git"),
             (
                 "https://example.org/a?private_token=x7&v=1",

@@ -43,11 +43,6 @@ impl<'a> Wrapper<'a> {
             Self::Profiler(profiling) => profiling.words.clone(),
         }
     }
-
-    /// Whether the job's script expands the variables in its words, which puts it before all others.
-    fn is_expanded_by_script(&self) -> bool {
-        matches!(self, Self::Bind(_) | Self::Monitor)
-    }
 }
 
 impl JobPlan {
@@ -57,7 +52,8 @@ impl JobPlan {
         for wrapper in Wrapper::all(self) {
             match wrapper {
                 Wrapper::Bind(_) => lines[0].extend(wrapper.words()),
-                _ if wrapper.is_expanded_by_script() => lines.push(wrapper.words()),
+                Wrapper::Monitor => lines.push(wrapper.words()),
+                // Each rank expands the variables in the words of the other wrappers.
                 _ => in_rank.extend(wrapper.words()),
             }
         }

@@ -52,9 +52,9 @@ impl LearntCluster {
         let message = format!("up to {timeout} for {jobs}; Ctrl-C goes on without them");
         console::step("Waiting", message);
         let end = Instant::now() + std::time::Duration::from_secs(timeout.seconds());
-        let mut follower = Follower::new(&environment);
+        let mut follower = Follower::default();
         let is_waiting = || Instant::now() < end && !interrupt.is_pressed();
-        while follower.next(&mut runs).is_some() && is_waiting() {}
+        while follower.next(&mut runs, &environment).is_some() && is_waiting() {}
         let late: Vec<&Run> = runs.iter().filter(|run| run.state().is_active()).collect();
         if let Err(error) = execute::cancel(&late, &environment) {
             console::warn(&error.hint("`sortie status` lists the jobs that are left"));

@@ -64,7 +64,6 @@ pub struct Record {
     pub libraries: Arc<IndexMap<String, Option<PathBuf>>>,
     pub source: Provenance,
     /// The digest of the recipe as `job.recipe` has it.
-    #[serde(default)]
     pub recipe_digest: Option<String>,
     #[serde(default)]
     pub inputs: Vec<InputUsed>,
@@ -75,10 +74,8 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub shell_variables: IndexMap<String, String>,
     /// Where the run was made, which tells it from a copy of its folder.
-    #[serde(default)]
     pub folder: Option<PathBuf>,
     /// The id of the checkout that the run was made from, which survives a move.
-    #[serde(default)]
     pub checkout: Option<String>,
     /// The builds and the frozen copies that the job needs, which `clean` must spare.
     pub holds: Vec<PathBuf>,
@@ -102,6 +99,9 @@ pub struct Record {
     pub dependencies: Vec<PathBuf>,
     #[serde(default)]
     pub is_depended_on: bool,
+    /// For a package's test that was run as the recipe has it, a digest of that job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub test_definition: Option<String>,
     /// The folder of the first run of its pack, which holds the files of their common job.
     pub pack: Option<PathBuf>,
     pub continuation: Option<Continuation>,

@@ -28,7 +28,6 @@ pub struct Provenance {
     /// A digest that tells one set of uncommitted changes from another.
     pub diff_digest: Option<String>,
     /// The digest of the frozen source, where the run has one.
-    #[serde(default)]
     pub digest: Option<String>,
 }
 

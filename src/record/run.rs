@@ -85,11 +85,6 @@ impl Run {
         Survey::read(BufReader::new(File::open(self.dir.join(names::PLACEMENT)).ok()?)).ok_or_log()
     }
 
-    /// The file that holds what `sbatch` printed, or the processes of a run without a scheduler.
-    pub fn submission_file(&self) -> PathBuf {
-        self.record.pack.as_ref().unwrap_or(&self.dir).join(names::SUBMISSION)
-    }
-
     /// Why a run that depends on this one did not start.
     pub fn as_unmet_dependency(&self) -> String {
         format!("it did not start, because {} did not pass", self.id())

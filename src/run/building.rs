@@ -35,12 +35,6 @@ impl DerefMut for ProjectBuilder<'_> {
 }
 
 impl ProjectBuilder<'_> {
-    /// Asks git about each source folder as it is frozen, for the records of runs.
-    pub fn with_git_state(mut self) -> Self {
-        self.sources.usage = SourceUse::Recorded;
-        self
-    }
-
     /// Gives jobs the source folders themselves, for a script that is only checked or printed.
     pub fn with_live_source(mut self) -> Self {
         self.sources.usage = SourceUse::Live;

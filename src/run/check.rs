@@ -174,12 +174,8 @@ fn in_recipe(mut finding: Finding, part: PlanPart, job: &Job, record: &Record) -
 
 /// The place in the recipe of the `line` of the job's `key`, counted from 1.
 fn line_of_bash(job: &Job, key: &str, line: usize) -> Option<Location> {
-    let (_, bash) = job.document.strings().into_iter().find(|(own, _)| *own == key)?;
-    let (text, start) = (bash.lines().nth(line - 1)?, job.document.locate(&[key])?);
-    if start.text.contains(text.trim()) {
-        return Some(start);
-    }
-    // A string of several lines may start on the line after its quotes.
-    let first = start.line + usize::from(start.text.trim_end().ends_with(['"', '\'']));
-    Some(Location { line: first + line - 1, text: text.into(), columns: 0..text.len(), ..start })
+    let others = Vec::from_iter(job.document.keys().filter(|own| *own != key));
+    let bash = job.document.without(&others);
+    let text = bash.strings().into_iter().flat_map(|(_, text)| text.lines()).nth(line - 1)?;
+    bash.locate_text(text.trim())
 }

@@ -11,6 +11,7 @@ use super::gather::BindingKey;
 use super::subject::{JobSoftware, Subject};
 use super::unchanged::States;
 use super::{Draft, PlannedPoint, ProjectBuilder, RunOptions, Stdin, Workspace, inputs};
+use crate::build::test_definition;
 use crate::diagnostic::{Finding, Result, Warnings};
 use crate::execute::Submission;
 use crate::host::{Word, unique_token};
@@ -143,7 +144,14 @@ impl<'a> Composer<'a> {
             let asked = self.options.sweep.repeat.filter(|_| is_named);
             let repeats = asked.or(job.repeat.map(u32::from)).unwrap_or(1);
             let arguments = if is_named { self.options.arguments.as_slice() } else { &[] };
+            let (view, root) = (&points[0].target.view, &self.workspace.recipe.root);
+            let is_test = view.document.strings().contains(&("test", &job.name))
+                && arguments.is_empty()
+                && self.options.sweep.vary.is_empty();
             let shared = Record {
+                test_definition: is_test
+                    .then(|| test_definition(view, root, &job.name))
+                    .transpose()?,
                 created,
                 sweep: unique_token(),
                 sweep_size: points.len() * repeats as usize,

@@ -24,11 +24,6 @@ pub fn runs_of(root: &Path, config: &Config, new: Option<&Path>) -> Runs {
     Runs::of(root, &Checkouts::read_and_register(&config.state_dir(), root, &folders))
 }
 
-/// As `runs_of`, for a command that must change nothing.
-pub fn runs_as_noted(root: &Path, config: &Config) -> Runs {
-    Runs::of(root, &Checkouts::read(&config.state_dir()))
-}
-
 /// Every folder of runs that is known, with the last path of its checkout.
 pub fn all_folders(config: &Config) -> Vec<(PathBuf, PathBuf)> {
     let checkouts = Checkouts::read(&config.state_dir());

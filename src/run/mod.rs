@@ -45,11 +45,11 @@ pub use stdin::Stdin;
 pub use unchanged::verify;
 pub use watch::{show_verdict, watch};
 
-use crate::build::BuildMode;
+use crate::build::{BuildMode, SourceUse};
 use crate::diagnostic::{Error, Result, console};
 use crate::host::Environment;
 use crate::recipe::{Recipe, Sweep};
-use crate::record::{Run, Runs};
+use crate::record::{Checkouts, Run, Runs};
 use crate::shape::{JobHost, Shape};
 use crate::site::{Config, Site};
 use crate::slurm::{Allocation, SBATCH};
@@ -123,7 +123,8 @@ impl<'a> Workspace<'a> {
     }
 
     fn next_number_in_dry_run(&self) -> u64 {
-        finding::runs_as_noted(&self.recipe.root, &self.config).next_number(&self.runs_folder())
+        let checkouts = Checkouts::read(&self.config.state_dir());
+        Runs::of(&self.recipe.root, &checkouts).next_number(&self.runs_folder())
     }
 
     /// The runs that `options` would make. Nothing is changed.
@@ -150,7 +151,8 @@ impl<'a> Workspace<'a> {
         }
         self.require_profilers(&planned)?;
         let folder = self.runs_folder();
-        let mut builder = self.builder(BuildMode::Build)?.with_git_state();
+        let mut builder = self.builder(BuildMode::Build)?;
+        builder.sources.usage = SourceUse::Recorded;
         builder.note_runs_folder(&folder)?;
         let project = runs_of(&self.recipe.root, &self.config, Some(&folder));
         let mut composer = Composer::new(self, options, builder);

@@ -2,8 +2,10 @@
 
 use super::{RunOptions, Workspace, watch};
 use crate::build::PackageTest;
+use crate::diagnostic::text::slug;
 use crate::diagnostic::{Result, console};
 use crate::execute::{self, Interrupt, Sink};
+use crate::host::Lock;
 use crate::recipe::Sweep;
 use crate::record::{Run, RunState};
 use crate::shape::Shape;
@@ -24,6 +26,9 @@ impl Workspace<'_> {
             )
             .hint("let each test need only its own package and what that is built on"));
         }
+        // Calls that need the same test at the same time must find each other's runs.
+        let file = self.runs_folder().join(format!(".lock-{}", slug(job)));
+        let lock = Lock::acquire(&file, "another sortie that is starting this test")?;
         let mut runs = self.earlier_runs(test);
         if runs.is_empty() {
             let options = RunOptions::of(vec![job.to_owned()], self.shape_for(test)?);
@@ -35,6 +40,7 @@ impl Workspace<'_> {
                 (_, Some(refusal)) => return Err(refusal),
             };
         }
+        drop(lock);
         let (site, environment) = (Some(&self.site), self.environment);
         let is_over = runs.iter().all(|run| !run.state().is_active())
             || watch(&mut runs, site, environment, Sink::Stderr, Interrupt::catch()?)?;
@@ -55,7 +61,11 @@ impl Workspace<'_> {
     /// The last runs of the test with this same build. Returns none if they have failed.
     fn earlier_runs(&self, test: &PackageTest) -> Vec<Run> {
         let mut runs = super::runs_of(&self.recipe.root, &self.config, None).all();
-        runs.retain(|run| run.record.job == test.job && run.record.site == self.site.name);
+        runs.retain(|run| {
+            run.record.test_definition.as_ref() == Some(&test.definition)
+                && run.record.job == test.job
+                && run.record.site == self.site.name
+        });
         let sweep = runs.iter().rfind(|run| uses(run, test)).map(|run| run.record.sweep.clone());
         runs.retain(|run| Some(&run.record.sweep) == sweep.as_ref());
         execute::refresh(&mut runs, self.environment);

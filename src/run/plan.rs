@@ -151,12 +151,14 @@ impl Workspace<'_> {
         let toolchains = view.toolchains()?;
         // The site does not know the recipe, but its error names the value that it refuses.
         let placed = |error: Error| {
-            let named = error.value().unwrap_or_default();
+            let Some(named) = error.value() else { return error };
             let mut documents = job.map(|job| &job.document).into_iter().chain([&build]);
             let place = documents.find_map(|document| {
                 let mut strings = document.strings().into_iter();
-                let (key, _) = strings.find(|(key, text)| *text == named && *key != "command")?;
-                document.has(key).then(|| document.locate(&[key, named]))?
+                let (key, text) = strings.find(|(key, text)| {
+                    *key != "command" && text.split('=').any(|it| it == named)
+                })?;
+                document.has(key).then(|| document.locate(&[key, text]))?
             });
             error.at(place)
         };

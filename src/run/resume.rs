@@ -33,7 +33,8 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
         runs[*index] = Run::open(&runs[*index].dir)?;
     }
     // An answer file that appears later is from an `sbatch` that outlived its sortie, and must stay.
-    let answer_files = chosen.iter().map(|index| runs[*index].submission_file());
+    let answer_file = |run: &Run| execute::Submission::of_run(run).answer_file();
+    let answer_files = chosen.iter().map(|index| answer_file(&runs[*index]));
     let submissions: HashSet<PathBuf> = answer_files.filter(|file| file.exists()).collect();
     execute::refresh(runs, environment);
     let has_failed = |run: &Run| {
@@ -58,7 +59,7 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
     }
     require_no_jobs(&failed().collect::<Vec<_>>(), environment)?;
     // In this order, a kill leaves each run either ended or ready to be submitted.
-    for file in failed().map(Run::submission_file).filter(|file| submissions.contains(file)) {
+    for file in failed().map(answer_file).filter(|file| submissions.contains(file)) {
         files::remove(&file)?;
     }
     for run in failed() {

@@ -55,8 +55,8 @@ pub fn watch(
         explained: 0,
         last_reason: None,
     };
-    let mut follower = Follower::new(environment);
-    while let Some(moment) = follower.next(runs)
+    let mut follower = Follower::default();
+    while let Some(moment) = follower.next(runs, environment)
         && display.update(runs, moment == Moment::Refreshed)?
     {}
     let active = runs.iter().filter(|run| run.state().is_active()).count();

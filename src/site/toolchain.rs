@@ -27,11 +27,13 @@ keywords! {
 
 keywords! {
     /// The MPI library that a toolchain declares.
+    #[derive(Default)]
     pub enum MpiKind as "MPI" {
         OpenMpi = "openmpi",
         Mpich = "mpich",
         CrayMpich = "cray-mpich",
         IntelMpi = "intel-mpi",
+        #[default]
         None = "none",
     }
 }
@@ -89,7 +91,7 @@ pub struct ToolchainKeys {
 }
 
 /// How to compile for and launch with an MPI library.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MpiSettings {
     /// Which MPI it is.
@@ -133,17 +135,7 @@ pub struct Provided {
 
 impl From<MpiKind> for MpiSettings {
     fn from(kind: MpiKind) -> Self {
-        Self {
-            kind,
-            cc: None,
-            cxx: None,
-            fc: None,
-            cflags: Vec::new(),
-            libs: Vec::new(),
-            env: IndexMap::new(),
-            gpu_library: None,
-            pmi: None,
-        }
+        Self { kind, ..Self::default() }
     }
 }
 

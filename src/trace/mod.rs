@@ -48,12 +48,13 @@ pub fn run(
     started: impl FnOnce(&mut Child) + Send,
     observer: &mut impl Observer,
 ) -> Result<Option<i32>> {
-    match method {
+    let status = match method {
         _ if filter::ARCHITECTURE.is_none() => Ok(None),
         Method::Listener => listener::run(command, started, observer),
         Method::Ptrace => ptrace::run(command, started, observer),
         Method::Off => Ok(None),
-    }
+    }?;
+    Ok(status.inspect(|status| log::debug!("the traced command ended with status {status}")))
 }
 
 #[cfg(test)]

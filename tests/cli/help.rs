@@ -33,3 +33,21 @@ fn each_way_to_ask_gives_the_same_help() {
     sandbox.call("help run").success().says("--dry-run");
     sandbox.call("statsu").status(2).says("'status'");
 }
+
+#[test]
+fn verbose_shows_outside_calls_and_no_secret() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe("[job.a]\ncommand = 'true'\nbefore = '''\ntrue --token \\\n  abc123secret\n'''");
+    let shown = sandbox.call("run -v").success().stderr;
+    let call =
+        Regex::new(r"started process \d+: bash .*--token.*\n.*`bash` ended with status 0 after \d");
+    assert!(call.unwrap().is_match(&shown) && !shown.contains("abc123"), "{shown}");
+    assert!(!sandbox.call("run").success().stderr.contains("Debug"));
+}
+
+#[test]
+fn a_finding_in_a_list_of_lines_is_shown_at_its_line() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe("[job.a]\ncommand = 'lmp'\nbefore = [\n  'echo one',\n  'mpirun ./x',\n]");
+    sandbox.call("check --site lumi --account project_465000001").status(1).says("sortie.toml:5:");
+}

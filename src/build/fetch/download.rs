@@ -31,9 +31,11 @@ impl Download<'_> {
             }
             // curl decodes the escapes of an address.
             Some(path) if !self.remote.address.contains('%') => {
-                return Err(error!("there is no file {}", path.display()).hint(
-                    "a path starts from the recipe's folder, and an address with `https://`",
-                ));
+                return Err(error!(
+                    "there is no file {}",
+                    crate::host::secrets::mask(&path.to_string_lossy())
+                )
+                .hint("a path starts from the recipe's folder, and an address with `https://`"));
             }
             _ => {}
         }

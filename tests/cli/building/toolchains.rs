@@ -76,3 +76,33 @@ fn a_toolchain_cannot_build_its_own_compiler() {
     let sandbox = project(Sandbox::new(), 42, "toolchain = 'built'");
     sandbox.call("build").status(2).says("a cycle").says("sortie.toml:");
 }
+
+fn tested_package() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.write("lib/version", "1\n");
+    sandbox.recipe(
+        "[package.q]\npath = 'lib'\nsystem = 'none'\ntest = 'proof'\n\
+         [job.proof]\ninputs = 'proof.sh'\ncommand = 'sh proof.sh'\n[job.main]\nneeds = 'q'\ncommand = 'true'",
+    );
+    sandbox
+}
+
+#[test]
+fn only_the_test_as_it_is_written_now_counts() {
+    let sandbox = tested_package();
+    sandbox.write("proof.sh", "test $# = 1\n");
+    assert_passed(&sandbox.one("run proof -- extra"));
+    sandbox.call("run main").status(2).says("q did not pass its test");
+    sandbox.write("proof.sh", "true\n");
+    assert_passed(&sandbox.one("run main"));
+    sandbox.write("proof.sh", "false\n");
+    sandbox.call("run main").status(2).says("q did not pass its test");
+}
+
+#[test]
+fn calls_at_the_same_moment_start_one_test() {
+    let sandbox = tested_package();
+    sandbox.write("proof.sh", "sleep 1\n");
+    sandbox.bash("for call in 1 2 3 4; do sortie run main & done; wait").success();
+    assert_eq!((sandbox.runs("status proof").len(), sandbox.runs("status main").len()), (1, 4));
+}
