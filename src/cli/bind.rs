@@ -7,7 +7,7 @@ use crate::rank::{self, BindOptions, RankIdentity};
 use crate::site::BindingPolicy;
 use crate::slurm::{SRUN, variable};
 
-/// Inside srun, mpirun or mpiexec: give this rank its cores and GPUs, then become the program
+/// Inside srun, mpirun or mpiexec: give this rank its cores and GPUs, then run the program
 #[derive(clap::Args)]
 #[command(after_help = format!("Example:\n  {SRUN} --cpu-bind=none sortie bind -- ./solver input"))]
 pub struct Args {

@@ -27,7 +27,7 @@ pub struct Args {
     /// Both --runs and --builds
     #[arg(long)]
     all: bool,
-    /// Remove runs without asking first, as is done off a terminal
+    /// Remove runs without asking first; without a terminal, sortie never asks
     #[arg(long, short)]
     yes: bool,
     /// List what would be removed

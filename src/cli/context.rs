@@ -24,7 +24,7 @@ pub struct Globals {
     /// The site, by name or as a profile file, in place of the detected one
     #[arg(long, global = true, value_name = "NAME or FILE")]
     site: Option<String>,
-    /// A profile file that the site is laid over, as the submitter of this job found it
+    /// A further profile file of the site, which sortie passes to its own jobs
     #[arg(long, global = true, hide = true, value_name = "FILE")]
     site_layer: Vec<PathBuf>,
     /// Count warnings as errors

@@ -12,7 +12,7 @@ use crate::shape::Shape;
 pub struct Args {
     /// Only this package and what it needs
     package: Option<String>,
-    /// Move the pins of sortie.lock to what each `ref` and `url` gives now; with PACKAGE, only its own
+    /// Update sortie.lock to what each `ref` and `url` gives now, or only the entry of PACKAGE
     #[arg(long)]
     update: bool,
     #[command(flatten)]

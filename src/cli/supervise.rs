@@ -35,7 +35,7 @@ enum JobStep {
     Monitor { run: PathBuf },
     /// Wait for the monitor, and print its answer if it has one
     Ask { request: MonitorRequest },
-    /// Give this rank its own streams to the monitor, then become the program
+    /// Give this rank its own streams to the monitor, then run the program
     Attach {
         run: PathBuf,
         #[arg(required = true, last = true)]

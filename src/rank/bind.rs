@@ -30,7 +30,7 @@ pub struct BindOptions {
     /// The CPUs of each local rank in turn, such as "48-55 56-63", in place of computed ones
     #[arg(long, value_name = "LISTS", value_delimiter = ' ', conflicts_with = "cores_per_rank")]
     pub cores: Vec<CpuSet>,
-    /// Leave it to `sortie where` to say what could not be done
+    /// Print no warning about what could not be bound; `sortie where` still shows it
     #[arg(long)]
     pub quiet: bool,
 }

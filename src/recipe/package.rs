@@ -67,7 +67,7 @@ pub struct Package {
     pub script: Option<Bash>,
     /// Bash to run in the build folder once it is built and installed
     pub after: Option<Bash>,
-    /// If false, the built programs and libraries are frozen in place of an installation
+    /// If false, the built programs and libraries are copied, and nothing is installed
     pub install: Option<bool>,
     /// A job of the recipe that must pass before the package is used
     pub test: Option<String>,

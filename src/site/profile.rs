@@ -103,7 +103,7 @@ pub struct SubmissionRules {
     pub job_name_characters: Option<String>,
     /// A job cannot name a list of partitions.
     pub one_partition: bool,
-    /// Whole nodes are had by asking for all their GPUs, not with `--exclusive`.
+    /// A job gets whole nodes by asking for all their GPUs, and not with `--exclusive`.
     pub whole_nodes_by_count: bool,
     /// The threads of each core that a job gets unless it says, where that is not all of them.
     pub threads_per_core: Option<u32>,
