@@ -140,7 +140,8 @@ class Job:
             "nodes": min(self.ranks, 2),
             "cores_per_rank": 1,
             "exclusive": False,
-            "time": "5m",
+            # MPICH's own launcher can hang across nodes when a rank exits, until this limit.
+            "time": "2m",
             "modules": [self.mpi] * (self.site == "slurm"),
             "inputs": inputs,
             "depends_on": ["first"] * (self.past == "earlier job"),
@@ -208,7 +209,7 @@ class Job:
             and self.mpi == "mpich"
             and (self.site == "local" or self.names_mpiexec)
         ):
-            named = named and "exit status"
+            named = named and "exit status" * ("time limit" not in said)
         is_right = (
             run["state"] == "failed" and named in run["reason"] and "143" not in said
         )
