@@ -9,6 +9,7 @@ use super::graph::{Needs, Resolver};
 use super::job::JobPolicy;
 use super::package_test::{PackageTest, PackageTests};
 use super::probe::Prober;
+use super::software::module_list;
 use super::toolchain::ToolchainPackages;
 use super::{
     BuildContext, FrozenSource, Installed, PackageNode, Software, SourceFolders, SpackSettings,
@@ -165,10 +166,12 @@ impl<'a> Builder<'a> {
     /// Builds what is `required`, as far as that is possible on this node.
     pub(super) fn attempt(&mut self, required: &Requirements) -> Result<BuildProgress<Software>> {
         let Requirements { target, modules, .. } = *required;
-        let needs = self.needs_of(required)?;
+        let (needs, toolchain) = (self.needs_of(required)?, &target.toolchain);
+        let list = module_list(toolchain, &needs.provided, &needs.packages, modules);
+        self.prober.note_purged(&list, &toolchain.name, &target.view.document);
         let (tools, packages) = built!(self.build_all(target, &needs, target, 0)?);
         let (needs, packages) = tools.before(&needs, packages);
-        let (toolchain, source) = (&target.toolchain, &self.sources.for_jobs);
+        let source = &self.sources.for_jobs;
         let mut software =
             self.prober.software(target, toolchain, &needs, packages, modules, source)?;
         if software.loaded.is_none() {

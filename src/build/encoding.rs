@@ -45,7 +45,7 @@ pub fn toolchain(toolchain: &Toolchain, flags: &[Vec<Word>], libraries: &[Vec<Wo
     format!("({:?}, {:?}, {flags}, {libraries})", toolchain.backend.as_str(), toolchain.env)
 }
 
-pub fn modules(ModuleList { reset, inherited, names }: &ModuleList) -> String {
+pub fn modules(ModuleList { reset, inherited, names, .. }: &ModuleList) -> String {
     format!("Plan {{ reset: {reset:?}, inherited: {inherited:?}, names: {names:?} }}")
 }
 
@@ -83,8 +83,8 @@ mod tests {
         let flags = [vec![Word::parse("-I${X:-a}\t$Y"), Word::literal("-g")], Vec::new()];
         let plan = ModuleList {
             reset: Some("purge"),
-            inherited: Vec::new(),
             names: vec!["gcc/13".into()],
+            ..ModuleList::default()
         };
         let file = tempfile::tempfile().unwrap();
         file.set_modified(std::time::UNIX_EPOCH + std::time::Duration::new(5, 6)).unwrap();

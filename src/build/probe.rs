@@ -2,16 +2,19 @@
 //! compilers, a build job stores the answers in the history, and the login node reads them there.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use indexmap::IndexMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{BuildContext, encoding};
+use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{OkOrLog, Result, console};
 use crate::host::{Digest, Document, Environment, shell};
 use crate::job::MpiInUse;
-use crate::modules::{LoadedModules, ModuleList};
+use crate::modules::{LoadedModules, ModuleList, loaded_in, purged_from};
 use crate::site::{MpiKind, Toolchain};
 
 /// Each build adds a few answers to the history, and the oldest are dropped.
@@ -30,6 +33,11 @@ struct ModuleEffect {
     names: Vec<String>,
     inherited: Vec<String>,
     all: Vec<String>,
+    #[serde(default)]
+    replaced: IndexMap<String, String>,
+    /// The modules' files, by which a login node can tell that one has been removed.
+    #[serde(default)]
+    files: Vec<PathBuf>,
     /// Each variable's new value, cut where its old value stood.
     variables: Vec<(String, Vec<String>)>,
 }
@@ -61,8 +69,34 @@ impl<'a> Prober<'a> {
                 Err(error) => return Err(error),
             },
         };
+        for (asked, taken) in loaded.iter().flat_map(|loaded| &loaded.replaced) {
+            console::note_once(format!(
+                "the profile of {} names module {asked}, which cannot be had; using the cluster's default, {taken}",
+                site.name
+            ));
+        }
         self.loaded.push((list.clone(), loaded.clone()));
         Ok(loaded)
+    }
+
+    /// Names the user's own modules that `list`, of `toolchain`, unloads.
+    pub(super) fn note_purged(&mut self, list: &ModuleList, toolchain: &str, written: &Document) {
+        let shell = self.context.environment;
+        let is_new = self.loaded.iter().all(|(other, _)| other != list);
+        let Some(reset) = list.reset.filter(|_| is_new && !loaded_in(shell).is_empty()) else {
+            return;
+        };
+        // The caller loads the list again, and reports a failure then.
+        let Some(Some(loaded)) = self.load(list, written).ok_or_log() else { return };
+        let purged = purged_from(shell, &loaded.all);
+        if !purged.is_empty() {
+            let flags = shell::join(purged.iter().flat_map(|name| ["--module", name]));
+            console::note_once(format!(
+                "toolchain `{toolchain}` starts with `module {reset}`, which unloads your {}\n\
+                 to build and run with what you had loaded, add `{flags}`",
+                quoted_list(&purged)
+            ));
+        }
     }
 
     pub(super) fn find_mpi(
@@ -138,6 +172,10 @@ impl<'a> Prober<'a> {
             names: loaded.pinned.names.clone(),
             inherited: loaded.pinned.inherited.clone(),
             all: loaded.all.clone(),
+            replaced: loaded.replaced.clone(),
+            files: Vec::from_iter(
+                loaded.environment.get("_LMFILES_").into_iter().flat_map(std::env::split_paths),
+            ),
             variables: loaded.environment.names().filter(is_stored).filter_map(change).collect(),
         };
         self.store(&encoding::modules(list), &effect)
@@ -145,14 +183,20 @@ impl<'a> Prober<'a> {
 
     fn recall_modules(&self, list: &ModuleList) -> Option<Rc<LoadedModules>> {
         let effect: ModuleEffect = self.recall(&encoding::modules(list))?;
+        // A login node that sees neither a file nor its folder can tell nothing.
+        let is_gone = |file: &PathBuf| !file.exists() && file.parent().is_some_and(Path::exists);
+        let is_exact_now = |asked: &String| !list.shipped.contains(asked);
+        if effect.files.iter().any(is_gone) || effect.replaced.keys().any(is_exact_now) {
+            return None;
+        }
         let mut environment = self.context.environment.clone();
         for (name, pieces) in effect.variables {
             let value = pieces.join(self.context.environment.get(&name).unwrap_or_default());
             environment.set(&name, value);
         }
-        let pinned =
-            ModuleList { reset: list.reset, inherited: effect.inherited, names: effect.names };
-        Some(Rc::new(LoadedModules { pinned, all: effect.all, environment }))
+        let ModuleEffect { inherited, names, all, replaced, .. } = effect;
+        let pinned = ModuleList { reset: list.reset, inherited, names, shipped: Vec::new() };
+        Some(Rc::new(LoadedModules { pinned, all, replaced, environment }))
     }
 
     /// Gives a list that no job has loaded yet the versions that the last build had.
@@ -162,6 +206,7 @@ impl<'a> Prober<'a> {
         let (asked, pinned) = (&asked.names, &loaded.pinned.names);
         for name in list.names.iter_mut().filter(|_| asked.len() == pinned.len()) {
             if let Some(index) = asked.iter().position(|it| it == name) {
+                list.shipped.retain(|it| it != name);
                 name.clone_from(&pinned[index]);
             }
         }

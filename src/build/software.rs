@@ -127,12 +127,14 @@ pub(super) fn module_list<'a>(
         ModuleReset::Keep => None,
         reset => Some(reset.as_str()),
     };
-    let mut list = ModuleList { reset, ..ModuleList::default() };
+    let shipped = toolchain.shipped_modules.clone();
+    let mut list = ModuleList { reset, shipped, ..ModuleList::default() };
     list.add(&toolchain.modules);
     let provided = provided.iter().filter_map(|name| toolchain.provides.get(name));
     provided.for_each(|provided| list.add(&provided.modules));
-    packages.into_iter().for_each(|node| list.add(node.package.modules.iter()));
-    list.add(modules);
+    packages.into_iter().for_each(|node| list.add_exact(&node.package.modules));
+    list.add_exact(modules);
+    list.add_exact(&toolchain.added_modules);
     list
 }
 
@@ -157,6 +159,10 @@ impl Prober<'_> {
         let mut setup = Setup::default();
         setup.modules = loaded.as_ref().map_or(list, |loaded| loaded.pinned.clone());
         setup.has_untried_modules = loaded.is_none();
+        if !self.context.site.is_here() {
+            // Away from the cluster, a script shows the profile's own versions.
+            setup.modules.shipped.clear();
+        }
         let mut placeholders = self.placeholders(target, &packages, source);
         for (name, value) in
             toolchain.env.iter().chain(provided.iter().flat_map(|provided| &provided.env))

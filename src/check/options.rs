@@ -112,7 +112,7 @@ impl Options {
     }
 
     pub fn time(&self) -> Option<TimeLimit> {
-        self.known("time").and_then(TimeLimit::from_slurm)
+        self.known("time").and_then(options::time)
     }
 
     /// The type and number in a GPU option. `gpus-per-node` also stands for `--gres`.

@@ -1,6 +1,8 @@
 //! Messages and progress, on stderr. They have colour only on a terminal, and none under `NO_COLOR`.
 
+use std::collections::BTreeSet;
 use std::io::Write;
+use std::sync::Mutex;
 
 use anstyle::{AnsiColor, Style};
 
@@ -24,6 +26,14 @@ pub fn styled_step(style: Style, verb: &str, text: impl AsRef<str>) {
 
 pub fn note(text: impl AsRef<str>) {
     styled_step(STRONG, "Note", text);
+}
+
+/// As `note`, for a remark that many steps of one call can come upon.
+pub fn note_once(text: String) {
+    static SHOWN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if SHOWN.lock().is_ok_and(|mut shown| shown.insert(text.clone())) {
+        note(text);
+    }
 }
 
 pub fn error(error: &Error) {

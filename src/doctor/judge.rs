@@ -279,6 +279,7 @@ mod tests {
     /// Two ranks with a GPU each, on each of two nodes. `fields` get the rank's number.
     fn judged(probe: Probe, fields: impl Fn(u32) -> String, rest: &str) -> (ProbeState, String) {
         let report = DoctorReport {
+            corrections: String::new(),
             facts: IndexMap::new(),
             probes: Vec::new(),
             backend: Backend::Cuda,

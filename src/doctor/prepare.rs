@@ -14,6 +14,7 @@ use crate::build::{BuildMode, BuildTarget, Software, Store};
 use crate::diagnostic::{Context, Error, OkOrLog, Result};
 use crate::host::{self, Digest, Document, Word, files, shell, shipped};
 use crate::job::MpiInUse;
+use crate::learn;
 use crate::node::Backend;
 use crate::recipe::{Job, Package, Sweep};
 use crate::run::{PlannedPoint, ProjectBuilder, RunOptions, Workspace};
@@ -77,6 +78,7 @@ impl<'a> Doctor<'a> {
             request: request.clone(),
             store: Store::new(workspace.config.store_dir(&site.name))?.root,
             time_limit,
+            corrections: String::new(),
         };
         let mut doctor = Self {
             report,
@@ -131,6 +133,9 @@ impl<'a> Doctor<'a> {
             report.set(line);
         }
         drop(builder);
+        let loaded = outcomes.values().chain([&software]).flatten().flat_map(|it| &it.loaded);
+        let replaced = loaded.flat_map(|loaded| loaded.replaced.clone()).collect();
+        report.corrections = self.corrections(&replaced);
         match depth {
             Depth::Job => {}
             _ if !site.is_here() => {
@@ -140,6 +145,28 @@ impl<'a> Doctor<'a> {
         }
         (self.report, self.needs) = (report, needs);
         Ok(())
+    }
+
+    /// What differs from the profile, as the text of a file that the user can keep.
+    fn corrections(&self, replaced: &IndexMap<String, String>) -> String {
+        let Workspace { site, config, environment, .. } = &self.workspace;
+        let toolchain = &self.target.toolchain;
+        // The recipe's own modules do not belong in the profile.
+        let of_site =
+            site.toolchain(Some(&toolchain.name), &self.target.request, &Document::default());
+        let lines =
+            learn::corrections(site, of_site.as_ref().unwrap_or(toolchain), replaced, environment);
+        let Some(lines) = lines.ok_or_log().filter(|lines| !lines.is_empty()) else {
+            return String::new();
+        };
+        let file = config.sites_dir().join(format!("{}.toml", site.name));
+        let heading = format!(
+            "The cluster differs from the profile of {}. sortie follows the cluster, so you need do nothing.\n\
+             To correct the profile, keep these lines in {}, or send them to its maintainers.",
+            site.name,
+            file.display()
+        );
+        heading.lines().map(|line| shell::comment(line) + "\n").chain([lines]).collect()
     }
 
     /// Why `probe` does not apply here.

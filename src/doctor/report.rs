@@ -70,6 +70,9 @@ pub struct DoctorReport {
     pub store: PathBuf,
     /// How long each probe may run.
     pub time_limit: TimeLimit,
+    /// What differs from the site's profile, as TOML that corrects it.
+    #[serde(default)]
+    pub corrections: String,
 }
 
 impl Probe {

@@ -59,6 +59,9 @@ fn apply(run: &mut Run, id: Option<String>, status: &JobStatus, events: &Events)
             return run.update(Outcome { events_read: events.length, ..before.clone() });
         }
     }
+    if let Some(loaded) = events.attempts.last().and_then(|attempt| attempt.modules.as_ref()) {
+        run.record.take_modules(loaded);
+    }
     let mut outcome = run.judge(id, status, events);
     if outcome.state == RunState::Passed && run.record.compares_with_siblings() {
         outcome.state = RunState::Running;

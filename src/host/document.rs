@@ -186,6 +186,12 @@ impl Document {
         self.spanned_strings().into_iter().map(|(key, text, _)| (key, text)).collect()
     }
 
+    /// Every string under `key` at any depth, with the name of the file that holds it.
+    pub fn strings_by_file(&self, key: &str) -> Vec<(&str, &str)> {
+        let own = self.spanned_strings().into_iter().filter(|found| found.0 == key);
+        own.filter_map(|(_, text, span)| Some((text, &*self.source_of(&span)?.name))).collect()
+    }
+
     /// Locates the first string that contains `text`.
     pub fn locate_text(&self, text: &str) -> Option<Location> {
         let (.., span) = self.spanned_strings().into_iter().find(|found| found.1.contains(text))?;

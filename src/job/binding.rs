@@ -5,10 +5,12 @@ use std::path::Path;
 use super::{Launcher, LauncherKind};
 use crate::diagnostic::{Error, Finding, Result};
 use crate::host::Word;
+use crate::host::shell::{is_variable_name, quote};
 use crate::node::{CpuSet, Topology};
 use crate::place::{Demand, Grant, RankPlacement, judge};
 use crate::recipe::Bind;
 use crate::shape::Request;
+use crate::site::BindingPolicy;
 use crate::slurm::variable;
 
 /// A launcher, with all that gives each rank its cores and GPUs.
@@ -39,6 +41,7 @@ pub struct BindingChoice<'a> {
     pub launcher: &'a Launcher,
     /// Whether Slurm can bind GPUs to tasks and still let each reach the others', as GPU-aware MPI needs.
     pub can_share_gpus: bool,
+    pub policies: &'a BindingPolicy,
 }
 
 pub(super) fn literals<S: AsRef<str>>(words: impl IntoIterator<Item = S>) -> Vec<Word> {
@@ -58,7 +61,8 @@ impl BindingChoice<'_> {
         let probe = Some(call(literals(["where", "--raw"].into_iter().chain(no_gpus))));
         let cores = match self.bind {
             Bind::Slurm | Bind::None => {
-                return Binding { launcher: self.left_to_launcher(), probe, ..Binding::default() };
+                let (launcher, lines) = (self.left_to_launcher(), self.nic_policy_for_launcher());
+                return Binding { launcher, probe, lines, ..Binding::default() };
             }
             Bind::Auto => format!("--cores-per-rank={cores_per_rank}"),
             Bind::Cores(_) => format!("--cores={}", self.bind),
@@ -105,6 +109,35 @@ impl BindingChoice<'_> {
         let mut grant = Grant::whole(node);
         grant.gpus.truncate(self.request.gpus_per_node as usize);
         grant
+    }
+
+    /// Bash that keeps MPI from aborting, unless the launcher binds each rank within a NUMA domain.
+    pub(super) fn nic_policy_for_launcher(&self) -> String {
+        let divides_domains = |node: &Topology| {
+            let cores = node.cores_of(&node.usable_cpus()).count() / node.numa.len().max(1);
+            cores.is_multiple_of(self.request.cores_per_rank as usize)
+        };
+        let is_bound = *self.bind != Bind::None && self.launcher.kind == LauncherKind::Srun;
+        match is_bound
+            && self.request.whole_nodes
+            && self.node.as_ref().is_some_and(divides_domains)
+        {
+            true => String::new(),
+            false => self.nic_policy_for_wide_ranks(),
+        }
+    }
+
+    /// Bash that replaces the policy which needs each rank within one NUMA domain.
+    pub(super) fn nic_policy_for_wide_ranks(&self) -> String {
+        let policy = self.policies.nic_policy.iter().filter(|it| is_variable_name(&it.variable));
+        String::from_iter(policy.filter_map(|policy| {
+            let (name, near, anywhere) =
+                (&policy.variable, quote(&policy.near_cores), quote(policy.anywhere.as_ref()?));
+            Some(format!(
+                "# A rank may span NUMA domains, which MPI refuses under the policy {near}.\n\
+                 [[ ${{{name}:-{near}}} != {near} ]] || export {name}={anywhere}\n"
+            ))
+        }))
     }
 
     pub(super) fn left_to_launcher(&self) -> Launcher {

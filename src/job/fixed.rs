@@ -9,12 +9,11 @@ use crate::node::{CpuSet, GpuModel, Topology, Vendor};
 use crate::place::{Demand, plan};
 use crate::recipe::Bind;
 use crate::shape::Request;
-use crate::site;
 use crate::slurm::{script, variable};
 
 impl BindingChoice<'_> {
     /// The binding, and why it has no CPU masks if the job wanted them.
-    pub fn fixed(&self, policies: &site::BindingPolicy) -> Result<(Binding, Option<String>)> {
+    pub fn fixed(&self) -> Result<(Binding, Option<String>)> {
         let (kind, mut fixed, mut shortcoming) = (self.launcher.kind, Binding::default(), None);
         if kind == LauncherKind::Srun {
             fixed.lines += script::EXPORT_ALL;
@@ -22,6 +21,7 @@ impl BindingChoice<'_> {
         if matches!(kind, LauncherKind::None | LauncherKind::Other)
             || matches!(self.bind, Bind::Slurm | Bind::None)
         {
+            fixed.lines += &self.nic_policy_for_launcher();
             return Ok((Binding { launcher: self.left_to_launcher(), ..fixed }, None));
         }
         let mut in_rank = Vec::new();
@@ -32,10 +32,10 @@ impl BindingChoice<'_> {
                 fixed.lines +=
                     &comment(&format!("The ranks of each node get, in turn, CPUs {listed}."));
                 fixed.lines += "\n";
-                fixed.lines += &self.settings(policies, &lists);
+                fixed.lines += &self.settings(&lists);
                 let masks = lists.iter().map(CpuSet::to_mask).collect::<Vec<_>>().join(",");
                 let mut options = vec![format!("--cpu-bind=mask_cpu:{masks}")];
-                options.extend(policies.local_memory.then(|| "--mem-bind=local".into()));
+                options.extend(self.policies.local_memory.then(|| "--mem-bind=local".into()));
                 fixed.launcher = self.launcher_with(literals(options), true);
                 if kind == LauncherKind::Mpiexec {
                     in_rank.push(format!("cpus=({listed})"));
@@ -48,6 +48,7 @@ impl BindingChoice<'_> {
                     format!("{reason}, so there are no CPU masks: binding is left to {binder}");
                 fixed.lines += &format!("{}\n", comment(&format!("Note: {why}.")));
                 fixed.launcher = self.launcher_with(literals(["--cpu-bind=cores"]), false);
+                fixed.lines += &self.nic_policy_for_launcher();
                 shortcoming = Some(why);
             }
         }
@@ -89,12 +90,12 @@ impl BindingChoice<'_> {
     }
 
     /// What `sortie bind` would set beside the CPUs, unless the user has.
-    fn settings(&self, policies: &site::BindingPolicy, lists: &[CpuSet]) -> String {
+    fn settings(&self, lists: &[CpuSet]) -> String {
         let default =
             |name: &str, value: &str| format!("export {name}=${{{name}:-{}}}\n", quote(value));
         let places = if self.request.threads_per_core > 1 { "threads" } else { "cores" };
         let mut lines = default("OMP_PLACES", places) + &default("OMP_PROC_BIND", "close");
-        let Some(policy) = &policies.nic_policy else { return lines };
+        let Some(policy) = &self.policies.nic_policy else { return lines };
         if !is_variable_name(&policy.variable) {
             return lines;
         }
@@ -104,14 +105,14 @@ impl BindingChoice<'_> {
                 let export = default(&policy.variable, value);
                 lines += &format!("if [[ ${{{switch}:-}} == 1 ]]; then\n    {export}fi\n");
             }
-            (Some(value), None) => return lines + &default(&policy.variable, value),
+            (Some(value), None) => lines += &default(&policy.variable, value),
             (None, _) => {}
         }
         let is_local = |node: &Topology| lists.iter().all(|cpus| node.numa_of(cpus).count() == 1);
-        if self.node.as_ref().is_some_and(is_local) {
-            lines += &default(&policy.variable, &policy.near_cores);
+        match self.node.as_ref().is_some_and(is_local) {
+            true => lines + &default(&policy.variable, &policy.near_cores),
+            false => lines + &self.nic_policy_for_wide_ranks(),
         }
-        lines
     }
 
     /// Bash that narrows a rank to its own among the GPUs that Slurm lists for it.

@@ -189,6 +189,7 @@ trap 'sortie_note stopped $?; exit 143' TERM
                 &(inputs.lines() + &only_if(!inputs.copies.is_empty(), "sortie_note stage environment\n".into())),
             ),
             section("The environment of the build.", &self.setup.for_script()),
+            only_if(self.setup.modules.may_fall_back(), "sortie_note modules \"$LOADEDMODULES\"\n".into()),
             section(
                 "Stop here if the programs or the data are no longer those that were submitted.",
                 &only_if(supervision.verifies_at_start, verify("verify")),
@@ -196,6 +197,7 @@ trap 'sortie_note stopped $?; exit 143' TERM
             build_guard.clone(),
             section("The image must be the one that was checked.", &String::from_iter(image_guard)),
             section("What the folder holds by now is no result.", "sortie_ask inputs\n"),
+            section("The placement.", &launch.binding.lines),
             section("Before the profiler.", launch.profiling.as_ref().map_or("", |it| &it.before)),
             section("The recipe's `before`.", &String::from_iter(before)),
             section(

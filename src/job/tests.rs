@@ -44,12 +44,13 @@ pub fn plan(site: &Site, shape: &str, bind: &str, command: &str, is_standalone: 
     let choice = BindingChoice {
         bind: &bind,
         request: &request,
+        policies: &site.binding,
         node: site.node_types(&request)[0].topology(),
         launcher: &choice.launcher().unwrap(),
         can_share_gpus: false,
     };
     let binding = match is_standalone {
-        true => choice.fixed(&site.binding).unwrap().0,
+        true => choice.fixed().unwrap().0,
         false => choice.through(Path::new(SORTIE), Vec::new()),
     };
     JobPlan {

@@ -1,209 +1,46 @@
-//! The user's accounts and QOS, and the limits that they put on each partition.
-
-use indexmap::{IndexMap, IndexSet};
+//! Gives each partition the limits that the user's accounts and QOS put on it.
 
 use super::LearntPartition;
-use crate::host::Environment;
-use crate::shape::TimeLimit;
 use crate::site::Partition;
-use crate::slurm::{Client, Fields};
+use crate::slurm::Accounting;
 
-/// The columns of `Limits::read`, which a QOS and an association share.
-const QOS_FORMAT: &str = "format=Name,Flags,MaxWall,MaxTRES,MaxJobsPU,MaxSubmitPU,MaxTRESPU";
-const ASSOCIATION_FORMAT: &str =
-    "format=Account,Partition,QOS,DefaultQOS,MaxWall,MaxTRES,MaxJobs,MaxSubmit";
-
-/// What Slurm's accounting database holds for this user.
-#[derive(Debug, Default)]
-pub struct Accounting {
-    pub default_account: Option<String>,
-    pub associations: Vec<Association>,
-    pub qos: IndexMap<String, Qos>,
-    /// The words of `AccountingStorageEnforce`.
-    enforced: Vec<String>,
-}
-
-/// The user's right to charge an account, perhaps in one partition only.
-#[derive(Debug)]
-pub struct Association {
-    pub account: String,
-    partition: Option<String>,
-    qos: Vec<String>,
-    default_qos: Option<String>,
-    limits: Limits,
-}
-
-/// One of Slurm's qualities of service.
-#[derive(Debug)]
-pub struct Qos {
-    flags: String,
-    pub limits: Limits,
-}
-
-/// The limits that a QOS or an association sets.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Limits {
-    time: Option<TimeLimit>,
-    nodes: Option<u32>,
-    gpus: Option<u32>,
-    running_jobs: Option<u32>,
-    jobs: Option<u32>,
-}
-
-impl Limits {
-    /// Reads the columns: the time, a job's resources, running jobs, all jobs, and perhaps a user's
-    /// resources.
-    fn read(columns: &[&str]) -> Self {
-        let column = |index: usize| columns.get(index).copied().unwrap_or_default();
-        let resource = |name| {
-            let lists = [1, 4].map(|index| Fields::of_line(&column(index).replace(',', " ")));
-            lists.iter().filter_map(|list| list.read(name)).min()
-        };
-        Self {
-            time: TimeLimit::from_slurm(column(0)),
-            nodes: resource("node"),
-            gpus: resource("gres/gpu"),
-            running_jobs: column(2).parse().ok(),
-            jobs: column(3).parse().ok(),
+/// Returns each partition with the limits of a job that names no QOS, and then once more for each
+/// QOS that changes any limit.
+pub fn with_limits(
+    accounting: &Accounting,
+    partitions: &[LearntPartition],
+) -> Vec<LearntPartition> {
+    let mut all = Vec::from_iter(partitions.iter().map(|it| it.under_default_qos(accounting)));
+    for qos in accounting.usable_qos() {
+        let open = partitions.iter().zip(&all).filter(|(it, _)| it.reported.allows_qos(qos));
+        let pairs: Vec<_> =
+            open.map(|(learnt, plain)| (learnt.under_qos(accounting, qos), plain)).collect();
+        if pairs.iter().all(|(own, plain)| own.partition == plain.partition) {
+            continue;
+        }
+        let others =
+            pairs.into_iter().filter(|(_, plain)| plain.partition.qos.as_deref() != Some(qos));
+        let others: Vec<LearntPartition> = others.map(|(own, _)| own).collect();
+        for mut own in others {
+            let partition = &mut own.partition;
+            partition.name = format!("{}+{qos}", partition.name);
+            partition.qos = Some(qos.into());
+            (partition.slurm_default, partition.by_request) = (false, true);
+            own.remarks.insert("by_request", format!("`--qos {qos}` chooses it"));
+            all.push(own);
         }
     }
-
-    /// Slurm takes each limit from the first place that sets it.
-    fn or(self, next: Self) -> Self {
-        Self {
-            time: self.time.or(next.time),
-            nodes: self.nodes.or(next.nodes),
-            gpus: self.gpus.or(next.gpus),
-            running_jobs: self.running_jobs.or(next.running_jobs),
-            jobs: self.jobs.or(next.jobs),
-        }
-    }
-
-    pub fn in_words(&self) -> String {
-        let counts = [
-            (self.nodes, "nodes"),
-            (self.gpus, "GPUs"),
-            (self.running_jobs, "running jobs"),
-            (self.jobs, "jobs"),
-        ];
-        let counts =
-            counts.into_iter().filter_map(|(most, what)| Some(format!("{} {what}", most?)));
-        let all: Vec<String> = self.time.iter().map(TimeLimit::to_string).chain(counts).collect();
-        if all.is_empty() { "no limits".into() } else { format!("at most {}", all.join(", ")) }
-    }
+    all
 }
 
-impl Accounting {
-    /// Asks `sacctmgr`. The error is the reason to give for leaving accounts and QOS out.
-    pub fn ask(
-        client: &Client,
-        settings: &Fields,
-        environment: &Environment,
-    ) -> Result<Self, String> {
-        if !settings.get("AccountingStorageType").is_some_and(|kind| kind.ends_with("slurmdbd")) {
-            return Err("this cluster keeps no accounting".into());
-        }
-        let user = environment.get("USER").or(environment.get("LOGNAME"));
-        let user = user.ok_or("the variable USER is not set")?;
-        let cluster = format!("cluster={}", settings.get("ClusterName").unwrap_or_default());
-        let show = |words: &[&str]| {
-            let answer = client.accounting_table(words);
-            answer.map_err(|error| error.message().to_owned())
-        };
-        Ok(Self::read(
-            &show(&["qos", QOS_FORMAT])?,
-            &show(&["associations", &format!("user={user}"), &cluster, ASSOCIATION_FORMAT])?,
-            &show(&["user", &format!("name={user}"), "format=DefaultAccount"])?,
-            settings.get("AccountingStorageEnforce").unwrap_or_default(),
-        ))
-    }
-
-    fn read(qos: &str, associations: &str, default_account: &str, enforced: &str) -> Self {
-        let word = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
-        let words = |text: &str| text.split(',').filter_map(word).collect();
-        let read_qos = |row: &str| {
-            let [name, flags, limits @ ..] = &row.split('|').collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            Some((word(name)?, Qos { flags: flags.to_string(), limits: Limits::read(limits) }))
-        };
-        let read_association = |row: &str| {
-            let columns: Vec<&str> = row.split('|').collect();
-            let [account, partition, qos, default_qos, limits @ ..] = &columns[..] else {
-                return None;
-            };
-            Some(Association {
-                account: word(account)?,
-                partition: word(partition),
-                qos: words(qos),
-                default_qos: word(default_qos),
-                limits: Limits::read(limits),
-            })
-        };
-        Self {
-            default_account: default_account.lines().find_map(word),
-            associations: associations.lines().filter_map(read_association).collect(),
-            qos: qos.lines().filter_map(read_qos).collect(),
-            enforced: words(enforced),
-        }
-    }
-
-    pub fn enforces(&self, what: &str) -> bool {
-        self.enforced.iter().any(|word| word == what)
-    }
-
-    /// The QOS that the user may name.
-    pub fn usable_qos(&self) -> IndexSet<&str> {
-        self.associations.iter().flat_map(|own| &own.qos).map(String::as_str).collect()
-    }
-
-    /// The association that a job in `partition` runs under if it names no account.
-    fn association(&self, partition: &str) -> Option<&Association> {
-        let fitting = (self.associations.iter())
-            .filter(|own| own.partition.as_deref().is_none_or(|name| name == partition));
-        fitting.min_by_key(|own| {
-            (Some(&own.account) != self.default_account.as_ref(), own.partition.is_none())
-        })
-    }
-
-    /// Returns each partition with the limits of a job that names no QOS, and then once more for each
-    /// QOS that changes any limit.
-    pub fn apply(&self, partitions: &[LearntPartition]) -> Vec<LearntPartition> {
-        let mut all: Vec<LearntPartition> =
-            partitions.iter().map(|learnt| self.under_default_qos(learnt)).collect();
-        for qos in self.usable_qos() {
-            let open = partitions.iter().zip(&all).filter(|(learnt, _)| allows(learnt, qos));
-            let pairs: Vec<_> =
-                open.map(|(learnt, plain)| (self.under_qos(learnt, qos), plain)).collect();
-            if pairs.iter().all(|(own, plain)| own.partition == plain.partition) {
-                continue;
-            }
-            let others =
-                pairs.into_iter().filter(|(_, plain)| plain.partition.qos.as_deref() != Some(qos));
-            let others: Vec<LearntPartition> = others.map(|(own, _)| own).collect();
-            for mut own in others {
-                let partition = &mut own.partition;
-                partition.name = format!("{}+{qos}", partition.name);
-                partition.qos = Some(qos.into());
-                (partition.slurm_default, partition.by_request) = (false, true);
-                own.remarks.insert("by_request", format!("`--qos {qos}` chooses it"));
-                all.push(own);
-            }
-        }
-        all
-    }
-
-    fn under_default_qos(&self, learnt: &LearntPartition) -> LearntPartition {
-        let association = self.association(&learnt.partition.name);
-        let listed = association.map_or(&[][..], |own| &own.qos);
-        // Slurm takes the association's default QOS, or else its only one, or else `normal`.
-        let only = listed.first().filter(|_| listed.len() == 1);
-        let default = association.and_then(|own| own.default_qos.as_ref()).or(only);
-        let default = default.map_or("normal", String::as_str);
-        match listed.iter().find(|qos| allows(learnt, qos)).filter(|_| !allows(learnt, default)) {
-            None => self.under_qos(learnt, default),
+impl LearntPartition {
+    fn under_default_qos(&self, accounting: &Accounting) -> Self {
+        let (default, listed) = accounting.qos_in(&self.reported, None);
+        let allows = |qos: &str| self.reported.allows_qos(qos);
+        match listed.iter().find(|qos| allows(qos)).filter(|_| !allows(default)) {
+            None => self.under_qos(accounting, default),
             Some(qos) => {
-                let mut own = self.under_qos(learnt, qos);
+                let mut own = self.under_qos(accounting, qos);
                 own.partition.qos = Some(qos.clone());
                 own.remarks.insert("qos", format!("guessed: it refuses your default, {default}"));
                 own
@@ -211,26 +48,12 @@ impl Accounting {
         }
     }
 
-    fn under_qos(&self, learnt: &LearntPartition, qos: &str) -> LearntPartition {
-        let LearntPartition { partition, reported, remarks } = learnt;
-        let mut remarks = remarks.clone();
-        let of_job = self.qos.get(qos);
-        let has_flag = |flag| of_job.is_some_and(|qos| qos.flags.split(',').any(|own| own == flag));
-        let mut order = [reported.get("QoS").and_then(|name| self.qos.get(name)), of_job];
-        if has_flag("OverPartQOS") {
-            order.reverse();
-        }
-        let association = self.association(&partition.name).map(|own| own.limits);
-        let places = order.into_iter().flatten().map(|qos| qos.limits).chain(association);
-        let limits = places.filter(|_| self.enforces("limits")).fold(Limits::default(), Limits::or);
-        let own_time = partition.max_time.filter(|_| !has_flag("PartitionTimeLimit"));
-        let own_nodes = match has_flag("PartitionMaxNodes") {
-            true => reported.read("TotalNodes"),
-            false => partition.max_nodes,
-        };
+    fn under_qos(&self, accounting: &Accounting, qos: &str) -> Self {
+        let Self { partition, reported, remarks } = self;
+        let (mut remarks, limits) = (remarks.clone(), accounting.limits(reported, qos, None));
         let limited = Partition {
-            max_time: own_time.into_iter().chain(limits.time).min(),
-            max_nodes: own_nodes.into_iter().chain(limits.nodes).min(),
+            max_time: limits.time,
+            max_nodes: limits.nodes,
             max_gpus: limits.gpus,
             max_running_jobs: limits.running_jobs,
             max_jobs: limits.jobs,
@@ -244,19 +67,14 @@ impl Accounting {
                 remarks.insert(key, "from a QOS or your account".into());
             }
         }
-        LearntPartition { partition: limited, reported: reported.clone(), remarks }
+        Self { partition: limited, reported: reported.clone(), remarks }
     }
-}
-
-fn allows(learnt: &LearntPartition, qos: &str) -> bool {
-    let lists =
-        |key| Some(learnt.reported.get(key)?.split(',').any(|own| own == qos || own == "ALL"));
-    lists("AllowQos").unwrap_or(lists("DenyQos") != Some(true))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::slurm::Fields;
 
     const QOS: &str = "normal||1-00:00:00||||\n\
                        long|PartitionTimeLimit|7-00:00:00|node=1|2|5|\n\
@@ -272,8 +90,7 @@ mod tests {
             let time = p.max_time.unwrap();
             format!("{} {:?} {time} {:?} {:?}", p.name, p.qos, p.max_gpus, p.max_jobs)
         };
-        accounting
-            .apply(&[LearntPartition::new(partition, reported)])
+        with_limits(&accounting, &[LearntPartition::new(partition, reported)])
             .iter()
             .map(describe)
             .collect()

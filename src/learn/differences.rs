@@ -4,6 +4,7 @@ use indexmap::IndexSet;
 use serde::Serialize;
 
 use super::LearntCluster;
+use crate::diagnostic::OkOrLog;
 use crate::diagnostic::text::count;
 use crate::site::{NodeType, Partition, Site};
 use crate::slurm::Version;
@@ -15,6 +16,9 @@ pub struct Difference {
     pub key: String,
     pub profile: String,
     pub cluster: String,
+    /// The parts of the key, and the value that a profile needs there, if one value mends it.
+    #[serde(skip)]
+    pub(super) correction: Option<(Vec<String>, toml::Value)>,
 }
 
 #[derive(Default)]
@@ -24,29 +28,41 @@ impl Differences {
     fn add(&mut self, key: String, profile: impl ToString, cluster: impl ToString) {
         let (profile, cluster) = (profile.to_string(), cluster.to_string());
         if profile != cluster && self.0.iter().all(|known| known.key != key) {
-            self.0.push(Difference { key, profile, cluster });
+            self.0.push(Difference { key, profile, cluster, correction: None });
         }
     }
 
     /// A centre may enforce a limit where Slurm does not show it, so only what it shows counts.
-    fn limit<T: ToString>(&mut self, key: String, profile: Option<T>, cluster: Option<T>) {
-        if let Some(cluster) = cluster {
-            self.add(key, profile.map_or("not given".into(), |own| own.to_string()), cluster);
+    fn limit<T: ToString + Serialize>(
+        &mut self,
+        path: &[&str],
+        profile: Option<T>,
+        cluster: Option<T>,
+    ) {
+        let Some(cluster) = cluster else { return };
+        let (known, value) = (self.0.len(), toml::Value::try_from(&cluster).ok_or_log());
+        self.add(
+            path.join("."),
+            profile.map_or("not given".into(), |own| own.to_string()),
+            cluster,
+        );
+        if let Some(new) = self.0.get_mut(known) {
+            new.correction =
+                value.map(|value| (path.iter().map(|it| it.to_string()).collect(), value));
         }
     }
 
     fn partition(&mut self, written: &Partition, live: &Partition) {
-        let key = |name: &str| format!("partition.{}.{name}", written.name);
-        self.limit(key("max_time"), written.max_time, live.max_time);
-        self.limit(key("max_nodes"), written.max_nodes, written.max_nodes.and(live.max_nodes));
-        self.limit(key("min_nodes"), written.min_nodes, live.min_nodes);
-        self.limit(key("max_gpus"), written.max_gpus, live.max_gpus);
-        self.limit(key("max_jobs"), written.max_jobs, live.max_jobs);
-        self.limit(key("max_running_jobs"), written.max_running_jobs, live.max_running_jobs);
-        self.add(key("preemptible"), written.preemptible, live.preemptible);
-        if live.gives_whole_nodes(1) {
-            self.add(key("sharing"), written.sharing, live.sharing);
-        }
+        let key = |name| ["partition", &written.name, name];
+        self.limit(&key("max_time"), written.max_time, live.max_time);
+        self.limit(&key("max_nodes"), written.max_nodes, written.max_nodes.and(live.max_nodes));
+        self.limit(&key("min_nodes"), written.min_nodes, live.min_nodes);
+        self.limit(&key("max_gpus"), written.max_gpus, live.max_gpus);
+        self.limit(&key("max_jobs"), written.max_jobs, live.max_jobs);
+        self.limit(&key("max_running_jobs"), written.max_running_jobs, live.max_running_jobs);
+        self.limit(&key("preemptible"), Some(written.preemptible), Some(live.preemptible));
+        let sharing = live.gives_whole_nodes(1).then_some(live.sharing);
+        self.limit(&key("sharing"), Some(written.sharing), sharing);
     }
 
     fn nodes(&mut self, written: &Partition, live: &Partition) {
@@ -68,13 +84,13 @@ impl Differences {
                 (other.gpus != node.gpus, other.cores != node.cores, other.memory != node.memory)
             };
             let Some(real) = alike.min_by_key(distance) else { continue };
-            let key = |name: &str| format!("node.{}.{name}", node.name);
-            self.limit(key("cores"), node.cores, real.cores);
-            self.limit(key("threads_per_core"), node.threads_per_core, real.threads_per_core);
-            self.limit(key("memory"), node.memory, real.memory);
-            self.add(key("gpus"), node.gpus, real.gpus);
+            let key = |name| ["node", &node.name, name];
+            self.limit(&key("cores"), node.cores, real.cores);
+            self.limit(&key("threads_per_core"), node.threads_per_core, real.threads_per_core);
+            self.limit(&key("memory"), node.memory, real.memory);
+            self.limit(&key("gpus"), Some(node.gpus), Some(real.gpus));
             let reserved = |node: &NodeType| count(node.reserved_cores.len(), "core");
-            self.add(key("reserved_cores"), reserved(node), reserved(real));
+            self.add(key("reserved_cores").join("."), reserved(node), reserved(real));
         }
     }
 }
@@ -84,7 +100,7 @@ impl LearntCluster {
         let mut found = Differences::default();
         let release = |version: Version| format!("{}.{:02}", version.year, version.month);
         let running = self.settings.version().filter(|_| site.slurm_version.is_some());
-        found.limit("slurm_version".into(), site.slurm_version.map(release), running.map(release));
+        found.limit(&["slurm_version"], site.slurm_version.map(release), running.map(release));
         let live = || self.partitions.iter().map(|learnt| &learnt.partition);
         let written = site.written_partitions();
         for own in written.iter().filter(|own| own.partition.is_some()) {

@@ -1,29 +1,30 @@
 //! Writes a profile from what the cluster reports, or compares a profile with that.
 
 mod accounting;
+mod corrections;
 mod differences;
 mod layout;
 mod profile;
 mod visit;
 
+pub use corrections::corrections;
 pub use layout::Layout;
 pub use visit::Visits;
 
 use indexmap::IndexMap;
 
 use crate::diagnostic::text::slug;
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Error, Result};
 use crate::host::Environment;
 use crate::site::{NodeType, Partition, Site};
-use crate::slurm::{Client, Fields, NodeGroup};
-use accounting::Accounting;
+use crate::slurm::{Accounting, Client, Fields, NodeGroup};
 
 /// What has been found out about a cluster.
 pub struct LearntCluster {
     pub cluster_name: String,
     settings: Fields,
     /// The user's accounts and QOS, or why they are unknown.
-    accounting: Result<Accounting, String>,
+    pub accounting: Result<Accounting, String>,
     pub nodes: IndexMap<String, LearntNode>,
     pub partitions: Vec<LearntPartition>,
 }
@@ -46,7 +47,7 @@ pub struct LearntPartition {
 }
 
 impl LearntCluster {
-    /// `live` is the site that takes all its partitions from the cluster.
+    /// Asks the cluster that `live` is on. What its profile says plays no part.
     pub fn from_slurm(live: &Site, environment: &Environment) -> Result<Self> {
         if !live.is_here() {
             return Err(Error::new(
@@ -54,7 +55,7 @@ impl LearntCluster {
             )
             .hint("run this on a login node of the cluster"));
         }
-        let found = live.partitions();
+        let found = live.reported_partitions();
         if let Some(error) = live.cluster_error() {
             return Err(error.clone().within("cannot ask the cluster"));
         }
@@ -66,9 +67,6 @@ impl LearntCluster {
         let (settings, reported) = (client.settings()?, client.partitions()?);
         let groups = client.node_groups()?;
         let accounting = Accounting::ask(&client, &settings, environment);
-        if let Err(why) = &accounting {
-            console::note(format!("accounts and QOS are unknown: {why}"));
-        }
         let mut learnt = Self {
             cluster_name: settings.get("ClusterName").unwrap_or("cluster").to_owned(),
             settings,
@@ -86,7 +84,7 @@ impl LearntCluster {
             learnt.partitions.push(LearntPartition::new(partition, reported));
         }
         if let Ok(accounting) = &learnt.accounting {
-            learnt.partitions = accounting.apply(&learnt.partitions);
+            learnt.partitions = accounting::with_limits(accounting, &learnt.partitions);
         }
         Ok(learnt)
     }

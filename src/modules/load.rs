@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use indexmap::IndexMap;
+
 use super::ModuleList;
 use super::plan::{FIND_MODULE, family, is_versioned, stem};
 use crate::diagnostic::text::quoted_list;
@@ -18,6 +20,8 @@ pub struct LoadedModules {
     pub pinned: ModuleList,
     /// Every module that is loaded, also those that others brought in.
     pub all: Vec<String>,
+    /// Each version of a shipped profile that could not be had, and the module that took its place.
+    pub replaced: IndexMap<String, String>,
     pub environment: Environment,
 }
 
@@ -33,10 +37,23 @@ pub(super) fn listed_in(environment: &Environment) -> Vec<String> {
     names.filter(|name| !name.is_empty()).map(str::to_owned).collect()
 }
 
+/// Why a list of modules did not load.
+pub(super) struct LoadFailure {
+    /// The first module that is not loaded in the end, if there is one.
+    pub name: Option<String>,
+    /// The environment at the point of the failure.
+    pub environment: Environment,
+    pub error: Error,
+}
+
 impl ModuleList {
-    /// Loads the modules over `environment`. A mistake is shown where `written` names the module.
-    pub fn load(&self, environment: &Environment, written: &Document) -> Result<LoadedModules> {
-        self.load_as_listed(environment, written).or_else(|error| {
+    /// Loads exactly the modules that are named. A mistake is shown where `written` names the module.
+    pub(super) fn load_exactly(
+        &self,
+        environment: &Environment,
+        written: &Document,
+    ) -> Result<LoadedModules, Box<LoadFailure>> {
+        self.load_as_listed(environment, written).or_else(|failure| {
             let (shorter, replacing) = self.with_siblings_replaced();
             let retried =
                 (!replacing.is_empty()).then(|| shorter.load_as_listed(environment, written));
@@ -44,14 +61,21 @@ impl ModuleList {
             // folder.
             let are_versions =
                 |loaded: &LoadedModules| replacing.last().is_some_and(|it| loaded.all.contains(it));
-            retried.and_then(|it| it.ok_or_log()).filter(are_versions).ok_or(error)
+            retried.and_then(Result::ok).filter(are_versions).ok_or(failure)
         })
     }
 
-    fn load_as_listed(&self, base: &Environment, written: &Document) -> Result<LoadedModules> {
+    fn load_as_listed(
+        &self,
+        base: &Environment,
+        written: &Document,
+    ) -> Result<LoadedModules, Box<LoadFailure>> {
+        let failure = |name: Option<&String>, environment: &Environment, error| {
+            Box::new(LoadFailure { name: name.cloned(), environment: environment.clone(), error })
+        };
         let (after, stderr, succeeded) = match self.changes_nothing() {
             true => (base.clone(), String::new(), true),
-            false => self.run(base)?,
+            false => self.run(base).map_err(|error| failure(None, base, error))?,
         };
         let (all, listed) = (loaded_in(&after), listed_in(&after));
         let mut pinned = Self { reset: self.reset, ..Self::default() };
@@ -65,20 +89,21 @@ impl ModuleList {
                 Ok(resolved) => pinned.names.push(resolved.to_owned()),
                 Err(error) => pinned.names.push(behind_alias(name, &after).ok_or_else(|| {
                     let error = error.unwrap_or_else(|| not_loaded(name, succeeded, &after));
-                    error.at(place()).quoting(&stderr)
+                    failure(Some(name), &after, error.at(place()).quoting(&stderr))
                 })?),
             }
         }
         if !succeeded {
-            return Err(error!("loading {} failed", quoted_list(&self.names))
+            let error = error!("loading {} failed", quoted_list(&self.names))
                 .quoting(stderr)
-                .hint("try the same `module load` commands by hand"));
+                .hint("try the same `module load` commands by hand");
+            return Err(failure(None, &after, error));
         }
         if self.reset.is_none() {
             let kept = loaded_in(base).into_iter().filter(|name| all.contains(name));
             pinned.inherited = kept.filter(|name| !pinned.names.contains(name)).collect();
         }
-        Ok(LoadedModules { pinned, all, environment: after })
+        Ok(LoadedModules { pinned, all, replaced: IndexMap::new(), environment: after })
     }
 
     fn run(&self, environment: &Environment) -> Result<(Environment, String, bool)> {
@@ -141,9 +166,17 @@ fn behind_alias(name: &str, environment: &Environment) -> Option<String> {
     Some(module.to_owned())
 }
 
-pub(super) fn not_loaded(name: &str, succeeded: bool, environment: &Environment) -> Error {
+/// The modules that can be loaded next, without aliases, or `None` if there is no module system.
+pub(super) fn available_in(environment: &Environment) -> Option<Vec<String>> {
     let listing = format!("{FIND_MODULE}type module >/dev/null && module -t avail 2>&1");
-    let Some(available) = bash(&listing, environment).read(TIMEOUT).ok_or_log() else {
+    let listing = bash(&listing, environment).read(TIMEOUT).ok_or_log()?;
+    let modules =
+        listing.lines().filter(|line| !line.ends_with([':', '/']) && !line.contains("(@"));
+    Some(modules.filter_map(|line| line.split(['(', ' ']).next()).map(str::to_owned).collect())
+}
+
+pub(super) fn not_loaded(name: &str, succeeded: bool, environment: &Environment) -> Error {
+    let Some(available) = available_in(environment) else {
         return error!("module `{name}` is needed, but this machine has no `module` command")
             .hint("put modules under `[on.SITE]`, so that they apply only on that cluster")
             .hint("to see what would run on a cluster that you are not on, add `--dry-run`");
@@ -152,10 +185,7 @@ pub(super) fn not_loaded(name: &str, succeeded: bool, environment: &Environment)
         return error!("module `{name}` is not loaded in the end, although `module` succeeded")
             .hint("a later module may have replaced it or made it inactive: check their order and versions");
     }
-    let available: Vec<&str> = (available.lines())
-        .filter(|line| !line.ends_with([':', '/']))
-        .filter_map(|line| line.split(['(', ' ']).next())
-        .collect();
+    let available = Vec::from_iter(available.iter().map(String::as_str));
     let error = error!("cannot load module `{name}`").breaking("missing-module");
     let versions: Vec<&str> =
         available.iter().copied().filter(|other| family(other) == family(name)).collect();

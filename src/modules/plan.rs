@@ -22,6 +22,8 @@ pub struct ModuleList {
     pub inherited: Vec<String>,
     /// The modules to load, in order. An entry `-NAME` unloads one.
     pub names: Vec<String>,
+    /// The `names` that only a shipped profile asks for. A version among them that is gone gives way to the default.
+    pub shipped: Vec<String>,
 }
 
 /// The name without its version: `gcc` for `gcc/13.2.0`.
@@ -60,6 +62,23 @@ impl ModuleList {
                 None => self.names.push(name.to_owned()),
             }
         }
+    }
+
+    /// Adds modules that the user asks for, whose versions must be exactly those.
+    pub fn add_exact(&mut self, entries: &[String]) {
+        self.add(entries);
+        let exact = Vec::from_iter(entries.iter().flat_map(|entry| entry.split_whitespace()));
+        self.shipped.retain(|name| self.names.contains(name) && !exact.contains(&name.as_str()));
+    }
+
+    /// Whether the default version may take the place of `name`.
+    fn has_fallback(&self, name: &str) -> bool {
+        is_versioned(name) && self.shipped.iter().any(|shipped| shipped == name)
+    }
+
+    /// Whether the lines of `loading` may load other versions than the list names.
+    pub fn may_fall_back(&self) -> bool {
+        self.names.iter().any(|name| self.has_fallback(name))
     }
 
     /// Returns the list as it is if siblings are versions of one module, and the names that replace
@@ -110,6 +129,12 @@ impl ModuleList {
         for name in &self.names {
             lines += &match name.strip_prefix('-') {
                 Some(unwanted) => format!("module unload {}\n", quote(unwanted)),
+                None if self.has_fallback(name) => format!(
+                    "module load {} || {{ echo {} >&2; module load {}; }}\n",
+                    quote(name),
+                    quote(&format!("sortie: taking the default version in place of {name}")),
+                    quote(family(name))
+                ),
                 None => format!("module load {}\n", quote(name)),
             };
         }
@@ -124,7 +149,8 @@ impl ModuleList {
             true => (&self.with_siblings_replaced().0, "[:/.-]"),
             false => (self, "[:/]"),
         };
-        let wanted: Vec<&str> = plan.wanted().map(|name| stem(name)).collect();
+        let least = |name| if self.has_fallback(name) { family(name) } else { stem(name) };
+        let wanted: Vec<&str> = plan.wanted().map(|name| least(name)).collect();
         if wanted.is_empty() {
             return String::new();
         }

@@ -7,7 +7,7 @@ use super::gpus::{self, GpuAccess};
 use super::observe::RankContext;
 use super::{RankIdentity, kernel};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::Environment;
 use crate::node::{CpuSet, Gpu, GpuIndex, GpuToken, Topology};
 use crate::place::{Demand, Grant, plan};
@@ -50,8 +50,15 @@ pub(super) const REMARK: &str = "SORTIE_BIND_REMARK";
 /// program must run whatever goes wrong, so the first rank only warns of what could not be done.
 pub fn bind(options: &BindOptions, site: &BindingPolicy, inherited: &Environment) -> Environment {
     let mut environment = inherited.without(|name| name == REMARK);
-    let remarks = apply(options, site, &mut environment)
-        .unwrap_or_else(|reason| vec![reason.within("sortie bind changes nothing")]);
+    let (remarks, is_in_one_domain) = apply(options, site, &mut environment)
+        .unwrap_or_else(|reason| (vec![reason.within("sortie bind changes nothing")], false));
+    if let Some(policy) = site.nic_policy.as_ref().filter(|_| !is_in_one_domain)
+        && let Some(anywhere) = &policy.anywhere
+        && environment.get(&policy.variable).is_none_or(|value| value == policy.near_cores)
+    {
+        // MPI would abort on the inherited value, which a site's modules can set.
+        environment.set(&policy.variable, anywhere);
+    }
     match remarks.first() {
         Some(remark) if options.quiet => environment.set(REMARK, remark.to_string()),
         Some(_) if RankIdentity::rank_in(inherited) == 0 => remarks.iter().for_each(console::warn),
@@ -60,11 +67,12 @@ pub fn bind(options: &BindOptions, site: &BindingPolicy, inherited: &Environment
     environment
 }
 
+/// Returns what could not be done, and whether the rank's CPUs now lie in one NUMA domain.
 fn apply(
     options: &BindOptions,
     site: &BindingPolicy,
     environment: &mut Environment,
-) -> Result<Vec<Error>> {
+) -> Result<(Vec<Error>, bool)> {
     let RankContext { launch, topology, cpus, access, shortfall, .. } =
         RankContext::of(environment)?;
     if let Some(reason) = shortfall {
@@ -72,9 +80,11 @@ fn apply(
     }
     let rank = Binder { topology: &topology, launch, access, options, environment };
     let Decision { cpus, mut variables, remarks } = rank.decide(cpus);
+    let mut own = kernel::affinity(None).ok_or_log();
     if let Some(cpus) = cpus {
         match kernel::set_affinity(&cpus) {
             Ok(()) => {
+                own = Some(cpus.clone());
                 variables.extend(rank.openmp(&cpus));
                 variables.extend(site.nic_policy.iter().filter_map(|it| rank.nic(it, &cpus)));
                 if site.local_memory {
@@ -87,7 +97,7 @@ fn apply(
         }
     }
     variables.into_iter().for_each(|(name, value)| environment.set(name, value));
-    Ok(remarks)
+    Ok((remarks, own.is_some_and(|cpus| topology.numa_of(&cpus).count() == 1)))
 }
 
 struct Binder<'a> {

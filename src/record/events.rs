@@ -90,6 +90,8 @@ pub struct Attempt {
     pub abort: Option<Abort>,
     /// The status of what was running when a signal stopped the work.
     pub status_when_stopped: Option<i32>,
+    /// The modules that it loaded, if they could not be tried before the job.
+    pub modules: Option<Vec<String>>,
     /// An earlier attempt was still running after this one had begun.
     pub overlapped: bool,
 }
@@ -277,6 +279,7 @@ impl Events {
                     (attempt.command_output, attempt.command_time) = (bytes..bytes, time..time);
                 }
             }
+            "modules" => attempt.modules = Some(first.split(':').map(str::to_owned).collect()),
             "finished" => attempt.finished = true,
             "signalled" => attempt.signalled = true,
             "missing" => attempt.missing_input = Some(detail.join(" ")),

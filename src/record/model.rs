@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Provenance;
 use crate::diagnostic::keywords;
 use crate::host::ProcessId;
+use crate::modules::family;
 use crate::place::Survey;
 use crate::profiler::ProfilerUsed;
 use crate::recipe::{Metric, Point, Scalar, ScalingKind, StopSignal};
@@ -55,6 +56,9 @@ pub struct Record {
     pub request: Request,
     pub toolchain: String,
     pub modules: Arc<Vec<String>>,
+    /// Each version of the shipped profile that could not be had, and the module that took its place.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub replaced_modules: IndexMap<String, String>,
     /// Only the variables that the recipe and the site name, since the whole environment holds secrets.
     pub variables: IndexMap<String, String>,
     #[serde(default)]
@@ -263,6 +267,15 @@ impl Verdict {
 }
 
 impl Record {
+    /// Puts the modules that the job has `loaded` in place of those that were asked for.
+    pub fn take_modules(&mut self, loaded: &[String]) {
+        for asked in self.modules.iter().filter(|it| it.contains('/') && !loaded.contains(it)) {
+            let taken = loaded.iter().find(|other| family(other) == family(asked));
+            self.replaced_modules.extend(taken.map(|taken| (asked.clone(), taken.clone())));
+        }
+        self.modules = loaded.to_vec().into();
+    }
+
     pub fn compares_with_siblings(&self) -> bool {
         self.expectations.values().any(|metric| !metric.same_across.is_empty())
     }

@@ -17,7 +17,10 @@ pub fn doctor_text(report: &DoctorReport) -> String {
         table.row([name.as_str(), state.as_str(), detail]).highlight(1, style);
     }
     let failures = report.probes.iter().filter(|line| line.state == ProbeState::Failed);
-    format!("{facts}\n{table}{}", failures.map(failure).collect::<String>())
+    let corrections = Some(&report.corrections).filter(|lines| !lines.is_empty());
+    let corrections =
+        corrections.map(|lines| format!("\n{}", printable(lines))).unwrap_or_default();
+    format!("{facts}\n{table}{}{corrections}", failures.map(failure).collect::<String>())
 }
 
 fn failure(line: &ProbeResult) -> String {

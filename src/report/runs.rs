@@ -57,6 +57,13 @@ pub fn run_details(run: &Run) -> String {
         ("memory", outcome.peak_memory.map(|peak| format!("{peak} in the largest rank"))),
         ("cost", outcome.cost.as_ref().map(|cost| format!("about {cost}"))),
         ("modules", Some(record.modules.join(" "))),
+        (
+            "replaced",
+            Some(joined(
+                record.replaced_modules.iter().map(|(asked, taken)| format!("{asked} by {taken}")),
+                ", ",
+            )),
+        ),
         ("commit", commit),
         ("folder", Some(run.dir.to_string_lossy().into_owned())),
     ];

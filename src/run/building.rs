@@ -111,6 +111,7 @@ impl Workspace<'_> {
     /// build that needs it, and so is no reason for a build of its own.
     pub fn plan_builds(&self, shape: Shape) -> Result<Vec<PlannedPoint>> {
         let mut planned = self.plan_every_job(&Sweep::of(shape))?;
+        self.advise_on_home(&planned);
         planned.dedup_by(|a, b| a.has_software_of(b));
         let is_test = |point: &PlannedPoint| {
             let packages = point.target.view.document.tables("package").unwrap_or_default();

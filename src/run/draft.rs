@@ -110,6 +110,7 @@ fn complete(
         request: request.clone(),
         toolchain: software.toolchain.name.clone(),
         modules: modules.clone().into(),
+        replaced_modules: software.loaded.iter().flat_map(|it| it.replaced.clone()).collect(),
         variables: facts.setup.variables(),
         vars: job.vars.clone(),
         libraries: facts.linkage.libraries.clone().into(),

@@ -192,6 +192,7 @@ impl Composer<'_> {
             node: node_of(site, &target.request),
             launcher,
             can_share_gpus: job.bind == Bind::Slurm && version() >= Some((23, 11, 4)),
+            policies: &site.binding,
         };
         let placed = |error: Error| error.at(job.document.locate(&["bind"]));
         let findings = choice.judge_lists().map_err(placed)?;
@@ -202,7 +203,7 @@ impl Composer<'_> {
                     Error::new(finding.message).hint(r#"`bind = "auto"` computes the lists"#);
                 self.warnings.warn_once(&placed(warning));
             }
-            let (binding, shortcoming) = choice.fixed(&site.binding)?;
+            let (binding, shortcoming) = choice.fixed()?;
             let hint = "`sortie run` and `sortie bind` place the ranks on any node";
             shortcoming.inspect(|why| self.warnings.warn_once(&Error::new(why).hint(hint)));
             binding

@@ -11,6 +11,7 @@ use crate::node::Backend;
 use crate::profiler::Candidates;
 use crate::recipe::{Job, Point, RecipeView, Sweep};
 use crate::shape::{Request, Shape};
+use crate::site::Toolchain;
 
 /// One point of a job, with the request and the toolchain that the site gives it.
 pub struct PlannedPoint {
@@ -37,7 +38,18 @@ impl Workspace<'_> {
     pub fn plan(&self, options: &RunOptions) -> Result<Vec<PlannedPoint>> {
         let mut planned = self.plan_jobs(options)?;
         self.add_profilers(options, &mut planned)?;
+        self.advise_on_home(&planned);
         Ok(planned)
+    }
+
+    /// The advice stops with a project's first run.
+    pub(super) fn advise_on_home(&self, planned: &[PlannedPoint]) {
+        let account = planned.iter().find_map(|point| point.target.request.account.as_deref());
+        let advice = self.site.advice_on_home(&self.config, account);
+        advice
+            .filter(|_| self.next_number_in_dry_run() == 1)
+            .into_iter()
+            .for_each(console::note_once);
     }
 
     fn plan_jobs(&self, options: &RunOptions) -> Result<Vec<PlannedPoint>> {
@@ -179,6 +191,8 @@ impl Workspace<'_> {
         let request = request.map_err(placed)?;
         self.note_idle_gpus(&shape, &request);
         let toolchain = self.site.toolchain(shape.toolchain.as_deref(), &request, &toolchains);
-        Ok(BuildTarget { view: view.clone(), toolchain: toolchain.map_err(placed)?, request })
+        let toolchain =
+            Toolchain { added_modules: shape.added_modules, ..toolchain.map_err(placed)? };
+        Ok(BuildTarget { view: view.clone(), toolchain, request })
     }
 }

@@ -65,6 +65,10 @@ pub struct Shape {
     /// Toolchain to build and run with
     #[arg(long, value_name = "NAME")]
     pub toolchain: Option<String>,
+    /// One more module, to build and run with
+    #[arg(long = "module", value_name = "NAME", value_delimiter = ',')]
+    #[serde(skip)]
+    pub added_modules: Vec<String>,
     /// Any other option for sbatch, such as --sbatch=--mail-type=END
     #[arg(long, value_name = "OPTION", allow_hyphen_values = true)]
     #[serde(deserialize_with = "Words::into_list")]
@@ -111,6 +115,7 @@ impl Shape {
             exclusive: over.exclusive.or(self.exclusive),
             gpu: if over.gpu.is_empty() { &self.gpu } else { &over.gpu }.clone(),
             toolchain: text(&over.toolchain, &self.toolchain),
+            added_modules: [self.added_modules.as_slice(), &over.added_modules].concat(),
             sbatch: [self.sbatch.as_slice(), &over.sbatch].concat(),
         };
         if !self.counts_contradict() {

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use indexmap::{IndexMap, IndexSet};
 
 use super::sizing::{self, Rejection, SizedRequest, Sizing};
-use super::{NodeType, Partition, Site};
+use super::{Config, NodeType, Partition, Site};
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{Error, Result};
 use crate::node::{Backend, GpuModel};
@@ -17,6 +17,8 @@ pub struct PartitionSearch<'a> {
     pub shape: &'a Shape,
     /// The toolchain's backend, if the toolchain fixes one.
     pub backend: Option<Backend>,
+    /// If present, only the limits that Slurm shows count. The configuration tells the job's account.
+    pub live_limits: Option<&'a Config>,
 }
 
 /// The partition that was chosen, and the request that the job makes there.
@@ -142,10 +144,17 @@ impl<'a> PartitionSearch<'a> {
         let candidates = self.nodes(partition, uses_gpus);
         let (shape, whole_by_count) = (self.shape, self.site.rules.whole_nodes_by_count);
         let mut worst = None;
+        let live = self.live_limits.and_then(|config| {
+            let on_gpu_nodes = candidates.first()?.gpus > 0;
+            let configured = || config.account(&self.site.name, &partition.name, on_gpu_nodes);
+            let account = shape.account.clone().or_else(configured);
+            self.site.with_live_limits(partition, shape.qos.as_deref(), account.as_deref())
+        });
         for (index, node) in candidates.iter().enumerate() {
             let sizing = Sizing {
                 shape,
                 partition,
+                limits: live.as_ref().unwrap_or(partition),
                 node,
                 candidates: &candidates,
                 uses_gpus,

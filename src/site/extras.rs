@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::Site;
 use crate::diagnostic::{Error, Result};
-use crate::shape::{Shape, TimeLimit};
-use crate::slurm::options::{OptionMeaning, Tool};
+use crate::shape::Shape;
+use crate::slurm::options::{self, OptionMeaning, Tool};
 
 /// Options that are refused, because sortie could not follow and judge a run that has them.
 const UNSUPPORTED: [&str; 6] = ["array", "chdir", "output", "test-only", "wait", "wrap"];
@@ -97,7 +97,7 @@ impl LongOption {
                 shape.cores_per_rank = Some(value.parse().ok()?);
             }
             "mem" => shape.memory = Some(value.parse().ok()?),
-            "time" => shape.time = Some(TimeLimit::from_slurm(&value).filter(|t| t.seconds() > 0)?),
+            "time" => shape.time = Some(options::time(&value).filter(|t| t.seconds() > 0)?),
             "constraint" => {
                 let mut all = site.partitions().iter();
                 shape.partition = Some(all.find(|p| p.constraint == self.value)?.name.clone());

@@ -123,7 +123,8 @@ impl NodeType {
 
     /// Takes what Slurm does not report from `known`, the profile's node type with the same counts.
     pub(super) fn take_layout_of(&mut self, known: &Self) {
-        let has_same_reserve = known.reserved_cores.len() == self.reserved_cores.len();
+        // A centre can reserve cores for each job at submission, which its nodes do not show.
+        let has_same_reserve = [0, known.reserved_cores.len()].contains(&self.reserved_cores.len());
         *self = Self {
             sockets: known.sockets.or(self.sockets),
             threads_per_core: self.threads_per_core,
@@ -132,7 +133,6 @@ impl NodeType {
             memory: self.memory,
             gres: self.gres.take(),
             feature: self.feature.take(),
-            name: std::mem::take(&mut self.name),
             ..known.clone()
         };
     }

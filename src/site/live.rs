@@ -1,78 +1,97 @@
-//! Partitions as the cluster itself reports them, laid over what the profile says.
+//! Partitions as the cluster itself reports them.
 
-use super::{NodeType, Partition, Sharing, Site};
-use crate::diagnostic::Result;
+use std::sync::OnceLock;
+
+use super::{NodeType, Partition, Sharing, Site, merge};
+use crate::diagnostic::{OkOrLog, Result};
 use crate::node::GpuModel;
 use crate::shape::Memory;
-use crate::slurm::{Client, Fields, NodeGroup, Version};
+use crate::slurm::{Accounting, Client, Fields, NodeGroup};
 
 /// A default memory below this much for each core is too little for most programs.
 const SCANT_MEBIBYTES_PER_CORE: u64 = 1000;
 
-/// Slurm's version and partitions, merged with the profile's.
+/// What Slurm says of the cluster that this machine is on.
 #[derive(Debug, Clone)]
 pub struct LiveCluster {
-    pub version: Option<Version>,
-    pub partitions: Vec<Partition>,
+    pub settings: Fields,
+    /// Each partition as `scontrol` shows it.
+    pub fields: Vec<Fields>,
+    /// The partitions as Slurm alone describes them.
+    pub reported: Vec<Partition>,
+    /// The profile's partitions as they are today, or `None` if the profile is another cluster's.
+    pub merged: Option<Vec<Partition>>,
+    /// The database is asked only when a limit is in doubt.
+    accounting: OnceLock<Option<Accounting>>,
 }
 
 impl LiveCluster {
     pub fn ask(site: &Site) -> Result<Self> {
         let client = Client::new(&site.environment);
-        let reported = client.partitions()?;
+        let fields = client.partitions()?;
         let groups = client.node_groups()?;
         let settings = client.settings()?;
-        let mut found: Vec<Partition> =
-            reported.iter().map(|fields| partition(fields, &groups, &settings)).collect();
-        found.sort_by_key(|partition| !partition.slurm_default);
-
-        let mut partitions = Vec::new();
-        for written in &site.partitions {
-            let same = found.iter().find(|live| live.partition == written.partition);
-            partitions.push(match same {
-                Some(live) if written.constraint.is_none() => merge(written, live),
-                _ => written.clone(),
-            });
-        }
-        for mut live in found {
-            if partitions.iter().all(|known| known.partition != live.partition) {
-                live.by_request |= !site.partitions.is_empty();
-                live.by_request &= !site.prefer.contains(&live.name);
-                partitions.push(live);
+        let mut reported: Vec<Partition> =
+            fields.iter().map(|fields| partition(fields, &groups, &settings)).collect();
+        reported.sort_by_key(|partition| !partition.slurm_default);
+        let mut cluster =
+            Self { settings, fields, reported, merged: None, accounting: OnceLock::new() };
+        if merge::is_described_by(&cluster, site) {
+            let mut written = site.partitions.iter().filter_map(|it| it.partition.as_deref());
+            if written.any(|name| cluster.fields_of(name).is_none()) {
+                cluster.fields = client.all_partitions()?;
             }
+            cluster.merged = Some(merge::partitions(&cluster, site));
         }
-        site.put_preferred_first(&mut partitions);
-        Ok(Self { version: settings.version(), partitions })
+        Ok(cluster)
+    }
+
+    pub fn fields_of(&self, partition: &str) -> Option<&Fields> {
+        self.fields.iter().find(|fields| fields.get("PartitionName") == Some(partition))
+    }
+
+    /// Returns `None` if Slurm enforces limits that it does not tell.
+    fn accounting(&self, site: &Site) -> Option<&Accounting> {
+        let ask = || match self.settings.enforces_limits() {
+            true => {
+                let client = Client::new(&site.environment);
+                Accounting::ask(&client, &self.settings, &site.environment).ok_or_log()
+            }
+            false => Some(Accounting::default()),
+        };
+        self.accounting.get_or_init(ask).as_ref()
     }
 }
 
-/// Merges two descriptions of a partition. Slurm's counts win, and the profile adds what Slurm does not
-/// know, such as the price.
-fn merge(written: &Partition, live: &Partition) -> Partition {
-    let written_index = |node: &NodeType| {
-        let is_alike =
-            |known: &NodeType| known.gpu == node.gpu && (known.gpus > 0) == (node.gpus > 0);
-        written.node_types.iter().position(is_alike)
-    };
-    let mut nodes: Vec<NodeType> =
-        live.node_types.iter().filter(|node| node.is_described()).cloned().collect();
-    nodes.sort_by_key(|node| written_index(node).unwrap_or(usize::MAX));
-    for node in &mut nodes {
-        if let Some(known) = written_index(node).map(|index| &written.node_types[index]) {
-            node.gpu_memory = known.gpu_memory;
-            node.toolchain.clone_from(&known.toolchain);
-            if known.cores == node.cores && known.gpus == node.gpus {
-                node.take_layout_of(known);
-            }
-        }
+impl Site {
+    /// `partition` with only those limits that Slurm shows for a job with this `qos` and `account`. Any
+    /// other limit of the profile is either out of date, or one that Slurm applies at submission.
+    /// Returns `None` where Slurm cannot be asked.
+    pub fn with_live_limits(
+        &self,
+        partition: &Partition,
+        qos: Option<&str>,
+        account: Option<&str>,
+    ) -> Option<Partition> {
+        let cluster = self.own_cluster()?;
+        let (accounting, unnamed) = (cluster.accounting(self)?, Fields::default());
+        let names = partition.partition.as_deref().unwrap_or_default().split(',');
+        let each = Vec::from_iter(names.map(|name| cluster.fields_of(name).unwrap_or(&unnamed)));
+        let limits = Vec::from_iter(each.iter().map(|fields| {
+            let qos = qos.or(partition.qos.as_deref());
+            accounting.limits(fields, qos.unwrap_or(accounting.qos_in(fields, account).0), account)
+        }));
+        Some(Partition {
+            min_nodes: each.iter().filter_map(|fields| fields.read("MinNodes")).max(),
+            max_nodes: limits.iter().filter_map(|it| it.nodes).min(),
+            max_time: limits.iter().filter_map(|it| it.time).min(),
+            max_time_by_nodes: Vec::new(),
+            max_gpus: limits.iter().filter_map(|it| it.gpus).min(),
+            max_cores_per_gpu: None,
+            max_memory_per_gpu: None,
+            ..partition.clone()
+        })
     }
-    Partition {
-        sharing: written.sharing.max(live.sharing),
-        max_nodes: [written.max_nodes, live.max_nodes].into_iter().flatten().min(),
-        max_time: [written.max_time, live.max_time].into_iter().flatten().min(),
-        ..written.clone()
-    }
-    .with_node_types(nodes)
 }
 
 fn partition(fields: &Fields, groups: &[NodeGroup], settings: &Fields) -> Partition {

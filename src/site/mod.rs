@@ -6,9 +6,11 @@ mod config;
 mod detect;
 mod extras;
 mod hardware;
+mod home;
 mod inherit;
 mod live;
 mod local;
+mod merge;
 mod named;
 mod options;
 mod partition;
@@ -54,10 +56,12 @@ pub struct Site {
     pub lineage: Vec<String>,
     profile: SiteProfile,
     partitions: Vec<Partition>,
+    /// All its files, merged.
+    document: Document,
     toolchains: Document,
     presence: Presence,
     environment: Environment,
-    /// Slurm's own description, which is requested once and only when the profile does not say enough.
+    /// Slurm's own description, which is requested at most once.
     live: OnceLock<Result<live::LiveCluster>>,
 }
 
@@ -104,7 +108,9 @@ impl Site {
             check_toolchain(partition.toolchain.as_ref(), &table, &["toolchain"])?;
             partition.slurm_default &= tables.table(name)?.has("slurm_default");
             partition.by_request &= !profile.prefer.contains(&partition.name);
-            partitions.push(partition);
+            if tables.table(name)?.value("absent")? != Some(true) {
+                partitions.push(Partition { absent: false, ..partition });
+            }
         }
         for (backend, name) in &profile.default_toolchain {
             check_toolchain(Some(name), document, &["default_toolchain", backend.as_str()])?;
@@ -123,6 +129,7 @@ impl Site {
             lineage: Vec::new(),
             profile,
             partitions,
+            document: document.clone(),
             toolchains,
             presence: Presence::Elsewhere,
             environment: environment.clone(),
@@ -159,15 +166,24 @@ impl Site {
         self.presence == Presence::Recognised
     }
 
-    /// The partitions in order of preference. Slurm is asked, once, if the profile leaves them to it.
+    /// The partitions in order of preference: on the cluster as they are today, and elsewhere as written.
     pub fn partitions(&self) -> &[Partition] {
-        if self.has_slurm()
-            && (self.ask_cluster || self.partitions.is_empty())
-            && let Some(cluster) = self.cluster()
-        {
-            return &cluster.partitions;
-        }
-        &self.partitions
+        self.cluster().and_then(|cluster| cluster.merged.as_ref()).unwrap_or(&self.partitions)
+    }
+
+    /// The partitions as Slurm alone describes them.
+    pub fn reported_partitions(&self) -> &[Partition] {
+        self.cluster().map_or(&[], |cluster| &cluster.reported)
+    }
+
+    /// Whether Slurm has answered, and its cluster is the one that the profile describes.
+    pub fn is_live(&self) -> bool {
+        self.own_cluster().is_some()
+    }
+
+    /// The site as it would be written with one more file on top.
+    pub fn with_layer(&self, layer: &Document) -> Result<Self> {
+        Self::decode(&self.name, &self.document.under(layer), &self.environment)
     }
 
     /// The partitions as the profile has them, whatever Slurm says.
@@ -178,7 +194,7 @@ impl Site {
     /// Finds a partition by the site's name for it, and asks Slurm for one that the profile lacks.
     pub fn partition(&self, name: &str) -> Option<&Partition> {
         let is_named = |partition: &&Partition| partition.name == name;
-        let on_cluster = || self.cluster()?.partitions.iter().find(is_named);
+        let on_cluster = || self.reported_partitions().iter().find(is_named);
         self.partitions().iter().find(is_named).or_else(on_cluster)
     }
 
@@ -211,12 +227,16 @@ impl Site {
 
     /// The running version where the cluster can be asked, else the profile's.
     pub fn running_slurm_version(&self) -> Option<Version> {
-        self.cluster().and_then(|cluster| cluster.version).or(self.slurm_version)
+        self.cluster().and_then(|cluster| cluster.settings.version()).or(self.slurm_version)
     }
 
     /// The error with which asking Slurm failed, if it has been asked.
     pub fn cluster_error(&self) -> Option<&Error> {
         self.live.get()?.as_ref().err()
+    }
+
+    fn own_cluster(&self) -> Option<&live::LiveCluster> {
+        self.cluster().filter(|cluster| cluster.merged.is_some())
     }
 
     fn cluster(&self) -> Option<&live::LiveCluster> {

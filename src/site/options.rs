@@ -136,6 +136,7 @@ impl OptionWriter<'_> {
             LongOption::of("ntasks-per-node", Some(request.ranks_per_node)),
             LongOption::of("cpus-per-task", cpus),
             LongOption::of("threads-per-core", threads),
+            LongOption::of("hint", self.uses_hint(request).then_some("multithread")),
             LongOption::of("gpus-per-node", gpus),
             is_exclusive.then(|| LongOption { name: "exclusive".into(), value: None }),
             LongOption::of("mem", request.memory),
@@ -162,11 +163,16 @@ impl OptionWriter<'_> {
         .collect()
     }
 
-    /// Returns `None` where no core has a second thread, so that the option is left out.
+    fn uses_hint(&self, request: &Request) -> bool {
+        self.rules.threads_by_hint && request.threads_per_core > 1
+    }
+
+    /// Returns `None` where the option is left out, as when no core has a second thread.
     fn threads_per_core(&self, request: &Request) -> Option<u32> {
         let may_have_more =
             |node: &&NodeType| node.is_described() && node.threads_per_core != Some(1);
         (request.threads_per_core > 1 || self.nodes.iter().any(may_have_more))
             .then_some(request.threads_per_core)
+            .filter(|_| !self.uses_hint(request))
     }
 }

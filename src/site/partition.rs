@@ -38,6 +38,9 @@ pub struct Partition {
     pub slurm_default: bool,
     /// Never chosen for a job that does not name it.
     pub by_request: bool,
+    /// The cluster no longer has it. This removes a partition that an earlier file describes.
+    #[serde(skip_serializing)]
+    pub absent: bool,
     /// The names of its node types, the main one first.
     pub nodes: Vec<String>,
     /// The node types that `nodes` names. There is always at least one, which may be undescribed.

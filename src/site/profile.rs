@@ -107,6 +107,8 @@ pub struct SubmissionRules {
     pub whole_nodes_by_count: bool,
     /// The threads of each core that a job gets unless it says, where that is not all of them.
     pub threads_per_core: Option<u32>,
+    /// A job gets a core's second thread with `--hint=multithread`, and not with `--threads-per-core`.
+    pub threads_by_hint: bool,
     /// Launchers that the site lacks.
     pub absent_launchers: Vec<String>,
 }
@@ -144,6 +146,11 @@ pub struct NicPolicy {
     pub variable: String,
     /// The value for the card near the rank's cores, which must lie in one NUMA domain.
     pub near_cores: String,
+    /// The value that takes the place of `near_cores` for a rank whose cores span NUMA domains.
+    pub anywhere: Option<String>,
+    /// Whether the site's environment sets `near_cores` for every job.
+    #[serde(default)]
+    pub is_default: bool,
     /// The value for the card near its GPU, which needs `gpu_switch` set to 1.
     pub near_gpu: Option<String>,
     /// The variable that switches GPU-aware MPI on.
@@ -166,6 +173,11 @@ pub struct FileSystem {
     /// Compute nodes do not see it.
     #[serde(default)]
     pub login_only: bool,
+    /// For `home`, why builds and runs do not belong there. A `quota` of up to 100 GiB is a reason too.
+    pub unfit: Option<String>,
+    /// Which of the folders `store` and `runs` the centre would have here.
+    #[serde(default)]
+    pub suits: Vec<String>,
 }
 
 /// How containers run on this site.

@@ -7,10 +7,11 @@ use super::extras::ExtraOptions;
 use super::options::{GpuSelector, OptionWriter};
 use super::{Config, Site, local};
 use crate::diagnostic::text::count;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::Document;
 use crate::node::GpuModel;
 use crate::shape::{Request, Shape};
+use crate::slurm::Allocation;
 
 /// This limit is far above the largest machine, and far below an overflow.
 const MOST_RANKS: u64 = 1 << 26;
@@ -35,12 +36,42 @@ impl Site {
         }
         let (shape, extras) = ExtraOptions::separate(shape, self)?;
         check_counts(&shape)?;
-        let search = PartitionSearch { site: self, shape: &shape, backend };
+        let search = PartitionSearch { site: self, shape: &shape, backend, live_limits: None };
         let named = search.named_partitions()?;
-        let PartitionChoice { partition, nodes, sized } = search.run(&named)?;
-        let mut request = sized.request;
+        let refusal = match search.run(&named) {
+            Ok(choice) => return self.request(choice, &shape, &extras, config),
+            Err(refusal) if self.is_live() => refusal,
+            Err(refusal) => return Err(refusal),
+        };
+        // The profile's own limits guide the choice of a partition, but only Slurm can refuse a job.
+        let choice = PartitionSearch { live_limits: Some(config), ..search }.run(&named)?;
+        let request = self.request(choice, &shape, &extras, config)?;
+        if let Some(complaint) = self.complaint_about(&request) {
+            return Err(refusal.quoting(complaint));
+        }
+        console::note_once(format!(
+            "by the profile, {}; the cluster's own limits allow the job",
+            refusal.message()
+        ));
+        Ok(request)
+    }
 
-        let (selector, nodes) = GpuSelector::pick(partition, nodes, &shape, &request);
+    /// What the centre's plugins say against `request`. Their rules show in no other way.
+    fn complaint_about(&self, request: &Request) -> Option<String> {
+        self.own_cluster().filter(|cluster| cluster.settings.filters_submissions())?;
+        let answer = Allocation::test(&request.options, &self.environment).ok_or_log()?;
+        (!answer.succeeded()).then_some(answer.stderr)
+    }
+
+    fn request(
+        &self,
+        PartitionChoice { partition, nodes, sized }: PartitionChoice,
+        shape: &Shape,
+        extras: &ExtraOptions,
+        config: &Config,
+    ) -> Result<Request> {
+        let mut request = sized.request;
+        let (selector, nodes) = GpuSelector::pick(partition, nodes, shape, &request);
         if request.gpus_per_node > 0 {
             let mut models: IndexSet<_> =
                 nodes.iter().filter_map(|node| node.gpu.as_ref()).collect();
@@ -58,8 +89,8 @@ impl Site {
         request.is_preemptible = partition.preemptible;
         let costs = nodes.iter().filter_map(|node| partition.cost(&request, node));
         request.cost = costs.max_by(|a, b| a.amount.total_cmp(&b.amount));
-        let writer = OptionWriter { rules: &self.rules, shape: &shape, partition, nodes: &nodes };
-        writer.write(&mut request, &selector, &extras)?;
+        let writer = OptionWriter { rules: &self.rules, shape, partition, nodes: &nodes };
+        writer.write(&mut request, &selector, extras)?;
         Ok(request)
     }
 }

@@ -30,6 +30,8 @@ pub struct SizedRequest {
 pub struct Sizing<'a> {
     pub shape: &'a Shape,
     pub partition: &'a Partition,
+    /// The partition whose limits count, which may be looser than those of `partition`.
+    pub limits: &'a Partition,
     pub node: &'a NodeType,
     /// All the node types that the job could land on, `node` included.
     pub candidates: &'a [&'a NodeType],
@@ -229,7 +231,7 @@ impl Sizing<'_> {
     }
 
     fn broken_limit(&self, request: &Request) -> Option<String> {
-        let (partition, nodes, gpus) = (self.partition, request.nodes, request.gpus_per_node);
+        let (partition, nodes, gpus) = (self.limits, request.nodes, request.gpus_per_node);
         if let Some(most) = partition.max_nodes.filter(|most| nodes > *most) {
             return Some(format!("a job has at most {}, not {nodes}", count(most, "node")));
         }

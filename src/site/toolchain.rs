@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Site, inherit};
 use crate::diagnostic::{Error, Result, keywords};
-use crate::host::{Document, Words, shell};
+use crate::host::{Document, Words, shell, shipped};
 use crate::node::{Backend, GpuModel};
 use crate::shape::Request;
 
@@ -44,6 +44,12 @@ pub struct Toolchain {
     pub name: String,
     pub backend: Backend,
     pub modules: Vec<String>,
+    /// The modules, also among `provides`, that a shipped profile names and the user does not.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shipped_modules: Vec<String>,
+    /// The modules of `--module`, which are loaded last.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub added_modules: Vec<String>,
     pub module_reset: ModuleReset,
     pub needs: Vec<String>,
     pub cc: Option<String>,
@@ -206,11 +212,14 @@ impl Site {
             gpu.and_then(|gpu| GpuModel::named(gpu)).map_or(Backend::Cpu, GpuModel::backend);
         let default = self.default_toolchain(request, backend);
         let name = name.filter(|name| Some(*name) != default).unwrap_or(DEFAULT);
-        let written = self.written_toolchain(name, default, recipe)?;
+        let table = self.toolchain_table(name, default, recipe)?;
+        let written: ToolchainKeys = table.decode()?;
         Ok(Toolchain {
             name: default.filter(|_| name == DEFAULT).unwrap_or(name).to_owned(),
             backend: written.backend.unwrap_or(backend),
             modules: written.modules.0,
+            shipped_modules: shipped_modules(&table),
+            added_modules: Vec::new(),
             module_reset: written.module_reset.unwrap_or(self.module_reset),
             needs: written.needs.0,
             cc: written.cc,
@@ -235,7 +244,7 @@ impl Site {
     /// The backend that a toolchain fixes before the partition is known. `toolchain` reports any mistake
     /// later.
     pub(super) fn backend_of(&self, name: Option<&str>, recipe: &Document) -> Option<Backend> {
-        self.written_toolchain(name.unwrap_or(DEFAULT), None, recipe).ok()?.backend
+        self.toolchain_table(name.unwrap_or(DEFAULT), None, recipe).ok()?.value("backend").ok()?
     }
 
     fn default_toolchain(&self, request: &Request, backend: Backend) -> Option<&str> {
@@ -248,12 +257,12 @@ impl Site {
             .or(self.default_toolchain.get(&backend).map(String::as_str))
     }
 
-    fn written_toolchain(
+    fn toolchain_table(
         &self,
         name: &str,
         default: Option<&str>,
         recipe: &Document,
-    ) -> Result<ToolchainKeys> {
+    ) -> Result<Document> {
         let tables = self.toolchains.under(recipe);
         let find = |name: &str| {
             let table = tables.table(name)?;
@@ -268,6 +277,16 @@ impl Site {
                 }
             }
         };
-        inherit::flatten("toolchain", name, find)?.decode()
+        inherit::flatten("toolchain", name, find)
     }
+}
+
+fn shipped_modules(toolchain: &Document) -> Vec<String> {
+    let entries = toolchain.strings_by_file("modules");
+    let names = |is_shipped: bool| {
+        let is_wanted = move |file| shipped::files("sites").any(|it| it.path == file) == is_shipped;
+        let own = entries.iter().filter(move |(_, file)| is_wanted(*file));
+        own.flat_map(|(entry, _)| entry.split_whitespace())
+    };
+    names(true).filter(|name| names(false).all(|own| own != *name)).map(str::to_owned).collect()
 }

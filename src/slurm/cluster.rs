@@ -124,7 +124,17 @@ impl Client {
 
     /// The partitions that this user can see.
     pub fn partitions(&self) -> Result<Vec<Fields>> {
-        let text = self.ask("scontrol", &["--oneliner", "show", "partition"])?;
+        self.show_partitions(&[])
+    }
+
+    /// As `partitions`, with those that are hidden or closed to this user's groups.
+    pub fn all_partitions(&self) -> Result<Vec<Fields>> {
+        self.show_partitions(&["--all"])
+    }
+
+    fn show_partitions(&self, options: &[&str]) -> Result<Vec<Fields>> {
+        let text =
+            self.ask("scontrol", &[options, &["--oneliner", "show", "partition"]].concat())?;
         Ok(text.lines().map(Fields::of_line).filter(|p| p.get("PartitionName").is_some()).collect())
     }
 

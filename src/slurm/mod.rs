@@ -1,5 +1,6 @@
 //! Slurm's options, its output and its commands.
 
+mod accounting;
 mod allocation;
 mod client;
 mod cluster;
@@ -17,6 +18,7 @@ pub mod script;
 mod state;
 pub mod variable;
 
+pub use accounting::Accounting;
 pub use allocation::Allocation;
 pub use client::{Client, default_cluster};
 pub use cluster::{Fields, NodeGroup, Version, configuration_file, name_on_record};

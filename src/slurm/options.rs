@@ -179,12 +179,18 @@ pub fn count(value: &str) -> Option<u32> {
 
 /// The fewest and the most nodes of `--nodes`.
 pub fn node_range(value: &str) -> Option<(u32, u32)> {
-    let number = |text: &str| match text.strip_suffix(['k', 'K']) {
-        Some(thousands) => count(thousands)?.checked_mul(1024),
-        None => count(text),
+    let number = |text: &str| match (text.strip_suffix(['k', 'K']), text.strip_suffix(['m', 'M'])) {
+        (Some(thousands), _) => count(thousands)?.checked_mul(1 << 10),
+        (_, Some(millions)) => count(millions)?.checked_mul(1 << 20),
+        _ => count(text),
     };
     // From 23.02 it may also be a list of sizes, or a range with a step.
-    let sizes = value.split(':').next()?.split(['-', ',']).map(number);
+    let value = match value.split_once(':') {
+        Some((range, step)) => count(step).and(Some(range)).filter(|it| it.contains('-'))?,
+        None => value,
+    };
+    let value = value.strip_prefix('-').map_or(value.to_owned(), |most| format!("1-{most}"));
+    let sizes = value.split(['-', ',']).map(number);
     let sizes: Vec<u32> = sizes.collect::<Option<_>>()?;
     if value.contains(',') {
         return Some((*sizes.iter().min()?, *sizes.iter().max()?));
@@ -192,8 +198,19 @@ pub fn node_range(value: &str) -> Option<(u32, u32)> {
     Some((*sizes.first()?, *sizes.last()?)).filter(|(fewest, most)| fewest <= most)
 }
 
+/// A time limit. Slurm lets the days before the `-` be left out, or the hours after it.
+pub fn time(value: &str) -> Option<TimeLimit> {
+    match value.split_once('-') {
+        Some(("", "" | "1")) => None,
+        Some(("", _)) => TimeLimit::from_slurm(&format!("0{value}")),
+        Some((_, "")) => TimeLimit::from_slurm(&format!("{value}0")),
+        _ => TimeLimit::from_slurm(value),
+    }
+}
+
 /// Slurm takes whole numbers only, and fewer units than sortie's own flags.
 pub fn memory(value: &str) -> Option<Memory> {
+    let value = value.strip_prefix('+').unwrap_or(value);
     let unit = value.trim_start_matches(|c: char| c.is_ascii_digit()).to_ascii_lowercase();
     let units = ["", "k", "m", "g", "t", "kb", "mb", "gb", "tb"];
     units.contains(&unit.as_str()).then(|| value.parse().ok())?
@@ -239,7 +256,7 @@ pub fn wanted_instead(name: &str, value: &str) -> Option<&'static str> {
             (memory(value).is_some(), "a whole number with K, M, G or T, such as `1500M`")
         }
         "time" | "time-min" => (
-            TimeLimit::from_slurm(value).is_some() || is_one_of(&["-1", "infinite", "unlimited"]),
+            time(value).is_some() || is_one_of(&["-1", "infinite", "unlimited"]),
             "minutes, `HH:MM:SS` or `D-HH:MM:SS`",
         ),
         "gpus" | "gpus-per-node" | "gpus-per-task" => {

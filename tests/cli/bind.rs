@@ -1,6 +1,7 @@
 //! `sortie bind` and `sortie where` under real launchers. The affinity is real; the GPUs are entries
 //! in a made-up sysfs. `dev/guest` covers Slurm's own binding and cgroups.
 
+mod cluster;
 mod jobs;
 
 use serde_json::{Value, json};

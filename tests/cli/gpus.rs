@@ -46,7 +46,7 @@ fn counts_a_busy_cluster_and_gives_flags_that_work() {
 
     let expected = json!({
         "2080ti": [0, 2, 6], "a100": [0, 0, 8], "a40": [5, 3, 0], "gpu": [2, 2, 0],
-        "h200": [8, 0, 0], "l40": [8, 0, 0], "l40s": [8, 0, 0], "mi250": [15, 1, 0],
+        "h100": [4, 0, 0], "h200": [8, 0, 0], "l40": [8, 0, 0], "l40s": [8, 0, 0], "mi250": [15, 1, 0],
         "p100": [3, 1, 0], "rtx6k": [0, 1, 7],
     });
     assert_eq!(counts(&sandbox, &[]), expected);

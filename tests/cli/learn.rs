@@ -30,7 +30,8 @@ fn what_is_learnt_matches_slurm_conf_and_runs_with_no_editing() {
 
     let (profile, text) = learnt(&sandbox);
     let partitions = profile["partition"].as_table().unwrap();
-    assert_eq!(partitions.len(), configured("PartitionName").len());
+    // `dev/cluster` adds the partition `real` to those of the file.
+    assert_eq!(partitions.len(), configured("PartitionName").len() + 1);
     for conf in configured("PartitionName") {
         let own = &partitions[conf["PartitionName"].as_str().unwrap()];
         let time = conf.get("MaxTime").map(|time| match time.as_str().unwrap() {

@@ -54,10 +54,15 @@ fn slurm_that_is_only_installed_leaves_the_site_local() {
 #[test]
 fn a_cluster_is_recognised_without_asking_its_controller() {
     let sandbox = on_cluster_called("LUMI");
-    let site = show(&sandbox, &[]);
-    assert_eq!((&site["name"], &site["here"]), (&"lumi".into(), &true.into()));
+    let listed = sandbox.sortie(["site", "list", "--json"]).success().json();
+    assert_eq!(named(&listed["sites"], "lumi")["current"], true);
     assert_eq!(show(&sandbox, &["klone"])["here"], false);
     assert!(!sandbox.path().join("../asked").exists());
+
+    // Where the controller does not answer, the profile stands as it is written.
+    let site = sandbox.sortie(["site", "show", "--json"]).success().says("no controller").json();
+    assert_eq!((&site["name"], &site["here"]), (&"lumi".into(), &true.into()));
+    assert_eq!(named(&site["partitions"], "small-g")["max_nodes"], 4);
 }
 
 #[test]

@@ -28,7 +28,14 @@ type NodeCheck = fn(&SlurmRequest, &Partition, &NodeType) -> Option<JobExcess>;
 pub(super) fn check(input: &RuleInput, found: &mut Findings) {
     for job in &input.view.jobs {
         for limit in [time as PartitionCheck, nodes, gpus_in_all] {
-            report(input, job, Rule::OverLimit, &|partition| limit(job, partition), found);
+            // On the cluster, a limit counts only as Slurm shows it.
+            let excess = |partition| {
+                let written = limit(job, partition)?;
+                let [qos, account] = ["qos", "account"].map(|name| job.options.known(name));
+                let live = input.site.with_live_limits(partition, qos, account);
+                live.map_or(Some(written), |live| limit(job, &live))
+            };
+            report(input, job, Rule::OverLimit, &excess, found);
         }
         // Slurm accepts a job that is over a limit and leaves it pending, but not one that cannot fit.
         for check in

@@ -3,6 +3,7 @@
 use super::step::held_cpus;
 use super::{Findings, Rule, RuleInput, severity_for};
 use crate::check::bash::Place;
+use crate::check::facts::Program;
 use crate::check::job::times;
 use crate::check::launch::{Launch, Launcher, VISIBILITY};
 use crate::check::prediction::{StepOnNode, threads_of};
@@ -17,12 +18,15 @@ use crate::slurm::variable::LOCALID;
 
 pub(super) fn check(input: &RuleInput, found: &mut Findings) {
     let is_work = |it: &&Launch| !it.first().is_utility() || it.launcher != Launcher::None;
-    for launch in input.view.launches.iter().filter(is_work) {
+    for (launch, program) in
+        input.view.launches.iter().zip(&input.facts.programs).filter(|(it, _)| is_work(it))
+    {
         let steps = input.steps(launch);
         let Some(step) = steps.first() else { continue };
         shared_node(&steps, found);
         ipc(input, step, found);
         no_gpus_asked(step, found);
+        nic_policy(input, &steps, program, found);
         global_rank_as_gpu(&steps, found);
         let mut by_node_type: Vec<Vec<Finding>> = steps.iter().map(judge_predicted).collect();
         let first = by_node_type.remove(0);
@@ -55,6 +59,62 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
             found.add(rule, severity_for(launch, severity), place, finding.message, finding.fix);
         }
     }
+}
+
+/// Reports ranks that span NUMA domains, where MPI chooses each rank's network card by its domain.
+fn nic_policy(input: &RuleInput, steps: &[StepOnNode], program: &Program, found: &mut Findings) {
+    let (launch, rank) = (steps[0].launch, steps[0].launch.first());
+    let Some(policy) = &input.site.binding.nic_policy else { return };
+    let is_in_force = match rank.state.exported(&policy.variable) {
+        Some(value) => value.known() == Some(&policy.near_cores),
+        None => policy.is_default && !rank.state.open,
+    };
+    // MPI opens no network card for a job on one node, and `sortie bind` sets the policy itself.
+    let is_at_risk = input.facts.is_hand_written
+        && launch.launcher != Launcher::None
+        && launch.nodes > Some(1)
+        && !rank.is_utility()
+        && !matches!(rank.pin, Some(Pin::Automatic | Pin::Listed { .. }));
+    let spans = |step: &StepOnNode| {
+        let (topology, _, ranks) = step.predict();
+        let domains = topology.numa.len();
+        let is_too_wide = || {
+            let cpus = step.cpus_per_task().zip(step.cpus_of_node());
+            cpus.is_some_and(|(own, all)| own as usize > all as usize / domains)
+                || launch.cpu_bind() == Some("none") && step.holds_all_cores() == Some(true)
+        };
+        domains > 1
+            && ranks.iter().any(|seat| match &seat.cpus {
+                Some(cpus) => topology.numa_of(cpus).count() > 1,
+                None => rank.pin.is_none() && !rank.is_lost && is_too_wide(),
+            })
+    };
+    let Some(anywhere) = policy.anywhere.as_ref().filter(|_| is_in_force && is_at_risk) else {
+        return;
+    };
+    let severity = match program {
+        _ if !steps.iter().all(spans) => return,
+        Program::Read(report, _) => match report.as_ref() {
+            Ok(report) if !report.mpi.is_empty() => Error,
+            _ => Note,
+        },
+        // An interpreter may never start MPI.
+        _ if !rank.words.first().is_some_and(|word| word.value.contains('/')) => Note,
+        _ => Warning,
+    };
+    let (name, near) = (&policy.variable, &policy.near_cores);
+    let message = format!(
+        "a rank spans NUMA domains, so under `{name}={near}` an MPI program aborts as it starts"
+    );
+    let fix = format!("add `export {name}={anywhere}`, or give each rank cores of one domain only");
+    let place = binding_place(launch).or(launch.options.place(&["cpus-per-task"]));
+    found.add(
+        Rule::SiteRule,
+        severity_for(launch, severity),
+        place.unwrap_or(launch.place()),
+        message,
+        fix,
+    );
 }
 
 /// Whether `rank-variable-expanded-early` already explains why the ranks get the wrong GPUs.

@@ -18,7 +18,10 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
         unknown_names(input, job, found);
         options(input, job, found);
         account(input, job, found);
-        per_gpu_limits(job, found);
+        // Slurm applies these rules at submission, so on the cluster its own answer counts.
+        if !input.site.is_live() {
+            per_gpu_limits(job, found);
+        }
     }
 }
 
@@ -91,6 +94,12 @@ fn options(input: &RuleInput, job: &SlurmRequest, found: &mut Findings) {
         let message = format!("on {name}, `--{option}` belongs on srun: {reason}");
         let fix = "move it to the srun line";
         found.add(Rule::SiteRule, severity, options.place(&[option]), message, fix);
+    }
+    if rules.threads_by_hint && options.count("threads-per-core") > Some(1) {
+        let severity = if input.is_accepted_by_slurm() { Note } else { Error };
+        let message = format!("{name} does not accept a job with `--threads-per-core` above 1");
+        let fix = "use `--hint=multithread`, on sbatch and not on srun";
+        found.add(Rule::SiteRule, severity, options.place(&["threads-per-core"]), message, fix);
     }
     if let Some(given) = options.known("job-name").filter(|_| rules.job_name_characters.is_some())
         && let allowed = input.site.job_name(given)

@@ -50,6 +50,9 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let config = context.config()?;
     let live = context.catalogue(&config).site(Some(SchedulerKind::Slurm.as_str()))?;
     let mut learnt = LearntCluster::from_slurm(&live, environment)?;
+    if let Err(why) = &learnt.accounting {
+        console::note(format!("accounts and QOS are unknown: {why}"));
+    }
     let bare = live.toolchain(None, &Request::default(), &Document::default())?;
     if args.dry_run {
         let profile = learnt.profile(&bare, environment);

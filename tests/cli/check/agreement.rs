@@ -118,3 +118,16 @@ fn check_reads_what_sbatch_reads_and_refuses_what_it_refuses() {
     }
     assert!((50..110).contains(&accepted), "{accepted}");
 }
+
+#[test]
+fn odd_values_are_refused_just_where_sbatch_refuses_them() {
+    let (on_cluster, away) = (Sandbox::on(Cluster::shared()), Sandbox::new());
+    let values = "time=1- time=-5 time=- time=1-2: time=5m mem=+100 mem=+1G mem=++1 mem=1.5G \
+                  nodes=1:ppn=1 nodes=1:1 nodes=-1 nodes=+1 nodes=1- ntasks=+1";
+    for value in values.split_whitespace() {
+        let script = away.write("job.sh", format!("#!/bin/bash\n#SBATCH --{value}\ntrue\n"));
+        let by_slurm = on_cluster.run("sbatch", ["--test-only".as_ref(), script.as_os_str()]);
+        let checked = away.sortie(["check", "job.sh"]);
+        assert_eq!(checked.status == 0, by_slurm.status == 0, "{value}: {checked}{by_slurm}");
+    }
+}

@@ -14,6 +14,7 @@ mod profilers;
 mod recipes;
 mod sites;
 mod slurm;
+mod stale;
 mod sweeps;
 
 use std::path::PathBuf;

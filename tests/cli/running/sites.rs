@@ -102,3 +102,48 @@ fn check_names_a_stale_build_without_its_commands() {
     let said = project(Sandbox::new()).call("check --site lumi --account demo").success().stderr;
     assert_eq!(said.trim(), "Would build heat (first build)");
 }
+
+#[test]
+fn lumi_s_second_threads_are_asked_for_by_a_hint() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    let call = "run --site lumi -A a --ranks 2 --threads-per-core 2";
+    let script = sandbox.call(&format!("{call} --dry-run -- true")).success().stdout;
+    assert!(script.contains("#SBATCH --hint=multithread\n"), "{script}");
+    let options = script.split_whitespace().take_while(|word| *word != "bind");
+    assert_eq!(
+        options.filter(|it| it.starts_with("--hint") || it.starts_with("--threads")).count(),
+        1
+    );
+    assert_passed(&sandbox.one(&format!("{call} -- true")));
+
+    let away = Sandbox::new();
+    away.write("job.sh", "#!/bin/bash\n#SBATCH -psmall -t5 --threads-per-core=2\nsrun ./a\n");
+    away.call("check --site lumi job.sh").status(1).says("--hint=multithread");
+}
+
+#[test]
+fn ranks_that_span_numa_domains_do_not_meet_frontier_s_nic_policy() {
+    let sandbox = Sandbox::new();
+    let wide = "--site frontier -A a --nodes 2 --ranks-per-node 2 --gpus-per-rank 0";
+    let calls = ["script", "run --dry-run --vary bind=none", "run --dry-run --vary bind=slurm"];
+    for call in calls {
+        let script = sandbox.call(&format!("{call} {wide} -- ./a")).success().stdout;
+        let line = script.lines().find(|line| line.contains("NIC_POLICY")).expect(&script);
+        let show = format!("MPICH_OFI_NIC_POLICY=NUMA; {line}; echo $MPICH_OFI_NIC_POLICY");
+        assert_eq!(sandbox.bash(&show).success().stdout, "BLOCK\n");
+    }
+    for (site, lines, is_faulty) in [
+        ("frontier", "srun -N2 -n2 -c56 ./a", true),
+        ("frontier", "srun -N2 -n16 -c7 ./a", false),
+        ("frontier", "srun -N1 -n1 -c56 ./a", false),
+        ("frontier", "export MPICH_OFI_NIC_POLICY=BLOCK\nsrun -N2 -n2 -c56 ./a", false),
+        ("lumi", "srun -N2 -n2 -c56 ./a", false),
+        ("lumi", "export MPICH_OFI_NIC_POLICY=NUMA\nsrun -N2 -n2 -c56 ./a", true),
+    ] {
+        let partition = if site == "lumi" { "standard-g" } else { "batch" };
+        sandbox
+            .write("job.sh", format!("#!/bin/bash\n#SBATCH -Aa -p{partition} -N2 -t5\n{lines}\n"));
+        let said = sandbox.call(&format!("check --site {site} job.sh")).to_string();
+        assert_eq!(said.contains("spans NUMA domains"), is_faulty, "{site} {lines}: {said}");
+    }
+}
