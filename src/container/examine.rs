@@ -6,14 +6,14 @@ use std::rc::Rc;
 use super::host_mpi::{HostMpi, MpiSwap};
 use super::host_program::HostProgram;
 use super::inside::ContainerProbe;
-use super::start::{Binds, RuntimeCall};
+use super::rocm::{RocmSettings, WITH_ROCM};
+use super::start::{Binds, RuntimeCall, WITH_NVIDIA};
 use super::survey::{LoadedProgram, MpiInside, Question};
 use super::{Container, ContainerRequest, DATA, Examiner, checks};
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{Error, Finding, OkOrLog, Result};
 use crate::host::Environment;
 use crate::job::{MpiInUse, ProgramLinkage};
-use crate::node::Vendor;
 use crate::profiler::InContainer;
 use crate::site::MpiKind;
 
@@ -23,6 +23,7 @@ impl Examiner<'_, '_> {
         &mut self,
         asked: &ContainerRequest,
         start: &mut RuntimeCall,
+        rocm: &RocmSettings,
         environment: &Environment,
         container: &mut Container,
     ) -> Result<()> {
@@ -30,8 +31,13 @@ impl Examiner<'_, '_> {
         let name = &asked.program.expand(environment);
         // `--rocm` binds libraries that login nodes have too. `--nv` may insist on a driver.
         let probe = |start: &RuntimeCall| {
-            let gpu = start.gpu.filter(|vendor| *vendor == Vendor::Amd);
-            ContainerProbe::new(&RuntimeCall { gpu, ..start.clone() }, environment, root, answers)
+            let gpu_option = start.gpu_option.filter(|option| *option != WITH_NVIDIA);
+            ContainerProbe::new(
+                &RuntimeCall { gpu_option, ..start.clone() },
+                environment,
+                root,
+                answers,
+            )
         };
         let mut inside = probe(start)?;
         container.takes_only_plain_variables = !inside.takes_variables()?;
@@ -48,6 +54,12 @@ impl Examiner<'_, '_> {
             Ok(loading.flatten().unwrap_or_default())
         };
         let mut loading = read(&mut inside)?;
+        // An image that lacks a part of ROCm was made to be given the host's.
+        if loading.libraries.iter().any(|(name, path)| path.is_none() && rocm.brings(name)) {
+            start.gpu_option = Some(WITH_ROCM);
+            inside = probe(start)?;
+            loading = read(&mut inside)?;
+        }
         let findings = &mut container.findings;
         findings.extend(self.check_gpus(program.as_deref(), &loading, &mut inside)?);
 
@@ -55,7 +67,7 @@ impl Examiner<'_, '_> {
             Some(linked) => Some(linked.clone()),
             None => installed_mpi(&mut inside)?,
         };
-        let has_gpus = start.gpu.is_some();
+        let has_gpus = self.gpus().next().is_some();
         let mut swap = None;
         if let Some(mpi) = mpi.as_ref().filter(|_| asked.uses_host_mpi)
             && let Some(host) = self.host_mpi(mpi, environment)?

@@ -7,6 +7,7 @@ mod host_mpi;
 mod host_program;
 mod image;
 mod inside;
+mod rocm;
 mod start;
 mod survey;
 
@@ -24,13 +25,14 @@ use crate::build::Builder;
 use crate::diagnostic::{Error, Finding, Result, Warnings, console};
 use crate::host::{Environment, Word};
 use crate::job::{ContainerStart, ProgramLinkage};
-use crate::node::GpuModel;
+use crate::node::{GpuModel, Vendor};
 use crate::profiler::InContainer;
 use crate::recipe::Job;
 use crate::record::ImageUsed;
 use crate::shape::{JobHost, Request};
 use crate::site::Toolchain;
-use start::RuntimeCall;
+use rocm::{RocmSettings, WITH_ROCM};
+use start::{RuntimeCall, WITH_NVIDIA};
 
 /// The contents of `data/containers.toml`, which explains each key.
 #[derive(serde::Deserialize)]
@@ -48,6 +50,7 @@ struct ContainerData {
     other_loaders: Vec<String>,
     companions: BTreeMap<String, Vec<String>>,
     modules: BTreeMap<String, Vec<String>>,
+    rocm: rocm::RocmData,
     toolkits: BTreeMap<String, checks::Toolkit>,
 }
 
@@ -127,9 +130,16 @@ impl Examiner<'_, '_> {
             stamp: image.stamp(),
             ..Container::default()
         };
+        let vendor = self.gpus().map(|gpu| gpu.vendor).next();
+        let of_amd = environment.as_ref().filter(|_| vendor == Some(Vendor::Amd));
+        let rocm = of_amd.map(|it| RocmSettings::of(&runtime, it)).unwrap_or_default();
         let mut call = RuntimeCall {
             runtime,
-            gpu: self.gpus().map(|gpu| gpu.vendor).next(),
+            gpu_option: if vendor == Some(Vendor::Nvidia) {
+                Some(WITH_NVIDIA)
+            } else {
+                rocm.option()
+            },
             binds: Default::default(),
             variables: Default::default(),
             image: image.path,
@@ -145,10 +155,14 @@ impl Examiner<'_, '_> {
                 &Error::new("login nodes cannot start the image, so it is not checked and keeps its own MPI")
                     .hint("inside `sortie alloc`, `sortie run` does both"),
             ),
-            Some(environment) if call.image.exists() => self.examine(asked, &mut call, environment, &mut container)?,
+            Some(environment) if call.image.exists() => self.examine(asked, &mut call, &rocm, environment, &mut container)?,
             Some(_) => {}
         }
         asked.later_folders.iter().for_each(|folder| call.share(folder));
+        // Login nodes lack the devices, so the image is examined without them.
+        if call.gpu_option != Some(WITH_ROCM) {
+            call.binds.extend(rocm.devices().iter().map(|device| (device.clone(), device.clone())));
+        }
         container.plugin = settings.pmi.filter(|_| container.image.host_mpi.is_none());
         container.profiler.enter = call.words();
         container.words = container.profiler.enter.iter().map(Word::literal).collect();

@@ -6,11 +6,11 @@ use indexmap::IndexMap;
 
 use super::DATA;
 use crate::host::Word;
-use crate::node::Vendor;
 
 /// For each place in the container, what the host puts there.
 pub type Binds = IndexMap<PathBuf, PathBuf>;
 
+pub const WITH_NVIDIA: &str = "--nv";
 /// The image keeps its own values of these, since the host's would hide the image's programs and libraries.
 const NEVER_CARRIED: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "HOME"];
 /// The kernel's limit on the links in one path.
@@ -20,7 +20,8 @@ const MOST_LINKS: usize = 40;
 #[derive(Clone)]
 pub struct RuntimeCall {
     pub runtime: String,
-    pub gpu: Option<Vendor>,
+    /// `--nv`, `--rocm` or `--no-rocm`.
+    pub gpu_option: Option<&'static str>,
     pub binds: Binds,
     pub variables: IndexMap<&'static str, String>,
     pub image: PathBuf,
@@ -29,11 +30,7 @@ pub struct RuntimeCall {
 impl RuntimeCall {
     pub fn words(&self) -> Vec<String> {
         let mut words = vec![self.runtime.clone(), "exec".into()];
-        words.extend(match self.gpu {
-            Some(Vendor::Nvidia) => Some("--nv".into()),
-            Some(Vendor::Amd) => Some("--rocm".into()),
-            Some(Vendor::Intel) | None => None,
-        });
+        words.extend(self.gpu_option.map(Into::into));
         words.extend(self.binds.iter().flat_map(|(place, source)| bind_option(source, place)));
         for (name, value) in &self.variables {
             words.extend(["--env".into(), format!("{name}={value}")]);

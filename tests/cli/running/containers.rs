@@ -157,6 +157,61 @@ fn gpu_code_and_toolkits_must_suit_the_node() {
     assert!(sandbox.read(file_of(run, "job.sh")).contains("apptainer exec --nv "));
 }
 
+/// A program that says whose HSA runtime it gets. That of `image` has a mark, and `bare` has none.
+const MARKED_ROCM: &str = r#"cat >own.c <<'END'
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdio.h>
+#include <unistd.h>
+int main(void) {
+    printf("%s ROCm, %s /dev\n", dlsym(RTLD_DEFAULT, "of_image") ? "image's" : "host's",
+           access("/dev/full", F_OK) ? "minimal" : "whole");
+}
+END
+    cc own.c -Wl,--no-as-needed -l:libhsa-runtime64.so.1 -o which-rocm; copy ./which-rocm
+    echo 'export LD_LIBRARY_PATH=/.singularity.d/libs' >image/.singularity.d/env/99-base.sh
+    cp -a image bare; rm bare/lib/*/libhsa-runtime64.so.1
+    echo 'int of_image;' | cc -shared -xc - -o $(echo image/lib/*/libhsa-runtime64.so.1)"#;
+
+const ON_AMD: &str = "run --partition small-g --gpus-per-node 1 --time 5m --container";
+
+#[test]
+fn an_image_keeps_its_own_rocm_whatever_the_runtime_would_bind() {
+    for (name, harms) in [("singularity", true), ("apptainer", false)] {
+        let on_cluster = || with_runtime(name, Sandbox::on(Cluster::shared()), MARKED_ROCM);
+        let Some(sandbox) = require("hipcc").then(on_cluster).flatten() else { return };
+        sandbox.write("own.toml", format!("[container]\nruntime = '{name}'"));
+        let by_hand = sandbox.bash(&format!("{name} exec --rocm image which-rocm")).success();
+        assert_eq!(by_hand.stdout.contains("host's ROCm"), harms, "{}", by_hand.stdout);
+        let call = format!("{ON_AMD} image --site own.toml -- which-rocm");
+        let run = sandbox.one(&call);
+        assert_said(std::slice::from_ref(&run), &["image's ROCm, whole /dev"]);
+        let script = sandbox.read(file_of(&run, "job.sh"));
+        assert_eq!(script.contains(" --rocm "), !harms);
+        assert!(!script.contains("/dev/kfd"));
+        if !harms {
+            continue;
+        }
+        let bare = sandbox.runs(&call.replace("image", "bare"));
+        assert_said(&bare, &["host's ROCm"]);
+
+        // A centre may turn the option on for all, and give containers few devices.
+        let (real, own) = (tools_dir().join("singularity/bin"), sandbox.path().join("own.conf"));
+        let (real, own) = (real.display(), own.display());
+        let configure = r#"file=$(singularity buildcfg | sed -n 's/.*_CONF_FILE=//p')
+            sed -e '/^always use rocm/s/no/yes/' -e '/^mount dev =/s/yes/minimal/' "$file" >own.conf"#;
+        sandbox.bash(configure).success();
+        let configured = format!(
+            "PATH={real}:$PATH; [[ $1 == buildcfg ]] || exec singularity --config {own} \"$@\"
+             singularity buildcfg | sed 's|_CONF_FILE=.*|_CONF_FILE={own}|'"
+        );
+        sandbox.stand_in(name, &configured);
+        let run = sandbox.one(&call);
+        assert_said(std::slice::from_ref(&run), &["image's ROCm, minimal /dev"]);
+        assert!(sandbox.read(file_of(&run, "job.sh")).contains("--bind /dev/kfd --bind /dev/dri"));
+    }
+}
+
 #[test]
 fn a_definition_is_built_anew_when_its_files_change() {
     let Some(sandbox) = with_apptainer(Sandbox::new(), "copy /bin/sh") else { return };
