@@ -7,9 +7,11 @@ use super::gpus::note_once;
 use super::probe::Prober;
 use super::shipped::Shipped;
 use super::software::module_list;
+use super::toolkit::Toolkit;
 use super::{BuildContext, BuildTarget, PackageNode, encoding, tools};
 use crate::diagnostic::{Error, Result};
-use crate::host::{Document, Word};
+use crate::host::{Document, Environment, Word, Words};
+use crate::modules::{LoadedModules, ModuleList};
 use crate::recipe::{GpuTargets, Package, System};
 use crate::site::Toolchain;
 
@@ -194,8 +196,17 @@ impl Graph<'_, '_, '_> {
         if let Some(shipped) = shipped {
             let BuildContext { config, site, .. } = self.resolver.context;
             let is_installed = config.package_prefix(&site.name, name).is_some();
-            let backend = self.resolver.toolchain_of(&document, false, self.target)?.backend;
-            document = shipped.under(&document, is_installed, self.target, backend)?;
+            let (target, own) = (self.target, &document);
+            let toolchain = self.resolver.toolchain_of(own, false, target)?;
+            let mut toolkit_version = |name: &str, toolkit: &Toolkit| {
+                self.toolkit_version(name, toolkit, &toolchain, own)
+            };
+            let version = match is_installed {
+                true => None,
+                false => shipped.version(own, target, toolchain.backend, &mut toolkit_version)?,
+            };
+            document =
+                shipped.under(own, is_installed, version.as_deref(), target, toolchain.backend)?;
         }
         self.open.push(name.to_owned());
         let node = self.node(name, document, false)?;
@@ -251,6 +262,52 @@ impl Graph<'_, '_, '_> {
         Ok(Rc::new(node))
     }
 
+    /// The loaded modules, and the environment in which programs are looked for.
+    fn load(
+        &mut self,
+        list: &ModuleList,
+        toolchain: &Toolchain,
+    ) -> Result<Option<(Rc<LoadedModules>, Environment)>> {
+        let loaded = self.resolver.prober.load(list, &self.target.view.document)?;
+        Ok(loaded.map(|loaded| {
+            let mut environment = loaded.environment.clone();
+            if let Some(path) = toolchain.env.get("PATH") {
+                environment.set("PATH", Word::parse(path).expand(&environment));
+            }
+            (loaded, environment)
+        }))
+    }
+
+    /// The version of a toolkit that the package with the keys `own` gets. It is empty if unknown.
+    fn toolkit_version(
+        &mut self,
+        name: &str,
+        toolkit: &Toolkit,
+        toolchain: &Toolchain,
+        own: &Document,
+    ) -> Result<Vec<u32>> {
+        let list_of = |key| Ok::<_, Error>(own.value::<Words>(key)?.unwrap_or_default());
+        let (needs, modules) = (list_of("needs")?, list_of("modules")?);
+        // A package of that name takes the place of the installed toolkit.
+        let mut needed = needs.iter().chain(&toolchain.needs);
+        if self.own_name(name).is_some() && needed.any(|it| it.eq_ignore_ascii_case(name)) {
+            return Ok(Vec::new());
+        }
+        let provided = Vec::from_iter(needs.iter().cloned());
+        let list = module_list(toolchain, &provided, [], &modules);
+        let Some((loaded, mut environment)) = self.load(&list, toolchain)? else {
+            return Ok(toolkit.version(&list.names, Vec::new()));
+        };
+        let folder =
+            toolkit.folder_variable.as_ref().and_then(|it| toolchain.env.get_key_value(it));
+        if let Some((variable, value)) = folder {
+            environment.set(variable, Word::parse(value).expand(&environment));
+        }
+        let question = format!("{} version of {name}", encoding::modules(&list));
+        let ask = || Ok(toolkit.installed_version(&environment));
+        Ok(toolkit.version(&loaded.all, self.resolver.prober.remember(&question, ask)?))
+    }
+
     /// Takes the toolchain's module for the tool, and builds the tool if it is then missing or too old.
     fn add_tool(
         &mut self,
@@ -269,13 +326,7 @@ impl Graph<'_, '_, '_> {
         }
         let list = module_list(toolchain, &needs.provided, &needs.packages, modules);
         // Where the modules cannot be loaded, the site is taken to have the tool.
-        let Some(loaded) = self.resolver.prober.load(&list, &self.target.view.document)? else {
-            return Ok(());
-        };
-        let mut environment = loaded.environment.clone();
-        if let Some(path) = toolchain.env.get("PATH") {
-            environment.set("PATH", Word::parse(path).expand(&environment));
-        }
+        let Some((_, environment)) = self.load(&list, toolchain)? else { return Ok(()) };
         let shipped = Shipped::named(name);
         let program = shipped.map(Shipped::program).transpose()?.flatten();
         let program = Word::parse(program.as_deref().unwrap_or(name)).expand(&environment);

@@ -34,11 +34,14 @@ mod progress;
 mod shipped;
 mod software;
 mod spack;
+mod spack_externals;
 mod step;
 mod store;
 mod toolchain;
+mod toolkit;
 mod tools;
 mod tree;
+mod unsupported;
 mod unused_options;
 
 pub use builder::{BuildTarget, Builder, Requirements};

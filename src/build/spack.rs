@@ -3,32 +3,15 @@
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use indexmap::IndexMap;
-use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::probe::Prober;
-use super::{BuildTarget, Software, tools};
+use super::spack_externals::{External, Search};
+use super::{BuildTarget, Software};
 use crate::diagnostic::Result;
+use crate::host::Word;
 use crate::host::shell::quote_path;
-use crate::host::{Document, Environment, Word};
 use crate::node::Backend;
-use crate::site::MpiKind;
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct External {
-    name: String,
-    modules: Vec<String>,
-    mpi: Option<MpiKind>,
-    program: Option<String>,
-    prefix_variable: Option<String>,
-    #[serde(default)]
-    compilers: IndexMap<String, String>,
-    /// The package has the variant `+cuda`, which is assumed to be on in a toolchain for CUDA.
-    #[serde(default)]
-    cuda_variant: bool,
-}
 
 /// The configuration that lets Spack use a toolchain and the store.
 #[derive(Debug, Clone)]
@@ -54,25 +37,41 @@ impl Prober<'_> {
         };
         let modules =
             software.loaded.as_ref().map_or(&software.setup.modules.names, |all| &all.all);
-        let known = Document::parse("data/spack.toml", include_str!("../../data/spack.toml"))?;
+        let search = Search { toolchain, modules, environment: environment.as_ref() };
+        let known = External::all()?;
+        let own_compiler = search.compiler(&known).or(known.first());
         let mut packages = Map::new();
         let mut all = Map::new();
         let mut compilers = Vec::new();
-        for external in known.value::<Vec<External>>("external")?.unwrap_or_default() {
-            let is_used =
-                external.mpi.is_none_or(|kind| mpi.as_ref().is_some_and(|own| own.kind == kind));
-            let found = is_used.then(|| external.find(modules, environment.as_ref())).flatten();
-            let Some((mut spec, mut entry)) = found else { continue };
+        for (index, external) in known.iter().enumerate() {
+            let name = &external.name;
+            let is_own_compiler = own_compiler.is_some_and(|own| own.name == *name);
+            let is_used = match external.mpi {
+                Some(kind) => mpi.as_ref().is_some_and(|own| own.kind == kind),
+                None => is_own_compiler || index == 0 || !external.is_only_a_compiler(),
+            };
+            let found = is_used.then(|| search.find(external)).flatten();
+            // A requirement would fail each package that builds only with GCC.
+            for language in external.compilers.keys().filter(|_| is_own_compiler) {
+                let is_there = found.as_ref().is_some_and(|it| it.compilers.contains_key(language));
+                if is_there || environment.is_none() {
+                    packages.insert(language.clone(), json!({ "prefer": [name] }));
+                }
+            }
+            let Some(found) = found else { continue };
+            let mut spec = format!("{name}@{}", found.version);
             if external.mpi.is_some() {
-                all.insert("providers".into(), json!({ "mpi": [external.name] }));
+                all.insert("providers".into(), json!({ "mpi": [name] }));
                 packages.insert("mpi".into(), json!({ "buildable": false, "require": spec }));
             }
             compilers.extend((!external.compilers.is_empty()).then(|| spec.clone()));
             if external.cuda_variant && toolchain.backend == Backend::Cuda {
                 spec += " +cuda";
             }
-            entry.shift_insert(0, "spec".into(), spec.into());
-            packages.insert(external.name, json!({ "externals": [entry], "buildable": false }));
+            packages.insert(name.clone(), found.table(&spec));
+            for part in external.parts_in(&found) {
+                packages.insert(part.clone(), found.table(&format!("{part}@{}", found.version)));
+            }
         }
         let architectures = target.architectures().join(",");
         if architectures.starts_with("sm_") {
@@ -114,40 +113,6 @@ impl Prober<'_> {
             user_cache: root.join("user"),
             has_prefixes: environment.is_some(),
         })
-    }
-}
-
-impl External {
-    /// Returns the package's spec, and the other keys of its entry under `externals`.
-    fn find(
-        &self,
-        modules: &[String],
-        environment: Option<&Environment>,
-    ) -> Option<(String, Map<String, Value>)> {
-        let is_own =
-            |module: &&String| self.modules.iter().any(|own| module.split('/').next() == Some(own));
-        let module = modules.iter().find(is_own);
-        let program = environment.and_then(|known| known.which(self.program.as_deref()?));
-        let from_module =
-            module.map(|name| tools::version_in(name.rsplit('/').next().unwrap_or(name)));
-        let version = from_module
-            .filter(|version| !version.is_empty())
-            .or_else(|| Some(tools::version_of(program.as_deref()?, environment?)))
-            .filter(|version| !version.is_empty())?;
-        let named = environment.and_then(|known| known.get(self.prefix_variable.as_deref()?));
-        let prefix = named.map(Path::new).or_else(|| program.as_deref()?.parent()?.parent());
-        let mut entry = Map::new();
-        entry.extend(prefix.map(|prefix| ("prefix".into(), json!(prefix))));
-        entry.extend(module.map(|module| ("modules".into(), json!([module]))));
-        let paths: Map<String, Value> = (self.compilers.iter())
-            .filter_map(|(language, name)| {
-                Some((language.clone(), json!(environment?.which(name)?)))
-            })
-            .collect();
-        if !paths.is_empty() {
-            entry.insert("extra_attributes".into(), json!({ "compilers": paths }));
-        }
-        Some((format!("{}@{}", self.name, tools::dotted(&version)), entry))
     }
 }
 

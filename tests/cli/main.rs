@@ -22,6 +22,7 @@ mod manual;
 mod place;
 mod running;
 mod sites;
+mod sources;
 mod stored;
 mod support;
 mod test_cluster;

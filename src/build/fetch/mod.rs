@@ -16,6 +16,7 @@ pub use origin::{Origin, Remote};
 use super::history::History;
 use super::manifest::Manifest;
 use super::outside::FileStatus;
+use super::shipped::Shipped;
 use super::{BuildContext, PackageNode, Software};
 use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::{Digest, Lock, files, mark};
@@ -221,7 +222,14 @@ impl<'a> Downloads<'a> {
         let on_disk = LockFile::path(project).exists().then(|| LockFile::read(project));
         let mut file = on_disk.transpose()?.or(self.lock_file.take()).unwrap_or_default();
         let name = Some(node.name.as_str()).filter(|_| !node.is_project);
-        file.set(&node.name, remote, pin, self.context.recipe.has_other_sources_of(name));
+        // Another toolchain may get another of a shipped package's versions.
+        let offered = name.and_then(Shipped::named).map(Shipped::versions).transpose()?;
+        let is_chosen = |all: Vec<String>| {
+            all.len() > 1 && node.package.version.as_ref().is_some_and(|own| all.contains(own))
+        };
+        let keeps_others =
+            offered.is_some_and(is_chosen) || self.context.recipe.has_other_sources_of(name);
+        file.set(&node.name, remote, pin, keeps_others);
         if let Err(error) = file.write(project) {
             console::warn(&error.within(format!("the source of {} is not pinned", node.name)));
         }

@@ -71,7 +71,7 @@ fn peclet() {
 #[test]
 fn shamrock() {
     let steps = [
-        "intel/llvm.git at v6.0.0",
+        "intel/llvm.git at v6.",
         "PrgEnv-amd",
         "cray-python",
         "gpus=hip",
@@ -89,9 +89,10 @@ fn shamrock() {
         "--ntasks-per-node=8",
         "MPICH_GPU_SUPPORT_ENABLED=1",
         "--sycl-cfg auto:HIP",
+        "--smi --force-dgpu-on",
     ];
     for site in ["adastra", "lumi"] {
-        let jobs = "sedov --repeat 1 --vary env.MPICH_GPU_SUPPORT_ENABLED=1";
+        let jobs = "sedov --repeat 1";
         rehearse("shamrock", site, jobs, &["CMakeLists.txt", "sedov.py"], &steps);
     }
 }
@@ -100,17 +101,21 @@ fn shamrock() {
 fn exadem() {
     let steps = [
         "build yaml-cpp",
-        "exaNBody.git at parallel-execution-streaming",
-        "exaDEM.git at xdm-parallel-execution-streaming",
+        "onika.git at v1.1.0",
         "craype-accel-amd-gfx90a craype-x86-trento PrgEnv-gnu",
         "CXX=hipcc",
         "-DCMAKE_HIP_ARCHITECTURES=gfx90a",
         "${PE_MPICH_GTL_LIBS_amd_gfx90a}",
-        "-DXNB_ENABLE_HIP=ON",
-        "-DHOST_HW_CORES=64",
+        "-DONIKA_BUILD_CUDA=ON",
+        "-DONIKA_ENABLE_HIP=ON",
+        "cmake --install",
+        "exaNBody.git at v2.1.1",
+        "-Donika_DIR=",
+        "-DONIKA_USE_HIP=ON",
+        "cmake --install",
+        "exaDEM.git at v1.2.2",
         "-DexaNBody_DIR=",
-        "--target all",
-        "--target UpdatePluginDataBase",
+        "-DONIKA_USE_HIP=ON",
         "--constraint=MI250",
         "--reservation=",
         "/exaDEM input.msp",

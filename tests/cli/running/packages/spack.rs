@@ -2,7 +2,7 @@ use super::*;
 use crate::support::Cluster;
 
 /// The keys that Spack's schemas allow where sortie writes, with `*` for a package's name.
-const SCHEMA: [&str; 19] = [
+const SCHEMA: [&str; 20] = [
     "config.install_tree.root",
     "config.build_stage",
     "config.source_cache",
@@ -12,6 +12,7 @@ const SCHEMA: [&str; 19] = [
     "packages.all.target",
     "packages.*.buildable",
     "packages.*.require",
+    "packages.*.prefer",
     "packages.*.externals.spec",
     "packages.*.externals.prefix",
     "packages.*.externals.modules",
