@@ -17,8 +17,9 @@ pub struct PartitionSearch<'a> {
     pub shape: &'a Shape,
     /// The toolchain's backend, if the toolchain fixes one.
     pub backend: Option<Backend>,
-    /// If present, only the limits that Slurm shows count. The configuration tells the job's account.
-    pub live_limits: Option<&'a Config>,
+    pub config: &'a Config,
+    /// Whether the profile's limits count, beside those that Slurm shows.
+    pub trusts_profile: bool,
 }
 
 /// The partition that was chosen, and the request that the job makes there.
@@ -144,17 +145,19 @@ impl<'a> PartitionSearch<'a> {
         let candidates = self.nodes(partition, uses_gpus);
         let (shape, whole_by_count) = (self.shape, self.site.rules.whole_nodes_by_count);
         let mut worst = None;
-        let live = self.live_limits.and_then(|config| {
-            let on_gpu_nodes = candidates.first()?.gpus > 0;
-            let configured = || config.account(&self.site.name, &partition.name, on_gpu_nodes);
-            let account = shape.account.clone().or_else(configured);
-            self.site.with_live_limits(partition, shape.qos.as_deref(), account.as_deref())
-        });
+        let on_gpu_nodes = candidates.first()?.gpus > 0;
+        let configured = || self.config.account(&self.site.name, &partition.name, on_gpu_nodes);
+        let (qos, account) = (shape.qos.as_deref(), shape.account.clone().or_else(configured));
+        let asks = !self.trusts_profile || self.site.shows_all_limits();
+        let live =
+            asks.then(|| self.site.with_live_limits(partition, qos, account.as_deref())).flatten();
+        let written = Some(partition).filter(|_| self.trusts_profile || live.is_none());
+        let limits = Vec::from_iter(live.iter().chain(written));
         for (index, node) in candidates.iter().enumerate() {
             let sizing = Sizing {
                 shape,
                 partition,
-                limits: live.as_ref().unwrap_or(partition),
+                limits: &limits,
                 node,
                 candidates: &candidates,
                 uses_gpus,

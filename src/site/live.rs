@@ -21,7 +21,7 @@ pub struct LiveCluster {
     pub reported: Vec<Partition>,
     /// The profile's partitions as they are today, or `None` if the profile is another cluster's.
     pub merged: Option<Vec<Partition>>,
-    /// The database is asked only when a limit is in doubt.
+    /// The database is asked only when a job is held against the limits.
     accounting: OnceLock<Option<Accounting>>,
 }
 
@@ -64,6 +64,12 @@ impl LiveCluster {
 }
 
 impl Site {
+    /// Whether the limits that Slurm shows are sure to be a job's. A centre's plugin may give the job
+    /// another QOS, so those limits can then only lift the profile's.
+    pub fn shows_all_limits(&self) -> bool {
+        self.own_cluster().is_some_and(|cluster| !cluster.settings.filters_submissions())
+    }
+
     /// `partition` with only those limits that Slurm shows for a job with this `qos` and `account`. Any
     /// other limit of the profile is either out of date, or one that Slurm applies at submission.
     /// Returns `None` where Slurm cannot be asked.

@@ -50,6 +50,20 @@ pub fn partitions(cluster: &LiveCluster, site: &Site) -> Vec<Partition> {
         ..live.clone()
     });
     let mut all = Vec::from_iter(kept.iter().cloned().chain(new));
+    // The first open partition decides whether a job gets GPUs, so one like the profile's stays first.
+    if let Some(first) = site.partitions.iter().find(|it| !it.by_request)
+        && kept.iter().all(|it| it.name != first.name || it.by_request)
+    {
+        let usual = &first.node_types[0];
+        let unlikeness = |node: &NodeType| {
+            (
+                (node.gpus > 0) != (usual.gpus > 0),
+                node.backend() != usual.backend(),
+                node.gpu != usual.gpu,
+            )
+        };
+        all.sort_by_key(|partition| unlikeness(&partition.node_types[0]));
+    }
     site.put_preferred_first(&mut all);
     all
 }

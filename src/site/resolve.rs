@@ -36,7 +36,8 @@ impl Site {
         }
         let (shape, extras) = ExtraOptions::separate(shape, self)?;
         check_counts(&shape)?;
-        let search = PartitionSearch { site: self, shape: &shape, backend, live_limits: None };
+        let search =
+            PartitionSearch { site: self, shape: &shape, backend, config, trusts_profile: true };
         let named = search.named_partitions()?;
         let refusal = match search.run(&named) {
             Ok(choice) => return self.request(choice, &shape, &extras, config),
@@ -44,7 +45,7 @@ impl Site {
             Err(refusal) => return Err(refusal),
         };
         // The profile's own limits guide the choice of a partition, but only Slurm can refuse a job.
-        let choice = PartitionSearch { live_limits: Some(config), ..search }.run(&named)?;
+        let choice = PartitionSearch { trusts_profile: false, ..search }.run(&named)?;
         let request = self.request(choice, &shape, &extras, config)?;
         if let Some(complaint) = self.complaint_about(&request) {
             return Err(refusal.quoting(complaint));

@@ -30,8 +30,8 @@ pub struct SizedRequest {
 pub struct Sizing<'a> {
     pub shape: &'a Shape,
     pub partition: &'a Partition,
-    /// The partition whose limits count, which may be looser than those of `partition`.
-    pub limits: &'a Partition,
+    /// The descriptions of the partition whose limits count.
+    pub limits: &'a [&'a Partition],
     pub node: &'a NodeType,
     /// All the node types that the job could land on, `node` included.
     pub candidates: &'a [&'a NodeType],
@@ -100,13 +100,14 @@ impl Sizing<'_> {
         }
         request.gpus_per_node = gpus_per_node.max(self.gpus_demanded(&request));
         request.memory = shape.memory.or_else(|| self.memory_share(&request));
-        let limit = partition.time_limit(nodes).unwrap_or(DEFAULT_TIME);
+        let limits = self.limits.iter().chain([&partition]).filter_map(|it| it.time_limit(nodes));
+        let limit = limits.min().unwrap_or(DEFAULT_TIME);
         request.time = Some(shape.time.unwrap_or(DEFAULT_TIME.min(limit)));
 
         if let Some(reason) = shortfall(partition, node, &request) {
             return Err(Rejection { reason, is_limit: false });
         }
-        if let Some(reason) = self.broken_limit(&request) {
+        if let Some(reason) = self.limits.iter().find_map(|it| Self::broken_limit(it, &request)) {
             return Err(Rejection { reason, is_limit: true });
         }
         // Only the cores that the job asked for count here, and not those of its default share.
@@ -230,8 +231,8 @@ impl Sizing<'_> {
         Some(share.min(partition.usable_memory(node).unwrap_or(share)))
     }
 
-    fn broken_limit(&self, request: &Request) -> Option<String> {
-        let (partition, nodes, gpus) = (self.limits, request.nodes, request.gpus_per_node);
+    fn broken_limit(partition: &Partition, request: &Request) -> Option<String> {
+        let (nodes, gpus) = (request.nodes, request.gpus_per_node);
         if let Some(most) = partition.max_nodes.filter(|most| nodes > *most) {
             return Some(format!("a job has at most {}, not {nodes}", count(most, "node")));
         }

@@ -30,10 +30,13 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
         for limit in [time as PartitionCheck, nodes, gpus_in_all] {
             // On the cluster, a limit counts only as Slurm shows it.
             let excess = |partition| {
-                let written = limit(job, partition)?;
+                let written = limit(job, partition);
+                if written.is_none() && !input.site.shows_all_limits() {
+                    return None;
+                }
                 let [qos, account] = ["qos", "account"].map(|name| job.options.known(name));
                 let live = input.site.with_live_limits(partition, qos, account);
-                live.map_or(Some(written), |live| limit(job, &live))
+                live.map_or(written, |live| limit(job, &live))
             };
             report(input, job, Rule::OverLimit, &excess, found);
         }

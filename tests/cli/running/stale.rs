@@ -234,6 +234,31 @@ fn the_cluster_s_partitions_and_limits_outrank_the_profile_s() {
 }
 
 #[test]
+fn a_job_stays_on_gpus_when_their_partition_has_been_renamed() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    sandbox.profile(
+        "old",
+        "node = { g = { gpu = 'a40', gpus = 8 }, c.cores = 40 }
+         partition = { retired.nodes = ['g'], compute.nodes = ['c'] }",
+    );
+    sandbox.call("run --site old --dry-run -- true").success().says("1 GPU, on 1 node of gpu-a40");
+}
+
+#[test]
+fn a_limit_of_the_account_stops_a_job_that_would_wait_for_ever() {
+    let cluster = Cluster::private_with_accounting("AccountingStorageEnforce=associations,limits");
+    let sandbox = Sandbox::on(&cluster);
+    sandbox
+        .bash("sacctmgr -i add account a MaxWall=10; sacctmgr -i add user $USER Account=a")
+        .success();
+    let call = "run --site lumi -A a --dry-run";
+    sandbox.call(&format!("{call} -- true")).success().says("for up to 10m");
+    sandbox.call(&format!("{call} --time 1h -- true")).status(2).says("at most 10m");
+    sandbox.write("job.sh", "#!/bin/bash\n#SBATCH -Aa -psmall -t60\nsrun true\n");
+    sandbox.call("check --site lumi job.sh").status(1).says("allows 10m");
+}
+
+#[test]
 fn a_profile_of_another_cluster_stays_as_written() {
     let sandbox = Sandbox::on(Cluster::shared());
     let script =
