@@ -70,13 +70,18 @@ fn the_page_works_in_a_browser_with_three_runs_and_with_thousands() {
         runs.iter().map(|run| serde_json::from_slice(&read(run)).unwrap()).collect();
     let mut written = 0;
     for (size, rows) in [(300, 300), (3000, 500)] {
-        for number in written..size {
-            let mut record = records[number % 3].clone();
-            record["id"] = json!(format!("j-{number}"));
-            record["point"]["vars.n"] = json!(number / 15);
-            record["metrics"]["time"] = json!(12 - number % 3 * 4 + number % 7);
-            sandbox.write(format!("many/j-{number}/run.json"), record.to_string());
-        }
+        // The sandbox compares all its files around each change, so these are one change.
+        sandbox.as_user(|| {
+            for number in written..size {
+                let mut record = records[number % 3].clone();
+                record["id"] = json!(format!("j-{number}"));
+                record["point"]["vars.n"] = json!(number / 15);
+                record["metrics"]["time"] = json!(12 - number % 3 * 4 + number % 7);
+                let folder = sandbox.path().join(format!("many/j-{number}"));
+                std::fs::create_dir_all(&folder).unwrap();
+                std::fs::write(folder.join("run.json"), record.to_string()).unwrap();
+            }
+        });
         written = size;
         sandbox.call("report many --output report.html").success();
         assert!(sandbox.read("report.html").len() < 600_000);
