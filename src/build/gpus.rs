@@ -32,6 +32,13 @@ impl BuildTarget {
         architectures(&self.gpus())
     }
 
+    /// The variables that any of the job's GPU models needs.
+    pub fn gpu_variables(&self) -> impl Iterator<Item = (&String, &String)> {
+        let models =
+            if self.request.gpus_per_node > 0 { models(&self.request) } else { Vec::new() };
+        models.into_iter().flat_map(|gpu| &gpu.env)
+    }
+
     pub fn uses_gpus(&self) -> bool {
         self.toolchain.backend != Backend::Cpu
     }

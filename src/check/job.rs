@@ -267,5 +267,11 @@ fn partitions<'a>(options: &Options, site: &'a Site) -> (Vec<&'a Partition>, boo
             None => {}
         }
     }
+    // A QOS that several partitions share leads to the usual one, unless the job names another.
+    let usual = site.partitions().iter().find(|it| !it.by_request && it.qos.is_some());
+    let is_in_usual = |it: &&Partition| usual.is_some_and(|usual| usual.partition == it.partition);
+    if is_placed && !options.has("partition") && left.iter().any(is_in_usual) {
+        left.retain(is_in_usual);
+    }
     (left, is_placed)
 }

@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use crate::diagnostic::keywords;
@@ -50,6 +51,9 @@ pub struct GpuModel {
     /// The memory of the model's smallest variant.
     pub memory: Option<Memory>,
     pub fp64: Option<Fp64>,
+    /// The variables that programs on this model need.
+    #[serde(default, skip_serializing)]
+    pub env: IndexMap<String, String>,
 }
 
 /// No model's name spans more words than this, as in `RTX 6000 Ada`.

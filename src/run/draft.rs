@@ -42,8 +42,9 @@ impl Draft {
         let RunFacts { inputs, command, setup, linkage, .. } = facts;
         let (job, software) = (&subject.planned.job, subject.software);
         let of_mpi = software.toolchain.mpi.iter().flat_map(|mpi| mpi.env.keys());
-        let carried =
-            job.env.0.keys().chain(of_mpi).map(String::as_str).filter(|name| setup.sets(name));
+        let of_gpus = subject.planned.target.gpu_variables().map(|(name, _)| name);
+        let carried = job.env.0.keys().chain(of_mpi).chain(of_gpus);
+        let carried = carried.map(String::as_str).filter(|name| setup.sets(name));
         let awaited = inputs.iter().filter(|it| it.is_awaited);
         let is_unread = |name: &str| name.contains('/') && linkage.libraries.is_empty();
         let may_be_script = linkage.is_script || command[0].as_literal().is_none_or(is_unread);

@@ -34,6 +34,11 @@ impl Workspace<'_> {
         let gpu_mpi =
             software.toolchain.mpi.iter().filter(|_| target.uses_gpus()).flat_map(|mpi| &mpi.env);
         gpu_mpi.for_each(|(name, value)| software.setup.set(name, Word::parse(value)));
+        for (name, value) in target.gpu_variables() {
+            if !software.setup.sets(name) {
+                software.setup.set(name, Word::literal(value));
+            }
+        }
         if job.is_some() {
             let placeholders = software.placeholders.clone();
             let placeholders = job_placeholders(&planned[0], placeholders, self.folder)?;

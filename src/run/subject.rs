@@ -106,6 +106,8 @@ impl<'a> Subject<'a> {
         if let Some(mpi) = software.toolchain.mpi.as_ref().filter(|_| wants_gpu_mpi) {
             defaults.extend(mpi.env.iter().map(|(name, it)| (name.as_str(), Word::parse(it))));
         }
+        defaults
+            .extend(target.gpu_variables().map(|(name, it)| (name.as_str(), Word::literal(it))));
         for (name, value) in defaults {
             if !setup.sets(name) && !job.env.0.contains_key(name) {
                 setup.set(name, value);

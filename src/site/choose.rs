@@ -206,7 +206,10 @@ impl<'a> PartitionSearch<'a> {
         // A gres type, as written, is narrower than the model that it names.
         let is_meant = |node: &NodeType, model: &String| {
             let has_type = |node: &NodeType| node.gres.as_ref() == Some(model);
-            if partition.node_types.iter().any(has_type) {
+            // A whole card of another partition does not stand for a type such as a MIG slice.
+            let is_only_a_type =
+                GpuModel::named(model).is_none() && self.all_node_types().any(has_type);
+            if is_only_a_type || partition.node_types.iter().any(has_type) {
                 has_type(node)
             } else {
                 // Where a cluster does not say what its GPUs are, the job's model is taken on trust.

@@ -22,10 +22,11 @@ impl<'a> PartitionSearch<'a> {
             named.is_empty() || named.iter().any(|own| own.partition == partition.partition)
         };
         let has_qos = |partition: &&Partition| partition.qos.as_ref() == Some(qos);
+        let has_another_qos = |p: &Partition| p.qos.as_ref().is_some_and(|own| own != qos);
         let with_qos: Vec<_> = all.iter().filter(is_within).filter(has_qos).collect();
         if !with_qos.is_empty() {
             named = with_qos.into_iter().map(Cow::Borrowed).collect();
-        } else if !all.is_empty() && all.iter().all(|p| p.qos.is_some()) && !self.site.is_here() {
+        } else if !all.is_empty() && all.iter().all(has_another_qos) && !self.site.is_here() {
             return Err(Error::unknown("QOS", qos, all.iter().filter_map(|p| p.qos.as_ref()))
                 .breaking("unknown-partition"));
         }

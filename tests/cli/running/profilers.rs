@@ -185,6 +185,49 @@ fn ncu_is_refused_where_the_driver_keeps_its_counters() {
 }
 
 #[test]
+fn ncu_leaves_the_clocks_of_a_mig_slice_alone() {
+    let sandbox = Sandbox::new();
+    sandbox.write("profilers/ncu.toml", "backends = []\nprobe = ':'");
+    sandbox.stand_in("ncu", "echo \"$*\"; exec \"${@: -2}\"");
+    for (device, is_slice) in [("MIG-4f2a", true), ("0", false)] {
+        sandbox.recipe(&format!(
+            "[job.j]\ncommand = 'true'\nbind = 'none'\nenv.CUDA_VISIBLE_DEVICES = '{device}'"
+        ));
+        let run = sandbox.one("run --profiler ncu");
+        assert_passed(&run);
+        let options = output_of(&run);
+        assert!(options.contains("-c 100"), "{options}");
+        assert_eq!(options.contains("--clock-control none"), is_slice, "{options}");
+    }
+}
+
+#[test]
+fn rocprof_compute_without_its_python_packages_is_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.write("profilers/rocprof-compute.toml", "backends = []");
+    let complaint =
+        "The 'pandas==2.2.3' package was not found in the current execution environment.";
+    sandbox.stand_in("rocprof-compute", &format!("echo \"{complaint}\"; exit 1"));
+    let refused = sandbox.call("run --profiler rocprof-compute -- true").status(2);
+    refused.says("pandas").says("requirements.txt");
+}
+
+#[test]
+fn rocprof_compute_finds_no_output_of_an_earlier_attempt() {
+    let sandbox = Sandbox::new();
+    sandbox.write("profilers/rocprof-compute.toml", "backends = []");
+    // As from ROCm 10 on, it refuses a folder that is in use.
+    sandbox.stand_in(
+        "rocprof-compute",
+        "[ \"$1\" = profile ] || exit 0\nmkdir \"workloads/$3\" && shift 4 && exec \"$@\"",
+    );
+    sandbox.script("app", "[ -e state ] || { : >state; exit 3; }");
+    sandbox.recipe("[job.j]\ncommand = './app'\ncheckpoint = 'state'\nattempts = 1");
+    assert_state(&sandbox.one("run --profiler rocprof-compute"), "failed", "3");
+    assert_passed(&sandbox.one("resume"));
+}
+
+#[test]
 fn a_tool_can_neither_hide_a_failure_nor_change_the_command() {
     let sandbox = Sandbox::new();
     sandbox.write("profilers/rocprof.toml", "backends = []\nrun = 'rocprof'");

@@ -80,7 +80,7 @@ fn a_tool_is_brought_in_only_when_the_site_s_is_too_old() {
 fn nccl_is_the_site_s_with_its_plugin_and_variables() {
     let sandbox = Sandbox::new();
     sandbox.recipe("[job.a]\ncommand = 'true'\nneeds = 'nccl'");
-    let script = sandbox.call("run --dry-run --site lumi").success().stdout;
-    assert_holds(&script, &["module load aws-ofi-rccl", "export NCCL_SOCKET_IFNAME="]);
+    let script = sandbox.call("run --dry-run --site frontier").success().stdout;
+    assert_holds(&script, &["module load rccl-net-plugin", "export NCCL_SOCKET_IFNAME="]);
     sandbox.call("run").status(2).says("provides.nccl");
 }
