@@ -58,21 +58,22 @@ pub fn clean(
             return Ok(Vec::new());
         }
     };
-    let mut removed = Vec::new();
+    let (mut removed, mut snapshots) = (Vec::new(), Vec::new());
     for parent in ["", TREES, SOURCES, JOBS, SNAPSHOTS, FROZEN] {
         for folder in
             entries(&store.root.join(parent)).filter(|it| is_mine(it) && is_ours(it, parent))
         {
             if !used.contains(&*folder.file_name().unwrap_or_default().to_string_lossy()) {
                 removed.push((folder.clone(), size_of(&folder)));
-                if !cleaning.dry_run {
-                    files::discard(&folder)?;
-                    files::remove(&mark::beside(&folder))?;
-                }
-            } else if parent == SNAPSHOTS && !cleaning.dry_run {
-                snapshot::release_all(&folder)?;
+            } else if parent == SNAPSHOTS {
+                snapshots.push(folder);
             }
         }
+    }
+    if !cleaning.dry_run {
+        files::discard_all(removed.iter().map(|(folder, _)| folder.as_path()))?;
+        removed.iter().try_for_each(|(folder, _)| files::remove(&mark::beside(folder)))?;
+        snapshots.iter().try_for_each(|folder| snapshot::release_all(folder))?;
     }
     Ok(removed)
 }

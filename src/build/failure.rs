@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::tree::Tree;
 use crate::diagnostic::{Error, OkOrLog};
 use crate::explain;
 use crate::host::files;
@@ -19,11 +20,12 @@ pub fn describe(name: &str, status: i32, log: &Path, site: &Site) -> Error {
     cause.fold(error, Error::hint).hint(format!("the whole log is {}", log.display()))
 }
 
-/// Whether a small file no longer fits in `folder`, for lack of space or of quota.
-pub fn is_out_of_space(folder: &Path) -> bool {
-    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
-    let probe = files::temporary_beside(&folder.join("probe"));
-    let written = std::fs::write(&probe, vec![1; 1 << 18]);
+/// Whether the build in `tree` has met a full quota, or a small file no longer fits there. A tool that
+/// fails may have made room again by removing its output.
+pub fn is_out_of_space(tree: &Tree) -> bool {
+    let probe = files::temporary_beside(&tree.folder.join("probe"));
+    let written = files::write_atomic(&probe, vec![1; 1 << 18]);
     fs_err::remove_file(probe).ok_or_log();
-    written.is_err_and(|error| matches!(error.kind(), StorageFull | QuotaExceeded))
+    written.is_err_and(|error| error.lacks_room())
+        || files::tail(&tree.log()).is_some_and(|it| it.contains("Disk quota exceeded"))
 }

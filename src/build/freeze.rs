@@ -43,7 +43,7 @@ pub fn replace_links_into(tree: &Path, prefix: &Path) -> Result<()> {
             let copy: PathBuf = link.join(inner).components().collect();
             match entry.file_type().is_dir() {
                 true => fs_err::create_dir(copy)?,
-                false => drop(fs_err::copy(entry.path(), copy)?),
+                false => files::copy(entry.path(), &copy)?,
             }
         }
     }
@@ -103,7 +103,7 @@ impl Products {
                 Ok(link) if link.components().count() == 1 => {
                     fs_err::os::unix::fs::symlink(link, &to)?
                 }
-                _ => drop(fs_err::copy(&from, &to)?),
+                _ => files::copy(&from, &to)?,
             }
             let folder = prefix.join(if is_library(path) { "lib" } else { "bin" });
             let link = folder.join(path.file_name().unwrap_or_default());

@@ -135,10 +135,11 @@ impl Store {
     }
 
     /// Waits until nothing is being built, and keeps it so.
-    pub(super) fn lock_for_cleaning(&self) -> Result<Lock> {
+    pub(super) fn lock_for_cleaning(&self) -> Result<Option<Lock>> {
+        let locks = self.root.join(LOCKS);
         loop {
-            let lock = self.lock(Path::new("clean"), "another `sortie clean`")?;
-            let entries = fs_err::read_dir(self.root.join(LOCKS))?.flatten();
+            let lock = Lock::acquire_unless_full(&locks.join("clean"), "another `sortie clean`")?;
+            let entries = fs_err::read_dir(&locks)?.flatten();
             let is_held = |entry: &fs_err::DirEntry| {
                 let name = entry.file_name();
                 name != "clean"
@@ -149,7 +150,7 @@ impl Store {
             let Some(held) = entries.into_iter().find(is_held) else { return Ok(lock) };
             // The build that holds it may start another, for its job or its test, which needs this lock.
             drop(lock);
-            self.lock(&held.path(), "a build to end")?;
+            Lock::acquire_unless_full(&held.path(), "a build to end")?;
         }
     }
 
@@ -169,8 +170,8 @@ impl Store {
             fs_err::create_dir_all(&folder)?;
             mark::put_in(&folder, &folder)?;
             let partial = files::temporary_beside(&copy);
-            fs_err::copy(running, &partial)
-                .and_then(|_| fs_err::rename(&partial, &copy))
+            files::copy(running, &partial)
+                .and_then(|()| Ok(fs_err::rename(&partial, &copy)?))
                 .inspect_err(|_| _ = files::remove(&partial).ok_or_log())?;
         }
         Ok(copy)

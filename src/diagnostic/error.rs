@@ -31,6 +31,8 @@ struct Parts {
     findings: Vec<Finding>,
     #[serde(skip)]
     value: Option<String>,
+    #[serde(skip)]
+    lacks_room: bool,
 }
 
 impl Error {
@@ -106,6 +108,11 @@ impl Error {
         self.0.value.as_deref()
     }
 
+    /// Whether a disk or a quota was full.
+    pub fn lacks_room(&self) -> bool {
+        self.0.lacks_room
+    }
+
     pub fn message(&self) -> &str {
         &self.0.message
     }
@@ -151,9 +158,10 @@ impl std::error::Error for Error {}
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         use std::io::ErrorKind::*;
-        let converted = Self::new(error.to_string());
+        let mut converted = Self::new(error.to_string());
+        converted.0.lacks_room = matches!(error.kind(), StorageFull | QuotaExceeded);
         match error.kind() {
-            StorageFull | QuotaExceeded => converted
+            _ if converted.lacks_room() => converted
                 .hint("free some space (`sortie clean`), or move the store and the runs with `sortie config`"),
             ReadOnlyFilesystem => converted
                 .hint("choose a folder that you can write to; SORTIE_HOME moves all of sortie's"),

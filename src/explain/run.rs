@@ -2,6 +2,7 @@
 
 use std::io::{ErrorKind, Read};
 
+use super::catalogue::{CATALOGUE, LineRole};
 use super::{Cause, Explanation, explanation, scan};
 use crate::diagnostic::Result;
 use crate::host::lines::Blocks;
@@ -15,11 +16,19 @@ pub fn run(run: &Run, site: Option<&Site>) -> Result<Explanation> {
     }
     let mut explained = last_attempt(run, site)?;
     // Slurm leaves no line in the output of a job that waits, nor always in one that it ends.
-    if let (true, Some(reason)) = (explained.causes.is_empty(), &run.record.outcome.reason) {
-        let file = format!("the state of {}", run.id());
-        let placed = |cause| Cause { file: file.clone(), ..cause };
-        explained.causes = super::text(reason, site).into_iter().map(placed).collect();
-    }
+    // What the state gives as a cause, such as memory, goes before the symptoms in the output.
+    let is_cause = |name: &str| {
+        CATALOGUE.entries.iter().any(|it| it.name == name && it.role == LineRole::Cause)
+    };
+    let known = &explained.causes;
+    let is_new = |cause: &Cause| {
+        known.is_empty() || (is_cause(&cause.name) && !known.iter().any(|it| is_cause(&it.name)))
+    };
+    let file = format!("the state of {}", run.id());
+    let of_state = run.record.outcome.reason.iter().flat_map(|reason| super::text(reason, site));
+    let placed = |cause| Cause { file: file.clone(), ..cause };
+    let of_state = Vec::from_iter(of_state.filter(is_new).map(placed));
+    explained.causes.splice(..0, of_state);
     Ok(explained)
 }
 

@@ -1,6 +1,7 @@
 //! Reading and writing whole files, so that a crash leaves the old or the new and nothing between.
 
 use std::io::{ErrorKind, IsTerminal, Read, Seek, SeekFrom, Write};
+use std::os::fd::IntoRawFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -14,6 +15,8 @@ use crate::diagnostic::{Context, Error, OkOrLog, Result};
 /// The format of every file that this release writes.
 pub const FORMAT: u32 = 1;
 const TEMPORARY: &str = ".partial-";
+/// NFS gives such a name to a file that is removed while this machine has it open.
+const STILL_OPEN: &str = ".nfs";
 const LARGEST_JSON: u64 = 256 << 20;
 
 /// Opens a file, a pipe or a terminal for reading. Refuses a device or a pipe that could block for ever.
@@ -89,7 +92,7 @@ pub fn write_script(path: &Path, contents: &str) -> Result<()> {
 fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
     let temporary = temporary_beside(path);
     let file = std::fs::File::options().write(true).create_new(true).mode(mode).open(&temporary);
-    let written = file.and_then(|mut file| file.write_all(contents));
+    let written = file.and_then(|mut file| file.write_all(contents).and_then(|()| flush(&file)));
     let written = written.and_then(|()| std::fs::rename(&temporary, path));
     if written.is_err() {
         fs_err::remove_file(&temporary).ok_or_log();
@@ -97,18 +100,42 @@ fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
     written.context(|| format!("cannot write {}", path.display()))
 }
 
+/// Fails if what was written to `file` has not arrived. NFS reports a full quota only when a file is
+/// closed, and Rust drops that error. Closing a duplicate gets it, and spares a local disk an `fsync`.
+pub fn flush(file: &std::fs::File) -> std::io::Result<()> {
+    // SAFETY: nothing else owns the duplicate.
+    match unsafe { libc::close(file.try_clone()?.into_raw_fd()) } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    }
+}
+
+/// Copies a file with its permissions.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    let mut original = fs_err::File::open(from)?.into_file();
+    let permissions = original.metadata()?.permissions();
+    let mut attempt = || {
+        let mut options = std::fs::File::options();
+        options.write(true).create(true).truncate(true).mode(permissions.mode());
+        let mut copy = options.open(to)?;
+        copy.set_permissions(permissions.clone())?;
+        copy_contents(&mut original, &mut copy).map(drop)
+    };
+    attempt().context(|| format!("cannot copy {} to {}", from.display(), to.display()))
+}
+
 /// Copies all of `from` into the empty file `to`, and returns its size. Where the file system can,
 /// the two share their blocks until one is written.
 pub fn copy_contents(from: &mut std::fs::File, to: &mut std::fs::File) -> Result<u64> {
     match rustix::fs::ioctl_ficlone(&*to, &*from) {
         Ok(()) => Ok(to.metadata()?.len()),
-        Err(_) => Ok(std::io::copy(from, to)?),
+        Err(_) => Ok(std::io::copy(from, to).and_then(|size| flush(to).map(|()| size))?),
     }
 }
 
 /// Makes a hard link, since quotas count files, or a copy where the file system has no hard links.
 pub fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
-    Ok(fs_err::hard_link(from, to).or_else(|_| fs_err::copy(from, to).map(drop))?)
+    fs_err::hard_link(from, to).or_else(|_| copy(from, to))
 }
 
 /// A hidden name in the same folder that no other process uses.
@@ -129,17 +156,30 @@ pub fn is_temporary(path: &Path) -> bool {
 
 /// Removes a folder so that it is either whole or gone, even if this process is killed meanwhile.
 pub fn discard(folder: &Path) -> Result<()> {
-    let hidden = temporary_beside(folder);
-    match fs_err::rename(folder, &hidden) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        renamed => remove(renamed.map(|()| &hidden)?),
+    discard_all([folder])
+}
+
+/// As `discard`. Every folder has lost its name before any room is made.
+pub fn discard_all<'a>(folders: impl IntoIterator<Item = &'a Path>) -> Result<()> {
+    let hidden = Vec::from_iter(folders.into_iter().map(hide));
+    let removed = hidden.into_iter().map(|hidden| hidden?.map_or(Ok(()), |it| remove(&it)));
+    removed.fold(Ok(()), Result::and)
+}
+
+/// Gives `path` a temporary name, which it returns unless `path` is absent.
+fn hide(path: &Path) -> Result<Option<PathBuf>> {
+    let hidden = temporary_beside(path);
+    match fs_err::rename(path, &hidden) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        renamed => Ok(renamed.map(|()| Some(hidden))?),
     }
 }
 
 /// Appends in one write, so that lines from several processes do not mix.
 pub fn append_line(path: &Path, line: &str) -> Result<()> {
     let mut file = fs_err::OpenOptions::new().append(true).create(true).open(path)?;
-    Ok(file.write_all(format!("{line}\n").as_bytes())?)
+    file.write_all(format!("{line}\n").as_bytes())?;
+    flush(file.file()).context(|| format!("cannot write {}", path.display()))
 }
 
 /// Removes a file or a whole folder, read-only parts included. One that is absent is no error.
@@ -149,17 +189,48 @@ pub fn remove(path: &Path) -> Result<()> {
         Ok(_) => fs_err::remove_file(path),
         Err(error) => Err(error),
     };
-    match attempt() {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            let entries = walkdir::WalkDir::new(path).follow_root_links(false).into_iter();
-            for folder in entries.flatten().filter(|entry| entry.file_type().is_dir()) {
-                super::readers::set_mode(folder.path(), 0o700).ok_or_log();
-            }
-            Ok(attempt()?)
+    let mut removed = attempt();
+    if removed.as_ref().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
+        for folder in walk(path).into_iter().flatten().filter(|entry| entry.file_type().is_dir()) {
+            super::readers::set_mode(folder.path(), 0o700).ok_or_log();
         }
-        other => Ok(other?),
+        removed = attempt();
     }
+    match removed.as_ref().map_err(std::io::Error::kind) {
+        Err(ErrorKind::NotFound) => Ok(()),
+        // What stays is empty once the files are closed, and then counts as abandoned.
+        Err(ErrorKind::DirectoryNotEmpty | ErrorKind::ResourceBusy)
+            if remove_all_but_open(path) =>
+        {
+            if is_temporary(path) || is_still_open(path) {
+                Ok(())
+            } else {
+                hide(path).map(drop)
+            }
+        }
+        _ => Ok(removed?),
+    }
+}
+
+fn walk(path: &Path) -> walkdir::WalkDir {
+    walkdir::WalkDir::new(path).follow_root_links(false)
+}
+
+/// Whether `path` is a removed file that NFS keeps until it is closed.
+pub fn is_still_open(path: &Path) -> bool {
+    let digits = path.file_name().and_then(|name| name.to_str()?.strip_prefix(STILL_OPEN));
+    digits.is_some_and(|it| it.len() >= 16 && it.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
+/// Removes what it can, and returns whether that leaves no file but those that are still open.
+fn remove_all_but_open(path: &Path) -> bool {
+    for entry in walk(path).contents_first(true).into_iter().flatten() {
+        let remove =
+            if entry.file_type().is_dir() { fs_err::remove_dir } else { fs_err::remove_file };
+        remove(entry.into_path()).ok_or_log();
+    }
+    let mut left = walk(path).into_iter().flatten();
+    left.all(|entry| entry.file_type().is_dir() || is_still_open(entry.path()))
 }
 
 /// A value together with the `format` number that every stored file and every JSON document carries.

@@ -47,10 +47,19 @@ impl Lock {
         unreachable!("the rounds outlast any wait")
     }
 
+    /// As `acquire`, for a caller that is about to make room. It gets `None` if nobody holds the lock, and
+    /// the disk or quota is too full for it. Then no other process of this user can take it either.
+    pub fn acquire_unless_full(folder: &Path, what: &str) -> Result<Option<Self>> {
+        match Self::acquire(folder, what) {
+            Err(error) if error.lacks_room() => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
     /// Returns `None` while a live process holds the lock.
     pub fn try_acquire(folder: &Path) -> Result<Option<Self>> {
         for file in holders(folder) {
-            if !(is_holder_file(&file) || files::is_temporary(&file)) || !is_dead(&file) {
+            if !(is_holder_file(&file) || is_left_by_holder(&file)) || !is_dead(&file) {
                 return Ok(None);
             }
             files::remove(&file)?;
@@ -80,7 +89,7 @@ impl Lock {
 
     /// Whether `folder` is a lock that has a holder, alive or dead, and holds nothing else.
     pub fn is_at(folder: &Path) -> bool {
-        let mut files = holders(folder).filter(|file| !files::is_temporary(file)).peekable();
+        let mut files = holders(folder).filter(|file| !is_left_by_holder(file)).peekable();
         files.peek().is_some() && files.all(|file| is_holder_file(&file))
     }
 
@@ -105,6 +114,10 @@ fn holders(folder: &Path) -> impl Iterator<Item = PathBuf> {
 /// The name is checked strictly, because a file that passes for a dead holder's is removed.
 fn is_holder_file(file: &Path) -> bool {
     file.file_name().and_then(|name| name.to_str()).is_some_and(is_token)
+}
+
+fn is_left_by_holder(file: &Path) -> bool {
+    files::is_temporary(file) || files::is_still_open(file)
 }
 
 fn read_holder(file: &Path) -> Option<Holder> {

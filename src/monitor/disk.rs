@@ -11,8 +11,9 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 /// A rate in bytes a second. A nearly full disk is checked again before a writer this fast can fill it.
 const FASTEST_WRITER: f64 = 20e9;
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// A user's quota does not show in the free space, so a trial file is written this often.
-const TRIAL_PAUSE: Duration = Duration::from_secs(60);
+/// A user's quota does not show in the free space, so a trial file is written at pauses between these.
+const SHORTEST_TRIAL_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_TRIAL_PAUSE: Duration = Duration::from_secs(60);
 const TRIAL_BYTES: usize = 64 << 10;
 /// With less free space than this, each check writes a trial file.
 const LITTLE_SPACE: u64 = 1 << 20;
@@ -23,6 +24,8 @@ pub struct DiskWatcher {
     began: Instant,
     checked: Instant,
     tried: Instant,
+    /// The time from the last trial file to the next.
+    trial_pause: Duration,
     /// The time from the last check to the next.
     pause: Duration,
     /// While the disk is full, the time of the last check that found space.
@@ -51,6 +54,7 @@ impl DiskWatcher {
             began: now,
             checked: now,
             tried: now,
+            trial_pause: SHORTEST_TRIAL_PAUSE,
             pause: Duration::ZERO,
             full_since: None,
             written_while_full: None,
@@ -73,7 +77,10 @@ impl DiskWatcher {
             true => 0,
             false => disk.f_bavail.saturating_mul(disk.f_frsize),
         });
-        if free < LITTLE_SPACE || self.full_since.is_some() || self.tried.elapsed() > TRIAL_PAUSE {
+        if free < LITTLE_SPACE
+            || self.full_since.is_some()
+            || self.tried.elapsed() > self.trial_pause
+        {
             self.try_writing();
         }
         // The pause grows with the age of the job and the cost of a check, to spare a shared file system.
@@ -85,8 +92,16 @@ impl DiskWatcher {
     }
 
     fn try_writing(&mut self) {
-        self.tried = Instant::now();
-        match write_trial_file(&self.dir) {
+        let tried_before = std::mem::replace(&mut self.tried, Instant::now());
+        let written = write_trial_file(&self.dir);
+        self.trial_pause = (self.began.elapsed() / 10)
+            .max(self.tried.elapsed() * 20)
+            .clamp(SHORTEST_TRIAL_PAUSE, LONGEST_TRIAL_PAUSE);
+        match written {
+            // The checks since the trial before could not see a quota.
+            Err(error) if error.kind() == ErrorKind::QuotaExceeded => {
+                self.full_since.get_or_insert(tried_before);
+            }
             Err(error) if is_full(&error) => _ = self.full_since.get_or_insert(self.checked),
             Err(error) => log::debug!("cannot write a trial file: {error}"),
             Ok(now) => {

@@ -93,9 +93,7 @@ fn natural_order(path: &Path) -> Vec<(usize, Vec<u8>)> {
 impl Run {
     /// The files that a metric's `pattern` names, from the run's folder and in the order of reading.
     pub fn files_named(&self, pattern: &str) -> Vec<PathBuf> {
-        // NFS remembers for up to a minute that a name was absent, unless its folder is opened.
         let path = self.dir.join(pattern);
-        drop(path.parent().map(File::open));
         let relative =
             |path: PathBuf| path.strip_prefix(&self.dir).map_or(path.clone(), Path::to_owned);
         if !pattern.contains(['*', '?']) {

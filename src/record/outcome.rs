@@ -1,8 +1,9 @@
 //! Derives a run's outcome: gathers the evidence from its folder, has it judged, and adds time and cost.
 
 use super::verdict::Evidence;
-use super::{Attempt, Ending, Events, Outcome, Run, RunState};
+use super::{Attempt, Ending, Events, Outcome, Record, Run, RunState};
 use crate::shape::{Cost, Memory, Request};
+use crate::slurm::{SRUN, SampledMemory};
 
 /// What the scheduler says of a run's job.
 #[derive(Debug, Clone, PartialEq)]
@@ -12,7 +13,7 @@ pub enum JobStatus {
     Ended {
         ending: Ending,
         seconds: Option<u64>,
-        peak_memory: Option<Memory>,
+        peak_memory: Option<SampledMemory>,
     },
     /// The scheduler does not know the job. The text is the run's reason if its files tell nothing either.
     Gone(String),
@@ -20,8 +21,12 @@ pub enum JobStatus {
     Unknown(String),
 }
 
+/// Each step starts as sortie's own `bind` or `where`, and Slurm may have looked only then. A sample
+/// that is no larger than this may be of those, or of the script with its monitor and srun.
+const OWN_MEMORY: Memory = Memory::from_mebibytes(64);
+
 const ENDED_WITHOUT_EVENTS: &str =
-    "the job has ended, but its events do not say how; the disk may have been full";
+    "the job has ended, but its events do not say how; the disk or quota may have been full";
 
 impl Run {
     /// The outcome of this run alone. `events` must have been read after the scheduler was asked.
@@ -52,7 +57,10 @@ impl Run {
             }
             JobStatus::Gone(why) => self.conclude(outcome, self.evidence(None, why, events)),
             JobStatus::Ended { ending, seconds, peak_memory } => {
-                let outcome = Outcome { seconds: *seconds, peak_memory: *peak_memory, ..outcome };
+                // A job that was killed for its memory has used more than any sample shows.
+                let sampled = peak_memory.filter(|_| !ending.is_out_of_memory());
+                let peak_memory = sampled.and_then(|it| program_memory(&self.record, it));
+                let outcome = Outcome { seconds: *seconds, peak_memory, ..outcome };
                 self.conclude(outcome, self.evidence(Some(ending), ENDED_WITHOUT_EVENTS, events))
             }
         }
@@ -88,6 +96,18 @@ impl Run {
             ..outcome
         }
     }
+}
+
+/// The memory of the program's largest rank, if the samples tell it.
+fn program_memory(record: &Record, sampled: SampledMemory) -> Option<Memory> {
+    let is_srun = record.launcher.first().is_some_and(|launcher| launcher.ends_with(SRUN));
+    let largest = match is_srun && !record.launches_itself {
+        true => sampled.launched,
+        // Under mpiexec, Slurm takes all the ranks of a node for one task.
+        false if record.request.ranks_per_node > 1 && !record.launches_itself => None,
+        false => sampled.launched.max(sampled.script),
+    };
+    largest.filter(|memory| *memory > OWN_MEMORY)
 }
 
 /// The time of all attempts. For the last one, the scheduler's figure `reported` goes before the events.

@@ -9,6 +9,9 @@ use crate::diagnostic::{Error, Result, console};
 use crate::host::{Digest, Lock};
 use crate::job::names;
 
+const LOCK: &str = ".lock";
+const LOCK_HOLDER: &str = "another sortie that is making runs";
+
 /// The folders that hold the runs of one checkout of a project.
 pub struct Runs {
     /// Each folder in which the project has made runs, since sites may have their own.
@@ -38,7 +41,12 @@ impl Runs {
 
     /// Takes the lock that is held while runs are made in, or removed from, the project's `folder`.
     pub fn lock(folder: &Path) -> Result<Lock> {
-        Lock::acquire(&folder.join(".lock"), "another sortie that is making runs")
+        Lock::acquire(&folder.join(LOCK), LOCK_HOLDER)
+    }
+
+    /// As `lock`, but a full disk or quota must not keep runs from being removed.
+    pub fn lock_for_cleaning(folder: &Path) -> Result<Option<Lock>> {
+        Lock::acquire_unless_full(&folder.join(LOCK), LOCK_HOLDER)
     }
 
     /// The number for the project's next run, which is made in `folder`.

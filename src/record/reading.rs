@@ -10,6 +10,7 @@ use super::metrics::MetricReader;
 use super::output::{Interruptions, scan};
 use super::{Attempt, Events, FilePart, Run, fingerprint};
 use crate::diagnostic::OkOrLog;
+use crate::host::files;
 use crate::job::names;
 use crate::recipe::{Metric, Scalar};
 
@@ -152,7 +153,10 @@ impl Run {
             seen.extend(noted.map(|_| name.clone()));
             let bytes = self.own_bytes(name, range);
             if let Some(FilePart { end: Some((length, then)), .. }) = noted
-                && File::open(&path).and_then(|file| fingerprint(&file, *length)).ok().as_ref()
+                && files::open(&path)
+                    .ok()
+                    .and_then(|it| fingerprint(it.file(), *length).ok())
+                    .as_ref()
                     != Some(then)
             {
                 *missing = Some(format!("`{}` is not as the job left it", name.display()));

@@ -1,6 +1,5 @@
 //! Opens, updates and summarises one run.
 
-use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
@@ -82,7 +81,8 @@ impl Run {
 
     /// Reads where the ranks were. Returns `None` until the probe has reported, and when it failed.
     pub(super) fn placement(&self) -> Option<Survey> {
-        Survey::read(BufReader::new(File::open(self.dir.join(names::PLACEMENT)).ok()?)).ok_or_log()
+        Survey::read(BufReader::new(files::open(&self.dir.join(names::PLACEMENT)).ok()?))
+            .ok_or_log()
     }
 
     /// Why a run that depends on this one did not start.

@@ -79,12 +79,17 @@ impl Evidence<'_> {
         let interrupted = |ending: &Ending| ending.as_interruption(self.record.request.time);
         let cancelled = || interrupted(&Ending::Cancelled).filter(|_| self.events.cancel_requested);
         let failed = |reason: String| Some(Verdict::new(RunState::Failed, reason));
+        if self.ending.is_some_and(Ending::is_out_of_memory)
+            && let Some(verdict) = self.out_of_memory()
+        {
+            return Some(verdict);
+        }
         if let Some(verdict) = self.ending.and_then(interrupted) {
             return Some(verdict);
         }
         let Some(attempt) = self.events.attempts.last() else {
             return match self.ending {
-                Some(Ending::Failed) => failed("its script never started; the run's folder may not be visible or writable from the node".into()),
+                Some(Ending::Failed) => failed("its script never started, or could write nothing; the disk or quota may be full, or the node may not see the run's folder".into()),
                 _ => cancelled(),
             };
         };
@@ -117,8 +122,8 @@ impl Evidence<'_> {
         if let Some(change) = &attempt.changed {
             return failed(change.clone());
         }
-        if let Some(step) = &interruptions.out_of_memory {
-            return interrupted(&Ending::StepOutOfMemory(step.clone()));
+        if let Some(verdict) = self.out_of_memory() {
+            return Some(verdict);
         }
         if let Some(abort) = interruptions.abort.or(attempt.abort) {
             return failed(abort.to_string());
@@ -150,6 +155,22 @@ impl Evidence<'_> {
             }
             (Some(status), _) => failed(self.describe_failure(attempt, status)),
         }
+    }
+
+    /// Names what was killed for its memory, if Slurm's accounts or its messages tell.
+    fn out_of_memory(&self) -> Option<Verdict> {
+        let accounted = self.ending.filter(|it| matches!(it, Ending::StepOutOfMemory(_))).cloned();
+        let printed = self.files.interruptions.out_of_memory.clone().map(Ending::StepOutOfMemory);
+        let ending = accounted.or(printed)?;
+        if !ending.is_script_out_of_memory() {
+            return ending.as_interruption(None);
+        }
+        // A script that went on no longer shows which of its parts it was.
+        let stopped =
+            self.events.attempts.last().filter(|it| matches!(it.status, None | Some(137)));
+        let part = stopped.map_or("its script".into(), stage);
+        let reason = format!("{part} ran out of memory and was killed; raise --memory");
+        Some(Verdict::new(RunState::Failed, reason))
     }
 
     /// srun ends with the highest status of its ranks, which is often that of the ones that it killed.
@@ -217,8 +238,12 @@ mod tests {
 
     const CLEAN: &str = "started n1,stage command,finished,exited 0,slurm RUNNING None N/A";
 
-    /// The state of job 7, whose command printed `output`, after the comma-separated `events`.
     fn state(events: &str, output: &str, ending: Option<Ending>) -> Option<RunState> {
+        verdict(events, output, ending).map(|verdict| verdict.state)
+    }
+
+    /// The verdict on job 7, whose command printed `output`, after the comma-separated `events`.
+    fn verdict(events: &str, output: &str, ending: Option<Ending>) -> Option<Verdict> {
         let line = |(index, event)| {
             format!("1 7 0 {} {event}\n", if index < 2 { 0 } else { output.len() })
         };
@@ -237,7 +262,7 @@ mod tests {
             files: FileEvidence { interruptions, ..FileEvidence::default() },
             has_folder: true,
         };
-        evidence.script_verdict().map(|verdict| verdict.state)
+        evidence.script_verdict()
     }
 
     #[test]
@@ -296,6 +321,36 @@ mod tests {
             (step.replace("noon", "noon DUE TO TASK FAILURE") + tasks, RunState::Failed),
         ] {
             assert_eq!(state(killed, &output, Some(Ending::Failed)), Some(expected), "{output}");
+        }
+    }
+
+    /// The messages, events and states are those of Slurm 22.05 under cgroup v2, in `dev/guest memory`.
+    #[test]
+    fn what_the_kernel_killed_for_its_memory_is_named() {
+        let killed = |step: &str| {
+            format!(
+                "slurmstepd-nid1: error: Detected 1 oom-kill event(s) in StepId=7.{step}. Some of your \
+                 processes may have been killed by the cgroup out-of-memory handler.\n"
+            )
+        };
+        let of_rank = killed("1")
+            + "srun: error: nid1: task 1: Out Of Memory\n\
+               srun: launch/slurm: _step_signal: Terminating StepId=7.1\n\
+               slurmstepd-nid1: error: *** STEP 7.1 ON nid1 CANCELLED AT 2026-12-31T10:52:07 ***\n";
+        let in_command = "started nid1,stage command,slurm RUNNING None N/A,exited 1";
+        let in_before = "started nid1,stage before,slurm RUNNING None N/A,exited 137";
+        for (events, output, ending, what) in [
+            (in_command, of_rank, Ending::Failed, "its step 7.1"),
+            (in_before, killed("batch"), Ending::OutOfMemory, "`before`"),
+            (CLEAN, killed("batch"), Ending::OutOfMemory, "its script"),
+        ] {
+            let reason = format!("{what} ran out of memory and was killed; raise --memory");
+            for ending in [Some(ending), None] {
+                assert_eq!(
+                    verdict(events, &output, ending),
+                    Some(Verdict::new(RunState::Failed, &reason))
+                );
+            }
         }
     }
 

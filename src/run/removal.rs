@@ -57,7 +57,8 @@ impl Cleanup<'_> {
     pub fn remove(&self, agreed: Option<&HashSet<PathBuf>>) -> Result<Removed> {
         let roots: Vec<_> = self.project.folders().iter().filter(|it| it.is_dir()).collect();
         // The locks come first, so that no run is resumed between its verdict and its removal.
-        let locks = roots.iter().filter(|_| !self.dry_run).map(|root| Runs::lock(root));
+        let locks =
+            roots.iter().filter(|_| !self.dry_run).map(|root| Runs::lock_for_cleaning(root));
         let locks = locks.collect::<Result<Vec<_>>>()?;
         let (mut dirs, kept_runs) = self.removable_runs()?;
         dirs.retain(|dir| agreed.is_none_or(|agreed| agreed.contains(dir)));
@@ -65,7 +66,7 @@ impl Cleanup<'_> {
         dirs.extend(roots.iter().flat_map(|root| leftovers(root, removed_runs)));
         let mut folders = Vec::from_iter(dirs.iter().map(|dir| (dir.clone(), size_of(dir))));
         if !self.dry_run {
-            dirs.iter().try_for_each(|dir| files::discard(dir))?;
+            files::discard_all(dirs.iter().map(PathBuf::as_path))?;
         }
         drop(locks);
         let cleaning =

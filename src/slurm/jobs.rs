@@ -30,10 +30,18 @@ pub struct AccountedJob {
     /// `NAME|FOLDER`.
     pub labels: String,
     pub seconds: Option<u64>,
-    /// The peak of the task that used most.
-    pub memory: Option<Memory>,
+    pub memory: Option<SampledMemory>,
     /// The first step that was killed for its memory, such as `7.1`. The job's own state need not tell.
     pub step_out_of_memory: Option<String>,
+}
+
+/// The most memory that Slurm has seen in one task. It looks as a step starts, and then at intervals.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct SampledMemory {
+    /// In the steps that the job has launched.
+    pub launched: Option<Memory>,
+    /// In the job's script, with all that it started by other means.
+    pub script: Option<Memory>,
 }
 
 impl Client {
@@ -125,8 +133,13 @@ pub(super) fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
         }
         // Without a unit, the figure is in bytes: the step ended before it was sampled.
         if memory.ends_with(|c: char| c.is_ascii_alphabetic()) {
-            job.memory =
-                job.memory.max(memory.parse().ok().filter(|memory| *memory != Memory::ALL));
+            let sampled = job.memory.get_or_insert_default();
+            let peak = match step {
+                Some("batch") => &mut sampled.script,
+                Some(step) if is_id(step) => &mut sampled.launched,
+                _ => continue,
+            };
+            *peak = (*peak).max(memory.parse().ok().filter(|memory| *memory != Memory::ALL));
         }
     }
     jobs
@@ -148,12 +161,31 @@ pub(super) fn parse_shown(id: &str, shown: &str) -> Option<QueuedJob> {
 mod tests {
     use super::*;
 
+    /// This is what Slurm 22.05 says under cgroup v2, in `dev/guest memory`.
+    #[test]
+    fn a_step_that_is_killed_for_its_memory_leaves_the_job_s_state_alone() {
+        let jobs = parse_accounted(
+            "3|FAILED|18||project-rank|/runs/rank-2\n3.batch|FAILED|18|1984K|batch|\n\
+             3.0|COMPLETED|4|1656K|sortie|\n3.1|OUT_OF_MEMORY|5|96K|sortie|\n\
+             6|OUT_OF_MEMORY|5||project-before|/runs/before-5\n6.batch|OUT_OF_MEMORY|5|0|batch|\n\
+             9|COMPLETED|9||project-silent|/runs/silent-7\n9.batch|COMPLETED|9|0|batch|\n\
+             9.0|OUT_OF_MEMORY|4|0|sortie|\n",
+        );
+        for (id, state, step) in
+            [("3", "FAILED", "3.1"), ("6", "OUT_OF_MEMORY", "6.batch"), ("9", "COMPLETED", "9.0")]
+        {
+            assert_eq!(jobs[id].state, JobState::parse(state));
+            assert_eq!(jobs[id].step_out_of_memory.as_deref(), Some(step));
+        }
+    }
+
     #[test]
     fn steps_give_the_memory_and_the_job_gives_the_state() {
         let jobs = parse_accounted(
             "7|CANCELLED by 0|12||a|b\n7.batch|OUT_OF_MEMORY|12|4096K|batch\n7.0|OUT_OF_MEMORY|9|1.50G|app\nnoise\n",
         );
-        let memory = Some(Memory::from_mebibytes(1536));
+        let [launched, script] = [1536, 4].map(|it| Some(Memory::from_mebibytes(it)));
+        let memory = Some(SampledMemory { launched, script });
         assert_eq!(
             jobs["7"],
             AccountedJob {

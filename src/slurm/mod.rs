@@ -23,7 +23,7 @@ pub use allocation::Allocation;
 pub use client::{Client, default_cluster};
 pub use cluster::{Fields, NodeGroup, Version, configuration_file, name_on_record};
 pub use gres::Gres;
-pub use jobs::{AccountedJob, QueuedJob};
+pub use jobs::{AccountedJob, QueuedJob, SampledMemory};
 pub use reasons::in_plain_words;
 pub use sbatch::{SbatchAnswer, directives, escaped_output, overrides_a_script};
 pub use state::{Ending, JobState, TIME_LIMIT_REASON};

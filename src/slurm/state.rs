@@ -83,6 +83,15 @@ impl Ending {
         Self::Other("REQUEUED".into())
     }
 
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::OutOfMemory | Self::StepOutOfMemory(_))
+    }
+
+    /// Whether the job's script, and no step that it launched, was killed for its memory.
+    pub fn is_script_out_of_memory(&self) -> bool {
+        matches!(self, Self::StepOutOfMemory(step) if step.ends_with(".batch"))
+    }
+
     pub fn as_slurm_state(&self) -> &str {
         match self {
             Self::Other(state) => state,

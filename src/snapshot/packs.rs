@@ -64,7 +64,14 @@ pub fn fill(
     }
     gone.iter().for_each(|name| drop(listing.entries.remove(name)));
     denied.iter().for_each(|name| listing.leave_out(name, LeftOut::Unreadable));
-    Ok(packer.pack.iter_mut().try_for_each(Write::flush)?)
+    let flush = |pack: &mut BufWriter<fs_err::File>| {
+        pack.flush().and_then(|()| files::flush(pack.get_ref().file()))
+    };
+    packer
+        .pack
+        .iter_mut()
+        .try_for_each(flush)
+        .context(|| format!("cannot write in {}", packer.folder.display()))
 }
 
 fn pack_file(folder: &Path, name: &str) -> PathBuf {
@@ -248,7 +255,7 @@ impl<'a> Unpacker<'a> {
             let mut copy =
                 fs::File::options().write(true).create_new(true).mode(mode).open(path)?;
             match self.read(file)? {
-                Some(bytes) => copy.write_all(&bytes)?,
+                Some(bytes) => copy.write_all(&bytes).and_then(|()| files::flush(&copy))?,
                 None => {
                     let mut pack = fs_err::File::open(pack_file(self.folder, &file.contents.pack))?;
                     files::copy_contents(pack.file_mut(), &mut copy)?;

@@ -133,7 +133,7 @@ impl<'a> Executor<'a> {
 
     /// Removes the prefix of a build that has failed with `error`.
     fn abandon(&self, error: Error) -> Error {
-        let is_full = failure::is_out_of_space(&self.step.tree.folder);
+        let is_full = error.lacks_room() || failure::is_out_of_space(&self.step.tree);
         if mark::is_on(&self.prefix) {
             self.context.store.remove_prefix(&self.prefix).ok_or_log();
         }
@@ -155,7 +155,7 @@ impl<'a> Executor<'a> {
         let has_secret = secrets::mask(&script) != script;
         let of_recipe = if has_secret { Readers::Owner } else { self.context.recipe.readers() };
         for (file, name) in [(tree.script(), "build.sh"), (tree.log(), "build.log")] {
-            fs_err::copy(file, own.join(name))?;
+            files::copy(&file, &own.join(name))?;
             of_recipe.restrict(&own.join(name))?;
         }
         if let Some(environment) = software.environment() {
@@ -163,7 +163,7 @@ impl<'a> Executor<'a> {
         }
         step.keep_unused_options(&own)?;
         if step.frozen().is_none() {
-            fs_err::copy(tree.folder.join(outside::FILE), own.join(outside::FILE))?;
+            files::copy(&tree.folder.join(outside::FILE), &own.join(outside::FILE))?;
         }
         // What a dependency holds may have been linked or copied into this package.
         let built_on = software.packages.iter().filter(|it| !it.is_external).map(|it| &it.prefix);

@@ -172,7 +172,7 @@ impl<'a> BuildJob<'a> {
             (Some(Ending::TimeLimit), _) => {
                 ("reached its time limit", "; `request.time` gives it longer")
             }
-            (Some(Ending::OutOfMemory), _) => {
+            (Some(Ending::OutOfMemory | Ending::StepOutOfMemory(_)), _) => {
                 ("ran out of memory", "; raise `request.memory`, or lower `request.cores`")
             }
             (Some(Ending::Cancelled), _) => ("was cancelled", ""),

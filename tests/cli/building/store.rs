@@ -145,6 +145,29 @@ fn a_full_disk_is_named_and_leaves_nothing_that_looks_finished() {
 }
 
 #[test]
+fn clean_needs_no_room_to_make_room() {
+    for fill in ["cat /dev/zero >full", "seq 1000 | xargs touch"] {
+        let sandbox = Sandbox::new();
+        sandbox.recipe("[build]\nscript = 'touch {prefix}/made'\n[job.a]\ncommand = 'true'");
+        let lines = format!(
+            "mount -t tmpfs -o size=200m,nr_inodes=500 none $SORTIE_HOME
+            sortie run
+            (cd $SORTIE_HOME && ! {{ {fill}; }} 2>/dev/null)
+            if sortie run; then exit 1; fi
+            sortie clean --runs
+            (cd $SORTIE_HOME && ! {{ {fill}; }} 2>/dev/null)
+            sortie clean --builds"
+        );
+        let outcome = sandbox.run("unshare", ["--map-root-user", "--mount", "bash", "-ec", &lines]);
+        let outcome = outcome.success().says("No space left");
+        assert!(
+            outcome.stdout.contains("/a-1\n") && outcome.stdout.contains("/trees/"),
+            "{outcome}"
+        );
+    }
+}
+
+#[test]
 fn an_installed_package_is_used_in_place() {
     let sandbox = Sandbox::new();
     for name in ["recipe", "configured"] {

@@ -119,6 +119,29 @@ fn a_step_that_was_killed_for_its_memory_is_named() {
 }
 
 #[test]
+fn the_peak_memory_is_the_program_s_or_unknown() {
+    let sandbox = Sandbox::on(Cluster::with_accounting());
+    // The program holds its memory until Slurm has sampled it.
+    sandbox.script(
+        "hold",
+        "block=$(head -c 100000000 /dev/zero | tr '\\0' x)\n\
+         until sstat -nP -j $SLURM_JOB_ID.$SLURM_STEP_ID -o MaxRSS | grep -Eq '^([0-9]{6,}K|[0-9]{3,}(\\.[0-9]+)?M)'; do sleep 0.2; done",
+    );
+    let peak_of = |arguments: &str| {
+        let run = sandbox.one(&format!("run --detach --sbatch=--acctg-freq=task=1 {arguments}"));
+        let id = text(&run["scheduler_id"]);
+        let listed = || sandbox.run("sacct", ["-nPj", id, "-o", "State,MaxRSS"]).stdout;
+        crate::support::wait_until("sacct knows", || listed().matches("COMPLETED").count() == 4);
+        assert!(listed().contains("K\n"), "Slurm took no sample: {}", listed());
+        sandbox.one("status last")["peak_memory"].clone()
+    };
+    assert_eq!(peak_of("-- sleep 1"), Value::Null);
+    let peak = peak_of("-- ./hold");
+    let mebibytes = text(&peak).strip_suffix('M').and_then(|it| it.parse::<u32>().ok());
+    assert!(mebibytes.is_some_and(|it| it >= 95), "{peak}");
+}
+
+#[test]
 fn a_verdict_survives_files_that_show_late() {
     let sandbox = Sandbox::on(Cluster::shared());
     sandbox.recipe(&format!(
