@@ -90,12 +90,12 @@ set_version() {
     on_node dd if=/run/edited of=solver.sh conv=notrunc status=none
 }
 set_version 2
-sortie build 2>/run/said
+sortie build &>/run/said
 expect "an edit from the other client is built" "2" "$(wc -l </tmp/builds)"
 
 set_version 3
 : >/tmp/builds
-sortie build --as-job 2>/run/said
+sortie build --as-job &>/run/said
 expect "a build job builds once, and its result is used" "0 passed 3 nid1" \
     "$? $(verdict run good) $(last .metrics.version) $(xargs </tmp/builds)"
 
