@@ -85,13 +85,12 @@ home_on_disk() {
     on_node mount /dev/ram0 /home
 }
 
-# home_on_nfs VERSION: the login node and the compute node are two clients, each with its own caches.
+# The login node and the compute node are two clients, each with its own caches.
 home_on_nfs() {
     local -x LD_LIBRARY_PATH=/run/tools/usr/lib/x86_64-linux-gnu
-    local folder=/ how=vers=$1,clientaddr=127.0.0.1
-    if [[ $1 == 3 ]]; then folder=/run/disk how=vers=3,nolock,mountproto=tcp; fi
+    local how=vers=4.2,nosharecache,clientaddr=127.0.0.1
     make_disk
-    load_modules md5 nfsd nfsv3 nfsv4
+    load_modules md5 nfsd nfsv4
     mkdir -p /var/lib/nfs/v4recovery /run/rpcbind
     touch /var/lib/nfs/{etab,rmtab}
     mount -t nfsd nfsd /proc/fs/nfsd
@@ -99,6 +98,6 @@ home_on_nfs() {
     exportfs -i -o rw,no_root_squash,no_subtree_check,fsid=0 127.0.0.0/8:/run/disk
     rpc.mountd
     rpc.nfsd --grace-time 10 4
-    mount -i -t nfs -o "$how,nosharecache,addr=127.0.0.1" "127.0.0.1:$folder" /home
-    on_node mount -i -t nfs -o "$how,nosharecache,addr=127.0.0.2" "127.0.0.2:$folder" /home
+    mount -i -t nfs -o "$how,addr=127.0.0.1" 127.0.0.1:/ /home
+    on_node mount -i -t nfs -o "$how,addr=127.0.0.2" 127.0.0.2:/ /home
 }
