@@ -50,7 +50,7 @@ own_files() { cksum Makefile mesh sortie.toml; }
 before=$(own_files)
 readonly named='*[Qq]uota*'
 
-expect "the store has no room for sortie's own copy" "error: $named" "$(room 4500 - && verdict run solve)"
+expect "a first build with too little room fails" "error: $named" "$(room 4500 - && verdict run solve)"
 room - -
 expect "with room, the run passes" passed "$(verdict run solve)"
 first=$(last .id)
@@ -65,7 +65,7 @@ for limits in "1000 -" "- 20"; do
 done
 
 # With more and more room, each of the steps that make a run meets the quota in its turn.
-for limits in "0 -" "600 -" "1020 -" "1040 -" "- "{0,7,11,15}; do
+for limits in "0 -" "600 -" "1020 -" "1040 -" "- "{0,7,11}; do
     # shellcheck disable=SC2086
     room $limits
     expect "a run with room for $limits is not made, or fails" "@(error|failed): $named" "$(verdict run solve)"

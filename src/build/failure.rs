@@ -2,11 +2,17 @@
 
 use std::path::Path;
 
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::process::{Resource, getrlimit};
+
 use super::tree::Tree;
-use crate::diagnostic::{Error, OkOrLog};
+use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::explain;
 use crate::host::files;
 use crate::site::Site;
+
+/// With fewer bytes of room than this, a build may have failed for lack of it.
+const LITTLE_ROOM: u64 = 32 << 20;
 
 /// Shows the first real error, which is seldom among the log's last lines.
 pub fn describe(name: &str, status: i32, log: &Path, site: &Site) -> Error {
@@ -20,12 +26,20 @@ pub fn describe(name: &str, status: i32, log: &Path, site: &Site) -> Error {
     cause.fold(error, Error::hint).hint(format!("the whole log is {}", log.display()))
 }
 
-/// Whether the build in `tree` has met a full quota, or a small file no longer fits there. A tool that
-/// fails may have made room again by removing its output.
+/// Whether the build in `tree` has met a full quota, or little room is left there. A tool that fails may
+/// have made some room again by removing its output, and need not say why it failed.
 pub fn is_out_of_space(tree: &Tree) -> bool {
     let probe = files::temporary_beside(&tree.folder.join("probe"));
-    let written = files::write_atomic(&probe, vec![1; 1 << 18]);
+    let written = files::write_atomic(&probe, vec![1; 1 << 18]).and_then(|()| reserve(&probe));
     fs_err::remove_file(probe).ok_or_log();
     written.is_err_and(|error| error.lacks_room())
         || files::tail(&tree.log()).is_some_and(|it| it.contains("Disk quota exceeded"))
+}
+
+/// Claims `LITTLE_ROOM` for `file` without writing it, where the file system can.
+fn reserve(file: &Path) -> Result<()> {
+    // A file above the user's limit would kill this process.
+    let size = getrlimit(Resource::Fsize).current.map_or(LITTLE_ROOM, |it| it.min(LITTLE_ROOM));
+    let file = std::fs::File::options().write(true).open(file)?;
+    Ok(fallocate(file, FallocateFlags::empty(), 0, size).map_err(std::io::Error::from)?)
 }

@@ -139,7 +139,7 @@ impl<'a> Executor<'a> {
         }
         // On a full disk any file of the tree may be cut short, and the next build needs the room.
         if is_full && self.step.tree.clear().ok_or_log().is_some() {
-            return error.hint("the store's disk or quota is full: free some space (`sortie clean`), or move it with `sortie config store DIR`");
+            return error.hint("the store's disk or quota is full, or nearly: free some space (`sortie clean`), or move it with `sortie config store DIR`");
         }
         error
     }

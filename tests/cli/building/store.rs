@@ -145,6 +145,15 @@ fn a_full_disk_is_named_and_leaves_nothing_that_looks_finished() {
 }
 
 #[test]
+fn a_full_disk_is_named_although_the_build_has_removed_what_filled_it() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe("[build]\nscript = 'cat /dev/zero >large 2>&- || rm large; false'");
+    let lines = "mount -t tmpfs -o size=8m none $SORTIE_HOME; sortie build";
+    let outcome = sandbox.run("unshare", ["--map-root-user", "--mount", "bash", "-ec", lines]);
+    outcome.says("failed with status 1").says("disk or quota is full");
+}
+
+#[test]
 fn clean_needs_no_room_to_make_room() {
     for fill in ["cat /dev/zero >full", "seq 1000 | xargs touch"] {
         let sandbox = Sandbox::new();
