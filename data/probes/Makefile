@@ -31,6 +31,7 @@ device-hip:
 
 device-sycl:
 	$(CXX) $(CXXFLAGS) $(if $(findstring acpp,$(CXX)),,-fsycl) -std=c++17 -O2 -shared -fPIC device-sycl.cpp -o libdoctor-device.so
+	$(call version,$(CXX))
 
 install:
 	mkdir -p "$(PREFIX)/bin" "$(PREFIX)/lib"

@@ -4,9 +4,15 @@
 
 #include "probe.h"
 
+// Without a GPU, this is the device that a program would fall back on, and device_fill fails.
+static sycl::device first_device() {
+    bool has_gpu = !sycl::device::get_devices(sycl::info::device_type::gpu).empty();
+    return has_gpu ? sycl::device(sycl::gpu_selector_v) : sycl::device(sycl::default_selector_v);
+}
+
 static sycl::queue &gpu() {
     // Never destroyed, since the runtime may be gone by then.
-    static sycl::queue *queue = new sycl::queue(sycl::gpu_selector_v);
+    static sycl::queue *queue = new sycl::queue(first_device());
     return *queue;
 }
 
@@ -34,6 +40,11 @@ int *device_buffer(void) { return sycl::malloc_device<int>(ITEMS, gpu()); }
 void device_fill(int *buffer, int slope, int offset) {
     auto fill = [=](sycl::id<1> i) { buffer[i[0]] = slope * int(i[0] % 1000) + offset; };
     gpu().parallel_for(sycl::range<1>(ITEMS), fill).wait_and_throw();
+    if (!gpu().get_device().is_gpu()) {
+        expect_line(device_read(buffer), slope, offset);
+        say("error=SYCL offers no GPU; the kernel ran correctly, but on %s", device_name());
+        exit(1);
+    }
 }
 
 const int *device_read(const int *buffer) {

@@ -79,7 +79,7 @@ pub(super) struct LoadedFiles {
 
 /// Simulates the dynamic loader, with a given environment and this process's working folder.
 pub struct Loader<'a> {
-    environment: &'a Environment,
+    pub(super) environment: &'a Environment,
     /// The files that callers name are taken to lie under this, which is `/` except in a fuzz target.
     pub root: PathBuf,
     folder: PathBuf,

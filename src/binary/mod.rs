@@ -5,6 +5,7 @@ mod device;
 mod elf;
 mod loader;
 mod mpi;
+mod mpi4py;
 mod names;
 mod report;
 mod serial;
@@ -18,7 +19,8 @@ use std::path::{Path, PathBuf};
 use object::read::{ReadCache, archive::ArchiveFile};
 
 pub use loader::{Library, Loader};
-pub use mpi::LinkedMpi;
+pub use mpi::{LinkedMpi, Pmi, abi_of_launcher, is_told_to_load_pmix};
+pub use mpi4py::mentions_mpi4py;
 pub use report::{BinaryReport, FileKind, GpuSupport};
 pub use serial::lacks_mpi;
 pub use target::{CodeKind, GpuTarget};
@@ -83,14 +85,14 @@ impl Loader<'_> {
             (true, None) => FileKind::StaticProgram,
             (false, _) => FileKind::SharedLibrary,
         };
-        Ok(report.with_libraries(process))
+        Ok(report.with_libraries(process, self.environment))
     }
 
     /// Reports, without GPU code, on an imagined program that needs just the libraries `names`.
     pub fn inspect_named(&self, names: &[String]) -> Result<BinaryReport> {
         let machine = std::env::consts::ARCH.into();
         let report = BinaryReport { kind: FileKind::Program, machine, ..Default::default() };
-        Ok(report.with_libraries(self.load_named(names)?))
+        Ok(report.with_libraries(self.load_named(names)?, self.environment))
     }
 
     /// Where the loader finds the library `name`.

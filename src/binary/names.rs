@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
+use super::Pmi;
+
 pub static KNOWN_NAMES: LazyLock<KnownNames> = LazyLock::new(|| {
     toml::from_str(include_str!("../../data/binaries.toml")).expect("the tests read this file")
 });
@@ -17,6 +19,9 @@ pub struct KnownNames {
     pub runtimes: Vec<String>,
     pub interpreters: Vec<String>,
     pub mpi: Vec<KnownMpi>,
+    pub pmi_libraries: PmiLibraries,
+    /// The launchers of each ABI.
+    pub launchers: BTreeMap<String, KnownLauncher>,
     pub gpu_transport: Vec<GpuTransport>,
     /// The beginnings of the names of each backend's run-time libraries.
     pub gpu_runtimes: BTreeMap<String, Vec<String>>,
@@ -33,8 +38,32 @@ pub struct KnownMpi {
     #[serde(default)]
     pub folders: Vec<String>,
     pub links: Option<String>,
+    pub symbol: Option<String>,
+    pub kind: Option<String>,
+    pub pmi: Option<Pmi>,
+    #[serde(default)]
+    pub only_pmi: bool,
+    #[serde(default)]
+    pub finds_pmix: bool,
+    pub pmi_variable: Option<String>,
     pub gpu_switch: Option<String>,
     pub gpu_query: Option<String>,
+}
+
+/// The libraries through which an MPI reaches a PMIx server, or srun under any plugin.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PmiLibraries {
+    pub pmix: Vec<String>,
+    pub any: Vec<String>,
+}
+
+/// How to recognise the launchers of one ABI.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KnownLauncher {
+    pub names: Vec<String>,
+    pub beside: String,
 }
 
 /// A separate library that lets an MPI take GPU buffers.

@@ -10,6 +10,7 @@ use super::loader::{Library, LoadedFiles};
 use super::mpi::{GpuMpi, LinkedMpi};
 use super::target::{CodeKind, GpuTarget};
 use crate::diagnostic::keywords;
+use crate::host::Environment;
 
 keywords! {
     /// What a binary file is.
@@ -89,11 +90,15 @@ pub enum GpuSupport<'a> {
 }
 
 impl BinaryReport {
-    pub(super) fn with_libraries(mut self, process: LoadedFiles) -> Self {
+    pub(super) fn with_libraries(
+        mut self,
+        process: LoadedFiles,
+        environment: &Environment,
+    ) -> Self {
         self.cpu_level = process.files.iter().filter_map(|file| file.linkage.cpu_level).max();
         self.unmet_versions = unmet_versions(&process);
         self.needs = needs(&process);
-        (self.mpi, self.gpu_mpi) = super::mpi::identify(&process);
+        (self.mpi, self.gpu_mpi) = super::mpi::identify(&process, environment);
         Self { libraries: process.libraries, ..self }
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{Seek, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -12,11 +12,11 @@ use super::built::BuiltWith;
 use super::commands::COMMANDS;
 use super::launch::{Launch, Launcher};
 use super::outside::{Loading, Outside};
-use super::rank::interpreter;
+use super::rank::{Rank, interpreter};
 use super::view::JobView;
-use crate::binary::{self, BinaryReport};
+use crate::binary::{self, BinaryReport, LinkedMpi, Loader};
 use crate::diagnostic::{OkOrLog, Result};
-use crate::host::{Command, Environment, Output};
+use crate::host::{Command, Environment, Output, files};
 use crate::slurm::{Client, Version};
 
 /// What the rules know beyond the job's own text.
@@ -33,6 +33,8 @@ pub struct Facts {
     pub trial: Option<Result<Output>>,
     /// What `srun --mpi=list` printed, if it was asked.
     pub pmi_list: Option<String>,
+    /// The plugin that srun takes without `--mpi`, if Slurm was asked.
+    pub default_pmi: Option<String>,
     /// The program and the launcher of each launch.
     pub programs: Vec<Program>,
     pub launchers: Vec<Found>,
@@ -46,6 +48,22 @@ pub enum Program {
     /// The job makes it itself.
     Built,
     Read(Rc<Result<BinaryReport>>, Option<BuiltWith>),
+    /// It is Python code that imports mpi4py, which loads this MPI.
+    Mpi4py(LinkedMpi),
+}
+
+impl Program {
+    /// The program's MPI, if it has just one.
+    pub fn mpi(&self) -> Option<&LinkedMpi> {
+        match self {
+            Self::Read(report, _) => match report.as_ref().as_ref().ok()?.mpi.as_slice() {
+                [mpi] => Some(mpi),
+                _ => None,
+            },
+            Self::Mpi4py(mpi) => Some(mpi),
+            _ => None,
+        }
+    }
 }
 
 /// An MPI launcher on this machine.
@@ -60,7 +78,15 @@ impl Facts {
     pub fn gather(view: &JobView, context: &CheckContext, outside: Outside) -> Self {
         let mut reports = HashMap::new();
         let read = |launch| program(view, launch, context, &outside, &mut reports);
-        let programs = view.launches.iter().map(read).collect();
+        let programs: Vec<Program> = view.launches.iter().map(read).collect();
+        let takes_default = |(launch, program): (&Launch, &Program)| {
+            launch.launcher == Launcher::Srun
+                && launch.tasks != Some(1)
+                && !launch.options.has("mpi")
+                && program.mpi().is_some_and(|mpi| mpi.pmi.is_some())
+        };
+        let needs_default =
+            context.is_on_cluster() && view.launches.iter().zip(&programs).any(takes_default);
         let client = Client::new(context.environment);
         let names_pmi = context.is_hand_written()
             && context.is_on_cluster()
@@ -80,7 +106,8 @@ impl Facts {
             },
             trial: (asks_slurm && is_complete)
                 .then(|| client.test_submission(context.flags(), as_input(&view.source.text)?)),
-            pmi_list: names_pmi.then(|| client.mpi_list().ok_or_log()).flatten(),
+            pmi_list: (names_pmi || needs_default).then(|| client.mpi_list().ok_or_log()).flatten(),
+            default_pmi: needs_default.then(|| client.default_mpi_plugin().ok_or_log()).flatten(),
             programs,
             launchers: view.launches.iter().map(|launch| launcher(launch, context)).collect(),
             modules: outside.modules.into_inner(),
@@ -121,11 +148,35 @@ fn syntax_error(view: &JobView, environment: &Environment) -> Option<(usize, Str
 }
 
 fn launcher(launch: &Launch, context: &CheckContext) -> Found {
-    let name = launch.call.words[0].known().filter(|name| !name.contains('/'));
+    let name =
+        launch.call.words[0].known().filter(|name| name.starts_with('/') || !name.contains('/'));
     let is_sought = launch.launcher == Launcher::Mpi && context.is_here;
     let Some(name) = name.filter(|_| is_sought) else { return Found::NotSought };
     let path = launch.call.state.environment().which(name);
-    path.and_then(|path| path.canonicalize().ok()).map_or(Found::Absent, Found::At)
+    // A folder that is not here may be on the compute nodes.
+    let missing = if name.contains('/') { Found::NotSought } else { Found::Absent };
+    path.and_then(|path| path.canonicalize().ok()).map_or(missing, Found::At)
+}
+
+/// The MPI that `rank` loads, if its `program` is Python or a Python script, and imports mpi4py.
+fn mpi4py(program: &Path, rank: &Rank, outside: &Outside) -> Option<LinkedMpi> {
+    let environment = rank.state.environment();
+    let imports = |word: &Text| match word.value.ends_with(".py") {
+        true => outside
+            .find(&rank.state.resolve(&word.value))
+            .is_some_and(|it| binary::mentions_mpi4py(&it)),
+        false => word.value.contains("mpi4py"),
+    };
+    let python = if COMMANDS.is_python(rank.name()) {
+        rank.words[1..].iter().any(imports).then(|| program.to_owned())?
+    } else {
+        let text =
+            (!binary::is_elf(program)).then(|| files::read_text(program, 1 << 20).ok())??;
+        let mut first_line = text.lines().next()?.strip_prefix("#!")?.split_whitespace();
+        let python = first_line.find(|word| COMMANDS.is_python(word))?;
+        binary::mentions_mpi4py(program).then(|| environment.which(python))??
+    };
+    Loader::new(&environment).inspect_mpi4py(&python)?.mpi.into_iter().next()
 }
 
 type Reports = HashMap<(PathBuf, Vec<String>), Rc<Result<BinaryReport>>>;
@@ -163,6 +214,11 @@ fn program(
     let Some(path) = path else {
         return if is_required { Program::NotFound } else { Program::Other };
     };
+    if launch.launcher != Launcher::None
+        && let Some(mpi) = mpi4py(&path, rank, outside)
+    {
+        return Program::Mpi4py(mpi);
+    }
     let is_system_tool =
         !is_path && ["/usr/bin", "/bin"].iter().any(|folder| path.starts_with(folder));
     if is_system_tool || !binary::is_elf(&path) {

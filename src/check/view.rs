@@ -193,7 +193,7 @@ impl<'a> JobView<'a> {
         state.per_rank = &PER_RANK;
         if let Some(environment) = context.submitted_from() {
             let is_passed = |name: &&str| {
-                !name.starts_with(variable::PREFIX)
+                (!name.starts_with(variable::PREFIX) || *name == variable::MPI_TYPE)
                     && !name.ends_with("_VISIBLE_DEVICES")
                     && !name.starts_with("BASH_FUNC_")
             };

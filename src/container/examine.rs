@@ -111,6 +111,7 @@ impl Examiner<'_, '_> {
             libraries: loading.libraries,
             mpi: mpi.and_then(|mpi| mpi.abi.parse().ok()),
             has_gpu_mpi: loading.has_gpu_mpi,
+            ..ProgramLinkage::default()
         });
         Ok(())
     }

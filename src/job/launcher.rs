@@ -2,11 +2,18 @@
 
 use super::mpi::file_name;
 use super::{MpiInUse, names};
+use crate::binary::Pmi;
 use crate::diagnostic::Result;
 use crate::host::Word;
 use crate::shape::Request;
 use crate::site::MpiKind;
 use crate::slurm::{SRUN, variable};
+
+/// For each interface, a variable under which `MPI_Init` fails, where it would otherwise make the rank
+/// a world of one. A launcher that serves the interface replaces the value.
+/// `data/failures/mpi.toml` knows these values in the MPIs' messages.
+const GUARDS: [(Pmi, &str); 2] =
+    [(Pmi::Pmi2, "PMI_FD=999999"), (Pmi::Pmix, "PMIX_SECURITY_MODE=no-pmix-server")];
 
 /// What starts the ranks. The default is no launcher at all.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -16,6 +23,8 @@ pub struct Launcher {
     pub(super) unset: &'static [&'static str],
     pub(super) program: Option<Word>,
     pub(super) options: Vec<Word>,
+    /// The interface that an MPI's own launcher serves.
+    own_pmi: Option<Pmi>,
 }
 
 /// The families of launchers that sortie treats differently.
@@ -44,7 +53,7 @@ impl Launcher {
     fn new(program: &str, options: Vec<String>) -> Self {
         let options = options.into_iter().map(Word::literal).collect();
         let kind = LauncherKind::of(program);
-        Self { kind, unset: &[], program: Some(Word::parse(program)), options }
+        Self { kind, unset: &[], program: Some(Word::parse(program)), options, own_pmi: None }
     }
 
     pub fn words(&self) -> Vec<Word> {
@@ -59,6 +68,35 @@ impl Launcher {
             self.options.retain(|option| !option.to_string().starts_with("--mpi="));
             self.options.push(Word::literal(format!("--mpi={plugin}")));
         }
+    }
+
+    /// The value of srun's `--mpi`, if it has that option.
+    fn plugin(&self) -> Option<String> {
+        let options = Vec::from_iter(self.options.iter().map(Word::to_string));
+        options.iter().enumerate().rev().find_map(|(at, option)| match option.as_str() {
+            "--mpi" => options.get(at + 1).cloned(),
+            option => option.strip_prefix("--mpi=").map(String::from),
+        })
+    }
+
+    /// The interface through which this launcher's ranks can find each other, if that is known.
+    pub(super) fn serves(&self) -> Option<Pmi> {
+        match self.kind {
+            LauncherKind::Srun => Pmi::of_plugin(&self.plugin()?),
+            _ => self.own_pmi,
+        }
+    }
+
+    /// The assignments that keep an MPI which this launcher does not suit from running each rank
+    /// alone. `expected` is the interface of the program's MPI, if that is known for sure.
+    pub fn guards(&self, expected: Option<Pmi>) -> Vec<&'static str> {
+        let served = self.serves();
+        let takes_default = self.kind == LauncherKind::Srun && self.plugin().is_none();
+        // Otherwise the toolchain asks for separate copies, or for an interface that is unknown here.
+        let is_understood = served.is_some() || takes_default;
+        let is_needed =
+            |pmi| is_understood && served != Some(pmi) && expected.is_none_or(|own| own == pmi);
+        GUARDS.into_iter().filter(|(pmi, _)| is_needed(*pmi)).map(|(_, guard)| guard).collect()
     }
 
     /// The variables that may hold a rank's number, the most reliable first. Under `mpiexec`, the
@@ -84,7 +122,7 @@ pub struct LauncherChoice<'a> {
     pub mpi: Option<&'a MpiInUse>,
     /// Whether the program is known to use MPI. Otherwise `mpi` only happens to be installed.
     pub needs_mpi: bool,
-    /// Whether the program's MPICH was built for PMIx, and not for its own PMI.
+    /// Whether the program's MPICH or Intel MPI loads PMIx, in place of its own PMI.
     pub links_pmix: bool,
     /// The MPI plugins of srun, where it can be asked.
     pub plugins: Option<&'a [String]>,
@@ -116,14 +154,18 @@ impl LauncherChoice<'_> {
     }
 
     fn by_default(&self) -> Result<Launcher> {
-        let is_beyond_srun = |mpi: &MpiInUse| {
-            self.needs_mpi && mpi.kind != MpiKind::CrayMpich && self.plugin(mpi).is_none()
-        };
+        let is_beyond_srun = |mpi: &MpiInUse| self.needs_mpi && self.plugin(mpi).is_none();
         match self.mpi {
-            Some(mpi) if !self.under_slurm || is_beyond_srun(mpi) => {
+            Some(mpi) if mpi.has_launcher() && (!self.under_slurm || is_beyond_srun(mpi)) => {
                 Ok(self.mpiexec(&mpi.launcher, mpi.kind))
             }
             _ if self.under_slurm => Ok(self.srun(SRUN, &[])),
+            Some(mpi) if mpi.kind == MpiKind::CrayMpich => Ok(self.mpiexec(SRUN, mpi.kind)),
+            Some(mpi) => Err(error!(
+                "{} ranks need a launcher, and the `mpiexec` of the program's MPI ({}) is not on the path",
+                self.request.ranks, mpi.kind
+            )
+            .hint("load the MPI that the program was built with, or run one rank with `--ranks 1`")),
             _ => Err(error!(
                 "{} ranks need a launcher, and no MPI is installed here",
                 self.request.ranks
@@ -138,9 +180,9 @@ impl LauncherChoice<'_> {
         let suited = match mpi.kind {
             _ if mpi.pmi.is_some() => return mpi.pmi.clone(),
             MpiKind::OpenMpi => "pmix",
-            MpiKind::Mpich if self.links_pmix => "pmix",
-            MpiKind::Mpich => "pmi2",
-            MpiKind::CrayMpich | MpiKind::IntelMpi | MpiKind::None => return None,
+            MpiKind::Mpich | MpiKind::IntelMpi if self.links_pmix => "pmix",
+            MpiKind::Mpich | MpiKind::IntelMpi => "pmi2",
+            MpiKind::CrayMpich | MpiKind::None => return None,
         };
         let is_there = self.plugins.is_none_or(|plugins| plugins.iter().any(|it| it == suited));
         is_there.then(|| suited.to_owned())
@@ -174,6 +216,15 @@ impl LauncherChoice<'_> {
         } else if self.under_slurm {
             options.extend(["-ppn".into(), ranks_per_node.to_string()]);
         }
-        Launcher::new(program, options)
+        if kind == MpiKind::IntelMpi {
+            // It pins the ranks even under `-bind-to none`, and ends with 255 whatever status a rank had.
+            options.extend(["-genv", "I_MPI_PIN", "off", "-print-all-exitcodes"].map(String::from));
+        }
+        let own_pmi = match kind {
+            MpiKind::OpenMpi => Some(Pmi::Pmix),
+            MpiKind::Mpich | MpiKind::IntelMpi => Some(Pmi::Pmi2),
+            MpiKind::CrayMpich | MpiKind::None => None,
+        };
+        Launcher { own_pmi, ..Launcher::new(program, options) }
     }
 }

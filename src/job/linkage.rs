@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use crate::binary::Loader;
+use crate::binary::{BinaryReport, Loader, Pmi};
 use crate::host::Environment;
 use crate::site::MpiKind;
 
@@ -13,6 +13,10 @@ use crate::site::MpiKind;
 pub struct ProgramLinkage {
     pub libraries: IndexMap<String, Option<PathBuf>>,
     pub mpi: Option<MpiKind>,
+    /// The interface that its MPI expects of a launcher.
+    pub pmi: Option<Pmi>,
+    /// The launcher that was installed with its MPI, and the kind of that MPI.
+    pub own_launcher: Option<(PathBuf, MpiKind)>,
     pub has_gpu_mpi: bool,
     /// Whether the program was found, and is no binary.
     pub is_script: bool,
@@ -20,11 +24,18 @@ pub struct ProgramLinkage {
 
 impl ProgramLinkage {
     pub fn of(program: &Path, environment: &Environment) -> Self {
-        let Ok(report) = Loader::new(environment).inspect_linking(program) else {
-            return Self { is_script: true, ..Self::default() };
-        };
+        match Loader::new(environment).inspect_linking(program) {
+            Ok(report) => Self::of_report(report),
+            Err(_) => Self { is_script: true, ..Self::default() },
+        }
+    }
+
+    pub fn of_report(report: BinaryReport) -> Self {
+        let mpi = report.mpi.first();
         Self {
-            mpi: report.mpi.first().and_then(|mpi| mpi.abi.parse().ok()),
+            mpi: mpi.and_then(|mpi| mpi.abi.parse().ok()),
+            pmi: mpi.and_then(|mpi| mpi.pmi),
+            own_launcher: mpi.and_then(|mpi| mpi.own_launcher().zip(mpi.kind.parse().ok())),
             has_gpu_mpi: report.gpu_mpi.is_some(),
             is_script: false,
             libraries: report.libraries.into_iter().map(|it| (it.name, it.path)).collect(),
@@ -32,6 +43,7 @@ impl ProgramLinkage {
     }
 
     pub fn links_pmix(&self) -> bool {
-        self.libraries.keys().any(|name| name.starts_with("libpmix.so"))
+        self.pmi == Some(Pmi::Pmix)
+            || self.libraries.keys().any(|name| name.starts_with("libpmix.so"))
     }
 }

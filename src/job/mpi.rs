@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use super::ProgramLinkage;
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, Word};
 use crate::site::{MpiKind, MpiSettings, Toolchain};
@@ -89,6 +90,36 @@ impl MpiInUse {
         }
     }
 
+    /// The MPI that launches a program with `linkage`. That is `found`, the toolchain's or the one on
+    /// the path, unless the program's library comes from another installation.
+    pub fn for_program(
+        found: Option<Self>,
+        linkage: &ProgramLinkage,
+        environment: &Environment,
+    ) -> Option<Self> {
+        let Some((launcher, kind)) = &linkage.own_launcher else {
+            // With no launcher of its own, the program's MPI still decides the plugin of srun.
+            let without_launcher = |kind: MpiKind| Self {
+                launcher: SRUN.into(),
+                can_compile: false,
+                ..Self::around(None, &kind.into())
+            };
+            return found.or(linkage.pmi.and(linkage.mpi).map(without_launcher));
+        };
+        let on_path = environment.which("mpiexec").and_then(|path| path.canonicalize().ok());
+        let launcher = match on_path.is_some() && on_path == launcher.canonicalize().ok() {
+            true => "mpiexec".into(),
+            false => Word::escape(&launcher.to_string_lossy()),
+        };
+        let mpi = found.filter(|found| found.kind == *kind);
+        Some(Self { launcher, ..mpi.unwrap_or_else(|| Self::around(None, &(*kind).into())) })
+    }
+
+    /// Whether it has a launcher other than srun.
+    pub(super) fn has_launcher(&self) -> bool {
+        self.launcher != SRUN
+    }
+
     fn around(c_wrapper: Option<&str>, declared: &MpiSettings) -> Self {
         let is_cray = declared.kind == MpiKind::CrayMpich;
         let usual = if is_cray { ["cc", "CC", "ftn"] } else { ["mpicc", "mpicxx", "mpif90"] };
@@ -146,9 +177,16 @@ fn ask_wrapper(wrapper: &str, environment: &Environment) -> Option<(MpiKind, Vec
     let shown = ask("-show").filter(|shown| shown.succeeded())?.stdout;
     let is_open_mpi = ask("--showme:version")
         .is_some_and(|it| it.succeeded() && (it.stdout + &it.stderr).contains("Open MPI"));
+    let has_intel_wrappers = || {
+        let real = environment.which(wrapper).and_then(|path| path.canonicalize().ok());
+        real.is_some_and(|it| {
+            ["mpiicx", "mpiicc"].iter().any(|name| it.with_file_name(name).exists())
+        })
+    };
     let kind = match environment.get("I_MPI_ROOT") {
         _ if is_open_mpi => MpiKind::OpenMpi,
         Some(root) if shown.contains(root) => MpiKind::IntelMpi,
+        _ if has_intel_wrappers() => MpiKind::IntelMpi,
         _ => MpiKind::Mpich,
     };
     let words = shlex::split(&shown.replace("-Xlinker ", "-Wl,"))?;

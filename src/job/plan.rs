@@ -36,6 +36,8 @@ pub struct LaunchPlan {
     /// The launcher, and what gives each rank its cores and GPUs.
     pub binding: Rc<Binding>,
     pub ranks: u32,
+    /// Assignments for the launcher, from `Launcher::guards`.
+    pub guards: Vec<&'static str>,
     pub container: Option<ContainerStart>,
     pub profiling: Option<Profiling>,
     pub command: Vec<Word>,
@@ -72,6 +74,6 @@ pub struct Supervision {
     /// Whether a file beside the script names the job's folder, so that a copy of it cannot run.
     pub is_tied_to_dir: bool,
     pub signal: Option<StopSignal>,
-    /// Defaults under which an MPI that srun does not start reports each `MPI_Abort`.
+    /// Defaults under which an MPI reports each `MPI_Abort`, whatever its launcher passes on.
     pub abort_variables: Vec<(&'static str, &'static str)>,
 }

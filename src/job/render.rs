@@ -6,6 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{JobPlan, LauncherKind, Supervision, names};
+use crate::binary::Pmi;
 use crate::host::Word;
 use crate::host::shell::{comment, quote, quote_path};
 use crate::slurm::{self, directives, variable};
@@ -244,12 +245,16 @@ trap 'sortie_note stopped $?; exit 143' TERM
             || [variable::LABELIO, variable::UNBUFFEREDIO].into_iter().any(is_set);
         let default =
             |(name, value): &(&str, &str)| format!("export {name}=${{{name}-{}}}\n", quote(value));
+        // Slurm's PMIx server drops the messages of Open MPI 5.
+        let may_lose_abort =
+            launcher.kind != LauncherKind::Srun || launcher.serves() == Some(Pmi::Pmix);
+        let variables = supervision.abort_variables.iter().filter(|_| may_lose_abort);
+        let variables = String::from_iter(variables.map(default));
         let (request, first, last) = match launcher.kind {
             LauncherKind::Srun if self.launch.ranks > 1 && !is_chosen => {
-                ("labelled", slurm::script::LABEL_OUTPUT.into(), slurm::script::STOP_LABELLING)
+                ("labelled", variables + slurm::script::LABEL_OUTPUT, slurm::script::STOP_LABELLING)
             }
-            LauncherKind::Srun => ("streams", String::new(), ""),
-            _ => ("streams", supervision.abort_variables.iter().map(default).collect(), ""),
+            _ => ("streams", variables, ""),
         };
         format!(
             "sortie_note stage command\nsortie_streams=$(sortie_ask {request})\n\

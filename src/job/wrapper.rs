@@ -68,7 +68,15 @@ impl JobPlan {
         if self.launch.stdin.is_some() || needs_shell(&in_rank) {
             last = format!("bash -c {}", quote(&format!("exec {last}")));
         }
-        Vec::from_iter(lines.iter().map(Word::command_line).chain([last])).join(" \\\n    ")
+        let line =
+            Vec::from_iter(lines.iter().map(Word::command_line).chain([last])).join(" \\\n    ");
+        match self.launch.guards.join(" ") {
+            guards if guards.is_empty() => line,
+            guards => format!(
+                "# With an MPI that the launcher does not suit, MPI_Init fails, and no rank runs alone.\n\
+                 {guards} {line}"
+            ),
+        }
     }
 
     /// The words of the launch of `command` that the checks look at. Other wrappers would only hide

@@ -13,6 +13,8 @@ use crate::slurm::variable;
 pub enum ParentLauncher {
     OpenMpi,
     Hydra,
+    /// Intel MPI's Hydra, which has other options.
+    IntelHydra,
     Srun,
 }
 
@@ -38,7 +40,12 @@ impl ParentLauncher {
         ];
         let found = markers.into_iter().find(|(_, name)| environment.get(name).is_some());
         let has_peers = environment.get(variable::GTIDS).is_some_and(|ranks| ranks != "0");
-        found.map(|(launcher, _)| launcher).or(has_peers.then_some(Self::Srun))
+        match found.map(|(launcher, _)| launcher) {
+            Some(Self::Hydra) if environment.get("I_MPI_HYDRA_UUID").is_some() => {
+                Some(Self::IntelHydra)
+            }
+            found => found.or(has_peers.then_some(Self::Srun)),
+        }
     }
 
     /// The option that stops the launcher from binding the ranks itself.
@@ -46,6 +53,7 @@ impl ParentLauncher {
         match self {
             Self::OpenMpi => "--bind-to none",
             Self::Hydra => "-bind-to none",
+            Self::IntelHydra => "-genv I_MPI_PIN off",
             Self::Srun => "--cpu-bind=none",
         }
     }
@@ -55,7 +63,7 @@ impl ParentLauncher {
     pub fn daemon(self) -> Option<Pid> {
         match self {
             Self::OpenMpi => kernel::ancestor(&["mpirun", "mpiexec", "orte", "prte"]),
-            Self::Hydra => kernel::ancestor(&["hydra_pmi_proxy"]),
+            Self::Hydra | Self::IntelHydra => kernel::ancestor(&["hydra_pmi_proxy"]),
             Self::Srun => None,
         }
     }
@@ -80,7 +88,7 @@ impl RankIdentity {
                 needed("OMPI_COMM_WORLD_LOCAL_SIZE")?,
                 number("OMPI_COMM_WORLD_SIZE"),
             ),
-            ParentLauncher::Hydra => {
+            ParentLauncher::Hydra | ParentLauncher::IntelHydra => {
                 (needed("MPI_LOCALRANKID")?, needed("MPI_LOCALNRANKS")?, number("PMI_SIZE"))
             }
             ParentLauncher::Srun => {
@@ -108,7 +116,9 @@ impl RankIdentity {
     pub fn rank_in(environment: &Environment) -> u32 {
         let names: &[&str] = match ParentLauncher::of(environment) {
             Some(ParentLauncher::OpenMpi) => &[OPEN_MPI_RANK, "OMPI_COMM_WORLD_LOCAL_RANK"],
-            Some(ParentLauncher::Hydra) => &[PMI_RANK, PMI_ID, "MPI_LOCALRANKID"],
+            Some(ParentLauncher::Hydra | ParentLauncher::IntelHydra) => {
+                &[PMI_RANK, PMI_ID, "MPI_LOCALRANKID"]
+            }
             Some(ParentLauncher::Srun) => &[SRUN_RANK, variable::LOCALID],
             None => &OTHER_RANKS,
         };

@@ -12,6 +12,7 @@ use serde::Deserialize;
 #[derive(Deserialize)]
 pub(super) struct Endings {
     aborts: Vec<String>,
+    not_callers: String,
     pub own_failures: Vec<String>,
     variables: std::collections::BTreeMap<String, String>,
     pub signals: HashMap<String, i32>,
@@ -24,6 +25,9 @@ pub(super) static ENDINGS: LazyLock<Endings> = LazyLock::new(|| {
 static ABORTS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     ENDINGS.aborts.iter().map(|it| Regex::new(it).expect("the tests read this file")).collect()
 });
+
+static NOT_CALLERS: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(&ENDINGS.not_callers).expect("the tests read this file"));
 
 /// A call of `MPI_Abort`, with its rank and error code where the MPI reports them.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -41,8 +45,10 @@ impl Abort {
     /// Finds the first abort that an MPI reports in `text`.
     pub fn in_text(text: &[u8]) -> Option<Self> {
         // Most output has no abort, and this test saves compiling the patterns for it.
-        memmem::find(text, b"MPI_A").or_else(|| memmem::find(text, b"mpi_abort"))?;
-        let found = ABORTS.iter().find_map(|pattern| pattern.captures(text))?;
+        memmem::find(text, b"MPI_A").or_else(|| memmem::find(text, b"] func:"))?;
+        let mut all = ABORTS.iter().flat_map(|pattern| pattern.captures_iter(text));
+        let found =
+            all.find(|it| it.name("caller").is_none_or(|it| !NOT_CALLERS.is_match(it.as_bytes())))?;
         let number = |name| std::str::from_utf8(found.name(name)?.as_bytes()).ok()?.parse().ok();
         Some(Self { rank: number("rank"), code: number("code") })
     }
@@ -79,6 +85,11 @@ mod tests {
         let mpich =
             "Abort(0) on node 3: application called MPI_Abort(comm=0x84000002, 0) - process 3";
         assert_eq!(read(mpich).unwrap(), "3 0");
+        let stack = |caller| read(&format!("[n1:7] [2] func:{caller} [0x7f]\n"));
+        assert_eq!(stack("./heat(+0x1306)").unwrap(), "- -");
+        assert_eq!(stack("/lib/libmpi.so.40(PMPI_Abort+0x2)").unwrap(), "- -");
+        assert_eq!(stack("/lib/libmpi.so.40(ompi_mpi_errors_are_fatal_comm_handler+0xd2)"), None);
+        assert_eq!(stack("/lib/libmpi.so.40(PMPI_Allreduce+0x2)"), None);
         assert_eq!(read("on an error this program calls MPI_Abort(MPI_COMM_WORLD, 1)"), None);
     }
 }

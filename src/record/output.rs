@@ -51,6 +51,9 @@ pub(super) struct Interruptions {
     pub abort: Option<Abort>,
     /// The ranks that failed first, as srun names them, and their status.
     pub first_failure: Option<(String, i32)>,
+    /// The same from what an MPI prints, since `mpiexec` may end with the status of a rank's peers. The
+    /// ranks may be unnamed.
+    pub listed_failure: Option<(String, i32)>,
     /// The step in which Slurm killed a process for its memory.
     pub out_of_memory: Option<String>,
 }
@@ -60,6 +63,26 @@ static DEATH: LazyLock<Regex> = LazyLock::new(|| {
     let pattern =
         r"srun: error: \S+: tasks? ([0-9,-]+): (?:Exited with exit code (\d+)|(\w+(?: \w+)*))";
     Regex::new(pattern).expect("this pattern is valid")
+});
+
+/// Matches Intel MPI's list of each rank's wait status, with a line for each node.
+static STATUSES: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"\[mpiexec@\S+\] Exit codes: ((?:\[\S+\] [0-9,]+\s*)+)")
+        .expect("this pattern is valid")
+});
+
+/// The first rank in such a list that failed by itself, and its status as a shell gives it.
+fn first_failure_in(list: &str) -> Option<(String, i32)> {
+    let statuses = list.split([',', ' ', '\n']).filter_map(|word| word.parse::<i32>().ok());
+    let is_own = |status: &i32| ![0, libc::SIGKILL, libc::SIGTERM].contains(status);
+    let (rank, status) = statuses.enumerate().find(|(_, status)| is_own(status))?;
+    let signal = status & 0x7f;
+    Some((rank.to_string(), if signal == 0 { status >> 8 } else { 128 + signal }))
+}
+
+/// Matches Open MPI's report of a rank's crash.
+static CRASH: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"\[\S+:\d+\] Signal: [A-Za-z ]+ \((\d\d?)\)").expect("this pattern is valid")
 });
 
 /// Slurm 22 writes `oom-kill event(s)`, and later versions `oom_kill event` or `events`.
@@ -79,6 +102,15 @@ impl Interruptions {
         let is_own = |at: usize| attempt.last_stage_output().contains(&(offset + at as u64));
         self.rank_failed |=
             ENDINGS.own_failures.iter().any(|words| memmem::find_iter(block, words).any(is_own));
+        if let Some(list) = STATUSES.captures_iter(block).find(|it| is_own(it.get_match().start()))
+        {
+            self.listed_failure = first_failure_in(&String::from_utf8_lossy(&list[1]));
+        }
+        let crash = CRASH.captures_iter(block).find(|it| is_own(it.get_match().start()));
+        if let Some(crash) = crash.filter(|_| self.listed_failure.is_none()) {
+            let signal = String::from_utf8_lossy(&crash[1]).parse::<i32>().ok();
+            self.listed_failure = signal.map(|signal| (String::new(), 128 + signal));
+        }
         for death in DEATH.captures_iter(block).filter(|death| is_own(death.get_match().start())) {
             let at = offset + death.get_match().start() as u64;
             let text = |group| death.get(group).map(|it| String::from_utf8_lossy(it.as_bytes()));

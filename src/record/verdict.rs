@@ -182,7 +182,10 @@ impl Evidence<'_> {
             None => matches!(status, 137 | 143),
         };
         let first_failure = self.files.interruptions.first_failure.as_ref();
-        let (ranks, status) = match first_failure.filter(|_| is_from_srun) {
+        let listed =
+            self.files.interruptions.listed_failure.as_ref().filter(|_| launcher.is_some());
+        let (ranks, status) = match first_failure.filter(|_| is_from_srun).or(listed) {
+            Some((ranks, own)) if ranks.is_empty() => (String::new(), *own),
             Some((ranks, own)) if *own != status => {
                 let noun = if ranks.contains([',', '-']) { "ranks" } else { "rank" };
                 (format!(" in {noun} {ranks}"), *own)
@@ -351,6 +354,21 @@ mod tests {
                     Some(Verdict::new(RunState::Failed, &reason))
                 );
             }
+        }
+    }
+
+    #[test]
+    fn a_rank_s_own_status_is_read_from_what_its_mpi_prints() {
+        let events =
+            Events::parse(b"1 7 0 0 started n1\n1 7 0 0 stage command\n1 7 0 999 exited 255\n");
+        for (output, ranks, status) in [
+            ("[mpiexec@n1] Exit codes: [n1:0] 9,9,9\n[n2:0] 1280\n", "3", 5),
+            ("[mpiexec@n1] Exit codes: [n1:0] 9,11\n", "1", 139),
+            ("[n2:2789] Signal: Segmentation fault (11)\n", "", 139),
+        ] {
+            let mut interruptions = Interruptions::default();
+            interruptions.read(output.as_bytes(), 0, &events.attempts[0]);
+            assert_eq!(interruptions.listed_failure, Some((ranks.into(), status)), "{output}");
         }
     }
 

@@ -45,6 +45,7 @@ pub(super) struct LookupCache {
     pub states: States,
     /// Each program's linkage, by its path and its `LD_LIBRARY_PATH`.
     pub linkages: HashMap<(PathBuf, Option<String>), Rc<ProgramLinkage>>,
+    pub indirect_mpi: super::indirect_mpi::Findings,
     /// Whether each program provably has no MPI.
     pub lacks_mpi: HashMap<PathBuf, bool>,
     pub python_installs: RefCell<super::python::Installs>,

@@ -67,6 +67,7 @@ impl Draft {
             launch: LaunchPlan {
                 binding: facts.binding,
                 ranks: record.request.ranks,
+                guards: facts.guards,
                 container: facts.container.map(|container| container.start(carried)),
                 profiling: facts.profiling,
                 command,

@@ -5,10 +5,13 @@ use std::rc::Rc;
 
 use super::PlannedPoint;
 use super::compose::Composer;
+use super::indirect_mpi::IndirectMpi;
 use super::inputs::{Finder, Input};
 use super::stdin::Stdin;
 use super::subject::Subject;
 use super::unchanged::Uses;
+use crate::binary::is_told_to_load_pmix;
+use crate::check::Rule;
 use crate::container::Container;
 use crate::diagnostic::{Error, Finding, OkOrLog, Result, Severity};
 use crate::host::Word;
@@ -20,7 +23,7 @@ use crate::profiler::Profiling;
 use crate::recipe::{Bash, Bind};
 use crate::record::Record;
 use crate::shape::Request;
-use crate::site::Site;
+use crate::site::{MpiKind, Site};
 use crate::slurm::Client;
 
 /// What `gather` has found out about one run. Its plan follows from these without any further I/O.
@@ -36,6 +39,7 @@ pub struct RunFacts {
     pub linkage: Rc<ProgramLinkage>,
     /// The launcher of the command, before the binding has added its options.
     pub launcher: Launcher,
+    pub guards: Vec<&'static str>,
     pub binding: Rc<Binding>,
     pub container: Option<Rc<Container>>,
     pub profiling: Option<Profiling>,
@@ -66,10 +70,16 @@ impl Composer<'_> {
         let linkage = container.as_ref().map_or(linkage, |it| Rc::clone(&it.linkage));
         let names_launcher = job.placeholders().any(|name| name == "launcher");
         let (mut launcher, mut binding) = (Launcher::default(), Rc::default());
+        let mut guards = Vec::new();
         if job.launches() || names_launcher {
-            launcher = self.launcher(subject, &linkage)?;
+            let indirect = self.indirect_mpi(subject, &command, &inputs, &linkage);
+            let mpi = self.mpi(subject, indirect.as_ref().map_or(&linkage, |it| &it.linkage))?;
+            launcher = self.launcher(subject, mpi.as_ref(), &linkage, indirect.as_ref())?;
             if let Some(plugin) = container.as_ref().and_then(|it| it.plugin.as_ref()) {
                 launcher.use_plugin(plugin);
+            }
+            if self.needs_guards(subject, mpi.as_ref()) {
+                guards = launcher.guards(linkage.pmi);
             }
             binding = self.binding(subject, &launcher)?;
         }
@@ -123,6 +133,7 @@ impl Composer<'_> {
             setup,
             linkage,
             launcher,
+            guards,
             binding,
             container,
             profiling,
@@ -151,26 +162,55 @@ impl Composer<'_> {
     }
 
     /// The MPI that the program is linked to counts for more than the one that is first on the path.
-    fn launcher(&mut self, subject: &Subject, linkage: &ProgramLinkage) -> Result<Launcher> {
+    fn mpi(&mut self, subject: &Subject, linkage: &ProgramLinkage) -> Result<Option<MpiInUse>> {
+        let (request, toolchain) = (&subject.planned.target.request, &subject.software.toolchain);
+        Ok(match subject.environment {
+            _ if !self.workspace.host().is_under_slurm() && request.ranks == 1 => None,
+            Some(environment) => {
+                let found = self.builder.find_mpi(toolchain, linkage.mpi, environment)?;
+                MpiInUse::for_program(found, linkage, environment)
+            }
+            None => MpiInUse::declared(toolchain),
+        })
+    }
+
+    /// Whether ranks that run alone must fail. The doctor counts its ranks itself, and Cray's MPI has an
+    /// interface of its own.
+    fn needs_guards(&self, subject: &Subject, mpi: Option<&MpiInUse>) -> bool {
+        let PlannedPoint { job, target, .. } = subject.planned;
+        let is_allowed = self.options.allow.contains(&Rule::WrongLauncher)
+            || job.allow.iter().any(|rule| rule == Rule::WrongLauncher.as_str());
+        target.request.ranks > 1
+            && job.launches()
+            && !is_allowed
+            && self.workspace.recipe.builtin_job.is_none()
+            && mpi.is_none_or(|mpi| mpi.kind != MpiKind::CrayMpich)
+    }
+
+    fn launcher(
+        &self,
+        subject: &Subject,
+        mpi: Option<&MpiInUse>,
+        linkage: &ProgramLinkage,
+        indirect: Option<&IndirectMpi>,
+    ) -> Result<Launcher> {
         let (request, software) = (&subject.planned.target.request, subject.software);
         let under_slurm = self.workspace.host().is_under_slurm();
         let environment = subject.environment;
-        let mpi = match environment {
-            _ if !under_slurm && request.ranks == 1 => None,
-            Some(environment) => {
-                self.builder.find_mpi(&software.toolchain, linkage.mpi, environment)?
-            }
-            None => MpiInUse::declared(&software.toolchain),
-        };
         let can_ask = under_slurm && environment.is_some() && mpi.is_some();
         let ask = || Client::new(self.workspace.environment).mpi_plugins().ok_or_log();
         LauncherChoice {
             request,
             under_slurm,
             configured: software.toolchain.launcher.as_ref().map(|words| words.as_slice()),
-            mpi: mpi.as_ref(),
-            needs_mpi: software.needs_mpi || linkage.mpi.is_some(),
-            links_pmix: linkage.links_pmix(),
+            mpi,
+            needs_mpi: software.needs_mpi
+                || linkage.mpi.is_some()
+                || indirect.is_some_and(|it| it.is_named),
+            links_pmix: indirect.map_or(linkage, |it| &it.linkage).links_pmix()
+                || mpi
+                    .zip(environment)
+                    .is_some_and(|(mpi, it)| is_told_to_load_pmix(mpi.kind.as_str(), it)),
             plugins: can_ask.then(|| self.cache.plugins.get_or_init(ask).as_deref()).flatten(),
             as_root: environment.is_some() && rustix::process::geteuid().is_root(),
         }

@@ -136,7 +136,8 @@ impl Workspace<'_> {
             return Err(Error::new("`--x11` needs a display, and DISPLAY is not set")
                 .hint("log in to the cluster with `ssh -X` or `ssh -Y`"));
         }
-        let answer = Allocation::test(&request.options, self.environment)?;
+        let options = request.options.iter().cloned().chain(x11.then(|| "--x11".into()));
+        let answer = Allocation::test(&Vec::from_iter(options), self.environment)?;
         let causes = explain::text(&answer.stderr, Some(&self.site));
         let refusal = Error::new("Slurm gives no such allocation").quoting(&answer.stderr);
         let cause = causes.first().filter(|_| !answer.succeeded());

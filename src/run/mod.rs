@@ -13,6 +13,7 @@ mod finding;
 mod freezing;
 mod frozen_inputs;
 mod gather;
+mod indirect_mpi;
 mod inputs;
 mod interactive;
 mod no_mpi;

@@ -41,9 +41,17 @@ impl Composer<'_> {
             }
             ProgramOrigin::Built | ProgramOrigin::UserFile => command[0] = Word::path(&path),
         }
-        let key = (path, environment.get("LD_LIBRARY_PATH").map(str::to_owned));
+        Ok(self.linkage_of(path, environment))
+    }
+
+    pub(super) fn linkage_of(
+        &mut self,
+        program: PathBuf,
+        environment: &Environment,
+    ) -> Rc<ProgramLinkage> {
+        let key = (program, environment.get("LD_LIBRARY_PATH").map(str::to_owned));
         let read = |(path, _): &(PathBuf, _)| Rc::new(ProgramLinkage::of(path, environment));
-        Ok(Rc::clone(self.cache.linkages.entry(key).or_insert_with_key(read)))
+        Rc::clone(self.cache.linkages.entry(key).or_insert_with_key(read))
     }
 
     /// The name by which the job finds the user's file `program`. A script becomes one of `inputs`.

@@ -159,6 +159,11 @@ impl Client {
         self.mpi_list().map(|listing| plugin_names(&listing))
     }
 
+    /// The value that `srun --mpi` has unless it is given.
+    pub fn default_mpi_plugin(&self) -> Result<String> {
+        Ok(self.settings()?.get("MpiDefault").unwrap_or("none").to_owned())
+    }
+
     /// What `srun --mpi=list` prints.
     pub fn mpi_list(&self) -> Result<String> {
         let output = self.command("srun").arg("--mpi=list").output(self.timeout())?;

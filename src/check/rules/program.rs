@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{Findings, Rule, RuleInput, severity_for};
-use crate::binary::{BinaryReport, GpuSupport, LinkedMpi};
+use crate::binary::{BinaryReport, GpuSupport, LinkedMpi, Pmi, abi_of_launcher};
 use crate::check::bash::{Call, Certainty, Place, Text, is_known};
 use crate::check::built::BuiltWith;
 use crate::check::commands::COMMANDS;
@@ -26,6 +26,15 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
     for (launch, (program, launcher)) in input.view.launches.iter().zip(facts) {
         let Some(word) = launch.first().words.first() else { continue };
         let place = word.place.as_ref().unwrap_or(launch.place());
+        if let Some(mpi) = program.mpi().filter(|_| launch.tasks != Some(1)) {
+            let is_own = match program {
+                Program::Read(report, _) => {
+                    report.as_ref().as_ref().is_ok_and(|it| it.file == mpi.needed_by)
+                }
+                _ => true,
+            };
+            LaunchedMpi { input, launch, mpi, is_own }.check(launcher, found);
+        }
         match program {
             Program::Read(report, built) => match report.as_ref() {
                 Ok(report) => {
@@ -33,7 +42,7 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
                     binary.gpu_code(found);
                     binary.cpu_code(found);
                     binary.libraries(found);
-                    binary.mpi(launcher, found);
+                    binary.mixed_mpi(found);
                     binary.gpu_mpi(found);
                     built.iter().for_each(|built| binary.drift(built, found));
                 }
@@ -132,6 +141,92 @@ fn built_in_script(input: &RuleInput, launch: &Launch, found: &mut Findings) {
             "{SWITCH}=1 needs {library} in the program, and this compiler does not add it: MPI will abort at start-up"
         );
         found.add(Rule::GpuMpiNotLinked, severity, place, message, link_advice(Some(&mpi)));
+    }
+}
+
+/// The MPI of a launch of several ranks.
+struct LaunchedMpi<'a> {
+    input: &'a RuleInput<'a>,
+    launch: &'a Launch,
+    mpi: &'a LinkedMpi,
+    /// Whether the program itself asks for it. A library such as HDF5 may bring an MPI that is never started.
+    is_own: bool,
+}
+
+impl LaunchedMpi<'_> {
+    fn check(&self, launcher: &Found, found: &mut Findings) {
+        let Self { launch, mpi, .. } = *self;
+        let fault = match launcher {
+            Found::At(path) => self.under_mpiexec(path),
+            _ if launch.launcher == Launcher::Srun => self.under_srun(),
+            _ => None,
+        };
+        let Some((severity, launched)) = fault else { return };
+        let name = match COMMANDS.is_python(launch.first().name()) {
+            true => "mpi4py",
+            false => launch.first().name(),
+        };
+        let message = format!(
+            "{name} uses {}, which {launched} does not suit: its ranks may fail to start, or each run alone",
+            mpi.name
+        );
+        let usual = if mpi.abi == "openmpi" { Pmi::Pmix } else { Pmi::Pmi2 };
+        let own = mpi.pmi.unwrap_or(usual);
+        let fix =
+            match self.input.facts.pmi_list.as_ref().is_none_or(|it| it.contains(own.as_str())) {
+                true => format!("use `{SRUN} --mpi={own}`, or the `mpirun` of {}", mpi.name),
+                false => format!(
+                    "use the `mpirun` of {}, since this Slurm has no `--mpi={own}`",
+                    mpi.name
+                ),
+            };
+        let severity = severity_for(launch, severity);
+        found.add(Rule::WrongLauncher, severity, launch.place_of(&["mpi"]), message, fix);
+    }
+
+    fn under_mpiexec(&self, launcher: &Path) -> Option<(Severity, String)> {
+        let (abi, own) = (abi_of_launcher(launcher)?, self.mpi.abi.as_str());
+        let is_sure = self.input.facts.knows_environment(self.launch);
+        (abi != own && ["mpich", "openmpi"].contains(&own))
+            .then(|| (if is_sure { Error } else { Warning }, "this launch".into()))
+    }
+
+    fn under_srun(&self) -> Option<(Severity, String)> {
+        let Self { input: RuleInput { facts, .. }, launch, mpi, is_own } = *self;
+        let is_known = facts.knows_environment(launch);
+        // Some MPIs can be built to speak either of Slurm's interfaces.
+        let is_sure = mpi.has_only_pmi && is_known && is_own;
+        let differs = |plugin: &str| {
+            let served = Pmi::of_plugin(plugin);
+            mpi.pmi.is_some_and(|own| served != Some(own))
+                && !(mpi.may_find_pmix && served == Some(Pmi::Pmix))
+        };
+        if !launch.options.has("mpi") {
+            let plugin =
+                facts.default_pmi.as_deref().filter(|it| differs(it) && !launch.options.open)?;
+            // What could not be read may set the plugin.
+            let severity = if is_sure {
+                Error
+            } else if is_known {
+                Warning
+            } else {
+                Note
+            };
+            return Some((severity, format!("this cluster's default of `--mpi={plugin}`")));
+        }
+        let severity = match launch.options.known("mpi")? {
+            "none" | "openmpi" if mpi.pmi.is_some() || mpi.gpu_switch.is_some() => Error,
+            "cray_shasta" if mpi.abi == "openmpi" => Warning,
+            plugin if Pmi::of_plugin(plugin).is_some() && differs(plugin) => {
+                if is_sure {
+                    Error
+                } else {
+                    Warning
+                }
+            }
+            _ => return None,
+        };
+        Some((severity, "this launch".into()))
     }
 }
 
@@ -289,8 +384,8 @@ impl LaunchedBinary<'_> {
         }
     }
 
-    fn mpi(&self, launcher: &Found, found: &mut Findings) {
-        let (launch, name) = (self.launch, name_of(&self.report.file));
+    fn mixed_mpi(&self, found: &mut Findings) {
+        let name = name_of(&self.report.file);
         if let Some((one, other)) = self.report.mixed_mpi() {
             let describe = |mpi: &LinkedMpi| {
                 format!("{} ({}, for {})", mpi.name, mpi.library, name_of(&mpi.needed_by))
@@ -299,36 +394,6 @@ impl LaunchedBinary<'_> {
                 format!("{name} loads two MPIs: {} and {}", describe(one), describe(other));
             let fix = "build the program and its libraries with the same MPI";
             found.add(Rule::MixedMpi, Error, self.place, message, fix);
-        }
-        let ([mpi], true) = (self.report.mpi.as_slice(), launch.tasks != Some(1)) else { return };
-        let family = match (launcher, launch.options.known("mpi")) {
-            (Found::At(path), _) if path.to_string_lossy().contains("hydra") => Some("mpich"),
-            (Found::At(path), _)
-                if ["orterun", "prterun", "prte"].contains(&name_of(path).as_str()) =>
-            {
-                Some("openmpi")
-            }
-            (_, Some("pmi2" | "cray_shasta")) => Some("mpich"),
-            (_, Some(pmi)) if pmi.starts_with("pmix") && mpi.gpu_switch.is_none() => {
-                Some("openmpi")
-            }
-            (_, Some("none" | "openmpi")) => Some("none"),
-            _ => None,
-        };
-        if family.is_some_and(|it| it != mpi.abi)
-            && ["mpich", "openmpi"].contains(&mpi.abi.as_str())
-        {
-            // An MPI can be built to speak either of Slurm's interfaces.
-            let is_sure = family == Some("none")
-                || (launch.launcher == Launcher::Mpi && self.input.facts.knows_environment(launch));
-            let own = if mpi.abi == "openmpi" { "pmix" } else { "pmi2" };
-            let message = format!(
-                "{name} uses {}, which this launch does not suit: its ranks may fail to start, or each run alone",
-                mpi.name
-            );
-            let fix = format!("use `{SRUN} --mpi={own}`, or the `mpirun` of {}", mpi.name);
-            let severity = severity_for(launch, if is_sure { Error } else { Warning });
-            found.add(Rule::WrongLauncher, severity, launch.place_of(&["mpi"]), message, fix);
         }
     }
 

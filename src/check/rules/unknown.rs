@@ -9,7 +9,8 @@ use crate::diagnostic::Severity::Note;
 pub(super) fn check(input: &RuleInput, found: &mut Findings) {
     let RuleInput { view, site, facts } = input;
     if !facts.is_hand_written {
-        let is_found = |program| matches!(program, &Program::Read(..) | &Program::Other);
+        let is_found =
+            |program| matches!(program, &Program::Read(..) | &Program::Mpi4py(_) | &Program::Other);
         if !facts.is_here || !facts.programs.iter().any(is_found) {
             let message = "the job's modules or its program are not here yet, so GPU code, libraries and MPI may be unchecked";
             let fix = "`sortie run` checks them on the cluster, once it has built";

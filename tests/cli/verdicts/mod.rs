@@ -5,6 +5,7 @@ mod checked;
 mod failures;
 mod output;
 mod values;
+mod worlds;
 
 use serde_json::Value;
 
