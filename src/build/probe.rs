@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use super::{BuildContext, encoding};
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{OkOrLog, Result, console};
-use crate::host::{Digest, Document, Environment, shell};
+use crate::host::{Digest, Document, Environment, look, shell};
 use crate::job::MpiInUse;
-use crate::modules::{LoadedModules, ModuleList, loaded_in, purged_from};
+use crate::modules::{LoadedModules, ModuleList, family, is_versioned, loaded_in, purged_from};
 use crate::site::{MpiKind, Toolchain};
 
 /// Each build adds a few answers to the history, and the oldest are dropped.
@@ -35,9 +35,9 @@ struct ModuleEffect {
     all: Vec<String>,
     #[serde(default)]
     replaced: IndexMap<String, String>,
-    /// The modules' files, by which a login node can tell that one has been removed.
+    /// The modules' files, each after its state, by which a login node can tell that one has changed.
     #[serde(default)]
-    files: Vec<PathBuf>,
+    files: Vec<(String, PathBuf)>,
     /// Each variable's new value, cut where its old value stood.
     variables: Vec<(String, Vec<String>)>,
 }
@@ -88,11 +88,15 @@ impl<'a> Prober<'a> {
         };
         // The caller loads the list again, and reports a failure then.
         let Some(Some(loaded)) = self.load(list, written).ok_or_log() else { return };
-        let purged = purged_from(shell, &loaded.all);
+        let mut purged = purged_from(shell, &loaded.all);
+        // A profile chooses among such modules as `partition/L` and `partition/G` to suit the job's nodes.
+        purged.retain(|name| {
+            is_versioned(name) || list.shipped.iter().all(|it| family(it) != family(name))
+        });
         if !purged.is_empty() {
             let flags = shell::join(purged.iter().flat_map(|name| ["--module", name]));
             console::note_once(format!(
-                "toolchain `{toolchain}` starts with `module {reset}`, which unloads your {}\n\
+                "toolchain `{toolchain}` starts with `module {reset}`, and so leaves out your {}\n\
                  to build and run with what you had loaded, add `{flags}`",
                 quoted_list(&purged)
             ));
@@ -173,9 +177,7 @@ impl<'a> Prober<'a> {
             inherited: loaded.pinned.inherited.clone(),
             all: loaded.all.clone(),
             replaced: loaded.replaced.clone(),
-            files: Vec::from_iter(
-                loaded.environment.get("_LMFILES_").into_iter().flat_map(std::env::split_paths),
-            ),
+            files: loaded.files().filter_map(|(_, file)| Some((look::at(&file)?, file))).collect(),
             variables: loaded.environment.names().filter(is_stored).filter_map(change).collect(),
         };
         self.store(&encoding::modules(list), &effect)
@@ -183,10 +185,13 @@ impl<'a> Prober<'a> {
 
     fn recall_modules(&self, list: &ModuleList) -> Option<Rc<LoadedModules>> {
         let effect: ModuleEffect = self.recall(&encoding::modules(list))?;
-        // A login node that sees neither a file nor its folder can tell nothing.
-        let is_gone = |file: &PathBuf| !file.exists() && file.parent().is_some_and(Path::exists);
+        // A login node that does not see the tree of a module can tell nothing.
+        let has_changed = |(then, file): &(String, PathBuf)| match look::at(file) {
+            Some(now) => now != *then,
+            None => file.ancestors().nth(2).is_some_and(Path::exists),
+        };
         let is_exact_now = |asked: &String| !list.shipped.contains(asked);
-        if effect.files.iter().any(is_gone) || effect.replaced.keys().any(is_exact_now) {
+        if effect.files.iter().any(has_changed) || effect.replaced.keys().any(is_exact_now) {
             return None;
         }
         let mut environment = self.context.environment.clone();

@@ -159,6 +159,7 @@ impl Prober<'_> {
         let mut setup = Setup::default();
         setup.modules = loaded.as_ref().map_or(list, |loaded| loaded.pinned.clone());
         setup.has_untried_modules = loaded.is_none();
+        setup.module_guard = loaded.as_ref().map(|loaded| loaded.guard()).unwrap_or_default();
         if !self.context.site.is_here() {
             // Away from the cluster, a script shows the profile's own versions.
             setup.modules.shipped.clear();

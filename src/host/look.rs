@@ -51,6 +51,16 @@ pub fn at_all_of(path: &Path) -> Option<String> {
 
 type Stat = fn(&Path) -> std::io::Result<Metadata>;
 
+/// Lustre keeps times in whole seconds, so a second write within the same one would not show.
+fn once_settled(path: &Path, file: Metadata, stat: Stat) -> Metadata {
+    let age = jiff::Timestamp::now().as_second().abs_diff(file.mtime());
+    if file.mtime_nsec() != 0 || file.ctime_nsec() != 0 || age > 1 {
+        return file;
+    }
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    stat(path).unwrap_or(file)
+}
+
 fn digest_metadata(path: &Path, mut entries_left: usize, stat: Stat) -> Option<String> {
     stat(path).ok()?;
     let mut digest = Digest::default();
@@ -59,6 +69,7 @@ fn digest_metadata(path: &Path, mut entries_left: usize, stat: Stat) -> Option<S
         digest.add(entry.strip_prefix(path).unwrap_or(&entry).as_os_str().as_encoded_bytes());
         let Ok(file) = stat(&entry) else { continue };
         if !file.is_dir() {
+            let file = once_settled(&entry, file, stat);
             digest.add(format!("{} {} {}", file.len(), file.mtime(), file.mtime_nsec()));
             continue;
         }

@@ -189,8 +189,7 @@ trap 'sortie_note stopped $?; exit 143' TERM
                 "The run's own copies of its inputs.",
                 &(inputs.lines() + &only_if(!inputs.copies.is_empty(), "sortie_note stage environment\n".into())),
             ),
-            section("The environment of the build.", &self.setup.for_script()),
-            only_if(self.setup.modules.may_fall_back(), "sortie_note modules \"$LOADEDMODULES\"\n".into()),
+            section("The environment of the build.", &self.setup.for_run(names::EVENTS)),
             section(
                 "Stop here if the programs or the data are no longer those that were submitted.",
                 &only_if(supervision.verifies_at_start, verify("verify")),

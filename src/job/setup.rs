@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 
 use crate::host::{Environment, Word};
-use crate::modules::ModuleList;
+use crate::modules::{ModuleGuard, ModuleList, RESTORE_VERSIONS};
 
 /// The modules, search paths and variables of a build or a job.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -13,6 +13,7 @@ pub struct Setup {
     pub modules: ModuleList,
     /// Whether the modules could not be loaded here, and so are as the user wrote them.
     pub has_untried_modules: bool,
+    pub module_guard: ModuleGuard,
     /// The folders that go in front of each search path.
     paths: IndexMap<&'static str, Vec<PathBuf>>,
     /// The folders that go in front of `PYTHONPATH`, once the variables are set.
@@ -63,6 +64,24 @@ impl Setup {
     pub fn for_script(&self) -> String {
         let confirmation = self.modules.confirmation(self.has_untried_modules);
         self.modules.loading() + &confirmation + &self.exports()
+    }
+
+    /// As `for_script`, for a run's job, which gets the modules of its submission and notes them in `events`.
+    pub fn for_run(&self, events: &str) -> String {
+        let ModuleGuard { before, after } = &self.module_guard;
+        let mut lines = format!("{before}{}{after}", self.modules.loading());
+        if self.modules.may_fall_back() {
+            lines += &format!(
+                "# A later attempt gets the versions that the first one got.\n\
+                 IFS=: read -ra sortie_modules <<<\"$(awk '$5 == \"modules\" {{ print $6; exit }}' {events})\"\n\
+                 {RESTORE_VERSIONS}"
+            );
+        }
+        lines += &self.modules.confirmation(self.has_untried_modules);
+        if self.modules.wanted().next().is_some() {
+            lines += "sortie_note modules \"$LOADEDMODULES\"\n";
+        }
+        lines + &self.exports()
     }
 
     /// Bash for `eval` in a person's own shell, which must never exit.

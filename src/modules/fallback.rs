@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use super::load::{LoadFailure, available_in, resolve};
+use super::load::{LoadFailure, available_in, loaded_in, resolve};
 use super::plan::{family, is_versioned};
 use super::{LoadedModules, ModuleList};
 use crate::diagnostic::{Error, Result};
@@ -12,13 +12,27 @@ impl ModuleList {
     /// Loads the modules over `environment`. A mistake is shown where `written` names the module.
     pub fn load(&self, environment: &Environment, written: &Document) -> Result<LoadedModules> {
         let mut instead = IndexMap::<String, String>::new();
+        let mut unloads = Vec::new();
         loop {
             let names = self.names.iter().map(|name| instead.get(name).unwrap_or(name).clone());
+            let names = unloads.iter().cloned().chain(names);
             let list = Self { names: names.collect(), shipped: Vec::new(), ..self.clone() };
             let failure = match list.load_exactly(environment, written) {
                 Ok(loaded) => return Ok(with_replacements(loaded, instead)),
                 Err(failure) => failure,
             };
+            // Environment Modules does not swap a version that the user's shell has loaded.
+            let is_in_the_way = |old: &String| {
+                let failed =
+                    failure.name.as_ref().filter(|_| self.reset.is_none() && is_versioned(old));
+                failed.is_some_and(|new| family(new) == family(old)) && !self.names.contains(old)
+            };
+            let old =
+                loaded_in(environment).into_iter().find(is_in_the_way).map(|old| format!("-{old}"));
+            if let Some(unload) = old.filter(|unload| !unloads.contains(unload)) {
+                unloads.push(unload);
+                continue;
+            }
             let more = self.fallbacks(&failure, &instead);
             if more.is_empty() {
                 return Err(self.blaming_profile(*failure, &instead));

@@ -27,9 +27,13 @@ pub struct LoadedModules {
 
 /// The loaded modules that can affect a build. sortie's own is left out, so an upgrade rebuilds nothing.
 pub fn loaded_in(environment: &Environment) -> Vec<String> {
-    let mut names = listed_in(environment);
-    names.retain(|name| !family(name).eq_ignore_ascii_case(env!("CARGO_PKG_NAME")));
-    names
+    names_in(environment.get("LOADEDMODULES").unwrap_or_default())
+}
+
+/// As `loaded_in`, for a value of `LOADEDMODULES`.
+pub fn names_in(list: &str) -> Vec<String> {
+    let is_own = |name: &str| family(name).eq_ignore_ascii_case(env!("CARGO_PKG_NAME"));
+    list.split(':').filter(|name| !name.is_empty() && !is_own(name)).map(str::to_owned).collect()
 }
 
 pub(super) fn listed_in(environment: &Environment) -> Vec<String> {

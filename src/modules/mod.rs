@@ -5,8 +5,10 @@ mod fallback;
 mod load;
 mod plan;
 mod purged;
+mod versions;
 
 pub use command::try_command;
-pub use load::{LoadedModules, loaded_in};
-pub use plan::{ModuleList, family};
+pub use load::{LoadedModules, loaded_in, names_in};
+pub use plan::{ModuleList, family, is_versioned};
 pub use purged::purged_from;
+pub use versions::{ModuleGuard, RESTORE_VERSIONS};

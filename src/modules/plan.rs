@@ -36,7 +36,7 @@ pub(super) fn stem(name: &str) -> &str {
     name.trim_end_matches("/default").trim_end_matches("/latest").trim_end_matches('/')
 }
 
-pub(super) fn is_versioned(module: &str) -> bool {
+pub fn is_versioned(module: &str) -> bool {
     module.rsplit_once('/').is_some_and(|(_, last)| last.starts_with(|c: char| c.is_ascii_digit()))
 }
 
@@ -130,7 +130,7 @@ impl ModuleList {
             lines += &match name.strip_prefix('-') {
                 Some(unwanted) => format!("module unload {}\n", quote(unwanted)),
                 None if self.has_fallback(name) => format!(
-                    "module load {} || {{ echo {} >&2; module load {}; }}\n",
+                    "module load {} 2>/dev/null || {{ echo {} >&2; module load {}; }}\n",
                     quote(name),
                     quote(&format!("sortie: taking the default version in place of {name}")),
                     quote(family(name))

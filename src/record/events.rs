@@ -90,7 +90,7 @@ pub struct Attempt {
     pub abort: Option<Abort>,
     /// The status of what was running when a signal stopped the work.
     pub status_when_stopped: Option<i32>,
-    /// The modules that it loaded, if they could not be tried before the job.
+    /// The modules that it loaded on the compute node.
     pub modules: Option<Vec<String>>,
     /// An earlier attempt was still running after this one had begun.
     pub overlapped: bool,
@@ -279,7 +279,7 @@ impl Events {
                     (attempt.command_output, attempt.command_time) = (bytes..bytes, time..time);
                 }
             }
-            "modules" => attempt.modules = Some(first.split(':').map(str::to_owned).collect()),
+            "modules" => attempt.modules = Some(crate::modules::names_in(first)),
             "finished" => attempt.finished = true,
             "signalled" => attempt.signalled = true,
             "missing" => attempt.missing_input = Some(detail.join(" ")),

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Provenance;
 use crate::diagnostic::keywords;
 use crate::host::ProcessId;
-use crate::modules::family;
+use crate::modules::{family, is_versioned};
 use crate::place::Survey;
 use crate::profiler::ProfilerUsed;
 use crate::recipe::{Metric, Point, Scalar, ScalingKind, StopSignal};
@@ -155,6 +155,8 @@ keywords! {
         /// A program outside the store.
         Program = "program",
         Library = "library",
+        /// The file of one of the user's own modules.
+        Module = "module",
         /// A program in the store.
         Built = "built",
         /// The copy of an input or of the source.
@@ -269,7 +271,7 @@ impl Verdict {
 impl Record {
     /// Puts the modules that the job has `loaded` in place of those that were asked for.
     pub fn take_modules(&mut self, loaded: &[String]) {
-        for asked in self.modules.iter().filter(|it| it.contains('/') && !loaded.contains(it)) {
+        for asked in self.modules.iter().filter(|it| is_versioned(it) && !loaded.contains(it)) {
             let taken = loaded.iter().find(|other| family(other) == family(asked));
             self.replaced_modules.extend(taken.map(|taken| (asked.clone(), taken.clone())));
         }

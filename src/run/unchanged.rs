@@ -42,7 +42,9 @@ pub(super) struct Uses<'a> {
 fn state_of(path: &Path, kind: WatchKind) -> Option<String> {
     match kind {
         // A program's contents count, so that neither `touch` nor another node's copy raises an alarm.
-        WatchKind::Program => Digest::of_file(path).ok_or_log().filter(|_| path.is_file()),
+        WatchKind::Program | WatchKind::Module => {
+            Digest::of_file(path).ok_or_log().filter(|_| path.is_file())
+        }
         WatchKind::Frozen => look::inside(path),
         _ => look::at(path),
     }
@@ -154,6 +156,10 @@ impl Composer<'_> {
         watched.extend(
             libraries.filter(|it| is_own(it)).map(|it| self.watch(it, WatchKind::Library, None)),
         );
+        let module_files = loaded.into_iter().flat_map(|loaded| loaded.files());
+        for (_, file) in module_files.filter(|(_, file)| is_own(file)) {
+            watched.push(self.watch(&file, WatchKind::Module, None));
+        }
         watched.dedup();
         watched
     }
@@ -259,6 +265,7 @@ fn change_of(watched: &Watched, at_end: bool, environment: &Environment) -> Opti
         WatchKind::Data | WatchKind::Awaited => "data",
         WatchKind::Program | WatchKind::Built => "program",
         WatchKind::Library => "library",
+        WatchKind::Module => "module file",
         WatchKind::Frozen => "frozen copy",
     };
     let when = if at_end { "while it ran" } else { "since it was submitted" };

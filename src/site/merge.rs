@@ -31,7 +31,8 @@ pub fn partitions(cluster: &LiveCluster, site: &Site) -> Vec<Partition> {
             Some(live) => merge(written, live, cluster.settings.enforces_limits()),
             None => Partition { by_request: true, ..written.clone() },
         };
-        partition.by_request |= !takes_jobs;
+        let is_set = |key| cluster.fields_of(name).and_then(|it| it.get(key)) == Some("YES");
+        partition.by_request |= !takes_jobs || is_set("ReqResv") || is_set("RootOnly");
         Some(partition)
     };
     let kept = Vec::from_iter(site.partitions.iter().filter_map(today));

@@ -168,6 +168,14 @@ fn where_only_jobs_have_modules_a_job_takes_the_default_and_a_build_notices_a_re
     assert_eq!(plain["replaced_modules"][&pinned[0]], moved_on(&pinned[0]));
     assert!(output_of(&plain).contains(&format!("in place of {}", pinned[0])));
 
+    sandbox.with_modules(&format!("{run} -- false")).status(1);
+    let later = moved_on(&pinned[0]).replace("99.1", "99.9");
+    sandbox.module(&later, "");
+    let resumed = last_run(&sandbox.with_modules("sortie resume last --json"));
+    assert_eq!((&resumed["attempt"], &resumed["modules"]), (&json!(2), &plain["modules"]));
+    assert_eq!(sandbox.call("explain last --json").json()["causes"], json!([]));
+    sandbox.bash(&format!("rm ../modules/{later}")).success();
+
     sandbox.recipe("name = 'p'\nbuild.script = 'true'\njob.j.command = 'true'");
     sandbox.with_modules(run).success();
     let newer = moved_on(&pinned[0]).replace("99.1", "99.2");
@@ -197,9 +205,43 @@ fn a_purged_module_is_named_with_the_flag_that_keeps_it() {
     let said = run("fftw", "").says("add `--module fftw/3.3`").stderr;
     assert!(!said.contains("zlib") && !said.contains("site-tools"), "{said}");
     let kept = run("fftw", "--module fftw/3.3").success();
-    assert!(kept.stdout.contains("/opt/fftw") && !kept.stderr.contains("unloads"), "{kept}");
-    assert!(!run("", "--module fftw").success().stderr.contains("unloads"));
+    assert!(kept.stdout.contains("/opt/fftw") && !kept.stderr.contains("leaves out"), "{kept}");
+    assert!(!run("", "--module fftw").success().stderr.contains("leaves out"));
     run("", "--module ftw").status(2).says("did you mean `fftw`");
+}
+
+/// Submits a held run that prints `$FOO`, calls `change`, and returns the run once it has ended.
+fn across(sandbox: &Sandbox, change: impl FnOnce()) -> Value {
+    let call = "sortie run --module app --detach --sbatch=--hold --json -- printenv FOO";
+    let held = last_run(&sandbox.with_modules(call).success());
+    change();
+    sandbox.run("scontrol", ["release", text(&held["scheduler_id"])]).success();
+    sandbox.ended(text(&held["id"])).remove(0)
+}
+
+#[test]
+fn a_queued_job_gets_the_modules_that_it_was_submitted_with_or_fails() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    sandbox.module("app/1", "depends-on foo");
+    sandbox.module("foo/1.0", "setenv FOO one");
+    let moved = across(&sandbox, || sandbox.module("foo/2.0", "setenv FOO two"));
+    assert_passed(&moved);
+    assert!(output_of(&moved).ends_with("one\n"), "{}", output_of(&moved));
+    let edited = across(&sandbox, || sandbox.module("foo/2.0", "setenv FOO other"));
+    assert_state(&edited, "failed", "module file");
+    let removed = across(&sandbox, || drop(sandbox.bash("rm ../modules/foo/2.0").success()));
+    assert_state(&removed, "failed", "");
+    assert!(output_of(&removed).contains("module foo/2.0 is not among"), "{}", output_of(&removed));
+}
+
+#[test]
+fn a_resumed_job_does_not_get_a_module_that_the_shell_has_gained() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    sandbox.module("foo/1.0", "setenv FOO one");
+    sandbox.recipe("name = 'p'\njob.j.command = ['bash', '-c', 'printenv FOO; test -e again || ! touch again']");
+    sandbox.with_modules("sortie run").status(1);
+    let run = last_run(&sandbox.with_modules("module load foo; sortie resume j --json").success());
+    assert!(!output_of(&run).contains("one"), "{}", output_of(&run));
 }
 
 const OLD: &str =
