@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{BuildContext, encoding};
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{OkOrLog, Result, console};
-use crate::host::{Digest, Document, Environment, look, shell};
+use crate::host::{Digest, Document, Environment, look, secrets, shell};
 use crate::job::MpiInUse;
 use crate::modules::{LoadedModules, ModuleList, family, is_versioned, loaded_in, purged_from};
 use crate::site::{MpiKind, Toolchain};
@@ -93,14 +93,24 @@ impl<'a> Prober<'a> {
         purged.retain(|name| {
             is_versioned(name) || list.shipped.iter().all(|it| family(it) != family(name))
         });
-        if !purged.is_empty() {
-            let flags = shell::join(purged.iter().flat_map(|name| ["--module", name]));
-            console::note_once(format!(
-                "toolchain `{toolchain}` starts with `module {reset}`, and so leaves out your {}\n\
-                 to build and run with what you had loaded, add `{flags}`",
-                quoted_list(&purged)
-            ));
+        if purged.is_empty() {
+            return;
         }
+        let mut with_them = list.clone();
+        with_them.add_exact(&purged);
+        let advice = match with_them.load(shell, written).ok_or_log() {
+            Some(_) => {
+                let flags = shell::join(purged.iter().flat_map(|name| ["--module", name]));
+                format!("to build and run with what you had loaded, add `{flags}`")
+            }
+            None => "`--module NAME` keeps one, but these do not all suit that toolchain; \
+                     `sortie site show` lists others, for `--toolchain`"
+                .into(),
+        };
+        console::note_once(format!(
+            "toolchain `{toolchain}` starts with `module {reset}`, and so leaves out your {}\n{advice}",
+            quoted_list(&purged)
+        ));
     }
 
     pub(super) fn find_mpi(
@@ -170,7 +180,11 @@ impl<'a> Prober<'a> {
             let (old, new) = (before.get(name), loaded.environment.raw(name)?);
             let cut = old.filter(|_| name.ends_with("PATH")).and_then(|old| new.split_once(old));
             let pieces = cut.map_or(vec![new.into()], |(a, b)| vec![a.into(), b.into()]);
-            (before.raw(name) != Some(new)).then(|| (name.to_owned(), pieces))
+            // Colleagues can read the history, so it gets neither a module's secret nor a copy of the shell's.
+            let is_secret = |name: &str| secrets::mask_value(name, new) != new;
+            let mut copied_from = before.names().filter(|other| before.get(other) == Some(new));
+            let is_public = !is_secret(name) && !copied_from.any(is_secret);
+            (before.raw(name) != Some(new) && is_public).then(|| (name.to_owned(), pieces))
         };
         let effect = ModuleEffect {
             names: loaded.pinned.names.clone(),

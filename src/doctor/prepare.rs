@@ -162,7 +162,7 @@ impl<'a> Doctor<'a> {
         let file = config.sites_dir().join(format!("{}.toml", site.name));
         let heading = format!(
             "The cluster differs from the profile of {}.\n\
-             To correct the profile, keep these lines in {}, or send them to its maintainers.",
+             To correct the profile, set these keys in {}, or send them to its maintainers.",
             site.name,
             file.display()
         );

@@ -1,16 +1,16 @@
 //! Writes what differs from a profile as a few lines of TOML, which correct it when laid on top.
 
 use indexmap::IndexMap;
-use toml::{Table, Value};
+use toml::Value;
 
 use super::LearntCluster;
 use crate::diagnostic::Result;
 use crate::host::{Document, Environment};
 use crate::site::{NodeType, Site, Toolchain};
 
-/// The keys to set, by the name of their table as in `partition.small`, or at the top by an empty one.
+/// The values to set, by their dotted keys, which can be added to a file that has others.
 #[derive(Default, Clone, PartialEq)]
-struct Corrections(IndexMap<String, Table>);
+struct Corrections(IndexMap<String, Value>);
 
 /// The lines that bring the profile of `site` up to date. In `toolchain`, modules were `replaced`.
 pub fn corrections(
@@ -48,16 +48,12 @@ pub fn corrections(
 impl Corrections {
     /// The first value for a key stays.
     fn set(&mut self, table: &[&str], key: &str, value: impl Into<Value>) {
-        let parts = Vec::from_iter(table.iter().map(|part| toml_edit::Key::new(*part).to_string()));
-        self.0.entry(parts.join(".")).or_default().entry(key).or_insert(value.into());
+        let parts = table.iter().chain([&key]).map(|part| toml_edit::Key::new(*part).to_string());
+        self.0.entry(Vec::from_iter(parts).join(".")).or_insert(value.into());
     }
 
     fn text(&self) -> String {
-        let lines = |(name, keys): (&String, &Table)| match name.is_empty() {
-            true => keys.to_string(),
-            false => format!("{name} = {}\n", Value::from(keys.clone())),
-        };
-        self.0.iter().map(lines).collect()
+        self.0.iter().map(|(key, value)| format!("{key} = {value}\n")).collect()
     }
 
     fn modules(&mut self, toolchain: &Toolchain, replaced: &IndexMap<String, String>) {
@@ -72,12 +68,10 @@ impl Corrections {
         if let Some(modules) = updated(&toolchain.modules) {
             self.set(&table, "modules", modules);
         }
-        let provided = toolchain.provides.iter().filter_map(|(name, own)| {
-            let modules = Table::from_iter([("modules".to_owned(), updated(&own.modules)?.into())]);
-            Some((name.clone(), Value::from(modules)))
-        });
-        if let Some(provides) = Some(Table::from_iter(provided)).filter(|it| !it.is_empty()) {
-            self.set(&table, "provides", provides);
+        for (name, own) in &toolchain.provides {
+            if let Some(modules) = updated(&own.modules) {
+                self.set(&["toolchain", &toolchain.name, "provides", name], "modules", modules);
+            }
         }
     }
 

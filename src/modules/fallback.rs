@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use super::load::{LoadFailure, available_in, loaded_in, resolve};
-use super::plan::{family, is_versioned};
+use super::plan::{family, is_versioned, is_year};
 use super::{LoadedModules, ModuleList};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment};
@@ -82,10 +82,9 @@ impl ModuleList {
     }
 }
 
-/// Some centres name each year's software stack by the year alone, and so have no default for it.
+/// A stack that is named by its year has no default.
 fn newest_year<'a>(name: &str, available: &'a [String]) -> Option<&'a str> {
-    let is_year = |name: &&str| name.len() == 4 && name.bytes().all(|byte| byte.is_ascii_digit());
-    available.iter().map(String::as_str).filter(is_year).max().filter(|_| is_year(&name))
+    available.iter().map(String::as_str).filter(|it| is_year(it)).max().filter(|_| is_year(name))
 }
 
 fn with_replacements(loaded: LoadedModules, instead: IndexMap<String, String>) -> LoadedModules {

@@ -40,6 +40,11 @@ pub fn is_versioned(module: &str) -> bool {
     module.rsplit_once('/').is_some_and(|(_, last)| last.starts_with(|c: char| c.is_ascii_digit()))
 }
 
+/// Some centres name each year's software stack by the year alone.
+pub(super) fn is_year(module: &str) -> bool {
+    module.len() == 4 && module.bytes().all(|byte| byte.is_ascii_digit())
+}
+
 /// Whether the names differ only in a last part that is a word. They may be two modules, as `devel/cmake`
 /// and `devel/cuda`, or two versions, as `partition/C` and `partition/G`. Only loading tells which.
 fn are_siblings(one: &str, other: &str) -> bool {
@@ -53,6 +58,7 @@ impl ModuleList {
         for name in entries.into_iter().flat_map(|entry| entry.split_whitespace()) {
             let is_same = |listed: &str| {
                 (family(listed) == family(name) && !are_siblings(listed, name))
+                    || (is_year(listed) && is_year(name))
                     || listed == family(name)
                     || name == family(listed)
             };

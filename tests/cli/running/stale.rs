@@ -172,11 +172,15 @@ fn where_only_jobs_have_modules_a_job_takes_the_default_and_a_build_notices_a_re
     let later = moved_on(&pinned[0]).replace("99.1", "99.9");
     sandbox.module(&later, "");
     let resumed = last_run(&sandbox.with_modules("sortie resume last --json"));
-    assert_eq!((&resumed["attempt"], &resumed["modules"]), (&json!(2), &plain["modules"]));
+    assert_eq!(resumed["attempt"], 2);
+    assert_eq!(resumed["replaced_modules"], plain["replaced_modules"]);
     assert_eq!(sandbox.call("explain last --json").json()["causes"], json!([]));
     sandbox.bash(&format!("rm ../modules/{later}")).success();
 
     sandbox.recipe("name = 'p'\nbuild.script = 'true'\njob.j.command = 'true'");
+    sandbox.module("licence/1", "setenv API_TOKEN hunter2hunter2");
+    sandbox.with_modules(&format!("{run} --module licence")).success();
+    sandbox.bash("! grep -r hunter2 $SORTIE_HOME").success();
     sandbox.with_modules(run).success();
     let newer = moved_on(&pinned[0]).replace("99.1", "99.2");
     sandbox.bash(&format!("mv ../modules/{} ../modules/{newer}", moved_on(&pinned[0]))).success();
@@ -207,6 +211,9 @@ fn a_purged_module_is_named_with_the_flag_that_keeps_it() {
     let kept = run("fftw", "--module fftw/3.3").success();
     assert!(kept.stdout.contains("/opt/fftw") && !kept.stderr.contains("leaves out"), "{kept}");
     assert!(!run("", "--module fftw").success().stderr.contains("leaves out"));
+    sandbox.module("PrgEnv-gnu", "family PrgEnv");
+    sandbox.module("PrgEnv-cray", "family PrgEnv");
+    run("PrgEnv-cray", "--module fftw").success().says("`--toolchain`");
     run("", "--module ftw").status(2).says("did you mean `fftw`");
 }
 
@@ -334,8 +341,8 @@ fn the_doctor_s_lines_correct_the_profile() {
     let sandbox = Sandbox::on(Cluster::shared());
     sandbox.lumi_modules(&["99.1"]);
     for (site, written, expected) in [
-        ("lumi", "", ["rocm/99.1", "partition.largemem = { absent = true }"]),
-        ("old", OLD, ["cores = 64", "partition.retired = { absent = true }"]),
+        ("lumi", "", ["rocm/99.1", "partition.largemem.absent = true"]),
+        ("old", OLD, ["cores = 64", "partition.retired.absent = true"]),
     ] {
         sandbox.profile(site, written);
         let doctor = format!("sortie doctor --site {site} -A a --dry-run");
