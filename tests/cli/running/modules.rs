@@ -96,3 +96,16 @@ fn a_script_written_away_from_the_cluster_takes_the_start_of_a_version() {
         assert_eq!(sandbox.bash(script).success().stdout, "gcc/12.1:rocm/6.3 ALL\n");
     }
 }
+
+#[test]
+fn the_flag_replaces_a_version_that_the_shell_has_loaded() {
+    for sandbox in sandboxes() {
+        for version in ["1.0", "2.0"] {
+            let text = format!("#%Module\nconflict foo\nsetenv FOO {version}\n");
+            sandbox.write(format!("../modules/foo/{version}"), text);
+        }
+        let load = r#"eval "$("${LMOD_CMD:-$MODULES_CMD}" bash load foo/1.0)""#;
+        let run = sandbox.bash(&format!("{load}; sortie run --module foo/2.0 -- printenv FOO"));
+        assert_eq!(run.success().stdout, "2.0\n");
+    }
+}
