@@ -89,7 +89,9 @@ impl Launcher {
 
     /// The assignments that keep an MPI which this launcher does not suit from running each rank
     /// alone. `expected` is the interface of the program's MPI, if that is known for sure.
-    pub fn guards(&self, expected: Option<Pmi>) -> Vec<&'static str> {
+    /// Cray's MPI has an interface of its own, which only the guard for PMIx is sure to leave alone.
+    pub fn guards(&self, expected: Option<Pmi>, mpi: Option<MpiKind>) -> Vec<&'static str> {
+        let expected = expected.or((mpi == Some(MpiKind::CrayMpich)).then_some(Pmi::Pmix));
         let served = self.serves();
         let takes_default = self.kind == LauncherKind::Srun && self.plugin().is_none();
         // Otherwise the toolchain asks for separate copies, or for an interface that is unknown here.

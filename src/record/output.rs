@@ -76,8 +76,7 @@ fn first_failure_in(list: &str) -> Option<(String, i32)> {
     let statuses = list.split([',', ' ', '\n']).filter_map(|word| word.parse::<i32>().ok());
     let is_own = |status: &i32| ![0, libc::SIGKILL, libc::SIGTERM].contains(status);
     let (rank, status) = statuses.enumerate().find(|(_, status)| is_own(status))?;
-    let signal = status & 0x7f;
-    Some((rank.to_string(), if signal == 0 { status >> 8 } else { 128 + signal }))
+    Some((rank.to_string(), if status > 0xff { status >> 8 } else { status | 128 }))
 }
 
 /// Matches Open MPI's report of a rank's crash.

@@ -184,6 +184,8 @@ impl Evidence<'_> {
         let first_failure = self.files.interruptions.first_failure.as_ref();
         let listed =
             self.files.interruptions.listed_failure.as_ref().filter(|_| launcher.is_some());
+        // After `MPI_Finalize`, Intel MPI lists a plain status as it would a signal, and ends with it.
+        let listed = listed.filter(|(ranks, own)| ranks.is_empty() || *own != 128 + status);
         let (ranks, status) = match first_failure.filter(|_| is_from_srun).or(listed) {
             Some((ranks, own)) if ranks.is_empty() => (String::new(), *own),
             Some((ranks, own)) if *own != status => {

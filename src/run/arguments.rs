@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::compose::Composer;
+use super::indirect_mpi::{Behind, HiddenLauncher};
 use super::inputs::{Input, InputKind, is_downward, without_dots};
 use super::subject::Subject;
 use super::{PlannedPoint, Workspace};
@@ -63,6 +64,25 @@ impl Composer<'_> {
                     .hint(format!("if the program writes it, name it as `{{run}}/{path}`")),
             );
         }
+    }
+
+    /// As `object_to_second_launcher`, for one in a script, which would start a world for each rank.
+    pub(super) fn object_to_hidden_launcher(
+        &mut self,
+        subject: &Subject,
+        behind: &Behind,
+    ) -> Result<()> {
+        let Some(HiddenLauncher { name, is_sure }) = &behind.launcher else { return Ok(()) };
+        let place = subject.planned.job.document.locate(&["command"]);
+        let error = error!("sortie starts the ranks itself, so each of them would run the `{name}` in the command's script")
+            .at(place.filter(|_| !self.options.is_ad_hoc()))
+            .hint(format!("take `{name}` and its options out, or run the script once with `launch = false` in the job"))
+            .hint("if each rank is meant to start a world of its own, add `--allow wrong-launcher`");
+        if *is_sure {
+            return Err(error);
+        }
+        self.warnings.warn_once(&error);
+        Ok(())
     }
 
     fn object_to_second_launcher(&mut self, planned: &PlannedPoint, program: &str) -> Result<()> {

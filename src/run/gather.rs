@@ -70,16 +70,17 @@ impl Composer<'_> {
         let linkage = container.as_ref().map_or(linkage, |it| Rc::clone(&it.linkage));
         let names_launcher = job.placeholders().any(|name| name == "launcher");
         let (mut launcher, mut binding) = (Launcher::default(), Rc::default());
-        let mut guards = Vec::new();
+        let (mut guards, behind) = (Vec::new(), self.behind(subject, &command, &inputs, &linkage));
         if job.launches() || names_launcher {
-            let indirect = self.indirect_mpi(subject, &command, &inputs, &linkage);
+            let indirect = &behind.mpi;
             let mpi = self.mpi(subject, indirect.as_ref().map_or(&linkage, |it| &it.linkage))?;
             launcher = self.launcher(subject, mpi.as_ref(), &linkage, indirect.as_ref())?;
             if let Some(plugin) = container.as_ref().and_then(|it| it.plugin.as_ref()) {
                 launcher.use_plugin(plugin);
             }
-            if self.needs_guards(subject, mpi.as_ref()) {
-                guards = launcher.guards(linkage.pmi);
+            if self.needs_one_world(subject) && linkage.mpi != Some(MpiKind::CrayMpich) {
+                guards = launcher.guards(linkage.pmi, mpi.as_ref().map(|mpi| mpi.kind));
+                self.object_to_hidden_launcher(subject, &behind)?;
             }
             binding = self.binding(subject, &launcher)?;
         }
@@ -117,7 +118,12 @@ impl Composer<'_> {
             let commands =
                 Vec::from_iter([&command].into_iter().chain(&restart).map(Vec::as_slice));
             let bash = Vec::from_iter(before.iter().chain(&after).map(String::as_str));
-            let uses = Uses { commands: &commands, bash: &bash, setup: &setup };
+            let uses = Uses {
+                commands: &commands,
+                bash: &bash,
+                setup: &setup,
+                programs: &behind.in_place,
+            };
             self.watch_all(subject, &uses, &inputs, &linkage, record)?;
         }
         let mut findings = Vec::from_iter(container.iter().flat_map(|it| it.findings.clone()));
@@ -174,9 +180,8 @@ impl Composer<'_> {
         })
     }
 
-    /// Whether ranks that run alone must fail. The doctor counts its ranks itself, and Cray's MPI has an
-    /// interface of its own.
-    fn needs_guards(&self, subject: &Subject, mpi: Option<&MpiInUse>) -> bool {
+    /// Whether ranks that run alone must fail. The doctor counts its ranks itself.
+    fn needs_one_world(&self, subject: &Subject) -> bool {
         let PlannedPoint { job, target, .. } = subject.planned;
         let is_allowed = self.options.allow.contains(&Rule::WrongLauncher)
             || job.allow.iter().any(|rule| rule == Rule::WrongLauncher.as_str());
@@ -184,7 +189,6 @@ impl Composer<'_> {
             && job.launches()
             && !is_allowed
             && self.workspace.recipe.builtin_job.is_none()
-            && mpi.is_none_or(|mpi| mpi.kind != MpiKind::CrayMpich)
     }
 
     fn launcher(

@@ -1,4 +1,4 @@
-//! Finds the MPI of a command whose first word has none: a wrapper, a script or Python.
+//! Finds the programs and the MPI behind a command's first word: a wrapper, a script or Python.
 //!
 //! Scripts are only searched for the names of programs, so the answer is a guess. It chooses the
 //! launcher, and `Launcher::guards` makes the run fail if it was wrong.
@@ -31,8 +31,26 @@ pub struct IndirectMpi {
     pub is_named: bool,
 }
 
-/// What has been found, by the number of the job's software and the names in its command.
-pub type Findings = HashMap<(usize, Vec<String>), Option<IndirectMpi>>;
+/// What a command is expected to start.
+#[derive(Default)]
+pub struct Behind {
+    pub mpi: Option<IndirectMpi>,
+    /// The binaries that it finds on the path or by an absolute one, and so uses in place.
+    pub in_place: Vec<PathBuf>,
+    pub launcher: Option<HiddenLauncher>,
+}
+
+/// A launcher that a command's script starts.
+#[derive(Clone)]
+pub struct HiddenLauncher {
+    pub name: String,
+    /// This is false where the call may lie under a condition.
+    pub is_sure: bool,
+}
+
+/// What has been found, by the number of the job's software, the names in its command, and whether
+/// it has several ranks.
+pub type Findings = HashMap<(usize, Vec<String>, bool), Rc<Behind>>;
 
 /// The programs that a command may start.
 #[derive(Default)]
@@ -40,26 +58,29 @@ struct Programs {
     binaries: Vec<PathBuf>,
     pythons: Vec<PathBuf>,
     imports_mpi4py: bool,
+    in_place: Vec<PathBuf>,
+    launcher: Option<HiddenLauncher>,
 }
 
 impl Composer<'_> {
     /// `own` is the linkage of the command's first word.
-    pub(super) fn indirect_mpi(
+    pub(super) fn behind(
         &mut self,
         subject: &Subject,
         command: &[Word],
         inputs: &[Input],
         own: &ProgramLinkage,
-    ) -> Option<IndirectMpi> {
+    ) -> Rc<Behind> {
         let planned = subject.planned;
-        if own.mpi.is_some()
-            || planned.target.request.ranks == 1
-            || planned.job.image().is_some()
-            || self.workspace.recipe.builtin_job.is_some()
-        {
-            return None;
-        }
-        let environment = subject.environment?;
+        let is_parallel = planned.target.request.ranks > 1;
+        let names_script = own.is_script || command.iter().any(|it| it.to_string().ends_with("sh"));
+        let is_wanted = own.mpi.is_none()
+            && (is_parallel || names_script)
+            && planned.job.image().is_none()
+            && self.workspace.recipe.builtin_job.is_none();
+        let Some(environment) = subject.environment.filter(|_| is_wanted) else {
+            return Rc::default();
+        };
         let names = command.iter().flat_map(|word| match word.as_literal() {
             // A path may have spaces in it.
             Some(path) if path.contains('/') && path.contains(' ') => {
@@ -70,13 +91,19 @@ impl Composer<'_> {
         let before = planned.job.document.strings().into_iter().filter(|(key, _)| *key == "before");
         let activated =
             before.flat_map(|(_, bash)| names_in(bash)).filter(|it| it.ends_with(ACTIVATE));
-        let key = (subject.software_number, Vec::from_iter(activated.chain(names)));
+        let key = (subject.software_number, Vec::from_iter(activated.chain(names)), is_parallel);
         if let Some(known) = self.cache.indirect_mpi.get(&key) {
             return known.clone();
         }
         let programs = self.programs_among(&key.1, subject, inputs, environment);
-        let found = self.mpi_among(programs, subject, environment);
-        self.cache.indirect_mpi.insert(key, found.clone());
+        let inline = command.windows(2).filter(|pair| pair[0].as_literal() == Some("-c"));
+        let inline = inline.filter_map(|pair| launcher_in(&pair[1].to_string())).next();
+        let found = Rc::new(Behind {
+            in_place: programs.in_place.clone(),
+            launcher: inline.or(programs.launcher.clone()),
+            mpi: is_parallel.then(|| self.mpi_among(programs, subject, environment)).flatten(),
+        });
+        self.cache.indirect_mpi.insert(key, Rc::clone(&found));
         found
     }
 
@@ -113,6 +140,9 @@ impl Composer<'_> {
                 continue;
             }
             if binary::is_elf(&path) {
+                programs
+                    .in_place
+                    .extend(environment.which(&name).filter(|it| *it == path && it.is_absolute()));
                 let is_python = COMMANDS.is_python(&name);
                 if is_python { &mut programs.pythons } else { &mut programs.binaries }.push(path);
                 continue;
@@ -129,6 +159,9 @@ impl Composer<'_> {
             {
                 let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
                 inner = lines.flat_map(names_in).collect();
+                // A launcher can be a script itself, which calls another.
+                let is_users = !COMMANDS.is_launcher(name.rsplit('/').next().unwrap_or_default());
+                programs.launcher = programs.launcher.or(launcher_in(&text).filter(|_| is_users));
             }
             let folder = path.parent().unwrap_or(base);
             waiting.extend(inner.into_iter().map(|name| (name, folder.to_owned())));
@@ -138,7 +171,7 @@ impl Composer<'_> {
 
     fn mpi_among(
         &mut self,
-        Programs { mut binaries, pythons, imports_mpi4py }: Programs,
+        Programs { mut binaries, pythons, imports_mpi4py, .. }: Programs,
         subject: &Subject,
         environment: &Environment,
     ) -> Option<IndirectMpi> {
@@ -172,6 +205,20 @@ fn names_in(text: &str) -> Vec<String> {
             && !COMMANDS.utilities.has(piece.rsplit('/').next().unwrap_or(piece))
     };
     pieces.filter(is_name).map(String::from).collect()
+}
+
+/// The first launcher that stands as a command in `script`.
+fn launcher_in(script: &str) -> Option<HiddenLauncher> {
+    script.lines().filter(|line| !line.trim_start().starts_with('#')).find_map(|line| {
+        let mut programs = line.split([';', '&', '|']).filter_map(|command| {
+            let is_prefix =
+                |word: &&str| ["exec", "time", "then", "do"].contains(word) || word.contains('=');
+            command.split_whitespace().find(|word| !is_prefix(word))?.rsplit('/').next()
+        });
+        let name = programs.find(|name| COMMANDS.is_launcher(name))?.to_owned();
+        let has_condition = ["if ", "[ ", "||"].iter().any(|sign| line.contains(sign));
+        Some(HiddenLauncher { name, is_sure: !has_condition && !line.starts_with([' ', '\t']) })
+    })
 }
 
 fn start_of(file: &Path) -> Option<String> {

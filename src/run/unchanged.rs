@@ -37,6 +37,8 @@ pub(super) struct Uses<'a> {
     /// The texts of `before` and `after`.
     pub bash: &'a [&'a str],
     pub setup: &'a Setup,
+    /// The programs that the command's scripts name.
+    pub programs: &'a [PathBuf],
 }
 
 fn state_of(path: &Path, kind: WatchKind) -> Option<String> {
@@ -67,7 +69,7 @@ impl Composer<'_> {
         linkage: &ProgramLinkage,
         record: &mut Record,
     ) -> Result<()> {
-        let Uses { commands, bash, setup } = *uses;
+        let Uses { commands, bash, setup, .. } = *uses;
         let lines = commands.iter().map(|words| Word::command_line(*words));
         let mut text = Vec::from_iter(lines.chain([setup.for_script()]));
         text.extend(bash.iter().copied().chain(templates(inputs)).map(str::to_owned));
@@ -149,6 +151,11 @@ impl Composer<'_> {
                 && !path.starts_with(&runs)
                 && watched.iter().all(|it| it.path != path)
             {
+                watched.push(self.watch(path, WatchKind::Program, None));
+            }
+        }
+        for path in uses.programs.iter().filter(|it| is_own(it) && !it.starts_with(&runs)) {
+            if watched.iter().all(|it| it.path != *path) && !is_in_build_folder(path) {
                 watched.push(self.watch(path, WatchKind::Program, None));
             }
         }

@@ -215,7 +215,9 @@ fn pmi(input: &RuleInput, launch: &Launch, found: &mut Findings) {
         }
         _ => true,
     };
+    // In a recipe's job, sortie has chosen the plugin for the MPI that the program really loads.
     let is_own = launch.first().in_container
+        || !input.facts.is_hand_written
         || (has_own_mpi(input, launch)
             && kinds.peek().is_some_and(|it| it.kind == MpiKind::CrayMpich));
     if let Some(mpi) =

@@ -84,3 +84,33 @@ fn check_knows_which_plugin_srun_takes_by_default() {
     sandbox.write("job.sh", "#!/bin/bash\n#SBATCH --ntasks=2 --time=5\nsrun ./mpich\n");
     sandbox.bash("SLURM_MPI_TYPE=pmi2 sortie check job.sh").success();
 }
+
+#[test]
+fn a_script_that_has_a_launcher_is_not_started_for_each_rank() {
+    let sandbox = Sandbox::new();
+    sandbox.script("own", "cd .\nOMP_NUM_THREADS=1 mpirun -np 1 true");
+    sandbox.call(&format!("{TWO} -- ./own")).status(2).says("`mpirun` in the command's script");
+    sandbox.sortie(["run", "-n2", "--", "bash", "-c", "cd . && mpiexec true"]).status(2);
+    sandbox.script("maybe", "echo mpirun\nif false; then\n    mpirun true\nfi");
+    sandbox.call(&format!("{TWO} -- ./maybe")).success().says("warning");
+}
+
+#[test]
+fn a_program_behind_a_script_must_not_change_while_the_job_waits() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    sandbox.bash("cp /bin/true ../bin/solver").success();
+    sandbox.script("wrapper", "solver");
+    let held = sandbox.one("run --detach --sbatch=--hold -- ./wrapper");
+    let id = held["scheduler_id"].as_str().unwrap();
+    sandbox.bash(&format!("cp /bin/echo ../bin/solver; scontrol release {id}")).success();
+    assert_state(&sandbox.ended("last")[0], "failed", "solver has changed");
+}
+
+#[test]
+fn another_mpi_cannot_run_alone_on_a_toolchain_with_cray_s() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    sandbox.compile_with_both_mpis(PRINT_SIZE);
+    sandbox.script("hidden", &format!("exec {}/$(rev <<<ipmnepo)", sandbox.path().display()));
+    let run = sandbox.one(&format!("{TWO} --site lumi -A a -p small -- ./hidden"));
+    assert_state(&run, "failed", "");
+}
