@@ -74,7 +74,7 @@ impl JobPlan {
             guards if guards.is_empty() => line,
             guards => format!(
                 "# With an MPI that the launcher does not suit, MPI_Init fails, and no rank runs alone.\n\
-                 {guards} {line}"
+                 {guards} \\\n{line}"
             ),
         }
     }

@@ -121,11 +121,12 @@ fn a_step_that_was_killed_for_its_memory_is_named() {
 #[test]
 fn the_peak_memory_is_the_program_s_or_unknown() {
     let sandbox = Sandbox::on(Cluster::with_accounting());
-    // The program holds its memory until Slurm has sampled it.
+    // The program holds its memory until `sstat` shows it, and then for a few of Slurm's own samples.
     sandbox.script(
         "hold",
         "block=$(head -c 100000000 /dev/zero | tr '\\0' x)\n\
-         until sstat -nP -j $SLURM_JOB_ID.$SLURM_STEP_ID -o MaxRSS | grep -Eq '^([0-9]{6,}K|[0-9]{3,}(\\.[0-9]+)?M)'; do sleep 0.2; done",
+         until sstat -nP -j $SLURM_JOB_ID.$SLURM_STEP_ID -o MaxRSS | grep -Eq '^([0-9]{6,}K|[0-9]{3,}(\\.[0-9]+)?M)'; do sleep 0.2; done\n\
+         sleep 3",
     );
     let peak_of = |arguments: &str| {
         let run = sandbox.one(&format!("run --detach --sbatch=--acctg-freq=task=1 {arguments}"));

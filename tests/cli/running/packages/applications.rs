@@ -17,16 +17,8 @@ fn rehearse(example: &str, site: &str, jobs: &str, files: &[&str], steps: &[&str
     });
 
     // What every job's script has is the subject of other tests.
-    let starts = [
-        "#SBATCH",
-        "module load",
-        "export MPI",
-        "export OMPI",
-        "export UCX",
-        "PMI_FD",
-        "srun",
-        "mpirun",
-    ];
+    let starts =
+        ["#SBATCH", "module load", "export MPI", "export OMPI", "export UCX", "srun", "mpirun"];
     let (commands, scripts) = whole.split_once("#!/bin/bash").unwrap();
     let is_own = |line: &&str| {
         starts.iter().any(|start| line.starts_with(start)) && !line.contains("sortie:")
