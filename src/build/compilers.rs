@@ -5,9 +5,10 @@ use std::rc::Rc;
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::gpus::{self, Gpus, Targeting, note_once};
+use super::gpus::{self, Gpus, Targeting};
 use super::software::set_all;
 use super::{BuildTarget, PackageNode, Software};
+use crate::diagnostic::console::note_once;
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Document, Environment, Word, files};
 use crate::job::{LauncherChoice, MpiInUse};

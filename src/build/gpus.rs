@@ -1,11 +1,11 @@
 //! Which of a job's GPU models a package is compiled for, and how its compilers are told.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use super::{BuildTarget, Installed, PackageNode};
 use crate::binary::{self, CodeKind};
-use crate::diagnostic::{OkOrLog, Result, console};
+use crate::diagnostic::console::note_once;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, Word};
 use crate::node::{Backend, GpuModel, Vendor};
 use crate::recipe::{GpuTargets, Placeholders};
@@ -126,15 +126,6 @@ pub fn without_dated_gpus(request: &Request) -> Option<Vec<String>> {
         ));
         names(&kept)
     })
-}
-
-/// Prints a note only once, since each job and each package would repeat it.
-pub(super) fn note_once(text: String) {
-    static PRINTED: Mutex<Vec<String>> = Mutex::new(Vec::new());
-    if let Some(mut printed) = PRINTED.lock().ok().filter(|printed| !printed.contains(&text)) {
-        console::note(&text);
-        printed.push(text);
-    }
 }
 
 pub(super) fn describe(gpus: &[&GpuModel], placeholders: &mut Placeholders) {

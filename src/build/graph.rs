@@ -3,12 +3,12 @@
 use std::rc::Rc;
 
 use super::fetch::{Downloads, Origin};
-use super::gpus::note_once;
 use super::probe::Prober;
 use super::shipped::Shipped;
 use super::software::module_list;
 use super::toolkit::Toolkit;
 use super::{BuildContext, BuildTarget, PackageNode, encoding, tools};
+use crate::diagnostic::console::note_once;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, Word, Words};
 use crate::modules::{LoadedModules, ModuleList};

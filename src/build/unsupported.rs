@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::gpus::note_once;
 use super::toolkit::Toolkit;
 use super::tools::{dotted, version_in};
 use crate::diagnostic::Result;
+use crate::diagnostic::console::note_once;
 use crate::host::Document;
 use crate::node::GpuModel;
 

@@ -36,6 +36,12 @@ pub fn names_in(list: &str) -> Vec<String> {
     list.split(':').filter(|name| !name.is_empty() && !is_own(name)).map(str::to_owned).collect()
 }
 
+/// Each loaded module and its file, where the module system tells it.
+pub(super) fn files_in(environment: &Environment) -> impl Iterator<Item = (&str, &str)> {
+    let list = |name| environment.get(name).into_iter().flat_map(|it| it.split(':'));
+    list("LOADEDMODULES").zip(list("_LMFILES_"))
+}
+
 pub(super) fn listed_in(environment: &Environment) -> Vec<String> {
     let names = environment.get("LOADEDMODULES").unwrap_or_default().split(':');
     names.filter(|name| !name.is_empty()).map(str::to_owned).collect()
@@ -164,9 +170,7 @@ fn behind_alias(name: &str, environment: &Environment) -> Option<String> {
         (!is_versioned(name)).then(|| bash(&show, environment).read(TIMEOUT))?.ok_or_log()?;
     let is_shown =
         |file: &str| shown.lines().any(|line| line.trim().strip_suffix(':') == Some(file));
-    let list = |variable| environment.get(variable).unwrap_or_default().split(':');
-    let (module, _) =
-        list("LOADEDMODULES").zip(list("_LMFILES_")).find(|(_, file)| is_shown(file))?;
+    let (module, _) = files_in(environment).find(|(_, file)| is_shown(file))?;
     Some(module.to_owned())
 }
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::LoadedModules;
+use super::load::files_in;
 use super::plan::is_versioned;
 use crate::host::shell::{join, quote};
 
@@ -32,8 +33,7 @@ pub struct ModuleGuard {
 impl LoadedModules {
     /// The file of each module, where the module system tells it.
     pub fn files(&self) -> impl Iterator<Item = (&str, PathBuf)> {
-        let list = |name| self.environment.get(name).into_iter().flat_map(|it| it.split(':'));
-        let files = list("LOADEDMODULES").zip(list("_LMFILES_").map(PathBuf::from));
+        let files = files_in(&self.environment).map(|(name, file)| (name, PathBuf::from(file)));
         files.filter(|(name, _)| self.all.iter().any(|own| own == name))
     }
 

@@ -59,7 +59,7 @@ impl<'a> PartitionSearch<'a> {
         };
         // A GPU toolchain also serves a job that names a CPU partition, such as a build.
         let by_toolchain = self.backend.map(|backend| backend != Backend::Cpu);
-        let has_gpus = partitions.iter().flat_map(|p| &p.node_types).any(|node| node.gpus > 0);
+        let has_gpus = partitions.iter().any(|partition| partition.has_gpus());
         let wants_gpus = self.asks_for_gpus().or(by_toolchain.filter(|gpus| !gpus || has_gpus));
         let uses_gpus =
             wants_gpus.unwrap_or(partitions.first().is_some_and(|p| p.node_types[0].gpus > 0));

@@ -9,15 +9,16 @@ use crate::shape::Memory;
 
 /// Whether the profile of `site` is about this cluster, and not about one that a dry run is meant for.
 pub fn is_described_by(cluster: &LiveCluster, site: &Site) -> bool {
-    let has_gpus = |partition: &Partition| partition.node_types.iter().any(|node| node.gpus > 0);
     // Names such as `debug` are everywhere, so the same GPUs must be there too.
     let is_here = |written: &Partition| {
         let same = cluster.reported.iter().filter(|live| live.partition == written.partition);
         let mut nodes = same.flat_map(|live| &live.node_types);
-        nodes.any(|node| (node.gpus > 0) == has_gpus(written) && known_as(node, written).is_some())
+        nodes.any(|node| (node.gpus > 0) == written.has_gpus() && known_as(node, written).is_some())
     };
-    let mut telling =
-        site.partitions.iter().filter(|it| has_gpus(it) || !site.partitions.iter().any(has_gpus));
+    let mut telling = site
+        .partitions
+        .iter()
+        .filter(|it| it.has_gpus() || !site.partitions.iter().any(Partition::has_gpus));
     site.is_recognised() || site.ask_cluster || site.partitions.is_empty() || telling.any(is_here)
 }
 
@@ -37,7 +38,7 @@ pub fn partitions(cluster: &LiveCluster, site: &Site) -> Vec<Partition> {
     };
     let kept = Vec::from_iter(site.partitions.iter().filter_map(today));
     let has_substitute = |live: &Partition| {
-        let has_gpus = live.node_types.iter().any(|node| node.gpus > 0);
+        let has_gpus = live.has_gpus();
         let serves = |partitions: &[Partition]| {
             let open = partitions.iter().filter(|it| !it.by_request);
             open.flat_map(|it| &it.node_types).any(|node| (node.gpus > 0) == has_gpus)

@@ -152,6 +152,10 @@ impl Partition {
         self
     }
 
+    pub(super) fn has_gpus(&self) -> bool {
+        self.node_types.iter().any(|node| node.gpus > 0)
+    }
+
     /// The longest that a job of so many nodes may run.
     pub fn time_limit(&self, nodes: u32) -> Option<TimeLimit> {
         let steps = self.max_time_by_nodes.iter().filter(|step| nodes <= step.up_to_nodes);
