@@ -5,6 +5,8 @@ mod allocation;
 mod client;
 mod cluster;
 pub mod directives;
+#[allow(dead_code)]
+pub mod file_pattern;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod gpus;
