@@ -104,12 +104,17 @@ pub fn prepare<'a>(
     };
 
     let mut workspace = Workspace::new(recipe(&job)?, site, config, environment, folder);
+    workspace.own_flags = Some(shape.clone());
     let run_options = |shape| RunOptions::of(Vec::new(), shape);
     // A GPU and memory are each asked for if the site can give them. The default partition may have no GPUs.
     let gpu =
         Shape { gpus_per_rank: shape.gpus_per_node.is_none().then_some(1), ..Shape::default() };
+    // Neither is a reason to leave the user's allocation.
+    let is_inside =
+        |shape| Some(workspace.plan(&run_options(shape)).ok()?[0].allocation.share().is_some());
+    let stays_inside = is_inside(shape.clone()) == Some(true);
     for extra in [gpu, Shape { memory: Some(HOST_MEMORY), ..Shape::default() }] {
-        if workspace.plan(&run_options(extra.under(&shape))).is_ok() {
+        if is_inside(extra.under(&shape)).is_some_and(|inside| inside || !stays_inside) {
             shape = extra.under(&shape);
         }
     }
@@ -133,12 +138,12 @@ pub fn prepare<'a>(
     Ok((workspace, run_options))
 }
 
-/// Inside an allocation a job gets the GPUs that are held, whatever it asks for.
+/// A flag such as `--gpus-per-rank 0` can take the GPU from the job.
 fn require_model(model: &str, request: &Request) -> Result<()> {
     let is_other = |other: &String| GpuModel::find(model).is_some_and(|own| own.name != *other);
     if request.gpus_per_node == 0 || request.gpu_models.first().is_some_and(is_other) {
         return Err(error!("the job for `{model}` would not get a GPU of that model")
-            .hint("inside an allocation, leave out `--gpu` to measure the one that you hold"));
+            .hint("leave out the flags that count GPUs"));
     }
     Ok(())
 }

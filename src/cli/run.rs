@@ -130,6 +130,11 @@ pub(super) fn start_and_follow(
         console::note(note);
         return Ok((runs, Status::Unable));
     }
+    if sink.is_none() && runs.iter().any(|run| run.record.scheduler.is_allocation()) {
+        console::note(
+            "runs in an allocation end with it, and with the step that started them; `sortie logs -f` waits for them",
+        );
+    }
     let follow = |sink| follow(&mut runs, Some(&workspace.site), workspace.environment, sink);
     let status = sink.map_or(Ok(Status::Fine), follow)?;
     Ok((runs, status))

@@ -54,7 +54,8 @@ pub struct Doctor<'a> {
 
 impl<'a> Doctor<'a> {
     /// The toolchain, the partition and the like are those of the project's `[defaults]`.
-    pub fn new(workspace: Workspace<'a>, flags: &Shape, time_limit: TimeLimit) -> Result<Self> {
+    pub fn new(mut workspace: Workspace<'a>, flags: &Shape, time_limit: TimeLimit) -> Result<Self> {
+        workspace.own_flags = Some(flags.clone());
         let (shape, PlannedPoint { job, target, .. }) =
             choose_shape(&workspace, flags, time_limit)?;
         let build: Package = target.view.build()?.unwrap_or_default().decode()?;
@@ -93,7 +94,9 @@ impl<'a> Doctor<'a> {
             workspace,
         };
         doctor.install_recipe(Table::new())?;
-        doctor.target = doctor.workspace.plan(&doctor.run_options())?.remove(0).target;
+        let mut planned = doctor.workspace.plan(&doctor.run_options())?;
+        doctor.workspace.announce_allocation(&planned);
+        doctor.target = planned.remove(0).target;
         Ok(doctor)
     }
 
@@ -333,6 +336,13 @@ fn choose_shape(
     };
     let sizes = SIZES.into_iter().filter(|(nodes, _)| !is_local || *nodes == 1);
     let mut attempts: Vec<Result<(Shape, PlannedPoint)>> = sizes.map(attempt).collect();
+    // A smaller size in the user's allocation is better than a larger one that needs a job.
+    let is_inside = |it: &Result<(Shape, PlannedPoint)>| {
+        it.as_ref().is_ok_and(|(_, point)| point.allocation.share().is_some())
+    };
+    if attempts.iter().any(is_inside) {
+        attempts.retain(is_inside);
+    }
     let request = |index: usize| Some(&attempts[index].as_ref().ok()?.1.target.request);
     // A job that is too large for the GPU nodes may be sent to CPUs, which are not what is to be tried.
     let has_gpus = (0..attempts.len()).filter_map(request).any(|it| it.gpus_per_node > 0);

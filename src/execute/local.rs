@@ -64,6 +64,9 @@ pub fn status(jobs: &[Submission], environment: &Environment) -> Vec<(Option<Str
             Some(queue.as_ref()?.iter().any(|queued| queued.id == *id && !queued.state.has_ended()))
         };
         match (is_alive.or_else(allocation_lives), script) {
+            (Some(false), _) if allocation_lives() == Some(false) => {
+                JobStatus::Gone("its allocation has ended, and took its processes with it".into())
+            }
             (Some(true), Some(_)) => JobStatus::Running,
             (Some(true), None) if events.cancel_requested => JobStatus::Gone(String::new()),
             (Some(true), None) => JobStatus::Waiting("it waits for the runs before it".into()),

@@ -35,11 +35,13 @@ fn submissions_of<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<Submission
 pub fn submit(runs: &mut [&mut Run], environment: &Environment) -> Result<(), Refused> {
     let Some(first) = runs.first() else { return Ok(()) };
     let mut jobs = submissions_of(runs.iter().map(|run| &**run));
+    let start = |environment: &Environment| {
+        local::start(&jobs, environment).map_err(|error| Refused { first_refused: 0, error })
+    };
     let submitted = match first.record.scheduler {
         JobHost::Batch => batch::submit(&mut jobs, environment),
-        JobHost::Local | JobHost::Allocation => {
-            local::start(&jobs, environment).map_err(|error| Refused { first_refused: 0, error })
-        }
+        JobHost::Local => start(environment),
+        JobHost::Allocation => start(&crate::slurm::inherited::for_steps(environment)),
     };
     for (run, job) in runs.iter_mut().zip(jobs) {
         run.update(Outcome { scheduler_id: job.job_id, ..run.record.outcome.clone() });

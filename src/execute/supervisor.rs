@@ -22,7 +22,8 @@ const GRACE: Duration = Duration::from_secs(10);
 pub fn supervise(list: impl std::io::Read, environment: &Environment) -> Result<bool> {
     let dirs: Vec<PathBuf> = serde_json::from_reader(list).map_err(std::io::Error::other)?;
     let mut succeeded = true;
-    for dir in dirs.iter().filter(|dir| Events::read(dir).ending().is_none()) {
+    let mut waiting = dirs.iter().filter(|dir| Events::read(dir).ending().is_none());
+    while let Some(dir) = waiting.next() {
         let ending = run_to_its_end(dir, environment).unwrap_or_else(|error| {
             files::append_line(&dir.join(names::OUTPUT), &format!("sortie: {error}")).ok_or_log();
             Ending::Failed
@@ -31,6 +32,12 @@ pub fn supervise(list: impl std::io::Read, environment: &Environment) -> Result<
         Note::Ended(&ending).append(dir).ok_or_log();
         succeeded &= ending == Ending::Completed;
         if Events::read(dir).attempts.last().is_some_and(Attempt::was_being_ended) {
+            // A pack may be requeued, but an allocation never comes back.
+            if Run::open(dir).is_ok_and(|run| run.record.scheduler.is_allocation()) {
+                for dir in waiting {
+                    Note::Ended(&Ending::Cancelled).append(dir).ok_or_log();
+                }
+            }
             return Ok(false);
         }
     }

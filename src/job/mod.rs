@@ -19,6 +19,6 @@ pub use inputs::{InputCopy, InputPlan};
 pub use launcher::{Launcher, LauncherChoice, LauncherKind};
 pub use linkage::ProgramLinkage;
 pub use mpi::MpiInUse;
-pub use plan::{ContainerStart, JobPlan, LaunchPlan, Supervision};
+pub use plan::{AllocationShare, ContainerStart, JobPlan, LaunchPlan, Supervision};
 pub use render::pack_script;
 pub use setup::Setup;

@@ -15,6 +15,8 @@ pub struct JobPlan {
     /// The comment at the top of the script.
     pub title: String,
     pub host: JobHost,
+    /// This is `None` unless the job runs in an allocation that the user holds.
+    pub share: Option<Rc<AllocationShare>>,
     /// The options for `sbatch`, each one unquoted word.
     pub options: Vec<String>,
     /// The folder that the job works in.
@@ -28,6 +30,16 @@ pub struct JobPlan {
     pub after: Option<String>,
     /// This is `None` for a script that must run without sortie.
     pub supervision: Option<Supervision>,
+}
+
+/// The part of a user's allocation that a job runs in.
+#[derive(Debug, PartialEq)]
+pub struct AllocationShare {
+    pub id: String,
+    /// Each node's name, and its number of ranks.
+    pub ranks: Vec<(String, u32)>,
+    pub cpus_per_rank: u32,
+    pub gpus_per_node: u32,
 }
 
 /// The job's command, and all that stands in front of it.

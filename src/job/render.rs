@@ -177,6 +177,9 @@ trap 'sortie_note stopped $?; exit 143' TERM
             let file = names::PLACEMENT;
             format!("timeout --foreground {PROBE_SECONDS} {words} \\\n    </dev/null >{file} 2>&1 || :\n")
         });
+        let share = self.share.iter().map(|it| {
+            slurm::script::as_own_job(&it.id, &it.ranks, it.cpus_per_rank, it.gpus_per_node)
+        });
         // `after` runs in a shell of its own, where `exit 0` is a success.
         let after = self.after.iter().map(|bash| format!("sortie_note stage after\n(\n{bash})\n"));
         [
@@ -189,7 +192,9 @@ trap 'sortie_note stopped $?; exit 143' TERM
                 "The run's own copies of its inputs.",
                 &(inputs.lines() + &only_if(!inputs.copies.is_empty(), "sortie_note stage environment\n".into())),
             ),
+            section("The run's part of the allocation, as a job of its own would see it.", &String::from_iter(share)),
             section("The environment of the build.", &self.setup.for_run(names::EVENTS)),
+            section("A step waits for the steps that hold what it needs, and those may never end.", &self.sharing()),
             section(
                 "Stop here if the programs or the data are no longer those that were submitted.",
                 &only_if(supervision.verifies_at_start, verify("verify")),
@@ -217,6 +222,19 @@ trap 'sortie_note stopped $?; exit 143' TERM
             build_guard,
         ]
         .concat()
+    }
+
+    fn sharing(&self) -> String {
+        if self.share.is_none() {
+            return String::new();
+        }
+        // What `mpiexec` or the recipe's own bash will ask of Slurm cannot be tried beforehand.
+        let launcher = &self.launch.binding.launcher;
+        let is_only_launch =
+            launcher.kind == LauncherKind::Srun && self.before.is_none() && self.after.is_none();
+        slurm::script::share_if_busy(
+            is_only_launch.then(|| Word::command_line(&launcher.words())).as_deref(),
+        )
     }
 
     fn command_lines(&self) -> String {

@@ -79,6 +79,9 @@ impl Evidence<'_> {
         let interrupted = |ending: &Ending| ending.as_interruption(self.record.request.time);
         let cancelled = || interrupted(&Ending::Cancelled).filter(|_| self.events.cancel_requested);
         let failed = |reason: String| Some(Verdict::new(RunState::Failed, reason));
+        if let Some(verdict) = self.end_of_allocation() {
+            return Some(verdict);
+        }
         if self.ending.is_some_and(Ending::is_out_of_memory)
             && let Some(verdict) = self.out_of_memory()
         {
@@ -155,6 +158,29 @@ impl Evidence<'_> {
             }
             (Some(status), _) => failed(self.describe_failure(attempt, status)),
         }
+    }
+
+    /// The verdict on a run that the user's allocation did not outlast. A higher `--time` is no cure.
+    fn end_of_allocation(&self) -> Option<Verdict> {
+        if !self.record.scheduler.is_allocation() || self.events.cancel_requested {
+            return None;
+        }
+        let (state, reason) = match self.events.attempts.last() {
+            None if self.ending == Some(&Ending::Cancelled)
+                && self.record.dependencies.is_empty() =>
+            {
+                (RunState::Cancelled, "its allocation ended before its turn")
+            }
+            Some(attempt) if attempt.was_being_ended() && attempt.ran_out_of_time() => (
+                RunState::Failed,
+                "its allocation ran out of time; a `--time` above what is left gets it a job of its own",
+            ),
+            Some(attempt) if attempt.was_being_ended() => {
+                (RunState::Failed, "its allocation ended while it ran")
+            }
+            _ => return None,
+        };
+        Some(Verdict::new(state, reason))
     }
 
     /// Names what was killed for its memory, if Slurm's accounts or its messages tell.

@@ -103,7 +103,10 @@ impl Workspace<'_> {
     }
 
     pub fn builder_in(&self, mode: BuildMode, running_in: RunningIn) -> Result<Builder<'_>> {
-        let Self { recipe, site, config, environment, .. } = self;
+        let Self { recipe, site, config, .. } = self;
+        let is_users_job = matches!(running_in, RunningIn::Allocation(_));
+        let environment =
+            self.build_environment.as_ref().filter(|_| is_users_job).unwrap_or(self.environment);
         Builder::new(BuildContext::new(recipe, site, config, environment, mode, running_in)?)
     }
 

@@ -6,6 +6,7 @@ use super::{Draft, PlannedPoint, RunOptions, Workspace};
 use crate::diagnostic::{Error, Result};
 use crate::recipe::{Point, Sweep};
 use crate::shape::Shape;
+use crate::slurm::Allocation;
 
 /// The most jobs in a chain. This is far above any real chain, and far below the depth at which recursion fails.
 const LONGEST: usize = 200;
@@ -13,6 +14,7 @@ const LONGEST: usize = 200;
 /// Plans jobs so that each comes after those that it depends on.
 pub struct Chain<'a> {
     workspace: &'a Workspace<'a>,
+    held: Option<&'a Allocation>,
     options: &'a RunOptions,
     known: &'a [String],
     named: &'a [String],
@@ -25,12 +27,13 @@ impl<'a> Chain<'a> {
     /// The points of the jobs `named`, and of all that they depend on.
     pub fn plan(
         workspace: &'a Workspace<'a>,
+        held: Option<&'a Allocation>,
         options: &'a RunOptions,
         known: &'a [String],
         named: &'a [String],
     ) -> Result<Vec<PlannedPoint>> {
         let mut chain =
-            Self { workspace, options, known, named, open: Vec::new(), planned: Vec::new() };
+            Self { workspace, held, options, known, named, open: Vec::new(), planned: Vec::new() };
         named.iter().try_for_each(|name| chain.add(name))?;
         Ok(chain.planned)
     }
@@ -57,7 +60,7 @@ impl<'a> Chain<'a> {
             let message = format!("jobs depend on each other without end: {cycle} -> {name}");
             return Err(Error::new(message).hint("remove one of these dependencies"));
         }
-        let points = self.workspace.plan_job(Some(name), &self.sweep_for(name))?;
+        let points = self.workspace.plan_job_in(self.held, Some(name), &self.sweep_for(name))?;
         self.open.push(name.clone());
         for PlannedPoint { job, .. } in &points {
             for earlier in job.depends_on.iter() {

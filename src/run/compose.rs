@@ -157,7 +157,7 @@ impl<'a> Composer<'a> {
                 sweep: unique_token(),
                 sweep_size: points.len() * repeats as usize,
                 is_depended_on: planned.iter().any(|it| it.job.depends_on.contains(&job.name)),
-                ..self.blank_record()
+                ..self.blank_record(&points[0])
             };
             for repeat in 1..=repeats {
                 for ((point, provided), number) in
@@ -194,16 +194,16 @@ impl<'a> Composer<'a> {
         Draft::new(subject, facts, record, &self.workspace.site)
     }
 
-    /// A record with what all the runs of the workspace share.
-    pub fn blank_record(&self) -> Record {
-        let Workspace { recipe, site, allocation, .. } = self.workspace;
-        let scheduler_id = allocation.as_ref().map(|held| held.id.clone());
+    /// A record with what all the runs of the call of `point` share.
+    pub fn blank_record(&self, point: &PlannedPoint) -> Record {
+        let Workspace { recipe, site, .. } = self.workspace;
+        let scheduler_id = point.allocation.share().map(|share| share.id.clone());
         Record {
             project: recipe.name.clone(),
             site: site.name.clone(),
             site_recognised: site.is_recognised(),
             sortie_version: env!("CARGO_PKG_VERSION").to_owned(),
-            scheduler: self.workspace.host(),
+            scheduler: self.workspace.host(point),
             outcome: Outcome { attempt: 1, scheduler_id, ..Outcome::default() },
             ..Record::default()
         }

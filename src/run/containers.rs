@@ -55,7 +55,7 @@ impl Composer<'_> {
         let mut examiner = Examiner {
             search: self.workspace.image_search(),
             job,
-            host: self.workspace.host(),
+            host: self.workspace.host(subject.planned),
             request: &target.request,
             toolchain: &subject.software.toolchain,
             environment: subject.environment,

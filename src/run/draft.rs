@@ -52,6 +52,7 @@ impl Draft {
         let plan = JobPlan {
             title: title(&record),
             host: record.scheduler,
+            share: subject.planned.allocation.share().cloned(),
             options: batch_options(&record, &record.request, output),
             dir: subject.dir.clone(),
             inputs: InputPlan {

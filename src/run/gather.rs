@@ -171,7 +171,7 @@ impl Composer<'_> {
     fn mpi(&mut self, subject: &Subject, linkage: &ProgramLinkage) -> Result<Option<MpiInUse>> {
         let (request, toolchain) = (&subject.planned.target.request, &subject.software.toolchain);
         Ok(match subject.environment {
-            _ if !self.workspace.host().is_under_slurm() && request.ranks == 1 => None,
+            _ if !self.workspace.site.has_slurm() && request.ranks == 1 => None,
             Some(environment) => {
                 let found = self.builder.find_mpi(toolchain, linkage.mpi, environment)?;
                 MpiInUse::for_program(found, linkage, environment)
@@ -199,7 +199,7 @@ impl Composer<'_> {
         indirect: Option<&IndirectMpi>,
     ) -> Result<Launcher> {
         let (request, software) = (&subject.planned.target.request, subject.software);
-        let under_slurm = self.workspace.host().is_under_slurm();
+        let under_slurm = self.workspace.site.has_slurm();
         let environment = subject.environment;
         let can_ask = under_slurm && environment.is_some() && mpi.is_some();
         let ask = || Client::new(self.workspace.environment).mpi_plugins().ok_or_log();

@@ -111,7 +111,7 @@ impl Workspace<'_> {
 
     /// Refuses, before any work is done for it, a request that cannot be handed over from here.
     pub fn require_cluster(&self, request: &Request) -> Result<()> {
-        if !self.site.has_slurm() || self.allocation.is_some() {
+        if !self.site.has_slurm() || (self.allocation.is_some() && request.options.is_empty()) {
             return Ok(());
         }
         if !self.site.is_here() {

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod arguments;
+mod blocked;
 mod building;
 mod chain;
 mod check;
@@ -10,6 +11,7 @@ mod containers;
 mod create;
 mod draft;
 mod finding;
+mod fit;
 mod freezing;
 mod frozen_inputs;
 mod gather;
@@ -53,7 +55,7 @@ use crate::recipe::{Recipe, Sweep};
 use crate::record::{Checkouts, Run, Runs};
 use crate::shape::{JobHost, Shape};
 use crate::site::{Config, Site};
-use crate::slurm::{Allocation, SBATCH};
+use crate::slurm::{Allocation, SBATCH, inherited};
 use compose::Composer;
 
 /// A project on a site.
@@ -64,7 +66,14 @@ pub struct Workspace<'a> {
     pub environment: &'a Environment,
     /// Where the user is, which need not be the recipe's folder.
     pub folder: &'a Path,
+    /// The user's own flags, where a command adds a shape of its own to them. Only these can lead out of
+    /// an allocation.
+    pub own_flags: Option<Shape>,
     allocation: Option<Allocation>,
+    /// Why it is unknown whether the job that this process seems to be in is running.
+    allocation_error: Option<Error>,
+    /// Inside an allocation, the environment without the shape of the caller's job and step.
+    build_environment: Option<Environment>,
     /// The tests of packages whose software is being built.
     open_tests: std::cell::RefCell<Vec<String>>,
 }
@@ -107,16 +116,32 @@ impl<'a> Workspace<'a> {
         environment: &'a Environment,
         folder: &'a Path,
     ) -> Self {
-        let (allocation, open_tests) = (allocation::around(&site, environment), Default::default());
-        Self { recipe, site, config, environment, folder, allocation, open_tests }
+        let (allocation, allocation_error) = match allocation::around(&site, environment) {
+            Ok(allocation) => (allocation, None),
+            Err(error) => (None, Some(error)),
+        };
+        let build_environment = allocation.as_ref().map(|_| inherited::for_builds(environment));
+        let (own_flags, open_tests) = Default::default();
+        Self {
+            recipe,
+            site,
+            config,
+            environment,
+            folder,
+            own_flags,
+            allocation,
+            allocation_error,
+            build_environment,
+            open_tests,
+        }
     }
 
     fn runs_folder(&self) -> std::path::PathBuf {
         Runs::folder(&self.recipe.root, &self.config.runs_dir(&self.site.name))
     }
 
-    fn host(&self) -> JobHost {
-        match (self.site.has_slurm(), &self.allocation) {
+    fn host(&self, point: &PlannedPoint) -> JobHost {
+        match (self.site.has_slurm(), point.allocation.share()) {
             (false, _) => JobHost::Local,
             (true, None) => JobHost::Batch,
             (true, Some(_)) => JobHost::Allocation,
@@ -130,7 +155,7 @@ impl<'a> Workspace<'a> {
 
     /// The runs that `options` would make. Nothing is changed.
     pub fn dry_run(&self, options: &RunOptions) -> Result<Vec<Draft>> {
-        let planned = self.plan(options)?;
+        let planned = self.plan_runs(options)?;
         self.require_accounts(&planned).unwrap_or_else(|missing| console::warn(&missing));
         let mut composer = Composer::new(self, options, self.builder(BuildMode::DryRun)?);
         composer.build(&planned)?;
@@ -143,7 +168,7 @@ impl<'a> Workspace<'a> {
     /// Builds what is stale, makes the runs and submits them. If Slurm refuses a run after the first,
     /// the error comes with the runs that were submitted.
     pub fn start(&self, options: &RunOptions) -> Result<(Vec<Run>, Option<Error>)> {
-        let planned = self.plan(options)?;
+        let planned = self.plan_runs(options)?;
         self.require_accounts(&planned)?;
         if self.site.has_slurm() && self.environment.which(SBATCH).is_none() {
             let site = &self.site.name;
@@ -175,8 +200,7 @@ impl<'a> Workspace<'a> {
     }
 
     fn require_accounts(&self, planned: &[PlannedPoint]) -> Result<()> {
-        let mut requests =
-            planned.iter().map(|point| &point.target.request).filter(|_| self.allocation.is_none());
-        requests.try_for_each(|request| self.site.require_account(request))
+        let mut billed = planned.iter().filter(|point| point.allocation.share().is_none());
+        billed.try_for_each(|point| self.site.require_account(&point.target.request))
     }
 }

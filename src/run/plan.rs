@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use super::allocation::AllocationUse;
+use super::fit;
 use super::{RunOptions, Workspace};
 use crate::build::{BuildTarget, without_dated_gpus};
 use crate::diagnostic::text::{count, quoted_list};
@@ -12,6 +14,7 @@ use crate::profiler::Candidates;
 use crate::recipe::{Job, Point, RecipeView, Sweep};
 use crate::shape::{Request, Shape};
 use crate::site::Toolchain;
+use crate::slurm::Allocation;
 
 /// One point of a job, with the request and the toolchain that the site gives it.
 pub struct PlannedPoint {
@@ -19,6 +22,7 @@ pub struct PlannedPoint {
     pub job: Job,
     /// The points that have one shape share this.
     pub target: Rc<BuildTarget>,
+    pub allocation: AllocationUse,
     pub profilers: Candidates,
 }
 
@@ -30,13 +34,27 @@ impl Workspace<'_> {
     /// The recipe's jobs, with those that only the default backend's `[on.*]` table has.
     pub fn job_names(&self) -> Result<Vec<String>> {
         let view = self.view(None)?;
-        let default =
-            || Some(self.target(&view, &Shape::default(), None).ok_or_log()?.toolchain.backend);
+        let default = || {
+            let (nothing, held) = (&Shape::default(), self.allocation.as_ref());
+            let (target, _) =
+                self.target(&view, nothing, None, held.zip(Some(nothing))).ok_or_log()?;
+            Some(target.toolchain.backend)
+        };
         self.view(self.recipe.has_backend_tables().then(default).flatten())?.job_names()
     }
 
+    /// The points of one call. They are all in the user's allocation, or else none is: Slurm cannot make a
+    /// job wait for a step, and the points of a sweep are compared with each other.
     pub fn plan(&self, options: &RunOptions) -> Result<Vec<PlannedPoint>> {
-        let mut planned = self.plan_jobs(options)?;
+        let mut planned = self.plan_jobs(self.allocation.as_ref(), options)?;
+        let declined = planned
+            .iter()
+            .map(|point| &point.allocation)
+            .find(|it| matches!(it, AllocationUse::Declined(_)));
+        if let Some(declined) = declined.cloned() {
+            planned = self.plan_jobs(None, options)?;
+            planned.iter_mut().for_each(|point| point.allocation = declined.clone());
+        }
         self.add_profilers(options, &mut planned)?;
         self.advise_on_home(&planned);
         Ok(planned)
@@ -52,10 +70,14 @@ impl Workspace<'_> {
             .for_each(console::note_once);
     }
 
-    fn plan_jobs(&self, options: &RunOptions) -> Result<Vec<PlannedPoint>> {
+    fn plan_jobs(
+        &self,
+        held: Option<&Allocation>,
+        options: &RunOptions,
+    ) -> Result<Vec<PlannedPoint>> {
         let known = self.job_names()?;
         if options.is_ad_hoc() {
-            return self.plan_job(None, &options.sweep);
+            return self.plan_job_in(held, None, &options.sweep);
         }
         let named = match (options.jobs.as_slice(), known.as_slice()) {
             ([], [_]) => &known,
@@ -71,7 +93,7 @@ impl Workspace<'_> {
             }
             _ => &options.jobs,
         };
-        super::chain::Chain::plan(self, options, &known, named)
+        super::chain::Chain::plan(self, held, options, &known, named)
     }
 
     /// The points of all the recipe's jobs or, if it has none, of a job with the defaults.
@@ -84,10 +106,20 @@ impl Workspace<'_> {
     }
 
     /// The points of the job `name`, or of one that has `[defaults]` alone.
+    pub fn plan_job(&self, name: Option<&str>, sweep: &Sweep) -> Result<Vec<PlannedPoint>> {
+        self.plan_job_in(self.allocation.as_ref(), name, sweep)
+    }
+
+    /// As `plan_job`, with the points that suit it in the allocation `held`.
     ///
     /// The backend follows from the shape, and `[on.BACKEND]` may then change anything.
-    pub fn plan_job(&self, name: Option<&str>, sweep: &Sweep) -> Result<Vec<PlannedPoint>> {
-        let plain = self.plan_in(&self.view(None)?, name, sweep)?;
+    pub(super) fn plan_job_in(
+        &self,
+        held: Option<&Allocation>,
+        name: Option<&str>,
+        sweep: &Sweep,
+    ) -> Result<Vec<PlannedPoint>> {
+        let plain = self.plan_in(held, &self.view(None)?, name, sweep)?;
         if !self.recipe.has_backend_tables() {
             return Ok(plain);
         }
@@ -100,7 +132,7 @@ impl Workspace<'_> {
             let belongs = |it: &PlannedPoint| {
                 *own == first_seen.get(&format!("{:?}", it.point)).copied().unwrap_or(backend(it))
             };
-            let points = self.plan_in(&self.view(Some(*own))?, name, sweep)?;
+            let points = self.plan_in(held, &self.view(Some(*own))?, name, sweep)?;
             planned.extend(points.into_iter().filter(|it| backends.len() == 1 || belongs(it)));
         }
         Ok(planned)
@@ -108,29 +140,40 @@ impl Workspace<'_> {
 
     fn plan_in(
         &self,
+        held: Option<&Allocation>,
         view: &RecipeView,
         name: Option<&str>,
         sweep: &Sweep,
     ) -> Result<Vec<PlannedPoint>> {
-        let mut targets: HashMap<Shape, Rc<BuildTarget>> = HashMap::new();
+        let mut targets: HashMap<(Shape, Shape), (Rc<BuildTarget>, AllocationUse)> = HashMap::new();
+        let flags = self.own_flags.as_ref().unwrap_or(&sweep.shape);
         let mut planned = Vec::new();
         for (point, mut job) in view.points(name, sweep)? {
             if let Some(container) = self.site.container.as_ref().filter(|_| job.image().is_some())
             {
                 job.load_first(&container.modules);
             }
-            let target = match targets.get(&job.shape) {
-                Some(target) => Rc::clone(target),
+            let asked = held.map(|_| fit::insisted_on(flags, &point, &job)).unwrap_or_default();
+            let key = (job.shape.clone(), asked);
+            let (target, allocation) = match targets.get(&key) {
+                Some(known) => known.clone(),
                 None => {
-                    let mut target = self.target(view, &job.shape, Some(&job))?;
+                    let (mut target, allocation) =
+                        self.target(view, &job.shape, Some(&job), held.zip(Some(&key.1)))?;
                     if !sweep.shape.gpu.is_empty() && job.shape.toolchain.is_none() {
                         target.take_backend_of_gpus(self.environment);
                     }
-                    Rc::new(target)
+                    (Rc::new(target), allocation)
                 }
             };
-            targets.insert(job.shape.clone(), Rc::clone(&target));
-            planned.push(PlannedPoint { point, job, target, profilers: Candidates::default() });
+            targets.insert(key, (Rc::clone(&target), allocation.clone()));
+            planned.push(PlannedPoint {
+                point,
+                job,
+                target,
+                allocation,
+                profilers: Candidates::default(),
+            });
         }
         Ok(planned)
     }
@@ -141,7 +184,6 @@ impl Workspace<'_> {
             && shape.nodes.is_some()
             && shape.cores_per_rank.is_some();
         if is_derived
-            && self.allocation.is_none()
             && request.gpus_per_node > 0
             && let Some(node) = self.site.node_types(request).first()
             && node.gpus > request.gpus_per_node
@@ -156,7 +198,14 @@ impl Workspace<'_> {
         }
     }
 
-    fn target(&self, view: &RecipeView, shape: &Shape, job: Option<&Job>) -> Result<BuildTarget> {
+    /// `held` is the user's allocation, with the part of `shape` that does not give way to it.
+    fn target(
+        &self,
+        view: &RecipeView,
+        shape: &Shape,
+        job: Option<&Job>,
+        held: Option<(&Allocation, &Shape)>,
+    ) -> Result<(BuildTarget, AllocationUse)> {
         let mut shape = shape.clone();
         let build = view.build()?.unwrap_or_default();
         shape.toolchain = shape.toolchain.or(build.value("toolchain")?);
@@ -184,15 +233,22 @@ impl Workspace<'_> {
                 None => Ok(request),
             }
         };
-        let request = match &self.allocation {
-            Some(allocation) => super::allocation::fit(allocation, &shape, resolve),
-            None => resolve(&shape),
+        let fitted = held.map(|(held, asked)| fit::fit(held, &self.site, &shape, asked, resolve));
+        let (request, allocation) = match fitted {
+            Some(Ok((request, share))) => (request, AllocationUse::Inside(Rc::new(share))),
+            Some(Err(why)) => {
+                let name = job.map(|job| job.name.as_str());
+                (resolve(&shape).map_err(placed)?, AllocationUse::declined(name, &why))
+            }
+            None => {
+                let request = resolve(&shape).map_err(placed)?;
+                self.note_idle_gpus(&shape, &request);
+                (request, AllocationUse::None)
+            }
         };
-        let request = request.map_err(placed)?;
-        self.note_idle_gpus(&shape, &request);
         let toolchain = self.site.toolchain(shape.toolchain.as_deref(), &request, &toolchains);
         let toolchain =
             Toolchain { added_modules: shape.added_modules, ..toolchain.map_err(placed)? };
-        Ok(BuildTarget { view: view.clone(), toolchain, request })
+        Ok((BuildTarget { view: view.clone(), toolchain, request }, allocation))
     }
 }

@@ -184,7 +184,7 @@ impl Composer<'_> {
         };
         match obstacle {
             // Under Slurm, compute nodes may allow what a login node does not.
-            Some(denial) if is_real && !self.workspace.host().is_under_slurm() => {
+            Some(denial) if is_real && !self.workspace.site.has_slurm() => {
                 return Err(denial);
             }
             Some(warning) => self.warnings.warn_once(&warning),

@@ -60,7 +60,9 @@ impl Composer<'_> {
                 .hint("save it in a file, and give that with `<`"));
         }
         let subject = Subject::new(planned, &provided, dir, &self.options.arguments, &[])?;
-        Ok(self.draft(subject, self.blank_record(), stdin.filter(|it| !it.is_copy()))?.script())
+        Ok(self
+            .draft(subject, self.blank_record(planned), stdin.filter(|it| !it.is_copy()))?
+            .script())
     }
 }
 

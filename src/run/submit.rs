@@ -26,9 +26,6 @@ pub fn announce<'a>(
     }
     let runs = Vec::from_iter(runs);
     announce_shapes(&runs, &workspace.site.name, is_dry_run);
-    if let Some(allocation) = &workspace.allocation {
-        console::note(format!("using allocation {}, which you already hold", allocation.id));
-    }
     announce_cost(&runs);
 }
 

@@ -47,15 +47,8 @@ impl Composer<'_> {
                 job.name
             ));
         }
-        let host = self.workspace.host();
-        let mut lacks = points.iter().filter_map(|point| Some((point, absent_gpus(point)?)));
-        match lacks.next().filter(|_| !host.is_batch()) {
-            Some((point, lack)) if point.point.contains_key("gpu") && host.is_allocation() => {
-                return Err(Error::new(lack)
-                    .hint("leave the allocation, so that each point gets a job of its own"));
-            }
-            Some((_, lack)) => console::note(lack),
-            None => {}
+        if !self.workspace.host(first).is_batch() {
+            points.iter().find_map(absent_gpus).into_iter().for_each(console::note);
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! What the user sees while runs wait, run and end.
 
+use super::blocked::Blocked;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{OkOrLog, Result, console};
 use crate::execute::{self, Follower, Interrupt, Moment, Relay, Sink};
@@ -119,7 +120,7 @@ impl RunDisplay<'_> {
             execute::submit(&mut deferred, self.environment).map_err(|refused| refused.error)?;
             // A verdict must not cut into the output of a run before it.
             self.announce_ended(if relays { &runs[..self.current] } else { runs });
-            runs.get(self.current).into_iter().for_each(|run| self.say_why_it_waits(run));
+            return Ok(runs.get(self.current).is_none_or(|run| self.say_why_it_waits(run)));
         }
         Ok(true)
     }
@@ -142,17 +143,18 @@ impl RunDisplay<'_> {
         }
     }
 
-    fn say_why_it_waits(&mut self, run: &Run) {
+    /// Returns false if it waits for the end of the allocation that this process is in.
+    fn say_why_it_waits(&mut self, run: &Run) -> bool {
         let Outcome { state, reason, host, attempt, .. } = &run.record.outcome;
         let now = match (state, reason) {
-            _ if !run.record.scheduler.is_batch() => return,
+            _ if !run.record.scheduler.is_batch() => return true,
             // Slurm's estimate of the start moves all the time, so a change in it is not shown.
             (_, Some(reason)) => reason.split("; Slurm expects").next().unwrap_or(reason).into(),
             (RunState::Running, None) => format!("attempt {attempt}"),
-            _ => return,
+            _ => return true,
         };
         if self.last_reason.replace(now.clone()) == Some(now) {
-            return;
+            return true;
         }
         let id = run.id();
         match (reason, host) {
@@ -164,6 +166,9 @@ impl RunDisplay<'_> {
             }
             _ => {}
         }
+        let Some(blocked) = Blocked::of(run, self.environment) else { return true };
+        console::note_once(blocked.why);
+        !blocked.is_certain
     }
 }
 

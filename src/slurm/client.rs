@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{name_on_record, overrides_a_script};
+use super::{inherited, name_on_record};
 use crate::diagnostic::Result;
 use crate::host::{Command, Environment};
 
@@ -50,7 +50,7 @@ impl Client {
     /// A client that submits and follows jobs, which must not take after a job that the user is in.
     pub fn for_jobs(environment: &Environment) -> Self {
         let home = home_cluster(environment);
-        Self { home, ..Self::new(&environment.without(overrides_a_script)) }
+        Self { home, ..Self::new(&inherited::for_jobs(environment)) }
     }
 
     /// A client that asks `cluster`, whatever cluster this machine is on and `SLURM_CLUSTERS` now names.

@@ -2,6 +2,7 @@
 
 mod accounting;
 mod allocation;
+mod candidates;
 mod client;
 mod cluster;
 pub mod directives;
@@ -12,6 +13,7 @@ pub mod fuzz;
 pub mod gpus;
 mod gres;
 pub mod hostlist;
+pub mod inherited;
 mod jobs;
 pub mod options;
 mod reasons;
@@ -21,7 +23,7 @@ mod state;
 pub mod variable;
 
 pub use accounting::Accounting;
-pub use allocation::Allocation;
+pub use allocation::{Allocation, HeldNode};
 pub use client::{Client, default_cluster};
 pub use cluster::{Fields, NodeGroup, Version, configuration_file, name_on_record};
 pub use gres::Gres;

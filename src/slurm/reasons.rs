@@ -26,6 +26,23 @@ pub fn in_plain_words(reason: &str) -> String {
     }
 }
 
+impl super::QueuedJob {
+    /// Whether it would start if enough nodes were free.
+    pub fn waits_for_nodes(&self) -> bool {
+        ["Resources", "Priority", "Nodes required for job are"]
+            .iter()
+            .any(|it| self.reason.starts_with(it))
+    }
+
+    /// If it waits for a limit on what running jobs hold together, whether only the user's own count.
+    pub fn is_limit_per_user(&self) -> Option<bool> {
+        let has = |part: &str| self.reason.contains(part);
+        let is_own = has("PerUser") || has("AssocMaxJobs");
+        (is_own || has("PerAccount") || (has("Grp") && !has("Minutes") && !has("Wall")))
+            .then_some(is_own)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

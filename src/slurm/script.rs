@@ -1,5 +1,8 @@
 //! The lines of bash in which a job's script deals with Slurm.
 
+use super::hostlist;
+use crate::host::shell::quote;
+
 /// The job's id and the number of its restarts, which together name an attempt.
 pub const ATTEMPT: &str = "$SLURM_JOB_ID ${SLURM_RESTART_COUNT:-0}";
 
@@ -29,4 +32,56 @@ pub fn redirect_output(file: &str) -> String {
 /// Sends `signal` to every step of the job, and not to its script.
 pub fn signal_steps(signal: impl std::fmt::Display) -> String {
     format!("scancel --signal={signal} \"$SLURM_JOB_ID\"")
+}
+
+/// The name of the steps that sortie starts in a user's allocation, by which its runs know each other.
+pub const STEP_NAME: &str = "sortie-run";
+
+/// Gives a script in the allocation `id` the variables of a batch job with `ranks` on each of its nodes.
+/// `srun` and `mpiexec` take their defaults from these. `gpus` is the number on each node.
+pub fn as_own_job(id: &str, ranks: &[(String, u32)], cpus_per_rank: u32, gpus: u32) -> String {
+    let hosts = quote(&hostlist::fold(ranks.iter().map(|(name, _)| name))).into_owned();
+    let of_alike = |same: &[(String, u32)]| match same {
+        [(_, each)] => each.to_string(),
+        _ => format!("{}(x{})", same[0].1, same.len()),
+    };
+    let layout = Vec::from_iter(ranks.chunk_by(|a, b| a.1 == b.1).map(of_alike)).join(",");
+    let (nodes, all) = (ranks.len(), ranks.iter().map(|(_, each)| each).sum::<u32>());
+    let mut on_each = String::new();
+    if let [(_, each), others @ ..] = ranks
+        && others.iter().all(|(_, other)| other == each)
+    {
+        on_each += &format!(" SLURM_NTASKS_PER_NODE={each}");
+        on_each.extend((gpus > 0).then(|| format!(" SLURM_GPUS_PER_NODE={gpus}")));
+    }
+    format!(
+        r#"if [[ $SLURM_JOB_ID == {id} ]]; then
+    export SLURM_JOB_NODELIST={hosts} SLURM_NODELIST={hosts} SLURM_JOB_NUM_NODES={nodes} SLURM_NNODES={nodes}
+    export SLURM_NTASKS={all} SLURM_NPROCS={all} SLURM_TASKS_PER_NODE='{layout}' SLURM_CPUS_PER_TASK={cpus_per_rank}
+    export SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NODEID=0{on_each}
+    unset SLURM_TRES_PER_TASK
+fi
+"#,
+        id = quote(id)
+    )
+}
+
+/// Keeps the script's steps from waiting for one that may never end, such as a shell. `trial` is the
+/// `srun` of the script's only launch: if that finds room, nothing needs to be shared.
+pub fn share_if_busy(trial: Option<&str>) -> String {
+    let is_full = trial.map(|srun| format!(" &&\n    ! {srun} --immediate=1 true &>/dev/null"));
+    format!(
+        r#"sortie_steps=$(unset "${{!SQUEUE_@}}"; timeout 30 squeue -a -h -s -j "$SLURM_JOB_ID" -o '%i %j' 2>/dev/null || echo '?.0 ?')
+sortie_steps=$(grep '^[^ ]*\.[0-9]' <<<"$sortie_steps" || :)
+if [[ $sortie_steps && -z ${{SLURM_OVERLAP:-}} ]]{is_full}; then
+    if grep -qv ' {STEP_NAME}$' <<<"$sortie_steps"; then
+        echo "sortie: other steps are running in allocation $SLURM_JOB_ID, and this run shares their cores, memory and GPUs" >&2
+        export SLURM_OVERLAP=1
+    else
+        echo "sortie: other runs are using allocation $SLURM_JOB_ID, and this one starts as soon as they leave room" >&2
+    fi
+fi
+"#,
+        is_full = is_full.unwrap_or_default()
+    )
 }

@@ -154,7 +154,7 @@ fn an_allocation_s_gpu_is_not_measured_under_another_name() {
         sandbox.bash(&format!("{held} sortie bench --dry-run {flags}"))
     };
     inside("--gpu a40").success().says("--worker=measure");
-    inside("--gpu a40,l40").status(2).says("`l40` would not get");
+    inside("--gpu a40,l40").success().says("takes a new job").says("#SBATCH --partition=ckpt-g2");
 }
 
 #[test]

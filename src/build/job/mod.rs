@@ -227,9 +227,11 @@ fn build_in_allocation(
 ) -> Result<BuildReport> {
     console::note(format!("building in allocation {id}, which you already hold"));
     // What `salloc` exports would shape the step as the user's ranks, and not as one build.
-    let environment = environment.without(|name| {
+    let mut environment = environment.without(|name| {
         crate::slurm::overrides_a_script(name) && !name.starts_with(variable::MEM_PREFIX)
     });
+    // Neither this step, nor one that the build starts, may wait for the user's other steps.
+    environment.set(variable::OVERLAP, "1");
     let status = Command::new(SRUN, &environment)
         .args([&format!("--jobid={id}"), "--nodes=1", "--ntasks=1", "--mpi=none"])
         .args(["--cpu-bind=none", "--quit-on-interrupt"])

@@ -1,5 +1,6 @@
 //! `run` and the commands around it, from a checkout to a verdict.
 
+mod allocation;
 mod builds;
 mod containers;
 mod examples;

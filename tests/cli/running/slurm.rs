@@ -79,18 +79,6 @@ fn ctrl_c_detaches_and_the_job_goes_on() {
     sandbox.call("status last").success().says("of 5m");
 }
 
-#[test]
-fn inside_an_allocation_no_job_is_submitted() {
-    let sandbox = Sandbox::on(Cluster::shared());
-    sandbox.stand_in("sbatch", "exit 99");
-    sandbox.recipe("[job.a]\ncommand = 'printenv SLURM_JOB_ID'");
-    let inside =
-        |words: &str| sandbox.bash(&format!("salloc -Q -N2 --ntasks-per-node=2 sortie {words}"));
-    let run = &inside("run --ranks 4 --json").success().json()["runs"][0];
-    assert_eq!(output_of(run), format!("{}\n", text(&run["scheduler_id"])).repeat(4));
-    inside("run --ranks 8").status(2).says("allocation");
-}
-
 /// Each stand-in runs the real sbatch, and kills sortie or fails at one point around it.
 #[test]
 fn whatever_happens_around_sbatch_the_job_is_found_and_submitted_once() {
