@@ -36,3 +36,10 @@ pub fn by_comments(source: &std::rc::Rc<Source>, findings: &mut Vec<Finding>) {
         }
     }
 }
+
+/// Whether a comment on a line of its own allows `rule` in the script `text`.
+pub fn is_allowed_throughout(text: &str, rule: Rule) -> bool {
+    let mut findings = vec![Finding::new(rule.as_str(), Severity::Note, "", "")];
+    by_comments(&Source::file("", text.to_owned()), &mut findings);
+    findings.iter().all(|finding| finding.rule != rule.as_str())
+}

@@ -1,8 +1,9 @@
 //! `data/commands.toml`: what is known of the commands in job scripts.
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use indexmap::IndexMap;
+use regex::{Captures, Regex};
 use serde::Deserialize;
 
 use crate::slurm::SRUN;
@@ -24,6 +25,7 @@ pub struct KnownCommands {
     pub wrapped_compilers: Names,
     pub spawners: Names,
     pub rendezvous: String,
+    pub launches: Launches,
     pub prefixes: IndexMap<String, PrefixCommand>,
     pub mpi_launchers: MpiLaunchers,
     pub mpi_modules: MpiModules,
@@ -33,6 +35,42 @@ pub struct KnownCommands {
 /// A list of names, written as the words of one string.
 #[derive(Default, Deserialize)]
 pub struct Names(String);
+
+/// What tells a script's launches from its other commands.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Launches {
+    pub minor: Names,
+    pub questions: Names,
+    pub runners: Patterns,
+    pub stoppers: Names,
+    pub other_shells: Names,
+    pub installed: Names,
+    pub code: Names,
+    pub shell_errors: Patterns,
+}
+
+/// Regular expressions, which are compiled when they are first used.
+#[derive(Deserialize)]
+#[serde(transparent)]
+pub struct Patterns {
+    written: Vec<String>,
+    #[serde(skip)]
+    compiled: OnceLock<Vec<Regex>>,
+}
+
+impl Patterns {
+    /// The groups of the first pattern that matches `text`.
+    pub fn captures<'t>(&self, text: &'t str) -> Option<Captures<'t>> {
+        let compile = |it: &String| Regex::new(it).expect("the tests read this file");
+        let patterns = self.compiled.get_or_init(|| self.written.iter().map(compile).collect());
+        patterns.iter().find_map(|pattern| pattern.captures(text))
+    }
+
+    pub fn is_match(&self, text: &str) -> bool {
+        self.captures(text).is_some()
+    }
+}
 
 /// A command that runs the rest of its line, such as `env` or `timeout`.
 #[derive(Default, Deserialize)]
@@ -87,6 +125,11 @@ impl Names {
 impl KnownCommands {
     pub fn is_launcher(&self, name: &str) -> bool {
         name == SRUN || self.mpi_launchers.names.has(name)
+    }
+
+    /// Whether `name` is a shell, also one whose syntax is not read.
+    pub fn is_any_shell(&self, name: &str) -> bool {
+        self.shells.has(name) || self.launches.other_shells.has(name)
     }
 
     /// `program` may be a path, and may end in a version.

@@ -1,7 +1,10 @@
 //! What a job's options ask for, and where on the site it may land.
 
+use indexmap::{IndexMap, IndexSet};
+
 use super::bash::{SOMETHING, State, Text};
 use super::options::Options;
+use crate::shape::Request;
 use crate::site::{NodeType, Partition, Site};
 use crate::slurm::variable;
 
@@ -160,6 +163,49 @@ impl<'a> SlurmRequest<'a> {
         let room = self.of_every_node(|node| Some(node.gpus))?;
         let gpus = self.options.gpus("gpus").filter(|_| self.gpus_per_node.is_none())?;
         (gpus.max(self.tasks?) <= room).then_some(gpus)
+    }
+
+    /// What the job holds and may cost, as far as its options tell.
+    pub fn as_request(&self) -> Request {
+        let is_meant = |it: &&&Partition| self.is_placed || it.slurm_default;
+        let partition = self.partitions.iter().find(is_meant);
+        let nodes_there = partition.map_or(Vec::new(), |it| self.node_types_in(it));
+        let fewest = self.options.node_range().map(|(fewest, _)| fewest);
+        let nodes = self.nodes.or(fewest).unwrap_or(1);
+        let ranks = self.tasks.or(times(Some(nodes), self.tasks_per_node)).unwrap_or(nodes);
+        let in_all = || Some(self.options.gpus("gpus")?.div_ceil(nodes));
+        let gpus_per_node = self.gpus_per_node.or_else(in_all).unwrap_or(0);
+        let threads = nodes_there.first().map_or(1, |node| self.threads(node)).max(1);
+        let cpus = self.cpus_per_task().unwrap_or(1);
+        let options: IndexMap<&str, &Text> =
+            self.options.given.iter().map(|given| (given.name, &given.value)).collect();
+        let option = |(name, value): (&&str, &&Text)| match value.known()? {
+            "" => Some(format!("--{name}")),
+            value => Some(format!("--{name}={value}")),
+        };
+        let models =
+            nodes_there.iter().filter(|_| gpus_per_node > 0).filter_map(|it| it.gpu.clone());
+        let mut request = Request {
+            partition: partition.map(|it| it.name.clone()),
+            account: self.options.known("account").map(str::to_owned),
+            nodes,
+            ranks,
+            ranks_per_node: self.tasks_per_node.unwrap_or(ranks.div_ceil(nodes)),
+            gpus_per_node,
+            spare_gpus_per_node: self.held_gpus().unwrap_or(0).saturating_sub(gpus_per_node),
+            gpu_models: models.collect::<IndexSet<_>>().into_iter().collect(),
+            cores_per_rank: cpus.div_ceil(threads),
+            threads_per_core: threads.min(cpus),
+            whole_nodes: self.is_exclusive() == Some(true),
+            time: self.options.time(),
+            memory: self.options.memory("mem"),
+            options: options.iter().filter_map(option).collect(),
+            is_preemptible: partition.is_some_and(|it| it.preemptible),
+            ..Request::default()
+        };
+        let costs = nodes_there.iter().filter_map(|node| partition?.cost(&request, node));
+        request.cost = costs.max_by(|a, b| a.amount.total_cmp(&b.amount));
+        request
     }
 
     /// The variables that Slurm gives the batch script.

@@ -235,7 +235,7 @@ pub fn list(value: &str) -> Option<(&str, Vec<&str>)> {
     (!all.is_empty()).then_some((kind, all))
 }
 
-fn srun_options<'w>(words: &'w [Text], state: &mut State) -> (Options, &'w [Text]) {
+pub(super) fn srun_options<'w>(words: &'w [Text], state: &mut State) -> (Options, &'w [Text]) {
     let (mut options, command) = Options::read(Tool::Srun, words);
     for (variable, name) in SRUN_VARIABLES {
         if let Some(value) = state.exported(variable).filter(|_| !options.has(name)) {
@@ -260,7 +260,7 @@ fn srun_options<'w>(words: &'w [Text], state: &mut State) -> (Options, &'w [Text
     (options, command)
 }
 
-fn mpi_options<'w>(mut words: &'w [Text], state: &mut State) -> (Options, &'w [Text]) {
+pub(super) fn mpi_options<'w>(mut words: &'w [Text], state: &mut State) -> (Options, &'w [Text]) {
     let known = &COMMANDS.mpi_launchers;
     let mut options = Options::default();
     while let [word, rest @ ..] = words

@@ -19,23 +19,30 @@ mod plan;
 mod prediction;
 mod rank;
 mod rules;
+pub mod running;
 mod view;
 
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+pub use allow::is_allowed_throughout;
 pub use built::BuiltWith;
 pub use commands::COMMANDS;
 pub use manual::manual;
+pub use outside::LARGEST_WRAPPER;
 pub use pipes::with_checked_pipes;
 pub use plan::{PlanPart, plan};
+pub use rank::interpreter;
 pub use rules::Rule;
 
-use crate::diagnostic::Finding;
-use crate::host::Environment;
+use crate::diagnostic::{Finding, Location, Result};
+use crate::host::{Environment, files};
 use crate::job::JobPlan;
+use crate::shape::Request;
 use crate::site::Site;
+use crate::slurm::SRUN;
+use crate::slurm::directives::MARKER;
 use facts::Facts;
 use outside::Outside;
 use view::JobView;
@@ -62,17 +69,36 @@ pub struct CheckContext<'a> {
 }
 
 impl<'a> CheckContext<'a> {
+    /// For the person's script at `path`, submitted from `folder` with the options `sbatch`.
+    pub fn for_script(
+        path: &Path,
+        text: &str,
+        folder: &Path,
+        sbatch: &'a [String],
+        site: &'a Site,
+        environment: &'a Environment,
+    ) -> Self {
+        Self {
+            site,
+            environment,
+            folders: vec![folder.to_owned(), folder.join(path.parent().unwrap_or(path))],
+            sbatch,
+            is_here: match site.has_slurm() {
+                true => site.is_here() && site.is_recognised(),
+                false => !text.contains(MARKER) && !text.contains(SRUN),
+            },
+            run_folder: None,
+            tries_submission: true,
+        }
+    }
+
     /// The environment that the job inherits, where it is known.
     fn submitted_from(&self) -> Option<&'a Environment> {
         self.is_here.then_some(self.environment)
     }
 
-    /// The words of `sbatch`'s command line. `-p small` is two, and `--comment=a b` one.
     fn flags(&self) -> impl Iterator<Item = &'a str> {
-        self.sbatch.iter().flat_map(|flag| match flag.split_once(' ') {
-            Some((name, value)) if !name.contains('=') => vec![name, value.trim()],
-            _ => vec![flag.as_str()],
-        })
+        crate::slurm::option_words(self.sbatch)
     }
 
     fn is_on_cluster(&self) -> bool {
@@ -97,6 +123,9 @@ pub struct Checked {
 pub struct ScriptSummary {
     pub requests: Vec<RequestRead>,
     pub launches: Vec<LaunchRead>,
+    /// The first command or variable of Slurm's without which the script cannot work.
+    #[serde(skip)]
+    pub use_of_slurm: Option<Location>,
 }
 
 /// A request to Slurm, as `check --json` shows it.
@@ -108,6 +137,9 @@ pub struct RequestRead {
     pub ranks: Option<u32>,
     pub gpus_per_node: Option<u32>,
     pub minutes: Option<u64>,
+    /// The request as a run's record has it. A count that is unknown is taken as its least.
+    #[serde(skip)]
+    pub request: Request,
 }
 
 /// A launch, as `check --json` shows it.
@@ -121,6 +153,20 @@ pub struct LaunchRead {
     pub program: String,
 }
 
+/// Reads the script at `path`, or on the standard input for `-`, and refuses what is no text.
+pub fn read_script(path: &Path) -> Result<Vec<u8>> {
+    let file = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+    let bytes = files::read_bytes(file, LARGEST_SCRIPT)?;
+    if bytes.contains(&0) {
+        return Err(error!("{} is not a script in plain text", path.display())
+            .hint("save a script as UTF-8, not UTF-16; for a program, use `sortie inspect`"));
+    }
+    if String::from_utf8_lossy(&bytes).trim().is_empty() {
+        return Err(error!("{} is empty", path.display()));
+    }
+    Ok(bytes)
+}
+
 /// Checks the script `text`, which findings call `name`.
 pub fn script(name: &str, text: &str, context: &CheckContext) -> Checked {
     let outside = Outside::new(context);
@@ -128,6 +174,9 @@ pub fn script(name: &str, text: &str, context: &CheckContext) -> Checked {
     let facts = Facts::gather(&view, context, outside);
     let mut findings = rules::apply(&view, context.site, &facts);
     allow::by_comments(&view.source, &mut findings);
+    for finding in &mut findings {
+        finding.file.get_or_insert_with(|| name.to_owned());
+    }
     Checked { findings, reading: ScriptSummary::of(&view) }
 }
 
@@ -162,6 +211,7 @@ impl ScriptSummary {
             ranks: job.tasks,
             gpus_per_node: job.gpus_per_node,
             minutes: job.options.time().map(|time| time.minutes()),
+            request: job.as_request(),
         };
         let launch = |launch: &launch::Launch| LaunchRead {
             line: launch.place().location().line,
@@ -175,6 +225,7 @@ impl ScriptSummary {
         Self {
             requests: view.jobs.iter().map(request).collect(),
             launches: view.launches.iter().map(launch).collect(),
+            use_of_slurm: view.use_of_slurm().map(|place| place.location()),
         }
     }
 }

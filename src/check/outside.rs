@@ -13,7 +13,7 @@ use crate::modules;
 use crate::slurm::variable;
 
 /// A wrapper is a few lines; anything this large is a program.
-const LARGEST_WRAPPER: u64 = 256 << 10;
+pub const LARGEST_WRAPPER: u64 = 256 << 10;
 /// Each `module` command takes a process, and on a busy cluster a second.
 const MOST_MODULE_COMMANDS: usize = 64;
 /// The scripts here are the system's own, and say nothing about the job.

@@ -133,7 +133,16 @@ impl<'a> PlanReader<'a, '_> {
         let place = self.place(PlanPart::Whole, Word::command_line(words));
         let words = words.iter().map(|word| expand(word, state, &place)).collect();
         let (state, background, piped, polls) = (state.clone(), false, false, false);
-        self.calls.push(Call { words, place, state, certainty, background, piped, polls });
+        self.calls.push(Call {
+            words,
+            place,
+            state,
+            certainty,
+            background,
+            piped,
+            polls,
+            handling: Default::default(),
+        });
         &self.calls[self.calls.len() - 1]
     }
 

@@ -15,7 +15,7 @@ use super::{CheckContext, placeholder};
 use crate::job::names::PER_RANK;
 use crate::slurm::directives::{Directives, Word as DirectiveWord};
 use crate::slurm::options::{OPTION_VARIABLES, Tool};
-use crate::slurm::{SALLOC, SRUN, variable};
+use crate::slurm::{self, SALLOC, SRUN, variable};
 
 /// The launches of a parameter sweep beyond this are like those before.
 const MOST_LAUNCHES: usize = 200;
@@ -106,6 +106,21 @@ impl<'a> JobView<'a> {
         let texts = calls.flat_map(|it| it.words.iter().chain(it.state.exports().map(|it| it.1)));
         let own = texts.filter_map(|text| Some(text.place.as_ref()?.text()));
         in_scripts.chain(own).any(|text| text.to_lowercase().contains(word))
+    }
+
+    /// The first command of Slurm's in the script, or else a variable of Slurm's that has no default.
+    pub fn use_of_slurm(&self) -> Option<Place> {
+        let is_slurms = |call: &&Call| slurm::is_command(call.words[0].file_name());
+        let sure = self.calls.iter().filter(|call| call.certainty != Certainty::Alternative);
+        let of_variable = || {
+            self.scripts.iter().find_map(|script| {
+                let (text, comments) = (&script.source.text, &script.marks.comments);
+                let mut uses = variable::uses_without_default(text);
+                let span = uses.find(|span| !comments.iter().any(|it| it.contains(&span.start)))?;
+                Some(script.source.place(span))
+            })
+        };
+        sure.into_iter().find(is_slurms).map(|call| call.place.clone()).or_else(of_variable)
     }
 
     /// The launches that have a launcher.

@@ -8,13 +8,10 @@ use super::{Context, Status};
 use crate::check::{self, CheckContext, Checked, Rule, ScriptSummary};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Error, Finding, Result, Severity};
-use crate::host::files;
 use crate::recipe::Recipe;
 use crate::run::RunOptions;
 use crate::shape::Shape;
 use crate::site::Site;
-use crate::slurm::SRUN;
-use crate::slurm::directives::MARKER;
 
 /// Find what will go wrong with a job, before the queue
 #[derive(clap::Args)]
@@ -126,35 +123,10 @@ fn check_jobs(
 }
 
 fn script(path: &Path, args: &Args, site: &Site, context: &Context) -> Result<Checked> {
-    let file = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
-    let bytes = files::read_bytes(file, check::LARGEST_SCRIPT)?;
-    if bytes.contains(&0) {
-        return Err(error!("{} is not a script in plain text", path.display())
-            .hint("save a script as UTF-8, not UTF-16; for a program, use `sortie inspect`"));
-    }
-    let text = String::from_utf8_lossy(&bytes);
-    if text.trim().is_empty() {
-        return Err(error!("{} is empty", path.display()));
-    }
-    let beside = context.folder.join(path.parent().unwrap_or(path));
-    let check_context = CheckContext {
-        site,
-        environment: &context.environment,
-        folders: vec![context.folder.clone(), beside],
-        sbatch: &args.shape.as_sbatch_options(),
-        is_here: match site.has_slurm() {
-            true => site.is_here() && site.is_recognised(),
-            false => !text.contains(MARKER) && !text.contains(SRUN),
-        },
-        run_folder: None,
-        tries_submission: true,
-    };
-    let name = path.display().to_string();
-    let mut checked = check::script(&name, &text, &check_context);
-    for finding in &mut checked.findings {
-        finding.file.get_or_insert_with(|| name.clone());
-    }
-    Ok(checked)
+    let text = String::from_utf8_lossy(&check::read_script(path)?).into_owned();
+    let (flags, Context { folder, environment, .. }) = (args.shape.as_sbatch_options(), context);
+    let check_context = CheckContext::for_script(path, &text, folder, &flags, site, environment);
+    Ok(check::script(&path.display().to_string(), &text, &check_context))
 }
 
 fn report(subject: &CheckedItem, site: &str) -> String {

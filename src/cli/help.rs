@@ -38,8 +38,8 @@ pub fn with_headings(mut sortie: Command, groups: &[CommandGroup]) -> Command {
 /// The manual's reference is made from this text too.
 pub const EPILOGUE: &str = "\
 To begin:
-  sortie check job.sh  With a job script: find its mistakes
-  sortie init          With a checkout: write a recipe to run
+  sortie run job.sh  With a job script: check, submit and judge it
+  sortie init        With a checkout: write a recipe to run
 
 Exit status:
   0  All is well, warnings included

@@ -1,4 +1,5 @@
 use std::num::NonZeroU32;
+use std::path::Path;
 
 use serde_json::json;
 
@@ -11,26 +12,27 @@ use crate::execute::{Interrupt, Sink};
 use crate::host::Environment;
 use crate::profiler::RankRange;
 use crate::recipe::Sweep;
-use crate::record::{Run, RunState};
-use crate::run::{Draft, RunOptions, Stdin, Workspace, watch};
+use crate::record::{Record, Run, RunState};
+use crate::run::{Draft, GivenScript, RunOptions, Stdin, Workspace, watch};
 use crate::shape::Shape;
 use crate::site::Site;
 
-/// Build what is stale, then check, submit, follow and judge a job
+/// Check, submit, follow and judge your batch script, or a job after building what is stale
 #[derive(clap::Args)]
 #[command(after_help = "\
 Ctrl-C detaches from a Slurm job, which goes on; it cancels a local one.
 
 Examples:
+  sortie run job.sh --time 10m -- input
   sortie run smoke
   sortie run smoke --site lumi --nodes 2 --dry-run
   sortie run smoke --vary ranks=1,2,4 --repeat 5
   sortie run --ranks 4 --time 10m -- ./solver input")]
 pub struct Args {
-    /// Jobs of the recipe, sortie.toml; with none, its only job
-    #[arg(value_name = "JOB")]
+    /// A batch script, or jobs of the recipe, sortie.toml; with none, its only job
+    #[arg(value_name = "SCRIPT or JOB")]
     jobs: Vec<String>,
-    /// Added to the job's command; with no job named, the command itself
+    /// The script's arguments, or more for the job's command; with neither named, the command itself
     #[arg(last = true, value_name = "ARGS")]
     arguments: Vec<String>,
     /// Print the builds, the cost and each job script, and change nothing
@@ -39,6 +41,9 @@ pub struct Args {
     /// Return once the jobs are submitted
     #[arg(long)]
     detach: bool,
+    /// A label for the runs, which `status` shows
+    #[arg(long, value_name = "TEXT")]
+    note: Option<String>,
     /// Run with each value of a shape key, `bind`, `container`, `env.NAME` or `vars.NAME`
     #[arg(long, value_name = "KEY=A,B")]
     vary: Vec<String>,
@@ -81,34 +86,60 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
         // The image becomes a point of a sweep, so that its runs are never taken for native ones.
         args.vary.push(format!("container={image}"));
     }
-    let mistaken = mistaken_job(&args.jobs, context);
-    let names_jobs = args.arguments.is_empty() || !args.jobs.is_empty();
-    let mut workspace = context.workspace(names_jobs && mistaken.is_none())?;
-    if let Some((name, error)) = mistaken
-        && !workspace.job_names()?.contains(name)
-    {
-        return Err(error);
-    }
-    workspace.recipe.wants_debug_info = args.profiler.is_some();
-    let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: args.repeat.map(u32::from) };
-    let options = RunOptions {
+    let mut options = RunOptions {
         jobs: args.jobs,
         arguments: args.arguments,
-        stdin: Stdin::of_this_process()?,
-        sweep,
+        stdin: None,
+        sweep: Sweep { shape: args.shape, vary: args.vary, repeat: args.repeat.map(u32::from) },
         allow: args.allow,
         strict: context.strict,
         profiler: args.profiler,
         profiled_ranks: args.profiler_ranks,
+        note: args.note.filter(|note| !note.trim().is_empty()),
     };
-    if args.dry_run {
-        show_scripts(&workspace.dry_run(&options)?, context)?;
-        return Ok(Status::Fine);
+    let (mut workspace, script) = workspace_and_script(&options, context)?;
+    workspace.recipe.wants_debug_info = options.profiler.is_some();
+    match script {
+        Some(_) => workspace.leave_allocation()?,
+        None => options.stdin = Stdin::of_this_process()?,
     }
+    let started = match (&script, args.dry_run) {
+        (Some(script), true) => {
+            let (runs, text) = workspace.dry_run_script(script, &options)?;
+            return show_own_script(&runs, &text, context).map(|()| Status::Fine);
+        }
+        (None, true) => {
+            return show_scripts(&workspace.dry_run(&options)?, context).map(|()| Status::Fine);
+        }
+        (Some(script), false) => workspace.start_script(script, &options)?,
+        (None, false) => workspace.start(&options)?,
+    };
     let (runs, status) =
-        start_and_follow(&workspace, &options, (!args.detach).then(|| sink(context)))?;
+        follow_started(&workspace, started, (!args.detach).then(|| sink(context)))?;
     context.show_runs(&runs, String::new)?;
     Ok(status)
+}
+
+/// The project, and the batch script if the call is about one. A recipe's job of that name comes first.
+fn workspace_and_script<'a>(
+    options: &RunOptions,
+    context: &'a Context,
+) -> Result<(Workspace<'a>, Option<GivenScript>)> {
+    let Context { folder, environment, .. } = context;
+    let (named, mistaken) =
+        (GivenScript::named_by(options, folder, environment), mistaken_job(&options.jobs, context));
+    let names_file = mistaken.is_some() || !matches!(named, Ok(None));
+    let workspace = context.workspace(!options.is_ad_hoc() && !names_file)?;
+    let known = if names_file { workspace.job_names()? } else { Vec::new() };
+    let script = match options.jobs.first() {
+        Some(first) if known.contains(first) => None,
+        Some(_) => named?,
+        None => GivenScript::in_command(options, folder, environment)?,
+    };
+    match mistaken.filter(|(name, _)| script.is_none() && !known.contains(name)) {
+        Some((_, error)) => Err(error),
+        None => Ok((workspace, script)),
+    }
 }
 
 /// Where the output of jobs goes.
@@ -122,7 +153,14 @@ pub(super) fn start_and_follow(
     options: &RunOptions,
     sink: Option<Sink>,
 ) -> Result<(Vec<Run>, Status)> {
-    let (mut runs, refusal) = workspace.start(options)?;
+    follow_started(workspace, workspace.start(options)?, sink)
+}
+
+fn follow_started(
+    workspace: &Workspace,
+    (mut runs, refusal): (Vec<Run>, Option<Error>),
+    sink: Option<Sink>,
+) -> Result<(Vec<Run>, Status)> {
     if let Some(error) = refusal {
         console::error(&error);
         let note =
@@ -159,13 +197,24 @@ pub(super) fn show_scripts(drafts: &[Draft], context: &Context) -> Result<()> {
         let scripts = Vec::from_iter(drafts.iter().flat_map(of_draft));
         return print_verbatim(scripts.join("\n").as_bytes());
     }
-    let describe = |draft @ Draft { record, dir, .. }: &Draft| {
-        json!({
-            "id": record.id, "job": record.job, "point": record.point, "state": RunState::Pending,
-            "reason": "this is a dry run", "attempt": 1, "scheduler_id": null, "dir": dir, "metrics": {}, "checked": record.checked(),
-            "request": record.request, "script": draft.script(),
-        })
-    };
-    let runs = Vec::from_iter(drafts.iter().map(describe));
-    context.show(json!({ "dry_run": true, "runs": runs }), String::new)
+    let runs = drafts.iter().map(|it| in_dry_run(&it.record, &it.dir, &it.script()));
+    context.show(json!({ "dry_run": true, "runs": Vec::from_iter(runs) }), String::new)
+}
+
+/// Prints the `job.sh` that all `runs` of a person's own script would share.
+fn show_own_script(runs: &[Run], script: &[u8], context: &Context) -> Result<()> {
+    if !context.json {
+        return print_verbatim(script);
+    }
+    let script = String::from_utf8_lossy(script);
+    let runs = runs.iter().map(|run| in_dry_run(&run.record, &run.dir, &script));
+    context.show(json!({ "dry_run": true, "runs": Vec::from_iter(runs) }), String::new)
+}
+
+fn in_dry_run(record: &Record, dir: &Path, script: &str) -> serde_json::Value {
+    json!({
+        "id": record.id, "job": record.job, "point": record.point, "state": RunState::Pending,
+        "reason": "this is a dry run", "attempt": 1, "scheduler_id": null, "dir": dir, "metrics": {}, "checked": record.checked(),
+        "note": record.note, "request": record.request, "script": script,
+    })
 }

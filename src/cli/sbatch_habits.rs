@@ -1,4 +1,4 @@
-//! What to say to someone who gives sortie an option of `sbatch`, or a job script to run.
+//! What to say to someone who gives sortie an option of `sbatch`, or a file in place of a job.
 
 use clap::CommandFactory;
 use clap::error::{ContextKind, ErrorKind};
@@ -39,16 +39,22 @@ pub fn translate(refusal: &clap::Error, words: &[String]) -> Option<Error> {
     })
 }
 
-/// Returns the word among `jobs` that names a file or a program, with the error to show if it is no job.
+/// Returns the word among `jobs` that names a file or a program, or is meant to, with the error to show if it is no job.
 pub fn mistaken_job<'a>(jobs: &'a [String], context: &Context) -> Option<(&'a String, Error)> {
     let has_recipe = Recipe::root_of(&context.folder).is_some();
     let name = jobs.iter().find(|name| {
         context.folder.join(name).is_file()
             || (!has_recipe && context.environment.which(name).is_some())
-    })?;
-    let word = quote(name);
+    });
+    let Some(name) = name else {
+        let name = jobs
+            .first()
+            .filter(|name| name.contains('/') || (!has_recipe && name.contains('.')))?;
+        let hint = "name a batch script, or a job of a sortie.toml";
+        return Some((name, error!("there is no file `{name}`").hint(hint)));
+    };
     let error = error!("`{name}` is not a job of a sortie.toml")
-        .hint(format!("a program goes after `--`, as in `sortie run -- {word}`"))
-        .hint(format!("for a job script, use `sortie check {word}`, and then `sbatch`"));
+        .hint(format!("a program goes after `--`, as in `sortie run -- {}`", quote(name)))
+        .hint("a batch script goes first, and alone");
     Some((name, error))
 }

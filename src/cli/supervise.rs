@@ -43,6 +43,12 @@ enum JobStep {
     },
     /// Pass a rank's lines on to its launcher whole
     Pace { run: PathBuf },
+    /// Run a person's own script, and record what it launches
+    Script {
+        run: PathBuf,
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
     /// Inside a container, answer the questions on stdin about its files
     Survey,
 }
@@ -63,6 +69,9 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             Err(Command::new(&command[0], environment).args(&command[1..]).exec())
         }
         JobStep::Pace { run } => monitor::pace(&run).map(|()| true),
+        JobStep::Script { run, arguments } => {
+            Err(monitor::script::run(&run, &arguments, environment))
+        }
         JobStep::Survey => {
             crate::container::answer(std::io::stdin().lock(), environment).map(|()| true)
         }

@@ -36,6 +36,7 @@ pub fn refresh(runs: &mut [Run], environment: &Environment) {
 fn note_site_as_validated(Run { record, .. }: &Run, environment: &Environment) {
     if record.outcome.state == RunState::Passed
         && record.site_recognised
+        && record.script.is_none()
         && record.scheduler.is_under_slurm()
     {
         let (run, project) = (record.id.clone(), record.project.clone());
@@ -61,6 +62,9 @@ fn apply(run: &mut Run, id: Option<String>, status: &JobStatus, events: &Events)
     }
     if let Some(loaded) = events.attempts.last().and_then(|attempt| attempt.modules.as_ref()) {
         run.record.take_modules(loaded);
+    }
+    if let Some(report) = events.attempts.last().and_then(|attempt| attempt.script.as_ref()) {
+        run.record.take_report(report);
     }
     let mut outcome = run.judge(id, status, events);
     if outcome.state == RunState::Passed && run.record.compares_with_siblings() {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::host::{Environment, ProcessId, unique_token};
 use crate::job::names;
-use crate::record::{Events, JobStatus, Run, RunState};
+use crate::record::{Events, JobStatus, OwnScript, Run, RunState};
 use crate::shape::Request;
 
 /// For how long another machine's sortie is trusted to be about to submit a job that it has prepared.
@@ -54,6 +54,9 @@ pub enum SubmissionKind {
     Single,
     /// It takes turns with others in one job, whose files lie in the folder `leader`.
     Pack { leader: PathBuf },
+    /// It is a person's own script, or one task of its array. `sbatch` answers in the file `answer` of
+    /// the script's leader, once for all the tasks that are submitted together.
+    Script { script: OwnScript, answer: String },
 }
 
 impl Submission {
@@ -78,10 +81,14 @@ impl Submission {
     pub fn of_run(run: &Run) -> Self {
         let record = &run.record;
         let pack = record.pack.clone().map(|leader| SubmissionKind::Pack { leader });
+        let script = record.script.clone().map(|script| {
+            let events = script.task.map(|_| Events::read(&run.dir)).unwrap_or_default();
+            SubmissionKind::Script { script, answer: events.answer_file().to_owned() }
+        });
         Self {
             label: record.id.clone(),
             folder: run.dir.clone(),
-            kind: pack.unwrap_or_default(),
+            kind: pack.or(script).unwrap_or_default(),
             token: record.token.clone(),
             job_name: record.scheduler_name.clone(),
             job_id: record.outcome.scheduler_id.clone(),
@@ -95,17 +102,33 @@ impl Submission {
         }
     }
 
-    /// The folder that the job is submitted from, and the names of its script and its output there.
+    /// The folder that holds the job's files, and the names of its script and its output there.
     pub fn files(&self) -> (&Path, &str, &str) {
         match &self.kind {
             SubmissionKind::Single => (&self.folder, names::SCRIPT, names::OUTPUT),
             SubmissionKind::Pack { leader } => (leader, names::PACK_SCRIPT, names::PACK_OUTPUT),
+            SubmissionKind::Script { script, .. } => (&script.leader, names::SCRIPT, names::OUTPUT),
         }
     }
 
     /// The file of `sbatch`'s answer, or of the processes of a job without a scheduler.
     pub fn answer_file(&self) -> PathBuf {
-        self.files().0.join(names::SUBMISSION)
+        match &self.kind {
+            SubmissionKind::Script { script, answer } => script.leader.join(answer),
+            _ => self.files().0.join(names::SUBMISSION),
+        }
+    }
+
+    pub fn own_script(&self) -> Option<&OwnScript> {
+        match &self.kind {
+            SubmissionKind::Script { script, .. } => Some(script),
+            _ => None,
+        }
+    }
+
+    /// Its number in its array.
+    pub fn task(&self) -> Option<u32> {
+        self.own_script()?.task
     }
 
     /// The cluster, or the list of clusters, that the job is submitted to.

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read};
 
 use super::catalogue::{CATALOGUE, LineRole};
 use super::{Cause, Explanation, explanation, scan};
-use crate::diagnostic::Result;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::lines::Blocks;
 use crate::record::{Events, Run, RunState};
 use crate::site::Site;
@@ -15,6 +15,13 @@ pub fn run(run: &Run, site: Option<&Site>) -> Result<Explanation> {
         return Ok(Explanation::default());
     }
     let mut explained = last_attempt(run, site)?;
+    let redirected = run.record.outcome.seen.as_ref().and_then(|seen| seen.failure_log.as_ref());
+    if let Some(found) = redirected.and_then(|log| super::file(log, site).ok_or_log())
+        && (!found.causes.is_empty() || explained.causes.is_empty() && found.first_error.is_some())
+    {
+        // The launcher's own errors in the job's output are only the effects.
+        explained = found;
+    }
     // Slurm leaves no line in the output of a job that waits, nor always in one that it ends.
     // What the state gives as a cause, such as memory, goes before the symptoms in the output.
     let is_cause = |name: &str| {

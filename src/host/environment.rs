@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
@@ -13,6 +14,15 @@ pub struct Environment(BTreeMap<OsString, OsString>);
 impl Environment {
     pub fn of_this_process() -> Self {
         std::env::vars_os().collect()
+    }
+
+    /// Reads entries of the form `NAME=VALUE`.
+    pub fn from_entries(entries: Vec<OsString>) -> Self {
+        let split = |entry: &OsString| {
+            let (name, value) = entry.as_bytes().split_at(memchr::memchr(b'=', entry.as_bytes())?);
+            Some([name, &value[1..]].map(|part| OsStr::from_bytes(part).to_owned()).into())
+        };
+        Self(entries.iter().filter_map(split).collect())
     }
 
     /// The value, also when it is empty.
@@ -51,6 +61,14 @@ impl Environment {
             .map(|folder| folder.join(program))
             .find(|path| is_program(path))
     }
+}
+
+/// Splits a list as Linux keeps it in `/proc/ID/environ`.
+pub fn words_ended_by_nul(bytes: &[u8]) -> Vec<OsString> {
+    let words = bytes.split_inclusive(|byte| *byte == 0);
+    words
+        .map(|word| OsStr::from_bytes(word.strip_suffix(b"\0").unwrap_or(word)).to_owned())
+        .collect()
 }
 
 fn is_program(path: &Path) -> bool {

@@ -85,6 +85,16 @@ pub fn write_atomic(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     replace(path, contents.as_ref(), 0o666)
 }
 
+/// As `write_atomic`, for a file that no one but `readers` may read at any moment.
+pub fn write_for(readers: super::Readers, path: &Path, contents: &[u8]) -> Result<()> {
+    if readers == super::Readers::All {
+        return write_atomic(path, contents);
+    }
+    replace(path, contents, 0o600)?;
+    let file = fs_err::metadata(path)?;
+    super::readers::set_mode(path, readers.limit(0o640, std::os::unix::fs::MetadataExt::gid(&file)))
+}
+
 pub fn write_script(path: &Path, contents: &str) -> Result<()> {
     replace(path, contents.as_bytes(), 0o777)
 }

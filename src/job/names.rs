@@ -24,6 +24,13 @@ pub const PACK_SCRIPT: &str = "pack.sh";
 pub const PACK_OUTPUT: &str = "pack.out";
 pub const PACK_LIST: &str = "pack.json";
 
+/// For a person's own script: its copy, how `sbatch` is called, the folder of the link that `sbatch` is
+/// given, and the folder of commands that go first on its `PATH`.
+pub const OWN_SCRIPT: &str = crate::slurm::own_script::SPOOLED_NAME;
+pub const CALL: &str = "job.call";
+pub const LINK: &str = "job.link";
+pub const COMMANDS: &str = "job.bin";
+
 /// What `sortie run` had on its own standard input. It is one of the run's inputs.
 pub const STDIN: &str = "job.stdin";
 

@@ -43,8 +43,8 @@ impl<'a> MetricFiles<'a> {
         let patterns = run.record.expectations.values().filter_map(|metric| metric.file.as_deref());
         let names: indexmap::IndexSet<PathBuf> =
             patterns.flat_map(|it| run.files_named(it)).collect();
-        names.into_iter().filter(|name| run.dir.join(name).is_file()).filter_map(|name| {
-            let file = fs_err::File::open(run.dir.join(&name)).ok_or_log()?.into_file();
+        names.into_iter().filter(|name| run.work_folder().join(name).is_file()).filter_map(|name| {
+            let file = fs_err::File::open(run.work_folder().join(&name)).ok_or_log()?.into_file();
             let metadata = file.metadata().ok()?;
             Some((name, file, metadata))
         })

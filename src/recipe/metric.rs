@@ -162,7 +162,7 @@ impl Metric {
     }
 
     /// Refuses keys that make no sense. `document` is this metric's table.
-    pub(super) fn validate(&self, document: &Document) -> Result<()> {
+    pub fn validate(&self, document: &Document) -> Result<()> {
         let refuse = |key, message: &str, hint: &str| {
             Err(Error::new(message).at(document.locate(&[key])).hint(hint))
         };

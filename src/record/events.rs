@@ -2,11 +2,11 @@
 //! script (see `job::script`) and, with `-` for the job, by sortie.
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use super::{Abort, Ending, FileParts};
+use super::{Abort, Ending, FileParts, ScriptReport, ScriptSeen};
 use crate::diagnostic::text::one_line;
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, files};
@@ -27,6 +27,8 @@ pub struct Events {
     ending: Option<Ending>,
     pub earlier: BeforeResume,
     pub length: u64,
+    /// The file of `sbatch`'s answer, for a task that was resumed apart from the rest of its array.
+    answer_file: Option<String>,
 }
 
 /// What happened before the run was last resumed.
@@ -41,6 +43,8 @@ pub struct BeforeResume {
 #[derive(Debug, Default, Clone)]
 pub struct Attempt {
     pub job: String,
+    /// The number that Slurm's messages give the job. It differs from `job` for an array's task.
+    pub job_number: String,
     restarts: String,
     pub host: String,
     /// From its first event to its last, in seconds since 1970.
@@ -94,6 +98,8 @@ pub struct Attempt {
     pub modules: Option<Vec<String>>,
     /// An earlier attempt was still running after this one had begun.
     pub overlapped: bool,
+    /// What the monitor of a person's own script has reported.
+    pub script: Option<Box<ScriptReport>>,
 }
 
 /// What Slurm said of the job as the script ended.
@@ -121,8 +127,9 @@ impl JobAtExit {
 pub enum Note<'a> {
     Cancel,
     Deferred,
-    /// The run is resumed. This holds the scheduler's id for the job that has ended.
-    Resumed(Option<&'a str>),
+    /// The run is resumed. This holds the scheduler's id for the job that has ended and, for an array's
+    /// task, the name of the file for `sbatch`'s next answer.
+    Resumed(Option<&'a str>, Option<&'a str>),
     /// How a job that sortie supervised has ended.
     Ended(&'a Ending),
     Checkpoint(&'a str),
@@ -142,7 +149,9 @@ impl Note<'_> {
         let (event, detail): (_, &str) = match *self {
             Self::Cancel => ("cancel", ""),
             Self::Deferred => ("deferred", ""),
-            Self::Resumed(job) => ("resumed", job.unwrap_or("-")),
+            Self::Resumed(job, answer) => {
+                ("resumed", &format!("{} {}", job.unwrap_or("-"), answer.unwrap_or_default()))
+            }
             Self::Ended(ending) => ("ended", ending.as_slurm_state()),
             Self::Checkpoint(digest) => ("checkpoint", digest),
             Self::Unmet(why) => ("unmet", why),
@@ -157,6 +166,33 @@ impl Note<'_> {
         let now = jiff::Timestamp::now().as_second();
         let line = format!("{now} - 0 0 {event} {}", one_line(detail));
         files::append_line(&dir.join(names::EVENTS), line.trim_end())
+    }
+}
+
+/// Appends the events of an attempt of a person's own script, as a recipe's `job.sh` does for its own.
+#[derive(Clone)]
+pub struct AttemptNotes {
+    dir: PathBuf,
+    /// The job's id and the number of its restarts.
+    attempt: String,
+}
+
+impl AttemptNotes {
+    pub fn new(dir: &Path, job: &str, restarts: &str) -> Self {
+        Self { dir: dir.to_owned(), attempt: format!("{job} {restarts}") }
+    }
+
+    /// An event that cannot be written must not stop the script. The run then cannot pass.
+    pub fn append(&self, event: &str, detail: &str) {
+        let written = self.dir.join(names::OUTPUT).metadata().map_or(0, |file| file.len());
+        let now = jiff::Timestamp::now().as_second();
+        let line =
+            format!("{now} {} {written} {event} {}", self.attempt, detail.replace('\n', " "));
+        files::append_line(&self.dir.join(names::EVENTS), line.trim_end()).ok_or_log();
+    }
+
+    pub fn report(&self, seen: ScriptSeen) {
+        self.append("script", &ScriptReport { seen, ..ScriptReport::default() }.as_word());
     }
 }
 
@@ -214,6 +250,11 @@ impl Events {
         self.ending.as_ref().filter(|_| !self.attempts.last().is_some_and(Attempt::was_being_ended))
     }
 
+    /// The name of the file that holds `sbatch`'s answer for the run's present job.
+    pub fn answer_file(&self) -> &str {
+        self.answer_file.as_deref().unwrap_or(names::SUBMISSION)
+    }
+
     /// Every attempt in order, also those from before the run was resumed.
     pub fn all_attempts(&self) -> impl DoubleEndedIterator<Item = &Attempt> {
         self.earlier.attempts.iter().chain(&self.attempts)
@@ -250,6 +291,7 @@ impl Events {
             self.ending = None;
             self.attempts.push(Attempt {
                 job: job.to_string(),
+                job_number: detail.get(1).unwrap_or(job).to_string(),
                 restarts: restarts.to_string(),
                 host: first.to_owned(),
                 time: time..time,
@@ -280,6 +322,9 @@ impl Events {
                 }
             }
             "modules" => attempt.modules = Some(crate::modules::names_in(first)),
+            "script" => {
+                attempt.script.get_or_insert_default().add(serde_json::from_str(first).ok()?)
+            }
             "finished" => attempt.finished = true,
             "signalled" => attempt.signalled = true,
             "missing" => attempt.missing_input = Some(detail.join(" ")),
@@ -306,8 +351,10 @@ impl Events {
             "resumed" => {
                 let Self { mut earlier, attempts, .. } = std::mem::take(self);
                 earlier.attempts.extend(attempts);
-                earlier.jobs.push(detail);
-                *self = Self { earlier, deferred: true, ..Self::default() };
+                let (job, answer_file) = detail.split_once(' ').unzip();
+                let answer_file = answer_file.filter(|it| !it.contains('/')).map(str::to_owned);
+                earlier.jobs.push(job.unwrap_or(&detail).to_owned());
+                *self = Self { earlier, answer_file, deferred: true, ..Self::default() };
             }
             "checkpoint" => self.attempts.last_mut()?.checkpoint = Some(detail),
             "unmet" => self.attempts.last_mut()?.unmet = Some(detail),

@@ -93,15 +93,17 @@ fn natural_order(path: &Path) -> Vec<(usize, Vec<u8>)> {
 impl Run {
     /// The files that a metric's `pattern` names, from the run's folder and in the order of reading.
     pub fn files_named(&self, pattern: &str) -> Vec<PathBuf> {
-        let path = self.dir.join(pattern);
+        let folder = self.work_folder();
+        let path = folder.join(pattern);
         let relative =
-            |path: PathBuf| path.strip_prefix(&self.dir).map_or(path.clone(), Path::to_owned);
+            |path: PathBuf| path.strip_prefix(folder).map_or(path.clone(), Path::to_owned);
         if !pattern.contains(['*', '?']) {
             return vec![relative(path)];
         }
         let found =
-            glob::matching_in(&self.dir, Path::new(pattern)).into_iter().filter(|it| it.is_file());
-        let mut found: Vec<PathBuf> = found.map(relative).filter(|it| !names::is_own(it)).collect();
+            glob::matching_in(folder, Path::new(pattern)).into_iter().filter(|it| it.is_file());
+        let mut found: Vec<PathBuf> =
+            found.map(relative).filter(|it| folder != self.dir || !names::is_own(it)).collect();
         found.sort_by_cached_key(|name| natural_order(name));
         found
     }

@@ -14,11 +14,13 @@ mod model;
 mod number;
 mod outcome;
 mod output;
+mod own_script;
 mod profiler_summary;
 mod project;
 mod provenance;
 mod reading;
 mod run;
+mod script_verdict;
 mod table;
 mod untouched;
 mod verdict;
@@ -28,7 +30,7 @@ pub use abort::Abort;
 pub use agreement::{compare_siblings, meets_other_point, note_siblings};
 pub use checkouts::Checkouts;
 pub use elsewhere::runs_under;
-pub use events::{Attempt, Events, FULL_AT_END, Note};
+pub use events::{Attempt, AttemptNotes, Events, FULL_AT_END, Note};
 pub use file_parts::{FilePart, FileParts, fingerprint};
 pub use model::{
     Continuation, ImageUsed, InputUsed, Outcome, PackageUsed, Record, RunState, Verdict, WatchKind,
@@ -36,6 +38,8 @@ pub use model::{
 };
 pub use number::is_not_finite;
 pub use outcome::JobStatus;
+pub use own_script::{Measured, OwnScript, ProgramUsed, ScriptCall, ScriptReport, ScriptSeen};
 pub use project::Runs;
 pub use provenance::{GitState, Provenance};
 pub use run::{Run, Summary};
+pub use verdict::describe_status;

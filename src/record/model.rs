@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Provenance;
+use super::{OwnScript, Provenance, ScriptSeen};
 use crate::diagnostic::keywords;
 use crate::host::ProcessId;
 use crate::modules::{family, is_versioned};
@@ -113,6 +113,11 @@ pub struct Record {
     /// The most jobs that the site lets a user have queued in its partition.
     pub queue_limit: Option<u32>,
     pub container: Option<ImageUsed>,
+    /// The user's label for the run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub script: Option<OwnScript>,
 }
 
 /// The container image that a run used.
@@ -212,6 +217,9 @@ pub struct Outcome {
     /// The SHA-256 of each file that it took from an earlier job, by its name in this run.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub awaited_inputs: IndexMap<String, String>,
+    /// What the monitor has seen of a person's own script.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seen: Option<Box<ScriptSeen>>,
     /// Its job has ended, but this machine does not see all that the job should have left.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_files: bool,
@@ -276,6 +284,23 @@ impl Record {
             self.replaced_modules.extend(taken.map(|taken| (asked.clone(), taken.clone())));
         }
         self.modules = loaded.to_vec().into();
+    }
+
+    /// Takes over what the job of a person's own script has found as it started.
+    pub fn take_report(&mut self, report: &super::ScriptReport) {
+        self.source = report.source.clone().unwrap_or(self.source.clone());
+        if let Some(nodes) = report.nodes.filter(|nodes| ![0, self.request.nodes].contains(nodes)) {
+            let request = &mut self.request;
+            let growth = f64::from(nodes) / f64::from(request.nodes.max(1));
+            // Where the script counts only tasks, Slurm spreads the same ones over more nodes.
+            if request.whole_nodes || request.option("ntasks").is_none() {
+                request.cost.iter_mut().for_each(|cost| cost.amount *= growth);
+            }
+            if request.option("ntasks").is_none() {
+                request.ranks = request.ranks_per_node.saturating_mul(nodes);
+            }
+            (request.nodes, request.ranks_per_node) = (nodes, request.ranks.div_ceil(nodes));
+        }
     }
 
     pub fn compares_with_siblings(&self) -> bool {

@@ -44,6 +44,7 @@ impl Run {
             host: attempt.map(|attempt| attempt.host.clone()),
             placement: attempt.and_then(|_| self.placement()),
             awaited_inputs: attempt.map(|it| it.awaited_inputs.clone()).unwrap_or_default(),
+            seen: attempt.and_then(|it| Some(Box::new(it.script.as_ref()?.seen.clone()))),
             events_read: events.length,
             resumes: events.earlier.jobs.len(),
             ..Outcome::default()

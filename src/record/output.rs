@@ -128,14 +128,15 @@ impl Interruptions {
 
     pub fn read(&mut self, block: &[u8], offset: u64, attempt: &Attempt) {
         self.read_signals(block, offset, attempt);
-        if attempt.status.is_some_and(|status| status != 0) {
+        if attempt.script.is_some() || attempt.status.is_some_and(|status| status != 0) {
             self.read_deaths(block, offset, attempt);
         }
         self.abort = self.abort.or_else(|| Abort::in_text(block));
         if self.out_of_memory.is_none() && memmem::find(block, b"kill event").is_some() {
             let found = OUT_OF_MEMORY.captures_iter(block);
             let mut steps = found.map(|it| String::from_utf8_lossy(&it[1]).into_owned());
-            self.out_of_memory = steps.find(|step| step.starts_with(&format!("{}.", attempt.job)));
+            self.out_of_memory =
+                steps.find(|step| step.starts_with(&format!("{}.", attempt.job_number)));
         }
     }
 
@@ -151,8 +152,8 @@ impl Interruptions {
             let end = memchr::memchr(b'\n', &block[at..]).map_or(block.len(), |length| at + length);
             let near = start.max(at.saturating_sub(400))..end.min(at + 200);
             let line = String::from_utf8_lossy(&block[near]);
-            let is_job = line.contains(&format!("*** JOB {} ON ", attempt.job));
-            let is_step = line.contains(&format!("*** STEP {}.", attempt.job));
+            let is_job = line.contains(&format!("*** JOB {} ON ", attempt.job_number));
+            let is_step = line.contains(&format!("*** STEP {}.", attempt.job_number));
             if position < attempt.output.start || !(is_job || is_step) {
                 continue;
             }

@@ -60,6 +60,12 @@ impl Runs {
         format!("{}-{number}", slug(job))
     }
 
+    /// The folder of the run of the same job whose number is greater by `steps` than that of `dir`.
+    pub fn later_than(dir: &Path, steps: usize) -> Option<PathBuf> {
+        let (job, _) = dir.file_name()?.to_str()?.rsplit_once('-')?;
+        Some(dir.with_file_name(format!("{job}-{}", number_of(dir)? + steps as u64)))
+    }
+
     pub fn folders(&self) -> &[PathBuf] {
         &self.folders
     }

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::diagnostic::OkOrLog;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::git::Git;
-use crate::host::{Digest, Environment, Readers, secrets};
+use crate::host::{Digest, Environment, Readers, files, secrets};
+use crate::job::names;
 
 /// A larger difference is data rather than code; its files are still named.
 const LARGEST_DIFF: usize = 1 << 20;
@@ -45,6 +46,15 @@ pub struct GitState {
 impl GitState {
     /// Asks git about `root` only, which may be one folder of a larger repository.
     pub fn of(root: &Path, environment: &Environment) -> Self {
+        let with_untracked = |git: Git| {
+            let untracked = git.names(&["ls-files", "-z", "--others", "--exclude-standard"])?;
+            Some(Self { untracked, ..Self::ask(git, root)? })
+        };
+        Git::around(root, environment).and_then(with_untracked).unwrap_or_default()
+    }
+
+    /// As `of`, without the walk through every folder that finds the untracked files.
+    pub fn of_tracked(root: &Path, environment: &Environment) -> Self {
         Git::around(root, environment).and_then(|git| Self::ask(git, root)).unwrap_or_default()
     }
 
@@ -72,7 +82,7 @@ impl GitState {
         Some(Self {
             diff: (!changed.is_empty()).then(|| diff(&options)).flatten(),
             readers: changed.iter().map(readers).fold(Readers::All, Readers::and),
-            untracked: git.names(&["ls-files", "-z", "--others", "--exclude-standard"])?,
+            untracked: Vec::new(),
             commit: Some(commit),
             changed,
         })
@@ -94,6 +104,14 @@ impl GitState {
     pub fn patch(&self) -> Option<String> {
         let diff = self.diff.as_ref().filter(|diff| diff.len() <= LARGEST_DIFF)?;
         Some(secrets::mask_addresses(diff).into_owned())
+    }
+
+    /// Makes the patch the `job.diff` of the folder `dir`, and returns whether there is one.
+    pub fn write_patch(&self, dir: &Path) -> Result<bool> {
+        let file = dir.join(names::CHANGES);
+        let Some(patch) = self.patch() else { return files::remove(&file).map(|()| false) };
+        let readers = if secrets::mask(&patch) == patch { self.readers } else { Readers::Owner };
+        files::write_for(readers, &file, patch.as_bytes()).map(|()| true)
     }
 
     /// `version_of` returns a digest of each untracked path that the run got, and `None` for other paths.

@@ -2,13 +2,13 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use indexmap::{IndexMap, IndexSet};
 
 use super::metrics::MetricReader;
 use super::output::{Interruptions, scan};
-use super::{Attempt, Events, FilePart, Run, fingerprint};
+use super::{Attempt, Events, FilePart, Measured, Run, fingerprint};
 use crate::diagnostic::OkOrLog;
 use crate::host::files;
 use crate::job::names;
@@ -42,6 +42,9 @@ fn file_of(metric: &Metric) -> Option<&str> {
 impl Run {
     pub(super) fn read_metrics(&self, events: &Events) -> FileEvidence {
         let Some(last) = events.attempts.last() else { return FileEvidence::default() };
+        if self.record.script.is_some() {
+            return self.script_evidence(last);
+        }
         let mut found = self.read_attempts(AttemptRange { first: last, last, events });
         // A program that finishes although it got the recipe's `signal` leaves the next attempt nothing
         // to do, so the attempt before is read too.
@@ -56,6 +59,48 @@ impl Run {
             let failure = self.inherited_failure(events);
             let explain = |why| format!("in an attempt that it went on from, {why}");
             found.failures.extend(failure.map(explain));
+        }
+        found
+    }
+
+    /// The evidence on a person's own script, whose job has read the metrics itself.
+    fn script_evidence(&self, attempt: &Attempt) -> FileEvidence {
+        let measured = attempt.script.as_ref().and_then(|report| report.measured.clone());
+        let is_unread = measured.is_none() && !self.record.expectations.is_empty();
+        let Measured { values, failures } = measured.unwrap_or_default();
+        let missing = is_unread.then(|| "its job could not record its metrics".into());
+        let mut found = FileEvidence { values, failures, missing, ..FileEvidence::default() };
+        let read = scan(&self.output(), attempt.output.start..u64::MAX, |block, offset| {
+            found.interruptions.read(block, offset, attempt);
+        });
+        found.failures.extend(read.err().map(|error| error.message().to_owned()));
+        if self.output().metadata().map_or(0, |it| it.len()) < attempt.output.end {
+            found.missing = Some("part of its output is missing".into());
+        }
+        found
+    }
+
+    /// Reads the metrics of a person's own script as it ends. `outputs` holds the files of its stdout and
+    /// stderr, each with the offset at which this attempt began.
+    pub fn measure(&self, outputs: &[(PathBuf, u64)], events: &Events) -> Measured {
+        let mut found = Measured::default();
+        let Some(last) = events.attempts.last() else { return found };
+        for (name, metric, mut reader) in self.readers(&mut found.failures) {
+            let (range, mut missing) = (AttemptRange { first: last, last, events }, None);
+            let place = match &metric.file {
+                Some(pattern) => {
+                    self.read_files(pattern, range, &mut reader, &mut IndexSet::new(), &mut missing)
+                }
+                None => (outputs.iter())
+                    .try_for_each(|(file, start)| {
+                        scan(file, *start..u64::MAX, |it, _| reader.read(it))
+                    })
+                    .map(|()| "the output".into())
+                    .map_err(|error| error.message().to_owned()),
+            };
+            let (value, failure) = finish(name, reader, place);
+            found.values.extend(value.map(|value| (name.clone(), value)));
+            found.failures.extend(failure);
         }
         found
     }
@@ -122,10 +167,7 @@ impl Run {
                 None => Ok("the output".into()),
             };
             found.has_matched |= reader.has_matched();
-            let (value, failure) = match place {
-                Ok(place) => reader.finish(&place),
-                Err(why) => (None, Some(format!("{name} cannot be read: {why}"))),
-            };
+            let (value, failure) = finish(name, reader, place);
             found.values.extend(value.map(|value| (name.clone(), value)));
             found.failures.extend(failure);
         }
@@ -142,13 +184,13 @@ impl Run {
         pattern: &str,
         range: AttemptRange,
         reader: &mut MetricReader,
-        seen: &mut IndexSet<std::path::PathBuf>,
+        seen: &mut IndexSet<PathBuf>,
         missing: &mut Option<String>,
     ) -> Result<String, String> {
         let (mut has_old_text, mut has_new_file) = (false, false);
         let names = self.files_named(pattern);
         for name in &names {
-            let path = self.dir.join(name);
+            let path = self.work_folder().join(name);
             let noted = range.last.files.as_ref().and_then(|parts| parts.get(name));
             seen.extend(noted.map(|_| name.clone()));
             let bytes = self.own_bytes(name, range);
@@ -170,6 +212,9 @@ impl Run {
         }
         match (names.is_empty(), has_new_file, has_old_text) {
             (true, ..) => Err(format!("no file matches `{pattern}`")),
+            (_, false, _) if self.record.script.is_some() => {
+                Err(format!("`{pattern}` was there before, and the job did not write it"))
+            }
             (_, false, _) if range.events.started() > 1 => Err(format!(
                 "`{pattern}` is from an earlier attempt or an input, and this attempt did not write it"
             )),
@@ -195,6 +240,18 @@ impl Run {
             None => 0,
         };
         start..end.map_or(u64::MAX, |(length, _)| length)
+    }
+}
+
+/// The value of the metric `name`, and the reason to fail the run. `place` names the text that was read.
+fn finish(
+    name: &str,
+    reader: MetricReader,
+    place: Result<String, String>,
+) -> (Option<Scalar>, Option<String>) {
+    match place {
+        Ok(place) => reader.finish(&place),
+        Err(why) => (None, Some(format!("{name} cannot be read: {why}"))),
     }
 }
 

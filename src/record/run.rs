@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 
 use super::profiler_summary::ProfilerSummary;
-use super::{Outcome, Record, RunState, WatchKind};
+use super::{Outcome, ProgramUsed, Record, RunState, ScriptSeen, WatchKind};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::files;
 use crate::host::shell::quote_path;
@@ -132,6 +132,7 @@ impl Run {
             || record.watched.iter().any(|it| it.kind == WatchKind::Data && is_inside(&it.path))
             || words.any(|it| format!("{it}/").contains(&named))
             || record.pack.as_ref() == Some(&other.dir)
+            || record.script.as_ref().is_some_and(|script| script.leader == other.dir)
             || (record.sweep == other.record.sweep && record.compares_with_siblings())
     }
 
@@ -149,6 +150,7 @@ impl Run {
             dir: &self.dir,
             metrics: &outcome.metrics,
             checked: self.record.checked(),
+            note: &self.record.note,
             site,
             modules: &self.record.modules,
             replaced_modules: &self.record.replaced_modules,
@@ -158,6 +160,18 @@ impl Run {
             cost: &outcome.cost,
             most_cost: &request.cost,
             placement: &outcome.placement,
+            script: self.record.script.as_ref().map(|script| {
+                let seen = outcome.seen.as_deref().cloned().unwrap_or_default();
+                let ScriptSeen { outputs, programs, submitted, handled, unwatched, .. } = seen;
+                Box::new(ScriptSummary {
+                    path: &script.path,
+                    outputs,
+                    programs,
+                    submitted,
+                    handled,
+                    unwatched,
+                })
+            }),
             profile: self.profile().map(Box::new),
         }
     }
@@ -177,6 +191,7 @@ pub struct Summary<'a> {
     dir: &'a Path,
     metrics: &'a IndexMap<String, Scalar>,
     checked: usize,
+    note: &'a Option<String>,
     site: &'a str,
     modules: &'a [String],
     replaced_modules: &'a IndexMap<String, String>,
@@ -187,5 +202,17 @@ pub struct Summary<'a> {
     most_cost: &'a Option<Cost>,
     placement: &'a Option<Survey>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    script: Option<Box<ScriptSummary<'a>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     profile: Option<Box<ProfilerSummary>>,
+}
+
+#[derive(serde::Serialize)]
+struct ScriptSummary<'a> {
+    path: &'a Path,
+    outputs: Vec<PathBuf>,
+    programs: Vec<ProgramUsed>,
+    submitted: Vec<String>,
+    handled: Vec<String>,
+    unwatched: Option<String>,
 }

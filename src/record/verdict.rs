@@ -10,7 +10,7 @@ use crate::slurm::SRUN;
 
 impl Ending {
     /// The verdict on a job that ended in this way, or `None` if it ended by itself.
-    fn as_interruption(&self, limit: Option<TimeLimit>) -> Option<Verdict> {
+    pub(super) fn as_interruption(&self, limit: Option<TimeLimit>) -> Option<Verdict> {
         let failed = |reason: &str| Some(Verdict::new(RunState::Failed, reason));
         match self {
             Self::Completed | Self::Failed => None,
@@ -82,16 +82,24 @@ impl Evidence<'_> {
         if let Some(verdict) = self.end_of_allocation() {
             return Some(verdict);
         }
-        if self.ending.is_some_and(Ending::is_out_of_memory)
+        // A script may try again with less, after a launch was killed for its memory.
+        let ending = match self.ending {
+            Some(ending) if self.is_excused() && ending.is_out_of_memory() => {
+                Some(&Ending::Completed)
+            }
+            ending => ending,
+        };
+        if ending.is_some_and(Ending::is_out_of_memory)
             && let Some(verdict) = self.out_of_memory()
         {
             return Some(verdict);
         }
-        if let Some(verdict) = self.ending.and_then(interrupted) {
+        if let Some(verdict) = ending.and_then(interrupted) {
             return Some(verdict);
         }
         let Some(attempt) = self.events.attempts.last() else {
             return match self.ending {
+                Some(Ending::Failed) if self.record.script.is_some() => failed("its script never started, or could write nothing; Slurm may have been unable to open its output file, or the node may not see the run's folder".into()),
                 Some(Ending::Failed) => failed("its script never started, or could write nothing; the disk or quota may be full, or the node may not see the run's folder".into()),
                 _ => cancelled(),
             };
@@ -115,6 +123,9 @@ impl Evidence<'_> {
         }
         if attempt.signalled || attempt.was_being_ended() {
             return cancelled().or(failed("it was interrupted by a signal".into()));
+        }
+        if self.record.script.is_some() {
+            return self.own_script_verdict(attempt).or_else(cancelled);
         }
         if let Some(why) = &attempt.unmet {
             return Some(Verdict::new(RunState::Cancelled, why));
@@ -184,7 +195,7 @@ impl Evidence<'_> {
     }
 
     /// Names what was killed for its memory, if Slurm's accounts or its messages tell.
-    fn out_of_memory(&self) -> Option<Verdict> {
+    pub(super) fn out_of_memory(&self) -> Option<Verdict> {
         let accounted = self.ending.filter(|it| matches!(it, Ending::StepOutOfMemory(_))).cloned();
         let printed = self.files.interruptions.out_of_memory.clone().map(Ending::StepOutOfMemory);
         let ending = accounted.or(printed)?;
@@ -241,12 +252,14 @@ fn stage(attempt: &Attempt) -> String {
         "" | "environment" => "setting up the environment".to_owned(),
         "inputs" => "copying the inputs".to_owned(),
         "check" => "checking that nothing has changed".to_owned(),
+        "command" if attempt.script.is_some() => "its script".to_owned(),
         "command" => "the command".to_owned(),
         hook => format!("`{hook}`"),
     }
 }
 
-fn describe_status(status: i32) -> String {
+/// Such as "exit status 139 (segmentation fault)".
+pub fn describe_status(status: i32) -> String {
     let meaning = match status {
         126 => "the program cannot be executed",
         127 => "the program or a library was not found",

@@ -9,13 +9,16 @@ use crate::shape::TimeLimit;
 
 pub fn run_table(runs: &[&Run]) -> Table {
     let has_points = runs.iter().any(|run| !run.record.point.is_empty());
-    let headings = ["RUN", "STATE", "POINT", "SITE", "JOB ID", "MADE", "TIME", "RESULT"];
-    let mut table = Table::new(headings.into_iter().filter(|name| has_points || *name != "POINT"));
+    let has_notes = runs.iter().any(|run| run.record.note.is_some());
+    let headings = ["RUN", "STATE", "POINT", "NOTE", "SITE", "JOB ID", "MADE", "TIME", "RESULT"];
+    let is_shown = |name: &&str| (has_points || *name != "POINT") && (has_notes || *name != "NOTE");
+    let mut table = Table::new(headings.into_iter().filter(is_shown));
     let zone = jiff::tz::TimeZone::system();
     for Run { record, .. } in runs {
         let outcome = &record.outcome;
         let mut row = vec![record.id.clone(), outcome.state.to_string()];
         row.extend(has_points.then(|| record.point_label()));
+        row.extend(has_notes.then(|| shortened(record.note.as_deref().unwrap_or_default(), 40)));
         row.extend([
             record.site.clone(),
             or_dash(outcome.scheduler_id.as_ref()),
@@ -43,7 +46,9 @@ pub fn run_details(run: &Run) -> String {
         0 => commit.clone(),
         _ => format!("{commit}, with changes to {}", record.source.changed.join(", ")),
     });
+    let seen = outcome.seen.as_deref().cloned().unwrap_or_default();
     let facts = [
+        ("note", record.note.clone()),
         ("reason", outcome.reason.clone()),
         ("point", Some(record.point_label())),
         ("metrics", Some(joined(record.metric_labels(), ", "))),
@@ -64,13 +69,16 @@ pub fn run_details(run: &Run) -> String {
                 ", ",
             )),
         ),
+        ("programs", Some(joined(seen.programs.iter().map(|it| it.path.display()), " "))),
         ("commit", commit),
+        ("output", Some(joined(seen.outputs.iter().map(|it| it.display()), " "))),
         ("folder", Some(run.dir.to_string_lossy().into_owned())),
     ];
     for (name, value) in facts {
         let value = value.filter(|value| !value.is_empty());
         text.extend(value.map(|value| format!("  {name:<10}{}\n", one_line(&value))));
     }
+    text.extend(run.remarks_on_script().iter().map(|it| format!("  {}\n", one_line(it))));
     text.extend(run.profile().map(|profile| format!("\nProfiled {}\n", profile.text())));
     if let Some(placement) = &outcome.placement {
         text += &format!("\nAt launch:\n{}", super::survey_text(placement, false));

@@ -94,14 +94,21 @@ impl Composer<'_> {
 }
 
 /// Shows `findings`, notes aside, and fails if one is an error or, when `strict`, a warning.
-pub(super) fn stop_for(mut findings: Vec<Finding>, strict: bool) -> Result<()> {
+pub(super) fn stop_for(findings: Vec<Finding>, strict: bool) -> Result<()> {
+    stop_for_with(findings, strict, |rule| format!("add `allow = [\"{rule}\"]` to the job"))
+}
+
+/// As `stop_for`. `way_to_allow` says how a rule is allowed for good.
+pub(super) fn stop_for_with(
+    mut findings: Vec<Finding>,
+    strict: bool,
+    way_to_allow: impl Fn(&str) -> String,
+) -> Result<()> {
     findings.retain(|finding| finding.severity > Severity::Note);
     findings.iter().for_each(|finding| console::rendered(&(finding.render() + "\n")));
     let stops = |it: &&Finding| strict || it.severity == Severity::Error;
     let Some(Finding { rule, .. }) = findings.iter().find(stops) else { return Ok(()) };
-    let hint = format!(
-        "to run all the same, pass `--allow {rule}`, or add `allow = [\"{rule}\"]` to the job"
-    );
+    let hint = format!("to run all the same, pass `--allow {rule}`, or {}", way_to_allow(rule));
     let error = Error::new("the checks stop this run, so nothing was started");
     Err(error.hint(hint).for_findings(findings))
 }

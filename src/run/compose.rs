@@ -203,6 +203,7 @@ impl<'a> Composer<'a> {
             site: site.name.clone(),
             site_recognised: site.is_recognised(),
             sortie_version: env!("CARGO_PKG_VERSION").to_owned(),
+            note: self.options.note.clone(),
             scheduler: self.workspace.host(point),
             outcome: Outcome { attempt: 1, scheduler_id, ..Outcome::default() },
             ..Record::default()

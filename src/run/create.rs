@@ -37,16 +37,10 @@ fn stage_and_publish(
     let recipe = (!recipe.is_empty()).then(|| secrets::mask(recipe).into_owned());
     let recipe_digest = recipe.as_ref().map(|text| Digest::of_bytes(text.as_bytes()));
     readers::create_private(staging)?;
-    let mut shared: Vec<&str> = Vec::new();
-    let patch = git.patch().map(|patch| (patch.clone(), secrets::mask(&patch) != patch));
-    let recipe = recipe.map(|text| (text, false));
-    for (name, text, readers) in
-        [(names::CHANGES, patch, git.readers), (names::RECIPE, recipe, of_recipe)]
-    {
-        let Some((text, has_secret)) = text else { continue };
-        files::write_atomic(&staging.join(name), text)?;
-        if has_secret { Readers::Owner } else { readers }.restrict(&staging.join(name))?;
-        shared.push(name);
+    let mut shared = Vec::from_iter(git.write_patch(staging)?.then_some(names::CHANGES));
+    if let Some(text) = recipe {
+        files::write_for(of_recipe, &staging.join(names::RECIPE), text.as_bytes())?;
+        shared.push(names::RECIPE);
     }
     let states = composer.inputs.publish(drafts.iter().flat_map(|draft| &draft.record.holds))?;
     let mut runs = Vec::new();
@@ -79,6 +73,11 @@ fn stage_and_publish(
         files::write_json(&staged.join(names::RECORD), &record)?;
         runs.push(Run { dir, record });
     }
+    publish(runs, staging)
+}
+
+/// Moves the folders of `runs` from `staging` to their places: all of them, or none.
+pub fn publish(runs: Vec<Run>, staging: &Path) -> Result<Vec<Run>> {
     for (published, run) in runs.iter().enumerate() {
         fs_err::rename(staging.join(run.id()), &run.dir)
             .inspect_err(|_| discard(&runs[..published]))?;

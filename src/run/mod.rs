@@ -27,6 +27,7 @@ mod program;
 mod python;
 pub mod removal;
 mod resume;
+mod script;
 mod shell;
 mod standalone;
 mod stdin;
@@ -44,6 +45,7 @@ pub use finding::{mention_strays, runs_of};
 pub use interactive::{AllocOptions, Interactive};
 pub use plan::PlannedPoint;
 pub use resume::resume;
+pub use script::GivenScript;
 pub use stdin::Stdin;
 pub use unchanged::verify;
 pub use watch::{show_verdict, watch};
@@ -94,6 +96,8 @@ pub struct RunOptions {
     pub profiler: Option<String>,
     /// The ranks to profile. An empty list means all of them.
     pub profiled_ranks: Vec<crate::profiler::RankRange>,
+    /// The user's label for the runs.
+    pub note: Option<String>,
 }
 
 impl RunOptions {
@@ -170,11 +174,7 @@ impl<'a> Workspace<'a> {
     pub fn start(&self, options: &RunOptions) -> Result<(Vec<Run>, Option<Error>)> {
         let planned = self.plan_runs(options)?;
         self.require_accounts(&planned)?;
-        if self.site.has_slurm() && self.environment.which(SBATCH).is_none() {
-            let site = &self.site.name;
-            return Err(error!("site `{site}` uses Slurm, and this machine has no `sbatch`")
-                .hint("run this on the cluster, or add `--dry-run` to see the script"));
-        }
+        self.require_sbatch()?;
         self.require_profilers(&planned)?;
         let folder = self.runs_folder();
         let mut builder = self.builder(BuildMode::Build)?;
@@ -197,6 +197,15 @@ impl<'a> Workspace<'a> {
         let runs = create::create(&composer, drafts, project.checkout)?;
         drop((lock, composer));
         submit::submit(self, runs)
+    }
+
+    fn require_sbatch(&self) -> Result<()> {
+        if self.site.has_slurm() && self.environment.which(SBATCH).is_none() {
+            let site = &self.site.name;
+            return Err(error!("site `{site}` uses Slurm, and this machine has no `sbatch`")
+                .hint("run this on the cluster, or add `--dry-run` to see the script"));
+        }
+        Ok(())
     }
 
     fn require_accounts(&self, planned: &[PlannedPoint]) -> Result<()> {

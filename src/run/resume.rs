@@ -1,15 +1,15 @@
 //! Submits runs again, in their own folders: those that did not pass, and those that never were.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::unchanged::changed_variable;
 use crate::build::Store;
 use crate::build::clean::is_unfinished;
-use crate::diagnostic::{Context, Result};
+use crate::diagnostic::{Context, Result, console};
 use crate::execute;
 use crate::host::shell::{quote, quote_path};
-use crate::host::{Environment, files};
+use crate::host::{Digest, Environment, files, unique_token};
 use crate::job::names;
 use crate::record::{Note, Run, RunState, Runs};
 use crate::site::Config;
@@ -59,11 +59,16 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
     }
     require_no_jobs(&failed().collect::<Vec<_>>(), environment)?;
     // In this order, a kill leaves each run either ended or ready to be submitted.
-    for file in failed().map(answer_file).filter(|file| submissions.contains(file)) {
+    let is_task = |run: &Run| run.record.script.as_ref().is_some_and(|it| it.task.is_some());
+    let own_answers = failed().filter(|run| !is_task(run)).map(answer_file);
+    for file in own_answers.filter(|file| submissions.contains(file)) {
         files::remove(&file)?;
     }
+    // The other tasks of an array keep their answer, so those that are resumed get a new file.
+    let answer = format!("{}.{}", names::SUBMISSION, unique_token());
     for run in failed() {
-        Note::Resumed(run.record.outcome.scheduler_id.as_deref()).append(&run.dir)?;
+        let answer = is_task(run).then_some(answer.as_str());
+        Note::Resumed(run.record.outcome.scheduler_id.as_deref(), answer).append(&run.dir)?;
     }
     execute::refresh(runs, environment);
     let again = runs.iter_mut().enumerate().filter(|(at, _)| resumed.binary_search(at).is_ok());
@@ -97,7 +102,23 @@ fn check(run: &Run, all: &[Run]) -> Result<()> {
     if run.record.scheduler.is_allocation() {
         return refuse(run, "it was made inside an allocation".into(), &anew);
     }
-    let mut scripts = files::read_text(&run.dir.join(names::SCRIPT), 64 << 20)?;
+    let mut holder = &run.dir;
+    if let Some(script) = &run.record.script {
+        holder = &script.leader;
+        let is_as_submitted =
+            |file: &Path| Digest::of_file(file).is_ok_and(|it| it == script.digest);
+        if !is_as_submitted(&run.dir.join(names::OWN_SCRIPT)) {
+            return refuse(run, "its copy of the script has been changed".into(), &anew);
+        }
+        if !is_as_submitted(&script.path) {
+            let name = &run.record.job;
+            console::note_once(format!(
+                "{name} has changed, and is resumed as it was; `sortie run` takes it as it is now"
+            ));
+        }
+    }
+    let script = files::read_bytes(&holder.join(names::SCRIPT), 64 << 20)?;
+    let mut scripts = String::from_utf8_lossy(&script).into_owned();
     if let Some(leader) = &run.record.pack {
         scripts += &files::read_text(&leader.join(names::PACK_SCRIPT), 64 << 20)?;
     }

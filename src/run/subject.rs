@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::{Draft, PlannedPoint, chain};
 use crate::build::Software;
 use crate::diagnostic::{Error, Result};
-use crate::host::{Environment, Word, shell};
+use crate::host::{Document, Environment, Word, shell};
 use crate::job::{ProgramLinkage, Setup};
 use crate::recipe::{CommandLine, Count, Filling, Job, Metric, Placeholders, Scalar};
 use crate::record::Continuation;
@@ -135,35 +135,7 @@ impl<'a> Subject<'a> {
     /// The job's metrics as the record keeps them, so that it stands alone.
     pub fn expectations(&self) -> Result<IndexMap<String, Metric>> {
         let job = &self.planned.job;
-        let mut metrics = job.metric.clone();
-        for (name, metric) in &mut metrics {
-            metric.file = metric.file.as_deref().map(|file| self.text(file)).transpose()?;
-            if let Some(Scalar::Text(written)) = &metric.expect {
-                let filled = self.text(written)?;
-                let number = serde_json::from_str(&filled).ok().filter(|_| filled != *written);
-                metric.expect = Some(number.unwrap_or(Scalar::Text(filled)));
-            }
-            for (key, bound) in [("min", &mut metric.min), ("max", &mut metric.max)] {
-                if let Some(Scalar::Text(written)) = bound {
-                    let number = self.text(written)?.parse().ok().filter(|it: &f64| it.is_finite());
-                    let refusal = || {
-                        error!("`{written}` is not a number")
-                            .at(job.document.locate(&["metric", name, key]))
-                    };
-                    *bound = Some(Scalar::Float(number.ok_or_else(refusal)?));
-                }
-            }
-            if let Some(Count::Placeholder(written)) = &metric.count {
-                metric.is_from_each_rank =
-                    written == "{ranks}" && !job.document.table("metric")?.table(name)?.has("take");
-                let number = self.text(written)?.parse().map_err(|_| {
-                    error!("`{written}` is not a whole number")
-                        .at(job.document.locate(&["metric", name, "count"]))
-                })?;
-                metric.count = Some(Count::Exactly(number));
-            }
-        }
-        Ok(metrics)
+        filled_metrics(&job.metric, &job.document, |text| self.text(text))
     }
 }
 
@@ -198,4 +170,41 @@ pub fn job_placeholders(
         placeholders.set_words(&format!("vars.{name}"), words);
     }
     Ok(placeholders)
+}
+
+/// The metrics that are `written` in `document`, with their placeholders replaced by `fill`.
+pub fn filled_metrics(
+    written: &IndexMap<String, Metric>,
+    document: &Document,
+    fill: impl Fn(&str) -> Result<String>,
+) -> Result<IndexMap<String, Metric>> {
+    let mut metrics = written.clone();
+    for (name, metric) in &mut metrics {
+        metric.file = metric.file.as_deref().map(|file| fill(file)).transpose()?;
+        if let Some(Scalar::Text(written)) = &metric.expect {
+            let filled = fill(written)?;
+            let number = serde_json::from_str(&filled).ok().filter(|_| filled != *written);
+            metric.expect = Some(number.unwrap_or(Scalar::Text(filled)));
+        }
+        for (key, bound) in [("min", &mut metric.min), ("max", &mut metric.max)] {
+            if let Some(Scalar::Text(written)) = bound {
+                let number = fill(written)?.parse().ok().filter(|it: &f64| it.is_finite());
+                let refusal = || {
+                    error!("`{written}` is not a number")
+                        .at(document.locate(&["metric", name, key]))
+                };
+                *bound = Some(Scalar::Float(number.ok_or_else(refusal)?));
+            }
+        }
+        if let Some(Count::Placeholder(written)) = &metric.count {
+            metric.is_from_each_rank =
+                written == "{ranks}" && !document.table("metric")?.table(name)?.has("take");
+            let number = fill(written)?.parse().map_err(|_| {
+                error!("`{written}` is not a whole number")
+                    .at(document.locate(&["metric", name, "count"]))
+            })?;
+            metric.count = Some(Count::Exactly(number));
+        }
+    }
+    Ok(metrics)
 }

@@ -101,7 +101,7 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
     let Some(host) = runs.first().map(|run| run.record.scheduler) else { return Ok((runs, None)) };
     let names = workspace.environment.names().filter(|it| it.starts_with(variable::SBATCH_PREFIX));
     let ignored = Vec::from_iter(names.filter(|it| *it != variable::SBATCH_ACCOUNT)).join(", ");
-    if host.is_batch() && !ignored.is_empty() {
+    if host.is_batch() && !ignored.is_empty() && runs[0].record.script.is_none() {
         console::note(format!(
             "ignoring {ignored}, which would overrule the script; use `--sbatch` instead"
         ));
@@ -126,7 +126,12 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
         },
         [first, .., last] => {
             let folder = first.dir.parent().unwrap_or(&first.dir).display();
-            console::step(verb, format!("{} to {}, in {folder}", first.id(), last.id()));
+            let array =
+                first.record.script.as_ref().and(first.record.outcome.scheduler_id.as_deref());
+            let array = array
+                .map(|id| format!(" as array {}", crate::slurm::job_of_task(id)))
+                .unwrap_or_default();
+            console::step(verb, format!("{} to {}{array}, in {folder}", first.id(), last.id()));
         }
     }
     if deferred > 0 {

@@ -81,7 +81,8 @@ impl Composer<'_> {
         }
         let values = setup.assignments().iter().map(|(_, value)| value);
         let words = commands.iter().copied().flatten().chain(values);
-        record.shell_variables = shell_variables(words, self.workspace.environment);
+        record.shell_variables =
+            shell_variables(words.flat_map(Word::variables), self.workspace.environment);
         Ok(())
     }
 
@@ -201,9 +202,12 @@ impl Composer<'_> {
     }
 }
 
-/// A digest of each variable that `words` name and that the job takes from the caller's shell.
-fn shell_variables<'a>(
-    words: impl Iterator<Item = &'a Word>,
+/// This stands in place of a digest for a variable that had no value.
+pub const UNSET: &str = "unset";
+
+/// A digest of each variable among `names` that the job takes from the caller's shell.
+pub fn shell_variables<'a>(
+    names: impl Iterator<Item = &'a str>,
     environment: &Environment,
 ) -> IndexMap<String, String> {
     let digest = |name: &str| {
@@ -213,13 +217,14 @@ fn shell_variables<'a>(
         (!is_volatile(name) && !name.ends_with("PATH"))
             .then(|| (name.to_owned(), Digest::default().add(value).short()))
     };
-    words.flat_map(Word::variables).filter_map(digest).collect()
+    names.filter_map(digest).collect()
 }
 
 /// The first variable that would give `record`'s job another value than it was submitted with.
 pub fn changed_variable<'a>(record: &'a Record, environment: &Environment) -> Option<&'a String> {
     let has_changed = |(name, then): &(&String, &String)| match environment.get(name) {
         Some(value) => Digest::default().add(value).short() != **then,
+        None if record.script.is_some() => *then != UNSET,
         // One of the job's modules may set it.
         None => record.modules.is_empty(),
     };

@@ -187,6 +187,7 @@ pub fn show_verdict(run: &Run) {
         0..=MOST_METRICS => lines.extend(run.record.metric_labels()),
         many => lines.push(format!("{many} metrics, which `sortie status {}` lists", run.id())),
     }
+    lines.extend(run.remarks_on_script());
     let time = run.record.time_label().filter(|_| run.record.scheduler.is_batch());
     let memory = outcome.peak_memory.map(|peak| {
         let asked = request.memory.filter(|asked| *asked != Memory::ALL);

@@ -185,7 +185,7 @@ impl Partition {
     }
 
     /// The most that `request` can cost on `node`.
-    pub(super) fn cost(&self, request: &Request, node: &NodeType) -> Option<Cost> {
+    pub fn cost(&self, request: &Request, node: &NodeType) -> Option<Cost> {
         let billing = self.billing.as_ref()?;
         let (gpus, cores) = match request.whole_nodes {
             true => (node.gpus.max(request.gpus_per_node), node.usable_cores()),

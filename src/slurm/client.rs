@@ -67,6 +67,15 @@ impl Client {
         }
     }
 
+    /// The same client, whose commands get just `environment`.
+    pub fn with_environment(&self, environment: Environment) -> Self {
+        Self { environment, ..self.clone() }
+    }
+
+    pub(super) fn variable(&self, name: &str) -> Option<&str> {
+        self.environment.raw(name)
+    }
+
     pub fn other_cluster(&self) -> Option<&str> {
         self.other_cluster.as_deref()
     }

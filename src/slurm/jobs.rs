@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 
-use super::{Client, JobState};
+use super::{Array, Client, JobState, task_id};
 use crate::diagnostic::Result;
 use crate::shape::Memory;
 
 /// One argument may hold 128 KiB. Above this many ids, `sacct` is asked by date.
 const MOST_IDS: usize = 8000;
+/// A longer list of tasks is no array of sortie's.
+const MOST_TASKS: usize = 10_000;
 
 /// A job as `squeue` lists it.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -19,7 +21,7 @@ pub struct QueuedJob {
     pub start: Option<String>,
     pub partition: String,
     pub qos: String,
-    /// `NAME|COMMENT|FOLDER`, which may hold any character and so are not split.
+    /// `NAME|COMMENT|SCRIPT|FOLDER`, which may hold any character and so are not split.
     pub labels: String,
 }
 
@@ -47,8 +49,8 @@ pub struct SampledMemory {
 impl Client {
     /// The user's jobs, with those that ended in the last minutes and those on hidden partitions.
     pub fn queued_jobs(&self) -> Result<Vec<QueuedJob>> {
-        let format = "%i|%T|%r|%S|%P|%q|%j|%k|%Z";
-        let listing = self.ask("squeue", &["--me", "-a", "-h", "-t", "all", "-o", format])?;
+        let format = "%i|%T|%r|%S|%P|%q|%j|%k|%o|%Z";
+        let listing = self.ask("squeue", &["--me", "-a", "-r", "-h", "-t", "all", "-o", format])?;
         Ok(listing.lines().filter_map(parse_queued).collect())
     }
 
@@ -62,8 +64,12 @@ impl Client {
             true => format!("--jobs={}", ids.join(",")),
             false => format!("--starttime={since}"),
         };
-        let fields = "JobIDRaw,State,ElapsedRaw,MaxRSS,JobName,WorkDir";
-        Ok(parse_accounted(&self.ask("sacct", &["-n", "-P", &selection, "-o", fields])?))
+        let fields = "JobID,State,ElapsedRaw,MaxRSS,JobName,WorkDir";
+        // Without this variable, the list of an array's tasks that never started is cut short.
+        let sacct = self.command("sacct").env("SLURM_BITSTR_LEN", "0").args(self.cluster_option());
+        Ok(parse_accounted(
+            &sacct.args(["-n", "-P", &selection, "-o", fields]).read(self.timeout())?,
+        ))
     }
 
     /// The controller's own word on one job, with only its id, state and labels.
@@ -95,11 +101,28 @@ pub(super) fn is_id(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
+/// The id of a job or of an array's task. A heterogeneous job goes by its first component.
+fn listed_id(text: &str) -> Option<&str> {
+    let id = text.trim().trim_end_matches("+0");
+    id.splitn(2, '_').all(is_id).then_some(id)
+}
+
+/// As `listed_id`, for `sacct`, which lists the tasks that never started on one line: `7_[3-9%2]`.
+fn accounted_ids(text: &str) -> Vec<String> {
+    match text.split_once("_[").filter(|(job, _)| is_id(job)) {
+        Some((job, tasks)) => {
+            let tasks = Array::parse(tasks, MOST_TASKS).map(|it| it.tasks).unwrap_or_default();
+            tasks.into_iter().map(|task| task_id(job, task)).collect()
+        }
+        None => listed_id(text).map(str::to_owned).into_iter().collect(),
+    }
+}
+
 pub(super) fn parse_queued(line: &str) -> Option<QueuedJob> {
     let columns = Vec::from_iter(line.splitn(7, '|'));
     let [id, state, reason, start, partition, qos, labels] = columns[..] else { return None };
-    is_id(id.trim()).then(|| QueuedJob {
-        id: id.trim().to_owned(),
+    listed_id(id).map(|id| QueuedJob {
+        id: id.to_owned(),
         state: JobState::parse(state),
         reason: reason.to_owned(),
         start: start.starts_with(|c: char| c.is_ascii_digit()).then(|| start.replace('T', " ")),
@@ -115,15 +138,17 @@ pub(super) fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
         let columns = Vec::from_iter(line.splitn(5, '|'));
         let [id, state, seconds, memory, labels] = columns[..] else { continue };
         let (id, step) = id.split_once('.').map_or((id, None), |(id, step)| (id, Some(step)));
-        if !is_id(id) {
-            continue;
-        }
-        let job = jobs.entry(id.to_owned()).or_default();
+        let mut ids = accounted_ids(id);
+        let Some(id) = ids.pop() else { continue };
+        let job = jobs.entry(id.clone()).or_default();
         if step.is_none() {
             // As in `CANCELLED by 1000`.
             job.state = JobState::parse(state.split([' ', '+']).next().unwrap_or_default());
             job.labels = labels.to_owned();
             job.seconds = seconds.parse().ok();
+            let job = job.clone();
+            jobs.extend(ids.into_iter().map(|id| (id, job.clone())));
+            continue;
         }
         if let Some(step) = step.filter(|_| state.starts_with("OUT_OF_ME")) {
             // Slurm marks `batch` and `extern` too, when the job as a whole is over its limit.
@@ -148,7 +173,8 @@ pub(super) fn parse_accounted(listing: &str) -> HashMap<String, AccountedJob> {
 /// Reads the output of `scontrol show job`, in which each of the labels ends its line.
 pub(super) fn parse_shown(id: &str, shown: &str) -> Option<QueuedJob> {
     let value = |key: &str| Some(shown.split_once(key)?.1.lines().next()?.trim_end());
-    let labels = [" JobName=", " Comment=", " WorkDir="].map(|key| value(key).unwrap_or_default());
+    let labels = [" JobName=", " Comment=", " Command=", " WorkDir="]
+        .map(|key| value(key).unwrap_or_default());
     Some(QueuedJob {
         id: id.to_owned(),
         state: JobState::parse(value(" JobState=")?.split(' ').next()?),

@@ -2,6 +2,7 @@
 
 mod accounting;
 mod allocation;
+mod array;
 mod candidates;
 mod client;
 mod cluster;
@@ -16,6 +17,7 @@ pub mod hostlist;
 pub mod inherited;
 mod jobs;
 pub mod options;
+pub mod own_script;
 mod reasons;
 mod sbatch;
 pub mod script;
@@ -24,12 +26,13 @@ pub mod variable;
 
 pub use accounting::Accounting;
 pub use allocation::{Allocation, HeldNode};
+pub use array::{Array, ArrayFault, job_of_task, task_id};
 pub use client::{Client, default_cluster};
 pub use cluster::{Fields, NodeGroup, Version, configuration_file, name_on_record};
 pub use gres::Gres;
 pub use jobs::{AccountedJob, QueuedJob, SampledMemory};
 pub use reasons::in_plain_words;
-pub use sbatch::{SbatchAnswer, directives, escaped_output, overrides_a_script};
+pub use sbatch::{SbatchAnswer, directives, escaped_output, option_words, overrides_a_script};
 pub use state::{Ending, JobState, TIME_LIMIT_REASON};
 
 pub const SACCTMGR: &str = "sacctmgr";
@@ -38,3 +41,8 @@ pub const SBATCH: &str = "sbatch";
 pub const SCANCEL: &str = "scancel";
 pub const SCONTROL: &str = "scontrol";
 pub const SRUN: &str = "srun";
+
+/// Whether `name` is a command that a script needs Slurm for.
+pub fn is_command(name: &str) -> bool {
+    [SALLOC, SBATCH, SCANCEL, SCONTROL, SRUN, "sbcast"].contains(&name)
+}

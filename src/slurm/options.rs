@@ -35,8 +35,10 @@ const OLD_NAMES: [(&str, &str); 4] = [
 ];
 
 /// The variables that beat a script's directives, of those that shape a job.
-pub const OPTION_VARIABLES: [(&str, &str); 14] = [
+pub const OPTION_VARIABLES: [(&str, &str); 17] = [
     ("SBATCH_ACCOUNT", "account"),
+    ("SBATCH_ARRAY_INX", "array"),
+    ("SBATCH_CLUSTERS", "clusters"),
     ("SBATCH_CONSTRAINT", "constraint"),
     ("SBATCH_CPUS_PER_GPU", "cpus-per-gpu"),
     ("SBATCH_EXCLUSIVE", "exclusive"),
@@ -44,6 +46,7 @@ pub const OPTION_VARIABLES: [(&str, &str); 14] = [
     ("SBATCH_GPUS_PER_NODE", "gpus-per-node"),
     ("SBATCH_GPUS_PER_TASK", "gpus-per-task"),
     ("SBATCH_GRES", "gres"),
+    ("SBATCH_JOB_NAME", "job-name"),
     ("SBATCH_MEM_PER_CPU", "mem-per-cpu"),
     ("SBATCH_MEM_PER_GPU", "mem-per-gpu"),
     ("SBATCH_MEM_PER_NODE", "mem"),

@@ -26,6 +26,10 @@ const DOUBTFUL: &[&str] = &[
 /// `sbatch` is killed after this time. Its own retries take two minutes.
 const LONGEST_CALL: Duration = Duration::from_secs(280);
 
+/// The variables that bash changes or drops as it starts.
+const SET_BY_BASH: [&str; 9] =
+    ["BASHOPTS", "IFS", "OLDPWD", "PS1", "PS2", "PS4", "SHELLOPTS", "SHLVL", "_"];
+
 /// What one call of `sbatch` answered.
 #[derive(Debug, Clone, PartialEq)]
 pub enum SbatchAnswer {
@@ -73,6 +77,14 @@ impl SbatchAnswer {
             _ => Self::Unclear,
         }
     }
+
+    /// The lines of an answer in which `sbatch` or the site tell the user something.
+    pub fn remarks(printed: &str) -> impl Iterator<Item = &str> {
+        let is_own = |line: &&str| {
+            line.starts_with(STATUS_LINE) || is_id(line.split(';').next().unwrap_or(line))
+        };
+        printed.lines().map(str::trim).filter(move |line| !line.is_empty() && !is_own(line))
+    }
 }
 
 impl Client {
@@ -85,27 +97,42 @@ impl Client {
         self.command("sbatch").args(options).arg("--test-only").stdin(script).output(self.timeout())
     }
 
-    /// Submits `script` from `folder`, unless the file `answer` exists there. Returns whether the call
-    /// ended in time.
+    /// Calls `sbatch` in `folder` with `options` and then `script`, which is a path and its arguments.
+    /// It does not if the file `answer` exists. Returns whether the call ended in time.
     ///
     /// sortie can be killed at any moment, and must still find the job and never submit it twice. So
     /// `sbatch` runs in its own session, and writes straight to `answer`, which only one shell can create.
     pub fn submit(
         &self,
         folder: &Path,
-        script: &str,
         options: &[String],
-        answer: &str,
+        script: &[String],
+        answer: &Path,
     ) -> Result<bool> {
         let lines = format!(
-            "set -C; exec >{answer} 2>&1 || exit; command -p timeout -s KILL {} sbatch --parsable \"$@\" {script}; \
+            "set -C; exec >\"$1\" 2>&1 || exit; command -p timeout -s KILL {} \"${{@:2}}\"; \
              echo \"{STATUS_LINE}$?\"",
             LONGEST_CALL.as_secs()
         );
-        let shell = self.command("bash").args(["-c", &lines, "sortie"]).args(options);
-        let shell = shell.args(self.cluster_option()).stderr(Stdio::null()).dir(folder);
+        // With `-p` the shell reads no `BASH_ENV`, and `env` undoes what else it changes.
+        let (kept, absent): (Vec<&str>, Vec<&str>) =
+            SET_BY_BASH.iter().partition(|name| self.variable(name).is_some());
+        let kept = kept.iter().filter_map(|name| Some(format!("{name}={}", self.variable(name)?)));
+        let shell = self.command("bash").args(["-p", "-c", &lines, "sortie"]).arg(answer);
+        let shell =
+            shell.arg("/usr/bin/env").args(absent.iter().flat_map(|name| ["-u", name])).args(kept);
+        let shell = shell.args(["sbatch", "--parsable"]).args(options).args(self.cluster_option());
+        let shell = shell.args(script).stderr(Stdio::null()).dir(folder);
         Ok(shell.in_own_session().status_within(self.timeout() * 2)?.is_some())
     }
+}
+
+/// The words of `sbatch`'s command line for `options`. `-p small` is two, and `--comment=a b` one.
+pub fn option_words(options: &[String]) -> impl Iterator<Item = &str> {
+    options.iter().flat_map(|option| match option.split_once(' ') {
+        Some((name, value)) if !name.contains('=') => vec![name, value.trim()],
+        _ => vec![option.as_str()],
+    })
 }
 
 /// The option that sends a job's output to `path`, if Slurm would misread that path.

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use super::Observer;
+use crate::host::words_ended_by_nul;
 
 /// The smallest page, so that a read of this much within one page never runs off a mapping.
 const PAGE: u64 = 4096;
@@ -178,7 +179,7 @@ fn access_of(flags: i32) -> Access {
 }
 
 impl Thread {
-    fn read_memory(self, address: u64, into: &mut [u8]) -> io::Result<()> {
+    pub(super) fn read_memory(self, address: u64, into: &mut [u8]) -> io::Result<()> {
         let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
         let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: into.len() };
         // SAFETY: `local` describes `into`, and the kernel checks the other process's address.
@@ -193,7 +194,7 @@ impl Thread {
         self.read_memory(address, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
     }
 
-    fn text_at(self, mut address: u64) -> io::Result<OsString> {
+    pub(super) fn text_at(self, mut address: u64) -> io::Result<OsString> {
         let (mut text, mut page) = (Vec::new(), [0; PAGE as usize]);
         while text.len() < LONGEST_TEXT {
             let part = &mut page[..(PAGE - address % PAGE) as usize];
@@ -215,6 +216,11 @@ impl Thread {
             self.text_at(start).ok()
         };
         (0..MOST_ARGUMENTS).map_while(argument).collect()
+    }
+
+    /// The words in its `cmdline` or its `environ`.
+    pub(super) fn list_in_proc(self, name: &str) -> Vec<OsString> {
+        words_ended_by_nul(&std::fs::read(format!("/proc/{}/{name}", self.0)).unwrap_or_default())
     }
 
     pub fn working_folder(self) -> io::Result<PathBuf> {

@@ -2,16 +2,21 @@
 //!
 //! A seccomp filter holds a process at those system calls until sortie has seen them. That needs no
 //! root. The filter reports to a listener from Linux 5.5 on, and through ptrace before that.
+//!
+//! `shells` is a lighter tracer for a job's script, which reports only the programs that it starts.
 
 mod calls;
 mod filter;
 mod listener;
 mod ptrace;
+mod registers;
+mod shells;
 
 use std::process::Child;
 use std::time::Duration;
 
 pub use calls::{Access, Syscall, Thread};
+pub use shells::{Invocation, ShellEvent, ShellTracer};
 
 use crate::diagnostic::{Result, keywords};
 use crate::host::Command;

@@ -7,6 +7,7 @@ use std::process::{Child, ExitStatus};
 use std::time::Instant;
 
 use super::calls::{Thread, report};
+use super::registers::{Registers, request};
 use super::{Observer, TICK, filter};
 use crate::diagnostic::Result;
 use crate::host::{Command, shell_status};
@@ -16,15 +17,6 @@ const OPTIONS: i32 = libc::PTRACE_O_TRACESECCOMP
     | libc::PTRACE_O_TRACEVFORK
     | libc::PTRACE_O_TRACECLONE
     | libc::PTRACE_O_TRACEEXEC;
-/// The sets of registers, from linux/elf.h.
-const NT_PRSTATUS: usize = 1;
-const NT_ARM_SYSTEM_CALL: usize = 0x404;
-const IS_X86: bool = cfg!(target_arch = "x86_64");
-/// The length of `user_regs_struct`, and the indexes there of a call's number, result and arguments.
-const REGISTERS: usize = if IS_X86 { 27 } else { 34 };
-const NUMBER: usize = if IS_X86 { 15 } else { 8 };
-const RESULT: usize = if IS_X86 { 10 } else { 0 };
-const ARGUMENTS: [usize; 6] = if IS_X86 { [14, 13, 12, 7, 9, 8] } else { [0, 1, 2, 3, 4, 5] };
 
 pub fn run(
     command: Command,
@@ -70,11 +62,6 @@ pub fn run(
     })
 }
 
-fn request(request: libc::c_uint, id: i32, address: usize, data: usize) -> bool {
-    // SAFETY: the callers give a pointer only where the request takes one, and of its type.
-    unsafe { libc::syscall(libc::SYS_ptrace, request, id, address, data) == 0 }
-}
-
 /// Returns the status of the process `root`, or `None` if it could not take the filter.
 fn follow(root: i32, observer: &mut impl Observer) -> Option<i32> {
     let (mut ticked, mut has_filter) = (Instant::now(), false);
@@ -115,25 +102,9 @@ fn follow(root: i32, observer: &mut impl Observer) -> Option<i32> {
 }
 
 fn examine(id: i32, observer: &mut impl Observer) {
-    fn transfer<T>(direction: libc::c_uint, id: i32, set: usize, values: &mut [T]) -> bool {
-        let mut place =
-            libc::iovec { iov_base: values.as_mut_ptr().cast(), iov_len: size_of_val(values) };
-        request(direction, id, set, &raw mut place as usize)
+    if let Some(registers) = Registers::of(id)
+        && !report(observer, Thread(id), registers.number(), registers.arguments())
+    {
+        registers.refuse(id, libc::EROFS);
     }
-    let mut registers = [0u64; REGISTERS];
-    if !transfer(libc::PTRACE_GETREGSET, id, NT_PRSTATUS, &mut registers) {
-        return;
-    }
-    let (number, arguments) =
-        (registers[NUMBER] as libc::c_long, ARGUMENTS.map(|at| registers[at]));
-    if report(observer, Thread(id), number, arguments) {
-        return;
-    }
-    // The kernel skips the call -1, and returns what the register of the result holds.
-    registers[RESULT] = -i64::from(libc::EROFS) as u64;
-    match IS_X86 {
-        true => registers[NUMBER] = u64::MAX,
-        false => drop(transfer(libc::PTRACE_SETREGSET, id, NT_ARM_SYSTEM_CALL, &mut [-1i32])),
-    }
-    transfer(libc::PTRACE_SETREGSET, id, NT_PRSTATUS, &mut registers);
 }

@@ -287,9 +287,18 @@ impl Shell<'_> {
 
     fn call(&mut self, words: &[Text], place: Place) {
         self.spend(self.trace.calls.last().map_or(0, |last| self.state.steps_beside(&last.state)));
-        let Enclosing { certainty, background, piped, polls, .. } = self.enclosing;
+        let Enclosing { certainty, background, piped, polls, handling, .. } = self.enclosing;
         let (words, state) = (words.to_vec(), self.state.clone());
-        self.trace.calls.push(Call { words, place, state, certainty, background, piped, polls });
+        self.trace.calls.push(Call {
+            words,
+            place,
+            state,
+            certainty,
+            background,
+            piped,
+            polls,
+            handling,
+        });
         self.spend(4);
         self.print(Text::new(UNKNOWN));
     }

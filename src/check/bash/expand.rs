@@ -209,7 +209,8 @@ impl Shell<'_> {
             ("#", ..) => {
                 one(Text::new(arguments.map_or(SOMETHING.into(), |it| it.len().to_string())))
             }
-            ("?" | "$" | "!" | "-" | "RANDOM" | "SECONDS", ..) | (_, Ok(0), _) => {
+            ("!", ..) => one(Text::new(format!("{SOMETHING}{}", self.background_jobs))),
+            ("?" | "$" | "-" | "RANDOM" | "SECONDS", ..) | (_, Ok(0), _) => {
                 one(Text::new(SOMETHING))
             }
             ("PWD", ..) => one(Text::new(self.working_folder())),

@@ -7,6 +7,7 @@ mod arithmetic;
 mod builtins;
 mod condition;
 mod expand;
+mod handling;
 mod parser;
 mod pattern;
 mod run;
@@ -16,6 +17,7 @@ mod syntax;
 mod utilities;
 mod words;
 
+pub use handling::Handling;
 pub use run::{Call, Certainty, ScriptEnvironment, ScriptReader, ScriptTrace};
 pub use source::{Place, Source};
 pub use state::{SOMETHING, State, Text, UNKNOWN, is_known, shown};

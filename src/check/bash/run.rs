@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::builtins::Frame;
 use super::syntax::{CommandKind, IfArm, Part, RawWord, Redirect, ShellCommand};
-use super::{Place, Script, Source, State, Text, UNKNOWN, is_known, pattern};
+use super::{Handling, Place, Script, Source, State, Text, UNKNOWN, is_known, pattern};
 use crate::host::Environment;
 
 /// The budget of steps for a script with all its wrappers and ranks. Real scripts take a few thousand.
@@ -36,6 +36,7 @@ pub struct Call {
     pub piped: bool,
     /// It runs in a loop that goes on for an unknown time.
     pub polls: bool,
+    pub handling: Handling,
 }
 
 /// How sure it is that a command runs.
@@ -138,6 +139,7 @@ pub(super) struct Enclosing {
     pub background: bool,
     pub piped: bool,
     pub polls: bool,
+    pub handling: Handling,
     /// A condition leads here, known or not.
     pub is_conditional: bool,
     pub input: Option<Text>,
@@ -159,6 +161,8 @@ pub(super) struct Shell<'a> {
     pub statement: std::ops::Range<usize>,
     pub frames: Vec<Frame>,
     pub exit_trap: Option<Text>,
+    /// How many commands have been put in the background. `$!` holds this number.
+    pub background_jobs: usize,
     /// An unknown condition may have left the loop.
     may_have_left: bool,
 }
@@ -179,6 +183,7 @@ impl<'a> Shell<'a> {
             statement: 0..0,
             frames: Vec::new(),
             exit_trap: None,
+            background_jobs: 0,
             may_have_left: false,
         }
     }
@@ -202,13 +207,25 @@ impl<'a> Shell<'a> {
 
     pub fn list(&mut self, commands: &[ShellCommand]) -> Success {
         let mut status = Some(true);
-        for command in commands {
+        for (at, command) in commands.iter().enumerate() {
             if self.flow != Flow::Next {
                 break;
             }
-            status = self.command(command);
+            let handling = self.handling_before(commands.get(at + 1), self.enclosing.handling);
+            status = self.handled(handling, |shell| shell.command(command));
         }
         status
+    }
+
+    fn handled(&mut self, handling: Handling, run: impl FnOnce(&mut Self) -> Success) -> Success {
+        let outer = std::mem::replace(&mut self.enclosing.handling, handling);
+        let status = run(self);
+        self.enclosing.handling = outer;
+        status
+    }
+
+    fn condition(&mut self, commands: &[ShellCommand]) -> Success {
+        self.handled(self.enclosing.handling.of_condition(), |shell| shell.list(commands))
     }
 
     pub fn command(&mut self, command: &ShellCommand) -> Success {
@@ -269,7 +286,9 @@ impl<'a> Shell<'a> {
             CommandKind::Simple(items) => self.simple(items),
             CommandKind::Group(commands) => self.list(commands),
             CommandKind::Subshell(commands) => self.subshell(commands),
-            CommandKind::Not(command) => self.command(command).map(|succeeded| !succeeded),
+            CommandKind::Not(command) => {
+                self.condition(std::slice::from_ref(command)).map(|succeeded| !succeeded)
+            }
             CommandKind::Test(words) => self.double_brackets(words),
             CommandKind::Arithmetic(parts) => {
                 self.early = None;
@@ -282,13 +301,17 @@ impl<'a> Shell<'a> {
             CommandKind::For { name, words, body } => self.for_loop(name, words.as_deref(), body),
             CommandKind::Loop { condition, until, body, step } => {
                 self.run_loop(body, step, |shell| {
-                    let continues = shell.list(condition).map(|holds| holds != *until);
+                    let continues = shell.condition(condition).map(|holds| holds != *until);
                     shell.enclosing.polls |= continues.is_none() || shell.may_have_left;
                     continues
                 })
             }
             CommandKind::Background(command) => {
                 self.enclosing.background = true;
+                self.background_jobs += 1;
+                if self.enclosing.handling != Handling::Ignored {
+                    self.enclosing.handling = Handling::IfAwaited(self.background_jobs);
+                }
                 self.subshell(std::slice::from_ref(command));
                 Some(true)
             }
@@ -303,8 +326,9 @@ impl<'a> Shell<'a> {
     fn pipeline(&mut self, stages: &[ShellCommand]) -> Success {
         let (last, earlier) = stages.split_last()?;
         let was_piped = std::mem::replace(&mut self.enclosing.piped, true);
-        for stage in earlier {
-            let printed = self.printed_by(|shell| shell.subshell(std::slice::from_ref(stage)));
+        let handling = self.enclosing.handling.before_pipe(last, self.state.pipefail);
+        for stage in earlier.chunks(1) {
+            let printed = self.printed_by(|shell| shell.handled(handling, |it| it.subshell(stage)));
             self.enclosing.input = Some(printed);
         }
         self.enclosing.piped = was_piped;
@@ -312,11 +336,15 @@ impl<'a> Shell<'a> {
     }
 
     fn chain(&mut self, first: &ShellCommand, rest: &[(bool, ShellCommand)]) -> Success {
+        let outer = self.enclosing.handling;
+        self.enclosing.handling = outer.in_chain(rest);
         let mut status = self.command(first);
-        for (needs_success, command) in rest {
-            if self.flow != Flow::Next {
+        for (at, (needs_success, command)) in rest.iter().enumerate() {
+            if self.flow != Flow::Next || self.reader.is_exhausted() {
                 break;
             }
+            self.spend((rest.len() - at) / 64);
+            self.enclosing.handling = outer.in_chain(&rest[at + 1..]);
             match status {
                 Some(succeeded) if succeeded == *needs_success => status = self.command(command),
                 Some(_) => {}
@@ -368,7 +396,7 @@ impl<'a> Shell<'a> {
         let mut open = Vec::new();
         let mut last = otherwise;
         for (condition, body) in arms {
-            match self.list(condition) {
+            match self.condition(condition) {
                 Some(false) => {}
                 None => open.push(body.as_slice()),
                 Some(true) => {
@@ -445,7 +473,7 @@ impl<'a> Shell<'a> {
     ) -> Success {
         let outer = std::mem::take(&mut self.may_have_left);
         let round = |shell: &mut Self| {
-            shell.list(body);
+            shell.handled(shell.enclosing.handling.inside(), |shell| shell.list(body));
             if shell.flow == Flow::Continue {
                 shell.flow = Flow::Next;
             }

@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use crate::execute::Submission;
 use crate::host::files;
+use crate::job::names;
 use crate::record::{Attempt, Events, JobStatus};
-use crate::slurm::{AccountedJob, Ending, QueuedJob, SbatchAnswer, in_plain_words};
+use crate::slurm::{
+    AccountedJob, Ending, QueuedJob, SbatchAnswer, in_plain_words, job_of_task, task_id,
+};
 
 /// For how long a job counts as new. This is longer than a site keeps a copy of the queue for `squeue`.
 const NEW: Duration = Duration::from_secs(120);
@@ -29,8 +32,14 @@ impl<'a> JobLookup<'a> {
         let events = Events::read(&job.folder);
         let status_if_untried = job.status_if_untried(&events);
         let is_earlier = |id: &String| events.earlier.jobs.contains(id);
+        let as_task = |answer| match (answer, job.task()) {
+            (SbatchAnswer::Accepted { id, cluster }, Some(task)) => {
+                SbatchAnswer::Accepted { id: task_id(&id, task), cluster }
+            }
+            (answer, _) => answer,
+        };
         let answer = (files::read_bytes(&job.answer_file(), 1 << 20).ok())
-            .map(|printed| SbatchAnswer::parse(&String::from_utf8_lossy(&printed)))
+            .map(|printed| as_task(SbatchAnswer::parse(&String::from_utf8_lossy(&printed))))
             .filter(|it| !matches!(it, SbatchAnswer::Accepted { id, .. } if is_earlier(id)));
         let recorded = job.job_id.clone().filter(|id| !is_earlier(id));
         let id = match &answer {
@@ -58,7 +67,8 @@ impl<'a> JobLookup<'a> {
 
     /// Whether `test` holds for the job's folder, which Slurm gives without symbolic links.
     fn is_folder(&self, test: impl Fn(&str) -> bool) -> bool {
-        let (folder, test) = (self.job.files().0, |path: &Path| test(&path.to_string_lossy()));
+        let folder = self.job.own_script().map_or(self.job.files().0, |script| &script.folder);
+        let test = |path: &Path| test(&path.to_string_lossy());
         test(folder) || folder.canonicalize().is_ok_and(|real| test(&real))
     }
 
@@ -70,6 +80,7 @@ impl<'a> JobLookup<'a> {
         match &self.id {
             _ if self.events.earlier.jobs.contains(id) => false,
             Some(own) if own != id => false,
+            _ if self.job.own_script().is_some() => self.owns_script(queued),
             _ if labels.contains(&self.job.token) => true,
             _ if labels.contains("|sortie:") => false,
             Some(_) => labels.starts_with(&format!("{}|", self.job.job_name)) || is_in_folder(),
@@ -77,7 +88,26 @@ impl<'a> JobLookup<'a> {
         }
     }
 
+    /// A person's own script keeps its comment, so its job is told by the path that `sbatch` was given.
+    fn owns_script(&self, QueuedJob { id, labels, state, .. }: &QueuedJob) -> bool {
+        let is_ours =
+            labels.contains(&format!("|{}/", self.job.files().0.join(names::LINK).display()));
+        match &self.id {
+            Some(_) => is_ours || self.is_folder(|folder| labels.ends_with(folder)),
+            None => {
+                let is_task =
+                    self.job.task().is_none_or(|task| *id == task_id(job_of_task(id), task));
+                is_ours && is_task && !state.has_ended()
+            }
+        }
+    }
+
     fn owns_account(&self, accounted: &AccountedJob) -> bool {
+        // A script may rename its job, and a site may move it to another folder.
+        if self.job.own_script().is_some() {
+            return accounted.labels.starts_with(&format!("{}|", self.job.job_name))
+                || self.is_folder(|folder| accounted.labels.ends_with(folder));
+        }
         let folder = accounted.labels.strip_prefix(&format!("{}|", self.job.job_name));
         folder.is_some_and(|folder| self.is_folder(|own| folder == own))
     }

@@ -11,7 +11,7 @@ use super::{Refused, Submission, SubmissionKind, pack};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::Environment;
 use crate::record::{JobStatus, Note, RunState};
-use crate::slurm::{AccountedJob, Client, QueuedJob};
+use crate::slurm::{AccountedJob, Client, QueuedJob, job_of_task};
 use lookup::JobLookup;
 use submit::Submitter;
 
@@ -20,7 +20,7 @@ pub fn submit(jobs: &mut [Submission], environment: &Environment) -> Result<(), 
     let (client, mut first_refused) = (Client::for_jobs(environment), 0);
     for same in jobs.chunk_by_mut(|a, b| a.destination() == b.destination()) {
         let client = client.on(same[0].destination());
-        let mut submitter = Submitter::new(&client);
+        let mut submitter = Submitter::new(&client, same, environment);
         for job in same {
             submitter.submit(job).map_err(|error| Refused { first_refused, error })?;
             first_refused += 1;
@@ -38,7 +38,7 @@ pub fn status(jobs: &[Submission], environment: &Environment) -> Vec<(Option<Str
 pub fn cancel(jobs: Vec<Submission>, environment: &Environment) -> Result<()> {
     let note = |job: &Submission| Note::Cancel.append(&job.folder);
     let (single, mut packed): (Vec<_>, Vec<_>) =
-        jobs.into_iter().partition(|job| matches!(job.kind, SubmissionKind::Single));
+        jobs.into_iter().partition(|job| !matches!(job.kind, SubmissionKind::Pack { .. }));
     packed.iter().try_for_each(note)?;
     packed.dedup_by(|a, b| a.files() == b.files());
     packed.retain(pack::has_nothing_else_to_run);
@@ -154,7 +154,8 @@ type Listed<'a> = (&'a JobLookup<'a>, Option<&'a QueuedJob>);
 /// The accounts of the jobs that have ended. Where Slurm keeps none or does not answer, the events decide.
 fn accounts(client: &Client, jobs: &[Listed]) -> Option<HashMap<String, AccountedJob>> {
     let ended = jobs.iter().filter(|(_, listed)| listed.is_none_or(|job| job.state.has_ended()));
-    let ids: IndexSet<&str> = ended.filter_map(|(lookup, _)| lookup.id.as_deref()).collect();
+    let ids: IndexSet<&str> =
+        ended.filter_map(|(lookup, _)| lookup.id.as_deref()).map(job_of_task).collect();
     let oldest =
         jobs.iter().map(|(lookup, _)| lookup.job.created).min().filter(|_| !ids.is_empty())?;
     let since = (oldest - jiff::SignedDuration::from_hours(24)).strftime("%Y-%m-%d").to_string();

@@ -1,19 +1,24 @@
 //! Submits jobs in order, as far as the queue has room and the jobs that they depend on are known.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::lookup::JobLookup;
 use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::execute::Submission;
-use crate::host::files;
+use crate::host::{Environment, files};
 use crate::job::names;
-use crate::record::{Note, Run, RunState};
-use crate::slurm::{self, Client, QueuedJob, SbatchAnswer};
+use crate::recipe::MOST_RUNS;
+use crate::record::{Note, Run, RunState, ScriptCall};
+use crate::slurm::own_script::submitting_environment;
+use crate::slurm::{self, Array, Client, QueuedJob, SbatchAnswer};
 
 /// Submits jobs to one cluster, and counts the room that is left in its queue.
 pub struct Submitter<'a> {
     client: &'a Client,
+    environment: &'a Environment,
+    /// The tasks that are resumed together, by the file of their answer.
+    resumed_tasks: HashMap<PathBuf, Vec<u32>>,
     /// The user's jobs that have not ended. Slurm is asked once, and only when a limit matters.
     queue: Option<Vec<QueuedJob>>,
     /// How many more jobs may be queued, by partition and QOS.
@@ -35,8 +40,14 @@ enum Progress {
 }
 
 impl<'a> Submitter<'a> {
-    pub fn new(client: &'a Client) -> Self {
-        Self { client, queue: None, room: HashMap::new() }
+    pub fn new(client: &'a Client, jobs: &[Submission], environment: &'a Environment) -> Self {
+        let mut resumed_tasks: HashMap<PathBuf, Vec<u32>> = HashMap::new();
+        for (job, task) in jobs.iter().filter_map(|job| Some((job, job.task()?))) {
+            if !job.answer_file().ends_with(names::SUBMISSION) {
+                resumed_tasks.entry(job.answer_file()).or_default().push(task);
+            }
+        }
+        Self { client, environment, resumed_tasks, queue: None, room: HashMap::new() }
     }
 
     /// Submits `job` and notes its id. A job that has been submitted or cancelled is left alone.
@@ -77,6 +88,26 @@ impl<'a> Submitter<'a> {
         self.call_sbatch(job, &options, was_deferred, true)
     }
 
+    /// Calls `sbatch` as the user would have, for a script whose files lie in `leader`.
+    fn submit_own_script(&self, leader: &Path, answer: &Path) -> Result<bool> {
+        let ScriptCall { folder, mut options, link, arguments, variables, array, .. } =
+            ScriptCall::read(leader)?;
+        if let Some(tasks) = self.resumed_tasks.get(answer) {
+            let at_once = array.and_then(|it| Array::parse(&it, MOST_RUNS).ok()?.at_once);
+            options.push(Array { tasks: tasks.clone(), at_once }.option());
+        }
+        if !folder.is_dir() {
+            return Err(error!(
+                "{}, which the script is submitted from, is gone",
+                folder.display()
+            ));
+        }
+        let script =
+            Vec::from_iter([link.to_string_lossy().into_owned()].into_iter().chain(arguments));
+        let environment = submitting_environment(self.environment, variables.iter());
+        self.client.with_environment(environment).submit(&folder, &options, &script, answer)
+    }
+
     fn call_sbatch(
         &mut self,
         job: &Submission,
@@ -85,7 +116,10 @@ impl<'a> Submitter<'a> {
         may_retry: bool,
     ) -> Result<Progress> {
         let (folder, script, _) = job.files();
-        let has_ended = self.client.submit(folder, script, options, names::SUBMISSION)?;
+        let has_ended = match job.own_script() {
+            Some(_) => self.submit_own_script(folder, &job.answer_file()),
+            None => self.client.submit(folder, options, &[script.into()], &job.answer_file()),
+        }?;
         let lookup = JobLookup::of(job);
         let refusal = match &lookup.answer {
             Some(SbatchAnswer::Accepted { .. }) => return Ok(Progress::Submitted(lookup.id)),

@@ -49,6 +49,7 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
         ("uncommitted changes", uncommitted),
         ("source", source.digest.clone()),
         ("recipe", record.recipe_digest.as_deref().map(short)),
+        ("script", record.script.as_ref().map(|script| short(&script.digest))),
         ("command", words(&record.command)),
         ("launcher", words(&record.launcher)),
         ("profiler", record.profiler_name().map(str::to_owned)),
@@ -80,6 +81,10 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
         let is_shown = matches!(watched.kind, WatchKind::Data | WatchKind::Program);
         let state = watched.state.as_deref().filter(|_| is_shown);
         facts.extend(state.map(|state| (format!("{} {name}", watched.kind), short(state))));
+    }
+    for program in record.outcome.seen.iter().flat_map(|seen| &seen.programs) {
+        let name = program.path.file_name().unwrap_or_default().to_string_lossy();
+        facts.extend(program.digest.as_deref().map(|it| (format!("program {name}"), short(it))));
     }
     for package in &record.packages {
         let commit = package.source.as_ref().and_then(|source| source.commit.clone());

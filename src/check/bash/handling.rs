@@ -1,0 +1,180 @@
+//! Works out whether a script looks at the status of a command, and so deals with its failure itself.
+
+use regex::Regex;
+
+use super::run::Shell;
+use super::syntax::{Assigned, CommandItem, CommandKind, Part, RawWord, ShellCommand};
+
+const PIPE_STATUSES: &str = "PIPESTATUS";
+/// The search for a test of a saved status ends after so many bytes.
+const LONGEST_SEARCH: usize = 64 << 10;
+
+/// What becomes of a command's status.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Handling {
+    /// The script goes on as if the command had succeeded, or stops with it.
+    #[default]
+    None,
+    /// It is the status of the background job of this number, which a `wait` may test.
+    IfAwaited(usize),
+    /// The script chooses by it what to do next.
+    Tested,
+    /// The script tests the status of each part of this pipe.
+    PartsTested,
+    /// `|| true` follows, which holds for every command inside this one too.
+    Ignored,
+}
+
+impl Handling {
+    /// The handling of a command inside this one, whose status does not become this one's.
+    pub(super) fn inside(self) -> Self {
+        if self == Self::Ignored { self } else { Self::None }
+    }
+
+    /// The handling of a command inside this one that decides a condition.
+    pub(super) fn of_condition(self) -> Self {
+        if self == Self::Ignored { self } else { Self::Tested }
+    }
+
+    /// The handling of an earlier part of a pipe that ends in `last`.
+    pub(super) fn before_pipe(self, last: &ShellCommand, has_pipefail: bool) -> Self {
+        let is_question = self == Self::Tested && name_of(last) == Some("grep");
+        if has_pipefail || is_question || self == Self::PartsTested { self } else { self.inside() }
+    }
+
+    /// The handling of a command of this `&&` and `||` list, which has `later` after it.
+    pub(super) fn in_chain(self, later: &[(bool, ShellCommand)]) -> Self {
+        let on_failure = later.iter().find(|(needs_success, _)| !needs_success);
+        match (on_failure, later.last()) {
+            (Some((_, next)), _) if matches!(name_of(next), Some("true" | ":")) => Self::Ignored,
+            (Some(_), _) => self.of_condition(),
+            (None, Some((_, last))) if marks_success(last) => self.of_condition(),
+            (None, _) => self,
+        }
+    }
+}
+
+fn name_of(command: &ShellCommand) -> Option<&str> {
+    let CommandKind::Simple(items) = &command.kind else { return None };
+    words_of(items).next()?.bare()
+}
+
+fn words_of(items: &[CommandItem]) -> impl Iterator<Item = &RawWord> {
+    items.iter().filter_map(|item| match item {
+        CommandItem::Word(word) => Some(word),
+        CommandItem::Assignment(_) => None,
+    })
+}
+
+/// Whether `command` leaves a loop of tries, or sets a flag, as in `solve && break`.
+fn marks_success(command: &ShellCommand) -> bool {
+    match &command.kind {
+        CommandKind::Group(commands) => commands.last().is_some_and(marks_success),
+        CommandKind::Simple(items) if words_of(items).next().is_none() => true,
+        _ => matches!(name_of(command), Some("break" | "continue" | "return" | "exit")),
+    }
+}
+
+/// The command that runs first in `command`.
+fn first_in(command: &ShellCommand) -> &ShellCommand {
+    let inner = match &command.kind {
+        CommandKind::Not(first) | CommandKind::Chain(first, _) => Some(&**first),
+        CommandKind::Group(commands) => commands.first(),
+        CommandKind::If(arms, _) => arms.first().and_then(|(condition, _)| condition.first()),
+        CommandKind::Loop { condition, .. } => condition.first(),
+        _ => None,
+    };
+    inner.map_or(command, first_in)
+}
+
+/// What a test of `parts` would be, if they hold the last command's status.
+fn status_in(parts: &[Part]) -> Option<Handling> {
+    parts.iter().find_map(|part| match part {
+        Part::Parameter(it) if it.name == "?" => Some(Handling::Tested),
+        Part::Parameter(it) if it.name == PIPE_STATUSES => Some(Handling::PartsTested),
+        Part::Bare(text) if text.contains(PIPE_STATUSES) => Some(Handling::PartsTested),
+        Part::DoubleQuoted(inner) | Part::Arithmetic(inner) => status_in(inner),
+        _ => None,
+    })
+}
+
+fn status_among<'w>(words: impl IntoIterator<Item = &'w RawWord>) -> Option<Handling> {
+    words.into_iter().find_map(|word| status_in(&word.parts))
+}
+
+impl Shell<'_> {
+    /// The handling of a command that has `next` after it, in a list whose own handling is `outer`.
+    pub(super) fn handling_before(&self, next: Option<&ShellCommand>, outer: Handling) -> Handling {
+        match next.filter(|_| outer != Handling::Ignored) {
+            Some(next) => self.use_of_status(first_in(next), outer, true).unwrap_or_default(),
+            None => outer,
+        }
+    }
+
+    fn use_of_status(
+        &self,
+        command: &ShellCommand,
+        outer: Handling,
+        follows_functions: bool,
+    ) -> Option<Handling> {
+        let items = match &command.kind {
+            CommandKind::Test(words) => return status_among(words),
+            CommandKind::Arithmetic(parts) => return status_in(parts),
+            CommandKind::Case(subject, _) => return status_in(&subject.parts),
+            CommandKind::Simple(items) => items,
+            _ => return None,
+        };
+        let in_words = status_among(words_of(items));
+        let name = name_of(command).unwrap_or_default();
+        match (name, self.state.functions.get(name)) {
+            ("[" | "test", _) => in_words,
+            ("return" | "exit", _) if in_words.is_some() || items.len() == 1 => Some(outer),
+            (_, Some((_, body))) if follows_functions => {
+                in_words.or_else(|| self.use_of_status(first_in(body), Handling::None, false))
+            }
+            _ => items.iter().find_map(|item| {
+                let CommandItem::Assignment(saved) = item else { return None };
+                let status = match &saved.value {
+                    Assigned::Word(word) => status_in(&word.parts),
+                    Assigned::List(words) => status_among(words),
+                }?;
+                self.use_of_variable(&saved.name, saved.span.end, status, outer)
+            }),
+        }
+    }
+
+    /// What the text after `start` does with the status that the variable `name` holds.
+    fn use_of_variable(
+        &self,
+        name: &str,
+        start: usize,
+        if_tested: Handling,
+        outer: Handling,
+    ) -> Option<Handling> {
+        let text = self.source.text.get(start..)?;
+        let text = &text[..text.floor_char_boundary(LONGEST_SEARCH)];
+        // Compiling the pattern takes as long as many steps.
+        self.spend(200 + text.len() / 64);
+        let value = format!(r#""?\$\{{?{name}\b"#);
+        let uses = format!(
+            r"(?<tested>(?:\[|\btest|\bcase)\s[^\n\];]*{value}|(?:\(\(|\[\[)[^\n)\]]*\b{name}\b)|(?<passed>\b(?:return|exit)\s+{value})|\b{name}=|(?m:^)\s*(?<callee>[\w-]+)\s[^\n;&|]*?{value}"
+        );
+        for found in Regex::new(&uses).ok()?.captures_iter(text) {
+            let callee = found.name("callee").map(|it| it.as_str());
+            match callee {
+                _ if found.name("tested").is_some() => return Some(if_tested),
+                _ if found.name("passed").is_some() => return Some(outer),
+                Some("return" | "exit") => return Some(outer),
+                Some("if" | "elif" | "while" | "until" | "test" | "case") => {
+                    return Some(if_tested);
+                }
+                Some(callee) if self.state.functions.contains_key(callee) => {
+                    return Some(if_tested);
+                }
+                Some(_) => {}
+                None => return None,
+            }
+        }
+        None
+    }
+}
