@@ -4,7 +4,8 @@ use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Result, console};
 use crate::execute::{self, Follower};
-use crate::record::{Run, RunState};
+use crate::record::RunState;
+use crate::slurm::SCANCEL;
 
 /// How long to wait for the runs to end. A program may take longer to stop, which `status` then shows.
 const TIMEOUT: Duration = Duration::from_secs(12);
@@ -12,7 +13,7 @@ const TIMEOUT: Duration = Duration::from_secs(12);
 /// Cancel runs
 #[derive(clap::Args)]
 pub struct Args {
-    /// Ids, names of jobs, or `last`
+    /// Ids, names of jobs, `last`, or the Slurm job ids of runs
     #[arg(value_name = "RUN", required_unless_present = "all")]
     runs: Vec<String>,
     /// Every run of this project that has not ended
@@ -21,9 +22,18 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    let mut runs = context.runs(&[])?;
-    let named =
-        if args.all { (0..runs.len()).collect() } else { Run::all_named(&runs, &args.runs)? };
+    let (named, mut runs): (Vec<usize>, _) = if args.all {
+        let runs = context.runs(&[])?;
+        ((0..runs.len()).collect(), runs)
+    } else {
+        let mut named = context.named(&args.runs)?;
+        named.only_runs(|job, id| match job.state.has_ended() {
+            true => format!("it has ended already; `sortie explain {id}` says how"),
+            false => format!("`{SCANCEL} {id}` cancels it"),
+        })?;
+        named.refresh(&context.environment);
+        (named.indices(), named.runs)
+    };
     // The newest run is cancelled first, so that no waiting run starts in the place of a cancelled one.
     let unfinished: Vec<usize> =
         named.iter().rev().copied().filter(|index| !runs[*index].has_ended()).collect();

@@ -5,17 +5,21 @@ use serde::Serialize;
 use super::{Context, Status};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Result, console};
+use crate::explain::foreign::{self, ForeignJob};
 use crate::explain::{self, Explanation};
 use crate::record::{Run, RunState, Summary};
+use crate::report;
+use crate::site::Site;
 
 /// Name the cause of a failed build or job, and its fix
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
+  sortie explain 1234
   sortie explain slurm-1234.out
   sbatch job.sh 2>&1 | sortie explain -")]
 pub struct Args {
-    /// A log file, `-` for standard input, or a run: its id, its job's name, its folder or `last`
+    /// A log file, `-` for standard input, the id of any Slurm job, or a run: its id, its job's name, its folder or `last`
     #[arg(value_name = "LOG or RUN", default_value = "last")]
     log_or_run: PathBuf,
 }
@@ -30,7 +34,11 @@ struct ExplainOutput<'a> {
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let site = context.site()?;
-    let run = find_run(&args.log_or_run, context)?;
+    let run = match find(&args.log_or_run, context)? {
+        Subject::Job(job) => return of_foreign_job(*job, &site, context),
+        Subject::Run(run) => Some(*run),
+        Subject::Log => None,
+    };
     let explanation = match &run {
         Some(run) => explain::run(run, Some(&site)),
         None if args.log_or_run == Path::new("-") => {
@@ -39,26 +47,52 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         None => explain::file(&args.log_or_run, Some(&site)),
     }?;
     let shown = ExplainOutput { explanation: &explanation, run: run.as_ref().map(Run::summary) };
-    context.show(shown, || text(&explanation, run.as_ref()))?;
+    context.show(shown, || {
+        let wait = run.as_ref().and_then(|run| foreign::wait_of(run, &context.environment));
+        match (&run, wait.as_ref().map(report::wait_lines)) {
+            (Some(run), Some(wait)) if explanation.causes.is_empty() => heading(run) + "\n" + &wait,
+            (_, wait) => text(&explanation, run.as_ref()) + &wait.unwrap_or_default(),
+        }
+    })?;
     Ok(Status::Fine)
 }
 
-/// Returns `None` for a log file. A folder or a program often has a job's name, and is not taken for a
-/// log.
-fn find_run(log_or_run: &Path, context: &Context) -> Result<Option<Run>> {
+fn of_foreign_job(mut job: ForeignJob, site: &Site, context: &Context) -> Result<Status> {
+    let explanation = job.explain(Some(site));
+    let mut document = serde_json::json!(explanation);
+    document["run"] = context.jobs_as_json(std::slice::from_ref(&job)).pop().into();
+    context.show(document, || report::job_explanation(&job, &explanation))?;
+    Ok(Status::Fine)
+}
+
+/// What the user asks about.
+enum Subject {
+    Log,
+    Run(Box<Run>),
+    Job(Box<ForeignJob>),
+}
+
+/// A folder or a program often has a job's name, and is not taken for a log.
+fn find(log_or_run: &Path, context: &Context) -> Result<Subject> {
     if Run::is_at(log_or_run) {
-        return Run::open(log_or_run).map(Some);
+        return Run::open(log_or_run).map(|run| Subject::Run(run.into()));
     }
     let name = log_or_run.to_string_lossy();
     let is_log = log_or_run.exists() && !log_or_run.is_dir() && !crate::binary::is_elf(log_or_run);
     if is_log || name == "-" || name.contains('/') {
-        return Ok(None);
+        return Ok(Subject::Log);
     }
-    let mut runs = match context.runs(&[name.to_string()]) {
-        Ok(runs) => runs,
-        Err(_) if log_or_run.exists() => return Ok(None),
+    let mut named = match context.named(&[name.to_string()]) {
+        Ok(named) => named,
+        Err(_) if log_or_run.exists() => return Ok(Subject::Log),
         Err(error) => return Err(error.within(format!("there is no file `{name}`"))),
     };
+    if let Some(job) = context.foreign_job(&mut named, &name, false)? {
+        return Ok(Subject::Job(job.into()));
+    }
+    named.refresh(&context.environment);
+    let mut runs =
+        Vec::from_iter(named.indices().into_iter().map(|index| named.runs[index].clone()));
     // A job's name means all its runs, but only those of the latest call are of interest.
     let batch = runs.last().map(|run| run.record.sweep.clone());
     runs.retain(|run| Some(&run.record.sweep) == batch.as_ref());
@@ -72,9 +106,17 @@ fn find_run(log_or_run: &Path, context: &Context) -> Result<Option<Run>> {
     }
     // A run that failed only because a sibling did has no cause in its own output.
     let failed_alone = |run: &Run| run.state_alone() == RunState::Failed;
-    Ok(runs
+    let run = runs
         .into_iter()
-        .min_by_key(|run| (!failed_alone(run), !has_failed(run), run.state() == RunState::Passed)))
+        .min_by_key(|run| (!failed_alone(run), !has_failed(run), run.state() == RunState::Passed));
+    Ok(run.map_or(Subject::Log, |run| Subject::Run(run.into())))
+}
+
+fn heading(run: &Run) -> String {
+    let (state, style) = (run.state(), run.state().style());
+    let reason =
+        run.record.outcome.reason.as_deref().map(|reason| format!(": {}", one_line(reason)));
+    format!("{} {style}{state}{style:#}{}", one_line(run.id()), reason.unwrap_or_default())
 }
 
 fn text(explanation: &Explanation, run: Option<&Run>) -> String {
@@ -83,17 +125,10 @@ fn text(explanation: &Explanation, run: Option<&Run>) -> String {
         return found.unwrap_or("No known cause, and no line that looks like an error.".into())
             + "\n";
     };
-    let (state, style) = (run.state(), run.state().style());
-    let reason =
-        run.record.outcome.reason.as_deref().map(|reason| format!(": {}", one_line(reason)));
     let rest = match found {
         Some(found) => format!("\n{found}"),
-        None if state == RunState::Passed => "There is no failure to explain.".into(),
+        None if run.state() == RunState::Passed => "There is no failure to explain.".into(),
         None => "Its output shows no known cause, and no line that looks like an error.".into(),
     };
-    format!(
-        "{} {style}{state}{style:#}{}\n{rest}\n",
-        one_line(run.id()),
-        reason.unwrap_or_default()
-    )
+    format!("{}\n{rest}\n", heading(run))
 }

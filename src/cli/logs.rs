@@ -1,19 +1,24 @@
+use std::path::PathBuf;
+
+use indexmap::IndexMap;
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::diagnostic::{OkOrLog, Result, console};
-use crate::execute::{Follower, Relay, Sink};
+use crate::diagnostic::text::one_line;
+use crate::diagnostic::{Error, OkOrLog, Result, console};
+use crate::execute::{Follower, ForeignFollower, Relay, Sink};
+use crate::explain::foreign::{ForeignJob, ForeignState, JobLog};
 use crate::host::files;
-use crate::record::Run;
 use crate::run::show_verdict;
+use crate::slurm::JobStream;
 
 /// The most output that goes into a JSON document.
 const LARGEST_QUOTED: u64 = 16 << 20;
 
-/// Print the output of a run
+/// Print the output of a run, or of any job by its id
 #[derive(clap::Args)]
 pub struct Args {
-    /// An id, the name of a job (its latest run), or `last`
+    /// An id, the name of a job (its latest run), `last`, or the id of any Slurm job
     #[arg(default_value = "last")]
     run: String,
     /// Go on until the run ends
@@ -22,8 +27,12 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    let mut runs = context.runs(&[])?;
-    let index = Run::named(&runs, &args.run)?.pop().unwrap_or_default();
+    let mut named = context.named(std::slice::from_ref(&args.run))?;
+    if let Some(job) = context.foreign_job(&mut named, &args.run, args.follow)? {
+        return of_foreign_job(job, args.follow, context);
+    }
+    named.refresh(&context.environment);
+    let (index, mut runs) = (named.indices().pop().unwrap_or_default(), named.runs);
     let (sweep, id) = (runs[index].record.sweep.clone(), runs[index].dir.clone());
     runs.retain(|run| run.record.sweep == sweep);
     let index = runs.iter().position(|run| run.dir == id).unwrap_or_default();
@@ -50,4 +59,105 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         context.show(data, String::new)?;
     }
     Ok(Status::Fine)
+}
+
+fn of_foreign_job(mut job: ForeignJob, follows: bool, context: &Context) -> Result<Status> {
+    let mut copier = Copier { relays: IndexMap::new(), is_silent: context.json };
+    let follows = follows && job.state.is_active();
+    let mut follower = ForeignFollower::new(&context.environment);
+    if follows && job.state == ForeignState::Pending {
+        console::note(standing(&job));
+    }
+    while follows && job.state.is_active() && !job.logs_are_out_of_reach() {
+        copier.copy(&job, Relay::copy);
+        if follower.has_changed(&job.facts) {
+            job = job.looked_at_again(&context.environment);
+        }
+        // A job makes its files a moment after Slurm shows its start.
+        job.logs.iter_mut().filter(|log| !log.is_readable()).for_each(JobLog::look_again);
+    }
+    let is_readable = job.logs.iter().any(JobLog::is_readable);
+    if !is_readable && (job.facts.started.is_some() || !job.logs.is_empty()) {
+        let why = if job.logs.is_empty() {
+            job.remarks()
+        } else {
+            job.logs.iter().flat_map(JobLog::remarks).collect()
+        };
+        let error = error!("cannot show the output of job {}: {}", job.id(), why.join("; "));
+        return Err(
+            error.hint(format!("`sortie explain {}` says what Slurm knows of it", job.id()))
+        );
+    }
+    copier.copy(&job, |relay| {
+        relay.finish();
+        true
+    });
+    job.logs
+        .iter()
+        .filter(|log| !log.is_readable())
+        .flat_map(JobLog::remarks)
+        .for_each(console::note);
+    if follows || job.state == ForeignState::Lost {
+        console::note(standing(&job));
+    } else if job.logs.iter().all(|log| log.length == 0) {
+        console::note(format!("{}; it has no output", standing(&job)));
+    }
+    if context.json {
+        let log = |stream| job.logs.iter().find(|log| log.stream == stream);
+        let file = |stream| log(stream).map(|log| log.path.to_string_lossy());
+        let text = |stream| {
+            let read = files::read_bytes(
+                &log(stream).filter(|log| log.is_readable())?.path,
+                LARGEST_QUOTED,
+            );
+            let bytes = read.inspect_err(|error| console::note(error.message())).ok()?;
+            Some(String::from_utf8_lossy(&bytes).into_owned())
+        };
+        let data = json!({
+            "run": context.jobs_as_json(std::slice::from_ref(&job)).pop(),
+            "file": file(JobStream::Output),
+            "output": text(JobStream::Output),
+            "error_file": file(JobStream::Error),
+            "error_output": text(JobStream::Error),
+        });
+        context.show(data, String::new)?;
+    }
+    Ok(Status::Fine)
+}
+
+fn standing(job: &ForeignJob) -> String {
+    let reason = job.reason.as_ref().map(|reason| format!(": {reason}"));
+    format!("job {} is {}{}", job.id(), job.state, reason.unwrap_or_default())
+}
+
+/// Copies a foreign job's logs to stdout, each after what must be known of it.
+struct Copier {
+    /// Each file's relay, and the file's length when it was last looked at.
+    relays: IndexMap<PathBuf, (Relay, u64)>,
+    is_silent: bool,
+}
+
+impl Copier {
+    fn copy(&mut self, job: &ForeignJob, copy: impl Fn(&mut Relay) -> bool) {
+        for log in job.logs.iter().filter(|log| log.is_readable()) {
+            let fresh = || (Relay::new(log.path.clone(), Sink::Stdout), 0);
+            if !self.relays.contains_key(&log.path) {
+                log.guess().iter().for_each(|guess| console::note(one_line(guess)));
+                log.troubles().for_each(|trouble| console::warn(&Error::new(one_line(&trouble))));
+                if log.stream == JobStream::Error {
+                    console::note(format!("its error stream follows, from {}", log.path.display()));
+                }
+            }
+            let entry = self.relays.entry(log.path.clone()).or_insert_with(fresh);
+            let length = log.path.metadata().map_or(entry.1, |file| file.len());
+            // Slurm empties the file as it starts a requeued job.
+            if length < entry.1 {
+                *entry = fresh();
+            }
+            entry.1 = length;
+            if !self.is_silent {
+                copy(&mut entry.0);
+            }
+        }
+    }
 }

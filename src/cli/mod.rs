@@ -27,6 +27,7 @@ mod init;
 mod inspect;
 mod logs;
 mod man;
+mod path;
 mod place;
 mod report;
 mod resume;
@@ -92,6 +93,7 @@ commands! {
         Run => run,
         Status => status,
         Logs => logs,
+        Path => path,
         Cancel => cancel,
         Resume => resume,
         Build => build,

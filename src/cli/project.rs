@@ -1,11 +1,15 @@
-//! The recipe and the runs of the project that the user is in.
+//! The recipe and the runs of the project that the user is in, and what the user's names for runs mean.
 
 use super::Context;
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::execute;
+use crate::explain::foreign::ForeignJob;
+use crate::host::shell::quote;
 use crate::recipe::Recipe;
 use crate::record::{Run, Runs};
-use crate::run::{Workspace, runs_of};
+use crate::report;
+use crate::run::naming::{self, Named};
+use crate::run::{Project, Workspace, runs_of};
 
 impl Context {
     /// With `needs_recipe` false, a folder without one is a project with nothing to build.
@@ -31,7 +35,49 @@ impl Context {
         Ok(runs_of(Recipe::project_of(&self.folder), &self.config()?, None))
     }
 
-    /// Returns the runs that `names` mean, or all the project's, refreshed and the oldest first.
+    /// The project that the user is in, with its runs as they are stored.
+    pub fn project(&self) -> Result<Project> {
+        let root = Some(Recipe::project_of(&self.folder).to_owned());
+        Ok(Project { root, runs: self.project_runs()?.all() })
+    }
+
+    /// Finds what `names` mean, in this project, in the others, or in Slurm.
+    pub fn named(&self, names: &[String]) -> Result<Named> {
+        naming::find(names, self.project()?, &self.config()?, &self.environment)
+    }
+
+    /// The foreign job that one name means. Of an array's tasks, that is the one that tells most.
+    pub fn foreign_job(
+        &self,
+        named: &mut Named,
+        name: &str,
+        prefers_active: bool,
+    ) -> Result<Option<ForeignJob>> {
+        let (jobs, mut errors) = named.foreign_jobs(&self.folder);
+        errors.pop().map_or(Ok(()), Err)?;
+        let (all, failed) = (jobs.len(), jobs.iter().filter(|job| job.has_failure()).count());
+        let job = ForeignJob::most_telling(jobs, prefers_active);
+        if let Some(job) = job.as_ref().filter(|_| all > 1) {
+            let failed =
+                if failed > 0 { format!(", of which {failed} failed") } else { String::new() };
+            let (id, name) = (job.id(), quote(name));
+            console::note(format!(
+                "this is {id}; `sortie status {name}` lists all {all} parts of the job{failed}"
+            ));
+        }
+        Ok(job)
+    }
+
+    pub fn jobs_as_json(&self, jobs: &[ForeignJob]) -> Vec<serde_json::Value> {
+        let site = (self.json && !jobs.is_empty())
+            .then(|| self.site_without_asking().ok_or_log())
+            .flatten();
+        jobs.iter()
+            .map(|job| report::job_json(job, site.as_ref().map(|site| &*site.name)))
+            .collect()
+    }
+
+    /// Returns the runs of this project that `names` mean, or all of them, refreshed and the oldest first.
     pub fn runs(&self, names: &[String]) -> Result<Vec<Run>> {
         let mut runs = self.project_runs()?.all();
         execute::refresh(&mut runs, &self.environment);

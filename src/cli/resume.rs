@@ -2,12 +2,11 @@ use super::run::{follow, sink};
 use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{OkOrLog, Result, console};
-use crate::record::Run;
 
 /// Submit again the runs that did not pass, from their checkpoints, and those not yet submitted
 #[derive(clap::Args)]
 pub struct Args {
-    /// Ids, names of jobs (their latest sweep), or `last`
+    /// Ids, names of jobs (their latest sweep), `last`, or the Slurm job ids of runs
     #[arg(value_name = "RUN", default_value = "last")]
     runs: Vec<String>,
     /// Return once the jobs are submitted
@@ -16,10 +15,15 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    let mut runs = context.project_runs()?.all();
-    let mut chosen = Vec::new();
-    for name in &args.runs {
-        let named = Run::named(&runs, name)?;
+    let named = context.named(&args.runs)?;
+    let meanings = named.only_runs(|job, id| match job.state.has_ended() {
+        true => format!(
+            "submit its script again with `sortie run SCRIPT`; `sortie status {id}` names it"
+        ),
+        false => format!("it has not ended; `sortie explain {id}` says how it stands"),
+    })?;
+    let (mut runs, mut chosen) = (named.runs, Vec::new());
+    for named in meanings {
         let latest = named.last().map(|index| runs[*index].record.created);
         chosen.extend(named.into_iter().filter(|it| Some(runs[*it].record.created) == latest));
     }

@@ -1,5 +1,6 @@
-//! The runs that `compare` and `report` are given: the project's own, and folders from elsewhere.
+//! The runs that `compare` and `report` are given: those of the user's projects, and folders from elsewhere.
 
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use indexmap::{IndexMap, IndexSet};
@@ -7,6 +8,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result};
+use crate::host::shell::quote;
 use crate::record::{Run, runs_under};
 
 /// Which of a job's runs its name stands for.
@@ -40,9 +42,28 @@ impl Context {
         let own = known.len();
         let mut chosen: IndexSet<usize> = (0..if names.is_empty() { own } else { 0 }).collect();
         let mut status = Status::Fine;
+        let is_elsewhere = |name: &&String| {
+            !name.contains(['/', '~'])
+                && !Path::new(name).exists()
+                && Run::named(&known, name).is_err()
+        };
+        let others = Vec::from_iter(names.iter().filter(is_elsewhere).cloned());
+        let mut elsewhere = HashMap::new();
+        if !others.is_empty() {
+            let mut named = self.named(&others)?;
+            let meanings = named.only_runs(|_, id| {
+                format!("it has no record; `sortie status {id}` shows what Slurm knows")
+            })?;
+            named.refresh(&self.environment);
+            known.append(&mut named.runs);
+            elsewhere.extend(others.iter().zip(meanings));
+        }
         for name in names {
             match indices_of(&known[..own], name, scope) {
                 Ok(indices) => chosen.extend(indices),
+                Err(_) if elsewhere.contains_key(name) => {
+                    chosen.extend(elsewhere[name].iter().map(|index| own + index));
+                }
                 Err(_) if Path::new(name).exists() => {
                     let found = runs_under(Path::new(name))?;
                     status = if found.is_empty() { Status::Unable } else { status };
@@ -58,7 +79,7 @@ impl Context {
         }
         // One run may have been named both by its id and by its folder.
         if known.len() > own {
-            let mut folders = std::collections::HashSet::new();
+            let mut folders = HashSet::new();
             chosen.retain(|at| folders.insert(known[*at].dir.canonicalize().map_err(|_| *at)));
         }
         match (chosen.is_empty(), names) {
@@ -91,6 +112,6 @@ fn indices_of(runs: &[Run], name: &str, scope: JobNameScope) -> Result<Vec<usize
     let calls = count(sweeps.len(), "time");
     sweeps.into_values().rev().nth(back).ok_or_else(|| {
         error!("`{name}` goes back too far: `{job}` has been run {calls}")
-            .hint("`sortie status --all` lists the runs")
+            .hint(format!("`sortie status {}` lists its runs", quote(job)))
     })
 }

@@ -1,44 +1,93 @@
+use serde_json::json;
+
 use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Result, console};
 use crate::record::Run;
-use crate::report;
+use crate::report::{self, Overview};
+use crate::run::{Project, all_projects};
 
 /// How many of the latest runs the table shows by default. Older ones appear only while they are active.
 const RECENT: usize = 20;
 
-/// Show the runs of this project
+/// Show the runs of this project, or any job by its id
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sortie status smoke-3 1234 1240_7
+  sortie status --all")]
 pub struct Args {
-    /// Ids such as smoke-3, names of jobs, or `last`; a single run is shown in full
+    /// Ids such as smoke-3, names of jobs, `last`, or the id of any Slurm job; a single one is shown in full
     #[arg(value_name = "RUN")]
     runs: Vec<String>,
-    /// List the older runs too
+    /// List all your runs in all projects, with the hours and the cost so far
     #[arg(long, short)]
     all: bool,
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    let runs = context.runs(&args.runs)?;
-    let first_recent =
-        if args.all || !args.runs.is_empty() { 0 } else { runs.len().saturating_sub(RECENT) };
+    match (&args.runs[..], args.all) {
+        ([], false) => of_this_project(context),
+        ([], true) => of_all_projects(context),
+        (names, _) => of_names(names, context),
+    }
+}
+
+fn of_this_project(context: &Context) -> Result<Status> {
+    let runs = context.runs(&[])?;
+    let first_recent = runs.len().saturating_sub(RECENT);
     let is_shown = |(index, run): &(usize, &Run)| *index >= first_recent || run.state().is_active();
     let shown: Vec<&Run> = runs.iter().enumerate().filter(is_shown).map(|(_, run)| run).collect();
     context.show_runs(&runs, || match shown[..] {
         [] => String::new(),
-        [run] if !args.runs.is_empty() => report::run_details(run),
         _ => report::run_table(&shown).to_string(),
     })?;
     if runs.is_empty() {
-        console::note("this project has no runs yet; `sortie run` makes one");
+        console::note(
+            "this project has no runs yet; `sortie run` makes one, and `--all` lists those of other projects",
+        );
     } else if shown.len() < runs.len() && !context.json {
-        console::note(format!(
-            "`--all` lists {} more",
-            count(runs.len() - shown.len(), "older run")
-        ));
+        let older = count(runs.len() - shown.len(), "older run");
+        console::note(format!("`--all` lists {older} too, and the runs of other projects"));
     }
-    if args.runs.is_empty() {
-        crate::run::mention_strays(&context.config()?, &context.environment);
+    crate::run::mention_strays(&context.config()?, &context.environment);
+    Ok(Status::Fine)
+}
+
+fn of_all_projects(context: &Context) -> Result<Status> {
+    let mut projects = all_projects(context.project()?, &context.config()?);
+    Project::refresh(&mut projects, &context.environment);
+    // The latest work stands last, where a terminal leaves it in view.
+    projects.sort_by_key(|project| project.runs.last().map(|run| run.record.created));
+    let overview = Overview::of(&projects);
+    context.show(context.json.then(|| overview.json()), || overview.text())?;
+    if overview.is_empty() {
+        console::note("you have no runs yet; `sortie run` makes one");
     }
     Ok(Status::Fine)
+}
+
+fn of_names(names: &[String], context: &Context) -> Result<Status> {
+    let mut named = context.named(names)?;
+    named.refresh(&context.environment);
+    let (jobs, mut errors) = named.foreign_jobs(&context.folder);
+    let runs = Vec::from_iter(named.indices().into_iter().map(|index| &named.runs[index]));
+    let failure = (runs.is_empty() && jobs.is_empty()).then(|| errors.pop()).flatten();
+    errors.iter().for_each(console::error);
+    failure.map_or(Ok(()), Err)?;
+    let document = context.json.then(|| {
+        let mut all = Vec::from_iter(runs.iter().map(|run| json!(run.summary())));
+        all.extend(context.jobs_as_json(&jobs));
+        json!({ "runs": all })
+    });
+    context.show(document, || match (&runs[..], &jobs[..]) {
+        ([run], []) => report::run_details(run),
+        ([], [job]) => report::job_details(job),
+        _ => {
+            let of_runs = (!runs.is_empty()).then(|| report::run_table(&runs).to_string());
+            let of_jobs = (!jobs.is_empty()).then(|| report::job_table(&jobs).to_string());
+            Vec::from_iter(of_runs.into_iter().chain(of_jobs)).join("\n")
+        }
+    })?;
+    Ok(if errors.is_empty() { Status::Fine } else { Status::Unable })
 }

@@ -2,6 +2,7 @@
 
 pub mod batch;
 mod follow;
+mod foreign;
 mod local;
 mod pack;
 mod refresh;
@@ -11,6 +12,7 @@ mod submission;
 mod supervisor;
 
 pub use follow::{Follower, Interrupt, Moment};
+pub use foreign::ForeignFollower;
 pub use refresh::refresh;
 pub use relay::{Relay, Sink};
 pub use submission::{Submission, SubmissionKind};

@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod choose;
+pub mod foreign;
 mod prefilter;
 mod run;
 mod scan;

@@ -25,6 +25,18 @@ pub fn own_program() -> std::io::Result<PathBuf> {
     found.ok_or_else(|| std::io::Error::other("/proc/self/maps does not name sortie's own file"))
 }
 
+/// The login name of the user with this id.
+pub fn user_name(uid: u32) -> Option<String> {
+    let (mut entry, mut buffer) =
+        (std::mem::MaybeUninit::<libc::passwd>::uninit(), vec![0; 1 << 16]);
+    let mut found = std::ptr::null_mut();
+    // SAFETY: the pointers are valid for the call, and a result that is not null points into them.
+    unsafe {
+        libc::getpwuid_r(uid, entry.as_mut_ptr(), buffer.as_mut_ptr(), buffer.len(), &mut found);
+        Some(std::ffi::CStr::from_ptr(found.as_ref()?.pw_name).to_string_lossy().into_owned())
+    }
+}
+
 /// Sixteen hexadecimal digits that no other call returns, on any machine.
 pub fn unique_token() -> String {
     format!("{:016x}", RandomState::new().hash_one(std::time::SystemTime::now()))

@@ -23,7 +23,7 @@ mod words;
 pub use digest::Digest;
 pub use document::{Document, keys_of};
 pub use environment::{Environment, words_ended_by_nul};
-pub use identity::{ProcessId, hostname, is_token, own_program, unique_token};
+pub use identity::{ProcessId, hostname, is_token, own_program, unique_token, user_name};
 pub use lock::Lock;
 pub use process::{Command, Output, check_reply_size, shell_status, wait_for};
 pub use readers::Readers;

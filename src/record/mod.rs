@@ -21,6 +21,7 @@ mod provenance;
 mod reading;
 mod run;
 mod script_verdict;
+mod spent;
 mod table;
 mod untouched;
 mod verdict;

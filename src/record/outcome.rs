@@ -112,7 +112,7 @@ fn program_memory(record: &Record, sampled: SampledMemory) -> Option<Memory> {
 }
 
 /// The time of all attempts. For the last one, the scheduler's figure `reported` goes before the events.
-fn total_seconds(reported: Option<u64>, events: &Events) -> Option<u64> {
+pub(super) fn total_seconds(reported: Option<u64>, events: &Events) -> Option<u64> {
     let lasted = |attempt: &Attempt| attempt.time.end.saturating_sub(attempt.time.start);
     let last = events.attempts.last();
     let earlier: u64 =
@@ -121,7 +121,7 @@ fn total_seconds(reported: Option<u64>, events: &Events) -> Option<u64> {
 }
 
 /// The cost of `seconds`, as a share of what the whole time limit would cost.
-fn cost(request: &Request, seconds: u64) -> Option<Cost> {
+pub(super) fn cost(request: &Request, seconds: u64) -> Option<Cost> {
     let (most, limit) = (request.cost.as_ref()?, request.time?.minutes().max(1) * 60);
     Some(Cost { amount: most.amount * seconds as f64 / limit as f64, unit: most.unit.clone() })
 }

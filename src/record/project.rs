@@ -8,6 +8,7 @@ use crate::diagnostic::text::slug;
 use crate::diagnostic::{Error, Result, console};
 use crate::host::{Digest, Lock};
 use crate::job::names;
+use crate::slurm::JobId;
 
 const LOCK: &str = ".lock";
 const LOCK_HOLDER: &str = "another sortie that is making runs";
@@ -24,12 +25,17 @@ pub struct Runs {
 
 impl Runs {
     pub fn of(root: &Path, checkouts: &Checkouts) -> Self {
-        let mut folders = checkouts.folders_of(root);
+        let runs = Self::in_folders(checkouts.folders_of(root), checkouts.others_than(root));
+        Self { checkout: checkouts.id_of(root), ..runs }
+    }
+
+    /// The runs in `folders`, except those of the checkouts with the ids `others`.
+    pub fn in_folders(mut folders: Vec<PathBuf>, others: Vec<String>) -> Self {
         folders.sort();
         // One folder may be known by several paths.
         let mut seen = std::collections::HashSet::new();
         folders.retain(|folder| seen.insert(folder.canonicalize().unwrap_or(folder.clone())));
-        Self { folders, checkout: checkouts.id_of(root), others: checkouts.others_than(root) }
+        Self { folders, checkout: None, others }
     }
 
     /// The project's folder in `runs_dir`. Each checkout gets its own, named by a digest of its path.
@@ -130,14 +136,23 @@ fn number_of(dir: &Path) -> Option<u64> {
 
 impl Run {
     /// The indices of the runs that `name` means: an id, a job's name (all its runs), `last` (all that
-    /// the last call made) or the scheduler's id.
+    /// the last call made) or the scheduler's id, where that of an array means all its tasks.
     pub fn named(runs: &[Run], name: &str) -> Result<Vec<usize>> {
         let last_call = runs.last().map(|run| run.record.created);
+        let job = JobId::parse(name);
+        let has_job = |run: &Run| {
+            let own = run.record.outcome.scheduler_id.as_deref();
+            own == Some(name)
+                || job
+                    .as_ref()
+                    .zip(own.and_then(JobId::parse))
+                    .is_some_and(|(job, own)| job.covers(&own))
+        };
         let meanings: [&dyn Fn(&Run) -> bool; 4] = [
             &|run| run.id() == name,
             &|run| run.record.job == name,
             &|run| name == "last" && Some(run.record.created) == last_call,
-            &|run| run.record.outcome.scheduler_id.as_deref() == Some(name),
+            &has_job,
         ];
         let found = meanings
             .iter()

@@ -5,11 +5,13 @@ pub mod binary;
 pub mod compare;
 pub mod csv;
 mod doctor;
+mod foreign;
 pub mod gpus;
 pub mod junit;
 mod markup;
 mod node;
 pub mod page;
+mod projects;
 mod runs;
 pub mod site;
 pub mod standing;
@@ -18,13 +20,20 @@ mod table;
 
 pub use bench::bench_table;
 pub use doctor::doctor_text;
+pub use foreign::{job_details, job_explanation, job_json, job_table, wait_lines};
 pub use node::{NodePicture, plan_table};
+pub use projects::Overview;
 pub use runs::{run_details, run_table};
 pub use survey::survey_text;
 pub use table::Table;
 
 fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
     Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(separator)
+}
+
+/// A moment in the user's time zone, as a table has it.
+fn short_time(time: jiff::Timestamp) -> String {
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%m-%d %H:%M").to_string()
 }
 
 fn or_empty(value: Option<impl ToString>) -> String {

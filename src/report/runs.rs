@@ -32,7 +32,7 @@ pub fn run_table(runs: &[&Run]) -> Table {
 }
 
 /// The run's metrics in brief and, if it passed, how many of them were checked.
-fn results(record: &Record) -> String {
+pub(super) fn results(record: &Record) -> String {
     let metrics = shortened(&joined(record.metric_labels(), ", "), Scalar::BRIEF);
     let checked = (record.outcome.state == RunState::Passed).then(|| record.checked_label());
     joined([metrics].into_iter().filter(|it| !it.is_empty()).chain(checked), "; ")

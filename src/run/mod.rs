@@ -18,6 +18,7 @@ mod gather;
 mod indirect_mpi;
 mod inputs;
 mod interactive;
+pub mod naming;
 mod no_mpi;
 mod pack;
 mod package_test;
@@ -41,7 +42,7 @@ use std::path::Path;
 
 pub use building::ProjectBuilder;
 pub use draft::Draft;
-pub use finding::{mention_strays, runs_of};
+pub use finding::{Project, all_projects, mention_strays, runs_of};
 pub use interactive::{AllocOptions, Interactive};
 pub use plan::PlannedPoint;
 pub use resume::resume;

@@ -30,6 +30,7 @@ pub use catalogue::SiteCatalogue;
 pub use config::Config;
 #[cfg(test)]
 pub use detect::DetectionRules;
+pub use detect::Machine;
 pub use hardware::{GpuPlace, NodeType};
 pub use partition::{Partition, Sharing};
 pub use profile::{BindingPolicy, NicPolicy, SchedulerKind, SiteProfile};

@@ -1,7 +1,7 @@
 //! The target of `dev/fuzz` for what Slurm's commands print.
 
 use super::gpus::{GpuCount, GpuListing, without_padding};
-use super::{Fields, SbatchAnswer, cluster, in_plain_words, jobs};
+use super::{Fields, JobStream, SbatchAnswer, cluster, in_plain_words, job_listings, jobs};
 
 /// Reads `input` as the reply of each command.
 pub fn replies(input: &[u8]) -> bool {
@@ -21,7 +21,17 @@ pub fn replies(input: &[u8]) -> bool {
 
     let queued = text.lines().filter_map(jobs::parse_queued);
     let reasons = Vec::from_iter(queued.map(|job| in_plain_words(&job.reason)));
+    let fields =
+        ["JobIDRaw", "JobID", "State", "TotalCPU", "MaxRSS", "NodeList", "SubmitLine", "StdOut"];
+    let mut described_jobs = job_listings::parse_queue(&text, "|");
+    described_jobs.extend(job_listings::parse_accounts(&text, "|", &fields));
+    for job in &described_jobs {
+        assert!(job.id.covers(&job.id));
+        let _ = (job.dependencies(), job.script_candidates());
+        let _ = job.output_candidates(JobStream::Output, Some(&text));
+    }
     let understood = [
+        !described_jobs.is_empty(),
         described.time("MaxTime").is_some(),
         !groups.is_empty(),
         tally.total > 0,

@@ -37,6 +37,10 @@ impl JobState {
         Self(name.to_owned())
     }
 
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+
     fn is_one_of(&self, names: &str) -> bool {
         names.split(' ').any(|name| name == self.0)
     }
@@ -70,6 +74,26 @@ impl JobState {
     /// Whether the job has started, and Slurm is not ending it.
     pub fn is_undisturbed(&self) -> bool {
         self.is_one_of("RUNNING CONFIGURING RESIZING SIGNALING STOPPED SUSPENDED")
+    }
+
+    /// Plain words for a state that is neither waiting, running nor one of the usual endings.
+    pub fn in_plain_words(&self) -> String {
+        let words = match &*self.0 {
+            "BOOT_FAIL" => "one of its nodes failed to boot",
+            "DEADLINE" => "it could not end before its `--deadline`",
+            "COMPLETING" | "STAGE_OUT" => "it has stopped, and Slurm is cleaning up after it",
+            "CONFIGURING" => "its nodes are being prepared",
+            "SUSPENDED" => "it is suspended, usually for a job of higher priority",
+            "STOPPED" => "it was stopped by SIGSTOP, and keeps its nodes",
+            "REVOKED" => "another cluster of the federation has taken it",
+            other => return format!("Slurm gives the state {other}"),
+        };
+        format!("{words} ({})", self.0)
+    }
+
+    /// Whether the job is over, and the controller does not yet show how it ended.
+    pub fn is_completing(&self) -> bool {
+        self.0 == "COMPLETING"
     }
 
     /// Whether another cluster of the federation has taken the job.

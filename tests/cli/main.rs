@@ -13,6 +13,7 @@ mod gpus;
 mod guarantees;
 mod heat;
 mod help;
+mod ids;
 mod inspect;
 mod installed;
 mod layers;

@@ -43,7 +43,8 @@ fn the_unfinished_runs_of_a_deleted_checkout_are_mentioned() {
     sandbox.write("../gone/sortie.toml", sandbox.gate());
     sandbox.bash("sortie -C ../gone run --detach; rm -r ../gone").success();
     sandbox.call("status").says("gone is gone, and has 1 unfinished run");
-    sandbox.bash("mkdir ../gone; sortie -C ../gone cancel --all").success().says("Cancelled");
+    sandbox.call("status --all").says("gone (gone)").says("gate-1");
+    sandbox.call("cancel gate-1").success().says("Cancelled");
 }
 
 #[test]

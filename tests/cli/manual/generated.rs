@@ -127,11 +127,12 @@ fn section(table: &str) -> String {
 }
 
 /// Each command that the page covers, and a call of it whose lists are not empty.
-const JSON_CALLS: [(&str, &str); 17] = [
+const JSON_CALLS: [(&str, &str); 18] = [
     ("build", "build"),
     ("run --dry-run", "run smoke --dry-run"),
     ("run", "run smoke --repeat 2 --vary vars.a=1,2"),
     ("logs", "logs smoke"),
+    ("path", "path smoke"),
     ("script", "script smoke"),
     ("env", "env"),
     ("check", "check --site lumi job.sh"),

@@ -1,0 +1,199 @@
+//! The causes of a foreign job's failure or wait, from Slurm's word and from its logs.
+
+use std::io::{Read, Seek, SeekFrom};
+use std::sync::LazyLock;
+
+use regex::bytes::Regex;
+
+use super::super::catalogue::{CATALOGUE, LineRole, compile};
+use super::super::{Cause, Explanation, explanation, refuse_other_formats, scan, text, wording};
+use super::{ForeignJob, ForeignState, JobLog, ending};
+use crate::diagnostic::Result;
+use crate::host::lines::Blocks;
+use crate::site::Site;
+use crate::slurm::Ending;
+
+/// Of a larger log only this much is read, at its end, where a job's failure is.
+const MOST_READ: u64 = 512 << 20;
+
+/// Slurm's line at the end of an attempt that another may follow.
+static END_OF_ATTEMPT: LazyLock<Regex> = LazyLock::new(|| {
+    compile(
+        r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ DUE TO (JOB REQUEUE|PREEMPTION|NODE FAILURE).*\n",
+    )
+});
+/// The shell's name for a line of the job's script.
+static SCRIPT_LINE: LazyLock<Regex> =
+    LazyLock::new(|| compile(r"/slurm_script: (?:line )?([0-9]+):"));
+
+fn role_of(cause: &Cause) -> Option<LineRole> {
+    CATALOGUE.entries.iter().find(|entry| entry.name == cause.name).map(|entry| entry.role)
+}
+
+impl ForeignJob {
+    /// Finds the causes, and adds to `unknown` what of the logs could not be read.
+    pub fn explain(&mut self, site: Option<&Site>) -> Explanation {
+        if self.state == ForeignState::Pending {
+            return Explanation { causes: vec![self.cause_of_wait(site)], first_error: None };
+        }
+        let mut explained = Explanation::default();
+        // The error stream comes first, since that is where failures are reported.
+        for log in self.logs.iter().rev().filter(|log| log.is_readable()) {
+            let path = log.path.display();
+            if log.is_another_job_s {
+                self.unknown.push(format!(
+                    "no cause is taken from {path}; `sortie explain FILE` reads it all the same"
+                ));
+                continue;
+            }
+            if log.length > MOST_READ {
+                self.unknown.push(format!(
+                    "only the last {} MiB of {path} were read, and its lines are counted from there; \
+                     `sortie explain FILE` reads all of it",
+                    MOST_READ >> 20
+                ));
+            }
+            match read(log, self.has_earlier_attempts_in_log(), site) {
+                Ok(Explanation { mut causes, first_error }) => {
+                    causes.retain(|new| explained.causes.iter().all(|old| old.name != new.name));
+                    explained.causes.extend(causes);
+                    explained.first_error = explained.first_error.or(first_error);
+                }
+                Err(error) => {
+                    self.unknown.push(format!("{path} cannot be read: {}", error.message()))
+                }
+            }
+        }
+        if self.logs.len() > 1 {
+            explained.causes.sort_by_key(|cause| role_of(cause) != Some(LineRole::Cause));
+        }
+        match self.cause_of_ending(site) {
+            // Slurm's line in the log says when, but not by whom.
+            Some(told) => match explained.causes.iter_mut().find(|it| it.name == told.name) {
+                Some(logged) if self.state == ForeignState::Cancelled => {
+                    (logged.cause, logged.fix) = (told.cause, told.fix);
+                }
+                Some(_) => {}
+                None => explained.causes.insert(0, told),
+            },
+            // A signal is all that some crashes leave.
+            None if explained.causes.is_empty() => {
+                let named = self.reason.iter().flat_map(|reason| text(reason, site));
+                explained.causes.extend(named.map(|it| Cause { file: self.source_name(), ..it }));
+            }
+            None => {}
+        }
+        explained
+    }
+
+    /// The number and the text of the script's line that the shell names in the explanation.
+    pub fn line_of_script(&self, explained: &Explanation) -> Option<(usize, &str)> {
+        let mut lines = (explained.causes.iter().map(|cause| &cause.text))
+            .chain(explained.first_error.iter().map(|error| &error.text));
+        let found = lines.find_map(|line| SCRIPT_LINE.captures(line.as_bytes()))?;
+        let number: usize = str::from_utf8(&found[1]).ok()?.parse().ok()?;
+        let script = self.script.as_ref().filter(|it| it.is_as_submitted())?;
+        Some((number, script.text.lines().nth(number.checked_sub(1)?)?.trim()))
+    }
+
+    /// Whether lines about a requeue belong to an attempt that is over, and not to the job's own end.
+    fn has_earlier_attempts_in_log(&self) -> bool {
+        let may_be_own =
+            matches!(self.facts.state.ending(), Some(Ending::Preempted | Ending::NodeFailure));
+        self.facts.restarts > 0 && self.facts.started.is_some() && !may_be_own
+    }
+
+    fn source_name(&self) -> String {
+        format!("the state of job {}", self.id())
+    }
+
+    /// A cause that Slurm itself gives.
+    fn told(&self, name: &str, cause: String, fix: String) -> Cause {
+        let text = self.reason.clone().unwrap_or_default();
+        let (file, name, columns) = (self.source_name(), name.to_owned(), 0..text.len());
+        Cause { file, line: 1, text, columns, name, cause, fix, count: 1, rule: None }
+    }
+
+    fn told_as_entry(&self, name: &str, site: Option<&Site>) -> Option<Cause> {
+        let entry = CATALOGUE.entries.iter().find(|entry| entry.name == name)?;
+        let for_site = site
+            .and_then(|site| wording::fill(&entry.site_fix, |name| wording::site_fact(site, name)));
+        let fix = format!("{} {}", entry.fix, for_site.unwrap_or_default());
+        Some(self.told(name, entry.cause.clone(), fix.trim().into()))
+    }
+
+    fn cause_of_wait(&self, site: Option<&Site>) -> Cause {
+        let reason = self.reason.clone().unwrap_or_default();
+        let known = text(&reason, site).into_iter().next();
+
+        let fix = self.wait.help.clone().or(known.as_ref().map(|cause| cause.fix.clone()));
+        let fix = fix.unwrap_or("Wait, and ask the centre if the reason stays.".into());
+        let name = known.as_ref().map_or("waiting", |cause| &cause.name);
+        let told = self.told(
+            name,
+            format!("The job waits: {}.", self.full_reason().unwrap_or(reason)),
+            fix,
+        );
+        Cause { rule: known.and_then(|cause| cause.rule), ..told }
+    }
+
+    fn cause_of_ending(&self, site: Option<&Site>) -> Option<Cause> {
+        let job = &self.facts;
+        let is_out_of_memory =
+            job.steps.iter().any(|it| it.state.ending() == Some(Ending::OutOfMemory));
+        let sentence = || {
+            format!("I{}.", self.reason.as_deref().and_then(|it| it.get(1..)).unwrap_or_default())
+        };
+        let name = match job.state.ending()? {
+            Ending::TimeLimit => "time-limit",
+            Ending::Preempted => "preempted",
+            Ending::NodeFailure => "node-failure",
+            Ending::OutOfMemory | Ending::StepOutOfMemory(_) => "out-of-memory",
+            Ending::Cancelled => {
+                let fix = match job.cancelled_by {
+                    Some(uid) if Some(uid) != job.uid => "Ask why, before you submit it again.",
+                    _ => "If that was not meant, submit it again.",
+                };
+                return Some(self.told("cancelled", sentence(), fix.into()));
+            }
+            Ending::Other(_) => {
+                let cause = format!("Slurm ended the job: {}.", job.state.in_plain_words());
+                return Some(self.told("ended-by-slurm", cause, "Submit it again.".into()));
+            }
+            _ if is_out_of_memory => "out-of-memory",
+            _ if job.exit.could_not_open_output() => "output-not-opened",
+            _ if ending::failed_steps(job)
+                .any(|it| it.state.ending() == Some(Ending::NodeFailure)) =>
+            {
+                "node-failure"
+            }
+            Ending::Completed | Ending::Failed => return None,
+        };
+        self.told_as_entry(name, site)
+    }
+}
+
+fn read(log: &JobLog, skips_attempts: bool, site: Option<&Site>) -> Result<Explanation> {
+    let mut file = fs_err::File::open(&log.path)?;
+    let mut head = Vec::new();
+    file.by_ref().take(8).read_to_end(&mut head)?;
+    refuse_other_formats(&head)?;
+    let first = log.length.saturating_sub(MOST_READ);
+    let (mut start, mut line) = (first, 1);
+    if skips_attempts {
+        file.seek(SeekFrom::Start(first))?;
+        let (mut blocks, mut offset, mut lines) =
+            (Blocks::new(file.by_ref().take(MOST_READ)), first, 1);
+        while let Some(block) = blocks.next_block()? {
+            let count = |part: &[u8]| memchr::memchr_iter(b'\n', part).count();
+            if let Some(found) = END_OF_ATTEMPT.find_iter(block).last() {
+                (start, line) = (offset + found.end() as u64, lines + count(&block[..found.end()]));
+            }
+            (offset, lines) = (offset + block.len() as u64, lines + count(block));
+        }
+    }
+    file.seek(SeekFrom::Start(start))?;
+    // A job that is running may write faster than this reads.
+    let hits = scan::scan(file.take(2 * MOST_READ), line)?;
+    Ok(explanation(&log.path.to_string_lossy(), &hits, site))
+}
