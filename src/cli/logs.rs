@@ -1,4 +1,5 @@
-use std::path::PathBuf;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use serde_json::json;
@@ -127,20 +128,20 @@ fn of_foreign_job(mut job: ForeignJob, follows: bool, context: &Context) -> Resu
 
 fn standing(job: &ForeignJob) -> String {
     let reason = job.reason.as_ref().map(|reason| format!(": {reason}"));
-    format!("job {} is {}{}", job.id(), job.state, reason.unwrap_or_default())
+    format!("job {} {}{}", job.id(), job.state, reason.unwrap_or_default())
 }
 
 /// Copies a foreign job's logs to stdout, each after what must be known of it.
 struct Copier {
-    /// Each file's relay, and the file's length when it was last looked at.
-    relays: IndexMap<PathBuf, (Relay, u64)>,
+    /// Each file's relay, and how the file ended when it was last looked at.
+    relays: IndexMap<PathBuf, (Relay, Tail)>,
     is_silent: bool,
 }
 
 impl Copier {
     fn copy(&mut self, job: &ForeignJob, copy: impl Fn(&mut Relay) -> bool) {
         for log in job.logs.iter().filter(|log| log.is_readable()) {
-            let fresh = || (Relay::new(log.path.clone(), Sink::Stdout), 0);
+            let fresh = || (Relay::new(log.path.clone(), Sink::Stdout), Tail::default());
             if !self.relays.contains_key(&log.path) {
                 log.guess().iter().for_each(|guess| console::note(one_line(guess)));
                 log.troubles().for_each(|trouble| console::warn(&Error::new(one_line(&trouble))));
@@ -149,15 +150,32 @@ impl Copier {
                 }
             }
             let entry = self.relays.entry(log.path.clone()).or_insert_with(fresh);
-            let length = log.path.metadata().map_or(entry.1, |file| file.len());
-            // Slurm empties the file as it starts a requeued job.
-            if length < entry.1 {
+            // Slurm empties the file as it starts a requeued job, which may soon write more than there was.
+            if Tail::of(&log.path, Some(entry.1.end)).is_some_and(|now| now != entry.1) {
                 *entry = fresh();
             }
-            entry.1 = length;
+            entry.1 = Tail::of(&log.path, None).unwrap_or_default();
             if !self.is_silent {
                 copy(&mut entry.0);
             }
         }
+    }
+}
+
+/// The last bytes of a file before an offset, by which it is told from a new file of the same name.
+#[derive(Default, PartialEq)]
+struct Tail {
+    end: u64,
+    bytes: Vec<u8>,
+}
+
+impl Tail {
+    /// Without an `end`, it is that of the file.
+    fn of(path: &Path, end: Option<u64>) -> Option<Self> {
+        let file = std::fs::File::open(path).ok_or_log()?;
+        let end = file.metadata().ok_or_log()?.len().min(end.unwrap_or(u64::MAX));
+        let mut bytes = vec![0; end.min(256) as usize];
+        file.read_exact_at(&mut bytes, end - end.min(256)).ok_or_log()?;
+        Some(Self { end, bytes })
     }
 }

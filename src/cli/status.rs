@@ -1,9 +1,9 @@
-use serde_json::json;
+use std::collections::BTreeMap;
 
 use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Result, console};
-use crate::record::Run;
+use crate::record::{Run, Summary};
 use crate::report::{self, Overview};
 use crate::run::{Project, all_projects};
 
@@ -67,6 +67,13 @@ fn of_all_projects(context: &Context) -> Result<Status> {
     Ok(Status::Fine)
 }
 
+#[derive(serde::Serialize)]
+#[serde(untagged)]
+enum Listed<'a> {
+    Run(Box<Summary<'a>>),
+    Job(serde_json::Value),
+}
+
 fn of_names(names: &[String], context: &Context) -> Result<Status> {
     let mut named = context.named(names)?;
     named.refresh(&context.environment);
@@ -75,11 +82,12 @@ fn of_names(names: &[String], context: &Context) -> Result<Status> {
     let failure = (runs.is_empty() && jobs.is_empty()).then(|| errors.pop()).flatten();
     errors.iter().for_each(console::error);
     failure.map_or(Ok(()), Err)?;
-    let document = context.json.then(|| {
-        let mut all = Vec::from_iter(runs.iter().map(|run| json!(run.summary())));
-        all.extend(context.jobs_as_json(&jobs));
-        json!({ "runs": all })
-    });
+    let mut all = Vec::new();
+    if context.json {
+        all.extend(runs.iter().map(|run| Listed::Run(run.summary().into())));
+        all.extend(context.jobs_as_json(&jobs).into_iter().map(Listed::Job));
+    }
+    let document = BTreeMap::from([("runs", all)]);
     context.show(document, || match (&runs[..], &jobs[..]) {
         ([run], []) => report::run_details(run),
         ([], [job]) => report::job_details(job),

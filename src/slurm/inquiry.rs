@@ -194,6 +194,13 @@ fn merge(mut accounted: Vec<JobFacts>, queued: Vec<JobFacts>) -> Vec<JobFacts> {
             || !matches!(job.id.part, JobPart::Tasks(_))
             || !in_queue.contains(&job.id.number)
     });
+    let is_ended_range =
+        |job: &JobFacts| job.state.has_ended() && matches!(job.id.part, JobPart::Tasks(_));
+    for newer in queued.iter().filter(|job| is_ended_range(job)) {
+        let same =
+            accounted.iter_mut().filter(|job| is_ended_range(job) && job.id.covers(&newer.id));
+        same.for_each(|job| job.id = newer.id.clone());
+    }
     accounted.sort_by_key(|job| job.submitted);
     let mut jobs: BTreeMap<JobId, JobFacts> = BTreeMap::new();
     for mut job in accounted.into_iter().chain(queued) {

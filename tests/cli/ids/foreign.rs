@@ -41,13 +41,19 @@ fn a_crash_a_cancellation_and_a_time_limit_are_explained() {
     let silent = sbatch(&sandbox, "-o /dev/null --wrap 'kill -SEGV $$'");
     let swallowed = sbatch(&sandbox, "--wrap 'srun false; echo done'");
     let unopened = sbatch(&sandbox, "-o /proc/no/such --wrap true");
+    let twice = "echo attempt $SLURM_RESTART_COUNT; ((SLURM_RESTART_COUNT)) && exec seq 99
+        until [[ -e seen ]]; do sleep 0.1; done; scontrol requeue $SLURM_JOB_ID; sleep 99";
+    sandbox.script("../work/twice.sh", twice);
+    let requeued = sandbox.spawn(["logs", "-f", &sbatch(&sandbox, "twice.sh")]);
+    wait_until("its first attempt", || requeued.stdout() == "attempt\n");
+    sandbox.write("../work/seen", "");
     let follower = sandbox.spawn(["logs", "-f", &stopped]);
     wait_until("its output", || follower.stdout() == "began\n");
     wait_for(&sandbox, &slow, "running");
     sandbox
         .bash(&format!("scancel {stopped}; scontrol update JobId={slow} EndTime=now+1"))
         .success();
-    follower.wait().success().says("CANCELLED AT").says("is cancelled");
+    follower.wait().success().says("CANCELLED AT").says("it was cancelled");
 
     for (id, state, cause) in [
         (&crash, "failed", "command-missing"),
@@ -76,6 +82,7 @@ fn a_crash_a_cancellation_and_a_time_limit_are_explained() {
     let shown =
         sandbox.call(&format!("explain {crash}")).says("Line 4 of its script is: nosuch --word");
     assert!(!shown.says("which has been edited since").stdout.contains('\x1b'));
+    requeued.wait().success().says("attempt 1\n1\n2\n").says("completed");
     sandbox.call(&format!("logs {silent}")).status(2).says("/dev/null is a device");
 }
 
