@@ -158,7 +158,9 @@ fn file_lines(job: &ForeignJob) -> String {
         (name, Some(log.path.to_string_lossy().into_owned()))
     });
     let script = [("script", job.script.as_ref().map(script_label))];
-    lines(logs.chain(script).chain(job.remarks().into_iter().map(|remark| ("note", Some(remark)))))
+    lines(
+        logs.chain(script).chain(job.remarks().into_iter().map(|remark| ("caveat", Some(remark)))),
+    )
 }
 
 fn script_label(script: &JobScript) -> String {
@@ -247,7 +249,7 @@ pub fn job_json(job: &ForeignJob, site: Option<&str>) -> Value {
             "log": log(JobStream::Output),
             "error_log": log(JobStream::Error),
             "script": script,
-            "notes": job.remarks(),
+            "caveats": job.remarks(),
         },
     });
     // An empty run has the right empty value for each key that means nothing for this job.

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Table, joined, or_dash};
-use crate::diagnostic::text::{count, one_line};
+use crate::diagnostic::text::{count, one_line, shortened};
 use crate::record::{Run, RunState};
 use crate::run::Project;
 use crate::shape::{Cost, TimeLimit};
@@ -142,13 +142,15 @@ impl<'a> Overview<'a> {
 }
 
 fn table(runs: &[Spent]) -> Table {
-    let headings = ["RUN", "STATE", "POINT", "SITE", "JOB ID", "MADE", "TIME", "COST", "RESULT"];
+    let headings =
+        ["RUN", "STATE", "POINT", "NOTE", "SITE", "JOB ID", "MADE", "TIME", "COST", "RESULT"];
     let rows =
         Vec::from_iter(runs.iter().map(|Spent { run: Run { record, .. }, seconds, cost }| {
             [
                 record.id.clone(),
                 record.outcome.state.to_string(),
                 record.point_label(),
+                shortened(record.note.as_deref().unwrap_or_default(), 40),
                 record.site.clone(),
                 or_dash(record.outcome.scheduler_id.as_ref()),
                 super::short_time(record.created),

@@ -21,7 +21,7 @@ pub enum Meaning {
     /// These indices of `Named::runs`.
     Runs(Vec<usize>),
     /// A job that is no run, or the tasks or components of one.
-    Jobs(Vec<JobFacts>),
+    Jobs(JobId, Vec<JobFacts>),
     /// An id of which Slurm does not tell, for this reason.
     Untold(JobId, Silence),
 }
@@ -103,7 +103,7 @@ pub fn find(
                     None => {
                         meanings.push(match jobs.is_empty() {
                             true => Meaning::Untold(id.clone(), Silence::of(&id, inquiry.as_ref())),
-                            false => Meaning::Jobs(jobs),
+                            false => Meaning::Jobs(id, jobs),
                         });
                         continue;
                     }
@@ -141,7 +141,8 @@ fn has_job(run: &Run, id: &JobId, jobs: &[JobFacts]) -> bool {
     let Some(own) = record.outcome.scheduler_id.as_deref().and_then(JobId::parse) else {
         return false;
     };
-    if jobs.is_empty() {
+    // Slurm lists the tasks that wait as one job, also when only some of them are named.
+    if jobs.is_empty() || (id.is_of_array() && !id.covers(&own)) {
         return id.covers(&own);
     }
     // Slurm reuses its ids, and clusters that share a home give out the same ones.
@@ -277,14 +278,10 @@ impl Named {
                 .error()
                 .within("no run has this id")
                 .hint("`sortie status --all` lists the runs")),
-            Meaning::Jobs(jobs) => {
-                let id = match &jobs[..] {
-                    [only] if !matches!(only.id.part, JobPart::Tasks(_)) => only.id.to_string(),
-                    _ => jobs[0].id.number.to_string(),
-                };
+            Meaning::Jobs(id, jobs) => {
                 let job = jobs.iter().find(|job| !job.state.has_ended()).unwrap_or(&jobs[0]);
                 let error = error!("sortie did not submit job {id} as a run, and leaves it alone");
-                Err(error.hint(advice(job, &quote(&id))))
+                Err(error.hint(advice(job, &quote(&id.to_string()))))
             }
         };
         self.meanings.iter().map(runs).collect()
@@ -314,7 +311,7 @@ impl Named {
         for meaning in &self.meanings {
             match meaning {
                 Meaning::Runs(_) => {}
-                Meaning::Jobs(jobs) => {
+                Meaning::Jobs(_, jobs) => {
                     told.extend(jobs.iter().map(|job| (job.id.clone(), job.clone())))
                 }
                 Meaning::Untold(id, silence) => match ForeignJob::left_in(folder, id, &silence.why)

@@ -186,7 +186,7 @@ fn a_wait_is_explained_with_its_limit_and_a_forgotten_job_from_the_accounts() {
     let found = explained(&sandbox, &first);
     assert_eq!(found["causes"][0], Value::Null, "{found:#}");
     assert_has(
-        &found["run"]["slurm"]["notes"],
+        &found["run"]["slurm"]["caveats"],
         &format!("overwritten or added to by the later job {second}"),
     );
     sandbox.call(&format!("logs {first}")).success().says("overwritten");
@@ -204,7 +204,7 @@ fn a_wait_is_explained_with_its_limit_and_a_forgotten_job_from_the_accounts() {
     assert!(text(&slurm["log"]).ends_with(&format!("/a b-{busy}")), "{slurm:#}");
     let keeps_names = sandbox.bash("sacct --helpformat").stdout.contains("StdOut");
     assert_eq!(
-        slurm["notes"].to_string().contains("is a guess from its command line"),
+        slurm["caveats"].to_string().contains("is a guess from its command line"),
         !keeps_names
     );
     assert_eq!([&slurm["asked"]["seconds"], &slurm["asked"]["memory"]], [120, 500 << 20]);

@@ -87,3 +87,21 @@ fn a_job_with_the_id_of_another_cluster_s_run_is_not_taken_for_that_run() {
     assert_eq!(sandbox.one("status 1")["id"], "1");
     sandbox.call("cancel 1").status(2).says("did not submit");
 }
+
+#[test]
+fn the_tasks_of_a_script_s_array_are_named_as_slurm_names_them() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    sandbox.script("../one/tasks.sh", "#SBATCH --hold --array=1-4\necho $SLURM_JOB_ID\n");
+    let first = sandbox.runs("-C ../one run tasks.sh --detach --note coarse").remove(0);
+    let array = text(&first["scheduler_id"]).trim_end_matches("_1");
+    for folder in [".", "../one"] {
+        assert_eq!(sandbox.runs(&format!("-C {folder} status {array}")).len(), 4);
+    }
+    assert_eq!(sandbox.runs(&format!("cancel {array}_[3-4]")).len(), 2);
+    sandbox.bash(&format!("scontrol release {array}")).success();
+    let states = Vec::from_iter(sandbox.ended(array).iter().map(|run| run["state"].clone()));
+    assert_eq!(states, ["passed", "passed", "cancelled", "cancelled"]);
+    let own_number = sandbox.call(&format!("logs {array}_1")).success().stdout;
+    assert_eq!(sandbox.one(&format!("status {own_number}"))["id"], first["id"]);
+    sandbox.call("status --all").says("NOTE").says("coarse");
+}
