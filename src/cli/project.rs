@@ -56,7 +56,8 @@ impl Context {
         let (jobs, mut errors) = named.foreign_jobs(&self.folder);
         errors.pop().map_or(Ok(()), Err)?;
         let (all, failed) = (jobs.len(), jobs.iter().filter(|job| job.has_failure()).count());
-        let job = ForeignJob::most_telling(jobs, prefers_active);
+        let mut job = ForeignJob::most_telling(jobs, prefers_active);
+        named.find_files(job.as_mut_slice());
         if let Some(job) = job.as_ref().filter(|_| all > 1) {
             let failed =
                 if failed > 0 { format!(", of which {failed} failed") } else { String::new() };

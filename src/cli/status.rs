@@ -77,7 +77,10 @@ enum Listed<'a> {
 fn of_names(names: &[String], context: &Context) -> Result<Status> {
     let mut named = context.named(names)?;
     named.refresh(&context.environment);
-    let (jobs, mut errors) = named.foreign_jobs(&context.folder);
+    let (mut jobs, mut errors) = named.foreign_jobs(&context.folder);
+    if context.json || jobs.len() == 1 {
+        named.find_files(&mut jobs);
+    }
     let runs = Vec::from_iter(named.indices().into_iter().map(|index| &named.runs[index]));
     let failure = (runs.is_empty() && jobs.is_empty()).then(|| errors.pop()).flatten();
     errors.iter().for_each(console::error);

@@ -211,6 +211,10 @@ fn only_match(
 
 /// Mends the error of the user's own project, when the others have no such run either.
 fn unknown(name: &str, of_own: Error, projects: &[Project]) -> Error {
+    if name.starts_with(|c: char| c.is_ascii_digit()) && projects[0].runs.is_empty() {
+        return error!("`{name}` is neither a run nor a job's id")
+            .hint("write a job's id as `123`, `123_4` or `123+1`");
+    }
     let others = "`sortie status --all` lists the runs of all projects";
     match projects.iter().skip(1).any(|project| !project.runs.is_empty()) {
         true if projects[0].runs.is_empty() && name != "last" => {
@@ -324,9 +328,14 @@ impl Named {
             }
         }
         let told = Vec::from_iter(told.into_values());
-        let mut jobs = self.inquiry.as_mut().map_or(Vec::new(), |it| ForeignJob::examine(told, it));
+        let mut jobs = self.inquiry.as_mut().map_or(Vec::new(), |it| ForeignJob::outline(told, it));
         jobs.extend(left);
         (jobs, errors)
+    }
+
+    /// Adds their scripts and logs to `jobs`. An array has many, so this is done only for what is shown.
+    pub fn find_files(&mut self, jobs: &mut [ForeignJob]) {
+        self.inquiry.iter_mut().for_each(|inquiry| ForeignJob::find_files(jobs, inquiry));
     }
 }
 

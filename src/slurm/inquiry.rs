@@ -139,10 +139,11 @@ impl Inquiry {
             let script = printed[start..].split("\nBatch Script for ").next()?.trim_end();
             Some((format!("{script}\n"), format!("{program} {}", arguments.join(" "))))
         };
+        let (in_queue, in_accounts) =
+            (job.is_in_queue && self.queue_error.is_none(), job.is_in_accounts);
         let of_controller = || ask("scontrol", &["write", "batch_script", &id, "-"]);
         let of_accounts = || ask("sacct", &["-B", "-j", &id]);
-        (job.is_in_queue.then(of_controller).flatten())
-            .or_else(|| job.is_in_accounts.then(of_accounts).flatten())
+        (in_queue.then(of_controller).flatten()).or_else(|| in_accounts.then(of_accounts).flatten())
     }
 }
 

@@ -87,33 +87,53 @@ pub fn wait_of(run: &Run, environment: &Environment) -> Option<Wait> {
 }
 
 impl ForeignJob {
-    /// Finds the files of `jobs`, and why those wait that do. The calls to Slurm are bounded in number.
-    pub fn examine(jobs: Vec<JobFacts>, inquiry: &mut Inquiry) -> Vec<Self> {
-        let mut scripts = Scripts::default();
-        let mut examined = Vec::from_iter(jobs.into_iter().map(|facts| {
+    /// Says how `jobs` stand, and why those wait that do. No file is looked at.
+    pub fn outline(jobs: Vec<JobFacts>, inquiry: &mut Inquiry) -> Vec<Self> {
+        let mut outlined = Vec::from_iter(jobs.into_iter().map(|facts| {
             let state = ForeignState::of(&facts, inquiry);
-            let (mut unknown, owner) =
-                (unknown_of(&facts, state, inquiry), facts.with_the_script());
-            let script = scripts.of(owner, inquiry).map_err(|why| unknown.extend(why)).ok();
-            let logs = logs::find(owner, script.as_ref()).map_err(|why| unknown.extend(why));
-            let (reason, logs) = (ending::reason(&facts, state), logs.unwrap_or_default());
-            Self { facts, state, reason, wait: Wait::default(), logs, script, unknown }
+            let (reason, unknown) =
+                (ending::reason(&facts, state), unknown_of(&facts, state, inquiry));
+            Self {
+                facts,
+                state,
+                reason,
+                wait: Wait::default(),
+                logs: Vec::new(),
+                script: None,
+                unknown,
+            }
         }));
-        let writers = OtherWriters::ask(&examined, inquiry);
-        examined.iter_mut().for_each(|job| writers.raise_doubts(job));
-        let waiting = examined.iter_mut().filter(|job| job.state == ForeignState::Pending);
-        let waiting = Vec::from_iter(waiting);
+        let waiting =
+            Vec::from_iter(outlined.iter_mut().filter(|job| job.state == ForeignState::Pending));
         let mut examiner = WaitExaminer::new(inquiry, waiting.iter().map(|job| &job.facts));
         waiting.into_iter().for_each(|job| job.wait = examiner.examine(&job.facts));
-        examined
+        outlined
+    }
+
+    /// Finds the scripts and the logs of those `jobs` of which Slurm tells, in a bounded number of calls.
+    pub fn find_files(jobs: &mut [Self], inquiry: &mut Inquiry) {
+        let mut scripts = Scripts::default();
+        let is_told = |job: &&mut Self| job.facts.is_in_queue || job.facts.is_in_accounts;
+        for Self { facts, logs, script, unknown, .. } in jobs.iter_mut().filter(is_told) {
+            let owner = facts.with_the_script();
+            *script = scripts.of(owner, inquiry).map_err(|why| unknown.extend(why)).ok();
+            *logs = logs::find(owner, script.as_ref())
+                .map_err(|why| unknown.extend(why))
+                .unwrap_or_default();
+        }
+        let writers = OtherWriters::ask(jobs, inquiry);
+        jobs.iter_mut().for_each(|job| writers.raise_doubts(job));
     }
 
     /// Asks Slurm afresh. A job that Slurm has forgotten meanwhile keeps its logs.
     pub fn looked_at_again(self, environment: &Environment) -> Self {
         let mut inquiry = Inquiry::new(Client::for_jobs(environment));
         let jobs = inquiry.jobs_in_full(std::slice::from_ref(&self.facts.id)).concat();
-        match Self::most_telling(Self::examine(jobs, &mut inquiry), true) {
-            Some(job) => job,
+        match Self::most_telling(Self::outline(jobs, &mut inquiry), true) {
+            Some(mut job) => {
+                Self::find_files(std::slice::from_mut(&mut job), &mut inquiry);
+                job
+            }
             None if inquiry.queue_error.is_some() => self,
             None => {
                 let reason = Some("Slurm has forgotten it, and does not tell how it ended".into());

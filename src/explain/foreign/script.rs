@@ -58,6 +58,7 @@ impl Scripts {
             .or_insert_with(|| find(job, may_ask.then(|| inquiry.stored_script(job)).flatten()));
         let in_slurm = match may_ask {
             false => "Slurm is asked for it when fewer jobs are named",
+            true if inquiry.queue_error.is_some() => "the controller does not answer",
             true if job.uid != Some(rustix::process::getuid().as_raw()) => {
                 "Slurm has not kept it, or shows it only to its owner"
             }

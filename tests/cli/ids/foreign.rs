@@ -136,9 +136,10 @@ fn a_wait_is_explained_with_its_limit_and_a_forgotten_job_from_the_accounts() {
         until sbatch --test-only -A mine -q one --wrap true; do sleep 0.2; done";
     sandbox.bash(limits).success();
     sandbox.script("../work/same.sh", "#SBATCH -o same.out\nnosuch$1\n");
-    let first = sbatch(&sandbox, "same.sh first");
+    let first = sbatch(&sandbox, "--hold same.sh first");
     let second = sbatch(&sandbox, &format!("-d afterany:{first} same.sh second"));
     let never = sbatch(&sandbox, &format!("-d afterok:{first} --wrap true"));
+    sandbox.bash(&format!("scontrol release {first}")).success();
     let work = "x=$(head -c 30M /dev/zero | tr -c x x); while ((SECONDS < 3)); do :; done";
     sandbox.script("../work/busy.sh", work);
     let busy = sbatch(&sandbox, "-t 2 --mem=500M --acctg-freq=1 -o 'a b-%j' busy.sh");
@@ -261,6 +262,9 @@ fn an_id_of_which_slurm_does_not_tell_gets_a_plain_answer() {
         assert_eq!([&found["run"]["state"], &found["causes"][0]["name"]], ["lost", "bus-error"]);
         assert_eq!(sandbox.call("logs -f 7654321_2").success().says(why).stdout, "Bus error\n");
     }
+    cluster.call("status 7654321_").status(2).says("neither a run nor a job's id");
+    cluster.stand_in("sacct", "echo 'Problem talking to the database' >&2; exit 1");
+    cluster.call("status 7654322").status(2).says("the accounts do not answer");
     cluster.stand_in("squeue", "echo 'Unable to contact slurm controller' >&2; exit 1");
     cluster.call("status 7654322").status(2).says("does not answer").says("Unable to contact");
 }
