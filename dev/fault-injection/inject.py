@@ -13,6 +13,7 @@ from typing import TypedDict
 
 import jobs
 from kinds import KINDS, NODE, SMALL_DISK, TURNS, controller
+from script_world import ScriptWorld
 from witness import COMPLETIONS
 from world import HERE, Stuck, World, slurm, wait_until
 
@@ -33,11 +34,22 @@ class Result(TypedDict):
     objections: list[str]
 
 
+def cluster_of(seed: int) -> int:
+    return sum(divmod(seed, len(KINDS))) % len(CLUSTERS)
+
+
+def is_on_script(seed: int) -> bool:
+    """In four rounds, each kind meets a recipe and a script on each cluster."""
+    turn, kind = divmod(seed, len(KINDS))
+    return (kind // 2 + turn + turn // 2) % 2 == 1
+
+
 def inject(program: Path, scratch: Path, seed: int) -> Result:
     """A kill that comes after sortie's end has shown where to aim, and is tried again."""
     kind = KINDS[seed % len(KINDS)]
+    world_type = ScriptWorld if is_on_script(seed) else World
     for attempt in range(4):
-        world = World(program, scratch / f"{seed}.{attempt}", seed)
+        world = world_type(program, scratch / f"{seed}.{attempt}", seed)
         objections, runs = [], []
         try:
             kind(world)
@@ -108,12 +120,13 @@ def on_cluster(
 
 
 def report(results: list[Result], count: int) -> bool:
-    print(f"{'kind':16}{'injections':>11}{'jobs':>6}{'failed':>8}")
+    print(f"{'kind':16}{'injections':>11}{'on scripts':>12}{'jobs':>6}{'failed':>8}")
     for place, kind in enumerate(KINDS):
         own = [result for result in results if result["seed"] % len(KINDS) == place]
         started = sum(result["jobs"] for result in own)
         failures = sum(bool(result["objections"]) for result in own)
-        print(f"{kind.__name__:16}{len(own):11}{started:6}{failures:8}")
+        scripts = sum(is_on_script(result["seed"]) for result in own)
+        print(f"{kind.__name__:16}{len(own):11}{scripts:12}{started:6}{failures:8}")
     found = Counter(
         why.split(":")[0] for result in results for why in result["objections"]
     )
@@ -135,7 +148,7 @@ def report(results: list[Result], count: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser("dev/faults")
     parser.add_argument("seed", type=int, nargs="?", default=0, help="the first seed")
-    parser.add_argument("count", type=int, nargs="?", help="240, or 1000 with --jobs")
+    parser.add_argument("count", type=int, nargs="?", help="480, or 2000 with --jobs")
     parser.add_argument(
         "--jobs", action="store_true", help="put the faults in the jobs"
     )
@@ -144,6 +157,7 @@ def main() -> int:
     )
     names = [kind.__name__ for kind in KINDS]
     parser.add_argument("--kind", choices=names, action="append", help="only its seeds")
+    parser.add_argument("--only", choices=["recipes", "scripts"], help="their seeds")
     parser.add_argument("--slurm", help="a prefix that dev/get-slurm filled")
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -157,8 +171,13 @@ def main() -> int:
     # A copy, which a build in the checkout leaves alone.
     program = Path(shutil.copy(arguments.sortie, scratch / "sortie"))
     version = ["--slurm", arguments.slurm] if arguments.slurm else []
-    count = arguments.count or (1000 if arguments.jobs else 240)
-    all_seeds = range(arguments.seed, arguments.seed + count)
+    count = arguments.count or (2000 if arguments.jobs else 480)
+    is_script = jobs.is_script if arguments.jobs else is_on_script
+    all_seeds = [
+        seed
+        for seed in range(arguments.seed, arguments.seed + count)
+        if arguments.only in (None, "scripts" if is_script(seed) else "recipes")
+    ]
     if arguments.jobs:
         return conclude(jobs.on_cluster(version, program, scratch, all_seeds), scratch)
     seeds = [
@@ -168,7 +187,7 @@ def main() -> int:
     ]
 
     def share(place: int) -> list[Result]:
-        own = [seed for seed in seeds if seed // len(KINDS) % len(CLUSTERS) == place]
+        own = [seed for seed in seeds if cluster_of(seed) == place]
         folder = scratch / str(place)
         return (
             on_cluster(CLUSTERS[place] + version, program, folder, own) if own else []

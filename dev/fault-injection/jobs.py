@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from kinds import SMALL_DISK
+from script_jobs import ScriptJob
 from world import HERE, PATIENCE
 
 AT_ONCE = 4
@@ -216,13 +217,19 @@ class Job:
         return None if is_right else f"wrong reason: {said}"
 
 
+def is_script(seed: int) -> bool:
+    return seed % 2 == 1
+
+
 def inside(program: Path, scratch: Path, seeds: list[int]) -> bool:
     for mpi in "openmpi", "mpich":
         compiler = [f"mpicc.{mpi}", str(HERE / "solver.c"), "-o", str(scratch / mpi)]
         subprocess.run(compiler, check=True)
 
     def attempt(seed: int) -> tuple[bool, str | None]:
-        job = Job(scratch / str(seed), seed)
+        job: Job | ScriptJob = (ScriptJob if is_script(seed) else Job)(
+            scratch / str(seed), seed
+        )
         job.write(scratch)
         objection = job.objection(job.run(program, scratch / "store"))
         lines = [f"{'FAILED' if objection else 'ok'} seed {seed}: {job.story()}"]
@@ -237,7 +244,7 @@ def inside(program: Path, scratch: Path, seeds: list[int]) -> bool:
     harms = "false pass", "false failure", "wrong reason"
     sound = sum(is_sound for is_sound, _ in results)
     print(
-        f"{len(results)} jobs, {sound} of them sound:",
+        f"{len(results)} jobs, {sum(map(is_script, seeds))} of them scripts and {sound} sound:",
         ", ".join(f"{found[harm]} {harm}" for harm in harms),
     )
     for seed, (_, why) in zip(seeds, results):
@@ -246,7 +253,9 @@ def inside(program: Path, scratch: Path, seeds: list[int]) -> bool:
     return not found
 
 
-def on_cluster(options: list[str], program: Path, scratch: Path, seeds: range) -> bool:
+def on_cluster(
+    options: list[str], program: Path, scratch: Path, seeds: list[int]
+) -> bool:
     cluster = [
         HERE.parent / "cluster",
         "run",
@@ -255,10 +264,11 @@ def on_cluster(options: list[str], program: Path, scratch: Path, seeds: range) -
         *options,
         "--",
     ]
-    task = [sys.executable, "-B", __file__, program, scratch, seeds.start, seeds.stop]
+    task = [sys.executable, "-B", __file__, program, scratch, *seeds]
     return subprocess.run([*map(str, cluster + task)], check=False).returncode == 0
 
 
 if __name__ == "__main__":
-    first, end = map(int, sys.argv[3:])
-    sys.exit(not inside(Path(sys.argv[1]), Path(sys.argv[2]), list(range(first, end))))
+    sys.exit(
+        not inside(Path(sys.argv[1]), Path(sys.argv[2]), [*map(int, sys.argv[3:])])
+    )

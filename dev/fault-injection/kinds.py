@@ -5,12 +5,15 @@ import shutil
 import time
 from collections.abc import Callable
 
+from script_world import ScriptWorld
 from witness import CLUSTER
 from world import Stuck, World, order, slurm, wait_until
 
 # The only node of the partition `fragile`.
 NODE = "n3003"
 SMALL_DISK = CLUSTER / "small"
+# A job of the partition `gpu-2080ti` preempts those of `ckpt` on this node.
+PREEMPTED_NODE = "g3001"
 
 
 def meddle(world: World) -> None:
@@ -19,7 +22,22 @@ def meddle(world: World) -> None:
         world.hurried(words)
 
 
+def killed_copy(world: World) -> None:
+    """A script has no build. All that the store gets for it is a copy of sortie."""
+    if world.pick("first", "cleaned") == "first":
+        world.kill("run later --detach")
+        world.sortie("run main --detach")
+    else:
+        world.sortie("run main --detach --sbatch=--begin=now+3")
+        world.sortie("cancel --all")
+        world.settle()
+        world.sortie("clean --builds")
+        world.kill("resume --detach")
+
+
 def killed_build(world: World) -> None:
+    if isinstance(world, ScriptWorld):
+        return killed_copy(world)
     history = world.pick("first", "edited", "cleaned", "in a job")
     if history == "edited":
         world.sortie("build")
@@ -163,6 +181,8 @@ def full_disk(world: World) -> None:
     world.folders.append(folder)
     world.environment["SORTIE_HOME"] = str(folder)
     world.is_destructive = True
+    if isinstance(world, ScriptWorld) and world.pick("records", "output") == "output":
+        world.write_output_in(folder)
     moment = world.pick("building", "submitting", "running")
     if moment == "submitting":
         world.sortie("run later")
@@ -237,6 +257,40 @@ def ten_clients(world: World) -> None:
             raise Stuck(f"`{words}` ended with {process.returncode}")
 
 
+def preempted(world: World) -> None:
+    requeue = world.pick("--requeue", "--no-requeue")
+    world.run_to_gate(
+        f"--partition ckpt --sbatch=--nodelist={PREEMPTED_NODE} --sbatch={requeue}"
+    )
+    owner = "--partition=gpu-2080ti", "--exclusive", "--chdir=/", "--output=/dev/null"
+    slurm("sbatch", *owner, "--wrap=sleep 1")
+    wait_until(
+        "the program is interrupted",
+        lambda: any(mark.word == "interrupted" for mark in world.marks()),
+    )
+    meddle(world)
+
+
+def cancelled(world: World) -> None:
+    """One job or task is ended, and resumed by three clients while the others are still there."""
+    world.run_to_gate()
+    runs = world.sortie("status")
+    job = str(world.random.choice(runs).job)
+    ids = " ".join(run.id for run in runs if run.job == job)
+    way = world.pick("by sortie", "by a killed sortie", "by scancel")
+    if way == "by sortie":
+        world.sortie(f"cancel {ids}")
+    else:
+        if way == "by a killed sortie":
+            world.kill(f"cancel {ids}")
+        slurm("scancel", job)
+    wait_until("the job ends", lambda: not slurm("squeue", "-h", "-j", job))
+    calls = "resume --detach", f"resume --detach {ids}", "resume main --detach"
+    for process in [world.start(words) for words in calls]:
+        world.finish(process)
+    meddle(world)
+
+
 KINDS: list[Callable[[World], None]] = [
     killed_build,
     killed_run,
@@ -248,6 +302,8 @@ KINDS: list[Callable[[World], None]] = [
     full_disk,
     read_only_home,
     ten_clients,
+    preempted,
+    cancelled,
 ]
-# There is one node and one disk to break.
-TURNS = [node, full_disk]
+# There is one node to break, one disk to fill and one node to be preempted on.
+TURNS = [node, full_disk, preempted]

@@ -9,6 +9,9 @@ from pathlib import Path
 
 CLUSTER = Path("/var/lib/slurm")
 COMPLETIONS = CLUSTER / "log/completions"
+# The time limit in a script's own directives, which only the jobs that it submits itself are left with.
+SCRIPT_MINUTES = 10
+ARRAY_NAME = "tasks"
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Run:
     reason: str
     job: str | None
     behaviour: str
+    task: int | None
 
 
 @dataclass
@@ -30,6 +34,8 @@ class Job:
     submitted: str
     ended: str
     state: str
+    minutes: str
+    name: str
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,17 @@ def jobs_under(folders: list[Path]) -> list[Job]:
     jobs: dict[tuple[str, str], Job] = {}
     for line in COMPLETIONS.read_text().splitlines():
         field = dict(re.findall(r"(\w+)=(\S*)", line))
-        key = field["JobId"], field["WorkDir"]
+        id = field["JobId"]
+        if "ArrayJobId" in field:
+            id = f"{field['ArrayJobId']}_{field['ArrayTaskId']}"
+        key = id, field["WorkDir"]
         if any(Path(key[1]).is_relative_to(folder) for folder in folders):
             submitted = jobs[key].submitted if key in jobs else field["SubmitTime"]
-            jobs[key] = Job(*key, submitted, field["EndTime"], field["JobState"])
-    return sorted(jobs.values(), key=lambda job: int(job.id))
+            rest = (
+                field[name] for name in ("EndTime", "JobState", "TimeLimit", "Name")
+            )
+            jobs[key] = Job(*key, submitted, *rest)
+    return sorted(jobs.values(), key=lambda job: int(job.id.partition("_")[0]))
 
 
 @dataclass
@@ -67,6 +79,7 @@ class Witness:
     def objections(self) -> list[str]:
         return [
             *(f"lost: {why}" for why in self.lost()),
+            *(f"lost: the folder was removed under {mark}" for mark in self.orphans()),
             *(f"submitted twice: {why}" for why in self.doubled()),
             *(f"wrongly passed: {why}" for why in self.wrongly_passed()),
             *(f"unfinished prefix: {m}" for m in self.marks if m.word == "unfinished"),
@@ -79,6 +92,11 @@ class Witness:
         own = [m for m in self.marks if m.job == job and Path(m.dir).name == run]
         last = [mark.word for mark in own if mark.attempt == own[-1].attempt]
         return last == ["began", "right"]
+
+    def orphans(self) -> list[Mark]:
+        """A program may outlive its node's daemon, but Slurm has then ended its job."""
+        ended = {job.id for job in self.jobs if job.state == "NODE_FAIL"}
+        return [m for m in self.marks if m.word == "orphaned" and m.job not in ended]
 
     def lost(self) -> Iterator[str]:
         known = {run.job for run in self.said}
@@ -98,9 +116,6 @@ class Witness:
             has_trace = own and (own.id in ran or own.state == "COMPLETED")
             if run.state == "lost" and has_trace and not self.is_destructive:
                 yield f"{run} has {own}"
-        for mark in self.marks:
-            if mark.word == "orphaned":
-                yield f"the folder was removed under {mark}"
 
     def doubled(self) -> Iterator[str]:
         by_folder = defaultdict(list)
@@ -129,3 +144,62 @@ class Witness:
                 continue
             if self.did_well(run.job, run.dir):
                 yield str(run)
+
+
+class ScriptWitness(Witness):
+    """The jobs of scripts share a folder and may share a name. Each call of `run` asks for another
+    time limit, by which Slurm's log tells the jobs of one call from those of the next."""
+
+    def jobs_by_work(self) -> list[list[Job]]:
+        """The jobs of each task of each call, the earliest first."""
+        found = defaultdict(list)
+        for job in self.jobs:
+            task = job.id.partition("_")[2]
+            # The tasks that were cancelled before their start share one line, with no number.
+            is_rest_of_array = job.name == ARRAY_NAME and not task
+            if job.minutes != str(SCRIPT_MINUTES) and not is_rest_of_array:
+                found[job.minutes, task].append(job)
+        return list(found.values())
+
+    def did_well(self, job: str | None, folder: str = "") -> bool:
+        own = [mark for mark in self.marks if mark.job == job]
+        last = [mark.word for mark in own if mark.attempt == own[-1].attempt]
+        return last[-3:] == ["began", "right", "status-0"] and "interrupted" not in last
+
+    def lost(self) -> Iterator[str]:
+        known = {run.job for run in self.said}
+        ran = {mark.job for mark in self.marks}
+        for jobs in self.jobs_by_work():
+            job, ids = jobs[-1], {job.id for job in jobs}
+            if job.state == "FAILED" and job.id not in ran and not self.is_destructive:
+                yield f"the script never began in {job}"
+            has_ended_well = job.id in ran or job.state in ("CANCELLED", "NODE_FAIL")
+            if self.has_cleaned and has_ended_well:
+                continue
+            if job.id not in known:
+                yield f"no run has {job}"
+            owners = {(run.id, run.task) for run in self.said if run.job in ids}
+            task = job.id.partition("_")[2]
+            if [own for _, own in owners] not in ([], [int(task) if task else None]):
+                yield f"{owners} are said to have {jobs}"
+        for run in self.runs:
+            if run.state == "lost" and run.job in ran and not self.is_destructive:
+                yield f"{run} has run"
+
+    def doubled(self) -> Iterator[str]:
+        for jobs in self.jobs_by_work():
+            overlap = any(b.submitted < a.ended for a, b in pairwise(jobs))
+            if overlap or len(jobs) > 1 + self.resumes:
+                yield str(jobs)
+            for job in jobs[:-1]:
+                if self.did_well(job.id) and not self.is_destructive:
+                    yield f"{job} had done the work of {jobs[-1]}"
+        successors = [job for job in self.jobs if job.minutes == str(SCRIPT_MINUTES)]
+        if len(successors) > sum(mark.word == "submits" for mark in self.marks):
+            yield f"the script did not ask for all of {successors}"
+
+    def wrongly_passed(self) -> Iterator[str]:
+        yield from super().wrongly_passed()
+        for mark in self.marks:
+            if mark.word == "other-array":
+                yield f"a task was given another share of the work: {mark}"

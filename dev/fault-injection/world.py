@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from witness import CLUSTER, Mark, Run, Witness, jobs_under
 
@@ -24,6 +25,7 @@ SHAPES = {
     "pack": "repeat = 2\npack = true\n",
     "chain": "depends_on = ['first']\n",
 }
+BEHAVIOURS = "right", "right", "right", "wrong", "wrong", "crash"
 RECIPE = """name = "faults"
 [package.dep]
 url = "{root}/dep.tar.gz"
@@ -73,6 +75,10 @@ def order(line: str) -> None:
 
 
 class World:
+    """A project with a recipe."""
+
+    witness_type = Witness
+
     def __init__(self, program: Path, root: Path, seed: int) -> None:
         self.program, self.root = program, root
         self.random = random.Random(seed)
@@ -83,24 +89,30 @@ class World:
         self.has_cleaned = self.is_destructive = self.has_missed = False
         self.story: list[str] = []
         shutil.copytree(HERE / "project", self.project)
-        shutil.make_archive(str(root / "dep"), "gztar", HERE, "project")
         for folder in "bin", "home":
             (root / folder).mkdir()
         (root / "marks").touch()
-        self.shape = self.pick(*SHAPES)
-        recipe = RECIPE.format(
-            root=root,
-            clients="\n".join(f"[job.client{number}]" for number in range(10)),
-            behaviour=self.pick("right", "right", "right", "wrong", "wrong", "crash"),
-            shape=SHAPES[self.shape],
-        )
-        (self.project / "sortie.toml").write_text(recipe)
+        self.write_project()
+        self.first_event = len(self.story)
         self.environment = os.environ | {
             "HOME": str(root / "home"),
             "PATH": f"{root}/bin:/usr/bin:/bin",
             "WITNESS": str(root),
             "BASH_ENV": "",
         }
+
+    def write_project(self) -> None:
+        shutil.make_archive(str(self.root / "dep"), "gztar", HERE, "project")
+        recipe = RECIPE.format(
+            root=self.root,
+            clients="\n".join(f"[job.client{number}]" for number in range(10)),
+            shape=SHAPES[self.pick(*SHAPES)],
+            behaviour=self.pick(*BEHAVIOURS),
+        )
+        (self.project / "sortie.toml").write_text(recipe)
+
+    def behaviour_of(self, run: Any) -> str:
+        return str(run["point"].get("vars.behaviour", "right"))
 
     def pick(self, *choices: str) -> str:
         self.story.append(self.random.choice(choices))
@@ -140,7 +152,8 @@ class World:
                 run["state"],
                 run["reason"],
                 run["scheduler_id"],
-                run["point"].get("vars.behaviour", "right"),
+                self.behaviour_of(run),
+                run["point"].get("task"),
             )
             for run in (json.loads(printed).get("runs", []) if is_whole else [])
         ]
@@ -156,8 +169,7 @@ class World:
 
     def kill(self, words: str) -> None:
         """Kills sortie at one of its system calls, and perhaps its children with it."""
-        key = " ".join([words, *self.story])
-        key = key.replace(self.story[1], "", 1)
+        key = " ".join([words, self.story[0], *self.story[self.first_event :]])
         share, is_whole_group = self.random.random(), self.random.random() < 0.5
         trace = self.root / "trace"
         strace = ["strace", "-o", str(trace), "-e", f"trace={CHANGES}"]
@@ -221,8 +233,9 @@ class World:
         return any(Path(path).is_relative_to(folder) for folder in self.folders)
 
     def queued(self) -> list[str] | None:
-        listing = slurm("squeue", "-h", "-o", "%i %Z")
-        jobs = [line.split() for line in (listing or "").splitlines()]
+        """An array is listed once."""
+        listing = slurm("squeue", "-h", "-o", "%F %Z")
+        jobs = [line.split() for line in sorted(set((listing or "").splitlines()))]
         return (
             None if listing is None else [id for id, dir in jobs if self.is_inside(dir)]
         )
@@ -263,7 +276,7 @@ class World:
         raise Stuck(f"these do not recover: {runs}")
 
     def witness(self, runs: list[Run]) -> Witness:
-        return Witness(
+        return self.witness_type(
             jobs_under(self.folders),
             self.marks(),
             self.said,

@@ -20,7 +20,7 @@ fn wait_for_slurm(sandbox: &Sandbox, run: &Value) {
 }
 
 #[test]
-fn two_injections_of_each_kind_do_no_harm() {
+fn injections_of_each_kind_do_no_harm_to_recipes_or_scripts() {
     let mut command = std::process::Command::new(repository().join("dev/faults"));
     command.args(["0", "20", "--sortie", env!("CARGO_BIN_EXE_sortie")]);
     Background::start(&mut command).wait().success().says("20 of 20 injections");
