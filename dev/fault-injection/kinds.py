@@ -22,6 +22,37 @@ def meddle(world: World) -> None:
         world.hurried(words)
 
 
+def prepare_submission(world: World) -> str:
+    """Returns the command that submits next: the first one, or one that resumes some or all runs."""
+    history = world.pick("run", "run", "resume", "resume some")
+    if history == "run":
+        world.sortie("build")
+        world.close_gate()
+        return "run main --detach"
+    world.run_to_gate()
+    if history == "resume":
+        slurm("scancel", *world.queued() or [])
+        wait_until("the jobs end", world.is_quiet)
+    else:
+        jobs = sorted({str(run.job) for run in world.sortie("status")})
+        cancel(jobs[world.random.randrange(2) % len(jobs) :: 2])
+    world.sortie("status")
+    return "resume --detach"
+
+
+def cancel(jobs: list[str]) -> None:
+    slurm("scancel", *jobs)
+    wait_for_end(jobs)
+
+
+def wait_for_end(jobs: list[str]) -> None:
+    def have_ended() -> bool:
+        listing = slurm("squeue", "-h", "--array", "-o", "%i")
+        return listing is not None and set(listing.split()).isdisjoint(jobs)
+
+    wait_until("the jobs end", have_ended)
+
+
 def killed_copy(world: World) -> None:
     """A script has no build. All that the store gets for it is a copy of sortie."""
     if world.pick("first", "cleaned") == "first":
@@ -71,16 +102,7 @@ def killed_build(world: World) -> None:
 
 
 def killed_run(world: World) -> None:
-    if world.pick("run", "run", "resume") == "run":
-        world.sortie("build")
-        world.close_gate()
-        world.kill("run main --detach")
-    else:
-        world.run_to_gate()
-        slurm("scancel", *world.queued() or [])
-        wait_until("the jobs end", world.is_quiet)
-        world.sortie("status")
-        world.kill("resume --detach")
+    world.kill(prepare_submission(world))
     meddle(world)
 
 
@@ -145,12 +167,13 @@ def node(world: World) -> None:
 
 
 def sbatch_timeout(world: World) -> None:
-    world.sortie("build")
-    world.close_gate()
+    words = prepare_submission(world)
     world.break_program(
         "sbatch", world.pick("timeout", "wrapper", "killed", "late", "mute")
     )
-    world.hurried("run main --detach")
+    if world.pick("waits", "waits", "ends at once") == "ends at once":
+        world.open_gate()
+    world.hurried(words)
     meddle(world)
 
 
@@ -259,6 +282,10 @@ def ten_clients(world: World) -> None:
 
 def preempted(world: World) -> None:
     requeue = world.pick("--requeue", "--no-requeue")
+    # The flag is only for the job that is named, and not for the one before it in a chain.
+    for recipe in world.project.glob("sortie.toml"):
+        text = recipe.read_text()
+        recipe.write_text(text.replace("[defaults]", "[defaults]\npartition = 'ckpt'"))
     world.run_to_gate(
         f"--partition ckpt --sbatch=--nodelist={PREEMPTED_NODE} --sbatch={requeue}"
     )
@@ -280,11 +307,11 @@ def cancelled(world: World) -> None:
     way = world.pick("by sortie", "by a killed sortie", "by scancel")
     if way == "by sortie":
         world.sortie(f"cancel {ids}")
+        wait_for_end([job])
     else:
         if way == "by a killed sortie":
             world.kill(f"cancel {ids}")
-        slurm("scancel", job)
-    wait_until("the job ends", lambda: not slurm("squeue", "-h", "-j", job))
+        cancel([job])
     calls = "resume --detach", f"resume --detach {ids}", "resume main --detach"
     for process in [world.start(words) for words in calls]:
         world.finish(process)

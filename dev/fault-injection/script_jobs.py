@@ -79,6 +79,8 @@ NO_HANDLERS = [
     "{@} &\nwait || echo failed",
     "false || {@}",
     "@ || exit 1",
+    "@ || { echo failed; exit 1; }",
+    "work#() {\n@ || return 1\n}\nwork#",
 ]
 FAILURES = ["exit", "crash", "abort5", "./absent", "absent", "./not-executable"]
 WRONG_VALUES = ["wrong", "nan", "gives-up", "idle", "touch"]
@@ -161,6 +163,8 @@ class ScriptJob:
             text = self.put(text, HANDLERS + HANDLERS_IN_BASH * is_bash)
         elif role == "unhandled":
             text = self.nest(text, NO_HANDLERS, [0, 0, 1])
+        # The option would hold inside too, and make a handler of what is none.
+        keeping = [it for it in keeping if "pipefail" not in it]
         return self.nest(text, keeping + LOSE_STATUS * 2, [0, 1, 1, 2])
 
     def script(self) -> str:
