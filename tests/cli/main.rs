@@ -22,6 +22,7 @@ mod limits;
 mod manual;
 mod place;
 mod running;
+mod scripts;
 mod sites;
 mod sources;
 mod stored;
