@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::CheckContext;
-use super::bash::{Call, Text, is_known};
+use super::bash::{Call, Place, Text, is_known};
 use super::built::BuiltWith;
 use super::commands::COMMANDS;
 use super::launch::{Launch, Launcher};
@@ -18,6 +18,10 @@ use crate::binary::{self, BinaryReport, LinkedMpi, Loader};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, Output, files};
 use crate::slurm::{Client, Version};
+
+/// The bounds of the search for the option that Slurm refuses, which spare its controller.
+const MOST_TRIALS: usize = 16;
+const LONGEST_SEARCH: Duration = Duration::from_secs(5);
 
 /// What the rules know beyond the job's own text.
 pub struct Facts {
@@ -31,6 +35,8 @@ pub struct Facts {
     pub slurm_version: Option<Version>,
     /// What `sbatch --test-only` said, if it was asked.
     pub trial: Option<Result<Output>>,
+    /// The option of a directive without which Slurm would accept the script that it has refused.
+    pub refused_option: Option<Place>,
     /// What `srun --mpi=list` printed, if it was asked.
     pub pmi_list: Option<String>,
     /// The plugin that srun takes without `--mpi`, if Slurm was asked.
@@ -95,6 +101,8 @@ impl Facts {
         let (is_hand_written, environment) = (context.is_hand_written(), context.environment);
         let asks_slurm = context.is_on_cluster() && context.tries_submission;
         let site = context.site;
+        let trial = (asks_slurm && is_complete)
+            .then(|| client.test_submission(context.flags(), as_input(&view.source.text)?));
         Self {
             is_here: context.is_here,
             is_hand_written,
@@ -104,8 +112,10 @@ impl Facts {
             } else {
                 site.slurm_version
             },
-            trial: (asks_slurm && is_complete)
-                .then(|| client.test_submission(context.flags(), as_input(&view.source.text)?)),
+            refused_option: (matches!(&trial, Some(Ok(it)) if !it.succeeded()) && is_hand_written)
+                .then(|| refused_option(view, context, &client))
+                .flatten(),
+            trial,
             pmi_list: (names_pmi || needs_default).then(|| client.mpi_list().ok_or_log()).flatten(),
             default_pmi: needs_default.then(|| client.default_mpi_plugin().ok_or_log()).flatten(),
             programs,
@@ -124,6 +134,18 @@ impl Facts {
             && paths.into_iter().all(|path| is_known(&path.value))
             && self.modules.iter().all(|(_, loading)| matches!(loading, Loading::Done))
     }
+}
+
+/// Slurm's refusal seldom names an option, so the script is tried without each of them, the last first.
+fn refused_option(view: &JobView, context: &CheckContext, client: &Client) -> Option<Place> {
+    let (text, began) = (&view.source.text, Instant::now());
+    let given = view.jobs.iter().flat_map(|job| &job.options.given);
+    let places = given.filter_map(|given| given.value.place.clone()).rev().take(MOST_TRIALS);
+    places.take_while(|_| began.elapsed() < LONGEST_SEARCH).find(|place| {
+        let without = format!("{}{}", &text[..place.span.start], &text[place.span.end..]);
+        let trial = as_input(&without).and_then(|it| client.test_submission(context.flags(), it));
+        trial.is_ok_and(|output| output.succeeded())
+    })
 }
 
 fn as_input(text: &str) -> Result<std::fs::File> {

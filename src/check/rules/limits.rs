@@ -334,5 +334,12 @@ fn refusal(input: &RuleInput, found: &mut Findings) {
         _ => (Error, "compare the request with `sortie site show`"),
     };
     let message = format!("`{SBATCH} --test-only` refuses the request: {complaint}");
-    found.add(rule, severity, options.place(blamed), message, fix);
+    let (named, tried) = (options.place(blamed), input.facts.refused_option.as_ref());
+    found.add(
+        rule,
+        severity,
+        if kind.is_some() { named.or(tried) } else { tried.or(named) },
+        message,
+        fix,
+    );
 }

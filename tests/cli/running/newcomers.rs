@@ -119,12 +119,12 @@ fn the_options_of_sbatch_work_or_are_translated() {
 fn a_file_in_place_of_a_job_is_pointed_the_right_way() {
     let sandbox = Sandbox::new();
     sandbox.write("job.sh", "");
-    sandbox.call("run job.sh").status(2).says("`sortie check job.sh`");
+    sandbox.call("run job.sh").status(2).says("job.sh is empty");
     sandbox.call("run hostname").status(2).says("`sortie run -- hostname`");
     sandbox.call("run smoke").status(2).says("there is no sortie.toml");
     sandbox.write("heat", "");
     sandbox.recipe("[job.heat]\ncommand = 'true'").call("run heat").success();
-    sandbox.call("run job.sh").status(2).says("`sortie check job.sh`");
+    sandbox.call("run job.sh").status(2).says("job.sh is empty");
 }
 
 #[test]

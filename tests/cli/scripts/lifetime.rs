@@ -38,7 +38,10 @@ fn each_task_of_an_array_is_a_run_and_only_the_failed_ones_are_resumed() {
 fn tasks_are_cancelled_one_by_one_or_from_outside() {
     for cluster in [Cluster::shared(), Cluster::with_accounting()] {
         let sandbox = on(cluster);
-        sandbox.write("job.sh", "#!/bin/bash\n#SBATCH -a 1-4%1 --mem=100\necho ready\nsleep 600\necho done\n");
+        sandbox.write(
+            "job.sh",
+            "#!/bin/bash\n#SBATCH -a 1-4%1 --mem=100\necho ready\nsleep 600\necho done\n",
+        );
         let runs = sandbox.runs("run job.sh --detach");
         wait_for_output(&runs[0], "ready");
         assert_state(&sandbox.one("cancel job-3"), "cancelled", "");
@@ -86,7 +89,11 @@ fn a_script_that_requeues_itself_is_one_run() {
 #[test]
 fn a_script_that_submits_itself_goes_on_and_its_jobs_are_named() {
     let sandbox = on(Cluster::shared());
-    let ways = ["\"$0\"", "job.sh", "$(scontrol show job $SLURM_JOB_ID | grep -o 'Command=[^ ]*' | cut -d= -f2)"];
+    let ways = [
+        "\"$0\"",
+        "job.sh",
+        "$(scontrol show job $SLURM_JOB_ID | grep -o 'Command=[^ ]*' | cut -d= -f2)",
+    ];
     for (number, way) in ways.iter().enumerate() {
         sandbox.write(
             "job.sh",
@@ -114,7 +121,12 @@ fn resume_submits_the_same_script_in_the_same_way() {
     assert_state(&sandbox.one("run deck/job.sh -n 2 -- deck"), "failed", "test -e mended");
     sandbox.write("mended", "");
     sandbox.write("deck/job.sh", "#!/bin/bash\necho edited\n");
-    sandbox.env("SIZE", "").env("SBATCH_JOB_NAME", "second").call("resume").status(2).says("`$SIZE`");
+    sandbox
+        .env("SIZE", "")
+        .env("SBATCH_JOB_NAME", "second")
+        .call("resume")
+        .status(2)
+        .says("`$SIZE`");
     let resumed = sandbox.env("SIZE", "8").call("resume").success().says("job.sh has changed");
     assert_eq!(resumed.stdout, "deck 8 first 2\n");
 }
@@ -125,7 +137,9 @@ fn a_node_that_cannot_start_sortie_runs_the_script_all_the_same() {
     let script = "#!/bin/sh\n#SBATCH --hold\ncp \"$0\" copy\nexit 1\n";
     sandbox.write("job.sh", script);
     let run = sandbox.one("run job.sh --detach");
-    sandbox.bash(&format!("rm $SORTIE_HOME/store/sortie-*/sortie; scontrol release {}", id(&run))).success();
+    sandbox
+        .bash(&format!("rm $SORTIE_HOME/store/sortie-*/sortie; scontrol release {}", id(&run)))
+        .success();
     assert_state(&sandbox.ended("last")[0], "failed", "");
     assert_eq!(sandbox.read("copy"), script);
 }
@@ -134,7 +148,8 @@ fn a_node_that_cannot_start_sortie_runs_the_script_all_the_same() {
 fn inside_a_step_the_script_gets_a_job_of_its_own() {
     let sandbox = on(Cluster::shared());
     sandbox.write("job.sh", "#!/bin/bash\n#SBATCH -n 3 --mem=100\nsrun echo rank\n");
-    let outcome = sandbox.bash("srun -n 2 --mem-per-cpu=50 sortie run job.sh || :").says("a job of its own");
+    let outcome =
+        sandbox.bash("srun -n 2 --mem-per-cpu=50 sortie run job.sh || :").says("a job of its own");
     assert_eq!(outcome.stdout, "rank\n".repeat(3));
     assert_eq!(states(&sandbox.runs("status")), ["passed"]);
 }

@@ -28,7 +28,11 @@ fn a_script_that_sbatch_would_refuse_is_refused_with_its_line() {
         let plain = sandbox.run("sbatch", ["--hold", "job.sh"]);
         assert_ne!(plain.status, 0, "{script}");
         let refused = sandbox.call("run job.sh --detach");
-        assert!(refused.status != 0 && refused.stderr.contains(&format!("job.sh:{line}:")), "{script}{}", refused.stderr);
+        assert!(
+            refused.status != 0 && refused.stderr.contains(&format!("job.sh:{line}:")),
+            "{script}{}",
+            refused.stderr
+        );
     }
     assert_eq!(sandbox.runs("status"), [""; 0]);
 }
@@ -58,13 +62,23 @@ fn a_batch_script_after_two_dashes_keeps_its_directives() {
     let sandbox = on(Cluster::shared());
     sandbox.script("job.sh", "#SBATCH -n 3\necho \"$SLURM_NTASKS $1\"\n");
     for command in ["job.sh x", "./job.sh x", "bash job.sh x"] {
-        let outcome = sandbox.call(&format!("run -- {command}")).success().says("is a batch script");
+        let outcome =
+            sandbox.call(&format!("run -- {command}")).success().says("is a batch script");
         assert_eq!(outcome.stdout, "3 x\n");
     }
-    for command in ["sbatch -t 5 job.sh", "env A=1 ./job.sh", "bash -x job.sh", "srun job.sh", "bash -c ./job.sh"] {
+    for command in [
+        "sbatch -t 5 job.sh",
+        "env A=1 ./job.sh",
+        "bash -x job.sh",
+        "srun job.sh",
+        "bash -c ./job.sh",
+    ] {
         sandbox.call(&format!("run -- {command}")).status(2).says("job.sh` does");
     }
-    assert_eq!(sandbox.one("run --allow directive-ignored --dry-run -- ./job.sh")["request"]["ranks"], 1);
+    assert_eq!(
+        sandbox.one("run --allow directive-ignored --dry-run -- ./job.sh")["request"]["ranks"],
+        1
+    );
     sandbox.recipe("[job.'job.sh']\ncommand = 'echo from the recipe'");
     sandbox.call("run job.sh").success().says("from the recipe");
 }
@@ -73,11 +87,20 @@ fn a_batch_script_after_two_dashes_keeps_its_directives() {
 fn without_slurm_a_script_runs_only_if_it_needs_none() {
     let sandbox = Sandbox::new();
     sandbox.may_change("");
-    for (lines, line) in [("echo\nsrun ./a", 3), ("rm -rf \"/scratch/$SLURM_JOB_ID\"", 2), ("#SBATCH -a 1-3", 2)] {
+    for (lines, line) in
+        [("echo\nsrun ./a", 3), ("rm -rf \"/scratch/$SLURM_JOB_ID\"", 2), ("#SBATCH -a 1-3", 2)]
+    {
         sandbox.write("job.sh", format!("#!/bin/bash\n{lines}\n"));
-        sandbox.call("run job.sh").status(2).says("this machine has no Slurm").says(&format!("job.sh:{line}:"));
+        sandbox
+            .call("run job.sh")
+            .status(2)
+            .says("this machine has no Slurm")
+            .says(&format!("job.sh:{line}:"));
     }
-    sandbox.write("job.sh", "#!/bin/bash\n#SBATCH -N 2 -t 5\necho \"${SLURM_NTASKS:-1} $1\" >result\n");
+    sandbox.write(
+        "job.sh",
+        "#!/bin/bash\n#SBATCH -N 2 -t 5\necho \"${SLURM_NTASKS:-1} $1\" >result\n",
+    );
     sandbox.call("run job.sh -- given").success().says("these have no effect: --nodes");
     assert_eq!(sandbox.read("result"), "1 given\n");
     sandbox.call("run job.sh --site lumi --dry-run").says("sortie has added the lines");

@@ -27,9 +27,11 @@ struct Case {
 fn forms() -> Vec<Case> {
     let form = |text: &str| {
         let (heading, script) = text.split_once('\n').unwrap();
-        let mut parts = heading.split('|').map(|part| part.split_whitespace().map(String::from).collect());
+        let mut parts =
+            heading.split('|').map(|part| part.split_whitespace().map(String::from).collect());
         let mut next = || parts.next().unwrap_or_default();
-        let (_, variables, options, arguments): (Vec<String>, _, _, _) = (next(), next(), next(), next());
+        let (_, variables, options, arguments): (Vec<String>, _, _, _) =
+            (next(), next(), next(), next());
         Case { title: heading.into(), script: format!("{script}\n"), variables, options, arguments }
     };
     include_str!("forms.txt").split("\n=== ").skip(1).map(form).collect()
@@ -51,29 +53,62 @@ impl Dice {
 
 fn generated(seed: u64) -> Case {
     let mut dice = Dice(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let mut lines = vec![dice.pick(&["#!/bin/bash", "#!/bin/bash -e", "#!/bin/sh", "#!/usr/bin/env bash", "#! /bin/bash -u"]).to_owned()];
+    let mut lines = vec![
+        dice.pick(&[
+            "#!/bin/bash",
+            "#!/bin/bash -e",
+            "#!/bin/sh",
+            "#!/usr/bin/env bash",
+            "#! /bin/bash -u",
+        ])
+        .to_owned(),
+    ];
     let groups: [&[&str]; 12] = [
-        &["-p small", "--partition=debug", "-p small-g --gpus-per-node=1", "--part small-g --gres=gpu:2 -N1"],
+        &[
+            "-p small",
+            "--partition=debug",
+            "-p small-g --gpus-per-node=1",
+            "--part small-g --gres=gpu:2 -N1",
+        ],
         &["-n 2", "-n2 -c 2", "--ntasks-per-node=2", "--cpus-per-task=3"],
         &["-t 5", "--time=0-0:10", "--time 00:02:30", "-t3 --time-min=1"],
         &["--mem=300M", "--mem-per-cpu 50", "--mem 1G # plenty"],
         &["-J name", "--job-name='two words'", "--job-name=\"a|b=c\"", "-Jünï"],
-        &["-o out.txt", "--output=%x-%j.out", "-o sub/%j.log -e sub/%j.err", "-o /dev/null", "-e errors"],
+        &[
+            "-o out.txt",
+            "--output=%x-%j.out",
+            "-o sub/%j.log -e sub/%j.err",
+            "-o /dev/null",
+            "-e errors",
+        ],
         &["--comment=mine", "--comment='x # y'", "-A lab", "--mail-type=END --mail-user=nobody"],
         &["--export=ALL,EXTRA=1", "--export=NONE", "--export=GIVEN,PATH", "--get-user-env"],
         &["--chdir=sub", "-D ."],
         &["--no-requeue", "--requeue", "--nice=5", "--signal=B:USR1@30", "--open-mode=append"],
-        &["--hint=nomultithread", "--distribution=cyclic", "--kill-on-invalid-dep=yes", "-Q", "--parsable"],
+        &[
+            "--hint=nomultithread",
+            "--distribution=cyclic",
+            "--kill-on-invalid-dep=yes",
+            "-Q",
+            "--parsable",
+        ],
         &["", "", "", "--array=1-2"],
     ];
-    for options in groups.iter().filter_map(|group| dice.maybe(group)) {
-        lines.extend(dice.maybe(&["", "# A comment, with é.", "##SBATCH --nodes=99"]).map(String::from));
+    for group in groups {
+        let Some(options) = dice.maybe(group) else { continue };
+        lines.extend(
+            dice.maybe(&["", "# A comment, with é.", "##SBATCH --nodes=99"]).map(String::from),
+        );
         lines.push(format!("#SBATCH {options}"));
     }
     let is_array = lines.iter().any(|line| line.contains("--array"));
     // The tasks of an array would write one file in any order, and `sub` has no `sub`.
     let moves = lines.iter().any(|line| line.contains("--chdir"));
-    lines.retain(|line| !(is_array && line.contains(" -e") || is_array && line.contains("out.txt") || moves && line.contains("sub/")));
+    lines.retain(|line| {
+        !(is_array && line.contains(" -e")
+            || is_array && line.contains("out.txt")
+            || moves && line.contains("sub/"))
+    });
     let commands = [
         "echo \"$# [$*] $(basename \"$0\") $PWD\"",
         "echo to stderr >&2",
@@ -86,12 +121,25 @@ fn generated(seed: u64) -> Case {
     ];
     lines.extend((0..3).map(|_| dice.pick(&commands).to_owned()));
     lines.extend(dice.maybe(&["exit 0", "exit 3"]).map(String::from));
-    let words = |text: Option<&str>| Vec::from_iter(text.iter().flat_map(|it| it.split(';')).map(String::from));
+    let words = |text: Option<&str>| {
+        Vec::from_iter(text.iter().flat_map(|it| it.split(';')).map(String::from))
+    };
     Case {
         title: format!("seed {seed}"),
         script: lines.join("\n") + "\n",
-        variables: words(dice.maybe(&["GIVEN=a b", "SBATCH_TIMELIMIT=7;GIVEN=$x", "SBATCH_JOB_NAME=from-variable", "SBATCH_ACCOUNT=other", "SLURM_HINT=nomultithread"])),
-        options: words(dice.maybe(&["--time=9", "--job-name=flag;--comment=from a flag", "--ntasks=3", "--account=third;--mem=200M"])),
+        variables: words(dice.maybe(&[
+            "GIVEN=a b",
+            "SBATCH_TIMELIMIT=7;GIVEN=$x",
+            "SBATCH_JOB_NAME=from-variable",
+            "SBATCH_ACCOUNT=other",
+            "SLURM_HINT=nomultithread",
+        ])),
+        options: words(dice.maybe(&[
+            "--time=9",
+            "--job-name=flag;--comment=from a flag",
+            "--ntasks=3",
+            "--account=third;--mem=200M",
+        ])),
         arguments: words(dice.maybe(&["one", "two words;;--flag", "$HOME;*;'", "--json;-h"])),
     }
 }
@@ -100,7 +148,9 @@ fn generated(seed: u64) -> Case {
 fn prepare(sandbox: &Sandbox, case: &Case, folder: &str, is_plain: bool) -> String {
     let (head, last) = case.script.trim_end().rsplit_once('\n').unwrap();
     let save = match case.script.contains("python3\n") {
-        true => "open('variables', 'w').write('\\0'.join(f'{k}={v}' for k, v in os.environ.items()))",
+        true => {
+            "open('variables', 'w').write('\\0'.join(f'{k}={v}' for k, v in os.environ.items()))"
+        }
         false => "env -0 >\"variables-${SLURM_ARRAY_TASK_ID:-}\"",
     };
     let path = sandbox.path().join(folder);
@@ -116,7 +166,10 @@ fn prepare(sandbox: &Sandbox, case: &Case, folder: &str, is_plain: bool) -> Stri
     let (options, arguments) = (quoted(&case.options), quoted(&case.arguments));
     let call = match is_plain {
         true => format!("sbatch {options} job.slurm {arguments}"),
-        false => format!("sortie run --detach {} job.slurm -- {arguments}", quoted(&Vec::from_iter(case.options.iter().map(flag)))),
+        false => format!(
+            "sortie run --detach {} job.slurm -- {arguments}",
+            quoted(&Vec::from_iter(case.options.iter().map(flag)))
+        ),
     };
     format!("(cd {folder} && env {} {call}) </dev/null >/dev/null\n", quoted(&case.variables))
 }
@@ -132,7 +185,9 @@ fn masked(text: &str) -> String {
 /// Each file in `folder`, and each saved variable, with its contents.
 fn files_in(folder: &Path) -> BTreeMap<String, Vec<String>> {
     let mut found: BTreeMap<String, Vec<String>> = BTreeMap::new();
-    for entry in walkdir::WalkDir::new(folder).into_iter().flatten().filter(|it| it.file_type().is_file()) {
+    for entry in
+        walkdir::WalkDir::new(folder).into_iter().flatten().filter(|it| it.file_type().is_file())
+    {
         let name = masked(&entry.path().strip_prefix(folder).unwrap().to_string_lossy());
         let text = masked(&String::from_utf8_lossy(&std::fs::read(entry.path()).unwrap()));
         if !name.contains("variables") {
@@ -140,8 +195,12 @@ fn files_in(folder: &Path) -> BTreeMap<String, Vec<String>> {
             continue;
         }
         for (variable, value) in text.split('\0').filter_map(|it| it.split_once('=')) {
-            let is_free = OF_THE_PROCESS.split(' ').any(|it| variable.split("_HET_").next() == Some(it));
-            found.insert(format!("{name}: {variable}"), vec![if is_free { "*" } else { value }.into()]);
+            let is_free =
+                OF_THE_PROCESS.split(' ').any(|it| variable.split("_HET_").next() == Some(it));
+            found.insert(
+                format!("{name}: {variable}"),
+                vec![if is_free { "*" } else { value }.into()],
+            );
         }
     }
     found.values_mut().for_each(|texts| texts.sort());
@@ -151,12 +210,18 @@ fn files_in(folder: &Path) -> BTreeMap<String, Vec<String>> {
 /// The fields of each job in `listing` that was submitted from `folder`.
 fn requests_from(listing: &str, folder: &Path) -> BTreeMap<String, Vec<String>> {
     let key = Regex::new(r"(?:^|\s)([A-Z][\w:/]*)=").unwrap();
-    let is_from = |job: &&str| ["\n", "/"].iter().any(|end| job.contains(&format!("WorkDir={}{end}", folder.display())));
+    let is_from = |job: &&str| {
+        ["\n", "/"].iter().any(|end| job.contains(&format!("WorkDir={}{end}", folder.display())))
+    };
     let mut fields: BTreeMap<String, Vec<String>> = BTreeMap::new();
     for job in listing.split("\n\n").filter(is_from) {
         for (name, value) in key.captures_iter(job).zip(key.split(job).skip(1)) {
             let is_free = OF_THE_MOMENT.split(' ').any(|it| it == &name[1]);
-            fields.entry(name[1].into()).or_default().push(if is_free { "*".into() } else { masked(value.trim()) });
+            fields.entry(name[1].into()).or_default().push(if is_free {
+                "*".into()
+            } else {
+                masked(value.trim())
+            });
         }
     }
     fields.values_mut().for_each(|values| values.sort());
@@ -187,10 +252,18 @@ fn a_script_gets_the_request_the_variables_and_the_files_that_sbatch_gives_it() 
             all
         });
         let is_seen = |wanted: &str| plain.keys().any(|name| name.contains(wanted));
-        assert!(is_seen("NumCPUs") && is_seen(": SLURM_JOB_NAME"), "{case:#?} did not run: {plain:#?}");
+        assert!(
+            is_seen("NumCPUs") && is_seen(": SLURM_JOB_NAME"),
+            "{case:#?} did not run: {plain:#?}"
+        );
         let names = plain.keys().chain(ours.keys().filter(|name| !plain.contains_key(*name)));
         for name in names.filter(|name| plain.get(*name) != ours.get(*name)) {
-            differences.push(format!("{}: {name}: {:?} became {:?}", case.title, plain.get(name), ours.get(name)));
+            differences.push(format!(
+                "{}: {name}: {:?} became {:?}",
+                case.title,
+                plain.get(name),
+                ours.get(name)
+            ));
         }
     }
     assert!(cases.len() >= 120 && differences.is_empty(), "{}", differences.join("\n"));
@@ -203,7 +276,8 @@ fn a_script_gets_the_request_the_variables_and_the_files_that_sbatch_gives_it() 
         let state = if line.contains(" COMPLETED ") { "passed" } else { "failed" };
         format!("{} {state}", line.split([' ', '+']).next().unwrap())
     }));
-    let mut found = Vec::from_iter(runs.iter().map(|run| format!("{} {}", id(run), text(&run["state"]))));
+    let mut found =
+        Vec::from_iter(runs.iter().map(|run| format!("{} {}", id(run), text(&run["state"]))));
     expected.sort();
     found.sort();
     assert_eq!(found, expected);

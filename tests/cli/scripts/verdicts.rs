@@ -6,7 +6,10 @@ use crate::support::require;
 /// A project with the program `solve`, which ends with the status that it is given.
 fn project(sandbox: Sandbox) -> Sandbox {
     sandbox.may_change("");
-    sandbox.script("solve", "#!/usr/bin/perl\nsleep $ARGV[1];\nprint \"answer = 42\\n\";\nexit $ARGV[0];\n");
+    sandbox.script(
+        "solve",
+        "#!/usr/bin/perl\nsleep $ARGV[1];\nprint \"answer = 42\\n\";\nexit $ARGV[0];\n",
+    );
     sandbox
 }
 
@@ -24,7 +27,9 @@ fn judge(sandbox: &Sandbox, first_lines: &str, cases: &[(&str, &str)]) {
         true => run["state"] != "passed",
         false => run["state"] != "failed" || !text(&run["reason"]).contains(reason),
     });
-    let wrong = wrong.map(|(run, case)| format!("{case:?}: {} {}\n{}", run["state"], run["reason"], output_of(run)));
+    let wrong = wrong.map(|(run, case)| {
+        format!("{case:?}: {} {}\n{}", run["state"], run["reason"], output_of(run))
+    });
     assert_eq!(Vec::from_iter(wrong), [""; 0], "under {first_lines}");
 }
 
@@ -72,38 +77,53 @@ fn launches_are_seen_in_other_shells_and_after_long_loops() {
     if !["zsh", "ksh", "tcsh"].into_iter().all(require) {
         return;
     }
-    let plain = [("./solve 3", "exit status 3"), ("./solve 3 || echo again", ""), ("absent-solver", "could not start")];
+    let plain = [
+        ("./solve 3", "exit status 3"),
+        ("./solve 3 || echo again", ""),
+        ("absent-solver", "could not start"),
+    ];
     for shell in ["zsh", "ksh", "tcsh"] {
         judge(&project(Sandbox::new()), &format!("#!/usr/bin/env {shell}"), &plain);
     }
     let busy = "seq 5000 >list$$\nwhile read -r line; do :; done <list$$";
-    judge(&project(Sandbox::new()), "#!/bin/bash", &[
-        (&format!("{busy}\n./solve 3"), "exit status 3"),
-        (&format!("./solve 3 1 &\n{busy}\nwait"), "exit status 3"),
-        (&format!("({busy}\nexec ./solve 3)"), "exit status 3"),
-        ("eval \"$(echo ./solve 3 | rev | rev)\"", "exit status 3"),
-        ("trap 'echo trouble' ERR\nset -x\n./solve 3", "exit status 3"),
-        ("python3 -c 'assert \"TracerPid:\\t0\" in open(\"/proc/self/status\").read()'", ""),
-    ]);
+    judge(
+        &project(Sandbox::new()),
+        "#!/bin/bash",
+        &[
+            (&format!("{busy}\n./solve 3"), "exit status 3"),
+            (&format!("./solve 3 1 &\n{busy}\nwait"), "exit status 3"),
+            (&format!("({busy}\nexec ./solve 3)"), "exit status 3"),
+            ("eval \"$(echo ./solve 3 | rev | rev)\"", "exit status 3"),
+            ("trap 'echo trouble' ERR\nset -x\n./solve 3", "exit status 3"),
+            ("python3 -c 'assert \"TracerPid:\\t0\" in open(\"/proc/self/status\").read()'", ""),
+        ],
+    );
 }
 
 #[test]
 fn steps_are_judged_whoever_starts_them() {
     let python = "python3 -c 'import os; os.system(\"srun -n1 ./solve 3\")'";
     let sandbox = project(on(Cluster::shared()));
-    judge(&sandbox, "#!/bin/bash\n#SBATCH -n 2 --mem-per-cpu=100", &[
-        ("srun ./solve 3 2>/dev/null", "`srun ./solve 3` on line 3"),
-        ("srun ./solve 3 || srun ./solve 0", ""),
-        ("srun -n 999 ./solve 0", "exit status 1"),
-        ("srun ./absent", "exit status 2"),
-        ("mpiexec.mpich -n 2 ./solve 3", "exit status 3"),
-        (python, "one of its Slurm steps failed with exit status 3"),
-        ("srun -n1 --overlap ./solve 0 60 &\nsrun --overlap ./solve 0 1\nkill %1\nwait", ""),
-        ("sbatch absent.sh", "`sbatch absent.sh` on line 3"),
-    ]);
+    judge(
+        &sandbox,
+        "#!/bin/bash\n#SBATCH -n 2 --mem-per-cpu=100",
+        &[
+            ("srun ./solve 3 2>/dev/null", "`srun ./solve 3` on line 3"),
+            ("srun ./solve 3 || srun ./solve 0", ""),
+            ("srun -n 999 ./solve 0", "exit status 1"),
+            ("srun ./absent", "exit status 2"),
+            ("mpiexec.mpich -n 2 ./solve 3", "exit status 3"),
+            (python, "one of its Slurm steps failed with exit status 3"),
+            ("srun -n1 --overlap ./solve 0 60 &\nsrun --overlap ./solve 0 1\nkill %1\nwait", ""),
+            ("sbatch absent.sh", "`sbatch absent.sh` on line 3"),
+        ],
+    );
     sandbox.write("driver", "#!/usr/bin/env python3\n#SBATCH -n 1\nimport os, sys\nos.system('srun ./solve ' + sys.argv[1])\n");
     assert_state(&sandbox.one("run driver 3"), "failed", "one of its Slurm steps failed");
-    sandbox.call("run driver 0").success().says("only its exit status and its Slurm steps were judged");
+    sandbox
+        .call("run driver 0")
+        .success()
+        .says("only its exit status and its Slurm steps were judged");
 }
 
 #[test]
@@ -128,14 +148,24 @@ fn metrics_come_from_what_this_job_wrote() {
     );
     // The first run is judged only after the others have replaced its files.
     sandbox.call("run --detach job.sh go 2").success();
-    wait_until("it has ended", || sandbox.path().join("energy.txt").exists() && sandbox.run("squeue", ["-h", "-o", "%Z"]).stdout.lines().all(|it| sandbox.path().to_str() != Some(it)));
+    wait_until("it has ended", || {
+        sandbox.path().join("energy.txt").exists()
+            && sandbox
+                .run("squeue", ["-h", "-o", "%Z"])
+                .stdout
+                .lines()
+                .all(|it| sandbox.path().to_str() != Some(it))
+    });
     assert_state(&sandbox.one("run job.sh go 0.5"), "failed", "energy is 0.5, expected at least 1");
     assert_state(&sandbox.one("run job.sh go"), "failed", "`energy.txt` was there before");
     assert_state(&sandbox.one("run job.sh"), "failed", "answer never appears");
     let first = sandbox.one("status job-1");
     assert_passed(&first);
     assert_eq!(first["metrics"], serde_json::json!({ "answer": 42, "time": 1.5, "energy": 2 }));
-    assert_eq!((first["checked"].as_u64(), output_of(&first).matches("answer = 42").count()), (Some(2), 2));
+    assert_eq!(
+        (first["checked"].as_u64(), output_of(&first).matches("answer = 42").count()),
+        (Some(2), 2)
+    );
 }
 
 #[test]
@@ -175,7 +205,12 @@ fn the_record_has_the_code_the_modules_and_the_programs_that_the_job_used() {
     assert_state(&second, "failed", "python3 plot.py");
     assert!(!std::fs::read_to_string(file_of(&second, "run.json")).unwrap().contains("hunter2"));
     assert!(text(&second["modules"][0]).starts_with("cray-mpich/"), "{second:#}");
-    sandbox.call("status job-2").success().says(later.trim()).says("project/solve").says("project/plot.py");
+    sandbox
+        .call("status job-2")
+        .success()
+        .says(later.trim())
+        .says("project/solve")
+        .says("project/plot.py");
     sandbox.call("status").success().says("before");
     sandbox.call("explain job.sh").success().says("absent_module");
     sandbox.call("logs job-1").success().says("answer = 42");
