@@ -34,6 +34,7 @@ pub struct Origin {
     /// The script ignores also what fails inside the command.
     pub is_ignored: bool,
     pub is_in_background: bool,
+    pub is_piped: bool,
 }
 
 /// The folders whose scripts count as the user's own.
@@ -165,6 +166,7 @@ impl RunningScript {
             is_handled,
             is_ignored: call.handling == Handling::Ignored,
             is_in_background: call.background,
+            is_piped: call.piped,
         }
     }
 }
@@ -269,6 +271,7 @@ mod tests {
     fn a_failure_is_handled_only_where_its_status_decides_something() {
         let handled = [
             "srun ./a in || true",
+            "check() { local rc=$2; echo; if ((rc > 0)); then echo failed; fi; }\nsrun ./a in\nrc=$?\ncheck a $rc",
             "srun ./a in || srun ./b",
             "srun $APP $1 && srun ./b || echo failed",
             "if srun ./a in; then echo ok; fi",
@@ -296,6 +299,9 @@ mod tests {
         ];
         let unhandled = [
             "srun ./a in\necho done",
+            "log() { echo \"$1\"; }\nsrun ./a in\nlog \"status $?\"",
+            "log() { [ -z \"$1\" ] || echo \"$2\"; }\nsrun ./a in\nlog x $?",
+            "log() { echo \"$*\"; }\nsrun ./a in\nrc=$?\nlog \"status $rc\"",
             "srun ./a in && echo ok\necho done",
             "srun ./a in\necho \"status $?\"",
             "srun ./a in\nrc=$?\necho \"status $rc\"",

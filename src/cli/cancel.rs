@@ -69,6 +69,14 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             }
         }
     }
+    for run in named.iter().map(|index| &runs[*index]) {
+        if let Some(seen) = run.record.outcome.seen.as_ref().filter(|it| !it.submitted.is_empty()) {
+            let (id, jobs) = (run.id(), seen.submitted.join(" "));
+            console::note_once(format!(
+                "the jobs that {id} has submitted go on; `{SCANCEL} {jobs}` cancels them"
+            ));
+        }
+    }
     if stopping > 0 {
         console::note(format!("{} still stopping; see `sortie status`", count(stopping, "run")));
     }

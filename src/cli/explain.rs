@@ -7,6 +7,7 @@ use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Result, console};
 use crate::explain::foreign::{self, ForeignJob};
 use crate::explain::{self, Explanation};
+use crate::host::files;
 use crate::record::{Run, RunState, Summary};
 use crate::report;
 use crate::site::Site;
@@ -72,13 +73,14 @@ enum Subject {
     Job(Box<ForeignJob>),
 }
 
-/// A folder or a program often has a job's name, and is not taken for a log.
+/// A folder, a program or a script often has a job's name, and is not taken for a log.
 fn find(log_or_run: &Path, context: &Context) -> Result<Subject> {
     if Run::is_at(log_or_run) {
         return Run::open(log_or_run).map(|run| Subject::Run(run.into()));
     }
     let name = log_or_run.to_string_lossy();
-    let is_log = log_or_run.exists() && !log_or_run.is_dir() && !crate::binary::is_elf(log_or_run);
+    let is_program = || crate::binary::is_elf(log_or_run) || files::is_script(log_or_run);
+    let is_log = log_or_run.exists() && !log_or_run.is_dir() && !is_program();
     if is_log || name == "-" || name.contains('/') {
         return Ok(Subject::Log);
     }

@@ -1,6 +1,8 @@
 //! Explains a run, by its output and by its record.
 
 use std::io::{ErrorKind, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use super::catalogue::{CATALOGUE, LineRole};
 use super::{Cause, Explanation, explanation, scan};
@@ -15,8 +17,7 @@ pub fn run(run: &Run, site: Option<&Site>) -> Result<Explanation> {
         return Ok(Explanation::default());
     }
     let mut explained = last_attempt(run, site)?;
-    let redirected = run.record.outcome.seen.as_ref().and_then(|seen| seen.failure_log.as_ref());
-    if let Some(found) = redirected.and_then(|log| super::file(log, site).ok_or_log())
+    if let Some(found) = redirected_log(run).and_then(|log| super::file(log, site).ok_or_log())
         && (!found.causes.is_empty() || explained.causes.is_empty() && found.first_error.is_some())
     {
         // The launcher's own errors in the job's output are only the effects.
@@ -37,6 +38,15 @@ pub fn run(run: &Run, site: Option<&Site>) -> Result<Explanation> {
     let of_state = Vec::from_iter(of_state.filter(is_new).map(placed));
     explained.causes.splice(..0, of_state);
     Ok(explained)
+}
+
+/// The file to which a script's failed launch wrote its errors, unless it has been written since.
+fn redirected_log(run: &Run) -> Option<&Path> {
+    // The clocks of the node and of the file server may differ by this many seconds.
+    const SKEW: u64 = 5;
+    let log = run.record.outcome.seen.as_ref()?.failure_log.as_deref()?;
+    let ended = Events::read(&run.dir).attempts.last()?.time.end;
+    (log.metadata().ok()?.mtime() as u64 <= ended + SKEW).then_some(log)
 }
 
 fn last_attempt(run: &Run, site: Option<&Site>) -> Result<Explanation> {

@@ -81,6 +81,14 @@ pub fn is_executable(path: &Path) -> bool {
     path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o100 != 0)
 }
 
+/// Whether `path` is a file that starts with `#!`.
+pub fn is_script(path: &Path) -> bool {
+    let mut start = [0; 2];
+    path.is_file()
+        && std::fs::File::open(path).and_then(|mut it| it.read_exact(&mut start)).is_ok()
+        && start == *b"#!"
+}
+
 pub fn write_atomic(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     replace(path, contents.as_ref(), 0o666)
 }

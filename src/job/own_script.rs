@@ -31,8 +31,8 @@ pub fn own_script(script: &[u8], dir: &Path, sortie: &Path) -> Vec<u8> {
         r#"# sortie has added the lines down to `exit`. They run your script, unchanged, under its monitor.
 sortie_dir={dir}
 shopt -s execfail
-[[ ! -r $sortie_dir/{copy} ]] || exec {sortie} supervise script "$sortie_dir" -- "$@" \
-    {ENVIRONMENT_DESCRIPTOR}< <(command -p cat "/proc/$BASHPID/environ" && :)
+exec {ENVIRONMENT_DESCRIPTOR}< <(command -p cat "/proc/$BASHPID/environ" && :) # as it was before bash changed it
+[[ ! -r $sortie_dir/{copy} ]] || exec {sortie} supervise script "$sortie_dir" -- "$@"
 echo "sortie: this node cannot start the monitor in $sortie_dir, so the job gets no verdict" >&2
 sortie_copy=$(command -p mktemp -d)/{copy}
 {{ printf '%s\n' {first_line} && command -p sed '1d;{first_added},/^exit 1$/d' "$0"; }} >"$sortie_copy" &&

@@ -28,6 +28,8 @@ const OWN_MEMORY: Memory = Memory::from_mebibytes(64);
 const ENDED_WITHOUT_EVENTS: &str =
     "the job has ended, but its events do not say how; the disk or quota may have been full";
 
+const ENDED_WITHOUT_MONITOR: &str = "the job has ended, but sortie's monitor has recorded nothing; the node may not see the store or the run's folder, or the disk or quota may have been full";
+
 impl Run {
     /// The outcome of this run alone. `events` must have been read after the scheduler was asked.
     pub fn judge(
@@ -62,7 +64,9 @@ impl Run {
                 let sampled = peak_memory.filter(|_| !ending.is_out_of_memory());
                 let peak_memory = sampled.and_then(|it| program_memory(&self.record, it));
                 let outcome = Outcome { seconds: *seconds, peak_memory, ..outcome };
-                self.conclude(outcome, self.evidence(Some(ending), ENDED_WITHOUT_EVENTS, events))
+                let is_unmonitored = self.record.script.is_some() && events.attempts.is_empty();
+                let why = if is_unmonitored { ENDED_WITHOUT_MONITOR } else { ENDED_WITHOUT_EVENTS };
+                self.conclude(outcome, self.evidence(Some(ending), why, events))
             }
         }
     }

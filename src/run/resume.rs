@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use super::unchanged::changed_variable;
 use crate::build::Store;
 use crate::build::clean::is_unfinished;
-use crate::diagnostic::{Context, Result, console};
+use crate::diagnostic::{Context, Error, Result, console};
 use crate::execute;
 use crate::host::shell::{quote, quote_path};
 use crate::host::{Digest, Environment, files, unique_token};
 use crate::job::names;
 use crate::record::{Note, Run, RunState, Runs};
 use crate::site::Config;
+use crate::slurm::{Client, QueuedJob, job_of_task};
 
 /// Resumes the runs at the indices `chosen` that can be resumed, and returns their indices.
 pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> Result<Vec<usize>> {
@@ -58,6 +59,7 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
         }
     }
     require_no_jobs(&failed().collect::<Vec<_>>(), environment)?;
+    require_no_successors(&failed().collect::<Vec<_>>(), environment)?;
     // In this order, a kill leaves each run either ended or ready to be submitted.
     let is_task = |run: &Run| run.record.script.as_ref().is_some_and(|it| it.task.is_some());
     let own_answers = failed().filter(|run| !is_task(run)).map(answer_file);
@@ -88,6 +90,37 @@ fn require_no_jobs(runs: &[&Run], environment: &Environment) -> Result<()> {
             let id = id.unwrap_or_default();
             let hint = format!("wait for it, or end it with `scancel{id}`");
             return refuse(run, format!("Slurm still has its job{id}"), &hint);
+        }
+    }
+    Ok(())
+}
+
+/// A script that has submitted itself goes on already, and a second chain would write in the same files.
+fn require_no_successors(runs: &[&Run], environment: &Environment) -> Result<()> {
+    let mut queue = None;
+    for run in runs {
+        let Some(seen) = run.record.outcome.seen.as_ref().filter(|it| !it.submitted.is_empty())
+        else {
+            continue;
+        };
+        let queue = queue.get_or_insert_with(|| Client::new(environment).queued_jobs());
+        let queue = queue.as_ref().map_err(Error::clone)?;
+        let is_successor = |job: &&QueuedJob| {
+            let is_named = |name: &&str| job.labels.starts_with(&format!("{name}|"));
+            let is_alike = [&run.record.scheduler_name, names::OWN_SCRIPT].iter().any(is_named)
+                && job.labels.ends_with(&*run.work_folder().to_string_lossy())
+                && !job.labels.contains(names::LINK);
+            is_alike || seen.submitted.iter().any(|id| id == job_of_task(&job.id))
+        };
+        if let Some(QueuedJob { id, .. }) =
+            queue.iter().filter(|it| !it.state.has_ended()).find(is_successor)
+        {
+            let hint = format!("wait for it, or end it with `scancel {id}`");
+            return refuse(
+                run,
+                format!("its script has submitted further jobs, and {id} has not ended"),
+                &hint,
+            );
         }
     }
     Ok(())

@@ -48,7 +48,7 @@ fn announce_shapes(runs: &[&Record], site: &str, is_dry_run: bool) {
 
 fn announce_cost(runs: &[&Record]) {
     let batch_jobs = || runs.iter().filter(|run| run.scheduler.is_batch());
-    if batch_jobs().any(|run| run.request.is_overruled) {
+    if batch_jobs().any(|run| run.request.is_overruled && run.script.is_none()) {
         let cost = "unknown, since an option for sbatch changes what the job holds";
         return console::step("Cost", cost);
     }

@@ -223,6 +223,14 @@ impl Thread {
         words_ended_by_nul(&std::fs::read(format!("/proc/{}/{name}", self.0)).unwrap_or_default())
     }
 
+    /// The path that its last `execve` was given.
+    pub(super) fn executed_path(self) -> Option<OsString> {
+        let vector = std::fs::read(format!("/proc/{}/auxv", self.0)).ok()?;
+        let words = Vec::from_iter(vector.as_chunks().0.iter().map(|it| u64::from_ne_bytes(*it)));
+        let [_, address] = words.as_chunks().0.iter().find(|[key, _]| *key == libc::AT_EXECFN)?;
+        self.text_at(*address).ok()
+    }
+
     pub fn working_folder(self) -> io::Result<PathBuf> {
         std::fs::read_link(format!("/proc/{}/cwd", self.0))
     }

@@ -43,8 +43,11 @@ pub enum ShellEvent {
         is_error: bool,
         bytes: Vec<u8>,
     },
-    /// It signals a process, or a group if the number is not positive.
-    Signals(i32),
+    /// It sends a signal to a process, or to a group if `target` is not positive.
+    Signals {
+        target: i32,
+        signal: i32,
+    },
     /// A followed process, or a child of one, has ended. This may be reported twice.
     Ended(ExitStatus),
 }
@@ -58,6 +61,13 @@ pub struct Invocation {
 }
 
 impl Invocation {
+    /// The words that were asked for, without the interpreter that the kernel puts before a script.
+    pub fn as_asked(&self) -> &[OsString] {
+        let path = self.environment_at.is_none().then(|| self.process.executed_path()).flatten();
+        let script = self.arguments.iter().take(3).position(|word| Some(word) == path.as_ref());
+        &self.arguments[script.unwrap_or(0)..]
+    }
+
     /// Must be called while the process is stopped.
     pub fn environment(&self) -> Environment {
         match self.environment_at {
@@ -236,7 +246,9 @@ impl ShellTracer {
                 let is_read = process.read_memory(second, &mut bytes).is_ok();
                 is_read.then_some(ShellEvent::Writes { is_error: first == 2, bytes })
             }
-            (libc::SYS_kill, None) if second != 0 => Some(ShellEvent::Signals(first as i32)),
+            (libc::SYS_kill, None) if second != 0 => {
+                Some(ShellEvent::Signals { target: first as i32, signal: second as i32 })
+            }
             (libc::SYS_wait4, Some(child @ 1..)) => {
                 let mut status = [0; 4];
                 let is_read = process.read_memory(second, &mut status).is_ok();

@@ -3,7 +3,7 @@
 use regex::Regex;
 
 use super::run::Shell;
-use super::syntax::{Assigned, CommandItem, CommandKind, Part, RawWord, ShellCommand};
+use super::syntax::{Assigned, Assignment, CommandItem, CommandKind, Part, RawWord, ShellCommand};
 
 const PIPE_STATUSES: &str = "PIPESTATUS";
 /// The search for a test of a saved status ends after so many bytes.
@@ -102,6 +102,51 @@ fn status_among<'w>(words: impl IntoIterator<Item = &'w RawWord>) -> Option<Hand
     words.into_iter().find_map(|word| status_in(&word.parts))
 }
 
+/// Whether `parts` hold one of the variables `names`. In arithmetic a name needs no `$`.
+fn mentions(parts: &[Part], names: &[String], is_arithmetic: bool) -> bool {
+    parts.iter().any(|part| match part {
+        Part::Parameter(parameter) => names.contains(&parameter.name),
+        Part::DoubleQuoted(inner) => mentions(inner, names, false),
+        Part::Arithmetic(inner) => mentions(inner, names, true),
+        Part::Bare(text) if is_arithmetic => {
+            let mut words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+            words.any(|word| word.parse::<u32>().is_err() && names.iter().any(|it| it == word))
+        }
+        _ => false,
+    })
+}
+
+/// Whether a function's `body` tests one of the variables `names`, or one that it copies them to.
+fn tests(body: &ShellCommand, names: &mut Vec<String>) -> bool {
+    let inner: Vec<&ShellCommand> = match &body.kind {
+        CommandKind::Test(words) => return words.iter().any(|it| mentions(&it.parts, names, true)),
+        CommandKind::Arithmetic(parts) => return mentions(parts, names, true),
+        CommandKind::Case(subject, _) => return mentions(&subject.parts, names, false),
+        CommandKind::Simple(items) => {
+            for item in items {
+                if let CommandItem::Assignment(Assignment {
+                    name, value: Assigned::Word(word), ..
+                }) = item
+                    && mentions(&word.parts, names, false)
+                {
+                    names.push(name.clone());
+                }
+            }
+            return matches!(name_of(body), Some("[" | "test"))
+                && words_of(items).any(|word| mentions(&word.parts, names, false));
+        }
+        CommandKind::Group(commands) | CommandKind::Subshell(commands) => commands.iter().collect(),
+        CommandKind::Not(first) | CommandKind::Chain(first, _) => vec![first],
+        CommandKind::If(arms, otherwise) => arms
+            .iter()
+            .flat_map(|(condition, then)| condition.iter().chain(then))
+            .chain(otherwise)
+            .collect(),
+        _ => Vec::new(),
+    };
+    inner.into_iter().any(|command| tests(command, names))
+}
+
 impl Shell<'_> {
     /// The handling of a command that has `next` after it, in a list whose own handling is `outer`.
     pub(super) fn handling_before(&self, next: Option<&ShellCommand>, outer: Handling) -> Handling {
@@ -130,7 +175,10 @@ impl Shell<'_> {
             ("[" | "test", _) => in_words,
             ("return" | "exit", _) if in_words.is_some() || items.len() == 1 => Some(outer),
             (_, Some((_, body))) if follows_functions => {
-                in_words.or_else(|| self.use_of_status(first_in(body), Handling::None, false))
+                let position = words_of(items).position(|word| status_in(&word.parts).is_some());
+                let is_tested = position.is_some_and(|it| tests(body, &mut vec![it.to_string()]));
+                let at_start = || self.use_of_status(first_in(body), Handling::None, false);
+                in_words.filter(|_| is_tested).or_else(at_start)
             }
             _ => items.iter().find_map(|item| {
                 let CommandItem::Assignment(saved) = item else { return None };
@@ -168,10 +216,13 @@ impl Shell<'_> {
                 Some("if" | "elif" | "while" | "until" | "test" | "case") => {
                     return Some(if_tested);
                 }
-                Some(callee) if self.state.functions.contains_key(callee) => {
-                    return Some(if_tested);
+                Some(callee) => {
+                    let mut position = vec![(found[0].split_whitespace().count() - 1).to_string()];
+                    let function = self.state.functions.get(callee);
+                    if function.is_some_and(|(_, body)| tests(body, &mut position)) {
+                        return Some(if_tested);
+                    }
                 }
-                Some(_) => {}
                 None => return None,
             }
         }

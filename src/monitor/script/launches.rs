@@ -1,6 +1,7 @@
 //! Follows a script's processes, and finds the launches whose failure the script has not dealt with.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
@@ -24,6 +25,10 @@ const MOST_HANDLED: usize = 5;
 const LONGEST_MESSAGE: usize = 4096;
 /// The statuses of a program that has crashed, whatever signal the script has sent it.
 const CRASHES: [i32; 5] = [libc::SIGILL, libc::SIGABRT, libc::SIGBUS, libc::SIGFPE, libc::SIGSEGV];
+
+/// After another signal, such as one for a checkpoint, a program is expected to go on.
+const STOPPING: [i32; 5] =
+    [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGKILL, libc::SIGTERM];
 
 /// One process of the script.
 #[derive(Default)]
@@ -99,7 +104,7 @@ impl<'a> Launches<'a> {
                 ShellEvent::Executes(path, call) => self.executes(process, &path, &call, tracer),
                 ShellEvent::Became(call) => self.became(process, &call, tracer),
                 ShellEvent::Writes { is_error, bytes } => self.writes(process, is_error, &bytes),
-                ShellEvent::Signals(target) => self.signals(Thread(target)),
+                ShellEvent::Signals { target, signal } => self.signals(Thread(target), signal),
                 ShellEvent::Ended(status) => {
                     self.ended(process, shell_status(status));
                     end = end.or((process == tracer.root).then(|| (status, Instant::now())));
@@ -141,9 +146,9 @@ impl<'a> Launches<'a> {
         let Some(shell) = self.processes.get_mut(&id).and_then(|it| it.shell.take()) else {
             return true;
         };
-        let words = words_of(call);
+        let words = texts(call.as_asked());
         if words.first().is_some_and(|name| COMMANDS.launches.stoppers.has(file_name(name))) {
-            self.signals(Thread(0));
+            self.signals(Thread(0), libc::SIGTERM);
         }
         if !is_launch(&words) {
             return false;
@@ -171,7 +176,7 @@ impl<'a> Launches<'a> {
     fn became(&mut self, id: Thread, call: &Invocation, tracer: &mut ShellTracer) {
         // The start was not seen if the shell ran at full speed.
         self.start(id, call, tracer);
-        let words = words_of(call);
+        let words = texts(&call.arguments);
         let name = words.first().map_or("", |name| file_name(name).trim_start_matches('-'));
         let process = self.processes.entry(id).or_default();
         process.is_sbatch = name == SBATCH;
@@ -261,14 +266,14 @@ impl<'a> Launches<'a> {
         }
     }
 
-    fn signals(&mut self, target: Thread) {
-        let forks = self.processes.get(&target).map(|it| it.forks.clone());
+    fn signals(&mut self, target: Thread, signal: i32) {
+        let forks =
+            self.processes.get(&target).map(|it| it.forks.clone()).filter(|it| !it.is_empty());
         for process in self.processes.values() {
-            let signalled = match &forks {
-                Some(forks) if process.forks.starts_with(forks) && !forks.is_empty() => {
-                    Signalled::Yes
-                }
-                None if target.0 <= 0 => Signalled::Perhaps,
+            let is_target = forks.as_ref().is_some_and(|forks| process.forks.starts_with(forks));
+            let signalled = match is_target {
+                true if STOPPING.contains(&signal) => Signalled::Yes,
+                _ if is_target || target.0 <= 0 => Signalled::Perhaps,
                 _ => Signalled::No,
             };
             process
@@ -280,36 +285,52 @@ impl<'a> Launches<'a> {
 
     fn ended(&mut self, id: Thread, status: i32) {
         let Some(Process { launches, forks, .. }) = self.processes.remove(&id) else { return };
-        if !launches.is_empty() && forks > self.latest_ended {
+        let has_served = forks < self.latest_ended;
+        if !launches.is_empty() && !has_served {
             self.latest_ended = forks;
         }
-        let signal = status - 128;
         for launch in launches.iter().rev() {
-            let is_stopped = match launch.signalled.get() {
-                Signalled::Yes => !CRASHES.contains(&signal),
-                Signalled::Perhaps => signal > 0 && !CRASHES.contains(&signal),
-                // Its reader has left, as `head` does.
-                Signalled::No => signal == libc::SIGPIPE,
-            };
-            if is_stopped {
-                launch.is_excused.set(true);
-                self.seen.expects_failures |= launcher_of(&launch.words).is_some() || status != 0;
-            } else if status != 0 {
-                let origin = launch.origin(&self.own);
-                if launch.counts(origin.as_ref(), &self.own) {
-                    let text = format!(
-                        "{} failed with {}",
-                        launch.describe(origin.as_ref()),
-                        describe_status(status)
-                    );
-                    launch.is_excused.set(self.fail(
-                        text,
-                        &launch.shell,
-                        origin.as_ref(),
-                        launch.log.clone(),
-                    ));
-                }
+            if status != 0 {
+                self.judge(launch, status, has_served);
+            } else if launch.signalled.get() != Signalled::No {
+                self.seen.expects_failures |= launcher_of(&launch.words).is_some();
             }
+        }
+    }
+
+    /// Judges a launch that has failed. It `has_served` if a later launch has ended beside it.
+    fn judge(&mut self, launch: &Launch, status: i32, has_served: bool) {
+        let (origin, signal) = (launch.origin(&self.own), status - 128);
+        let is_stopped = match launch.signalled.get() {
+            Signalled::Yes => !CRASHES.contains(&signal),
+            Signalled::Perhaps => signal > 0 && !CRASHES.contains(&signal),
+            // Its reader has left, as `head` does.
+            Signalled::No => {
+                signal == libc::SIGPIPE && origin.as_ref().is_some_and(|it| it.is_piped)
+            }
+        };
+        let counts = launch.counts(origin.as_ref(), &self.own);
+        let described = launch.describe(origin.as_ref());
+        if is_stopped {
+            launch.is_excused.set(true);
+            self.seen.expects_failures |= counts;
+            if counts && !has_served {
+                self.note_handled(format!("{described} was stopped before its end"));
+            }
+        } else if counts {
+            let text = format!("{described} failed with {}", describe_status(status));
+            launch.is_excused.set(self.fail(
+                text,
+                &launch.shell,
+                origin.as_ref(),
+                launch.log.clone(),
+            ));
+        }
+    }
+
+    fn note_handled(&mut self, text: String) {
+        if self.seen.handled.len() < MOST_HANDLED && !self.seen.handled.contains(&text) {
+            self.seen.handled.push(text);
         }
     }
 
@@ -324,19 +345,11 @@ impl<'a> Launches<'a> {
         let is_ignored = |outer: &Launch| outer.origin(&self.own).is_some_and(|it| it.is_ignored);
         let is_handled =
             origin.is_some_and(|it| it.is_handled) || shell.outer_launches().any(is_ignored);
-        if !is_handled {
-            self.failures.retain(|it| !it.is_excused());
-        }
-        match is_handled {
-            true if self.seen.handled.len() < MOST_HANDLED
-                && !self.seen.handled.contains(&text) =>
-            {
-                self.seen.handled.push(text)
-            }
-            false if self.failures.len() < MOST_FAILURES => {
-                self.failures.push(Failure { text, shell: Rc::clone(shell), log });
-            }
-            _ => {}
+        self.failures.retain(|it| !it.is_excused());
+        if is_handled {
+            self.note_handled(text);
+        } else if self.failures.len() < MOST_FAILURES {
+            self.failures.push(Failure { text, shell: Rc::clone(shell), log });
         }
         self.seen.expects_failures |= is_handled;
         is_handled
@@ -377,6 +390,6 @@ impl Failure {
     }
 }
 
-fn words_of(call: &Invocation) -> Vec<String> {
-    call.arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect()
+fn texts(words: &[OsString]) -> Vec<String> {
+    words.iter().map(|word| word.to_string_lossy().into_owned()).collect()
 }

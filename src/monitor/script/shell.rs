@@ -44,7 +44,7 @@ pub struct Launch {
 pub enum Signalled {
     #[default]
     No,
-    /// It has used a command such as `pkill` meanwhile.
+    /// It has used a command such as `pkill` meanwhile, or a signal that need not stop a program.
     Perhaps,
     Yes,
 }

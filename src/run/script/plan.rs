@@ -17,7 +17,7 @@ use crate::recipe::{MOST_RUNS, Scalar};
 use crate::record::{GitState, Outcome, OwnScript, Record, Run, Runs, ScriptCall, note_siblings};
 use crate::run::unchanged::{UNSET, shell_variables};
 use crate::run::{RunOptions, Workspace};
-use crate::shape::{JobHost, Request};
+use crate::shape::{Cost, JobHost, Request};
 use crate::slurm::own_script::{is_option_variable, pbs_array, prompt_options};
 use crate::slurm::{Array, ArrayFault, SBATCH, default_cluster, option_words};
 
@@ -76,6 +76,16 @@ impl Workspace<'_> {
                 array.is_some(),
             )?;
         }
+        let work_folder: PathBuf =
+            self.folder.join(option("chdir").unwrap_or_default()).components().collect();
+        for file in ["output", "error"]
+            .into_iter()
+            .filter_map(option)
+            .filter(|_| option("dependency").is_none())
+        {
+            self.require_folder_of(file, &work_folder)
+                .map_err(|error| error.at(at_option(file)))?;
+        }
         let repository =
             [self.folder, &script.path].into_iter().find_map(|it| self.repository_of(it));
         let git = repository
@@ -124,11 +134,7 @@ impl Workspace<'_> {
         };
         Ok(ScriptPlan {
             metrics: ScriptMetrics::read(&script.name, &text)?,
-            work_folder: self
-                .folder
-                .join(option("chdir").unwrap_or_default())
-                .components()
-                .collect(),
+            work_folder,
             path: script.path.clone(),
             counts: [read.nodes, read.ranks],
             bytes: bytes.clone(),
@@ -168,6 +174,27 @@ impl Workspace<'_> {
         let findings = std::mem::take(&mut checked.findings);
         let way = |rule: &str| format!("write `# sortie: allow {rule}` in the script");
         crate::run::check::stop_for_with(findings, options.strict, way).map(|()| checked)
+    }
+
+    /// Before 23.02, Slurm fails a job without a word if the folder for its output is missing.
+    fn require_folder_of(&self, output: &str, work_folder: &Path) -> Result<()> {
+        let Some((folder, _)) = output.rsplit_once('/') else { return Ok(()) };
+        let is_old =
+            || self.site.running_slurm_version().is_some_and(|it| (it.year, it.month) < (23, 2));
+        if !folder.contains(['%', '\\'])
+            && work_folder.is_dir()
+            && !work_folder.join(folder).exists()
+            && is_old()
+        {
+            return Err(error!(
+                "there is no folder `{folder}` for the job's output, and this Slurm makes none"
+            )
+            .hint(format!(
+                "run `mkdir -p {}` first",
+                crate::host::shell::quote_path(&work_folder.join(folder))
+            )));
+        }
+        Ok(())
     }
 
     /// The top of the repository that `path` lies in, unless that is a whole home.
@@ -332,11 +359,18 @@ fn request_on(host: JobHost, components: &[RequestRead]) -> Request {
         };
     }
     components[1..].iter().map(|it| &it.request).fold(first, |mut all, more| {
+        let costs = all.most_cost().zip(more.most_cost()).filter(|(a, b)| a.unit == b.unit);
+        let cost = costs.map(|(a, b)| Cost { amount: a.amount + b.amount, ..a });
         let gpus = |it: &Request| it.nodes.saturating_mul(it.gpus_per_node);
         let gpus = gpus(&all).saturating_add(gpus(more));
         (all.nodes, all.ranks) =
             (all.nodes.saturating_add(more.nodes), all.ranks.saturating_add(more.ranks));
-        Request { gpus_per_node: gpus.div_ceil(all.nodes), cost: None, is_overruled: true, ..all }
+        Request {
+            gpus_per_node: gpus.div_ceil(all.nodes),
+            is_overruled: cost.is_none(),
+            cost,
+            ..all
+        }
     })
 }
 

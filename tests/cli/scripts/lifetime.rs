@@ -114,6 +114,17 @@ fn a_script_that_submits_itself_goes_on_and_its_jobs_are_named() {
 }
 
 #[test]
+fn a_chain_that_goes_on_is_not_resumed_beside_itself() {
+    let sandbox = on(Cluster::shared());
+    sandbox.write("job.sh", "#!/bin/bash\nsbatch --hold job.sh\nsrun false\n");
+    let run = sandbox.one("run job.sh");
+    let next = text(&run["script"]["submitted"][0]);
+    sandbox.call("resume").status(2).says(&format!("{next} has not ended"));
+    sandbox.call("cancel last").success().says(&format!("`scancel {next}`"));
+    sandbox.run("scancel", [next]).success();
+}
+
+#[test]
 fn resume_submits_the_same_script_in_the_same_way() {
     let mut sandbox = on(Cluster::shared());
     sandbox.write("deck/job.sh", "#!/bin/bash\n#SBATCH --wait\necho \"$1 ${SIZE:-1} $SLURM_JOB_NAME $SLURM_NTASKS\"\nsrun test -e mended\n");

@@ -20,9 +20,9 @@ fn a_script_that_sbatch_would_refuse_is_refused_with_its_line() {
         ("#!/bin/bash\n#SBATCH -n 1\n#SBATCH --mail-type=SOMETIMES\ntrue\n", 3),
         ("#!/bin/bash\n#SBATCH -n 1\n#SBATCH --signal=NOISE@x\ntrue\n", 3),
         ("#!/bin/bash\n#SBATCH -n 1\n#SBATCH --begin=whenever\ntrue\n", 3),
-        ("#!/bin/bash\n#SBATCH -n 1\n#SBATCH --dependency=afterok:99999999\ntrue\n", 3),
+        ("#!/bin/bash\n#SBATCH -n 1\n#SBATCH --dependency=whenever:7\ntrue\n", 3),
         ("#!/bin/bash\n#SBATCH -n 1\n#SBATCH --nodelist=nowhere\ntrue\n", 3),
-        ("#!/bin/bash\n#SBATCH -n 1\n#SBATCH --gres=gpu:1\ntrue\n", 3),
+        ("#!/bin/bash\n#SBATCH -n 1\n#SBATCH --gres=widget:1\ntrue\n", 3),
     ] {
         sandbox.write("job.sh", script);
         let plain = sandbox.run("sbatch", ["--hold", "job.sh"]);
@@ -44,6 +44,11 @@ fn what_a_script_cannot_do_is_named() {
         ("# sortie: metric.e = { patern = 'x' }", "", "job.sh:2:"),
         ("# sortie: metrics.e = { pattern = 'x' }", "", "did you mean `metric`"),
         ("# sortie: metric.e = { pattern = '(' }", "", "job.sh:2:"),
+        (
+            "#SBATCH -a 0-20000 # sortie: allow site-rule, invalid-option",
+            "",
+            "above the limit of 10000 runs",
+        ),
         ("#SBATCH --test-only", "", "Slurm makes no job"),
         ("", "--vary ranks=1,2", "`--vary` cannot be used"),
         ("#SBATCH -n 1", "job.sh", "both batch scripts"),
@@ -51,6 +56,10 @@ fn what_a_script_cannot_do_is_named() {
         sandbox.write("job.sh", format!("#!/bin/bash\n{lines}\ntrue\n"));
         sandbox.call(&format!("run job.sh {flags}")).status(2).says(message);
     }
+    sandbox.write("job.sh", "#!/bin/bash\n#SBATCH -o logs/%j.out\ntrue\n");
+    let is_old = sandbox.run("sbatch", ["--version"]).stdout.contains(" 22.");
+    let outcome = sandbox.call("run job.sh --dry-run");
+    assert_eq!(outcome.stderr.contains("there is no folder `logs`"), is_old, "{}", outcome.stderr);
     sandbox.call("run absent.sh").status(2).says("there is no file `absent.sh`");
     sandbox.write("job.sh", "#!/bin/bash\n# sortie: this is only a remark\n#SBATCH -a 1-2\ntrue\n");
     assert_eq!(sandbox.runs("run job.sh --dry-run").len(), 2);

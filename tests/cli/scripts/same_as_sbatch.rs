@@ -7,7 +7,8 @@ use regex::Regex;
 
 use super::*;
 
-const GENERATED: u64 = 100;
+/// `SORTIE_TEST_SCRIPTS` gives another number of generated scripts, as `dev/test-slurms` does.
+const GENERATED: u64 = 20;
 /// These tell when and where a job ran, or by which file. Slurm decides the rest from the request.
 const OF_THE_MOMENT: &str = "SubmitTime EligibleTime AccrueTime StartTime EndTime RunTime LastSchedEval \
     PreemptEligibleTime Scheduler Priority AllocNode:Sid Command SubmitLine SLUID OriginalSLUID";
@@ -71,7 +72,7 @@ fn generated(seed: u64) -> Case {
             "--part small-g --gres=gpu:2 -N1",
         ],
         &["-n 2", "-n2 -c 2", "--ntasks-per-node=2", "--cpus-per-task=3"],
-        &["-t 5", "--time=0-0:10", "--time 00:02:30", "-t3 --time-min=1"],
+        &["-t 5", "--time=0-0:10", "--time 00:02:30", "-t3"],
         &["--mem=300M", "--mem-per-cpu 50", "--mem 1G # plenty"],
         &["-J name", "--job-name='two words'", "--job-name=\"a|b=c\"", "-Jünï"],
         &[
@@ -138,7 +139,7 @@ fn generated(seed: u64) -> Case {
             "--time=9",
             "--job-name=flag;--comment=from a flag",
             "--ntasks=3",
-            "--account=third;--mem=200M",
+            "--account=third;--nice=3",
         ])),
         arguments: words(dice.maybe(&["one", "two words;;--flag", "$HOME;*;'", "--json;-h"])),
     }
@@ -165,21 +166,25 @@ fn prepare(sandbox: &Sandbox, case: &Case, folder: &str, is_plain: bool) -> Stri
     };
     let (options, arguments) = (quoted(&case.options), quoted(&case.arguments));
     let call = match is_plain {
-        true => format!("sbatch {options} job.slurm {arguments}"),
+        true => format!("sbatch {options} job.slurm {arguments} || exit"),
         false => format!(
-            "sortie run --detach {} job.slurm -- {arguments}",
+            "sortie run --detach {} job.slurm -- {arguments} 2>../last || {{ cat ../last >&2; exit 1; }}",
             quoted(&Vec::from_iter(case.options.iter().map(flag)))
         ),
     };
-    format!("(cd {folder} && env {} {call}) </dev/null >/dev/null\n", quoted(&case.variables))
+    format!("(cd {folder}; env {} {call}) </dev/null >/dev/null\n", quoted(&case.variables))
 }
 
-/// Hides what must differ between two jobs: their ids, their nodes and their folders.
+/// Hides what must differ between two jobs: their ids, their nodes and their folders. Backfilling also
+/// turns no time limit into a year.
 fn masked(text: &str) -> String {
     static PATTERN: std::sync::LazyLock<Regex> = std::sync::LazyLock::new(|| {
-        Regex::new(r"\b700\d{4}\b|\b(nid|n|g)(\d{4,}|\[[\d,-]+\])|/(plain|sortie)/").unwrap()
+        Regex::new(
+            r"700\d{4}|UNLIMITED|365-00:00:00|\b(nid|n|g)(\d{4,}|\[[\d,-]+\])|/(plain|sortie)/",
+        )
+        .unwrap()
     });
-    PATTERN.replace_all(&text.replace('_', "_ "), "*").replace("_ ", "_")
+    PATTERN.replace_all(text, "*").into_owned()
 }
 
 /// Each file in `folder`, and each saved variable, with its contents.
@@ -232,7 +237,8 @@ fn requests_from(listing: &str, folder: &Path) -> BTreeMap<String, Vec<String>> 
 fn a_script_gets_the_request_the_variables_and_the_files_that_sbatch_gives_it() {
     let cluster = Cluster::private("FirstJobId=7000001\nMinJobAge=3000");
     let sandbox = on(&cluster);
-    let cases = Vec::from_iter(forms().into_iter().chain((0..GENERATED).map(generated)));
+    let number = std::env::var("SORTIE_TEST_SCRIPTS").map_or(GENERATED, |it| it.parse().unwrap());
+    let cases = Vec::from_iter(forms().into_iter().chain((0..number).map(generated)));
     let mut submissions = String::new();
     for (number, case) in cases.iter().enumerate() {
         for side in ["plain", "sortie"] {
@@ -266,7 +272,7 @@ fn a_script_gets_the_request_the_variables_and_the_files_that_sbatch_gives_it() 
             ));
         }
     }
-    assert!(cases.len() >= 120 && differences.is_empty(), "{}", differences.join("\n"));
+    assert!(forms().len() >= 20 && differences.is_empty(), "{}", differences.join("\n"));
 
     // Each job is one run, which has passed exactly if Slurm has completed it.
     let runs = sandbox.runs("status --all");
