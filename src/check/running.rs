@@ -33,6 +33,8 @@ pub struct Origin {
     pub is_handled: bool,
     /// The script ignores also what fails inside the command.
     pub is_ignored: bool,
+    /// A later success from the same line makes up for a failure.
+    pub is_retried: bool,
     pub is_in_background: bool,
     pub is_piped: bool,
 }
@@ -156,7 +158,7 @@ impl RunningScript {
         let call = &self.calls[index];
         let location = call.place.location();
         let is_handled = match call.handling {
-            Handling::None => false,
+            Handling::None | Handling::Retried => false,
             Handling::IfAwaited(job) => self.calls[index..].iter().any(|it| tests_job(it, job)),
             Handling::Tested | Handling::PartsTested | Handling::Ignored => true,
         };
@@ -165,6 +167,7 @@ impl RunningScript {
             line: location.line,
             is_handled,
             is_ignored: call.handling == Handling::Ignored,
+            is_retried: call.handling == Handling::Retried,
             is_in_background: call.background,
             is_piped: call.piped,
         }
@@ -277,7 +280,10 @@ mod tests {
             "if srun ./a in; then echo ok; fi",
             "if ! srun ./a in; then echo again; fi",
             "until srun ./a in; do sleep 1; done",
-            "for i in 1 2 3; do srun ./a in && break; done",
+            "try() { for i in 1 2; do \"$@\" && return; done; return 1; }\ntry srun ./a in || echo failed",
+            "srun ./a in || exit 1",
+            "go() { srun ./a in || return 1; echo more; }\ngo || echo failed",
+            "(srun ./a in || exit 0)",
             "srun ./a in\nif [ $? -ne 0 ]; then echo failed; fi",
             "srun ./a in\n(( $? )) && echo failed",
             "srun ./a in\ncase $? in 3) echo more;; esac",
@@ -299,6 +305,12 @@ mod tests {
         ];
         let unhandled = [
             "srun ./a in\necho done",
+            "for i in 1 2 3; do srun ./a in && break; done",
+            "go() { srun ./a in || return 1; }\ngo",
+            "go() { srun ./a in || exit 1; }\ngo & wait",
+            "die() { echo \"$1\"; exit 1; }\n(srun ./a in || die no)",
+            "{ if ! srun ./a in; then echo failed; exit 1; fi; } | tee log",
+            "go() { srun ./a in; rc=$?; echo; if [ $rc != 0 ]; then return $rc; fi; echo; }\ngo",
             "log() { echo \"$1\"; }\nsrun ./a in\nlog \"status $?\"",
             "log() { [ -z \"$1\" ] || echo \"$2\"; }\nsrun ./a in\nlog x $?",
             "log() { echo \"$*\"; }\nsrun ./a in\nrc=$?\nlog \"status $rc\"",

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use memchr::memmem;
-use regex::bytes::Regex;
+use regex::bytes::{Captures, Regex};
 use serde::Deserialize;
 
 /// The contents of `data/endings.toml`.
@@ -44,13 +44,26 @@ impl Abort {
 
     /// Finds the first abort that an MPI reports in `text`.
     pub fn in_text(text: &[u8]) -> Option<Self> {
+        Self::all_in(text).next()
+    }
+
+    /// Finds an abort with the code 0, which cannot be that of a launch which ended as failed.
+    pub(super) fn silent_in(text: &[u8]) -> Option<Self> {
+        Self::all_in(text).find(|abort| abort.code == Some(0))
+    }
+
+    fn all_in(text: &[u8]) -> impl Iterator<Item = Self> {
         // Most output has no abort, and this test saves compiling the patterns for it.
-        memmem::find(text, b"MPI_A").or_else(|| memmem::find(text, b"] func:"))?;
-        let mut all = ABORTS.iter().flat_map(|pattern| pattern.captures_iter(text));
-        let found =
-            all.find(|it| it.name("caller").is_none_or(|it| !NOT_CALLERS.is_match(it.as_bytes())))?;
-        let number = |name| std::str::from_utf8(found.name(name)?.as_bytes()).ok()?.parse().ok();
-        Some(Self { rank: number("rank"), code: number("code") })
+        let sign = memmem::find(text, b"MPI_A").or_else(|| memmem::find(text, b"] func:"));
+        let all =
+            sign.into_iter().flat_map(|_| ABORTS.iter()).flat_map(|it| it.captures_iter(text));
+        let is_own =
+            |it: &Captures| it.name("caller").is_none_or(|it| !NOT_CALLERS.is_match(it.as_bytes()));
+        all.filter(is_own).map(|found| {
+            let number =
+                |name| std::str::from_utf8(found.name(name)?.as_bytes()).ok()?.parse().ok();
+            Self { rank: number("rank"), code: number("code") }
+        })
     }
 
     pub(super) fn as_note(self) -> String {

@@ -49,6 +49,8 @@ pub(super) struct Interruptions {
     /// A rank ended the step, or something other than KILL or TERM ended a rank.
     rank_failed: bool,
     pub abort: Option<Abort>,
+    /// In the output of a person's own script, an abort that left no failed status.
+    pub silent_abort: Option<Abort>,
     /// The ranks that failed first, as srun names them, and their status.
     pub first_failure: Option<(String, i32)>,
     /// The same from what an MPI prints, since `mpiexec` may end with the status of a rank's peers. The
@@ -132,6 +134,9 @@ impl Interruptions {
             self.read_deaths(block, offset, attempt);
         }
         self.abort = self.abort.or_else(|| Abort::in_text(block));
+        if attempt.script.is_some() && self.abort.is_some() {
+            self.silent_abort = self.silent_abort.or_else(|| Abort::silent_in(block));
+        }
         if self.out_of_memory.is_none() && memmem::find(block, b"kill event").is_some() {
             let found = OUT_OF_MEMORY.captures_iter(block);
             let mut steps = found.map(|it| String::from_utf8_lossy(&it[1]).into_owned());

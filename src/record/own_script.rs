@@ -80,10 +80,12 @@ pub struct ScriptSeen {
     pub failure: Option<String>,
     /// The file that the failed launch wrote its errors to, if that is not among `outputs`.
     pub failure_log: Option<PathBuf>,
-    /// The first few failures that the script has dealt with.
+    /// The last few failures that the script has dealt with.
     pub handled: Vec<String>,
     /// Slurm's and MPI's messages of a failure may be about launches that the script has dealt with.
     pub expects_failures: bool,
+    /// The user has allowed the rule `hidden-failure`.
+    pub allows_failures: bool,
     /// Why the script's commands could not be seen one by one.
     pub unwatched: Option<String>,
 }
@@ -109,6 +111,7 @@ impl ScriptReport {
         own.submitted.extend(seen.submitted);
         own.handled.extend(seen.handled);
         own.expects_failures |= seen.expects_failures;
+        own.allows_failures |= seen.allows_failures;
         own.failure = own.failure.take().or(seen.failure);
         own.failure_log = own.failure_log.take().or(seen.failure_log);
         own.unwatched = own.unwatched.take().or(seen.unwatched);
@@ -147,8 +150,12 @@ impl Run {
     /// What a person should know of a script's run beside its verdict.
     pub fn remarks_on_script(&self) -> Vec<String> {
         let Some(seen) = &self.record.outcome.seen else { return Vec::new() };
-        let handled =
-            seen.handled.iter().map(|it| format!("the script dealt with this itself: {it}"));
+        let reason = self.record.outcome.reason.as_deref().unwrap_or_default();
+        let handled = seen
+            .handled
+            .iter()
+            .filter(|it| !reason.contains(*it))
+            .map(|it| format!("the script dealt with this itself: {it}"));
         let unwatched = seen.unwatched.iter().map(|why| {
             format!("only its exit status and its Slurm steps were judged, since {why}")
         });

@@ -30,12 +30,16 @@ impl Evidence<'_> {
         if !is_excused && let Some(verdict) = self.out_of_memory() {
             return Some(verdict);
         }
-        match (failure, signs.abort.filter(|_| !is_excused)) {
+        let is_allowed = seen.is_some_and(|it| it.allows_failures);
+        let abort = if is_excused { signs.silent_abort } else { signs.abort };
+        match (failure, abort.filter(|_| !is_allowed)) {
             _ if is_cancelled && !seen?.expects_failures => Ending::Cancelled.as_interruption(None),
             (Some(failure), _) => failed(failure),
             (None, Some(abort)) => failed(&abort.to_string()),
             _ if status != 0 => {
-                failed(&format!("the script ended with {}", describe_status(status)))
+                let cause = seen.and_then(|it| it.handled.last()).map(|it| format!(", after {it}"));
+                let (status, cause) = (describe_status(status), cause.unwrap_or_default());
+                failed(&format!("the script ended with {status}{cause}"))
             }
             _ if signs.launch_failed && !is_excused => failed("Slurm could not start its ranks"),
             _ if self.ending == Some(&Ending::Failed) => {

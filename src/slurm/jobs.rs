@@ -79,6 +79,14 @@ impl Client {
             Err(error) if error.quoted().is_some_and(|it| it.contains("Invalid job id")) => {
                 Ok(None)
             }
+            // For a task that its array no longer has, scontrol says "not found" on its stdout alone.
+            Err(error)
+                if id.contains('_')
+                    && error.quoted().is_none_or(str::is_empty)
+                    && error.message().ends_with("status 1") =>
+            {
+                Ok(None)
+            }
             Err(error) => Err(error),
         }
     }

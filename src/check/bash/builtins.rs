@@ -59,6 +59,8 @@ impl Shell<'_> {
             Some((source, body)) => {
                 let source = std::mem::replace(&mut self.source, source);
                 self.frames.push(Frame::new());
+                let Enclosing { handling, exits, .. } = &mut self.enclosing;
+                (exits.of_function, exits.is_in_loop) = (Some(*handling), false);
                 self.with_arguments(&words[1..], |shell| shell.command(&body));
                 let locals = self.frames.pop().unwrap_or_default();
                 self.restore(locals);

@@ -9,6 +9,9 @@ const PIPE_STATUSES: &str = "PIPESTATUS";
 /// The search for a test of a saved status ends after so many bytes.
 const LONGEST_SEARCH: usize = 64 << 10;
 
+/// The test of a saved status is looked for among so many commands, to see what it leads to.
+const NEAREST_TESTS: usize = 4;
+
 /// What becomes of a command's status.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Handling {
@@ -17,6 +20,8 @@ pub enum Handling {
     None,
     /// It is the status of the background job of this number, which a `wait` may test.
     IfAwaited(usize),
+    /// The command is tried again in a loop, which deals with a failure only if a later try succeeds.
+    Retried,
     /// The script chooses by it what to do next.
     Tested,
     /// The script tests the status of each part of this pipe.
@@ -41,17 +46,14 @@ impl Handling {
         let is_question = self == Self::Tested && name_of(last) == Some("grep");
         if has_pipefail || is_question || self == Self::PartsTested { self } else { self.inside() }
     }
+}
 
-    /// The handling of a command of this `&&` and `||` list, which has `later` after it.
-    pub(super) fn in_chain(self, later: &[(bool, ShellCommand)]) -> Self {
-        let on_failure = later.iter().find(|(needs_success, _)| !needs_success);
-        match (on_failure, later.last()) {
-            (Some((_, next)), _) if matches!(name_of(next), Some("true" | ":")) => Self::Ignored,
-            (Some(_), _) => self.of_condition(),
-            (None, Some((_, last))) if marks_success(last) => self.of_condition(),
-            (None, _) => self,
-        }
-    }
+/// What becomes of the status with which the enclosing function or subshell ends, if there is one.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Exits {
+    pub of_function: Option<Handling>,
+    pub of_subshell: Option<Handling>,
+    pub is_in_loop: bool,
 }
 
 fn name_of(command: &ShellCommand) -> Option<&str> {
@@ -66,12 +68,23 @@ fn words_of(items: &[CommandItem]) -> impl Iterator<Item = &RawWord> {
     })
 }
 
-/// Whether `command` leaves a loop of tries, or sets a flag, as in `solve && break`.
-fn marks_success(command: &ShellCommand) -> bool {
+/// The command that runs last in `command`.
+fn last_in(command: &ShellCommand) -> &ShellCommand {
     match &command.kind {
-        CommandKind::Group(commands) => commands.last().is_some_and(marks_success),
-        CommandKind::Simple(items) if words_of(items).next().is_none() => true,
-        _ => matches!(name_of(command), Some("break" | "continue" | "return" | "exit")),
+        CommandKind::Group(commands) => commands.last().map_or(command, last_in),
+        _ => command,
+    }
+}
+
+/// The commands among which the first test in `command` chooses, where it has just two ways.
+fn branches_of(command: &ShellCommand) -> Vec<&ShellCommand> {
+    match &command.kind {
+        CommandKind::If(arms, otherwise) if arms.len() == 1 => {
+            arms[0].1.last().into_iter().chain(otherwise.last()).collect()
+        }
+        CommandKind::Chain(_, rest) => rest.iter().map(|(_, command)| command).collect(),
+        CommandKind::Group(commands) => commands.first().map(branches_of).unwrap_or_default(),
+        _ => Vec::new(),
     }
 }
 
@@ -148,11 +161,63 @@ fn tests(body: &ShellCommand, names: &mut Vec<String>) -> bool {
 }
 
 impl Shell<'_> {
-    /// The handling of a command that has `next` after it, in a list whose own handling is `outer`.
-    pub(super) fn handling_before(&self, next: Option<&ShellCommand>, outer: Handling) -> Handling {
-        match next.filter(|_| outer != Handling::Ignored) {
-            Some(next) => self.use_of_status(first_in(next), outer, true).unwrap_or_default(),
-            None => outer,
+    /// The handling of a command that has `later` after it, in a list whose own handling is `outer`.
+    pub(super) fn handling_before(&self, later: &[ShellCommand], outer: Handling) -> Handling {
+        let Some(next) = later.first().filter(|_| outer != Handling::Ignored) else { return outer };
+        match self.use_of_status(first_in(next), outer, true).unwrap_or_default() {
+            Handling::Tested => {
+                let mut choices = later.iter().take(NEAREST_TESTS).map(branches_of);
+                self.handling_by(&choices.find(|it| !it.is_empty()).unwrap_or_default(), outer)
+            }
+            other => other,
+        }
+    }
+
+    /// The handling of a command whose failure leads to one of `handlers`. One that ends its function or
+    /// its subshell as failed only hands the failure on.
+    pub(super) fn handling_by(&self, handlers: &[&ShellCommand], outer: Handling) -> Handling {
+        let handed_on = handlers.iter().find_map(|handler| self.handing_on(last_in(handler), true));
+        handed_on.filter(|_| outer != Handling::Ignored).unwrap_or(outer.of_condition())
+    }
+
+    fn handing_on(&self, command: &ShellCommand, follows_functions: bool) -> Option<Handling> {
+        let CommandKind::Simple(items) = &command.kind else { return None };
+        let (name, exits) = (name_of(command)?, self.enclosing.exits);
+        match (name, self.state.functions.get(name)) {
+            _ if words_of(items).nth(1).and_then(RawWord::bare) == Some("0") => None,
+            ("return", _) if follows_functions => exits.of_function,
+            ("exit", _) => exits.of_subshell,
+            (_, Some((_, body))) if follows_functions => self.handing_on(last_in(body), false),
+            _ => None,
+        }
+    }
+
+    /// The handling of a command of an `&&` and `||` list, which has `later` after it.
+    pub(super) fn handling_in_chain(
+        &self,
+        later: &[(bool, ShellCommand)],
+        outer: Handling,
+    ) -> Handling {
+        let on_failure = later.iter().find(|(needs_success, _)| !needs_success);
+        let (exits, on_success) = (self.enclosing.exits, later.last().map(|(_, it)| last_in(it)));
+        let is_call_tested = matches!(exits.of_function, Some(Handling::Tested));
+        match (on_failure, on_success.map(|it| (name_of(it), &it.kind))) {
+            (Some((_, next)), _) if matches!(name_of(next), Some("true" | ":")) => {
+                Handling::Ignored
+            }
+            (Some((_, next)), _) => self.handling_by(&[next], outer),
+            _ if outer == Handling::Ignored => outer,
+            (None, Some((Some("break" | "return" | "exit"), _)))
+                if exits.is_in_loop && !is_call_tested =>
+            {
+                Handling::Retried
+            }
+            (None, Some((Some("break" | "continue" | "return" | "exit"), _))) => Handling::Tested,
+            // A flag is set for a later test, as in `solve && solved=1`.
+            (None, Some((_, CommandKind::Simple(items)))) if words_of(items).next().is_none() => {
+                Handling::Tested
+            }
+            (None, _) => outer,
         }
     }
 

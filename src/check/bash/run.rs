@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::builtins::Frame;
+use super::handling::Exits;
 use super::syntax::{CommandKind, IfArm, Part, RawWord, Redirect, ShellCommand};
 use super::{Handling, Place, Script, Source, State, Text, UNKNOWN, is_known, pattern};
 use crate::host::Environment;
@@ -140,6 +141,7 @@ pub(super) struct Enclosing {
     pub piped: bool,
     pub polls: bool,
     pub handling: Handling,
+    pub exits: Exits,
     /// A condition leads here, known or not.
     pub is_conditional: bool,
     pub input: Option<Text>,
@@ -211,7 +213,7 @@ impl<'a> Shell<'a> {
             if self.flow != Flow::Next {
                 break;
             }
-            let handling = self.handling_before(commands.get(at + 1), self.enclosing.handling);
+            let handling = self.handling_before(&commands[at + 1..], self.enclosing.handling);
             status = self.handled(handling, |shell| shell.command(command));
         }
         status
@@ -273,7 +275,11 @@ impl<'a> Shell<'a> {
 
     pub fn subshell(&mut self, commands: &[ShellCommand]) -> Success {
         let (outer, trap) = (self.state.clone(), self.exit_trap.take());
+        let exits = self.enclosing.exits;
+        let own = Some(self.enclosing.handling);
+        self.enclosing.exits = Exits { of_function: own, of_subshell: own, is_in_loop: false };
         let status = self.list(commands);
+        self.enclosing.exits = exits;
         self.state = State { files: self.state.files.clone(), ..outer };
         (self.flow, self.exit_trap) = (Flow::Next, trap);
         status
@@ -337,14 +343,14 @@ impl<'a> Shell<'a> {
 
     fn chain(&mut self, first: &ShellCommand, rest: &[(bool, ShellCommand)]) -> Success {
         let outer = self.enclosing.handling;
-        self.enclosing.handling = outer.in_chain(rest);
+        self.enclosing.handling = self.handling_in_chain(rest, outer);
         let mut status = self.command(first);
         for (at, (needs_success, command)) in rest.iter().enumerate() {
             if self.flow != Flow::Next || self.reader.is_exhausted() {
                 break;
             }
             self.spend((rest.len() - at) / 64);
-            self.enclosing.handling = outer.in_chain(&rest[at + 1..]);
+            self.enclosing.handling = self.handling_in_chain(&rest[at + 1..], outer);
             match status {
                 Some(succeeded) if succeeded == *needs_success => status = self.command(command),
                 Some(_) => {}
@@ -396,7 +402,19 @@ impl<'a> Shell<'a> {
         let mut open = Vec::new();
         let mut last = otherwise;
         for (condition, body) in arms {
-            match self.condition(condition) {
+            let is_negated =
+                matches!(condition.last().map(|it| &it.kind), Some(CommandKind::Not(_)));
+            let on_failure = if is_negated { body } else { otherwise }
+                .last()
+                .filter(|_| is_negated || arms.len() == 1);
+            let handling = self.handling_by(on_failure.as_slice(), self.enclosing.handling);
+            let asked = match condition.as_slice() {
+                [ShellCommand { kind: CommandKind::Not(inner), .. }] => {
+                    self.handled(handling, |shell| shell.command(inner)).map(|succeeded| !succeeded)
+                }
+                _ => self.handled(handling, |shell| shell.list(condition)),
+            };
+            match asked {
                 Some(false) => {}
                 None => open.push(body.as_slice()),
                 Some(true) => {
@@ -472,6 +490,7 @@ impl<'a> Shell<'a> {
         mut continues: impl FnMut(&mut Self) -> Success,
     ) -> Success {
         let outer = std::mem::take(&mut self.may_have_left);
+        self.enclosing.exits.is_in_loop = true;
         let round = |shell: &mut Self| {
             shell.handled(shell.enclosing.handling.inside(), |shell| shell.list(body));
             if shell.flow == Flow::Continue {

@@ -1,5 +1,6 @@
 //! What a submission's folder says of its job, and which of Slurm's jobs that is.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::time::Duration;
 
@@ -127,6 +128,13 @@ impl<'a> JobLookup<'a> {
             && !self.has_exited()
             && !self.events.cancel_requested
             && self.age().is_some_and(|age| age < NEW)
+    }
+
+    /// Whether it is a task of one of `arrays`, and has never started.
+    pub fn is_unstarted_task_of(&self, arrays: &HashSet<&str>) -> bool {
+        self.job.task().is_some()
+            && self.events.attempts.is_empty()
+            && self.id.as_ref().is_some_and(|id| arrays.contains(job_of_task(id)))
     }
 
     /// The status of a job on `cluster`, which cannot be asked from here.

@@ -3,14 +3,14 @@
 mod lookup;
 mod submit;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use indexmap::{IndexMap, IndexSet};
 
 use super::{Refused, Submission, SubmissionKind, pack};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::Environment;
-use crate::record::{JobStatus, Note, RunState};
+use crate::record::{Ending, JobStatus, Note, RunState};
 use crate::slurm::{AccountedJob, Client, QueuedJob, job_of_task};
 use lookup::JobLookup;
 use submit::Submitter;
@@ -133,9 +133,15 @@ fn status_on(client: &Client, mut lookups: Vec<JobLookup>) -> Vec<(Option<String
     cancel_late_arrivals(client, &pairs);
     let accounts = accounts(client, &pairs).unwrap_or_default();
     let is_stale = is_listing_stale(client, &pairs);
+    let known = queue.iter().map(|job| &job.id).chain(accounts.keys());
+    let arrays: HashSet<&str> = known.map(|id| job_of_task(id)).collect();
     let status = |(lookup, listed): Listed| {
         let accounted = lookup.id.as_ref().and_then(|id| accounts.get(id));
         let status = match lookup.status(listed, accounted) {
+            // Slurm keeps no record of a task that is cancelled alone before it starts.
+            JobStatus::Gone(_) if lookup.is_unstarted_task_of(&arrays) => {
+                JobStatus::Ended { ending: Ending::Cancelled, seconds: None, peak_memory: None }
+            }
             JobStatus::Gone(_) if is_stale && lookup.is_new() => {
                 JobStatus::Unknown("Slurm has just accepted it, but squeue does not list it".into())
             }

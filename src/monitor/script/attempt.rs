@@ -165,7 +165,7 @@ impl Attempt {
         self.ask_slurm(&mut report.seen, has_other_steps, environment);
         if call.allows_hidden_failure && status.success() {
             report.seen.handled.extend(report.seen.failure.take());
-            report.seen.expects_failures = true;
+            (report.seen.expects_failures, report.seen.allows_failures) = (true, true);
         }
         notes.append("script", &report.as_word());
         Ok(status)

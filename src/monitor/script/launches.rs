@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::programs::Programs;
-use super::shell::{Launch, Operand, Shell, Signalled, file_name, runs_in_shell};
+use super::shell::{Launch, Log, Operand, Shell, Signalled, file_name, runs_in_shell};
 use crate::check::running::{Origin, OwnFolders, ScriptStart, is_launch, launcher_of};
 use crate::check::{COMMANDS, LARGEST_WRAPPER};
 use crate::host::{files, secrets, shell_status};
@@ -49,6 +49,8 @@ struct Failure {
     text: String,
     shell: Rc<Shell>,
     log: Option<PathBuf>,
+    /// Its line, if a later success from there makes up for it.
+    retried_line: Option<usize>,
 }
 
 /// What is known of a running script.
@@ -167,7 +169,7 @@ impl<'a> Launches<'a> {
         let redirected = [2, 1].into_iter().filter_map(|descriptor| id.open_file(descriptor).ok());
         let log =
             redirected.into_iter().find(|file| !self.outputs.contains(file) && file.is_file());
-        let launch = Rc::new(shell.launch(words, log));
+        let launch = Rc::new(shell.launch(words, log.map(Log::from_now)));
         self.processes.entry(id).or_default().launches.push(launch);
         tracer.await_end(id);
         true
@@ -290,10 +292,32 @@ impl<'a> Launches<'a> {
             self.latest_ended = forks;
         }
         for launch in launches.iter().rev() {
-            if status != 0 {
-                self.judge(launch, status, has_served);
-            } else if launch.signalled.get() != Signalled::No {
-                self.seen.expects_failures |= launcher_of(&launch.words).is_some();
+            match status {
+                0 => self.judge_success(launch),
+                _ => self.judge(launch, status, has_served),
+            }
+        }
+    }
+
+    fn judge_success(&mut self, launch: &Launch) {
+        let has_launcher = launcher_of(&launch.words).is_some();
+        self.seen.expects_failures |= has_launcher && launch.signalled.get() != Signalled::No;
+        // After `MPI_Abort` with the code 0, its message is the only sign.
+        if let Some(abort) = launch.log.as_ref().filter(|_| has_launcher).and_then(Log::abort) {
+            let origin = launch.origin(&self.own).filter(|it| it.is_ignored || !it.is_handled);
+            let text =
+                format!("{abort}, under {}", launch.describe(launch.origin(&self.own).as_ref()));
+            self.fail(text, &launch.shell, origin.as_ref(), launch.log_file());
+        } else if self.failures.iter().any(|it| it.retried_line.is_some()) {
+            let line = launch.origin(&self.own).map(|origin| origin.line);
+            let is_made_up_for = |it: &mut Failure| {
+                it.retried_line.is_some()
+                    && it.retried_line == line
+                    && Rc::ptr_eq(&it.shell, &launch.shell)
+            };
+            for failure in Vec::from_iter(self.failures.extract_if(.., is_made_up_for)) {
+                self.seen.expects_failures = true;
+                self.note_handled(failure.text);
             }
         }
     }
@@ -323,15 +347,16 @@ impl<'a> Launches<'a> {
                 text,
                 &launch.shell,
                 origin.as_ref(),
-                launch.log.clone(),
+                launch.log_file(),
             ));
         }
     }
 
     fn note_handled(&mut self, text: String) {
-        if self.seen.handled.len() < MOST_HANDLED && !self.seen.handled.contains(&text) {
-            self.seen.handled.push(text);
-        }
+        let handled = &mut self.seen.handled;
+        handled.retain(|earlier| *earlier != text);
+        handled.drain(..handled.len().saturating_sub(MOST_HANDLED - 1));
+        handled.push(text);
     }
 
     /// Notes a failure, and returns whether the script deals with it.
@@ -349,7 +374,8 @@ impl<'a> Launches<'a> {
         if is_handled {
             self.note_handled(text);
         } else if self.failures.len() < MOST_FAILURES {
-            self.failures.push(Failure { text, shell: Rc::clone(shell), log });
+            let retried_line = origin.filter(|it| it.is_retried).map(|it| it.line);
+            self.failures.push(Failure { text, shell: Rc::clone(shell), log, retried_line });
         }
         self.seen.expects_failures |= is_handled;
         is_handled
@@ -373,7 +399,12 @@ impl<'a> Launches<'a> {
                     "{} was still running when the script ended",
                     launch.describe(origin.as_ref())
                 );
-                self.failures.push(Failure { text, shell: Rc::clone(&launch.shell), log: None });
+                self.failures.push(Failure {
+                    text,
+                    shell: Rc::clone(&launch.shell),
+                    log: None,
+                    retried_line: None,
+                });
             }
         }
         self.programs.finish();

@@ -3,7 +3,7 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::io::Read;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -12,6 +12,9 @@ use crate::check::{COMMANDS, interpreter};
 use crate::diagnostic::text::shortened;
 use crate::host::{Digest, files, secrets, shell};
 use crate::recipe::Scalar;
+use crate::record::Abort;
+
+const TAIL_BYTES: u64 = 8192;
 
 /// One shell with all its subshells.
 pub struct Shell {
@@ -33,10 +36,29 @@ pub struct Launch {
     /// How often its shell had started the same command before.
     earlier: usize,
     /// The file of its errors, if the script has redirected them.
-    pub log: Option<PathBuf>,
+    pub log: Option<Log>,
     pub signalled: Cell<Signalled>,
     /// It has failed, and the script has dealt with that.
     pub is_excused: Cell<bool>,
+}
+
+/// A file that a launch writes to, and its length before that.
+pub struct Log(PathBuf, u64);
+
+impl Log {
+    pub fn from_now(path: PathBuf) -> Self {
+        let length = path.metadata().map_or(0, |file| file.len());
+        Self(path, length)
+    }
+
+    /// The call of `MPI_Abort` at the end of what the file has gained.
+    pub fn abort(&self) -> Option<Abort> {
+        let (mut file, mut tail) = (files::open(&self.0).ok()?, Vec::new());
+        let start = file.metadata().ok()?.len().saturating_sub(TAIL_BYTES).max(self.1);
+        file.seek(SeekFrom::Start(start)).ok()?;
+        file.take(TAIL_BYTES).read_to_end(&mut tail).ok()?;
+        Abort::in_text(&tail)
+    }
 }
 
 /// Whether the script has sent a signal to a launch.
@@ -100,7 +122,7 @@ impl Shell {
         self.read.get_or_init(|| RunningScript::read(&self.start, own))
     }
 
-    pub fn launch(self: &Rc<Self>, words: Vec<String>, log: Option<PathBuf>) -> Launch {
+    pub fn launch(self: &Rc<Self>, words: Vec<String>, log: Option<Log>) -> Launch {
         let mut started = self.started.borrow_mut();
         let times = started.entry(Digest::default().add_all(&words).short()).or_default();
         let earlier = std::mem::replace(times, *times + 1);
@@ -115,6 +137,10 @@ impl Shell {
 }
 
 impl Launch {
+    pub fn log_file(&self) -> Option<PathBuf> {
+        self.log.as_ref().map(|log| log.0.clone())
+    }
+
     pub fn origin(&self, own: &OwnFolders) -> Option<Origin> {
         self.shell.script(own).origin_of(&self.words, self.earlier)
     }

@@ -61,6 +61,10 @@ const IN_ANY_SHELL: &[(&str, &str)] = &[
     ("python3 -c 'import os; os.abort()'", "exit status 134 (aborted)"),
     ("python3 -c 'import os; os._exit(141)'", "exit status 141"),
     ("./solve 3 1 &\nsleep 0.5\nkill -CONT $!\nwait", "exit status 3"),
+    ("for code in 3 3 0; do ./solve $code && break; done", ""),
+    ("for code in 3 3; do ./solve $code && break; done", "exit status 3"),
+    ("./solve 3 || exit 5", "ended with exit status 5, after `./solve 3` on line 2"),
+    ("(./solve 3 || exit 5)", "exit status 3"),
     ("exec ./solve 3", "exit status 3"),
     ("exit 4", "the script ended with exit status 4"),
     ("# sortie: allow hidden-failure\n./solve 3", ""),
@@ -105,6 +109,12 @@ fn launches_are_seen_in_other_shells_and_after_long_loops() {
 fn steps_are_judged_whoever_starts_them() {
     let python = "python3 -c 'import os; os.system(\"srun -n1 ./solve 3\")'";
     let sandbox = project(on(Cluster::shared()));
+    sandbox.write(
+        "abort.c",
+        "#include <mpi.h>\nint main(void) { MPI_Init(0, 0); MPI_Abort(MPI_COMM_WORLD, 0); }\n",
+    );
+    sandbox.bash("mpicc.mpich abort.c -o abort").success();
+    let abort = "-n1 --mpi=pmi2 ./abort";
     judge(
         &sandbox,
         "#!/bin/bash\n#SBATCH -n 2 --mem-per-cpu=100",
@@ -116,6 +126,8 @@ fn steps_are_judged_whoever_starts_them() {
             ("mpiexec.mpich -n 2 ./solve 3", "exit status 3"),
             (python, "one of its Slurm steps failed with exit status 3"),
             ("srun -n1 --overlap ./solve 0 60 &\nsrun --overlap ./solve 0 1\nkill %1\nwait", ""),
+            (&format!("srun ./solve 3 || true\nsrun {abort}"), "called MPI_Abort with code 0"),
+            (&format!("srun {abort} 2>abort.log"), "called MPI_Abort with code 0"),
             ("sbatch absent.sh", "`sbatch absent.sh` on line 3"),
         ],
     );
