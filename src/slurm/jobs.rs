@@ -74,20 +74,17 @@ impl Client {
 
     /// The controller's own word on one job, with only its id, state and labels.
     pub fn shown_job(&self, id: &str) -> Result<Option<QueuedJob>> {
-        match self.ask("scontrol", &["-a", "show", "job", id]) {
-            Ok(shown) => Ok(parse_shown(id, &shown)),
-            Err(error) if error.quoted().is_some_and(|it| it.contains("Invalid job id")) => {
-                Ok(None)
+        let scontrol = self.command("scontrol").args(self.cluster_option());
+        let shown = scontrol.args(["-a", "show", "job", id]).output(self.timeout())?;
+        // The second answer is for a task that its array no longer has.
+        let is_unknown = shown.stderr.contains("Invalid job id")
+            || shown.stdout.trim_end().ends_with(" not found");
+        match shown.succeeded() {
+            true => Ok(parse_shown(id, &shown.stdout)),
+            false if is_unknown => Ok(None),
+            false => {
+                Err(error!("`scontrol` failed with status {}", shown.status).quoting(shown.stderr))
             }
-            // For a task that its array no longer has, scontrol says "not found" on its stdout alone.
-            Err(error)
-                if id.contains('_')
-                    && error.quoted().is_none_or(str::is_empty)
-                    && error.message().ends_with("status 1") =>
-            {
-                Ok(None)
-            }
-            Err(error) => Err(error),
         }
     }
 

@@ -4,6 +4,7 @@
 //! files and the signals that Slurm would have given it, and the monitor ends as the script did.
 
 mod attempt;
+mod failures;
 mod launches;
 mod log_copy;
 mod programs;

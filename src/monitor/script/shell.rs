@@ -104,13 +104,12 @@ pub fn file_name(path: &(impl AsRef<OsStr> + ?Sized)) -> &str {
 
 /// Whether the program at `path` is a shell or a shell's script.
 pub fn runs_in_shell(path: &Path) -> bool {
+    if COMMANDS.is_any_shell(file_name(path)) {
+        return true;
+    }
     let mut start = Vec::new();
-    let is_script = || {
-        files::open(path).is_ok_and(|file| file.take(256).read_to_end(&mut start).is_ok())
-            && interpreter(&String::from_utf8_lossy(&start))
-                .is_some_and(|it| COMMANDS.is_any_shell(it))
-    };
-    COMMANDS.is_any_shell(file_name(path)) || { is_script }()
+    files::open(path).is_ok_and(|file| file.take(256).read_to_end(&mut start).is_ok())
+        && interpreter(&String::from_utf8_lossy(&start)).is_some_and(|it| COMMANDS.is_any_shell(it))
 }
 
 impl Shell {
@@ -128,6 +127,13 @@ impl Shell {
         let earlier = std::mem::replace(times, *times + 1);
         let (signalled, is_excused) = Default::default();
         Launch { words, shell: Rc::clone(self), earlier, log, signalled, is_excused }
+    }
+
+    pub fn describe_place(&self, origin: Option<&Origin>) -> String {
+        match origin {
+            Some(Origin { file, line, .. }) => format!("on line {line} of {file}"),
+            None => format!("in {}", self.start.name),
+        }
     }
 
     /// The launches that this shell runs inside, the innermost first.
@@ -158,14 +164,5 @@ impl Launch {
         secrets::mask_words(&mut words);
         let command = shortened(&shell::join(words), Scalar::BRIEF);
         format!("`{command}` {}", self.shell.describe_place(origin))
-    }
-}
-
-impl Shell {
-    pub fn describe_place(&self, origin: Option<&Origin>) -> String {
-        match origin {
-            Some(Origin { file, line, .. }) => format!("on line {line} of {file}"),
-            None => format!("in {}", self.start.name),
-        }
     }
 }

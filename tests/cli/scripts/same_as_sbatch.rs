@@ -175,12 +175,12 @@ fn prepare(sandbox: &Sandbox, case: &Case, folder: &str, is_plain: bool) -> Stri
     format!("(cd {folder}; env {} {call}) </dev/null >/dev/null\n", quoted(&case.variables))
 }
 
-/// Hides what must differ between two jobs: their ids, their nodes and their folders. Backfilling also
+/// Hides what must differ between two jobs: their ids, their nodes and the folders of their scripts. Backfilling also
 /// turns no time limit into a year.
 fn masked(text: &str) -> String {
     static PATTERN: std::sync::LazyLock<Regex> = std::sync::LazyLock::new(|| {
         Regex::new(
-            r"700\d{4}|UNLIMITED|365-00:00:00|\b(nid|n|g)(\d{4,}|\[[\d,-]+\])|/(plain|sortie)/",
+            r"\S*/slurm_script|700\d{4}|UNLIMITED|365-00:00:00|\b(nid|n|g)(\d{4,}|\[[\d,-]+\])|/(plain|sortie)/",
         )
         .unwrap()
     });
