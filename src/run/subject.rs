@@ -180,7 +180,7 @@ pub fn filled_metrics(
 ) -> Result<IndexMap<String, Metric>> {
     let mut metrics = written.clone();
     for (name, metric) in &mut metrics {
-        metric.file = metric.file.as_deref().map(|file| fill(file)).transpose()?;
+        metric.file = metric.file.as_deref().map(&fill).transpose()?;
         if let Some(Scalar::Text(written)) = &metric.expect {
             let filled = fill(written)?;
             let number = serde_json::from_str(&filled).ok().filter(|_| filled != *written);
