@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from script_world import ScriptWorld
 from witness import CLUSTER
@@ -215,10 +216,10 @@ def full_disk(world: World) -> None:
         {"building": 60, "submitting": 12, "running": 3}[moment]
     )
     world.story.append(f"{pages} pages free")
-    with ballast.open("wb") as file:
-        os.posix_fallocate(
-            file.fileno(), 0, shutil.disk_usage(SMALL_DISK).free - pages * 4096
-        )
+    # A running job may take a page between the measuring and the filling.
+    while (excess := shutil.disk_usage(SMALL_DISK).free - pages * 4096) > 0:
+        with ballast.open("ab") as file, suppress(OSError):
+            os.posix_fallocate(file.fileno(), file.tell(), excess)
     try:
         if moment != "running":
             world.sortie("run main --detach")
