@@ -62,12 +62,13 @@ HANDLERS = [
     '@\ncode#=$?\necho "it gave $code#"\n[ "$code#" = 0 ] || echo failed',
     "@\ncase $? in 0) ;; *) echo failed ;; esac",
     'check#() { [ "$1" = 0 ] || echo failed; }\n@\ncheck# $?',
-    "for try# in 1 2; do\n@ && break\ndone\necho tried",
 ]
 HANDLERS_IN_BASH = [
     "@\nif (($?)); then echo failed; fi",
     "{@} | cat\n[[ ${PIPESTATUS[0]} == 0 ]] || echo failed",
 ]
+# This is the only handler for a launch whose fault is the variable, so that its second try succeeds.
+RETRY = "for FAULT in exit none; do\nexport FAULT\n@ && break\ndone"
 # These look at a status, and yet let no failure be forgiven.
 NO_HANDLERS = [
     "@ && echo fine",
@@ -78,6 +79,7 @@ NO_HANDLERS = [
     "{@} | cat || echo failed",
     "{@} &\nwait || echo failed",
     "false || {@}",
+    "for try# in 1 2; do\n@ && break\ndone\necho tried",
     "@ || exit 1",
     "@ || { echo failed; exit 1; }",
     "work#() {\n@ || return 1\n}\nwork#",
@@ -159,7 +161,9 @@ class ScriptJob:
             keeping = [it for it in keeping if "out=" not in it and ">" not in it]
         text = self.nest(launch, PREFIXES + AROUND_ONE_COMMAND, [0, 0, 1])
         text = self.nest(text, keeping, [0, 0, 1, 1, 2])
-        if role == "handled":
+        if "$FAULT" in launch:
+            text = self.put(text, [RETRY])
+        elif role == "handled":
             text = self.put(text, HANDLERS + HANDLERS_IN_BASH * is_bash)
         elif role == "unhandled":
             text = self.nest(text, NO_HANDLERS, [0, 0, 1])
@@ -172,13 +176,13 @@ class ScriptJob:
         value = self.fault if self.failing == "value" else "none"
         blocks = [self.block(self.launch(value, self.place), "measured")]
         failures = [
-            self.launch(self.random.choice(FAILURES), other_place)
+            self.launch(self.random.choice([*FAILURES, "$FAULT"]), other_place)
             for _ in range(self.handled)
         ]
         blocks += [self.block(launch, "handled") for launch in failures]
         if self.failing == "launch":
             launch = self.launch(self.fault, other_place)
-            if failures and self.random.random() < 0.3:
+            if failures and "$FAULT" not in failures[0] and self.random.random() < 0.3:
                 # The same words are handled in one place, and not in another.
                 launch, self.fault = failures[0], "as the handled one"
             blocks.append(self.block(launch, "unhandled"))
