@@ -129,10 +129,14 @@ class ScriptJob:
         launchers = ["", f"mpiexec.{self.mpi} -n 2 "]
         if self.site == "slurm":
             launchers += [f"srun --mpi={pmi} -n 1 ", f"srun --mpi={pmi} -K "]
+        launcher = self.random.choice(launchers)
+        # Open MPI's own daemon may lose the message, which is the only sign of an abort with code 0.
+        if fault == "abort0" and self.mpi == "openmpi" and "srun" not in launcher:
+            fault = "abort5"
         program = f"./solver {place} {fault} 0 none 0 1"
         if "absent" in fault or "executable" in fault:
             program = f"{fault} input"
-        return self.random.choice(launchers) + program
+        return launcher + program
 
     def put(self, inner: str, constructs: list[str]) -> str:
         construct = self.random.choice(constructs)
