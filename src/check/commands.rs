@@ -41,13 +41,17 @@ pub struct Names(String);
 #[serde(deny_unknown_fields)]
 pub struct Launches {
     pub minor: Names,
-    pub questions: Names,
+    pub questions: Patterns,
     pub runners: Patterns,
+    pub starters: Names,
+    pub becomers: Names,
+    pub notable: Names,
     pub stoppers: Names,
     pub other_shells: Names,
     pub installed: Names,
     pub code: Names,
     pub shell_errors: Patterns,
+    pub builtin_errors: Patterns,
 }
 
 /// Regular expressions, which are compiled when they are first used.

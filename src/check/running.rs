@@ -2,6 +2,7 @@
 //! script deals with that one's failure.
 
 use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -13,8 +14,11 @@ use super::commands::COMMANDS;
 use super::launch::{mpi_options, srun_options};
 use super::outside::LARGEST_WRAPPER;
 use super::rank::Rank;
-use crate::host::{Environment, files};
+use crate::host::{Environment, files, look};
 use crate::slurm::SRUN;
+
+/// Finding a call's line reads the script up to it, so only so many are compared with a message.
+const MOST_COMPARED: usize = 500;
 
 /// The commands that a script may run, each with what becomes of its status.
 pub struct RunningScript {
@@ -29,6 +33,8 @@ pub struct RunningScript {
 pub struct Origin {
     pub file: String,
     pub line: usize,
+    /// The command as the script itself has it, before any value is put in.
+    pub written: Option<String>,
     /// The script tests the status, or ignores it on purpose.
     pub is_handled: bool,
     /// The script ignores also what fails inside the command.
@@ -37,6 +43,8 @@ pub struct Origin {
     pub is_retried: bool,
     pub is_in_background: bool,
     pub is_piped: bool,
+    /// Its output goes to a command such as `head`.
+    pub is_read_in_part: bool,
 }
 
 /// The folders whose scripts count as the user's own.
@@ -44,15 +52,22 @@ pub struct Origin {
 pub struct OwnFolders(pub Vec<PathBuf>);
 
 impl OwnFolders {
-    /// A job may be submitted from a home, which also holds conda, Spack and their like.
+    /// A file of the user's elsewhere counts too. Installed software does not, although a job may be
+    /// submitted from a home, which also holds conda, Spack and their like.
     pub fn hold(&self, file: &Path) -> bool {
         let Ok(file) = file.canonicalize() else { return false };
         let is_installed = |part: &std::ffi::OsStr| {
             let part = part.to_string_lossy();
             part.starts_with('.') || COMMANDS.launches.installed.has(&part)
         };
-        let mut below = self.0.iter().filter_map(|folder| file.strip_prefix(folder).ok());
-        below.any(|path| !path.parent().is_some_and(|folders| folders.iter().any(is_installed)))
+        let is_mine =
+            file.metadata().is_ok_and(|it| it.uid() == rustix::process::geteuid().as_raw())
+                && !look::is_of_the_system(&file)
+                && !file.iter().any(|part| part == "bin");
+        let below = self.0.iter().filter_map(|folder| file.strip_prefix(folder).ok());
+        below
+            .chain(is_mine.then_some(&*file))
+            .any(|path| !path.parent().is_some_and(|folders| folders.iter().any(is_installed)))
     }
 }
 
@@ -74,6 +89,7 @@ impl ScriptEnvironment for SourcedFiles<'_> {
 }
 
 /// How a shell was started on a script.
+#[derive(Default)]
 pub struct ScriptStart {
     /// What messages call the script.
     pub name: String,
@@ -119,9 +135,17 @@ impl RunningScript {
         Some(others.find(|other| !other.is_handled).unwrap_or(origin))
     }
 
-    /// The first call of the program `name`.
-    pub fn origin_of_program(&self, name: &str) -> Option<Origin> {
-        self.calls.iter().position(|call| call.words[0].value == name).map(|at| self.origin(at))
+    /// The call of the program `name` that is nearest to `line`, or a call on that line whose program is
+    /// unknown. Shells count lines loosely inside `eval`, a substitution or a sourced file.
+    pub fn origin_of_program(&self, name: &str, line: Option<usize>) -> Option<Origin> {
+        let of =
+            |key: &str| self.by_name.get(key).into_iter().flatten().copied().take(MOST_COMPARED);
+        let named = of(name.rsplit('/').next()?)
+            .filter(|at| self.calls[*at].words[0].value == name && does_work(&self.calls[*at]));
+        let nearest =
+            named.map(|at| self.origin(at)).min_by_key(|it| it.line.abs_diff(line.unwrap_or(0)));
+        nearest
+            .or_else(|| of("").map(|at| self.origin(at)).find(|origin| Some(origin.line) == line))
     }
 
     /// The launch on `line` that the shell could not start. `subject` is what the shell's message
@@ -142,7 +166,7 @@ impl RunningScript {
                 && own.start <= span.end
                 && span.start <= end
                 && (program == subject || !is_known(program) || may_be_file)
-                && is_launch(&Vec::from_iter(call.words.iter().map(|word| word.value.clone())))
+                && does_work(call)
         };
         self.calls.iter().position(is_meant).map(|at| self.origin(at))
     }
@@ -158,11 +182,14 @@ impl RunningScript {
         let call = &self.calls[index];
         let location = call.place.location();
         let is_handled = match call.handling {
-            Handling::None | Handling::Retried => false,
+            Handling::None | Handling::Retried | Handling::IfReaderLeaves => false,
             Handling::IfAwaited(job) => self.calls[index..].iter().any(|it| tests_job(it, job)),
             Handling::Tested | Handling::PartsTested | Handling::Ignored => true,
         };
         Origin {
+            written: Rc::ptr_eq(&call.place.source, &self.source)
+                .then(|| call.place.text().to_owned()),
+            is_read_in_part: call.handling == Handling::IfReaderLeaves,
             file: location.file,
             line: location.line,
             is_handled,
@@ -172,6 +199,10 @@ impl RunningScript {
             is_piped: call.piped,
         }
     }
+}
+
+fn does_work(call: &Call) -> bool {
+    is_launch(&Vec::from_iter(call.words.iter().map(|word| word.value.clone())))
 }
 
 /// The bytes up to the first line break that no backslash continues.
@@ -228,11 +259,10 @@ pub fn is_launch(words: &[String]) -> bool {
     let known = &COMMANDS.launches;
     let command = without_prefixes(&texts(words));
     let Some((_, arguments)) = command.words.split_first() else { return false };
-    let is_question = matches!(arguments, [only] if known.questions.has(&only.value));
     let is_minor = command.is_utility() || known.minor.has(command.name());
     let line =
-        || arguments.iter().fold(command.name().to_owned(), |line, it| line + " " + &it.value);
-    !is_question && (!is_minor || known.runners.is_match(&line()))
+        arguments.iter().take(8).fold(command.name().to_owned(), |line, it| line + " " + &it.value);
+    (!is_minor || known.runners.is_match(&line)) && !known.questions.is_match(&line)
 }
 
 /// The name of the launcher that a command starts with, after prefixes such as `time`.
@@ -274,12 +304,16 @@ mod tests {
     fn a_failure_is_handled_only_where_its_status_decides_something() {
         let handled = [
             "srun ./a in || true",
+            "srun ./a in\nstatus=$?\necho \"exit code $status\"\ndate\ncase $status in 3) echo fine;; esac",
+            "srun ./a in; status=$?; echo \"exit code $status\"; date; case $status in 3) echo fine;; esac",
+            "have=$(srun ./a in)\nif [ -z \"$have\" ]; then echo none; fi",
+            "if [ -n \"$(srun ./a in)\" ]; then echo some; fi",
             "check() { local rc=$2; echo; if ((rc > 0)); then echo failed; fi; }\nsrun ./a in\nrc=$?\ncheck a $rc",
             "srun ./a in || srun ./b",
             "srun $APP $1 && srun ./b || echo failed",
             "if srun ./a in; then echo ok; fi",
             "if ! srun ./a in; then echo again; fi",
-            "until srun ./a in; do sleep 1; done",
+            "while srun ./a in; do sleep 1; done",
             "try() { for i in 1 2; do \"$@\" && return; done; return 1; }\ntry srun ./a in || echo failed",
             "srun ./a in || exit 1",
             "go() { srun ./a in || return 1; echo more; }\ngo || echo failed",
@@ -305,6 +339,9 @@ mod tests {
         ];
         let unhandled = [
             "srun ./a in\necho done",
+            "export E=$(srun ./a in) || exit 1",
+            "f() { local e=$(srun ./a in); if [ $? -ne 0 ]; then echo failed; fi; }\nf",
+            "echo \"$(srun ./a in)\" >>table || exit 1",
             "for i in 1 2 3; do srun ./a in && break; done",
             "go() { srun ./a in || return 1; }\ngo",
             "go() { srun ./a in || exit 1; }\ngo & wait",
@@ -354,11 +391,11 @@ mod tests {
     #[test]
     fn housekeeping_is_no_launch() {
         let is_launch = |line: &str| is_launch(&Vec::from_iter(line.split(' ').map(str::to_owned)));
-        for line in ["./a", "timeout 5 python x.py", "srun hostname", "xargs -n1 srun", "perl x.pl"]
-        {
+        for line in ["./a", "timeout 5 python x.py", "srun hostname", "perl x.pl"] {
             assert!(is_launch(line), "{line}");
         }
-        for line in ["grep -q x log", "env X=1 mkdir a", "nvcc --version", "xargs grep x", "lfs df"]
+        for line in
+            ["grep -q x log", "env X=1 mkdir a", "nvcc --version", "python3 -m pip list", "lfs df"]
         {
             assert!(!is_launch(line), "{line}");
         }

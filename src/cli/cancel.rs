@@ -37,7 +37,22 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     // The newest run is cancelled first, so that no waiting run starts in the place of a cancelled one.
     let unfinished: Vec<usize> =
         named.iter().rev().copied().filter(|index| !runs[*index].has_ended()).collect();
-    if unfinished.is_empty() {
+    // A person can requeue a job that has ended, which its run shows only once it starts.
+    let ended = Vec::from_iter(
+        named.iter().map(|index| &runs[*index]).filter(|run| run.has_ended() && !args.all),
+    );
+    let answers = execute::still_queued(&ended, &context.environment);
+    let requeued = ended.into_iter().zip(answers).filter(|(_, it)| matches!(it, Ok(true)));
+    let requeued = Vec::from_iter(requeued.map(|(run, _)| run));
+    execute::cancel(&requeued, &context.environment)?;
+    for run in &requeued {
+        console::styled_step(
+            RunState::Cancelled.style(),
+            "Cancelled",
+            format!("the job of {}, which was requeued", run.id()),
+        );
+    }
+    if unfinished.is_empty() && requeued.is_empty() {
         console::note(match named[..] {
             [only] => format!(
                 "there is nothing to cancel: {} has ended ({})",
@@ -46,7 +61,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             ),
             _ => "there is nothing to cancel: no such run is waiting or running".to_owned(),
         });
-    } else {
+    } else if !unfinished.is_empty() {
         execute::cancel(
             &unfinished.iter().map(|index| &runs[*index]).collect::<Vec<_>>(),
             &context.environment,

@@ -132,5 +132,6 @@ fn text(explanation: &Explanation, run: Option<&Run>) -> String {
         None if run.state() == RunState::Passed => "There is no failure to explain.".into(),
         None => "Its output shows no known cause, and no line that looks like an error.".into(),
     };
-    format!("{}\n{rest}\n", heading(run))
+    let remarks = run.remarks_on_script().into_iter().map(|it| format!("  {}\n", one_line(&it)));
+    format!("{}\n{}{rest}\n", heading(run), String::from_iter(remarks))
 }

@@ -2,6 +2,7 @@ use super::run::{follow, sink};
 use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{OkOrLog, Result, console};
+use crate::record::RunState;
 
 /// Submit again the runs that did not pass, from their checkpoints, and those not yet submitted
 #[derive(clap::Args)]
@@ -36,12 +37,15 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         ),
         number => console::step("Resumed", format!("{number} of {}", count(chosen.len(), "run"))),
     }
+    let left = (0..runs.len()).filter(|index| !resumed.contains(index)).map(|index| &runs[index]);
+    let passed = left.filter(|run| run.state() == RunState::Passed).map(|run| run.id().to_owned());
+    let passed = Vec::from_iter(passed);
     let batches = Vec::from_iter(chosen.iter().map(|index| runs[*index].record.sweep.clone()));
     runs.retain(|run| batches.contains(&run.record.sweep));
     let site = context.site_without_asking().ok_or_log();
     let status = match args.detach {
         true => Status::Fine,
-        false => follow(&mut runs, site.as_ref(), &context.environment, sink(context))?,
+        false => follow(&mut runs, &passed, site.as_ref(), &context.environment, sink(context))?,
     };
     context.show_runs(&runs, String::new)?;
     Ok(status)

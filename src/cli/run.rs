@@ -173,18 +173,19 @@ fn follow_started(
             "runs in an allocation end with it, and with the step that started them; `sortie logs -f` waits for them",
         );
     }
-    let follow = |sink| follow(&mut runs, Some(&workspace.site), workspace.environment, sink);
+    let follow = |sink| follow(&mut runs, &[], Some(&workspace.site), workspace.environment, sink);
     let status = sink.map_or(Ok(Status::Fine), follow)?;
     Ok((runs, status))
 }
 
 pub(super) fn follow(
     runs: &mut [Run],
+    ended_before: &[String],
     site: Option<&Site>,
     environment: &Environment,
     sink: Sink,
 ) -> Result<Status> {
-    Ok(match watch(runs, site, environment, sink, Interrupt::catch()?)? {
+    Ok(match watch(runs, ended_before, site, environment, sink, Interrupt::catch()?)? {
         false => Status::Unable,
         true => Status::failed_if(runs.iter().any(|run| run.state() != RunState::Passed)),
     })

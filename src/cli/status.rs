@@ -3,6 +3,7 @@ use std::collections::BTreeMap;
 use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Result, console};
+use crate::execute;
 use crate::record::{Run, Summary};
 use crate::report::{self, Overview};
 use crate::run::{Project, all_projects};
@@ -100,5 +101,14 @@ fn of_names(names: &[String], context: &Context) -> Result<Status> {
             Vec::from_iter(of_runs.into_iter().chain(of_jobs)).join("\n")
         }
     })?;
+    if let [run] = runs[..]
+        && run.has_ended()
+        && matches!(execute::still_queued(&runs, &context.environment)[..], [Ok(true)])
+    {
+        console::note(format!(
+            "Slurm has the job of {} again, and the run is judged anew once that starts",
+            run.id()
+        ));
+    }
     Ok(if errors.is_empty() { Status::Fine } else { Status::Unable })
 }

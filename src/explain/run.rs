@@ -11,12 +11,22 @@ use crate::host::lines::Blocks;
 use crate::record::{Events, Run, RunState};
 use crate::site::Site;
 
-/// Explains only the last attempt, and finds nothing in a run that passed.
+/// Explains only the last attempt, and finds nothing in a run that passed with no failure at all.
 pub fn run(run: &Run, site: Option<&Site>) -> Result<Explanation> {
-    if run.state() == RunState::Passed {
+    let seen = run.record.outcome.seen.as_deref();
+    if run.state() == RunState::Passed && seen.is_none_or(|it| it.handled.is_empty()) {
         return Ok(Explanation::default());
     }
-    let mut explained = last_attempt(run, site)?;
+    let mut explained = last_attempt(run, None, site)?;
+    // What came before a script's failed launch may be harmless, and so goes second.
+    if let Some(start) = seen.and_then(|it| it.failure_start) {
+        let mut own = last_attempt(run, Some(start), site)?;
+        explained.causes.retain(|earlier| own.causes.iter().all(|it| it.name != earlier.name));
+        if !own.causes.is_empty() {
+            own.causes.append(&mut explained.causes);
+        }
+        explained = own;
+    }
     if let Some(found) = redirected_log(run).and_then(|log| super::file(log, site).ok_or_log())
         && (!found.causes.is_empty() || explained.causes.is_empty() && found.first_error.is_some())
     {
@@ -49,7 +59,8 @@ fn redirected_log(run: &Run) -> Option<&Path> {
     (log.metadata().ok()?.mtime() as u64 <= ended + SKEW).then_some(log)
 }
 
-fn last_attempt(run: &Run, site: Option<&Site>) -> Result<Explanation> {
+/// Explains the last attempt's output, or that from the offset `from`.
+fn last_attempt(run: &Run, from: Option<u64>, site: Option<&Site>) -> Result<Explanation> {
     let mut output = match fs_err::File::open(run.output()) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Explanation::default()),
         other => other?,
@@ -58,7 +69,7 @@ fn last_attempt(run: &Run, site: Option<&Site>) -> Result<Explanation> {
     let start =
         events.attempts.last().filter(|_| events.started() > 1).map_or(0, |last| last.output.start);
     let mut line = 1;
-    let mut earlier = Blocks::new(output.by_ref().take(start));
+    let mut earlier = Blocks::new(output.by_ref().take(from.unwrap_or(start)));
     while let Some(block) = earlier.next_block()? {
         line += memchr::memchr_iter(b'\n', block).count();
     }

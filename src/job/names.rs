@@ -30,6 +30,8 @@ pub const OWN_SCRIPT: &str = crate::slurm::own_script::SPOOLED_NAME;
 pub const CALL: &str = "job.call";
 pub const LINK: &str = "job.link";
 pub const COMMANDS: &str = "job.bin";
+/// The folder from which that script runs. Like a node's spool it is read-only, since scripts `cd` there.
+pub const SPOOL: &str = "job.spool";
 
 /// What `sortie run` had on its own standard input. It is one of the run's inputs.
 pub const STDIN: &str = "job.stdin";

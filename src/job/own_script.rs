@@ -32,7 +32,7 @@ pub fn own_script(script: &[u8], dir: &Path, sortie: &Path) -> Vec<u8> {
 sortie_dir={dir}
 shopt -s execfail
 exec {ENVIRONMENT_DESCRIPTOR}< <(command -p cat "/proc/$BASHPID/environ" && :) # as it was before bash changed it
-[[ ! -r $sortie_dir/{copy} ]] || exec {sortie} supervise script "$sortie_dir" -- "$@"
+[[ ! -r $sortie_dir/{spool}/{copy} ]] || exec {sortie} supervise script "$sortie_dir" -- "$@"
 echo "sortie: this node cannot start the monitor in $sortie_dir, so the job gets no verdict" >&2
 sortie_copy=$(command -p mktemp -d)/{copy}
 {{ printf '%s\n' {first_line} && command -p sed '1d;{first_added},/^exit 1$/d' "$0"; }} >"$sortie_copy" &&
@@ -41,6 +41,7 @@ exit 1
 "#,
         dir = quote_path(dir),
         sortie = quote_path(sortie),
+        spool = names::SPOOL,
         copy = names::OWN_SCRIPT,
         first_line = quote(text.lines().next().unwrap_or_default()),
     );

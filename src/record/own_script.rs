@@ -74,12 +74,18 @@ pub struct ScriptSeen {
     /// The files that Slurm writes the output to.
     pub outputs: Vec<PathBuf>,
     pub programs: Vec<ProgramUsed>,
+    /// The small files that the script has read or given to a launch, and that the job has left as they were.
+    pub inputs: Vec<ProgramUsed>,
     /// The ids of the jobs that the script has submitted.
     pub submitted: Vec<String>,
     /// The first failure that the script has not dealt with.
     pub failure: Option<String>,
     /// The file that the failed launch wrote its errors to, if that is not among `outputs`.
     pub failure_log: Option<PathBuf>,
+    /// Where in `job.out` the output of that launch starts.
+    pub failure_start: Option<u64>,
+    /// The last few things that went wrong and fail no run, such as a failed `cp`.
+    pub overlooked: Vec<String>,
     /// The last few failures that the script has dealt with.
     pub handled: Vec<String>,
     /// Slurm's and MPI's messages of a failure may be about launches that the script has dealt with.
@@ -108,6 +114,9 @@ impl ScriptReport {
         let (own, Self { seen, source, nodes, measured, is_complete }) = (&mut self.seen, later);
         own.outputs.extend(seen.outputs);
         own.programs.extend(seen.programs);
+        own.inputs.extend(seen.inputs);
+        own.overlooked.extend(seen.overlooked);
+        own.failure_start = own.failure_start.or(seen.failure_start);
         own.submitted.extend(seen.submitted);
         own.handled.extend(seen.handled);
         own.expects_failures |= seen.expects_failures;
@@ -163,6 +172,30 @@ impl Run {
             let ids = crate::diagnostic::text::shortened(&seen.submitted.join(" "), Scalar::BRIEF);
             format!("it submitted further jobs; see `sortie status {ids}`")
         });
-        handled.chain(unwatched).chain(submitted).collect()
+        let overlooked = seen.overlooked.iter().map(|it| format!("look at this too: {it}"));
+        let way_out = seen
+            .failure
+            .as_ref()
+            .filter(|it| reason == *it && it.contains(" failed with "))
+            .map(|_| "if that failure is meant, put `|| true` after the command".to_owned());
+        way_out
+            .into_iter()
+            .chain(handled)
+            .chain(overlooked)
+            .chain(unwatched)
+            .chain(submitted)
+            .collect()
+    }
+}
+
+impl super::Record {
+    /// The gist of `Run::remarks_on_script`, for a table.
+    pub fn brief_remarks_on_script(&self) -> Vec<String> {
+        let Some(seen) = &self.outcome.seen else { return Vec::new() };
+        let submitted = seen.submitted.last().map(|id| format!("submitted job {id}"));
+        let handled = (!seen.handled.is_empty()).then(|| "the script dealt with a failure".into());
+        let overlooked =
+            (!seen.overlooked.is_empty()).then(|| format!("see `sortie status {}`", self.id));
+        [handled, submitted, overlooked].into_iter().flatten().collect()
     }
 }

@@ -136,7 +136,8 @@ fn number_of(dir: &Path) -> Option<u64> {
 
 impl Run {
     /// The indices of the runs that `name` means: an id, a job's name (all its runs), `last` (all that
-    /// the last call made) or the scheduler's id, where that of an array means all its tasks.
+    /// the last call made), the scheduler's id, where that of an array means all its tasks, or a script's
+    /// name without its ending.
     pub fn named(runs: &[Run], name: &str) -> Result<Vec<usize>> {
         let last_call = runs.last().map(|run| run.record.created);
         let job = JobId::parse(name);
@@ -148,11 +149,15 @@ impl Run {
                     .zip(own.and_then(JobId::parse))
                     .is_some_and(|(job, own)| job.covers(&own))
         };
-        let meanings: [&dyn Fn(&Run) -> bool; 4] = [
+        let meanings: [&dyn Fn(&Run) -> bool; 5] = [
             &|run| run.id() == name,
             &|run| run.record.job == name,
             &|run| name == "last" && Some(run.record.created) == last_call,
             &has_job,
+            &|run| {
+                run.record.script.is_some()
+                    && Path::new(&run.record.job).file_stem().is_some_and(|stem| stem == name)
+            },
         ];
         let found = meanings
             .iter()

@@ -162,13 +162,24 @@ impl Run {
             placement: &outcome.placement,
             script: self.record.script.as_ref().map(|script| {
                 let seen = outcome.seen.as_deref().cloned().unwrap_or_default();
-                let ScriptSeen { outputs, programs, submitted, handled, unwatched, .. } = seen;
+                let ScriptSeen {
+                    outputs,
+                    programs,
+                    inputs,
+                    submitted,
+                    handled,
+                    overlooked,
+                    unwatched,
+                    ..
+                } = seen;
                 Box::new(ScriptSummary {
                     path: &script.path,
                     outputs,
                     programs,
+                    inputs,
                     submitted,
                     handled,
+                    overlooked,
                     unwatched,
                 })
             }),
@@ -212,7 +223,9 @@ struct ScriptSummary<'a> {
     path: &'a Path,
     outputs: Vec<PathBuf>,
     programs: Vec<ProgramUsed>,
+    inputs: Vec<ProgramUsed>,
     submitted: Vec<String>,
     handled: Vec<String>,
+    overlooked: Vec<String>,
     unwatched: Option<String>,
 }

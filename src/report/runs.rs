@@ -35,7 +35,8 @@ pub fn run_table(runs: &[&Run]) -> Table {
 pub(super) fn results(record: &Record) -> String {
     let metrics = shortened(&joined(record.metric_labels(), ", "), Scalar::BRIEF);
     let checked = (record.outcome.state == RunState::Passed).then(|| record.checked_label());
-    joined([metrics].into_iter().filter(|it| !it.is_empty()).chain(checked), "; ")
+    let parts = [metrics].into_iter().filter(|it| !it.is_empty()).chain(checked);
+    joined(parts.chain(record.brief_remarks_on_script()), "; ")
 }
 
 pub fn run_details(run: &Run) -> String {

@@ -43,7 +43,7 @@ impl Workspace<'_> {
         drop(lock);
         let (site, environment) = (Some(&self.site), self.environment);
         let is_over = runs.iter().all(|run| !run.state().is_active())
-            || watch(&mut runs, site, environment, Sink::Stderr, Interrupt::catch()?)?;
+            || watch(&mut runs, &[], site, environment, Sink::Stderr, Interrupt::catch()?)?;
         let failed = runs.iter().find(|run| run.state() != RunState::Passed);
         match failed {
             Some(_) if !is_over => Err(error!("the test of {package} has not ended yet")

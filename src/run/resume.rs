@@ -140,7 +140,7 @@ fn check(run: &Run, all: &[Run]) -> Result<()> {
         holder = &script.leader;
         let is_as_submitted =
             |file: &Path| Digest::of_file(file).is_ok_and(|it| it == script.digest);
-        if !is_as_submitted(&run.dir.join(names::OWN_SCRIPT)) {
+        if !is_as_submitted(&holder.join(names::SPOOL).join(names::OWN_SCRIPT)) {
             return refuse(run, "its copy of the script has been changed".into(), &anew);
         }
         if !is_as_submitted(&script.path) {

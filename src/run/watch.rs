@@ -1,5 +1,7 @@
 //! What the user sees while runs wait, run and end.
 
+use std::collections::HashSet;
+
 use super::blocked::Blocked;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{OkOrLog, Result, console};
@@ -35,14 +37,19 @@ struct RunDisplay<'a> {
     last_reason: Option<String>,
 }
 
-/// Follows `runs` until they end. Returns false if Ctrl-C left them running.
+/// Follows `runs` until they end, and returns false if Ctrl-C left them running. A run whose id is among
+/// `ended_before` only counts in the summary.
 pub fn watch(
     runs: &mut [Run],
+    ended_before: &[String],
     site: Option<&Site>,
     environment: &Environment,
     sink: Sink,
     interrupt: Interrupt,
 ) -> Result<bool> {
+    let ended_before: HashSet<&str> = ended_before.iter().map(String::as_str).collect();
+    let is_old = |run: &Run| ended_before.contains(run.id());
+    let shown = |run: &Run| if is_old(run) { u64::MAX } else { earlier_output(run) };
     let mut display = RunDisplay {
         environment,
         site,
@@ -51,8 +58,8 @@ pub fn watch(
         is_cancelling: false,
         current: 0,
         relay: None,
-        shown_before: runs.iter().take(MOST_RELAYED).map(earlier_output).collect(),
-        announced: vec![false; runs.len()],
+        shown_before: runs.iter().take(MOST_RELAYED).map(shown).collect(),
+        announced: runs.iter().map(is_old).collect(),
         explained: 0,
         last_reason: None,
     };

@@ -8,7 +8,7 @@ use regex::Regex;
 
 use super::directives::Directives;
 use super::options::{OptionMeaning, Tool};
-use super::{Client, Fields, array, inherited, variable};
+use super::{Client, Fields, JobState, array, inherited, variable};
 use crate::diagnostic::Result;
 use crate::host::Environment;
 use crate::host::shell::quote_path;
@@ -137,6 +137,36 @@ impl BatchJob {
             nodes: environment.get(variable::JOB_NUM_NODES).and_then(|it| it.parse().ok()),
             number,
         })
+    }
+
+    /// Another job of the user's that has run beside this one with the same output file, if Slurm
+    /// still lists one.
+    pub fn other_with_its_output(&self, environment: &Environment) -> Result<Option<String>> {
+        let client = Client::new(&environment.without(|name| name == "SLURM_CLUSTERS"));
+        let format =
+            "JobArrayID:40,StartTime:30,EndTime:30,State:30,Name:300,WorkDir:4096,STDOUT:4096";
+        let squeue = client.command("squeue").env("SLURM_TIME_FORMAT", "%s");
+        let listing =
+            squeue.args(["--me", "-a", "-h", "-t", "all", "-O", format]).read(client.timeout())?;
+        let rows = listing.lines().filter_map(|line| {
+            let words = Vec::from_iter(line.split_whitespace());
+            let [id, start, end, state, .., folder, output] = words[..] else { return None };
+            // The name matters only where the file is named after it.
+            let name = output.contains("%x").then(|| words[4..words.len() - 2].join(" "));
+            let time = start.parse::<u64>().ok()?..end.parse().unwrap_or(u64::MAX);
+            let has_run = !JobState::parse(state).is_waiting() && !time.is_empty();
+            has_run.then_some((
+                id,
+                time,
+                ((!output.starts_with('/')).then_some(folder), output, name),
+            ))
+        });
+        let (own, others): (Vec<_>, Vec<_>) = rows.partition(|(id, ..)| *id == self.id);
+        let Some((_, own_time, own_output)) = own.first() else { return Ok(None) };
+        let other = others
+            .iter()
+            .find(|(_, time, output)| output == own_output && time.end > own_time.start);
+        Ok(other.map(|(id, ..)| id.to_string()))
     }
 
     pub fn at_end(&self, environment: &Environment) -> Result<JobAtEnd> {

@@ -38,6 +38,8 @@ pub enum ShellEvent {
     Executes(PathBuf, Invocation),
     /// It has become another program. For a script, that is its interpreter.
     Became(Invocation),
+    /// It opens a file to read it, as for `source` or `<`.
+    Reads(PathBuf),
     /// It writes these bytes to its stdout or its stderr.
     Writes {
         is_error: bool,
@@ -241,6 +243,13 @@ impl ShellTracer {
                 let invocation = Invocation { arguments, process, environment_at: Some(third) };
                 ShellEvent::Executes(folder.join(path), invocation)
             }),
+            (libc::SYS_openat, None)
+                if first as i32 == libc::AT_FDCWD
+                    && third as i32 & !libc::O_LARGEFILE == libc::O_RDONLY =>
+            {
+                let path = process.text_at(second).ok().zip(process.working_folder().ok());
+                path.map(|(path, folder)| ShellEvent::Reads(folder.join(path)))
+            }
             (libc::SYS_write, None) if [1, 2].contains(&first) => {
                 let mut bytes = vec![0; third.min(LONGEST_WRITE) as usize];
                 let is_read = process.read_memory(second, &mut bytes).is_ok();

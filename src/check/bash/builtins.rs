@@ -34,6 +34,8 @@ impl Shell<'_> {
                 CommandItem::Word(_) => None,
             })
         };
+        let inner = self.handling_of_substitutions(items);
+        let own = std::mem::replace(&mut self.enclosing.handling, inner);
         let words = self.fields(items.iter().filter_map(|item| match item {
             CommandItem::Word(word) => Some(word),
             CommandItem::Assignment(_) => None,
@@ -53,6 +55,7 @@ impl Shell<'_> {
             self.assign(assignment);
             self.state.variable(&assignment.name).exported = true;
         }
+        self.enclosing.handling = own;
         let place = self.source.place(span(&items[leading]).start..span(items.last()?).end);
         let function = self.state.functions.get(&first.value).filter(|_| first.value != "module");
         let status = match function.cloned() {

@@ -9,6 +9,8 @@ const PIPE_STATUSES: &str = "PIPESTATUS";
 /// The search for a test of a saved status ends after so many bytes.
 const LONGEST_SEARCH: usize = 64 << 10;
 
+/// The head of a loop, or the test of a probe's answer, is looked for within so many bytes.
+const NEAR: usize = 2048;
 /// The test of a saved status is looked for among so many commands, to see what it leads to.
 const NEAREST_TESTS: usize = 4;
 
@@ -20,6 +22,8 @@ pub enum Handling {
     None,
     /// It is the status of the background job of this number, which a `wait` may test.
     IfAwaited(usize),
+    /// It writes to a command such as `head`, and may fail because that one has left.
+    IfReaderLeaves,
     /// The command is tried again in a loop, which deals with a failure only if a later try succeeds.
     Retried,
     /// The script chooses by it what to do next.
@@ -44,7 +48,11 @@ impl Handling {
     /// The handling of an earlier part of a pipe that ends in `last`.
     pub(super) fn before_pipe(self, last: &ShellCommand, has_pipefail: bool) -> Self {
         let is_question = self == Self::Tested && name_of(last) == Some("grep");
-        if has_pipefail || is_question || self == Self::PartsTested { self } else { self.inside() }
+        let is_seen = has_pipefail || is_question || self == Self::PartsTested;
+        match if is_seen { self } else { self.inside() } {
+            Self::None if name_of(last) == Some("head") => Self::IfReaderLeaves,
+            handling => handling,
+        }
     }
 }
 
@@ -65,6 +73,13 @@ fn words_of(items: &[CommandItem]) -> impl Iterator<Item = &RawWord> {
     items.iter().filter_map(|item| match item {
         CommandItem::Word(word) => Some(word),
         CommandItem::Assignment(_) => None,
+    })
+}
+
+fn has_substitution(parts: &[Part]) -> bool {
+    parts.iter().any(|part| match part {
+        Part::DoubleQuoted(inner) => has_substitution(inner),
+        part => matches!(part, Part::Command(_)),
     })
 }
 
@@ -192,6 +207,51 @@ impl Shell<'_> {
         }
     }
 
+    /// The handling of the substitutions among `items`. Only a plain assignment has their status.
+    pub(super) fn handling_of_substitutions(&self, items: &[CommandItem]) -> Handling {
+        let outer = self.enclosing.handling;
+        match (words_of(items).next().map(RawWord::bare), items) {
+            (Some(Some("[" | "test")), _) => outer.of_condition(),
+            (Some(_), _) => outer.inside(),
+            (
+                None,
+                [
+                    CommandItem::Assignment(Assignment {
+                        name,
+                        value: Assigned::Word(word),
+                        span,
+                        ..
+                    }),
+                ],
+            ) if outer == Handling::None && has_substitution(&word.parts) => {
+                let tests = ["-z", "-n"].map(|test| {
+                    [
+                        format!("{test} \"${name}\""),
+                        format!("{test} \"${{{name}}}\""),
+                        format!("{test} ${name} "),
+                    ]
+                });
+                let later = self.source.text.get(span.end..).unwrap_or_default();
+                let later = &later[..later.floor_char_boundary(NEAR)];
+                if tests.iter().flatten().any(|it| later.contains(it)) {
+                    Handling::Tested
+                } else {
+                    outer
+                }
+            }
+            _ => outer,
+        }
+    }
+
+    /// The handling of a condition whose success ends a loop of tries, if `on_success` does that.
+    pub(super) fn handling_of_try(&self, on_success: Option<&ShellCommand>) -> Option<Handling> {
+        let exits = self.enclosing.exits;
+        let leaves = matches!(name_of(last_in(on_success?)), Some("break" | "return" | "exit"));
+        let is_tested = exits.of_function == Some(Handling::Tested)
+            || self.enclosing.handling == Handling::Ignored;
+        (leaves && exits.is_in_loop && !is_tested).then_some(Handling::Retried)
+    }
+
     /// The handling of a command of an `&&` and `||` list, which has `later` after it.
     pub(super) fn handling_in_chain(
         &self,
@@ -199,20 +259,16 @@ impl Shell<'_> {
         outer: Handling,
     ) -> Handling {
         let on_failure = later.iter().find(|(needs_success, _)| !needs_success);
-        let (exits, on_success) = (self.enclosing.exits, later.last().map(|(_, it)| last_in(it)));
-        let is_call_tested = matches!(exits.of_function, Some(Handling::Tested));
+        let on_success = later.last().map(|(_, it)| last_in(it));
         match (on_failure, on_success.map(|it| (name_of(it), &it.kind))) {
             (Some((_, next)), _) if matches!(name_of(next), Some("true" | ":")) => {
                 Handling::Ignored
             }
             (Some((_, next)), _) => self.handling_by(&[next], outer),
             _ if outer == Handling::Ignored => outer,
-            (None, Some((Some("break" | "return" | "exit"), _)))
-                if exits.is_in_loop && !is_call_tested =>
-            {
-                Handling::Retried
+            (None, Some((Some("break" | "continue" | "return" | "exit"), _))) => {
+                self.handling_of_try(on_success).unwrap_or(Handling::Tested)
             }
-            (None, Some((Some("break" | "continue" | "return" | "exit"), _))) => Handling::Tested,
             // A flag is set for a later test, as in `solve && solved=1`.
             (None, Some((_, CommandKind::Simple(items)))) if words_of(items).next().is_none() => {
                 Handling::Tested
@@ -264,13 +320,23 @@ impl Shell<'_> {
         if_tested: Handling,
         outer: Handling,
     ) -> Option<Handling> {
-        let text = self.source.text.get(start..)?;
+        let (earlier, text) = self.source.text.split_at_checked(start)?;
+        let mut earlier =
+            earlier[earlier.ceil_char_boundary(start.saturating_sub(NEAR))..].lines().rev();
+        let head = earlier.find(|line| ["while ", "until "].iter().any(|it| line.contains(it)));
+        let is_apart = |c: char| !c.is_ascii_alphanumeric() && c != '_';
+        let condition = head
+            .and_then(|line| line.split(" do ").next())
+            .filter(|_| self.enclosing.exits.is_in_loop);
+        if condition.is_some_and(|it| it.split(is_apart).any(|word| word == name)) {
+            return Some(Handling::Retried);
+        }
         let text = &text[..text.floor_char_boundary(LONGEST_SEARCH)];
         // Compiling the pattern takes as long as many steps.
         self.spend(200 + text.len() / 64);
         let value = format!(r#""?\$\{{?{name}\b"#);
         let uses = format!(
-            r"(?<tested>(?:\[|\btest|\bcase)\s[^\n\];]*{value}|(?:\(\(|\[\[)[^\n)\]]*\b{name}\b)|(?<passed>\b(?:return|exit)\s+{value})|\b{name}=|(?m:^)\s*(?<callee>[\w-]+)\s[^\n;&|]*?{value}"
+            r"(?<tested>(?:\[|\btest|\bcase)\s[^\n\];]*{value}|(?:\(\(|\[\[)[^\n)\]]*\b{name}\b)|(?<passed>\b(?:return|exit)\s+{value})|(?:(?m:^)|[;&|]|\b(?:local|then|do|else))\s*{name}=|(?m:^)\s*(?<callee>[\w-]+)[ \t][^\n;&|]*?{value}"
         );
         for found in Regex::new(&uses).ok()?.captures_iter(text) {
             let callee = found.name("callee").map(|it| it.as_str());

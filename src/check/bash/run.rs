@@ -306,8 +306,20 @@ impl<'a> Shell<'a> {
             CommandKind::Case(subject, arms) => self.case(subject, arms),
             CommandKind::For { name, words, body } => self.for_loop(name, words.as_deref(), body),
             CommandKind::Loop { condition, until, body, step } => {
+                let (condition, until) = match condition.as_slice() {
+                    [ShellCommand { kind: CommandKind::Not(inner), .. }] => {
+                        (std::slice::from_ref(&**inner), !*until)
+                    }
+                    all => (all, *until),
+                };
+                let handling = match self.enclosing.handling.of_condition() {
+                    Handling::Tested if until => Handling::Retried,
+                    handling => handling,
+                };
                 self.run_loop(body, step, |shell| {
-                    let continues = shell.condition(condition).map(|holds| holds != *until);
+                    let continues = shell
+                        .handled(handling, |it| it.list(condition))
+                        .map(|holds| holds != until);
                     shell.enclosing.polls |= continues.is_none() || shell.may_have_left;
                     continues
                 })
@@ -408,6 +420,8 @@ impl<'a> Shell<'a> {
                 .last()
                 .filter(|_| is_negated || arms.len() == 1);
             let handling = self.handling_by(on_failure.as_slice(), self.enclosing.handling);
+            let handling =
+                self.handling_of_try(body.last().filter(|_| !is_negated)).unwrap_or(handling);
             let asked = match condition.as_slice() {
                 [ShellCommand { kind: CommandKind::Not(inner), .. }] => {
                     self.handled(handling, |shell| shell.command(inner)).map(|succeeded| !succeeded)

@@ -9,7 +9,7 @@ use crate::execute::Submission;
 use crate::host::{Environment, files};
 use crate::job::names;
 use crate::recipe::MOST_RUNS;
-use crate::record::{Note, Run, RunState, ScriptCall};
+use crate::record::{Ending, Events, Note, Run, RunState, ScriptCall};
 use crate::slurm::own_script::submitting_environment;
 use crate::slurm::{self, Array, Client, QueuedJob, SbatchAnswer};
 
@@ -129,7 +129,7 @@ impl<'a> Submitter<'a> {
                     .hint("check the space and your quota there"));
             }
             None | Some(SbatchAnswer::Unclear) => {
-                let id = self.find_id(&lookup);
+                let id = self.find_id(&lookup, false);
                 if id.is_none() {
                     warn_of_unclear_answer(job);
                 }
@@ -140,7 +140,7 @@ impl<'a> Submitter<'a> {
             self.ask_queue().is_none_or(|queue| !queue.is_empty())
         } else if refusal.is_temporary() {
             was_deferred
-        } else if let Some(id) = self.find_id(&lookup) {
+        } else if let Some(id) = self.find_id(&lookup, true) {
             // A site's wrapper around sbatch can fail after the job is queued.
             return Ok(Progress::Submitted(Some(id)));
         } else {
@@ -159,10 +159,15 @@ impl<'a> Submitter<'a> {
         Err(error!("Slurm refused {}", job.label).quoting(&refusal.0))
     }
 
-    fn find_id(&self, lookup: &JobLookup) -> Option<String> {
+    /// Slurm lists some jobs that it has refused, as failed. Where it `has_refused`, those do not count.
+    fn find_id(&self, lookup: &JobLookup, has_refused: bool) -> Option<String> {
         lookup.id.clone().or_else(|| {
             let queue = self.client.queued_jobs().ok_or_log()?;
-            queue.into_iter().find(|queued| lookup.owns(queued)).map(|queued| queued.id)
+            let found = queue.into_iter().find(|queued| lookup.owns(queued))?;
+            let is_refusal = has_refused
+                && found.state.ending() == Some(Ending::Failed)
+                && Events::read(&lookup.job.folder).attempts.is_empty();
+            (!is_refusal).then_some(found.id)
         })
     }
 

@@ -1,8 +1,9 @@
 //! One start of a person's script, from its first event to its last.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ use crate::monitor::metric_files::MetricFiles;
 use crate::recipe::MOST_RUNS;
 use crate::record::{
     AttemptNotes, Events, GitState, OwnScript, Provenance, Run, Runs, ScriptCall, ScriptReport,
-    ScriptSeen, describe_status,
+    ScriptSeen, describe_status, fingerprint,
 };
 use crate::slurm::own_script::BatchJob;
 use crate::slurm::{Array, SbatchAnswer, job_of_task};
@@ -115,7 +116,7 @@ impl Attempt {
         relay: SignalRelay,
     ) -> Result<ExitStatus> {
         let (Self { run, script, call, notes, .. }, is_local) = (self, self.job.is_none());
-        let copy = run.dir.join(names::OWN_SCRIPT);
+        let copy = script.leader.join(names::SPOOL).join(names::OWN_SCRIPT);
         let text = files::read_bytes(&copy, LARGEST_SCRIPT)?;
         if Digest::of_bytes(&text) != script.digest {
             return Err(error!("{} has been changed since the submission", copy.display()));
@@ -132,6 +133,7 @@ impl Attempt {
         let reads_files = run.record.expectations.values().any(|metric| metric.file.is_some());
         let knows_old_files =
             !reads_files || files.note_inputs(&FileList::of(&script.folder)).ok_or_log().is_some();
+        let earlier = fingerprints(run);
         notes.append("stage", "command");
         let may_trace = environment.get("SORTIE_TRACE") != Some("off");
         let mut tracer = ShellTracer::start(command, may_trace)?;
@@ -142,7 +144,7 @@ impl Attempt {
             own.chain(call.repository.clone()).flat_map(|it| it.canonicalize()).collect(),
         );
         let programs = Programs::start(notes.clone(), environment);
-        let mut launches = Launches::new(run, &text, own, log.files(), programs, notes);
+        let mut launches = Launches::new(run, &text, own, &log, programs, notes);
         let status = launches.follow(&mut tracer).unwrap_or(ExitStatus::from_raw(libc::SIGKILL));
         log.finish();
         notes.append("finished", "");
@@ -159,7 +161,16 @@ impl Attempt {
             && files.note(true).ok_or_log().is_some()
         {
             let mut measured = run.measure(&log.parts(), &Events::read(&run.dir));
-            measured.failures.splice(..0, shared.leave(environment));
+            measured.failures.splice(..0, shared.leave(self.job.as_ref(), environment));
+            for (name, _) in fingerprints(run).into_iter().filter(|file| earlier.contains(file)) {
+                // A script often takes its whole folder to a scratch disk, and copies it all back.
+                let doubt = format!("`{}` holds just what it held before the job", name.display());
+                match report.seen.handled.is_empty() && report.seen.overlooked.is_empty() {
+                    _ if !measured.failures.is_empty() => {}
+                    true => report.seen.overlooked.push(doubt),
+                    false => measured.failures.push(doubt + ", and a command has failed"),
+                }
+            }
             report.measured = Some(measured);
         }
         self.ask_slurm(&mut report.seen, has_other_steps, environment);
@@ -199,13 +210,30 @@ impl Attempt {
             return;
         };
         self.notes.append("slurm", &job.words);
-        if job.worst_step != 0 && !seen.expects_failures && !has_other_steps {
-            seen.failure.get_or_insert(format!(
-                "one of its Slurm steps failed with {}",
-                describe_status(job.worst_step)
-            ));
+        if job.worst_step != 0 && !has_other_steps {
+            let text =
+                format!("one of its Slurm steps failed with {}", describe_status(job.worst_step));
+            // The step may be that of a program whose failure the script has dealt with.
+            match seen.expects_failures {
+                true => seen.overlooked.push(text),
+                false => _ = seen.failure.get_or_insert(text),
+            }
         }
     }
+}
+
+/// Each file that a metric reads, with a digest of its length and its two ends.
+fn fingerprints(run: &Run) -> Vec<(PathBuf, String)> {
+    let patterns = run.record.expectations.values().filter_map(|metric| metric.file.as_deref());
+    let names = BTreeSet::from_iter(patterns.flat_map(|pattern| run.files_named(pattern)));
+    let with_digest = |name: PathBuf| {
+        let file =
+            std::fs::File::open(Some(run.work_folder().join(&name)).filter(|it| it.is_file())?)
+                .ok()?;
+        let length = file.metadata().ok()?.len();
+        Some((name, format!("{length} {}", fingerprint(&file, length).ok()?)))
+    };
+    names.into_iter().filter_map(with_digest).collect()
 }
 
 /// Whether `job` is the one that sortie has submitted for `run`, as far as its folder tells by now.

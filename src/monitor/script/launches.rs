@@ -9,9 +9,10 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::failures::Failures;
+use super::log_copy::LogCopy;
 use super::programs::Programs;
-use super::shell::{Launch, Log, Operand, Shell, Signalled, file_name, runs_in_shell};
-use crate::check::running::{OwnFolders, ScriptStart, is_launch, launcher_of};
+use super::shell::{Launch, Log, Operand, Role, Shell, Signalled, file_name, runs_in_shell};
+use crate::check::running::{OwnFolders, ScriptStart, launcher_of};
 use crate::check::{COMMANDS, LARGEST_WRAPPER};
 use crate::host::{files, shell_status};
 use crate::job::names;
@@ -44,6 +45,7 @@ struct Process {
 pub struct Launches<'a> {
     run: &'a Run,
     text: &'a str,
+    log: &'a LogCopy,
     outputs: Vec<PathBuf>,
     programs: Programs,
     notes: &'a AttemptNotes,
@@ -51,6 +53,8 @@ pub struct Launches<'a> {
     forks: u64,
     /// The forks of the latest launch that has ended.
     latest_ended: Vec<u64>,
+    /// The forks of the latest process of any kind that has ended.
+    latest_exit: Vec<u64>,
     failures: Failures,
     /// An MPI's own launcher starts its daemons as steps, whose statuses mean nothing.
     has_other_steps: bool,
@@ -61,7 +65,7 @@ impl<'a> Launches<'a> {
         run: &'a Run,
         text: &'a str,
         own: OwnFolders,
-        outputs: Vec<PathBuf>,
+        log: &'a LogCopy,
         programs: Programs,
         notes: &'a AttemptNotes,
     ) -> Self {
@@ -70,7 +74,9 @@ impl<'a> Launches<'a> {
         Self {
             run,
             text,
-            outputs,
+            log,
+            outputs: log.files(),
+            latest_exit: Vec::new(),
             programs,
             notes,
             processes,
@@ -89,8 +95,16 @@ impl<'a> Launches<'a> {
                 ShellEvent::Forked { parent } => self.forked(process, parent),
                 ShellEvent::Executes(path, call) => self.executes(process, &path, &call, tracer),
                 ShellEvent::Became(call) => self.became(process, &call, tracer),
+                ShellEvent::Reads(path) => self.reads(process, &path),
                 ShellEvent::Writes { is_error, bytes } => self.writes(process, is_error, &bytes),
-                ShellEvent::Signals { target, signal } => self.signals(Thread(target), signal),
+                ShellEvent::Signals { target, signal } => {
+                    if signal == libc::SIGTERM
+                        && [0, -rustix::process::getpgrp().as_raw_pid()].contains(&target)
+                    {
+                        super::signals::expect_own_term();
+                    }
+                    self.signals(Thread(target), signal);
+                }
                 ShellEvent::Ended(status) => {
                     self.ended(process, shell_status(status));
                     end = end.or((process == tracer.root).then(|| (status, Instant::now())));
@@ -117,12 +131,13 @@ impl<'a> Launches<'a> {
         else {
             return;
         };
-        let does_work = self.start(id, call, tracer);
+        let may_matter = self.start(id, call, tracer);
         let name = file_name(path);
         // A program that is traced does not get its owner's rights.
         let is_privileged = file.mode() & (libc::S_ISUID | libc::S_ISGID) != 0;
-        if is_privileged || !(does_work && (["env", SBATCH].contains(&name) || runs_in_shell(path)))
-        {
+        let is_followed =
+            || is_followed(name) || COMMANDS.launches.starters.has(name) || runs_in_shell(path);
+        if is_privileged || !may_matter || !is_followed() {
             tracer.release();
         }
     }
@@ -136,24 +151,23 @@ impl<'a> Launches<'a> {
         if words.first().is_some_and(|name| COMMANDS.launches.stoppers.has(file_name(name))) {
             self.signals(Thread(0), libc::SIGTERM);
         }
-        if !is_launch(&words) {
-            return false;
-        }
+        let Some(role) = Role::of(&words) else { return false };
         let launcher = launcher_of(&words);
         self.has_other_steps |= launcher.as_ref().is_some_and(|name| name != SRUN);
         let folder = id.working_folder().unwrap_or_default();
         let is_named = || {
-            shell.start.text.contains(file_name(&words[0]))
+            shell.is_starter()
+                || shell.start.text.contains(file_name(&words[0]))
                 || shell.script(&self.failures.own).origin_of(&words, 0).is_some()
         };
         let is_sbatch = file_name(&words[0]) == SBATCH;
-        if launcher.is_some() || (shell.is_own && !is_sbatch && is_named()) {
+        if launcher.is_some() || (shell.is_own && role == Role::Work && !is_sbatch && is_named()) {
             self.programs.note(&words, &folder, &call.environment());
         }
         let redirected = [2, 1].into_iter().filter_map(|descriptor| id.open_file(descriptor).ok());
         let log =
             redirected.into_iter().find(|file| !self.outputs.contains(file) && file.is_file());
-        let launch = Rc::new(shell.launch(words, log.map(Log::from_now)));
+        let launch = Rc::new(shell.launch(words, role, log.map(Log::from_now), self.log.length()));
         self.processes.entry(id).or_default().launches.push(launch);
         tracer.await_end(id);
         true
@@ -170,7 +184,17 @@ impl<'a> Launches<'a> {
             let started_by = process.launches.last().cloned();
             let shell = self.shell(id, &words[1..], call, started_by);
             self.processes.entry(id).or_default().shell = Some(Rc::new(shell));
-        } else if !["env", SBATCH].contains(&name) {
+        } else if let Some(starter) = process
+            .launches
+            .last()
+            .filter(|it| it.role == Role::Starter && file_name(&it.words[0]) == name)
+        {
+            let origin = starter.origin(&self.failures.own);
+            let name = starter.describe(origin.as_ref());
+            let start = ScriptStart { name, ..ScriptStart::default() };
+            process.shell =
+                Some(Rc::new(Shell::new(start, starter.shell.is_own, Some(Rc::clone(starter)))));
+        } else if !is_followed(name) {
             tracer.release();
         }
     }
@@ -186,7 +210,9 @@ impl<'a> Launches<'a> {
             (id.working_folder().unwrap_or_default(), Operand::among(words));
         let is_from_own = started_by.as_ref().is_some_and(|launch| launch.shell.is_own);
         let (name, text, is_own) = match operand {
-            Operand::File(file) if Path::new(file) == self.run.dir.join(names::OWN_SCRIPT) => {
+            Operand::File(file)
+                if Path::new(file).ends_with(Path::new(names::SPOOL).join(names::OWN_SCRIPT)) =>
+            {
                 (self.run.record.job.clone(), self.text.to_owned(), true)
             }
             Operand::File(file) => {
@@ -199,6 +225,16 @@ impl<'a> Launches<'a> {
         };
         let (arguments, environment) = (arguments.to_vec(), call.environment());
         Shell::new(ScriptStart { name, text, arguments, environment, folder }, is_own, started_by)
+    }
+
+    fn reads(&mut self, id: Thread, path: &Path) {
+        let shell = self.processes.get(&id).and_then(|process| process.shell.as_ref());
+        if shell.is_some_and(|it| it.is_own)
+            && self.failures.own.hold(path)
+            && !path.starts_with(self.run.dir.with_file_name(""))
+        {
+            self.programs.note_input(path);
+        }
     }
 
     fn writes(&mut self, id: Thread, is_error: bool, bytes: &[u8]) {
@@ -241,32 +277,40 @@ impl<'a> Launches<'a> {
 
     fn ended(&mut self, id: Thread, status: i32) {
         let Some(Process { launches, forks, .. }) = self.processes.remove(&id) else { return };
-        let has_served = forks < self.latest_ended;
-        if !launches.is_empty() && !has_served {
+        let (has_served, has_outlived) = (forks < self.latest_ended, forks < self.latest_exit);
+        if !has_outlived {
+            self.latest_exit.clone_from(&forks);
+        }
+        if launches.iter().any(|launch| launch.role == Role::Work) && !has_served {
             self.latest_ended = forks;
         }
         for launch in launches.iter().rev() {
             match status {
                 0 => self.failures.judge_success(launch),
-                _ => self.failures.judge_failure(launch, status, has_served),
+                _ => self.failures.judge_failure(launch, status, has_served, has_outlived),
             }
         }
     }
 
-    /// Returns what was seen, and whether the job has steps that an MPI's launcher has started.
+    /// Returns what was seen, and whether a failed step of the job would mean nothing.
     pub fn finish(mut self) -> (ScriptSeen, bool) {
-        // What runs beside later launches serves them, as a monitor or a server does.
-        let left = self
-            .processes
-            .iter()
-            .filter(|(id, it)| it.forks > self.latest_ended && id.working_folder().is_ok());
+        let left = self.processes.iter().filter(|(id, _)| id.working_folder().is_ok());
         let mut left =
             Vec::from_iter(left.filter_map(|(_, it)| Some((&it.forks, it.launches.first()?))));
         left.sort_by_key(|(forks, _)| *forks);
-        left.into_iter().for_each(|(_, launch)| self.failures.judge_unfinished(launch));
-        self.programs.finish();
-        (self.failures.finish(), self.has_other_steps)
+        for (forks, launch) in left {
+            self.failures.judge_unfinished(launch, *forks < self.latest_ended);
+        }
+        let inputs = self.programs.finish();
+        self.failures.drop_excused();
+        let has_other_steps = self.has_other_steps || self.failures.has_excused_launcher;
+        (ScriptSeen { inputs, ..self.failures.finish() }, has_other_steps)
     }
+}
+
+/// Whether the program `name` may become a script, or tells of a job that it has submitted.
+fn is_followed(name: &str) -> bool {
+    name == SBATCH || COMMANDS.launches.becomers.has(name)
 }
 
 fn texts(words: &[OsString]) -> Vec<String> {

@@ -87,6 +87,14 @@ impl LogCopy {
         lock(&self.copier).outputs.iter().map(|it| (it.link.clone(), it.start)).collect()
     }
 
+    /// Brings the copy up to date, and returns its length.
+    pub fn length(&self) -> u64 {
+        let mut copier = lock(&self.copier);
+        copier.copy_new(false).ok_or_log();
+        let own = copier.copy.as_ref().or(copier.outputs.first().map(|output| &output.file));
+        own.and_then(|file| file.metadata().ok()).map_or(0, |file| file.len())
+    }
+
     /// Copies without pause from now on, since the job is about to be killed.
     pub fn hurry(&self) {
         self.is_urgent.store(true, Ordering::Relaxed);

@@ -31,7 +31,7 @@ pub fn run(leader: &Path, arguments: &[OsString], own_environment: &Environment)
         // A job that sortie did not submit, or that it cannot keep a record of, runs as under sbatch.
         other => {
             other.inspect_err(|it| eprintln!("sortie: this job is not recorded: {it}")).ok();
-            let script = leader.join(names::OWN_SCRIPT);
+            let script = leader.join(names::SPOOL).join(names::OWN_SCRIPT);
             let text = files::read_bytes(&script, crate::check::LARGEST_SCRIPT);
             text.and_then(|text| command(&script, &text, arguments, &environment))
                 .and_then(|command| Err(command.exec()))

@@ -1,4 +1,4 @@
-//! Records the programs and the modules that a script's launches use.
+//! Records the programs, the small inputs and the modules that a script's launches use.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -6,18 +6,19 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
 
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 
 use crate::check::COMMANDS;
 use crate::check::running::program_words;
 use crate::diagnostic::OkOrLog;
-use crate::host::{Digest, Environment, files, look};
+use crate::host::{Digest, Environment, Readers, files, look};
 use crate::modules;
 use crate::record::{AttemptNotes, ProgramUsed, ScriptSeen};
 
 const MOST_PROGRAMS: usize = 100;
 /// A larger file, such as a container's image, is told by its size and time.
 const LARGEST_READ: u64 = 256 << 20;
+const LARGEST_INPUT: u64 = 1 << 20;
 /// The later arguments of a long command are data, and are not looked at.
 const MOST_WORDS: usize = 32;
 
@@ -26,6 +27,8 @@ pub struct Programs {
     notes: AttemptNotes,
     seen: HashSet<PathBuf>,
     modules: Option<IndexSet<String>>,
+    /// The small files that the script has read or named, each with its size and time then.
+    inputs: IndexMap<PathBuf, Option<String>>,
     files: Sender<(PathBuf, File)>,
     reader: JoinHandle<()>,
 }
@@ -45,7 +48,7 @@ impl Programs {
                 own_notes.report(ScriptSeen { programs, ..ScriptSeen::default() });
             }
         });
-        Self { notes, seen: HashSet::new(), modules: None, files, reader }
+        Self { notes, seen: HashSet::new(), modules: None, inputs: IndexMap::new(), files, reader }
     }
 
     pub fn note(&mut self, words: &[String], folder: &Path, environment: &Environment) {
@@ -55,6 +58,7 @@ impl Programs {
         if known != Some(all.len()) {
             self.notes.append("modules", &Vec::from_iter(all.iter().cloned()).join(":"));
         }
+        words.iter().skip(1).take(MOST_WORDS).for_each(|word| self.note_input(&folder.join(word)));
         if self.seen.len() >= MOST_PROGRAMS {
             return;
         }
@@ -68,10 +72,29 @@ impl Programs {
         }
     }
 
-    /// Waits until every program is noted.
-    pub fn finish(self) {
+    pub fn note_input(&mut self, path: &Path) {
+        if self.inputs.len() < MOST_PROGRAMS
+            && path.metadata().is_ok_and(|it| it.is_file() && it.len() <= LARGEST_INPUT)
+            && !look::is_of_the_system(path)
+        {
+            self.inputs.entry(path.components().collect()).or_insert_with(|| look::at(path));
+        }
+    }
+
+    /// Waits until every program is noted, and returns the inputs. A file that has changed is an output.
+    pub fn finish(self) -> Vec<ProgramUsed> {
         drop(self.files);
         self.reader.join().ok();
+        // The digest of a short private file would let others guess what it holds.
+        let is_private =
+            |path: &Path| path.metadata().is_ok_and(|it| Readers::by_mode(&it) == Readers::Owner);
+        let kept = self
+            .inputs
+            .into_iter()
+            .filter(|(path, then)| !self.seen.contains(path) && look::at(path) == *then);
+        let digest =
+            |path: &Path| (!is_private(path)).then(|| Digest::of_file(path).ok_or_log()).flatten();
+        kept.map(|(path, _)| ProgramUsed { digest: digest(&path), path }).collect()
     }
 }
 

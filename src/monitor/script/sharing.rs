@@ -22,6 +22,8 @@ pub struct SharedFiles {
     lists: Vec<(PathBuf, PathBuf)>,
     /// The run's id, its job's id or `-`, and a word that is this attempt's alone.
     entry: String,
+    /// Whether one of those files is the job's output, which a job of plain `sbatch` may have too.
+    shares_output: bool,
 }
 
 impl SharedFiles {
@@ -47,6 +49,7 @@ impl SharedFiles {
         let sources = run.record.expectations.values().flat_map(|metric| of_metric(&metric.file));
         let sources: indexmap::IndexSet<PathBuf> =
             sources.filter(|it| !is_named_after_job(it)).collect();
+        let shares_output = log.files().iter().any(|file| sources.contains(file));
         let folder = run.dir.with_file_name(FOLDER);
         let list = |file: PathBuf| {
             let name = Digest::default().add(file.as_os_str().as_encoded_bytes()).short();
@@ -54,7 +57,7 @@ impl SharedFiles {
         };
         let process = serde_json::to_string(&ProcessId::current()).unwrap_or_default();
         let entry = format!("{} {} {process}", run.id(), job.map_or("-", |job| &job.id));
-        let shared = Self { lists: sources.into_iter().map(list).collect(), entry };
+        let shared = Self { lists: sources.into_iter().map(list).collect(), entry, shares_output };
         if !shared.lists.is_empty() {
             readers::create_private(&folder).ok_or_log();
         }
@@ -69,7 +72,7 @@ impl SharedFiles {
     }
 
     /// Returns why the attempt's values cannot be trusted, if another run wrote beside it.
-    pub fn leave(self, environment: &Environment) -> Option<String> {
+    pub fn leave(self, job: Option<&BatchJob>, environment: &Environment) -> Option<String> {
         let shared = self.lists.iter().find_map(|(list, file)| {
             let other = self.other_in(list, environment)?;
             let run = other.split(' ').next().unwrap_or_default();
@@ -79,7 +82,10 @@ impl SharedFiles {
             ))
         });
         self.add("end");
-        shared
+        shared.or_else(|| {
+            let other = job.filter(|_| self.shares_output)?.other_with_its_output(environment).ok_or_log()??;
+            Some(format!("its values may be those of job {other}, which had the same output file at the same time; put `%j` in that name"))
+        })
     }
 
     fn other_in(&self, list: &Path, environment: &Environment) -> Option<String> {

@@ -7,10 +7,12 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use crate::check::running::{Origin, OwnFolders, RunningScript, ScriptStart, launcher_of};
+use crate::check::running::{
+    Origin, OwnFolders, RunningScript, ScriptStart, is_launch, launcher_of, program_words,
+};
 use crate::check::{COMMANDS, interpreter};
 use crate::diagnostic::text::shortened;
-use crate::host::{Digest, files, secrets, shell};
+use crate::host::{Digest, files, secrets};
 use crate::recipe::Scalar;
 use crate::record::Abort;
 
@@ -32,7 +34,10 @@ pub struct Shell {
 /// A command of a script that does the job's work.
 pub struct Launch {
     pub words: Vec<String>,
+    pub role: Role,
     pub shell: Rc<Shell>,
+    /// The length of the run's `job.out` as it started.
+    pub output_start: u64,
     /// How often its shell had started the same command before.
     earlier: usize,
     /// The file of its errors, if the script has redirected them.
@@ -40,6 +45,29 @@ pub struct Launch {
     pub signalled: Cell<Signalled>,
     /// It has failed, and the script has dealt with that.
     pub is_excused: Cell<bool>,
+}
+
+/// What a command is to the verdict.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// Its failure fails the run.
+    Work,
+    /// It starts other commands, whose failures do.
+    Starter,
+    /// Its failure is only mentioned.
+    Notable,
+}
+
+impl Role {
+    /// Returns `None` for plain housekeeping.
+    pub fn of(words: &[String]) -> Option<Self> {
+        let (name, known) = (file_name(words.first()?), &COMMANDS.launches);
+        match name {
+            _ if known.starters.has(name) => Some(Self::Starter),
+            _ if known.notable.has(name) => Some(Self::Notable),
+            _ => is_launch(words).then_some(Self::Work),
+        }
+    }
 }
 
 /// A file that a launch writes to, and its length before that.
@@ -121,12 +149,27 @@ impl Shell {
         self.read.get_or_init(|| RunningScript::read(&self.start, own))
     }
 
-    pub fn launch(self: &Rc<Self>, words: Vec<String>, log: Option<Log>) -> Launch {
+    pub fn launch(
+        self: &Rc<Self>,
+        words: Vec<String>,
+        role: Role,
+        log: Option<Log>,
+        output_start: u64,
+    ) -> Launch {
         let mut started = self.started.borrow_mut();
         let times = started.entry(Digest::default().add_all(&words).short()).or_default();
         let earlier = std::mem::replace(times, *times + 1);
         let (signalled, is_excused) = Default::default();
-        Launch { words, shell: Rc::clone(self), earlier, log, signalled, is_excused }
+        Launch {
+            words,
+            role,
+            output_start,
+            shell: Rc::clone(self),
+            earlier,
+            log,
+            signalled,
+            is_excused,
+        }
     }
 
     pub fn describe_place(&self, origin: Option<&Origin>) -> String {
@@ -134,6 +177,12 @@ impl Shell {
             Some(Origin { file, line, .. }) => format!("on line {line} of {file}"),
             None => format!("in {}", self.start.name),
         }
+    }
+
+    /// Whether it is no shell, but a command such as `xargs` that starts others.
+    pub fn is_starter(&self) -> bool {
+        self.started_by.as_ref().is_some_and(|launch| launch.role == Role::Starter)
+            && self.start.text.is_empty()
     }
 
     /// The launches that this shell runs inside, the innermost first.
@@ -155,14 +204,25 @@ impl Launch {
     pub fn counts(&self, origin: Option<&Origin>, own: &OwnFolders) -> bool {
         let is_named = || self.shell.script(own).mentions(file_name(&self.words[0]));
         launcher_of(&self.words).is_some()
+            || (self.shell.is_own && self.shell.is_starter())
             || (self.shell.is_own && (origin.is_some() || is_named()))
     }
 
-    /// Such as "`srun ./solver` on line 7 of job.sh".
+    /// Such as "`srun ./solver $deck` on line 7 of job.sh". The arguments themselves may be secrets.
     pub fn describe(&self, origin: Option<&Origin>) -> String {
-        let mut words = self.words.clone();
-        secrets::mask_words(&mut words);
-        let command = shortened(&shell::join(words), Scalar::BRIEF);
+        let written =
+            origin.and_then(|it| it.written.as_deref()).filter(|_| self.shell.started_by.is_none());
+        let command = match written {
+            Some(text) => {
+                Vec::from_iter(text.split_whitespace().filter(|word| *word != "\\")).join(" ")
+            }
+            None => {
+                let program = program_words(&self.words).0.into_iter().next();
+                let program = program.filter(|it| !it.contains('=') && !it.starts_with('-'));
+                Vec::from_iter(launcher_of(&self.words).into_iter().chain(program)).join(" ")
+            }
+        };
+        let command = shortened(&secrets::mask(&command), Scalar::BRIEF);
         format!("`{command}` {}", self.shell.describe_place(origin))
     }
 }

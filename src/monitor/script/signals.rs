@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::io::{self, PipeReader, Read};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use libc::c_int;
@@ -20,6 +21,14 @@ use crate::trace::Thread;
 
 /// Slurm signals a job's processes one after another, which takes far less time than this.
 const SAME_SIGNAL: Duration = Duration::from_millis(250);
+
+/// Whether the script is sending TERM to its whole group, as `kill 0` does.
+static IS_TERM_OWN: AtomicBool = AtomicBool::new(false);
+
+/// Keeps the next TERM from counting as an interruption.
+pub fn expect_own_term() {
+    IS_TERM_OWN.store(true, Ordering::Relaxed);
+}
 
 fn passed_on() -> Vec<c_int> {
     use libc::*;
@@ -63,7 +72,7 @@ impl SignalRelay {
             let mut also_of_child: HashMap<c_int, u32> = HashMap::new();
             for signal in self.signals.forever() {
                 // KILL may follow, so what is known is written at once.
-                if signal == libc::SIGTERM {
+                if signal == libc::SIGTERM && !IS_TERM_OWN.swap(false, Ordering::Relaxed) {
                     notes.append("signalled", "");
                     log.hurry();
                 }

@@ -86,6 +86,10 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
         let name = program.path.file_name().unwrap_or_default().to_string_lossy();
         facts.extend(program.digest.as_deref().map(|it| (format!("program {name}"), short(it))));
     }
+    for input in record.outcome.seen.iter().flat_map(|seen| &seen.inputs) {
+        let name = input.path.file_name().unwrap_or_default().to_string_lossy();
+        facts.extend(input.digest.as_deref().map(|it| (format!("input {name}"), short(it))));
+    }
     for package in &record.packages {
         let commit = package.source.as_ref().and_then(|source| source.commit.clone());
         facts.extend(commit.map(|commit| (format!("commit of {}", package.name), commit)));

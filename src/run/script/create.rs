@@ -50,6 +50,10 @@ impl ScriptPlan {
             &staged.join(names::SCRIPT),
             &own_script(&self.bytes, leader, sortie),
         )?;
+        let spool = staged.join(names::SPOOL);
+        fs_err::create_dir(&spool)?;
+        files::link_or_copy(&staging.join(names::OWN_SCRIPT), &spool.join(names::OWN_SCRIPT))?;
+        readers::set_mode(&spool, 0o555)?;
         let link = Path::new(names::LINK).join(self.path.file_name().unwrap_or_default());
         fs_err::create_dir(staged.join(names::LINK))?;
         fs_err::os::unix::fs::symlink(Path::new("..").join(names::SCRIPT), staged.join(&link))?;

@@ -155,3 +155,11 @@ fn a_silent_controller_settles_nothing() {
     std::fs::remove_file(broken).unwrap();
     assert_state(&sandbox.one(&format!("cancel {}", text(&run["scheduler_id"]))), "cancelled", "");
 }
+
+#[test]
+fn a_refusal_is_shown_although_slurm_lists_the_job() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    let refused = sandbox.call("run --partition compute --sbatch=--nodelist=g3001 -- true");
+    refused.status(2).says("Slurm refused");
+    assert_eq!(sandbox.runs("status"), [""; 0]);
+}

@@ -146,6 +146,27 @@ fn resume_submits_the_same_script_in_the_same_way() {
 }
 
 #[test]
+fn resume_shows_only_the_runs_that_go_on() {
+    let sandbox = on(Cluster::shared());
+    sandbox.write(
+        "job.sh",
+        "#!/bin/bash\n#SBATCH -a 0-1 --mem=100\necho task $SLURM_ARRAY_TASK_ID\n[ $SLURM_ARRAY_TASK_ID = 0 -o -e mended ]\n",
+    );
+    sandbox.call("run job.sh").status(1);
+    sandbox.write("mended", "");
+    assert_eq!(sandbox.call("resume").success().says("2 of 2 runs passed").stdout, "task 1\n");
+}
+
+#[test]
+fn a_script_that_works_beside_itself_cannot_write_in_its_run() {
+    let sandbox = on(Cluster::shared());
+    sandbox.write("job.sh", "#!/bin/bash\ncd \"$(dirname \"$0\")\"\nls\nstat -c %a .\n");
+    assert_eq!(sandbox.call("run job.sh").success().stdout, "slurm_script\n555\n");
+    sandbox.call("clean job-1").success();
+    assert_eq!(sandbox.runs("status"), [""; 0]);
+}
+
+#[test]
 fn a_node_that_cannot_start_sortie_runs_the_script_all_the_same() {
     let sandbox = on(Cluster::shared());
     let script = "#!/bin/sh\n#SBATCH --hold\ncp \"$0\" copy\nexit 1\n";

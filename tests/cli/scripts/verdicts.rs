@@ -65,6 +65,20 @@ const IN_ANY_SHELL: &[(&str, &str)] = &[
     ("for code in 3 3; do ./solve $code && break; done", "exit status 3"),
     ("./solve 3 || exit 5", "ended with exit status 5, after `./solve 3` on line 2"),
     ("(./solve 3 || exit 5)", "exit status 3"),
+    ("command='./absent input'\neval \"$command\"", "could not start"),
+    ("result=$(\n./absent input\n)", "could not start"),
+    ("(. ./absent.sh)", ""),
+    ("echo 0 3 0 | xargs -n1 -P2 ./solve", "exit status 3"),
+    ("echo 3 | xargs ./solve || echo again", ""),
+    ("echo 0 | xargs ./absent", "exit status 127"),
+    ("find . -name solve -exec {} 3 \\;", "exit status 3"),
+    ("flock lock$$ ./solve 3", "exit status 3"),
+    ("echo './solve 3; echo inner' >nice$$.sh\nnice sh nice$$.sh", "on line 1 of nice"),
+    ("n=0\nuntil ./solve 3; do n=$((n + 1)); [ $n = 2 ] && break; done", "exit status 3"),
+    ("code=3\nuntil ./solve $code; do code=0; done", ""),
+    ("./solve 3\nstatus=$?\necho \"code $status\"\ndate\ncase $status in 3) echo fine;; esac", ""),
+    ("export E=$(./solve 3) || exit 1", "exit status 3"),
+    ("python3 -c 'while True: print(1)' | head -n 1", ""),
     ("exec ./solve 3", "exit status 3"),
     ("exit 4", "the script ended with exit status 4"),
     ("# sortie: allow hidden-failure\n./solve 3", ""),
@@ -103,6 +117,32 @@ fn launches_are_seen_in_other_shells_and_after_long_loops() {
             ("python3 -c 'assert \"TracerPid:\\t0\" in open(\"/proc/self/status\").read()'", ""),
         ],
     );
+}
+
+#[test]
+fn what_fails_no_run_and_may_lose_results_is_mentioned() {
+    let sandbox = project(Sandbox::new());
+    sandbox
+        .write("job.sh", "#!/bin/bash\ncd absent\n./solve 0\ncp absent.dat results\necho done\n");
+    sandbox
+        .call("run job.sh")
+        .success()
+        .says("line 2 of job.sh: cd: absent")
+        .says("`cp absent.dat");
+    sandbox.call("status").success().says("see `sortie status job-1`");
+    assert_eq!(sandbox.one("status job")["script"]["overlooked"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn an_old_result_that_is_only_copied_back_does_not_pass_after_a_failure() {
+    let sandbox = project(Sandbox::new());
+    sandbox.write("result", "answer = 42\n");
+    sandbox.write(
+        "job.sh",
+        "#!/bin/bash\n# sortie: metric.a = { pattern = '= (\\d+)', file = 'result', expect = 42 }\n\
+         cp result away\n./solve 3 >/dev/null || echo failed\nrm result\ncp away result\n",
+    );
+    assert_state(&sandbox.one("run job.sh"), "failed", "holds just what it held before");
 }
 
 #[test]
@@ -202,8 +242,9 @@ fn runs_that_write_one_file_at_once_do_not_pass_on_each_other_s_values() {
 #[test]
 fn the_record_has_the_code_the_modules_and_the_programs_that_the_job_used() {
     let sandbox = project(on(Cluster::shared()));
-    sandbox.write("job.sh", "#!/bin/bash\nmodule load cray-mpich\nsrun ./solve 0\npython3 plot.py --token=hunter2hunter2 >plot.log 2>&1\n");
+    sandbox.write("job.sh", "#!/bin/bash\nmodule load cray-mpich\nsrun ./solve 0 <deck\npython3 plot.py --token=hunter2hunter2 >plot.log 2>&1\n");
     sandbox.write("plot.py", "print('plotted')\n");
+    sandbox.write("deck", "first\n");
     let commit = "git add plot.py job.sh; git -c user.name=a -c user.email=a@b commit -qm one; git rev-parse HEAD";
     sandbox.bash(&format!("git init -q; {commit}")).success();
     let first = sandbox.one("run job.sh --note before");
@@ -211,6 +252,7 @@ fn the_record_has_the_code_the_modules_and_the_programs_that_the_job_used() {
     // Only the script is frozen.
     sandbox.write("job.sh", "#!/bin/bash\nexit 9\n");
     sandbox.write("plot.py", "import absent_module\n");
+    sandbox.write("deck", "second\n");
     let later = sandbox.bash(commit).success().stdout;
     sandbox.run("scontrol", ["release", id(&held)]).success();
     let second = sandbox.ended("job-2").remove(0);
@@ -227,6 +269,6 @@ fn the_record_has_the_code_the_modules_and_the_programs_that_the_job_used() {
     sandbox.call("status").success().says("before");
     sandbox.call("explain job.sh").success().says("absent_module");
     sandbox.call("logs job-1").success().says("answer = 42");
-    sandbox.call("compare job-1 job-2").says("program plot.py").says("commit");
+    sandbox.call("compare job-1 job-2").says("program plot.py").says("input deck").says("commit");
     sandbox.call("report -o r.html").success().says("1 of 2 runs passed");
 }
