@@ -32,11 +32,13 @@ mod recipe;
 mod record;
 mod report;
 mod run;
+mod sampler;
 mod shape;
 mod site;
 mod slurm;
 mod snapshot;
 mod trace;
+mod usage;
 
 fn main() -> std::process::ExitCode {
     cli::main()

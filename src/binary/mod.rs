@@ -21,6 +21,7 @@ use object::read::{ReadCache, archive::ArchiveFile};
 pub use loader::{Library, Loader};
 pub use mpi::{LinkedMpi, Pmi, abi_of_launcher, is_told_to_load_pmix};
 pub use mpi4py::mentions_mpi4py;
+pub use names::is_gpu_runtime;
 pub use report::{BinaryReport, FileKind, GpuSupport};
 pub use serial::lacks_mpi;
 pub use target::{CodeKind, GpuTarget};

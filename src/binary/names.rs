@@ -11,6 +11,11 @@ pub static KNOWN_NAMES: LazyLock<KnownNames> = LazyLock::new(|| {
     toml::from_str(include_str!("../../data/binaries.toml")).expect("the tests read this file")
 });
 
+/// Whether the file `name` is a library through which programs reach a GPU.
+pub fn is_gpu_runtime(name: &str) -> bool {
+    KNOWN_NAMES.gpu_runtimes.values().flatten().any(|start| name.starts_with(start))
+}
+
 /// The contents of `data/binaries.toml`, which explains each key.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -9,6 +9,7 @@ use crate::diagnostic::text::printable;
 use crate::diagnostic::{Context as _, Error, Finding, OkOrLog, Result, Severity, console};
 use crate::host::files::Versioned;
 use crate::host::{Environment, secrets};
+use crate::record::Run;
 use crate::site::{Config, Site, SiteCatalogue};
 
 // The options of every command. A doc comment here would replace the help text of `bind`.
@@ -135,6 +136,16 @@ impl Context {
     pub fn status_of<'a>(&self, findings: impl IntoIterator<Item = &'a Finding>) -> Status {
         let fatal = if self.strict { Severity::Warning } else { Severity::Error };
         Status::failed_if(findings.into_iter().any(|finding| finding.severity >= fatal))
+    }
+
+    /// Turns a `status` that is fine into `Failed` if the findings on the use of `runs` count.
+    pub fn with_findings(&self, status: Status, runs: &[Run]) -> Status {
+        match status {
+            Status::Fine => {
+                self.status_of(runs.iter().flat_map(|run| &run.record.outcome.findings))
+            }
+            other => other,
+        }
     }
 }
 

@@ -48,5 +48,5 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         false => follow(&mut runs, &passed, site.as_ref(), &context.environment, sink(context))?,
     };
     context.show_runs(&runs, String::new)?;
-    Ok(status)
+    Ok(context.with_findings(status, &runs))
 }

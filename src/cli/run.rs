@@ -117,7 +117,7 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
     let (runs, status) =
         follow_started(&workspace, started, (!args.detach).then(|| sink(context)))?;
     context.show_runs(&runs, String::new)?;
-    Ok(status)
+    Ok(context.with_findings(status, &runs))
 }
 
 /// The project, and the batch script if the call is about one. A recipe's job of that name comes first.

@@ -78,6 +78,9 @@ enum Listed<'a> {
 fn of_names(names: &[String], context: &Context) -> Result<Status> {
     let mut named = context.named(names)?;
     named.refresh(&context.environment);
+    for index in named.indices() {
+        named.runs[index].take_progress();
+    }
     let (mut jobs, mut errors) = named.foreign_jobs(&context.folder);
     if context.json || jobs.len() == 1 {
         named.find_files(&mut jobs);
@@ -110,5 +113,11 @@ fn of_names(names: &[String], context: &Context) -> Result<Status> {
             run.id()
         ));
     }
-    Ok(if errors.is_empty() { Status::Fine } else { Status::Unable })
+    let findings =
+        runs.iter().filter(|_| context.strict).flat_map(|run| run.usage().1.into_owned());
+    Ok(if errors.is_empty() {
+        context.status_of(&Vec::from_iter(findings))
+    } else {
+        Status::Unable
+    })
 }

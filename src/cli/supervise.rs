@@ -7,6 +7,7 @@ use crate::execute;
 use crate::host::Command;
 use crate::monitor::{self, MonitorRequest};
 use crate::run::verify;
+use crate::sampler;
 
 /// What jobs ask of sortie; their scripts call this
 #[derive(clap::Args)]
@@ -49,6 +50,10 @@ enum JobStep {
         #[arg(last = true)]
         arguments: Vec<OsString>,
     },
+    /// Add up the samples of the run whose topmost process is SCRIPT, until stdin ends
+    Collect { script: i32, run: PathBuf },
+    /// Print samples of a run's use of this node, until stdin ends
+    Sample { assignment: String },
     /// Inside a container, answer the questions on stdin about its files
     Survey,
 }
@@ -72,6 +77,10 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         JobStep::Script { run, arguments } => {
             Err(monitor::script::run(&run, &arguments, environment))
         }
+        JobStep::Collect { script, run } => {
+            sampler::collect(&run, script, environment).map(|()| true)
+        }
+        JobStep::Sample { assignment } => sampler::sample(&assignment, environment).map(|()| true),
         JobStep::Survey => {
             crate::container::answer(std::io::stdin().lock(), environment).map(|()| true)
         }

@@ -264,6 +264,11 @@ impl<T: Serialize> Versioned<T> {
         serde_json::to_string_pretty(&Self { format: FORMAT, body })
             .map_err(|error| error!("cannot write JSON: {error}"))
     }
+
+    /// On one line, for lists that are too long for a person to read.
+    pub fn compact_json(body: T) -> Result<Vec<u8>> {
+        Ok(serde_json::to_vec(&Self { format: FORMAT, body }).map_err(std::io::Error::other)?)
+    }
 }
 
 /// Stores `body` as JSON, but refuses to replace a file of a newer format.
@@ -272,11 +277,10 @@ pub fn write_json(path: &Path, body: &impl Serialize) -> Result<()> {
     write_atomic(path, Versioned::json(body)? + "\n")
 }
 
-/// As `write_json`, on one line, for lists that are too long for a person to read.
+/// As `write_json`, on one line.
 pub fn write_compact_json(path: &Path, body: &impl Serialize) -> Result<()> {
     refuse_newer(path)?;
-    let text = serde_json::to_vec(&Versioned { format: FORMAT, body });
-    write_atomic(path, text.map_err(std::io::Error::other)?)
+    write_atomic(path, Versioned::compact_json(body)?)
 }
 
 #[derive(Deserialize)]

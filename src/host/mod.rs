@@ -25,7 +25,7 @@ pub use document::{Document, keys_of};
 pub use environment::{Environment, words_ended_by_nul};
 pub use identity::{ProcessId, hostname, is_token, own_program, unique_token, user_name};
 pub use lock::Lock;
-pub use process::{Command, Output, check_reply_size, shell_status, wait_for};
+pub use process::{Command, Output, check_reply_size, ignore_signals, shell_status, wait_for};
 pub use readers::Readers;
 pub use word::{Word, WordPart};
 pub use words::Words;

@@ -206,6 +206,15 @@ pub fn shell_status(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }
 
+/// Keeps this process alive through the signals that stop a job, so that it can finish its own work.
+pub fn ignore_signals() {
+    use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ};
+    for signal in [SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ] {
+        // SAFETY: ignoring a signal installs no handler.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+}
+
 pub fn check_reply_size(bytes: usize) -> io::Result<()> {
     let excess = || format!("it printed more than the limit of {} MiB", LARGEST_REPLY >> 20);
     if bytes > LARGEST_REPLY { Err(io::Error::other(excess())) } else { Ok(()) }

@@ -18,6 +18,10 @@ pub const COPIED: &str = "job.copied";
 pub const EARLIER: &str = "job.earlier";
 /// A line from each rank, as `sortie where --raw` prints it.
 pub const PLACEMENT: &str = "job.placement";
+/// The sums of the last attempt's samples.
+pub const USAGE: &str = "job.usage";
+/// What each process was doing when `stop_if_idle` ended the job.
+pub const STACKS: &str = "job.stacks";
 
 /// In the folder of a pack's first run: the script of the whole job, its output, and its runs.
 pub const PACK_SCRIPT: &str = "pack.sh";
@@ -40,7 +44,7 @@ pub const STDIN: &str = "job.stdin";
 pub fn is_own(path: &std::path::Path) -> bool {
     let of_run = [
         STDIN, RECORD, SCRIPT, OUTPUT, EVENTS, SUBMISSION, CHANGES, RECIPE, COPIED, EARLIER,
-        PLACEMENT,
+        PLACEMENT, USAGE, STACKS,
     ];
     of_run.iter().chain(&[PACK_SCRIPT, PACK_OUTPUT, PACK_LIST]).any(|own| path.starts_with(own))
 }

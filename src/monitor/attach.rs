@@ -55,7 +55,7 @@ pub fn attach(dir: &Path, environment: &Environment) -> Result<()> {
 /// Stands in for the monitor on other nodes. It reads a rank's streams, which are its own stdin and
 /// stdout, and writes whole lines to stderr, no more at once than the launcher reads.
 pub fn pace(dir: &Path) -> Result<()> {
-    super::ignore_signals();
+    crate::host::ignore_signals();
     let mut streams = Streams::new()?;
     streams.add(io::stdin().as_fd().try_clone_to_owned()?, false)?;
     streams.add(io::stdout().as_fd().try_clone_to_owned()?, false)?;

@@ -19,12 +19,3 @@ mod streams;
 pub use attach::{attach, pace};
 pub use server::serve;
 pub use socket::{MonitorRequest, ask};
-
-/// Keeps this process alive through the signals that stop a job, so that it can pass on the last output.
-fn ignore_signals() {
-    use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ};
-    for signal in [SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ] {
-        // SAFETY: ignoring a signal installs no handler.
-        unsafe { libc::signal(signal, libc::SIG_IGN) };
-    }
-}

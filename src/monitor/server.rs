@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 
 use super::disk::DiskWatcher;
 use super::folder::FileList;
@@ -16,6 +16,7 @@ use crate::diagnostic::text::one_line;
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::Environment;
 use crate::record::{Abort, Note, Run};
+use crate::sampler::Sampling;
 
 /// This many of the files that the job wrote last are searched for the message of `MPI_Abort`.
 const MOST_SEARCHED: usize = 64;
@@ -31,11 +32,15 @@ struct Monitor<'a> {
     /// The pipes offered to the script. They stay open until the next request, by when it has opened
     /// them.
     offered: Vec<io::PipeWriter>,
+    environment: &'a Environment,
+    /// The job script, whose child this process is.
+    script: i32,
+    sampling: Option<Sampling>,
 }
 
 /// Serves the attempt in `dir` until every stream has ended. The script's own output arrives on stdin.
 pub fn serve(dir: &Path, environment: &Environment) -> Result<()> {
-    super::ignore_signals();
+    crate::host::ignore_signals();
     // Each rank on this node may bring two streams.
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).ok_or_log();
@@ -44,7 +49,20 @@ pub fn serve(dir: &Path, environment: &Environment) -> Result<()> {
     let run = Run::open(dir)?;
     let (log, disk, files) = (JobLog::new(dir)?, DiskWatcher::new(dir), MetricFiles::new(&run));
     let (streams, offered) = (Streams::new()?, Vec::new());
-    let mut monitor = Monitor { run: &run, streams, log, disk, files, listing: None, offered };
+    let script = Pid::as_raw(rustix::process::getppid());
+    let (listing, sampling) = (None, None);
+    let mut monitor = Monitor {
+        run: &run,
+        streams,
+        log,
+        disk,
+        files,
+        listing,
+        offered,
+        environment,
+        script,
+        sampling,
+    };
     monitor.streams.add(io::stdin().as_fd().try_clone_to_owned()?, false)?;
     monitor.streams.wake_for(&listener)?;
     while monitor.streams.count() > monitor.offered.len() {
@@ -76,7 +94,10 @@ impl Monitor<'_> {
         self.streams.flush(&mut |stream, text| self.log.write(stream, text));
         let list = || FileList::of(&self.run.dir);
         match request {
-            MonitorRequest::Inputs => self.files.note_inputs(self.listing.insert(list()))?,
+            MonitorRequest::Inputs => {
+                self.files.note_inputs(self.listing.insert(list()))?;
+                self.sampling = Sampling::start(&self.run.dir, self.script, self.environment);
+            }
             MonitorRequest::Before => self.files.note_before(self.listing.insert(list()))?,
             MonitorRequest::Streams | MonitorRequest::Labelled => {
                 let mut pipe = || self.offer_pipe(request == MonitorRequest::Labelled);
@@ -100,6 +121,7 @@ impl Monitor<'_> {
 
     /// Appends the attempt's last events. Returns why its output cannot be trusted, or `None` if it can.
     fn end(&mut self) -> Option<String> {
+        self.sampling.take().map(Sampling::finish);
         let note = |listing| self.note_abort(listing).and(self.files.note(true));
         let error = self.listing.as_ref().map(note).and_then(Result::err);
         self.log

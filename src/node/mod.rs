@@ -14,5 +14,5 @@ mod visibility;
 pub use cpuset::{CpuSet, number_range, ranges};
 pub use ids::{CpuId, GpuIndex, GpuToken};
 pub use models::{Backend, Fp64, GpuModel, Vendor};
-pub use sysfs::Sysfs;
+pub use sysfs::{KfdGpu, Sysfs};
 pub use topology::{Gpu, Nic, NumaDomain, Topology};

@@ -15,6 +15,16 @@ pub struct Sysfs {
     root: PathBuf,
 }
 
+/// A GPU, or a partition of one, as AMD's compute driver lists it.
+#[derive(Debug, Clone)]
+pub struct KfdGpu {
+    pub pci: String,
+    /// The number by which the driver's files on each process name it.
+    pub id: String,
+    pub uuid: Option<String>,
+    device: Option<PathBuf>,
+}
+
 impl Sysfs {
     /// Uses `/sys`, or the root that `SORTIE_SYSFS` names.
     pub fn of(environment: &Environment) -> Self {
@@ -24,6 +34,39 @@ impl Sysfs {
     /// Whether this is the real sysfs. The devices of any other tree need not exist in `/dev`.
     pub fn is_live(&self) -> bool {
         self.root == Path::new("/sys")
+    }
+
+    pub fn path(&self, below: &str) -> PathBuf {
+        self.root.join(below)
+    }
+
+    pub fn has_nvidia_driver(&self) -> bool {
+        self.root.join("../proc/driver/nvidia").exists()
+    }
+
+    /// The AMD GPUs that this process may use, in ROCm's order.
+    pub fn kfd_gpus(&self) -> Vec<KfdGpu> {
+        self.kfd_nodes().into_iter().flatten().collect()
+    }
+
+    /// The GPUs among the nodes of AMD's KFD driver. A device cgroup hides the properties of those that it
+    /// denies, which are `None`.
+    fn kfd_nodes(&self) -> Vec<Option<KfdGpu>> {
+        let gpu = |(_, folder): (u32, PathBuf)| {
+            let Some(properties) = text(folder.join("properties")) else { return Some(None) };
+            let value = |name: &str| field(&properties, name)?.parse::<u64>().ok();
+            value("simd_count ").filter(|count| *count > 0)?;
+            // The bits of the PCI function can hold the partition's number instead.
+            let (domain, location) = (value("domain "), value("location_id ").unwrap_or(0));
+            let (bus, slot) = (location >> 8 & 0xff, location >> 3 & 0x1f);
+            Some(Some(KfdGpu {
+                pci: format!("{:04x}:{bus:02x}:{slot:02x}.0", domain.unwrap_or(0)),
+                id: text(folder.join("gpu_id")).unwrap_or_default().trim().to_owned(),
+                uuid: value("unique_id ").filter(|id| *id != 0).map(|id| format!("GPU-{id:016x}")),
+                device: value("drm_render_minor ").map(render_node),
+            }))
+        };
+        numbered(&self.root.join(KFD_NODES), "").into_iter().filter_map(gpu).collect()
     }
 
     /// The folder with an entry for each PCI address.
@@ -139,30 +182,13 @@ impl Sysfs {
     /// ROCm counts the nodes of the KFD driver, whose order need not be the bus's and which has a
     /// node for each partition of a device.
     fn as_rocm_lists(&self, on_bus: Vec<Gpu>) -> Vec<Gpu> {
-        let mut listed = Vec::new();
-        for (_, folder) in numbered(&self.root.join(KFD_NODES), "") {
-            // A device cgroup hides the properties of the GPUs that it denies.
-            let Some(properties) = text(folder.join("properties")) else {
-                listed.push(None);
-                continue;
-            };
-            let value = |name: &str| field(&properties, name)?.parse::<u64>().ok();
-            if value("simd_count ").unwrap_or(0) == 0 {
-                continue;
-            }
-            // The bits of the PCI function can hold the partition's number instead.
-            let (domain, location) = (value("domain "), value("location_id ").unwrap_or(0));
-            let (bus, slot) = (location >> 8 & 0xff, location >> 3 & 0x1f);
-            let prefix = format!("{:04x}:{bus:02x}:{slot:02x}.", domain.unwrap_or(0));
-            let is_parent = |gpu: &&Gpu| gpu.pci.as_ref().is_some_and(|at| at.starts_with(&prefix));
+        let with_place = |KfdGpu { pci, uuid, device, .. }| {
+            let slot = pci.trim_end_matches('0');
+            let is_parent = |gpu: &&Gpu| gpu.pci.as_ref().is_some_and(|at| at.starts_with(slot));
             let parent = on_bus.iter().find(is_parent).cloned().unwrap_or_default();
-            listed.push(Some(Gpu {
-                vendor: Some(Vendor::Amd),
-                uuid: value("unique_id ").filter(|id| *id != 0).map(|id| format!("GPU-{id:016x}")),
-                device: value("drm_render_minor ").map(render_node),
-                ..parent
-            }));
-        }
+            Gpu { vendor: Some(Vendor::Amd), uuid, device, ..parent }
+        };
+        let listed = Vec::from_iter(self.kfd_nodes().into_iter().map(|gpu| gpu.map(with_place)));
         if listed.is_empty() {
             return on_bus;
         }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Words, keys_of};
-use crate::shape::Shape;
+use crate::shape::{Shape, TimeLimit};
 use crate::slurm::options::Tool;
 
 /// A job's keys, apart from those of the shape, `vary` and `cases`.
@@ -67,6 +67,8 @@ pub struct JobKeys {
     pub signal: Option<StopSignal>,
     /// The most starts, after time limits and preemptions together
     pub attempts: Option<NonZeroU32>,
+    /// A job that has used no CPU or GPU and written nothing for so long is stopped, and fails
+    pub stop_if_idle: Option<TimeLimit>,
     /// Options in place of the usual ones of `run --profiler`; in a table, by profiler or by step
     pub profiler_args: Option<ProfilerArgs>,
     /// Values to read from the output

@@ -26,6 +26,8 @@ pub struct Events {
     pub deferred: bool,
     ending: Option<Ending>,
     pub earlier: BeforeResume,
+    /// When the run was last resumed, in seconds since 1970.
+    pub resumed_at: Option<u64>,
     pub length: u64,
     /// The file of `sbatch`'s answer, for a task that was resumed apart from the rest of its array.
     answer_file: Option<String>,
@@ -98,6 +100,8 @@ pub struct Attempt {
     pub modules: Option<Vec<String>>,
     /// An earlier attempt was still running after this one had begun.
     pub overlapped: bool,
+    /// `stop_if_idle` has ended it.
+    pub was_idle: bool,
     /// What the monitor of a person's own script has reported.
     pub script: Option<Box<ScriptReport>>,
 }
@@ -140,6 +144,7 @@ pub enum Note<'a> {
     /// A digest, and the name of its input.
     Input(&'a str),
     Rejected,
+    Idle,
     Files(&'a FileParts),
     Aborted(&'a Abort),
 }
@@ -160,6 +165,7 @@ impl Note<'_> {
             Self::AwaitedData(digest) => ("data", digest),
             Self::Input(digest) => ("input", digest),
             Self::Rejected => ("rejected", ""),
+            Self::Idle => ("idle", ""),
             Self::Files(parts) => ("files", &parts.to_string()),
             Self::Aborted(abort) => ("aborted", &abort.as_note()),
         };
@@ -283,7 +289,7 @@ impl Events {
     fn add(&mut self, fields: &[&str]) -> Option<()> {
         let [time, job, restarts, bytes, event, detail @ ..] = fields else { return None };
         if *job == "-" {
-            return self.add_note(event, detail.join(" "));
+            return self.add_note(time.parse().ok(), event, detail.join(" "));
         }
         let (time, bytes): (u64, u64) = (time.parse().ok()?, bytes.parse().ok()?);
         let first = detail.first().copied().unwrap_or_default();
@@ -343,7 +349,7 @@ impl Events {
         Some(())
     }
 
-    fn add_note(&mut self, event: &str, detail: String) -> Option<()> {
+    fn add_note(&mut self, time: Option<u64>, event: &str, detail: String) -> Option<()> {
         match event {
             "cancel" => self.cancel_requested = true,
             "deferred" => self.deferred = true,
@@ -354,7 +360,13 @@ impl Events {
                 let (job, answer_file) = detail.split_once(' ').unzip();
                 let answer_file = answer_file.filter(|it| !it.contains('/')).map(str::to_owned);
                 earlier.jobs.push(job.unwrap_or(&detail).to_owned());
-                *self = Self { earlier, answer_file, deferred: true, ..Self::default() };
+                *self = Self {
+                    earlier,
+                    answer_file,
+                    resumed_at: time,
+                    deferred: true,
+                    ..Self::default()
+                };
             }
             "checkpoint" => self.attempts.last_mut()?.checkpoint = Some(detail),
             "unmet" => self.attempts.last_mut()?.unmet = Some(detail),
@@ -368,6 +380,7 @@ impl Events {
             "files" => self.attempts.last_mut()?.files = Some(FileParts::parse(&detail)),
             "aborted" => self.attempts.last_mut()?.abort = Some(Abort::from_note(&detail)),
             "rejected" => self.attempts.last_mut()?.rejected = true,
+            "idle" => self.attempts.last_mut()?.was_idle = true,
             _ => {}
         }
         Some(())

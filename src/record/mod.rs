@@ -24,6 +24,7 @@ mod script_verdict;
 mod spent;
 mod table;
 mod untouched;
+mod usage;
 mod verdict;
 
 pub use crate::slurm::Ending;

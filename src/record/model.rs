@@ -8,13 +8,14 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{OwnScript, Provenance, ScriptSeen};
-use crate::diagnostic::keywords;
+use crate::diagnostic::{Finding, keywords};
 use crate::host::ProcessId;
 use crate::modules::{family, is_versioned};
 use crate::place::Survey;
 use crate::profiler::ProfilerUsed;
 use crate::recipe::{Metric, Point, Scalar, ScalingKind, StopSignal};
 use crate::shape::{Cost, JobHost, Memory, Request, TimeLimit};
+use crate::usage::Usage;
 
 /// All that is stored of one run. A new key needs a default, so that older records stay readable.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -118,6 +119,14 @@ pub struct Record {
     pub note: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub script: Option<OwnScript>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_if_idle: Option<TimeLimit>,
+    /// The rules on its use whose findings do not count.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allowed: Vec<String>,
+    /// In an allocation: the name of each of its nodes, and its ranks there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ranks_by_node: Vec<(String, u32)>,
 }
 
 /// The container image that a run used.
@@ -212,6 +221,11 @@ pub struct Outcome {
     /// The memory of the task that used most.
     pub peak_memory: Option<Memory>,
     pub cost: Option<Cost>,
+    /// What it has used, and the findings on that. `Run::usage` also has those of a run that goes on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Box<Usage>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub findings: Vec<Finding>,
     /// Where the ranks were just before the command started. It has no part in the verdict.
     pub placement: Option<Survey>,
     /// The SHA-256 of each file that it took from an earlier job, by its name in this run.

@@ -4,6 +4,7 @@ use super::verdict::Evidence;
 use super::{Attempt, Ending, Events, Outcome, Record, Run, RunState};
 use crate::shape::{Cost, Memory, Request};
 use crate::slurm::{SRUN, SampledMemory};
+use crate::usage::Usage;
 
 /// What the scheduler says of a run's job.
 #[derive(Debug, Clone, PartialEq)]
@@ -88,7 +89,7 @@ impl Run {
         let (verdict, events) = (evidence.verdict(), evidence.events);
         let finished = events.attempts.last().filter(|attempt| attempt.finished);
         let seconds = total_seconds(outcome.seconds, events);
-        Outcome {
+        let outcome = Outcome {
             state: verdict.state,
             reason: verdict.reason.clone(),
             awaits_files: outcome.scheduler_id.is_some() && evidence.may_lack_files(&verdict),
@@ -99,7 +100,10 @@ impl Run {
             seconds,
             cost: seconds.and_then(|seconds| cost(&self.record.request, seconds)),
             ..outcome
-        }
+        };
+        let (usage, findings) = self.judge_usage(&outcome, events);
+        let usage = (usage != Usage::default()).then(|| usage.into());
+        Outcome { usage, findings, ..outcome }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use indexmap::{IndexMap, IndexSet};
@@ -61,6 +62,30 @@ impl Run {
             found.failures.extend(failure.map(explain));
         }
         found
+    }
+
+    /// The values in the whole lines that the running attempt has written so far.
+    pub(super) fn metrics_so_far(&self, events: &Events) -> IndexMap<String, Scalar> {
+        let Some(attempt) = events.attempts.last() else { return IndexMap::new() };
+        let is_new = |file: &PathBuf| {
+            file.metadata().is_ok_and(|it| it.mtime() as u64 >= attempt.time.start)
+        };
+        let value = |(name, metric, mut reader): (&String, &Metric, MetricReader)| {
+            match file_of(metric) {
+                Some(pattern) => {
+                    let files =
+                        self.files_named(pattern).into_iter().map(|it| self.work_folder().join(it));
+                    files
+                        .filter(is_new)
+                        .for_each(|file| read_undisturbed(&file, 0..u64::MAX, &mut reader));
+                }
+                None => {
+                    read_undisturbed(&self.output(), attempt.output.start..u64::MAX, &mut reader)
+                }
+            }
+            Some((name.clone(), reader.finish("").0?))
+        };
+        self.readers(&mut Vec::new()).into_iter().filter_map(value).collect()
     }
 
     /// The evidence on a person's own script, whose job has read the metrics itself.

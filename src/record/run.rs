@@ -1,5 +1,6 @@
 //! Opens, updates and summarises one run.
 
+use std::borrow::Cow;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
@@ -7,13 +8,14 @@ use indexmap::IndexMap;
 
 use super::profiler_summary::ProfilerSummary;
 use super::{Outcome, ProgramUsed, Record, RunState, ScriptSeen, WatchKind};
-use crate::diagnostic::{OkOrLog, Result};
+use crate::diagnostic::{Finding, OkOrLog, Result};
 use crate::host::files;
 use crate::host::shell::quote_path;
 use crate::job::names;
 use crate::place::Survey;
 use crate::recipe::{Point, Scalar};
 use crate::shape::{Cost, Memory};
+use crate::usage::Usage;
 
 /// One run: its folder, and the record in it.
 #[derive(Debug, Clone)]
@@ -138,7 +140,10 @@ impl Run {
 
     pub fn summary(&self) -> Summary<'_> {
         let Record { id, job, point, repeat, outcome, site, created, request, .. } = &self.record;
+        let (usage, findings) = self.usage();
         Summary {
+            usage,
+            findings,
             id,
             job,
             point,
@@ -212,6 +217,8 @@ pub struct Summary<'a> {
     cost: &'a Option<Cost>,
     most_cost: &'a Option<Cost>,
     placement: &'a Option<Survey>,
+    usage: Cow<'a, Usage>,
+    findings: Cow<'a, [Finding]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     script: Option<Box<ScriptSummary<'a>>>,
     #[serde(skip_serializing_if = "Option::is_none")]

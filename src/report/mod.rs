@@ -17,6 +17,7 @@ pub mod site;
 pub mod standing;
 mod survey;
 mod table;
+mod usage;
 
 pub use bench::bench_table;
 pub use doctor::doctor_text;

@@ -36,7 +36,8 @@ pub(super) fn results(record: &Record) -> String {
     let metrics = shortened(&joined(record.metric_labels(), ", "), Scalar::BRIEF);
     let checked = (record.outcome.state == RunState::Passed).then(|| record.checked_label());
     let parts = [metrics].into_iter().filter(|it| !it.is_empty()).chain(checked);
-    joined(parts.chain(record.brief_remarks_on_script()), "; ")
+    let rules = record.outcome.findings.iter().map(|finding| finding.rule.clone());
+    joined(parts.chain(record.brief_remarks_on_script()).chain(rules), "; ")
 }
 
 pub fn run_details(run: &Run) -> String {
@@ -48,6 +49,7 @@ pub fn run_details(run: &Run) -> String {
         _ => format!("{commit}, with changes to {}", record.source.changed.join(", ")),
     });
     let seen = outcome.seen.as_deref().cloned().unwrap_or_default();
+    let (usage, findings) = run.usage();
     let facts = [
         ("note", record.note.clone()),
         ("reason", outcome.reason.clone()),
@@ -60,7 +62,9 @@ pub fn run_details(run: &Run) -> String {
         ("job id", outcome.scheduler_id.clone()),
         ("attempt", (outcome.attempt > 1).then(|| outcome.attempt.to_string())),
         ("time", record.time_label()),
-        ("memory", outcome.peak_memory.map(|peak| format!("{peak} in the largest rank"))),
+        ("queued", usage.queue_seconds.map(|it| TimeLimit::from_seconds(it).to_string())),
+    ];
+    let later_facts = [
         ("cost", outcome.cost.as_ref().map(|cost| format!("about {cost}"))),
         ("modules", Some(record.modules.join(" "))),
         (
@@ -75,11 +79,14 @@ pub fn run_details(run: &Run) -> String {
         ("output", Some(joined(seen.outputs.iter().map(|it| it.display()), " "))),
         ("folder", Some(run.dir.to_string_lossy().into_owned())),
     ];
-    for (name, value) in facts {
+    for (name, value) in
+        facts.into_iter().chain(super::usage::facts(run, &usage)).chain(later_facts)
+    {
         let value = value.filter(|value| !value.is_empty());
         text.extend(value.map(|value| format!("  {name:<10}{}\n", one_line(&value))));
     }
     text.extend(run.remarks_on_script().iter().map(|it| format!("  {}\n", one_line(it))));
+    text.extend(findings.iter().map(|finding| format!("\n{}\n", finding.render())));
     text.extend(run.profile().map(|profile| format!("\nProfiled {}\n", profile.text())));
     if let Some(placement) = &outcome.placement {
         text += &format!("\nAt launch:\n{}", super::survey_text(placement, false));

@@ -12,12 +12,14 @@ use super::subject::{JobSoftware, Subject};
 use super::unchanged::States;
 use super::{Draft, PlannedPoint, ProjectBuilder, RunOptions, Stdin, Workspace, inputs};
 use crate::build::test_definition;
+use crate::check::Rule;
 use crate::diagnostic::{Finding, Result, Warnings};
 use crate::execute::Submission;
 use crate::host::{Word, unique_token};
 use crate::job::{Binding, ProgramLinkage};
 use crate::recipe::{CommandLine, Job};
 use crate::record::{GitState, Outcome, Record, Runs, note_siblings};
+use crate::usage;
 
 /// Drafts the runs of one call. It remembers what it has looked up, so that a sweep looks once.
 pub(super) struct Composer<'a> {
@@ -204,6 +206,10 @@ impl<'a> Composer<'a> {
             site_recognised: site.is_recognised(),
             sortie_version: env!("CARGO_PKG_VERSION").to_owned(),
             note: self.options.note.clone(),
+            allowed: usage::allowed(|rule| {
+                let is_named = |name: &String| name.parse().is_ok_and(|named: Rule| named == rule);
+                self.options.allow.contains(&rule) || point.job.allow.iter().any(is_named)
+            }),
             scheduler: self.workspace.host(point),
             outcome: Outcome { attempt: 1, scheduler_id, ..Outcome::default() },
             ..Record::default()

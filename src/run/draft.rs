@@ -121,6 +121,13 @@ fn complete(
         launches_itself: !job.launches(),
         stdin: facts.stdin.clone(),
         scaling: job.scaling,
+        stop_if_idle: job.stop_if_idle,
+        ranks_by_node: subject
+            .planned
+            .allocation
+            .share()
+            .map(|it| it.ranks.clone())
+            .unwrap_or_default(),
         dependencies: subject.dependencies.clone(),
         queue_limit: request.partition.as_deref().and_then(|name| site.partition(name)?.max_jobs),
         continuation: subject.continuation()?,

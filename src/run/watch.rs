@@ -1,6 +1,6 @@
 //! What the user sees while runs wait, run and end.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use super::blocked::Blocked;
 use crate::diagnostic::text::count;
@@ -10,7 +10,7 @@ use crate::explain;
 use crate::host::Environment;
 use crate::place::PlacementVerdict;
 use crate::record::{Events, Outcome, Run, RunState};
-use crate::shape::Memory;
+use crate::shape::TimeLimit;
 use crate::site::Site;
 
 /// The output of a larger sweep would bury its verdicts.
@@ -34,6 +34,10 @@ struct RunDisplay<'a> {
     shown_before: Vec<u64>,
     announced: Vec<bool>,
     explained: usize,
+    /// For each rule, the ended runs that have drawn it.
+    findings_shown: HashMap<String, usize>,
+    /// The rules that have been named while a run went on.
+    warned_of: HashSet<String>,
     last_reason: Option<String>,
 }
 
@@ -61,6 +65,8 @@ pub fn watch(
         shown_before: runs.iter().take(MOST_RELAYED).map(shown).collect(),
         announced: runs.iter().map(is_old).collect(),
         explained: 0,
+        findings_shown: HashMap::new(),
+        warned_of: HashSet::new(),
         last_reason: None,
     };
     let mut follower = Follower::default();
@@ -127,6 +133,7 @@ impl RunDisplay<'_> {
             execute::submit(&mut deferred, self.environment).map_err(|refused| refused.error)?;
             // A verdict must not cut into the output of a run before it.
             self.announce_ended(if relays { &runs[..self.current] } else { runs });
+            runs.get(self.current).into_iter().for_each(|run| self.warn_of_waste(run));
             return Ok(runs.get(self.current).is_none_or(|run| self.say_why_it_waits(run)));
         }
         Ok(true)
@@ -139,6 +146,13 @@ impl RunDisplay<'_> {
                 continue;
             }
             show_verdict(run);
+            for finding in &run.record.outcome.findings {
+                let shown = self.findings_shown.entry(finding.rule.clone()).or_default();
+                *shown += 1;
+                if *shown <= MOST_EXPLAINED {
+                    console::rendered(&finding.render());
+                }
+            }
             if shows_profiles && let Some(profile) = run.profile() {
                 console::styled_step(console::STRONG, "Profiled", profile.text());
             }
@@ -147,6 +161,15 @@ impl RunDisplay<'_> {
                 let causes = explain::run(run, self.site).ok_or_log().unwrap_or_default().causes;
                 causes.iter().take(1).for_each(|cause| console::rendered(&cause.render()));
             }
+        }
+    }
+
+    /// Names a finding as soon as it holds, while cancelling the run can still save its hours.
+    fn warn_of_waste(&mut self, run: &Run) {
+        let findings = if run.has_ended() { Default::default() } else { run.usage().1 };
+        for finding in findings.iter().filter(|it| self.warned_of.insert(it.rule.clone())) {
+            let text = format!("{}: {} ({})", run.id(), finding.message, finding.rule);
+            console::styled_step(console::DOUBTFUL, "Running", text);
         }
     }
 
@@ -181,7 +204,7 @@ impl RunDisplay<'_> {
 
 /// The verdict on a run that has ended, its metrics, and what it used of what it asked for.
 pub fn show_verdict(run: &Run) {
-    let (outcome, request) = (&run.record.outcome, &run.record.request);
+    let outcome = &run.record.outcome;
     let has_passed = outcome.state == RunState::Passed;
     let checked = has_passed.then(|| match run.record.checked() {
         0 => format!("it ran to its end, with {}", run.record.checked_label()),
@@ -195,17 +218,7 @@ pub fn show_verdict(run: &Run) {
         many => lines.push(format!("{many} metrics, which `sortie status {}` lists", run.id())),
     }
     lines.extend(run.remarks_on_script());
-    let time = run.record.time_label().filter(|_| run.record.scheduler.is_batch());
-    let memory = outcome.peak_memory.map(|peak| {
-        let asked = request.memory.filter(|asked| *asked != Memory::ALL);
-        let asked = asked.map(|asked| {
-            format!(", of {asked} for {} on a node", count(request.ranks_per_node, "rank"))
-        });
-        format!("{peak} of memory in the largest rank{}", asked.unwrap_or_default())
-    });
-    let cost = outcome.cost.as_ref().map(|cost| format!("about {cost}"));
-    let used = Vec::from_iter([time, memory, cost].into_iter().flatten());
-    lines.extend((!used.is_empty()).then(|| format!("used {}", used.join("; "))));
+    lines.extend(line_of_use(run));
     if let Some(found) =
         outcome.placement.as_ref().filter(|it| it.verdict == PlacementVerdict::Faulty)
     {
@@ -213,4 +226,22 @@ pub fn show_verdict(run: &Run) {
         lines.push(format!("its placement was faulty ({rules}); see `sortie status {}`", run.id()));
     }
     console::styled_step(run.record.style(), &(initial.to_uppercase() + rest), lines.join("\n"));
+}
+
+/// Such as "used 40s of 1m; 87% of 8 cores; 1.2G of 4G memory; about 0.1 core-hours; queued for 3s".
+fn line_of_use(run: &Run) -> Option<String> {
+    let (record, usage) = (&run.record, run.usage().0);
+    let time = record.time_label().filter(|_| record.scheduler.is_batch());
+    let of_slurm = record.outcome.peak_memory.filter(|_| usage.peak_memory.is_none());
+    let of_slurm = of_slurm.map(|peak| format!("{peak} of memory in the largest rank"));
+    let cost = record.outcome.cost.as_ref().map(|cost| format!("about {cost}"));
+    let queued =
+        usage.queue_seconds.map(|it| format!("queued for {}", TimeLimit::from_seconds(it)));
+    let parts = time
+        .into_iter()
+        .chain(usage.labels())
+        .chain([of_slurm, cost, queued].into_iter().flatten());
+    Some(Vec::from_iter(parts))
+        .filter(|it| !it.is_empty())
+        .map(|it| format!("used {}", it.join("; ")))
 }

@@ -78,6 +78,32 @@ pub fn for_builds(environment: &Environment) -> Environment {
     left
 }
 
+/// The environment for the samplers' step. Its nodes must not take this one's GPUs for their own, and
+/// the job's choices for its own steps, such as a plugin's options or an output file, do not suit it.
+pub fn for_sampler(environment: &Environment) -> Environment {
+    let is_kept = |name: &str| {
+        [
+            "CONF",
+            "JOB_ID",
+            "JOBID",
+            "JOB_NODELIST",
+            "NODELIST",
+            "JOB_NUM_NODES",
+            "NNODES",
+            "JOB_CPUS_PER_NODE",
+            "HET_",
+        ]
+        .iter()
+        .any(|start| name.starts_with(start))
+    };
+    environment.without(|name| {
+        name.strip_prefix(variable::PREFIX).is_some_and(|rest| !is_kept(rest))
+            || name.starts_with(variable::SRUN_PREFIX)
+            || name.starts_with("_SLURM_SPANK")
+            || VISIBLE_GPUS.contains(&name)
+    })
+}
+
 /// The environment for a new job, which must not take after a job that the caller is in.
 pub fn for_jobs(environment: &Environment) -> Environment {
     // A centre's folder for one job's temporary files ends with that job.

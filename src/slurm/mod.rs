@@ -23,6 +23,7 @@ mod jobs;
 pub mod options;
 pub mod own_script;
 mod reasons;
+pub mod sampling;
 mod sbatch;
 pub mod script;
 mod state;

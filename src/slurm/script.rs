@@ -1,6 +1,7 @@
 //! The lines of bash in which a job's script deals with Slurm.
 
 use super::hostlist;
+use super::sampling::SAMPLER_STEP;
 use crate::host::shell::quote;
 
 /// The job's id and the number of its restarts, which together name an attempt.
@@ -72,7 +73,7 @@ pub fn share_if_busy(trial: Option<&str>) -> String {
     let is_full = trial.map(|srun| format!(" &&\n    ! {srun} --immediate=1 true &>/dev/null"));
     format!(
         r#"sortie_steps=$(unset "${{!SQUEUE_@}}"; timeout 30 squeue -a -h -s -j "$SLURM_JOB_ID" -o '%i %j' 2>/dev/null || echo '?.0 ?')
-sortie_steps=$(grep '^[^ ]*\.[0-9]' <<<"$sortie_steps" || :)
+sortie_steps=$(grep '^[^ ]*\.[0-9]' <<<"$sortie_steps" | grep -v ' {SAMPLER_STEP}$' || :)
 if [[ $sortie_steps && -z ${{SLURM_OVERLAP:-}} ]]{is_full}; then
     if grep -qv ' {STEP_NAME}$' <<<"$sortie_steps"; then
         echo "sortie: other steps are running in allocation $SLURM_JOB_ID, and this run shares their cores, memory and GPUs" >&2

@@ -28,4 +28,5 @@ mod sources;
 mod stored;
 mod support;
 mod test_cluster;
+mod usage;
 mod verdicts;

@@ -88,6 +88,12 @@ keywords! {
         EnvironmentDrift = "environment-drift",
         NoMpi = "no-mpi",
         LargeCopy = "large-copy",
+        IdleGpu = "idle-gpu",
+        IdleNode = "idle-node",
+        IdleCores = "idle-cores",
+        MemoryNearLimit = "memory-near-limit",
+        OversizedRequest = "oversized-request",
+        Stalled = "stalled",
         Placeholder = "placeholder",
         NotChecked = "not-checked",
     }

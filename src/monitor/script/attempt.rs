@@ -24,6 +24,7 @@ use crate::record::{
     AttemptNotes, Events, GitState, OwnScript, Provenance, Run, Runs, ScriptCall, ScriptReport,
     ScriptSeen, describe_status, fingerprint,
 };
+use crate::sampler::Sampling;
 use crate::slurm::own_script::BatchJob;
 use crate::slurm::{Array, SbatchAnswer, job_of_task};
 use crate::trace::ShellTracer;
@@ -136,6 +137,7 @@ impl Attempt {
         let earlier = fingerprints(run);
         notes.append("stage", "command");
         let may_trace = environment.get("SORTIE_TRACE") != Some("off");
+        let sampling = Sampling::start(&run.dir, std::process::id() as i32, environment);
         let mut tracer = ShellTracer::start(command, may_trace)?;
         relay.pass_on(tracer.root, Arc::clone(&log), notes.clone());
         let beside = script.path.parent().map(Path::to_owned);
@@ -148,7 +150,8 @@ impl Attempt {
         let status = launches.follow(&mut tracer).unwrap_or(ExitStatus::from_raw(libc::SIGKILL));
         log.finish();
         notes.append("finished", "");
-        let (mut seen, has_other_steps) = launches.finish();
+        let (mut seen, mut has_other_steps) = launches.finish();
+        has_other_steps |= !sampling.is_none_or(Sampling::finish);
         let name = interpreter(&text).unwrap_or_default();
         seen.unwatched = match tracer.is_tracing {
             _ if !COMMANDS.is_any_shell(name) => Some(format!("it is a script for {name}")),

@@ -1,7 +1,7 @@
 //! `sortie run SCRIPT`: a person's own batch script, submitted as `sbatch` would, and then judged.
 
 mod create;
-mod metrics;
+mod keys;
 mod plan;
 mod recognise;
 

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use regex::Regex;
 
 use super::GivenScript;
-use super::metrics::{ScriptMetrics, TASK};
+use super::keys::{ScriptKeys, TASK};
 use crate::check::{self, CheckContext, Checked, RequestRead, Rule};
 use crate::diagnostic::{Error, Location, Result, Severity, console};
 use crate::execute::Submission;
@@ -38,7 +38,7 @@ pub struct ScriptPlan {
     shared: Record,
     work_folder: PathBuf,
     tasks: Option<Vec<u32>>,
-    metrics: ScriptMetrics,
+    keys: ScriptKeys,
     /// The counts of nodes and ranks, where the directives tell them.
     counts: [Option<u32>; 2],
 }
@@ -95,7 +95,12 @@ impl Workspace<'_> {
         let name = script.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let inherits = option("export")
             .is_none_or(|it| it.split(',').any(|it| it.eq_ignore_ascii_case("all")));
+        let keys = ScriptKeys::read(&script.name, &text)?;
         let shared = Record {
+            stop_if_idle: keys.stop_if_idle,
+            allowed: crate::usage::allowed(|rule| {
+                options.allow.contains(&rule) || check::is_allowed_throughout(&text, rule)
+            }),
             project: self.recipe.name.clone(),
             site: self.site.name.clone(),
             site_recognised: self.site.is_recognised(),
@@ -133,7 +138,7 @@ impl Workspace<'_> {
                 || check::is_allowed_throughout(&text, Rule::HiddenFailure),
         };
         Ok(ScriptPlan {
-            metrics: ScriptMetrics::read(&script.name, &text)?,
+            keys,
             work_folder,
             path: script.path.clone(),
             counts: [read.nodes, read.ranks],
@@ -237,7 +242,7 @@ impl ScriptPlan {
                     .map(|it| (TASK.to_owned(), Scalar::Integer(it.into())))
                     .into_iter()
                     .collect(),
-                expectations: self.metrics.filled(&[
+                expectations: self.keys.metrics(&[
                     ("nodes", nodes),
                     ("ranks", ranks),
                     (TASK, task),

@@ -1,4 +1,4 @@
-//! The metrics in a script's comments: `# sortie: metric.NAME = { ... }`.
+//! The keys in a script's comments: `# sortie: metric.NAME = { ... }` and `# sortie: stop_if_idle = "10m"`.
 
 use std::sync::LazyLock;
 
@@ -9,31 +9,36 @@ use crate::diagnostic::{Error, Result};
 use crate::host::Document;
 use crate::recipe::Metric;
 use crate::run::subject::filled_metrics;
+use crate::shape::TimeLimit;
 
 /// The key of a run's point that holds its number in its array.
 pub const TASK: &str = "task";
 
 /// A second `#` switches the comment off, as it does a directive.
 static COMMENT: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?i)(?:^\s*|^[^#]*\s)#\s*sortie\s*:?\s*(metric)\S*\s*[.=]")
+    Regex::new(r"(?i)(?:^\s*|^[^#]*\s)#\s*sortie\s*:?\s*(metric|stop[_-]if[_-]idle)\S*\s*[.=]")
         .expect("this pattern is valid")
 });
 
-/// The metrics as they are written.
-pub struct ScriptMetrics {
+/// The keys as they are written.
+pub struct ScriptKeys {
     metrics: IndexMap<String, Metric>,
+    pub stop_if_idle: Option<TimeLimit>,
     document: Document,
 }
 
-impl ScriptMetrics {
+impl ScriptKeys {
     pub fn read(name: &str, script: &str) -> Result<Self> {
         // Every line keeps its number and its columns, so that a mistake is shown at its place.
         let as_toml = |line: &str| match COMMENT.captures(line).and_then(|found| found.get(1)) {
-            Some(key) => format!("{}metric{}\n", " ".repeat(key.start()), &line[key.end()..]),
+            Some(key) => {
+                let name = key.as_str().to_lowercase().replace('-', "_");
+                format!("{}{name}{}\n", " ".repeat(key.start()), &line[key.end()..])
+            }
             None => "\n".into(),
         };
         let document = Document::parse(name, &String::from_iter(script.lines().map(as_toml)))?;
-        document.allow_only(&["metric"])?;
+        document.allow_only(&["metric", "stop_if_idle"])?;
         let metrics: IndexMap<String, Metric> = document.value("metric")?.unwrap_or_default();
         for (name, table) in document.tables("metric")? {
             metrics[&name].validate(&table)?;
@@ -42,11 +47,11 @@ impl ScriptMetrics {
                     .at(table.locate(&["same_across"])));
             }
         }
-        Ok(Self { metrics, document })
+        Ok(Self { metrics, stop_if_idle: document.value("stop_if_idle")?, document })
     }
 
     /// The metrics of one run. Each of `values` is a placeholder's name, with its value if that is known.
-    pub fn filled(&self, values: &[(&str, Option<u32>)]) -> Result<IndexMap<String, Metric>> {
+    pub fn metrics(&self, values: &[(&str, Option<u32>)]) -> Result<IndexMap<String, Metric>> {
         let fill = |written: &str| {
             values.iter().try_fold(written.to_owned(), |text, (name, value)| {
                 let placeholder = format!("{{{name}}}");

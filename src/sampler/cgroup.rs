@@ -1,0 +1,92 @@
+//! The counters of the cgroup in which Slurm keeps a job. They miss no process, however short its life.
+
+use std::path::{Path, PathBuf};
+
+use super::procfs::{read_file, read_number, value};
+use crate::slurm::sampling::job_cgroup;
+
+const MOUNT: &str = "/sys/fs/cgroup";
+/// cgroup v1 writes a number near 2^63 for no limit.
+const NO_LIMIT: u64 = 1 << 60;
+
+/// The job's folders. Under cgroup v1 each controller has its own tree, and Slurm may use only some.
+#[derive(Debug, Default)]
+pub struct JobCgroup {
+    unified: Option<PathBuf>,
+    cpu: Option<PathBuf>,
+    memory: Option<PathBuf>,
+    /// The job's path in any tree, by which its processes are known.
+    pub path: Option<String>,
+}
+
+impl JobCgroup {
+    /// The cgroup of `job`, which this process is a part of.
+    pub fn of(job: &str) -> Self {
+        Self::parse(job, &read_file("/proc/self/cgroup").unwrap_or_default(), Path::new(MOUNT))
+    }
+
+    fn parse(job: &str, listing: &str, mount: &Path) -> Self {
+        let mut found = Self::default();
+        for line in listing.lines() {
+            let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
+                continue;
+            };
+            let Some(path) = job_cgroup(path, job) else { continue };
+            let folder = |tree: &str| Some(mount.join(tree).join(path.trim_start_matches('/')));
+            for controller in controllers.split(',') {
+                match controller {
+                    "" => found.unified = folder(""),
+                    "cpuacct" => found.cpu = folder(controller),
+                    "memory" => found.memory = folder(controller),
+                    _ => {}
+                }
+            }
+            found.path = Some(format!("{path}/"));
+        }
+        found
+    }
+
+    pub fn cpu_seconds(&self) -> Option<f64> {
+        match &self.unified {
+            Some(folder) => {
+                Some(value(&read_file(folder.join("cpu.stat"))?, "usage_usec")? as f64 / 1e6)
+            }
+            None => Some(read_number(self.cpu.as_ref()?.join("cpuacct.usage"))? as f64 / 1e9),
+        }
+    }
+
+    /// The bytes without the cache of files, which the kernel drops before it kills a job.
+    pub fn memory(&self) -> Option<u64> {
+        let (folder, [private, shared]) = match &self.unified {
+            Some(folder) => (folder, ["anon", "shmem"]),
+            None => (self.memory.as_ref()?, ["total_rss", "total_shmem"]),
+        };
+        let counters = read_file(folder.join("memory.stat"))?;
+        Some(value(&counters, private)? + value(&counters, shared).unwrap_or(0))
+    }
+
+    pub fn memory_limit(&self) -> Option<u64> {
+        let file = match &self.unified {
+            Some(folder) => folder.join("memory.max"),
+            None => self.memory.as_ref()?.join("memory.limit_in_bytes"),
+        };
+        read_number(file).filter(|limit| *limit < NO_LIMIT)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_the_job_above_the_step_in_both_versions() {
+        let parse = |listing| JobCgroup::parse("7", listing, Path::new("/m"));
+        let second = parse("0::/system.slice/slurmstepd.scope/job_7/step_batch/user/task_0\n");
+        assert_eq!(second.unified.unwrap(), Path::new("/m/system.slice/slurmstepd.scope/job_7"));
+        let first =
+            parse("4:memory:/slurm/uid_5/job_7/step_1/task_0\n3:cpu,cpuacct:/system.slice\n0::/\n");
+        assert_eq!(first.memory.unwrap(), Path::new("/m/memory/slurm/uid_5/job_7"));
+        assert_eq!((first.cpu, first.unified), (None, None));
+        assert_eq!(parse("0::/slurm/job_71/step_0\n").path, None);
+    }
+}

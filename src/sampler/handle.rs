@@ -1,0 +1,40 @@
+//! How an attempt's monitor starts and ends its sampling. Nothing here can fail the job or hold it up long.
+
+use std::io::Read;
+use std::path::Path;
+use std::process::{Child, Stdio};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::collector::{LONGEST_END, STEP_IS_SOUND};
+use crate::diagnostic::OkOrLog;
+use crate::host::{Command, Environment, own_program};
+
+/// The collector of one attempt.
+pub struct Sampling(Child);
+
+impl Sampling {
+    /// Starts to sample the run in `dir`, whose topmost process on this node is `script`.
+    pub fn start(dir: &Path, script: i32, environment: &Environment) -> Option<Self> {
+        if environment.get("SORTIE_SAMPLE") == Some("off") {
+            return None;
+        }
+        let collector = Command::new(own_program().ok_or_log()?, environment)
+            .args(["supervise", "collect", &script.to_string()])
+            .arg(dir)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null());
+        collector.in_own_session().spawn().ok_or_log().map(Self)
+    }
+
+    /// Waits for the last samples. Returns whether it is certain that no step of the samplers has failed.
+    pub fn finish(mut self) -> bool {
+        self.0.stdin = None;
+        let Some(mut answer) = self.0.stdout.take() else { return false };
+        let limit = Timespec::try_from(2 * LONGEST_END).ok();
+        let is_ready = poll(&mut [PollFd::new(&answer, PollFlags::IN)], limit.as_ref()) == Ok(1);
+        let mut word = [0];
+        is_ready && answer.read_exact(&mut word).is_ok() && word == [STEP_IS_SOUND]
+    }
+}

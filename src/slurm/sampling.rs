@@ -1,0 +1,101 @@
+//! What the sampler needs of Slurm: a step that takes nothing from the job, and where the job's parts are.
+
+use super::{Allocation, Client, SRUN, Version, hostlist, inherited, variable};
+use crate::diagnostic::OkOrLog;
+use crate::host::{Command, Environment};
+
+/// The process that starts a step's tasks on a node.
+pub const STEP_DAEMON: &str = "slurmstepd";
+/// The name of the samplers' step.
+pub const SAMPLER_STEP: &str = "sortie-sampler";
+/// From this release on, a step with `--overlap` takes no CPU, memory or GPU from any other.
+const FREE_OVERLAP: Version = Version { year: 22, month: 5, patch: 0 };
+
+/// A step with one task on each node of a run.
+pub struct SamplerStep {
+    hosts: String,
+    count: usize,
+    /// The GPUs that the job has on each of them, if that is known and the same everywhere.
+    gpus: Option<u32>,
+}
+
+impl SamplerStep {
+    pub fn is_possible(environment: &Environment) -> bool {
+        let answer =
+            Client::new(environment).ask(SRUN, &["--version"]).ok_or_log().unwrap_or_default();
+        let version = answer.split_whitespace().find_map(|word| word.parse::<Version>().ok());
+        version.is_some_and(|version| version >= FREE_OVERLAP)
+    }
+
+    pub fn new(hosts: &[&str], granted: Option<&Allocation>) -> Self {
+        let mut counts = granted.iter().flat_map(|it| &it.nodes).map(|node| node.held.gpus);
+        let gpus = counts.next().filter(|first| *first > 0 && counts.all(|other| other == *first));
+        Self { hosts: hostlist::fold(hosts), count: hosts.len(), gpus }
+    }
+
+    /// The ways to start it, the best first. Each lacks only the program.
+    ///
+    /// Without a count, a step inherits the job's GPUs, which under `--gpus-per-task` are those of one task.
+    /// On Slingshot, each step takes some of a network card's few resources unless it does without a VNI.
+    /// A centre may refuse either option.
+    pub fn commands(&self, environment: &Environment) -> Vec<Command> {
+        let gpus = self.gpus.map(|each| format!("--gpus-per-node={each}"));
+        let no_network = Some("--network=no_vni".to_owned());
+        let no_gpus = Some("--gres=none".to_owned());
+        let mut choices = vec![
+            [gpus.clone(), no_network.clone()],
+            [gpus, None],
+            [None, no_network],
+            [None, None],
+            [no_gpus, None],
+        ];
+        choices.drain(..if self.gpus.is_none() { 2 } else { 0 });
+        let (count, environment) = (self.count, inherited::for_sampler(environment));
+        let command = |choice: [Option<String>; 2]| {
+            Command::new(SRUN, &environment)
+                .args([
+                    format!("--nodes={count}"),
+                    format!("--ntasks={count}"),
+                    format!("--nodelist={}", self.hosts),
+                ])
+                .args([
+                    "--ntasks-per-node=1",
+                    "--cpus-per-task=1",
+                    "--overlap",
+                    "--cpu-bind=none",
+                    "--mpi=none",
+                ])
+                // The samplers of the other nodes go on when one ends.
+                .args([
+                    "--kill-on-bad-exit=0",
+                    "--no-kill",
+                    "--wait=0",
+                    "--export=ALL",
+                    "--chdir=/",
+                ])
+                .arg(format!("--job-name={SAMPLER_STEP}"))
+                .args(choice.into_iter().flatten())
+        };
+        choices.into_iter().map(command).collect()
+    }
+}
+
+pub fn is_heterogeneous(environment: &Environment) -> bool {
+    environment.get("SLURM_HET_SIZE").is_some()
+}
+
+/// The number of the GPUs of this step or batch script on its node, and Slurm's indices of them.
+pub fn granted_gpus(environment: &Environment) -> Option<(usize, Vec<usize>)> {
+    let list = environment.get(variable::STEP_GPUS).or(environment.get(variable::JOB_GPUS));
+    let indices = Vec::from_iter(list.unwrap_or_default().split(',').flat_map(str::parse));
+    let count = environment.get(variable::GPUS_ON_NODE).and_then(|count| count.parse().ok());
+    Some((count.unwrap_or(indices.len()), indices)).filter(|(count, _)| *count > 0)
+}
+
+/// The part of a process's cgroup `path` that is the cgroup of `job`, which holds one for each step.
+/// Slurm names it after the job's id or, in later releases, after an id that it never reuses.
+pub fn job_cgroup<'a>(path: &'a str, job: &str) -> Option<&'a str> {
+    let (of_job, _) = path.rsplit_once("/step_")?;
+    let name = of_job.rsplit('/').next()?;
+    name.strip_prefix("job_").map_or(name.starts_with('s'), |id| id == job).then_some(of_job)
+}
