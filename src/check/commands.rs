@@ -46,6 +46,7 @@ pub struct Launches {
     pub starters: Names,
     pub becomers: Names,
     pub notable: Names,
+    pub copiers: Names,
     pub stoppers: Names,
     pub other_shells: Names,
     pub installed: Names,

@@ -52,6 +52,7 @@ Environment:
   SORTIE_SITES          More profiles or their folders, as in PATH
   SORTIE_JOBS           Compile jobs [default: one a core and 2 GiB]
   SORTIE_TRACE          Tracing of builds and scripts: listener, ptrace or off
+  SORTIE_SAMPLE         With `off`, what a job uses is not sampled
   SORTIE_SLURM_TIMEOUT  Seconds for one call of Slurm [default: 45]
   SORTIE_SYSFS          The folder to read in place of /sys
   NO_COLOR              Switches colour off";

@@ -23,9 +23,10 @@ fn course(series: &Series, full: f64) -> String {
 }
 
 fn row(share: Option<f64>, label: String, course: Option<String>) -> String {
-    let bar = share.map(|share| bar(share) + " ").unwrap_or_default();
+    let blank = || " ".repeat(if course.is_some() { BAR + 1 } else { 0 });
+    let bar = share.map_or_else(blank, |share| bar(share) + " ");
     let course = course.filter(|it| !it.trim().is_empty()).map(|it| format!("over time {it}"));
-    format!("{bar}{label:<24} {}", course.unwrap_or_default()).trim_end().to_owned()
+    format!("{bar}{label:<27} {}", course.unwrap_or_default()).trim_end().to_owned()
 }
 
 /// The names and values of the lines that `status RUN` shows.
@@ -63,7 +64,7 @@ pub(super) fn facts(run: &Run, usage: &Usage) -> Vec<(&'static str, Option<Strin
         let place = format!("{} {}", gpu.host, gpu.pci.as_deref().unwrap_or_default());
         facts.push((
             "",
-            Some(row(gpu.busy_percent.map(|it| it / 100.0), format!("{label:<24} {place}"), None)),
+            Some(row(gpu.busy_percent.map(|it| it / 100.0), format!("{label:<27} {place}"), None)),
         ));
     }
     facts.extend([("energy", usage.energy_label()), ("unknown", usage.gap_label())]);

@@ -208,7 +208,11 @@ impl<'a> Composer<'a> {
             note: self.options.note.clone(),
             allowed: usage::allowed(|rule| {
                 let is_named = |name: &String| name.parse().is_ok_and(|named: Rule| named == rule);
-                self.options.allow.contains(&rule) || point.job.allow.iter().any(is_named)
+                // A local job that asks for no cores gets the whole machine, and is not charged for it.
+                let has_free_cores = !site.has_slurm() && point.job.shape.cores_per_rank.is_none();
+                self.options.allow.contains(&rule)
+                    || point.job.allow.iter().any(is_named)
+                    || (rule == Rule::IdleCores && has_free_cores)
             }),
             scheduler: self.workspace.host(point),
             outcome: Outcome { attempt: 1, scheduler_id, ..Outcome::default() },

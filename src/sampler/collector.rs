@@ -10,21 +10,23 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::gpus::GpuChoice;
+use super::handle::StepStatus;
 use super::node::node_name;
+use super::procfs::Stat;
 use super::source::Source;
 use super::{Assignment, holdings, order, stacks};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, files, ignore_signals, own_program};
 use crate::job::names;
 use crate::record::{Events, Note, Run};
-use crate::slurm::sampling::{SamplerStep, is_heterogeneous};
-use crate::slurm::{Allocation, variable};
+use crate::slurm::sampling::{STEP_DAEMON, SamplerStep, is_heterogeneous};
+use crate::slurm::{Allocation, inherited, variable};
 use crate::usage::{Measurements, Message, Pace, Tally};
 
 /// The longest wait for the last samples, which the job pays for.
 pub const LONGEST_END: Duration = Duration::from_secs(3);
-/// The collector's last word, if Slurm cannot count the samplers' step among the job's failed ones.
-pub const STEP_IS_SOUND: u8 = b'1';
+/// The longest wait at the end for a controller that has still not said what the job holds.
+const LONGEST_INQUIRY: Duration = Duration::from_secs(1);
 /// A script may take its first step for number 0, so the samplers' step comes after that. These are the
 /// least and the most that it waits. No CPU time is lost by it, since the counters run from the start.
 const SCRIPTS_LEAD: (f64, f64) = (2.0, 15.0);
@@ -40,7 +42,7 @@ struct Collector<'a> {
     step: Option<Source>,
     /// The ways to start the step that are still to be tried, the best last.
     tries: Vec<Command>,
-    has_step_failed: bool,
+    step_status: StepStatus,
     /// The thread that asks Slurm what the job holds, and how the samplers' step can be started.
     inquiry: Option<JoinHandle<(Option<Allocation>, bool)>>,
     /// Whether this node's sampler has seen the job start a step.
@@ -77,8 +79,7 @@ pub fn collect(dir: &Path, script: i32, environment: &Environment) -> Result<()>
             collector.write();
         }
     }
-    let is_sound = collector.finish();
-    Ok(io::stdout().write_all(&[if is_sound { STEP_IS_SOUND } else { b'0' }, b'\n'])?)
+    Ok(io::stdout().write_all(&[collector.finish().0, b'\n'])?)
 }
 
 impl<'a> Collector<'a> {
@@ -89,9 +90,15 @@ impl<'a> Collector<'a> {
         let (asked, is_here) =
             (record.request.gpus_per_node, nodes.iter().any(|it| it.host == this_node));
         let pace = Pace::new(nodes.len(), record.stop_if_idle.map(|limit| limit.seconds()));
+        // In a pack, or when someone runs `job.sh` by hand, the job has other processes than the run's.
+        let parent = Stat::of(script).and_then(|script| Stat::of(script.parent));
+        let is_whole_job = !inherited::is_in_step(environment)
+            && record.pack.is_none()
+            && parent.is_none_or(|it| it.name == STEP_DAEMON);
         let assignment = Assignment {
             job: job.map(str::to_owned),
-            is_part_of_job: record.pack.is_some() || record.scheduler.is_allocation(),
+            is_part_of_job: record.script.is_none()
+                && (!record.scheduler.is_batch() || !is_whole_job),
             script_and_collector: None,
             sampled_already: Some(this_node).filter(|_| record.scheduler.is_batch()),
             gpus: match job {
@@ -121,7 +128,9 @@ impl<'a> Collector<'a> {
             };
             std::thread::Builder::new().spawn(ask)
         });
-        let attempt = Events::read(&run.dir).started();
+        let events = Events::read(&run.dir);
+        let own_job = events.attempts.last().map(|attempt| attempt.job.clone());
+        let attempt = events.of_job(own_job.as_deref()).started();
         let earlier = || Measurements::read(&run.dir, attempt - 1)?.usage().energy_joules;
         let others = (record.request.nodes as usize).saturating_sub(nodes.len());
         let measurements = Measurements {
@@ -141,7 +150,7 @@ impl<'a> Collector<'a> {
             own_node: own_node.transpose()?,
             step: None,
             tries: Vec::new(),
-            has_step_failed: false,
+            step_status: StepStatus::SOUND,
             inquiry: inquiry.transpose()?,
             next_write: 1.0,
             stop: Stop::NotDue,
@@ -245,7 +254,7 @@ impl<'a> Collector<'a> {
         let status = step.end();
         // srun ends with 1 if Slurm refuses the step, and then there is none.
         if was_heard || status != Some(1) {
-            self.has_step_failed |= status != Some(0);
+            self.step_status = status.map_or(StepStatus::UNKNOWN, |it| StepStatus(it as u8));
             self.tries.clear();
         }
     }
@@ -293,12 +302,11 @@ impl<'a> Collector<'a> {
             .ok_or_log();
     }
 
-    /// Returns whether the samplers' step, if there was one, has ended well.
-    fn finish(mut self) -> bool {
-        let until = Instant::now() + LONGEST_END;
+    fn finish(mut self) -> StepStatus {
+        let ended = Instant::now();
         self.own_node.iter_mut().chain(&mut self.step).for_each(Source::dismiss);
-        while let Some(left) = until.checked_duration_since(Instant::now())
-            && (self.inquiry.is_some()
+        while let Some(left) = LONGEST_END.checked_sub(ended.elapsed())
+            && ((self.inquiry.is_some() && ended.elapsed() < LONGEST_INQUIRY)
                 || self.own_node.iter().chain(&self.step).any(|it| it.output().is_some()))
         {
             self.wait(None, left.min(Duration::from_millis(5)));
@@ -307,7 +315,7 @@ impl<'a> Collector<'a> {
         self.write_stacks();
         self.write();
         self.step.take().into_iter().for_each(|step| self.end_step(step));
-        !self.has_step_failed
+        self.step_status
     }
 }
 

@@ -6,12 +6,27 @@ use std::process::{Child, Stdio};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::collector::{LONGEST_END, STEP_IS_SOUND};
+use super::collector::LONGEST_END;
 use crate::diagnostic::OkOrLog;
 use crate::host::{Command, Environment, own_program};
 
 /// The collector of one attempt.
 pub struct Sampling(Child);
+
+/// The exit status of the samplers' step. It is the one byte that the collector prints as it ends.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct StepStatus(pub(super) u8);
+
+impl StepStatus {
+    /// The step has ended well, or there was none.
+    pub const SOUND: Self = Self(0);
+    pub(super) const UNKNOWN: Self = Self(u8::MAX);
+
+    /// Whether the samplers' step may be the one that Slurm reports as failed with `status`.
+    pub fn may_explain(self, status: i32) -> bool {
+        self != Self::SOUND && (status == i32::from(self.0) || status > 128)
+    }
+}
 
 impl Sampling {
     /// Starts to sample the run in `dir`, whose topmost process on this node is `script`.
@@ -28,13 +43,16 @@ impl Sampling {
         collector.in_own_session().spawn().ok_or_log().map(Self)
     }
 
-    /// Waits for the last samples. Returns whether it is certain that no step of the samplers has failed.
-    pub fn finish(mut self) -> bool {
+    /// Waits for the last samples.
+    pub fn finish(mut self) -> StepStatus {
         self.0.stdin = None;
-        let Some(mut answer) = self.0.stdout.take() else { return false };
+        let Some(mut answer) = self.0.stdout.take() else { return StepStatus::UNKNOWN };
         let limit = Timespec::try_from(2 * LONGEST_END).ok();
-        let is_ready = poll(&mut [PollFd::new(&answer, PollFlags::IN)], limit.as_ref()) == Ok(1);
-        let mut word = [0];
-        is_ready && answer.read_exact(&mut word).is_ok() && word == [STEP_IS_SOUND]
+        let wait = || poll(&mut [PollFd::new(&answer, PollFlags::IN)], limit.as_ref());
+        let (is_ready, mut status) = (rustix::io::retry_on_intr(wait) == Ok(1), [0]);
+        match is_ready && answer.read_exact(&mut status).is_ok() {
+            true => StepStatus(status[0]),
+            false => StepStatus::UNKNOWN,
+        }
     }
 }

@@ -6,7 +6,7 @@ use super::Assignment;
 use super::procfs::{self, Stat};
 use crate::host::Environment;
 use crate::job::names;
-use crate::slurm::sampling::STEP_DAEMON;
+use crate::slurm::sampling::{STEP_DAEMON, step_of_daemon};
 use crate::slurm::variable;
 
 /// No tree of processes is deeper, short of a runaway recursion.
@@ -46,10 +46,12 @@ pub struct Members {
 impl Members {
     pub fn new(assignment: &Assignment, cgroup: Option<String>, environment: &Environment) -> Self {
         let (script, collector) = assignment.script_and_collector.unzip();
-        let needs_marker = assignment.is_part_of_job || assignment.job.is_none();
         Self {
             job: assignment.job.clone(),
-            marker: environment.get(names::MONITOR).filter(|_| needs_marker).map(str::to_owned),
+            marker: environment
+                .get(names::MONITOR)
+                .filter(|_| assignment.is_part_of_job)
+                .map(str::to_owned),
             node_name: environment.get(variable::NODE_NAME).map(str::to_owned),
             cgroup,
             script,
@@ -116,30 +118,38 @@ impl Members {
         if self.job.is_none() && Some(stat.session) == self.script {
             return Kind::Member;
         }
-        // Under root, the daemon's own variables can be read too.
-        let Some(variables) = procfs::environment(pid).filter(|_| stat.name != STEP_DAEMON) else {
+        let title = self
+            .is_step_daemon(stat.parent)
+            .then(|| procfs::read(stat.parent, "cmdline"))
+            .flatten();
+        let step = title.as_deref().and_then(step_of_daemon);
+        // The step `extern` keeps a process of Slurm's own asleep, which only root can examine.
+        if stat.name == STEP_DAEMON || step.is_some_and(|(_, step)| step == "extern") {
             return Kind::Other;
-        };
-        let agrees = |name, wanted: &Option<String>| {
-            wanted.is_none() || variables.get(name) == wanted.as_deref()
-        };
+        }
+        // A task may have cleared its variables, or hide them as a container's setuid starter does.
+        let variables = procfs::environment(pid);
+        let is_task =
+            self.marker.is_none() && step.is_some_and(|(job, _)| Some(job) == self.job.as_deref());
+        let value = |name| variables.as_ref()?.get(name);
+        let agrees =
+            |name, wanted: &Option<String>| wanted.is_none() || value(name) == wanted.as_deref();
         let is_named = (self.job.is_some() || self.marker.is_some())
             && agrees(variable::JOB_ID, &self.job)
             && agrees(names::MONITOR, &self.marker);
         // A login through ssh has none of the job's variables, but Slurm may adopt it.
         let is_adopted = || {
-            let path = self.cgroup.as_deref();
+            let path = self.cgroup.as_deref().filter(|_| variables.is_some());
             path.is_some_and(|path| {
                 procfs::read(pid, "cgroup").is_some_and(|own| own.contains(path))
             })
         };
         // Only a task's name of its node is right. `mpiexec` hands the first node's to all ranks.
-        let is_here = || match self.is_step_daemon(stat.parent) {
-            true => agrees(variable::NODE_NAME, &self.node_name) && procfs::is_on_this_host(pid),
-            false => procfs::is_on_this_host(pid),
-        };
-        match is_named || is_adopted() {
-            true if is_here() => Kind::Member,
+        let is_of_other_node = self.is_step_daemon(stat.parent)
+            && value(variable::NODE_NAME).is_some()
+            && !agrees(variable::NODE_NAME, &self.node_name);
+        match is_task || is_named || is_adopted() {
+            true if !is_of_other_node && procfs::is_on_this_host(pid) => Kind::Member,
             true => Kind::Excluded,
             false => Kind::Other,
         }

@@ -21,7 +21,7 @@ mod stacks;
 use serde::{Deserialize, Serialize};
 
 pub use collector::collect;
-pub use handle::Sampling;
+pub use handle::{Sampling, StepStatus};
 pub use node::sample;
 
 use crate::usage::Pace;
@@ -31,7 +31,7 @@ use crate::usage::Pace;
 struct Assignment {
     /// The Slurm job that the run's processes belong to.
     job: Option<String>,
-    /// The run is not all of its job, so its processes must also have its monitor's variable.
+    /// The run is not all of a job, so its processes must also have its monitor's variable.
     is_part_of_job: bool,
     /// On the first node: the run's topmost process, and the collector, which is no part of the run.
     script_and_collector: Option<(i32, i32)>,

@@ -7,7 +7,7 @@ use super::node::send;
 use super::processes::{Process, Processes, Role};
 use super::procfs;
 use crate::diagnostic::text::{one_line, shortened};
-use crate::host::{Command, Environment};
+use crate::host::{Command, Environment, secrets};
 use crate::job::names;
 use crate::usage::Message;
 
@@ -21,8 +21,10 @@ const LONGEST_LINE: usize = 220;
 /// Sends every state first, since a tool may take all the time that there is.
 pub fn describe(host: &str, processes: &Processes, environment: &Environment) {
     let began = Instant::now();
-    let say =
-        |line: &str| send(&Message::State(host.into(), shortened(&one_line(line), LONGEST_LINE)));
+    // py-spy repeats the command line, which may hold a secret.
+    let say = |line: &str| {
+        send(&Message::State(host.into(), shortened(&one_line(&secrets::mask(line)), LONGEST_LINE)))
+    };
     for (pid, process) in
         processes.all.iter().filter(|(_, it)| !matches!(it.role, Role::Own | Role::Daemon))
     {

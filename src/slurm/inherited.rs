@@ -33,7 +33,7 @@ fn starts_with_one(name: &str, starts: &str) -> bool {
 }
 
 /// Whether this process belongs to a step that takes CPUs from its job, as under `srun --pty bash`.
-fn is_in_step(environment: &Environment) -> bool {
+pub fn is_in_step(environment: &Environment) -> bool {
     let id = environment.get(variable::STEP_ID).and_then(|id| id.parse::<u32>().ok());
     id.is_some_and(|id| id < FIRST_SPECIAL_STEP)
 }

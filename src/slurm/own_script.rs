@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::directives::Directives;
+use super::file_pattern::{PatternValues, output_files};
 use super::options::{OptionMeaning, Tool};
 use super::{Client, Fields, JobState, array, inherited, variable};
 use crate::diagnostic::Result;
@@ -143,23 +144,28 @@ impl BatchJob {
     /// still lists one.
     pub fn other_with_its_output(&self, environment: &Environment) -> Result<Option<String>> {
         let client = Client::new(&environment.without(|name| name == "SLURM_CLUSTERS"));
-        let format =
-            "JobArrayID:40,StartTime:30,EndTime:30,State:30,Name:300,WorkDir:4096,STDOUT:4096";
+        let format = "JobArrayID:40,JobID:30,StartTime:30,EndTime:30,State:30,Name:300,WorkDir:4096,STDOUT:4096";
         let squeue = client.command("squeue").env("SLURM_TIME_FORMAT", "%s");
         let listing =
             squeue.args(["--me", "-a", "-h", "-t", "all", "-O", format]).read(client.timeout())?;
         let rows = listing.lines().filter_map(|line| {
             let words = Vec::from_iter(line.split_whitespace());
-            let [id, start, end, state, .., folder, output] = words[..] else { return None };
-            // The name matters only where the file is named after it.
-            let name = output.contains("%x").then(|| words[4..words.len() - 2].join(" "));
+            let [id, number, start, end, state, ref name @ .., folder, output] = words[..] else {
+                return None;
+            };
             let time = start.parse::<u64>().ok()?..end.parse().unwrap_or(u64::MAX);
-            let has_run = !JobState::parse(state).is_waiting() && !time.is_empty();
-            has_run.then_some((
-                id,
-                time,
-                ((!output.starts_with('/')).then_some(folder), output, name),
-            ))
+            let array = id
+                .split_once('_')
+                .and_then(|(array, task)| Some((array.parse().ok()?, task.parse().ok()?)));
+            let job = PatternValues {
+                job_id: number.parse().ok()?,
+                array,
+                name: &name.join(" "),
+                ..Default::default()
+            };
+            // Older releases show the pattern, and newer ones the file.
+            let file = output_files(Some(output), Path::new(folder), &job).into_iter().next()?;
+            (!JobState::parse(state).is_waiting() && !time.is_empty()).then_some((id, time, file))
         });
         let (own, others): (Vec<_>, Vec<_>) = rows.partition(|(id, ..)| *id == self.id);
         let Some((_, own_time, own_output)) = own.first() else { return Ok(None) };

@@ -80,6 +80,11 @@ impl SamplerStep {
     }
 }
 
+/// The job and the step in a daemon's title, such as `slurmstepd: [7.batch]`.
+pub fn step_of_daemon(title: &str) -> Option<(&str, &str)> {
+    title.split_once(": [")?.1.split([']', ' ']).next()?.split_once('.')
+}
+
 pub fn is_heterogeneous(environment: &Environment) -> bool {
     environment.get("SLURM_HET_SIZE").is_some()
 }

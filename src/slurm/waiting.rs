@@ -68,6 +68,19 @@ impl<'a> WaitExaminer<'a> {
         Self { inquiry, answers: HashMap::new(), jobs_by_user: HashMap::new(), awaited }
     }
 
+    /// For a job above its partition's time limit, Slurm's two schedulers take turns with two reasons.
+    pub fn sharpen_reason(&mut self, job: &mut JobFacts) {
+        let is_too_short = |(_, own): &(_, Fields)| {
+            own.time("MaxTime").is_some_and(|most| job.time_limit > Some(most))
+        };
+        if job.reason == "PartitionConfig" {
+            let partitions = self.own_partitions(job);
+            if !partitions.is_empty() && partitions.iter().all(is_too_short) {
+                job.reason = "PartitionTimeLimit".into();
+            }
+        }
+    }
+
     pub fn examine(&mut self, job: &JobFacts) -> Wait {
         let known = reasons::known(&job.reason);
         let subject = known.and_then(|known| known.about).filter(|_| job.is_in_queue);

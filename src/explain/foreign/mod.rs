@@ -106,7 +106,11 @@ impl ForeignJob {
         let waiting =
             Vec::from_iter(outlined.iter_mut().filter(|job| job.state == ForeignState::Pending));
         let mut examiner = WaitExaminer::new(inquiry, waiting.iter().map(|job| &job.facts));
-        waiting.into_iter().for_each(|job| job.wait = examiner.examine(&job.facts));
+        for job in waiting {
+            examiner.sharpen_reason(&mut job.facts);
+            job.reason = ending::reason(&job.facts, job.state);
+            job.wait = examiner.examine(&job.facts);
+        }
         outlined
     }
 

@@ -24,7 +24,7 @@ use crate::record::{
     AttemptNotes, Events, GitState, OwnScript, Provenance, Run, Runs, ScriptCall, ScriptReport,
     ScriptSeen, describe_status, fingerprint,
 };
-use crate::sampler::Sampling;
+use crate::sampler::{Sampling, StepStatus};
 use crate::slurm::own_script::BatchJob;
 use crate::slurm::{Array, SbatchAnswer, job_of_task};
 use crate::trace::ShellTracer;
@@ -150,8 +150,9 @@ impl Attempt {
         let status = launches.follow(&mut tracer).unwrap_or(ExitStatus::from_raw(libc::SIGKILL));
         log.finish();
         notes.append("finished", "");
-        let (mut seen, mut has_other_steps) = launches.finish();
-        has_other_steps |= !sampling.is_none_or(Sampling::finish);
+        let earlier = if launches.has_copied { earlier } else { Vec::new() };
+        let (mut seen, has_other_steps) = launches.finish();
+        let of_samplers = sampling.map_or(StepStatus::SOUND, Sampling::finish);
         let name = interpreter(&text).unwrap_or_default();
         seen.unwatched = match tracer.is_tracing {
             _ if !COMMANDS.is_any_shell(name) => Some(format!("it is a script for {name}")),
@@ -176,7 +177,7 @@ impl Attempt {
             }
             report.measured = Some(measured);
         }
-        self.ask_slurm(&mut report.seen, has_other_steps, environment);
+        self.ask_slurm(&mut report.seen, has_other_steps, of_samplers, environment);
         if call.allows_hidden_failure && status.success() {
             report.seen.handled.extend(report.seen.failure.take());
             (report.seen.expects_failures, report.seen.allows_failures) = (true, true);
@@ -207,7 +208,13 @@ impl Attempt {
     }
 
     /// Notes the job's state. A step that failed unseen, as one that Python started, fails the run too.
-    fn ask_slurm(&self, seen: &mut ScriptSeen, has_other_steps: bool, environment: &Environment) {
+    fn ask_slurm(
+        &self,
+        seen: &mut ScriptSeen,
+        has_other_steps: bool,
+        of_samplers: StepStatus,
+        environment: &Environment,
+    ) {
         let Some(job) = self.job.as_ref().and_then(|job| job.at_end(environment).ok_or_log())
         else {
             return;
@@ -218,6 +225,9 @@ impl Attempt {
                 format!("one of its Slurm steps failed with {}", describe_status(job.worst_step));
             // The step may be that of a program whose failure the script has dealt with.
             match seen.expects_failures {
+                _ if of_samplers.may_explain(job.worst_step) => {
+                    seen.overlooked.push(text + ", perhaps only that of sortie's samplers")
+                }
                 true => seen.overlooked.push(text),
                 false => _ = seen.failure.get_or_insert(text),
             }

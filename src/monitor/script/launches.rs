@@ -58,6 +58,8 @@ pub struct Launches<'a> {
     failures: Failures,
     /// An MPI's own launcher starts its daemons as steps, whose statuses mean nothing.
     has_other_steps: bool,
+    /// Whether a command has copied files, and so may have written an old result anew.
+    pub has_copied: bool,
 }
 
 impl<'a> Launches<'a> {
@@ -78,6 +80,7 @@ impl<'a> Launches<'a> {
             outputs: log.files(),
             latest_exit: Vec::new(),
             programs,
+            has_copied: false,
             notes,
             processes,
             forks,
@@ -152,6 +155,8 @@ impl<'a> Launches<'a> {
             self.signals(Thread(0), libc::SIGTERM);
         }
         let Some(role) = Role::of(&words) else { return false };
+        self.has_copied |=
+            shell.is_own && words.iter().any(|it| COMMANDS.launches.copiers.has(file_name(it)));
         let launcher = launcher_of(&words);
         self.has_other_steps |= launcher.as_ref().is_some_and(|name| name != SRUN);
         let folder = id.working_folder().unwrap_or_default();

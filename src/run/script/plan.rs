@@ -99,7 +99,9 @@ impl Workspace<'_> {
         let shared = Record {
             stop_if_idle: keys.stop_if_idle,
             allowed: crate::usage::allowed(|rule| {
-                options.allow.contains(&rule) || check::is_allowed_throughout(&text, rule)
+                options.allow.contains(&rule)
+                    || check::is_allowed_throughout(&text, rule)
+                    || (rule == Rule::IdleCores && !host.is_batch())
             }),
             project: self.recipe.name.clone(),
             site: self.site.name.clone(),

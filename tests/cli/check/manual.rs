@@ -12,11 +12,10 @@ fn each_wrong_example_draws_its_rule_and_each_right_one_nothing() {
     for (rule, entry) in entries.parse::<toml::Table>().unwrap() {
         let text = |key| entry.get(key).and_then(toml::Value::as_str);
         let (Some(wrong), Some(right)) = (text("wrong"), text("right")) else {
-            // These need a recipe, and have tests of their own.
-            assert!(
-                ["environment-drift", "no-mpi", "large-copy"].contains(&rule.as_str()),
-                "{rule}"
-            );
+            // These need a recipe or a run, and have tests of their own.
+            let apart = "environment-drift no-mpi large-copy idle-gpu idle-node idle-cores memory-near-limit \
+                         oversized-request stalled";
+            assert!(apart.split(' ').any(|it| it == rule), "{rule}");
             continue;
         };
         let site = text("site").unwrap_or("local");

@@ -234,6 +234,7 @@ fn runs_that_write_one_file_at_once_do_not_pass_on_each_other_s_values() {
     for run in sandbox.runs("run job.sh --sbatch=--output=all.log") {
         assert_state(&run, "failed", "at the same time");
     }
+    assert_passed(&sandbox.runs("run job.sh --sbatch=--output=%x-%a.log")[0]);
     let apart = sandbox.runs("run job.sh");
     assert_passed(&apart[0]);
     assert_state(&apart[1], "failed", "a never appears");
