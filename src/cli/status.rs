@@ -4,6 +4,7 @@ use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Result, console};
 use crate::execute;
+use crate::explain::foreign::accounts_of_unsampled;
 use crate::record::{Run, Summary};
 use crate::report::{self, Overview};
 use crate::run::{Project, all_projects};
@@ -72,7 +73,7 @@ fn of_all_projects(context: &Context) -> Result<Status> {
 #[serde(untagged)]
 enum Listed<'a> {
     Run(Box<Summary<'a>>),
-    Job(serde_json::Value),
+    FromSlurm(serde_json::Value),
 }
 
 fn of_names(names: &[String], context: &Context) -> Result<Status> {
@@ -89,14 +90,23 @@ fn of_names(names: &[String], context: &Context) -> Result<Status> {
     let failure = (runs.is_empty() && jobs.is_empty()).then(|| errors.pop()).flatten();
     errors.iter().for_each(console::error);
     failure.map_or(Ok(()), Err)?;
+    let is_in_full = context.json || runs.len() + jobs.len() == 1;
+    let accounted =
+        accounts_of_unsampled(if is_in_full { &runs } else { &[] }, &context.environment);
     let mut all = Vec::new();
     if context.json {
-        all.extend(runs.iter().map(|run| Listed::Run(run.summary().into())));
-        all.extend(context.jobs_as_json(&jobs).into_iter().map(Listed::Job));
+        all.extend(runs.iter().zip(&accounted).map(|(run, job)| match job {
+            Some(job) => Listed::FromSlurm(report::accounted_json(run, job)),
+            None => Listed::Run(run.summary().into()),
+        }));
+        all.extend(context.jobs_as_json(&jobs).into_iter().map(Listed::FromSlurm));
     }
     let document = BTreeMap::from([("runs", all)]);
     context.show(document, || match (&runs[..], &jobs[..]) {
-        ([run], []) => report::run_details(run),
+        ([run], []) => {
+            let of_slurm = accounted.iter().flatten().map(report::accounted_details);
+            report::run_details(run) + &String::from_iter(of_slurm)
+        }
         ([], [job]) => report::job_details(job),
         _ => {
             let of_runs = (!runs.is_empty()).then(|| report::run_table(&runs).to_string());

@@ -1,4 +1,4 @@
-//! Jobs that sortie did not submit, for a terminal and as JSON.
+//! Jobs that sortie did not submit or did not sample, for a terminal and as JSON.
 
 use std::path::PathBuf;
 
@@ -10,8 +10,9 @@ use crate::explain::Explanation;
 use crate::explain::foreign::{ForeignJob, ForeignState, JobScript, JobUsage, ScriptSource};
 use crate::host::secrets;
 use crate::record::{Record, Run};
-use crate::shape::TimeLimit;
+use crate::shape::{Memory, TimeLimit};
 use crate::slurm::{Ending, JobFacts, JobStream, local_time};
+use crate::usage::{Usage, text::energy};
 
 pub fn job_table(jobs: &[ForeignJob]) -> Table {
     let mut table = Table::new(["JOB ID", "STATE", "NAME", "USER", "MADE", "TIME", "RESULT"]);
@@ -105,14 +106,29 @@ pub fn wait_lines(wait: &crate::slurm::Wait) -> String {
 
 /// What it has used, against what it asked for.
 fn usage_lines(job: &JobFacts) -> String {
-    let (usage, held) = (JobUsage::of(job), &job.resources);
-    let granted = if job.started.is_some() { "allocated" } else { "asked for" };
     let limit = job.time_limit.map(|limit| limit.to_string());
     let time = match (job.seconds.map(TimeLimit::from_seconds), limit) {
         (Some(used), Some(limit)) => Some(format!("{used} of {limit}")),
         (Some(used), None) => Some(format!("{used}, with no limit")),
         (None, limit) => limit.map(|limit| format!("{limit} asked for")),
     };
+    let earlier = joined(job.earlier.iter().map(|state| state.name()), ", ");
+    let attempt = (job.restarts > 0).then(|| match earlier.is_empty() {
+        true => format!("{}, since it was requeued", job.restarts.saturating_add(1)),
+        false => format!("{}, after {earlier}", job.restarts.saturating_add(1)),
+    });
+    let queued = JobUsage::of(job).queue_seconds.map(|it| TimeLimit::from_seconds(it).to_string());
+    lines([("attempt", attempt), ("time", time), ("queued", queued)]) + &resource_lines(job)
+}
+
+/// What `status` adds to a run without samples.
+pub fn accounted_details(job: &JobFacts) -> String {
+    format!("\nIt has no samples. Slurm's accounts have this:\n{}", resource_lines(job))
+}
+
+fn resource_lines(job: &JobFacts) -> String {
+    let (usage, held) = (JobUsage::of(job), &job.resources);
+    let granted = if job.started.is_some() { "allocated" } else { "asked for" };
     // Slurm misses the CPU time of the processes that it kills.
     let was_killed = !matches!(job.state.ending(), Some(Ending::Completed | Ending::Failed));
     let cpu = held.cpus().map(|cpus| match usage.cpu_seconds {
@@ -138,17 +154,31 @@ fn usage_lines(job: &JobFacts) -> String {
         (Some(used), None) => Some(format!("at least {used}")),
         (None, asked) => asked.map(|asked| format!("{asked} {granted}")),
     };
-    let earlier = joined(job.earlier.iter().map(|state| state.name()), ", ");
-    let attempt = (job.restarts > 0).then(|| match earlier.is_empty() {
-        true => format!("{}, since it was requeued", job.restarts.saturating_add(1)),
-        false => format!("{}, after {earlier}", job.restarts.saturating_add(1)),
+    let is_over = job.started.is_some() && job.state.has_ended();
+    let gpus = held.gpus().map(|gpus| match usage.task_gpu_percent {
+        None if is_over => format!("{gpus}, whose use Slurm has not recorded"),
+        _ => gpus.to_string(),
+    });
+    let gpu_use = usage.task_gpu_percent.map(|percent| {
+        format!(
+            "{percent}% in the busiest task at its peak; on AMD, that counts occupied compute units"
+        )
+    });
+    let gpu_memory =
+        usage.task_gpu_memory.map(|it| format!("at least {it} of GPU memory in the largest task"));
+    let energy = job.joules.map(|joules| {
+        format!(
+            "{} by Slurm's meter, which also counts other jobs on a shared node",
+            energy(joules)
+        )
     });
     lines([
-        ("attempt", attempt),
-        ("time", time),
         ("CPU", cpu),
         ("memory", memory.map(|memory| memory + &nodes.unwrap_or_default())),
-        ("GPUs", held.gpus().map(|gpus| gpus.to_string())),
+        ("GPUs", gpus),
+        ("", gpu_use),
+        ("", gpu_memory),
+        ("energy", energy),
     ])
 }
 
@@ -182,6 +212,32 @@ fn script_label(script: &JobScript) -> String {
     }
 }
 
+fn bytes(memory: Option<Memory>) -> Option<u64> {
+    memory.map(|it| it.mebibytes() << 20)
+}
+
+/// Slurm's own figures, with those that have no like among a run's.
+fn used_json(job: &JobFacts, usage: &JobUsage) -> Value {
+    json!({
+        "seconds": job.seconds,
+        "cpu_seconds": usage.cpu_seconds,
+        "cpu_percent": usage.cpu_percent,
+        "memory": bytes(usage.memory),
+        "queue_seconds": usage.queue_seconds,
+        "task_gpu_percent": usage.task_gpu_percent,
+        "task_gpu_memory": bytes(usage.task_gpu_memory),
+    })
+}
+
+/// A run without samples, whose `usage` is filled from the accounts of its `job`.
+pub fn accounted_json(run: &Run, job: &JobFacts) -> Value {
+    let (mut all, usage) = (json!(run.summary()), JobUsage::of(job));
+    let queue_seconds = run.usage().0.queue_seconds.or(usage.queue_seconds);
+    all["usage"] = json!(Usage { queue_seconds, ..usage.as_of_a_run(job) });
+    all["accounted"] = used_json(job, &usage);
+    all
+}
+
 /// The job with every key of a run, and with `slurm` for what only a foreign job has.
 pub fn job_json(job: &ForeignJob, site: Option<&str>) -> Value {
     let (facts, usage) = (&job.facts, JobUsage::of(&job.facts));
@@ -189,7 +245,6 @@ pub fn job_json(job: &ForeignJob, site: Option<&str>) -> Value {
     let log = |stream| {
         job.logs.iter().find(|log| log.stream == stream).map(|log| log.path.to_string_lossy())
     };
-    let bytes = |memory: Option<crate::shape::Memory>| memory.map(|it| it.mebibytes() << 20);
     let script = job.script.as_ref().map(|script| {
         json!({
             "file": script.file.as_ref().map(|file| file.to_string_lossy()),
@@ -216,6 +271,7 @@ pub fn job_json(job: &ForeignJob, site: Option<&str>) -> Value {
         "created": facts.submitted,
         "seconds": facts.seconds,
         "peak_memory": usage.largest_task,
+        "usage": usage.as_of_a_run(facts),
         "slurm": {
             "state": text(facts.state.name()),
             "user": text(&facts.user),
@@ -236,13 +292,7 @@ pub fn job_json(job: &ForeignJob, site: Option<&str>) -> Value {
                 "gpus": facts.resources.gpus(),
                 "memory": bytes(facts.resources.memory()),
             },
-            "used": {
-                "seconds": facts.seconds,
-                "cpu_seconds": usage.cpu_seconds,
-                "cpu_percent": usage.cpu_percent,
-                "memory": bytes(usage.memory),
-                "queue_seconds": usage.queue_seconds,
-            },
+            "used": used_json(facts, &usage),
             "steps": Vec::from_iter(steps),
             "waiting": job.wait.facts,
             "help": job.wait.help,

@@ -21,7 +21,10 @@ mod usage;
 
 pub use bench::bench_table;
 pub use doctor::doctor_text;
-pub use foreign::{job_details, job_explanation, job_json, job_table, wait_lines};
+pub use foreign::{
+    accounted_details, accounted_json, job_details, job_explanation, job_json, job_table,
+    wait_lines,
+};
 pub use node::{NodePicture, plan_table};
 pub use projects::Overview;
 pub use runs::{run_details, run_table};

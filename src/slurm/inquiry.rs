@@ -59,7 +59,7 @@ impl Inquiry {
         if ids.is_empty() {
             return Vec::new();
         }
-        let selection = format!("--jobs={}", Vec::from_iter(ids).join(","));
+        let selection = selection_of(ids);
         // The controller is asked last, so that its word is always the newer one.
         let accounted = match &self.accounts {
             Accounts::Kept(fields) => self.client.account_listing(fields, &[&selection]),
@@ -113,6 +113,21 @@ impl Inquiry {
         jobs
     }
 
+    /// What the accounts alone have of each of `ids`. The controller is not asked.
+    pub fn accounted(&self, ids: &[JobId]) -> Vec<Option<JobFacts>> {
+        // An array's number lists all its tasks, and keeps the command line short.
+        let selection = selection_of(ids.iter().map(|id| id.number.to_string()).collect());
+        let listed = match &self.accounts {
+            Accounts::Kept(fields) => {
+                self.client.account_listing(fields, &[&selection]).ok_or_log()
+            }
+            _ => None,
+        };
+        let jobs = merge(listed.unwrap_or_default(), Vec::new());
+        let find = |id| jobs.binary_search_by(|job| job.id.cmp(id)).ok().map(|at| jobs[at].clone());
+        ids.iter().map(find).collect()
+    }
+
     /// The jobs of a user that the controller has, and those that ran within `period`.
     pub fn jobs_of_user(&mut self, uid: u32, period: Option<[Timestamp; 2]>) -> Vec<JobFacts> {
         let user = format!("--user={uid}");
@@ -152,6 +167,10 @@ impl Client {
     pub fn queued_job(&self, id: &JobId) -> Result<Option<JobFacts>> {
         Ok(named(&self.queue_listing(&format!("--jobs={}", as_asked(id)))?, id).into_iter().next())
     }
+}
+
+fn selection_of(ids: IndexSet<String>) -> String {
+    format!("--jobs={}", Vec::from_iter(ids).join(","))
 }
 
 /// The commands agree only on the ids of whole jobs and of single tasks.
@@ -228,11 +247,13 @@ impl JobFacts {
             self.is_accounted_to_its_end = before.is_accounted_to_its_end;
             // The sum of the CPU time is whole only once the accounts have the job's end.
             self.cpu_seconds = before.cpu_seconds.filter(|_| before.state.has_ended());
+            self.joules = before.joules.filter(|_| before.state.has_ended());
             self.steps = before.steps;
             if self.state.is_completing() && before.state.has_ended() {
                 (self.state, self.ended) = (before.state, before.ended);
             }
         } else if before.started.is_some() {
+            self.joules = self.joules.zip(before.joules).map(|(last, earlier)| last + earlier);
             self.earlier.push(before.state);
             self.restarts = self.restarts.max(self.earlier.len() as u32);
         }

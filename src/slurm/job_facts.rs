@@ -64,6 +64,9 @@ pub struct JobFacts {
     /// The words of the `sbatch` call, joined by spaces and without their quotes.
     pub submit_line: Option<String>,
     pub cpu_seconds: Option<f64>,
+    /// What Slurm has measured on its nodes in all attempts, whichever job drew the power.
+    pub joules: Option<f64>,
+    /// The step of sortie's samplers is left out, here and in `cpu_seconds`.
     pub steps: Vec<StepFacts>,
     /// For a later component of a heterogeneous job, the one that has the script and the output.
     pub first_component: Option<Box<JobFacts>>,
@@ -81,6 +84,11 @@ pub struct StepFacts {
     /// The most that was seen in one task, and in all the tasks together.
     pub largest_task: Option<Memory>,
     pub all_tasks: Option<Memory>,
+    pub nodes: Option<u32>,
+    pub tasks: Option<u32>,
+    /// The most that was seen in one task at one moment, on all its GPUs together.
+    pub gpu_percent: Option<u32>,
+    pub gpu_memory: Option<Memory>,
 }
 
 /// How a script or a step ended. Both numbers are 0 after success.

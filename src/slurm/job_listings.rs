@@ -5,6 +5,7 @@
 
 use jiff::Timestamp;
 
+use super::sampling::SAMPLER_STEP;
 use super::{Client, Exit, JobFacts, JobId, JobState, Resources, StepFacts, hostlist};
 use crate::diagnostic::Result;
 use crate::host::unique_token;
@@ -17,7 +18,8 @@ const QUEUE_FIELDS: &str = "JobID JobArrayID Name UserName UserID Cluster Accoun
 /// The fields that a version of `sacct` lacks are left out of the call.
 const ACCOUNT_FIELDS: &str = "JobIDRaw JobID JobName User UID Cluster Account Partition QOS Comment \
     WorkDir State Reason ExitCode DerivedExitCode Submit Eligible Start End ElapsedRaw Timelimit AllocTRES \
-    ReqTRES NodeList TotalCPU MaxRSS TRESUsageInTot SubmitLine StdOut StdErr Restarts SLUID";
+    ReqTRES NodeList TotalCPU MaxRSS TRESUsageInTot TRESUsageInMax ConsumedEnergyRaw NNodes NTasks \
+    SubmitLine StdOut StdErr Restarts SLUID";
 
 /// The values of one job or step, under the names of their fields.
 struct Row<'a> {
@@ -181,6 +183,12 @@ pub(super) fn parse_accounts(listing: &str, mark: &str, fields: &[&str]) -> Vec<
         None => jobs.extend(accounted_job(&row)),
         Some((number, step)) => {
             if let Some(job) = jobs.last_mut().filter(|job| number.parse() == Ok(job.number)) {
+                if row.get("JobName") == Some(SAMPLER_STEP) {
+                    let own = row.get("TotalCPU").and_then(cpu_seconds).unwrap_or(0.0);
+                    let rest = job.cpu_seconds.map(|all| ((all - own) * 1e3).round() / 1e3);
+                    job.cpu_seconds = rest.filter(|seconds| *seconds > 0.0);
+                    return;
+                }
                 if step == "batch" {
                     job.is_batch = true;
                     job.first_node = row.read("NodeList").or(job.first_node.take());
@@ -225,6 +233,8 @@ fn accounted_job(row: &Row) -> Option<JobFacts> {
         is_batch: !program.is_some_and(|it| [super::SRUN, super::SALLOC].contains(&it)),
         submit_line,
         cpu_seconds: row.get("TotalCPU").and_then(cpu_seconds),
+        // Slurm writes 0, or one of the largest numbers, for energy that it has not measured.
+        joules: row.read::<i64>("ConsumedEnergyRaw").filter(|it| *it > 0).map(|it| it as f64),
         ..common
     })
 }
@@ -235,6 +245,7 @@ fn accounted_step(id: &str, row: &Row) -> StepFacts {
         let has_unit = text.ends_with(|c: char| c.is_ascii_alphabetic());
         text.parse().ok().filter(|memory| has_unit && *memory != Memory::ALL)
     };
+    let largest = Resources(row.text("TRESUsageInMax"));
     StepFacts {
         id: id.to_owned(),
         name: row.text("JobName"),
@@ -243,6 +254,22 @@ fn accounted_step(id: &str, row: &Row) -> StepFacts {
         ended: row.moment("End"),
         largest_task: row.get("MaxRSS").and_then(sampled),
         all_tasks: Resources(row.text("TRESUsageInTot")).get("mem").and_then(sampled),
+        nodes: row.read("NNodes"),
+        tasks: row.read("NTasks"),
+        // A GPU that did nothing cannot be told from one that Slurm could not read.
+        gpu_percent: largest
+            .get("gres/gpuutil")
+            .and_then(|it| it.parse().ok())
+            .filter(|it| *it > 0),
+        gpu_memory: largest.get("gres/gpumem").and_then(sampled),
+    }
+}
+
+#[cfg(test)]
+impl JobFacts {
+    /// The jobs in what `sacct -n -p -o FIELDS` has printed.
+    pub fn listed(listing: &str, fields: &str) -> Vec<Self> {
+        parse_accounts(listing, "|", &Vec::from_iter(fields.split(',')))
     }
 }
 

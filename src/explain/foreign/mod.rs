@@ -17,7 +17,7 @@ pub use logs::JobLog;
 use logs::OtherWriters;
 use script::Scripts;
 pub use script::{JobScript, ScriptSource};
-pub use usage::JobUsage;
+pub use usage::{JobUsage, accounts_of_unsampled};
 
 keywords! {
     /// How far a foreign job has come. Nothing checks its results, so it never passes.
