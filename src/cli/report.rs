@@ -5,7 +5,7 @@ use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Result, console};
 use crate::record::{Run, RunState};
-use crate::report::{csv, junit, page, standing};
+use crate::report::{csv, junit, page, standing, use_table};
 
 /// Write the evidence of runs as a page, a table for a README, or JUnit XML
 #[derive(clap::Args)]
@@ -27,7 +27,10 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     type Render<'a> = &'a dyn Fn(&[&Run]) -> Result<String>;
     let (render, has_our_form): (Render, fn(&str) -> bool) = match extension.to_str() {
         Some("html" | "htm") => (&|runs| Ok(page::document(runs, scaling)), page::is_document),
-        Some("md" | "markdown") => (&|runs| Ok(standing::markdown_table(runs)), standing::is_table),
+        Some("md" | "markdown") => (
+            &|runs| Ok(standing::markdown_table(runs) + &use_table::markdown_table(runs)),
+            standing::is_table,
+        ),
         Some("xml") => (&|runs| Ok(junit::document(runs)), junit::is_document),
         Some("csv") => (&csv::runs, csv::is_table),
         _ => {

@@ -2,7 +2,7 @@
 
 use indexmap::IndexSet;
 
-use super::{compare::Comparison, or_empty};
+use super::{compare::Comparison, joined, or_empty};
 use crate::diagnostic::{Result, text::one_line};
 use crate::record::Run;
 
@@ -10,6 +10,8 @@ const COMPARISON_HEADINGS: &str = "configuration,job,point,site,commit,runs,pass
      lowest,highest,repeats,against,change,verdict,scaling,size,speedup,efficiency";
 const RUN_HEADINGS: &str =
     "run,job,state,reason,site,commit,created,scheduler_id,seconds,cost,cost_unit";
+const USAGE_HEADINGS: &str = "queue_seconds,cpu_percent,cpu_seconds,cores,peak_memory,memory_limit,gpus,\
+     gpu_busy_percent,least_gpu_busy_percent,gpu_peak_memory,energy_joules,energy_of,findings";
 
 /// Whether `text` has the headings of one of these tables.
 pub fn is_table(text: &str) -> bool {
@@ -35,7 +37,7 @@ pub fn comparison(comparison: &Comparison) -> Result<String> {
             ]);
         }
     }
-    for timing in &comparison.timings {
+    for timing in comparison.timings.iter().chain(&comparison.energy) {
         for own in &timing.measured {
             let scaled = own.scaling.as_ref();
             results[own.at].push(vec![
@@ -72,7 +74,7 @@ pub fn comparison(comparison: &Comparison) -> Result<String> {
     write(COMPARISON_HEADINGS.split(',').map(String::from).collect(), rows)
 }
 
-/// A row for each run, with a column for each key of a sweep and for each metric.
+/// A row for each run, with a column for each key of a sweep, each metric and each figure of use.
 pub fn runs(runs: &[&Run]) -> Result<String> {
     let keys: IndexSet<&String> = runs.iter().flat_map(|run| run.record.point.keys()).collect();
     let metrics: IndexSet<&String> =
@@ -80,9 +82,10 @@ pub fn runs(runs: &[&Run]) -> Result<String> {
     let headings = RUN_HEADINGS.split(',').map(String::from);
     let headings = headings
         .chain(keys.iter().map(|key| key.to_string()))
-        .chain(metrics.iter().map(|name| format!("metric.{name}")));
-    let rows = runs.iter().map(|Run { record, .. }| {
-        let outcome = &record.outcome;
+        .chain(metrics.iter().map(|name| format!("metric.{name}")))
+        .chain(USAGE_HEADINGS.split(',').map(|name| format!("usage.{name}")));
+    let rows = runs.iter().map(|run| {
+        let (record, outcome) = (&run.record, &run.record.outcome);
         let mut row = vec![
             record.id.clone(),
             record.job.clone(),
@@ -98,9 +101,33 @@ pub fn runs(runs: &[&Run]) -> Result<String> {
         ];
         row.extend(keys.iter().map(|key| or_empty(record.point.get(*key))));
         row.extend(metrics.iter().map(|name| or_empty(outcome.metrics.get(*name))));
+        row.extend(usage_cells(run));
         row
     });
     write(headings.collect(), rows)
+}
+
+/// The cells under `USAGE_HEADINGS`. One that is not known is empty.
+fn usage_cells(run: &Run) -> [String; 13] {
+    let (usage, findings) = run.usage();
+    // A figure for some of the GPUs would pass for that of all.
+    let busy = usage.gpu_percent().filter(|(_, known)| *known == usage.gpus.len());
+    let least = usage.gpus.iter().filter_map(|gpu| gpu.busy_percent).min_by(f64::total_cmp);
+    [
+        or_empty(usage.queue_seconds),
+        or_empty(usage.cpu_percent),
+        or_empty(usage.cpu_seconds),
+        or_empty(usage.cores),
+        or_empty(usage.peak_memory),
+        or_empty(usage.memory_limit),
+        or_empty(Some(usage.gpus.len()).filter(|gpus| *gpus > 0)),
+        or_empty(busy.map(|(mean, _)| (mean * 10.0).round() / 10.0)),
+        or_empty(busy.and(least)),
+        or_empty(usage.gpus.iter().filter_map(|gpu| gpu.peak_memory).max()),
+        or_empty(usage.energy_joules),
+        or_empty(usage.energy_of),
+        joined(findings.iter().map(|finding| &finding.rule), " "),
+    ]
 }
 
 fn write(headings: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> Result<String> {

@@ -18,6 +18,7 @@ pub mod standing;
 mod survey;
 mod table;
 mod usage;
+pub mod use_table;
 
 pub use bench::bench_table;
 pub use doctor::doctor_text;

@@ -1,6 +1,7 @@
 //! Runs side by side: their values, their timings, and what changed between them.
 
 mod configuration;
+mod energy;
 mod facts;
 mod quantity;
 mod scaling;
@@ -30,6 +31,8 @@ pub struct Comparison<'a> {
     pub configurations: Vec<Configuration<'a>>,
     pub values: Vec<ComparedMetric<'a>>,
     pub timings: Vec<Timing<'a>>,
+    /// The joules of whole nodes and those of GPUs alone, each where any run has them.
+    pub energy: Vec<Timing<'a>>,
     pub changes: Vec<Change>,
     pub warnings: Vec<String>,
     /// Advice on how to get more out of these runs.
@@ -53,6 +56,7 @@ impl<'a> Comparison<'a> {
         let mut comparison = Self {
             values: values::compare(&configurations, premises.names == configurations.len()),
             timings: timing::compare(&configurations, &series),
+            energy: energy::compare(&configurations),
             changes: facts::changes(&configurations),
             warnings: Vec::new(),
             notes: Vec::new(),
@@ -76,6 +80,7 @@ impl<'a> Comparison<'a> {
             _ => None,
         };
         comparison.notes.extend(note.map(String::from));
+        comparison.notes.extend(comparison.notes_on_energy());
         comparison
     }
 

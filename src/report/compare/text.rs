@@ -2,7 +2,9 @@
 
 use anstyle::Style;
 
-use super::{Agreement, ComparedMetric, Comparison, Timing, Trend, figure, some_of};
+use super::{
+    Agreement, ComparedMetric, Comparison, ConfigurationTiming, Timing, Trend, figure, some_of,
+};
 use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD, STRONG};
 use crate::diagnostic::text::{count, one_line};
 use crate::report::{Table, or_empty};
@@ -24,6 +26,7 @@ impl Comparison<'_> {
         let mut sections = vec![table.to_string()];
         sections.extend(self.values.iter().map(values_text));
         sections.extend(self.timings.iter().map(timing_text));
+        sections.extend(self.titled_energy().map(energy_text));
         sections.extend(self.notes.iter().map(|note| format!("{note}\n")));
         sections.extend((self.configurations.len() > 1).then(|| self.changes_text()));
         sections.join("\n")
@@ -80,6 +83,25 @@ fn values_text(values: &ComparedMetric) -> String {
         table.highlight(3, found.verdict.map_or(Style::new(), Agreement::style));
     }
     format!("{title}\n{table}")
+}
+
+fn energy_text((title, measured): (&str, &[ConfigurationTiming])) -> String {
+    let mut table =
+        Table::new(["CONFIGURATION", "RUNS", "MEDIAN", "SPREAD", "CHANGE", "AGAINST", "VERDICT"]);
+    for own in measured {
+        let [median, spread] = own.energy_figures();
+        table.row([
+            own.configuration.clone(),
+            own.samples.len().to_string(),
+            median,
+            spread,
+            own.change_in_percent(),
+            or_empty(own.against.as_ref()),
+            or_empty(own.verdict),
+        ]);
+        table.highlight(6, own.verdict.map_or(Style::new(), Trend::style));
+    }
+    format!("{STRONG}{title}{STRONG:#}\n{table}")
 }
 
 fn timing_text(timing: &Timing) -> String {

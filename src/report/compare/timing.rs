@@ -156,6 +156,21 @@ pub(super) fn compare<'a>(
     timings
 }
 
+/// The medians of a cost such as energy, of which less is better. A profiler adds to it as to a time.
+pub(super) fn of_cost<'a>(
+    configurations: &[Configuration],
+    (name, unit): (&'a str, &'a str),
+    sample: &dyn Fn(&Run) -> Option<f64>,
+) -> Timing<'a> {
+    let (quantity, better) = (Quantity::Score, Better::Lower);
+    let profiler = timed_profiler(configurations);
+    let sample = |run: &Run| sample(run).filter(|_| run.record.profiler_name() == profiler);
+    let mut measured = measure(configurations, quantity, &sample);
+    set_against_baselines(&mut measured, configurations, (quantity, better), 0.0);
+    let measured = measured.into_iter().flatten().collect();
+    Timing { name, unit: Some(unit), better, quantity, measured }
+}
+
 fn sorted(numbers: impl Iterator<Item = f64>) -> Vec<f64> {
     let mut numbers: Vec<f64> = numbers.collect();
     numbers.sort_by(f64::total_cmp);

@@ -1,9 +1,9 @@
-//! One job's part of the page: its values, timings, placement and provenance.
+//! One job's part of the page: its values, timings, use, placement and provenance.
 
 use indexmap::{IndexMap, IndexSet};
 
 use super::html::{Html, badge, definitions, details, headings, note, number, prose, table, text};
-use super::{left_out, placement, plot, profile};
+use super::{left_out, placement, plot, profile, usage};
 use crate::diagnostic::text::count;
 use crate::recipe::ScalingKind;
 use crate::record::Run;
@@ -21,8 +21,8 @@ const MOST_CHANGES: usize = 60;
 const MOST_VARIANTS: usize = 8;
 const MOST_FACTS: usize = 300;
 
-/// `standings` are those of one job.
-pub fn section(standings: &[Standing], scaling: Option<ScalingKind>) -> Html {
+/// `standings` are those of one job. The use of at most `plotted` runs is plotted.
+pub fn section(standings: &[Standing], scaling: Option<ScalingKind>, plotted: usize) -> Html {
     let sweeps = recent(standings);
     let runs: Vec<&Run> = sweeps.iter().flat_map(|sweep| sweep.0.iter().copied()).collect();
     let comparison = Comparison::of(&runs, CompareOptions { scaling, names: 0 });
@@ -45,7 +45,9 @@ pub fn section(standings: &[Standing], scaling: Option<ScalingKind>) -> Html {
         + left_out(comparison.values.len(), MOST_METRICS, "metric", elsewhere)
         + timings.collect()
         + left_out(comparison.timings.len(), MOST_METRICS, "timing", elsewhere)
+        + comparison.titled_energy().filter(|_| runs.len() > 1).map(energy).collect()
         + warnings.collect::<Html>().within("ul class=doubts")
+        + usage::section(&runs, plotted).titled("h3", text("Use"))
         + profile::summaries(&runs).titled("h3", text("Profiles"))
         + placement::pictures(&comparison.configurations).titled("h3", text("Placement"))
         + (latest.map(|run| provenance(run)).unwrap_or_default() + changes(&comparison))
@@ -153,6 +155,26 @@ fn timing(timing: &Timing) -> Html {
     (text(timing.name) + text(timing.legend()).within("span class=note")).within("h3")
         + plot::scaling(timing)
         + table(names, shown.iter().map(row)).within("div class=timing")
+}
+
+fn energy((title, measured): (&str, &[ConfigurationTiming])) -> Html {
+    let rows = measured.iter().take(MOST_ROWS).map(|own| {
+        let [median, spread] = own.energy_figures();
+        let verdict = own.verdict.map(|verdict| badge(verdict.style(), verdict.as_str()));
+        vec![
+            text(&own.configuration),
+            number(median),
+            if own.samples.len() > 1 { number(spread) } else { Html::default() },
+            verdict.unwrap_or_default() + number(own.change_in_percent()),
+            text(own.against.as_deref().unwrap_or_default()),
+        ]
+    });
+    let all = table(headings(["Configuration", "Median", "Spread", "Change", "Against"]), rows);
+    text(title).within("h3")
+        + match measured.len() {
+            ..=HISTORY => all,
+            many => details(&count(many, "configuration"), false, all),
+        }
 }
 
 fn changes(comparison: &Comparison) -> Html {

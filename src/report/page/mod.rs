@@ -1,17 +1,21 @@
 //! The report as one HTML file, which needs no network and holds no script.
 
 mod failures;
+mod findings;
 mod html;
 mod job;
 mod placement;
 mod plot;
 mod profile;
+mod usage;
+mod usage_plots;
 
 use indexmap::{IndexMap, IndexSet};
 
 use html::{Html, details, headings, note, number, table, text};
 
 use super::standing::{Standing, standings};
+use super::use_table::UseRow;
 use super::{compare::some_of, or_empty};
 use crate::diagnostic::text::{count, shortened};
 use crate::recipe::ScalingKind;
@@ -21,6 +25,8 @@ use crate::shape::{Cost, TimeLimit};
 const MOST_STANDINGS: usize = 200;
 const MOST_JOBS: usize = 30;
 const MOST_RUNS: usize = 500;
+/// The jobs share so many runs whose use is plotted, but each has at least one.
+const MOST_PLOTTED: usize = 24;
 
 /// Renders the page. `runs` holds at least one run, the oldest first.
 pub fn document(runs: &[&Run], scaling: Option<ScalingKind>) -> String {
@@ -30,11 +36,13 @@ pub fn document(runs: &[&Run], scaling: Option<ScalingKind>) -> String {
     let same_job = |a: &Standing, b: &Standing| a.latest().record().job == b.latest().record().job;
     let jobs: Vec<&[Standing]> = standings.chunk_by(same_job).collect();
     let sections = jobs.iter().take(MOST_JOBS).enumerate().map(|(at, standings)| {
-        Html(format!("<section id=job-{at}>{}</section>\n", job::section(standings, scaling)))
+        let section = job::section(standings, scaling, (MOST_PLOTTED / jobs.len()).max(1));
+        Html(format!("<section id=job-{at}>{section}</section>\n"))
     });
     let body = header(project.clone(), runs)
         + verdicts(&jobs).titled("h2", text("Verdicts")).within("section")
         + failures::section(runs).titled("h2", text("Failures")).within("section id=failures")
+        + findings::section(runs).titled("h2", text("Findings")).within("section id=findings")
         + sections.collect()
         + left_out(jobs.len(), MOST_JOBS, "job", "name them to `sortie report`")
         + run_list(runs).titled("h2", text("Runs")).within("section id=runs");
@@ -131,8 +139,9 @@ fn verdicts(jobs: &[&[Standing]]) -> Html {
 }
 
 fn run_list(runs: &[&Run]) -> Html {
-    let rows = runs.iter().rev().take(MOST_RUNS).map(|Run { record, .. }| {
-        let outcome = &record.outcome;
+    let rows = runs.iter().rev().take(MOST_RUNS).map(|run| {
+        let (record, outcome) = (&run.record, &run.record.outcome);
+        let UseRow { used, queued, findings, .. } = UseRow::of(run);
         let metrics = some_of(record.metric_labels()).unwrap_or_default();
         let reason = shortened(outcome.reason.as_deref().unwrap_or_default(), 200);
         let job_id = outcome.scheduler_id.clone().unwrap_or_default();
@@ -141,13 +150,26 @@ fn run_list(runs: &[&Run]) -> Html {
             html::state(outcome.state),
             text(record.point_label()),
             text(metrics) + text(reason).within("small"),
+            findings.iter().map(findings::rule).collect::<Html>() + text(used).within("small"),
             text(format!("{} {job_id}", record.site)),
             number(record.created.strftime("%Y-%m-%d %H:%M")),
+            number(queued),
             number(or_empty(outcome.seconds.map(TimeLimit::from_seconds))),
             text(or_empty(outcome.cost.as_ref())),
         ]
     });
-    let names = ["Run", "State", "Point", "Result", "Site and job id", "Made", "Time", "Cost"];
+    let names = [
+        "Run",
+        "State",
+        "Point",
+        "Result",
+        "Used",
+        "Site and job id",
+        "Made",
+        "Queued",
+        "Time",
+        "Cost",
+    ];
     let passed = runs.iter().filter(|run| run.state() == RunState::Passed).count();
     let filter = match passed > 0 && passed < runs.len() && runs.len() > 10 {
         true => "<label><input type=checkbox> Hide those that passed</label>",

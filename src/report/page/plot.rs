@@ -16,7 +16,7 @@ pub struct PlotAxis {
     low: f64,
     high: f64,
     is_logarithmic: bool,
-    ticks: Vec<f64>,
+    pub ticks: Vec<f64>,
 }
 
 fn extremes(values: impl Iterator<Item = f64>) -> (f64, f64) {
@@ -52,7 +52,7 @@ impl PlotAxis {
     }
 
     /// The position of `value` along the axis, from 0 to 1.
-    fn share(&self, value: f64) -> f64 {
+    pub fn share(&self, value: f64) -> f64 {
         let warp = |value: f64| if self.is_logarithmic { value.ln() } else { value };
         let share = (warp(value) - warp(self.low)) / (warp(self.high) - warp(self.low));
         if share.is_finite() { share } else { 0.5 }
@@ -64,7 +64,7 @@ impl PlotAxis {
 }
 
 /// Formats a tick without the trailing zeros that a round number does not need.
-fn tick_label(value: f64) -> String {
+pub fn tick_label(value: f64) -> String {
     let shown = figure(value);
     let (digits, exponent) = shown.split_at(shown.find('e').unwrap_or(shown.len()));
     match digits.contains('.') {

@@ -111,7 +111,10 @@ fn junit_and_markdown_hold_the_verdicts_and_keep_text_as_text() {
     sandbox.call("report --output VALIDATED.md").success();
     let table = sandbox.read("VALIDATED.md");
     assert!(table.contains("| j | local | failed | 2 of 3 |") && !table.contains('<'), "{table}");
-    assert!(table.lines().all(|line| line.replace("\\|", "").matches('|').count() == 9), "{table}");
+    for (part, bars) in table.split("\n\n").zip([9, 7]) {
+        let has_all_cells = |line: &str| line.replace("\\|", "").matches('|').count() == bars;
+        assert!(part.lines().all(has_all_cells), "{table}");
+    }
     sandbox.call("report j-1 --output VALIDATED.md").success();
     assert!(sandbox.read("VALIDATED.md").contains("passed | 1 of 1 (2 more not included)"));
 }
