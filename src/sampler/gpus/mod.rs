@@ -1,6 +1,7 @@
-//! Samples the GPUs that a job holds on one node. That has a thread of its own, since a driver can hang.
+//! Samples the GPUs that a job holds on one node. That has a thread of its own, since a driver can hang or crash.
 
 mod amd;
+mod crashes;
 mod nvml;
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
@@ -59,14 +60,21 @@ impl GpuSampler {
         let sample = move || {
             let _finishing: Sender<()> = finishing;
             let Some((driver, held)) = Driver::open(choice, &environment) else { return };
-            let (host, mut has_idle_gpu, mut is_last) = (node_name(&environment), false, false);
+            let (host, mut is_last) = (node_name(&environment), false);
+            let mut earlier: Vec<GpuReading> = Vec::new();
             for number in 0.. {
+                let has_idle_gpu = earlier.iter().any(|reading| reading.busy == Some(0));
                 let is_counted =
                     has_idle_gpu && number % SAMPLES_PER_COUNT == SAMPLES_PER_COUNT - 1;
                 let pids = of_job.lock().ok().filter(|_| is_counted).map(|pids| pids.clone());
-                let readings =
+                let mut readings =
                     Vec::from_iter(held.iter().map(|it| driver.read(*it, &held, pids.as_deref())));
-                has_idle_gpu = readings.iter().any(|reading| reading.busy == Some(0));
+                if is_last {
+                    readings
+                        .iter_mut()
+                        .zip(&earlier)
+                        .for_each(|(last, before)| carry_on(last, before));
+                }
                 let age = began.elapsed().as_secs_f64();
                 for (at, some) in readings.chunks(IN_A_LINE).enumerate() {
                     send(&Message::Gpus(host.clone(), age, at * IN_A_LINE, some.to_vec()));
@@ -74,6 +82,7 @@ impl GpuSampler {
                 if is_last {
                     return;
                 }
+                earlier = readings;
                 is_last =
                     is_running.recv_timeout(pace.pause(age)) != Err(RecvTimeoutError::Timeout);
             }
@@ -95,6 +104,13 @@ impl GpuSampler {
     }
 }
 
+/// The `last` look comes after the program's end, and yet stands for the time since the look `before`.
+/// That may be a sixth of a short run, which must not pass for idle.
+fn carry_on(last: &mut GpuReading, before: &GpuReading) {
+    last.busy = last.busy.max(before.busy);
+    last.watts = last.watts.into_iter().chain(before.watts).reduce(f64::max);
+}
+
 impl Driver {
     /// Returns the position of each of the run's GPUs among the driver's, or `None` for a part of a GPU.
     fn open(choice: GpuChoice, environment: &Environment) -> Option<(Self, Vec<Option<usize>>)> {
@@ -110,7 +126,10 @@ impl Driver {
             Some(amd) if !Sysfs::of(environment).has_nvidia_driver() => {
                 (Self::Amd(amd), Vendor::Amd)
             }
-            _ => (Self::Nvidia(Nvml::open().ok_or_log()?), Vendor::Nvidia),
+            _ => {
+                crashes::confine_to_threads();
+                (Self::Nvidia(Nvml::open().ok_or_log()?), Vendor::Nvidia)
+            }
         };
         let uuids = match &driver {
             Self::Amd(amd) => amd.uuids(),
@@ -124,16 +143,19 @@ impl Driver {
         };
         let within = Vec::from_iter(uuids.into_iter().zip(0..).map(gpu));
         let position = |gpu: &Gpu| within.iter().position(|whole| whole == gpu);
-        let indices = granted.filter(|_| !matches!(choice, GpuChoice::First(_))).map(|(_, it)| it);
-        let mut held = match (vendor.filters_in(environment).first(), indices) {
-            // Slurm's cgroup shows the job only its own GPUs, and then its variables count from 0.
-            (Some((_, tokens)), _) => Vec::from_iter(
-                GpuToken::select(tokens, &within).iter().map(|(_, gpu)| position(gpu)),
-            ),
-            (None, Some(indices)) if within.len() > most => {
+        let is_granted = !matches!(choice, GpuChoice::First(_));
+        // Slurm sets the outermost filter, and the job holds what that leaves, whatever the others hide.
+        let mut filters = vendor.filters_in(environment);
+        filters.truncate(if is_granted { 1 } else { usize::MAX });
+        let select = |offered: Vec<Gpu>, (_, tokens): &(_, &str)| {
+            GpuToken::select(tokens, &offered).into_iter().map(|(_, gpu)| gpu).collect()
+        };
+        let mut held: Vec<_> = match granted.filter(|_| is_granted && filters.is_empty()) {
+            Some((_, indices)) if within.len() > most => {
                 indices.into_iter().map(|at| (at < within.len()).then_some(at)).collect()
             }
-            (None, _) => (0..within.len()).map(Some).collect(),
+            // Slurm's cgroup shows the job only its own GPUs, and then its variables count from 0.
+            _ => filters.iter().fold(within.clone(), select).iter().map(position).collect(),
         };
         held.truncate(most);
         Some((driver, held))
@@ -151,5 +173,24 @@ impl Driver {
             (Self::Amd(amd), Some(at)) => amd.read(at, held, processes),
             (Self::Nvidia(nvml), Some(at)) => nvml.read(at, processes.is_some()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_look_keeps_the_load_of_a_program_that_has_ended() {
+        let look = |busy, watts, joules| GpuReading {
+            busy: Some(busy),
+            watts: Some(watts),
+            joules: Some(joules),
+            ..GpuReading::default()
+        };
+        let [mut ended, mut began_late] = [look(0, 90.0, 2.0), look(80, 400.0, 2.0)];
+        carry_on(&mut ended, &look(95, 500.0, 1.0));
+        carry_on(&mut began_late, &look(0, 90.0, 1.0));
+        assert_eq!([ended, began_late], [look(95, 500.0, 2.0), look(80, 400.0, 2.0)]);
     }
 }

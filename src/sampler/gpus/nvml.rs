@@ -12,10 +12,13 @@ use crate::usage::GpuReading;
 
 const LIBRARY: &str = "libnvidia-ml.so.1";
 const SUCCESS: c_int = 0;
+const NO_PERMISSION: c_int = 4;
 const INSUFFICIENT_SIZE: c_int = 7;
 const MIG_ENABLED: c_uint = 1;
 /// `NVML_DEVICE_UUID_V2_BUFFER_SIZE`.
 const LONGEST_UUID: usize = 96;
+/// `nvmlMemory_v2`.
+const MEMORY_VERSION: c_uint = size_of::<MemoryInfo>() as c_uint | 2 << 24;
 
 type Device = *mut c_void;
 
@@ -37,6 +40,23 @@ struct MemoryInfo {
     reserved: u64,
     free: u64,
     used: u64,
+}
+
+/// `nvmlMemory_t`.
+#[repr(C)]
+#[derive(Default)]
+struct OldMemoryInfo {
+    total: u64,
+    free: u64,
+    used: u64,
+}
+
+/// `nvmlUtilization_t`.
+#[repr(C)]
+#[derive(Default)]
+struct Utilization {
+    of_kernels: c_uint,
+    of_memory: c_uint,
 }
 
 /// The library, with the GPUs that this process may open, in the order of the bus.
@@ -71,11 +91,13 @@ impl Nvml {
                 "nvmlDeviceGetHandleByIndex_v2",
             );
             let get = get.map_err(failure)?;
+            // The count may include GPUs that are denied to this process, which CUDA's numbers leave out.
             let handle = |index| {
                 let mut device = std::ptr::null_mut();
-                (get(index, &mut device) == SUCCESS).then_some(device)
+                let status = get(index, &mut device);
+                (status != NO_PERMISSION).then_some((status == SUCCESS).then_some(device))
             };
-            let devices = (0..count.min(1024)).map(handle).collect();
+            let devices = (0..count.min(1024)).filter_map(handle).collect();
             Ok(Self { library, devices })
         }
     }
@@ -124,19 +146,18 @@ impl Nvml {
             if self.is_divided(device) {
                 return GpuReading { pci, ..GpuReading::default() };
             }
-            let version = size_of::<MemoryInfo>() as c_uint | 2 << 24;
             let memory = self.ask(
                 "nvmlDeviceGetMemoryInfo_v2",
                 device,
-                MemoryInfo { version, ..Default::default() },
+                MemoryInfo { version: MEMORY_VERSION, ..Default::default() },
             );
             let of_older_driver = || {
-                self.ask("nvmlDeviceGetMemoryInfo", device, [0u64; 3])
-                    .map(|[total, _, used]| (used, total))
+                self.ask("nvmlDeviceGetMemoryInfo", device, OldMemoryInfo::default())
+                    .map(|it| (it.used, it.total))
             };
             let (memory, capacity) =
                 memory.map(|it| (it.used, it.total)).or_else(of_older_driver).unzip();
-            let busy = self.ask::<[c_uint; 2]>("nvmlDeviceGetUtilizationRates", device, [0; 2]);
+            let busy = self.ask("nvmlDeviceGetUtilizationRates", device, Utilization::default());
             let joules = self
                 .ask("nvmlDeviceGetTotalEnergyConsumption", device, 0u64)
                 .map(|it| it as f64 / 1e3);
@@ -146,7 +167,7 @@ impl Nvml {
             };
             GpuReading {
                 pci,
-                busy: busy.map(|[of_kernels, _]| of_kernels).filter(|percent| *percent <= 100),
+                busy: busy.map(|it| it.of_kernels).filter(|percent| *percent <= 100),
                 memory,
                 capacity,
                 watts: joules.is_none().then(watts).flatten(),
@@ -183,5 +204,54 @@ impl Nvml {
             get.ok()?(device, &mut count, std::ptr::null_mut())
         };
         (status == INSUFFICIENT_SIZE).then_some(count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+    use std::path::PathBuf;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::host::{Command, Environment};
+
+    #[test]
+    fn the_layouts_and_constants_are_those_of_the_header() {
+        let environment = Environment::of_this_process();
+        let in_home = || std::env::home_dir().unwrap().join(".cache");
+        let cache = environment.get("XDG_CACHE_HOME").map_or_else(in_home, PathBuf::from);
+        let header = cache.join("sortie-dev/nvml/nvidia/nvml_dev/include/nvml.h");
+        if !header.exists() && environment.get("CI") != Some("true") {
+            return eprintln!("skipped: {} is missing; run dev/install", header.display());
+        }
+        let facts = [
+            ("NVML_SUCCESS", SUCCESS as usize),
+            ("NVML_ERROR_NO_PERMISSION", NO_PERMISSION as usize),
+            ("NVML_ERROR_INSUFFICIENT_SIZE", INSUFFICIENT_SIZE as usize),
+            ("NVML_DEVICE_MIG_ENABLE", MIG_ENABLED as usize),
+            ("NVML_DEVICE_UUID_V2_BUFFER_SIZE", LONGEST_UUID),
+            ("nvmlMemory_v2", MEMORY_VERSION as usize),
+            ("sizeof(nvmlReturn_t)", size_of::<c_int>()),
+            ("sizeof(nvmlDevice_t)", size_of::<Device>()),
+            ("sizeof(nvmlPciInfo_t)", size_of::<PciInfo>()),
+            ("offsetof(nvmlPciInfo_t, busId)", offset_of!(PciInfo, id)),
+            ("offsetof(nvmlMemory_v2_t, total)", offset_of!(MemoryInfo, total)),
+            ("offsetof(nvmlMemory_v2_t, used)", offset_of!(MemoryInfo, used)),
+            ("sizeof(nvmlMemory_t)", size_of::<OldMemoryInfo>()),
+            ("offsetof(nvmlMemory_t, total)", offset_of!(OldMemoryInfo, total)),
+            ("offsetof(nvmlMemory_t, used)", offset_of!(OldMemoryInfo, used)),
+            ("sizeof(nvmlUtilization_t)", size_of::<Utilization>()),
+            ("offsetof(nvmlUtilization_t, gpu)", offset_of!(Utilization, of_kernels)),
+        ];
+        let checks =
+            facts.map(|(name, own)| format!("_Static_assert({name} == {own}, \"{name}\");\n"));
+        let source = tempfile::NamedTempFile::with_suffix(".c").unwrap();
+        std::fs::write(&source, checks.concat()).unwrap();
+        Command::new("cc", &environment)
+            .args(["-fsyntax-only", "-include", "stddef.h", "-include"])
+            .args([&header, source.path()])
+            .read(Duration::from_secs(300))
+            .unwrap();
     }
 }
