@@ -1,9 +1,10 @@
-/* Says which GPUs CUDA shows, measures a copy, or makes one of the usual mistakes. */
+/* Says which GPUs CUDA shows, measures a copy, makes a known load, or makes one of the usual mistakes. */
 #include <cassert>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <string>
+#include <thread>
 
 static void check(cudaError_t status) {
     if (status == cudaSuccess) return;
@@ -14,6 +15,16 @@ static void check(cudaError_t status) {
 __global__ void store(int *place, int value) {
     assert(value >= 0);
     *place = value;
+}
+
+__device__ unsigned long long nanoseconds() {
+    unsigned long long now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+__global__ void spin(unsigned long long length) {
+    for (auto start = nanoseconds(); nanoseconds() - start < length;) {}
 }
 
 static void list_devices() {
@@ -50,6 +61,21 @@ static void time_copies() {
     time_copy("within", second, first, bytes);
 }
 
+/* Its cycle is far shorter than the period over which the driver takes the busy share. */
+static void make_load(int seconds, int percent, size_t mebibytes) {
+    const std::chrono::nanoseconds cycle = std::chrono::milliseconds(20);
+    void *memory;
+    check(cudaMalloc(&memory, mebibytes << 20));
+    check(cudaMemset(memory, 0, mebibytes << 20));
+    auto next = std::chrono::steady_clock::now();
+    for (auto end = next + std::chrono::seconds(seconds); next < end;) {
+        spin<<<256, 256>>>(cycle.count() * percent / 100);
+        check(cudaGetLastError());
+        check(cudaDeviceSynchronize());
+        std::this_thread::sleep_until(next += cycle);
+    }
+}
+
 static void run_kernel(const std::string &mistake) {
     int *place, answer = 0;
     if (mistake == "device") check(cudaSetDevice(99));
@@ -67,6 +93,8 @@ int main(int argc, char **argv) {
         list_devices();
     } else if (task == "copy") {
         time_copies();
+    } else if (task == "load" && argc == 5) {
+        make_load(std::atoi(argv[2]), std::atoi(argv[3]), std::atoi(argv[4]));
     } else {
         run_kernel(task);
     }
