@@ -211,16 +211,24 @@ fn length_of_logical_line(text: &str) -> usize {
     breaks.find(|at| !text[..*at].ends_with('\\')).unwrap_or(text.len())
 }
 
-/// Whether `call` is a `wait` that tests the status of the background job `job`, or may do so.
+/// Whether `call` is a `wait` that tests the status of the background job `job`, or may do so. Of several
+/// jobs, `wait` gives only the status of the last, unless it has `-n`.
 fn tests_job(call: &Call, job: usize) -> bool {
+    let operands = &call.words[1..];
+    let takes_any = operands.iter().any(|word| word.value == "-n");
+    let is_list = || ["[@]", "[*]", "$(", "`"].iter().any(|sign| call.place.text().contains(sign));
     let names_job = |word: &Text| match word.value.strip_prefix(SOMETHING).map(str::parse::<usize>)
     {
         Some(Ok(number)) => number == job,
-        _ => true,
+        _ => takes_any || !is_list(),
     };
     call.words[0].value == "wait"
         && !matches!(call.handling, Handling::None | Handling::IfAwaited(_))
-        && call.words[1..].iter().any(names_job)
+        && if takes_any {
+            operands.iter().any(names_job)
+        } else {
+            operands.last().is_some_and(names_job)
+        }
 }
 
 /// How well `call` fits a process with `words`: whether it can be just that, and how many words
@@ -334,6 +342,7 @@ mod tests {
             "srun ./a in | tee log\n[ ${PIPESTATUS[0]} = 0 ] || echo failed",
             "if srun ./a in | grep -q ok; then echo ok; fi",
             "srun ./a in & pid=$!\nwait $pid || echo failed",
+            "srun ./a in &\nfor pid in $(jobs -p); do wait $pid || echo failed; done",
             "for x in in out; do srun ./a $x & pids+=($!); done\nfor p in ${pids[@]}; do wait $p || bad=1; done",
             "srun ./a $(ls) || true\nsrun ./b $(ls)",
         ];
@@ -364,6 +373,10 @@ mod tests {
             "srun ./a in | tee log || exit 1",
             "srun ./a in | tee log\n[ $? = 0 ] || exit 1",
             "srun ./a in &\nwait || exit 1",
+            "srun ./a in & a=$!\nsrun ./b & b=$!\nwait $a $b || exit 1",
+            "for x in in out; do srun ./a $x & pids+=($!); done\nwait \"${pids[@]}\" || exit 1",
+            "for x in in out; do srun ./a $x & pids=\"$pids $!\"; done\nwait $pids || exit 1",
+            "srun ./a in &\nsrun ./b &\nwait $(jobs -p) || exit 1",
             "srun ./a in &\nsrun ./b &\nwait $! || exit 1\nwait",
             "trap 'echo failed' ERR\nsrun ./a in\necho done",
             "if [ -e x ]; then srun ./a in || true; else srun ./a in; fi\necho done",

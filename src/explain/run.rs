@@ -61,14 +61,16 @@ fn redirected_log(run: &Run) -> Option<&Path> {
 
 /// Explains the last attempt's output, or that from the offset `from`.
 fn last_attempt(run: &Run, from: Option<u64>, site: Option<&Site>) -> Result<Explanation> {
-    let mut output = match fs_err::File::open(run.output()) {
+    let output = match fs_err::File::open(run.output()) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Explanation::default()),
         other => other?,
     };
     let events = Events::read(&run.dir).of_job(run.record.outcome.scheduler_id.as_deref());
     let start =
         events.attempts.last().filter(|_| events.started() > 1).map_or(0, |last| last.output.start);
-    let mut line = 1;
+    // What a job prints as `stop_if_idle` ends it is an effect of that, and no cause.
+    let end = events.attempts.last().and_then(|last| last.output_when_idle);
+    let (mut output, mut line) = (output.take(end.unwrap_or(u64::MAX)), 1);
     let mut earlier = Blocks::new(output.by_ref().take(from.unwrap_or(start)));
     while let Some(block) = earlier.next_block()? {
         line += memchr::memchr_iter(b'\n', block).count();

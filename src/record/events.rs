@@ -100,8 +100,8 @@ pub struct Attempt {
     pub modules: Option<Vec<String>>,
     /// An earlier attempt was still running after this one had begun.
     pub overlapped: bool,
-    /// `stop_if_idle` has ended it.
-    pub was_idle: bool,
+    /// How much output there was when `stop_if_idle` ended it.
+    pub output_when_idle: Option<u64>,
     /// What the monitor of a person's own script has reported.
     pub script: Option<Box<ScriptReport>>,
 }
@@ -144,7 +144,8 @@ pub enum Note<'a> {
     /// A digest, and the name of its input.
     Input(&'a str),
     Rejected,
-    Idle,
+    /// `stop_if_idle` is ending the attempt, which has so many bytes of output.
+    Idle(u64),
     Files(&'a FileParts),
     Aborted(&'a Abort),
 }
@@ -165,7 +166,7 @@ impl Note<'_> {
             Self::AwaitedData(digest) => ("data", digest),
             Self::Input(digest) => ("input", digest),
             Self::Rejected => ("rejected", ""),
-            Self::Idle => ("idle", ""),
+            Self::Idle(output) => ("idle", &output.to_string()),
             Self::Files(parts) => ("files", &parts.to_string()),
             Self::Aborted(abort) => ("aborted", &abort.as_note()),
         };
@@ -380,7 +381,7 @@ impl Events {
             "files" => self.attempts.last_mut()?.files = Some(FileParts::parse(&detail)),
             "aborted" => self.attempts.last_mut()?.abort = Some(Abort::from_note(&detail)),
             "rejected" => self.attempts.last_mut()?.rejected = true,
-            "idle" => self.attempts.last_mut()?.was_idle = true,
+            "idle" => self.attempts.last_mut()?.output_when_idle = detail.parse().ok(),
             _ => {}
         }
         Some(())

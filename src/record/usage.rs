@@ -49,7 +49,10 @@ impl Run {
                 && record.pack.is_none(),
             ranks_share_gpu: of_placement.any(|it| it.rule == Rule::SharedGpu.as_str()),
             stop_if_idle: record.stop_if_idle,
-            was_stopped: events.attempts.last().is_some_and(|attempt| attempt.was_idle),
+            was_stopped: events
+                .attempts
+                .last()
+                .is_some_and(|attempt| attempt.output_when_idle.is_some()),
         });
         findings.retain(|finding| !record.allowed.contains(&finding.rule));
         (Usage { queue_seconds, ..measured.usage() }, findings)

@@ -83,7 +83,7 @@ impl Evidence<'_> {
         let interrupted = |ending: &Ending| ending.as_interruption(self.record.request.time);
         let cancelled = || interrupted(&Ending::Cancelled).filter(|_| self.events.cancel_requested);
         let failed = |reason: String| Some(Verdict::new(RunState::Failed, reason));
-        if self.events.attempts.last().is_some_and(|attempt| attempt.was_idle) {
+        if self.events.attempts.last().is_some_and(|attempt| attempt.output_when_idle.is_some()) {
             let limit = self.record.stop_if_idle.map(|it| format!(" for {it}")).unwrap_or_default();
             return failed(format!("it was idle{limit}, so `stop_if_idle` stopped it"));
         }

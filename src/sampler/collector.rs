@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::gpus::GpuChoice;
-use super::handle::StepStatus;
 use super::node::node_name;
 use super::procfs::Stat;
 use super::source::Source;
+use super::step::{Step, StepStatus};
 use super::{Assignment, holdings, order, stacks};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, files, ignore_signals, own_program};
@@ -39,10 +39,7 @@ struct Collector<'a> {
     assignment: Assignment,
     tally: Tally,
     own_node: Option<Source>,
-    step: Option<Source>,
-    /// The ways to start the step that are still to be tried, the best last.
-    tries: Vec<Command>,
-    step_status: StepStatus,
+    steps: Vec<Step>,
     /// The thread that asks Slurm what the job holds, and how the samplers' step can be started.
     inquiry: Option<JoinHandle<(Option<Allocation>, bool)>>,
     /// Whether this node's sampler has seen the job start a step.
@@ -73,7 +70,7 @@ pub fn collect(dir: &Path, script: i32, environment: &Environment) -> Result<()>
     let mut collector = Collector::start(Run::open(dir)?, script, environment)?;
     while collector.wait(Some(&mut signals), collector.pause()) {
         collector.take_answer();
-        collector.start_step();
+        collector.start_steps();
         collector.stop_if_idle();
         if collector.age() >= collector.next_write {
             collector.write();
@@ -100,7 +97,6 @@ impl<'a> Collector<'a> {
             is_part_of_job: record.script.is_none()
                 && (!record.scheduler.is_batch() || !is_whole_job),
             script_and_collector: None,
-            sampled_already: Some(this_node).filter(|_| record.scheduler.is_batch()),
             gpus: match job {
                 None if record.script.is_some() => GpuChoice::First(u32::MAX),
                 _ if asked == 0 && !record.scheduler.is_batch() => GpuChoice::None,
@@ -113,7 +109,6 @@ impl<'a> Collector<'a> {
         // In an allocation the step samples all nodes, since the caller's own step may see only some GPUs.
         let own_node = (!record.scheduler.is_allocation() || !is_here).then(|| Assignment {
             script_and_collector: Some((script, std::process::id() as i32)),
-            sampled_already: None,
             gpus: if is_here { assignment.gpus } else { GpuChoice::None },
             ..assignment.clone()
         });
@@ -148,9 +143,7 @@ impl<'a> Collector<'a> {
             assignment,
             tally: Tally::new(measurements, pace),
             own_node: own_node.transpose()?,
-            step: None,
-            tries: Vec::new(),
-            step_status: StepStatus::SOUND,
+            steps: Vec::new(),
             inquiry: inquiry.transpose()?,
             next_write: 1.0,
             stop: Stop::NotDue,
@@ -166,7 +159,7 @@ impl<'a> Collector<'a> {
         match (&self.inquiry, &self.stop) {
             (Some(_), _) => Duration::from_millis(10) + self.began.elapsed() / 10,
             (None, Stop::Describing { .. }) => Duration::from_secs(1),
-            _ if self.step.is_none() && !self.tries.is_empty() => Duration::from_millis(500),
+            _ if self.steps.iter().any(Step::is_to_be_started) => Duration::from_millis(500),
             _ => Duration::from_secs_f64((self.next_write - self.age()).max(0.1)),
         }
     }
@@ -174,25 +167,19 @@ impl<'a> Collector<'a> {
     /// Reads what arrives within `pause`. Given `signals`, it returns false once the job's work has ended.
     fn wait(&mut self, signals: Option<&mut PipeReader>, pause: Duration) -> bool {
         let stdin = io::stdin();
-        let files = [
-            self.own_node.as_ref().and_then(Source::output),
-            self.step.as_ref().and_then(Source::output),
-            signals.as_deref().map(AsFd::as_fd),
-            signals.as_ref().map(|_| stdin.as_fd()),
-        ];
+        let of_monitor = signals.iter().flat_map(|signals| [signals.as_fd(), stdin.as_fd()]);
+        let files = self.sources().filter_map(|source| source.output()).chain(of_monitor);
         let mut watched =
-            Vec::from_iter(files.iter().flatten().map(|it| PollFd::new(it, PollFlags::IN)));
+            Vec::from_iter(files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)));
         poll(&mut watched, Timespec::try_from(pause).ok().as_ref()).ok_or_log();
-        let mut answers = watched.iter().map(|it| !it.revents().is_empty());
-        let [of_own, of_step, is_signalled, has_ended] =
-            files.map(|it| it.is_some() && answers.next() == Some(true));
-        let sources = [(&mut self.own_node, of_own), (&mut self.step, of_step)];
-        let ready = sources
-            .into_iter()
-            .filter_map(|(source, is_ready)| source.as_mut().filter(|_| is_ready));
+        let mut answers =
+            Vec::from_iter(watched.iter().map(|it| !it.revents().is_empty())).into_iter();
+        let mut is_ready = || answers.next() == Some(true);
+        let ready = self.sources_mut().filter(|source| source.output().is_some() && is_ready());
         for message in Vec::from_iter(ready.flat_map(Source::read)) {
             self.take(message);
         }
+        let (is_signalled, has_ended) = (is_ready(), is_ready());
         if let Some(signals) = signals.filter(|_| is_signalled) {
             signals.read(&mut [0; 64]).ok_or_log();
             self.write();
@@ -230,33 +217,32 @@ impl<'a> Collector<'a> {
         let nodes = &mut self.tally.measurements.nodes;
         granted.iter().for_each(|granted| holdings::take_grant(nodes, &self.run.record, granted));
         if can_overlap && let Some(program) = own_program().ok_or_log() {
-            let hosts = Vec::from_iter(nodes.iter().map(|node| node.host.as_str()));
-            let tries =
-                SamplerStep::new(&hosts, granted.as_ref()).commands(self.environment).into_iter();
-            self.tries =
-                tries.rev().map(|srun| srun.arg(&program).args(words(&self.assignment))).collect();
+            let sampled = self.own_node.as_ref().map(|_| node_name(self.environment));
+            let hosts = nodes.iter().map(|node| node.host.as_str());
+            let hosts = Vec::from_iter(hosts.filter(|host| Some(*host) != sampled.as_deref()));
+            let with_task = |srun: Command| srun.arg(&program).args(words(&self.assignment));
+            let step = |step: SamplerStep| {
+                Step::new(step.commands(self.environment).into_iter().map(with_task).collect())
+            };
+            self.steps =
+                SamplerStep::reaching(&hosts, granted.as_ref()).into_iter().map(step).collect();
         }
     }
 
-    fn start_step(&mut self) {
-        if let Some(ended) = self.step.take_if(|step| step.output().is_none()) {
-            self.end_step(ended);
-        }
+    fn start_steps(&mut self) {
         let (least, most) =
             if self.run.record.script.is_some() { SCRIPTS_LEAD } else { (0.0, 0.0) };
-        if self.step.is_none() && self.age() >= if self.has_launched { least } else { most } {
-            self.step = self.tries.pop().and_then(|srun| Source::start(srun).ok_or_log());
+        if self.age() >= if self.has_launched { least } else { most } {
+            self.steps.iter_mut().for_each(Step::keep_going);
         }
     }
 
-    fn end_step(&mut self, step: Source) {
-        let was_heard = step.was_heard;
-        let status = step.end();
-        // srun ends with 1 if Slurm refuses the step, and then there is none.
-        if was_heard || status != Some(1) {
-            self.step_status = status.map_or(StepStatus::UNKNOWN, |it| StepStatus(it as u8));
-            self.tries.clear();
-        }
+    fn sources(&self) -> impl Iterator<Item = &Source> {
+        self.own_node.iter().chain(self.steps.iter().flat_map(|step| &step.source))
+    }
+
+    fn sources_mut(&mut self) -> impl Iterator<Item = &mut Source> {
+        self.own_node.iter_mut().chain(self.steps.iter_mut().flat_map(|step| &mut step.source))
     }
 
     fn write(&mut self) {
@@ -268,7 +254,7 @@ impl<'a> Collector<'a> {
     }
 
     fn order(&mut self, order: &str) {
-        self.own_node.iter_mut().chain(&mut self.step).for_each(|source| source.order(order));
+        self.sources_mut().for_each(|source| source.order(order));
     }
 
     fn stop_if_idle(&mut self) {
@@ -277,7 +263,8 @@ impl<'a> Collector<'a> {
             // The note comes first, so that the run fails even if it should end well meanwhile.
             Stop::NotDue if self.tally.update_quiet() >= limit.seconds() as f64 => {
                 self.write();
-                Note::Idle.append(&self.run.dir).ok_or_log();
+                let output = self.run.output().metadata().map_or(0, |file| file.len());
+                Note::Idle(output).append(&self.run.dir).ok_or_log();
                 self.order(order::DESCRIBE);
                 let until = Instant::now() + stacks::LONGEST_SEARCH + LONGEST_END;
                 self.stop = Stop::Describing { lines: BTreeMap::new(), bytes: 0, done: 0, until };
@@ -304,18 +291,17 @@ impl<'a> Collector<'a> {
 
     fn finish(mut self) -> StepStatus {
         let ended = Instant::now();
-        self.own_node.iter_mut().chain(&mut self.step).for_each(Source::dismiss);
+        self.sources_mut().for_each(Source::dismiss);
         while let Some(left) = LONGEST_END.checked_sub(ended.elapsed())
             && ((self.inquiry.is_some() && ended.elapsed() < LONGEST_INQUIRY)
-                || self.own_node.iter().chain(&self.step).any(|it| it.output().is_some()))
+                || self.sources().any(|it| it.output().is_some()))
         {
             self.wait(None, left.min(Duration::from_millis(5)));
             self.take_answer();
         }
         self.write_stacks();
         self.write();
-        self.step.take().into_iter().for_each(|step| self.end_step(step));
-        self.step_status
+        self.steps.iter_mut().map(Step::end).max().unwrap_or(StepStatus::SOUND)
     }
 }
 

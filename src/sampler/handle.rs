@@ -7,26 +7,12 @@ use std::process::{Child, Stdio};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::collector::LONGEST_END;
+use super::step::StepStatus;
 use crate::diagnostic::OkOrLog;
 use crate::host::{Command, Environment, own_program};
 
 /// The collector of one attempt.
 pub struct Sampling(Child);
-
-/// The exit status of the samplers' step. It is the one byte that the collector prints as it ends.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct StepStatus(pub(super) u8);
-
-impl StepStatus {
-    /// The step has ended well, or there was none.
-    pub const SOUND: Self = Self(0);
-    pub(super) const UNKNOWN: Self = Self(u8::MAX);
-
-    /// Whether the samplers' step may be the one that Slurm reports as failed with `status`.
-    pub fn may_explain(self, status: i32) -> bool {
-        self != Self::SOUND && (status == i32::from(self.0) || status > 128)
-    }
-}
 
 impl Sampling {
     /// Starts to sample the run in `dir`, whose topmost process on this node is `script`.

@@ -1,6 +1,6 @@
 //! Measures what a job uses on each of its nodes, and ends a job that `stop_if_idle` finds hung.
 //!
-//! An attempt's monitor starts the collector. That starts a sampler on its own node and, in one step that
+//! An attempt's monitor starts the collector. That starts a sampler on its own node and, in a step that
 //! overlaps all others, on the job's other nodes. It adds up their lines and is the only writer of
 //! `job.usage`. Each is a process of its own, so that no failure of theirs reaches the job.
 
@@ -17,12 +17,14 @@ mod processes;
 mod procfs;
 mod source;
 mod stacks;
+mod step;
 
 use serde::{Deserialize, Serialize};
 
 pub use collector::collect;
-pub use handle::{Sampling, StepStatus};
+pub use handle::Sampling;
 pub use node::sample;
+pub use step::StepStatus;
 
 use crate::usage::Pace;
 
@@ -35,8 +37,6 @@ struct Assignment {
     is_part_of_job: bool,
     /// On the first node: the run's topmost process, and the collector, which is no part of the run.
     script_and_collector: Option<(i32, i32)>,
-    /// The node on which the step's sampler ends at once, since the collector has its own there.
-    sampled_already: Option<String>,
     gpus: gpus::GpuChoice,
     pace: Pace,
 }

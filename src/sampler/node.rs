@@ -61,9 +61,6 @@ pub fn sample(assignment: &str, environment: &Environment) -> Result<()> {
     ignore_signals();
     let assignment: Assignment = serde_json::from_str(assignment).map_err(io::Error::other)?;
     let mut node = NodeSampler::new(&assignment, environment);
-    if assignment.sampled_already.as_ref() == Some(&node.host) {
-        return Ok(());
-    }
     let gpus = GpuSampler::start(&assignment, node.began, environment);
     let (mut hurries_until, mut orders) = (node.began, String::new());
     loop {

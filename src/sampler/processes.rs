@@ -163,10 +163,17 @@ impl Processes {
         if matches!(role, Role::Program | Role::Shell)
             && let Some(counters) = procfs::read(pid, "io")
         {
-            for (at, key) in ["rchar", "wchar"].into_iter().enumerate() {
-                io[at] = procfs::value(&counters, key).unwrap_or(0);
+            // Only the second of each pair counts what goes through a file's mapping.
+            for (at, keys) in
+                [["rchar", "read_bytes"], ["wchar", "write_bytes"]].into_iter().enumerate()
+            {
+                io[at] = keys.into_iter().filter_map(|key| procfs::value(&counters, key)).sum();
                 self.io[at] += io[at].saturating_sub(before.io[at]);
             }
+        }
+        // No counter has what comes from a socket, but a program that keeps it grows.
+        if role == Role::Program && before.stat.name == stat.name {
+            self.io[0] += resident.private.saturating_sub(before.resident.private);
         }
         if role == Role::Program
             && self.busiest.as_ref().is_none_or(|(_, most)| stat.own_time >= *most)

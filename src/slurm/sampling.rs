@@ -1,5 +1,7 @@
 //! What the sampler needs of Slurm: a step that takes nothing from the job, and where the job's parts are.
 
+use std::collections::{BTreeMap, HashMap};
+
 use super::{Allocation, Client, SRUN, Version, hostlist, inherited, variable};
 use crate::diagnostic::OkOrLog;
 use crate::host::{Command, Environment};
@@ -11,11 +13,11 @@ pub const SAMPLER_STEP: &str = "sortie-sampler";
 /// From this release on, a step with `--overlap` takes no CPU, memory or GPU from any other.
 const FREE_OVERLAP: Version = Version { year: 22, month: 5, patch: 0 };
 
-/// A step with one task on each node of a run.
+/// A step with one task on each of some nodes of a run.
 pub struct SamplerStep {
     hosts: String,
     count: usize,
-    /// The GPUs that the job has on each of them, if that is known and the same everywhere.
+    /// The GPUs that the job has on each of them, if it is known to have any.
     gpus: Option<u32>,
 }
 
@@ -27,10 +29,22 @@ impl SamplerStep {
         version.is_some_and(|version| version >= FREE_OVERLAP)
     }
 
-    pub fn new(hosts: &[&str], granted: Option<&Allocation>) -> Self {
-        let mut counts = granted.iter().flat_map(|it| &it.nodes).map(|node| node.held.gpus);
-        let gpus = counts.next().filter(|first| *first > 0 && counts.all(|other| other == *first));
-        Self { hosts: hostlist::fold(hosts), count: hosts.len(), gpus }
+    /// The steps that reach `hosts`. A step can only ask for as many GPUs on each of its nodes, so there
+    /// is one for each number of them.
+    pub fn reaching(hosts: &[&str], granted: Option<&Allocation>) -> Vec<Self> {
+        let held = granted.iter().flat_map(|it| &it.nodes);
+        let held: HashMap<&str, u32> =
+            held.map(|node| (node.name.as_str(), node.held.gpus)).collect();
+        let mut groups: BTreeMap<Option<u32>, Vec<&str>> = BTreeMap::new();
+        for host in hosts {
+            groups.entry(held.get(host).copied().filter(|gpus| *gpus > 0)).or_default().push(host);
+        }
+        let step = |(gpus, hosts): (_, Vec<&str>)| Self {
+            hosts: hostlist::fold(&hosts),
+            count: hosts.len(),
+            gpus,
+        };
+        groups.into_iter().map(step).collect()
     }
 
     /// The ways to start it, the best first. Each lacks only the program.

@@ -247,7 +247,7 @@ fn a_script_gets_the_request_the_variables_and_the_files_that_sbatch_gives_it() 
     }
     sandbox.write("submit", submissions);
     sandbox.bash("source submit").success();
-    // A newer Slurm that is not run by root holds each job that asks for a login's environment.
+    // A newer Slurm that is not run by root holds or cancels each job that asks for a login's environment.
     wait_until("the jobs have ended", || {
         let reasons = sandbox.run("squeue", ["-h", "-o", "%r"]).success().stdout;
         reasons.lines().all(|reason| reason.replace('_', " ").contains("user env retrieval failed"))
@@ -262,7 +262,9 @@ fn a_script_gets_the_request_the_variables_and_the_files_that_sbatch_gives_it() 
             all
         });
         let is_seen = |wanted: &str| plain.keys().any(|name| name.contains(wanted));
-        let is_held = plain.get("JobState").is_some_and(|states| states[0] == "PENDING");
+        let is_held = plain
+            .get("JobState")
+            .is_some_and(|states| ["PENDING", "CANCELLED"].contains(&&*states[0]));
         assert!(
             is_seen("NumCPUs") && (is_held || is_seen(": SLURM_JOB_NAME")),
             "{case:#?} did not run: {plain:#?}"
@@ -287,6 +289,7 @@ fn a_script_gets_the_request_the_variables_and_the_files_that_sbatch_gives_it() 
         let state = match line.split(' ').nth(1) {
             Some("COMPLETED") => "passed",
             Some("PENDING") => "pending",
+            Some("CANCELLED") => "cancelled",
             _ => "failed",
         };
         format!("{} {state}", line.split([' ', '+']).next().unwrap())

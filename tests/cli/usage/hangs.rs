@@ -18,7 +18,7 @@ fn a_hung_job_fails_and_keeps_what_each_rank_was_doing() {
     sandbox.write(
         "hang.c",
         "#include <signal.h>\n#include <stdio.h>\n#include <sys/prctl.h>\n#include <unistd.h>\n\
-         void leave(int signal) { _exit(0); }\nvoid wait_for_peer(void) { for (;;) pause(); }\n\
+         void leave(int signal) { fputs(\"Segmentation fault\\n\", stderr); _exit(0); }\nvoid wait_for_peer(void) { for (;;) pause(); }\n\
          int main(void) { prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY); signal(SIGTERM, leave);\n\
          puts(\"answer 42\"); fflush(stdout); wait_for_peer(); }\n",
     );
@@ -39,7 +39,7 @@ fn a_hung_job_fails_and_keeps_what_each_rank_was_doing() {
         );
         assert_eq!(stacks.matches("in wait_for_peer").count(), 2, "{stacks}");
     }
-    sandbox.call("explain hang").says("it was idle");
+    assert_eq!(sandbox.call("--json explain hang").json()["causes"], serde_json::json!([]));
 }
 
 #[test]
@@ -59,16 +59,25 @@ fn a_job_that_computes_or_writes_on_any_node_goes_on() {
     let sandbox = Sandbox::on(Cluster::shared());
     sandbox.script(
         "quiet.py",
-        "#!/usr/bin/python3\nimport os, sys, time\nend = time.time() + 12\nwhile time.time() < end:\n    \
-             if os.environ['SLURM_PROCID'] == '0': time.sleep(1)\n    \
-             elif sys.argv[1] == 'writes': open('log', 'a').write('.'); time.sleep(0.5)\n",
+        r#"#!/usr/bin/python3
+import mmap, os, sys, time
+how, kept, end = sys.argv[1] if os.environ["SLURM_PROCID"] == "1" else "waits", [], time.time() + 12
+with open(how, "w+b") as file:
+    file.truncate(4096)
+    mapped = mmap.mmap(file.fileno(), 0)
+while time.time() < end:
+    if how == "writes": open("log", "a").write(".")
+    if how == "maps": mapped[0] ^= 1; mapped.flush()
+    if how == "receives": kept.append(b"x" * 200_000)
+    if how != "computes": time.sleep(0.5)
+"#,
     );
     sandbox.recipe(
         "[job.quiet]\nnodes = 2\nranks = 2\ninputs = ['quiet.py']\ncommand = './quiet.py {vars.how}'\n\
-         vary.vars.how = ['writes', 'computes']\nstop_if_idle = '5s'\n",
+         vary.vars.how = ['writes', 'maps', 'receives', 'computes']\nstop_if_idle = '5s'\n",
     );
     let runs = sandbox.runs("run quiet");
-    assert_eq!(runs.len(), 2);
+    assert_eq!(runs.len(), 4);
     runs.iter().for_each(assert_passed);
 }
 
