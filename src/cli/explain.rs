@@ -133,5 +133,6 @@ fn text(explanation: &Explanation, run: Option<&Run>) -> String {
         None => "Its output shows no known cause, and no line that looks like an error.".into(),
     };
     let remarks = run.remarks_on_script().into_iter().map(|it| format!("  {}\n", one_line(&it)));
-    format!("{}\n{}{rest}\n", heading(run), String::from_iter(remarks))
+    let findings = String::from_iter(run.usage().1.iter().map(|it| format!("\n{}\n", it.render())));
+    format!("{}\n{}{rest}\n{findings}", heading(run), String::from_iter(remarks))
 }

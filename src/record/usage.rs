@@ -42,6 +42,7 @@ impl Run {
             request: &record.request,
             host: record.scheduler,
             is_script: record.script.is_some(),
+            is_task: record.script.is_some() && record.sweep_size > 1,
             is_running: outcome.alone.is_none(),
             is_complete: outcome.alone.as_ref().is_some_and(|it| it.state == RunState::Passed)
                 && outcome.attempt == 1

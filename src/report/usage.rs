@@ -67,6 +67,6 @@ pub(super) fn facts(run: &Run, usage: &Usage) -> Vec<(&'static str, Option<Strin
             Some(row(gpu.busy_percent.map(|it| it / 100.0), format!("{label:<27} {place}"), None)),
         ));
     }
-    facts.extend([("energy", usage.energy_label()), ("unknown", usage.gap_label())]);
+    facts.extend([("energy", usage.energy_label()), ("caveat", usage.gap_label())]);
     facts
 }

@@ -65,6 +65,14 @@ impl JobCgroup {
         Some(value(&counters, private)? + value(&counters, shared).unwrap_or(0))
     }
 
+    /// The most that the job has had, with the cache of files. cgroup v2 has this from Linux 5.19 on.
+    pub fn memory_ceiling(&self) -> Option<u64> {
+        read_number(match &self.unified {
+            Some(folder) => folder.join("memory.peak"),
+            None => self.memory.as_ref()?.join("memory.max_usage_in_bytes"),
+        })
+    }
+
     pub fn memory_limit(&self) -> Option<u64> {
         let file = match &self.unified {
             Some(folder) => folder.join("memory.max"),

@@ -16,7 +16,7 @@ use super::source::Source;
 use super::step::{Step, StepStatus};
 use super::{Assignment, holdings, order, stacks};
 use crate::diagnostic::{OkOrLog, Result};
-use crate::host::{Command, Environment, files, ignore_signals, own_program};
+use crate::host::{Command, Environment, Readers, files, ignore_signals, own_program};
 use crate::job::names;
 use crate::record::{Events, Note, Run};
 use crate::slurm::sampling::{STEP_DAEMON, SamplerStep, is_heterogeneous};
@@ -246,7 +246,10 @@ impl<'a> Collector<'a> {
     }
 
     fn write(&mut self) {
-        self.tally.update_quiet();
+        // What a job does as it is stopped does not end its pause.
+        if matches!(self.stop, Stop::NotDue) {
+            self.tally.update_quiet();
+        }
         self.tally.measurements.write(&self.run.dir).ok_or_log();
         // The file grows with the nodes, so that of a large job is written less often.
         let longest = (self.tally.measurements.nodes.len() as f64 / 30.0).max(60.0);
@@ -285,7 +288,9 @@ impl<'a> Collector<'a> {
             return;
         };
         let nodes = lines.iter().map(|(host, lines)| format!("== {host}\n{lines}"));
-        files::write_atomic(&self.run.dir.join(names::STACKS), Vec::from_iter(nodes).join("\n"))
+        let text = Vec::from_iter(nodes).join("\n");
+        // A stack may show a command line, and so a password.
+        files::write_for(Readers::Owner, &self.run.dir.join(names::STACKS), text.as_bytes())
             .ok_or_log();
     }
 

@@ -27,6 +27,9 @@ use crate::usage::{Message, NodeSample};
 const BETWEEN_STEPS: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(10));
 /// The time between TERM and KILL for a job that is stopped.
 const GRACE: Duration = Duration::from_secs(10);
+/// The kernel clears each page that it hands out, and no faster than this. So its time bounds the memory of
+/// a process that no sample has seen.
+const BYTES_PER_SYSTEM_SECOND: f64 = 1e10;
 
 struct NodeSampler {
     host: String,
@@ -36,6 +39,7 @@ struct NodeSampler {
     memory: MemorySum,
     /// The CPU time from before the job's work began.
     earlier_seconds: Option<f64>,
+    earlier_shared_memory: u64,
     /// Cray's counter of the node's energy.
     energy_file: PathBuf,
     script: Option<i32>,
@@ -46,6 +50,11 @@ struct NodeSampler {
 /// The name by which Slurm knows this node.
 pub fn node_name(environment: &Environment) -> String {
     environment.get(variable::NODE_NAME).map_or_else(hostname, str::to_owned)
+}
+
+/// The bytes in `/dev/shm` and its like. Without a cgroup, nothing tells whose they are.
+fn shared_memory() -> u64 {
+    procfs::read_file("/proc/meminfo").and_then(|it| procfs::value(&it, "Shmem")).unwrap_or(0) << 10
 }
 
 /// A line is written in one piece, since the GPUs' thread writes too.
@@ -106,6 +115,7 @@ impl NodeSampler {
             memory: MemorySum::default(),
             // The other nodes have done nothing before the job's work, however late their samplers start.
             earlier_seconds: script.is_none().then_some(0.0),
+            earlier_shared_memory: shared_memory(),
             energy_file: Sysfs::of(environment).path("cray/pm_counters/energy"),
             script,
             stopping: None,
@@ -137,12 +147,22 @@ impl NodeSampler {
             }
             None => self.memory.of(processes, age),
         });
+        let unseen =
+            (procfs::seconds(processes.unseen_system_ticks) * BYTES_PER_SYSTEM_SECOND) as u64;
+        let in_files = match self.cgroup.memory() {
+            Some(_) => 0,
+            None => shared_memory().saturating_sub(self.earlier_shared_memory),
+        };
+        let bound = resident().map(|it| it.bound()).sum::<u64>().max(memory.unwrap_or(0))
+            + unseen
+            + in_files;
         let sample = NodeSample {
+            busiest_seconds: procfs::seconds(processes.most_ticks),
             seconds: age.as_secs_f64(),
             cpu_seconds: cpu_seconds - *self.earlier_seconds.get_or_insert(cpu_seconds),
             memory,
             memory_spike: resident().map(|it| it.spike()).max().unwrap_or(0),
-            memory_bound: resident().map(|it| it.bound()).sum(),
+            memory_bound: bound.min(self.cgroup.memory_ceiling().unwrap_or(bound)),
             memory_limit: self.cgroup.memory_limit(),
             bytes_read: processes.io[0],
             bytes_written: processes.io[1],

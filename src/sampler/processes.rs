@@ -57,6 +57,10 @@ pub struct Processes {
     pub all: IndexMap<i32, Process>,
     pub ticks: u64,
     pub io: [u64; 2],
+    /// Since the sample before: the most ticks of one process, and the kernel's ticks for processes that
+    /// have ended, after their last sample or without any.
+    pub most_ticks: u64,
+    pub unseen_system_ticks: u64,
     /// The program with the most CPU time, and that time.
     pub busiest: Option<(String, u64)>,
     pub gpu_contact: GpuContact,
@@ -73,6 +77,8 @@ impl Processes {
             all: IndexMap::new(),
             ticks: 0,
             io: [0; 2],
+            most_ticks: 0,
+            unseen_system_ticks: 0,
             busiest: None,
             gpu_contact: GpuContact::Unknown,
             listed: 0,
@@ -127,6 +133,16 @@ impl Processes {
             }
             has_task_ended |= gone.end.is_some();
         }
+        let of_children = |stat: &Stat| stat.system_times[1];
+        let seen = known.iter().map(|(pid, it)| {
+            of_children(&it.stat) + if is_alive(pid) { 0 } else { it.stat.system_times[0] }
+        });
+        let reaped = now.values().map(of_children);
+        // What a task's daemon has taken with it is lost on both sides.
+        let lost = known.iter().filter(|(pid, it)| !is_alive(pid) && it.role == Role::Daemon);
+        let lost: u64 = lost.map(|(_, it)| of_children(&it.stat)).sum();
+        self.unseen_system_ticks = (reaped.sum::<u64>() + lost).saturating_sub(seen.sum());
+        self.most_ticks = 0;
         let mut known = known;
         for (pid, stat) in now {
             let before = known.swap_remove(&pid).filter(|it| it.stat.started == stat.started);
@@ -156,7 +172,8 @@ impl Processes {
         if self.members.is_step_daemon(pid) {
             return Process { stat, role: Role::Daemon, counted_ahead, ..Process::default() };
         }
-        self.ticks += stat.own_time.saturating_sub(before.stat.own_time);
+        let own = stat.own_time.saturating_sub(before.stat.own_time);
+        (self.ticks, self.most_ticks) = (self.ticks + own, self.most_ticks.max(own));
         let resident = before.resident.updated(pid);
         let role = self.role_of(&stat, &resident);
         let mut io = before.io;

@@ -21,6 +21,8 @@ pub struct Stat {
     pub own_time: u64,
     /// The time of the children that it has waited for, and of theirs.
     pub childrens_time: u64,
+    /// The parts of those two times that were spent in the kernel.
+    pub system_times: [u64; 2],
     pub started: u64,
 }
 
@@ -39,6 +41,7 @@ impl Stat {
             flags: number(6)?,
             own_time: number(11)? + number(12)?,
             childrens_time: number(13)? + number(14)?,
+            system_times: [number(12)?, number(14)?],
             started: number(19)?,
         })
     }

@@ -22,6 +22,8 @@ pub struct Measurements {
     pub nodes: Vec<NodeUse>,
     /// The nodes of the other parts of a heterogeneous job, which are not sampled.
     pub other_nodes: usize,
+    /// The CPU time on the login node, of a run that was started there after `salloc`.
+    pub outside_cpu_seconds: f64,
     pub timeline: Timeline,
     /// For how long nothing has computed or written, up to the last sample.
     pub quiet_seconds: f64,
@@ -97,6 +99,14 @@ impl NodeUse {
         const SHORTEST: f64 = 0.2;
         let sampled = self.seconds.filter(|own| *own >= SHORTEST.max(0.7 * seconds))?;
         Some(self.cpu_seconds / sampled)
+    }
+
+    /// Its peak of memory, unless the samples have most likely missed the program and seen only its helpers.
+    pub fn known_peak(&self) -> Option<u64> {
+        const OF_HELPERS: u64 = 32 << 20;
+        let is_missed =
+            |seen: u64| seen == 0 || (seen < OF_HELPERS && self.memory_bound > 10 * OF_HELPERS);
+        self.peak_memory.filter(|seen| !is_missed(*seen))
     }
 
     /// A core whose two threads are both busy still counts once.

@@ -25,11 +25,13 @@ pub struct NodeSample {
     /// The age of the node's sampler.
     pub seconds: f64,
     pub cpu_seconds: f64,
+    /// The most CPU time of one process since the sample before.
+    pub busiest_seconds: f64,
     /// The bytes that cannot be dropped as a file's pages can, or `None` while no program runs.
     pub memory: Option<u64>,
     /// The memory that a single process is known to have had between two samples.
     pub memory_spike: u64,
-    /// The sum of each process's own peak.
+    /// The most that the job may have needed since the sample before.
     pub memory_bound: u64,
     /// The limit of the job's cgroup.
     pub memory_limit: Option<u64>,

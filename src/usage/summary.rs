@@ -7,6 +7,8 @@ use crate::diagnostic::keywords;
 
 /// A figure for the whole job needs this share of its nodes. One node of thousands may well be silent.
 const LEAST_SAMPLED: f64 = 0.9;
+/// The bound on what no sample has seen is loose, so only a wide gap is worth a word.
+const DOUBTFUL_MEMORY: u64 = 2 << 30;
 
 /// What a run has used. What was not measured is `None`, and never 0.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -29,6 +31,8 @@ pub struct Usage {
     pub sampled_seconds: Option<f64>,
     pub nodes: Option<usize>,
     pub sampled_nodes: Option<usize>,
+    /// Why the figures may be too low.
+    pub caveats: Vec<String>,
 }
 
 /// What one GPU has done.
@@ -75,7 +79,7 @@ impl Measurements {
         });
         Usage {
             cpu_percent: is_enough(sampled.len()).then(|| rounded(percent / cores)),
-            peak_memory: fullest.filter(|_| is_enough(heard)).and_then(|node| node.peak_memory),
+            peak_memory: fullest.filter(|_| is_enough(heard)).and_then(NodeUse::known_peak),
             energy_joules: energy.map(|((_, own), earlier)| rounded(own + earlier)),
             queue_seconds: None,
             gpus: gpus.collect(),
@@ -87,7 +91,23 @@ impl Measurements {
             sampled_seconds: Some(rounded(seconds)),
             nodes: Some(held),
             sampled_nodes: Some(heard),
+            caveats: self.caveats(),
         }
+    }
+
+    fn caveats(&self) -> Vec<String> {
+        let most = |of: fn(&NodeUse) -> u64| self.nodes.iter().map(of).max().unwrap_or(0);
+        let (seen, bound) =
+            (most(|node| node.peak_memory.unwrap_or(0)), most(|node| node.memory_bound));
+        let unseen = (bound > 2 * seen + DOUBTFUL_MEMORY)
+            .then(|| "its memory may have peaked between samples".into());
+        let outside = (self.outside_cpu_seconds >= 1.0).then(|| {
+            format!(
+                "{:.0}s of CPU time outside its allocation are not counted",
+                self.outside_cpu_seconds
+            )
+        });
+        [unseen, outside].into_iter().flatten().collect()
     }
 
     /// The joules of this attempt. Part of a sum would pass for all of it, so each node or GPU must be known.

@@ -77,12 +77,20 @@ impl Tally {
         let is_seen = |gpu: &Option<(f64, GpuReading)>| {
             gpu.as_ref().is_some_and(|(at, it)| it.busy.is_some() && !self.pace.is_gap(now - at))
         };
-        let may_use_gpu = sample.gpu_contact == GpuContact::Device
-            && (latest.gpus.is_empty() || !latest.gpus.iter().all(is_seen));
-        if has_io || may_use_gpu || cpu > TICKS + polling * seconds || self.pace.is_gap(seconds) {
+        let has_worked = |node: &NodeUse| node.gpus.iter().any(|gpu| gpu.has_worked);
+        let has_gpu = sample.gpu_contact == GpuContact::Device
+            || self.measurements.nodes.get(position).is_some_and(has_worked);
+        let may_use_gpu = has_gpu && (latest.gpus.is_empty() || !latest.gpus.iter().all(is_seen));
+        let computes =
+            cpu > TICKS + polling * seconds || sample.busiest_seconds > TICKS + POLLING * seconds;
+        if has_io || may_use_gpu || computes || self.pace.is_gap(seconds) {
             self.active_until = self.active_until.max(time.end);
         }
-        let Measurements { nodes, timeline, seconds: lasted, .. } = &mut self.measurements;
+        let Measurements { nodes, timeline, seconds: lasted, outside_cpu_seconds, .. } =
+            &mut self.measurements;
+        if position >= nodes.len() {
+            *outside_cpu_seconds += cpu;
+        }
         if let Some(node) = nodes.get_mut(position) {
             *lasted = lasted.max(time.end);
             node.add(&sample, time.end);

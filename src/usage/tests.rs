@@ -33,12 +33,13 @@ fn with_gpus(cores: f64, busy: &[u32]) -> Load {
 struct Job {
     request: Request,
     is_running: bool,
+    is_script: bool,
 }
 
 fn job(nodes: u32) -> Job {
     let (ranks, ranks_per_node, cores_per_rank) = (nodes, 1, 8);
     let request = Request { nodes, ranks, ranks_per_node, cores_per_rank, ..Request::default() };
-    Job { request, is_running: false }
+    Job { request, is_running: false, is_script: false }
 }
 
 impl Job {
@@ -89,7 +90,8 @@ impl Job {
         self.measure(seconds, load).findings(&UsageContext {
             request: &self.request,
             host: JobHost::Batch,
-            is_script: false,
+            is_script: self.is_script,
+            is_task: false,
             is_running: self.is_running,
             is_complete: !self.is_running,
             ranks_share_gpu: false,
@@ -152,6 +154,11 @@ fn gpus_that_work_or_cannot_be_read_draw_nothing() {
         .is_healthy(200.0, |_, time| with_gpus(1.0, &[if time > 180.0 { 50 } else { 0 }; 4]));
     let unread = |_, _| Load { gpus: vec![GpuReading::default(); 4], ..with_gpus(0.0, &[]) };
     gpu_job(2, 4).is_healthy(3600.0, unread);
+    let unseen = |node, time| Load {
+        contact: GpuContact::None,
+        ..if time < 9.0 { with_gpus(0.0, &[99; 4]) } else { unread(node, time) }
+    };
+    gpu_job(1, 4).is_healthy(3600.0, unseen);
     // The driver has hung after a few samples.
     gpu_job(1, 4)
         .is_healthy(3600.0, |_, time| with_gpus(0.0, if time < 9.0 { &[0; 4] } else { &[] }));
@@ -177,7 +184,16 @@ fn cores_are_idle_only_if_no_phase_uses_them() {
     let words = ["2 of its 8 cores", "--cores-per-rank 2", "3 core-hours"];
     job(1).draws(1800.0, |_, _| working(2.0), "idle-cores", &words);
     let of_ranks = || job(1).with(|it| (it.ranks_per_node, it.cores_per_rank) = (8, 1));
-    of_ranks().draws(1800.0, |_, _| working(1.0), "idle-cores", &["--ranks 1"]);
+    of_ranks().draws(
+        1800.0,
+        |_, _| working(1.0),
+        "idle-cores",
+        &["`--nodes 1 --ranks-per-node 1`"],
+    );
+    let large = |_, _| Load { memory: 8 * GIB, ..working(1.0) };
+    job(1).draws(1800.0, large, "idle-cores", &["`--cores-per-rank 1 --memory 10G`"]);
+    let directives = ["`#SBATCH --cpus-per-task=1 --mem=10G` (and no --mem-per-cpu"];
+    Job { is_script: true, ..job(1) }.draws(1800.0, large, "idle-cores", &directives);
     job(1).is_healthy(280.0, |_, _| working(1.0));
     job(1).is_healthy(1800.0, |_, _| working(7.5));
     let writing = Load { written: 100, processes: 8, ..working(0.005) };

@@ -66,10 +66,13 @@ impl Usage {
         Some(energy(self.energy_joules?) + place)
     }
 
-    /// Such as "1 of 2 nodes sampled", unless all were.
+    /// What the figures lack, such as "1 of 2 nodes sampled".
     pub fn gap_label(&self) -> Option<String> {
-        let (sampled, all) = self.sampled_nodes.zip(self.nodes).filter(|(some, all)| some < all)?;
-        Some(format!("{sampled} of {} sampled", count(all, "node")))
+        let nodes = self.sampled_nodes.zip(self.nodes).filter(|(some, all)| some < all);
+        let nodes =
+            nodes.map(|(sampled, all)| format!("{sampled} of {} sampled", count(all, "node")));
+        Some(Vec::from_iter(nodes.into_iter().chain(self.caveats.clone())).join("; "))
+            .filter(|it| !it.is_empty())
     }
 
     /// What is known, for the line that ends a run.

@@ -40,6 +40,7 @@ fn a_hung_job_fails_and_keeps_what_each_rank_was_doing() {
         assert_eq!(stacks.matches("in wait_for_peer").count(), 2, "{stacks}");
     }
     assert_eq!(sandbox.call("--json explain hang").json()["causes"], serde_json::json!([]));
+    sandbox.call("explain hang").says("`job.stacks`");
 }
 
 #[test]

@@ -165,6 +165,26 @@ fn a_local_run_is_measured_and_shown_as_it_runs() {
 }
 
 #[test]
+fn a_peak_that_no_sample_sees_is_within_the_bound() {
+    let sandbox = project(Sandbox::new());
+    // The sampler is held while the program lives.
+    sandbox.write(
+        "job.sh",
+        "#!/bin/bash\nsleep 1\nsampler=$(pgrep -P $(pgrep -P $PPID -f 'supervise collect'))\nkill -STOP $sampler\n\
+         python3 -c 'b\"x\" * (1500 << 20)'\nkill -CONT $sampler\n",
+    );
+    let run = sandbox.one("run job.sh");
+    let stored: Value =
+        serde_json::from_slice(&std::fs::read(file_of(&run, "job.usage")).unwrap()).unwrap();
+    assert!(run["usage"]["peak_memory"].is_null(), "{:#}", run["usage"]);
+    assert!(
+        stored["nodes"][0]["memory_bound"].as_f64() > Some(1500.0 * MIB),
+        "{}",
+        stored["nodes"]
+    );
+}
+
+#[test]
 fn a_sampler_that_fails_leaves_the_job_alone_and_its_figures_unknown() {
     let sandbox = project(Sandbox::on(Cluster::shared()));
     let step = "$(squeue -h -s -j $SLURM_JOB_ID -o '%i %j' | sed -n 's/ sortie-sampler//p')";
