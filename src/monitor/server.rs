@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
@@ -73,7 +74,7 @@ pub fn serve(dir: &Path, environment: &Environment) -> Result<()> {
         if is_asked
             && let Some((request, files, mut client)) = socket::accept(&listener).ok_or_log()
         {
-            match monitor.answer(request, files) {
+            match monitor.answer(request, files, &client) {
                 Ok(answer) => _ = writeln!(client, "{}", one_line(&answer)).ok_or_log(),
                 Err(error) => monitor.log.write(u64::MAX, format!("sortie: {error}\n").as_bytes()),
             }
@@ -83,7 +84,12 @@ pub fn serve(dir: &Path, environment: &Environment) -> Result<()> {
 }
 
 impl Monitor<'_> {
-    fn answer(&mut self, request: MonitorRequest, files: Vec<OwnedFd>) -> Result<String> {
+    fn answer(
+        &mut self,
+        request: MonitorRequest,
+        files: Vec<OwnedFd>,
+        client: &UnixStream,
+    ) -> Result<String> {
         if request == MonitorRequest::Rank {
             let both: [OwnedFd; 2] =
                 files.try_into().map_err(|_| io::Error::from(rustix::io::Errno::MFILE))?;
@@ -96,7 +102,9 @@ impl Monitor<'_> {
         match request {
             MonitorRequest::Inputs => {
                 self.files.note_inputs(self.listing.insert(list()))?;
-                self.sampling = Sampling::start(&self.run.dir, self.script, self.environment);
+                let asker = socket::process_of(client).ok_or_log();
+                let environment = Sampling::environment(self.environment, asker);
+                self.sampling = Sampling::start(&self.run.dir, self.script, &environment);
             }
             MonitorRequest::Before => self.files.note_before(self.listing.insert(list()))?,
             MonitorRequest::Streams | MonitorRequest::Labelled => {

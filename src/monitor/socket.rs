@@ -58,6 +58,10 @@ fn require_same_user(stream: &UnixStream) -> io::Result<()> {
     }
 }
 
+pub fn process_of(client: &UnixStream) -> io::Result<i32> {
+    Ok(sockopt::socket_peercred(client)?.pid.as_raw_pid())
+}
+
 pub fn listen(environment: &Environment) -> io::Result<UnixListener> {
     UnixListener::bind_addr(&address(environment)?)
 }

@@ -7,6 +7,7 @@ use std::process::{Child, Stdio};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::collector::LONGEST_END;
+use super::procfs;
 use super::step::StepStatus;
 use crate::diagnostic::OkOrLog;
 use crate::host::{Command, Environment, own_program};
@@ -15,6 +16,19 @@ use crate::host::{Command, Environment, own_program};
 pub struct Sampling(Child);
 
 impl Sampling {
+    /// The job's environment `at_start`, whose GPUs are all that it holds. A `process` that has the
+    /// recipe's modules and variables adds where the driver's library is, and sortie's own settings.
+    pub fn environment(at_start: &Environment, process: Option<i32>) -> Environment {
+        let (mut environment, later) =
+            (at_start.clone(), process.and_then(procfs::environment).unwrap_or_default());
+        for name in
+            later.names().filter(|name| *name == "LD_LIBRARY_PATH" || name.starts_with("SORTIE_"))
+        {
+            environment.set(name, later.raw(name).unwrap_or_default());
+        }
+        environment
+    }
+
     /// Starts to sample the run in `dir`, whose topmost process on this node is `script`.
     pub fn start(dir: &Path, script: i32, environment: &Environment) -> Option<Self> {
         if environment.get("SORTIE_SAMPLE") == Some("off") {

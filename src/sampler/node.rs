@@ -69,6 +69,10 @@ pub fn send(message: &Message) {
 pub fn sample(assignment: &str, environment: &Environment) -> Result<()> {
     ignore_signals();
     let assignment: Assignment = serde_json::from_str(assignment).map_err(io::Error::other)?;
+    let is_task = assignment.script_and_collector.is_none();
+    if is_task && environment.get(variable::LOCALID).is_some_and(|task| task != "0") {
+        return Ok(());
+    }
     let mut node = NodeSampler::new(&assignment, environment);
     let gpus = GpuSampler::start(&assignment, node.began, environment);
     let (mut hurries_until, mut orders) = (node.began, String::new());

@@ -9,6 +9,7 @@ use super::procfs;
 use crate::diagnostic::text::{one_line, shortened};
 use crate::host::{Command, Environment, secrets};
 use crate::job::names;
+use crate::slurm::inherited;
 use crate::usage::Message;
 
 /// A node's stacks are taken for no longer, since the job is still paid for.
@@ -48,7 +49,9 @@ fn title(pid: i32, process: &Process) -> String {
     let variables =
         procfs::environment(pid).filter(|_| process.role == Role::Program).unwrap_or_default();
     // Under `mpiexec`, the number that srun has set is that of the node's daemon.
-    let mut names = [names::OPEN_MPI_RANK, names::PMI_RANK, names::SRUN_RANK].into_iter();
+    // A batch script has that number too, but belongs to no step.
+    let of_srun = inherited::is_in_step(&variables).then_some(names::SRUN_RANK);
+    let mut names = [names::OPEN_MPI_RANK, names::PMI_RANK].into_iter().chain(of_srun);
     let rank = names.find_map(|name| variables.get(name)?.parse::<u32>().ok());
     let rank = rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
     format!("{rank}process {pid} ({})", process.stat.name)
@@ -79,12 +82,16 @@ fn stack(pid: i32, process: &Process, limit: Duration, environment: &Environment
     }
     // The tools must not fetch symbols from a server, which a compute node may wait for in vain.
     let environment = environment.without(|name| name == "DEBUGINFOD_URLS" || name == "LD_PRELOAD");
+    // A module or a Python environment that the job has loaded may bring the tool.
+    let of_process = procfs::environment(pid).unwrap_or_default();
     let suits = |starts: &[String]| {
         starts.is_empty() || starts.iter().any(|it| process.stat.name.starts_with(it))
     };
     let mut why = "No tool for stacks is on the PATH, such as gdb, eu-stack or py-spy.".to_owned();
     for tool in KNOWN.stack_tool.iter().filter(|tool| suits(&tool.programs)) {
-        let Some(program) = environment.which(&tool.command[0]) else { continue };
+        let found =
+            [&of_process, &environment].into_iter().find_map(|it| it.which(&tool.command[0]));
+        let Some(program) = found else { continue };
         let call =
             Command::new(program, &environment).args(&tool.command[1..]).arg(pid.to_string());
         match call.output(limit) {

@@ -47,38 +47,34 @@ impl SamplerStep {
         groups.into_iter().map(step).collect()
     }
 
-    /// The ways to start it, the best first. Each lacks only the program.
+    /// The ways to start it, the best first. Each lacks only the program, of which only a node's first task
+    /// is to go on.
     ///
-    /// Without a count, a step inherits the job's GPUs, which under `--gpus-per-task` are those of one task.
     /// On Slingshot, each step takes some of a network card's few resources unless it does without a VNI.
-    /// A centre may refuse either option.
+    /// A centre may refuse that option.
     pub fn commands(&self, environment: &Environment) -> Vec<Command> {
-        let gpus = self.gpus.map(|each| format!("--gpus-per-node={each}"));
-        let no_network = Some("--network=no_vni".to_owned());
-        let no_gpus = Some("--gres=none".to_owned());
-        let mut choices = vec![
-            [gpus.clone(), no_network.clone()],
-            [gpus, None],
-            [None, no_network],
-            [None, None],
-            [no_gpus, None],
+        let per_task = environment
+            .get(variable::GPUS_PER_TASK)
+            .and_then(|it| it.rsplit(':').next()?.parse().ok());
+        let choices = [
+            self.gpus.map(|each| (1, Some(format!("--gpus-per-node={each}")))),
+            // Under `--gpus-per-task`, a node that has more than others gives them only to as many tasks.
+            self.gpus
+                .zip(per_task)
+                .and_then(|(all, each)| all.checked_div(each))
+                .map(|tasks| (tasks.max(1), None)),
+            Some((1, None)),
+            Some((1, Some("--gres=none".into()))),
         ];
-        choices.drain(..if self.gpus.is_none() { 2 } else { 0 });
         let (count, environment) = (self.count, inherited::for_sampler(environment));
-        let command = |choice: [Option<String>; 2]| {
+        let command = |tasks: u32, gpus: Option<String>, network: Option<&str>| {
             Command::new(SRUN, &environment)
+                .args([format!("--nodes={count}"), format!("--nodelist={}", self.hosts)])
                 .args([
-                    format!("--nodes={count}"),
-                    format!("--ntasks={count}"),
-                    format!("--nodelist={}", self.hosts),
+                    format!("--ntasks={}", count * tasks as usize),
+                    format!("--ntasks-per-node={tasks}"),
                 ])
-                .args([
-                    "--ntasks-per-node=1",
-                    "--cpus-per-task=1",
-                    "--overlap",
-                    "--cpu-bind=none",
-                    "--mpi=none",
-                ])
+                .args(["--cpus-per-task=1", "--overlap", "--cpu-bind=none", "--mpi=none"])
                 // The samplers of the other nodes go on when one ends.
                 .args([
                     "--kill-on-bad-exit=0",
@@ -88,9 +84,13 @@ impl SamplerStep {
                     "--chdir=/",
                 ])
                 .arg(format!("--job-name={SAMPLER_STEP}"))
-                .args(choice.into_iter().flatten())
+                .args(gpus)
+                .args(network)
         };
-        choices.into_iter().map(command).collect()
+        let both = |(tasks, gpus): (u32, Option<String>)| {
+            [Some("--network=no_vni"), None].map(|network| command(tasks, gpus.clone(), network))
+        };
+        choices.into_iter().flatten().flat_map(both).collect()
     }
 }
 

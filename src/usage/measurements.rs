@@ -66,6 +66,8 @@ pub struct NodeUse {
 pub struct GpuUse {
     pub pci: Option<String>,
     pub busy: Mean,
+    /// The time of the last sample that tells whether it was busy.
+    pub seen_until: f64,
     /// Whether any sample found it busy.
     pub has_worked: bool,
     pub peak_memory: Option<u64>,

@@ -155,6 +155,7 @@ impl Tally {
             }
             if let Some(busy) = reading.busy.filter(|_| is_recent).map(f64::from) {
                 gpu.busy.add(busy, seconds);
+                gpu.seen_until = end;
                 timeline.gpu_busy.add(&time, busy);
             }
             reading.memory.inspect(|bytes| timeline.gpu_memory.add(&time, *bytes as f64));

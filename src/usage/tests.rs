@@ -159,7 +159,9 @@ fn gpus_that_work_or_cannot_be_read_draw_nothing() {
         ..if time < 9.0 { with_gpus(0.0, &[99; 4]) } else { unread(node, time) }
     };
     gpu_job(1, 4).is_healthy(3600.0, unseen);
-    // The driver has hung after a few samples.
+    // The driver has hung, late or after a few samples.
+    gpu_job(1, 4)
+        .is_healthy(1000.0, |_, time| with_gpus(1.0, if time < 700.0 { &[0; 4] } else { &[] }));
     gpu_job(1, 4)
         .is_healthy(3600.0, |_, time| with_gpus(0.0, if time < 9.0 { &[0; 4] } else { &[] }));
 }

@@ -47,7 +47,13 @@ fn across_runs(runs: &[&Run]) -> Html {
     let (mut cpu, mut memory, mut gpus) = (Vec::new(), Vec::new(), Vec::new());
     for run in runs {
         let usage = run.usage().0;
-        let column = |value, is_idle| Column { name: run.id().into(), part: None, value, is_idle };
+        let column = |value, is_idle| Column {
+            name: run.id().into(),
+            part: None,
+            address: None,
+            value,
+            is_idle,
+        };
         cpu.push(column(usage.cpu_percent, false));
         memory.push(column(usage.peak_memory.map(|it| it as f64), false));
         if !usage.gpus.is_empty() || run.record.request.gpus_per_node > 0 {
@@ -67,7 +73,7 @@ fn across_runs(runs: &[&Run]) -> Html {
 
 /// The key of a mark, with the names of the first columns that have it.
 fn marked(class: &str, label: &str, columns: &[Column], has: fn(&Column) -> bool) -> Html {
-    let names = some_of(columns.iter().filter(|it| has(it)).map(Column::full_name));
+    let names = some_of(columns.iter().filter(|it| has(it)).map(Column::name_with_address));
     let key = |names: String| {
         let names = text(shortened(&names, 200));
         Html(format!("<span class=\"mark {class}\">{}: {names}</span>", text(label)))
@@ -124,14 +130,14 @@ fn across_nodes(measured: &Measurements) -> Html {
         // The line of use has the figures of a single node.
         Vec::from_iter(nodes.iter().filter(|_| nodes.len() > 1).map(|node| {
             let (value, is_idle) = figure(node);
-            Column { name: node.host.clone(), part: None, value, is_idle }
+            Column { name: node.host.clone(), part: None, address: None, value, is_idle }
         }))
     };
     let cpu = of_nodes(&|node| {
         let is_idle = node.busy_cores(*seconds).is_some_and(|cores| cores < IDLE_NODE_CORES);
         (node.cpu_percent(*seconds), is_idle)
     });
-    let memory = of_nodes(&|node| (node.peak_memory.map(|it| it as f64), false));
+    let memory = of_nodes(&|node| (node.known_peak().map(|it| it as f64), false));
     // A node that has sent nothing has as many GPUs as the others, for all that is known.
     let usual = nodes.iter().map(|node| node.gpus.len()).max().unwrap_or(0);
     let gpus = Vec::from_iter(nodes.iter().flat_map(|node| {
@@ -139,7 +145,13 @@ fn across_nodes(measured: &Measurements) -> Html {
         (0..if is_silent { usual } else { node.gpus.len() }).map(move |at| {
             let value = node.gpus.get(at).and_then(|gpu| gpu.busy.over(*seconds));
             let is_idle = value.is_some_and(|percent| percent < IDLE_GPU_PERCENT);
-            Column { name: node.host.clone(), part: Some(at), value, is_idle }
+            Column {
+                name: node.host.clone(),
+                part: Some(at),
+                address: node.gpus.get(at).and_then(|gpu| gpu.pci.clone()),
+                value,
+                is_idle,
+            }
         })
     }));
     let plots = across("CPU share of each node", "node", &cpu, Scale::Percent)

@@ -30,6 +30,7 @@ pub struct Column {
     pub name: String,
     /// The position of a GPU on the node `name`.
     pub part: Option<usize>,
+    pub address: Option<String>,
     pub value: Option<f64>,
     pub is_idle: bool,
 }
@@ -37,6 +38,11 @@ pub struct Column {
 impl Column {
     pub fn full_name(&self) -> String {
         self.part.map_or(self.name.clone(), |at| format!("{} GPU {at}", self.name))
+    }
+
+    /// A GPU's position counts only the job's GPUs, so its address tells which of the node's it is.
+    pub fn name_with_address(&self) -> String {
+        self.full_name() + &self.address.as_ref().map(|pci| format!(" ({pci})")).unwrap_or_default()
     }
 }
 

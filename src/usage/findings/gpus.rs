@@ -9,6 +9,8 @@ use crate::usage::{GpuContact, GpuUse, NodeUse};
 
 /// A GPU that has never worked is named sooner than any other waste.
 const LEAST_GPU_SECONDS: f64 = 60.0;
+/// A driver that has been silent for longer may hide the GPU's work.
+const LONGEST_UNSEEN: f64 = 90.0;
 const IDLE_GPU_PERCENT: f64 = 1.0;
 /// A driver keeps less than this on a GPU that no process uses.
 const DRIVERS_MEMORY: u64 = 1 << 30;
@@ -16,7 +18,9 @@ const DRIVERS_MEMORY: u64 = 1 << 30;
 impl Judge<'_> {
     /// Whether `gpu` was idle, or `None` if that is unknown.
     pub(super) fn is_idle(&self, gpu: &GpuUse) -> Option<bool> {
-        let busy = gpu.busy.over(self.seconds)?;
+        let is_seen_to_end =
+            self.seconds - gpu.seen_until <= LONGEST_UNSEEN.min(self.seconds / 4.0);
+        let busy = gpu.busy.over(self.seconds).filter(|_| is_seen_to_end)?;
         Some(!gpu.has_worked || (busy < IDLE_GPU_PERCENT && self.seconds >= LEAST_SECONDS))
     }
 

@@ -83,6 +83,26 @@ fn the_hosts_mpi_takes_the_place_of_the_images() {
 }
 
 #[test]
+fn ranks_in_their_own_namespaces_are_sampled() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    sandbox.write(
+        "load.c",
+        "#include <stdlib.h>\n#include <string.h>\n#include <time.h>\n#include <unistd.h>\n\
+         int main(void) { memset(malloc(200 << 20), 1, 200 << 20); while (clock() < CLOCKS_PER_SEC); return sleep(2); }\n",
+    );
+    let Some(sandbox) = with_apptainer(sandbox, "cc load.c -o ../bin/load; copy ../bin/load")
+    else {
+        return;
+    };
+    sandbox.recipe("[job.load]\ncommand = 'load'\nnodes = 2\nranks = 2\ncontainer = 'image'\nenv = { APPTAINER_PID = 1, APPTAINER_UTS = 1 }\n");
+    let run = sandbox.one("run load");
+    assert_passed(&run);
+    let [seconds, bytes] =
+        ["cpu_seconds", "peak_memory"].map(|key| run["usage"][key].as_f64().unwrap());
+    assert!((2.0..3.0).contains(&seconds) && (2.0e8..2.6e8).contains(&bytes), "{:#}", run["usage"]);
+}
+
+#[test]
 fn singularity_does_the_same() {
     let Some(sandbox) = with_runtime("singularity", Sandbox::new(), MARKED_MPICH) else { return };
     sandbox.recipe(MPICH);

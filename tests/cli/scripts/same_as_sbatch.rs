@@ -106,9 +106,8 @@ fn generated(seed: u64) -> Case {
     // The tasks of an array would write one file in any order, and `sub` has no `sub`.
     let moves = lines.iter().any(|line| line.contains("--chdir"));
     lines.retain(|line| {
-        !(is_array && line.contains(" -e")
-            || is_array && line.contains("out.txt")
-            || moves && line.contains("sub/"))
+        let is_shared = is_array && (line.contains(" -e") || line.contains("out.txt"));
+        !(is_shared || moves && line.contains("sub/"))
     });
     let commands = [
         "echo \"$# [$*] $(basename \"$0\") $PWD\"",

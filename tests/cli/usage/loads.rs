@@ -227,4 +227,8 @@ fn a_new_attempt_does_not_show_the_use_of_the_one_before() {
     assert!(figure(&first, "cpu_seconds") > 0.4);
     let second = sandbox.env("SORTIE_SAMPLE", "off").one("resume");
     assert!(file_of(&second, "job.usage").exists() && second["usage"]["cpu_seconds"].is_null());
+    sandbox
+        .env("SORTIE_SAMPLE", "")
+        .recipe("[job.off]\ncommand = 'sleep 0.5'\nenv.SORTIE_SAMPLE = 'off'\n");
+    assert!(!file_of(&sandbox.one("run off"), "job.usage").exists());
 }

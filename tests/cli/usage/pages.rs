@@ -113,7 +113,9 @@ fn the_reports_show_use_for_one_node_for_thousands_and_for_a_large_sweep() {
     let page = report("many/j-0", "report.html");
     let gpus = plot(&page, "Busy share of each GPU");
     assert!(gpus.contains("class=idle") && gpus.contains("class=unknown"), "{gpus}");
-    assert!(page.contains("idle GPUs: n4321 GPU 5<") && page.contains("unknown nodes: n7000<"));
+    assert!(
+        page.contains("idle GPUs: n4321 GPU 5 (0000:") && page.contains("unknown nodes: n7000<")
+    );
     assert!(page.contains("queued for 2m") && page.len() < 50_000, "{}", page.len());
 
     let page = report("many", "report.html");

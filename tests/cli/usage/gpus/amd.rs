@@ -222,21 +222,13 @@ fn granted(sandbox: &Sandbox) -> BTreeSet<(String, usize)> {
 }
 
 /// Checks that `run` lists just the GPUs that Slurm has granted, whose numbers on its nodes are `counts`.
-/// Slurm may keep some from the samplers' step where those differ. Such a GPU must be unknown.
 #[track_caller]
 fn assert_lists_its_own_gpus(run: &HeldRun, counts: &[usize]) {
-    let is_even = counts.iter().all(|count| *count == counts[0]);
-    let has_all_nodes = |usage: &Value| {
-        usage["cpu_percent"].is_number()
-            && usage["gpus"][0]["busy_percent"].is_number()
-            && has_lasted(usage, 5.0)
-    };
-    run.wait_for(|usage| if is_even { knows_all_gpus(usage) } else { has_all_nodes(usage) });
+    let usage = run.wait_for(knows_all_gpus);
     let held = Vec::from_iter(granted(&run.sandbox));
     let mut found = Vec::from_iter(held.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len));
     found.sort();
     assert_eq!(found, counts);
-    let usage = run.sandbox.sortie(["--json", "status"]).json()["runs"][0]["usage"].take();
     assert_eq!(column(&usage, "host"), Value::from_iter(held.iter().map(|it| it.0.as_str())));
     let mut left = Vec::from_iter(&held);
     for gpu in gpus(&usage).iter().filter(|gpu| gpu["busy_percent"].is_number()) {
@@ -247,7 +239,7 @@ fn assert_lists_its_own_gpus(run: &HeldRun, counts: &[usize]) {
             left.iter().position(is_it).unwrap_or_else(|| panic!("{gpu} is not in {held:?}")),
         );
     }
-    assert!(left.iter().all(|(node, _)| !is_even && *node != held[0].0), "{left:?} in {usage}");
+    assert!(left.is_empty(), "{left:?} in {usage}");
 }
 
 #[test]

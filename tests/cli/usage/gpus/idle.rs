@@ -106,11 +106,11 @@ fn an_idle_gpu_is_named_after_a_minute_and_an_unknown_one_never() {
     );
     assert_holds(
         &idle_gpu(&after_a_minute(on_first_of_amds, 0)),
-        &["1 of its 2 GPUs (GPU 1 on ", "2 processes all chose GPU 0"],
+        &["1 of its 2 GPUs (0000:c6:00.0 on ", "2 processes all chose GPU 0"],
     );
     assert_holds(
         &idle_gpu(&after_a_minute(on_first, 0)),
-        &["(GPU 1, 2, 3 on g3003)", "4 processes all chose GPU 0", "`--gpus-per-node 1`"],
+        &["3 of its 4 GPUs", "4 processes all chose GPU 0", "`#SBATCH --gpus-per-node=1"],
     );
     for (run, percent) in [(allowed, 0.0), (busy, 95.0)] {
         let run = after_a_minute(run, 0);

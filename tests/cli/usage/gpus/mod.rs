@@ -42,13 +42,16 @@ impl HeldRun {
         Self { sandbox, sortie }
     }
 
-    /// Waits until the run's `usage` so far `is_enough`.
-    fn wait_for(&self, is_enough: impl Fn(&Value) -> bool) {
+    /// Waits until the run's `usage` so far `is_enough`, and returns that.
+    fn wait_for(&self, is_enough: impl Fn(&Value) -> bool) -> Value {
+        let mut usage = Value::Null;
         wait_until("the run has been sampled", || {
             assert!(self.sortie.stdout().is_empty(), "it has ended: {}", self.sortie.stdout());
             std::thread::sleep(Duration::from_millis(700));
-            is_enough(&self.sandbox.sortie(["--json", "status"]).json()["runs"][0]["usage"])
+            usage = self.sandbox.sortie(["--json", "status"]).json()["runs"][0]["usage"].take();
+            is_enough(&usage)
         });
+        usage
     }
 
     /// Lets the program end, and returns the run, which must have passed.
