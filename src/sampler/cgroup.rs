@@ -62,7 +62,16 @@ impl JobCgroup {
             None => (self.memory.as_ref()?, ["total_rss", "total_shmem"]),
         };
         let counters = read_file(folder.join("memory.stat"))?;
-        Some(value(&counters, private)? + value(&counters, shared).unwrap_or(0))
+        let all = value(&counters, private)? + value(&counters, shared).unwrap_or(0);
+        Some(all.saturating_sub(self.memory_of_daemons()))
+    }
+
+    /// Under cgroup v2, the job also holds the daemon of each step, in a cgroup beside that of its tasks.
+    fn memory_of_daemons(&self) -> u64 {
+        let steps = self.unified.iter().flat_map(std::fs::read_dir).flatten().flatten();
+        let steps = steps.filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir()));
+        let counters = steps.filter_map(|step| read_file(step.path().join("slurm/memory.stat")));
+        counters.filter_map(|counters| value(&counters, "anon")).sum()
     }
 
     /// The most that the job has had, with the cache of files. cgroup v2 has this from Linux 5.19 on.
@@ -96,5 +105,22 @@ mod tests {
         assert_eq!(first.memory.unwrap(), Path::new("/m/memory/slurm/uid_5/job_7"));
         assert_eq!((first.cpu, first.unified), (None, None));
         assert_eq!(parse("0::/slurm/job_71/step_0\n").path, None);
+    }
+
+    #[test]
+    fn the_memory_leaves_out_files_and_slurms_daemons() {
+        let mount = tempfile::tempdir().unwrap();
+        for (folder, counters) in [
+            ("", "anon 1000\nfile 5000\nshmem 200\n"),
+            ("step_batch/slurm", "anon 30\n"),
+            ("step_0/slurm", "anon 40\n"),
+            ("step_0/user", "anon 900\n"),
+        ] {
+            let folder = mount.path().join("job_7").join(folder);
+            std::fs::create_dir_all(&folder).unwrap();
+            std::fs::write(folder.join("memory.stat"), counters).unwrap();
+        }
+        let job = JobCgroup::parse("7", "0::/job_7/step_0/user/task_0\n", mount.path());
+        assert_eq!(job.memory(), Some(1130));
     }
 }
