@@ -1,13 +1,20 @@
 # shellcheck shell=bash
 # Sets up the guest's compute node, its Slurm and its file systems. A check calls these as root.
 
-# The node has its own name, boot id and mounts, so that sortie takes it for another machine.
-cat /proc/sys/kernel/random/uuid >/run/etc/boot_id
+# make_node NAME: sets `node` to a process with its own name, boot id and mounts, so that sortie takes it for
+# another machine.
+make_node() {
+    cat /proc/sys/kernel/random/uuid >"/run/etc/boot_id.$1"
+    unshare --mount --uts bash -c "hostname $1 && mount --bind /run/etc/boot_id.$1 /proc/sys/kernel/random/boot_id
+        echo \$\$ >/run/node-is-up && exec sleep infinity" &
+    disown
+    node=$(</run/node-is-up)
+    mkdir "/run/spool/$1"
+    names+=("$1")
+    nodes+=("$node")
+}
 mkfifo /run/node-is-up
-unshare --mount --uts bash -c 'hostname nid1 && mount --bind /run/etc/boot_id /proc/sys/kernel/random/boot_id
-    echo $$ >/run/node-is-up && exec sleep infinity' &
-disown
-node=$(</run/node-is-up)
+make_node nid1
 
 on_node() { nsenter --target "$node" --mount --uts env --chdir="$PWD" -- "$@"; }
 
@@ -31,6 +38,8 @@ mount_cgroups_v1() {
     for controller in cpuset devices freezer memory; do
         on_node mount --mkdir -t cgroup -o "$controller" cgroup "/sys/fs/cgroup/$controller"
     done
+    on_node mount --mkdir -t cgroup -o cpu,cpuacct cgroup /sys/fs/cgroup/cpu,cpuacct
+    on_node ln -s cpu,cpuacct /sys/fs/cgroup/cpuacct
 }
 
 # This does what systemd would do for slurmd's unit. Slurm 22.05 overlooks the last controller in the list.
@@ -45,10 +54,12 @@ node_is_idle() { [[ $(sinfo --noheader --partition=shared --format=%t) == idle ]
 
 # start_slurm v1|v2 HARDWARE [LINE...]: with those cgroups, and those lines in slurm.conf.
 start_slurm() {
-    printf '%s\n' "NodeName=nid1 $2" "${@:3}" | cat /mnt/slurm.conf - >"$SLURM_CONF"
+    local at node
+    for at in "${!names[@]}"; do echo "NodeName=${names[at]} Port=$((6820 + at)) $2"; done |
+        cat /mnt/slurm.conf - <(printf '%s\n' "${@:3}") >"$SLURM_CONF"
     echo "CgroupPlugin=cgroup/$1" | cat - /mnt/cgroup.conf >/run/etc/cgroup.conf
     slurmctld -i
-    ("mount_cgroups_$1" && on_node slurmd)
+    for node in "${nodes[@]}"; do ("mount_cgroups_$1" && on_node slurmd); done
     await node_is_idle
     srun true || exit
 }
