@@ -2,6 +2,7 @@
 
 use super::Judge;
 use crate::shape::{Memory, TimeLimit};
+use crate::slurm::directives::MARKER;
 
 /// The next run may need somewhat more than this one.
 pub const MARGIN: f64 = 1.25;
@@ -72,7 +73,7 @@ impl Judge<'_> {
             none if none.is_empty() => none,
             others => format!(" (and no {others})"),
         };
-        format!("write `#SBATCH {}`{others}{unless}", directives.join(" "))
+        format!("write `{MARKER} {}`{others}{unless}", directives.join(" "))
     }
 
     /// Memory often comes with cores or GPUs. This keeps what the job needs once it has only a `share` of them.
