@@ -74,6 +74,16 @@ impl JobCgroup {
         counters.filter_map(|counters| value(&counters, "anon")).sum()
     }
 
+    /// The bytes in the cache of files.
+    pub fn cache(&self) -> Option<u64> {
+        let (folder, [all, shared]) = match &self.unified {
+            Some(folder) => (folder, ["file", "shmem"]),
+            None => (self.memory.as_ref()?, ["total_cache", "total_shmem"]),
+        };
+        let counters = read_file(folder.join("memory.stat"))?;
+        Some(value(&counters, all)?.saturating_sub(value(&counters, shared).unwrap_or(0)))
+    }
+
     /// The most that the job has had, with the cache of files. cgroup v2 has this from Linux 5.19 on.
     pub fn memory_ceiling(&self) -> Option<u64> {
         read_number(match &self.unified {

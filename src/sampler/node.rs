@@ -40,6 +40,8 @@ struct NodeSampler {
     /// The CPU time from before the job's work began.
     earlier_seconds: Option<f64>,
     earlier_shared_memory: u64,
+    /// The largest cache of files in the job's cgroup, or `None` if no cgroup counts its memory.
+    most_cache: Option<u64>,
     /// Cray's counter of the node's energy.
     energy_file: PathBuf,
     script: Option<i32>,
@@ -114,12 +116,13 @@ impl NodeSampler {
         Self {
             host: node_name(environment),
             began: Instant::now(),
-            processes: Processes::new(members, cgroup.cpu_seconds().is_none()),
+            processes: Processes::new(members),
             cgroup,
             memory: MemorySum::default(),
             // The other nodes have done nothing before the job's work, however late their samplers start.
             earlier_seconds: script.is_none().then_some(0.0),
             earlier_shared_memory: shared_memory(),
+            most_cache: None,
             energy_file: Sysfs::of(environment).path("cray/pm_counters/energy"),
             script,
             stopping: None,
@@ -136,11 +139,13 @@ impl NodeSampler {
         !watched[0].revents().is_empty()
     }
 
-    /// Sends a sample, and returns whether a task has ended since the last.
+    /// Sends a sample, and returns whether more steps may follow that only a sample would count.
     fn report(&mut self) -> bool {
         let has_task_ended = self.processes.update();
+        self.most_cache = self.most_cache.max(self.cgroup.cache());
         let (age, processes) = (self.began.elapsed(), &self.processes);
-        let cpu_seconds = self.cgroup.cpu_seconds().unwrap_or(procfs::seconds(processes.ticks));
+        let of_cgroup = self.cgroup.cpu_seconds();
+        let cpu_seconds = of_cgroup.unwrap_or(procfs::seconds(processes.ticks));
         let resident = || processes.programs().map(|(_, process)| process.resident);
         let memory = processes.programs().next().map(|_| match self.cgroup.memory() {
             Some(of_job) => {
@@ -151,22 +156,14 @@ impl NodeSampler {
             }
             None => self.memory.of(processes, age),
         });
-        let unseen =
-            (procfs::seconds(processes.unseen_system_ticks) * BYTES_PER_SYSTEM_SECOND) as u64;
-        let in_files = match self.cgroup.memory() {
-            Some(_) => 0,
-            None => shared_memory().saturating_sub(self.earlier_shared_memory),
-        };
-        let bound = resident().map(|it| it.bound()).sum::<u64>().max(memory.unwrap_or(0))
-            + unseen
-            + in_files;
+        let memory_bound = self.memory_bound(memory);
         let sample = NodeSample {
             busiest_seconds: procfs::seconds(processes.most_ticks),
             seconds: age.as_secs_f64(),
             cpu_seconds: cpu_seconds - *self.earlier_seconds.get_or_insert(cpu_seconds),
             memory,
             memory_spike: resident().map(|it| it.spike()).max().unwrap_or(0),
-            memory_bound: bound.min(self.cgroup.memory_ceiling().unwrap_or(bound)),
+            memory_bound,
             memory_limit: self.cgroup.memory_limit(),
             bytes_read: processes.io[0],
             bytes_written: processes.io[1],
@@ -177,7 +174,19 @@ impl NodeSampler {
             joules: procfs::read_number(&self.energy_file).map(|joules| joules as f64),
         };
         send(&Message::Node(self.host.clone(), sample));
-        has_task_ended
+        has_task_ended && of_cgroup.is_none()
+    }
+
+    /// The most that the job may have needed since the last sample, given that it has `memory` now.
+    fn memory_bound(&self, memory: Option<u64>) -> u64 {
+        let seen: u64 = self.processes.programs().map(|(_, it)| it.resident.bound()).sum();
+        let unseen = procfs::seconds(self.processes.unseen_system_ticks) * BYTES_PER_SYSTEM_SECOND;
+        let bound = seen.max(memory.unwrap_or(0)) + unseen as u64;
+        match (self.most_cache, self.cgroup.memory_ceiling()) {
+            (Some(cache), Some(ceiling)) => bound.clamp(ceiling.saturating_sub(cache), ceiling),
+            (Some(_), None) => bound,
+            (None, _) => bound + shared_memory().saturating_sub(self.earlier_shared_memory),
+        }
     }
 
     /// Ends the job's work. Its topmost process and its monitor stay, to record that.

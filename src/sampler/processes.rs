@@ -65,12 +65,10 @@ pub struct Processes {
     pub busiest: Option<(String, u64)>,
     pub gpu_contact: GpuContact,
     listed: usize,
-    /// Whether the end of each task is to be watched for, since no cgroup keeps its time.
-    watches_tasks: bool,
 }
 
 impl Processes {
-    pub fn new(members: Members, watches_tasks: bool) -> Self {
+    pub fn new(members: Members) -> Self {
         Self {
             members,
             own_name: Stat::of(std::process::id() as i32).unwrap_or_default().name,
@@ -82,7 +80,6 @@ impl Processes {
             busiest: None,
             gpu_contact: GpuContact::Unknown,
             listed: 0,
-            watches_tasks,
         }
     }
 
@@ -158,7 +155,7 @@ impl Processes {
 
     /// Counts what a process has done since `before`. Of its children's time, `ended` is counted already.
     fn advance(&mut self, pid: i32, before: Option<Process>, stat: Stat, ended: u64) -> Process {
-        let is_task = self.watches_tasks && self.members.is_step_daemon(stat.parent);
+        let is_task = self.members.is_step_daemon(stat.parent);
         let before = before.unwrap_or_else(|| {
             let end = Pid::from_raw(pid)
                 .filter(|_| is_task)

@@ -194,7 +194,7 @@ fn cores_are_idle_only_if_no_phase_uses_them() {
     );
     let large = |_, _| Load { memory: 8 * GIB, ..working(1.0) };
     job(1).draws(1800.0, large, "idle-cores", &["`--cores-per-rank 1 --memory 10G`"]);
-    let directives = ["`#SBATCH --cpus-per-task=1 --mem=10G` (and no --mem-per-cpu"];
+    let directives = ["`#SBATCH --cpus-per-task=1 --mem=10G` in place of any --mem-per-cpu"];
     Job { is_script: true, ..job(1) }.draws(1800.0, large, "idle-cores", &directives);
     job(1).is_healthy(280.0, |_, _| working(1.0));
     job(1).is_healthy(1800.0, |_, _| working(7.5));

@@ -69,9 +69,9 @@ impl Judge<'_> {
         let threads = self.context.request.threads_per_core;
         let (directives, others): (Vec<_>, Vec<_>) =
             changes.iter().map(|it| it.as_directive(threads)).unzip();
-        let others = match others.concat().join(", ") {
+        let others = match others.concat().join(" or ") {
             none if none.is_empty() => none,
-            others => format!(" (and no {others})"),
+            others => format!(" in place of any {others}"),
         };
         format!("write `{MARKER} {}`{others}{unless}", directives.join(" "))
     }

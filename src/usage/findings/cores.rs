@@ -78,7 +78,7 @@ impl Judge<'_> {
         }
         let place = if nodes.len() > 1 { " on any node" } else { "" };
         let message = format!(
-            "it never used more than {needed} of its {held} cores{place} {}, and {} on average",
+            "it never used more than {needed} of its {held} cores{place} {}, and on average {} of them",
             self.period(),
             percent(busiest.cpu_percent(self.seconds)?)
         );
