@@ -1,5 +1,6 @@
 //! Judges each launch of a script as it ends, and keeps the failures that the script has not dealt with.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -25,6 +26,8 @@ struct Failure {
     output_start: Option<u64>,
     /// Its line, if a later success from there makes up for it.
     retried_line: Option<usize>,
+    /// Its launch's `is_excused`, which the failures inside that launch depend on.
+    excuse: Rc<Cell<bool>>,
 }
 
 /// The failures of one attempt.
@@ -64,9 +67,12 @@ impl Failures {
                     && Rc::ptr_eq(&it.shell, &launch.shell)
             };
             for failure in Vec::from_iter(self.open.extract_if(.., is_made_up_for)) {
-                self.excuse(launch);
+                failure.excuse.set(true);
+                self.seen.expects_failures = true;
+                self.has_excused_launcher |= has_launcher;
                 keep_latest(&mut self.seen.handled, failure.text);
             }
+            self.drop_excused();
         }
     }
 
@@ -139,6 +145,7 @@ impl Failures {
                 shell: Rc::clone(shell),
                 log: launch.and_then(Launch::log_file),
                 output_start: launch.map(|launch| launch.output_start),
+                excuse: launch.map(|launch| Rc::clone(&launch.is_excused)).unwrap_or_default(),
                 retried_line: origin.filter(|it| it.is_retried).map(|it| it.line),
             });
         }

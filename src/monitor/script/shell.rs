@@ -44,7 +44,7 @@ pub struct Launch {
     pub log: Option<Log>,
     pub signalled: Cell<Signalled>,
     /// It has failed, and the script has dealt with that.
-    pub is_excused: Cell<bool>,
+    pub is_excused: Rc<Cell<bool>>,
 }
 
 /// What a command is to the verdict.

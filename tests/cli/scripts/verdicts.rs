@@ -79,6 +79,11 @@ const IN_ANY_SHELL: &[(&str, &str)] = &[
     ("./solve 3\nstatus=$?\necho \"code $status\"\ndate\ncase $status in 3) echo fine;; esac", ""),
     ("export E=$(./solve 3) || exit 1", "exit status 3"),
     ("python3 -c 'while True: print(1)' | head -n 1", ""),
+    ("echo './solve $1' >try$$.sh\nfor code in 3 0; do sh try$$.sh $code && break; done", ""),
+    (
+        "echo './solve 3; exit $1' >hide$$.sh\nfor code in 3 0; do sh hide$$.sh $code && break; done",
+        "exit status 3",
+    ),
     ("exec ./solve 3", "exit status 3"),
     ("exit 4", "the script ended with exit status 4"),
     ("# sortie: allow hidden-failure\n./solve 3", ""),
