@@ -104,7 +104,7 @@ srun --immediate=60 --exact --cpus-per-task=4 ./whole >second
 squeue --noheader --steps --format='%j %N' >steps
 SCRIPT
     expect "a script that needs all that it holds passes" passed "$(verdict run whole.sh)"
-    expect "the samplers' step ran beside its second step" "sortie-sampler nid?1-2?" "$(grep sampler steps)"
+    expect "the samplers' step ran beside its second step" "sortie-sampler nid2" "$(grep sampler steps)"
     for step in first second; do
         expect "its $step step has every CPU and GPU" "0 0-3:0,1 0-3 01 1 0-3:0,1 0-3 01" "$(sort "$step" | xargs)"
     done
