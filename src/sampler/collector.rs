@@ -28,7 +28,7 @@ pub const LONGEST_END: Duration = Duration::from_secs(3);
 /// The longest wait at the end for a controller that has still not said what the job holds.
 const LONGEST_INQUIRY: Duration = Duration::from_secs(1);
 /// A script may take its first step for number 0, so the samplers' step comes after that. These are the
-/// least and the most that it waits. No CPU time is lost by it, since the counters run from the start.
+/// least and the most that it waits. The counters run from the start, so little is missed.
 const SCRIPTS_LEAD: (f64, f64) = (2.0, 15.0);
 const MOST_DESCRIBED: usize = 16 << 20;
 
