@@ -47,7 +47,8 @@ fn tasks_are_cancelled_one_by_one_or_from_outside() {
         assert_state(&sandbox.one("cancel job-3"), "cancelled", "");
         assert_eq!(states(&sandbox.runs("status")), ["running", "pending", "cancelled", "pending"]);
         sandbox.run("scancel", [id(&runs[3])]).success();
-        assert_state(&sandbox.one("status job-4"), "cancelled", "");
+        // The accounts may list it as pending for some seconds more.
+        assert_state(&sandbox.ended("job-4")[0], "cancelled", "");
         sandbox.call("clean job-4 --dry-run").success().says("job-4");
         sandbox.run("scancel", [id(&runs[0]).trim_end_matches("_1")]).success();
         assert_eq!(states(&sandbox.ended("last")), ["cancelled"; 4]);

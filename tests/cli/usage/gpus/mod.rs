@@ -48,7 +48,7 @@ impl HeldRun {
         wait_until("the run has been sampled", || {
             assert!(self.sortie.stdout().is_empty(), "it has ended: {}", self.sortie.stdout());
             std::thread::sleep(Duration::from_millis(700));
-            usage = self.sandbox.sortie(["--json", "status"]).json()["runs"][0]["usage"].take();
+            usage = self.sandbox.sortie(["--json", "status"]).json()["runs"][0]["usage"].clone();
             is_enough(&usage)
         });
         usage
