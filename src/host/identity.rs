@@ -88,9 +88,6 @@ impl ProcessId {
 /// The start time in clock ticks since boot, or `None` for a process that has ended. See
 /// proc_pid_stat(5).
 fn start_time(pid: u32) -> Option<u64> {
-    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-    let is_dead = matches!(fields.next()?, "Z" | "X");
-    fields.nth(18)?.parse().ok().filter(|_| !is_dead)
+    let stat = super::procfs::Stat::of(pid as i32)?;
+    (!matches!(stat.state, 'Z' | 'X')).then_some(stat.started)
 }

@@ -12,6 +12,7 @@ mod lock;
 pub mod look;
 pub mod mark;
 mod process;
+pub mod procfs;
 pub mod readers;
 pub mod secrets;
 pub mod shell;

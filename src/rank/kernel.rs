@@ -4,6 +4,7 @@ use rustix::process::Pid;
 use rustix::thread::{self, sched_getaffinity, sched_setaffinity};
 
 use crate::diagnostic::{OkOrLog, Result};
+use crate::host::procfs::Stat;
 use crate::node::{CpuId, CpuSet};
 
 /// The affinity of `process`, or else of the calling thread.
@@ -68,12 +69,11 @@ pub fn ancestor(names: &[&str]) -> Option<Pid> {
     const GENERATIONS: usize = 8;
     let mut process = rustix::process::getppid()?;
     for _ in 0..GENERATIONS {
-        let stat = fs_err::read_to_string(format!("/proc/{process}/stat")).ok_or_log()?;
-        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-        if names.iter().any(|known| name.starts_with(known)) {
+        let stat = Stat::of(process.as_raw_pid())?;
+        if names.iter().any(|known| stat.name.starts_with(known)) {
             return Some(process);
         }
-        process = Pid::from_raw(rest.split(' ').nth(1)?.parse().ok()?)?;
+        process = Pid::from_raw(stat.parent)?;
     }
     None
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 
 use super::profiler_summary::ProfilerSummary;
-use super::{Outcome, ProgramUsed, Record, RunState, ScriptSeen, WatchKind};
+use super::{Outcome, ProgramUsed, Record, RunState, WatchKind};
 use crate::diagnostic::{Finding, OkOrLog, Result};
 use crate::host::files;
 use crate::host::shell::quote_path;
@@ -167,25 +167,15 @@ impl Run {
             placement: &outcome.placement,
             script: self.record.script.as_ref().map(|script| {
                 let seen = outcome.seen.as_deref().cloned().unwrap_or_default();
-                let ScriptSeen {
-                    outputs,
-                    programs,
-                    inputs,
-                    submitted,
-                    handled,
-                    overlooked,
-                    unwatched,
-                    ..
-                } = seen;
                 Box::new(ScriptSummary {
                     path: &script.path,
-                    outputs,
-                    programs,
-                    inputs,
-                    submitted,
-                    handled,
-                    overlooked,
-                    unwatched,
+                    outputs: seen.outputs,
+                    programs: seen.programs,
+                    inputs: seen.inputs,
+                    submitted: seen.submitted,
+                    handled: seen.handled,
+                    overlooked: seen.overlooked,
+                    unwatched: seen.unwatched,
                 })
             }),
             profile: self.profile().map(Box::new),

@@ -113,7 +113,7 @@ pub(super) fn stop_for_with(
     Err(error.hint(hint).for_findings(findings))
 }
 
-fn allowed_by(job: &Job) -> Result<Vec<Rule>> {
+pub(super) fn allowed_by(job: &Job) -> Result<Vec<Rule>> {
     let rule = |name: &String| {
         name.parse::<Rule>().map_err(|error| error.at(job.document.locate(&["allow", name])))
     };

@@ -199,6 +199,8 @@ impl<'a> Composer<'a> {
     /// A record with what all the runs of the call of `point` share.
     pub fn blank_record(&self, point: &PlannedPoint) -> Record {
         let Workspace { recipe, site, .. } = self.workspace;
+        // The checks refuse a name that is no rule's.
+        let of_job = super::check::allowed_by(&point.job).unwrap_or_default();
         let scheduler_id = point.allocation.share().map(|share| share.id.clone());
         Record {
             project: recipe.name.clone(),
@@ -207,11 +209,10 @@ impl<'a> Composer<'a> {
             sortie_version: env!("CARGO_PKG_VERSION").to_owned(),
             note: self.options.note.clone(),
             allowed: usage::allowed(|rule| {
-                let is_named = |name: &String| name.parse().is_ok_and(|named: Rule| named == rule);
                 // A local job that asks for no cores gets the whole machine, and is not charged for it.
                 let has_free_cores = !site.has_slurm() && point.job.shape.cores_per_rank.is_none();
                 self.options.allow.contains(&rule)
-                    || point.job.allow.iter().any(is_named)
+                    || of_job.contains(&rule)
                     || (rule == Rule::IdleCores && has_free_cores)
             }),
             scheduler: self.workspace.host(point),

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::procfs::{read_file, read_number, value};
+use crate::host::procfs::{read_file, read_number, value};
 use crate::slurm::sampling::job_cgroup;
 
 const MOUNT: &str = "/sys/fs/cgroup";
@@ -57,12 +57,8 @@ impl JobCgroup {
 
     /// The bytes without the cache of files, which the kernel drops before it kills a job.
     pub fn memory(&self) -> Option<u64> {
-        let (folder, [private, shared]) = match &self.unified {
-            Some(folder) => (folder, ["anon", "shmem"]),
-            None => (self.memory.as_ref()?, ["total_rss", "total_shmem"]),
-        };
-        let counters = read_file(folder.join("memory.stat"))?;
-        let all = value(&counters, private)? + value(&counters, shared).unwrap_or(0);
+        let (private, shared) = self.counter_and_shared("anon", "total_rss")?;
+        let all = private + shared;
         Some(all.saturating_sub(self.memory_of_daemons()))
     }
 
@@ -76,28 +72,34 @@ impl JobCgroup {
 
     /// The bytes in the cache of files.
     pub fn cache(&self) -> Option<u64> {
-        let (folder, [all, shared]) = match &self.unified {
-            Some(folder) => (folder, ["file", "shmem"]),
-            None => (self.memory.as_ref()?, ["total_cache", "total_shmem"]),
-        };
-        let counters = read_file(folder.join("memory.stat"))?;
-        Some(value(&counters, all)?.saturating_sub(value(&counters, shared).unwrap_or(0)))
+        let (all, shared) = self.counter_and_shared("file", "total_cache")?;
+        Some(all.saturating_sub(shared))
     }
 
     /// The most that the job has had, with the cache of files. cgroup v2 has this from Linux 5.19 on.
     pub fn memory_ceiling(&self) -> Option<u64> {
-        read_number(match &self.unified {
-            Some(folder) => folder.join("memory.peak"),
-            None => self.memory.as_ref()?.join("memory.max_usage_in_bytes"),
-        })
+        let (folder, file) = self.of_memory("memory.peak", "memory.max_usage_in_bytes")?;
+        read_number(folder.join(file))
     }
 
     pub fn memory_limit(&self) -> Option<u64> {
-        let file = match &self.unified {
-            Some(folder) => folder.join("memory.max"),
-            None => self.memory.as_ref()?.join("memory.limit_in_bytes"),
-        };
-        read_number(file).filter(|limit| *limit < NO_LIMIT)
+        let (folder, file) = self.of_memory("memory.max", "memory.limit_in_bytes")?;
+        read_number(folder.join(file)).filter(|limit| *limit < NO_LIMIT)
+    }
+
+    /// A counter of `memory.stat` by its names in the two versions, and the bytes of shared memory.
+    fn counter_and_shared(&self, in_v2: &str, in_v1: &str) -> Option<(u64, u64)> {
+        let (folder, [key, shared]) = self.of_memory([in_v2, "shmem"], [in_v1, "total_shmem"])?;
+        let counters = read_file(folder.join("memory.stat"))?;
+        Some((value(&counters, key)?, value(&counters, shared).unwrap_or(0)))
+    }
+
+    /// The folder of the memory controller, and what its version calls something.
+    fn of_memory<T>(&self, in_v2: T, in_v1: T) -> Option<(&Path, T)> {
+        match &self.unified {
+            Some(folder) => Some((folder, in_v2)),
+            None => Some((self.memory.as_ref()?, in_v1)),
+        }
     }
 }
 

@@ -11,11 +11,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::gpus::GpuChoice;
 use super::node::node_name;
-use super::procfs::Stat;
 use super::source::Source;
 use super::step::{Step, StepStatus};
 use super::{Assignment, holdings, order, stacks};
 use crate::diagnostic::{OkOrLog, Result};
+use crate::host::procfs::Stat;
 use crate::host::{Command, Environment, Readers, files, ignore_signals, own_program};
 use crate::job::names;
 use crate::record::{Events, Note, Run};

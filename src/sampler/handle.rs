@@ -7,9 +7,9 @@ use std::process::{Child, Stdio};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::collector::LONGEST_END;
-use super::procfs;
 use super::step::StepStatus;
 use crate::diagnostic::OkOrLog;
+use crate::host::procfs;
 use crate::host::{Command, Environment, own_program};
 
 /// The collector of one attempt.

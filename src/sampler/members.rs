@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Assignment;
-use super::procfs::{self, Stat};
 use crate::host::Environment;
+use crate::host::procfs::{self, Stat};
 use crate::job::names;
 use crate::slurm::sampling::{STEP_DAEMON, step_of_daemon};
 use crate::slurm::variable;

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::processes::Processes;
-use super::procfs::{self, value};
+use crate::host::procfs::{self, value};
 
 /// Below this, counting shared memory in each of its processes does no harm.
 const LEAST_SHARED: u64 = 1 << 20;

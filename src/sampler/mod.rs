@@ -14,7 +14,6 @@ mod members;
 mod memory;
 mod node;
 mod processes;
-mod procfs;
 mod source;
 mod stacks;
 mod step;

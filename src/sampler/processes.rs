@@ -9,9 +9,9 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use super::known::KNOWN;
 use super::members::Members;
 use super::memory::Resident;
-use super::procfs::{self, Stat};
 use crate::binary::is_gpu_runtime;
 use crate::check::COMMANDS;
+use crate::host::procfs::{self, Stat};
 use crate::usage::GpuContact;
 
 /// A shell with more CPU time than this does the work itself.

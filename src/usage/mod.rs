@@ -10,7 +10,7 @@ mod tests;
 pub mod text;
 mod timeline;
 
-pub use findings::{UsageContext, allowed};
+pub use findings::{IDLE_GPU_PERCENT, IDLE_NODE_CORES, UsageContext, allowed};
 pub use measurements::{GpuUse, Measurements, NodeUse};
 pub use sample::{GpuContact, GpuReading, Message, NodeSample, Pace};
 pub use summary::{EnergySource, Usage};

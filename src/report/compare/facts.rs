@@ -82,13 +82,16 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
         let state = watched.state.as_deref().filter(|_| is_shown);
         facts.extend(state.map(|state| (format!("{} {name}", watched.kind), short(state))));
     }
-    for program in record.outcome.seen.iter().flat_map(|seen| &seen.programs) {
-        let name = program.path.file_name().unwrap_or_default().to_string_lossy();
-        facts.extend(program.digest.as_deref().map(|it| (format!("program {name}"), short(it))));
-    }
-    for input in record.outcome.seen.iter().flat_map(|seen| &seen.inputs) {
-        let name = input.path.file_name().unwrap_or_default().to_string_lossy();
-        facts.extend(input.digest.as_deref().map(|it| (format!("input {name}"), short(it))));
+    let of_script = record
+        .outcome
+        .seen
+        .iter()
+        .flat_map(|it| [("program", &it.programs), ("input", &it.inputs)]);
+    for (kind, files) in of_script {
+        for file in files {
+            let name = file.path.file_name().unwrap_or_default().to_string_lossy();
+            facts.extend(file.digest.as_deref().map(|it| (format!("{kind} {name}"), short(it))));
+        }
     }
     for package in &record.packages {
         let commit = package.source.as_ref().and_then(|source| source.commit.clone());

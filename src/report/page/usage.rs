@@ -8,12 +8,9 @@ use crate::record::Run;
 use crate::report::compare::some_of;
 use crate::report::use_table::UseRow;
 use crate::usage::text::bytes;
-use crate::usage::{Measurements, NodeUse};
+use crate::usage::{IDLE_GPU_PERCENT, IDLE_NODE_CORES, Measurements, NodeUse};
 
 const MOST_PLOTTED: usize = 6;
-/// Below these, a GPU or a node is marked as idle. A launcher or a shell that only polls uses less.
-const IDLE_GPU_PERCENT: f64 = 1.0;
-const IDLE_NODE_CORES: f64 = 0.02;
 
 /// `runs` has the oldest first. Those with findings are plotted first, and then the newest.
 pub fn section(runs: &[&Run], most: usize) -> Html {

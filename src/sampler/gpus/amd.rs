@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::host::procfs::read_number;
 use crate::node::{KfdGpu, Sysfs};
-use crate::sampler::procfs::read_number;
 use crate::usage::GpuReading;
 
 /// The GPUs that this process may use, in ROCm's order.
@@ -61,7 +61,7 @@ impl AmdGpus {
         };
         let gpus = listed.iter().map(|gpu| {
             let device = sysfs.pci_devices().join(&gpu.pci);
-            let mode = crate::sampler::procfs::read_file(device.join("current_compute_partition"));
+            let mode = crate::host::procfs::read_file(device.join("current_compute_partition"));
             let is_whole = listed.iter().filter(|other| other.pci == gpu.pci).count() == 1
                 && mode.is_none_or(|mode| !["DPX", "TPX", "QPX", "CPX"].contains(&mode.trim()));
             let power = power(&gpu.pci).filter(|_| is_whole).unwrap_or(Power::Unknown);

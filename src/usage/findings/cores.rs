@@ -10,7 +10,7 @@ use crate::usage::text::percent;
 use crate::usage::{GpuContact, NodeUse};
 
 /// Less than this share of one core is the polling of a launcher or a shell.
-const IDLE_NODE_CORES: f64 = 0.02;
+pub const IDLE_NODE_CORES: f64 = 0.02;
 const IDLE_CORES_SHARE: f64 = 0.65;
 
 fn hosts<'a>(nodes: impl IntoIterator<Item = &'a &'a NodeUse>) -> String {

@@ -11,7 +11,7 @@ use crate::usage::{GpuContact, GpuUse, NodeUse};
 const LEAST_GPU_SECONDS: f64 = 60.0;
 /// A driver that has been silent for longer may hide the GPU's work.
 const LONGEST_UNSEEN: f64 = 90.0;
-const IDLE_GPU_PERCENT: f64 = 1.0;
+pub const IDLE_GPU_PERCENT: f64 = 1.0;
 /// A driver keeps less than this on a GPU that no process uses.
 const DRIVERS_MEMORY: u64 = 1 << 30;
 

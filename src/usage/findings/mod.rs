@@ -8,6 +8,9 @@ mod cores;
 mod gpus;
 mod request;
 
+pub use cores::IDLE_NODE_CORES;
+pub use gpus::IDLE_GPU_PERCENT;
+
 use super::Measurements;
 use super::text::brief;
 use crate::check::Rule;

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::os::unix::fs::DirEntryExt;
 
-use crate::host::{Environment, words_ended_by_nul};
+use super::{Environment, words_ended_by_nul};
 
 /// The flags of `stat` for a kernel thread, and for a process that has forked and started no program.
 const KERNEL_THREAD: u64 = 0x0020_0000;
