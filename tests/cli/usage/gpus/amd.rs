@@ -297,11 +297,14 @@ fn the_energy_of_a_node_goes_only_to_a_job_that_has_all_of_it() {
     let cluster = Cluster::private("");
     let measure = |directives: &str, words: &str, counts: &[usize]| {
         let (sandbox, tree) = on_cluster(&cluster, directives);
-        while_counting(&tree, 5000.0, || {
+        // The tree is removed with the run's sandbox, so the counter stops first.
+        let (_sandbox, mut ended) = while_counting(&tree, 5000.0, || {
             let run = HeldRun::start(sandbox, words);
             assert_lists_its_own_gpus(&run, counts);
-            run.usage_once(knows_all_gpus)
-        })
+            run.wait_for(knows_all_gpus);
+            run.end_and_keep(0)
+        });
+        ended["usage"].take()
     };
     let whole = measure("", "solve --partition standard-g --nodes 2 --ranks 2", &[8, 8]);
     assert_eq!(whole["energy_of"], "nodes");

@@ -56,11 +56,16 @@ impl HeldRun {
 
     /// Lets the program end, and returns the run, which must have passed.
     fn end_with_status(self, status: i32) -> Value {
+        self.end_and_keep(status).1
+    }
+
+    /// As `end_with_status`, for a caller that still uses the sandbox's files.
+    fn end_and_keep(self, status: i32) -> (Sandbox, Value) {
         std::fs::write(outside(&self.sandbox, "release"), "").unwrap();
         let outcome = self.sortie.wait().status(status);
         let run = outcome.json()["runs"][0].take();
         assert_eq!(run["state"], "passed", "{outcome}");
-        run
+        (self.sandbox, run)
     }
 
     /// The run's `usage`, once what it has so far `is_enough`.
