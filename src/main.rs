@@ -27,6 +27,7 @@ mod monitor;
 mod node;
 mod place;
 mod profiler;
+mod python;
 mod rank;
 mod recipe;
 mod record;

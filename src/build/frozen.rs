@@ -102,6 +102,11 @@ impl<'a> SourceFolders<'a> {
         Ok(())
     }
 
+    /// Freezes a folder of which jobs make their own copies.
+    pub fn freeze_for_copies(&mut self, root: &Path, allows_large: bool) -> Result<()> {
+        self.freeze(root, Purpose::Jobs { allows_large }).map(drop)
+    }
+
     /// Freezes the source folders of `nodes` now, since the builds before theirs may take hours.
     pub(super) fn freeze_all(&mut self, nodes: &[Rc<PackageNode>]) -> Result<()> {
         for node in nodes {

@@ -1,11 +1,11 @@
 //! `data/commands.toml`: what is known of the commands in job scripts.
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::LazyLock;
 
 use indexmap::IndexMap;
-use regex::{Captures, Regex};
 use serde::Deserialize;
 
+use crate::host::{Names, Patterns};
 use crate::slurm::SRUN;
 
 pub static COMMANDS: LazyLock<KnownCommands> = LazyLock::new(|| {
@@ -32,10 +32,6 @@ pub struct KnownCommands {
     pub cpus: IndexMap<String, CpuFamily>,
 }
 
-/// A list of names, written as the words of one string.
-#[derive(Default, Deserialize)]
-pub struct Names(String);
-
 /// What tells a script's launches from its other commands.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -53,28 +49,6 @@ pub struct Launches {
     pub code: Names,
     pub shell_errors: Patterns,
     pub builtin_errors: Patterns,
-}
-
-/// Regular expressions, which are compiled when they are first used.
-#[derive(Deserialize)]
-#[serde(transparent)]
-pub struct Patterns {
-    written: Vec<String>,
-    #[serde(skip)]
-    compiled: OnceLock<Vec<Regex>>,
-}
-
-impl Patterns {
-    /// The groups of the first pattern that matches `text`.
-    pub fn captures<'t>(&self, text: &'t str) -> Option<Captures<'t>> {
-        let compile = |it: &String| Regex::new(it).expect("the tests read this file");
-        let patterns = self.compiled.get_or_init(|| self.written.iter().map(compile).collect());
-        patterns.iter().find_map(|pattern| pattern.captures(text))
-    }
-
-    pub fn is_match(&self, text: &str) -> bool {
-        self.captures(text).is_some()
-    }
 }
 
 /// A command that runs the rest of its line, such as `env` or `timeout`.
@@ -115,21 +89,13 @@ pub struct CpuFamily {
     pub level: Option<u8>,
 }
 
-impl Names {
-    pub fn has(&self, name: &str) -> bool {
-        self.0.split_ascii_whitespace().any(|known| known == name)
-    }
-
-    /// Whether one of the names occurs in `text`, in any letter case.
-    pub fn occur_in(&self, text: &str) -> bool {
-        let text = text.to_lowercase();
-        self.0.split_ascii_whitespace().any(|known| text.contains(known))
-    }
-}
-
 impl KnownCommands {
     pub fn is_launcher(&self, name: &str) -> bool {
         name == SRUN || self.mpi_launchers.names.has(name)
+    }
+
+    pub fn is_housekeeping(&self, name: &str) -> bool {
+        self.utilities.has(name) || self.launches.minor.has(name)
     }
 
     /// Whether `name` is a shell, also one whose syntax is not read.

@@ -6,7 +6,8 @@ use crate::diagnostic::Result;
 use crate::execute;
 use crate::host::Command;
 use crate::monitor::{self, MonitorRequest};
-use crate::run::verify;
+use crate::rank::{self, RankIdentity};
+use crate::run::{copy_project, remove_project, verify};
 use crate::sampler;
 
 /// What jobs ask of sortie; their scripts call this
@@ -30,6 +31,13 @@ enum JobStep {
         at_end: bool,
         run: PathBuf,
     },
+    /// Copy the frozen project into the run's folder
+    Project {
+        /// Remove the copies that the job has not changed
+        #[arg(long)]
+        remove: bool,
+        run: PathBuf,
+    },
     /// Requeue an attempt that ran out of time; fail if the jobs after this one must not start
     End { run: PathBuf },
     /// Write the job's output, which comes on stdin, and watch over its files
@@ -44,6 +52,14 @@ enum JobStep {
     },
     /// Pass a rank's lines on to its launcher whole
     Pace { run: PathBuf },
+    /// In the first rank, print a free port. The run's folder tells apart the runs of one job
+    Port { run: Option<String> },
+    /// Start the ranks of a program without MPI on this machine
+    Ranks {
+        ranks: u32,
+        #[arg(required = true, last = true)]
+        command: Vec<OsString>,
+    },
     /// Run a person's own script, and record what it launches
     Script {
         run: PathBuf,
@@ -64,6 +80,8 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         JobStep::Queue => execute::supervise(std::io::stdin(), environment),
         JobStep::Begin { run } => execute::steps::begin(&run, environment),
         JobStep::Verify { at_end, run } => verify(&run, at_end, environment),
+        JobStep::Project { remove: false, run } => copy_project(&run),
+        JobStep::Project { remove: true, run } => remove_project(&run).map(|()| true),
         JobStep::End { run } => execute::steps::end(&run, environment),
         JobStep::Monitor { run } => monitor::serve(&run, environment).map(|()| true),
         JobStep::Ask { request } => monitor::ask(request, &[], environment)
@@ -74,6 +92,13 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             Err(Command::new(&command[0], environment).args(&command[1..]).exec())
         }
         JobStep::Pace { run } => monitor::pace(&run).map(|()| true),
+        JobStep::Port { .. } if RankIdentity::rank_in(environment) > 0 => Ok(true),
+        JobStep::Port { run } => rank::free_port(environment, run.as_deref())
+            .and_then(|port| super::context::print_verbatim(format!("{port}\n").as_bytes()))
+            .map(|()| true),
+        JobStep::Ranks { ranks, command } => {
+            std::process::exit(rank::start_ranks(ranks, &command, environment)?)
+        }
         JobStep::Script { run, arguments } => {
             Err(monitor::script::run(&run, &arguments, environment))
         }

@@ -9,7 +9,7 @@ use crate::host::shell::{is_variable_name, quote};
 use crate::node::{CpuSet, Topology};
 use crate::place::{Demand, Grant, RankPlacement, judge};
 use crate::recipe::Bind;
-use crate::shape::Request;
+use crate::shape::{Framework, Request};
 use crate::site::BindingPolicy;
 use crate::slurm::variable;
 
@@ -42,6 +42,8 @@ pub struct BindingChoice<'a> {
     /// Whether Slurm can bind GPUs to tasks and still let each reach the others', as GPU-aware MPI needs.
     pub can_share_gpus: bool,
     pub policies: &'a BindingPolicy,
+    /// The framework, if its ranks pick their GPU themselves.
+    pub framework: Option<Framework>,
 }
 
 pub(super) fn literals<S: AsRef<str>>(words: impl IntoIterator<Item = S>) -> Vec<Word> {
@@ -53,22 +55,29 @@ impl BindingChoice<'_> {
     /// centre's policies.
     pub fn through(&self, sortie: &Path, site_flags: Vec<String>) -> Binding {
         let Request { cores_per_rank, gpus_per_rank, threads_per_core, .. } = *self.request;
-        if self.launcher.kind == LauncherKind::Other {
-            return Binding { launcher: self.launcher.clone(), ..Binding::default() };
-        }
         let call = |arguments: Vec<Word>| [vec![Word::path(sortie)], arguments].concat();
+        let mut options = vec!["bind".to_owned(), "--quiet".into()];
+        options.extend(self.framework.map(|framework| format!("--framework={framework}")));
+        let gpus = format!("--gpus-per-rank={gpus_per_rank}");
+        let rest = [&*gpus, "--variables-only", "--"];
+        let informer = call(literals(options.iter().map(String::as_str).chain(rest)));
+        let binder = if self.framework.is_some() { informer } else { Vec::new() };
+        if self.launcher.kind == LauncherKind::Other {
+            return Binding { launcher: self.launcher.clone(), binder, ..Binding::default() };
+        }
         let no_gpus = (gpus_per_rank == 0).then_some("--no-gpus");
         let probe = Some(call(literals(["where", "--raw"].into_iter().chain(no_gpus))));
         let cores = match self.bind {
             Bind::Slurm | Bind::None => {
                 let (launcher, lines) = (self.left_to_launcher(), self.nic_policy_for_launcher());
-                return Binding { launcher, probe, lines, ..Binding::default() };
+                return Binding { launcher, binder, probe, lines };
             }
             Bind::Auto => format!("--cores-per-rank={cores_per_rank}"),
             Bind::Cores(_) => format!("--cores={}", self.bind),
         };
-        let mut options = vec!["bind".into(), "--quiet".into(), cores];
-        options.push(format!("--gpus-per-rank={gpus_per_rank}"));
+        options.extend([cores, gpus]);
+        let workers = self.request.workers;
+        options.extend((workers > 1).then(|| format!("--workers={workers}")));
         options.extend(
             (threads_per_core > 1).then(|| format!("--threads-per-core={threads_per_core}")),
         );
@@ -81,7 +90,7 @@ impl BindingChoice<'_> {
     /// Refuses core lists that leave a rank out, and judges the others on the profile's node.
     pub fn judge_lists(&self) -> Result<Vec<Finding>> {
         let Bind::Cores(lists) = self.bind else { return Ok(Vec::new()) };
-        let ranks = self.request.ranks_per_node;
+        let ranks = self.request.ranks_per_node.max(self.request.workers);
         if lists.len() < ranks as usize {
             let given = lists.len();
             let message =
@@ -90,7 +99,9 @@ impl BindingChoice<'_> {
                 Error::new(message).hint(r#"give one list for each, as in ["0-7", "8-15"]"#)
             );
         }
-        let Some(node) = self.node.as_ref().filter(|_| self.request.whole_nodes) else {
+        let Some(node) =
+            self.node.as_ref().filter(|_| self.request.whole_nodes && self.request.workers == 0)
+        else {
             return Ok(Vec::new());
         };
         let (grant, demand) = (self.grant(node), Demand::of(self.request));
@@ -143,7 +154,9 @@ impl BindingChoice<'_> {
     pub(super) fn left_to_launcher(&self) -> Launcher {
         let options: &[&str] = match self.bind {
             Bind::None => &["--cpu-bind=none"],
-            _ if self.request.gpus_per_rank == 0 => &["--cpu-bind=cores"],
+            _ if self.request.gpus_per_rank == 0 || self.framework.is_some() => {
+                &["--cpu-bind=cores"]
+            }
             _ if self.can_share_gpus => {
                 &["--cpu-bind=cores", "--gpu-bind=closest", "--gres-flags=allow-task-sharing"]
             }

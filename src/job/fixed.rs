@@ -11,6 +11,8 @@ use crate::recipe::Bind;
 use crate::shape::Request;
 use crate::slurm::{script, variable};
 
+const EXEC: &str = r#"exec "$@""#;
+
 impl BindingChoice<'_> {
     /// The binding, and why it has no CPU masks if the job wanted them.
     pub fn fixed(&self) -> Result<(Binding, Option<String>)> {
@@ -22,10 +24,11 @@ impl BindingChoice<'_> {
             || matches!(self.bind, Bind::Slurm | Bind::None)
         {
             fixed.lines += &self.nic_policy_for_launcher();
-            return Ok((Binding { launcher: self.left_to_launcher(), ..fixed }, None));
+            fixed.launcher = self.left_to_launcher();
+            return Ok((self.with_rank_lines(fixed, Vec::new(), EXEC), None));
         }
         let mut in_rank = Vec::new();
-        let mut start = r#"exec "$@""#.to_owned();
+        let mut start = EXEC;
         match self.cpu_lists()? {
             Ok(lists) => {
                 let listed = lists.iter().map(CpuSet::to_string).collect::<Vec<_>>().join(" ");
@@ -39,7 +42,7 @@ impl BindingChoice<'_> {
                 fixed.launcher = self.launcher_with(literals(options), true);
                 if kind == LauncherKind::Mpiexec {
                     in_rank.push(format!("cpus=({listed})"));
-                    start = r#"exec taskset -c "${cpus[rank]}" "$@""#.into();
+                    start = r#"exec taskset -c "${cpus[rank]}" "$@""#;
                 }
             }
             Err(reason) => {
@@ -52,20 +55,52 @@ impl BindingChoice<'_> {
                 shortcoming = Some(why);
             }
         }
-        in_rank.extend(self.gpu_choice());
-        if !in_rank.is_empty() {
-            let rank = match kind {
-                LauncherKind::Srun => &format!("${}", variable::LOCALID),
-                _ => "${OMPI_COMM_WORLD_LOCAL_RANK:-$MPI_LOCALRANKID}",
+        if self.framework.is_none() {
+            in_rank.extend(self.gpu_choice());
+        }
+        Ok((self.with_rank_lines(fixed, in_rank, start), shortcoming))
+    }
+
+    /// Makes each rank run `in_rank` and the framework's lines, and then `start` the program.
+    fn with_rank_lines(
+        &self,
+        mut fixed: Binding,
+        mut in_rank: Vec<String>,
+        start: &str,
+    ) -> Binding {
+        let Request { ranks, ranks_per_node, options, .. } = self.request;
+        let (local, global) = match self.launcher.kind {
+            LauncherKind::Srun => {
+                (format!("${}", variable::LOCALID), format!("${}", variable::PROCID))
+            }
+            LauncherKind::None => ("0".into(), "0".into()),
+            _ => (
+                "${OMPI_COMM_WORLD_LOCAL_RANK:-$MPI_LOCALRANKID}".into(),
+                "${OMPI_COMM_WORLD_RANK:-$PMI_RANK}".into(),
+            ),
+        };
+        if self.framework.is_some() {
+            fixed.lines += match options.is_empty() {
+                true => {
+                    "export MASTER_ADDR=${MASTER_ADDR:-127.0.0.1} MASTER_PORT=${MASTER_PORT:-$((30010 + $$ % 2758))}\n"
+                }
+                false => script::MEETING_PLACE,
             };
-            let wrapper = format!("\nrank={rank}\n{}\n{start}", in_rank.join("\n"));
+            fixed.lines += "export PYTHONUNBUFFERED=${PYTHONUNBUFFERED-1}\n";
+            in_rank.push(format!(
+                "export RANK={global} WORLD_SIZE={ranks} LOCAL_RANK=$rank LOCAL_WORLD_SIZE={ranks_per_node}\n\
+                 export GROUP_RANK=$((RANK / {ranks_per_node})) NODE_RANK=$((RANK / {ranks_per_node}))"
+            ));
+        }
+        if !in_rank.is_empty() {
+            let wrapper = format!("\nrank={local}\n{}\n{start}", in_rank.join("\n"));
             fixed.lines += &format!(
                 "# Each rank runs this first, and then becomes the program.\n# shellcheck disable=SC2016\nin_each_rank='{wrapper}'\n"
             );
             fixed.binder.extend(literals(["bash", "-c"]));
             fixed.binder.extend([Word::parse("$in_each_rank"), Word::literal("rank")]);
         }
-        Ok((fixed, shortcoming))
+        fixed
     }
 
     /// The CPUs of each local rank, or why they cannot be fixed.
@@ -77,7 +112,8 @@ impl BindingChoice<'_> {
         Ok(match (self.bind, self.node.as_ref().filter(is_located)) {
             // A request without options has no scheduler that could grant other CPUs.
             (Bind::Cores(lists), _) if request.whole_nodes || request.options.is_empty() => {
-                Ok(lists.iter().take(request.ranks_per_node as usize).cloned().collect())
+                let own = lists.chunks(request.workers.max(1) as usize).map(CpuSet::from_iter);
+                Ok(own.take(request.ranks_per_node as usize).collect())
             }
             _ if !request.whole_nodes => Err("the job shares its nodes"),
             // A profile without NUMA domains has most likely not recorded how CPUs are numbered.
@@ -93,8 +129,7 @@ impl BindingChoice<'_> {
     fn settings(&self, lists: &[CpuSet]) -> String {
         let default =
             |name: &str, value: &str| format!("export {name}=${{{name}:-{}}}\n", quote(value));
-        let places = if self.request.threads_per_core > 1 { "threads" } else { "cores" };
-        let mut lines = default("OMP_PLACES", places) + &default("OMP_PROC_BIND", "close");
+        let mut lines = String::new();
         let Some(policy) = &self.policies.nic_policy else { return lines };
         if !is_variable_name(&policy.variable) {
             return lines;

@@ -1,5 +1,7 @@
 //! The program that starts a job's ranks, and its options.
 
+use std::path::Path;
+
 use super::mpi::file_name;
 use super::{MpiInUse, names};
 use crate::binary::Pmi;
@@ -35,6 +37,8 @@ pub enum LauncherKind {
     None,
     Srun,
     Mpiexec,
+    /// sortie starts the ranks on this machine.
+    Own,
     /// sortie cannot tell its ranks apart, so it leaves them as they are started.
     Other,
 }
@@ -54,6 +58,17 @@ impl Launcher {
         let options = options.into_iter().map(Word::literal).collect();
         let kind = LauncherKind::of(program);
         Self { kind, unset: &[], program: Some(Word::parse(program)), options, own_pmi: None }
+    }
+
+    /// The launcher of `ranks` that need no MPI, on this machine.
+    pub fn of_sortie(sortie: &Path, ranks: u32) -> Self {
+        let options = ["supervise", "ranks", &ranks.to_string(), "--"].map(Word::literal).into();
+        Self {
+            kind: LauncherKind::Own,
+            program: Some(Word::path(sortie)),
+            options,
+            ..Self::default()
+        }
     }
 
     pub fn words(&self) -> Vec<Word> {
@@ -107,6 +122,7 @@ impl Launcher {
         match self.kind {
             LauncherKind::None => Vec::new(),
             LauncherKind::Srun => vec![variable::PROCID],
+            LauncherKind::Own => vec![names::OWN_RANK],
             LauncherKind::Mpiexec | LauncherKind::Other => {
                 let first = [names::OPEN_MPI_RANK, names::PMI_ID];
                 [&first[..], &names::OTHER_RANKS, &[variable::PROCID]].concat()

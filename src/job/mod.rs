@@ -10,6 +10,7 @@ pub mod names;
 mod own_script;
 mod plan;
 mod render;
+mod rendezvous;
 mod setup;
 #[cfg(test)]
 pub mod tests;
@@ -23,4 +24,5 @@ pub use mpi::MpiInUse;
 pub use own_script::{ENVIRONMENT_DESCRIPTOR, own_script};
 pub use plan::{AllocationShare, ContainerStart, JobPlan, LaunchPlan, Supervision};
 pub use render::pack_script;
+pub use rendezvous::Rendezvous;
 pub use setup::Setup;

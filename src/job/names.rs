@@ -22,6 +22,10 @@ pub const PLACEMENT: &str = "job.placement";
 pub const USAGE: &str = "job.usage";
 /// What each process was doing when `stop_if_idle` ended the job.
 pub const STACKS: &str = "job.stacks";
+/// The program that torchrun starts in place of Python.
+pub const WORKER: &str = "job.worker";
+/// The list of nodes for a launcher that needs one.
+pub const HOSTS: &str = "job.hosts";
 
 /// In the folder of a pack's first run: the script of the whole job, its output, and its runs.
 pub const PACK_SCRIPT: &str = "pack.sh";
@@ -44,13 +48,19 @@ pub const STDIN: &str = "job.stdin";
 pub fn is_own(path: &std::path::Path) -> bool {
     let of_run = [
         STDIN, RECORD, SCRIPT, OUTPUT, EVENTS, SUBMISSION, CHANGES, RECIPE, COPIED, EARLIER,
-        PLACEMENT, USAGE, STACKS,
+        PLACEMENT, USAGE, STACKS, WORKER, HOSTS,
     ];
     of_run.iter().chain(&[PACK_SCRIPT, PACK_OUTPUT, PACK_LIST]).any(|own| path.starts_with(own))
 }
 
 /// This variable holds a word that is this attempt's alone, by which its processes find its monitor.
 pub const MONITOR: &str = "SORTIE_MONITOR";
+
+/// `sortie bind` lists here the CPUs of each process that the rank's launcher will start.
+pub const WORKER_CPUS: &str = "SORTIE_WORKER_CPUS";
+/// sortie's own launcher gives each rank its number, and the number of ranks, in these.
+pub const OWN_RANK: &str = "SORTIE_RANK";
+pub const OWN_RANKS: &str = "SORTIE_RANKS";
 
 pub const SRUN_RANK: &str = variable::PROCID;
 pub const OPEN_MPI_RANK: &str = "OMPI_COMM_WORLD_RANK";

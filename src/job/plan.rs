@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use super::{Binding, InputPlan, Setup};
+use super::{Binding, InputPlan, Rendezvous, Setup};
 use crate::host::Word;
 use crate::profiler::Profiling;
 use crate::recipe::StopSignal;
@@ -50,12 +50,16 @@ pub struct LaunchPlan {
     pub ranks: u32,
     /// Assignments for the launcher, from `Launcher::guards`.
     pub guards: Vec<&'static str>,
+    /// This is present under the frameworks `torch` and `jax`.
+    pub rendezvous: Option<Rendezvous>,
     pub container: Option<ContainerStart>,
     pub profiling: Option<Profiling>,
     pub command: Vec<Word>,
     /// The command of an attempt that finds the checkpoint of `InputPlan`.
     pub restart: Option<Vec<Word>>,
     pub stdin: Option<PathBuf>,
+    /// Where the command is started, from the job's folder. It is empty for that folder itself.
+    pub subfolder: PathBuf,
 }
 
 /// How each rank enters its container.
@@ -81,6 +85,8 @@ pub struct Supervision {
     /// Whether the job compares the files that it uses in place with what was submitted.
     pub verifies_at_start: bool,
     pub verifies_at_end: bool,
+    /// Whether the job works in a copy of its project.
+    pub copies_project: bool,
     /// A file, and what it must hold for the build folder to be the one that was submitted.
     pub build_stamp: Option<(PathBuf, String)>,
     /// Whether a file beside the script names the job's folder, so that a copy of it cannot run.

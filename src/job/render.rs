@@ -68,10 +68,11 @@ impl JobPlan {
         let before =
             self.before.iter().map(|bash| format!("here=$PWD\n{bash}{MUST_SUCCEED}cd \"$here\"\n"));
         let work = [
-            section("The environment.", &self.setup.for_script()),
+            section("The environment.", &(self.forgetting().to_owned() + &self.setup.for_script())),
             section("The inputs.", &self.inputs.staging),
             section("The placement.", &self.launch.binding.lines),
             section("Before the command.", &String::from_iter(before)),
+            section("Where the ranks meet.", &self.meeting()),
             section("The command.", &self.command_lines()),
             section("After the command.", self.after.as_deref().unwrap_or_default()),
         ]
@@ -122,6 +123,7 @@ trap 'sortie_note signalled' TERM
 # The monitor writes the output, so that none is lost unnoticed, and tells new results from old files.
 sortie_program={sortie}
 export {monitor}=$$.$RANDOM$RANDOM
+export PYTHONUNBUFFERED=${{PYTHONUNBUFFERED-1}} # or a job that is killed loses its last lines
 exec 9> >(exec "$sortie_program" supervise monitor "$sortie_dir")
 sortie_ask() {{ "$sortie_program" supervise ask "$1"; }}
 
@@ -143,6 +145,7 @@ trap 'sortie_note stopped $?; exit 143' TERM
         let Some(stop) = supervision.signal else { return String::new() };
         let pass_on = match self.launch.binding.launcher.kind {
             LauncherKind::Srun if self.host.is_batch() => slurm::script::signal_steps(stop.signal),
+            LauncherKind::Own => format!("pkill -{} -P \"$(pgrep -d, -P \"$!\")\"", stop.signal),
             _ => format!("pkill -{} -P \"$!\"", stop.signal),
         };
         format!(
@@ -192,8 +195,12 @@ trap 'sortie_note stopped $?; exit 143' TERM
                 "The run's own copies of its inputs.",
                 &(inputs.lines() + &only_if(!inputs.copies.is_empty(), "sortie_note stage environment\n".into())),
             ),
+            section(
+                "The project, as it was at the submission.",
+                &only_if(supervision.copies_project, format!("sortie_note stage inputs\n{}sortie_note stage environment\n", call("project"))),
+            ),
             section("The run's part of the allocation, as a job of its own would see it.", &String::from_iter(share)),
-            section("The environment of the build.", &self.setup.for_run(names::EVENTS)),
+            section("The environment of the build.", &(self.forgetting().to_owned() + &self.setup.for_run(names::EVENTS))),
             section("A step waits for the steps that hold what it needs, and those may never end.", &self.sharing()),
             section(
                 "Stop here if the programs or the data are no longer those that were submitted.",
@@ -209,6 +216,7 @@ trap 'sortie_note stopped $?; exit 143' TERM
                 "Where the ranks run, for the record. A failure here only leaves that unknown.",
                 &String::from_iter(probe),
             ),
+            section("Where the ranks meet.", &self.meeting()),
             section("The command.", &self.monitored_command(supervision)),
             section(
                 "The profiler's later steps. A failure here leaves the verdict and the raw files.",
@@ -286,6 +294,14 @@ trap 'sortie_note stopped $?; exit 143' TERM
             Some(_) => "[[ -z ${warned:-} ]] || wait \"$work\" # the warning cut that wait short\n",
             None => "",
         };
+        let removal = match supervision.copies_project {
+            true => format!(
+                "# The folder keeps only what the job wrote, unless the program is still stopping.\n\
+                 kill -0 \"$work\" 2>/dev/null || {} supervise project --remove \"$sortie_dir\"\n",
+                quote_path(&supervision.sortie)
+            ),
+            false => String::new(),
+        };
         let end = match supervision.asks_at_end {
             true => format!(
                 "# Requeue if the time ran out; fail if a wrong answer must stop the jobs that come next.\n\
@@ -303,7 +319,7 @@ status=0
 wait "$work" || status=$?
 {wait_on}trap '' TERM
 {ask_slurm}doubt=$(sortie_ask end) || doubt='its monitor did not start or was killed; the node must see the store'
-sortie_note exited "$status" "$doubt"
+{removal}sortie_note exited "$status" "$doubt"
 {end}wait "$work" 2>/dev/null # for a program that is still writing its checkpoint
 sortie_ask flush
 exit "$status"

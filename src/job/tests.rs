@@ -48,6 +48,7 @@ pub fn plan(site: &Site, shape: &str, bind: &str, command: &str, is_standalone: 
         node: site.node_types(&request)[0].topology(),
         launcher: &choice.launcher().unwrap(),
         can_share_gpus: false,
+        framework: None,
     };
     let binding = match is_standalone {
         true => choice.fixed().unwrap().0,

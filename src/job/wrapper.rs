@@ -4,6 +4,8 @@
 //! To add one, give it a variant, say in `Wrapper::all` when it is used, and give its `words`.
 //! One that comes after `Container` runs inside the image, which must then have its program.
 
+use std::path::Path;
+
 use super::{ContainerStart, JobPlan, LauncherKind};
 use crate::host::Word;
 use crate::host::shell::{quote, quote_path};
@@ -15,6 +17,8 @@ pub enum Wrapper<'a> {
     Bind(&'a [Word]),
     /// Gives a rank of `mpiexec` its own streams to the monitor.
     Monitor,
+    /// Enters the folder in which the command was written.
+    Folder(&'a Path),
     Container(&'a ContainerStart),
     Profiler(&'a Profiling),
 }
@@ -23,10 +27,12 @@ impl<'a> Wrapper<'a> {
     /// The wrappers that `plan` needs, the outermost first.
     fn all(plan: &'a JobPlan) -> Vec<Self> {
         let launch = &plan.launch;
-        let mixes_lines = launch.ranks > 1 && launch.binding.launcher.kind == LauncherKind::Mpiexec;
+        let mixes_lines = launch.ranks > 1
+            && matches!(launch.binding.launcher.kind, LauncherKind::Mpiexec | LauncherKind::Own);
         let wrappers = [
             Some(Self::Bind(&launch.binding.binder)),
             (mixes_lines && plan.supervision.is_some()).then_some(Self::Monitor),
+            launch.subfolder.file_name().map(|_| Self::Folder(&launch.subfolder)),
             launch.container.as_ref().map(Self::Container),
             launch.profiling.as_ref().map(Self::Profiler),
         ];
@@ -39,6 +45,7 @@ impl<'a> Wrapper<'a> {
             Self::Monitor => ["$sortie_program", "supervise", "attach", "$sortie_dir", "--"]
                 .map(Word::parse)
                 .into(),
+            Self::Folder(path) => vec![Word::literal("env"), Word::path(path).prefixed("--chdir=")],
             Self::Container(container) => [&container.carrier[..], &container.words].concat(),
             Self::Profiler(profiling) => profiling.words.clone(),
         }

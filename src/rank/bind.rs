@@ -5,12 +5,14 @@ use std::num::NonZeroU32;
 use super::cpus::CpuGrant;
 use super::gpus::{self, GpuAccess};
 use super::observe::RankContext;
-use super::{RankIdentity, kernel};
+use super::{RankIdentity, framework, kernel};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::Environment;
+use crate::job::names::WORKER_CPUS;
 use crate::node::{CpuSet, Gpu, GpuIndex, GpuToken, Topology};
 use crate::place::{Demand, Grant, plan};
+use crate::shape::Framework;
 use crate::site::{BindingPolicy, NicPolicy};
 use crate::slurm::variable;
 
@@ -30,6 +32,15 @@ pub struct BindOptions {
     /// The CPUs of each local rank in turn, such as "48-55 56-63", in place of computed ones
     #[arg(long, value_name = "LISTS", value_delimiter = ' ', conflicts_with = "cores_per_rank")]
     pub cores: Vec<CpuSet>,
+    /// Under torch or jax, a rank sees all the node's GPUs, and gets RANK, MASTER_ADDR and the like [default: mpi]
+    #[arg(long, value_name = "NAME")]
+    pub framework: Option<Framework>,
+    /// The processes that this rank's launcher will start, among which its cores are divided
+    #[arg(long, hide = true)]
+    pub workers: Option<NonZeroU32>,
+    /// Set only the framework's variables
+    #[arg(long, hide = true)]
+    pub variables_only: bool,
     /// Print no warning about what could not be bound; `sortie where` still shows it
     #[arg(long)]
     pub quiet: bool,
@@ -50,7 +61,12 @@ pub(super) const REMARK: &str = "SORTIE_BIND_REMARK";
 /// program must run whatever goes wrong, so the first rank only warns of what could not be done.
 pub fn bind(options: &BindOptions, site: &BindingPolicy, inherited: &Environment) -> Environment {
     let mut environment = inherited.without(|name| name == REMARK);
-    let (remarks, is_in_one_domain) = apply(options, site, &mut environment)
+    let introduction = introduce(options, &mut environment).err();
+    if options.variables_only {
+        introduction.iter().for_each(console::warn);
+        return environment;
+    }
+    let (mut remarks, is_in_one_domain) = apply(options, site, &mut environment)
         .unwrap_or_else(|reason| (vec![reason.within("sortie bind changes nothing")], false));
     if let Some(policy) = site.nic_policy.as_ref().filter(|_| !is_in_one_domain)
         && let Some(anywhere) = &policy.anywhere
@@ -59,12 +75,31 @@ pub fn bind(options: &BindOptions, site: &BindingPolicy, inherited: &Environment
         // MPI would abort on the inherited value, which a site's modules can set.
         environment.set(&policy.variable, anywhere);
     }
+    remarks.splice(..0, introduction);
     match remarks.first() {
         Some(remark) if options.quiet => environment.set(REMARK, remark.to_string()),
         Some(_) if RankIdentity::rank_in(inherited) == 0 => remarks.iter().for_each(console::warn),
         _ => {}
     }
     environment
+}
+
+/// Sets the variables of the framework. They do not depend on the hardware, which may be unreadable.
+fn introduce(options: &BindOptions, environment: &mut Environment) -> Result<()> {
+    let Some(framework) = options.framework.filter(|it| it.picks_gpu()) else { return Ok(()) };
+    let launch = RankIdentity::of(environment)
+        .map_err(|error| error.within("sortie bind cannot tell this rank its number"))?;
+    let granted = gpus::slurm_count(&launch, environment);
+    let each = options.gpus_per_rank.unwrap_or(1);
+    let (ranks, cores_per_rank) = (launch.local_ranks, None);
+    let demand = Demand { ranks, gpus_per_rank: each, cores_per_rank, threads_per_core: 1 };
+    let own = match granted {
+        0 if ranks == 1 && each > 1 => 0..each as usize,
+        _ => demand.gpu_positions(launch.local_rank, granted),
+    };
+    let variables = framework::variables(framework, &launch, own, environment);
+    variables.into_iter().for_each(|(name, value)| environment.set(name, value));
+    Ok(())
 }
 
 /// Returns what could not be done, and whether the rank's CPUs now lie in one NUMA domain.
@@ -79,13 +114,23 @@ fn apply(
         return Err(Error::new(reason));
     }
     let rank = Binder { topology: &topology, launch, access, options, environment };
-    let Decision { cpus, mut variables, remarks } = rank.decide(cpus);
+    let of_workers = options.workers.and_then(|workers| rank.of_workers(workers.get(), &cpus));
+    let Decision { mut cpus, mut variables, remarks } = rank.decide(cpus);
+    if let Some(lists) = of_workers {
+        let listed = Vec::from_iter(lists.iter().map(CpuSet::to_string)).join(" ");
+        variables.push((WORKER_CPUS.into(), listed));
+        cpus = Some(lists.iter().collect());
+    }
     let mut own = kernel::affinity(None).ok_or_log();
     if let Some(cpus) = cpus {
         match kernel::set_affinity(&cpus) {
             Ok(()) => {
                 own = Some(cpus.clone());
-                variables.extend(rank.openmp(&cpus));
+                // OMP_PROC_BIND stays unset: it holds the first thread to one core, which each later
+                // thread and child process then inherits.
+                if rank.environment.get("OMP_NUM_THREADS").is_none() {
+                    variables.push(("OMP_NUM_THREADS".into(), cpus.len().to_string()));
+                }
                 variables.extend(site.nic_policy.iter().filter_map(|it| rank.nic(it, &cpus)));
                 if site.local_memory {
                     kernel::allocate_locally();
@@ -119,7 +164,12 @@ impl Binder<'_> {
         let demand = Demand { ranks, gpus_per_rank, cores_per_rank: None, threads_per_core: 1 };
         let own = &granted[demand.gpu_positions(self.launch.local_rank, granted.len())];
         if !own.is_empty() {
-            let tokens: Vec<&GpuToken> = own.iter().map(|(token, _)| token).collect();
+            let seen = if self.options.framework.is_some_and(Framework::picks_gpu) {
+                &granted
+            } else {
+                own
+            };
+            let tokens: Vec<&GpuToken> = seen.iter().map(|(token, _)| token).collect();
             let visibility = self.access.visibility(&tokens, self.environment).into_iter();
             decision.variables.extend(visibility.map(|(name, value)| (name.to_owned(), value)));
         }
@@ -145,6 +195,25 @@ impl Binder<'_> {
             }
         }
         Decision { cpus: chosen.ok(), ..decision }
+    }
+
+    /// The CPUs that each of this rank's `workers` would get as a rank of its own, if all get some.
+    fn of_workers(&self, workers: u32, cpus: &CpuGrant) -> Option<Vec<CpuSet>> {
+        let share = |cores: NonZeroU32| NonZeroU32::new(cores.get() / workers);
+        let options = BindOptions {
+            gpus_per_rank: self.options.gpus_per_rank.map(|gpus| gpus.min(1)),
+            cores_per_rank: self
+                .options
+                .cores_per_rank
+                .map_or(Some(None), |it| share(it).map(Some))?,
+            ..self.options.clone()
+        };
+        let of_worker = |local_rank| {
+            let launch = RankIdentity { local_rank, local_ranks: workers, ..self.launch };
+            let access = self.access.clone();
+            Binder { launch, access, options: &options, ..*self }.decide(cpus.clone()).cpus
+        };
+        (0..workers).map(of_worker).collect()
     }
 
     fn is_bound_by_slurm(&self) -> bool {
@@ -228,22 +297,6 @@ impl Binder<'_> {
             let by_thread = Topology { cores: cores.collect(), ..topology.clone() };
             own(&by_thread, None, 1).map_err(|_| error)
         })
-    }
-
-    /// The OpenMP settings for `cpus`, which must be this rank's alone: otherwise every rank's first
-    /// thread would be pinned to the same CPU.
-    fn openmp(&self, cpus: &CpuSet) -> Vec<(String, String)> {
-        let is_unset = |name: &str| self.environment.get(name).is_none();
-        let mut settings = vec![("OMP_NUM_THREADS", cpus.len().to_string())];
-        if is_unset("GOMP_CPU_AFFINITY") && is_unset("KMP_AFFINITY") {
-            let threads =
-                super::openmp::threads(self.environment).map_or(cpus.len(), |n| n as usize);
-            let places =
-                if threads > self.topology.cores_of(cpus).count() { "threads" } else { "cores" };
-            settings.extend([("OMP_PLACES", places.into()), ("OMP_PROC_BIND", "close".into())]);
-        }
-        settings.retain(|(name, _)| is_unset(name));
-        settings.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
     /// The setting that chooses the rank's NIC. MPI aborts on a policy that it cannot meet, so none is

@@ -27,7 +27,7 @@ fn slurm_indices(launch: &RankIdentity, environment: &Environment) -> Option<Vec
     list.split(',').map(|index| index.trim().parse().ok().map(GpuIndex)).collect()
 }
 
-fn slurm_count(launch: &RankIdentity, environment: &Environment) -> usize {
+pub fn slurm_count(launch: &RankIdentity, environment: &Environment) -> usize {
     let on_node = environment.get(variable::GPUS_ON_NODE).and_then(|count| count.parse().ok());
     on_node.or(slurm_indices(launch, environment).map(|indices| indices.len())).unwrap_or(0)
 }

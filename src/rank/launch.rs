@@ -5,7 +5,9 @@ use rustix::process::Pid;
 use super::kernel;
 use crate::diagnostic::Result;
 use crate::host::Environment;
-use crate::job::names::{OPEN_MPI_RANK, OTHER_RANKS, PMI_ID, PMI_RANK, SRUN_RANK};
+use crate::job::names::{
+    OPEN_MPI_RANK, OTHER_RANKS, OWN_RANK, OWN_RANKS, PMI_ID, PMI_RANK, SRUN_RANK,
+};
 use crate::slurm::variable;
 
 /// The launcher that started this process.
@@ -16,6 +18,8 @@ pub enum ParentLauncher {
     /// Intel MPI's Hydra, which has other options.
     IntelHydra,
     Srun,
+    /// `sortie run` has started the ranks on this machine.
+    Own,
 }
 
 /// This process's rank and the number of ranks, in the whole launch and on its node.
@@ -34,6 +38,7 @@ impl ParentLauncher {
     /// batch script has a local id too, but no step layout.
     fn of(environment: &Environment) -> Option<Self> {
         let markers = [
+            (Self::Own, OWN_RANKS),
             (Self::OpenMpi, "OMPI_COMM_WORLD_LOCAL_RANK"),
             (Self::Hydra, "MPI_LOCALRANKID"),
             (Self::Srun, variable::STEP_TASKS_PER_NODE),
@@ -54,7 +59,7 @@ impl ParentLauncher {
             Self::OpenMpi => "--bind-to none",
             Self::Hydra => "-bind-to none",
             Self::IntelHydra => "-genv I_MPI_PIN off",
-            Self::Srun => "--cpu-bind=none",
+            Self::Srun | Self::Own => "--cpu-bind=none",
         }
     }
 
@@ -64,7 +69,7 @@ impl ParentLauncher {
         match self {
             Self::OpenMpi => kernel::ancestor(&["mpirun", "mpiexec", "orte", "prte"]),
             Self::Hydra | Self::IntelHydra => kernel::ancestor(&["hydra_pmi_proxy"]),
-            Self::Srun => None,
+            Self::Srun | Self::Own => None,
         }
     }
 }
@@ -91,6 +96,7 @@ impl RankIdentity {
             ParentLauncher::Hydra | ParentLauncher::IntelHydra => {
                 (needed("MPI_LOCALRANKID")?, needed("MPI_LOCALNRANKS")?, number("PMI_SIZE"))
             }
+            ParentLauncher::Own => (needed(OWN_RANK)?, needed(OWN_RANKS)?, None),
             ParentLauncher::Srun => {
                 let layout = environment.get(variable::STEP_TASKS_PER_NODE);
                 let counts =
@@ -120,6 +126,7 @@ impl RankIdentity {
                 &[PMI_RANK, PMI_ID, "MPI_LOCALRANKID"]
             }
             Some(ParentLauncher::Srun) => &[SRUN_RANK, variable::LOCALID],
+            Some(ParentLauncher::Own) => &[OWN_RANK],
             None => &OTHER_RANKS,
         };
         names.iter().find_map(|name| environment.get(name)?.trim().parse().ok()).unwrap_or(0)

@@ -4,16 +4,20 @@
 
 mod bind;
 mod cpus;
+mod framework;
 mod gather;
 mod gpus;
 mod kernel;
 mod launch;
+mod local;
 mod observe;
 mod openmp;
 
 pub use bind::{BindOptions, bind};
+pub use framework::free_port;
 pub use gather::gather;
 pub use launch::RankIdentity;
+pub use local::start_ranks;
 pub use observe::observe;
 pub use openmp::thread_cpus;
 

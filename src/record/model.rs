@@ -14,7 +14,7 @@ use crate::modules::{family, is_versioned};
 use crate::place::Survey;
 use crate::profiler::ProfilerUsed;
 use crate::recipe::{Metric, Point, Scalar, ScalingKind, StopSignal};
-use crate::shape::{Cost, JobHost, Memory, Request, TimeLimit};
+use crate::shape::{Cost, Framework, JobHost, Memory, Request, TimeLimit};
 use crate::usage::Usage;
 
 /// All that is stored of one run. A new key needs a default, so that older records stay readable.
@@ -54,6 +54,9 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub restart: Vec<String>,
     pub launcher: Vec<String>,
+    /// This is absent for a program with neither Python nor MPI.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub framework: Option<Framework>,
     pub request: Request,
     pub toolchain: String,
     pub modules: Arc<Vec<String>>,
@@ -72,6 +75,8 @@ pub struct Record {
     pub recipe_digest: Option<String>,
     #[serde(default)]
     pub inputs: Vec<InputUsed>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project_copy: Option<super::ProjectCopy>,
     /// The files that the job checks for changes as it starts.
     #[serde(default)]
     pub watched: Vec<Watched>,

@@ -33,7 +33,9 @@ impl Composer<'_> {
             let first_typed = (command.len() - arguments.len()).max(1);
             let (written, typed) = command.split_at_mut(first_typed);
             typed.iter_mut().for_each(|word| bring_along(self.workspace, planned, word, inputs));
-            written[1..].iter().for_each(|word| self.warn_if_left(planned, word, inputs));
+            if self.layout(planned).is_none() {
+                written[1..].iter().for_each(|word| self.warn_if_left(planned, word, inputs));
+            }
         }
         let program = command[0].as_literal().unwrap_or_default();
         let program = program.rsplit('/').next().unwrap_or_default().to_owned();

@@ -60,7 +60,9 @@ impl<'a> Chain<'a> {
             let message = format!("jobs depend on each other without end: {cycle} -> {name}");
             return Err(Error::new(message).hint("remove one of these dependencies"));
         }
-        let points = self.workspace.plan_job_in(self.held, Some(name), &self.sweep_for(name))?;
+        let typed = if self.named.contains(name) { &self.options.arguments[..] } else { &[] };
+        let points =
+            self.workspace.plan_job_in(self.held, Some(name), &self.sweep_for(name), typed)?;
         self.open.push(name.clone());
         for PlannedPoint { job, .. } in &points {
             for earlier in job.depends_on.iter() {

@@ -51,6 +51,7 @@ pub(super) struct LookupCache {
     /// Whether each program provably has no MPI.
     pub lacks_mpi: HashMap<PathBuf, bool>,
     pub python_installs: RefCell<super::python::Installs>,
+    pub projects: RefCell<super::project::Known>,
     pub containers: Containers,
     /// The MPI plugins of srun.
     pub plugins: OnceCell<Option<Vec<String>>>,

@@ -11,7 +11,7 @@ use crate::diagnostic::{Finding, Result};
 use crate::host::Word;
 use crate::job::{InputPlan, JobPlan, LaunchPlan, Supervision, names};
 use crate::record::{Abort, Record, WatchKind};
-use crate::shape::Request;
+use crate::shape::{Framework, Request};
 use crate::site::Site;
 
 /// A run that exists only in memory.
@@ -69,11 +69,17 @@ impl Draft {
                 binding: facts.binding,
                 ranks: record.request.ranks,
                 guards: facts.guards,
+                rendezvous: facts.rendezvous,
                 container: facts.container.map(|container| container.start(carried)),
                 profiling: facts.profiling,
                 command,
                 restart: facts.restart,
                 stdin: facts.stdin,
+                subfolder: record
+                    .project_copy
+                    .as_ref()
+                    .map(|it| it.start.clone())
+                    .unwrap_or_default(),
             },
             after: facts.after,
             setup,
@@ -110,6 +116,8 @@ fn complete(
         command: texts(&facts.command),
         restart: texts(facts.restart.as_deref().unwrap_or_default()),
         launcher: texts(&facts.launcher.words()),
+        framework: (facts.framework != Framework::None || subject.planned.python.is_some())
+            .then_some(facts.framework),
         request: request.clone(),
         toolchain: software.toolchain.name.clone(),
         modules: modules.clone().into(),
@@ -154,6 +162,7 @@ fn supervision(sortie: &Path, subject: &Subject, facts: &RunFacts, record: &Reco
             || !record.packages.is_empty()
             || record.inputs.iter().any(|input| input.digest.is_none()),
         verifies_at_end: record.watched.iter().any(|it| is_data(it.kind)),
+        copies_project: record.project_copy.is_some(),
         build_stamp: project.map(|project| project.stamp.clone()),
         is_tied_to_dir: inputs::templates(&facts.inputs).any(|text| text.contains(&*dir)),
         signal: job.signal,

@@ -82,6 +82,12 @@ impl Composer<'_> {
             let data = inputs.iter().filter(|it| matches!(it.kind, InputKind::Data));
             self.builder.sources.data.extend(data.map(|it| in_real_folder(&it.from)));
             self.watch_data(&inputs);
+            // A job's `{source}` and a build still have the folders of earlier results.
+            let keeps_results = point.job.placeholders().any(|name| name == "source")
+                || point.target.view.document.has("build");
+            let results =
+                self.layout(point).filter(|_| !keeps_results).map(|it| it.results.clone());
+            self.builder.sources.data.extend(results.into_iter().flatten());
             users_of_source.extend(uses_source.then_some(point));
             lists[usize::from(self.allows_large_copy(point))].push(inputs);
         }
@@ -104,10 +110,24 @@ impl Composer<'_> {
             let frozen = self.builder.sources.freeze_for_jobs(allows_large);
             self.note_finding(frozen, Some(point), "command")?;
         }
+        self.freeze_projects(planned)?;
         let root = self.builder.real_root();
         let is_covered = self.builder.frozen().any(|it| root.starts_with(&it.source.snapshot.root));
         if !is_covered && self.builder.sources.usage == SourceUse::Recorded {
             self.git = GitState::of(&root, self.workspace.environment);
+        }
+        Ok(())
+    }
+
+    /// Freezes the folders that Python jobs work in.
+    fn freeze_projects(&mut self, planned: &[PlannedPoint]) -> Result<()> {
+        let mut done = BTreeSet::new();
+        for point in planned {
+            if let Some(layout) = self.layout(point).filter(|it| done.insert(it.frozen.clone())) {
+                let allows_large = self.allows_large_copy(point);
+                let frozen = self.builder.sources.freeze_for_copies(&layout.frozen, allows_large);
+                self.note_finding(frozen, Some(point), "command")?;
+            }
         }
         Ok(())
     }
@@ -155,6 +175,7 @@ impl Composer<'_> {
                 arguments::bring_along(workspace, point, &mut word, &mut inputs);
             }
             inputs.extend(words.first().and_then(|program| self.script_beside(program, &inputs)));
+            inputs.extend(self.modules_in_home(point, &inputs));
         }
         let names_it = |document: &Document| {
             let is_path =

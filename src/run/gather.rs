@@ -16,13 +16,14 @@ use crate::container::Container;
 use crate::diagnostic::{Error, Finding, OkOrLog, Result, Severity};
 use crate::host::Word;
 use crate::job::{
-    Binding, BindingChoice, InputCopy, Launcher, LauncherChoice, MpiInUse, ProgramLinkage, Setup,
+    Binding, BindingChoice, InputCopy, Launcher, LauncherChoice, MpiInUse, ProgramLinkage,
+    Rendezvous, Setup,
 };
 use crate::node::Topology;
 use crate::profiler::Profiling;
 use crate::recipe::{Bash, Bind};
 use crate::record::Record;
-use crate::shape::Request;
+use crate::shape::{Framework, Request};
 use crate::site::{MpiKind, Site};
 use crate::slurm::Client;
 
@@ -41,6 +42,8 @@ pub struct RunFacts {
     pub launcher: Launcher,
     pub guards: Vec<&'static str>,
     pub binding: Rc<Binding>,
+    pub framework: Framework,
+    pub rendezvous: Option<Rendezvous>,
     pub container: Option<Rc<Container>>,
     pub profiling: Option<Profiling>,
     /// The store's copy of sortie. A script that must run without sortie has none.
@@ -49,8 +52,8 @@ pub struct RunFacts {
     pub findings: Vec<Finding>,
 }
 
-/// All that a binding depends on: the number of the job's software, its `bind` and its launcher.
-pub type BindingKey = (usize, Bind, Launcher);
+/// All that a binding depends on: the number of the job's software, its `bind`, its launcher and its framework.
+pub type BindingKey = (usize, Bind, Launcher, Option<Framework>);
 
 impl Composer<'_> {
     /// `stdin` is the call's own standard input, if the run is to get it. `record` is told of the
@@ -96,7 +99,12 @@ impl Composer<'_> {
         }
         let environment = subject.environment.unwrap_or(self.workspace.environment);
         let python_folders = self.python_folders(planned, &command, environment);
+        let (layout, listed) = (self.layout(planned), inputs.len());
         self.adapt_command(subject, &launcher, &mut command, &mut inputs)?;
+        inputs.extend(self.modules_in_home(planned, &inputs));
+        if let Some(layout) = &layout {
+            inputs[listed..].iter_mut().for_each(|it| it.to = layout.start.join(&it.to));
+        }
         let restart = job.restart.as_ref().map(|restart| subject.command("restart", Some(restart)));
         let mut restart = restart.transpose()?;
         if let Some(restart) = &mut restart {
@@ -111,8 +119,9 @@ impl Composer<'_> {
         record.packages = software.packages.iter().map(|it| self.describe_package(it)).collect();
         let (mut copies, mut sortie) = (Vec::new(), None);
         if !self.is_standalone {
+            let copy = layout.as_deref().map(|layout| (layout, &*subject.dir));
             setup.python_path =
-                python_folders.into_iter().filter_map(|it| self.path_of(it)).collect();
+                python_folders.into_iter().filter_map(|it| self.path_of(it, copy)).collect();
             sortie = Some(self.frozen_sortie()?);
             copies = self.copies_of(planned, &inputs, record)?;
             let commands =
@@ -125,10 +134,20 @@ impl Composer<'_> {
                 programs: &behind.in_place,
             };
             self.watch_all(subject, &uses, &inputs, &linkage, record)?;
+            if let Some(layout) = &layout {
+                self.bring_project(planned, layout, (&command, &inputs), record)?;
+            }
         }
         let mut findings = Vec::from_iter(container.iter().flat_map(|it| it.findings.clone()));
         findings.extend(self.missing_mpi(subject, &command, &inputs));
+        let rendezvous = subject.meet([&mut command].into_iter().chain(&mut restart), environment);
+        let has_mpi = linkage.mpi.is_some()
+            || software.needs_mpi
+            || behind.mpi.as_ref().is_some_and(|it| it.is_named);
+        let by_linkage = if has_mpi { Framework::Mpi } else { Framework::None };
         Ok(RunFacts {
+            framework: planned.framework.unwrap_or(by_linkage),
+            rendezvous,
             inputs,
             copies,
             stdin,
@@ -203,6 +222,11 @@ impl Composer<'_> {
         let environment = subject.environment;
         let can_ask = under_slurm && environment.is_some() && mpi.is_some();
         let ask = || Client::new(self.workspace.environment).mpi_plugins().ok_or_log();
+        let is_mpi_named = indirect.is_some_and(|it| it.is_named);
+        let is_torch = subject.planned.framework == Some(Framework::Torch);
+        if is_torch && !under_slurm && request.ranks > 1 && !is_mpi_named && !self.is_standalone {
+            return Ok(Launcher::of_sortie(&self.frozen_sortie()?, request.ranks));
+        }
         LauncherChoice {
             request,
             under_slurm,
@@ -210,7 +234,8 @@ impl Composer<'_> {
             mpi,
             needs_mpi: software.needs_mpi
                 || linkage.mpi.is_some()
-                || indirect.is_some_and(|it| it.is_named),
+                || is_mpi_named
+                || subject.planned.job.shape.framework == Some(Framework::Mpi),
             links_pmix: indirect.map_or(linkage, |it| &it.linkage).links_pmix()
                 || mpi
                     .zip(environment)
@@ -223,7 +248,12 @@ impl Composer<'_> {
 
     fn binding(&mut self, subject: &Subject, launcher: &Launcher) -> Result<Rc<Binding>> {
         let (PlannedPoint { job, target, .. }, site) = (subject.planned, &self.workspace.site);
-        let key = (subject.software_number, job.bind.clone(), launcher.clone());
+        let key = (
+            subject.software_number,
+            job.bind.clone(),
+            launcher.clone(),
+            subject.planned.framework,
+        );
         if let Some((_, binding)) =
             self.cache.last_binding.as_ref().filter(|(last, _)| *last == key)
         {
@@ -237,6 +267,7 @@ impl Composer<'_> {
             launcher,
             can_share_gpus: job.bind == Bind::Slurm && version() >= Some((23, 11, 4)),
             policies: &site.binding,
+            framework: subject.planned.framework.filter(|it| it.picks_gpu()),
         };
         let placed = |error: Error| error.at(job.document.locate(&["bind"]));
         let findings = choice.judge_lists().map_err(placed)?;

@@ -8,6 +8,7 @@ use crate::binary;
 use crate::check::{COMMANDS, Rule};
 use crate::diagnostic::{Finding, Severity, console};
 use crate::host::{Word, look};
+use crate::shape::Framework;
 
 impl Composer<'_> {
     pub(super) fn missing_mpi(
@@ -20,7 +21,8 @@ impl Composer<'_> {
         let ranks = subject.planned.target.request.ranks;
         let is_unbuilt =
             self.builder.is_dry_run() && software.packages.iter().any(|package| package.built);
-        if ranks == 1 || !job.launches() || job.image().is_some() || is_unbuilt {
+        let is_without = subject.planned.framework.is_some_and(|it| it != Framework::Mpi);
+        if ranks == 1 || is_without || !job.launches() || job.image().is_some() || is_unbuilt {
             return None;
         }
         let environment = subject.environment?;
@@ -33,6 +35,7 @@ impl Composer<'_> {
         }
         // A project's need for MPI says nothing of the system's programs.
         let needs_mpi = job.needs.iter().any(|it| it == "mpi")
+            || job.shape.framework == Some(Framework::Mpi)
             || (software.needs_mpi && !look::is_of_the_system(&path.canonicalize().ok()?));
         let known = &mut self.cache.lacks_mpi;
         let is_new = !known.contains_key(&path);

@@ -5,6 +5,8 @@ use std::rc::Rc;
 
 use super::allocation::AllocationUse;
 use super::fit;
+use super::framework::{Starting, framework_of, require_one_world};
+use super::python_program::{PythonProgram, PythonPrograms};
 use super::{RunOptions, Workspace};
 use crate::build::{BuildTarget, without_dated_gpus};
 use crate::diagnostic::text::{count, quoted_list};
@@ -12,7 +14,7 @@ use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::node::Backend;
 use crate::profiler::Candidates;
 use crate::recipe::{Job, Point, RecipeView, Sweep};
-use crate::shape::{Request, Shape};
+use crate::shape::{Framework, Request, Shape};
 use crate::site::Toolchain;
 use crate::slurm::Allocation;
 
@@ -24,6 +26,10 @@ pub struct PlannedPoint {
     pub target: Rc<BuildTarget>,
     pub allocation: AllocationUse,
     pub profilers: Candidates,
+    pub python: Option<Rc<PythonProgram>>,
+    /// This is `None` where it depends on what the program is linked to.
+    pub framework: Option<Framework>,
+    pub(super) starting: Starting,
 }
 
 impl Workspace<'_> {
@@ -77,7 +83,7 @@ impl Workspace<'_> {
     ) -> Result<Vec<PlannedPoint>> {
         let known = self.job_names()?;
         if options.is_ad_hoc() {
-            return self.plan_job_in(held, None, &options.sweep);
+            return self.plan_job_in(held, None, &options.sweep, &options.arguments);
         }
         let named = match (options.jobs.as_slice(), known.as_slice()) {
             ([], [_]) => &known,
@@ -107,10 +113,11 @@ impl Workspace<'_> {
 
     /// The points of the job `name`, or of one that has `[defaults]` alone.
     pub fn plan_job(&self, name: Option<&str>, sweep: &Sweep) -> Result<Vec<PlannedPoint>> {
-        self.plan_job_in(self.allocation.as_ref(), name, sweep)
+        self.plan_job_in(self.allocation.as_ref(), name, sweep, &[])
     }
 
-    /// As `plan_job`, with the points that suit it in the allocation `held`.
+    /// As `plan_job`, with the points that suit it in the allocation `held`. `typed` are the
+    /// words after `--`.
     ///
     /// The backend follows from the shape, and `[on.BACKEND]` may then change anything.
     pub(super) fn plan_job_in(
@@ -118,8 +125,9 @@ impl Workspace<'_> {
         held: Option<&Allocation>,
         name: Option<&str>,
         sweep: &Sweep,
+        typed: &[String],
     ) -> Result<Vec<PlannedPoint>> {
-        let plain = self.plan_in(held, &self.view(None)?, name, sweep)?;
+        let plain = self.plan_in(held, &self.view(None)?, name, sweep, typed)?;
         if !self.recipe.has_backend_tables() {
             return Ok(plain);
         }
@@ -132,7 +140,7 @@ impl Workspace<'_> {
             let belongs = |it: &PlannedPoint| {
                 *own == first_seen.get(&format!("{:?}", it.point)).copied().unwrap_or(backend(it))
             };
-            let points = self.plan_in(held, &self.view(Some(*own))?, name, sweep)?;
+            let points = self.plan_in(held, &self.view(Some(*own))?, name, sweep, typed)?;
             planned.extend(points.into_iter().filter(|it| backends.len() == 1 || belongs(it)));
         }
         Ok(planned)
@@ -144,30 +152,43 @@ impl Workspace<'_> {
         view: &RecipeView,
         name: Option<&str>,
         sweep: &Sweep,
+        typed: &[String],
     ) -> Result<Vec<PlannedPoint>> {
-        let mut targets: HashMap<(Shape, Shape), (Rc<BuildTarget>, AllocationUse)> = HashMap::new();
+        let mut targets = HashMap::<_, (Rc<BuildTarget>, AllocationUse)>::new();
         let flags = self.own_flags.as_ref().unwrap_or(&sweep.shape);
-        let mut planned = Vec::new();
+        let (mut planned, mut programs) = (Vec::new(), PythonPrograms::default());
         for (point, mut job) in view.points(name, sweep)? {
             if let Some(container) = self.site.container.as_ref().filter(|_| job.image().is_some())
             {
                 job.load_first(&container.modules);
             }
+            let is_ad_hoc = name.is_none() && !typed.is_empty();
+            let python = self.python_program(&job, (typed, is_ad_hoc), &mut programs);
+            let may_link_mpi = view.document.has("build") || !job.needs.is_empty();
+            let starting = Starting::of(&job, python.as_deref(), may_link_mpi);
             let asked = held.map(|_| fit::insisted_on(flags, &point, &job)).unwrap_or_default();
-            let key = (job.shape.clone(), asked);
+            let key = (job.shape.clone(), asked, starting);
             let (target, allocation) = match targets.get(&key) {
                 Some(known) => known.clone(),
                 None => {
                     let (mut target, allocation) =
-                        self.target(view, &job.shape, Some(&job), held.zip(Some(&key.1)))?;
+                        self.target_for(starting, view, &job, held.zip(Some(&key.1)))?;
                     if !sweep.shape.gpu.is_empty() && job.shape.toolchain.is_none() {
                         target.take_backend_of_gpus(self.environment);
                     }
                     (Rc::new(target), allocation)
                 }
             };
+            if let Some(program) = python.as_ref().filter(|_| target.request.workers > 0) {
+                let place = job.document.locate(&["command"]).filter(|_| !is_ad_hoc);
+                require_one_world(program, &target.request, self.site.has_slurm())
+                    .map_err(|error| error.at(place))?;
+            }
             targets.insert(key, (Rc::clone(&target), allocation.clone()));
             planned.push(PlannedPoint {
+                framework: framework_of(&job, python.as_deref()),
+                python,
+                starting,
                 point,
                 job,
                 target,
@@ -176,6 +197,32 @@ impl Workspace<'_> {
             });
         }
         Ok(planned)
+    }
+
+    /// As `target`, with one task on each node where the job's program is to be started so.
+    fn target_for(
+        &self,
+        starting: Starting,
+        view: &RecipeView,
+        job: &Job,
+        held: Option<(&Allocation, &Shape)>,
+    ) -> Result<(BuildTarget, AllocationUse)> {
+        let shape = starting.completed(&job.shape);
+        let of_ranks = match starting {
+            Starting::Once { .. } => &Shape { cores_per_rank: None, ..shape.clone() },
+            _ => &shape,
+        };
+        let usual = self.target(view, of_ranks, Some(job), held)?;
+        let Some((once, workers)) = starting.once_on_each_node(&shape, &usual.0.request) else {
+            return if *of_ranks == shape {
+                Ok(usual)
+            } else {
+                self.target(view, &shape, Some(job), held)
+            };
+        };
+        let (mut target, allocation) = self.target(view, &once, Some(job), held)?;
+        target.request.workers = workers;
+        Ok((target, allocation))
     }
 
     /// Wide ranks can run out of cores before there is one for each GPU.

@@ -36,12 +36,19 @@ impl Composer<'_> {
         match origin {
             ProgramOrigin::AsNamed => {}
             ProgramOrigin::UserFile if self.is_standalone && self.options.is_ad_hoc() => {}
+            ProgramOrigin::UserFile if self.is_in_copy(subject, &path) => {}
             ProgramOrigin::UserFile if !self.is_standalone => {
                 command[0] = self.take_along(&path, inputs)
             }
             ProgramOrigin::Built | ProgramOrigin::UserFile => command[0] = Word::path(&path),
         }
         Ok(self.linkage_of(path, environment))
+    }
+
+    /// Whether the job's copy of the project will have the script `program`.
+    fn is_in_copy(&self, subject: &Subject, program: &Path) -> bool {
+        let inner = self.layout(subject.planned).and_then(|layout| layout.inner(program));
+        inner.is_some() && !crate::binary::is_elf(program)
     }
 
     pub(super) fn linkage_of(

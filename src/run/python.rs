@@ -9,6 +9,7 @@ use regex::Regex;
 
 use super::PlannedPoint;
 use super::compose::Composer;
+use super::project::Layout;
 use crate::check::COMMANDS;
 use crate::diagnostic::OkOrLog;
 use crate::host::{Environment, Word, files, glob};
@@ -60,7 +61,9 @@ impl Composer<'_> {
             command.iter().position(|it| it.as_literal().is_some_and(|it| COMMANDS.is_python(it)));
         let of_script =
             python.filter(|_| !is_built).and_then(|at| self.folder_of_script(&command[at + 1..]));
-        let first = of_script.and_then(|folder| {
+        // The job's copy of the project has the script's folder, unless `inputs` put the script elsewhere.
+        let is_copied = job.inputs.is_empty() && self.layout(point).is_some();
+        let first = of_script.filter(|_| !is_copied).and_then(|folder| {
             let is_elsewhere = self.options.is_ad_hoc() && !folder.starts_with(&root);
             in_source(&folder).or(is_elsewhere.then_some(PythonFolder::Elsewhere(folder)))
         });
@@ -102,8 +105,19 @@ impl Composer<'_> {
         }
     }
 
-    pub(super) fn path_of(&self, folder: PythonFolder) -> Option<PathBuf> {
+    /// `copy` is the job's own copy of the project and its run's folder, if it has one. That comes before
+    /// the frozen source, so that what a module writes beside itself is the run's.
+    pub(super) fn path_of(
+        &self,
+        folder: PythonFolder,
+        copy: Option<(&Layout, &Path)>,
+    ) -> Option<PathBuf> {
+        let in_copy = |real: &Path| {
+            let (layout, dir) = copy?;
+            Some(dir.join(layout.inner(real)?).components().collect())
+        };
         match folder {
+            PythonFolder::InSource(real) if in_copy(&real).is_some() => in_copy(&real),
             PythonFolder::InSource(real) => self.builder.frozen().find_map(|frozen| {
                 let inner = real.strip_prefix(&frozen.source.snapshot.root).ok()?;
                 Some(frozen.path().join(inner).components().collect())

@@ -87,6 +87,7 @@ impl<'a> Subject<'a> {
         for argument in self.arguments {
             words.push(self.filling().verbatim(argument)?);
         }
+        super::python_program::without_uv(&mut words);
         let missing = || error!("job `{}` has no `command`", job.name);
         let program = words.first().ok_or_else(missing)?.to_string();
         if program.split_once('=').is_some_and(|(name, _)| shell::is_variable_name(name)) {
@@ -98,7 +99,7 @@ impl<'a> Subject<'a> {
     pub fn add_variables(&self, linkage: &ProgramLinkage, setup: &mut Setup) -> Result<()> {
         let (PlannedPoint { job, target, .. }, software) = (self.planned, self.software);
         let mut defaults =
-            vec![("OMP_NUM_THREADS", Word::literal(target.request.cpus_per_rank().to_string()))];
+            vec![("OMP_NUM_THREADS", Word::literal(target.request.cpus_per_process().to_string()))];
         // Switched on for a program that is not linked for it, GPU-aware MPI aborts at once.
         let is_linked_without =
             !software.needs_mpi && linkage.mpi.is_some() && !linkage.has_gpu_mpi;
@@ -162,7 +163,7 @@ pub fn job_placeholders(
     let request = &target.request;
     placeholders.set_path("run", dir);
     placeholders.set("nodes", request.nodes);
-    placeholders.set("ranks", request.ranks);
+    placeholders.set("ranks", request.processes());
     placeholders.set("jobs", request.cpus_per_rank().saturating_mul(request.ranks_per_node));
     for (name, value) in &job.vars {
         let fill = |item: &Scalar| placeholders.filling(&job.document).word(&item.to_string());

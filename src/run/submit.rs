@@ -8,7 +8,7 @@ use crate::diagnostic::{Error, Result, console};
 use crate::execute::{self, Refused};
 use crate::explain;
 use crate::record::{Record, Run};
-use crate::shape::{Cost, JobHost, Memory, Request};
+use crate::shape::{Cost, JobHost, Memory};
 use crate::slurm::variable;
 
 /// More shapes than this are not listed one by one.
@@ -32,7 +32,7 @@ pub fn announce<'a>(
 fn announce_shapes(runs: &[&Record], site: &str, is_dry_run: bool) {
     let mut shapes: IndexMap<(&str, String), usize> = IndexMap::new();
     for same in runs.chunk_by(|a, b| a.job == b.job && a.request == b.request) {
-        *shapes.entry((&same[0].job, describe(&same[0].request, site))).or_default() += same.len();
+        *shapes.entry((&same[0].job, describe(same[0], site))).or_default() += same.len();
     }
     for ((job, shape), runs) in shapes.iter().take(MOST_LISTED) {
         let times = if *runs > 1 { format!(", {}", count(*runs, "run")) } else { String::new() };
@@ -80,9 +80,9 @@ fn announce_cost(runs: &[&Record]) {
     console::step("Cost", format!("at most {}{scope}{condition}", totals.join(" and ")));
 }
 
-fn describe(request: &Request, site: &str) -> String {
-    let mut text =
-        format!("{} of {}", count(request.ranks, "rank"), count(request.cores_per_rank, "core"));
+fn describe(Record { request, framework, .. }: &Record, site: &str) -> String {
+    let cores = (request.cores_per_rank / request.workers.max(1)).max(1);
+    let mut text = format!("{} of {}", count(request.processes(), "rank"), count(cores, "core"));
     if request.gpus_per_node > 0 {
         text += &format!(", {}", count(request.gpus_per_node.saturating_mul(request.nodes), "GPU"));
     }
@@ -93,6 +93,10 @@ fn describe(request: &Request, site: &str) -> String {
     let memory = request.memory.filter(|memory| *memory != Memory::ALL && !request.is_overruled);
     text.extend(memory.map(|memory| format!(", {memory} a node")));
     text.extend(request.time.map(|time| format!(", for up to {time}")));
+    text.extend(framework.map(|framework| format!(", framework {framework}")));
+    if request.workers > 0 {
+        text += ", with its launcher once on each node";
+    }
     text
 }
 

@@ -53,7 +53,7 @@ fn state_of(path: &Path, kind: WatchKind) -> Option<String> {
 }
 
 impl Composer<'_> {
-    fn watch(&mut self, path: &Path, kind: WatchKind, name: Option<&str>) -> Watched {
+    pub(super) fn watch(&mut self, path: &Path, kind: WatchKind, name: Option<&str>) -> Watched {
         let is_wanted = !self.builder.is_dry_run() && kind != WatchKind::Awaited;
         let known = self.cache.states.known.entry((path.to_owned(), kind));
         let state = known.or_insert_with(|| is_wanted.then(|| state_of(path, kind)).flatten());

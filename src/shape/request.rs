@@ -15,6 +15,9 @@ pub struct Request {
     pub ranks: u32,
     /// The ranks on the fullest node.
     pub ranks_per_node: u32,
+    /// The processes that a launcher such as torchrun starts in each rank. It is 0 without one.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub workers: u32,
     pub gpus_per_node: u32,
     /// The further GPUs that a job with whole nodes holds on each node, and does not use.
     #[serde(skip)]
@@ -52,7 +55,20 @@ pub struct Cost {
     pub unit: String,
 }
 
+fn is_zero(number: &u32) -> bool {
+    *number == 0
+}
+
 impl Request {
+    /// The processes that run the program: the ranks, or those that their launchers start.
+    pub fn processes(&self) -> u32 {
+        self.ranks.saturating_mul(self.workers.max(1))
+    }
+
+    pub fn cpus_per_process(&self) -> u32 {
+        (self.cores_per_rank / self.workers.max(1)).max(1).saturating_mul(self.threads_per_core)
+    }
+
     /// The value of sbatch's long option `name`.
     pub fn option(&self, name: &str) -> Option<&str> {
         let prefix = format!("--{name}=");

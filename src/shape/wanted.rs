@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Memory, TimeLimit};
+use super::{Framework, Memory, TimeLimit};
 use crate::host::Words;
 
 /// The size and resources that a person asks for. The site decides whatever is left open.
@@ -62,6 +62,9 @@ pub struct Shape {
     #[serde(deserialize_with = "comma_separated")]
     #[schemars(with = "Words")]
     pub gpu: Vec<String>,
+    /// How ranks find each other and their GPU: mpi, torch, jax or none [default: from the program]
+    #[arg(long, value_name = "NAME")]
+    pub framework: Option<Framework>,
     /// Toolchain to build and run with
     #[arg(long, value_name = "NAME")]
     pub toolchain: Option<String>,
@@ -114,6 +117,7 @@ impl Shape {
             reservation: text(&over.reservation, &self.reservation),
             exclusive: over.exclusive.or(self.exclusive),
             gpu: if over.gpu.is_empty() { &self.gpu } else { &over.gpu }.clone(),
+            framework: over.framework.or(self.framework),
             toolchain: text(&over.toolchain, &self.toolchain),
             added_modules: [self.added_modules.as_slice(), &over.added_modules].concat(),
             sbatch: [self.sbatch.as_slice(), &over.sbatch].concat(),

@@ -22,6 +22,11 @@ pub const STOP_LABELLING: &str = "unset SLURM_LABELIO\n";
 pub const EXPORT_ALL: &str =
     "export SLURM_EXPORT_ENV=ALL # or after --export=NONE the ranks lack what is set here\n";
 
+/// Has the ranks of PyTorch meet on the job's first node, at a port that follows from the job's id.
+pub const MEETING_PLACE: &str = r#"MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)}
+export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((30010 + SLURM_JOB_ID % 2758))}
+"#;
+
 /// Sends the script's output to `file`, unless it goes there already.
 pub fn redirect_output(file: &str) -> String {
     format!(

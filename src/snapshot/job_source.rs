@@ -77,6 +77,11 @@ impl JobSource {
         })
     }
 
+    /// The originals of which the copy has only a link, and why.
+    pub fn links(&self) -> impl Iterator<Item = (PathBuf, LeftOut)> {
+        self.linked.iter().map(|(name, why)| (self.snapshot.root.join(path_of(name)), *why))
+    }
+
     /// Makes the copy, unless it is there as it was made.
     pub fn make(&self) -> Result<()> {
         let _lock =
@@ -160,7 +165,7 @@ impl JobSource {
 }
 
 /// Whether `text` has `name` as a part of a path, in quotes or, if it is one, as an ending.
-fn has_sign(text: &[u8], name: &str) -> bool {
+pub fn has_sign(text: &[u8], name: &str) -> bool {
     let is_inner = |byte: Option<&u8>| {
         byte.is_some_and(|it| it.is_ascii_alphanumeric() || b"_-.".contains(it))
     };

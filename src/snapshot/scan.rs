@@ -23,7 +23,7 @@ pub(super) const MOST_EXTRA_FILES: usize = 1000;
 const NEVER_COPIED: [&str; 7] =
     [".git", ".hg", ".svn", ".sortie", "__pycache__", "sortie.toml", "sortie.lock"];
 /// A folder that holds one of these was made by a tool.
-const MADE_BY_TOOLS: [&str; 3] = ["CMakeCache.txt", "CACHEDIR.TAG", "pyvenv.cfg"];
+const MADE_BY_TOOLS: [&str; 4] = ["CMakeCache.txt", "CACHEDIR.TAG", "pyvenv.cfg", "conda-meta"];
 
 /// What a folder is listed for, which decides what is left out.
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -144,10 +144,10 @@ fn sets_only_what_the_user_has_not() {
     let first = |variables: &str| {
         node.step(&format!("ROCR_VISIBLE_DEVICES=0,2 {variables} {show}; break")).0
     };
-    assert_eq!(first(""), "B 1 cores close NUMA");
+    assert_eq!(first(""), "B 1 unset unset NUMA");
     assert_eq!(
-        first("OMP_NUM_THREADS=3 KMP_AFFINITY=none MPICH_OFI_NIC_POLICY=BLOCK"),
-        "B 3 unset unset BLOCK"
+        first("OMP_NUM_THREADS=3 OMP_PLACES=cores OMP_PROC_BIND=close MPICH_OFI_NIC_POLICY=BLOCK"),
+        "B 3 cores close BLOCK"
     );
     if require("numactl") && node.sandbox.run("numactl", ["--localalloc", "true"]).status == 0 {
         let policy = |before: &str| {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 const ORDER: &str = "fuzz cli report doctor learn bench run container build snapshot execute monitor sampler rank explain \
-                     record usage check job profiler recipe site place binary modules slurm node shape trace host diagnostic";
+                     record usage check job profiler recipe site place python binary modules slurm node shape trace host diagnostic";
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("src")

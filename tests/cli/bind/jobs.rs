@@ -27,7 +27,7 @@ fn a_run_is_bound_and_its_placement_recorded() {
     let (shown, talk) = node.run("sortie run --json >runs; jq -r '.runs[].dir' runs | while read -r dir; do sort $dir/job.out; done");
     let mut shown: Vec<&str> = shown.split("; ").collect();
     shown.sort_unstable();
-    assert_eq!(shown, ["A close", "A close", "AB unset", "AB unset", "B close", "B close"]);
+    assert_eq!(shown, ["A unset", "A unset", "AB unset", "AB unset", "B unset", "B unset"]);
     assert_eq!(talk.matches("its placement was faulty (shared-core)").count(), 1, "{talk}");
 
     let runs: serde_json::Value = serde_json::from_str(&node.sandbox.read("runs")).unwrap();

@@ -1,0 +1,57 @@
+//! `data/python.toml`, whose comments explain each key.
+
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+
+use crate::host::{Names, Patterns};
+
+pub static KNOWN: LazyLock<KnownPython> = LazyLock::new(|| {
+    toml::from_str(include_str!("../../data/python.toml")).expect("the tests read this file")
+});
+
+/// The contents of the file.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KnownPython {
+    pub packages: FrameworkPackages,
+    pub signs: Signs,
+    pub project: ProjectNames,
+}
+
+/// The packages that bring each framework.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FrameworkPackages {
+    pub torch: Names,
+    pub jax: Names,
+    pub mpi: Names,
+    pub torch_for_data: Names,
+}
+
+/// What a line of code shows of its program.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Signs {
+    pub joins_torch: Patterns,
+    pub trains: Patterns,
+    pub trainers: Names,
+    pub joins_jax: Patterns,
+    pub reads_rank: Patterns,
+    pub reads_local_rank: Patterns,
+    pub reads_task: Patterns,
+    pub spawns: Patterns,
+    pub looks_up: Patterns,
+    pub saves: Patterns,
+    pub loads: Patterns,
+}
+
+/// The names that have a meaning in a project's folder.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ProjectNames {
+    pub test_runners: Names,
+    pub logs: Names,
+    pub checkpoints: Names,
+    pub outputs: Names,
+}

@@ -1,0 +1,232 @@
+//! `data/launchers.toml`: torchrun and its kin, which start a process for each GPU of their node.
+
+use std::path::Path;
+use std::sync::LazyLock;
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+
+use super::Entry;
+use crate::host::{Environment, Names, Word};
+
+static LAUNCHERS: LazyLock<IndexMap<String, WorkerLauncher>> = LazyLock::new(|| {
+    toml::from_str(include_str!("../../data/launchers.toml")).expect("the tests read this file")
+});
+
+/// One table of the file, whose comments explain each key.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct WorkerLauncher {
+    commands: Vec<String>,
+    modules: Names,
+    switches: Names,
+    as_module: Names,
+    nodes: Names,
+    each: Names,
+    all: Names,
+    alone: Names,
+    address: Names,
+    place: Names,
+    pub binds: bool,
+    options: Vec<AddedOption>,
+    variables: IndexMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct AddedOption {
+    add: String,
+    when: Option<Condition>,
+    unless: Names,
+    unless_file: Vec<String>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Condition {
+    SeveralNodes,
+    SeveralEach,
+}
+
+/// The processes that a launcher is to start.
+#[derive(Clone, Copy)]
+pub struct Workers {
+    pub nodes: u32,
+    pub each: u32,
+}
+
+/// A launcher as a command calls it.
+#[derive(Clone)]
+pub struct LauncherCall {
+    pub launcher: &'static WorkerLauncher,
+    /// The number of words that start it.
+    pub length: usize,
+    /// The options in front of the script, without their dashes and with `_` for `-`.
+    given: Vec<(String, String)>,
+    pub entry: Option<Entry>,
+}
+
+impl LauncherCall {
+    /// The call that `words` start with, if any.
+    pub fn of_command(words: &[String]) -> Option<Self> {
+        let program = words.first()?.rsplit('/').next()?;
+        LAUNCHERS.values().find_map(|launcher| {
+            let length = launcher.commands.iter().find_map(|command| {
+                let own = Vec::from_iter(command.split(' '));
+                (own[0] == program && *words.get(1..own.len())? == own[1..]).then_some(own.len())
+            })?;
+            Some(Self::new(launcher, length, words))
+        })
+    }
+
+    /// The call whose first `length` words end with `-m module`, if that module is a launcher.
+    pub fn of_module(module: &str, length: usize, words: &[String]) -> Option<Self> {
+        let launcher = LAUNCHERS.values().find(|launcher| launcher.modules.has(module))?;
+        Some(Self::new(launcher, length, words))
+    }
+
+    fn new(launcher: &'static WorkerLauncher, length: usize, words: &[String]) -> Self {
+        let (mut rest, mut given) = (words[length..].iter().peekable(), Vec::new());
+        while let Some(option) = rest.next_if(|word| word.starts_with('-')) {
+            let (name, value) = split_option(option);
+            // A switch that a newer version has added must not swallow the script.
+            let is_value = |word: &&String| {
+                !launcher.switches.has(&name) && !word.starts_with("--") && !word.ends_with(".py")
+            };
+            let value = value.or_else(|| rest.next_if(is_value).map(String::as_str));
+            given.push((name.clone(), value.unwrap_or_default().to_owned()));
+        }
+        let is_module = given.iter().any(|(name, _)| launcher.as_module.has(name));
+        let entry = rest.next().map(|word| match is_module {
+            true => Entry::Module(word.clone()),
+            false => Entry::Script(word.into()),
+        });
+        Self { launcher, length, given, entry }
+    }
+
+    pub fn name(&self) -> &'static str {
+        &self.launcher.commands[0]
+    }
+
+    /// The last of `names` that the command gives, and its value. argparse takes the start of a name too.
+    fn given<'n>(&self, names: impl IntoIterator<Item = &'n str>) -> Option<&(String, String)> {
+        let names = Vec::from_iter(names);
+        let is_meant = |own: &str, name: &str| {
+            own == name
+                || (own.len() > 3 && name.starts_with(own) && !self.launcher.switches.has(own))
+        };
+        self.given.iter().rfind(|(own, _)| names.iter().any(|name| is_meant(own, name)))
+    }
+
+    fn number(&self, names: &Names) -> Option<u32> {
+        self.given(names.iter())?.1.parse().ok().filter(|number| *number > 0)
+    }
+
+    pub fn nodes(&self) -> Option<u32> {
+        self.given(self.launcher.alone.iter()).map(|_| 1).or(self.number(&self.launcher.nodes))
+    }
+
+    /// The processes on each node, if the command gives that as a number.
+    pub fn each(&self) -> Option<u32> {
+        self.number(&self.launcher.each)
+    }
+
+    pub fn all(&self) -> Option<u32> {
+        self.number(&self.launcher.all)
+    }
+
+    /// The option that would keep several nodes from meeting, as the command gives it.
+    pub fn option_for_one_node(&self) -> Option<String> {
+        let is_local = |(_, value): &&(String, String)| {
+            ["localhost", "127.", "0.0.0.0"].iter().any(|start| value.starts_with(start))
+        };
+        let place = self.given(self.launcher.place.iter().chain(["node_rank"]));
+        let is_static = self.given(["rdzv_backend"]).is_none_or(|(_, it)| it == "static");
+        let fixed_place = place.filter(|(_, value)| is_static && value.parse::<u32>().is_ok());
+        let found = self.given(self.launcher.address.iter()).filter(is_local).or(fixed_place);
+        found.map(|(name, value)| format!("--{name}={value}"))
+    }
+
+    /// The option that a script's call of the launcher must give itself, to form one world of several nodes.
+    pub fn option_for_scripts(&self) -> Option<&'static str> {
+        self.launcher.place.iter().next().filter(|name| self.given([*name]).is_none())
+    }
+
+    /// The options that the command lacks. `hosts` is the path of the file that lists the nodes.
+    pub fn options(&self, workers: Workers, hosts: &Path, environment: &Environment) -> Vec<Word> {
+        let exists = |written: &String| {
+            let file = Word::parse(written);
+            file.unset_variable(environment).is_none()
+                && Path::new(&file.expand(environment)).exists()
+        };
+        let is_needed = |option: &&AddedOption| {
+            let holds = option.when.is_none_or(|condition| match condition {
+                Condition::SeveralNodes => workers.nodes > 1,
+                Condition::SeveralEach => workers.each > 1,
+            });
+            let (own, _) = split_option(&option.add);
+            holds
+                && self.given(option.unless.iter().chain([&*own])).is_none()
+                && !option.unless_file.iter().any(exists)
+        };
+        let needed = self.launcher.options.iter().filter(is_needed);
+        let hosts = Word::escape(&hosts.to_string_lossy());
+        needed.map(|option| fill(&option.add.replace("{hosts}", &hosts), workers)).collect()
+    }
+
+    /// The assignments that stand for those options, where a script starts the launcher.
+    pub fn variables(&self, workers: Workers) -> Vec<Word> {
+        let variables = self.launcher.variables.iter();
+        variables.map(|(name, value)| fill(&format!("{name}={value}"), workers)).collect()
+    }
+}
+
+fn split_option(option: &str) -> (String, Option<&str>) {
+    let (name, value) = option.split_once('=').map_or((option, None), |(a, b)| (a, Some(b)));
+    (name.trim_start_matches('-').replace('-', "_"), value)
+}
+
+fn fill(text: &str, Workers { nodes, each }: Workers) -> Word {
+    let counts = [("{nodes}", nodes), ("{each}", each), ("{all}", nodes.saturating_mul(each))];
+    let replace =
+        |text: String, (name, count): &(&str, u32)| text.replace(name, &count.to_string());
+    Word::parse(&counts.iter().fold(text.to_owned(), replace))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn call(line: &str) -> LauncherCall {
+        LauncherCall::of_command(&shlex::split(line).unwrap()).unwrap()
+    }
+
+    fn added(line: &str, nodes: u32) -> String {
+        let workers = Workers { nodes, each: 4 };
+        let options = call(line).options(workers, Path::new("/hosts"), &Environment::default());
+        Vec::from_iter(options.iter().map(|it| it.to_string().replace(['{', '}'], ""))).join(" ")
+    }
+
+    #[test]
+    fn only_what_the_command_lacks_is_added() {
+        assert_eq!(added("torchrun --standalone --nproc 2 a.py --nnodes 5", 1), "--nnodes=1");
+        assert!(added("/v/bin/torchrun --rdzv-backend c10d a.py", 2).ends_with("$MASTER_PORT"));
+        assert!(added("accelerate launch a.py", 2).contains("--num_processes=8"));
+        assert!(!added("accelerate launch --use_fsdp a.py", 2).contains("--multi_gpu"));
+        assert_eq!(added("deepspeed a.py", 1), "--master_port=$MASTER_PORT");
+        assert!(
+            added("deepspeed --no_ssh_check a.py", 2).starts_with("--hostfile=/hosts --no_ssh ")
+        );
+    }
+
+    #[test]
+    fn the_script_and_the_counts_are_found() {
+        let own = call("torchrun --nnodes=2 --nproc-per-node 3 --new-switch a.py --nnodes=9");
+        assert_eq!((own.nodes(), own.each()), (Some(2), Some(3)));
+        assert_eq!(own.entry, Some(Entry::Script("a.py".into())));
+        assert_eq!(call("accelerate launch -m a.b").entry, Some(Entry::Module("a.b".into())));
+        assert_eq!(call("torchrun --nproc_per_node=gpu a.py").each(), None);
+        assert!(call("torchrun --rdzv_endpoint localhost:0 a.py").option_for_one_node().is_some());
+        assert!(LauncherCall::of_command(&["accelerate".into(), "env".into()]).is_none());
+    }
+}

@@ -1,0 +1,140 @@
+//! Whether a job's project comes along, and which folder that is.
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use super::contents::{SMALL, Size};
+use crate::host::git::Git;
+use crate::host::glob;
+use crate::python::{Entry, KNOWN};
+use crate::run::PlannedPoint;
+use crate::run::compose::Composer;
+use crate::run::inputs::{Input, InputKind};
+use crate::run::python_program::PythonProgram;
+
+/// Where a project lies. No path has a link in it.
+pub struct Layout {
+    /// The folder that is frozen.
+    pub frozen: PathBuf,
+    /// The folder in it that the run's own folder stands for.
+    pub top: PathBuf,
+    /// The path from there to the folder in which the command was written.
+    pub start: PathBuf,
+    /// The folders of earlier results, which the run does not get.
+    pub results: Vec<PathBuf>,
+}
+
+impl Layout {
+    /// The path in the run's folder of the project's `path`.
+    pub fn inner(&self, path: &Path) -> Option<PathBuf> {
+        Some(path.canonicalize().ok()?.strip_prefix(&self.top).ok()?.to_owned())
+    }
+}
+
+impl Composer<'_> {
+    /// This is `None` for a job that gets only its inputs.
+    pub(in crate::run) fn layout(&self, point: &PlannedPoint) -> Option<Rc<Layout>> {
+        let program = point.python.as_ref()?;
+        let mut known = self.cache.projects.borrow_mut();
+        let find = || self.find_layout(point, program).map(Rc::new);
+        known.layouts.entry(super::key_of(point)).or_insert_with(find).clone()
+    }
+
+    fn holds_home(&self, folder: &Path) -> bool {
+        let home = self.workspace.environment.get("HOME").map(Path::new);
+        folder.parent().is_none()
+            || home.is_some_and(|it| it.canonicalize().unwrap_or(it.into()).starts_with(folder))
+    }
+
+    fn find_layout(&self, point: &PlannedPoint, program: &PythonProgram) -> Option<Layout> {
+        let (recipe, root) = (&self.workspace.recipe, self.builder.real_root());
+        let base = self.base_of_command().canonicalize().ok()?;
+        if self.is_standalone || recipe.builtin_job.is_some() || self.holds_home(&root) {
+            return None;
+        }
+        // A link in the project to a script elsewhere is the project's too.
+        let is_inside = |file: &PathBuf| {
+            let real = file.parent().and_then(|folder| folder.canonicalize().ok());
+            real.is_some_and(|it| it.starts_with(&root))
+        };
+        let is_built = point.target.view.document.has("build");
+        let is_own = match &program.entry {
+            // A project that is built has its installed package, and lists what else its jobs need.
+            Some(Entry::Script(script)) if is_built => {
+                let names_source = point.job.placeholders().any(|name| name == "source");
+                let is_listed = point.job.files().into_iter().any(|(key, list)| {
+                    let mut found = list.iter().flat_map(|it| glob::matching(&root.join(&it.from)));
+                    key != "data"
+                        && found
+                            .any(|it| script.canonicalize().is_ok_and(|own| own.starts_with(it)))
+                });
+                script.is_file() && is_inside(script) && !is_listed && !names_source
+            }
+            _ if is_built => false,
+            _ => program.runs_tests || program.code.files.iter().any(is_inside),
+        };
+        if !is_own || !base.starts_with(&root) {
+            return None;
+        }
+        let is_above = |file: &PathBuf| {
+            is_inside(file) && file.canonicalize().is_ok_and(|it| !it.starts_with(&base))
+        };
+        let looks_up =
+            program.code.shows(&KNOWN.signs.looks_up) || program.code.files.iter().any(is_above);
+        let repository = || root.ancestors().find(|it| it.join(".git").exists());
+        let frozen = match looks_up && recipe.text.is_empty() {
+            true => repository().filter(|it| !self.holds_home(it)).unwrap_or(&root).to_owned(),
+            false => root.clone(),
+        };
+        let top = if looks_up { frozen.clone() } else { base.clone() };
+        let mut results = self.results_in(&base, program);
+        results.extend((top != base).then(|| self.results_in(&top, program)).unwrap_or_default());
+        Some(Layout { start: base.strip_prefix(&top).ok()?.to_owned(), frozen, top, results })
+    }
+
+    /// The folders in `folder` that earlier runs wrote. A training would take their checkpoints for its own.
+    fn results_in(&self, folder: &Path, program: &PythonProgram) -> Vec<PathBuf> {
+        let names = &KNOWN.project;
+        let is_result = |name: &String| {
+            let (path, name) = (folder.join(name), name.to_lowercase());
+            let is_known = names.logs.has(&name)
+                || (names.checkpoints.has(&name) && program.code.shows(&KNOWN.signs.saves))
+                || (names.outputs.has(&name) && !Size::of(&path, SMALL).fits(SMALL));
+            let is_tracked = || {
+                let git = Git::around(folder, self.workspace.environment);
+                let listed =
+                    git.and_then(|it| it.names(&["ls-files", "-z", "--", &path.to_string_lossy()]));
+                // An empty folder is kept in git by a hidden file, and a link to a larger disk as itself.
+                let is_content = |it: &String| {
+                    it.rsplit_once('/')
+                        .is_some_and(|(_, own)| !own.starts_with('.') && !own.ends_with(".md"))
+                };
+                listed.is_some_and(|all| all.iter().any(is_content))
+            };
+            is_known
+                && path.is_dir()
+                && glob::matching_in(&path, Path::new("*.py")).is_empty()
+                && !is_tracked()
+        };
+        glob::names_in(folder).into_iter().filter(is_result).map(|name| folder.join(name)).collect()
+    }
+
+    /// A home folder is too large to copy, so a program there gets only the modules that it imports.
+    pub(in crate::run) fn modules_in_home(
+        &self,
+        point: &PlannedPoint,
+        inputs: &[Input],
+    ) -> Vec<Input> {
+        let is_home = !self.is_standalone && self.holds_home(&self.builder.real_root());
+        let files = point.python.iter().filter(|_| is_home).flat_map(|it| &it.code.files);
+        let base = self.base_of_command();
+        let real_base = base.canonicalize().unwrap_or(base.to_owned());
+        let input = |file: &PathBuf| {
+            let to = file.strip_prefix(base).or(file.strip_prefix(&real_base)).ok()?;
+            let is_new = inputs.iter().all(|it| !to.starts_with(&it.to));
+            (is_new && crate::run::inputs::is_downward(to))
+                .then(|| Input::new(file.clone(), to.to_owned(), InputKind::Copy))
+        };
+        files.filter_map(input).collect()
+    }
+}

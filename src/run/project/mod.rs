@@ -1,0 +1,28 @@
+//! A Python job works in its own copy of the project, so that relative paths mean what they did in the
+//! checkout, and nothing that it writes can reach that.
+
+mod contents;
+mod copying;
+mod layout;
+
+pub use copying::{copy_project, remove_project};
+pub(super) use layout::Layout;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use crate::record::ProjectCopy;
+
+/// What has been decided, for all the runs of a call.
+#[derive(Default)]
+pub(super) struct Known {
+    /// By the job's name and the address of its program.
+    layouts: HashMap<(String, usize), Option<Rc<Layout>>>,
+    /// By the same, and the large files that the command names.
+    copies: HashMap<(String, usize, Vec<PathBuf>), ProjectCopy>,
+}
+
+fn key_of(point: &super::PlannedPoint) -> (String, usize) {
+    (point.job.name.clone(), point.python.as_ref().map_or(0, |it| Rc::as_ptr(it).addr()))
+}
