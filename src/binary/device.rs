@@ -27,9 +27,20 @@ pub struct DeviceCode {
     pub units: BTreeSet<BTreeSet<GpuTarget>>,
     /// Descriptions of code that the file holds, or may hold, and that could not be read.
     pub unread: BTreeSet<String>,
+    /// The reading stops at the first kernel that runs on this GPU.
+    sought: Option<GpuTarget>,
 }
 
 impl DeviceCode {
+    /// For the sole question whether a file has code for `gpu`.
+    pub fn seeking(gpu: GpuTarget) -> Self {
+        Self { sought: Some(gpu), ..Self::default() }
+    }
+
+    pub fn has_sought(&self) -> bool {
+        self.sought.as_ref().is_some_and(|gpu| self.runnable.iter().any(|own| own.runs_on(gpu)))
+    }
+
     pub fn read(&mut self, elf: &Elf) {
         let mut relocatable = Self::default();
         let listed = elf.sections(|name, section| {
@@ -90,7 +101,7 @@ impl DeviceCode {
         if next.is_none() {
             return Err(Error::new("it holds nothing in a known format"));
         }
-        while let Some(container) = next {
+        while let Some(container) = next.filter(|_| !self.has_sought()) {
             next = container.after(read(self, container)?.max(1))?.seek(marks)?;
         }
         Ok(())

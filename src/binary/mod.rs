@@ -50,7 +50,7 @@ impl Loader<'_> {
         let mut report = self.inspect_linking(path)?;
         let libraries = report.libraries.iter().filter_map(|library| library.path.as_ref());
         for file in [&report.file].into_iter().chain(libraries) {
-            let code = device_code(file).context(|| cannot_inspect(file))?;
+            let code = device_code(file, DeviceCode::default()).context(|| cannot_inspect(file))?;
             if !code.targets.is_empty() || !code.unread.is_empty() {
                 report.devices.push((file.clone(), code));
             }
@@ -102,9 +102,17 @@ impl Loader<'_> {
     }
 }
 
-fn device_code(path: &Path) -> Result<DeviceCode> {
+/// The GPU targets of the one file `path`, if it surely has code for others and none for `arch`.
+pub fn targets_unless_for(path: &Path, arch: &str) -> Option<String> {
+    let seeking = DeviceCode::seeking(GpuTarget::new(arch, CodeKind::Native));
+    let code = device_code(path, seeking).ok_or_log()?;
+    let mut names = Vec::from_iter(code.runnable.iter().map(GpuTarget::to_string));
+    names.dedup();
+    (!code.has_sought() && code.unread.is_empty() && !names.is_empty()).then(|| names.join(", "))
+}
+
+fn device_code(path: &Path, mut code: DeviceCode) -> Result<DeviceCode> {
     let source = FileReader::open(path)?;
-    let mut code = DeviceCode::default();
     objects(path, source.whole())?.iter().for_each(|object| code.read(object));
     Ok(code)
 }

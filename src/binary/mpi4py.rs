@@ -16,6 +16,21 @@ const LIBRARIES: [&str; 3] = ["libmpi.so", "libmpi.so.12", "libmpi.so.40"];
 impl Loader<'_> {
     /// Reports on the MPI that `import mpi4py.MPI` brings into `python`, if that has mpi4py.
     pub fn inspect_mpi4py(&self, python: &Path) -> Option<BinaryReport> {
+        self.ways_to_mpi(python)?.into_iter().find_map(|library| {
+            let report = self.inspect_named(&[library.to_str()?.to_owned()]).ok_or_log()?;
+            let is_found = report.libraries.first()?.path.is_some();
+            (is_found && !report.mpi.is_empty()).then_some(report)
+        })
+    }
+
+    /// Whether the mpi4py of `python` is a wheel's, and none of the libraries that it tries is there.
+    pub fn mpi4py_finds_no_mpi(&self, python: &Path) -> bool {
+        let is_absent = |it: &PathBuf| it.to_str().is_some_and(|name| self.find(name).is_none());
+        self.ways_to_mpi(python).is_some_and(|libraries| libraries.iter().all(is_absent))
+    }
+
+    /// mpi4py's one extension, or else the libraries that it tries in turn.
+    fn ways_to_mpi(&self, python: &Path) -> Option<Vec<PathBuf>> {
         let real = python.canonicalize().ok()?;
         let prefixes = self.prefixes_of(python, &real);
         let name = real.file_name()?.to_str().filter(|name| name.starts_with("python3."));
@@ -30,15 +45,7 @@ impl Loader<'_> {
         let extensions = (searched.chain(installed))
             .map(|folder| glob::matching_in(&folder, "mpi4py/MPI.*so".as_ref()))
             .find(|found| !found.is_empty())?;
-        let candidates = match extensions.len() {
-            1 => extensions,
-            _ => self.libraries_for_wheel(&prefixes),
-        };
-        candidates.into_iter().find_map(|library| {
-            let report = self.inspect_named(&[library.to_str()?.to_owned()]).ok_or_log()?;
-            let is_found = report.libraries.first()?.path.is_some();
-            (is_found && !report.mpi.is_empty()).then_some(report)
-        })
+        Some(if extensions.len() == 1 { extensions } else { self.libraries_for_wheel(&prefixes) })
     }
 
     /// The prefixes in which `python`, whose links lead to `real`, looks for packages, in its order.

@@ -12,11 +12,13 @@ use super::built::BuiltWith;
 use super::commands::COMMANDS;
 use super::launch::{Launch, Launcher};
 use super::outside::{Loading, Outside};
+use super::python::{PythonFinder, PythonLaunch};
 use super::rank::{Rank, interpreter};
 use super::view::JobView;
 use crate::binary::{self, BinaryReport, LinkedMpi, Loader};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, Output, files};
+use crate::python::{UnsuitedBuild, installs_packages};
 use crate::slurm::{Client, Version};
 
 /// The bounds of the search for the option that Slurm refuses, which spare its controller.
@@ -44,6 +46,10 @@ pub struct Facts {
     /// The program and the launcher of each launch.
     pub programs: Vec<Program>,
     pub launchers: Vec<Found>,
+    /// For each launch of a person's script: its Python where that is sure, and what is wrong with
+    /// the frameworks that it imports.
+    pub pythons: Vec<Option<Rc<PythonLaunch>>>,
+    pub unsuited_builds: Vec<Option<UnsuitedBuild>>,
 }
 
 /// What is known of the program of a launch.
@@ -56,6 +62,8 @@ pub enum Program {
     Read(Rc<Result<BinaryReport>>, Option<BuiltWith>),
     /// It is Python code that imports mpi4py, which loads this MPI.
     Mpi4py(LinkedMpi),
+    /// It imports an mpi4py that looks for an MPI as it starts, and would find none.
+    Mpi4pyWithoutMpi,
 }
 
 impl Program {
@@ -83,8 +91,16 @@ pub enum Found {
 impl Facts {
     pub fn gather(view: &JobView, context: &CheckContext, outside: Outside) -> Self {
         let mut reports = HashMap::new();
-        let read = |launch| program(view, launch, context, &outside, &mut reports);
-        let programs: Vec<Program> = view.launches.iter().map(read).collect();
+        let mut finder = PythonFinder::new(view, context, &outside);
+        // A recipe's job has its Python checked as it is drafted, and only its mpi4py here.
+        let is_wanted = |it: &Launch| context.is_hand_written() || it.tasks != Some(1);
+        let pythons = view.launches.iter().map(|it| is_wanted(it).then(|| finder.of(it)).flatten());
+        let pythons = Vec::from_iter(pythons);
+        let read = |(launch, python): (_, &Option<Rc<PythonLaunch>>)| {
+            let of_python = python.as_ref().and_then(|it| mpi4py_of(it, launch));
+            of_python.unwrap_or_else(|| program(view, launch, context, &outside, &mut reports))
+        };
+        let programs: Vec<Program> = view.launches.iter().zip(&pythons).map(read).collect();
         let takes_default = |(launch, program): (&Launch, &Program)| {
             launch.launcher == Launcher::Srun
                 && launch.tasks != Some(1)
@@ -103,7 +119,7 @@ impl Facts {
         let site = context.site;
         let trial = (asks_slurm && is_complete)
             .then(|| client.test_submission(context.flags(), as_input(&view.source.text)?));
-        Self {
+        let mut facts = Self {
             is_here: context.is_here,
             is_hand_written,
             syntax_error: is_hand_written.then(|| syntax_error(view, environment)).flatten(),
@@ -121,7 +137,15 @@ impl Facts {
             programs,
             launchers: view.launches.iter().map(|launch| launcher(launch, context)).collect(),
             modules: outside.modules.into_inner(),
-        }
+            pythons: Vec::new(),
+            unsuited_builds: Vec::new(),
+        };
+        let if_sure = |(launch, python): (_, Option<Rc<PythonLaunch>>)| {
+            python.filter(|it| is_hand_written && (it.is_named || facts.knows_environment(launch)))
+        };
+        facts.pythons = view.launches.iter().zip(pythons).map(if_sure).collect();
+        facts.unsuited_builds = unsuited_builds(view, &facts.pythons);
+        facts
     }
 
     /// Whether every variable of a process is known, down to those that modules set.
@@ -178,6 +202,37 @@ fn launcher(launch: &Launch, context: &CheckContext) -> Found {
     // A folder that is not here may be on the compute nodes.
     let missing = if name.contains('/') { Found::NotSought } else { Found::Absent };
     path.and_then(|path| path.canonicalize().ok()).map_or(missing, Found::At)
+}
+
+fn unsuited_builds(
+    view: &JobView,
+    pythons: &[Option<Rc<PythonLaunch>>],
+) -> Vec<Option<UnsuitedBuild>> {
+    let job = view.job().filter(|job| job.options.may_want_gpus() && !job.options.open);
+    let nodes = job.iter().flat_map(|job| job.node_types()).filter(|node| node.gpus > 0);
+    let gpus = Vec::from_iter(nodes.map(|node| node.gpu_model()));
+    let installs = view.scripts.iter().any(|script| installs_packages(&script.source.text));
+    let mut known = HashMap::new();
+    let judge = |python: &Option<Rc<PythonLaunch>>| {
+        let python = python.as_ref().filter(|_| job.is_some() && !installs)?;
+        let PythonLaunch { installation, imports, environment, .. } = &**python;
+        let judge = || installation.unsuited_build(imports, &gpus, environment);
+        known.entry(Rc::as_ptr(python)).or_insert_with(judge).clone()
+    };
+    pythons.iter().map(judge).collect()
+}
+
+/// What `python` is as a program, if `launch` has a launcher and the code imports mpi4py.
+fn mpi4py_of(python: &PythonLaunch, launch: &Launch) -> Option<Program> {
+    if launch.launcher == Launcher::None || !python.imports.contains("mpi4py") {
+        return None;
+    }
+    let (loader, interpreter) =
+        (Loader::new(&python.environment), &python.installation.interpreter);
+    match loader.inspect_mpi4py(interpreter) {
+        Some(report) => report.mpi.into_iter().next().map(Program::Mpi4py),
+        None => loader.mpi4py_finds_no_mpi(interpreter).then_some(Program::Mpi4pyWithoutMpi),
+    }
 }
 
 /// The MPI that `rank` loads, if its `program` is Python or a Python script, and imports mpi4py.

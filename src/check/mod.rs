@@ -17,6 +17,7 @@ mod pipes;
 mod placeholder;
 mod plan;
 mod prediction;
+mod python;
 mod rank;
 mod rules;
 pub mod running;
@@ -33,6 +34,7 @@ pub use manual::manual;
 pub use outside::LARGEST_WRAPPER;
 pub use pipes::with_checked_pipes;
 pub use plan::{PlanPart, plan};
+pub use python::{PythonLaunch, framework_finding};
 pub use rank::interpreter;
 pub use rules::Rule;
 
@@ -116,6 +118,8 @@ pub struct Checked {
     /// The findings, in the order of their lines.
     pub findings: Vec<Finding>,
     pub reading: ScriptSummary,
+    /// For a person's script, each start of Python whose interpreter is known.
+    pub pythons: Vec<std::rc::Rc<PythonLaunch>>,
 }
 
 /// What was read of a script. A value that is `None` is unknown.
@@ -177,7 +181,8 @@ pub fn script(name: &str, text: &str, context: &CheckContext) -> Checked {
     for finding in &mut findings {
         finding.file.get_or_insert_with(|| name.to_owned());
     }
-    Checked { findings, reading: ScriptSummary::of(&view) }
+    let pythons = facts.pythons.into_iter().flatten().collect();
+    Checked { findings, reading: ScriptSummary::of(&view), pythons }
 }
 
 /// `plan`, changed so that the job fails with any part of a pipe in the user's own bash.

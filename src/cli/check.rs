@@ -68,7 +68,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let (mut subjects, mut errors) = (Vec::new(), Vec::new());
     for outcome in outcomes {
         match outcome {
-            Ok((name, Checked { mut findings, reading })) => {
+            Ok((name, Checked { mut findings, reading, .. })) => {
                 findings.retain(|it| args.allow.iter().all(|rule| rule.as_str() != it.rule));
                 subjects.push(CheckedItem { name, findings, reading });
             }

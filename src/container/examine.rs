@@ -62,6 +62,10 @@ impl Examiner<'_, '_> {
         }
         let findings = &mut container.findings;
         findings.extend(self.check_gpus(program.as_deref(), &loading, &mut inside)?);
+        if let Some(python) = asked.python.clone().filter(|_| self.request.gpus_per_node > 0) {
+            let question = Question::Frameworks { python, gpus: self.request.gpu_models.clone() };
+            findings.extend(inside.ask(question)?.map(crate::check::framework_finding));
+        }
 
         let mpi = match &loading.mpi {
             Some(linked) => Some(linked.clone()),

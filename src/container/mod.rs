@@ -19,7 +19,7 @@ use std::sync::LazyLock;
 pub use image::{Image, ImageSearch};
 pub use inside::Answers;
 pub use start::is_for_runtime;
-pub use survey::answer;
+pub use survey::{PythonInImage, answer};
 
 use crate::build::Builder;
 use crate::diagnostic::{Error, Finding, Result, Warnings, console};
@@ -72,6 +72,8 @@ pub struct ContainerRequest {
     pub later_folders: Vec<PathBuf>,
     /// The programs of the profilers that would do, the best first.
     pub profilers: Vec<String>,
+    /// The job's Python program, unless the job may choose its environment as it runs.
+    pub python: Option<PythonInImage>,
 }
 
 /// A container that has been examined, and is ready to be put in a job.

@@ -2,6 +2,7 @@
 //!
 //! It sees what the job will see, whichever runtime mounted whichever kind of image.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -15,6 +16,8 @@ use super::DATA;
 use crate::binary::{BinaryReport, GpuSupport, Loader};
 use crate::diagnostic::Result;
 use crate::host::{Environment, glob};
+use crate::node::GpuModel;
+use crate::python::Installation;
 
 /// Starts the line of an answer. The runtime and the image's start-up scripts print lines too.
 pub const MARK: &str = "sortie-answer ";
@@ -41,6 +44,16 @@ pub enum Question {
     Named(Vec<String>),
     /// `Option<UnsuitedCode>`
     GpuCode { program: PathBuf, arch: String },
+    /// `Option<UnsuitedBuild>` of the frameworks that Python code imports, on GPUs of these models.
+    Frameworks { python: PythonInImage, gpus: Vec<String> },
+}
+
+/// A Python program that runs in an image.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct PythonInImage {
+    /// The word that names the interpreter or the launcher.
+    pub starter: String,
+    pub imports: BTreeSet<String>,
 }
 
 /// What the image's loader would do.
@@ -97,6 +110,13 @@ pub fn answer(questions: impl BufRead, environment: &Environment) -> Result<()> 
                 json!(loader.inspect_named(&names).ok().map(LoadedProgram::of))
             }
             Question::GpuCode { program, arch } => json!(unsuited(&loader, &program, &arch)),
+            Question::Frameworks { python, gpus } => {
+                let gpus = Vec::from_iter(gpus.iter().map(|name| GpuModel::find(name)));
+                let starter = environment.which(&python.starter);
+                let found =
+                    starter.and_then(|it| Installation::behind(&it, environment, Path::new("/")));
+                json!(found.and_then(|it| it.unsuited_build(&python.imports, &gpus, environment)))
+            }
         };
         std::io::stdout().write_all(format!("\n{MARK}{answer}\n").as_bytes())?;
     }

@@ -7,6 +7,7 @@ mod local;
 mod pack;
 mod refresh;
 mod relay;
+mod restore;
 pub mod steps;
 mod submission;
 mod supervisor;
@@ -15,6 +16,7 @@ pub use follow::{Follower, Interrupt, Moment};
 pub use foreign::ForeignFollower;
 pub use refresh::refresh;
 pub use relay::{Relay, Sink};
+pub use restore::restored;
 pub use submission::{Submission, SubmissionKind};
 pub use supervisor::supervise;
 
@@ -41,7 +43,7 @@ pub fn submit(runs: &mut [&mut Run], environment: &Environment) -> Result<(), Re
         local::start(&jobs, environment).map_err(|error| Refused { first_refused: 0, error })
     };
     let submitted = match first.record.scheduler {
-        JobHost::Batch => batch::submit(&mut jobs, environment),
+        JobHost::Batch => submit_to_slurm(runs, &mut jobs, environment),
         JobHost::Local => start(environment),
         JobHost::Allocation => start(&crate::slurm::inherited::for_steps(environment)),
     };
@@ -49,6 +51,21 @@ pub fn submit(runs: &mut [&mut Run], environment: &Environment) -> Result<(), Re
         run.update(Outcome { scheduler_id: job.job_id, ..run.record.outcome.clone() });
     }
     submitted
+}
+
+/// `jobs` are those of `runs`. Each is submitted with the variables that its run has kept.
+fn submit_to_slurm(
+    runs: &[&mut Run],
+    jobs: &mut [Submission],
+    shell: &Environment,
+) -> Result<(), Refused> {
+    let mut done = 0;
+    for same in runs.chunk_by(|a, b| a.record.kept_variables == b.record.kept_variables) {
+        batch::submit(&mut jobs[done..][..same.len()], &restored(&same[0].record, shell))
+            .map_err(|it| Refused { first_refused: done + it.first_refused, ..it })?;
+        done += same.len();
+    }
+    Ok(())
 }
 
 /// The id and the status of each of `jobs`, in a fixed number of calls.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::local::Processes;
-use super::steps;
+use super::{restored, steps};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Command, Environment, ProcessId, files, wait_for};
 use crate::job::names;
@@ -49,8 +49,10 @@ fn run_to_its_end(dir: &Path, environment: &Environment) -> Result<Ending> {
     if Events::read(dir).cancel_requested || steps::unmet_dependency(&run, environment).is_some() {
         return Ok(Ending::Cancelled);
     }
+    // The runs of one supervisor may be of different calls. A pack's job has their variables already.
+    let restored = (!run.record.scheduler.is_batch()).then(|| restored(&run.record, environment));
     loop {
-        let ending = attempt(&run, environment)?;
+        let ending = attempt(&run, restored.as_ref().unwrap_or(environment))?;
         let events = Events::read(dir);
         let ran_out_of_time = ending == Ending::TimeLimit
             || events.attempts.last().is_some_and(Attempt::ran_out_of_time);

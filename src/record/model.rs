@@ -13,6 +13,7 @@ use crate::host::ProcessId;
 use crate::modules::{family, is_versioned};
 use crate::place::Survey;
 use crate::profiler::ProfilerUsed;
+use crate::python::{KeptVariables, PythonUsed};
 use crate::recipe::{Metric, Point, Scalar, ScalingKind, StopSignal};
 use crate::shape::{Cost, Framework, JobHost, Memory, Request, TimeLimit};
 use crate::usage::Usage;
@@ -83,6 +84,11 @@ pub struct Record {
     /// A digest of each variable that its command or `env` takes from the caller's shell.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub shell_variables: IndexMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub python: Option<Arc<PythonUsed>>,
+    /// The harmless variables of the caller's shell, which each submission of the run is given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept_variables: Option<Arc<KeptVariables>>,
     /// Where the run was made, which tells it from a copy of its folder.
     pub folder: Option<PathBuf>,
     /// The id of the checkout that the run was made from, which survives a move.

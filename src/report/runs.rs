@@ -66,6 +66,7 @@ pub fn run_details(run: &Run) -> String {
     ];
     let later_facts = [
         ("cost", outcome.cost.as_ref().map(|cost| format!("about {cost}"))),
+        ("python", record.python.as_ref().map(|python| python.label())),
         ("modules", Some(record.modules.join(" "))),
         (
             "replaced",

@@ -80,7 +80,8 @@ impl Composer<'_> {
                     && reported.insert((&job.name, it.rule.clone(), it.message.clone()))
             });
             let placed = findings.into_iter().map(|(it, part)| in_recipe(it, part, job, record));
-            all.absorb(Checked { findings: placed.chain(beside_plans.take()).collect(), reading });
+            let findings = placed.chain(beside_plans.take()).collect();
+            all.absorb(Checked { findings, reading, ..Checked::default() });
         }
         Ok(all)
     }
@@ -160,7 +161,7 @@ fn in_recipe(mut finding: Finding, part: PlanPart, job: &Job, record: &Record) -
     };
     use Rule::*;
     let keys: &[&str] = match finding.rule.parse() {
-        Ok(WrongGpuArch) => &["gpu", "partition", "command"],
+        Ok(WrongGpuArch | CpuOnlyFramework) => &["gpu", "partition", "command"],
         Ok(EnvironmentDrift) => &["modules", "env", "command"],
         Ok(ReservedCore | MaskOnSharedNode | FarGpu | SharedCore | GpuIpcBroken) => {
             &["bind", "cores_per_rank"]

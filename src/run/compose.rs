@@ -52,6 +52,7 @@ pub(super) struct LookupCache {
     pub lacks_mpi: HashMap<PathBuf, bool>,
     pub python_installs: RefCell<super::python::Installs>,
     pub projects: RefCell<super::project::Known>,
+    pub pythons: super::python_used::PythonLookups,
     pub containers: Containers,
     /// The MPI plugins of srun.
     pub plugins: OnceCell<Option<Vec<String>>>,

@@ -9,7 +9,7 @@ use super::subject::Subject;
 use super::{PlannedPoint, Workspace};
 use crate::build::BuildMode;
 use crate::container::{
-    Answers, Container, ContainerRequest, Examiner, ImageSearch, is_for_runtime,
+    Answers, Container, ContainerRequest, Examiner, ImageSearch, PythonInImage, is_for_runtime,
 };
 use crate::diagnostic::Result;
 use crate::host::Word;
@@ -47,6 +47,9 @@ impl Composer<'_> {
             folders: self.folders_of_project(subject),
             later_folders: [runs.to_owned()].into_iter().chain(data).collect(),
             profilers: profilers.programs(),
+            python: subject.planned.python.as_ref().filter(|it| !it.is_in_script).map(|it| {
+                PythonInImage { starter: it.starter.clone(), imports: it.imports.clone() }
+            }),
         };
         let key = (job.name.clone(), subject.software_number, asked);
         if let Some((_, known)) = self.cache.containers.known.iter().rfind(|(own, _)| *own == key) {

@@ -160,6 +160,7 @@ fn supervision(sortie: &Path, subject: &Subject, facts: &RunFacts, record: &Reco
         verifies_at_start: continues
             || !record.watched.is_empty()
             || !record.packages.is_empty()
+            || record.python.is_some()
             || record.inputs.iter().any(|input| input.digest.is_none()),
         verifies_at_end: record.watched.iter().any(|it| is_data(it.kind)),
         copies_project: record.project_copy.is_some(),

@@ -7,6 +7,7 @@ use super::PlannedPoint;
 use super::compose::Composer;
 use super::indirect_mpi::IndirectMpi;
 use super::inputs::{Finder, Input};
+use super::python_used::PythonChoice;
 use super::stdin::Stdin;
 use super::subject::Subject;
 use super::unchanged::Uses;
@@ -140,6 +141,8 @@ impl Composer<'_> {
         }
         let mut findings = Vec::from_iter(container.iter().flat_map(|it| it.findings.clone()));
         findings.extend(self.missing_mpi(subject, &command, &inputs));
+        let choice = PythonChoice { command: &command, before: before.as_deref(), setup: &setup };
+        findings.extend(self.note_python(subject, &choice, record));
         let rendezvous = subject.meet([&mut command].into_iter().chain(&mut restart), environment);
         let has_mpi = linkage.mpi.is_some()
             || software.needs_mpi

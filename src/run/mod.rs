@@ -29,6 +29,7 @@ mod program;
 mod project;
 mod python;
 mod python_program;
+mod python_used;
 pub mod removal;
 mod resume;
 mod script;

@@ -1,6 +1,6 @@
 //! Submits runs again, in their own folders: those that did not pass, and those that never were.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use super::unchanged::changed_variable;
@@ -50,14 +50,8 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
         return refuse(copy, why, "resume the original, or move the folder back");
     }
     failed().try_for_each(|run| check(run, runs))?;
-    for run in resumed_runs() {
-        if let Some(name) = changed_variable(&run.record, environment) {
-            let why = format!("it uses `${name}`, which is not as it was at the submission");
-            let job = quote(&run.record.job);
-            let hint = format!("set it as before; `sortie run {job}` starts anew with this value");
-            return refuse(run, why, &hint);
-        }
-    }
+    require_same_python(&Vec::from_iter(resumed_runs()))?;
+    require_same_variables(&Vec::from_iter(resumed_runs()), environment)?;
     require_no_jobs(&failed().collect::<Vec<_>>(), environment)?;
     require_no_successors(&failed().collect::<Vec<_>>(), environment)?;
     // In this order, a kill leaves each run either ended or ready to be submitted.
@@ -80,6 +74,46 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
     }
     execute::refresh(runs, environment);
     Ok(resumed)
+}
+
+fn require_same_python(runs: &[&Run]) -> Result<()> {
+    let mut seen = Vec::new();
+    for run in runs {
+        let Some(python) = run.record.python.as_ref().filter(|it| !seen.contains(it)) else {
+            continue;
+        };
+        if let Some(change) = python.change() {
+            let (record, job) = (run.dir.join(names::RECORD), quote(&run.record.job));
+            let hint = format!(
+                "put it back as {} lists it; `sortie run {job}` starts anew with what is there now",
+                record.display()
+            );
+            return refuse(run, change.text, &hint);
+        }
+        seen.push(python);
+    }
+    Ok(())
+}
+
+/// Says which variables the runs get back, and fails if one that cannot be restored has changed.
+fn require_same_variables(runs: &[&Run], shell: &Environment) -> Result<()> {
+    let mut set_back = BTreeSet::new();
+    for same in runs.chunk_by(|a, b| a.record.kept_variables == b.record.kept_variables) {
+        let environment = execute::restored(&same[0].record, shell);
+        for run in same {
+            let Some(name) = changed_variable(&run.record, &environment) else { continue };
+            let why = format!("it uses `${name}`, which is not as it was at the submission");
+            let job = quote(&run.record.job);
+            let hint = format!("set it as before; `sortie run {job}` starts anew with this value");
+            return refuse(run, why, &hint);
+        }
+        set_back.extend(same[0].record.kept_variables.iter().flat_map(|it| it.differing_in(shell)));
+    }
+    if !set_back.is_empty() {
+        let names = Vec::from_iter(set_back).join(", ");
+        console::note(format!("as at the first submission, and not as in this shell: {names}"));
+    }
+    Ok(())
 }
 
 fn require_no_jobs(runs: &[&Run], environment: &Environment) -> Result<()> {

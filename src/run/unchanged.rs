@@ -11,9 +11,11 @@ use super::inputs::{Input, templates};
 use super::subject::Subject;
 use crate::build::clean::is_unfinished;
 use crate::build::is_volatile;
+use crate::diagnostic::text::one_line;
 use crate::diagnostic::{OkOrLog, Result, console};
 use crate::host::{Digest, Environment, Word, files, look, secrets};
 use crate::job::{ProgramLinkage, Setup};
+use crate::python::PythonUsed;
 use crate::record::{Events, Note, Record, Run, WatchKind, Watched};
 
 /// These end a word in a line of bash.
@@ -256,6 +258,7 @@ pub fn verify(dir: &Path, at_end: bool, environment: &Environment) -> Result<boo
         let damaged = prefixes.find(|prefix| is_unfinished(prefix));
         change = change.or(damaged
             .map(|it| format!("its build {} has lost files since it was submitted", it.display())));
+        change = change.or_else(|| change_of_python(run.record.python.as_ref()?, environment));
         awaited.first().map_or(Ok(()), |_| Note::AwaitedData(&of_awaited.short()).append(dir))?;
         for input in run.record.inputs.iter().filter(|input| input.digest.is_none()) {
             let is_small =
@@ -267,8 +270,18 @@ pub fn verify(dir: &Path, at_end: bool, environment: &Environment) -> Result<boo
         crate::execute::steps::note_checkpoint(&run)?;
     }
     let Some(change) = change else { return Ok(true) };
-    console::rendered(&format!("sortie: {}", crate::diagnostic::text::one_line(&change)));
+    console::rendered(&format!("sortie: {}", one_line(&change)));
     Note::Changed(&change).append(dir).map(|()| false)
+}
+
+/// A package that was only added is named, and stops nothing.
+fn change_of_python(python: &PythonUsed, environment: &Environment) -> Option<String> {
+    match python.change() {
+        Some(change) if !change.is_only_additions => return Some(change.text),
+        Some(change) => console::rendered(&format!("sortie: {}", one_line(&change.text))),
+        None => {}
+    }
+    python.other_python(environment)
 }
 
 fn change_of(watched: &Watched, at_end: bool, environment: &Environment) -> Option<String> {

@@ -21,6 +21,7 @@ mod learn;
 mod limits;
 mod manual;
 mod place;
+mod python_checks;
 mod running;
 mod scripts;
 mod sites;

@@ -369,7 +369,7 @@ impl Shell<'_> {
             return None;
         };
         if arguments.is_empty() {
-            self.include(source);
+            self.include(gist_of_activation(path, &source.text).unwrap_or(source));
             self.take_return();
         } else {
             self.with_arguments(arguments, |shell| shell.include(source));
@@ -402,4 +402,20 @@ impl Shell<'_> {
         }
         None
     }
+}
+
+/// What a virtual environment's `activate` does on Linux. Its branches for other systems would
+/// leave `PATH` unknown.
+fn gist_of_activation(path: &Text, text: &str) -> Option<Rc<Source>> {
+    let is_activation = path.file_name() == "activate" && text.contains("_OLD_VIRTUAL_PATH");
+    let mut lines = text.lines().filter(|_| is_activation);
+    let prefix = lines.find_map(|line| {
+        let value = line.trim().trim_start_matches("export ").strip_prefix("VIRTUAL_ENV=")?;
+        value.trim_start_matches(['"', '\'']).starts_with('/').then_some(value)
+    })?;
+    let gist = format!(
+        "deactivate() {{ PATH=$_OLD_VIRTUAL_PATH; unset VIRTUAL_ENV; }}\n\
+         _OLD_VIRTUAL_PATH=$PATH\nexport VIRTUAL_ENV={prefix}\nexport PATH=\"$VIRTUAL_ENV/bin:$PATH\"\n"
+    );
+    Some(Source::made_at(path.place.clone()?, gist))
 }

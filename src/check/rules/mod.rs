@@ -17,6 +17,7 @@ mod limits;
 mod options;
 mod placement;
 mod program;
+mod python;
 mod site;
 mod step;
 mod text;
@@ -49,6 +50,7 @@ const CHECKS: &[fn(&RuleInput, &mut Findings)] = &[
     step::check,
     placement::check,
     program::check,
+    python::check,
     unknown::check,
 ];
 
@@ -79,6 +81,7 @@ keywords! {
         SharedCore = "shared-core",
         GpuIpcBroken = "gpu-ipc-broken",
         WrongGpuArch = "wrong-gpu-arch",
+        CpuOnlyFramework = "cpu-only-framework",
         WrongCpuArch = "wrong-cpu-arch",
         MissingLibrary = "missing-library",
         MissingModule = "missing-module",

@@ -216,7 +216,8 @@ impl LaunchedMpi<'_> {
         }
         let severity = match launch.options.known("mpi")? {
             "none" | "openmpi" if mpi.pmi.is_some() || mpi.gpu_switch.is_some() => Error,
-            "cray_shasta" if mpi.abi == "openmpi" => Warning,
+            "cray_shasta" if is_sure && mpi.abi == "mpich" => Error,
+            "cray_shasta" if mpi.abi == "openmpi" || mpi.has_only_pmi => Warning,
             plugin if Pmi::of_plugin(plugin).is_some() && differs(plugin) => {
                 if is_sure {
                     Error

@@ -129,6 +129,7 @@ impl Attempt {
         let log = Arc::new(LogCopy::start(run)?);
         let text = String::from_utf8_lossy(&text).into_owned();
         self.note_start(&log, environment);
+        let changed_python = run.record.python.as_ref().and_then(|python| python.change());
         let shared = SharedFiles::enter(run, &log, self.job.as_ref());
         let mut files = MetricFiles::new(run);
         let reads_files = run.record.expectations.values().any(|metric| metric.file.is_some());
@@ -153,6 +154,7 @@ impl Attempt {
         let earlier = if launches.has_copied { earlier } else { Vec::new() };
         let (mut seen, has_other_steps) = launches.finish();
         let of_samplers = sampling.map_or(StepStatus::SOUND, Sampling::finish);
+        seen.overlooked.extend(changed_python.map(|change| change.text));
         let name = interpreter(&text).unwrap_or_default();
         seen.unwatched = match tracer.is_tracing {
             _ if !COMMANDS.is_any_shell(name) => Some(format!("it is a script for {name}")),

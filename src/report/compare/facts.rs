@@ -102,6 +102,11 @@ pub fn facts(record: &Record) -> IndexMap<String, String> {
             facts.insert(format!("option {name} of {}", package.name), value.to_string());
         }
     }
+    if let Some(python) = &record.python {
+        facts.extend(python.version.clone().map(|version| ("Python".into(), version)));
+        let packages = python.inventory.packages.iter();
+        facts.extend(packages.map(|(name, it)| (format!("Python package {name}"), it.clone())));
+    }
     for module in record.modules.iter() {
         let name = module.rsplit_once('/').map_or(module.as_str(), |(name, _)| name);
         facts.insert(format!("module {name}"), module.clone());

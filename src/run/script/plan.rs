@@ -1,18 +1,24 @@
 //! Reads and checks a person's script, and works out its runs and how `sbatch` is called.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::rc::Rc;
+use std::sync::{Arc, LazyLock};
 
 use indexmap::IndexMap;
 use regex::Regex;
 
 use super::GivenScript;
 use super::keys::{ScriptKeys, TASK};
-use crate::check::{self, CheckContext, Checked, RequestRead, Rule};
+use crate::check::{self, CheckContext, Checked, PythonLaunch, RequestRead, Rule};
 use crate::diagnostic::{Error, Location, Result, Severity, console};
 use crate::execute::Submission;
 use crate::host::git::Git;
 use crate::host::{Digest, Environment, unique_token};
+use crate::modules::loaded_in;
+use crate::python::{
+    Activation, Installation, KeptVariables, PythonUsed, has_active_environment, installs_packages,
+};
 use crate::recipe::{MOST_RUNS, Scalar};
 use crate::record::{GitState, Outcome, OwnScript, Record, Run, Runs, ScriptCall, note_siblings};
 use crate::run::unchanged::{UNSET, shell_variables};
@@ -53,7 +59,7 @@ impl Workspace<'_> {
         let bytes = check::read_script(&script.path)?;
         let text = String::from_utf8_lossy(&bytes);
         let flags = options.sweep.shape.as_sbatch_options();
-        let reading = self.check_script(script, &text, &flags, options)?.reading;
+        let Checked { reading, pythons, .. } = self.check_script(script, &text, &flags, options)?;
         let read = &reading.requests[0];
         let option = |name: &str| read.options.get(name).and_then(Option::as_deref);
         let at_option = |name: &str| place_of(&script.name, &text, name);
@@ -96,7 +102,13 @@ impl Workspace<'_> {
         let inherits = option("export")
             .is_none_or(|it| it.split(',').any(|it| it.eq_ignore_ascii_case("all")));
         let keys = ScriptKeys::read(&script.name, &text)?;
+        let keeps_variables =
+            inherits && (!pythons.is_empty() || has_active_environment(self.environment));
         let shared = Record {
+            python: self.python_of_script(&text, &pythons, repository.as_deref(), inherits),
+            kept_variables: keeps_variables.then(|| {
+                Arc::new(KeptVariables::of(self.environment, loaded_in(self.environment)))
+            }),
             stop_if_idle: keys.stop_if_idle,
             allowed: crate::usage::allowed(|rule| {
                 options.allow.contains(&rule)
@@ -150,6 +162,35 @@ impl Workspace<'_> {
             shared,
             tasks,
         })
+    }
+
+    /// The Python that the script is seen to start last, or else the active one that it `inherits`.
+    fn python_of_script(
+        &self,
+        text: &str,
+        seen: &[Rc<PythonLaunch>],
+        repository: Option<&Path>,
+        inherits: bool,
+    ) -> Option<Arc<PythonUsed>> {
+        let (shell, mut seen) =
+            (self.environment, seen.iter().filter(|it| inherits || it.is_named));
+        let active = || {
+            let activation = Activation::in_bash(text, shell, self.folder);
+            let is_kept =
+                activation.prefix.is_none() && !activation.is_lost && text.contains("python");
+            let python = shell
+                .which("python")
+                .filter(|_| inherits && is_kept && has_active_environment(shell))?;
+            Installation::behind(&python, shell, self.folder)
+        };
+        let installation =
+            seen.clone().next_back().map(|it| it.installation.clone()).or_else(active)?;
+        let alike = seen.by_ref().filter(|it| it.installation == installation);
+        let imports = BTreeSet::from_iter(alike.flat_map(|it| it.imports.iter().cloned()));
+        // A script runs the project's code as it is by then.
+        let left_out = Vec::from_iter([self.folder].into_iter().chain(repository));
+        let used = PythonUsed::of(&installation, imports.into_iter().collect(), &left_out);
+        Some(Arc::new(PythonUsed { is_changed_by_job: installs_packages(text), ..used }))
     }
 
     /// Shows what `check` finds, and fails if that stops the run.
