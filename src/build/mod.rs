@@ -30,7 +30,7 @@ mod package;
 mod package_test;
 mod plan;
 mod probe;
-mod progress;
+pub mod progress;
 mod shipped;
 mod software;
 mod spack;

@@ -5,10 +5,14 @@ use super::selection::JobNameScope;
 use super::{Context, Status};
 use crate::diagnostic::{Error, Result, console};
 use crate::recipe::ScalingKind;
-use crate::report::compare::{CompareOptions, Comparison};
+use crate::report::compare::{CompareOptions, Comparison, Screen};
 use crate::report::csv;
 
-/// Set runs side by side: their values, their timings, and what changed between them
+/// The width of the text where nothing tells another, and the least that a table can do with.
+const USUAL_WIDTH: usize = 80;
+const LEAST_WIDTH: usize = 60;
+
+/// Set runs side by side: the best point, their values and timings, and what changed between them
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -19,6 +23,9 @@ pub struct Args {
     /// runs from elsewhere. Later ones are measured against earlier ones
     #[arg(value_name = "RUN", required = true)]
     runs: Vec<String>,
+    /// Show every point and every metric, also where they do not fit a screen
+    #[arg(long)]
+    all: bool,
     /// Print CSV
     #[arg(long)]
     csv: bool,
@@ -44,6 +51,13 @@ impl Scaling {
     }
 }
 
+fn width(context: &Context) -> usize {
+    let of_terminal = rustix::termios::tcgetwinsize(std::io::stdout()).ok().map(|it| it.ws_col);
+    let stated = context.environment.get("COLUMNS").and_then(|text| text.parse().ok());
+    let known = [stated, of_terminal].into_iter().flatten().find(|width| *width > 0);
+    known.map_or(USUAL_WIDTH, usize::from).max(LEAST_WIDTH)
+}
+
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     if args.csv && context.json {
         return Err(Error::new("`--csv` and `--json` cannot both be printed")
@@ -63,9 +77,10 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         context.write_output(file, &csv::comparison(&comparison)?, csv::is_table)?;
         console::step("Wrote", file.to_string_lossy());
     }
+    let screen = Screen { width: width(context), shows_all: args.all };
     match args.csv {
         true => print_verbatim(csv::comparison(&comparison)?.as_bytes())?,
-        false => context.show(&comparison, || comparison.text())?,
+        false => context.show(&comparison, || comparison.text(screen))?,
     }
     comparison.warnings.iter().for_each(|warning| console::warn(&Error::new(warning)));
     if comparison.configurations.len() == 1 {

@@ -44,7 +44,7 @@ pub struct Args {
     /// A label for the runs, which `status` shows
     #[arg(long, value_name = "TEXT")]
     note: Option<String>,
-    /// Run with each value of a shape key, `bind`, `container`, `env.NAME` or `vars.NAME`
+    /// Run with each value of a shape key, `bind`, `container`, `env.NAME` or `vars.NAME`; `1..5` is a range
     #[arg(long, value_name = "KEY=A,B")]
     vary: Vec<String>,
     /// Run in this Apptainer or Singularity image; `none` runs natively

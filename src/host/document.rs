@@ -1,7 +1,7 @@
 //! TOML that people write. Tables can be merged across files, and each value keeps its file and line.
 
 use std::borrow::Cow;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -201,6 +201,43 @@ impl Document {
         self.place(exact.unwrap_or(span))
     }
 
+    /// Returns a copy in which each text that `read` takes for whole numbers is the list of those. In a
+    /// list, they take its place.
+    pub fn with_ranges(
+        &self,
+        read: &mut impl FnMut(&str) -> Result<Option<RangeInclusive<i64>>>,
+    ) -> Result<Self> {
+        let mut table = self.table.clone();
+        for (key, value) in table.iter_mut() {
+            let mut numbers_of = |item: &Value| {
+                let Some(text) = item.get_ref().as_str() else { return Ok(None) };
+                let range = read(text).map_err(|error| error.at(self.place(item.span())))?;
+                let number = |number: i64| {
+                    let parsed = DeValue::parse(number.to_string().leak()).ok()?;
+                    Some(Spanned::new(item.span(), parsed.into_inner()))
+                };
+                Ok::<_, Error>(range.map(|range| Vec::from_iter(range.filter_map(number))))
+            };
+            *value.get_mut() = match value.get_ref() {
+                DeValue::Table(_) => {
+                    DeValue::Table(self.as_table(key.get_ref(), value)?.with_ranges(read)?.table)
+                }
+                DeValue::Array(items) => {
+                    let mut all = Vec::new();
+                    for item in items.iter() {
+                        all.extend(numbers_of(item)?.unwrap_or_else(|| vec![item.clone()]));
+                    }
+                    DeValue::Array(all.into_iter().collect())
+                }
+                _ => match numbers_of(value)? {
+                    Some(numbers) => DeValue::Array(numbers.into_iter().collect()),
+                    None => continue,
+                },
+            };
+        }
+        Ok(self.with_table(table, self.span.clone()))
+    }
+
     /// Returns each list at any depth by its dotted key, as one document per item that sets the key to
     /// it.
     pub fn alternatives(&self) -> Result<Vec<(String, Vec<Self>)>> {
@@ -225,9 +262,11 @@ impl Document {
                     }
                 }
                 _ => {
-                    return Err(
-                        error!("`{name}` must be a list of values").at(self.place(value.span()))
-                    );
+                    return Err(error!("`{name}` must be a list of values")
+                        .at(self.place(value.span()))
+                        .hint(
+                            "write it as `[1, 2, 4]`, or a range of whole numbers as `\"1..5\"`",
+                        ));
                 }
             }
         }

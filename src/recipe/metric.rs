@@ -13,7 +13,11 @@ use crate::host::{Document, Words};
 #[serde(deny_unknown_fields)]
 pub struct Metric {
     /// A regular expression, tried on each line; its first group is the value
-    pub pattern: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pattern: Option<String>,
+    /// In place of `pattern`: a dotted path in a JSON or JSON Lines `file`, or a column of a CSV `file`
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
     /// The file to read, in the run's folder, in place of the job's output; `*` matches any part of a name
     pub file: Option<String>,
     /// Which match to take: `last`, `first`, `all`, or the least or greatest, `min` or `max`
@@ -50,7 +54,7 @@ pub struct Metric {
 }
 
 keywords! {
-    /// Which of a pattern's matches gives a metric's value.
+    /// Which of its matches gives a metric's value.
     pub enum Take as "value for `take`" {
         Last = "last",
         First = "first",
@@ -99,7 +103,12 @@ pub enum Count {
 
 impl Metric {
     pub fn regex(&self) -> Result<Regex> {
-        RegexBuilder::new(&self.pattern).multi_line(true).crlf(true).build().map_err(|error| {
+        let pattern = self.pattern.as_ref().ok_or_else(|| {
+            Error::new("a metric needs a `pattern` or a `key`")
+                .hint(r"`pattern = 'loss = (\S+)'` reads a line of the output")
+                .hint("`key = \"loss\"` reads a JSON or CSV `file`")
+        })?;
+        RegexBuilder::new(pattern).multi_line(true).crlf(true).build().map_err(|error| {
             Error::new("this pattern is not a regular expression")
                 .quoting(error.to_string())
                 .hint("put a backslash before a `(`, `[`, `*`, `+` or `?` that is meant literally")
@@ -109,7 +118,8 @@ impl Metric {
     /// The pattern with NaN or an infinity allowed wherever it asks for a decimal number. Otherwise a
     /// run that ends in NaN would be judged by its last good line.
     pub fn regex_with_nan(&self) -> Option<Regex> {
-        Self { pattern: super::decimals::with_nan(&self.pattern)?, ..self.clone() }.regex().ok()
+        let pattern = Some(super::decimals::with_nan(self.pattern.as_ref()?)?);
+        Self { pattern, ..self.clone() }.regex().ok()
     }
 
     /// Whether its value is the number of matches.
@@ -166,8 +176,27 @@ impl Metric {
         let refuse = |key, message: &str, hint: &str| {
             Err(Error::new(message).at(document.locate(&[key])).hint(hint))
         };
-        self.regex().map_err(|error| error.at(document.locate(&["pattern"])))?;
-        let pattern = self.pattern.replace(r"\\", "").replace(r"[^\n", "");
+        match (self.key.as_deref(), &self.pattern, &self.file) {
+            (None, ..) => drop(self.regex().map_err(|it| it.at(document.locate(&["pattern"])))?),
+            (_, Some(_), _) => {
+                return refuse(
+                    "key",
+                    "a metric has a `pattern` or a `key`, not both",
+                    "leave one out",
+                );
+            }
+            (Some(""), ..) => {
+                return refuse("key", "this key is empty", "name a value or a column");
+            }
+            (_, _, None) => {
+                let hint =
+                    "name it, as in `file = \"metrics.json\"`; `pattern` reads the job's output";
+                return refuse("key", "`key` needs a JSON or CSV `file` to read", hint);
+            }
+            _ => {}
+        }
+        let pattern = self.pattern.as_deref().unwrap_or_default();
+        let pattern = pattern.replace(r"\\", "").replace(r"[^\n", "");
         if pattern.contains(r"\n") || pattern.contains('\n') {
             let hint = "match the line that holds the value, or have `after` print it on one";
             return refuse("pattern", "a pattern is tried on one line at a time", hint);

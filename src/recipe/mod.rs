@@ -13,6 +13,7 @@ mod package;
 mod placeholder;
 mod point;
 mod profiler_args;
+mod range;
 mod scalar;
 pub mod schema;
 mod stop_signal;

@@ -2,11 +2,14 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Scalar;
 use crate::diagnostic::{Error, Result, nearest};
 use crate::host::{Document, Word};
 
+const REPEAT: &str = "repeat";
 const PLAIN: &[&str] = &[
     "source",
     "build",
@@ -15,6 +18,7 @@ const PLAIN: &[&str] = &[
     "jobs",
     "nodes",
     "ranks",
+    REPEAT,
     "gpu_arch",
     "gpu_cc",
     "gpu_family",
@@ -82,7 +86,11 @@ pub fn near_misses_in(text: &str) -> impl Iterator<Item = (String, String)> {
 
 /// The value of each placeholder in one build or job: a list of words, or why it has none.
 #[derive(Debug, Clone, Default)]
-pub struct Placeholders(HashMap<String, Result<Vec<Word>, &'static str>>);
+pub struct Placeholders {
+    values: HashMap<String, Result<Vec<Word>, &'static str>>,
+    /// Whether `{repeat}` has been filled in anywhere, which may be in a template. Copies share it.
+    has_given_repeat: Arc<AtomicBool>,
+}
 
 impl Placeholders {
     pub fn set(&mut self, name: &str, value: impl ToString) {
@@ -94,11 +102,24 @@ impl Placeholders {
     }
 
     pub fn set_words(&mut self, name: &str, words: Vec<Word>) {
-        self.0.insert(name.to_owned(), Ok(words));
+        self.values.insert(name.to_owned(), Ok(words));
+    }
+
+    pub fn set_repeat(&mut self, repeat: u32) {
+        self.set(REPEAT, repeat);
+        self.has_given_repeat = Arc::default();
+    }
+
+    pub fn has_repeat(&self) -> bool {
+        self.values.contains_key(REPEAT)
+    }
+
+    pub fn has_given_repeat(&self) -> bool {
+        self.has_given_repeat.load(Ordering::Relaxed)
     }
 
     pub fn set_absent(&mut self, name: &str, why: &'static str) {
-        self.0.insert(name.to_owned(), Err(why));
+        self.values.insert(name.to_owned(), Err(why));
     }
 
     /// Returns a filler for the values of `document`, whose errors point into that document.
@@ -116,12 +137,13 @@ pub struct Filling<'a> {
 
 impl Filling<'_> {
     pub(super) fn value(&self, name: &str) -> Result<&[Word]> {
+        self.placeholders.has_given_repeat.fetch_or(name == REPEAT, Ordering::Relaxed);
         let error = |why: &str| error!("`{{{name}}}` has no value here{why}");
-        let error = match (self.placeholders.0.get(name), name.split_once('.')) {
+        let error = match (self.placeholders.values.get(name), name.split_once('.')) {
             (Some(Ok(words)), _) => return Ok(words),
             (Some(Err(why)), _) => error(&format!(": {why}")),
             (None, Some((family, member))) => {
-                let members = self.placeholders.0.keys();
+                let members = self.placeholders.values.keys();
                 let members = members.filter_map(|key| key.strip_prefix(family)?.strip_prefix('.'));
                 error("").hint(match (nearest(member, members), family) {
                     (Some(near), _) => format!("did you mean `{{{family}.{near}}}`?"),

@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use super::{Job, Scalar};
+use super::{Job, Scalar, range};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, keys_of};
@@ -164,6 +164,12 @@ fn cases(job: &Document) -> Result<Option<SweepAxis>> {
 fn varied(vary: &Document) -> Result<Vec<SweepAxis>> {
     let vary = vary.with_dotted_keys();
     vary.allow_only(&variable_keys())?;
+    let mut room = MOST_RUNS;
+    let vary = vary.with_ranges(&mut |text| {
+        let numbers = range::whole_numbers(text, room)?;
+        room -= numbers.clone().map_or(0, Iterator::count);
+        Ok(numbers)
+    })?;
     let mut axes = Vec::new();
     for (key, settings) in vary.alternatives()? {
         let path: Vec<&str> = key.splitn(2, '.').collect();
@@ -210,6 +216,7 @@ fn vary_flag(flag: &str) -> Result<Document> {
         Ok(value) if value.to_string() == text => text.to_owned(),
         _ => quoted(text),
     };
+    values.split(',').try_for_each(range::refuse_fractions)?;
     let values: Vec<String> = values.split(',').map(|text| value(text.trim())).collect();
     Document::parse("--vary", &format!("{key} = [{}]", values.join(", ")))
 }
@@ -244,6 +251,40 @@ mod tests {
         let (point, job) = &points(job, &Sweep::default()).unwrap()[1];
         assert_eq!(serde_json::to_string(point).unwrap(), r#"{"case":1,"env.X":"b","env.Y":1}"#);
         assert_eq!([&job.env.0["X"], &job.vars["n"]].map(Scalar::to_string), ["b", "8"]);
+    }
+
+    #[test]
+    fn a_range_holds_its_ends_and_other_text_stays_text() {
+        let values = |job: &str, flag: &[&str]| {
+            let sweep =
+                Sweep { vary: flag.iter().map(|it| it.to_string()).collect(), ..Sweep::default() };
+            let values = points(job, &sweep).map_err(|error| error.message().to_owned())?;
+            let values = Vec::from_iter(values.iter().map(|(point, _)| &point[0]));
+            Ok::<_, String>(serde_json::to_string(&values).unwrap())
+        };
+        assert_eq!(values("vary.ranks = '1..3'", &[]).unwrap(), "[1,2,3]");
+        assert_eq!(
+            values("vary.env.N = ['-2..-1', 7, '9..9', ['1..2']]", &[]).unwrap(),
+            r#"[-2,-1,7,9,["1..2"]]"#
+        );
+        assert_eq!(
+            values("", &["vars.n=-1..1,../a,1..5.txt,1..,a..b"]).unwrap(),
+            r#"[-1,0,1,"../a","1..5.txt","1..","a..b"]"#
+        );
+        for (range, message) in [
+            ("5..1", "is empty"),
+            ("01..10", "leading zeros"),
+            ("0.1..0.5", "not a range of whole numbers"),
+            ("0..10000", "above the limit"),
+            ("1..6000,1..6000", "above the limit"),
+            ("-9223372036854775808..9223372036854775807", "above the limit"),
+            ("1..99999999999999999999", "above the limit"),
+        ] {
+            assert!(
+                values("", &[&format!("vars.n={range}")]).unwrap_err().contains(message),
+                "{range}"
+            );
+        }
     }
 
     #[test]

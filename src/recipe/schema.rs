@@ -21,7 +21,7 @@ pub fn generate() -> Value {
     keys.insert(
         "vary".into(),
         json!({
-            "description": "For a shape key, `bind`, `env.NAME` or `vars.NAME`: the values to run",
+            "description": "For a shape key, `bind`, `env.NAME` or `vars.NAME`: the values to run, as a list or a range such as \"1..5\"",
             "type": "object",
         }),
     );

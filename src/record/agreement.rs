@@ -60,7 +60,8 @@ fn judge_sweep(runs: &[Run], members: &[usize], is_whole: bool) -> Vec<(usize, V
 }
 
 /// The settings of the run that `same_across` does not cover.
-fn shared_with_siblings(Record { point, case, .. }: &Record, metric: &Metric) -> String {
+fn shared_with_siblings(record: &Record, metric: &Metric) -> String {
+    let Record { point, case, .. } = record;
     let names = |key: &str| metric.same_across.iter().any(|named| named == key);
     let is_named = |key: &str| names(key) || key.split_once('.').is_some_and(|(it, _)| names(it));
     // Varying the nodes varies the ranks.
@@ -74,7 +75,9 @@ fn shared_with_siblings(Record { point, case, .. }: &Record, metric: &Metric) ->
     let settings = case.iter().filter(|(key, _)| {
         !(names("case") || is_named(key) || (names_shape && shape.contains(&key.as_str())))
     });
-    format!("{:?}", axes.chain(settings).collect::<BTreeMap<_, _>>())
+    // Repeats with different seeds have different answers.
+    let seed = record.uses_repeat.then_some(record.repeat);
+    format!("{seed:?} {:?}", axes.chain(settings).collect::<BTreeMap<_, _>>())
 }
 
 /// Groups the indices of the runs of `sweep` that must agree on the metric `name`.

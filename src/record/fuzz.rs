@@ -16,6 +16,8 @@ table = [
 ]
 metric.last = { pattern = 'energy = (\S+)', expect = 41.7, rtol = 1e-6 }
 metric.all = { pattern = 'step (\S*)', take = "all", expect = [1, "two"] }
+metric.nested = { key = "log.-1.a.b", file = "f" }
+metric.column = { key = "Name", file = "f", take = "max" }
 "#;
 
 thread_local! {
@@ -41,6 +43,7 @@ pub fn leftovers(file: &Path, input: &[u8]) -> bool {
         for (name, metric) in metrics {
             let mut reader = metrics::MetricReader::new(name, metric).unwrap();
             reader.read(input);
+            reader.read_key(file, input.len() as u64 / 3..u64::MAX, false);
             let (value, failure) = reader.finish("");
             assert!(value.is_some() || failure.is_some(), "a run without its metric would pass");
             has_metric |= value.is_some();

@@ -1,9 +1,12 @@
 //! Reads one metric from text of any size, and says whether it is as expected.
 
 use std::cell::OnceCell;
+use std::ops::Range;
+use std::path::Path;
 
 use regex::bytes::{Captures, Regex};
 
+use super::keyed::{Entry, KeySearch};
 use super::number::{MAY_BE_NOT_FINITE, is_not_finite, is_stars, read_finite, read_value};
 use crate::diagnostic::Result;
 use crate::diagnostic::text::{count, shortened};
@@ -17,11 +20,15 @@ const LONGEST_VALUE: usize = 4096;
 /// The most bytes that `take = "all"` keeps, which bounds the memory and the size of a record.
 const MOST_BYTES: usize = 8 << 20;
 
-/// Collects the matches of one metric from blocks of text.
+/// Collects the matches of one metric from blocks of text, or those of its `key` from files.
 pub(super) struct MetricReader<'a> {
     name: &'a str,
     metric: &'a Metric,
-    regex: Regex,
+    /// A metric has one of these two.
+    regex: Option<Regex>,
+    search: Option<KeySearch<'a>>,
+    /// Whether the last entry under the key was null.
+    ends_with_null: bool,
     /// The pattern widened to match NaN where it asks for a number.
     nan_regex: OnceCell<Option<Regex>>,
     matches: u64,
@@ -69,7 +76,9 @@ impl<'a> MetricReader<'a> {
         Ok(Self {
             name,
             metric,
-            regex: metric.regex()?,
+            regex: metric.key.is_none().then(|| metric.regex()).transpose()?,
+            search: metric.key.as_deref().map(KeySearch::new),
+            ends_with_null: false,
             nan_regex: OnceCell::new(),
             matches: 0,
             kept: Vec::new(),
@@ -83,8 +92,35 @@ impl<'a> MetricReader<'a> {
         self.matches > 0 || self.not_finite.is_some()
     }
 
+    /// Reads the entries under the metric's key among the `bytes` of a file. Returns `None` for a metric
+    /// with a pattern.
+    pub fn read_key(
+        &mut self,
+        path: &Path,
+        bytes: Range<u64>,
+        may_be_unfinished: bool,
+    ) -> Option<Result<()>> {
+        let mut search = self.search.take()?;
+        let read = search.read(path, bytes, may_be_unfinished, &mut |entry| {
+            self.ends_with_null = entry == Entry::Null;
+            let Entry::Value(value) = entry else { return };
+            if self.not_finite.is_none() && self.metric.finite != Some(false) {
+                self.not_finite = self.is_not_finite(&value).then(|| value.clone());
+            }
+            self.add(value);
+        });
+        self.search = Some(search);
+        Some(read)
+    }
+
     /// Reads the next `block`, which must hold whole lines.
     pub fn read(&mut self, block: &[u8]) {
+        let Some(regex) = self.regex.take() else { return };
+        self.read_matches(&regex, block);
+        self.regex = Some(regex);
+    }
+
+    fn read_matches(&mut self, regex: &Regex, block: &[u8]) {
         let plain;
         let block = if memchr::memchr(0x1b, block).is_some() {
             plain = without_colour(block);
@@ -93,28 +129,27 @@ impl<'a> MetricReader<'a> {
             block
         };
         if self.not_finite.is_none() && self.metric.finite != Some(false) {
-            self.not_finite = self.first_not_finite(block);
+            self.not_finite = self.first_not_finite(regex, block);
         }
         let counts = self.metric.count.is_some();
-        let lines = lines_with(&self.regex, block);
-        let lines = lines.filter(|(line, is_whole)| *is_whole || self.regex.is_match(line));
+        let lines = lines_with(regex, block);
+        let lines = lines.filter(|(line, is_whole)| *is_whole || regex.is_match(line));
         let lines: Vec<(&[u8], bool)> = match self.metric.take {
             Take::First if !counts => lines.take(usize::from(self.matches == 0)).collect(),
             Take::Last if !counts => Vec::from_iter(lines.last()),
             _ => lines.collect(),
         };
         for (line, _) in lines {
-            let values: Vec<String> =
-                self.regex.captures_iter(line).map(|it| value_of(&it)).collect();
+            let values: Vec<String> = regex.captures_iter(line).map(|it| value_of(&it)).collect();
             values.into_iter().for_each(|value| self.add(value));
         }
     }
 
-    fn first_not_finite(&self, block: &[u8]) -> Option<String> {
+    fn first_not_finite(&self, regex: &Regex, block: &[u8]) -> Option<String> {
         lines_with(&MAY_BE_NOT_FINITE, block).find_map(|(line, _)| {
             let nan_regex = self.nan_regex.get_or_init(|| self.metric.regex_with_nan());
             let mut found =
-                [&self.regex].into_iter().chain(nan_regex).flat_map(|it| it.captures_iter(line));
+                [regex].into_iter().chain(nan_regex).flat_map(|it| it.captures_iter(line));
             found.find_map(|found| Some(value_of(&found)).filter(|value| self.is_not_finite(value)))
         })
     }
@@ -125,7 +160,8 @@ impl<'a> MetricReader<'a> {
             matches!(&self.metric.expect, Some(Scalar::Text(it)) if it == text && it.contains(' '));
         is_not_finite(text)
             && !is_expected
-            && !(is_stars(text) && self.metric.pattern.contains(r"\*"))
+            && !(is_stars(text)
+                && self.metric.pattern.as_ref().is_some_and(|it| it.contains(r"\*")))
     }
 
     fn add(&mut self, value: String) {
@@ -186,6 +222,25 @@ impl<'a> MetricReader<'a> {
         ))
     }
 
+    /// A run that ends in NaN must not be judged by its last good value.
+    fn null_failure(&self) -> Option<String> {
+        (self.ends_with_null && self.metric.finite != Some(false)).then(|| {
+            format!(
+                "{} ends with a null, which may stand for NaN; `finite = false` in the metric skips it",
+                self.name
+            )
+        })
+    }
+
+    fn absence(&self, source: &str) -> String {
+        let pattern = self.metric.pattern.as_deref().unwrap_or_default();
+        let why = match &self.search {
+            Some(search) => search.absence(source),
+            None => format!("nothing in {source} matches `{pattern}`"),
+        };
+        format!("{} never appears: {why}", self.name)
+    }
+
     /// Returns the value, if any, and the reason to fail the run, if any. `source` names what was read.
     pub fn finish(self, source: &str) -> (Option<Scalar>, Option<String>) {
         let Self { name, metric, matches, .. } = self;
@@ -205,9 +260,7 @@ impl<'a> MetricReader<'a> {
             _ => None,
         };
         let failure = if matches == 0 && wanted != Some(0) {
-            let absence =
-                format!("{name} never appears: nothing in {source} matches `{}`", metric.pattern);
-            self.not_finite_failure().or(Some(absence))
+            self.not_finite_failure().or(Some(self.absence(source)))
         } else if let Some(wanted) = wanted.filter(|wanted| *wanted != matches) {
             Some(format!("{name} appears {}, expected {wanted}", count(matches, "time")))
         } else if metric.take == Take::All && matches > self.kept.len() as u64 {
@@ -221,7 +274,7 @@ impl<'a> MetricReader<'a> {
                 expected => self.check_value(text, expected.as_ref()),
             })
         };
-        (value, failure.or(self.not_finite_failure()).or(self.failure))
+        (value, failure.or(self.not_finite_failure()).or(self.null_failure()).or(self.failure))
     }
 
     fn check_value(&self, text: &str, expected: Option<&Scalar>) -> Option<String> {

@@ -8,6 +8,7 @@ mod events;
 mod file_parts;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod keyed;
 mod masking;
 mod metrics;
 mod model;

@@ -29,6 +29,9 @@ pub struct Record {
     pub case: Point,
     /// Which of the point's repeats this is, from 1.
     pub repeat: u32,
+    /// Its job uses `{repeat}`, so that the repeats of a point need not agree.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub uses_repeat: bool,
     #[serde(flatten)]
     pub outcome: Outcome,
     pub project: String,

@@ -10,7 +10,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::metrics::MetricReader;
 use super::output::{Interruptions, scan};
 use super::{Attempt, Events, FilePart, Measured, Run, fingerprint};
-use crate::diagnostic::OkOrLog;
+use crate::diagnostic::{Error, OkOrLog};
 use crate::host::files;
 use crate::job::names;
 use crate::recipe::{Metric, Scalar};
@@ -37,7 +37,8 @@ struct AttemptRange<'a> {
 
 /// The pattern of the files that `metric` reads, or `None` if it reads the job's output.
 fn file_of(metric: &Metric) -> Option<&str> {
-    metric.file.as_deref().filter(|file| file.trim_start_matches("./") != names::OUTPUT)
+    let is_output = |file: &str| file.trim_start_matches("./") == names::OUTPUT;
+    metric.file.as_deref().filter(|file| metric.key.is_some() || !is_output(file))
 }
 
 impl Run {
@@ -231,7 +232,9 @@ impl Run {
             has_old_text |= bytes.start > 0;
             has_new_file |= bytes.start == 0 || !bytes.is_empty();
             if bytes.start < u64::MAX {
-                scan(&path, bytes, |block, _| reader.read(block))
+                let in_file = |it: Error| error!("`{}`: {}", name.display(), it.message());
+                (reader.read_key(&path, bytes.clone(), false).map(|read| read.map_err(in_file)))
+                    .unwrap_or_else(|| scan(&path, bytes, |block, _| reader.read(block)))
                     .map_err(|it| it.message().to_owned())?;
             }
         }
@@ -282,6 +285,10 @@ fn finish(
 
 /// Gives `reader` the whole lines among `bytes` of a file, up to Slurm's message that it stops the job.
 fn read_undisturbed(file: &Path, bytes: Range<u64>, reader: &mut MetricReader) {
+    if let Some(read) = reader.read_key(file, bytes.clone(), true) {
+        read.ok_or_log();
+        return;
+    }
     let mut is_stopped = false;
     let scanned = scan(file, bytes, |block, _| {
         let stop = memchr::memmem::find(block, b" CANCELLED AT ");

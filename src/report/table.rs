@@ -20,9 +20,14 @@ struct Cell {
 impl Table {
     pub fn new<S: AsRef<str>>(headings: impl IntoIterator<Item = S>) -> Self {
         let mut table = Self { rows: Vec::new() };
-        table.row(headings);
-        table.rows[0].iter_mut().for_each(|cell| cell.style = STRONG);
+        table.headings(headings);
         table
+    }
+
+    /// Adds a further line of headings.
+    pub fn headings<S: AsRef<str>>(&mut self, headings: impl IntoIterator<Item = S>) {
+        let row = self.row(headings).rows.last_mut();
+        row.into_iter().flatten().for_each(|cell| cell.style = STRONG);
     }
 
     /// Cells may hold any text: control characters are spelt out.

@@ -171,7 +171,7 @@ impl<'a> Composer<'a> {
                     let subject = Subject::new(
                         point,
                         provided,
-                        folder.join(&id),
+                        (folder.join(&id), repeat),
                         arguments,
                         &drafts[..first],
                     )?;

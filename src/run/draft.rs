@@ -142,6 +142,7 @@ fn complete(
         container: facts.container.as_ref().map(|container| container.image.clone()),
         profiler: facts.profiling.as_ref().map(|profiling| profiling.used.clone()),
         scheduler_name,
+        uses_repeat: subject.placeholders.has_given_repeat(),
         ..record
     })
 }

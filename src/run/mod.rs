@@ -38,6 +38,7 @@ mod standalone;
 mod stdin;
 mod subject;
 mod submit;
+mod tally;
 mod unchanged;
 mod warnings;
 mod watch;

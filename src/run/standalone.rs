@@ -59,7 +59,7 @@ impl Composer<'_> {
             return Err(Error::new("a script cannot read what came through a pipe")
                 .hint("save it in a file, and give that with `<`"));
         }
-        let subject = Subject::new(planned, &provided, dir, &self.options.arguments, &[])?;
+        let subject = Subject::new(planned, &provided, (dir, 1), &self.options.arguments, &[])?;
         Ok(self
             .draft(subject, self.blank_record(planned), stdin.filter(|it| !it.is_copy()))?
             .script())

@@ -44,11 +44,12 @@ impl<'a> Subject<'a> {
     pub fn new(
         planned: &'a PlannedPoint,
         JobSoftware { number, software, environment }: &'a JobSoftware,
-        dir: PathBuf,
+        (dir, repeat): (PathBuf, u32),
         arguments: &'a [String],
         earlier: &[Draft],
     ) -> Result<Self> {
         let mut placeholders = software.placeholders.clone();
+        placeholders.set_repeat(repeat);
         let mut dependencies = Vec::new();
         for name in planned.job.depends_on.iter() {
             let counterparts = chain::counterparts(earlier, name, &planned.point)
@@ -154,13 +155,17 @@ fn refuse_path_in_several(job: &Job, earlier: &str, count: usize) -> Result<()> 
     Ok(())
 }
 
-/// Adds a job's placeholders to `placeholders`, which are those of its software.
+/// Adds a job's placeholders to `placeholders`, which are those of its software. Unless they say
+/// otherwise, the run is the first repeat.
 pub fn job_placeholders(
     PlannedPoint { job, target, .. }: &PlannedPoint,
     mut placeholders: Placeholders,
     dir: &Path,
 ) -> Result<Placeholders> {
     let request = &target.request;
+    if !placeholders.has_repeat() {
+        placeholders.set_repeat(1);
+    }
     placeholders.set_path("run", dir);
     placeholders.set("nodes", request.nodes);
     placeholders.set("ranks", request.processes());
@@ -182,6 +187,7 @@ pub fn filled_metrics(
     let mut metrics = written.clone();
     for (name, metric) in &mut metrics {
         metric.file = metric.file.as_deref().map(&fill).transpose()?;
+        metric.key = metric.key.as_deref().map(&fill).transpose()?;
         if let Some(Scalar::Text(written)) = &metric.expect {
             let filled = fill(written)?;
             let number = serde_json::from_str(&filled).ok().filter(|_| filled != *written);

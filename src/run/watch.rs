@@ -3,6 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::blocked::Blocked;
+use super::tally::{self, Tally};
+use crate::build::progress;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{OkOrLog, Result, console};
 use crate::execute::{self, Follower, Interrupt, Moment, Relay, Sink};
@@ -13,14 +15,14 @@ use crate::record::{Events, Outcome, Run, RunState};
 use crate::shape::TimeLimit;
 use crate::site::Site;
 
-/// The output of a larger sweep would bury its verdicts.
-const MOST_RELAYED: usize = 8;
-/// The failures of a sweep tend to be alike.
+/// The profiles of a larger sweep would bury its verdicts.
+const MOST_PROFILES: usize = 8;
+/// The failures and findings of one call tend to be alike.
 const MOST_EXPLAINED: usize = 3;
 /// More would push the verdict off the screen.
 const MOST_METRICS: usize = 20;
 
-/// Shows the output and the verdicts of runs as they come.
+/// Shows the verdicts of runs as they come, and the output of those that are not of a sweep.
 struct RunDisplay<'a> {
     environment: &'a Environment,
     site: Option<&'a Site>,
@@ -30,15 +32,26 @@ struct RunDisplay<'a> {
     /// The runs are shown one at a time; this is the first that has not ended.
     current: usize,
     relay: Option<Relay>,
-    /// For each run, the output of the attempts before it was resumed.
+    /// For each run, the output of the attempts before it was resumed, or `u64::MAX` if none is shown.
     shown_before: Vec<u64>,
     announced: Vec<bool>,
+    /// For each run, whether it is among the counts. It is once it has ended, even if it waits for siblings.
+    counted: Vec<bool>,
+    /// The sweeps of which several runs are followed. Their output is not shown.
+    sweeps: HashSet<String>,
+    /// The sweeps that run each point more than once.
+    repeated: HashSet<String>,
+    tally: Tally,
+    /// Whether a terminal's last line holds the counts.
+    shows_counts: bool,
     explained: usize,
     /// For each rule, the ended runs that have drawn it.
     findings_shown: HashMap<String, usize>,
     /// The rules that have been named while a run went on.
     warned_of: HashSet<String>,
     last_reason: Option<String>,
+    /// The runs of a sweep tend to wait for the same reasons.
+    reasons_of_sweep: HashSet<String>,
 }
 
 /// Follows `runs` until they end, and returns false if Ctrl-C left them running. A run whose id is among
@@ -53,7 +66,11 @@ pub fn watch(
 ) -> Result<bool> {
     let ended_before: HashSet<&str> = ended_before.iter().map(String::as_str).collect();
     let is_old = |run: &Run| ended_before.contains(run.id());
-    let shown = |run: &Run| if is_old(run) { u64::MAX } else { earlier_output(run) };
+    let sweeps = tally::sweeps_among(runs.iter().filter(|run| !is_old(run)));
+    let is_of_sweep = |run: &Run| sweeps.contains(&run.record.sweep);
+    let shown =
+        |run: &Run| if is_old(run) || is_of_sweep(run) { u64::MAX } else { earlier_output(run) };
+    let repeats = runs.iter().filter(|run| run.record.repeat > 1);
     let mut display = RunDisplay {
         environment,
         site,
@@ -62,17 +79,27 @@ pub fn watch(
         is_cancelling: false,
         current: 0,
         relay: None,
-        shown_before: runs.iter().take(MOST_RELAYED).map(shown).collect(),
+        shown_before: runs.iter().map(shown).collect(),
         announced: runs.iter().map(is_old).collect(),
+        counted: runs.iter().map(is_old).collect(),
+        sweeps: sweeps.clone(),
+        repeated: repeats.map(|run| run.record.sweep.clone()).collect(),
+        tally: Tally::default(),
+        shows_counts: false,
         explained: 0,
         findings_shown: HashMap::new(),
         warned_of: HashSet::new(),
         last_reason: None,
+        reasons_of_sweep: HashSet::new(),
     };
+    tally::introduce(&Vec::from_iter(runs.iter().filter(|it| is_of_sweep(it) && !is_old(it))));
     let mut follower = Follower::default();
     while let Some(moment) = follower.next(runs, environment)
         && display.update(runs, moment == Moment::Refreshed)?
-    {}
+    {
+        display.show_counts(runs);
+    }
+    display.hide_counts();
     let active = runs.iter().filter(|run| run.state().is_active()).count();
     if active > 0 {
         let name = if runs.len() == 1 { runs[0].id() } else { "last" };
@@ -91,6 +118,7 @@ pub fn watch(
             all if all == passed => ", with no value checked".into(),
             some => format!(", {some} with no value checked"),
         };
+        tally::point_onward(&Vec::from_iter(runs.iter().filter(|run| is_of_sweep(run))));
         let summary = format!("{passed} of {} passed{unchecked}", count(runs.len(), "run"));
         console::styled_step(style, "Finished", summary);
     }
@@ -102,9 +130,15 @@ fn earlier_output(run: &Run) -> u64 {
 }
 
 impl RunDisplay<'_> {
+    fn is_of_sweep(&self, run: &Run) -> bool {
+        self.sweeps.contains(&run.record.sweep)
+    }
+
     /// `is_refreshed` says that the records have just been brought up to date. Returns whether to go on.
     fn update(&mut self, runs: &mut [Run], is_refreshed: bool) -> Result<bool> {
-        let relays = runs.len() <= MOST_RELAYED;
+        if is_refreshed || self.interrupt.is_pressed() {
+            self.hide_counts();
+        }
         if self.interrupt.is_pressed() && !self.is_cancelling {
             if runs[0].record.scheduler.is_batch() {
                 return Ok(false);
@@ -114,8 +148,9 @@ impl RunDisplay<'_> {
             execute::cancel(&unfinished, self.environment)?;
         }
         while let Some(run) = runs.get(self.current) {
-            if relays {
-                let shown = self.shown_before[self.current];
+            let shown = self.shown_before[self.current];
+            if shown < u64::MAX {
+                self.hide_counts();
                 let start = || Relay::new(run.output(), self.sink).skipping(shown);
                 self.relay.get_or_insert_with(start).copy();
             }
@@ -124,7 +159,7 @@ impl RunDisplay<'_> {
                 break;
             }
             self.relay.take().iter_mut().for_each(Relay::finish);
-            self.announce_ended(&runs[..=self.current]);
+            self.announce_ended(runs, self.current + 1);
             self.current += 1;
         }
         if is_refreshed {
@@ -132,31 +167,77 @@ impl RunDisplay<'_> {
                 Vec::from_iter(runs.iter_mut().filter(|it| execute::is_deferred(it)));
             execute::submit(&mut deferred, self.environment).map_err(|refused| refused.error)?;
             // A verdict must not cut into the output of a run before it.
-            self.announce_ended(if relays { &runs[..self.current] } else { runs });
+            let quiet =
+                self.shown_before[self.current..].iter().take_while(|it| **it == u64::MAX).count();
+            self.announce_ended(runs, self.current + quiet);
             runs.get(self.current).into_iter().for_each(|run| self.warn_of_waste(run));
             return Ok(runs.get(self.current).is_none_or(|run| self.say_why_it_waits(run)));
         }
         Ok(true)
     }
 
-    fn announce_ended(&mut self, runs: &[Run]) {
-        let shows_profiles = self.announced.len() <= MOST_RELAYED;
-        for (run, announced) in runs.iter().zip(&mut self.announced) {
-            if run.state().is_active() || std::mem::replace(announced, true) {
+    /// On a terminal, keeps the counts of a sweep in the last line.
+    fn show_counts(&mut self, runs: &[Run]) {
+        if !self.shows_counts && runs.get(self.current).is_some_and(|run| self.is_of_sweep(run)) {
+            self.shows_counts = true;
+            progress::show(self.environment, &format!("{:>10} {}", "So far", tally::counts(runs)));
+        }
+    }
+
+    fn hide_counts(&mut self) {
+        if std::mem::take(&mut self.shows_counts) {
+            progress::show(self.environment, "");
+        }
+    }
+
+    /// Such as "5/12, 1 failed".
+    fn progress(&self, runs: &[Run]) -> String {
+        let ended = self.counted.iter().filter(|is_counted| **is_counted).count();
+        let announced = || runs.iter().zip(&self.announced).filter(|it| *it.1).map(|it| it.0);
+        let others = [RunState::Failed, RunState::Cancelled, RunState::Lost].map(|state| {
+            match announced().filter(|run| run.state() == state).count() {
+                0 => String::new(),
+                number => format!(", {number} {state}"),
+            }
+        });
+        format!("{ended}/{}{}", runs.len(), others.concat())
+    }
+
+    /// Announces those of the `first` runs that have ended since the last call.
+    fn announce_ended(&mut self, runs: &[Run], first: usize) {
+        let shows_profiles = runs.len() <= MOST_PROFILES;
+        for (at, run) in runs.iter().enumerate().take(first) {
+            let has_verdict = !run.state().is_active();
+            // A run that waits for its siblings may do so for hours, so its end is news too.
+            let is_news =
+                has_verdict || (self.is_of_sweep(run) && run.has_ended() && !self.counted[at]);
+            if self.announced[at] || !is_news {
                 continue;
             }
-            show_verdict(run);
+            (self.announced[at], self.counted[at]) = (has_verdict, true);
+            self.hide_counts();
+            if self.is_of_sweep(run) {
+                let is_repeated = self.repeated.contains(&run.record.sweep);
+                self.tally.show(run, is_repeated, &self.progress(runs), self.site);
+            } else {
+                show_verdict(run);
+            }
+            if !has_verdict {
+                continue;
+            }
+            let most_shown = if self.is_of_sweep(run) { 1 } else { MOST_EXPLAINED };
             for finding in &run.record.outcome.findings {
                 let shown = self.findings_shown.entry(finding.rule.clone()).or_default();
                 *shown += 1;
-                if *shown <= MOST_EXPLAINED {
+                if *shown <= most_shown {
                     console::rendered(&finding.render());
                 }
             }
             if shows_profiles && let Some(profile) = run.profile() {
                 console::styled_step(console::STRONG, "Profiled", profile.text());
             }
-            if run.state_alone() == RunState::Failed && self.explained < MOST_EXPLAINED {
+            let is_unexplained = run.state_alone() == RunState::Failed && !self.is_of_sweep(run);
+            if is_unexplained && self.explained < MOST_EXPLAINED {
                 self.explained += 1;
                 let causes = explain::run(run, self.site).ok_or_log().unwrap_or_default().causes;
                 causes.iter().take(1).for_each(|cause| console::rendered(&cause.render()));
@@ -183,11 +264,13 @@ impl RunDisplay<'_> {
             (RunState::Running, None) => format!("attempt {attempt}"),
             _ => return true,
         };
+        let is_known = self.is_of_sweep(run) && !self.reasons_of_sweep.insert(now.clone());
         if self.last_reason.replace(now.clone()) == Some(now) {
             return true;
         }
         let id = run.id();
         match (reason, host) {
+            (Some(_), _) if is_known => {}
             (Some(why), _) => {
                 console::styled_step(console::STRONG, "Waiting", format!("{id}: {why}"))
             }
@@ -211,7 +294,6 @@ pub fn show_verdict(run: &Run) {
         _ => run.record.checked_label(),
     });
     let reason = outcome.reason.clone().or(checked).map(|reason| format!(": {reason}"));
-    let (initial, rest) = outcome.state.as_str().split_at(1);
     let mut lines = vec![run.record.label() + &reason.unwrap_or_default()];
     match outcome.metrics.len() {
         0..=MOST_METRICS => lines.extend(run.record.metric_labels()),
@@ -219,13 +301,21 @@ pub fn show_verdict(run: &Run) {
     }
     lines.extend(run.remarks_on_script());
     lines.extend(line_of_use(run));
-    if let Some(found) =
-        outcome.placement.as_ref().filter(|it| it.verdict == PlacementVerdict::Faulty)
-    {
-        let rules = Vec::from_iter(found.findings.iter().map(|it| it.rule.as_str())).join(", ");
-        lines.push(format!("its placement was faulty ({rules}); see `sortie status {}`", run.id()));
-    }
-    console::styled_step(run.record.style(), &(initial.to_uppercase() + rest), lines.join("\n"));
+    lines.extend(faulty_placement(run));
+    console::styled_step(run.record.style(), &verb(outcome.state), lines.join("\n"));
+}
+
+pub(super) fn faulty_placement(run: &Run) -> Option<String> {
+    let placement = run.record.outcome.placement.as_ref();
+    let found = placement.filter(|it| it.verdict == PlacementVerdict::Faulty)?;
+    let rules = Vec::from_iter(found.findings.iter().map(|it| it.rule.as_str())).join(", ");
+    Some(format!("its placement was faulty ({rules}); see `sortie status {}`", run.id()))
+}
+
+/// The state as it opens a line.
+pub(super) fn verb(state: RunState) -> String {
+    let (initial, rest) = state.as_str().split_at(1);
+    initial.to_uppercase() + rest
 }
 
 /// Such as "used 40s of 1m; 87% of 8 cores; 1.2G of 4G memory; about 0.1 core-hours; queued for 3s".

@@ -3,8 +3,10 @@
 mod configuration;
 mod energy;
 mod facts;
+mod leaders;
 mod quantity;
 mod scaling;
+mod scores;
 mod statistics;
 mod text;
 mod timing;
@@ -17,6 +19,8 @@ use facts::Change;
 pub use facts::facts;
 pub use quantity::Quantity;
 pub use scaling::ScalingPoint;
+pub use scores::{Rank, Score};
+pub use text::Screen;
 pub use timing::{ConfigurationTiming, Timing, Trend};
 pub use values::{Agreement, ComparedMetric};
 
@@ -31,6 +35,7 @@ pub struct Comparison<'a> {
     pub configurations: Vec<Configuration<'a>>,
     pub values: Vec<ComparedMetric<'a>>,
     pub timings: Vec<Timing<'a>>,
+    pub scores: Vec<Score<'a>>,
     /// The joules of whole nodes and those of GPUs alone, each where any run has them.
     pub energy: Vec<Timing<'a>>,
     pub changes: Vec<Change>,
@@ -53,9 +58,11 @@ impl<'a> Comparison<'a> {
     pub fn of(runs: &[&'a Run], premises: CompareOptions) -> Self {
         let configurations = configuration::group(runs);
         let series = scaling::series(&configurations, premises.scaling);
+        let timings = timing::compare(&configurations, &series);
         let mut comparison = Self {
             values: values::compare(&configurations, premises.names == configurations.len()),
-            timings: timing::compare(&configurations, &series),
+            scores: scores::rank(&configurations, &timings),
+            timings,
             energy: energy::compare(&configurations),
             changes: facts::changes(&configurations),
             warnings: Vec::new(),
@@ -84,6 +91,12 @@ impl<'a> Comparison<'a> {
         comparison
     }
 
+    /// Whether all the configurations are points of one sweep.
+    pub fn is_one_sweep(&self) -> bool {
+        let sweep = |own: &Configuration<'a>| &own.record().sweep;
+        self.configurations.windows(2).all(|two| sweep(&two[0]) == sweep(&two[1]))
+    }
+
     /// Whether values that should agree do not, or all the runs of a configuration have failed.
     pub fn has_failed(&self) -> bool {
         let is_failure = |run: &&Run| !run.state().is_active() && run.state() != RunState::Passed;
@@ -93,10 +106,12 @@ impl<'a> Comparison<'a> {
 
     fn find_warnings(&self, runs: &[&Run]) -> Vec<String> {
         let mut warnings = Vec::new();
+        let has_score = self.scores.iter().any(|score| score.quantity == Quantity::Score);
+        let kind = if has_score { "scores" } else { "timings" };
         let left_out = runs.iter().filter(|run| run.state() != RunState::Passed);
         let left_out = some_of(left_out.map(|run| format!("{} ({})", run.id(), run.state())));
         warnings
-            .extend(left_out.map(|runs| format!("only passed runs count as timings, not {runs}")));
+            .extend(left_out.map(|runs| format!("only passed runs count as {kind}, not {runs}")));
         let mut name_runs = |applies: &dyn Fn(&Run) -> bool, warning: &str| {
             let named = runs.iter().filter(|run| run.state() == RunState::Passed && applies(run));
             warnings.extend(
@@ -131,18 +146,26 @@ impl<'a> Comparison<'a> {
         let single = self.timings.iter().flat_map(|timing| &timing.measured);
         let single: indexmap::IndexSet<&String> =
             single.filter(|own| own.samples.len() == 1).map(|own| &own.configuration).collect();
-        warnings.extend(some_of(single).map(|labels| {
+        let labels = match single.len() {
+            many @ 3.. if has_score => Some(count(many, "point")),
+            _ => some_of(single),
+        };
+        let verb = if has_score { "counts" } else { "was timed" };
+        warnings.extend(labels.map(|labels| {
             format!(
-                "only one run was timed of {labels}, so a difference cannot be told from noise; \
+                "only one run {verb} of {labels}, so a difference cannot be told from noise; \
                  run with `--repeat 5`"
             )
         }));
         let varying = self.values.iter().filter(|values| values.verdict == Agreement::Varies);
-        warnings.extend(varying.map(|values| {
+        // Repeats with their own seeds are meant to vary.
+        let varying = varying.filter(|_| !runs.iter().any(|run| run.record.uses_repeat));
+        let names = Vec::from_iter(varying.map(|values| values.name));
+        warnings.extend(some_of(&names).map(|listed| {
+            let each = if names.len() > 1 { "each of " } else { "" };
             format!(
-                "{} varies between repeats, so it is not judged; give it `rtol`, or `better` if it \
-                 is a timing",
-                values.name
+                "{each}{listed} varies between repeats, so it is not judged; give it `rtol`, or \
+                 `better` if it is a timing or a score"
             )
         }));
         warnings

@@ -10,6 +10,19 @@ pub fn median(sorted: &[f64]) -> f64 {
     sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
 }
 
+/// `values` must not be empty. Equal values give exactly that value.
+pub fn mean(values: &[f64]) -> f64 {
+    let size = values.len() as f64;
+    values[0] + values.iter().map(|value| value / size - values[0] / size).sum::<f64>()
+}
+
+/// The standard deviation of a sample, or `None` for a single value.
+pub fn deviation(values: &[f64]) -> Option<f64> {
+    let centre = (values.len() > 1).then(|| mean(values))?;
+    let length = values.iter().fold(0.0, |length: f64, value| length.hypot(value - centre));
+    Some(length / (values.len() as f64 - 1.0).sqrt())
+}
+
 /// Returns the p-value of Welch's test on two sorted samples, or `None` when one has a single value.
 /// `resolution` is the tick of the clock, or 0.
 pub fn p_value(a: &[f64], b: &[f64], resolution: f64) -> Option<f64> {

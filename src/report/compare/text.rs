@@ -2,8 +2,10 @@
 
 use anstyle::Style;
 
+use super::leaders::wrapped;
 use super::{
-    Agreement, ComparedMetric, Comparison, ConfigurationTiming, Timing, Trend, figure, some_of,
+    Agreement, ComparedMetric, Comparison, ConfigurationTiming, Quantity, Score, Timing, Trend,
+    figure, some_of,
 };
 use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD, STRONG};
 use crate::diagnostic::text::{count, one_line};
@@ -12,9 +14,56 @@ use crate::report::{Table, or_empty};
 /// Changes are limited, because on another cluster every library and module differs.
 const MOST_CHANGES: usize = 40;
 const MOST_VARIANTS: usize = 8;
+/// More configurations than these do not fit a screen with a table for each metric.
+const MOST_IN_FULL: usize = 12;
+const MOST_CONCLUSIONS: usize = 3;
+
+/// The room for a comparison.
+#[derive(Clone, Copy)]
+pub struct Screen {
+    pub width: usize,
+    /// Nothing is left out to save room.
+    pub shows_all: bool,
+}
 
 impl Comparison<'_> {
-    pub fn text(&self) -> String {
+    pub fn text(&self, screen: Screen) -> String {
+        let is_large = self.configurations.len() > MOST_IN_FULL;
+        let is_brief = |score: &&Score| {
+            let is_search = score.quantity == Quantity::Score && self.is_one_sweep();
+            !screen.shows_all && (is_large || is_search)
+        };
+        let scores = if self.configurations.len() > 1 { &self.scores[..] } else { &[] };
+        let mut sections = match scores.first().filter(is_brief) {
+            Some(score) => self.brief_sections(score, screen),
+            None => self.full_sections(scores, screen),
+        };
+        let most = if screen.shows_all { usize::MAX } else { MOST_CONCLUSIONS };
+        let sentences = scores.iter().take(most).flat_map(|it| it.conclusion(&self.configurations));
+        let conclusions = sentences.map(|sentence| wrapped(&sentence, screen.width));
+        sections.extend((!scores.is_empty()).then(|| conclusions.collect()));
+        sections.join("\n")
+    }
+
+    /// One table in the order of `score`, and beside it only what the user must not miss.
+    fn brief_sections(&self, score: &Score, screen: Screen) -> Vec<String> {
+        let studies = self.timings.iter().filter(|timing| timing.scaling_title().is_some());
+        let mut sections = Vec::from_iter(studies.map(timing_text));
+        sections.push(self.leaders_text(score, screen, true));
+        let named = |verdict: Agreement| {
+            let names = self.values.iter().filter(|it| it.verdict == verdict).map(|it| it.name);
+            some_of(names)
+        };
+        let differing = named(Agreement::Differs)
+            .map(|names| format!("Values that must agree differ: {names}; see `--all`."));
+        let changes = self.changes.iter().filter(|_| !self.is_one_sweep()).map(|it| &it.what);
+        let changes = some_of(changes).map(|what| format!("What changed: {what}; see `--all`."));
+        let remarks = differing.into_iter().chain(changes).map(|it| wrapped(&it, screen.width));
+        sections.extend(Some(String::from_iter(remarks)).filter(|it| !it.is_empty()));
+        sections
+    }
+
+    fn full_sections(&self, scores: &[Score], screen: Screen) -> Vec<String> {
         let mut table = Table::new(["CONFIGURATION", "SITE", "PASSED", "RUNS"]);
         for configuration in &self.configurations {
             let (passed, all) = (configuration.passed().count(), configuration.runs.len());
@@ -29,7 +78,9 @@ impl Comparison<'_> {
         sections.extend(self.titled_energy().map(energy_text));
         sections.extend(self.notes.iter().map(|note| format!("{note}\n")));
         sections.extend((self.configurations.len() > 1).then(|| self.changes_text()));
-        sections.join("\n")
+        let ranked = scores.iter().filter(|it| it.quantity == Quantity::Score || screen.shows_all);
+        sections.extend(ranked.map(|score| self.leaders_text(score, screen, false)));
+        sections
     }
 
     fn changes_text(&self) -> String {

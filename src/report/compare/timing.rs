@@ -22,7 +22,7 @@ pub struct Timing<'a> {
 }
 
 /// One configuration's samples of a timing, and how they compare with another's.
-#[derive(Default, Serialize)]
+#[derive(Default, Clone, Serialize)]
 pub struct ConfigurationTiming {
     #[serde(skip)]
     pub at: usize,

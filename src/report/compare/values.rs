@@ -34,6 +34,9 @@ pub struct ConfigurationValues<'a> {
     pub configuration: String,
     /// The value from each repeat.
     pub values: Vec<&'a Scalar>,
+    /// The number of the repeat that gave each value.
+    #[serde(skip)]
+    repeats: Vec<u32>,
     pub against: Option<String>,
     /// The largest relative deviation from the value that these are compared with.
     pub deviation: Option<f64>,
@@ -134,23 +137,35 @@ fn judge<'a>(
     let mut firsts: HashMap<String, usize> = HashMap::new();
     for (at, configuration) in configurations.iter().enumerate() {
         let runs = configuration.runs.iter().copied().filter(|run| has_ended_by_itself(run));
-        let values: Vec<&Scalar> =
-            runs.filter_map(|run| run.record.outcome.metrics.get(name)).collect();
+        let of_run =
+            |run: &'a Run| Some((run.record.repeat, run.record.outcome.metrics.get(name)?));
+        let (repeats, values): (Vec<u32>, Vec<&Scalar>) = runs.filter_map(of_run).unzip();
         let Some(own) = values.first().copied() else { continue };
         let problem = problem(name, metric, configuration, named_singly);
         let peer = found.get(*firsts.entry(problem).or_insert(found.len()));
         let other = peer.or(found.first());
         let reference = other.map_or(own, |other| other.values[0]);
-        let among_repeats = agreement(metric, &values, own);
-        let is_unsteady = among_repeats == Agreement::Differs
+        // An answer that depends on `{repeat}` is set against that of the same repeat.
+        let is_seeded = configuration.record().uses_repeat && is_answer(metric);
+        let pair = |(value, repeat): (&&'a Scalar, &u32)| {
+            let same = || {
+                let at = other?.repeats.iter().position(|it| it == repeat)?;
+                Some(other?.values[at])
+            };
+            (*value, if is_seeded { same().unwrap_or(value) } else { reference })
+        };
+        let pairs = Vec::from_iter(values.iter().zip(&repeats).map(pair));
+        let among_repeats = agreement(metric, values.iter().map(|value| (*value, own)));
+        let is_unsteady = (among_repeats == Agreement::Differs && !is_seeded)
             || peer.is_some_and(|peer| peer.verdict == Some(Agreement::Varies));
-        let verdict = match agreement(metric, &values, reference) {
+        let verdict = match agreement(metric, pairs.iter().copied()) {
             _ if is_unsteady && !is_answer(metric) && is_valid(own) => Agreement::Varies,
             Agreement::Differs if peer.is_none() && !is_unsteady => Agreement::FollowsPoint,
             verdict => verdict,
         };
-        let is_compared = other.is_some() || values.len() > 1 || verdict == Agreement::Differs;
-        let deviations = values.iter().filter_map(|value| deviation(value, reference));
+        let is_compared =
+            other.is_some() || (values.len() > 1 && !is_seeded) || verdict == Agreement::Differs;
+        let deviations = pairs.iter().filter_map(|(value, reference)| deviation(value, reference));
         found.push(ConfigurationValues {
             at,
             has_peer: peer.is_some(),
@@ -159,6 +174,7 @@ fn judge<'a>(
             deviation: deviations.max_by(f64::total_cmp).filter(|_| is_compared),
             verdict: is_compared.then_some(verdict),
             values,
+            repeats,
         });
     }
     found
@@ -185,24 +201,28 @@ fn problem(name: &str, metric: &Metric, configuration: &Configuration, named: bo
     format!("{:?} {point}", expected.filter(|_| !record.point.is_empty()))
 }
 
-fn agreement(metric: &Metric, values: &[&Scalar], reference: &Scalar) -> Agreement {
+/// The worst agreement among `pairs`, each of a value and its reference.
+fn agreement<'a>(
+    metric: &Metric,
+    pairs: impl Iterator<Item = (&'a Scalar, &'a Scalar)>,
+) -> Agreement {
     let exact = Metric { rtol: None, atol: None, ..metric.clone() };
-    let are_expected = |value: &Scalar| {
+    let are_expected = |value: &Scalar, reference: &Scalar| {
         let expected = metric.expect.as_ref().filter(|_| metric.same_across.is_empty());
         expected.is_some_and(|expected| {
             metric.accepts(value, expected) && metric.accepts(reference, expected)
         })
     };
-    let of_one = |value: &&Scalar| match *value {
+    let of_one = |(value, reference): (&Scalar, &Scalar)| match value {
         value if !is_valid(value) => Agreement::Differs,
         value if exact.accepts(value, reference) => Agreement::Identical,
         value if metric.accepts(value, reference) || metric.accepts(reference, value) => {
             Agreement::WithinTolerance
         }
-        value if are_expected(value) => Agreement::WithinTolerance,
+        value if are_expected(value, reference) => Agreement::WithinTolerance,
         _ => Agreement::Differs,
     };
-    values.iter().map(of_one).max().unwrap_or(Agreement::NotCompared)
+    pairs.map(of_one).max().unwrap_or(Agreement::NotCompared)
 }
 
 /// Whether the value is free of NaN and infinity. A record holds those as text, which would compare

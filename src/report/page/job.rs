@@ -3,13 +3,13 @@
 use indexmap::{IndexMap, IndexSet};
 
 use super::html::{Html, badge, definitions, details, headings, note, number, prose, table, text};
-use super::{left_out, placement, plot, profile, usage};
+use super::{left_out, placement, plot, profile, scores, usage};
 use crate::diagnostic::text::count;
 use crate::recipe::ScalingKind;
 use crate::record::Run;
 use crate::report::compare::{
-    Agreement, CompareOptions, ComparedMetric, Comparison, ConfigurationTiming, Timing, facts,
-    figure, some_of,
+    Agreement, CompareOptions, ComparedMetric, Comparison, ConfigurationTiming, Quantity, Score,
+    Timing, facts, figure, some_of,
 };
 use crate::report::standing::{Standing, SweepRuns};
 
@@ -35,11 +35,28 @@ pub fn section(standings: &[Standing], scaling: Option<ScalingKind>, plotted: us
     }
     let warnings = comparison.warnings.iter().chain(&comparison.notes).filter(|_| runs.len() > 1);
     let warnings = warnings.map(|warning| prose(warning).within("li"));
-    let timings = comparison.timings.iter().take(MOST_METRICS).map(timing);
-    let elsewhere = "`sortie compare` has them all";
+    // As in `sortie compare JOB`, the earlier sweeps do not compete.
+    let newest = Vec::from_iter(standings.iter().flat_map(|own| own.latest().0.iter().copied()));
+    let of_newest = (newest.len() < runs.len())
+        .then(|| Comparison::of(&newest, CompareOptions { scaling, names: 0 }));
+    let contest = of_newest.as_ref().unwrap_or(&comparison);
+    let ranked = if contest.configurations.len() > 1 { &contest.scores[..] } else { &[] };
+    let has_ranking =
+        |score: &Score| score.quantity == Quantity::Score || score.ranking.len() > HISTORY;
+    let rankings = ranked.iter().take(MOST_METRICS).map(|score| match has_ranking(score) {
+        true => scores::ranking(contest, score),
+        false => scores::conclusion(contest, score),
+    });
+    let is_ranked = |timing: &Timing| {
+        comparison.is_one_sweep() && ranked.iter().any(|it| it.is_of(timing) && has_ranking(it))
+    };
+    let timings = comparison.timings.iter().take(MOST_METRICS);
+    let timings = timings.filter(|it| !is_ranked(it)).map(timing);
+    let elsewhere = "`sortie compare --all` has them all";
     let latest = sweeps.last().and_then(|sweep| sweep.0.first());
     text(&runs[0].record.job).within("h2")
         + note(summary + ".")
+        + rankings.collect()
         + left_out(configurations, MOST_ROWS, "configuration", elsewhere)
         + values(&comparison).titled("h3", text("Values"))
         + left_out(comparison.values.len(), MOST_METRICS, "metric", elsewhere)
@@ -142,7 +159,11 @@ fn timing(timing: &Timing) -> Html {
         vec![
             text(&own.configuration),
             number(figure(own.median)) + number(spread).within("small"),
-            if is_plotted { plot::strip(&axis, own) } else { Html::default() },
+            if is_plotted {
+                plot::strip(&axis, own, ("median", own.median))
+            } else {
+                Html::default()
+            },
             number(speedup),
             number(efficiency),
             verdict.unwrap_or_default() + number(own.change_in_percent()) + against.within("small"),

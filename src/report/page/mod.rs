@@ -7,6 +7,7 @@ mod job;
 mod placement;
 mod plot;
 mod profile;
+mod scores;
 mod usage;
 mod usage_plots;
 

@@ -81,8 +81,9 @@ pub fn scale(axis: &PlotAxis) -> Html {
     axis.ticks.iter().map(label).collect::<Html>().within("svg class=scale")
 }
 
-/// One configuration's repeats as dots on their range, with a bar at the median.
-pub fn strip(axis: &PlotAxis, own: &ConfigurationTiming) -> Html {
+/// One configuration's repeats as dots on their range, with a bar at the `centre`, which is a `kind` of
+/// average.
+pub fn strip(axis: &PlotAxis, own: &ConfigurationTiming, (kind, centre): (&str, f64)) -> Html {
     let upright = |class: &str, value: f64, from: u32| {
         let x = axis.percent(value);
         format!("<line class={class} x1=\"{x}\" x2=\"{x}\" y1=\"{from}%\" y2=\"{}%\"/>", 100 - from)
@@ -93,13 +94,13 @@ pub fn strip(axis: &PlotAxis, own: &ConfigurationTiming) -> Html {
         |value: &f64| format!("<circle cx=\"{}\" cy=\"50%\" r=\"3.5\"/>", axis.percent(*value));
     let dots: String = dots.map(dot).collect();
     Html(format!(
-        "<svg class=strip role=img><title>median {}, spread {}</title>{grid}\
+        "<svg class=strip role=img><title>{kind} {}, spread {}</title>{grid}\
          <line class=range x1=\"{}\" x2=\"{}\" y1=\"50%\" y2=\"50%\"/>{dots}{}</svg>",
-        figure(own.median),
+        figure(centre),
         own.spread(),
         axis.percent(own.lowest),
         axis.percent(own.highest),
-        upright("median", own.median, 28),
+        upright("median", centre, 28),
     ))
 }
 

@@ -2,6 +2,7 @@
 
 mod compare;
 mod report;
+mod scores;
 mod sites;
 
 use crate::support::Sandbox;

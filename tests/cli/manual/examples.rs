@@ -118,7 +118,7 @@ fn fault_of(block: &Block, next: Option<&Block>, sandbox: &Sandbox) -> Option<St
         ("text", mark) if mark.starts_with("$ ") => None,
         (_, mark) if mark.starts_with("unchecked: ") => None,
         (_, mark) if mark.starts_with("file=") => next
-            .is_none_or(|next| next.language != "console")
+            .is_none_or(|next| next.language != "console" && !next.mark.starts_with("file="))
             .then(|| "no `console` block that uses this file follows".into()),
         (_, mark) if mark.starts_with("from=") => {
             let whole = fs_err::read_to_string(repository().join(&mark["from=".len()..])).unwrap();

@@ -3,6 +3,7 @@
 mod asked;
 mod checked;
 mod failures;
+mod keys;
 mod output;
 mod values;
 mod worlds;
