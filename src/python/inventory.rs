@@ -217,7 +217,8 @@ impl Survey {
             let is_wanted =
                 |it: &String| is_code(it) || (!it.contains(['.', '-']) && it != "__pycache__");
             let inner = glob::names_in(&path).into_iter().filter(is_wanted);
-            waiting.extend(inner.take(MOST_OF_A_PACKAGE).map(|it| format!("{entry}/{it}")));
+            waiting.extend(inner.map(|it| format!("{entry}/{it}")));
+            waiting.truncate(MOST_OF_A_PACKAGE);
         }
         digest.map(|digest| digest.short())
     }
