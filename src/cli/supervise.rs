@@ -80,7 +80,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         JobStep::Queue => execute::supervise(std::io::stdin(), environment),
         JobStep::Begin { run } => execute::steps::begin(&run, environment),
         JobStep::Verify { at_end, run } => verify(&run, at_end, environment),
-        JobStep::Project { remove: false, run } => copy_project(&run),
+        JobStep::Project { remove: false, run } => copy_project(&run, environment),
         JobStep::Project { remove: true, run } => remove_project(&run).map(|()| true),
         JobStep::End { run } => execute::steps::end(&run, environment),
         JobStep::Monitor { run } => monitor::serve(&run, environment).map(|()| true),

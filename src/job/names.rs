@@ -24,6 +24,8 @@ pub const USAGE: &str = "job.usage";
 pub const STACKS: &str = "job.stacks";
 /// The program that torchrun starts in place of Python.
 pub const WORKER: &str = "job.worker";
+/// The commit of a Python job whose code asks git.
+pub const REPOSITORY: &str = "job.git";
 /// The list of nodes for a launcher that needs one.
 pub const HOSTS: &str = "job.hosts";
 
@@ -48,7 +50,7 @@ pub const STDIN: &str = "job.stdin";
 pub fn is_own(path: &std::path::Path) -> bool {
     let of_run = [
         STDIN, RECORD, SCRIPT, OUTPUT, EVENTS, SUBMISSION, CHANGES, RECIPE, COPIED, EARLIER,
-        PLACEMENT, USAGE, STACKS, WORKER, HOSTS,
+        PLACEMENT, USAGE, STACKS, WORKER, HOSTS, REPOSITORY,
     ];
     of_run.iter().chain(&[PACK_SCRIPT, PACK_OUTPUT, PACK_LIST]).any(|own| path.starts_with(own))
 }

@@ -143,9 +143,12 @@ trap 'sortie_note stopped $?; exit 143' TERM
     /// The script takes the signal and passes it on, so that it knows why the program stops.
     fn signal_trap(&self, supervision: &Supervision) -> String {
         let Some(stop) = supervision.signal else { return String::new() };
+        let has_workers = self.launch.rendezvous.as_ref().is_some_and(|it| it.binds_workers);
         let pass_on = match self.launch.binding.launcher.kind {
             LauncherKind::Srun if self.host.is_batch() => slurm::script::signal_steps(stop.signal),
-            LauncherKind::Own => format!("pkill -{} -P \"$(pgrep -d, -P \"$!\")\"", stop.signal),
+            kind if kind == LauncherKind::Own || has_workers => {
+                format!("pkill -{} -P \"$(pgrep -d, -P \"$!\")\"", stop.signal)
+            }
             _ => format!("pkill -{} -P \"$!\"", stop.signal),
         };
         format!(

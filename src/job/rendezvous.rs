@@ -63,6 +63,7 @@ IFS= read -rd '' python <"/proc/$PPID/cmdline"
 read -ra cpus <<<"${cpus}"
 ((${{#cpus[@]}} != LOCAL_WORLD_SIZE)) || taskset -pc "${{cpus[LOCAL_RANK]}}" $$ &>/dev/null
 unset PYTHON_EXEC {cpus}
+[[ $1 != --local_rank=* ]] || set -- "$2" "$1" "${{@:3}}" # deepspeed puts this before the script
 [[ -f /dev/stdout || -f /dev/stderr ]] && exec "$python" "$@"
 exec {sortie} supervise attach "${{0%/*}}" -- "$python" "$@"
 END

@@ -42,6 +42,7 @@ pub struct Signs {
     pub reads_task: Patterns,
     pub spawns: Patterns,
     pub looks_up: Patterns,
+    pub asks_git: Patterns,
     pub saves: Patterns,
     pub loads: Patterns,
 }

@@ -28,6 +28,7 @@ pub struct WorkerLauncher {
     address: Names,
     place: Names,
     pub binds: bool,
+    as_program: Option<String>,
     options: Vec<AddedOption>,
     variables: IndexMap<String, String>,
 }
@@ -64,6 +65,8 @@ pub struct LauncherCall {
     /// The options in front of the script, without their dashes and with `_` for `-`.
     given: Vec<(String, String)>,
     pub entry: Option<Entry>,
+    /// The number of words in front of the script.
+    pub script_at: usize,
 }
 
 impl LauncherCall {
@@ -97,11 +100,12 @@ impl LauncherCall {
             given.push((name.clone(), value.unwrap_or_default().to_owned()));
         }
         let is_module = given.iter().any(|(name, _)| launcher.as_module.has(name));
+        let script_at = words.len() - rest.len();
         let entry = rest.next().map(|word| match is_module {
             true => Entry::Module(word.clone()),
             false => Entry::Script(word.into()),
         });
-        Self { launcher, length, given, entry }
+        Self { launcher, length, given, entry, script_at }
     }
 
     pub fn name(&self) -> &'static str {
@@ -133,6 +137,13 @@ impl LauncherCall {
 
     pub fn all(&self) -> Option<u32> {
         self.number(&self.launcher.all)
+    }
+
+    /// The switch with which a program can be put in front of the command's script.
+    pub fn switch_for_program(&self) -> Option<&'static str> {
+        let switch = self.launcher.as_program.as_deref()?;
+        let is_script = matches!(self.entry, Some(Entry::Script(_)));
+        (is_script && self.given([&*split_option(switch).0]).is_none()).then_some(switch)
     }
 
     /// The option that would keep several nodes from meeting, as the command gives it.

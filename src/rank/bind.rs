@@ -97,7 +97,9 @@ fn introduce(options: &BindOptions, environment: &mut Environment) -> Result<()>
         0 if ranks == 1 && each > 1 => 0..each as usize,
         _ => demand.gpu_positions(launch.local_rank, granted),
     };
-    let variables = framework::variables(framework, &launch, own, environment);
+    let mut variables = framework::variables(framework, &launch, own, environment);
+    // deepspeed does not replace this one.
+    variables.extend(options.workers.map(|each| ("LOCAL_WORLD_SIZE".into(), each.to_string())));
     variables.into_iter().for_each(|(name, value)| environment.set(name, value));
     Ok(())
 }

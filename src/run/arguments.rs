@@ -30,9 +30,9 @@ impl Composer<'_> {
         let Subject { planned, dir, arguments, .. } = subject;
         // A standalone script with no inputs runs among the user's files, and needs no copies.
         if dir != self.workspace.folder {
-            let first_typed = (command.len() - arguments.len()).max(1);
+            let first_typed = command.len().saturating_sub(arguments.len()).max(1);
             let (written, typed) = command.split_at_mut(first_typed);
-            typed.iter_mut().for_each(|word| bring_along(self.workspace, planned, word, inputs));
+            typed.iter_mut().for_each(|word| self.bring_along(planned, word, inputs));
             if self.layout(planned).is_none() {
                 written[1..].iter().for_each(|word| self.warn_if_left(planned, word, inputs));
             }
@@ -49,6 +49,42 @@ impl Composer<'_> {
             self.object_to_second_launcher(subject.planned, &program)?;
         }
         Ok(())
+    }
+
+    /// Makes what `word` names one of `inputs`. In a copy of the project, a file keeps its place, so that
+    /// a script finds the modules beside it.
+    pub(super) fn bring_along(
+        &self,
+        planned: &PlannedPoint,
+        word: &mut Word,
+        inputs: &mut Vec<Input>,
+    ) {
+        let (workspace, folder) = (self.workspace, self.workspace.folder);
+        let Some(mention) = Mention::of(word, folder, planned, inputs)
+            .or_else(|| Mention::absolute(word, workspace))
+        else {
+            return;
+        };
+        let Some(layout) = self.layout(planned) else {
+            return bring(workspace, mention, word, inputs);
+        };
+        let from = folder.join(&mention.path);
+        let inner = layout.inner(&from).filter(|it| it.file_name().is_some() && !names::is_own(it));
+        if let Some(inner) = inner.filter(|_| !is_downward(&mention.path)) {
+            let up = PathBuf::from_iter(layout.start.iter().map(|_| ".."));
+            let end = if word.to_string().ends_with('/') { "/" } else { "" };
+            let start = if inner.to_string_lossy().starts_with('-') { "./" } else { "" };
+            *word = Word::literal(format!(
+                "{}{start}{}{end}",
+                mention.before,
+                up.join(&inner).display()
+            ));
+            let is_new = inputs.iter().all(|it| !inner.starts_with(&it.to));
+            return inputs.extend(is_new.then(|| Input::new(from, inner, InputKind::Copy)));
+        }
+        let listed = inputs.len();
+        bring(workspace, mention, word, inputs);
+        inputs[listed..].iter_mut().for_each(|it| it.to = layout.start.join(&it.to));
     }
 
     /// Only warns, since a word of the recipe may name an output, whose stale copy could pass for the result.
@@ -112,20 +148,14 @@ impl Composer<'_> {
     }
 }
 
-/// Makes what `word` names one of `inputs`. What is typed after `--` was completed by a shell, in the
-/// user's folder.
-pub(super) fn bring_along(
+/// What is typed after `--` was completed by a shell, in the user's folder.
+fn bring(
     workspace: &Workspace,
-    planned: &PlannedPoint,
+    Mention { before, path }: Mention,
     word: &mut Word,
     inputs: &mut Vec<Input>,
 ) {
     let folder = workspace.folder;
-    let Some(Mention { before, path }) =
-        Mention::of(word, folder, planned, inputs).or_else(|| Mention::absolute(word, workspace))
-    else {
-        return;
-    };
     let from = folder.join(&path);
     if is_downward(&path) && !names::is_own(&path) {
         return inputs.push(Input::new(from, path, InputKind::Copy));

@@ -8,7 +8,7 @@ use super::compose::Composer;
 use super::inputs::{Finder, Input, InputKind};
 use super::python::PythonFolder;
 use super::subject::job_placeholders;
-use super::{PlannedPoint, Workspace, arguments};
+use super::{PlannedPoint, Workspace};
 use crate::build::{FrozenSource, Installed, SourceUse};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Document, Word, glob};
@@ -172,7 +172,7 @@ impl Composer<'_> {
         let words: Vec<Word> = own.iter().cloned().chain(typed.iter().map(Word::literal)).collect();
         if workspace.recipe.builtin_job.is_none() {
             for mut word in words.iter().skip(own.len().max(1)).cloned() {
-                arguments::bring_along(workspace, point, &mut word, &mut inputs);
+                self.bring_along(point, &mut word, &mut inputs);
             }
             inputs.extend(words.first().and_then(|program| self.script_beside(program, &inputs)));
             inputs.extend(self.modules_in_home(point, &inputs));

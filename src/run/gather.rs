@@ -100,12 +100,9 @@ impl Composer<'_> {
         }
         let environment = subject.environment.unwrap_or(self.workspace.environment);
         let python_folders = self.python_folders(planned, &command, environment);
-        let (layout, listed) = (self.layout(planned), inputs.len());
+        let layout = self.layout(planned);
         self.adapt_command(subject, &launcher, &mut command, &mut inputs)?;
         inputs.extend(self.modules_in_home(planned, &inputs));
-        if let Some(layout) = &layout {
-            inputs[listed..].iter_mut().for_each(|it| it.to = layout.start.join(&it.to));
-        }
         let restart = job.restart.as_ref().map(|restart| subject.command("restart", Some(restart)));
         let mut restart = restart.transpose()?;
         if let Some(restart) = &mut restart {
@@ -137,13 +134,15 @@ impl Composer<'_> {
             self.watch_all(subject, &uses, &inputs, &linkage, record)?;
             if let Some(layout) = &layout {
                 self.bring_project(planned, layout, (&command, &inputs), record)?;
+                inputs.extend(self.repository_of(planned, layout));
             }
         }
         let mut findings = Vec::from_iter(container.iter().flat_map(|it| it.findings.clone()));
         findings.extend(self.missing_mpi(subject, &command, &inputs));
         let choice = PythonChoice { command: &command, before: before.as_deref(), setup: &setup };
         findings.extend(self.note_python(subject, &choice, record));
-        let rendezvous = subject.meet([&mut command].into_iter().chain(&mut restart), environment);
+        let commands = [&mut command].into_iter().chain(&mut restart);
+        let rendezvous = subject.meet(commands, environment, !self.is_standalone);
         let has_mpi = linkage.mpi.is_some()
             || software.needs_mpi
             || behind.mpi.as_ref().is_some_and(|it| it.is_named);

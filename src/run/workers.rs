@@ -13,6 +13,7 @@ impl Subject<'_> {
         &self,
         commands: impl Iterator<Item = &'c mut Vec<Word>>,
         environment: &Environment,
+        is_supervised: bool,
     ) -> Option<Rendezvous> {
         let (planned, request) = (self.planned, &self.planned.target.request);
         planned.framework.filter(|it| it.picks_gpu())?;
@@ -21,12 +22,25 @@ impl Subject<'_> {
             return Some(Rendezvous::default());
         };
         let workers = Workers { nodes: request.nodes, each: request.workers };
-        let (hosts, mut reads_hosts) = (self.dir.join(names::HOSTS), false);
+        let (job, hosts) = (&planned.job, self.dir.join(names::HOSTS));
+        let may_bind = is_supervised
+            && job.image().is_none()
+            && matches!(job.bind, Bind::Auto | Bind::Cores(_));
+        let mut rendezvous =
+            Rendezvous { binds_workers: may_bind && call.launcher.binds, hosts: None };
         for command in commands {
             match Start::among(&Vec::from_iter(command.iter().map(Word::to_string))) {
                 Some(Start { at, launcher: Some(own), .. }) => {
-                    let options = own.options(workers, &hosts, environment);
-                    reads_hosts |= options.iter().any(|it| it.to_string().ends_with(names::HOSTS));
+                    let mut options = own.options(workers, &hosts, environment);
+                    if options.iter().any(|it| it.to_string().ends_with(names::HOSTS)) {
+                        rendezvous.hosts = Some((workers.nodes, workers.each));
+                    }
+                    if let Some(switch) = own.switch_for_program().filter(|_| may_bind) {
+                        options.push(Word::literal(switch));
+                        command
+                            .insert(at + own.script_at, Word::path(&self.dir.join(names::WORKER)));
+                        rendezvous.binds_workers = true;
+                    }
                     command.splice(at + own.length..at + own.length, options);
                 }
                 _ => {
@@ -35,12 +49,13 @@ impl Subject<'_> {
                     command.splice(..0, env.into_iter().chain(variables));
                 }
             }
+            // The signal is for the launcher's processes, which would not outlive the launcher.
+            let signal = job.signal.map(|stop| stop.signal.to_string());
+            if let Some(signal) = signal.filter(|name| name.starts_with("USR")) {
+                let script = format!("trap '' {signal}; exec \"$@\"");
+                command.splice(..0, ["bash", "-c", &script, "launcher"].map(Word::literal));
+            }
         }
-        let job = &planned.job;
-        let is_bound = matches!(job.bind, Bind::Auto | Bind::Cores(_));
-        Some(Rendezvous {
-            binds_workers: call.launcher.binds && is_bound && job.image().is_none(),
-            hosts: reads_hosts.then_some((workers.nodes, workers.each)),
-        })
+        Some(rendezvous)
     }
 }

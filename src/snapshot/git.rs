@@ -46,11 +46,7 @@ impl Repository {
     /// No file has this name. In a trace it stands for whether the copy differs from its commit.
     pub const STATE: &str = ".git/dirty";
 
-    pub(super) fn around(
-        root: &Path,
-        listing: &SourceListing,
-        environment: &Environment,
-    ) -> Option<Self> {
+    pub fn around(root: &Path, listing: &SourceListing, environment: &Environment) -> Option<Self> {
         let git = Git::around(root, environment)?;
         let question = "rev-parse HEAD --symbolic-full-name HEAD --git-path objects --show-prefix";
         let answer = git.ask(&Vec::from_iter(question.split(' ')))?;

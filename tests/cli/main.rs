@@ -22,6 +22,7 @@ mod limits;
 mod manual;
 mod place;
 mod python_checks;
+mod python;
 mod running;
 mod scripts;
 mod sites;

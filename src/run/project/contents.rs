@@ -16,7 +16,7 @@ use crate::record::{LargeFile, ProjectCopy, Record, WatchKind};
 use crate::run::PlannedPoint;
 use crate::run::compose::Composer;
 use crate::run::inputs::Input;
-use crate::snapshot::{self, JobSource, LARGE_COPY, LeftOut, has_sign};
+use crate::snapshot::{self, JobSource, LARGE_COPY, LeftOut, has_sign, key_of};
 
 /// The job gets this much of the large files that nothing names.
 pub const SMALL: Size = Size { files: 5000, bytes: 256 << 20 };
@@ -179,7 +179,9 @@ impl Composer<'_> {
                 false => of_others.and(size).fits(SMALL),
             };
             if !fits && is_named {
-                self.note_finding(Err(too_large(&name)), Some(point), "command")?;
+                let is_extra = |it: &&Path| source.snapshot.listing.extras.contains(&key_of(&part.join(it)));
+                let whole = name.ancestors().filter(|it| it.file_name().is_some()).filter(is_extra).last();
+                self.note_finding(Err(too_large(whole.unwrap_or(&name))), Some(point), "command")?;
             } else if !fits {
                 lacking.push(name);
             } else {

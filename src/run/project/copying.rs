@@ -11,9 +11,10 @@ use walkdir::WalkDir;
 
 use crate::diagnostic::text::one_line;
 use crate::diagnostic::{Context, OkOrLog, Result, console};
-use crate::host::{Digest, Readers, files, glob, look};
+use crate::host::{Digest, Environment, Readers, files, glob, look};
 use crate::job::names;
 use crate::record::{Note, ProjectCopy, Run};
+use crate::snapshot::{Repository, SourceListing};
 
 /// The copies are dated this long before the run was made. Any write gives a file a later time.
 const AGE: i64 = 3600;
@@ -32,7 +33,7 @@ struct Copier<'a> {
 }
 
 /// Returns false if a large file is no longer as it was submitted. The run's events then say which.
-pub fn copy_project(dir: &Path) -> Result<bool> {
+pub fn copy_project(dir: &Path, environment: &Environment) -> Result<bool> {
     let run = Run::open(dir)?;
     let Some(copier) = Copier::of(&run) else { return Ok(true) };
     let ProjectCopy { frozen, original, large, linked, emptied, start } = copier.project;
@@ -45,6 +46,13 @@ pub fn copy_project(dir: &Path) -> Result<bool> {
     }
     for name in linked.iter().filter(|it| copier.is_free(it) && !dir.join(it).exists()) {
         fs_err::os::unix::fs::symlink(original.join(name), dir.join(name))?;
+    }
+    if let Some(repository) = repository_in(dir) {
+        repository.recreate_in(dir, &SourceListing::default(), environment)?;
+        let own = dir.join(Repository::FOLDER);
+        fs_err::create_dir_all(own.join("info"))?;
+        fs_err::write(own.join("info/exclude"), format!("/job.*\n/{}\n", names::RECORD))?;
+        Readers::Owner.restrict(&own)?;
     }
     for file in large.iter().filter(|it| copier.is_free(&it.name)) {
         let from = original.join(&file.name);
@@ -74,7 +82,12 @@ pub fn remove_project(dir: &Path) -> Result<()> {
     let copied = large.iter().filter(|it| copier.is_free(&it.name));
     copied.for_each(|it| copier.remove_tree(&original.join(&it.name), &it.name));
     copier.remove_tree(frozen, Path::new(""));
-    Ok(())
+    repository_in(dir).map_or(Ok(()), |_| files::remove(&dir.join(Repository::FOLDER)))
+}
+
+fn repository_in(dir: &Path) -> Option<Repository> {
+    let file = dir.join(names::REPOSITORY);
+    file.exists().then(|| files::read_json(&file).ok_or_log())?
 }
 
 /// `inner`, which lies under `top`, as a path under `name`.

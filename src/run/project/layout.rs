@@ -1,16 +1,21 @@
 //! Whether a job's project comes along, and which folder that is.
 
+use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::contents::{SMALL, Size};
+use crate::diagnostic::OkOrLog;
+use crate::host::files::Versioned;
 use crate::host::git::Git;
 use crate::host::glob;
+use crate::job::names;
 use crate::python::{Entry, KNOWN};
 use crate::run::PlannedPoint;
 use crate::run::compose::Composer;
-use crate::run::inputs::{Input, InputKind};
+use crate::run::inputs::{Input, InputKind, is_downward};
 use crate::run::python_program::PythonProgram;
+use crate::snapshot::{Repository, SourceListing};
 
 /// Where a project lies. No path has a link in it.
 pub struct Layout {
@@ -22,6 +27,8 @@ pub struct Layout {
     pub start: PathBuf,
     /// The folders of earlier results, which the run does not get.
     pub results: Vec<PathBuf>,
+    /// The text of `names::REPOSITORY`, once it has been asked for.
+    repository: OnceCell<Option<String>>,
 }
 
 impl Layout {
@@ -71,6 +78,7 @@ impl Composer<'_> {
                 script.is_file() && is_inside(script) && !is_listed && !names_source
             }
             _ if is_built => false,
+            Some(Entry::Inline(text)) if names_a_file(text, &base) => true,
             _ => program.runs_tests || program.code.files.iter().any(is_inside),
         };
         if !is_own || !base.starts_with(&root) {
@@ -89,17 +97,23 @@ impl Composer<'_> {
         let top = if looks_up { frozen.clone() } else { base.clone() };
         let mut results = self.results_in(&base, program);
         results.extend((top != base).then(|| self.results_in(&top, program)).unwrap_or_default());
-        Some(Layout { start: base.strip_prefix(&top).ok()?.to_owned(), frozen, top, results })
+        Some(Layout {
+            start: base.strip_prefix(&top).ok()?.to_owned(),
+            frozen,
+            top,
+            results,
+            repository: OnceCell::new(),
+        })
     }
 
     /// The folders in `folder` that earlier runs wrote. A training would take their checkpoints for its own.
     fn results_in(&self, folder: &Path, program: &PythonProgram) -> Vec<PathBuf> {
-        let names = &KNOWN.project;
+        let known = &KNOWN.project;
         let is_result = |name: &String| {
             let (path, name) = (folder.join(name), name.to_lowercase());
-            let is_known = names.logs.has(&name)
-                || (names.checkpoints.has(&name) && program.code.shows(&KNOWN.signs.saves))
-                || (names.outputs.has(&name) && !Size::of(&path, SMALL).fits(SMALL));
+            let is_known = known.logs.has(&name)
+                || (known.checkpoints.has(&name) && program.code.shows(&KNOWN.signs.saves))
+                || (known.outputs.has(&name) && !Size::of(&path, SMALL).fits(SMALL));
             let is_tracked = || {
                 let git = Git::around(folder, self.workspace.environment);
                 let listed =
@@ -119,6 +133,22 @@ impl Composer<'_> {
         glob::names_in(folder).into_iter().filter(is_result).map(|name| folder.join(name)).collect()
     }
 
+    /// The file from which the job makes a repository of its own, if its code asks git for the commit.
+    pub(in crate::run) fn repository_of(
+        &self,
+        point: &PlannedPoint,
+        layout: &Layout,
+    ) -> Option<Input> {
+        let find = || {
+            point.python.as_ref().filter(|it| it.code.shows(&KNOWN.signs.asks_git))?;
+            let environment = self.workspace.environment;
+            let found = Repository::around(&layout.top, &SourceListing::default(), environment)?;
+            Versioned::json(found).ok_or_log()
+        };
+        let text = layout.repository.get_or_init(find).clone()?;
+        Some(Input::new(PathBuf::new(), names::REPOSITORY.into(), InputKind::Own(text)))
+    }
+
     /// A home folder is too large to copy, so a program there gets only the modules that it imports.
     pub(in crate::run) fn modules_in_home(
         &self,
@@ -132,9 +162,16 @@ impl Composer<'_> {
         let input = |file: &PathBuf| {
             let to = file.strip_prefix(base).or(file.strip_prefix(&real_base)).ok()?;
             let is_new = inputs.iter().all(|it| !to.starts_with(&it.to));
-            (is_new && crate::run::inputs::is_downward(to))
+            (is_new && is_downward(to))
                 .then(|| Input::new(file.clone(), to.to_owned(), InputKind::Copy))
         };
         files.filter_map(input).collect()
     }
+}
+
+/// Whether some text in quotes in `code` is the relative path of a file or a folder in `folder`.
+fn names_a_file(code: &str, folder: &Path) -> bool {
+    let mut quoted = code.split(['"', '\'']).map(|text| text.trim_start_matches("./"));
+    quoted
+        .any(|name| !name.is_empty() && is_downward(Path::new(name)) && folder.join(name).exists())
 }
