@@ -81,7 +81,10 @@ impl Composer<'_> {
             Some(Entry::Inline(text)) if names_a_file(text, &base) => true,
             _ => program.runs_tests || program.code.files.iter().any(is_inside),
         };
-        if !is_own || !base.starts_with(&root) {
+        // Such a `before` takes what the job needs itself, and would find the names taken.
+        let texts = point.job.document.strings();
+        let takes_source = texts.iter().any(|(key, it)| *key == "before" && it.contains("{source}"));
+        if !is_own || takes_source || !base.starts_with(&root) {
             return None;
         }
         let is_above = |file: &PathBuf| {
