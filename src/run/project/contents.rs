@@ -179,8 +179,10 @@ impl Composer<'_> {
                 false => of_others.and(size).fits(SMALL),
             };
             if !fits && is_named {
-                let is_extra = |it: &&Path| source.snapshot.listing.extras.contains(&key_of(&part.join(it)));
-                let whole = name.ancestors().filter(|it| it.file_name().is_some()).filter(is_extra).last();
+                let is_extra =
+                    |it: &&Path| source.snapshot.listing.extras.contains(&key_of(&part.join(it)));
+                let whole =
+                    name.ancestors().filter(|it| it.file_name().is_some()).filter(is_extra).last();
                 self.note_finding(Err(too_large(whole.unwrap_or(&name))), Some(point), "command")?;
             } else if !fits {
                 lacking.push(name);

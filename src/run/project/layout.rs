@@ -83,7 +83,8 @@ impl Composer<'_> {
         };
         // Such a `before` takes what the job needs itself, and would find the names taken.
         let texts = point.job.document.strings();
-        let takes_source = texts.iter().any(|(key, it)| *key == "before" && it.contains("{source}"));
+        let takes_source =
+            texts.iter().any(|(key, it)| *key == "before" && it.contains("{source}"));
         if !is_own || takes_source || !base.starts_with(&root) {
             return None;
         }
