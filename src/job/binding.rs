@@ -59,7 +59,8 @@ impl BindingChoice<'_> {
         let mut options = vec!["bind".to_owned(), "--quiet".into()];
         options.extend(self.framework.map(|framework| format!("--framework={framework}")));
         let gpus = format!("--gpus-per-rank={gpus_per_rank}");
-        let rest = [&*gpus, "--variables-only", "--"];
+        let flags = site_flags.iter().map(String::as_str);
+        let rest = [&*gpus, "--variables-only"].into_iter().chain(flags).chain(["--"]);
         let informer = call(literals(options.iter().map(String::as_str).chain(rest)));
         let binder = if self.framework.is_some() { informer } else { Vec::new() };
         if self.launcher.kind == LauncherKind::Other {

@@ -20,6 +20,8 @@ pub struct Setup {
     pub python_path: Vec<PathBuf>,
     /// The order matters, since a value may use an earlier one, its own included.
     variables: Vec<(String, Word)>,
+    /// Variables that a module sets, and that the job is better without.
+    pub unset: Vec<&'static str>,
 }
 
 impl Setup {
@@ -114,7 +116,8 @@ impl Setup {
         let python_path = Some((&"PYTHONPATH", &self.python_path)).filter(|(_, it)| !it.is_empty());
         let (paths, variables) =
             (self.paths.iter().map(put_first), self.variables.iter().map(export));
-        paths.chain(variables).chain(python_path.map(put_first)).collect()
+        let unset = self.unset.iter().map(|name| format!("unset {name}\n"));
+        paths.chain(unset).chain(variables).chain(python_path.map(put_first)).collect()
     }
 
     /// What the exports make of `with_modules`, in which the modules are already loaded.

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use super::cpus::CpuGrant;
 use super::gpus::{self, GpuAccess};
 use super::observe::RankContext;
-use super::{RankIdentity, framework, kernel};
+use super::{RankIdentity, caches, framework, kernel};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::Environment;
@@ -62,6 +62,7 @@ pub(super) const REMARK: &str = "SORTIE_BIND_REMARK";
 pub fn bind(options: &BindOptions, site: &BindingPolicy, inherited: &Environment) -> Environment {
     let mut environment = inherited.without(|name| name == REMARK);
     let introduction = introduce(options, &mut environment).err();
+    caches::place(options, site, &mut environment);
     if options.variables_only {
         introduction.iter().for_each(console::warn);
         return environment;

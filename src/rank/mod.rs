@@ -3,6 +3,7 @@
 //! Nothing here asks Slurm's controller, which a large job would flood.
 
 mod bind;
+mod caches;
 mod cpus;
 mod framework;
 mod gather;

@@ -94,12 +94,11 @@ impl<'a> Composer<'a> {
         self.freeze(planned)?;
         super::building::prepare(&mut self.builder, self.options, planned)?;
         let mut known: Vec<(&PlannedPoint, Rc<JobSoftware>)> = Vec::new();
-        for point @ PlannedPoint { job, target, .. } in planned {
-            let alike = known.iter().rposition(|(other, _)| other.has_software_of(point));
+        for point in planned {
+            let alike = known.iter().rposition(|(other, _)| self.has_same_software(other, point));
             let number = alike.unwrap_or(known.len());
             if alike.is_none() {
-                let software =
-                    self.builder.provide(target, &job.needs, &job.modules, &job.document)?;
+                let software = self.software_of(point)?;
                 let environment = software.environment();
                 known.push((point, Rc::new(JobSoftware { number, environment, software })));
             }

@@ -110,6 +110,7 @@ impl Composer<'_> {
         }
         let mut setup = software.setup.clone();
         subject.add_variables(&linkage, &mut setup)?;
+        self.add_network_variables(subject, &mut setup);
         let profiling = self.profiling(subject, &launcher, &command[0], container.as_deref())?;
         let fill =
             |bash: &Option<Bash>| bash.as_ref().map(|it| it.fill(subject.filling())).transpose();
@@ -286,8 +287,7 @@ impl Composer<'_> {
             binding
         } else {
             // A rank is told the site only where that has policies for it.
-            let has_policies = site.binding.local_memory || site.binding.nic_policy.is_some();
-            let site_flags = if has_policies { site.flags() } else { Vec::new() };
+            let site_flags = if site.binding.concerns_ranks() { site.flags() } else { Vec::new() };
             choice.through(&self.frozen_sortie()?, site_flags)
         };
         Ok(Rc::clone(&self.cache.last_binding.insert((key, Rc::new(binding))).1))

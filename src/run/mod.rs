@@ -20,6 +20,7 @@ mod indirect_mpi;
 mod inputs;
 mod interactive;
 pub mod naming;
+mod network;
 mod no_mpi;
 mod pack;
 mod package_test;

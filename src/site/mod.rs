@@ -33,7 +33,7 @@ pub use detect::DetectionRules;
 pub use detect::Machine;
 pub use hardware::{GpuPlace, NodeType};
 pub use partition::{Partition, Sharing};
-pub use profile::{BindingPolicy, NicPolicy, SchedulerKind, SiteProfile};
+pub use profile::{BindingPolicy, FrameworkSettings, NicPolicy, SchedulerKind, SiteProfile};
 pub use settings::ConfigKey;
 pub use toolchain::{ModuleReset, MpiKind, MpiSettings, Toolchain, ToolchainKeys};
 pub use validation::Validation;

@@ -7,7 +7,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::ModuleReset;
+use super::toolchain::variables;
 use crate::diagnostic::{OkOrLog, keywords};
+use crate::host::{Words, shell};
 use crate::node::Backend;
 use crate::slurm::Version;
 
@@ -60,6 +62,7 @@ pub struct SiteProfile {
     pub rules: SubmissionRules,
     pub build: BuildRules,
     pub binding: BindingPolicy,
+    pub framework: BTreeMap<Backend, FrameworkSettings>,
     pub file_system: IndexMap<String, FileSystem>,
     pub container: Option<ContainerSettings>,
     /// What else a newcomer should know.
@@ -136,6 +139,34 @@ pub struct BindingPolicy {
     /// The centre's own launch lines let Slurm bind GPUs to tasks, also with GPU-aware MPI.
     pub gpus_per_task: bool,
     pub nic_policy: Option<NicPolicy>,
+    /// Variables that name a cache, such as `TRITON_CACHE_DIR`. Under PyTorch or JAX, each that is unset gets a folder of the job's own on each node.
+    #[serde(deserialize_with = "variable_names")]
+    #[schemars(with = "Vec<String>")]
+    pub caches: Vec<String>,
+    /// The folder on each node that holds those caches; `/tmp` by default. May hold `$VAR`.
+    pub cache_folder: Option<String>,
+}
+
+impl BindingPolicy {
+    /// Whether `sortie bind` has anything to do with it.
+    pub fn concerns_ranks(&self) -> bool {
+        self.local_memory || self.nic_policy.is_some() || !self.caches.is_empty()
+    }
+}
+
+/// What the centre's guide gives a job of PyTorch or JAX on the GPUs of one backend.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct FrameworkSettings {
+    /// The network plugin of NCCL or RCCL. A job on several nodes gets these modules if they load.
+    #[serde(deserialize_with = "Words::into_list")]
+    #[schemars(with = "Words")]
+    pub modules: Vec<String>,
+    /// Variables for a job that has no value for them. Values may hold `$VAR`.
+    #[serde(deserialize_with = "variables")]
+    pub env: IndexMap<String, String>,
+    /// Where these settings and the caches come from.
+    pub source: Option<String>,
 }
 
 /// How to tell the MPI library to use the network card near a rank.
@@ -208,4 +239,14 @@ fn date_or_text<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Stri
         toml::Value::String(text) => text,
         other => other.to_string(),
     }))
+}
+
+fn variable_names<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let names = Words::into_list(from)?;
+    match names.iter().find(|name| !shell::is_variable_name(name)) {
+        Some(name) => {
+            Err(serde::de::Error::custom(format!("`{name}` is not a name for a variable")))
+        }
+        None => Ok(names),
+    }
 }

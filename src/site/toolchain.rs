@@ -183,7 +183,7 @@ impl<'de> Deserialize<'de> for WordOrTable {
 }
 
 /// Reads a table of variables, whose values may be written as bare numbers.
-fn variables<'de, D: serde::Deserializer<'de>>(
+pub(super) fn variables<'de, D: serde::Deserializer<'de>>(
     from: D,
 ) -> Result<IndexMap<String, String>, D::Error> {
     let variable = |(name, value): (String, toml::Value)| {

@@ -68,7 +68,29 @@ fn site_page(name: &str, sandbox: &Sandbox) -> String {
     }
     let shown = sandbox.call(&format!("site show {name}")).success().stdout;
     page.extend(shown.split("\n\n").skip(1).map(section));
-    page + &containers(&site["container"])
+    page + &frameworks(&site) + &containers(&site["container"])
+}
+
+fn frameworks(site: &Value) -> String {
+    let list = |title: &str, words: Vec<String>| match words.is_empty() {
+        true => String::new(),
+        false => format!("- {title}: `{}`\n", words.join("`, `")),
+    };
+    let words = |list: &Value| serde_json::from_value::<Vec<String>>(list.clone()).unwrap();
+    let mut text = String::new();
+    for (backend, settings) in site["framework"].as_object().unwrap() {
+        let variables = settings["env"].as_object().unwrap().iter();
+        let variables = variables.map(|(name, it)| format!("{name}={}", it.as_str().unwrap()));
+        text += &format!(
+            "\n## PyTorch and JAX\n\n[Such a job](../sites.md#pytorch-and-jax) on the `{backend}` GPUs \
+             gets these. Source: {}.\n\n{}{}{}",
+            settings["source"].as_str().unwrap(),
+            list("Modules, on several nodes", words(&settings["modules"])),
+            list("Variables", variables.collect()),
+            list("Caches on each node", words(&site["binding"]["caches"])),
+        );
+    }
+    text
 }
 
 fn containers(settings: &Value) -> String {
