@@ -5,35 +5,40 @@ use std::path::Path;
 use regex::Regex;
 
 use super::System;
+use super::init_python::PythonProject;
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{files, shell};
 
 /// So many files show what a project is made of, without reading all of a large one.
-const MOST_FILES: usize = 2000;
-const LARGEST_FILE: u64 = 1 << 20;
+pub(super) const MOST_FILES: usize = 2000;
+pub(super) const LARGEST_FILE: u64 = 1 << 20;
 const SOURCE_ENDINGS: &[&str] =
     &["c", "cc", "cpp", "cxx", "cu", "hip", "h", "hpp", "f", "f90", "f03"];
 
 /// The text of a first recipe, and what was guessed to write it.
 pub struct ProposedRecipe {
     pub text: String,
-    pub system: System,
+    /// This is `None` for Python that needs no build.
+    pub system: Option<System>,
     /// This is `None` when no program was found, and the job is then commented out.
     pub program: Option<String>,
 }
 
 pub fn draft(folder: &Path) -> Result<ProposedRecipe> {
-    let (subdir, system) = ["", "src"]
+    let found = ["", "src"]
         .into_iter()
-        .find_map(|subdir| Some((subdir, System::detect(&folder.join(subdir))?)))
-        .ok_or_else(|| {
-            error!(
-                "{} has no CMakeLists.txt, configure, Makefile or pyproject.toml",
-                folder.display()
-            )
-            .hint("for another build system, write `[build]` with a `script` in sortie.toml")
-            .hint("a program that needs no build runs without a recipe: `sortie run -- COMMAND`")
-        })?;
+        .find_map(|subdir| Some((subdir, System::detect(&folder.join(subdir))?)));
+    if let Some(project) = PythonProject::find(folder, found.map(|(_, system)| system)) {
+        return Ok(project.draft());
+    }
+    let (subdir, system) = found.ok_or_else(|| {
+        error!(
+            "{} has no CMakeLists.txt, configure, Makefile, pyproject.toml or Python script",
+            folder.display()
+        )
+        .hint("for another build system, write `[build]` with a `script` in sortie.toml")
+        .hint("a program that needs no build runs without a recipe: `sortie run -- COMMAND`")
+    })?;
     let (build_files, sources) = read_project(&folder.join(subdir), system);
     let folder_name = folder.file_name().unwrap_or_default().to_string_lossy();
     let names =
@@ -66,7 +71,7 @@ pub fn draft(folder: &Path) -> Result<ProposedRecipe> {
     text += "# inputs = [\"case.inp\"]\n\
              # A run passes only if each metric appears in its output and is as expected:\n\
              # metric.energy = { pattern = 'energy = (\\S+)', expect = 41.7, rtol = 1e-6 }\n";
-    Ok(ProposedRecipe { text, system, program })
+    Ok(ProposedRecipe { text, system: Some(system), program })
 }
 
 /// Returns the text of the build files, without comments and the topmost first, and the text of the
@@ -144,11 +149,11 @@ fn programs(system: System, build_files: &str, project: &str) -> Vec<String> {
         .collect()
 }
 
-fn regex(pattern: &str) -> Regex {
+pub(super) fn regex(pattern: &str) -> Regex {
     Regex::new(pattern).expect("the patterns in this file are valid")
 }
 
-fn matches(pattern: &str, text: &str) -> bool {
+pub(super) fn matches(pattern: &str, text: &str) -> bool {
     regex(pattern).is_match(text)
 }
 

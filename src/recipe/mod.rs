@@ -7,6 +7,7 @@ mod decimals;
 mod entries;
 mod file;
 pub mod init;
+mod init_python;
 mod job;
 mod metric;
 mod package;
