@@ -8,7 +8,7 @@ use crate::report::doctor_text;
 use crate::shape::{Shape, TimeLimit};
 use crate::site::Site;
 
-/// Try the toolchain in one small job: compilers, GPUs, MPI, NCCL, mpi4py, placement and folders
+/// Try the toolchain in one small job: compilers, GPUs, MPI, NCCL, mpi4py, PyTorch, placement and folders
 #[derive(clap::Args)]
 pub struct Args {
     /// Show the report of this earlier run, and try nothing

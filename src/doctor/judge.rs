@@ -47,6 +47,13 @@ impl<'a> ProbeRun<'a> {
         if let Some(line) = self.other_mpi() {
             return line;
         }
+        if let Some(why) = self.first("unsuited") {
+            return self.failed(why.into()).because(
+                "A script that falls back to the CPU would hold these GPUs and not use them, and any \
+                 other would stop.",
+                "Install the build of PyTorch that is made for these GPUs, or load the centre's.",
+            );
+        }
         if let Some(error) = self.lines().find(|line| line.contains_key("error")) {
             return self.failed(format!("on {}: {}", host(&error), error["error"]));
         }
@@ -89,6 +96,7 @@ impl<'a> ProbeRun<'a> {
             Probe::Mpi => self.mpi(&extent),
             Probe::GpuMpi => self.passed(format!("the right sum of GPU buffers, over {extent}")),
             Probe::Nccl => self.nccl(&extent),
+            Probe::Pytorch => self.pytorch(&extent),
             Probe::Mpi4py => {
                 let library = self.library().unwrap_or_default();
                 self.passed(format!("{name} on {}: one world of {extent}", brief(&library)))
@@ -127,7 +135,8 @@ impl<'a> ProbeRun<'a> {
     }
 
     fn hung(&self) -> ProbeResult {
-        let (done, DoctorReport { request, time_limit, .. }) = (self.done().count(), self.report);
+        let (done, request) = (self.done().count(), &self.report.request);
+        let time_limit = self.report.time_for(self.probe);
         let mut line = self.failed(format!(
             "it hung, and was stopped after {time_limit}; {done} of {} had finished",
             count(request.ranks, "rank")
@@ -231,6 +240,19 @@ impl<'a> ProbeRun<'a> {
         self.passed(format!("{}: one world of {extent}{figures}", brief(&library)))
     }
 
+    fn pytorch(&self, extent: &str) -> ProbeResult {
+        let backend = self.first("backend").unwrap_or("an unknown backend");
+        let lead = format!("{} with {backend}", self.library().unwrap_or_default());
+        if backend == "gloo" {
+            return self.passed(format!("{lead}, on CPUs: the right sum over {extent}"));
+        }
+        let parts = [self.gpu(extent), self.nccl("them")];
+        match parts.iter().find(|part| part.state == ProbeState::Failed) {
+            Some(failed) => failed.clone(),
+            None => self.passed(format!("{lead}, on {}; {}", parts[0].detail, parts[1].detail)),
+        }
+    }
+
     fn nccl(&self, extent: &str) -> ProbeResult {
         let right = format!("the right sum over {extent}");
         if self.hosts().len() < 2 {
@@ -255,8 +277,13 @@ impl<'a> ProbeRun<'a> {
             }
             (true, true) => self.failed(format!("{right}, but through TCP ({names})")).because(
                 "The library did not take the node's fast network, so it is many times slower.",
-                "Load the centre's network plugin, such as aws-ofi-nccl or aws-ofi-rccl, through \
-                 the toolchain's `provides.nccl.modules`.",
+                format!(
+                    "Load the centre's network plugin, such as aws-ofi-nccl or aws-ofi-rccl, through {}.",
+                    match self.probe {
+                        Probe::Pytorch => "`modules` in the recipe's `[defaults]`",
+                        _ => "the toolchain's `provides.nccl.modules`",
+                    }
+                ),
             ),
         }
     }
@@ -280,6 +307,7 @@ mod tests {
     fn judged(probe: Probe, fields: impl Fn(u32) -> String, rest: &str) -> (ProbeState, String) {
         let report = DoctorReport {
             corrections: String::new(),
+            python: None,
             facts: IndexMap::new(),
             probes: Vec::new(),
             backend: Backend::Cuda,
@@ -318,6 +346,22 @@ mod tests {
             judged(Probe::Kokkos, |_| "done=1|name=Serial|on_host=1".into(), "").0,
             ProbeState::Failed
         );
+    }
+
+    #[test]
+    fn pytorch_needs_distinct_devices_and_the_fast_network() {
+        let with = |devices: u32, network: &str| {
+            let line =
+                |rank| format!("done=1|ranks=4|name=A100|device={}|backend=nccl", rank % devices);
+            let log = format!("probe|library=PyTorch 2.9\nNCCL INFO Using network {network}\n");
+            judged(Probe::Pytorch, line, &log)
+        };
+        let (state, detail) = with(2, "IB");
+        assert!(
+            state == ProbeState::Passed && detail.starts_with("PyTorch 2.9 with nccl, on A100")
+        );
+        assert_eq!(with(1, "IB"), (ProbeState::Failed, "2 ranks on n0 use 1 device".into()));
+        assert_eq!(with(2, "Socket").0, ProbeState::Failed);
     }
 
     #[test]

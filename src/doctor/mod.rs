@@ -6,6 +6,7 @@
 mod inside;
 mod judge;
 mod prepare;
+mod pytorch;
 mod report;
 
 pub use inside::try_probes;

@@ -9,23 +9,23 @@ use toml::{Table, Value, toml};
 
 use super::inside::SCRIPTS;
 use super::report::FILE;
-use super::{DoctorReport, Probe, ProbeResult, ProbeState, judge};
+use super::{DoctorReport, Probe, ProbeResult, ProbeState, judge, pytorch};
 use crate::build::{BuildMode, BuildTarget, Software, Store};
 use crate::diagnostic::{Context, Error, OkOrLog, Result};
 use crate::host::{self, Digest, Document, Word, files, shell, shipped};
 use crate::job::MpiInUse;
 use crate::learn;
 use crate::node::Backend;
-use crate::recipe::{Job, Package, Sweep};
+use crate::recipe::{Bind, Job, Package, Sweep};
 use crate::run::{PlannedPoint, ProjectBuilder, RunOptions, Workspace};
-use crate::shape::{Request, Shape, TimeLimit};
+use crate::shape::{Framework, Request, Shape, TimeLimit};
 use crate::site::MpiKind;
 
 const JOB: &str = "doctor";
 /// The sizes to try, as nodes and ranks on each. The first that fits is taken.
 const SIZES: [(u32, u32); 4] = [(2, 2), (2, 1), (1, 2), (1, 1)];
-/// The job's time limit, in time limits of a probe: one for each probe, and one for the launchers to stop.
-const TURNS: u64 = 10;
+/// The job's time limit, in time limits of a probe: what all the probes may take, and one for the launchers to stop.
+const TURNS: u64 = 12;
 
 /// How far the doctor goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,6 +47,9 @@ pub struct Doctor<'a> {
     variables: Table,
     has_kokkos: bool,
     needs_mpi: bool,
+    /// Whether the project names an environment of Python, which the job then gets.
+    names_python: bool,
+    is_bound_by_slurm: bool,
     sources: PathBuf,
     /// What the job needs, as far as that has been found to work.
     needs: IndexSet<String>,
@@ -80,10 +83,14 @@ impl<'a> Doctor<'a> {
             store: Store::new(workspace.config.store_dir(&site.name))?.root,
             time_limit,
             corrections: String::new(),
+            python: None,
         };
         let mut doctor = Self {
             report,
-            shape,
+            // The project's own framework would change what each probe's ranks see.
+            shape: Shape { framework: Some(Framework::None), ..shape },
+            names_python: job.document.has("python"),
+            is_bound_by_slurm: job.bind == Bind::Slurm,
             modules: build.modules.iter().chain(job.modules.iter()).cloned().collect(),
             variables: plain_variables(&job),
             has_kokkos: is_needed(kokkos) || builds_on(&workspace, &target, kokkos),
@@ -119,6 +126,13 @@ impl<'a> Doctor<'a> {
         drop(inspector);
         let mut builder = builds.then(|| self.workspace.builder(BuildMode::Build)).transpose()?;
         let mut outcomes = IndexMap::new();
+        let in_job = software.as_ref().ok().and_then(Software::environment);
+        let is_sought = !self.names_python && !skipped.contains(&Probe::Pytorch);
+        let in_job = in_job.filter(|_| is_sought);
+        // An environment that is active in the shell may be hidden by the modules.
+        report.python =
+            in_job.as_ref().and_then(|it| pytorch::find_python(&[self.workspace.environment, it]));
+        let lacks_pytorch = in_job.is_some() && report.python.is_none();
         for &probe in Probe::ALL {
             let not_tried = |why: &str| ProbeResult::new(probe, ProbeState::NotTried, why);
             let obstacle = software.as_ref().ok().and_then(|own| self.obstacle(probe, own));
@@ -129,6 +143,9 @@ impl<'a> Doctor<'a> {
                     judge::modules(&loaded.all)
                 }
                 _ if skipped.contains(&probe) => not_tried("`--skip` leaves it out"),
+                (_, Probe::Pytorch, ..) if lacks_pytorch => {
+                    not_tried("the python3 on the path has no PyTorch")
+                }
                 (_, _, Some(why), _) => not_tried(why),
                 (.., Some(line)) => line,
                 _ => self.ready(probe, builder.as_mut(), &mut outcomes, &mut needs),
@@ -188,8 +205,15 @@ impl<'a> Doctor<'a> {
             }
             Probe::Kokkos if !self.has_kokkos => Some("the project does not use Kokkos"),
             Probe::Mpi | Probe::Mpi4py if lacks_mpi() => Some("the toolchain has no MPI"),
-            Probe::Nccl if toolchain.backend == Backend::Sycl => Some("it is not tried from SYCL"),
-            Probe::Nccl if (1..request.ranks_per_node).contains(&request.gpus_per_node) => {
+            Probe::Nccl | Probe::Pytorch if toolchain.backend == Backend::Sycl => {
+                Some("it is not tried from SYCL")
+            }
+            Probe::Pytorch if self.is_bound_by_slurm && request.gpus_per_rank > 0 => {
+                Some("`bind = \"slurm\"` hides the node's other GPUs from the doctor's ranks")
+            }
+            Probe::Nccl | Probe::Pytorch
+                if (1..request.ranks_per_node).contains(&request.gpus_per_node) =>
+            {
                 Some("it needs a GPU for each rank")
             }
             _ => None,
@@ -272,6 +296,10 @@ impl<'a> Doctor<'a> {
             (shape.ranks, shape.nodes, shape.ranks_per_node) = (NonZeroU32::new(1), None, None);
             self.report.request =
                 self.workspace.plan(&self.run_options())?[0].target.request.clone();
+        }
+        // The job then gets what the site gives PyTorch. Here, it must keep the launcher of its MPI.
+        if !is_local && self.report.awaited().contains(&Probe::Pytorch) {
+            self.shape.framework = Some(Framework::Torch);
         }
         files::write_json(&staging.join(FILE), &self.report)?;
         self.install_recipe(toml! {

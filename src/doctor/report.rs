@@ -30,6 +30,7 @@ keywords! {
         GpuMpi = "gpu-mpi",
         Nccl = "nccl",
         Mpi4py = "mpi4py",
+        Pytorch = "pytorch",
     }
 }
 
@@ -73,6 +74,9 @@ pub struct DoctorReport {
     /// What differs from the site's profile, as TOML that corrects it.
     #[serde(default)]
     pub corrections: String,
+    /// The Python that has PyTorch, unless that is the job's `python3`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub python: Option<PathBuf>,
 }
 
 impl Probe {
@@ -146,6 +150,12 @@ impl ProbeResult {
 impl DoctorReport {
     pub(super) fn line(&self, name: Probe) -> Option<&ProbeResult> {
         self.probes.iter().find(|line| line.name == name)
+    }
+
+    /// PyTorch gets twice the time, since its import alone reads thousands of files.
+    pub(super) fn time_for(&self, probe: Probe) -> TimeLimit {
+        let turns = if probe == Probe::Pytorch { 2 } else { 1 };
+        TimeLimit::from_seconds(self.time_limit.seconds() * turns)
     }
 
     pub(super) fn set(&mut self, line: ProbeResult) {

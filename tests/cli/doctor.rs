@@ -208,3 +208,29 @@ fn away_from_the_cluster_it_only_shows_the_cost() {
     sandbox.call("doctor --site lumi").status(2).says("--dry-run");
     sandbox.call("doctor --skip mip").status(2).says("mpi");
 }
+
+#[test]
+fn pytorch_sums_over_its_ranks_and_a_build_for_cpus_fails_on_gpus() {
+    let skip = "--skip mpi,mpi4py,gpu,folders,placement,cpu,compilers";
+    let mut sandbox = on_cluster("");
+    let outcome = sandbox.call(&format!("doctor --json --no-job {skip}"));
+    Report::of(outcome, 0).has("pytorch", "not tried", "has no PyTorch");
+    let python = tools_dir().join("torch/bin/python3");
+    if !require(&python) {
+        return;
+    }
+    sandbox.stand_in("python3", &format!("exec {} \"$@\"", python.display()));
+    sandbox.env("GLOO_SOCKET_IFNAME", "lo");
+    let call = format!("doctor --json --probe-time 3m {skip}");
+    Report::of(sandbox.call(&format!("{call} {SMALL}")), 0).has(
+        "pytorch",
+        "passed",
+        "with gloo, on CPUs: the right sum over 2 ranks on 2 nodes",
+    );
+    let on_gpu = format!("{call} --partition ckpt --gpu a100 --nodes 1 --ranks 1");
+    Report::of(sandbox.call(&on_gpu), 1).has(
+        "pytorch",
+        "failed",
+        "for cpu, and the GPUs need cuda",
+    );
+}
