@@ -62,6 +62,7 @@ pub struct SiteProfile {
     pub rules: SubmissionRules,
     pub build: BuildRules,
     pub binding: BindingPolicy,
+    #[schemars(with = "BTreeMap<String, FrameworkSettings>")]
     pub framework: BTreeMap<Backend, FrameworkSettings>,
     pub file_system: IndexMap<String, FileSystem>,
     pub container: Option<ContainerSettings>,
@@ -158,7 +159,7 @@ impl BindingPolicy {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct FrameworkSettings {
-    /// The network plugin of NCCL or RCCL. A job on several nodes gets these modules if they load.
+    /// NAME is the GPUs' backend. The network plugin of NCCL or RCCL: a job on several nodes gets these modules if they load.
     #[serde(deserialize_with = "Words::into_list")]
     #[schemars(with = "Words")]
     pub modules: Vec<String>,
