@@ -19,6 +19,7 @@ mod sites;
 mod slurm;
 mod stale;
 mod sweeps;
+mod training;
 
 use std::path::PathBuf;
 
