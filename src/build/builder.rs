@@ -181,7 +181,7 @@ impl<'a> Builder<'a> {
     }
 
     /// A job that tests packages is given those packages in place of the project.
-    fn needs_of(&mut self, required: &Requirements) -> Result<Needs> {
+    pub(super) fn needs_of(&mut self, required: &Requirements) -> Result<Needs> {
         let Requirements { target, needs, written, with_project, .. } = *required;
         let mut tested = self.tests.packages_under_test(target)?;
         let with_project = with_project && tested.is_empty();

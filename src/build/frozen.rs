@@ -14,7 +14,7 @@ use super::{BuildContext, BuildTarget, PackageNode};
 use crate::diagnostic::Result;
 use crate::host::Document;
 use crate::record::{GitState, Provenance};
-use crate::snapshot::{JobSource, Purpose, ScanRules, Snapshot};
+use crate::snapshot::{JobSource, Purpose, ScanRules, Snapshot, SourceListing};
 
 /// How often a folder is frozen, at most, while its tracked files keep changing.
 const MOST_TRIES: usize = 3;
@@ -105,6 +105,22 @@ impl<'a> SourceFolders<'a> {
     /// Freezes a folder of which jobs make their own copies.
     pub fn freeze_for_copies(&mut self, root: &Path, allows_large: bool) -> Result<()> {
         self.freeze(root, Purpose::Jobs { allows_large }).map(drop)
+    }
+
+    /// Freezes `folder` for jobs, unless a folder around it is frozen. It must have no link in its path.
+    pub(super) fn freeze_around(&mut self, folder: &Path) -> Result<()> {
+        match self.frozen.keys().find(|root| folder.starts_with(root)) {
+            Some(_) => Ok(()),
+            None if folder.starts_with(&self.real_root) => self.freeze_for_jobs(false),
+            None => self.freeze_for_copies(folder, false),
+        }
+    }
+
+    /// What a snapshot of `root` would hold now.
+    pub(super) fn list(&self, root: &Path, purpose: Purpose) -> Result<SourceListing> {
+        let BuildContext { environment, own_folders, store, .. } = &*self.context;
+        let rules = ScanRules { purpose, own_folders, data: &self.data };
+        Ok(Snapshot::preview(root, &store.snapshots_of(root), &rules, environment)?.listing.clone())
     }
 
     /// Freezes the source folders of `nodes` now, since the builds before theirs may take hours.

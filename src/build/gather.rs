@@ -32,6 +32,8 @@ pub enum Fresh {
 pub struct Completed {
     /// The packages that were built or found up to date, in that order, by their trees.
     pub packages: IndexMap<PathBuf, Installed>,
+    /// The same for Python environments, by all that they depend on.
+    pub pythons: IndexMap<String, std::rc::Rc<super::BuiltPython>>,
     /// The packages to build from nothing, unless their keys are among `updated_keys`.
     pub fresh: Fresh,
     /// The history's keys of the packages that were brought up to date.

@@ -51,7 +51,7 @@ impl Needs {
         names.any(|own| own.eq_ignore_ascii_case(name))
     }
 
-    fn wheels(&self) -> impl Iterator<Item = &Rc<PackageNode>> {
+    pub(super) fn wheels(&self) -> impl Iterator<Item = &Rc<PackageNode>> {
         self.packages.iter().filter(|node| node.is_wheel())
     }
 

@@ -1,5 +1,6 @@
 //! What marks a prefix as finished, and shows later that it is still whole.
 
+use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -95,11 +96,17 @@ impl Manifest {
     /// Returns `None` if the prefix is absent or unfinished, or has lost a file, as in a scratch purge.
     pub fn of_whole(prefix: &Path) -> Option<Self> {
         let manifest: Self = read_stored(&prefix.join(MANIFEST))?;
-        let is_untouched =
-            manifest.folders.iter().all(|(name, time)| time_of(&prefix.join(name)) == Some(*time));
-        let is_there = |name: &String| prefix.join(name).symlink_metadata().is_ok();
+        let is_touched = |(name, time): &&(String, i64)| time_of(&prefix.join(name)) != Some(*time);
+        let touched: HashSet<&Path> =
+            manifest.folders.iter().filter(is_touched).map(|(name, _)| Path::new(name)).collect();
+        // Python adds its caches to a few folders among thousands, and only those need a look.
+        let is_there = |name: &String| {
+            Path::new(name).parent().is_some_and(|folder| !touched.contains(folder))
+                || prefix.join(name).symlink_metadata().is_ok()
+        };
         let list = || read_stored::<FileList>(&prefix.join(FILE_LIST));
-        (is_untouched || list()?.files.iter().all(is_there)).then_some(manifest)
+        let is_whole = touched.is_empty() || list()?.files.iter().all(is_there);
+        is_whole.then_some(manifest)
     }
 }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::graph::Needs;
 use super::probe::Prober;
-use super::{BuildTarget, FrozenSource, PackageNode, SpackSettings, gpus};
+use super::{BuildTarget, BuiltPython, FrozenSource, PackageNode, SpackSettings, gpus};
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, Word};
 use crate::job::{MpiInUse, Setup};
@@ -58,6 +58,8 @@ pub struct Software {
     pub needs_mpi: bool,
     /// The packages, in the order of building.
     pub packages: Vec<Installed>,
+    /// The Python environment that was built for a job, which `setup` enters.
+    pub python: Option<Rc<BuiltPython>>,
     pub placeholders: Placeholders,
     /// Present in the build of a package that Spack installs.
     pub spack: Option<SpackSettings>,
@@ -66,6 +68,11 @@ pub struct Software {
 impl Software {
     pub fn project(&self) -> Option<&Installed> {
         self.packages.iter().rfind(|package| package.node.is_project)
+    }
+
+    /// Whether a part of it was built by this call or, in a dry run, would be.
+    pub fn is_new(&self) -> bool {
+        self.packages.iter().any(|it| it.built) || self.python.as_ref().is_some_and(|it| it.built)
     }
 
     /// The variables that a script has once it is set up.
@@ -211,6 +218,7 @@ impl Prober<'_> {
             mpi,
             needs_mpi: needs.mpi,
             packages,
+            python: None,
             placeholders,
             spack: None,
         })

@@ -76,6 +76,11 @@ impl Store {
         folder(parents[0], &if parents.iter().any(is_shut) { own() } else { hash.to_owned() })
     }
 
+    /// As `prefix`, for one that is built without a tree.
+    pub(super) fn usable_prefix(&self, name: &str, hash: &str) -> PathBuf {
+        self.usable(&[""], name, hash)
+    }
+
     /// Whether `path` lies in a folder of this store that no later build changes.
     pub fn keeps(&self, path: &Path) -> bool {
         path.starts_with(&self.root) && !path.starts_with(self.root.join(TREES))

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::{Context, Status};
-use crate::build::{BuildMode, BuildOrder, Fresh, Installed, RunningIn};
+use crate::build::{BuildMode, BuildOrder, Fresh, PYTHON_ENVIRONMENT, PythonAction, RunningIn};
 use crate::diagnostic::{Result, console};
 use crate::report::Table;
 use crate::shape::Shape;
@@ -30,7 +30,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    let mut workspace = context.workspace(args.order.is_none())?;
+    let mut workspace = match args.order {
+        Some(_) => context.workspace(false),
+        None => context.workspace_to_build(),
+    }?;
     if let Some(folder) = &args.order {
         let order = BuildOrder::read(folder, &mut workspace.recipe)?;
         let running_in = RunningIn::BuildJob(folder.clone());
@@ -46,11 +49,20 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     if args.fresh {
         builder.completed.fresh = args.package.clone().map_or(Fresh::All, Fresh::Only);
     }
+    if args.package.is_none() || args.package.as_deref() == Some(PYTHON_ENVIRONMENT) {
+        builder.provide_pythons(&planned, PythonAction::Build)?;
+    }
+    let is_done = args.package.is_some() && !builder.completed.pythons.is_empty();
+    let wanted = if is_done { Vec::new() } else { wanted };
     builder.share_job(&wanted)?;
     wanted.iter().try_for_each(|required| builder.provide_all(&[*required]).map(drop))?;
-    let describe =
-        |it: &Installed| json!({ "name": it.node.name, "prefix": it.prefix, "built": it.built });
-    let packages: Vec<_> = builder.completed.packages.values().map(describe).collect();
+    let pythons = builder.completed.pythons.values();
+    let pythons = pythons.map(|it| (PYTHON_ENVIRONMENT, &it.environment.prefix, it.built));
+    let packages = builder.completed.packages.values();
+    let all =
+        Vec::from_iter(packages.map(|it| (&*it.node.name, &it.prefix, it.built)).chain(pythons));
+    let describe = |(name, prefix, built): &(&str, &PathBuf, bool)| json!({ "name": name, "prefix": prefix, "built": built });
+    let packages: Vec<_> = all.iter().map(describe).collect();
     if packages.is_empty() {
         console::note(
             "there is nothing to build: the recipe has no `[build]`, and its jobs need no package",
@@ -58,13 +70,13 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     }
     context.show(json!({ "packages": packages }), || {
         let mut table = Table::new(["PACKAGE", "STATE", "PREFIX"]);
-        for package in builder.completed.packages.values() {
-            let state = match (package.built, args.dry_run) {
+        for (name, prefix, built) in &all {
+            let state = match (built, args.dry_run) {
                 (false, _) => "up to date",
                 (true, false) => "built",
                 (true, true) => "to be built",
             };
-            table.row([&package.node.name, state, &package.prefix.to_string_lossy()]);
+            table.row([name, state, &prefix.to_string_lossy()]);
         }
         if packages.is_empty() { String::new() } else { table.to_string() }
     })?;

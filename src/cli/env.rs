@@ -20,6 +20,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let data = json!({
         "modules": Vec::from_iter(setup.modules.wanted()), "paths": setup.paths(),
         "variables": setup.variables(), "script": script,
+        "python": setup.python.as_ref().map(|python| &python.prefix),
     });
     const NOTHING: &str = "# There are no modules to load and no variables to set.\n";
     context.show_verbatim(data, if script.is_empty() { NOTHING } else { &script })?;

@@ -29,6 +29,12 @@ impl Context {
         Ok(Workspace::new(recipe, self.site()?, config, &self.environment, &self.folder))
     }
 
+    /// The workspace of a recipe, or of a folder whose `uv.lock` is all that there is to build.
+    pub fn workspace_to_build(&self) -> Result<Workspace<'_>> {
+        let without = Recipe::find_or_empty(&self.folder)?;
+        self.workspace(crate::run::uv_lock_of(&without.root).is_none())
+    }
+
     /// Finds the project's runs without reading the recipe or the site, so that a mistake there hides no
     /// job.
     pub fn project_runs(&self) -> Result<Runs> {

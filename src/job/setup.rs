@@ -1,9 +1,10 @@
-//! The environment of a build or a job: modules, then search paths, then variables.
+//! The environment of a build or a job: modules, then Python's environment, search paths and variables.
 
 use std::path::PathBuf;
 
 use indexmap::IndexMap;
 
+use super::PythonEnvironment;
 use crate::host::{Environment, Word};
 use crate::modules::{ModuleGuard, ModuleList, RESTORE_VERSIONS};
 
@@ -14,6 +15,8 @@ pub struct Setup {
     /// Whether the modules could not be loaded here, and so are as the user wrote them.
     pub has_untried_modules: bool,
     pub module_guard: ModuleGuard,
+    /// The venv or conda environment, which is entered once the modules are loaded.
+    pub python: Option<PythonEnvironment>,
     /// The folders that go in front of each search path.
     paths: IndexMap<&'static str, Vec<PathBuf>>,
     /// The folders that go in front of `PYTHONPATH`, once the variables are set.
@@ -49,6 +52,8 @@ impl Setup {
     /// Each search path, and the folders that go in front of it.
     pub fn search_paths(&self) -> impl Iterator<Item = (&str, &[PathBuf])> {
         let paths = self.paths.iter().map(|(name, folders)| (*name, &folders[..]));
+        let programs = self.python.iter().map(|it| ("PATH", std::slice::from_ref(it.programs())));
+        let paths = programs.chain(paths);
         paths.chain([("PYTHONPATH", &self.python_path[..])]).filter(|(_, it)| !it.is_empty())
     }
 
@@ -117,12 +122,19 @@ impl Setup {
         let (paths, variables) =
             (self.paths.iter().map(put_first), self.variables.iter().map(export));
         let unset = self.unset.iter().map(|name| format!("unset {name}\n"));
-        paths.chain(unset).chain(variables).chain(python_path.map(put_first)).collect()
+        let entering = self.python.iter().map(PythonEnvironment::lines);
+        entering
+            .chain(paths)
+            .chain(unset)
+            .chain(variables)
+            .chain(python_path.map(put_first))
+            .collect()
     }
 
     /// What the exports make of `with_modules`, in which the modules are already loaded.
     pub fn applied_to(&self, with_modules: &Environment) -> Environment {
-        let mut environment = with_modules.clone();
+        let entered = self.python.as_ref().map(|python| python.applied_to(with_modules));
+        let mut environment = entered.unwrap_or_else(|| with_modules.clone());
         for (name, folders) in &self.paths {
             let folders = folders.iter().map(|folder| folder.to_string_lossy());
             let entries: Vec<_> = folders.chain(environment.get(name).map(Into::into)).collect();

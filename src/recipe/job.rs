@@ -41,6 +41,8 @@ pub struct JobKeys {
     pub needs: Words,
     /// Loaded after the build's
     pub modules: Words,
+    /// The Python environment: `uv.lock`, a requirements file, a conda environment file, the folder of a venv or conda environment, or `none`
+    pub python: Option<String>,
     /// The image that the command runs in: a SIF file, a sandbox folder, a `.def` file or a registry address; `none` for no image
     pub container: Option<String>,
     /// If false, the image keeps its own MPI

@@ -17,7 +17,7 @@ use crate::shape::Shape;
 /// The builder of a workspace, which also runs the jobs that test packages.
 pub struct ProjectBuilder<'a> {
     builder: Builder<'a>,
-    workspace: &'a Workspace<'a>,
+    pub(super) workspace: &'a Workspace<'a>,
 }
 
 impl<'a> Deref for ProjectBuilder<'a> {
@@ -76,7 +76,7 @@ impl ProjectBuilder<'_> {
 }
 
 impl PlannedPoint {
-    fn requirements(&self) -> Requirements<'_> {
+    pub(super) fn requirements(&self) -> Requirements<'_> {
         let Self { job, target, .. } = self;
         Requirements {
             target,
@@ -90,6 +90,7 @@ impl PlannedPoint {
     pub(super) fn has_software_of(&self, other: &Self) -> bool {
         Rc::ptr_eq(&self.target, &other.target)
             && (&self.job.needs, &self.job.modules) == (&other.job.needs, &other.job.modules)
+            && self.python_wish() == other.python_wish()
     }
 }
 
@@ -115,7 +116,9 @@ impl Workspace<'_> {
     pub fn plan_builds(&self, shape: Shape) -> Result<Vec<PlannedPoint>> {
         let mut planned = self.plan_every_job(&Sweep::of(shape))?;
         self.advise_on_home(&planned);
-        planned.dedup_by(|a, b| a.has_software_of(b));
+        planned.dedup_by(|a, b| {
+            a.has_software_of(b) && a.python_wish_ahead() == b.python_wish_ahead()
+        });
         let is_test = |point: &PlannedPoint| {
             let packages = point.target.view.document.tables("package").unwrap_or_default();
             packages.iter().any(|(_, table)| {

@@ -11,14 +11,14 @@ use super::gather::BindingKey;
 use super::subject::{JobSoftware, Subject};
 use super::unchanged::States;
 use super::{Draft, PlannedPoint, ProjectBuilder, RunOptions, Stdin, Workspace, inputs};
-use crate::build::test_definition;
+use crate::build::{PYTHON_ENVIRONMENT, PythonAction, test_definition};
 use crate::check::Rule;
 use crate::diagnostic::{Finding, Result, Warnings};
 use crate::execute::Submission;
 use crate::host::{Word, unique_token};
 use crate::job::{Binding, ProgramLinkage};
 use crate::recipe::{CommandLine, Job};
-use crate::record::{GitState, Outcome, Record, Runs, note_siblings};
+use crate::record::{GitState, Outcome, PackageUsed, Record, Runs, note_siblings};
 use crate::usage;
 
 /// Drafts the runs of one call. It remembers what it has looked up, so that a sweep looks once.
@@ -98,7 +98,11 @@ impl<'a> Composer<'a> {
             let alike = known.iter().rposition(|(other, _)| self.has_same_software(other, point));
             let number = alike.unwrap_or(known.len());
             if alike.is_none() {
-                let software = self.software_of(point)?;
+                let action =
+                    if self.is_standalone { PythonAction::Announce } else { PythonAction::Build };
+                let python = self.builder.python_for(point, point.python_wish(), action)?;
+                let mut software = self.software_of(point)?;
+                python.into_iter().for_each(|python| python.add_to(&mut software));
                 let environment = software.environment();
                 known.push((point, Rc::new(JobSoftware { number, environment, software })));
             }
@@ -194,6 +198,16 @@ impl<'a> Composer<'a> {
         stdin: Option<&Stdin>,
     ) -> Result<Draft> {
         let facts = self.gather(&mut subject, stdin, &mut record)?;
+        if let Some(python) = &subject.software.python {
+            let (name, prefix) = (PYTHON_ENVIRONMENT.to_owned(), python.environment.prefix.clone());
+            record.holds.push(prefix.clone());
+            record.packages.push(PackageUsed {
+                name,
+                prefix,
+                options: Default::default(),
+                source: None,
+            });
+        }
         Draft::new(subject, facts, record, &self.workspace.site)
     }
 

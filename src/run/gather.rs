@@ -7,6 +7,7 @@ use super::PlannedPoint;
 use super::compose::Composer;
 use super::indirect_mpi::IndirectMpi;
 use super::inputs::{Finder, Input};
+use super::python::PythonFolder;
 use super::python_used::PythonChoice;
 use super::stdin::Stdin;
 use super::subject::Subject;
@@ -119,8 +120,10 @@ impl Composer<'_> {
         let (mut copies, mut sortie) = (Vec::new(), None);
         if !self.is_standalone {
             let copy = layout.as_deref().map(|layout| (layout, &*subject.dir));
-            setup.python_path =
-                python_folders.into_iter().filter_map(|it| self.path_of(it, copy)).collect();
+            let own = setup.python_path.into_iter().map(PythonFolder::InSource);
+            let found =
+                python_folders.into_iter().chain(own).filter_map(|it| self.path_of(it, copy));
+            setup.python_path = indexmap::IndexSet::<_>::from_iter(found).into_iter().collect();
             sortie = Some(self.frozen_sortie()?);
             copies = self.copies_of(planned, &inputs, record)?;
             let commands =

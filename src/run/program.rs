@@ -81,8 +81,9 @@ impl Composer<'_> {
         let (job, software, is_dry_run) =
             (&subject.planned.job, subject.software, self.builder.is_dry_run());
         // A dry run neither builds nor fills the store.
-        let is_unbuilt = software.packages.iter().any(|package| package.built)
-            || Path::new(name).starts_with(&self.builder.store().root);
+        let is_unbuilt =
+            software.is_new() || Path::new(name).starts_with(&self.builder.store().root);
+        let is_dry_run = is_dry_run || software.python.as_ref().is_some_and(|it| it.is_missing);
         if (is_dry_run && is_unbuilt) || job.before.is_some() || job.env.0.contains_key("PATH") {
             return Ok(());
         }

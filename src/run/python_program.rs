@@ -179,6 +179,11 @@ impl Workspace<'_> {
         let words = Vec::from_iter(words.iter().map(|word| word.expand(self.environment)));
         let mut starts = Starts::default();
         self.find_starts(&words, base, 0, &mut starts);
+        // A program of the lock's environment is not on the caller's path.
+        if let Some(name) = words.first().filter(|_| is_from_uv && starts.all.is_empty()) {
+            let entry = Some(Entry::Module(name.clone()));
+            starts.all.push(Start { at: 0, starter: name.clone(), entry, launcher: None });
+        }
         let entries = Vec::from_iter(starts.all.iter().map(|it| (&it.starter, &it.entry)));
         let of_launcher = starts.all.iter().any(|it| it.launcher.is_some()).then_some(&words);
         let key = format!("{entries:?} {of_launcher:?} {is_from_uv}");

@@ -2,7 +2,7 @@
 
 use super::subject::job_placeholders;
 use super::{PlannedPoint, RunOptions, Workspace};
-use crate::build::BuildMode;
+use crate::build::{BuildMode, PYTHON_ENVIRONMENT, PythonAction};
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{Result, console};
 use crate::host::Word;
@@ -23,8 +23,12 @@ impl Workspace<'_> {
             Some(_) => builder.provide(target, &first.needs, &first.modules, &first.document)?,
             None => builder.provide(target, &[], &[], &first.document)?,
         };
+        let python =
+            builder.python_for(&planned[0], planned[0].python_wish_ahead(), PythonAction::Build)?;
+        python.into_iter().for_each(|python| python.add_to(&mut software));
         let unbuilt = software.packages.iter().filter(|package| package.built);
-        let unbuilt: Vec<&str> = unbuilt.map(|package| package.node.name.as_str()).collect();
+        let mut unbuilt: Vec<&str> = unbuilt.map(|package| package.node.name.as_str()).collect();
+        unbuilt.extend(software.python.iter().filter(|it| it.built).map(|_| PYTHON_ENVIRONMENT));
         if !unbuilt.is_empty() {
             let names = quoted_list(unbuilt);
             console::note(format!("{names} will be on the paths after `sortie build`"));

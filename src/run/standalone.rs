@@ -45,7 +45,8 @@ impl Composer<'_> {
     /// The script of the one point that was built, to run in `dir` without sortie.
     fn standalone(mut self, planned: &PlannedPoint, dir: PathBuf) -> Result<String> {
         let provided = Rc::clone(&self.job_software[0]);
-        if self.builder.is_dry_run() && provided.software.packages.iter().any(|it| it.built) {
+        let lacks_python = provided.software.python.as_ref().is_some_and(|it| it.is_missing);
+        if lacks_python || (self.builder.is_dry_run() && provided.software.is_new()) {
             let hint = "run `sortie build` on the cluster, and print the script there";
             console::warn(&Error::new("the script names builds that do not exist yet").hint(hint));
         }

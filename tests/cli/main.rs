@@ -23,6 +23,7 @@ mod manual;
 mod place;
 mod python;
 mod python_checks;
+mod python_environments;
 mod running;
 mod scripts;
 mod sites;

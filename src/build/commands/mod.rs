@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 
 pub use pip::WHEELHOUSE;
+pub use pyproject::{Pyproject, project_of};
 
 use super::PackageNode;
 use super::Software;

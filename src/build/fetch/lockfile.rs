@@ -1,10 +1,12 @@
-//! `sortie.lock`: the commit or the checksum that each downloaded source is held to.
+//! `sortie.lock`: the commit or the checksum that each downloaded source is held to, and the
+//! packages of each Python environment.
 
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::origin::{Remote, RemoteKind, is_hash};
+use crate::build::python::Pins;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, files, secrets};
 
@@ -17,8 +19,10 @@ const HEADING: &str =
 #[serde(default)]
 pub struct LockFile {
     format: u32,
-    #[serde(rename = "source")]
+    #[serde(rename = "source", skip_serializing_if = "Vec::is_empty")]
     entries: Vec<PinnedSource>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub python: Vec<Pins>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -101,8 +105,8 @@ impl LockFile {
 
     pub fn write(&mut self, project: &Path) -> Result<()> {
         self.format = files::FORMAT;
-        let text =
-            toml::to_string(self).map_err(|error| error!("cannot write {FILE_NAME}: {error}"))?;
+        let text = toml::to_string_pretty(self)
+            .map_err(|error| error!("cannot write {FILE_NAME}: {error}"))?;
         files::write_atomic(&Self::path(project), format!("{HEADING}{text}"))
     }
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 pub use ahead::WheelOrder;
-use lockfile::LockFile;
+pub use lockfile::LockFile;
 pub use origin::{Origin, Remote};
 
 use super::history::History;

@@ -95,6 +95,7 @@ fn step(keys: &str) -> BuildStep {
     let toolchain = "name = 'plain'\nbackend = 'cpu'\nmodules = []\nmodule_reset = 'keep'\n\
                      needs = []\nenv = {}\nprovides = {}";
     let software = Software {
+        python: None,
         toolchain: toml::from_str(toolchain).unwrap(),
         setup: Default::default(),
         loaded: None,

@@ -1,0 +1,75 @@
+//! Which Python environment a job gets, and how it is built, with the real uv and micromamba.
+
+mod active;
+mod conda;
+mod locks;
+mod requirements;
+
+use std::path::{Path, PathBuf};
+
+use crate::support::{Sandbox, require, tools_dir};
+
+/// Prints the version of each module that it is given, or that the module is absent.
+const SHOW: &str = r#"import importlib, os, sys
+for name in sys.argv[1:]:
+    try:
+        print(name, os.environ.get(name) if name.isupper() else importlib.import_module(name).VERSION)
+    except ImportError:
+        print(name, "absent")
+"#;
+
+/// Functions for a test's bash. The indexes lie in the home folder, outside the project.
+const FUNCTIONS: &str = r#"
+set -e
+wheel() { /usr/bin/python3 ~/index.py wheel ~/wheels "$@"; }
+package() { /usr/bin/python3 ~/index.py conda ~/channel "$@"; }
+serve() {
+    exec 7< <(exec /usr/bin/python3 ~/index.py serve ~ 2>/dev/null)
+    trap "kill $!" EXIT
+    read -r port <&7
+}
+"#;
+
+/// A project with `show.py`, whose `PATH` has the system's programs and the `tools` alone.
+fn project(mut sandbox: Sandbox, tools: &[&str]) -> Option<Sandbox> {
+    let bin = sandbox.path().with_file_name("bin");
+    let on_path = |name: &str| {
+        let path = std::env::var_os("PATH").unwrap();
+        std::env::split_paths(&path).map(|it| it.join(name)).find(|it| it.is_file())
+    };
+    let uv = tools_dir().join("uv/bin/uv");
+    for name in tools {
+        let tool = if *name == "uv" { uv.clone() } else { on_path(name).unwrap_or(name.into()) };
+        require(&tool).then_some(())?;
+        std::os::unix::fs::symlink(tool, bin.join(name)).unwrap();
+    }
+    let own = Path::new(env!("CARGO_BIN_EXE_sortie")).parent().unwrap();
+    sandbox.env("PATH", format!("{}:{}:/usr/bin:/bin", bin.display(), own.display()));
+    std::fs::write(home(&sandbox).join("index.py"), include_str!("index.py")).unwrap();
+    sandbox.write("show.py", SHOW);
+    Some(sandbox)
+}
+
+fn home(sandbox: &Sandbox) -> PathBuf {
+    sandbox.path().with_file_name("home")
+}
+
+fn bash(sandbox: &Sandbox, script: &str) -> crate::support::Outcome {
+    sandbox.bash(&format!("{FUNCTIONS}{script}")).success()
+}
+
+/// A recipe whose job `show` has the key `python` and prints the versions of `modules`.
+fn recipe(sandbox: &Sandbox, python: &str, modules: &str) {
+    let job =
+        format!("[job.show]\npython = \"{python}\"\ncommand = \"python show.py {modules}\"\n");
+    sandbox.write("sortie.toml", job);
+}
+
+/// The environments in the store.
+fn environments(sandbox: &Sandbox) -> Vec<PathBuf> {
+    let all = walkdir::WalkDir::new(sandbox.sortie_home()).max_depth(3).into_iter().flatten();
+    let is_one = |it: &walkdir::DirEntry| {
+        it.file_name().to_string_lossy().starts_with("python-environment-")
+    };
+    all.filter(is_one).map(walkdir::DirEntry::into_path).collect()
+}
