@@ -16,7 +16,7 @@ use crate::host::{self, Digest, Document, Word, files, shell, shipped};
 use crate::job::MpiInUse;
 use crate::learn;
 use crate::node::Backend;
-use crate::recipe::{Bind, Job, Package, Sweep};
+use crate::recipe::{Job, Package, Sweep};
 use crate::run::{PlannedPoint, ProjectBuilder, RunOptions, Workspace};
 use crate::shape::{Framework, Request, Shape, TimeLimit};
 use crate::site::MpiKind;
@@ -47,9 +47,8 @@ pub struct Doctor<'a> {
     variables: Table,
     has_kokkos: bool,
     needs_mpi: bool,
-    /// Whether the project names an environment of Python, which the job then gets.
-    names_python: bool,
-    is_bound_by_slurm: bool,
+    /// The environment of Python that the project names.
+    python: Option<String>,
     sources: PathBuf,
     /// What the job needs, as far as that has been found to work.
     needs: IndexSet<String>,
@@ -89,8 +88,7 @@ impl<'a> Doctor<'a> {
             report,
             // The project's own framework would change what each probe's ranks see.
             shape: Shape { framework: Some(Framework::None), ..shape },
-            names_python: job.document.has("python"),
-            is_bound_by_slurm: job.bind == Bind::Slurm,
+            python: job.python.clone().filter(|it| !["", "none"].contains(&it.as_str())),
             modules: build.modules.iter().chain(job.modules.iter()).cloned().collect(),
             variables: plain_variables(&job),
             has_kokkos: is_needed(kokkos) || builds_on(&workspace, &target, kokkos),
@@ -127,7 +125,7 @@ impl<'a> Doctor<'a> {
         let mut builder = builds.then(|| self.workspace.builder(BuildMode::Build)).transpose()?;
         let mut outcomes = IndexMap::new();
         let in_job = software.as_ref().ok().and_then(Software::environment);
-        let is_sought = !self.names_python && !skipped.contains(&Probe::Pytorch);
+        let is_sought = self.python.is_none() && !skipped.contains(&Probe::Pytorch);
         let in_job = in_job.filter(|_| is_sought);
         // An environment that is active in the shell may be hidden by the modules.
         report.python =
@@ -207,9 +205,6 @@ impl<'a> Doctor<'a> {
             Probe::Mpi | Probe::Mpi4py if lacks_mpi() => Some("the toolchain has no MPI"),
             Probe::Nccl | Probe::Pytorch if toolchain.backend == Backend::Sycl => {
                 Some("it is not tried from SYCL")
-            }
-            Probe::Pytorch if self.is_bound_by_slurm && request.gpus_per_rank > 0 => {
-                Some("`bind = \"slurm\"` hides the node's other GPUs from the doctor's ranks")
             }
             Probe::Nccl | Probe::Pytorch
                 if (1..request.ranks_per_node).contains(&request.gpus_per_node) =>
@@ -298,18 +293,22 @@ impl<'a> Doctor<'a> {
                 self.workspace.plan(&self.run_options())?[0].target.request.clone();
         }
         // The job then gets what the site gives PyTorch. Here, it must keep the launcher of its MPI.
-        if !is_local && self.report.awaited().contains(&Probe::Pytorch) {
+        let tries_pytorch = self.report.awaited().contains(&Probe::Pytorch);
+        if tries_pytorch && !is_local {
             self.shape.framework = Some(Framework::Torch);
         }
         files::write_json(&staging.join(FILE), &self.report)?;
-        self.install_recipe(toml! {
+        let mut job = toml! {
             command = [(sortie), "doctor", "--inside", "--", "{launcher}"]
             launch = false
             inputs = (inputs.map(|path| path.to_string_lossy().into_owned()).collect::<Vec<_>>())
             needs = (Vec::from_iter(self.needs.iter().cloned()))
             modules = (self.modules.clone())
             env = (self.variables.clone())
-        })?;
+        };
+        let python = self.python.clone().filter(|_| tries_pytorch);
+        job.extend(python.map(|python| ("python".to_owned(), python.into())));
+        self.install_recipe(job)?;
         Ok(self.run_options())
     }
 

@@ -22,6 +22,9 @@ const WRITTEN: &str = r"(?i)^(checkpoints?|ckpts?|out|outputs?|results?|(ml|mult
 /// A file or a folder with more than this is better linked than copied.
 const LARGE_BYTES: u64 = 32 << 20;
 const LARGE_FILES: usize = 1000;
+/// The search for scripts goes so deep, and reads so many folders of each level.
+const MOST_LEVELS: usize = 4;
+const MOST_FOLDERS: usize = 200;
 
 /// The files of a project that tell what it is, by their paths from its top.
 pub(super) struct PythonProject<'a> {
@@ -192,8 +195,8 @@ impl<'a> PythonProject<'a> {
 /// The paths of the first files of each folder, level by level, so that a dataset hides no script.
 fn listing(top: &Path) -> Vec<String> {
     let (mut paths, mut level) = (Vec::new(), vec![String::new()]);
-    for _ in 0..4 {
-        for folder in std::mem::take(&mut level).into_iter().take(MOST_FILES / 10) {
+    for _ in 0..MOST_LEVELS {
+        for folder in std::mem::take(&mut level).into_iter().take(MOST_FOLDERS) {
             for (name, path) in children(&top.join(&folder)) {
                 if path.is_dir() {
                     level.extend((!path.is_symlink()).then(|| format!("{folder}{name}/")));

@@ -227,6 +227,8 @@ fn pytorch_sums_over_its_ranks_and_a_build_for_cpus_fails_on_gpus() {
         "passed",
         "with gloo, on CPUs: the right sum over 2 ranks on 2 nodes",
     );
+    sandbox.stand_in("python3", "exec /usr/bin/python3 \"$@\"");
+    sandbox.recipe(&format!("[defaults]\npython = '{}'", tools_dir().join("torch").display()));
     let on_gpu = format!("{call} --partition ckpt --gpu a100 --nodes 1 --ranks 1");
     Report::of(sandbox.call(&on_gpu), 1).has(
         "pytorch",
