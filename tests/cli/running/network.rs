@@ -61,8 +61,8 @@ fn each_job_has_private_caches_unless_the_user_has_chosen() {
     }));
     assert_ne!(folders[0], folders[1]);
 
-    // A folder that others can write in is not used, and the program still runs.
-    let call = "mkdir -m 777 caches/sortie-$UID-7; SLURM_JOB_ID=7 sortie bind --framework torch \
+    // A folder that others can write in is not used, and the program still runs. No real job is 0.
+    let call = "mkdir -m 777 caches/sortie-$UID-0; SLURM_JOB_ID=0 sortie bind --framework torch \
                 -- bash -c 'echo ${MIOPEN_USER_DB_PATH-unset}'";
     assert_eq!(sandbox.bash(call).success().says("yours alone").stdout, "unset\n");
 }
