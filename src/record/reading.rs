@@ -13,7 +13,7 @@ use super::{Attempt, Events, FilePart, Measured, Run, fingerprint};
 use crate::diagnostic::{Error, OkOrLog};
 use crate::host::files;
 use crate::job::names;
-use crate::recipe::{Metric, Scalar};
+use crate::recipe::{Metric, Scalar, Take};
 
 /// All that was read from a run's output and from its metrics' files.
 #[derive(Default)]
@@ -135,28 +135,34 @@ impl Run {
     /// one of them broke a rule that holds for every match. What one printed as it crashed or was stopped
     /// does not count.
     fn inherited_failure(&self, events: &Events) -> Option<String> {
-        let all: Vec<&Attempt> =
-            events.all_attempts().filter(|it| it.command_time.start > 0).collect();
-        let (last, earlier) = all.split_last().filter(|(last, _)| last.went_on())?;
+        events.all_attempts().rfind(|it| it.command_time.start > 0).filter(|it| it.went_on())?;
+        self.readers(&mut Vec::new()).into_iter().find_map(|(_, metric, mut reader)| {
+            self.read_earlier(events, metric, &mut reader);
+            reader.lasting_failure()
+        })
+    }
+
+    /// Gives `reader` what the attempts wrote that the last one went on from.
+    fn read_earlier(&self, events: &Events, metric: &Metric, reader: &mut MetricReader) {
+        let all = Vec::from_iter(events.all_attempts().filter(|it| it.command_time.start > 0));
+        let Some((last, earlier)) = all.split_last().filter(|(last, _)| last.went_on()) else {
+            return;
+        };
         let earlier = &earlier[earlier.iter().rposition(|it| !it.went_on()).unwrap_or(0)..];
-        let mut readers = self.readers(&mut Vec::new());
         for attempt in earlier.iter().filter(|it| it.finished || !it.ended_by_itself()) {
-            for (_, metric, reader) in &mut readers {
-                let Some(pattern) = file_of(metric) else {
-                    let end = attempt.output_at_signal.unwrap_or(attempt.output.end);
-                    read_undisturbed(&self.output(), attempt.output.start..end, reader);
-                    continue;
-                };
-                for name in self.files_named(pattern) {
-                    let part = |attempt: &Attempt| attempt.files.as_ref()?.get(&name).cloned();
-                    let (own, kept) =
-                        (part(attempt).unwrap_or_default(), part(last).unwrap_or_default().start);
-                    let end = own.end.map_or(kept, |(length, _)| length.min(kept));
-                    read_undisturbed(&self.dir.join(&name), own.start..end, reader);
-                }
+            let Some(pattern) = file_of(metric) else {
+                let end = attempt.output_at_signal.unwrap_or(attempt.output.end);
+                read_undisturbed(&self.output(), attempt.output.start..end, reader);
+                continue;
+            };
+            for name in self.files_named(pattern) {
+                let part = |attempt: &Attempt| attempt.files.as_ref()?.get(&name).cloned();
+                let (own, kept) =
+                    (part(attempt).unwrap_or_default(), part(last).unwrap_or_default().start);
+                let end = own.end.map_or(kept, |(length, _)| length.min(kept));
+                read_undisturbed(&self.dir.join(&name), own.start..end, reader);
             }
         }
-        readers.iter().find_map(|(.., reader)| reader.lasting_failure())
     }
 
     fn readers(&self, failures: &mut Vec<String>) -> Vec<(&String, &Metric, MetricReader<'_>)> {
@@ -193,6 +199,11 @@ impl Run {
                 None => Ok("the output".into()),
             };
             found.has_matched |= reader.has_matched();
+            // The best epoch of a training may lie before its preemption.
+            let is_extreme = matches!(metric.take, Take::Min | Take::Max) && metric.count.is_none();
+            if is_extreme && reader.has_matched() {
+                self.read_earlier(range.events, metric, &mut reader);
+            }
             let (value, failure) = finish(name, reader, place);
             found.values.extend(value.map(|value| (name.clone(), value)));
             found.failures.extend(failure);

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use super::Workspace;
 use crate::check::COMMANDS;
 use crate::diagnostic::OkOrLog;
-use crate::host::{Word, files, shell};
+use crate::host::{Document, Word, files, shell};
 use crate::python::{Code, Entry, KNOWN, LauncherCall, Sharing};
 use crate::recipe::{Job, Placeholders};
 use crate::shape::Framework;
@@ -25,8 +25,8 @@ pub struct PythonProgram {
     pub starter: String,
     /// The top-level names of the installed modules that its code imports.
     pub imports: BTreeSet<String>,
-    /// Whether the command begins with `uv run`, which the job leaves out.
-    pub is_from_uv: bool,
+    /// If the command begins with `uv run`, which the job leaves out, the extras and groups that it names.
+    pub of_uv: Option<Vec<String>>,
     pub code: Code,
     pub entry: Option<Entry>,
     pub framework: Framework,
@@ -60,17 +60,28 @@ struct Starts {
     is_in_script: bool,
 }
 
-/// Replaces a leading `uv run` by what uv would start. Returns whether there was one.
-pub(super) fn without_uv(command: &mut Vec<Word>) -> bool {
+/// Replaces a leading `uv run` by what uv would start. If there was one, returns its extras and groups.
+pub(super) fn without_uv(command: &mut Vec<Word>) -> Option<Vec<String>> {
     let words = Vec::from_iter(command.iter().map(Word::to_string));
-    let [uv, run, rest @ ..] = words.as_slice() else { return false };
-    let own = rest.iter().take_while(|word| OF_UV.contains(&word.as_str())).count();
-    let is_plain = |next: &&String| !next.starts_with('-') || *next == "-m";
-    let is_uv = name_of(uv) == "uv" && run == "run";
-    let Some(next) = rest.get(own).filter(is_plain).filter(|_| is_uv) else { return false };
+    words.get(..2).filter(|start| name_of(&start[0]) == "uv" && start[1] == "run")?;
+    let (mut at, mut extras) = (2, Vec::new());
+    let next = loop {
+        let word = words.get(at)?;
+        match word.split_once('=').map_or((&**word, None), |(name, value)| (name, Some(value))) {
+            ("--extra" | "--group", Some(name)) => extras.push(name.to_owned()),
+            ("--extra" | "--group", None) => {
+                at += 1;
+                extras.push(words.get(at)?.clone());
+            }
+            (option, _) if OF_UV.contains(&option) => {}
+            (option, _) if option.starts_with('-') && option != "-m" => return None,
+            _ => break word,
+        }
+        at += 1;
+    };
     let python = (next == "-m" || next.ends_with(".py")).then(|| Word::literal("python"));
-    command.splice(..2 + own, python);
-    true
+    command.splice(..at, python);
+    Some(extras)
 }
 
 fn name_of(program: &str) -> &str {
@@ -175,7 +186,7 @@ impl Workspace<'_> {
     ) -> Option<Rc<PythonProgram>> {
         let base = if is_ad_hoc { self.folder } else { &self.recipe.root };
         let mut words = self.words_before_build(job, arguments, is_ad_hoc);
-        let is_from_uv = without_uv(&mut words);
+        let of_uv = without_uv(&mut words);
         let words = Vec::from_iter(words.iter().map(|word| word.expand(self.environment)));
         let mut starts = Starts::default();
         self.find_starts(&words, base, 0, &mut starts);
@@ -186,9 +197,9 @@ impl Workspace<'_> {
         }
         let entries = Vec::from_iter(starts.all.iter().map(|it| (&it.starter, &it.entry)));
         let of_launcher = starts.all.iter().any(|it| it.launcher.is_some()).then_some(&words);
-        let key = format!("{entries:?} {of_launcher:?} {is_from_uv}");
+        let key = format!("{entries:?} {of_launcher:?} {of_uv:?}");
         if !known.0.contains_key(&key) {
-            let program = PythonProgram { is_from_uv, ..self.read(starts, base)? };
+            let program = PythonProgram { of_uv, ..self.read(starts, base)? };
             known.0.insert(key.clone(), Rc::new(program));
         }
         known.0.get(&key).cloned()
@@ -242,11 +253,14 @@ impl Workspace<'_> {
         let named = |is_it: &dyn Fn(&str) -> bool| {
             first_line.is_some_and(|line| line.split_whitespace().any(|it| is_it(name_of(it))))
         };
-        if named(&|it| COMMANDS.is_python(it)) || KNOWN.project.test_runners.has(program) {
-            let entry = match program.contains('/') {
-                true => file.map(Entry::Script),
-                false => Some(Entry::Module(program.to_owned())),
-            };
+        let is_python = named(&|it| COMMANDS.is_python(it));
+        let own = self.own_console_script(program, text.as_deref().filter(|_| is_python));
+        if is_python || own.is_some() || KNOWN.project.test_runners.has(program) {
+            // An environment's `bin` holds installed programs, whose work lies in their packages.
+            let is_installed = |file: &PathBuf| file.with_file_name("python").exists();
+            let script = file.filter(|it| program.contains('/') && !is_installed(it));
+            let entry = script.map(Entry::Script).or(own);
+            let entry = entry.or(Some(Entry::Module(name_of(program).to_owned())));
             starts.is_in_script |= depth > 0;
             return starts.all.push(Start {
                 at: 0,
@@ -263,6 +277,23 @@ impl Workspace<'_> {
             // A word such as `set` or `fi` names no program.
             _ => starts.has_other_programs |= file.is_some() || program.contains('$'),
         }
+    }
+
+    /// The code of the command `name`, if the project provides that. `installed` is the text of the
+    /// script that an installer has made of it.
+    fn own_console_script(&self, name: &str, installed: Option<&str>) -> Option<Entry> {
+        let root = &self.recipe.root;
+        let declared = || {
+            let file = Some(root.join("pyproject.toml")).filter(|it| it.is_file())?;
+            let scripts =
+                Document::read(&file).and_then(|it| it.table("project")?.table("scripts"));
+            let target: String = scripts.and_then(|it| it.value(name)).ok_or_log()??;
+            let (module, function) = target.split_once(':')?;
+            Some(format!("import {module}\n{function}()"))
+        };
+        let entry = Entry::Inline(declared().or(installed.map(str::to_owned))?);
+        let is_own = !Code::read(&entry, &[root.clone(), root.join("src")]).files.is_empty();
+        is_own.then_some(entry)
     }
 
     fn read(&self, starts: Starts, base: &Path) -> Option<PythonProgram> {
@@ -297,7 +328,7 @@ impl Workspace<'_> {
         Some(PythonProgram {
             starter: main.starter.clone(),
             imports: code.imports.clone(),
-            is_from_uv: false,
+            of_uv: None,
             code,
             entry: main.entry.as_ref().map(located),
             framework,
@@ -342,6 +373,7 @@ mod tests {
             Word::command_line(&words)
         };
         assert_eq!(without("uv run --frozen a.py -x"), "python a.py -x");
+        assert_eq!(without("uv run --extra cuda --group=a -m b"), "python -m b");
         assert_eq!(without("uv run torchrun a.py"), "torchrun a.py");
         assert_eq!(without("uv run --with six a.py"), "uv run --with six a.py");
     }

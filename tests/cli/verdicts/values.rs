@@ -147,6 +147,21 @@ fn a_log_that_is_cut_back_keeps_its_old_lines_old_and_one_that_fortran_writes_an
 }
 
 #[test]
+fn the_least_value_covers_the_attempts_that_a_run_went_on_from() {
+    let sandbox = Sandbox::new();
+    sandbox.script("train", "echo loss = $1 | tee -a loss.log; touch state; echo epoch = $2");
+    sandbox.recipe(
+        "[job.j]\ncommand = './train 1 5'\nrestart = './train 3 10'\ncheckpoint = 'state'\n\
+         metric.epoch = { pattern = 'epoch = (.*)', expect = 10 }\n\
+         metric.best = { pattern = 'loss = (.*)', take = 'min' }\n\
+         metric.logged = { pattern = 'loss = (.*)', take = 'min', file = 'loss.log' }",
+    );
+    sandbox.call("run").status(1);
+    let metrics = sandbox.one("resume")["metrics"].take();
+    assert_eq!(metrics, serde_json::json!({ "epoch": 10, "best": 1, "logged": 1 }));
+}
+
+#[test]
 fn going_on_from_a_checkpoint_does_not_undo_a_wrong_value() {
     let sandbox = Sandbox::new();
     sandbox.script("solver", "echo drift = $1 | tee -a drift.log; touch state; exit $2");
