@@ -149,6 +149,8 @@ impl Composer<'_> {
         let rendezvous = subject.meet(commands, environment, !self.is_standalone);
         let has_mpi = linkage.mpi.is_some()
             || software.needs_mpi
+            // A program that was not read, or may have an extension of its own, is started as one with MPI.
+            || (planned.python.as_ref().is_some_and(|it| it.sharing.is_none()) && planned.target.request.ranks > 1)
             || behind.mpi.as_ref().is_some_and(|it| it.is_named);
         let by_linkage = if has_mpi { Framework::Mpi } else { Framework::None };
         Ok(RunFacts {

@@ -22,8 +22,8 @@ pub(super) enum PythonWish<'a> {
     Active,
     /// The active environment, or else the project's lock.
     Usual,
-    /// What `uv run` would take.
-    OfUv,
+    /// What `uv run` would take, with these extras and groups.
+    OfUv(&'a [String]),
 }
 
 /// The environment that a job enters.
@@ -58,7 +58,7 @@ impl PlannedPoint {
             _ if job.image().is_some() => PythonWish::Nothing,
             (Some("" | "none"), _) | (None, None) => PythonWish::Nothing,
             (Some(named), _) => PythonWish::Named(named),
-            (None, Some(program)) if program.is_from_uv => PythonWish::OfUv,
+            (None, Some(PythonProgram { of_uv: Some(extras), .. })) => PythonWish::OfUv(extras),
             _ if enters_one() => PythonWish::Nothing,
             (None, Some(program)) if names_interpreter(program) => PythonWish::Active,
             (None, Some(_)) => PythonWish::Usual,
@@ -115,9 +115,10 @@ pub fn uv_lock_of(root: &Path) -> Option<PathBuf> {
 
 impl Workspace<'_> {
     /// The lock `file`, by its way from the recipe's folder.
-    fn lock_choice(&self, file: PathBuf) -> Choice {
+    fn lock_choice(&self, file: PathBuf, extras: &[String]) -> Choice {
         let height = self.recipe.root.ancestors().position(|it| Some(it) == file.parent());
-        Choice::File("../".repeat(height.unwrap_or(0)) + UV_LOCK, file)
+        let extras = extras.first().map(|_| format!("[{}]", extras.join(","))).unwrap_or_default();
+        Choice::File("../".repeat(height.unwrap_or(0)) + UV_LOCK + &extras, file)
     }
 
     fn choose_python(&self, wish: PythonWish) -> Result<Option<Choice>> {
@@ -127,7 +128,7 @@ impl Workspace<'_> {
             PythonWish::Named(written) => Some(self.named_python(written)?),
             PythonWish::Active => active(environment).map(Choice::Folder),
             PythonWish::Usual => active(environment).map(Choice::Folder).or_else(|| {
-                let choice = self.lock_choice(uv_lock_of(&recipe.root)?);
+                let choice = self.lock_choice(uv_lock_of(&recipe.root)?, &[]);
                 if let Choice::File(name, _) = &choice {
                     console::note_once(format!(
                         "Python comes from {name}, since no environment is active; `python = \"none\"` declines that"
@@ -135,10 +136,10 @@ impl Workspace<'_> {
                 }
                 Some(choice)
             }),
-            PythonWish::OfUv => {
+            PythonWish::OfUv(extras) => {
                 let above = |name| recipe.root.ancestors().map(|it| it.join(name)).find(|it| it.is_file());
                 match (above(UV_LOCK), above("pyproject.toml")) {
-                    (Some(lock), _) => Some(self.lock_choice(lock)),
+                    (Some(lock), _) => Some(self.lock_choice(lock, extras)),
                     (None, Some(project)) => {
                         return Err(error!("{} has no {UV_LOCK} for `uv run`", project.display())
                             .hint("run `uv lock` beside it"));

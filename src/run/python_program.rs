@@ -191,7 +191,7 @@ impl Workspace<'_> {
         let mut starts = Starts::default();
         self.find_starts(&words, base, 0, &mut starts);
         // A program of the lock's environment is not on the caller's path.
-        if let Some(name) = words.first().filter(|_| is_from_uv && starts.all.is_empty()) {
+        if let Some(name) = words.first().filter(|_| of_uv.is_some() && starts.all.is_empty()) {
             let entry = Some(Entry::Module(name.clone()));
             starts.all.push(Start { at: 0, starter: name.clone(), entry, launcher: None });
         }

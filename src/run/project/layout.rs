@@ -100,7 +100,9 @@ impl Composer<'_> {
         };
         let top = if looks_up { frozen.clone() } else { base.clone() };
         let mut results = self.results_in(&base, program);
-        results.extend((top != base).then(|| self.results_in(&top, program)).unwrap_or_default());
+        if top != base {
+            results.extend(self.results_in(&top, program));
+        }
         Some(Layout {
             start: base.strip_prefix(&top).ok()?.to_owned(),
             frozen,
