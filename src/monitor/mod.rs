@@ -11,6 +11,7 @@ mod lines;
 mod log;
 mod metric_files;
 mod old_file;
+mod record_file;
 pub mod script;
 mod server;
 mod socket;

@@ -11,6 +11,7 @@ use super::disk::DiskWatcher;
 use super::folder::FileList;
 use super::log::JobLog;
 use super::metric_files::MetricFiles;
+use super::record_file::RecordFile;
 use super::socket::{self, MonitorRequest};
 use super::streams::Streams;
 use crate::diagnostic::text::one_line;
@@ -25,6 +26,7 @@ const MOST_SEARCHED: usize = 64;
 struct Monitor<'a> {
     run: &'a Run,
     streams: Streams,
+    record: RecordFile,
     log: JobLog,
     disk: DiskWatcher,
     files: MetricFiles<'a>,
@@ -54,6 +56,7 @@ pub fn serve(dir: &Path, environment: &Environment) -> Result<()> {
     let (listing, sampling) = (None, None);
     let mut monitor = Monitor {
         run: &run,
+        record: RecordFile::of(dir)?,
         streams,
         log,
         disk,
@@ -112,9 +115,20 @@ impl Monitor<'_> {
                 return Ok(format!("{} {}", pipe()?, pipe()?));
             }
             MonitorRequest::End => return Ok(self.end().unwrap_or_default()),
-            MonitorRequest::Start | MonitorRequest::Flush | MonitorRequest::Rank => {}
+            MonitorRequest::Flush => self.restore_record(),
+            MonitorRequest::Start | MonitorRequest::Rank => {}
         }
         Ok(String::new())
+    }
+
+    fn restore_record(&mut self) {
+        if let Some(kept) = self.record.restore(&self.run.dir).ok_or_log().flatten() {
+            let line = format!(
+                "sortie: the job wrote over the run's record; its file is now {}\n",
+                kept.display()
+            );
+            self.log.write(u64::MAX, line.as_bytes());
+        }
     }
 
     /// Adds a stream, and returns the path by which the script can open it.
@@ -129,6 +143,7 @@ impl Monitor<'_> {
 
     /// Appends the attempt's last events. Returns why its output cannot be trusted, or `None` if it can.
     fn end(&mut self) -> Option<String> {
+        self.restore_record();
         self.sampling.take().map(Sampling::finish);
         let note = |listing| self.note_abort(listing).and(self.files.note(true));
         let error = self.listing.as_ref().map(note).and_then(Result::err);

@@ -157,10 +157,24 @@ impl Code {
         self.lines.iter().flat_map(|line| [line.text.as_str(), "\n"]).collect()
     }
 
+    pub fn lines_with(&self, signs: &Patterns) -> impl Iterator<Item = &str> {
+        self.lines.iter().map(|line| line.text.as_str()).filter(|text| signs.is_match(text))
+    }
+
     /// Whether the code names the file `name`, and does so only where it loads something.
     pub fn only_loads(&self, name: &str) -> bool {
         let mut lines = self.lines.iter().filter(|line| line.text.contains(name)).peekable();
         lines.peek().is_some() && lines.all(|line| KNOWN.signs.loads.is_match(&line.text))
+    }
+
+    /// Whether the code loads the file `name` without asking first if that exists.
+    pub fn must_load(&self, name: &str) -> bool {
+        let signs = &KNOWN.signs;
+        let is_tested = |at: usize| {
+            self.lines[at.saturating_sub(1)..=at].iter().any(|it| signs.tests.is_match(&it.text))
+        };
+        let naming = || (0..self.lines.len()).filter(|at| self.lines[*at].text.contains(name));
+        naming().any(|at| signs.loads.is_match(&self.lines[at].text)) && !naming().any(is_tested)
     }
 
     fn uses_trainer(&self) -> bool {

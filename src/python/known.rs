@@ -16,6 +16,8 @@ pub static KNOWN: LazyLock<KnownPython> = LazyLock::new(|| {
 pub struct KnownPython {
     pub packages: FrameworkPackages,
     pub signs: Signs,
+    pub scripts: ScriptSigns,
+    pub node_count: NodeCount,
     pub project: ProjectNames,
 }
 
@@ -42,9 +44,11 @@ pub struct Signs {
     pub reads_task: Patterns,
     pub spawns: Patterns,
     pub looks_up: Patterns,
+    pub leaves_folder: Patterns,
     pub asks_git: Patterns,
     pub saves: Patterns,
     pub loads: Patterns,
+    pub tests: Patterns,
 }
 
 /// The names that have a meaning in a project's folder.
@@ -55,4 +59,32 @@ pub struct ProjectNames {
     pub logs: Names,
     pub checkpoints: Names,
     pub outputs: Names,
+    pub checkpoint_folders: Patterns,
+    pub checkpoint_files: Patterns,
+    pub weights: Names,
+    pub output_options: Patterns,
+}
+
+/// What a line of a shell script does to Python.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ScriptSigns {
+    pub installs_project: Patterns,
+    pub makes_environment: Patterns,
+    pub sets_path: Patterns,
+    pub keeps_path: Patterns,
+    pub ignores_path: Patterns,
+    pub goes_to: Patterns,
+    pub asks_git: Patterns,
+}
+
+/// The packages that must be told the number of nodes, and how.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NodeCount {
+    pub packages: Names,
+    pub calls: Patterns,
+    pub setting: Patterns,
+    pub files: Names,
+    pub fix: String,
 }

@@ -1,13 +1,14 @@
 //! `data/launchers.toml`: torchrun and its kin, which start a process for each GPU of their node.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use indexmap::IndexMap;
 use serde::Deserialize;
 
 use super::Entry;
-use crate::host::{Environment, Names, Word};
+use crate::diagnostic::OkOrLog;
+use crate::host::{Document, Environment, Names, Patterns, Word, files};
 
 static LAUNCHERS: LazyLock<IndexMap<String, WorkerLauncher>> = LazyLock::new(|| {
     toml::from_str(include_str!("../../data/launchers.toml")).expect("the tests read this file")
@@ -27,6 +28,8 @@ pub struct WorkerLauncher {
     alone: Names,
     address: Names,
     place: Names,
+    config: Names,
+    configs: Vec<String>,
     pub binds: bool,
     as_program: Option<String>,
     options: Vec<AddedOption>,
@@ -39,7 +42,7 @@ struct AddedOption {
     add: String,
     when: Option<Condition>,
     unless: Names,
-    unless_file: Vec<String>,
+    unless_configured: Option<Patterns>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -163,12 +166,31 @@ impl LauncherCall {
         self.launcher.place.iter().next().filter(|name| self.given([*name]).is_none())
     }
 
+    /// The text of the launcher's configuration, if it has one. A relative path starts from `base`.
+    /// The inner `None` stands for a file that cannot be read here.
+    pub fn configuration(&self, base: &Path, environment: &Environment) -> Option<Option<String>> {
+        let usual = self.launcher.configs.iter().map(|written| Word::parse(written));
+        let mut usual = usual.filter(|file| file.unset_variable(environment).is_none());
+        let file = match self.given(self.launcher.config.iter()) {
+            Some((_, name)) => base.join(name),
+            None => {
+                Some(PathBuf::from(usual.next()?.expand(environment))).filter(|it| it.exists())?
+            }
+        };
+        Some(files::read_text(&file, Document::SIZE_LIMIT).ok_or_log())
+    }
+
     /// The options that the command lacks. `hosts` is the path of the file that lists the nodes.
-    pub fn options(&self, workers: Workers, hosts: &Path, environment: &Environment) -> Vec<Word> {
-        let exists = |written: &String| {
-            let file = Word::parse(written);
-            file.unset_variable(environment).is_none()
-                && Path::new(&file.expand(environment)).exists()
+    pub fn options(
+        &self,
+        workers: Workers,
+        hosts: &Path,
+        configuration: Option<Option<String>>,
+    ) -> Vec<Word> {
+        let is_configured = |patterns: &Patterns| {
+            configuration
+                .as_ref()
+                .is_some_and(|text| text.as_ref().is_none_or(|it| patterns.is_match(it)))
         };
         let is_needed = |option: &&AddedOption| {
             let holds = option.when.is_none_or(|condition| match condition {
@@ -178,7 +200,7 @@ impl LauncherCall {
             let (own, _) = split_option(&option.add);
             holds
                 && self.given(option.unless.iter().chain([&*own])).is_none()
-                && !option.unless_file.iter().any(exists)
+                && !option.unless_configured.as_ref().is_some_and(is_configured)
         };
         let needed = self.launcher.options.iter().filter(is_needed);
         let hosts = Word::escape(&hosts.to_string_lossy());
@@ -214,7 +236,7 @@ mod tests {
 
     fn added(line: &str, nodes: u32) -> String {
         let workers = Workers { nodes, each: 4 };
-        let options = call(line).options(workers, Path::new("/hosts"), &Environment::default());
+        let options = call(line).options(workers, Path::new("/hosts"), None);
         Vec::from_iter(options.iter().map(|it| it.to_string().replace(['{', '}'], ""))).join(" ")
     }
 
@@ -228,6 +250,17 @@ mod tests {
         assert!(
             added("deepspeed --no_ssh_check a.py", 2).starts_with("--hostfile=/hosts --no_ssh ")
         );
+    }
+
+    #[test]
+    fn only_a_configuration_with_a_kind_of_its_own_keeps_multi_gpu_away() {
+        let has_it = |text: &str| {
+            let (workers, text) = (Workers { nodes: 1, each: 2 }, Some(Some(text.to_owned())));
+            call("accelerate launch a.py")
+                .options(workers, Path::new(""), text)
+                .contains(&Word::literal("--multi_gpu"))
+        };
+        assert!(has_it("distributed_type: 'NO'") && !has_it("{\"distributed_type\": \"FSDP\"}"));
     }
 
     #[test]

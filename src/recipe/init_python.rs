@@ -17,8 +17,8 @@ const NEVER_ENTRIES: &str =
 /// The scripts beside the likeliest that get a job in a comment.
 const MOST_OTHERS: usize = 3;
 const COMPILED: &str = r"(?i)\.(c|cc|cpp|cxx|cu|hip|f|for|f77|f90|f95|f03|f08|pyx|rs)$";
-/// Programs write to what has such a name, and `data` is for what they only read.
-const WRITTEN: &str = r"(?i)^(checkpoints?|ckpts?|out|outputs?|results?|(ml|multi)?runs?|wandb|(\w+_)?logs?)$|\.(ckpt|pth?|log|out)$";
+/// A job could overwrite what is linked, so only what has a dataset's name is taken to be only read.
+const DATASET: &str = r"(?i)^([\w.-]*[_-])?(data|datasets?|corpus|corpora)([_-][\w.-]*)?$";
 /// A file or a folder with more than this is better linked than copied.
 const LARGE_BYTES: u64 = 32 << 20;
 const LARGE_FILES: usize = 1000;
@@ -65,7 +65,7 @@ impl<'a> PythonProject<'a> {
                 .into(),
         };
         if let Some(root) = self.import_root() {
-            text += &format!("env.PYTHONPATH = \"{{source}}{root}:${{PYTHONPATH:-}}\"\n");
+            text += &format!("env.PYTHONPATH = \"{{run}}{root}:${{PYTHONPATH:-}}\"\n");
         }
         let data = Vec::from_iter(self.large_in("").iter().map(|path| quoted(path)));
         if !data.is_empty() {
@@ -174,18 +174,21 @@ impl<'a> PythonProject<'a> {
         ranked.into_iter().map(|(_, script)| script).collect()
     }
 
-    /// The large files and folders in the folder `inside`, which is empty or ends in a slash.
+    /// The large datasets in the folder `inside`, which is empty or ends in a slash.
     fn large_in(&self, inside: &str) -> Vec<String> {
-        let written = super::init::regex(WRITTEN);
+        let dataset = super::init::regex(DATASET);
         let mut large = Vec::new();
         for (name, path) in children(&self.folder.join(inside)) {
             let (own, folder) = (format!("{inside}{name}"), format!("{inside}{name}/"));
-            if written.is_match(&name) || !is_plain(&name) {
+            if !is_plain(&name) {
                 continue;
             }
             match self.scripts.iter().any(|script| script.starts_with(&folder)) {
                 true => large.extend(self.large_in(&folder)),
-                false => large.extend(is_large(&path).then_some(own)),
+                false if own.split('/').any(|part| dataset.is_match(part)) => {
+                    large.extend(is_large(&path).then_some(own))
+                }
+                false => {}
             }
         }
         large

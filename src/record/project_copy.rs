@@ -20,6 +20,8 @@ pub struct ProjectCopy {
     pub linked: Vec<PathBuf>,
     /// The folders of earlier results, which start empty.
     pub emptied: Vec<PathBuf>,
+    /// The checkpoints of earlier trainings that lie elsewhere, which it does not get.
+    pub left_out: Vec<PathBuf>,
 }
 
 /// A large file or folder of the project.

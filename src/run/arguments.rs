@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use super::compose::Composer;
 use super::indirect_mpi::{Behind, HiddenLauncher};
 use super::inputs::{Input, InputKind, is_downward, without_dots};
+use super::project::output_in;
 use super::subject::Subject;
 use super::{PlannedPoint, Workspace};
 use crate::check::COMMANDS;
-use crate::diagnostic::{Error, Result};
+use crate::diagnostic::{Error, Result, console};
 use crate::host::{Word, files, look};
 use crate::job::{Launcher, LauncherKind, names};
 
@@ -31,8 +32,8 @@ impl Composer<'_> {
         // A standalone script with no inputs runs among the user's files, and needs no copies.
         if dir != self.workspace.folder {
             let first_typed = command.len().saturating_sub(arguments.len()).max(1);
-            let (written, typed) = command.split_at_mut(first_typed);
-            typed.iter_mut().for_each(|word| self.bring_along(planned, word, inputs));
+            self.bring_all(planned, command, first_typed, inputs);
+            let written = &command[..first_typed];
             if self.layout(planned).is_none() {
                 written[1..].iter().for_each(|word| self.warn_if_left(planned, word, inputs));
             }
@@ -51,14 +52,39 @@ impl Composer<'_> {
         Ok(())
     }
 
-    /// Makes what `word` names one of `inputs`. In a copy of the project, a file keeps its place, so that
-    /// a script finds the modules beside it.
-    pub(super) fn bring_along(
+    /// Makes inputs of what `command` names from its word `first_typed` on. A place that a Python program
+    /// is to write to is no input, and must lie in the run's folder.
+    pub(super) fn bring_all(
         &self,
         planned: &PlannedPoint,
-        word: &mut Word,
+        command: &mut [Word],
+        first_typed: usize,
         inputs: &mut Vec<Input>,
     ) {
+        let layout = self.layout(planned);
+        for at in 1..command.len() {
+            let output = layout.as_ref().zip(output_in(command, at));
+            match output
+                .map(|(layout, (before, path))| (before, path, layout.for_output(Path::new(path))))
+            {
+                Some((before, path, Some(inner))) => {
+                    let inner = inner.display();
+                    console::note_once(format!(
+                        "`{path}` is `{inner}` in the run's folder, so that each run has its own"
+                    ));
+                    command[at] = Word::literal(format!("{before}{inner}"));
+                }
+                // A file that exists may be one that the program reads after all.
+                Some((_, path, None)) if !self.workspace.folder.join(path).is_file() => {}
+                _ if at >= first_typed => self.bring_along(planned, &mut command[at], inputs),
+                _ => {}
+            }
+        }
+    }
+
+    /// Makes what `word` names one of `inputs`. In a copy of the project, a file keeps its place, so that
+    /// a script finds the modules beside it.
+    fn bring_along(&self, planned: &PlannedPoint, word: &mut Word, inputs: &mut Vec<Input>) {
         let (workspace, folder) = (self.workspace, self.workspace.folder);
         let Some(mention) = Mention::of(word, folder, planned, inputs)
             .or_else(|| Mention::absolute(word, workspace))

@@ -171,9 +171,7 @@ impl Composer<'_> {
             .unwrap_or_default();
         let words: Vec<Word> = own.iter().cloned().chain(typed.iter().map(Word::literal)).collect();
         if workspace.recipe.builtin_job.is_none() {
-            for mut word in words.iter().skip(own.len().max(1)).cloned() {
-                self.bring_along(point, &mut word, &mut inputs);
-            }
+            self.bring_all(point, &mut words.clone(), own.len().max(1), &mut inputs);
             inputs.extend(words.first().and_then(|program| self.script_beside(program, &inputs)));
             inputs.extend(self.modules_in_home(point, &inputs));
         }

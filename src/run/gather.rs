@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::PlannedPoint;
 use super::compose::Composer;
 use super::indirect_mpi::IndirectMpi;
-use super::inputs::{Finder, Input};
+use super::inputs::{Finder, Input, links_to_awaited};
 use super::python::PythonFolder;
 use super::python_used::PythonChoice;
 use super::stdin::Stdin;
@@ -118,6 +118,7 @@ impl Composer<'_> {
         let (before, after) = (fill(&job.before)?, fill(&job.after)?);
         record.packages = software.packages.iter().map(|it| self.describe_package(it)).collect();
         let (mut copies, mut sortie) = (Vec::new(), None);
+        let has_import_path = !python_folders.is_empty() || !setup.python_path.is_empty();
         if !self.is_standalone {
             let copy = layout.as_deref().map(|layout| (layout, &*subject.dir));
             let own = setup.python_path.into_iter().map(PythonFolder::InSource);
@@ -139,14 +140,23 @@ impl Composer<'_> {
             if let Some(layout) = &layout {
                 self.bring_project(planned, layout, (&command, &inputs), record)?;
                 inputs.extend(self.repository_of(planned, layout));
+                inputs.extend(links_to_awaited(&inputs, &subject.dependencies));
             }
         }
         let mut findings = Vec::from_iter(container.iter().flat_map(|it| it.findings.clone()));
         findings.extend(self.missing_mpi(subject, &command, &inputs));
         let choice = PythonChoice { command: &command, before: before.as_deref(), setup: &setup };
         findings.extend(self.note_python(subject, &choice, record));
+        if let Some(layout) = &layout {
+            self.guard_project(planned, layout, (&command, has_import_path), record)?;
+            // uv would point the user's own environment at the run's copy.
+            if layout.top.join("pyproject.toml").exists() && !setup.sets("UV_NO_SYNC") {
+                setup.set("UV_NO_SYNC", Word::literal("1"));
+            }
+        }
         let commands = [&mut command].into_iter().chain(&mut restart);
-        let rendezvous = subject.meet(commands, environment, !self.is_standalone);
+        let rendezvous =
+            subject.meet(commands, (self.base_of_command(), environment), !self.is_standalone);
         let has_mpi = linkage.mpi.is_some()
             || software.needs_mpi
             // A program that was not read, or may have an extension of its own, is started as one with MPI.

@@ -300,6 +300,26 @@ pub fn arrange(sources: Vec<Input>, root: &Path) -> Result<Vec<Input>> {
     Ok(inputs)
 }
 
+/// Gives each input from a subfolder of one of the `earlier` runs its path there too. In a copy of the
+/// project, the program would otherwise find an old file of the project under that path.
+pub fn links_to_awaited(inputs: &[Input], earlier: &[PathBuf]) -> Vec<Input> {
+    let (taken, mut links) = (Places::of(inputs), Vec::<Input>::new());
+    for input in inputs.iter().filter(|it| it.is_awaited) {
+        let nested = earlier.iter().find_map(|run| input.from.strip_prefix(run).ok());
+        let is_free = |it: &&Path| {
+            it.file_name() == Some(input.to.as_os_str())
+                && !taken.0.contains(it)
+                && !taken.lie_above(it)
+                && links.iter().all(|link| link.to != *it)
+        };
+        if let Some(nested) = nested.filter(is_free) {
+            let up: PathBuf = nested.iter().skip(1).map(|_| "..").collect();
+            links.push(Input::new(up.join(&input.to), nested.to_owned(), InputKind::Link));
+        }
+    }
+    links
+}
+
 /// The texts of the templates among `inputs`.
 pub fn templates(inputs: &[Input]) -> impl Iterator<Item = &str> {
     inputs.iter().filter_map(|it| {

@@ -35,6 +35,8 @@ pub struct PythonProgram {
     pub launcher: Option<LauncherCall>,
     /// Whether a script starts it, so that the command has no place for the launcher's options.
     pub is_in_script: bool,
+    /// The text of the shell scripts that start it.
+    pub scripts: String,
     /// Whether it looks for tests in the folder where it is started.
     pub runs_tests: bool,
 }
@@ -57,6 +59,9 @@ pub(super) struct Start {
 struct Starts {
     all: Vec<Start>,
     has_other_programs: bool,
+    scripts: String,
+    /// The extras and groups of a script's `uv run`.
+    of_uv: Option<Vec<String>>,
     is_in_script: bool,
 }
 
@@ -197,9 +202,10 @@ impl Workspace<'_> {
         }
         let entries = Vec::from_iter(starts.all.iter().map(|it| (&it.starter, &it.entry)));
         let of_launcher = starts.all.iter().any(|it| it.launcher.is_some()).then_some(&words);
-        let key = format!("{entries:?} {of_launcher:?} {of_uv:?}");
+        let key = format!("{entries:?} {of_launcher:?} {of_uv:?} {}", starts.scripts);
         if !known.0.contains_key(&key) {
-            let program = PythonProgram { of_uv, ..self.read(starts, base)? };
+            let program =
+                PythonProgram { of_uv: of_uv.or(starts.of_uv.take()), ..self.read(starts, base)? };
             known.0.insert(key.clone(), Rc::new(program));
         }
         known.0.get(&key).cloned()
@@ -225,7 +231,18 @@ impl Workspace<'_> {
         let is_assignment = |word: &&String| {
             word.split_once('=').is_some_and(|(name, _)| shell::is_variable_name(name))
         };
-        let words = &words[words.iter().take_while(is_assignment).count()..];
+        let mut own = Vec::from_iter(words.iter().skip_while(is_assignment).map(Word::literal));
+        starts.of_uv = without_uv(&mut own).or(starts.of_uv.take());
+        let mut words = Vec::from_iter(own.iter().map(Word::to_string));
+        // Scripts often keep the interpreter in a variable.
+        if words.first().is_some_and(|it| it.starts_with('$') && !it.contains('/'))
+            && words.iter().any(|it| it == "-m" || it.ends_with(".py"))
+            && Start::among(&words).is_none()
+        {
+            starts.has_other_programs |= !words[0].to_lowercase().contains("py");
+            words[0] = "python".into();
+        }
+        let words = &words;
         let program = COMMANDS.program_of(words).unwrap_or_default();
         let rest = Vec::from_iter(words.iter().skip_while(|it| *it != program).skip(1));
         if let Some(start) = Start::among(words) {
@@ -271,9 +288,12 @@ impl Workspace<'_> {
         }
         let is_installed = !is_shell && !program.contains('/');
         match text.as_ref().filter(|_| is_shell || named(&|it| COMMANDS.shells.has(it))) {
-            Some(text) if depth < DEEPEST && !is_installed => commands_in(text)
-                .iter()
-                .for_each(|it| self.find_starts(it, base, depth + 1, starts)),
+            Some(text) if depth < DEEPEST && !is_installed => {
+                starts.scripts += &format!("{text}\n");
+                commands_in(text)
+                    .iter()
+                    .for_each(|it| self.find_starts(it, base, depth + 1, starts))
+            }
             // A word such as `set` or `fi` names no program.
             _ => starts.has_other_programs |= file.is_some() || program.contains('$'),
         }
@@ -335,6 +355,7 @@ impl Workspace<'_> {
             sharing: (is_whole || sharing != Sharing::Alone).then_some(sharing),
             launcher: main.launcher.clone(),
             is_in_script: starts.is_in_script,
+            scripts: starts.scripts.clone(),
             runs_tests: starts.all.iter().flat_map(|it| &it.entry).any(is_runner),
         })
     }

@@ -1,5 +1,7 @@
 //! Completes the command of a launcher such as torchrun with its counts and its rendezvous.
 
+use std::path::Path;
+
 use super::python_program::Start;
 use super::subject::Subject;
 use crate::host::{Environment, Word};
@@ -12,7 +14,7 @@ impl Subject<'_> {
     pub(super) fn meet<'c>(
         &self,
         commands: impl Iterator<Item = &'c mut Vec<Word>>,
-        environment: &Environment,
+        (base, environment): (&Path, &Environment),
         is_supervised: bool,
     ) -> Option<Rendezvous> {
         let (planned, request) = (self.planned, &self.planned.target.request);
@@ -31,7 +33,8 @@ impl Subject<'_> {
         for command in commands {
             match Start::among(&Vec::from_iter(command.iter().map(Word::to_string))) {
                 Some(Start { at, launcher: Some(own), .. }) => {
-                    let mut options = own.options(workers, &hosts, environment);
+                    let mut options =
+                        own.options(workers, &hosts, own.configuration(base, environment));
                     if options.iter().any(|it| it.to_string().ends_with(names::HOSTS)) {
                         rendezvous.hosts = Some((workers.nodes, workers.each));
                     }

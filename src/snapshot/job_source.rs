@@ -164,7 +164,7 @@ impl JobSource {
     }
 }
 
-/// Whether `text` has `name` as a part of a path, in quotes or, if it is one, as an ending.
+/// Whether `text` has `name` as a part of a path, in quotes, as a value in YAML or, if it is one, as an ending.
 pub fn has_sign(text: &[u8], name: &str) -> bool {
     let is_inner = |byte: Option<&u8>| {
         byte.is_some_and(|it| it.is_ascii_alphanumeric() || b"_-.".contains(it))
@@ -173,10 +173,11 @@ pub fn has_sign(text: &[u8], name: &str) -> bool {
     memchr::memmem::find_iter(text, name).any(|at| {
         let (before, after) =
             (at.checked_sub(1).and_then(|at| text.get(at)), text.get(at + name.len()));
+        let is_setting = text[..at].ends_with(b": ") && after.is_none_or(u8::is_ascii_whitespace);
         // A bare word such as `data` is as likely to be a variable.
         (name.starts_with('.') || !is_inner(before))
             && !is_inner(after)
-            && (name.contains('.') || is_edge(before) || is_edge(after))
+            && (name.contains('.') || is_edge(before) || is_edge(after) || is_setting)
     })
 }
 

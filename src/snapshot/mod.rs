@@ -9,7 +9,7 @@ mod scan;
 
 use std::path::{Path, PathBuf};
 
-pub use git::Repository;
+pub use git::{Repository, tracked};
 pub use job_source::{JobSource, has_sign, make_read_only};
 pub use listing::{LeftOut, SourceEntry, SourceListing, key_of, path_of};
 pub use packs::{INDEX, Unpacker, release_all};

@@ -85,20 +85,24 @@ impl Composer<'_> {
         let words =
             command.iter().map(|word| format!("\"{}\"", word.to_string().replace('=', "\"")));
         let typed = String::from_iter(words);
+        let mut results = self.outputs_of(command, layout);
+        results.retain(|folder| !layout.results.contains(folder));
+        let outputs = results.clone();
+        results.extend(layout.results.iter().cloned());
         let of_link = |(path, why): (PathBuf, LeftOut)| {
             let name = path.strip_prefix(&layout.top).ok()?.to_owned();
             let is_taken = inputs.iter().any(|it| path.starts_with(&it.from))
-                || layout.results.iter().any(|it| path.starts_with(it));
+                || results.iter().any(|it| path.starts_with(it));
             (!is_taken).then(|| Unfrozen { is_named: names(&typed, &name), name, why })
         };
         let unfrozen = Vec::from_iter(frozen.source.links().filter_map(of_link));
         let by_command = unfrozen.iter().filter(|it| it.is_named).map(|it| it.name.clone());
         let (job, program) = super::key_of(point);
-        let key = (job, program, by_command.collect());
+        let key = (job, program, by_command.chain(outputs).collect());
         let known = self.cache.projects.borrow().copies.get(&key).cloned();
         let copy = match known {
             Some(copy) => copy,
-            None => self.plan_copy(point, layout, &frozen.source, unfrozen, inputs)?,
+            None => self.plan_copy(point, (layout, &results), &frozen.source, unfrozen, inputs)?,
         };
         self.cache.projects.borrow_mut().copies.insert(key, copy.clone());
         let watched = self.watch(&frozen.source.path(), WatchKind::Frozen, None);
@@ -117,7 +121,7 @@ impl Composer<'_> {
     fn plan_copy(
         &mut self,
         point: &PlannedPoint,
-        layout: &Layout,
+        (layout, results): (&Layout, &[PathBuf]),
         source: &JobSource,
         mut unfrozen: Vec<Unfrozen>,
         inputs: &[Input],
@@ -129,13 +133,13 @@ impl Composer<'_> {
             frozen: source.path().join(part).components().collect(),
             original: top.clone(),
             start: start.clone(),
-            emptied: layout.results.iter().map(|it| inner(it)).collect(),
+            emptied: results.iter().map(|it| inner(it)).collect(),
             ..ProjectCopy::default()
         };
         let Some(program) = &point.python else { return Ok(copy) };
         let (code, mut lacking) = (program.code.text(), Vec::new());
         unfrozen.iter_mut().for_each(|it| it.is_named |= names(&code, &it.name));
-        for folder in layout.results.iter().filter(|it| inputs.iter().all(|own| own.from != **it)) {
+        for folder in results.iter().filter(|it| inputs.iter().all(|own| own.from != **it)) {
             let mut held = glob::names_in(folder);
             held.retain(|name| !name.starts_with('.'));
             // Weights that a training starts from often lie beside its checkpoints.
@@ -148,6 +152,16 @@ impl Composer<'_> {
                 folder.file_name().is_some_and(|it| KNOWN.project.logs.has(&it.to_string_lossy()));
             lacking.extend((!others.is_empty() && !is_log).then(|| inner(folder)));
         }
+        let large = unfrozen.iter().filter(|it| it.why == LeftOut::TooLarge);
+        let large = Vec::from_iter(large.map(|it| top.join(&it.name)));
+        let mut old = self.checkpoints_in(source, &large, program);
+        old.retain(|path| {
+            let holders = results.iter().chain(inputs.iter().map(|it| &it.from));
+            path.starts_with(top) && !holders.into_iter().any(|it| path.starts_with(it))
+        });
+        copy.left_out = old.iter().map(|it| inner(it)).collect();
+        unfrozen.retain(|it| !copy.left_out.iter().any(|old| it.name.starts_with(old)));
+        lacking.extend(copy.left_out.iter().cloned());
         let is_dry_run = self.builder.is_dry_run();
         let mut likely = Vec::new();
         if !is_dry_run {
@@ -199,7 +213,7 @@ impl Composer<'_> {
     }
 }
 
-fn is_environment(folder: &Path) -> bool {
+pub(super) fn is_environment(folder: &Path) -> bool {
     ["pyvenv.cfg", "conda-meta"].iter().any(|sign| folder.join(sign).exists())
 }
 
@@ -219,7 +233,7 @@ fn remark(lacking: &[PathBuf], bytes: u64) {
             quoted_list(lacking.iter().take(MOST_LISTED).map(|it| it.to_string_lossy()));
         names += if lacking.len() > MOST_LISTED { " and more" } else { "" };
         console::note_once(format!(
-            "a run starts without the contents of {names}; what it is to read there goes in the job's `inputs` or `data`, or in its arguments"
+            "a run starts without the project's {names}; what it is to read of that goes in the job's `inputs` or `data`, or in its arguments"
         ));
     }
     if bytes > NOTABLE_BYTES {

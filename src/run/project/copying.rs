@@ -16,15 +16,21 @@ use crate::job::names;
 use crate::record::{Note, ProjectCopy, Run};
 use crate::snapshot::{Repository, SourceListing};
 
-/// The copies are dated this long before the run was made. Any write gives a file a later time.
-const AGE: i64 = 3600;
+/// A copy has its original's time, but is at least so much older than the run. Any write then shows.
+const LEAST_AGE: Duration = Duration::from_secs(2);
+/// A larger copy counts as unchanged by its size and time alone.
+const LARGEST_COMPARED: u64 = 16 << 20;
+/// So many entries of the run's folder are searched for links that the job has made.
+const MOST_SEARCHED: usize = 10_000;
 const CACHE: &str = "__pycache__";
 
 struct Copier<'a> {
     dir: &'a Path,
     project: &'a ProjectCopy,
-    /// The time of modification of each copy, in seconds.
-    time: i64,
+    /// No copy has a later time of modification.
+    latest: SystemTime,
+    /// The files that links of the job lead to, which must stay.
+    linked: HashSet<PathBuf>,
     inputs: HashSet<&'a Path>,
     /// The patterns of the job's checkpoint and of its metrics' files, which only it may write.
     results: Vec<&'a str>,
@@ -36,13 +42,15 @@ struct Copier<'a> {
 pub fn copy_project(dir: &Path, environment: &Environment) -> Result<bool> {
     let run = Run::open(dir)?;
     let Some(copier) = Copier::of(&run) else { return Ok(true) };
-    let ProjectCopy { frozen, original, large, linked, emptied, start } = copier.project;
+    let ProjectCopy { frozen, original, large, linked, emptied, start, .. } = copier.project;
     // `verify` names a frozen copy that has been removed.
     if frozen.is_dir() {
         copier.copy_tree(frozen, Path::new(""), false)?;
     }
-    for folder in emptied.iter().chain([start]).filter(|it| copier.is_free(it)) {
-        fs_err::create_dir_all(dir.join(folder))?;
+    for folder in
+        emptied.iter().chain([start]).filter(|it| copier.is_free(it) && !dir.join(it).exists())
+    {
+        copier.make_folder(folder)?;
     }
     for name in linked.iter().filter(|it| copier.is_free(it) && !dir.join(it).exists()) {
         fs_err::os::unix::fs::symlink(original.join(name), dir.join(name))?;
@@ -57,18 +65,18 @@ pub fn copy_project(dir: &Path, environment: &Environment) -> Result<bool> {
     for file in large.iter().filter(|it| copier.is_free(&it.name)) {
         let from = original.join(&file.name);
         let is_as_submitted = || look::at(&from) == file.state;
-        if is_as_submitted() {
+        let is_copied = is_as_submitted();
+        if is_copied {
             copier.copy_tree(&from, &file.name, true)?;
         }
-        if is_as_submitted() {
+        if is_copied && is_as_submitted() {
             continue;
         }
         let change = format!("its file {} has changed since it was submitted", from.display());
-        if file.is_named {
+        if file.is_named || is_copied {
             console::rendered(&format!("sortie: {}", one_line(&change)));
             return Note::Changed(&change).append(dir).map(|()| false);
         }
-        copier.remove_tree(&from, &file.name);
         console::rendered(&format!("sortie: {}, so the run starts without it", one_line(&change)));
     }
     Ok(true)
@@ -77,7 +85,15 @@ pub fn copy_project(dir: &Path, environment: &Environment) -> Result<bool> {
 /// What cannot be removed stays, and harms nothing.
 pub fn remove_project(dir: &Path) -> Result<()> {
     let run = Run::open(dir)?;
-    let Some(copier) = Copier::of(&run) else { return Ok(()) };
+    let Some(mut copier) = Copier::of(&run) else { return Ok(()) };
+    let (real, frozen) = (fs_err::canonicalize(dir)?, &copier.project.frozen);
+    let entries = WalkDir::new(dir).min_depth(1).into_iter().flatten().take(MOST_SEARCHED);
+    let is_new = |it: &walkdir::DirEntry| {
+        it.path_is_symlink() && !frozen.join(under(Path::new(""), dir, it.path())).is_symlink()
+    };
+    let targets = entries.filter(is_new).filter_map(|link| link.path().canonicalize().ok());
+    let inside = targets.filter_map(|it| Some(it.strip_prefix(&real).ok()?.to_owned()));
+    copier.linked = inside.filter(|name| name.file_name().is_some()).collect();
     let ProjectCopy { frozen, original, large, .. } = copier.project;
     let copied = large.iter().filter(|it| copier.is_free(&it.name));
     copied.for_each(|it| copier.remove_tree(&original.join(&it.name), &it.name));
@@ -102,7 +118,10 @@ impl<'a> Copier<'a> {
         Some(Self {
             dir,
             project: record.project_copy.as_ref()?,
-            time: record.created.as_second() - AGE,
+            latest: SystemTime::UNIX_EPOCH
+                + Duration::from_secs(record.created.as_second().unsigned_abs())
+                - LEAST_AGE,
+            linked: HashSet::new(),
             inputs: record.inputs.iter().map(|input| input.name.as_path()).collect(),
             results: of_metrics.chain(checkpoint).collect(),
             goes_on: checkpoint.is_some_and(|it| !glob::matching_in(dir, Path::new(it)).is_empty()),
@@ -116,8 +135,31 @@ impl<'a> Copier<'a> {
             && way.all(|it| !self.inputs.contains(it) && !self.dir.join(it).is_symlink())
     }
 
-    fn is_own_copy(&self, file: &Metadata) -> bool {
-        file.is_file() && (file.mtime(), file.mtime_nsec()) == (self.time, 0)
+    fn time_for(&self, original: &Metadata) -> SystemTime {
+        original.modified().map_or(self.latest, |time| time.min(self.latest))
+    }
+
+    /// Whether `to` is a copy of `from` that nothing has written since.
+    fn is_unchanged(&self, from: &Path, to: &Path, there: &Metadata) -> bool {
+        // Lustre keeps whole seconds.
+        let second = |time: SystemTime| {
+            time.duration_since(SystemTime::UNIX_EPOCH).ok().map(|it| it.as_secs())
+        };
+        let has_its_time = from.metadata().is_ok_and(|original| {
+            original.len() == there.len()
+                && there.modified().ok().map(second) == Some(second(self.time_for(&original)))
+        });
+        let digest = |file| Digest::of_file(file).ok_or_log();
+        there.is_file()
+            && has_its_time
+            && (there.len() > LARGEST_COMPARED || digest(from) == digest(to))
+    }
+
+    /// Makes the folder `name`, for those who may read its original.
+    fn make_folder(&self, name: &Path) -> Result<()> {
+        let to = self.dir.join(name);
+        fs_err::create_dir_all(&to)?;
+        Readers::of(&self.project.original.join(name)).restrict(&to)
     }
 
     /// Copies `top` to `name`. The links in a large folder are followed, as they are for an input.
@@ -126,14 +168,15 @@ impl<'a> Copier<'a> {
             let folder = if is_large { &self.project.original } else { &self.project.frozen };
             glob::matching_in(folder, Path::new(pattern))
         }));
+        let left_out: HashSet<&PathBuf> = self.project.left_out.iter().collect();
         let is_wanted = |entry: &walkdir::DirEntry| {
             let own = under(name, top, entry.path());
             let is_old = results.iter().any(|it| it == entry.path())
-                || (!is_large && self.project.emptied.contains(&own));
+                || left_out.contains(&own)
+                || (entry.depth() > 0 && self.project.emptied.contains(&own));
             let is_taken = names::is_own(&own) || self.inputs.contains(&*own);
             !is_old && !is_taken && entry.file_name() != CACHE
         };
-        let readers = Readers::of(&self.project.original);
         let mut entries =
             WalkDir::new(top).follow_links(is_large).into_iter().filter_entry(is_wanted);
         while let Some(entry) = entries.next() {
@@ -148,10 +191,7 @@ impl<'a> Copier<'a> {
                 Some(there) if kind.is_dir() && !there.is_dir() && own != Path::new("") => {
                     entries.skip_current_dir()
                 }
-                None if kind.is_dir() => {
-                    fs_err::create_dir_all(&to)?;
-                    readers.restrict(&to)?;
-                }
+                None if kind.is_dir() => self.make_folder(&own)?,
                 None if kind.is_symlink() => self.copy_link(from, &to)?,
                 None if kind.is_file() => self.copy_file(from, &to)?,
                 Some(there) if kind.is_file() && there.is_file() => {
@@ -188,11 +228,12 @@ impl<'a> Copier<'a> {
     fn copy_file(&self, from: &Path, to: &Path) -> Result<()> {
         let attempt = || {
             let mut original = fs_err::File::open(from)?.into_file();
-            let mode = original.metadata()?.mode() & 0o700 | 0o600;
+            let metadata = original.metadata()?;
+            let mode = metadata.mode() & 0o700 | 0o600;
             let mut copy =
                 std::fs::File::options().write(true).create_new(true).mode(mode).open(to)?;
             files::copy_contents(&mut original, &mut copy)?;
-            Ok(copy.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(self.time as u64))?)
+            Ok(copy.set_modified(self.time_for(&metadata))?)
         };
         let copied: Result<()> = attempt();
         copied.context(|| format!("cannot copy {} to {}", from.display(), to.display()))
@@ -203,7 +244,8 @@ impl<'a> Copier<'a> {
         let (to, size) = (self.dir.join(name), fs_err::metadata(from)?.len());
         let is_code = name.extension().is_some_and(|ending| ending == "py");
         let is_same = there.len() == size
-            && (self.is_own_copy(there) || Digest::of_file(from)? == Digest::of_file(&to)?);
+            && (self.is_unchanged(from, &to, there)
+                || Digest::of_file(from)? == Digest::of_file(&to)?);
         if is_same || (self.goes_on && !is_code) {
             return Ok(());
         }
@@ -219,7 +261,7 @@ impl<'a> Copier<'a> {
     fn remove_tree(&self, top: &Path, name: &Path) {
         let to = self.dir.join(name);
         let Ok(there) = to.symlink_metadata() else { return };
-        if self.inputs.contains(name) || names::is_own(name) {
+        if self.inputs.contains(name) || self.linked.contains(name) || names::is_own(name) {
             return;
         }
         if there.is_dir() || name == Path::new("") {
@@ -229,7 +271,7 @@ impl<'a> Copier<'a> {
             files::remove(&to.join(CACHE)).ok_or_log();
             // A folder that still holds something stays.
             let _ = std::fs::remove_dir(&to);
-        } else if self.is_own_copy(&there) && top.metadata().is_ok_and(|it| it.len() == there.len())
+        } else if self.is_unchanged(top, &to, &there)
             || there.is_symlink()
                 && to.read_link().ok() == top.read_link().ok().filter(|it| it.is_relative())
         {

@@ -1,13 +1,11 @@
 //! Whether a job's project comes along, and which folder that is.
 
 use std::cell::OnceCell;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 
-use super::contents::{SMALL, Size};
 use crate::diagnostic::OkOrLog;
 use crate::host::files::Versioned;
-use crate::host::git::Git;
 use crate::host::glob;
 use crate::job::names;
 use crate::python::{Entry, KNOWN};
@@ -32,6 +30,20 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// What stands for `path` as a place to write to, if that lies outside the run's folder and is
+    /// relative, or lies in the project. The result starts from the command's folder.
+    pub fn for_output(&self, path: &Path) -> Option<PathBuf> {
+        let ups = path.components().filter(|part| *part == Component::ParentDir).count();
+        let inner = match path.strip_prefix(&self.top) {
+            Ok(inner) => PathBuf::from_iter(self.start.iter().map(|_| "..")).join(inner),
+            Err(_) if path.is_relative() && ups > self.start.iter().count() => {
+                path.components().filter(|part| matches!(part, Component::Normal(_))).collect()
+            }
+            Err(_) => return None,
+        };
+        Some(Path::new(".").join(inner).components().collect())
+    }
+
     /// The path in the run's folder of the project's `path`.
     pub fn inner(&self, path: &Path) -> Option<PathBuf> {
         Some(path.canonicalize().ok()?.strip_prefix(&self.top).ok()?.to_owned())
@@ -112,33 +124,6 @@ impl Composer<'_> {
         })
     }
 
-    /// The folders in `folder` that earlier runs wrote. A training would take their checkpoints for its own.
-    fn results_in(&self, folder: &Path, program: &PythonProgram) -> Vec<PathBuf> {
-        let known = &KNOWN.project;
-        let is_result = |name: &String| {
-            let (path, name) = (folder.join(name), name.to_lowercase());
-            let is_known = known.logs.has(&name)
-                || (known.checkpoints.has(&name) && program.code.shows(&KNOWN.signs.saves))
-                || (known.outputs.has(&name) && !Size::of(&path, SMALL).fits(SMALL));
-            let is_tracked = || {
-                let git = Git::around(folder, self.workspace.environment);
-                let listed =
-                    git.and_then(|it| it.names(&["ls-files", "-z", "--", &path.to_string_lossy()]));
-                // An empty folder is kept in git by a hidden file, and a link to a larger disk as itself.
-                let is_content = |it: &String| {
-                    it.rsplit_once('/')
-                        .is_some_and(|(_, own)| !own.starts_with('.') && !own.ends_with(".md"))
-                };
-                listed.is_some_and(|all| all.iter().any(is_content))
-            };
-            is_known
-                && path.is_dir()
-                && glob::matching_in(&path, Path::new("*.py")).is_empty()
-                && !is_tracked()
-        };
-        glob::names_in(folder).into_iter().filter(is_result).map(|name| folder.join(name)).collect()
-    }
-
     /// The file from which the job makes a repository of its own, if its code asks git for the commit.
     pub(in crate::run) fn repository_of(
         &self,
@@ -146,7 +131,9 @@ impl Composer<'_> {
         layout: &Layout,
     ) -> Option<Input> {
         let find = || {
-            point.python.as_ref().filter(|it| it.code.shows(&KNOWN.signs.asks_git))?;
+            let program = point.python.as_ref()?;
+            let in_script = program.scripts.lines().any(|it| KNOWN.scripts.asks_git.is_match(it));
+            (in_script || program.code.shows(&KNOWN.signs.asks_git)).then_some(())?;
             let environment = self.workspace.environment;
             let found = Repository::around(&layout.top, &SourceListing::default(), environment)?;
             Versioned::json(found).ok_or_log()

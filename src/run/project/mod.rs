@@ -3,9 +3,12 @@
 
 mod contents;
 mod copying;
+mod earlier;
+mod hazards;
 mod layout;
 
 pub use copying::{copy_project, remove_project};
+pub(super) use earlier::output_in;
 pub(super) use layout::Layout;
 
 use std::collections::HashMap;

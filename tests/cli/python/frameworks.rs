@@ -74,6 +74,10 @@ fn pytorch_forms_one_world_however_it_is_started() {
     let Some(sandbox) = with_environment("torch", &cluster) else { return };
     sandbox.write("lit.py", format!("{DATA}{LIGHTNING}"));
     sandbox.script("go.sh", "set -e\ntorchrun train.py\n");
+    sandbox.write("alone.py", LIGHTNING.replace("num_nodes=2, ", ""));
+    sortie(&sandbox, &format!("run {ON_TWO_NODES} -- python alone.py"))
+        .status(2)
+        .says("`num_nodes=2`");
     let commands = [
         "python train.py",
         "torchrun train.py",

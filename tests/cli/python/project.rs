@@ -1,5 +1,7 @@
 //! A Python job works in its own copy of the project. The sandbox fails a test whose project is changed.
 
+use std::os::unix::fs::MetadataExt;
+
 use super::{Ended, passed, sortie};
 use crate::support::{Cluster, Sandbox};
 
@@ -97,7 +99,7 @@ fn large_files_that_git_ignores_are_read_and_never_overwritten() {
     assert_eq!(run.lines("sizes"), ["5242880 5242880"]);
     assert_eq!(run.lines("weights"), ["5242880"]);
     assert_eq!(run.lines("old"), ["False []"]);
-    assert!(run.talk.contains("without the contents of `checkpoints`"), "{}", run.talk);
+    assert!(run.talk.contains("without the project's `checkpoints`"), "{}", run.talk);
     assert_eq!([run.read("model.pt"), run.read("data/cache")], ["new", "new"]);
     assert!(!run.dir.join("data/set.bin").exists());
 
@@ -178,4 +180,104 @@ fn output_is_not_held_back_and_an_old_result_does_not_count() {
     let metric = "metric.loss = { file = 'answer.txt', pattern = 'loss (\\d)', expect = 1 }";
     sandbox.write("sortie.toml", format!("[job.a]\ncommand = 'python3 a.py'\n{metric}\n"));
     assert_eq!(Ended::of(sortie(&sandbox, "run a").status(1)).lines("last"), ["words"]);
+}
+
+#[test]
+fn no_training_goes_on_from_what_was_left_in_the_project() {
+    let sandbox = Sandbox::new();
+    sandbox.write("test/reference.ckpt", "tracked");
+    sandbox.as_user(|| sandbox.bash(COMMIT).success());
+    let old = [
+        "output/checkpoint-10/state",
+        "exp/a/checkpoints/last.pt",
+        "snapshot.pt",
+        "hpc_ckpt_1.ckpt",
+        "model.pt",
+        "mine/notes.txt",
+    ];
+    old.iter().chain(&["start.ckpt"]).for_each(|name| drop(sandbox.write(name, "old")));
+    let script = "import glob, os, sys\nif False: import torch\n\
+                  def unused(): torch.save(torch.load('start.ckpt'), None)\n\
+                  def keep(): torch.save(1, 'model.pt')\nunused, keep\n\
+                  print('found', *sorted(it for it in glob.glob('**', recursive=True) if os.path.isfile(it) and open(it).read() in ('old', 'tracked')))\n\
+                  os.makedirs(sys.argv[2], exist_ok=True)\nopen(sys.argv[2] + '/new', 'w')\n";
+    sandbox.write("train.py", script);
+    for (place, inside) in [("mine/", "mine"), ("../shared", "shared")] {
+        let run = passed(&sandbox, &format!("-- python3 train.py --output_dir {place}"));
+        let notes = if inside == "mine" { "" } else { "mine/notes.txt " };
+        assert_eq!(run.lines("found"), [format!("{notes}start.ckpt test/reference.ckpt")]);
+        assert!(run.dir.join(inside).join("new").exists());
+    }
+}
+
+#[test]
+fn a_later_job_finds_the_earlier_job_s_file_and_not_the_project_s() {
+    let sandbox = Sandbox::new();
+    sandbox.write("models/best.txt", "old");
+    sandbox.write("train.py", "open('models/best.txt', 'w').write('new')\n");
+    sandbox.write("test.py", "print('model', open('models/best.txt').read())\n");
+    let test = "command = 'python3 test.py'\ndepends_on = 'train'\ninputs = '{run.train}/models/best.txt'\n\
+                metric.model = { pattern = 'model (.*)', expect = 'new' }";
+    sandbox.write(
+        "sortie.toml",
+        format!("[job.train]\ncommand = 'python3 train.py'\n[job.test]\n{test}\n"),
+    );
+    sandbox.sortie(["run", "test"]).success();
+}
+
+#[test]
+fn the_copy_keeps_times_and_privacy_and_its_removal_loses_nothing() {
+    let sandbox = Sandbox::new();
+    for name in ["1", "2", "3"] {
+        sandbox.write(format!("secret/{name}"), name);
+    }
+    let prepare = "touch -d 2020-01-01 secret/[13]; touch -d 2021-01-01 secret/2; chmod 700 secret";
+    sandbox.as_user(|| sandbox.bash(prepare).success());
+    let script = "import glob, os, shutil\nprint('newest', max(glob.glob('secret/*'), key=os.path.getmtime))\n\
+                  shutil.copy2('secret/3', 'secret/1')\nos.symlink('secret/2', 'best')\nopen('run.json', 'w').write('{}')\n";
+    sandbox.write("a.py", script);
+    let run = passed(&sandbox, "-- python3 a.py");
+    assert_eq!(run.lines("newest"), ["secret/2"]);
+    assert_eq!(
+        [run.read("secret/1"), run.read("best"), run.read("job.earlier/run.json")],
+        ["3", "2", "{}"]
+    );
+    assert_eq!(run.dir.join("secret").metadata().unwrap().mode() & 0o077, 0);
+    sandbox.sortie(["status", "last"]).success().says("passed");
+}
+
+#[test]
+fn a_script_cannot_lead_the_job_back_to_the_checkout_unnoticed() {
+    let sandbox = Sandbox::new();
+    project(&sandbox);
+    for line in ["pip install -e .", "uv sync --frozen"] {
+        sandbox.script("go.sh", &format!("{line}\npython3 train.py\n"));
+        sandbox.sortie(["run", "--", "./go.sh"]).status(2).says("take that line out");
+    }
+    sandbox.script("go.sh", "PY=${PYTHON:-python3}\n$PY train.py\n");
+    assert_eq!(passed(&sandbox, "-- ./go.sh").lines("read"), ["first rate"]);
+
+    let root = sandbox.path().display();
+    sandbox.write("show.py", "import helper\n");
+    sandbox.script("go.sh", &format!("cd {root}\npython3 -B show.py\n"));
+    let edit = format!("command = ['bash', '-c', 'echo >>{root}/helper.py']");
+    sandbox.write(
+        "sortie.toml",
+        format!("[job.edit]\n{edit}\n[job.go]\ncommand = './go.sh'\ndepends_on = 'edit'\n"),
+    );
+    let outcome = sandbox.may_change("helper.py").sortie(["run", "go"]).status(1);
+    outcome.says("leads the job to your checkout").says("helper.py has changed since");
+}
+
+#[test]
+fn the_project_s_own_command_is_read_like_its_module() {
+    let sandbox = Sandbox::new();
+    sandbox.write("pyproject.toml", "[project]\nname = 'p'\nscripts.fit = 'pkg.cli:main'\n");
+    sandbox.write(
+        "src/pkg/cli.py",
+        "import torch\ndef main():\n    torch.distributed.init_process_group()\n",
+    );
+    let line = "--site lumi run --dry-run --account project_465000001 -N 1 -- fit";
+    let outcome = sortie(&sandbox, line).success().says("8 ranks").says("framework torch");
+    assert!(outcome.json()["runs"][0]["script"].as_str().unwrap().contains("supervise project"));
 }
