@@ -171,7 +171,11 @@ impl Code {
     pub fn must_load(&self, name: &str) -> bool {
         let signs = &KNOWN.signs;
         let is_tested = |at: usize| {
-            self.lines[at.saturating_sub(1)..=at].iter().any(|it| signs.tests.is_match(&it.text))
+            let above = at
+                .checked_sub(1)
+                .map(|at| &self.lines[at])
+                .filter(|it| it.text.trim_end().ends_with(':'));
+            above.into_iter().chain([&self.lines[at]]).any(|it| signs.tests.is_match(&it.text))
         };
         let naming = || (0..self.lines.len()).filter(|at| self.lines[*at].text.contains(name));
         naming().any(|at| signs.loads.is_match(&self.lines[at].text)) && !naming().any(is_tested)

@@ -66,7 +66,7 @@ pub struct LauncherCall {
     /// The number of words that start it.
     pub length: usize,
     /// The options in front of the script, without their dashes and with `_` for `-`.
-    given: Vec<(String, String)>,
+    pub given: Vec<(String, String)>,
     pub entry: Option<Entry>,
     /// The number of words in front of the script.
     pub script_at: usize,

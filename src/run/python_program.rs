@@ -201,7 +201,8 @@ impl Workspace<'_> {
             starts.all.push(Start { at: 0, starter: name.clone(), entry, launcher: None });
         }
         let entries = Vec::from_iter(starts.all.iter().map(|it| (&it.starter, &it.entry)));
-        let of_launcher = starts.all.iter().any(|it| it.launcher.is_some()).then_some(&words);
+        let launchers = starts.all.iter().flat_map(|it| &it.launcher);
+        let of_launcher = Vec::from_iter(launchers.map(|it| &it.given));
         let key = format!("{entries:?} {of_launcher:?} {of_uv:?} {}", starts.scripts);
         if !known.0.contains_key(&key) {
             let program =

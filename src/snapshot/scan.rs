@@ -250,6 +250,8 @@ impl Scanner<'_> {
             Err(_) => self.listing.leave_out(&key, LeftOut::Unreadable),
             Ok(all) if all.iter().any(is_sign) => self.listing.leave_out(&key, LeftOut::MadeByTool),
             Ok(all) => {
+                // A link may lead to a tree that has little but folders.
+                self.size.files += usize::from(is_for_jobs && self.ceiling.is_some());
                 self.listing.entries.insert(key.clone(), SourceEntry::Folder);
                 self.add_all(&key, all, above.and(Readers::alone(path, it)))?;
             }

@@ -6,6 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
+use walkdir::WalkDir;
 
 use super::Layout;
 use crate::diagnostic::text::quoted_list;
@@ -16,7 +17,7 @@ use crate::record::{LargeFile, ProjectCopy, Record, WatchKind};
 use crate::run::PlannedPoint;
 use crate::run::compose::Composer;
 use crate::run::inputs::Input;
-use crate::snapshot::{self, JobSource, LARGE_COPY, LeftOut, has_sign, key_of};
+use crate::snapshot::{self, JobSource, LARGE_COPY, LeftOut, has_sign, key_of, path_of};
 
 /// The job gets this much of the large files that nothing names.
 pub const SMALL: Size = Size { files: 5000, bytes: 256 << 20 };
@@ -36,8 +37,8 @@ impl Size {
     /// The size of `path`, counted only until it is above `limit`.
     pub fn of(path: &Path, limit: Self) -> Self {
         let mut size = Self::default();
-        for entry in walkdir::WalkDir::new(path).follow_links(true).into_iter().flatten() {
-            let file = entry.metadata().ok().filter(|it| it.is_file());
+        for entry in WalkDir::new(path).follow_links(true) {
+            let file = entry.and_then(|it| it.metadata()).ok().filter(|it| it.is_file());
             size = size.and(Self { files: 1, bytes: file.map_or(0, |it| it.len()) });
             if !size.fits(limit) {
                 break;
@@ -152,16 +153,17 @@ impl Composer<'_> {
                 folder.file_name().is_some_and(|it| KNOWN.project.logs.has(&it.to_string_lossy()));
             lacking.extend((!others.is_empty() && !is_log).then(|| inner(folder)));
         }
+        let root = &source.snapshot.root;
+        let is_open = |path: &PathBuf| {
+            let mut holders = results.iter().chain(inputs.iter().map(|it| &it.from));
+            path.starts_with(top) && !holders.any(|it| path.starts_with(it))
+        };
+        let frozen = source.snapshot.listing.entries.keys().map(|name| root.join(path_of(name)));
         let large = unfrozen.iter().filter(|it| it.why == LeftOut::TooLarge);
-        let large = Vec::from_iter(large.map(|it| top.join(&it.name)));
-        let mut old = self.checkpoints_in(source, &large, program);
-        old.retain(|path| {
-            let holders = results.iter().chain(inputs.iter().map(|it| &it.from));
-            path.starts_with(top) && !holders.into_iter().any(|it| path.starts_with(it))
-        });
-        copy.left_out = old.iter().map(|it| inner(it)).collect();
+        let paths = frozen.chain(large.map(|it| top.join(&it.name))).filter(is_open);
+        copy.left_out =
+            self.checkpoints_among(paths, root, program).iter().map(|it| inner(it)).collect();
         unfrozen.retain(|it| !copy.left_out.iter().any(|old| it.name.starts_with(old)));
-        lacking.extend(copy.left_out.iter().cloned());
         let is_dry_run = self.builder.is_dry_run();
         let mut likely = Vec::new();
         if !is_dry_run {
@@ -207,6 +209,13 @@ impl Composer<'_> {
                 copy.large.push(LargeFile { name, state, is_named });
             }
         }
+        let inside = copy.large.iter().flat_map(|it| {
+            let entries = WalkDir::new(top.join(&it.name)).follow_links(true).min_depth(1);
+            entries.into_iter().flatten().map(walkdir::DirEntry::into_path)
+        });
+        let old = self.checkpoints_among(inside, root, program);
+        copy.left_out.extend(old.iter().map(|it| inner(it)));
+        lacking.extend(copy.left_out.iter().cloned());
         let files = source.snapshot.listing.entries.values().filter_map(|it| it.file());
         remark(&lacking, total.bytes + files.map(|file| file.size).sum::<u64>());
         Ok(copy)

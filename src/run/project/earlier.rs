@@ -10,7 +10,7 @@ use crate::host::{Word, glob};
 use crate::python::KNOWN;
 use crate::run::compose::Composer;
 use crate::run::python_program::PythonProgram;
-use crate::snapshot::{self, JobSource, path_of};
+use crate::snapshot;
 
 /// The text in front of the path that `command[at]` gives as a place to write to, and that path.
 pub(in crate::run) fn output_in(command: &[Word], at: usize) -> Option<(&str, &str)> {
@@ -65,14 +65,16 @@ impl Composer<'_> {
         let inner =
             inner.filter(|it| it.file_name().is_some() && crate::run::inputs::is_downward(it));
         let folders = inner.map(|it| layout.top.join(&layout.start).join(it));
-        folders.filter(|it| it.is_dir() && !holds_code(it) && !self.is_tracked(it)).collect()
+        let known = &mut self.cache.projects.borrow_mut().outputs;
+        let judge = |it: &PathBuf| it.is_dir() && !holds_code(it) && !self.is_tracked(it);
+        folders.filter(|it| *known.entry(it.clone()).or_insert_with_key(judge)).collect()
     }
 
-    /// The checkpoints elsewhere in the project: among its frozen files, and in the `large` ones.
-    pub(super) fn checkpoints_in(
+    /// The checkpoints among `paths`, which lie in the project at `root`.
+    pub(super) fn checkpoints_among(
         &self,
-        source: &JobSource,
-        large: &[PathBuf],
+        paths: impl Iterator<Item = PathBuf>,
+        root: &Path,
         program: &PythonProgram,
     ) -> Vec<PathBuf> {
         let (known, code) = (&KNOWN.project, &program.code);
@@ -80,12 +82,6 @@ impl Composer<'_> {
         if saving.is_empty() {
             return Vec::new();
         }
-        let root = &source.snapshot.root;
-        let frozen = source.snapshot.listing.entries.keys().map(|name| root.join(path_of(name)));
-        let inside = large.iter().flat_map(|top| {
-            let entries = walkdir::WalkDir::new(top).follow_links(true).into_iter().flatten();
-            entries.take(snapshot::MOST_FILES).map(walkdir::DirEntry::into_path)
-        });
         let is_checkpoint = |path: &PathBuf| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let is_weights =
@@ -100,7 +96,7 @@ impl Composer<'_> {
             (is_saved || known.checkpoint_files.is_match(&name) || (is_folder && !holds_weights()))
                 && !code.only_loads(&name)
         };
-        let mut found = Vec::from_iter(frozen.chain(inside).filter(is_checkpoint));
+        let mut found = Vec::from_iter(paths.filter(is_checkpoint));
         found.sort();
         found.dedup_by(|inner, outer| inner.starts_with(outer));
         if found.is_empty() {

@@ -26,6 +26,31 @@ impl Composer<'_> {
         record: &mut Record,
     ) -> Result<()> {
         let Some(program) = &point.python else { return Ok(()) };
+        let (job, address) = super::key_of(point);
+        let key = (job, address, point.target.request.nodes);
+        let known = self.cache.projects.borrow().uses_checkout.get(&key).copied();
+        let uses_checkout = match known {
+            Some(known) => known,
+            None => {
+                self.find_hazards(point, program, layout, (command, has_import_path), record)?
+            }
+        };
+        self.cache.projects.borrow_mut().uses_checkout.insert(key, uses_checkout);
+        for file in program.code.files.iter().filter(|_| uses_checkout) {
+            record.watched.push(self.watch(file, WatchKind::Data, None));
+        }
+        Ok(())
+    }
+
+    /// Returns whether a line leads the job to the checkout.
+    fn find_hazards(
+        &mut self,
+        point: &PlannedPoint,
+        program: &PythonProgram,
+        layout: &Layout,
+        (command, has_import_path): (&[Word], bool),
+        record: &Record,
+    ) -> Result<bool> {
         let place = point.job.document.locate(&["command"]).filter(|_| !self.options.is_ad_hoc());
         let typed = Vec::from_iter(command.iter().map(Word::to_string)).join(" ");
         let before = point.job.document.strings().into_iter().filter(|(key, _)| *key == "before");
@@ -49,7 +74,8 @@ impl Composer<'_> {
             |line: &str| signs.goes_to.is_match(line) && self.names_checkout(line, layout);
         let of_code = || program.code.lines_with(&signs.goes_to).find(|line| into_checkout(line));
         let found = lines.iter().copied().find(|line| drops_path(line) || into_checkout(line));
-        if let Some(line) = found.or_else(of_code) {
+        let found = found.or_else(of_code);
+        if let Some(line) = found {
             let hint = match drops_path(line) {
                 true => "let Python keep the `$PYTHONPATH` that the job has set",
                 false => "use a relative path, which leads into the run's copy",
@@ -59,10 +85,6 @@ impl Composer<'_> {
                 line.trim()
             );
             self.warnings.warn_once(&Error::new(problem).at(place.clone()).hint(hint));
-            let watched = Vec::from_iter(
-                program.code.files.iter().map(|it| self.watch(it, WatchKind::Data, None)),
-            );
-            record.watched.extend(watched);
         }
         if let Some(line) =
             program.code.lines_with(&KNOWN.signs.leaves_folder).find(|it| !it.contains("__file__"))
@@ -76,7 +98,8 @@ impl Composer<'_> {
                 .warn_once(&Error::new(problem).at(place.clone()).hint("write that path in full"));
         }
         self.require_node_count(point, program, &format!("{}\n{typed}", lines.join("\n")), record)
-            .map_err(|error| error.at(place))
+            .map_err(|error| error.at(place))?;
+        Ok(found.is_some())
     }
 
     /// Whether `line` has the path of the project, or of a folder of its code.

@@ -24,6 +24,10 @@ pub(super) struct Known {
     layouts: HashMap<(String, usize), Option<Rc<Layout>>>,
     /// By the same, and the large files that the command names.
     copies: HashMap<(String, usize, Vec<PathBuf>), ProjectCopy>,
+    /// Whether each folder that a command writes to holds only results.
+    outputs: HashMap<PathBuf, bool>,
+    /// By the job's name, its program and its nodes: whether a line leads it to the checkout.
+    uses_checkout: HashMap<(String, usize, u32), bool>,
 }
 
 fn key_of(point: &super::PlannedPoint) -> (String, usize) {
