@@ -188,7 +188,13 @@ impl Code {
             self.lines.iter().any(|line| forms.iter().any(|it| line.text.starts_with(it)))
         };
         let mut called = self.lines.iter().filter_map(|line| signs.trains.captures(&line.text));
-        self.imports.iter().any(|it| signs.trainers.has(it)) && called.any(|it| !is_own(&it[1]))
+        let counts = Vec::from_iter(self.lines_with(&signs.counts_devices));
+        let is_one = |it: &&str| signs.one_device.is_match(it) || !it.contains("devices");
+        let is_alone = counts.iter().any(|it| signs.one_device.is_match(it))
+            && counts.iter().all(|it| is_one(it) && !signs.several_nodes.is_match(it));
+        !is_alone
+            && self.imports.iter().any(|it| signs.trainers.has(it))
+            && called.any(|it| !is_own(&it[1]))
     }
 
     /// The framework that the code uses, and how its processes divide the work.
@@ -300,6 +306,8 @@ mod tests {
             ),
             ("import lightning as L\nL.Trainer().fit(m)", "torch Ranks"),
             ("import transformers\nclass Trainer:\n  pass\nTrainer()", "torch Alone"),
+            ("import lightning as L\nL.Trainer(devices=1, num_nodes=1).fit(m)", "torch Alone"),
+            ("import lightning as L\nL.Trainer(devices=1, num_nodes=2).fit(m)", "torch Ranks"),
             ("import jax, torch", "jax Alone"),
             ("import jax\njax.distributed.initialize()", "jax Ranks"),
             ("from mpi4py import MPI\nimport torch", "mpi Ranks"),

@@ -50,9 +50,9 @@ pub(super) struct LookupCache {
     pub indirect_mpi: super::indirect_mpi::Findings,
     /// Whether each program provably has no MPI.
     pub lacks_mpi: HashMap<PathBuf, bool>,
-    pub python_installs: RefCell<super::python::Installs>,
+    pub python_installs: RefCell<super::python::import_path::Installs>,
     pub projects: RefCell<super::project::Known>,
-    pub pythons: super::python_used::PythonLookups,
+    pub pythons: super::python::used::PythonLookups,
     pub containers: Containers,
     /// The MPI plugins of srun.
     pub plugins: OnceCell<Option<Vec<String>>>,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::compose::Composer;
 use super::inputs::{Finder, Input, InputKind};
-use super::python::PythonFolder;
+use super::python::import_path::PythonFolder;
 use super::subject::job_placeholders;
 use super::{PlannedPoint, Workspace};
 use crate::build::{FrozenSource, Installed, SourceUse};

@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use super::allocation::AllocationUse;
 use super::fit;
-use super::framework::{Starting, framework_of, require_one_world};
-use super::python_program::{PythonProgram, PythonPrograms};
+use super::python::framework::{Starting, framework_of, require_one_world};
+use super::python::program::{PythonProgram, PythonPrograms};
 use super::{RunOptions, Workspace};
 use crate::build::{BuildTarget, without_dated_gpus};
 use crate::diagnostic::text::{count, quoted_list};

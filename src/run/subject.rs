@@ -88,7 +88,7 @@ impl<'a> Subject<'a> {
         for argument in self.arguments {
             words.push(self.filling().verbatim(argument)?);
         }
-        super::python_program::without_uv(&mut words);
+        super::python::start::without_uv(&mut words);
         let missing = || error!("job `{}` has no `command`", job.name);
         let program = words.first().ok_or_else(missing)?.to_string();
         if program.split_once('=').is_some_and(|(name, _)| shell::is_variable_name(name)) {

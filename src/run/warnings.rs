@@ -37,7 +37,7 @@ impl Composer<'_> {
             .extend(points.iter().zip(sweep).find_map(|(it, run)| unlaunched_ranks(&it.job, run)));
         warnings.extend(checkpoint_among_inputs(job, &sweep[0]));
         warnings.extend(unused_variables(first));
-        warnings.extend(points.iter().find_map(super::framework::remark_on_single_start));
+        warnings.extend(points.iter().find_map(super::python::framework::remark_on_single_start));
         warnings
             .extend(job.depends_on.iter().filter_map(|it| unvaried_earlier_job(first, it, all)));
         warnings.iter().for_each(|warning| self.warnings.warn_once(warning));

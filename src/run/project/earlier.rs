@@ -9,7 +9,7 @@ use crate::host::git::Git;
 use crate::host::{Word, glob};
 use crate::python::KNOWN;
 use crate::run::compose::Composer;
-use crate::run::python_program::PythonProgram;
+use crate::run::python::program::PythonProgram;
 use crate::snapshot;
 
 /// The text in front of the path that `command[at]` gives as a place to write to, and that path.

@@ -10,7 +10,7 @@ use crate::python::KNOWN;
 use crate::record::{Record, WatchKind};
 use crate::run::PlannedPoint;
 use crate::run::compose::Composer;
-use crate::run::python_program::PythonProgram;
+use crate::run::python::program::PythonProgram;
 
 /// So many files of settings are searched, of at most this size.
 const MOST_SETTINGS: usize = 2000;

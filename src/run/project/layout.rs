@@ -12,7 +12,7 @@ use crate::python::{Entry, KNOWN};
 use crate::run::PlannedPoint;
 use crate::run::compose::Composer;
 use crate::run::inputs::{Input, InputKind, is_downward};
-use crate::run::python_program::PythonProgram;
+use crate::run::python::program::PythonProgram;
 use crate::snapshot::{Repository, SourceListing};
 
 /// Where a project lies. No path has a link in it.

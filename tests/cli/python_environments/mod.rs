@@ -7,7 +7,7 @@ mod requirements;
 
 use std::path::{Path, PathBuf};
 
-use crate::support::{Sandbox, require, tools_dir};
+use crate::support::{Cluster, Sandbox, require, tools_dir};
 
 /// Prints the version of each module that it is given, or that the module is absent.
 const SHOW: &str = r#"import importlib, os, sys
@@ -72,4 +72,43 @@ fn environments(sandbox: &Sandbox) -> Vec<PathBuf> {
         it.file_name().to_string_lossy().starts_with("python-environment-")
     };
     all.filter(is_one).map(walkdir::DirEntry::into_path).collect()
+}
+
+#[test]
+fn each_kind_runs_its_versions_on_slurm_again_after_resume_with_no_index() {
+    let lock = "[project]\nname = 'p'\nversion = '1'\nrequires-python = '>=3.9'\ndependencies = ['alpha==3.0']\n\
+                [tool.uv]\nno-index = true\nfind-links = ['../home/wheels']\n";
+    let conda = "channels: [../home/channel, nodefaults]\ndependencies: [python, alpha=2.0]\n";
+    let Some(sandbox) = project(Sandbox::on(Cluster::shared()), &["uv", "micromamba"]) else {
+        return;
+    };
+    sandbox.write("pyproject.toml", lock);
+    sandbox.write("environment.yml", conda);
+    sandbox.write(
+        "show.py",
+        format!("{SHOW}sys.exit(not os.path.exists(os.path.expanduser('~/go')))\n"),
+    );
+    let recipe = "[defaults]\ncommand = 'python show.py alpha WANDB_MODE'\ntime = '5m'\n\
+                  [job.venv]\n[job.conda]\npython = 'environment.yml'\n[job.lock]\n";
+    sandbox.write("sortie.toml", recipe);
+    bash(
+        &sandbox,
+        "wheel alpha 1.0; wheel alpha 3.0; package python 3.0; package pip 1; package alpha 2.0
+         uv lock; uv venv -q ~/venv; uv pip install -q -p ~/venv --no-index -f ~/wheels alpha==1.0
+         sortie fetch; rm -r ~/wheels ~/channel
+         export WANDB_MODE=offline
+         sortie run conda lock --detach; . ~/venv/bin/activate; sortie run venv --detach
+         for job in venv conda lock; do ! sortie logs -f $job; done; touch ~/go",
+    );
+    for (job, version) in [("venv", "1.0"), ("conda", "2.0"), ("lock", "3.0")] {
+        sandbox.sortie(["resume", job]).success();
+        let output = sandbox.sortie(["path", job]).success().stdout.trim().to_owned() + "/job.out";
+        let expected = format!("alpha {version}\nWANDB_MODE offline\n");
+        assert_eq!(
+            sandbox.read(&output).matches(&expected).count(),
+            2,
+            "{}",
+            sandbox.read(&output)
+        );
+    }
 }

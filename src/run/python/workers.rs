@@ -2,16 +2,16 @@
 
 use std::path::Path;
 
-use super::python_program::Start;
-use super::subject::Subject;
+use super::start::Start;
 use crate::host::{Environment, Word};
 use crate::job::{Rendezvous, names};
 use crate::python::Workers;
 use crate::recipe::Bind;
+use crate::run::subject::Subject;
 
 impl Subject<'_> {
     /// Adds to each of `commands` what its launcher lacks, and returns what the script must prepare.
-    pub(super) fn meet<'c>(
+    pub(in crate::run) fn meet<'c>(
         &self,
         commands: impl Iterator<Item = &'c mut Vec<Word>>,
         (base, environment): (&Path, &Environment),

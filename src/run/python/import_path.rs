@@ -7,12 +7,12 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::PlannedPoint;
-use super::compose::Composer;
-use super::project::Layout;
 use crate::check::COMMANDS;
 use crate::diagnostic::OkOrLog;
 use crate::host::{Environment, Word, files, glob};
+use crate::run::PlannedPoint;
+use crate::run::compose::Composer;
+use crate::run::project::Layout;
 
 const SITE_PACKAGES: &str = "lib/python3*/site-packages";
 /// A virtual environment has this file.
@@ -21,7 +21,7 @@ const LARGEST_PATH_FILE: u64 = 1 << 20;
 
 /// What has been found of Python's installations, for all the runs of a call.
 #[derive(Default)]
-pub(super) struct Installs {
+pub(in crate::run) struct Installs {
     /// The prefixes to search, by `PATH` and by whether the job has a build.
     prefixes: HashMap<(String, bool), Vec<PathBuf>>,
     /// The editable installs under each prefix.
@@ -30,7 +30,7 @@ pub(super) struct Installs {
 
 /// A folder that goes on a job's `PYTHONPATH`.
 #[derive(PartialEq)]
-pub(super) enum PythonFolder {
+pub(in crate::run) enum PythonFolder {
     /// A folder of the project, without links in its path.
     InSource(PathBuf),
     Elsewhere(PathBuf),
@@ -39,7 +39,7 @@ pub(super) enum PythonFolder {
 impl Composer<'_> {
     /// The folders that Python would search, in order, if `command` were typed in its author's folder.
     /// Any command may start Python, so those that `environment` leads to always count.
-    pub(super) fn python_folders(
+    pub(in crate::run) fn python_folders(
         &self,
         point: &PlannedPoint,
         command: &[Word],
@@ -107,7 +107,7 @@ impl Composer<'_> {
 
     /// `copy` is the job's own copy of the project and its run's folder, if it has one. That comes before
     /// the frozen source, so that what a module writes beside itself is the run's.
-    pub(super) fn path_of(
+    pub(in crate::run) fn path_of(
         &self,
         folder: PythonFolder,
         copy: Option<(&Layout, &Path)>,

@@ -3,19 +3,19 @@
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::python_program::PythonProgram;
-use super::{PlannedPoint, ProjectBuilder, Workspace};
+use super::program::PythonProgram;
 use crate::build::{BuiltPython, PythonAction, Software, split_extras};
 use crate::check::COMMANDS;
 use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::{Environment, Word};
 use crate::job::{EnvironmentKind, PythonEnvironment};
+use crate::run::{PlannedPoint, ProjectBuilder, Workspace};
 
 const UV_LOCK: &str = "uv.lock";
 
 /// What a job says about its Python, before any file is looked at.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum PythonWish<'a> {
+pub(in crate::run) enum PythonWish<'a> {
     Nothing,
     Named(&'a str),
     /// The active environment. The command names its interpreter by a path, so no lock would count.
@@ -40,7 +40,7 @@ enum Choice {
 }
 
 impl PlannedPoint {
-    pub(super) fn python_wish(&self) -> PythonWish<'_> {
+    pub(in crate::run) fn python_wish(&self) -> PythonWish<'_> {
         let job = &self.job;
         let enters_one = || {
             let before = job.document.strings().into_iter().filter(|(key, _)| *key == "before");
@@ -66,7 +66,7 @@ impl PlannedPoint {
     }
 
     /// As `python_wish`, where a job without a command stands for any that is typed later.
-    pub(super) fn python_wish_ahead(&self) -> PythonWish<'_> {
+    pub(in crate::run) fn python_wish_ahead(&self) -> PythonWish<'_> {
         let job = &self.job;
         let is_open = job.command.is_none() && job.python.is_none() && job.image().is_none();
         if is_open && !self.target.view.document.has("build") {
@@ -175,7 +175,7 @@ impl Workspace<'_> {
 
 impl ProjectBuilder<'_> {
     /// The environment that `point` wishes for, which is built if need be.
-    pub(super) fn python_for(
+    pub(in crate::run) fn python_for(
         &mut self,
         point: &PlannedPoint,
         wish: PythonWish,
@@ -229,7 +229,7 @@ impl ProjectBuilder<'_> {
 }
 
 impl ChosenPython {
-    pub(super) fn add_to(self, software: &mut Software) {
+    pub(in crate::run) fn add_to(self, software: &mut Software) {
         let entered = match self {
             Self::InPlace(entered) => entered,
             Self::Built(built) => {

@@ -5,8 +5,6 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::compose::Composer;
-use super::subject::Subject;
 use crate::check::{COMMANDS, LARGEST_WRAPPER, framework_finding};
 use crate::diagnostic::Finding;
 use crate::host::{Environment, Word, files};
@@ -18,10 +16,12 @@ use crate::python::{
     has_active_environment, installs_packages,
 };
 use crate::record::Record;
+use crate::run::compose::Composer;
+use crate::run::subject::Subject;
 
 /// What has been found of the jobs' interpreters, for all the runs of a call.
 #[derive(Default)]
-pub(super) struct PythonLookups {
+pub(in crate::run) struct PythonLookups {
     shell: Option<Arc<KeptVariables>>,
     /// What the bash around a command does, by that bash. The flag says that it installs packages.
     bash: HashMap<Vec<String>, (Activation, bool)>,
@@ -38,7 +38,7 @@ struct JobPython {
 }
 
 /// The parts of a run that decide which Python it starts.
-pub(super) struct PythonChoice<'a> {
+pub(in crate::run) struct PythonChoice<'a> {
     pub command: &'a [Word],
     pub before: Option<&'a str>,
     pub setup: &'a Setup,
@@ -46,7 +46,7 @@ pub(super) struct PythonChoice<'a> {
 
 impl Composer<'_> {
     /// Returns what is wrong with the job's PyTorch or JAX.
-    pub(super) fn note_python(
+    pub(in crate::run) fn note_python(
         &mut self,
         subject: &Subject,
         choice: &PythonChoice,

@@ -2,17 +2,17 @@
 
 use std::num::NonZeroU32;
 
-use super::PlannedPoint;
-use super::python_program::PythonProgram;
+use super::program::PythonProgram;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result, console};
 use crate::python::Sharing;
 use crate::recipe::Job;
+use crate::run::PlannedPoint;
 use crate::shape::{Framework, Request, Shape};
 
 /// How a job's processes are started.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Starting {
+pub(in crate::run) enum Starting {
     /// As many ranks as the shape says.
     Ranks,
     /// As `Ranks` on GPUs. Without them, one rank has all the cores of a node.
@@ -24,7 +24,7 @@ pub(super) enum Starting {
 }
 
 /// The framework of `job`, unless that depends on what its program is linked to.
-pub(super) fn framework_of(job: &Job, python: Option<&PythonProgram>) -> Option<Framework> {
+pub(in crate::run) fn framework_of(job: &Job, python: Option<&PythonProgram>) -> Option<Framework> {
     let found = python.map(|program| program.framework);
     job.shape.framework.or(found.filter(|it| *it != Framework::None))
 }
@@ -111,7 +111,7 @@ impl Starting {
 }
 
 /// Refuses a call of a launcher whose processes would not form one world on the nodes of `request`.
-pub(super) fn require_one_world(
+pub(in crate::run) fn require_one_world(
     program: &PythonProgram,
     request: &Request,
     has_slurm: bool,
@@ -147,7 +147,7 @@ pub(super) fn require_one_world(
 }
 
 /// Says that a program is not started for each GPU. On several nodes that is a warning, which is returned.
-pub(super) fn remark_on_single_start(planned: &PlannedPoint) -> Option<Error> {
+pub(in crate::run) fn remark_on_single_start(planned: &PlannedPoint) -> Option<Error> {
     let (shape, request) = (&planned.job.shape, &planned.target.request);
     let is_single = planned.starting == Starting::Once { is_distributed: false };
     let entry = planned.python.as_ref().filter(|_| is_single)?.code.files.first();

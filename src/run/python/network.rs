@@ -1,13 +1,13 @@
 //! What a site's profile gives a job of PyTorch or JAX for NCCL or RCCL: modules and variables.
 
-use super::PlannedPoint;
-use super::compose::Composer;
-use super::subject::Subject;
 use crate::build::Software;
 use crate::diagnostic::{OkOrLog, Result, console};
 use crate::host::Word;
 use crate::job::Setup;
 use crate::modules::family;
+use crate::run::PlannedPoint;
+use crate::run::compose::Composer;
+use crate::run::subject::Subject;
 use crate::shape::Framework;
 use crate::site::FrameworkSettings;
 
@@ -39,12 +39,16 @@ impl<'a> Composer<'a> {
         modules.filter(|name| !named.contains(&family(name))).cloned().collect()
     }
 
-    pub(super) fn has_same_software(&self, one: &PlannedPoint, other: &PlannedPoint) -> bool {
+    pub(in crate::run) fn has_same_software(
+        &self,
+        one: &PlannedPoint,
+        other: &PlannedPoint,
+    ) -> bool {
         one.has_software_of(other) && self.plugin_modules(one) == self.plugin_modules(other)
     }
 
     /// The software of `planned`, with the network plugin if that loads.
-    pub(super) fn software_of(&mut self, planned: &PlannedPoint) -> Result<Software> {
+    pub(in crate::run) fn software_of(&mut self, planned: &PlannedPoint) -> Result<Software> {
         let PlannedPoint { job, target, .. } = planned;
         let plain = self.builder.provide(target, &job.needs, &job.modules, &job.document)?;
         let plugin = self.plugin_modules(planned);
@@ -64,7 +68,7 @@ impl<'a> Composer<'a> {
     }
 
     /// The job's `env` counts most, then the user's shell, then the modules, and the profile least.
-    pub(super) fn add_network_variables(&self, subject: &Subject, setup: &mut Setup) {
+    pub(in crate::run) fn add_network_variables(&self, subject: &Subject, setup: &mut Setup) {
         let Some(settings) = self.framework_settings(subject.planned) else { return };
         let shell = self.workspace.environment;
         let in_job = subject.environment.unwrap_or(shell);
