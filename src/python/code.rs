@@ -308,6 +308,7 @@ mod tests {
             ("import transformers\nclass Trainer:\n  pass\nTrainer()", "torch Alone"),
             ("import lightning as L\nL.Trainer(devices=1, num_nodes=1).fit(m)", "torch Alone"),
             ("import lightning as L\nL.Trainer(devices=1, num_nodes=2).fit(m)", "torch Ranks"),
+            ("import pandas\nprint(table['RANK'].sum(), row.get('RANK'))", "none Alone"),
             ("import jax, torch", "jax Alone"),
             ("import jax\njax.distributed.initialize()", "jax Ranks"),
             ("from mpi4py import MPI\nimport torch", "mpi Ranks"),

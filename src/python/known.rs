@@ -19,6 +19,7 @@ pub struct KnownPython {
     pub scripts: ScriptSigns,
     pub node_count: NodeCount,
     pub project: ProjectNames,
+    pub uv: UvOptions,
 }
 
 /// The packages that bring each framework.
@@ -51,6 +52,7 @@ pub struct Signs {
     pub asks_git: Patterns,
     pub saves: Patterns,
     pub loads: Patterns,
+    pub learns: Patterns,
     pub tests: Patterns,
 }
 
@@ -59,6 +61,7 @@ pub struct Signs {
 #[serde(deny_unknown_fields)]
 pub struct ProjectNames {
     pub test_runners: Names,
+    pub script_runners: Names,
     pub logs: Names,
     pub checkpoints: Names,
     pub outputs: Names,
@@ -90,4 +93,12 @@ pub struct NodeCount {
     pub setting: Patterns,
     pub files: Names,
     pub fix: String,
+}
+
+/// The options of `uv run` that a job can do without uv.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UvOptions {
+    pub ignored: Names,
+    pub choices: Names,
 }

@@ -226,7 +226,7 @@ impl<'a> MetricReader<'a> {
     fn null_failure(&self) -> Option<String> {
         (self.ends_with_null && self.metric.finite != Some(false)).then(|| {
             format!(
-                "{} ends with a null, which may stand for NaN; `finite = false` in the metric skips it",
+                "{} ends with a null or an empty cell, which may stand for NaN; `finite = false` in the metric skips it",
                 self.name
             )
         })

@@ -149,7 +149,11 @@ impl Run {
             return;
         };
         let earlier = &earlier[earlier.iter().rposition(|it| !it.went_on()).unwrap_or(0)..];
-        for attempt in earlier.iter().filter(|it| it.finished || !it.ended_by_itself()) {
+        // Slurm's signal may reach the ranks and the script's question, and miss the script itself.
+        let was_stopped = |it: &Attempt| {
+            !it.ended_by_itself() || (it.slurm.is_none() && it.status == Some(128 + libc::SIGTERM))
+        };
+        for attempt in earlier.iter().filter(|it| it.finished || was_stopped(it)) {
             let Some(pattern) = file_of(metric) else {
                 let end = attempt.output_at_signal.unwrap_or(attempt.output.end);
                 read_undisturbed(&self.output(), attempt.output.start..end, reader);

@@ -108,8 +108,13 @@ impl Composer<'_> {
             let is_new = inputs.iter().all(|it| !inner.starts_with(&it.to));
             return inputs.extend(is_new.then(|| Input::new(from, inner, InputKind::Copy)));
         }
-        let listed = inputs.len();
+        let (listed, typed) = (inputs.len(), word.clone());
         bring(workspace, mention, word, inputs);
+        if *word != typed {
+            console::note_once(format!(
+                "the job gets `{typed}` as `{word}` in its own folder; inside `bash -c '...'` a path stays as it is"
+            ));
+        }
         inputs[listed..].iter_mut().for_each(|it| it.to = layout.start.join(&it.to));
     }
 

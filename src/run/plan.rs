@@ -163,7 +163,10 @@ impl Workspace<'_> {
                 job.load_first(&container.modules);
             }
             let is_ad_hoc = name.is_none() && !typed.is_empty();
-            let python = self.python_program(&job, (typed, is_ad_hoc), &mut programs);
+            let python =
+                self.python_program(&job, (typed, is_ad_hoc), &mut programs).map_err(|error| {
+                    error.at(job.document.locate(&["command"]).filter(|_| !is_ad_hoc))
+                })?;
             let may_link_mpi = view.document.has("build") || !job.needs.is_empty();
             let starting = Starting::of(&job, python.as_deref(), may_link_mpi);
             let asked = held.map(|_| fit::insisted_on(flags, &point, &job)).unwrap_or_default();

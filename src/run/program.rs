@@ -33,6 +33,19 @@ impl Composer<'_> {
         else {
             return self.report_missing(subject, name).map(|()| Rc::default());
         };
+        let entered = software.setup.python.as_ref();
+        let entered = entered.filter(|_| job.python.is_some() || software.python.is_some());
+        let is_python_tool = subject.planned.python.as_ref().is_some_and(|it| it.starter == name);
+        let is_foreign = entered.is_some_and(|it| !path.starts_with(it.programs()));
+        let is_built = self.builder.is_dry_run() || path.starts_with(&self.builder.store().root);
+        if is_python_tool && is_foreign && !is_built && !name.contains('/') {
+            return Err(error!(
+                "the job's Python environment has no `{name}`, and {} would run in another",
+                path.display()
+            )
+            .at(job.document.locate(&["command"]).filter(|_| !self.options.is_ad_hoc()))
+            .hint("add its package to that environment"));
+        }
         match origin {
             ProgramOrigin::AsNamed => {}
             ProgramOrigin::UserFile if self.is_standalone && self.options.is_ad_hoc() => {}

@@ -141,6 +141,9 @@ impl Definition {
             }
         }
         let option_for = |name: &&str| {
+            if crate::python::KNOWN.uv.choices.has(name) {
+                return name.to_string();
+            }
             let name = project_of(name);
             let is_group = own.is_none_or(|(it, _)| it.dev_dependencies.contains_key(&name));
             format!("--{}={name}", if is_group { "group" } else { "extra" })

@@ -25,6 +25,34 @@ struct ColumnReader<'a, 'k> {
     has_seen_numbers: bool,
 }
 
+/// Tells a value that is missing, as pandas writes NaN, from a column that only some rows have.
+#[derive(Default)]
+struct Gaps {
+    /// Which cells were filled in the last row that had a value.
+    filled: Option<Vec<bool>>,
+    has_gap: bool,
+    is_sparse: bool,
+}
+
+impl Gaps {
+    /// Whether `cells` lack the value that every earlier row of their kind has had.
+    fn is_missing(&mut self, cells: &[Cow<str>], column: usize) -> bool {
+        let filled = Vec::from_iter(cells.iter().map(|cell| !cell.is_empty()));
+        if filled.get(column) == Some(&true) {
+            (self.is_sparse, self.filled) = (self.is_sparse || self.has_gap, Some(filled));
+            return false;
+        }
+        if !filled.contains(&true) {
+            return false;
+        }
+        let has_no_other =
+            |usual: &Vec<bool>| filled.iter().zip(usual).all(|(own, usual)| *usual || !own);
+        self.is_sparse |= !self.filled.as_ref().is_some_and(has_no_other);
+        self.has_gap = true;
+        !self.is_sparse
+    }
+}
+
 pub(super) fn read(
     search: &mut KeySearch,
     part: &Part,
@@ -84,6 +112,7 @@ impl ColumnReader<'_, '_> {
         let (part, longest) = (self.part, LONGEST_PIECE as u64);
         let mut reader = csv_reader(self.separator, part.reader(bytes.clone())?.take(longest));
         let (mut row, mut follows_header, mut unit) = (ByteRecord::new(), false, None);
+        let mut gaps = Gaps::default();
         while reader.read_byte_record(&mut row).map_err(std::io::Error::from)? {
             // A row's position may be that of the line break before it.
             let start = bytes.start + row.position().map_or(0, csv::Position::byte) + 1;
@@ -122,7 +151,9 @@ impl ColumnReader<'_, '_> {
             if cells.iter().skip(width).any(|cell| !cell.is_empty()) {
                 return refuse(&format!("has {} cells, and its header has {width}", cells.len()));
             }
+            let is_missing = gaps.is_missing(&cells, column);
             match cells.get(column).map(|cell| self.with_point(cell)).as_deref() {
+                Some("") if is_missing => visit(Entry::Null),
                 None | Some("") => {}
                 Some("NA") => visit(Entry::Null),
                 // Words under the header are units if numbers follow them.

@@ -132,3 +132,15 @@ fn a_long_list_is_handed_out_in_parts_and_must_still_end() {
     assert_eq!(appended("a.json", "a.-1", "", &format!("{list}]}}")), "2");
     assert_eq!(appended("a.json", "a", "", &list), "line 2 starts JSON that is cut off");
 }
+
+#[test]
+fn an_empty_cell_is_missing_only_in_a_column_without_gaps() {
+    for (rows, found) in [
+        ("0,1,\n1,0.5,\n2,,\n", "1 0.5 <null>"),
+        ("0,1,\n1,,\n2,0.5,\n3,,\n", "1 <null> 0.5"),
+        ("0,1,\n0,,9\n", "1"),
+        ("0,,\n1,1,\n2,,\n", "1"),
+    ] {
+        assert_eq!(appended("a.csv", "loss", "", &format!("step,loss,other\n{rows}")), found);
+    }
+}

@@ -86,7 +86,7 @@ impl Composer<'_> {
         let words =
             command.iter().map(|word| format!("\"{}\"", word.to_string().replace('=', "\"")));
         let typed = String::from_iter(words);
-        let mut results = self.outputs_of(command, layout);
+        let mut results = if layout.saves { self.outputs_of(command, layout) } else { Vec::new() };
         results.retain(|folder| !layout.results.contains(folder));
         let outputs = results.clone();
         results.extend(layout.results.iter().cloned());
@@ -242,7 +242,7 @@ fn remark(lacking: &[PathBuf], bytes: u64) {
             quoted_list(lacking.iter().take(MOST_LISTED).map(|it| it.to_string_lossy()));
         names += if lacking.len() > MOST_LISTED { " and more" } else { "" };
         console::note_once(format!(
-            "a run starts without the project's {names}; what it is to read of that goes in the job's `inputs` or `data`, or in its arguments"
+            "a run starts without the project's {names}; what it is to read of that goes in the job's `inputs` or `data`"
         ));
     }
     if bytes > NOTABLE_BYTES {

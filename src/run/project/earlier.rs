@@ -50,7 +50,9 @@ impl Composer<'_> {
             let (path, lower) = (folder.join(name), name.to_lowercase());
             let is_written = || trains && !program.code.only_loads(&format!("{name}/"));
             let is_known = known.logs.has(&lower)
-                || (known.checkpoints.has(&lower) && saves)
+                || (known.checkpoints.has(&lower)
+                    && saves
+                    && !program.code.only_loads(&format!("{name}/")))
                 || (known.outputs.has(&lower)
                     && (is_written() || !Size::of(&path, SMALL).fits(SMALL)));
             is_known && path.is_dir() && !holds_code(&path) && !self.is_tracked(&path)
@@ -82,6 +84,7 @@ impl Composer<'_> {
         if saving.is_empty() {
             return Vec::new();
         }
+        let (learns, text) = (code.shows(&KNOWN.signs.learns), code.text());
         let is_checkpoint = |path: &PathBuf| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let is_weights =
@@ -93,7 +96,9 @@ impl Composer<'_> {
                 known.checkpoint_folders.is_match(&name) && path.is_dir() && !holds_code(path);
             // A folder that holds weights which the code only loads is judged file by file.
             let holds_weights = || glob::names_in(path).iter().any(|it| code.only_loads(it));
-            (is_saved || known.checkpoint_files.is_match(&name) || (is_folder && !holds_weights()))
+            (is_saved
+                || (known.checkpoint_files.is_match(&name) && (learns || text.contains(&*name)))
+                || (is_folder && !holds_weights()))
                 && !code.only_loads(&name)
         };
         let mut found = Vec::from_iter(paths.filter(is_checkpoint));

@@ -25,6 +25,8 @@ pub struct Layout {
     pub start: PathBuf,
     /// The folders of earlier results, which the run does not get.
     pub results: Vec<PathBuf>,
+    /// Whether the code writes any file.
+    pub saves: bool,
     /// The text of `names::REPOSITORY`, once it has been asked for.
     repository: OnceCell<Option<String>>,
 }
@@ -37,7 +39,7 @@ impl Layout {
         let inner = match path.strip_prefix(&self.top) {
             Ok(inner) => PathBuf::from_iter(self.start.iter().map(|_| "..")).join(inner),
             Err(_) if path.is_relative() && ups > self.start.iter().count() => {
-                path.components().filter(|part| matches!(part, Component::Normal(_))).collect()
+                path.file_name().unwrap_or_default().into()
             }
             Err(_) => return None,
         };
@@ -120,6 +122,7 @@ impl Composer<'_> {
             frozen,
             top,
             results,
+            saves: program.code.shows(&KNOWN.signs.saves),
             repository: OnceCell::new(),
         })
     }

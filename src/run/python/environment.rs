@@ -58,7 +58,7 @@ impl PlannedPoint {
             _ if job.image().is_some() => PythonWish::Nothing,
             (Some("" | "none"), _) | (None, None) => PythonWish::Nothing,
             (Some(named), _) => PythonWish::Named(named),
-            (None, Some(PythonProgram { of_uv: Some(extras), .. })) => PythonWish::OfUv(extras),
+            (None, Some(PythonProgram { of_uv: Some(uv), .. })) => PythonWish::OfUv(&uv.extras),
             _ if enters_one() => PythonWish::Nothing,
             (None, Some(program)) if names_interpreter(program) => PythonWish::Active,
             (None, Some(_)) => PythonWish::Usual,

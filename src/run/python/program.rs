@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::start::{Start, commands_in, is_runner, name_of, without_uv};
+use super::start::{Start, UvRun, commands_in, is_runner, name_of, without_uv};
 use crate::check::COMMANDS;
-use crate::diagnostic::OkOrLog;
+use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Document, Word, files, shell};
 use crate::python::{Code, Entry, KNOWN, LauncherCall, Sharing};
 use crate::recipe::{Job, Placeholders};
@@ -24,8 +24,8 @@ pub struct PythonProgram {
     pub starter: String,
     /// The top-level names of the installed modules that its code imports.
     pub imports: BTreeSet<String>,
-    /// If the command begins with `uv run`, which the job leaves out, the extras and groups that it names.
-    pub of_uv: Option<Vec<String>>,
+    /// The `uv run` of its script, or of its command, which the job leaves out.
+    pub of_uv: Option<UvRun>,
     pub code: Code,
     pub entry: Option<Entry>,
     pub framework: Framework,
@@ -50,8 +50,7 @@ struct Starts {
     all: Vec<Start>,
     has_other_programs: bool,
     scripts: String,
-    /// The extras and groups of a script's `uv run`.
-    of_uv: Option<Vec<String>>,
+    of_uv: Option<UvRun>,
     is_in_script: bool,
 }
 
@@ -62,10 +61,11 @@ impl Workspace<'_> {
         job: &Job,
         (arguments, is_ad_hoc): (&[String], bool),
         known: &mut PythonPrograms,
-    ) -> Option<Rc<PythonProgram>> {
+    ) -> Result<Option<Rc<PythonProgram>>> {
         let base = if is_ad_hoc { self.folder } else { &self.recipe.root };
         let mut words = self.words_before_build(job, arguments, is_ad_hoc);
         let of_uv = without_uv(&mut words);
+        of_uv.iter().filter(|_| job.image().is_none()).try_for_each(|it| require_lock(it, base))?;
         let words = Vec::from_iter(words.iter().map(|word| word.expand(self.environment)));
         let mut starts = Starts::default();
         self.find_starts(&words, base, 0, &mut starts);
@@ -79,11 +79,11 @@ impl Workspace<'_> {
         let of_launcher = Vec::from_iter(launchers.map(|it| &it.given));
         let key = format!("{entries:?} {of_launcher:?} {of_uv:?} {}", starts.scripts);
         if !known.0.contains_key(&key) {
-            let program =
-                PythonProgram { of_uv: of_uv.or(starts.of_uv.take()), ..self.read(starts, base)? };
-            known.0.insert(key.clone(), Rc::new(program));
+            let of_uv = of_uv.or(starts.of_uv.take());
+            let Some(program) = self.read(starts, base) else { return Ok(None) };
+            known.0.insert(key.clone(), Rc::new(PythonProgram { of_uv, ..program }));
         }
-        known.0.get(&key).cloned()
+        Ok(known.0.get(&key).cloned())
     }
 
     /// The command, in which a placeholder that needs the build or the request stands for itself.
@@ -234,6 +234,28 @@ impl Workspace<'_> {
             runs_tests: starts.all.iter().flat_map(|it| &it.entry).any(is_runner),
         })
     }
+}
+
+/// Refuses a `uv run` that would get its packages from elsewhere than the project's lock.
+fn require_lock(call: &UvRun, base: &Path) -> Result<()> {
+    let by_key = "name a lock, a requirements file or an environment with the job's key `python`, and run `python`";
+    if let Some(option) = &call.other_option {
+        return Err(error!(
+            "sortie builds the environment of uv.lock itself, and cannot follow `uv run {option}`"
+        )
+        .hint(format!("leave that option out, or {by_key}")));
+    }
+    let Some(script) = &call.script else { return Ok(()) };
+    let text = files::read_bytes(&base.join(script), LARGEST_SCRIPT).unwrap_or_default();
+    if String::from_utf8_lossy(&text).lines().any(|line| line.trim_end() == "# /// script") {
+        return Err(error!("{script} lists its own dependencies, which sortie does not build")
+            .hint(format!(
+                "`uv export --script {}` writes them as a requirements file",
+                shell::quote(script)
+            ))
+            .hint(by_key));
+    }
+    Ok(())
 }
 
 /// Python runs a folder through its `__main__.py`.

@@ -4,10 +4,18 @@ use std::path::Path;
 
 use crate::check::COMMANDS;
 use crate::host::{Word, shell};
-use crate::python::{Entry, LauncherCall};
+use crate::python::{Entry, KNOWN, LauncherCall};
 
-/// The options of `uv run` that only say how to treat the lock, which sortie never changes.
-const OF_UV: [&str; 5] = ["--frozen", "--locked", "--no-sync", "--offline", "--"];
+/// What a command says to `uv run`.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct UvRun {
+    /// Its extras and groups, and the switches that choose such.
+    pub extras: Vec<String>,
+    /// An option under which uv would use another environment than the lock's.
+    pub other_option: Option<String>,
+    /// The script, if uv is to find the interpreter for it.
+    pub script: Option<String>,
+}
 
 /// One start of Python.
 pub(in crate::run) struct Start {
@@ -18,28 +26,37 @@ pub(in crate::run) struct Start {
     pub launcher: Option<LauncherCall>,
 }
 
-/// Replaces a leading `uv run` by what uv would start. If there was one, returns its extras and groups.
-pub(in crate::run) fn without_uv(command: &mut Vec<Word>) -> Option<Vec<String>> {
+/// Replaces `uv run`, which may follow a prefix such as `env`, by what uv would start.
+pub(in crate::run) fn without_uv(command: &mut Vec<Word>) -> Option<UvRun> {
     let words = Vec::from_iter(command.iter().map(Word::to_string));
-    words.get(..2).filter(|start| name_of(&start[0]) == "uv" && start[1] == "run")?;
-    let (mut at, mut extras) = (2, Vec::new());
+    let is_setting =
+        |word: &&String| word.split_once('=').is_some_and(|it| shell::is_variable_name(it.0));
+    let uv = COMMANDS.program_of(&words[words.iter().take_while(is_setting).count()..])?;
+    let first = words.iter().position(|word| word == uv).filter(|_| name_of(uv) == "uv")?;
+    let (mut at, mut found, mut is_running) = (first + 1, UvRun::default(), false);
     let next = loop {
         let word = words.get(at)?;
         match word.split_once('=').map_or((&**word, None), |(name, value)| (name, Some(value))) {
-            ("--extra" | "--group", Some(name)) => extras.push(name.to_owned()),
+            ("run", None) if !is_running => is_running = true,
+            (option, _) if KNOWN.uv.ignored.has(option) => {}
+            _ if !is_running => return None,
+            ("--extra" | "--group", Some(name)) => found.extras.push(name.to_owned()),
             ("--extra" | "--group", None) => {
                 at += 1;
-                extras.push(words.get(at)?.clone());
+                found.extras.push(words.get(at)?.clone());
             }
-            (option, _) if OF_UV.contains(&option) => {}
-            (option, _) if option.starts_with('-') && option != "-m" => return None,
+            (option, _) if KNOWN.uv.choices.has(option) => found.extras.push(option.to_owned()),
+            (option, _) if option.starts_with('-') && option != "-m" => {
+                return Some(UvRun { other_option: Some(option.to_owned()), ..found });
+            }
             _ => break word,
         }
         at += 1;
     };
-    let python = (next == "-m" || next.ends_with(".py")).then(|| Word::literal("python"));
-    command.splice(..at, python);
-    Some(extras)
+    found.script = next.ends_with(".py").then(|| next.clone());
+    let python = (next == "-m" || found.script.is_some()).then(|| Word::literal("python"));
+    command.splice(first..at, python);
+    Some(found)
 }
 
 pub(super) fn name_of(program: &str) -> &str {
@@ -58,6 +75,15 @@ impl Start {
             let (entry, launcher) = match LauncherCall::of_command(rest) {
                 Some(call) => (call.entry.clone(), Some(call)),
                 None if COMMANDS.is_python(&starter) => match entry_of(rest) {
+                    Some((Entry::Module(name), length))
+                        if KNOWN.project.script_runners.has(&name) =>
+                    {
+                        let script = rest[length..].iter().find(|it| it.ends_with(".py"));
+                        (
+                            Some(script.map_or(Entry::Module(name), |it| Entry::Script(it.into()))),
+                            None,
+                        )
+                    }
                     Some((Entry::Module(name), length)) => {
                         match LauncherCall::of_module(&name, length, rest) {
                             Some(call) => (call.entry.clone(), Some(call)),
@@ -147,6 +173,7 @@ mod tests {
         let script = Some(Entry::Script("a.py".into()));
         assert_eq!(entry("env A=1 /v/bin/python3.12 -u -X dev -Wignore a.py -m b"), script);
         assert_eq!(entry("nsys profile python a.py"), script);
+        assert_eq!(entry("python -m cProfile -o out a.py"), script);
         assert_eq!(entry("conda run -n x python a.py"), script);
         assert_eq!(entry("python -m torch.distributed.run --nnodes 2 a.py"), script);
         assert_eq!(entry("python -um a.b"), Some(Entry::Module("a.b".into())));
@@ -163,6 +190,7 @@ mod tests {
         };
         assert_eq!(without("uv run --frozen a.py -x"), "python a.py -x");
         assert_eq!(without("uv run --extra cuda --group=a -m b"), "python -m b");
+        assert_eq!(without("timeout 9 uv -q run --no-dev a.py"), "timeout 9 python a.py");
         assert_eq!(without("uv run torchrun a.py"), "torchrun a.py");
         assert_eq!(without("uv run --with six a.py"), "uv run --with six a.py");
     }

@@ -198,7 +198,7 @@ fn no_training_goes_on_from_what_was_left_in_the_project() {
     old.iter().chain(&["start.ckpt"]).for_each(|name| drop(sandbox.write(name, "old")));
     let script = "import glob, os, sys\nif False: import torch\n\
                   def unused(): torch.save(torch.load('start.ckpt'), None)\n\
-                  def keep(): torch.save(1, 'model.pt')\nunused, keep\n\
+                  def keep(): torch.save(model.fit(), 'model.pt')\nunused, keep\n\
                   print('found', *sorted(it for it in glob.glob('**', recursive=True) if os.path.isfile(it) and open(it).read() in ('old', 'tracked')))\n\
                   os.makedirs(sys.argv[2], exist_ok=True)\nopen(sys.argv[2] + '/new', 'w')\n";
     sandbox.write("train.py", script);
@@ -280,4 +280,16 @@ fn the_project_s_own_command_is_read_like_its_module() {
     let line = "--site lumi run --dry-run --account project_465000001 -N 1 -- fit";
     let outcome = sortie(&sandbox, line).success().says("8 ranks").says("framework torch");
     assert!(outcome.json()["runs"][0]["script"].as_str().unwrap().contains("supervise project"));
+}
+
+#[test]
+fn an_evaluation_finds_the_checkpoints_that_it_only_reads() {
+    let sandbox = Sandbox::new();
+    sandbox.write("checkpoints/1.pt", "old");
+    sandbox.write("models/last.ckpt", "old");
+    sandbox.write("which.yaml", "weights: models/last.ckpt\n");
+    let script = "import glob\nweights = open('which.yaml').read().split()[1]\n\
+                  print('found', *glob.glob('checkpoints/*'), open(weights).read())\nopen('score', 'w').write('1')\n";
+    sandbox.write("test.py", script);
+    assert_eq!(passed(&sandbox, "-- python3 test.py").lines("found"), ["checkpoints/1.pt old"]);
 }

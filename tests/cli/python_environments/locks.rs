@@ -51,6 +51,20 @@ fn a_lock_is_honoured_without_a_recipe_and_the_project_is_never_stale() {
     assert!(!tool.stdout.contains(&*sandbox.path().join("src").to_string_lossy()));
     assert_eq!(environments(&sandbox).len(), 1);
 
+    bash(&sandbox, "wheel alpha 1.0 beta; wheel beta 1.0; wheel gamma 1.0");
+    sandbox
+        .sortie("run -- env A=1 uv run -q --all-extras show.py gamma".split(' '))
+        .success()
+        .says("gamma 1.0");
+    sandbox.sortie("run -- uv run --with six show.py".split(' ')).status(2).says("`uv run --with`");
+    sandbox.write("inline.py", "# /// script\n# dependencies = []\n# ///\n");
+    sandbox
+        .sortie("run -- uv run inline.py".split(' '))
+        .status(2)
+        .says("lists its own dependencies");
+    sandbox.stand_in("tool", "#!/usr/bin/python3\n");
+    sandbox.sortie(["run", "--", "tool"]).status(2).says("has no `tool`");
+
     // An active environment comes before the lock, but not for `uv run`.
     let active = "uv venv -q ~/venv; . ~/venv/bin/activate; sortie run --";
     bash(&sandbox, &format!("{active} python show.py beta; sortie run -- uv run show.py alpha"))

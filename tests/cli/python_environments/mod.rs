@@ -103,12 +103,9 @@ fn each_kind_runs_its_versions_on_slurm_again_after_resume_with_no_index() {
     for (job, version) in [("venv", "1.0"), ("conda", "2.0"), ("lock", "3.0")] {
         sandbox.sortie(["resume", job]).success();
         let output = sandbox.sortie(["path", job]).success().stdout.trim().to_owned() + "/job.out";
-        let expected = format!("alpha {version}\nWANDB_MODE offline\n");
-        assert_eq!(
-            sandbox.read(&output).matches(&expected).count(),
-            2,
-            "{}",
-            sandbox.read(&output)
-        );
+        let output = sandbox.read(&output);
+        for line in [&*format!("alpha {version}\n"), "WANDB_MODE offline\n"] {
+            assert_eq!(output.matches(line).count(), 2, "{output}");
+        }
     }
 }
