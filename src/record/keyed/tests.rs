@@ -68,7 +68,7 @@ fn only_a_torn_last_line_is_forgiven() {
 #[test]
 fn a_column_is_found_however_the_table_is_written() {
     for text in [
-        "step,a\n0,1.5\n1,\n2,2\n",
+        "step,a\n0,\n1,1.5\n2,\n3,2\n",
         "\u{feff}a,step\r\n1.5,0\r\n\r\n,\r\n2,1",
         "step,a\r0,1.5\r1,2\r",
         "Results of a run, day 1\n\nstep;a\n0;1,5\n1;2\nThe end\n",
