@@ -90,7 +90,12 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
         jobs: args.jobs,
         arguments: args.arguments,
         stdin: None,
-        sweep: Sweep { shape: args.shape, vary: args.vary, repeat: args.repeat.map(u32::from) },
+        sweep: Sweep {
+            shape: args.shape,
+            vary: args.vary,
+            repeat: args.repeat.map(u32::from),
+            only: Vec::new(),
+        },
         allow: args.allow,
         strict: context.strict,
         profiler: args.profiler,

@@ -27,7 +27,7 @@ pub struct Args {
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
     let workspace = context.workspace(args.arguments.is_empty() || args.job.is_some())?;
-    let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: Some(1) };
+    let sweep = Sweep { shape: args.shape, vary: args.vary, repeat: Some(1), only: Vec::new() };
     let options = RunOptions {
         jobs: args.job.into_iter().collect(),
         arguments: args.arguments,

@@ -44,6 +44,12 @@ impl FromStr for RankRange {
     }
 }
 
+impl std::fmt::Display for RankRange {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}-{}", self.first, self.last)
+    }
+}
+
 impl RankRange {
     pub fn contains(&self, rank: u32) -> bool {
         (self.first..=self.last).contains(&rank)

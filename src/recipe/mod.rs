@@ -28,7 +28,7 @@ pub use job::Job;
 pub use metric::{Better, Count, Metric, ScalingKind, Take};
 pub use package::{BuildPlace, BuildRequest, GpuTargets, Package, System};
 pub use placeholder::{Filling, Placeholders, near_misses_in};
-pub use point::{MOST_RUNS, Point, Sweep};
+pub use point::{MOST_RUNS, Point, Sweep, key_of_flag};
 pub use profiler_args::ProfilerArgs;
 pub use scalar::{Scalar, Variables};
 pub use stop_signal::StopSignal;

@@ -23,6 +23,8 @@ pub struct Sweep {
     /// Each as `KEY=A,B`.
     pub vary: Vec<String>,
     pub repeat: Option<u32>,
+    /// Unless this is empty, only these points are run, each as that repeat.
+    pub only: Vec<(Point, u32)>,
 }
 
 /// A key that varies, and each of its values with the settings that it brings.
@@ -45,7 +47,8 @@ impl Sweep {
         own: &Document,
     ) -> Result<Vec<(Point, Job)>> {
         let merged = defaults.under(own);
-        let axes = self.axes(&merged)?;
+        let mut axes = self.axes(&merged)?;
+        self.narrow(name, &mut axes).map_err(|error| error.at(own.locate(&[])))?;
         let repeat = self.repeat.or(merged.value("repeat")?).unwrap_or(1) as usize;
         let points =
             axes.iter().fold(1usize, |product, axis| product.saturating_mul(axis.choices.len()));
@@ -75,7 +78,31 @@ impl Sweep {
                 job.case = case;
                 Ok((point, job))
             })
+            .filter(|it| it.as_ref().map_or(true, |(point, _)| self.wants(point)))
             .collect()
+    }
+
+    fn wants(&self, point: &Point) -> bool {
+        self.only.is_empty() || self.only.iter().any(|(wanted, _)| wanted == point)
+    }
+
+    /// Drops the values that no point of `only` has. Fails unless `axes` lead to each of those points.
+    fn narrow(&self, name: &str, axes: &mut [SweepAxis]) -> Result<()> {
+        for (point, _) in &self.only {
+            let leads_there = |axis: &SweepAxis| {
+                axis.choices.iter().any(|(value, _)| point.get(&axis.key) == Some(value))
+            };
+            if point.len() != axes.len() || !axes.iter().all(leads_there) {
+                let keys = Vec::from_iter(point.iter().map(|(key, it)| format!(" {key}={it}")));
+                let which = if keys.is_empty() { " without `vary`".into() } else { keys.concat() };
+                return Err(error!("job `{name}` no longer has the point{which}")
+                    .hint("give its `vary` and `cases` the values that they had"));
+            }
+        }
+        for SweepAxis { key, choices } in axes.iter_mut().filter(|_| !self.only.is_empty()) {
+            choices.retain(|(value, _)| self.only.iter().any(|(it, _)| it.get(key) == Some(value)));
+        }
+        Ok(())
     }
 
     /// Returns what varies. A flag that fixes a key replaces the recipe's list for it, as `--vary` does.
@@ -199,6 +226,12 @@ fn check_length(key: &str, values: usize) -> Result<()> {
         return Err(Error::new(excess).hint("split the sweep into several jobs"));
     }
     Ok(())
+}
+
+/// The key that the flag `KEY=A,B` varies, as a point has it.
+pub fn key_of_flag(flag: &str) -> String {
+    let key = flag.split('=').next().unwrap_or_default().trim();
+    if key.contains('.') { key.to_owned() } else { key.replace('-', "_") }
 }
 
 /// Turns `KEY=A,B` into the TOML that a recipe would hold.

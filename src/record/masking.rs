@@ -46,6 +46,14 @@ impl Record {
         for text in lists.into_iter().flatten().chain(self.variables.values_mut()) {
             found.iter().for_each(|secret| *text = text.replace(secret, secrets::MASK));
         }
+        let holds_one = |word: &String| found.iter().any(|secret| word.contains(secret));
+        if let Some(call) = self.call.as_mut().filter(|it| it.arguments.iter().any(holds_one)) {
+            let call = std::sync::Arc::make_mut(call);
+            call.is_masked = true;
+            for text in &mut call.arguments {
+                found.iter().for_each(|secret| *text = text.replace(secret, secrets::MASK));
+            }
+        }
         !found.is_empty()
     }
 }

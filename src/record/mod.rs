@@ -2,6 +2,7 @@
 
 mod abort;
 mod agreement;
+mod call;
 mod checkouts;
 mod elsewhere;
 mod events;
@@ -32,6 +33,7 @@ mod verdict;
 pub use crate::slurm::Ending;
 pub use abort::Abort;
 pub use agreement::{compare_siblings, meets_other_point, note_siblings};
+pub use call::Call;
 pub use checkouts::Checkouts;
 pub use elsewhere::runs_under;
 pub use events::{Attempt, AttemptNotes, Events, FULL_AT_END, Note};

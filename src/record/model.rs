@@ -77,6 +77,9 @@ pub struct Record {
     pub source: Provenance,
     /// The digest of the recipe as `job.recipe` has it.
     pub recipe_digest: Option<String>,
+    /// What the call gave beside the recipe. A person's own script has none, nor has a run of 0.1.0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub call: Option<Arc<super::Call>>,
     #[serde(default)]
     pub inputs: Vec<InputUsed>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

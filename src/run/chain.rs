@@ -75,16 +75,19 @@ impl<'a> Chain<'a> {
         Ok(())
     }
 
-    /// A dependency keeps its own shape. Of the command line it gets only the account, the
-    /// reservation, the toolchain and `--sbatch`.
     fn sweep_for(&self, name: &String) -> Sweep {
         if self.named.contains(name) {
             return self.options.sweep.clone();
         }
-        let Shape { account, reservation, toolchain, sbatch, .. } =
-            self.options.sweep.shape.clone();
-        Sweep::of(Shape { account, reservation, toolchain, sbatch, ..Shape::default() })
+        of_dependency(&self.options.sweep)
     }
+}
+
+/// A dependency keeps its own shape. Of the command line it gets only the account, the
+/// reservation, the toolchain and `--sbatch`.
+pub fn of_dependency(sweep: &Sweep) -> Sweep {
+    let Shape { account, reservation, toolchain, sbatch, .. } = sweep.shape.clone();
+    Sweep::of(Shape { account, reservation, toolchain, sbatch, ..Shape::default() })
 }
 
 /// The runs of the job `name` among `drafts` that agree with `point` on the keys that both vary.

@@ -155,20 +155,29 @@ impl<'a> Composer<'a> {
             let (view, root) = (&points[0].target.view, &self.workspace.recipe.root);
             let is_test = view.document.strings().contains(&("test", &job.name))
                 && arguments.is_empty()
-                && self.options.sweep.vary.is_empty();
+                && self.options.sweep.vary.is_empty()
+                && self.options.sweep.only.is_empty();
+            let only = if is_named { self.options.sweep.only.as_slice() } else { &[] };
             let shared = Record {
                 test_definition: is_test
                     .then(|| test_definition(view, root, &job.name))
                     .transpose()?,
                 created,
                 sweep: unique_token(),
-                sweep_size: points.len() * repeats as usize,
+                sweep_size: match only.len() {
+                    0 => points.len() * repeats as usize,
+                    some => some,
+                },
+                call: Some(self.call(&points[0], planned)),
                 is_depended_on: planned.iter().any(|it| it.job.depends_on.contains(&job.name)),
                 ..self.blank_record(&points[0])
             };
             for repeat in 1..=repeats {
+                let is_wanted = |(it, _): &(&PlannedPoint, _)| {
+                    only.is_empty() || only.iter().any(|own| own.1 == repeat && own.0 == it.point)
+                };
                 for ((point, provided), number) in
-                    points.iter().zip(&job_software).zip(&mut numbers)
+                    points.iter().zip(&job_software).filter(is_wanted).zip(&mut numbers)
                 {
                     let id = Runs::id(&job.name, number);
                     let subject = Subject::new(

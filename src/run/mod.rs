@@ -1,5 +1,6 @@
 //! From a recipe's jobs to runs: plan, build, write each run's folder, submit and follow.
 
+mod again;
 mod allocation;
 mod arguments;
 mod blocked;

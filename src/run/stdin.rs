@@ -40,6 +40,10 @@ impl Stdin {
         Self::of(stdin).context(|| "cannot read the standard input".to_owned())
     }
 
+    pub fn of_file(path: PathBuf) -> Self {
+        Self { path, is_inherited: false, copy: None }
+    }
+
     pub fn is_copy(&self) -> bool {
         self.copy.is_some()
     }
