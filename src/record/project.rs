@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Checkouts, Run};
 use crate::diagnostic::text::slug;
-use crate::diagnostic::{Error, Result, console};
+use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::{Digest, Lock};
 use crate::job::names;
 use crate::slurm::JobId;
@@ -84,6 +84,22 @@ impl Runs {
             .map(|entry| entry.path())
     }
 
+    /// The runs of the job named `job` as they are stored, the newest first. Each is opened only when it is
+    /// asked for. Copies under other names, and records that cannot be read, are left out.
+    pub fn latest_of<'a>(&'a self, job: &'a str) -> impl Iterator<Item = Run> + 'a {
+        let dirs = self.folders.iter().flat_map(|folder| Self::dirs_in(folder));
+        let numbered = dirs.filter_map(|dir| Some((number_of(&dir)?, dir)));
+        let mut dirs =
+            Vec::from_iter(numbered.filter(|(at, dir)| dir.ends_with(Self::id(job, *at))));
+        dirs.sort_unstable();
+        let runs = dirs.into_iter().rev().filter_map(|(_, dir)| Run::open(&dir).ok_or_log());
+        runs.filter(move |run| run.record.job == job && run.has_its_own_name() && self.owns(run))
+    }
+
+    fn owns(&self, run: &Run) -> bool {
+        run.record.checkout.as_ref().is_none_or(|id| !self.others.contains(id))
+    }
+
     /// Opens all the runs, the oldest first. A record that cannot be read is skipped with a warning.
     pub fn all(&self) -> Vec<Run> {
         let dirs = self.folders.iter().flat_map(|folder| Self::dirs_in(folder));
@@ -104,7 +120,7 @@ impl Runs {
                 }
             })
             .collect();
-        runs.retain(|run| run.record.checkout.as_ref().is_none_or(|id| !self.others.contains(id)));
+        runs.retain(|run| self.owns(run));
         runs.sort_by_cached_key(|run| (run.record.created, number_of(Path::new(run.id()))));
         // A copy of a run's folder shares its job, which must not be cancelled or resumed twice.
         runs.dedup_by(|later, earlier| {

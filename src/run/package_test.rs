@@ -60,10 +60,11 @@ impl Workspace<'_> {
 
     /// The last runs of the test with this same build. Returns none if they have failed.
     fn earlier_runs(&self, test: &PackageTest) -> Vec<Run> {
-        let mut runs = super::runs_of(&self.recipe.root, &self.config, None).all();
+        let project = super::runs_of(&self.recipe.root, &self.config, None);
+        let mut runs = Vec::from_iter(project.latest_of(&test.job));
+        runs.reverse();
         runs.retain(|run| {
             run.record.test_definition.as_ref() == Some(&test.definition)
-                && run.record.job == test.job
                 && run.record.site == self.site.name
         });
         let sweep = runs.iter().rfind(|run| uses(run, test)).map(|run| run.record.sweep.clone());
