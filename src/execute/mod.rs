@@ -17,17 +17,21 @@ pub use foreign::ForeignFollower;
 pub use refresh::refresh;
 pub use relay::{Relay, Sink};
 pub use restore::restored;
-pub use submission::{Submission, SubmissionKind};
+pub use submission::{Submission, SubmissionKind, SweepMember};
 pub use supervisor::supervise;
+
+use std::collections::HashSet;
+use std::path::PathBuf;
 
 use crate::diagnostic::{Error, Result};
 use crate::host::Environment;
 use crate::record::{JobStatus, Outcome, Run, RunState};
 use crate::shape::JobHost;
 
-/// A failure to submit. The jobs from `first_refused` on are certainly not with the scheduler.
+/// A failure to submit.
 pub struct Refused {
-    pub first_refused: usize,
+    /// The folders of the runs that are certainly not with the scheduler, nor kept for later.
+    pub untaken: HashSet<PathBuf>,
     pub error: Error,
 }
 
@@ -39,30 +43,24 @@ fn submissions_of<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Vec<Submission
 pub fn submit(runs: &mut [&mut Run], environment: &Environment) -> Result<(), Refused> {
     let Some(first) = runs.first() else { return Ok(()) };
     let mut jobs = submissions_of(runs.iter().map(|run| &**run));
-    let start = |environment: &Environment| {
-        local::start(&jobs, environment).map_err(|error| Refused { first_refused: 0, error })
-    };
+    let start = |environment: &Environment| local::start(&jobs, environment);
     let submitted = match first.record.scheduler {
         JobHost::Batch => submit_to_slurm(runs, &mut jobs, environment),
         JobHost::Local => start(environment),
         JobHost::Allocation => start(&crate::slurm::inherited::for_steps(environment)),
     };
-    for (run, job) in runs.iter_mut().zip(jobs) {
-        run.update(Outcome { scheduler_id: job.job_id, ..run.record.outcome.clone() });
+    for (run, job) in runs.iter_mut().zip(&jobs) {
+        run.update(Outcome { scheduler_id: job.job_id.clone(), ..run.record.outcome.clone() });
     }
-    submitted
+    let untaken = jobs.into_iter().filter(|job| !job.is_taken).map(|job| job.folder);
+    submitted.map_err(|error| Refused { untaken: untaken.collect(), error })
 }
 
 /// `jobs` are those of `runs`. Each is submitted with the variables that its run has kept.
-fn submit_to_slurm(
-    runs: &[&mut Run],
-    jobs: &mut [Submission],
-    shell: &Environment,
-) -> Result<(), Refused> {
+fn submit_to_slurm(runs: &[&mut Run], jobs: &mut [Submission], shell: &Environment) -> Result<()> {
     let mut done = 0;
     for same in runs.chunk_by(|a, b| a.record.kept_variables == b.record.kept_variables) {
-        batch::submit(&mut jobs[done..][..same.len()], &restored(&same[0].record, shell))
-            .map_err(|it| Refused { first_refused: done + it.first_refused, ..it })?;
+        batch::submit(&mut jobs[done..][..same.len()], &restored(&same[0].record, shell))?;
         done += same.len();
     }
     Ok(())

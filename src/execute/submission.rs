@@ -1,13 +1,15 @@
 //! A job as the scheduler sees it, apart from what it is for.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::host::{Environment, ProcessId, unique_token};
+use crate::diagnostic::Result;
+use crate::host::{Environment, ProcessId, files, unique_token};
 use crate::job::names;
-use crate::record::{Events, JobStatus, OwnScript, Run, RunState};
+use crate::record::{Events, JobStatus, Note, OwnScript, Run, RunState};
 use crate::shape::Request;
 
 /// For how long another machine's sortie is trusted to be about to submit a job that it has prepared.
@@ -26,6 +28,9 @@ pub struct Submission {
     pub folder: PathBuf,
     #[serde(skip)]
     pub kind: SubmissionKind,
+    /// The id of its run's sweep.
+    #[serde(skip)]
+    pub sweep: String,
     /// The job's comment, by which it is found if its id was never written down.
     pub token: String,
     #[serde(rename = "scheduler_name")]
@@ -45,6 +50,9 @@ pub struct Submission {
     /// The state that sortie gave the job when it saw it end.
     #[serde(skip)]
     pub verdict: Option<RunState>,
+    /// This call has submitted it, found it submitted, or kept it for later.
+    #[serde(skip)]
+    pub is_taken: bool,
 }
 
 /// Whether a submission has a Slurm job to itself.
@@ -57,6 +65,23 @@ pub enum SubmissionKind {
     /// It is a person's own script, or one task of its array. `sbatch` answers in the file `answer` of
     /// the script's leader, once for all the tasks that are submitted together.
     Script { script: OwnScript, answer: String },
+    /// It is submitted with others of its sweep, and its events say in which call of `sbatch`.
+    Sweep(SweepMember),
+}
+
+/// What decides which runs of a sweep share an array.
+#[derive(Debug, Clone)]
+pub struct SweepMember {
+    /// These two are those of the run's `Grouping`.
+    pub folder: PathBuf,
+    pub round: Option<u32>,
+    pub options: Vec<String>,
+    pub at_once: Option<u32>,
+}
+
+/// The file in a sweep's `folder` that holds the answer for the claim `name`.
+pub(super) fn answer_of_claim(folder: &Path, name: &str) -> PathBuf {
+    folder.join(format!("{name}.submit"))
 }
 
 impl Submission {
@@ -75,7 +100,11 @@ impl Submission {
     }
 
     pub fn new_token() -> String {
-        format!("sortie:{}", unique_token())
+        Self::token_of(&unique_token())
+    }
+
+    pub(super) fn token_of(name: &str) -> String {
+        format!("sortie:{name}")
     }
 
     pub fn of_run(run: &Run) -> Self {
@@ -85,10 +114,19 @@ impl Submission {
             let events = script.task.map(|_| Events::read(&run.dir)).unwrap_or_default();
             SubmissionKind::Script { script, answer: events.answer_file().to_owned() }
         });
+        let sweep = record.grouping.as_ref().map(|grouping| {
+            SubmissionKind::Sweep(SweepMember {
+                folder: grouping.folder.clone(),
+                round: grouping.round,
+                options: record.shared_options(),
+                at_once: record.at_once.filter(|most| *most > 0),
+            })
+        });
         Self {
             label: record.id.clone(),
             folder: run.dir.clone(),
-            kind: pack.or(script).unwrap_or_default(),
+            kind: pack.or(script).or(sweep).unwrap_or_default(),
+            sweep: record.sweep.clone(),
             token: record.token.clone(),
             job_name: record.scheduler_name.clone(),
             job_id: record.outcome.scheduler_id.clone(),
@@ -99,13 +137,16 @@ impl Submission {
             queue_limit: record.queue_limit,
             dependencies: record.dependencies.clone(),
             verdict: run.has_ended().then(|| run.state()),
+            is_taken: false,
         }
     }
 
     /// The folder that holds the job's files, and the names of its script and its output there.
     pub fn files(&self) -> (&Path, &str, &str) {
         match &self.kind {
-            SubmissionKind::Single => (&self.folder, names::SCRIPT, names::OUTPUT),
+            SubmissionKind::Single | SubmissionKind::Sweep(_) => {
+                (&self.folder, names::SCRIPT, names::OUTPUT)
+            }
             SubmissionKind::Pack { leader } => (leader, names::PACK_SCRIPT, names::PACK_OUTPUT),
             SubmissionKind::Script { script, .. } => (&script.leader, names::SCRIPT, names::OUTPUT),
         }
@@ -113,10 +154,45 @@ impl Submission {
 
     /// The file of `sbatch`'s answer, or of the processes of a job without a scheduler.
     pub fn answer_file(&self) -> PathBuf {
-        match &self.kind {
-            SubmissionKind::Script { script, answer } => script.leader.join(answer),
+        self.answer_file_by(&self.member().map(|_| Events::read(&self.folder)).unwrap_or_default())
+    }
+
+    pub(super) fn answer_file_by(&self, events: &Events) -> PathBuf {
+        match (&self.kind, &events.claim) {
+            (SubmissionKind::Script { script, answer }, _) => script.leader.join(answer),
+            (SubmissionKind::Sweep(sweep), Some(claim)) => {
+                answer_of_claim(&sweep.folder, &claim.name)
+            }
             _ => self.files().0.join(names::SUBMISSION),
         }
+    }
+
+    /// Frees the job for another call of `sbatch`, if its answer is one of `known`.
+    pub fn forget_answer_among(&self, known: &HashSet<PathBuf>) -> Result<()> {
+        let events = Events::read(&self.folder);
+        match (self.answer_file_by(&events), events.claim) {
+            (file, _) if !known.contains(&file) => Ok(()),
+            // The other runs of the array still need the file.
+            (_, Some(claim)) => Note::Released(&claim.name).append(&self.folder),
+            (file, None) => files::remove(&file),
+        }
+    }
+
+    pub(super) fn note_submitted(&mut self, id: Option<String>) {
+        (self.job_id, self.is_taken) = (id, true);
+    }
+
+    /// Keeps the job for later. Its events may say so already.
+    pub(super) fn defer(&mut self, is_noted: bool) -> Result<()> {
+        if !is_noted {
+            Note::Deferred.append(&self.folder)?;
+        }
+        self.is_taken = true;
+        Ok(())
+    }
+
+    pub fn member(&self) -> Option<&SweepMember> {
+        if let SubmissionKind::Sweep(member) = &self.kind { Some(member) } else { None }
     }
 
     pub fn own_script(&self) -> Option<&OwnScript> {
@@ -126,7 +202,7 @@ impl Submission {
         }
     }
 
-    /// Its number in its array.
+    /// Its number in the array of a person's own script.
     pub fn task(&self) -> Option<u32> {
         self.own_script()?.task
     }

@@ -9,6 +9,7 @@ use super::{JobPlan, LauncherKind, Supervision, names};
 use crate::binary::Pmi;
 use crate::host::Word;
 use crate::host::shell::{comment, quote, quote_path};
+use crate::shape::JobHost;
 use crate::slurm::{self, directives, variable};
 
 /// The limit for the probe of the placement. A launch on thousands of nodes takes far less.
@@ -101,7 +102,18 @@ impl JobPlan {
             self.dir.iter().skip(self.dir.iter().count().saturating_sub(2)).collect();
         let is_tied = supervision.is_tied_to_dir || work.contains(&*name.to_string_lossy());
         let guard = guard_against_copies(!is_tied);
-        let attempt = if self.host.is_under_slurm() { slurm::script::ATTEMPT } else { "$$ 0" };
+        let (attempt, number) = match self.host.is_under_slurm() {
+            true => (slurm::script::ATTEMPT, format!(" \"{}\"", slurm::script::JOB_NUMBER)),
+            false => ("$$ 0", String::new()),
+        };
+        // A program that can be continued may requeue itself, and must then know that it is a task.
+        let may_requeue = supervision.signal.is_some() || self.inputs.checkpoint.is_some();
+        let naming = match self.host {
+            JobHost::Batch if may_requeue => [slurm::script::NAME_JOB, ""],
+            JobHost::Batch => [slurm::script::NAME_JOB, slurm::script::HIDE_ARRAY],
+            JobHost::Allocation => [slurm::script::NAME_ALLOCATION, ""],
+            JobHost::Local => ["", ""],
+        };
         let own_output = match self.dir.to_string_lossy().contains('\\') && self.host.is_batch() {
             true => slurm::script::redirect_output(names::OUTPUT),
             false => String::new(),
@@ -110,7 +122,7 @@ impl JobPlan {
             r#"
 sortie_dir={dir}
 {guard}cd "$sortie_dir" || exit
-{own_output}
+{own_output}{naming}
 # Status 0 does not prove that a job ran undisturbed, so it notes what happens for sortie to judge.
 sortie_note() {{
     local written
@@ -118,7 +130,7 @@ sortie_note() {{
     printf '%(%s)T %s\n' -1 "{attempt} $written $*" >>"$sortie_dir/{events}"
 }}
 trap 'sortie_note signalled' TERM
-{warning}sortie_note started "$HOSTNAME"
+{warning}sortie_note started "$HOSTNAME"{number}
 
 # The monitor writes the output, so that none is lost unnoticed, and tells new results from old files.
 sortie_program={sortie}
@@ -133,6 +145,7 @@ trap 'sortie_note stopped $?; exit 143' TERM
 "#,
             sortie = quote_path(&supervision.sortie),
             monitor = names::MONITOR,
+            naming = naming.concat(),
             dir = quote_path(&self.dir),
             warning = self.signal_trap(supervision),
             output = names::OUTPUT,

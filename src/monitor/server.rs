@@ -50,6 +50,7 @@ pub fn serve(dir: &Path, environment: &Environment) -> Result<()> {
     // Listening comes first, so that the script learns of any failure below at once.
     let listener = socket::listen(environment)?;
     let run = Run::open(dir)?;
+    run.take_files_of_call();
     let (log, disk, files) = (JobLog::new(dir)?, DiskWatcher::new(dir), MetricFiles::new(&run));
     let (streams, offered) = (Streams::new()?, Vec::new());
     let script = Pid::as_raw(rustix::process::getppid());

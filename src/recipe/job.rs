@@ -59,6 +59,8 @@ pub struct JobKeys {
     pub allow: Words,
     /// Run all the points in turn in one Slurm job, so that their timings share the nodes
     pub pack: bool,
+    /// The most runs of the job's sweep that run at one time
+    pub at_once: Option<NonZeroU32>,
     /// Jobs that must have passed before this one starts
     pub depends_on: Words,
     /// The file that the program saves its state in; `*` matches any part of a name

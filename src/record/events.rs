@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use super::{Abort, Ending, FileParts, ScriptReport, ScriptSeen};
+use super::{Abort, Claim, Ending, FileParts, ScriptReport, ScriptSeen};
 use crate::diagnostic::text::one_line;
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, files};
@@ -24,6 +24,10 @@ pub struct Events {
     pub cancel_requested: bool,
     /// The run is to be submitted later.
     pub deferred: bool,
+    /// A try to submit it has had to wait.
+    pub held_back: bool,
+    /// This outlasts a resume unless that releases it, since its `sbatch` may have come in between.
+    pub claim: Option<Claim>,
     ending: Option<Ending>,
     pub earlier: BeforeResume,
     /// When the run was last resumed, in seconds since 1970.
@@ -131,6 +135,9 @@ impl JobAtExit {
 pub enum Note<'a> {
     Cancel,
     Deferred,
+    Claimed(&'a Claim),
+    /// The claim of this name is over.
+    Released(&'a str),
     /// The run is resumed. This holds the scheduler's id for the job that has ended and, for an array's
     /// task, the name of the file for `sbatch`'s next answer.
     Resumed(Option<&'a str>, Option<&'a str>),
@@ -155,6 +162,8 @@ impl Note<'_> {
         let (event, detail): (_, &str) = match *self {
             Self::Cancel => ("cancel", ""),
             Self::Deferred => ("deferred", ""),
+            Self::Claimed(claim) => ("claimed", &claim.to_string()),
+            Self::Released(name) => ("released", name),
             Self::Resumed(job, answer) => {
                 ("resumed", &format!("{} {}", job.unwrap_or("-"), answer.unwrap_or_default()))
             }
@@ -353,10 +362,12 @@ impl Events {
     fn add_note(&mut self, time: Option<u64>, event: &str, detail: String) -> Option<()> {
         match event {
             "cancel" => self.cancel_requested = true,
-            "deferred" => self.deferred = true,
+            "deferred" => (self.deferred, self.held_back) = (true, true),
+            "claimed" => self.claim = Claim::parse(&detail),
+            "released" => self.claim = self.claim.take().filter(|claim| claim.name != detail),
             "ended" => self.ending = JobState::parse(&detail).ending(),
             "resumed" => {
-                let Self { mut earlier, attempts, .. } = std::mem::take(self);
+                let Self { mut earlier, attempts, claim, .. } = std::mem::take(self);
                 earlier.attempts.extend(attempts);
                 let (job, answer_file) = detail.split_once(' ').unzip();
                 let answer_file = answer_file.filter(|it| !it.contains('/')).map(str::to_owned);
@@ -364,6 +375,7 @@ impl Events {
                 *self = Self {
                     earlier,
                     answer_file,
+                    claim,
                     resumed_at: time,
                     deferred: true,
                     ..Self::default()

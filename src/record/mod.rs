@@ -9,11 +9,13 @@ mod events;
 mod file_parts;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod grouping;
 mod keyed;
 mod masking;
 mod metrics;
 mod model;
 mod number;
+mod options;
 mod outcome;
 mod output;
 mod own_script;
@@ -38,6 +40,7 @@ pub use checkouts::Checkouts;
 pub use elsewhere::runs_under;
 pub use events::{Attempt, AttemptNotes, Events, FULL_AT_END, Note};
 pub use file_parts::{FilePart, FileParts, fingerprint};
+pub use grouping::{Claim, Grouping};
 pub use model::{
     Continuation, ImageUsed, InputUsed, Outcome, PackageUsed, Record, RunState, Verdict, WatchKind,
     Watched,

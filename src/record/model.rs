@@ -126,6 +126,11 @@ pub struct Record {
     pub test_definition: Option<String>,
     /// The folder of the first run of its pack, which holds the files of their common job.
     pub pack: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grouping: Option<super::Grouping>,
+    /// The most runs of its sweep that may run at one time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub at_once: Option<u32>,
     pub continuation: Option<Continuation>,
     pub profiler: Option<ProfilerUsed>,
     /// The most jobs that the site lets a user have queued in its partition.

@@ -108,6 +108,9 @@ impl Run {
     /// Stores `outcome`. If that fails nothing is lost, since the outcome is derived again next time.
     pub fn update(&mut self, outcome: Outcome) {
         if outcome != self.record.outcome {
+            if outcome.state != RunState::Pending {
+                self.take_files_of_call();
+            }
             self.record.outcome = outcome;
             // After `clean`, a new run can have this one's folder.
             let file = self.dir.join(names::RECORD);

@@ -68,7 +68,8 @@ impl Evidence<'_> {
         let lacks_events = self.events.attempts.last().is_none_or(|it| it.status.is_none())
             && self.ending == Some(&Ending::Failed);
         // A task is taken as cancelled only because nothing shows that it has started.
-        let is_task = self.record.script.as_ref().is_some_and(|script| script.task.is_some());
+        let is_task = self.record.script.as_ref().is_some_and(|script| script.task.is_some())
+            || self.record.grouping.is_some();
         let lacks_events = lacks_events
             || (is_task && self.events.attempts.is_empty() && verdict.state == RunState::Cancelled);
         self.record.scheduler.is_batch()

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Draft;
 use super::compose::Composer;
 use super::inputs::Places;
+use super::{Draft, grouping};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, ProcessId, Readers, files, readers, secrets};
 use crate::job::names;
@@ -25,7 +25,7 @@ pub fn create(
 
 fn stage_and_publish(
     composer: &Composer,
-    drafts: Vec<Draft>,
+    mut drafts: Vec<Draft>,
     checkout: Option<String>,
     staging: &Path,
 ) -> Result<Vec<Run>> {
@@ -43,6 +43,11 @@ fn stage_and_publish(
         shared.push(names::RECIPE);
     }
     let states = composer.inputs.publish(drafts.iter().flat_map(|draft| &draft.record.holds))?;
+    grouping::group(&mut drafts);
+    let sweeps = drafts.iter().filter_map(|draft| Some(&draft.record.grouping.as_ref()?.folder));
+    for folder in indexmap::IndexSet::<_>::from_iter(sweeps) {
+        grouping::create_folder(folder, staging, &shared)?;
+    }
     let mut runs = Vec::new();
     for draft in drafts {
         let script = draft.script();
@@ -58,6 +63,7 @@ fn stage_and_publish(
         fs_err::write(staged.join(names::OUTPUT), "")?;
         shared
             .iter()
+            .filter(|_| record.grouping.is_none())
             .try_for_each(|it| files::link_or_copy(&staging.join(it), &staged.join(it)))?;
         for watched in record.watched.iter_mut().filter(|it| it.kind == WatchKind::Frozen) {
             watched.state = states.get(&watched.path).cloned().unwrap_or(watched.state.take());

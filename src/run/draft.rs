@@ -11,7 +11,7 @@ use crate::diagnostic::{Finding, Result};
 use crate::host::Word;
 use crate::job::{InputPlan, JobPlan, LaunchPlan, Supervision, names};
 use crate::record::{Abort, Record, WatchKind};
-use crate::shape::{Framework, Request};
+use crate::shape::Framework;
 use crate::site::Site;
 
 /// A run that exists only in memory.
@@ -53,7 +53,7 @@ impl Draft {
             title: title(&record),
             host: record.scheduler,
             share: subject.planned.allocation.share().cloned(),
-            options: batch_options(&record, &record.request, output),
+            options: record.batch_options(&record.request, output),
             dir: subject.dir.clone(),
             inputs: InputPlan {
                 copies: facts.copies,
@@ -130,6 +130,7 @@ fn complete(
         stdin: facts.stdin.clone(),
         scaling: job.scaling,
         stop_if_idle: job.stop_if_idle,
+        at_once: job.at_once.map(u32::from),
         ranks_by_node: subject
             .planned
             .allocation
@@ -170,30 +171,6 @@ fn supervision(sortie: &Path, subject: &Subject, facts: &RunFacts, record: &Reco
         signal: job.signal,
         abort_variables: Abort::variables().collect(),
     }
-}
-
-/// The options for `sbatch`: those of `request`, and sortie's own. A script that sortie will not
-/// follow has no `output`.
-pub fn batch_options(record: &Record, request: &Request, output: Option<&str>) -> Vec<String> {
-    let mut options = Vec::new();
-    if request.option("job-name").is_none() {
-        options.push(format!("--job-name={}", record.scheduler_name));
-    }
-    options.extend_from_slice(&request.options);
-    let Some(output) = output else { return options };
-    options.extend([format!("--output={output}"), "--open-mode=append".into()]);
-    // The user's own comment stays, since a site may want it. The job is then found by its folder.
-    if request.option("comment").is_none() {
-        options.push(format!("--comment={}", record.token));
-    }
-    let Some(continuation) = &record.continuation else { return options };
-    if let Some((stop, limit)) = continuation.signal.zip(request.time) {
-        options.push(format!("--signal=B:{}@{}", stop.signal_for_script(), stop.lead(limit)));
-    }
-    if !request.options.iter().any(|option| option == "--requeue" || option == "--no-requeue") {
-        options.push(if continuation.attempts > 1 { "--requeue" } else { "--no-requeue" }.into());
-    }
-    options
 }
 
 fn title(record: &Record) -> String {

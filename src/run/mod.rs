@@ -16,6 +16,7 @@ mod fit;
 mod freezing;
 mod frozen_inputs;
 mod gather;
+mod grouping;
 mod indirect_mpi;
 mod inputs;
 mod interactive;

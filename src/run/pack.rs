@@ -38,8 +38,7 @@ impl Workspace<'_> {
         let (first, last) = (&drafts[0].record.id, &drafts[drafts.len() - 1].record.id);
         let project = &self.recipe.name;
         let title = format!("Runs {first} to {last} of {project}, in turn. Written by sortie.");
-        let options =
-            super::draft::batch_options(&drafts[0].record, &request, Some(names::PACK_OUTPUT));
+        let options = drafts[0].record.batch_options(&request, Some(names::PACK_OUTPUT));
         let script = pack_script(&title, &options, &leader, sortie);
         let file =
             |name: &str, text| Input::new(leader.join(name), name.into(), InputKind::Own(text));

@@ -64,6 +64,7 @@ impl Cleanup<'_> {
         dirs.retain(|dir| agreed.is_none_or(|agreed| agreed.contains(dir)));
         let removed_runs = &dirs.iter().cloned().collect();
         dirs.extend(roots.iter().flat_map(|root| leftovers(root, removed_runs)));
+        dirs.extend(roots.iter().flat_map(|it| super::grouping::unused_folders(it, removed_runs)));
         let mut folders = Vec::from_iter(dirs.iter().map(|dir| (dir.clone(), size_of(dir))));
         if !self.dry_run {
             files::discard_all(dirs.iter().map(PathBuf::as_path))?;

@@ -56,9 +56,8 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
     require_no_successors(&failed().collect::<Vec<_>>(), environment)?;
     // In this order, a kill leaves each run either ended or ready to be submitted.
     let is_task = |run: &Run| run.record.script.as_ref().is_some_and(|it| it.task.is_some());
-    let own_answers = failed().filter(|run| !is_task(run)).map(answer_file);
-    for file in own_answers.filter(|file| submissions.contains(file)) {
-        files::remove(&file)?;
+    for run in failed().filter(|run| !is_task(run)) {
+        execute::Submission::of_run(run).forget_answer_among(&submissions)?;
     }
     // The other tasks of an array keep their answer, so those that are resumed get a new file.
     let answer = format!("{}.{}", names::SUBMISSION, unique_token());

@@ -1,6 +1,6 @@
 //! Says what runs will take and cost, and hands them to their scheduler.
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 
 use super::Workspace;
 use crate::diagnostic::text::count;
@@ -9,7 +9,7 @@ use crate::execute::{self, Refused};
 use crate::explain;
 use crate::record::{Record, Run};
 use crate::shape::{Cost, JobHost, Memory};
-use crate::slurm::variable;
+use crate::slurm::{job_of_task, variable};
 
 /// More shapes than this are not listed one by one.
 const MOST_LISTED: usize = 8;
@@ -111,14 +111,16 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
         ));
     }
     let refusal = execute::submit(&mut Vec::from_iter(&mut runs), workspace.environment).err();
-    let error = refusal.map(|Refused { first_refused, error }| {
-        super::create::discard(&runs.split_off(first_refused));
+    let error = refusal.map(|Refused { untaken, error }| {
+        let refused = Vec::from_iter(runs.extract_if(.., |run| untaken.contains(&run.dir)));
+        super::create::discard(&refused);
         explain::with_causes(error, &workspace.site)
             .hint("`--dry-run` shows the script that was refused")
     });
-    let deferred = runs.iter().filter(|run| execute::is_deferred(run)).count();
+    let submitted = Vec::from_iter(runs.iter().filter(|run| !execute::is_deferred(run)));
+    let deferred = runs.len() - submitted.len();
     let verb = if host.is_batch() { "Submitted" } else { "Started" };
-    match &runs[..runs.len() - deferred] {
+    match submitted[..] {
         [] if deferred > 0 => {}
         [] => return error.map_or(Ok((runs, None)), Err),
         [run @ Run { dir, .. }] => match (host, &run.record.outcome.scheduler_id) {
@@ -129,13 +131,10 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
             _ => console::step(verb, format!("{}, in {}", run.id(), dir.display())),
         },
         [first, .., last] => {
-            let folder = first.dir.parent().unwrap_or(&first.dir).display();
-            let array =
-                first.record.script.as_ref().and(first.record.outcome.scheduler_id.as_deref());
-            let array = array
-                .map(|id| format!(" as array {}", crate::slurm::job_of_task(id)))
-                .unwrap_or_default();
-            console::step(verb, format!("{} to {}{array}, in {folder}", first.id(), last.id()));
+            let (folder, arrays) =
+                (first.dir.parent().unwrap_or(&first.dir), arrays_of(&submitted));
+            let runs = format!("{} to {}{arrays}", first.id(), last.id());
+            console::step(verb, format!("{runs}, in {}", folder.display()));
         }
     }
     if deferred > 0 {
@@ -146,4 +145,18 @@ pub fn submit(workspace: &Workspace, mut runs: Vec<Run>) -> Result<(Vec<Run>, Op
         ));
     }
     Ok((runs, error))
+}
+
+/// Such as " as array 7", if any of `runs` is a task.
+fn arrays_of(runs: &[&Run]) -> String {
+    let ids = runs.iter().filter_map(|run| run.record.outcome.scheduler_id.as_deref());
+    let tasks = Vec::from_iter(ids.filter(|id| job_of_task(id) != *id));
+    let arrays = Vec::from_iter(IndexSet::<_>::from_iter(tasks.iter().copied().map(job_of_task)));
+    let part =
+        if tasks.len() < runs.len() { format!(", {} of them", tasks.len()) } else { "".into() };
+    match arrays[..] {
+        [] => String::new(),
+        [array] => format!("{part} as array {array}"),
+        _ => format!("{part} as {}", count(arrays.len(), "array")),
+    }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use indexmap::IndexMap;
+
 use super::variable;
 
 /// The tasks of an array.
@@ -49,13 +51,16 @@ impl Array {
 
     /// The option that asks for this array.
     pub fn option(&self) -> String {
+        let limit = self.at_once.map(|most| format!("%{most}")).unwrap_or_default();
+        format!("--array={}{limit}", self.ranges())
+    }
+
+    fn ranges(&self) -> String {
         let range = |tasks: &[u32]| match tasks {
             [first, .., last] => format!("{first}-{last}"),
             _ => tasks[0].to_string(),
         };
-        let ranges = Vec::from_iter(self.tasks.chunk_by(|a, b| a + 1 == *b).map(range));
-        let limit = self.at_once.map(|most| format!("%{most}")).unwrap_or_default();
-        format!("--array={}{limit}", ranges.join(","))
+        Vec::from_iter(self.tasks.chunk_by(|a, b| a + 1 == *b).map(range)).join(",")
     }
 
     /// The variables by which a task finds its share of the work.
@@ -74,6 +79,23 @@ impl Array {
 /// The id by which Slurm's commands know the task `number` of the array `job`.
 pub fn task_id(job: &str, number: impl std::fmt::Display) -> String {
     format!("{job}_{number}")
+}
+
+/// `ids`, with the tasks of each array as one, such as `7_[1-3,9]`. Slurm takes those in one request.
+pub(super) fn folded(ids: &[String]) -> Vec<String> {
+    let mut jobs: IndexMap<&str, BTreeSet<u32>> = IndexMap::new();
+    for id in ids {
+        match id.split_once('_').and_then(|(job, task)| Some((job, task.parse().ok()?))) {
+            Some((job, task)) => drop(jobs.entry(job).or_default().insert(task)),
+            None => drop(jobs.entry(id).or_default()),
+        }
+    }
+    let fold = |(job, tasks): (&str, BTreeSet<u32>)| match Vec::from_iter(tasks) {
+        tasks if tasks.is_empty() => job.to_owned(),
+        tasks if tasks.len() == 1 => task_id(job, tasks[0]),
+        tasks => format!("{job}_[{}]", Array { tasks, at_once: None }.ranges()),
+    };
+    jobs.into_iter().map(fold).collect()
 }
 
 /// The id of the array that `id` is a task of, or else `id` itself.

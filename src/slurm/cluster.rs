@@ -55,7 +55,7 @@ impl Fields {
         Self::from_pairs(line.split_whitespace())
     }
 
-    fn from_pairs<'a>(pairs: impl Iterator<Item = &'a str>) -> Self {
+    pub(super) fn from_pairs<'a>(pairs: impl Iterator<Item = &'a str>) -> Self {
         let mut fields = IndexMap::new();
         for (key, value) in pairs.filter_map(|pair| pair.split_once('=')) {
             fields.entry(key.trim().to_owned()).or_insert_with(|| value.trim().to_owned());

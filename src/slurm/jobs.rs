@@ -97,6 +97,7 @@ impl Client {
     }
 
     pub fn cancel_jobs(&self, ids: &[String]) -> Result<()> {
+        let ids = super::array::folded(ids);
         let ids: Vec<&str> = ids.iter().map(String::as_str).collect();
         if ids.is_empty() { Ok(()) } else { self.ask("scancel", &ids).map(drop) }
     }

@@ -27,6 +27,7 @@ pub mod sampling;
 mod sbatch;
 pub mod script;
 mod state;
+pub mod tasks;
 pub mod variable;
 mod waiting;
 
@@ -42,7 +43,9 @@ pub use job_files::{JobStream, OutputCandidate, job_of_default_name};
 pub use job_id::{JobId, JobPart};
 pub use jobs::{AccountedJob, QueuedJob, SampledMemory};
 pub use reasons::in_plain_words;
-pub use sbatch::{SbatchAnswer, directives, escaped_output, option_words, overrides_a_script};
+pub use sbatch::{
+    Refusal, SbatchAnswer, directives, escaped_output, option_words, overrides_a_script,
+};
 pub use state::{Ending, JobState, TIME_LIMIT_REASON};
 pub use waiting::{Wait, WaitExaminer, local_time};
 

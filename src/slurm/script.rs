@@ -5,12 +5,23 @@ use super::sampling::SAMPLER_STEP;
 use crate::host::shell::quote;
 
 /// The job's id and the number of its restarts, which together name an attempt.
-pub const ATTEMPT: &str = "$SLURM_JOB_ID ${SLURM_RESTART_COUNT:-0}";
+pub const ATTEMPT: &str = "$sortie_job ${SLURM_RESTART_COUNT:-0}";
+/// The number that Slurm's messages give the job.
+pub const JOB_NUMBER: &str = "$SLURM_JOB_ID";
+
+/// Sets `sortie_job` in an allocation, which the other lines here give to Slurm's commands.
+pub const NAME_ALLOCATION: &str = "sortie_job=$SLURM_JOB_ID\n";
+/// Does the same in a batch job.
+pub const NAME_JOB: &str = r#"# In an array, the job's number can stand for all the tasks.
+sortie_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}
+"#;
+pub const HIDE_ARRAY: &str =
+    "unset \"${!SLURM_ARRAY_@}\" # or a program could choose its work by the task's number\n";
 
 /// Notes the job's state, its reason and its time of preemption through the script's `sortie_note`.
 pub const NOTE_STATE: &str = r#"# Slurm often signals the ranks before this script, so ask whether it is ending the job.
 unset "${!SQUEUE_@}" SLURM_CLUSTERS SLURM_TIME_FORMAT
-sortie_note slurm "$(timeout 30 squeue -a -h -t all -j "$SLURM_JOB_ID" -O State:30,Reason:60,PreemptTime:30 | grep -m1 '^[A-Z_]\+  ')"
+sortie_note slurm "$(timeout 30 squeue -a -h -t all -j "$sortie_job" -O State:30,Reason:60,PreemptTime:30 | grep -m1 '^[A-Z_]\+  ')"
 "#;
 
 /// Makes srun put the rank's number in front of each piece of output.
@@ -37,7 +48,7 @@ pub fn redirect_output(file: &str) -> String {
 
 /// Sends `signal` to every step of the job, and not to its script.
 pub fn signal_steps(signal: impl std::fmt::Display) -> String {
-    format!("scancel --signal={signal} \"$SLURM_JOB_ID\"")
+    format!("scancel --signal={signal} \"$sortie_job\"")
 }
 
 /// The name of the steps that sortie starts in a user's allocation, by which its runs know each other.

@@ -56,8 +56,8 @@ impl<'a> BuildJob<'a> {
         let mut jobs = [Submission::new(folder, name, request, environment)];
         files::write_script(&folder.join(names::SCRIPT), &script(&jobs[0], command, environment))?;
         files::write_json(&folder.join(names::RECORD), &jobs[0])?;
-        batch::submit(&mut jobs, environment).map_err(|refusal| {
-            let error = explain::with_causes(refusal.error, site);
+        batch::submit(&mut jobs, environment).map_err(|error| {
+            let error = explain::with_causes(error, site);
             let script = folder.join(names::SCRIPT);
             error.hint(format!("a package's `request` sets what {} asks for", script.display()))
         })?;

@@ -1,7 +1,7 @@
 //! What a submission's folder says of its job, and which of Slurm's jobs that is.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::execute::Submission;
@@ -13,9 +13,9 @@ use crate::slurm::{
 };
 
 /// For how long a job counts as new. This is longer than a site keeps a copy of the queue for `squeue`.
-const NEW: Duration = Duration::from_secs(120);
+pub const NEW: Duration = Duration::from_secs(120);
 /// For how long a job whose `sbatch` gave no clear answer may still turn up in the queue.
-const IN_FLIGHT: Duration = Duration::from_secs(600);
+pub const IN_FLIGHT: Duration = Duration::from_secs(600);
 
 /// The files of one submission. They are read before the queue is, so that a job which is accepted
 /// in between does not seem to have left the queue.
@@ -25,21 +25,39 @@ pub struct JobLookup<'a> {
     status_if_untried: JobStatus,
     /// This is `None` if `sbatch` has not been called since the run was last resumed.
     pub answer: Option<SbatchAnswer>,
+    pub answer_file: PathBuf,
     pub id: Option<String>,
+    /// Its number in its array.
+    task: Option<u32>,
+}
+
+fn is_task(id: &str, task: u32) -> bool {
+    id.split_once('_').is_some_and(|(_, own)| own.parse() == Ok(task))
+}
+
+/// The time since `file` was last written.
+pub fn age_of(file: &Path) -> Option<Duration> {
+    Some(file.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default())
 }
 
 impl<'a> JobLookup<'a> {
     pub fn of(job: &'a Submission) -> Self {
-        let events = Events::read(&job.folder);
+        let mut events = Events::read(&job.folder);
         let status_if_untried = job.status_if_untried(&events);
+        // The submitter may have claimed the run just before it ended.
+        if job.member().is_some() && job.job_id.is_none() {
+            events = Events::read(&job.folder);
+        }
+        let answer_file = job.answer_file_by(&events);
+        let task = job.task().or_else(|| events.claim.as_ref()?.task);
         let is_earlier = |id: &String| events.earlier.jobs.contains(id);
-        let as_task = |answer| match (answer, job.task()) {
+        let as_task = |answer| match (answer, task) {
             (SbatchAnswer::Accepted { id, cluster }, Some(task)) => {
                 SbatchAnswer::Accepted { id: task_id(&id, task), cluster }
             }
             (answer, _) => answer,
         };
-        let answer = (files::read_bytes(&job.answer_file(), 1 << 20).ok())
+        let answer = (files::read_bytes(&answer_file, 1 << 20).ok())
             .map(|printed| as_task(SbatchAnswer::parse(&String::from_utf8_lossy(&printed))))
             .filter(|it| !matches!(it, SbatchAnswer::Accepted { id, .. } if is_earlier(id)));
         let recorded = job.job_id.clone().filter(|id| !is_earlier(id));
@@ -49,7 +67,7 @@ impl<'a> JobLookup<'a> {
             Some(_) => recorded.or_else(|| events.attempts.first().map(|first| first.job.clone())),
             None => recorded,
         };
-        Self { job, events, status_if_untried, answer, id }
+        Self { job, events, status_if_untried, answer, answer_file, id, task }
     }
 
     /// The cluster, or the list of clusters, that has the job.
@@ -62,13 +80,16 @@ impl<'a> JobLookup<'a> {
 
     /// The time since `sbatch` last wrote.
     fn age(&self) -> Option<Duration> {
-        let written = self.job.answer_file().metadata().ok()?.modified().ok()?;
-        Some(written.elapsed().unwrap_or_default())
+        age_of(&self.answer_file)
     }
 
     /// Whether `test` holds for the job's folder, which Slurm gives without symbolic links.
     fn is_folder(&self, test: impl Fn(&str) -> bool) -> bool {
-        let folder = self.job.own_script().map_or(self.job.files().0, |script| &script.folder);
+        let folder = match (self.job.own_script(), self.job.member()) {
+            (Some(script), _) => &script.folder,
+            (_, Some(sweep)) if self.task.is_some() => &sweep.folder,
+            _ => self.job.files().0,
+        };
         let test = |path: &Path| test(&path.to_string_lossy());
         test(folder) || folder.canonicalize().is_ok_and(|real| test(&real))
     }
@@ -78,28 +99,27 @@ impl<'a> JobLookup<'a> {
     pub fn owns(&self, queued: &QueuedJob) -> bool {
         let QueuedJob { id, labels, state, .. } = queued;
         let is_in_folder = || self.is_folder(|folder| labels.ends_with(folder));
+        // The name of a claim is in the job's comment, and in the name of an array's script.
+        let token = self.events.claim.as_ref().map_or(&self.job.token, |claim| &claim.name);
         match &self.id {
             _ if self.events.earlier.jobs.contains(id) => false,
             Some(own) if own != id => false,
+            None if self.task.is_some_and(|task| !is_task(id, task)) => false,
             _ if self.job.own_script().is_some() => self.owns_script(queued),
-            _ if labels.contains(&self.job.token) => true,
+            _ if labels.contains(token) => true,
             _ if labels.contains("|sortie:") => false,
             Some(_) => labels.starts_with(&format!("{}|", self.job.job_name)) || is_in_folder(),
-            None => !state.has_ended() && is_in_folder(),
+            None => self.task.is_none() && !state.has_ended() && is_in_folder(),
         }
     }
 
     /// A person's own script keeps its comment, so its job is told by the path that `sbatch` was given.
-    fn owns_script(&self, QueuedJob { id, labels, state, .. }: &QueuedJob) -> bool {
+    fn owns_script(&self, QueuedJob { labels, state, .. }: &QueuedJob) -> bool {
         let is_ours =
             labels.contains(&format!("|{}/", self.job.files().0.join(names::LINK).display()));
         match &self.id {
             Some(_) => is_ours || self.is_folder(|folder| labels.ends_with(folder)),
-            None => {
-                let is_task =
-                    self.job.task().is_none_or(|task| *id == task_id(job_of_task(id), task));
-                is_ours && is_task && !state.has_ended()
-            }
+            None => is_ours && !state.has_ended(),
         }
     }
 
@@ -132,7 +152,7 @@ impl<'a> JobLookup<'a> {
 
     /// Whether it is a task of one of `arrays`, and has never started.
     pub fn is_unstarted_task_of(&self, arrays: &HashSet<&str>) -> bool {
-        self.job.task().is_some()
+        self.task.is_some()
             && self.events.attempts.is_empty()
             && self.id.as_ref().is_some_and(|id| arrays.contains(job_of_task(id)))
     }

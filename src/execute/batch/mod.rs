@@ -1,29 +1,37 @@
 //! Submissions as Slurm batch jobs.
 
+mod dependencies;
+mod lanes;
 mod lookup;
 mod submit;
+mod sweep;
 
 use std::collections::{HashMap, HashSet};
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::{Refused, Submission, SubmissionKind, pack};
+use super::{Submission, SubmissionKind, pack};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::Environment;
 use crate::record::{Ending, JobStatus, Note, RunState};
 use crate::slurm::{AccountedJob, Client, QueuedJob, job_of_task};
+use dependencies::EarlierRuns;
 use lookup::JobLookup;
 use submit::Submitter;
 
 /// Submits `jobs` in order, and stops at the first that Slurm refuses.
-pub fn submit(jobs: &mut [Submission], environment: &Environment) -> Result<(), Refused> {
-    let (client, mut first_refused) = (Client::for_jobs(environment), 0);
+pub fn submit(jobs: &mut [Submission], environment: &Environment) -> Result<()> {
+    let client = Client::for_jobs(environment);
     for same in jobs.chunk_by_mut(|a, b| a.destination() == b.destination()) {
         let client = client.on(same[0].destination());
         let mut submitter = Submitter::new(&client, same, environment);
-        for job in same {
-            submitter.submit(job).map_err(|error| Refused { first_refused, error })?;
-            first_refused += 1;
+        for sweep in same.chunk_by_mut(|a, b| a.sweep == b.sweep) {
+            if let Some(member) = sweep.iter().find_map(Submission::member).cloned() {
+                submitter.submit_sweep(sweep, &member)?;
+            } else {
+                let mut earlier = EarlierRuns::default();
+                sweep.iter_mut().try_for_each(|job| submitter.submit(job, &mut earlier))?;
+            }
         }
     }
     Ok(())

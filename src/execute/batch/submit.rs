@@ -3,40 +3,36 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use super::dependencies::{self, Dependencies, EarlierRuns};
 use super::lookup::JobLookup;
 use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::execute::Submission;
 use crate::host::{Environment, files};
 use crate::job::names;
 use crate::recipe::MOST_RUNS;
-use crate::record::{Ending, Events, Note, Run, RunState, ScriptCall};
+use crate::record::{Ending, Events, Note, ScriptCall};
 use crate::slurm::own_script::submitting_environment;
-use crate::slurm::{self, Array, Client, QueuedJob, SbatchAnswer};
+use crate::slurm::tasks::ArrayLimits;
+use crate::slurm::{self, Array, Client, QueuedJob, Refusal, SbatchAnswer};
 
 /// Submits jobs to one cluster, and counts the room that is left in its queue.
 pub struct Submitter<'a> {
-    client: &'a Client,
+    pub(super) client: &'a Client,
     environment: &'a Environment,
     /// The tasks that are resumed together, by the file of their answer.
     resumed_tasks: HashMap<PathBuf, Vec<u32>>,
-    /// The user's jobs that have not ended. Slurm is asked once, and only when a limit matters.
-    queue: Option<Vec<QueuedJob>>,
+    /// Slurm is asked once for these two, and only when they matter.
+    queue: Option<Option<Vec<QueuedJob>>>,
+    array_limits: Option<ArrayLimits>,
     /// How many more jobs may be queued, by partition and QOS.
     room: HashMap<[Option<String>; 2], usize>,
 }
 
-enum Dependencies {
-    /// The conditions as Slurm writes them, such as `afterok:7`.
-    After(Vec<String>),
-    NotSubmitted,
-    Failed,
-}
-
-/// What came of trying to submit a job.
-enum Progress {
+/// What came of one call of `sbatch`.
+pub enum Reply {
     /// The job is, or may be, with Slurm. Its id is not always known yet.
     Submitted(Option<String>),
-    MustWait,
+    Refused(Refusal),
 }
 
 impl<'a> Submitter<'a> {
@@ -47,45 +43,36 @@ impl<'a> Submitter<'a> {
                 resumed_tasks.entry(job.answer_file()).or_default().push(task);
             }
         }
-        Self { client, environment, resumed_tasks, queue: None, room: HashMap::new() }
+        Self {
+            client,
+            environment,
+            resumed_tasks,
+            queue: None,
+            array_limits: None,
+            room: HashMap::new(),
+        }
     }
 
     /// Submits `job` and notes its id. A job that has been submitted or cancelled is left alone.
-    pub fn submit(&mut self, job: &mut Submission) -> Result<()> {
+    pub fn submit(&mut self, job: &mut Submission, earlier: &mut EarlierRuns) -> Result<()> {
         let JobLookup { events, answer, id, .. } = JobLookup::of(job);
-        let progress = match answer {
-            _ if events.cancel_requested => return Ok(()),
-            Some(_) => Progress::Submitted(id),
-            None => self.try_now(job, events.deferred)?,
-        };
-        match progress {
-            Progress::Submitted(id) => job.job_id = id,
-            Progress::MustWait if events.deferred => {}
-            Progress::MustWait => Note::Deferred.append(&job.folder)?,
+        if events.cancel_requested || answer.is_some() {
+            job.note_submitted(id);
+            return Ok(());
         }
-        Ok(())
-    }
-
-    fn try_now(&mut self, job: &Submission, was_deferred: bool) -> Result<Progress> {
-        let mut options = Vec::new();
-        match dependencies(&job.dependencies)? {
-            Dependencies::NotSubmitted => return Ok(Progress::MustWait),
+        let mut options = match earlier.dependencies(&job.dependencies)? {
+            Dependencies::After(conditions) => dependencies::options(job, &conditions),
+            Dependencies::NotSubmitted => return job.defer(events.deferred),
             Dependencies::Failed => {
-                return Note::Cancel.append(&job.folder).map(|()| Progress::MustWait);
+                return Note::Cancel.append(&job.folder).and_then(|()| job.defer(events.deferred));
             }
-            Dependencies::After(conditions) if conditions.is_empty() => {}
-            Dependencies::After(mut conditions) => {
-                conditions.extend(job.request.option("dependency").map(str::to_owned));
-                options.push(format!("--dependency={}", conditions.join(",")));
-                options.push("--kill-on-invalid-dep=yes".into());
-            }
-        }
+        };
         let room = self.room_for(job);
-        let Some(left) = room.checked_sub(1) else { return Ok(Progress::MustWait) };
+        let Some(left) = room.checked_sub(1) else { return job.defer(events.deferred) };
         *room = left;
         let (folder, _, output) = job.files();
         options.extend(slurm::escaped_output(&folder.join(output)));
-        self.call_sbatch(job, &options, was_deferred, true)
+        self.call_sbatch(job, &options, events.deferred, true)
     }
 
     /// Calls `sbatch` as the user would have, for a script whose files lie in `leader`.
@@ -110,21 +97,46 @@ impl<'a> Submitter<'a> {
 
     fn call_sbatch(
         &mut self,
-        job: &Submission,
+        job: &mut Submission,
         options: &[String],
         was_deferred: bool,
         may_retry: bool,
-    ) -> Result<Progress> {
-        let (folder, script, _) = job.files();
+    ) -> Result<()> {
+        let ((folder, script, _), answer) = (job.files(), job.answer_file());
         let has_ended = match job.own_script() {
-            Some(_) => self.submit_own_script(folder, &job.answer_file()),
-            None => self.client.submit(folder, options, &[script.into()], &job.answer_file()),
+            Some(_) => self.submit_own_script(folder, &answer),
+            None => self.client.submit(folder, options, &[script.into()], &answer),
         }?;
+        match self.reply(job, has_ended)? {
+            Reply::Submitted(id) => job.note_submitted(id),
+            Reply::Refused(refusal) if self.must_wait(&refusal, was_deferred) => {
+                *self.room_for(job) = 0;
+                job.defer(false)?;
+                files::remove(&answer)?;
+            }
+            // With nothing queued, either the last job has just ended or the budget is spent.
+            Reply::Refused(refusal) if refusal.is_queue_full() && may_retry => {
+                files::remove(&answer)?;
+                self.call_sbatch(job, options, was_deferred, false)?;
+            }
+            Reply::Refused(refusal) => return Err(refused(job, &refusal)),
+        }
+        Ok(())
+    }
+
+    /// Reads the answer for `job`, once its `sbatch` has ended or is no longer waited for.
+    pub(super) fn reply(&self, job: &Submission, has_ended: bool) -> Result<Reply> {
         let lookup = JobLookup::of(job);
-        let refusal = match &lookup.answer {
-            Some(SbatchAnswer::Accepted { .. }) => return Ok(Progress::Submitted(lookup.id)),
-            Some(SbatchAnswer::Refused(refusal)) => refusal,
+        Ok(match &lookup.answer {
+            Some(SbatchAnswer::Accepted { .. }) => Reply::Submitted(lookup.id),
+            Some(SbatchAnswer::Refused(refusal)) => {
+                // A site's wrapper around sbatch can fail after the job is queued.
+                let is_certain = refusal.is_queue_full() || refusal.is_temporary();
+                let id = (!is_certain).then(|| self.find_id(&lookup, true)).flatten();
+                id.map_or(Reply::Refused(refusal.clone()), |id| Reply::Submitted(Some(id)))
+            }
             None if has_ended => {
+                let folder = lookup.answer_file.parent().unwrap_or(&job.folder);
                 return Err(error!("cannot write in {}", folder.display())
                     .hint("check the space and your quota there"));
             }
@@ -133,30 +145,20 @@ impl<'a> Submitter<'a> {
                 if id.is_none() {
                     warn_of_unclear_answer(job);
                 }
-                return Ok(Progress::Submitted(id));
+                Reply::Submitted(id)
             }
-        };
-        let must_wait = if refusal.is_queue_full() {
-            self.ask_queue().is_none_or(|queue| !queue.is_empty())
-        } else if refusal.is_temporary() {
-            was_deferred
-        } else if let Some(id) = self.find_id(&lookup, true) {
-            // A site's wrapper around sbatch can fail after the job is queued.
-            return Ok(Progress::Submitted(Some(id)));
-        } else {
-            false
-        };
-        if must_wait {
-            *self.room_for(job) = 0;
-            Note::Deferred.append(&job.folder)?;
-            return files::remove(&job.answer_file()).map(|()| Progress::MustWait);
+        })
+    }
+
+    /// Whether a job that got `refusal` is to be tried again later.
+    pub(super) fn must_wait(&mut self, refusal: &Refusal, was_deferred: bool) -> bool {
+        match refusal.is_queue_full() {
+            true => {
+                self.queue = None;
+                self.queue().is_none_or(|queue| !queue.is_empty())
+            }
+            false => refusal.is_temporary() && was_deferred,
         }
-        // With nothing queued, either the last job has just ended or the budget is spent.
-        if refusal.is_queue_full() && may_retry {
-            files::remove(&job.answer_file())?;
-            return self.call_sbatch(job, options, was_deferred, false);
-        }
-        Err(error!("Slurm refused {}", job.label).quoting(&refusal.0))
     }
 
     /// Slurm lists some jobs that it has refused, as failed. Where it `has_refused`, those do not count.
@@ -171,25 +173,28 @@ impl<'a> Submitter<'a> {
         })
     }
 
-    /// Returns `None` if Slurm does not answer.
-    fn ask_queue(&mut self) -> Option<&[QueuedJob]> {
-        let answer = self.client.queued_jobs().ok_or_log();
-        let has_answered = answer.is_some();
-        let queue = self.queue.insert(answer.unwrap_or_default());
-        queue.retain(|job| !job.state.has_ended());
-        has_answered.then_some(queue)
+    /// The user's jobs that have not ended, or `None` if Slurm does not answer.
+    pub(super) fn queue(&mut self) -> Option<&[QueuedJob]> {
+        let ask = || {
+            let mut queue = self.client.queued_jobs().ok_or_log()?;
+            queue.retain(|job| !job.state.has_ended());
+            Some(queue)
+        };
+        self.queue.get_or_insert_with(ask).as_deref()
     }
 
-    fn room_for(&mut self, job: &Submission) -> &mut usize {
+    pub(super) fn array_limits(&mut self) -> ArrayLimits {
+        *self.array_limits.get_or_insert_with(|| self.client.array_limits())
+    }
+
+    pub(super) fn room_for(&mut self, job: &Submission) -> &mut usize {
         let [partition, qos] = ["partition", "qos"].map(|name| job.request.option(name));
-        if job.queue_limit.is_some() && self.queue.is_none() {
-            self.ask_queue();
-        }
         let competes = |other: &&QueuedJob| {
             partition.is_none_or(|name| name == other.partition)
                 && qos.is_none_or(|name| name == other.qos)
         };
-        let queued = self.queue.iter().flatten().filter(competes).count();
+        let queue = job.queue_limit.and_then(|_| self.queue());
+        let queued = queue.into_iter().flatten().filter(competes).count();
         let room =
             job.queue_limit.map_or(usize::MAX, |limit| (limit as usize).saturating_sub(queued));
         self.room.entry([partition, qos].map(|name| name.map(str::to_owned))).or_insert(room)
@@ -203,29 +208,6 @@ fn warn_of_unclear_answer(Submission { label, .. }: &Submission) {
     console::warn(&Error::new(message).hint(hint));
 }
 
-/// The jobs of the runs in `folders`. Those that have passed are left out, since Slurm refuses to
-/// wait for a job that it has forgotten.
-fn dependencies(folders: &[PathBuf]) -> Result<Dependencies> {
-    // Each id comes with the number of the job's runs that are not waited for.
-    let mut ids = indexmap::IndexMap::new();
-    for folder in folders {
-        let earlier = Run::open(folder)?;
-        let (record, job) = (&earlier.record, Submission::of_run(&earlier));
-        let JobLookup { events, id, .. } = JobLookup::of(&job);
-        let is_current = record.outcome.resumes == events.earlier.jobs.len();
-        match (record.outcome.alone.as_ref().filter(|_| is_current), id) {
-            (Some(alone), _)
-                if alone.state == RunState::Passed && earlier.state() != RunState::Failed => {}
-            (Some(_), _) => return Ok(Dependencies::Failed),
-            (None, Some(id)) => {
-                let runs = if record.pack.is_some() { record.sweep_size } else { 1 };
-                let others = ids.entry(id).or_insert(runs);
-                *others = others.saturating_sub(1);
-            }
-            (None, None) => return Ok(Dependencies::NotSubmitted),
-        }
-    }
-    // A pack fails with any of its runs, so a job that needs only some checks them as it starts.
-    let condition = |(id, others)| format!("after{}:{id}", if others == 0 { "ok" } else { "any" });
-    Ok(Dependencies::After(ids.into_iter().map(condition).collect()))
+pub(super) fn refused(job: &Submission, refusal: &Refusal) -> Error {
+    error!("Slurm refused {}", job.label).quoting(&refusal.0)
 }

@@ -1,6 +1,7 @@
 //! `run` and the commands around it, from a checkout to a verdict.
 
 mod allocation;
+mod arrays;
 mod builds;
 mod containers;
 mod examples;
