@@ -38,7 +38,9 @@ enum JobStep {
         remove: bool,
         run: PathBuf,
     },
-    /// Requeue an attempt that ran out of time; fail if the jobs after this one must not start
+    /// Print `short` if the command has ended short of the goal of `until`
+    Goal { run: PathBuf },
+    /// Requeue an attempt that has left more to do; fail if the jobs after this one must not start
     End { run: PathBuf },
     /// Write the job's output, which comes on stdin, and watch over its files
     Monitor { run: PathBuf },
@@ -82,6 +84,10 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         JobStep::Verify { at_end, run } => verify(&run, at_end, environment),
         JobStep::Project { remove: false, run } => copy_project(&run, environment),
         JobStep::Project { remove: true, run } => remove_project(&run).map(|()| true),
+        JobStep::Goal { run } => match crate::record::Run::open(&run)?.note_goal()? {
+            true => super::context::print_verbatim(b"short\n").map(|()| true),
+            false => Ok(true),
+        },
         JobStep::End { run } => execute::steps::end(&run, environment),
         JobStep::Monitor { run } => monitor::serve(&run, environment).map(|()| true),
         JobStep::Ask { request } => monitor::ask(request, &[], environment)

@@ -8,7 +8,7 @@ use super::refresh;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, Environment, glob};
-use crate::record::{Events, JobStatus, Note, Run, RunState};
+use crate::record::{Attempt, Events, JobStatus, MEND_RESTART, Note, Run, RunState};
 use crate::slurm::Client;
 
 /// A larger file of a checkpoint is told by its size and time, which spares the nodes reading it.
@@ -26,6 +26,10 @@ pub fn begin(dir: &Path, environment: &Environment) -> Result<bool> {
     }
     let Some(continuation) = &run.record.continuation else { return Ok(true) };
     let events = Events::read(dir);
+    if events.cancel_requested {
+        return Note::Unmet("it was cancelled").append(dir).map(|()| false);
+    }
+    run.save_values(&events)?;
     let attempt = events.attempts.len() as u32;
     if attempt > continuation.attempts {
         return Note::Last(&attempts_spent(continuation.attempts)).append(dir).map(|()| false);
@@ -43,22 +47,49 @@ pub fn note_checkpoint(run: &Run) -> Result<()> {
     run.record.continuation.as_ref().map_or(Ok(()), note)
 }
 
-/// Requeues an attempt that ran out of time. Returns false if the jobs after this one must not start.
+/// Requeues an attempt that has left more to do. Returns false if the jobs after this one must not start.
 pub fn end(dir: &Path, environment: &Environment) -> Result<bool> {
     let (run, events) = (Run::open(dir)?, Events::read(dir));
     let Some(attempt) = events.attempts.last() else { return Ok(false) };
-    if let Some(id) = slurm_job(&run, &events).filter(|_| attempt.ran_out_of_time()) {
-        let timeout = if attempt.was_being_ended() { CHECKPOINT_TIMEOUT } else { Duration::ZERO };
-        if may_continue(&run, &events, timeout)?
-            && let Err(error) = Client::new(environment).requeue(id)
-        {
-            let why = format!(
-                "it could not be requeued ({}); `sortie resume` continues it",
-                error.quoted().unwrap_or(error.message())
-            );
-            Note::Last(&why).append(dir)?;
+    let client = Client::new(environment);
+    let requeue = |id| {
+        let Err(error) = client.requeue(id) else { return Ok(()) };
+        let why = error.quoted().unwrap_or(error.message());
+        Note::Last(&format!("it could not be requeued ({why}); `sortie resume` continues it"))
+            .append(dir)
+    };
+    let was_preempted = run.record.goal().is_some()
+        && attempt.slurm.as_ref().is_some_and(|job| job.was_preempted)
+        && (attempt.is_short || !attempt.finished || !attempt.ended_by_itself());
+    match slurm_job(&run, &events).filter(|_| !events.cancel_requested) {
+        Some(id) if attempt.ran_out_of_time() => {
+            let timeout =
+                if attempt.was_being_ended() { CHECKPOINT_TIMEOUT } else { Duration::ZERO };
+            if may_continue(&run, &events, timeout)? {
+                requeue(id)?;
+            }
+            return Ok(false);
         }
-        return Ok(false);
+        // Some sites cancel a job that is preempted. Where Slurm has requeued it already, this fails.
+        Some(id) if was_preempted => {
+            if has_attempts_left(&run, &events)? {
+                client.requeue(id).ok_or_log();
+            }
+            return Ok(false);
+        }
+        Some(id) if attempt.is_short => {
+            // Reading the metrics takes time, and a requeue would undo a `scancel` that came meanwhile.
+            let is_stopped = || {
+                let shown = client.shown_job(id).ok_or_log().flatten();
+                shown.is_some_and(|job| !job.state.is_undisturbed())
+            };
+            if may_go_on_to_goal(&run, &events)? && !is_stopped() {
+                requeue(id)?;
+            }
+            return Ok(false);
+        }
+        _ if attempt.is_short => return Ok(false),
+        _ => {}
     }
     // A verdict that rests on a doubt is left to the start of the next job.
     if run.record.is_depended_on
@@ -72,10 +103,15 @@ pub fn end(dir: &Path, environment: &Environment) -> Result<bool> {
 
 /// Whether an attempt that ran out of time should be followed by another. If not, the events say why.
 pub(super) fn may_continue(run: &Run, events: &Events, timeout: Duration) -> Result<bool> {
-    let continuation = run.record.continuation.as_ref().filter(|it| it.checkpoint.is_some());
-    let Some(continuation) = continuation else { return Ok(false) };
-    if events.attempts.len() as u32 >= continuation.attempts {
-        return Note::Last(&attempts_spent(continuation.attempts)).append(&run.dir).map(|()| false);
+    if run.record.checkpoint().is_none() {
+        return Ok(false);
+    }
+    let failure = run.note_goal_when_stopped(events)?;
+    if let Some(why) = failure.or_else(|| run.why_goal_is_out_of_reach(&Events::read(&run.dir))) {
+        return Note::Last(&why).append(&run.dir).map(|()| false);
+    }
+    if !has_attempts_left(run, events)? {
+        return Ok(false);
     }
     let at_start = events.attempts.last().and_then(|attempt| attempt.checkpoint.clone());
     let has_advanced =
@@ -84,7 +120,8 @@ pub(super) fn may_continue(run: &Run, events: &Events, timeout: Duration) -> Res
         return Ok(true);
     }
     // Noted first, since Slurm may kill the job during the wait.
-    Note::Last("its checkpoint did not advance, so it is not continued").append(&run.dir)?;
+    let why = "its checkpoint did not advance, so it is not continued; `sortie resume --time` gives it longer";
+    Note::Last(why).append(&run.dir)?;
     let deadline = Instant::now() + timeout;
     while Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(250));
@@ -93,6 +130,37 @@ pub(super) fn may_continue(run: &Run, events: &Events, timeout: Duration) -> Res
         }
     }
     Ok(false)
+}
+
+/// Whether an attempt that ended by itself is short of its goal, and should be followed by another. If
+/// it is short and should not, the events say why.
+pub(super) fn may_go_on_to_goal(run: &Run, events: &Events) -> Result<bool> {
+    let is_short = |it: &&Attempt| it.expects_another() && it.ended_by_itself();
+    let Some(attempt) = events.attempts.last().filter(is_short) else { return Ok(false) };
+    if !run.is_only_short(events) {
+        return Note::Rejected.append(&run.dir).map(|()| false);
+    }
+    let (now, pattern) = (checkpoint_digest(run), run.record.checkpoint().unwrap_or_default());
+    let why = match run.why_goal_is_out_of_reach(events) {
+        Some(why) => why,
+        None if now == Digest::default().short() => format!(
+            "it left no checkpoint `{pattern}` to go on from; see that the program writes that file"
+        ),
+        None if attempt.checkpoint == Some(now) => {
+            format!("it made no progress, since its checkpoint did not advance; {MEND_RESTART}")
+        }
+        None => return has_attempts_left(run, events),
+    };
+    Note::Last(&why).append(&run.dir).map(|()| false)
+}
+
+/// If it has none, the events say so.
+fn has_attempts_left(run: &Run, events: &Events) -> Result<bool> {
+    let most = run.record.continuation.as_ref().map_or(1, |it| it.attempts);
+    match (events.attempts.len() as u32) < most {
+        true => Ok(true),
+        false => Note::Last(&attempts_spent(most)).append(&run.dir).map(|()| false),
+    }
 }
 
 fn attempts_spent(attempts: u32) -> String {

@@ -56,10 +56,12 @@ fn run_to_its_end(dir: &Path, environment: &Environment) -> Result<Ending> {
         let events = Events::read(dir);
         let ran_out_of_time = ending == Ending::TimeLimit
             || events.attempts.last().is_some_and(Attempt::ran_out_of_time);
-        if !ran_out_of_time
-            || events.cancel_requested
-            || !steps::may_continue(&run, &events, Duration::ZERO)?
-        {
+        let goes_on = match () {
+            () if events.cancel_requested => false,
+            () if ran_out_of_time => steps::may_continue(&run, &events, Duration::ZERO)?,
+            () => ending == Ending::Completed && steps::may_go_on_to_goal(&run, &events)?,
+        };
+        if !goes_on {
             return Ok(ending);
         }
     }

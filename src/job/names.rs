@@ -16,6 +16,8 @@ pub const RECIPE: &str = "job.recipe";
 pub const COPIED: &str = "job.copied";
 /// The inputs that an earlier attempt changed, as it left them.
 pub const EARLIER: &str = "job.earlier";
+/// What earlier attempts had written in the files of the metrics that cover all attempts.
+pub const VALUES: &str = "job.values";
 /// A line from each rank, as `sortie where --raw` prints it.
 pub const PLACEMENT: &str = "job.placement";
 /// The sums of the last attempt's samples.
@@ -50,7 +52,7 @@ pub const STDIN: &str = "job.stdin";
 pub fn is_own(path: &std::path::Path) -> bool {
     let of_run = [
         STDIN, RECORD, SCRIPT, OUTPUT, EVENTS, SUBMISSION, CHANGES, RECIPE, COPIED, EARLIER,
-        PLACEMENT, USAGE, STACKS, WORKER, HOSTS, REPOSITORY,
+        PLACEMENT, USAGE, STACKS, WORKER, HOSTS, REPOSITORY, VALUES,
     ];
     of_run.iter().chain(&[PACK_SCRIPT, PACK_OUTPUT, PACK_LIST]).any(|own| path.starts_with(own))
 }

@@ -200,7 +200,14 @@ trap 'sortie_note stopped $?; exit 143' TERM
             slurm::script::as_own_job(&it.id, &it.ranks, it.cpus_per_rank, it.gpus_per_node)
         });
         // `after` runs in a shell of its own, where `exit 0` is a success.
-        let after = self.after.iter().map(|bash| format!("sortie_note stage after\n(\n{bash})\n"));
+        let has_goal = inputs.checkpoint.is_some();
+        let after = self.after.iter().map(|bash| match has_goal {
+            true => format!(
+                "if [[ -z $sortie_short ]]; then\nsortie_note stage after\n(\n{bash})\nfi\n"
+            ),
+            false => format!("sortie_note stage after\n(\n{bash})\n"),
+        });
+        let goal = format!("sortie_ask results\nsortie_short=$({})\n", call("goal").trim_end());
         [
             "if sortie_ask start; then exec >&9 2>&1; fi\nexec 9>&-\n".into(),
             section(
@@ -238,6 +245,7 @@ trap 'sortie_note stopped $?; exit 143' TERM
                 "The profiler's later steps. A failure here leaves the verdict and the raw files.",
                 launch.profiling.as_ref().map_or("", |it| &it.after),
             ),
+            section("With `until`, an attempt that is short of the goal is followed by another.", &only_if(has_goal, goal)),
             section("The recipe's `after`.", &String::from_iter(after)),
             section(
                 "The data must still be as it was.",
@@ -320,7 +328,7 @@ trap 'sortie_note stopped $?; exit 143' TERM
         };
         let end = match supervision.asks_at_end {
             true => format!(
-                "# Requeue if the time ran out; fail if a wrong answer must stop the jobs that come next.\n\
+                "# Requeue if there is more to do; fail if a wrong answer must stop the jobs that come next.\n\
                  {} supervise end \"$sortie_dir\" || status=$((status ? status : 1))\n",
                 quote_path(&supervision.sortie)
             ),

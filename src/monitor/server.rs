@@ -111,6 +111,7 @@ impl Monitor<'_> {
                 self.sampling = Sampling::start(&self.run.dir, self.script, &environment);
             }
             MonitorRequest::Before => self.files.note_before(self.listing.insert(list()))?,
+            MonitorRequest::Results => self.files.note(false)?,
             MonitorRequest::Streams | MonitorRequest::Labelled => {
                 let mut pipe = || self.offer_pipe(request == MonitorRequest::Labelled);
                 return Ok(format!("{} {}", pipe()?, pipe()?));

@@ -30,6 +30,8 @@ keywords! {
         Inputs = "inputs",
         /// The recipe's `before` has run.
         Before = "before",
+        /// The command has ended, and the files of its metrics are about to be read.
+        Results = "results",
         /// Waits until all that has been printed is in `job.out`.
         Flush = "flush",
         /// Asks why the attempt's output cannot be trusted. The answer is empty if it can.

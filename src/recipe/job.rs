@@ -69,7 +69,9 @@ pub struct JobKeys {
     pub restart: Option<CommandLine>,
     /// What to send the program before the time limit, and how many seconds before
     pub signal: Option<StopSignal>,
-    /// The most starts, after time limits and preemptions together
+    /// A metric's name. The run goes on from its checkpoint, attempt after attempt, until that metric is as expected
+    pub until: Option<String>,
+    /// The most starts, whatever ended each of them
     pub attempts: Option<NonZeroU32>,
     /// A job that has used no CPU or GPU and written nothing for so long is stopped, and fails
     pub stop_if_idle: Option<TimeLimit>,
@@ -197,10 +199,38 @@ impl Job {
             let message = "packed runs cannot go on from a checkpoint";
             return refuse("pack", message, "leave `pack` out");
         }
+        self.validate_goal()?;
         for (key, command) in [("command", &self.command), ("restart", &self.restart)] {
             let validated = command.iter().try_for_each(CommandLine::validate);
             validated.map_err(|error| error.at(self.document.locate(&[key])))?;
         }
         Ok(())
+    }
+
+    /// Refuses an `until` that no run could meet.
+    pub fn validate_goal(&self) -> Result<()> {
+        let Some(name) = &self.until else { return Ok(()) };
+        let error = match self.metric.get(name) {
+            None if self.metric.is_empty() => {
+                error!("`until` names `{name}`, and the job has no metric").hint(format!(
+                    r"add one, as in `metric.{name} = {{ pattern = 'step (\d+)', min = 1000 }}`"
+                ))
+            }
+            None => Error::unknown("metric", name, self.metric.keys()),
+            Some(metric) if !metric.has_expectation() => {
+                error!("`until` needs a goal, and the metric `{name}` has no expectation")
+                    .hint("give it `min`, `max` or `expect`")
+            }
+            Some(metric) if metric.take == super::Take::All => {
+                error!("`until` needs one value, and the metric `{name}` takes them all")
+                    .hint("leave its `take` out, and list the values in a second metric")
+            }
+            _ if self.checkpoint.is_none() => {
+                Error::new("`until` goes on from `checkpoint`, and the job has none")
+                    .hint("name the file that the program saves its state in")
+            }
+            _ => return Ok(()),
+        };
+        Err(error.at(self.document.locate(&["until"])))
     }
 }

@@ -82,6 +82,10 @@ pub struct Attempt {
     pub unmet: Option<String>,
     /// Why no attempt follows it.
     pub last_because: Option<String>,
+    /// The value of the metric of `until` as its command ended.
+    pub reached: Option<String>,
+    /// Its command ended short of the goal of `until`, so that `after` did not run.
+    pub is_short: bool,
     /// The job failed itself on purpose, to stop those that depend on it.
     pub rejected: bool,
     /// An input that the job before it did not write.
@@ -146,6 +150,8 @@ pub enum Note<'a> {
     Checkpoint(&'a str),
     Unmet(&'a str),
     Last(&'a str),
+    Reached(&'a str),
+    Short,
     Changed(&'a str),
     AwaitedData(&'a str),
     /// A digest, and the name of its input.
@@ -171,6 +177,8 @@ impl Note<'_> {
             Self::Checkpoint(digest) => ("checkpoint", digest),
             Self::Unmet(why) => ("unmet", why),
             Self::Last(why) => ("last", why),
+            Self::Reached(value) => ("reached", value),
+            Self::Short => ("short", ""),
             Self::Changed(what) => ("changed", what),
             Self::AwaitedData(digest) => ("data", digest),
             Self::Input(digest) => ("input", digest),
@@ -230,6 +238,11 @@ impl Attempt {
 
     pub fn ended_by_itself(&self) -> bool {
         self.status.is_some() && !self.signalled && !self.was_being_ended() && !self.warned
+    }
+
+    /// Whether it stopped itself short of its goal, and nothing says that no attempt follows.
+    pub fn expects_another(&self) -> bool {
+        self.is_short && self.last_because.is_none() && self.status == Some(0) && !self.rejected
     }
 
     /// Whether it got the recipe's `signal`, and its command succeeded all the same.
@@ -384,6 +397,8 @@ impl Events {
             "checkpoint" => self.attempts.last_mut()?.checkpoint = Some(detail),
             "unmet" => self.attempts.last_mut()?.unmet = Some(detail),
             "last" => self.attempts.last_mut()?.last_because = Some(detail),
+            "reached" => self.attempts.last_mut()?.reached = Some(detail),
+            "short" => self.attempts.last_mut()?.is_short = true,
             "changed" => self.attempts.last_mut()?.changed = Some(detail),
             "data" => self.attempts.last_mut()?.awaited_data = Some(detail),
             "input" => {

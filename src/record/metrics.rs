@@ -92,6 +92,32 @@ impl<'a> MetricReader<'a> {
         self.matches > 0 || self.not_finite.is_some()
     }
 
+    /// Takes out the values that it has kept.
+    pub fn take_values(&mut self) -> Vec<String> {
+        if self.metric.take == Take::All {
+            (self.matches, self.kept_bytes) = (self.matches - self.kept.len() as u64, 0);
+        }
+        std::mem::take(&mut self.kept)
+    }
+
+    /// Takes `values`, which were read before, as its next matches.
+    pub fn add_values(&mut self, values: Vec<String>) {
+        values.into_iter().for_each(|value| self.add_entry(value));
+    }
+
+    /// Whether `value` breaks none of the rules that hold for every match.
+    pub fn allows(&self, value: &str) -> bool {
+        let expected = self.metric.expect.as_ref().filter(|it| !matches!(it, Scalar::List(_)));
+        self.metric.counts_matches() || self.check_value(value, expected).is_none()
+    }
+
+    fn add_entry(&mut self, value: String) {
+        if self.not_finite.is_none() && self.metric.finite != Some(false) {
+            self.not_finite = self.is_not_finite(&value).then(|| value.clone());
+        }
+        self.add(value);
+    }
+
     /// Reads the entries under the metric's key among the `bytes` of a file. Returns `None` for a metric
     /// with a pattern.
     pub fn read_key(
@@ -104,10 +130,7 @@ impl<'a> MetricReader<'a> {
         let read = search.read(path, bytes, may_be_unfinished, &mut |entry| {
             self.ends_with_null = entry == Entry::Null;
             let Entry::Value(value) = entry else { return };
-            if self.not_finite.is_none() && self.metric.finite != Some(false) {
-                self.not_finite = self.is_not_finite(&value).then(|| value.clone());
-            }
-            self.add(value);
+            self.add_entry(within_limit(value));
         });
         self.search = Some(search);
         Some(read)
@@ -141,7 +164,7 @@ impl<'a> MetricReader<'a> {
         };
         for (line, _) in lines {
             let values: Vec<String> = regex.captures_iter(line).map(|it| value_of(&it)).collect();
-            values.into_iter().for_each(|value| self.add(value));
+            values.into_iter().for_each(|value| self.add(within_limit(value)));
         }
     }
 
@@ -165,7 +188,6 @@ impl<'a> MetricReader<'a> {
     }
 
     fn add(&mut self, value: String) {
-        let value = within_limit(value);
         self.matches += 1;
         if self.metric.is_from_each_rank && self.failure.is_none() {
             self.failure = self.check_value(&value, self.metric.expect.as_ref());

@@ -4,11 +4,14 @@ mod abort;
 mod agreement;
 mod call;
 mod checkouts;
+mod continued_verdict;
+mod earlier;
 mod elsewhere;
 mod events;
 mod file_parts;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod goal;
 mod grouping;
 mod keyed;
 mod masking;
@@ -40,6 +43,7 @@ pub use checkouts::Checkouts;
 pub use elsewhere::runs_under;
 pub use events::{Attempt, AttemptNotes, Events, FULL_AT_END, Note};
 pub use file_parts::{FilePart, FileParts, fingerprint};
+pub use goal::{Goal, MEND_RESTART};
 pub use grouping::{Claim, Grouping};
 pub use model::{
     Continuation, ImageUsed, InputUsed, Outcome, PackageUsed, Record, RunState, Verdict, WatchKind,

@@ -207,6 +207,9 @@ pub struct Continuation {
     pub checkpoint: Option<String>,
     pub signal: Option<StopSignal>,
     pub attempts: u32,
+    /// The metric that the run goes on for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub until: Option<String>,
 }
 
 /// One package that a run used, as it was built.

@@ -72,6 +72,13 @@ impl Run {
         }
     }
 
+    /// Whether nothing is wrong with its last attempt, other than that it is short of its goal.
+    pub fn is_only_short(&self, events: &Events) -> bool {
+        let evidence = self.evidence(None, "", events);
+        evidence.files.lasting.is_none()
+            && evidence.script_verdict().is_none_or(|it| it.state == RunState::Passed)
+    }
+
     /// Reads all that the verdict needs from the run's folder.
     fn evidence<'a>(
         &'a self,
@@ -125,7 +132,10 @@ pub(super) fn total_seconds(reported: Option<u64>, events: &Events) -> Option<u6
     let last = events.attempts.last();
     let earlier: u64 =
         events.all_attempts().rev().skip(usize::from(last.is_some())).map(lasted).sum();
-    Some(reported.or(last.map(lasted))? + earlier)
+    // Slurm forgets the time of an attempt as it requeues the job.
+    let is_over = last.is_some_and(|it| it.is_short || it.was_being_ended() || it.warned);
+    let reported = reported.filter(|seconds| *seconds > 0 || !is_over);
+    Some(reported.or(last.map(lasted)).or((earlier > 0).then_some(0))? + earlier)
 }
 
 /// The cost of `seconds`, as a share of what the whole time limit would cost.

@@ -1,4 +1,4 @@
-//! The metrics of a run, read from what its last attempt wrote and from nothing older.
+//! The metrics of a run, read from what its last attempt wrote, and from nothing older unless it went on.
 
 use std::fs::File;
 use std::ops::Range;
@@ -15,6 +15,8 @@ use crate::host::files;
 use crate::job::names;
 use crate::recipe::{Metric, Scalar, Take};
 
+const NOT_WRITTEN: &str = "this attempt did not write it";
+
 /// All that was read from a run's output and from its metrics' files.
 #[derive(Default)]
 pub(super) struct FileEvidence {
@@ -25,6 +27,10 @@ pub(super) struct FileEvidence {
     pub missing: Option<String>,
     pub interruptions: Interruptions,
     pub has_matched: bool,
+    /// How the metric of `until` falls short.
+    pub shortfall: Option<String>,
+    /// For a run with `until`, the first failure that no further attempt could mend.
+    pub lasting: Option<String>,
 }
 
 /// The attempts whose output is read: the last, or also the one before it.
@@ -36,7 +42,7 @@ struct AttemptRange<'a> {
 }
 
 /// The pattern of the files that `metric` reads, or `None` if it reads the job's output.
-fn file_of(metric: &Metric) -> Option<&str> {
+pub(super) fn file_of(metric: &Metric) -> Option<&str> {
     let is_output = |file: &str| file.trim_start_matches("./") == names::OUTPUT;
     metric.file.as_deref().filter(|file| metric.key.is_some() || !is_output(file))
 }
@@ -57,10 +63,11 @@ impl Run {
             found.interruptions.abort = both.interruptions.abort;
             found = FileEvidence { interruptions: found.interruptions, ..both };
         }
-        if found.failures.is_empty() {
-            let failure = self.inherited_failure(events);
+        if found.failures.is_empty() || (found.shortfall.is_some() && found.lasting.is_none()) {
             let explain = |why| format!("in an attempt that it went on from, {why}");
-            found.failures.extend(failure.map(explain));
+            let failure = self.inherited_failure(events).map(explain);
+            found.lasting = failure.clone().or(found.lasting);
+            found.failures.extend(failure);
         }
         found
     }
@@ -131,45 +138,10 @@ impl Run {
         found
     }
 
-    /// An attempt that continues from a checkpoint inherits the state of those before it, so it fails if
-    /// one of them broke a rule that holds for every match. What one printed as it crashed or was stopped
-    /// does not count.
-    fn inherited_failure(&self, events: &Events) -> Option<String> {
-        events.all_attempts().rfind(|it| it.command_time.start > 0).filter(|it| it.went_on())?;
-        self.readers(&mut Vec::new()).into_iter().find_map(|(_, metric, mut reader)| {
-            self.read_earlier(events, metric, &mut reader);
-            reader.lasting_failure()
-        })
-    }
-
-    /// Gives `reader` what the attempts wrote that the last one went on from.
-    fn read_earlier(&self, events: &Events, metric: &Metric, reader: &mut MetricReader) {
-        let all = Vec::from_iter(events.all_attempts().filter(|it| it.command_time.start > 0));
-        let Some((last, earlier)) = all.split_last().filter(|(last, _)| last.went_on()) else {
-            return;
-        };
-        let earlier = &earlier[earlier.iter().rposition(|it| !it.went_on()).unwrap_or(0)..];
-        // Slurm's signal may reach the ranks and the script's question, and miss the script itself.
-        let was_stopped = |it: &Attempt| {
-            !it.ended_by_itself() || (it.slurm.is_none() && it.status == Some(128 + libc::SIGTERM))
-        };
-        for attempt in earlier.iter().filter(|it| it.finished || was_stopped(it)) {
-            let Some(pattern) = file_of(metric) else {
-                let end = attempt.output_at_signal.unwrap_or(attempt.output.end);
-                read_undisturbed(&self.output(), attempt.output.start..end, reader);
-                continue;
-            };
-            for name in self.files_named(pattern) {
-                let part = |attempt: &Attempt| attempt.files.as_ref()?.get(&name).cloned();
-                let (own, kept) =
-                    (part(attempt).unwrap_or_default(), part(last).unwrap_or_default().start);
-                let end = own.end.map_or(kept, |(length, _)| length.min(kept));
-                read_undisturbed(&self.dir.join(&name), own.start..end, reader);
-            }
-        }
-    }
-
-    fn readers(&self, failures: &mut Vec<String>) -> Vec<(&String, &Metric, MetricReader<'_>)> {
+    pub(super) fn readers(
+        &self,
+        failures: &mut Vec<String>,
+    ) -> Vec<(&String, &Metric, MetricReader<'_>)> {
         let mut readers = Vec::new();
         for (name, metric) in &self.record.expectations {
             match MetricReader::new(name, metric) {
@@ -196,7 +168,7 @@ impl Run {
             (length < range.last.output.end).then(|| "part of its output is missing".into());
         let mut seen = IndexSet::new();
         for (name, metric, mut reader) in readers {
-            let place = match file_of(metric) {
+            let mut place = match file_of(metric) {
                 Some(pattern) => {
                     self.read_files(pattern, range, &mut reader, &mut seen, &mut found.missing)
                 }
@@ -208,7 +180,25 @@ impl Run {
             if is_extreme && reader.has_matched() {
                 self.read_earlier(range.events, metric, &mut reader);
             }
+            if metric.take == Take::All {
+                let had_none = !reader.has_matched();
+                self.put_earlier_values((range.events, range.first), (name, metric), &mut reader);
+                // The last attempt may have had nothing to add to the file.
+                let is_unwritten = |why: &String| why.ends_with(NOT_WRITTEN);
+                if had_none && reader.has_matched() && place.as_ref().is_err_and(is_unwritten) {
+                    place = Ok("its attempts".into());
+                }
+            }
+            let goal = self.record.goal();
+            found.lasting = found.lasting.or_else(|| goal.and_then(|_| reader.lasting_failure()));
             let (value, failure) = finish(name, reader, place);
+            if let Some(goal) = goal.filter(|goal| goal.name == name) {
+                found.shortfall.clone_from(&failure);
+                let is_number = |it: &Scalar| it.as_f64().is_some() || goal.targets() == [None; 3];
+                if !value.iter().all(is_number) {
+                    found.lasting = found.lasting.or(failure.clone());
+                }
+            }
             found.values.extend(value.map(|value| (name.clone(), value)));
             found.failures.extend(failure);
         }
@@ -259,7 +249,7 @@ impl Run {
                 Err(format!("`{pattern}` was there before, and the job did not write it"))
             }
             (_, false, _) if range.events.started() > 1 => Err(format!(
-                "`{pattern}` is from an earlier attempt or an input, and this attempt did not write it"
+                "`{pattern}` is from an earlier attempt or an input, and {NOT_WRITTEN}"
             )),
             (_, false, _) => Err(format!("`{pattern}` is an input that the job did not write")),
             (.., true) => Ok(format!("what this attempt added to `{pattern}`")),
@@ -299,7 +289,7 @@ fn finish(
 }
 
 /// Gives `reader` the whole lines among `bytes` of a file, up to Slurm's message that it stops the job.
-fn read_undisturbed(file: &Path, bytes: Range<u64>, reader: &mut MetricReader) {
+pub(super) fn read_undisturbed(file: &Path, bytes: Range<u64>, reader: &mut MetricReader) {
     if let Some(read) = reader.read_key(file, bytes.clone(), true) {
         read.ok_or_log();
         return;
@@ -313,6 +303,14 @@ fn read_undisturbed(file: &Path, bytes: Range<u64>, reader: &mut MetricReader) {
     });
     // A file that cannot be read has failed the last attempt already.
     scanned.ok_or_log();
+}
+
+/// Gives `reader` the whole lines among `bytes` of the job's output.
+pub(super) fn read_whole_lines(output: &Path, bytes: Range<u64>, reader: &mut MetricReader) {
+    let read = |block: &[u8], _| {
+        memchr::memrchr(b'\n', block).into_iter().for_each(|end| reader.read(&block[..=end]))
+    };
+    scan(output, bytes, read).ok_or_log();
 }
 
 fn is_sound(attempt: &Attempt) -> bool {

@@ -52,12 +52,13 @@ impl Evidence<'_> {
                 Verdict::new(RunState::Lost, "its folder has been removed")
             }
             (None, _) => Verdict::new(RunState::Lost, self.reason_if_lost),
-            (Some(verdict), _) if verdict.state != RunState::Passed => {
-                with_why_it_is_last(verdict, self.events.attempts.last())
-            }
+            (Some(verdict), _) if verdict.state != RunState::Passed => self.with_way_on(verdict),
             (Some(_), Some(missing)) => Verdict::new(RunState::Lost, missing),
+            (Some(_), None) if self.events.attempts.last().is_some_and(|it| it.is_short) => {
+                self.short_of_goal()
+            }
             (Some(_), None) if !failures.is_empty() => {
-                Verdict::new(RunState::Failed, failures.join("; "))
+                Verdict::new(RunState::Failed, failures.join("; ") + &self.hint_of_until())
             }
             (Some(passed), None) => passed,
         }
@@ -78,7 +79,7 @@ impl Evidence<'_> {
 
     /// Judges whether the script ran undisturbed to a good end, or returns `None` when nothing tells.
     /// The order of the tests matters: a cause comes before its effects, and a pass after them all.
-    fn script_verdict(&self) -> Option<Verdict> {
+    pub(super) fn script_verdict(&self) -> Option<Verdict> {
         let interruptions = &self.files.interruptions;
         let under_slurm = self.record.scheduler.is_under_slurm();
         let interrupted = |ending: &Ending| ending.as_interruption(self.record.request.time);
@@ -164,7 +165,7 @@ impl Evidence<'_> {
             (Some(0), _) if !attempt.finished => {
                 failed(format!("{} ended the script early", stage(attempt)))
             }
-            (Some(0), Some(Ending::Failed)) if !attempt.rejected => {
+            (Some(0), Some(Ending::Failed)) if !attempt.rejected && !attempt.is_short => {
                 failed("the scheduler counts it as failed".into())
             }
             (Some(0), None) if under_slurm && attempt.slurm.is_none() => None,
@@ -241,18 +242,6 @@ impl Evidence<'_> {
             _ => (String::new(), status),
         };
         format!("{} failed with {}{ranks}", stage(attempt), describe_status(status))
-    }
-}
-
-/// Rewords the failure of a run that could have had another attempt, to say why it gets none.
-fn with_why_it_is_last(verdict: Verdict, attempt: Option<&Attempt>) -> Verdict {
-    let failed = attempt.filter(|_| verdict.state == RunState::Failed);
-    match failed.and_then(|it| Some((it.last_because.as_ref()?, it.stage.is_empty()))) {
-        Some((why, true)) => Verdict::new(RunState::Failed, why),
-        Some((why, false)) => {
-            Verdict::new(RunState::Failed, format!("it reached its time limit, and {why}"))
-        }
-        None => verdict,
     }
 }
 

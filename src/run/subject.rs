@@ -130,6 +130,7 @@ impl<'a> Subject<'a> {
         Ok(Some(Continuation {
             checkpoint: job.checkpoint.as_deref().map(|pattern| self.text(pattern)).transpose()?,
             signal: job.signal,
+            until: job.until.clone(),
             attempts: job.attempts.map_or(usual_attempts, u32::from),
         }))
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::execute::Submission;
 use crate::host::files;
 use crate::job::names;
-use crate::record::{Attempt, Events, JobStatus};
+use crate::record::{Events, JobStatus};
 use crate::slurm::{
     AccountedJob, Ending, QueuedJob, SbatchAnswer, in_plain_words, job_of_task, task_id,
 };
@@ -135,11 +135,14 @@ impl<'a> JobLookup<'a> {
 
     /// Whether the script got to its end, with nothing to start it again.
     pub fn has_finished(&self) -> bool {
-        self.events.attempts.last().is_some_and(Attempt::ended_by_itself)
+        self.events.attempts.last().is_some_and(|it| it.ended_by_itself() && !it.expects_another())
     }
 
     fn has_exited(&self) -> bool {
-        self.events.attempts.last().is_some_and(|last| last.status.is_some())
+        self.events
+            .attempts
+            .last()
+            .is_some_and(|last| last.status.is_some() && !last.expects_another())
     }
 
     /// Whether the job was accepted a moment ago, and nothing says that it has ended.

@@ -7,7 +7,7 @@ use crate::support::{Cluster, Outcome, Sandbox};
 
 impl Sandbox {
     /// Runs `script` under `launcher`, such as `srun -n2`, in its first task alone.
-    fn inside(&self, launcher: &str, script: &str) -> Outcome {
+    pub(super) fn inside(&self, launcher: &str, script: &str) -> Outcome {
         let first_only = "[[ ${SLURM_PROCID:-0} = 0 ]] || exit 0";
         self.write(
             "../home/inside",

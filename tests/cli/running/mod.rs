@@ -21,6 +21,7 @@ mod slurm;
 mod stale;
 mod sweeps;
 mod training;
+mod until;
 
 use std::path::PathBuf;
 
