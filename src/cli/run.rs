@@ -26,6 +26,7 @@ Examples:
   sortie run job.sh --time 10m -- input
   sortie run smoke
   sortie run smoke --site lumi --nodes 2 --dry-run
+  sortie run plot --from solve-3
   sortie run smoke --vary ranks=1,2,4 --repeat 5
   sortie run --ranks 4 --time 10m -- ./solver input")]
 pub struct Args {
@@ -44,6 +45,9 @@ pub struct Args {
     /// A label for the runs, which `status` shows
     #[arg(long, value_name = "TEXT")]
     note: Option<String>,
+    /// Use this passed run in place of its job in `depends_on`; a job's name means its latest sweep
+    #[arg(long, value_name = "RUN", value_delimiter = ',')]
+    from: Vec<String>,
     /// Run with each value of a shape key, `bind`, `container`, `env.NAME` or `vars.NAME`; `1..5` is a range
     #[arg(long, value_name = "KEY=A,B")]
     vary: Vec<String>,
@@ -101,9 +105,19 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
         profiler: args.profiler,
         profiled_ranks: args.profiler_ranks,
         note: args.note.filter(|note| !note.trim().is_empty()),
+        from: Vec::new(),
     };
     let (mut workspace, script) = workspace_and_script(&options, context)?;
     workspace.recipe.wants_debug_info = options.profiler.is_some();
+    if !args.from.is_empty() {
+        if script.is_some() {
+            return Err(Error::new(
+                "`--from` is for a recipe's job, and a script has no `depends_on`",
+            )
+            .hint("`sortie path RUN` prints a run's folder, which you can give the script"));
+        }
+        options.start_from(context.named(&args.from)?, &context.environment)?;
+    }
     match script {
         Some(_) => workspace.leave_allocation()?,
         None => options.stdin = Stdin::of_this_process()?,

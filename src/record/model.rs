@@ -121,6 +121,9 @@ pub struct Record {
     pub dependencies: Vec<PathBuf>,
     #[serde(default)]
     pub is_depended_on: bool,
+    /// A digest of what its job was told to do, by which a repeat is told.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub definition: Option<String>,
     /// For a package's test that was run as the recipe has it, a digest of that job.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub test_definition: Option<String>,

@@ -58,6 +58,7 @@ impl Workspace<'_> {
         self.allocation_error.clone().map_or(Ok(()), Err)?;
         self.require_one_caller()?;
         let planned = self.plan(options)?;
+        options.announce_from(&planned)?;
         self.announce_allocation(&planned);
         Ok(planned)
     }

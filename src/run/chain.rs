@@ -1,10 +1,11 @@
 //! `depends_on`: the order of jobs, and which runs of an earlier job a run waits for.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::{Draft, PlannedPoint, RunOptions, Workspace};
 use crate::diagnostic::{Error, Result};
 use crate::recipe::{Point, Sweep};
+use crate::record::{Record, Run};
 use crate::shape::Shape;
 use crate::slurm::Allocation;
 
@@ -65,7 +66,7 @@ impl<'a> Chain<'a> {
             self.workspace.plan_job_in(self.held, Some(name), &self.sweep_for(name), typed)?;
         self.open.push(name.clone());
         for PlannedPoint { job, .. } in &points {
-            for earlier in job.depends_on.iter() {
+            for earlier in job.depends_on.iter().filter(|name| !self.options.has_run_of(name)) {
                 self.add(earlier)
                     .map_err(|error| error.at(job.document.locate(&["depends_on", earlier])))?;
             }
@@ -90,25 +91,53 @@ pub fn of_dependency(sweep: &Sweep) -> Sweep {
     Sweep::of(Shape { account, reservation, toolchain, sbatch, ..Shape::default() })
 }
 
-/// The runs of the job `name` among `drafts` that agree with `point` on the keys that both vary.
-pub fn counterparts<'d>(drafts: &'d [Draft], name: &str, point: &Point) -> Result<Vec<&'d Draft>> {
-    let agrees = |draft: &&Draft| {
-        point.iter().all(|(key, own)| draft.record.point.get(key).is_none_or(|it| it == own))
-    };
-    let found = Vec::from_iter(drafts.iter().filter(|it| it.record.job == name).filter(agrees));
-    if found.is_empty() {
-        let point = Vec::from_iter(point.iter().map(|(key, value)| format!("{key}={value}")));
-        let hint = "a key that both jobs vary pairs their runs, so give it the same values in both";
-        return Err(error!("job `{name}` has no run at {}", point.join(" ")).hint(hint));
-    }
-    Ok(found)
+/// The runs that a job can depend on.
+#[derive(Clone, Copy, Default)]
+pub struct Earlier<'a> {
+    /// Those of the jobs before it in the call.
+    pub drafts: &'a [Draft],
+    /// Those of `--from`.
+    pub passed: &'a [Run],
 }
 
-/// The folders of the runs that must pass before those of `counterparts` can: they and their siblings.
-pub fn to_wait_for(drafts: &[Draft], counterparts: &[&Draft]) -> Vec<PathBuf> {
-    let Some(first) = counterparts.first().filter(|it| it.record.compares_with_siblings()) else {
-        return counterparts.iter().map(|draft| draft.dir.clone()).collect();
-    };
-    let siblings = drafts.iter().filter(|draft| draft.record.sweep == first.record.sweep);
-    siblings.map(|draft| draft.dir.clone()).collect()
+/// A run's folder and its record.
+type Counterpart<'a> = (&'a Path, &'a Record);
+
+impl<'a> Earlier<'a> {
+    fn all(self) -> impl Iterator<Item = Counterpart<'a>> {
+        let drafts = self.drafts.iter().map(|draft| (&*draft.dir, &draft.record));
+        drafts.chain(self.passed.iter().map(|run| (&*run.dir, &run.record)))
+    }
+
+    /// The runs of the job `name` that agree with `point` on the keys that both vary.
+    pub fn counterparts(self, name: &str, point: &Point) -> Result<Vec<Counterpart<'a>>> {
+        let agrees = |(_, record): &Counterpart| {
+            record.job == name
+                && point.iter().all(|(key, own)| record.point.get(key).is_none_or(|it| it == own))
+        };
+        let found = Vec::from_iter(self.all().filter(agrees));
+        if !found.is_empty() {
+            return Ok(found);
+        }
+        let point = Vec::from_iter(point.iter().map(|(key, value)| format!("{key}={value}")));
+        let point = point.join(" ");
+        Err(match self.passed.iter().any(|run| run.record.job == name) {
+            true => error!("`--from` gives no run of `{name}` at {point}")
+                .hint("name a run for each point, or leave points out with `--vary`"),
+            false => error!("job `{name}` has no run at {point}").hint(
+                "a key that both jobs vary pairs their runs, so give it the same values in both",
+            ),
+        })
+    }
+
+    /// The folders of the runs that must pass before `counterparts` can: they and their siblings.
+    pub fn to_wait_for(self, counterparts: &[Counterpart]) -> Vec<PathBuf> {
+        let is_open =
+            |it: &&Counterpart| it.1.compares_with_siblings() && it.1.outcome.state.is_active();
+        let Some((_, first)) = counterparts.first().filter(is_open) else {
+            return counterparts.iter().map(|(dir, _)| dir.to_path_buf()).collect();
+        };
+        let siblings = self.all().filter(|(_, record)| record.sweep == first.sweep);
+        siblings.map(|(dir, _)| dir.to_owned()).collect()
+    }
 }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use super::chain::Earlier;
 use super::containers::Containers;
 use super::frozen_inputs::FrozenInputs;
 use super::gather::BindingKey;
@@ -185,7 +186,7 @@ impl<'a> Composer<'a> {
                         provided,
                         (folder.join(&id), repeat),
                         arguments,
-                        &drafts[..first],
+                        Earlier { drafts: &drafts[..first], passed: &self.options.from },
                     )?;
                     let record =
                         Record { id, repeat, token: Submission::new_token(), ..shared.clone() };
@@ -207,6 +208,7 @@ impl<'a> Composer<'a> {
         stdin: Option<&Stdin>,
     ) -> Result<Draft> {
         let facts = self.gather(&mut subject, stdin, &mut record)?;
+        self.options.require_results(&facts.inputs)?;
         if let Some(python) = &subject.software.python {
             let (name, prefix) = (PYTHON_ENVIRONMENT.to_owned(), python.environment.prefix.clone());
             record.holds.push(prefix.clone());

@@ -50,8 +50,9 @@ fn stage_and_publish(
     }
     let mut runs = Vec::new();
     for draft in drafts {
-        let script = draft.script();
+        let (script, definition) = (draft.script(), draft.definition());
         let Draft { dir, mut record, inputs, .. } = draft;
+        record.definition = Some(definition);
         let staged = staging.join(&record.id);
         fs_err::create_dir(&staged)?;
         // The script and the record quote the recipe.

@@ -14,6 +14,7 @@ mod draft;
 mod finding;
 mod fit;
 mod freezing;
+mod from;
 mod frozen_inputs;
 mod gather;
 mod grouping;
@@ -30,6 +31,7 @@ mod program;
 mod project;
 mod python;
 pub mod removal;
+mod repeats;
 mod resume;
 mod script;
 mod shell;
@@ -105,6 +107,8 @@ pub struct RunOptions {
     pub profiled_ranks: Vec<crate::profiler::RankRange>,
     /// The user's label for the runs.
     pub note: Option<String>,
+    /// Passed runs that stand for their jobs in `depends_on`.
+    pub from: Vec<Run>,
 }
 
 impl RunOptions {
@@ -159,9 +163,12 @@ impl<'a> Workspace<'a> {
         }
     }
 
+    fn runs_in_dry_run(&self) -> Runs {
+        Runs::of(&self.recipe.root, &Checkouts::read(&self.config.state_dir()))
+    }
+
     fn next_number_in_dry_run(&self) -> u64 {
-        let checkouts = Checkouts::read(&self.config.state_dir());
-        Runs::of(&self.recipe.root, &checkouts).next_number(&self.runs_folder())
+        self.runs_in_dry_run().next_number(&self.runs_folder())
     }
 
     /// The runs that `options` would make. Nothing is changed.
@@ -172,6 +179,7 @@ impl<'a> Workspace<'a> {
         composer.build(&planned)?;
         let drafts = composer.drafts(&planned, self.next_number_in_dry_run())?;
         composer.require_sound(&drafts, &planned)?;
+        self.mention_repeats(&drafts, &self.runs_in_dry_run(), true);
         submit::announce(self, drafts.iter().map(|draft| &draft.record), true);
         Ok(drafts)
     }
@@ -193,6 +201,7 @@ impl<'a> Workspace<'a> {
         let first_number = project.next_number(&folder);
         let mut drafts = composer.drafts(&planned, first_number)?;
         composer.require_sound(&drafts, &planned)?;
+        self.mention_repeats(&drafts, &project, false);
         submit::announce(self, drafts.iter().map(|draft| &draft.record), false);
         let lock = Runs::lock(&folder)?;
         // Another call may have taken the numbers. Drafting again is quick, since nothing is looked up twice.

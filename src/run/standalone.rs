@@ -60,7 +60,13 @@ impl Composer<'_> {
             return Err(Error::new("a script cannot read what came through a pipe")
                 .hint("save it in a file, and give that with `<`"));
         }
-        let subject = Subject::new(planned, &provided, (dir, 1), &self.options.arguments, &[])?;
+        let subject = Subject::new(
+            planned,
+            &provided,
+            (dir, 1),
+            &self.options.arguments,
+            Default::default(),
+        )?;
         Ok(self
             .draft(subject, self.blank_record(planned), stdin.filter(|it| !it.is_copy()))?
             .script())

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use super::{Draft, PlannedPoint, chain};
+use super::PlannedPoint;
+use super::chain::Earlier;
 use crate::build::Software;
 use crate::diagnostic::{Error, Result};
 use crate::host::{Document, Environment, Word, shell};
@@ -40,24 +41,24 @@ pub struct Subject<'a> {
 }
 
 impl<'a> Subject<'a> {
-    /// `earlier` are the drafts of the jobs before this one.
     pub fn new(
         planned: &'a PlannedPoint,
         JobSoftware { number, software, environment }: &'a JobSoftware,
         (dir, repeat): (PathBuf, u32),
         arguments: &'a [String],
-        earlier: &[Draft],
+        earlier: Earlier,
     ) -> Result<Self> {
         let mut placeholders = software.placeholders.clone();
         placeholders.set_repeat(repeat);
         let mut dependencies = Vec::new();
         for name in planned.job.depends_on.iter() {
-            let counterparts = chain::counterparts(earlier, name, &planned.point)
+            let counterparts = earlier
+                .counterparts(name, &planned.point)
                 .map_err(|error| error.at(planned.job.document.locate(&["depends_on", name])))?;
             refuse_path_in_several(&planned.job, name, counterparts.len())?;
-            let folders = counterparts.iter().map(|draft| Word::path(&draft.dir));
+            let folders = counterparts.iter().map(|(dir, _)| Word::path(dir));
             placeholders.set_words(&format!("run.{name}"), folders.collect());
-            dependencies.extend(chain::to_wait_for(earlier, &counterparts));
+            dependencies.extend(earlier.to_wait_for(&counterparts));
         }
         let placeholders = job_placeholders(planned, placeholders, &dir)?;
         Ok(Self {

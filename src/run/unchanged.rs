@@ -43,7 +43,7 @@ pub(super) struct Uses<'a> {
     pub programs: &'a [PathBuf],
 }
 
-fn state_of(path: &Path, kind: WatchKind) -> Option<String> {
+pub(super) fn state_of(path: &Path, kind: WatchKind) -> Option<String> {
     match kind {
         // A program's contents count, so that neither `touch` nor another node's copy raises an alarm.
         WatchKind::Program | WatchKind::Module => {

@@ -6,6 +6,7 @@ mod builds;
 mod containers;
 mod examples;
 mod faults;
+mod from;
 mod init_python;
 mod interruptions;
 mod local;
