@@ -8,7 +8,7 @@ use crate::diagnostic::{Result, console};
 use crate::explain::foreign::{self, ForeignJob};
 use crate::explain::{self, Explanation};
 use crate::host::files;
-use crate::record::{Run, RunState, Summary};
+use crate::record::{Reach, Run, RunState, Summary};
 use crate::report;
 use crate::site::Site;
 
@@ -84,7 +84,7 @@ fn find(log_or_run: &Path, context: &Context) -> Result<Subject> {
     if is_log || name == "-" || name.contains('/') {
         return Ok(Subject::Log);
     }
-    let mut named = match context.named(&[name.to_string()]) {
+    let mut named = match context.named_within(&[name.to_string()], Reach::LatestCall) {
         Ok(named) => named,
         Err(_) if log_or_run.exists() => return Ok(Subject::Log),
         Err(error) => return Err(error.within(format!("there is no file `{name}`"))),

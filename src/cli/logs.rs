@@ -10,6 +10,7 @@ use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::execute::{Follower, ForeignFollower, Relay, Sink};
 use crate::explain::foreign::{ForeignJob, ForeignState, JobLog};
 use crate::host::files;
+use crate::record::Reach;
 use crate::run::show_verdict;
 use crate::slurm::JobStream;
 
@@ -28,7 +29,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    let mut named = context.named(std::slice::from_ref(&args.run))?;
+    let mut named = context.named_within(std::slice::from_ref(&args.run), Reach::LatestRun)?;
     if let Some(job) = context.foreign_job(&mut named, &args.run, args.follow)? {
         return of_foreign_job(job, args.follow, context);
     }

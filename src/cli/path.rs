@@ -2,6 +2,7 @@ use serde_json::json;
 
 use super::{Context, Status};
 use crate::diagnostic::{Result, console};
+use crate::record::Reach;
 
 /// Print the folder of a run
 #[derive(clap::Args)]
@@ -15,7 +16,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    let named = context.named(std::slice::from_ref(&args.run))?;
+    let named = context.named_within(std::slice::from_ref(&args.run), Reach::LatestCall)?;
     // A script may empty the folder that this prints, so a foreign job's own folder is never printed.
     let indices = named.only_runs(|job, _| {
         format!("it has no run's folder; it works in {}", job.folder.display())

@@ -2,11 +2,10 @@
 
 use super::Context;
 use crate::diagnostic::{Error, OkOrLog, Result, console};
-use crate::execute;
 use crate::explain::foreign::ForeignJob;
 use crate::host::shell::quote;
 use crate::recipe::Recipe;
-use crate::record::{Run, Runs};
+use crate::record::{Reach, Run, Runs};
 use crate::report;
 use crate::run::naming::{self, Named};
 use crate::run::{Project, Workspace, runs_of};
@@ -44,12 +43,24 @@ impl Context {
     /// The project that the user is in, with its runs as they are stored.
     pub fn project(&self) -> Result<Project> {
         let root = Some(Recipe::project_of(&self.folder).to_owned());
-        Ok(Project { root, runs: self.project_runs()?.all() })
+        Ok(Project::new(root, self.project_runs()?.current()))
+    }
+
+    /// As `project`, but it may lack the runs that `names` do not mean.
+    pub fn project_for(&self, names: &[String], reach: Reach) -> Result<Project> {
+        let root = Some(Recipe::project_of(&self.folder).to_owned());
+        Ok(Project::new(root, self.project_runs()?.named(names, reach)))
     }
 
     /// Finds what `names` mean, in this project, in the others, or in Slurm.
     pub fn named(&self, names: &[String]) -> Result<Named> {
-        naming::find(names, self.project()?, &self.config()?, &self.environment)
+        self.named_within(names, Reach::All)
+    }
+
+    /// As `named`, for a command that needs only the latest of the runs that a name means.
+    pub fn named_within(&self, names: &[String], reach: Reach) -> Result<Named> {
+        let own = self.project_for(names, reach)?;
+        naming::find(names, own, reach, &self.config()?, &self.environment)
     }
 
     /// The foreign job that one name means. Of an array's tasks, that is the one that tells most.
@@ -86,8 +97,10 @@ impl Context {
 
     /// Returns the runs of this project that `names` mean, or all of them, refreshed and the oldest first.
     pub fn runs(&self, names: &[String]) -> Result<Vec<Run>> {
-        let mut runs = self.project_runs()?.all();
-        execute::refresh(&mut runs, &self.environment);
+        let mut project =
+            if names.is_empty() { self.project()? } else { self.project_for(names, Reach::All)? };
+        Project::refresh([&mut project], &self.environment);
+        let runs = project.runs;
         if names.is_empty() {
             return Ok(runs);
         }

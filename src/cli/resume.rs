@@ -16,7 +16,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    let named = context.named(&args.runs)?;
+    let named = context.named_within(&args.runs, crate::record::Reach::LatestSweeps)?;
     let meanings = named.only_runs(|job, id| match job.state.has_ended() {
         true => format!(
             "submit its script again with `sortie run SCRIPT`; `sortie status {id}` names it"

@@ -9,7 +9,8 @@ use super::{Context, Status};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result};
 use crate::host::shell::quote;
-use crate::record::{Run, runs_under};
+use crate::record::{Reach, Run, runs_under};
+use crate::run::Project;
 
 /// Which of a job's runs its name stands for.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,8 +38,17 @@ impl Context {
     /// Finds the runs that `names` stand for. With no names, those are all the project's runs.
     pub fn select(&self, names: &[String], scope: JobNameScope) -> Result<Selection> {
         let is_path = |name: &String| name.contains('/') && Path::new(name).exists();
-        let needs_project = names.is_empty() || !names.iter().all(is_path);
-        let mut known = if needs_project { self.runs(&[])? } else { Vec::new() };
+        let of_project = Vec::from_iter(names.iter().filter(|name| !is_path(name)).cloned());
+        let reach = if scope == JobNameScope::AllRuns { Reach::All } else { Reach::LatestCall };
+        let mut known = match (names, &of_project[..]) {
+            ([], _) => self.runs(&[])?,
+            (_, []) => Vec::new(),
+            _ => {
+                let mut project = self.project_for(&of_project, reach)?;
+                Project::refresh([&mut project], &self.environment);
+                project.runs
+            }
+        };
         let own = known.len();
         let mut chosen: IndexSet<usize> = (0..if names.is_empty() { own } else { 0 }).collect();
         let mut status = Status::Fine;

@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::refresh;
+use super::refresh_unless;
 use crate::diagnostic::Result;
 use crate::host::Environment;
-use crate::record::{Events, Run, RunState};
+use crate::record::{Events, Resting, Run, RunState};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(300);
 /// Slurm's manual asks clients not to call it in a tight loop, and sites limit the rate.
@@ -60,6 +60,7 @@ pub struct Follower {
     /// The lengths of the watched runs' events, and their `progress`, when they were last looked at.
     lengths: Vec<u64>,
     progress: Vec<Progress>,
+    resting: Resting,
     is_over: bool,
 }
 
@@ -93,7 +94,8 @@ impl Follower {
         let longest = if asks_slurm { LONGEST_PAUSE } else { Duration::from_secs(2) };
         self.pause = self.pause.mul_f32(1.6).clamp(SHORTEST_PAUSE, longest);
         (self.progress, self.lengths) = (progress(runs), Vec::new());
-        refresh(runs, environment);
+        self.resting.renew(runs);
+        refresh_unless(&self.resting, runs, environment);
         self.asked = Some(Instant::now());
         if let Some(waited) = self.wait_for_late_files(runs) {
             self.pause = waited.clamp(SHORTEST_PAUSE, LONGEST_PAUSE / 3);

@@ -14,7 +14,7 @@ mod supervisor;
 
 pub use follow::{Follower, Interrupt, Moment};
 pub use foreign::ForeignFollower;
-pub use refresh::refresh;
+pub use refresh::{refresh, refresh_unless};
 pub use relay::{Relay, Sink};
 pub use restore::restored;
 pub use submission::{Submission, SubmissionKind, SweepMember};

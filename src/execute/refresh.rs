@@ -1,14 +1,26 @@
 //! Brings the records of runs up to date.
 
+use std::path::PathBuf;
+
+use indexmap::IndexSet;
+
 use crate::diagnostic::OkOrLog;
 use crate::host::Environment;
-use crate::record::{Events, JobStatus, Outcome, Run, RunState, Verdict, compare_siblings};
+use crate::record::{
+    Events, JobStatus, Outcome, Rest, Resting, Run, RunState, Verdict, compare_siblings,
+};
 use crate::shape::JobHost;
 use crate::site::{Config, Validation};
 
 /// Asks each scheduler once, and only when a run may have changed. `runs` must hold whole sweeps.
 pub fn refresh(runs: &mut [Run], environment: &Environment) {
-    let open = Vec::from_iter((0..runs.len()).filter(|index| runs[*index].may_have_changed()));
+    refresh_unless(&Resting::default(), runs, environment);
+}
+
+/// As `refresh`, without a look at the folders of the runs that are still `resting`.
+pub fn refresh_unless(resting: &Resting, runs: &mut [Run], environment: &Environment) {
+    let is_open = |run: &Run| resting.of(run) != Some(&Rest::Ended) && run.may_have_changed();
+    let open = Vec::from_iter((0..runs.len()).filter(|index| is_open(&runs[*index])));
     for host in [JobHost::Local, JobHost::Allocation, JobHost::Batch] {
         let chosen: Vec<usize> =
             open.iter().copied().filter(|index| runs[*index].record.scheduler == host).collect();
@@ -29,7 +41,28 @@ pub fn refresh(runs: &mut [Run], environment: &Environment) {
     }
     compare_siblings(runs);
     open.iter().for_each(|index| note_site_as_validated(&runs[*index], environment));
-    open.into_iter().for_each(|index| name_failed_dependency(&mut runs[index]));
+    let unstarted = Vec::from_iter(open.into_iter().filter(|at| has_never_started(&runs[*at])));
+    refresh_dependencies(runs, &unstarted, environment);
+    unstarted.into_iter().for_each(|index| name_failed_dependency(&mut runs[index]));
+}
+
+fn has_never_started(Run { record, .. }: &Run) -> bool {
+    let outcome = &record.outcome;
+    matches!(outcome.state, RunState::Cancelled | RunState::Lost) && outcome.host.is_none()
+}
+
+/// Refreshes the runs that the `chosen` ones depend on, unless they are among `runs`.
+fn refresh_dependencies(runs: &[Run], chosen: &[usize], environment: &Environment) {
+    let all = chosen.iter().flat_map(|index| &runs[*index].record.dependencies);
+    let mut dirs: IndexSet<&PathBuf> = all.collect();
+    runs.iter().for_each(|run| _ = dirs.swap_remove(&run.dir));
+    let mut earlier = Vec::from_iter(dirs.into_iter().filter_map(|it| Run::open(it).ok_or_log()));
+    // A later run has only taken the folder of one that was removed.
+    let latest = chosen.iter().map(|index| runs[*index].record.created).max();
+    earlier.retain(|run| Some(run.record.created) <= latest);
+    if earlier.iter().any(|run| !run.has_ended()) {
+        refresh(&mut earlier, environment);
+    }
 }
 
 /// A run that passes on a site's own cluster shows that its profile works.
@@ -76,9 +109,6 @@ fn apply(run: &mut Run, id: Option<String>, status: &JobStatus, events: &Events)
 /// Slurm says only that it cancelled a job whose dependency failed, and later not even that.
 fn name_failed_dependency(run: &mut Run) {
     let outcome = &run.record.outcome;
-    if !matches!(outcome.state, RunState::Cancelled | RunState::Lost) || outcome.host.is_some() {
-        return;
-    }
     let mut earlier = run.record.dependencies.iter().filter_map(|dir| Run::open(dir).ok_or_log());
     let has_failed = |it: &Run| matches!(it.state(), RunState::Failed | RunState::Cancelled);
     if let Some(failed) = earlier.find(has_failed) {

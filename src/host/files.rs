@@ -17,14 +17,17 @@ pub const FORMAT: u32 = 1;
 const TEMPORARY: &str = ".partial-";
 /// NFS gives such a name to a file that is removed while this machine has it open.
 const STILL_OPEN: &str = ".nfs";
-const LARGEST_JSON: u64 = 256 << 20;
+pub const LARGEST_JSON: u64 = 256 << 20;
 
 /// Opens a file, a pipe or a terminal for reading. Refuses a device or a pipe that could block for ever.
 pub fn open(path: &Path) -> Result<fs_err::File> {
+    open_as(path, path.metadata().map(|metadata| metadata.file_type()).ok())
+}
+
+fn open_as(path: &Path, kind: Option<std::fs::FileType>) -> Result<fs_err::File> {
     let refuse = |what: &str| {
         error!("{} is {what}", path.display()).hint("check that this is the file that you meant")
     };
-    let kind = path.metadata().map(|metadata| metadata.file_type()).ok();
     if kind.is_some_and(|kind| kind.is_fifo()) {
         // Opening a named pipe waits for its writer.
         let (opened, waiting) = std::sync::mpsc::channel();
@@ -47,11 +50,17 @@ pub fn open(path: &Path) -> Result<fs_err::File> {
 
 /// Reads a file, and refuses one of more than `limit` bytes.
 pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let file = open(path)?;
-    if file.metadata()?.len() > limit
-        || file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit
-    {
+    let facts = path.metadata().ok();
+    let mut file = open_as(path, facts.as_ref().map(|it| it.file_type()))?;
+    let (size, mut bytes) = (facts.map_or(0, |it| it.len()), Vec::new());
+    // With room for all of the file, one call reads it and a second finds its end.
+    if size <= limit {
+        bytes.resize(size as usize, 0);
+        let length = if size > 0 { file.read(&mut bytes)? } else { 0 };
+        bytes.truncate(length);
+        file.take(limit + 1 - length as u64).read_to_end(&mut bytes)?;
+    }
+    if size.max(bytes.len() as u64) > limit {
         let limit = limit.div_ceil(1 << 20);
         return Err(error!("{} is above the limit of {limit} MiB", path.display())
             .hint("check that this is the file that you meant"));
@@ -313,13 +322,17 @@ pub fn refuse_newer(path: &Path) -> Result<()> {
 
 /// Reads what `write_json` wrote, and refuses a newer format.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let bytes = read_bytes(path, LARGEST_JSON)?;
+    parse_json(path, &read_bytes(path, LARGEST_JSON)?)
+}
+
+/// As `read_json`, for the `bytes` of a file that has been read.
+pub fn parse_json<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T> {
     let damaged = |error| error!("{} is damaged: {error}", path.display());
-    if !starts_with_own_format(&bytes) {
-        let header: Header = serde_json::from_slice(&bytes).map_err(damaged)?;
+    if !starts_with_own_format(bytes) {
+        let header: Header = serde_json::from_slice(bytes).map_err(damaged)?;
         check_format(header.format).context(|| path.display().to_string())?;
     }
-    serde_json::from_slice(&bytes).map_err(damaged)
+    serde_json::from_slice(bytes).map_err(damaged)
 }
 
 pub fn check_format(format: u32) -> Result<()> {

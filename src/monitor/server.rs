@@ -49,6 +49,8 @@ pub fn serve(dir: &Path, environment: &Environment) -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).ok_or_log();
     // Listening comes first, so that the script learns of any failure below at once.
     let listener = socket::listen(environment)?;
+    // The script has noted its start, which may be that of a job that was requeued after its verdict.
+    crate::record::mark_changed(dir);
     let run = Run::open(dir)?;
     run.take_files_of_call();
     let (log, disk, files) = (JobLog::new(dir)?, DiskWatcher::new(dir), MetricFiles::new(&run));

@@ -189,7 +189,9 @@ impl Note<'_> {
         };
         let now = jiff::Timestamp::now().as_second();
         let line = format!("{now} - 0 0 {event} {}", one_line(detail));
-        files::append_line(&dir.join(names::EVENTS), line.trim_end())
+        let appended = files::append_line(&dir.join(names::EVENTS), line.trim_end());
+        super::mark_changed(dir);
+        appended
     }
 }
 
@@ -213,6 +215,9 @@ impl AttemptNotes {
         let line =
             format!("{now} {} {written} {event} {}", self.attempt, detail.replace('\n', " "));
         files::append_line(&self.dir.join(names::EVENTS), line.trim_end()).ok_or_log();
+        if event == "started" {
+            super::mark_changed(&self.dir);
+        }
     }
 
     pub fn report(&self, seen: ScriptSeen) {
@@ -299,7 +304,7 @@ impl Events {
         self
     }
 
-    pub(super) fn parse(bytes: &[u8]) -> Self {
+    pub fn parse(bytes: &[u8]) -> Self {
         let mut events = Self::default();
         // A line without its ending is still being written, or was cut by a full disk.
         let text = String::from_utf8_lossy(bytes);

@@ -13,6 +13,7 @@ mod file_parts;
 pub mod fuzz;
 mod goal;
 mod grouping;
+mod index;
 mod keyed;
 mod masking;
 mod metrics;
@@ -26,6 +27,7 @@ mod profiler_summary;
 mod project;
 mod project_copy;
 mod provenance;
+mod reach;
 mod reading;
 mod run;
 mod script_verdict;
@@ -45,6 +47,7 @@ pub use events::{Attempt, AttemptNotes, Events, FULL_AT_END, Note};
 pub use file_parts::{FilePart, FileParts, fingerprint};
 pub use goal::{Goal, MEND_RESTART};
 pub use grouping::{Claim, Grouping};
+pub use index::{MANY_RUNS, Rest, Resting, mark_changed, remove_index};
 pub use model::{
     Continuation, ImageUsed, InputUsed, Outcome, PackageUsed, Record, RunState, Verdict, WatchKind,
     Watched,
@@ -55,5 +58,6 @@ pub use own_script::{Measured, OwnScript, ProgramUsed, ScriptCall, ScriptReport,
 pub use project::Runs;
 pub use project_copy::{LargeFile, ProjectCopy};
 pub use provenance::{GitState, Provenance};
+pub use reach::Reach;
 pub use run::{Run, Summary};
 pub use verdict::describe_status;

@@ -1,8 +1,12 @@
 //! The runs of one project: where they are kept, and finding them by name.
 
+use std::os::unix::fs::DirEntryExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use indexmap::IndexMap;
+
+use super::index::{self, Addition, Resting};
 use super::{Checkouts, Run};
 use crate::diagnostic::text::slug;
 use crate::diagnostic::{Error, OkOrLog, Result, console};
@@ -34,7 +38,11 @@ impl Runs {
         folders.sort();
         // One folder may be known by several paths.
         let mut seen = std::collections::HashSet::new();
-        folders.retain(|folder| seen.insert(folder.canonicalize().unwrap_or(folder.clone())));
+        let identity = |folder: &PathBuf| folder.canonicalize().unwrap_or(folder.clone());
+        folders.dedup();
+        if folders.len() > 1 {
+            folders.retain(|folder| seen.insert(identity(folder)));
+        }
         Self { folders, checkout: None, others }
     }
 
@@ -48,6 +56,17 @@ impl Runs {
     /// Takes the lock that is held while runs are made in, or removed from, the project's `folder`.
     pub fn lock(folder: &Path) -> Result<Lock> {
         Lock::acquire(&folder.join(LOCK), LOCK_HOLDER)
+    }
+
+    /// As `lock`, for a caller that only adds runs, so that the others need not be looked at again.
+    pub fn lock_for_adding(folder: &Path) -> Result<(Lock, Addition)> {
+        let mut addition = Addition::to(folder);
+        let lock = Lock::try_acquire(&folder.join(LOCK)).transpose().unwrap_or_else(|| {
+            addition.give_up();
+            Self::lock(folder)
+        });
+        // The lock is dropped first, since that changes the folder too.
+        Ok((lock?, addition))
     }
 
     /// As `lock`, but a full disk or quota must not keep runs from being removed.
@@ -68,8 +87,12 @@ impl Runs {
 
     /// The folder of the run of the same job whose number is greater by `steps` than that of `dir`.
     pub fn later_than(dir: &Path, steps: usize) -> Option<PathBuf> {
+        Self::at_distance(dir, steps as i64)
+    }
+
+    pub(super) fn at_distance(dir: &Path, steps: i64) -> Option<PathBuf> {
         let (job, _) = dir.file_name()?.to_str()?.rsplit_once('-')?;
-        Some(dir.with_file_name(format!("{job}-{}", number_of(dir)? + steps as u64)))
+        Some(dir.with_file_name(format!("{job}-{}", number_of(dir)?.checked_add_signed(steps)?)))
     }
 
     pub fn folders(&self) -> &[PathBuf] {
@@ -78,17 +101,13 @@ impl Runs {
 
     /// The run folders in a project's `folder`.
     pub fn dirs_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-        entries
-            .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
-            .map(|entry| entry.path())
+        Listed::all_in(folder).into_iter().map(|listed| listed.dir)
     }
 
     /// The runs of the job named `job` as they are stored, the newest first. Each is opened only when it is
     /// asked for. Copies under other names, and records that cannot be read, are left out.
     pub fn latest_of<'a>(&'a self, job: &'a str) -> impl Iterator<Item = Run> + 'a {
-        let dirs = self.folders.iter().flat_map(|folder| Self::dirs_in(folder));
-        let numbered = dirs.filter_map(|dir| Some((number_of(&dir)?, dir)));
+        let numbered = self.dirs().filter_map(|dir| Some((number_of(&dir)?, dir)));
         let mut dirs =
             Vec::from_iter(numbered.filter(|(at, dir)| dir.ends_with(Self::id(job, *at))));
         dirs.sort_unstable();
@@ -96,42 +115,92 @@ impl Runs {
         runs.filter(move |run| run.record.job == job && run.has_its_own_name() && self.owns(run))
     }
 
-    fn owns(&self, run: &Run) -> bool {
+    pub(super) fn owns(&self, run: &Run) -> bool {
         run.record.checkout.as_ref().is_none_or(|id| !self.others.contains(id))
     }
 
-    /// Opens all the runs, the oldest first. A record that cannot be read is skipped with a warning.
+    pub(super) fn dirs(&self) -> impl Iterator<Item = PathBuf> {
+        self.folders.iter().flat_map(|folder| Self::dirs_in(folder))
+    }
+
+    /// Opens all the runs from their own files, the oldest first. A record that cannot be read is skipped
+    /// with a warning.
     pub fn all(&self) -> Vec<Run> {
-        let dirs = self.folders.iter().flat_map(|folder| Self::dirs_in(folder));
-        let (mut modules, mut libraries) = (Vec::new(), Vec::new());
-        let mut runs: Vec<Run> = dirs
-            .filter_map(|dir| match Run::open(&dir) {
-                Ok(mut run) => {
-                    share(&mut run.record.modules, &mut modules);
-                    share(&mut run.record.libraries, &mut libraries);
-                    Some(run)
-                }
-                // `clean` may be removing it just now.
-                Err(_) if !dir.is_dir() => None,
-                Err(_) if !Run::may_be_at(&dir) && !dir.join(names::SCRIPT).exists() => None,
-                Err(error) => {
-                    console::warn(&error.within("skipping a run"));
-                    None
-                }
-            })
-            .collect();
+        let mut opened = Opened::default();
+        self.dirs().for_each(|dir| opened.add(&dir, Run::open(&dir)));
+        self.in_order(opened.runs)
+    }
+
+    /// As `all`, but through the index, which also tells which runs need no second look.
+    pub fn current(&self) -> (Vec<Run>, Resting) {
+        let (mut opened, mut resting) = (Opened::default(), Resting::default());
+        for folder in &self.folders {
+            let listed = Listed::all_in(folder);
+            resting.extend(index::read(folder, &listed, |dir, run| opened.add(dir, run)));
+        }
+        (self.in_order(opened.runs), resting)
+    }
+
+    /// As `current`, with no word on records that cannot be read, and in no order.
+    pub fn readable_in(folder: &Path) -> (Vec<Run>, Resting) {
+        let mut runs = Vec::new();
+        let resting =
+            index::read(folder, &Listed::all_in(folder), |_, it| runs.extend(it.ok_or_log()));
+        (runs, resting)
+    }
+
+    /// Those of `runs` that are this checkout's, each once and the oldest first.
+    pub(super) fn in_order(&self, mut runs: Vec<Run>) -> Vec<Run> {
         runs.retain(|run| self.owns(run));
         runs.sort_by_cached_key(|run| (run.record.created, number_of(Path::new(run.id()))));
         // A copy of a run's folder shares its job, which must not be cancelled or resumed twice.
         runs.dedup_by(|later, earlier| {
             let is_copy =
                 (later.id(), &later.record.token) == (earlier.id(), &earlier.record.token);
-            if is_copy && !earlier.is_where_it_was_made() {
+            if is_copy && later.dir != earlier.dir && !earlier.is_where_it_was_made() {
                 std::mem::swap(later, earlier);
             }
             is_copy
         });
         runs
+    }
+}
+
+/// An entry of a project's folder that may be a run.
+pub(super) struct Listed {
+    pub dir: PathBuf,
+    pub inode: u64,
+}
+
+impl Listed {
+    pub fn all_in(folder: &Path) -> Vec<Self> {
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        let shown = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+        shown.map(|entry| Self { dir: entry.path(), inode: entry.ino() }).collect()
+    }
+}
+
+/// The runs that have been opened so far, and the lists that they share.
+#[derive(Default)]
+struct Opened {
+    runs: Vec<Run>,
+    modules: Vec<Arc<Vec<String>>>,
+    libraries: Vec<Arc<IndexMap<String, Option<PathBuf>>>>,
+}
+
+impl Opened {
+    fn add(&mut self, dir: &Path, opened: Result<Run>) {
+        match opened {
+            Ok(mut run) => {
+                share(&mut run.record.modules, &mut self.modules);
+                share(&mut run.record.libraries, &mut self.libraries);
+                self.runs.push(run);
+            }
+            // `clean` may be removing it just now.
+            Err(_) if !dir.is_dir() => {}
+            Err(_) if !Run::may_be_at(dir) && !dir.join(names::SCRIPT).exists() => {}
+            Err(error) => console::warn(&error.within("skipping a run")),
+        }
     }
 }
 
@@ -146,7 +215,7 @@ fn share<T: PartialEq>(list: &mut Arc<T>, seen: &mut Vec<Arc<T>>) {
     }
 }
 
-fn number_of(dir: &Path) -> Option<u64> {
+pub(super) fn number_of(dir: &Path) -> Option<u64> {
     dir.file_name()?.to_str()?.rsplit_once('-')?.1.parse::<u32>().ok().map(u64::from)
 }
 

@@ -26,7 +26,12 @@ pub struct Run {
 
 impl Run {
     pub fn open(dir: &Path) -> Result<Self> {
-        let mut record: Record = files::read_json(&dir.join(names::RECORD))?;
+        Self::parse(dir, &files::read_bytes(&dir.join(names::RECORD), files::LARGEST_JSON)?)
+    }
+
+    /// The run in `dir`, whose record is `text`.
+    pub(super) fn parse(dir: &Path, text: &[u8]) -> Result<Self> {
+        let mut record: Record = files::parse_json(&dir.join(names::RECORD), text)?;
         // A record that has no folder is from before secrets were masked.
         if record.folder.is_none() {
             record.mask_secrets();
@@ -119,6 +124,7 @@ impl Run {
             };
             if files::read_bytes(&file, 256 << 20).ok_or_log().is_some_and(is_own) {
                 files::write_json(&file, &self.record).ok_or_log();
+                super::mark_changed(&self.dir);
             }
         }
     }

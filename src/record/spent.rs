@@ -13,6 +13,9 @@ impl Run {
         if self.has_ended() && outcome.seconds.is_some() {
             return (outcome.seconds, outcome.cost.clone());
         }
+        if outcome.host.is_none() && outcome.resumes == 0 {
+            return (None, None);
+        }
         let events = Events::read(&self.dir).of_job(outcome.scheduler_id.as_deref());
         let is_running = self.state() == RunState::Running && !self.has_ended();
         let current = events.attempts.last().filter(|last| is_running && last.status.is_none());

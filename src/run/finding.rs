@@ -11,7 +11,7 @@ use crate::diagnostic::text::count;
 use crate::diagnostic::{OkOrLog, console};
 use crate::execute;
 use crate::host::Environment;
-use crate::record::{Checkouts, Run, Runs};
+use crate::record::{Checkouts, Resting, Run, Runs};
 use crate::site::Config;
 
 fn stores(config: &Config) -> impl Iterator<Item = Store> {
@@ -49,9 +49,14 @@ pub struct Project {
     /// Where it was last seen. This is `None` for runs of which no list tells that.
     pub root: Option<PathBuf>,
     pub runs: Vec<Run>,
+    pub resting: Resting,
 }
 
 impl Project {
+    pub fn new(root: Option<PathBuf>, (runs, resting): (Vec<Run>, Resting)) -> Self {
+        Self { root, runs, resting }
+    }
+
     /// Its folder, or what else tells it from the others.
     pub fn label(&self) -> String {
         match (&self.root, self.runs.first()) {
@@ -68,7 +73,10 @@ impl Project {
     ) {
         let mut projects = Vec::from_iter(projects.into_iter().map(|it| (it.runs.len(), it)));
         let mut all = Vec::from_iter(projects.iter_mut().flat_map(|(_, it)| it.runs.drain(..)));
-        execute::refresh(&mut all, environment);
+        let mut resting = Resting::default();
+        projects.iter_mut().for_each(|(_, it)| resting.extend(std::mem::take(&mut it.resting)));
+        execute::refresh_unless(&resting, &mut all, environment);
+        resting.enter_changes();
         let mut all = all.into_iter();
         projects.into_iter().for_each(|(length, it)| it.runs.extend(all.by_ref().take(length)));
     }
@@ -107,8 +115,9 @@ pub fn all_projects(own: Project, config: &Config) -> Vec<Project> {
     for (runs, root) in
         known.chain(unlisted.map(|it| (Runs::in_folders(vec![it], Vec::new()), None)))
     {
-        let runs = Vec::from_iter(runs.all().into_iter().filter(|run| seen.insert(identity(run))));
-        projects.extend((!runs.is_empty()).then_some(Project { root, runs }));
+        let mut project = Project::new(root, runs.current());
+        project.runs.retain(|run| seen.insert(identity(run)));
+        projects.extend((!project.runs.is_empty()).then_some(project));
     }
     projects
 }
@@ -116,10 +125,9 @@ pub fn all_projects(own: Project, config: &Config) -> Vec<Project> {
 /// Names the unfinished runs of checkouts that are gone, which no project's `status` would list.
 pub fn mention_strays(config: &Config, environment: &Environment) {
     for (folder, root) in all_folders(config).iter().filter(|(_, root)| is_gone(root)) {
-        let mut runs =
-            Vec::from_iter(Runs::dirs_in(folder).filter_map(|it| Run::open(&it).ok_or_log()));
+        let (mut runs, resting) = Runs::readable_in(folder);
         if runs.iter().any(|run| run.state().is_active()) {
-            execute::refresh(&mut runs, environment);
+            execute::refresh_unless(&resting, &mut runs, environment);
         }
         let unfinished = runs.iter().filter(|run| run.state().is_active()).count();
         if unfinished > 0 {

@@ -203,7 +203,7 @@ impl<'a> Workspace<'a> {
         composer.require_sound(&drafts, &planned)?;
         self.mention_repeats(&drafts, &project, false);
         submit::announce(self, drafts.iter().map(|draft| &draft.record), false);
-        let lock = Runs::lock(&folder)?;
+        let lock = Runs::lock_for_adding(&folder)?;
         // Another call may have taken the numbers. Drafting again is quick, since nothing is looked up twice.
         let free_number = project.next_number(&folder);
         if free_number != first_number {

@@ -1,5 +1,6 @@
 //! What the names on a command line mean: runs of this project, runs of another, or foreign jobs.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::finding::{Project, all_projects};
@@ -9,7 +10,7 @@ use crate::explain::foreign::{ForeignJob, complaint};
 use crate::host::Environment;
 use crate::host::shell::{quote, quote_path};
 use crate::job::names;
-use crate::record::Run;
+use crate::record::{MANY_RUNS, Reach, Resting, Run};
 use crate::site::{Config, Machine};
 use crate::slurm::{Accounts, Client, Inquiry, JobFacts, JobId, JobPart};
 
@@ -35,8 +36,9 @@ pub struct Silence {
 
 /// The meanings of some names.
 pub struct Named {
-    /// All the runs of each project that has a named one, as they are stored.
+    /// The named runs as they are stored, and the others of their sweeps where those are needed.
     pub runs: Vec<Run>,
+    resting: Resting,
     pub meanings: Vec<Meaning>,
     /// This is `None` unless Slurm had to be asked.
     inquiry: Option<Inquiry>,
@@ -50,6 +52,7 @@ type Match = (usize, Vec<usize>);
 pub fn find(
     names: &[String],
     own: Project,
+    reach: Reach,
     config: &Config,
     environment: &Environment,
 ) -> Result<Named> {
@@ -121,9 +124,14 @@ pub fn find(
     }
     let mut used = Vec::from_iter(starts.into_iter().flatten());
     used.sort_by_key(|(_, start)| *start);
-    let runs =
-        used.into_iter().flat_map(|(at, _)| std::mem::take(&mut projects[at].runs)).collect();
-    Ok(Named { runs, meanings, inquiry })
+    let (mut runs, mut resting) = (Vec::new(), Resting::default());
+    for (at, _) in used {
+        runs.append(&mut projects[at].runs);
+        resting.extend(std::mem::take(&mut projects[at].resting));
+    }
+    let mut named = Named { runs, resting, meanings, inquiry };
+    named.narrow(reach);
+    Ok(named)
 }
 
 /// Returns `None` on a machine without Slurm.
@@ -304,8 +312,29 @@ impl Named {
         all
     }
 
+    /// Drops the runs that are neither named nor needed beside a named one.
+    fn narrow(&mut self, reach: Reach) {
+        let named = self.indices();
+        let whole = named.iter().map(|at| &self.runs[*at]).filter(|run| reach.takes_sweep_of(run));
+        let sweeps: HashSet<String> = whole.map(|run| run.record.sweep.clone()).collect();
+        let is_kept = |(at, run): &(usize, Run)| {
+            named.binary_search(at).is_ok() || sweeps.contains(&run.record.sweep)
+        };
+        let kept: Vec<usize>;
+        (kept, self.runs) = self.runs.drain(..).enumerate().filter(is_kept).unzip();
+        for meaning in &mut self.meanings {
+            if let Meaning::Runs(indices) = meaning {
+                indices.iter_mut().for_each(|at| *at = kept.partition_point(|it| it < at));
+            }
+        }
+    }
+
     pub fn refresh(&mut self, environment: &Environment) {
-        execute::refresh(&mut self.runs, environment);
+        // A few runs are quickly looked at, and need not be taken on trust.
+        let resting = std::mem::take(&mut self.resting);
+        let resting = if self.runs.len() < MANY_RUNS { Resting::default() } else { resting };
+        execute::refresh_unless(&resting, &mut self.runs, environment);
+        resting.enter_changes();
     }
 
     /// The foreign jobs that are named, each once, and an error for each id of which nothing tells.

@@ -67,6 +67,7 @@ impl Cleanup<'_> {
         dirs.extend(roots.iter().flat_map(|it| super::grouping::unused_folders(it, removed_runs)));
         let mut folders = Vec::from_iter(dirs.iter().map(|dir| (dir.clone(), size_of(dir))));
         if !self.dry_run {
+            roots.iter().for_each(|root| crate::record::remove_index(root));
             files::discard_all(dirs.iter().map(PathBuf::as_path))?;
         }
         drop(locks);

@@ -54,7 +54,7 @@ impl Workspace<'_> {
         builder.note_runs_folder(&folder)?;
         let sortie = builder.store().frozen_sortie(false)?;
         let project = runs_of(&self.recipe.root, &self.config, Some(&folder));
-        let lock = Runs::lock(&folder)?;
+        let lock = Runs::lock_for_adding(&folder)?;
         let mut runs = plan.runs(&folder, project.next_number(&folder), &sortie)?;
         runs.iter_mut().for_each(|run| run.record.checkout.clone_from(&project.checkout));
         builder.note_held(runs[0].record.holds.iter())?;

@@ -11,6 +11,7 @@ mod init_python;
 mod interruptions;
 mod local;
 mod long_runs;
+mod many_runs;
 mod modules;
 mod network;
 mod newcomers;
