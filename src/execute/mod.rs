@@ -101,5 +101,7 @@ pub fn still_queued(runs: &[&Run], environment: &Environment) -> Vec<Result<bool
 
 /// Whether `run` waits for a client to submit it.
 pub fn is_deferred(run: &Run) -> bool {
-    run.state() == RunState::Pending && Submission::of_run(run).is_deferred()
+    run.state() == RunState::Pending
+        && run.record.outcome.scheduler_id.is_none()
+        && Submission::of_run(run).is_deferred()
 }

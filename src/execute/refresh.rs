@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use indexmap::IndexSet;
 
+use super::Submission;
 use crate::diagnostic::OkOrLog;
 use crate::host::Environment;
 use crate::record::{
@@ -24,26 +25,60 @@ pub fn refresh_unless(resting: &Resting, runs: &mut [Run], environment: &Environ
     for host in [JobHost::Local, JobHost::Allocation, JobHost::Batch] {
         let chosen: Vec<usize> =
             open.iter().copied().filter(|index| runs[*index].record.scheduler == host).collect();
-        if chosen.is_empty() {
-            continue;
-        }
-        let resumes: Vec<usize> =
-            chosen.iter().map(|index| Events::read(&runs[*index].dir).earlier.jobs.len()).collect();
-        let jobs = super::submissions_of(chosen.iter().map(|index| &runs[*index]));
-        let statuses = super::status(host, &jobs, environment);
-        for ((index, resumes), (id, status)) in chosen.into_iter().zip(resumes).zip(statuses) {
-            let events = Events::read(&runs[index].dir).of_job(id.as_deref());
-            // A run that was resumed meanwhile has another job than the one that was asked about.
-            if events.earlier.jobs.len() == resumes {
-                apply(&mut runs[index], id, &status, &events);
-            }
-        }
+        let missed = ask(host, resting, runs, chosen, environment);
+        ask(host, &Resting::default(), runs, missed, environment);
     }
     compare_siblings(runs);
     open.iter().for_each(|index| note_site_as_validated(&runs[*index], environment));
     let unstarted = Vec::from_iter(open.into_iter().filter(|at| has_never_started(&runs[*at])));
     refresh_dependencies(runs, &unstarted, environment);
     unstarted.into_iter().for_each(|index| name_failed_dependency(&mut runs[index]));
+}
+
+/// Updates the `chosen` runs, and returns those that were resting and have another job by now.
+fn ask(
+    host: JobHost,
+    resting: &Resting,
+    runs: &mut [Run],
+    chosen: Vec<usize>,
+    environment: &Environment,
+) -> Vec<usize> {
+    if chosen.is_empty() {
+        return Vec::new();
+    }
+    let resumes_of = |run: &Run| match resting.of(run) {
+        Some(_) => run.record.outcome.resumes,
+        None => Events::read(&run.dir).earlier.jobs.len(),
+    };
+    let resumes = Vec::from_iter(chosen.iter().map(|index| resumes_of(&runs[*index])));
+    let of_run = |at: &usize| Submission::of_resting_run(&runs[*at], resting.of(&runs[*at]));
+    let statuses = super::status(host, &Vec::from_iter(chosen.iter().map(of_run)), environment);
+    let mut missed = Vec::new();
+    for ((index, resumes), (id, status)) in chosen.into_iter().zip(resumes).zip(statuses) {
+        let run = &mut runs[index];
+        if resting.of(run).is_some() {
+            // The reason changes all the time, and is not worth writing in thousands of records.
+            if let (Some(_), JobStatus::Waiting(reason)) = (&id, &status) {
+                run.record.outcome.reason = Some(reason.clone());
+                continue;
+            }
+            // Another client may have judged it while Slurm still knew how it ended.
+            let stored = Run::open(&run.dir).ok_or_log();
+            if let Some(stored) = stored.filter(|it| it.record.token == run.record.token) {
+                *run = stored;
+            }
+            if id.is_none() {
+                missed.push(index);
+                continue;
+            }
+        }
+        let events = Events::read(&run.dir).of_job(id.as_deref());
+        // A run that was resumed meanwhile has another job than the one that was asked about.
+        if events.earlier.jobs.len() == resumes {
+            apply(run, id, &status, &events);
+        }
+    }
+    missed
 }
 
 fn has_never_started(Run { record, .. }: &Run) -> bool {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::diagnostic::Result;
 use crate::host::{Environment, ProcessId, files, unique_token};
 use crate::job::names;
-use crate::record::{Events, JobStatus, Note, OwnScript, Run, RunState};
+use crate::record::{Events, JobStatus, Note, OwnScript, Rest, Run, RunState};
 use crate::shape::Request;
 
 /// For how long another machine's sortie is trusted to be about to submit a job that it has prepared.
@@ -53,6 +53,9 @@ pub struct Submission {
     /// This call has submitted it, found it submitted, or kept it for later.
     #[serde(skip)]
     pub is_taken: bool,
+    /// Its events, if it is known to rest in the queue. Its folder is then read only once it has left that.
+    #[serde(skip)]
+    pub queued_with: Option<String>,
 }
 
 /// Whether a submission has a Slurm job to itself.
@@ -108,10 +111,18 @@ impl Submission {
     }
 
     pub fn of_run(run: &Run) -> Self {
+        Self::of_resting_run(run, None)
+    }
+
+    pub(super) fn of_resting_run(run: &Run, rest: Option<&Rest>) -> Self {
+        let queued_with = rest.and_then(Rest::events_in_queue);
         let record = &run.record;
         let pack = record.pack.clone().map(|leader| SubmissionKind::Pack { leader });
         let script = record.script.clone().map(|script| {
-            let events = script.task.map(|_| Events::read(&run.dir)).unwrap_or_default();
+            let events = match queued_with {
+                Some(text) => Events::parse(text.as_bytes()),
+                None => script.task.map(|_| Events::read(&run.dir)).unwrap_or_default(),
+            };
             SubmissionKind::Script { script, answer: events.answer_file().to_owned() }
         });
         let sweep = record.grouping.as_ref().map(|grouping| {
@@ -138,6 +149,7 @@ impl Submission {
             dependencies: record.dependencies.clone(),
             verdict: run.has_ended().then(|| run.state()),
             is_taken: false,
+            queued_with: queued_with.map(str::to_owned),
         }
     }
 

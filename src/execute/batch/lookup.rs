@@ -41,6 +41,21 @@ pub fn age_of(file: &Path) -> Option<Duration> {
 }
 
 impl<'a> JobLookup<'a> {
+    /// As `of`, but a job that rests in the queue is taken to be there still, and nothing is read.
+    pub fn hoping_it_waits(job: &'a Submission) -> Self {
+        let Some(text) = &job.queued_with else { return Self::of(job) };
+        let events = Events::parse(text.as_bytes());
+        Self {
+            job,
+            status_if_untried: JobStatus::Gone(String::new()),
+            answer: None,
+            answer_file: job.answer_file_by(&events),
+            id: job.job_id.clone(),
+            task: job.task().or_else(|| events.claim.as_ref()?.task),
+            events,
+        }
+    }
+
     pub fn of(job: &'a Submission) -> Self {
         let mut events = Events::read(&job.folder);
         let status_if_untried = job.status_if_untried(&events);

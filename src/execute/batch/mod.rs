@@ -37,7 +37,8 @@ pub fn submit(jobs: &mut [Submission], environment: &Environment) -> Result<()> 
     Ok(())
 }
 
-/// The id and the status of each of `jobs`.
+/// The id and the status of each of `jobs`. One that rested in the queue gets no id if its folder now names
+/// another job, of which this answer cannot tell.
 pub fn status(jobs: &[Submission], environment: &Environment) -> Vec<(Option<String>, JobStatus)> {
     on_each_cluster(jobs, environment, status_on)
 }
@@ -94,7 +95,7 @@ fn on_each_cluster<T>(
     ask: impl Fn(&Client, Vec<JobLookup>) -> Vec<T>,
 ) -> Vec<T> {
     let mut clusters: IndexMap<Option<String>, (Vec<usize>, Vec<JobLookup>)> = IndexMap::new();
-    for (index, lookup) in jobs.iter().map(JobLookup::of).enumerate() {
+    for (index, lookup) in jobs.iter().map(JobLookup::hoping_it_waits).enumerate() {
         let (indices, lookups) = clusters.entry(lookup.cluster().map(str::to_owned)).or_default();
         indices.push(index);
         lookups.push(lookup);
@@ -136,7 +137,16 @@ fn status_on(client: &Client, mut lookups: Vec<JobLookup>) -> Vec<(Option<String
             return lookups.iter().map(|lookup| (lookup.id.clone(), unanswered(lookup))).collect();
         }
     };
-    let listed = find(&mut lookups, &queue);
+    let mut listed = find(&mut lookups, &queue);
+    for (lookup, listed) in lookups.iter_mut().zip(&mut listed) {
+        if lookup.job.queued_with.is_some() && !listed.is_some_and(|it| it.state.is_waiting()) {
+            let read = JobLookup::of(lookup.job);
+            match (&read.id, read.cluster()) == (&lookup.id, lookup.cluster()) {
+                true => *lookup = read,
+                false => (lookup.id, *listed) = (None, None),
+            }
+        }
+    }
     let pairs = Vec::from_iter(lookups.iter().zip(listed));
     cancel_late_arrivals(client, &pairs);
     let accounts = accounts(client, &pairs).unwrap_or_default();
@@ -156,7 +166,9 @@ fn status_on(client: &Client, mut lookups: Vec<JobLookup>) -> Vec<(Option<String
             status => status,
         };
         let is_packed = matches!(lookup.job.kind, SubmissionKind::Pack { .. });
-        let status = if is_packed { pack::status_of_member(lookup.job, status) } else { status };
+        let rests = lookup.job.queued_with.is_some() && matches!(status, JobStatus::Waiting(_));
+        let status =
+            if is_packed && !rests { pack::status_of_member(lookup.job, status) } else { status };
         (lookup.id.clone(), status)
     };
     pairs.into_iter().map(status).collect()

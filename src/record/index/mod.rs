@@ -50,6 +50,10 @@ pub enum Rest {
 }
 
 impl Rest {
+    pub fn events_in_queue(&self) -> Option<&str> {
+        if let Self::Queued(events) = self { Some(events) } else { None }
+    }
+
     /// Looks at the events of `run`, and returns `None` if it may change unannounced.
     fn of(run: &Run) -> Option<Self> {
         let (record, outcome) = (&run.record, &run.record.outcome);
@@ -102,7 +106,10 @@ impl Resting {
             for run in same {
                 let is_same = before.is_some_and(|it| it.mark(&run.dir) == board.mark(&run.dir));
                 let known = rests.remove(&run.dir).filter(|_| is_same);
-                let known = known.filter(|rest| (*rest == Rest::Ended) == run.has_ended());
+                let known = known.filter(|rest| match rest {
+                    Rest::Ended => run.has_ended(),
+                    Rest::Queued(_) => run.state() == RunState::Pending,
+                });
                 self.runs.extend(known.or_else(|| Rest::of(run)).map(|it| (run.dir.clone(), it)));
             }
             self.boards.push(board);

@@ -179,3 +179,33 @@ fn a_job_that_is_requeued_after_its_verdict_is_judged_anew_among_many_runs() {
     wait_until("its verdict", || listed(&sandbox, "gate-1")["state"] != "running");
     assert_passed(&listed(&sandbox, "gate-1"));
 }
+
+#[test]
+fn runs_that_wait_in_the_queue_are_not_read_until_they_leave_it() {
+    if !require("strace") {
+        return;
+    }
+    let cluster = Cluster::private("");
+    let sandbox = Sandbox::on(&cluster);
+    sandbox.recipe(RECIPE);
+    let runs = sandbox.runs("run fill --repeat 200 --detach --sbatch=--hold");
+    let job = |at: usize| text(&runs[at]["scheduler_id"]);
+    assert_calls_below(&sandbox, 100, "status fill-7");
+    assert_state(&listed(&sandbox, "fill-1"), "pending", "held");
+    for words in ["status", "status --json", "status --all", &format!("status {}", job(9))] {
+        assert_calls_below(&sandbox, 300, words);
+    }
+    sandbox.bash(&format!("scontrol release {}; scancel {}", job(0), job(1))).success();
+    sandbox.call("cancel fill-3").success();
+    wait_until("the first to pass", || listed(&sandbox, "fill-1")["state"] == "passed");
+    for (id, state) in [("fill-2", "cancelled"), ("fill-3", "cancelled"), ("fill-4", "pending")] {
+        assert_state(&listed(&sandbox, id), state, "");
+    }
+    sandbox.call("resume fill-2 --detach").success();
+    let resumed = listed(&sandbox, "fill-2");
+    assert_state(&resumed, "pending", "held");
+    assert_ne!(resumed["scheduler_id"], job(1));
+    sandbox.call("cancel --all").success();
+    sandbox.ended("");
+    assert_calls_below(&sandbox, 300, "status --all");
+}
