@@ -86,7 +86,7 @@ fn a_command_reads_only_the_runs_that_it_is_about_or_that_may_have_changed() {
     assert_passed(&sandbox.one("status pair-2"));
 
     assert!(calls(&sandbox, "status") > 2000);
-    for words in ["status", "status --json", "status --all", "status fill", "compare"] {
+    for words in ["status", "status --json", "status --all", "status fill", "compare fill~1"] {
         assert_calls_below(&sandbox, 200, words);
     }
     assert_calls_below(&sandbox, 1000, "run fill");
