@@ -1,6 +1,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use super::context::print_verbatim;
 use super::{Context, Status};
 use crate::diagnostic::Result;
 use crate::execute;
@@ -22,6 +23,23 @@ pub struct Args {
 enum JobStep {
     /// Run in turn the runs that stdin lists
     Queue,
+    /// Print the cores and GPUs that this step has on its node
+    Offer,
+    /// Run one of the runs that go side by side, and print how it ended
+    Seat { seat: execute::Seat, run: PathBuf },
+    /// Start a step of such a run
+    Step {
+        seat: execute::Seat,
+        launcher: PathBuf,
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Keep a task of such a step on the run's cores and GPUs
+    Task {
+        seat: execute::Seat,
+        #[arg(required = true, last = true)]
+        command: Vec<OsString>,
+    },
     /// Fail unless the attempt that has just started may go on
     Begin { run: PathBuf },
     /// Fail unless the run's programs and data are those that were submitted
@@ -80,6 +98,15 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let environment = &context.environment;
     let is_fine = match args.step {
         JobStep::Queue => execute::supervise(std::io::stdin(), environment),
+        JobStep::Offer => print_verbatim(execute::offer(environment).as_bytes()).map(|()| true),
+        JobStep::Seat { seat, run } => {
+            let ending = seat.supervise(&run, environment);
+            print_verbatim(format!("{}\n", ending.as_slurm_state()).as_bytes()).map(|()| true)
+        }
+        JobStep::Step { seat, launcher, arguments } => {
+            Err(seat.start_step(&launcher, &arguments, environment))
+        }
+        JobStep::Task { seat, command } => Err(seat.start_task(&command, environment)),
         JobStep::Begin { run } => execute::steps::begin(&run, environment),
         JobStep::Verify { at_end, run } => verify(&run, at_end, environment),
         JobStep::Project { remove: false, run } => copy_project(&run, environment),
@@ -91,7 +118,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         JobStep::End { run } => execute::steps::end(&run, environment),
         JobStep::Monitor { run } => monitor::serve(&run, environment).map(|()| true),
         JobStep::Ask { request } => monitor::ask(request, &[], environment)
-            .and_then(|answer| super::context::print_verbatim(answer.as_bytes()))
+            .and_then(|answer| print_verbatim(answer.as_bytes()))
             .map(|()| true),
         JobStep::Attach { run, command } => {
             monitor::attach(&run, environment)?;
@@ -100,7 +127,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         JobStep::Pace { run } => monitor::pace(&run).map(|()| true),
         JobStep::Port { .. } if RankIdentity::rank_in(environment) > 0 => Ok(true),
         JobStep::Port { run } => rank::free_port(environment, run.as_deref())
-            .and_then(|port| super::context::print_verbatim(format!("{port}\n").as_bytes()))
+            .and_then(|port| print_verbatim(format!("{port}\n").as_bytes()))
             .map(|()| true),
         JobStep::Ranks { ranks, command } => {
             std::process::exit(rank::start_ranks(ranks, &command, environment)?)

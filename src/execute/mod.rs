@@ -8,6 +8,8 @@ mod pack;
 mod refresh;
 mod relay;
 mod restore;
+mod seat;
+mod side_by_side;
 pub mod steps;
 mod submission;
 mod supervisor;
@@ -17,6 +19,8 @@ pub use foreign::ForeignFollower;
 pub use refresh::{refresh, refresh_unless};
 pub use relay::{Relay, Sink};
 pub use restore::restored;
+pub use seat::Seat;
+pub use side_by_side::offer;
 pub use submission::{Submission, SubmissionKind, SweepMember};
 pub use supervisor::supervise;
 

@@ -1,4 +1,4 @@
-//! Runs that take turns in one Slurm job, under the supervisor.
+//! Runs that share one Slurm job, under the supervisor.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,7 @@ use super::{Submission, SubmissionKind};
 use crate::diagnostic::OkOrLog;
 use crate::host::files;
 use crate::job::names;
-use crate::record::{Events, JobStatus};
+use crate::record::{Attempt, Events, JobStatus};
 
 /// Whether Slurm's job can be cancelled along with `job`, because no other run in it is still to come.
 pub fn has_nothing_else_to_run(job: &Submission) -> bool {
@@ -16,6 +16,12 @@ pub fn has_nothing_else_to_run(job: &Submission) -> bool {
         serde_json::from_slice(&list.unwrap_or_default()).unwrap_or_default();
     let mut events = members.iter().map(|folder| Events::read(folder));
     events.all(|events| events.cancel_requested || events.ending().is_some())
+}
+
+/// The runs that the pack of `job` waits for, if its runs depend on different ones.
+pub fn waits_for(job: &Submission) -> Option<Vec<PathBuf>> {
+    let SubmissionKind::Pack { leader } = &job.kind else { return None };
+    serde_json::from_slice(&files::read_bytes(&leader.join(names::PACK_AFTER), 64 << 20).ok()?).ok()
 }
 
 /// The status of one run of a pack. A run that has had its turn does not share the job's later fate.
@@ -30,7 +36,8 @@ pub fn status_of_member(member: &Submission, of_job: JobStatus) -> JobStatus {
         {
             JobStatus::Gone(String::new())
         }
-        JobStatus::Running if events.attempts.is_empty() => {
+        // A run that the job's last start left unfinished waits again.
+        JobStatus::Running if events.attempts.last().is_none_or(Attempt::was_being_ended) => {
             JobStatus::Waiting("it waits for its turn in the pack".into())
         }
         JobStatus::Ended { ending, .. } => {

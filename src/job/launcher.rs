@@ -77,6 +77,13 @@ impl Launcher {
         env.chain(self.program.clone()).chain(self.options.iter().cloned()).collect()
     }
 
+    /// Has srun looked for on the path, where a run that goes beside others has its own.
+    pub fn find_on_path(&mut self) {
+        if self.kind == LauncherKind::Srun {
+            self.program = Some(Word::literal(SRUN));
+        }
+    }
+
     /// Makes srun use the MPI plugin `plugin`. Other launchers have no such choice.
     pub fn use_plugin(&mut self, plugin: &str) {
         if self.kind == LauncherKind::Srun {

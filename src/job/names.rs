@@ -35,6 +35,8 @@ pub const HOSTS: &str = "job.hosts";
 pub const PACK_SCRIPT: &str = "pack.sh";
 pub const PACK_OUTPUT: &str = "pack.out";
 pub const PACK_LIST: &str = "pack.json";
+/// The runs that the job of a pack waits for, if each of its own runs depends on only some of them.
+pub const PACK_AFTER: &str = "pack.after";
 
 /// For a person's own script: its copy, how `sbatch` is called, the folder of the link that `sbatch` is
 /// given, and the folder of commands that go first on its `PATH`.
@@ -54,7 +56,10 @@ pub fn is_own(path: &std::path::Path) -> bool {
         STDIN, RECORD, SCRIPT, OUTPUT, EVENTS, SUBMISSION, CHANGES, RECIPE, COPIED, EARLIER,
         PLACEMENT, USAGE, STACKS, WORKER, HOSTS, REPOSITORY, VALUES,
     ];
-    of_run.iter().chain(&[PACK_SCRIPT, PACK_OUTPUT, PACK_LIST]).any(|own| path.starts_with(own))
+    of_run
+        .iter()
+        .chain(&[PACK_SCRIPT, PACK_OUTPUT, PACK_LIST, PACK_AFTER])
+        .any(|own| path.starts_with(own))
 }
 
 /// This variable holds a word that is this attempt's alone, by which its processes find its monitor.

@@ -17,6 +17,8 @@ pub struct JobPlan {
     pub host: JobHost,
     /// This is `None` unless the job runs in an allocation that the user holds.
     pub share: Option<Rc<AllocationShare>>,
+    /// Whether it runs side by side with others, on the cores and GPUs that its supervisor gives it.
+    pub is_seated: bool,
     /// The options for `sbatch`, each one unquoted word.
     pub options: Vec<String>,
     /// The folder that the job works in.

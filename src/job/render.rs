@@ -19,7 +19,7 @@ const PROBE_SECONDS: u32 = 180;
 const MUST_SUCCEED: &str =
     "sortie_status=$?\nset -e\n((sortie_status == 0)) || exit \"$sortie_status\"\n";
 
-/// The script of a job in which the runs that `leader` lists take turns.
+/// The script of a job in which the runs that `leader` lists take turns, or go side by side.
 pub fn pack_script(title: &str, options: &[String], leader: &Path, sortie: &Path) -> String {
     let directives = directives(options);
     format!(
@@ -158,7 +158,9 @@ trap 'sortie_note stopped $?; exit 143' TERM
         let Some(stop) = supervision.signal else { return String::new() };
         let has_workers = self.launch.rendezvous.as_ref().is_some_and(|it| it.binds_workers);
         let pass_on = match self.launch.binding.launcher.kind {
-            LauncherKind::Srun if self.host.is_batch() => slurm::script::signal_steps(stop.signal),
+            LauncherKind::Srun if self.host.is_batch() && !self.is_seated => {
+                slurm::script::signal_steps(stop.signal)
+            }
             kind if kind == LauncherKind::Own || has_workers => {
                 format!("pkill -{} -P \"$(pgrep -d, -P \"$!\")\"", stop.signal)
             }
@@ -224,6 +226,10 @@ trap 'sortie_note stopped $?; exit 143' TERM
             ),
             section("The run's part of the allocation, as a job of its own would see it.", &String::from_iter(share)),
             section("The environment of the build.", &(self.forgetting().to_owned() + &self.setup.for_run(names::EVENTS))),
+            section(
+                "While it runs beside others, this folder has an srun that keeps it on its own cores and GPUs.",
+                &only_if(self.is_seated && self.host.is_under_slurm(), format!("PATH=$sortie_dir/{}:$PATH\n", names::COMMANDS)),
+            ),
             section("A step waits for the steps that hold what it needs, and those may never end.", &self.sharing()),
             section(
                 "Stop here if the programs or the data are no longer those that were submitted.",

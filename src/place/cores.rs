@@ -42,6 +42,11 @@ impl<'a> CorePool<'a> {
         self.cores.len()
     }
 
+    /// The granted threads of each core.
+    pub fn in_order(&self) -> impl Iterator<Item = &CpuSet> {
+        self.cores.iter().map(|core| &core.threads)
+    }
+
     /// Returns an equal share of the cores, reduced to what every rank can have near its GPUs, if any.
     pub fn near_share(&self, gpus: &[Vec<GpuIndex>]) -> usize {
         let near: Vec<_> = gpus.iter().map(|gpus| near_cpus(self.topology, gpus)).collect();

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::ops::Range;
 
 use super::RankIdentity;
+use super::seat::LANE;
 use crate::diagnostic::{Error, OkOrLog, Result};
 use crate::host::{Digest, Environment};
 use crate::shape::Framework;
@@ -11,6 +12,8 @@ use crate::slurm::{hostlist, variable};
 
 /// These ports lie above those of `sortie where`, and below those of outgoing connections.
 const PORTS: Range<u16> = 30010..32768;
+/// This is more than a node has cores, and leaves five ports for each.
+const LANES: u64 = 512;
 const ADDRESS: &str = "MASTER_ADDR";
 const PORT: &str = "MASTER_PORT";
 /// Lightning takes a job of such a name for a shell, and starts ranks of its own in each task.
@@ -31,7 +34,10 @@ pub fn free_port(environment: &Environment, run: Option<&str>) -> Result<u16> {
     let digest = run.map(|run| Digest::default().add(run).short());
     let seed = digest.and_then(|digits| u64::from_str_radix(&digits, 16).ok());
     let is_free = |port: &u16| TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port)).is_ok();
-    ports(environment, seed.unwrap_or(0)).find(is_free).ok_or_else(|| {
+    // Runs that go side by side start together, so each tries only ports that no other does.
+    let lane = environment.get(LANE).and_then(|lane| lane.parse::<u64>().ok());
+    let (seed, stride) = lane.map_or((seed.unwrap_or(0), 1), |lane| (lane % LANES, LANES));
+    ports(environment, seed).step_by(stride as usize).find(is_free).ok_or_else(|| {
         Error::new("this node has no free port for the ranks to meet at")
             .hint(format!("set {PORT} in the job's `env`"))
     })

@@ -13,6 +13,7 @@ mod launch;
 mod local;
 mod observe;
 mod openmp;
+mod seat;
 
 pub use bind::{BindOptions, bind};
 pub use framework::free_port;
@@ -21,6 +22,7 @@ pub use launch::RankIdentity;
 pub use local::start_ranks;
 pub use observe::observe;
 pub use openmp::thread_cpus;
+pub use seat::{NodeSeat, Offer, take_seat};
 
 /// An environment from `NAME=value` words.
 #[cfg(test)]

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Bash, Bind, CommandLine, Entries, Metric, ProfilerArgs, Scalar, ScalingKind, StopSignal,
+    Bash, Bind, CommandLine, Entries, Metric, Pack, ProfilerArgs, Scalar, ScalingKind, StopSignal,
     Variables, placeholder, point,
 };
 use crate::diagnostic::{Error, Result};
@@ -57,10 +57,10 @@ pub struct JobKeys {
     pub scaling: Option<ScalingKind>,
     /// Rules of `sortie check` whose findings do not count for this job
     pub allow: Words,
-    /// Run all the points in turn in one Slurm job, so that their timings share the nodes
-    pub pack: bool,
     /// The most runs of the job's sweep that run at one time
     pub at_once: Option<NonZeroU32>,
+    /// Run all the points in one Slurm job: in turn if true, so that their timings share the nodes, or at the same time if `side-by-side`, each on its own cores and GPUs
+    pub pack: Pack,
     /// Jobs that must have passed before this one starts
     pub depends_on: Words,
     /// The file that the program saves its state in; `*` matches any part of a name
@@ -195,11 +195,15 @@ impl Job {
             let message = "`restart` is used once `checkpoint` exists, and the job has none";
             return refuse("restart", message, "name the file that the program saves its state in");
         }
-        if self.pack && self.checkpoint.is_some() {
+        if self.pack != Pack::No && self.checkpoint.is_some() {
             let message = "packed runs cannot go on from a checkpoint";
             return refuse("pack", message, "leave `pack` out");
         }
         self.validate_goal()?;
+        if self.pack == Pack::SideBySide && !matches!(self.bind, Bind::Auto | Bind::None) {
+            let message = "sortie chooses the cores and GPUs of runs that go side by side";
+            return refuse("bind", message, "leave `bind` out");
+        }
         for (key, command) in [("command", &self.command), ("restart", &self.restart)] {
             let validated = command.iter().try_for_each(CommandLine::validate);
             validated.map_err(|error| error.at(self.document.locate(&[key])))?;

@@ -231,6 +231,11 @@ impl Attempt {
         self.slurm.as_ref().is_some_and(|job| !job.state.is_undisturbed())
     }
 
+    /// Whether it began since the Slurm job of `environment` last started.
+    pub fn is_of_this_start(&self, environment: &crate::host::Environment) -> bool {
+        self.restarts == environment.get(crate::slurm::variable::RESTART_COUNT).unwrap_or("0")
+    }
+
     /// Whether it found a checkpoint as it started.
     pub fn went_on(&self) -> bool {
         self.restarted

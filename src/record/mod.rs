@@ -54,6 +54,7 @@ pub use model::{
 };
 pub use number::is_not_finite;
 pub use outcome::JobStatus;
+pub use output::reports_out_of_memory;
 pub use own_script::{Measured, OwnScript, ProgramUsed, ScriptCall, ScriptReport, ScriptSeen};
 pub use project::Runs;
 pub use project_copy::{LargeFile, ProjectCopy};

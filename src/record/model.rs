@@ -134,6 +134,9 @@ pub struct Record {
     /// The most runs of its sweep that may run at one time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub at_once: Option<u32>,
+    /// It shares its nodes with other runs of its sweep at the same time, and `request` is its part of them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub side_by_side: bool,
     pub continuation: Option<Continuation>,
     pub profiler: Option<ProfilerUsed>,
     /// The most jobs that the site lets a user have queued in its partition.

@@ -92,6 +92,11 @@ static OUT_OF_MEMORY: LazyLock<Regex> = LazyLock::new(|| {
         .expect("this pattern is valid")
 });
 
+/// Whether Slurm says in `text` that it has killed a process for its memory.
+pub fn reports_out_of_memory(text: &str) -> bool {
+    OUT_OF_MEMORY.is_match(text.as_ref())
+}
+
 impl Interruptions {
     /// Whether the step was stopped from outside, as by `scancel JOB.STEP`. Slurm prints the same
     /// when it stops the other ranks of one that failed, but that leaves more signs.

@@ -194,9 +194,7 @@ impl<'a> Composer<'a> {
                 }
             }
             note_siblings(&mut Vec::from_iter(drafts[first..].iter_mut().map(|it| &mut it.record)));
-            if job.pack && shared.scheduler.is_batch() && shared.sweep_size > 1 {
-                self.workspace.pack(points, &mut drafts[first..], &self.frozen_sortie()?)?;
-            }
+            self.share_nodes(points, &mut drafts[first..])?;
         }
         Ok(drafts)
     }

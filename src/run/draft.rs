@@ -21,6 +21,10 @@ pub struct Draft {
     pub(super) plan: JobPlan,
     /// For the first run of a pack, the script of the job that the runs share.
     pub pack_script: Option<String>,
+    /// For the first of some runs that go side by side, how they share their nodes.
+    pub(super) layout: Option<String>,
+    /// For the first run of a sweep that would use a small part of its nodes, what to say of that.
+    pub(super) waste: Option<String>,
     pub(super) inputs: Vec<Input>,
     /// What is wrong with its container or its program, and does not show in the plan.
     pub(super) findings: Vec<Finding>,
@@ -54,6 +58,7 @@ impl Draft {
             host: record.scheduler,
             share: subject.planned.allocation.share().cloned(),
             options: record.batch_options(&record.request, output),
+            is_seated: false,
             dir: subject.dir.clone(),
             inputs: InputPlan {
                 copies: facts.copies,
@@ -86,7 +91,8 @@ impl Draft {
             supervision,
         };
         let (dir, findings) = (subject.dir, facts.findings);
-        Ok(Self { dir, record, plan, pack_script: None, inputs, findings, may_be_script })
+        let (pack_script, layout, waste) = (None, None, None);
+        Ok(Self { dir, record, plan, pack_script, layout, waste, inputs, findings, may_be_script })
     }
 
     pub fn script(&self) -> String {

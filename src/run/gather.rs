@@ -23,7 +23,7 @@ use crate::job::{
 };
 use crate::node::Topology;
 use crate::profiler::Profiling;
-use crate::recipe::{Bash, Bind};
+use crate::recipe::{Bash, Bind, Pack};
 use crate::record::Record;
 use crate::shape::{Framework, Request};
 use crate::site::{MpiKind, Site};
@@ -80,6 +80,9 @@ impl Composer<'_> {
             let indirect = &behind.mpi;
             let mpi = self.mpi(subject, indirect.as_ref().map_or(&linkage, |it| &it.linkage))?;
             launcher = self.launcher(subject, mpi.as_ref(), &linkage, indirect.as_ref())?;
+            if job.pack == Pack::SideBySide && !self.is_standalone {
+                launcher.find_on_path();
+            }
             if let Some(plugin) = container.as_ref().and_then(|it| it.plugin.as_ref()) {
                 launcher.use_plugin(plugin);
             }

@@ -35,6 +35,7 @@ mod repeats;
 mod resume;
 mod script;
 mod shell;
+mod side_by_side;
 mod standalone;
 mod stdin;
 mod subject;
@@ -42,6 +43,7 @@ mod submit;
 mod tally;
 mod unchanged;
 mod warnings;
+mod waste;
 mod watch;
 
 use std::path::Path;
@@ -181,6 +183,7 @@ impl<'a> Workspace<'a> {
         composer.require_sound(&drafts, &planned)?;
         self.mention_repeats(&drafts, &self.runs_in_dry_run(), true);
         submit::announce(self, drafts.iter().map(|draft| &draft.record), true);
+        pack::announce(&drafts);
         Ok(drafts)
     }
 
@@ -203,6 +206,7 @@ impl<'a> Workspace<'a> {
         composer.require_sound(&drafts, &planned)?;
         self.mention_repeats(&drafts, &project, false);
         submit::announce(self, drafts.iter().map(|draft| &draft.record), false);
+        pack::announce(&drafts);
         let lock = Runs::lock_for_adding(&folder)?;
         // Another call may have taken the numbers. Drafting again is quick, since nothing is looked up twice.
         let free_number = project.next_number(&folder);

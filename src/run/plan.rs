@@ -13,7 +13,7 @@ use crate::diagnostic::text::{count, quoted_list};
 use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::node::Backend;
 use crate::profiler::Candidates;
-use crate::recipe::{Job, Point, RecipeView, Sweep};
+use crate::recipe::{Job, Pack, Point, RecipeView, Sweep};
 use crate::shape::{Framework, Request, Shape};
 use crate::site::Toolchain;
 use crate::slurm::Allocation;
@@ -211,6 +211,23 @@ impl Workspace<'_> {
         held: Option<(&Allocation, &Shape)>,
     ) -> Result<(BuildTarget, AllocationUse)> {
         let shape = starting.completed(&job.shape);
+        let alone = self.target_of(starting, view, job, shape.clone(), held)?;
+        if job.pack != Pack::SideBySide {
+            return Ok(alone);
+        }
+        let inside = held.filter(|_| alone.1.share().is_some()).map(|(held, _)| held);
+        let shape = self.shape_beside_others(&shape, &alone.0.request, inside);
+        self.target_of(starting, view, job, shape, held)
+    }
+
+    fn target_of(
+        &self,
+        starting: Starting,
+        view: &RecipeView,
+        job: &Job,
+        shape: Shape,
+        held: Option<(&Allocation, &Shape)>,
+    ) -> Result<(BuildTarget, AllocationUse)> {
         let of_ranks = match starting {
             Starting::Once { .. } => &Shape { cores_per_rank: None, ..shape.clone() },
             _ => &shape,

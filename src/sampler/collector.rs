@@ -99,7 +99,9 @@ impl<'a> Collector<'a> {
             script_and_collector: None,
             gpus: match job {
                 None if record.script.is_some() => GpuChoice::First(u32::MAX),
-                _ if asked == 0 && !record.scheduler.is_batch() => GpuChoice::None,
+                _ if asked == 0 && (record.side_by_side || !record.scheduler.is_batch()) => {
+                    GpuChoice::None
+                }
                 None => GpuChoice::First(asked),
                 Some(_) if asked > 0 && record.request.whole_nodes => GpuChoice::GrantedOrAll,
                 Some(_) => GpuChoice::Granted,
@@ -107,15 +109,16 @@ impl<'a> Collector<'a> {
             pace,
         };
         // In an allocation the step samples all nodes, since the caller's own step may see only some GPUs.
-        let own_node = (!record.scheduler.is_allocation() || !is_here).then(|| Assignment {
+        let is_outside = record.scheduler.is_allocation() && !record.side_by_side;
+        let own_node = (!is_outside || !is_here).then(|| Assignment {
             script_and_collector: Some((script, std::process::id() as i32)),
             gpus: if is_here { assignment.gpus } else { GpuChoice::None },
             ..assignment.clone()
         });
         let own_node = own_node
             .map(|it| Source::start(Command::new(own_program()?, environment).args(words(&it))));
-        let needs_step = record.scheduler.is_allocation() || nodes.len() > 1;
-        let inquiry = job.map(|job| {
+        let needs_step = is_outside || nodes.len() > 1;
+        let inquiry = job.filter(|_| needs_step || !record.side_by_side).map(|job| {
             let (job, environment) = (job.to_owned(), environment.clone());
             let ask = move || {
                 let can_overlap = needs_step && SamplerStep::is_possible(&environment);

@@ -21,14 +21,15 @@ pub fn as_requested(record: &Record, this_node: &str, environment: &Environment)
         gpus: vec![GpuUse::default(); request.gpus_per_node as usize],
         ..NodeUse::default()
     };
-    if record.scheduler.is_allocation() {
+    if record.scheduler.is_allocation() && !record.side_by_side {
         return record
             .ranks_by_node
             .iter()
             .map(|(host, ranks)| node(host.clone(), *ranks))
             .collect();
     }
-    let list = environment.get(variable::JOB_NODELIST).filter(|_| record.scheduler.is_batch());
+    let list =
+        environment.get(variable::JOB_NODELIST).filter(|_| record.scheduler.is_under_slurm());
     match list.and_then(|list| hostlist::expand(list).ok_or_log()) {
         Some(hosts) => hosts.map(|host| node(host, request.ranks_per_node)).collect(),
         None => {
@@ -45,6 +46,9 @@ pub fn as_requested(record: &Record, this_node: &str, environment: &Environment)
 
 /// Puts in what Slurm has granted, which may be more than was asked for.
 pub fn take_grant(nodes: &mut [NodeUse], record: &Record, granted: &Allocation) {
+    if record.side_by_side {
+        return;
+    }
     let by_name: std::collections::HashMap<&str, &HeldNode> =
         granted.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
     for node in nodes {

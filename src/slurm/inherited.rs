@@ -17,7 +17,7 @@ const OF_A_RANK: &str = "MPI_LOCAL OMPI_COMM_WORLD_ PMIX_BFROP_ PMIX_DSTORE_ PMI
     PMIX_VERSION PMI_CONTROL_PORT PMI_FD PMI_ID PMI_JOBID PMI_LOCAL_ PMI_PORT PMI_RANK \
     PMI_SHARED_SECRET PMI_SIZE PMI_UNIVERSE_SIZE";
 /// Slurm sets these to a job's GPUs. It leaves them as they are on a node that has other GPUs, or none.
-const VISIBLE_GPUS: [&str; 5] = [
+pub(super) const VISIBLE_GPUS: [&str; 5] = [
     "CUDA_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL",
     "HIP_VISIBLE_DEVICES",

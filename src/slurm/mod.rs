@@ -26,6 +26,7 @@ mod reasons;
 pub mod sampling;
 mod sbatch;
 pub mod script;
+pub mod seats;
 mod state;
 pub mod tasks;
 pub mod variable;

@@ -11,7 +11,7 @@ pub const STEP_DAEMON: &str = "slurmstepd";
 /// The name of the samplers' step.
 pub const SAMPLER_STEP: &str = "sortie-sampler";
 /// From this release on, a step with `--overlap` takes no CPU, memory or GPU from any other.
-const FREE_OVERLAP: Version = Version { year: 22, month: 5, patch: 0 };
+pub const FREE_OVERLAP: Version = Version { year: 22, month: 5, patch: 0 };
 
 /// A step with one task on each of some nodes of a run.
 pub struct SamplerStep {

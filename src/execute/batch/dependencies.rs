@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use super::lookup::JobLookup;
 use crate::diagnostic::Result;
-use crate::execute::Submission;
+use crate::execute::{Submission, pack};
 use crate::record::{Run, RunState};
 use crate::slurm::job_of_task;
 
@@ -36,6 +36,23 @@ enum Standing {
 pub struct EarlierRuns(HashMap<PathBuf, Standing>);
 
 impl EarlierRuns {
+    /// A pack whose runs depend on different ones waits until all of those have ended, however they do.
+    pub fn of(&mut self, job: &Submission) -> Result<Dependencies> {
+        let own = self.dependencies(&job.dependencies)?;
+        let (Dependencies::After(_), Some(all)) = (&own, pack::waits_for(job)) else {
+            return Ok(own);
+        };
+        let mut conditions = Vec::new();
+        for folder in all.chunks(1).filter(|folder| folder[0].exists()) {
+            match self.dependencies(folder)? {
+                Dependencies::After(some) => conditions.extend(some),
+                Dependencies::NotSubmitted => return Ok(Dependencies::NotSubmitted),
+                Dependencies::Failed => {}
+            }
+        }
+        Ok(Dependencies::After(Vec::from_iter(after_all(conditions.iter()))))
+    }
+
     /// Those of the runs in `folders` that have passed are left out, since Slurm refuses to wait for a
     /// job that it has forgotten.
     pub fn dependencies(&mut self, folders: &[PathBuf]) -> Result<Dependencies> {

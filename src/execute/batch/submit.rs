@@ -60,7 +60,7 @@ impl<'a> Submitter<'a> {
             job.note_submitted(id);
             return Ok(());
         }
-        let mut options = match earlier.dependencies(&job.dependencies)? {
+        let mut options = match earlier.of(job)? {
             Dependencies::After(conditions) => dependencies::options(job, &conditions),
             Dependencies::NotSubmitted => return job.defer(events.deferred),
             Dependencies::Failed => {

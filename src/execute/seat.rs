@@ -1,0 +1,107 @@
+//! One run of those that go side by side, on its first node: its time limit, and its own `srun`.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::supervisor::ending_of;
+use crate::diagnostic::{Error, OkOrLog, Result};
+use crate::host::shell::{quote, quote_path};
+use crate::host::{Command, Environment, files, own_program};
+use crate::job::names;
+use crate::rank::{NodeSeat, take_seat};
+use crate::record::{Ending, Run};
+use crate::slurm::SRUN;
+use crate::slurm::seats::{SharedStep, as_own_job};
+
+/// A run's part of each of its nodes. It is handed from process to process as one word.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Seat {
+    pub(super) nodes: Vec<NodeSeat>,
+    /// This is `None` on a machine without Slurm.
+    pub(super) step: Option<SharedStep>,
+    pub(super) cpus_per_task: u32,
+    pub(super) is_one_process: bool,
+    /// The MPI plugin that the user's environment names.
+    pub(super) plugin: Option<String>,
+}
+
+impl std::str::FromStr for Seat {
+    type Err = Error;
+
+    fn from_str(word: &str) -> Result<Self> {
+        Ok(serde_json::from_str(word).map_err(std::io::Error::other)?)
+    }
+}
+
+impl Seat {
+    pub(super) fn as_word(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    fn take(&self, environment: &Environment) -> Result<Environment> {
+        take_seat(&self.nodes, self.step.as_ref().map(|_| self.cpus_per_task), environment)
+    }
+
+    /// Runs the run in `dir` in this seat, and says how it ended.
+    pub fn supervise(&self, dir: &Path, environment: &Environment) -> Ending {
+        // The end of this task would end the script before it has noted the signal. A handler, unlike an
+        // ignored signal, is not inherited.
+        for signal in [libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2] {
+            signal_hook::flag::register(signal, Arc::default()).ok_or_log();
+        }
+        let ending = ending_of(dir, self.prepare(dir, environment));
+        if self.step.is_some() {
+            files::remove(&dir.join(names::COMMANDS)).ok_or_log();
+        }
+        ending
+    }
+
+    fn prepare(&self, dir: &Path, inherited: &Environment) -> Result<Environment> {
+        let Some(step) = &self.step else { return self.take(inherited) };
+        let request = Run::open(dir)?.record.request;
+        let mut environment =
+            self.take(&as_own_job(&request, &step.hosts, self.plugin.as_deref(), inherited))?;
+        let real = inherited.which(SRUN).ok_or_else(|| error!("this node has no `{SRUN}`"))?;
+        let commands = dir.join(names::COMMANDS);
+        fs_err::create_dir_all(&commands)?;
+        let script = format!(
+            "#!/bin/bash\n# Keeps the steps of this run on its own nodes, cores and GPUs.\n\
+             exec {} supervise step {} {} -- \"$@\"\n",
+            quote_path(&own_program()?),
+            quote(&self.as_word()),
+            quote_path(&real)
+        );
+        files::write_script(&commands.join(SRUN), &script)?;
+        let path = inherited.get("PATH").unwrap_or_default();
+        environment.set("PATH", format!("{}:{path}", commands.display()));
+        // Otherwise the real one would be found, and all runs would take the first GPU.
+        if environment.which(SRUN) != Some(commands.join(SRUN)) {
+            return Err(error!("no program can be started from {}", commands.display())
+                .hint("runs that go side by side need a folder without `:` in its path, on a disk that allows programs"));
+        }
+        Ok(environment)
+    }
+
+    /// Becomes `srun`, with `words` changed so that its tasks stay in this seat.
+    pub fn start_step(&self, srun: &Path, words: &[OsString], environment: &Environment) -> Error {
+        let program = match own_program() {
+            Ok(program) => program.into_os_string(),
+            Err(error) => return error.into(),
+        };
+        let wrapper =
+            [program, "supervise".into(), "task".into(), self.as_word().into(), "--".into()];
+        let step = self.step.clone().unwrap_or_default();
+        step.in_place_of((srun, words), &wrapper, self.is_one_process, environment).exec()
+    }
+
+    /// Becomes `command`, in this seat.
+    pub fn start_task(&self, command: &[OsString], environment: &Environment) -> Error {
+        match self.take(environment) {
+            Ok(environment) => Command::new(&command[0], &environment).args(&command[1..]).exec(),
+            Err(error) => error,
+        }
+    }
+}
