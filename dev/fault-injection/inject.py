@@ -15,7 +15,7 @@ import jobs
 from kinds import KINDS, NODE, SMALL_DISK, TURNS, controller
 from script_world import ScriptWorld
 from witness import COMPLETIONS
-from world import HERE, Stuck, World, slurm, wait_until
+from world import HERE, SHAPES, Stuck, World, shape_of, slurm, wait_until
 
 AT_ONCE = 3
 SETTINGS = [
@@ -158,6 +158,7 @@ def main() -> int:
     names = [kind.__name__ for kind in KINDS]
     parser.add_argument("--kind", choices=names, action="append", help="only its seeds")
     parser.add_argument("--only", choices=["recipes", "scripts"], help="their seeds")
+    parser.add_argument("--shape", choices=SHAPES, action="append", help="of recipes")
     parser.add_argument("--slurm", help="a prefix that dev/get-slurm filled")
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -185,6 +186,10 @@ def main() -> int:
         for seed in all_seeds
         if names[seed % len(names)] in (arguments.kind or names)
     ]
+    if arguments.shape:
+        seeds = [
+            s for s in seeds if not is_on_script(s) and shape_of(s) in arguments.shape
+        ]
 
     def share(place: int) -> list[Result]:
         own = [seed for seed in seeds if cluster_of(seed) == place]

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from script_world import ScriptWorld
 from witness import CLUSTER
@@ -185,7 +186,7 @@ def queries(world: World) -> None:
     world.break_program("squeue", fault)
     world.break_program("sacct", world.pick(*faults))
     if world.pick("new", "old", "old") == "old":
-        for submission in world.root.rglob("job.submit"):
+        for submission in world.root.rglob("*.submit"):
             os.utime(submission, (0, 0))
     meddle(world)
     ending = world.pick("later", "unseen", "cancelled")
@@ -299,14 +300,27 @@ def preempted(world: World) -> None:
     meddle(world)
 
 
+def cancel_in_pack(world: World, run: str) -> None:
+    world.sortie(f"cancel {run}")
+    wait_until(
+        "the run ends", lambda: world.sortie(f"status {run}")[0].state == "cancelled"
+    )
+    stopped = {Path(m.dir).name for m in world.marks() if m.word == "interrupted"}
+    if stopped - {run} or not world.queued():
+        raise Stuck(f"the cancelling of {run} has disturbed its pack")
+
+
 def cancelled(world: World) -> None:
     """One job or task is ended, and resumed by three clients while the others are still there."""
     world.run_to_gate()
     runs = world.sortie("status")
     job = str(world.random.choice(runs).job)
     ids = " ".join(run.id for run in runs if run.job == job)
-    way = world.pick("by sortie", "by a killed sortie", "by scancel")
-    if way == "by sortie":
+    ways = "by sortie", "by a killed sortie", "by scancel"
+    way = world.pick(*ways, *["one run alone"] * (2 if " " in ids else 0))
+    if way == "one run alone":
+        cancel_in_pack(world, Path(world.marks()[0].dir).name)
+    elif way == "by sortie":
         world.sortie(f"cancel {ids}")
         wait_for_end([job])
     else:

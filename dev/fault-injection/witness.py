@@ -1,9 +1,9 @@
 """What really happened, from Slurm's completion log and the program's own marks."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,6 +12,8 @@ COMPLETIONS = CLUSTER / "log/completions"
 # The time limit in a script's own directives, which only the jobs that it submits itself are left with.
 SCRIPT_MINUTES = 10
 ARRAY_NAME = "tasks"
+# The arrays of a recipe's sweeps are submitted from a folder in this one.
+SWEEPS = "/.sweeps/"
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,20 @@ def jobs_under(folders: list[Path]) -> list[Job]:
             )
             jobs[key] = Job(*key, submitted, *rest)
     return sorted(jobs.values(), key=lambda job: int(job.id.partition("_")[0]))
+
+
+def with_folders_of_tasks(jobs: list[Job], of_runs: dict[str | None, str]) -> list[Job]:
+    """Slurm's log has only an array's own folder. A task of no known run gets one that does not exist."""
+    placed = []
+    for job in jobs:
+        if SWEEPS not in job.dir:
+            placed.append(job)
+        elif job.id in of_runs:
+            placed.append(replace(job, dir=of_runs[job.id]))
+        # The tasks that were cancelled before their start share one line, with no number.
+        elif job.state != "CANCELLED":
+            placed.append(replace(job, dir=f"{job.dir}/{job.id}"))
+    return placed
 
 
 @dataclass
@@ -125,6 +141,8 @@ class Witness:
             overlap = any(b.submitted < a.ended for a, b in pairwise(jobs))
             if overlap or len(jobs) > 1 + self.resumes:
                 yield str(jobs)
+        starts = Counter(mark for mark in self.marks if mark.word == "began")
+        yield from (f"{mark} twice" for mark, times in starts.items() if times > 1)
         began = [(mark.job, mark.dir) for mark in self.marks if mark.word == "began"]
         for place, (job_id, folder) in enumerate(began):
             is_redone = any(j != job_id and f == folder for j, f in began[place:])

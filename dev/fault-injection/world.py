@@ -14,15 +14,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from witness import CLUSTER, Mark, Run, Witness, jobs_under
+from witness import CLUSTER, Mark, Run, Witness, jobs_under, with_folders_of_tasks
 
 HERE = Path(__file__).parent
 PATIENCE = 240
 CHANGES = "rename,renameat,renameat2,mkdir,mkdirat,unlink,unlinkat,rmdir,symlink,write,clone,clone3,vfork,openat"
 SHAPES = {
     "single": "",
-    "sweep": "repeat = 2\n",
+    "array": "repeat = 2\n",
+    "throttled array": "repeat = 3\nat_once = 2\n",
     "pack": "repeat = 2\npack = true\n",
+    "side by side": "repeat = 3\nat_once = 2\npack = 'side-by-side'\n",
     "chain": "depends_on = ['first']\n",
 }
 BEHAVIOURS = "right", "right", "right", "wrong", "wrong", "crash"
@@ -48,6 +50,11 @@ vary.vars.behaviour = ["{behaviour}"]
 
 # The calls by which a command changed something when it last ran to its end, each with its number.
 traces: dict[str, list[tuple[str, int]]] = {}
+
+
+def shape_of(seed: int) -> str:
+    """It is the first thing that a `World` picks."""
+    return random.Random(seed).choice(list(SHAPES))
 
 
 class Stuck(Exception):
@@ -276,8 +283,10 @@ class World:
         raise Stuck(f"these do not recover: {runs}")
 
     def witness(self, runs: list[Run]) -> Witness:
+        of_runs = {run.job: run.dir for run in self.said}
+        of_runs |= {mark.job: mark.dir for mark in self.marks()}
         return self.witness_type(
-            jobs_under(self.folders),
+            with_folders_of_tasks(jobs_under(self.folders), of_runs),
             self.marks(),
             self.said,
             runs,
