@@ -221,6 +221,78 @@ prop_compose! {
     }
 }
 
+/// The GPUs and the CPUs of each of `sizes`, which are GPUs and cores, as they are seated on one node.
+fn seated(node: &Topology, sizes: &[(u32, u32)]) -> Vec<String> {
+    let cores = cores_by_gpu(node, &Grant::whole(node));
+    let mut seating =
+        Seating::new(vec![Room { cores: cores.clone(), gpus: node.gpus.len(), memory: 0 }]);
+    let seat = |&(gpus, wanted): &(u32, u32)| {
+        let part = seating.take(Size { nodes: 1, gpus, cores: wanted, memory: 0 })?.remove(0);
+        let cpus: CpuSet = part.cores.iter().filter_map(|at| cores[*at].threads.first()).collect();
+        Some(format!("{:?} {cpus}", part.gpus))
+    };
+    sizes.iter().map_while(seat).collect()
+}
+
+#[test]
+fn runs_sit_beside_their_gpus() {
+    let node = eight_gpus();
+    let usual = ["49-55", "57-63", "17-23", "25-31", "1-7", "9-15", "33-39", "41-47"];
+    let usual = Vec::from_iter((0..).zip(usual).map(|(gpu, cpus)| format!("[{gpu}] {cpus}")));
+    assert_eq!(seated(&node, &[(1, 7); 9]), usual);
+    assert_eq!(seated(&node, &[(1, 14); 2]), ["[0] 49-55,57-63", "[2] 17-23,25-31"]);
+    assert_eq!(
+        seated(&node, &[(2, 4), (1, 2), (0, 3)]),
+        ["[0, 1] 49-50,57-58", "[2] 17-18", "[] 1-3"]
+    );
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
+
+    #[test]
+    fn seated_runs_share_nothing_and_end_within_the_bound(
+        (nodes, at_once) in (1..=4u32, 1..=12u32),
+        sizes in prop::collection::vec((1..=2u32, 0..=4u32, 1..=6u32, 0..=9u64), 1..=3),
+        chosen in prop::collection::vec((0..3usize, 1..=5u64, 0..=2u64), 1..=30),
+    ) {
+        let held = Size { nodes, gpus: 4, cores: 8, memory: 10 };
+        let mut runs = Vec::from_iter(chosen.iter().map(|&(kind, limit, spared)| {
+            let (wide, gpus, cores, memory) = sizes[kind % sizes.len()];
+            (Size { nodes: wide.min(nodes), gpus, cores, memory }, limit, limit.saturating_sub(spared))
+        }));
+        runs.sort_by_key(|(size, ..)| std::cmp::Reverse(*size));
+        let room = Room { cores: vec![Core::default(); 8], gpus: 4, memory: 10 };
+        let mut seating = Seating::new(vec![room; nodes as usize]);
+        let (mut now, mut running) = (0, Vec::<(u64, Vec<Part>)>::new());
+        for &(size, _, lasts) in &runs {
+            let parts = loop {
+                let parts = (running.len() < at_once as usize).then(|| seating.take(size));
+                if let Some(parts) = parts.flatten() {
+                    break parts;
+                }
+                running.sort_by_key(|(end, _)| std::cmp::Reverse(*end));
+                let (end, parts) = running.pop().expect("an empty job has room");
+                seating.release(&parts);
+                now = end;
+            };
+            for own in &parts {
+                prop_assert_eq!((own.gpus.len(), own.cores.len()), (size.gpus as usize, size.cores as usize));
+                for other in running.iter().flat_map(|(_, parts)| parts).filter(|it| it.room == own.room) {
+                    prop_assert!(!own.gpus.iter().any(|gpu| other.gpus.contains(gpu)));
+                    prop_assert!(!own.cores.iter().any(|core| other.cores.contains(core)));
+                }
+            }
+            running.push((now + lasts, parts));
+        }
+        let end = running.iter().map(|(end, _)| *end).max().unwrap_or(now);
+        let limits = Vec::from_iter(runs.iter().map(|&(size, limit, _)| (size, limit)));
+        prop_assert!(end <= longest(&limits, held, at_once));
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()

@@ -34,6 +34,6 @@ impl schemars::JsonSchema for Pack {
     }
 
     fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        schemars::json_schema!({ "type": ["boolean", "string"], "enum": [true, false, SIDE_BY_SIDE] })
+        schemars::json_schema!({ "anyOf": [{ "type": "boolean" }, { "enum": [SIDE_BY_SIDE] }] })
     }
 }

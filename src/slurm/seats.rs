@@ -121,7 +121,8 @@ pub fn as_own_job(
     plugin: Option<&str>,
     inherited: &Environment,
 ) -> Environment {
-    let mut environment = for_steps(inherited);
+    // Slurm sets this for the batch script, and bash sets it afresh only if it is absent.
+    let mut environment = for_steps(inherited).without(|name| name == "HOSTNAME");
     let (nodes, ranks) = (hosts.len().max(1) as u32, request.ranks);
     let layout = (0..nodes).map(|at| (ranks / nodes + u32::from(at < ranks % nodes)).to_string());
     let values = [

@@ -184,8 +184,8 @@ fn a_crash_a_timeout_and_a_cancelled_run_leave_the_others_alone() {
     assert_passed(&runs[4]);
 
     sandbox.write("../home/mended", "");
-    sandbox.call("resume scan-2 scan-4").success();
-    let runs = sandbox.runs("status scan");
+    sandbox.call("resume --detach scan-2 scan-4").says("2 of 2");
+    let runs = sandbox.ended("scan");
     let gist = |run: &Value| format!("{} {}", text(&run["state"]), run["attempt"]);
     let expected = ["passed 1", "passed 2", "failed 1", "passed 2", "passed 1"];
     assert_eq!(Vec::from_iter(runs.iter().map(gist)), expected);
@@ -236,7 +236,7 @@ fn ranks_of_mpi_go_side_by_side_in_an_allocation() {
         MPI_Comm_size(MPI_COMM_WORLD, &n); printf(\"ranks = %d\\n\", n); return MPI_Finalize(); }",
     );
     sandbox.bash("mpicc.mpich world.c -o world").success();
-    let held = "salloc -p small-g -N2 --ntasks-per-node=2 --gpus-per-node=2";
+    let held = "salloc -p small-g -N2 --ntasks-per-node=2 -c2 --gpus-per-node=2";
     let report = sandbox.bash(&format!("{held} sortie run two --json")).success().json();
     let runs = report["runs"].as_array().unwrap();
     assert_eq!((runs.len(), jobs_of(runs)), (4, 1));
