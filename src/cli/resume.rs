@@ -1,15 +1,42 @@
 use super::run::{follow, sink};
 use super::{Context, Status};
+use crate::check::Rule;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{OkOrLog, Result, console};
 use crate::record::RunState;
+use crate::run::ResumeOptions;
+use crate::shape::{Memory, Shape, TimeLimit};
 
 /// Submit again the runs that did not pass, from their checkpoints, and those not yet submitted
 #[derive(clap::Args)]
+#[command(after_help = "\
+A run that has passed goes on too, once the recipe has a higher goal for its `until`.
+
+Examples:
+  sortie resume long-3 --time 24h
+  sortie resume long --rebuild")]
 pub struct Args {
     /// Ids, names of jobs (their latest sweep), `last`, or the Slurm job ids of runs
     #[arg(value_name = "RUN", default_value = "last")]
     runs: Vec<String>,
+    /// The time limit of each attempt from now on
+    #[arg(long, short_alias = 't')]
+    time: Option<TimeLimit>,
+    /// The memory on each node from now on
+    #[arg(long, alias = "mem")]
+    memory: Option<Memory>,
+    /// The partition from now on
+    #[arg(long, short_alias = 'p', value_name = "NAME")]
+    partition: Option<String>,
+    /// The account to charge from now on
+    #[arg(long, short_alias = 'A', value_name = "NAME")]
+    account: Option<String>,
+    /// Go on from the checkpoint with today's recipe, code and inputs
+    #[arg(long)]
+    rebuild: bool,
+    /// Go on in spite of the findings of these rules of `sortie check`
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    allow: Vec<Rule>,
     /// Return once the jobs are submitted
     #[arg(long)]
     detach: bool,
@@ -30,7 +57,17 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     }
     chosen.sort_unstable();
     chosen.dedup();
-    let resumed = crate::run::resume(&mut runs, &chosen, &context.environment)?;
+    let Args { time, memory, partition, account, rebuild, allow, .. } = args;
+    let options = ResumeOptions {
+        flags: Shape { time, memory, partition, account, ..Shape::default() },
+        rebuild,
+        allow,
+        strict: context.strict,
+        environment: &context.environment,
+        folder: &context.folder,
+        site: context.site_choice.as_deref(),
+    };
+    let resumed = crate::run::resume(&mut runs, &chosen, &options)?;
     match resumed.len() {
         0 => console::note(
             "there is nothing to resume: each of those runs has passed on its own, or is with its scheduler",

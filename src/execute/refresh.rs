@@ -46,11 +46,10 @@ fn ask(
     if chosen.is_empty() {
         return Vec::new();
     }
-    let resumes_of = |run: &Run| match resting.of(run) {
-        Some(_) => run.record.outcome.resumes,
-        None => Events::read(&run.dir).earlier.jobs.len(),
-    };
-    let resumes = Vec::from_iter(chosen.iter().map(|index| resumes_of(&runs[*index])));
+    let resumes = Vec::from_iter(chosen.iter().map(|index| match resting.of(&runs[*index]) {
+        Some(_) => runs[*index].record.outcome.resumes,
+        None => resumes_of(&mut runs[*index]),
+    }));
     let of_run = |at: &usize| Submission::of_resting_run(&runs[*at], resting.of(&runs[*at]));
     let statuses = super::status(host, &Vec::from_iter(chosen.iter().map(of_run)), environment);
     let mut missed = Vec::new();
@@ -98,6 +97,15 @@ fn refresh_dependencies(runs: &[Run], chosen: &[usize], environment: &Environmen
     if earlier.iter().any(|run| !run.has_ended()) {
         refresh(&mut earlier, environment);
     }
+}
+
+/// How often `run` has been resumed. If that has changed its record, it is read again.
+fn resumes_of(run: &mut Run) -> usize {
+    let events = Events::read(&run.dir);
+    if events.revisions > run.record.earlier_terms.len() {
+        *run = Run::open(&run.dir).ok_or_log().unwrap_or(run.clone());
+    }
+    events.earlier.jobs.len()
 }
 
 /// A run that passes on a site's own cluster shows that its profile works.

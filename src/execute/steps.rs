@@ -60,7 +60,7 @@ pub fn end(dir: &Path, environment: &Environment) -> Result<bool> {
     };
     let was_preempted = run.record.goal().is_some()
         && attempt.slurm.as_ref().is_some_and(|job| job.was_preempted)
-        && (attempt.is_short || !attempt.finished || !attempt.ended_by_itself());
+        && run.judge(None, &JobStatus::Gone(String::new()), &events).state != RunState::Passed;
     match slurm_job(&run, &events).filter(|_| !events.cancel_requested) {
         Some(id) if attempt.ran_out_of_time() => {
             let timeout =

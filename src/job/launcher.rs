@@ -71,6 +71,25 @@ impl Launcher {
         }
     }
 
+    /// The launcher that a record has these `words` of.
+    pub fn from_record(words: &[String]) -> Self {
+        let Some((program, options)) = words.split_first() else { return Self::default() };
+        let mut launcher = Self::new(program, Vec::new());
+        launcher.options = options.iter().map(|option| Word::parse(option)).collect();
+        launcher
+    }
+
+    /// This launcher with the `new` options of a request for srun in place of the `old`.
+    pub fn with_step_options(&self, old: &[String], new: &[String]) -> Self {
+        let mut launcher = self.clone();
+        if self.kind == LauncherKind::Srun {
+            launcher
+                .options
+                .splice(..old.len().min(self.options.len()), new.iter().map(Word::literal));
+        }
+        launcher
+    }
+
     pub fn words(&self) -> Vec<Word> {
         let unset = self.unset.iter().flat_map(|name| ["-u", name]);
         let env = self.unset.first().map(|_| "env").into_iter().chain(unset).map(Word::literal);

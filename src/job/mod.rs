@@ -1,5 +1,6 @@
 //! A job as a value (`JobPlan`), and the script that is rendered from it.
 
+mod amend;
 mod binding;
 mod fixed;
 mod inputs;
@@ -17,6 +18,7 @@ mod setup;
 pub mod tests;
 mod wrapper;
 
+pub use amend::{Hook, StoredScript};
 pub use binding::{Binding, BindingChoice};
 pub use inputs::{InputCopy, InputPlan};
 pub use launcher::{Launcher, LauncherChoice, LauncherKind};

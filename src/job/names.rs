@@ -18,6 +18,10 @@ pub const COPIED: &str = "job.copied";
 pub const EARLIER: &str = "job.earlier";
 /// What earlier attempts had written in the files of the metrics that cover all attempts.
 pub const VALUES: &str = "job.values";
+/// The files with which `resume` is about to replace those of the run.
+pub const NEXT: &str = "job.next";
+/// The folder of frozen inputs, beside the runs.
+pub const INPUTS: &str = ".inputs";
 /// A line from each rank, as `sortie where --raw` prints it.
 pub const PLACEMENT: &str = "job.placement";
 /// The sums of the last attempt's samples.
@@ -54,7 +58,7 @@ pub const STDIN: &str = "job.stdin";
 pub fn is_own(path: &std::path::Path) -> bool {
     let of_run = [
         STDIN, RECORD, SCRIPT, OUTPUT, EVENTS, SUBMISSION, CHANGES, RECIPE, COPIED, EARLIER,
-        PLACEMENT, USAGE, STACKS, WORKER, HOSTS, REPOSITORY, VALUES,
+        PLACEMENT, USAGE, STACKS, WORKER, HOSTS, REPOSITORY, VALUES, NEXT,
     ];
     of_run
         .iter()

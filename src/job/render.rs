@@ -19,6 +19,14 @@ const PROBE_SECONDS: u32 = 180;
 const MUST_SUCCEED: &str =
     "sortie_status=$?\nset -e\n((sortie_status == 0)) || exit \"$sortie_status\"\n";
 
+/// The headings and the line by which `amend` finds the parts of a stored script.
+pub(super) const ENVIRONMENT: &str = "The environment of the build.";
+pub(super) const PLACEMENT: &str = "The placement.";
+pub(super) const BEFORE: &str = "The recipe's `before`.";
+pub(super) const COMMAND: &str = "The command.";
+pub(super) const AFTER: &str = "The recipe's `after`.";
+pub(super) const INPUTS_NOTED: &str = "sortie_ask inputs\n";
+
 /// The script of a job in which the runs that `leader` lists take turns, or go side by side.
 pub fn pack_script(title: &str, options: &[String], leader: &Path, sortie: &Path) -> String {
     let directives = directives(options);
@@ -225,7 +233,7 @@ trap 'sortie_note stopped $?; exit 143' TERM
                 &only_if(supervision.copies_project, format!("sortie_note stage inputs\n{}sortie_note stage environment\n", call("project"))),
             ),
             section("The run's part of the allocation, as a job of its own would see it.", &String::from_iter(share)),
-            section("The environment of the build.", &(self.forgetting().to_owned() + &self.setup.for_run(names::EVENTS))),
+            section(ENVIRONMENT, &(self.forgetting().to_owned() + &self.setup.for_run(names::EVENTS))),
             section(
                 "While it runs beside others, this folder has an srun that keeps it on its own cores and GPUs.",
                 &only_if(self.is_seated && self.host.is_under_slurm(), format!("PATH=$sortie_dir/{}:$PATH\n", names::COMMANDS)),
@@ -237,22 +245,22 @@ trap 'sortie_note stopped $?; exit 143' TERM
             ),
             build_guard.clone(),
             section("The image must be the one that was checked.", &String::from_iter(image_guard)),
-            section("What the folder holds by now is no result.", "sortie_ask inputs\n"),
-            section("The placement.", &launch.binding.lines),
+            section("What the folder holds by now is no result.", INPUTS_NOTED),
+            section(PLACEMENT, &launch.binding.lines),
             section("Before the profiler.", launch.profiling.as_ref().map_or("", |it| &it.before)),
-            section("The recipe's `before`.", &String::from_iter(before)),
+            section(BEFORE, &String::from_iter(before)),
             section(
                 "Where the ranks run, for the record. A failure here only leaves that unknown.",
                 &String::from_iter(probe),
             ),
             section("Where the ranks meet.", &self.meeting()),
-            section("The command.", &self.monitored_command(supervision)),
+            section(COMMAND, &self.monitored_command(supervision)),
             section(
                 "The profiler's later steps. A failure here leaves the verdict and the raw files.",
                 launch.profiling.as_ref().map_or("", |it| &it.after),
             ),
             section("With `until`, an attempt that is short of the goal is followed by another.", &only_if(has_goal, goal)),
-            section("The recipe's `after`.", &String::from_iter(after)),
+            section(AFTER, &String::from_iter(after)),
             section(
                 "The data must still be as it was.",
                 &only_if(supervision.verifies_at_end, verify("verify --at-end")),
@@ -368,6 +376,6 @@ fn stamp_guard(stage: &str, what: &str, command: &str, stamp: &str) -> String {
     )
 }
 
-fn section(heading: &str, lines: &str) -> String {
+pub(super) fn section(heading: &str, lines: &str) -> String {
     if lines.is_empty() { String::new() } else { format!("\n# {heading}\n{lines}") }
 }

@@ -79,8 +79,8 @@ impl Setup {
         let mut lines = format!("{before}{}{after}", self.modules.loading());
         if self.modules.may_fall_back() {
             lines += &format!(
-                "# A later attempt gets the versions that the first one got.\n\
-                 IFS=: read -ra sortie_modules <<<\"$(awk '$5 == \"modules\" {{ print $6; exit }}' {events})\"\n\
+                "# A later attempt gets the versions that the first one of its build got.\n\
+                 IFS=: read -ra sortie_modules <<<\"$(awk '$7 == \"rebuilt\" {{ m = \"\" }} $5 == \"modules\" && m == \"\" {{ m = $6 }} END {{ print m }}' {events})\"\n\
                  {RESTORE_VERSIONS}"
             );
         }

@@ -199,7 +199,10 @@ impl Job {
             let message = "packed runs cannot go on from a checkpoint";
             return refuse("pack", message, "leave `pack` out");
         }
-        self.validate_goal()?;
+        // Each case may bring its own goal, and is validated with it.
+        if !self.document.has("cases") {
+            self.validate_goal()?;
+        }
         if self.pack == Pack::SideBySide && !matches!(self.bind, Bind::Auto | Bind::None) {
             let message = "sortie chooses the cores and GPUs of runs that go side by side";
             return refuse("bind", message, "leave `bind` out");

@@ -1,6 +1,6 @@
 //! `{source}`, `{ranks}` and the other placeholders: finding them, and filling them in.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -103,6 +103,16 @@ impl Placeholders {
 
     pub fn set_words(&mut self, name: &str, words: Vec<Word>) {
         self.values.insert(name.to_owned(), Ok(words));
+    }
+
+    /// The words of each placeholder that `is_wanted`, as `Word::parse` reads them.
+    pub fn texts(&self, is_wanted: impl Fn(&str) -> bool) -> BTreeMap<String, Vec<String>> {
+        let text = |word: &Word| word.as_literal().map_or(word.to_string(), Word::escape);
+        let wanted = self.values.iter().filter(|(name, _)| is_wanted(name));
+        let texts = wanted.filter_map(|(name, words)| {
+            Some((name.clone(), words.as_ref().ok()?.iter().map(text).collect()))
+        });
+        texts.collect()
     }
 
     pub fn set_repeat(&mut self, repeat: u32) {

@@ -159,6 +159,9 @@ pub(super) fn validate(job: &Document) -> Result<()> {
     for axis in Sweep::default().axes(job)? {
         for (_, setting) in &axis.choices {
             let point = Job::from_layers("", &[&fixed, setting], &Shape::default())?;
+            if axis.key == CASE {
+                point.validate_goal()?;
+            }
             let metrics = point.document.table("metric")?;
             for name in setting.table("metric")?.keys() {
                 point.metric[name].validate(&metrics.table(name)?)?;

@@ -33,6 +33,8 @@ pub struct Events {
     /// When the run was last resumed, in seconds since 1970.
     pub resumed_at: Option<u64>,
     pub length: u64,
+    /// How often its record has been given other terms.
+    pub revisions: usize,
     /// The file of `sbatch`'s answer, for a task that was resumed apart from the rest of its array.
     answer_file: Option<String>,
 }
@@ -150,6 +152,8 @@ pub enum Note<'a> {
     Checkpoint(&'a str),
     Unmet(&'a str),
     Last(&'a str),
+    /// The record has been given other terms, for the time with this number, and perhaps other code.
+    Revised(usize, bool),
     Reached(&'a str),
     Short,
     Changed(&'a str),
@@ -178,6 +182,9 @@ impl Note<'_> {
             Self::Unmet(why) => ("unmet", why),
             Self::Last(why) => ("last", why),
             Self::Reached(value) => ("reached", value),
+            Self::Revised(number, is_rebuilt) => {
+                ("revised", &format!("{number} {}", if is_rebuilt { "rebuilt" } else { "" }))
+            }
             Self::Short => ("short", ""),
             Self::Changed(what) => ("changed", what),
             Self::AwaitedData(digest) => ("data", digest),
@@ -390,7 +397,7 @@ impl Events {
             "released" => self.claim = self.claim.take().filter(|claim| claim.name != detail),
             "ended" => self.ending = JobState::parse(&detail).ending(),
             "resumed" => {
-                let Self { mut earlier, attempts, claim, .. } = std::mem::take(self);
+                let Self { mut earlier, attempts, claim, revisions, .. } = std::mem::take(self);
                 earlier.attempts.extend(attempts);
                 let (job, answer_file) = detail.split_once(' ').unzip();
                 let answer_file = answer_file.filter(|it| !it.contains('/')).map(str::to_owned);
@@ -399,6 +406,7 @@ impl Events {
                     earlier,
                     answer_file,
                     claim,
+                    revisions,
                     resumed_at: time,
                     deferred: true,
                     ..Self::default()
@@ -408,6 +416,7 @@ impl Events {
             "unmet" => self.attempts.last_mut()?.unmet = Some(detail),
             "last" => self.attempts.last_mut()?.last_because = Some(detail),
             "reached" => self.attempts.last_mut()?.reached = Some(detail),
+            "revised" => self.revisions = detail.split(' ').next()?.parse().ok()?,
             "short" => self.attempts.last_mut()?.is_short = true,
             "changed" => self.attempts.last_mut()?.changed = Some(detail),
             "data" => self.attempts.last_mut()?.awaited_data = Some(detail),

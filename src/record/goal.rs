@@ -35,6 +35,13 @@ impl Goal<'_> {
         [expect, min, max].map(|it| it.as_ref()?.as_f64())
     }
 
+    pub fn asks_the_same_as(self, other: Self) -> bool {
+        let text = |it: Self| it.metric.expect.clone().filter(|it| it.as_f64().is_none());
+        self.targets() == other.targets()
+            && text(self) == text(other)
+            && self.metric.count == other.metric.count
+    }
+
     /// Whether `value` lies below the goal, above it or within it. `None` if either is no number.
     pub fn side_of(self, value: &Scalar) -> Option<Ordering> {
         let (number, [expected, least, most]) = (value.as_f64()?, self.targets());
@@ -91,7 +98,9 @@ impl std::fmt::Display for Goal<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Metric { expect, min, max, count, .. } = self.metric;
         let values = [("=", expect), ("at least", min), ("at most", max)].into_iter();
-        let values = values.filter_map(|(how, it)| Some(format!("{how} {}", it.as_ref()?.brief())));
+        // A bound from a placeholder is stored with a fraction.
+        let shown = |value: &Scalar| value.brief().trim_end_matches(".0").to_owned();
+        let values = values.filter_map(|(how, it)| Some(format!("{how} {}", shown(it.as_ref()?))));
         let times = match count {
             Some(Count::Exactly(times)) => {
                 Some(format!("appears {}", crate::diagnostic::text::count(*times, "time")))

@@ -1,5 +1,6 @@
 //! The contents of `run.json`: what a run was asked to do, and how it ended.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -138,6 +139,12 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub side_by_side: bool,
     pub continuation: Option<Continuation>,
+    /// The flags with which `resume` has changed its request.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumed_with: Option<crate::shape::Shape>,
+    /// What it had before each time that `resume` changed its request, goal or code.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_terms: Vec<super::Terms>,
     pub profiler: Option<ProfilerUsed>,
     /// The most jobs that the site lets a user have queued in its partition.
     pub queue_limit: Option<u32>,
@@ -216,6 +223,9 @@ pub struct Continuation {
     /// The metric that the run goes on for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub until: Option<String>,
+    /// The words of its placeholders other than `vars`, with which a new goal is filled in.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub placeholders: BTreeMap<String, Vec<String>>,
 }
 
 /// One package that a run used, as it was built.
@@ -380,7 +390,8 @@ impl Record {
     /// Such as "40s of 1m", or "2m13s in 3 attempts, each limited to 1m".
     pub fn time_label(&self) -> Option<String> {
         let used = TimeLimit::from_seconds(self.outcome.seconds?);
-        Some(match (self.outcome.attempt, self.request.time) {
+        let is_same_limit = self.history().iter().all(|it| it.request.time == self.request.time);
+        Some(match (self.outcome.attempt, self.request.time.filter(|_| is_same_limit)) {
             (..=1, None) => used.to_string(),
             (..=1, Some(limit)) => format!("{used} of {limit}"),
             (attempts, None) => format!("{used} in {attempts} attempts"),

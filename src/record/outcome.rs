@@ -95,7 +95,7 @@ impl Run {
     fn conclude(&self, outcome: Outcome, evidence: Evidence) -> Outcome {
         let (verdict, events) = (evidence.verdict(), evidence.events);
         let finished = events.attempts.last().filter(|attempt| attempt.finished);
-        let seconds = total_seconds(outcome.seconds, events);
+        let (seconds, cost) = spent(&self.record, outcome.seconds, events);
         let outcome = Outcome {
             state: verdict.state,
             reason: verdict.reason.clone(),
@@ -105,7 +105,7 @@ impl Run {
             command_seconds: finished
                 .map(|it| it.command_time.end.saturating_sub(it.command_time.start)),
             seconds,
-            cost: seconds.and_then(|seconds| cost(&self.record.request, seconds)),
+            cost,
             ..outcome
         };
         let (usage, findings) = self.judge_usage(&outcome, events);
@@ -126,20 +126,37 @@ fn program_memory(record: &Record, sampled: SampledMemory) -> Option<Memory> {
     largest.filter(|memory| *memory > OWN_MEMORY)
 }
 
-/// The time of all attempts. For the last one, the scheduler's figure `reported` goes before the events.
-pub(super) fn total_seconds(reported: Option<u64>, events: &Events) -> Option<u64> {
+/// The seconds of each attempt. For the last one, the scheduler's figure `reported` goes before the events.
+fn seconds_of_each(reported: Option<u64>, events: &Events) -> Vec<u64> {
     let lasted = |attempt: &Attempt| attempt.time.end.saturating_sub(attempt.time.start);
     let last = events.attempts.last();
-    let earlier: u64 =
-        events.all_attempts().rev().skip(usize::from(last.is_some())).map(lasted).sum();
     // Slurm forgets the time of an attempt as it requeues the job.
     let is_over = last.is_some_and(|it| it.is_short || it.was_being_ended() || it.warned);
     let reported = reported.filter(|seconds| *seconds > 0 || !is_over);
-    Some(reported.or(last.map(lasted)).or((earlier > 0).then_some(0))? + earlier)
+    let mut all = Vec::from_iter(events.all_attempts().map(lasted));
+    all.truncate(all.len() - usize::from(last.is_some()));
+    all.extend(reported.or(last.map(lasted)));
+    all
+}
+
+/// The time of all attempts, and their cost, each at the price of its own request.
+pub(super) fn spent(
+    record: &Record,
+    reported: Option<u64>,
+    events: &Events,
+) -> (Option<u64>, Option<Cost>) {
+    let all = seconds_of_each(reported, events);
+    let costs =
+        (1..).zip(&all).map(|(attempt, seconds)| cost(record.request_of(attempt), *seconds));
+    let sum = |sum: Option<Cost>, more: Option<Cost>| {
+        let (sum, more) = sum.zip(more).filter(|(sum, more)| sum.unit == more.unit)?;
+        Some(Cost { amount: sum.amount + more.amount, ..sum })
+    };
+    (all.iter().copied().reduce(u64::saturating_add), costs.reduce(sum).flatten())
 }
 
 /// The cost of `seconds`, as a share of what the whole time limit would cost.
-pub(super) fn cost(request: &Request, seconds: u64) -> Option<Cost> {
+fn cost(request: &Request, seconds: u64) -> Option<Cost> {
     let (most, limit) = (request.cost.as_ref()?, request.time?.minutes().max(1) * 60);
     Some(Cost { amount: most.amount * seconds as f64 / limit as f64, unit: most.unit.clone() })
 }

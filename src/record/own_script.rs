@@ -25,6 +25,9 @@ pub struct OwnScript {
     pub leader: PathBuf,
     /// Its number in its array.
     pub task: Option<u32>,
+    /// The options for `sbatch` that `resume` has added to those of the call.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub options: Vec<String>,
 }
 
 /// The contents of `job.call`: how `sbatch` is called. It may hold secrets, so only its owner reads it.

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use indexmap::{IndexMap, IndexSet};
 
+use super::earlier::lineage;
 use super::metrics::MetricReader;
 use super::output::{Interruptions, scan};
 use super::{Attempt, Events, FilePart, Measured, Run, fingerprint};
@@ -57,6 +58,13 @@ impl Run {
         // A program that finishes although it got the recipe's `signal` leaves the next attempt nothing
         // to do, so the attempt before is read too.
         let previous = events.all_attempts().rev().nth(1).filter(|it| it.succeeded_after_warning());
+        // The same holds once the command has reached the goal of `until`, whatever came of `after`.
+        let has_reached = |it: &&Attempt| {
+            let is_met = it.stage == "after" || (it.finished && !it.is_short);
+            is_met && it.reached.is_some() && last.went_on() && is_sound(it)
+        };
+        let previous =
+            lineage(events).into_iter().rev().skip(1).take_while(has_reached).last().or(previous);
         let expects = self.record.expectations.values().any(Metric::has_expectation);
         if let Some(first) = previous.filter(|it| expects && !found.has_matched && is_sound(it)) {
             let both = self.read_attempts(AttemptRange { first, last, events });

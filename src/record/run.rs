@@ -61,7 +61,9 @@ impl Run {
     pub fn may_run_again(&self) -> bool {
         let can_be_resumed =
             self.state_alone() != RunState::Passed && !self.record.scheduler.is_allocation();
-        self.state().is_active() || self.may_have_changed() || can_be_resumed
+        let can_be_extended =
+            self.record.goal().is_some() && !self.record.scheduler.is_allocation();
+        self.state().is_active() || self.may_have_changed() || can_be_resumed || can_be_extended
     }
 
     pub fn id(&self) -> &str {
@@ -121,6 +123,7 @@ impl Run {
             let file = self.dir.join(names::RECORD);
             let is_own = |stored: Vec<u8>| {
                 memchr::memmem::find(&stored, self.record.token.as_bytes()).is_some()
+                    && revisions_in(&stored) == self.record.earlier_terms.len()
             };
             if files::read_bytes(&file, 256 << 20).ok_or_log().is_some_and(is_own) {
                 files::write_json(&file, &self.record).ok_or_log();
@@ -187,9 +190,21 @@ impl Run {
                     unwatched: seen.unwatched,
                 })
             }),
+            history: self.record.history(),
             profile: self.profile().map(Box::new),
         }
     }
+}
+
+/// How often `resume` has changed the `stored` record. A client that has read it earlier must not undo that.
+fn revisions_in(stored: &[u8]) -> usize {
+    #[derive(serde::Deserialize)]
+    struct Stored {
+        earlier_terms: Vec<serde::de::IgnoredAny>,
+    }
+    let is_revised = memchr::memmem::find(stored, b"\"earlier_terms\"").is_some();
+    let parsed = is_revised.then(|| serde_json::from_slice::<Stored>(stored).ok()).flatten();
+    parsed.map_or(0, |it| it.earlier_terms.len())
 }
 
 /// A run in the JSON of `run` and `status`.
@@ -222,6 +237,8 @@ pub struct Summary<'a> {
     script: Option<Box<ScriptSummary<'a>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     profile: Option<Box<ProfilerSummary>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    history: Vec<super::Terms>,
 }
 
 #[derive(serde::Serialize)]

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::outcome::{cost, total_seconds};
+use super::outcome::spent;
 use super::{Events, Run, RunState};
 use crate::shape::Cost;
 
@@ -24,9 +24,6 @@ impl Run {
             // A run still counts as running while its cluster does not answer.
             since_start.min(request.time.map_or(u64::MAX, |limit| limit.minutes() * 60))
         });
-        let has_started = events.all_attempts().next().is_some();
-        let seconds = total_seconds(lasted.or(events.attempts.is_empty().then_some(0)), &events);
-        let seconds = seconds.filter(|_| has_started);
-        (seconds, seconds.and_then(|seconds| cost(request, seconds)))
+        spent(&self.record, lasted, &events)
     }
 }

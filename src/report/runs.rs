@@ -57,6 +57,7 @@ pub fn run_details(run: &Run) -> String {
         ("metrics", Some(joined(record.metric_labels(), ", "))),
         ("checked", (outcome.state == RunState::Passed).then(|| record.checked_label())),
         ("command", Some(shell::join(&record.command))),
+        ("until", record.goal().map(|goal| goal.to_string())),
         ("restart", (outcome.went_on == Some(true)).then(|| shell::join(&record.restart))),
         ("site", Some(joined([&record.site].into_iter().chain(&record.request.partition), ", "))),
         ("job id", outcome.scheduler_id.clone()),
@@ -85,6 +86,9 @@ pub fn run_details(run: &Run) -> String {
     {
         let value = value.filter(|value| !value.is_empty());
         text.extend(value.map(|value| format!("  {name:<10}{}\n", one_line(&value))));
+    }
+    for terms in record.history() {
+        text += &format!("  {}: {}\n", terms.label(), one_line(&terms.text()));
     }
     text.extend(run.remarks_on_script().iter().map(|it| format!("  {}\n", one_line(it))));
     text.extend(findings.iter().map(|finding| format!("\n{}\n", finding.render())));

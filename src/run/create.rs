@@ -101,7 +101,7 @@ pub fn discard(runs: &[Run]) {
 
 impl Composer<'_> {
     /// What git said as the project was frozen, and the record of that.
-    fn provenance(&self, drafts: &[Draft]) -> (&GitState, Provenance) {
+    pub(super) fn provenance(&self, drafts: &[Draft]) -> (&GitState, Provenance) {
         let root = self.builder.real_root();
         let holders = self.builder.frozen().filter(|it| root.starts_with(&it.source.snapshot.root));
         if let Some(frozen) = holders.min_by_key(|it| it.source.snapshot.root.components().count())

@@ -15,7 +15,7 @@ use crate::record::{InputUsed, Record, WatchKind, Watched};
 use crate::snapshot;
 
 /// The folder of frozen inputs, inside a project's folder of runs.
-pub const FOLDER: &str = ".inputs";
+pub const FOLDER: &str = crate::job::names::INPUTS;
 /// The lock in the folder where a call gathers its copies. It is held until the runs are made.
 pub const LOCK: &str = "lock";
 const LARGEST_TEMPLATE: u64 = 16 << 20;

@@ -280,13 +280,12 @@ impl Composer<'_> {
         {
             return Ok(Rc::clone(binding));
         }
-        let version = || site.running_slurm_version().map(|it| (it.year, it.month, it.patch));
         let choice = BindingChoice {
             bind: &job.bind,
             request: &target.request,
             node: node_of(site, &target.request),
             launcher,
-            can_share_gpus: job.bind == Bind::Slurm && version() >= Some((23, 11, 4)),
+            can_share_gpus: can_share_gpus(site, &job.bind),
             policies: &site.binding,
             framework: subject.planned.framework.filter(|it| it.picks_gpu()),
         };
@@ -312,8 +311,14 @@ impl Composer<'_> {
     }
 }
 
+/// Whether Slurm binds the GPUs, and can let each rank reach those of the others.
+pub(super) fn can_share_gpus(site: &Site, bind: &Bind) -> bool {
+    let version = || site.running_slurm_version().map(|it| (it.year, it.month, it.patch));
+    *bind == Bind::Slurm && version() >= Some((23, 11, 4))
+}
+
 /// The layout of the job's nodes, if all that it can land on have the same.
-fn node_of(site: &Site, request: &Request) -> Option<Topology> {
+pub(super) fn node_of(site: &Site, request: &Request) -> Option<Topology> {
     let mut layouts = site.node_types(request).into_iter().map(|node| node.topology());
     let first = layouts.next()??;
     layouts.all(|other| other.as_ref() == Some(&first)).then_some(first)

@@ -41,7 +41,7 @@ pub fn group(drafts: &mut [Draft]) {
     }
 }
 
-fn can_be_task(Draft { dir, record, plan, .. }: &Draft) -> bool {
+pub(super) fn can_be_task(Draft { dir, record, plan, .. }: &Draft) -> bool {
     // An array's options are taken from the stored record, which masks secrets.
     let mut stored =
         Record { request: record.request.clone(), vars: record.vars.clone(), ..Record::default() };

@@ -1,22 +1,24 @@
 //! Submits runs again, in their own folders: those that did not pass, and those that never were.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use super::revise::{self, ResumeOptions, rebuild_hint};
 use super::unchanged::changed_variable;
 use crate::build::Store;
 use crate::build::clean::is_unfinished;
 use crate::diagnostic::{Context, Error, Result, console};
 use crate::execute;
-use crate::host::shell::{quote, quote_path};
-use crate::host::{Digest, Environment, files, unique_token};
+use crate::host::shell::quote_path;
+use crate::host::{Digest, Environment, Lock, files, unique_token};
 use crate::job::names;
 use crate::record::{Note, Run, RunState, Runs};
 use crate::site::Config;
 use crate::slurm::{Client, QueuedJob, job_of_task};
 
 /// Resumes the runs at the indices `chosen` that can be resumed, and returns their indices.
-pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> Result<Vec<usize>> {
+pub fn resume(runs: &mut [Run], chosen: &[usize], options: &ResumeOptions) -> Result<Vec<usize>> {
+    let environment = options.environment;
     // `clean` must not remove what the runs need between the check of it and their submission.
     let stores = Config::load(environment)?.store_dirs().into_iter();
     let is_used = |store: &PathBuf| {
@@ -25,14 +27,11 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
     };
     let leases = stores.filter(is_used).map(|store| Store::new(store)?.lease());
     let _leases = leases.collect::<Result<Vec<_>>>()?;
-    let mut folders: Vec<_> = chosen.iter().filter_map(|index| runs[*index].dir.parent()).collect();
-    folders.sort();
-    folders.dedup();
-    // Read again under the lock, so that two callers cannot both find that a run has ended.
-    let _locks = folders.into_iter().map(Runs::lock).collect::<Result<Vec<_>>>()?;
-    for index in chosen {
-        runs[*index] = Run::open(&runs[*index].dir)?;
+    if chosen.iter().any(|index| runs[*index].dir.join(names::NEXT).exists()) {
+        lock_and_read(runs, chosen)?;
     }
+    revise::revise(runs, chosen, options)?;
+    let _locks = lock_and_read(runs, chosen)?;
     // An answer file that appears later is from an `sbatch` that outlived its sortie, and must stay.
     let answer_file = |run: &Run| execute::Submission::of_run(run).answer_file();
     let answer_files = chosen.iter().map(|index| answer_file(&runs[*index]));
@@ -45,23 +44,19 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
     resumed.retain(|index| has_failed(&runs[*index]) || execute::is_deferred(&runs[*index]));
     let resumed_runs = || resumed.iter().map(|index| &runs[*index]);
     let failed = || resumed_runs().filter(|run| has_failed(run));
-    if let Some(copy) = resumed_runs().find(|run| !run.is_where_it_was_made()) {
-        let why = format!("its folder was copied or moved to {}", copy.dir.display());
-        return refuse(copy, why, "resume the original, or move the folder back");
-    }
-    failed().try_for_each(|run| check(run, runs))?;
-    require_same_python(&Vec::from_iter(resumed_runs()))?;
-    require_same_variables(&Vec::from_iter(resumed_runs()), environment)?;
-    require_no_jobs(&failed().collect::<Vec<_>>(), environment)?;
-    require_no_successors(&failed().collect::<Vec<_>>(), environment)?;
+    require_originals(&Vec::from_iter(resumed_runs()))?;
+    require_whole(&Vec::from_iter(resumed_runs()), runs, environment)?;
+    require_ended(&Vec::from_iter(failed()), environment)?;
     // In this order, a kill leaves each run either ended or ready to be submitted.
     let is_task = |run: &Run| run.record.script.as_ref().is_some_and(|it| it.task.is_some());
     for run in failed().filter(|run| !is_task(run)) {
         execute::Submission::of_run(run).forget_answer_among(&submissions)?;
     }
     // The other tasks of an array keep their answer, so those that are resumed get a new file.
-    let answer = format!("{}.{}", names::SUBMISSION, unique_token());
+    let mut answers = HashMap::new();
     for run in failed() {
+        let answer = answers.entry(run.record.resumed_with.clone());
+        let answer = answer.or_insert_with(|| format!("{}.{}", names::SUBMISSION, unique_token()));
         let answer = is_task(run).then_some(answer.as_str());
         Note::Resumed(run.record.outcome.scheduler_id.as_deref(), answer).append(&run.dir)?;
     }
@@ -75,6 +70,37 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], environment: &Environment) -> 
     Ok(resumed)
 }
 
+/// Reads the runs again under the lock, so that two callers cannot both find that a run has ended.
+fn lock_and_read(runs: &mut [Run], chosen: &[usize]) -> Result<Vec<Lock>> {
+    let folders = BTreeSet::from_iter(chosen.iter().filter_map(|index| runs[*index].dir.parent()));
+    let locks = folders.into_iter().map(Runs::lock).collect::<Result<Vec<_>>>()?;
+    for index in chosen {
+        runs[*index] = Run::open(&runs[*index].dir)?;
+        revise::finish(&runs[*index])?;
+    }
+    Ok(locks)
+}
+
+fn require_originals(runs: &[&Run]) -> Result<()> {
+    let Some(copy) = runs.iter().find(|run| !run.is_where_it_was_made()) else { return Ok(()) };
+    let why = format!("its folder was copied or moved to {}", copy.dir.display());
+    refuse(copy, why, "resume the original, or move the folder back")
+}
+
+/// Fails unless all that `runs` were submitted with is still there.
+pub(super) fn require_whole(runs: &[&Run], all: &[Run], environment: &Environment) -> Result<()> {
+    runs.iter().filter(|run| run.has_ended()).try_for_each(|run| check(run, all))?;
+    require_same_python(runs)?;
+    require_same_variables(runs, environment)
+}
+
+/// Fails if a job may still write in the folder of one of `runs`, or if that is a copy.
+pub(super) fn require_ended(runs: &[&Run], environment: &Environment) -> Result<()> {
+    require_originals(runs)?;
+    require_no_jobs(runs, environment)?;
+    require_no_successors(runs, environment)
+}
+
 fn require_same_python(runs: &[&Run]) -> Result<()> {
     let mut seen = Vec::new();
     for run in runs {
@@ -82,11 +108,9 @@ fn require_same_python(runs: &[&Run]) -> Result<()> {
             continue;
         };
         if let Some(change) = python.change() {
-            let (record, job) = (run.dir.join(names::RECORD), quote(&run.record.job));
-            let hint = format!(
-                "put it back as {} lists it; `sortie run {job}` starts anew with what is there now",
-                record.display()
-            );
+            let record = run.dir.join(names::RECORD);
+            let hint =
+                format!("put it back as {} lists it; {}", record.display(), rebuild_hint(run));
             return refuse(run, change.text, &hint);
         }
         seen.push(python);
@@ -102,15 +126,16 @@ fn require_same_variables(runs: &[&Run], shell: &Environment) -> Result<()> {
         for run in same {
             let Some(name) = changed_variable(&run.record, &environment) else { continue };
             let why = format!("it uses `${name}`, which is not as it was at the submission");
-            let job = quote(&run.record.job);
-            let hint = format!("set it as before; `sortie run {job}` starts anew with this value");
+            let hint = format!("set it as before; {}", rebuild_hint(run));
             return refuse(run, why, &hint);
         }
         set_back.extend(same[0].record.kept_variables.iter().flat_map(|it| it.differing_in(shell)));
     }
     if !set_back.is_empty() {
         let names = Vec::from_iter(set_back).join(", ");
-        console::note(format!("as at the first submission, and not as in this shell: {names}"));
+        console::note_once(format!(
+            "as at the first submission, and not as in this shell: {names}"
+        ));
     }
     Ok(())
 }
@@ -164,7 +189,7 @@ fn refuse<T>(run: &Run, why: String, hint: &str) -> Result<T> {
 }
 
 fn check(run: &Run, all: &[Run]) -> Result<()> {
-    let anew = format!("`sortie run {}` starts it anew", quote(&run.record.job));
+    let anew = rebuild_hint(run);
     if run.record.scheduler.is_allocation() {
         return refuse(run, "it was made inside an allocation".into(), &anew);
     }

@@ -132,6 +132,12 @@ impl<'a> Subject<'a> {
             checkpoint: job.checkpoint.as_deref().map(|pattern| self.text(pattern)).transpose()?,
             signal: job.signal,
             until: job.until.clone(),
+            placeholders: self.placeholders.texts(|name| {
+                let may_be_used = !job.templates.is_empty()
+                    || !self.arguments.is_empty()
+                    || job.placeholders().any(|it| it == name);
+                job.checkpoint.is_some() && !name.starts_with("vars.") && may_be_used
+            }),
             attempts: job.attempts.map_or(usual_attempts, u32::from),
         }))
     }
@@ -172,6 +178,10 @@ pub fn job_placeholders(
     placeholders.set("nodes", request.nodes);
     placeholders.set("ranks", request.processes());
     placeholders.set("jobs", request.cpus_per_rank().saturating_mul(request.ranks_per_node));
+    add_vars(job, placeholders)
+}
+
+pub fn add_vars(job: &Job, mut placeholders: Placeholders) -> Result<Placeholders> {
     for (name, value) in &job.vars {
         let fill = |item: &Scalar| placeholders.filling(&job.document).word(&item.to_string());
         let words = value.items().iter().map(fill).collect::<Result<_>>()?;

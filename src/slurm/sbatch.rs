@@ -97,6 +97,19 @@ impl Client {
         self.command("sbatch").args(options).arg("--test-only").stdin(script).output(self.timeout())
     }
 
+    /// The words with which `sbatch` would refuse a job with `options`, unless waiting would help.
+    pub fn lasting_refusal(&self, options: &[String]) -> Result<Option<Refusal>> {
+        let sbatch = self.command("sbatch").args(options).args(["--test-only", "--wrap=true"]);
+        let answer = sbatch.output(self.timeout())?;
+        let printed = format!("{}{STATUS_LINE}{}", answer.stderr, answer.status);
+        let SbatchAnswer::Refused(refusal) = SbatchAnswer::parse(&printed) else { return Ok(None) };
+        // The test also fails while the nodes are down, and a job would wait for them.
+        let may_pass = refusal.is_queue_full()
+            || refusal.is_temporary()
+            || refusal.0.contains("not available (down");
+        Ok((!may_pass).then_some(refusal))
+    }
+
     /// Calls `sbatch` in `folder` with `options` and then `script`, which is a path and its arguments.
     /// It does not if the file `answer` exists. Returns whether the call ended in time.
     ///

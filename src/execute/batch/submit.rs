@@ -76,9 +76,10 @@ impl<'a> Submitter<'a> {
     }
 
     /// Calls `sbatch` as the user would have, for a script whose files lie in `leader`.
-    fn submit_own_script(&self, leader: &Path, answer: &Path) -> Result<bool> {
+    fn submit_own_script(&self, leader: &Path, added: &[String], answer: &Path) -> Result<bool> {
         let ScriptCall { folder, mut options, link, arguments, variables, array, .. } =
             ScriptCall::read(leader)?;
+        options.extend_from_slice(added);
         if let Some(tasks) = self.resumed_tasks.get(answer) {
             let at_once = array.and_then(|it| Array::parse(&it, MOST_RUNS).ok()?.at_once);
             options.push(Array { tasks: tasks.clone(), at_once }.option());
@@ -104,7 +105,7 @@ impl<'a> Submitter<'a> {
     ) -> Result<()> {
         let ((folder, script, _), answer) = (job.files(), job.answer_file());
         let has_ended = match job.own_script() {
-            Some(_) => self.submit_own_script(folder, &answer),
+            Some(own) => self.submit_own_script(folder, &own.options, &answer),
             None => self.client.submit(folder, options, &[script.into()], &answer),
         }?;
         match self.reply(job, has_ended)? {

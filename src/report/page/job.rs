@@ -235,5 +235,6 @@ pub fn provenance(run: &Run) -> Html {
     let more = left_out(rest.len(), MOST_FACTS, "fact", "the run's `run.json` has them all");
     let rest = definitions(own.chain(rest.into_iter().take(MOST_FACTS))) + more;
     let summary = format!("Request, options, modules and libraries of {}", run.id());
-    definitions(main) + details(&summary, false, rest)
+    let history = run.record.history().into_iter().map(|terms| (terms.label(), terms.text()));
+    definitions(main.into_iter().chain(history)) + details(&summary, false, rest)
 }

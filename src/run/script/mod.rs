@@ -1,5 +1,6 @@
 //! `sortie run SCRIPT`: a person's own batch script, submitted as `sbatch` would, and then judged.
 
+mod again;
 mod create;
 mod keys;
 mod plan;

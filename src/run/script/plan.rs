@@ -275,6 +275,7 @@ impl ScriptPlan {
             folder: self.work_folder.clone(),
             leader: folder.join(Runs::id(&stem, first_number)),
             task: None,
+            options: Vec::new(),
         };
         let [nodes, ranks] = self.counts;
         let mut runs = Vec::new();
@@ -393,7 +394,7 @@ fn explain_local(
 }
 
 /// What the job holds. The components of a heterogeneous job are added up.
-fn request_on(host: JobHost, components: &[RequestRead]) -> Request {
+pub(super) fn request_on(host: JobHost, components: &[RequestRead]) -> Request {
     let first = components[0].request.clone();
     if !host.is_batch() {
         return Request {

@@ -18,6 +18,7 @@ mod newcomers;
 mod packages;
 mod profilers;
 mod recipes;
+mod resuming;
 mod side_by_side;
 mod sites;
 mod slurm;
