@@ -9,6 +9,8 @@ use crate::slurm::SCANCEL;
 
 /// How long to wait for the runs to end. A program may take longer to stop, which `status` then shows.
 const TIMEOUT: Duration = Duration::from_secs(12);
+/// More cancelled runs than this get one line together.
+const MOST_LISTED: usize = 20;
 
 /// Cancel runs
 #[derive(clap::Args)]
@@ -74,15 +76,18 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     }
     let stopping = unfinished.iter().filter(|index| runs[**index].state().is_active()).count();
     let stopped = unfinished.iter().rev().map(|index| &runs[*index]);
-    for run in stopped.filter(|run| !run.state().is_active()) {
-        match run.state() {
-            RunState::Cancelled => {
-                console::styled_step(RunState::Cancelled.style(), "Cancelled", run.id())
-            }
-            state => {
-                console::note(format!("{} ended ({state}) before it could be cancelled", run.id()))
-            }
+    let (cancelled, ended): (Vec<_>, Vec<_>) = stopped
+        .filter(|run| !run.state().is_active())
+        .partition(|run| run.state() == RunState::Cancelled);
+    let say = |what: &str| console::styled_step(RunState::Cancelled.style(), "Cancelled", what);
+    match cancelled[..] {
+        [first, .., last] if cancelled.len() > MOST_LISTED => {
+            say(&format!("{}, from {} to {}", count(cancelled.len(), "run"), first.id(), last.id()))
         }
+        _ => cancelled.iter().for_each(|run| say(run.id())),
+    }
+    for run in ended {
+        console::note(format!("{} ended ({}) before it could be cancelled", run.id(), run.state()));
     }
     for run in named.iter().map(|index| &runs[*index]) {
         if let Some(seen) = run.record.outcome.seen.as_ref().filter(|it| !it.submitted.is_empty()) {

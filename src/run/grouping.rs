@@ -41,15 +41,13 @@ pub fn group(drafts: &mut [Draft]) {
     }
 }
 
-pub(super) fn can_be_task(Draft { dir, record, plan, .. }: &Draft) -> bool {
+pub(super) fn can_be_task(Draft { dir, record, .. }: &Draft) -> bool {
     // An array's options are taken from the stored record, which masks secrets.
     let mut stored =
         Record { request: record.request.clone(), vars: record.vars.clone(), ..Record::default() };
     stored.mask_secrets();
-    let bash = plan.before.iter().chain(&plan.after);
     !stored.request.options.iter().any(|option| option.contains(secrets::MASK))
         && tasks::suits(&record.request, dir)
-        && !bash.chain(&record.command).chain(&record.restart).any(|it| tasks::would_hit_all(it))
 }
 
 /// Makes the `folder` of a sweep, with the `files_of_call` that lie in `staging`.

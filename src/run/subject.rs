@@ -92,7 +92,7 @@ impl<'a> Subject<'a> {
         super::python::start::without_uv(&mut words);
         let missing = || error!("job `{}` has no `command`", job.name);
         let program = words.first().ok_or_else(missing)?.to_string();
-        if program.split_once('=').is_some_and(|(name, _)| shell::is_variable_name(name)) {
+        if shell::is_assignment(&program) {
             words.insert(0, Word::literal("env"));
         }
         Ok(words)

@@ -17,6 +17,7 @@ use crate::host::{Digest, Environment, Word, files, look, secrets};
 use crate::job::{ProgramLinkage, Setup};
 use crate::python::PythonUsed;
 use crate::record::{Events, Note, Record, Run, WatchKind, Watched};
+use crate::slurm::tasks::NARROWED;
 
 /// These end a word in a line of bash.
 const SEPARATORS: [char; 9] = [' ', ';', '(', ')', '&', '|', '\n', '\'', '"'];
@@ -128,8 +129,9 @@ impl Composer<'_> {
                 };
                 let real = found.as_ref().and_then(|path| path.canonicalize().ok());
                 let Some((path, real)) = found.zip(real) else { continue };
-                // `before` may choose another, as by entering a virtual environment.
-                let is_searched = !name.contains('/') && job.before.is_none();
+                // `before` may choose another, as by entering a virtual environment, and so may an array.
+                let is_searched =
+                    !name.contains('/') && job.before.is_none() && !NARROWED.contains(&name);
                 let is_in_store = store.root.canonicalize().is_ok_and(|it| real.starts_with(it));
                 let kind = match is_in_store {
                     _ if look::is_of_the_system(&real) || path.starts_with(&runs) => continue,

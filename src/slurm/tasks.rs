@@ -59,11 +59,18 @@ impl TaskFolders {
     /// The script of the `array`, whose tasks each become the `script` in their folder.
     pub fn script(&self, title: &str, options: &[String], array: &Array, script: &str) -> String {
         format!(
-            "#!/bin/bash\n{}\n{}\n\
-             printf -v number %0{}d \"$SLURM_ARRAY_TASK_ID\"\n\
-             cd -P -- {}\"$number\" || exit\n\
-             export SLURM_SUBMIT_DIR=$PWD\n\
-             exec /bin/bash \"$PWD\"/{script}\n",
+            r#"#!/bin/bash
+{}
+{}
+# The last task has the array's own number, so Slurm's commands must be told which task is meant.
+if [[ $SLURM_JOB_ID == "$SLURM_ARRAY_JOB_ID" ]]; then
+    export PATH=$PWD/{COMMANDS}:$PATH SORTIE_TASK=${{SLURM_JOB_ID}}_$SLURM_ARRAY_TASK_ID
+fi
+printf -v number %0{}d "$SLURM_ARRAY_TASK_ID"
+cd -P -- {}"$number" || exit
+export SLURM_SUBMIT_DIR=$PWD
+exec /bin/bash "$PWD"/{script}
+"#,
             comment(title),
             directives(&[options, &[array.option()]].concat()),
             self.digits,
@@ -74,20 +81,27 @@ impl TaskFolders {
 
 /// Whether a job with `request`, which works in `folder`, behaves alike as a task.
 pub fn suits(request: &Request, folder: &Path) -> bool {
-    // These name files from the folder of the submission, and a backslash turns Slurm's `%a` off.
+    // These name files from the folder of the submission. A backslash turns Slurm's `%a` off, and a
+    // colon cannot be in `PATH`.
     ["error", "input", "export-file", "bbf"].iter().all(|name| request.option(name).is_none())
-        && folder.to_str().is_some_and(|folder| !folder.contains('\\'))
+        && folder.to_str().is_some_and(|folder| !folder.contains(['\\', ':']))
 }
 
-/// Whether `bash` may cancel or change its job by the job's number. An array's last task has the
-/// number of the whole array.
-pub fn would_hit_all(bash: &str) -> bool {
-    let changes_job = bash.contains("scancel")
-        || (bash.contains("scontrol") && ["requeue", "update"].iter().any(|it| bash.contains(it)));
-    changes_job
-        && ["SLURM_JOB_ID", "SLURM_JOBID"].iter().any(|name| bash.contains(name))
-        && !bash.contains("SLURM_ARRAY_")
-}
+/// The script that stands in for each of `NARROWED` in an array's last task. That task has the number of
+/// the whole array, so a program's `scontrol requeue $SLURM_JOB_ID` would start all its runs again.
+pub const NARROWER: &str = r#"#!/bin/bash -p
+# Calls Slurm's command of this name, with the task's id in place of the number that it shares with its array.
+words=() job=${SORTIE_TASK%_*}
+for word; do
+    [[ $job && $word =~ ^(|-j|--jobs?=|[Jj][Oo][Bb]([Ii][Dd])?=)$job(|\..+)$ ]] &&
+        word=${BASH_REMATCH[1]}$SORTIE_TASK${BASH_REMATCH[3]}
+    words+=("$word")
+done
+PATH=${PATH//"${0%/*}:"/} exec "${0##*/}" "${words[@]}"
+"#;
+pub const NARROWED: [&str; 4] = ["sacct", "scancel", "scontrol", "squeue"];
+/// The folder of these, beside the array's script.
+pub const COMMANDS: &str = "bin";
 
 impl Client {
     /// If the cluster does not tell, these are Slurm's defaults.

@@ -19,7 +19,7 @@ use crate::execute::{Submission, SweepMember};
 use crate::host::{Lock, files, readers, unique_token};
 use crate::job::names;
 use crate::record::{Claim, Note};
-use crate::slurm::tasks::{ArrayLimits, TaskFolders};
+use crate::slurm::tasks::{self, ArrayLimits, TaskFolders};
 use crate::slurm::{self, Array, job_of_task, task_id};
 
 /// A run that can be submitted now.
@@ -196,6 +196,12 @@ fn is_answered(job: &Submission) -> Result<bool> {
     }
 }
 
+fn write_commands(folder: &Path) -> Result<()> {
+    fs_err::create_dir_all(folder)?;
+    let missing = tasks::NARROWED.iter().map(|name| folder.join(name)).filter(|it| !it.exists());
+    missing.into_iter().try_for_each(|file| files::write_script(&file, tasks::NARROWER))
+}
+
 impl Call {
     /// A call for as many of `runs` as one array can hold. With `limits`, the tasks may take their
     /// numbers from the runs, and then need no links.
@@ -244,6 +250,7 @@ impl Call {
                     format!("Runs from {} to {}. Written by sortie.", first.label, last.label);
                 let text = self.folders.script(&title, &member.options, &array, names::SCRIPT);
                 files::write_script(&folder.join(self.script()), &text)?;
+                write_commands(&folder.join(tasks::COMMANDS))?;
                 for (link, run) in self.links.iter().zip(runs) {
                     fs_err::os::unix::fs::symlink(&run.job.folder, link)?;
                 }

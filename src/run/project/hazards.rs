@@ -27,7 +27,14 @@ impl Composer<'_> {
     ) -> Result<()> {
         let Some(program) = &point.python else { return Ok(()) };
         let (job, address) = super::key_of(point);
-        let key = (job, address, point.target.request.nodes);
+        // The points of a sweep mostly differ in their arguments, which seldom matter here.
+        let (signs, typed) = (&KNOWN.scripts, typed_line(command));
+        let telling =
+            [&signs.installs_project, &signs.ignores_path, &signs.sets_path, &signs.goes_to];
+        let is_telling = KNOWN.node_count.setting.is_match(&typed)
+            || telling.iter().any(|it| it.is_match(&typed));
+        let own = (&point.job.case, is_telling.then_some(typed));
+        let key = (job, address, point.target.request.nodes, format!("{own:?}"));
         let known = self.cache.projects.borrow().uses_checkout.get(&key).copied();
         let uses_checkout = match known {
             Some(known) => known,
@@ -52,7 +59,7 @@ impl Composer<'_> {
         record: &Record,
     ) -> Result<bool> {
         let place = point.job.document.locate(&["command"]).filter(|_| !self.options.is_ad_hoc());
-        let typed = Vec::from_iter(command.iter().map(Word::to_string)).join(" ");
+        let typed = typed_line(command);
         let before = point.job.document.strings().into_iter().filter(|(key, _)| *key == "before");
         let texts = before.map(|(_, text)| text).chain([&*program.scripts, &typed]);
         let lines = texts.flat_map(str::lines).map(str::trim).filter(|it| !it.starts_with('#'));
@@ -178,4 +185,8 @@ impl Composer<'_> {
         )
         .hint(known.fix.replace("{nodes}", &nodes.to_string())))
     }
+}
+
+fn typed_line(command: &[Word]) -> String {
+    Vec::from_iter(command.iter().map(Word::to_string)).join(" ")
 }

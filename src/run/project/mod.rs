@@ -26,8 +26,8 @@ pub(super) struct Known {
     copies: HashMap<(String, usize, Vec<PathBuf>), ProjectCopy>,
     /// Whether each folder that a command writes to holds only results.
     outputs: HashMap<PathBuf, bool>,
-    /// By the job's name, its program and its nodes: whether a line leads it to the checkout.
-    uses_checkout: HashMap<(String, usize, u32), bool>,
+    /// By the job's name, its program, its nodes and its own lines: whether a line leads it to the checkout.
+    uses_checkout: HashMap<(String, usize, u32, String), bool>,
 }
 
 fn key_of(point: &super::PlannedPoint) -> (String, usize) {

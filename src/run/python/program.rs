@@ -77,7 +77,8 @@ impl Workspace<'_> {
         let entries = Vec::from_iter(starts.all.iter().map(|it| (&it.starter, &it.entry)));
         let launchers = starts.all.iter().flat_map(|it| &it.launcher);
         let of_launcher = Vec::from_iter(launchers.map(|it| &it.given));
-        let key = format!("{entries:?} {of_launcher:?} {of_uv:?} {}", starts.scripts);
+        let around = (&of_uv, &starts.of_uv, starts.has_other_programs, starts.is_in_script);
+        let key = format!("{entries:?} {of_launcher:?} {around:?} {}", starts.scripts);
         if !known.0.contains_key(&key) {
             let of_uv = of_uv.or(starts.of_uv.take());
             let Some(program) = self.read(starts, base) else { return Ok(None) };
@@ -103,10 +104,8 @@ impl Workspace<'_> {
     }
 
     fn find_starts(&self, words: &[String], base: &Path, depth: usize, starts: &mut Starts) {
-        let is_assignment = |word: &&String| {
-            word.split_once('=').is_some_and(|(name, _)| shell::is_variable_name(name))
-        };
-        let mut own = Vec::from_iter(words.iter().skip_while(is_assignment).map(Word::literal));
+        let own = words.iter().skip_while(|word| shell::is_assignment(word));
+        let mut own = Vec::from_iter(own.map(Word::literal));
         starts.of_uv = without_uv(&mut own).or(starts.of_uv.take());
         let mut words = Vec::from_iter(own.iter().map(Word::to_string));
         // Scripts often keep the interpreter in a variable.

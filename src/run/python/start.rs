@@ -29,8 +29,7 @@ pub(in crate::run) struct Start {
 /// Replaces `uv run`, which may follow a prefix such as `env`, by what uv would start.
 pub(in crate::run) fn without_uv(command: &mut Vec<Word>) -> Option<UvRun> {
     let words = Vec::from_iter(command.iter().map(Word::to_string));
-    let is_setting =
-        |word: &&String| word.split_once('=').is_some_and(|it| shell::is_variable_name(it.0));
+    let is_setting = |word: &&String| shell::is_assignment(word);
     let uv = COMMANDS.program_of(&words[words.iter().take_while(is_setting).count()..])?;
     let first = words.iter().position(|word| word == uv).filter(|_| name_of(uv) == "uv")?;
     let (mut at, mut found, mut is_running) = (first + 1, UvRun::default(), false);
@@ -142,10 +141,8 @@ pub(super) fn commands_in(script: &str) -> Vec<Vec<String>> {
     const KEYWORDS: &str = "exec then do else if ! { while until";
     let joined = script.replace("\r\n", "\n").replace("\\\n", " ");
     let is_end = |word: &String| ["&&", "||", "|", "&", ";"].contains(&word.as_str());
-    let is_before = |word: &&String| {
-        KEYWORDS.split(' ').any(|it| it == *word)
-            || word.split_once('=').is_some_and(|(name, _)| shell::is_variable_name(name))
-    };
+    let is_before =
+        |word: &&String| KEYWORDS.split(' ').any(|it| it == *word) || shell::is_assignment(word);
     let mut commands = Vec::new();
     for line in joined.lines() {
         let plain = || line.split_whitespace().map(String::from).collect();

@@ -97,9 +97,10 @@ fn the_last_task_is_warned_and_requeued_alone_though_it_has_the_array_s_number()
         "test -e state && exit\ntrap 'echo saved >state; exit' USR1\necho ready $SLURM_JOB_ID\n\
          while test -e ~/gate; do sleep 0.1; done",
     );
-    sandbox.recipe("[job.a]\ncommand = './solve'\nrepeat = 2\ncheckpoint = 'state'\nsignal = 'USR1@10'\ntime = '1h'");
+    sandbox.recipe("[job.a]\ncommand = './solve'\nrepeat = 2\ncheckpoint = 'state'\nsignal = 'USR1@10'\ntime = '1h'\n\
+         [job.b]\ncommand = 'true'\ndepends_on = ['a']");
     sandbox.bash("touch ~/gate").success();
-    let runs = sandbox.runs("run --detach");
+    let runs = sandbox.runs("run b --detach");
     let array = id(&runs[1]).split_once('_').unwrap().0;
     wait_for_output(&runs[0], "ready");
     wait_for_output(&runs[1], &format!("ready {array}\n"));
@@ -111,6 +112,25 @@ fn the_last_task_is_warned_and_requeued_alone_though_it_has_the_array_s_number()
     assert_passed(&first);
     assert_eq!([&first["attempt"], &last["attempt"]], [1, 2]);
     assert!(!file_of(&first, "state").exists());
+    assert_passed(&sandbox.ended("b")[0]);
+}
+
+#[test]
+fn a_program_that_requeues_its_own_job_reaches_no_other_task() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    sandbox.script(
+        "again",
+        "echo jobs = $(squeue -h -r -t all --jobs=$SLURM_JOB_ID | wc -l)\ntest -e once && exit\n\
+         touch once\nscontrol requeue $SLURM_JOB_ID\nsleep 600",
+    );
+    sandbox.recipe(
+        "[job.a]\ncommand = './again'\nrepeat = 2\nat_once = 1\nsbatch = ['--requeue']\n\
+         metric.jobs = { pattern = 'jobs = (.)', expect = 1 }\n\
+         [job.b]\ncommand = 'squeue -h -j $SLURM_JOB_ID'\nrepeat = 2",
+    );
+    let runs = sandbox.runs("run a b");
+    runs.iter().for_each(assert_passed);
+    assert_eq!(Vec::from_iter(runs.iter().map(|run| &run["attempt"])), [2, 2, 1, 1]);
 }
 
 #[test]
@@ -246,10 +266,10 @@ fn runs_that_an_array_would_change_get_plain_jobs() {
     let sandbox = Sandbox::on(Cluster::shared());
     sandbox.recipe(
         "[defaults]\ncommand = 'true'\nrepeat = 2\nsbatch = ['--hold']\n\
-         [job.quits]\nafter = 'scancel $SLURM_JOB_ID'\n\
+         [job.apart]\nsbatch = ['--hold', '--error=errors']\n\
          [job.timed]\nvary.time = ['2m', '3m']\nscaling = 'strong'",
     );
-    let runs = sandbox.runs("run quits timed --detach");
+    let runs = sandbox.runs("run apart timed --detach");
     let ids = Vec::from_iter(runs.iter().map(|run| id(run).parse::<u32>().unwrap()));
     assert!(ids.len() == 6 && ids.is_sorted(), "{ids:?}");
     sandbox.call("cancel last").success();
