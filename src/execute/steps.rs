@@ -9,7 +9,7 @@ use crate::diagnostic::text::count;
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, Environment, glob};
 use crate::record::{Attempt, Events, JobStatus, MEND_RESTART, Note, Run, RunState};
-use crate::slurm::Client;
+use crate::slurm::{Client, TIME_LIMIT_REASON};
 
 /// A larger file of a checkpoint is told by its size and time, which spares the nodes reading it.
 const LARGEST_READ: u64 = 64 << 20;
@@ -26,7 +26,8 @@ pub fn begin(dir: &Path, environment: &Environment) -> Result<bool> {
     }
     let Some(continuation) = &run.record.continuation else { return Ok(true) };
     let events = Events::read(dir);
-    if events.cancel_requested {
+    // The job may have requeued itself just as it was cancelled.
+    if events.cancel_requested && continuation.until.is_some() {
         return Note::Unmet("it was cancelled").append(dir).map(|()| false);
     }
     run.save_values(&events)?;
@@ -81,7 +82,11 @@ pub fn end(dir: &Path, environment: &Environment) -> Result<bool> {
             // Reading the metrics takes time, and a requeue would undo a `scancel` that came meanwhile.
             let is_stopped = || {
                 let shown = client.shown_job(id).ok_or_log().flatten();
-                shown.is_some_and(|job| !job.state.is_undisturbed())
+                let is_out_of_time = || {
+                    let queue = client.queued_jobs().ok_or_log().unwrap_or_default();
+                    queue.iter().any(|job| job.id == id && job.reason == TIME_LIMIT_REASON)
+                };
+                shown.is_some_and(|job| !job.state.is_undisturbed()) && !is_out_of_time()
             };
             if may_go_on_to_goal(&run, &events)? && !is_stopped() {
                 requeue(id)?;

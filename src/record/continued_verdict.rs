@@ -47,6 +47,9 @@ impl Evidence<'_> {
             Some(why) => format!("it reached its time limit, and {why}"),
             None if self.record.checkpoint().is_none() => return verdict,
             None if is_preempted => format!("{reason}; `sortie resume` continues it"),
+            None if last.changed.is_some() || ["build", "image"].contains(&&*last.stage) => {
+                format!("{reason}; `sortie resume --rebuild` goes on with what is there now")
+            }
             None => {
                 let Some((cause, flag)) = reason.split_once("; raise --") else { return verdict };
                 format!("{cause}; `sortie resume --{flag}` goes on with more")

@@ -167,6 +167,25 @@ mod tests {
     use crate::job::names;
 
     #[test]
+    fn each_attempt_costs_what_its_own_request_does() {
+        let request = |amount, unit: &str| Request {
+            time: Some(crate::shape::TimeLimit::from_seconds(600)),
+            cost: Some(Cost { amount, unit: unit.into() }),
+            ..Request::default()
+        };
+        let mut record = Record { request: request(6.0, "hours"), ..Record::default() };
+        record.earlier_terms.push(record.terms(1));
+        record.request = request(60.0, "hours");
+        let events =
+            "0 7 0 0 started n\n100 7 0 0 exited 1\n100 - 0 0 resumed 7\n200 8 0 0 started n\n";
+        let events = Events::parse(events.as_bytes());
+        let cost = Cost { amount: 1.0 + 5.0, unit: "hours".into() };
+        assert_eq!(spent(&record, Some(50), &events), (Some(150), Some(cost)));
+        record.request = request(60.0, "GPU-hours");
+        assert_eq!(spent(&record, Some(50), &events), (Some(150), None));
+    }
+
+    #[test]
     fn a_run_whose_events_cannot_be_read_never_passes() {
         let folder = tempfile::tempdir().unwrap();
         let run = Run { dir: folder.path().to_owned(), record: Default::default() };
