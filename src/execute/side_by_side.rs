@@ -17,7 +17,7 @@ use crate::job::names;
 use crate::place::{Core, Part, Room, Seating, Size};
 use crate::rank::Offer;
 use crate::record::{Attempt, Ending, Events, Note, Run, reports_out_of_memory};
-use crate::slurm::seats::SharedStep;
+use crate::slurm::seats::{SharedStep, reserve};
 use crate::slurm::{Allocation, HeldNode, JobState, variable};
 
 /// The pauses, in seconds, between the questions to a controller that does not answer.
@@ -43,6 +43,8 @@ struct Floor<'a> {
     seating: Seating,
     may_lack_network: bool,
     at_once: usize,
+    /// The steps that keep the runs of other calls out of the user's allocation.
+    reservations: Vec<Child>,
 }
 
 /// What the process that supervised a run has left.
@@ -114,13 +116,16 @@ fn is_running(job: Option<&str>, environment: &Environment) -> bool {
 impl<'a> Floor<'a> {
     fn find(job: Option<&'a str>, runs: &[Run], environment: &'a Environment) -> Result<Self> {
         let uses_gpus = runs.iter().any(|run| run.record.request.gpus_per_node > 0);
-        let (mut may_lack_network, mut memories) = (true, vec![0]);
+        let (mut may_lack_network, mut memories, mut reservations) = (true, vec![0], Vec::new());
         let offers = match job {
             Some(job) => {
                 let held = ask_for(job, environment)?;
                 let nodes = held.ok_or_else(|| error!("job {job} is not running"))?.nodes;
                 let memory = |node: &HeldNode| node.held.memory.map_or(0, |it| it.mebibytes());
                 memories = nodes.iter().map(memory).collect();
+                if runs[0].record.scheduler.is_allocation() {
+                    reservations = reserve(job, &by_gpus(&nodes, uses_gpus), environment);
+                }
                 // A centre may refuse a step without the network.
                 survey(&nodes, uses_gpus, true, environment).or_else(|_| {
                     may_lack_network = false;
@@ -145,7 +150,7 @@ impl<'a> Floor<'a> {
         let seating = Seating::new(offers.iter().zip(memories).map(room).collect());
         let at_once = runs[0].record.at_once.map_or(usize::MAX, |most| most as usize);
         let at_once = at_once.min(runs.len()).max(1);
-        Ok(Self { environment, job, offers, seating, may_lack_network, at_once })
+        Ok(Self { environment, job, offers, seating, may_lack_network, at_once, reservations })
     }
 
     fn fill(mut self, mut waiting: VecDeque<Run>) -> Progress {
@@ -196,6 +201,8 @@ impl<'a> Floor<'a> {
                 None => is_ending.store(true, Ordering::Relaxed),
             }
         }
+        // This closes their input, which ends them.
+        self.reservations.iter_mut().for_each(|step| _ = step.wait().ok_or_log());
         match is_ending.load(Ordering::Relaxed) {
             true => Progress::Interrupted,
             false => Progress::Done { has_succeeded },
@@ -303,18 +310,27 @@ fn report_of(child: Child) -> Result<Report> {
     Ok(Report { ending, errors: String::from_utf8_lossy(&output.stderr).into_owned() })
 }
 
-/// What each of `nodes` offers. A step has as many GPUs on each of its nodes, so there is one for each number.
+/// The names of `nodes` by their number of GPUs, since a step has as many on each of its nodes.
+fn by_gpus(nodes: &[HeldNode], uses_gpus: bool) -> BTreeMap<u32, Vec<String>> {
+    let mut groups: BTreeMap<u32, Vec<String>> = BTreeMap::new();
+    for node in nodes {
+        groups
+            .entry(if uses_gpus { node.held.gpus } else { 0 })
+            .or_default()
+            .push(node.name.clone());
+    }
+    groups
+}
+
+/// What each of `nodes` offers.
 fn survey(
     nodes: &[HeldNode],
     uses_gpus: bool,
     may_lack_network: bool,
     environment: &Environment,
 ) -> Result<Vec<Offer>> {
-    let gpus_of = |node: &HeldNode| if uses_gpus { node.held.gpus } else { 0 };
-    let mut groups: BTreeMap<u32, Vec<String>> = BTreeMap::new();
-    nodes.iter().for_each(|it| groups.entry(gpus_of(it)).or_default().push(it.name.clone()));
     let mut offers: BTreeMap<String, Offer> = BTreeMap::new();
-    for (gpus, hosts) in groups {
+    for (gpus, hosts) in by_gpus(nodes, uses_gpus) {
         let step = SharedStep { hosts, gpus, memory: None, may_lack_network };
         let command = step.of_sortie(step.hosts.len(), environment).arg(own_program()?);
         // srun joins the long lines of several nodes, so each sends an offer in pieces.
@@ -331,7 +347,8 @@ fn survey(
     let offer = |node: &HeldNode| {
         let offer =
             offers.remove(&node.name).ok_or_else(|| error!("{} did not answer", node.name))?;
-        Ok(offer.held(node.held.cores as usize, gpus_of(node) as usize))
+        let gpus = if uses_gpus { node.held.gpus } else { 0 };
+        Ok(offer.held(node.held.cores as usize, gpus as usize))
     };
     nodes.iter().map(offer).collect()
 }

@@ -41,6 +41,9 @@ pub const PACK_OUTPUT: &str = "pack.out";
 pub const PACK_LIST: &str = "pack.json";
 /// The runs that the job of a pack waits for, if each of its own runs depends on only some of them.
 pub const PACK_AFTER: &str = "pack.after";
+/// The scripts of jobs that are enough for a few of its runs, and the one of them that was submitted last.
+pub const PACK_SMALLER: &str = "pack.smaller";
+pub const PACK_AGAIN: &str = "pack.again";
 
 /// For a person's own script: its copy, how `sbatch` is called, the folder of the link that `sbatch` is
 /// given, and the folder of commands that go first on its `PATH`.
@@ -62,7 +65,7 @@ pub fn is_own(path: &std::path::Path) -> bool {
     ];
     of_run
         .iter()
-        .chain(&[PACK_SCRIPT, PACK_OUTPUT, PACK_LIST, PACK_AFTER])
+        .chain(&[PACK_SCRIPT, PACK_OUTPUT, PACK_LIST, PACK_AFTER, PACK_SMALLER, PACK_AGAIN])
         .any(|own| path.starts_with(own))
 }
 

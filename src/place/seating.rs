@@ -66,6 +66,16 @@ impl Size {
         Self { nodes: request.nodes.max(1), gpus, cores, memory }
     }
 
+    /// The smallest size that has room for either.
+    pub fn covering(self, other: Self) -> Self {
+        Self {
+            nodes: self.nodes.max(other.nodes),
+            gpus: self.gpus.max(other.gpus),
+            cores: self.cores.max(other.cores),
+            memory: self.memory.max(other.memory),
+        }
+    }
+
     /// How many runs of this size one node of `held` has room for.
     pub fn on_each_node(self, held: Self) -> u32 {
         let by_memory = held.memory.checked_div(self.memory.min(held.memory));

@@ -60,16 +60,16 @@ impl Workspace<'_> {
         let seconds =
             |draft: &Draft| draft.record.request.time.map_or(1, TimeLimit::seconds) as f64;
         let weights = Vec::from_iter(drafts.iter().map(seconds));
-        self.share_job(drafts, &request, &weights, "in turn", sortie)
+        self.share_job(drafts, (&request, &[]), &weights, sortie)
     }
 
-    /// Makes `drafts` the runs of one job of `request`. They share its cost by their `weights`.
+    /// Makes `drafts` the runs of one job of `request`. They share its cost by their `weights`. Each
+    /// of `smaller` is enough for so many of them, should those be resumed.
     pub(super) fn share_job(
         &self,
         drafts: &mut [Draft],
-        request: &Request,
+        (request, smaller): (&Request, &[(usize, Request)]),
         weights: &[f64],
-        manner: &str,
         sortie: &Path,
     ) -> Result<()> {
         let (leader, token) = (drafts[0].dir.clone(), drafts[0].record.token.clone());
@@ -94,9 +94,14 @@ impl Workspace<'_> {
         let list = serde_json::to_string(&folders).map_err(std::io::Error::other)?;
         let (first, last) = (&drafts[0].record.id, &drafts[drafts.len() - 1].record.id);
         let project = &self.recipe.name;
+        let manner = if drafts[0].record.side_by_side { "side by side" } else { "in turn" };
         let title = format!("Runs {first} to {last} of {project}, {manner}. Written by sortie.");
-        let options = drafts[0].record.batch_options(request, Some(names::PACK_OUTPUT));
-        let script = pack_script(&title, &options, &leader, sortie);
+        let script_of = |request: &Request| {
+            let options = drafts[0].record.batch_options(request, Some(names::PACK_OUTPUT));
+            pack_script(&title, &options, &leader, sortie)
+        };
+        let script = script_of(request);
+        let smaller = Vec::from_iter(smaller.iter().map(|(runs, it)| (runs, script_of(it))));
         let file =
             |name: &str, text| Input::new(leader.join(name), name.into(), InputKind::Own(text));
         let files = [file(names::PACK_LIST, list), file(names::PACK_SCRIPT, script.clone())];
@@ -104,6 +109,10 @@ impl Workspace<'_> {
         if start_apart {
             let list = serde_json::to_string(&dependencies).map_err(std::io::Error::other)?;
             drafts[0].inputs.push(file(names::PACK_AFTER, list));
+        }
+        if !smaller.is_empty() {
+            let list = serde_json::to_string(&smaller).map_err(std::io::Error::other)?;
+            drafts[0].inputs.push(file(names::PACK_SMALLER, list));
         }
         drafts[0].pack_script = Some(script);
         Ok(())

@@ -112,15 +112,18 @@ impl Workspace<'_> {
             return Ok(());
         }
         super::pack::require_one_place(points).map_err(|error| error.at(place.clone()))?;
-        let (each, layouts) = self.divide(points, drafts).map_err(|error| error.at(place))?;
+        let size = |point: &&PlannedPoint| Size::of(&as_part_of_a_node(point));
+        let largest = points.iter().max_by_key(size).expect("a job has a point");
+        let (each, layouts) = self.divide(largest, drafts).map_err(|error| error.at(place))?;
         let jobs = layouts.len();
         for (some, Layout { mut request, at_once }) in drafts.chunks_mut(each).zip(layouts) {
+            let sizer = Sizer::new(self, largest, some);
+            let mut smaller = sizer.smaller_than(&request);
             // The jobs of one sweep have one name.
-            if jobs > 1
-                && some[0].record.at_once.is_some()
-                && request.option("dependency").is_none()
-            {
-                request.options.push("--dependency=singleton".into());
+            if jobs > 1 && sizer.at_once.is_some() && request.option("dependency").is_none() {
+                for request in smaller.iter_mut().map(|(_, it)| it).chain([&mut request]) {
+                    request.options.push("--dependency=singleton".into());
+                }
             }
             let weight = |draft: &Draft| {
                 let (size, time) = (Size::of(&draft.record.request), draft.record.request.time);
@@ -130,16 +133,16 @@ impl Workspace<'_> {
                 of_node * f64::from(size.nodes) * time.map_or(1, TimeLimit::seconds) as f64
             };
             let weights = Vec::from_iter(some.iter().map(weight));
-            self.share_job(some, &request, &weights, "side by side", sortie)?;
-            some[0].layout = Some(describe(some.len(), &request, at_once));
+            self.share_job(some, (&request, &smaller), &weights, sortie)?;
+            let is_a_guess = sizer.node().is_none() && sizer.at_once.is_none();
+            let remark = if is_a_guess { "; `at_once` can say how many fit on a node" } else { "" };
+            some[0].layout = Some(describe(some.len(), &request, at_once) + remark);
         }
         Ok(())
     }
 
     /// How many runs go in each job, and those jobs. There are several only if one would be over a limit.
-    fn divide(&self, points: &[PlannedPoint], drafts: &[Draft]) -> Result<(usize, Vec<Layout>)> {
-        let size = |point: &&PlannedPoint| Size::of(&as_part_of_a_node(point));
-        let largest = points.iter().max_by_key(size).expect("a job has a point");
+    fn divide(&self, largest: &PlannedPoint, drafts: &[Draft]) -> Result<(usize, Vec<Layout>)> {
         let lay_out = |some: &[Draft]| Sizer::new(self, largest, some).layout();
         let mut jobs = drafts.len().div_ceil(MOST_IN_A_JOB);
         loop {
@@ -235,6 +238,25 @@ impl<'a> Sizer<'a> {
         Err(refusal.expect("one size was tried"))
     }
 
+    /// The jobs for any 1, 2, 4 and so on of the runs, where they cost less than that of `all`.
+    fn smaller_than(&self, all: &Request) -> Vec<(usize, Request)> {
+        let most = |(a, a_seconds): (Size, u64), &(b, b_seconds): &(Size, u64)| {
+            (a.covering(b), a_seconds.max(b_seconds))
+        };
+        let worst = self.runs.iter().fold(self.runs[0], most);
+        let cost = |request: &Request| request.most_cost().map(|cost| cost.amount);
+        let job = |runs: usize| {
+            let request = Self { runs: vec![worst; runs], ..*self }.layout().ok()?.request;
+            let held = |it: &Request| (cost(it), it.nodes, it.cores_per_node(), it.time);
+            (held(&request) < held(all)).then_some((runs, request))
+        };
+        (0..)
+            .map(|power| 1 << power)
+            .take_while(|runs| *runs < self.runs.len())
+            .filter_map(job)
+            .collect()
+    }
+
     fn partition(&self) -> Option<&Partition> {
         self.workspace.site.partition(self.largest.target.request.partition.as_deref()?)
     }
@@ -294,12 +316,7 @@ impl<'a> Sizer<'a> {
                 held = more;
             }
         }
-        self.runs.iter().fold(held, |held, (size, _)| Size {
-            nodes,
-            gpus: held.gpus.max(size.gpus),
-            cores: held.cores.max(size.cores),
-            memory: held.memory.max(size.memory),
-        })
+        self.runs.iter().fold(held, |held, (size, _)| held.covering(*size))
     }
 
     /// The job on so many nodes. Where they are shared, it holds no more than makes it shorter.

@@ -4,12 +4,17 @@
 //! do so differently in each release. So every step overlaps all others and holds whole nodes, and sortie
 //! narrows each task to its run's seat. Only the memory is left to Slurm, which can enforce it.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
 
 use super::inherited::{VISIBLE_GPUS, for_steps};
 use super::options::{OptionMeaning, Tool, node_range};
+use super::sampling::SAMPLER_STEP;
 use super::script::STEP_NAME;
-use super::{SRUN, hostlist, variable};
+use super::{Client, SRUN, hostlist, variable};
+use crate::diagnostic::OkOrLog;
 use crate::host::{Command, Environment};
 use crate::shape::Request;
 
@@ -52,12 +57,8 @@ impl SharedStep {
 
     /// A step with one task of sortie's own on each of the first `nodes` hosts. It lacks only the program.
     pub fn of_sortie(&self, nodes: usize, environment: &Environment) -> Command {
-        Command::new(SRUN, &for_steps(environment))
+        own_step(&self.hosts[..nodes], environment)
             .args(self.options(false))
-            .arg(format!("--nodelist={}", hostlist::fold(&self.hosts[..nodes])))
-            .args([format!("--nodes={nodes}"), format!("--ntasks={nodes}")])
-            .args(["--ntasks-per-node=1", "--mpi=none", "--export=ALL", "--chdir=/"])
-            .arg(format!("--job-name={STEP_NAME}"))
             .args(self.may_lack_network.then_some(NO_NETWORK))
     }
 
@@ -111,6 +112,54 @@ impl SharedStep {
             .args(wrapper)
             .args(&words[at..])
     }
+}
+
+/// Takes all that the allocation `job` holds on `groups` of nodes, each with its number of GPUs, until the
+/// processes' input is closed. This waits for the runs of other calls, and makes later ones wait.
+///
+/// Nothing is taken while the user has other steps, which may never end.
+pub fn reserve(
+    job: &str,
+    groups: &BTreeMap<u32, Vec<String>>,
+    environment: &Environment,
+) -> Vec<Child> {
+    let listed =
+        Client::new(environment).ask("squeue", &["-a", "-h", "-s", "-j", job, "-o", "%i %j"]);
+    let is_foreign = |line: &str| {
+        let (step, name) = line.trim().split_once(' ').unwrap_or_default();
+        let is_numbered = step.rsplit('.').next().is_some_and(|it| it.parse::<u32>().is_ok());
+        is_numbered && ![STEP_NAME, SAMPLER_STEP].contains(&name)
+    };
+    if environment.get(variable::OVERLAP).is_some()
+        || listed.map_or(true, |it| it.lines().any(is_foreign))
+    {
+        return Vec::new();
+    }
+    let reserve = |(gpus, hosts): (&u32, &Vec<String>)| {
+        let mut holder = own_step(hosts, environment)
+            .arg("--whole")
+            .args((*gpus > 0).then(|| format!("--gpus-per-node={gpus}")))
+            .args(["sh", "-c", "echo held; exec cat"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .ok_or_log()?;
+        // A step that Slurm refuses says nothing, and the runs then go on without it.
+        let mut lines = BufReader::new(holder.stdout.as_mut()?).lines().map_while(Result::ok);
+        lines.find(|line| line == "held");
+        drop(lines);
+        Some(holder)
+    };
+    groups.iter().filter_map(reserve).collect()
+}
+
+fn own_step(hosts: &[String], environment: &Environment) -> Command {
+    Command::new(SRUN, &for_steps(environment))
+        .arg(format!("--nodelist={}", hostlist::fold(hosts)))
+        .args([format!("--nodes={}", hosts.len()), format!("--ntasks={}", hosts.len())])
+        .args(["--ntasks-per-node=1", "--mpi=none", "--export=ALL", "--chdir=/"])
+        .arg(format!("--job-name={STEP_NAME}"))
 }
 
 /// The variables that a batch job of `request` on `hosts` would have, in place of those of the step that

@@ -7,6 +7,7 @@ use super::dependencies::{self, Dependencies, EarlierRuns};
 use super::lookup::JobLookup;
 use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::execute::Submission;
+use crate::execute::pack::script_to_submit;
 use crate::host::{Environment, files};
 use crate::job::names;
 use crate::recipe::MOST_RUNS;
@@ -103,7 +104,7 @@ impl<'a> Submitter<'a> {
         was_deferred: bool,
         may_retry: bool,
     ) -> Result<()> {
-        let ((folder, script, _), answer) = (job.files(), job.answer_file());
+        let (folder, script, answer) = (job.files().0, script_to_submit(job)?, job.answer_file());
         let has_ended = match job.own_script() {
             Some(own) => self.submit_own_script(folder, &own.options, &answer),
             None => self.client.submit(folder, options, &[script.into()], &answer),

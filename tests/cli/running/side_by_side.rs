@@ -167,7 +167,7 @@ fn a_crash_a_timeout_and_a_cancelled_run_leave_the_others_alone() {
     );
     sandbox.stand_in(
         "act",
-        "echo ready; [[ -e ~/mended ]] && exit\ncase $1 in\nhangs) sleep 600 ;;\ncrashes) kill -SEGV $$ ;;\n\
+        "[[ -e ~/mended ]] && exec squeue -h -j $SLURM_JOB_ID -O NumTasks:1\necho ready\ncase $1 in\nhangs) sleep 600 ;;\ncrashes) kill -SEGV $$ ;;\n\
          waits) until [[ -e ~/go ]]; do sleep 0.1; done ;;\nesac",
     );
     let runs = sandbox.runs("run --detach");
@@ -186,6 +186,7 @@ fn a_crash_a_timeout_and_a_cancelled_run_leave_the_others_alone() {
     sandbox.write("../home/mended", "");
     sandbox.call("resume --detach scan-2 scan-4").says("2 of 2");
     let runs = sandbox.ended("scan");
+    assert_eq!(output_of(&runs[3]).lines().last(), Some("2"), "the second job is smaller");
     let gist = |run: &Value| format!("{} {}", text(&run["state"]), run["attempt"]);
     let expected = ["passed 1", "passed 2", "failed 1", "passed 2", "passed 1"];
     assert_eq!(Vec::from_iter(runs.iter().map(gist)), expected);
@@ -242,6 +243,28 @@ fn ranks_of_mpi_go_side_by_side_in_an_allocation() {
     assert_eq!((runs.len(), jobs_of(runs)), (4, 1));
     assert_ne!(host_of(&runs[0]), host_of(&runs[1]));
     assert_eq!(printed(&runs[2..], "gpus=").len(), 2);
+}
+
+#[test]
+fn two_calls_in_one_allocation_do_not_share_a_gpu() {
+    let sandbox = with_trial(
+        Sandbox::on(Cluster::shared()),
+        "repeat = 2\n[job.first]\ncommand = 'trial 3'\n[job.second]\ncommand = 'trial 5'",
+    );
+    // The first two runs wait for a third line, which comes once Slurm has turned the second call away.
+    let calls = "sortie run first --detach; touch ~/begun\n\
+        until (($(wc -l <~/begun) == 2)); do sleep 0.1; done; sortie run second >&2 &\n\
+        until [[ -e ~/asked ]]; do sleep 0.1; done; echo third >>~/begun; wait $!";
+    sandbox.write("../home/calls", calls);
+    sandbox.stand_in(
+        "srun",
+        "[[ $* == *held* && -s ~/begun ]] || exec /usr/bin/srun \"$@\"\n\
+         /usr/bin/srun --immediate=1 \"$@\" </dev/null >/dev/null || touch ~/refused\n\
+         touch ~/asked; exec /usr/bin/srun \"$@\"",
+    );
+    sandbox.bash("salloc -p small-g -n2 -c2 -N1 --gpus-per-node=2 bash ~/calls").success();
+    sandbox.read("../home/refused");
+    sandbox.ended("first").iter().for_each(assert_passed);
 }
 
 #[test]
