@@ -38,6 +38,8 @@ class Job:
     state: str
     minutes: str
     name: str
+    # An array's task has a plain number too, which is all that a recipe's program sees.
+    number: str
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ def jobs_under(folders: list[Path]) -> list[Job]:
         if any(Path(key[1]).is_relative_to(folder) for folder in folders):
             submitted = jobs[key].submitted if key in jobs else field["SubmitTime"]
             rest = (
-                field[name] for name in ("EndTime", "JobState", "TimeLimit", "Name")
+                field[name]
+                for name in ("EndTime", "JobState", "TimeLimit", "Name", "JobId")
             )
             jobs[key] = Job(*key, submitted, *rest)
     return sorted(jobs.values(), key=lambda job: int(job.id.partition("_")[0]))

@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -283,11 +284,14 @@ class World:
         raise Stuck(f"these do not recover: {runs}")
 
     def witness(self, runs: list[Run]) -> Witness:
+        jobs = jobs_under(self.folders)
+        ids = {job.number: job.id for job in jobs if "_" in job.id}
+        marks = [replace(m, job=ids.get(m.job, m.job)) for m in self.marks()]
         of_runs = {run.job: run.dir for run in self.said}
-        of_runs |= {mark.job: mark.dir for mark in self.marks()}
+        of_runs |= {mark.job: mark.dir for mark in marks}
         return self.witness_type(
-            with_folders_of_tasks(jobs_under(self.folders), of_runs),
-            self.marks(),
+            with_folders_of_tasks(jobs, of_runs),
+            marks,
             self.said,
             runs,
             self.resumes,

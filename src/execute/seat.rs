@@ -16,6 +16,16 @@ use crate::record::{Ending, Run};
 use crate::slurm::SRUN;
 use crate::slurm::seats::{SharedStep, as_own_job};
 
+/// The program in a run's folder of commands that starts another in the run's seat.
+const TASK: &str = "sortie-task";
+/// Open MPI puts its own folder first on the path, and may then start its daemons with the real `srun`.
+/// For versions 4 and 5, these are the variables for the options of that step and for its program, and the
+/// daemon's name.
+const OPEN_MPI: [(&str, &str, &str); 2] = [
+    ("OMPI_MCA_plm_slurm_args", "OMPI_MCA_orte_launch_agent", "orted"),
+    ("PRTE_MCA_plm_slurm_args", "PRTE_MCA_prte_launch_agent", "prted"),
+];
+
 /// A run's part of each of its nodes. It is handed from process to process as one word.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Seat {
@@ -67,14 +77,29 @@ impl Seat {
         let real = inherited.which(SRUN).ok_or_else(|| error!("this node has no `{SRUN}`"))?;
         let commands = dir.join(names::COMMANDS);
         fs_err::create_dir_all(&commands)?;
-        let script = format!(
-            "#!/bin/bash\n# Keeps the steps of this run on its own nodes, cores and GPUs.\n\
-             exec {} supervise step {} {} -- \"$@\"\n",
-            quote_path(&own_program()?),
-            quote(&self.as_word()),
-            quote_path(&real)
-        );
-        files::write_script(&commands.join(SRUN), &script)?;
+        let (program, seat) = (own_program()?, self.as_word());
+        let write = |name: &str, call: String| {
+            let script = format!(
+                "#!/bin/bash
+# Keeps this run on its own nodes, cores and GPUs.
+\
+                 exec {} supervise {call} -- \"$@\"
+",
+                quote_path(&program)
+            );
+            files::write_script(&commands.join(name), &script)
+        };
+        write(SRUN, format!("step {} {}", quote(&seat), quote_path(&real)))?;
+        if step.hosts.len() > 1 {
+            write(TASK, format!("task {}", quote(&seat)))?;
+            for (options, agent, daemon) in OPEN_MPI {
+                let own = inherited.get(options).map(str::to_owned);
+                environment
+                    .set(options, [step.options(false), Vec::from_iter(own)].concat().join(" "));
+                environment
+                    .set(agent, format!("{TASK} {}", inherited.get(agent).unwrap_or(daemon)));
+            }
+        }
         let path = inherited.get("PATH").unwrap_or_default();
         environment.set("PATH", format!("{}:{path}", commands.display()));
         // Otherwise the real one would be found, and all runs would take the first GPU.

@@ -48,7 +48,7 @@ pub struct SharedStep {
 }
 
 impl SharedStep {
-    fn options(&self, has_own_memory: bool) -> Vec<String> {
+    pub fn options(&self, has_own_memory: bool) -> Vec<String> {
         let mut options = ["--overlap", "--whole", "--cpu-bind=none"].map(String::from).to_vec();
         options.extend((self.gpus > 0).then(|| format!("--gpus-per-node={}", self.gpus)));
         options.extend(self.memory.filter(|_| !has_own_memory).map(|it| format!("--mem={it}M")));

@@ -9,11 +9,11 @@ use crate::support::{Cluster, Sandbox, wait_until};
 
 /// `trial N` fails if another run has one of its GPUs, and waits until N runs have begun.
 const TRIAL: &str = r#"gpus=${ROCR_VISIBLE_DEVICES-$CUDA_VISIBLE_DEVICES}
-for gpu in ${gpus//,/ }; do mkdir ~/"gpu.$SLURMD_NODENAME.$gpu" || exit; done
+for gpu in ${gpus//,/ }; do mkdir ~/"gpu.$(hostname).$gpu" || exit; done
 echo "${PWD##*/}" >>~/begun
 until (($(sort -u ~/begun | wc -l) >= $1)); do sleep 0.1; done
 echo "gpus=$gpus cpus=$(taskset -pc $$ | sed 's/.* //') port=$MASTER_PORT"
-for gpu in ${gpus//,/ }; do rmdir ~/"gpu.$SLURMD_NODENAME.$gpu"; done"#;
+for gpu in ${gpus//,/ }; do rmdir ~/"gpu.$(hostname).$gpu"; done"#;
 
 const DEFAULTS: &str = "[defaults]\npack = 'side-by-side'\ntime = '5m'\n";
 
@@ -243,6 +243,20 @@ fn ranks_of_mpi_go_side_by_side_in_an_allocation() {
     assert_eq!((runs.len(), jobs_of(runs)), (4, 1));
     assert_ne!(host_of(&runs[0]), host_of(&runs[1]));
     assert_eq!(printed(&runs[2..], "gpus=").len(), 2);
+}
+
+#[test]
+fn mpiexec_keeps_a_run_on_its_own_gpu_of_each_node() {
+    let sandbox = with_trial(
+        Sandbox::on(Cluster::shared()),
+        "[toolchain]\nhydra = { modules = 'mpich', launcher = 'mpiexec' }\n\
+         open = { modules = 'openmpi', launcher = 'mpiexec' }\n\
+         [job.scan]\ncommand = 'trial 3'\npartition = 'small-g'\nnodes = 2\nranks = 2\nframework = 'mpi'\n\
+         cases = [{ toolchain = 'open' }, { toolchain = 'hydra' }, { toolchain = 'open' }]",
+    );
+    let runs = sandbox.runs("run");
+    assert_eq!(printed(&runs, "gpus=").len(), 3);
+    assert!(runs.chunks(1).all(|run| printed(run, "gpus=").len() == 1));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::{HeldRun, assert_near, gpus, has_lasted, knows_all_gpus, outside, watts, write_script};
-use crate::support::{Cluster, Sandbox, require};
+use crate::support::{Cluster, Sandbox, require, wait_until};
 
 /// The buses of the eight dies of a node with four MI250X.
 const BUSES: [u32; 8] = [0xc1, 0xc6, 0xc9, 0xce, 0xd1, 0xd6, 0xd9, 0xde];
@@ -313,4 +313,29 @@ fn the_energy_of_a_node_goes_only_to_a_job_that_has_all_of_it() {
     let part = measure("-p small-g --gpus=8", "job.sh", &[8]);
     assert_eq!(part["energy_of"], "gpus");
     assert_near(watts(&part), 300.0 + 302.0 + 304.0 + 306.0, 0.03);
+}
+
+#[test]
+fn runs_that_go_side_by_side_count_only_their_own_gpus_and_cpu_time() {
+    let mut sandbox = Sandbox::on(Cluster::shared());
+    Tree::of(&mut sandbox, &dies());
+    sandbox
+        .stand_in("work", "(ulimit -t 1; while (($1)); do :; done)\necho worked\nexec sleep 600");
+    sandbox.recipe(
+        "[job.a]\ncommand = 'work {vars.busy}'\nvary.vars.busy = [1, 0]\npack = 'side-by-side'\n\
+         partition = 'standard-g'\ngpus_per_rank = 2",
+    );
+    sandbox.call("run --detach").success();
+    let mut runs = Vec::new();
+    wait_until("both runs have been sampled", || {
+        runs = sandbox.runs("status");
+        runs.iter().all(|run| knows_all_gpus(&run["usage"]))
+            && runs[0]["usage"]["cpu_seconds"].as_f64() >= Some(1.0)
+    });
+    sandbox.call("cancel --all").success();
+    sandbox.ended("a");
+    let own = |run: &Value| json!(Vec::from_iter(gpus(&run["usage"]).iter().map(|it| &it["pci"])));
+    assert_eq!(own(&runs[0]), json!([address(0), address(1)]));
+    assert_eq!(own(&runs[1]), json!([address(2), address(3)]));
+    assert!(runs[1]["usage"]["cpu_seconds"].as_f64() < runs[0]["usage"]["cpu_seconds"].as_f64());
 }
