@@ -141,14 +141,18 @@ impl<'a> Builder<'a> {
     }
 
     /// Tells `clean` where to look for runs that need something in the store.
-    pub fn note_runs_folder(&mut self, folder: &Path) -> Result<()> {
-        self.context.update_history(|history| history.add_runs_folder(folder))
+    pub fn note_runs_folder(&mut self, project: &Path, folder: &Path) -> Result<()> {
+        self.context.update_history_of(project, |history| history.add_runs_folder(folder))
     }
 
     /// Tells a colleague's `clean`, which may not be able to read the runs, what they need.
-    pub fn note_held<'p>(&mut self, folders: impl Iterator<Item = &'p PathBuf>) -> Result<()> {
+    pub fn note_held<'p>(
+        &mut self,
+        project: &Path,
+        folders: impl Iterator<Item = &'p PathBuf>,
+    ) -> Result<()> {
         let names = super::store::names_in_paths(folders);
-        self.context.update_history(|history| history.add_held(&names))
+        self.context.update_history_of(project, |history| history.add_held(&names))
     }
 
     pub fn note_passed(&mut self, test: &PackageTest) -> Result<()> {

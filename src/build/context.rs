@@ -122,6 +122,18 @@ impl<'a> BuildContext<'a> {
         self.history.borrow_mut().update(&self.store, change)
     }
 
+    /// As `update_history`, for the `project` that gets the runs. In a rerun the recipe lies elsewhere.
+    pub fn update_history_of(
+        &self,
+        project: &Path,
+        change: impl Fn(&mut History) -> bool,
+    ) -> Result<()> {
+        match project == self.recipe.root {
+            true => self.update_history(change),
+            false => History::read(&self.store, project)?.update(&self.store, change),
+        }
+    }
+
     /// Reads the history again, and returns whether another process has changed it.
     pub fn reload_history(&self) -> Result<bool> {
         let earlier = self.history.replace(History::read(&self.store, &self.recipe.root)?);

@@ -12,9 +12,9 @@ use super::graph::Needs;
 use super::store::FROZEN;
 use super::{BuildContext, BuildTarget, PackageNode};
 use crate::diagnostic::Result;
-use crate::host::Document;
+use crate::host::{Document, stand_in};
 use crate::record::{GitState, Provenance};
-use crate::snapshot::{JobSource, Purpose, ScanRules, Snapshot, SourceListing};
+use crate::snapshot::{FirstScans, JobSource, Purpose, ScanRules, Snapshot, SourceListing};
 
 /// How often a folder is frozen, at most, while its tracked files keep changing.
 const MOST_TRIES: usize = 3;
@@ -145,6 +145,11 @@ impl<'a> SourceFolders<'a> {
         let BuildContext { environment, own_folders, store, .. } = &*self.context;
         let rules = ScanRules { purpose, own_folders, data: &self.data };
         let folder = store.snapshots_of(root);
+        if stand_in::around(&self.real_root).is_some() && FirstScans::of(root).is_none() {
+            let root = stand_in::original(root);
+            return Err(error!("the earlier run has no copy of {}", root.display())
+                .hint("it did not use that folder; `sortie run` takes it as it is today"));
+        }
         if self.context.is_dry_run() {
             let snapshot = Snapshot::preview(root, &folder, &rules, environment)?;
             return Ok(self.keep(snapshot, GitState::default(), purpose));

@@ -90,7 +90,7 @@ pub fn hash_of(inputs: &BuildInputs) -> String {
     Digest::default().add_all(inputs.iter().flat_map(|(name, digest)| [name, digest])).short()
 }
 
-fn is_for_compilers(variable: &str) -> bool {
+pub fn is_for_compilers(variable: &str) -> bool {
     LANGUAGES.iter().any(|it| [it.compiler_variable, it.flags_variable].contains(&variable))
         || ["CPPFLAGS", "LDFLAGS"].contains(&variable)
 }

@@ -141,6 +141,7 @@ pub(super) fn module_list<'a>(
     provided.for_each(|provided| list.add(&provided.modules));
     packages.into_iter().for_each(|node| list.add_exact(&node.package.modules));
     list.add_exact(modules);
+    list.pin(&toolchain.earlier_modules);
     list.add_exact(&toolchain.added_modules);
     list
 }

@@ -12,7 +12,7 @@ use crate::recipe::Recipe;
 use crate::run::removal::{Cleanup, Removed};
 use crate::shape::Memory;
 
-/// Remove builds that nothing uses; what a run needs to start or to be resumed always stays
+/// Remove builds that nothing uses; what a run needs to start, be resumed or be repeated always stays
 #[derive(clap::Args)]
 pub struct Args {
     /// Also remove these runs, if they have ended: ids, names of jobs, or `last`
@@ -47,7 +47,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let asks = !args.yes && !args.dry_run && std::io::stdin().is_terminal();
     // The question comes before the lock, which would keep every other call waiting for the answer.
     let agreed = asks.then(|| ask(&cleanup.removable_runs()?.0)).transpose()?;
-    let Removed { folders: removed, kept_runs } = cleanup.remove(agreed.as_ref())?;
+    let Removed { folders: removed, kept_runs, kept_bytes } = cleanup.remove(agreed.as_ref())?;
 
     let bytes: u64 = removed.iter().map(|(_, bytes)| bytes).sum();
     let amount = format!("{}, {}", count(removed.len(), "folder"), in_words(bytes));
@@ -62,10 +62,16 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         let kept = count(kept_runs, "run");
         console::note(format!("keeping {kept}: unfinished, renamed, or needed by another"));
     }
+    if kept_bytes > 0 {
+        console::note(format!(
+            "keeping {} of frozen source and inputs for `sortie rerun`; they go with their runs",
+            in_words(kept_bytes)
+        ));
+    }
     let paths: Vec<&PathBuf> = removed.iter().map(|(path, _)| path).collect();
     let listing =
         || paths.iter().map(|path| format!("{}\n", one_line(&path.to_string_lossy()))).collect();
-    context.show(json!({ "removed": paths, "bytes": bytes, "dry_run": args.dry_run }), listing)?;
+    context.show(json!({ "removed": paths, "bytes": bytes, "kept_bytes": kept_bytes, "dry_run": args.dry_run }), listing)?;
     Ok(Status::Fine)
 }
 

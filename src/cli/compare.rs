@@ -19,8 +19,8 @@ Examples:
   sortie compare scaling
   sortie compare scaling~1 scaling")]
 pub struct Args {
-    /// Ids, names of jobs (the latest sweep; `JOB~1` is the one before), `last`, or the folders of
-    /// runs from elsewhere. Later ones are measured against earlier ones
+    /// Ids, names of jobs (the latest sweep; `JOB~1` is the one before), `last`, archives, or the
+    /// folders of runs from elsewhere. Later ones are measured against earlier ones
     #[arg(value_name = "RUN", required = true)]
     runs: Vec<String>,
     /// Show every point and every metric, also where they do not fit a screen

@@ -30,6 +30,7 @@ mod man;
 mod path;
 mod place;
 mod report;
+mod rerun;
 mod resume;
 mod run;
 mod schema;
@@ -117,6 +118,7 @@ commands! {
     "Compare and report" {
         Compare => compare,
         Report => report,
+        Rerun => rerun,
     }
     "The cluster" {
         Site => site,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Context;
 use crate::diagnostic::{OkOrLog, Result};
-use crate::host::{Digest, files, readers};
+use crate::host::{Digest, Readers, files, readers};
 
 const MOST_REMEMBERED: usize = 1000;
 const LARGEST_FILE: u64 = 1 << 30;
@@ -27,6 +27,17 @@ impl Context {
         text: &str,
         has_our_form: impl Fn(&str) -> bool,
     ) -> Result<()> {
+        self.write_output_for(Readers::All, path, text.as_bytes(), has_our_form)
+    }
+
+    /// As `write_output`, for a file that no one but `readers` may read.
+    pub fn write_output_for(
+        &self,
+        readers: Readers,
+        path: &Path,
+        bytes: &[u8],
+        has_our_form: impl Fn(&str) -> bool,
+    ) -> Result<()> {
         let notes = self.config()?.state_dir().join("written.json");
         let mut written: WrittenFiles = files::read_json(&notes).ok_or_log().unwrap_or_default();
         let digest = |bytes: &[u8]| Digest::default().add(bytes).short();
@@ -35,7 +46,7 @@ impl Context {
         if path.symlink_metadata().is_ok() {
             let old = files::read_bytes(&real, LARGEST_FILE).ok_or_log().filter(|_| real.is_file());
             let is_ours = old.is_some_and(|old| match written.files.get(&real) {
-                _ if old.is_empty() || old == text.as_bytes() => true,
+                _ if old.is_empty() || old == bytes => true,
                 Some(known) => *known == digest(&old),
                 None => has_our_form(&String::from_utf8_lossy(&old)),
             });
@@ -46,11 +57,11 @@ impl Context {
             }
             mode = Some(std::os::unix::fs::MetadataExt::mode(&fs_err::metadata(&real)?));
         }
-        files::write_atomic(if path.is_symlink() { &real } else { path }, text)?;
+        files::write_for(readers, if path.is_symlink() { &real } else { path }, bytes)?;
         mode.into_iter().try_for_each(|mode| readers::set_mode(&real, mode))?;
         let real = real.canonicalize()?;
         written.files.shift_remove(&real);
-        written.files.insert(real, digest(text.as_bytes()));
+        written.files.insert(real, digest(bytes));
         written.files.drain(..written.files.len().saturating_sub(MOST_REMEMBERED));
         // If the record cannot be written, as in a full home folder, `has_our_form` still recognises the
         // file.

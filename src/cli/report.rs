@@ -2,18 +2,20 @@ use std::path::PathBuf;
 
 use super::selection::JobNameScope;
 use super::{Context, Status};
-use crate::diagnostic::text::count;
+use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Result, console};
+use crate::recipe::ScalingKind;
 use crate::record::{Run, RunState};
 use crate::report::{csv, junit, page, standing, use_table};
+use crate::run::archive::{self, LeftOut, Packing};
 
-/// Write the evidence of runs as a page, a table for a README, or JUnit XML
+/// Write the evidence of runs as a page, a table, JUnit XML, or an archive that repeats them
 #[derive(clap::Args)]
 pub struct Args {
-    /// Ids, names of jobs, `last`, or the folders of runs from elsewhere; else all the project's
+    /// Ids, names of jobs, `last`, archives, or the folders of runs from elsewhere; else all the project's
     #[arg(value_name = "RUN")]
     runs: Vec<String>,
-    /// The file, whose extension chooses the format: .html, .md, .xml or .csv
+    /// The file, whose extension chooses the format: .html, .md, .xml, .csv or .tar.gz
     #[arg(long, short, value_name = "FILE", default_value = "report.html")]
     output: PathBuf,
     #[command(flatten)]
@@ -24,6 +26,9 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let file = args.output.to_string_lossy();
     let extension = args.output.extension().unwrap_or_default().to_ascii_lowercase();
     let scaling = args.scaling.kind()?;
+    if archive::has_ending(&args.output) {
+        return pack(&args, scaling, context);
+    }
     type Render<'a> = &'a dyn Fn(&[&Run]) -> Result<String>;
     let (render, has_our_form): (Render, fn(&str) -> bool) = match extension.to_str() {
         Some("html" | "htm") => (&|runs| Ok(page::document(runs, scaling)), page::is_document),
@@ -35,7 +40,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
         Some("csv") => (&csv::runs, csv::is_table),
         _ => {
             return Err(error!("the name {file} does not tell the report's format")
-                .hint("end it in `.html`, `.md`, `.xml` (JUnit) or `.csv`"));
+                .hint("end it in `.html`, `.md`, `.xml` (JUnit), `.csv` or `.tar.gz`"));
         }
     };
     let selection = context.select(&args.runs, JobNameScope::AllRuns)?;
@@ -45,6 +50,40 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let passed = runs.iter().filter(|run| run.state() == RunState::Passed).count();
     console::step("Wrote", format!("{file}: {passed} of {} passed", count(runs.len(), "run")));
     let summary = serde_json::json!({ "file": file, "runs": runs.len(), "passed": passed });
+    context.show(summary, String::new)?;
+    Ok(selection.status)
+}
+
+/// More files than these are listed only under `--json`, and in the archive.
+const MOST_LISTED: usize = 20;
+
+fn pack(args: &Args, scaling: Option<ScalingKind>, context: &Context) -> Result<Status> {
+    let selection = context.select(&args.runs, JobNameScope::AllRuns)?;
+    let mut runs = selection.runs();
+    runs.sort_by_key(|run| run.record.created);
+    let name = args.output.file_name().unwrap_or_default().to_string_lossy();
+    let mut packing = Packing::of(&runs, &selection.archives, &name, &context.environment)?;
+    let (left_out, readers) = (std::mem::take(&mut packing.left_out), packing.readers);
+    let page = page::document(&Vec::from_iter(&packing.runs), scaling);
+    // An archive of which there is no record may be a colleague's only copy.
+    context.write_output_for(readers, &args.output, &packing.finish(&page)?, |_| false)?;
+    for LeftOut { path, sha256, reason, .. } in left_out.iter().take(MOST_LISTED) {
+        let digest = sha256.as_ref().map(|it| format!(" (SHA-256 {it})")).unwrap_or_default();
+        console::styled_step(
+            console::DOUBTFUL,
+            "Left out",
+            format!("{}: {reason}{digest}", one_line(&path.to_string_lossy())),
+        );
+    }
+    if left_out.len() > MOST_LISTED {
+        console::note(format!("`--json` lists all {} that are left out", left_out.len()));
+    }
+    let passed = runs.iter().filter(|run| run.state() == RunState::Passed).count();
+    let file = args.output.to_string_lossy();
+    console::step("Wrote", format!("{file}: {passed} of {} passed", count(runs.len(), "run")));
+    let summary = serde_json::json!({
+        "file": file, "runs": runs.len(), "passed": passed, "left_out": left_out,
+    });
     context.show(summary, String::new)?;
     Ok(selection.status)
 }

@@ -71,7 +71,12 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    match start(args, context) {
+    showing_findings(context, start(args, context))
+}
+
+/// A run that the checks have stopped is a failure with findings, and no error.
+pub(super) fn showing_findings(context: &Context, started: Result<Status>) -> Result<Status> {
+    match started {
         Err(error) if !error.findings().is_empty() => {
             console::error(&error);
             context.show(json!({ "runs": [], "findings": error.findings() }), String::new)?;
@@ -231,7 +236,7 @@ fn show_own_script(runs: &[Run], script: &[u8], context: &Context) -> Result<()>
     context.show(json!({ "dry_run": true, "runs": Vec::from_iter(runs) }), String::new)
 }
 
-fn in_dry_run(record: &Record, dir: &Path, script: &str) -> serde_json::Value {
+pub(super) fn in_dry_run(record: &Record, dir: &Path, script: &str) -> serde_json::Value {
     json!({
         "id": record.id, "job": record.job, "point": record.point, "state": RunState::Pending,
         "reason": "this is a dry run", "attempt": 1, "scheduler_id": null, "dir": dir, "metrics": {}, "checked": record.checked(),

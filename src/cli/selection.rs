@@ -11,6 +11,7 @@ use crate::diagnostic::{Error, Result};
 use crate::host::shell::quote;
 use crate::record::{Reach, Run, runs_under};
 use crate::run::Project;
+use crate::run::archive::Archive;
 
 /// Which of a job's runs its name stands for.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,6 +26,8 @@ pub struct Selection {
     chosen: IndexSet<usize>,
     /// This is `Unable` when a folder that was named holds no readable run.
     pub status: Status,
+    /// Those that were named. Their runs can be read for as long as this holds them.
+    pub archives: Vec<Archive>,
 }
 
 impl Selection {
@@ -37,7 +40,9 @@ impl Selection {
 impl Context {
     /// Finds the runs that `names` stand for. With no names, those are all the project's runs.
     pub fn select(&self, names: &[String], scope: JobNameScope) -> Result<Selection> {
-        let is_path = |name: &String| name.contains('/') && Path::new(name).exists();
+        let is_archive = |name: &String| Archive::is_meant_by(Path::new(name));
+        let is_path =
+            |name: &String| is_archive(name) || (name.contains('/') && Path::new(name).exists());
         let of_project = Vec::from_iter(names.iter().filter(|name| !is_path(name)).cloned());
         let reach = if scope == JobNameScope::AllRuns { Reach::All } else { Reach::LatestCall };
         let mut known = match (names, &of_project[..]) {
@@ -54,6 +59,7 @@ impl Context {
         let mut status = Status::Fine;
         let is_elsewhere = |name: &&String| {
             !name.contains(['/', '~'])
+                && !is_archive(name)
                 && !Path::new(name).exists()
                 && Run::named(&known, name).is_err()
         };
@@ -68,11 +74,20 @@ impl Context {
             known.append(&mut named.runs);
             elsewhere.extend(others.iter().zip(meanings));
         }
+        let mut archives = Vec::<Archive>::new();
         for name in names {
             match indices_of(&known[..own], name, scope) {
                 Ok(indices) => chosen.extend(indices),
                 Err(_) if elsewhere.contains_key(name) => {
                     chosen.extend(elsewhere[name].iter().map(|index| own + index));
+                }
+                Err(_) if is_archive(name) => {
+                    let archive = Archive::open(Path::new(name))?;
+                    if archives.iter().all(|other| other.path != archive.path) {
+                        chosen.extend(known.len()..known.len() + archive.runs.len());
+                        known.extend(archive.runs.iter().cloned());
+                        archives.push(archive);
+                    }
                 }
                 Err(_) if Path::new(name).exists() => {
                     let found = runs_under(Path::new(name))?;
@@ -93,7 +108,7 @@ impl Context {
             chosen.retain(|at| folders.insert(known[*at].dir.canonicalize().map_err(|_| *at)));
         }
         match (chosen.is_empty(), names) {
-            (false, _) => Ok(Selection { known, chosen, status }),
+            (false, _) => Ok(Selection { known, chosen, status, archives }),
             (true, []) => {
                 Err(Error::new("this project has no runs yet").hint("`sortie run` makes one"))
             }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::{DATA, definition};
 use crate::build::Builder;
 use crate::diagnostic::{Error, OkOrLog, Result, console};
-use crate::host::{Command, Digest, Environment, Lock, Readers, Word, files, readers};
+use crate::host::{Command, Digest, Environment, Lock, Readers, Word, files, readers, stand_in};
 use crate::recipe::Recipe;
 use crate::site::Site;
 
@@ -47,6 +47,10 @@ impl ImageSearch<'_> {
     /// The image that `written` names. A bare name may also be one of the centre's images.
     pub fn image(&self, written: &Word, builder: &Builder) -> Result<Image> {
         let Self { recipe, site, environment, folder } = self;
+        let earlier = stand_in::around(&recipe.root).map(|top| top.join(stand_in::IMAGE));
+        if let Some(path) = earlier.and_then(|link| link.canonicalize().ok()) {
+            return Ok(Image { path, origin: None, readers: Readers::All });
+        }
         let locate = |written: &Word| {
             let (own, text) =
                 (recipe.resolve_path(written, environment), written.expand(environment));

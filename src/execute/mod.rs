@@ -18,7 +18,7 @@ pub use follow::{Follower, Interrupt, Moment};
 pub use foreign::ForeignFollower;
 pub use refresh::{refresh, refresh_unless};
 pub use relay::{Relay, Sink};
-pub use restore::restored;
+pub use restore::{restored, with_modules};
 pub use seat::Seat;
 pub use side_by_side::offer;
 pub use submission::{Submission, SubmissionKind, SweepMember};

@@ -13,7 +13,7 @@ pub fn restored(record: &Record, shell: &Environment) -> Environment {
 }
 
 /// A module that fails is left to the job, which loads and confirms those that it needs.
-fn with_modules(wanted: &[String], shell: &Environment) -> Environment {
+pub fn with_modules(wanted: &[String], shell: &Environment) -> Environment {
     let after = |subcommand: &str, names: Vec<&str>, before: Environment| {
         let words = [vec!["module", subcommand], names].concat();
         let tried = (words.len() > 2).then(|| try_command(&words, &before).ok_or_log());

@@ -24,8 +24,11 @@ pub struct Git {
 }
 
 impl Git {
-    /// Returns `None` if `folder` is in no repository.
+    /// Returns `None` if `folder` is in no repository. One around a stand-in says nothing of its files.
     pub fn around(folder: &Path, environment: &Environment) -> Option<Self> {
+        if super::stand_in::around(folder).is_some() {
+            return None;
+        }
         folder.ancestors().any(|above| above.join(".git").exists()).then(|| Self {
             folder: folder.to_owned(),
             environment: environment.without(|name| OTHER_REPOSITORY.contains(&name)),

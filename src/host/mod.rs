@@ -18,6 +18,7 @@ pub mod readers;
 pub mod secrets;
 pub mod shell;
 pub mod shipped;
+pub mod stand_in;
 mod statx;
 mod word;
 mod words;

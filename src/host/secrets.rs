@@ -1,6 +1,7 @@
 //! Masks what looks like a secret, by the patterns of `data/secrets.toml`.
 
 use std::borrow::Cow;
+use std::path::Path;
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex, RegexBuilder};
@@ -9,22 +10,38 @@ pub const MASK: &str = "***";
 
 struct Patterns {
     addresses: Vec<Regex>,
+    /// Those that know a secret by its form, and then the `NAMED` that know it by its name.
     others: Vec<Regex>,
     name: Regex,
     harmless: Regex,
 }
 
+const NAMED: usize = 3;
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PatternFile {
+    addresses: Vec<String>,
+    names: String,
+    values: Vec<String>,
+    harmless: String,
+    keys: String,
+    files: String,
+    code: String,
+}
+
+fn pattern_file() -> PatternFile {
+    toml::from_str(include_str!("../../data/secrets.toml")).expect("the tests read this file")
+}
+
+/// The patterns `keys`, `files` and `code`, which only an archive needs.
+static OF_FILES: LazyLock<[Regex; 3]> = LazyLock::new(|| {
+    let PatternFile { keys, files, code, .. } = pattern_file();
+    [keys, files, code].map(|pattern| Regex::new(&pattern).expect("the tests use it"))
+});
+
 static PATTERNS: LazyLock<Patterns> = LazyLock::new(|| {
-    #[derive(serde::Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct PatternFile {
-        addresses: Vec<String>,
-        names: String,
-        values: Vec<String>,
-        harmless: String,
-    }
-    let PatternFile { addresses, names, values, harmless } =
-        toml::from_str(include_str!("../../data/secrets.toml")).expect("the tests read this file");
+    let PatternFile { addresses, names, values, harmless, .. } = pattern_file();
     // Unicode's classes take milliseconds to compile, and every `status` needs these patterns.
     let compile = |pattern: &String| {
         let ascii = pattern.replace(r"[\w", "[A-Za-z0-9_").replace(r"\w", "[A-Za-z0-9_]");
@@ -32,7 +49,7 @@ static PATTERNS: LazyLock<Patterns> = LazyLock::new(|| {
     };
     let value = r#"(?:\\?"([^"\\]+)|'([^']+)|\[([^\]]+)|([^\s"'&,;]+))"#;
     let gap = r#"(?:(?:[ \t]|\\\r?\n)+|["'],\s*)"#;
-    let named = [
+    let named: [String; NAMED] = [
         format!(r#"(?:{names})["']?(?: *= *|: +){value}"#),
         format!(r#"(?:^|[\s"'])--?[\w.-]*(?:{names}){gap}{value}"#),
         format!(r#"(?:^|[\s"'])--?(?:v|var|set)(?: +|["'],\s*["'])\w*(?:{names}){gap}{value}"#),
@@ -94,6 +111,46 @@ pub fn mask_words(words: &mut [String]) {
     }
 }
 
+pub fn mask_keys(text: &str) -> Cow<'_, str> {
+    OF_FILES[0].replace_all(text, MASK)
+}
+
+/// Whether `path` is that of a file which is made to hold secrets, such as `.env`.
+pub fn is_secret_file(path: &Path) -> bool {
+    OF_FILES[1].is_match(&path.to_string_lossy())
+}
+
+pub fn is_code(path: &Path) -> bool {
+    OF_FILES[2].is_match(&path.to_string_lossy())
+}
+
+/// The secrets in the text of a file. A name alone proves less than it does for `mask`, since a file
+/// that is wrongly taken for a secret is lost to its reader: the value must look like a literal.
+pub fn found_in(text: &str, is_code: bool) -> Vec<&str> {
+    let (by_form, by_name) = PATTERNS.others.split_at(PATTERNS.others.len() - NAMED);
+    let certain = PATTERNS.addresses.iter().chain(by_form).chain([&OF_FILES[0]]);
+    let patterns = certain.map(|it| (it, true)).chain(by_name.iter().map(|it| (it, false)));
+    let mut all = Vec::new();
+    for (pattern, is_certain) in patterns {
+        for found in pattern.captures_iter(text) {
+            let Some(secret) = found.iter().skip(1).flatten().next() else { continue };
+            let (name, value) =
+                (text[found.get_match().start()..secret.start()].to_lowercase(), secret.as_str());
+            let is_telling = ["pass", "secret", "api"].iter().any(|word| name.contains(word))
+                || (!is_code && name.contains("token"))
+                || value.contains(|c: char| c.is_ascii_digit());
+            let is_literal = value.len() >= 6
+                && is_telling
+                && !value.contains(|c: char| c.is_whitespace() || "()[]{}<>".contains(c))
+                && (!is_code || name.ends_with(['"', '\'']));
+            if (is_certain || is_literal) && !PATTERNS.harmless.is_match(value) {
+                all.push(value);
+            }
+        }
+    }
+    all
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -124,6 +181,23 @@ mod tests {
         let mut words = ["a", "--token", "b=c", "--password=d e", "-n", "4"].map(String::from);
         mask_words(&mut words);
         assert_eq!(words, ["a", "--token", "***", "--password=***", "-n", "4"]);
+    }
+
+    #[test]
+    fn in_code_only_a_literal_is_a_secret() {
+        let code =
+            "token = next_token(p);\ntoken = tokens;\npad_token = \"<pad>\"\nSORT_KEY = \"energy\"";
+        assert!(found_in(code, true).is_empty());
+        assert_eq!(
+            found_in("password = 'letmein'\nHF_TOKEN = \"abcde1\"", true),
+            ["letmein", "abcde1"]
+        );
+        assert_eq!(found_in("wandb_token: abcdefg", false), ["abcdefg"]);
+        for (path, is_secret) in
+            [("a/.env.local", true), ("hf_token.txt", true), ("token.c", false), ("car.key", false)]
+        {
+            assert_eq!(is_secret_file(Path::new(path)), is_secret, "{path}");
+        }
     }
 
     #[test]

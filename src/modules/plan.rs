@@ -77,6 +77,16 @@ impl ModuleList {
         self.shipped.retain(|name| self.names.contains(name) && !exact.contains(&name.as_str()));
     }
 
+    /// Takes the version among `loaded` for each module whose version is left open.
+    pub fn pin(&mut self, loaded: &[String]) {
+        let is_open = |name: &&String| !is_versioned(name) || self.shipped.contains(name);
+        let version_of = |name: &String| {
+            let module = if is_versioned(name) { family(name) } else { stem(name) };
+            loaded.iter().find(|it| is_versioned(it) && family(it) == module).cloned()
+        };
+        self.add_exact(&Vec::from_iter(self.names.iter().filter(is_open).filter_map(version_of)));
+    }
+
     /// Whether the default version may take the place of `name`.
     fn has_fallback(&self, name: &str) -> bool {
         is_versioned(name) && self.shipped.iter().any(|shipped| shipped == name)

@@ -17,6 +17,7 @@ const LONGEST_KEPT: usize = 64 << 10;
 struct VariableLists {
     kept: Names,
     of_one_job: Names,
+    portable: Names,
     active: Names,
 }
 
@@ -38,13 +39,13 @@ pub struct KeptVariables {
     pub modules: Vec<String>,
 }
 
+fn is_among(list: &Names, name: &str) -> bool {
+    list.iter().any(|it| it.strip_suffix('*').map_or(it == name, |it| name.starts_with(it)))
+}
+
 fn is_listed(name: &str) -> bool {
-    let has = |list: &Names| {
-        let fits = |it: &str| it.strip_suffix('*').map_or(it == name, |it| name.starts_with(it));
-        list.iter().any(fits)
-    };
-    has(&LISTS.kept)
-        && !has(&LISTS.of_one_job)
+    is_among(&LISTS.kept, name)
+        && !is_among(&LISTS.of_one_job, name)
         && secrets::mask_value(name, "a value") != secrets::MASK
 }
 
@@ -85,6 +86,17 @@ impl KeptVariables {
         let mut restored = shell.without(|name| is_listed(name) && !self.withheld.contains(name));
         self.values.iter().for_each(|(name, value)| restored.set(name, value));
         restored
+    }
+
+    /// Only the settings that mean the same for another user on another machine.
+    pub fn portable(&self) -> Self {
+        let is_portable = |(name, value): &(String, String)| {
+            is_listed(name) && is_among(&LISTS.portable, name) && !value.contains('/')
+        };
+        Self {
+            values: self.values.clone().into_iter().filter(is_portable).collect(),
+            ..Self::default()
+        }
     }
 
     /// The names of the variables that `applied_to` changes.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Job, Package, Point, Sweep, placeholder, point};
 use crate::diagnostic::{Error, Result, nearest};
-use crate::host::{Document, Environment, Readers, Word};
+use crate::host::{Document, Environment, Readers, Word, stand_in};
 use crate::node::Backend;
 use crate::shape::Shape;
 
@@ -165,7 +165,11 @@ impl Recipe {
         let from_home = path.strip_prefix("~").ok().zip(environment.get("HOME"));
         let path =
             from_home.map_or(self.root.join(&path), |(rest, home)| Path::new(home).join(rest));
-        path.components().collect()
+        let path = path.components().collect();
+        match stand_in::around(&self.root) {
+            Some(top) => stand_in::redirect(top, path, environment.get("HOME")),
+            None => path,
+        }
     }
 
     /// Whether an `[on.*]` table changes the source of `package`, or with `None` of the project.

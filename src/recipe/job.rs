@@ -151,6 +151,15 @@ impl Job {
         self.container.as_deref().filter(|image| !["", "none"].contains(image))
     }
 
+    pub fn depend_on_nothing(&mut self) {
+        self.keys.depends_on.0.clear();
+    }
+
+    /// Leaves the variable `name` as the caller's shell has it.
+    pub fn inherit(&mut self, name: &str) {
+        self.keys.env.0.shift_remove(name);
+    }
+
     pub fn load_first(&mut self, modules: &[String]) {
         self.keys.modules.0.splice(..0, modules.iter().cloned());
     }

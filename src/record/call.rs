@@ -46,6 +46,14 @@ pub struct Call {
     pub is_masked: bool,
 }
 
+/// The run that another one repeats.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Original {
+    pub id: String,
+    /// The archive that it came from, unless it is one of the user's own.
+    pub archive: Option<PathBuf>,
+}
+
 fn given_keys<S: serde::Serializer>(shape: &Shape, to: S) -> Result<S::Ok, S::Error> {
     let mut value = serde_json::to_value(shape).map_err(serde::ser::Error::custom)?;
     if let Some(keys) = value.as_object_mut() {

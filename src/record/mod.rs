@@ -15,6 +15,7 @@ mod goal;
 mod grouping;
 mod index;
 mod keyed;
+mod likeness;
 mod masking;
 mod metrics;
 mod model;
@@ -41,7 +42,7 @@ mod verdict;
 pub use crate::slurm::Ending;
 pub use abort::Abort;
 pub use agreement::{compare_siblings, meets_other_point, note_siblings};
-pub use call::Call;
+pub use call::{Call, Original};
 pub use checkouts::Checkouts;
 pub use elsewhere::runs_under;
 pub use events::{Attempt, AttemptNotes, Events, FULL_AT_END, Note};
@@ -49,6 +50,7 @@ pub use file_parts::{FilePart, FileParts, fingerprint};
 pub use goal::{Goal, MEND_RESTART};
 pub use grouping::{Claim, Grouping};
 pub use index::{MANY_RUNS, Rest, Resting, mark_changed, remove_index};
+pub use likeness::{Likeness, RepeatedValue};
 pub use model::{
     Continuation, ImageUsed, InputUsed, Outcome, PackageUsed, Record, RunState, Verdict, WatchKind,
     Watched,

@@ -81,6 +81,12 @@ pub struct Record {
     /// What the call gave beside the recipe. A person's own script has none, nor has a run of 0.1.0.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub call: Option<Arc<super::Call>>,
+    /// The name of the file, beside the runs, that lists what is kept for repeating it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept: Option<String>,
+    /// The run that it repeats.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rerun_of: Option<super::Original>,
     #[serde(default)]
     pub inputs: Vec<InputUsed>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -120,6 +126,9 @@ pub struct Record {
     /// The folders of the runs that must pass before this one starts.
     #[serde(default)]
     pub dependencies: Vec<PathBuf>,
+    /// What `{run.JOB}` meant, for each job that it depends on.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub earlier_runs: IndexMap<String, Vec<PathBuf>>,
     #[serde(default)]
     pub is_depended_on: bool,
     /// A digest of what its job was told to do, by which a repeat is told.

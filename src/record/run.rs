@@ -143,6 +143,7 @@ impl Run {
         let mut words = record.command.iter().chain(record.variables.values());
         self.dir == other.dir
             || record.dependencies.contains(&other.dir)
+            || record.earlier_runs.values().any(|dirs| dirs.contains(&other.dir))
             || record.watched.iter().any(|it| it.kind == WatchKind::Data && is_inside(&it.path))
             || words.any(|it| format!("{it}/").contains(&named))
             || record.pack.as_ref() == Some(&other.dir)
@@ -168,6 +169,7 @@ impl Run {
             metrics: &outcome.metrics,
             checked: self.record.checked(),
             note: &self.record.note,
+            rerun_of: &self.record.rerun_of,
             site,
             modules: &self.record.modules,
             replaced_modules: &self.record.replaced_modules,
@@ -222,6 +224,8 @@ pub struct Summary<'a> {
     metrics: &'a IndexMap<String, Scalar>,
     checked: usize,
     note: &'a Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rerun_of: &'a Option<super::Original>,
     site: &'a str,
     modules: &'a [String],
     replaced_modules: &'a IndexMap<String, String>,

@@ -12,6 +12,7 @@ mod markup;
 mod node;
 pub mod page;
 mod projects;
+pub mod repeated;
 mod runs;
 pub mod site;
 pub mod standing;

@@ -92,6 +92,7 @@ impl<'a> Composer<'a> {
             a == b
         };
         planned.chunk_by(is_written_alike).try_for_each(|same| self.check_early(&same[0].job))?;
+        self.try_earlier_modules(planned)?;
         self.freeze(planned)?;
         super::building::prepare(&mut self.builder, self.options, planned)?;
         let mut known: Vec<(&PlannedPoint, Rc<JobSoftware>)> = Vec::new();

@@ -102,6 +102,9 @@ pub fn discard(runs: &[Run]) {
 impl Composer<'_> {
     /// What git said as the project was frozen, and the record of that.
     pub(super) fn provenance(&self, drafts: &[Draft]) -> (&GitState, Provenance) {
+        if let Some(source) = self.workspace.rerun.as_ref().and_then(|rerun| rerun.source()) {
+            return (&self.git, source.clone());
+        }
         let root = self.builder.real_root();
         let holders = self.builder.frozen().filter(|it| root.starts_with(&it.source.snapshot.root));
         if let Some(frozen) = holders.min_by_key(|it| it.source.snapshot.root.components().count())

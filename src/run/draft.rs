@@ -144,6 +144,7 @@ fn complete(
             .map(|it| it.ranks.clone())
             .unwrap_or_default(),
         dependencies: subject.dependencies.clone(),
+        earlier_runs: subject.earlier_runs(),
         queue_limit: request.partition.as_deref().and_then(|name| site.partition(name)?.max_jobs),
         continuation: subject.continuation()?,
         container: facts.container.as_ref().map(|container| container.image.clone()),

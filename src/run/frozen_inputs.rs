@@ -60,6 +60,8 @@ pub struct FrozenInputs {
     /// What each pattern matched and each template held, when this call first asked.
     matches: HashMap<PathBuf, Vec<PathBuf>>,
     templates: HashMap<PathBuf, String>,
+    /// For a copy that was gathered with others, each place that it has in such a folder.
+    gathered: HashMap<PathBuf, BTreeSet<PathBuf>>,
     /// The files so far, by device and inode, and their size together.
     counted: HashSet<(u64, u64)>,
     bytes: u64,
@@ -84,6 +86,22 @@ impl FrozenInputs {
             self.templates.insert(path.to_owned(), files::read_text(path, LARGEST_TEMPLATE)?);
         }
         Ok(&self.templates[path])
+    }
+
+    /// The text of each template, before it is filled in.
+    pub fn templates(&self) -> &HashMap<PathBuf, String> {
+        &self.templates
+    }
+
+    /// Each input with its digest, and each path from the folder of copies at which it may be published.
+    pub fn copies(&self) -> impl Iterator<Item = (&Path, &str, &Path)> {
+        self.copies.iter().flat_map(move |((from, _), copy)| {
+            let places =
+                [&copy.path].into_iter().chain(self.gathered.get(&copy.path).into_iter().flatten());
+            places.filter_map(move |it| {
+                Some((&**from, copy.digest.as_deref()?, it.strip_prefix(&self.folder).ok()?))
+            })
+        })
     }
 
     /// Each of `inputs` that is frozen as a copy of a file or a folder, with its key.
@@ -154,6 +172,9 @@ impl FrozenInputs {
         identity.add_all(paths.map(|it| it.as_os_str().as_encoded_bytes()));
         let from = self.folder.join(&identity.hex()[..32]);
         if !self.dry_run {
+            for file in files {
+                self.gathered.entry(file.from.clone()).or_default().insert(from.join(&file.to));
+            }
             let place = self.next_place()?;
             let staged = |path: &Path| place.with_file_name(path.file_name().unwrap_or_default());
             if !staged(&from).exists() {

@@ -143,7 +143,8 @@ impl Composer<'_> {
             if let Some(layout) = &layout {
                 self.bring_project(planned, layout, (&command, &inputs), record)?;
                 inputs.extend(self.repository_of(planned, layout));
-                inputs.extend(links_to_awaited(&inputs, &subject.dependencies));
+                let earlier = planned.earlier_runs.values().flatten().chain(&subject.dependencies);
+                inputs.extend(links_to_awaited(&inputs, &Vec::from_iter(earlier.cloned())));
             }
         }
         let mut findings = Vec::from_iter(container.iter().flat_map(|it| it.findings.clone()));

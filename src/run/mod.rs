@@ -2,6 +2,7 @@
 
 mod again;
 mod allocation;
+pub mod archive;
 mod arguments;
 mod blocked;
 mod building;
@@ -32,6 +33,7 @@ mod project;
 mod python;
 pub mod removal;
 mod repeats;
+pub mod rerun;
 mod resume;
 mod revise;
 mod script;
@@ -84,6 +86,8 @@ pub struct Workspace<'a> {
     /// The user's own flags, where a command adds a shape of its own to them. Only these can lead out of
     /// an allocation.
     pub own_flags: Option<Shape>,
+    /// The runs that it repeats. Its recipe then lies in a stand-in, and not in the project.
+    rerun: Option<std::rc::Rc<rerun::Rerun>>,
     allocation: Option<Allocation>,
     /// Why it is unknown whether the job that this process seems to be in is running.
     allocation_error: Option<Error>,
@@ -148,6 +152,7 @@ impl<'a> Workspace<'a> {
             environment,
             folder,
             own_flags,
+            rerun: None,
             allocation,
             allocation_error,
             build_environment,
@@ -155,8 +160,13 @@ impl<'a> Workspace<'a> {
         }
     }
 
+    /// The folder of the project that the runs belong to.
+    fn project(&self) -> &Path {
+        self.rerun.as_ref().map_or(&self.recipe.root, |rerun| &rerun.project)
+    }
+
     fn runs_folder(&self) -> std::path::PathBuf {
-        Runs::folder(&self.recipe.root, &self.config.runs_dir(&self.site.name))
+        Runs::folder(self.project(), &self.config.runs_dir(&self.site.name))
     }
 
     fn host(&self, point: &PlannedPoint) -> JobHost {
@@ -168,7 +178,7 @@ impl<'a> Workspace<'a> {
     }
 
     fn runs_in_dry_run(&self) -> Runs {
-        Runs::of(&self.recipe.root, &Checkouts::read(&self.config.state_dir()))
+        Runs::of(self.project(), &Checkouts::read(&self.config.state_dir()))
     }
 
     fn next_number_in_dry_run(&self) -> u64 {
@@ -182,6 +192,7 @@ impl<'a> Workspace<'a> {
         let mut composer = Composer::new(self, options, self.builder(BuildMode::DryRun)?);
         composer.build(&planned)?;
         let drafts = composer.drafts(&planned, self.next_number_in_dry_run())?;
+        composer.require_same(&drafts)?;
         composer.require_sound(&drafts, &planned)?;
         self.mention_repeats(&drafts, &self.runs_in_dry_run(), true);
         submit::announce(self, drafts.iter().map(|draft| &draft.record), true);
@@ -199,23 +210,30 @@ impl<'a> Workspace<'a> {
         let folder = self.runs_folder();
         let mut builder = self.builder(BuildMode::Build)?;
         builder.sources.usage = SourceUse::Recorded;
-        builder.note_runs_folder(&folder)?;
-        let project = runs_of(&self.recipe.root, &self.config, Some(&folder));
+        builder.note_runs_folder(self.project(), &folder)?;
+        let project = runs_of(self.project(), &self.config, Some(&folder));
         let mut composer = Composer::new(self, options, builder);
         composer.build(&planned)?;
         let first_number = project.next_number(&folder);
         let mut drafts = composer.drafts(&planned, first_number)?;
+        composer.require_same(&drafts)?;
         composer.require_sound(&drafts, &planned)?;
         self.mention_repeats(&drafts, &project, false);
         submit::announce(self, drafts.iter().map(|draft| &draft.record), false);
         pack::announce(&drafts);
+        composer.keep(&mut drafts);
         let lock = Runs::lock_for_adding(&folder)?;
         // Another call may have taken the numbers. Drafting again is quick, since nothing is looked up twice.
         let free_number = project.next_number(&folder);
         if free_number != first_number {
             drafts = composer.drafts(&planned, free_number)?;
         }
-        composer.builder.note_held(drafts.iter().flat_map(|draft| &draft.record.holds))?;
+        // `clean` may have come between, since no run held those files yet.
+        composer.keep(&mut drafts);
+        self.rerun.iter().for_each(|rerun| rerun.note_in(&mut drafts));
+        composer
+            .builder
+            .note_held(self.project(), drafts.iter().flat_map(|draft| &draft.record.holds))?;
         let runs = create::create(&composer, drafts, project.checkout)?;
         drop((lock, composer));
         submit::submit(self, runs)

@@ -14,6 +14,11 @@ impl Workspace<'_> {
     /// Runs the job of `test`, and returns an error unless it passes.
     pub(super) fn run_package_test(&self, test: &PackageTest) -> Result<()> {
         let node = &test.package.node;
+        // The test's own inputs were not kept, and the rerun is compared with a run that came after it.
+        if self.rerun.as_ref().is_some_and(|rerun| rerun.top.is_some()) {
+            console::note_once(format!("a rerun does not test {} again", node.name));
+            return Ok(());
+        }
         console::step("Testing", format!("{} with job {}", node.name, test.job));
         self.run_until_passed(test).map_err(|error| error.at(node.document.locate(&["test"])))
     }

@@ -30,6 +30,8 @@ pub struct PlannedPoint {
     /// This is `None` where it depends on what the program is linked to.
     pub framework: Option<Framework>,
     pub(super) starting: Starting,
+    /// In a rerun, the folders that stand for the jobs which it depended on.
+    pub(super) earlier_runs: indexmap::IndexMap<String, Vec<std::path::PathBuf>>,
 }
 
 impl Workspace<'_> {
@@ -162,6 +164,8 @@ impl Workspace<'_> {
             {
                 job.load_first(&container.modules);
             }
+            let earlier_runs =
+                self.rerun.as_ref().map(|it| it.adapt(&point, &mut job)).transpose()?;
             let is_ad_hoc = name.is_none() && !typed.is_empty();
             let python =
                 self.python_program(&job, (typed, is_ad_hoc), &mut programs).map_err(|error| {
@@ -179,6 +183,9 @@ impl Workspace<'_> {
                     if !sweep.shape.gpu.is_empty() && job.shape.toolchain.is_none() {
                         target.take_backend_of_gpus(self.environment);
                     }
+                    if let Some(rerun) = &self.rerun {
+                        target.toolchain.earlier_modules = rerun.modules_at(&point);
+                    }
                     (Rc::new(target), allocation)
                 }
             };
@@ -192,6 +199,7 @@ impl Workspace<'_> {
                 framework: framework_of(&job, python.as_deref()),
                 python,
                 starting,
+                earlier_runs: earlier_runs.unwrap_or_default(),
                 point,
                 job,
                 target,

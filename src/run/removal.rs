@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::frozen_inputs;
+use super::rerun::keeping::{self, Needed};
 use crate::build::Store;
 use crate::build::clean::{Cleaning, clean, size_of};
 use crate::diagnostic::{OkOrLog, Result};
@@ -30,6 +31,8 @@ pub struct Removed {
     pub folders: Vec<(PathBuf, u64)>,
     /// How many of the runs that were asked for had to stay.
     pub kept_runs: usize,
+    /// The size of the frozen sources and inputs that stay for the runs that do.
+    pub kept_bytes: u64,
 }
 
 impl Cleanup<'_> {
@@ -66,6 +69,14 @@ impl Cleanup<'_> {
         dirs.extend(roots.iter().flat_map(|root| leftovers(root, removed_runs)));
         dirs.extend(roots.iter().flat_map(|it| super::grouping::unused_folders(it, removed_runs)));
         let mut folders = Vec::from_iter(dirs.iter().map(|dir| (dir.clone(), size_of(dir))));
+        let holders = roots
+            .iter()
+            .flat_map(|it| [keeping::FOLDER, frozen_inputs::FOLDER].map(|name| it.join(name)));
+        let held = holders
+            .flat_map(|it| glob::names_in(&it).into_iter().map(move |name| (it.join(&name), name)));
+        let going: HashSet<&PathBuf> = dirs.iter().collect();
+        let staying = held.filter(|(path, name)| !name.starts_with('.') && !going.contains(path));
+        let kept_bytes = staying.map(|(path, _)| size_of(&path)).sum();
         if !self.dry_run {
             roots.iter().for_each(|root| crate::record::remove_index(root));
             files::discard_all(dirs.iter().map(PathBuf::as_path))?;
@@ -76,7 +87,7 @@ impl Cleanup<'_> {
         for root in self.config.store_dirs() {
             folders.extend(clean(&Store::new(root)?, &cleaning, self.environment)?);
         }
-        Ok(Removed { folders, kept_runs })
+        Ok(Removed { folders, kept_runs, kept_bytes })
     }
 
     /// Another project may have named the output of one of this project's runs as its `data`.
@@ -122,15 +133,20 @@ fn leftovers(folder: &Path, removed: &HashSet<PathBuf>) -> Vec<PathBuf> {
     let inputs = folder.join(frozen_inputs::FOLDER);
     let dirs = Runs::dirs_in(folder).filter(|dir| !removed.contains(dir) && Run::may_be_at(dir));
     // A run whose record cannot be read may need any of the frozen inputs, so then they all stay.
-    let runs = mark::is_on(&inputs)
+    let runs = (mark::is_on(&inputs) || mark::is_on(&folder.join(keeping::FOLDER)))
         .then(|| dirs.map(|dir| Run::open(&dir).ok_or_log()).collect::<Option<Vec<_>>>());
     let Some(runs) = runs.flatten() else { return found };
+    let to_repeat = Needed::by(&runs);
+    found.extend(to_repeat.rest_of(folder));
+    if to_repeat.is_unknown || !mark::is_on(&inputs) {
+        return found;
+    }
     let held = runs.iter().filter(|run| run.may_run_again()).flat_map(|run| &run.record.holds);
     let held: HashSet<_> = held.filter_map(|path| path.file_name()).collect();
     found.extend(entries(&inputs).into_iter().filter(|path| {
         let name = path.file_name().unwrap_or_default();
         match frozen_inputs::is_name_of_copy(&name.to_string_lossy()) {
-            true => !held.contains(name),
+            true => !held.contains(name) && !to_repeat.names.contains(&*name.to_string_lossy()),
             false => files::is_abandoned(path) && !Lock::is_held(&path.join(frozen_inputs::LOCK)),
         }
     }));

@@ -44,7 +44,8 @@ impl Draft {
 impl Workspace<'_> {
     /// Names the passed runs that `--from` could use in place of some of `drafts`.
     pub(super) fn mention_repeats(&self, drafts: &[Draft], project: &Runs, is_dry_run: bool) {
-        let Ok(view) = self.recipe.view(None, &self.site.lineage) else { return };
+        let view = self.recipe.view(None, &self.site.lineage).ok().filter(|_| self.rerun.is_none());
+        let Some(view) = view else { return };
         let strings = view.document.strings().into_iter();
         let needed =
             HashSet::<_>::from_iter(strings.filter(|it| it.0 == "depends_on").map(|it| it.1));

@@ -142,6 +142,18 @@ impl<'a> Subject<'a> {
         }))
     }
 
+    /// What `{run.JOB}` means, for each job that it depends on.
+    pub fn earlier_runs(&self) -> IndexMap<String, Vec<PathBuf>> {
+        let mut all = self.planned.earlier_runs.clone();
+        for name in self.planned.job.depends_on.iter() {
+            // No placeholder can spell some names of jobs.
+            let words = self.filling().words(&format!("{{run.{name}}}")).unwrap_or_default();
+            let dirs = words.iter().filter_map(Word::as_literal).map(PathBuf::from);
+            all.insert(name.clone(), dirs.filter(|dir| dir.is_absolute()).collect());
+        }
+        all
+    }
+
     /// The job's metrics as the record keeps them, so that it stands alone.
     pub fn expectations(&self) -> Result<IndexMap<String, Metric>> {
         let job = &self.planned.job;
@@ -166,7 +178,7 @@ fn refuse_path_in_several(job: &Job, earlier: &str, count: usize) -> Result<()> 
 /// Adds a job's placeholders to `placeholders`, which are those of its software. Unless they say
 /// otherwise, the run is the first repeat.
 pub fn job_placeholders(
-    PlannedPoint { job, target, .. }: &PlannedPoint,
+    PlannedPoint { job, target, earlier_runs, .. }: &PlannedPoint,
     mut placeholders: Placeholders,
     dir: &Path,
 ) -> Result<Placeholders> {
@@ -175,6 +187,10 @@ pub fn job_placeholders(
         placeholders.set_repeat(1);
     }
     placeholders.set_path("run", dir);
+    for (name, dirs) in earlier_runs {
+        placeholders
+            .set_words(&format!("run.{name}"), dirs.iter().map(|it| Word::path(it)).collect());
+    }
     placeholders.set("nodes", request.nodes);
     placeholders.set("ranks", request.processes());
     placeholders.set("jobs", request.cpus_per_rank().saturating_mul(request.ranks_per_node));

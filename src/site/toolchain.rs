@@ -50,6 +50,9 @@ pub struct Toolchain {
     /// The modules of `--module`, which are loaded last.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub added_modules: Vec<String>,
+    /// The modules of a run that is being repeated, whose versions are to be loaded again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_modules: Vec<String>,
     pub module_reset: ModuleReset,
     pub needs: Vec<String>,
     pub cc: Option<String>,
@@ -220,6 +223,7 @@ impl Site {
             modules: written.modules.0,
             shipped_modules: shipped_modules(&table),
             added_modules: Vec::new(),
+            earlier_modules: Vec::new(),
             module_reset: written.module_reset.unwrap_or(self.module_reset),
             needs: written.needs.0,
             cc: written.cc,

@@ -67,6 +67,11 @@ impl Repository {
         })
     }
 
+    /// Whether the repository that this was read from still has its objects.
+    pub fn is_reachable(&self) -> bool {
+        self.objects.is_dir()
+    }
+
     pub fn version(&self) -> String {
         Digest::default().add(&self.commit).add(&self.branch).add(&self.tags).short()
     }

@@ -3,6 +3,7 @@
 
 mod git;
 mod job_source;
+mod kept;
 mod listing;
 mod packs;
 mod scan;
@@ -11,8 +12,9 @@ use std::path::{Path, PathBuf};
 
 pub use git::{Repository, tracked};
 pub use job_source::{JobSource, has_sign, make_read_only};
+pub use kept::{FirstScan, FirstScans, LARGEST_KEPT, LATEST_FILES, keep_files};
 pub use listing::{LeftOut, SourceEntry, SourceListing, key_of, path_of};
-pub use packs::{INDEX, Unpacker, release_all};
+pub use packs::{INDEX, Unpacker, pack_file, release_all};
 pub use scan::{Purpose, ScanRules, fingerprint_of_times};
 
 use crate::diagnostic::{Error, OkOrLog, Result};

@@ -74,7 +74,7 @@ pub fn fill(
         .context(|| format!("cannot write in {}", packer.folder.display()))
 }
 
-fn pack_file(folder: &Path, name: &str) -> PathBuf {
+pub fn pack_file(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("{name}{PACK}"))
 }
 

@@ -1,12 +1,12 @@
 //! Lists a source folder, with one call for each file, and decides what a snapshot leaves out.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use super::listing::{LeftOut, SourceEntry, SourceFile, SourceListing, key_of};
-use super::{MOST_BYTES, MOST_FILES, Repository, check_size, git};
+use super::{FirstScan, FirstScans, MOST_BYTES, MOST_FILES, Repository, check_size, git};
 use crate::diagnostic::{Context, Result};
 use crate::host::{Digest, Environment, Readers, look};
 
@@ -56,6 +56,8 @@ struct Scanner<'a> {
     root: &'a Path,
     rules: &'a ScanRules<'a>,
     ignored: HashSet<String>,
+    /// In a stand-in, what the scan of the original left out.
+    left_out_before: BTreeMap<String, LeftOut>,
     listing: SourceListing,
     /// The size of all that is listed, and of the extras among it.
     size: Size,
@@ -69,10 +71,13 @@ struct Scanner<'a> {
 /// Lists the files without their contents. `root` must have no link in its path.
 pub fn scan(root: &Path, rules: &ScanRules, environment: &Environment) -> Result<SourceListing> {
     let ignored = (rules.purpose != Purpose::Fingerprint).then(|| git::ignored(root, environment));
+    let first = FirstScans::of(root).filter(|_| rules.purpose != Purpose::Fingerprint);
+    let FirstScan { left_out, extras, repository } = first.unwrap_or_default();
     let mut scanner = Scanner {
         root,
         rules,
-        ignored: ignored.unwrap_or_default(),
+        ignored: ignored.into_iter().flatten().chain(extras).collect(),
+        left_out_before: left_out,
         listing: SourceListing { readers: Readers::of(root), ..SourceListing::default() },
         size: Size::default(),
         extras: Size::default(),
@@ -87,7 +92,7 @@ pub fn scan(root: &Path, rules: &ScanRules, environment: &Environment) -> Result
     let mut listing = scanner.listing;
     if rules.purpose == Purpose::Build {
         leave_out_largest(&mut listing, || git::tracked(root, environment));
-        listing.repository = Repository::around(root, &listing, environment);
+        listing.repository = repository.or_else(|| Repository::around(root, &listing, environment));
     }
     Ok(listing)
 }
@@ -134,6 +139,10 @@ impl Scanner<'_> {
                 continue;
             }
             let key = if parent.is_empty() { name } else { format!("{parent}/{name}") };
+            if let Some(why) = self.left_out_before.get(&key) {
+                self.listing.leave_out(&key, *why);
+                continue;
+            }
             match entry.metadata() {
                 Ok(metadata) => self.add(key, &entry.path(), metadata, above)?,
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}

@@ -24,6 +24,7 @@ mod place;
 mod python;
 mod python_checks;
 mod python_environments;
+mod repeating;
 mod running;
 mod scripts;
 mod sites;

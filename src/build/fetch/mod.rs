@@ -20,6 +20,7 @@ use super::shipped::Shipped;
 use super::{BuildContext, PackageNode, Software};
 use crate::diagnostic::{Error, OkOrLog, Result, console};
 use crate::host::{Digest, Lock, files, mark};
+pub use archive::unpack;
 use download::Download;
 use origin::RemoteKind;
 

@@ -172,7 +172,7 @@ impl Builder<'_> {
         pending: &[Rc<PackageNode>],
     ) -> Result<BuildReport> {
         let sortie = self.store().frozen_sortie(false)?;
-        self.note_held([&sortie].into_iter())?;
+        self.note_held(&self.context.recipe.root.clone(), [&sortie].into_iter())?;
         let (context, site, here) = (&self.context, self.context.site, std::env::current_dir()?);
         let [sortie, here, order] = [&*sortie, &here, folder].map(Path::to_string_lossy);
         let words = [&*sortie, "-C", &here, "build", "--order", &order].map(str::to_owned);

@@ -35,6 +35,7 @@ pub struct Definition {
     pub digest: Digest,
     /// Those who can read all the files.
     pub readers: Readers,
+    pub files: Vec<PathBuf>,
 }
 
 /// Where the paths in a definition may start.
@@ -55,6 +56,7 @@ impl Definition {
             local: Vec::new(),
             digest: Digest::default(),
             readers: Readers::All,
+            files: Vec::new(),
         };
         let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let text = definition.text_of(file)?;
@@ -80,6 +82,7 @@ impl Definition {
     pub(super) fn text_of(&mut self, file: &Path) -> Result<String> {
         let bytes = files::read_bytes(file, LARGEST_DEFINITION)?;
         self.readers = self.readers.and(Readers::of(file));
+        self.files.push(file.to_owned());
         // PowerShell writes UTF-16 for `pip freeze >FILE`, and pip reads it.
         let wide = |pairs: &[u8], unit: fn([u8; 2]) -> u16| {
             String::from_utf16_lossy(&Vec::from_iter(pairs.as_chunks().0.iter().copied().map(unit)))

@@ -82,7 +82,7 @@ impl Definition {
 }
 
 impl LocalPackage {
-    fn entries(&self, sources: &SourceFolders) -> Result<Vec<(PathBuf, SourceEntry)>> {
+    pub(super) fn entries(&self, sources: &SourceFolders) -> Result<Vec<(PathBuf, SourceEntry)>> {
         let listing = sources.list(&self.folder, Purpose::Jobs { allows_large: true })?;
         let is_product = |path: &Path| {
             path.starts_with("build")

@@ -63,6 +63,8 @@ pub struct BuiltPython {
     pub pin: String,
     /// The folders from which the project's own packages are imported. Jobs get their frozen copies.
     pub imports: Vec<PathBuf>,
+    /// All that it is built from, apart from the frozen source.
+    pub files: Vec<PathBuf>,
 }
 
 /// For each local package of a definition, the folders in it from which Python imports.
@@ -221,6 +223,7 @@ impl Builder<'_> {
         let python = Rc::new(BuiltPython {
             file: name.to_owned(),
             imports: self.import_folders(&order.definition, &prefix),
+            files: self.files_of(&order.definition)?,
             environment,
             built,
             is_missing: whole.is_none(),
@@ -228,6 +231,19 @@ impl Builder<'_> {
         });
         self.completed.pythons.insert(order.key, Rc::clone(&python));
         Ok(python)
+    }
+
+    fn files_of(&self, definition: &Definition) -> Result<Vec<PathBuf>> {
+        let mut files = definition.files.clone();
+        let above = |name| definition.folder().ancestors().map(move |it| it.join(name));
+        files.extend(above(".python-version").find(|it| it.is_file()));
+        files.push(definition.folder().join("uv.toml"));
+        for package in definition.local.iter().filter(|it| !it.is_edited) {
+            let entries = package.entries(&self.sources)?.into_iter();
+            let own = entries.filter(|(_, entry)| entry.file().is_some());
+            files.extend(own.map(|(path, _)| package.folder.join(path)));
+        }
+        Ok(files)
     }
 
     fn read_definition(&self, name: &str, file: &Path) -> Result<Definition> {

@@ -31,6 +31,9 @@ fn holds_code(folder: &Path) -> bool {
 impl Composer<'_> {
     /// Whether git tracks the file `path`, or something of substance in that folder.
     fn is_tracked(&self, path: &Path) -> bool {
+        if let Some(rerun) = self.workspace.rerun.as_ref().filter(|it| it.top.is_some()) {
+            return !rerun.was_old_result(path);
+        }
         let git = path.parent().and_then(|it| Git::around(it, self.workspace.environment));
         let listed =
             git.and_then(|it| it.names(&["ls-files", "-z", "--", &path.to_string_lossy()]));
@@ -104,6 +107,9 @@ impl Composer<'_> {
         let mut found = Vec::from_iter(paths.filter(is_checkpoint));
         found.sort();
         found.dedup_by(|inner, outer| inner.starts_with(outer));
+        if let Some(rerun) = self.workspace.rerun.as_ref().filter(|it| it.top.is_some()) {
+            found.retain(|path| rerun.was_old_result(path));
+        }
         if found.is_empty() {
             return found;
         }

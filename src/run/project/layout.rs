@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use crate::diagnostic::OkOrLog;
 use crate::host::files::Versioned;
-use crate::host::glob;
+use crate::host::{glob, stand_in};
 use crate::job::names;
 use crate::python::{Entry, KNOWN};
 use crate::run::PlannedPoint;
@@ -137,6 +137,9 @@ impl Composer<'_> {
             let program = point.python.as_ref()?;
             let in_script = program.scripts.lines().any(|it| KNOWN.scripts.asks_git.is_match(it));
             (in_script || program.code.shows(&KNOWN.signs.asks_git)).then_some(())?;
+            if let Some(top) = stand_in::around(&layout.top) {
+                return std::fs::read_to_string(top.join(stand_in::REPOSITORY)).ok();
+            }
             let environment = self.workspace.environment;
             let found = Repository::around(&layout.top, &SourceListing::default(), environment)?;
             Versioned::json(found).ok_or_log()

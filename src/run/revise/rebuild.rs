@@ -82,7 +82,7 @@ impl Reviser<'_> {
         let runs_folder = first.dir.parent().unwrap_or(&first.dir);
         let mut builder = workspace.builder(BuildMode::Build)?;
         builder.sources.usage = SourceUse::Recorded;
-        builder.note_runs_folder(runs_folder)?;
+        builder.note_runs_folder(&root, runs_folder)?;
         let mut composer = Composer::new(&workspace, &options, builder);
         composer.inputs = FrozenInputs::new(runs_folder, composer.builder.own_folders(), false);
         composer.build(&planned)?;
@@ -107,7 +107,7 @@ impl Reviser<'_> {
         }
         composer.require_sound(&drafts, &planned)?;
         submit::announce(&workspace, drafts.iter().map(|draft| &draft.record), false);
-        composer.builder.note_held(drafts.iter().flat_map(|draft| &draft.record.holds))?;
+        composer.builder.note_held(&root, drafts.iter().flat_map(|draft| &draft.record.holds))?;
         let (git, source) = composer.provenance(&drafts);
         let recipe =
             Some(secrets::mask(&workspace.recipe.text).into_owned()).filter(|it| !it.is_empty());

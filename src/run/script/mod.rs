@@ -52,13 +52,13 @@ impl Workspace<'_> {
         self.require_sbatch()?;
         let (plan, folder) = (self.plan_script(script, options)?, self.runs_folder());
         let mut builder = self.builder(BuildMode::Build)?;
-        builder.note_runs_folder(&folder)?;
+        builder.note_runs_folder(self.project(), &folder)?;
         let sortie = builder.store().frozen_sortie(false)?;
         let project = runs_of(&self.recipe.root, &self.config, Some(&folder));
         let lock = Runs::lock_for_adding(&folder)?;
         let mut runs = plan.runs(&folder, project.next_number(&folder), &sortie)?;
         runs.iter_mut().for_each(|run| run.record.checkout.clone_from(&project.checkout));
-        builder.note_held(runs[0].record.holds.iter())?;
+        builder.note_held(self.project(), runs[0].record.holds.iter())?;
         let runs = plan.create(runs, &sortie)?;
         drop((lock, builder));
         submit::announce(self, runs.iter().map(|run| &run.record), false);

@@ -132,6 +132,7 @@ impl Workspace<'_> {
             },
             launches_itself: true,
             note: options.note.clone(),
+            rerun_of: self.rerun.as_ref().and_then(|rerun| rerun.of_script()),
             repeat: 1,
             outcome: Outcome { attempt: 1, ..Outcome::default() },
             job: name,

@@ -45,8 +45,12 @@ fn a_run_that_failed_can_be_resumed_after_clean() {
     let run = sandbox.one("resume");
     assert_eq!(output_of(&run), "v = 1\nfirst\nfirst\n");
     sandbox.call("clean --builds").success();
-    let left = "cd \"$SORTIE_HOME\"; ls runs/project-*/.inputs; ls store/frozen store/snapshots | grep project || :";
+    let left = "cd \"$SORTIE_HOME\"; ls store/frozen store/snapshots | grep project || :";
     assert_eq!(sandbox.bash(left).stdout, "");
+    let inputs = "ls \"$SORTIE_HOME\"/runs/project-*/.inputs | wc -l";
+    assert_eq!(sandbox.bash(inputs).stdout, "1\n");
+    sandbox.call("clean --runs").success();
+    assert_eq!(sandbox.bash(inputs).stdout, "0\n");
 }
 
 #[test]

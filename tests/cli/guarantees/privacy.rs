@@ -83,6 +83,8 @@ fn a_token_in_an_address_is_never_stored() {
     ));
     assert!(!sandbox.call("run").success().stderr.contains("SECRET"));
     assert!(!sandbox.call("build").success().stderr.contains("Fetching"));
+    sandbox.call("clean --builds").success();
+    assert!(!sandbox.call("rerun a").success().says("Fetching").stderr.contains("SECRET"));
     assert_eq!(
         sandbox.bash("grep -rl --exclude=sortie SECRET \"$SORTIE_HOME\" sortie.lock").stdout,
         ""

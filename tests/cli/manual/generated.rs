@@ -149,7 +149,7 @@ fn section(table: &str) -> String {
 }
 
 /// Each command that the page covers, and a call of it whose lists are not empty.
-const JSON_CALLS: [(&str, &str); 18] = [
+const JSON_CALLS: [(&str, &str); 19] = [
     ("build", "build"),
     ("run --dry-run", "run smoke --dry-run"),
     ("run", "run smoke --repeat 2 --vary vars.a=1,2"),
@@ -166,6 +166,7 @@ const JSON_CALLS: [(&str, &str); 18] = [
     ("gpus", "gpus --by node"),
     ("compare", "compare smoke"),
     ("report", "report"),
+    ("rerun", "rerun smoke"),
     ("config", "config"),
     ("clean", "clean --all"),
 ];

@@ -1,0 +1,43 @@
+//! What a builder has read beside the frozen source folders, and a later build would need too.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::fetch::{LockFile, Origin};
+use super::software::module_list;
+use super::{Builder, Requirements, Software};
+use crate::diagnostic::{OkOrLog, Result};
+use crate::host::stand_in;
+
+impl Builder<'_> {
+    /// The lock file, the Python environment's files, and each source that is pinned but lies on this
+    /// machine. Some may be absent, or folders.
+    pub fn files_behind(&self, software: &Software) -> BTreeSet<PathBuf> {
+        let local = software.packages.iter().filter_map(|package| {
+            match package.node.origin(&self.context).ok_or_log()? {
+                Origin::Fixed(remote) => Some(remote?.local_path()?.to_owned()),
+                Origin::Prefix(_) => Some(package.prefix.clone()),
+                Origin::Folder => None,
+            }
+        });
+        let of_python = software.python.iter().flat_map(|python| python.files.iter().cloned());
+        local.chain(of_python).chain([LockFile::path(&self.context.recipe.root)]).collect()
+    }
+
+    /// Each source folder that the recipe reaches through a link: that path, and the real one.
+    pub fn linked_sources(&self, software: &Software) -> Vec<(PathBuf, PathBuf)> {
+        let linked = software.packages.iter().filter_map(|package| {
+            let real = &package.frozen.as_ref()?.source.snapshot.root;
+            let named = stand_in::plain(&package.node.folder(&self.context).ok_or_log()?);
+            (named != *real && named.exists()).then(|| (named, real.clone()))
+        });
+        linked.collect()
+    }
+
+    /// Fails if the modules that are `required` cannot be loaded. Nothing is built.
+    pub fn try_modules(&mut self, required: &Requirements) -> Result<()> {
+        let (needs, Requirements { target, modules, .. }) = (self.needs_of(required)?, required);
+        let list = module_list(&target.toolchain, &needs.provided, &needs.packages, modules);
+        self.prober.load(&list, &target.view.document).map(drop)
+    }
+}

@@ -1,0 +1,112 @@
+//! Keeps secrets out of an archive: a file that holds one is left out, and a log is masked.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use crate::host::Environment;
+use crate::host::secrets::{self, MASK};
+use crate::run::rerun::originals::KeptFile;
+
+/// A shorter text is not searched for, since it could be a part of an ordinary word.
+const SHORTEST_SOUGHT: usize = 6;
+/// The lines of a private file up to this size are masked in the logs.
+const LARGEST_ECHOED: usize = 16 << 10;
+
+/// The secrets that have been found so far.
+#[derive(Default)]
+pub struct Secrets {
+    values: BTreeSet<String>,
+    /// What private files say. A job may have printed it.
+    lines: BTreeSet<String>,
+}
+
+impl Secrets {
+    /// A job may have printed a variable of the user's shell.
+    pub fn of(shell: &Environment) -> Self {
+        let mut found = Self::default();
+        for (name, value) in shell.names().filter_map(|name| Some((name, shell.get(name)?))) {
+            let is_whole = secrets::mask_value(name, value) == MASK;
+            found.add(if is_whole { vec![value] } else { secrets::found_in(value, false) });
+        }
+        found
+    }
+
+    fn add(&mut self, values: Vec<&str>) {
+        let sought = values.into_iter().filter(|value| value.len() >= SHORTEST_SOUGHT);
+        self.values.extend(sought.map(str::to_owned));
+    }
+
+    /// Notes the secrets in a recipe or a job's script.
+    pub fn learn(&mut self, text: &str) {
+        self.add(secrets::found_in(text, false));
+    }
+
+    /// Why the file that was `path` must stay behind, going by itself alone. `root` is the project's
+    /// folder, and `is_open` says that the user's files are as a rule open to others.
+    pub fn examine(
+        &mut self,
+        (path, file): (&Path, &KeptFile),
+        bytes: &[u8],
+        root: &Path,
+        is_open: bool,
+    ) -> Option<&'static str> {
+        let text = String::from_utf8_lossy(bytes);
+        let found = secrets::found_in(&text, secrets::is_code(path));
+        let is_shut = |folder: &Path| folder.metadata().is_ok_and(|it| it.mode() & 0o011 == 0);
+        let mut folders =
+            path.ancestors().skip(1).take_while(|it| it.starts_with(root) && *it != root);
+        let inner = path.strip_prefix(root).unwrap_or(path);
+        let why = if secrets::is_secret_file(inner) {
+            "its name is that of a file for secrets"
+        } else if is_open && (file.mode & 0o044 == 0 || file.is_hidden || folders.any(is_shut)) {
+            "only its owner may read it"
+        } else if !found.is_empty() {
+            self.add(found);
+            return Some("it holds what looks like a secret");
+        } else {
+            return None;
+        };
+        self.add(found);
+        let lines = text.lines().filter(|_| bytes.len() <= LARGEST_ECHOED);
+        let said = lines.flat_map(|line| [line, line.split_once('=').map_or("", |it| it.1)]);
+        let said = said.map(|it| it.trim().trim_matches(['"', '\'']));
+        self.lines.extend(said.filter(|it| it.len() >= SHORTEST_SOUGHT).map(str::to_owned));
+        Some(why)
+    }
+
+    pub fn are_in(&self, bytes: &[u8]) -> bool {
+        self.values.iter().any(|value| memchr::memmem::find(bytes, value.as_bytes()).is_some())
+    }
+
+    /// Masks the secrets that were found, and those in addresses.
+    pub fn mask_known(&self, text: &str) -> String {
+        secrets::mask_addresses(&replace(text, &self.values)).into_owned()
+    }
+
+    /// Masks all that looks like a secret, too.
+    pub fn mask(&self, text: &str) -> String {
+        secrets::mask_keys(&secrets::mask(&self.mask_known(text))).into_owned()
+    }
+
+    pub fn mask_log(&self, text: &str) -> String {
+        self.mask(&replace(text, &self.lines))
+    }
+
+    /// Masks each text in a record. Its keys are sortie's own words, or the names of the user's values.
+    pub fn mask_json(&self, value: &mut serde_json::Value) {
+        match value {
+            serde_json::Value::String(text) => *text = self.mask(text),
+            serde_json::Value::Array(items) => items.iter_mut().for_each(|it| self.mask_json(it)),
+            serde_json::Value::Object(keys) => keys.values_mut().for_each(|it| self.mask_json(it)),
+            _ => {}
+        }
+    }
+}
+
+/// The longest goes first, since it may hold a shorter one.
+fn replace(text: &str, sought: &BTreeSet<String>) -> String {
+    let mut present = Vec::from_iter(sought.iter().filter(|it| text.contains(*it)));
+    present.sort_by_key(|it| std::cmp::Reverse(it.len()));
+    present.into_iter().fold(text.to_owned(), |text, secret| text.replace(secret, MASK))
+}
