@@ -173,7 +173,10 @@ impl Builder<'_> {
     ) -> Result<BuildReport> {
         let sortie = self.store().frozen_sortie(false)?;
         self.note_held(&self.context.recipe.root.clone(), [&sortie].into_iter())?;
-        let (context, site, here) = (&self.context, self.context.site, std::env::current_dir()?);
+        let (context, site, root) = (&self.context, self.context.site, &self.context.recipe.root);
+        // The job reads the recipe again, and that of a rerun does not lie where the user is.
+        let is_rerun = crate::host::stand_in::around(root).is_some();
+        let here = if is_rerun { root.clone() } else { std::env::current_dir()? };
         let [sortie, here, order] = [&*sortie, &here, folder].map(Path::to_string_lossy);
         let words = [&*sortie, "-C", &here, "build", "--order", &order].map(str::to_owned);
         let command = [words.to_vec(), site.flags()].concat();

@@ -116,7 +116,7 @@ impl Archive {
             }
             let variables = record.kept_variables.iter().flat_map(|kept| &kept.values);
             lines.extend(variables.map(|(name, value)| format!("  with {name}={value}")));
-            for originals in originals.filter(|it| shown.insert(std::ptr::from_ref(*it))).iter() {
+            if let Some(originals) = originals {
                 let around = &originals.surroundings;
                 lines.extend(
                     around.shell_modules.iter().map(|it| format!("  with the module {it}")),
@@ -126,7 +126,9 @@ impl Archive {
                     "  on {} of source and input, which `tar -tf` lists",
                     count(packed, "file")
                 ));
-                let recipe = around.recipe.lines().filter(|line| !line.trim().is_empty());
+                let is_new = around.recipe.is_empty() || shown.insert(&around.recipe);
+                lines.extend((!is_new).then(|| "  by a recipe above".into()));
+                let recipe = around.recipe.lines().filter(|it| is_new && !it.trim().is_empty());
                 lines.extend(recipe.map(|line| format!("  | {}", line.replace('\t', "    "))));
             }
             lines.iter().for_each(|line| _ = write!(text, "\n{}", one_line(line)));

@@ -67,6 +67,12 @@ fn where_login_nodes_have_no_modules_one_job_builds_the_chain() {
     assert_eq!(build_jobs(&sandbox), 2);
     klone("build --as-job").success();
     assert_eq!(build_jobs(&sandbox), 3);
+
+    // The build job of a rerun must not read today's recipe.
+    let before = build_jobs(&sandbox);
+    sandbox.recipe("[build\n").write("app.c", "broken");
+    klone("rerun a-1").success().says("1 value identical");
+    assert_eq!(build_jobs(&sandbox), before + 1);
 }
 
 #[test]
