@@ -74,6 +74,23 @@ impl Kept {
         let file = |name| run.dir.with_file_name(FOLDER).join(name);
         run.record.kept.as_ref().map(|name| files::read_json(&file(name))).transpose()
     }
+
+    /// Returns the file's name.
+    fn write_in(&self, folder: &Path) -> Result<String> {
+        let bytes = Versioned::compact_json(self)?;
+        let name = format!("{}.json", &Digest::of_bytes(&bytes)[..32]);
+        if !folder.join(&name).exists() {
+            files::write_atomic(&folder.join(&name), bytes)?;
+        }
+        Ok(name)
+    }
+}
+
+/// Keeps what `run` has kept, with the `recipe` that holds its new goal. Returns the name for its record.
+pub(in crate::run) fn keep_with_recipe(run: &Run, recipe: &str) -> Result<Option<String>> {
+    let Some(mut kept) = Kept::of(run)? else { return Ok(None) };
+    recipe.clone_into(&mut kept.surroundings.recipe);
+    kept.write_in(&run.dir.with_file_name(FOLDER)).map(Some)
 }
 
 fn original_key(path: &Path) -> String {
@@ -119,7 +136,9 @@ impl Composer<'_> {
     }
 
     fn write_kept(&self, drafts: &[Draft]) -> Result<String> {
-        let folder = self.workspace.runs_folder().join(FOLDER);
+        // A run that is rebuilt stays where it is, also after its checkout has moved.
+        let beside_runs = drafts.first().map(|draft| draft.dir.with_file_name(FOLDER));
+        let folder = beside_runs.unwrap_or_else(|| self.workspace.runs_folder().join(FOLDER));
         mark::create_private(&folder)?;
         let mut kept = Kept { surroundings: self.surroundings(), ..Kept::default() };
         for snapshot in self.builder.frozen().map(|frozen| &frozen.source.snapshot) {
@@ -148,12 +167,7 @@ impl Composer<'_> {
         let template =
             |(path, text): (&PathBuf, &String)| (original_key(path), (text.clone(), mode_of(path)));
         kept.templates = self.inputs.templates().iter().map(template).collect();
-        let bytes = Versioned::compact_json(&kept)?;
-        let name = format!("{}.json", &Digest::of_bytes(&bytes)[..32]);
-        if !folder.join(&name).exists() {
-            files::write_atomic(&folder.join(&name), bytes)?;
-        }
-        Ok(name)
+        kept.write_in(&folder)
     }
 
     fn surroundings(&self) -> Surroundings {

@@ -378,6 +378,14 @@ impl Rerun {
         {
             shape.ranks = shape.ranks.or(NonZeroU32::new(first.request.processes()));
         }
+        // The request that the runs had last counts, unless it is not the same for all their points.
+        let is_shared = runs.iter().all(|run| run.record.resumed_with == first.resumed_with)
+            && !is_varied(&["time", "memory", "partition", "account"]);
+        if let Some(mut flags) = first.resumed_with.clone().filter(|_| is_shared) {
+            flags.account.take_if(|_| self.is_elsewhere || self.archive.is_some());
+            flags.partition.take_if(|_| self.is_elsewhere);
+            *shape = shape.under(&flags);
+        }
         *shape = shape.under(&asked.flags);
         let flags = serde_json::to_value(&asked.flags).unwrap_or_default();
         let is_free = |key: &str| {

@@ -11,13 +11,14 @@ use super::commit::{Revision, has_checkpoint};
 use super::renewal::Renewal;
 use super::written::WrittenJobs;
 use super::{needs_rebuild, rebuild_hint};
-use crate::diagnostic::{Result, console};
+use crate::diagnostic::{OkOrLog, Result, console};
 use crate::host::{Digest, Word, files, glob};
 use crate::job::Hook;
 use crate::recipe::{Job, Metric, Placeholders, Scalar};
 use crate::record::{Goal, Record, Run, RunState};
 use crate::run::frozen_inputs::FrozenInputs;
 use crate::run::inputs::{Input, InputKind};
+use crate::run::rerun::keeping::keep_with_recipe;
 use crate::run::subject::{add_vars, filled_metrics};
 
 /// The keys of a job that a new goal may bring along. Any other needs `--rebuild`.
@@ -132,6 +133,7 @@ pub fn extend(
     }
     (record.expectations, record.vars) = (metrics, jobs[1].vars.clone());
     record.definition = None;
+    record.kept = keep_with_recipe(run, &today.text).ok_or_log().flatten();
     record.recipe_digest = Some(Digest::of_bytes(recipe.text.as_bytes()));
     revision.recipe = Some((recipe.text.clone(), recipe.readers()));
     let goal = record.goal().map(|goal| goal.to_string()).unwrap_or_default();

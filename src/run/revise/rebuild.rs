@@ -107,6 +107,7 @@ impl Reviser<'_> {
         }
         composer.require_sound(&drafts, &planned)?;
         submit::announce(&workspace, drafts.iter().map(|draft| &draft.record), false);
+        composer.keep(&mut drafts);
         composer.builder.note_held(&root, drafts.iter().flat_map(|draft| &draft.record.holds))?;
         let (git, source) = composer.provenance(&drafts);
         let recipe =

@@ -17,6 +17,8 @@ pub struct WrittenJobs<'a> {
     pub workspace: Workspace<'a>,
     pub view: RecipeView,
     jobs: HashMap<String, Job>,
+    /// The recipe as it was read, which may hold secrets.
+    pub text: String,
 }
 
 /// A text that is the same for equal points, whatever the order of their keys.
@@ -77,9 +79,14 @@ impl Reviser<'_> {
         if !file.is_file() {
             return Ok(None);
         }
-        let text = secrets::mask(&files::read_text(&file, Document::SIZE_LIMIT)?).into_owned();
-        let is_same = runs[0].record.recipe_digest == Some(Digest::of_bytes(text.as_bytes()));
-        (!is_same && text.contains("until")).then(|| self.read(runs, root, &file, text)).transpose()
+        let text = files::read_text(&file, Document::SIZE_LIMIT)?;
+        let masked = secrets::mask(&text).into_owned();
+        if runs[0].record.recipe_digest == Some(Digest::of_bytes(masked.as_bytes()))
+            || !text.contains("until")
+        {
+            return Ok(None);
+        }
+        Ok(Some(WrittenJobs { text, ..self.read(runs, root, &file, masked)? }))
     }
 
     fn read(
@@ -91,7 +98,7 @@ impl Reviser<'_> {
     ) -> Result<WrittenJobs<'_>> {
         let (record, call) = (&runs[0].record, call_of(runs[0])?);
         let mut recipe = Recipe::new(root, Document::parse(&file.to_string_lossy(), &text)?)?;
-        recipe.text = text;
+        recipe.text.clone_from(&text);
         let workspace = self.workspace(runs[0], recipe, self.options.folder)?;
         let Workspace { recipe, site, .. } = &workspace;
         let plain = recipe.view(None, &site.lineage)?;
@@ -104,7 +111,7 @@ impl Reviser<'_> {
             _ => view.points(name, &sweep_of(runs, call, &Shape::default()))?,
         };
         let jobs = points.into_iter().map(|(point, job)| (key_of(&point), job)).collect();
-        Ok(WrittenJobs { workspace, view, jobs })
+        Ok(WrittenJobs { workspace, view, jobs, text })
     }
 }
 

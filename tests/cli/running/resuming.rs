@@ -41,6 +41,7 @@ fn a_raised_goal_extends_a_passed_run_with_the_code_that_it_had() {
     assert_eq!(of_each(&run, "/attempts"), json!([[1, 2, 3], [4], [5]]));
     sandbox.call("status a-1").says("attempts 1 to 3: ").says("until step at least 8\n");
     sandbox.call("resume a").success().says("nothing to resume");
+    assert_eq!(sandbox.one("rerun a-1")["metrics"], run["metrics"]);
 }
 
 #[test]
@@ -94,6 +95,8 @@ fn rebuild_goes_on_with_mended_code_and_keeps_what_the_run_has_written() {
     assert_ne!(code[0], code[1]);
     sandbox.call("report --output ../home/page.html").success();
     assert!(sandbox.read("../home/page.html").contains("attempts 3 to 4"));
+    sandbox.write("word.h", "#define WORD \"later\"\n");
+    assert!(output_of(&sandbox.one("rerun a-1")).starts_with("word = new\n"));
 }
 
 #[test]

@@ -25,7 +25,7 @@ pub fn stepper(sandbox: Sandbox, keys: &str) -> Sandbox {
 pub fn edit(sandbox: &Sandbox, file: &str, old: &str, new: &str) {
     let text = sandbox.read(file);
     assert!(text.contains(old), "{old} is not in {text}");
-    sandbox.write(file, &text.replace(old, new));
+    sandbox.write(file, text.replace(old, new));
 }
 
 const TO_THE_END: &str = "after = 'echo after $(cat state)'\n\
