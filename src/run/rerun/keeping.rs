@@ -89,7 +89,8 @@ impl Kept {
 /// Keeps what `run` has kept, with the `recipe` that holds its new goal. Returns the name for its record.
 pub(in crate::run) fn keep_with_recipe(run: &Run, recipe: &str) -> Result<Option<String>> {
     let Some(mut kept) = Kept::of(run)? else { return Ok(None) };
-    recipe.clone_into(&mut kept.surroundings.recipe);
+    kept.surroundings.recipe = secrets::mask_addresses(recipe).into_owned();
+    kept.surroundings.is_masked = kept.surroundings.recipe != recipe;
     kept.write_in(&run.dir.with_file_name(FOLDER)).map(Some)
 }
 

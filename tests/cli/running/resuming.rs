@@ -96,7 +96,8 @@ fn rebuild_goes_on_with_mended_code_and_keeps_what_the_run_has_written() {
     sandbox.call("report --output ../home/page.html").success();
     assert!(sandbox.read("../home/page.html").contains("attempts 3 to 4"));
     sandbox.write("word.h", "#define WORD \"later\"\n");
-    assert!(output_of(&sandbox.one("rerun a-1")).starts_with("word = new\n"));
+    let again = sandbox.call("rerun a-1 --json").says("had other code or inputs in attempt").json();
+    assert!(output_of(&again["runs"][0]).starts_with("word = new\n"));
 }
 
 #[test]
