@@ -146,10 +146,12 @@ fn lammps_stops_itself_is_preempted_and_ends_as_an_uninterrupted_run() {
          [job.whole]\ncommand = 'lmp -in in.melt -var limit 3600'\n\
          [job.melt]\ncommand = 'lmp -in in.melt -var limit 2'\nrestart = 'lmp -in in.again -var limit 2'\n\
          checkpoint = 'melt.restart'\nuntil = 'step'\nattempts = 20\npartition = 'ckpt'\ngpu = 'a40'\ngpus_per_rank = 1\n\
+         [job.post]\ncommand = 'sh post {run.melt}/atoms.txt'\ninputs = ['post']\ndepends_on = ['melt']\n\
          [toolchain.plain]\nbackend = 'cpu'",
     );
     let whole = sandbox.one("run whole --detach");
-    let melt = sandbox.one("run melt --detach");
+    sandbox.write("post", "echo step 0 energy 0");
+    let melt = sandbox.runs("run post --detach").remove(0);
     wait_until("the second attempt", || file_of(&melt, "waits").exists());
     sandbox.bash("srun -p gpu-a40 --exclusive true").success();
     let [whole, melt] = [whole, melt].map(|run| sandbox.ended(text(&run["id"])).remove(0));
@@ -165,4 +167,10 @@ fn lammps_stops_itself_is_preempted_and_ends_as_an_uninterrupted_run() {
     assert!(expected.len() > 256 * 7 && expected.len() == reached.len());
     // A restart changes the order of the atoms, and so the last digits of the sums.
     assert!(expected.iter().zip(&reached).all(|(a, b)| (a - b).abs() < 1e-9), "{melt}");
+
+    assert_state(&sandbox.ended("post")[0], "failed", "step");
+    sandbox.write("post", "echo step $(sed -n 2p $1) energy 0");
+    sandbox.call("run post --dry-run").says("`--from melt-2`");
+    let mended = sandbox.runs("run post --from melt-2");
+    assert!(mended.len() == 1 && mended[0]["state"] == "passed", "{mended:#?}");
 }
