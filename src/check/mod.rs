@@ -23,6 +23,7 @@ mod rules;
 pub mod running;
 mod view;
 
+use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -186,7 +187,12 @@ pub fn script(name: &str, text: &str, context: &CheckContext) -> Checked {
 }
 
 /// `plan`, changed so that the job fails with any part of a pipe in the user's own bash.
-pub fn with_checked_pipes_in(plan: &JobPlan) -> JobPlan {
+pub fn with_checked_pipes_in(plan: &JobPlan) -> Cow<'_, JobPlan> {
+    let mut commands = plan.launch.restart.iter().chain([&plan.launch.command]);
+    let has_bash = plan.before.is_some() || plan.after.is_some();
+    if !has_bash && commands.all(|it| pipes::command_with_checked_pipes(it) == *it) {
+        return Cow::Borrowed(plan);
+    }
     let mut plan = plan.clone();
     for bash in plan.before.iter_mut().chain(&mut plan.after) {
         *bash = with_checked_pipes(bash);
@@ -194,7 +200,7 @@ pub fn with_checked_pipes_in(plan: &JobPlan) -> JobPlan {
     for command in plan.launch.restart.iter_mut().chain([&mut plan.launch.command]) {
         *command = pipes::command_with_checked_pipes(command);
     }
-    plan
+    Cow::Owned(plan)
 }
 
 impl Checked {

@@ -196,7 +196,9 @@ mod tests {
         ] {
             let mut job = tests::plan(&site, shape, bind, "heat $CASE", false);
             let (name, value) = variable.split_once('=').unwrap();
-            job.setup.set(name, Word::parse(value));
+            let mut setup = Setup::clone(&job.setup);
+            setup.set(name, Word::parse(value));
+            job.setup = crate::job::SharedSetup::new(setup);
             job.before = Some(before.into());
             let context = CheckContext {
                 site: &site,

@@ -133,7 +133,9 @@ fn start(mut args: Args, context: &Context) -> Result<Status> {
             return show_own_script(&runs, &text, context).map(|()| Status::Fine);
         }
         (None, true) => {
-            return show_scripts(&workspace.dry_run(&options)?, context).map(|()| Status::Fine);
+            // Freeing thousands of drafts would only delay the exit.
+            let drafts = workspace.dry_run(&options)?.leak();
+            return show_scripts(drafts, context).map(|()| Status::Fine);
         }
         (Some(script), false) => workspace.start_script(script, &options)?,
         (None, false) => workspace.start(&options)?,
@@ -216,11 +218,19 @@ pub(super) fn follow(
 }
 
 pub(super) fn show_scripts(drafts: &[Draft], context: &Context) -> Result<()> {
+    const PRINTED_AT_ONCE: usize = 64 << 10;
     if !context.json {
         let of_draft =
             |draft: &Draft| draft.pack_script.clone().into_iter().chain([draft.script()]);
-        let scripts = Vec::from_iter(drafts.iter().flat_map(of_draft));
-        return print_verbatim(scripts.join("\n").as_bytes());
+        let mut text = String::new();
+        for (at, script) in drafts.iter().flat_map(of_draft).enumerate() {
+            text.extend([if at == 0 { "" } else { "\n" }, &script]);
+            if text.len() > PRINTED_AT_ONCE {
+                print_verbatim(text.as_bytes())?;
+                text.clear();
+            }
+        }
+        return print_verbatim(text.as_bytes());
     }
     let runs = drafts.iter().map(|it| in_dry_run(&it.record, &it.dir, &it.script()));
     context.show(json!({ "dry_run": true, "runs": Vec::from_iter(runs) }), String::new)

@@ -26,7 +26,7 @@ static NEXT_OFFSET: AtomicUsize = AtomicUsize::new(1);
 /// A TOML table that is not yet decoded, with the files that its values came from.
 #[derive(Debug, Clone, Default)]
 pub struct Document {
-    table: Table,
+    table: Arc<Table>,
     span: Range<usize>,
     sources: Vec<Arc<SourceFile>>,
 }
@@ -66,7 +66,7 @@ impl Document {
         })?;
         let offset = NEXT_OFFSET.fetch_add(text.len() + 1, Ordering::Relaxed);
         let document = Self {
-            table: shift_table(parsed.into_inner(), offset),
+            table: shift_table(parsed.into_inner(), offset).into(),
             span: offset..offset,
             sources: vec![Arc::new(SourceFile { name: name.into(), text, offset })],
         };
@@ -137,7 +137,7 @@ impl Document {
     /// `"..."` splices that in.
     pub fn under(&self, over: &Self) -> Self {
         let mut merged = self.clone();
-        merge_tables(&mut merged.table, &over.table);
+        merge_tables(Arc::make_mut(&mut merged.table), &over.table);
         if !over.table.is_empty() {
             merged.span = over.span.clone();
         }
@@ -148,7 +148,10 @@ impl Document {
     }
 
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T> {
-        self.decode_value(Spanned::new(self.span.clone(), DeValue::Table(self.table.clone())))
+        self.decode_value(Spanned::new(
+            self.span.clone(),
+            DeValue::Table(Table::clone(&self.table)),
+        ))
     }
 
     pub fn value<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
@@ -207,7 +210,7 @@ impl Document {
         &self,
         read: &mut impl FnMut(&str) -> Result<Option<RangeInclusive<i64>>>,
     ) -> Result<Self> {
-        let mut table = self.table.clone();
+        let mut table = Table::clone(&self.table);
         for (key, value) in table.iter_mut() {
             let mut numbers_of = |item: &Value| {
                 let Some(text) = item.get_ref().as_str() else { return Ok(None) };
@@ -219,9 +222,9 @@ impl Document {
                 Ok::<_, Error>(range.map(|range| Vec::from_iter(range.filter_map(number))))
             };
             *value.get_mut() = match value.get_ref() {
-                DeValue::Table(_) => {
-                    DeValue::Table(self.as_table(key.get_ref(), value)?.with_ranges(read)?.table)
-                }
+                DeValue::Table(_) => DeValue::Table(Arc::unwrap_or_clone(
+                    self.as_table(key.get_ref(), value)?.with_ranges(read)?.table,
+                )),
                 DeValue::Array(items) => {
                     let mut all = Vec::new();
                     for item in items.iter() {
@@ -255,7 +258,10 @@ impl Document {
                 DeValue::Table(_) => {
                     for (inner, choices) in self.as_table(name, value)?.alternatives()? {
                         let nest = |choice: Self| {
-                            only(Spanned::new(value.span(), DeValue::Table(choice.table)))
+                            only(Spanned::new(
+                                value.span(),
+                                DeValue::Table(Arc::unwrap_or_clone(choice.table)),
+                            ))
                         };
                         let choices = choices.into_iter().map(nest).collect();
                         found.push((format!("{name}.{inner}"), choices));
@@ -304,7 +310,7 @@ impl Document {
     }
 
     fn with_table(&self, table: Table, span: Range<usize>) -> Self {
-        Self { table, span, sources: self.sources.clone() }
+        Self { table: table.into(), span, sources: self.sources.clone() }
     }
 
     fn decode_value<T: DeserializeOwned>(&self, mut value: Value) -> Result<T> {

@@ -1,8 +1,9 @@
 //! Reading and writing whole files, so that a crash leaves the old or the new and nothing between.
 
+use std::cell::RefCell;
 use std::io::{ErrorKind, IsTerminal, Read, Seek, SeekFrom, Write};
 use std::os::fd::IntoRawFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -50,15 +51,41 @@ fn open_as(path: &Path, kind: Option<std::fs::FileType>) -> Result<fs_err::File>
 
 /// Reads a file, and refuses one of more than `limit` bytes.
 pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    read_as(path, path.metadata().ok(), limit)
+}
+
+/// As `read_bytes`, for a file that only grows. Reading it again takes one call if it has not.
+pub fn read_growing(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    thread_local!(static LAST: RefCell<(PathBuf, String, Vec<u8>)> = RefCell::default());
     let facts = path.metadata().ok();
+    let stamp = facts.as_ref().filter(|it| it.is_file()).map(stamp_of);
+    LAST.with_borrow_mut(|last| {
+        if last.0.as_os_str() == path && Some(&last.1) == stamp.as_ref() {
+            return Ok(last.2.clone());
+        }
+        let bytes = read_as(path, facts, limit)?;
+        *last = (path.to_owned(), stamp.unwrap_or_default(), bytes.clone());
+        Ok(bytes)
+    })
+}
+
+/// A text that changes whenever the file or folder does.
+pub fn stamp_of(file: &std::fs::Metadata) -> String {
+    let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
+    format!("{} {} {times:?}", file.ino(), file.len())
+}
+
+fn read_as(path: &Path, facts: Option<std::fs::Metadata>, limit: u64) -> Result<Vec<u8>> {
     let mut file = open_as(path, facts.as_ref().map(|it| it.file_type()))?;
     let (size, mut bytes) = (facts.map_or(0, |it| it.len()), Vec::new());
-    // With room for all of the file, one call reads it and a second finds its end.
+    // With room for a byte more than the file has, one call reads it and finds its end.
     if size <= limit {
-        bytes.resize(size as usize, 0);
+        bytes.resize(size as usize + 1, 0);
         let length = if size > 0 { file.read(&mut bytes)? } else { 0 };
         bytes.truncate(length);
-        file.take(limit + 1 - length as u64).read_to_end(&mut bytes)?;
+        if size == 0 || length as u64 != size {
+            file.take(limit + 1 - length as u64).read_to_end(&mut bytes)?;
+        }
     }
     if size.max(bytes.len() as u64) > limit {
         let limit = limit.div_ceil(1 << 20);
@@ -109,7 +136,7 @@ pub fn write_for(readers: super::Readers, path: &Path, contents: &[u8]) -> Resul
     }
     replace(path, contents, 0o600)?;
     let file = fs_err::metadata(path)?;
-    super::readers::set_mode(path, readers.limit(0o640, std::os::unix::fs::MetadataExt::gid(&file)))
+    super::readers::set_mode(path, readers.limit(0o640, file.gid()))
 }
 
 pub fn write_script(path: &Path, contents: &str) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The lists of names and of patterns in the files under `data/`.
 
+use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
 use regex::{Captures, Regex};
@@ -7,21 +8,27 @@ use serde::Deserialize;
 
 /// A list of names, written as the words of one string.
 #[derive(Default, Deserialize)]
-pub struct Names(String);
+#[serde(transparent)]
+pub struct Names {
+    written: String,
+    #[serde(skip)]
+    sorted: OnceLock<BTreeSet<String>>,
+}
 
 impl Names {
     pub fn iter(&self) -> impl Iterator<Item = &str> {
-        self.0.split_ascii_whitespace()
+        self.written.split_ascii_whitespace()
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.0.split_ascii_whitespace().any(|known| known == name)
+        let all = self.sorted.get_or_init(|| self.iter().map(str::to_owned).collect());
+        all.contains(name)
     }
 
     /// Whether one of the names occurs in `text`, in any letter case.
     pub fn occur_in(&self, text: &str) -> bool {
         let text = text.to_lowercase();
-        self.0.split_ascii_whitespace().any(|known| text.contains(known))
+        self.iter().any(|known| text.contains(known))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The machine underneath: processes, the environment, files, locks and the shell's quoting.
 
+pub mod arena;
 mod digest;
 mod document;
 mod environment;

@@ -5,10 +5,20 @@ use std::path::Path;
 
 use crate::diagnostic::text::one_line;
 
+/// For each byte, whether it means nothing to bash.
+static IS_PLAIN: [bool; 256] = {
+    let (mut table, mut byte) = ([false; 256], 0u8);
+    while byte < 128 {
+        table[byte as usize] = byte.is_ascii_alphanumeric()
+            || matches!(byte, b'_' | b'-' | b'+' | b'=' | b'.' | b',' | b':' | b'/' | b'@' | b'%');
+        byte += 1;
+    }
+    table
+};
+
 /// Quotes `word`, if it needs quotes, so that bash reads it back as that one word.
 pub fn quote(word: &str) -> Cow<'_, str> {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-+=.,:/@%".contains(c);
-    if !word.is_empty() && word.chars().all(is_plain) {
+    if !word.is_empty() && word.as_bytes().iter().all(|byte| IS_PLAIN[*byte as usize]) {
         return Cow::Borrowed(word);
     }
     // A literal line break would let text pass for a directive, and sbatch refuses CRLF.

@@ -2,15 +2,17 @@
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::{Environment, shell};
 
 /// The most bytes of a `${NAME:-default}`, as many as a path can have. It bounds the search for the `}`.
 const LONGEST_VARIABLE: usize = 4096;
 
-/// One shell word in which variables are still to be expanded.
+/// One shell word in which variables are still to be expanded. Its copies share their parts, since each run
+/// of a sweep has much the same words.
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Word(Vec<WordPart>);
+pub struct Word(Arc<Vec<WordPart>>);
 
 /// A piece of a `Word`: literal text, or a variable.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -22,9 +24,10 @@ pub enum WordPart {
 impl Word {
     /// Makes a word of text in which nothing is special.
     pub fn literal(text: impl AsRef<str>) -> Self {
-        let mut word = Self::default();
-        word.push_text(text.as_ref());
-        word
+        match text.as_ref() {
+            "" => Self::default(),
+            text => Self(vec![WordPart::Text(text.to_owned())].into()),
+        }
     }
 
     pub fn parts(&self) -> &[WordPart] {
@@ -70,23 +73,27 @@ impl Word {
             return after.strip_prefix('$').unwrap_or(after);
         }
         let default = default.map(str::to_owned);
-        self.0.push(WordPart::Variable { name: name.to_owned(), default });
+        Arc::make_mut(&mut self.0).push(WordPart::Variable { name: name.to_owned(), default });
         rest
     }
 
     pub fn push_text(&mut self, text: &str) {
-        match self.0.last_mut() {
-            _ if text.is_empty() => {}
+        if text.is_empty() {
+            return;
+        }
+        let parts = Arc::make_mut(&mut self.0);
+        match parts.last_mut() {
             Some(WordPart::Text(last)) => last.push_str(text),
-            _ => self.0.push(WordPart::Text(text.to_owned())),
+            Some(_) => parts.push(WordPart::Text(text.to_owned())),
+            None => *parts = vec![WordPart::Text(text.to_owned())],
         }
     }
 
     pub fn push(&mut self, other: &Self) {
-        for part in &other.0 {
+        for part in other.parts() {
             match part {
                 WordPart::Text(text) => self.push_text(text),
-                variable => self.0.push(variable.clone()),
+                variable => Arc::make_mut(&mut self.0).push(variable.clone()),
             }
         }
     }
@@ -175,16 +182,21 @@ impl Word {
                 if shell::quote(default) != *default =>
             {
                 // Quotes in a default have no effect in a here-document, but they do inside `$( )`.
-                format!("$(printf %s {})", Self(vec![part.clone()]).quoted())
+                format!("$(printf %s {})", Self(vec![part.clone()].into()).quoted())
             }
-            variable => Self(vec![variable.clone()]).to_string(),
+            variable => Self(vec![variable.clone()].into()).to_string(),
         };
         self.0.iter().map(part).collect()
     }
 
     /// Quotes the words and joins them into one command line.
     pub fn command_line<'a>(words: impl IntoIterator<Item = &'a Self>) -> String {
-        words.into_iter().map(Self::quoted).collect::<Vec<_>>().join(" ")
+        let mut line = String::with_capacity(256);
+        for word in words {
+            line += if line.is_empty() { "" } else { " " };
+            line += &word.as_literal().map_or_else(|| word.quoted().into(), shell::quote);
+        }
+        line
     }
 }
 

@@ -6,7 +6,7 @@ use super::mpi::file_name;
 use super::{MpiInUse, names};
 use crate::binary::Pmi;
 use crate::diagnostic::Result;
-use crate::host::Word;
+use crate::host::{Word, WordPart};
 use crate::shape::Request;
 use crate::site::MpiKind;
 use crate::slurm::{SRUN, variable};
@@ -113,9 +113,10 @@ impl Launcher {
 
     /// The value of srun's `--mpi`, if it has that option.
     fn plugin(&self) -> Option<String> {
-        let options = Vec::from_iter(self.options.iter().map(Word::to_string));
-        options.iter().enumerate().rev().find_map(|(at, option)| match option.as_str() {
-            "--mpi" => options.get(at + 1).cloned(),
+        let is_of_plugin = |option: &Word| matches!(option.parts(), [WordPart::Text(start), ..] if start.starts_with("--mpi"));
+        let mut named = self.options.iter().enumerate().rev().filter(|(_, it)| is_of_plugin(it));
+        named.find_map(|(at, option)| match option.to_string().as_str() {
+            "--mpi" => self.options.get(at + 1).map(Word::to_string),
             option => option.strip_prefix("--mpi=").map(String::from),
         })
     }

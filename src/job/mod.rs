@@ -29,4 +29,4 @@ pub use plan::{AllocationShare, ContainerStart, JobPlan, LaunchPlan, Supervision
 pub use python_environment::{CONDA_STATE, EnvironmentKind, PythonEnvironment};
 pub use render::pack_script;
 pub use rendezvous::Rendezvous;
-pub use setup::Setup;
+pub use setup::{Setup, SharedSetup};

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use super::{Binding, InputPlan, Rendezvous, Setup};
+use super::{Binding, InputPlan, Rendezvous, SharedSetup};
 use crate::host::Word;
 use crate::profiler::Profiling;
 use crate::recipe::StopSignal;
@@ -25,7 +25,7 @@ pub struct JobPlan {
     pub dir: PathBuf,
     pub inputs: InputPlan,
     /// The modules and the variables, with the job's `env` among them.
-    pub setup: Setup,
+    pub setup: Rc<SharedSetup>,
     /// The recipe's `before`, as bash with its placeholders filled in.
     pub before: Option<String>,
     pub launch: LaunchPlan,

@@ -69,7 +69,8 @@ impl JobPlan {
     pub fn render(&self) -> String {
         let Some(supervision) = &self.supervision else { return self.standalone() };
         let work = self.work(supervision);
-        self.header(&work) + &self.opening(supervision, &work) + &work + &self.closing(supervision)
+        let (header, opening) = (self.header(&work), self.opening(supervision, &work));
+        [header, opening, work, self.closing(supervision)].concat()
     }
 
     /// The work as a person would write it, with no notes for sortie.
@@ -77,7 +78,7 @@ impl JobPlan {
         let before =
             self.before.iter().map(|bash| format!("here=$PWD\n{bash}{MUST_SUCCEED}cd \"$here\"\n"));
         let work = [
-            section("The environment.", &(self.forgetting().to_owned() + &self.setup.for_script())),
+            section("The environment.", &(self.forgetting().to_owned() + self.setup.for_script())),
             section("The inputs.", &self.inputs.staging),
             section("The placement.", &self.launch.binding.lines),
             section("Before the command.", &String::from_iter(before)),
@@ -97,7 +98,7 @@ impl JobPlan {
         }
         let has_quoted_dollar =
             |line: &str| line.split('\'').skip(1).step_by(2).any(|it| it.contains(['$', '`']));
-        if work.lines().any(has_quoted_dollar) {
+        if work.contains('\'') && work.lines().any(has_quoted_dollar) {
             script +=
                 "# shellcheck disable=SC2016 # single quotes keep a $ from this shell on purpose\n";
         }
@@ -183,9 +184,8 @@ trap 'sortie_note stopped $?; exit 143' TERM
 
     fn work(&self, supervision: &Supervision) -> String {
         let Self { inputs, launch, .. } = self;
-        let call = |step: &str| {
-            format!("{} supervise {step} \"$sortie_dir\"\n", quote_path(&supervision.sortie))
-        };
+        let sortie = quote_path(&supervision.sortie);
+        let call = |step: &str| [&sortie, " supervise ", step, " \"$sortie_dir\"\n"].concat();
         let verify = |step: &str| format!("sortie_note stage check\n{}", call(step));
         let only_if =
             |is_wanted: bool, lines: String| if is_wanted { lines } else { String::new() };
@@ -233,7 +233,7 @@ trap 'sortie_note stopped $?; exit 143' TERM
                 &only_if(supervision.copies_project, format!("sortie_note stage inputs\n{}sortie_note stage environment\n", call("project"))),
             ),
             section("The run's part of the allocation, as a job of its own would see it.", &String::from_iter(share)),
-            section(ENVIRONMENT, &(self.forgetting().to_owned() + &self.setup.for_run(names::EVENTS))),
+            section(ENVIRONMENT, &(self.forgetting().to_owned() + self.setup.for_run())),
             section(
                 "While it runs beside others, this folder has an srun that keeps it on its own cores and GPUs.",
                 &only_if(self.is_seated && self.host.is_under_slurm(), format!("PATH=$sortie_dir/{}:$PATH\n", names::COMMANDS)),
@@ -300,8 +300,9 @@ trap 'sortie_note stopped $?; exit 143' TERM
     fn monitored_command(&self, supervision: &Supervision) -> String {
         let launcher = &self.launch.binding.launcher;
         // With one of these options or variables, the user has chosen the form of srun's output.
-        let is_option =
-            |word: &Word| ["-l", "--label", "-u", "--unbuffered"].contains(&&*word.to_string());
+        let is_option = |word: &Word| {
+            matches!(word.as_literal(), Some("-l" | "--label" | "-u" | "--unbuffered"))
+        };
         let is_set =
             |name: &str| self.setup.sets(name) || self.before.iter().any(|it| it.contains(name));
         let is_chosen = launcher.options.iter().any(is_option)
@@ -377,5 +378,5 @@ fn stamp_guard(stage: &str, what: &str, command: &str, stamp: &str) -> String {
 }
 
 pub(super) fn section(heading: &str, lines: &str) -> String {
-    if lines.is_empty() { String::new() } else { format!("\n# {heading}\n{lines}") }
+    if lines.is_empty() { String::new() } else { ["\n# ", heading, "\n", lines].concat() }
 }

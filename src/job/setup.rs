@@ -1,10 +1,12 @@
 //! The environment of a build or a job: modules, then Python's environment, search paths and variables.
 
+use std::cell::OnceCell;
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use indexmap::IndexMap;
 
-use super::PythonEnvironment;
+use super::{PythonEnvironment, names};
 use crate::host::{Environment, Word};
 use crate::modules::{ModuleGuard, ModuleList, RESTORE_VERSIONS};
 
@@ -25,6 +27,36 @@ pub struct Setup {
     variables: Vec<(String, Word)>,
     /// Variables that a module sets, and that the job is better without.
     pub unset: Vec<&'static str>,
+}
+
+/// A `Setup` that changes no more. The runs of a sweep mostly share one, whose bash is then written once.
+#[derive(Default)]
+pub struct SharedSetup {
+    setup: Setup,
+    for_script: OnceCell<String>,
+    for_run: OnceCell<String>,
+}
+
+impl SharedSetup {
+    pub fn new(setup: Setup) -> Rc<Self> {
+        Rc::new(Self { setup, ..Self::default() })
+    }
+
+    pub fn for_script(&self) -> &str {
+        self.for_script.get_or_init(|| self.setup.for_script())
+    }
+
+    pub fn for_run(&self) -> &str {
+        self.for_run.get_or_init(|| self.setup.for_run(names::EVENTS))
+    }
+}
+
+impl std::ops::Deref for SharedSetup {
+    type Target = Setup;
+
+    fn deref(&self) -> &Setup {
+        &self.setup
+    }
 }
 
 impl Setup {

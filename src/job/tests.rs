@@ -75,7 +75,9 @@ pub fn plan(site: &Site, shape: &str, bind: &str, command: &str, is_standalone: 
 fn a_whole_job() {
     let mut plan =
         plan(&site("lumi"), "nodes = 2; gpus_per_rank = 1", "\"auto\"", "heat in.toml", false);
-    plan.setup.set("OMP_NUM_THREADS", Word::literal("7"));
+    let mut setup = super::Setup::default();
+    setup.set("OMP_NUM_THREADS", Word::literal("7"));
+    plan.setup = super::SharedSetup::new(setup);
     (plan.before, plan.after) = (Some("mesh >grid\n".into()), Some("plot\n".into()));
     (plan.inputs.checkpoint, plan.launch.restart) =
         (Some("*.chk".into()), Some(words("heat --restart")));

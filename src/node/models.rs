@@ -79,6 +79,9 @@ impl GpuModel {
 
     /// Finds a model within a gres type or a product name, such as `nvidia_a100-sxm4-80gb`.
     pub fn find(text: &str) -> Option<&'static Self> {
+        if let Some(model) = Self::all().iter().find(|it| it.names().any(|name| name == text)) {
+            return Some(model);
+        }
         let words = words(text);
         let phrases = || {
             (1..=MOST_WORDS).rev().flat_map(|length| words.windows(length)).map(<[String]>::concat)

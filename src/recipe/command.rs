@@ -112,7 +112,7 @@ fn split(text: &str, filling: Filling) -> Result<Vec<Word>> {
             rest = after;
             continue;
         }
-        let (this, after) = rest.split_at(c.len_utf8());
+        let after = &rest[c.len_utf8()..];
         let whole = std::mem::replace(&mut rest, after);
         match (c, quote) {
             (' ' | '\t' | '\n' | '\r', None) => words.extend(current.take()),
@@ -139,7 +139,11 @@ fn split(text: &str, filling: Filling) -> Result<Vec<Word>> {
                 current.get_or_insert_default().push_text(escaped);
                 rest = after;
             }
-            _ => current.get_or_insert_default().push_text(this),
+            _ => {
+                // Letters and digits mean nothing special, so those that follow are taken at once.
+                rest = after.trim_start_matches(|c: char| c.is_ascii_alphanumeric());
+                current.get_or_insert_default().push_text(&whole[..whole.len() - rest.len()]);
+            }
         }
     }
     words.extend(current);

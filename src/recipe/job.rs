@@ -1,6 +1,7 @@
 //! A recipe's job: its `[job.NAME]` table, laid over `[defaults]`.
 
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
@@ -50,7 +51,7 @@ pub struct JobKeys {
     /// Environment variables
     pub env: Variables,
     /// Values for `{vars.NAME}`
-    pub vars: IndexMap<String, Scalar>,
+    vars: IndexMap<String, Scalar>,
     /// How many times to run each point
     pub repeat: Option<NonZeroU32>,
     /// `strong` if the problem stays the same as the job grows, `weak` if it grows too; `compare` and `report` then show the speed-up
@@ -88,9 +89,13 @@ pub struct Job {
     pub shape: Shape,
     /// What the point's case sets, by dotted key.
     pub case: point::Point,
-    keys: JobKeys,
+    /// These are taken out of `keys`, which the points of a sweep can then share.
+    pub vars: IndexMap<String, Scalar>,
+    keys: Arc<JobKeys>,
     /// The merged table, for showing a mistake at its line.
     pub document: Document,
+    /// The placeholders that `document` uses.
+    placeholders: Arc<[String]>,
 }
 
 impl std::ops::Deref for Job {
@@ -137,13 +142,31 @@ impl Job {
         if document.has("sbatch") {
             shape.sbatch = document.decode::<Shape>()?.sbatch;
         }
+        let mut keys: JobKeys = document.decode()?;
         Ok(Self {
             name: name.to_owned(),
             shape: shape.under(flags),
             case: point::Point::new(),
-            keys: document.decode()?,
+            vars: std::mem::take(&mut keys.vars),
+            keys: keys.into(),
+            placeholders: placeholder::used_in(&document).map(str::to_owned).collect(),
             document,
         })
+    }
+
+    /// As `from_layers` with the further layer `settings`, if that only gives `vars` numbers. The two jobs then
+    /// share all else, also the document, since a number names no file and holds no placeholder.
+    pub(super) fn with_vars(&self, settings: &Document) -> Option<Self> {
+        let is_plain = |value: &Scalar| !matches!(value, Scalar::Text(_) | Scalar::List(_));
+        let own: IndexMap<String, Scalar> =
+            settings.keys().eq(["vars"]).then(|| settings.value("vars").ok()?)??;
+        let mut job = self.clone();
+        for (name, value) in own {
+            if !is_plain(&value) || !job.vars.insert(name, value).as_ref().is_none_or(is_plain) {
+                return None;
+            }
+        }
+        Some(job)
     }
 
     /// The container image, or `None` for a native job.
@@ -152,23 +175,23 @@ impl Job {
     }
 
     pub fn depend_on_nothing(&mut self) {
-        self.keys.depends_on.0.clear();
+        Arc::make_mut(&mut self.keys).depends_on.0.clear();
     }
 
     /// Leaves the variable `name` as the caller's shell has it.
     pub fn inherit(&mut self, name: &str) {
-        self.keys.env.0.shift_remove(name);
+        Arc::make_mut(&mut self.keys).env.0.shift_remove(name);
     }
 
     pub fn load_first(&mut self, modules: &[String]) {
-        self.keys.modules.0.splice(..0, modules.iter().cloned());
+        Arc::make_mut(&mut self.keys).modules.0.splice(..0, modules.iter().cloned());
     }
 
     /// Adds software that the recipe does not name for this job.
     pub fn also_use(&mut self, package: Option<&String>, modules: &[String]) {
         let package = package.filter(|name| !self.needs.contains(name));
-        self.keys.needs.0.extend(package.cloned());
-        self.keys.modules.0.extend_from_slice(modules);
+        Arc::make_mut(&mut self.keys).needs.0.extend(package.cloned());
+        Arc::make_mut(&mut self.keys).modules.0.extend_from_slice(modules);
     }
 
     pub fn launches(&self) -> bool {
@@ -181,7 +204,7 @@ impl Job {
     }
 
     pub fn placeholders(&self) -> impl Iterator<Item = &str> {
-        placeholder::used_in(&self.document)
+        self.placeholders.iter().map(String::as_str)
     }
 
     /// Refuses what no site could run.

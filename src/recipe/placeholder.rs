@@ -1,6 +1,6 @@
 //! `{source}`, `{ranks}` and the other placeholders: finding them, and filling them in.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -87,7 +87,7 @@ pub fn near_misses_in(text: &str) -> impl Iterator<Item = (String, String)> {
 /// The value of each placeholder in one build or job: a list of words, or why it has none.
 #[derive(Debug, Clone, Default)]
 pub struct Placeholders {
-    values: HashMap<String, Result<Vec<Word>, &'static str>>,
+    values: BTreeMap<Arc<str>, Result<Arc<Vec<Word>>, &'static str>>,
     /// Whether `{repeat}` has been filled in anywhere, which may be in a template. Copies share it.
     has_given_repeat: Arc<AtomicBool>,
 }
@@ -102,7 +102,7 @@ impl Placeholders {
     }
 
     pub fn set_words(&mut self, name: &str, words: Vec<Word>) {
-        self.values.insert(name.to_owned(), Ok(words));
+        self.values.insert(name.into(), Ok(words.into()));
     }
 
     /// The words of each placeholder that `is_wanted`, as `Word::parse` reads them.
@@ -110,7 +110,7 @@ impl Placeholders {
         let text = |word: &Word| word.as_literal().map_or(word.to_string(), Word::escape);
         let wanted = self.values.iter().filter(|(name, _)| is_wanted(name));
         let texts = wanted.filter_map(|(name, words)| {
-            Some((name.clone(), words.as_ref().ok()?.iter().map(text).collect()))
+            Some((name.to_string(), words.as_ref().ok()?.iter().map(text).collect()))
         });
         texts.collect()
     }
@@ -129,7 +129,7 @@ impl Placeholders {
     }
 
     pub fn set_absent(&mut self, name: &str, why: &'static str) {
-        self.values.insert(name.to_owned(), Err(why));
+        self.values.insert(name.into(), Err(why));
     }
 
     /// Returns a filler for the values of `document`, whose errors point into that document.

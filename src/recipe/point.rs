@@ -10,6 +10,8 @@ use crate::shape::Shape;
 
 /// The most runs that one job may make.
 pub const MOST_RUNS: usize = 10_000;
+/// From so many runs on, a sweep is worth memory of its own.
+const LARGE_SWEEP: usize = 200;
 /// The key under which a point names its case.
 const CASE: &str = "case";
 
@@ -59,27 +61,40 @@ impl Sweep {
         }
         let (defaults, own) =
             (defaults.without(&["vary", "cases"]), own.without(&["vary", "cases"]));
+        if points * repeat >= LARGE_SWEEP {
+            crate::host::arena::reserve();
+        }
+        let plain = Job::from_layers(name, &[&defaults, &own], &self.shape).ok();
+        let mut made = Vec::with_capacity(points);
         (0..points)
             .map(|index| {
                 let mut point = Point::new();
-                let mut settings = Document::default();
+                let mut settings: Option<Document> = None;
                 let mut case = Point::new();
                 let mut stride = points;
                 for axis in &axes {
                     stride /= axis.choices.len();
                     let (value, setting) = &axis.choices[index / stride % axis.choices.len()];
                     point.insert(axis.key.clone(), value.clone());
-                    settings = settings.under(setting);
+                    settings =
+                        Some(settings.map_or_else(|| setting.clone(), |it| it.under(setting)));
                     if axis.key == CASE {
                         flatten("", setting.decode()?, &mut case);
                     }
                 }
-                let mut job = Job::from_layers(name, &[&defaults, &own, &settings], &self.shape)?;
+                let settings = settings.unwrap_or_default();
+                let mut job = match plain.as_ref().and_then(|it| it.with_vars(&settings)) {
+                    Some(job) => job,
+                    None => Job::from_layers(name, &[&defaults, &own, &settings], &self.shape)?,
+                };
                 job.case = case;
                 Ok((point, job))
             })
-            .filter(|it| it.as_ref().map_or(true, |(point, _)| self.wants(point)))
-            .collect()
+            .filter(|it: &Result<(Point, Job)>| {
+                it.as_ref().map_or(true, |(point, _)| self.wants(point))
+            })
+            .try_for_each(|it: Result<_>| it.map(|point| made.push(point)))?;
+        Ok(made)
     }
 
     fn wants(&self, point: &Point) -> bool {

@@ -285,7 +285,7 @@ impl Events {
     /// A file that cannot be read counts as empty. That is safe, since a run with no attempt never passes.
     pub fn read(dir: &Path) -> Self {
         let file = dir.join(names::EVENTS);
-        match files::read_bytes(&file, SIZE_LIMIT) {
+        match files::read_growing(&file, SIZE_LIMIT) {
             Err(_) if matches!(file.try_exists(), Ok(false)) => Self::default(),
             read => Self::parse(&read.ok_or_log().unwrap_or_default()),
         }

@@ -1,5 +1,6 @@
 //! Adapts a command that was written for the user's folder, so that it works in the run's folder.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::compose::Composer;
@@ -10,7 +11,7 @@ use super::subject::Subject;
 use super::{PlannedPoint, Workspace};
 use crate::check::COMMANDS;
 use crate::diagnostic::{Error, Result, console};
-use crate::host::{Word, files, look};
+use crate::host::{Word, files, glob, look};
 use crate::job::{Launcher, LauncherKind, names};
 
 /// A larger file that is named by its absolute path, and lies outside the project, is `data`.
@@ -63,7 +64,7 @@ impl Composer<'_> {
     ) {
         let layout = self.layout(planned);
         for at in 1..command.len() {
-            let output = layout.as_ref().zip(output_in(command, at));
+            let output = layout.as_ref().and_then(|it| Some((it, output_in(command, at)?)));
             match output
                 .map(|(layout, (before, path))| (before, path, layout.for_output(Path::new(path))))
             {
@@ -123,8 +124,10 @@ impl Composer<'_> {
         let (job, root) = (&planned.job, &self.workspace.recipe.root);
         // `before` may bring the file, unless all that it does is to set the shell up.
         let may_come = job.before.as_ref().is_some_and(|before| !before.only_sets_up());
-        let mention = Mention::of(word, root, planned, inputs).filter(|_| !may_come);
-        if let Some(Mention { path, .. }) = mention {
+        if may_come || !self.may_name_file_of_project(word) {
+            return;
+        }
+        if let Some(Mention { path, .. }) = Mention::of(word, root, planned, inputs) {
             let path = path.display();
             self.warnings.warn_once(
                 &error!("`{path}` is in the project, but not in the run's folder")
@@ -133,6 +136,19 @@ impl Composer<'_> {
                     .hint(format!("if the program writes it, name it as `{{run}}/{path}`")),
             );
         }
+    }
+
+    /// For a large sweep, one listing of the project's folder spares a look for each word of each run.
+    fn may_name_file_of_project(&self, word: &Word) -> bool {
+        const MANY_POINTS: usize = 50;
+        let Some(text) = word.as_literal().filter(|_| self.job_software.len() >= MANY_POINTS)
+        else {
+            return true;
+        };
+        let list = || HashSet::from_iter(glob::names_in(&self.workspace.recipe.root));
+        let listed = self.cache.names_in_project.get_or_init(list);
+        let mut names = [text].into_iter().chain(text.split_once('=').map(|(_, value)| value));
+        names.any(|name| name.contains('/') || listed.contains(name))
     }
 
     /// As `object_to_second_launcher`, for one in a script, which would start a world for each rank.

@@ -72,7 +72,10 @@ impl<'a> Chain<'a> {
             }
         }
         self.open.pop();
-        self.planned.extend(points);
+        match self.planned.is_empty() {
+            true => self.planned = points,
+            false => self.planned.extend(points),
+        }
         Ok(())
     }
 

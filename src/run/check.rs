@@ -1,6 +1,7 @@
 //! Checks the plans of drafts, and shows each finding at its key in the recipe.
 
 use std::collections::HashSet;
+use std::rc::Rc;
 
 use super::compose::Composer;
 use super::{Draft, PlannedPoint, RunOptions, Workspace};
@@ -52,11 +53,15 @@ impl Composer<'_> {
         let mut beside_plans = self.findings.first().cloned();
         // The first repeats come in the order of the points.
         let firsts = drafts.iter().filter(|draft| draft.record.repeat == 1);
+        let mut previous = None;
         for ((draft, PlannedPoint { job, .. }), provided) in
             firsts.zip(planned).zip(&self.job_software)
         {
             let Draft { record, plan, dir, .. } = draft;
-            if !seen.insert(what_rules_see(draft, job)) {
+            let is_like = |(other, of_other)| looks_the_same((draft, job), (other, of_other));
+            if previous.replace((draft, job)).is_some_and(is_like)
+                || !seen.insert(what_rules_see(draft, job))
+            {
                 continue;
             }
             let environment = provided.environment.as_ref().unwrap_or(of_caller);
@@ -121,20 +126,38 @@ pub(super) fn allowed_by(job: &Job) -> Result<Vec<Rule>> {
     job.allow.iter().map(rule).collect()
 }
 
+/// The rules read the arguments of wrappers and interpreters, and of no other program.
+fn words_that_rules_see(
+    Draft { plan, may_be_script, .. }: &Draft,
+) -> impl Iterator<Item = &[Word]> {
+    let launch = &plan.launch;
+    [&launch.command].into_iter().chain(&launch.restart).map(move |command| {
+        let is_read = *may_be_script
+            || launch.restart.is_some()
+            || launch.container.is_some()
+            || COMMANDS.reads_arguments_of(&command[0].to_string());
+        &command[..if is_read { command.len() } else { 1 }]
+    })
+}
+
+/// A quick way to find that two runs are alike in `what_rules_see`, as the neighbours in a sweep mostly are.
+fn looks_the_same((a, of_a): (&Draft, &Job), (b, of_b): (&Draft, &Job)) -> bool {
+    Rc::ptr_eq(&a.plan.setup, &b.plan.setup)
+        && Rc::ptr_eq(&a.plan.launch.binding, &b.plan.launch.binding)
+        && (&a.plan.before, &a.plan.after) == (&b.plan.before, &b.plan.after)
+        && (&of_a.name, &of_a.allow, &a.findings) == (&of_b.name, &of_b.allow, &b.findings)
+        && (&a.record.request, &a.record.container) == (&b.record.request, &b.record.container)
+        && words_that_rules_see(a).eq(words_that_rules_see(b))
+}
+
 /// A digest of all that a rule can see of a run. Points that are alike in it are checked once.
 fn what_rules_see(draft: &Draft, job: &Job) -> String {
     let (Draft { plan, record, .. }, mut digest) = (draft, Digest::default());
     let launch = &plan.launch;
-    for command in [&launch.command].into_iter().chain(&launch.restart) {
-        let words = Vec::from_iter(command.iter().map(Word::to_string));
-        // The rules read the arguments of wrappers and interpreters, and of no other program.
-        let is_read = draft.may_be_script
-            || launch.restart.is_some()
-            || launch.container.is_some()
-            || COMMANDS.reads_arguments_of(&words[0]);
-        digest.add_all(&words[..if is_read { words.len() } else { 1 }]).add("");
+    for words in words_that_rules_see(draft) {
+        digest.add_all(words.iter().map(Word::to_string)).add("");
     }
-    let texts = [plan.setup.for_script(), Word::command_line(&launch.binding.words())];
+    let texts = [plan.setup.for_script().to_owned(), Word::command_line(&launch.binding.words())];
     let texts = texts.iter().chain(&plan.before).chain(&plan.after);
     digest.add_all(texts.map(|text| text.replace(&record.id, "")));
     digest.add_all(record.request.options.iter().chain(job.allow.iter()).chain([&record.job]));

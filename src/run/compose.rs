@@ -1,14 +1,14 @@
 //! Takes planned points to drafts: it builds their software, gathers each run's facts, and plans it.
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::chain::Earlier;
 use super::containers::Containers;
 use super::frozen_inputs::FrozenInputs;
-use super::gather::BindingKey;
+use super::gather::{BindingKey, LauncherKey};
 use super::subject::{JobSoftware, Subject};
 use super::unchanged::States;
 use super::{Draft, PlannedPoint, ProjectBuilder, RunOptions, Stdin, Workspace, inputs};
@@ -17,9 +17,10 @@ use crate::check::Rule;
 use crate::diagnostic::{Finding, Result, Warnings};
 use crate::execute::Submission;
 use crate::host::{Word, unique_token};
-use crate::job::{Binding, ProgramLinkage};
+use crate::job::{Binding, Launcher, ProgramLinkage, SharedSetup};
 use crate::recipe::{CommandLine, Job};
 use crate::record::{GitState, Outcome, PackageUsed, Record, Runs, note_siblings};
+use crate::site::MpiKind;
 use crate::usage;
 
 /// Drafts the runs of one call. It remembers what it has looked up, so that a sweep looks once.
@@ -59,6 +60,11 @@ pub(super) struct LookupCache {
     pub plugins: OnceCell<Option<Vec<String>>>,
     /// The last binding is kept, since neighbouring points of a sweep are mostly bound alike.
     pub last_binding: Option<(BindingKey, Rc<Binding>)>,
+    pub last_launcher: Option<(LauncherKey, Launcher, Option<MpiKind>)>,
+    /// The linkage of every program that cannot be read.
+    pub unknown_linkage: Rc<ProgramLinkage>,
+    pub names_in_project: OnceCell<HashSet<String>>,
+    pub last_setup: Rc<SharedSetup>,
     sortie: OnceCell<PathBuf>,
 }
 
@@ -144,7 +150,8 @@ impl<'a> Composer<'a> {
     /// turns, so that a slow hour of the machine does not fall on one of them.
     pub fn drafts(&mut self, planned: &[PlannedPoint], first_number: u64) -> Result<Vec<Draft>> {
         let (folder, created) = (self.workspace.runs_folder(), jiff::Timestamp::now());
-        let (mut drafts, mut numbers) = (Vec::<Draft>::new(), first_number..);
+        let (mut drafts, mut numbers) =
+            (Vec::<Draft>::with_capacity(planned.len()), first_number..);
         let mut job_software = self.job_software.clone().into_iter();
         for points in planned.chunk_by(|a, b| a.job.name == b.job.name) {
             let (job, first) = (&points[0].job, drafts.len());

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use super::compose::Composer;
 use super::inputs::{Finder, Input, InputKind};
@@ -58,6 +59,12 @@ impl Workspace<'_> {
     }
 }
 
+/// Whether `document` has `{source}` other than as the path of a file that is copied or linked.
+fn names_source(document: &Document) -> bool {
+    let is_path = |key: &str| ["inputs", "templates", "data", "stdin", "container"].contains(&key);
+    document.strings().iter().any(|(key, text)| !is_path(key) && text.contains(SOURCE))
+}
+
 /// Resolves the links in the folders above `path`, so that it matches what a scan of the source finds.
 fn in_real_folder(path: &Path) -> PathBuf {
     let real = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
@@ -77,16 +84,29 @@ impl Composer<'_> {
         }
         let mut lists: [Vec<Vec<Input>>; 2] = Default::default();
         let mut users_of_source = Vec::new();
-        for point in planned {
-            let (inputs, uses_source) = self.early_inputs(point, planned);
+        let mut of_target = (Placeholders::default(), false);
+        for (at, point) in planned.iter().enumerate() {
+            if at == 0 || !Rc::ptr_eq(&planned[at - 1].target, &point.target) {
+                let view = &point.target.view;
+                let tables = [
+                    view.toolchains(),
+                    view.document.table("build").and_then(|it| it.table("env")),
+                ];
+                let placeholders = self.workspace.with_live_source(point, &Placeholders::default());
+                of_target = (placeholders, tables.iter().flatten().any(names_source));
+            }
+            let (inputs, uses_source) = self.early_inputs(point, planned, of_target.0.clone());
+            let uses_source = uses_source || of_target.1;
             let data = inputs.iter().filter(|it| matches!(it.kind, InputKind::Data));
             self.builder.sources.data.extend(data.map(|it| in_real_folder(&it.from)));
             self.watch_data(&inputs);
             // A job's `{source}` and a build still have the folders of earlier results.
-            let keeps_results = point.job.placeholders().any(|name| name == "source")
-                || point.target.view.document.has("build");
+            let keeps_results = || {
+                point.target.view.document.has("build")
+                    || point.job.placeholders().any(|name| name == "source")
+            };
             let results =
-                self.layout(point).filter(|_| !keeps_results).map(|it| it.results.clone());
+                self.layout(point).filter(|_| !keeps_results()).map(|it| it.results.clone());
             self.builder.sources.data.extend(results.into_iter().flatten());
             users_of_source.extend(uses_source.then_some(point));
             lists[usize::from(self.allows_large_copy(point))].push(inputs);
@@ -153,9 +173,13 @@ impl Composer<'_> {
     }
 
     /// The inputs of `point` that need no build to be found, and whether its job uses the source.
-    fn early_inputs(&mut self, point: &PlannedPoint, all: &[PlannedPoint]) -> (Vec<Input>, bool) {
-        let (job, view, workspace) = (&point.job, &point.target.view, self.workspace);
-        let placeholders = workspace.with_live_source(point, &Placeholders::default());
+    fn early_inputs(
+        &mut self,
+        point: &PlannedPoint,
+        all: &[PlannedPoint],
+        placeholders: Placeholders,
+    ) -> (Vec<Input>, bool) {
+        let (job, workspace) = (&point.job, self.workspace);
         let placeholders =
             job_placeholders(point, placeholders, Path::new("{run}")).unwrap_or_default();
         let mut finder = Finder::new(workspace, point, &placeholders, None, &mut self.inputs);
@@ -175,17 +199,9 @@ impl Composer<'_> {
             inputs.extend(words.first().and_then(|program| self.script_beside(program, &inputs)));
             inputs.extend(self.modules_in_home(point, &inputs));
         }
-        let names_it = |document: &Document| {
-            let is_path =
-                |key: &str| ["inputs", "templates", "data", "stdin", "container"].contains(&key);
-            document.strings().iter().any(|(key, text)| !is_path(key) && text.contains(SOURCE))
-        };
-        let tables =
-            [view.toolchains(), view.document.table("build").and_then(|it| it.table("env"))];
         let uses_source = templates_use_source
-            || names_it(&job.document)
+            || (job.placeholders().any(|name| name == "source") && names_source(&job.document))
             || typed.iter().any(|word| word.contains(SOURCE))
-            || tables.iter().flatten().any(names_it)
             || self
                 .python_folders(point, &words, workspace.environment)
                 .iter()

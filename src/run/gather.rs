@@ -19,7 +19,7 @@ use crate::diagnostic::{Error, Finding, OkOrLog, Result, Severity};
 use crate::host::Word;
 use crate::job::{
     Binding, BindingChoice, InputCopy, Launcher, LauncherChoice, MpiInUse, ProgramLinkage,
-    Rendezvous, Setup,
+    Rendezvous, SharedSetup,
 };
 use crate::node::Topology;
 use crate::profiler::Profiling;
@@ -38,7 +38,7 @@ pub struct RunFacts {
     pub restart: Option<Vec<Word>>,
     pub before: Option<String>,
     pub after: Option<String>,
-    pub setup: Setup,
+    pub setup: Rc<SharedSetup>,
     pub linkage: Rc<ProgramLinkage>,
     /// The launcher of the command, before the binding has added its options.
     pub launcher: Launcher,
@@ -56,6 +56,10 @@ pub struct RunFacts {
 
 /// All that a binding depends on: the number of the job's software, its `bind`, its launcher and its framework.
 pub type BindingKey = (usize, Bind, Launcher, Option<Framework>);
+
+/// All that the launcher depends on, of a program that has no MPI behind it: the number of the job's software,
+/// the program's linkage, and the framework as it was found and as it was asked for.
+pub type LauncherKey = (usize, Rc<ProgramLinkage>, [Option<Framework>; 2]);
 
 impl Composer<'_> {
     /// `stdin` is the call's own standard input, if the run is to get it. `record` is told of the
@@ -77,9 +81,8 @@ impl Composer<'_> {
         let (mut launcher, mut binding) = (Launcher::default(), Rc::default());
         let (mut guards, behind) = (Vec::new(), self.behind(subject, &command, &inputs, &linkage));
         if job.launches() || names_launcher {
-            let indirect = &behind.mpi;
-            let mpi = self.mpi(subject, indirect.as_ref().map_or(&linkage, |it| &it.linkage))?;
-            launcher = self.launcher(subject, mpi.as_ref(), &linkage, indirect.as_ref())?;
+            let mpi;
+            (launcher, mpi) = self.launcher_and_mpi(subject, &linkage, behind.mpi.as_ref())?;
             if job.pack == Pack::SideBySide && !self.is_standalone {
                 launcher.find_on_path();
             }
@@ -87,7 +90,7 @@ impl Composer<'_> {
                 launcher.use_plugin(plugin);
             }
             if self.needs_one_world(subject) && linkage.mpi != Some(MpiKind::CrayMpich) {
-                guards = launcher.guards(linkage.pmi, mpi.as_ref().map(|mpi| mpi.kind));
+                guards = launcher.guards(linkage.pmi, mpi);
                 self.object_to_hidden_launcher(subject, &behind)?;
             }
             binding = self.binding(subject, &launcher)?;
@@ -128,6 +131,17 @@ impl Composer<'_> {
             let found =
                 python_folders.into_iter().chain(own).filter_map(|it| self.path_of(it, copy));
             setup.python_path = indexmap::IndexSet::<_>::from_iter(found).into_iter().collect();
+        }
+        // uv would point the user's own environment at the run's copy.
+        let has_project = layout.as_ref().is_some_and(|it| it.top.join("pyproject.toml").exists());
+        if has_project && !setup.sets("UV_NO_SYNC") {
+            setup.set("UV_NO_SYNC", Word::literal("1"));
+        }
+        if **self.cache.last_setup != setup {
+            self.cache.last_setup = SharedSetup::new(setup);
+        }
+        let setup = Rc::clone(&self.cache.last_setup);
+        if !self.is_standalone {
             sortie = Some(self.frozen_sortie()?);
             copies = self.copies_of(planned, &inputs, record)?;
             let commands =
@@ -153,10 +167,6 @@ impl Composer<'_> {
         findings.extend(self.note_python(subject, &choice, record));
         if let Some(layout) = &layout {
             self.guard_project(planned, layout, (&command, has_import_path), record)?;
-            // uv would point the user's own environment at the run's copy.
-            if layout.top.join("pyproject.toml").exists() && !setup.sets("UV_NO_SYNC") {
-                setup.set("UV_NO_SYNC", Word::literal("1"));
-            }
         }
         let commands = [&mut command].into_iter().chain(&mut restart);
         let rendezvous =
@@ -230,6 +240,28 @@ impl Composer<'_> {
             && job.launches()
             && !is_allowed
             && self.workspace.recipe.builtin_job.is_none()
+    }
+
+    fn launcher_and_mpi(
+        &mut self,
+        subject: &Subject,
+        linkage: &Rc<ProgramLinkage>,
+        indirect: Option<&IndirectMpi>,
+    ) -> Result<(Launcher, Option<MpiKind>)> {
+        let frameworks = [subject.planned.framework, subject.planned.job.shape.framework];
+        if let Some(((number, of_last, same), launcher, mpi)) = &self.cache.last_launcher
+            && (*number, *same) == (subject.software_number, frameworks)
+            && Rc::ptr_eq(of_last, linkage)
+            && indirect.is_none()
+        {
+            return Ok((launcher.clone(), *mpi));
+        }
+        let mpi = self.mpi(subject, indirect.map_or(linkage, |it| &it.linkage))?;
+        let launcher = self.launcher(subject, mpi.as_ref(), linkage, indirect)?;
+        let (key, mpi) =
+            ((subject.software_number, Rc::clone(linkage), frameworks), mpi.map(|it| it.kind));
+        self.cache.last_launcher = indirect.is_none().then(|| (key, launcher.clone(), mpi));
+        Ok((launcher, mpi))
     }
 
     fn launcher(

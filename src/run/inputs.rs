@@ -1,5 +1,6 @@
 //! The files that a job wants in its run's folder.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
@@ -44,7 +45,7 @@ pub struct Finder<'a> {
     /// The job's placeholders, which fill the text of templates.
     placeholders: &'a Placeholders,
     /// The placeholders in paths. Each input is frozen by itself, so here `{source}` is the live folder.
-    of_paths: Placeholders,
+    of_paths: Cow<'a, Placeholders>,
     environment: &'a Environment,
     frozen: &'a mut FrozenInputs,
 }
@@ -58,7 +59,14 @@ impl<'a> Finder<'a> {
         environment: Option<&'a Environment>,
         frozen: &'a mut FrozenInputs,
     ) -> Self {
-        let of_paths = workspace.with_live_source(planned, placeholders);
+        let job = &planned.job;
+        let entries = job.files().into_iter().flat_map(|(_, list)| list.iter());
+        let mut texts =
+            entries.flat_map(|it| [&it.from].into_iter().chain(&it.to)).chain(&job.stdin);
+        let of_paths = match texts.any(|text| text.contains("{source}")) {
+            true => Cow::Owned(workspace.with_live_source(planned, placeholders)),
+            false => Cow::Borrowed(placeholders),
+        };
         let environment = environment.unwrap_or(workspace.environment);
         Self { workspace, planned, placeholders, of_paths, environment, frozen }
     }
@@ -110,8 +118,8 @@ impl<'a> Finder<'a> {
         may_lack: bool,
     ) -> Result<Option<PathBuf>> {
         let Some(given) = given else {
-            let place = self.planned.job.document.locate(&["stdin"]);
-            return self.stdin(inputs, may_lack).map_err(|error| error.at(place));
+            let document = &self.planned.job.document;
+            return self.stdin(inputs, may_lack).map_err(|it| it.at(document.locate(&["stdin"])));
         };
         inputs.push(Input::new(given.path.clone(), names::STDIN.into(), InputKind::Copy));
         Ok(Some(names::STDIN.into()))

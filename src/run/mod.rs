@@ -197,6 +197,8 @@ impl<'a> Workspace<'a> {
         self.mention_repeats(&drafts, &self.runs_in_dry_run(), true);
         submit::announce(self, drafts.iter().map(|draft| &draft.record), true);
         pack::announce(&drafts);
+        // The command is about to end, and freeing thousands of points would only delay that.
+        std::mem::forget(planned);
         Ok(drafts)
     }
 

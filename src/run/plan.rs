@@ -158,8 +158,9 @@ impl Workspace<'_> {
     ) -> Result<Vec<PlannedPoint>> {
         let mut targets = HashMap::<_, (Rc<BuildTarget>, AllocationUse)>::new();
         let flags = self.own_flags.as_ref().unwrap_or(&sweep.shape);
-        let (mut planned, mut programs) = (Vec::new(), PythonPrograms::default());
-        for (point, mut job) in view.points(name, sweep)? {
+        let (points, mut programs) = (view.points(name, sweep)?, PythonPrograms::default());
+        let mut planned = Vec::with_capacity(points.len());
+        for (point, mut job) in points {
             if let Some(container) = self.site.container.as_ref().filter(|_| job.image().is_some())
             {
                 job.load_first(&container.modules);
@@ -186,7 +187,7 @@ impl Workspace<'_> {
                     if let Some(rerun) = &self.rerun {
                         target.toolchain.earlier_modules = rerun.modules_at(&point);
                     }
-                    (Rc::new(target), allocation)
+                    targets.entry(key).or_insert((Rc::new(target), allocation)).clone()
                 }
             };
             if let Some(program) = python.as_ref().filter(|_| target.request.workers > 0) {
@@ -194,7 +195,6 @@ impl Workspace<'_> {
                 require_one_world(program, &target.request, self.site.has_slurm())
                     .map_err(|error| error.at(place))?;
             }
-            targets.insert(key, (Rc::clone(&target), allocation.clone()));
             planned.push(PlannedPoint {
                 framework: framework_of(&job, python.as_deref()),
                 python,

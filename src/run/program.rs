@@ -22,16 +22,18 @@ impl Composer<'_> {
     ) -> Result<Rc<ProgramLinkage>> {
         let (job, software) = (&subject.planned.job, subject.software);
         let (Some(environment), Some(name)) = (subject.environment, command[0].as_literal()) else {
-            return Ok(Rc::default());
+            return Ok(Rc::clone(&self.cache.unknown_linkage));
         };
         // In a container, only a relative path means a file of the host.
         if job.image().is_some() && (name.starts_with('/') || !name.contains('/')) {
-            return Ok(Rc::default());
+            return Ok(Rc::clone(&self.cache.unknown_linkage));
         }
         let Some((path, origin)) =
             locate(name, inputs, software, environment, self.base_of_command())
         else {
-            return self.report_missing(subject, name).map(|()| Rc::default());
+            return self
+                .report_missing(subject, name)
+                .map(|()| Rc::clone(&self.cache.unknown_linkage));
         };
         let entered = software.setup.python.as_ref();
         let entered = entered.filter(|_| job.python.is_some() || software.python.is_some());

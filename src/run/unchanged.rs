@@ -14,7 +14,7 @@ use crate::build::is_volatile;
 use crate::diagnostic::text::one_line;
 use crate::diagnostic::{OkOrLog, Result, console};
 use crate::host::{Digest, Environment, Word, files, look, secrets};
-use crate::job::{ProgramLinkage, Setup};
+use crate::job::{ProgramLinkage, SharedSetup};
 use crate::python::PythonUsed;
 use crate::record::{Events, Note, Record, Run, WatchKind, Watched};
 use crate::slurm::tasks::NARROWED;
@@ -39,7 +39,7 @@ pub(super) struct Uses<'a> {
     pub commands: &'a [&'a [Word]],
     /// The texts of `before` and `after`.
     pub bash: &'a [&'a str],
-    pub setup: &'a Setup,
+    pub setup: &'a SharedSetup,
     /// The programs that the command's scripts name.
     pub programs: &'a [PathBuf],
 }
@@ -73,9 +73,9 @@ impl Composer<'_> {
         record: &mut Record,
     ) -> Result<()> {
         let Uses { commands, bash, setup, .. } = *uses;
-        let lines = commands.iter().map(|words| Word::command_line(*words));
-        let mut text = Vec::from_iter(lines.chain([setup.for_script()]));
-        text.extend(bash.iter().copied().chain(templates(inputs)).map(str::to_owned));
+        let lines = Vec::from_iter(commands.iter().map(|words| Word::command_line(*words)));
+        let mut text = Vec::from_iter(lines.iter().map(String::as_str).chain([setup.for_script()]));
+        text.extend(bash.iter().copied().chain(templates(inputs)));
         let (sources, folders) = self.watch_sources(&text.join("\n"))?;
         record.holds.extend(folders);
         record.watched.extend(sources.into_iter().chain(self.watch_data(inputs)));

@@ -161,13 +161,18 @@ pub fn escaped_output(path: &Path) -> Option<String> {
 /// The `#SBATCH` lines for `options`, whose values hold no line break.
 pub fn directives(options: &[String]) -> String {
     let is_special = |c: char| c.is_whitespace() || "\"'\\#".contains(c);
-    let line = |option: &String| match option.split_once('=') {
-        Some((name, value)) if value.contains(is_special) && !name.contains(is_special) => {
-            format!("#SBATCH {name}=\"{}\"\n", value.replace('\\', r"\\").replace('"', "\\\""))
+    let mut lines = String::with_capacity(512);
+    for option in options {
+        let is_plain = matches!(crate::host::shell::quote(option), std::borrow::Cow::Borrowed(_));
+        match option.split_once('=').filter(|_| !is_plain) {
+            Some((name, value)) if value.contains(is_special) && !name.contains(is_special) => {
+                let value = value.replace('\\', r"\\").replace('"', "\\\"");
+                lines.extend(["#SBATCH ", name, "=\"", &value, "\"\n"]);
+            }
+            _ => lines.extend(["#SBATCH ", option, "\n"]),
         }
-        _ => format!("#SBATCH {option}\n"),
-    };
-    options.iter().map(line).collect()
+    }
+    lines
 }
 
 /// Whether the variable `name` silently beats a script's own options, or describes another job.

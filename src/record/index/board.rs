@@ -9,7 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{FOLDER, number_of, stamp_of};
+use super::{FOLDER, number_of};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, Readers, files, unique_token};
 
@@ -41,7 +41,7 @@ fn place_of(dir: &Path) -> usize {
 }
 
 fn short_stamp(folder: &std::fs::Metadata) -> String {
-    Digest::default().add(stamp_of(folder)).short()
+    Digest::default().add(files::stamp_of(folder)).short()
 }
 
 /// In a folder that a group shares, another user could put a link or a pipe in the file's place.

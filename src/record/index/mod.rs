@@ -15,7 +15,6 @@ mod board;
 mod page;
 
 use std::collections::{BTreeMap, HashMap};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -125,7 +124,7 @@ impl Resting {
                 let has_changed = |it: &Listed| board.mark(&it.dir) != before.mark(&it.dir);
                 for (number, runs) in by_page(&listed) {
                     if runs.iter().copied().any(has_changed) {
-                        read_page(&board, number, &runs, u64::MAX, &mut |_, _, _| {});
+                        read_page(&board, number, &runs, u64::MAX, |_, _, _| {});
                     }
                 }
             }
@@ -147,7 +146,7 @@ pub(super) fn read(
     let mut numbers = Vec::from_iter(listed.iter().map(|it| number_of(&it.dir).unwrap_or(0)));
     let first_latest = *numbers.select_nth_unstable(listed.len() - LATEST).1;
     for (number, runs) in by_page(listed) {
-        read_page(&board, number, &runs, first_latest, &mut |dir, run, rest| {
+        read_page(&board, number, &runs, first_latest, |dir, run, rest| {
             resting.runs.extend(rest.map(|rest| (dir.to_owned(), rest)));
             take(dir, run);
         });
@@ -170,7 +169,7 @@ fn read_page(
     number: u64,
     runs: &[&Listed],
     first_latest: u64,
-    take: &mut dyn FnMut(&Path, Result<Run>, Option<Rest>),
+    mut take: impl FnMut(&Path, Result<Run>, Option<Rest>),
 ) {
     let file = board.folder.join(FOLDER).join(number.to_string());
     let (mut stored, mut page) = (Page::read(&file), Page::default());
@@ -208,7 +207,7 @@ fn look_at(
     known: Option<(Entry, Vec<u8>)>,
 ) -> Result<(Run, Entry, Vec<u8>)> {
     let file = dir.join(names::RECORD);
-    let stamp = file.metadata().ok().map(|it| stamp_of(&it));
+    let stamp = file.metadata().ok().map(|it| files::stamp_of(&it));
     let text = match known {
         Some((entry, text)) if stamp.is_some() && entry.stamp == stamp => text,
         _ => files::read_bytes(&file, files::LARGEST_JSON)?,
@@ -216,12 +215,6 @@ fn look_at(
     let run = Run::parse(dir, &text)?;
     let entry = Entry { mark, stamp, rest: Rest::of(&run) };
     Ok((run, entry, text))
-}
-
-/// A text that changes whenever the file or folder does.
-fn stamp_of(file: &std::fs::Metadata) -> String {
-    let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
-    format!("{} {} {times:?}", file.ino(), file.len())
 }
 
 /// Removes the index of a project's `folder`, which holds copies of records.

@@ -154,8 +154,8 @@ impl Composer<'_> {
         point: &PlannedPoint,
         inputs: &[Input],
     ) -> Vec<Input> {
-        let is_home = !self.is_standalone && self.holds_home(&self.builder.real_root());
-        let files = point.python.iter().filter(|_| is_home).flat_map(|it| &it.code.files);
+        let is_home = |_: &_| !self.is_standalone && self.holds_home(&self.builder.real_root());
+        let Some(program) = point.python.as_ref().filter(is_home) else { return Vec::new() };
         let base = self.base_of_command();
         let real_base = base.canonicalize().unwrap_or(base.to_owned());
         let input = |file: &PathBuf| {
@@ -164,7 +164,7 @@ impl Composer<'_> {
             (is_new && is_downward(to))
                 .then(|| Input::new(file.clone(), to.to_owned(), InputKind::Copy))
         };
-        files.filter_map(input).collect()
+        program.code.files.iter().filter_map(input).collect()
     }
 }
 

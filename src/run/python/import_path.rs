@@ -1,7 +1,7 @@
 //! The folders from which Python imports the project's modules. A job gets those of the
 //! frozen source, ahead of any way to the checkout itself.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -22,8 +22,8 @@ const LARGEST_PATH_FILE: u64 = 1 << 20;
 /// What has been found of Python's installations, for all the runs of a call.
 #[derive(Default)]
 pub(in crate::run) struct Installs {
-    /// The prefixes to search, by `PATH` and by whether the job has a build.
-    prefixes: HashMap<(String, bool), Vec<PathBuf>>,
+    /// The editable installs under the usual prefixes, by `PATH` and by whether the job has a build.
+    usual: BTreeMap<(String, bool), Vec<PathBuf>>,
     /// The editable installs under each prefix.
     folders: HashMap<PathBuf, Vec<PathBuf>>,
 }
@@ -69,18 +69,20 @@ impl Composer<'_> {
         });
         let searched = environment.get("PYTHONPATH").into_iter().flat_map(std::env::split_paths);
         let searched = searched.filter(|folder| folder.is_absolute());
-        let texts =
-            job.document.strings().into_iter().filter(|(key, _)| ["before", "after"].contains(key));
+        let has_bash = job.before.is_some() || job.after.is_some();
+        let texts = has_bash.then(|| job.document.strings()).into_iter().flatten();
+        let texts = texts.filter(|(key, _)| ["before", "after"].contains(key));
         let texts =
             texts.map(|(_, text)| text.to_owned()).chain(command.iter().map(Word::to_string));
-        let mut prefixes: Vec<PathBuf> = texts.flat_map(|text| prefixes_named_in(&text)).collect();
-        let mut known = self.cache.python_installs.borrow_mut();
+        let named = texts.filter(|it| it.contains("/bin/")).flat_map(|it| prefixes_named_in(&it));
+        let Installs { usual, folders: known } = &mut *self.cache.python_installs.borrow_mut();
+        let mut under =
+            |prefix| known.entry(prefix).or_insert_with_key(|it| editable_installs(it)).clone();
+        let mut installed = Vec::from_iter(named.flat_map(&mut under));
         let key = (environment.get("PATH").unwrap_or_default().to_owned(), is_built);
-        let find = || usual_prefixes(environment, (!is_built).then_some(&root));
-        prefixes.extend(known.prefixes.entry(key).or_insert_with(find).iter().cloned());
-        let installed = prefixes.into_iter().flat_map(|prefix| {
-            known.folders.entry(prefix).or_insert_with_key(|it| editable_installs(it)).clone()
-        });
+        let prefixes = || usual_prefixes(environment, (!is_built).then_some(&root));
+        let find = || prefixes().into_iter().flat_map(under).collect();
+        installed.extend_from_slice(usual.entry(key).or_insert_with(find));
         let mut folders = Vec::from_iter(first);
         for folder in searched.chain(installed).filter_map(|it| in_source(&it)) {
             folders.extend((!folders.contains(&folder)).then_some(folder));

@@ -1,6 +1,6 @@
 //! Finds the Python program that a job's command starts: directly, through a launcher or in a script.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -42,7 +42,13 @@ pub struct PythonProgram {
 
 /// The programs that have been read in one call. The points of a sweep mostly share one.
 #[derive(Default)]
-pub(in crate::run) struct PythonPrograms(HashMap<String, Rc<PythonProgram>>);
+pub(in crate::run) struct PythonPrograms {
+    read: HashMap<String, Rc<PythonProgram>>,
+    /// Where each name is on the caller's path, and whether that file is a script.
+    on_path: BTreeMap<String, Option<(PathBuf, bool)>>,
+    /// What `own_console_script` has found, by its arguments.
+    own_scripts: BTreeMap<(String, Option<String>), Option<Entry>>,
+}
 
 /// What a command and its scripts start.
 #[derive(Default)]
@@ -68,23 +74,26 @@ impl Workspace<'_> {
         of_uv.iter().filter(|_| job.image().is_none()).try_for_each(|it| require_lock(it, base))?;
         let words = Vec::from_iter(words.iter().map(|word| word.expand(self.environment)));
         let mut starts = Starts::default();
-        self.find_starts(&words, base, 0, &mut starts);
+        self.find_starts(&words, base, 0, &mut starts, known);
         // A program of the lock's environment is not on the caller's path.
         if let Some(name) = words.first().filter(|_| of_uv.is_some() && starts.all.is_empty()) {
             let entry = Some(Entry::Module(name.clone()));
             starts.all.push(Start { at: 0, starter: name.clone(), entry, launcher: None });
+        }
+        if starts.all.is_empty() {
+            return Ok(None);
         }
         let entries = Vec::from_iter(starts.all.iter().map(|it| (&it.starter, &it.entry)));
         let launchers = starts.all.iter().flat_map(|it| &it.launcher);
         let of_launcher = Vec::from_iter(launchers.map(|it| &it.given));
         let around = (&of_uv, &starts.of_uv, starts.has_other_programs, starts.is_in_script);
         let key = format!("{entries:?} {of_launcher:?} {around:?} {}", starts.scripts);
-        if !known.0.contains_key(&key) {
+        if !known.read.contains_key(&key) {
             let of_uv = of_uv.or(starts.of_uv.take());
             let Some(program) = self.read(starts, base) else { return Ok(None) };
-            known.0.insert(key.clone(), Rc::new(PythonProgram { of_uv, ..program }));
+            known.read.insert(key.clone(), Rc::new(PythonProgram { of_uv, ..program }));
         }
-        Ok(known.0.get(&key).cloned())
+        Ok(known.read.get(&key).cloned())
     }
 
     /// The command, in which a placeholder that needs the build or the request stands for itself.
@@ -103,7 +112,14 @@ impl Workspace<'_> {
         own.into_iter().flatten().chain(typed).collect()
     }
 
-    fn find_starts(&self, words: &[String], base: &Path, depth: usize, starts: &mut Starts) {
+    fn find_starts(
+        &self,
+        words: &[String],
+        base: &Path,
+        depth: usize,
+        starts: &mut Starts,
+        known: &mut PythonPrograms,
+    ) {
         let own = words.iter().skip_while(|word| shell::is_assignment(word));
         let mut own = Vec::from_iter(own.map(Word::literal));
         starts.of_uv = without_uv(&mut own).or(starts.of_uv.take());
@@ -125,17 +141,23 @@ impl Workspace<'_> {
             return starts.all.push(start);
         }
         let is_shell = COMMANDS.shells.has(name_of(program));
-        let file = match rest.iter().find(|word| !word.starts_with('-')) {
-            Some(script) if is_shell => Some(base.join(script)),
-            _ if program.contains('/') => Some(base.join(program)),
-            _ => self.environment.which(program),
+        let examined = |file: PathBuf| {
+            let is_script = is_shell || files::is_script(&file);
+            (file, is_script)
         };
+        let search = || self.environment.which(program).map(examined);
+        let (file, is_script) = match rest.iter().find(|word| !word.starts_with('-')) {
+            Some(script) if is_shell => Some(examined(base.join(script))),
+            _ if program.contains('/') => Some(examined(base.join(program))),
+            _ => known.on_path.entry(program.into()).or_insert_with(search).clone(),
+        }
+        .unzip();
         let inline = rest.windows(2).find(|it| it[0].starts_with('-') && it[0].ends_with('c'));
         let is_housekeeping = COMMANDS.is_housekeeping(name_of(program));
         let text = match inline.filter(|_| is_shell) {
             _ if is_housekeeping => return,
             Some(pair) => Some(pair[1].clone()),
-            None => file.as_ref().filter(|it| is_shell || files::is_script(it)).and_then(|file| {
+            None => file.as_ref().filter(|_| is_script == Some(true)).and_then(|file| {
                 let bytes = files::read_bytes(file, LARGEST_SCRIPT).ok_or_log()?;
                 Some(String::from_utf8_lossy(&bytes).into_owned())
             }),
@@ -145,7 +167,11 @@ impl Workspace<'_> {
             first_line.is_some_and(|line| line.split_whitespace().any(|it| is_it(name_of(it))))
         };
         let is_python = named(&|it| COMMANDS.is_python(it));
-        let own = self.own_console_script(program, text.as_deref().filter(|_| is_python));
+        let installed = text.clone().filter(|_| is_python);
+        let find =
+            |(_, text): &(_, Option<String>)| self.own_console_script(program, text.as_deref());
+        let own =
+            known.own_scripts.entry((program.into(), installed)).or_insert_with_key(find).clone();
         if is_python || own.is_some() || KNOWN.project.test_runners.has(program) {
             // An environment's `bin` holds installed programs, whose work lies in their packages.
             let is_installed = |file: &PathBuf| file.with_file_name("python").exists();
@@ -166,7 +192,7 @@ impl Workspace<'_> {
                 starts.scripts += &format!("{text}\n");
                 commands_in(text)
                     .iter()
-                    .for_each(|it| self.find_starts(it, base, depth + 1, starts))
+                    .for_each(|it| self.find_starts(it, base, depth + 1, starts, known))
             }
             // A word such as `set` or `fi` names no program.
             _ => starts.has_other_programs |= file.is_some() || program.contains('$'),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{assert_passed, assert_state, file_of, text};
+use super::{assert_passed, assert_state, file_of, text, wait_for_output};
 use crate::support::{Cluster, Sandbox, require, wait_until};
 
 /// `gate` passes only once its folder has the file `open`.
@@ -15,6 +15,8 @@ command = "true"
 [job.gate]
 command = "test -e open"
 launch = false
+[job.wait]
+command = "bash -c 'echo ready; sleep 600'"
 [job.pair]
 command = "echo value = 1"
 vars.n = 0
@@ -50,13 +52,15 @@ fn calls(sandbox: &Sandbox, words: &str) -> usize {
     let script = format!("strace -fy -s0 -o ../calls sortie {words} >/dev/null || (($? == 1))");
     sandbox.bash(&script).success();
     let home = sandbox.sortie_home().to_str().unwrap();
-    sandbox.read("../calls").lines().filter(|line| line.contains(home)).count()
+    // Only a build without optimisation checks each descriptor as it closes it.
+    let is_counted = |line: &&str| line.contains(home) && !line.contains("F_GETFD");
+    sandbox.read("../calls").lines().filter(is_counted).count()
 }
 
 #[track_caller]
 fn assert_calls_below(sandbox: &Sandbox, most: usize, words: &str) {
     let counted = calls(sandbox, words);
-    assert!(counted < most, "{counted} calls for `{words}`:\n{}", sandbox.read("../calls"));
+    assert!(counted < most, "{counted} calls for `{words}`");
 }
 
 /// The run `id` as the list of all runs has it.
@@ -89,7 +93,8 @@ fn a_command_reads_only_the_runs_that_it_is_about_or_that_may_have_changed() {
     for words in ["status", "status --json", "status --all", "status fill", "compare fill~1"] {
         assert_calls_below(&sandbox, 200, words);
     }
-    assert_calls_below(&sandbox, 1000, "run fill");
+    calls(&sandbox, "run fill");
+    assert!(!sandbox.read("../calls").contains("/fill-77"), "a new run has read the old ones");
     assert_calls_below(&sandbox, 200, "status");
     assert_eq!(sandbox.runs("status").len(), 404);
 }
@@ -190,7 +195,7 @@ fn runs_that_wait_in_the_queue_are_not_read_until_they_leave_it() {
     sandbox.recipe(RECIPE);
     let runs = sandbox.runs("run fill --repeat 200 --detach --sbatch=--hold");
     let job = |at: usize| text(&runs[at]["scheduler_id"]);
-    assert_calls_below(&sandbox, 100, "status fill-7");
+    assert_calls_below(&sandbox, 60, "status fill-7");
     assert_state(&listed(&sandbox, "fill-1"), "pending", "held");
     for words in ["status", "status --json", "status --all", &format!("status {}", job(9))] {
         assert_calls_below(&sandbox, 300, words);
@@ -205,6 +210,11 @@ fn runs_that_wait_in_the_queue_are_not_read_until_they_leave_it() {
     let resumed = listed(&sandbox, "fill-2");
     assert_state(&resumed, "pending", "held");
     assert_ne!(resumed["scheduler_id"], job(1));
+    let running = sandbox.one("run wait --detach");
+    wait_for_output(&running, "ready");
+    let status = format!("status {}", text(&running["id"]));
+    assert_state(&sandbox.one(&status), "running", "");
+    assert_calls_below(&sandbox, 60, &status);
     sandbox.call("cancel --all").success();
     sandbox.ended("");
     assert_calls_below(&sandbox, 300, "status --all");
