@@ -1,10 +1,12 @@
 //! Runs, for a terminal.
 
+use std::path::PathBuf;
+
 use super::{Table, joined, or_dash};
 use crate::diagnostic::text::{one_line, shortened};
 use crate::host::shell;
 use crate::recipe::Scalar;
-use crate::record::{Record, Run, RunState};
+use crate::record::{Events, Record, Run, RunState};
 use crate::shape::TimeLimit;
 
 pub fn run_table(runs: &[&Run]) -> Table {
@@ -40,6 +42,23 @@ pub(super) fn results(record: &Record) -> String {
     joined(parts.chain(record.brief_remarks_on_script()).chain(rules), "; ")
 }
 
+/// The runs whose results it took, and which of them have been resumed since.
+fn earlier_runs(run: &Run) -> String {
+    const MOST_NAMED: usize = 3;
+    let started =
+        std::cell::LazyCell::new(|| Some(Events::read(&run.dir).attempts.last()?.time.start));
+    let name = |dir: &PathBuf| {
+        let has_changed = started.is_some() && Events::read(dir).resumed_at > *started;
+        let remark = if has_changed { " as it was before it was resumed" } else { "" };
+        format!("{}{remark}", dir.file_name().unwrap_or_default().display())
+    };
+    let of_job = |(job, dirs): (&String, &Vec<PathBuf>)| match dirs.len() {
+        ..=MOST_NAMED => joined(dirs.iter().map(name), ", "),
+        many => format!("{many} runs of {job}"),
+    };
+    joined(run.record.earlier_runs.iter().map(of_job), ", ")
+}
+
 pub fn run_details(run: &Run) -> String {
     let (record, outcome) = (&run.record, &run.record.outcome);
     let style = record.style();
@@ -57,6 +76,7 @@ pub fn run_details(run: &Run) -> String {
         ("metrics", Some(joined(record.metric_labels(), ", "))),
         ("checked", (outcome.state == RunState::Passed).then(|| record.checked_label())),
         ("command", Some(shell::join(&record.command))),
+        ("uses", Some(earlier_runs(run))),
         ("until", record.goal().map(|goal| goal.to_string())),
         ("restart", (outcome.went_on == Some(true)).then(|| shell::join(&record.restart))),
         ("site", Some(joined([&record.site].into_iter().chain(&record.request.partition), ", "))),

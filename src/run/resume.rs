@@ -3,11 +3,14 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use indexmap::IndexSet;
+
 use super::revise::{self, ResumeOptions, rebuild_hint};
 use super::unchanged::changed_variable;
 use crate::build::Store;
 use crate::build::clean::is_unfinished;
-use crate::diagnostic::{Context, Error, Result, console};
+use crate::diagnostic::text::count;
+use crate::diagnostic::{Context, Error, OkOrLog, Result, console};
 use crate::execute;
 use crate::host::shell::quote_path;
 use crate::host::{Digest, Environment, Lock, files, unique_token};
@@ -42,6 +45,7 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], options: &ResumeOptions) -> Re
     };
     let mut resumed = chosen.to_vec();
     resumed.retain(|index| has_failed(&runs[*index]) || execute::is_deferred(&runs[*index]));
+    leave_out_blocked(&mut resumed, runs)?;
     let resumed_runs = || resumed.iter().map(|index| &runs[*index]);
     let failed = || resumed_runs().filter(|run| has_failed(run));
     require_originals(&Vec::from_iter(resumed_runs()))?;
@@ -68,6 +72,54 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], options: &ResumeOptions) -> Re
     }
     execute::refresh(runs, environment);
     Ok(resumed)
+}
+
+/// Takes out of `resumed` each run that would be cancelled at once, since one that it depends on has
+/// failed and is not resumed. Fails if that leaves none.
+fn leave_out_blocked(resumed: &mut Vec<usize>, runs: &[Run]) -> Result<()> {
+    let mut going = HashSet::<_>::from_iter(resumed.iter().map(|at| &runs[*at].dir));
+    let sweeps = HashSet::<_>::from_iter(resumed.iter().map(|at| &runs[*at].record.sweep));
+    let has_failed = |dir: &Path| {
+        let run = Run::open(dir).ok_or_log()?;
+        // One that has failed only beside its siblings is judged again once they have run.
+        let is_open = run.state_alone() == RunState::Passed && sweeps.contains(&run.record.sweep);
+        Some(!is_open && !run.state().is_active() && run.state() != RunState::Passed)
+    };
+    let (mut known, mut blocked, mut causes) = (HashMap::new(), Vec::new(), IndexSet::new());
+    resumed.retain(|at| {
+        let run = &runs[*at];
+        let others = run.record.dependencies.iter().filter(|dir| !going.contains(dir));
+        let failed = others
+            .filter(|dir| *known.entry(*dir).or_insert_with(|| has_failed(dir)) == Some(true));
+        let failed = Vec::from_iter(failed.filter_map(|dir| dir.file_name()?.to_str()));
+        if failed.is_empty() || !run.has_ended() {
+            return true;
+        }
+        causes.extend(failed);
+        going.remove(&run.dir);
+        blocked.push(run.id());
+        false
+    });
+    let Some(first) = blocked.first() else { return Ok(()) };
+    let more =
+        (blocked.len() > 1).then(|| format!(" and {}", count(blocked.len() - 1, "more run")));
+    let error = error!(
+        "{first}{} cannot be resumed before {} has passed",
+        more.unwrap_or_default(),
+        causes[0]
+    )
+    .hint(match causes.len() + blocked.len() {
+        ..=8 => {
+            let all = IndexSet::<_>::from_iter(causes.iter().chain(&blocked).copied());
+            format!("resume them together, with `sortie resume {}`", Vec::from_iter(all).join(" "))
+        }
+        _ => "name the earlier jobs too, to resume them together".into(),
+    });
+    if resumed.is_empty() {
+        return Err(error);
+    }
+    console::warn(&error);
+    Ok(())
 }
 
 /// Reads the runs again under the lock, so that two callers cannot both find that a run has ended.

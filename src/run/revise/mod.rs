@@ -127,6 +127,14 @@ impl Reviser<'_> {
         let goal_of = |run: &Run| today.as_ref().map_or(Ok(None), |it| goal::new_goal(run, it));
         let mut concerned = Vec::new();
         for run in members {
+            if run.record.goal().is_some()
+                && today.as_ref().is_some_and(|it| it.find(run).is_none())
+            {
+                console::note_once(format!(
+                    "the recipe's `{}` no longer has the point of each run, so those keep their goals; a goal that `vary` sets cannot be raised, but one in `cases` can",
+                    run.record.job
+                ));
+            }
             // Today's recipe comes whole with `--rebuild`, whatever its goal.
             let goal =
                 if self.options.rebuild && is_unfinished(run) { None } else { goal_of(run)? };
@@ -225,16 +233,18 @@ impl Reviser<'_> {
             )
             .hint(format!("wait for it, or end it with `sortie cancel {}`", quote(user.id()))));
         }
-        if let Some(user) = users.last() {
+        users.retain(|user| user.state() == RunState::Passed);
+        if let Some(user) = users.iter().max_by_key(|user| user.record.created) {
             let more = (users.len() > 1)
-                .then(|| format!(", as do {}", count(users.len() - 1, "other run")));
+                .then(|| format!(", like {}", count(users.len() - 1, "other run")));
+            let from = if first.record.sweep_size > 1 { &first.record.job } else { used(user) };
             console::note(format!(
                 "{} rests on what {} had at its old goal{}; once that has passed again, `sortie run {} --from {}` uses its new results",
                 user.id(),
                 used(user),
                 more.unwrap_or_default(),
                 quote(&user.record.job),
-                quote(used(user))
+                quote(from)
             ));
         }
         Ok(())

@@ -154,6 +154,9 @@ fn a_task_waits_for_its_own_counterpart_and_a_later_job_for_all() {
         states(&sandbox.ended("last")),
         "failed passed passed cancelled passed passed cancelled"
     );
+    sandbox.call("resume c").status(2).says("c-7 cannot be resumed before b-4 has passed");
+    sandbox.call("resume b c").status(2).says("`sortie resume a-1 b-4 c-7`");
+    sandbox.call("status b-5").says("uses      a-2\n");
     for unmet in [&runs[3], &runs[6]] {
         assert!(
             !std::fs::read_to_string(file_of(unmet, "job.events")).unwrap().contains("started")
