@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 
 use super::profiler_summary::ProfilerSummary;
-use super::{Outcome, ProgramUsed, Record, RunState, WatchKind};
-use crate::diagnostic::{Finding, OkOrLog, Result};
+use super::{Events, Outcome, ProgramUsed, Record, RunState, WatchKind};
+use crate::diagnostic::{Finding, OkOrLog, Result, console};
 use crate::host::files;
 use crate::host::shell::quote_path;
 use crate::job::names;
@@ -97,6 +97,25 @@ impl Run {
     /// Why a run that depends on this one did not start.
     pub fn as_unmet_dependency(&self) -> String {
         format!("it did not start, because {} did not pass", self.id())
+    }
+
+    /// Whether the run in `earlier`, whose results this one took, has been resumed since.
+    pub fn is_outdated_by(&self, earlier: &Path) -> bool {
+        Events::read(earlier).resumed_at.is_some_and(|resumed| {
+            Events::read(&self.dir).attempts.last().is_some_and(|own| resumed > own.time.start)
+        })
+    }
+
+    /// Warns if one of `runs`, whose results are about to be used, rests on results that are no more.
+    pub fn warn_of_outdated<'a>(runs: impl Iterator<Item = &'a Self>) {
+        let mut outdated = runs.filter_map(|run| {
+            let mut earlier = run.record.earlier_runs.values().flatten();
+            Some((run, earlier.find(|dir| run.is_outdated_by(dir))?.file_name()?.display()))
+        });
+        let Some((run, earlier)) = outdated.next() else { return };
+        let (id, job) = (run.id(), crate::host::shell::quote(&run.record.job));
+        let warning = error!("{id} was made of what {earlier} had before that was resumed");
+        console::warn(&warning.hint(format!("`sortie run {job} --from RUN` makes it anew")));
     }
 
     pub fn events_length(&self) -> u64 {

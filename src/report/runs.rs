@@ -6,7 +6,7 @@ use super::{Table, joined, or_dash};
 use crate::diagnostic::text::{one_line, shortened};
 use crate::host::shell;
 use crate::recipe::Scalar;
-use crate::record::{Events, Record, Run, RunState};
+use crate::record::{Record, Run, RunState};
 use crate::shape::TimeLimit;
 
 pub fn run_table(runs: &[&Run]) -> Table {
@@ -45,11 +45,8 @@ pub(super) fn results(record: &Record) -> String {
 /// The runs whose results it took, and which of them have been resumed since.
 fn earlier_runs(run: &Run) -> String {
     const MOST_NAMED: usize = 3;
-    let started =
-        std::cell::LazyCell::new(|| Some(Events::read(&run.dir).attempts.last()?.time.start));
     let name = |dir: &PathBuf| {
-        let has_changed = started.is_some() && Events::read(dir).resumed_at > *started;
-        let remark = if has_changed { " as it was before it was resumed" } else { "" };
+        let remark = if run.is_outdated_by(dir) { " as it was before it was resumed" } else { "" };
         format!("{}{remark}", dir.file_name().unwrap_or_default().display())
     };
     let of_job = |(job, dirs): (&String, &Vec<PathBuf>)| match dirs.len() {

@@ -46,6 +46,7 @@ impl RunOptions {
                 error!("`--from` takes a run that has passed, and {id} is {state}").hint(hint)
             );
         }
+        Run::warn_of_outdated(self.from.iter());
         self.add_ancestors();
         Ok(())
     }

@@ -45,9 +45,23 @@ pub fn resume(runs: &mut [Run], chosen: &[usize], options: &ResumeOptions) -> Re
     };
     let mut resumed = chosen.to_vec();
     resumed.retain(|index| has_failed(&runs[*index]) || execute::is_deferred(&runs[*index]));
+    let mut active =
+        chosen.iter().filter(|at| resumed.binary_search(at).is_err() && !runs[**at].has_ended());
+    if let Some(at) = active.next().filter(|_| options.rebuild || options.has_flags()) {
+        let id = runs[*at].id();
+        let error = error!("{id} is still with its scheduler, so the flags do not reach it")
+            .hint(format!("`sortie cancel {id}` ends it, and it can then be resumed"));
+        if resumed.is_empty() {
+            return Err(error);
+        }
+        console::warn(&error);
+    }
     leave_out_blocked(&mut resumed, runs)?;
     let resumed_runs = || resumed.iter().map(|index| &runs[*index]);
     let failed = || resumed_runs().filter(|run| has_failed(run));
+    let used = IndexSet::<_>::from_iter(resumed_runs().flat_map(|run| &run.record.dependencies));
+    let used = Vec::from_iter(used.into_iter().filter_map(|dir| Run::open(dir).ok_or_log()));
+    Run::warn_of_outdated(used.iter().filter(|run| run.state() == RunState::Passed));
     require_originals(&Vec::from_iter(resumed_runs()))?;
     require_whole(&Vec::from_iter(resumed_runs()), runs, environment)?;
     require_ended(&Vec::from_iter(failed()), environment)?;

@@ -3,6 +3,8 @@
 //! All the new files are gathered in `job.next`. Moving the record out of there decides: before that the
 //! rest is thrown away, and after that whoever next resumes the run moves it too.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::renewal::{self, Renewal};
@@ -11,9 +13,12 @@ use crate::diagnostic::{OkOrLog, Result};
 use crate::execute;
 use crate::host::{Environment, Readers, files, glob, readers, secrets};
 use crate::job::{StoredScript, names};
-use crate::record::{Events, Note, Record, Run, RunState, Runs, Verdict, WatchKind};
+use crate::record::{Events, Note, Record, Run, RunState, Runs, Terms, Verdict, WatchKind};
 use crate::run::frozen_inputs::FrozenInputs;
 use crate::run::{remove_project, resume};
+
+/// The file among the new ones that lists the paths to put aside, with a zero byte between two.
+pub const LEFTOVERS: &str = "job.leftovers";
 
 /// What a run is to have from its next attempt on.
 pub struct Revision<'r> {
@@ -62,14 +67,12 @@ impl<'r> Revision<'r> {
 
     /// `now` is the run as it has been read under the lock.
     fn complete(&mut self, now: &Run) -> Result<()> {
-        let version = |run: &Run| (run.record.earlier_terms.len(), run.record.outcome.resumes);
-        if version(now) != version(self.run) || !(now.has_ended() || is_unfinished(now)) {
-            return Err(error!("{} was resumed by another call meanwhile", now.id())
-                .hint(format!("see `sortie status {}`", now.id())));
-        }
+        require_unchanged(self.run, now)?;
         let record = &mut self.record;
         record.earlier_terms.clone_from(&now.record.earlier_terms);
-        record.earlier_terms.push(now.record.terms(Events::read(&now.dir).started()));
+        let terms = now.record.terms(Events::read(&now.dir).started());
+        let changed_after = record.changes_since(&now.record);
+        record.earlier_terms.push(Terms { changed_after, ..terms });
         record.outcome = now.record.outcome.clone();
         if now.state_alone() == RunState::Passed {
             let verdict = Verdict::new(
@@ -105,6 +108,16 @@ impl<'r> Revision<'r> {
         }
         renewal::stage(&self.inputs, self.run, &self.record, staging)
     }
+}
+
+/// Fails if another call has resumed `run`, which has been read again as `now`.
+pub fn require_unchanged(run: &Run, now: &Run) -> Result<()> {
+    let version = |run: &Run| (run.record.earlier_terms.len(), run.record.outcome.resumes);
+    if version(now) != version(run) || !(now.has_ended() || is_unfinished(now)) {
+        return Err(error!("{} was resumed by another call meanwhile", now.id())
+            .hint(format!("see `sortie status {}`", now.id())));
+    }
+    Ok(())
 }
 
 /// Carries out `revisions`, whose new frozen files are among `inputs`, and brings `all` up to date.
@@ -169,12 +182,27 @@ pub fn finish(run: &Run) -> Result<()> {
         // An empty patch stands for none, and marks new code.
         let is_rebuilt = staging.join(names::CHANGES).exists();
         Note::Revised(run.record.earlier_terms.len(), is_rebuilt).append(&run.dir)?;
-        move_entries(&staging, &run.dir, &run.dir.join(names::EARLIER).join(kept))?;
+        let kept = run.dir.join(names::EARLIER).join(kept);
+        put_aside(&staging.join(LEFTOVERS), &run.dir, &kept)?;
+        move_entries(&staging, &run.dir, &kept)?;
         if patch.metadata().is_ok_and(|it| it.len() == 0) {
             files::remove(&patch)?;
         }
     }
     files::discard(&staging)
+}
+
+/// Moves the paths in `dir` that the file `list` names into `kept`, and removes that file.
+fn put_aside(list: &Path, dir: &Path, kept: &Path) -> Result<()> {
+    let bytes = if list.exists() { files::read_bytes(list, 64 << 20)? } else { Vec::new() };
+    for name in bytes.split(|byte| *byte == 0).filter(|it| !it.is_empty()).map(OsStr::from_bytes) {
+        let place = kept.join(name);
+        if dir.join(name).symlink_metadata().is_ok() {
+            readers::create_private(place.parent().unwrap_or(kept))?;
+            fs_err::rename(dir.join(name), place)?;
+        }
+    }
+    files::remove(list)
 }
 
 /// Moves what is in `from` into `to`, and what it replaces there into `kept`. No link is followed.

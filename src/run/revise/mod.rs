@@ -2,6 +2,7 @@
 
 mod commit;
 mod goal;
+mod leftovers;
 mod rebuild;
 mod renewal;
 mod request;
@@ -42,7 +43,7 @@ pub struct ResumeOptions<'a> {
 }
 
 impl ResumeOptions<'_> {
-    fn has_flags(&self) -> bool {
+    pub(super) fn has_flags(&self) -> bool {
         self.flags != Shape::default()
     }
 
@@ -159,6 +160,7 @@ impl Reviser<'_> {
         let (mut revisions, mut requests) = (Vec::new(), request::Requests::default());
         for (run, goal) in concerned {
             let script = StoredScript(files::read_text(&run.dir.join(names::SCRIPT), 64 << 20)?);
+            commit::require_unchanged(run, &Run::open(&run.dir)?)?;
             let (mut revision, old) = (Revision::of(run, Some(script)), stored.job_of(run)?);
             let mut job = old;
             if let Some((goal, today)) = goal.zip(today.as_ref()) {

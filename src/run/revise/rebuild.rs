@@ -132,9 +132,10 @@ impl Reviser<'_> {
                 resumed_with: Some(flags.clone()).filter(|it| *it != Shape::default()),
                 ..draft.record
             };
-            if record.terms(0).code == run.record.terms(0).code {
-                console::note_once("the code and the inputs are as they were".into());
-            }
+            console::note_once(match record.changes_since(&run.record).join(", ") {
+                changes if changes.is_empty() => "the code and the inputs are as they were".into(),
+                changes => format!("what changes: {changes}"),
+            });
             (record, script, inputs)
         };
         let parts = Vec::from_iter(drafts.into_iter().zip(&order).map(revision));

@@ -1,10 +1,12 @@
 //! The inputs that a run gets anew. A job that goes on from a checkpoint copies none itself.
 
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use super::commit::has_checkpoint;
+use super::commit::{LEFTOVERS, has_checkpoint};
+use super::leftovers::{is_in_data, leftovers};
 use crate::diagnostic::{Result, console};
 use crate::host::{Digest, Readers, files, glob};
 use crate::job::names;
@@ -23,7 +25,7 @@ pub enum Renewal {
     },
 }
 
-fn is_same(a: &Path, b: &Path) -> bool {
+pub(super) fn is_same(a: &Path, b: &Path) -> bool {
     let length = |file: &Path| file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
     length(a).is_some()
         && length(a) == length(b)
@@ -33,7 +35,9 @@ fn is_same(a: &Path, b: &Path) -> bool {
 /// Puts in `staging` the files that the folder of `run` needs for its `new` record. Its checkpoint and
 /// the files of its metrics stay as they are, and so does each file that only the job has changed.
 pub fn stage(renewals: &[Renewal], run: &Run, new: &Record, staging: &Path) -> Result<()> {
+    let mut leftovers = leftovers(renewals, run, new);
     if renewals.is_empty()
+        && leftovers.is_empty()
         && new.inputs == run.record.inputs
         && new.checkpoint() == run.record.checkpoint()
     {
@@ -47,8 +51,13 @@ pub fn stage(renewals: &[Renewal], run: &Run, new: &Record, staging: &Path) -> R
     let results = Vec::from_iter(patterns.flat_map(|it| glob::matching(&run.dir.join(it))));
     let is_result = |name: &Path| {
         let place = run.dir.join(name);
-        goes_on && results.iter().any(|it| place.starts_with(it) || it.starts_with(&place))
+        goes_on
+            && !is_in_data(run, name)
+            && results.iter().any(|it| place.starts_with(it) || it.starts_with(&place))
     };
+    leftovers.retain(|name| !is_result(name));
+    let list = leftovers.iter().map(|name| name.as_os_str().as_bytes());
+    files::write_atomic(&staging.join(LEFTOVERS), Vec::from_iter(list).join(&0))?;
     let place_for = |name: &Path| {
         let place = staging.join(name);
         fs_err::create_dir_all(place.parent().unwrap_or(staging)).map(|()| place)
@@ -85,7 +94,12 @@ pub fn stage(renewals: &[Renewal], run: &Run, new: &Record, staging: &Path) -> R
             };
             let is_needless = is_same(entry.path(), &present)
                 || (is_inside && (is_other_input() || (present.exists() && is_as_before())));
-            if entry.file_type().is_dir() || is_needless {
+            // What was `data` is still the user's original, however alike it is.
+            let is_linked = is_in_data(run, &name) && !entry.path_is_symlink();
+            if entry.file_type().is_dir() && is_linked {
+                fs_err::create_dir_all(staging.join(&name))?;
+            }
+            if entry.file_type().is_dir() || (is_needless && !is_linked) {
                 continue;
             }
             if is_result(&name) {

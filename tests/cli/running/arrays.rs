@@ -72,6 +72,7 @@ fn one_task_is_cancelled_or_resumed_and_the_others_go_on() {
         let runs = sandbox.runs("run --detach");
         runs[..4].iter().for_each(|run| wait_for_output(run, "ready"));
         assert_state(&sandbox.one("status a-5"), "pending", "as the array allows");
+        sandbox.call("resume a-5 --time 1h").status(2).says("`sortie cancel a-5`");
         assert_state(&sandbox.one("cancel a-5"), "cancelled", "");
         assert_state(&sandbox.one("cancel a-1"), "cancelled", "");
         sandbox.run("scancel", [id(&runs[1])]).success();

@@ -39,7 +39,10 @@ fn a_raised_goal_extends_a_passed_run_with_the_code_that_it_had() {
         )
     );
     assert_eq!(of_each(&run, "/attempts"), json!([[1, 2, 3], [4], [5]]));
-    sandbox.call("status a-1").says("attempts 1 to 3: ").says("until step at least 8\n");
+    sandbox
+        .call("status a-1")
+        .says("attempts 1 to 3: ")
+        .says("until step at least 8; then changed");
     sandbox.call("resume a").success().says("nothing to resume");
     assert_eq!(sandbox.one("rerun a-1")["metrics"], run["metrics"]);
 }
@@ -209,5 +212,45 @@ fn a_resume_that_is_killed_at_any_rename_leaves_the_record_and_the_script_alike(
             assert!(goal > 8);
             break;
         }
+    }
+}
+
+#[test]
+fn rebuild_leaves_the_job_just_today_s_inputs_and_says_what_has_changed() {
+    let keys = "vars.heat = 1\nbefore = 'echo JOB >>log; echo sees $(find -L deck pot tab gone old -type f | sort)'\n";
+    let sandbox = stepper(
+        Sandbox::new(),
+        &format!("{keys}inputs = ['deck', 'gone']\ndata = ['pot', 'tab', 'old']"),
+    );
+    for file in ["deck/a", "deck/b", "gone", "pot/p", "tab", "old"] {
+        sandbox.write(file, file);
+    }
+    let first = sandbox.one("run");
+    assert_passed(&first);
+    sandbox.as_user(|| std::fs::remove_file(sandbox.path().join("deck/b")).unwrap());
+    edit(&sandbox, "sortie.toml", "'gone']\ndata = ['pot', 'tab', 'old']", "'pot', 'tab']");
+    edit(&sandbox, "sortie.toml", "JOB >>log", "JOB | tee -a tab >>pot/p");
+    edit(&sandbox, "sortie.toml", "heat = 1", "heat = 7");
+    edit(&sandbox, "sortie.toml", "steps = 8", "steps = 10");
+    let resumed = sandbox.call("resume --rebuild").success().says("vars.heat from 1 to 7");
+    resumed.says("the input deck").says("sees deck/a pot/p tab\n");
+    assert_eq!([sandbox.read("tab"), sandbox.read("pot/p")], ["tab", "pot/p"]);
+    assert_eq!(read(&first, "job.earlier/terms-1/deck/b"), "deck/b");
+    sandbox.call("status a-1").says("then changed: vars.steps from 8 to 10, vars.heat from 1 to 7");
+}
+
+#[test]
+fn a_run_that_was_made_of_older_results_is_named_when_it_is_used() {
+    let later =
+        "[job.b]\ndepends_on = 'a'\ncommand = 'true'\n[job.c]\ndepends_on = 'b'\ncommand = 'false'";
+    let sandbox = stepper(Sandbox::new(), later);
+    sandbox.call("run c").status(1);
+    // The events count whole seconds.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    edit(&sandbox, "sortie.toml", "steps = 8", "steps = 10");
+    sandbox.call("resume a").success().says("b-2 rests on");
+    sandbox.call("status b-2").says("a-1 as it was before it was resumed");
+    for words in ["resume c", "run c --from b-2 --dry-run"] {
+        sandbox.call(words).says("b-2 was made of what a-1 had");
     }
 }
