@@ -4,10 +4,21 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::fetch::{LockFile, Origin};
+use super::outside::{self, OutsideInputs};
 use super::software::module_list;
-use super::{Builder, Requirements, Software};
+use super::{Builder, Installed, Requirements, Software, manifest, read_stored};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::stand_in;
+
+impl Installed {
+    /// What its build has read outside its source and the store.
+    pub fn read_outside(&self) -> Option<OutsideInputs> {
+        let in_tree = self.stamp.0.with_file_name(outside::FILE);
+        let in_prefix = self.prefix.join(manifest::OWN).join(outside::FILE);
+        let file = if self.frozen.is_some() { in_tree } else { in_prefix };
+        (!self.is_external).then(|| read_stored(&file))?
+    }
+}
 
 impl Builder<'_> {
     /// The lock file, the Python environment's files, and each source that is pinned but lies on this

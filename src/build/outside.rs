@@ -196,14 +196,25 @@ impl OutsideInputs {
         self.listed.retain(|path, _| path.exists());
     }
 
-    /// Who may read all the files that the build read. A tool's hidden settings go into no program.
-    pub fn readers(&self) -> Readers {
+    /// The names of the variables that the build may have read.
+    pub fn variables(&self) -> impl Iterator<Item = &str> {
+        self.variables.iter().map(String::as_str)
+    }
+
+    /// Each small file of the user's or the site's that the build read, with the start of its SHA-256. A
+    /// tool's hidden settings go into no program.
+    pub fn files_read(&self) -> impl Iterator<Item = (&PathBuf, &String)> {
         let is_hidden = |path: &Path| {
             path.iter().any(|it| it.as_encoded_bytes().starts_with(b".") && it != "..")
         };
-        let read =
-            self.files.iter().filter(|(path, (_, digest))| digest.is_some() && !is_hidden(path));
-        read.map(|(path, _)| Readers::of(path)).fold(Readers::All, Readers::and)
+        let digested =
+            self.files.iter().filter_map(|(path, (_, digest))| Some((path, digest.as_ref()?)));
+        digested.filter(move |(path, _)| !is_hidden(path))
+    }
+
+    /// Who may read all those files.
+    pub fn readers(&self) -> Readers {
+        self.files_read().map(|(path, _)| Readers::of(path)).fold(Readers::All, Readers::and)
     }
 
     /// The first thing that is no longer as the build found it.

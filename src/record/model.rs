@@ -91,6 +91,9 @@ pub struct Record {
     pub inputs: Vec<InputUsed>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub project_copy: Option<super::ProjectCopy>,
+    /// The project's folders that Python searches, by their paths from the recipe's folder.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub import_folders: Vec<PathBuf>,
     /// The files that the job checks for changes as it starts.
     #[serde(default)]
     pub watched: Vec<Watched>,

@@ -107,6 +107,7 @@ impl Composer<'_> {
         }
         let environment = subject.environment.unwrap_or(self.workspace.environment);
         let python_folders = self.python_folders(planned, &command, environment);
+        record.import_folders = self.inside_project(&python_folders);
         let layout = self.layout(planned);
         self.adapt_command(subject, &launcher, &mut command, &mut inputs)?;
         inputs.extend(self.modules_in_home(planned, &inputs));

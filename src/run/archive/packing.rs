@@ -197,6 +197,8 @@ impl Packing {
         surroundings.is_masked |= masked != surroundings.recipe;
         surroundings.recipe = masked;
         (surroundings.variables, surroundings.in_place) = Default::default();
+        // A guess at a small file could be tested against its digest.
+        surroundings.read_by_builds.values_mut().for_each(String::clear);
         scans.values_mut().for_each(|scan| scan.repository = None);
         Ok(())
     }

@@ -84,10 +84,24 @@ impl Composer<'_> {
         let find = || prefixes().into_iter().flat_map(under).collect();
         installed.extend_from_slice(usual.entry(key).or_insert_with(find));
         let mut folders = Vec::from_iter(first);
-        for folder in searched.chain(installed).filter_map(|it| in_source(&it)) {
+        // For a rerun, the environment leads to today's checkout, and the root is a stand-in.
+        let earlier = self.workspace.rerun.iter().flat_map(|it| it.import_folders(&point.point));
+        let earlier = earlier.map(|inner| root.join(inner));
+        for folder in earlier.chain(searched).chain(installed).filter_map(|it| in_source(&it)) {
             folders.extend((!folders.contains(&folder)).then_some(folder));
         }
         folders
+    }
+
+    /// Those of `folders` that lie in the project, by their paths from its top.
+    pub(in crate::run) fn inside_project(&self, folders: &[PythonFolder]) -> Vec<PathBuf> {
+        let inner = |folder: &PythonFolder| match folder {
+            PythonFolder::InSource(real) => {
+                Some(real.strip_prefix(self.builder.real_root()).ok()?.to_owned())
+            }
+            PythonFolder::Elsewhere(_) => None,
+        };
+        folders.iter().filter_map(inner).collect()
     }
 
     /// The folder of the script or the module that Python's `arguments` name.

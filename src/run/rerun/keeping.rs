@@ -51,8 +51,10 @@ pub struct Surroundings {
     /// The top of the git repository that the project lay in.
     pub repository: Option<PathBuf>,
     pub shell_modules: Vec<String>,
-    /// The variables that the recipe names or that compilers read, unless they look like secrets.
+    /// The variables that the recipe names or that the builds read, unless they look like secrets.
     pub variables: BTreeMap<String, Option<String>>,
+    /// The files outside the sources that the builds read, each with the start of its SHA-256.
+    pub read_by_builds: BTreeMap<PathBuf, String>,
     /// The repositories and installations on this machine that the build used where they lie.
     pub in_place: BTreeSet<PathBuf>,
     /// The user's files are as a rule open to others, so that one which is not is meant to be private.
@@ -177,13 +179,22 @@ impl Composer<'_> {
         let typed = self.options.arguments.join(" ");
         let repository = recipe.root.ancestors().find(|it| it.join(".git").exists());
         let text = secrets::mask_addresses(&recipe.text).into_owned();
+        let software = self.job_software.chunk_by(|a, b| a.number == b.number);
+        let packages = software.flat_map(|same| &same[0].software.packages);
+        let packages = HashMap::<_, _>::from_iter(packages.map(|it| (&it.prefix, it)));
+        let outside = Vec::from_iter(packages.into_values().filter_map(|it| it.read_outside()));
+        let of_builds =
+            outside.iter().flat_map(|it| it.variables()).map(|name| format!("${name} "));
+        let read = outside.iter().flat_map(|it| it.files_read());
+        let read = read.filter(|(path, _)| stand_in::around(path).is_none());
         let today = Surroundings {
+            read_by_builds: read.map(|(path, digest)| (path.clone(), digest.clone())).collect(),
             is_masked: text != recipe.text,
             recipe: text,
             home: shell.get("HOME").map(PathBuf::from),
             repository: repository.map(Path::to_owned),
             shell_modules: loaded_in(shell),
-            variables: variables_of(&[&recipe.text, &typed], shell),
+            variables: variables_of(&[&recipe.text, &typed, &String::from_iter(of_builds)], shell),
             is_open: umask_lets_others_read()
                 || (!recipe.text.is_empty() && mode_of(&recipe.root.join(FILE_NAME)) & 0o044 != 0),
             ..Surroundings::default()

@@ -68,6 +68,7 @@ impl Restorer<'_> {
         self.add_project(runs[0]);
         self.add_python(&runs[0].record);
         self.add_image(&runs[0].record);
+        self.compare_read_by_builds();
         if !self.is_foreign() {
             for path in self.originals.surroundings.in_place.clone() {
                 self.link(&path, &path);
@@ -81,6 +82,29 @@ impl Restorer<'_> {
             }
         }
         self.find_lacking();
+    }
+
+    /// A header outside the project is part of the program, and no copy of it is kept.
+    fn compare_read_by_builds(&self) {
+        let mut read = self.originals.surroundings.read_by_builds.iter();
+        if self.is_foreign() {
+            let Some((first, _)) = read.next() else { return };
+            let files = count(read.len() + 1, "file");
+            return self.remarks.warn(
+                error!("its build read {files} outside the project, such as {}", first.display())
+                    .hint("the archive holds none of those, so the new build takes yours"),
+            );
+        }
+        let is_same =
+            |path: &Path, then: &str| Digest::of_file(path).is_ok_and(|it| it.starts_with(then));
+        if let Some((path, _)) = read.find(|(path, then)| !is_same(path, then)) {
+            let how = if path.exists() { "has changed" } else { "is gone" };
+            let change = error!("its build read {}, which {how}", path.display());
+            match self.rerun.has_other_software() {
+                true => self.remarks.warn(change),
+                false => self.rerun.object(self.remarks, change.hint(ANEW)),
+            }
+        }
     }
 
     fn add_watched(&mut self, record: &Record, watched: &Watched) {

@@ -31,6 +31,10 @@ impl Rerun {
             .unwrap_or_default()
     }
 
+    pub(in crate::run) fn import_folders(&self, point: &Point) -> &[PathBuf] {
+        self.original(point, None).map_or(&[], |record| &record.import_folders)
+    }
+
     /// Takes out of `job` what must not be done or asked for again. Returns the folders that stand for
     /// the jobs which it depended on.
     pub(in crate::run) fn adapt(

@@ -2,6 +2,7 @@
 
 mod archives;
 mod records;
+mod surroundings;
 
 use serde_json::Value;
 
