@@ -113,6 +113,15 @@ pub fn tail(log: &Path) -> Option<String> {
     Some(String::from_utf8_lossy(&tail).into_owned())
 }
 
+/// Whether `a` and `b` are files with the same contents.
+pub fn are_same(a: &Path, b: &Path) -> bool {
+    let length = |file: &Path| file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+    let digest = |file| super::Digest::of_file(file).ok_or_log();
+    length(a).is_some()
+        && length(a) == length(b)
+        && digest(a).is_some_and(|it| Some(it) == digest(b))
+}
+
 pub fn is_executable(path: &Path) -> bool {
     path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o100 != 0)
 }

@@ -324,7 +324,7 @@ impl FrozenInputs {
             used.filter_map(|path| path.strip_prefix(&self.folder).ok()).collect();
         for name in names {
             let (new, place) = (staging.join(name), self.folder.join(name));
-            if !sizes_under(&new).eq(sizes_under(&place)) {
+            if !is_whole_copy(&new, &place) {
                 files::discard(&place)?;
                 fs_err::rename(new, &place)?;
             }
@@ -343,6 +343,16 @@ impl Drop for Staging {
 
 pub fn is_name_of_copy(name: &str) -> bool {
     name.len() == 32 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Whether the earlier copy at `place` is still like the `new` one.
+fn is_whole_copy(new: &Path, place: &Path) -> bool {
+    let is_same = |(inner, _): (PathBuf, _)| {
+        let [a, b] = [new, place].map(|top| PathBuf::from_iter(top.join(&inner).components()));
+        files::are_same(&a, &b)
+    };
+    sizes_under(new).eq(sizes_under(place))
+        && sizes_under(new).filter(|(_, size)| size.is_some()).all(is_same)
 }
 
 fn sizes_under(top: &Path) -> impl Iterator<Item = (PathBuf, Option<u64>)> {

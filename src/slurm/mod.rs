@@ -45,7 +45,8 @@ pub use job_id::{JobId, JobPart};
 pub use jobs::{AccountedJob, QueuedJob, SampledMemory};
 pub use reasons::in_plain_words;
 pub use sbatch::{
-    Refusal, SbatchAnswer, directives, escaped_output, option_words, overrides_a_script,
+    PASSING_COMPLAINTS, Refusal, SbatchAnswer, directives, escaped_output, option_words,
+    overrides_a_script,
 };
 pub use state::{Ending, JobState, TIME_LIMIT_REASON};
 pub use waiting::{Wait, WaitExaminer, local_time};

@@ -23,6 +23,19 @@ const DOUBTFUL: &[&str] = &[
     "Insane message length",
     "missing socket",
 ];
+/// With these words, in lower case, a trial of `sbatch` says nothing against the request itself.
+pub const PASSING_COMPLAINTS: [&str; 10] = [
+    "unable to contact",
+    "no answer",
+    "cannot start",
+    "timed out",
+    "nodes are busy",
+    "down, drained",
+    "temporarily",
+    "configuration source",
+    "submitjob",
+    "connect",
+];
 /// `sbatch` is killed after this time. Its own retries take two minutes.
 const LONGEST_CALL: Duration = Duration::from_secs(280);
 

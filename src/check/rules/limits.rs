@@ -280,22 +280,7 @@ fn refusal(input: &RuleInput, found: &mut Findings) {
     let (complaint, lower) = (lines.join("; "), complaint.to_lowercase());
     // Each row has words of Slurm's complaint, the rule that they mean, and the options to blame.
     let kinds: [(&[&str], Rule, &[&str]); 9] = [
-        (
-            &[
-                "unable to contact",
-                "no answer",
-                "cannot start",
-                "timed out",
-                "nodes are busy",
-                "down, drained",
-                "temporarily",
-                "configuration source",
-                "submitjob",
-                "connect",
-            ],
-            NotChecked,
-            &[],
-        ),
+        (&crate::slurm::PASSING_COMPLAINTS, NotChecked, &[]),
         (&["invalid partition"], UnknownPartition, &["partition"]),
         (&["invalid qos"], UnknownPartition, &["qos"]),
         (&["invalid feature"], UnknownPartition, &["constraint"]),

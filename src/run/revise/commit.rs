@@ -4,6 +4,7 @@
 //! rest is thrown away, and after that whoever next resumes the run moves it too.
 
 use std::ffi::OsStr;
+use std::io::{Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -16,6 +17,7 @@ use crate::job::{StoredScript, names};
 use crate::record::{Events, Note, Record, Run, RunState, Runs, Terms, Verdict, WatchKind};
 use crate::run::frozen_inputs::FrozenInputs;
 use crate::run::{remove_project, resume};
+use crate::slurm::{Client, PASSING_COMPLAINTS};
 
 /// The file among the new ones that lists the paths to put aside, with a zero byte between two.
 pub const LEFTOVERS: &str = "job.leftovers";
@@ -62,6 +64,25 @@ impl<'r> Revision<'r> {
         match self.record.scheduler.is_batch() {
             true => self.amend("request", |script| script.change_options(&old, &new)),
             false => Ok(()),
+        }
+    }
+
+    /// A run gives its pass up for the new goal, and should not if Slurm will not take its job.
+    fn require_accepted(&self, environment: &Environment) -> Result<()> {
+        let Some(StoredScript(text)) = &self.script else { return Ok(()) };
+        let mut script = tempfile::tempfile()?;
+        script.write_all(text.as_bytes()).and_then(|()| script.rewind())?;
+        let client = Client::for_jobs(environment).on(self.record.cluster.as_deref());
+        let cluster = client.cluster_option();
+        let trial = client.test_submission(cluster.as_deref().into_iter(), script).ok_or_log();
+        let Some(refusal) = trial.filter(|it| !it.succeeded()) else { return Ok(()) };
+        match PASSING_COMPLAINTS.iter().any(|it| refusal.stderr.to_lowercase().contains(it)) {
+            true => Ok(()),
+            false => {
+                Err(error!("Slurm would refuse to extend {}, so it stays as it is", self.run.id())
+                    .quoting(refusal.stderr)
+                    .hint("`--partition`, `--account` and `--time` give it another request"))
+            }
         }
     }
 
@@ -128,6 +149,9 @@ pub fn commit(
     environment: &Environment,
 ) -> Result<()> {
     let Some(first) = revisions.first() else { return Ok(()) };
+    let has_passed =
+        |it: &&Revision| it.run.state_alone() == RunState::Passed && it.record.scheduler.is_batch();
+    revisions.iter().find(has_passed).map_or(Ok(()), |it| it.require_accepted(environment))?;
     let _lock = Runs::lock(first.run.dir.parent().unwrap_or(&first.run.dir))?;
     let place_of: std::collections::HashMap<PathBuf, usize> =
         all.iter().enumerate().map(|(at, run)| (run.dir.clone(), at)).collect();

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use super::renewal::{Renewal, is_same};
-use crate::host::Digest;
+use super::renewal::Renewal;
+use crate::host::{Digest, files};
 use crate::job::names;
 use crate::record::{Record, Run, WatchKind};
 
@@ -54,7 +54,7 @@ pub fn leftovers(renewals: &[Renewal], run: &Run, new: &Record) -> Vec<PathBuf> 
                         .inputs
                         .iter()
                         .all(|it| it.name == input.name || !name.starts_with(&it.name))
-                    && is_same(entry.path(), &place.join(inner))
+                    && files::are_same(entry.path(), &place.join(inner))
                 {
                     found.push(name);
                 }

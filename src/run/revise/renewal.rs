@@ -8,7 +8,7 @@ use walkdir::WalkDir;
 use super::commit::{LEFTOVERS, has_checkpoint};
 use super::leftovers::{is_in_data, leftovers};
 use crate::diagnostic::{Result, console};
-use crate::host::{Digest, Readers, files, glob};
+use crate::host::{Readers, files, glob};
 use crate::job::names;
 use crate::record::{Events, Record, Run};
 
@@ -23,13 +23,6 @@ pub enum Renewal {
         from: PathBuf,
         to: PathBuf,
     },
-}
-
-pub(super) fn is_same(a: &Path, b: &Path) -> bool {
-    let length = |file: &Path| file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
-    length(a).is_some()
-        && length(a) == length(b)
-        && Digest::of_file(a).ok() == Digest::of_file(b).ok()
 }
 
 /// Puts in `staging` the files that the folder of `run` needs for its `new` record. Its checkpoint and
@@ -85,14 +78,14 @@ pub fn stage(renewals: &[Renewal], run: &Run, new: &Record, staging: &Path) -> R
             let (present, is_inside) = (run.dir.join(&name), entry.depth() > 0);
             let is_as_before = || {
                 let mut frozen = run.record.holds.iter().filter(|it| it.parent() == from.parent());
-                frozen.any(|old| is_same(&old.join(inner), entry.path()))
+                frozen.any(|old| files::are_same(&old.join(inner), entry.path()))
             };
             let is_other_input = || {
                 new.inputs.iter().any(|it| {
                     it.name != *to && it.name.starts_with(to) && name.starts_with(&it.name)
                 })
             };
-            let is_needless = is_same(entry.path(), &present)
+            let is_needless = files::are_same(entry.path(), &present)
                 || (is_inside && (is_other_input() || (present.exists() && is_as_before())));
             // What was `data` is still the user's original, however alike it is.
             let is_linked = is_in_data(run, &name) && !entry.path_is_symlink();

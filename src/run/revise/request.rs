@@ -153,7 +153,8 @@ fn resolve(run: &Run, job: &Job, asked: &Shape, recipe: &WrittenJobs) -> Result<
         let refusal = refusal.expect("some shape was tried");
         let is_hinted = refusal.hints().contains(&rebuild_hint(run));
         // The recipe's other keys, such as `gpu`, may be what the new partition does not suit.
-        match asked.partition != job.shape.partition && !is_hinted {
+        let is_known = asked.partition.as_ref().is_some_and(|name| site.partition(name).is_some());
+        match asked.partition != job.shape.partition && is_known && !is_hinted {
             true => refusal.hint(rebuild_hint(run)),
             false => refusal,
         }

@@ -37,3 +37,12 @@ fn a_rerun_builds_with_the_old_variables_and_refuses_a_changed_header_elsewhere(
     sandbox.write("../elsewhere/base.h", "#define BASE 2\n");
     sandbox.call("rerun a-1").status(2).says("base.h, which has changed");
 }
+
+#[test]
+fn a_frozen_input_that_was_damaged_is_not_used_again() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe("[job.a]\ncommand = 'cat x'\ninputs = 'x'").write("x", "2\n");
+    let inputs = file_of(&sandbox.one("run"), "../.inputs");
+    sandbox.bash(&format!("for file in {}/*; do echo 9 >$file; done", inputs.display())).success();
+    assert_eq!(output_of(&sandbox.one("run")), "2\n");
+}

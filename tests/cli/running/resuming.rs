@@ -254,3 +254,14 @@ fn a_run_that_was_made_of_older_results_is_named_when_it_is_used() {
         sandbox.call(words).says("b-2 was made of what a-1 had");
     }
 }
+
+#[test]
+fn a_run_keeps_its_pass_if_slurm_would_refuse_to_extend_it() {
+    let sandbox = stepper(Sandbox::on(Cluster::shared()), "");
+    edit(&sandbox, "sortie.toml", "steps = 8", "steps = 2");
+    assert_passed(&sandbox.one("run"));
+    edit(&sandbox, "sortie.toml", "steps = 2", "steps = 4");
+    sandbox.stand_in("sbatch", "echo 'sbatch: error: AssocGrpBillingMinutes' >&2; exit 1");
+    sandbox.call("resume").status(2).says("stays as it is").says("AssocGrpBillingMinutes");
+    assert_passed(&sandbox.one("status"));
+}
