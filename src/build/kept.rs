@@ -6,11 +6,20 @@ use std::path::PathBuf;
 use super::fetch::{LockFile, Origin};
 use super::outside::{self, OutsideInputs};
 use super::software::module_list;
+use super::tree::Tree;
 use super::{Builder, Installed, Requirements, Software, manifest, read_stored};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::stand_in;
 
 impl Installed {
+    /// The names, from the top of its source, of the files that its build read. Returns `None` if the
+    /// build was not traced.
+    pub fn files_read(&self) -> Option<Vec<String>> {
+        let trace = Tree { folder: self.stamp.0.parent()?.to_owned() }.notes()?.trace?;
+        let names = trace.read_paths().filter_map(|path| Some(path.split_once('/')?.1.to_owned()));
+        Some(names.collect())
+    }
+
     /// What its build has read outside its source and the store.
     pub fn read_outside(&self) -> Option<OutsideInputs> {
         let in_tree = self.stamp.0.with_file_name(outside::FILE);

@@ -1,9 +1,11 @@
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use super::selection::JobNameScope;
 use super::{Context, Status};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Result, console};
+use crate::host::stand_in;
 use crate::recipe::ScalingKind;
 use crate::record::{Run, RunState};
 use crate::report::{csv, junit, page, standing, use_table};
@@ -18,6 +20,9 @@ pub struct Args {
     /// The file, whose extension chooses the format: .html, .md, .xml, .csv or .tar.gz
     #[arg(long, short, value_name = "FILE", default_value = "report.html")]
     output: PathBuf,
+    /// Put this ignored or hidden file or folder into the archive, although nothing in the run names it
+    #[arg(long, value_name = "PATH")]
+    include: Vec<PathBuf>,
     #[command(flatten)]
     scaling: super::compare::Scaling,
 }
@@ -28,6 +33,10 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let scaling = args.scaling.kind()?;
     if archive::has_ending(&args.output) {
         return pack(&args, scaling, context);
+    }
+    if !args.include.is_empty() {
+        return Err(error!("`--include` is for an archive, and {file} is none")
+            .hint("give `--output` a name that ends in `.tar.gz`"));
     }
     type Render<'a> = &'a dyn Fn(&[&Run]) -> Result<String>;
     let (render, has_our_form): (Render, fn(&str) -> bool) = match extension.to_str() {
@@ -56,13 +65,31 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
 
 /// More files than these are listed only under `--json`, and in the archive.
 const MOST_LISTED: usize = 20;
+/// A line that sums up files names no more than these.
+const MOST_SUMMED: usize = 8;
+
+/// Names `files` in one line, from the folder `here`. Several of one folder are named by that.
+fn summed_up(files: &BTreeSet<PathBuf>, here: &Path) -> String {
+    let files = Vec::from_iter(files.iter().map(|it| it.strip_prefix(here).unwrap_or(it)));
+    let same_top = |a: &&Path, b: &&Path| a.is_relative() && a.iter().next() == b.iter().next();
+    let names = Vec::from_iter(files.chunk_by(same_top).map(|same| match same {
+        [only] => only.display().to_string(),
+        _ => format!("{} in {}/", same.len(), same[0].iter().next().unwrap_or_default().display()),
+    }));
+    let more = if names.len() > MOST_SUMMED { " and more, which `--json` lists" } else { "" };
+    format!("{}{more}", one_line(&names[..names.len().min(MOST_SUMMED)].join(", ")))
+}
 
 fn pack(args: &Args, scaling: Option<ScalingKind>, context: &Context) -> Result<Status> {
     let selection = context.select(&args.runs, JobNameScope::AllRuns)?;
     let mut runs = selection.runs();
     runs.sort_by_key(|run| run.record.created);
     let name = args.output.file_name().unwrap_or_default().to_string_lossy();
-    let mut packing = Packing::of(&runs, &selection.archives, &name, &context.environment)?;
+    let here = std::env::current_dir()?;
+    let wanted = Vec::from_iter(args.include.iter().map(|it| stand_in::plain(&here.join(it))));
+    let mut packing =
+        Packing::of(&runs, &selection.archives, &name, &wanted, &context.environment)?;
+    let [personal, unneeded] = [&mut packing.personal, &mut packing.unneeded].map(std::mem::take);
     let (left_out, readers) = (std::mem::take(&mut packing.left_out), packing.readers);
     let page = page::document(&Vec::from_iter(&packing.runs), scaling);
     // An archive of which there is no record may be a colleague's only copy.
@@ -78,11 +105,23 @@ fn pack(args: &Args, scaling: Option<ScalingKind>, context: &Context) -> Result<
     if left_out.len() > MOST_LISTED {
         console::note(format!("`--json` lists all {} that are left out", left_out.len()));
     }
+    for (verb, files, why) in [
+        ("Left out", &unneeded, "that nothing in the runs names (`--include` adds one)"),
+        ("Included", &personal, "that the runs may need"),
+    ] {
+        if !files.is_empty() {
+            let number = count(files.len(), "ignored, hidden or outside file");
+            console::step(verb, format!("{number} {why}: {}", summed_up(files, &here)));
+        }
+    }
+    let texts =
+        |all: &BTreeSet<PathBuf>| Vec::from_iter(all.iter().map(|it| it.display().to_string()));
     let passed = runs.iter().filter(|run| run.state() == RunState::Passed).count();
     let file = args.output.to_string_lossy();
     console::step("Wrote", format!("{file}: {passed} of {} passed", count(runs.len(), "run")));
     let summary = serde_json::json!({
         "file": file, "runs": runs.len(), "passed": passed, "left_out": left_out,
+        "not_needed": texts(&unneeded), "included": texts(&personal),
     });
     context.show(summary, String::new)?;
     Ok(selection.status)

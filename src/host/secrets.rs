@@ -28,6 +28,51 @@ struct PatternFile {
     keys: String,
     files: String,
     code: String,
+    archive: ArchivePatterns,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ArchivePatterns {
+    values: Vec<String>,
+    named: Vec<String>,
+    telling: String,
+    innocent: String,
+}
+
+/// The table `archive`, compiled.
+struct InFiles {
+    values: Vec<Regex>,
+    named: Vec<Regex>,
+    telling: Regex,
+    innocent: Regex,
+    literal: Regex,
+    uuid: Regex,
+    word: Regex,
+}
+
+/// A telling word counts within so many bytes before a literal.
+const NEAR: usize = 48;
+/// A longer literal is an encoded picture or array.
+const LONGEST_LITERAL: usize = 256;
+
+static IN_FILES: LazyLock<InFiles> = LazyLock::new(|| {
+    let PatternFile { names, archive, .. } = pattern_file();
+    InFiles {
+        values: archive.values.iter().map(|it| compile(it)).collect(),
+        named: archive.named.iter().map(|it| compile(&it.replace("NAMES", &names))).collect(),
+        telling: compile(&archive.telling),
+        innocent: compile(&archive.innocent),
+        literal: compile("[A-Za-z0-9+/_-]{20,}"),
+        uuid: compile("^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"),
+        word: compile("[A-Z][a-z]{2,}"),
+    }
+});
+
+/// Unicode's classes take milliseconds to compile, and every `status` needs some of the patterns.
+fn compile(pattern: &str) -> Regex {
+    let ascii = pattern.replace(r"[\w", "[A-Za-z0-9_").replace(r"\w", "[A-Za-z0-9_]");
+    RegexBuilder::new(&ascii.replace(r"\b", r"(?-u:\b)")).build().expect("the tests use it")
 }
 
 fn pattern_file() -> PatternFile {
@@ -42,11 +87,6 @@ static OF_FILES: LazyLock<[Regex; 3]> = LazyLock::new(|| {
 
 static PATTERNS: LazyLock<Patterns> = LazyLock::new(|| {
     let PatternFile { addresses, names, values, harmless, .. } = pattern_file();
-    // Unicode's classes take milliseconds to compile, and every `status` needs these patterns.
-    let compile = |pattern: &String| {
-        let ascii = pattern.replace(r"[\w", "[A-Za-z0-9_").replace(r"\w", "[A-Za-z0-9_]");
-        RegexBuilder::new(&ascii.replace(r"\b", r"(?-u:\b)")).build().expect("the tests use it")
-    };
     let value = r#"(?:\\?"([^"\\]+)|'([^']+)|\[([^\]]+)|([^\s"'&,;]+))"#;
     let gap = r#"(?:(?:[ \t]|\\\r?\n)+|["'],\s*)"#;
     let named: [String; NAMED] = [
@@ -55,8 +95,8 @@ static PATTERNS: LazyLock<Patterns> = LazyLock::new(|| {
         format!(r#"(?:^|[\s"'])--?(?:v|var|set)(?: +|["'],\s*["'])\w*(?:{names}){gap}{value}"#),
     ];
     Patterns {
-        addresses: addresses.iter().map(compile).collect(),
-        others: values.iter().chain(&named).map(compile).collect(),
+        addresses: addresses.iter().map(|it| compile(it)).collect(),
+        others: values.iter().chain(&named).map(|it| compile(it)).collect(),
         name: compile(&format!("(?:{names})$")),
         harmless: compile(&harmless),
     }
@@ -129,8 +169,10 @@ pub fn is_code(path: &Path) -> bool {
 pub fn found_in(text: &str, is_code: bool) -> Vec<&str> {
     let (by_form, by_name) = PATTERNS.others.split_at(PATTERNS.others.len() - NAMED);
     let certain = PATTERNS.addresses.iter().chain(by_form).chain([&OF_FILES[0]]);
-    let patterns = certain.map(|it| (it, true)).chain(by_name.iter().map(|it| (it, false)));
-    let mut all = Vec::new();
+    let (certain, by_name) =
+        (certain.chain(&IN_FILES.values), by_name.iter().chain(&IN_FILES.named));
+    let patterns = certain.map(|it| (it, true)).chain(by_name.map(|it| (it, false)));
+    let mut all = Vec::from_iter(random_literals(text));
     for (pattern, is_certain) in patterns {
         for found in pattern.captures_iter(text) {
             let Some(secret) = found.iter().skip(1).flatten().next() else { continue };
@@ -148,7 +190,49 @@ pub fn found_in(text: &str, is_code: bool) -> Vec<&str> {
             }
         }
     }
+    let mut seen = std::collections::HashSet::new();
+    all.retain(|value| seen.insert(*value));
     all
+}
+
+/// Whether `literal` was drawn by chance, and not put together from words and numbers.
+fn is_random(literal: &str) -> bool {
+    let pieces = literal.split(|c: char| !c.is_ascii_alphanumeric());
+    let longest = pieces.max_by_key(|it| it.len()).unwrap_or_default();
+    let digits = longest.bytes().filter(u8::is_ascii_digit).count();
+    let kinds = std::collections::BTreeSet::from_iter(longest.bytes()).len();
+    let words = IN_FILES.word.find_iter(longest).map(|it| it.as_str());
+    let words = Vec::from_iter(words.filter(|it| it.contains(|c| "aeiouyAEIOU".contains(c))));
+    let is_wordy = words.len() >= 3 && words.concat().len() * 3 >= longest.len() * 2;
+    let is_mixed = digits >= 1 && longest.len() - digits >= 3;
+    IN_FILES.uuid.is_match(literal) || (longest.len() >= 16 && kinds >= 10 && is_mixed && !is_wordy)
+}
+
+/// The long, random literals that stand as a value shortly after a word such as `key` or `login`.
+fn random_literals(text: &str) -> impl Iterator<Item = &str> {
+    let is_secret = |found: &regex::Match| {
+        let (literal, after) = (found.as_str(), &text[found.end()..]);
+        let is_path = literal.starts_with('/')
+            || after.strip_prefix('.').is_some_and(|it| it.starts_with(char::is_alphanumeric));
+        if is_path || literal.len() > LONGEST_LITERAL || !is_random(literal) {
+            return false;
+        }
+        // The value may stand on a line of its own. In a notebook a line ends in `\n`.
+        let before = text[..found.start()].trim_end_matches(|c| " \t\r\n\\\"'".contains(c));
+        let is_quoted = text[..found.start()].ends_with(['"', '\'']);
+        let start = (before.len().saturating_sub(NEAR)..).find(|at| before.is_char_boundary(*at));
+        let near = before[start.unwrap_or(0)..].rsplit(['\n', '\0']).next().unwrap_or_default();
+        let near = near.rsplit("\\n").next().unwrap_or_default();
+        let Some(word) = IN_FILES.telling.find_iter(near).last() else { return false };
+        let gap = &near[word.end()..];
+        // In `{"key": "a", "id": "..."}` the word belongs to another value.
+        let is_of_another = gap.split_once([',', ';']).is_some_and(|it| it.1.contains([':', '=']));
+        let is_same_line = !text[before.len()..found.start()].contains('\n');
+        let is_value = near.ends_with(['=', ':', '>', '('])
+            || (is_same_line && (is_quoted || !gap.contains(' ')));
+        is_value && !is_of_another && !IN_FILES.innocent.is_match(near)
+    };
+    IN_FILES.literal.find_iter(text).filter(is_secret).map(|found| found.as_str())
 }
 
 #[cfg(test)]
@@ -197,6 +281,49 @@ mod tests {
             [("a/.env.local", true), ("hf_token.txt", true), ("token.c", false), ("car.key", false)]
         {
             assert_eq!(is_secret_file(Path::new(path)), is_secret, "{path}");
+        }
+    }
+
+    const HEX: &str = "3f9a1c07be52d8846a0f1e7c9b3d25a4c6e8f012";
+
+    #[test]
+    fn a_literal_is_found_beside_a_telling_word_in_any_syntax() {
+        for (form, secret) in [
+            ("wandb.login(key=\"@\")", HEX),
+            ("client.login('bob', '@')", HEX),
+            ("with MPRester(\"@\") as m:", "q7Lx0PzR4mVt9KbW2cYh8NdS5fGj3AeU"),
+            ("url: https://example.org\nkey: @\n", "1b4e28ba-2fa1-11d2-883f-0016d3cca427"),
+            ("wandb login @", HEX),
+            ("auth = (\n  '@'\n)", HEX),
+            (r#""os.environ[\"OPENAI_API_KEY\"] = \"@\"\n""#, "abcdefg1"),
+            (r#"{"username":"b","password":"@"}"#, "letmein"),
+            ("os.environ.setdefault('HF_TOKEN', '@')", "abcdefg1"),
+            ("<server><password>@</password>", "letmein"),
+            ("sshpass -p @ scp a b:", "letmein"),
+            ("mysql -ubob -p@ db", "letmein"),
+            ("curl https://hooks.slack.com/services/@", "T0000/B0000/abcdefgh"),
+        ] {
+            let text = form.replace('@', secret);
+            assert_eq!(found_in(&text, false), [secret], "{text}");
+        }
+    }
+
+    #[test]
+    fn checksums_names_and_decks_are_no_secrets() {
+        for form in [
+            "sha256 = \"@\"\ncommit = \"@\"\nid = '@'",
+            "[package.key]\nrev = \"@\"",
+            "tokenizer = load('gpt2', '@')  # The key fix came in @",
+            "author: @\ncache_key = '@'\nkeyword @",
+            "@  keys.txt\n@  token.c",
+            r#"{"key":"a","id":"@"}"#,
+            "key = 'ResNet50ImageNetWeights2'\nkey: Si64_PBE_ecut500_k4x4x4_relaxed",
+            "key = 'runs/@.pt'\n*KEYWORD 1234567890123456789012e10",
+            "InChIKey=BSYNRYMUTXBXSQ-UHFFFAOYSA-N\nmysql -p $DB\nsshpass -p \"$PASS\" ssh",
+            r#"{"bos_token":"<s>","password":""} if token == "secret1": get("token", "default")"#,
+        ] {
+            let text = form.replace('@', HEX);
+            assert_eq!(found_in(&text, false), [""; 0], "{text}");
         }
     }
 

@@ -95,6 +95,14 @@ impl SourceEntry {
 }
 
 impl SourceListing {
+    /// How many folders lie above the first part of `name` that is hidden or an extra, if any is.
+    pub fn personal_depth(&self, name: &str) -> Option<usize> {
+        let ends = name.match_indices('/').map(|(at, _)| at).chain([name.len()]);
+        name.split('/')
+            .zip(ends)
+            .position(|(part, end)| part.starts_with('.') || self.extras.contains(&name[..end]))
+    }
+
     /// A digest of the names and the contents.
     pub fn fingerprint(&self) -> String {
         let mut digest = Digest::default();

@@ -3,6 +3,7 @@
 //! Its single top folder holds `archive.json`, `report.html`, a folder for each run under `runs`, and
 //! under `files` the source and the inputs of each call, by their old paths.
 
+mod needs;
 mod packing;
 mod reading;
 mod withholding;

@@ -1,6 +1,6 @@
 //! Writes an archive.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use std::sync::Arc;
 use flate2::write::GzEncoder;
 use serde::Serialize;
 
+use super::needs;
 use super::withholding::Secrets;
 use super::{Archive, CONTENTS, Contents, FILES, KIND, PAGE, PackedRun, RUNS, size_within_reach};
 use crate::diagnostic::text::slug;
@@ -17,7 +18,7 @@ use crate::host::{Digest, Environment, Readers, look, stand_in};
 use crate::job::names;
 use crate::record::{Record, Run, WatchKind};
 use crate::run::rerun::Originals;
-use crate::run::rerun::originals::{KeptFile, is_still_there};
+use crate::run::rerun::originals::{Item, KeptFile, is_still_there};
 use crate::snapshot::{key_of, path_of};
 
 /// A larger file of a source or among the inputs is left out.
@@ -55,6 +56,9 @@ pub struct Packing {
     /// The runs as the archive will have them, from which its page is made.
     pub runs: Vec<Run>,
     pub left_out: Vec<LeftOut>,
+    /// The ignored, hidden and outside files that it holds, and those that no run needed.
+    pub personal: BTreeSet<PathBuf>,
+    pub unneeded: BTreeSet<PathBuf>,
     /// Who may read all that it is made from.
     pub readers: Readers,
     top: PathBuf,
@@ -76,16 +80,20 @@ struct Call<'r> {
 
 impl Packing {
     /// Packs all but the page. Some of `runs` may come from `archives`. `name` is that of the file.
+    /// `wanted` are the personal files and folders to pack although no run needed them.
     pub fn of(
         runs: &[&Run],
         archives: &[Archive],
         name: &str,
+        wanted: &[PathBuf],
         shell: &Environment,
     ) -> Result<Self> {
         let stem = name.split('.').next().filter(|it| !it.is_empty()).unwrap_or(RUNS);
         let mut packing = Self {
             runs: Vec::new(),
             left_out: Vec::new(),
+            personal: BTreeSet::new(),
+            unneeded: BTreeSet::new(),
             readers: Readers::All,
             top: slug(stem).into(),
             contents: Contents {
@@ -100,6 +108,13 @@ impl Packing {
             bytes: 0,
         };
         let mut calls = calls_of(runs, archives);
+        for path in wanted {
+            let is_kept = |call: &Call| call.originals.items.contains_key(&key_of(path));
+            if !calls.iter().any(is_kept) {
+                return Err(error!("cannot include {}: no run has a copy of it", path.display())
+                    .hint("`--include` takes a file or a folder of a run's frozen source"));
+            }
+        }
         // Every secret is known before anything is written, since one file may quote another.
         for run in runs {
             let holder = archives.iter().find(|archive| archive.holds(run));
@@ -109,10 +124,11 @@ impl Packing {
                 packing.secrets.learn(&read_log(&run.dir.join(name)).unwrap_or_default());
             }
         }
-        calls.iter_mut().try_for_each(|call| packing.examine(call))?;
+        calls.iter_mut().try_for_each(|call| packing.examine(call, wanted))?;
         for (number, call) in calls.iter_mut().enumerate() {
             packing.add_files(number, call)?;
         }
+        packing.unneeded.retain(|path| !packing.personal.contains(path));
         let mut folders = HashSet::new();
         for run in runs {
             let call = calls.iter().position(|call| call.runs.iter().any(|it| it.dir == run.dir));
@@ -126,7 +142,8 @@ impl Packing {
         Ok(packing)
     }
 
-    fn examine(&mut self, call: &mut Call) -> Result<()> {
+    fn examine(&mut self, call: &mut Call, wanted: &[PathBuf]) -> Result<()> {
+        let unneeded = needs::unneeded(&call.originals, &call.runs, wanted);
         self.secrets.learn(&call.originals.surroundings.recipe);
         let is_open = call.originals.surroundings.is_open;
         // What came through a pipe lay in a temporary file, whose mode says nothing.
@@ -140,7 +157,7 @@ impl Packing {
             }
             if file.size > LARGEST_MEMBER {
                 file.lack = Some(format!("it is larger than {} MiB", LARGEST_MEMBER >> 20));
-                if file.digest.is_none() {
+                if file.digest.is_none() && !unneeded.contains(name) {
                     let digest = Digest::of_reader(&mut file.open()?)?;
                     file.digest = Some(digest);
                 }
@@ -150,6 +167,13 @@ impl Packing {
             file.digest = Some(Digest::of_bytes(&bytes));
             file.lack =
                 self.secrets.examine((&path, file), &bytes, &call.root, is_open).map(String::from);
+        }
+        // These go only now, since a log may quote a secret of theirs.
+        for name in unneeded {
+            if let Some(Item::File(_)) = call.originals.items.remove(&name) {
+                call.originals.unneeded += 1;
+                self.unneeded.insert(path_of(&name));
+            }
         }
         Ok(())
     }
@@ -180,6 +204,9 @@ impl Packing {
                 self.leave_out(LeftOut { path, bytes, sha256, reason });
             }
         }
+        let packed = call.originals.files().filter(|(_, file)| file.lack.is_none());
+        let personal = packed.filter(|(name, _)| call.originals.personal.contains_key(*name));
+        self.personal.extend(personal.map(|(name, _)| path_of(name)));
         for watched in call.runs.iter().flat_map(|run| &run.record.watched) {
             let path = stand_in::original(&watched.path);
             if watched.kind == WatchKind::Data && !call.originals.has(&path) {

@@ -1,6 +1,7 @@
 //! Keeps secrets out of an archive: a file that holds one is left out, and a log is masked.
 
 use std::collections::BTreeSet;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -12,6 +13,8 @@ use crate::run::rerun::originals::KeptFile;
 const SHORTEST_SOUGHT: usize = 6;
 /// The lines of a private file up to this size are masked in the logs.
 const LARGEST_ECHOED: usize = 16 << 10;
+/// So much of a compressed file is searched.
+const MOST_UNZIPPED: u64 = 16 << 20;
 
 /// The secrets that have been found so far.
 #[derive(Default)]
@@ -51,8 +54,17 @@ impl Secrets {
         root: &Path,
         is_open: bool,
     ) -> Option<&'static str> {
+        let (mut unzipped, mut name) = (Vec::new(), path.to_owned());
+        if bytes.starts_with(&[0x1f, 0x8b]) {
+            // What comes before any damage is searched all the same.
+            _ = flate2::read::MultiGzDecoder::new(bytes)
+                .take(MOST_UNZIPPED)
+                .read_to_end(&mut unzipped);
+            name.set_extension("");
+        }
+        let bytes = if unzipped.is_empty() { bytes } else { &unzipped };
         let text = String::from_utf8_lossy(bytes);
-        let found = secrets::found_in(&text, secrets::is_code(path));
+        let found = secrets::found_in(&text, secrets::is_code(&name));
         let is_shut = |folder: &Path| folder.metadata().is_ok_and(|it| it.mode() & 0o011 == 0);
         let mut folders =
             path.ancestors().skip(1).take_while(|it| it.starts_with(root) && *it != root);
@@ -90,7 +102,9 @@ impl Secrets {
     }
 
     pub fn mask_log(&self, text: &str) -> String {
-        self.mask(&replace(text, &self.lines))
+        let found = secrets::found_in(text, true).into_iter();
+        let found = found.filter(|it| it.len() >= SHORTEST_SOUGHT).map(str::to_owned).collect();
+        self.mask(&replace(&replace(text, &self.lines), &found))
     }
 
     /// Masks each text in a record. Its keys are sortie's own words, or the names of the user's values.

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use crate::build::{is_for_compilers, is_volatile};
+use crate::build::{Installed, is_for_compilers, is_volatile};
 use crate::diagnostic::{OkOrLog, Result, console};
 use crate::host::files::{self, Versioned};
 use crate::host::{Digest, Environment, Lock, glob, mark, secrets, stand_in};
@@ -17,7 +17,7 @@ use crate::recipe::FILE_NAME;
 use crate::record::{Run, WatchKind};
 use crate::run::Draft;
 use crate::run::compose::Composer;
-use crate::snapshot::{self, LATEST_FILES, key_of};
+use crate::snapshot::{self, LATEST_FILES, key_of, path_of};
 
 /// The folder, inside a project's folder of runs. Only its owner can enter it.
 pub const FOLDER: &str = ".kept";
@@ -33,6 +33,8 @@ pub(super) struct Kept {
     pub singles: Option<String>,
     /// The paths by which the recipe reaches a source folder through a link.
     pub aliases: BTreeMap<String, String>,
+    /// The hidden and ignored files that the builds read. Of a build that was not traced, all such code.
+    pub personal_reads: BTreeSet<String>,
     pub inputs: Vec<KeptInput>,
     /// Each template before it was filled in, and its mode.
     pub templates: BTreeMap<String, (String, u32)>,
@@ -100,6 +102,21 @@ fn original_key(path: &Path) -> String {
     key_of(&stand_in::plain(&stand_in::original(path)))
 }
 
+fn personal_reads(package: &Installed) -> Vec<String> {
+    let Some(frozen) = &package.frozen else { return Vec::new() };
+    let (root, listing) = (&frozen.source.snapshot.root, &frozen.source.snapshot.listing);
+    let is_personal = |it: &&String| *it != ".gitignore" && listing.personal_depth(it).is_some();
+    let files = listing.entries.iter().filter(|(_, it)| **it != snapshot::SourceEntry::Folder);
+    let mut names = Vec::from_iter(files.map(|(name, _)| name).filter(is_personal));
+    // A trace may be large, so it is read only if something depends on it.
+    let read = (!names.is_empty()).then(|| package.files_read()).flatten();
+    match read.map(HashSet::<String>::from_iter) {
+        Some(read) => names.retain(|name| read.contains(*name)),
+        None => names.retain(|name| secrets::is_code(Path::new(name))),
+    }
+    names.into_iter().map(|name| original_key(&root.join(path_of(name)))).collect()
+}
+
 fn mode_of(path: &Path) -> u32 {
     path.metadata().map_or(0o644, |file| file.mode() & 0o777)
 }
@@ -152,6 +169,7 @@ impl Composer<'_> {
         let mut singles = self.own_programs(drafts);
         for same in self.job_software.chunk_by(|a, b| a.number == b.number) {
             singles.extend(self.builder.files_behind(&same[0].software));
+            kept.personal_reads.extend(same[0].software.packages.iter().flat_map(personal_reads));
             let aliases = self.builder.linked_sources(&same[0].software);
             kept.aliases.extend(aliases.iter().map(|(a, b)| (original_key(a), original_key(b))));
         }

@@ -25,6 +25,22 @@ pub struct Originals {
     pub items: BTreeMap<String, Item>,
     /// In an archive: the size of each piece of `data`, by which a copy of it is recognised.
     pub data_sizes: BTreeMap<String, u64>,
+    /// In an archive: the number of personal files that it does without, as no run needed them.
+    pub unneeded: usize,
+    #[serde(skip)]
+    pub personal: BTreeMap<String, Personal>,
+    /// The files that a build or sortie itself has read.
+    #[serde(skip)]
+    pub used: BTreeSet<String>,
+}
+
+/// An item of a source that is hidden, that git ignores, or that lies behind a link out of the source.
+#[derive(Debug, Clone, Copy)]
+pub struct Personal {
+    /// The length of the source's path, with which its own begins.
+    pub root: usize,
+    /// The number of folders between the source and the first part of its path that makes it personal.
+    pub depth: usize,
 }
 
 /// A folder, a link or a file.
@@ -122,6 +138,15 @@ impl Originals {
             let listing: SourceListing = files::read_json(&folder.join(name))?;
             all.add(root.clone(), Item::Folder);
             all.add_listing(&path_of(root), &listing, &folder);
+            // A source inside another comes later, and decides about its own files.
+            all.personal.remove(root);
+            for name in listing.entries.keys() {
+                let path = key(&path_of(root).join(path_of(name)));
+                match listing.personal_depth(name).filter(|_| path.starts_with(root)) {
+                    Some(depth) => all.personal.insert(path, Personal { root: root.len(), depth }),
+                    None => all.personal.remove(&path),
+                };
+            }
             let SourceListing { left_out, extras, repository, .. } = listing;
             all.scans.insert(root.clone(), FirstScan { left_out, extras, repository });
         }
@@ -132,8 +157,12 @@ impl Originals {
             all.items.insert(alias.clone(), Item::Link(format!("{up}.{root}")));
         }
         if let Some(name) = &kept.singles {
-            all.add_listing(Path::new("/"), &files::read_json(&folder.join(name))?, &folder);
+            let (top, listing) = (Path::new("/"), files::read_json(&folder.join(name))?);
+            all.add_listing(top, &listing, &folder);
+            let files = listing.entries.iter().filter(|(_, entry)| entry.file().is_some());
+            all.used.extend(files.map(|(name, _)| key(&top.join(path_of(name)))));
         }
+        all.used.extend(kept.personal_reads.iter().cloned());
         let mut seen = BTreeSet::new();
         for (run, input) in
             runs.iter().flat_map(|run| run.record.inputs.iter().map(move |it| (run, it)))

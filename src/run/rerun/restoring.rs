@@ -82,6 +82,12 @@ impl Restorer<'_> {
             }
         }
         self.find_lacking();
+        if self.originals.unneeded > 0 {
+            console::note_once(format!(
+                "the archive does without {} of the sender's, which nothing in the run named",
+                count(self.originals.unneeded, "ignored or hidden file")
+            ));
+        }
     }
 
     /// A header outside the project is part of the program, and no copy of it is kept.
@@ -180,6 +186,7 @@ impl Restorer<'_> {
                 true => self.link(&path, &path),
                 false if self.originals.has(&path) => {}
                 false if large.is_named => self.remarks.refuse(lack.hint(ANEW)),
+                false if self.is_foreign() => self.originals.unneeded += 1,
                 false => self.remarks.warn(lack.hint("the run starts without it")),
             }
         }

@@ -17,6 +17,7 @@ fn an_archive_holds_no_secret() {
     sandbox.write("fetch.sh", "curl https://me:SECRET-of-an-address@example.org\n");
     sandbox.write(".env", "DATABASE=SECRET-of-dot-env\n");
     sandbox.write("settings.py", "password = 'SECRET-of-the-code'\n");
+    sandbox.bash("gzip -k settings.py").success();
     let key = "SECRETofAKeyAAAAAAAAAAAAAAAAAAAAAAAAAAAA";
     sandbox.write(
         "deploy",
@@ -28,14 +29,54 @@ fn an_archive_holds_no_secret() {
     assert_eq!(output_of(&sandbox.one("run a")).matches("SECRET").count(), 4);
 
     let packed = sandbox.call("report --output ../a.tar.gz --json").success().json();
-    assert_eq!(packed["left_out"].as_array().unwrap().len(), 6, "{packed}");
+    assert_eq!(packed["left_out"].as_array().unwrap().len(), 7, "{packed}");
     let all = sandbox.bash("tar -xzOf ../a.tar.gz").success().stdout;
     assert!(
         all.contains("next_token") && all.contains("seen ***") && all.contains("<!doctype html>")
     );
     assert_eq!(Vec::from_iter(all.lines().filter(|line| line.contains("SECRET"))), [""; 0]);
     let again = sandbox.call("rerun ../a.tar.gz").status(1);
-    again.says("does without 6 files").says("the secret in `API_KEY`");
+    again.says("does without 7 files").says("the secret in `API_KEY`");
+}
+
+#[test]
+fn ignored_hidden_and_outside_files_are_packed_only_if_the_run_needed_them() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe(
+        "[build]\nscript = 'cat ?uilt >{prefix}/sum'\n[job.a]\n\
+         command = 'bash {source}/go.sh {source} {prefix}'\nmetric.n.pattern = 'n = (.*)'",
+    );
+    let script = "# See notes/review.txt\ncd $1; i=1\n\
+                  echo n = $(cat $2/sum tables/one .rate near part_$i.dat $(cat more/list) | tr -d '\\n')\n";
+    sandbox.write("go.sh", script);
+    sandbox.write(".gitignore", "built\nnotes/\ntables/\nmore/\nold/\n*.dat\n");
+    sandbox.write("README.md", "The notes/ are mine.\n");
+    let needed = ["built", "tables/one", ".rate", "../outer", "part_1.dat", "more/last"];
+    needed.iter().zip(1..).for_each(|(name, digit)| _ = sandbox.write(name, format!("{digit}\n")));
+    sandbox.write("more/list", "more/last\n");
+    for name in
+        ["notes/review.txt", "tables/two", ".editor/state", "../other", "old/go.sh", "b.dat"]
+    {
+        sandbox.write(name, format!("PRIVATE {name}\n"));
+    }
+    sandbox.bash("git init -q; ln -s ../outer near; ln -s ../other far").success();
+    assert_eq!(output_of(&sandbox.one("run a")).trim(), "n = 123456");
+    sandbox.call("clean --builds").success();
+    let private = || sandbox.bash("tar -xzOf ../a.tar.gz | grep ^PRIVATE || true").stdout;
+
+    let packed = sandbox.call("report -o ../a.tar.gz").success();
+    packed.says("Left out 7 ignored").says("Included 7 ignored").says("2 in more/, near");
+    assert_eq!(private(), "");
+    let colleague = Sandbox::new();
+    colleague.write("../a.tar.gz", std::fs::read(sandbox.path().join("../a.tar.gz")).unwrap());
+    colleague
+        .call("rerun ../a.tar.gz --strict")
+        .success()
+        .says("without 7")
+        .says("1 value identical");
+    sandbox.call("report -o ../a.tar.gz --include notes").success();
+    assert_eq!(private(), "PRIVATE notes/review.txt\n");
+    sandbox.call("report -o ../a.tar.gz --include none").status(2).says("no run has a copy");
 }
 
 #[test]
