@@ -212,6 +212,10 @@ impl OutsideInputs {
         digested.filter(move |(path, _)| !is_hidden(path))
     }
 
+    pub fn has_run(&self, program: &str) -> bool {
+        self.programs.iter().any(|path| path.ends_with(program))
+    }
+
     /// Who may read all those files.
     pub fn readers(&self) -> Readers {
         self.files_read().map(|(path, _)| Readers::of(path)).fold(Readers::All, Readers::and)

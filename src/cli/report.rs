@@ -20,7 +20,7 @@ pub struct Args {
     /// The file, whose extension chooses the format: .html, .md, .xml, .csv or .tar.gz
     #[arg(long, short, value_name = "FILE", default_value = "report.html")]
     output: PathBuf,
-    /// Put this ignored or hidden file or folder into the archive, although nothing in the run names it
+    /// Put this file into the archive although it is ignored or hidden, or looks like a secret; for a folder, its ignored and hidden files
     #[arg(long, value_name = "PATH")]
     include: Vec<PathBuf>,
     #[command(flatten)]
@@ -104,6 +104,9 @@ fn pack(args: &Args, scaling: Option<ScalingKind>, context: &Context) -> Result<
     }
     if left_out.len() > MOST_LISTED {
         console::note(format!("`--json` lists all {} that are left out", left_out.len()));
+    }
+    if left_out.iter().any(|it| it.reason.contains("secret")) {
+        console::note("`--include FILE` packs a file that holds no secret after all");
     }
     for (verb, files, why) in [
         ("Left out", &unneeded, "that nothing in the runs names (`--include` adds one)"),

@@ -38,6 +38,7 @@ struct ArchivePatterns {
     named: Vec<String>,
     telling: String,
     innocent: String,
+    placeholders: String,
 }
 
 /// The table `archive`, compiled.
@@ -46,6 +47,7 @@ struct InFiles {
     named: Vec<Regex>,
     telling: Regex,
     innocent: Regex,
+    placeholders: Regex,
     literal: Regex,
     uuid: Regex,
     word: Regex,
@@ -62,6 +64,7 @@ static IN_FILES: LazyLock<InFiles> = LazyLock::new(|| {
         values: archive.values.iter().map(|it| compile(it)).collect(),
         named: archive.named.iter().map(|it| compile(&it.replace("NAMES", &names))).collect(),
         telling: compile(&archive.telling),
+        placeholders: compile(&archive.placeholders),
         innocent: compile(&archive.innocent),
         literal: compile("[A-Za-z0-9+/_-]{20,}"),
         uuid: compile("^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"),
@@ -191,7 +194,7 @@ pub fn found_in(text: &str, is_code: bool) -> Vec<&str> {
         }
     }
     let mut seen = std::collections::HashSet::new();
-    all.retain(|value| seen.insert(*value));
+    all.retain(|value| seen.insert(*value) && !IN_FILES.placeholders.is_match(value));
     all
 }
 
@@ -254,6 +257,7 @@ mod tests {
             ),
             ("env.WANDB_API_KEY = \"abc\"", "env.WANDB_API_KEY = \"***\""),
             (r#"command = ["a", "--password", "abc"]"#, r#"command = ["a", "--password", "***"]"#),
+            ("https://a.org/t/ab-1b4e28ba-2fa1-11d2-883f-0016d3cca427/b", "https://a.org/t/***/b"),
             ("lmp -var password abc -var n 8", "lmp -var password *** -var n 8"),
             ("\"--token\",\n  \"abc\",", "\"--token\",\n  \"***\","),
             ("curl -H 'Authorization: Bearer abcdefgh1'", "curl -H 'Authorization: Bearer ***'"),
@@ -314,6 +318,8 @@ mod tests {
             "sha256 = \"@\"\ncommit = \"@\"\nid = '@'",
             "[package.key]\nrev = \"@\"",
             "tokenizer = load('gpt2', '@')  # The key fix came in @",
+            "# see https://matsci.org/t/lost-atoms-error-in-npt/41234",
+            "http://user:password@proxy:80 s://<me>:<password>@a s://[user:passwd@]a api_key='YOUR_API_KEY'",
             "author: @\ncache_key = '@'\nkeyword @",
             "@  keys.txt\n@  token.c",
             r#"{"key":"a","id":"@"}"#,
@@ -322,7 +328,7 @@ mod tests {
             "InChIKey=BSYNRYMUTXBXSQ-UHFFFAOYSA-N\nmysql -p $DB\nsshpass -p \"$PASS\" ssh",
             r#"{"bos_token":"<s>","password":""} if token == "secret1": get("token", "default")"#,
         ] {
-            let text = form.replace('@', HEX);
+            let text = if form.contains("://") { form.into() } else { form.replace('@', HEX) };
             assert_eq!(found_in(&text, false), [""; 0], "{text}");
         }
     }

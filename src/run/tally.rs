@@ -167,10 +167,10 @@ impl Tally {
     }
 }
 
-/// Says, as the runs start, why their output does not appear.
-pub(super) fn introduce(runs: &[&Run]) {
+/// Says, as the runs start, why their output does not appear. `all` counts those outside sweeps too.
+pub(super) fn introduce(runs: &[&Run], all: usize) {
     let Some(first) = runs.first() else { return };
-    let (number, id) = (count(runs.len(), "run"), first.id());
+    let (number, id) = (count(all, "run"), first.id());
     console::step("Following", format!("{number}; `sortie logs -f {id}` shows the output of one"));
 }
 

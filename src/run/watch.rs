@@ -92,7 +92,8 @@ pub fn watch(
         last_reason: None,
         reasons_of_sweep: HashSet::new(),
     };
-    tally::introduce(&Vec::from_iter(runs.iter().filter(|it| is_of_sweep(it) && !is_old(it))));
+    let new = runs.iter().filter(|it| !is_old(it));
+    tally::introduce(&Vec::from_iter(new.clone().filter(|it| is_of_sweep(it))), new.count());
     let mut follower = Follower::default();
     while let Some(moment) = follower.next(runs, environment)
         && display.update(runs, moment == Moment::Refreshed)?

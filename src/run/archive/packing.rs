@@ -18,7 +18,7 @@ use crate::host::{Digest, Environment, Readers, look, stand_in};
 use crate::job::names;
 use crate::record::{Record, Run, WatchKind};
 use crate::run::rerun::Originals;
-use crate::run::rerun::originals::{Item, KeptFile, is_still_there};
+use crate::run::rerun::originals::{Item, KeptFile, is_as_read, is_still_there};
 use crate::snapshot::{key_of, path_of};
 
 /// A larger file of a source or among the inputs is left out.
@@ -65,6 +65,8 @@ pub struct Packing {
     contents: Contents,
     tar: tar::Builder<GzEncoder<Vec<u8>>>,
     secrets: Secrets,
+    /// What the user has asked for. A file that is named itself is not searched for secrets.
+    vouched: Vec<PathBuf>,
     scratch: tempfile::TempDir,
     /// The path in the archive of each file by its digest, and their size together.
     members: HashMap<String, String>,
@@ -80,7 +82,7 @@ struct Call<'r> {
 
 impl Packing {
     /// Packs all but the page. Some of `runs` may come from `archives`. `name` is that of the file.
-    /// `wanted` are the personal files and folders to pack although no run needed them.
+    /// `wanted` are the files and folders of `--include`.
     pub fn of(
         runs: &[&Run],
         archives: &[Archive],
@@ -103,16 +105,20 @@ impl Packing {
             },
             tar: tar::Builder::new(GzEncoder::new(Vec::new(), flate2::Compression::default())),
             secrets: Secrets::of(shell),
+            vouched: wanted.to_vec(),
             scratch: tempfile::tempdir()?,
             members: HashMap::new(),
             bytes: 0,
         };
         let mut calls = calls_of(runs, archives);
         for path in wanted {
-            let is_kept = |call: &Call| call.originals.items.contains_key(&key_of(path));
+            let is_kept =
+                |call: &Call| call.originals.items.keys().any(|it| path_of(it).starts_with(path));
             if !calls.iter().any(is_kept) {
                 return Err(error!("cannot include {}: no run has a copy of it", path.display())
-                    .hint("`--include` takes a file or a folder of a run's frozen source"));
+                    .hint(
+                        "`--include` takes a file or a folder of a run's frozen source or inputs",
+                    ));
             }
         }
         // Every secret is known before anything is written, since one file may quote another.
@@ -124,7 +130,7 @@ impl Packing {
                 packing.secrets.learn(&read_log(&run.dir.join(name)).unwrap_or_default());
             }
         }
-        calls.iter_mut().try_for_each(|call| packing.examine(call, wanted))?;
+        calls.iter_mut().try_for_each(|call| packing.examine(call))?;
         for (number, call) in calls.iter_mut().enumerate() {
             packing.add_files(number, call)?;
         }
@@ -142,8 +148,8 @@ impl Packing {
         Ok(packing)
     }
 
-    fn examine(&mut self, call: &mut Call, wanted: &[PathBuf]) -> Result<()> {
-        let unneeded = needs::unneeded(&call.originals, &call.runs, wanted);
+    fn examine(&mut self, call: &mut Call) -> Result<()> {
+        let unneeded = needs::unneeded(&call.originals, &call.runs, &self.vouched);
         self.secrets.learn(&call.originals.surroundings.recipe);
         let is_open = call.originals.surroundings.is_open;
         // What came through a pipe lay in a temporary file, whose mode says nothing.
@@ -165,8 +171,9 @@ impl Packing {
             }
             let bytes = contents_of(&path, file)?;
             file.digest = Some(Digest::of_bytes(&bytes));
-            file.lack =
-                self.secrets.examine((&path, file), &bytes, &call.root, is_open).map(String::from);
+            if !self.vouched.contains(&path) {
+                file.lack = self.secrets.examine((&path, file), &bytes, &call.root, is_open);
+            }
         }
         // These go only now, since a log may quote a secret of theirs.
         for name in unneeded {
@@ -187,11 +194,16 @@ impl Packing {
             file.member = known.filter(|_| file.lack.is_none()).cloned();
             if file.lack.is_none() && file.member.is_none() {
                 let bytes = contents_of(&path, file)?;
-                if self.secrets.are_in(&bytes) {
-                    file.lack = Some("it holds what looks like a secret".into());
+                if let Some(line) =
+                    self.secrets.line_in(&bytes).filter(|_| !self.vouched.contains(&path))
+                {
+                    file.lack = Some(format!(
+                        "its line {line} holds a secret of another file or of your shell"
+                    ));
                 } else if self.bytes + file.size > MOST_PACKED {
                     file.lack = Some(format!("the archive has reached {} MiB", MOST_PACKED >> 20));
                 } else {
+                    self.secrets.note_public(&bytes);
                     let member = format!("{FILES}/{}{name}", number + 1);
                     self.append(&member, &bytes, file.mode, file.modified / 1_000_000_000)?;
                     self.members.insert(Digest::of_bytes(&bytes), member.clone());
@@ -222,7 +234,16 @@ impl Packing {
         let Originals { surroundings, scans, .. } = &mut call.originals;
         let masked = self.secrets.mask(&surroundings.recipe);
         surroundings.is_masked |= masked != surroundings.recipe;
+        self.secrets.note_public(masked.as_bytes());
         surroundings.recipe = masked;
+        for (name, value) in &surroundings.variables {
+            // A path or a user's name is expected to be another for a colleague.
+            let is_setting =
+                |it: &&String| !it.contains('/') && name != "USER" && name != "LOGNAME";
+            let digest =
+                value.as_ref().filter(is_setting).map(|it| Digest::default().add(it).short());
+            surroundings.variable_digests.extend(digest.map(|it| (name.clone(), it)));
+        }
         (surroundings.variables, surroundings.in_place) = Default::default();
         // A guess at a small file could be tested against its digest.
         surroundings.read_by_builds.values_mut().for_each(String::clear);
@@ -373,7 +394,7 @@ fn own_originals(runs: &[&Run]) -> Result<Option<Originals>> {
         {
             let dir = stand_in::original(dir);
             let uses_folder = originals.uses_folder_of(job, &run.record);
-            if uses_folder && !is_still_there(&dir, run) {
+            if uses_folder && !(is_still_there(&dir, run) && is_as_read(&dir, run)) {
                 continue;
             }
             originals.add_taken(run, &dir);
@@ -381,6 +402,7 @@ fn own_originals(runs: &[&Run]) -> Result<Option<Originals>> {
                 originals.add_results(&dir);
             }
         }
+        run.record.project_copy.iter().for_each(|copy| originals.add_large(copy));
         for watched in run.record.watched.iter().filter(|it| it.kind == WatchKind::Data) {
             let path = stand_in::original(&watched.path);
             let is_unchanged = measured.insert(&watched.path) && look::at(&path) == watched.state;

@@ -43,14 +43,18 @@ impl Archive {
     pub fn is_meant_by(word: &Path) -> bool {
         let is_record = word.ends_with(crate::job::names::RECORD);
         let is_path = word.as_os_str().as_encoded_bytes().contains(&b'/');
-        (has_ending(word) && !word.is_dir()) || (word.is_file() && is_path && !is_record)
+        // A browser may unzip it, or number it as `paper.tar (1).gz`.
+        let is_packed = word.extension().is_some_and(|it| it == "tar" || it == "gz");
+        (has_ending(word) && !word.is_dir())
+            || (word.is_file() && (is_path || is_packed) && !is_record)
     }
 
     pub fn open(path: &Path) -> Result<Self> {
         let scratch = tempfile::tempdir()?;
         let inside = format!("{}/", scratch.path().display());
         let refuse = |error: Error| {
-            let why = error.message().replace(&inside, "");
+            let why =
+                error.message().replace(&format!("{inside}archive/"), "").replace(&inside, "");
             let hint = match error.hints().iter().find(|it| it.contains("newer")) {
                 Some(hint) => hint,
                 None => {

@@ -11,6 +11,8 @@ use crate::run::rerun::originals::KeptFile;
 
 /// A shorter text is not searched for, since it could be a part of an ordinary word.
 const SHORTEST_SOUGHT: usize = 6;
+/// Small letters alone, up to this many, may be a word of any text.
+const LONGEST_WORD: usize = 12;
 /// The lines of a private file up to this size are masked in the logs.
 const LARGEST_ECHOED: usize = 16 << 10;
 /// So much of a compressed file is searched.
@@ -53,7 +55,7 @@ impl Secrets {
         bytes: &[u8],
         root: &Path,
         is_open: bool,
-    ) -> Option<&'static str> {
+    ) -> Option<String> {
         let (mut unzipped, mut name) = (Vec::new(), path.to_owned());
         if bytes.starts_with(&[0x1f, 0x8b]) {
             // What comes before any damage is searched all the same.
@@ -69,13 +71,14 @@ impl Secrets {
         let mut folders =
             path.ancestors().skip(1).take_while(|it| it.starts_with(root) && *it != root);
         let inner = path.strip_prefix(root).unwrap_or(path);
-        let why = if secrets::is_secret_file(inner) {
+        let why = if secrets::is_secret_file(inner) && !is_set_up(inner, &text) {
             "its name is that of a file for secrets"
         } else if is_open && (file.mode & 0o044 == 0 || file.is_hidden || folders.any(is_shut)) {
             "only its owner may read it"
-        } else if !found.is_empty() {
+        } else if let Some(first) = found.first() {
+            let line = line_at(text.as_bytes(), text.find(first).unwrap_or(0));
             self.add(found);
-            return Some("it holds what looks like a secret");
+            return Some(format!("its line {line} holds what looks like a secret"));
         } else {
             return None;
         };
@@ -83,12 +86,25 @@ impl Secrets {
         let lines = text.lines().filter(|_| bytes.len() <= LARGEST_ECHOED);
         let said = lines.flat_map(|line| [line, line.split_once('=').map_or("", |it| it.1)]);
         let said = said.map(|it| it.trim().trim_matches(['"', '\'']));
-        self.lines.extend(said.filter(|it| it.len() >= SHORTEST_SOUGHT).map(str::to_owned));
-        Some(why)
+        let is_fraction = |it: &str| it.contains(['.', '-']) && it.parse::<f64>().is_ok();
+        let said = said.filter(|it| it.len() >= SHORTEST_SOUGHT && !is_fraction(it));
+        self.lines.extend(said.map(str::to_owned));
+        Some(why.into())
     }
 
-    pub fn are_in(&self, bytes: &[u8]) -> bool {
-        self.values.iter().any(|value| memchr::memmem::find(bytes, value.as_bytes()).is_some())
+    /// The number of a line that holds a secret which was found elsewhere. A plain word is not sought.
+    pub fn line_in(&self, bytes: &[u8]) -> Option<usize> {
+        let is_word =
+            |it: &str| it.len() <= LONGEST_WORD && it.bytes().all(|byte| byte.is_ascii_lowercase());
+        let mut sought = self.values.iter().filter(|it| !is_word(it));
+        sought
+            .find_map(|it| memchr::memmem::find(bytes, it.as_bytes()))
+            .map(|at| line_at(bytes, at))
+    }
+
+    /// To mask in a log what the archive shows elsewhere would hide nothing.
+    pub fn note_public(&mut self, bytes: &[u8]) {
+        self.lines.retain(|line| memchr::memmem::find(bytes, line.as_bytes()).is_none());
     }
 
     /// Masks the secrets that were found, and those in addresses.
@@ -116,6 +132,18 @@ impl Secrets {
             _ => {}
         }
     }
+}
+
+fn line_at(bytes: &[u8], at: usize) -> usize {
+    memchr::memchr_iter(b'\n', &bytes[..at]).count() + 1
+}
+
+/// Whether a file such as `modules.env` sets up a shell's software. It is then judged by its contents.
+fn is_set_up(path: &Path, text: &str) -> bool {
+    let loads = |line: &str| {
+        ["module ", "ml ", "spack "].iter().any(|it| line.trim_start().starts_with(it))
+    };
+    path.extension().is_some_and(|it| it == "env") && text.lines().any(loads)
 }
 
 /// The longest goes first, since it may hold a shorter one.

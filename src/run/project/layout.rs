@@ -36,7 +36,9 @@ impl Layout {
     /// relative, or lies in the project. The result starts from the command's folder.
     pub fn for_output(&self, path: &Path) -> Option<PathBuf> {
         let ups = path.components().filter(|part| *part == Component::ParentDir).count();
-        let inner = match path.strip_prefix(&self.top) {
+        // A rerun's command still has the path of the checkout.
+        let of_checkout = |_| path.strip_prefix(stand_in::original(&self.top));
+        let inner = match path.strip_prefix(&self.top).or_else(of_checkout) {
             Ok(inner) => PathBuf::from_iter(self.start.iter().map(|_| "..")).join(inner),
             Err(_) if path.is_relative() && ups > self.start.iter().count() => {
                 path.file_name().unwrap_or_default().into()

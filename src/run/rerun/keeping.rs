@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::build::{Installed, is_for_compilers, is_volatile};
 use crate::diagnostic::{OkOrLog, Result, console};
 use crate::host::files::{self, Versioned};
-use crate::host::{Digest, Environment, Lock, glob, mark, secrets, stand_in};
+use crate::host::{Digest, Document, Environment, Lock, glob, mark, secrets, stand_in};
 use crate::modules::loaded_in;
 use crate::recipe::FILE_NAME;
 use crate::record::{Run, WatchKind};
@@ -57,10 +57,35 @@ pub struct Surroundings {
     pub variables: BTreeMap<String, Option<String>>,
     /// The files outside the sources that the builds read, each with the start of its SHA-256.
     pub read_by_builds: BTreeMap<PathBuf, String>,
+    /// In an archive, a digest stands for the value of each variable that was set.
+    pub variable_digests: BTreeMap<String, String>,
+    /// A build has run git.
+    pub asks_git: bool,
     /// The repositories and installations on this machine that the build used where they lie.
     pub in_place: BTreeSet<PathBuf>,
     /// The user's files are as a rule open to others, so that one which is not is meant to be private.
     pub is_open: bool,
+}
+
+impl Surroundings {
+    /// The keys and the texts of the recipe, without those of other jobs than `job`.
+    pub fn texts_for(&self, job: &str) -> Vec<(String, String)> {
+        let document = Document::parse("", &self.recipe).unwrap_or_default();
+        let overlays = document.tables("on").unwrap_or_default().into_iter().map(|(_, it)| it);
+        let parts = overlays.chain([document]).flat_map(|it| {
+            let own = it.table("job").and_then(|jobs| jobs.table(job)).unwrap_or_default();
+            [it.without(&["job", "on"]), own]
+        });
+        let owned = |(key, text): (&str, &str)| (key.to_owned(), text.to_owned());
+        parts.flat_map(|it| Vec::from_iter(it.strings().into_iter().map(owned))).collect()
+    }
+
+    /// The variables that the recipe names only for other jobs than `job`.
+    pub fn variables_of_others(&self, job: &str) -> BTreeSet<&str> {
+        let texts = self.texts_for(job);
+        let own = BTreeSet::from_iter(texts.iter().flat_map(|(_, text)| variables_in(text)));
+        variables_in(&self.recipe).filter(|it| !own.contains(it) && !is_for_compilers(it)).collect()
+    }
 }
 
 /// An input, and its frozen copy by the path from the folder of those.
@@ -127,11 +152,15 @@ fn umask_lets_others_read() -> bool {
     mask.and_then(|it| u32::from_str_radix(it.trim(), 8).ok()).is_none_or(|it| it & 0o044 != 0o044)
 }
 
-fn variables_of(texts: &[&str], shell: &Environment) -> BTreeMap<String, Option<String>> {
+fn variables_in(text: &str) -> impl Iterator<Item = &str> {
     static NAMED: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"\$\{?([A-Za-z_][A-Za-z0-9_]*)").expect("the tests use it"));
-    let named = texts.iter().flat_map(|text| NAMED.captures_iter(text).filter_map(|it| it.get(1)));
-    let names = named.map(|it| it.as_str()).chain(shell.names().filter(|it| is_for_compilers(it)));
+    NAMED.captures_iter(text).filter_map(|it| Some(it.get(1)?.as_str()))
+}
+
+fn variables_of(texts: &[&str], shell: &Environment) -> BTreeMap<String, Option<String>> {
+    let named = texts.iter().flat_map(|text| variables_in(text));
+    let names = named.chain(shell.names().filter(|it| is_for_compilers(it)));
     let is_harmless = |name: &&str| {
         let value = shell.raw(name).unwrap_or("a value");
         !is_volatile(name) && !name.ends_with("PATH") && secrets::mask_value(name, value) == value
@@ -206,6 +235,7 @@ impl Composer<'_> {
         let read = outside.iter().flat_map(|it| it.files_read());
         let read = read.filter(|(path, _)| stand_in::around(path).is_none());
         let today = Surroundings {
+            asks_git: outside.iter().any(|it| it.has_run("git")),
             read_by_builds: read.map(|(path, digest)| (path.clone(), digest.clone())).collect(),
             is_masked: text != recipe.text,
             recipe: text,

@@ -444,10 +444,26 @@ impl Rerun {
         }
         let Some(call) = &runs[0].record.call else { return };
         let root = format!("{}/", stand_in::original(&call.root).display());
-        if root.len() > 2 && self.surroundings.recipe.contains(&root) {
+        let Record { job, command, inputs, watched, .. } = &runs[0].record;
+        // sortie takes the path out of some words, and leads those of inputs and data to their copies.
+        let used = inputs.iter().map(|it| &it.from).chain(watched.iter().map(|it| &it.path));
+        let used = Vec::from_iter(used.map(|it| stand_in::original(it).display().to_string()));
+        let is_led = |word: &str| {
+            let path = word.split_once("=/").map_or(word, |(name, _)| &word[name.len() + 1..]);
+            used.iter().any(|it| Path::new(path).starts_with(it))
+        };
+        let is_typed = call
+            .arguments
+            .iter()
+            .any(|it| it.contains(&root) && command.contains(it) && !is_led(it));
+        let stays = command.iter().any(|word| word.contains(&root));
+        let mut texts = self.surroundings.texts_for(job).into_iter();
+        let written = texts.find(|(key, text)| text.contains(&root) && (stays || key != "command"));
+        let key = written.map(|(key, _)| key).or(is_typed.then(|| "command".into()));
+        if let Some(key) = key.filter(|_| root.len() > 2) {
             self.remarks.warn(
-                error!("its recipe spells out the path {root}, and a command that reads there gets today's files")
-                    .hint("`{source}` and `inputs` are frozen"),
+                error!("`{key}` spells out the path {root}, so job `{job}` may read or write today's files there")
+                    .hint("`{source}` and `inputs` are frozen, and `{run}` is the run's own folder"),
             );
         }
     }

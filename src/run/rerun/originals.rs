@@ -11,7 +11,7 @@ use super::keeping::{FOLDER, Kept, Surroundings};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::{Digest, Document, Readers, files, look, stand_in};
 use crate::job::names;
-use crate::record::{InputUsed, Record, Run, RunState};
+use crate::record::{Events, InputUsed, ProjectCopy, Record, Run, RunState, WatchKind};
 use crate::run::frozen_inputs;
 use crate::snapshot::{FirstScan, SourceEntry, SourceListing, key_of, pack_file, path_of};
 
@@ -115,7 +115,7 @@ impl KeptFile {
     }
 }
 
-const PURGED: &str = "its frozen copy is gone";
+pub(super) const PURGED: &str = "its frozen copy is gone";
 
 fn key(path: &Path) -> String {
     key_of(&stand_in::plain(&stand_in::original(path)))
@@ -126,6 +126,19 @@ fn key(path: &Path) -> String {
 pub fn is_still_there(dir: &Path, run: &Run) -> bool {
     Run::open(dir)
         .is_ok_and(|it| it.record.created <= run.record.created && it.state() == RunState::Passed)
+}
+
+/// Whether `run` found in `dir`, the folder of an earlier run, what is there now.
+pub fn is_as_read(dir: &Path, run: &Run) -> bool {
+    let awaited = run.record.watched.iter().filter(|it| it.kind == WatchKind::Awaited);
+    let states = awaited.clone().map(|it| look::at(&it.path).unwrap_or_default());
+    let at_start = Events::read(&run.dir).attempts.pop().and_then(|it| it.awaited_data);
+    let has_other_data = awaited.clone().any(|it| it.path.starts_with(dir))
+        && at_start.is_some_and(|then| then != Digest::default().add_all(states).short());
+    let time = |dir: &Path| dir.join(names::EVENTS).metadata().ok().map(|it| look::modified(&it));
+    let went_on = Run::open(dir).is_ok_and(|it| it.record.outcome.resumes > 0)
+        && time(dir).zip(time(&run.dir)).is_some_and(|(earlier, own)| earlier > own);
+    !has_other_data && !went_on
 }
 
 impl Originals {
@@ -321,6 +334,38 @@ impl Originals {
                 _ => _ = file.find_at(&input.from) || file.find_at(&run.dir.join(&input.name)),
             }
             self.add(key(&input.from), Item::File(file));
+        }
+    }
+
+    /// Adds the files that a Python job copied from the checkout, since they were too large to be frozen.
+    pub fn add_large(&mut self, copy: &ProjectCopy) {
+        let root = key(&copy.original).len();
+        for large in &copy.large {
+            let path = stand_in::original(&copy.original).join(&large.name);
+            if self.items.contains_key(&key(&path)) {
+                continue;
+            }
+            // The run may be a rerun, whose stand-in has the file.
+            let own = copy.original.join(&large.name).canonicalize().ok();
+            match own.filter(|it| large.state.is_some() && look::at(it) == large.state) {
+                Some(own) => self.add_folder(&path, &own, 0o644, true),
+                None => {
+                    let lack = Some("it was too large to be frozen, and has changed since".into());
+                    self.add(key(&path), Item::File(KeptFile { lack, ..KeptFile::default() }));
+                }
+            }
+            let depth = large.name.iter().count().saturating_sub(1);
+            let above = self.personal.get(&key(&path.with_file_name(""))).copied();
+            let top = key(&path);
+            let inside =
+                self.items.range_mut(top.clone()..).take_while(|it| it.0.starts_with(&top));
+            for (name, item) in inside.filter(|it| Path::new(it.0).starts_with(&top)) {
+                self.personal.insert(name.clone(), above.unwrap_or(Personal { root, depth }));
+                if let Item::File(file) = item {
+                    file.is_input = large.is_named && *name == top;
+                }
+                self.used.extend(large.is_named.then(|| name.clone()));
+            }
         }
     }
 

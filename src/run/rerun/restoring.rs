@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::originals::{Item, Originals, is_still_there};
+use super::originals::{Item, Originals, PURGED, is_as_read, is_still_there};
 use super::standing_in::Additions;
 use super::{Remarks, Rerun};
 use crate::build::is_for_compilers;
@@ -52,6 +52,12 @@ impl Restorer<'_> {
         self.additions.links.insert(stand_in::plain(original), today.to_owned());
     }
 
+    /// `original`, or its counterpart in a checkout that has moved, if that still has `state`.
+    fn unchanged(&self, original: &Path, state: &Option<String>) -> Option<PathBuf> {
+        let mut places = [original.to_owned()].into_iter().chain(self.offered(original));
+        places.find(|it| state.is_some() && look::at(it) == *state)
+    }
+
     pub fn add(&mut self, runs: &[&Run]) {
         let mut seen = std::collections::HashSet::new();
         for run in runs {
@@ -81,6 +87,12 @@ impl Restorer<'_> {
                 self.remarks.warn(Error::new(message));
             }
         }
+        if self.is_foreign() && self.originals.surroundings.asks_git {
+            let message =
+                "an archive holds no git repository, so its build gets no version from git";
+            self.remarks.warn(Error::new(message));
+        }
+        self.drop_inputs_of_others(runs);
         self.find_lacking();
         if self.originals.unneeded > 0 {
             console::note_once(format!(
@@ -147,8 +159,10 @@ impl Restorer<'_> {
         // Such a job goes to the checkout by itself, whatever a stand-in holds.
         let is_code =
             record.project_copy.is_some() && path.extension().is_some_and(|it| it == "py");
-        if now.is_some() && now == watched.state {
-            return self.link(path, path);
+        if let Some(today) =
+            self.unchanged(path, &watched.state).filter(|it| !is_code || it == path)
+        {
+            return self.link(path, &today);
         }
         if self.originals.has(path) && !is_code {
             let note =
@@ -182,11 +196,19 @@ impl Restorer<'_> {
                 "the large file {} is not as it was, and was never frozen",
                 self.shown(&path)
             );
-            match large.state.is_some() && look::at(&path) == large.state {
-                true => self.link(&path, &path),
+            if let Some(today) = self.unchanged(&path, &large.state) {
+                if self.is_foreign() {
+                    self.originals.items.retain(|name, _| !path_of(name).starts_with(&path));
+                }
+                self.link(&path, &today);
+                continue;
+            }
+            // What an archive lists and does not hold is sought by its digest.
+            match self.is_foreign() && self.originals.items.contains_key(&key_of(&path)) {
+                true => {}
                 false if self.originals.has(&path) => {}
                 false if large.is_named => self.remarks.refuse(lack.hint(ANEW)),
-                false if self.is_foreign() => self.originals.unneeded += 1,
+                false if self.is_foreign() => {}
                 false => self.remarks.warn(lack.hint("the run starts without it")),
             }
         }
@@ -265,18 +287,39 @@ impl Restorer<'_> {
                             Digest::of_file(&it.from).is_ok_and(|now| now == *then)
                         })
                     });
-                if is_there && is_as_taken {
+                let uses_folder = self.originals.uses_folder_of(job, &run.record);
+                if is_there && is_as_taken && (!uses_folder || is_as_read(&dir, run)) {
                     continue;
                 }
                 self.originals.add_taken(run, &dir);
                 let name = dir.file_name().unwrap_or_default().to_string_lossy();
-                if self.originals.uses_folder_of(job, &run.record) {
+                if uses_folder {
                     let state = if is_there { "has changed" } else { "is gone, or has not passed" };
                     self.remarks
                         .refuse(error!("it used the folder of {name}, which {state}").hint(ANEW));
                 }
             }
         }
+    }
+
+    /// An archive has the inputs of all the runs of a call together, and may lack some of other runs.
+    fn drop_inputs_of_others(&mut self, runs: &[&Run]) {
+        let inputs = runs.iter().flat_map(|run| &run.record.inputs).map(|it| it.from.clone());
+        let copies = runs.iter().filter_map(|run| run.record.project_copy.as_ref());
+        let large =
+            copies.flat_map(|copy| copy.large.iter().map(|it| copy.original.join(&it.name)));
+        let own =
+            Vec::from_iter(inputs.chain(large).map(|it| stand_in::plain(&stand_in::original(&it))));
+        let Originals { items, scans, .. } = &mut self.originals;
+        items.retain(|name, item| {
+            let Item::File(file) = item else { return true };
+            let is_lacking = file.is_input && file.lack.as_ref().is_some_and(|why| why != PURGED);
+            if !is_lacking || own.iter().any(|it| path_of(name).starts_with(it)) {
+                return true;
+            }
+            file.is_input = false;
+            scans.keys().any(|root| Path::new(name).starts_with(root))
+        });
     }
 
     /// Looks for each file that is not kept, by its digest.
@@ -345,10 +388,24 @@ impl Restorer<'_> {
         };
         of_python.chain(named.filter(is_meant)).for_each(|(name, value)| restored.set(name, value));
         let mut names = std::collections::BTreeSet::from_iter(base.names().chain(restored.names()));
-        names.retain(|name| base.raw(name) != restored.raw(name));
+        let of_others = around.variables_of_others(&record.job);
+        names.retain(|name| base.raw(name) != restored.raw(name) && !of_others.contains(name));
         if !names.is_empty() {
             let names = quoted_list(names);
             console::note_once(format!("as they were then, and not as in this shell: {names}"));
+        }
+        let differs = |(name, then): &(&String, &String)| {
+            let now = restored.raw(name).map(|it| Digest::default().add(it).short());
+            let is_ours =
+                !of_others.contains(name.as_str()) && !record.shell_variables.contains_key(*name);
+            is_ours && now.as_ref() != Some(then)
+        };
+        let others = Vec::from_iter(around.variable_digests.iter().filter(differs).map(|it| it.0));
+        if !others.is_empty() {
+            self.remarks.warn(
+                error!("its recipe or build read variables that are not the same here: {}", quoted_list(others))
+                    .hint("an archive holds no values of the sender's shell; ask for them, and export them"),
+            );
         }
         if let Some(name) = changed_variable(record, &restored) {
             let change = error!("it used `${name}`, which has another value here, or none");

@@ -40,6 +40,31 @@ fn an_archive_holds_no_secret() {
 }
 
 #[test]
+fn ordinary_files_and_values_stay_and_the_user_has_the_last_word() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe("[job.a]\ninputs = '*'\ncommand = 'echo resnet50_v2 0.000125'");
+    sandbox.write("README.md", "http://user:password@proxy.example.org\n");
+    sandbox.write("deck", "# https://matsci.org/t/lost-atoms-error-in-npt/1 needs no password\n");
+    sandbox.write("modules.env", "module load gcc\n");
+    sandbox.write("prod.env", "LR=0.000125\nMODEL=resnet50_v2\n");
+    sandbox.write("check.py", "\npassword = 'needs1'\n");
+    sandbox.call("run a").success();
+    let packed =
+        sandbox.call("report -o ../a.tar.gz --json").success().says("check.py: its line 2").json();
+    assert_eq!(packed["left_out"].as_array().unwrap().len(), 2, "{packed}");
+    assert_eq!(
+        sandbox
+            .bash("tar -xzOf ../a.tar.gz a/runs/a-1/job.out")
+            .stdout
+            .matches("resnet50_v2 0.000125")
+            .count(),
+        1
+    );
+    sandbox.call("report -o ../a.tar.gz --include check.py --include prod.env").success();
+    sandbox.call("rerun ../a.tar.gz --strict").success();
+}
+
+#[test]
 fn ignored_hidden_and_outside_files_are_packed_only_if_the_run_needed_them() {
     let sandbox = Sandbox::new();
     sandbox.recipe(

@@ -124,6 +124,66 @@ fn a_python_job_gets_its_whole_project_as_it_was() {
 }
 
 #[test]
+fn a_python_job_writes_in_its_own_folder_and_its_large_file_travels() {
+    let sandbox = Sandbox::new();
+    let code = "import os, sys\nos.makedirs(sys.argv[2], exist_ok=True)\n\
+                open(sys.argv[2] + '/r', 'w').write('new')\nprint(os.path.getsize('data/x.bin'))\n";
+    sandbox.write("t.py", code);
+    sandbox.write(".gitignore", "data/\nother\n");
+    sandbox.bash("git init -q; mkdir data; truncate -s 5M data/x.bin other").success();
+    sandbox.bash("sortie run -- python3 t.py --output_dir $PWD/out").success();
+    sandbox.write("out/r", "precious");
+    sandbox.call("rerun last --strict").success();
+    assert_eq!(sandbox.read("out/r"), "precious");
+    sandbox.call("report last -o ../a.tar.gz").success().says("need: data/x.bin");
+    sandbox.bash("rm -r data other").success();
+    assert_eq!(output_of(&sandbox.one("rerun ../a.tar.gz")), "5242880\n");
+    assert_eq!(sandbox.read("out/r"), "precious");
+    sandbox.call("report last -o ../b.tar.gz").success().says("need: data/x.bin");
+}
+
+#[test]
+fn the_warnings_are_about_the_job_alone_and_name_what_an_archive_cannot_bring() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe(&format!(
+        "[build]\nscript = 'git --version >{{prefix}}/v'\n[job.a]\ncommand = 'cat d'\ndata = 'd'\n\
+         before = 'echo ${{MINE:-}}'\n[job.other]\ncommand = 'cat {}/$THEIRS'",
+        sandbox.path().display()
+    ));
+    sandbox.write("d", "1\n");
+    sandbox.bash("MINE=1 THEIRS=1 sortie run a; sortie report -o ../a.tar.gz").success();
+    let again = sandbox.call("rerun a-1 --strict").success().says("`MINE`");
+    assert!(!again.stderr.contains("`THEIRS`"));
+    let again = sandbox.call("rerun ../a.tar.gz").success().says("`MINE`").says("no git");
+    assert!(!again.stderr.contains("`THEIRS`"));
+}
+
+#[test]
+fn data_is_found_in_a_checkout_that_has_moved() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe("[job.a]\ncommand = 'cat d'\ndata = 'd'").write("d", "1\n");
+    sandbox.bash("mkdir old; mv sortie.toml d old; cd old; git init -q; sortie run a").success();
+    sandbox.bash("mv old new; cd new; sortie rerun a --strict").success();
+}
+
+#[test]
+fn the_data_of_an_earlier_run_must_be_as_it_was_and_a_siblings_input_need_not_be() {
+    let sandbox = Sandbox::new();
+    sandbox.recipe(
+        "[job.make]\ncommand = \"bash -c 'echo 1 >small; truncate -s 17M large'\"\n\
+         [job.a]\ndepends_on = 'make'\ncommand = 'cat small'\ndata = '{run.make}/small'\n\
+         [job.b]\ndepends_on = 'make'\ncommand = 'cat small'\ninputs = '{run.make}/small'\n\
+         [job.c]\ndepends_on = 'make'\ncommand = 'wc -c large'\ninputs = '{run.make}/large'",
+    );
+    let runs = sandbox.runs("run a b c");
+    sandbox.call("rerun a").success();
+    sandbox.call("report b c -o ../a.tar.gz").success();
+    sandbox.bash("mv ../a.tar.gz 'a.tar (1).gz'; sortie rerun 'a.tar (1).gz' b-3").success();
+    std::fs::write(file_of(&runs[0], "small"), "22\n").unwrap();
+    sandbox.call("rerun a-2").status(2).says("make-1, which has changed");
+}
+
+#[test]
 fn a_script_runs_as_it_was_frozen_while_its_program_is_unchanged() {
     let sandbox = Sandbox::on(Cluster::shared());
     sandbox.may_change("out.txt").script("solve", "echo solved $1");
