@@ -71,11 +71,12 @@ impl Run {
             found.interruptions.abort = both.interruptions.abort;
             found = FileEvidence { interruptions: found.interruptions, ..both };
         }
-        if found.failures.is_empty() || (found.shortfall.is_some() && found.lasting.is_none()) {
-            let explain = |why| format!("in an attempt that it went on from, {why}");
-            let failure = self.inherited_failure(events).map(explain);
-            found.lasting = failure.clone().or(found.lasting);
-            found.failures.extend(failure);
+        if let Some(why) = self.inherited_failure(events) {
+            // Under `take = "all"`, the list of all the attempts has failed for the same value.
+            found.failures.retain(|failure| *failure != why);
+            let failure = format!("in an attempt that it went on from, {why}");
+            found.lasting = Some(failure.clone());
+            found.failures.push(failure);
         }
         found
     }

@@ -69,7 +69,7 @@ fn an_attempt_has_only_its_own_values_under_an_old_header() {
     sandbox.call("run a b c").status(1);
     for run in sandbox.runs("resume last") {
         assert_passed(&run);
-        assert_eq!(run["metrics"]["loss"], json!([0.3, 0.2]));
+        assert_eq!(run["metrics"]["loss"], json!([0.1, 0.3, 0.2]));
     }
     let sandbox = project(&job("1 0.1", ""), "expect = 0.1");
     sandbox.call("run a b c").status(1);
