@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use super::{Array, Client, Fields, directives};
+use super::{Client, Fields, directives};
 use crate::diagnostic::{OkOrLog, Result};
 use crate::host::shell::{comment, quote};
 use crate::shape::Request;
@@ -56,8 +56,8 @@ impl TaskFolders {
         format!("--output={}%{}a/{file}", self.prefix.replace('%', "%%"), self.digits)
     }
 
-    /// The script of the `array`, whose tasks each become the `script` in their folder.
-    pub fn script(&self, title: &str, options: &[String], array: &Array, script: &str) -> String {
+    /// The script of an array, whose tasks each become the `script` in their folder.
+    pub fn script(&self, title: &str, options: &[String], script: &str) -> String {
         format!(
             r#"#!/bin/bash
 {}
@@ -72,7 +72,7 @@ export SLURM_SUBMIT_DIR=$PWD
 exec /bin/bash "$PWD"/{script}
 "#,
             comment(title),
-            directives(&[options, &[array.option()]].concat()),
+            directives(options),
             self.digits,
             quote(&self.prefix),
         )

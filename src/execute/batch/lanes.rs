@@ -36,7 +36,9 @@ impl Lanes {
         let calls = text.lines().filter_map(|line| {
             let [name, first, count] = Vec::from_iter(line.split(' '))[..] else { return None };
             let answer = answer_of_claim(folder, name);
-            Some((name, first.parse::<u32>().ok()?, count.parse::<u32>().ok()?, age_of(&answer)?))
+            // `resume --rebuild` may have lowered the limit since.
+            let (first, count) = (first.parse::<u32>().ok()? % at_once, count.parse::<u32>().ok()?);
+            Some((name, first, count.min(at_once), age_of(&answer)?))
         });
         let calls = Vec::from_iter(calls);
         let first = calls.last().map_or(0, |(_, first, count, _)| (first + count) % at_once);

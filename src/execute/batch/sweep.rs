@@ -248,13 +248,13 @@ impl Call {
                 array.tasks.sort_unstable();
                 let title =
                     format!("Runs from {} to {}. Written by sortie.", first.label, last.label);
-                let text = self.folders.script(&title, &member.options, &array, names::SCRIPT);
+                let text = self.folders.script(&title, &member.options, names::SCRIPT);
                 files::write_script(&folder.join(self.script()), &text)?;
                 write_commands(&folder.join(tasks::COMMANDS))?;
                 for (link, run) in self.links.iter().zip(runs) {
                     fs_err::os::unix::fs::symlink(&run.job.folder, link)?;
                 }
-                options.push(self.folders.output_option(names::OUTPUT));
+                options.extend([array.option(), self.folders.output_option(names::OUTPUT)]);
                 (folder, self.script())
             }
             None => {

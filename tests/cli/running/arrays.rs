@@ -189,7 +189,7 @@ fn at_once_holds_across_arrays_that_the_cluster_keeps_small() {
 fn a_site_s_own_limit_on_arrays_is_learnt_from_its_refusals() {
     let sandbox = Sandbox::on(Cluster::shared());
     sandbox.count_sbatch(
-        "last=$(sed -n 's/^#SBATCH --array=.*-//p' \"${@: -1}\")\n\
+        "last=$(printf '%s\\n' \"$@\" | sed -n 's/^--array=.*-//p')\n\
          ((${last:-0} < 4)) || { echo 'sbatch: error: arrays are capped' >&2; exit 1; }",
     );
     let runs =
