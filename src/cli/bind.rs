@@ -19,7 +19,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args, context: &Context) -> Result<Status> {
-    let environment = rank::bind(&args.options, &policies(context), &context.environment);
+    let seated = crate::execute::Seat::retaken_by_rank(&context.environment);
+    let inherited = seated.as_ref().unwrap_or(&context.environment);
+    let environment = rank::bind(&args.options, &policies(context), inherited);
     Err(Command::new(&args.command[0], &environment).args(&args.command[1..]).exec())
 }
 

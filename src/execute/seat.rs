@@ -15,9 +15,12 @@ use crate::rank::{NodeSeat, take_seat};
 use crate::record::{Ending, Run};
 use crate::slurm::SRUN;
 use crate::slurm::seats::{SharedStep, as_own_job};
+use crate::slurm::variable::NODE_NAME;
 
 /// The program in a run's folder of commands that starts another in the run's seat.
 const TASK: &str = "sortie-task";
+/// This variable holds the seat of a run on several nodes.
+const SEAT: &str = "SORTIE_SEAT";
 /// Open MPI puts its own folder first on the path, and may then start its daemons with the real `srun`.
 /// For versions 4 and 5, these are the variables for the options of that step and for its program, and the
 /// daemon's name.
@@ -51,8 +54,29 @@ impl Seat {
         serde_json::to_string(self).unwrap_or_default()
     }
 
-    fn take(&self, environment: &Environment) -> Result<Environment> {
-        take_seat(&self.nodes, self.step.as_ref().map(|_| self.cpus_per_task), environment)
+    /// Each of its nodes but the first, with a variable that only the tasks on that node get.
+    fn marks(&self) -> impl Iterator<Item = (&str, String)> {
+        let hosts = self.step.iter().flat_map(|step| &step.hosts).enumerate().skip(1);
+        hosts.map(|(at, host)| (host.as_str(), format!("{SEAT}_NODE_{at}")))
+    }
+
+    fn take(&self, inherited: &Environment) -> Result<Environment> {
+        let cpus_per_task = self.step.as_ref().map(|_| self.cpus_per_task);
+        let mut environment = take_seat(&self.nodes, cpus_per_task, inherited)?;
+        let own = self.marks().find(|(host, _)| inherited.get(NODE_NAME) == Some(host));
+        own.inspect(|(_, mark)| environment.set(mark, "1"));
+        Ok(environment)
+    }
+
+    /// Hydra gives every rank the variables of the first node, with that node's name and GPUs. For a rank
+    /// on another node, this returns the environment with its own.
+    pub fn retaken_by_rank(inherited: &Environment) -> Option<Environment> {
+        let word = inherited.get(names::HYDRA_LOCAL_RANK).and(inherited.get(SEAT))?;
+        let seat: Self = word.parse().ok_or_log()?;
+        let (host, _) = seat.marks().find(|(_, mark)| inherited.get(mark).is_some())?;
+        let mut environment = inherited.clone();
+        environment.set(NODE_NAME, host);
+        seat.take(&environment).ok_or_log()
     }
 
     /// Runs the run in `dir` in this seat, and says how it ended.
@@ -92,6 +116,7 @@ impl Seat {
         write(SRUN, format!("step {} {}", quote(&seat), quote_path(&real)))?;
         if step.hosts.len() > 1 {
             write(TASK, format!("task {}", quote(&seat)))?;
+            environment.set(SEAT, &seat);
             for (options, agent, daemon) in OPEN_MPI {
                 let own = inherited.get(options).map(str::to_owned);
                 environment

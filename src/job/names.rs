@@ -81,6 +81,7 @@ pub const OWN_RANKS: &str = "SORTIE_RANKS";
 pub const SRUN_RANK: &str = variable::PROCID;
 pub const OPEN_MPI_RANK: &str = "OMPI_COMM_WORLD_RANK";
 pub const PMI_RANK: &str = "PMI_RANK";
+pub const HYDRA_LOCAL_RANK: &str = "MPI_LOCALRANKID";
 /// Hydra sets this one where it talks to the ranks through a port.
 pub const PMI_ID: &str = "PMI_ID";
 /// A process with one of these is not alone on its node, whatever started it.
@@ -96,5 +97,5 @@ pub const PER_RANK: [&str; 10] = [
     "OMPI_COMM_WORLD_LOCAL_RANK",
     "OMPI_COMM_WORLD_NODE_RANK",
     "MV2_COMM_WORLD_LOCAL_RANK",
-    "MPI_LOCALRANKID",
+    HYDRA_LOCAL_RANK,
 ];

@@ -235,6 +235,16 @@ pub fn changed_variable<'a>(record: &'a Record, environment: &Environment) -> Op
     record.shell_variables.iter().find(has_changed).map(|(name, _)| name)
 }
 
+/// What the first of `runs` that would fail as it starts would find changed of its data.
+pub(super) fn changed_data<'r>(runs: &[&'r Run], shell: &Environment) -> Option<(&'r Run, String)> {
+    let mut seen = std::collections::HashSet::new();
+    runs.iter().find_map(|run| {
+        let data = run.record.watched.iter().filter(|it| it.kind == WatchKind::Data);
+        let mut new = data.filter(|it| seen.insert((&it.path, &it.state)));
+        Some((*run, new.find_map(|it| change_of(it, false, shell))?))
+    })
+}
+
 /// The site's own files may differ between its login nodes and its compute nodes.
 fn is_mine(path: &Path) -> bool {
     path.metadata().is_ok_and(|file| file.uid() == rustix::process::geteuid().as_raw())

@@ -16,6 +16,7 @@ use crate::host::{Environment, Readers, files, glob, readers, secrets};
 use crate::job::{StoredScript, names};
 use crate::record::{Events, Note, Record, Run, RunState, Runs, Terms, Verdict, WatchKind};
 use crate::run::frozen_inputs::FrozenInputs;
+use crate::run::unchanged::changed_data;
 use crate::run::{remove_project, resume};
 use crate::slurm::{Client, PASSING_COMPLAINTS};
 
@@ -151,6 +152,11 @@ pub fn commit(
     let Some(first) = revisions.first() else { return Ok(()) };
     let has_passed =
         |it: &&Revision| it.run.state_alone() == RunState::Passed && it.record.scheduler.is_batch();
+    let keeps_data = |it: &&Revision| it.git.is_none() && it.run.state_alone() == RunState::Passed;
+    let extended = Vec::from_iter(revisions.iter().filter(keeps_data).map(|it| it.run));
+    if let Some((run, change)) = changed_data(&extended, environment) {
+        return Err(needs_rebuild(run, change));
+    }
     revisions.iter().find(has_passed).map_or(Ok(()), |it| it.require_accepted(environment))?;
     let _lock = Runs::lock(first.run.dir.parent().unwrap_or(&first.run.dir))?;
     let place_of: std::collections::HashMap<PathBuf, usize> =

@@ -1,6 +1,7 @@
 //! The inputs that a run gets anew. A job that goes on from a checkpoint copies none itself.
 
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
@@ -8,7 +9,7 @@ use walkdir::WalkDir;
 use super::commit::{LEFTOVERS, has_checkpoint};
 use super::leftovers::{is_in_data, leftovers};
 use crate::diagnostic::{Result, console};
-use crate::host::{Readers, files, glob};
+use crate::host::{Readers, files, glob, readers};
 use crate::job::names;
 use crate::record::{Events, Record, Run};
 
@@ -87,6 +88,13 @@ pub fn stage(renewals: &[Renewal], run: &Run, new: &Record, staging: &Path) -> R
             };
             let is_needless = files::are_same(entry.path(), &present)
                 || (is_inside && (is_other_input() || (present.exists() && is_as_before())));
+            let is_folder = |it: &Path| it.symlink_metadata().is_ok_and(|it| it.is_dir());
+            if entry.file_type().is_dir() && is_folder(&present) && !is_in_data(run, &name) {
+                // The original may have been closed to others since.
+                let [new, old] =
+                    [entry.path(), &present].map(|it| fs_err::metadata(it).map(|it| it.mode()));
+                readers::set_mode(&present, old? & (new? | 0o7700) & 0o7777)?;
+            }
             // What was `data` is still the user's original, however alike it is.
             let is_linked = is_in_data(run, &name) && !entry.path_is_symlink();
             if entry.file_type().is_dir() && is_linked {

@@ -110,7 +110,7 @@ fn another_request_is_that_of_a_new_run_although_the_checkout_is_gone() {
     sandbox.script("stepper", &format!("[[ $SLURM_PROCID == 0 ]] || exit 0\n{STEPPER}"));
     let first = sandbox.one("--site lumi run");
     assert_state(&first, "failed", "its 1 attempt");
-    let flags = "--time 1m --partition standard --account project_2";
+    let flags = "--time 20m --partition standard --account project_2";
     let wanted = sandbox.one(&format!("--site lumi run --dry-run {flags}"));
     let script = read(&first, "job.sh");
     sandbox.call("resume --time 9-00:00:00").status(2);
@@ -130,7 +130,7 @@ fn another_request_is_that_of_a_new_run_although_the_checkout_is_gone() {
     assert_eq!(of_each(&run, "/attempts"), json!([[1], [2, 3]]));
     let shown = sandbox.bash(&format!("scontrol show job {}", text(&run["scheduler_id"]))).stdout;
     assert!(
-        shown.contains("Partition=standard") && shown.contains("TimeLimit=00:01:00"),
+        shown.contains("Partition=standard") && shown.contains("TimeLimit=00:20:00"),
         "{shown}"
     );
 }
@@ -228,10 +228,12 @@ fn rebuild_leaves_the_job_just_today_s_inputs_and_says_what_has_changed() {
     let first = sandbox.one("run");
     assert_passed(&first);
     sandbox.as_user(|| std::fs::remove_file(sandbox.path().join("deck/b")).unwrap());
+    sandbox.write("old", "changed");
+    edit(&sandbox, "sortie.toml", "steps = 8", "steps = 10");
+    sandbox.call("resume").status(2).says("old has changed").says("--rebuild");
     edit(&sandbox, "sortie.toml", "'gone']\ndata = ['pot', 'tab', 'old']", "'pot', 'tab']");
     edit(&sandbox, "sortie.toml", "JOB >>log", "JOB | tee -a tab >>pot/p");
     edit(&sandbox, "sortie.toml", "heat = 1", "heat = 7");
-    edit(&sandbox, "sortie.toml", "steps = 8", "steps = 10");
     let resumed = sandbox.call("resume --rebuild").success().says("vars.heat from 1 to 7");
     resumed.says("the input deck").says("sees deck/a pot/p tab\n");
     assert_eq!([sandbox.read("tab"), sandbox.read("pot/p")], ["tab", "pot/p"]);

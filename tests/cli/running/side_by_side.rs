@@ -254,9 +254,14 @@ fn mpiexec_keeps_a_run_on_its_own_gpu_of_each_node() {
          [job.scan]\ncommand = 'trial 3'\npartition = 'small-g'\nnodes = 2\nranks = 2\nframework = 'mpi'\n\
          cases = [{ toolchain = 'open' }, { toolchain = 'hydra' }, { toolchain = 'open' }]",
     );
+    // Each node numbers its GPUs in its own way, as under a cgroup beside other jobs.
+    sandbox.stand_in(
+        "renumber",
+        "[[ $SLURMD_NODENAME != *2 ]] || export ROCR_VISIBLE_DEVICES=11,12,13\nexec \"$@\"",
+    );
+    sandbox.stand_in("srun", "words=(); for word; do [[ $word != /*/sortie || $* != *' offer'* ]] || words+=(renumber); words+=(\"$word\"); done\nexec /usr/bin/srun \"${words[@]}\"");
     let runs = sandbox.runs("run");
-    assert_eq!(printed(&runs, "gpus=").len(), 3);
-    assert!(runs.chunks(1).all(|run| printed(run, "gpus=").len() == 1));
+    assert_eq!(printed(&runs, "gpus=").len(), 6);
 }
 
 #[test]

@@ -142,6 +142,7 @@ fn lammps_stops_itself_is_preempted_and_ends_as_an_uninterrupted_run() {
     );
     sandbox.recipe(
         "[defaults]\ninputs = ['in.*', 'pause']\ntoolchain = 'plain'\nlaunch = false\n\
+         # Slurm 26 gives a batch script a step's id, which misleads Open MPI 4.\nbefore = 'unset SLURM_STEP_ID SLURM_STEPID'\n\
          metric.step = { pattern = '^step (\\d+)', expect = 100 }\nmetric.energy.pattern = '^step .* energy (\\S+)'\n\
          [job.whole]\ncommand = 'lmp -in in.melt -var limit 3600'\n\
          [job.melt]\ncommand = 'lmp -in in.melt -var limit 2'\nrestart = 'lmp -in in.again -var limit 2'\n\
