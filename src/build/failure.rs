@@ -7,7 +7,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::tree::Tree;
 use crate::diagnostic::{Error, OkOrLog, Result};
-use crate::explain;
+use crate::explain::{self, Cause};
 use crate::host::files;
 use crate::site::Site;
 
@@ -16,14 +16,14 @@ const LITTLE_ROOM: u64 = 32 << 20;
 
 /// Shows the first real error, which is seldom among the log's last lines.
 pub fn describe(name: &str, status: i32, log: &Path, site: &Site) -> Error {
-    let explanation = explain::file(log, Some(site)).ok_or_log();
+    let explanation = explain::of_failure(log, Some(site)).ok_or_log();
     let excerpt = explanation.as_ref().and_then(|it| it.first_error.as_ref());
     let lines =
         excerpt.map(|it| Vec::from_iter(it.lines.iter().map(|(_, text)| &**text)).join("\n"));
     let error = error!("the build of {name} failed with status {status}")
         .quoting(lines.or_else(|| files::tail(log)).unwrap_or_default());
-    let cause = explanation.iter().filter_map(|it| Some(it.causes.first()?.as_hint()));
-    cause.fold(error, Error::hint).hint(format!("the whole log is {}", log.display()))
+    let causes = explanation.iter().flat_map(|it| it.first_causes()).map(Cause::as_hint);
+    causes.fold(error, Error::hint).hint(format!("the whole log is {}", log.display()))
 }
 
 /// Whether the build in `tree` has met a full quota, or little room is left there. A tool that fails may

@@ -55,15 +55,24 @@ impl Finding {
         self
     }
 
+    pub fn location(&self) -> Option<&Location> {
+        self.location.as_ref()
+    }
+
     /// Renders the finding as a compiler would show it, with colour codes.
     pub fn render(&self) -> String {
+        self.render_with(std::slice::from_ref(&self.fix))
+    }
+
+    /// Renders the finding with `hints` in place of its fix.
+    pub fn render_with(&self, hints: &[String]) -> String {
         render::Diagnostic {
             severity: self.severity,
             id: Some(&self.rule),
             title: &self.message,
             location: self.location.as_ref(),
             quoted: None,
-            hints: std::slice::from_ref(&self.fix),
+            hints,
             corrected: self.corrected.as_deref(),
         }
         .render()

@@ -136,10 +136,12 @@ impl ProbeResult {
     fn explain(&mut self, site: Option<&Site>) {
         let log =
             self.log.as_ref().filter(|_| self.state == ProbeState::Failed && self.cause.is_none());
-        let Some(found) = log.and_then(|log| explain::file(log, site).ok_or_log()) else { return };
+        let Some(found) = log.and_then(|log| explain::of_failure(log, site).ok_or_log()) else {
+            return;
+        };
         match found.causes.into_iter().next() {
             Some(known) => {
-                (self.output, self.cause) = (Some(known.text), Some(known.cause));
+                (self.cause, self.output) = (Some(known.qualified()), Some(known.text));
                 self.fix = Some(known.fix);
             }
             None => self.output = found.first_error.map(|error| error.text),

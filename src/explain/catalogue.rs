@@ -1,26 +1,39 @@
 //! The known failures of `data/failures/`, and the patterns that find them.
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::LazyLock;
 
 use indexmap::IndexMap;
-use regex::bytes::{Regex, RegexBuilder, RegexSet, RegexSetBuilder};
 use serde::Deserialize;
 
+use super::Confidence;
+use super::condition::Condition;
+use super::search::{PatternSet, TESTED};
+use crate::host::shipped;
+
 /// Where several entries match a line, the first wins, so the particular ones come first.
-pub const FILES: [&str; 9] = [
-    include_str!("../../data/failures/harmless.toml"),
-    include_str!("../../data/failures/modules.toml"),
-    include_str!("../../data/failures/slurm.toml"),
-    include_str!("../../data/failures/files.toml"),
-    include_str!("../../data/failures/mpi.toml"),
-    include_str!("../../data/failures/gpu.toml"),
-    include_str!("../../data/failures/build.toml"),
-    include_str!("../../data/failures/process.toml"),
-    include_str!("../../data/failures/aftermath.toml"),
+pub const FILES: [&str; 21] = [
+    "harmless",
+    "modules",
+    "slurm",
+    "torch",
+    "launchers",
+    "jax",
+    "gpu-libraries",
+    "nccl",
+    "containers",
+    "files",
+    "fabric",
+    "mpi",
+    "gpu",
+    "python",
+    "compilers",
+    "linkers",
+    "build",
+    "programs",
+    "process",
+    "hangs",
+    "inferred",
 ];
-/// The memory for each automaton. With less, a varied log would keep rebuilding it.
-const DFA_BYTES: usize = 6 << 20;
-pub const TESTED: &str = "the tests read the whole catalogue";
 
 pub static CATALOGUE: LazyLock<FailureCatalogue> = LazyLock::new(FailureCatalogue::load);
 
@@ -32,16 +45,24 @@ pub enum LineRole {
     Harmless,
     #[default]
     Cause,
-    /// The scheduler ended the job. A symptom before it may be the reason.
+    /// The scheduler ended the job. A failure before it may be the reason.
     Ending,
-    /// The line is reported only when no cause is known.
+    /// The process that printed the line failed by itself, in a way that has many causes.
+    Crash,
+    /// The line may be the effect of another process's failure.
     Symptom,
-    /// The line may also appear in a healthy log, so it is reported only when nothing else is known.
+    /// The line may also appear in a healthy log.
     Doubt,
+    /// The line tells of a hang if the log ends with it.
+    Wait,
     /// The line only ever follows another failure.
     Consequence,
     /// The line has the form of an error, and no more is known.
     Suspect,
+    /// The line has the form of a warning, so what else it matches is a doubt at most.
+    Warning,
+    /// The line is no failure, but evidence about one.
+    Clue,
 }
 
 /// Which of the following lines belong to a message.
@@ -52,7 +73,7 @@ pub enum MultiLine {
     Paragraph,
 }
 
-/// One entry of the catalogue. The files also give `samples` and a `source`, which only tests read.
+/// One entry of the catalogue. Only tests read the files' `samples`, `examples` and `source`.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct KnownFailure {
@@ -67,6 +88,17 @@ pub struct KnownFailure {
     pub repeated: bool,
     /// Whether scripts often carry on after this failure.
     pub survivable: bool,
+    /// What the line shows, where that has several causes. `cause` is then the first of them.
+    pub symptom: Option<String>,
+    /// The names of the entries that are its further causes.
+    pub others: Vec<String>,
+    /// How to tell those causes apart.
+    pub test: Option<String>,
+    /// Any of these makes the entry the leading cause of a line.
+    pub when: Vec<Condition>,
+    /// Any of these rules the entry out.
+    pub unless: Vec<Condition>,
+    pub confidence: Confidence,
     pub cause: String,
     pub fix: String,
     pub site_fix: String,
@@ -75,66 +107,75 @@ pub struct KnownFailure {
 
 /// One regular expression, which either detects the entry with this index or cancels it.
 pub struct FailurePattern {
-    pub text: String,
+    index: usize,
     pub entry: usize,
     pub undoes: bool,
+    /// Whether it is meant for a warning, so that the form of one takes nothing from it.
+    pub expects_warning: bool,
 }
 
 impl FailurePattern {
     pub fn entry(&self) -> &'static KnownFailure {
         &CATALOGUE.entries[self.entry]
     }
+
+    pub fn regex(&self) -> &'static regex::bytes::Regex {
+        CATALOGUE.search.regex(self.index)
+    }
 }
 
 /// All known failures, sorted by role, and the means to search for them.
 pub struct FailureCatalogue {
     pub entries: Vec<KnownFailure>,
-    pub patterns: Vec<FailurePattern>,
-    /// This finds the lines that may match a pattern, in one pass over a whole block.
-    pub prefilter: Regex,
-    /// The set of all patterns is compiled only when the prefilter has found a line.
-    set: OnceLock<RegexSet>,
+    patterns: Vec<FailurePattern>,
+    pub search: PatternSet,
+}
+
+/// The text of the file `name` of the catalogue.
+pub fn text_of(name: &str) -> &'static str {
+    shipped::file("failures", name).expect(TESTED).text
+}
+
+/// The entries of the file `name`, in its order.
+pub fn entries_of(name: &str) -> impl Iterator<Item = KnownFailure> + use<> {
+    let entries: IndexMap<String, KnownFailure> = toml::from_str(text_of(name)).expect(TESTED);
+    entries.into_iter().map(|(name, entry)| KnownFailure { name, ..entry })
 }
 
 impl FailureCatalogue {
     fn load() -> Self {
-        let files =
-            FILES.map(|file| toml::from_str::<IndexMap<String, KnownFailure>>(file).expect(TESTED));
-        let named = |(name, entry)| KnownFailure { name, ..entry };
-        let mut entries: Vec<KnownFailure> = files.into_iter().flatten().map(named).collect();
-        entries.sort_by_key(|entry| entry.role);
-        let mut patterns = Vec::new();
-        for (index, entry) in entries.iter().enumerate() {
-            let pattern =
-                |text: &String, undoes| FailurePattern { text: text.clone(), entry: index, undoes };
-            patterns.extend(entry.patterns.iter().map(|text| pattern(text, false)));
-            patterns.extend(entry.undone_by.iter().map(|text| pattern(text, true)));
-        }
-        let is_sought = |pattern: &&FailurePattern| {
-            let entry = &entries[pattern.entry];
-            entry.role != LineRole::Harmless || entry.continues.is_some()
+        // A kind of error makes a line worth a look even where no whole sentence is known.
+        let as_suspect = |kind: KnownFailure| KnownFailure {
+            name: format!("error:{}", kind.name),
+            role: LineRole::Suspect,
+            ..kind
         };
-        let sought = patterns.iter().filter(is_sought).map(|pattern| &*pattern.text);
-        let prefilter = super::prefilter::build(sought);
-        Self { entries, patterns, prefilter, set: Default::default() }
+        let kinds = entries_of(super::parts::ERRORS).map(as_suspect);
+        let known = FILES.into_iter().flat_map(entries_of);
+        let mut entries = Vec::from_iter(known.chain(kinds).chain(entries_of("aftermath")));
+        entries.sort_by_key(|entry| entry.role);
+        let (mut patterns, mut texts) = (Vec::new(), Vec::new());
+        for (at, entry) in entries.iter().enumerate() {
+            let is_sought = entry.continues.is_some()
+                || ![LineRole::Harmless, LineRole::Warning].contains(&entry.role);
+            let detecting = entry.patterns.iter().map(|text| (text, false));
+            for (text, undoes) in detecting.chain(entry.undone_by.iter().map(|text| (text, true))) {
+                let lower = text.to_lowercase();
+                let expects_warning = lower.contains("warn") || text.contains("INFO");
+                let index = patterns.len();
+                patterns.push(FailurePattern { index, entry: at, undoes, expects_warning });
+                texts.push((text.clone(), is_sought));
+            }
+        }
+        Self { entries, patterns, search: PatternSet::new(texts.into_iter()) }
     }
 
     /// Yields the patterns that match `line`, in order of precedence.
     pub fn matching(&self, line: &[u8]) -> impl Iterator<Item = &FailurePattern> + use<'_> {
-        let set = self.set.get_or_init(|| {
-            RegexSetBuilder::new(self.patterns.iter().map(|pattern| &pattern.text))
-                .unicode(false)
-                .dfa_size_limit(DFA_BYTES)
-                .build()
-                .expect(TESTED)
-        });
-        set.matches(line).into_iter().map(|index| &self.patterns[index])
+        self.search.matching(line).into_iter().map(|index| &self.patterns[index])
     }
-}
 
-/// Patterns work on bytes, so that noise and other encodings do not stop them.
-pub fn compile(pattern: &str) -> Regex {
-    let mut builder = RegexBuilder::new(pattern);
-    builder.unicode(false).multi_line(true).crlf(true).dfa_size_limit(DFA_BYTES);
-    builder.build().expect(TESTED)
+    pub fn entry(&self, name: &str) -> Option<&KnownFailure> {
+        self.entries.iter().find(|entry| entry.name == name)
+    }
 }

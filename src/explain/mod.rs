@@ -1,49 +1,38 @@
 //! Names the cause of a failure from its log, with the catalogue in `data/failures/`.
 
+mod candidates;
 mod catalogue;
+mod cause;
 mod choose;
+mod condition;
+mod evidence;
 pub mod foreign;
-mod prefilter;
+mod lines;
+mod parts;
 mod run;
 mod scan;
+mod search;
+mod spread;
 #[cfg(test)]
 mod tests;
 mod wording;
 
 use std::io::Read;
-use std::ops::Range;
 use std::path::Path;
 
 use serde::Serialize;
 
 use crate::diagnostic::console::STRONG;
-use crate::diagnostic::text::{self, one_line};
-use crate::diagnostic::{Context, Error, Finding, Location, Result, Severity};
+use crate::diagnostic::text::one_line;
+use crate::diagnostic::{Context, Error, Result, Severity};
 use crate::site::Site;
+pub use cause::{Cause, Confidence};
+use evidence::{Evidence, JobResult};
 pub use run::run;
-use scan::Hit;
+use scan::{Hit, Scanned};
 
-/// A known failure that a log shows, with its fix.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Cause {
-    /// The log, as it was named; empty for text that is in no file.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub file: String,
-    /// The first line that shows it, counted from 1.
-    pub line: usize,
-    /// That line, without colour codes, and shortened if it is very long.
-    pub text: String,
-    #[serde(skip)]
-    columns: Range<usize>,
-    /// The name of its entry in the catalogue.
-    pub name: String,
-    pub cause: String,
-    pub fix: String,
-    /// How many lines show it, as when every rank prints the same.
-    pub count: u64,
-    /// The rule of `sortie check` that can find it before the queue.
-    pub rule: Option<String>,
-}
+/// A longer list of causes would be no answer.
+const MOST_CAUSES: usize = 3;
 
 /// An error and the lines around it.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -67,15 +56,33 @@ pub struct Explanation {
 
 /// Reads a log of any size. With a `site`, the fixes name its partitions, GPUs and modules.
 pub fn file(path: &Path, site: Option<&Site>) -> Result<Explanation> {
-    stream(&path.to_string_lossy(), crate::host::files::open(path)?, site)
+    of_file(path, &Evidence::default(), site)
 }
 
-/// The causes in a program's output, such as the refusal of `sbatch`.
+/// Reads the log of a program that is known to have failed.
+pub fn of_failure(path: &Path, site: Option<&Site>) -> Result<Explanation> {
+    of_file(path, &Evidence::of_failure(), site)
+}
+
+fn of_file(path: &Path, evidence: &Evidence, site: Option<&Site>) -> Result<Explanation> {
+    let name = path.to_string_lossy();
+    Ok(explanation(&name, &scan_whole(&name, crate::host::files::open(path)?)?, evidence, site))
+}
+
+/// The causes in the output of a program that has failed, such as the refusal of `sbatch`.
 pub fn text(text: &str, site: Option<&Site>) -> Vec<Cause> {
-    explanation("", &scan::scan(text.as_bytes(), 1).unwrap_or_default(), site).causes
+    of_text("", text, &Evidence::of_failure(), site)
 }
 
-pub fn stream(name: &str, mut log: impl Read, site: Option<&Site>) -> Result<Explanation> {
+fn of_text(name: &str, text: &str, evidence: &Evidence, site: Option<&Site>) -> Vec<Cause> {
+    explanation(name, &scan::scan(text.as_bytes(), 1).unwrap_or_default(), evidence, site).causes
+}
+
+pub fn stream(name: &str, log: impl Read, site: Option<&Site>) -> Result<Explanation> {
+    Ok(explanation(name, &scan_whole(name, log)?, &Evidence::default(), site))
+}
+
+fn scan_whole(name: &str, mut log: impl Read) -> Result<Scanned> {
     let mut read = || {
         let mut start = Vec::new();
         log.by_ref().take(8).read_to_end(&mut start)?;
@@ -83,7 +90,7 @@ pub fn stream(name: &str, mut log: impl Read, site: Option<&Site>) -> Result<Exp
         let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start);
         Ok::<_, Error>(scan::scan(start.chain(&mut log), 1)?)
     };
-    Ok(explanation(name, &read().context(|| format!("cannot read {name}"))?, site))
+    read().context(|| format!("cannot read {name}"))
 }
 
 /// Refuses formats in which no pattern could match, so that the log would look healthy.
@@ -103,71 +110,29 @@ fn refuse_other_formats(start: &[u8]) -> Result<()> {
     Err(error!("it is {what}").hint(format!("run `{command} FILE | sortie explain -`")))
 }
 
-fn explanation(file: &str, hits: &[Hit], site: Option<&Site>) -> Explanation {
+fn explanation(
+    file: &str,
+    scanned: &Scanned,
+    evidence: &Evidence,
+    site: Option<&Site>,
+) -> Explanation {
     let excerpt = |hit: &Hit| Excerpt {
         file: file.into(),
         line: hit.line,
         text: hit.text.clone(),
         lines: hit.context.clone(),
     };
-    Explanation {
-        causes: choose::causes(hits).into_iter().map(|hit| Cause::new(file, hit, site)).collect(),
-        first_error: choose::first_error(hits).map(excerpt),
-    }
+    let choice = choose::choose(scanned, evidence);
+    let causes = choice.failures.iter().flat_map(|failure| {
+        failure.candidates.iter().map(move |candidate| Cause::new(file, failure, candidate, site))
+    });
+    Explanation { causes: causes.collect(), first_error: choice.first_error.map(excerpt) }
 }
 
 /// Adds to `error` a hint for each known cause in the output that it quotes.
 pub fn with_causes(error: Error, site: &Site) -> Error {
     let causes = text(error.quoted().unwrap_or_default(), Some(site));
     causes.iter().map(Cause::as_hint).fold(error, Error::hint)
-}
-
-impl Cause {
-    /// Joins the cause and its fix into a hint for an error.
-    pub fn as_hint(&self) -> String {
-        format!("{}: {}", self.cause.trim_end_matches('.'), self.fix)
-    }
-
-    fn new(file: &str, hit: &Hit, site: Option<&Site>) -> Self {
-        let entry = hit.entry;
-        let captured = |name: &str| {
-            let found = hit.captured.iter().find(|(own, _)| own == name);
-            Some(found.map(|(_, value)| value.clone()).unwrap_or_default())
-        };
-        let filled = |template| wording::fill(template, captured).unwrap_or_default();
-        let for_site = site
-            .and_then(|site| wording::fill(&entry.site_fix, |name| wording::site_fact(site, name)));
-        Self {
-            file: file.into(),
-            line: hit.line,
-            text: hit.text.clone(),
-            columns: hit.columns.clone(),
-            name: entry.name.clone(),
-            cause: filled(&entry.cause),
-            fix: format!("{} {}", filled(&entry.fix), for_site.unwrap_or_default()).trim().into(),
-            count: hit.count,
-            rule: entry.rule.clone(),
-        }
-    }
-
-    /// Renders the cause as a compiler shows an error, in colour and without a last line break.
-    pub fn render(&self) -> String {
-        self.render_as(Severity::Error, &self.cause)
-    }
-
-    fn render_as(&self, severity: Severity, title: &str) -> String {
-        let title = match self.count {
-            1 => title.into(),
-            count => format!("{title} ({} like this)", text::count(count, "line")),
-        };
-        let place = Location {
-            file: if self.file.is_empty() { "output".into() } else { self.file.clone() },
-            line: self.line,
-            text: self.text.clone(),
-            columns: self.columns.clone(),
-        };
-        Finding::new(&self.name, severity, title, &self.fix).at(place).render()
-    }
 }
 
 impl Excerpt {
@@ -186,22 +151,62 @@ impl Excerpt {
 }
 
 impl Explanation {
-    /// Renders the causes or else the first error, in colour and without a last line break. Returns
+    /// Renders the first error and the causes, in colour and without a last line break. Returns
     /// `None` when the log shows neither.
     pub fn render(&self) -> Option<String> {
-        let Some((first, others)) = self.causes.split_first() else {
+        if self.causes.is_empty() {
             let excerpt = self.first_error.as_ref()?.render();
             return Some(format!("No known cause. The first sign of an error is at {excerpt}"));
-        };
-        let others = others
-            .iter()
-            .map(|cause| cause.render_as(Severity::Note, &format!("Also: {}", cause.cause)));
-        let mut parts: Vec<String> = [first.render()].into_iter().chain(others).collect();
-        if let Some(unknown) = &self.first_error
-            && (unknown.line < first.line || unknown.file != first.file)
-        {
-            parts.push(format!("An error that is not known stands at {}", unknown.render()));
         }
-        Some(parts.join("\n\n"))
+        let others = self.causes.chunk_by(Cause::shares_line).skip(1);
+        let others = others.map(|causes| cause::render(causes, Severity::Note, "Also: "));
+        Some(Vec::from_iter(self.render_first().into_iter().chain(others)).join("\n\n"))
+    }
+
+    /// Renders the causes of the first failure that has any, after an earlier error that has none.
+    pub fn render_first(&self) -> Option<String> {
+        let causes = Some(self.first_causes()).filter(|causes| !causes.is_empty())?;
+        let known = cause::render(causes, Severity::Error, "");
+        Some(match self.unknown_first_error() {
+            Some(unknown) => format!(
+                "The first error has no known cause. It is at {}\n\n{known}",
+                unknown.render()
+            ),
+            None => known,
+        })
+    }
+
+    /// The cause of the first failure that has one, or the candidates for it.
+    pub fn first_causes(&self) -> &[Cause] {
+        self.causes.chunk_by(Cause::shares_line).next().unwrap_or_default()
+    }
+
+    /// The first error, if none of the causes is for it and none stands before it.
+    pub fn unknown_first_error(&self) -> Option<&Excerpt> {
+        self.first_error.as_ref().filter(|error| {
+            !self.causes.iter().any(|it| it.file == error.file && it.line <= error.line)
+        })
+    }
+
+    /// Adds the causes from another source, without naming one twice.
+    fn absorb(&mut self, mut other: Self) {
+        other.causes.retain(|new| self.causes.iter().all(|old| old.name != new.name));
+        self.causes.append(&mut other.causes);
+        self.first_error = self.first_error.take().or(other.first_error);
+    }
+
+    /// Completes the explanation of a job: cuts the list of causes, or fills an empty one from its script.
+    fn finish(mut self, evidence: &Evidence) -> Self {
+        let is_unexplained = self.causes.is_empty() && evidence.result == JobResult::Failed;
+        for error in evidence.errors.iter().filter(|_| is_unexplained) {
+            let Some(place) = error.location() else { continue };
+            let [text, cause, fix] = [&place.text, &error.message, &error.fix]
+                .map(|text| crate::host::secrets::mask(text).into_owned());
+            let told = Cause::told(place.file.clone(), text, &error.rule, cause, fix);
+            let (line, rule) = (place.line, Some(error.rule.clone()));
+            self.causes.push(Cause { line, rule, confidence: Confidence::Possible, ..told });
+        }
+        self.causes.truncate(MOST_CAUSES);
+        self
     }
 }

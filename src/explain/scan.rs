@@ -1,81 +1,126 @@
-//! One pass over a log, which keeps the first line and a count for each entry of the catalogue.
+//! One pass over a log, which keeps a few lines and a count for each entry of the catalogue.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read};
 use std::ops::Range;
-use std::sync::LazyLock;
+use std::rc::Rc;
 
-use memchr::{memchr, memchr_iter, memchr2, memrchr, memrchr2};
-use regex::bytes::Regex;
+use memchr::memchr_iter;
 
-use super::catalogue::{CATALOGUE, FailurePattern, KnownFailure, LineRole, MultiLine, compile};
+use super::catalogue::{CATALOGUE, FailurePattern, KnownFailure, LineRole, MultiLine};
+use super::lines::{self, WIDTH, differ_in_numbers_only, line_around, window};
+use super::spread::Spread;
 use crate::host::lines::Blocks;
 
-/// A limit on the further lines of a message that goes on over several.
-const MOST_LINES: usize = 40;
+/// A job that prints so many lines without an error has outlived the errors before them.
+pub const LINES_TO_OUTLIVE: usize = 100;
+/// After so many lines with a match, one that differs from a recent one only in numbers counts as that.
+const EXACT_LINES: u64 = 10_000;
 const RECENT_LINES: usize = 32;
-/// What is kept of a line, in bytes.
-const WIDTH: usize = 400;
+/// What is kept of a message for its parts, in bytes.
+const LONGEST_MESSAGE: usize = 4000;
 /// The lines kept before and after a hit. What led to a consequence stands above it.
-const CONTEXT: (usize, usize) = (2, 6);
+const CONTEXT: (usize, usize) = (3, 6);
 const CONTEXT_OF_CONSEQUENCE: (usize, usize) = (8, 1);
 
-/// The first match of one catalogue entry in a log, and how often the entry matched.
+/// A match of one catalogue entry in a log, and its repeats.
 pub struct Hit {
     pub entry: &'static KnownFailure,
+    /// The entry's role, or that of a doubt for a line in the form of a warning.
+    pub role: LineRole,
     /// The line's number, counted from 1.
     pub line: usize,
     pub text: String,
     /// The bytes of `text` that the pattern matches.
     pub columns: Range<usize>,
+    /// The line with those that continue it.
+    pub message: String,
     /// The pattern's named groups.
     pub captured: Vec<(String, String)>,
     /// The lines around it, with their numbers.
     pub context: Vec<(usize, String)>,
-    pub count: u64,
-    last_line: usize,
+    /// The entries of the traceback above it.
+    pub frames: Vec<String>,
+    pub spread: Spread,
+    /// The line of the last repeat.
+    pub last_line: usize,
+    /// How many long stretches without an error lie before it.
+    pub stretch: usize,
     seen_in_a_row: bool,
 }
 
-/// Returns the hits in the order of their first lines. `line` is the number of the log's first line.
-pub fn scan(log: impl Read, line: usize) -> io::Result<Vec<Hit>> {
-    let mut scan = Scan { hits: BTreeMap::new(), line, recent: VecDeque::new() };
-    let mut blocks = Blocks::new(log);
+/// What a pass has found.
+#[derive(Default)]
+pub struct Scanned {
+    /// In the order of their lines. An entry has one for the first stretch and one for the last that shows it.
+    pub hits: Vec<Hit>,
+    /// The number of the last line.
+    pub last_line: usize,
+    /// The number of the last stretch, which has no hits if the log goes on for long after them.
+    pub last_stretch: usize,
+}
+
+impl Hit {
+    /// A hit without a log, for what Slurm or a verdict says in `text`.
+    pub fn told(entry: &'static KnownFailure, text: &str) -> Self {
+        let mut spread = Spread::default();
+        spread.lines = 1;
+        Self {
+            entry,
+            role: entry.role,
+            line: 1,
+            text: text.into(),
+            columns: 0..text.len(),
+            message: String::new(),
+            captured: Vec::new(),
+            context: Vec::new(),
+            frames: Vec::new(),
+            spread,
+            last_line: 1,
+            stretch: 0,
+            seen_in_a_row: false,
+        }
+    }
+}
+
+/// Reads `log`, whose first line has the number `line`.
+pub fn scan(log: impl Read, line: usize) -> io::Result<Scanned> {
+    let mut scan = Scan { line, last_error: line, ..Scan::default() };
+    let (mut blocks, mut ends_in_break) = (Blocks::new(log), true);
     while let Some(block) = blocks.next_block()? {
-        scan.block(&without_colour(block));
+        scan.block(&lines::without_colour(block));
+        ends_in_break = block.ends_with(b"\n");
     }
+    let last_line = scan.line.saturating_sub(ends_in_break.into());
+    let last_stretch = scan.stretch + usize::from(last_line > scan.last_error + LINES_TO_OUTLIVE);
     let counts = |hit: &Hit| hit.seen_in_a_row || !hit.entry.repeated;
-    let mut hits: Vec<Hit> = scan.hits.into_values().filter(counts).collect();
+    let mut hits = Vec::from_iter(scan.hits.into_values().flatten().filter(counts));
     hits.sort_by_key(|hit| hit.line);
-    Ok(hits)
+    Ok(Scanned { hits, last_line, last_stretch })
 }
 
-/// Compilers colour single words, and wrap others in links, in the middle of a message.
-fn without_colour(block: &[u8]) -> Cow<'_, [u8]> {
-    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
-        compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B|\]8;[^\x07\x1b\n]*(?:\x07|\x1b\\))")
-    });
-    match memchr(0x1b, block) {
-        Some(_) => ESCAPE.replace_all(block, regex::bytes::NoExpand(b"")),
-        None => Cow::Borrowed(block),
-    }
-}
-
+#[derive(Default)]
 struct Scan {
-    hits: BTreeMap<usize, Hit>,
+    /// The hits by their entry and their role.
+    hits: BTreeMap<(usize, LineRole), Vec<Hit>>,
     /// The number of the line that is being read.
     line: usize,
-    recent: VecDeque<(Vec<u8>, LineMatch)>,
+    last_error: usize,
+    stretch: usize,
+    examined: u64,
+    recent: VecDeque<(Vec<u8>, Rc<LineMatch>)>,
 }
 
 /// What the catalogue makes of one line.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct LineMatch {
     best: Option<&'static FailurePattern>,
     continues: Option<MultiLine>,
-    /// The index of the entry that this line cancels.
-    undone: Option<usize>,
+    is_warning: bool,
+    clues: Vec<&'static FailurePattern>,
+    /// The indices of the entries that this line cancels.
+    undone: Vec<usize>,
 }
 
 /// A line, or several joined into one.
@@ -88,36 +133,41 @@ struct LogMessage<'a> {
 impl Scan {
     fn block(&mut self, block: &[u8]) {
         let (mut from, mut counted) = (0, 0);
-        while let Some(end) = CATALOGUE.prefilter.shortest_match_at(block, from) {
-            let line = line_around(block, end - 1);
+        while let Some(at) = CATALOGUE.search.next_candidate(block, from) {
+            let line = line_around(block, at);
             self.line += memchr_iter(b'\n', &block[counted..line.start]).count();
             counted = line.start;
-            from = self.examine(block, line).max(end);
+            from = self.examine(block, line).max(at + 1);
         }
         self.line += memchr_iter(b'\n', &block[counted..]).count();
     }
 
     /// Records any hit in `line`, and returns the offset at which to go on reading.
     fn examine(&mut self, block: &[u8], line: Range<usize>) -> usize {
-        let LineMatch { best, continues, undone } = self.classify(&block[line.clone()]);
-        if let Some(entry) = undone {
-            self.hits.remove(&entry);
+        let matched = self.classify(&block[line.clone()]);
+        for undone in &matched.undone {
+            self.hits.remove(&(*undone, CATALOGUE.entries[*undone].role));
+            self.hits.remove(&(*undone, LineRole::Doubt));
         }
-        let Some(mut best) = best else { return line.end };
+        let single = [(0, line.clone())];
+        let single = LogMessage { text: Cow::Borrowed(&block[line.clone()]), lines: &single };
+        matched.clues.iter().for_each(|clue| self.record(clue, false, block, &single));
+        let Some(mut best) = matched.best else { return line.end };
         let is_harmless = best.entry().role == LineRole::Harmless;
-        let Some(continuation) = continues else {
+        let Some(continuation) = matched.continues else {
             if !is_harmless {
-                let text = Cow::Borrowed(&block[line.clone()]);
-                self.record(best, block, &LogMessage { text, lines: &[(0, line.clone())] });
+                self.record(best, matched.is_warning, block, &single);
             }
             return line.end;
         };
-        let (text, lines) = join(block, line, continuation);
+        let (text, lines) = lines::join(block, line, continuation);
         if !is_harmless {
-            let names_failure =
-                |pattern: &&FailurePattern| pattern.entry().role != LineRole::Harmless;
+            let names_failure = |pattern: &&FailurePattern| {
+                !pattern.undoes && pattern.entry().role != LineRole::Harmless
+            };
             best = CATALOGUE.matching(&text).find(names_failure).unwrap_or(best);
-            self.record(best, block, &LogMessage { text: text.into(), lines: &lines });
+            let message = LogMessage { text: text.into(), lines: &lines };
+            self.record(best, matched.is_warning, block, &message);
         }
         // A paragraph may run on into another program's output.
         let last = if continuation == MultiLine::Indented { lines.len() - 1 } else { 0 };
@@ -125,137 +175,99 @@ impl Scan {
     }
 
     /// Thousands of ranks repeat a few lines, which then need no second search.
-    fn classify(&mut self, line: &[u8]) -> LineMatch {
+    fn classify(&mut self, line: &[u8]) -> Rc<LineMatch> {
+        self.examined += 1;
         let recent = self.recent.iter().find(|(seen, _)| differ_in_numbers_only(seen, line));
         if let Some((_, matched)) = recent {
-            return *matched;
+            return matched.clone();
         }
         let mut matched = LineMatch::default();
         for pattern in CATALOGUE.matching(line) {
-            if pattern.undoes {
-                matched.undone = Some(pattern.entry);
-            } else {
-                matched.best = matched.best.or(Some(pattern));
-                matched.continues = matched.continues.or(pattern.entry().continues);
+            match pattern.entry().role {
+                _ if pattern.undoes => matched.undone.push(pattern.entry),
+                LineRole::Clue => matched.clues.push(pattern),
+                LineRole::Warning => matched.is_warning = true,
+                _ => {
+                    matched.best = matched.best.or(Some(pattern));
+                    matched.continues = matched.continues.or(pattern.entry().continues);
+                }
             }
         }
-        if line.len() <= WIDTH {
+        let matched = Rc::new(matched);
+        if self.examined > EXACT_LINES && line.len() <= WIDTH {
             self.recent.truncate(RECENT_LINES - 1);
-            self.recent.push_front((line.to_vec(), matched));
+            self.recent.push_front((line.to_vec(), matched.clone()));
         }
         matched
     }
 
-    fn record(&mut self, pattern: &FailurePattern, block: &[u8], message: &LogMessage) {
-        if let Some(hit) = self.hits.get_mut(&pattern.entry) {
-            if self.line >= hit.last_line {
-                hit.count += 1;
-                hit.seen_in_a_row |= self.line <= hit.last_line + 1;
-                hit.last_line = self.line;
+    fn record(
+        &mut self,
+        pattern: &FailurePattern,
+        is_warning: bool,
+        block: &[u8],
+        message: &LogMessage,
+    ) {
+        let role = match pattern.entry().role {
+            LineRole::Cause | LineRole::Crash | LineRole::Symptom | LineRole::Suspect
+                if is_warning && !pattern.expects_warning =>
+            {
+                LineRole::Doubt
             }
-            return;
-        }
-        let entry = pattern.entry();
-        let regex = compile(&pattern.text);
-        let Some(groups) = regex.captures(&message.text) else { return };
-        let found = groups.get_match().range();
-        let own = message.lines.iter().rfind(|(start, _)| *start <= found.start);
-        let Some((start, place)) = own else { return };
-        let first = message.lines[0].1.start;
-        let line = self.line + memchr_iter(b'\n', &block[first..place.start]).count();
-        let (text, columns) = window(&block[place.clone()], found.start - start..found.end - start);
-        let captured = regex.capture_names().flatten().filter_map(|name| {
-            Some((name.into(), window(groups.name(name)?.as_bytes(), 0..0).0.trim().into()))
-        });
-        let room =
-            if entry.role == LineRole::Consequence { CONTEXT_OF_CONSEQUENCE } else { CONTEXT };
-        let mut context = context(block, place.start, line, room);
-        context.iter_mut().filter(|own| own.0 == line).for_each(|own| own.1 = text.clone());
-        let hit = Hit {
-            entry,
-            line,
-            text,
-            columns,
-            captured: captured.collect(),
-            context,
-            count: 1,
-            last_line: self.line + message.lines.len(),
-            seen_in_a_row: false,
+            role => role,
         };
-        self.hits.insert(pattern.entry, hit);
-    }
-}
-
-/// Whether two lines are equal but for ranks, nodes and addresses, and the padding of those.
-fn differ_in_numbers_only(mut one: &[u8], mut other: &[u8]) -> bool {
-    let number = |text: &[u8]| {
-        text.iter().take_while(|byte| byte.is_ascii_hexdigit() || **byte == b' ').count()
-    };
-    loop {
-        let same = one.iter().zip(other).take_while(|(own, its)| own == its).count();
-        (one, other) = (&one[same..], &other[same..]);
-        match (number(one), number(other)) {
-            (0, 0) => return one.is_empty() && other.is_empty(),
-            (own, its) => (one, other) = (&one[own..], &other[its..]),
+        if ![LineRole::Doubt, LineRole::Wait, LineRole::Clue].contains(&role) {
+            self.stretch += usize::from(self.line > self.last_error + LINES_TO_OUTLIVE);
+            self.last_error = self.line + message.lines.len() - 1;
+        }
+        let hits = self.hits.entry((pattern.entry, role)).or_default();
+        let is_new = hits.last().is_none_or(|hit| hit.stretch < self.stretch);
+        // The first hit counts every repeat, and a later one those from its own stretch on.
+        let counting = if is_new { 1 } else { 2 };
+        for hit in hits.iter_mut().take(counting).filter(|hit| self.line >= hit.last_line) {
+            hit.spread.add(&message.text);
+            hit.seen_in_a_row |= self.line <= hit.last_line + 1;
+            hit.last_line = self.line;
+        }
+        if is_new && let Some(hit) = located(pattern, block, message, self.line) {
+            hits.truncate(1);
+            hits.push(Hit { role, stretch: self.stretch, ..hit });
         }
     }
 }
 
-/// A progress bar's carriage returns also end a line, though they are not counted as one.
-fn line_around(block: &[u8], at: usize) -> Range<usize> {
-    let start = memrchr2(b'\n', b'\r', &block[..at]).map_or(0, |before| before + 1);
-    start..memchr2(b'\n', b'\r', &block[at..]).map_or(block.len(), |length| at + length)
-}
-
-/// CMake and Lmod wrap their messages at any space, so those are joined again.
-fn join(
+/// The hit of `pattern` in `message`, whose first line has the number `first_line`.
+fn located(
+    pattern: &FailurePattern,
     block: &[u8],
-    first: Range<usize>,
-    continuation: MultiLine,
-) -> (Vec<u8>, Vec<(usize, Range<usize>)>) {
-    let indent = |line: &[u8]| line.len() - line.trim_ascii_start().len();
-    let depth = indent(&block[first.clone()]);
-    let mut text = block[first.clone()].trim_ascii_end().to_vec();
-    let mut at = first.end;
-    let mut lines = vec![(0, first)];
-    for _ in 0..MOST_LINES {
-        let Some(length) = memchr(b'\n', &block[at..]) else { break };
-        let place = line_around(block, at + length + 1);
-        let line = &block[place.clone()];
-        at = place.end;
-        match (continuation, line.trim_ascii()) {
-            (MultiLine::Indented, []) => {}
-            (MultiLine::Paragraph, []) => break,
-            (MultiLine::Indented, _) if indent(line) <= depth => break,
-            (_, words) => {
-                text.push(b' ');
-                lines.push((text.len(), place.start + indent(line)..place.end));
-                text.extend(words);
-            }
-        }
-    }
-    (text, lines)
-}
-
-/// Cuts `line` to a width around the bytes `found`, and returns where those lie in the result.
-fn window(line: &[u8], found: Range<usize>) -> (String, Range<usize>) {
-    let start = found.start.min(line.len());
-    let from = if line.len() <= WIDTH { 0 } else { start.saturating_sub(WIDTH / 4) };
-    let to = line.len().min(from + WIDTH);
-    let end = found.end.clamp(start, to);
-    let [before, within, after] =
-        [from..start, start..end, end..to].map(|part| String::from_utf8_lossy(&line[part]));
-    let dots = |is_cut| if is_cut { "..." } else { "" };
-    let before = format!("{}{before}", dots(from > 0));
-    let columns = before.len()..before.len() + within.len();
-    (format!("{before}{within}{after}{}", dots(to < line.len())), columns)
-}
-
-fn context(block: &[u8], at: usize, line: usize, room: (usize, usize)) -> Vec<(usize, String)> {
-    let (before, after) = room;
-    let start_of = |at: usize| memrchr(b'\n', &block[..at]).map_or(0, |end| end + 1);
-    let starts = std::iter::successors(Some(start_of(at)), |at| at.checked_sub(1).map(start_of));
-    let (above, start) = starts.take(before + 1).enumerate().last().unwrap_or_default();
-    let lines = block[start..].split_inclusive(|byte| *byte == b'\n').take(above + 1 + after);
-    (line - above..).zip(lines.map(|line| window(line.trim_ascii_end(), 0..0).0)).collect()
+    message: &LogMessage,
+    first_line: usize,
+) -> Option<Hit> {
+    let (entry, regex) = (pattern.entry(), pattern.regex());
+    let groups = regex.captures(&message.text)?;
+    let found = groups.get_match().range();
+    let (start, place) = message.lines.iter().rfind(|(start, _)| *start <= found.start)?;
+    let first = message.lines[0].1.start;
+    let line = first_line + memchr_iter(b'\n', &block[first..place.start]).count();
+    let (text, columns) = window(&block[place.clone()], found.start - start..found.end - start);
+    let captured = regex.capture_names().flatten().filter_map(|name| {
+        Some((name.into(), window(groups.name(name)?.as_bytes(), 0..0).0.trim().into()))
+    });
+    let room = if entry.role == LineRole::Consequence { CONTEXT_OF_CONSEQUENCE } else { CONTEXT };
+    let mut context = lines::context(block, place.start, line, room);
+    context.iter_mut().filter(|own| own.0 == line).for_each(|own| own.1 = text.clone());
+    let kept = &message.text[found.start.saturating_sub(LONGEST_MESSAGE / 2)..];
+    let mut spread = Spread::default();
+    spread.add(&message.text);
+    Some(Hit {
+        line,
+        columns,
+        message: String::from_utf8_lossy(&kept[..kept.len().min(LONGEST_MESSAGE)]).into_owned(),
+        captured: captured.collect(),
+        context,
+        frames: lines::frames(block, first),
+        spread,
+        last_line: first_line + message.lines.len() - usize::from(message.lines.len() == 1),
+        ..Hit::told(entry, &text)
+    })
 }

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use crate::diagnostic::text::{count, one_line, shortened};
 use crate::diagnostic::{OkOrLog, console};
-use crate::explain::{self, Explanation};
+use crate::explain;
 use crate::host::files;
 use crate::record::{Events, Run, RunState};
 use crate::site::Site;
@@ -94,14 +94,15 @@ fn last_lines(run: &Run) -> Option<Vec<String>> {
 
 /// Returns what tells this failure from others, and the text that shows it.
 fn examine(run: &Run, site: Option<&Site>) -> (String, Option<String>) {
-    let Explanation { causes, first_error } =
-        explain::run(run, site).ok_or_log().unwrap_or_default();
-    if let Some(cause) = causes.first() {
-        return (gist(&cause.cause), Some(cause.render()));
+    let explained = explain::run(run, site).ok_or_log().unwrap_or_default();
+    if let Some(cause) = explained.causes.first() {
+        let unknown = explained.unknown_first_error().map_or("", |error| &error.text);
+        let symptom = cause.symptom.as_deref().unwrap_or_default();
+        return ([unknown, symptom, &cause.cause].map(gist).concat(), explained.render_first());
     }
     let Some(last) = last_lines(run).filter(|it| !it.is_empty()) else { return Default::default() };
     let first_error =
-        first_error.map(|it| shortened(&it.text, 200)).filter(|it| !it.starts_with(SRUN));
+        explained.first_error.map(|it| shortened(&it.text, 200)).filter(|it| !it.starts_with(SRUN));
     let kind = first_error.iter().chain(last.last()).map(|line| gist(line)).collect();
     let earlier = first_error.filter(|line| !last.iter().any(|it| it.trim() == line.trim()));
     let lines = earlier.into_iter().flat_map(|line| [line, "...".into()]).chain(last);

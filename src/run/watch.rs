@@ -240,8 +240,8 @@ impl RunDisplay<'_> {
             let is_unexplained = run.state_alone() == RunState::Failed && !self.is_of_sweep(run);
             if is_unexplained && self.explained < MOST_EXPLAINED {
                 self.explained += 1;
-                let causes = explain::run(run, self.site).ok_or_log().unwrap_or_default().causes;
-                causes.iter().take(1).for_each(|cause| console::rendered(&cause.render()));
+                let explained = explain::run(run, self.site).ok_or_log().unwrap_or_default();
+                explained.render_first().iter().for_each(|text| console::rendered(text));
             }
         }
     }

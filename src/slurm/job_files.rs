@@ -74,6 +74,18 @@ impl JobFacts {
         self.submit_line.iter().flat_map(|line| line.split(' ').skip(1)).collect()
     }
 
+    /// The options that `sbatch` was given before the script, where the accounts have its command line.
+    pub fn submitted_options(&self) -> Vec<String> {
+        let (words, mut at) = (self.submitted_words(), 0);
+        while at < words.len()
+            && let Some(last) = Tool::Sbatch.read(&words, at).pop()
+            && last.meaning != OptionMeaning::Plain
+        {
+            at = last.words.end;
+        }
+        words.into_iter().take(at).map(String::from).collect()
+    }
+
     /// The paths that the script may have had as it was submitted, the likeliest first.
     pub fn script_candidates(&self) -> Vec<PathBuf> {
         if let Some(command) = &self.command {

@@ -1,13 +1,19 @@
 //! The causes of a foreign job's failure or wait, from Slurm's word and from its logs.
 
 use std::io::{Read, Seek, SeekFrom};
+use std::path::Path;
 use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-use super::super::catalogue::{CATALOGUE, LineRole, compile};
-use super::super::{Cause, Explanation, explanation, refuse_other_formats, scan, text, wording};
-use super::{ForeignJob, ForeignState, JobLog, ending};
+use super::super::catalogue::{CATALOGUE, LineRole};
+use super::super::evidence::{Evidence, JobResult, SubmittedScript};
+use super::super::scan::{self, Hit, Scanned};
+use super::super::search::compile;
+use super::super::{
+    Cause, Explanation, MOST_CAUSES, explanation, of_text, refuse_other_formats, text,
+};
+use super::{ForeignJob, ForeignState, JobLog, JobUsage, ending};
 use crate::diagnostic::Result;
 use crate::host::lines::Blocks;
 use crate::site::Site;
@@ -26,17 +32,13 @@ static END_OF_ATTEMPT: LazyLock<Regex> = LazyLock::new(|| {
 static SCRIPT_LINE: LazyLock<Regex> =
     LazyLock::new(|| compile(r"/slurm_script: (?:line )?([0-9]+):"));
 
-fn role_of(cause: &Cause) -> Option<LineRole> {
-    CATALOGUE.entries.iter().find(|entry| entry.name == cause.name).map(|entry| entry.role)
-}
-
 impl ForeignJob {
     /// Finds the causes, and adds to `unknown` what of the logs could not be read.
     pub fn explain(&mut self, site: Option<&Site>) -> Explanation {
         if self.state == ForeignState::Pending {
             return Explanation { causes: vec![self.cause_of_wait(site)], first_error: None };
         }
-        let mut explained = Explanation::default();
+        let (evidence, mut explained) = (self.evidence(site), Explanation::default());
         // The error stream comes first, since that is where failures are reported.
         for log in self.logs.iter().rev().filter(|log| log.is_readable()) {
             let path = log.path.display();
@@ -53,11 +55,9 @@ impl ForeignJob {
                     MOST_READ >> 20
                 ));
             }
-            match read(log, self.has_earlier_attempts_in_log(), site) {
-                Ok(Explanation { mut causes, first_error }) => {
-                    causes.retain(|new| explained.causes.iter().all(|old| old.name != new.name));
-                    explained.causes.extend(causes);
-                    explained.first_error = explained.first_error.or(first_error);
+            match read(log, self.has_earlier_attempts_in_log()) {
+                Ok(scanned) => {
+                    explained.absorb(explanation(&path.to_string(), &scanned, &evidence, site))
                 }
                 Err(error) => {
                     self.unknown.push(format!("{path} cannot be read: {}", error.message()))
@@ -65,25 +65,51 @@ impl ForeignJob {
             }
         }
         if self.logs.len() > 1 {
-            explained.causes.sort_by_key(|cause| role_of(cause) != Some(LineRole::Cause));
+            explained
+                .causes
+                .sort_by_key(|it| (it.role != LineRole::Cause, it.role != LineRole::Wait));
         }
-        match self.cause_of_ending(site) {
+        let mut told = self.causes_of_ending(&evidence, site);
+        if let Some(cancelled) = told.first().filter(|_| self.state == ForeignState::Cancelled)
+            && let Some(logged) = explained.causes.iter_mut().find(|it| it.name == cancelled.name)
+        {
             // Slurm's line in the log says when, but not by whom.
-            Some(told) => match explained.causes.iter_mut().find(|it| it.name == told.name) {
-                Some(logged) if self.state == ForeignState::Cancelled => {
-                    (logged.cause, logged.fix) = (told.cause, told.fix);
-                }
-                Some(_) => {}
-                None => explained.causes.insert(0, told),
-            },
+            (logged.cause, logged.fix) = (cancelled.cause.clone(), cancelled.fix.clone());
+            (logged.confidence, logged.symptom, logged.test) = (cancelled.confidence, None, None);
+        } else if told.is_empty() && explained.causes.is_empty() {
             // A signal is all that some crashes leave.
-            None if explained.causes.is_empty() => {
-                let named = self.reason.iter().flat_map(|reason| text(reason, site));
-                explained.causes.extend(named.map(|it| Cause { file: self.source_name(), ..it }));
-            }
-            None => {}
+            let reason = self.reason.as_deref().unwrap_or_default();
+            told = of_text(&self.source_name(), reason, &evidence, site);
         }
-        explained
+        told.retain(|new| explained.causes.iter().all(|old| old.name != new.name));
+        // A job that hangs, or that goes on after a failure, is ended only as an effect of that.
+        let is_origin = |it: &Cause| it.role != LineRole::Doubt && !it.is_outlived;
+        let is_effect = told.iter().all(|it| it.role == LineRole::Ending)
+            && explained.causes.first().is_some_and(is_origin);
+        let at = if is_effect { explained.causes.len().min(MOST_CAUSES - 1) } else { 0 };
+        told.iter_mut().filter(|_| is_effect).for_each(|it| it.confidence = it.confidence.lower());
+        explained.causes.splice(at..at, told);
+        explained.finish(&evidence)
+    }
+
+    /// What Slurm says of the job, and what its script shows.
+    fn evidence(&self, site: Option<&Site>) -> Evidence {
+        let result = match self.state {
+            _ if self.has_failure() => JobResult::Failed,
+            ForeignState::Completed => JobResult::Succeeded,
+            _ => JobResult::Unknown,
+        };
+        let (job, mut evidence) = (&self.facts, Evidence { result, ..Evidence::default() });
+        let ranks = job.steps.iter().filter(|it| it.is_launch()).filter_map(|it| it.tasks).max();
+        // Slurm lists a job's GPUs only where the site accounts for them.
+        evidence.add_shape(job.resources.nodes(), ranks, job.resources.gpus());
+        evidence.add_usage(&JobUsage::of(job).as_of_a_run(job));
+        if let Some(script) = self.script.as_ref().filter(|it| it.is_as_submitted()) {
+            let path = script.file.as_deref().unwrap_or(Path::new("its script"));
+            let (text, folder, options) = (&script.text, &job.folder, &job.submitted_options());
+            evidence.add_script(&SubmittedScript { path, text, folder, options }, site);
+        }
+        evidence
     }
 
     /// The number and the text of the script's line that the shell names in the explanation.
@@ -109,17 +135,7 @@ impl ForeignJob {
 
     /// A cause that Slurm itself gives.
     fn told(&self, name: &str, cause: String, fix: String) -> Cause {
-        let text = self.reason.clone().unwrap_or_default();
-        let (file, name, columns) = (self.source_name(), name.to_owned(), 0..text.len());
-        Cause { file, line: 1, text, columns, name, cause, fix, count: 1, rule: None }
-    }
-
-    fn told_as_entry(&self, name: &str, site: Option<&Site>) -> Option<Cause> {
-        let entry = CATALOGUE.entries.iter().find(|entry| entry.name == name)?;
-        let for_site = site
-            .and_then(|site| wording::fill(&entry.site_fix, |name| wording::site_fact(site, name)));
-        let fix = format!("{} {}", entry.fix, for_site.unwrap_or_default());
-        Some(self.told(name, entry.cause.clone(), fix.trim().into()))
+        Cause::told(self.source_name(), self.reason.clone().unwrap_or_default(), name, cause, fix)
     }
 
     fn cause_of_wait(&self, site: Option<&Site>) -> Cause {
@@ -137,14 +153,15 @@ impl ForeignJob {
         Cause { rule: known.and_then(|cause| cause.rule), ..told }
     }
 
-    fn cause_of_ending(&self, site: Option<&Site>) -> Option<Cause> {
+    fn causes_of_ending(&self, evidence: &Evidence, site: Option<&Site>) -> Vec<Cause> {
         let job = &self.facts;
+        let Some(ended) = job.state.ending() else { return Vec::new() };
         let is_out_of_memory =
             job.steps.iter().any(|it| it.state.ending() == Some(Ending::OutOfMemory));
         let sentence = || {
             format!("I{}.", self.reason.as_deref().and_then(|it| it.get(1..)).unwrap_or_default())
         };
-        let name = match job.state.ending()? {
+        let name = match ended {
             Ending::TimeLimit => "time-limit",
             Ending::Preempted => "preempted",
             Ending::NodeFailure => "node-failure",
@@ -154,11 +171,11 @@ impl ForeignJob {
                     Some(uid) if Some(uid) != job.uid => "Ask why, before you submit it again.",
                     _ => "If that was not meant, submit it again.",
                 };
-                return Some(self.told("cancelled", sentence(), fix.into()));
+                return vec![self.told("cancelled", sentence(), fix.into())];
             }
             Ending::Other(_) => {
                 let cause = format!("Slurm ended the job: {}.", job.state.in_plain_words());
-                return Some(self.told("ended-by-slurm", cause, "Submit it again.".into()));
+                return vec![self.told("ended-by-slurm", cause, "Submit it again.".into())];
             }
             _ if is_out_of_memory => "out-of-memory",
             _ if job.exit.could_not_open_output() => "output-not-opened",
@@ -167,13 +184,16 @@ impl ForeignJob {
             {
                 "node-failure"
             }
-            Ending::Completed | Ending::Failed => return None,
+            Ending::Completed | Ending::Failed => return Vec::new(),
         };
-        self.told_as_entry(name, site)
+        let told = |entry| Hit::told(entry, self.reason.as_deref().unwrap_or_default());
+        let hits = Vec::from_iter(CATALOGUE.entry(name).map(told));
+        explanation(&self.source_name(), &Scanned { hits, ..Scanned::default() }, evidence, site)
+            .causes
     }
 }
 
-fn read(log: &JobLog, skips_attempts: bool, site: Option<&Site>) -> Result<Explanation> {
+fn read(log: &JobLog, skips_attempts: bool) -> Result<Scanned> {
     let mut file = fs_err::File::open(&log.path)?;
     let mut head = Vec::new();
     file.by_ref().take(8).read_to_end(&mut head)?;
@@ -194,6 +214,5 @@ fn read(log: &JobLog, skips_attempts: bool, site: Option<&Site>) -> Result<Expla
     }
     file.seek(SeekFrom::Start(start))?;
     // A job that is running may write faster than this reads.
-    let hits = scan::scan(file.take(2 * MOST_READ), line)?;
-    Ok(explanation(&log.path.to_string_lossy(), &hits, site))
+    Ok(scan::scan(file.take(2 * MOST_READ), line)?)
 }

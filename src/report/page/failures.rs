@@ -59,21 +59,22 @@ fn card(runs: &[&Run], explanation: Option<&Explanation>, is_open: bool) -> Html
         .map(|ids| note(format!("A like reason in {}: {ids}.", count(runs.len() - 1, "more run"))));
     let causes =
         explanation.iter().flat_map(|explanation| &explanation.causes).take(3).map(|cause| {
-            (Html("<b>Cause</b> ".into()) + prose(&cause.cause)).within("p")
+            (Html("<b>Cause</b> ".into()) + prose(&cause.qualified())).within("p")
                 + text(format!("{}: {}", cause.line, mask(&cause.text))).within("pre")
                 + (Html("<b>Fix</b> ".into()) + prose(&cause.fix)).within("p")
         });
     let causes: Html = causes.collect();
-    let excerpt =
-        explanation.and_then(|own| own.first_error.as_ref()).filter(|_| causes.0.is_empty());
+    let excerpt = explanation.and_then(Explanation::unknown_first_error);
     let excerpt = excerpt.map(|excerpt| {
         let line =
             |(number, line): &(usize, String)| match text(format!("{number}: {}\n", mask(line))) {
                 shown if *number == excerpt.line => shown.within("mark"),
                 shown => shown,
             };
-        note("No known cause. The first sign of an error:")
-            + excerpt.lines.iter().map(line).collect::<Html>().within("pre")
+        note(match causes.0.is_empty() {
+            true => "No known cause. The first sign of an error:",
+            false => "The first error has no known cause:",
+        }) + excerpt.lines.iter().map(line).collect::<Html>().within("pre")
     });
     let is_unexplained = causes.0.is_empty() && excerpt.is_none();
     let ending = match crate::host::files::tail(&run.output()) {
@@ -87,8 +88,8 @@ fn card(runs: &[&Run], explanation: Option<&Explanation>, is_open: bool) -> Html
     };
     (title.within("h3")
         + prose(record.outcome.reason.as_deref().unwrap_or_default()).within("p class=reason")
-        + causes
         + excerpt.unwrap_or_default()
+        + causes
         + others.unwrap_or_default()
         + ending
         + details("How it was run", false, job::provenance(run)))
