@@ -6,7 +6,7 @@ use super::{Context, Status};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Result, console};
 use crate::explain::foreign::{self, ForeignJob};
-use crate::explain::{self, Explanation};
+use crate::explain::{self, Confidence, Explanation};
 use crate::host::files;
 use crate::record::{Reach, Run, RunState, Summary};
 use crate::report;
@@ -55,6 +55,10 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             (_, wait) => text(&explanation, run.as_ref()) + &wait.unwrap_or_default(),
         }
     })?;
+    let is_open = explanation.causes.first().is_some_and(|it| it.confidence == Confidence::Possible);
+    if is_open && run.is_none() && site.has_slurm() && site.is_here() {
+        console::note("with the job's id in place of its log, `explain` also weighs its script, its request and its use");
+    }
     Ok(Status::Fine)
 }
 

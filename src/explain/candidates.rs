@@ -46,9 +46,14 @@ pub fn of(hit: &Hit, facts: &Facts) -> Vec<Candidate> {
     found.retain(|(_, _, entry, _)| !is_out(entry));
     found.sort_by_key(|(support, weight, ..)| (*support, usize::MAX - weight));
     let is_known = hit.entry.symptom.is_none() && hit.entry.role <= LineRole::Ending;
-    if is_known || found.first().is_some_and(|first| first.0 < Support::Kind) {
+    if found.first().is_some_and(|first| first.0 < Support::Kind) {
         found.retain(|(support, ..)| *support < Support::Kind);
     }
+    // Beside a known cause, the parts matter only where they say more than its own words.
+    found.retain(|(support, _, entry, evidence)| {
+        let adds = !evidence.is_empty() && entry.confidence != Confidence::Possible;
+        !is_known || *support == Support::Particular || adds
+    });
     // A line that is known only by its parts has the candidates of the entry that those point to.
     let is_unknown = hit.entry.cause.is_empty();
     let head = found.first().filter(|_| is_unknown).map_or(hit.entry, |first| first.2);

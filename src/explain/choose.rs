@@ -153,10 +153,11 @@ fn in_order(failures: Vec<Failure>) -> Vec<Failure> {
         causes.any(|cause| {
             let is_candidate =
                 failure.candidates.iter().any(|it| it.entry.name == cause.hit.entry.name);
-            let is_near = cause.hit.line <= failure.hit.line + LINES_OF_A_REPORT
-                || is_same_report(failure.hit, cause.hit);
+            let is_in_report = is_same_report(failure.hit, cause.hit)
+                || failure.hit.role == LineRole::Crash
+                    && cause.hit.line <= failure.hit.line + LINES_OF_A_REPORT;
             let goes_before = !is_supported && !cause.hit.entry.survivable;
-            is_candidate || goes_before && (is_near || failure.role != LineRole::Crash)
+            is_candidate || goes_before && (is_in_report || failure.role != LineRole::Crash)
         })
     };
     let mut stays = Vec::new();
@@ -194,6 +195,12 @@ fn shared_out(mut failures: Vec<Failure>) -> Vec<Failure> {
     });
     let is_telling = |it: &Failure| it.role <= LineRole::Crash && !it.is_outlived;
     let mut kept_for_next = usize::from(failures.iter().skip(1).any(is_telling));
+    // A guess from the mere kind of an error leaves the room to a known failure after it.
+    if let Some(first) = failures.first_mut().filter(|_| kept_for_next > 0)
+        && first.hit.role == LineRole::Suspect
+    {
+        first.candidates.truncate(1);
+    }
     named.clear();
     for failure in &mut failures {
         failure.candidates.retain(|it| !named.contains(&&*it.entry.name));

@@ -32,7 +32,7 @@ pub use run::run;
 use scan::{Hit, Scanned};
 
 /// A longer list of causes would be no answer.
-const MOST_CAUSES: usize = 3;
+pub const MOST_CAUSES: usize = 3;
 
 /// An error and the lines around it.
 #[derive(Debug, Clone, PartialEq, Serialize)]

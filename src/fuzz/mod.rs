@@ -4,6 +4,7 @@
 //! where that is wrong. It returns whether the input was understood, which a seed must be.
 
 mod binaries;
+mod logs;
 mod projects;
 mod texts;
 
@@ -17,7 +18,8 @@ use crate::host::Environment;
 
 type Target = fn(&[u8]) -> bool;
 
-const TARGETS: [(&str, Target); 7] = [
+const TARGETS: [(&str, Target); 8] = [
+    ("logs", logs::log),
     ("scripts", texts::script),
     ("options", texts::options),
     ("slurm", crate::slurm::fuzz::replies),

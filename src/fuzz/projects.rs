@@ -2,7 +2,6 @@
 
 use super::{accepted, as_file};
 use crate::diagnostic::Severity;
-use crate::explain;
 use crate::host::{Document, Word};
 use crate::node::Backend;
 use crate::recipe::{Job, Placeholders, Recipe, Sweep};
@@ -10,12 +9,7 @@ use crate::recipe::{Job, Placeholders, Recipe, Sweep};
 pub fn recipe_or_output(input: &[u8]) -> bool {
     match accepted(Document::parse("sortie.toml", &String::from_utf8_lossy(input))) {
         Some(document) => recipe(document).is_some(),
-        None => {
-            let explained =
-                accepted(explain::stream("log", input, None)).and_then(|it| it.render());
-            crate::record::fuzz::leftovers(&as_file("table.csv", input), input)
-                || explained.is_some()
-        }
+        None => crate::record::fuzz::leftovers(&as_file("table.csv", input), input),
     }
 }
 
