@@ -55,9 +55,12 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             (_, wait) => text(&explanation, run.as_ref()) + &wait.unwrap_or_default(),
         }
     })?;
-    let is_open = explanation.causes.first().is_some_and(|it| it.confidence == Confidence::Possible);
+    let is_open =
+        explanation.causes.first().is_some_and(|it| it.confidence == Confidence::Possible);
     if is_open && run.is_none() && site.has_slurm() && site.is_here() {
-        console::note("with the job's id in place of its log, `explain` also weighs its script, its request and its use");
+        console::note(
+            "with the job's id in place of its log, `explain` also weighs its script, its request and its use",
+        );
     }
     Ok(Status::Fine)
 }
