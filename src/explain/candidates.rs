@@ -1,9 +1,9 @@
 //! The causes that one line may have, the best supported first.
 
-use super::Confidence;
 use super::catalogue::{CATALOGUE, KnownFailure, LineRole};
 use super::condition::{Condition, Facts};
 use super::scan::Hit;
+use super::{Confidence, parts};
 
 /// One cause of a line, and what speaks for it beyond the line's words.
 pub struct Candidate {
@@ -26,53 +26,67 @@ enum Support {
     Listed,
     /// Only the kind of error speaks for it.
     Kind,
+    /// It is a usual cause of any error of the component that raised this one.
+    Origin,
+}
+
+/// A candidate with its support, and the clauses of the facts that give it.
+type Supported<'a> = (Support, &'static KnownFailure, Vec<&'a str>);
+
+/// The entries with a `when` that holds for `hit`, the best supported first.
+fn inferred<'a>(hit: &Hit, facts: &'a Facts) -> Vec<Supported<'a>> {
+    let mut found = Vec::new();
+    for entry in CATALOGUE.entries.iter().filter(|entry| !is_ruled_out(entry, facts)) {
+        for condition in entry.when.iter().filter(|it| applies(it, hit)) {
+            let Some(evidence) = condition.evidence(facts) else { continue };
+            let support = match condition.weight() {
+                _ if condition.needs("line:") => Support::Particular,
+                _ if condition.needs(parts::ANY_ERROR) => Support::Origin,
+                1 => Support::Kind,
+                _ => Support::Parts,
+            };
+            // Beside a known cause, the parts matter only where they say more than its own words.
+            let says_more = !evidence.is_empty() && entry.confidence != Confidence::Possible;
+            let is_wanted = match support {
+                Support::Parts => hit.entry.role > LineRole::Ending || says_more,
+                _ => support == Support::Particular || hit.entry.cause.is_empty(),
+            };
+            found.extend(is_wanted.then_some((condition.weight(), (support, entry, evidence))));
+        }
+    }
+    found.sort_by_key(|(weight, (support, ..))| (*support, usize::MAX - weight));
+    let has_better = found.first().is_some_and(|(_, best)| best.0 < Support::Kind);
+    let found = found.into_iter().map(|(_, supported)| supported);
+    found.filter(|(support, ..)| !has_better || *support < Support::Kind).collect()
+}
+
+fn is_ruled_out(entry: &KnownFailure, facts: &Facts) -> bool {
+    entry.unless.iter().any(|condition| condition.evidence(facts).is_some())
 }
 
 /// The candidates for `hit`, of which `facts` hold. There are none for a line that nothing explains.
 pub fn of(hit: &Hit, facts: &Facts) -> Vec<Candidate> {
-    let mut found: Vec<(Support, usize, &'static KnownFailure, Vec<&str>)> = Vec::new();
-    for entry in &CATALOGUE.entries {
-        for condition in entry.when.iter().filter(|it| applies(it, hit)) {
-            let Some(evidence) = condition.evidence(facts) else { continue };
-            let support = match (condition.needs("line:"), condition.weight()) {
-                (true, _) => Support::Particular,
-                (false, 1) => Support::Kind,
-                (false, _) => Support::Parts,
-            };
-            found.push((support, condition.weight(), entry, evidence));
-        }
-    }
-    let is_out = |entry: &KnownFailure| entry.unless.iter().any(|it| it.evidence(facts).is_some());
-    found.retain(|(_, _, entry, _)| !is_out(entry));
-    found.sort_by_key(|(support, weight, ..)| (*support, usize::MAX - weight));
+    let mut found = inferred(hit, facts);
     let is_known = hit.entry.symptom.is_none() && hit.entry.role <= LineRole::Ending;
-    if found.first().is_some_and(|first| first.0 < Support::Kind) {
-        found.retain(|(support, ..)| *support < Support::Kind);
-    }
-    // Beside a known cause, the parts matter only where they say more than its own words.
-    found.retain(|(support, _, entry, evidence)| {
-        let adds = !evidence.is_empty() && entry.confidence != Confidence::Possible;
-        !is_known || *support == Support::Particular || adds
-    });
     // A line that is known only by its parts has the candidates of the entry that those point to.
     let is_unknown = hit.entry.cause.is_empty();
-    let head = found.first().filter(|_| is_unknown).map_or(hit.entry, |first| first.2);
+    let head = found.first().filter(|_| is_unknown).map_or(hit.entry, |first| first.1);
     let others = head.others.iter().filter_map(|name| CATALOGUE.entry(name));
     for entry in [hit.entry].into_iter().filter(|_| !is_unknown).chain(others) {
         let rule = entry.rule.as_ref().and_then(|rule| facts.clause(&format!("rule:{rule}")));
         let support = match rule {
-            _ if is_out(entry) => continue,
+            _ if is_ruled_out(entry, facts) => continue,
             Some(_) => Support::Particular,
-            None if is_unknown => Support::Kind,
+            None if is_unknown => Support::Origin,
             None if is_known && std::ptr::eq(entry, hit.entry) => Support::Known,
             None => Support::Listed,
         };
-        found.push((support, 0, entry, rule.into_iter().collect()));
+        found.push((support, entry, rule.into_iter().collect()));
     }
     found.sort_by_key(|(support, ..)| *support);
-    let is_alone = found.iter().all(|it| std::ptr::eq(it.2, found[0].2));
+    let is_alone = found.iter().all(|it| std::ptr::eq(it.1, found[0].1) && it.0 != Support::Origin);
     let mut candidates: Vec<Candidate> = Vec::new();
-    for (support, _, entry, evidence) in found {
+    for (support, entry, evidence) in found {
         if candidates.iter().any(|earlier| std::ptr::eq(earlier.entry, entry)) {
             continue;
         }

@@ -11,7 +11,7 @@ use super::search::{PatternSet, TESTED};
 use crate::host::shipped;
 
 /// Where several entries match a line, the first wins, so the particular ones come first.
-pub const FILES: [&str; 21] = [
+pub const FILES: [&str; 22] = [
     "harmless",
     "modules",
     "slurm",
@@ -33,6 +33,7 @@ pub const FILES: [&str; 21] = [
     "process",
     "hangs",
     "inferred",
+    "origins",
 ];
 
 pub static CATALOGUE: LazyLock<FailureCatalogue> = LazyLock::new(FailureCatalogue::load);
@@ -88,6 +89,8 @@ pub struct KnownFailure {
     pub repeated: bool,
     /// Whether scripts often carry on after this failure.
     pub survivable: bool,
+    /// Whether the message tells of a failure even on a line in the form of a warning.
+    pub despite_warning: bool,
     /// What the line shows, where that has several causes. `cause` is then the first of them.
     pub symptom: Option<String>,
     /// The names of the entries that are its further causes.
@@ -110,8 +113,6 @@ pub struct FailurePattern {
     index: usize,
     pub entry: usize,
     pub undoes: bool,
-    /// Whether it is meant for a warning, so that the form of one takes nothing from it.
-    pub expects_warning: bool,
 }
 
 impl FailurePattern {
@@ -160,10 +161,8 @@ impl FailureCatalogue {
                 || ![LineRole::Harmless, LineRole::Warning].contains(&entry.role);
             let detecting = entry.patterns.iter().map(|text| (text, false));
             for (text, undoes) in detecting.chain(entry.undone_by.iter().map(|text| (text, true))) {
-                let lower = text.to_lowercase();
-                let expects_warning = lower.contains("warn") || text.contains("INFO");
                 let index = patterns.len();
-                patterns.push(FailurePattern { index, entry: at, undoes, expects_warning });
+                patterns.push(FailurePattern { index, entry: at, undoes });
                 texts.push((text.clone(), is_sought));
             }
         }

@@ -38,7 +38,7 @@ pub fn choose<'a>(scanned: &'a Scanned, evidence: &Evidence) -> Choice<'a> {
     all.retain(|it| match it.role {
         LineRole::Wait => evidence.result != JobResult::Succeeded && ends_with(scanned, it.hit),
         LineRole::Doubt if evidence.result == JobResult::Succeeded => false,
-        LineRole::Doubt => has_failed || (!it.is_outlived && ends_with(scanned, it.hit)),
+        LineRole::Doubt => has_failed || !it.is_outlived && is_all_there_is(scanned, it.hit),
         _ => true,
     });
     let (known, unknown): (Vec<_>, Vec<_>) =
@@ -52,10 +52,12 @@ pub fn choose<'a>(scanned: &'a Scanned, evidence: &Evidence) -> Choice<'a> {
         first_known.is_none_or(|known| it.hit.line < known.line && !is_same_report(it.hit, known))
     };
     let earlier = own.clone().filter(is_before).find(|it| !it.is_outlived).map(|it| it.hit);
-    // Whatever follows another error may be its effect.
+    // Whatever follows another error may be its effect, and what a log goes on after may be harmless.
+    let ends_in_failure = evidence.result == JobResult::Failed
+        || scanned.hits.iter().any(|it| it.stretch == scanned.last_stretch && is_final(it));
     let mut follows = earlier.is_some();
     for failure in &mut failures {
-        if follows || failure.hit.stretch < scanned.last_stretch && !has_failed {
+        if follows || failure.hit.stretch < scanned.last_stretch && !ends_in_failure {
             failure.candidates.iter_mut().for_each(|it| it.confidence = it.confidence.lower());
         }
         follows |= !failure.hit.entry.survivable;
@@ -109,13 +111,15 @@ fn failures<'a>(scanned: &'a Scanned, evidence: &Evidence) -> Vec<Failure<'a>> {
             || hit.role == LineRole::Doubt;
         let next = hits.iter().find(|next| next.line > hit.line && is_final(next));
         // A script may announce its end whatever has failed, so that counts only without an abort.
-        let has_ended_well = normal_end > hit.last_line
-            && !hit.entry.survivable
+        let work = if hit.role == LineRole::Doubt { 0 } else { LAST_LINES };
+        let has_ended_well = normal_end > hit.last_line + work
             && !hits.iter().any(|it| it.role == LineRole::Consequence && it.stretch == hit.stretch);
         let went_on = hit.stretch < scanned.last_stretch
             || has_ended_well
             || hit.entry.survivable && next.is_some_and(|next| next.role == LineRole::Ending);
-        Failure { hit, role, candidates, is_outlived: may_be_outlived && went_on }
+        let is_proved = hit.entry.confidence == Confidence::Certain || hit.entry.repeated;
+        let is_minor = has_ended_well && !is_proved && hit.role == LineRole::Cause;
+        Failure { hit, role, candidates, is_outlived: may_be_outlived && went_on || is_minor }
     };
     hits.iter().filter(|hit| hit.role != LineRole::Clue).map(failure).collect()
 }
@@ -134,18 +138,28 @@ fn ends_with(scanned: &Scanned, hit: &Hit) -> bool {
     ending.map_or(scanned.last_line, |it| it.line - 1) <= hit.last_line + LAST_LINES
 }
 
+/// Whether the log is an excerpt that ends with the known message `hit`, and so is asked about for that.
+fn is_all_there_is(scanned: &Scanned, hit: &Hit) -> bool {
+    let most = if hit.entry.role == LineRole::Doubt { 2 * LAST_LINES } else { LAST_LINES };
+    let repeats = hit.spread.lines as usize;
+    !hit.entry.cause.is_empty() && scanned.last_line < most + repeats && ends_with(scanned, hit)
+}
+
 /// Whether `later` is raised in place of the exception `hit`, or is a further line of its message.
 fn is_same_report(hit: &Hit, later: &Hit) -> bool {
     let mut after = hit.context.iter().filter(|(number, _)| *number > hit.line);
     let is_chained =
         |line: &str| line.contains(" the above exception") || line.contains("The above exception");
-    let is_heading = hit.text.trim_end().ends_with(':') && later.line <= hit.line + LAST_LINES;
+    let is_heading =
+        hit.text.trim_end().ends_with(':') && later.line <= hit.line + 2 * LINES_OF_A_REPORT;
     hit.stretch == later.stretch && (is_heading || after.any(|(_, line)| is_chained(line)))
 }
 
 /// Keeps of `failures`, which are in the order of their lines, those that are not mere effects.
 fn in_order(failures: Vec<Failure>) -> Vec<Failure> {
-    let is_cause = |it: &Failure| it.role == LineRole::Cause;
+    let is_cause = |it: &Failure| {
+        it.role == LineRole::Cause || it.role == LineRole::Crash && it.candidates[0].is_supported
+    };
     let gives_way = |failure: &Failure| {
         let is_supported = failure.candidates[0].is_supported;
         let mut causes =

@@ -11,6 +11,8 @@ use crate::diagnostic::text::shortened;
 pub const ERRORS: &str = "parts-errors";
 pub const PLACES: &str = "parts-places";
 pub const COMPONENTS: &str = "parts-components";
+/// The fact that holds for every line, so that a condition can rest on the line's origin alone.
+pub const ANY_ERROR: &str = "error:any";
 /// A component may name itself so many lines before or after its error.
 const NEAR: usize = 3;
 
@@ -53,6 +55,12 @@ pub fn add(hit: &Hit, facts: &mut Facts) {
     }
     for (name, text) in hit.frames.iter().flat_map(|frame| places.find(frame)) {
         facts.add("code", name, format!("the traceback leads through `{text}`"));
+    }
+    facts.add("error", "any", "");
+    for line in hit.frames.first().into_iter().chain([&hit.message]) {
+        for (name, text) in components.find(line) {
+            facts.add("from", name, format!("the error comes from `{text}`"));
+        }
     }
     let near = hit.context.iter().filter(|(number, _)| number.abs_diff(hit.line) <= NEAR);
     for line in near.map(|(_, line)| line).chain(&hit.frames).chain([&hit.message]) {

@@ -186,7 +186,12 @@ impl Scan {
             match pattern.entry().role {
                 _ if pattern.undoes => matched.undone.push(pattern.entry),
                 LineRole::Clue => matched.clues.push(pattern),
-                LineRole::Warning => matched.is_warning = true,
+                // A warning that a wrapper has appended to a line says nothing of what stands before it.
+                LineRole::Warning => {
+                    let start = |it: &FailurePattern| it.regex().find(line).map(|it| it.start());
+                    let end = matched.best.and_then(|it| Some(it.regex().find(line)?.end()));
+                    matched.is_warning |= start(pattern) < end;
+                }
                 _ => {
                     matched.best = matched.best.or(Some(pattern));
                     matched.continues = matched.continues.or(pattern.entry().continues);
@@ -210,7 +215,7 @@ impl Scan {
     ) {
         let role = match pattern.entry().role {
             LineRole::Cause | LineRole::Crash | LineRole::Symptom | LineRole::Suspect
-                if is_warning && !pattern.expects_warning =>
+                if is_warning && !pattern.entry().despite_warning =>
             {
                 LineRole::Doubt
             }

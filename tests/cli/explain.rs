@@ -208,7 +208,7 @@ fn the_shell_python_and_signals() {
             ("ulimit -c 0; bash -c 'kill -SEGV $$'; :", "segmentation-fault"),
             ("bash -c 'kill -KILL $$'; :", "killed"),
             ("python3 -c 'import nowhere'", "python-module-missing"),
-            ("python3 -c 'float(\"x\")'", "python-exception"),
+            ("python3 -c 'float(\"x\")'", ""),
         ],
     );
 }

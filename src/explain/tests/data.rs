@@ -1,11 +1,14 @@
+//! The catalogue's data: each entry is whole, and is found by its samples and its examples.
+
 use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
 
-use super::catalogue::{CATALOGUE, FILES, KnownFailure, LineRole, text_of};
-use super::parts::{COMPONENTS, ERRORS, PLACES};
-use super::search::{compile, required_words};
-use super::*;
+use super::super::catalogue::{CATALOGUE, FILES, KnownFailure, LineRole, text_of};
+use super::super::parts::{COMPONENTS, ERRORS, PLACES};
+use super::super::search::{compile, required_words};
+use super::super::{Confidence, Hit, scan, spread, wording};
+use super::{assert_found, found};
 
 fn tables(file: &str) -> IndexMap<String, toml::Table> {
     toml::from_str(text_of(file)).unwrap_or_else(|error| panic!("{file}: {error}"))
@@ -35,16 +38,6 @@ fn entries_in_full() -> Vec<(&'static KnownFailure, toml::Table)> {
 fn entries() -> Vec<(&'static KnownFailure, Vec<String>)> {
     let all = entries_in_full().into_iter().filter(|(entry, _)| !entry.patterns.is_empty());
     all.map(|(entry, table)| (entry, texts(&table, "samples"))).collect()
-}
-
-fn found(log: &str) -> Vec<(usize, String)> {
-    text(log, None).into_iter().map(|cause| (cause.line, cause.name)).collect()
-}
-
-#[track_caller]
-fn assert_found(log: &str, expected: &[(usize, &str)]) {
-    let expected: Vec<_> = expected.iter().map(|(line, name)| (*line, name.to_string())).collect();
-    assert_eq!(found(log), expected, "in:\n{log}");
 }
 
 #[track_caller]
@@ -88,6 +81,10 @@ fn each_sample_gives_its_own_entry_and_each_pattern_has_a_sample() {
             };
             let names =
                 BTreeSet::from_iter(hits.iter().filter(is_rival).map(|hit| &*hit.entry.name));
+            if hits.iter().any(|hit| hit.entry.name == entry.name && hit.role != entry.role) {
+                faults
+                    .push(format!("{}: without `despite_warning`, a doubt: {sample}", entry.name));
+            }
             // A kind of error has no more to say than the form of one.
             let is_as_good = entry.role == LineRole::Suspect
                 && matches!(&hits[..], [hit] if hit.role == LineRole::Suspect);
@@ -125,12 +122,18 @@ fn each_entry_is_whole_and_names_only_what_exists() {
         Vec::from_iter(tables(file).into_keys().map(|it| format!("{kind}:{it}")))
     };
     let mut facts = BTreeSet::from_iter(
-        [("error", ERRORS), ("place", PLACES), ("code", PLACES), ("component", COMPONENTS)]
-            .into_iter()
-            .flat_map(|(kind, file)| names(kind, file)),
+        [
+            ("error", ERRORS),
+            ("place", PLACES),
+            ("code", PLACES),
+            ("component", COMPONENTS),
+            ("from", COMPONENTS),
+        ]
+        .into_iter()
+        .flat_map(|(kind, file)| names(kind, file)),
     );
     facts.extend(crate::check::Rule::WORDS.iter().map(|rule| format!("rule:{rule}")));
-    let of_job = "ranks:few ranks:many ranks:not-first nodes:one-of-many job:one-node job:several-nodes \
+    let of_job = "error:any ranks:few ranks:many ranks:not-first nodes:one-of-many job:one-node job:several-nodes \
                   job:gpus job:no-gpus job:more-ranks-than-gpus job:memory-full job:memory-ample job:idle";
     facts.extend(of_job.split(' ').map(String::from));
     for (entry, _) in entries() {
@@ -215,114 +218,4 @@ fn each_failure_is_found_among_noise_behind_a_rank_label_and_with_crlf() {
         }
     }
     assert_no_faults(faults);
-}
-
-#[test]
-fn a_cause_outranks_its_symptoms_wherever_they_stand() {
-    let oom = "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.";
-    assert_found(&format!("job.sh: line 3: 17 Killed ./heat\n{oom}"), &[(2, "out-of-memory")]);
-    assert_found(
-        "sbatch: error: QOSMaxWallDurationPerJobLimit\n\
-         sbatch: error: Batch job submission failed: Job violates accounting/QOS policy",
-        &[(1, "time-above-limit")],
-    );
-}
-
-#[test]
-fn a_crash_explains_a_time_limit_only_when_it_comes_first() {
-    let (crash, limit) =
-        ("task 3: Segmentation fault", "*** JOB 7 CANCELLED DUE TO TIME LIMIT ***");
-    let lost = "OFI poll failed";
-    assert_found(&[crash, lost, limit].join("\n"), &[(1, "segmentation-fault"), (3, "time-limit")]);
-    assert_found(&[limit, lost, crash].join("\n"), &[(1, "time-limit")]);
-}
-
-#[test]
-fn a_slip_that_the_job_outlived_comes_last() {
-    let slip = "job.sh: line 2: tput: command not found\n";
-    let log = |steps| format!("{slip}{}Segmentation fault\n", "step\n".repeat(steps));
-    assert_found(&log(500), &[(502, "segmentation-fault"), (1, "command-missing")]);
-    assert_found(&log(0), &[(1, "command-missing")]);
-}
-
-#[test]
-fn doubts_give_way_to_what_follows() {
-    let waits = "srun: Job 7 step creation temporarily disabled, retrying\n";
-    assert_found(&format!("{waits}srun: Step created for job 7\n"), &[]);
-    let sockets = "n1:7:7 [0] NCCL INFO NET/Socket : Using [0]eth0\n";
-    assert_found(
-        &format!("{sockets}n1:7:7 [0] NCCL INFO comm 0x1 rank 1 nRanks 2 nNodes 1 localRanks 2"),
-        &[],
-    );
-    assert_found(&format!("{sockets}CUDA error: out of memory"), &[(2, "gpu-out-of-memory")]);
-    assert_found("rank 0 of 1\nenergy 1\ndone\nrank 0 of 1\nenergy 1\n", &[]);
-    assert_found("rank 0 of 16\nrank 0 of 16\n", &[]);
-}
-
-#[test]
-fn a_warning_of_cmake_does_not_swallow_the_error_after_it() {
-    let log = "  CMake Warning at a.cmake:1 (message):\n    Could NOT find Caliper\n\n  \
-               CMake Error at b.cmake:2 (message):\n    Could NOT find\n    MPI (missing: MPI_C_FOUND)\n";
-    assert_found(log, &[(5, "mpi-not-found")]);
-}
-
-#[test]
-fn a_thousand_ranks_are_one_cause_across_blocks() {
-    let rank =
-        |rank| format!("{rank}: {} libx.so.1: cannot open shared object file\n", "x ".repeat(1000));
-    let causes = text(&("step\n".repeat(300_000) + &(0..1000).map(rank).collect::<String>()), None);
-    let [Cause { line: 300_001, count: 1000, cause, text, .. }] = &causes[..] else {
-        panic!("{causes:?}")
-    };
-    assert!(cause.contains("libx.so.1") && text.contains("libx.so.1") && text.len() < 500);
-}
-
-#[test]
-fn the_first_error_need_not_be_known() {
-    let first = |log: &str| stream("log", log.as_bytes(), None).unwrap().first_error;
-    let stops = "make[2]: *** [mesh.h] Error 3\nmake: *** [all] Error 2\n";
-    let excerpt =
-        first(&format!("[ 5%] Building error.cpp.o -Werror\nmesher: error: no cells\n{stops}"));
-    insta::assert_snapshot!(anstream::adapter::strip_str(&excerpt.unwrap().render()), @r"
-    log:2
-      1 | [ 5%] Building error.cpp.o -Werror
-    > 2 | mesher: error: no cells
-      3 | make[2]: *** [mesh.h] Error 3
-      4 | make: *** [all] Error 2
-    ");
-    assert_eq!(first(&format!("no cells\n{stops}")).unwrap().lines[0], (1, "no cells".into()));
-    assert_eq!(first("L2 error: 1.5e-7\nerror = 0\n0 errors\n"), None);
-}
-
-#[test]
-fn any_bytes_get_an_answer() {
-    use proptest::prelude::*;
-    use proptest::test_runner::TestRunner;
-    let pieces: [&[u8]; 14] = [
-        b"\n",
-        b"\r",
-        b"  ",
-        b"\t",
-        b"\x1b[1m",
-        b"\x1b",
-        b"\xff\0",
-        "é".as_bytes(),
-        &[b'x'; 390],
-        b"CMake Error",
-        b"Lmod has detected the following error",
-        b"Could NOT find X",
-        b": command not found",
-        b"error: ",
-    ];
-    let logs = prop::collection::vec(prop::sample::select(pieces.to_vec()), 0..24);
-    let answered = TestRunner::deterministic().run(&logs, |pieces| {
-        let log = pieces.concat();
-        let explanation = stream("log", &log[..], None).unwrap();
-        let lines = log.split(|byte| *byte == b'\n').count();
-        prop_assert!(explanation.causes.iter().all(|cause| cause.line <= lines));
-        let shown = explanation.render().unwrap_or_default();
-        prop_assert!(!shown.contains(['\0', '\r']));
-        Ok(())
-    });
-    answered.unwrap();
 }
