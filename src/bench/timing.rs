@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{device::DeviceInfo, opencl::Session};
 use crate::diagnostic::Result;
+use crate::host::Sorting;
 
 /// This bounds the length of the queue when the work takes no measurable time.
 const MOST_REPEATS: usize = 4096;
@@ -28,7 +29,7 @@ pub struct Rate {
 
 impl Rate {
     fn of(mut rates: Vec<f64>) -> Self {
-        rates.sort_by(f64::total_cmp);
+        rates.order_by(f64::total_cmp);
         let quartile = |which: usize| rates[(rates.len() - 1) * which / 4];
         Self { median: quartile(2), spread: (quartile(3) - quartile(1)) / 2.0 / quartile(2) }
     }

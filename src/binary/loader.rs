@@ -10,7 +10,7 @@ use super::cache::LoaderCache;
 use super::elf::{self, Elf, LinkInfo};
 use super::{names::KNOWN_NAMES, span::FileReader};
 use crate::diagnostic::{OkOrLog, Result, keywords};
-use crate::host::{Environment, files};
+use crate::host::{Environment, Sorting, files};
 
 const MOST_LIBRARIES: usize = 4096;
 const HWCAPS: &str = "glibc-hwcaps";
@@ -255,7 +255,7 @@ impl LibrarySearch<'_> {
             self.cache.get_or_init(|| LoaderCache::read(&self.prefix.join("etc/ld.so.cache")));
         let mut listed = cache.paths(name);
         listed.retain(|path| self.preference(path).is_some());
-        listed.sort_by_key(|path| self.preference(path));
+        listed.order_by_key(|path| self.preference(path));
         if requester.skips_system_folders {
             listed.retain(|path| !folders.iter().any(|folder| path.starts_with(folder)));
         }

@@ -8,8 +8,8 @@ use walkdir::WalkDir;
 
 use super::tree::{Tree, WORK};
 use crate::diagnostic::Result;
-use crate::host::Digest;
 use crate::host::files::{self, is_executable};
+use crate::host::{Digest, Sorting};
 use crate::snapshot::path_of;
 
 /// The copies keep their places under this folder, so that run paths from `$ORIGIN` still hold.
@@ -77,7 +77,7 @@ impl Products {
             .filter_map(|path| Some(path_of(path.strip_prefix(WORK)?.strip_prefix('/')?)))
             .filter(|path| is_own(path) && is_product(&folder.join(path)))
             .collect();
-        paths.sort_by_cached_key(|path| (path.components().count(), path.clone()));
+        paths.order_by_cached_key(|path| (path.components().count(), path.clone()));
         Self { folder, paths }
     }
 

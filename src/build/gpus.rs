@@ -6,7 +6,7 @@ use super::{BuildTarget, Installed, PackageNode};
 use crate::binary::{self, CodeKind};
 use crate::diagnostic::console::note_once;
 use crate::diagnostic::{OkOrLog, Result};
-use crate::host::{Command, Environment, Word};
+use crate::host::{Command, Environment, Sorting, Word};
 use crate::node::{Backend, GpuModel, Vendor};
 use crate::recipe::{GpuTargets, Placeholders};
 use crate::shape::Request;
@@ -22,7 +22,7 @@ impl BuildTarget {
     /// A model for each architecture that the job may land on, the oldest first.
     pub fn gpus(&self) -> Gpus {
         let mut gpus = models(&self.request);
-        gpus.sort_by_key(|gpu| (gpu.arch.len(), &gpu.arch));
+        gpus.order_by_key(|gpu| (gpu.arch.len(), &gpu.arch));
         gpus.dedup_by_key(|gpu| &gpu.arch);
         gpus
     }

@@ -5,7 +5,7 @@ use super::selection::JobNameScope;
 use super::{Context, Status};
 use crate::diagnostic::text::{count, one_line};
 use crate::diagnostic::{Result, console};
-use crate::host::stand_in;
+use crate::host::{Sorting, stand_in};
 use crate::recipe::ScalingKind;
 use crate::record::{Run, RunState};
 use crate::report::{csv, junit, page, standing, use_table};
@@ -54,7 +54,7 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     };
     let selection = context.select(&args.runs, JobNameScope::AllRuns)?;
     let mut runs = selection.runs();
-    runs.sort_by_key(|run| run.record.created);
+    runs.order_by_key(|run| run.record.created);
     context.write_output(&args.output, &render(&runs)?, has_our_form)?;
     let passed = runs.iter().filter(|run| run.state() == RunState::Passed).count();
     console::step("Wrote", format!("{file}: {passed} of {} passed", count(runs.len(), "run")));
@@ -83,7 +83,7 @@ fn summed_up(files: &BTreeSet<PathBuf>, here: &Path) -> String {
 fn pack(args: &Args, scaling: Option<ScalingKind>, context: &Context) -> Result<Status> {
     let selection = context.select(&args.runs, JobNameScope::AllRuns)?;
     let mut runs = selection.runs();
-    runs.sort_by_key(|run| run.record.created);
+    runs.order_by_key(|run| run.record.created);
     let name = args.output.file_name().unwrap_or_default().to_string_lossy();
     let here = std::env::current_dir()?;
     let wanted = Vec::from_iter(args.include.iter().map(|it| stand_in::plain(&here.join(it))));

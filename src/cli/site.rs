@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::{Context, Status};
 use crate::diagnostic::{Result, console};
+use crate::host::Sorting;
 use crate::report::{Table, site as page};
 
 /// List, describe and learn sites: the clusters that sortie knows
@@ -52,7 +53,7 @@ fn list(context: &Context) -> Result<Status> {
             Err(fault) => faults.push(fault),
         }
     }
-    sites.sort_by(|a, b| a.name.cmp(&b.name));
+    sites.order_by(|a, b| a.name.cmp(&b.name));
     faults.dedup_by(|a, b| a.location().is_some() && a.location() == b.location());
     faults.iter().for_each(console::warn);
 

@@ -5,6 +5,7 @@ use crate::diagnostic::text::count;
 use crate::diagnostic::{Result, console};
 use crate::execute;
 use crate::explain::foreign::accounts_of_unsampled;
+use crate::host::Sorting;
 use crate::record::{Run, Summary};
 use crate::report::{self, Overview};
 use crate::run::{Project, all_projects};
@@ -60,7 +61,7 @@ fn of_all_projects(context: &Context) -> Result<Status> {
     let mut projects = all_projects(context.project()?, &context.config()?);
     Project::refresh(&mut projects, &context.environment);
     // The latest work stands last, where a terminal leaves it in view.
-    projects.sort_by_key(|project| project.runs.last().map(|run| run.record.created));
+    projects.order_by_key(|project| project.runs.last().map(|run| run.record.created));
     let overview = Overview::of(&projects);
     context.show(context.json.then(|| overview.json()), || overview.text())?;
     if overview.is_empty() {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::diagnostic::{Error, OkOrLog, Result, keywords};
 use crate::explain;
-use crate::host::files;
+use crate::host::{Sorting, files};
 use crate::node::Backend;
 use crate::record::{self, Run};
 use crate::shape::{Request, TimeLimit};
@@ -163,7 +163,7 @@ impl DoctorReport {
     pub(super) fn set(&mut self, line: ProbeResult) {
         self.probes.retain(|old| old.name != line.name);
         self.probes.push(line);
-        self.probes.sort_by_key(|line| line.name);
+        self.probes.order_by_key(|line| line.name);
     }
 
     pub(super) fn awaited(&self) -> Vec<Probe> {

@@ -12,7 +12,7 @@ use super::local::Processes;
 use super::restored;
 use super::seat::Seat;
 use crate::diagnostic::{Error, OkOrLog, Result, console};
-use crate::host::{Command, Environment, ProcessId, files, own_program};
+use crate::host::{Command, Environment, ProcessId, Sorting, files, own_program};
 use crate::job::names;
 use crate::place::{Core, Part, Room, Seating, Size};
 use crate::rank::Offer;
@@ -64,7 +64,7 @@ pub(super) fn supervise(runs: Vec<Run>, environment: &Environment) -> Progress {
             None => waiting.push(run),
         }
     }
-    waiting.sort_by_key(|run| Reverse(Size::of(&run.record.request)));
+    waiting.order_by_key(|run| Reverse(Size::of(&run.record.request)));
     let Some(first) = waiting.first() else { return Progress::Done { has_succeeded } };
     let job = environment.get(variable::JOB_ID).filter(|_| first.record.scheduler.is_under_slurm());
     match Floor::find(job, &waiting, environment) {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::names;
 use crate::diagnostic::text::one_line;
+use crate::host::Sorting;
 use crate::host::shell::{quote, quote_path};
 
 /// How a job gets its inputs.
@@ -60,7 +61,7 @@ impl InputPlan {
         }
         // A folder comes before the inputs that lie inside it.
         let mut copies: Vec<&InputCopy> = self.copies.iter().collect();
-        copies.sort_by_key(|copy| copy.to.components().count());
+        copies.order_by_key(|copy| copy.to.components().count());
         lines.extend(copies.into_iter().map(InputCopy::lines));
         let lines = format!("(\n{lines})\n");
         match &self.checkpoint {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use crate::diagnostic::OkOrLog;
+use crate::host::Sorting;
 use crate::job::names;
 
 /// Listing uses the job's time, so only this many entries nearest the top are listed.
@@ -77,7 +78,7 @@ impl FileList {
         let lengths: HashMap<u64, u64> =
             earlier.0.iter().map(|(_, it)| (it.ino(), it.len())).collect();
         self.0.retain(|(_, file)| !versions.contains(&FileVersion::of(file)));
-        self.0.sort_by_key(|(_, file)| std::cmp::Reverse(FileVersion::of(file).modified));
+        self.0.order_by_key(|(_, file)| std::cmp::Reverse(FileVersion::of(file).modified));
         self.0.into_iter().filter_map(move |(name, file)| {
             let old = lengths.get(&file.ino()).copied().filter(|old| *old < file.len());
             let start = file.len().saturating_sub(TAIL_BYTES).max(old.unwrap_or(0));

@@ -7,7 +7,7 @@ use roxmltree::{Document, Node, ParsingOptions};
 use super::pci::{self, PciId};
 use super::{CpuSet, Gpu, Nic, NumaDomain, Topology, Vendor};
 use crate::diagnostic::{Error, Location, Result};
-use crate::host::files;
+use crate::host::{Sorting, files};
 
 /// The largest real files have a few hundred kilobytes and twenty levels.
 const MOST_BYTES: u64 = 16 << 20;
@@ -147,10 +147,10 @@ impl XmlFile<'_> {
                 self.check_count(found.len(), object)?;
             }
         }
-        found.sort_by(|(_, a), (_, b)| a.pci.cmp(&b.pci));
+        found.order_by(|(_, a), (_, b)| a.pci.cmp(&b.pci));
         // A file written inside a job numbers only that job's GPUs.
         if found.iter().all(|(number, _)| number.is_some()) {
-            found.sort_by_key(|(number, _)| *number);
+            found.order_by_key(|(number, _)| *number);
         }
         Ok(pci::numbered_gpus(found.into_iter().map(|(_, gpu)| gpu).collect()))
     }

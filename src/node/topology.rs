@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::{CpuSet, GpuIndex, Vendor};
+use crate::host::Sorting;
 
 /// The parts of a node, as sets of hardware threads. A list is empty if the source does not know it.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -56,14 +57,14 @@ impl Topology {
     pub fn normalized(mut self) -> Self {
         for sets in [&mut self.cores, &mut self.sockets, &mut self.caches] {
             let mut taken = CpuSet::default();
-            sets.sort_by_key(CpuSet::first);
+            sets.order_by_key(CpuSet::first);
             sets.iter_mut().for_each(|set| remove_taken(set, &mut taken));
             sets.retain(|set| !set.is_empty());
         }
         let mut taken = CpuSet::default();
-        self.numa.sort_by_key(|domain| (domain.cpus.len(), domain.id));
+        self.numa.order_by_key(|domain| (domain.cpus.len(), domain.id));
         self.numa.iter_mut().for_each(|domain| remove_taken(&mut domain.cpus, &mut taken));
-        self.numa.sort_by_key(|domain| domain.id);
+        self.numa.order_by_key(|domain| domain.id);
         self
     }
 

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use indexmap::IndexMap;
 
+use crate::host::Sorting;
 use crate::node::{CpuSet, Gpu, GpuIndex, Topology};
 
 /// The granted cores, sorted so that those of each socket, NUMA domain and cache group are adjacent.
@@ -34,7 +35,7 @@ impl<'a> CorePool<'a> {
             ],
         };
         let mut cores: Vec<Core> = topology.cores_of(&granted).map(core).collect();
-        cores.sort_by_key(|core| core.groups);
+        cores.order_by_key(|core| core.groups);
         Self { topology, cores }
     }
 
@@ -66,7 +67,7 @@ impl<'a> CorePool<'a> {
         let mut by_near_cpus = grouped(&near, 0..gpus.len());
         by_near_cpus.sort_by_cached_key(|cpus, _| cpus.len());
         for (region, mut ranks) in by_near_cpus {
-            ranks.sort_by_key(|&rank| (closest[rank].first(), gpus[rank].first()));
+            ranks.order_by_key(|&rank| (closest[rank].first(), gpus[rank].first()));
             let mut by_closest = owners.clone();
             let all_served = grouped(&closest, ranks.iter().copied())
                 .into_iter()

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cores::CorePool;
 use super::{Demand, Grant, plan};
+use crate::host::Sorting;
 use crate::node::{CpuSet, Topology};
 use crate::shape::{Memory, Request};
 
@@ -157,7 +158,7 @@ impl Seating {
     pub fn take(&mut self, size: Size) -> Option<Vec<Part>> {
         let suits = |at: &usize| size.on_each_node(self.rooms[*at].size()) > 0;
         let mut suited = Vec::from_iter((0..self.rooms.len()).filter(suits));
-        suited.sort_by_key(|at| self.rooms[*at].gpus);
+        suited.order_by_key(|at| self.rooms[*at].gpus);
         let alike = suited.chunk_by(|a, b| self.rooms[*a].gpus == self.rooms[*b].gpus);
         let groups = alike.flat_map(|alike| alike.chunks_exact(size.nodes.max(1) as usize));
         let has_room = |group: &&[usize]| {
@@ -243,7 +244,7 @@ impl Seating {
                 .enumerate()
                 .map(|(at, core)| free.binary_search(&at).ok().map(|_| rank(core))),
         );
-        free.sort_by_key(|core| ranks[*core]);
+        free.order_by_key(|core| ranks[*core]);
         free.truncate(wanted);
         free
     }

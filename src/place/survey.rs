@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Grant, NodeView, Observation, RankPlacement, RankResources, VisibleGpu, judge};
 use crate::diagnostic::{Error, Finding, Result, Severity, keywords, text::count};
-use crate::host::files;
+use crate::host::{Sorting, files};
 use crate::node::{CpuSet, Gpu, GpuIndex};
 use crate::slurm::hostlist;
 
@@ -134,7 +134,7 @@ impl SurveyBuilder {
             return Err(error!("rank {} reported more than once", twice[0])
                 .hint("judge the output of one launch at a time, under srun, Open MPI or Hydra"));
         }
-        self.hosts.values_mut().for_each(|entries| entries.sort_by_key(|entry| entry.rank));
+        self.hosts.values_mut().for_each(|entries| entries.order_by_key(|entry| entry.rank));
         self.hosts.sort_by_cached_key(|_, entries| entries[0].rank);
         let mut kinds: IndexMap<Vec<(usize, usize)>, Vec<&String>> = IndexMap::new();
         for (host, entries) in &self.hosts {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::Profiler;
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{Error, Result};
-use crate::host::Environment;
+use crate::host::{Environment, Sorting};
 use crate::node::{Backend, GpuModel};
 
 const AUTO: &str = "auto";
@@ -23,7 +23,7 @@ impl Candidates {
     /// Starts from `all` profilers, and refuses a name `wanted` that none of them has.
     pub fn among(all: Vec<Profiler>, wanted: &str) -> Result<Self> {
         let mut suitable = Vec::from_iter(all.into_iter().map(Rc::new));
-        suitable.sort_by_key(|profiler| std::cmp::Reverse(profiler.preference));
+        suitable.order_by_key(|profiler| std::cmp::Reverse(profiler.preference));
         let known_names = Rc::new(Vec::from_iter(suitable.iter().flat_map(|it| it.names.clone())));
         if !wanted.eq_ignore_ascii_case(AUTO) && !suitable.iter().any(|it| it.is_named(wanted)) {
             let names = known_names.iter().map(String::as_str).chain([AUTO]);
@@ -62,7 +62,7 @@ impl Candidates {
         let mut names: Vec<(&Profiler, &str)> = (self.suitable.iter())
             .flat_map(|it| it.names.iter().map(move |name| (&**it, name.as_str())))
             .collect();
-        names.sort_by_key(|(_, name)| *name != self.wanted);
+        names.order_by_key(|(_, name)| *name != self.wanted);
         names
     }
 

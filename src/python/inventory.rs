@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use super::installation::SearchedFolder;
-use crate::host::{Digest, files, glob, look};
+use crate::host::{Digest, Sorting, files, glob, look};
 
 /// The most files of one package that are looked at: its code first, from the top down.
 const MOST_OF_A_PACKAGE: usize = 3_000;
@@ -173,7 +173,7 @@ impl Survey {
             (is_own && !path.ends_with(".pyc") && !path.starts_with("bin/"))
                 .then(|| (path.trim_matches('"'), hash, size))
         }));
-        listed.sort_by_cached_key(|(path, ..)| (!is_code(path), path.matches('/').count(), *path));
+        listed.order_by_cached_key(|(path, ..)| (!is_code(path), path.matches('/').count(), *path));
         let tops = BTreeSet::from_iter(listed.iter().filter_map(|it| it.0.split('/').next()));
         let is_imported =
             self.room > 0 && tops.iter().any(|it| self.imports.contains(module_of(it)));

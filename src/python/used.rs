@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::installation::{Installation, InstallationKind, SearchedFolder};
 use super::inventory::{Difference, Inventory, is_of_the_system};
 use crate::diagnostic::text::count;
-use crate::host::{Digest, Environment};
+use crate::host::{Digest, Environment, Sorting};
 
 /// A message names no more differences than these.
 const MOST_NAMED: usize = 12;
@@ -92,7 +92,7 @@ impl PythonUsed {
             return about("is gone", false);
         }
         let mut all = self.inventory.differences(&self.present_inventory());
-        all.sort_by_key(|it| it.is_addition);
+        all.order_by_key(|it| it.is_addition);
         if state_of(&self.interpreter) != self.interpreter_state {
             let text = "the interpreter was replaced".into();
             all.insert(0, Difference { text, is_addition: false });

@@ -7,7 +7,7 @@ use libloading::Library;
 
 use super::kernel;
 use crate::diagnostic::{Error, OkOrLog, Result};
-use crate::host::Environment;
+use crate::host::{Environment, Sorting};
 use crate::node::CpuSet;
 
 /// The OpenMP runtimes of GCC, LLVM and Intel, which all have GCC's entry points.
@@ -48,7 +48,7 @@ pub fn thread_cpus(runtime: Option<&str>) -> Result<Vec<CpuSet>> {
     // SAFETY: the call returns when every thread has left `report`, which only shares `team`.
     unsafe { parallel(report, (&raw const team).cast_mut().cast(), 0, 0) };
     let mut found = team.found.into_inner().unwrap_or_default();
-    found.sort_by_key(|(number, _)| *number);
+    found.order_by_key(|(number, _)| *number);
     Ok(found.into_iter().map(|(_, cpus)| cpus).collect())
 }
 

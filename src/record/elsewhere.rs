@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::{Events, JobStatus, Run, RunState};
 use crate::diagnostic::{OkOrLog, Result, console};
+use crate::host::Sorting;
 use crate::job::names;
 
 /// This depth is enough for a copy of the whole folder of runs, which holds projects, which hold runs.
@@ -39,7 +40,7 @@ pub fn runs_under(path: &Path) -> Result<Vec<Run>> {
             format!("a run's folder holds `{}`; `sortie status RUN` names it", names::RECORD);
         return Err(error!("there is no run in {}", path.display()).hint(hint));
     }
-    runs.sort_by_cached_key(|run| (run.record.created, run.id().len(), run.id().to_owned()));
+    runs.order_by_cached_key(|run| (run.record.created, run.id().len(), run.id().to_owned()));
     Ok(runs)
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::Run;
-use crate::host::{Digest, glob};
+use crate::host::{Digest, Sorting, glob};
 use crate::job::names;
 
 /// A fingerprint covers this many bytes at each end, so that a large file costs no more than a small one.
@@ -104,7 +104,7 @@ impl Run {
             glob::matching_in(folder, Path::new(pattern)).into_iter().filter(|it| it.is_file());
         let mut found: Vec<PathBuf> =
             found.map(relative).filter(|it| folder != self.dir || !names::is_own(it)).collect();
-        found.sort_by_cached_key(|name| natural_order(name));
+        found.order_by_cached_key(|name| natural_order(name));
         found
     }
 }

@@ -12,7 +12,7 @@ use super::{Run, RunState};
 use crate::diagnostic::text::{self, count, one_line};
 use crate::diagnostic::{Error, Result};
 use crate::host::shell::quote;
-use crate::host::{glob, hostname};
+use crate::host::{Sorting, glob, hostname};
 use crate::profiler::{ProfilerUsed, STEPS_LOG, TableLayout};
 
 const MOST_FUNCTIONS: usize = 10;
@@ -162,7 +162,7 @@ impl ProfilerSummary {
             busiest_rank: sums.busiest_rank,
         };
         let mut by_name = Vec::from_iter(by_name.into_iter().filter(|(_, it)| it.sum > 0.0));
-        by_name.sort_by(|a, b| b.1.sum.total_cmp(&a.1.sum).then_with(|| a.0.cmp(&b.0)));
+        by_name.order_by(|a, b| b.1.sum.total_cmp(&a.1.sum).then_with(|| a.0.cmp(&b.0)));
         profile.top = by_name.into_iter().take(MOST_FUNCTIONS).map(cost).collect();
         profile.total = Some(cost(("(all)".into(), total)));
         profile

@@ -10,7 +10,7 @@ use super::index::{self, Addition, Resting};
 use super::{Checkouts, Run};
 use crate::diagnostic::text::slug;
 use crate::diagnostic::{Error, OkOrLog, Result, console};
-use crate::host::{Digest, Lock};
+use crate::host::{Digest, Lock, Sorting};
 use crate::job::names;
 use crate::slurm::JobId;
 
@@ -152,7 +152,7 @@ impl Runs {
     /// Those of `runs` that are this checkout's, each once and the oldest first.
     pub(super) fn in_order(&self, mut runs: Vec<Run>) -> Vec<Run> {
         runs.retain(|run| self.owns(run));
-        runs.sort_by_cached_key(|run| (run.record.created, number_of(Path::new(run.id()))));
+        runs.order_by_cached_key(|run| (run.record.created, number_of(Path::new(run.id()))));
         // A copy of a run's folder shares its job, which must not be cancelled or resumed twice.
         runs.dedup_by(|later, earlier| {
             let is_copy =

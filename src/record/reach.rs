@@ -7,6 +7,7 @@ use super::index::{MANY_RUNS, Resting};
 use super::project::number_of;
 use super::{Run, Runs};
 use crate::diagnostic::OkOrLog;
+use crate::host::Sorting;
 
 /// Which runs a command needs, of those that a job's name or `last` means.
 #[derive(Clone, Copy, PartialEq)]
@@ -75,7 +76,7 @@ impl Runs {
         let (odd, mut usual): (Vec<_>, Vec<_>) =
             dirs.iter().partition(|it| counts[&number_of(it)] > 1);
         usual.retain(|dir| means_last || is_of_job(dir));
-        usual.sort_by_cached_key(|dir| std::cmp::Reverse(number_of(dir)));
+        usual.order_by_cached_key(|dir| std::cmp::Reverse(number_of(dir)));
         let wants_all = reach == Reach::All && !means_last;
         if odd.len() + if wants_all { usual.len() } else { 0 } >= MANY_RUNS {
             return None;

@@ -5,6 +5,7 @@ use anstyle::Style;
 
 use super::{Table, joined, or_dash};
 use crate::diagnostic::text::{count, one_line};
+use crate::host::Sorting;
 use crate::node::{CpuSet, NumaDomain, Topology, ranges};
 use crate::place::PlannedRank;
 
@@ -61,7 +62,7 @@ impl NodePicture {
             let cache =
                 |core: &CpuSet| topology.caches.iter().position(|cache| cache.intersects(core));
             let mut cores: Vec<&CpuSet> = topology.cores_of(&cpus).collect();
-            cores.sort_by_cached_key(|core| cache(core));
+            cores.order_by_cached_key(|core| cache(core));
             let groups: Vec<_> = cores.chunk_by(|a, b| cache(a) == cache(b)).collect();
             // Small cache groups share a row, and a large one takes several.
             let size = groups.first().map_or(1, |group| group.len());
@@ -94,7 +95,7 @@ impl NodePicture {
             picture.attach(DeviceLabel { label, rank }, &gpu.near, cpus);
         }
         let mut nics = topology.nics.iter().collect::<Vec<_>>();
-        nics.sort_by_key(|nic| nic.near.first());
+        nics.order_by_key(|nic| nic.near.first());
         for alike in nics.chunk_by(|a, b| a.near == b.near) {
             let label = match alike {
                 [first, _, _, _, ..] => format!("{} NICs ({}, ...)", alike.len(), first.name),

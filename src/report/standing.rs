@@ -4,6 +4,7 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::{compare::some_of, joined, markup::markdown};
 use crate::diagnostic::text::count;
+use crate::host::Sorting;
 use crate::recipe::{Count, Metric};
 use crate::record::{Record, Run, RunState, meets_other_point};
 
@@ -25,7 +26,7 @@ pub fn standings<'a>(runs: &[&'a Run]) -> Vec<Standing<'a>> {
     }
     let standings = jobs.into_values().flat_map(IndexMap::into_values).map(|sweeps| {
         let mut sweeps: Vec<SweepRuns> = sweeps.into_values().map(SweepRuns).collect();
-        sweeps.sort_by_key(|sweep| sweep.record().created);
+        sweeps.order_by_key(|sweep| sweep.record().created);
         Standing { sweeps }
     });
     standings.collect()

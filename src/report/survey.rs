@@ -4,6 +4,7 @@ use super::{Table, joined, node::gpu_cell, or_dash};
 use crate::diagnostic::Severity;
 use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD};
 use crate::diagnostic::text::{count, one_line};
+use crate::host::Sorting;
 use crate::node::ranges;
 use crate::place::{PlacementVerdict, Survey, SurveyedNodes};
 
@@ -72,7 +73,7 @@ pub(super) fn verdict_style(verdict: PlacementVerdict) -> anstyle::Style {
 fn groups_to_show(groups: &[SurveyedNodes]) -> Vec<&SurveyedNodes> {
     let mut chosen: Vec<&SurveyedNodes> = groups.iter().collect();
     if groups.iter().map(|group| group.ranks.len()).sum::<usize>() > LONG {
-        chosen.sort_by_key(|group| {
+        chosen.order_by_key(|group| {
             let severities = group.findings.iter().map(|finding| finding.severity);
             std::cmp::Reverse(severities.max().filter(|worst| *worst > Severity::Note))
         });
@@ -82,7 +83,7 @@ fn groups_to_show(groups: &[SurveyedNodes]) -> Vec<&SurveyedNodes> {
             rows <= SHORT
         });
         chosen.truncate(fitting.count().max(1));
-        chosen.sort_by_key(|group| group.ranks.first().map(|row| row.rank));
+        chosen.order_by_key(|group| group.ranks.first().map(|row| row.rank));
     }
     chosen
 }

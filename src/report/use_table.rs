@@ -2,6 +2,7 @@
 
 use super::{joined, markup::markdown, or_empty, standing::standings};
 use crate::diagnostic::{Finding, text::count};
+use crate::host::Sorting;
 use crate::record::Run;
 use crate::shape::TimeLimit;
 
@@ -29,7 +30,7 @@ impl<'a> UseRow<'a> {
         let is_known =
             |row: &Self| !(row.used.is_empty() && row.queued.is_empty() && row.findings.is_empty());
         let mut rows = Vec::from_iter(runs.map(Self::of).filter(is_known));
-        rows.sort_by_key(|row| row.findings.is_empty());
+        rows.order_by_key(|row| row.findings.is_empty());
         rows
     }
 }

@@ -7,6 +7,7 @@ use indexmap::IndexSet;
 
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result};
+use crate::host::Sorting;
 use crate::job::AllocationShare;
 use crate::node::GpuModel;
 use crate::recipe::{Job, Point};
@@ -241,9 +242,9 @@ fn choose_nodes<'a>(held: &'a Allocation, shape: &Shape) -> Result<Vec<&'a HeldN
         return Err(error!("it has {}, not {wanted}", count(held.nodes.len(), "node")));
     }
     let mut nodes = Vec::from_iter(held.nodes.iter().enumerate());
-    nodes.sort_by_key(|(_, node)| Reverse((takes_a_rank(node), node.held.gpus, node.held.cores)));
+    nodes.order_by_key(|(_, node)| Reverse((takes_a_rank(node), node.held.gpus, node.held.cores)));
     nodes.truncate(wanted);
-    nodes.sort_by_key(|(index, _)| *index);
+    nodes.order_by_key(|(index, _)| *index);
     Ok(nodes.into_iter().map(|(_, node)| node).collect())
 }
 

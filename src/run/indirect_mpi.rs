@@ -14,7 +14,7 @@ use super::program;
 use super::subject::Subject;
 use crate::binary::{self, Loader};
 use crate::check::COMMANDS;
-use crate::host::{Environment, Word, files, look};
+use crate::host::{Environment, Sorting, Word, files, look};
 use crate::job::ProgramLinkage;
 
 /// Each name costs a search of the path, so no more than these are tried for one command.
@@ -181,7 +181,7 @@ impl Composer<'_> {
             Some(IndirectMpi { linkage: Rc::new(ProgramLinkage::of_report(report)), is_named })
         };
         // One of the system's tools may be linked to an MPI that has nothing to do with the job.
-        binaries.sort_by_key(|path| look::is_of_the_system(path));
+        binaries.order_by_key(|path| look::is_of_the_system(path));
         let mut linkages = binaries.into_iter().map(|path| self.linkage_of(path, environment));
         (imports_mpi4py.then(|| of_python(true)).flatten())
             .or_else(|| {

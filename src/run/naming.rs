@@ -7,8 +7,8 @@ use super::finding::{Project, all_projects};
 use crate::diagnostic::{Error, Result, console};
 use crate::execute;
 use crate::explain::foreign::{ForeignJob, complaint};
-use crate::host::Environment;
 use crate::host::shell::{quote, quote_path};
+use crate::host::{Environment, Sorting};
 use crate::job::names;
 use crate::record::{MANY_RUNS, Reach, Resting, Run};
 use crate::site::{Config, Machine};
@@ -123,7 +123,7 @@ pub fn find(
         meanings.push(Meaning::Runs(indices.into_iter().map(|index| start + index).collect()));
     }
     let mut used = Vec::from_iter(starts.into_iter().flatten());
-    used.sort_by_key(|(_, start)| *start);
+    used.order_by_key(|(_, start)| *start);
     let (mut runs, mut resting) = (Vec::new(), Resting::default());
     for (at, _) in used {
         runs.append(&mut projects[at].runs);

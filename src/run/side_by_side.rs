@@ -7,6 +7,7 @@ use std::path::Path;
 use super::{Draft, PlannedPoint, Workspace};
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Error, Result};
+use crate::host::Sorting;
 use crate::node::Sysfs;
 use crate::place::{Size, longest};
 use crate::shape::{Memory, Request, Shape, TimeLimit};
@@ -204,7 +205,7 @@ impl<'a> Sizer<'a> {
         let requests = || drafts.iter().map(|draft| &draft.record.request);
         let seconds = |request: &Request| request.time.map_or(0, TimeLimit::seconds) + CHANGEOVER;
         let mut runs = Vec::from_iter(requests().map(|it| (Size::of(it), seconds(it))));
-        runs.sort_by_key(|(size, _)| Reverse(*size));
+        runs.order_by_key(|(size, _)| Reverse(*size));
         let threads_per_core = requests().map(|it| it.threads_per_core).max().unwrap_or(1);
         Self { workspace, largest, runs, threads_per_core, at_once: drafts[0].record.at_once }
     }

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use crate::diagnostic::text::{count, one_line, shortened};
 use crate::diagnostic::{OkOrLog, console};
 use crate::explain;
-use crate::host::files;
+use crate::host::{Sorting, files};
 use crate::record::{Events, Run, RunState};
 use crate::site::Site;
 use crate::slurm::SRUN;
@@ -41,7 +41,7 @@ pub(super) fn sweeps_among<'a>(runs: impl Iterator<Item = &'a Run>) -> HashSet<S
 /// Such as "3 passed, 1 failed, 2 running".
 pub(super) fn counts(runs: &[Run]) -> String {
     let mut states = RunState::ALL.to_vec();
-    states.sort_by_key(|state| (state.is_active(), *state == RunState::Pending));
+    states.order_by_key(|state| (state.is_active(), *state == RunState::Pending));
     let of_state = |state: RunState| {
         let number = runs.iter().filter(|run| run.state() == state).count();
         (number > 0).then(|| format!("{number} {state}"))
@@ -62,7 +62,7 @@ fn label(run: &Run, is_repeated: bool) -> String {
 /// The first few values, those with `better` first.
 fn values(Run { record, .. }: &Run) -> String {
     let mut all = Vec::from_iter(record.outcome.metrics.keys().zip(record.metric_labels()));
-    all.sort_by_key(|(name, _)| record.expectations.get(*name).and_then(|it| it.better).is_none());
+    all.order_by_key(|(name, _)| record.expectations.get(*name).and_then(|it| it.better).is_none());
     let more = (all.len() > MOST_VALUES).then(|| format!("{} more", all.len() - MOST_VALUES));
     let first = all.iter().take(MOST_VALUES).map(|(_, label)| shortened(label, LONGEST_VALUE));
     Vec::from_iter(first.chain(more)).join(", ")

@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 
 use super::{NodeType, Partition, Sharing, Site, merge};
 use crate::diagnostic::{OkOrLog, Result};
+use crate::host::Sorting;
 use crate::node::GpuModel;
 use crate::shape::Memory;
 use crate::slurm::{Accounting, Client, Fields, NodeGroup};
@@ -33,7 +34,7 @@ impl LiveCluster {
         let settings = client.settings()?;
         let mut reported: Vec<Partition> =
             fields.iter().map(|fields| partition(fields, &groups, &settings)).collect();
-        reported.sort_by_key(|partition| !partition.slurm_default);
+        reported.order_by_key(|partition| !partition.slurm_default);
         let mut cluster =
             Self { settings, fields, reported, merged: None, accounting: OnceLock::new() };
         if merge::is_described_by(&cluster, site) {
@@ -104,7 +105,7 @@ fn partition(fields: &Fields, groups: &[NodeGroup], settings: &Fields) -> Partit
     let name = fields.get("PartitionName").unwrap_or_default();
     let mut own: Vec<&NodeGroup> = groups.iter().filter(|group| group.partition == name).collect();
     // Nodes without GPUs come first, so that a job which asks for no GPU gets none.
-    own.sort_by_key(|group| (!group.gpus.is_empty(), std::cmp::Reverse(group.count)));
+    own.order_by_key(|group| (!group.gpus.is_empty(), std::cmp::Reverse(group.count)));
     let is = |key, value| fields.get(key) == Some(value);
     let is_open = ["AllowGroups", "AllowAccounts"]
         .into_iter()

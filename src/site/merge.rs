@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 
 use super::live::LiveCluster;
 use super::{NodeType, Partition, Site};
+use crate::host::Sorting;
 use crate::shape::Memory;
 
 /// Whether the profile of `site` is about this cluster, and not about one that a dry run is meant for.
@@ -64,7 +65,7 @@ pub fn partitions(cluster: &LiveCluster, site: &Site) -> Vec<Partition> {
                 node.gpu != usual.gpu,
             )
         };
-        all.sort_by_key(|partition| unlikeness(&partition.node_types[0]));
+        all.order_by_key(|partition| unlikeness(&partition.node_types[0]));
     }
     site.put_preferred_first(&mut all);
     all
@@ -113,7 +114,7 @@ fn node_types(written: &Partition, live: &Partition) -> Vec<NodeType> {
     let is_renamed = |(index, node): &(usize, NodeType)| {
         written.node_types.get(*index).is_some_and(|known| known.name == node.name)
     };
-    nodes.sort_by_key(|it| (it.0, Reverse(is_renamed(it).then_some(it.1.memory))));
+    nodes.order_by_key(|it| (it.0, Reverse(is_renamed(it).then_some(it.1.memory))));
     nodes.dedup_by(|(_, a), (_, b)| (&a.name, &a.gres) == (&b.name, &b.gres));
     nodes.into_iter().map(|(_, node)| node).collect()
 }

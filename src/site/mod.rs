@@ -39,7 +39,7 @@ pub use toolchain::{ModuleReset, MpiKind, MpiSettings, Toolchain, ToolchainKeys}
 pub use validation::Validation;
 
 use crate::diagnostic::{Error, Result};
-use crate::host::{Document, Environment, keys_of, shell};
+use crate::host::{Document, Environment, Sorting, keys_of, shell};
 use crate::shape::Request;
 use crate::slurm::Version;
 
@@ -285,6 +285,6 @@ impl Site {
 impl SiteProfile {
     fn put_preferred_first(&self, partitions: &mut [Partition]) {
         let place = |name: &String| self.prefer.iter().position(|preferred| preferred == name);
-        partitions.sort_by_key(|partition| place(&partition.name).unwrap_or(usize::MAX));
+        partitions.order_by_key(|partition| place(&partition.name).unwrap_or(usize::MAX));
     }
 }

@@ -8,6 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Client, JobFacts, JobId, JobPart};
 use crate::diagnostic::{Error, OkOrLog, Result};
+use crate::host::Sorting;
 
 /// Slurm gives a job a new time of submission as it requeues it. A longer gap means that the id was reused.
 const LONGEST_REQUEUE: SignedDuration = SignedDuration::from_hours(24);
@@ -193,7 +194,7 @@ fn named(jobs: &[JobFacts], id: &JobId) -> Vec<JobFacts> {
     let newest = found.iter().max_by_key(|job| (job.is_in_queue, job.submitted)).map(family);
     found.retain(|job| Some(family(job)) == newest);
     if let JobPart::Task(_) = id.part {
-        found.sort_by_key(|job| (!job.is_in_queue, job.id != *id));
+        found.order_by_key(|job| (!job.is_in_queue, job.id != *id));
         found.truncate(1);
         found.iter_mut().for_each(|job| job.id = id.clone());
     }
@@ -221,7 +222,7 @@ fn merge(mut accounted: Vec<JobFacts>, queued: Vec<JobFacts>) -> Vec<JobFacts> {
             accounted.iter_mut().filter(|job| is_ended_range(job) && job.id.covers(&newer.id));
         same.for_each(|job| job.id = newer.id.clone());
     }
-    accounted.sort_by_key(|job| job.submitted);
+    accounted.order_by_key(|job| job.submitted);
     let mut jobs: BTreeMap<JobId, JobFacts> = BTreeMap::new();
     for mut job in accounted.into_iter().chain(queued) {
         if let Some(before) = jobs.remove(&job.id) {

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use super::listing::{LeftOut, SourceEntry, SourceFile, SourceListing, key_of};
 use super::{FirstScan, FirstScans, MOST_BYTES, MOST_FILES, Repository, check_size, git};
 use crate::diagnostic::{Context, Result};
-use crate::host::{Digest, Environment, Readers, look};
+use crate::host::{Digest, Environment, Readers, Sorting, look};
 
 const MOST_ENTRIES: usize = 500_000;
 /// A build gets no copy of a larger file, unless git tracks it.
@@ -123,7 +123,7 @@ pub(super) fn is_never_copied(name: &str) -> bool {
 
 fn entries_of(folder: &Path) -> std::io::Result<Vec<std::fs::DirEntry>> {
     let mut entries = std::fs::read_dir(folder)?.collect::<std::io::Result<Vec<_>>>()?;
-    entries.sort_by_cached_key(std::fs::DirEntry::file_name);
+    entries.order_by_cached_key(std::fs::DirEntry::file_name);
     Ok(entries)
 }
 

@@ -28,7 +28,7 @@ use super::manifest::Manifest;
 use super::software::module_list;
 use super::{BuildMode, Builder, Fresh, Requirements, read_stored};
 use crate::diagnostic::{OkOrLog, Result, console};
-use crate::host::{Command, Digest, Environment, files, secrets};
+use crate::host::{Command, Digest, Environment, Sorting, files, secrets};
 use crate::job::{EnvironmentKind, PythonEnvironment, Setup};
 use definition::{Definition, DefinitionKind, Surroundings};
 
@@ -299,7 +299,7 @@ impl Builder<'_> {
             (&it.platform, &it.digest) == (&order.subject.platform, &order.subject.digest)
         };
         let mut pinned = LockFile::read(&self.context.recipe.root)?.python;
-        pinned.sort_by_key(|it| it.file != order.subject.file);
+        pinned.order_by_key(|it| it.file != order.subject.file);
         let known =
             pinned.into_iter().find(is_same).or_else(|| read_stored(&order.work.join(LAST_PINS)));
         Ok(known.map(|pins| Pins { file: order.subject.file.clone(), ..pins }))

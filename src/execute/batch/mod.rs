@@ -12,7 +12,7 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::{Submission, SubmissionKind, pack};
 use crate::diagnostic::{OkOrLog, Result};
-use crate::host::Environment;
+use crate::host::{Environment, Sorting};
 use crate::record::{Ending, JobStatus, Note, RunState};
 use crate::slurm::{AccountedJob, Client, QueuedJob, job_of_task};
 use dependencies::EarlierRuns;
@@ -104,7 +104,7 @@ fn on_each_cluster<T>(
     for (cluster, (indices, lookups)) in clusters {
         answers.extend(indices.into_iter().zip(ask(&client.on(cluster.as_deref()), lookups)));
     }
-    answers.sort_by_key(|(index, _)| *index);
+    answers.order_by_key(|(index, _)| *index);
     answers.into_iter().map(|(_, answer)| answer).collect()
 }
 

@@ -14,7 +14,7 @@ use super::programs::Programs;
 use super::shell::{Launch, Log, Operand, Role, Shell, Signalled, file_name, runs_in_shell};
 use crate::check::running::{OwnFolders, ScriptStart, launcher_of};
 use crate::check::{COMMANDS, LARGEST_WRAPPER};
-use crate::host::{files, shell_status};
+use crate::host::{Sorting, files, shell_status};
 use crate::job::names;
 use crate::record::{AttemptNotes, Run, ScriptSeen};
 use crate::slurm::{SBATCH, SRUN, SbatchAnswer};
@@ -302,7 +302,7 @@ impl<'a> Launches<'a> {
         let left = self.processes.iter().filter(|(id, _)| id.working_folder().is_ok());
         let mut left =
             Vec::from_iter(left.filter_map(|(_, it)| Some((&it.forks, it.launches.first()?))));
-        left.sort_by_key(|(forks, _)| *forks);
+        left.order_by_key(|(forks, _)| *forks);
         for (forks, launch) in left {
             self.failures.judge_unfinished(launch, *forks < self.latest_ended);
         }

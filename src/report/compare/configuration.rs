@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 use serde::{Serialize, Serializer};
 
 use super::scaling;
+use crate::host::Sorting;
 use crate::record::{Record, Run, RunState};
 
 /// The repeats of one point of a job, made by one command at one site.
@@ -109,7 +110,7 @@ fn choose_baselines(configurations: &mut [Configuration]) {
         let run = configuration.runs[0];
         let mut keys: Vec<&str> = run.record.point.keys().rev().map(String::as_str).collect();
         // A baseline of the same size is preferred, since the scaling figures compare sizes.
-        keys.sort_by_key(|key| scaling::sets_size(key));
+        keys.order_by_key(|key| scaling::sets_size(key));
         for left_out in [None].into_iter().chain(keys.into_iter().map(Some)) {
             let rest = configuration.point_with(|key| Some(key) != left_out);
             let first = *firsts.entry((left_out, rest)).or_insert(at);

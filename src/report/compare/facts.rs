@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::{Configuration, some_of};
-use crate::host::shell;
+use crate::host::{Sorting, shell};
 use crate::node::ranges;
 use crate::place::Survey;
 use crate::record::{Record, WatchKind};
@@ -179,7 +179,7 @@ pub(super) fn changes(configurations: &[Configuration]) -> Vec<Change> {
         let mut values: Vec<_> = values.into_iter().map(|(value, at)| (Some(value), at)).collect();
         // A run that never started has no placement, which is no change.
         values.extend((!lacking.is_empty() && what != "placement").then_some((None, lacking)));
-        values.sort_by_key(|(_, places)| places[0]);
+        values.order_by_key(|(_, places)| places[0]);
         let label = |at: u32| configurations[at as usize].label.clone();
         let variant = |(value, places): (_, Vec<u32>)| Variant {
             value,

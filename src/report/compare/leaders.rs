@@ -6,6 +6,7 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 use super::{Comparison, Quantity, Rank, Score, Screen, figure, statistics};
 use crate::diagnostic::console::STRONG;
 use crate::diagnostic::text::{count, one_line};
+use crate::host::Sorting;
 use crate::recipe::Scalar;
 use crate::record::Record;
 use crate::report::Table;
@@ -215,7 +216,7 @@ impl Comparison<'_> {
     fn other_metrics(&self, score: &Score) -> IndexSet<&str> {
         let all = self.configurations.iter().flat_map(|own| &own.record().expectations);
         let mut all = Vec::from_iter(all.filter(|(name, _)| *name != score.name));
-        all.sort_by_key(|(_, metric)| metric.better.is_none());
+        all.order_by_key(|(_, metric)| metric.better.is_none());
         let scores = self.scores.iter().map(|it| it.name).filter(|name| *name != score.name);
         scores.chain(all.into_iter().map(|(name, _)| name.as_str())).collect()
     }

@@ -7,6 +7,7 @@ use super::{Configuration, ConfigurationTiming, Quantity, Timing, figure, statis
 use crate::diagnostic::console::{BAD, DOUBTFUL, GOOD};
 use crate::diagnostic::keywords;
 use crate::diagnostic::text::count;
+use crate::host::Sorting;
 use crate::recipe::{Better, Point};
 use crate::record::RunState;
 
@@ -148,7 +149,7 @@ impl<'a> Score<'a> {
         };
         let mut ranking = Vec::from_iter(configurations.iter().enumerate().map(of_one));
         ranking
-            .sort_by(|a, b| a.verdict.cmp(&b.verdict).then(self.cost(a).total_cmp(&self.cost(b))));
+            .order_by(|a, b| a.verdict.cmp(&b.verdict).then(self.cost(a).total_cmp(&self.cost(b))));
         if let [best, others @ ..] = &mut ranking[..]
             && best.verdict < Placing::Continued
         {

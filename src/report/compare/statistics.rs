@@ -2,6 +2,8 @@
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
+use crate::host::Sorting;
+
 /// How often equal configurations may be called different.
 const SIGNIFICANCE: f64 = 0.05;
 
@@ -57,7 +59,7 @@ pub fn p_value(a: &[f64], b: &[f64], resolution: f64) -> Option<f64> {
 /// sweep of equal configurations then shows a difference no more often than a single pair does.
 pub fn threshold(p_values: impl Iterator<Item = f64>) -> f64 {
     let mut p_values: Vec<f64> = p_values.collect();
-    p_values.sort_by(f64::total_cmp);
+    p_values.order_by(f64::total_cmp);
     let bound = |rank: usize| SIGNIFICANCE * (rank + 1) as f64 / p_values.len() as f64;
     (0..p_values.len()).rfind(|rank| p_values[*rank] <= bound(*rank)).map_or(0.0, bound)
 }

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::{Configuration, Quantity, ScalingPoint, figure, scaling::Series, statistics};
 use crate::diagnostic::console::{BAD, GOOD};
 use crate::diagnostic::keywords;
+use crate::host::Sorting;
 use crate::recipe::Better;
 use crate::record::Run;
 
@@ -173,7 +174,7 @@ pub(super) fn of_cost<'a>(
 
 fn sorted(numbers: impl Iterator<Item = f64>) -> Vec<f64> {
     let mut numbers: Vec<f64> = numbers.collect();
-    numbers.sort_by(f64::total_cmp);
+    numbers.order_by(f64::total_cmp);
     numbers
 }
 

@@ -6,6 +6,7 @@ use super::html::{self, Html, details, note, prose, text};
 use super::{job, left_out};
 use crate::diagnostic::{OkOrLog, text::count};
 use crate::explain::{self, Explanation};
+use crate::host::Sorting;
 use crate::host::secrets::mask;
 use crate::record::{Run, RunState};
 use crate::report::compare::some_of;
@@ -43,7 +44,7 @@ pub fn section(runs: &[&Run]) -> Html {
         }
         groups.extend(by_cause.into_values());
     }
-    groups.sort_by_key(|(_, explanation)| explanation.is_none());
+    groups.order_by_key(|(_, explanation)| explanation.is_none());
     let cards = groups.iter().take(MOST_SHOWN).enumerate();
     let cards =
         cards.map(|(at, (runs, explanation))| card(runs, explanation.as_ref(), at < MOST_OPEN));

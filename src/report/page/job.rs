@@ -5,6 +5,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::html::{Html, badge, definitions, details, headings, note, number, prose, table, text};
 use super::{left_out, placement, plot, profile, scores, usage};
 use crate::diagnostic::text::count;
+use crate::host::Sorting;
 use crate::recipe::ScalingKind;
 use crate::record::Run;
 use crate::report::compare::{
@@ -79,13 +80,13 @@ fn recent<'s, 'a>(standings: &'s [Standing<'a>]) -> Vec<&'s SweepRuns<'a>> {
     let mut chosen: Vec<&SweepRuns> = standings.iter().map(Standing::latest).collect();
     let mut earlier: Vec<&SweepRuns> =
         standings.iter().flat_map(|own| own.sweeps.iter().rev().skip(1)).collect();
-    earlier.sort_by_key(|sweep| std::cmp::Reverse(sweep.record().created));
+    earlier.order_by_key(|sweep| std::cmp::Reverse(sweep.record().created));
     let mut shown: usize = chosen.iter().map(|sweep| points(sweep)).sum();
     chosen.extend(earlier.into_iter().take_while(|sweep| {
         shown += points(sweep);
         shown <= HISTORY
     }));
-    chosen.sort_by_key(|sweep| sweep.record().created);
+    chosen.order_by_key(|sweep| sweep.record().created);
     chosen
 }
 

@@ -19,6 +19,7 @@ use super::standing::{Standing, standings};
 use super::use_table::UseRow;
 use super::{compare::some_of, or_empty};
 use crate::diagnostic::text::{count, shortened};
+use crate::host::Sorting;
 use crate::recipe::ScalingKind;
 use crate::record::{Run, RunState};
 use crate::shape::{Cost, TimeLimit};
@@ -90,7 +91,7 @@ fn header(project: Html, runs: &[&Run]) -> Html {
         Html(format!("<div class=\"tile {class}\"><b>{}</b>{}</div>", text(figure), text(label)))
     };
     let mut states = RunState::ALL.to_vec();
-    states.sort_by_key(|state| state.is_active());
+    states.order_by_key(|state| state.is_active());
     let tallies = states.into_iter().filter_map(|state| {
         let number = runs.iter().filter(|run| run.state() == state).count();
         (number > 0).then(|| tile(html::class(state.style()), number.to_string(), state.as_str()))
@@ -118,7 +119,7 @@ fn costs<'a>(runs: impl Iterator<Item = &'a Run>) -> Vec<(&'a str, Cost)> {
 fn verdicts(jobs: &[&[Standing]]) -> Html {
     let all = || jobs.iter().enumerate().flat_map(|(at, job)| job.iter().map(move |own| (at, own)));
     let mut shown: Vec<_> = all().collect();
-    shown.sort_by_key(|(_, standing)| standing.latest().state() == RunState::Passed);
+    shown.order_by_key(|(_, standing)| standing.latest().state() == RunState::Passed);
     let rows = shown.into_iter().take(MOST_STANDINGS).map(|(at, standing)| {
         let latest = standing.latest();
         let name = text(&latest.record().job);

@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 
 use super::html::{Html, text};
 use super::left_out;
+use crate::host::Sorting;
 use crate::report::compare::{ConfigurationTiming, ScalingPoint, Timing, figure};
 
 /// The style sheet has this many colours.
@@ -115,7 +116,7 @@ pub fn scaling(timing: &Timing) -> Html {
             left_out(series.len(), MOST_SERIES, "curve", "`sortie compare` has their figures");
         series.truncate(MOST_SERIES);
         for points in series.values_mut() {
-            points.sort_by_key(|point| point.size);
+            points.order_by_key(|point| point.size);
             *points = points.iter().copied().step_by(points.len().div_ceil(MOST_POINTS)).collect();
         }
         let curves: Vec<&[&ScalingPoint]> = series.values().map(Vec::as_slice).collect();
@@ -148,7 +149,7 @@ fn chart(curves: &[&[&ScalingPoint]], of_efficiency: bool) -> Html {
         [worst, best, ideal(point)]
     });
     let mut sizes: Vec<f64> = points().map(|point| point.size as f64).collect();
-    sizes.sort_by(f64::total_cmp);
+    sizes.order_by(f64::total_cmp);
     let across = PlotAxis::logarithmic(extremes(sizes.iter().copied()), sizes.iter().copied());
     let up = if of_efficiency {
         PlotAxis::linear(heights.chain([0.0]))

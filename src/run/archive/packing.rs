@@ -14,7 +14,7 @@ use super::{Archive, CONTENTS, Contents, FILES, KIND, PAGE, PackedRun, RUNS, siz
 use crate::diagnostic::text::slug;
 use crate::diagnostic::{Context, Error, OkOrLog, Result, console};
 use crate::host::files::{self, Versioned};
-use crate::host::{Digest, Environment, Readers, look, stand_in};
+use crate::host::{Digest, Environment, Readers, Sorting, look, stand_in};
 use crate::job::names;
 use crate::record::{Record, Run, WatchKind};
 use crate::run::rerun::Originals;
@@ -187,7 +187,7 @@ impl Packing {
 
     fn add_files(&mut self, number: usize, call: &mut Call) -> Result<()> {
         let mut files = Vec::from_iter(call.originals.files_mut());
-        files.sort_by_key(|(_, file)| file.size);
+        files.order_by_key(|(_, file)| file.size);
         for (name, file) in files {
             let path = path_of(name);
             let known = file.digest.as_ref().and_then(|it| self.members.get(it));
@@ -292,7 +292,9 @@ impl Packing {
         let unreadable = |error| error!("cannot pack the record of {}: {error}", run.id());
         let mut json = serde_json::to_value(&record).map_err(unreadable)?;
         self.secrets.mask_json(&mut json);
-        let mut masked: Record = serde_json::from_value(json).map_err(unreadable)?;
+        // Reading from a `Value` would compile the large reader of records a second time.
+        let bytes = serde_json::to_vec(&json).map_err(unreadable)?;
+        let mut masked: Record = serde_json::from_slice(&bytes).map_err(unreadable)?;
         if let Some(call) = masked.call.as_mut().filter(|it| Some(&**it) != record.call.as_ref()) {
             Arc::make_mut(call).is_masked = true;
         }

@@ -5,8 +5,8 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::host::Environment;
 use crate::host::secrets::{self, MASK};
+use crate::host::{Environment, Sorting};
 use crate::run::rerun::originals::KeptFile;
 
 /// A shorter text is not searched for, since it could be a part of an ordinary word.
@@ -149,6 +149,6 @@ fn is_set_up(path: &Path, text: &str) -> bool {
 /// The longest goes first, since it may hold a shorter one.
 fn replace(text: &str, sought: &BTreeSet<String>) -> String {
     let mut present = Vec::from_iter(sought.iter().filter(|it| text.contains(*it)));
-    present.sort_by_key(|it| std::cmp::Reverse(it.len()));
+    present.order_by_key(|it| std::cmp::Reverse(it.len()));
     present.into_iter().fold(text.to_owned(), |text, secret| text.replace(secret, MASK))
 }

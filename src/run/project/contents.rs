@@ -11,7 +11,7 @@ use walkdir::WalkDir;
 use super::Layout;
 use crate::diagnostic::text::quoted_list;
 use crate::diagnostic::{Error, Result, console};
-use crate::host::{Word, glob, look};
+use crate::host::{Sorting, Word, glob, look};
 use crate::python::KNOWN;
 use crate::record::{LargeFile, ProjectCopy, Record, WatchKind};
 use crate::run::PlannedPoint;
@@ -187,7 +187,7 @@ impl Composer<'_> {
                 _ => {}
             }
         }
-        sized.sort_by_key(|(size, item, is_likely)| (!item.is_named, !is_likely, size.bytes));
+        sized.order_by_key(|(size, item, is_likely)| (!item.is_named, !is_likely, size.bytes));
         let (mut total, mut of_others) = (Size::default(), Size::default());
         for (size, Unfrozen { name, is_named, .. }, is_likely) in sized {
             let fits = match is_likely {

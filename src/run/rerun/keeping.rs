@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::build::{Installed, is_for_compilers, is_volatile};
 use crate::diagnostic::{OkOrLog, Result, console};
 use crate::host::files::{self, Versioned};
-use crate::host::{Digest, Document, Environment, Lock, glob, mark, secrets, stand_in};
+use crate::host::{Digest, Document, Environment, Lock, Sorting, glob, mark, secrets, stand_in};
 use crate::modules::loaded_in;
 use crate::recipe::FILE_NAME;
 use crate::record::{Run, WatchKind};
@@ -213,7 +213,7 @@ impl Composer<'_> {
             let (digest, copy, mode) = (digest.to_owned(), key_of(copy), mode_of(from));
             kept.inputs.push(KeptInput { from: original_key(from), digest, copy, mode });
         }
-        kept.inputs.sort_by(|a, b| (&a.from, &a.copy).cmp(&(&b.from, &b.copy)));
+        kept.inputs.order_by(|a, b| (&a.from, &a.copy).cmp(&(&b.from, &b.copy)));
         let template =
             |(path, text): (&PathBuf, &String)| (original_key(path), (text.clone(), mode_of(path)));
         kept.templates = self.inputs.templates().iter().map(template).collect();

@@ -11,7 +11,7 @@ use super::written::{call_of, is_fixed, key_of, sweep_of};
 use crate::build::{BuildMode, SourceUse};
 use crate::diagnostic::{Result, console};
 use crate::host::shell::quote;
-use crate::host::{Digest, secrets};
+use crate::host::{Digest, Sorting, secrets};
 use crate::job::{StoredScript, names};
 use crate::recipe::Recipe;
 use crate::record::{Call, Record, Run};
@@ -73,7 +73,7 @@ impl Reviser<'_> {
             order.push((is_further, at, *run));
         }
         // The checks take one draft of each point, in the order of the points.
-        order.sort_by_key(|(is_further, at, _)| (*is_further, *at));
+        order.order_by_key(|(is_further, at, _)| (*is_further, *at));
         workspace.add_profilers(&options, &mut planned)?;
         workspace.require_accounts(&planned)?;
         workspace.require_sbatch()?;
