@@ -13,7 +13,8 @@ pub fn one_line(text: &str) -> Cow<'_, str> {
 }
 
 fn escape(text: &str, must_escape: impl Fn(char) -> bool) -> Cow<'_, str> {
-    if !text.contains(&must_escape) {
+    // Most texts are plain ASCII, which is quicker to tell by bytes.
+    if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) || !text.contains(&must_escape) {
         return Cow::Borrowed(text);
     }
     let mut escaped = String::with_capacity(text.len());

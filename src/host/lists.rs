@@ -1,6 +1,6 @@
 //! The lists of names and of patterns in the files under `data/`.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::sync::OnceLock;
 
 use regex::{Captures, Regex};
@@ -12,7 +12,7 @@ use serde::Deserialize;
 pub struct Names {
     written: String,
     #[serde(skip)]
-    sorted: OnceLock<BTreeSet<String>>,
+    set: OnceLock<HashSet<String>>,
 }
 
 impl Names {
@@ -21,7 +21,7 @@ impl Names {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        let all = self.sorted.get_or_init(|| self.iter().map(str::to_owned).collect());
+        let all = self.set.get_or_init(|| self.iter().map(str::to_owned).collect());
         all.contains(name)
     }
 

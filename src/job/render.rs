@@ -98,7 +98,7 @@ impl JobPlan {
         }
         let has_quoted_dollar =
             |line: &str| line.split('\'').skip(1).step_by(2).any(|it| it.contains(['$', '`']));
-        if work.contains('\'') && work.lines().any(has_quoted_dollar) {
+        if memchr::memchr(b'\'', work.as_bytes()).is_some() && work.lines().any(has_quoted_dollar) {
             script +=
                 "# shellcheck disable=SC2016 # single quotes keep a $ from this shell on purpose\n";
         }

@@ -77,10 +77,13 @@ impl LauncherCall {
     pub fn of_command(words: &[String]) -> Option<Self> {
         let program = words.first()?.rsplit('/').next()?;
         LAUNCHERS.values().find_map(|launcher| {
-            let length = launcher.commands.iter().find_map(|command| {
-                let own = Vec::from_iter(command.split(' '));
-                (own[0] == program && *words.get(1..own.len())? == own[1..]).then_some(own.len())
-            })?;
+            let length = launcher.commands.iter().filter(|it| it.starts_with(program)).find_map(
+                |command| {
+                    let own = Vec::from_iter(command.split(' '));
+                    (own[0] == program && *words.get(1..own.len())? == own[1..])
+                        .then_some(own.len())
+                },
+            )?;
             Some(Self::new(launcher, length, words))
         })
     }

@@ -52,10 +52,10 @@ impl Composer<'_> {
         }
         // The source of a package that is built would hide the one that was installed.
         let is_built = point.target.view.document.has("build") || !job.needs.is_empty();
-        let is_home = environment.get("HOME").is_some_and(|it| Path::new(it).starts_with(&root));
+        let is_home = || environment.get("HOME").is_some_and(|it| Path::new(it).starts_with(&root));
         let in_source = |folder: &Path| {
             let real = folder.canonicalize().ok().filter(|real| real.starts_with(&root))?;
-            (!is_home).then_some(PythonFolder::InSource(real))
+            (!is_home()).then_some(PythonFolder::InSource(real))
         };
         let python =
             command.iter().position(|it| it.as_literal().is_some_and(|it| COMMANDS.is_python(it)));

@@ -27,16 +27,17 @@ impl<'a> Composer<'a> {
     /// its own, or already says which version it wants.
     fn plugin_modules(&self, planned: &PlannedPoint) -> Vec<String> {
         let PlannedPoint { job, target, .. } = planned;
+        let is_wanted = target.request.nodes > 1 && job.image().is_none();
+        let Some(settings) = self.framework_settings(planned).filter(|_| is_wanted) else {
+            return Vec::new();
+        };
         let toolchain = &target.toolchain;
         let provided = job.needs.iter().filter_map(|name| toolchain.provides.get(name));
         let named = (job.modules.iter().chain(&toolchain.modules).chain(&toolchain.added_modules))
             .chain(provided.flat_map(|it| &it.modules))
             .flat_map(|entry| entry.split_whitespace());
         let named = Vec::from_iter(named.map(|name| family(name.trim_start_matches('-'))));
-        let is_wanted = target.request.nodes > 1 && job.image().is_none();
-        let settings = self.framework_settings(planned).filter(|_| is_wanted);
-        let modules = settings.into_iter().flat_map(|it| &it.modules);
-        modules.filter(|name| !named.contains(&family(name))).cloned().collect()
+        settings.modules.iter().filter(|name| !named.contains(&family(name))).cloned().collect()
     }
 
     pub(in crate::run) fn has_same_software(
