@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use indexmap::IndexMap;
 use serde::Deserialize;
 
+use super::bash::UNKNOWN;
 use crate::host::{Names, Patterns};
 use crate::slurm::SRUN;
 
@@ -25,6 +26,7 @@ pub struct KnownCommands {
     pub wrapped_compilers: Names,
     pub spawners: Names,
     pub rendezvous: String,
+    images: Patterns,
     pub launches: Launches,
     pub prefixes: IndexMap<String, PrefixCommand>,
     pub mpi_launchers: MpiLaunchers,
@@ -59,6 +61,19 @@ pub struct PrefixCommand {
     pub skip: Names,
     pub operands: usize,
     pub container: bool,
+}
+
+impl PrefixCommand {
+    /// Of several short options in one word, as in `-eB`, the last may take a value.
+    fn takes_value(&self, option: &str) -> bool {
+        let letters =
+            option.strip_prefix('-').filter(|it| it.bytes().all(|c| c.is_ascii_alphabetic()));
+        let is_last = |it: &str| it.len() == 2 && option.ends_with(&it[1..]);
+        self.values.has(option)
+            || (self.container
+                && letters.is_some_and(|it| it.len() <= 3)
+                && self.values.iter().any(is_last))
+    }
 }
 
 /// The launchers other than `srun`, and their options.
@@ -117,13 +132,30 @@ impl KnownCommands {
     ) -> Option<usize> {
         let prefix = self.prefixes.get(name)?;
         let mut at = 1;
+        let is_option = |at| word(at).is_some_and(|it| it.starts_with('-'));
         loop {
             match word(at)? {
                 "--" => break at += 1,
-                option if prefix.values.has(option) => at += 2,
+                option if prefix.takes_value(option) => at += 2,
+                // Unknown text holds options if the image is still to come.
+                unknown
+                    if prefix.container
+                        && unknown.chars().all(|c| c == UNKNOWN)
+                        && word(at + 1)
+                            .is_some_and(|it| it.starts_with('-') || self.images.is_match(it)) =>
+                {
+                    at += 1
+                }
                 option if option.starts_with('-') || prefix.skip.has(option) => at += 1,
                 setting if name == "env" && setting.contains('=') => at += 1,
                 _ => break,
+            }
+        }
+        if prefix.container {
+            let subcommand = (1..at).filter_map(&word).find(|it| prefix.skip.has(it))?;
+            // Options after the image go to its runscript, so the image itself is the program.
+            if subcommand == "run" && is_option(at + 1) {
+                return Some(at);
             }
         }
         // `taskset -p` reports on a process, and runs nothing.

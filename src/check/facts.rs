@@ -31,6 +31,14 @@ pub struct Facts {
     pub is_here: bool,
     /// This is false for a script that sortie wrote, whose unknown parts need no mention.
     pub is_hand_written: bool,
+    /// Whether the notes on what was not checked become one line, as they do away from the cluster.
+    pub folds_notes: bool,
+    /// The folders in `--output` and `--error` that are not here.
+    pub absent_log_folders: Vec<Text>,
+    /// Whether the job inherits conda's shell function.
+    pub inherits_conda: bool,
+    /// The Python that a person's script runs, as far as it lies here.
+    pub python_code: String,
     /// The line and the words with which bash rejects the script.
     pub syntax_error: Option<(usize, String)>,
     pub modules: Vec<(Call, Loading)>,
@@ -122,6 +130,13 @@ impl Facts {
         let mut facts = Self {
             is_here: context.is_here,
             is_hand_written,
+            folds_notes: is_hand_written && !context.is_on_cluster(),
+            absent_log_folders: absent_log_folders(view, context),
+            inherits_conda: context.submitted_from().is_some_and(|it| {
+                it.names()
+                    .any(|name| name.starts_with("BASH_FUNC_conda") || name.contains("mamba%"))
+            }),
+            python_code: if is_hand_written { finder.code() } else { String::new() },
             syntax_error: is_hand_written.then(|| syntax_error(view, environment)).flatten(),
             slurm_version: if asks_slurm {
                 site.running_slurm_version()
@@ -158,6 +173,20 @@ impl Facts {
             && paths.into_iter().all(|path| is_known(&path.value))
             && self.modules.iter().all(|(_, loading)| matches!(loading, Loading::Done))
     }
+}
+
+fn absent_log_folders(view: &JobView, context: &CheckContext) -> Vec<Text> {
+    let job = view.jobs.first().filter(|_| context.is_hand_written());
+    let logs = ["output", "error"].into_iter().filter_map(|name| job?.options.get(name));
+    let folder_of = |log: &Text| Some(log.with(log.known()?.rsplit_once('/')?.0));
+    let is_absent = |folder: &Text| {
+        let path = view.resolve(&folder.value);
+        // Slurm fills in a pattern such as `%u`, so the folder may well be there.
+        !path.contains('%') && !context.folders.iter().any(|base| base.join(&path).exists())
+    };
+    let mut folders = Vec::from_iter(logs.filter_map(folder_of).filter(is_absent));
+    folders.dedup_by(|a, b| a.value == b.value);
+    folders
 }
 
 /// Slurm's refusal seldom names an option, so the script is tried without each of them, the last first.

@@ -63,6 +63,12 @@ impl<'a> SlurmRequest<'a> {
         }
     }
 
+    /// The fewest nodes that the job gets. Slurm drops those that would have no task.
+    pub fn fewest_nodes(&self) -> Option<u32> {
+        let nodes = self.nodes.or(self.options.node_range().map(|(fewest, _)| fewest))?;
+        Some(nodes.min(self.options.count("ntasks").unwrap_or(nodes)))
+    }
+
     /// The node types of `partition` that the job's GPU type and features do not rule out.
     pub fn node_types_in(&self, partition: &'a Partition) -> Vec<&'a NodeType> {
         let mut types: Vec<&NodeType> = partition.node_types.iter().collect();

@@ -8,10 +8,13 @@ mod bash;
 mod built;
 mod commands;
 mod facts;
+mod fold;
 mod job;
 mod launch;
 mod manual;
+mod mistakes;
 mod options;
+mod outline;
 mod outside;
 mod pipes;
 mod placeholder;
@@ -21,7 +24,9 @@ mod python;
 mod rank;
 mod rules;
 pub mod running;
+mod variables;
 mod view;
+mod workers;
 
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
@@ -179,6 +184,9 @@ pub fn script(name: &str, text: &str, context: &CheckContext) -> Checked {
     let facts = Facts::gather(&view, context, outside);
     let mut findings = rules::apply(&view, context.site, &facts);
     allow::by_comments(&view.source, &mut findings);
+    if facts.folds_notes {
+        fold::fold_unchecked(&mut findings, name);
+    }
     for finding in &mut findings {
         finding.file.get_or_insert_with(|| name.to_owned());
     }

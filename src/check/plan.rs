@@ -141,6 +141,7 @@ impl<'a> PlanReader<'a, '_> {
             background,
             piped,
             polls,
+            gets_loops_input: false,
             handling: Default::default(),
         });
         &self.calls[self.calls.len() - 1]

@@ -16,6 +16,9 @@ use crate::diagnostic::{Finding, Severity};
 use crate::host::{Environment, files};
 use crate::python::{Activation, Code, Entry, Installation, LauncherCall, UnsuitedBuild};
 
+/// The text of further Python scripts is not searched.
+const MOST_SCRIPTS: usize = 8;
+
 /// One start of Python in a job.
 pub struct PythonLaunch {
     pub installation: Installation,
@@ -92,6 +95,18 @@ impl<'a> PythonFinder<'a> {
             }))
         };
         self.known.entry(key).or_insert_with(find).clone()
+    }
+
+    /// The text of the Python scripts that the job starts, without the modules that these import.
+    pub fn code(&self) -> String {
+        let words = self.view.launches.iter().flat_map(|launch| {
+            let rank = launch.first();
+            let script = rank.words.iter().find(|word| word.value.ends_with(".py"));
+            script.map(|word| rank.state.resolve(&word.value))
+        });
+        let read =
+            |path: String| files::read_text(&self.outside.find(&path)?, LARGEST_WRAPPER).ok();
+        BTreeSet::from_iter(words).into_iter().take(MOST_SCRIPTS).filter_map(read).collect()
     }
 
     /// What the last `conda activate` before `launch` has entered, if there is one.

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::rc::Rc;
 
 use super::bash::{
-    Call, Certainty, Place, Script, ScriptEnvironment, ScriptReader, Source, State, Text, UNKNOWN,
+    Call, Certainty, Place, Reached, Script, ScriptEnvironment, ScriptReader, Source, State, Text,
+    UNKNOWN,
 };
 use super::commands::COMMANDS;
 use super::job::SlurmRequest;
@@ -43,6 +44,7 @@ pub struct JobView<'a> {
     /// What the batch shell and its scripts run, in order, without builtins or prefixes such as `env`.
     pub calls: Vec<Call>,
     pub launches: Vec<Launch>,
+    pub reached: Reached,
     /// The sourced files that could not be read.
     pub unread: Vec<Text>,
     /// Whether the script leaves before the text that could not be parsed.
@@ -123,6 +125,14 @@ impl<'a> JobView<'a> {
         sure.into_iter().find(is_slurms).map(|call| call.place.clone()).or_else(of_variable)
     }
 
+    /// A path in a directive, as seen from where the job is submitted.
+    pub fn resolve(&self, path: &str) -> String {
+        let mut state = State::default();
+        let folder = self.jobs.first().and_then(|job| job.options.get("chdir"));
+        state.folder = folder.map_or(String::new(), |it| state.resolve(&it.value));
+        state.resolve(path)
+    }
+
     /// The launches that have a launcher.
     pub fn steps(&self) -> impl Iterator<Item = &Launch> {
         self.launches.iter().filter(|launch| launch.launcher != Launcher::None)
@@ -154,6 +164,7 @@ impl<'a> JobView<'a> {
             scripts: Vec::new(),
             calls: Vec::new(),
             launches: Vec::new(),
+            reached: Reached::default(),
             unread: Vec::new(),
             exits: false,
             is_cut_short,
@@ -226,7 +237,11 @@ impl<'a> JobView<'a> {
 
     fn read_commands(&mut self, context: &CheckContext<'a>, reader: &ScriptReader) {
         let script = reader.parse(self.source.clone());
-        let trace = reader.run(&script, self.initial_state(context), Certainty::Sure);
+        let mut state = self.initial_state(context);
+        if self.has_directives {
+            state.start_from_spool();
+        }
+        let trace = reader.run(&script, state, Certainty::Sure);
         (self.script, self.exits, self.unread) = (Some(script), trace.exits, trace.unread);
         self.add_calls(trace.calls, reader, context);
     }
@@ -239,7 +254,7 @@ impl<'a> JobView<'a> {
         context: &CheckContext<'a>,
     ) {
         self.read_calls(calls, reader, context, &mut HashSet::new(), 0);
-        self.scripts = reader.scripts();
+        (self.scripts, self.reached) = (reader.scripts(), reader.reached.take());
         self.is_cut_short |= reader.is_exhausted() || self.scripts.iter().any(|it| it.is_too_long);
     }
 

@@ -28,6 +28,15 @@ pub struct WorkerLauncher {
     alone: Names,
     address: Names,
     place: Names,
+    port: Names,
+    backend: Names,
+    id: Names,
+    hosts: Names,
+    on_each_node: Names,
+    pub needs_hosts: bool,
+    pub counts_one: bool,
+    pub all_options: Names,
+    variable_prefix: Option<String>,
     config: Names,
     configs: Vec<String>,
     pub binds: bool,
@@ -50,6 +59,23 @@ struct AddedOption {
 enum Condition {
     SeveralNodes,
     SeveralEach,
+}
+
+/// What an option of a launcher is for. Each is a key of the file.
+#[derive(Clone, Copy)]
+pub enum LauncherRole {
+    Nodes,
+    Each,
+    All,
+    Alone,
+    Address,
+    Port,
+    Place,
+    Backend,
+    Id,
+    Hosts,
+    OnEachNode,
+    Config,
 }
 
 /// The processes that a launcher is to start.
@@ -126,6 +152,36 @@ impl LauncherCall {
                 || (own.len() > 3 && name.starts_with(own) && !self.launcher.switches.has(own))
         };
         self.given.iter().rfind(|(own, _)| names.iter().any(|name| is_meant(own, name)))
+    }
+
+    fn names(&self, role: LauncherRole) -> impl Iterator<Item = &'static str> {
+        let launcher = self.launcher;
+        let names = match role {
+            LauncherRole::Nodes => &launcher.nodes,
+            LauncherRole::Each => &launcher.each,
+            LauncherRole::All => &launcher.all,
+            LauncherRole::Alone => &launcher.alone,
+            LauncherRole::Address => &launcher.address,
+            LauncherRole::Port => &launcher.port,
+            LauncherRole::Place => return launcher.place.iter().chain(Some("node_rank")),
+            LauncherRole::Backend => &launcher.backend,
+            LauncherRole::Id => &launcher.id,
+            LauncherRole::Hosts => &launcher.hosts,
+            LauncherRole::OnEachNode => &launcher.on_each_node,
+            LauncherRole::Config => &launcher.config,
+        };
+        names.iter().chain(None)
+    }
+
+    /// The option that the command gives for `role`, and its value. The first name in the file wins.
+    pub fn option(&self, role: LauncherRole) -> Option<&(String, String)> {
+        self.names(role).find_map(|name| self.given([name]))
+    }
+
+    /// The variables that stand for those options.
+    pub fn variables_for(&self, role: LauncherRole) -> impl Iterator<Item = String> {
+        let prefix = self.launcher.variable_prefix.as_ref();
+        self.names(role).filter_map(move |name| Some(format!("{}{}", prefix?, name.to_uppercase())))
     }
 
     fn number(&self, names: &Names) -> Option<u32> {

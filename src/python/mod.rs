@@ -15,6 +15,6 @@ pub use builds::UnsuitedBuild;
 pub use code::{Code, Entry, Sharing};
 pub use installation::{Installation, InstallationKind};
 pub use known::KNOWN;
-pub use launchers::{LauncherCall, Workers};
+pub use launchers::{LauncherCall, LauncherRole, Workers};
 pub use used::PythonUsed;
 pub use variables::{KeptVariables, has_active_environment};

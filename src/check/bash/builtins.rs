@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::run::{Call, Enclosing, Flow, Shell, Success};
 use super::state::{ArrayKey, Variable};
 use super::syntax::{Assigned, Assignment, CommandItem};
-use super::{Certainty, Place, Source, Text, UNKNOWN, is_known};
+use super::{Certainty, Place, SPOOL, Source, Text, UNKNOWN, is_known};
 use crate::host::shell::is_variable_name;
 
 pub(super) const DECLARING: [&str; 5] = ["export", "local", "declare", "typeset", "readonly"];
@@ -25,6 +25,7 @@ impl Shell<'_> {
         };
         if let Some((first, last)) = items.first().zip(items.last()) {
             self.statement = span(first).start..span(last).end;
+            self.note(self.statement.clone(), None);
         }
         let leading =
             items.iter().take_while(|item| matches!(item, CommandItem::Assignment(_))).count();
@@ -292,7 +293,8 @@ impl Shell<'_> {
 
     fn call(&mut self, words: &[Text], place: Place) {
         self.spend(self.trace.calls.last().map_or(0, |last| self.state.steps_beside(&last.state)));
-        let Enclosing { certainty, background, piped, polls, handling, .. } = self.enclosing;
+        let Enclosing { certainty, background, piped, polls, gets_loops_input, handling, .. } =
+            self.enclosing;
         let (words, state) = (words.to_vec(), self.state.clone());
         self.trace.calls.push(Call {
             words,
@@ -302,6 +304,7 @@ impl Shell<'_> {
             background,
             piped,
             polls,
+            gets_loops_input,
             handling,
         });
         self.spend(4);
@@ -363,17 +366,22 @@ impl Shell<'_> {
     }
 
     fn source_file(&mut self, path: &Text, arguments: &[Text]) -> Success {
-        let Some(source) = self.reader.file(&self.state, &path.value) else {
+        let is_in_spool = self.state.resolve(&path.value).starts_with(SPOOL);
+        let Some(source) = self.reader.file(&self.state, &path.value).filter(|_| !is_in_spool)
+        else {
             self.state.open = true;
             self.trace.unread.push(path.clone());
             return None;
         };
+        let own_path = vec![self.binding("BASH_SOURCE")];
+        self.state.forget("BASH_SOURCE");
         if arguments.is_empty() {
             self.include(gist_of_activation(path, &source.text).unwrap_or(source));
             self.take_return();
         } else {
             self.with_arguments(arguments, |shell| shell.include(source));
         }
+        self.restore(own_path);
         None
     }
 

@@ -210,9 +210,8 @@ impl Shell<'_> {
                 one(Text::new(arguments.map_or(SOMETHING.into(), |it| it.len().to_string())))
             }
             ("!", ..) => one(Text::new(format!("{SOMETHING}{}", self.background_jobs))),
-            ("?" | "$" | "-" | "RANDOM" | "SECONDS", ..) | (_, Ok(0), _) => {
-                one(Text::new(SOMETHING))
-            }
+            ("?" | "$" | "-" | "RANDOM" | "SECONDS", ..) => one(Text::new(SOMETHING)),
+            (_, Ok(0), _) => one(self.state.get("0").cloned().unwrap_or(Text::new(SOMETHING))),
             ("PWD", ..) => one(Text::new(self.working_folder())),
             (_, Ok(position), _) => {
                 (arguments.map(|all| all.get(position - 1).cloned().into_iter().collect()), false)
@@ -267,7 +266,12 @@ impl Shell<'_> {
             "+" if lacking && found.is_some() => values.clear(),
             "+" if !lacking && !is_unknown => return self.operand(&operands[0], quoted, pieces),
             "+" => values = vec![UNKNOWN.into()],
-            _ if found.is_none() => values = vec![UNKNOWN.into()],
+            _ if found.is_none() => {
+                if parameter.prefix.is_none() && *operator != ":?" && *operator != "?" {
+                    self.note(parameter.span.clone(), Some(name));
+                }
+                values = vec![UNKNOWN.into()]
+            }
             "-" | "=" | "?" => {}
             _ if parameter.prefix == Some('#') => {
                 let text = values.concat();

@@ -10,6 +10,7 @@ mod expand;
 mod handling;
 mod parser;
 mod pattern;
+mod reached;
 mod run;
 mod source;
 mod state;
@@ -18,9 +19,10 @@ mod utilities;
 mod words;
 
 pub use handling::Handling;
+pub use reached::{Reached, Spot};
 pub use run::{Call, Certainty, ScriptEnvironment, ScriptReader, ScriptTrace};
 pub use source::{Place, Source};
-pub use state::{SOMETHING, State, Text, UNKNOWN, is_known, shown};
+pub use state::{SOMETHING, SPOOL, State, Text, UNKNOWN, is_known, shown};
 pub use syntax::{Pipe, Script};
 
 #[cfg(test)]

@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use super::builtins::Frame;
 use super::handling::Exits;
-use super::syntax::{CommandKind, IfArm, Part, RawWord, Redirect, ShellCommand};
-use super::{Handling, Place, Script, Source, State, Text, UNKNOWN, is_known, pattern};
+use super::syntax::{CommandItem, CommandKind, IfArm, Part, RawWord, Redirect, ShellCommand};
+use super::{Handling, Place, Reached, Script, Source, State, Text, UNKNOWN, is_known, pattern};
 use crate::host::Environment;
 
 /// The budget of steps for a script with all its wrappers and ranks. Real scripts take a few thousand.
@@ -37,6 +37,8 @@ pub struct Call {
     pub piped: bool,
     /// It runs in a loop that goes on for an unknown time.
     pub polls: bool,
+    /// Its standard input is that from which a loop around it reads its lines.
+    pub gets_loops_input: bool,
     pub handling: Handling,
 }
 
@@ -70,12 +72,13 @@ pub struct ScriptReader<'a> {
     depth: Cell<usize>,
     too_deep: Cell<bool>,
     parsed: RefCell<HashMap<String, Rc<Script>>>,
+    pub reached: RefCell<Reached>,
 }
 
 impl<'a> ScriptReader<'a> {
     pub fn new(host: &'a dyn ScriptEnvironment) -> Self {
-        let (steps, depth, too_deep, parsed) = Default::default();
-        Self { host, steps, depth, too_deep, parsed }
+        let (steps, depth, too_deep, parsed, reached) = Default::default();
+        Self { host, steps, depth, too_deep, parsed, reached }
     }
 
     pub fn parse(&self, source: Rc<Source>) -> Rc<Script> {
@@ -140,6 +143,7 @@ pub(super) struct Enclosing {
     pub background: bool,
     pub piped: bool,
     pub polls: bool,
+    pub gets_loops_input: bool,
     pub handling: Handling,
     pub exits: Exits,
     /// A condition leads here, known or not.
@@ -167,6 +171,21 @@ pub(super) struct Shell<'a> {
     pub background_jobs: usize,
     /// An unknown condition may have left the loop.
     may_have_left: bool,
+}
+
+/// Whether `command` is a `read` from the standard input, alone or as the start of a chain.
+fn reads_stdin(command: &ShellCommand) -> bool {
+    match &command.kind {
+        CommandKind::Chain(first, _) => reads_stdin(first),
+        CommandKind::Simple(items) if command.redirects.is_empty() => {
+            let mut words = items.iter().filter_map(|item| match item {
+                CommandItem::Word(word) => word.bare(),
+                CommandItem::Assignment(_) => None,
+            });
+            words.next() == Some("read") && !words.any(|it| it.starts_with('-') && it.contains('u'))
+        }
+        _ => false,
+    }
 }
 
 type Branch<'w, 'a> = Box<dyn FnOnce(&mut Shell<'a>) -> Success + 'w>;
@@ -239,6 +258,8 @@ impl<'a> Shell<'a> {
         self.spend(outer.input.as_ref().map_or(0, |text| text.value.len() / 4096));
         let mut output = None;
         for redirect in &command.redirects {
+            self.enclosing.gets_loops_input &=
+                !matches!(redirect, Redirect::Text(_) | Redirect::Input(_));
             match redirect {
                 Redirect::Text(body) => {
                     self.enclosing.input = body.get().map(|body| self.text(body))
@@ -316,6 +337,7 @@ impl<'a> Shell<'a> {
                     Handling::Tested if until => Handling::Retried,
                     handling => handling,
                 };
+                self.enclosing.gets_loops_input |= condition.first().is_some_and(reads_stdin);
                 self.run_loop(body, step, |shell| {
                     let continues = shell
                         .handled(handling, |it| it.list(condition))
@@ -347,7 +369,7 @@ impl<'a> Shell<'a> {
         let handling = self.enclosing.handling.before_pipe(last, self.state.pipefail);
         for stage in earlier.chunks(1) {
             let printed = self.printed_by(|shell| shell.handled(handling, |it| it.subshell(stage)));
-            self.enclosing.input = Some(printed);
+            (self.enclosing.input, self.enclosing.gets_loops_input) = (Some(printed), false);
         }
         self.enclosing.piped = was_piped;
         self.subshell(std::slice::from_ref(last)).filter(|_| !self.state.pipefail)

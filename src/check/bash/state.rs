@@ -12,6 +12,9 @@ pub const UNKNOWN: char = '\u{10fffd}';
 /// As `UNKNOWN`, for one word that is not empty, such as a job's id.
 pub const SOMETHING: char = '\u{10fffc}';
 
+/// Stands for the folder in which Slurm keeps the copy of the script that it runs.
+pub const SPOOL: &str = "/var/spool/slurmd/job";
+
 pub fn is_known(text: &str) -> bool {
     text.is_ascii() || !text.contains([UNKNOWN, SOMETHING])
 }
@@ -122,6 +125,26 @@ impl State {
         exported.filter_map(|(name, variable)| {
             Some((&**name, variable.items.get(&ArrayKey::Index(0))?))
         })
+    }
+
+    /// The variables that the job's own text has set, exported or not.
+    pub fn own(&self) -> impl Iterator<Item = (&str, &Text)> {
+        let all = self.variables.keys().filter_map(|name| Some((&**name, self.get(name)?)));
+        all.filter(|(_, text)| text.place.is_some())
+    }
+
+    /// The number of items in the array `name`, if they are known and start at 0 without a gap.
+    pub fn length(&self, name: &str) -> Option<usize> {
+        let items = &self.variables.get(name).filter(|it| !it.is_uncertain)?.items;
+        let is_dense = *items.last_key_value()?.0 == ArrayKey::Index(items.len() as i64 - 1);
+        (is_dense && items.values().all(|it| is_known(&it.value))).then_some(items.len())
+    }
+
+    /// Makes this the shell of a batch script, which knows only the path of Slurm's copy.
+    pub fn start_from_spool(&mut self) {
+        for name in ["0", "BASH_SOURCE"] {
+            self.set(name, Text::new(format!("{SPOOL}/slurm_script")));
+        }
     }
 
     pub fn environment(&self) -> Environment {

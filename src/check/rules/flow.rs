@@ -1,6 +1,6 @@
 //! Mistakes in how the batch shell hands work to the ranks and waits for it.
 
-use super::{Findings, Rule, RuleInput};
+use super::{Findings, Rule, RuleInput, severity_for};
 use crate::check::bash::{Call, Place};
 use crate::check::commands::COMMANDS;
 use crate::check::launch::{Launch, Launcher, VISIBILITY};
@@ -14,7 +14,25 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
         }
         hidden_failure(input, launch, found);
         let name = &launch.call.words[0].value;
-        if name.starts_with("--") && !found.has_error(&[Rule::BrokenContinuation]) {
+        let rank = launch.first();
+        if rank.in_container && rank.name().starts_with('-') {
+            let option = &rank.words[0];
+            let message = format!(
+                "`{}` follows the image, so it is taken for the command to run",
+                option.value
+            );
+            let fix = "put the runtime's options before the image";
+            found.add(
+                Rule::InvalidOption,
+                severity_for(launch, Error),
+                option.place.as_ref(),
+                message,
+                fix,
+            );
+        } else if name.starts_with('-')
+            && name.len() > 1
+            && !found.has_error(&[Rule::BrokenContinuation])
+        {
             let fix = "end the line above with a backslash, with no blank line between";
             let message = format!("`{name}` runs as a command of its own");
             found.add(Rule::BrokenContinuation, Warning, launch.place(), message, fix);

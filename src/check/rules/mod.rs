@@ -6,28 +6,39 @@
 //!    file needs its `mod` line and an entry in `CHECKS`.
 //! 3. Describe it in `data/rules.toml`, with a wrong and a right example, and run `dev/manual`.
 //!
+//! A mistake that a pattern shows needs no Rust: add it to `data/mistakes.toml`.
+//!
 //! `--allow`, the comments that allow a rule, the completions and the test of the examples then know it.
 //!
-//! A builtin of bash, such as `set` or `ulimit`, is not among `JobView::calls`. To see one, give its
-//! effect a field of the shell's state in `check/bash`, as `pipefail` has, and read `launch.call.state`.
+//! A builtin of bash, such as `set` or `ulimit`, is not among `JobView::calls`. Its text is in
+//! `JobView::reached`. For its effect, give the shell's state in `check/bash` a field, as `pipefail` has.
 
+mod batch;
 mod directives;
 mod flow;
 mod limits;
 mod options;
+mod patterns;
 mod placement;
 mod program;
 mod python;
+mod rendezvous;
+mod reserved;
 mod site;
 mod step;
 mod text;
 mod unknown;
+mod variables;
+mod workers;
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use super::bash::{Certainty, Place, shown};
 use super::facts::Facts;
 use super::launch::Launch;
+use super::mistakes::MISTAKES;
+use super::outline::outline;
 use super::prediction::StepOnNode;
 use super::view::JobView;
 use crate::diagnostic::{Finding, Severity, keywords};
@@ -48,7 +59,13 @@ const CHECKS: &[fn(&RuleInput, &mut Findings)] = &[
     limits::check,
     flow::check,
     step::check,
+    workers::check,
+    rendezvous::check,
+    reserved::check,
+    batch::check,
+    variables::check,
     placement::check,
+    patterns::check,
     program::check,
     python::check,
     unknown::check,
@@ -66,6 +83,16 @@ keywords! {
         TypographicCharacter = "typographic-character",
         RankVariableExpandedEarly = "rank-variable-expanded-early",
         HiddenFailure = "hidden-failure",
+        ShellMistake = "shell-mistake",
+        ScriptInSpool = "script-in-spool",
+        MissingLogFolder = "missing-log-folder",
+        SharedLog = "shared-log",
+        CondaNotSetUp = "conda-not-set-up",
+        StdinConsumed = "stdin-consumed",
+        MisspeltVariable = "misspelt-variable",
+        UnsetVariable = "unset-variable",
+        LostEnvironment = "lost-environment",
+        MissingUnit = "missing-unit",
         UnknownPartition = "unknown-partition",
         OverLimit = "over-limit",
         DoesNotFit = "does-not-fit",
@@ -75,6 +102,7 @@ keywords! {
         NotLaunched = "not-launched",
         LauncherMultiplied = "launcher-multiplied",
         WrongRendezvous = "wrong-rendezvous",
+        RepeatedWork = "repeated-work",
         CpusNotInherited = "cpus-not-inherited",
         ReservedCore = "reserved-core",
         MaskOnSharedNode = "mask-on-shared-node",
@@ -112,6 +140,7 @@ struct RuleInput<'a> {
     site: &'a Site,
     /// What bash, Slurm, the module system and the binaries reported.
     facts: &'a Facts,
+    outline: OnceCell<String>,
 }
 
 /// What the rules have reported so far, each finding with its place in the script.
@@ -120,7 +149,7 @@ struct Findings(Vec<(Finding, Option<Place>)>);
 
 /// Runs every rule, and returns the findings in the order of their lines.
 pub fn apply(view: &JobView, site: &Site, facts: &Facts) -> Vec<Finding> {
-    let input = RuleInput { view, site, facts };
+    let input = RuleInput { view, site, facts, outline: OnceCell::new() };
     let mut found = Findings::default();
     CHECKS.iter().for_each(|check| check(&input, &mut found));
     let mut findings: Vec<Finding> = Vec::new();
@@ -199,6 +228,16 @@ impl<'a> RuleInput<'a> {
             .into_iter()
             .map(|node| StepOnNode { launch, job, node, inherits_cpus, confines_tasks })
             .collect()
+    }
+
+    /// The job as one text, which the patterns of `data/mistakes.toml` search.
+    fn outline(&self) -> &str {
+        self.outline.get_or_init(|| outline(self.view, self.facts))
+    }
+
+    /// Whether the job may reach its other nodes in a way that is not among its launches.
+    fn starts_other_commands(&self) -> bool {
+        MISTAKES.signs.starts_commands.is_match(self.outline())
     }
 
     /// Whether `sbatch --test-only` was asked and accepted the request.

@@ -8,6 +8,7 @@ use crate::check::launch::{Launch, Launcher};
 use crate::check::options::Options;
 use crate::diagnostic::Severity::{self, Error, Note, Warning};
 use crate::diagnostic::nearest;
+use crate::diagnostic::text::count;
 use crate::shape::{Memory, TimeLimit};
 use crate::slurm::options::{OptionMeaning, Tool, wanted_instead};
 use crate::slurm::variable::{self, CPUS_PER_TASK, TRES_PER_TASK};
@@ -48,7 +49,7 @@ const MOST_FAULTS: usize = 100;
 pub(super) fn check(input: &RuleInput, found: &mut Findings) {
     for job in &input.view.jobs {
         one_command_line(input, Tool::Sbatch, &job.options, Error, found);
-        counts(job, found);
+        counts(job, input.view.steps().any(|it| !it.options.has("ntasks")), found);
     }
     for step in input.view.steps().filter(|step| step.launcher == Launcher::Srun) {
         one_command_line(input, Tool::Srun, &step.options, severity_for(step, Error), found);
@@ -208,7 +209,7 @@ fn report_fault(
 }
 
 /// Reports counts of nodes, tasks and GPUs that contradict each other.
-fn counts(job: &SlurmRequest, found: &mut Findings) {
+fn counts(job: &SlurmRequest, has_steps: bool, found: &mut Findings) {
     let options = &job.options;
     let (fewest, most) = options.node_range().unzip();
     let (tasks, per_node) = (options.count("ntasks"), options.count("ntasks-per-node"));
@@ -232,7 +233,16 @@ fn counts(job: &SlurmRequest, found: &mut Findings) {
         let message = format!(
             "with only {tasks} of `--ntasks`, sbatch gives the job fewer than its {nodes} nodes"
         );
-        conflict(Note, &["ntasks"], message);
+        conflict(Warning, &["ntasks"], message);
+    } else if let (Some(tasks), Some(each), Some(nodes)) = (tasks, per_node, fewest)
+        && tasks < each.saturating_mul(nodes - 1).max(each - 1).saturating_add(1)
+    {
+        let message = format!(
+            "`--ntasks` asks for {}, and `--nodes` with `--ntasks-per-node` for {}; `--ntasks` counts",
+            count(tasks, "task"),
+            each.saturating_mul(nodes)
+        );
+        conflict(if has_steps { Warning } else { Note }, &["ntasks"], message);
     }
     let used = fewest.unwrap_or(1).min(tasks.unwrap_or(u32::MAX));
     if let (Some(gpus), Some(least)) = (gpus, times(Some(used), gpus_per_node.or(Some(1))))

@@ -6,6 +6,7 @@ use crate::check::commands::COMMANDS;
 use crate::check::facts::Found;
 use crate::check::job::times;
 use crate::check::launch::{Launch, Launcher};
+use crate::check::mistakes::MISTAKES;
 use crate::check::options::GPU_OPTIONS;
 use crate::check::prediction::StepOnNode;
 use crate::diagnostic::OkOrLog;
@@ -32,6 +33,12 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
             let excesses: Option<Vec<StepExcess>> = steps.iter().map(exceeds).collect();
             if let Some((severity, options, message)) = excesses.and_then(|mut all| all.pop()) {
                 let fix = "ask for less in the step, or for more in the directives";
+                let is_short_of_slots = severity == Note
+                    && options[0] == "ntasks"
+                    && launch.launcher == Launcher::Mpi
+                    && !launch.options.has_any(&["overcommit", "nodes"])
+                    && !MISTAKES.signs.counts_no_slots.is_match(input.outline());
+                let severity = if is_short_of_slots { Warning } else { severity };
                 let place = launch.place_of(options);
                 found.add(Rule::DoesNotFit, severity_for(launch, severity), place, message, fix);
             }
@@ -94,7 +101,12 @@ fn cpus(step: &StepOnNode) -> Option<StepExcess> {
     let severity = match job.is_exclusive() {
         _ if asked <= held || is_uneven => return None,
         // On an unknown partition, a job that counts only nodes may get them whole.
-        None if step.node.is_none() && !job.options.has_any(&["ntasks", "ntasks-per-node"]) => Note,
+        None if step.node.is_none()
+            && !job.options.has_any(&["ntasks", "ntasks-per-node"])
+            && (by_srun || job.options.memory("mem").is_none_or(|it| it.mebibytes() == 0)) =>
+        {
+            Note
+        }
         _ if !by_srun => Warning,
         None if step.node.is_none() => Warning,
         _ => Error,
@@ -109,9 +121,15 @@ fn cpus(step: &StepOnNode) -> Option<StepExcess> {
 /// Slurm lets a step have more tasks than its job asked for, as long as there are CPUs.
 fn tasks(step: &StepOnNode) -> Option<StepExcess> {
     let StepOnNode { launch, job, .. } = step;
-    let is_given = job.options.has_any(&["ntasks", "ntasks-per-node"]) && cpus(step).is_none();
-    let (asked, held) =
-        launch.tasks.zip(job.tasks).filter(|(asked, held)| is_given && asked > held)?;
+    let is_given = (job.options.has_any(&["ntasks", "ntasks-per-node"])
+        || (launch.launcher == Launcher::Mpi && job.options.has("cpus-per-task")))
+        && cpus(step).is_none();
+    let (asked, held) = launch
+        .tasks
+        .zip(job.tasks.or(Some(1).filter(|_| {
+            !job.options.open && !job.options.has_any(&["nodes", "ntasks", "ntasks-per-node"])
+        })))
+        .filter(|(asked, held)| is_given && asked > held)?;
     let message = format!("the step starts {asked} tasks, and the job asks for {held}");
     Some((Note, &["ntasks", "ntasks-per-node"], message))
 }
@@ -150,13 +168,14 @@ fn has_own_mpi(input: &RuleInput, launch: &Launch) -> bool {
 
 fn launcher(input: &RuleInput, launch: &Launch, located: &Found, found: &mut Findings) {
     let name = launch.call.words[0].value.as_str();
-    let inner = launch.command.first().map_or("", |word| word.file_name());
-    if launch.launcher == Launcher::Srun
-        && COMMANDS.mpi_launchers.names.has(inner)
-        && launch.tasks > Some(1)
+    let inner = launch.first().name();
+    // A wrapper may leave the launch to one of its ranks.
+    if COMMANDS.is_launcher(inner)
+        && launch.tasks.max(launch.tasks_per_node).max(launch.nodes) > Some(1)
+        && launch.ranks.iter().chain(&launch.on_second_node).all(|rank| rank.name() == inner)
     {
         let message = format!(
-            "srun starts a copy of `{inner}` in each task, and each copy starts all the ranks"
+            "{name} starts a copy of `{inner}` in each task, and each copy starts all the ranks"
         );
         let fix = "use one launcher or the other";
         found.add(Rule::WrongLauncher, Warning, launch.place(), message, fix);

@@ -7,7 +7,7 @@ use crate::check::outside::Loading;
 use crate::diagnostic::Severity::Note;
 
 pub(super) fn check(input: &RuleInput, found: &mut Findings) {
-    let RuleInput { view, site, facts } = input;
+    let RuleInput { view, site, facts, .. } = input;
     if !facts.is_hand_written {
         let is_found =
             |program| matches!(program, &Program::Read(..) | &Program::Mpi4py(_) | &Program::Other);
@@ -22,16 +22,31 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
         let message = "this looks like a blank in a template, so its value is unknown";
         found.add(Rule::Placeholder, Note, place, message, "fill it in before you submit");
     }
-    let mut note = |place, message: &str, fix: &str| {
-        found.add(Rule::NotChecked, Note, place, message, fix);
+    // Where the notes become one line, each gives only its `subject`.
+    let mut note = |place, subject: &str, message: &str, fix: &str| {
+        found.add(
+            Rule::NotChecked,
+            Note,
+            place,
+            if facts.folds_notes { subject } else { message },
+            fix,
+        );
     };
     if !site.has_slurm() && view.has_directives() {
-        let message =
-            "this machine is no cluster, so partitions, limits and nodes were not checked";
-        note(None, message, "name the cluster with `--site`; `sortie site list` shows the choices");
+        note(
+            None,
+            "partitions, limits and nodes, until you name the cluster with `--site`",
+            "",
+            "",
+        );
     }
     let Some(script) = &view.script else {
-        return note(None, "the script is not in bash, so only its directives were checked", "");
+        return note(
+            None,
+            "the commands, which are not in bash",
+            "the script is not in bash, so only its directives were checked",
+            "",
+        );
     };
     let unparsed = script
         .unparsed
@@ -40,23 +55,33 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
         unparsed.map(|start| view.source.place(start..view.source.line_around(start).end));
     if let Some(place) = &unparsed {
         let message = "sortie cannot read this command, so it and what follows were not checked";
-        note(Some(place), message, "");
+        note(Some(place), "a command that sortie cannot read, and what follows", message, "");
     }
     if view.is_cut_short {
         let message = "the script is too long, or loops or nests too much, to be read to its end, so only its start was checked";
-        note(None, message, "");
+        note(
+            None,
+            "the end of the script, which is too long, or loops or nests too much",
+            message,
+            "",
+        );
     }
     if view.jobs.len() > 1 {
         let message = "the job is heterogeneous, so its launches were not compared with its nodes";
-        note(None, message, "");
+        note(None, "the launches of a heterogeneous job", message, "");
     }
     let on_cluster = if facts.is_here { "" } else { "run `sortie check` on the cluster" };
     if let Some((call, _)) = facts.modules.iter().find(|(_, it)| matches!(it, Loading::NotTried)) {
         let message = "modules cannot be tried here, so they were not checked";
-        note(Some(&call.place), message, on_cluster);
+        note(Some(&call.place), "modules", message, on_cluster);
     }
     for path in &view.unread {
-        note(path.place.as_ref(), "this file was not read, so what it sets is unknown", on_cluster);
+        note(
+            path.place.as_ref(),
+            "sourced files",
+            "this file was not read, so what it sets is unknown",
+            on_cluster,
+        );
     }
     let mut unseen =
         view.launches.iter().zip(&facts.programs).filter(|(_, it)| matches!(it, Program::NotFound));
@@ -67,7 +92,7 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
         );
         let fix =
             if facts.is_here { "check its path, unless the job makes it" } else { on_cluster };
-        note(word.place.as_ref(), &message, fix);
+        note(word.place.as_ref(), &format!("`{}`, which is not here", word.value), &message, fix);
     }
     for launch in view.launches.iter().filter(|launch| launch.launcher != Launcher::None) {
         if launch.options.open
@@ -76,7 +101,7 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
         {
             let fix = "where options come from sbatch's command line, give them with `--sbatch`; `sortie where` shows a real placement";
             let message = "the ranks of this launch cannot all be worked out without running it";
-            note(Some(launch.place()), message, fix);
+            note(Some(launch.place()), "the ranks of a launch", message, fix);
         }
     }
 }

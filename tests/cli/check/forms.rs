@@ -21,7 +21,7 @@ fn a_launch_is_found_wherever_it_stands() {
         "if [ -f input ]; then srun --cpu-bind=MAP ./select ./app || exit; fi",
         "srun --cpu-bind=MAP ./select ./app &\npid=$!\ntrap 'kill $pid' TERM\nwait $pid",
         "export SLURM_CPU_BIND=MAP\ncd \"$SLURM_SUBMIT_DIR\"\nsrun $PWD/select ./app",
-        "while read -r case; do srun --cpu-bind=MAP ./select ./app $case; done < cases",
+        "while read -r case; do srun --cpu-bind=MAP ./select ./app $case < /dev/null; done < cases",
         "srun --cpu-bind=MAP singularity exec -B /scratch image.sif ./select ./app",
         "srun --cpu-bind=MAP bash -c \"export ROCR_VISIBLE_DEVICES=\\$SLURM_LOCALID; ./app; echo done\"",
         "echo 'srun --cpu-bind=MAP ./select ./app' > inner.sh\nbash inner.sh",

@@ -157,3 +157,28 @@ fn what_run_and_script_write_passes() {
         sandbox.sortie(arguments).success();
     }
 }
+
+#[test]
+fn ranks_that_cannot_meet_are_found_in_a_recipe_and_stop_a_script() {
+    let sandbox = Sandbox::new();
+    let recipe = "\
+name = 'demo'
+[job.fine]
+command = 'torchrun fit.py'
+nodes = 2
+[job.apart]
+command = 'python3 fit.py'
+nodes = 2
+env.MASTER_ADDR = 'localhost'
+env.NCCL_SOCKET_NAME = 'hsn0'
+";
+    sandbox.write("sortie.toml", recipe);
+    sandbox.write("fit.py", "import torch\ntorch.distributed.init_process_group()\n");
+    let all = sandbox.sortie(["check", "--site", "lumi", "--json"]).status(1).json();
+    assert_eq!(rules(&all), ["wrong-rendezvous 8", "misspelt-variable 9"]);
+
+    let sandbox = Sandbox::on(Cluster::shared());
+    let script = "#!/bin/bash\n#SBATCH -N2\nsrun torchrun --standalone fit.py\n";
+    sandbox.write("job.sh", script);
+    sandbox.sortie(["run", "job.sh"]).says("wrong-rendezvous").says("nothing was started");
+}

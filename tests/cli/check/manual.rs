@@ -14,7 +14,7 @@ fn each_wrong_example_draws_its_rule_and_each_right_one_nothing() {
         let (Some(wrong), Some(right)) = (text("wrong"), text("right")) else {
             // These need a recipe or a run, and have tests of their own.
             let apart = "environment-drift no-mpi large-copy idle-gpu idle-node idle-cores memory-near-limit \
-                         oversized-request stalled not-launched launcher-multiplied wrong-rendezvous";
+                         oversized-request stalled";
             assert!(apart.split(' ').any(|it| it == rule), "{rule}");
             continue;
         };

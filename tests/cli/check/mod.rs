@@ -5,6 +5,7 @@ mod bad_input;
 mod errata;
 mod forms;
 mod jobs;
+mod kinds;
 mod manual;
 mod mistakes;
 
