@@ -132,7 +132,8 @@ impl Launch {
         let number =
             |count: Option<u32>| Text::new(count.map_or(SOMETHING.into(), |it| it.to_string()));
         let in_order = self.nodes == Some(1) || !self.options.has("distribution");
-        let node = (self.nodes == Some(1)).then_some(0);
+        let is_told_apart = self.nodes.is_some() && self.tasks_per_node.is_some();
+        let node = (self.nodes == Some(1) || is_told_apart).then_some(u32::from(global > index));
         for name in PER_RANK {
             let by_slurm = name.starts_with(variable::PREFIX);
             match name {

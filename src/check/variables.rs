@@ -60,7 +60,7 @@ fn is_near_miss(name: &str, known: &str) -> bool {
         });
     // Libraries copy each other's names under a first letter of their own, and digits tell versions apart.
     let letters = |text: &str| text.replace(|c: char| !c.is_ascii_alphabetic(), "");
-    let is_slip = name.as_bytes()[0] == known.as_bytes()[0]
+    let is_slip = name.bytes().next() == known.bytes().next()
         && letters(&name) != letters(&known)
         && strsim::osa_distance(&name, &known)
             <= 1 + usize::from(has_same_start && known.len() >= 15);

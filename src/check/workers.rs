@@ -63,7 +63,11 @@ impl<'a> WorkerStart<'a> {
             return is_one.then_some((1, 1));
         };
         let (least, most) = text.value.split_once(':').unwrap_or((&text.value, &text.value));
-        least.parse().ok().zip(most.parse().ok()).filter(|(least, _)| *least > 0)
+        least
+            .parse()
+            .ok()
+            .zip(most.parse().ok())
+            .filter(|(least, most)| (1..=*most).contains(least))
     }
 
     /// The workers that it starts on its node.

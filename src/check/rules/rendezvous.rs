@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::{Findings, Rule, RuleInput, severity_for};
-use crate::check::bash::{Place, Text};
+use crate::check::bash::{Place, Text, is_known};
 use crate::check::commands::COMMANDS;
 use crate::check::launch::{Launch, Launcher};
 use crate::check::mistakes::MISTAKES;
@@ -38,6 +38,11 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
     }
 }
 
+/// Slurm uses no more nodes than there are tasks.
+fn nodes_of(launch: &Launch) -> u32 {
+    launch.nodes.unwrap_or(1).min(launch.tasks.unwrap_or(u32::MAX))
+}
+
 fn of_ranks(input: &RuleInput, launch: &Launch, rank: &Rank) -> Option<Fault> {
     let own = |name| rank.state.exported(name).filter(|it| it.place.is_some());
     // Another program may have no use for these variables.
@@ -63,7 +68,7 @@ fn of_workers(input: &RuleInput, launch: &Launch, start: &WorkerStart) -> Option
     let fault = |severity, text: Option<Text>, message: String, fix: &str| {
         Some((severity, text.and_then(|it| it.place), message, fix.to_owned()))
     };
-    let (wanted, nodes) = (start.range(Nodes), launch.nodes.unwrap_or(1));
+    let (wanted, nodes) = (start.range(Nodes), nodes_of(launch));
     let is_alone = launch.call.background || !input.facts.is_hand_written;
     if let Some(((least, _), tasks)) = wanted.zip(launch.tasks).filter(|_| !is_alone)
         && least > tasks
@@ -88,7 +93,14 @@ fn of_workers(input: &RuleInput, launch: &Launch, start: &WorkerStart) -> Option
         let message = format!(
             "`--standalone` keeps {name} to one node, so each of the {nodes} nodes works alone"
         );
-        return fault(Error, start.get(Alone), message, &to_join).filter(|_| is_same_work);
+        let may_differ = rank.is_scripted && !arguments(start).iter().all(|it| is_known(it));
+        return fault(
+            if may_differ { Warning } else { Error },
+            start.get(Alone),
+            message,
+            &to_join,
+        )
+        .filter(|_| is_same_work);
     }
     // In a recipe's job, sortie supplies what the command leaves out.
     let is_complete = input.facts.is_hand_written && !start.is_open;
@@ -159,7 +171,7 @@ fn first_node() -> String {
 }
 
 fn address(launch: &Launch, rank: &Rank, address: &Text) -> Option<Fault> {
-    let nodes = launch.nodes.filter(|nodes| *nodes > 1)?;
+    let nodes = Some(nodes_of(launch)).filter(|nodes| *nodes > 1)?;
     let message = if MISTAKES.signs.local_address.is_match(&address.value) {
         format!(
             "the ranks on {nodes} nodes each look for the others on their own node, at `{}`",

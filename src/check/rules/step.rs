@@ -171,6 +171,7 @@ fn launcher(input: &RuleInput, launch: &Launch, located: &Found, found: &mut Fin
     let inner = launch.first().name();
     // A wrapper may leave the launch to one of its ranks.
     if COMMANDS.is_launcher(inner)
+        && !launch.first().is_lost
         && launch.tasks.max(launch.tasks_per_node).max(launch.nodes) > Some(1)
         && launch.ranks.iter().chain(&launch.on_second_node).all(|rank| rank.name() == inner)
     {

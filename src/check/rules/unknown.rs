@@ -61,7 +61,7 @@ pub(super) fn check(input: &RuleInput, found: &mut Findings) {
         let message = "the script is too long, or loops or nests too much, to be read to its end, so only its start was checked";
         note(
             None,
-            "the end of the script, which is too long, or loops or nests too much",
+            "the script's end: it is too long, or loops or nests too much, so only its start was checked",
             message,
             "",
         );

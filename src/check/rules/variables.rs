@@ -56,6 +56,11 @@ fn of_library(input: &RuleInput, &(name, text, is_exported): &Set, found: &mut F
     let place = text.place.as_ref();
     // A container's runtime passes on what follows its own prefix.
     let inner = name.split_once("ENV_").map_or(name, |it| it.1);
+    // Slurm has exported the first kind already, and torchrun sets the second itself.
+    let is_provided = || {
+        let mut starts = input.view.launches.iter().filter_map(|it| WorkerStart::of(it.first()));
+        VISIBILITY.contains(&name) || (name.starts_with("MASTER_") && starts.next().is_some())
+    };
     let (rule, message, fix) = match (VARIABLES.meant_by(inner), VARIABLES.library_of(name)) {
         (Some(meant), _) if is_exported => {
             let library = VARIABLES.library_of(meant).unwrap_or_default();
@@ -65,23 +70,11 @@ fn of_library(input: &RuleInput, &(name, text, is_exported): &Set, found: &mut F
                 format!("write `{meant}`"),
             )
         }
-        // Slurm has exported these already, and torchrun sets the address itself.
-        (_, Some(library))
-            if !is_exported
-                && !VISIBILITY.contains(&name)
-                && !(name.starts_with("MASTER_")
-                    && input
-                        .view
-                        .launches
-                        .iter()
-                        .any(|it| WorkerStart::of(it.first()).is_some())) =>
-        {
-            (
-                Rule::UnsetVariable,
-                format!("`{name}` is set and not exported, so {library} does not get it"),
-                "put `export` in front".into(),
-            )
-        }
+        (_, Some(library)) if !is_exported && !is_provided() => (
+            Rule::UnsetVariable,
+            format!("`{name}` is set and not exported, so {library} does not get it"),
+            "put `export` in front".into(),
+        ),
         _ => return,
     };
     if !is_read(input, name) {

@@ -31,7 +31,7 @@ fn endless_and_enormous_scripts_draw_a_note() {
     }
     for lines in [
         "bash job.sh",
-        "srun ./job.sh",
+        "srun -n1 ./job.sh",
         "while true; do srun ./app; done",
         "srun -n 4000000000 -O ./app",
     ] {

@@ -101,7 +101,7 @@ fn other_working_scripts_are_quiet() {
         ),
         (
             "lumi",
-            "#SBATCH -p standard-g -N2 --gpus-per-node=8 -c56\nexport ROCR_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 RANK=$SLURM_PROCID CACHE=/tmp/$SLURM_NODEID\nsrun torchrun --nproc_per_node=8 --rdzv_backend=c10d --node_rank=$SLURM_NODEID train.py",
+            "#SBATCH -p standard-g -N2 --gpus-per-node=8 -c56\nexport ROCR_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 RANK=$SLURM_PROCID CACHE=/tmp/$SLURM_NODEID\nsrun torchrun --nnodes=2 --nproc_per_node=8 --rdzv_endpoint=$(hostname) --rdzv_backend=c10d --node_rank=$SLURM_NODEID train.py",
         ),
         (
             "lumi",
@@ -158,7 +158,7 @@ fn what_slurm_takes_is_quiet() {
         ("-N1 --mincpus=8", "srun -n8 ./app"),
         ("-N1 --sockets-per-node=1 --cores-per-socket=4", "srun -n4 ./app"),
         ("-n1 --nodelist=nid[005001-005002]", "srun -N2 ./app"),
-        ("-N2 -n1 --gpus=1", "srun --parsable --mpi=openmpi ./app"),
+        ("-N1-2 -n1 --gpus=1", "srun --parsable --mpi=openmpi ./app"),
         ("-N1 -n4", "SLURM_OVERCOMMIT=1 srun -n8 ./app"),
         ("-N1 -n4", "export SLURM_NTASKS=2\nsrun -c2 ./app"),
         ("-N1 -n4 -c2", "export SLURM_CPUS_PER_TASK=1\nunset SLURM_TRES_PER_TASK\nsrun -n8 ./app"),
