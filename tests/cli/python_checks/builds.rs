@@ -109,10 +109,18 @@ fn a_script_s_python_is_checked_where_it_is_known() {
         ("gpu", "source ~/cpu/bin/activate\nsrun python -u -m with_torch", refused),
         ("gpu", "source ~/of_uv/bin/activate\npython with_torch.py", refused),
         ("gpu", "~/cpu/bin/torchrun --standalone with_lightning.py", refused),
-        ("gpu", "conda activate cpu\npython with_torch.py", refused),
+        (
+            "gpu",
+            "eval \"$(conda shell.bash hook)\"\nconda activate cpu\npython with_torch.py",
+            refused,
+        ),
         ("cpu", "source ~/gpu/bin/activate\npython with_torch.py", ""),
         ("gpu", "source ~/cpu/bin/activate\ndeactivate\npython with_torch.py", ""),
-        ("cpu", "conda activate unknown\npython with_torch.py", ""),
+        (
+            "cpu",
+            "eval \"$(conda shell.bash hook)\"\nconda activate unknown\npython with_torch.py",
+            "",
+        ),
         ("cpu", "source /absent/setup.sh\npython with_torch.py", ""),
         ("cpu", "pip install -U torch\npython with_torch.py", ""),
         (
