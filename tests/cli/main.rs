@@ -6,6 +6,7 @@ mod bench;
 mod bind;
 mod building;
 mod check;
+mod diagnosis;
 mod doctor;
 mod evidence;
 mod explain;
