@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::candidates::Candidate;
 use super::catalogue::LineRole;
-use super::choose::Failure;
+use super::failure::Failure;
 use super::wording;
 use crate::diagnostic::text::count;
 use crate::diagnostic::{Finding, Location, Severity, keywords};

@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use super::condition::Facts;
+use super::failure::NORMAL_END;
 use super::spread::JobSize;
 use super::{catalogue::LineRole, scan};
 use crate::check::{self, CheckContext};
-use crate::diagnostic::text::{count, shortened};
+use crate::diagnostic::text::count;
 use crate::diagnostic::{Finding, Severity};
 use crate::host::{Environment, secrets};
 use crate::site::Site;
@@ -129,12 +130,10 @@ impl Evidence {
         let active =
             Vec::from_iter(lines.chain(script.options.iter().map(String::as_str))).join("\n");
         let hits = scan::scan(active.as_bytes(), 1).unwrap_or_default().hits;
-        for hit in hits
-            .iter()
-            .filter(|hit| hit.role == LineRole::Clue && hit.entry.name != super::choose::NORMAL_END)
+        for hit in
+            hits.iter().filter(|hit| hit.role == LineRole::Clue && hit.entry.name != NORMAL_END)
         {
-            let found = shortened(secrets::mask(&hit.text[hit.columns.clone()]).trim(), 60);
-            self.facts.add("seen", &hit.entry.name, format!("the script has `{found}`"));
+            self.facts.add("seen", &hit.entry.name, format!("the script has `{}`", hit.quoted()));
         }
         let Some(site) = site else { return };
         let SubmittedScript { path, text, folder, options } = *script;

@@ -6,6 +6,7 @@ mod cause;
 mod choose;
 mod condition;
 mod evidence;
+mod failure;
 pub mod foreign;
 mod lines;
 mod parts;

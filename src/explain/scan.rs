@@ -11,7 +11,8 @@ use memchr::memchr_iter;
 use super::catalogue::{CATALOGUE, FailurePattern, KnownFailure, LineRole, MultiLine};
 use super::lines::{self, WIDTH, differ_in_numbers_only, line_around, window};
 use super::spread::Spread;
-use crate::host::lines::Blocks;
+use crate::diagnostic::text::shortened;
+use crate::host::{lines::Blocks, secrets};
 
 /// A job that prints so many lines without an error has outlived the errors before them.
 pub const LINES_TO_OUTLIVE: usize = 100;
@@ -62,6 +63,11 @@ pub struct Scanned {
 }
 
 impl Hit {
+    /// What the pattern matched, fit to be quoted as evidence.
+    pub fn quoted(&self) -> String {
+        shortened(secrets::mask(&self.text[self.columns.clone()]).trim(), 60)
+    }
+
     /// A hit without a log, for what Slurm or a verdict says in `text`.
     pub fn told(entry: &'static KnownFailure, text: &str) -> Self {
         let mut spread = Spread::default();

@@ -39,7 +39,10 @@ fn the_script_tells_the_causes_of_one_message_apart() {
     sandbox.script("bound.sh", "#SBATCH -p small-g -n 2 --gpus-per-task=1\nsrun ./fit");
     sandbox.script(
         "plain.sh",
-        &format!("#SBATCH -p small-g --gres=gpu:1\n{}srun ./fit", lists.replace("export", "# export")),
+        &format!(
+            "#SBATCH -p small-g --gres=gpu:1\n{}srun ./fit",
+            lists.replace("export", "# export")
+        ),
     );
     let [lists, bound, plain] = ["lists.sh", "bound.sh", "plain.sh"].map(|it| sbatch(&sandbox, it));
     [&lists, &bound, &plain].into_iter().for_each(|id| wait_for(&sandbox, id, "failed"));
