@@ -55,9 +55,7 @@ fn inferred<'a>(hit: &Hit, facts: &'a Facts) -> Vec<Supported<'a>> {
         }
     }
     found.sort_by_key(|(weight, (support, ..))| (*support, usize::MAX - weight));
-    let has_better = found.first().is_some_and(|(_, best)| best.0 < Support::Kind);
-    let found = found.into_iter().map(|(_, supported)| supported);
-    found.filter(|(support, ..)| !has_better || *support < Support::Kind).collect()
+    found.into_iter().map(|(_, supported)| supported).collect()
 }
 
 fn is_ruled_out(entry: &KnownFailure, facts: &Facts) -> bool {
@@ -77,6 +75,7 @@ pub fn of(hit: &Hit, facts: &Facts) -> Vec<Candidate> {
         let support = match rule {
             _ if is_ruled_out(entry, facts) => continue,
             Some(_) => Support::Particular,
+            None if is_unknown && found[0].0 < Support::Kind => Support::Listed,
             None if is_unknown => Support::Origin,
             None if is_known && std::ptr::eq(entry, hit.entry) => Support::Known,
             None => Support::Listed,

@@ -91,6 +91,8 @@ pub struct KnownFailure {
     pub survivable: bool,
     /// Whether the message tells of a failure even on a line in the form of a warning.
     pub despite_warning: bool,
+    /// For a wait, how many lines may follow it in a log that ends with it.
+    pub lines_after: Option<usize>,
     /// What the line shows, where that has several causes. `cause` is then the first of them.
     pub symptom: Option<String>,
     /// The names of the entries that are its further causes.

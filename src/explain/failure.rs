@@ -82,10 +82,13 @@ fn is_outlived(scanned: &Scanned, hit: &Hit) -> bool {
         hit.role == LineRole::Doubt || entry.cause.is_empty() && hit.role != LineRole::Consequence;
     // A script may announce its end whatever has failed, so that needs work before it, and no abort.
     let work_until = hit.last_line + if is_slight { 0 } else { LAST_LINES };
-    let has_ended_well =
-        hits.iter().any(|it| it.entry.name == NORMAL_END && it.last_line > work_until)
-            && !hits.iter().any(|it| it.role == LineRole::Consequence && it.stretch == hit.stretch);
-    let has_gone_on = has_ended_well || hit.stretch < scanned.last_stretch;
+    let is_aborted =
+        hits.iter().any(|it| it.stretch == hit.stretch && it.role == LineRole::Consequence);
+    let has_ended_well = !is_aborted
+        && hits.iter().any(|it| it.entry.name == NORMAL_END && it.last_line > work_until);
+    let has_gone_on = has_ended_well
+        || hit.stretch < scanned.last_stretch
+        || !is_aborted && parts::is_followed_by_work(hit);
     let next = hits.iter().find(|next| next.line > hit.line && is_final(next));
     match hit.role {
         _ if entry.survivable => has_gone_on || next.is_some_and(|it| it.role == LineRole::Ending),
@@ -103,12 +106,16 @@ fn ends_with(scanned: &Scanned, hit: &Hit) -> bool {
         [LineRole::Ending, LineRole::Consequence].contains(&it.role) || it.entry.name == "cancelled"
     };
     let ending = scanned.hits.iter().filter(is_end).find(|it| it.line > hit.last_line);
-    ending.map_or(scanned.last_line, |it| it.line - 1) <= hit.last_line + LAST_LINES
+    ending.map_or(scanned.last_line, |it| it.line - 1)
+        <= hit.last_line + hit.entry.lines_after.unwrap_or(LAST_LINES)
 }
 
-/// Whether the log is an excerpt that ends with the known message `hit`, and so is asked about for that.
+/// Whether the log is an excerpt that ends with the warning `hit`, and so is asked about for that.
 fn is_all_there_is(scanned: &Scanned, hit: &Hit) -> bool {
     let most = if hit.entry.role == LineRole::Doubt { 2 * LAST_LINES } else { LAST_LINES };
     let repeats = hit.spread.lines as usize;
-    !hit.entry.cause.is_empty() && scanned.last_line < most + repeats && ends_with(scanned, hit)
+    let is_last = hit.last_line == scanned.last_line;
+    (is_last || !hit.entry.cause.is_empty())
+        && scanned.last_line < most + repeats
+        && ends_with(scanned, hit)
 }

@@ -11,6 +11,7 @@ use crate::diagnostic::text::shortened;
 pub const ERRORS: &str = "parts-errors";
 pub const PLACES: &str = "parts-places";
 pub const COMPONENTS: &str = "parts-components";
+pub const PROGRESS: &str = "parts-progress";
 /// The fact that holds for every line, so that a condition can rest on the line's origin alone.
 pub const ANY_ERROR: &str = "error:any";
 /// A component may name itself so many lines before or after its error.
@@ -66,4 +67,11 @@ pub fn add(hit: &Hit, facts: &mut Facts) {
     for line in near.map(|(_, line)| line).chain(&hit.frames).chain([&hit.message]) {
         components.find(line).for_each(|(name, _)| facts.add("component", name, ""));
     }
+}
+
+/// Whether the lines right after `hit` show that the program went on working.
+pub fn is_followed_by_work(hit: &Hit) -> bool {
+    static WORK: LazyLock<PartTable> = LazyLock::new(|| PartTable::load(PROGRESS));
+    let after = hit.context.iter().filter(|(number, _)| *number > hit.last_line);
+    after.filter(|(_, line)| WORK.find(line).next().is_some()).count() >= 2
 }

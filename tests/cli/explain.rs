@@ -199,7 +199,7 @@ fn the_shell_python_and_signals() {
             ("heat --cells 256", "command-missing"),
             ("true \\ # the account\n  --gpus-per-node=1 ./heat", "line-cut-short"),
             ("cd /no/such/case", "path-missing"),
-            ("set -u; echo $SLURM_CPUS_PER_TASK", "unbound-variable"),
+            ("set -u; echo $CELLS", "unbound-variable"),
             ("if true; then", "shell-syntax"),
             ("true\r\n\r\n", "dos-line-breaks"),
             ("#!/bin/dash\nsource env.sh", "bash-script-under-sh"),

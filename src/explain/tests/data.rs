@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use indexmap::IndexMap;
 
 use super::super::catalogue::{CATALOGUE, FILES, KnownFailure, LineRole, text_of};
-use super::super::parts::{COMPONENTS, ERRORS, PLACES};
+use super::super::parts::{COMPONENTS, ERRORS, PLACES, PROGRESS};
 use super::super::search::{compile, required_words};
 use super::super::{Confidence, Hit, scan, spread, wording};
 use super::{assert_found, found};
@@ -99,7 +99,7 @@ fn each_sample_gives_its_own_entry_and_each_pattern_has_a_sample() {
 #[test]
 fn each_part_has_a_sample_and_a_word_to_look_for() {
     let mut faults = Vec::new();
-    for file in [ERRORS, PLACES, COMPONENTS, spread::LABELS] {
+    for file in [ERRORS, PLACES, COMPONENTS, PROGRESS, spread::LABELS] {
         for (name, table) in tables(file) {
             for pattern in texts(&table, "patterns") {
                 let regex = compile(&pattern);

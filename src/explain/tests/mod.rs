@@ -44,6 +44,7 @@ fn a_slip_that_the_job_outlived_comes_last() {
     assert_found(&log(0, QUOTA), &[(1, "command-missing"), (2, "quota")]);
     assert_found(&log(500, ""), &[]);
     assert_found(&log(9, "Total wall time: 0:00:07"), &[]);
+    assert_found(&log(0, "Epoch 1\nEpoch 2"), &[]);
     assert_found(&log(0, "Job finished."), &[(1, "command-missing")]);
 }
 
