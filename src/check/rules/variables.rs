@@ -11,6 +11,7 @@ use crate::check::variables::{VARIABLES, meant_among};
 use crate::check::view::is_message;
 use crate::check::workers::WorkerStart;
 use crate::diagnostic::Severity::{Note, Warning};
+use crate::python::LauncherRole::{Address, Place as NodeRank};
 use crate::slurm::variable::{ARRAY_TASK_ID, PREFIX};
 
 /// More names than these are not compared, of those that a script sets and of those that it lacks.
@@ -157,7 +158,7 @@ fn unset(input: &RuleInput, name: &str, spot: &Spot, set: &[Set], found: &mut Fi
     {
         let message = format!("nothing sets `{name}`, and nothing reads `{meant}`");
         report(Rule::MisspeltVariable, true, message, format!("did you mean `{meant}`?"));
-    } else if job.is_some() && own.is_empty() && is_workers_option(input, place) {
+    } else if job.is_some() && own.is_empty() && names_a_node(input, place) {
         let is_closed = !MISTAKES.signs.sets_variables.is_match(input.outline());
         let message =
             format!("nothing sets `{name}` before this, so the launcher's option is empty");
@@ -187,14 +188,18 @@ fn slurms_meant_by(name: &str) -> Option<String> {
     known.clone().find(runs_on).or(meant_among(name, known)).map(str::to_owned)
 }
 
-fn is_workers_option(input: &RuleInput, place: &Place) -> bool {
+/// Whether `place` names a node to a launcher. Unlike a count, that seldom comes from outside the job.
+fn names_a_node(input: &RuleInput, place: &Place) -> bool {
     let holds = |word: &Text| {
         word.place.as_ref().is_some_and(|it| {
             Rc::ptr_eq(&it.source, &place.source) && it.span.contains(&place.span.start)
         })
     };
     let mut starts = input.view.launches.iter().filter_map(|it| WorkerStart::of(it.first()));
-    starts.any(|start| start.words[1..start.call.script_at].iter().any(holds))
+    let mut nodes = input.view.steps().filter_map(|step| step.options.get("nodelist"));
+    starts.any(|start| {
+        [Address, NodeRank].into_iter().any(|role| start.get(role).as_ref().is_some_and(holds))
+    }) || nodes.any(holds)
 }
 
 /// Reports a job array whose indices go beyond the list that they pick from.
