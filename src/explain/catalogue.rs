@@ -168,7 +168,7 @@ impl FailureCatalogue {
                 texts.push((text.clone(), is_sought));
             }
         }
-        Self { entries, patterns, search: PatternSet::new(texts.into_iter()) }
+        Self { entries, patterns, search: PatternSet::new(texts) }
     }
 
     /// Yields the patterns that match `line`, in order of precedence.

@@ -33,7 +33,7 @@ impl PartTable {
             names.extend(part.patterns.iter().map(|_| part.name.clone()));
             patterns.extend(part.patterns.into_iter().map(|pattern| (pattern, false)));
         }
-        Self { names, search: PatternSet::new(patterns.into_iter()) }
+        Self { names, search: PatternSet::new(patterns) }
     }
 
     /// Yields the name of each part in `line`, with the text that shows it.

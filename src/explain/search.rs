@@ -15,46 +15,62 @@ pub const TESTED: &str = "the tests read the whole catalogue";
 const DFA_BYTES: usize = 128 << 10;
 /// A piece of a pattern that has more spellings than this gives no words.
 const MOST_SPELLINGS: usize = 8;
+/// More of a word would take memory and hardly make it rarer.
+const LONGEST_WORD: usize = 20;
 
 /// A list of patterns, and the means to search for all of them at once.
 pub struct PatternSet {
-    patterns: Vec<(String, OnceLock<Regex>)>,
-    words: AhoCorasick,
+    patterns: Vec<(String, OnceLock<Box<Regex>>)>,
+    /// The words of those patterns for which a line is worth a look.
+    sought: Words,
+    others: Words,
+}
+
+struct Words {
+    automaton: AhoCorasick,
     /// For each word, the index of its pattern.
     owners: Vec<usize>,
-    /// The words of those patterns for which a line is worth a look.
-    sought: AhoCorasick,
+}
+
+impl Words {
+    fn of<'a>(patterns: impl Iterator<Item = (usize, &'a str)>) -> Self {
+        let (mut words, mut owners) = (Vec::new(), Vec::new());
+        for (index, pattern) in patterns {
+            let mut own = required_words(pattern);
+            own.iter_mut().for_each(|word| word.truncate(LONGEST_WORD));
+            own.dedup();
+            owners.extend(own.iter().map(|_| index));
+            words.append(&mut own);
+        }
+        let mut builder = AhoCorasick::builder();
+        builder.ascii_case_insensitive(true).kind(Some(AhoCorasickKind::ContiguousNFA));
+        Self { automaton: builder.prefilter(false).build(words).expect(TESTED), owners }
+    }
+
+    fn owners_in<'a>(&'a self, line: &'a [u8]) -> impl Iterator<Item = usize> {
+        self.automaton.find_overlapping_iter(line).map(|word| self.owners[word.pattern()])
+    }
 }
 
 impl PatternSet {
     /// Each pattern comes with whether `next_candidate` looks for it.
-    pub fn new(patterns: impl Iterator<Item = (String, bool)>) -> Self {
-        let (mut kept, mut owners) = (Vec::new(), Vec::new());
-        let (mut words, mut sought) = (Vec::new(), Vec::new());
-        for (index, (pattern, is_sought)) in patterns.enumerate() {
-            for word in required_words(&pattern) {
-                sought.extend(is_sought.then(|| word.clone()));
-                words.push(word);
-                owners.push(index);
-            }
-            kept.push((pattern, OnceLock::new()));
-        }
-        let automaton = |words: Vec<Vec<u8>>| {
-            let mut builder = AhoCorasick::builder();
-            builder.ascii_case_insensitive(true).kind(Some(AhoCorasickKind::ContiguousNFA));
-            builder.dense_depth(4).prefilter(false).build(words).expect(TESTED)
-        };
-        Self { patterns: kept, words: automaton(words), owners, sought: automaton(sought) }
+    pub fn new(patterns: Vec<(String, bool)>) -> Self {
+        let [sought, others] = [true, false].map(|is_sought| {
+            let own = patterns.iter().enumerate().filter(|(_, pattern)| pattern.1 == is_sought);
+            Words::of(own.map(|(index, pattern)| (index, &*pattern.0)))
+        });
+        let patterns = patterns.into_iter().map(|(text, _)| (text, OnceLock::new())).collect();
+        Self { patterns, sought, others }
     }
 
     /// An offset inside the next line of `block` that a sought pattern may match.
     pub fn next_candidate(&self, block: &[u8], from: usize) -> Option<usize> {
-        Some(self.sought.find(Input::new(block).range(from..))?.end() - 1)
+        Some(self.sought.automaton.find(Input::new(block).range(from..))?.end() - 1)
     }
 
     /// The indices of the patterns that match `line`, in their order.
     pub fn matching(&self, line: &[u8]) -> Vec<usize> {
-        let found = self.words.find_overlapping_iter(line).map(|word| self.owners[word.pattern()]);
+        let found = self.sought.owners_in(line).chain(self.others.owners_in(line));
         let mut found = Vec::from_iter(std::collections::BTreeSet::from_iter(found));
         found.retain(|index| self.regex(*index).is_match(line));
         found
@@ -62,7 +78,7 @@ impl PatternSet {
 
     pub fn regex(&self, index: usize) -> &Regex {
         let (text, regex) = &self.patterns[index];
-        regex.get_or_init(|| compile(text))
+        regex.get_or_init(|| compile(text).into())
     }
 }
 

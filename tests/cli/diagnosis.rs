@@ -35,7 +35,10 @@ fn the_script_tells_the_causes_of_one_message_apart() {
     let sandbox = Sandbox::on(Cluster::shared());
     sandbox.script("fit", NO_SUCH_GPU);
     let lists = "export ROCR_VISIBLE_DEVICES=1\nexport CUDA_VISIBLE_DEVICES=1\n";
-    sandbox.script("lists.sh", &format!("#SBATCH -p small-g --gres=gpu:2\n{lists}srun ./fit"));
+    sandbox.script(
+        "lists.sh",
+        &format!("#SBATCH -p small-g --gres=gpu:2 -o ../%j.out\n{lists}srun ./fit"),
+    );
     sandbox.script("bound.sh", "#SBATCH -p small-g -n 2 --gpus-per-task=1\nsrun ./fit");
     sandbox.script(
         "plain.sh",
