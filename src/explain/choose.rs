@@ -145,6 +145,12 @@ fn shared_out(mut failures: Vec<Failure>) -> Vec<Failure> {
         let is_guess = first.hit.role == LineRole::Suspect;
         first.candidates.truncate(if is_guess { 1 } else { MOST_CAUSES - 1 });
     }
+    // A known warning says more of an unknown error than a third guess does.
+    let is_known_warning =
+        |it: &Failure| it.role == LineRole::Doubt && !it.hit.entry.cause.is_empty();
+    if first.hit.role == LineRole::Suspect && later.iter().any(is_known_warning) {
+        first.candidates.truncate(MOST_CAUSES - 1);
+    }
     let mut named: Vec<&str> = Vec::new();
     for failure in &mut failures {
         // A failure whose leading cause is named already is that failure again.
