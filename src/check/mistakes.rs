@@ -58,6 +58,7 @@ pub struct Mistake {
     pub unless: Option<Patterns>,
     pub unless_after: Option<Patterns>,
     pub above: Option<Amount>,
+    pub below: Option<Amount>,
     pub message: String,
     pub fix: String,
 }
@@ -80,6 +81,7 @@ pub enum Amount {
     Gpus,
     LastGpu,
     Nodes,
+    Tasks,
     TasksPerNode,
     Gibibytes,
 }

@@ -45,6 +45,8 @@ pub struct JobView<'a> {
     pub calls: Vec<Call>,
     pub launches: Vec<Launch>,
     pub reached: Reached,
+    /// The batch shell's variables after its last command.
+    pub last_state: State,
     /// The sourced files that could not be read.
     pub unread: Vec<Text>,
     /// Whether the script leaves before the text that could not be parsed.
@@ -165,6 +167,7 @@ impl<'a> JobView<'a> {
             calls: Vec::new(),
             launches: Vec::new(),
             reached: Reached::default(),
+            last_state: State::default(),
             unread: Vec::new(),
             exits: false,
             is_cut_short,
@@ -243,6 +246,7 @@ impl<'a> JobView<'a> {
         }
         let trace = reader.run(&script, state, Certainty::Sure);
         (self.script, self.exits, self.unread) = (Some(script), trace.exits, trace.unread);
+        self.last_state = trace.state;
         self.add_calls(trace.calls, reader, context);
     }
 

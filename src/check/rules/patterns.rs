@@ -61,7 +61,7 @@ fn describe(mistake: &Mistake, text: &str, job: Option<&SlurmRequest>) -> Option
     let groups = mistake.is.captures(text)?;
     let first = groups.get(1).map_or("", |it| it.as_str());
     let message = mistake.message.replace("{1}", first);
-    let Some(amount) = mistake.above else { return Some(message) };
+    let Some(amount) = mistake.above.or(mistake.below) else { return Some(message) };
     let (job, options) = (job?, &job?.options);
     let gpus = || job.gpus_per_node.or(options.gpus("gpus"));
     let held = match amount {
@@ -76,20 +76,22 @@ fn describe(mistake: &Mistake, text: &str, job: Option<&SlurmRequest>) -> Option
         Amount::Gpus => options.gpus("gpus").or(times(gpus(), job.nodes)),
         Amount::LastGpu => gpus(),
         Amount::Nodes => job.nodes,
+        Amount::Tasks => job.tasks,
         Amount::TasksPerNode => options.count("ntasks-per-node"),
         Amount::Gibibytes => {
             options.memory("mem").and_then(|it| it.mebibytes().div_ceil(1024).try_into().ok())
         }
     }
     .filter(|held| *held > 0)?;
-    let is_above = first.parse::<u32>().ok()?
-        > match amount {
-            Amount::LastGpu => held - 1,
-            // A CPU of Slurm's may be a core with two threads.
-            Amount::Cpus => held.saturating_mul(2),
-            _ => held,
-        };
-    is_above.then(|| message.replace("{held}", &held.to_string()))
+    let number = first.parse::<u32>().ok()?;
+    let is_beyond = match amount {
+        _ if mistake.below.is_some() => number < held,
+        Amount::LastGpu => number >= held,
+        // A CPU of Slurm's may be a core with two threads.
+        Amount::Cpus => number > held.saturating_mul(2),
+        _ => number > held,
+    };
+    is_beyond.then(|| message.replace("{held}", &held.to_string()))
 }
 
 fn pieces(input: &RuleInput) -> Vec<Piece> {
@@ -99,15 +101,15 @@ fn pieces(input: &RuleInput) -> Vec<Piece> {
             pieces.push(Piece { subject, lower: text.to_lowercase(), text, place, is_sure });
         }
     };
-    let mut start = 0;
+    let (mut start, mut end) = (0, 0);
     for line in view.source.text.split('\n').take(MOST_LINES) {
-        add(
-            Subject::Line,
-            line.to_owned(),
-            Some(view.source.place(start..start + line.len())),
-            is_known(line),
-        );
-        start += line.len() + 1;
+        end += line.len() + 1;
+        // A continued line is tried together with its rest.
+        if !line.ends_with('\\') || line.starts_with('#') {
+            let place = view.source.place(start..end - 1);
+            add(Subject::Line, on_one_line(&place), Some(place.clone()), is_known(place.text()));
+            start = end;
+        }
     }
     for job in &view.jobs {
         for given in &job.options.given {

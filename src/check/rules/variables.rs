@@ -205,11 +205,7 @@ fn names_a_node(input: &RuleInput, place: &Place) -> bool {
 /// Reports a job array whose indices go beyond the list that they pick from.
 fn array_index(input: &RuleInput, found: &mut Findings) {
     let view = input.view;
-    let Some((indices, launch)) =
-        view.job().and_then(|job| job.options.known("array")).zip(view.launches.last())
-    else {
-        return;
-    };
+    let Some(indices) = view.job().and_then(|job| job.options.known("array")) else { return };
     let last = indices
         .split('%')
         .next()
@@ -219,7 +215,7 @@ fn array_index(input: &RuleInput, found: &mut Findings) {
             continue;
         };
         if let Some((last, length)) =
-            last.zip(launch.call.state.length(&name[1])).filter(|(last, length)| last >= length)
+            last.zip(view.last_state.length(&name[1])).filter(|(last, length)| last >= length)
         {
             let message = format!(
                 "`{}` has the indices 0 to {}, and the array's tasks go up to {last}",
