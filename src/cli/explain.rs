@@ -55,11 +55,14 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
             (_, wait) => text(&explanation, run.as_ref()) + &wait.unwrap_or_default(),
         }
     })?;
-    let is_open =
-        explanation.causes.first().is_some_and(|it| it.confidence == Confidence::Possible);
-    if is_open && run.is_none() && site.has_slurm() && site.is_here() {
+    let is_open = explanation.causes.first().is_none_or(|it| it.confidence == Confidence::Possible);
+    let names_job = args
+        .log_or_run
+        .file_name()
+        .is_some_and(|it| it.as_encoded_bytes().iter().any(u8::is_ascii_digit));
+    if is_open && names_job && run.is_none() && site.has_slurm() && site.is_here() {
         console::note(
-            "with the job's id in place of its log, `explain` also weighs its script, its request and its use",
+            "with the job's id in place of its log, `explain` also weighs its error file, script, request and use",
         );
     }
     Ok(Status::Fine)

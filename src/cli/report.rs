@@ -55,7 +55,12 @@ pub fn run(args: Args, context: &Context) -> Result<Status> {
     let selection = context.select(&args.runs, JobNameScope::AllRuns)?;
     let mut runs = selection.runs();
     runs.order_by_key(|run| run.record.created);
-    context.write_output(&args.output, &render(&runs)?, has_our_form)?;
+    let mut document = render(&runs)?;
+    // These two quote the output of a failed run, which may have printed a secret that it was given.
+    if matches!(extension.to_str(), Some("html" | "htm" | "xml")) {
+        document = archive::without_secrets_of(&runs, &context.environment, &document);
+    }
+    context.write_output(&args.output, &document, has_our_form)?;
     let passed = runs.iter().filter(|run| run.state() == RunState::Passed).count();
     console::step("Wrote", format!("{file}: {passed} of {} passed", count(runs.len(), "run")));
     let summary = serde_json::json!({ "file": file, "runs": runs.len(), "passed": passed });

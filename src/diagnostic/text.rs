@@ -4,12 +4,17 @@ use std::borrow::Cow;
 
 /// Escapes control characters except line breaks and tabs, so that `text` cannot drive a terminal.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    escape(text, |c| c.is_control() && c != '\n' && c != '\t')
+    escape(text, |c| controls_display(c) && c != '\n' && c != '\t')
 }
 
 /// As `printable`, for a place that has room for one line only.
 pub fn one_line(text: &str) -> Cow<'_, str> {
-    escape(text, char::is_control)
+    escape(text, controls_display)
+}
+
+/// The marks that reverse the direction of text count too, since they make a line read as another.
+fn controls_display(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 fn escape(text: &str, must_escape: impl Fn(char) -> bool) -> Cow<'_, str> {

@@ -100,6 +100,8 @@ pub fn of(hit: &Hit, facts: &Facts) -> Vec<Candidate> {
         let evidence = evidence.into_iter().map(String::from).collect();
         candidates.push(Candidate { entry, confidence, evidence, is_supported });
     }
+    // What the line proves goes before a mere possibility.
+    candidates.sort_by_key(|it| it.confidence == Confidence::Possible);
     candidates
 }
 

@@ -46,9 +46,9 @@ pub struct Cause {
     pub(super) columns: Range<usize>,
     #[serde(skip)]
     pub(super) role: LineRole,
-    /// Whether the job went on after it as if nothing had happened.
+    /// Whether scripts often go on after its line.
     #[serde(skip)]
-    pub(super) is_outlived: bool,
+    pub(super) is_slip: bool,
     /// The name of its entry in the catalogue.
     pub name: String,
     pub cause: String,
@@ -88,7 +88,7 @@ impl Cause {
             text: hit.text.clone(),
             columns: hit.columns.clone(),
             role: failure.role,
-            is_outlived: failure.is_outlived || hit.entry.survivable,
+            is_slip: failure.is_slip(),
             name: entry.name.clone(),
             cause: filled(&entry.cause),
             confidence: candidate.confidence,
@@ -109,7 +109,7 @@ impl Cause {
             columns: 0..text.len(),
             text,
             role: LineRole::Ending,
-            is_outlived: false,
+            is_slip: false,
             name: name.into(),
             cause,
             confidence: Confidence::Certain,

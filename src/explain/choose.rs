@@ -14,6 +14,8 @@ pub struct Choice<'a> {
     /// The failures that have a cause, the likeliest origin first.
     pub failures: Vec<Failure<'a>>,
     pub first_error: Option<&'a Hit>,
+    /// An error of no known cause that may have ended the job after those failures.
+    pub last_error: Option<&'a Hit>,
 }
 
 pub fn choose<'a>(scanned: &'a Scanned, evidence: &Evidence) -> Choice<'a> {
@@ -38,21 +40,39 @@ pub fn choose<'a>(scanned: &'a Scanned, evidence: &Evidence) -> Choice<'a> {
         || evidence.result != JobResult::Failed
             && !scanned.hits.iter().any(|it| it.stretch == scanned.last_stretch && is_final(it))
             && failures.iter().all(|it| it.hit.stretch < scanned.last_stretch);
-    let is_alone = failures.len() == 1;
+    let last_error = last_error(&failures, &unknown);
+    let last = failures.iter().map(|it| it.hit).chain(last_error).map(|it| it.line).max();
     for failure in &mut failures {
         if is_in_doubt {
             failure.candidates.iter_mut().for_each(|it| it.confidence = it.confidence.lower());
         }
-        // A slip is not shown to have ended the job where another failure stands after it.
-        if failure.hit.entry.survivable && !is_alone {
+        // What the job went on after, up to another failure, is not shown to have ended it.
+        if failure.is_slip() && last > Some(failure.hit.line) {
+            failure.doubt(Confidence::Possible);
+        } else if last_error.is_some() {
             failure.doubt(Confidence::Likely);
         }
-        is_in_doubt |= !failure.hit.entry.survivable;
+        is_in_doubt |= !failure.is_slip();
     }
     outlived.retain(|it| has_failed && (it.is_error() || failures.is_empty()));
     outlived.iter_mut().for_each(|it| it.doubt(Confidence::Possible));
     failures.append(&mut outlived);
-    Choice { failures: shared_out(failures), first_error }
+    Choice { failures: shared_out(failures), first_error, last_error }
+}
+
+/// The last of the `unknown` errors, if it stands after all `known` failures and may not be their effect.
+fn last_error<'a>(known: &[Failure<'a>], unknown: &[Failure<'a>]) -> Option<&'a Hit> {
+    let latest = known.iter().map(|it| it.hit).max_by_key(|it| it.line)?;
+    let are_slips = known.iter().all(Failure::is_slip);
+    // An exception is a failure of its own, unless another has already ended the program.
+    let has_raised = known.iter().any(|it| !it.is_slip() && !it.hit.frames.is_empty());
+    let is_own = |it: &&Failure| {
+        let is_error = [LineRole::Crash, LineRole::Suspect].contains(&it.role) && !it.is_outlived;
+        let is_later = it.hit.line > latest.line && !is_same_report(latest, it.hit);
+        is_error && is_later && (are_slips || !has_raised && !it.hit.frames.is_empty())
+    };
+    let later = unknown.iter().filter(is_own).map(|it| it.hit);
+    later.max_by_key(|hit| (!hit.frames.is_empty(), hit.line))
 }
 
 /// Whether `later` is raised in place of the exception `hit`, or stands under it as under a heading.
@@ -142,8 +162,7 @@ fn shared_out(mut failures: Vec<Failure>) -> Vec<Failure> {
             && !(it.is_outlived || is_guess || is_named)
     };
     if later.iter().any(is_news) {
-        let is_guess = first.hit.role == LineRole::Suspect;
-        first.candidates.truncate(if is_guess { 1 } else { MOST_CAUSES - 1 });
+        first.candidates.truncate(if first.is_slip() { 1 } else { MOST_CAUSES - 1 });
     }
     // A known warning says more of an unknown error than a third guess does.
     let is_known_warning =

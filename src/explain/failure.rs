@@ -27,6 +27,12 @@ impl Failure<'_> {
         ![LineRole::Doubt, LineRole::Wait].contains(&self.role)
     }
 
+    /// Whether scripts often go on after such a line, so that a later failure may be unrelated to it.
+    pub fn is_slip(&self) -> bool {
+        let is_guess = self.hit.role == LineRole::Suspect && !self.candidates[0].is_supported;
+        self.is_outlived || self.hit.entry.survivable || is_guess
+    }
+
     /// Lowers the confidence in each of its causes to `most`.
     pub fn doubt(&mut self, most: Confidence) {
         self.candidates.iter_mut().for_each(|it| it.confidence = it.confidence.min(most));

@@ -27,6 +27,7 @@ use crate::diagnostic::console::STRONG;
 use crate::diagnostic::text::one_line;
 use crate::diagnostic::{Context, Error, Result, Severity};
 use crate::site::Site;
+use catalogue::LineRole;
 pub use cause::{Cause, Confidence};
 use evidence::{Evidence, JobResult};
 pub use run::run;
@@ -53,6 +54,8 @@ pub struct Explanation {
     pub causes: Vec<Cause>,
     /// The first real error, whether or not the catalogue knows it.
     pub first_error: Option<Excerpt>,
+    /// An error of no known cause that stands after the causes, and may be what ended the job.
+    pub last_error: Option<Excerpt>,
 }
 
 /// Reads a log of any size. With a `site`, the fixes name its partitions, GPUs and modules.
@@ -127,7 +130,11 @@ fn explanation(
     let causes = choice.failures.iter().flat_map(|failure| {
         failure.candidates.iter().map(move |candidate| Cause::new(file, failure, candidate, site))
     });
-    Explanation { causes: causes.collect(), first_error: choice.first_error.map(excerpt) }
+    Explanation {
+        causes: causes.collect(),
+        first_error: choice.first_error.map(excerpt),
+        last_error: choice.last_error.map(excerpt),
+    }
 }
 
 /// Adds to `error` a hint for each known cause in the output that it quotes.
@@ -152,29 +159,38 @@ impl Excerpt {
 }
 
 impl Explanation {
+    fn of(causes: Vec<Cause>) -> Self {
+        Self { causes, ..Self::default() }
+    }
+
     /// Renders the first error and the causes, in colour and without a last line break. Returns
     /// `None` when the log shows neither.
     pub fn render(&self) -> Option<String> {
-        if self.causes.is_empty() {
+        self.render_failures(usize::MAX).or_else(|| {
             let excerpt = self.first_error.as_ref()?.render();
-            return Some(format!("No known cause. The first sign of an error is at {excerpt}"));
-        }
-        let others = self.causes.chunk_by(Cause::shares_line).skip(1);
-        let others = others.map(|causes| cause::render(causes, Severity::Note, "Also: "));
-        Some(Vec::from_iter(self.render_first().into_iter().chain(others)).join("\n\n"))
+            Some(format!("No known cause. The first sign of an error is at {excerpt}"))
+        })
     }
 
-    /// Renders the causes of the first failure that has any, after an earlier error that has none.
+    /// Renders the failures up to the first that is no slip, if any has a cause.
     pub fn render_first(&self) -> Option<String> {
-        let causes = Some(self.first_causes()).filter(|causes| !causes.is_empty())?;
-        let known = cause::render(causes, Severity::Error, "");
-        Some(match self.unknown_first_error() {
-            Some(unknown) => format!(
-                "The first error has no known cause. It is at {}\n\n{known}",
-                unknown.render()
-            ),
-            None => known,
-        })
+        let slips = self.causes.chunk_by(Cause::shares_line).take_while(|own| own[0].is_slip);
+        self.render_failures(slips.count() + 1)
+    }
+
+    fn render_failures(&self, most: usize) -> Option<String> {
+        let mut failures = self.causes.chunk_by(Cause::shares_line).take(most);
+        let first = cause::render(failures.next()?, Severity::Error, "");
+        let others = failures.map(|causes| cause::render(causes, Severity::Note, "Also: "));
+        let unknown = |which: &str, error: Option<&Excerpt>| {
+            Some(format!("{which} has no known cause. It is at {}", error?.render()))
+        };
+        let before = unknown("The first error", self.unknown_first_error());
+        let after = unknown("The job went on, and its last error", self.last_error.as_ref());
+        Some(
+            Vec::from_iter(before.into_iter().chain([first]).chain(others).chain(after))
+                .join("\n\n"),
+        )
     }
 
     /// The cause of the first failure that has one, or the candidates for it.
@@ -194,6 +210,33 @@ impl Explanation {
         other.causes.retain(|new| self.causes.iter().all(|old| old.name != new.name));
         self.causes.append(&mut other.causes);
         self.first_error = self.first_error.take().or(other.first_error);
+        self.last_error = self.last_error.take().or(other.last_error);
+    }
+
+    /// Adds what another stream of the job shows. Nothing tells which of the two wrote first, so the
+    /// one with the more telling failure leads, and leaves a place to the other.
+    fn join(&mut self, mut other: Self) {
+        let rank = |it: &Self| {
+            let rank =
+                |it: &Cause| (it.is_slip, it.role != LineRole::Cause, it.role != LineRole::Wait);
+            it.causes.iter().map(rank).min().unwrap_or((true, true, true))
+        };
+        if rank(&other) < rank(self) || self.causes.is_empty() && !other.causes.is_empty() {
+            std::mem::swap(self, &mut other);
+        }
+        if other.causes.is_empty()
+            && self.causes.iter().all(|it| it.is_slip)
+            && !self.causes.is_empty()
+        {
+            other.last_error = other.first_error.clone();
+        }
+        for cause in other.causes.iter_mut().filter(|_| !self.causes.iter().all(|it| it.is_slip)) {
+            cause.confidence = cause.confidence.lower();
+        }
+        if other.causes.first().is_some_and(|it| it.role != LineRole::Doubt) {
+            self.causes.truncate(MOST_CAUSES - 1);
+        }
+        self.absorb(other);
     }
 
     /// Completes the explanation of a job: cuts the list of causes, or fills an empty one from its script.

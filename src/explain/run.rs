@@ -28,7 +28,7 @@ pub fn run(run: &Run, site: Option<&Site>) -> Result<Explanation> {
         if !explained.causes.is_empty() {
             let doubted = |cause: Cause| Cause { confidence: cause.confidence.lower(), ..cause };
             let causes = earlier.causes.into_iter().map(doubted).collect();
-            explained.absorb(Explanation { causes, first_error: None });
+            explained.absorb(Explanation::of(causes));
         }
     }
     if let Some(found) =
@@ -44,8 +44,7 @@ pub fn run(run: &Run, site: Option<&Site>) -> Result<Explanation> {
     let reason = run.record.outcome.reason.as_deref().unwrap_or_default();
     let causes = of_text(&format!("the state of {}", run.id()), reason, evidence, site);
     if explained.causes.is_empty() || has_cause(&causes) && !has_cause(&explained.causes) {
-        let in_output =
-            std::mem::replace(&mut explained, Explanation { causes, first_error: None });
+        let in_output = std::mem::replace(&mut explained, Explanation::of(causes));
         explained.absorb(in_output);
     }
     Ok(explained.finish(evidence))

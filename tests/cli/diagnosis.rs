@@ -108,6 +108,32 @@ fn a_script_s_error_explains_a_silent_failure_and_nothing_of_the_script_is_run()
 }
 
 #[test]
+fn a_slip_on_one_stream_does_not_hide_the_failure_on_the_other() {
+    let sandbox = Sandbox::on(Cluster::shared());
+    let lines = "tput-colours\necho 'ERROR: Lost atoms: original 256 current 0'\nexit 1";
+    sandbox.script("job.sh", &format!("#SBATCH -o ../%j.out -e ../%j.err\n{lines}"));
+    let id = sbatch(&sandbox, "job.sh");
+    wait_for(&sandbox, &id, "failed");
+    let found = causes(&sandbox, &id);
+    assert_eq!([&found[0]["name"], &found[2]["name"]], ["lammps-unstable", "command-missing"]);
+    sandbox.sortie(["run", "job.sh"]).status(1).says("[lammps-unstable]");
+}
+
+#[test]
+fn a_report_does_not_quote_a_secret_that_the_job_was_given() {
+    let sandbox = Sandbox::new();
+    sandbox.script("fit", "echo \"RuntimeError: bad key $API_TOKEN\"; exit 1");
+    let job = "[job.fit]\ncommand = './fit'\nenv = { API_TOKEN = 'Zq81vv03KpLm44' }";
+    sandbox.write("sortie.toml", format!("name = 'fit'\n{job}"));
+    sandbox.sortie(["run", "fit"]).status(1);
+    for file in ["../report.html", "../report.xml"] {
+        sandbox.sortie(["report", "--output", file]);
+        let report = sandbox.read(file);
+        assert!(report.contains("bad key ***") && !report.contains("Zq81vv03KpLm44"), "{file}");
+    }
+}
+
+#[test]
 fn each_collected_report_has_its_cause_among_at_most_three() {
     let Some(shared) = shared_folder() else { return };
     let expected = [

@@ -36,7 +36,7 @@ impl ForeignJob {
     /// Finds the causes, and adds to `unknown` what of the logs could not be read.
     pub fn explain(&mut self, site: Option<&Site>) -> Explanation {
         if self.state == ForeignState::Pending {
-            return Explanation { causes: vec![self.cause_of_wait(site)], first_error: None };
+            return Explanation::of(vec![self.cause_of_wait(site)]);
         }
         let (evidence, mut explained) = (self.evidence(site), Explanation::default());
         // The error stream comes first, since that is where failures are reported.
@@ -57,17 +57,12 @@ impl ForeignJob {
             }
             match read(log, self.has_earlier_attempts_in_log()) {
                 Ok(scanned) => {
-                    explained.absorb(explanation(&path.to_string(), &scanned, &evidence, site))
+                    explained.join(explanation(&path.to_string(), &scanned, &evidence, site))
                 }
                 Err(error) => {
                     self.unknown.push(format!("{path} cannot be read: {}", error.message()))
                 }
             }
-        }
-        if self.logs.len() > 1 {
-            explained
-                .causes
-                .sort_by_key(|it| (it.role != LineRole::Cause, it.role != LineRole::Wait));
         }
         let mut told = self.causes_of_ending(&evidence, site);
         if let Some(cancelled) = told.first().filter(|_| self.state == ForeignState::Cancelled)
@@ -76,6 +71,8 @@ impl ForeignJob {
             // Slurm's line in the log says when, but not by whom.
             (logged.cause, logged.fix) = (cancelled.cause.clone(), cancelled.fix.clone());
             (logged.confidence, logged.symptom, logged.test) = (cancelled.confidence, None, None);
+            let logged = logged.clone();
+            explained.causes.retain(|it| it.name == logged.name || !it.shares_line(&logged));
         } else if told.is_empty() && explained.causes.is_empty() {
             // A signal is all that some crashes leave.
             let reason = self.reason.as_deref().unwrap_or_default();
@@ -83,7 +80,7 @@ impl ForeignJob {
         }
         told.retain(|new| explained.causes.iter().all(|old| old.name != new.name));
         // A job that hangs, or that goes on after a failure, is ended only as an effect of that.
-        let is_origin = |it: &Cause| it.role != LineRole::Doubt && !it.is_outlived;
+        let is_origin = |it: &Cause| it.role != LineRole::Doubt && !it.is_slip;
         let is_effect = told.iter().all(|it| it.role == LineRole::Ending)
             && explained.causes.first().is_some_and(is_origin);
         let at = if is_effect { explained.causes.len().min(MOST_CAUSES - 1) } else { 0 };

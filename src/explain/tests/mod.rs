@@ -118,6 +118,21 @@ fn the_error_at_the_end_of_a_long_log_is_not_hidden_by_early_noise() {
 }
 
 #[test]
+fn a_slip_does_not_hide_the_exception_that_ended_the_job() {
+    let exception =
+        "Traceback (most recent call last):\n  File \"a.py\", line 1, in f\nKeyError: 'cells'\n";
+    for slip in [
+        "job.sh: line 2: tput: command not found",
+        "rm: cannot remove 'a': No such file or directory",
+        QUOTA,
+    ] {
+        let explained = stream("log", format!("{slip}\n{exception}").as_bytes(), None).unwrap();
+        assert!(explained.render_first().unwrap().contains("> 4 | KeyError"), "{slip}");
+        assert!(explained.causes.iter().all(|it| it.confidence != Confidence::Certain), "{slip}");
+    }
+}
+
+#[test]
 fn a_program_s_own_exception_has_no_cause() {
     let log =
         "Traceback (most recent call last):\n  File \"a.py\", line 1, in f\nValueError: no cells\n";

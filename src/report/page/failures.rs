@@ -77,6 +77,10 @@ fn card(runs: &[&Run], explanation: Option<&Explanation>, is_open: bool) -> Html
             false => "The first error has no known cause:",
         }) + excerpt.lines.iter().map(line).collect::<Html>().within("pre")
     });
+    let last = explanation.and_then(|it| it.last_error.as_ref()).map(|error| {
+        note("The job went on, and its last error has no known cause:")
+            + text(format!("{}: {}", error.line, mask(&error.text))).within("pre")
+    });
     let is_unexplained = causes.0.is_empty() && excerpt.is_none();
     let ending = match crate::host::files::tail(&run.output()) {
         Some(tail) if tail.trim().is_empty() => note("It printed nothing."),
@@ -91,6 +95,7 @@ fn card(runs: &[&Run], explanation: Option<&Explanation>, is_open: bool) -> Html
         + prose(record.outcome.reason.as_deref().unwrap_or_default()).within("p class=reason")
         + excerpt.unwrap_or_default()
         + causes
+        + last.unwrap_or_default()
         + others.unwrap_or_default()
         + ending
         + details("How it was run", false, job::provenance(run)))

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::rerun::Originals;
 pub use packing::{LeftOut, Packing};
 pub use reading::Archive;
+pub use withholding::without_secrets_of;
 
 const CONTENTS: &str = "archive.json";
 const PAGE: &str = "report.html";

@@ -5,8 +5,11 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use crate::check::LARGEST_SCRIPT;
 use crate::host::secrets::{self, MASK};
-use crate::host::{Environment, Sorting};
+use crate::host::{Environment, Sorting, files};
+use crate::job::names;
+use crate::record::{Run, RunState};
 use crate::run::rerun::originals::KeptFile;
 
 /// A shorter text is not searched for, since it could be a part of an ordinary word.
@@ -24,6 +27,17 @@ pub struct Secrets {
     values: BTreeSet<String>,
     /// What private files say. A job may have printed it.
     lines: BTreeSet<String>,
+}
+
+/// Masks in `text` the secrets of the user's `shell`, and those in the scripts of the `runs` that failed.
+pub fn without_secrets_of(runs: &[&Run], shell: &Environment, text: &str) -> String {
+    let mut secrets = Secrets::of(shell);
+    for run in runs.iter().filter(|run| run.state() != RunState::Passed) {
+        for script in [names::SCRIPT, names::OWN_SCRIPT].map(|name| run.dir.join(name)) {
+            secrets.learn(&files::read_text(&script, LARGEST_SCRIPT).unwrap_or_default());
+        }
+    }
+    secrets.mask_known(text)
 }
 
 impl Secrets {
