@@ -8,6 +8,8 @@ use super::{Confidence, parts};
 
 /// The clue that a program has come to its normal end.
 pub const NORMAL_END: &str = "normal-end";
+/// The entry for what a launcher prints as it ends the ranks.
+const TEARDOWN: &str = "launcher-clean-up";
 /// A log ends with a line if no more than so many follow it.
 const LAST_LINES: usize = 3;
 
@@ -70,6 +72,7 @@ pub fn all<'a>(scanned: &'a Scanned, evidence: &Evidence) -> Vec<Failure<'a>> {
     let has_failed = has_failed(&all, evidence);
     all.retain(|it| match it.role {
         LineRole::Wait | LineRole::Doubt if evidence.result == JobResult::Succeeded => false,
+        LineRole::Symptom => !is_in_aftermath(scanned, it.hit),
         LineRole::Wait => ends_with(scanned, it.hit),
         LineRole::Doubt => has_failed || !it.is_outlived && is_all_there_is(scanned, it.hit),
         _ => true,
@@ -80,6 +83,14 @@ pub fn all<'a>(scanned: &'a Scanned, evidence: &Evidence) -> Vec<Failure<'a>> {
 /// Whether a job does not go on after `hit`.
 pub fn is_final(hit: &Hit) -> bool {
     !hit.entry.survivable && (hit.role <= LineRole::Symptom || hit.role == LineRole::Consequence)
+}
+
+/// Whether the job was already being torn down, since the launcher has said so before any error, and more has followed.
+fn is_in_aftermath(scanned: &Scanned, hit: &Hit) -> bool {
+    let before = scanned.hits.iter().filter(|it| it.stretch == hit.stretch && it.line < hit.line);
+    let mut before = before.filter(|it| it.role <= LineRole::Suspect).peekable();
+    before.peek().is_some_and(|first| first.entry.name == TEARDOWN)
+        && before.filter(|it| it.role == LineRole::Consequence).count() > 1
 }
 
 fn is_outlived(scanned: &Scanned, hit: &Hit) -> bool {

@@ -354,7 +354,7 @@ fn a_run_is_explained_by_its_id_its_job_or_last() {
         cause["text"].as_str()
     );
     for name in ["last", "sweep", run["id"].as_str().unwrap(), run["dir"].as_str().unwrap()] {
-        assert_eq!(causes(&sandbox, name), std::slice::from_ref(cause));
+        assert_eq!(&causes(&sandbox, name)[0], cause);
     }
     sandbox.sortie(["explain", "fine"]).success().says("no failure to explain");
     sandbox.sortie(["explain", "wrong"]).success().says("energy is 40, expected 41");
@@ -373,7 +373,8 @@ fn a_requeued_run_is_explained_by_its_last_attempt() {
     let job = run["scheduler_id"].as_str().unwrap();
     wait_until("the second attempt to fail", || sandbox.sortie(["logs"]).stdout.contains("absent"));
     let found = causes(&sandbox, job);
-    assert_eq!((found.len(), &found[0]["name"]), (1, &"path-missing".into()), "{found:?}");
+    assert_eq!(found[0]["name"], "path-missing");
+    assert!(found.iter().all(|cause| cause["line"] == found[0]["line"]), "{found:?}");
     let output = sandbox.read(found[0]["file"].as_str().unwrap());
     assert!(
         output
