@@ -185,7 +185,8 @@ fn a_wait_is_explained_with_its_limit_and_a_forgotten_job_from_the_accounts() {
         format!("! squeue -h -t all -o %i | grep -qxE '{first}|{second}|{busy}|{twice}'");
     wait_until("Slurm forgets the jobs", || sandbox.bash(&forgotten).status == 0);
     let found = explained(&sandbox, &first);
-    assert_eq!(found["causes"][0], Value::Null, "{found:#}");
+    let is_of_state = |cause: &Value| cause["file"] == format!("the state of job {first}");
+    assert!(found["causes"].as_array().unwrap().iter().all(is_of_state), "{found:#}");
     assert_has(
         &found["run"]["slurm"]["caveats"],
         &format!("overwritten or added to by the later job {second}"),
