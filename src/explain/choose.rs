@@ -23,7 +23,19 @@ pub fn choose<'a>(scanned: &'a Scanned, evidence: &Evidence) -> Choice<'a> {
     let has_failed = failure::has_failed(&known, evidence);
     let unknown = Vec::from_iter(known.extract_if(.., |it| it.candidates.is_empty()));
     let mut outlived = Vec::from_iter(known.extract_if(.., |it| it.is_outlived));
-    let mut failures = in_order(known);
+    // The job has gone on for long after the earlier failures, so they must not crowd out its last one.
+    let last = Vec::from_iter(known.extract_if(.., |it| it.hit.stretch == scanned.last_stretch));
+    let (mut failures, last) = (in_order(known), in_order(last));
+    let leads = failures.first().is_some_and(Failure::is_error);
+    if leads && last.first().is_some_and(Failure::is_error) {
+        failures[0].doubt(Confidence::Likely);
+    }
+    let at = if last.first().is_some_and(Failure::is_error) {
+        usize::from(leads)
+    } else {
+        failures.len()
+    };
+    failures.splice(at..at, last);
 
     let first_known = failures.first().filter(|it| it.is_error()).map(|it| it.hit);
     let is_earlier = |it: &&Failure| {

@@ -133,6 +133,13 @@ fn a_slip_does_not_hide_the_exception_that_ended_the_job() {
 }
 
 #[test]
+fn early_failures_do_not_crowd_out_the_one_at_the_end() {
+    let early = [QUOTA, "Text file busy", "Too many open files", "MPI_ERR_TRUNCATE"].join("\n");
+    let log = format!("{early}\n{}Segmentation fault\n", "step\n".repeat(500));
+    assert_eq!(found(&log)[..2], [(1, "quota".into()), (505, "segmentation-fault".into())]);
+}
+
+#[test]
 fn a_program_s_own_exception_has_no_cause() {
     let log =
         "Traceback (most recent call last):\n  File \"a.py\", line 1, in f\nValueError: no cells\n";
