@@ -17,6 +17,12 @@ const LONGEST_TRACEBACK: usize = 120;
 /// What is kept of a line, in bytes.
 pub const WIDTH: usize = 400;
 
+/// A log that was copied from a web page has no-break spaces.
+pub fn with_plain_spaces(block: &[u8]) -> Cow<'_, [u8]> {
+    static NO_BREAK: LazyLock<Regex> = LazyLock::new(|| compile(r"\xc2\xa0"));
+    NO_BREAK.replace_all(block, regex::bytes::NoExpand(b" "))
+}
+
 /// Compilers colour single words, and wrap others in links, in the middle of a message.
 pub fn without_colour(block: &[u8]) -> Cow<'_, [u8]> {
     static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {

@@ -95,7 +95,7 @@ pub fn scan(log: impl Read, line: usize) -> io::Result<Scanned> {
     let mut scan = Scan { line, last_error: line, ..Scan::default() };
     let (mut blocks, mut ends_in_break) = (Blocks::new(log), true);
     while let Some(block) = blocks.next_block()? {
-        scan.block(&lines::without_colour(block));
+        scan.block(&lines::without_colour(&lines::with_plain_spaces(block)));
         ends_in_break = block.ends_with(b"\n");
     }
     let last_line = scan.line.saturating_sub(ends_in_break.into());

@@ -140,6 +140,11 @@ fn early_failures_do_not_crowd_out_the_one_at_the_end() {
 }
 
 #[test]
+fn no_break_spaces_count_as_spaces() {
+    assert_found(&QUOTA.replace(' ', "\u{a0}"), &[(1, "quota")]);
+}
+
+#[test]
 fn a_program_s_own_exception_has_no_cause() {
     let log =
         "Traceback (most recent call last):\n  File \"a.py\", line 1, in f\nValueError: no cells\n";
